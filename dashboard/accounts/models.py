@@ -1,0 +1,115 @@
+import hashlib
+import secrets
+from datetime import timedelta
+from typing import Any, ClassVar
+
+from django.contrib.auth.models import AbstractUser, UserManager
+from django.db import models
+from django.utils import timezone
+
+from fleet.people import Actor, Role
+
+MAX_TOKEN_DAYS = 3650
+
+
+def digest(secret: str) -> str:
+    # A fast hash is enough: these secrets are random, not chosen by people.
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+class Users(UserManager["User"]):
+    def create_superuser(
+        self, username: str, email: str | None = None, password: str | None = None, **fields: Any
+    ) -> "User":
+        return super().create_superuser(username, email, password, **{"role": Role.ADMIN, **fields})
+
+
+class User(AbstractUser):
+    role = models.CharField(max_length=16, choices=Role, default=Role.VIEWER)
+
+    objects: ClassVar[Users] = Users()
+
+    class Meta:
+        verbose_name = "person"
+        verbose_name_plural = "people"
+
+    def save(self, **options: Any) -> None:
+        # The role is the only source of rights; Django's flags follow it.
+        self.is_staff = self.role in (Role.OPERATOR, Role.ADMIN)
+        self.is_superuser = self.role == Role.ADMIN
+        if "role" in (options.get("update_fields") or ()):
+            options["update_fields"] = {*options["update_fields"], "is_staff", "is_superuser"}
+        super().save(**options)
+
+    @property
+    def is_admin(self) -> bool:
+        return self.role == Role.ADMIN
+
+    def as_actor(self) -> Actor:
+        return Actor(self.pk, self.username, Role(self.role))
+
+
+class ApiToken(models.Model):
+    user = models.ForeignKey(User, models.CASCADE, related_name="tokens")
+    name = models.CharField(max_length=80, blank=True)
+    digest = models.CharField(max_length=64, unique=True)
+    prefix = models.CharField("starts with", max_length=12)
+    created_at = models.DateTimeField(default=timezone.now)
+    expires_at = models.DateTimeField(null=True, blank=True)
+    revoked_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        verbose_name = "API token"
+
+    def __str__(self) -> str:
+        return f"{self.prefix}…"
+
+    @classmethod
+    def issue(cls, user: User, name: str = "", days: int | None = None) -> str:
+        """Returns the token itself, which is not stored."""
+        secret = f"gpd_{secrets.token_urlsafe(32)}"
+        expires_at = timezone.now() + timedelta(days=days) if days else None
+        cls.objects.create(user=user, name=name, digest=digest(secret), prefix=secret[:10], expires_at=expires_at)
+        return secret
+
+    @classmethod
+    def holder(cls, secret: str) -> User | None:
+        token = cls.objects.select_related("user").filter(digest=digest(secret)).first()
+        return token.user if token and token.status == "active" and token.user.is_active else None
+
+    @property
+    def status(self) -> str:
+        if self.revoked_at:
+            return "revoked"
+        return "expired" if self.expires_at and self.expires_at <= timezone.now() else "active"
+
+
+class SetupLink(models.Model):
+    """Lets its holder create the first admin, once."""
+
+    digest = models.CharField(max_length=64, unique=True)
+    expires_at = models.DateTimeField()
+
+    @classmethod
+    def needed(cls) -> bool:
+        return not User.objects.filter(role=Role.ADMIN, is_active=True).exists()
+
+    @classmethod
+    def issue(cls) -> str:
+        secret = secrets.token_urlsafe(24)
+        cls.objects.all().delete()
+        cls.objects.create(digest=digest(secret), expires_at=timezone.now() + timedelta(days=1))
+        return secret
+
+    @classmethod
+    def matching(cls, secret: str) -> "models.QuerySet[SetupLink]":
+        links = cls.objects.filter(digest=digest(secret), expires_at__gt=timezone.now())
+        return links if cls.needed() else links.none()
+
+
+class SignInAttempt(models.Model):
+    """A sign-in that has not succeeded. The name is hashed, since people type passwords there by mistake."""
+
+    name_digest = models.CharField(max_length=64, db_index=True)
+    address = models.CharField(max_length=64, db_index=True)
+    at = models.DateTimeField(default=timezone.now)

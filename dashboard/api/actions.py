@@ -1,0 +1,94 @@
+from datetime import datetime
+from typing import Any
+
+from django.db.models import Model
+from django.shortcuts import get_object_or_404
+from ninja import Field, Query, Router, Schema, Status
+
+from dashboard.api.auth import ApiRequest
+from dashboard.api.paging import ListQuery, slice_of
+from fleet.actions.request import offers, request_action
+from fleet.models import Action, ActionState
+from fleet.people import Actor
+from fleet.search import filter_actions
+
+router = Router(tags=["actions"])
+
+
+class ActionOut(Schema):
+    id: int
+    verb: str
+    actor: str
+    state: ActionState
+    message: str
+    provider: str = Field(alias="provider.name")
+    target_type: str
+    target_id: int
+    target_label: str
+    params: dict[str, Any]
+    reason: str
+    answer: str
+    source: str
+    requested_at: datetime
+    sent_at: datetime | None
+    finished_at: datetime | None
+
+
+class ActionList(Schema):
+    items: list[ActionOut]
+    next: str | None
+
+
+class ActionQuery(ListQuery):
+    q: str = ""
+    state: ActionState | None = None
+    verb: str = ""
+    actor: str = ""
+
+
+class ActionIn(Schema):
+    model_config = {"extra": "forbid"}
+
+    reason: str = ""
+    attempt: str | None = Field(None, description="The target's `attempt` as you saw it. Default: as stored now")
+
+
+class Problem(Schema):
+    detail: str
+
+
+ACTION_REPLIES = {202: ActionOut, 403: Problem, 404: Problem, 409: Problem, 422: Problem}
+
+
+def act(request: ApiRequest, target: Model, verb: str, body: ActionIn | None, **params: Any) -> Status[Action]:
+    action = request_action(
+        request.auth,
+        target,
+        verb,
+        source="api",
+        params=params,
+        reason=body.reason if body else "",
+        attempt=body.attempt if body else None,
+        key=request.headers.get("Idempotency-Key", ""),
+    )
+    return Status(202, action)
+
+
+def verbs(actor: Actor, target: Model) -> dict[str, Any]:
+    offered = offers(actor, target)
+    return {
+        "actions": [offer.verb.name for offer in offered if not offer.blocked],
+        "blocked_actions": {offer.verb.name: offer.blocked for offer in offered if offer.blocked},
+    }
+
+
+@router.get("/actions", response=ActionList)
+def list_actions(request: ApiRequest, query: Query[ActionQuery]) -> dict[str, Any]:
+    actions = filter_actions(**query.model_dump(exclude={"limit", "cursor"}, exclude_none=True))
+    items, cursor = slice_of(actions.prefetch_related("provider"), query, newest_first=True)
+    return {"items": items, "next": cursor}
+
+
+@router.get("/actions/{int:action_id}", response={200: ActionOut, 404: Problem})
+def get_action(request: ApiRequest, action_id: int) -> Action:
+    return get_object_or_404(Action, pk=action_id)

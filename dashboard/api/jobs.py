@@ -1,0 +1,128 @@
+from datetime import datetime
+from typing import Any
+
+from django.shortcuts import get_object_or_404
+from ninja import Field, Query, Router, Schema, Status
+
+from dashboard.api.actions import ACTION_REPLIES, ActionIn, Problem, act, verbs
+from dashboard.api.auth import ApiRequest
+from dashboard.api.paging import ListQuery, slice_of
+from fleet.actions.targets import targets_of
+from fleet.freshness import current_providers
+from fleet.models import Action
+from fleet.providers.reports import JobKind, JobState
+from jobs.models import Job
+from jobs.search import STATE_CHOICES, filter_jobs
+
+router = Router(tags=["jobs"])
+
+
+class JobOut(Schema):
+    id: int
+    provider: str
+    native_id: str
+    label: str = Field(description="The id as people write it: `7_2` for a task of an array")
+    attempt: str
+    kind: JobKind
+    name: str
+    owner: str | None
+    project: str | None
+    partition: str | None
+    state: JobState
+    native_state: str
+    reason: str | None
+    native_reason: str | None
+    gpus: int | None = Field(description="For one task")
+    gpu_model: str | None
+    tasks: int | None
+    nodes: list[str]
+    submitted_at: datetime | None
+    started_at: datetime | None
+    ended_at: datetime | None
+    deadline: datetime | None
+    estimated_start: datetime | None
+    time_limit_minutes: int | None
+    run_seconds: float | None = Field(description="Of the latest attempt")
+    gpu_hours: float | None = Field(description="Of the latest attempt")
+    exit_code: int | None
+    restarts: int | None
+    progress: float | None = Field(None, description="0 to 100, where the provider gives one")
+    stale: bool
+    actions: list[str]
+    blocked_actions: dict[str, str]
+
+
+class JobList(Schema):
+    items: list[JobOut]
+    next: str | None
+
+
+class JobQuery(ListQuery):
+    q: str = Field("", max_length=200)
+    state: str = Field("all", pattern=f"^({'|'.join(STATE_CHOICES)}|)$")
+    owner: str = ""
+    project: str = ""
+    partition: str = ""
+    kind: str = ""
+    node: str = ""
+    mine: bool = False
+    gpu: bool = False
+
+
+class ExtendIn(ActionIn):
+    minutes: int = Field(strict=True, description="Time to add")
+    override: bool = Field(False, description="Operators only: go beyond the provider's wall limits")
+
+
+def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
+    current = current_providers()
+    optional = ("owner", "project", "partition", "reason", "native_reason", "gpu_model")
+    return [
+        {
+            **vars(job),
+            **{name: getattr(job, name) or None for name in optional},
+            **verbs(request.auth, job),
+            "provider": job.provider.name,
+            "attempt": targets_of(job).subject(job).attempt,
+            "time_limit_minutes": job.time_limit,
+            "run_seconds": job.run_seconds,
+            "gpu_hours": job.gpu_hours,
+            "stale": not job.ended and (job.provider_id not in current or job.missing_since is not None),
+        }
+        for job in jobs
+    ]
+
+
+@router.get("/jobs", response=JobList)
+def list_jobs(request: ApiRequest, query: Query[JobQuery]) -> dict[str, Any]:
+    jobs = filter_jobs(request.auth, **query.model_dump(exclude={"limit", "cursor"}))
+    items, cursor = slice_of(jobs.prefetch_related("provider"), query, newest_first=True)
+    return {"items": _describe(request, items), "next": cursor}
+
+
+@router.get("/jobs/{int:job_id}", response={200: JobOut, 404: Problem})
+def get_job(request: ApiRequest, job_id: int) -> dict[str, Any]:
+    return _describe(request, [get_object_or_404(Job, pk=job_id)])[0]
+
+
+@router.post("/jobs/{int:job_id}/stop", response=ACTION_REPLIES)
+def stop_job(request: ApiRequest, job_id: int, body: ActionIn | None = None) -> Status[Action]:
+    """Of an array, only this row's tasks."""
+    return act(request, get_object_or_404(Job, pk=job_id), "stop", body)
+
+
+@router.post("/jobs/{int:job_id}/stop_array", response=ACTION_REPLIES)
+def stop_array(request: ApiRequest, job_id: int, body: ActionIn | None = None) -> Status[Action]:
+    return act(request, get_object_or_404(Job, pk=job_id), "stop_array", body)
+
+
+@router.post("/jobs/{int:job_id}/extend", response=ACTION_REPLIES)
+def extend_job(request: ApiRequest, job_id: int, body: ExtendIn) -> Status[Action]:
+    override = {"override": True} if body.override else {}
+    return act(request, get_object_or_404(Job, pk=job_id), "extend", body, minutes=body.minutes, **override)
+
+
+@router.post("/jobs/{int:job_id}/rerun", response=ACTION_REPLIES)
+def rerun_job(request: ApiRequest, job_id: int, body: ActionIn | None = None) -> Status[Action]:
+    """On a running job, this kills the run."""
+    return act(request, get_object_or_404(Job, pk=job_id), "rerun", body)

@@ -1,0 +1,99 @@
+from datetime import datetime
+from typing import Any
+
+from django.shortcuts import get_object_or_404
+from ninja import Field, Query, Router, Schema, Status
+
+from dashboard.api.actions import ACTION_REPLIES, ActionIn, Problem, act, verbs
+from dashboard.api.auth import ApiRequest
+from dashboard.api.paging import ListQuery, slice_of
+from fleet.actions.targets import targets_of
+from fleet.freshness import current_providers
+from fleet.models import Action, Node
+from fleet.providers.reports import GpuState, NodeState
+from fleet.search import NODE_STATE_CHOICES, filter_nodes
+
+router = Router(tags=["nodes"])
+
+
+class SlotOut(Schema):
+    index: int
+    model: str | None
+    state: GpuState
+
+
+class NodeOut(Schema):
+    id: int
+    name: str
+    site: str
+    provider: str
+    attempt: str
+    state: NodeState
+    native_state: str
+    reason: str | None
+    partitions: list[str]
+    gpus_total: int | None
+    gpus_allocated: int | None
+    gpus_free: int | None = Field(description="That a job could get, as of the last poll: see `stale`")
+    gpus: list[SlotOut]
+    cpus_total: int | None
+    cpus_allocated: int | None
+    mem_total_mib: int | None
+    mem_allocated_mib: int | None
+    retired_at: datetime | None
+    stale: bool
+    actions: list[str]
+    blocked_actions: dict[str, str]
+
+
+class NodeList(Schema):
+    items: list[NodeOut]
+    next: str | None
+
+
+class NodeQuery(ListQuery):
+    q: str = Field("", max_length=200)
+    state: str = Field("", pattern=f"^({'|'.join(NODE_STATE_CHOICES)}|)$")
+    site: str = ""
+    partition: str = ""
+    model: str = ""
+
+
+def _describe(request: ApiRequest, nodes: list[Node]) -> list[dict[str, Any]]:
+    current = current_providers()
+    return [
+        {
+            **vars(node),
+            **verbs(request.auth, node),
+            "site": node.provider.site,
+            "provider": node.provider.name,
+            "attempt": targets_of(node).subject(node).attempt,
+            "reason": node.reason or None,
+            "gpus": [{**gpu, "model": gpu["model"] or None} for gpu in node.gpus],
+            "stale": node.provider_id not in current,
+        }
+        for node in nodes
+    ]
+
+
+@router.get("/nodes", response=NodeList)
+def list_nodes(request: ApiRequest, query: Query[NodeQuery]) -> dict[str, Any]:
+    nodes = filter_nodes(**query.model_dump(exclude={"limit", "cursor"}))
+    items, cursor = slice_of(nodes.prefetch_related("provider"), query, newest_first=False)
+    return {"items": _describe(request, items), "next": cursor}
+
+
+@router.get("/nodes/{int:node_id}", response={200: NodeOut, 404: Problem})
+def get_node(request: ApiRequest, node_id: int) -> dict[str, Any]:
+    return _describe(request, [get_object_or_404(Node, pk=node_id)])[0]
+
+
+@router.post("/nodes/{int:node_id}/drain", response=ACTION_REPLIES)
+def drain_node(request: ApiRequest, node_id: int, body: ActionIn | None = None) -> Status[Action]:
+    """Needs a `reason`."""
+    return act(request, get_object_or_404(Node, pk=node_id), "drain", body)
+
+
+@router.post("/nodes/{int:node_id}/resume", response=ACTION_REPLIES)
+def resume_node(request: ApiRequest, node_id: int, body: ActionIn | None = None) -> Status[Action]:
+    return act(request, get_object_or_404(Node, pk=node_id), "resume", body)

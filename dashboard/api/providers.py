@@ -1,0 +1,57 @@
+from datetime import datetime
+from typing import Any
+
+from ninja import Query, Router, Schema
+
+from dashboard.api.auth import ApiRequest
+from dashboard.api.paging import ListQuery, slice_of
+from fleet.freshness import Freshness
+from fleet.models import Provider
+
+router = Router(tags=["providers"])
+
+
+class FeedOut(Schema):
+    name: str
+    interval: int
+    offered: bool
+    stale: bool
+    succeeded_at: datetime | None
+    duration: float | None
+    error: str | None
+    notices: list[str]
+
+
+class ProviderOut(Schema):
+    name: str
+    kind: str
+    site: str
+    stale: bool
+    error: str | None
+    paused: bool
+    archived: bool
+    token_expires_at: datetime | None
+    feeds: list[FeedOut]
+
+
+class ProviderList(Schema):
+    items: list[ProviderOut]
+    next: str | None
+
+
+def _describe(provider: Provider) -> dict[str, Any]:
+    fresh = Freshness(provider, list(provider.feeds.all()))
+    return {
+        **{name: getattr(provider, name) for name in ("name", "kind", "site", "paused", "token_expires_at")},
+        "stale": fresh.stale,
+        "error": fresh.error or None,
+        "archived": provider.archived_at is not None,
+        "feeds": [{**vars(feed), "stale": feed.stale, "error": feed.error or None} for feed in fresh.feeds],
+    }
+
+
+@router.get("/providers", response=ProviderList)
+def list_providers(request: ApiRequest, query: Query[ListQuery]) -> dict[str, Any]:
+    providers = Provider.objects.filter(name=query.provider) if query.provider else Provider.objects.all()
+    items, cursor = slice_of(providers.defer("facts").prefetch_related("feeds"), query, newest_first=False)
+    return {"items": [_describe(provider) for provider in items], "next": cursor}

@@ -1,0 +1,66 @@
+import json
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from django.contrib.auth.views import redirect_to_login
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from ninja import NinjaAPI, Swagger
+from ninja.errors import AuthenticationError, ValidationError
+
+from dashboard.api import actions, jobs, nodes, providers
+from dashboard.api.auth import TokenAuth
+from dashboard.middleware import CONTENT_POLICY
+from fleet.actions.targets import Refusal
+
+
+class LocalDocs(Swagger):
+    """Never from a CDN."""
+
+    def render_page(self, request: HttpRequest, api: NinjaAPI, **kwargs: Any) -> HttpResponse:
+        options = {**self.settings, "url": self.get_openapi_url(api, kwargs), "validatorUrl": None}
+        return render(request, self.template, {"swagger_settings": json.dumps(options), "api": api})
+
+
+def _for_people_or_tokens(view: Callable[..., HttpResponse]) -> Any:
+    @wraps(view)
+    def guarded(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        if not (request.user.is_authenticated or TokenAuth()(request)):
+            return redirect_to_login(request.get_full_path())
+        response = view(request, *args, **kwargs)
+        response["Content-Security-Policy"] = f"{CONTENT_POLICY}; style-src 'self' 'unsafe-inline'"  # for Swagger UI
+        return response
+
+    return guarded
+
+
+api = NinjaAPI(
+    title="gpudeck",
+    version="1",
+    urls_namespace="api",
+    auth=TokenAuth(),
+    docs=LocalDocs(),
+    docs_decorator=_for_people_or_tokens,
+)
+for module in (providers, jobs, nodes, actions):
+    api.add_router("", module.router)
+
+
+@api.exception_handler(Refusal)
+def refused(request: HttpRequest, refusal: Refusal) -> HttpResponse:
+    return api.create_response(request, {"detail": str(refusal)}, status=refusal.status)
+
+
+@api.exception_handler(ValidationError)
+def invalid(request: HttpRequest, error: ValidationError) -> HttpResponse:
+    detail = " ".join(f"{problem['loc'][-1]}: {problem['msg']}." for problem in error.errors)
+    return api.create_response(request, {"detail": detail}, status=422)
+
+
+@api.exception_handler(AuthenticationError)
+def unauthenticated(request: HttpRequest, error: AuthenticationError) -> HttpResponse:
+    detail = "Send 'Authorization: Bearer TOKEN' with a token that is neither expired nor revoked."
+    response = api.create_response(request, {"detail": detail}, status=401)
+    response["WWW-Authenticate"] = "Bearer"
+    return response

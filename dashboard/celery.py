@@ -1,0 +1,29 @@
+import os
+from typing import Any
+
+from celery import Celery, signals
+
+from fleet.providers.commands import end_running_commands
+
+os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dashboard.settings")
+os.environ.setdefault("CELERY_SKIP_CHECKS", "1")  # they would load every page into every worker
+
+app = Celery("gpudeck", include=["fleet.tasks", "dashboard.retention"])
+app.config_from_object("django.conf:settings", namespace="CELERY")
+app.conf.update(
+    beat_scheduler="dashboard.beat:Scheduler",
+    broker_connection_max_retries=None,
+    broker_connection_retry_on_startup=True,
+    task_ignore_result=True,
+    worker_enable_remote_control=False,
+)
+
+
+@signals.setup_logging.connect
+def keep_djangos_logging(**signal: Any) -> None:
+    """Celery leaves logging alone once this signal has a receiver."""
+
+
+@signals.worker_shutting_down.connect
+def end_commands(**signal: Any) -> None:
+    end_running_commands()

@@ -1,0 +1,20 @@
+"""The `gpudeck` command. Django is imported only once a command runs, so that `--help` is quick."""
+
+import typer
+
+from dashboard.cli import people, processes, providers
+
+app = typer.Typer(
+    help="A dashboard for GPU fleets and their jobs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (processes.up, providers.apply, providers.poll, processes.web, processes.worker, processes.beat):
+    app.command()(command)
+app.add_typer(people.users, name="user")
+app.add_typer(people.tokens, name="token")
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,111 @@
+import sys
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dashboard.cli.startup import fail, start_django
+
+if TYPE_CHECKING:
+    from dashboard.accounts.models import User
+
+users = typer.Typer(help="Manage people.", no_args_is_help=True)
+tokens = typer.Typer(help="Manage API tokens.", no_args_is_help=True)
+
+PasswordStdin = Annotated[bool, typer.Option("--password-stdin", help="Read the password from standard input.")]
+
+
+class RoleName(StrEnum):
+    VIEWER = "viewer"
+    RESEARCHER = "researcher"
+    OPERATOR = "operator"
+    ADMIN = "admin"
+
+
+@users.command("add")
+def add_user(name: str, role: Annotated[RoleName, typer.Option()], password_stdin: PasswordStdin = False) -> None:
+    """Add a person. With no password, from a terminal or standard input, they can use only API tokens."""
+    start_django()
+    from django.core.exceptions import ValidationError
+
+    from dashboard.accounts.models import User
+
+    user = User(username=name, role=role.value)
+    try:
+        user.full_clean(exclude=["password"])
+    except ValidationError as error:
+        fail(f"cannot add '{name}': {' '.join(error.messages)}")
+    user.set_password(_read_password(password_stdin))
+    user.save()
+    note = "" if user.has_usable_password() else f" To let them sign in: gpudeck user password {name}"
+    typer.echo(f"Added {name} as {role}.{note}")
+
+
+@users.command("password")
+def set_password(name: str, password_stdin: PasswordStdin = False) -> None:
+    """Set a person's password."""
+    start_django()
+    user = _user(name)
+    user.set_password(_read_password(password_stdin) or fail("no password given. Use a terminal, or --password-stdin."))
+    user.save()
+    typer.echo(f"Set the password of {name}.")
+
+
+@users.command("link")
+def link(name: str, provider: str, provider_username: str) -> None:
+    """Make a person the owner of a provider user's jobs."""
+    start_django()
+    from dashboard.cli.providers import provider_named
+    from fleet.models import Identity
+
+    Identity.objects.update_or_create(
+        provider=provider_named(provider), username=provider_username.strip()[:255], defaults={"user": _user(name)}
+    )
+    typer.echo(f"{name} now owns the jobs of {provider_username} on {provider}.")
+
+
+@tokens.command("add")
+def add_token(
+    user: str,
+    name: Annotated[str, typer.Option(help="What it is for.")] = "",
+    days: Annotated[int | None, typer.Option(min=1, max=3650, help="Days valid. Default: no expiry.")] = None,
+) -> None:
+    """Make a token and print it. It cannot be shown again."""
+    start_django()
+    from dashboard.accounts.models import ApiToken
+
+    typer.echo(ApiToken.issue(_user(user), name[:80], days))
+
+
+@tokens.command("list")
+def list_tokens(user: str) -> None:
+    """List a person's tokens by how they start."""
+    start_django()
+    for token in _user(user).tokens.order_by("pk"):
+        expiry = f"{token.expires_at:%Y-%m-%d}" if token.expires_at else "no expiry"
+        typer.echo(f"{token.prefix}  {token.status:8} {expiry:10}  {token.name}".rstrip())
+
+
+@tokens.command("revoke")
+def revoke_token(token: Annotated[str, typer.Argument(help="The token, or its first 10 characters.")]) -> None:
+    """Revoke a token."""
+    start_django()
+    from django.utils import timezone
+
+    from dashboard.accounts.models import ApiToken
+
+    if not ApiToken.objects.filter(prefix=token.strip()[:10], revoked_at=None).update(revoked_at=timezone.now()):
+        fail("no unrevoked token starts like that. See: gpudeck token list USER")
+    typer.echo("Revoked.")
+
+
+def _user(name: str) -> "User":
+    from dashboard.accounts.models import User
+
+    return User.objects.filter(username=name).first() or fail(f"there is no user '{name}'. See: gpudeck user add")
+
+
+def _read_password(from_stdin: bool) -> str | None:
+    if from_stdin:
+        return sys.stdin.readline().strip("\ufeff\r\n") or fail("the password on standard input is empty.")
+    return str(typer.prompt("Password", hide_input=True, confirmation_prompt=True)) if sys.stdin.isatty() else None

@@ -1,0 +1,102 @@
+"""The long-running commands: each of gpudeck's processes alone, and `up` for all of them."""
+
+import os
+import socket
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from dashboard.cli.startup import fail, load_settings, start_django
+
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=1, max=65535)]
+Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]  # `up` has migrated already
+
+WEB_THREADS = 8
+
+
+class Queue(StrEnum):
+    POLLS = "polls"
+    ACTIONS = "actions"
+
+
+def up(host: Host = "127.0.0.1", port: Port = 8000) -> None:
+    """Migrate, then run the web server, beat and the workers until Ctrl-C."""
+    from dashboard.cli.supervisor import run_everything
+
+    address = _listen_on(host, port)
+    start_django()
+    run_everything(address, port)
+
+
+def web(
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    processes: Annotated[int, typer.Option(min=1, max=64, envvar="GPUDECK_WEB_PROCESSES")] = 1,
+    supervised: Supervised = False,
+) -> None:
+    """Run only the web server."""
+    from granian.constants import Interfaces
+    from granian.log import LogLevels
+    from granian.server import Server
+
+    if not supervised:
+        host = _listen_on(host, port)
+        start_django()
+    load_settings()
+    Server(
+        "dashboard.wsgi:application",
+        address=host,
+        port=port,
+        interface=Interfaces.WSGI,
+        workers=processes,
+        blocking_threads=WEB_THREADS,
+        backpressure=1024,  # it counts connections, and every open page keeps one
+        websockets=False,
+        log_level=LogLevels.warning,
+        respawn_failed_workers=not supervised,
+        workers_kill_timeout=2,
+    ).serve()
+
+
+def worker(
+    queue: Annotated[Queue | None, typer.Option(help="Default: both queues.")] = None,
+    supervised: Supervised = False,
+) -> None:
+    """Run only a Celery worker."""
+    start_django(migrate=not supervised)
+    from dashboard.celery import app
+    from fleet.actions.engine import ACTION_SLOTS
+    from fleet.polling.schedule import POLL_SLOTS
+
+    slots = {Queue.POLLS: POLL_SLOTS, Queue.ACTIONS: ACTION_SLOTS}
+    queues = [queue] if queue else list(Queue)
+    os.environ.setdefault("C_FORCE_ROOT", "1")  # messages are JSON, never pickles
+    options = [f"--queues={','.join(queues)}", f"--concurrency={sum(slots[name] for name in queues)}"]
+    quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+    app.start(
+        ["--quiet", "worker", "--pool=threads", f"--hostname={queue or 'all'}-{os.getpid()}@%h", *options, *quiet]
+    )
+
+
+def beat(supervised: Supervised = False) -> None:
+    """Run only Celery beat, which dispatches due feeds and actions."""
+    start_django(migrate=not supervised)
+    from dashboard.celery import app
+
+    app.start(["--quiet", "beat"])
+
+
+def _listen_on(host: str, port: int) -> str:
+    """Checks the address, since the web server would silently share a port with another like it."""
+    try:
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        socket.create_server(address, family=family).close()
+    except OSError as error:
+        fail(f"cannot listen on {host}:{port}: {(error.strerror or '').partition(' (')[0]}. See --host and --port.")
+    # Whoever opens it to the network has not told us by which names it will be reached, unless these say.
+    if not (os.environ.get("GPUDECK_URL") or os.environ.get("GPUDECK_ALLOWED_HOSTS")):
+        local = str(address[0]).startswith(("127.", "::1"))
+        os.environ["GPUDECK_ALLOWED_HOSTS"] = host if local else "*"
+    return str(address[0])

@@ -1,0 +1,74 @@
+"""What every command does first."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from typing import NoReturn
+
+import typer
+
+MIGRATION_LOCK = 0x67707564  # any number, as long as every gpudeck process uses the same
+
+
+def fail(message: str) -> NoReturn:
+    typer.echo(f"gpudeck: {message}", err=True)
+    raise typer.Exit(1)
+
+
+def load_settings() -> None:
+    from django.conf import settings
+    from django.core.exceptions import ImproperlyConfigured
+
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dashboard.settings")
+    try:
+        os.environ["GPUDECK_HOME"] = str(settings.HOME)  # absolute, for child processes
+    except ImproperlyConfigured as error:
+        fail(str(error))
+
+
+def start_django(*, migrate: bool = True) -> None:
+    import django
+    from django.db import OperationalError
+
+    load_settings()
+    django.setup()
+    try:
+        if migrate:
+            _migrate()
+    except OperationalError as error:
+        where = "DATABASE_URL" if os.environ.get("DATABASE_URL") else "the database in GPUDECK_HOME"
+        fail(f"cannot use {where}: {' '.join(str(error).split())}")
+
+
+def _migrate() -> None:
+    from django.core.management import call_command
+    from django.db import connection
+    from django.db.migrations.executor import MigrationExecutor
+
+    from fleet.configuration import sync_feeds
+    from fleet.models import Provider
+
+    with _one_at_a_time():
+        executor = MigrationExecutor(connection)
+        if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+            call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+        for provider in Provider.objects.all():
+            sync_feeds(provider)
+
+
+@contextlib.contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    from django.conf import settings
+    from django.db import connection
+
+    with (settings.HOME / "migrate.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if connection.vendor == "postgresql":
+            connection.cursor().execute("SELECT pg_advisory_lock(%s)", [MIGRATION_LOCK])
+        else:  # it holds password hashes and sessions, and GPUDECK_HOME may be a folder that others can read
+            settings.DATABASES["default"]["NAME"].touch(mode=0o600)
+        try:
+            yield
+        finally:
+            connection.close()  # which releases the advisory lock

@@ -1,0 +1,147 @@
+"""`gpudeck up`: keeps the web server, beat and the workers running, and ends them all together."""
+
+import contextlib
+import ctypes
+import fcntl
+import http.client
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+import typer
+from django.conf import settings
+from django.db import connection
+
+from dashboard.accounts.models import SetupLink
+from dashboard.cli.startup import fail
+from fleet.models import Action, Feed
+
+logger = logging.getLogger(__name__)
+
+GRACE_SECONDS = 4
+MAX_RESTART_DELAY = 30
+PR_SET_PDEATHSIG = 1
+
+
+@dataclass
+class Child:
+    name: str
+    arguments: list[str]
+    process: "subprocess.Popen[bytes] | None" = None
+    started_at: float = 0
+    start_after: float = 0
+    delay: float = 0
+
+    def keep_running(self) -> None:
+        now = time.monotonic()
+        if self.process and self.process.poll() is not None:
+            steady = now - self.started_at > MAX_RESTART_DELAY
+            self.delay = 0.5 if steady else min(max(0.5, 2 * self.delay), MAX_RESTART_DELAY)
+            logger.warning("%s ended with status %s; restarting it", self.name, self.process.returncode)
+            self.signal_group(signal.SIGKILL)  # whatever it left behind
+            self.process, self.start_after = None, now + self.delay
+        if self.process is None and now >= self.start_after:
+            self.started_at = now
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "dashboard.cli.main", *self.arguments, "--supervised"],
+                cwd=settings.HOME,  # not the caller's folder, whose own `jobs` or `dashboard` would be imported
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,
+                preexec_fn=_end_with_parent,
+            )
+
+    def signal_group(self, number: int) -> None:
+        if self.process:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, number)
+
+
+def _end_with_parent() -> None:
+    """Covers the one case that we cannot handle ourselves: our own `kill -9`."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def run_everything(host: str, port: int) -> None:
+    stop_signals: list[int] = []
+
+    def request_stop(number: int, frame: FrameType | None) -> None:
+        stop_signals.append(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+            signal.signal(number, request_stop)
+    children = [
+        Child("The web server", ["web", "--host", host, "--port", str(port)]),
+        Child("Beat", ["beat"]),
+        Child("The poll worker", ["worker", "--queue", "polls"]),
+        Child("The action worker", ["worker", "--queue", "actions"]),
+    ]
+    local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    with _sole_owner():
+        greeting = _greeting(settings.PUBLIC_URL or f"http://{f'[{local}]' if ':' in local else local}:{port}")
+        connection.close()
+        try:
+            while not stop_signals:
+                for child in children:
+                    child.keep_running()
+                if greeting and _answers(local, port):
+                    typer.echo(greeting)
+                    greeting = ""
+                time.sleep(0.1 if greeting else 0.25)
+        finally:
+            _stop(children)
+
+
+@contextlib.contextmanager
+def _sole_owner() -> Iterator[None]:
+    with (settings.HOME / "up.lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            fail(f"another 'gpudeck up' is running on {settings.HOME}. Stop it, or set another GPUDECK_HOME.")
+        if connection.vendor == "sqlite":
+            # No other host shares this database, so these claims are the last run's, and need not be waited out.
+            Feed.objects.update(lease="", leased_until=None, dispatched_at=None)
+            Action.objects.filter(due_at__isnull=False).update(lease="", leased_until=None)
+        yield
+
+
+def _greeting(address: str) -> str:
+    lines = [f"gpudeck is running at {address}/", f"Its data is in {settings.HOME}. Ctrl-C stops it."]
+    if SetupLink.needed():
+        lines += [
+            "",
+            "Create the first admin with this one-time link:",
+            f"  {address}/accounts/setup/{SetupLink.issue()}/",
+        ]
+    return "\n".join(lines)
+
+
+def _answers(host: str, port: int) -> bool:
+    with contextlib.closing(http.client.HTTPConnection(host, port, timeout=1)) as web:
+        try:
+            web.request("GET", "/healthz", headers={"Host": "localhost"})
+            return web.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+def _stop(children: list[Child]) -> None:
+    running = [child.process for child in children if child.process]
+    for process in running:
+        process.terminate()
+    deadline = time.monotonic() + GRACE_SECONDS
+    for process in running:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(max(0, deadline - time.monotonic()))
+    for child in children:
+        child.signal_group(signal.SIGKILL)
+    for process in running:
+        process.wait()

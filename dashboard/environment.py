@@ -1,0 +1,59 @@
+"""Settings from environment variables. A wrong one stops start-up with its name."""
+
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import environ
+from django.core.exceptions import ImproperlyConfigured
+
+
+def text(name: str, default: str = "") -> str:
+    return os.environ.get(name, "").strip() or default
+
+
+def whole_number(name: str, default: int, *, least: int = 1) -> int:
+    value = text(name, str(default))
+    if not (value.isascii() and value.isdigit() and least <= int(value) <= 36_500):
+        raise ImproperlyConfigured(f"{name}: give a whole number from {least} to 36500, not {value!r}.")
+    return int(value)
+
+
+def url(name: str, *schemes: str) -> str:
+    value = text(name)
+    try:
+        parts = urlsplit(value)
+        valid = not value or (parts.scheme in schemes and parts.port != 0)
+    except ValueError:
+        valid = False
+    if not valid:  # the value is not echoed: it may hold a password
+        raise ImproperlyConfigured(f"{name}: give a valid address that starts with {schemes[0]}://.")
+    return value
+
+
+def time_zone(name: str) -> str:
+    zone = text(name, "UTC")
+    try:
+        ZoneInfo(zone)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ImproperlyConfigured(f"{name}: {zone!r} is not a time zone. Example: Europe/Berlin.") from None
+    return zone
+
+
+def database(home: Path) -> dict[str, Any]:
+    if address := url("DATABASE_URL", "postgresql", "postgres"):
+        config: dict[str, Any] = environ.Env.db_url_config(address)
+        config.setdefault("OPTIONS", {}).setdefault("connect_timeout", 5)
+        return {**config, "CONN_HEALTH_CHECKS": True}
+    return {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": home / "gpudeck.sqlite3",
+        "OPTIONS": {
+            # A transaction that starts as a reader cannot wait for the write lock; one that starts with it can.
+            "transaction_mode": "IMMEDIATE",
+            "timeout": 60,
+            "init_command": "PRAGMA journal_mode=WAL",
+        },
+    }

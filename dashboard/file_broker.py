@@ -1,0 +1,44 @@
+"""kombu's filesystem transport, with messages that appear whole. The stock one can read a half-written file."""
+
+import time
+import uuid
+from pathlib import Path
+from queue import Empty
+from typing import Any
+
+from kombu.transport import filesystem
+from kombu.utils.json import dumps, loads
+
+
+class Channel(filesystem.Channel):
+    supports_fanout = False  # so the routing table stays in memory
+
+    def _folder(self, queue: str) -> Path:
+        return Path(self.data_folder_in, queue)
+
+    def _put(self, queue: str, message: Any, **options: Any) -> None:
+        folder = self._folder(queue)
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = folder / f"{time.time_ns()}-{uuid.uuid4().hex}.draft"
+        try:
+            draft.write_text(dumps(message))
+            draft.rename(draft.with_suffix(".msg"))
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _get(self, queue: str, timeout: float | None = None) -> Any:
+        for path in sorted(self._folder(queue).glob("*.msg")):
+            try:
+                text = path.read_text()
+                path.unlink()  # of the workers that read it, only one gets past this
+                return loads(text)
+            except (FileNotFoundError, ValueError):  # taken by another worker, or left empty by a power cut
+                continue
+        raise Empty
+
+    def _size(self, queue: str) -> int:
+        return len(list(self._folder(queue).glob("*.msg")))
+
+
+class Transport(filesystem.Transport):
+    Channel = Channel

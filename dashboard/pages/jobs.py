@@ -1,0 +1,69 @@
+from django.http import HttpResponse
+from django.shortcuts import get_object_or_404
+
+from dashboard.accounts.access import SignedInRequest
+from dashboard.pages.listing import page_of, parameters, provider_names
+from dashboard.pages.live import Context, live_view
+from dashboard.pages.rows import actions_on, rows_for
+from fleet.actions.targets import targets_named
+from fleet.freshness import Freshness
+from fleet.models import Partition
+from jobs.models import Job
+from jobs.search import STATE_CHOICES, filter_jobs
+from jobs.timeline import node_shares, timeline
+
+PAGE_SIZE = 50
+SORTS = {
+    "name": "name",
+    "owner": "owner",
+    "state": "state",
+    "gpus": "gpus",
+    "submitted": "submitted_at",
+    "started": "started_at",
+    "deadline": "deadline",
+}
+
+
+def job_list(request: SignedInRequest) -> HttpResponse:
+    actor = request.user.as_actor()
+    given = parameters(request, "q", "state", "provider", "owner", "project", "partition", "kind", "node")
+    if given["state"] not in STATE_CHOICES:
+        given["state"] = "active"
+    flags = {name: request.GET.get(name, "") not in ("", "0", "false") for name in ("mine", "gpu")}
+
+    def content(sources: list[Freshness]) -> Context:
+        jobs = filter_jobs(actor, **given, **flags).prefetch_related("provider")  # type: ignore[arg-type]
+        page = page_of(request, jobs, SORTS, "-submitted", PAGE_SIZE)
+        return {"page": page, "rows": rows_for(actor, page.rows), "given": given, "selectable": actor.can_act}
+
+    def frame() -> Context:
+        return {
+            "flags": flags,
+            "route": "job_act",
+            "verbs": targets_named("job").verbs,
+            "states": STATE_CHOICES,
+            "providers": provider_names(),
+            "partitions": sorted({*Partition.objects.values_list("name", flat=True), given["partition"]} - {""}),
+            "extra": {name: given[name] for name in ("owner", "project", "kind", "node") if given[name]},
+        }
+
+    return live_view(request, "jobs/list", ["jobs", "actions"], content, frame)
+
+
+def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
+    provider_id = get_object_or_404(Job.objects.only("provider_id"), pk=pk).provider_id
+
+    def content(sources: list[Freshness]) -> Context:
+        job = get_object_or_404(Job.objects.select_related("provider"), pk=pk)
+        attempts = list(job.attempts.order_by("queued_at", "pk").prefetch_related("allocations"))
+        shares = node_shares(attempts[-1])
+        node_ids = dict(job.provider.nodes.filter(name__in=job.nodes).values_list("name", "pk"))
+        return {
+            "job": job,
+            "row": rows_for(request.user.as_actor(), [job])[0],
+            "timeline": timeline(job, attempts),
+            "shares": [(share, node_ids.get(share.node)) for share in shares],
+            "actions": actions_on(job),
+        }
+
+    return live_view(request, "jobs/job", ["jobs", "actions"], content, provider_id=provider_id)

@@ -1,0 +1,117 @@
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db.models import BigIntegerField, Count, F, Q, QuerySet, Sum
+from django.db.models.functions import Cast, Coalesce
+from django.http import HttpResponse
+from django.urls import reverse
+from django.utils import timezone
+
+from dashboard.accounts.access import SignedInRequest
+from dashboard.pages.live import Context, live_view
+from dashboard.pages.rows import rows_for
+from fleet import capacity
+from fleet.freshness import Freshness
+from fleet.models import Action, ActionState, Node, Reservation
+from fleet.people import Actor
+from fleet.providers.reports import HOLDING_STATES, LIVE_STATES, JobState
+from fleet.search import OUT_OF_SERVICE
+from jobs.models import Job
+from jobs.search import owned_by
+
+SHOWN = 8
+ENDING_SOON = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Concern:
+    tone: str
+    title: str
+    detail: str
+    link: str
+    at: datetime | None = None
+
+
+def overview(request: SignedInRequest) -> HttpResponse:
+    actor = request.user.as_actor()
+
+    def content(sources: list[Freshness]) -> Context:
+        now = timezone.now()
+        nodes = list(Node.objects.current().prefetch_related("provider").order_by("sort_name"))
+        pools = capacity.pools(nodes, {item.provider.pk for item in sources if item.stale})
+        whole = capacity.Pool("")
+        for pool in pools:
+            whole.add(pool.states)
+        mine = owned_by(actor, [item.provider for item in sources])
+        recent = Q(state__in=LIVE_STATES) | Q(ended_at__gt=now - timedelta(days=1))
+        my_jobs = Job.objects.filter(mine, recent).prefetch_related("provider")
+        upcoming = Reservation.objects.filter(Q(ends_at=None) | Q(ends_at__gt=now), provider__archived_at=None)
+        return {
+            "now": now,
+            "polled": any(feed.succeeded_at for item in sources for feed in item.feeds if feed.name == "jobs"),
+            "all_current": not any(item.stale for item in sources),
+            "pools": pools,
+            "whole": whole,
+            "running": _load(Job.objects.filter(state__in=HOLDING_STATES)),
+            "waiting": _load(Job.objects.filter(state=JobState.QUEUED)),
+            "linked": any(actor.names_at(item.provider) for item in sources),
+            "rows": rows_for(
+                actor, list(my_jobs.order_by(F("ended_at").desc(nulls_first=True), "-submitted_at", "-pk")[:SHOWN])
+            ),
+            "reservations": upcoming.prefetch_related("provider").order_by("-maintenance", "starts_at")[:SHOWN],
+            "concerns": _feed_concerns(sources) + _node_concerns(nodes) + _work_concerns(actor, mine, now),
+        }
+
+    return live_view(request, "overview/overview", ["jobs", "nodes", "actions"], content)
+
+
+def _load(jobs: QuerySet[Job]) -> dict[str, Any]:
+    """Totals count array tasks. `vague` rows have an unknown size, which makes the totals lower bounds."""
+    tasks = Cast(Coalesce("tasks", 1), BigIntegerField())
+    return jobs.aggregate(
+        count=Sum(tasks, default=0),
+        gpu_count=Sum(tasks * Coalesce("gpus", 0), default=0),
+        vague=Count("pk", filter=Q(tasks=None) | Q(gpus=None)),
+    )
+
+
+def _feed_concerns(sources: list[Freshness]) -> list[Concern]:
+    return [
+        Concern(
+            "bad" if item.stale else "warn", f"{item.provider} has a failing feed", item.error, reverse("providers")
+        )
+        for item in sources
+        if item.error
+    ]
+
+
+def _node_concerns(nodes: list[Node]) -> list[Concern]:
+    out = sorted((node for node in nodes if node.state in OUT_OF_SERVICE), key=lambda node: -(node.gpus_total or 0))
+    concerns = [
+        Concern(
+            "bad" if node.state == "down" else "warn",
+            f"{node} is {node.state}",
+            node.reason,
+            reverse("node", args=[node.pk]),
+            node.reason_at,
+        )
+        for node in out[:5]
+    ]
+    if more := len(out[5:]):
+        concerns.append(Concern("warn", f"{more} more out of service", "", reverse("nodes") + "?state=problem"))
+    return concerns
+
+
+def _work_concerns(actor: Actor, mine: Q, now: datetime) -> list[Concern]:
+    ending = Job.objects.filter(mine, state=JobState.RUNNING, deadline__lt=now + ENDING_SOON).order_by("deadline")
+    unclear = Action.objects.filter(state=ActionState.UNKNOWN, requested_at__gt=now - timedelta(days=1))
+    if not actor.is_operator:
+        unclear = unclear.filter(user_id=actor.user_id)
+    return [
+        Concern("warn", f"Your job {job} is near its time limit", "", reverse("job", args=[job.pk]), job.deadline)
+        for job in ending[:3]
+    ] + [
+        Concern("warn", f"Outcome unknown: {action}", "", reverse("actions") + "?state=unknown", action.requested_at)
+        for action in unclear.order_by("-pk")[:3]
+    ]

@@ -1,0 +1,77 @@
+"""A form built from an adapter's settings. What the values may be is checked in one place, `fleet.configuration`."""
+
+from pathlib import Path
+from typing import Any
+
+from django import forms
+
+from fleet import configuration
+from fleet.models import Provider
+from fleet.providers.base import COMMON_SETTINGS, Adapter
+from fleet.providers.settings import Setting, SettingsError
+
+
+class ProviderForm(forms.Form):
+    name = forms.CharField(help_text="A short name for this connection, such as hpc.")
+
+    def __init__(self, adapter: type[Adapter], provider: Provider | None, data: Any = None) -> None:
+        super().__init__(data, initial={"name": provider.name, **provider.settings} if provider else {})
+        self.adapter = adapter
+        self.provider = provider
+        self.secrets = configuration.stored_secrets(provider) if provider else {}
+        self.editable = [setting for setting in adapter.all_settings() if not setting.server_only]
+        self.fields["name"].disabled = provider is not None
+        for setting in self.editable:
+            self.fields[setting.name] = self._field(setting)
+        self.values: dict[str, Any] = {}
+
+    def own_fields(self) -> list[forms.BoundField]:
+        return [self["name"], *(self[setting.name] for setting in self.editable if setting not in COMMON_SETTINGS)]
+
+    def common_fields(self) -> list[forms.BoundField]:
+        return [self[setting.name] for setting in self.editable if setting in COMMON_SETTINGS]
+
+    def server_settings(self) -> dict[str, Any]:
+        stored = self.provider.settings if self.provider else {}
+        return {
+            item.name: stored[item.name]
+            for item in self.adapter.all_settings()
+            if item.server_only and item.name in stored
+        }
+
+    def _field(self, setting: Setting) -> forms.Field:
+        options: dict[str, Any] = {"label": setting.label, "help_text": setting.help, "required": False}
+        if setting.type == "flag":
+            return forms.BooleanField(**options)
+        default = self.adapter.default_interval if setting.name == "interval" else setting.default
+        hint = setting.example if default is None else default
+        if setting.name in self.secrets:
+            hint = "Stored. Leave empty to keep it."
+        attributes = {"placeholder": hint, "autocomplete": "new-password" if setting.type == "secret" else "off"}
+        widgets = {"secret": forms.PasswordInput(attributes), "pem": forms.Textarea({**attributes, "rows": 3})}
+        return forms.CharField(widget=widgets.get(setting.type, forms.TextInput(attributes)), **options)
+
+    def clean(self) -> dict[str, Any]:
+        if self.errors:
+            return self.cleaned_data
+        given = {key: value for key, value in self.cleaned_data.items() if key != "name" and value not in ("", False)}
+        name = self.cleaned_data["name"]
+        try:
+            if not self.provider and Provider.objects.filter(name=name).exists():
+                raise SettingsError({"name": "A provider with this name exists, perhaps archived."})
+            kept = {**self.server_settings(), **self._secrets_to_keep(given)}
+            self.values = configuration.validate(name, self.adapter, given, Path(), kept)
+        except SettingsError as error:
+            for key, problem in error.problems.items():
+                self.add_error(key if key in self.fields else None, problem)
+        return self.cleaned_data
+
+    def _secrets_to_keep(self, given: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in self.secrets.items() if key not in given}
+        stored = self.provider.settings if self.provider else {}
+        addresses = [setting.name for setting in self.editable if setting.type == "url"]
+        if all(given.get(key, "").rstrip("/") == stored.get(key, "") for key in addresses):
+            return kept
+        if kept and any(key in given for key in addresses):
+            raise SettingsError(dict.fromkeys(kept, "Enter it again: a stored secret is never sent to a new address."))
+        return {}

@@ -1,0 +1,75 @@
+from django.contrib import messages
+from django.http import Http404, HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.urls import reverse
+from django.views.decorators.debug import sensitive_post_parameters
+from django.views.decorators.http import require_POST
+from django_htmx.http import HttpResponseClientRedirect
+
+from dashboard.accounts.access import SignedInRequest, require_admin
+from dashboard.pages.live import Context, live_view
+from dashboard.pages.provider_form import ProviderForm
+from fleet import configuration
+from fleet.freshness import Freshness, freshness
+from fleet.models import Feed, Provider
+from fleet.providers.base import Adapter, Finding
+from fleet.providers.registry import kinds
+
+
+def provider_list(request: SignedInRequest) -> HttpResponse:
+    def content(sources: list[Freshness]) -> Context:
+        every = sorted(freshness(archived=True), key=lambda item: item.provider.archived_at is not None)
+        return {"providers": [(item, _describe(item.provider)) for item in every]}
+
+    feeds = list(Feed.objects.values_list("succeeded_at", "duration", "due_at"))
+    return live_view(request, "providers/list", [], content, depends_on=feeds)
+
+
+def _describe(provider: Provider) -> str:
+    if provider.kind not in kinds():
+        return provider.kind
+    return f"{provider.adapter_class.title} {provider.offline_adapter().describe()}"
+
+
+@sensitive_post_parameters()
+def add_provider(request: SignedInRequest) -> HttpResponse:
+    require_admin(request)
+    kind = request.GET.get("kind") or next(iter(kinds()))
+    if kind not in kinds():
+        raise Http404
+    return _form_page(request, kinds()[kind], None)
+
+
+@sensitive_post_parameters()
+def edit_provider(request: SignedInRequest, pk: int) -> HttpResponse:
+    require_admin(request)
+    provider = get_object_or_404(Provider, pk=pk, kind__in=kinds(), archived_at=None)
+    return _form_page(request, provider.adapter_class, provider)
+
+
+def _form_page(request: SignedInRequest, adapter: type[Adapter], provider: Provider | None) -> HttpResponse:
+    form = ProviderForm(adapter, provider, request.POST if request.method == "POST" else None)
+    findings: list[Finding] = []
+    if form.is_valid() and "test" in request.POST:
+        findings = configuration.test_connection(adapter, form.values)
+    elif form.is_valid():
+        configuration.save_provider(form.cleaned_data["name"], adapter, form.values)
+        messages.success(request, f"{form.cleaned_data['name']} is saved.")
+        return HttpResponseClientRedirect(reverse("providers")) if request.htmx else redirect("providers")
+    context = {"form": form, "findings": findings, "adapter": adapter.title, "provider": provider}
+    context["kinds"] = {kind: item.title for kind, item in kinds().items()}
+    # Only the findings are replaced, so a typed secret stays in its field without ever being sent back.
+    return render(request, "providers/findings.html" if request.htmx else "providers/form.html", context)
+
+
+@require_POST
+def change_provider(request: SignedInRequest, pk: int, change: str) -> HttpResponse:
+    require_admin(request)
+    provider = get_object_or_404(Provider, pk=pk)
+    if change in ("pause", "resume"):
+        configuration.set_paused(provider, change == "pause")
+    elif change in ("archive", "restore"):
+        configuration.set_archived(provider, change == "archive")
+    else:
+        raise Http404
+    return HttpResponse(status=204, headers={"HX-Trigger": "changed"}) if request.htmx else redirect("providers")

@@ -1,0 +1,128 @@
+"""How values look on every page. Unknown is always a dash."""
+
+from datetime import datetime
+from typing import Any
+
+from django import template
+from django.urls import reverse
+from django.utils import timezone
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
+
+from fleet.models import Node
+from fleet.providers import text
+from fleet.providers.reports import GpuState
+
+register = template.Library()
+
+DASH = "\N{EN DASH}"
+_TONES = {
+    "good": ("running", "confirmed", "idle", "in service", "current", "active"),
+    "busy": ("starting", "stopping", "requested", "sent", "mixed", "allocated"),
+    "warn": ("suspended", "unknown", "lost", "draining", "drained", "reserved", "maintenance", "paused", "warning"),
+    "bad": ("failed", "down", "stale", "failing", "error"),
+    "wait": ("queued", "waiting"),
+    "done": ("succeeded",),
+}
+_TONE_OF = {state: tone for tone, states in _TONES.items() for state in states}
+
+
+@register.filter
+def badge(state: str) -> SafeString:
+    return format_html('<span class="badge {}">{}</span>', _TONE_OF.get(state, "plain"), state.capitalize())
+
+
+@register.filter
+def number(value: int | None) -> str:
+    return f"{value:,}" if isinstance(value, int) else DASH
+
+
+@register.filter
+def known(value: Any) -> Any:
+    return DASH if value in (None, "") else value
+
+
+@register.filter
+def gib(mebibytes: int | None) -> str:
+    return DASH if mebibytes is None else f"{mebibytes / 1024:,.0f}"
+
+
+@register.filter
+def minutes(value: int | None) -> str:
+    return DASH if value is None else text.exact_minutes(value)
+
+
+@register.filter
+def seconds(value: float | None) -> str:
+    return DASH if value is None else text.duration(value)
+
+
+@register.filter
+def verb_label(verb: str) -> str:
+    return verb.replace("_", " ").capitalize()
+
+
+@register.filter
+def few(names: list[str], most: int = 2) -> str:
+    return (", ".join(names[:most]) + (f" +{len(names) - most}" if len(names) > most else "")) or DASH
+
+
+@register.filter
+def when(moment: datetime | None, style: str = "ago") -> str:
+    """A time that the browser keeps current in the viewer's zone; static/js/times.js knows the same styles."""
+    if not moment:
+        return DASH
+    elapsed = (timezone.now() - moment).total_seconds()
+    words = {
+        "ago": f"{text.duration(elapsed)} ago",
+        "relative": f"{text.duration(elapsed)} ago" if elapsed >= 0 else f"in {text.duration(-elapsed)}",
+        "since": text.duration(elapsed),
+        "left": text.duration(-elapsed),
+        "date": f"{timezone.localtime(moment):%d %b %Y, %H:%M %Z}",
+    }[style]
+    return format_html('<time datetime="{}" data-style="{}">{}</time>', moment.isoformat("T", "seconds"), style, words)
+
+
+@register.simple_tag(takes_context=True)
+def sort_header(context: template.Context, name: str, label: str, css: str = "") -> SafeString:
+    page = context.get("page")
+    if not page:
+        return format_html('<th scope="col" class="{}">{}</th>', css, label)
+    query = context["request"].GET.copy()
+    query["sort"] = f"-{name}" if page.sort == name else name
+    query.pop("page", None)
+    order = {name: "ascending", f"-{name}": "descending"}.get(page.sort, "none")
+    cell = '<th scope="col" class="{}" aria-sort="{}"><a href="?{}">{}</a></th>'
+    return format_html(cell, css, order, query.urlencode(), label)
+
+
+@register.filter
+def gpu_state(state: str, current: bool) -> str:
+    """What was free at the last poll is not known to be free once that poll is stale."""
+    return state if current or state != GpuState.FREE else GpuState.UNKNOWN
+
+
+@register.simple_tag
+def gpu_cells(node: Node, stale_providers: set[int]) -> SafeString:
+    current = not node.retired_at and node.provider_id not in stale_providers
+    cells = ((gpu_state(gpu["state"], current), gpu["index"], gpu["model"]) for gpu in node.gpus)
+    return format_html_join("", '<i class="gpu {0}" title="GPU {1} {2}: {0}"></i>', cells)
+
+
+@register.simple_tag
+def stacked_bar(*parts: Any) -> SafeString:
+    """Takes class and count in turn. SVG, since the content policy allows no inline style."""
+    shapes, start = SafeString(), 0
+    for css, count in zip(parts[::2], parts[1::2], strict=True):
+        if count:
+            shapes += format_html('<rect class="{}" x="{}" width="{}" height="1"/>', css, start, count)
+            start += count
+    frame = '<svg class="bar" viewBox="0 0 {} 1" preserveAspectRatio="none" aria-hidden="true">{}</svg>'
+    return format_html(frame, start or 1, shapes)
+
+
+@register.simple_tag(takes_context=True)
+def nav_link(context: template.Context, name: str, label: str) -> SafeString:
+    address, path = reverse(name), context["request"].path
+    current = path == address if name == "overview" else path.startswith(address)
+    return format_html('<a href="{}" aria-current="{}">{}</a>', address, "page" if current else "false", label)

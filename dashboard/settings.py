@@ -1,0 +1,125 @@
+"""Django and Celery settings. docs/configuration.md describes the variables."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from dashboard import environment as env
+from dashboard.home import own_key, prepare_home
+
+HOME = prepare_home()
+_PACKAGE = Path(__file__).resolve().parent
+ASSETS = _PACKAGE / "assets" if (_PACKAGE / "assets").is_dir() else _PACKAGE.parent  # in a wheel; in a checkout
+# Its API browser's files are used by path: as an installed app, it would load pydantic into every worker.
+_NINJA = Path(str(getattr(find_spec("ninja"), "origin", ""))).parent
+
+DEBUG = False
+SECRET_KEY = env.text("GPUDECK_SECRET_KEY") or own_key(HOME / "secret.key")
+ENCRYPTION_KEY = env.text("GPUDECK_ENCRYPTION_KEY") or own_key(HOME / "encryption.key")
+RETENTION_DAYS = env.whole_number("GPUDECK_RETENTION_DAYS", 730)
+TRUSTED_PROXIES = env.whole_number("GPUDECK_TRUSTED_PROXIES", 0, least=0)
+
+PUBLIC_URL = env.url("GPUDECK_URL", "https", "http").rstrip("/")
+_public = urlsplit(PUBLIC_URL)
+ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *env.text("GPUDECK_ALLOWED_HOSTS").replace(",", " ").split()]
+if _public.hostname:
+    ALLOWED_HOSTS.append(_public.hostname)
+    CSRF_TRUSTED_ORIGINS = [f"{_public.scheme}://{_public.netloc}"]
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
+# Cookies ignore the port, so the stock names would clash with any other Django site on this host.
+SESSION_COOKIE_NAME = "gpudeck_session"
+
+INSTALLED_APPS = [
+    "dashboard.apps.DashboardConfig",
+    "dashboard.accounts",
+    "dashboard.pages",
+    "fleet",
+    "jobs",
+    "django.contrib.admin.apps.SimpleAdminConfig",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.messages",
+    "django.contrib.sessions",
+    "django.contrib.staticfiles",
+    "django_htmx",
+]
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "dashboard.middleware.response_policy",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django_htmx.middleware.HtmxMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "dashboard.accounts.access.SignInRequired",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+]
+ROOT_URLCONF = "dashboard.urls"
+WSGI_APPLICATION = "dashboard.wsgi.application"
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [ASSETS / "templates", _NINJA / "templates"],
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "builtins": ["dashboard.pages.templatetags.display"],
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ],
+        },
+    }
+]
+
+DATABASES = {"default": env.database(HOME)}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+AUTH_USER_MODEL = "accounts.User"
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
+    {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
+]
+LOGIN_URL = "login"
+LOGIN_REDIRECT_URL = "overview"
+LOGOUT_REDIRECT_URL = "login"
+
+TIME_ZONE = env.time_zone("GPUDECK_TIME_ZONE")
+USE_I18N = False
+
+# Served straight from the packages, so that no collectstatic step is needed.
+STATIC_URL = "static/"
+STATICFILES_DIRS = [ASSETS / "static", _NINJA / "static"]
+STORAGES = {
+    "default": {"BACKEND": "django.core.files.storage.FileSystemStorage"},
+    "staticfiles": {"BACKEND": "dashboard.static_files.VersionedStorage"},
+}
+WHITENOISE_USE_FINDERS = True
+WHITENOISE_MAX_AGE = 86_400
+
+REDIS_URL = env.url("REDIS_URL", "redis", "rediss")
+CELERY_BROKER_TRANSPORT_OPTIONS: dict[str, object]
+if REDIS_URL:
+    CELERY_BROKER_URL = REDIS_URL
+    # A page that nudges a worker must not hang on a broker that is away.
+    CELERY_BROKER_TRANSPORT_OPTIONS = {"max_retries": 0, "socket_connect_timeout": 1, "socket_timeout": 5}
+else:
+    CELERY_BROKER_URL = "filesystem://"
+    CELERY_BROKER_TRANSPORT = "dashboard.file_broker:Transport"
+    _folders = dict.fromkeys(("data_folder_in", "data_folder_out", "control_folder"), str(HOME / "broker"))
+    CELERY_BROKER_TRANSPORT_OPTIONS = {**_folders, "polling_interval": 0.1}
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"line": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "line"}},
+    "root": {"handlers": ["stderr"], "level": "WARNING"},
+    "loggers": {
+        "django": {"handlers": [], "level": "ERROR"},
+        "fleet": {"level": "INFO"},
+        "dashboard": {"level": "INFO"},
+    },
+}

@@ -1,0 +1,199 @@
+"""Carrying out an action.
+
+It is marked `sent` before the call and only ever read back afterwards, so no crash or repeated message can send it
+twice. It is `confirmed` only when a fresh read shows its effect.
+"""
+
+import logging
+import time
+from datetime import timedelta
+from typing import Any
+
+from django.db import transaction
+from django.db.models import Q
+from django.utils import timezone
+
+from fleet import leases
+from fleet.actions.schedule import MAX_WAIT, TOO_LATE
+from fleet.actions.targets import Refusal, targets_named
+from fleet.broker import nudge_action
+from fleet.models import Action, ActionState, ChangeCounter, Feed
+from fleet.providers.base import Evidence, Order, Plan
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.text import clean
+
+logger = logging.getLogger(__name__)
+
+CALL_SECONDS = 30
+LEASE_SECONDS = CALL_SECONDS + 15
+WATCH_FOR = timedelta(minutes=3)
+QUICK_CHECKS = (0.0, 0.3, 0.7)  # pauses before the first looks, which need not wait for beat
+AT_ONCE_PER_PROVIDER = 4
+ACTION_SLOTS = 32
+NOT_REPEATED = "It may or may not have happened, and it is not sent again: check before you repeat it."
+
+
+def advance(action_id: int) -> None:
+    action = Action.objects.select_related("provider").filter(pk=action_id, due_at__isnull=False).first()
+    if action is None or _must_wait(action):
+        return
+    unclaimed = Action.objects.filter(leases.unleased(), pk=action_id, state=action.state, due_at__isnull=False)
+    if (lease := leases.claim(unclaimed, LEASE_SECONDS)) is None:
+        return
+    action.refresh_from_db()
+    run = _Run(action, lease)
+    try:
+        if action.state == ActionState.REQUESTED:
+            run.send()
+        else:
+            run.look()
+    finally:
+        run.release()
+    waiting = Action.objects.filter(leases.unleased(), provider=action.provider, state=ActionState.REQUESTED)
+    for pk in waiting.filter(due_at__isnull=False).order_by("pk").values_list("pk", flat=True)[:2]:
+        nudge_action(pk)
+
+
+def _must_wait(action: Action) -> bool:
+    """Actions on one target go in order, and one provider never takes all the workers."""
+    others = Action.objects.filter(provider=action.provider, due_at__isnull=False).exclude(pk=action.pk)
+    under_way = Q(leased_until__gt=timezone.now())
+    same_target = others.filter(target_type=action.target_type, target_id=action.target_id)
+    return (
+        same_target.filter(under_way | Q(pk__lt=action.pk, state=ActionState.REQUESTED)).exists()
+        or others.filter(under_way).count() >= AT_ONCE_PER_PROVIDER
+    )
+
+
+class _Run:
+    def __init__(self, action: Action, lease: str) -> None:
+        self.action = action
+        self.ours = Action.objects.filter(pk=action.pk, lease=lease)
+        self.targets = targets_named(action.target_type)
+        self.target = self.targets.model._default_manager.filter(pk=action.target_id).first()
+        self.order = Order(action.verb, action.params, action.reason, action.privileged)
+
+    def send(self) -> None:
+        try:
+            plan = self._plan()
+        except (Refusal, ProviderError) as error:
+            self._finish(ActionState.FAILED, str(error) if str(error) == TOO_LATE else f"{error} Nothing was sent.")
+            return
+        if not self._update(state=ActionState.SENT, sent_at=timezone.now(), expect=plan.expect, message="Sent."):
+            return
+        leases.release_connection()
+        try:
+            answer = plan.send()
+        except Exception as raised:
+            self._after_failed_call(self._explain(raised))
+            return
+        self._update(answer=clean(answer or "Accepted.", 1000), expect=plan.expect, message="Accepted. Checking.")
+        for pause in QUICK_CHECKS:
+            time.sleep(pause)
+            if not self.look():
+                break
+
+    def _plan(self) -> Plan:
+        self._require_in_time()
+        if self.target is None:
+            raise Refusal("Its target no longer exists.")
+        adapter = self.action.provider.connect(CALL_SECONDS)
+        leases.release_connection()
+        try:
+            plan = self.targets.plan(adapter, self.action, self.order, self.target)
+        except Refusal:
+            raise
+        except Exception as raised:
+            raise self._explain(raised) from None
+        self.action.provider.refresh_from_db()
+        self._require_in_time()
+        adapter.deadline.restart()
+        return plan
+
+    def _require_in_time(self) -> None:
+        if timezone.now() - self.action.requested_at > MAX_WAIT:
+            raise Refusal(TOO_LATE)
+        if self.action.provider.why_no_actions:
+            raise Refusal(self.action.provider.why_no_actions)
+
+    def _after_failed_call(self, error: ProviderError) -> None:
+        if not self._update(answer=clean(str(error), 1000)):
+            return
+        if not error.may_have_acted:
+            self._finish(ActionState.FAILED, str(error))
+            return
+        self._settle(self._evidence(), unknown=f"{error} {NOT_REPEATED}")
+
+    def look(self) -> bool:
+        """Reads the target back. True if it is worth looking again soon."""
+        action = self.action
+        later = Action.objects.filter(target_type=action.target_type, target_id=action.target_id, pk__gt=action.pk)
+        if later.filter(verb=action.verb, sent_at__isnull=False).exists():
+            self._finish(ActionState.UNKNOWN, "It was repeated before its effect showed, so its own part is not known.")
+            return False
+        evidence = self._evidence()
+        if action.state == ActionState.UNKNOWN:
+            unknown = action.message
+        elif not action.answer:
+            unknown = f"The worker stopped before the provider answered. {NOT_REPEATED}"
+        elif self._watched_long_enough():
+            unknown = f"The provider accepted it, but shows no effect. {evidence.message}"
+        else:
+            unknown = ""
+        self._settle(evidence, unknown)
+        return action.state == ActionState.SENT
+
+    def _settle(self, evidence: Evidence, unknown: str) -> None:
+        if evidence.done is not None:
+            self._finish(ActionState.CONFIRMED if evidence.done else ActionState.FAILED, evidence.message)
+        elif self._watched_long_enough():
+            self._finish(ActionState.UNKNOWN, unknown)
+        elif unknown:  # said now, while we keep watching for a late effect
+            self._update(state=ActionState.UNKNOWN, message=clean(unknown, 1000), finished_at=timezone.now())
+        else:
+            self._update(message=clean(f"Accepted, and not yet in effect. {evidence.message}", 1000))
+
+    def _watched_long_enough(self) -> bool:
+        return timezone.now() - (self.action.sent_at or self.action.requested_at) > WATCH_FOR
+
+    def _evidence(self) -> Evidence:
+        provider, observed_at = self.action.provider, timezone.now()
+        if provider.archived_at:
+            return Evidence(None, provider.why_no_actions)
+        self.ours.update(leased_until=observed_at + timedelta(seconds=LEASE_SECONDS))
+        leases.release_connection()
+        try:
+            evidence = self.targets.check(provider.connect(CALL_SECONDS), self.action, self.order, self.target)
+        except Exception as raised:
+            return Evidence(None, str(self._explain(raised)))
+        self.targets.store(provider, evidence, observed_at)
+        return evidence
+
+    def _explain(self, raised: Exception) -> ProviderError:
+        if isinstance(raised, ProviderError):
+            return raised
+        logger.error("Action %s failed", self.action.pk, exc_info=raised)
+        return ProviderError(Cause.SERVER, f"gpudeck met a fault of its own ({type(raised).__name__}); see its log.")
+
+    def _finish(self, state: ActionState, message: str) -> None:
+        now = timezone.now()
+        if self._update(state=state, message=clean(message, 1000), finished_at=now, due_at=None):
+            logger.info("Action %s, %s by %s: %s", self.action.pk, self.action, self.action.actor, state)
+        if state == ActionState.CONFIRMED:  # a stopped job frees GPUs: show that too
+            sound = Feed.objects.filter(provider=self.action.provider, essential=True, failures=0)
+            sound.filter(due_at__gt=now, due_at__lte=now + timedelta(minutes=1)).update(due_at=now)
+
+    @transaction.atomic
+    def _update(self, **values: Any) -> bool:
+        if not self.ours.update(leased_until=timezone.now() + timedelta(seconds=LEASE_SECONDS), **values):
+            return False
+        if any(getattr(self.action, name) != value for name, value in values.items()):
+            ChangeCounter.bump("actions")
+        for name, value in values.items():
+            setattr(self.action, name, value)
+        return True
+
+    def release(self) -> None:
+        now = timezone.now()
+        pause = (now - (self.action.sent_at or now)) / 4
+        self.ours.update(lease="", leased_until=None, due_at=self.action.due_at and now + pause)

@@ -1,0 +1,128 @@
+"""The one door for actions: pages, bulk selections, Django admin and the API all come through here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from django.db import IntegrityError, models, transaction
+from django.utils import timezone
+
+from fleet.actions.schedule import SWEEP_AFTER
+from fleet.actions.targets import Forbidden, Invalid, Refusal, Verb, require, targets_of
+from fleet.broker import nudge_action
+from fleet.models import Action, ChangeCounter
+from fleet.people import Actor
+from fleet.providers.base import Ability
+from fleet.providers.registry import kinds
+from fleet.providers.text import clean
+
+MAX_REASON = 500
+MAX_KEY = 200
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One button: enabled, or disabled with the reason."""
+
+    verb: Verb
+    blocked: str
+    consequence: str
+
+
+def offers(actor: Actor, target: models.Model) -> list[Offer]:
+    targets = targets_of(target)
+    subject = targets.subject(target)
+    refusal = actor.why_forbidden(subject.provider, subject.owner) or subject.provider.why_no_actions
+    abilities = _abilities(target)
+    return [
+        Offer(verb, refusal or abilities[verb.name].blocked, abilities[verb.name].consequence)
+        for verb in targets.verbs
+        if verb.name in abilities
+    ]
+
+
+def _abilities(target: models.Model) -> dict[str, Ability]:
+    targets = targets_of(target)
+    provider = targets.subject(target).provider
+    return targets.abilities(provider.offline_adapter(), target) if provider.kind in kinds() else {}
+
+
+def request_action(
+    actor: Actor,
+    target: models.Model,
+    verb: str,
+    *,
+    source: str,
+    params: Mapping[str, Any] | None = None,
+    reason: str = "",
+    attempt: str | None = None,
+    key: str = "",
+    nudge: bool = True,
+) -> Action:
+    """Stores the action, or returns the one that this request repeats. `attempt` is what the person saw."""
+    if len(key) > MAX_KEY or not key.isprintable():
+        raise Invalid(f"An idempotency key is at most {MAX_KEY} printable characters.")
+    if len(reason) > MAX_REASON:
+        raise Invalid(f"A reason is at most {MAX_REASON} characters.")
+    targets = targets_of(target)
+    try:
+        with transaction.atomic():
+            # The lock makes simultaneous requests for one target take turns.
+            target = targets.model._default_manager.select_for_update(no_key=True).get(pk=target.pk)
+            subject = targets.subject(target)
+            action = Action(
+                provider=subject.provider,
+                target_type=targets.name,
+                target_id=target.pk,
+                target_label=clean(subject.label),
+                attempt=subject.attempt if attempt is None else clean(attempt),
+                verb=verb,
+                params=dict(params or {}),
+                reason=clean(reason, MAX_REASON),
+                user_id=actor.user_id,
+                actor=actor.name,
+                privileged=actor.is_operator,
+                source=source,
+                idempotency_key=key,
+                message="Waiting for a worker.",
+                due_at=timezone.now() + SWEEP_AFTER,
+            )
+            if forbidden := actor.why_forbidden(subject.provider, subject.owner):
+                raise Forbidden(forbidden)
+            if earlier := _repeated(actor, action, targets.verb(verb)):
+                return earlier
+            _vet(actor, target, action)
+            action.save()
+            ChangeCounter.bump("actions")
+    except IntegrityError:
+        raise Refusal("This idempotency key was used for another request.") from None
+    if nudge:
+        nudge_action(action.pk)
+    return action
+
+
+def _vet(actor: Actor, target: models.Model, action: Action) -> None:
+    targets = targets_of(target)
+    subject = targets.subject(target)
+    if subject.provider.why_no_actions:
+        raise Refusal(subject.provider.why_no_actions)
+    require(_abilities(target), action.verb)
+    if action.attempt != subject.attempt:
+        raise Refusal("It has changed since you looked, so nothing was done. Look again.")
+    verb = targets.verb(action.verb)
+    if verb and verb.needs_reason and not action.reason:
+        raise Invalid("Give a reason.")
+    targets.vet(actor, target, action.verb, action.params)
+
+
+def _repeated(actor: Actor, action: Action, verb: Verb | None) -> Action | None:
+    theirs = Action.objects.filter(user_id=actor.user_id)
+    same = {name: getattr(action, name) for name in ("target_type", "target_id", "verb", "params")}
+    if action.idempotency_key:
+        if earlier := theirs.filter(idempotency_key=action.idempotency_key).first():
+            if any(getattr(earlier, name) != value for name, value in same.items()):
+                raise Refusal("This idempotency key was used for another request.")
+            return earlier
+        if verb and verb.adds_up:
+            return None
+    return theirs.filter(state__in=Action.OPEN_STATES, attempt=action.attempt, **same).first()

@@ -1,0 +1,15 @@
+from django.apps import AppConfig
+
+
+class FleetConfig(AppConfig):
+    name = "fleet"
+
+    def ready(self) -> None:
+        from fleet.actions.nodes import NodeTargets
+        from fleet.actions.targets import register_targets
+        from fleet.node_store import prepare_listing
+        from fleet.polling.stores import register_store
+        from fleet.providers.reports import NodeListing
+
+        register_store(NodeListing, prepare_listing)
+        register_targets(NodeTargets())

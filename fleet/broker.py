@@ -1,0 +1,27 @@
+"""Messages to workers. The database holds the work, so a message is only a nudge and may be lost."""
+
+import logging
+
+from celery import current_app
+
+logger = logging.getLogger(__name__)
+
+POLL_QUEUE = "polls"
+ACTION_QUEUE = "actions"
+
+
+def nudge(task: str, queue: str, *args: int) -> bool:
+    try:
+        current_app.send_task(task, args, queue=queue, expires=60, retry=False, ignore_result=True)
+    except Exception as error:  # each transport raises its own kinds
+        logger.warning("The broker took no message for %s: %s", task, error)
+        return False
+    return True
+
+
+def nudge_feed(feed_id: int) -> bool:
+    return nudge("fleet.tasks.poll_feed", POLL_QUEUE, feed_id)
+
+
+def nudge_action(action_id: int) -> bool:
+    return nudge("fleet.tasks.advance_action", ACTION_QUEUE, action_id)

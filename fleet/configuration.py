@@ -1,0 +1,130 @@
+"""Adding, changing, pausing and archiving providers. The web form and `gpudeck apply` both end here."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from django.db import transaction
+from django.dispatch import Signal
+from django.utils import timezone
+
+from fleet import encryption
+from fleet.models import ChangeCounter, Feed, Provider
+from fleet.node_store import mark_duplicates, retire_nodes
+from fleet.providers.base import COMMON_SETTINGS, NAME_PATTERN, Adapter, Finding
+from fleet.providers.deadline import Deadline
+from fleet.providers.errors import ProviderError
+from fleet.providers.registry import kinds
+from fleet.providers.settings import SettingsError, clean_settings, nearest
+
+TEST_SECONDS = 20
+
+provider_archived = Signal()
+
+
+def adapter_for(kind: object) -> type[Adapter]:
+    if not isinstance(kind, str):
+        raise SettingsError({"kind": f"This setting is required. Valid: {', '.join(sorted(kinds()))}."})
+    if kind.strip().lower() not in kinds():
+        raise SettingsError({"kind": f"Unknown kind '{kind}'. {nearest(kind, kinds())}"})
+    return kinds()[kind.strip().lower()]
+
+
+def validate(
+    name: str, adapter: type[Adapter], given: Mapping[str, Any], folder: Path, kept: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The provider's complete settings: those given, checked, over those `kept` from before."""
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise SettingsError({"name": "Use up to 64 letters, digits, dots, dashes and underscores."})
+    declared = [setting for setting in adapter.all_settings() if setting.name not in kept]
+    values = {**kept, **clean_settings(declared, given, folder)}
+    if problems := adapter.settings_problems(values):
+        raise SettingsError(problems)
+    return values
+
+
+def test_connection(adapter: type[Adapter], values: Mapping[str, Any]) -> list[Finding]:
+    return adapter(adapter.with_defaults(values), {}, Deadline(TEST_SECONDS)).test_connection()
+
+
+def stored_secrets(provider: Provider) -> dict[str, Any]:
+    """Empty when the key is lost, so that entering them again repairs the provider."""
+    try:
+        return encryption.decrypt(provider.secrets)
+    except ProviderError:
+        return {}
+
+
+@transaction.atomic
+def save_provider(name: str, adapter: type[Adapter], values: Mapping[str, Any]) -> str:
+    """Takes validated values, and returns "created", "updated" or "unchanged"."""
+    provider = Provider.objects.select_for_update(no_key=True).filter(name=name).first()
+    outcome = "updated" if provider else "created"
+    provider = provider or Provider(name=name, kind=adapter.kind)
+    if provider.kind != adapter.kind:
+        raise SettingsError({"kind": f"'{name}' is a {provider.kind} provider. Give another kind another name."})
+    secret_names = {setting.name for setting in adapter.all_settings() if setting.type == "secret"}
+    secrets = {key: value for key, value in values.items() if key in secret_names}
+    plain = {key: value for key, value in values.items() if key not in secret_names}
+    if provider.pk and not provider.archived_at and (plain, secrets) == (provider.settings, stored_secrets(provider)):
+        return "unchanged"
+    if _connection(plain) != _connection(provider.settings):
+        provider.facts = {}
+    old_site = provider.site
+    provider.settings, provider.secrets = plain, encryption.encrypt(secrets)
+    provider.site = plain.get("site") or name
+    provider.archived_at = provider.token_expires_at = None
+    _save(provider, old_site)
+    return outcome
+
+
+@transaction.atomic
+def set_paused(provider: Provider, paused: bool) -> None:
+    provider.lock()
+    provider.refresh_from_db()
+    provider.settings["paused"] = paused
+    _save(provider)
+
+
+@transaction.atomic
+def set_archived(provider: Provider, archived: bool) -> None:
+    provider.lock()
+    provider.refresh_from_db()
+    provider.archived_at = timezone.now() if archived else None
+    if provider.archived_at:
+        retire_nodes(provider, provider.archived_at, keep=set())
+        provider.reservations.all().delete()
+        provider_archived.send(Provider, provider=provider)
+    _save(provider)
+
+
+def _connection(settings: Mapping[str, Any]) -> dict[str, Any]:
+    common = {setting.name for setting in COMMON_SETTINGS}
+    return {key: value for key, value in settings.items() if key not in common}
+
+
+def _save(provider: Provider, old_site: str = "") -> None:
+    provider.save()
+    sync_feeds(provider)
+    # Dropping the lease discards a poll that is under way with the old settings.
+    due_at = None if provider.paused or provider.archived_at else timezone.now()
+    provider.feeds.update(due_at=due_at, dispatched_at=None, lease="", leased_until=None)
+    for site in {old_site, provider.site}:
+        mark_duplicates(site)
+    ChangeCounter.bump("providers")
+
+
+def sync_feeds(provider: Provider) -> None:
+    """Gives the provider the feeds that its adapter declares, which an upgrade can change."""
+    if provider.kind not in kinds():
+        return
+    adapter = provider.adapter_class
+    interval = provider.settings.get("interval") or adapter.default_interval
+    due_at = None if provider.paused or provider.archived_at else timezone.now()
+    provider.feeds.exclude(name__in=[spec.name for spec in adapter.feeds]).delete()
+    for spec in adapter.feeds:
+        values = {"interval": interval * spec.every, "essential": spec.essential}
+        Feed.objects.update_or_create(
+            provider=provider, name=spec.name, defaults=values, create_defaults={**values, "due_at": due_at}
+        )

@@ -1,0 +1,69 @@
+"""How far each provider's stored data can be trusted now."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from fleet.models import Feed, Provider
+
+
+@dataclass(frozen=True)
+class Freshness:
+    provider: Provider
+    feeds: list[Feed]
+
+    @property
+    def _essential(self) -> list[Feed]:
+        return [feed for feed in self.feeds if feed.essential and feed.offered]
+
+    @property
+    def stale(self) -> bool:
+        return any(feed.stale for feed in self._essential)
+
+    @property
+    def as_of(self) -> datetime | None:
+        """The time of its oldest data."""
+        return min((feed.succeeded_at for feed in self._essential if feed.succeeded_at), default=None)
+
+    @property
+    def error(self) -> str:
+        return next((feed.error for feed in self._essential + self.feeds if feed.failures), "")
+
+    @property
+    def awaiting_first_poll(self) -> bool:
+        return not self.provider.paused and not self.error and any(not feed.succeeded_at for feed in self._essential)
+
+    @property
+    def status(self) -> str:
+        if self.provider.archived_at:
+            return "archived"
+        if self.provider.paused:
+            return "paused"
+        if self.awaiting_first_poll:
+            return "waiting"
+        return "stale" if self.stale else "current"
+
+    @property
+    def why_stale(self) -> str:
+        if not self.stale:
+            return ""
+        if self.provider.archived_at:
+            return "It is archived."
+        if self.provider.paused:
+            return "Polling is paused."
+        if self.awaiting_first_poll:
+            return "Waiting for its first poll."
+        if any(feed.failures for feed in self._essential):
+            return self.error
+        return "Polls are not finishing: it is slow to answer, or beat or the workers are not running."
+
+
+def freshness(*, archived: bool = False) -> list[Freshness]:
+    feeds = Feed.objects.select_related("provider").defer("provider__facts").order_by("provider__name", "pk")
+    found: dict[int, Freshness] = {}
+    for feed in feeds if archived else feeds.filter(provider__archived_at=None):
+        found.setdefault(feed.provider_id, Freshness(feed.provider, [])).feeds.append(feed)
+    return list(found.values())
+
+
+def current_providers() -> set[int]:
+    return {item.provider.pk for item in freshness() if not item.stale}

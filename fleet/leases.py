@@ -1,0 +1,24 @@
+"""Expiring claims on feeds and actions. Every write after a claim checks that the claim still stands."""
+
+import uuid
+from datetime import timedelta
+from typing import Any
+
+from django.db import connection
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+
+
+def unleased() -> Q:
+    return Q(leased_until=None) | Q(leased_until__lte=timezone.now())
+
+
+def claim(rows: "QuerySet[Any]", seconds: float) -> str | None:
+    lease = uuid.uuid4().hex
+    return lease if rows.update(lease=lease, leased_until=timezone.now() + timedelta(seconds=seconds)) else None
+
+
+def release_connection() -> None:
+    """Before a slow call: many waiting threads must not use up the database's connections."""
+    if connection.vendor != "sqlite" and not connection.in_atomic_block:
+        connection.close()

@@ -1,0 +1,63 @@
+from django.conf import settings
+from django.db import models
+from django.utils import timezone
+
+from fleet.models.providers import Provider
+
+
+class ActionState(models.TextChoices):
+    REQUESTED = "requested"
+    SENT = "sent"
+    CONFIRMED = "confirmed"
+    FAILED = "failed"
+    UNKNOWN = "unknown"
+
+
+class Action(models.Model):
+    """One request to act, and the audit record of it. It names its target and actor, and outlives both."""
+
+    OPEN_STATES = (ActionState.REQUESTED, ActionState.SENT)
+
+    provider = models.ForeignKey(Provider, models.PROTECT, related_name="actions")
+    target_type = models.CharField(max_length=16)
+    target_id = models.BigIntegerField()
+    target_label = models.CharField(max_length=255)
+    attempt = models.CharField(max_length=255, blank=True)
+    verb = models.CharField(max_length=32)
+    params = models.JSONField(default=dict)
+    reason = models.TextField(blank=True)
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="actions")
+    actor = models.CharField(max_length=150)
+    privileged = models.BooleanField()
+    source = models.CharField(max_length=16)
+    idempotency_key = models.CharField(max_length=255, blank=True)
+
+    state = models.CharField(max_length=16, choices=ActionState, default=ActionState.REQUESTED)
+    message = models.TextField(blank=True)
+    answer = models.TextField("provider's answer", blank=True)
+    expect = models.JSONField(default=dict)
+    requested_at = models.DateTimeField(default=timezone.now, db_index=True)
+    sent_at = models.DateTimeField(null=True)
+    finished_at = models.DateTimeField(null=True)
+
+    due_at = models.DateTimeField(null=True)  # None once nothing more is to be done
+    lease = models.CharField(max_length=32, blank=True)
+    leased_until = models.DateTimeField(null=True)
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["target_type", "target_id"]),
+            models.Index(fields=["due_at"], condition=models.Q(due_at__isnull=False), name="actions_with_work_left"),
+        ]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["user", "idempotency_key"], condition=~models.Q(idempotency_key=""), name="one_action_per_key"
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.verb} {self.target_label}"
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in self.OPEN_STATES

@@ -1,0 +1,88 @@
+import msgspec
+from django.db import models
+
+from fleet.models.providers import Provider
+from fleet.providers.reports import GpuReport, GpuState, NodeReport, NodeState
+
+
+class NodeQuerySet(models.QuerySet["Node"]):
+    def current(self) -> "NodeQuerySet":
+        """Each machine that is in a fleet now, once."""
+        return self.filter(retired_at=None, duplicate=False)
+
+
+class Node(models.Model):
+    provider = models.ForeignKey(Provider, models.CASCADE, related_name="nodes")
+    name = models.CharField(max_length=255)
+    sort_name = models.CharField(max_length=255)  # puts gpu2 before gpu10
+    state = models.CharField(max_length=16)
+    native_state = models.CharField(max_length=255, blank=True)
+    reason = models.TextField(blank=True)
+    reason_by = models.CharField(max_length=255, blank=True)
+    reason_at = models.DateTimeField(null=True)
+    unavailable = models.CharField(max_length=255, blank=True)
+    partitions = models.JSONField(default=list)
+    cpus_total = models.IntegerField(null=True)
+    cpus_allocated = models.IntegerField(null=True)
+    mem_total_mib = models.BigIntegerField(null=True)
+    mem_allocated_mib = models.BigIntegerField(null=True)
+    gpus = models.JSONField(default=list)  # {"index", "model", "state"} for each slot
+    gpus_total = models.IntegerField(null=True)
+    gpus_allocated = models.IntegerField(null=True)
+    gpus_free = models.IntegerField(null=True)
+    duplicate = models.BooleanField(default=False)  # an earlier provider of its site has it too
+    retired_at = models.DateTimeField(null=True)
+    fingerprint = models.BigIntegerField(default=0)
+    observed_at = models.DateTimeField()
+
+    objects = NodeQuerySet.as_manager()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["provider", "name"], name="one_node_per_name")]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def gpu_models(self) -> list[str]:
+        return list(dict.fromkeys(gpu["model"] for gpu in self.gpus))
+
+    @property
+    def shown_state(self) -> str:
+        return "retired" if self.retired_at else self.state
+
+    @property
+    def has_stranded_gpus(self) -> bool:
+        return any(gpu["state"] == GpuState.UNAVAILABLE for gpu in self.gpus)
+
+    def as_report(self) -> NodeReport:
+        return NodeReport(
+            name=self.name,
+            state=NodeState(self.state),
+            native_state=self.native_state,
+            partitions=tuple(self.partitions),
+            gpus=msgspec.convert(self.gpus, tuple[GpuReport, ...]),
+        )
+
+
+class NodeEvent(models.Model):
+    node = models.ForeignKey(Node, models.CASCADE, related_name="events")
+    at = models.DateTimeField(db_index=True)
+    state = models.CharField(max_length=16)
+    reason = models.TextField(blank=True)
+
+
+class Partition(models.Model):
+    provider = models.ForeignKey(Provider, models.CASCADE, related_name="partitions")
+    name = models.CharField(max_length=255)
+    accepts_jobs = models.BooleanField(null=True)
+    max_minutes = models.IntegerField(null=True)
+
+
+class Reservation(models.Model):
+    provider = models.ForeignKey(Provider, models.CASCADE, related_name="reservations")
+    name = models.CharField(max_length=255)
+    starts_at = models.DateTimeField()
+    ends_at = models.DateTimeField(null=True)
+    nodes = models.JSONField(default=list)
+    maintenance = models.BooleanField()

@@ -1,0 +1,136 @@
+import copy
+from datetime import timedelta
+from typing import Any
+
+from django.conf import settings
+from django.db import models
+from django.utils import timezone
+
+from fleet import encryption
+from fleet.providers.base import Adapter
+from fleet.providers.deadline import Deadline
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.registry import kinds
+
+TOKEN_WARNING = timedelta(days=3)
+
+
+class Provider(models.Model):
+    name = models.CharField(max_length=64, unique=True)
+    kind = models.CharField(max_length=64)
+    site = models.CharField(max_length=64)
+    settings = models.JSONField(default=dict)  # as given, less the secrets
+    secrets = models.TextField(blank=True)  # encrypted
+    facts = models.JSONField(default=dict)  # what its adapter has learned
+    token_expires_at = models.DateTimeField(null=True)
+    archived_at = models.DateTimeField(null=True)
+
+    class Meta:
+        ordering = ["name"]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def adapter_class(self) -> type[Adapter]:
+        if self.kind not in kinds():
+            raise ProviderError(Cause.SETTINGS, f"The package that adds the provider kind '{self.kind}' is missing.")
+        return kinds()[self.kind]
+
+    def config(self) -> dict[str, Any]:
+        return self.adapter_class.with_defaults(self.settings)
+
+    def connect(self, seconds: float) -> Adapter:
+        """An adapter with credentials, for calls that must all end within `seconds`."""
+        config = {**self.config(), **encryption.decrypt(self.secrets)}
+        return self.adapter_class(config, copy.deepcopy(self.facts), Deadline(seconds))
+
+    def offline_adapter(self) -> Adapter:
+        """An adapter for questions that need no call. It has neither credentials nor time to make one."""
+        return self.adapter_class(self.config(), self.facts, Deadline(0))
+
+    def lock(self) -> None:
+        """Takes this provider's turn to write, until the transaction ends."""
+        list(Provider.objects.select_for_update(no_key=True).filter(pk=self.pk).values_list("pk"))
+
+    @property
+    def paused(self) -> bool:
+        return bool(self.settings.get("paused"))
+
+    @property
+    def token_expiring(self) -> bool:
+        return self.token_expires_at is not None and self.token_expires_at < timezone.now() + TOKEN_WARNING
+
+    @property
+    def token_expired(self) -> bool:
+        return self.token_expires_at is not None and self.token_expires_at < timezone.now()
+
+    @property
+    def why_no_actions(self) -> str:
+        if self.archived_at:
+            return f"The provider {self.name} is archived."
+        if self.paused:
+            return f"The provider {self.name} is paused."
+        if self.settings.get("read_only"):
+            return f"The provider {self.name} is set to read only."
+        return "" if self.kind in kinds() else f"The provider kind '{self.kind}' is not installed."
+
+
+class Feed(models.Model):
+    provider = models.ForeignKey(Provider, models.CASCADE, related_name="feeds")
+    name = models.CharField(max_length=32)
+    interval = models.PositiveIntegerField()  # seconds
+    essential = models.BooleanField(default=True)
+    due_at = models.DateTimeField(null=True)  # None while its provider is paused or archived
+    dispatched_at = models.DateTimeField(null=True)
+    lease = models.CharField(max_length=32, blank=True)
+    leased_until = models.DateTimeField(null=True)
+    succeeded_at = models.DateTimeField(null=True)  # when the last good poll began: the age of its data
+    duration = models.FloatField(null=True)
+    failures = models.PositiveIntegerField(default=0)  # in a row
+    error = models.TextField(blank=True)
+    offered = models.BooleanField(default=True)
+    notices = models.JSONField(default=list)
+
+    class Meta:
+        ordering = ["pk"]
+        constraints = [models.UniqueConstraint(fields=["provider", "name"], name="one_feed_per_name")]
+
+    def __str__(self) -> str:
+        return f"{self.provider.name}/{self.name}"
+
+    @property
+    def stale(self) -> bool:
+        if not self.offered:
+            return False
+        if self.failures or self.succeeded_at is None or self.due_at is None:
+            return True
+        allowance = 2 * (self.interval + (self.duration or 0)) + 15
+        return timezone.now() - self.succeeded_at > timedelta(seconds=allowance)
+
+    @property
+    def status(self) -> str:
+        if self.due_at is None:
+            return "paused"
+        if not self.offered:
+            return "not offered"
+        if self.failures:
+            return "failing"
+        if self.succeeded_at is None:
+            return "waiting"
+        return "stale" if self.stale else "current"
+
+
+class Identity(models.Model):
+    """A provider's name for one of our people."""
+
+    provider = models.ForeignKey(Provider, models.CASCADE, related_name="identities")
+    username = models.CharField("user name at the provider", max_length=255)
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="identities")
+
+    class Meta:
+        verbose_name = "linked provider name"
+        constraints = [models.UniqueConstraint(fields=["provider", "username"], name="one_person_per_provider_name")]
+
+    def __str__(self) -> str:
+        return f"{self.username} on {self.provider.name}"

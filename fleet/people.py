@@ -1,0 +1,54 @@
+"""Who is asking, and the one rule for what they may act on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from django.db import models
+
+from fleet.models import Identity, Provider
+
+
+class Role(models.TextChoices):
+    VIEWER = "viewer"
+    RESEARCHER = "researcher"
+    OPERATOR = "operator"
+    ADMIN = "admin"
+
+
+@dataclass
+class Actor:
+    user_id: int
+    name: str
+    role: Role
+
+    @property
+    def is_operator(self) -> bool:
+        return self.role in (Role.OPERATOR, Role.ADMIN)
+
+    @property
+    def can_act(self) -> bool:
+        return self.role is not Role.VIEWER
+
+    @cached_property
+    def _links(self) -> list[Identity]:
+        return list(Identity.objects.filter(models.Q(user_id=self.user_id) | models.Q(username=self.name)))
+
+    def names_at(self, provider: Provider) -> set[str]:
+        links = [link for link in self._links if link.provider_id == provider.pk]
+        names = {link.username for link in links if link.user_id == self.user_id}
+        # A name that an admin has linked to someone else is not ours, however alike.
+        if provider.settings.get("same_usernames") and not any(link.username == self.name for link in links):
+            names.add(self.name)
+        return names
+
+    def why_forbidden(self, provider: Provider, owner: str | None) -> str:
+        """Empty if this person may act on a thing with that owner. `None` is for things nobody owns: nodes."""
+        if self.is_operator:
+            return ""
+        if not self.can_act:
+            return "Viewers cannot act."
+        if owner is None:
+            return "Only operators can do this."
+        if owner not in self.names_at(provider):
+            return "Only its owner or an operator can do this. If it is yours, ask an admin to link your user name."
+        return ""

@@ -1,0 +1,113 @@
+"""Running one feed: claim it, fetch outside any transaction, and store only if the claim still stands."""
+
+import logging
+import random
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from fleet import leases
+from fleet.models import ChangeCounter, Feed, Provider
+from fleet.polling.stores import Poll, prepare_writer
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.text import clean
+
+logger = logging.getLogger(__name__)
+
+POLL_SECONDS = 60
+LEASE_SECONDS = POLL_SECONDS + 30
+MAX_BACKOFF = 120
+MAX_RETRY_AFTER = 3600
+NOT_OFFERED_RETRY = 600
+
+
+def poll(feed_id: int, *, force: bool = False) -> bool:
+    """False if the feed was not due or another worker has it. `force` takes it over even so."""
+    rows = Feed.objects.filter(pk=feed_id, due_at__isnull=False)
+    lease = leases.claim(rows if force else rows.filter(leases.unleased(), due_at__lte=timezone.now()), LEASE_SECONDS)
+    if lease is None:
+        return False
+    feed = Feed.objects.select_related("provider").get(pk=feed_id)
+    ours = Feed.objects.filter(pk=feed_id, lease=lease)
+    began = timezone.now()
+    if force:
+        ours.update(due_at=began)
+    try:
+        _fetch_and_store(feed, ours, began)
+    except ProviderError as error:
+        _record_failure(feed, ours, began, error)
+    except Exception as error:
+        logger.exception("Polling %s failed", feed)
+        fault = f"gpudeck could not handle this poll ({type(error).__name__}). The worker's log has the details."
+        _record_failure(feed, ours, began, ProviderError(Cause.BAD_REPLY, fault))
+    return True
+
+
+def _fetch_and_store(feed: Feed, ours: QuerySet[Feed], began: datetime) -> None:
+    provider = feed.provider
+    adapter = provider.connect(POLL_SECONDS)
+    if (expiry := adapter.token_expiry()) != provider.token_expires_at:
+        Provider.objects.filter(pk=provider.pk, secrets=provider.secrets).update(token_expires_at=expiry)
+    leases.release_connection()
+    report = adapter.fetch(feed.name)
+    write = prepare_writer(Poll(provider, feed, adapter, began), report)
+    with transaction.atomic():
+        provider.lock()
+        due_at = began if report.more else began + timedelta(seconds=feed.interval)
+        outcome = {"succeeded_at": began, "failures": 0, "error": "", "offered": True}
+        if not _release(ours, began, due_at, notices=[clean(text, 500) for text in report.notices[:10]], **outcome):
+            return
+        learned = _learn(
+            provider, {key: value for key, value in adapter.facts.items() if provider.facts.get(key) != value}
+        )
+        write()
+        if learned:
+            ChangeCounter.bump("providers")
+    if feed.failures:
+        logger.info("%s answers again", feed)
+
+
+def _record_failure(feed: Feed, ours: QuerySet[Feed], began: datetime, error: ProviderError) -> None:
+    now = timezone.now()
+    message = clean(str(error), 1000)
+    absent = error.cause is Cause.NOT_OFFERED and not feed.essential
+    failures = 0 if absent else feed.failures + 1
+    wait = NOT_OFFERED_RETRY if absent else backoff(feed.interval, failures)
+    with transaction.atomic():
+        feed.provider.lock()
+        due_at = now + timedelta(seconds=wait)
+        if not _release(ours, began, due_at, failures=failures, error=message, offered=not absent):
+            return
+        _learn(feed.provider, error.learned)
+        if error.retry_after:  # it speaks for the whole provider
+            not_before = now + timedelta(seconds=min(error.retry_after, MAX_RETRY_AFTER))
+            Feed.objects.filter(provider=feed.provider, due_at__lt=not_before).update(due_at=not_before)
+    if message != feed.error and not absent:
+        logger.warning("%s failed: %s", feed, message)
+
+
+def backoff(interval: int, failures: int) -> float:
+    """Doubles up to a cap, with jitter so that feeds which failed together do not retry together."""
+    longest = max(interval, MAX_BACKOFF)
+    return float(min(interval * 2 ** min(failures - 1, 16), longest)) * random.uniform(1, 1.25)
+
+
+def _release(ours: QuerySet[Feed], began: datetime, due_at: datetime, **outcome: Any) -> bool:
+    # Another feed's Retry-After may have put this one off meanwhile.
+    due_at = max(due_at, ours.values_list("due_at", flat=True).first() or due_at)
+    duration = (timezone.now() - began).total_seconds()
+    return bool(
+        ours.update(lease="", leased_until=None, dispatched_at=None, due_at=due_at, duration=duration, **outcome)
+    )
+
+
+def _learn(provider: Provider, facts: Mapping[str, Any]) -> bool:
+    """Merged key by key, since the provider's feeds learn things side by side."""
+    if facts:
+        row = Provider.objects.filter(pk=provider.pk)
+        row.update(facts={**row.values_list("facts", flat=True).get(), **facts})
+    return bool(facts)

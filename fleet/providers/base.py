@@ -1,0 +1,176 @@
+"""The contract between the engines and a provider kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, ClassVar, Literal
+
+from fleet.providers.deadline import Deadline
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.reports import JobReport, NodeReport, Report
+from fleet.providers.settings import Setting
+from fleet.providers.text import exact_minutes
+
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+
+COMMON_SETTINGS = (
+    Setting(
+        "site",
+        "text",
+        "Site",
+        "Providers that describe the same machines share a site. Default: the provider's name.",
+        pattern=r".{1,64}",
+        example="campus (64 characters at most)",
+    ),
+    Setting("interval", "integer", "Poll interval", "Seconds between polls.", minimum=1, maximum=86_400),
+    Setting(
+        "max_extension_minutes",
+        "integer",
+        "Extension allowance",
+        "Minutes that researchers may add to one job, in total. 0 leaves extending to operators.",
+        default=240,
+        maximum=525_600,
+    ),
+    Setting(
+        "same_usernames",
+        "flag",
+        "Same user names",
+        "People own the jobs that carry their gpudeck user name, with no need to link them.",
+        default=False,
+    ),
+    Setting("read_only", "flag", "Read only", "Show its jobs and nodes, and never act on them.", default=False),
+    Setting("paused", "flag", "Paused", "Neither poll nor act for now.", default=False),
+    Setting("ca_file", "path", "Certificate authority file", server_only=True),
+    Setting("ca_certificate", "pem", "Certificate authority", "PEM text, if the server's certificate needs it."),
+)
+
+
+@dataclass(frozen=True)
+class FeedSpec:
+    name: str
+    every: int = 1  # in multiples of the provider's interval
+    essential: bool = True  # while it is stale, so is the provider
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "warning", "error"]
+    text: str
+
+
+@dataclass(frozen=True)
+class Ability:
+    blocked: str = ""  # why it is not possible now
+    consequence: str = ""  # what the confirmation must say
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    minutes: int  # the longest total run time
+    source: str  # whose limit it is, as in "partition gpu"
+
+    def refusal(self, current: int) -> str:
+        room = f"at most {exact_minutes(self.minutes - current)}" if self.minutes > current else "nothing"
+        return f"The limit of {self.source} is {exact_minutes(self.minutes)} in all, so {room} can be added."
+
+
+@dataclass(frozen=True)
+class Order:
+    verb: str
+    params: Mapping[str, Any]
+    reason: str
+    privileged: bool  # asked for by an operator
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An action that is ready to go. `send` is called at most once, and returns the provider's answer."""
+
+    send: Callable[[], str]
+    expect: dict[str, Any] = field(default_factory=dict)  # what to look for afterwards; `send` may add to it
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a fresh read shows of an action: its effect (True), that it cannot come (False), or not yet (None)."""
+
+    done: bool | None
+    message: str = ""
+    jobs: Sequence[JobReport] = ()
+    nodes: Sequence[NodeReport] = ()
+
+
+class Adapter(ABC):
+    """One provider kind. Creating one is cheap and makes no call: pages do it to ask for abilities."""
+
+    kind: ClassVar[str]
+    title: ClassVar[str]
+    settings: ClassVar[tuple[Setting, ...]]
+    feeds: ClassVar[tuple[FeedSpec, ...]]
+    default_interval: ClassVar[int] = 15
+
+    def __init__(self, config: Mapping[str, Any], facts: dict[str, Any], deadline: Deadline) -> None:
+        self.config = config
+        self.facts = facts  # JSON that the adapter learns, kept from one successful poll to the next
+        self.deadline = deadline
+
+    @classmethod
+    def all_settings(cls) -> tuple[Setting, ...]:
+        return cls.settings + COMMON_SETTINGS
+
+    @classmethod
+    def with_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {**{setting.name: setting.default for setting in cls.all_settings()}, **values}
+
+    @classmethod
+    def settings_problems(cls, values: Mapping[str, Any]) -> dict[str, str]:
+        """Faults in the combination of settings, by setting name."""
+        return {}
+
+    @abstractmethod
+    def test_connection(self) -> list[Finding]: ...
+
+    @abstractmethod
+    def fetch(self, feed: str) -> Report: ...
+
+    def describe(self) -> str:
+        """What is known of the other end, such as its version."""
+        return ""
+
+    def token_expiry(self) -> datetime | None:
+        return None
+
+    def outcome(self, job: JobReport) -> list[JobReport]:
+        """The ended attempts on record for a job that is no longer listed."""
+        raise ProviderError(Cause.NOT_OFFERED, "This provider keeps no history.")
+
+    def job_abilities(self, job: JobReport) -> dict[str, Ability]:
+        """By verb. A verb that is left out has no meaning for this job."""
+        return {}
+
+    def node_abilities(self, node: NodeReport) -> dict[str, Ability]:
+        return {}
+
+    def time_ceiling(self, job: JobReport) -> Ceiling | None:
+        return None
+
+    # An adapter that declares abilities implements the rest.
+
+    def read_job(self, job: JobReport) -> JobReport | None:
+        raise NotImplementedError
+
+    def plan_job(self, order: Order, job: JobReport) -> Plan:
+        raise NotImplementedError
+
+    def check_job(self, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
+        raise NotImplementedError
+
+    def read_node(self, name: str) -> NodeReport | None:
+        raise NotImplementedError
+
+    def plan_node(self, order: Order, node: NodeReport) -> Plan:
+        raise NotImplementedError
+
+    def check_node(self, order: Order, name: str) -> Evidence:
+        raise NotImplementedError

@@ -1,0 +1,30 @@
+import time
+
+from fleet.providers.errors import Cause, ProviderError
+
+
+class Deadline:
+    """One time allowance shared by all the calls of a poll or an action."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.restart()
+
+    def restart(self) -> None:
+        self._ends = time.monotonic() + self.seconds
+
+    def left(self) -> float:
+        return max(0.0, self._ends - time.monotonic())
+
+    def half_spent(self) -> bool:
+        return self.left() < self.seconds / 2
+
+    def require(self) -> float:
+        """The seconds left for a call that is about to start."""
+        left = self.left()
+        if not left:
+            raise self.expired("The provider")
+        return left
+
+    def expired(self, who: str) -> ProviderError:
+        return ProviderError(Cause.TIMEOUT, f"{who} did not finish answering within {self.seconds:g} seconds.")

@@ -1,0 +1,37 @@
+"""How talking to a provider fails."""
+
+from enum import StrEnum
+
+
+class Cause(StrEnum):
+    UNREACHABLE = "unreachable"
+    CERTIFICATE = "certificate"
+    TIMEOUT = "timeout"
+    AUTH = "auth"
+    FORBIDDEN = "forbidden"
+    RATE_LIMITED = "rate_limited"
+    NOT_OFFERED = "not_offered"
+    NOT_FOUND = "not_found"
+    REFUSED = "refused"
+    BAD_REPLY = "bad_reply"
+    TOO_LARGE = "too_large"
+    SERVER = "server"
+    SETTINGS = "settings"
+
+
+# After one of these, a request may have been carried out although no answer says so.
+_OPEN_OUTCOMES = frozenset({Cause.TIMEOUT, Cause.BAD_REPLY, Cause.TOO_LARGE, Cause.SERVER})
+
+
+class ProviderError(Exception):
+    """A failure with a message fit to show to people: plain words and no credentials."""
+
+    def __init__(self, cause: Cause, message: str, *, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.retry_after = retry_after
+        self.learned: dict[str, object] = {}  # facts to keep although the poll failed
+
+    @property
+    def may_have_acted(self) -> bool:
+        return self.cause in _OPEN_OUTCOMES

@@ -1,0 +1,159 @@
+"""The one way adapters speak HTTP: an overall deadline, a size limit, no redirects and no retries."""
+
+import contextlib
+import socket
+import ssl
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from fleet.providers.deadline import Deadline
+from fleet.providers.errors import Cause, ProviderError
+
+MAX_REPLY_BYTES = 512 * 2**20
+CONNECT_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    body: bytearray
+
+
+class _Watchdog:
+    """Cuts the connection at the deadline. httpx times each read, which a dripping server never trips."""
+
+    def __init__(self, seconds: float) -> None:
+        self.fired = False
+        self.request_begun = False
+        self._socket: socket.socket | None = None
+        self._timer = threading.Timer(seconds, self._fire)
+        self._timer.daemon = True
+        self._timer.start()
+
+    def trace(self, event: str, info: Mapping[str, Any]) -> None:
+        if event.endswith("connect_tcp.complete"):
+            # A duplicate, because TLS takes over the original.
+            self._socket = info["return_value"].get_extra_info("socket").dup()
+            if self.fired:
+                self._fire()
+        elif event.endswith("send_request_headers.started"):
+            self.request_begun = True
+
+    def _fire(self) -> None:
+        self.fired = True
+        if self._socket:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        if self._socket:
+            self._socket.close()
+
+
+class Http:
+    def __init__(self, config: Mapping[str, Any], deadline: Deadline, max_bytes: int = MAX_REPLY_BYTES) -> None:
+        self._config = config
+        self._deadline = deadline
+        self._max_bytes = max_bytes
+
+    def request(self, method: str, url: str, *, headers: Mapping[str, str], json: Any = None) -> Reply:
+        host = httpx.URL(url).netloc.decode()
+        seconds = self._deadline.require()
+        timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
+        trust = self._trust()
+        with contextlib.closing(_Watchdog(seconds)) as watchdog:
+            try:
+                with (
+                    httpx.Client(verify=trust, timeout=timeout) as client,
+                    client.stream(
+                        method, url, headers=headers, json=json, extensions={"trace": watchdog.trace}
+                    ) as response,
+                ):
+                    _refuse_detours(response, host)
+                    body = self._read(response, host)
+            except httpx.HTTPError as error:
+                raise self._explain(error, watchdog, host) from None
+            if watchdog.fired:  # to a reply with no stated length, the cut looks like its end
+                raise self._deadline.expired(host)
+        return Reply(response.status_code, body)
+
+    def _read(self, response: httpx.Response, host: str) -> bytearray:
+        body = bytearray()
+        for chunk in response.iter_bytes():
+            body += chunk
+            if len(body) > self._max_bytes:
+                limit = self._max_bytes / 2**20
+                raise ProviderError(Cause.TOO_LARGE, f"The reply from {host} is larger than the {limit:g} MiB limit.")
+        return body
+
+    def _trust(self) -> ssl.SSLContext:
+        path = self._config.get("ca_file")
+        try:
+            from_file = Path(path).read_text("ascii", "ignore") if path else ""
+            return _ssl_context(f"{from_file}\n{self._config.get('ca_certificate') or ''}".strip())
+        except OSError as error:
+            detail = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            raise ProviderError(Cause.SETTINGS, f"Cannot use ca_file {path}: {detail}.") from None
+
+    def _explain(self, error: httpx.HTTPError, watchdog: _Watchdog, host: str) -> ProviderError:
+        timed_out = watchdog.fired or isinstance(error, httpx.TimeoutException)
+        if watchdog.request_begun:
+            if timed_out:
+                return self._deadline.expired(host)
+            return ProviderError(Cause.BAD_REPLY, f"{host} broke off, or does not speak HTTP ({type(error).__name__}).")
+        root: BaseException | None = error
+        while root is not None and not isinstance(root, OSError):
+            root = root.__cause__ or root.__context__
+        if isinstance(root, ssl.SSLCertVerificationError):
+            return ProviderError(
+                Cause.CERTIFICATE,
+                f"The certificate of {host} is not trusted: {root.verify_message.rstrip('.')}. "
+                "If your own authority issued it, give that authority's certificate.",
+            )
+        if timed_out:
+            detail = "the connection timed out"
+        elif isinstance(root, ssl.SSLError):
+            detail = "the TLS handshake failed; the server may speak plain http://"
+        elif isinstance(root, socket.gaierror):
+            detail = "its name was not found"
+        else:
+            detail = (root.strerror if root and root.strerror else "the connection failed").lower()
+        return ProviderError(Cause.UNREACHABLE, f"{host} is unreachable: {detail}.")
+
+
+@lru_cache(maxsize=32)
+def _ssl_context(authorities: str) -> ssl.SSLContext:
+    return ssl.create_default_context(cadata=authorities or None)
+
+
+def _refuse_detours(response: httpx.Response, host: str) -> None:
+    status = response.status_code
+    if 300 <= status < 400:
+        raise ProviderError(
+            Cause.BAD_REPLY,
+            f"{host} answered with a redirect (HTTP {status}). Credentials are never sent on: set the final address.",
+        )
+    wait = _retry_after(response.headers.get("Retry-After", ""))
+    if status == 429:
+        raise ProviderError(Cause.RATE_LIMITED, f"{host} asks for fewer requests (HTTP 429).", retry_after=wait)
+    if status == 503 and wait is not None:
+        raise ProviderError(Cause.SERVER, f"{host} is unavailable for now (HTTP 503).", retry_after=wait)
+
+
+def _retry_after(value: str) -> float | None:
+    if value.isascii() and value.isdigit():
+        return float(value[:9])
+    try:
+        moment = parsedate_to_datetime(value)
+    except (ValueError, OverflowError):
+        return None
+    return max(0.0, (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds())

@@ -1,0 +1,199 @@
+"""Declaring a provider's settings, and checking what people give for them."""
+
+import difflib
+import os
+import re
+import ssl
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import httpx
+
+from fleet.providers.errors import Cause, ProviderError
+
+MAX_TEXT = 2_000
+MAX_SECRET = 16_000
+MAX_PEM = 500_000
+
+SettingType = Literal["text", "url", "secret", "integer", "flag", "command", "path", "pem"]
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    type: SettingType
+    label: str
+    help: str = ""
+    required: bool = False
+    default: Any = None
+    minimum: int = 0
+    maximum: int = 1_000_000
+    pattern: str = ""  # for text, with `example` to show when it does not match
+    example: str = ""
+
+    server_only: bool = False  # runs a command or reads a file on the server, so never set from the web
+
+
+class SettingsError(Exception):
+    def __init__(self, problems: Mapping[str, str]) -> None:
+        super().__init__("\n".join(f"{key}: {text}" for key, text in problems.items()))
+        self.problems = dict(problems)
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A hint for a mistyped word."""
+    options = sorted(choices)
+    close = difflib.get_close_matches(word.lower().replace("-", "_"), options, n=1, cutoff=0.5)
+    return f"Did you mean '{close[0]}'?" if close else f"Valid: {', '.join(options)}."
+
+
+def clean_settings(declared: Sequence[Setting], given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """The given settings in normal form. Relative paths start at `folder`."""
+    by_name = {setting.name: setting for setting in declared}
+    values: dict[str, Any] = {}
+    problems: dict[str, str] = {}
+    for key, value in given.items():
+        if key not in by_name:
+            problems[key] = f"Unknown setting. {nearest(key, by_name)}"
+        elif value is not None and value != "":
+            try:
+                values[key] = _CLEANERS[by_name[key].type](value, by_name[key], folder)
+            except ValueError as error:
+                problems[key] = str(error)
+    for setting in declared:
+        if setting.required and setting.name not in values:
+            problems.setdefault(setting.name, "This setting is required.")
+    if problems:
+        raise SettingsError(problems)
+    return values
+
+
+def read_secret(name: str, source: str | Mapping[str, str]) -> str:
+    """The secret's present value: files and variables are read at each use."""
+    if isinstance(source, str):
+        return source
+    if "env" in source:
+        where, text = f"the variable {source['env']}", os.environ.get(source["env"], "")
+    else:
+        where = f"the file {source['file']}"
+        try:
+            with Path(source["file"]).open("rb") as file:
+                text = decode_text(file.read(4 * MAX_SECRET))
+        except (OSError, UnicodeError) as error:
+            detail = error.strerror if isinstance(error, OSError) else "it is not text"
+            raise ProviderError(Cause.SETTINGS, f"Cannot read {name} from {where}: {detail}.") from None
+    try:
+        return _secret_text(text)
+    except ValueError as error:
+        raise ProviderError(Cause.SETTINGS, f"Cannot read {name} from {where}. {error}") from None
+
+
+def decode_text(data: bytes) -> str:
+    """Text as editors and PowerShell save it: UTF-8, or UTF-16 with its mark."""
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
+def _string(value: Any, limit: int = MAX_TEXT) -> str:
+    if not isinstance(value, str):
+        raise ValueError("Give this as text, in quotes.")
+    if len(value) > limit:
+        raise ValueError(f"This is longer than {limit:,} characters.")
+    return value.strip().strip("\ufeff")
+
+
+def _text(value: Any, setting: Setting, folder: Path) -> str:
+    text = _string(value)
+    if not text.isprintable() or (setting.pattern and not re.fullmatch(setting.pattern, text, re.ASCII)):
+        raise ValueError(f"{text[:60]!r} is not valid here." + (setting.example and f" Example: {setting.example}"))
+    return text
+
+
+def _url(value: Any, setting: Setting, folder: Path) -> str:
+    text = _string(value).rstrip("/")
+    try:
+        url = httpx.URL(text)
+    except httpx.InvalidURL:
+        raise ValueError("This is not a valid address: check its host and port.") from None
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError("The address must start with http:// or https:// and name a host.")
+    if url.userinfo or url.query or url.fragment:
+        raise ValueError("The address must not hold a user name, a password, a '?' or a '#'.")
+    if " " in text or (url.port or 0) > 65535:
+        raise ValueError("This is not a valid address: check its host and port.")
+    return text
+
+
+def _secret_text(value: Any) -> str:
+    text = _string(value, MAX_SECRET)
+    if not text:
+        raise ValueError("It is empty or not set.")
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("A secret must be a single line of plain ASCII characters.")
+    return text
+
+
+def _secret(value: Any, setting: Setting, folder: Path) -> str | dict[str, str]:
+    if not isinstance(value, Mapping):
+        return _secret_text(value)
+    for key in value:
+        if key not in ("env", "file"):
+            raise ValueError(f"Unknown key '{key}'. {nearest(key, ('env', 'file'))}")
+    if len(value) != 1:
+        raise ValueError('Give a string, { env = "NAME" } or { file = "PATH" }.')
+    if "file" in value:
+        return {"file": _path(value["file"], setting, folder)}
+    return {"env": _text(value["env"], setting, folder)}
+
+
+def _integer(value: Any, setting: Setting, folder: Path) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,12}(\.0*)?", str(value).strip()):
+        raise ValueError(f"Give a whole number, not {str(value)[:30]!r}.")
+    number = int(float(value))
+    if not setting.minimum <= number <= setting.maximum:
+        raise ValueError(f"Give a number from {setting.minimum:,} to {setting.maximum:,}.")
+    return number
+
+
+def _flag(value: Any, setting: Setting, folder: Path) -> bool:
+    if str(value).lower() not in ("true", "false"):
+        raise ValueError("Give true or false.")
+    return str(value).lower() == "true"
+
+
+def _command(value: Any, setting: Setting, folder: Path) -> list[str]:
+    if not isinstance(value, list) or not all(isinstance(word, str) and word.isprintable() for word in value):
+        raise ValueError(f"Give a list of words. Example: {setting.example}")
+    return value
+
+
+def _path(value: Any, setting: Setting, folder: Path) -> str:
+    # Links are kept unresolved: secret mounts rotate by moving one.
+    path = folder.absolute() / Path(_string(value)).expanduser()
+    if not path.is_file():
+        raise ValueError(f"There is no file at {path}.")
+    return str(path)
+
+
+def _pem(value: Any, setting: Setting, folder: Path) -> str:
+    text = _string(value, MAX_PEM).replace("\r\n", "\n")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text)
+    except (ssl.SSLError, TypeError, ValueError):
+        raise ValueError("This is not a PEM certificate. It should start with -----BEGIN CERTIFICATE-----.") from None
+    if "PRIVATE KEY" in text:
+        raise ValueError("This holds a private key. Paste the certificate alone.")
+    return text
+
+
+_CLEANERS: dict[SettingType, Callable[[Any, Setting, Path], Any]] = {
+    "text": _text,
+    "url": _url,
+    "secret": _secret,
+    "integer": _integer,
+    "flag": _flag,
+    "command": _command,
+    "path": _path,
+    "pem": _pem,
+}

@@ -1,0 +1,148 @@
+"""Carrying out actions, and reading back their effect."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from fleet.providers.base import Evidence, Order, Plan
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.reports import ENDED_STATES, JobReport, JobState, NodeReport
+from fleet.providers.slurm import abilities, arrays, limits, resubmit
+from fleet.providers.slurm.cluster import Cluster
+from fleet.providers.text import exact_minutes
+
+_GONE = Evidence(None, "Slurm no longer lists the job.")
+
+
+def plan_job(cluster: Cluster, order: Order, job: JobReport) -> Plan:
+    if order.verb == "stop":
+        return Plan(partial(_stop, cluster, job), {"waiting": job.ref.get("waiting")})
+    if order.verb == "stop_array":
+        return Plan(partial(_stop_array, cluster, str(job.ref["array"])))
+    if order.verb == "extend":
+        return _plan_extension(cluster, order, job)
+    if not abilities.is_requeue(job):
+        return resubmit.plan(cluster, job)
+    route = cluster.rest if abilities.rest_can_requeue(cluster) else cluster.commands
+    return Plan(partial(route.requeue, arrays.address(job)), {"attempt": job.attempt})
+
+
+def _rest_address(job: JobReport) -> str:
+    # A task's own job id is understood by every version, and can mean nothing else.
+    return arrays.address(job) if arrays.shares_array_id(job) else job.native_id
+
+
+def _stop(cluster: Cluster, job: JobReport) -> str:
+    waiting = arrays.is_waiting_tasks(job)
+    if cluster.has_commands and (waiting or not abilities.rest_can_stop(cluster, job)):
+        return cluster.commands.cancel(arrays.address(job), only_waiting=waiting)
+    if waiting and cluster.api > 38:  # these versions take no range
+        return _each([f"{job.ref['array']}_{task}" for task in sorted(arrays.task_ids(job))], cluster.rest.cancel)
+    return cluster.rest.cancel(_rest_address(job))
+
+
+def _stop_array(cluster: Cluster, array: str) -> str:
+    if cluster.has_commands:
+        return cluster.commands.cancel(array)
+    if not 39 <= cluster.api <= 41:
+        return cluster.rest.cancel(array)
+    # Here the array's id may reach only its own record. That goes first, so that no further task starts.
+    live = [task for task in cluster.family(array) if task.state not in ENDED_STATES]
+    return _each(
+        [task.native_id for task in sorted(live, key=lambda task: task.native_id != array)], cluster.rest.cancel
+    )
+
+
+def _each(addresses: Sequence[str], call: Callable[[str], str]) -> str:
+    answer = ""
+    for done, address in enumerate(addresses):
+        try:
+            answer = call(address)
+        except ProviderError as error:
+            if not done:
+                raise
+            if error.cause not in (Cause.NOT_FOUND, Cause.REFUSED):  # those two: it ended meanwhile
+                raise ProviderError(Cause.SERVER, f"Failed after {done} of {len(addresses)} tasks. {error}") from None
+    return answer
+
+
+def _plan_extension(cluster: Cluster, order: Order, job: JobReport) -> Plan:
+    assert job.time_limit is not None
+    total = job.time_limit + order.params["minutes"]
+    if not order.params.get("override"):
+        current, problem = limits.read_limits(cluster)
+        if not set(job.partition.split(",")) <= set(current["partitions"]):
+            problem = f"Slurm does not list the partition {job.partition}."
+        elif order.privileged:
+            problem = ""
+        if problem:
+            raise ProviderError(Cause.REFUSED, f"The job's wall limits cannot be checked. {problem}")
+        ceiling = limits.ceiling(current, job)
+        if ceiling and total > ceiling.minutes:
+            raise ProviderError(Cause.REFUSED, ceiling.refusal(job.time_limit))
+    if cluster.has_commands and (arrays.shares_array_id(job) or not cluster.has_rest):
+        send = partial(cluster.commands.set_time_limit, arrays.address(job), total)
+    else:
+        send = partial(cluster.rest.set_time_limit, _rest_address(job), total)
+    return Plan(send, {"minutes": total, "attempt": job.attempt})
+
+
+def check_job(cluster: Cluster, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
+    if "copy" in expect:
+        return resubmit.check(cluster, expect)
+    if order.verb == "stop_array" or expect.get("waiting"):
+        return _check_tasks_stopped(cluster, job, expect.get("waiting"))
+    now = cluster.job(job.native_id)
+    if now is None:
+        return _GONE
+    if order.verb == "stop":
+        return _check_stopped(now)
+    if order.verb == "extend":
+        if now.time_limit is not None and now.time_limit >= expect["minutes"]:
+            return Evidence(True, f"The time limit is now {exact_minutes(now.time_limit)}.", [now])
+        if now.state in ENDED_STATES:
+            return Evidence(False, "The job ended before it was extended.", [now])
+        return Evidence(None, "The time limit has not changed.", [now])
+    if now.attempt != expect["attempt"]:
+        return Evidence(True, "The job was requeued.", [now])
+    return Evidence(None, "The job has not been requeued.", [now])
+
+
+def _check_stopped(job: JobReport) -> Evidence:
+    if job.native_state == "CANCELLED":
+        return Evidence(True, "Slurm cancelled the job.", [job])
+    if job.state in ENDED_STATES:
+        return Evidence(False, f"The job ended as {job.native_state} before the stop took effect.", [job])
+    return Evidence(None, f"The job is {job.state}.", [job])
+
+
+def _check_tasks_stopped(cluster: Cluster, job: JobReport, waiting: str | None) -> Evidence:
+    family = cluster.family(str(job.ref["array"]))
+    live = [task for task in family if task.state not in ENDED_STATES and task.native_state != "CANCELLED"]
+    message = "Slurm cancelled the array."
+    if waiting:
+        asked = {task for span in arrays.task_ranges(waiting) or [] for task in span}
+        ours = [task for task in live if arrays.task_ids(task) & asked]
+        live = [task for task in ours if task.state is JobState.QUEUED]
+        message = "Slurm cancelled the waiting tasks."
+        if started := len(ours) - len(live):
+            message += f" {started} had started meanwhile, and carry on."
+    return Evidence(None, "Some tasks have not ended.", family) if live else Evidence(True, message, family)
+
+
+def plan_node(cluster: Cluster, order: Order, node: NodeReport) -> Plan:
+    # Slurm reads these words and characters as lists of nodes.
+    if not re.fullmatch(r"\w[\w.-]*", node.name, re.ASCII) or node.name.upper() == "ALL":
+        raise ProviderError(Cause.REFUSED, "Slurm could take this node's name for a list of nodes.")
+    route = cluster.rest if abilities.rest_can_drain(cluster) else cluster.commands
+    if order.verb == "drain":
+        return Plan(partial(route.drain, node.name, order.reason))
+    return Plan(partial(route.resume, node.name))
+
+
+def check_node(order: Order, node: NodeReport | None) -> Evidence:
+    if node is None:
+        return Evidence(None, "Slurm no longer lists the node.")
+    done = abilities.is_drained(node) if order.verb == "drain" else not abilities.is_out_of_service(node)
+    return Evidence(done or None, f"The node is {node.state}.", nodes=[node])

@@ -1,0 +1,144 @@
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+import jwt
+
+from fleet.providers.base import Ability, Adapter, Ceiling, Evidence, FeedSpec, Finding, Order, Plan
+from fleet.providers.commands import SSH_HOST_PATTERN, SSH_OPTIONS
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.reports import JobListing, JobReport, NodeReport, Report
+from fleet.providers.settings import Setting
+from fleet.providers.slurm import abilities, actions, history, limits, wire
+from fleet.providers.slurm.cluster import Cluster
+from fleet.providers.slurm.diagnosis import diagnose
+from fleet.providers.slurm.jobs import live_report
+
+
+class SlurmAdapter(Adapter):
+    kind = "slurm"
+    title = "Slurm"
+    settings = (
+        Setting("url", "url", "slurmrestd address", example="http://slurm.example.org:6820"),
+        Setting(
+            "user",
+            "text",
+            "Slurm user",
+            "The user that the token was made for. AdminLevel=Operator lets it act on jobs; Admin, on nodes too.",
+            pattern=r"[!-~]{1,128}",
+            example="gpudeck",
+        ),
+        Setting("token", "secret", "Token", "From: scontrol token username=USER lifespan=SECONDS"),
+        Setting(
+            "history_days",
+            "integer",
+            "History to import",
+            "Days of ended jobs to read from accounting at first.",
+            default=30,
+            maximum=3650,
+        ),
+        Setting("command_prefix", "command", "Command prefix", example='["sudo", "-u", "slurm"]', server_only=True),
+        Setting("ssh", "text", "Login host", pattern=SSH_HOST_PATTERN, example="gpudeck@login1", server_only=True),
+        SSH_OPTIONS,
+        Setting("submit_as", "command", "Submit as", example='["sudo", "-n", "-u", "{owner}"]', server_only=True),
+    )
+    feeds = (
+        FeedSpec("nodes"),
+        FeedSpec("jobs"),
+        FeedSpec("history", every=4, essential=False),
+        FeedSpec("limits", every=20, essential=False),
+    )
+
+    @classmethod
+    def settings_problems(cls, values: Mapping[str, Any]) -> dict[str, str]:
+        has_commands = "command_prefix" in values or "ssh" in values
+        problems = {}
+        if "url" in values:
+            problems = {name: "slurmrestd needs this too." for name in ("user", "token") if name not in values}
+        elif not has_commands:
+            problems["url"] = "Give slurmrestd's address. Without slurmrestd, set command_prefix or ssh in a TOML file."
+        if "submit_as" in values and not (has_commands and any("{owner}" in word for word in values["submit_as"])):
+            problems["submit_as"] = "This needs command_prefix or ssh, and {owner} in one of its words."
+        if "ssh_options" in values and "ssh" not in values:
+            problems["ssh_options"] = "This needs ssh."
+        return problems
+
+    @cached_property
+    def cluster(self) -> Cluster:
+        return Cluster(self.config, self.facts, self.deadline)
+
+    def test_connection(self) -> list[Finding]:
+        return diagnose(self.cluster)
+
+    def describe(self) -> str:
+        routes = [f"API v0.0.{self.cluster.api}"] if self.cluster.api else []
+        routes += ["commands"] if self.cluster.has_commands else []
+        return ", ".join(filter(None, [self.facts.get("release"), " and ".join(routes)]))
+
+    def token_expiry(self) -> datetime | None:
+        if not self.cluster.has_rest:
+            return None
+        try:
+            claims = jwt.decode(self.cluster.rest.token(), options={"verify_signature": False})
+        except (jwt.PyJWTError, ProviderError):
+            return None
+        return wire.moment(wire.dig(claims, "exp"))
+
+    def fetch(self, feed: str) -> Report:
+        if feed == "history":
+            return history.fetch_history(self.cluster)
+        if feed == "limits":
+            return self._limits()
+        try:
+            return self._jobs() if feed == "jobs" else self.cluster.node_listing()
+        except ProviderError as error:
+            error.learned = {"commands": None}  # Slurm may have been upgraded
+            raise
+
+    def _jobs(self) -> JobListing:
+        records = self.cluster.ask(lambda source: source.jobs())
+        jobs = records.convert(live_report, lambda job: job.job_id)
+        return JobListing(jobs=jobs, unreadable=records.unreadable, complete=records.complete, notices=records.notices)
+
+    def _limits(self) -> Report:
+        if self.cluster.has_rest:
+            self.cluster.rest.discover()  # an upgrade brings newer routes while the old ones still answer
+        self.facts["limits"], problem = limits.read_limits(self.cluster)
+        return Report(notices=[f"QOS and account limits could not be read. {problem}"] if problem else [])
+
+    def outcome(self, job: JobReport) -> list[JobReport]:
+        try:
+            records = self.cluster.ask(lambda source: source.past_job(job.native_id))
+        except ProviderError as error:
+            if error.cause is Cause.NOT_FOUND:
+                return []
+            raise
+        return [run for run in history.ended_runs(records) if run.native_id == job.native_id]
+
+    def job_abilities(self, job: JobReport) -> dict[str, Ability]:
+        return abilities.job_abilities(self.cluster, job)
+
+    def node_abilities(self, node: NodeReport) -> dict[str, Ability]:
+        return abilities.node_abilities(self.cluster, node)
+
+    def time_ceiling(self, job: JobReport) -> Ceiling | None:
+        return limits.ceiling(self.facts.get("limits", {}), job)
+
+    def read_job(self, job: JobReport) -> JobReport | None:
+        return self.cluster.job(job.native_id)
+
+    def plan_job(self, order: Order, job: JobReport) -> Plan:
+        return actions.plan_job(self.cluster, order, job)
+
+    def check_job(self, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
+        return actions.check_job(self.cluster, order, job, expect)
+
+    def read_node(self, name: str) -> NodeReport | None:
+        return next((node for node in self.cluster.node_listing().nodes if node.name == name), None)
+
+    def plan_node(self, order: Order, node: NodeReport) -> Plan:
+        return actions.plan_node(self.cluster, order, node)
+
+    def check_node(self, order: Order, name: str) -> Evidence:
+        return actions.check_node(order, self.read_node(name))

@@ -1,0 +1,219 @@
+"""Slurm's own commands: JSON where every release has it, and their stable text forms elsewhere."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import datetime
+from typing import Any, TypeVar
+
+from fleet.providers.commands import Output, Runner, inherited_environment
+from fleet.providers.deadline import Deadline
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.slurm import wire
+from fleet.providers.slurm.replies import Records, read_records
+from fleet.providers.text import clean
+
+T = TypeVar("T")
+
+# Array ranges in full, and epoch times in the one form that sacct 22.05 can read back after printing it.
+_VARIABLES = {"SLURM_BITSTR_LEN": "0", "SLURM_TIME_FORMAT": "uts%s"}
+_FILTER_VARIABLES = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_")  # would narrow a listing unseen
+_JOB_VARIABLES = ("PATH", "LANG", "SLURM_CONF", "SLURM_CONF_SERVER")  # all that a submitted job may inherit from us
+_CAUSES = (
+    (r"accounting storage is disabled|not running a supported accounting_storage", Cause.NOT_OFFERED),
+    (r"Invalid job id", Cause.NOT_FOUND),
+    (r"permission denied|Invalid user id|password is required", Cause.FORBIDDEN),
+    (r"authentication error|Munge encode failed", Cause.AUTH),
+    (r"Unable to contact slurm controller|Connection refused", Cause.UNREACHABLE),
+    (r"timed out|Zero Bytes|Communication", Cause.TIMEOUT),
+)
+
+
+class Commands:
+    def __init__(self, config: Mapping[str, Any], facts: dict[str, Any], deadline: Deadline) -> None:
+        self._config = config
+        self._facts = facts
+        self._runner = Runner(
+            deadline,
+            environment=inherited_environment(without=_FILTER_VARIABLES),
+            variables=_VARIABLES,
+            prefix=config.get("command_prefix") or (),
+            ssh=config.get("ssh"),
+            ssh_options=config.get("ssh_options") or (),
+        )
+
+    def discover(self) -> list[int]:
+        found = re.search(r"(\d\d)\.(\d\d)\S*", self._run("sinfo", "--version").text)
+        if not found:
+            raise ProviderError(Cause.BAD_REPLY, "'sinfo --version' printed no version of Slurm.")
+        release = [int(found[1]), int(found[2])]
+        if release < [21, 8]:
+            raise ProviderError(Cause.SETTINGS, f"Slurm {found[0]} is too old: its commands print JSON from 21.08.")
+        self._facts.update(commands=release, release=clean(found[0], 40))
+        return release
+
+    @property
+    def _scontrol_has_json(self) -> bool:
+        return (self._facts.get("commands") or self.discover()) >= [23, 2]
+
+    def jobs(self) -> Records[wire.Job]:
+        command = ("scontrol", "--all", "--json", "show", "jobs") if self._scontrol_has_json else ("squeue", "--json")
+        return self._json("jobs", wire.Job, *command)
+
+    def job(self, job_id: str) -> Records[wire.Job]:
+        if not self._scontrol_has_json:
+            return self.jobs()  # squeue --json takes no filter
+        return self._json("jobs", wire.Job, "scontrol", "--all", "--json", "show", "job", job_id)
+
+    def nodes(self) -> Records[wire.Node]:
+        command = ("scontrol", "--all", "--json", "show", "nodes") if self._scontrol_has_json else ("sinfo", "--json")
+        return self._json("nodes", wire.Node, *command)
+
+    def partitions(self) -> list[wire.Partition]:
+        return [
+            wire.Partition(
+                name=row["PartitionName"],
+                state=row.get("State"),
+                max_time_limit=_minutes(row.get("MaxTime", "")),
+                qos=None if row.get("QoS") == "N/A" else row.get("QoS"),
+            )
+            for row in self._show("partition", "PartitionName")
+        ]
+
+    def reservations(self) -> list[wire.Reservation]:
+        return [
+            wire.Reservation(
+                name=row["ReservationName"],
+                start_time=_epoch(row.get("StartTime", "")),
+                end_time=_epoch(row.get("EndTime", "")),
+                node_list=None if row.get("Nodes") == "(null)" else row.get("Nodes"),
+                flags=row.get("Flags"),
+            )
+            for row in self._show("reservation", "ReservationName")
+        ]
+
+    def past_jobs(self, start: int, end: int) -> Records[wire.PastJob]:
+        return self._sacct(f"--starttime=uts{start}", f"--endtime=uts{end}")
+
+    def past_job(self, job_id: str) -> Records[wire.PastJob]:
+        return self._sacct(f"--jobs={job_id}")
+
+    def qos(self) -> list[wire.Qos]:
+        return [
+            wire.Qos(name, flags, {"max": {"wall_clock": {"per": {"job": _minutes(wall)}}}})
+            for name, flags, wall in self._table("qos", "Name", "Flags", "MaxWall")
+        ]
+
+    def associations(self) -> list[wire.Association]:
+        rows = self._table("associations", "Account", "Cluster", "User", "Partition", "ParentName", "MaxWall")
+        return [
+            wire.Association(
+                account, cluster, user, partition, parent, {"jobs": {"per": {"wall_clock": _minutes(wall)}}}
+            )
+            for account, cluster, user, partition, parent, wall in rows
+        ]
+
+    def ping(self) -> None:
+        self._run("scontrol", "ping")
+
+    def cancel(self, address: str, *, only_waiting: bool = False) -> str:
+        return self._act("scancel", *(["--state=PENDING"] if only_waiting else []), address)
+
+    def set_time_limit(self, address: str, minutes: int) -> str:
+        return self._act("scontrol", "update", f"JobId={address}", f"TimeLimit={minutes}")
+
+    def requeue(self, address: str) -> str:
+        return self._act("scontrol", "requeue", address)
+
+    def release(self, job_id: str) -> str:
+        return self._act("scontrol", "release", job_id)
+
+    def drain(self, node: str, reason: str) -> str:
+        # scontrol strips one quote from each end of a reason, so it is given a pair to strip.
+        return self._act("scontrol", "update", f"NodeName={node}", "State=DRAIN", f'Reason="{reason}"')
+
+    def resume(self, node: str) -> str:
+        return self._act("scontrol", "update", f"NodeName={node}", "State=RESUME")
+
+    def script(self, address: str) -> bytes:
+        output = bytes(self._run("sacct", "--batch-script", f"--jobs={address}").stdout)
+        script = output.partition(b"-\n")[2]
+        return script.removesuffix(b"\n") if script.startswith(b"#!") else b""
+
+    def submit_line(self, address: str) -> str:
+        options = ("--allocations", "--noheader", "--parsable2", "--format=SubmitLine")
+        return self._run("sacct", *options, f"--jobs={address}").text.strip()
+
+    def submit(self, owner: str, options: list[str], script: bytes) -> str:
+        """Runs sbatch as the owner, and returns the new job's id."""
+        become = [word.replace("{owner}", owner) for word in self._config["submit_as"]]
+        kept = {name: os.environ[name] for name in _JOB_VARIABLES if name in os.environ}
+        environment = self._runner.environment if self._runner.ssh else kept
+        runner = replace(self._runner, prefix=[*self._runner.prefix, *become], environment=environment, variables={})
+        output = _checked("sbatch", runner.run(["sbatch", "--parsable", *options], stdin=script))
+        found = re.search(r"^([0-9]+)(;.*)?$", output.text, re.MULTILINE)
+        if not found:
+            raise ProviderError(Cause.BAD_REPLY, "sbatch printed no job id.")
+        return found[1]
+
+    def _run(self, *arguments: str) -> Output:
+        return _checked(arguments[0], self._runner.run(arguments))
+
+    def _act(self, *arguments: str) -> str:
+        output = self._run(*arguments)
+        if "error:" in output.stderr and arguments[0] == "scancel":  # it exits 0 after some refusals
+            raise _failure("scancel", output)
+        return clean(f"{arguments[0]} exited 0. {output.text} {output.stderr}", 500)
+
+    def _json(self, key: str, record: type[T], *arguments: str) -> Records[T]:
+        output = self._runner.run(arguments)
+        start = 0 if output.stdout[:1] == b"{" else output.stdout.find(b"\n{") + 1  # after any login banner
+        body = output.stdout[start:] if start else output.stdout
+        if body[:1] != b"{":
+            self._facts.pop("commands", None)
+            raise _failure(arguments[0], output)
+        records = read_records(body, key, record)
+        if output.status and not records.items:
+            _checked(arguments[0], output)
+        return records
+
+    def _sacct(self, *filters: str) -> Records[wire.PastJob]:
+        return self._json(
+            "jobs", wire.PastJob, "sacct", "--json", "--allusers", "--allocations", "--duplicates", *filters
+        )
+
+    def _show(self, entity: str, first_key: str) -> list[dict[str, str]]:
+        lines = self._run("scontrol", "--all", "--oneliner", "show", entity).text.splitlines()
+        return [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines if line.startswith(f"{first_key}=")]
+
+    def _table(self, entity: str, *columns: str) -> list[list[str]]:
+        text = self._run("sacctmgr", "--noheader", "--parsable2", "show", entity, f"format={','.join(columns)}").text
+        return [row for row in (line.split("|") for line in text.splitlines()) if len(row) == len(columns)]
+
+
+def _checked(name: str, output: Output) -> Output:
+    if output.status:
+        raise _failure(name, output)
+    return output
+
+
+def _failure(name: str, output: Output) -> ProviderError:
+    said = clean(output.stderr.strip() or output.text[:400], 300).rstrip(".")
+    cause = next((cause for sign, cause in _CAUSES if re.search(sign, said, re.IGNORECASE)), Cause.REFUSED)
+    lead = "gpudeck's Slurm user lacks the right to do this. " if cause is Cause.FORBIDDEN else ""
+    return ProviderError(cause, f"{lead}{name} says: {said or 'nothing'}.")
+
+
+def _minutes(text: str) -> int | None:
+    found = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):\d+", text)
+    return int(found[1] or 0) * 1440 + int(found[2]) * 60 + int(found[3]) if found else None
+
+
+def _epoch(text: str) -> int | None:
+    if re.fullmatch(r"(uts)?[0-9]+", text):
+        return int(text.removeprefix("uts"))
+    try:  # sudo drops SLURM_TIME_FORMAT; the time is then in the cluster's zone, which we take to be ours
+        return int(datetime.fromisoformat(text).timestamp())
+    except ValueError:
+        return None

@@ -1,0 +1,72 @@
+"""Slurm's wall-time limits. Slurm lets an operator's update pass all of them, so they are enforced here."""
+
+from typing import Any
+
+from fleet.providers.base import Ceiling
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.reports import JobReport
+from fleet.providers.slurm import wire
+from fleet.providers.slurm.cluster import Cluster
+
+Limits = dict[str, Any]
+
+
+def read_limits(cluster: Cluster) -> tuple[Limits, str]:
+    """The limits, and what went wrong if accounting's could not be read."""
+    partitions = cluster.ask_if_offered(lambda source: source.partitions())
+    limits: Limits = {"partitions": {item.name: [item.max_minutes, item.qos_name] for item in partitions or []}}
+    try:
+        qos = cluster.ask(lambda source: source.qos())
+        associations = cluster.ask(lambda source: source.associations())
+    except ProviderError as error:
+        return limits, "" if error.cause is Cause.NOT_OFFERED else str(error)
+    limits["qos"] = {item.name: [item.max_minutes, _flags(item)] for item in qos}
+    name = cluster.facts.get("cluster")
+    ours = [item for item in associations if not name or item.cluster in (None, "", name)]
+    limits["parents"] = {item.account: item.parent_account for item in ours if item.parent_account and not item.user}
+    walls: dict[str, int] = {}
+    for item in ours:
+        if item.max_minutes is not None:  # where the cluster is not named, the strictest cluster's limit holds
+            key = f"{item.account}/{item.user or ''}/{item.partition or ''}"
+            walls[key] = min(item.max_minutes, walls.get(key, item.max_minutes))
+    limits["associations"] = walls
+    return limits, ""
+
+
+def _flags(qos: wire.Qos) -> list[str]:
+    # REST and sacctmgr spell them differently.
+    given = {flag.replace("_", "") for flag in wire.words(qos.flags)}
+    known = {"PARTITIONTIMELIMIT": "beyond", "OVERPARTQOS": "first", "OVERRIDEPARTITIONQOS": "first"}
+    return sorted({meaning for flag, meaning in known.items() if flag in given})
+
+
+def ceiling(limits: Limits, job: JobReport) -> Ceiling | None:
+    """In Slurm's order: the partition's QOS, the job's QOS, then its associations; within the partition's own."""
+    all_qos = limits.get("qos", {})
+    own_qos = job.ref.get("qos", "")
+    found: list[Ceiling | None] = []
+    for partition in job.partition.split(","):  # a waiting job may name several
+        max_time, partition_qos = limits.get("partitions", {}).get(partition, (None, ""))
+        flags = all_qos.get(own_qos, (None, []))[1]
+        order = (own_qos, partition_qos) if "first" in flags else (partition_qos, own_qos)
+        of_qos = [
+            Ceiling(all_qos[name][0], f"QOS {name}") for name in order if all_qos.get(name, [None])[0] is not None
+        ]
+        found.append(of_qos[0] if of_qos else _association_ceiling(limits, job, partition))
+        if max_time is not None and not ("beyond" in flags and of_qos):
+            found.append(Ceiling(max_time, f"partition {partition}"))
+    return min(filter(None, found), key=lambda item: item.minutes, default=None)
+
+
+def _association_ceiling(limits: Limits, job: JobReport, partition: str) -> Ceiling | None:
+    walls, parents = limits.get("associations", {}), limits.get("parents", {})
+    for key in (f"{job.project}/{job.owner}/{partition}", f"{job.project}/{job.owner}/"):
+        if key in walls:
+            return Ceiling(walls[key], f"{job.owner} in account {job.project}")
+    account, seen = job.project, set()
+    while account and account not in seen:
+        if f"{account}//" in walls:
+            return Ceiling(walls[f"{account}//"], f"account {account}")
+        seen.add(account)
+        account = parents.get(account, "")
+    return None

@@ -1,0 +1,161 @@
+"""From node, partition and reservation records to reports, with an honest count of free GPUs."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
+from fleet.providers import hostlist
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.reports import (
+    GpuReport,
+    GpuState,
+    NodeListing,
+    NodeReport,
+    NodeState,
+    PartitionReport,
+    ReservationReport,
+)
+from fleet.providers.slurm import gres, wire
+from fleet.providers.slurm.replies import Records
+from fleet.providers.slurm.wire import count, moment, words
+
+_IN_SERVICE = {"IDLE": NodeState.IDLE, "MIXED": NodeState.MIXED, "ALLOCATED": NodeState.ALLOCATED}
+_DOWN = {"DOWN", "ERROR", "NOT_RESPONDING", "NO_RESPOND", "INVALID_REG", "INVALID", "FUTURE"}
+_REBOOTING = {"REBOOT_REQUESTED", "REBOOT_ISSUED", "POWERING_DOWN", "POWER_DOWN"}
+_UNAVAILABLE = {
+    NodeState.DOWN: "The node is down",
+    NodeState.DRAINED: "The node is drained",
+    NodeState.DRAINING: "The node is draining",
+    NodeState.MAINTENANCE: "The node is under maintenance",
+    NodeState.RESERVED: "The node is reserved",
+    NodeState.UNKNOWN: "The node's state is not known",
+}
+
+
+def node_listing(
+    nodes: Records[wire.Node], partitions: list[wire.Partition], reservations: list[wire.Reservation]
+) -> NodeListing:
+    now = datetime.now(UTC)
+    booked = [report for report in map(_reservation, reservations) if report]
+    active = {
+        name: report
+        for report in booked
+        if report.starts_at <= now and (report.ends_at is None or now < report.ends_at)
+        for name in report.nodes
+    }
+    closed = {partition.name for partition in partitions if partition.accepts_jobs is False}
+    return NodeListing(
+        nodes=nodes.convert(lambda node: node_report(node, active, closed), lambda node: node.name),
+        partitions=[PartitionReport(item.name, item.accepts_jobs, item.max_minutes) for item in partitions],
+        reservations=booked,
+        unreadable=nodes.unreadable,
+        complete=nodes.complete,
+        notices=nodes.notices,
+    )
+
+
+def _reservation(record: wire.Reservation) -> ReservationReport | None:
+    starts_at = moment(record.start_time)
+    try:
+        names = hostlist.expand(record.node_list or "")
+    except ValueError as problem:
+        raise ProviderError(Cause.BAD_REPLY, f"Cannot read Slurm's reservations: {problem}.") from None
+    if starts_at is None or not names:  # one for licences only holds no node
+        return None
+    return ReservationReport(record.name, starts_at, moment(record.end_time), names, "MAINT" in words(record.flags))
+
+
+def node_report(node: wire.Node, reserved: Mapping[str, ReservationReport], closed: set[str]) -> NodeReport:
+    base, *flags = words(node.state) + words(node.state_flags) or [""]
+    memory = count(node.real_memory)
+    report = NodeReport(
+        name=node.name,
+        state=_state(base, set(flags), reserved.get(node.name)),
+        native_state="+".join([base, *flags]),
+        reason=node.reason or "",
+        reason_by=(node.reason and node.reason_set_by_user) or "",
+        reason_at=moment(node.reason_changed_at) if node.reason else None,
+        partitions=tuple(node.partitions or ()),
+        cpus_total=count(node.effective_cpus) or count(node.cpus),
+        cpus_allocated=count(node.alloc_cpus),
+        mem_total_mib=memory and max(0, memory - (count(node.specialized_memory) or 0)),
+        mem_allocated_mib=count(node.alloc_memory),
+    )
+    report.unavailable = _why_unavailable(report, closed)
+    report.gpus = _slots(node, GpuState.UNAVAILABLE if report.unavailable else GpuState.FREE)
+    return report
+
+
+def _state(base: str, flags: set[str], reservation: ReservationReport | None) -> NodeState:
+    if base in _DOWN or flags & _DOWN:
+        return NodeState.DOWN
+    if flags & {"DRAIN", "FAIL"}:
+        return NodeState.DRAINED if base == "IDLE" and "COMPLETING" not in flags else NodeState.DRAINING
+    if flags & ({"MAINTENANCE", "MAINT"} | _REBOOTING) or (reservation and reservation.maintenance):
+        return NodeState.MAINTENANCE
+    if "RESERVED" in flags or reservation:
+        return NodeState.RESERVED
+    return _IN_SERVICE.get(base, NodeState.UNKNOWN)
+
+
+def _why_unavailable(node: NodeReport, closed: set[str]) -> str:
+    if node.state in _UNAVAILABLE:
+        return _UNAVAILABLE[node.state]
+    if node.partitions and closed.issuperset(node.partitions):
+        return "Its partitions take no jobs"
+    if node.state is NodeState.ALLOCATED or _used_up(node.cpus_allocated, node.cpus_total):
+        return "No CPU is left on the node"
+    if _used_up(node.mem_allocated_mib, node.mem_total_mib):
+        return "No memory is left on the node"
+    return ""
+
+
+def _used_up(allocated: int | None, total: int | None) -> bool:
+    return bool(allocated and total and allocated >= total)
+
+
+def _slots(node: wire.Node, spare: GpuState) -> tuple[GpuReport, ...]:
+    configured = gres.gpu_entries(node.gres)
+    if sum(entry.amount for entry in configured) > gres.MAX_GPUS_PER_NODE:
+        raise ValueError(f"it claims more than {gres.MAX_GPUS_PER_NODE} GPUs")
+    used = gres.gpu_entries(node.gres_used)
+    models = _slot_models([entry.model for entry in configured for _ in range(entry.amount)], used)
+    unused = spare if used or "IDLE" in words(node.state) else GpuState.UNKNOWN
+    states = [unused] * len(models)
+    for entry in used:
+        named = [index for index in entry.indices() if index < len(models)]
+        # With no device files Slurm gives only a count, and the first slots of that model stand in.
+        others = [i for i, model in enumerate(models) if entry.model in ("", model) and i not in named]
+        for index in (named + [i for i in others if states[i] is unused])[: entry.amount]:
+            states[index] = GpuState.ALLOCATED
+    for entry in gres.resources(node.gres_used):
+        if entry.name in ("shard", "mps") and entry.amount:
+            _mark_shared(entry, models, states)
+    return tuple(
+        GpuReport(index, model, state) for index, (model, state) in enumerate(zip(models, states, strict=True))
+    )
+
+
+def _slot_models(in_order: list[str], used: list[gres.Resource]) -> list[str]:
+    """Indices follow the device files, which need not follow the order of `gres`: believe the ones in use."""
+    pool = list(in_order)
+    known: dict[int, str] = {}
+    for entry in used:
+        for index in entry.indices():
+            if index < len(in_order) and index not in known and entry.model in pool:
+                known[index] = entry.model
+                pool.remove(entry.model)
+    rest = iter(pool)
+    return [known[index] if index in known else next(rest) for index in range(len(in_order))]
+
+
+def _mark_shared(entry: gres.Resource, models: list[str], states: list[GpuState]) -> None:
+    """A card with a shard or MPS share in use cannot be had whole."""
+    cards = [index for index, model in enumerate(models) if entry.model in ("", model)]
+    shares = entry.note.split(",") if "/" in entry.note and "N/A" not in entry.note else []
+    for position, index in enumerate(cards):
+        if states[index] is GpuState.ALLOCATED:
+            continue
+        if len(shares) != len(cards):
+            states[index] = GpuState.UNKNOWN
+        elif not shares[position].startswith("0/"):
+            states[index] = GpuState.SHARED

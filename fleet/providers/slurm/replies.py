@@ -1,0 +1,189 @@
+"""Reading a reply's envelope: its errors first, then its records, skipping any that cannot be read."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Generic, TypeVar, cast
+
+import msgspec
+
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.slurm.wire import Wire
+from fleet.providers.text import clean
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+MAX_NOTICES = 5
+NOTHING_FOUND = 9003
+TOKEN_REFUSED = "Slurm refused the token (authentication failed). It may have expired, or be another cluster's."
+
+_CAUSE_BY_NUMBER = {
+    1007: Cause.AUTH,
+    5005: Cause.AUTH,
+    2002: Cause.FORBIDDEN,
+    2010: Cause.FORBIDDEN,
+    2017: Cause.NOT_FOUND,
+}
+# Slurm's own numbers below 2000 and from 5000 to 7999 are failures of communication: nothing was decided.
+_REFUSALS = (range(2000, 3000), range(9000, 10000))
+
+
+@dataclass
+class Records(Generic[T]):
+    items: list[T] = field(default_factory=list)
+    release: str = ""
+    cluster: str = ""
+    unreadable: set[str] = field(default_factory=set)
+    complete: bool = True
+    notices: list[str] = field(default_factory=list)
+
+    def skip(self, identity: object, problem: object) -> None:
+        if isinstance(identity, int | str):
+            self.unreadable.add(str(identity))
+        else:
+            self.complete = False
+        if len(self.notices) < MAX_NOTICES:
+            which = f"record {identity}" if isinstance(identity, int | str) else "a record with no id"
+            self.notices.append(clean(f"Skipped {which}: {problem}"))
+
+    def convert(self, read: Callable[[T], U], identify: Callable[[T], object]) -> list[U]:
+        converted = []
+        for item in self.items:
+            try:
+                converted.append(read(item))
+            except ValueError as problem:
+                self.skip(identify(item), problem)
+        return converted
+
+    def all_or_fail(self, what: str) -> list[T]:
+        """For records that say what is *not* allowed, where skipping one would give a wrong answer."""
+        if self.notices:
+            raise ProviderError(Cause.BAD_REPLY, f"Cannot read Slurm's {what}. {self.notices[0]}")
+        return self.items
+
+
+class _Identity(Wire):
+    job_id: Any = None
+    name: Any = None
+
+
+@cache
+def _decoder(key: str, record: Any) -> "msgspec.json.Decoder[Any]":
+    fields: list[Any] = [("meta", Any, None), ("errors", list[dict[str, Any]] | None, None)]
+    fields.append(("records", list[record] | None, msgspec.field(default=None, name=key)))
+    return msgspec.json.Decoder(msgspec.defstruct("Envelope", fields))
+
+
+def read_records(body: bytes | bytearray, key: str, record: type[T], status: int = 200) -> Records[T]:
+    records: Records[T] = Records()
+    try:
+        envelope = _decoder(key, cast(Any, record)).decode(body)
+        records.items = envelope.records or []
+    except (ValueError, RecursionError):
+        envelope = _decode_loosely(body, key, status)
+        for raw in envelope.records or []:
+            try:
+                records.items.append(msgspec.json.decode(raw, type=record))
+            except msgspec.ValidationError as problem:
+                records.skip(_identify(raw, key), problem)
+    errors = envelope.errors or []
+    raise_errors([error for error in errors if _code(error) != NOTHING_FOUND], status if not errors else None)
+    if envelope.records is None and not errors:
+        raise ProviderError(Cause.BAD_REPLY, f"The reply has no '{key}' list. Is this really Slurm?")
+    meta = envelope.meta if isinstance(envelope.meta, dict) else {}
+    about = meta.get("slurm") or meta.get("Slurm")
+    if isinstance(about, dict):
+        records.release = clean(str(about.get("release") or ""), 40)
+        records.cluster = clean(str(about.get("cluster") or ""), 80)
+    return records
+
+
+def read_answer(body: bytes | bytearray, status: int) -> str:
+    """The reply to an action. Later versions put each job's own result in `status` or `results`."""
+    try:
+        reply = msgspec.json.decode(body, type=dict[str, Any])
+    except (ValueError, RecursionError):
+        raise not_json(body, status) from None
+    errors = _tables(reply.get("errors"))
+    for result in _tables(reply.get("status")) + _tables(reply.get("results")):
+        error = result.get("error")
+        if isinstance(error, dict) and error.get("code"):
+            errors.append({"error_number": error["code"], "error": error.get("string")})
+        elif result.get("error_code"):
+            errors.append(result)
+    raise_errors(errors, status)
+    warnings = [str(warning.get("description")) for warning in _tables(reply.get("warnings"))]
+    return clean("; ".join([f"HTTP {status}", *warnings]), 500)
+
+
+def _tables(value: Any) -> list[dict[str, Any]]:
+    if isinstance(value, list):
+        return [table for item in value for table in _tables(item)]
+    return [value] if isinstance(value, dict) else []
+
+
+def raise_errors(errors: list[dict[str, Any]], status: int | None) -> None:
+    if not errors:
+        if status is not None and status >= 400:
+            raise not_json(b"", status)
+        return
+    codes = [_code(error) for error in errors]
+    parts = (str(error[key]) for error in errors[:3] for key in ("error", "description", "why") if error.get(key))
+    said = clean(": ".join(dict.fromkeys(part for part in parts if part != "No error")), 300).rstrip(".")
+    cause = next((_CAUSE_BY_NUMBER[code] for code in codes if code in _CAUSE_BY_NUMBER), None)
+    if cause is Cause.AUTH:
+        raise ProviderError(cause, TOKEN_REFUSED)
+    if cause is Cause.FORBIDDEN:
+        raise ProviderError(cause, f"gpudeck's Slurm user lacks the right to do this. Slurm says: {said}.")
+    if "Unspecified error" in said and not any(code > 0 for code in codes):
+        raise ProviderError(
+            Cause.SERVER,
+            "Slurm answered 'Unspecified error'. Up to 23.02 that is how it says that the token was refused "
+            "(authentication failed): check that the token is right and has not expired.",
+        )
+    refused = any(code in span for code in codes for span in _REFUSALS)
+    raise ProviderError(cause or (Cause.REFUSED if refused else Cause.SERVER), f"Slurm says: {said or 'error'}.")
+
+
+def not_json(body: bytes | bytearray, status: int) -> ProviderError:
+    if status in (401, 511) or b"Authentication" in body[:40]:
+        return ProviderError(Cause.AUTH, TOKEN_REFUSED)
+    if status == 403:
+        return ProviderError(Cause.FORBIDDEN, "The server denies gpudeck the right to this (HTTP 403).")
+    if status in (404, 405):
+        return ProviderError(Cause.NOT_OFFERED, f"slurmrestd does not offer this (HTTP {status}).")
+    if status in (502, 504):
+        return ProviderError(Cause.SERVER, f"The Slurm controller is not answering (HTTP {status}).")
+    if status >= 400:
+        return ProviderError(Cause.SERVER if status >= 500 else Cause.REFUSED, f"The server answered HTTP {status}.")
+    what = "a web page" if body[:200].lstrip().startswith(b"<") else "cut off, or not the JSON that Slurm sends"
+    return ProviderError(Cause.BAD_REPLY, f"The reply is {what}.")
+
+
+def _code(error: dict[str, Any]) -> int:
+    return next((error[key] for key in ("error_number", "error_code", "errno") if isinstance(error.get(key), int)), 0)
+
+
+def _decode_loosely(body: bytes | bytearray, key: str, status: int) -> Any:
+    try:
+        try:
+            body.decode()
+            return _decoder(key, msgspec.Raw).decode(body)
+        except ValueError:
+            # One job's invalid UTF-8, raw control character or NaN must not cost the whole listing.
+            tree = json.loads(body.decode(errors="replace"), strict=False, parse_constant=lambda _: None)
+            return _decoder(key, msgspec.Raw).decode(json.dumps(tree, ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError):
+        raise not_json(body, status) from None
+
+
+def _identify(raw: msgspec.Raw, key: str) -> object:
+    try:
+        identity = msgspec.json.decode(raw, type=_Identity)
+    except msgspec.ValidationError:
+        return None
+    if key != "jobs":
+        return identity.name
+    return identity.job_id if str(identity.job_id).isdigit() else None

@@ -1,0 +1,125 @@
+"""slurmrestd: finding its API version, and its routes."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
+
+from fleet.providers.deadline import Deadline
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.http import Http, Reply
+from fleet.providers.settings import read_secret
+from fleet.providers.slurm import wire
+from fleet.providers.slurm.replies import Records, not_json, read_answer, read_records
+
+T = TypeVar("T")
+
+VERSIONS = range(45, 36, -1)  # never v0.0.36: an update through it renames the job
+
+
+class Rest:
+    def __init__(self, config: Mapping[str, Any], facts: dict[str, Any], deadline: Deadline) -> None:
+        self._config = config
+        self._facts = facts
+        self._http = Http(config, deadline)
+        self._just_discovered = False
+
+    def token(self) -> str:
+        # `scontrol token` prints it as an assignment, and that is how people save it.
+        token = read_secret("token", self._config["token"])
+        return token.removeprefix("export ").removeprefix("SLURM_JWT=")
+
+    @property
+    def version(self) -> int:
+        return self._facts.get("api") or self.discover()
+
+    def discover(self) -> int:
+        for version in VERSIONS:
+            reply = self._send("GET", f"slurm/v0.0.{version}/ping")
+            if reply.status == 404:
+                continue
+            if reply.status >= 400 or not reply.body.lstrip().startswith(b"{"):
+                read_records(reply.body, "pings", dict, reply.status)  # raises with the cause
+                raise not_json(reply.body, reply.status)
+            self._facts["api"] = version
+            self._just_discovered = True
+            return version
+        raise ProviderError(
+            Cause.BAD_REPLY,
+            "No Slurm API from v0.0.37 to v0.0.45 answers at this address. Give slurmrestd's own, without /slurm/….",
+        )
+
+    def jobs(self) -> Records[wire.Job]:
+        return self._get("slurm", "jobs", "jobs", wire.Job)
+
+    def job(self, job_id: str) -> Records[wire.Job]:
+        return self._get("slurm", f"job/{job_id}", "jobs", wire.Job)
+
+    def nodes(self) -> Records[wire.Node]:
+        # Also used to read one node: on 22.05 the route for a single node reports no allocated CPUs or memory.
+        return self._get("slurm", "nodes", "nodes", wire.Node)
+
+    def partitions(self) -> list[wire.Partition]:
+        return self._get("slurm", "partitions", "partitions", wire.Partition).all_or_fail("partitions")
+
+    def reservations(self) -> list[wire.Reservation]:
+        return self._get("slurm", "reservations", "reservations", wire.Reservation).all_or_fail("reservations")
+
+    def past_jobs(self, start: int, end: int) -> Records[wire.PastJob]:
+        query = {"start_time": f"uts{start}", "end_time": f"uts{end}", "skip_steps": "true"}
+        if self.version >= 40:
+            # Any flag turns these defaults off, which would hide requeues and cut times to the window.
+            query |= {"show_duplicates": "true", "disable_truncate_usage_time": "true"}
+        return self._get("slurmdb", f"jobs?{urlencode(query)}", "jobs", wire.PastJob)
+
+    def past_job(self, job_id: str) -> Records[wire.PastJob]:
+        return self._get("slurmdb", f"job/{job_id}", "jobs", wire.PastJob)
+
+    def qos(self) -> list[wire.Qos]:
+        return self._get("slurmdb", "qos", "QOS" if self.version <= 38 else "qos", wire.Qos).all_or_fail("QOS")
+
+    def associations(self) -> list[wire.Association]:
+        return self._get("slurmdb", "associations", "associations", wire.Association).all_or_fail("associations")
+
+    def admin_level(self) -> str:
+        users = self._get("slurmdb", f"user/{quote(self._config['user'], safe='')}", "users", wire.User).items
+        return next((level for user in users for level in wire.words(user.administrator_level)), "NONE")
+
+    def cancel(self, address: str) -> str:
+        return self._act("DELETE", f"job/{quote(address, safe='')}")
+
+    def set_time_limit(self, address: str, minutes: int) -> str:
+        return self._act("POST", f"job/{quote(address, safe='')}", {"time_limit": minutes})
+
+    def requeue(self, address: str) -> str:
+        return self._act("POST", "jobs/requeue", {"jobs": [address]})
+
+    def drain(self, node: str, reason: str) -> str:
+        return self._act("POST", f"node/{quote(node, safe='')}", {"state": ["DRAIN"], "reason": reason})
+
+    def resume(self, node: str) -> str:
+        return self._act("POST", f"node/{quote(node, safe='')}", {"state": ["RESUME"]})
+
+    def _get(self, plugin: str, path: str, key: str, record: type[T]) -> Records[T]:
+        version = self.version
+        reply = self._send("GET", f"{plugin}/v0.0.{version}/{path}")
+        try:
+            records = read_records(reply.body, key, record, reply.status)
+        except ProviderError as error:
+            # After an upgrade of Slurm, the version that we remember may be gone.
+            if error.cause is Cause.NOT_OFFERED and not self._just_discovered and self.discover() != version:
+                return self._get(plugin, path, key, record)
+            raise
+        self._facts.update({name: getattr(records, name) for name in ("release", "cluster") if getattr(records, name)})
+        return records
+
+    def _act(self, method: str, path: str, body: Any = None) -> str:
+        reply = self._send(method, f"slurm/v0.0.{self.version}/{path}", body)
+        return read_answer(reply.body, reply.status)
+
+    def _send(self, method: str, path: str, body: Any = None) -> Reply:
+        headers = {
+            "X-SLURM-USER-NAME": self._config["user"],
+            "X-SLURM-USER-TOKEN": self.token(),
+            "Accept": "application/json",
+        }
+        return self._http.request(method, f"{self._config['url']}/{path}", headers=headers, json=body)

@@ -1,0 +1,45 @@
+"""The node and action filters that the pages and the API share."""
+
+from django.db.models import Q, QuerySet
+
+from fleet.models import Action, Node
+from fleet.providers.reports import NodeState
+
+OUT_OF_SERVICE = (NodeState.DOWN, NodeState.DRAINED, NodeState.DRAINING, NodeState.UNKNOWN)
+NODE_STATE_CHOICES = ("free", "problem", *NodeState, "retired")
+
+
+def filter_nodes(
+    *, q: str = "", state: str = "", provider: str = "", site: str = "", partition: str = "", model: str = ""
+) -> QuerySet[Node]:
+    nodes: QuerySet[Node] = Node.objects.filter(retired_at__isnull=state != "retired")
+    nodes = nodes.filter(provider__name=provider) if provider else nodes.filter(duplicate=False)
+    if site:
+        nodes = nodes.filter(provider__site=site)
+    if state == "free":
+        nodes = nodes.filter(gpus_free__gt=0)
+    elif state == "problem":
+        nodes = nodes.filter(state__in=OUT_OF_SERVICE)
+    elif state and state != "retired":
+        nodes = nodes.filter(state=state)
+    if q:
+        nodes = nodes.filter(Q(name__icontains=q) | Q(reason__icontains=q))
+    if partition or model:  # SQLite cannot look inside a JSON list
+        matching = [
+            pk
+            for pk, partitions, gpus in nodes.values_list("pk", "partitions", "gpus")
+            if (not partition or partition in partitions)
+            and (not model or any(gpu["model"].lower() == model.lower() for gpu in gpus))
+        ]
+        nodes = nodes.filter(pk__in=matching)
+    return nodes
+
+
+def filter_actions(
+    *, q: str = "", state: str = "", provider: str = "", verb: str = "", actor: str = ""
+) -> QuerySet[Action]:
+    exact = {"state": state, "provider__name": provider, "verb": verb, "actor": actor}
+    actions = Action.objects.filter(**{column: value for column, value in exact.items() if value})
+    if q:
+        actions = actions.filter(Q(target_label__icontains=q) | Q(actor__icontains=q) | Q(reason__icontains=q))
+    return actions

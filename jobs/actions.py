@@ -1,0 +1,104 @@
+"""The verbs on jobs, and who may extend by how much."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from django.db import transaction
+from django.utils import timezone
+
+from fleet.actions.targets import Forbidden, Invalid, Refusal, Subject, Targets, Verb, require
+from fleet.models import Action, ActionState, ChangeCounter, Provider
+from fleet.people import Actor
+from fleet.providers.base import Ability, Adapter, Evidence, Order, Plan
+from fleet.providers.reports import ENDED_STATES, JobReport
+from fleet.providers.text import exact_minutes
+from jobs.models import Job
+from jobs.store.feeds import store_jobs
+
+MAX_EXTENSION = 525_600  # a year, in minutes
+
+
+def allowance_left(job: Job) -> int:
+    """Minutes that researchers may still add. An extension whose outcome is open counts as spent."""
+    spent = Action.objects.filter(target_type="job", target_id=job.pk, verb="extend", privileged=False)
+    minutes = sum(
+        params["minutes"] for params in spent.exclude(state=ActionState.FAILED).values_list("params", flat=True)
+    )
+    return max(0, int(job.provider.config()["max_extension_minutes"] - minutes))
+
+
+def _bound(attempt: str, ended: bool) -> str:
+    """Rerunning a job seen running is not a wish to rerun it once it has finished, so the end is part of it."""
+    return f"{attempt}.ended" if ended else attempt
+
+
+class JobTargets(Targets[Job]):
+    name = "job"
+    model = Job
+    verbs = (
+        Verb("extend", "Extend", adds_up=True),
+        Verb("rerun", "Rerun", destructive=True),
+        Verb("stop", "Stop", destructive=True),
+        Verb("stop_array", "Stop whole array", destructive=True),
+    )
+
+    def subject(self, target: Job) -> Subject:
+        return Subject(target.provider, str(target), target.owner, _bound(target.attempt, target.ended))
+
+    def abilities(self, adapter: Adapter, target: Job) -> dict[str, Ability]:
+        abilities = adapter.job_abilities(target.as_report())
+        if target.missing_since:
+            return dict.fromkeys(abilities, Ability("The job is no longer listed, and its outcome is being asked for."))
+        return abilities
+
+    def vet(self, actor: Actor, target: Job, verb: str, params: Mapping[str, Any]) -> None:
+        if verb != "extend":
+            return
+        minutes = params.get("minutes")
+        if not isinstance(minutes, int) or not 1 <= minutes <= MAX_EXTENSION:
+            raise Invalid(f"Give the minutes to add: a whole number from 1 to {MAX_EXTENSION:,}.")
+        if not actor.is_operator:
+            if params.get("override"):
+                raise Forbidden("Only operators can go beyond the provider's limits.")
+            if minutes > (left := allowance_left(target)):
+                room = f"only {exact_minutes(left)} more" if left else "no more time"
+                raise Forbidden(f"You may add {room} to this job. An operator can add more.")
+        ceiling = target.provider.offline_adapter().time_ceiling(target.as_report())
+        if (
+            ceiling
+            and target.time_limit
+            and target.time_limit + minutes > ceiling.minutes
+            and not params.get("override")
+        ):
+            hint = " An operator can override the limit." if actor.is_operator else ""
+            raise Refusal(ceiling.refusal(target.time_limit) + hint)
+
+    def plan(self, adapter: Adapter, action: Action, order: Order, target: Job) -> Plan:
+        observed_at = timezone.now()
+        fresh = adapter.read_job(target.as_report())
+        if fresh:
+            self.store(target.provider, Evidence(None, jobs=[fresh]), observed_at)
+        job = _as_seen(action, target, fresh)
+        require(adapter.job_abilities(job), order.verb)
+        return adapter.plan_job(order, job)
+
+    def check(self, adapter: Adapter, action: Action, order: Order, target: Job) -> Evidence:
+        return adapter.check_job(order, target.as_report(), action.expect)
+
+    @transaction.atomic
+    def store(self, provider: Provider, evidence: Evidence, observed_at: datetime) -> None:
+        provider.lock()
+        if store_jobs(provider, evidence.jobs, observed_at):
+            ChangeCounter.bump("jobs")
+
+
+def _as_seen(action: Action, target: Job, fresh: JobReport | None) -> JobReport:
+    """The job to act on, provided that it is still the attempt that the person saw."""
+    if fresh is None and target.listed:
+        raise Refusal("The provider no longer lists the job.")
+    job = fresh or target.as_report()
+    if _bound(job.attempt, job.state in ENDED_STATES) != action.attempt:
+        what = "ended" if action.attempt == job.attempt else "been requeued or replaced"
+        raise Refusal(f"The job has {what} since you looked.")
+    return job

@@ -1,0 +1,18 @@
+from django.apps import AppConfig
+
+
+class JobsConfig(AppConfig):
+    name = "jobs"
+
+    def ready(self) -> None:
+        from fleet.actions.targets import register_targets
+        from fleet.configuration import provider_archived
+        from fleet.polling.stores import register_store
+        from fleet.providers.reports import JobHistory, JobListing
+        from jobs.actions import JobTargets
+        from jobs.store import feeds
+
+        register_store(JobListing, feeds.prepare_listing)
+        register_store(JobHistory, feeds.prepare_history)
+        register_targets(JobTargets())
+        provider_archived.connect(feeds.give_up_on_live_jobs)

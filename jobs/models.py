@@ -1,0 +1,137 @@
+from datetime import datetime
+
+from django.db import models
+from django.utils import timezone
+
+from fleet.models import Provider
+from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, JobState
+
+
+def seconds_between(start: datetime | None, end: datetime | None) -> float | None:
+    """Up to now if there is no end. Never negative, although a provider's clock can run ahead of ours."""
+    return None if start is None else max(0.0, ((end or timezone.now()) - start).total_seconds())
+
+
+class Job(models.Model):
+    """A job as of its latest attempt. Providers reuse ids, so `native_id` alone does not identify one."""
+
+    provider = models.ForeignKey(Provider, models.CASCADE, related_name="jobs", db_index=False)
+    native_id = models.CharField(max_length=255)
+    label = models.CharField(max_length=255)
+    attempt = models.CharField(max_length=255, blank=True)
+    kind = models.CharField(max_length=16)
+    name = models.CharField(max_length=255, blank=True)
+    owner = models.CharField(max_length=255, blank=True)
+    project = models.CharField(max_length=255, blank=True)
+    partition = models.CharField(max_length=255, blank=True)
+    state = models.CharField(max_length=16)
+    native_state = models.CharField(max_length=255, blank=True)
+    reason = models.TextField(blank=True)
+    native_reason = models.CharField(max_length=255, blank=True)
+    gpus = models.IntegerField(null=True)
+    gpu_model = models.CharField(max_length=255, blank=True)
+    tasks = models.IntegerField(null=True)
+    nodes = models.JSONField(default=list)
+    submitted_at = models.DateTimeField(null=True)  # of the first attempt
+    queued_at = models.DateTimeField(null=True)  # of the latest
+    started_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)
+    deadline = models.DateTimeField(null=True)
+    estimated_start = models.DateTimeField(null=True)
+    time_limit = models.IntegerField(null=True)  # minutes
+    exit_code = models.IntegerField(null=True)
+    restarts = models.IntegerField(null=True)
+    details = models.JSONField(default=dict)
+    ref = models.JSONField(default=dict)
+
+    listed = models.BooleanField(default=False)  # in the provider's live listing, or missing from it and unsettled
+    missing_since = models.DateTimeField(null=True)
+    last_seen_at = models.DateTimeField(null=True)  # set once it goes missing
+    recorded_outcome = models.JSONField(null=True)  # what history says, held back until the listing agrees
+    fingerprint = models.BigIntegerField(default=0)
+    observed_at = models.DateTimeField()
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["provider", "native_id"]),
+            models.Index(fields=["provider"], condition=models.Q(listed=True), name="listed_jobs"),
+            models.Index(fields=["state", "submitted_at"]),
+            models.Index(fields=["owner", "submitted_at"]),
+            models.Index(fields=["submitted_at"]),
+            models.Index(fields=["ended_at"]),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.label} {self.name}".strip()
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ENDED_STATES
+
+    @property
+    def run_seconds(self) -> float | None:
+        if self.ended and self.ended_at is None:
+            return None
+        return seconds_between(self.started_at, self.ended_at or self.last_seen_at)
+
+    @property
+    def gpu_hours(self) -> float | None:
+        """Of the latest attempt."""
+        return None if self.gpus is None or self.run_seconds is None else self.gpus * self.run_seconds / 3600
+
+    def as_report(self) -> JobReport:
+        """What an adapter needs to answer questions about it."""
+        return JobReport(
+            native_id=self.native_id,
+            attempt=self.attempt,
+            kind=JobKind(self.kind),
+            name=self.name,
+            owner=self.owner,
+            project=self.project,
+            partition=self.partition,
+            state=JobState(self.state),
+            native_state=self.native_state,
+            gpus=self.gpus,
+            tasks=self.tasks,
+            submitted_at=self.queued_at,
+            time_limit=self.time_limit,
+            listed=self.listed,
+            ref=self.ref,
+        )
+
+
+class Attempt(models.Model):
+    """One pass through the queue, and the run that followed it if one did."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="attempts")
+    queued_at = models.DateTimeField(null=True)
+    started_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)
+    outcome = models.CharField(max_length=16, blank=True)  # an ended state, or empty while it lasts
+    reason = models.TextField(blank=True)
+    gpus = models.IntegerField(null=True)
+    restarts = models.IntegerField(null=True)
+
+
+class Allocation(models.Model):
+    """An attempt's hold on one GPU, or on a node where the slots are not known."""
+
+    attempt = models.ForeignKey(Attempt, models.CASCADE, related_name="allocations")
+    node = models.CharField(max_length=255)  # by name: a job can be seen before its node, and outlive it
+    gpu_index = models.IntegerField(null=True)
+    gpu_model = models.CharField(max_length=255, blank=True)
+    gpus = models.IntegerField(null=True)
+    started_at = models.DateTimeField()
+    ended_at = models.DateTimeField(null=True)
+
+    class Meta:
+        indexes = [models.Index(fields=["node", "ended_at"])]
+
+
+class JobEvent(models.Model):
+    """A change that its attempts' own times do not record, dated when we saw it."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="events")
+    at = models.DateTimeField()
+    state = models.CharField(max_length=16, blank=True)
+    text = models.CharField(max_length=255, blank=True)

@@ -1,0 +1,45 @@
+"""Telling another run of the same job from another job with a reused id."""
+
+from datetime import timedelta
+
+from fleet.providers.reports import JobReport, JobState
+from fleet.providers.text import clean
+from jobs.store.record import Record, Run
+
+# Where a record carries no restart count, runs this close together under one id, owner and name are one job.
+REQUEUE_GAP = timedelta(days=1)
+
+
+def find_record(candidates: list[Record], report: JobReport) -> Record | None:
+    newest_first = sorted(candidates, key=lambda record: (record.job.listed, record.job.pk or 2**63), reverse=True)
+    exact = (record for record in newest_first if _run_queued_then(record, report))
+    return next(exact, None) or next((record for record in newest_first if _continues(record, report)), None)
+
+
+def find_run(record: Record, report: JobReport) -> Run | None:
+    run = _run_queued_then(record, report)
+    if run is None or not report.listed or report.state is JobState.STOPPING:
+        return run  # a run that is being requeued already carries the next one's restart count
+    restarted = run.attempt.restarts is not None and (report.restarts or 0) > run.attempt.restarts
+    began_again = run.attempt.started_at is not None and report.started_at != run.attempt.started_at
+    return None if restarted and began_again else run
+
+
+def _run_queued_then(record: Record, report: JobReport) -> Run | None:
+    return next((run for run in reversed(record.runs) if run.attempt.queued_at == report.submitted_at), None)
+
+
+def _continues(record: Record, report: JobReport) -> bool:
+    job = record.job
+    if report.submitted_at is None or job.queued_at is None or job.submitted_at is None:
+        return True
+    if job.owner != clean(report.owner):
+        return False
+    same_name = job.name == clean(report.name)
+    if report.submitted_at > job.queued_at:
+        if report.restarts is not None:
+            return report.restarts >= max(1, job.restarts or 0)
+        return same_name and (job.ended_at is None or report.submitted_at - job.ended_at < REQUEUE_GAP)
+    if report.listed or job.restarts == 0:
+        return False
+    return same_name and job.submitted_at - (report.ended_at or report.submitted_at) < REQUEUE_GAP

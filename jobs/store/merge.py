@@ -1,0 +1,172 @@
+"""Folding one report into one job's record."""
+
+from datetime import datetime
+
+import msgspec
+
+from fleet.providers.reports import ENDED_STATES, Holding, JobReport, JobState
+from fleet.providers.text import clean, exact_minutes
+from fleet.rows import fingerprint
+from jobs.models import Allocation, Attempt, JobEvent
+from jobs.store.matching import find_run
+from jobs.store.record import Record, Run
+
+REQUEUED = "Requeued"
+_NOTED_STATES = (JobState.STARTING, JobState.SUSPENDED, JobState.STOPPING)
+
+
+def merge(record: Record, report: JobReport, observed_at: datetime) -> None:
+    job = record.job
+    if report.listed and job.observed_at > observed_at:
+        return
+    run = find_run(record, report)
+    is_new = run is None
+    run = run or _add_run(record, report)
+    if run is not record.runs[-1]:
+        if not report.listed:
+            _update_run(run, report, observed_at, superseded=True)
+        return
+    if not report.listed and not is_new:
+        if job.listed and not job.ended and job.missing_since is None:
+            # Only a complete listing can end a job. Keep the outcome for when one shows it gone.
+            job.recorded_outcome = msgspec.to_builtins(_storable(report))
+            return
+        if job.ended and job.state != JobState.LOST and report.state in (job.state, JobState.LOST):
+            _update_run(run, report, observed_at, superseded=True)
+            job.started_at, job.ended_at, job.gpus = run.attempt.started_at, run.attempt.ended_at, run.attempt.gpus
+            return
+    if not is_new:
+        _note_changes(record, report, observed_at)
+    _update_run(run, report, observed_at, superseded=False)
+    _update_job(record, report, same_run=not is_new)
+    if report.listed:
+        job.fingerprint, job.observed_at = fingerprint(report), observed_at
+    else:
+        job.fingerprint = 0
+
+
+def end_as_lost(record: Record, reason: str, at: datetime) -> None:
+    job = record.job
+    job.ended_at = max(job.last_seen_at or at, job.started_at or job.queued_at or at)
+    job.state, job.reason, job.native_reason = JobState.LOST, reason, ""
+    job.deadline = job.estimated_start = None
+    _close(record.runs[-1], job.ended_at, JobState.LOST, reason)
+
+
+def unlist(record: Record) -> None:
+    job = record.job
+    job.listed, job.fingerprint = False, 0
+    job.missing_since = job.last_seen_at = job.recorded_outcome = None
+
+
+def _add_run(record: Record, report: JobReport) -> Run:
+    job, queued_at = record.job, report.submitted_at
+    run = Run(Attempt(job=job, queued_at=queued_at, restarts=report.restarts))
+    earlier = [
+        old for old in record.runs if not (queued_at and old.attempt.queued_at and old.attempt.queued_at > queued_at)
+    ]
+    if earlier and earlier[-1].attempt.outcome in ("", JobState.LOST):
+        previous = earlier[-1].attempt
+        end = previous.ended_at or (queued_at if queued_at != previous.queued_at else None) or job.observed_at
+        _close(earlier[-1], max(end, previous.started_at or end), JobState.STOPPED, REQUEUED)
+    record.runs.insert(len(earlier), run)
+    job.submitted_at = record.runs[0].attempt.queued_at
+    return run
+
+
+def _update_run(run: Run, report: JobReport, observed_at: datetime, *, superseded: bool) -> None:
+    """`superseded`: the report is history about a run whose story we have, so it only corrects and fills in."""
+    attempt = run.attempt
+    # As a run winds down, its provider forgets the GPUs that it held, and may overwrite its start time.
+    winding_down = report.state in ENDED_STATES or report.state is JobState.STOPPING
+    if not (report.state is JobState.STOPPING and attempt.started_at):
+        attempt.started_at = report.started_at or (attempt.started_at if winding_down else None)
+    if report.gpus is not None and not (winding_down and run.allocations and attempt.gpus is not None):
+        attempt.gpus = report.gpus
+    if attempt.started_at and not (winding_down and run.allocations):
+        _hold(run, report.holdings, attempt.started_at, observed_at)
+    if report.state not in ENDED_STATES:
+        attempt.ended_at, attempt.outcome, attempt.reason = None, "", ""
+        if not attempt.started_at:
+            _release(run.allocations, observed_at)
+        return
+    outcome, reason = report.state, clean(report.reason, 1000)
+    if superseded and outcome is JobState.LOST:
+        outcome = JobState(attempt.outcome) if attempt.outcome not in ("", JobState.LOST) else JobState.STOPPED
+    if superseded and outcome == attempt.outcome:
+        reason = attempt.reason or reason
+    _close(run, report.ended_at or attempt.ended_at or observed_at, outcome, reason)
+
+
+def _hold(run: Run, holdings: tuple[Holding, ...], started_at: datetime, observed_at: datetime) -> None:
+    if run.attempt.outcome == JobState.LOST:  # it was only missing from the listing for a while
+        for allocation in run.allocations:
+            if allocation.ended_at == run.attempt.ended_at:
+                allocation.ended_at = None
+    wanted = {(clean(item.node), item.index, clean(item.model), item.gpus): None for item in holdings}
+    held = {(row.node, row.gpu_index, row.gpu_model, row.gpus): row for row in run.allocations if not row.ended_at}
+    since = max(observed_at, started_at) if run.allocations else started_at
+    _release([row for key, row in held.items() if key not in wanted], since)
+    run.allocations += [
+        Allocation(attempt=run.attempt, node=node, gpu_index=index, gpu_model=model, gpus=gpus, started_at=since)
+        for node, index, model, gpus in wanted
+        if (node, index, model, gpus) not in held
+    ]
+
+
+def _release(allocations: list[Allocation], at: datetime) -> None:
+    for allocation in allocations:
+        allocation.ended_at = allocation.ended_at or max(at, allocation.started_at)
+
+
+def _close(run: Run, at: datetime, outcome: JobState, reason: str) -> None:
+    attempt = run.attempt
+    for allocation in run.allocations:
+        if allocation.ended_at is None or allocation.ended_at == attempt.ended_at or allocation.ended_at > at:
+            allocation.ended_at = max(at, allocation.started_at)
+    attempt.ended_at, attempt.outcome, attempt.reason = at, outcome, reason
+
+
+def _note_changes(record: Record, report: JobReport, at: datetime) -> None:
+    job = record.job
+    resumed = job.state in (JobState.SUSPENDED, JobState.STARTING) and report.state is JobState.RUNNING
+    if report.state != job.state and (report.state in _NOTED_STATES or resumed):
+        record.events.append(JobEvent(job=job, at=at, state=report.state))
+    if report.listed and job.time_limit and report.time_limit and report.time_limit != job.time_limit:
+        text = f"Time limit changed from {exact_minutes(job.time_limit)} to {exact_minutes(report.time_limit)}"
+        record.events.append(JobEvent(job=job, at=at, text=text))
+
+
+def _update_job(record: Record, report: JobReport, *, same_run: bool) -> None:
+    job, run = record.job, record.runs[-1]
+    report = _storable(report)
+    keep = same_run and (report.state in ENDED_STATES or report.state is JobState.STOPPING)
+    for name in ("attempt", "kind", "state", "native_state", "reason", "native_reason"):
+        setattr(job, name, getattr(report, name))
+    for name in ("deadline", "estimated_start", "exit_code"):
+        setattr(job, name, getattr(report, name))
+    for name in ("name", "owner", "project", "partition", "gpu_model", "tasks", "time_limit", "restarts"):
+        if not keep or getattr(report, name) not in (None, ""):
+            setattr(job, name, getattr(report, name))
+    if not (keep and job.label):
+        job.label = report.label or report.native_id
+    last_held = [row.node for row in run.allocations if row.ended_at in (None, run.attempt.ended_at)]
+    job.nodes = list(dict.fromkeys(last_held)) if keep and last_held else report.nodes
+    job.gpus, job.queued_at = run.attempt.gpus, run.attempt.queued_at
+    job.started_at, job.ended_at = run.attempt.started_at, run.attempt.ended_at
+    job.details = report.details if report.listed else {**job.details, **report.details}
+    job.ref = report.ref if report.listed else {**job.ref, **report.ref}
+    job.listed = report.listed
+    job.missing_since = job.last_seen_at = job.recorded_outcome = None
+
+
+def _storable(report: JobReport) -> JobReport:
+    texts = ("label", "attempt", "name", "owner", "project", "partition", "native_state", "native_reason", "gpu_model")
+    return msgspec.structs.replace(
+        report,
+        **{name: clean(getattr(report, name)) for name in texts},
+        reason=clean(report.reason, 1000),
+        holdings=tuple(Holding(clean(item.node), item.gpus, item.index, clean(item.model)) for item in report.holdings),
+        details={clean(label): clean(value, 1000) for label, value in report.details.items()},
+        ref={key: value.replace("\0", "") if isinstance(value, str) else value for key, value in report.ref.items()},
+    )

@@ -1,0 +1,73 @@
+// The confirmation dialog and the selection of rows.
+(() => {
+  const dialog = document.getElementById("dialog");
+  const picks = () => [...document.querySelectorAll(".pick")];
+
+  function showSelection() {
+    const bar = document.getElementById("selection");
+    if (!bar) return;
+    const count = picks().filter((box) => box.checked).length;
+    bar.hidden = count === 0;
+    document.getElementById("selection-count").textContent = count;
+    const all = document.getElementById("pick-all");
+    if (!all) return;
+    all.checked = count > 0 && count === picks().length;
+    all.indeterminate = count > 0 && !all.checked;
+  }
+
+  function selectAll(checked) {
+    for (const box of picks()) box.checked = checked;
+    showSelection();
+  }
+
+  function previewExtension() {
+    const preview = document.querySelector(".preview");
+    if (!preview) return;
+    const { amount, unit } = preview.closest("form").elements;
+    const added = Math.round(amount.value * unit.value);
+    const limit = times.duration((Number(preview.dataset.limit) + added) * 60, 3);
+    const end = Date.parse(preview.dataset.deadline) + added * 60000;
+    if (!(added > 0 && added < 1e7)) preview.textContent = "";
+    else preview.textContent = end ? `New end: ${times.date(end)} (${limit} in all)` : `New time limit: ${limit}`;
+  }
+
+  function showFailure(posted) {
+    const problem = dialog.querySelector(".failure") ?? document.createElement("p");
+    problem.className = "notice bad failure";
+    problem.role = "alert";
+    problem.textContent = posted
+      ? "No proper answer came from gpudeck. Try again: repeating this confirmation never acts twice."
+      : "gpudeck could not open this. Close this with Esc, and try again.";
+    if (posted) dialog.querySelector(".buttons").before(problem);
+    else dialog.replaceChildren(problem);
+    if (!dialog.open) dialog.showModal();
+  }
+
+  document.addEventListener("htmx:beforeSwap", ({ detail }) => {
+    if (detail.target !== dialog) return;
+    detail.shouldSwap = detail.xhr.getResponseHeader("X-Fragment") === "dialog";
+    detail.isError = false;
+    if (!detail.shouldSwap) showFailure(detail.requestConfig.verb === "post");
+  });
+  document.addEventListener("htmx:sendError", ({ detail }) => {
+    if (detail.target === dialog) showFailure(detail.requestConfig.verb === "post");
+  });
+  document.addEventListener("htmx:afterSwap", ({ target }) => {
+    if (target === dialog) {
+      if (!dialog.open) dialog.showModal();
+      if (dialog.querySelector("[data-requested]")) selectAll(false);
+      previewExtension();
+    }
+    showSelection();
+  });
+
+  dialog.addEventListener("close", () => dialog.open || dialog.replaceChildren());
+  document.addEventListener("input", previewExtension);
+  document.addEventListener("change", ({ target }) => (target.id === "pick-all" ? selectAll(target.checked) : showSelection()));
+  document.addEventListener("click", ({ target }) => {
+    if (target.closest("[data-close]")) dialog.close();
+    if (target.closest("[data-clear-selection]")) selectAll(false);
+  });
+  previewExtension();
+  showSelection();
+})();
