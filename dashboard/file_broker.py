@@ -16,12 +16,12 @@ class Channel(filesystem.Channel):
     def _folder(self, queue: str) -> Path:
         return Path(self.data_folder_in, queue)
 
-    def _put(self, queue: str, message: Any, **options: Any) -> None:
+    def _put(self, queue: str, payload: Any, **kwargs: Any) -> None:  # type: ignore[override]
         folder = self._folder(queue)
         folder.mkdir(parents=True, exist_ok=True)
         draft = folder / f"{time.time_ns()}-{uuid.uuid4().hex}.draft"
         try:
-            draft.write_text(dumps(message))
+            draft.write_text(dumps(payload))
             draft.rename(draft.with_suffix(".msg"))
         finally:
             draft.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import warnings
 from enum import StrEnum
 from typing import Annotated
 
@@ -23,10 +24,10 @@ class Queue(StrEnum):
 
 def up(host: Host = "127.0.0.1", port: Port = 8000) -> None:
     """Migrate, then run the web server, beat and the workers until Ctrl-C."""
-    from dashboard.cli.supervisor import run_everything
-
     address = _listen_on(host, port)
     start_django()
+    from dashboard.cli.supervisor import run_everything
+
     run_everything(address, port)
 
 
@@ -54,7 +55,7 @@ def web(
         blocking_threads=WEB_THREADS,
         backpressure=1024,  # it counts connections, and every open page keeps one
         websockets=False,
-        log_level=LogLevels.warning,
+        log_level=LogLevels.error,
         respawn_failed_workers=not supervised,
         workers_kill_timeout=2,
     ).serve()
@@ -72,7 +73,7 @@ def worker(
 
     slots = {Queue.POLLS: POLL_SLOTS, Queue.ACTIONS: ACTION_SLOTS}
     queues = [queue] if queue else list(Queue)
-    os.environ.setdefault("C_FORCE_ROOT", "1")  # messages are JSON, never pickles
+    warnings.filterwarnings("ignore", "You're running the worker with superuser")  # seven lines from each worker
     options = [f"--queues={','.join(queues)}", f"--concurrency={sum(slots[name] for name in queues)}"]
     quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
     app.start(

@@ -1,0 +1,173 @@
+import os
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from django.test import Client
+
+from dashboard.accounts.models import ApiToken, User
+from fleet import configuration
+from fleet.actions import engine as action_engine
+from fleet.models import Action, Provider
+from fleet.polling import engine as poll_engine
+from tests.support.deck import PASSWORD, Deck
+from tests.support.fake_slurm import FakeSlurm
+from tests.support.lab import Lab
+from tests.support.tools import SAMPLES, program
+
+
+@pytest.fixture
+def slurm():
+    with closing(FakeSlurm()) as server:
+        yield server
+
+
+@pytest.fixture
+def add_provider(db):
+    def add(settings, name="hpc"):
+        adapter = configuration.adapter_for("slurm")
+        configuration.save_provider(name, adapter, configuration.validate(name, adapter, settings, Path(), {}))
+        return Provider.objects.get(name=name)
+
+    return add
+
+
+@pytest.fixture
+def poll(db):
+    def run(*names):
+        for provider in Provider.objects.all():
+            for feed in provider.feeds.filter(name__in=names) if names else provider.feeds.all():
+                poll_engine.poll(feed.pk, force=True)
+
+    return run
+
+
+@pytest.fixture
+def provider(slurm, add_provider, poll):
+    """The stand-in cluster, polled once: alice runs job 1 on gpu01."""
+    added = add_provider(slurm.settings(same_usernames=True))
+    poll()
+    added.refresh_from_db()
+    return added
+
+
+@pytest.fixture
+def person(db):
+    def get(role, name=None):
+        name = name or role
+        return User.objects.filter(username=name).first() or User.objects.create_user(name, "", PASSWORD, role=role)
+
+    return get
+
+
+@pytest.fixture
+def browse(person):
+    def client_of(role, name=None):
+        client = Client()
+        client.force_login(person(role, name))
+        return client
+
+    return client_of
+
+
+class Api:
+    def __init__(self, user):
+        self.client = Client(headers={"Authorization": f"Bearer {ApiToken.issue(user)}"})
+
+    def get(self, route):
+        response = self.client.get(f"/api/v1/{route}")
+        assert response.status_code == 200, response.content
+        return response.json()
+
+    def items(self, route):
+        return self.get(route)["items"]
+
+    def job(self, native_id):
+        return next(item for item in self.items("jobs?limit=1000") if item["native_id"] == str(native_id))
+
+    def node(self, name):
+        return next(item for item in self.items("nodes") if item["name"] == name)
+
+    def post(self, route, body="", **headers):
+        return self.client.post(f"/api/v1/{route}", body, content_type="application/json", headers=headers)
+
+    def ask(self, native_id, verb, body="", **headers):
+        return self.post(f"jobs/{self.job(native_id)['id']}/{verb}", body, **headers)
+
+    def ask_node(self, name, verb, body=""):
+        return self.post(f"nodes/{self.node(name)['id']}/{verb}", body)
+
+
+@pytest.fixture
+def api_of(person):
+    return lambda role, name=None: Api(person(role, name))
+
+
+@pytest.fixture
+def api(api_of):
+    return api_of("operator")
+
+
+@pytest.fixture
+def work(db, monkeypatch):
+    """Does a worker's part for the action in an API reply, and returns the action."""
+    monkeypatch.setattr(action_engine, "QUICK_CHECKS", [0])
+
+    def advance(response):
+        assert response.status_code == 202, response.content
+        action_engine.advance(response.json()["id"])
+        return Action.objects.get(pk=response.json()["id"])
+
+    return advance
+
+
+@pytest.fixture(autouse=True)
+def nudges(monkeypatch):
+    """No worker listens to the test process, so its messages are collected here."""
+    sent = []
+    monkeypatch.setattr("fleet.broker.nudge", lambda task, queue, *args: sent.append((queue, *args)) or True)
+    return sent
+
+
+@pytest.fixture
+def deck(tmp_path):
+    with closing(Deck(tmp_path)) as instance:
+        yield instance
+
+
+@pytest.fixture(scope="session")
+def samples():
+    if not SAMPLES.is_dir():
+        pytest.skip("the public captures are not in ../shared/samples")
+    return SAMPLES
+
+
+@pytest.fixture(scope="session")
+def lab_cluster():
+    with closing(Lab()) as cluster:
+        cluster.up()
+        yield cluster
+
+
+@pytest.fixture
+def lab(lab_cluster):
+    yield lab_cluster
+    lab_cluster.cancel_submitted()
+
+
+@pytest.fixture
+def page(monkeypatch):
+    from playwright.sync_api import expect, sync_playwright
+
+    from tests.support.browser import launch
+
+    chromium = os.environ.get("GPUDECK_TEST_CHROMIUM") or shutil.which("google-chrome") or program("chromium")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright, closing(launch(playwright, chromium)) as browser:
+        tab = browser.new_page(viewport={"width": 1360, "height": 700})
+        errors = []
+        tab.on("pageerror", lambda error: errors.append(str(error)))
+        tab.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))
+        yield tab
+    assert errors == []

@@ -1,0 +1,98 @@
+"""A real gpudeck: its command line, and `gpudeck up` with all its processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import httpx
+import psycopg
+
+from tests.support.tools import free_port, wait_for
+
+PASSWORD = "correct-horse-battery"
+
+
+def toml(providers):
+    def value(item):
+        if isinstance(item, dict):
+            return "{ " + ", ".join(f"{key} = {value(inner)}" for key, inner in item.items()) + " }"
+        return json.dumps(item)
+
+    tables = (
+        f'[providers.{name}]\nkind = "slurm"\n' + "".join(f"{key} = {value(item)}\n" for key, item in settings.items())
+        for name, settings in providers.items()
+    )
+    return "\n".join(tables)
+
+
+class Deck:
+    def __init__(self, folder, executable=None):
+        self.folder = Path(folder)
+        self.executable = executable or str(Path(sys.executable).with_name("gpudeck"))
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.process = None
+        self.env = {**os.environ, "GPUDECK_HOME": str(self.folder / "home")}
+        self.env.pop("DJANGO_SETTINGS_MODULE", None)
+        self.server = os.environ.get("GPUDECK_TEST_DATABASE_URL", "")
+        self.database = f"deck_{uuid.uuid4().hex}"
+        self._sql(f"CREATE DATABASE {self.database}")
+        self.env["DATABASE_URL"] = self.server and urlsplit(self.server)._replace(path=f"/{self.database}").geturl()
+        self.env["REDIS_URL"] = os.environ.get("GPUDECK_TEST_REDIS_URL", "")
+
+    def _sql(self, statement):
+        if self.server:
+            with psycopg.connect(self.server, autocommit=True) as connection:
+                connection.execute(statement)
+
+    def run(self, *arguments, stdin="", check=True):
+        command = [self.executable, *arguments]
+        done = subprocess.run(command, input=stdin, env=self.env, cwd=self.folder, text=True, capture_output=True)
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    def apply(self, **providers):
+        (self.folder / "providers.toml").write_text(toml(providers))
+        return self.run("apply", "providers.toml")
+
+    def add_user(self, name, role):
+        self.run("user", "add", name, "--role", role, "--password-stdin", stdin=PASSWORD + "\n")
+
+    def api(self, name):
+        headers = {"Authorization": f"Bearer {self.run('token', 'add', name).stdout.strip()}"}
+        return httpx.Client(base_url=f"{self.url}/api/v1/", headers=headers, timeout=30)
+
+    @property
+    def output(self):
+        return (self.folder / "up.log").read_text()
+
+    def up(self):
+        with (self.folder / "up.log").open("w") as log:
+            command = [self.executable, "up", "--port", str(self.port)]
+            self.process = subprocess.Popen(command, env=self.env, cwd=self.folder, stdout=log, stderr=log)
+        wait_for(lambda: "is running at" in self.output or self.process.poll() is not None, "gpudeck up")
+        assert self.process.poll() is None, self.output
+        return self
+
+    def stop(self):
+        self.process.send_signal(signal.SIGINT)
+        return self.process.wait(30)
+
+    def family(self, pid=None):
+        """The command line of each process below `gpudeck up`, by id."""
+        found = {}
+        for listing in Path(f"/proc/{pid or self.process.pid}/task").glob("*/children"):
+            for child in map(int, listing.read_text().split()):
+                found[child] = Path(f"/proc/{child}/cmdline").read_text().replace("\0", " ")
+                found |= self.family(child)
+        return found
+
+    def close(self):
+        if self.process and self.process.poll() is None:
+            self.stop()
+        self._sql(f"DROP DATABASE {self.database} WITH (FORCE)")

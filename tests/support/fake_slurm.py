@@ -1,0 +1,197 @@
+"""A stateful stand-in for slurmrestd in the shapes of v0.0.40 and later, which no real Slurm here can serve."""
+
+import json
+import re
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+TOKEN = "planted-slurm-token"
+NOW = int(time.time())
+
+
+def boxed(number):
+    return {"set": number is not None, "infinite": False, "number": number or 0}
+
+
+def job(job_id, state="RUNNING", *, gpus=2, node="gpu01", first=0, model="a100", limit=120, **fields):
+    record = {
+        "job_id": job_id,
+        "name": f"train-{job_id}",
+        "user_name": "alice",
+        "account": "vision",
+        "partition": "gpu",
+        "qos": "normal",
+        "job_state": state.split("+"),
+        "state_reason": "Resources" if state == "PENDING" else "None",
+        "submit_time": boxed(NOW - 700),
+        "start_time": boxed(0),
+        "end_time": boxed(0),
+        "time_limit": boxed(limit),
+        "restart_cnt": 0,
+        "tres_req_str": f"cpu=8,mem=64G,gres/gpu={gpus}",
+        "batch_flag": True,
+        "requeue": True,
+    }
+    if state != "PENDING":
+        live = state.startswith(("RUNNING", "SUSPENDED"))
+        record.update(nodes=node, start_time=boxed(NOW - 600), end_time=boxed(NOW - 600 + limit * 60 if live else NOW))
+        record["gres_detail"] = [f"gpu:{model}:{gpus}(IDX:{first}-{first + gpus - 1})"] if live else []
+    return record | fields
+
+
+def past_job(job_id, state="COMPLETED", *, submitted=NOW - 700, start=NOW - 600, end=NOW - 60, code=0, **fields):
+    return {
+        "job_id": job_id,
+        "name": f"train-{job_id}",
+        "user": "alice",
+        "account": "vision",
+        "partition": "gpu",
+        "nodes": "gpu01",
+        "state": {"current": [state]},
+        "time": {"submission": submitted, "start": start, "end": end, "limit": boxed(120)},
+        "exit_code": {"status": ["ERROR" if code else "SUCCESS"], "return_code": boxed(code)},
+        "tres": {"allocated": [{"type": "gres", "name": "gpu", "count": 2}]},
+    } | fields
+
+
+def node(name, state="IDLE", *, gres="gpu:a100:4", used="gpu:a100:0(IDX:N/A)", **fields):
+    return {
+        "name": name,
+        "state": state.split("+"),
+        "gres": gres,
+        "gres_used": used,
+        "partitions": ["gpu"],
+        "cpus": 64,
+        "alloc_cpus": 0,
+        "real_memory": 512_000,
+        "alloc_memory": 0,
+    } | fields
+
+
+def partition(name, minutes=2880, state="UP", **fields):
+    return {"name": name, "maximums": {"time": boxed(minutes)}, "partition": {"state": [state]}} | fields
+
+
+class LoopbackServer:
+    """Calls `respond(handler)` for every request."""
+
+    def __init__(self, respond, tls=None):
+        class Handler(BaseHTTPRequestHandler):
+            def handle_request(self):
+                try:
+                    respond(self)
+                except ConnectionError:
+                    self.close_connection = True
+
+            do_GET = do_POST = do_DELETE = handle_request
+
+            def log_message(self, *args):
+                pass
+
+        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        if tls:
+            self.server.socket = tls.wrap_socket(self.server.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server.server_port}"
+        self.closing = threading.Event()
+        threading.Thread(target=self.server.serve_forever, args=[0.01], daemon=True).start()
+
+    def close(self):
+        self.closing.set()
+        self.server.shutdown()
+        self.server.server_close()
+
+
+def send(handler, status, body, headers=None):
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    handler.send_response(status)
+    for name, value in {"Content-Length": len(data), **(headers or {})}.items():
+        handler.send_header(name, str(value))
+    handler.end_headers()
+    handler.wfile.write(data)
+
+
+class FakeSlurm(LoopbackServer):
+    def __init__(self, version=45, tls=None):
+        self.version = version
+        self.jobs = [job(1)]
+        self.nodes = [node("gpu01", "MIXED", used="gpu:a100:2(IDX:0-1)"), node("gpu02")]
+        self.partitions = [partition("gpu")]
+        self.reservations, self.history, self.qos, self.associations = [], [], [], []
+        self.accounting = True
+        self.obeys = True  # False: accepts actions and does nothing
+        self.overrides = {}  # regex on "METHOD plugin/route" -> (status, body[, headers]), or a function
+        self.requests = []
+        super().__init__(self._respond, tls)
+
+    @property
+    def writes(self):
+        return [request for request in self.requests if not request[0].startswith("GET")]
+
+    def settings(self, **more):
+        return {"url": self.url, "user": "gpudeck", "token": TOKEN, "history_days": 1} | more
+
+    def hang(self, handler):
+        self.closing.wait(120)
+
+    def _respond(self, handler):
+        address = urlsplit(handler.path)
+        body = json.loads(handler.rfile.read(int(handler.headers.get("Content-Length", 0))) or "null")
+        found = re.fullmatch(rf"/(slurm|slurmdb)/v0\.0\.{self.version}/(.+)", address.path)
+        if not found or (found[1] == "slurmdb" and not self.accounting):
+            return send(handler, 404, b"Unable to find requested URL.")
+        route = f"{handler.command} {found[1]}/{unquote(found[2])}"
+        self.requests.append((route, body or parse_qs(address.query)))
+        if handler.headers.get("X-SLURM-USER-TOKEN") != TOKEN or not handler.headers.get("X-SLURM-USER-NAME"):
+            return send(handler, 511, {"jobs": [], "errors": [{"error_number": 1007, "error": "Protocol error"}]})
+        for pattern, reply in list(self.overrides.items()):
+            if re.fullmatch(pattern, route):
+                return reply(handler) if callable(reply) else send(handler, *reply)
+        status, reply = self._read(route, address) if handler.command == "GET" else self.act(route, body)
+        return send(handler, status, {"meta": {"slurm": {"release": "26.05.1"}}, "errors": []} | reply)
+
+    def _read(self, route, address):
+        plugin, what, *rest = route.removeprefix("GET ").split("/")
+        if what == "job":
+            ours = [item for item in (self.history if plugin == "slurmdb" else self.jobs) if _named(item, rest[0])]
+            return (200, {"jobs": ours}) if ours or plugin == "slurmdb" else _unknown_job()
+        if (plugin, what) == ("slurmdb", "jobs"):
+            start, end = (int(parse_qs(address.query)[name][0][3:]) for name in ("start_time", "end_time"))
+            times = [(item, item["time"]) for item in self.history]
+            return 200, {"jobs": [item for item, at in times if at["submission"] <= end and at["end"] >= start]}
+        if what == "user":
+            return 200, {"users": [{"name": rest[0], "administrator_level": ["Administrator"]}]}
+        return 200, {"pings": [{"pinged": "UP"}]} if what == "ping" else {what: getattr(self, what)}
+
+    def act(self, route, body):
+        what, name = route.split("/")[1:]
+        if not self.obeys:
+            return 200, {}
+        if what == "node":
+            target = next(item for item in self.nodes if item["name"] == name)
+            drain = body["state"] == ["DRAIN"]
+            target["state"] = target["state"][:1] + ["DRAIN"] * drain
+            target.update(reason=body.get("reason", ""), reason_changed_at=boxed(int(time.time()) * drain))
+            return 200, {}
+        targets = [item for item in self.jobs if _named(item, body["jobs"][0] if what == "jobs" else name)]
+        for target in targets:
+            if route.startswith("DELETE"):
+                target.update(job_state=["CANCELLED"], end_time=boxed(int(time.time())), gres_detail=[])
+            elif what == "jobs":
+                target.update(job_state=["PENDING"], nodes="", gres_detail=[], start_time=boxed(0), end_time=boxed(0))
+                target.update(restart_cnt=target["restart_cnt"] + 1, submit_time=boxed(int(time.time())))
+            else:
+                target["time_limit"] = boxed(body["time_limit"])
+                if start := target["start_time"]["number"]:
+                    target["end_time"] = boxed(start + 60 * body["time_limit"])
+        return (200, {}) if targets else _unknown_job()
+
+
+def _named(record, name):
+    array, task = record.get("array_job_id"), record.get("array_task_id")
+    return name in (str(record["job_id"]), str(array), f"{array}_{task}")
+
+
+def _unknown_job():
+    return 404, {"jobs": [], "errors": [{"error_number": 2017, "error": "Invalid job id specified"}]}

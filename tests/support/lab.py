@@ -1,0 +1,76 @@
+"""A real Slurm cluster on loopback; tests/lab/slurm says what is in it."""
+
+import os
+import random
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support.tools import ROOT, listening, program, unavailable, wait_for
+
+SCRIPT = ROOT / "tests" / "lab" / "slurm"
+PROGRAMS = ["slurmctld", "slurmd", "slurmdbd", "slurmrestd", "sbatch", "munged", "mariadbd", "curl"]
+
+
+class Lab:
+    def __init__(self):
+        for name in PROGRAMS:
+            program(name)
+        if os.geteuid() != 0:
+            unavailable("the Slurm lab needs root")
+        self.folder = Path(tempfile.mkdtemp(prefix="gpudeck-lab-", dir="/tmp"))  # short, for its sockets
+        self.folder.chmod(0o755)
+        self.prefix = [str(self.folder / "run")]
+        self.submitted = []
+
+    def up(self):
+        candidates = random.sample(range(20_000, 26_000, 10), 50)
+        port = next(first for first in candidates if not any(listening(first + step) for step in range(6)))
+        subprocess.run([SCRIPT, "up", self.folder], env={**os.environ, "LAB_PORT": str(port)}, check=True)
+        self.env = dict(line.split("=", 1) for line in (self.folder / "env").read_text().splitlines())
+        self.rest = {"url": self.env["URL"], "user": self.env["USER"], "token": self.env["TOKEN"], "history_days": 1}
+        self.commands = {"command_prefix": self.prefix, "history_days": 1}
+        self.both = self.rest | self.commands
+
+    def close(self):
+        subprocess.run([SCRIPT, "down", self.folder], check=True)
+        shutil.rmtree(self.folder)
+
+    def run(self, *command, stdin=None):
+        done = subprocess.run([*self.prefix, *map(str, command)], input=stdin, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def submit(self, *options, user="alice", script="#!/bin/sh\nsleep 900\n", until="RUNNING"):
+        become = ["setpriv", "--reuid", user, "--regid", "lab", "--clear-groups"]
+        folder = self.folder / "state" / "jobs"
+        job_id = self.run(*become, "sbatch", "--parsable", "-D", folder, *options, stdin=script).strip()
+        self.submitted.append(job_id)
+        if until:
+            self.wait(job_id, until)
+        return job_id
+
+    def show(self, job_id):
+        return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "-o", "show", "job", job_id).splitlines()[0]))
+
+    def wait(self, job_id, state):
+        wait_for(lambda: self.show(job_id)["JobState"] == state, f"job {job_id} to be {state}")
+
+    def start_now(self, job_id):
+        """A requeued job otherwise waits two minutes."""
+        self.wait(job_id, "PENDING")
+        self.run("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+        self.wait(job_id, "RUNNING")
+
+    def tasks(self, array):
+        """The state of each task that has not ended."""
+        return dict(line.split() for line in self.run("squeue", "-h", "-r", "-j", array, "-o", "%K %T").splitlines())
+
+    def cancel_submitted(self):
+        if self.submitted:
+            self.run("scancel", "--quiet", *self.submitted)
+            ids = ",".join(self.submitted)
+            wait_for(lambda: not self.run("squeue", "-h", "-j", ids), "the test's jobs to end")
+            self.submitted = []
