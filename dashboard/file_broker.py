@@ -6,12 +6,16 @@ from pathlib import Path
 from queue import Empty
 from typing import Any
 
-from kombu.transport import filesystem
+from kombu.transport import filesystem, virtual
 from kombu.utils.json import dumps, loads
 
 
 class Channel(filesystem.Channel):
-    supports_fanout = False  # so the routing table stays in memory
+    # Without fan-out, the routing table can stay in memory rather than in files that workers race for.
+    supports_fanout = False
+
+    def get_table(self, exchange: str) -> Any:
+        return virtual.Channel.get_table(self, exchange)
 
     def _folder(self, queue: str) -> Path:
         return Path(self.data_folder_in, queue)

@@ -157,7 +157,7 @@ def lab(lab_cluster):
 
 
 @pytest.fixture
-def page(monkeypatch):
+def page():
     from playwright.sync_api import expect, sync_playwright
 
     from tests.support.browser import launch

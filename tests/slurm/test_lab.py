@@ -194,7 +194,7 @@ def test_a_resubmission_keeps_owner_script_and_gpus(lab, add_provider, poll, api
     poll("jobs")
     assert "submit_as" in api.job(job_id)["blocked_actions"]["rerun"]
     add_provider(lab.both | {"submit_as": ["setpriv", "--reuid", "{owner}", "--regid", "lab", "--clear-groups"]})
-    wait_for(lambda: "COMPLETED" in lab.run("sacct", "-X", "-j", job_id), "accounting")
+    wait_for(lambda: "#!" in lab.run("sacct", "-B", "-j", job_id), "accounting")
     action = finish(api.ask(job_id, "rerun"))
     assert action.state == "confirmed", action.message
     lab.wait(copy_id := action.expect["copy"], "COMPLETED")
@@ -208,7 +208,7 @@ def test_a_copy_with_another_owner_never_starts(lab, add_provider, poll, api, fi
     wrong = ["env", "MEANT={owner}", "setpriv", "--reuid", "carol", "--regid", "lab", "--clear-groups"]
     add_provider(lab.both | {"submit_as": wrong})
     poll("jobs")
-    wait_for(lambda: "COMPLETED" in lab.run("sacct", "-X", "-j", job_id), "accounting")
+    wait_for(lambda: "#!" in lab.run("sacct", "-B", "-j", job_id), "accounting")
     action = finish(api.ask(job_id, "rerun"))
     assert action.state == "failed" and "another owner" in action.message
     assert lab.show(int(job_id) + 1)["JobState"] == "CANCELLED"

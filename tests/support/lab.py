@@ -61,7 +61,7 @@ class Lab:
     def start_now(self, job_id):
         """A requeued job otherwise waits two minutes."""
         self.wait(job_id, "PENDING")
-        self.run("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+        self.run("scontrol", "update", f"JobId={job_id}", "StartTime=now+3")  # sooner, slurmd rejects the launch
         self.wait(job_id, "RUNNING")
 
     def tasks(self, array):

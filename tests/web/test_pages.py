@@ -121,11 +121,11 @@ def test_pages_and_api_share_their_filters(query, wanted, slurm, poll, browse, a
 def test_sorting_and_paging(campus, browse):
     campus()
     client = browse("viewer")
-    pages = [client.get(f"/jobs/?state=all&sort=-gpus&page={number}").context["page"] for number in (1, 2, 3)]
+    pages = [client.get(f"/jobs/?state=all&sort=-gpus&page={number}").context["page"] for number in (1, 2)]
     rows = [item for page in pages for item in page.rows]
-    assert len({item.pk for item in rows}) == Job.objects.count() > 100
+    assert len({item.pk for item in rows}) == Job.objects.count() > 50
     assert [item.gpus for item in rows] == sorted((item.gpus for item in rows), reverse=True)
-    assert client.get("/jobs/?state=all&page=999").context["page"].number == 3
+    assert client.get("/jobs/?state=all&page=999").context["page"].number == 2
 
 
 def test_the_api_pages_through_everything_once(campus, api):

@@ -77,8 +77,10 @@ def test_the_table_knows_every_route():
 
 
 def got_through(response):
+    if response.status_code == 302 and response.url == "/admin/":
+        return response.request["PATH_INFO"] == "/admin/login/"  # from anywhere else, a refusal
     if response.status_code == 302:
-        return "login" not in response.url or response.request["PATH_INFO"] == "/accounts/logout/"
+        return "login" not in response.url or "gpudeck_session" in response.cookies  # the latter: it signed out
     assert response.status_code in (200, 202, 401, 403, 404, 409), response.content
     return response.status_code in (200, 202, 409)
 
@@ -111,8 +113,7 @@ def test_every_route(role, provider, slurm, poll, person, api, work):
                     data["target"] = f"{ids[name]}:{getattr(targets[name], 'attempt', 'none')}"
                 response = client.post(path, data) if method == "POST" else client.get(path)
             allowed = ROLES.index(role) >= least
-            signed_out_anyway = path.endswith("logout/") and not allowed and response.status_code == 302
-            if got_through(response) != allowed and not signed_out_anyway:
+            if got_through(response) != allowed:
                 wrong.append((line, response.status_code))
             assert allowed or (Action.objects.count(), LogEntry.objects.count()) == (1, 0)
             transaction.set_rollback(True)

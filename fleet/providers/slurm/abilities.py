@@ -6,12 +6,13 @@ from fleet.providers.slurm import arrays
 from fleet.providers.slurm.cluster import Cluster
 
 USE_COMMANDS = "Set command_prefix or ssh on the provider, so that Slurm's own commands can do it."
+# Slurm 23.02 to 24.05 read `DELETE job/7_2` as `DELETE job/7`, and so would stop the whole array.
+DROPS_TASK_ID = range(39, 42)
 MAX_TASKS_ONE_BY_ONE = 100
 MAX_ADDRESS_LENGTH = 100_000
 
 
 def rest_can_stop(cluster: Cluster, job: JobReport) -> bool:
-    """v0.0.39 to 41 cannot be trusted with a task id: 23.11 and 24.05 drop it and signal the array's own id."""
     if not arrays.shares_array_id(job) or 0 < cluster.api <= 38:
         return cluster.has_rest
     return cluster.api >= 42 and (job.tasks or 0) <= MAX_TASKS_ONE_BY_ONE

@@ -19,7 +19,7 @@ def plan_job(cluster: Cluster, order: Order, job: JobReport) -> Plan:
     if order.verb == "stop":
         return Plan(partial(_stop, cluster, job), {"waiting": job.ref.get("waiting")})
     if order.verb == "stop_array":
-        return Plan(partial(_stop_array, cluster, str(job.ref["array"])))
+        return Plan(partial((cluster.rest if cluster.has_rest else cluster.commands).cancel, str(job.ref["array"])))
     if order.verb == "extend":
         return _plan_extension(cluster, order, job)
     if not abilities.is_requeue(job):
@@ -28,30 +28,18 @@ def plan_job(cluster: Cluster, order: Order, job: JobReport) -> Plan:
     return Plan(partial(route.requeue, arrays.address(job)), {"attempt": job.attempt})
 
 
-def _rest_address(job: JobReport) -> str:
-    # A task's own job id is understood by every version, and can mean nothing else.
-    return arrays.address(job) if arrays.shares_array_id(job) else job.native_id
-
-
 def _stop(cluster: Cluster, job: JobReport) -> str:
     waiting = arrays.is_waiting_tasks(job)
-    if cluster.has_commands and (waiting or not abilities.rest_can_stop(cluster, job)):
+    if cluster.has_commands and ("array" in job.ref or not cluster.has_rest):
         return cluster.commands.cancel(arrays.address(job), only_waiting=waiting)
+    # Asked afresh: after an upgrade the version that we remember still answers, from the newer code.
+    if "array" in job.ref and cluster.rest.discover() in abilities.DROPS_TASK_ID:
+        if arrays.shares_array_id(job):
+            raise ProviderError(Cause.REFUSED, "This version of slurmrestd would stop the whole array.")
+        return cluster.rest.cancel(job.native_id)
     if waiting and cluster.api > 38:  # these versions take no range
         return _each([f"{job.ref['array']}_{task}" for task in sorted(arrays.task_ids(job))], cluster.rest.cancel)
-    return cluster.rest.cancel(_rest_address(job))
-
-
-def _stop_array(cluster: Cluster, array: str) -> str:
-    if cluster.has_commands:
-        return cluster.commands.cancel(array)
-    if not 39 <= cluster.api <= 41:
-        return cluster.rest.cancel(array)
-    # Here the array's id may reach only its own record. That goes first, so that no further task starts.
-    live = [task for task in cluster.family(array) if task.state not in ENDED_STATES]
-    return _each(
-        [task.native_id for task in sorted(live, key=lambda task: task.native_id != array)], cluster.rest.cancel
-    )
+    return cluster.rest.cancel(arrays.address(job))
 
 
 def _each(addresses: Sequence[str], call: Callable[[str], str]) -> str:
@@ -84,7 +72,9 @@ def _plan_extension(cluster: Cluster, order: Order, job: JobReport) -> Plan:
     if cluster.has_commands and (arrays.shares_array_id(job) or not cluster.has_rest):
         send = partial(cluster.commands.set_time_limit, arrays.address(job), total)
     else:
-        send = partial(cluster.rest.set_time_limit, _rest_address(job), total)
+        # From v0.0.39 an update takes a task only by its own job id.
+        address = arrays.address(job) if arrays.shares_array_id(job) else job.native_id
+        send = partial(cluster.rest.set_time_limit, address, total)
     return Plan(send, {"minutes": total, "attempt": job.attempt})
 
 

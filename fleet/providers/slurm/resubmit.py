@@ -37,7 +37,7 @@ def plan(cluster: Cluster, job: JobReport) -> Plan:
     script = cluster.commands.script(address)
     if not script:
         raise _refusal(
-            "Slurm has not kept its script. AccountingStoreFlags=job_script keeps those of future batch jobs"
+            "accounting does not have its script. AccountingStoreFlags=job_script keeps those of future jobs"
         )
     options = submitted_options(cluster.commands.submit_line(address), script.decode(errors="replace"))
     options += ["--hold", f"--job-name={past.name}", f"--chdir={past.working_directory}"]
