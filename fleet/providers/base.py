@@ -109,6 +109,7 @@ class Adapter(ABC):
     settings: ClassVar[tuple[Setting, ...]]
     feeds: ClassVar[tuple[FeedSpec, ...]]
     default_interval: ClassVar[int] = 15
+    server_only: ClassVar[bool] = False  # it always runs commands, so it cannot be added from the web
 
     def __init__(self, config: Mapping[str, Any], facts: dict[str, Any], deadline: Deadline) -> None:
         self.config = config
@@ -122,6 +123,11 @@ class Adapter(ABC):
     @classmethod
     def with_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         return {**{setting.name: setting.default for setting in cls.all_settings()}, **values}
+
+    @classmethod
+    def detect(cls) -> tuple[str, dict[str, Any]] | None:
+        """A name and settings, if this machine is itself such a provider. Asked at the first start."""
+        return None
 
     @classmethod
     def settings_problems(cls, values: Mapping[str, Any]) -> dict[str, str]:

@@ -153,6 +153,7 @@ class Listing(Report, kw_only=True):
 
 class JobListing(Listing, kw_only=True):
     jobs: list[JobReport]
+    unreached: set[str] = set()  # nodes that could not be asked: their jobs are not to be ended
 
 
 class JobHistory(Report, kw_only=True):
