@@ -1,7 +1,5 @@
 """Against a real Slurm 22.05, through slurmrestd, its commands, and ssh."""
 
-import subprocess
-
 import pytest
 
 from fleet import configuration
@@ -9,7 +7,8 @@ from fleet.actions import engine
 from fleet.providers.slurm import rest
 from fleet.providers.slurm.adapter import SlurmAdapter
 from jobs.models import Job
-from tests.support.tools import free_port, listening, program, wait_for
+from tests.support.sshd import loopback_sshd
+from tests.support.tools import wait_for
 
 ROUTES = pytest.mark.parametrize("route", ["rest", "commands"])
 QUOTES = """it's "hot" `id`; $(touch x) \\ & 50% | *'\""""
@@ -34,22 +33,8 @@ def finish(work):
 @pytest.fixture
 def ssh(lab, tmp_path):
     """Settings that reach the lab through an sshd of our own on loopback."""
-    for key in ("host", "client"):
-        subprocess.run([program("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / key], check=True)
-    port = free_port()
-    (tmp_path / "known").write_text(f"[127.0.0.1]:{port} {(tmp_path / 'host.pub').read_text()}")
-    server = [f"ListenAddress=127.0.0.1:{port}", f"AuthorizedKeysFile={tmp_path}/client.pub", "StrictModes=no"]
-    server += ["PidFile=none", "PasswordAuthentication=no", "UsePAM=yes"]
-    subprocess.run(["mkdir", "-p", "/run/sshd"], check=True)
-    command = [program("sshd"), "-D", "-f", "/dev/null", "-h", tmp_path / "host", *(f"-o{item}" for item in server)]
-    with subprocess.Popen(command) as sshd:
-        try:
-            wait_for(lambda: listening(port), "sshd")
-            client = ["-F", "/dev/null", "-p", str(port), "-o", f"UserKnownHostsFile={tmp_path}/known"]
-            client += ["-o", "IdentitiesOnly=yes", "-i", str(tmp_path / "client")]
-            yield lab.commands | {"ssh": "root@127.0.0.1", "ssh_options": client}
-        finally:
-            sshd.terminate()
+    with loopback_sshd(tmp_path) as options:
+        yield lab.commands | {"ssh": "root@127.0.0.1", "ssh_options": options}
 
 
 @pytest.mark.parametrize("route", ["rest", "rest37", "commands", "ssh"])

@@ -1,0 +1,1 @@
+"""Machines with no scheduler or exporter, read with `nvidia-smi -q -x`."""

@@ -1,0 +1,120 @@
+import re
+import shutil
+import socket
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+from fleet.providers.base import NAME_PATTERN, Ability, Adapter, FeedSpec, Finding
+from fleet.providers.commands import SSH_HOST_PATTERN, SSH_OPTIONS
+from fleet.providers.errors import ProviderError
+from fleet.providers.nvidia_smi import host
+from fleet.providers.nvidia_smi.jobs import census
+from fleet.providers.nvidia_smi.machines import Machine, ask_all, configured, expand_hosts, node_name
+from fleet.providers.readings import Metrics, NodeReading, TargetFailure, machine_name
+from fleet.providers.reports import JobListing, JobReport, Report
+from fleet.providers.settings import Setting
+
+
+class NvidiaSmiAdapter(Adapter):
+    kind = "nvidia-smi"
+    title = "nvidia-smi"
+    server_only = True
+    default_interval = 30
+    settings = (
+        Setting(
+            "hosts",
+            "command",
+            "Hosts",
+            "Machines to reach by ssh. Default: this machine, without ssh.",
+            example='["gpudeck@ws[1-3]", "bigbox"]',
+            server_only=True,
+        ),
+        SSH_OPTIONS,
+    )
+    feeds = (FeedSpec("metrics"), FeedSpec("jobs"))
+
+    @classmethod
+    def detect(cls) -> tuple[str, dict[str, Any]] | None:
+        if not shutil.which("nvidia-smi"):
+            return None
+        name = re.search(NAME_PATTERN, re.sub(r"[^A-Za-z0-9_-]+", "-", socket.gethostname().partition(".")[0]))
+        return name[0] if name else "local", {}
+
+    @classmethod
+    def settings_problems(cls, values: Mapping[str, Any]) -> dict[str, str]:
+        if "hosts" not in values:
+            return {"ssh_options": "This needs hosts."} if "ssh_options" in values else {}
+        try:
+            hosts = expand_hosts(values["hosts"])
+        except ValueError as error:
+            return {"hosts": f"This cannot be used: {error}."}
+        by_node: dict[str, str] = {}
+        for name in hosts:
+            if not (re.fullmatch(SSH_HOST_PATTERN, name) and node_name(name)):
+                return {"hosts": f"{name[:60]!r} is not a host. Example: gpudeck@ws1"}
+            if (first := by_node.setdefault(machine_name(node_name(name)), name)) != name:
+                return {"hosts": f"{first!r} and {name!r} would be one node. Give one an alias in ssh's configuration."}
+        return {} if hosts else {"hosts": "Name a host, or leave this out to read this machine."}
+
+    @cached_property
+    def machines(self) -> list[Machine]:
+        return configured(self.config, self.deadline)
+
+    def test_connection(self) -> list[Finding]:
+        try:
+            surveys, failures = ask_all(self.machines, Machine.survey)
+        except ProviderError as error:
+            return [Finding("error", str(error))]
+        findings = [Finding("warning", f"{machine.node}: {error}") for machine, error in failures]
+        for machine, survey in surveys:
+            cards = "1 GPU" if len(survey.cards) == 1 else f"{len(survey.cards)} GPUs"
+            findings.append(Finding("ok", f"{machine.node}: {cards}, driver {survey.driver or 'unknown'}."))
+            findings += [Finding("warning", f"{machine.node}: {fault}") for fault in survey.faults]
+        return findings
+
+    def describe(self) -> str:
+        return "over ssh" if self.config["hosts"] else "this machine"
+
+    def fetch(self, feed: str) -> Report:
+        return self._jobs() if feed == "jobs" else self._metrics()
+
+    def _metrics(self) -> Metrics:
+        answers, failures = ask_all(self.machines, _read)
+        return Metrics(
+            readings=[reading for _, (reading, _) in answers],
+            failures=[TargetFailure(machine.source, str(error)) for machine, error in failures],
+            notices=[f"{machine.node}: {fault}" for machine, (_, faults) in answers for fault in faults],
+        )
+
+    def _jobs(self) -> JobListing:
+        known = self.facts.get("processes", {})
+        answers, failures = ask_all(self.machines, lambda machine: census(machine, known.get(machine.node, {})))
+        remembered = {machine.node: known.get(machine.node, {}) for machine, _ in failures}
+        self.facts["processes"] = remembered | {machine.node: found.known for machine, found in answers}
+        return JobListing(
+            jobs=[job for _, found in answers for job in found.jobs],
+            unreadable={native_id for _, found in answers for native_id in found.hidden},
+            unreached={machine.node for machine, _ in failures},
+            notices=[f"{machine.node}: {error}" for machine, error in failures],
+        )
+
+    def job_abilities(self, job: JobReport) -> dict[str, Ability]:
+        return {
+            "stop": Ability("gpudeck only watches this process. Stop it on its machine."),
+            "extend": Ability("A process has no time limit to extend."),
+            "rerun": Ability("gpudeck only watches this process. Start it again on its machine."),
+        }
+
+
+def _read(machine: Machine) -> tuple[NodeReading, list[str]]:
+    survey = machine.survey()
+    reading = NodeReading(
+        node=machine.node,
+        source=machine.source,
+        at=datetime.now(UTC),
+        gpus=tuple(card.reading for card in survey.cards),
+        host=host.host_reading(machine.probe(host.SCRIPT)),
+    )
+    return reading, survey.faults

@@ -1,0 +1,41 @@
+"""A Linux machine's CPU, memory and disk, from one run of a shell."""
+
+import re
+
+from fleet.providers.readings import HostReading
+from fleet.providers.text import clean
+
+# Local file systems only, since df hangs on a dead network mount.
+SCRIPT = (
+    'echo; echo "hz $(getconf CLK_TCK)"; echo "load $(cat /proc/loadavg)"; '
+    "grep ^cpu /proc/stat; cat /proc/meminfo; df -P -k -l -T"
+)
+
+_N = "[0-9]{1,20}"
+_DISK = re.compile(rf"^\S+ +(\S+) +({_N}) +{_N} +({_N}) +[0-9]+% +(/.*)$", re.MULTILINE)
+_NOT_DISKS = ("tmpfs", "devtmpfs", "ramfs", "squashfs", "erofs", "iso9660", "udf", "efivarfs", "overlay", "fuse.")
+
+
+def host_reading(text: str) -> HostReading | None:
+    def number(before: str, unit: float = 1) -> float | None:
+        match = re.search(rf"^{before} +({_N}(?:\.{_N})?)\b", text, re.MULTILINE)
+        return float(match[1]) / unit if match else None
+
+    hz = number("hz")
+    reading = HostReading(
+        cpu_count=len(re.findall(r"^cpu[0-9]+ ", text, re.MULTILINE)) or None,
+        cpu_idle_seconds=number(rf"cpu(?: +{_N}){{3}}", hz) if hz else None,
+        load1=number("load"),
+        mem_total_mib=number("MemTotal:", 1024),
+        mem_available_mib=number("MemAvailable:", 1024),
+    )
+    disks = [
+        (int(available) / 1024, int(size) / 1024, clean(mount))
+        for kind, size, available, mount in _DISK.findall(text)
+        # A container's root is an overlay on a real disk.
+        if int(size) and (not kind.startswith(_NOT_DISKS) or (kind, mount) == ("overlay", "/"))
+    ]
+    if disks:
+        fullest = min(disks, key=lambda disk: disk[0] / disk[1])
+        reading.disk_available_mib, reading.disk_total_mib, reading.disk_mount = fullest
+    return None if reading == HostReading() else reading
