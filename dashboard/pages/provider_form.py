@@ -8,7 +8,12 @@ from django import forms
 from fleet import configuration
 from fleet.models import Provider
 from fleet.providers.base import COMMON_SETTINGS, Adapter
-from fleet.providers.settings import Setting, SettingsError
+from fleet.providers.settings import Setting, SettingsError, target_lines
+
+
+class SecretLines(forms.Textarea):
+    def format_value(self, value: Any) -> None:
+        """Like a password field, it never shows what was sent."""
 
 
 class ProviderForm(forms.Form):
@@ -23,10 +28,16 @@ class ProviderForm(forms.Form):
         self.fields["name"].disabled = provider is not None
         for setting in self.editable:
             self.fields[setting.name] = self._field(setting)
+            if setting.type == "targets":
+                self.initial[setting.name] = "\n".join(target_lines(self.initial.get(setting.name, ())))
+            if setting.name in self.secrets and not setting.required:
+                label = f"Forget the stored {setting.label.lower()}"
+                self.fields[f"forget_{setting.name}"] = forms.BooleanField(label=label, required=False)
         self.values: dict[str, Any] = {}
 
     def own_fields(self) -> list[forms.BoundField]:
-        return [self["name"], *(self[setting.name] for setting in self.editable if setting not in COMMON_SETTINGS)]
+        common = {setting.name for setting in COMMON_SETTINGS}
+        return [field for field in self if field.name not in common]
 
     def common_fields(self) -> list[forms.BoundField]:
         return [self[setting.name] for setting in self.editable if setting in COMMON_SETTINGS]
@@ -48,13 +59,19 @@ class ProviderForm(forms.Form):
         if setting.name in self.secrets:
             hint = "Stored. Leave empty to keep it."
         attributes = {"placeholder": hint, "autocomplete": "new-password" if setting.type == "secret" else "off"}
-        widgets = {"secret": forms.PasswordInput(attributes), "pem": forms.Textarea({**attributes, "rows": 3})}
+        lines = {**attributes, "rows": 3, "spellcheck": "false"}
+        widgets = {
+            "secret": SecretLines(lines) if setting.headers else forms.PasswordInput(attributes),
+            "pem": forms.Textarea(lines),
+            "targets": forms.Textarea(lines),
+        }
         return forms.CharField(widget=widgets.get(setting.type, forms.TextInput(attributes)), **options)
 
     def clean(self) -> dict[str, Any]:
         if self.errors:
             return self.cleaned_data
-        given = {key: value for key, value in self.cleaned_data.items() if key != "name" and value not in ("", False)}
+        entered = {setting.name: self.cleaned_data[setting.name] for setting in self.editable}
+        given = {key: value for key, value in entered.items() if value not in ("", False)}
         name = self.cleaned_data["name"]
         try:
             if not self.provider and Provider.objects.filter(name=name).exists():
@@ -67,11 +84,21 @@ class ProviderForm(forms.Form):
         return self.cleaned_data
 
     def _secrets_to_keep(self, given: dict[str, Any]) -> dict[str, Any]:
-        kept = {key: value for key, value in self.secrets.items() if key not in given}
-        stored = self.provider.settings if self.provider else {}
-        addresses = [setting.name for setting in self.editable if setting.type == "url"]
-        if all(given.get(key, "").rstrip("/") == stored.get(key, "") for key in addresses):
+        forgotten = {key for key in self.secrets if self.cleaned_data.get(f"forget_{key}")}
+        kept = {key: value for key, value in self.secrets.items() if key not in given and key not in forgotten}
+        addresses = [setting for setting in self.editable if setting.type in ("url", "targets")]
+        if all(self._known_address(setting, given.get(setting.name, "")) for setting in addresses):
             return kept
-        if kept and any(key in given for key in addresses):
+        if kept and any(setting.name in given for setting in addresses):
             raise SettingsError(dict.fromkeys(kept, "Enter it again: a stored secret is never sent to a new address."))
         return {}
+
+    def _known_address(self, setting: Setting, text: str) -> bool:
+        stored: str = self.initial.get(setting.name, "")
+        if setting.type == "url":
+            return text.rstrip("/") == stored
+        return _first_words(text) <= _first_words(stored)
+
+
+def _first_words(text: str) -> set[str]:
+    return {line.split()[0] for line in text.splitlines() if line.strip()}

@@ -4,7 +4,8 @@ import contextlib
 import socket
 import ssl
 import threading
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -65,7 +66,15 @@ class Http:
         self._deadline = deadline
         self._max_bytes = max_bytes
 
-    def request(self, method: str, url: str, *, headers: Mapping[str, str], json: Any = None) -> Reply:
+    def request(
+        self,
+        method: str,
+        url: str,
+        *,
+        headers: Mapping[str, str],
+        json: Any = None,
+        form: Mapping[str, str] | None = None,
+    ) -> Reply:
         host = httpx.URL(url).netloc.decode()
         seconds = self._deadline.require()
         timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
@@ -75,7 +84,7 @@ class Http:
                 with (
                     httpx.Client(verify=trust, timeout=timeout) as client,
                     client.stream(
-                        method, url, headers=headers, json=json, extensions={"trace": watchdog.trace}
+                        method, url, headers=headers, json=json, data=form, extensions={"trace": watchdog.trace}
                     ) as response,
                 ):
                     _refuse_detours(response, host)
@@ -88,7 +97,8 @@ class Http:
 
     def _read(self, response: httpx.Response, host: str) -> bytearray:
         body = bytearray()
-        for chunk in response.iter_bytes():
+        gzipped = response.headers.get("Content-Encoding", "").lower() == "gzip"
+        for chunk in _gunzip(response.iter_raw()) if gzipped else response.iter_bytes():
             body += chunk
             if len(body) > self._max_bytes:
                 limit = self._max_bytes / 2**20
@@ -109,6 +119,8 @@ class Http:
         if watchdog.request_begun:
             if timed_out:
                 return self._deadline.expired(host)
+            if isinstance(error, httpx.DecodingError):
+                return ProviderError(Cause.BAD_REPLY, f"The compressed reply from {host} is cut short or damaged.")
             return ProviderError(Cause.BAD_REPLY, f"{host} broke off, or does not speak HTTP ({type(error).__name__}).")
         root: BaseException | None = error
         while root is not None and not isinstance(root, OSError):
@@ -128,6 +140,22 @@ class Http:
         else:
             detail = (root.strerror if root and root.strerror else "the connection failed").lower()
         return ProviderError(Cause.UNREACHABLE, f"{host} is unreachable: {detail}.")
+
+
+def _gunzip(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """httpx's own decoder accepts a stream that stops early, and inflates a chunk to any size."""
+    stream = None
+    for data in chunks:
+        while data:
+            if stream is None or stream.eof:
+                stream = zlib.decompressobj(zlib.MAX_WBITS | 16)
+            try:
+                yield stream.decompress(data, 2**20)
+            except zlib.error as error:
+                raise httpx.DecodingError(str(error)) from None
+            data = stream.unused_data if stream.eof else stream.unconsumed_tail
+    if stream and not stream.eof:
+        raise httpx.DecodingError("the stream stops early")
 
 
 @lru_cache(maxsize=32)

@@ -4,9 +4,12 @@ from functools import cache
 from importlib.metadata import entry_points
 
 from fleet.providers.base import Adapter
+from fleet.providers.exporter.adapter import ExporterAdapter
+from fleet.providers.nvidia_smi.adapter import NvidiaSmiAdapter
+from fleet.providers.prometheus.adapter import PrometheusAdapter
 from fleet.providers.slurm.adapter import SlurmAdapter
 
-BUILT_IN: tuple[type[Adapter], ...] = (SlurmAdapter,)
+BUILT_IN: tuple[type[Adapter], ...] = (SlurmAdapter, ExporterAdapter, PrometheusAdapter, NvidiaSmiAdapter)
 
 
 @cache

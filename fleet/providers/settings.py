@@ -16,8 +16,13 @@ from fleet.providers.errors import Cause, ProviderError
 MAX_TEXT = 2_000
 MAX_SECRET = 16_000
 MAX_PEM = 500_000
+MAX_TARGET_LINES = 5_000
+MAX_HEADERS = 20
 
-SettingType = Literal["text", "url", "secret", "integer", "flag", "command", "path", "pem"]
+_HEADER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
+_OWN_HEADERS = ("accept-encoding", "connection", "content-length", "content-type", "transfer-encoding")
+
+SettingType = Literal["text", "url", "secret", "integer", "flag", "command", "path", "pem", "targets"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Setting:
     maximum: int = 1_000_000
     pattern: str = ""  # for text, with `example` to show when it does not match
     example: str = ""
+    headers: bool = False  # for a secret: it is a table of HTTP headers, and each value is a secret
 
     server_only: bool = False  # runs a command or reads a file on the server, so never set from the web
 
@@ -111,10 +117,14 @@ def _text(value: Any, setting: Setting, folder: Path) -> str:
 
 
 def _url(value: Any, setting: Setting, folder: Path) -> str:
-    text = _string(value).rstrip("/")
+    return check_url(_string(value).rstrip("/"))
+
+
+def check_url(text: str) -> str:
     try:
         url = httpx.URL(text)
-    except httpx.InvalidURL:
+        url.raw_host.decode().encode("idna")  # as the resolver does, which refuses an empty or overlong label
+    except (httpx.InvalidURL, UnicodeError):
         raise ValueError("This is not a valid address: check its host and port.") from None
     if url.scheme not in ("http", "https") or not url.host:
         raise ValueError("The address must start with http:// or https:// and name a host.")
@@ -134,7 +144,11 @@ def _secret_text(value: Any) -> str:
     return text
 
 
-def _secret(value: Any, setting: Setting, folder: Path) -> str | dict[str, str]:
+def _secret(value: Any, setting: Setting, folder: Path) -> Any:
+    return (_headers if setting.headers else _one_secret)(value, setting, folder)
+
+
+def _one_secret(value: Any, setting: Setting, folder: Path) -> str | dict[str, str]:
     if not isinstance(value, Mapping):
         return _secret_text(value)
     for key in value:
@@ -145,6 +159,52 @@ def _secret(value: Any, setting: Setting, folder: Path) -> str | dict[str, str]:
     if "file" in value:
         return {"file": _path(value["file"], setting, folder)}
     return {"env": _text(value["env"], setting, folder)}
+
+
+def _headers(value: Any, setting: Setting, folder: Path) -> dict[str, str | dict[str, str]]:
+    """From a table, or from the web form's lines. No message quotes them, since a misplaced value is a secret."""
+    if isinstance(value, str):
+        lines = [line.partition(":") for line in _string(value, MAX_SECRET).splitlines() if line.strip()]
+        value = {name.strip(): text for name, _, text in lines}
+    shape = 'Give one "Name: value" a line, or in a file a table: { X-Scope-OrgID = "lab" }.'
+    if not isinstance(value, Mapping) or {"env", "file"} & value.keys():
+        raise ValueError(shape)
+    if len(value) > MAX_HEADERS:
+        raise ValueError(f"Give at most {MAX_HEADERS} headers.")
+    for name, text in value.items():
+        if not _HEADER_NAME.fullmatch(name) or text == "":
+            raise ValueError(shape)
+        if name.lower() in _OWN_HEADERS:
+            raise ValueError(f"gpudeck sets {name} itself.")
+    return {name: _one_secret(text, setting, folder) for name, text in value.items()}
+
+
+def _targets(value: Any, setting: Setting, folder: Path) -> list[str | dict[str, str]]:
+    """From a list, or from the web form's lines. The adapter checks the addresses, once their ranges are expanded."""
+    entries = [line for line in value.splitlines() if line.strip()] if isinstance(value, str) else value
+    if not isinstance(entries, list) or not 0 < len(entries) <= MAX_TARGET_LINES:
+        raise ValueError(f'Give a list of 1 to {MAX_TARGET_LINES:,} addresses. Example: ["{setting.example}"]')
+    return [_target(entry, setting, folder) for entry in entries]
+
+
+def _target(entry: Any, setting: Setting, folder: Path) -> str | dict[str, str]:
+    if isinstance(entry, Mapping):
+        for key in entry:
+            if key not in ("url", "node"):
+                raise ValueError(f"Unknown key '{key}'. {nearest(key, ('url', 'node'))}")
+        if not _string(entry.get("url", "")):
+            raise ValueError("Each table needs a url.")
+        entry = f"{entry['url']} {_string(entry.get('node', ''))}"
+    words = [_text(word, setting, folder) for word in _string(entry).split()]
+    if len(words) == 1:
+        return words[0]
+    if len(words) != 2 or not re.fullmatch(r"[\w.,\[\]-]{1,255}", words[1]):
+        raise ValueError("A target is one address, and if needed a node's name. Neither may hold a space.")
+    return {"url": words[0], "node": words[1]}
+
+
+def target_lines(targets: Iterable[str | Mapping[str, str]]) -> list[str]:
+    return [target if isinstance(target, str) else f"{target['url']} {target['node']}" for target in targets]
 
 
 def _integer(value: Any, setting: Setting, folder: Path) -> int:
@@ -196,4 +256,5 @@ _CLEANERS: dict[SettingType, Callable[[Any, Setting, Path], Any]] = {
     "command": _command,
     "path": _path,
     "pem": _pem,
+    "targets": _targets,
 }

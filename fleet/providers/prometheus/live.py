@@ -1,0 +1,78 @@
+"""The present readings. An instant query looks five minutes back, so each series' own time is asked for too."""
+
+import re
+import time
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.prometheus.api import Api
+from fleet.providers.prometheus.queries import Queries
+from fleet.providers.prometheus.table import Table, key_of, source_of
+from fleet.providers.readings import Metrics, NodeReading, TargetFailure, machine_name
+from fleet.providers.series.nodes import read_node
+from fleet.providers.text import duration
+
+SAME_SCRAPE = 5.0  # seconds; a series further behind its target's newest is one that has ended
+DOWN = "Prometheus cannot scrape this target."
+
+_EXPORTER_JOB = re.compile(r"dcgm|(gpu|node|device.metrics).exporter", re.IGNORECASE)
+
+
+def fetch_live(api: Api, config: Mapping[str, Any], facts: dict[str, Any]) -> Metrics:
+    queries = Queries(config["selector"])
+    now, skew = api.clock()
+    table = Table()
+    table.add(api.instant(queries.values(), now))
+    metrics = {name for row in table.rows.values() for name in row.values}
+    results = api.instant(queries.sample_times(metrics), now) if metrics else []
+    times = {key_of(series): moment for series in results if 0 < (moment := series.number()) < 2**33}
+    if any(name.startswith("node_") for name in metrics):
+        for name, query in queries.host_figures():
+            table.add(api.instant(query, now), name)
+    origins = table.by_origin(config["node_label"])
+
+    # A job whose targets are all down has no series to show what it is, so those once seen are remembered.
+    jobs = {*facts.get("jobs", ()), *(origin.job for origin in origins)}
+    down = {(series.metric.get("job", ""), source_of(series.metric)) for series in api.instant(queries.down(), now)}
+    problems = {source: DOWN for job, source in sorted(down) if job in jobs or _EXPORTER_JOB.search(job)}
+
+    readings = []
+    for origin, keys in origins.items():
+        newest = max((times[key] for key in keys if key in times), default=None)
+        if newest is None or (origin.job, origin.source) in down:
+            continue
+        if now - newest > config["max_age"]:
+            problems[origin.source] = f"Its last sample in Prometheus is more than {duration(config['max_age'])} old."
+            continue
+        rows = [table.rows[key] for key in keys if times.get(key, newest) >= newest - SAME_SCRAPE]
+        at = datetime.fromtimestamp(min(newest - skew, time.time()), UTC)
+        if reading := read_node(origin.node, origin.source, at, rows):
+            readings.append(reading)
+
+    answered = {reading.source for reading in readings}
+    failures = [TargetFailure(source, text) for source, text in problems.items() if source not in answered]
+    if not readings:
+        raise _no_data(failures, bool(config["selector"]))
+    facts["jobs"] = sorted(jobs)
+    return Metrics(readings=_once_each(readings), failures=failures, notices=api.notices())
+
+
+def _once_each(readings: Iterable[NodeReading]) -> list[NodeReading]:
+    """Two jobs may scrape one exporter, and a restarted one lingers under its old address."""
+    newest = {}
+    for reading in sorted(readings, key=lambda reading: (reading.at, reading.source)):
+        cards = frozenset((gpu.index, gpu.uuid) for gpu in reading.gpus or ())
+        newest[machine_name(reading.node), cards, reading.host is None] = reading
+    return sorted(newest.values(), key=lambda reading: (reading.node, reading.source))
+
+
+def _no_data(failures: list[TargetFailure], selected: bool) -> ProviderError:
+    if failures:
+        first = failures[0]
+        return ProviderError(
+            Cause.UNREACHABLE, f"Prometheus has no data that is current. {first.source}: {first.message}"
+        )
+    advice = "Check the selector." if selected else "Check that it scrapes one, and the tenant header if it needs one."
+    return ProviderError(Cause.NOT_FOUND, f"Prometheus has no data from a GPU exporter or node_exporter. {advice}")

@@ -1,0 +1,1 @@
+"""From labelled series, scraped or queried, to readings. Shared by the exporter and Prometheus adapters."""
