@@ -12,7 +12,8 @@ from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, SetupLink, SignInAttempt
 from dashboard.accounts.throttle import WINDOW
-from fleet.models import Action, Node, NodeEvent
+from fleet.metrics import history
+from fleet.models import Action, Fault, Machine, Node, NodeEvent
 from fleet.rows import delete_in_steps
 from jobs.models import Job, JobEvent
 
@@ -21,12 +22,16 @@ from jobs.models import Job, JobEvent
 def prune() -> None:
     now = timezone.now()
     cutoff = now - timedelta(days=settings.RETENTION_DAYS)
+    history.prune()
+    unread = (Q(gpus_at=None) | Q(gpus_at__lt=cutoff)) & (Q(host_at=None) | Q(host_at__lt=cutoff))
     expired: list[QuerySet[Any]] = [
         Job.objects.filter(ended_at__lt=cutoff, listed=False),
         JobEvent.objects.filter(at__lt=cutoff),
         Node.objects.filter(retired_at__lt=cutoff),
         NodeEvent.objects.filter(at__lt=cutoff),
         Action.objects.filter(requested_at__lt=cutoff),
+        Fault.objects.filter(ended_at__lt=cutoff),
+        Machine.objects.filter(unread, series__chunks=None),
         LogEntry.objects.filter(action_time__lt=cutoff),
         ApiToken.objects.filter(Q(revoked_at__lt=cutoff) | Q(expires_at__lt=cutoff)),
         SignInAttempt.objects.filter(at__lt=now - WINDOW),

@@ -17,6 +17,9 @@ DEBUG = False
 SECRET_KEY = env.text("GPUDECK_SECRET_KEY") or own_key(HOME / "secret.key")
 ENCRYPTION_KEY = env.text("GPUDECK_ENCRYPTION_KEY") or own_key(HOME / "encryption.key")
 RETENTION_DAYS = env.whole_number("GPUDECK_RETENTION_DAYS", 730)
+METRICS_RAW_HOURS = env.whole_number("GPUDECK_METRICS_RAW_HOURS", 48)
+METRICS_5MIN_DAYS = env.whole_number("GPUDECK_METRICS_5MIN_DAYS", 30)
+METRICS_HOURLY_DAYS = env.whole_number("GPUDECK_METRICS_HOURLY_DAYS", 400)
 TRUSTED_PROXIES = env.whole_number("GPUDECK_TRUSTED_PROXIES", 0, least=0)
 
 PUBLIC_URL = env.url("GPUDECK_URL", "https", "http").rstrip("/")
@@ -64,7 +67,7 @@ TEMPLATES = [
         "DIRS": [ASSETS / "templates", _NINJA / "templates"],
         "APP_DIRS": True,
         "OPTIONS": {
-            "builtins": ["dashboard.pages.templatetags.display"],
+            "builtins": ["dashboard.pages.templatetags.display", "dashboard.pages.templatetags.readings"],
             "context_processors": [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",

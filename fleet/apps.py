@@ -7,9 +7,13 @@ class FleetConfig(AppConfig):
     def ready(self) -> None:
         from fleet.actions.nodes import NodeTargets
         from fleet.actions.targets import register_targets
+        from fleet.metrics import store as metrics
         from fleet.node_store import prepare_listing
         from fleet.polling.stores import register_store
+        from fleet.providers.readings import Metrics, MetricsHistory
         from fleet.providers.reports import NodeListing
 
         register_store(NodeListing, prepare_listing)
+        register_store(Metrics, metrics.prepare_metrics)
+        register_store(MetricsHistory, metrics.prepare_history)
         register_targets(NodeTargets())

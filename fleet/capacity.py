@@ -50,7 +50,7 @@ def pools(nodes: Iterable[Node], stale_providers: Collection[int]) -> list[Pool]
     by_model: dict[str, Pool] = {}
     for node in nodes:
         for model in node.gpu_models:
-            states = Counter(gpu["state"] for gpu in node.gpus if gpu["model"] == model)
+            states = Counter(gpu["state"] for gpu in node.slots if gpu["model"] == model)
             if node.provider_id in stale_providers:
                 states = _recount(states, GpuState.UNKNOWN)
             pool = by_model.setdefault(model.lower(), Pool(model))

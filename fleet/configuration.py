@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from django.db import transaction
+from django.db.models import Q
 from django.dispatch import Signal
 from django.utils import timezone
 
 from fleet import encryption
 from fleet.models import ChangeCounter, Feed, Provider
-from fleet.node_store import mark_duplicates, retire_nodes
+from fleet.node_store import retire_nodes
 from fleet.providers.base import COMMON_SETTINGS, NAME_PATTERN, Adapter, Finding
 from fleet.providers.deadline import Deadline
 from fleet.providers.errors import ProviderError
 from fleet.providers.registry import kinds
 from fleet.providers.settings import SettingsError, clean_settings, nearest
+from fleet.sites import link_site
 
 TEST_SECONDS = 20
 
@@ -111,8 +113,19 @@ def _save(provider: Provider, old_site: str = "") -> None:
     due_at = None if provider.paused or provider.archived_at else timezone.now()
     provider.feeds.update(due_at=due_at, dispatched_at=None, lease="", leased_until=None)
     for site in {old_site, provider.site}:
-        mark_duplicates(site)
+        link_site(site)
     ChangeCounter.bump("providers")
+
+
+def add_detected_providers() -> list[str]:
+    """Adds the providers that this machine itself is, unless one of that kind or name exists."""
+    added = []
+    for adapter in kinds().values():
+        found = adapter.detect()
+        if found and not Provider.objects.filter(Q(kind=adapter.kind) | Q(name=found[0])).exists():
+            save_provider(found[0], adapter, found[1])
+            added.append(f"{found[0]} ({adapter.title})")
+    return added
 
 
 def sync_feeds(provider: Provider) -> None:

@@ -16,6 +16,10 @@ class Freshness:
         return [feed for feed in self.feeds if feed.essential and feed.offered]
 
     @property
+    def measures(self) -> bool:
+        return any(feed.name == "metrics" for feed in self.feeds)
+
+    @property
     def stale(self) -> bool:
         return any(feed.stale for feed in self._essential)
 

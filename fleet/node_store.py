@@ -10,12 +10,13 @@ from django.db.models import Manager
 
 from fleet.models import ChangeCounter, Node, NodeEvent, Provider
 from fleet.polling.stores import Poll, Writer
-from fleet.providers.reports import GpuState, NodeListing, NodeReport, NodeState
+from fleet.providers.reports import NodeListing, NodeReport, NodeState
 from fleet.providers.text import clean
 from fleet.rows import chunks, fingerprint, save_all
+from fleet.sites import link_site
 
 RETIRED = "retired"
-_IN_SERVICE = {NodeState.IDLE, NodeState.MIXED, NodeState.ALLOCATED}
+_IN_SERVICE = {NodeState.UP, NodeState.IDLE, NodeState.MIXED, NodeState.ALLOCATED}
 
 
 def prepare_listing(poll: Poll, listing: NodeListing) -> Writer:
@@ -28,7 +29,7 @@ def prepare_listing(poll: Poll, listing: NodeListing) -> Writer:
         changed |= _replace(provider.partitions, listing.partitions)
         changed |= _replace(provider.reservations, listing.reservations)
         if changed:
-            mark_duplicates(provider.site)
+            link_site(provider.site)
             ChangeCounter.bump("nodes")
 
     return write
@@ -74,9 +75,8 @@ def _apply(node: Node, report: NodeReport, observed_at: datetime) -> None:
     node.cpus_total, node.cpus_allocated = report.cpus_total, report.cpus_allocated
     node.mem_total_mib, node.mem_allocated_mib = report.mem_total_mib, report.mem_allocated_mib
     node.gpus = [{"index": gpu.index, "model": clean(gpu.model, 80), "state": gpu.state.value} for gpu in report.gpus]
-    node.gpus_total = len(report.gpus)
-    node.gpus_allocated = report.count(GpuState.ALLOCATED)
-    node.gpus_free = report.count(GpuState.FREE)
+    node.count_gpus()
+    node.scheduled = report.scheduled
     node.retired_at = None
     node.fingerprint = fingerprint(report)
     node.observed_at = observed_at
@@ -89,20 +89,6 @@ def retire_nodes(provider: Provider, at: datetime, keep: set[str]) -> bool:
         Node.objects.filter(pk__in=ids).update(retired_at=at, observed_at=at)
         NodeEvent.objects.bulk_create(NodeEvent(node_id=pk, at=at, state=RETIRED) for pk in ids)
     return bool(gone)
-
-
-def mark_duplicates(site: str) -> None:
-    """Within a site a machine counts once: for the provider that was added first."""
-    nodes = Node.objects.filter(provider__site=site, retired_at=None).order_by("provider_id")
-    first: dict[str, int] = {}
-    for pk, provider_id, name, marked in nodes.values_list("pk", "provider_id", "name", "duplicate"):
-        duplicate = first.setdefault(machine_name(name), provider_id) != provider_id
-        if duplicate != marked:
-            Node.objects.filter(pk=pk).update(duplicate=duplicate)
-
-
-def machine_name(name: str) -> str:
-    return name.lower() if re.fullmatch(r"[0-9.]+", name) else name.lower().partition(".")[0]
 
 
 def _replace(stored: "Manager[Any]", reports: Sequence[msgspec.Struct]) -> bool:

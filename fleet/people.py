@@ -41,13 +41,13 @@ class Actor:
             names.add(self.name)
         return names
 
-    def why_forbidden(self, provider: Provider, owner: str | None) -> str:
-        """Empty if this person may act on a thing with that owner. `None` is for things nobody owns: nodes."""
+    def why_forbidden(self, provider: Provider | None, owner: str | None) -> str:
+        """Empty if this person may act on a thing with that owner. Nodes and faults have none."""
         if self.is_operator:
             return ""
         if not self.can_act:
             return "Viewers cannot act."
-        if owner is None:
+        if provider is None or owner is None:
             return "Only operators can do this."
         if owner not in self.names_at(provider):
             return "Only its owner or an operator can do this. If it is yours, ask an admin to link your user name."

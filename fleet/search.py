@@ -2,11 +2,11 @@
 
 from django.db.models import Q, QuerySet
 
-from fleet.models import Action, Node
+from fleet.models import Action, Fault, Node
 from fleet.providers.reports import NodeState
 
 OUT_OF_SERVICE = (NodeState.DOWN, NodeState.DRAINED, NodeState.DRAINING, NodeState.UNKNOWN)
-NODE_STATE_CHOICES = ("free", "problem", *NodeState, "retired")
+NODE_STATE_CHOICES = ("free", "problem", "faulty", *NodeState, "retired")
 
 
 def filter_nodes(
@@ -20,6 +20,8 @@ def filter_nodes(
         nodes = nodes.filter(gpus_free__gt=0)
     elif state == "problem":
         nodes = nodes.filter(state__in=OUT_OF_SERVICE)
+    elif state == "faulty":
+        nodes = nodes.filter(machine__in=Fault.objects.filter(ended_at=None).values("machine_id"))
     elif state and state != "retired":
         nodes = nodes.filter(state=state)
     if q:

@@ -7,12 +7,15 @@ class JobsConfig(AppConfig):
     def ready(self) -> None:
         from fleet.actions.targets import register_targets
         from fleet.configuration import provider_archived
+        from fleet.metrics.store import gpus_read
         from fleet.polling.stores import register_store
         from fleet.providers.reports import JobHistory, JobListing
         from jobs.actions import JobTargets
+        from jobs.gpu_use.summary import add_readings
         from jobs.store import feeds
 
         register_store(JobListing, feeds.prepare_listing)
         register_store(JobHistory, feeds.prepare_history)
         register_targets(JobTargets())
+        gpus_read.connect(add_readings)
         provider_archived.connect(feeds.give_up_on_live_jobs)

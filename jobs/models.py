@@ -1,10 +1,13 @@
 from datetime import datetime
+from functools import cached_property
 
+import msgspec
 from django.db import models
 from django.utils import timezone
 
 from fleet.models import Provider
 from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, JobState
+from jobs.gpu_use.tally import Tally
 
 
 def seconds_between(start: datetime | None, end: datetime | None) -> float | None:
@@ -126,6 +129,31 @@ class Allocation(models.Model):
 
     class Meta:
         indexes = [models.Index(fields=["node", "ended_at"])]
+
+
+class GpuUse(models.Model):
+    """An attempt's running summary of its GPU readings, which outlives them."""
+
+    attempt = models.OneToOneField(Attempt, models.CASCADE, related_name="gpu_use")
+    gpus = models.JSONField(default=list)  # a Tally for each
+    read_until = models.DateTimeField(null=True)  # when the three below go stale
+    idle_gpus = models.IntegerField(default=0)
+    idle_streak_seconds = models.FloatField(default=0)  # summed over those GPUs
+    spark = models.JSONField(default=dict)
+
+    @cached_property
+    def tallies(self) -> list[Tally]:
+        return msgspec.convert(self.gpus, list[Tally])
+
+    @property
+    def current(self) -> bool:
+        return self.read_until is not None and self.read_until > timezone.now()
+
+    @property
+    def util_now(self) -> float | None:
+        now = timezone.now().timestamp()
+        read = [tally.util for tally in self.tallies if tally.util is not None and tally.until > now]
+        return sum(read) / len(read) if read else None
 
 
 class JobEvent(models.Model):

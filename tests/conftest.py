@@ -1,10 +1,12 @@
 import os
 import shutil
 from contextlib import closing
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 from django.test import Client
+from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, User
 from fleet import configuration
@@ -14,6 +16,7 @@ from fleet.polling import engine as poll_engine
 from tests.support.deck import PASSWORD, Deck
 from tests.support.fake_slurm import FakeSlurm
 from tests.support.lab import Lab
+from tests.support.readings import store_readings
 from tests.support.tools import SAMPLES, program
 
 
@@ -25,8 +28,8 @@ def slurm():
 
 @pytest.fixture
 def add_provider(db):
-    def add(settings, name="hpc"):
-        adapter = configuration.adapter_for("slurm")
+    def add(settings, name="hpc", kind="slurm"):
+        adapter = configuration.adapter_for(kind)
         configuration.save_provider(name, adapter, configuration.validate(name, adapter, settings, Path(), {}))
         return Provider.objects.get(name=name)
 
@@ -50,6 +53,17 @@ def provider(slurm, add_provider, poll):
     poll()
     added.refresh_from_db()
     return added
+
+
+@pytest.fixture
+def measure(add_provider):
+    """Stores a poll of an exporter provider in the site hpc, as if made some seconds ago."""
+
+    def run(cards_by_node, ago=0, name="gpus", **more):
+        exporter = add_provider({"targets": ["http://127.0.0.1:1/metrics"], "site": "hpc"}, name, "exporter")
+        store_readings(exporter, cards_by_node, timezone.now() - timedelta(seconds=ago), **more)
+
+    return run
 
 
 @pytest.fixture

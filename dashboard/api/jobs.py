@@ -1,6 +1,7 @@
 from datetime import datetime
 from typing import Any
 
+from django.db.models import Prefetch, prefetch_related_objects
 from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Schema, Status
 
@@ -11,10 +12,19 @@ from fleet.actions.targets import targets_of
 from fleet.freshness import current_providers
 from fleet.models import Action
 from fleet.providers.reports import JobKind, JobState
-from jobs.models import Job
+from jobs.gpu_use.verdict import totals
+from jobs.models import Attempt, Job
 from jobs.search import STATE_CHOICES, filter_jobs
 
 router = Router(tags=["jobs"])
+
+
+class GpuUseOut(Schema):
+    mean_util_pct: float | None
+    peak_mem_mib: float | None = Field(description="On any one GPU")
+    energy_kwh: float | None
+    idle_gpu_hours: float | None
+    measured_pct: float | None = Field(description="The share of its GPU time that the others cover")
 
 
 class JobOut(Schema):
@@ -47,6 +57,7 @@ class JobOut(Schema):
     exit_code: int | None
     restarts: int | None
     progress: float | None = Field(None, description="0 to 100, where the provider gives one")
+    gpu_use: GpuUseOut | None = Field(description="Over all attempts; null if never measured")
     stale: bool
     actions: list[str]
     blocked_actions: dict[str, str]
@@ -76,6 +87,7 @@ class ExtendIn(ActionIn):
 
 def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
     current = current_providers()
+    prefetch_related_objects(jobs, Prefetch("attempts", Attempt.objects.select_related("gpu_use")))
     optional = ("owner", "project", "partition", "reason", "native_reason", "gpu_model")
     return [
         {
@@ -86,6 +98,7 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
             "attempt": targets_of(job).subject(job).attempt,
             "time_limit_minutes": job.time_limit,
             "run_seconds": job.run_seconds,
+            "gpu_use": totals(list(job.attempts.all())),
             "gpu_hours": job.gpu_hours,
             "stale": not job.ended and (job.provider_id not in current or job.missing_since is not None),
         }

@@ -22,6 +22,17 @@ class SlotOut(Schema):
     state: GpuState
 
 
+class HostOut(Schema):
+    cpu_count: int | None = None
+    cpu_pct: float | None = None
+    load1: float | None = None
+    mem_total_mib: float | None = None
+    mem_available_mib: float | None = None
+    disk_mount: str | None = None
+    disk_total_mib: float | None = None
+    disk_available_mib: float | None = None
+
+
 class NodeOut(Schema):
     id: int
     name: str
@@ -40,6 +51,7 @@ class NodeOut(Schema):
     cpus_allocated: int | None
     mem_total_mib: int | None
     mem_allocated_mib: int | None
+    host: HostOut | None = Field(description="Null without a current reading")
     retired_at: datetime | None
     stale: bool
     actions: list[str]
@@ -69,8 +81,9 @@ def _describe(request: ApiRequest, nodes: list[Node]) -> list[dict[str, Any]]:
             "provider": node.provider.name,
             "attempt": targets_of(node).subject(node).attempt,
             "reason": node.reason or None,
-            "gpus": [{**gpu, "model": gpu["model"] or None} for gpu in node.gpus],
-            "stale": node.provider_id not in current,
+            "gpus": [{**gpu, "model": gpu["model"] or None} for gpu in node.slots],
+            "host": node.machine.host if node.machine and node.machine.host_current else None,
+            "stale": node.provider_id not in current or (not node.scheduled and node.state == NodeState.UNKNOWN),
         }
         for node in nodes
     ]
@@ -79,7 +92,7 @@ def _describe(request: ApiRequest, nodes: list[Node]) -> list[dict[str, Any]]:
 @router.get("/nodes", response=NodeList)
 def list_nodes(request: ApiRequest, query: Query[NodeQuery]) -> dict[str, Any]:
     nodes = filter_nodes(**query.model_dump(exclude={"limit", "cursor"}))
-    items, cursor = slice_of(nodes.prefetch_related("provider"), query, newest_first=False)
+    items, cursor = slice_of(nodes.select_related("machine").prefetch_related("provider"), query, newest_first=False)
     return {"items": _describe(request, items), "next": cursor}
 
 

@@ -20,6 +20,7 @@ from django.db import connection
 
 from dashboard.accounts.models import SetupLink
 from dashboard.cli.startup import fail
+from fleet.configuration import add_detected_providers
 from fleet.models import Action, Feed
 
 logger = logging.getLogger(__name__)
@@ -115,6 +116,9 @@ def _sole_owner() -> Iterator[None]:
 
 def _greeting(address: str) -> str:
     lines = [f"gpudeck is running at {address}/", f"Its data is in {settings.HOME}. Ctrl-C stops it."]
+    if not (started := settings.HOME / "started").exists():
+        lines += [f"Added this machine as the provider {name}." for name in add_detected_providers()]
+        started.touch()
     if SetupLink.needed():
         lines += [
             "",

@@ -2,12 +2,13 @@ from django.http import HttpResponse
 from django.shortcuts import get_object_or_404
 
 from dashboard.accounts.access import SignedInRequest
+from dashboard.pages.gpu_use import job_use
 from dashboard.pages.listing import page_of, parameters, provider_names
 from dashboard.pages.live import Context, live_view
-from dashboard.pages.rows import actions_on, rows_for
+from dashboard.pages.rows import actions_on, job_rows, rows_for
 from fleet.actions.targets import targets_named
 from fleet.freshness import Freshness
-from fleet.models import Partition
+from fleet.models import Partition, Provider
 from jobs.models import Job
 from jobs.search import STATE_CHOICES, filter_jobs
 from jobs.timeline import node_shares, timeline
@@ -34,7 +35,7 @@ def job_list(request: SignedInRequest) -> HttpResponse:
     def content(sources: list[Freshness]) -> Context:
         jobs = filter_jobs(actor, **given, **flags).prefetch_related("provider")  # type: ignore[arg-type]
         page = page_of(request, jobs, SORTS, "-submitted", PAGE_SIZE)
-        return {"page": page, "rows": rows_for(actor, page.rows), "given": given, "selectable": actor.can_act}
+        return {"page": page, "rows": job_rows(actor, page.rows), "given": given, "selectable": actor.can_act}
 
     def frame() -> Context:
         return {
@@ -47,23 +48,27 @@ def job_list(request: SignedInRequest) -> HttpResponse:
             "extra": {name: given[name] for name in ("owner", "project", "kind", "node") if given[name]},
         }
 
-    return live_view(request, "jobs/list", ["jobs", "actions"], content, frame)
+    return live_view(request, "jobs/list", ["jobs", "actions", "metrics"], content, frame)
 
 
 def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
-    provider_id = get_object_or_404(Job.objects.only("provider_id"), pk=pk).provider_id
+    site = get_object_or_404(Provider.objects.only("site"), jobs=pk).site
 
     def content(sources: list[Freshness]) -> Context:
         job = get_object_or_404(Job.objects.select_related("provider"), pk=pk)
-        attempts = list(job.attempts.order_by("queued_at", "pk").prefetch_related("allocations"))
+        attempts = list(
+            job.attempts.order_by("queued_at", "pk").select_related("gpu_use").prefetch_related("allocations")
+        )
         shares = node_shares(attempts[-1])
-        node_ids = dict(job.provider.nodes.filter(name__in=job.nodes).values_list("name", "pk"))
+        nodes = list(job.provider.nodes.filter(name__in=job.nodes))
+        node_ids = {node.name: node.pk for node in nodes}
         return {
             "job": job,
             "row": rows_for(request.user.as_actor(), [job])[0],
             "timeline": timeline(job, attempts),
             "shares": [(share, node_ids.get(share.node)) for share in shares],
+            "use": job_use(request, job, attempts, nodes),
             "actions": actions_on(job),
         }
 
-    return live_view(request, "jobs/job", ["jobs", "actions"], content, provider_id=provider_id)
+    return live_view(request, "jobs/job", ["jobs", "actions", "metrics"], content, site=site)

@@ -30,11 +30,11 @@ def live_view(
     content: Callable[[list[Freshness]], Context],
     frame: Callable[[], Context] = dict,
     *,
-    provider_id: int | None = None,
+    site: str | None = None,
     depends_on: object = None,
 ) -> HttpResponse:
     """Renders `{name}.html` with `frame`, around `{name}_live.html` with `content`."""
-    sources = [item for item in freshness() if provider_id in (None, item.provider.pk)]
+    sources = [item for item in freshness() if site in (None, item.provider.site)]
     counters = list(ChangeCounter.objects.filter(topic__in=[*topics, "providers"]).order_by("topic").values_list())
     standing = [(item.provider.pk, item.why_stale, item.error, item.provider.token_expiring) for item in sources]
     viewer = (request.user.pk, request.user.role, request.get_full_path())
@@ -45,7 +45,7 @@ def live_view(
     seen = request.headers.get("X-Live-Version", "") if request.htmx else ""
     if seen.partition(".")[0] == stamp:
         return _refresh("", seen, status)
-    context = {"sources": sources, **content(sources)}
+    context = {"sources": sources, **_shape(sources), **content(sources)}
     html = render_to_string(f"{name}_live.html", context, request)
     digest = _hash(_TICKING.sub(r"\1", html))
     version = f"{stamp}.{digest}"
@@ -53,6 +53,14 @@ def live_view(
         return _refresh("" if seen.endswith(f".{digest}") else html, version, status)
     live = {"html": html, "version": version, **status}
     return render(request, f"{name}.html", {**context, **frame(), "live": live})
+
+
+def _shape(sources: list[Freshness]) -> Context:
+    """What decides which columns a page needs."""
+    return {
+        "measured": any(item.measures for item in sources),
+        "several": len({item.provider.site for item in sources}) > 1,
+    }
 
 
 def _refresh(html: str, version: str, status: dict[str, str]) -> HttpResponse:

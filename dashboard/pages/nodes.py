@@ -2,12 +2,17 @@ from django.http import HttpResponse
 from django.shortcuts import get_object_or_404
 
 from dashboard.accounts.access import SignedInRequest
+from dashboard.pages.charts import node_charts
+from dashboard.pages.faults import node_faults
 from dashboard.pages.listing import page_of, parameters, provider_names
 from dashboard.pages.live import Context, live_view
-from dashboard.pages.rows import actions_on, rows_for
+from dashboard.pages.rows import actions_on, job_rows, rows_for
+from dashboard.pages.templatetags.readings import COLOURINGS
 from fleet.actions.targets import targets_named
 from fleet.freshness import Freshness
-from fleet.models import Node, Partition
+from fleet.metrics.gpus import gpus_by_node, gpus_of, open_faults, slots_are_cards
+from fleet.metrics.health import not_collected
+from fleet.models import Node, Partition, Provider
 from fleet.search import NODE_STATE_CHOICES, filter_nodes
 from jobs.models import Allocation, Job
 
@@ -19,20 +24,35 @@ SORTS = {"name": "sort_name", "state": "state", "gpus": "gpus_total", "free": "g
 def node_list(request: SignedInRequest) -> HttpResponse:
     actor = request.user.as_actor()
     given = parameters(request, "q", "state", "provider", "site", "partition", "model")
+    colouring = request.GET["colour"] if request.GET.get("colour") in COLOURINGS else COLOURINGS[0]
 
     def content(sources: list[Freshness]) -> Context:
-        page = page_of(request, filter_nodes(**given).prefetch_related("provider"), SORTS, "name", PAGE_SIZE)
+        page = page_of(
+            request,
+            filter_nodes(**given).select_related("machine").prefetch_related("provider"),
+            SORTS,
+            "name",
+            PAGE_SIZE,
+        )
+        gpus = gpus_by_node(page.rows)
+        stale = {item.provider.pk for item in sources if item.stale}
         return {
             "page": page,
+            "colouring": colouring,
             "rows": rows_for(actor, page.rows),
-            "gpu_nodes": [node for node in page.rows if node.gpus],
-            "stale_providers": {item.provider.pk for item in sources if item.stale},
+            "tiles": [
+                (node, gpus[node.pk], not node.retired_at and node.provider_id not in stale)
+                for node in page.rows
+                if gpus[node.pk]
+            ],
+            "stale_providers": stale,
             "selectable": actor.is_operator,
         }
 
     def frame() -> Context:
         return {
             "given": given,
+            "colourings": COLOURINGS,
             "route": "node_act",
             "verbs": targets_named("node").verbs,
             "states": NODE_STATE_CHOICES,
@@ -41,28 +61,39 @@ def node_list(request: SignedInRequest) -> HttpResponse:
             "extra": {name: given[name] for name in ("site", "model") if given[name]},
         }
 
-    return live_view(request, "nodes/list", ["nodes", "actions"], content, frame)
+    return live_view(request, "nodes/list", ["nodes", "actions", "metrics"], content, frame)
 
 
 def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
     actor = request.user.as_actor()
-    provider_id = get_object_or_404(Node.objects.only("provider_id"), pk=pk).provider_id
+    site = get_object_or_404(Provider.objects.only("site"), nodes=pk).site
 
     def content(sources: list[Freshness]) -> Context:
-        node = get_object_or_404(Node.objects.select_related("provider"), pk=pk)
+        node = get_object_or_404(Node.objects.select_related("provider", "machine"), pk=pk)
         held = Allocation.objects.filter(node=node.name, ended_at=None, attempt__job__provider=node.provider)
         slots = list(held.values_list("gpu_index", "attempt__job_id"))
         jobs = Job.objects.filter(pk__in={job_id for _, job_id in slots}).prefetch_related("provider")
         by_id = {job.pk: job for job in jobs.order_by("-gpus", "pk")}
-        holders = {index: by_id.get(job_id) for index, job_id in slots}
+        machine = node.machine
+        faults = open_faults([machine.pk])[machine.pk] if machine else []
+        gpus = gpus_of(node, faults)
+        by_slot = not machine or slots_are_cards(node, machine, faults)
         return {
             "node": node,
-            "current": not node.retired_at and not any(item.stale for item in sources),
+            "current": not node.retired_at
+            and not any(item.stale and item.provider == node.provider for item in sources),
             "row": rows_for(actor, [node])[0],
-            "slots": [(gpu, holders.get(gpu["index"])) for gpu in node.gpus],
-            "rows": rows_for(actor, list(by_id.values())[:MAX_JOBS]),
+            "gpus": [
+                (gpu, [by_id[pk] for index, pk in slots if by_slot and index == gpu.index and pk in by_id])
+                for gpu in gpus
+            ],
+            "machine": machine,
+            "faults": node_faults(actor, node, faults) if machine else [],
+            "not_collected": list(dict.fromkeys(name for gpu in gpus if gpu.card for name in not_collected(gpu.card))),
+            "history": node_charts(request, machine) if machine else None,
+            "rows": job_rows(actor, list(by_id.values())[:MAX_JOBS]),
             "events": node.events.order_by("-at", "-pk")[:30],
             "actions": actions_on(node),
         }
 
-    return live_view(request, "nodes/node", ["nodes", "jobs", "actions"], content, provider_id=provider_id)
+    return live_view(request, "nodes/node", ["nodes", "jobs", "actions", "metrics"], content, site=site)

@@ -9,13 +9,16 @@ from django.urls import reverse
 from django.utils import timezone
 
 from dashboard.accounts.access import SignedInRequest
+from dashboard.pages.charts import fleet_charts
+from dashboard.pages.gpu_use import idle_holders
 from dashboard.pages.live import Context, live_view
-from dashboard.pages.rows import rows_for
+from dashboard.pages.rows import job_rows
 from fleet import capacity
 from fleet.freshness import Freshness
-from fleet.models import Action, ActionState, Node, Reservation
+from fleet.metrics.meanings import meaning
+from fleet.models import Action, ActionState, Fault, Node, Reservation, Severity
 from fleet.people import Actor
-from fleet.providers.reports import HOLDING_STATES, LIVE_STATES, JobState
+from fleet.providers.reports import HOLDING_STATES, LIVE_STATES, JobState, NodeState
 from fleet.search import OUT_OF_SERVICE
 from jobs.models import Job
 from jobs.search import owned_by
@@ -56,14 +59,19 @@ def overview(request: SignedInRequest) -> HttpResponse:
             "running": _load(Job.objects.filter(state__in=HOLDING_STATES)),
             "waiting": _load(Job.objects.filter(state=JobState.QUEUED)),
             "linked": any(actor.names_at(item.provider) for item in sources),
-            "rows": rows_for(
+            "rows": job_rows(
                 actor, list(my_jobs.order_by(F("ended_at").desc(nulls_first=True), "-submitted_at", "-pk")[:SHOWN])
             ),
             "reservations": upcoming.prefetch_related("provider").order_by("-maintenance", "starts_at")[:SHOWN],
-            "concerns": _feed_concerns(sources) + _node_concerns(nodes) + _work_concerns(actor, mine, now),
+            "idle": idle_holders(),
+            "history": fleet_charts(request),
+            "concerns": _feed_concerns(sources)
+            + _gpu_concerns(nodes)
+            + _node_concerns(nodes)
+            + _work_concerns(actor, mine, now),
         }
 
-    return live_view(request, "overview/overview", ["jobs", "nodes", "actions"], content)
+    return live_view(request, "overview/overview", ["jobs", "nodes", "actions", "metrics"], content)
 
 
 def _load(jobs: QuerySet[Job]) -> dict[str, Any]:
@@ -100,6 +108,29 @@ def _node_concerns(nodes: list[Node]) -> list[Concern]:
     ]
     if more := len(out[5:]):
         concerns.append(Concern("warn", f"{more} more out of service", "", reverse("nodes") + "?state=problem"))
+    return concerns
+
+
+def _gpu_concerns(nodes: list[Node]) -> list[Concern]:
+    by_machine = {node.machine_id: node for node in nodes if node.machine_id}
+    faults = Fault.objects.filter(ended_at=None).order_by("severity", "-seen_at")
+    found = [(fault, by_machine[fault.machine_id]) for fault in faults if fault.machine_id in by_machine]
+    concerns = [
+        Concern(
+            "bad" if fault.severity == Severity.FAULT else "warn",
+            f"GPU {fault.gpu_index} of {node} has a {fault.severity}",
+            meaning(fault.kind, fault.code).title,
+            reverse("node", args=[node.pk]),
+            fault.seen_at,
+        )
+        for fault, node in found[:4]
+    ]
+    if more := len(found[4:]):
+        concerns.append(Concern("warn", f"{more} more GPU faults or warnings", "", reverse("nodes") + "?state=faulty"))
+    unread = Node.objects.current().filter(machine__gpus_until__lt=timezone.now(), scheduled=True)
+    if names := list(unread.exclude(state=NodeState.DOWN).order_by("sort_name").values_list("name", flat=True)):
+        title = f"No current readings from {len(names):,} node{'s' * (len(names) > 1)}"
+        concerns.append(Concern("warn", title, ", ".join(names[:6]), reverse("providers")))
     return concerns
 
 

@@ -14,12 +14,19 @@ from fleet.freshness import Freshness, freshness
 from fleet.models import Feed, Provider
 from fleet.providers.base import Adapter, Finding
 from fleet.providers.registry import kinds
+from fleet.sites import unmatched_nodes
 
 
 def provider_list(request: SignedInRequest) -> HttpResponse:
     def content(sources: list[Freshness]) -> Context:
         every = sorted(freshness(archived=True), key=lambda item: item.provider.archived_at is not None)
-        return {"providers": [(item, _describe(item.provider)) for item in every]}
+        unmatched = list(unmatched_nodes().order_by("sort_name").only("name", "provider_id"))
+        return {
+            "providers": [
+                (item, _describe(item.provider), [node for node in unmatched if node.provider_id == item.provider.pk])
+                for item in every
+            ]
+        }
 
     feeds = list(Feed.objects.values_list("succeeded_at", "duration", "due_at"))
     return live_view(request, "providers/list", [], content, depends_on=feeds)
@@ -35,7 +42,7 @@ def _describe(provider: Provider) -> str:
 def add_provider(request: SignedInRequest) -> HttpResponse:
     require_admin(request)
     kind = request.GET.get("kind") or next(iter(kinds()))
-    if kind not in kinds():
+    if kind not in kinds() or kinds()[kind].server_only:
         raise Http404
     return _form_page(request, kinds()[kind], None)
 
@@ -57,7 +64,7 @@ def _form_page(request: SignedInRequest, adapter: type[Adapter], provider: Provi
         messages.success(request, f"{form.cleaned_data['name']} is saved.")
         return HttpResponseClientRedirect(reverse("providers")) if request.htmx else redirect("providers")
     context = {"form": form, "findings": findings, "adapter": adapter.title, "provider": provider}
-    context["kinds"] = {kind: item.title for kind, item in kinds().items()}
+    context["kinds"] = {kind: item.title for kind, item in kinds().items() if not item.server_only}
     # Only the findings are replaced, so a typed secret stays in its field without ever being sent back.
     return render(request, "providers/findings.html" if request.htmx else "providers/form.html", context)
 

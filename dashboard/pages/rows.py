@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from django.db.models import Model, QuerySet
+from django.db.models import F, Model, QuerySet
 
 from fleet.actions.request import Offer, offers
 from fleet.actions.targets import targets_of
 from fleet.models import Action
 from fleet.people import Actor
+from jobs.models import GpuUse, Job
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,17 @@ def rows_for(actor: Actor, items: Sequence[Model]) -> list[Row]:
         Row(item, offers(actor, item) if actor.can_act else [], labels.get(verbs.get(item.pk, ""), ""))
         for item in items
     ]
+
+
+@dataclass(frozen=True)
+class JobRow(Row):
+    use: GpuUse | None  # of its running attempt
+
+
+def job_rows(actor: Actor, jobs: Sequence[Job]) -> list[JobRow]:
+    running = GpuUse.objects.filter(attempt__job__in=[job.pk for job in jobs], attempt__ended_at=None)
+    uses = {use.job_id: use for use in running.annotate(job_id=F("attempt__job_id"))}
+    return [JobRow(row.item, row.offers, row.under_way, uses.get(row.item.pk)) for row in rows_for(actor, jobs)]
 
 
 def actions_on(item: Model) -> QuerySet[Action]:

@@ -1,6 +1,6 @@
 from django.urls import path
 
-from dashboard.pages import audit, confirm, jobs, nodes, overview, providers
+from dashboard.pages import audit, confirm, faults, jobs, nodes, overview, providers
 
 urlpatterns = [
     path("", overview.overview, name="overview"),
@@ -10,6 +10,7 @@ urlpatterns = [
     path("nodes/", nodes.node_list, name="nodes"),
     path("nodes/<int:pk>/", nodes.node_page, name="node"),
     path("nodes/act/<slug:verb_name>/", confirm.confirm, {"target_type": "node"}, name="node_act"),
+    path("faults/<int:pk>/clear/", faults.clear, name="clear_fault"),
     path("actions/", audit.action_list, name="actions"),
     path("actions/outcome/", audit.outcome, name="outcome"),
     path("providers/", providers.provider_list, name="providers"),

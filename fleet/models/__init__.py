@@ -1,5 +1,6 @@
 from fleet.models.actions import Action, ActionState
 from fleet.models.counters import ChangeCounter
+from fleet.models.machines import Chunk, Fault, Machine, Series, Severity
 from fleet.models.nodes import Node, NodeEvent, Partition, Reservation
 from fleet.models.providers import Feed, Identity, Provider
 
@@ -7,11 +8,16 @@ __all__ = [
     "Action",
     "ActionState",
     "ChangeCounter",
+    "Chunk",
+    "Fault",
     "Feed",
     "Identity",
+    "Machine",
     "Node",
     "NodeEvent",
     "Partition",
     "Provider",
     "Reservation",
+    "Series",
+    "Severity",
 ]

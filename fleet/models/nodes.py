@@ -1,6 +1,9 @@
+from typing import Any
+
 import msgspec
 from django.db import models
 
+from fleet.models.machines import Machine
 from fleet.models.providers import Provider
 from fleet.providers.reports import GpuReport, GpuState, NodeReport, NodeState
 
@@ -30,7 +33,10 @@ class Node(models.Model):
     gpus_total = models.IntegerField(null=True)
     gpus_allocated = models.IntegerField(null=True)
     gpus_free = models.IntegerField(null=True)
-    duplicate = models.BooleanField(default=False)  # an earlier provider of its site has it too
+    faulty = models.JSONField(default=list)  # indices of the slots whose GPU has an open fault
+    scheduled = models.BooleanField(default=True)  # False: known only from its readings
+    machine = models.ForeignKey(Machine, models.SET_NULL, null=True, related_name="nodes")
+    duplicate = models.BooleanField(default=False)  # another provider's node stands for it in its site
     retired_at = models.DateTimeField(null=True)
     fingerprint = models.BigIntegerField(default=0)
     observed_at = models.DateTimeField()
@@ -42,6 +48,22 @@ class Node(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def slots(self) -> list[dict[str, Any]]:
+        """`gpus`, except that a faulty GPU is not free."""
+        spare = (GpuState.FREE, GpuState.UNKNOWN)
+        return [
+            {**gpu, "state": GpuState.UNAVAILABLE} if gpu["index"] in self.faulty and gpu["state"] in spare else gpu
+            for gpu in self.gpus
+        ]
+
+    def count_gpus(self) -> None:
+        states = [gpu["state"] for gpu in self.slots]
+        unsure = any(gpu["state"] == GpuState.UNKNOWN for gpu in self.gpus)
+        self.gpus_total = len(states)
+        self.gpus_allocated = None if unsure else states.count(GpuState.ALLOCATED)
+        self.gpus_free = None if GpuState.UNKNOWN in states and not self.unavailable else states.count(GpuState.FREE)
 
     @property
     def gpu_models(self) -> list[str]:

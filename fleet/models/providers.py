@@ -50,8 +50,12 @@ class Provider(models.Model):
         return self.adapter_class(self.config(), self.facts, Deadline(0))
 
     def lock(self) -> None:
-        """Takes this provider's turn to write, until the transaction ends."""
-        list(Provider.objects.select_for_update(no_key=True).filter(pk=self.pk).values_list("pk"))
+        self.lock_site(self.site)
+
+    @classmethod
+    def lock_site(cls, site: str) -> None:
+        """Takes the turn to write, until the transaction ends. A site's providers write to the same machines."""
+        list(cls.objects.select_for_update(no_key=True).filter(site=site).order_by("pk").values_list("pk"))
 
     @property
     def paused(self) -> bool:

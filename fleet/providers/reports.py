@@ -33,6 +33,7 @@ class JobKind(StrEnum):
 
 
 class NodeState(StrEnum):
+    UP = "up"  # it answers, and nothing says what it holds
     IDLE = "idle"
     MIXED = "mixed"
     ALLOCATED = "allocated"
@@ -117,12 +118,7 @@ class NodeReport(Struct, kw_only=True):
     mem_total_mib: int | None = None
     mem_allocated_mib: int | None = None
     gpus: tuple[GpuReport, ...] = ()
-
-    def count(self, state: GpuState) -> int | None:
-        states = [gpu.state for gpu in self.gpus]
-        if GpuState.UNKNOWN in states:
-            return 0 if state is GpuState.FREE and self.unavailable else None
-        return states.count(state)
+    scheduled: bool = True  # False: known only from its readings
 
 
 class PartitionReport(Struct):

@@ -14,7 +14,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import LIVE_STATES, JobHistory, JobListing, JobReport
 from fleet.providers.text import clean
 from fleet.rows import chunks, fingerprint
-from jobs.models import Job
+from jobs.models import Allocation, Job
 from jobs.store.matching import find_record
 from jobs.store.merge import end_as_lost, merge, unlist
 from jobs.store.record import Batch, Record
@@ -80,6 +80,9 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
     changed = [report for report in listing.jobs if fingerprints.get(report.native_id) != fingerprint(report)]
     present = {clean(report.native_id) for report in listing.jobs} | listing.unreadable
     gone = [pk for pk, native_id, _ in known if native_id not in present] if listing.complete else []
+    if gone and listing.unreached:
+        there = Allocation.objects.filter(node__in=listing.unreached, ended_at=None, attempt__job__provider=provider)
+        gone = sorted(set(gone) - set(there.values_list("attempt__job_id", flat=True)))
     outcomes = _ask_outcomes(poll, gone, listing.notices)
 
     def write() -> None:

@@ -2,6 +2,7 @@
 const times = (() => {
   let skew = 0;
   const short = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });
+  const clock = new Intl.DateTimeFormat(undefined, { timeStyle: "short" });
   const withYear = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
   const exact = new Intl.DateTimeFormat(undefined, { dateStyle: "full", timeStyle: "long" });
 
@@ -22,6 +23,7 @@ const times = (() => {
     relative: (elapsed) => (elapsed >= 0 ? `${duration(elapsed)} ago` : `in ${duration(-elapsed)}`),
     since: (elapsed) => duration(elapsed),
     left: (elapsed) => duration(-elapsed),
+    clock: (_, moment) => clock.format(moment),
     date: (_, moment) => date(moment),
   };
 

@@ -21,10 +21,11 @@ def toml(providers):
     def value(item):
         if isinstance(item, dict):
             return "{ " + ", ".join(f"{key} = {value(inner)}" for key, inner in item.items()) + " }"
-        return json.dumps(item)
+        return f"[{', '.join(map(value, item))}]" if isinstance(item, list) else json.dumps(item)
 
     tables = (
-        f'[providers.{name}]\nkind = "slurm"\n' + "".join(f"{key} = {value(item)}\n" for key, item in settings.items())
+        f"[providers.{name}]\n"
+        + "".join(f"{key} = {value(item)}\n" for key, item in ({"kind": "slurm"} | settings).items())
         for name, settings in providers.items()
     )
     return "\n".join(tables)
@@ -39,6 +40,8 @@ class Deck:
         self.process = None
         self.env = {**os.environ, "GPUDECK_HOME": str(self.folder / "home")}
         self.env.pop("DJANGO_SETTINGS_MODULE", None)
+        (self.folder / "home").mkdir()
+        (self.folder / "home" / "started").touch()  # or a machine with a GPU would add itself
         self.server = os.environ.get("GPUDECK_TEST_DATABASE_URL", "")
         self.database = f"deck_{uuid.uuid4().hex}"
         self._sql(f"CREATE DATABASE {self.database}")

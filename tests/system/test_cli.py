@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ from tests.support.tools import ROOT
 
 
 def test_commands_work_on_an_empty_home_and_poll_tells_failure(deck, slurm):
+    shutil.rmtree(deck.folder / "home")
     assert deck.apply(hpc=slurm.settings()).stdout == "hpc: created\n"
     assert deck.run("poll").stdout.count(": ok in ") == 4
     assert "Did you mean 'hpc'?" in deck.run("poll", "hcp", check=False).stderr

@@ -10,8 +10,9 @@ from django.test import Client
 from django.urls import URLResolver, get_resolver, resolve
 
 from dashboard.accounts.models import ApiToken
-from fleet.models import Action, Node
+from fleet.models import Action, Fault, Node
 from jobs.models import Job
+from tests.support.readings import card
 
 ROLES = [None, "viewer", "researcher", "operator", "admin"]
 ANYONE, SIGNED_IN, OWNER, OPERATOR, ADMIN, NOBODY = range(6)  # each is the first index in ROLES that may
@@ -36,10 +37,12 @@ ROUTES = {
     "POST /nodes/act/drain/ node": OPERATOR,
     **{f"{method} /providers/{path}/": ADMIN for method in ("GET", "POST") for path in ("add", "{provider}")},
     "POST /providers/{provider}/pause/": ADMIN,
+    "POST /faults/{fault}/clear/": OPERATOR,
+    "POST /api/v1/faults/{fault}/clear": OPERATOR,
     "GET /api/v1/": NOBODY,
     "GET /api/v1/docs": SIGNED_IN,
     "GET /api/v1/openapi.json": SIGNED_IN,
-    **{f"GET /api/v1/{path}": SIGNED_IN for path in ("providers", "jobs", "nodes", "actions")},
+    **{f"GET /api/v1/{path}": SIGNED_IN for path in ("providers", "jobs", "nodes", "gpus", "faults", "actions")},
     **{f"GET /api/v1/{name}s/{{{name}}}": SIGNED_IN for name in ("job", "node", "action")},
     **{f"POST /api/v1/jobs/{{job}}/{verb}": OWNER for verb in ("stop", "stop_array", "extend", "rerun")},
     **{f"POST /api/v1/jobs/{{other_job}}/{verb}": OPERATOR for verb in ("stop", "stop_array", "extend", "rerun")},
@@ -86,7 +89,7 @@ def got_through(response):
 
 
 @pytest.mark.parametrize("role", ROLES)
-def test_every_route(role, provider, slurm, poll, person, api, work):
+def test_every_route(role, provider, slurm, poll, person, api, work, measure):
     slurm.jobs.append(slurm.jobs[0] | {"job_id": 2, "user_name": "someone"})
     poll("jobs")
     ApiToken.issue(person("admin"))
@@ -95,6 +98,8 @@ def test_every_route(role, provider, slurm, poll, person, api, work):
     ids = {name: target.pk for name, target in targets.items()}
     ids |= {"provider": provider.pk, "user": person("viewer", "bystander").pk}
     ids |= {"token": person("admin").tokens.get().pk, "action": work(api.ask(1, "extend", {"minutes": 1})).pk}
+    measure({"gpu01": [card(0, xid=48)]})
+    ids["fault"] = Fault.objects.get().pk
     user = role and person(role, "alice" if role == "researcher" else role)
     bearer = {"Authorization": f"Bearer {ApiToken.issue(user)}"} if user else {}
     wrong = []

@@ -6,21 +6,19 @@ from typing import Any
 from django import template
 from django.urls import reverse
 from django.utils import timezone
-from django.utils.html import format_html, format_html_join
+from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
-from fleet.models import Node
 from fleet.providers import text
-from fleet.providers.reports import GpuState
 
 register = template.Library()
 
 DASH = "\N{EN DASH}"
 _TONES = {
-    "good": ("running", "confirmed", "idle", "in service", "current", "active"),
+    "good": ("running", "confirmed", "idle", "in service", "current", "active", "ok", "up"),
     "busy": ("starting", "stopping", "requested", "sent", "mixed", "allocated"),
     "warn": ("suspended", "unknown", "lost", "draining", "drained", "reserved", "maintenance", "paused", "warning"),
-    "bad": ("failed", "down", "stale", "failing", "error"),
+    "bad": ("failed", "down", "stale", "failing", "fault"),
     "wait": ("queued", "waiting"),
     "done": ("succeeded",),
 }
@@ -29,7 +27,9 @@ _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states}
 
 @register.filter
 def badge(state: str) -> SafeString:
-    return format_html('<span class="badge {}">{}</span>', _TONE_OF.get(state, "plain"), state.capitalize())
+    return format_html(
+        '<span class="badge {}">{}</span>', _TONE_OF.get(state, "plain"), "OK" if state == "ok" else state.capitalize()
+    )
 
 
 @register.filter
@@ -78,6 +78,7 @@ def when(moment: datetime | None, style: str = "ago") -> str:
         "relative": f"{text.duration(elapsed)} ago" if elapsed >= 0 else f"in {text.duration(-elapsed)}",
         "since": text.duration(elapsed),
         "left": text.duration(-elapsed),
+        "clock": f"{timezone.localtime(moment):%H:%M %Z}",
         "date": f"{timezone.localtime(moment):%d %b %Y, %H:%M %Z}",
     }[style]
     return format_html('<time datetime="{}" data-style="{}">{}</time>', moment.isoformat("T", "seconds"), style, words)
@@ -94,19 +95,6 @@ def sort_header(context: template.Context, name: str, label: str, css: str = "")
     order = {name: "ascending", f"-{name}": "descending"}.get(page.sort, "none")
     cell = '<th scope="col" class="{}" aria-sort="{}"><a href="?{}">{}</a></th>'
     return format_html(cell, css, order, query.urlencode(), label)
-
-
-@register.filter
-def gpu_state(state: str, current: bool) -> str:
-    """What was free at the last poll is not known to be free once that poll is stale."""
-    return state if current or state != GpuState.FREE else GpuState.UNKNOWN
-
-
-@register.simple_tag
-def gpu_cells(node: Node, stale_providers: set[int]) -> SafeString:
-    current = not node.retired_at and node.provider_id not in stale_providers
-    cells = ((gpu_state(gpu["state"], current), gpu["index"], gpu["model"]) for gpu in node.gpus)
-    return format_html_join("", '<i class="gpu {0}" title="GPU {1} {2}: {0}"></i>', cells)
 
 
 @register.simple_tag

@@ -1,0 +1,151 @@
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+from django.shortcuts import get_object_or_404
+from ninja import Field, Query, Router, Schema
+
+from dashboard.api.actions import Problem
+from dashboard.api.auth import ApiRequest
+from dashboard.api.paging import ListQuery, slice_of
+from fleet.metrics.gpus import Gpu, gpus_by_node
+from fleet.metrics.health import not_collected
+from fleet.metrics.meanings import meaning
+from fleet.models import Fault, Node, Provider, Severity
+from fleet.providers.readings import GpuReading, machine_name
+from fleet.providers.reports import GpuState
+from fleet.search import filter_nodes
+from fleet.sites import clear_fault
+
+router = Router(tags=["gpus"])
+
+CURSOR_BASE = 10_000  # a cursor is a node's id and a GPU's index in one number
+NODES_AT_ONCE = 200
+
+
+class SliceOut(Schema):
+    id: int
+    profile: str | None
+    util_pct: float | None
+    mem_used_mib: float | None
+    mem_total_mib: float | None
+    workloads: list[str]
+
+
+class FaultOut(Schema):
+    id: int
+    site: str
+    node: str
+    gpu_index: int
+    kind: str
+    code: int | None = Field(description="The XID, or the count that raised it")
+    severity: Severity
+    meaning: str
+    step: str
+    seen_at: datetime
+    ended_at: datetime | None
+    cleared_by: str | None
+
+
+class GpuOut(Schema):
+    node: str
+    node_id: int
+    site: str
+    index: int | None
+    uuid: str | None
+    model: str | None
+    state: GpuState
+    util_pct: float | None
+    mem_used_mib: float | None
+    mem_total_mib: float | None
+    temp_c: float | None
+    power_w: float | None
+    mig: list[SliceOut]
+    workloads: list[str] = Field(description="As the exporter's labels name them")
+    health: Literal["ok", "warning", "fault", "unknown"]
+    faults: list[FaultOut] = Field(description="The open ones")
+    not_collected: list[str]
+    read_at: datetime | None
+    stale: bool = Field(description="True if the readings are absent, or only the last good ones")
+
+
+class GpuList(Schema):
+    items: list[GpuOut]
+    next: str | None
+
+
+class FaultList(Schema):
+    items: list[FaultOut]
+    next: str | None
+
+
+class GpuQuery(ListQuery):
+    node: str = ""
+    site: str = ""
+    partition: str = ""
+    health: Literal["ok", "warning", "fault", "unknown"] | None = None
+
+
+class FaultQuery(ListQuery):
+    node: str = ""
+    open: bool | None = None
+
+
+def _fault(fault: Fault, site: str, node: str) -> dict[str, Any]:
+    meant = meaning(fault.kind, fault.code)
+    words = {"meaning": meant.title, "step": meant.step, "cleared_by": fault.cleared_by or None}
+    return {**vars(fault), **words, "site": site, "node": node}
+
+
+def _gpu(node: Node, gpu: Gpu) -> dict[str, Any]:
+    card = gpu.card or GpuReading(index=gpu.index)
+    return {
+        **msgspec.to_builtins(card),
+        "node": node.name,
+        "node_id": node.pk,
+        "site": node.provider.site,
+        "model": gpu.model or None,
+        "state": gpu.state,
+        "health": gpu.health,
+        "faults": [_fault(fault, node.provider.site, node.name) for fault in gpu.faults],
+        "not_collected": not_collected(card),
+        "read_at": node.machine.gpus_at if gpu.card and node.machine else None,
+        "stale": gpu.reading is None,
+    }
+
+
+@router.get("/gpus", response=GpuList)
+def list_gpus(request: ApiRequest, query: Query[GpuQuery]) -> dict[str, Any]:
+    nodes = filter_nodes(provider=query.provider, site=query.site, partition=query.partition)
+    nodes = nodes.filter(name__iexact=query.node) if query.node else nodes
+    nodes = nodes.select_related("machine").prefetch_related("provider").order_by("pk")
+    after = int(query.cursor or 0)
+    found: list[tuple[int, Node, Gpu]] = []
+    first = after // CURSOR_BASE
+    while len(found) <= query.limit and (batch := list(nodes.filter(pk__gte=first)[:NODES_AT_ONCE])):
+        gpus, first = gpus_by_node(batch), batch[-1].pk + 1
+        listed = ((node.pk * CURSOR_BASE + gpu.index, node, gpu) for node in batch for gpu in gpus[node.pk])
+        found += [entry for entry in listed if entry[0] > after and query.health in (None, entry[2].health)]
+    cursor = str(found[query.limit - 1][0]) if len(found) > query.limit else None
+    return {"items": [_gpu(node, gpu) for _, node, gpu in found[: query.limit]], "next": cursor}
+
+
+@router.get("/faults", response=FaultList)
+def list_faults(request: ApiRequest, query: Query[FaultQuery]) -> dict[str, Any]:
+    faults = Fault.objects.select_related("machine")
+    if query.provider:
+        faults = faults.filter(machine__site__in=Provider.objects.filter(name=query.provider).values("site"))
+    if query.node:
+        faults = faults.filter(machine__key=machine_name(query.node))
+    if query.open is not None:
+        faults = faults.filter(ended_at__isnull=query.open)
+    items, cursor = slice_of(faults, query, newest_first=True)
+    return {"items": [_fault(fault, fault.machine.site, fault.machine.name) for fault in items], "next": cursor}
+
+
+@router.post("/faults/{int:fault_id}/clear", response={200: FaultOut, 403: Problem, 404: Problem})
+def clear(request: ApiRequest, fault_id: int) -> dict[str, Any]:
+    fault = get_object_or_404(Fault, pk=fault_id)
+    clear_fault(request.auth, fault)
+    fault.refresh_from_db()
+    return _fault(fault, fault.machine.site, fault.machine.name)

@@ -1,0 +1,52 @@
+"""What the overview and the job page say about jobs' use of their GPUs."""
+
+import time
+from collections.abc import Sequence
+
+from django.db.models import Sum
+from django.http import HttpRequest
+from django.utils import timezone
+
+from dashboard.pages.charts import job_charts
+from dashboard.pages.live import Context
+from fleet.models import Node
+from fleet.providers.reports import JobState
+from jobs.faults import faults_during
+from jobs.gpu_use import verdict
+from jobs.gpu_use.links import Link
+from jobs.models import Attempt, GpuUse, Job
+
+IDLE_SHOWN = 6
+
+
+def idle_holders() -> Context:
+    running = GpuUse.objects.filter(attempt__ended_at=None, attempt__job__state=JobState.RUNNING)
+    measured = running.filter(read_until__gt=timezone.now())
+    idle = measured.filter(idle_gpus__gt=0)
+    sums = idle.aggregate(gpus=Sum("idle_gpus", default=0), seconds=Sum("idle_streak_seconds", default=0))
+    worst = idle.select_related("attempt__job").order_by("-idle_streak_seconds", "pk")[:IDLE_SHOWN]
+    rows = [
+        {
+            "job": use.attempt.job,
+            "count": use.idle_gpus,
+            "hours": use.idle_streak_seconds / 3600,
+            "nodes": list(dict.fromkeys(tally.node for tally in use.tallies if tally.is_idle)),
+            "since": max(filter(None, (tally.idle_from for tally in use.tallies if tally.is_idle)), default=None),
+        }
+        for use in worst
+    ]
+    return {"rows": rows, "gpus": sums["gpus"], "hours": sums["seconds"] / 3600, "measured": measured.exists()}
+
+
+def job_use(request: HttpRequest, job: Job, attempts: Sequence[Attempt], nodes: Sequence[Node]) -> Context:
+    use: GpuUse | None = getattr(attempts[-1], "gpu_use", None)
+    tallies = sorted(use.tallies, key=lambda tally: (tally.node, tally.index)) if use else []
+    now = [tally for tally in tallies if tally.until > time.time()] if job.state == JobState.RUNNING else None
+    return {
+        "totals": verdict.totals(attempts),
+        "remarks": verdict.remarks(tallies, job.gpus or 0, now, verdict.card_sizes()) if tallies else [],
+        "gpus": [(tally, tally in (now or [])) for tally in tallies],
+        "assumed": any(tally.link == Link.INDEX for tally in tallies),
+        "history": job_charts(request, job, tallies),
+        "faults": faults_during(attempts[-1], nodes),
+    }

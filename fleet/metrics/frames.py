@@ -1,0 +1,59 @@
+"""The stored form of readings over time.
+
+A chunk is a header (format version, number type, frames, columns) and then, compressed, the frames' times and their
+values column by column. A machine's values are 16-bit floats, good to three digits. NaN stands for unknown.
+"""
+
+import math
+import struct
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import chain, zip_longest
+
+Frames = dict[int, Sequence[float]]  # by epoch second
+
+UNKNOWN = math.nan
+HALF, SINGLE = "e", "f"
+
+_VERSION = 1
+_HEADER = struct.Struct("<BcHHq")
+
+
+def pack(frames: Frames, number: str) -> bytes:
+    if not frames:
+        return b""
+    times = sorted(frames)
+    columns = list(zip_longest(*(frames[at] for at in times), fillvalue=UNKNOWN))
+    layout = f"<{len(times)}I{len(times) * len(columns)}{number}"
+    body = struct.pack(layout, *(at - times[0] for at in times), *chain.from_iterable(columns))
+    return _HEADER.pack(_VERSION, number.encode(), len(times), len(columns), times[0]) + zlib.compress(body, 1)
+
+
+def unpack(data: bytes | memoryview) -> Frames:
+    if not data:
+        return {}
+    _, number, count, width, first = _HEADER.unpack_from(data)
+    flat = struct.unpack(f"<{count}I{count * width}{number.decode()}", zlib.decompress(data[_HEADER.size :]))
+    return {first + flat[row]: flat[count + row :: count] for row in range(count)}
+
+
+def roll_up(frames: Frames, step: int, *, raw: bool) -> Frames:
+    """One frame for each `step` seconds. A rolled-up frame has two values for each reading: its mean and its peak."""
+    groups = defaultdict(list)
+    for at, values in frames.items():
+        groups[at - at % step].append(values)
+    rolled: Frames = {}
+    for at, rows in groups.items():
+        columns = [known(column) for column in zip_longest(*rows, fillvalue=UNKNOWN)]
+        pairs = zip(columns, columns, strict=True) if raw else zip(columns[::2], columns[1::2], strict=True)
+        rolled[at] = [value for means, peaks in pairs for value in (mean(means), max(peaks, default=UNKNOWN))]
+    return rolled
+
+
+def known(values: Iterable[float]) -> list[float]:
+    return [value for value in values if value == value]  # NaN alone differs from itself
+
+
+def mean(values: Sequence[float]) -> float:
+    return sum(values) / len(values) if values else UNKNOWN

@@ -1,0 +1,97 @@
+"""A node's GPUs as people see them: the scheduler's slots joined with the machine's cards and faults."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from django.db.models import QuerySet
+
+from fleet.metrics.columns import by_index
+from fleet.metrics.health import SIGNALS, identities, not_collected
+from fleet.models import Fault, Machine, Node, Severity
+from fleet.providers.readings import GpuReading
+from fleet.providers.reports import GpuState
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    model: str
+    state: str
+    card: GpuReading | None  # its last reading
+    current: bool
+    faults: list[Fault]  # the open ones
+
+    @property
+    def reading(self) -> GpuReading | None:
+        return self.card if self.current else None
+
+    @property
+    def health(self) -> str:
+        if self.faults:
+            return "fault" if any(fault.severity == Severity.FAULT for fault in self.faults) else "warning"
+        return "ok" if self.reading and len(not_collected(self.reading)) < len(SIGNALS) else "unknown"
+
+
+def open_faults(machine_ids: "Iterable[int] | QuerySet[Machine]") -> dict[int, list[Fault]]:
+    found = defaultdict(list)
+    for fault in Fault.objects.filter(machine__in=machine_ids, ended_at=None).order_by("pk"):
+        found[fault.machine_id].append(fault)
+    return found
+
+
+def is_own_node(node: Node, machine: Machine) -> bool:
+    """Whether the node's slots were made from these very readings, with no scheduler in between."""
+    return node.provider_id == machine.gpus_provider_id
+
+
+def slots_are_cards(node: Node, machine: Machine, faults: Sequence[Fault]) -> bool:
+    """Whether slot N can be taken for card N. Not with MIG, where slots are slices, nor after indices have shifted."""
+    if is_own_node(node, machine):
+        return True
+    indexed = by_index(machine.cards)
+    shifted = any(fault.kind == "missing" and fault.gpu_index in indexed for fault in faults)
+    return not shifted and not any(card.mig for card in machine.cards) and max(indexed, default=-1) < len(node.gpus)
+
+
+def faults_by_index(machine: Machine, faults: Sequence[Fault]) -> dict[int, list[Fault]]:
+    present = identities(machine.cards) if faults else {}
+    found = defaultdict(list)
+    for fault in faults:
+        found[present.get(fault.card, fault.gpu_index)].append(fault)
+    return found
+
+
+def faulty_slots(node: Node, machine: Machine, faults: Sequence[Fault]) -> list[int]:
+    grave = [fault for fault in faults if fault.severity == Severity.FAULT]
+    if is_own_node(node, machine):  # a vanished card has no slot there
+        present = identities(machine.cards)
+        grave = [fault for fault in grave if fault.card in present]
+    if grave and not slots_are_cards(node, machine, faults):
+        return [slot["index"] for slot in node.gpus]  # which of them it is cannot be told
+    return sorted(faults_by_index(machine, grave))
+
+
+def gpus_of(node: Node, faults: Sequence[Fault]) -> list[Gpu]:
+    slots = {slot["index"]: slot for slot in node.slots}
+    machine = node.machine
+    if machine is None or not (machine.cards or faults):
+        return [Gpu(index, slot["model"], slot["state"], None, False, []) for index, slot in slots.items()]
+    cards, by_card = by_index(machine.cards), faults_by_index(machine, faults)
+    if not slots_are_cards(node, machine, faults):
+        # Cards are shown then, and one's state is known only where all the slots agree.
+        states = {slot["state"] for slot in slots.values()}
+        state = states.pop() if len(states) == 1 else GpuState.UNKNOWN
+        slots = {index: {"model": "", "state": state} for index in cards}
+    gpus = []
+    for index in sorted({*slots, *cards, *by_card}):
+        slot, card = slots.get(index, {"model": "", "state": GpuState.UNAVAILABLE}), cards.get(index)
+        model = (card and card.model) or slot["model"]
+        gpus.append(Gpu(index, model, slot["state"], card, machine.gpus_current, by_card.get(index, [])))
+    return gpus
+
+
+def gpus_by_node(nodes: Sequence[Node]) -> dict[int, list[Gpu]]:
+    """The nodes must come with their machines."""
+    faults = open_faults([node.machine_id for node in nodes if node.machine_id])
+    return {node.pk: gpus_of(node, faults.get(node.machine_id or 0, [])) for node in nodes}

@@ -1,0 +1,159 @@
+"""From one machine's successive readings to dated faults.
+
+A fault opens when a signal changes for the worse, not while it stays bad, so one that an operator clears stays cleared.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from fleet.metrics.columns import by_index
+from fleet.metrics.meanings import meaning
+from fleet.models import Fault, Machine, Severity
+from fleet.providers.readings import GpuReading
+
+POWER_CAP, THERMAL, HARDWARE_SLOWDOWN = 0x4, 0x20, 0x8 | 0x40 | 0x80
+SLOWING = POWER_CAP | THERMAL | HARDWARE_SLOWDOWN
+THROTTLE_WINDOW = 600
+REPEATED_SLOWDOWNS = 6
+XID_WARNING_LASTS = timedelta(days=1)
+
+# Signals that are bad above a level, and whether each further rise is news.
+_LEVELS = {
+    "ecc_uncorrected": (0, True),
+    "ecc_corrected": (50_000_000, False),
+    "remap_failed": (0, False),
+    "remap_pending": (0, False),
+    "retired_pages": (10, True),
+    "retirement_pending": (0, False),
+}
+SIGNALS = {
+    "XID errors": ("xid", "xid_counts"),
+    "ECC errors": ("ecc_uncorrected", "ecc_corrected"),
+    "row remaps": ("remap_failed", "remap_pending", "remapped_rows", "retired_pages"),
+    "throttling": ("throttle",),
+}
+
+
+def not_collected(card: GpuReading) -> list[str]:
+    return [label for label, names in SIGNALS.items() if all(getattr(card, name) is None for name in names)]
+
+
+def identities(cards: Sequence[GpuReading]) -> dict[str, int]:
+    """Each card's index by what identifies it: indices shift when a card drops out, UUIDs do not."""
+    uses = Counter(card.uuid for card in cards)
+    indexed = by_index(cards).items()
+    # Exporters differ on whether a UUID starts with "GPU-".
+    return {
+        card.uuid.lower().removeprefix("gpu-") if card.uuid and uses[card.uuid] == 1 else f"#{index}": index
+        for index, card in indexed
+    }
+
+
+class Examination:
+    """Updates `machine.health_memory`, and collects in `changed` the faults that open or end."""
+
+    def __init__(self, machine: Machine, open_faults: Sequence[Fault], at: datetime) -> None:
+        self.machine = machine
+        self.open = list(open_faults)
+        self.at = at
+        self.changed: list[Fault] = []
+
+    def run(self, before: Sequence[GpuReading], cards: Sequence[GpuReading]) -> None:
+        present, indexed = identities(cards), by_index(cards)
+        self._count_cards(identities(before), present)
+        vanished = {fault.card for fault in self.open if fault.kind == "missing"}
+        memory = {card: seen for card, seen in self.machine.health_memory.items() if card in vanished}
+        for card, index in present.items():
+            memory[card] = dict(self.machine.health_memory.get(card, {}))
+            self._xids(card, index, indexed[index], memory[card])
+            self._levels(card, index, indexed[index], memory[card])
+            self._throttling(card, index, indexed[index], memory[card])
+        self.machine.health_memory = memory
+        for fault in list(self.open):
+            replaced = fault.card not in memory
+            lapsed = fault.kind == "xid" and fault.severity == Severity.WARNING
+            if replaced or (lapsed and self.at - fault.seen_at > XID_WARNING_LASTS):
+                self._end(fault)
+
+    def _count_cards(self, before: dict[str, int], present: dict[str, int]) -> None:
+        gone = [card for card in before if card not in present]
+        for card in gone[: max(0, len(before) - len(present))]:  # the rest were swapped
+            self._raise(card, before[card], "missing")
+        missing = [fault for fault in self.open if fault.kind == "missing"]
+        returned = [fault for fault in missing if fault.card in present]
+        others = [fault for fault in missing if fault.card not in present]
+        replaced = max(0, len(present) - len(before) - len(returned)) if before else 0
+        for fault in returned + others[:replaced]:
+            self._end(fault)
+
+    def _xids(self, card: str, index: int, reading: GpuReading, seen: dict[str, Any]) -> None:
+        codes = set()
+        if reading.xid is not None:
+            if reading.xid and reading.xid != seen.get("xid"):
+                codes.add(reading.xid)
+            seen["xid"] = reading.xid
+        if reading.xid_counts is not None:
+            counts = {str(code): count for code, count in reading.xid_counts.items() if code and count}
+            codes |= {int(code) for code, count in counts.items() if count > seen.get("xid_counts", {}).get(code, 0)}
+            seen["xid_counts"] = counts
+        for code in sorted(codes):
+            self._raise(card, index, "xid", code)
+
+    def _levels(self, card: str, index: int, reading: GpuReading, seen: dict[str, Any]) -> None:
+        for kind, (level, each_rise) in _LEVELS.items():
+            if (value := getattr(reading, kind)) is None:
+                continue
+            before, seen[kind] = seen.get(kind, 0), int(value)
+            if value <= level:
+                self._end_kind(card, kind)
+            elif before <= level or (each_rise and value > before):
+                self._raise(card, index, kind, int(value))
+        if reading.remapped_rows is not None:
+            if reading.remapped_rows > seen.get("remapped_rows", reading.remapped_rows):
+                self._raise(card, index, "remapped_rows", reading.remapped_rows)
+            seen["remapped_rows"] = reading.remapped_rows
+
+    def _throttling(self, card: str, index: int, reading: GpuReading, seen: dict[str, Any]) -> None:
+        """An episode lasts until ten quiet minutes have passed, so that a flickering bit is one event."""
+        if reading.throttle is None:
+            return
+        now = int(self.at.timestamp())
+        for kind, bits in (("thermal", THERMAL), ("slowdown", HARDWARE_SLOWDOWN)):
+            before = [at for at in seen.pop(kind, []) if now - at < THROTTLE_WINDOW]
+            recent = [*before, now] if reading.throttle & bits else before
+            if not recent:
+                self._end_kind(card, kind)
+                continue
+            seen[kind] = recent[-REPEATED_SLOWDOWNS:]
+            if not before:
+                self._raise(card, index, kind)
+        if "slowdown" not in seen:
+            self._end_kind(card, "repeated_slowdown")
+            seen.pop("repeated_slowdown", None)
+        elif len(seen["slowdown"]) >= REPEATED_SLOWDOWNS and not seen.get("repeated_slowdown"):
+            seen["repeated_slowdown"] = True
+            self._raise(card, index, "repeated_slowdown")
+
+    def _raise(self, card: str, index: int, kind: str, code: int | None = None) -> None:
+        same = (fault for fault in self.open if (fault.card, fault.kind) == (card, kind))
+        if any(kind != "xid" or fault.code == code for fault in same):
+            return
+        severity = meaning(kind, code).severity
+        fault = Fault(machine=self.machine, card=card, gpu_index=index, kind=kind, code=code, severity=severity)
+        fault.seen_at = self.at
+        self.changed.append(fault)
+        if severity is Severity.NOTICE:
+            fault.ended_at = self.at
+        else:
+            self.open.append(fault)
+
+    def _end_kind(self, card: str, kind: str) -> None:
+        for fault in [fault for fault in self.open if (fault.card, fault.kind) == (card, kind)]:
+            self._end(fault)
+
+    def _end(self, fault: Fault) -> None:
+        fault.ended_at = self.at
+        self.open.remove(fault)
+        self.changed.append(fault)

@@ -1,0 +1,74 @@
+"""Stored frames as evenly spaced points. A stretch with no reading is a gap, never a zero."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fleet.metrics import history
+from fleet.metrics.frames import Frames, known, mean
+from fleet.models import Series
+
+POINTS = 150
+
+Points = list[float | None]
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    means: Points
+    peaks: Points
+
+
+class Window:
+    """Some series between two times."""
+
+    def __init__(self, series: Sequence[Series], start: int, end: int, interval: int) -> None:
+        # A step shorter than the time between readings would show gaps where none was missed.
+        wanted = max(60, 2 * interval, -(-(end - start) // POINTS))
+        self.tier = history.tier_for(start, wanted)
+        unit = self.tier.step or 60
+        self.step = -(-wanted // unit) * unit
+        self.start = start - start % self.step
+        self.count = (min(end, int(time.time())) - self.start) // self.step + 1
+        frames = history.read(series, self.tier, start, end)
+        self._buckets = {pk: self._bucketed(each) for pk, each in frames.items()}
+
+    def _bucketed(self, frames: Frames) -> dict[int, list[Sequence[float]]]:
+        buckets = defaultdict(list)
+        for at, values in frames.items():
+            buckets[(at - self.start) // self.step].append(values)
+        return buckets
+
+    def line(self, series: Series, column: int, label: str = "") -> Line:
+        of_mean, of_peak = (2 * column, 2 * column + 1) if self.tier.step else (column, column)
+        line = Line(label, [], [])
+        for position in range(self.count):
+            rows = [row for row in self._buckets[series.pk].get(position, ()) if len(row) > of_peak]
+            means = known(row[of_mean] for row in rows)
+            line.means.append(mean(means) if means else None)
+            line.peaks.append(max(known(row[of_peak] for row in rows), default=None))
+        return line
+
+
+def averaged(label: str, lines: Sequence[Line], weights: Sequence[Line] | None = None) -> Line:
+    result = Line(label, [], [])
+    for position in range(len(lines[0].means) if lines else 0):
+        given = [weight.means[position] or 0 for weight in weights] if weights else [1.0] * len(lines)
+        rows = [(value, w) for line, w in zip(lines, given, strict=True) if (value := line.means[position]) is not None]
+        total = sum(weight for _, weight in rows)
+        result.means.append(sum(value * weight for value, weight in rows) / total if total else None)
+        result.peaks.append(max((peak for line in lines if (peak := line.peaks[position]) is not None), default=None))
+    return result
+
+
+def summed(label: str, lines: Sequence[Line]) -> Line:
+    """Peaks need not coincide, so a sum of several lines has none."""
+    if len(lines) == 1:
+        return Line(label, lines[0].means, lines[0].peaks)
+    columns = (
+        [value for value in column if value is not None] for column in zip(*(x.means for x in lines), strict=True)
+    )
+    means: Points = [sum(column) if column else None for column in columns]
+    return Line(label, means, [None] * len(means))

@@ -1,0 +1,203 @@
+"""Storing one poll's readings: on their machines, in history, as faults, and as nodes where no scheduler has them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+import msgspec
+from django.dispatch import Signal
+
+from fleet.metrics import history, spark
+from fleet.metrics.columns import MAX_CARDS, fleet_frame, machine_frame
+from fleet.metrics.frames import Frames, mean
+from fleet.metrics.gpus import open_faults
+from fleet.metrics.health import Examination
+from fleet.metrics.own_nodes import store_own_nodes
+from fleet.models import ChangeCounter, Fault, Machine, Provider, Series
+from fleet.polling.stores import Poll, Writer
+from fleet.providers.readings import GpuReading, HostReading, Metrics, MetricsHistory, NodeReading, machine_name
+from fleet.providers.text import clean
+from fleet.rows import save_all
+from fleet.sites import link_site
+
+# Sent inside the transaction, with `site`, the `machines` that have new GPU readings, and `max_gap` in seconds.
+gpus_read = Signal()
+
+MAX_NOTICES = 5
+SHORTEST_GAP = 90  # exporters and Prometheus refresh at their own pace, whatever ours is
+
+
+@dataclass
+class _Parts:
+    """What one poll says of one machine."""
+
+    name: str
+    gpus: NodeReading | None = None
+    host: NodeReading | None = None
+
+
+def prepare_metrics(poll: Poll, metrics: Metrics) -> Writer:
+    failures = {clean(failure.source): clean(failure.message, 500) for failure in metrics.failures}
+    named = [text if source in text else f"{source}: {text}" for source, text in failures.items()]
+    metrics.notices[:0] = named[:MAX_NOTICES]
+    if more := len(named[MAX_NOTICES:]):
+        metrics.notices.append(f"{more:,} more targets failed.")
+    found = _by_machine(metrics.readings, metrics.notices)
+    max_gap = max(SHORTEST_GAP, 2.5 * poll.feed.interval)
+
+    def write() -> None:
+        provider = poll.provider
+        machines = _machines(provider.site, found)
+        faults = open_faults(Machine.objects.filter(site=provider.site))
+        update = _Update(provider, poll.observed_at, timedelta(seconds=max_gap))
+        for key, machine in machines.items():
+            update.machine(machine, found.get(key) or _Parts(key), faults.get(machine.pk, []), failures)
+        save_all(Machine, update.touched)
+        save_all(Fault, update.faults)
+        ours = [machine for machine in machines.values() if machine.gpus_provider_id == provider.pk]
+        cards = [card for machine in ours if machine.gpus_current for card in machine.cards]
+        _record(provider, update.frames, {int(poll.observed_at.timestamp()): cards} if cards else {})
+        reporting = {key: parts.gpus for key, parts in found.items()}
+        nodes_changed = store_own_nodes(provider, machines, reporting, set(failures), poll.observed_at)
+        nodes_changed |= link_site(provider.site)
+        gpus_read.send(Machine, site=provider.site, machines=update.new_gpu_readings, max_gap=max_gap)
+        ChangeCounter.bump("metrics")
+        if nodes_changed:
+            ChangeCounter.bump("nodes")
+
+    return write
+
+
+def prepare_history(poll: Poll, past: MetricsHistory) -> Writer:
+    moments = defaultdict(list)
+    for reading in past.readings:
+        moments[int(reading.at.timestamp())].append(reading)
+    found = {at: _by_machine(readings, []) for at, readings in moments.items()}
+
+    def write() -> None:
+        provider = poll.provider
+        machines = _machines(provider.site, {key: parts for each in found.values() for key, parts in each.items()})
+        frames: dict[Machine, Frames] = defaultdict(dict)
+        fleet: dict[int, list[GpuReading]] = defaultdict(list)
+        for at, each in found.items():
+            for key, parts in each.items():
+                ours = machines[key].gpus_provider_id in (None, provider.pk)
+                cards = (parts.gpus and parts.gpus.gpus) or ()
+                frames[machines[key]][at] = machine_frame(cards, parts.host.host if parts.host else None)
+                if ours and cards:
+                    fleet[at] += cards
+        _record(provider, frames, fleet)
+        ChangeCounter.bump("metrics")
+
+    return write if found else lambda: None
+
+
+def _by_machine(readings: Sequence[NodeReading], notices: list[str]) -> dict[str, _Parts]:
+    found: dict[str, _Parts] = {}
+    for reading in readings:
+        parts = found.setdefault(machine_name(clean(reading.node)), _Parts(clean(reading.node)))
+        if reading.gpus and parts.gpus and parts.gpus.gpus and parts.gpus.source != reading.source:
+            notices.append(f"{parts.gpus.source} and {reading.source} both report the GPUs of {parts.name}.")
+        elif reading.gpus is not None and not (parts.gpus and parts.gpus.gpus):
+            parts.gpus = reading
+        if reading.host and not parts.host:
+            parts.host = reading
+    return found
+
+
+def _machines(site: str, found: dict[str, _Parts]) -> dict[str, Machine]:
+    machines = {machine.key: machine for machine in Machine.objects.filter(site=site)}
+    new = [Machine(site=site, key=key, name=parts.name) for key, parts in found.items() if key not in machines]
+    Series.objects.bulk_create([Series(machine=machine) for machine in Machine.objects.bulk_create(new, 500)], 500)
+    return machines | {machine.key: machine for machine in new}
+
+
+def _record(provider: Provider, frames: dict[Machine, Frames], fleet: dict[int, list[GpuReading]]) -> None:
+    by_id = {machine.pk: each for machine, each in frames.items()}
+    stored = Series.objects.filter(machine__site=provider.site)
+    new = {series: by_id[series.machine_id] for series in stored if series.machine_id in by_id}
+    if fleet:
+        new[Series.objects.get_or_create(provider=provider)[0]] = {at: fleet_frame(fleet[at]) for at in fleet}
+    history.record(new)
+
+
+class _Update:
+    def __init__(self, provider: Provider, now: datetime, lasts: timedelta) -> None:
+        self.provider = provider
+        self.now = now
+        self.lasts = lasts
+        self.touched: list[Machine] = []
+        self.new_gpu_readings: list[Machine] = []
+        self.faults: list[Fault] = []
+        self.frames: dict[Machine, Frames] = {}
+
+    def machine(self, machine: Machine, parts: _Parts, faults: list[Fault], failures: dict[str, str]) -> None:
+        gpus = self._take(machine, "gpus", parts.gpus)
+        host = self._take(machine, "host", parts.host)
+        if machine.gpus_provider_id == self.provider.pk and not parts.gpus:
+            machine.gpus_error = failures.get(machine.gpus_source, "Its target no longer reports it.")
+        cards = self._gpus(machine, gpus, faults) if gpus else []
+        figures = self._host(machine, host) if host else None
+        if newest := gpus or host:
+            self.frames[machine] = {int(newest.at.timestamp()): machine_frame(cards, figures)}
+        if gpus or host or self.provider.pk in (machine.gpus_provider_id, machine.host_provider_id):
+            self.touched.append(machine)
+
+    def _take(self, machine: Machine, part: str, reading: NodeReading | None) -> NodeReading | None:
+        """The reading, if it is news and this provider is, or may become, the source of that part."""
+        owner, at, until = (getattr(machine, f"{part}_{name}") for name in ("provider_id", "at", "until"))
+        if reading is None:
+            if owner == self.provider.pk and until:
+                setattr(machine, f"{part}_until", min(until, self.now))
+            return None
+        if owner != self.provider.pk and until and until > self.now:
+            return None
+        setattr(machine, f"{part}_until", reading.at + self.lasts)
+        # The same sample comes again from a Prometheus that scrapes less often than we ask.
+        return None if at and owner == self.provider.pk and (reading.at - at).total_seconds() < 0.5 else reading
+
+    def _gpus(self, machine: Machine, reading: NodeReading, faults: list[Fault]) -> list[GpuReading]:
+        cards = [_storable(card) for card in (reading.gpus or ())[:MAX_CARDS]]
+        examination = Examination(machine, faults, reading.at)
+        # Another source may know the cards by other names, which is no sign that one has gone.
+        examination.run(machine.cards if machine.gpus_provider_id == self.provider.pk else [], cards)
+        self.faults += examination.changed
+        machine.gpus, machine.cards = [_without_unknowns(card) for card in cards], cards
+        machine.gpus_provider, machine.gpus_source = self.provider, clean(reading.source)
+        machine.gpus_at, machine.gpus_error = reading.at, ""
+        if use := [card.util_pct for card in cards if card.util_pct is not None]:
+            machine.spark = spark.advance(machine.spark, reading.at, mean(use))
+        self.new_gpu_readings.append(machine)
+        return cards
+
+    def _host(self, machine: Machine, reading: NodeReading) -> HostReading:
+        assert reading.host
+        host, before = reading.host, machine.host_reading
+        host.disk_mount = host.disk_mount and clean(host.disk_mount)
+        if host.cpu_pct is None and before and machine.host_at and reading.at - machine.host_at < self.lasts:
+            host.cpu_pct = _cpu_pct(before, host, (reading.at - machine.host_at).total_seconds())
+        machine.host, machine.host_at = _without_unknowns(host), reading.at
+        machine.host_provider, machine.host_source = self.provider, clean(reading.source)
+        return host
+
+
+def _cpu_pct(before: HostReading, now: HostReading, seconds: float) -> float | None:
+    if before.cpu_idle_seconds is None or now.cpu_idle_seconds is None or not now.cpu_count or seconds <= 0:
+        return None
+    idle = now.cpu_idle_seconds - before.cpu_idle_seconds
+    return None if idle < 0 else max(0.0, 100 - 100 * idle / seconds / now.cpu_count)  # less than before: a reboot
+
+
+def _storable(card: GpuReading) -> GpuReading:
+    card.uuid, card.model = card.uuid and clean(card.uuid), card.model and clean(card.model, 80)
+    card.workloads = tuple(map(clean, card.workloads))
+    for part in card.mig:
+        part.profile, part.workloads = part.profile and clean(part.profile), tuple(map(clean, part.workloads))
+    return card
+
+
+def _without_unknowns(reading: msgspec.Struct) -> dict[str, Any]:
+    fields = msgspec.to_builtins(reading, str_keys=True)
+    return {name: value for name, value in fields.items() if value is not None and value != ()}

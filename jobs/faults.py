@@ -1,0 +1,59 @@
+"""Which jobs were on a GPU when it had a fault, and the reverse."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+from django.db.models import Q
+
+from fleet.models import Fault, Node
+from jobs.models import Allocation, Attempt, Job
+
+# A fault is seen at the next reading, by which time the job that it killed has ended.
+SEEN_LATE = timedelta(minutes=2)
+
+
+def _holds(allocation: Allocation, fault: Fault) -> bool:
+    """By the readings' own link where there is one, else by the scheduler's index."""
+    use = getattr(allocation.attempt, "gpu_use", None)
+    linked = {tally.index for tally in use.tallies if tally.machine == fault.machine_id} if use else set()
+    held = fault.gpu_index in linked if linked else allocation.gpu_index in (None, fault.gpu_index)
+    return held and allocation.gpus != 0
+
+
+def _overlaps(allocation: Allocation, fault: Fault) -> bool:
+    end = allocation.ended_at
+    return allocation.started_at <= fault.seen_at and (end is None or fault.seen_at <= end + SEEN_LATE)
+
+
+def jobs_hit(node: Node, faults: Sequence[Fault]) -> dict[int, list[Job]]:
+    if not faults:
+        return {}
+    then = Q()
+    for fault in faults:
+        then |= Q(started_at__lte=fault.seen_at) & (Q(ended_at=None) | Q(ended_at__gte=fault.seen_at - SEEN_LATE))
+    held = Allocation.objects.filter(then, node=node.name, attempt__job__provider=node.provider)
+    allocations = list(held.select_related("attempt__job", "attempt__gpu_use"))
+    for allocation in allocations:
+        allocation.attempt.job.provider = node.provider
+    return {
+        fault.pk: list(
+            dict.fromkeys(item.attempt.job for item in allocations if _overlaps(item, fault) and _holds(item, fault))
+        )
+        for fault in faults
+    }
+
+
+def faults_during(attempt: Attempt, nodes: Sequence[Node]) -> list[tuple[Node, Fault, bool]]:
+    """Each fault on the attempt's nodes while it ran, or still open when it began, and whether the GPU was its own."""
+    by_machine = {node.machine_id: node for node in nodes if node.machine_id}
+    if attempt.started_at is None:
+        return []
+    faults = Fault.objects.filter(Q(ended_at=None) | Q(ended_at__gte=attempt.started_at), machine__in=list(by_machine))
+    if attempt.ended_at:
+        faults = faults.filter(seen_at__lte=attempt.ended_at + SEEN_LATE)
+    found = []
+    for fault in faults.order_by("-seen_at")[:20]:
+        node = by_machine[fault.machine_id]
+        here = [item for item in attempt.allocations.all() if item.node == node.name]
+        found.append((node, fault, any(_holds(item, fault) for item in here)))
+    return found

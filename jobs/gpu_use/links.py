@@ -1,0 +1,66 @@
+"""Which attempt each reading belongs to."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+
+from fleet.metrics.columns import by_index
+from fleet.metrics.gpus import slots_are_cards
+from fleet.models import Fault, Machine, Node
+from fleet.providers.readings import GpuReading, MigSlice
+
+
+class Link(StrEnum):
+    LABEL = "label"  # the exporter names the job
+    PROCESS = "process"  # nvidia-smi shows the process on the card
+    NODE = "node"  # the job holds every GPU of the node
+    INDEX = "index"  # assumed: the scheduler and the exporter may number GPUs differently
+
+
+@dataclass
+class Holder:
+    """One running attempt on one node."""
+
+    attempt_id: int
+    names: set[str]  # what a label may call it
+    is_process: bool
+    since: datetime
+    gpus: int = 0
+    indices: set[int] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Share:
+    holder: Holder
+    index: int
+    card: GpuReading
+    part: MigSlice | None
+    link: Link
+
+
+def shares(node: Node, machine: Machine, faults: Sequence[Fault], holders: Sequence[Holder]) -> Iterator[Share]:
+    cards = by_index(machine.cards)
+    labelled = [share for holder in holders for share in _by_label(holder, cards)]
+    yield from labelled
+    named, taken = {share.holder.attempt_id for share in labelled}, {share.index for share in labelled}
+    for holder in holders:
+        if holder.attempt_id in named:
+            continue
+        if holder.is_process:
+            indices, link = holder.indices, Link.PROCESS
+        elif holder.gpus == len(node.gpus) >= len(cards):
+            indices, link = set(cards) - taken, Link.NODE
+        elif slots_are_cards(node, machine, faults):
+            indices, link = holder.indices - taken, Link.INDEX
+        else:
+            continue
+        yield from (Share(holder, index, cards[index], None, link) for index in sorted(indices) if index in cards)
+
+
+def _by_label(holder: Holder, cards: dict[int, GpuReading]) -> Iterator[Share]:
+    for index, card in cards.items():
+        if holder.names.isdisjoint(card.workloads):
+            continue
+        parts: list[MigSlice | None] = [part for part in card.mig if not holder.names.isdisjoint(part.workloads)]
+        yield from (Share(holder, index, card, part, Link.LABEL) for part in parts or [None])

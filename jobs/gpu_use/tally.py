@@ -1,0 +1,50 @@
+from datetime import UTC, datetime
+
+from msgspec import Struct
+
+IDLE_BELOW = 1.0  # percent
+IDLE_AFTER = 600  # seconds, for a GPU that has been at work: training pauses to load data and save
+
+
+class Tally(Struct, kw_only=True, omit_defaults=True):
+    """One attempt's use of one GPU or MIG slice so far. Stored as JSON, so new fields need defaults."""
+
+    node: str
+    index: int
+    part: int | None = None
+    machine: int
+    link: str = ""
+    shared: bool = False  # with another job, so these are the figures of both
+    samples: int = 0
+    seconds: float = 0  # for which its use was measured
+    util_seconds: float = 0
+    idle_seconds: float = 0
+    throttled_seconds: float = 0
+    energy_wh: float | None = None
+    peak_mem_mib: float | None = None
+    mem_total_mib: float | None = None
+    was_busy: bool = False
+    at: float = 0  # epoch of the last reading
+    until: float = 0  # when that goes stale
+    util: float | None = None
+    idle_since: float | None = None
+
+    @property
+    def name(self) -> str:
+        return f"GPU {self.index}{'' if self.part is None else f' slice {self.part}'} of {self.node}"
+
+    @property
+    def mean_util(self) -> float | None:
+        return self.util_seconds / self.seconds if self.seconds else None
+
+    @property
+    def idle_for(self) -> float:
+        return self.at - self.idle_since if self.idle_since else 0
+
+    @property
+    def is_idle(self) -> bool:
+        return self.idle_since is not None and (not self.was_busy or self.idle_for >= IDLE_AFTER)
+
+    @property
+    def idle_from(self) -> datetime | None:
+        return datetime.fromtimestamp(self.idle_since, UTC) if self.idle_since else None

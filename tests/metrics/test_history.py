@@ -1,0 +1,98 @@
+import math
+import time
+from datetime import UTC, datetime
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dashboard.pages.charts import svg_path
+from dashboard.retention import prune
+from fleet.metrics import frames, history, spark
+from fleet.metrics.lines import Window
+from fleet.models import Chunk, Machine, Provider, Series
+from fleet.providers.readings import MetricsHistory, NodeReading
+from tests.support.readings import card, store_report
+
+YESTERDAY = int(time.time()) // 86_400 * 86_400 - 86_400
+values = st.lists(st.one_of(st.just(math.nan), st.floats(0, 5000)), max_size=12)
+
+
+@pytest.fixture
+def series(db):
+    return Series.objects.create(machine=Machine.objects.create(site="hpc", key="n", name="n"))
+
+
+def stored(series, tier):
+    return history.read([series], tier, 0, int(time.time()))[series.pk]
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.dictionaries(st.integers(YESTERDAY, YESTERDAY + 86_399), values, max_size=30))
+def test_packing_keeps_times_gaps_and_three_digits(original):
+    unpacked = frames.unpack(frames.pack(original, frames.HALF))
+    assert unpacked.keys() == original.keys()
+    for at, row in original.items():
+        assert list(unpacked[at][: len(row)]) == pytest.approx(row, rel=1e-3, abs=1e-6, nan_ok=True)
+        assert frames.known(unpacked[at][len(row) :]) == []
+
+
+@pytest.mark.parametrize("order", ["one by one", "backwards in windows", "twice"])
+def test_rollups_keep_mean_and_peak_however_the_readings_arrive(series, order):
+    raw = {YESTERDAY + 30 * n: [100.0 if n == 7 else 20.0, math.nan if n % 2 else 8.0] for n in range(241)}
+    times = sorted(raw)
+    windows = {"one by one": [[at] for at in times], "backwards in windows": [times[133:], times[:133]]}
+    for window in windows.get(order, [times, times]):
+        history.record({series: {at: raw[at] for at in window}})
+    assert len(stored(series, history.RAW)) == 241
+    five, hourly = stored(series, history.FIVE_MINUTES), stored(series, history.HOURLY)
+    assert (list(five[YESTERDAY]), list(five[YESTERDAY + 300])) == ([28, 100, 8, 8], [20, 20, 8, 8])
+    assert list(hourly[YESTERDAY]) == pytest.approx([20 + 80 / 120, 100, 8, 8], rel=1e-3)
+    assert sorted(hourly) == [YESTERDAY + hour * 3600 for hour in range(3)]
+
+
+def test_each_tier_is_pruned_at_its_own_age(series):
+    now = int(time.time())
+    history.record({series: {now - days * 86_400: [float(days)] for days in (500, 100, 10, 1, 0)}})
+    prune()
+    ages = [sorted(row[0] for row in stored(series, tier).values()) for tier in history.TIERS]
+    assert ages == [[0, 1], [0, 1, 10], [0, 1, 10, 100]]
+
+
+@pytest.mark.parametrize(
+    ("age", "length", "step"), [(0, 3600, 0), (0, 86_400, 300), (0, 365 * 86_400, 3600), (5 * 86_400, 3600, 300)]
+)
+def test_a_chart_reads_the_tier_that_suits_it_and_still_exists(series, age, length, step):
+    end = int(time.time()) - age
+    window = Window([series], end - length, end, 30)
+    assert window.tier.step == step and window.count <= 152
+
+
+def test_a_gap_is_drawn_as_a_gap(series):
+    start = int(time.time()) // 60 * 60 - 600
+    history.record({series: {start + offset: [50.0] for offset in (0, 30, 60, 240)}})
+    points = Window([series], start, start + 299, 30).line(series, 0).means
+    assert points == [50, 50, None, None, 50]
+    assert svg_path(points, 100) == "M0 50h0L1 50M4 50h0"
+
+
+def test_a_sparkline_has_gaps_too():
+    def at(seconds):
+        return datetime.fromtimestamp(YESTERDAY + seconds, UTC)
+
+    line = {}
+    for seconds, value in [(0, 10), (30, 30), (240, 80)]:
+        line = spark.advance(line, at(seconds), value)
+    assert spark.values_at(line, at(360))[-5:] == [None, 20, None, 80, None]
+
+
+def test_backfill_reaches_the_charts_and_changes_nothing_else(measure, browse, api):
+    measure({"n1": [card(0, 40.0)]})
+    moments = [datetime.fromtimestamp(int(time.time()) - 7200 - 60 * n, UTC) for n in range(30)]
+    past = [NodeReading(node="n1", source="n1", at=at, gpus=(card(0, 70.0, xid=79),)) for at in moments]
+    store_report(Provider.objects.get(), MetricsHistory(readings=past), moments[0])
+    assert [(gpu["util_pct"], gpu["faults"]) for gpu in api.items("gpus")] == [(40, [])]
+    for path in ("/", f"/nodes/{api.node('n1')['id']}/"):
+        [line] = browse("viewer").get(f"{path}?range=6h").context["history"]["charts"][0].lines
+        assert set(line.means) == {None, 70, 40}
+    assert Chunk.objects.count() < 20

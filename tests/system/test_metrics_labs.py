@@ -1,0 +1,58 @@
+"""The real Slurm and Prometheus labs as one site, in Chromium."""
+
+from contextlib import closing
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import sign_in
+from tests.support.prometheus_lab import PrometheusLab
+from tests.support.tools import wait_for
+
+
+@pytest.fixture(scope="module")
+def prometheus():
+    with closing(PrometheusLab()) as server:
+        server.up()
+        yield server.env
+
+
+def test_gpus_idleness_and_a_fault_are_found(lab, prometheus, deck, page):
+    readings = {"kind": "prometheus", "url": prometheus["URL"], "site": "hpc", "interval": 2}
+    deck.apply(hpc=lab.both | {"interval": 2}, readings=readings)
+    deck.add_user("op", "operator")
+    api = deck.up().api("op")
+    sign_in(page, deck, "op")
+
+    idle = page.locator("#idle tbody tr")
+    expect(idle).to_have_count(1)
+    expect(idle).to_contain_text("4 ddp-two-nodes")
+    expect(idle.locator("td").nth(2)).to_have_text("2 of 4")
+    expect(idle.locator("td").nth(3)).to_have_text("gpu02")
+    expect(page.locator(".stat").first).to_contain_text("of 12")
+    assert [gpu["stale"] for gpu in api.get("gpus").json()["items"]] == [False] * 12
+
+    idle.get_by_role("link").click()
+    expect(page.locator("#gpu-use")).to_contain_text("It uses 2 of its 4 GPUs. Idle: GPU 0 of gpu02, GPU 1 of gpu02.")
+    expect(page.locator("#gpu-use")).to_contain_text("assumed")
+
+    page.get_by_role("link", name="Nodes", exact=True).click()
+    expect(page.locator(".cells .gpu")).to_have_count(12)
+    page.get_by_label("Colour the grid by").select_option("health")
+    expect(page.locator(".cells .gpu.fault")).to_have_count(1)
+    page.locator(".tile").filter(has=page.locator(".fault")).click()
+    expect(page.locator("h1")).to_contain_text("gpu02")
+    fault = page.locator("#health tbody tr")
+    expect(fault.locator("td").nth(1)).to_have_text("3")
+    expect(fault).to_contain_text("XID 48")
+
+    page.on("dialog", lambda question: question.accept())
+    fault.get_by_role("button", name="Clear").click()
+    expect(fault).to_contain_text("Cleared by op")
+
+    def shows_a_past_reading():
+        page.mouse.move(0, 0)
+        page.locator(".plot").nth(2).hover()
+        return "GPU 332 °C" in page.locator(".readout").text_content()
+
+    wait_for(shows_a_past_reading, "backfilled history under the pointer")
