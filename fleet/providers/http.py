@@ -21,6 +21,8 @@ from fleet.providers.errors import Cause, ProviderError
 MAX_REPLY_BYTES = 512 * 2**20
 CONNECT_SECONDS = 10.0
 
+_TRUST_LOCK = threading.Lock()  # or each of many threads would load the system's authorities for itself
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -109,7 +111,8 @@ class Http:
         path = self._config.get("ca_file")
         try:
             from_file = Path(path).read_text("ascii", "ignore") if path else ""
-            return _ssl_context(f"{from_file}\n{self._config.get('ca_certificate') or ''}".strip())
+            with _TRUST_LOCK:
+                return _ssl_context(f"{from_file}\n{self._config.get('ca_certificate') or ''}".strip())
         except OSError as error:
             detail = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
             raise ProviderError(Cause.SETTINGS, f"Cannot use ca_file {path}: {detail}.") from None

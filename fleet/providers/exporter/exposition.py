@@ -46,6 +46,8 @@ def parse(body: bytes | bytearray) -> Page:
             known = _known(name)
             if not known:
                 skip = name + "{"
+                if rest[0] != "{":
+                    _sample(rest)  # or any sentence would pass for a metric
             elif known.field != "cpu_seconds" or "idle" in rest:
                 labels, value = _sample(rest)
                 row = rows.get((labels, 0)) or rows.setdefault((labels, 0), _row(labels))
@@ -54,7 +56,7 @@ def parse(body: bytes | bytearray) -> Page:
                     row = rows.get((labels, repeat)) or rows.setdefault((labels, repeat), Row(row.labels, {}, repeat))
                 row.values[name] = value
         except ValueError:
-            if number == len(lines) and (rows or skip != "#"):
+            if number == len(lines) and number > 1:
                 raise cut_short("it stops in the middle of a line") from None
             raise ProviderError(Cause.BAD_REPLY, f"This is not a metrics page: line {number} is unreadable.") from None
     return Page(list(rows.values()), _check_end(lines))
@@ -79,7 +81,7 @@ def _sample(rest: str) -> tuple[str, float]:
     """The text of the labels and the value, from what follows a metric's name."""
     labels = ""
     if rest.startswith("{"):
-        labels, _, rest = rest[1:].rpartition("}")
+        labels, rest = rest[1:].rsplit("}", 1)
     value = _VALUE.fullmatch(rest)
     if not value:
         raise ValueError(rest)

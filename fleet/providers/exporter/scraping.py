@@ -1,6 +1,7 @@
 """Fetching many pages at once, so that every target gets its turn within the poll's time."""
 
 import math
+import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import UTC, datetime
@@ -14,6 +15,7 @@ from fleet.providers.http import Http
 from fleet.providers.series.access import access_headers, require_access
 
 WORKERS = 256  # each holds two descriptors, and 1,024 is a common limit
+PAUSE = 0.005  # seconds with no target finishing, after which one more is started
 MAX_PAGE_BYTES = 8 * 2**20
 
 
@@ -37,8 +39,14 @@ def scrape_all(
             return ProviderError(error.cause, str(error))  # the original's traceback holds the whole page
 
     pool = ThreadPoolExecutor(WORKERS, "scrape")
+    finished = threading.Semaphore(0)
+    futures = []
     try:
-        futures = [pool.submit(attempt, position) for position in range(len(targets))]
+        for position in range(len(targets)):
+            # Threads are added only while the others wait: hundreds of busy ones would just fight over the GIL.
+            finished.acquire(timeout=min(PAUSE, budget.left() / (len(targets) - position) / 4))
+            futures.append(pool.submit(attempt, position))
+            futures[-1].add_done_callback(lambda _: finished.release())
         done, _ = wait(futures, deadline.left() * 0.9)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # no time-out ends a name look-up that hangs

@@ -9,12 +9,13 @@ from typing import Any
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.prometheus.api import Api
 from fleet.providers.prometheus.queries import Queries
-from fleet.providers.prometheus.table import Table, key_of, source_of
+from fleet.providers.prometheus.table import Key, Table, key_of, source_of
 from fleet.providers.readings import Metrics, NodeReading, TargetFailure, machine_name
 from fleet.providers.series.nodes import read_node
+from fleet.providers.series.rows import Labels, Row, first
 from fleet.providers.text import duration
 
-SAME_SCRAPE = 5.0  # seconds; a series further behind its target's newest is one that has ended
+SAME_SCRAPE = 5.0  # seconds between the samples of one scrape, at most
 DOWN = "Prometheus cannot scrape this target."
 
 _EXPORTER_JOB = re.compile(r"dcgm|(gpu|node|device.metrics).exporter", re.IGNORECASE)
@@ -46,7 +47,7 @@ def fetch_live(api: Api, config: Mapping[str, Any], facts: dict[str, Any]) -> Me
         if now - newest > config["max_age"]:
             problems[origin.source] = f"Its last sample in Prometheus is more than {duration(config['max_age'])} old."
             continue
-        rows = [table.rows[key] for key in keys if times.get(key, newest) >= newest - SAME_SCRAPE]
+        rows = _current(table, {key: times.get(key, newest) for key in keys}, now - config["max_age"])
         at = datetime.fromtimestamp(min(newest - skew, time.time()), UTC)
         if reading := read_node(origin.node, origin.source, at, rows):
             readings.append(reading)
@@ -57,6 +58,25 @@ def fetch_live(api: Api, config: Mapping[str, Any], facts: dict[str, Any]) -> Me
         raise _no_data(failures, bool(config["selector"]))
     facts["jobs"] = sorted(jobs)
     return Metrics(readings=_once_each(readings), failures=failures, notices=api.notices())
+
+
+def _current(table: Table, times: Mapping[Key, float], oldest: float) -> list[Row]:
+    """Drops the rows that a later scrape replaced, as when a GPU's pod changes.
+
+    One that nothing replaced stays until `oldest`: remote write delivers a scrape in pieces, and a card that is
+    only late must not look as if it had vanished.
+    """
+    latest = max(times.values()) - SAME_SCRAPE
+    renewed = {_subject(table.rows[key].labels) for key, moment in times.items() if moment >= latest}
+    return [
+        table.rows[key]
+        for key, moment in times.items()
+        if moment >= latest or (moment >= oldest and _subject(table.rows[key].labels) not in renewed)
+    ]
+
+
+def _subject(labels: Labels) -> tuple[str | None, str | None]:
+    return first(labels, "gpu", "gpu_id", "uuid", "gpu_uuid"), labels.get("gpu_i_id")
 
 
 def _once_each(readings: Iterable[NodeReading]) -> list[NodeReading]:
@@ -70,9 +90,7 @@ def _once_each(readings: Iterable[NodeReading]) -> list[NodeReading]:
 
 def _no_data(failures: list[TargetFailure], selected: bool) -> ProviderError:
     if failures:
-        first = failures[0]
-        return ProviderError(
-            Cause.UNREACHABLE, f"Prometheus has no data that is current. {first.source}: {first.message}"
-        )
+        cause = f"{failures[0].source}: {failures[0].message}"
+        return ProviderError(Cause.UNREACHABLE, f"Prometheus has no data that is current. {cause}")
     advice = "Check the selector." if selected else "Check that it scrapes one, and the tenant header if it needs one."
     return ProviderError(Cause.NOT_FOUND, f"Prometheus has no data from a GPU exporter or node_exporter. {advice}")
