@@ -1,10 +1,11 @@
 """The verbs on jobs, and who may extend by how much."""
 
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.db import transaction
+from django.db.models import Min, Q
 from django.utils import timezone
 
 from fleet.actions.targets import Forbidden, Invalid, Refusal, Subject, Targets, Verb, require
@@ -17,11 +18,17 @@ from jobs.models import Job
 from jobs.store.feeds import store_jobs
 
 MAX_EXTENSION = 525_600  # a year, in minutes
+CLOCK_SLACK = timedelta(minutes=5)
 
 
 def allowance_left(job: Job) -> int:
     """Minutes that researchers may still add. An extension whose outcome is open counts as spent."""
-    spent = Action.objects.filter(target_type="job", target_id=job.pk, verb="extend", privileged=False)
+    ours = Q(target_id=job.pk)
+    if job.group:  # a task keeps what was added while it still waited with the rest of its array
+        waiting = job.provider.jobs.filter(native_id=job.group, group=job.group, owner=job.owner)
+        first_start = job.attempts.aggregate(at=Min("started_at"))["at"] or timezone.now()
+        ours |= Q(target_id__in=waiting.values("pk"), requested_at__lte=first_start + CLOCK_SLACK)
+    spent = Action.objects.filter(ours, target_type="job", verb="extend", privileged=False)
     minutes = sum(
         params["minutes"] for params in spent.exclude(state=ActionState.FAILED).values_list("params", flat=True)
     )
@@ -40,11 +47,11 @@ class JobTargets(Targets[Job]):
         Verb("extend", "Extend", adds_up=True),
         Verb("rerun", "Rerun", destructive=True),
         Verb("stop", "Stop", destructive=True),
-        Verb("stop_array", "Stop whole array", destructive=True),
+        Verb("stop_array", "Stop whole array", destructive=True, whole_group=True),
     )
 
     def subject(self, target: Job) -> Subject:
-        return Subject(target.provider, str(target), target.owner, _bound(target.attempt, target.ended))
+        return Subject(target.provider, str(target), target.owner, _bound(target.attempt, target.ended), target.group)
 
     def abilities(self, adapter: Adapter, target: Job) -> dict[str, Ability]:
         abilities = adapter.job_abilities(target.as_report())
@@ -75,6 +82,8 @@ class JobTargets(Targets[Job]):
             raise Refusal(ceiling.refusal(target.time_limit) + hint)
 
     def plan(self, adapter: Adapter, action: Action, order: Order, target: Job) -> Plan:
+        if order.verb == "stop_array":  # the adapter reads the whole array again
+            return adapter.plan_job(order, target.as_report())
         observed_at = timezone.now()
         fresh = adapter.read_job(target.as_report())
         if fresh:

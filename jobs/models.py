@@ -22,6 +22,7 @@ class Job(models.Model):
     native_id = models.CharField(max_length=255)
     label = models.CharField(max_length=255)
     attempt = models.CharField(max_length=255, blank=True)
+    group = models.CharField(max_length=255, blank=True)
     kind = models.CharField(max_length=16)
     name = models.CharField(max_length=255, blank=True)
     owner = models.CharField(max_length=255, blank=True)
@@ -87,6 +88,7 @@ class Job(models.Model):
         return JobReport(
             native_id=self.native_id,
             attempt=self.attempt,
+            group=self.group,
             kind=JobKind(self.kind),
             name=self.name,
             owner=self.owner,

@@ -60,6 +60,7 @@ class Choice:
     label: str
     owner: str | None
     attempt: str
+    group: tuple[int, str]
     offer: Offer
 
 
@@ -103,6 +104,8 @@ def confirmation(
     actor = request.user.as_actor()
     too_many = len(items) > MAX_SELECTION
     choices = [] if too_many else [_choice(actor, targets, verb, item) for item in items]
+    if verb.whole_group:  # one request for each group, however many of its rows are ticked
+        choices = list({choice.group: choice for choice in sorted(choices, key=lambda c: not c.offer.blocked)}.values())
     possible = [choice for choice in choices if not choice.offer.blocked]
     context = {
         "verb": verb,
@@ -136,7 +139,14 @@ def _choice(actor: Actor, targets: Targets[Any], verb: Verb, item: Model) -> Cho
     subject = targets.subject(item)
     absent = Offer(verb, "This action does not apply here.", "")
     offer = next((offer for offer in offers(actor, item) if offer.verb == verb), absent)
-    return Choice(item, subject.label, subject.owner, subject.attempt, offer)
+    return Choice(
+        item,
+        subject.label,
+        subject.owner,
+        subject.attempt,
+        (subject.provider.pk, subject.group or f"#{item.pk}"),
+        offer,
+    )
 
 
 def _request_all(

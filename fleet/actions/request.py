@@ -107,9 +107,9 @@ def _vet(actor: Actor, target: models.Model, action: Action) -> None:
     if subject.provider.why_no_actions:
         raise Refusal(subject.provider.why_no_actions)
     require(_abilities(target), action.verb)
-    if action.attempt != subject.attempt:
-        raise Refusal("It has changed since you looked, so nothing was done. Look again.")
     verb = targets.verb(action.verb)
+    if action.attempt != subject.attempt and not (verb and verb.whole_group):
+        raise Refusal("It has changed since you looked, so nothing was done. Look again.")
     if verb and verb.needs_reason and not action.reason:
         raise Invalid("Give a reason.")
     targets.vet(actor, target, action.verb, action.params)

@@ -36,6 +36,7 @@ class Verb:
     destructive: bool = False
     needs_reason: bool = False
     adds_up: bool = False  # asking twice means twice as much
+    whole_group: bool = False  # it is about the target's group, so the target's own attempt does not matter
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Subject:
     label: str
     owner: str | None
     attempt: str = ""
+    group: str = ""
 
 
 class Targets(ABC, Generic[T]):

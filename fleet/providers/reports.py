@@ -68,6 +68,7 @@ class JobReport(Struct, kw_only=True):
     native_id: str
     label: str = ""  # the id as people write it, where that differs
     attempt: str = ""  # changes whenever an action would hit something other than what was shown
+    group: str = ""  # the native id of the array that it is part of
     kind: JobKind = JobKind.BATCH
     name: str = ""
     owner: str = ""

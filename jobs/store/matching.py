@@ -7,7 +7,7 @@ from fleet.providers.text import clean
 from jobs.store.record import Record, Run
 
 # Where a record carries no restart count, runs this close together under one id, owner and name are one job.
-REQUEUE_GAP = timedelta(days=1)
+REQUEUE_GAP = timedelta(hours=1)
 
 
 def find_record(candidates: list[Record], report: JobReport) -> Record | None:
@@ -33,7 +33,7 @@ def _continues(record: Record, report: JobReport) -> bool:
     job = record.job
     if report.submitted_at is None or job.queued_at is None or job.submitted_at is None:
         return True
-    if job.owner != clean(report.owner):
+    if (job.owner, job.group) != (clean(report.owner), clean(report.group)):
         return False
     same_name = job.name == clean(report.name)
     if report.submitted_at > job.queued_at:

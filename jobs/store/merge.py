@@ -92,6 +92,8 @@ def _update_run(run: Run, report: JobReport, observed_at: datetime, *, supersede
         return
     outcome, reason = report.state, clean(report.reason, 1000)
     if superseded and outcome is JobState.LOST:
+        if attempt.outcome in (JobState.SUCCEEDED, JobState.FAILED):
+            return  # it had ended by itself; this record dates its end at the later requeue
         outcome = JobState(attempt.outcome) if attempt.outcome not in ("", JobState.LOST) else JobState.STOPPED
     if superseded and outcome == attempt.outcome:
         reason = attempt.reason or reason
@@ -141,27 +143,40 @@ def _update_job(record: Record, report: JobReport, *, same_run: bool) -> None:
     job, run = record.job, record.runs[-1]
     report = _storable(report)
     keep = same_run and (report.state in ENDED_STATES or report.state is JobState.STOPPING)
-    for name in ("attempt", "kind", "state", "native_state", "reason", "native_reason"):
+    # Waiting tasks that were cancelled forget which they were; ones that ran have become a single task.
+    same_tasks = keep and job.attempt == report.attempt
+    for name in ("attempt", "group", "kind", "state", "native_state", "reason", "native_reason"):
         setattr(job, name, getattr(report, name))
     for name in ("deadline", "estimated_start", "exit_code"):
         setattr(job, name, getattr(report, name))
     for name in ("name", "owner", "project", "partition", "gpu_model", "tasks", "time_limit", "restarts"):
         if not keep or getattr(report, name) not in (None, ""):
             setattr(job, name, getattr(report, name))
-    if not (keep and job.label):
+    if not same_tasks:
         job.label = report.label or report.native_id
     last_held = [row.node for row in run.allocations if row.ended_at in (None, run.attempt.ended_at)]
     job.nodes = list(dict.fromkeys(last_held)) if keep and last_held else report.nodes
     job.gpus, job.queued_at = run.attempt.gpus, run.attempt.queued_at
     job.started_at, job.ended_at = run.attempt.started_at, run.attempt.ended_at
     job.details = report.details if report.listed else {**job.details, **report.details}
-    job.ref = report.ref if report.listed else {**job.ref, **report.ref}
+    job.ref = {**job.ref, **report.ref} if same_tasks and not report.listed else report.ref
     job.listed = report.listed
     job.missing_since = job.last_seen_at = job.recorded_outcome = None
 
 
 def _storable(report: JobReport) -> JobReport:
-    texts = ("label", "attempt", "name", "owner", "project", "partition", "native_state", "native_reason", "gpu_model")
+    texts = (
+        "label",
+        "attempt",
+        "group",
+        "name",
+        "owner",
+        "project",
+        "partition",
+        "native_state",
+        "native_reason",
+        "gpu_model",
+    )
     return msgspec.structs.replace(
         report,
         **{name: clean(getattr(report, name)) for name in texts},

@@ -247,3 +247,17 @@ def test_a_read_only_provider(slurm, add_provider, api):
     add_provider(slurm.settings(read_only=True))
     refused = api.ask(1, "stop")
     assert (refused.status_code, api.job(1)["actions"]) == (409, []) and "read only" in refused.json()["detail"]
+
+
+def test_the_last_known_limits_bind_while_accounting_is_away(slurm, poll, api):
+    slurm.qos = [{"name": "normal", "limits": {"max": {"wall_clock": {"per": {"job": boxed(130)}}}}}]
+    poll("limits")
+    slurm.overrides["GET slurmdb/.*"] = (502, b"")
+    poll("limits")
+    assert "QOS normal" in api.ask(1, "extend", {"minutes": 11}).json()["detail"]
+
+
+def test_a_suspended_job_is_not_requeued_into_a_hold(slurm, poll, api):
+    slurm.jobs = [job(1, "SUSPENDED")]
+    poll("jobs")
+    assert api.job(1)["actions"] == ["extend", "stop"]

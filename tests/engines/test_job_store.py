@@ -143,3 +143,19 @@ def test_pruning_removes_only_what_is_past_its_retention(listed, settings):
     Job.objects.filter(native_id="2").update(ended_at=timezone.now() - timedelta(days=settings.RETENTION_DAYS + 1))
     prune()
     assert sorted(Job.objects.values_list("native_id", flat=True)) == ["1", "3"]
+
+
+def test_a_rerun_of_an_ended_job_does_not_move_its_end(listed, slurm, poll):
+    listed(job(1, "FAILED", end_time=boxed(NOW - 500)))
+    listed(job(1, "PENDING", restart_cnt=1, submit_time=boxed(NOW - 300)))
+    slurm.history = [past_job(1, "REQUEUED", end=NOW - 300)]
+    poll("history")
+    assert attempts()[0] == (at(-600), at(-500), "failed")
+
+
+def test_history_under_a_reused_id_of_another_array_is_another_job(listed, slurm, poll):
+    listed(job(1, "CANCELLED", end_time=boxed(NOW - 500)))
+    listed()
+    slurm.history = [past_job(1, submitted=NOW - 200, start=NOW - 190, array={"job_id": 9, "task_id": 0})]
+    poll("history")
+    assert sorted(Job.objects.values_list("label", "state")) == [("1", "stopped"), ("9_0", "succeeded")]

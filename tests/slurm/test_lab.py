@@ -174,7 +174,9 @@ def test_a_failed_job_is_rerun_while_slurm_still_has_it(lab, add_provider, poll,
 def test_a_resubmission_keeps_owner_script_and_gpus(lab, add_provider, poll, api, finish, monkeypatch):
     monkeypatch.setenv("PLANTED_SECRET", "hunter2")
     script = '#!/bin/sh\n#SBATCH --gres=gpu:t4:2\necho "ran with [$PLANTED_SECRET]"\n'
-    job_id = lab.submit("--no-requeue", "-t", "7", user="carol", script=script, until="COMPLETED")
+    with monkeypatch.context() as shell:
+        shell.setenv("SBATCH_TIMELIMIT", "7")
+        job_id = lab.submit("--no-requeue", user="carol", script=script, until="COMPLETED")
     add_provider(lab.both)
     poll("jobs")
     assert "submit_as" in api.job(job_id)["blocked_actions"]["rerun"]
@@ -227,6 +229,15 @@ def test_testing_the_connection_names_the_cause(lab, ssh):
 
     assert {level for level, _ in findings(lab.both)} == {"ok"}
     [(level, text)] = findings(lab.rest | {"token": lab.env["TOKEN"][:-6] + "AAAAAA"})
-    assert level == "error" and "token was refused" in text
+    assert level == "error" and text.startswith("Slurm refused the token")
     assert "Missing right" in findings(lab.rest | {"user": "viewer", "token": lab.env["READ_TOKEN"]})[1][1]
     assert "Permission denied" in findings(ssh | {"ssh": "nobody-here@127.0.0.1"})[0][1]
+
+
+def test_commands_give_the_task_list_that_slurmrestd_cuts_short(lab, add_provider, poll, api, finish):
+    array = lab.submit("--hold", f"--array={','.join(str(n * n) for n in range(31))}", until="PENDING")
+    add_provider(lab.both)
+    poll("jobs")
+    assert api.job(array)["tasks"] == 31
+    assert finish(api.ask(array, "stop")).state == "confirmed"
+    assert lab.tasks(array) == {}

@@ -93,6 +93,7 @@ def test_13_a_clock_that_runs_ahead(read_job, browse):
         ({"gres": "gpu:1g.10gb:7", "used": "gpu:1g.10gb:2(IDX:0-1)"}, (7, 2, 5)),
         ({"used": "gpu:a100:1(IDX:0),shard:a100:3(0/8,2/8,1/8,0/8)"}, (4, 1, 1)),
         ({"used": ""}, (4, None, None)),
+        ({"alloc_memory": 511_994}, (4, 0, 0)),
         ({"alloc_cpus": 64}, (4, 0, 0)),
         ({"alloc_cpus": 62, "effective_cpus": 62}, (4, 0, 0)),
         ({"alloc_memory": 500_000, "specialized_memory": 12_000}, (4, 0, 0)),

@@ -1,8 +1,10 @@
 """API versions that the lab's Slurm cannot serve, against the stand-in."""
 
+import time
+
 import pytest
 
-from tests.support.fake_slurm import job
+from tests.support.fake_slurm import job, past_job
 
 
 def array():
@@ -86,3 +88,61 @@ def test_an_error_inside_a_200_fails_the_action(verb, reply, provider, slurm, ap
     slurm.overrides["(DELETE|POST) .*"] = (200, {"errors": [], **reply})
     action = work(api.ask(1, verb))
     assert action.state == "failed" and "permission denied" in action.answer
+
+
+@pytest.mark.parametrize(
+    ("accounting", "said"),
+    [
+        ((200, {"users": []}), "The Slurm controller is not answering."),
+        ((200, {"errors": [{"error_number": 1007}]}), "Slurm refused the token"),
+        ((404, b""), "Slurm answered 'Unspecified error': either"),
+    ],
+)
+def test_an_unspecified_error_is_told_apart_by_accounting(accounting, said, at_version, slurm, api):
+    slurm.overrides["GET slurm/.*"] = (500, {"errors": [{"error_number": -1, "error": "Unspecified error"}]})
+    slurm.overrides["GET slurmdb/.*"] = accounting
+    at_version(38)
+    assert api.items("providers")[0]["error"].startswith(said)
+
+
+def test_a_whole_array_is_stopped_whatever_became_of_the_row(at_version, slurm, poll, api, work):
+    at_version(44, array())
+    slurm.jobs[1] = job(8, "COMPLETED", array_job_id=7, array_task_id=0)
+    poll("jobs")
+    assert "stop_array" in api.job(8)["actions"]
+    accepted = api.ask(7, "stop_array")
+    slurm.jobs[0] = job(7, array_job_id=7, array_task_id=4)
+    assert (work(accepted).state, slurm.writes) == ("confirmed", [("DELETE slurm/job/7", {})])
+    assert "already ended" in work(api.ask(9, "stop_array")).message
+
+
+def test_a_whole_array_is_not_stopped_once_its_id_is_another_arrays(at_version, slurm, api, work):
+    at_version(44, array())
+    accepted = api.ask(7, "stop_array")
+    slurm.jobs = [job(7, array_job_id=7, array_task_id=0, submit_time=2_000_000_000)]
+    assert (work(accepted).state, slurm.writes) == ("failed", [])
+
+
+def test_a_selection_stops_each_array_once(at_version, api, browse):
+    at_version(44, array())
+    page = browse("operator").get("/jobs/act/stop_array/", {"id": [item["id"] for item in api.items("jobs")]})
+    assert page.text.count('name="target"') == 1
+
+
+def test_a_task_inherits_the_allowance_that_its_waiting_row_spent(slurm, add_provider, poll, api_of, work):
+    slurm.version, slurm.jobs, slurm.obeys = 38, array()[:1], False
+    slurm.overrides |= {"GET slurmdb/qos": (200, {"QOS": []})}
+    add_provider(slurm.settings(same_usernames=True))
+    poll("jobs")
+    alice = api_of("researcher", "alice")
+    assert work(alice.ask(7, "extend", {"minutes": 240})).state == "sent"
+    slurm.jobs.append(job(20, array_job_id=7, array_task_id=2, start_time=int(time.time())))
+    poll("jobs")
+    assert alice.ask(20, "extend", {"minutes": 1}).status_code == 403
+
+
+def test_waiting_tasks_that_ran_unseen_become_their_last_task(at_version, slurm, poll, api):
+    at_version(44, array()[:1])
+    slurm.jobs, slurm.history = [], [past_job(7, array={"job_id": 7, "task_id": 4})]
+    poll("jobs")
+    assert [(item["label"], item["tasks"], item["state"]) for item in api.items("jobs")] == [("7_4", 1, "succeeded")]

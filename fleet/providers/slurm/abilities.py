@@ -34,7 +34,7 @@ def job_abilities(cluster: Cluster, job: JobReport) -> dict[str, Ability]:
     abilities = {"stop": _stop(cluster, job), "extend": _extend(cluster, job), "rerun": _rerun(cluster, job)}
     if "array" in job.ref:
         consequence = f"Every task of array {job.ref['array']} is cancelled, running and waiting alike."
-        abilities["stop_array"] = Ability(_not_live(job), consequence)
+        abilities["stop_array"] = Ability("" if job.listed else _not_live(job), consequence)
     return abilities
 
 
@@ -61,7 +61,7 @@ def _stop(cluster: Cluster, job: JobReport) -> Ability:
     if arrays.is_waiting_tasks(job):
         consequence = "This row's waiting tasks are cancelled. Tasks that already run carry on."
     elif job.state is JobState.QUEUED:
-        consequence = "The job leaves the queue and loses its place."
+        consequence = "The job leaves the queue and loses its place. If it has just started, it is killed."
     else:
         consequence = "The job is killed. Work that it has not saved is lost."
     if "task" in job.ref:
@@ -88,6 +88,8 @@ def _rerun(cluster: Cluster, job: JobReport) -> Ability:
         return Ability("The job has not run yet.")
     if job.state is JobState.STOPPING:
         return Ability("The job is still stopping.")
+    if job.state is JobState.SUSPENDED:
+        return Ability("Slurm would hold a suspended job after a requeue, until an administrator releases it.")
     if not job.ref.get("batch", True):
         return Ability("An interactive job has no script to run again.")
     if arrays.is_waiting_tasks(job):
@@ -114,12 +116,13 @@ def _resubmit(cluster: Cluster, job: JobReport) -> Ability:
     if "het" in job.ref:
         return Ability(f"{lead} A heterogeneous job cannot be copied faithfully.")
     if job.gpus is None:
-        return Ability(f"{lead} Its GPU request is not on record: add gres/gpu to AccountingStorageTRES.")
+        return Ability(f"{lead} Accounting shows no GPU request for it, so a copy could not be checked against one.")
     if job.owner in ("", "root") or job.owner.isdigit():
         return Ability(f"{lead} gpudeck submits copies only for named users other than root.")
     return Ability(
         consequence=f"A copy is submitted as {job.owner} under a new id, with the same script, options and GPUs. "
-        "The environment variables and dependencies of the first submission are not kept."
+        "The environment variables and dependencies of the first submission are not kept. If Slurm did not keep the "
+        "script, or the script had arguments, nothing is submitted."
     )
 
 

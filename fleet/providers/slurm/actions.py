@@ -7,7 +7,7 @@ from typing import Any
 
 from fleet.providers.base import Evidence, Order, Plan
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.reports import ENDED_STATES, JobReport, JobState, NodeReport
+from fleet.providers.reports import ENDED_STATES, JobReport, JobState, NodeReport, NodeState
 from fleet.providers.slurm import abilities, arrays, limits, resubmit
 from fleet.providers.slurm.cluster import Cluster
 from fleet.providers.text import exact_minutes
@@ -19,7 +19,7 @@ def plan_job(cluster: Cluster, order: Order, job: JobReport) -> Plan:
     if order.verb == "stop":
         return Plan(partial(_stop, cluster, job), {"waiting": job.ref.get("waiting")})
     if order.verb == "stop_array":
-        return Plan(partial((cluster.rest if cluster.has_rest else cluster.commands).cancel, str(job.ref["array"])))
+        return _plan_array_stop(cluster, job)
     if order.verb == "extend":
         return _plan_extension(cluster, order, job)
     if not abilities.is_requeue(job):
@@ -40,6 +40,17 @@ def _stop(cluster: Cluster, job: JobReport) -> str:
     if waiting and cluster.api > 38:  # these versions take no range
         return _each([f"{job.ref['array']}_{task}" for task in sorted(arrays.task_ids(job))], cluster.rest.cancel)
     return cluster.rest.cancel(arrays.address(job))
+
+
+def _plan_array_stop(cluster: Cluster, job: JobReport) -> Plan:
+    family = cluster.family(job.group)
+    # The row's own record, or a sibling submitted with it, shows that the id has not gone to another array.
+    ours = [task for task in family if (task.group, task.owner) == (job.group, job.owner)]
+    if not any(task.submitted_at == job.submitted_at or task.restarts for task in ours):
+        raise ProviderError(Cause.REFUSED, "Slurm no longer lists the array.")
+    if all(task.state in ENDED_STATES for task in ours):
+        raise ProviderError(Cause.REFUSED, "Every task of the array has already ended.")
+    return Plan(partial((cluster.rest if cluster.has_rest else cluster.commands).cancel, job.group))
 
 
 def _each(addresses: Sequence[str], call: Callable[[str], str]) -> str:
@@ -108,7 +119,7 @@ def _check_stopped(job: JobReport) -> Evidence:
 
 
 def _check_tasks_stopped(cluster: Cluster, job: JobReport, waiting: str | None) -> Evidence:
-    family = cluster.family(str(job.ref["array"]))
+    family = cluster.family(job.group)
     live = [task for task in family if task.state not in ENDED_STATES and task.native_state != "CANCELLED"]
     message = "Slurm cancelled the array."
     if waiting:
@@ -134,5 +145,8 @@ def plan_node(cluster: Cluster, order: Order, node: NodeReport) -> Plan:
 def check_node(order: Order, node: NodeReport | None) -> Evidence:
     if node is None:
         return Evidence(None, "Slurm no longer lists the node.")
+    if order.verb == "resume" and not abilities.is_out_of_service(node) and node.state is NodeState.DOWN:
+        # Slurm marks every resumed node as not responding until it next hears from it.
+        return Evidence(True, "The node is resumed. Slurm has yet to hear from it.")
     done = abilities.is_drained(node) if order.verb == "drain" else not abilities.is_out_of_service(node)
     return Evidence(done or None, f"The node is {node.state}.", nodes=[node])

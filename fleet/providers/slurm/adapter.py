@@ -97,7 +97,7 @@ class SlurmAdapter(Adapter):
             raise
 
     def _jobs(self) -> JobListing:
-        records = self.cluster.ask(lambda source: source.jobs())
+        records = self.cluster.live_jobs(lambda source: source.jobs())
         jobs = records.convert(live_report, lambda job: job.job_id)
         return JobListing(jobs=jobs, unreadable=records.unreadable, complete=records.complete, notices=records.notices)
 

@@ -11,7 +11,7 @@ from fleet.providers.commands import Output, Runner, inherited_environment
 from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.slurm import wire
-from fleet.providers.slurm.replies import Records, read_records
+from fleet.providers.slurm.replies import CONTROLLER_DOWN, Records, Unspecified, read_records
 from fleet.providers.text import clean
 
 T = TypeVar("T")
@@ -173,7 +173,10 @@ class Commands:
         if body[:1] != b"{":
             self._facts.pop("commands", None)
             raise _failure(arguments[0], output)
-        records = read_records(body, key, record)
+        try:
+            records = read_records(body, key, record)
+        except Unspecified:
+            raise ProviderError(Cause.SERVER, CONTROLLER_DOWN) from None
         if output.status and not records.items:
             _checked(arguments[0], output)
         return records

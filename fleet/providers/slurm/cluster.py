@@ -1,5 +1,6 @@
 """One cluster, reached through slurmrestd, Slurm's commands or both. Reads prefer slurmrestd."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
@@ -7,9 +8,11 @@ from typing import Any, TypeVar
 from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import JobReport, NodeListing
+from fleet.providers.slurm import wire
 from fleet.providers.slurm.cli import Commands
 from fleet.providers.slurm.jobs import live_report
 from fleet.providers.slurm.nodes import node_listing
+from fleet.providers.slurm.replies import Records
 from fleet.providers.slurm.rest import Rest
 from fleet.providers.slurm.source import Source
 
@@ -64,10 +67,21 @@ class Cluster:
                 listing.notices.append(f"slurmrestd does not list {what} here.")
         return listing
 
+    def live_jobs(self, question: Callable[[Source], Records[wire.Job]]) -> Records[wire.Job]:
+        """slurmrestd cuts long lists of array tasks short. The commands can give them whole."""
+        records = self.ask(question)
+        cut = {job.job_id: job for job in records.items if "..." in (job.array_task_string or "")}
+        if cut and self.has_rest and self.has_commands:
+            with contextlib.suppress(ProviderError):  # then those rows stay as they are, and say so
+                for whole in question(self.commands).items:
+                    if whole.job_id in cut and whole.array_task_string:
+                        cut[whole.job_id].array_task_string = whole.array_task_string
+        return records
+
     def family(self, job_id: str) -> list[JobReport]:
         """The controller's record of a job; with an array's id, the records of all its tasks."""
         try:
-            records = self.ask(lambda source: source.job(job_id))
+            records = self.live_jobs(lambda source: source.job(job_id))
         except ProviderError as error:
             if error.cause is Cause.NOT_FOUND:
                 return []
@@ -75,7 +89,7 @@ class Cluster:
         reports = records.convert(live_report, lambda job: job.job_id)
         if job_id in records.unreadable:
             raise ProviderError(Cause.BAD_REPLY, f"Slurm's record of job {job_id} cannot be read.")
-        return [report for report in reports if job_id in (report.native_id, str(report.ref.get("array")))]
+        return [report for report in reports if job_id in (report.native_id, report.group)]
 
     def job(self, job_id: str) -> JobReport | None:
         return next((report for report in self.family(job_id) if report.native_id == job_id), None)

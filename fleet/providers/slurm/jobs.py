@@ -85,7 +85,7 @@ def past_report(job: wire.PastJob) -> JobReport | None:
     if end is None and start is not None:
         end = start + timedelta(seconds=number(job.time.elapsed) or 0)
     nodes = _hosts(job.nodes)
-    entries = _gpu_tres(job.tres.allocated) or _gpu_tres(job.tres.requested)
+    entries = gpu_tres(job.tres.allocated) or gpu_tres(job.tres.requested)
     gpus = gres.tres_total(entries) if entries else None
     code, killed_by = reasons.exit_of(job.exit_code, state)
     reason = reasons.why_ended(word, code, killed_by)
@@ -159,7 +159,7 @@ def _live_gpus(job: wire.Job) -> gres.Gpus:
     return held
 
 
-def _gpu_tres(listed: list[wire.Tres] | None) -> list[gres.Resource]:
+def gpu_tres(listed: list[wire.Tres] | None) -> list[gres.Resource]:
     named = (((tres.name or "").partition(":"), tres) for tres in listed or [] if tres.type == "gres")
     return [
         gres.Resource(name, model, number(tres.count) or 0, "") for (name, _, model), tres in named if name == "gpu"
@@ -199,6 +199,7 @@ def _ref(
 def _identified(report: JobReport, waiting: str | None) -> JobReport:
     submitted = int(report.submitted_at.timestamp()) if report.submitted_at else 0
     report.attempt = f"{submitted}.{report.restarts or 0}"
+    report.group = str(report.ref.get("array", ""))
     if arrays.is_waiting_tasks(report):
         # The record of the waiting tasks later becomes the last task, which is another thing to act on.
         report.attempt += ".waiting"

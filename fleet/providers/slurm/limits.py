@@ -19,7 +19,9 @@ def read_limits(cluster: Cluster) -> tuple[Limits, str]:
         qos = cluster.ask(lambda source: source.qos())
         associations = cluster.ask(lambda source: source.associations())
     except ProviderError as error:
-        return limits, "" if error.cause is Cause.NOT_OFFERED else str(error)
+        if error.cause is Cause.NOT_OFFERED:
+            return limits, ""
+        return {**cluster.facts.get("limits", {}), **limits}, str(error)  # the last known ones still bind
     limits["qos"] = {item.name: [item.max_minutes, _flags(item)] for item in qos}
     name = cluster.facts.get("cluster")
     ours = [item for item in associations if not name or item.cluster in (None, "", name)]

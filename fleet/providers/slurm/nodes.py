@@ -18,6 +18,8 @@ from fleet.providers.slurm import gres, wire
 from fleet.providers.slurm.replies import Records
 from fleet.providers.slurm.wire import count, moment, words
 
+LEAST_MEMORY_MIB = 1024  # with less, no GPU job can start
+
 _IN_SERVICE = {"IDLE": NodeState.IDLE, "MIXED": NodeState.MIXED, "ALLOCATED": NodeState.ALLOCATED}
 _DOWN = {"DOWN", "ERROR", "NOT_RESPONDING", "NO_RESPOND", "INVALID_REG", "INVALID", "FUTURE"}
 _REBOOTING = {"REBOOT_REQUESTED", "REBOOT_ISSUED", "POWERING_DOWN", "POWER_DOWN"}
@@ -104,13 +106,13 @@ def _why_unavailable(node: NodeReport, closed: set[str]) -> str:
         return "Its partitions take no jobs"
     if node.state is NodeState.ALLOCATED or _used_up(node.cpus_allocated, node.cpus_total):
         return "No CPU is left on the node"
-    if _used_up(node.mem_allocated_mib, node.mem_total_mib):
+    if _used_up(node.mem_allocated_mib, node.mem_total_mib, LEAST_MEMORY_MIB):
         return "No memory is left on the node"
     return ""
 
 
-def _used_up(allocated: int | None, total: int | None) -> bool:
-    return bool(allocated and total and allocated >= total)
+def _used_up(allocated: int | None, total: int | None, least: int = 1) -> bool:
+    return bool(allocated and total and total - allocated < least)
 
 
 def _slots(node: wire.Node, spare: GpuState) -> tuple[GpuReport, ...]:

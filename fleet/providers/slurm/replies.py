@@ -17,6 +17,7 @@ U = TypeVar("U")
 
 MAX_NOTICES = 5
 NOTHING_FOUND = 9003
+CONTROLLER_DOWN = "The Slurm controller is not answering."
 TOKEN_REFUSED = "Slurm refused the token (authentication failed). It may have expired, or be another cluster's."
 
 _CAUSE_BY_NUMBER = {
@@ -28,6 +29,14 @@ _CAUSE_BY_NUMBER = {
 }
 # Slurm's own numbers below 2000 and from 5000 to 7999 are failures of communication: nothing was decided.
 _REFUSALS = (range(2000, 3000), range(9000, 10000))
+
+
+class Unspecified(ProviderError):
+    """Up to 23.02, a refused token and a controller that is down get the very same answer."""
+
+    def __init__(self) -> None:
+        both = "either the token was refused (authentication failed), or the controller is not answering"
+        super().__init__(Cause.SERVER, f"Slurm answered 'Unspecified error': {both}.")
 
 
 @dataclass
@@ -138,11 +147,7 @@ def raise_errors(errors: list[dict[str, Any]], status: int | None) -> None:
     if cause is Cause.FORBIDDEN:
         raise ProviderError(cause, f"gpudeck's Slurm user lacks the right to do this. Slurm says: {said}.")
     if "Unspecified error" in said and not any(code > 0 for code in codes):
-        raise ProviderError(
-            Cause.SERVER,
-            "Slurm answered 'Unspecified error'. Up to 23.02 that is how it says that the token was refused "
-            "(authentication failed): check that the token is right and has not expired.",
-        )
+        raise Unspecified
     refused = any(code in span for code in codes for span in _REFUSALS)
     raise ProviderError(cause or (Cause.REFUSED if refused else Cause.SERVER), f"Slurm says: {said or 'error'}.")
 

@@ -9,7 +9,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.http import Http, Reply
 from fleet.providers.settings import read_secret
 from fleet.providers.slurm import wire
-from fleet.providers.slurm.replies import Records, not_json, read_answer, read_records
+from fleet.providers.slurm.replies import CONTROLLER_DOWN, Records, Unspecified, not_json, read_answer, read_records
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class Rest:
             if reply.status == 404:
                 continue
             if reply.status >= 400 or not reply.body.lstrip().startswith(b"{"):
-                read_records(reply.body, "pings", dict, reply.status)  # raises with the cause
+                self._read(version, reply, "pings", dict)  # raises with the cause
                 raise not_json(reply.body, reply.status)
             self._facts["api"] = version
             self._just_discovered = True
@@ -103,7 +103,7 @@ class Rest:
         version = self.version
         reply = self._send("GET", f"{plugin}/v0.0.{version}/{path}")
         try:
-            records = read_records(reply.body, key, record, reply.status)
+            records = self._read(version, reply, key, record)
         except ProviderError as error:
             # After an upgrade of Slurm, the version that we remember may be gone.
             if error.cause is Cause.NOT_OFFERED and not self._just_discovered and self.discover() != version:
@@ -111,6 +111,18 @@ class Rest:
             raise
         self._facts.update({name: getattr(records, name) for name in ("release", "cluster") if getattr(records, name)})
         return records
+
+    def _read(self, version: int, reply: Reply, key: str, record: type[T]) -> Records[T]:
+        try:
+            return read_records(reply.body, key, record, reply.status)
+        except Unspecified as vague:
+            # Accounting checks the same token without the controller, which tells the two causes apart.
+            try:
+                probe = self._send("GET", f"slurmdb/v0.0.{version}/user/{quote(self._config['user'], safe='')}")
+                read_records(probe.body, "users", wire.User, probe.status)
+            except ProviderError as error:
+                raise (error if error.cause is Cause.AUTH else vague) from None
+            raise ProviderError(Cause.SERVER, CONTROLLER_DOWN) from None
 
     def _act(self, method: str, path: str, body: Any = None) -> str:
         reply = self._send(method, f"slurm/v0.0.{self.version}/{path}", body)

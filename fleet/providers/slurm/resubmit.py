@@ -11,8 +11,9 @@ from typing import Any
 from fleet.providers.base import Evidence, Plan
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import JobReport
-from fleet.providers.slurm import arrays, wire
+from fleet.providers.slurm import arrays, gres, wire
 from fleet.providers.slurm.cluster import Cluster
+from fleet.providers.slurm.jobs import gpu_tres
 
 _WRAP_HEADER = "# This script was created by sbatch --wrap.\n\n"
 _SHORT_FLAGS = set("HhIkOQsVvW")
@@ -41,6 +42,10 @@ def plan(cluster: Cluster, job: JobReport) -> Plan:
         )
     options = submitted_options(cluster.commands.submit_line(address), script.decode(errors="replace"))
     options += ["--hold", f"--job-name={past.name}", f"--chdir={past.working_directory}"]
+    # These can have come from the first submission's environment, which the copy does not have.
+    recorded = {"time": job.time_limit, "account": past.account, "partition": past.partition, "qos": past.qos}
+    options += [f"--{name}={value}" for name, value in recorded.items() if value]
+    model = gres.tres_total(gpu_tres(past.tres.requested)).model
     if "task" in job.ref:
         options.append(f"--array={job.ref['task']}")
     expect: dict[str, Any] = {"copy": None}
@@ -50,6 +55,7 @@ def plan(cluster: Cluster, job: JobReport) -> Plan:
         try:
             copy = cluster.job(copy_id)
             faithful = copy is not None and (copy.owner, copy.gpus, copy.tasks) == (job.owner, job.gpus, 1)
+            faithful = faithful and copy is not None and model in ("", copy.gpu_model)
             if faithful:
                 cluster.commands.release(copy_id)
             else:
