@@ -57,7 +57,8 @@ def prepare_metrics(poll: Poll, metrics: Metrics) -> Writer:
         save_all(Machine, update.touched)
         save_all(Fault, update.faults)
         ours = [machine for machine in machines.values() if machine.gpus_provider_id == provider.pk]
-        cards = [card for machine in ours if machine.gpus_current for card in machine.cards]
+        read = [machine for machine in ours if machine.gpus_until and machine.gpus_until > poll.observed_at]
+        cards = [card for machine in read for card in machine.cards]
         _record(provider, update.frames, {int(poll.observed_at.timestamp()): cards} if cards else {})
         reporting = {key: parts.gpus for key, parts in found.items()}
         nodes_changed = store_own_nodes(provider, machines, reporting, set(failures), poll.observed_at)

@@ -83,7 +83,7 @@ def _idleness(idle: Sequence[Tally], measured: Sequence[Tally], gpus: int, *, ru
     if len(idle) >= gpus:
         if not running:
             return Remark("bad", "It never used a GPU while it was measured.", "Check that it can see the GPUs.")
-        subject = "Its GPU is" if gpus == 1 else f"All its {gpus} GPUs are"
+        subject = {1: "Its GPU is", 2: "Both its GPUs are"}.get(gpus, f"All its {gpus} GPUs are")
         return Remark("bad", f"{subject} idle.", "If it is stuck or finished, stop it to free them.", since)
     names = ", ".join(tally.name for tally in idle[:4]) + (f" and {len(idle) - 4} more" if len(idle) > 4 else "")
     if len(measured) < gpus:

@@ -67,7 +67,7 @@ def test_the_summary_adds_up_and_outlives_the_samples(watch, running, api):
     ("cards", "said"),
     [
         (at(90, 92), "Its GPUs are at work: 91%"),
-        (at(0, 0), "All its 2 GPUs are idle."),
+        (at(0, 0), "Both its GPUs are idle."),
         (at(90, 0), "It uses 1 of its 2 GPUs. Idle: GPU 1 of gpu01."),
         (at(90, 30), "GPU 1 of gpu01 lags the rest: 30% against 90%."),
         (at(10, 12), "Low use: 11%"),
