@@ -225,6 +225,9 @@ def _flag(value: Any, setting: Setting, folder: Path) -> bool:
 def _command(value: Any, setting: Setting, folder: Path) -> list[str]:
     if not isinstance(value, list) or not all(isinstance(word, str) and word.isprintable() for word in value):
         raise ValueError(f"Give a list of words. Example: {setting.example}")
+    # Workers run in another folder, so a program given by a relative path is pinned down here.
+    if value and value[0].startswith(("./", "../", "~/")):
+        return [_path(value[0], setting, folder), *value[1:]]
     return value
 
 

@@ -74,3 +74,9 @@ def test_secrets_are_encrypted_and_files_are_found_beside_the_toml(apply, tmp_pa
     (tmp_path / "slurm.jwt").write_text("from-file\n")
     assert apply(GOOD.replace('"planted"', '{ file = "slurm.jwt" }')) == {"hpc": "updated"}
     assert Provider.objects.get().connect(1).cluster.rest.token() == "from-file"
+
+
+def test_a_program_given_by_a_relative_path_is_found_beside_the_toml(apply, tmp_path):
+    (tmp_path / "wrap").touch()
+    apply(GOOD + 'command_prefix = ["./wrap", "./argument"]')
+    assert Provider.objects.get().settings["command_prefix"] == [str(tmp_path / "wrap"), "./argument"]

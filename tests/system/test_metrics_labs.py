@@ -53,6 +53,6 @@ def test_gpus_idleness_and_a_fault_are_found(lab, prometheus, deck, page):
     def shows_a_past_reading():
         page.mouse.move(0, 0)
         page.locator(".plot").nth(2).hover()
-        return "GPU 332 °C" in page.locator(".readout").text_content()
+        return "GPU 332 °C" in "".join(page.locator(".readout").all_text_contents())
 
     wait_for(shows_a_past_reading, "backfilled history under the pointer")
