@@ -97,6 +97,7 @@ def set_archived(provider: Provider, archived: bool) -> None:
     if provider.archived_at:
         retire_nodes(provider, provider.archived_at, keep=set())
         provider.reservations.all().delete()
+        provider.quotas.all().delete()
         provider_archived.send(Provider, provider=provider)
     _save(provider)
 
@@ -137,7 +138,7 @@ def sync_feeds(provider: Provider) -> None:
     due_at = None if provider.paused or provider.archived_at else timezone.now()
     provider.feeds.exclude(name__in=[spec.name for spec in adapter.feeds]).delete()
     for spec in adapter.feeds:
-        values = {"interval": interval * spec.every, "essential": spec.essential}
+        values = {"interval": spec.seconds or interval * spec.every, "essential": spec.essential}
         Feed.objects.update_or_create(
             provider=provider, name=spec.name, defaults=values, create_defaults={**values, "due_at": due_at}
         )

@@ -71,3 +71,8 @@ def freshness(*, archived: bool = False) -> list[Freshness]:
 
 def current_providers() -> set[int]:
     return {item.provider.pk for item in freshness() if not item.stale}
+
+
+def current_feeds() -> set[tuple[int, str]]:
+    """By provider id and name."""
+    return {(feed.provider_id, feed.name) for feed in Feed.objects.all() if feed.offered and not feed.stale}

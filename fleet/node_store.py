@@ -11,8 +11,8 @@ from django.db.models import Manager
 from fleet.models import ChangeCounter, Node, NodeEvent, Provider
 from fleet.polling.stores import Poll, Writer
 from fleet.providers.reports import NodeListing, NodeReport, NodeState
-from fleet.providers.text import clean
-from fleet.rows import chunks, fingerprint, save_all
+from fleet.providers.text import clean, clean_details
+from fleet.rows import chunks, fingerprint, save_all, storable
 from fleet.sites import link_site
 
 RETIRED = "retired"
@@ -22,12 +22,14 @@ _IN_SERVICE = {NodeState.UP, NodeState.IDLE, NodeState.MIXED, NodeState.ALLOCATE
 def prepare_listing(poll: Poll, listing: NodeListing) -> Writer:
     def write() -> None:
         provider = poll.provider
-        changed = store_nodes(provider, listing.nodes, poll.observed_at)
+        changed = store_nodes(provider, listing.nodes, poll.observed_at, poll.feed.name)
         if listing.complete:
             present = {clean(node.name) for node in listing.nodes} | listing.unreadable
+            present.update(provider.nodes.exclude(feed=poll.feed.name).values_list("name", flat=True))
             changed |= retire_nodes(provider, poll.observed_at, keep=present)
-        changed |= _replace(provider.partitions, listing.partitions)
-        changed |= _replace(provider.reservations, listing.reservations)
+        if poll.feed.name == "nodes":
+            changed |= _replace(provider.partitions, listing.partitions)
+            changed |= _replace(provider.reservations, listing.reservations)
         if changed:
             link_site(provider.site)
             ChangeCounter.bump("nodes")
@@ -35,7 +37,7 @@ def prepare_listing(poll: Poll, listing: NodeListing) -> Writer:
     return write
 
 
-def store_nodes(provider: Provider, reports: Sequence[NodeReport], observed_at: datetime) -> bool:
+def store_nodes(provider: Provider, reports: Sequence[NodeReport], observed_at: datetime, feed: str = "") -> bool:
     known = dict(provider.nodes.filter(retired_at=None).values_list("name", "fingerprint"))
     by_name = {clean(report.name): report for report in reports}
     changed = [name for name, report in by_name.items() if known.get(name) != fingerprint(report)]
@@ -48,6 +50,7 @@ def store_nodes(provider: Provider, reports: Sequence[NodeReport], observed_at: 
                 continue
             before = _standing(node)
             _apply(node, by_name[name], observed_at)
+            node.feed = feed or node.feed
             nodes.append(node)
             if _standing(node) != before:
                 events.append(NodeEvent(node=node, at=observed_at, state=_standing(node)[0], reason=node.reason))
@@ -75,8 +78,10 @@ def _apply(node: Node, report: NodeReport, observed_at: datetime) -> None:
     node.cpus_total, node.cpus_allocated = report.cpus_total, report.cpus_allocated
     node.mem_total_mib, node.mem_allocated_mib = report.mem_total_mib, report.mem_allocated_mib
     node.gpus = [{"index": gpu.index, "model": clean(gpu.model, 80), "state": gpu.state.value} for gpu in report.gpus]
+    node.indexed = report.indexed
     node.count_gpus()
     node.scheduled = report.scheduled
+    node.details, node.ref = clean_details(report.details), storable(report.ref)
     node.retired_at = None
     node.fingerprint = fingerprint(report)
     node.observed_at = observed_at

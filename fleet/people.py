@@ -41,7 +41,7 @@ class Actor:
             names.add(self.name)
         return names
 
-    def why_forbidden(self, provider: Provider | None, owner: str | None) -> str:
+    def why_forbidden(self, provider: Provider | None, owner: str | None, *, spends: bool = False) -> str:
         """Empty if this person may act on a thing with that owner. Nodes and faults have none."""
         if self.is_operator:
             return ""
@@ -51,4 +51,6 @@ class Actor:
             return "Only operators can do this."
         if owner not in self.names_at(provider):
             return "Only its owner or an operator can do this. If it is yours, ask an admin to link your user name."
+        if spends and not provider.settings.get("researchers_may_spend"):
+            return "This spends money, so only operators can do it."
         return ""

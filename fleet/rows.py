@@ -1,6 +1,7 @@
 """Helpers for writing many rows, and only those that changed."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +16,26 @@ CHUNK = 500
 
 def fingerprint(report: Any) -> int:
     return int.from_bytes(hashlib.blake2b(msgspec.msgpack.encode(report), digest_size=8).digest(), signed=True)
+
+
+def storable(value: Any) -> Any:
+    """An adapter's own notes as a JSON column takes them: PostgreSQL has no NUL, NaN or infinity there."""
+    if isinstance(value, str):
+        return value.replace("\0", "")
+    if isinstance(value, dict):
+        return {storable(key): storable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [storable(item) for item in value]
+    return finite(value) if isinstance(value, float) else value
+
+
+def as_json(value: Any) -> Any:
+    """Equal to what a JSON column gives back, so that an unchanged value is seen to be so."""
+    return msgspec.json.decode(msgspec.json.encode(value))
+
+
+def finite(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None
 
 
 def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:

@@ -44,10 +44,12 @@ class JobTargets(Targets[Job]):
     name = "job"
     model = Job
     verbs = (
-        Verb("extend", "Extend", adds_up=True),
+        Verb("extend", "Extend", adds_up=True, own_params=("minutes", "override")),
+        Verb("set_limit", "Change time limit"),
         Verb("rerun", "Rerun", destructive=True),
         Verb("stop", "Stop", destructive=True),
         Verb("stop_array", "Stop whole array", destructive=True, whole_group=True),
+        Verb("delete", "Delete", destructive=True),
     )
 
     def subject(self, target: Job) -> Subject:

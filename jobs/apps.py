@@ -8,14 +8,20 @@ class JobsConfig(AppConfig):
         from fleet.actions.targets import register_targets
         from fleet.configuration import provider_archived
         from fleet.metrics.store import gpus_read
+        from fleet.models import Provider
         from fleet.polling.stores import register_store
-        from fleet.providers.reports import JobHistory, JobListing
+        from fleet.providers.reports import JobHistory, JobListing, JobUpdates
         from jobs.actions import JobTargets
         from jobs.gpu_use.summary import add_readings
+        from jobs.start_action import ProviderTargets
         from jobs.store import feeds
+        from jobs.store.memory import StoredJobs
 
         register_store(JobListing, feeds.prepare_listing)
         register_store(JobHistory, feeds.prepare_history)
+        register_store(JobUpdates, feeds.prepare_updates)
         register_targets(JobTargets())
+        register_targets(ProviderTargets())
+        Provider.memory_of = StoredJobs
         gpus_read.connect(add_readings)
         provider_archived.connect(feeds.give_up_on_live_jobs)

@@ -1,3 +1,4 @@
+from collections.abc import Iterable
 from datetime import datetime
 from functools import cached_property
 
@@ -6,8 +7,10 @@ from django.db import models
 from django.utils import timezone
 
 from fleet.models import Provider
-from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, JobState
+from fleet.providers.reports import ENDED_STATES, Event, JobKind, JobReport, JobState
 from jobs.gpu_use.tally import Tally
+
+STARTING = models.Q(state=JobState.STARTING) | models.Q(state=JobState.QUEUED, kind=JobKind.SERVER)
 
 
 def seconds_between(start: datetime | None, end: datetime | None) -> float | None:
@@ -45,6 +48,17 @@ class Job(models.Model):
     time_limit = models.IntegerField(null=True)  # minutes
     exit_code = models.IntegerField(null=True)
     restarts = models.IntegerField(null=True)
+    progress = models.FloatField(null=True)
+    messages = models.JSONField(default=list)  # the provider's own events
+    url = models.TextField(blank=True)
+    last_activity = models.DateTimeField(null=True)
+    parent = models.CharField(max_length=255, blank=True)
+    waits_on = models.CharField(max_length=255, blank=True)
+    aliases = models.JSONField(default=list)
+    runs_as = models.JSONField(default=list)
+    # Another provider's job that is the same workload, and stands for it in lists: a pod's hub server.
+    front = models.ForeignKey("self", models.SET_NULL, null=True, related_name="backing")
+    panels = models.JSONField(default=list)
     details = models.JSONField(default=dict)
     ref = models.JSONField(default=dict)
 
@@ -63,6 +77,7 @@ class Job(models.Model):
             models.Index(fields=["owner", "submitted_at"]),
             models.Index(fields=["submitted_at"]),
             models.Index(fields=["ended_at"]),
+            models.Index(fields=["state"], condition=models.Q(kind="server"), name="servers"),
         ]
 
     def __str__(self) -> str:
@@ -71,6 +86,14 @@ class Job(models.Model):
     @property
     def ended(self) -> bool:
         return self.state in ENDED_STATES
+
+    @property
+    def is_starting(self) -> bool:
+        return self.state == JobState.STARTING or (self.state == JobState.QUEUED and self.kind == JobKind.SERVER)
+
+    @property
+    def provider_events(self) -> list[Event]:
+        return msgspec.convert(self.messages, list[Event])
 
     @property
     def run_seconds(self) -> float | None:
@@ -98,7 +121,14 @@ class Job(models.Model):
             native_state=self.native_state,
             gpus=self.gpus,
             tasks=self.tasks,
+            label=self.label,
+            reason=self.reason,
+            gpu_model=self.gpu_model,
+            parent=self.parent,
             submitted_at=self.queued_at,
+            started_at=self.started_at,
+            ended_at=self.ended_at,
+            deadline=self.deadline,
             time_limit=self.time_limit,
             listed=self.listed,
             ref=self.ref,
@@ -116,6 +146,15 @@ class Attempt(models.Model):
     reason = models.TextField(blank=True)
     gpus = models.IntegerField(null=True)
     restarts = models.IntegerField(null=True)
+    ready_at = models.DateTimeField(null=True)  # the end of its start, if the provider or we saw it
+    cost = models.FloatField(null=True)  # the provider's own figure
+    currency = models.CharField(max_length=16, blank=True)
+    covered = models.BooleanField(default=False)  # another provider's job accounts for its GPUs
+
+
+def total_cost(attempts: Iterable[Attempt]) -> tuple[float, str] | None:
+    priced = [(attempt.cost, attempt.currency) for attempt in attempts if attempt.cost is not None]
+    return (sum(cost for cost, unit in priced if unit == priced[-1][1]), priced[-1][1]) if priced else None
 
 
 class Allocation(models.Model):

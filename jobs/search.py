@@ -37,6 +37,8 @@ def filter_jobs(
 ) -> QuerySet[Job]:
     exact = {"provider__name": provider, "owner": owner, "project": project, "partition": partition, "kind": kind}
     jobs = Job.objects.filter(**{column: value for column, value in exact.items() if value})
+    if not provider:
+        jobs = jobs.filter(front=None)
     if state and state != "all":
         jobs = jobs.filter(state__in=sorted(STATE_GROUPS.get(state, {state})))
     if node:
@@ -53,4 +55,5 @@ def filter_jobs(
 
 
 def _ran_on(node: str) -> Q:
-    return Q(pk__in=Allocation.objects.filter(node=node).values("attempt__job_id"))
+    there = Allocation.objects.filter(node=node)
+    return Q(pk__in=there.values("attempt__job_id")) | Q(pk__in=there.values("attempt__job__front_id"))

@@ -109,6 +109,9 @@ class Api:
     def ask(self, native_id, verb, body="", **headers):
         return self.post(f"jobs/{self.job(native_id)['id']}/{verb}", body, **headers)
 
+    def quota(self, key):
+        return next(item for item in self.items("quotas?limit=1000") if item["key"] == key)
+
     def ask_node(self, name, verb, body=""):
         return self.post(f"nodes/{self.node(name)['id']}/{verb}", body)
 

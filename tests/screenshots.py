@@ -15,7 +15,8 @@ from tests.support import campus_readings
 from tests.support.browser import launch, sign_in
 from tests.support.campus import populate
 from tests.support.deck import Deck
-from tests.support.fake_slurm import FakeSlurm, LoopbackServer, send
+from tests.support.fake_slurm import FakeSlurm
+from tests.support.loopback import LoopbackServer, send
 from tests.support.tools import ROOT
 
 LOOKS = {"light": (1360, 860, "light"), "dark": (1360, 860, "dark"), "phone": (390, 800, "light")}

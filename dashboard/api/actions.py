@@ -1,3 +1,4 @@
+from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
@@ -18,6 +19,7 @@ router = Router(tags=["actions"])
 class ActionOut(Schema):
     id: int
     verb: str
+    verb_label: str
     actor: str
     state: ActionState
     message: str
@@ -53,6 +55,10 @@ class ActionIn(Schema):
     attempt: str | None = Field(None, description="The target's `attempt` as you saw it. Default: as stored now")
 
 
+class ParamsIn(ActionIn):
+    params: dict[str, int | bool | str] = Field({}, description="What the provider asks for: see `action_params`")
+
+
 class Problem(Schema):
     detail: str
 
@@ -66,7 +72,7 @@ def act(request: ApiRequest, target: Model, verb: str, body: ActionIn | None, **
         target,
         verb,
         source="api",
-        params=params,
+        params=body.params if isinstance(body, ParamsIn) else params,
         reason=body.reason if body else "",
         attempt=body.attempt if body else None,
         key=request.headers.get("Idempotency-Key", ""),
@@ -74,11 +80,20 @@ def act(request: ApiRequest, target: Model, verb: str, body: ActionIn | None, **
     return Status(202, action)
 
 
+class Verbs(Schema):
+    actions: list[str] = Field(description="The verbs that this caller may use now")
+    blocked_actions: dict[str, str]
+    action_params: dict[str, list[dict[str, Any]]] = Field(description="By verb: what its `params` must hold")
+
+
 def verbs(actor: Actor, target: Model) -> dict[str, Any]:
     offered = offers(actor, target)
     return {
         "actions": [offer.verb.name for offer in offered if not offer.blocked],
         "blocked_actions": {offer.verb.name: offer.blocked for offer in offered if offer.blocked},
+        "action_params": {
+            offer.verb.name: [asdict(param) for param in offer.params] for offer in offered if offer.params
+        },
     }
 
 

@@ -5,15 +5,15 @@ from django.db.models import Prefetch, prefetch_related_objects
 from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Schema, Status
 
-from dashboard.api.actions import ACTION_REPLIES, ActionIn, Problem, act, verbs
+from dashboard.api.actions import ACTION_REPLIES, ActionIn, ParamsIn, Problem, Verbs, act, verbs
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
 from fleet.actions.targets import targets_of
 from fleet.freshness import current_providers
 from fleet.models import Action
-from fleet.providers.reports import JobKind, JobState
+from fleet.providers.reports import JobKind, JobState, Stage
 from jobs.gpu_use.verdict import totals
-from jobs.models import Attempt, Job
+from jobs.models import Attempt, Job, total_cost
 from jobs.search import STATE_CHOICES, filter_jobs
 
 router = Router(tags=["jobs"])
@@ -27,7 +27,14 @@ class GpuUseOut(Schema):
     measured_pct: float | None = Field(description="The share of its GPU time that the others cover")
 
 
-class JobOut(Schema):
+class EventOut(Schema):
+    message: str
+    at: datetime | None
+    stage: Stage | None
+    warning: bool
+
+
+class JobOut(Verbs):
     id: int
     provider: str
     native_id: str
@@ -58,9 +65,15 @@ class JobOut(Schema):
     restarts: int | None
     progress: float | None = Field(None, description="0 to 100, where the provider gives one")
     gpu_use: GpuUseOut | None = Field(description="Over all attempts; null if never measured")
+    events: list[EventOut] = Field(description="The provider's own messages about the latest attempt")
+    url: str | None
+    last_activity: datetime | None
+    cost: float | None = Field(description="The provider's own figure, over all attempts")
+    currency: str | None
+    parent: str | None = Field(description="The `native_id` of the deployment that it belongs to")
+    front_id: int | None = Field(description="The `id` of another provider's job that is the same workload")
+    details: dict[str, str]
     stale: bool
-    actions: list[str]
-    blocked_actions: dict[str, str]
 
 
 class JobList(Schema):
@@ -88,7 +101,7 @@ class ExtendIn(ActionIn):
 def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
     current = current_providers()
     prefetch_related_objects(jobs, Prefetch("attempts", Attempt.objects.select_related("gpu_use")))
-    optional = ("owner", "project", "partition", "reason", "native_reason", "gpu_model")
+    optional = ("owner", "project", "partition", "reason", "native_reason", "gpu_model", "url", "parent")
     return [
         {
             **vars(job),
@@ -100,6 +113,8 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
             "run_seconds": job.run_seconds,
             "gpu_use": totals(list(job.attempts.all())),
             "gpu_hours": job.gpu_hours,
+            "events": job.messages,
+            **dict(zip(("cost", "currency"), total_cost(job.attempts.all()) or (None, None), strict=True)),
             "stale": not job.ended and (job.provider_id not in current or job.missing_since is not None),
         }
         for job in jobs
@@ -136,6 +151,17 @@ def extend_job(request: ApiRequest, job_id: int, body: ExtendIn) -> Status[Actio
 
 
 @router.post("/jobs/{int:job_id}/rerun", response=ACTION_REPLIES)
-def rerun_job(request: ApiRequest, job_id: int, body: ActionIn | None = None) -> Status[Action]:
+def rerun_job(request: ApiRequest, job_id: int, body: ParamsIn | None = None) -> Status[Action]:
     """On a running job, this kills the run."""
     return act(request, get_object_or_404(Job, pk=job_id), "rerun", body)
+
+
+@router.post("/jobs/{int:job_id}/set_limit", response=ACTION_REPLIES)
+def set_time_limit(request: ApiRequest, job_id: int, body: ParamsIn) -> Status[Action]:
+    return act(request, get_object_or_404(Job, pk=job_id), "set_limit", body)
+
+
+@router.post("/jobs/{int:job_id}/delete", response=ACTION_REPLIES)
+def delete_job(request: ApiRequest, job_id: int, body: ParamsIn) -> Status[Action]:
+    """Removes it from its platform for good."""
+    return act(request, get_object_or_404(Job, pk=job_id), "delete", body)

@@ -4,7 +4,7 @@ from typing import Any
 from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Schema, Status
 
-from dashboard.api.actions import ACTION_REPLIES, ActionIn, Problem, act, verbs
+from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Problem, Verbs, act, verbs
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
 from fleet.actions.targets import targets_of
@@ -31,9 +31,11 @@ class HostOut(Schema):
     disk_mount: str | None = None
     disk_total_mib: float | None = None
     disk_available_mib: float | None = None
+    gpus_util_pct: float | None = None
+    gpus_mem_pct: float | None = None
 
 
-class NodeOut(Schema):
+class NodeOut(Verbs):
     id: int
     name: str
     site: str
@@ -53,9 +55,8 @@ class NodeOut(Schema):
     mem_allocated_mib: int | None
     host: HostOut | None = Field(description="Null without a current reading")
     retired_at: datetime | None
+    details: dict[str, str]
     stale: bool
-    actions: list[str]
-    blocked_actions: dict[str, str]
 
 
 class NodeList(Schema):
@@ -102,11 +103,11 @@ def get_node(request: ApiRequest, node_id: int) -> dict[str, Any]:
 
 
 @router.post("/nodes/{int:node_id}/drain", response=ACTION_REPLIES)
-def drain_node(request: ApiRequest, node_id: int, body: ActionIn | None = None) -> Status[Action]:
+def drain_node(request: ApiRequest, node_id: int, body: ParamsIn | None = None) -> Status[Action]:
     """Needs a `reason`."""
     return act(request, get_object_or_404(Node, pk=node_id), "drain", body)
 
 
 @router.post("/nodes/{int:node_id}/resume", response=ACTION_REPLIES)
-def resume_node(request: ApiRequest, node_id: int, body: ActionIn | None = None) -> Status[Action]:
+def resume_node(request: ApiRequest, node_id: int, body: ParamsIn | None = None) -> Status[Action]:
     return act(request, get_object_or_404(Node, pk=node_id), "resume", body)

@@ -1,12 +1,14 @@
 from datetime import datetime
 from typing import Any
 
-from ninja import Query, Router, Schema
+from django.shortcuts import get_object_or_404
+from ninja import Query, Router, Schema, Status
 
+from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Verbs, act, verbs
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
 from fleet.freshness import Freshness
-from fleet.models import Provider
+from fleet.models import Action, Provider
 
 router = Router(tags=["providers"])
 
@@ -22,7 +24,8 @@ class FeedOut(Schema):
     notices: list[str]
 
 
-class ProviderOut(Schema):
+class ProviderOut(Verbs):
+    id: int
     name: str
     kind: str
     site: str
@@ -39,10 +42,11 @@ class ProviderList(Schema):
     next: str | None
 
 
-def _describe(provider: Provider) -> dict[str, Any]:
+def _describe(request: ApiRequest, provider: Provider) -> dict[str, Any]:
     fresh = Freshness(provider, list(provider.feeds.all()))
     return {
-        **{name: getattr(provider, name) for name in ("name", "kind", "site", "paused", "token_expires_at")},
+        **{name: getattr(provider, name) for name in ("id", "name", "kind", "site", "paused", "token_expires_at")},
+        **verbs(request.auth, provider),
         "stale": fresh.stale,
         "error": fresh.error or None,
         "archived": provider.archived_at is not None,
@@ -53,5 +57,10 @@ def _describe(provider: Provider) -> dict[str, Any]:
 @router.get("/providers", response=ProviderList)
 def list_providers(request: ApiRequest, query: Query[ListQuery]) -> dict[str, Any]:
     providers = Provider.objects.filter(name=query.provider) if query.provider else Provider.objects.all()
-    items, cursor = slice_of(providers.defer("facts").prefetch_related("feeds"), query, newest_first=False)
-    return {"items": [_describe(provider) for provider in items], "next": cursor}
+    items, cursor = slice_of(providers.prefetch_related("feeds"), query, newest_first=False)
+    return {"items": [_describe(request, provider) for provider in items], "next": cursor}
+
+
+@router.post("/providers/{int:provider_id}/start_server", response=ACTION_REPLIES)
+def start_server(request: ApiRequest, provider_id: int, body: ParamsIn) -> Status[Action]:
+    return act(request, get_object_or_404(Provider, pk=provider_id), "start_server", body)

@@ -9,7 +9,7 @@ from django.shortcuts import render
 from ninja import NinjaAPI, Swagger
 from ninja.errors import AuthenticationError, ValidationError
 
-from dashboard.api import actions, gpus, jobs, nodes, providers
+from dashboard.api import actions, gpus, jobs, nodes, providers, quotas
 from dashboard.api.auth import TokenAuth
 from dashboard.middleware import CONTENT_POLICY
 from fleet.actions.targets import Refusal
@@ -43,7 +43,7 @@ api = NinjaAPI(
     docs=LocalDocs(),
     docs_decorator=_for_people_or_tokens,
 )
-for module in (providers, jobs, nodes, gpus, actions):
+for module in (providers, jobs, nodes, gpus, quotas, actions):
     api.add_router("", module.router)
 
 

@@ -21,6 +21,7 @@ from fleet.models import Action, ActionState, ChangeCounter, Feed
 from fleet.providers.base import Evidence, Order, Plan
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.text import clean
+from fleet.rows import storable
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +72,10 @@ class _Run:
         self.ours = Action.objects.filter(pk=action.pk, lease=lease)
         self.targets = targets_named(action.target_type)
         self.target = self.targets.model._default_manager.filter(pk=action.target_id).first()
-        self.order = Order(action.verb, action.params, action.reason, action.privileged)
+        earlier = Action.objects.filter(target_type=action.target_type, target_id=action.target_id, pk__lt=action.pk)
+        others = earlier.filter(sent_at__isnull=False).exclude(verb=action.verb).exclude(state=ActionState.FAILED)
+        previous = others.order_by("-pk").values_list("expect", flat=True).first() or {}
+        self.order = Order(action.verb, action.params, action.reason, action.privileged, str(action.uuid), previous)
 
     def send(self) -> None:
         try:
@@ -79,15 +83,19 @@ class _Run:
         except (Refusal, ProviderError) as error:
             self._finish(ActionState.FAILED, str(error) if str(error) == TOO_LATE else f"{error} Nothing was sent.")
             return
-        if not self._update(state=ActionState.SENT, sent_at=timezone.now(), expect=plan.expect, message="Sent."):
+        self._call(plan)
+
+    def _call(self, plan: Plan) -> None:
+        sent = {"state": ActionState.SENT, "sent_at": timezone.now(), "finished_at": None, "answer": ""}
+        if not self._update(**sent, expect=storable(plan.expect), message="Sent."):
             return
         leases.release_connection()
         try:
-            answer = plan.send()
+            answer = clean(plan.send() or "Accepted.", 1000)
         except Exception as raised:
             self._after_failed_call(self._explain(raised))
             return
-        self._update(answer=clean(answer or "Accepted.", 1000), expect=plan.expect, message="Accepted. Checking.")
+        self._update(answer=answer, expect=storable(plan.expect), message="Accepted. Checking.")
         for pause in QUICK_CHECKS:
             time.sleep(pause)
             if not self.look():
@@ -132,6 +140,9 @@ class _Run:
             self._finish(ActionState.UNKNOWN, "It was repeated before its effect showed, so its own part is not known.")
             return False
         evidence = self._evidence()
+        if evidence.then:
+            self._go_on(evidence.then)
+            return False
         if action.state == ActionState.UNKNOWN:
             unknown = action.message
         elif not action.answer:
@@ -142,6 +153,16 @@ class _Run:
             unknown = ""
         self._settle(evidence, unknown)
         return action.state == ActionState.SENT
+
+    def _go_on(self, plan: Plan) -> None:
+        try:
+            self.action.provider.refresh_from_db()
+            self._require_in_time()
+        except Refusal as refusal:
+            why = "Five minutes have passed." if str(refusal) == TOO_LATE else refusal
+            self._finish(ActionState.FAILED, f"Its first step was carried out, and the next was not sent. {why}")
+        else:
+            self._call(plan)
 
     def _settle(self, evidence: Evidence, unknown: str) -> None:
         if evidence.done is not None:

@@ -7,12 +7,13 @@ from typing import Any
 from django.db import IntegrityError, models, transaction
 from django.utils import timezone
 
+from fleet.actions.params import check_params
 from fleet.actions.schedule import SWEEP_AFTER
 from fleet.actions.targets import Forbidden, Invalid, Refusal, Verb, require, targets_of
 from fleet.broker import nudge_action
 from fleet.models import Action, ChangeCounter
 from fleet.people import Actor
-from fleet.providers.base import Ability
+from fleet.providers.base import Ability, Param
 from fleet.providers.registry import kinds
 from fleet.providers.text import clean
 
@@ -26,19 +27,27 @@ class Offer:
 
     verb: Verb
     blocked: str
-    consequence: str
+    consequence: str = ""
+    own_label: str = ""
+    spends: bool = False
+    params: tuple[Param, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return self.own_label or self.verb.label
 
 
 def offers(actor: Actor, target: models.Model) -> list[Offer]:
     targets = targets_of(target)
     subject = targets.subject(target)
-    refusal = actor.why_forbidden(subject.provider, subject.owner) or subject.provider.why_no_actions
     abilities = _abilities(target)
-    return [
-        Offer(verb, refusal or abilities[verb.name].blocked, abilities[verb.name].consequence)
-        for verb in targets.verbs
-        if verb.name in abilities
-    ]
+
+    def offer(verb: Verb, ability: Ability) -> Offer:
+        forbidden = actor.why_forbidden(subject.provider, subject.owner, spends=ability.spends and not ability.blocked)
+        blocked = forbidden or subject.provider.why_no_actions or ability.blocked
+        return Offer(verb, blocked, ability.consequence, ability.label, ability.spends, ability.params)
+
+    return [offer(verb, abilities[verb.name]) for verb in targets.verbs if verb.name in abilities]
 
 
 def _abilities(target: models.Model) -> dict[str, Ability]:
@@ -106,12 +115,16 @@ def _vet(actor: Actor, target: models.Model, action: Action) -> None:
     subject = targets.subject(target)
     if subject.provider.why_no_actions:
         raise Refusal(subject.provider.why_no_actions)
-    require(_abilities(target), action.verb)
+    ability = require(_abilities(target), action.verb)
+    if forbidden := actor.why_forbidden(subject.provider, subject.owner, spends=ability.spends):
+        raise Forbidden(forbidden)
     verb = targets.verb(action.verb)
+    action.verb_label = ability.label or (verb.label if verb else "")
     if action.attempt != subject.attempt and not (verb and verb.whole_group):
         raise Refusal("It has changed since you looked, so nothing was done. Look again.")
     if verb and verb.needs_reason and not action.reason:
         raise Invalid("Give a reason.")
+    check_params(ability.params, action.params, also=verb.own_params if verb else ())
     targets.vet(actor, target, action.verb, action.params)
 
 

@@ -37,6 +37,7 @@ class Verb:
     needs_reason: bool = False
     adds_up: bool = False  # asking twice means twice as much
     whole_group: bool = False  # it is about the target's group, so the target's own attempt does not matter
+    own_params: tuple[str, ...] = ()  # those that `Targets.vet` checks
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ def targets_of(target: models.Model) -> Targets[Any]:
     return next(targets for targets in _registered.values() if isinstance(target, targets.model))
 
 
-def require(abilities: Mapping[str, Ability], verb: str) -> None:
+def require(abilities: Mapping[str, Ability], verb: str) -> Ability:
     blocked = abilities[verb].blocked if verb in abilities else "This action does not apply here."
     if blocked:
         raise Refusal(blocked)
+    return abilities[verb]

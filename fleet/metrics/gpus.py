@@ -42,7 +42,7 @@ def open_faults(machine_ids: "Iterable[int] | QuerySet[Machine]") -> dict[int, l
 
 def is_own_node(node: Node, machine: Machine) -> bool:
     """Whether the node's slots were made from these very readings, with no scheduler in between."""
-    return node.provider_id == machine.gpus_provider_id
+    return not node.scheduled and node.provider_id == machine.gpus_provider_id
 
 
 def slots_are_cards(node: Node, machine: Machine, faults: Sequence[Fault]) -> bool:
@@ -78,11 +78,12 @@ def gpus_of(node: Node, faults: Sequence[Fault]) -> list[Gpu]:
     if machine is None or not (machine.cards or faults):
         return [Gpu(index, slot["model"], slot["state"], None, False, []) for index, slot in slots.items()]
     cards, by_card = by_index(machine.cards), faults_by_index(machine, faults)
-    if not slots_are_cards(node, machine, faults):
+    if not (node.indexed and slots_are_cards(node, machine, faults)):
         # Cards are shown then, and one's state is known only where all the slots agree.
         states = {slot["state"] for slot in slots.values()}
         state = states.pop() if len(states) == 1 else GpuState.UNKNOWN
         slots = {index: {"model": "", "state": state} for index in cards}
+        slots |= {index: {"model": "", "state": GpuState.ALLOCATED} for index in cards if cards[index].workloads}
     gpus = []
     for index in sorted({*slots, *cards, *by_card}):
         slot, card = slots.get(index, {"model": "", "state": GpuState.UNAVAILABLE}), cards.get(index)

@@ -61,7 +61,9 @@ def prepare_metrics(poll: Poll, metrics: Metrics) -> Writer:
         cards = [card for machine in read for card in machine.cards]
         _record(provider, update.frames, {int(poll.observed_at.timestamp()): cards} if cards else {})
         reporting = {key: parts.gpus for key, parts in found.items()}
-        nodes_changed = store_own_nodes(provider, machines, reporting, set(failures), poll.observed_at)
+        nodes_changed = metrics.own_nodes and store_own_nodes(
+            provider, machines, reporting, set(failures), poll.observed_at
+        )
         nodes_changed |= link_site(provider.site)
         gpus_read.send(Machine, site=provider.site, machines=update.new_gpu_readings, max_gap=max_gap)
         ChangeCounter.bump("metrics")

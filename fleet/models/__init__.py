@@ -3,6 +3,7 @@ from fleet.models.counters import ChangeCounter
 from fleet.models.machines import Chunk, Fault, Machine, Series, Severity
 from fleet.models.nodes import Node, NodeEvent, Partition, Reservation
 from fleet.models.providers import Feed, Identity, Provider
+from fleet.models.quotas import Quota
 
 __all__ = [
     "Action",
@@ -17,6 +18,7 @@ __all__ = [
     "NodeEvent",
     "Partition",
     "Provider",
+    "Quota",
     "Reservation",
     "Series",
     "Severity",

@@ -1,3 +1,5 @@
+from uuid import uuid4
+
 from django.conf import settings
 from django.db import models
 from django.utils import timezone
@@ -24,11 +26,13 @@ class Action(models.Model):
     target_label = models.CharField(max_length=255)
     attempt = models.CharField(max_length=255, blank=True)
     verb = models.CharField(max_length=32)
+    verb_label = models.CharField(max_length=64, blank=True)  # as its button read
     params = models.JSONField(default=dict)
     reason = models.TextField(blank=True)
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="actions")
     actor = models.CharField(max_length=150)
     privileged = models.BooleanField()
+    uuid = models.UUIDField(default=uuid4)  # for a platform's idempotency key
     source = models.CharField(max_length=16)
     idempotency_key = models.CharField(max_length=255, blank=True)
 

@@ -35,6 +35,10 @@ class Node(models.Model):
     gpus_free = models.IntegerField(null=True)
     faulty = models.JSONField(default=list)  # indices of the slots whose GPU has an open fault
     scheduled = models.BooleanField(default=True)  # False: known only from its readings
+    indexed = models.BooleanField(default=True)  # False: its slots' states are only counts
+    details = models.JSONField(default=dict)
+    ref = models.JSONField(default=dict)
+    feed = models.CharField(max_length=32, blank=True)  # the one that lists it
     machine = models.ForeignKey(Machine, models.SET_NULL, null=True, related_name="nodes")
     duplicate = models.BooleanField(default=False)  # another provider's node stands for it in its site
     retired_at = models.DateTimeField(null=True)
@@ -52,11 +56,10 @@ class Node(models.Model):
     @property
     def slots(self) -> list[dict[str, Any]]:
         """`gpus`, except that a faulty GPU is not free."""
-        spare = (GpuState.FREE, GpuState.UNKNOWN)
-        return [
-            {**gpu, "state": GpuState.UNAVAILABLE} if gpu["index"] in self.faulty and gpu["state"] in spare else gpu
-            for gpu in self.gpus
-        ]
+        spare = [gpu["index"] for gpu in self.gpus if gpu["state"] in (GpuState.FREE, GpuState.UNKNOWN)]
+        # Where it is not known which GPUs are taken, any spare one may be the faulty one.
+        lost = set(self.faulty).intersection(spare) if self.indexed else spare[: len(self.faulty)]
+        return [{**gpu, "state": GpuState.UNAVAILABLE} if gpu["index"] in lost else gpu for gpu in self.gpus]
 
     def count_gpus(self) -> None:
         states = [gpu["state"] for gpu in self.slots]
@@ -82,6 +85,9 @@ class Node(models.Model):
             name=self.name,
             state=NodeState(self.state),
             native_state=self.native_state,
+            reason=self.reason,
+            reason_at=self.reason_at,
+            ref=self.ref,
             partitions=tuple(self.partitions),
             gpus=msgspec.convert(self.gpus, tuple[GpuReport, ...]),
         )

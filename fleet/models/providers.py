@@ -1,6 +1,7 @@
 import copy
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 from django.conf import settings
 from django.db import models
@@ -10,9 +11,11 @@ from fleet import encryption
 from fleet.providers.base import Adapter
 from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.memory import Memory
 from fleet.providers.registry import kinds
 
 TOKEN_WARNING = timedelta(days=3)
+REST = timedelta(days=3650)  # how far off a feed is put while it has nothing to watch
 
 
 class Provider(models.Model):
@@ -24,6 +27,8 @@ class Provider(models.Model):
     facts = models.JSONField(default=dict)  # what its adapter has learned
     token_expires_at = models.DateTimeField(null=True)
     archived_at = models.DateTimeField(null=True)
+
+    memory_of: ClassVar[Callable[["Provider"], Memory]] = lambda provider: Memory()  # set by the app that stores jobs
 
     class Meta:
         ordering = ["name"]
@@ -43,7 +48,9 @@ class Provider(models.Model):
     def connect(self, seconds: float) -> Adapter:
         """An adapter with credentials, for calls that must all end within `seconds`."""
         config = {**self.config(), **encryption.decrypt(self.secrets)}
-        return self.adapter_class(config, copy.deepcopy(self.facts), Deadline(seconds))
+        adapter = self.adapter_class(config, copy.deepcopy(self.facts), Deadline(seconds))
+        adapter.memory = type(self).memory_of(self)
+        return adapter
 
     def offline_adapter(self) -> Adapter:
         """An adapter for questions that need no call. It has neither credentials nor time to make one."""
@@ -104,8 +111,12 @@ class Feed(models.Model):
         return f"{self.provider.name}/{self.name}"
 
     @property
+    def resting(self) -> bool:
+        return self.due_at is not None and self.due_at > timezone.now() + REST / 2
+
+    @property
     def stale(self) -> bool:
-        if not self.offered:
+        if not self.offered or self.resting:
             return False
         if self.failures or self.succeeded_at is None or self.due_at is None:
             return True
@@ -118,6 +129,8 @@ class Feed(models.Model):
             return "paused"
         if not self.offered:
             return "not offered"
+        if self.resting:
+            return "resting"
         if self.failures:
             return "failing"
         if self.succeeded_at is None:

@@ -14,7 +14,9 @@ from fleet import leases
 from fleet.models import ChangeCounter, Feed, Provider
 from fleet.polling.stores import Poll, prepare_writer
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.registry import kinds
 from fleet.providers.text import clean
+from fleet.rows import storable
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +76,7 @@ def _fetch_and_store(feed: Feed, ours: QuerySet[Feed], began: datetime) -> None:
 def _record_failure(feed: Feed, ours: QuerySet[Feed], began: datetime, error: ProviderError) -> None:
     now = timezone.now()
     message = clean(str(error), 1000)
-    absent = error.cause is Cause.NOT_OFFERED and not feed.essential
+    absent = _is_absent(feed, error)
     failures = 0 if absent else feed.failures + 1
     wait = NOT_OFFERED_RETRY if absent else backoff(feed.interval, failures)
     with transaction.atomic():
@@ -88,6 +90,16 @@ def _record_failure(feed: Feed, ours: QuerySet[Feed], began: datetime, error: Pr
             Feed.objects.filter(provider=feed.provider, due_at__lt=not_before).update(due_at=not_before)
     if message != feed.error and not absent:
         logger.warning("%s failed: %s", feed, message)
+
+
+def _is_absent(feed: Feed, error: ProviderError) -> bool:
+    """Whether the feed is simply not offered here."""
+    specs = kinds()[feed.provider.kind].feeds if feed.provider.kind in kinds() else ()
+    if any(spec.name == feed.name and spec.optional for spec in specs):
+        # What an essential feed stored earlier is still on the pages, so losing it must show as staleness.
+        refused = error.cause in (Cause.NOT_OFFERED, Cause.FORBIDDEN, Cause.NOT_FOUND)
+        return refused and not (feed.essential and feed.succeeded_at)
+    return error.cause is Cause.NOT_OFFERED and not feed.essential
 
 
 def backoff(interval: int, failures: int) -> float:
@@ -109,5 +121,5 @@ def _learn(provider: Provider, facts: Mapping[str, Any]) -> bool:
     """Merged key by key, since the provider's feeds learn things side by side."""
     if facts:
         row = Provider.objects.filter(pk=provider.pk)
-        row.update(facts={**row.values_list("facts", flat=True).get(), **facts})
+        row.update(facts={**row.values_list("facts", flat=True).get(), **storable(dict(facts))})
     return bool(facts)

@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Literal
 
 from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.reports import JobReport, NodeReport, Report
+from fleet.providers.memory import Memory
+from fleet.providers.reports import Incident, JobReport, LogTail, NodeReport, Panel, QuotaReport, Report
 from fleet.providers.settings import Setting
 from fleet.providers.text import exact_minutes
 
@@ -45,12 +46,36 @@ COMMON_SETTINGS = (
     Setting("ca_certificate", "pem", "Certificate authority", "PEM text, if the server's certificate needs it."),
 )
 
+# For the kinds whose actions can cost money.
+SPENDING_SETTING = Setting(
+    "researchers_may_spend",
+    "flag",
+    "Researchers may spend",
+    "Let owners start, extend and rerun their jobs although that costs money. Otherwise only operators can.",
+    default=False,
+)
+
 
 @dataclass(frozen=True)
 class FeedSpec:
     name: str
     every: int = 1  # in multiples of the provider's interval
     essential: bool = True  # while it is stale, so is the provider
+    optional: bool = False  # a 403 or 404 means that this installation does not offer it
+    seconds: int | None = None  # a fixed interval, whatever the provider's
+
+
+# Rests until a job is starting. An adapter that declares it answers it with `starts.read_starts`.
+PROGRESS_FEED = FeedSpec("progress", essential=False, seconds=2)
+
+
+@dataclass(frozen=True)
+class Support:
+    """What a kind offers where the installation and the token allow it. The docs' table is made from this."""
+
+    shows: tuple[str, ...]  # of: jobs, servers, start progress, logs, nodes, metrics, quotas, cost, training
+    verified: str  # against what it was checked
+    verbs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -60,9 +85,28 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Param:
+    """A value that an action asks for. For `typed`, the person must type `expected`."""
+
+    name: str
+    type: Literal["integer", "flag", "choice", "typed"]
+    label: str
+    help: str = ""
+    initial: int | bool | str | None = None
+    required: bool = True
+    minimum: int = 0
+    maximum: int = 2**63 - 1
+    choices: tuple[tuple[str, str], ...] = ()  # value and words
+    expected: str = ""
+
+
+@dataclass(frozen=True)
 class Ability:
     blocked: str = ""  # why it is not possible now
     consequence: str = ""  # what the confirmation must say
+    label: str = ""  # the platform's own word for the verb, as in Cordon
+    spends: bool = False  # it costs money; the consequence gives the rate where that is known
+    params: tuple[Param, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -81,6 +125,8 @@ class Order:
     params: Mapping[str, Any]
     reason: str
     privileged: bool  # asked for by an operator
+    key: str = ""  # a UUID of this action, for a platform's idempotency key
+    previous: Mapping[str, Any] = field(default_factory=dict)  # `expect` of the target's last action of another verb
 
 
 @dataclass(frozen=True)
@@ -99,6 +145,8 @@ class Evidence:
     message: str = ""
     jobs: Sequence[JobReport] = ()
     nodes: Sequence[NodeReport] = ()
+    quotas: Sequence[QuotaReport] = ()
+    then: Plan | None = None  # the next call of an action in steps. Its `expect` is stored before it is sent
 
 
 class Adapter(ABC):
@@ -108,6 +156,7 @@ class Adapter(ABC):
     title: ClassVar[str]
     settings: ClassVar[tuple[Setting, ...]]
     feeds: ClassVar[tuple[FeedSpec, ...]]
+    support: ClassVar[Support] = Support((), "not stated")
     default_interval: ClassVar[int] = 15
     server_only: ClassVar[bool] = False  # it always runs commands, so it cannot be added from the web
 
@@ -115,6 +164,7 @@ class Adapter(ABC):
         self.config = config
         self.facts = facts  # JSON that the adapter learns, kept from one successful poll to the next
         self.deadline = deadline
+        self.memory = Memory()
 
     @classmethod
     def all_settings(cls) -> tuple[Setting, ...]:
@@ -147,6 +197,17 @@ class Adapter(ABC):
     def token_expiry(self) -> datetime | None:
         return None
 
+    def token_owner(self) -> str | None:
+        """Whose servers `start_server` starts."""
+        return None
+
+    def incidents(self) -> list[Incident]:
+        return []
+
+    def panels(self) -> list[Panel]:
+        """Facts about the platform as a whole."""
+        return []
+
     def outcome(self, job: JobReport) -> list[JobReport]:
         """The ended attempts on record for a job that is no longer listed."""
         raise ProviderError(Cause.NOT_OFFERED, "This provider keeps no history.")
@@ -157,6 +218,16 @@ class Adapter(ABC):
 
     def node_abilities(self, node: NodeReport) -> dict[str, Ability]:
         return {}
+
+    def quota_abilities(self, quota: QuotaReport) -> dict[str, Ability]:
+        return {}
+
+    def provider_abilities(self) -> dict[str, Ability]:
+        return {}
+
+    def why_no_log(self, job: JobReport) -> str:
+        """Empty if `read_log` is worth a try."""
+        return f"{self.title} offers no logs."
 
     def time_ceiling(self, job: JobReport) -> Ceiling | None:
         return None
@@ -179,4 +250,20 @@ class Adapter(ABC):
         raise NotImplementedError
 
     def check_node(self, order: Order, name: str) -> Evidence:
+        raise NotImplementedError
+
+    def plan_quota(self, order: Order, quota: QuotaReport) -> Plan:
+        raise NotImplementedError
+
+    def check_quota(self, order: Order, quota: QuotaReport, expect: Mapping[str, Any]) -> Evidence:
+        raise NotImplementedError
+
+    def plan_provider(self, order: Order) -> Plan:
+        raise NotImplementedError
+
+    def check_provider(self, order: Order, expect: Mapping[str, Any]) -> Evidence:
+        raise NotImplementedError
+
+    def read_log(self, job: JobReport, part: str, max_bytes: int) -> LogTail:
+        """The end of the log as it was written. `part` is untrusted: one of the last reply's `parts`, or empty."""
         raise NotImplementedError

@@ -26,10 +26,11 @@ _OPEN_OUTCOMES = frozenset({Cause.TIMEOUT, Cause.BAD_REPLY, Cause.TOO_LARGE, Cau
 class ProviderError(Exception):
     """A failure with a message fit to show to people: plain words and no credentials."""
 
-    def __init__(self, cause: Cause, message: str, *, retry_after: float | None = None) -> None:
+    def __init__(self, cause: Cause, message: str, *, retry_after: float | None = None, status: int = 0) -> None:
         super().__init__(message)
         self.cause = cause
         self.retry_after = retry_after
+        self.status = status  # of the HTTP reply, where there was one
         self.learned: dict[str, object] = {}  # facts to keep although the poll failed
 
     @property

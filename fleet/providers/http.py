@@ -24,10 +24,11 @@ CONNECT_SECONDS = 10.0
 _TRUST_LOCK = threading.Lock()  # or each of many threads would load the system's authorities for itself
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reply:
     status: int
     body: bytearray
+    cut: bool = False  # by `listen` or `tail`
 
 
 class _Watchdog:
@@ -76,12 +77,16 @@ class Http:
         headers: Mapping[str, str],
         json: Any = None,
         form: Mapping[str, str] | None = None,
+        listen: float | None = None,
+        tail: int | None = None,
     ) -> Reply:
+        """`listen`: hang up on an open stream after these seconds, with what came. `tail`: keep the last bytes only."""
         host = httpx.URL(url).netloc.decode()
         seconds = self._deadline.require()
         timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
         trust = self._trust()
-        with contextlib.closing(_Watchdog(seconds)) as watchdog:
+        reply = Reply(0, bytearray())  # a status of 0: not even the headers came while we listened
+        with contextlib.closing(_Watchdog(min(seconds, listen or seconds))) as watchdog:
             try:
                 with (
                     httpx.Client(verify=trust, timeout=timeout) as client,
@@ -90,22 +95,29 @@ class Http:
                     ) as response,
                 ):
                     _refuse_detours(response, host)
-                    body = self._read(response, host)
+                    reply.status = response.status_code
+                    self._read(response, host, reply, tail)
             except httpx.HTTPError as error:
-                raise self._explain(error, watchdog, host) from None
+                if not (listen and watchdog.fired):
+                    raise self._explain(error, watchdog, host) from None
             if watchdog.fired:  # to a reply with no stated length, the cut looks like its end
-                raise self._deadline.expired(host)
-        return Reply(response.status_code, body)
+                if not listen:
+                    raise self._deadline.expired(host)
+                reply.cut = True
+        return reply
 
-    def _read(self, response: httpx.Response, host: str) -> bytearray:
-        body = bytearray()
+    def _read(self, response: httpx.Response, host: str, reply: Reply, tail: int | None) -> None:
+        body, size = reply.body, 0
         gzipped = response.headers.get("Content-Encoding", "").lower() == "gzip"
         for chunk in _gunzip(response.iter_raw()) if gzipped else response.iter_bytes():
             body += chunk
-            if len(body) > self._max_bytes:
+            size += len(chunk)
+            if tail and len(body) > tail:
+                del body[:-tail]
+                reply.cut = True
+            if size > self._max_bytes:
                 limit = self._max_bytes / 2**20
                 raise ProviderError(Cause.TOO_LARGE, f"The reply from {host} is larger than the {limit:g} MiB limit.")
-        return body
 
     def _trust(self) -> ssl.SSLContext:
         path = self._config.get("ca_file")

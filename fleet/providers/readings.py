@@ -54,6 +54,8 @@ class HostReading(Struct, kw_only=True, gc=False):
     disk_mount: str | None = None  # the fullest real file system
     disk_total_mib: float | None = None
     disk_available_mib: float | None = None
+    gpus_util_pct: float | None = None  # over all its GPUs, from a source that does not read them one by one
+    gpus_mem_pct: float | None = None
 
 
 class NodeReading(Struct, kw_only=True, gc=False):
@@ -76,6 +78,20 @@ class Metrics(Report, kw_only=True):
 
     readings: list[NodeReading]
     failures: list[TargetFailure] = []
+    own_nodes: bool = True  # False where another feed of the provider lists its nodes
+
+
+class JobReading(Struct, kw_only=True, gc=False):
+    native_id: str
+    at: datetime
+    gpus: tuple[GpuReading, ...] = ()
+    host: HostReading | None = None  # the job's own share: `cpu_pct` and memory
+
+
+class JobMetrics(Report, kw_only=True):
+    """From a platform that measures jobs and hides their machines. Readings may repeat those of earlier polls."""
+
+    readings: list[JobReading]
 
 
 class MetricsHistory(Report, kw_only=True):

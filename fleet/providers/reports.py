@@ -62,6 +62,50 @@ class Holding(Struct, frozen=True):
     model: str = ""
 
 
+class Stage(StrEnum):
+    """How far a start has come."""
+
+    REQUESTED = "requested"
+    WAITING = "waiting"  # for a GPU or a node
+    PULLING = "pulling"
+    STARTING = "starting"
+    READY = "ready"
+    FAILED = "failed"
+
+
+class Event(Struct, frozen=True):
+    """One of the provider's own messages about a job."""
+
+    message: str
+    at: datetime | None = None
+    stage: Stage | None = None  # where it marks a step of the start
+    warning: bool = False
+
+
+class Panel(Struct, frozen=True):
+    """A small table of facts that only one platform has. A cell that is an http(s) address becomes a link."""
+
+    title: str
+    columns: tuple[str, ...]
+    rows: tuple[tuple[str, ...], ...]
+
+
+class TrainingPoint(Struct, kw_only=True, frozen=True):
+    """A figure that was not logged is None. One that was logged as NaN is NaN."""
+
+    step: int
+    total_steps: int | None = None
+    epoch: float | None = None
+    loss: float | None = None
+    eval_loss: float | None = None
+    learning_rate: float | None = None
+    accuracy: float | None = None
+    reward: float | None = None
+    grad_norm: float | None = None
+    elapsed_seconds: float | None = None
+    remaining_seconds: float | None = None
+
+
 class JobReport(Struct, kw_only=True):
     """A job as of one of its attempts."""
 
@@ -90,6 +134,19 @@ class JobReport(Struct, kw_only=True):
     time_limit: int | None = None  # minutes
     exit_code: int | None = None
     restarts: int | None = None
+    progress: float | None = None  # 0 to 100, and only ever the provider's own figure
+    events: tuple[Event, ...] | None = None  # all of this attempt's, oldest first; None keeps these and `progress`
+    training: tuple[TrainingPoint, ...] = ()
+    url: str = ""  # where to open it
+    ready_at: datetime | None = None  # when its start was over; if not given, when we saw that
+    last_activity: datetime | None = None
+    cost: float | None = None  # of this attempt so far
+    currency: str = ""
+    parent: str = ""  # the native id of the job that keeps it running, which itself holds no GPU
+    waits_on: str = ""  # the key of the quota that holds it back
+    aliases: tuple[str, ...] = ()  # what exporters and other providers of its site call it, as in namespace/pod
+    runs_as: tuple[str, ...] = ()  # ids or aliases of another provider's job that is this same workload
+    panels: tuple[Panel, ...] = ()
     listed: bool = True  # False for a record that only the provider's history still has
     details: dict[str, str] = {}  # shown as they are
     ref: dict[str, Any] = {}  # the adapter's own notes, handed back with each question about the job
@@ -120,6 +177,9 @@ class NodeReport(Struct, kw_only=True):
     mem_allocated_mib: int | None = None
     gpus: tuple[GpuReport, ...] = ()
     scheduled: bool = True  # False: known only from its readings
+    indexed: bool = True  # False: the provider counts its GPUs, and does not say which of them are taken
+    details: dict[str, str] = {}  # shown as they are
+    ref: dict[str, Any] = {}  # the adapter's own notes
 
 
 class PartitionReport(Struct):
@@ -151,6 +211,13 @@ class Listing(Report, kw_only=True):
 class JobListing(Listing, kw_only=True):
     jobs: list[JobReport]
     unreached: set[str] = set()  # nodes that could not be asked: their jobs are not to be ended
+    kinds: tuple[JobKind, ...] = tuple(JobKind)  # those that it lists, where other feeds list the rest
+
+
+class JobUpdates(Report, kw_only=True):
+    """News of some jobs, which says nothing of the others."""
+
+    jobs: list[JobReport]
 
 
 class JobHistory(Report, kw_only=True):
@@ -158,6 +225,53 @@ class JobHistory(Report, kw_only=True):
 
 
 class NodeListing(Listing, kw_only=True):
+    """It speaks for the nodes of its own feed."""
+
     nodes: list[NodeReport]
     partitions: list[PartitionReport] = []
     reservations: list[ReservationReport] = []
+
+
+class QuotaReport(Struct, kw_only=True):
+    """One limit. Unlimited sets `unlimited`, zero is a `limit` of 0, and unknown is neither."""
+
+    key: str  # unique within the provider
+    subject: str  # whose it is
+    scope: str  # what the subject is: account, user, namespace, project, ...
+    title: str  # what is limited, as in "GPUs at once"
+    unit: str = ""  # the provider's own, in the plural; empty where it is not published
+    limit: float | None = None
+    unlimited: bool = False
+    used: float | None = None
+    reserved: float | None = None
+    remaining: float | None = None  # where the provider gives only a balance
+    accumulates: bool = False  # use adds up over time, so it can run out
+    window: str = ""  # as in "each month"
+    resets_at: datetime | None = None
+    fair_share: float | None = None  # 0 to 1
+    members: tuple[str, ...] = ()  # the user names that it applies to, where known
+    project: str = ""  # otherwise, it applies to those with jobs in this project
+    details: dict[str, str] = {}
+    ref: dict[str, Any] = {}
+
+
+class QuotaListing(Listing, kw_only=True):
+    """It speaks for the quotas of its own feed."""
+
+    quotas: list[QuotaReport]
+
+
+class Incident(Struct, frozen=True):
+    """Trouble that the platform itself announces, and that is not over."""
+
+    title: str
+    message: str = ""
+    grave: bool = False
+    started_at: datetime | None = None
+
+
+class LogTail(Struct, kw_only=True):
+    text: str
+    cut: bool = False  # earlier output was left out
+    part: str = ""  # which of `parts` this is
+    parts: tuple[str, ...] = ()  # where the job has several logs, such as one for each pod

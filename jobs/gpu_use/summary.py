@@ -55,11 +55,11 @@ def _holders(site: str) -> dict[tuple[int, str], dict[int, Holder]]:
         attempt__job__provider__site=site,
         attempt__job__provider__in=current_providers(),
     )
-    of_job = [f"attempt__job__{name}" for name in ("provider_id", "native_id", "label", "kind")]
+    of_job = [f"attempt__job__{name}" for name in ("provider_id", "native_id", "label", "kind", "aliases")]
     found: dict[tuple[int, str], dict[int, Holder]] = defaultdict(dict)
     for row in held.values_list("attempt_id", "node", "gpu_index", "gpus", "started_at", *of_job):
-        attempt_id, node, index, gpus, since, provider_id, native_id, label, kind = row
-        new = Holder(attempt_id, {native_id, label}, kind == JobKind.PROCESS, since)
+        attempt_id, node, index, gpus, since, provider_id, native_id, label, kind, aliases = row
+        new = Holder(attempt_id, {native_id, label, *aliases}, kind == JobKind.PROCESS, since)
         holder = found[provider_id, node].setdefault(attempt_id, new)
         holder.gpus += gpus
         holder.indices |= {index} - {None}

@@ -7,17 +7,23 @@ from datetime import datetime, timedelta
 from typing import Any
 
 import msgspec
+from django.dispatch import Signal
 
 from fleet.models import ChangeCounter, Provider
 from fleet.polling.stores import Poll, Writer
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.reports import LIVE_STATES, JobHistory, JobListing, JobReport
+from fleet.providers.reports import LIVE_STATES, JobHistory, JobListing, JobReport, JobUpdates
 from fleet.providers.text import clean
 from fleet.rows import chunks, fingerprint
 from jobs.models import Allocation, Job
 from jobs.store.matching import find_record
 from jobs.store.merge import end_as_lost, merge, unlist
 from jobs.store.record import Batch, Record
+from jobs.store.watching import watch_starts
+from jobs.store.workloads import join_workloads
+
+# Sent inside the transaction, with the `job` and all the `points` that its provider has.
+training_reported = Signal()
 
 OUTCOME_SECONDS = 5  # of one poll; the rest are asked for in the next
 OUTCOME_PATIENCE = timedelta(hours=1)
@@ -37,6 +43,7 @@ def store_jobs(provider: Provider, reports: Sequence[JobReport], observed_at: da
         by_id[clean(report.native_id)].append(report)
     written = False
     for native_ids in chunks(list(by_id)):
+        trained = []
         batch = Batch(provider.jobs.filter(native_id__in=native_ids))
         candidates = defaultdict(list)
         for known in batch.records:
@@ -51,7 +58,13 @@ def store_jobs(provider: Provider, reports: Sequence[JobReport], observed_at: da
                     batch.records.append(record)
                     candidates[native_id].append(record)
                 merge(record, report, observed_at)
+                trained += [(record.job, report.training)] if report.training else []
         written |= batch.save()
+        for job, points in trained:
+            training_reported.send(Job, job=job, points=points)
+    if written:
+        join_workloads(provider.site)
+        watch_starts(provider)
     return written
 
 
@@ -73,9 +86,21 @@ def prepare_history(poll: Poll, history: JobHistory) -> Writer:
     return write
 
 
+def prepare_updates(poll: Poll, updates: JobUpdates) -> Writer:
+    def write() -> None:
+        written = store_jobs(poll.provider, updates.jobs, poll.observed_at)
+        watch_starts(poll.provider)
+        if written:
+            ChangeCounter.bump("jobs")
+
+    return write
+
+
 def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
     provider = poll.provider
-    known = list(provider.jobs.filter(listed=True).values_list("pk", "native_id", "fingerprint"))
+    known = list(
+        provider.jobs.filter(listed=True, kind__in=listing.kinds).values_list("pk", "native_id", "fingerprint")
+    )
     fingerprints = {native_id: value for _, native_id, value in known}
     changed = [report for report in listing.jobs if fingerprints.get(report.native_id) != fingerprint(report)]
     present = {clean(report.native_id) for report in listing.jobs} | listing.unreadable

@@ -4,21 +4,24 @@ from datetime import datetime
 
 import msgspec
 
-from fleet.providers.reports import ENDED_STATES, Holding, JobReport, JobState
+from fleet.providers.reports import ENDED_STATES, Holding, JobKind, JobReport, JobState
 from fleet.providers.text import clean, exact_minutes
-from fleet.rows import fingerprint
+from fleet.rows import as_json, fingerprint, finite
 from jobs.models import Allocation, Attempt, JobEvent
+from jobs.store.cleaning import storable_report
 from jobs.store.matching import find_run
 from jobs.store.record import Record, Run
 
 REQUEUED = "Requeued"
 _NOTED_STATES = (JobState.STARTING, JobState.SUSPENDED, JobState.STOPPING)
+_BEFORE_RUNNING = (JobState.QUEUED, JobState.STARTING)
 
 
 def merge(record: Record, report: JobReport, observed_at: datetime) -> None:
     job = record.job
     if report.listed and job.observed_at > observed_at:
         return
+    as_given = fingerprint(report)
     run = find_run(record, report)
     is_new = run is None
     run = run or _add_run(record, report)
@@ -29,7 +32,7 @@ def merge(record: Record, report: JobReport, observed_at: datetime) -> None:
     if not report.listed and not is_new:
         if job.listed and not job.ended and job.missing_since is None:
             # Only a complete listing can end a job. Keep the outcome for when one shows it gone.
-            job.recorded_outcome = msgspec.to_builtins(_storable(report))
+            job.recorded_outcome = msgspec.to_builtins(storable_report(report))
             return
         if job.ended and job.state != JobState.LOST and report.state in (job.state, JobState.LOST):
             _update_run(run, report, observed_at, superseded=True)
@@ -37,12 +40,27 @@ def merge(record: Record, report: JobReport, observed_at: datetime) -> None:
             return
     if not is_new:
         _note_changes(record, report, observed_at)
+    report = _with_seen_times(report, run.attempt, not is_new and job.state in _BEFORE_RUNNING, observed_at)
     _update_run(run, report, observed_at, superseded=False)
     _update_job(record, report, same_run=not is_new)
     if report.listed:
-        job.fingerprint, job.observed_at = fingerprint(report), observed_at
+        job.fingerprint, job.observed_at = as_given, observed_at
     else:
         job.fingerprint = 0
+
+
+def _with_seen_times(report: JobReport, attempt: Attempt, was_starting: bool, observed_at: datetime) -> JobReport:
+    """Where a provider keeps no time for the beginning of a run, the moment when we saw it begin stands in."""
+    if report.state not in (JobState.RUNNING, JobState.SUSPENDED):
+        return report
+    seen = observed_at if was_starting else None
+    # A server that was running before we first looked has run since about when it was asked for.
+    asked = report.submitted_at if report.kind is JobKind.SERVER else None
+    return msgspec.structs.replace(
+        report,
+        started_at=report.started_at or attempt.started_at or seen or asked,
+        ready_at=report.ready_at or attempt.ready_at or seen,
+    )
 
 
 def end_as_lost(record: Record, reason: str, at: datetime) -> None:
@@ -81,6 +99,9 @@ def _update_run(run: Run, report: JobReport, observed_at: datetime, *, supersede
     winding_down = report.state in ENDED_STATES or report.state is JobState.STOPPING
     if not (report.state is JobState.STOPPING and attempt.started_at):
         attempt.started_at = report.started_at or (attempt.started_at if winding_down else None)
+    attempt.ready_at = report.ready_at or attempt.ready_at
+    if finite(report.cost) is not None:
+        attempt.cost, attempt.currency = report.cost, clean(report.currency, 16)
     if report.gpus is not None and not (winding_down and run.allocations and attempt.gpus is not None):
         attempt.gpus = report.gpus
     if attempt.started_at and not (winding_down and run.allocations):
@@ -141,17 +162,25 @@ def _note_changes(record: Record, report: JobReport, at: datetime) -> None:
 
 def _update_job(record: Record, report: JobReport, *, same_run: bool) -> None:
     job, run = record.job, record.runs[-1]
-    report = _storable(report)
+    report = storable_report(report)
     keep = same_run and (report.state in ENDED_STATES or report.state is JobState.STOPPING)
     # Waiting tasks that were cancelled forget which they were; ones that ran have become a single task.
     same_tasks = keep and job.attempt == report.attempt
     for name in ("attempt", "group", "kind", "state", "native_state", "reason", "native_reason"):
         setattr(job, name, getattr(report, name))
-    for name in ("deadline", "estimated_start", "exit_code"):
+    for name in ("deadline", "estimated_start", "exit_code", "waits_on"):
         setattr(job, name, getattr(report, name))
     for name in ("name", "owner", "project", "partition", "gpu_model", "tasks", "time_limit", "restarts"):
         if not keep or getattr(report, name) not in (None, ""):
             setattr(job, name, getattr(report, name))
+    for name in ("url", "last_activity", "parent", "aliases", "runs_as", "panels"):
+        if not keep or getattr(report, name):
+            value = getattr(report, name)
+            setattr(job, name, as_json(value) if isinstance(value, tuple) else value)
+    if report.events is not None or not same_run:
+        job.messages = as_json(report.events or ())
+    if report.events is not None or report.progress is not None or not same_run or not job.is_starting:
+        job.progress = report.progress
     if not same_tasks:
         job.label = report.label or report.native_id
     last_held = [row.node for row in run.allocations if row.ended_at in (None, run.attempt.ended_at)]
@@ -162,26 +191,3 @@ def _update_job(record: Record, report: JobReport, *, same_run: bool) -> None:
     job.ref = {**job.ref, **report.ref} if same_tasks and not report.listed else report.ref
     job.listed = report.listed
     job.missing_since = job.last_seen_at = job.recorded_outcome = None
-
-
-def _storable(report: JobReport) -> JobReport:
-    texts = (
-        "label",
-        "attempt",
-        "group",
-        "name",
-        "owner",
-        "project",
-        "partition",
-        "native_state",
-        "native_reason",
-        "gpu_model",
-    )
-    return msgspec.structs.replace(
-        report,
-        **{name: clean(getattr(report, name)) for name in texts},
-        reason=clean(report.reason, 1000),
-        holdings=tuple(Holding(clean(item.node), item.gpus, item.index, clean(item.model)) for item in report.holdings),
-        details={clean(label): clean(value, 1000) for label, value in report.details.items()},
-        ref={key: value.replace("\0", "") if isinstance(value, str) else value for key, value in report.ref.items()},
-    )

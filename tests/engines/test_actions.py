@@ -11,7 +11,8 @@ from fleet.actions.request import request_action
 from fleet.actions.schedule import sweep_actions
 from fleet.models import Action, Identity
 from jobs.models import Job
-from tests.support.fake_slurm import NOW, boxed, job, node, send
+from tests.support.fake_slurm import NOW, boxed, job, node
+from tests.support.loopback import send
 
 pytestmark = pytest.mark.usefixtures("provider")
 

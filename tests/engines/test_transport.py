@@ -15,7 +15,8 @@ from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.http import Http
 from fleet.providers.slurm.adapter import SlurmAdapter
-from tests.support.fake_slurm import FakeSlurm, LoopbackServer, send
+from tests.support.fake_slurm import FakeSlurm
+from tests.support.loopback import LoopbackServer, send
 from tests.support.tools import free_port, program, wait_for
 
 

@@ -14,7 +14,7 @@ from fleet.models import Feed
 from fleet.providers.readings import HostReading
 from tests.support import fake_nvidia_smi
 from tests.support.campus import populate
-from tests.support.fake_slurm import LoopbackServer, send
+from tests.support.loopback import LoopbackServer, send
 from tests.support.readings import card
 from tests.support.tools import SAMPLES, free_port
 

@@ -17,7 +17,7 @@ from fleet.providers.exporter import scraping
 from fleet.providers.exporter.adapter import ExporterAdapter
 from fleet.providers.exporter.targets import Target, expand_targets
 from fleet.providers.settings import SettingsError, clean_settings
-from tests.support.fake_slurm import LoopbackServer, send
+from tests.support.loopback import LoopbackServer, send
 from tests.support.tools import free_port, program
 
 NODE_PAGE = """\

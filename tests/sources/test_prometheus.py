@@ -11,7 +11,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.prometheus.adapter import PrometheusAdapter
 from fleet.providers.settings import SettingsError
 from tests.sources.test_exporter import checked
-from tests.support.fake_slurm import LoopbackServer, send
+from tests.support.loopback import LoopbackServer, send
 
 
 def prometheus(url, **values):

@@ -2,10 +2,10 @@
 
 import json
 import re
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
+
+from tests.support.loopback import LoopbackServer, send
 
 TOKEN = "planted-slurm-token"
 NOW = int(time.time())
@@ -72,44 +72,6 @@ def node(name, state="IDLE", *, gres="gpu:a100:4", used="gpu:a100:0(IDX:N/A)", *
 
 def partition(name, minutes=2880, state="UP", **fields):
     return {"name": name, "maximums": {"time": boxed(minutes)}, "partition": {"state": [state]}} | fields
-
-
-class LoopbackServer:
-    """Calls `respond(handler)` for every request."""
-
-    def __init__(self, respond, tls=None):
-        class Handler(BaseHTTPRequestHandler):
-            def handle_request(self):
-                try:
-                    respond(self)
-                except ConnectionError:
-                    self.close_connection = True
-
-            do_GET = do_POST = do_DELETE = handle_request
-
-            def log_message(self, *args):
-                pass
-
-        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        if tls:
-            self.server.socket = tls.wrap_socket(self.server.socket, server_side=True)
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server.server_port}"
-        self.closing = threading.Event()
-        threading.Thread(target=self.server.serve_forever, args=[0.01], daemon=True).start()
-
-    def close(self):
-        self.closing.set()
-        self.server.shutdown()
-        self.server.server_close()
-
-
-def send(handler, status, body, headers=None):
-    data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    handler.send_response(status)
-    for name, value in {"Content-Length": len(data), **(headers or {})}.items():
-        handler.send_header(name, str(value))
-    handler.end_headers()
-    handler.wfile.write(data)
 
 
 class FakeSlurm(LoopbackServer):

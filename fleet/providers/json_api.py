@@ -1,0 +1,166 @@
+"""What the adapters of JSON APIs share: typed replies, errors in plain words, paging, and record-by-record reading."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+from urllib.parse import quote, urlencode
+
+import httpx
+import msgspec
+
+from fleet.providers.deadline import Deadline
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.http import Http, Reply
+from fleet.providers.settings import read_secret
+from fleet.providers.text import clean
+
+T = TypeVar("T")
+W = TypeVar("W")
+C = TypeVar("C", bound=Hashable)
+
+MAX_PAGES = 500
+_CAUSES = {401: Cause.AUTH, 403: Cause.FORBIDDEN, 404: Cause.NOT_FOUND, 408: Cause.TIMEOUT}
+_UNREADABLE = (msgspec.MsgspecError, ValueError, OverflowError, RecursionError)
+
+
+def segment(name: object) -> str:
+    """A provider's name for something, as one step of a path."""
+    text = quote(str(name), safe="")
+    if text in ("", ".", ".."):
+        raise ProviderError(Cause.REFUSED, f"'{text}' cannot be part of an address.")
+    return text
+
+
+class JsonApi:
+    """A platform subclasses it where its credentials or its errors differ."""
+
+    title = "The provider"
+
+    def __init__(self, config: Mapping[str, Any], deadline: Deadline) -> None:
+        self.config = config
+        self.http = Http(config, deadline)
+
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {read_secret('token', self.config['token'])}"}
+
+    def get(self, path: str, shape: type[T], query: Mapping[str, Any] | None = None, **options: Any) -> T:
+        return self.decode(self.call("GET", path, query=query, **options), shape)
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        *,
+        query: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> Reply:
+        """Raises for an error status. `options` are those of `Http.request`."""
+        given = urlencode({name: value for name, value in (query or {}).items() if value is not None}, doseq=True)
+        url = self.config["url"] + path + (given and f"?{given}")
+        sent = {"Accept": "application/json", **self.headers(), **(headers or {})}
+        reply = self.http.request(method, url, headers=sent, **options)
+        if reply.status >= 400:
+            said = self.said(reply)
+            credential = sent.get("Authorization", "").partition(" ")[2]
+            raise self.failure(reply, clean(said.replace(credential, "…") if credential else said, 300))
+        return reply
+
+    def decode(self, reply: Reply, shape: type[T]) -> T:
+        try:
+            return msgspec.json.decode(reply.body, type=shape, strict=False)
+        except _UNREADABLE as error:
+            if reply.body[:200].lstrip().startswith(b"<"):
+                what = "a web page in place of JSON. Check the address: it may lead to a sign-in page or a proxy"
+            else:
+                what = f"something unexpected ({_fault(error)})"
+            host = httpx.URL(self.config["url"]).netloc.decode()
+            raise ProviderError(Cause.BAD_REPLY, f"{host} answered with {what}.") from None
+
+    def said(self, reply: Reply) -> str:
+        """The words of an error reply."""
+        try:
+            body = msgspec.json.decode(reply.body)
+        except _UNREADABLE:
+            text = reply.body[:2000].decode(errors="replace")
+            return "" if "<" in text else text
+        words = (body.get(key) for key in ("message", "error")) if isinstance(body, dict) else ()
+        return next((text for text in words if isinstance(text, str) and text), "")
+
+    def failure(self, reply: Reply, said: str) -> ProviderError:
+        cause = _CAUSES.get(reply.status, Cause.SERVER if reply.status >= 500 else Cause.REFUSED)
+        return self.error(cause, reply, said)
+
+    def error(self, cause: Cause, reply: Reply, said: str) -> ProviderError:
+        what = {
+            Cause.AUTH: "refused the token",
+            Cause.FORBIDDEN: "does not let the token do this",
+            Cause.NOT_FOUND: "does not have this",
+            Cause.SERVER: "failed",
+        }.get(cause, "refused the request")
+        detail = f": {said.rstrip('.')}." if said else "."
+        return ProviderError(cause, f"{self.title} {what} (HTTP {reply.status}){detail}", status=reply.status)
+
+
+def all_pages(read: Callable[[C | None], tuple[Iterable[T], C | None]]) -> list[T]:
+    """`read` takes a cursor, None at first, and gives a page's items and the next cursor, or None after the last."""
+    items: list[T] = []
+    seen: set[C] = set()
+    cursor: C | None = None
+    while True:
+        page, cursor = read(cursor)
+        items += page
+        if cursor is None:
+            return items
+        if cursor in seen or len(seen) >= MAX_PAGES:
+            raise ProviderError(Cause.BAD_REPLY, f"The list's pages do not end: gave up after {len(seen) + 1:,}.")
+        seen.add(cursor)
+
+
+@dataclass
+class Records(Generic[T]):
+    """The records of a list that could be read, and what a listing must say about the others."""
+
+    items: list[T] = field(default_factory=list)
+    unreadable: set[str] = field(default_factory=set)
+    complete: bool = True
+    notices: list[str] = field(default_factory=list)
+
+    def read(
+        self,
+        raws: Iterable[msgspec.Raw],
+        shape: type[W],
+        convert: Callable[[W], T | None],
+        id_of: Callable[[Any], str],
+    ) -> "Records[T]":
+        """Adds what `convert` keeps. `id_of` finds the id in a malformed record's plain JSON, and may raise."""
+        decoder = msgspec.json.Decoder(shape, strict=False)
+        for raw in raws:
+            try:
+                item = convert(decoder.decode(raw))
+            except _UNREADABLE as error:
+                self._skip(raw, id_of, error)
+            else:
+                self.items += [] if item is None else [item]
+        return self
+
+    def _skip(self, raw: msgspec.Raw, id_of: Callable[[Any], str], error: Exception) -> None:
+        try:
+            name = id_of(msgspec.json.decode(raw))
+        except (*_UNREADABLE, LookupError, TypeError, AttributeError):
+            name = ""
+        if name and isinstance(name, str):
+            self.unreadable.add(clean(name))
+        else:  # it could be any of the known ones, so none may be taken for gone
+            name, self.complete = "", False
+        self.notices.append(
+            f"Skipped a record that could not be read{name and f', {clean(name, 80)}'}: {_fault(error)}."
+        )
+
+    def caveats(self) -> dict[str, Any]:
+        """The fields of a `Listing`."""
+        return {"unreadable": self.unreadable, "complete": self.complete, "notices": self.notices}
+
+
+def _fault(error: Exception) -> str:
+    return clean(str(error), 160) if isinstance(error, msgspec.MsgspecError) else "a value is not valid"

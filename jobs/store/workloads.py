@@ -1,0 +1,24 @@
+"""Within a site a workload counts once: a hub's server and the pod or batch job that it runs as."""
+
+from django.db.models import Q
+
+from fleet.providers.reports import LIVE_STATES, JobKind
+from fleet.rows import chunks
+from jobs.models import Attempt, Job
+
+
+def join_workloads(site: str) -> None:
+    live = Job.objects.filter(provider__site=site, state__in=LIVE_STATES)
+    servers = live.filter(kind=JobKind.SERVER).values_list("pk", "provider_id", "runs_as")
+    fronts = {name: (pk, provider_id) for pk, provider_id, names in servers for name in names}
+    if not fronts:
+        return
+    loose = live.filter(front=None, runs_as=[])
+    groups = [loose.filter(~Q(aliases=[])), *(loose.filter(native_id__in=names) for names in chunks(list(fronts)))]
+    for group in groups:
+        for pk, provider_id, native_id, aliases in group.values_list("pk", "provider_id", "native_id", "aliases"):
+            front, its_provider = next((fronts[name] for name in (native_id, *aliases) if name in fronts), (0, 0))
+            if front and its_provider != provider_id:
+                Job.objects.filter(pk=pk).update(front=front)
+    backed = live.filter(front__isnull=False).values("front")
+    Attempt.objects.filter(job__in=backed, ended_at=None, covered=False).update(covered=True)

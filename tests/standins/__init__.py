@@ -1,0 +1,1 @@
+"""One stand-in server for each provider kind, in a module of its own."""
