@@ -3,41 +3,49 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
-from django.db.models import Q
+from django.db.models import Case, Max, Q, When
 
-from fleet.models import Fault, Node
+from fleet.models import Fault, Feed, Node, Severity
 from jobs.models import Allocation, Attempt, Job
 
-# A fault is seen at the next reading, by which time the job that it killed has ended.
-SEEN_LATE = timedelta(minutes=2)
+EXPORTER_LAG = 90  # seconds
 
 
-def _holds(allocation: Allocation, fault: Fault) -> bool:
-    """By the readings' own link where there is one, else by the scheduler's index."""
+def _seen_late(node: Node) -> timedelta:
+    """A fault is seen at the next reading, by which time the job that it killed has ended."""
+    feeds = Feed.objects.filter(name="metrics", provider__site=node.provider.site, provider__archived_at=None)
+    return timedelta(seconds=EXPORTER_LAG + feeds.aggregate(most=Max("interval", default=30))["most"])
+
+
+def _holds(allocation: Allocation, node: Node, fault: Fault) -> bool:
+    """By the readings' own link where there is one, else by the scheduler's index. True where neither can tell."""
     use = getattr(allocation.attempt, "gpu_use", None)
     linked = {tally.index for tally in use.tallies if tally.machine == fault.machine_id} if use else set()
-    held = fault.gpu_index in linked if linked else allocation.gpu_index in (None, fault.gpu_index)
+    slots_are_slices = node.scheduled and node.machine is not None and any(card.mig for card in node.machine.cards)
+    held = fault.gpu_index in linked if linked else slots_are_slices or allocation.gpu_index in (None, fault.gpu_index)
     return held and allocation.gpus != 0
 
 
-def _overlaps(allocation: Allocation, fault: Fault) -> bool:
+def _overlaps(allocation: Allocation, fault: Fault, late: timedelta) -> bool:
     end = allocation.ended_at
-    return allocation.started_at <= fault.seen_at and (end is None or fault.seen_at <= end + SEEN_LATE)
+    return allocation.started_at <= fault.seen_at and (end is None or fault.seen_at <= end + late)
 
 
 def jobs_hit(node: Node, faults: Sequence[Fault]) -> dict[int, list[Job]]:
     if not faults:
         return {}
-    then = Q()
+    then, late = Q(), _seen_late(node)
     for fault in faults:
-        then |= Q(started_at__lte=fault.seen_at) & (Q(ended_at=None) | Q(ended_at__gte=fault.seen_at - SEEN_LATE))
+        then |= Q(started_at__lte=fault.seen_at) & (Q(ended_at=None) | Q(ended_at__gte=fault.seen_at - late))
     held = Allocation.objects.filter(then, node=node.name, attempt__job__provider=node.provider)
     allocations = list(held.select_related("attempt__job", "attempt__gpu_use"))
     for allocation in allocations:
         allocation.attempt.job.provider = node.provider
     return {
         fault.pk: list(
-            dict.fromkeys(item.attempt.job for item in allocations if _overlaps(item, fault) and _holds(item, fault))
+            dict.fromkeys(
+                item.attempt.job for item in allocations if _overlaps(item, fault, late) and _holds(item, node, fault)
+            )
         )
         for fault in faults
     }
@@ -46,14 +54,15 @@ def jobs_hit(node: Node, faults: Sequence[Fault]) -> dict[int, list[Job]]:
 def faults_during(attempt: Attempt, nodes: Sequence[Node]) -> list[tuple[Node, Fault, bool]]:
     """Each fault on the attempt's nodes while it ran, or still open when it began, and whether the GPU was its own."""
     by_machine = {node.machine_id: node for node in nodes if node.machine_id}
-    if attempt.started_at is None:
+    if attempt.started_at is None or not by_machine:
         return []
     faults = Fault.objects.filter(Q(ended_at=None) | Q(ended_at__gte=attempt.started_at), machine__in=list(by_machine))
     if attempt.ended_at:
-        faults = faults.filter(seen_at__lte=attempt.ended_at + SEEN_LATE)
+        faults = faults.filter(seen_at__lte=attempt.ended_at + _seen_late(nodes[0]))
     found = []
-    for fault in faults.order_by("-seen_at")[:20]:
+    gravest = Case(When(severity=Severity.FAULT, then=0), When(severity=Severity.WARNING, then=1), default=2)
+    for fault in faults.order_by(gravest, "-seen_at")[:20]:
         node = by_machine[fault.machine_id]
         here = [item for item in attempt.allocations.all() if item.node == node.name]
-        found.append((node, fault, any(_holds(item, fault) for item in here)))
+        found.append((node, fault, any(_holds(item, node, fault) for item in here)))
     return found

@@ -51,6 +51,15 @@ def roll_up(frames: Frames, step: int, *, raw: bool) -> Frames:
     return rolled
 
 
+def joined(first: Frames, second: Frames, *, raw: bool) -> Frames:
+    """At a time that both have, `second` only fills in unknown values and raises peaks."""
+    frames = {**second, **first}
+    for at in first.keys() & second.keys():
+        pairs = [known(pair) or [UNKNOWN] for pair in zip_longest(first[at], second[at], fillvalue=UNKNOWN)]
+        frames[at] = [max(pair) if column % 2 and not raw else pair[0] for column, pair in enumerate(pairs)]
+    return frames
+
+
 def known(values: Iterable[float]) -> list[float]:
     return [value for value in values if value == value]  # NaN alone differs from itself
 

@@ -18,6 +18,8 @@ SLOWING = POWER_CAP | THERMAL | HARDWARE_SLOWDOWN
 THROTTLE_WINDOW = 600
 REPEATED_SLOWDOWNS = 6
 XID_WARNING_LASTS = timedelta(days=1)
+XID_REPEAT_AFTER = timedelta(minutes=10)  # sooner than this, it is part of the same burst
+XID_FORGOTTEN_AFTER = 4  # readings in a row without the signal
 
 # Signals that are bad above a level, and whether each further rise is news.
 _LEVELS = {
@@ -52,17 +54,26 @@ def identities(cards: Sequence[GpuReading]) -> dict[str, int]:
 
 
 class Examination:
-    """Updates `machine.health_memory`, and collects in `changed` the faults that open or end."""
+    """Updates `machine.health_memory`, and collects in `changed` the faults that open or end.
 
-    def __init__(self, machine: Machine, open_faults: Sequence[Fault], at: datetime) -> None:
+    The machine must still have the readings that came before.
+    """
+
+    def __init__(self, machine: Machine, open_faults: Sequence[Fault], at: datetime, provider_id: int) -> None:
+        self.provider_id = provider_id
         self.machine = machine
         self.open = list(open_faults)
         self.at = at
         self.changed: list[Fault] = []
 
-    def run(self, before: Sequence[GpuReading], cards: Sequence[GpuReading]) -> None:
-        present, indexed = identities(cards), by_index(cards)
-        self._count_cards(identities(before), present)
+    def run(self, cards: Sequence[GpuReading]) -> None:
+        before, present, indexed = identities(self.machine.cards), identities(cards), by_index(cards)
+        if len(before) == len(present):
+            self._follow_renames(before, present)
+        # Another source may know all the cards by other names, which is no sign that one has gone.
+        if self.machine.gpus_provider_id != self.provider_id and before and present and not before.keys() & present:
+            before = present
+        self._count_cards(before, present)
         vanished = {fault.card for fault in self.open if fault.kind == "missing"}
         memory = {card: seen for card, seen in self.machine.health_memory.items() if card in vanished}
         for card, index in present.items():
@@ -77,6 +88,18 @@ class Examination:
             if replaced or (lapsed and self.at - fault.seen_at > XID_WARNING_LASTS):
                 self._end(fault)
 
+    def _follow_renames(self, before: dict[str, int], present: dict[str, int]) -> None:
+        """A card that gains or loses its UUID is the same card, with the same faults."""
+        new = {index: card for card, index in present.items() if card not in before}
+        for old, index in before.items():
+            card = new.get(index)
+            if card and old not in present and "#" in (old[:1], card[:1]):
+                self.machine.health_memory[card] = self.machine.health_memory.pop(old, {})
+                for fault in self.open:
+                    if fault.card == old:
+                        fault.card = card
+                        self.changed.append(fault)
+
     def _count_cards(self, before: dict[str, int], present: dict[str, int]) -> None:
         gone = [card for card in before if card not in present]
         for card in gone[: max(0, len(before) - len(present))]:  # the rest were swapped
@@ -84,11 +107,12 @@ class Examination:
         missing = [fault for fault in self.open if fault.kind == "missing"]
         returned = [fault for fault in missing if fault.card in present]
         others = [fault for fault in missing if fault.card not in present]
-        replaced = max(0, len(present) - len(before) - len(returned)) if before else 0
+        replaced = max(0, len(present) - len(before) - len(returned))
         for fault in returned + others[:replaced]:
             self._end(fault)
 
     def _xids(self, card: str, index: int, reading: GpuReading, seen: dict[str, Any]) -> None:
+        self._forget_absent_xids(reading, seen)
         codes = set()
         if reading.xid is not None:
             if reading.xid and reading.xid != seen.get("xid"):
@@ -99,7 +123,23 @@ class Examination:
             codes |= {int(code) for code, count in counts.items() if count > seen.get("xid_counts", {}).get(code, 0)}
             seen["xid_counts"] = counts
         for code in sorted(codes):
+            for fault in list(self.open):
+                same = (fault.card, fault.kind, fault.code, fault.severity) == (card, "xid", code, Severity.WARNING)
+                if same and self.at - fault.seen_at >= XID_REPEAT_AFTER:  # it may have hit another job by now
+                    self._end(fault)
             self._raise(card, index, "xid", code)
+
+    def _forget_absent_xids(self, reading: GpuReading, seen: dict[str, Any]) -> None:
+        """An exporter may leave these out while there is no error, as after a reboot. The same code is then news."""
+        if reading.xid is not None or reading.xid_counts is not None:
+            seen["xid_provider"] = self.provider_id
+        for name in ("xid", "xid_counts"):
+            absences = seen.pop(f"{name}_absences", 0) + 1
+            if name in seen and getattr(reading, name) is None and seen.get("xid_provider") == self.provider_id:
+                if absences < XID_FORGOTTEN_AFTER:
+                    seen[f"{name}_absences"] = absences
+                else:
+                    del seen[name]
 
     def _levels(self, card: str, index: int, reading: GpuReading, seen: dict[str, Any]) -> None:
         for kind, (level, each_rise) in _LEVELS.items():
@@ -108,7 +148,7 @@ class Examination:
             before, seen[kind] = seen.get(kind, 0), int(value)
             if value <= level:
                 self._end_kind(card, kind)
-            elif before <= level or (each_rise and value > before):
+            elif before <= level or (each_rise and value != before):  # fewer: it was reset, and rose again
                 self._raise(card, index, kind, int(value))
         if reading.remapped_rows is not None:
             if reading.remapped_rows > seen.get("remapped_rows", reading.remapped_rows):
@@ -156,4 +196,5 @@ class Examination:
     def _end(self, fault: Fault) -> None:
         fault.ended_at = self.at
         self.open.remove(fault)
-        self.changed.append(fault)
+        if fault not in self.changed:
+            self.changed.append(fault)

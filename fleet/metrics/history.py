@@ -1,5 +1,6 @@
 """Series at three resolutions. Rollups are made as raw chunks are written, so nothing has to catch up later."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 
 from django.conf import settings
 
-from fleet.metrics.frames import HALF, SINGLE, Frames, pack, roll_up, unpack
+from fleet.metrics.frames import HALF, SINGLE, Frames, joined, pack, roll_up, unpack
 from fleet.models import Chunk, Series
 from fleet.rows import chunks, save_all
 
@@ -24,42 +25,54 @@ class Tier:
         return int(getattr(settings, self.setting)) * self.unit
 
 
-RAW = Tier(0, 600, "METRICS_RAW_HOURS", 3600)
+RAW = Tier(0, 1800, "METRICS_RAW_HOURS", 3600)
 FIVE_MINUTES = Tier(300, 3600, "METRICS_5MIN_DAYS", 86_400)
 HOURLY = Tier(3600, 86_400, "METRICS_HOURLY_DAYS", 86_400)
 TIERS = (RAW, FIVE_MINUTES, HOURLY)
+PENDING_SPAN = 600  # short, since every poll rewrites these frames; whole frames of FIVE_MINUTES
 
 
 def record(new: Mapping[Series, Frames]) -> None:
-    """Adds raw frames, of any age. A frame that is already there stays as it is."""
+    """Adds raw frames, of any age. A value that is already there stays as it is."""
     for batch in chunks(list(new)):
         closed: dict[Series, Frames] = {}
         for series in batch:
-            frames = {**new[series], **unpack(series.pending)}
+            frames = joined(unpack(series.pending), new[series], raw=True)
             newest = max(frames)
-            opens = newest - newest % RAW.span
+            opens = newest - newest % PENDING_SPAN
             series.pending = pack({at: row for at, row in frames.items() if at >= opens}, _number(series))
             if older := {at: row for at, row in frames.items() if at < opens}:
                 closed[series] = older
         save_all(Series, batch)
-        for tier, coarser in zip(TIERS, (*TIERS[1:], None), strict=True):
-            whole = _merge(tier, closed)
+        for finer, tier, coarser in zip((None, *TIERS[:-1]), TIERS, (*TIERS[1:], None), strict=True):
+            whole = _merge(tier, closed, finer)
             if coarser:
-                closed = {series: roll_up(frames, coarser.step, raw=tier is RAW) for series, frames in whole.items()}
+                closed = {series: _roll_up(tier, coarser, whole[series], added) for series, added in closed.items()}
+
+
+def _roll_up(tier: Tier, coarser: Tier, frames: Frames, added: Frames) -> Frames:
+    """Only the coarser frames that the added ones change."""
+    changed = {at // coarser.step for at in added}
+    under = {at: row for at, row in frames.items() if at // coarser.step in changed}
+    return roll_up(under, coarser.step, raw=tier is RAW)
 
 
 def _number(series: Series) -> str:
     return HALF if series.machine_id else SINGLE
 
 
-def _merge(tier: Tier, new: dict[Series, Frames]) -> dict[Series, Frames]:
-    """Writes the frames into their chunks, and returns all the frames of those chunks."""
+def _merge(tier: Tier, new: dict[Series, Frames], finer: Tier | None) -> dict[Series, Frames]:
+    """Writes the frames into their chunks, and returns all the frames of those chunks.
+
+    A new rollup replaces the stored one only while the finer tier still has everything that that was made from.
+    """
     if not new:
         return {}
     starts = {at - at % tier.span for frames in new.values() for at in frames}
     found = Chunk.objects.filter(series__in=list(new), step=tier.step, start__in=starts)
     stored = {(chunk.series_id, chunk.start): chunk for chunk in found}
     whole: dict[Series, Frames] = defaultdict(dict)
+    complete_from = time.time() - finer.kept if finer else math.inf
     rows = []
     for series, frames in new.items():
         parts: dict[int, Frames] = defaultdict(dict)
@@ -67,7 +80,8 @@ def _merge(tier: Tier, new: dict[Series, Frames]) -> dict[Series, Frames]:
             parts[at - at % tier.span][at] = values
         for start, part in parts.items():
             chunk = stored.get((series.pk, start)) or Chunk(series=series, step=tier.step, start=start, data=b"")
-            merged = {**part, **unpack(chunk.data)} if tier is RAW else {**unpack(chunk.data), **part}
+            kept = {at: row for at, row in unpack(chunk.data).items() if at < complete_from or at not in part}
+            merged = joined(kept, part, raw=tier is RAW)
             chunk.data = pack(merged, _number(series))
             whole[series].update(merged)
             rows.append(chunk)
@@ -83,13 +97,13 @@ def tier_for(start: int, step: int) -> Tier:
 
 def read(series: Sequence[Series], tier: Tier, start: int, end: int) -> dict[int, Frames]:
     """By series id: the frames that lie wholly between the two times."""
-    found: dict[int, Frames] = {}
-    for item in series:
-        pending = unpack(item.pending)
-        found[item.pk] = roll_up(pending, tier.step, raw=True) if tier.step else pending
+    found: dict[int, Frames] = {item.pk: {} for item in series}
     stored = Chunk.objects.filter(series__in=series, step=tier.step, start__gt=start - tier.span, start__lte=end)
     for series_id, data in stored.values_list("series_id", "data"):
         found[series_id].update(unpack(data))
+    for item in series:
+        pending = roll_up(unpack(item.pending), tier.step, raw=True) if tier.step else unpack(item.pending)
+        found[item.pk] = joined(found[item.pk], pending, raw=tier is RAW)
     last = end if end >= time.time() - 1 else end - tier.step
     return {pk: {at: row for at, row in frames.items() if start <= at <= last} for pk, frames in found.items()}
 

@@ -45,7 +45,9 @@ def prepare_metrics(poll: Poll, metrics: Metrics) -> Writer:
     if more := len(named[MAX_NOTICES:]):
         metrics.notices.append(f"{more:,} more targets failed.")
     found = _by_machine(metrics.readings, metrics.notices)
-    max_gap = max(SHORTEST_GAP, 2.5 * poll.feed.interval)
+    # A source that keeps samples of its own, and has a `max_age` for them, may renew them less often than we ask.
+    interval = poll.feed.interval
+    max_gap = max(SHORTEST_GAP, 2.5 * interval, poll.provider.config().get("max_age", 0) + interval)
 
     def write() -> None:
         provider = poll.provider
@@ -84,17 +86,27 @@ def prepare_history(poll: Poll, past: MetricsHistory) -> Writer:
         machines = _machines(provider.site, {key: parts for each in found.values() for key, parts in each.items()})
         frames: dict[Machine, Frames] = defaultdict(dict)
         fleet: dict[int, list[GpuReading]] = defaultdict(list)
+        counted = _counted_before(provider, min(found), max(found))
         for at, each in found.items():
             for key, parts in each.items():
                 ours = machines[key].gpus_provider_id in (None, provider.pk)
                 cards = (parts.gpus and parts.gpus.gpus) or ()
                 frames[machines[key]][at] = machine_frame(cards, parts.host.host if parts.host else None)
-                if ours and cards:
+                if ours and cards and at - at % history.FIVE_MINUTES.step not in counted:
                     fleet[at] += cards
         _record(provider, frames, fleet)
         ChangeCounter.bump("metrics")
 
     return write if found else lambda: None
+
+
+def _counted_before(provider: Provider, start: int, end: int) -> set[int]:
+    """The five-minute steps in which the fleet's history has these machines already, from a source since replaced."""
+    reading = Machine.objects.filter(site=provider.site, gpus_provider__isnull=False).values("gpus_provider")
+    replaced = Series.objects.filter(provider__site=provider.site).exclude(provider=provider)
+    tier = history.FIVE_MINUTES
+    found = history.read(list(replaced.exclude(provider__in=reading)), tier, start - tier.step, end + tier.step)
+    return {at for frames in found.values() for at in frames}
 
 
 def _by_machine(readings: Sequence[NodeReading], notices: list[str]) -> dict[str, _Parts]:
@@ -159,13 +171,14 @@ class _Update:
             return None
         setattr(machine, f"{part}_until", reading.at + self.lasts)
         # The same sample comes again from a Prometheus that scrapes less often than we ask.
-        return None if at and owner == self.provider.pk and (reading.at - at).total_seconds() < 0.5 else reading
+        # One that is far older than the last shows that our clock was set back.
+        seen = at and owner == self.provider.pk and -self.lasts < reading.at - at < timedelta(seconds=0.5)
+        return None if seen else reading
 
     def _gpus(self, machine: Machine, reading: NodeReading, faults: list[Fault]) -> list[GpuReading]:
         cards = [_storable(card) for card in (reading.gpus or ())[:MAX_CARDS]]
-        examination = Examination(machine, faults, reading.at)
-        # Another source may know the cards by other names, which is no sign that one has gone.
-        examination.run(machine.cards if machine.gpus_provider_id == self.provider.pk else [], cards)
+        examination = Examination(machine, faults, reading.at, self.provider.pk)
+        examination.run(cards)
         self.faults += examination.changed
         machine.gpus, machine.cards = [_without_unknowns(card) for card in cards], cards
         machine.gpus_provider, machine.gpus_source = self.provider, clean(reading.source)

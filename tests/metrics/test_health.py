@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from fleet.models import Fault
+from fleet.models import Fault, Feed
 from fleet.providers.readings import MigSlice
 from tests.support.fake_slurm import job
 from tests.support.readings import card
@@ -51,6 +51,11 @@ def test_a_faulty_gpu_is_not_free_until_an_operator_clears_it(readings, measure,
         ("xid", [999], ["xid"], "warning"),
         ("xid", [79, 0], ["xid"], "fault"),
         ("xid_counts", [{}, {13: 1}, {13: 1}, {}, {13: 1}], ["xid", "xid"], "ok"),
+        ("xid", [0, 31, *[None] * 4, 31], ["xid", "xid"], "ok"),
+        ("xid_counts", [{13: 1}, None, {13: 1}], ["xid"], "ok"),
+        ("xid_counts", [{13: 1}, *[None] * 4, {13: 1}], ["xid", "xid"], "ok"),
+        ("xid_counts", [{94: 1}, {94: 2}], ["xid"], "warning"),
+        ("xid_counts", [{94: 1}, *[{}] * 21, {94: 1}], ["xid", "xid"], "warning"),
         ("ecc_uncorrected", [0, 2, 3], ["ecc_uncorrected"], "fault"),
         ("ecc_uncorrected", [2, None], ["ecc_uncorrected"], "fault"),
         ("ecc_uncorrected", [2, 0], ["ecc_uncorrected"], "ok"),
@@ -121,3 +126,69 @@ def test_a_fault_and_the_job_that_it_killed_name_each_other(slurm, poll, measure
     assert "/nodes/act/drain/" in health and "/jobs/act/rerun/" in health and "/stop/" not in health
     failed, bystander = (browse("viewer").get(f"/jobs/{api.job(number)['id']}/").text for number in (1, 2))
     assert "GPU fault on this node" in failed and "held that GPU" in failed and "held other GPUs" in bystander
+
+
+def test_a_cleared_xid_stays_cleared_after_another_source_stood_in(measure, api):
+    measure({"gpu02": [card(0, xid=79)]}, ago=900)
+    api.post(f"faults/{Fault.objects.get().pk}/clear")
+    for ago in range(600, 300, -30):
+        measure({"gpu02": [card(0)]}, ago=ago, name="spare")
+    measure({"gpu02": [card(0, xid=79)]})
+    assert api.items("faults?open=true") == []
+
+
+def test_an_ecc_error_just_after_a_reset_is_news(measure, api):
+    measure({"gpu02": [card(0, ecc_uncorrected=5)]}, ago=30)
+    api.post(f"faults/{Fault.objects.get().pk}/clear")
+    measure({"gpu02": [card(0, ecc_uncorrected=1)]})
+    assert [fault["code"] for fault in api.items("faults?open=true")] == [1]
+
+
+def test_a_card_that_is_lost_as_another_source_takes_over_is_still_a_fault(measure, api):
+    measure({"gpu02": [*map(card, range(3)), card(3, xid=79)]}, ago=300)
+    measure({"gpu02": map(card, range(3))}, name="spare")
+    assert standing(api) == ("fault", 3)
+    assert {fault["kind"] for fault in api.items("faults?open=true")} == {"xid", "missing"}
+
+
+@pytest.mark.parametrize("uuids", [("GPU-3", None), (None, "GPU-3"), ("GPU-3", None, "GPU-3")])
+def test_a_card_whose_uuid_comes_or_goes_keeps_its_fault(uuids, measure, api):
+    for position, uuid in enumerate(uuids):
+        measure({"gpu02": [*map(card, range(3)), card(3, uuid=uuid, xid=None if position else 48)]}, ago=60 - position)
+    assert standing(api) == ("fault", 3) and Fault.objects.count() == 1
+
+
+def test_replacing_a_machines_only_card_ends_its_fault(measure, api):
+    for ago, cards in [(60, [card(0)]), (30, []), (0, [card(0, uuid="GPU-new")])]:
+        measure({"desk": cards}, ago=ago)
+    assert [(fault["kind"], bool(fault["ended_at"])) for fault in api.items("faults")] == [("missing", True)]
+
+
+def hit_and_told(api, browse, number=1):
+    """The jobs that gpu01's newest fault names, and one job's page."""
+    rows = browse("operator").get(f"/nodes/{api.node('gpu01')['id']}/").context["faults"][0]["rows"]
+    return [row.item.native_id for row in rows], browse("viewer").get(f"/jobs/{api.job(number)['id']}/").text
+
+
+def test_slow_polls_still_tie_a_fault_to_the_job_that_it_killed(slurm, poll, measure, api, browse):
+    slurm.jobs[0] = job(1, "FAILED", end_time=int(time.time()))
+    poll("jobs")
+    measure({"gpu01": [card(0, xid=79), *map(card, (1, 2, 3))]}, ago=-280)
+    Feed.objects.filter(name="metrics").update(interval=300)
+    hit, page = hit_and_told(api, browse)
+    assert hit == ["1"] and "GPU fault on this node" in page
+
+
+def test_with_mig_a_slot_number_does_not_rule_a_job_out(slurm, poll, measure, api, browse):
+    slurm.jobs = [job(2, gpus=1, first=3), *slurm.jobs]
+    poll("jobs")
+    measure({"gpu01": [card(0, None, mig=tuple(MigSlice(id=n) for n in range(4)), xid=48)]}, ago=-1)
+    hit, page = hit_and_told(api, browse, 2)
+    assert "2" in hit and "held other GPUs" not in page
+
+
+def test_many_notices_do_not_push_a_fault_off_the_jobs_page(measure, api, browse):
+    measure({"gpu01": [card(0, xid=48), *map(card, (1, 2, 3))]}, ago=-1)
+    for count in range(2, 25):
+        measure({"gpu01": [*map(card, range(3)), card(3, xid_counts={13: count})]}, ago=-count)
+    assert "GPU fault on this node" in hit_and_told(api, browse)[1]

@@ -11,7 +11,7 @@ from dashboard.retention import prune
 from fleet.metrics import frames, history, spark
 from fleet.metrics.lines import Window
 from fleet.models import Chunk, Machine, Provider, Series
-from fleet.providers.readings import MetricsHistory, NodeReading
+from fleet.providers.readings import HostReading, Metrics, MetricsHistory, NodeReading
 from tests.support.readings import card, store_report
 
 YESTERDAY = int(time.time()) // 86_400 * 86_400 - 86_400
@@ -96,3 +96,43 @@ def test_backfill_reaches_the_charts_and_changes_nothing_else(measure, browse, a
         [line] = browse("viewer").get(f"{path}?range=6h").context["history"]["charts"][0].lines
         assert set(line.means) == {None, 70, 40}
     assert Chunk.objects.count() < 20
+
+
+def test_two_providers_that_read_a_machine_in_the_same_second_both_keep_their_history(measure):
+    measure({}, name="gpus")
+    measure({}, name="hosts")
+    at = datetime.now(UTC)
+    for name, part in [("hosts", {"host": HostReading(cpu_pct=25.0)}), ("gpus", {"gpus": (card(0, 70.0),)})]:
+        reading = NodeReading(node="n1", source=name, at=at, **part)
+        store_report(Provider.objects.get(name=name), Metrics(readings=[reading]), at)
+    [frame] = stored(Series.objects.get(machine__key="n1"), history.RAW).values()
+    assert frames.known(frame) == [25, 70, 60, 60, 300]
+
+
+def test_a_backfill_only_adds_to_rollups_whose_raw_readings_have_expired(series):
+    at = YESTERDAY - 9 * 86_400
+    history.record({series: {at: [math.nan, 20.0], at + 30: [math.nan, 100.0], int(time.time()): [1.0]}})
+    prune()
+    history.record({series: {at: [5.0], at + 60: [5.0, 10.0]}})
+    assert [list(stored(series, tier)[at]) for tier in history.TIERS[1:]] == [[5, 5, 60, 100]] * 2
+
+
+def test_the_last_minutes_of_a_machine_reach_the_hourly_peak(series):
+    history.record({series: {YESTERDAY: [60.0], YESTERDAY + 600: [95.0]}})
+    assert stored(series, history.HOURLY)[YESTERDAY][1] == 95
+
+
+def test_a_source_that_replaces_another_does_not_backfill_the_fleets_power_a_second_time(measure, browse):
+    measure({"n1": [card(0)]}, ago=1800, name="old")
+    measure({"n1": [card(0)]}, name="new")
+    moments = [datetime.fromtimestamp(int(time.time()) - ago, UTC) for ago in (1800, 3000)]
+    past = [NodeReading(node="n1", source="n1", at=at, gpus=(card(0),)) for at in moments]
+    store_report(Provider.objects.get(name="new"), MetricsHistory(readings=past), moments[0])
+    [power] = browse("viewer").get("/?range=1h").context["history"]["charts"][1].lines
+    assert list(filter(None, power.means)) == pytest.approx([0.3] * 3)
+
+
+def test_readings_go_on_after_the_clock_is_set_back(measure, api):
+    measure({"n1": [card(0, 0.0)]}, ago=-3600)
+    measure({"n1": [card(0, 80.0)]})
+    assert [gpu["util_pct"] for gpu in api.items("gpus")] == [80]
