@@ -60,19 +60,21 @@ def remarks(
     tallies: Sequence[Tally], gpus: int, now: Sequence[Tally] | None, sizes: Mapping[str, float]
 ) -> list[Remark]:
     """`now` holds the GPUs with a current reading, and is None once the job no longer runs."""
-    measured = [tally for tally in tallies if tally.samples]
-    idle = [tally for tally in measured if not tally.was_busy] if now is None else [t for t in now if t.is_idle]
-    found = [_idleness(idle, measured, max(gpus, len(tallies)), running=now is not None)] if idle else []
-    working = [tally for tally in measured if tally not in idle and tally.samples >= ENOUGH_SAMPLES and tally.seconds]
+    measured = [tally for tally in tallies if tally.samples >= ENOUGH_SAMPLES]
+    known = measured if now is None else [tally for tally in now if tally.util is not None]
+    idle = [tally for tally in known if (not tally.was_busy if now is None else tally.is_idle)]
+    found = [_idleness(idle, known, max(gpus, len(tallies)), running=now is not None)] if idle else []
+    working = [tally for tally in measured if tally not in idle and tally.seconds]
     if working:
         found += filter(None, (_lagging(working), _throttled(working), _smaller_card(tallies, sizes)))
         use = sum(tally.util_seconds for tally in working) / sum(tally.seconds for tally in working)
         if use <= LOW_USE:
             advice = "It may wait for data or for its CPUs. Try more loader workers, or larger batches."
             found.append(Remark("warn", f"Low use: {use:.0f}% on average.", advice))
-        elif len(working) >= gpus and not any(remark.tone in ("warn", "bad") for remark in found):
-            found.insert(0, Remark("good", f"Its GPUs are at work: {use:.0f}% on average."))
-    if now is not None and (read := sum(tally.util is not None for tally in now)) < gpus:
+        elif min(len(working), len(known)) >= gpus and not any(remark.tone in ("warn", "bad") for remark in found):
+            tense = "were" if now is None else "are"
+            found.insert(0, Remark("good", f"Its GPUs {tense} at work: {use:.0f}% on average."))
+    if now is not None and (read := len(known)) < gpus:
         which = f"{gpus - read} of its {gpus} GPUs" if read else "its GPUs"
         found.append(Remark("", f"There is no current reading of {which}.", "That is not a sign of idleness."))
     return found or [Remark("", "Too few readings for a verdict.")]
@@ -87,9 +89,9 @@ def _idleness(idle: Sequence[Tally], measured: Sequence[Tally], gpus: int, *, ru
         return Remark("bad", f"{subject} idle.", "If it is stuck or finished, stop it to free them.", since)
     names = ", ".join(tally.name for tally in idle[:4]) + (f" and {len(idle) - 4} more" if len(idle) > 4 else "")
     if len(measured) < gpus:
-        return Remark(
-            "warn", f"{len(idle)} of its {gpus} GPUs {'are' if running else 'were'} idle: {names}.", "", since
-        )
+        one, many = ("is", "are") if running else ("was", "were")
+        verb = one if len(idle) == 1 else many
+        return Remark("warn", f"{len(idle)} of its {gpus} GPUs {verb} idle: {names}.", "", since)
     finding = f"It {'uses' if running else 'used'} {gpus - len(idle)} of its {gpus} GPUs. Idle: {names}."
     return Remark("warn", finding, "Ask for fewer GPUs, or start a process on each.", since)
 

@@ -1,12 +1,14 @@
 import time
+from datetime import timedelta
 
 import pytest
+from django.utils import timezone
 
 from fleet.models import Chunk, Feed, Series
 from fleet.providers.readings import MigSlice
 from jobs.models import GpuUse
 from tests.support.fake_slurm import job
-from tests.support.readings import card
+from tests.support.readings import card, store_readings
 
 
 @pytest.fixture
@@ -151,3 +153,35 @@ def test_a_jobs_chart_shows_only_its_own_gpus_and_time(running, measure, seen):
     measure({"gpu01": at(70, 80, 99)})
     lines = seen()["history"]["charts"][0].lines
     assert [(line.label, set(line.means) - {None}) for line in lines] == [("GPU 0", {70}), ("GPU 1", {80})]
+
+
+def test_a_prometheus_that_scrapes_every_two_minutes_measures_jobs(running, add_provider, api):
+    source = add_provider({"url": "http://127.0.0.1:1", "site": "hpc"}, "slow", "prometheus")
+    for ago in (350, 230, 110):
+        store_readings(source, {"gpu01": at(80, 60)}, timezone.now() - timedelta(seconds=ago))
+    assert api.job(5)["gpu_use"]["mean_util_pct"] == pytest.approx(70)
+    assert not api.items("gpus?node=gpu01")[0]["stale"]
+
+
+def test_a_gpu_with_no_current_reading_is_not_said_to_be_in_use(watch, seen):
+    watch(*[at(90, 0)] * 10, at(None, 0))
+    assert seen()["said"].startswith("1 of its 2 GPUs is idle: GPU 1 of gpu01.")
+
+
+def test_gpus_are_not_said_to_be_at_work_once_readings_stop(watch, seen):
+    watch(*[at(90, 90)] * 10, at(None, None))
+    assert seen()["said"] == "There is no current reading of its GPUs."
+
+
+@pytest.mark.parametrize(
+    ("polls", "said"),
+    [
+        ([at(0, 0)], "Too few readings"),
+        ([at(0, 0)] * 10, "It never used a GPU"),
+        ([at(90, 90)] * 10, "Its GPUs were at work"),
+    ],
+)
+def test_verdicts_on_a_job_that_has_ended(polls, said, watch, running, seen):
+    watch(*polls)
+    running(job(5, "COMPLETED", end_time=int(time.time())))
+    assert seen()["said"].startswith(said)
