@@ -44,7 +44,9 @@ def run(connection, nodes, gpus, minutes):
         return card(index, chance.randint(0, 100), mem_used_mib=memory, temp_c=temp, power_w=power, xid=0)
 
     def host():
-        return HostReading(cpu_pct=chance.uniform(0, 100), mem_total_mib=1e6, mem_available_mib=chance.uniform(0, 1e6))
+        memory = {"mem_total_mib": 1e6, "mem_available_mib": chance.uniform(0, 1e6)}
+        disk = {"disk_total_mib": 1e6, "disk_available_mib": chance.uniform(4e5, 4.1e5)}
+        return HostReading(cpu_pct=chance.uniform(0, 100), **memory, **disk)
 
     start, took = int(time.time()) // 3600 * 3600 - 86_400, []
     for epoch in range(start, start + 60 * minutes + 1, INTERVAL):

@@ -43,14 +43,19 @@ def used_pct(available: float | None, total: float | None) -> float | None:
     return min(100.0, max(0.0, 100 - 100 * available / total)) if total and available is not None else None
 
 
+def _whole(value: float | None) -> float | None:
+    """Its decimals are noise, which does not compress."""
+    return value and round(value)
+
+
 def machine_frame(cards: Sequence[GpuReading], host: HostReading | None) -> list[float]:
     values: list[float | None] = [None] * len(HostColumn)
     if host:
         memory = used_pct(host.mem_available_mib, host.mem_total_mib)
-        values = [host.cpu_pct, memory, used_pct(host.disk_available_mib, host.disk_total_mib)]
+        values = [*map(_whole, (host.cpu_pct, memory, used_pct(host.disk_available_mib, host.disk_total_mib)))]
     for index, card in by_index(cards).items():
         values += [None] * (GpuColumn.UTIL_PCT.of(index) - len(values))
-        values += [card.util_pct, card.mem_used_mib and card.mem_used_mib / 1024, card.temp_c, card.power_w]
+        values += [card.util_pct, card.mem_used_mib and card.mem_used_mib / 1024, card.temp_c, _whole(card.power_w)]
     return [UNKNOWN if value is None else value for value in values]
 
 

@@ -1,7 +1,9 @@
 """The stored form of readings over time.
 
-A chunk is a header (format version, number type, frames, columns) and then, compressed, the frames' times and their
-values column by column. A machine's values are 16-bit floats, good to three digits. NaN stands for unknown.
+A chunk is a header (format version, number type, frames, columns) and then, compressed, the seconds between its frames
+and their values column by column. A machine's values are 16-bit floats, good to three digits. NaN stands for unknown.
+The even bytes come before the odd ones, which keeps like with like and compresses better. Version 1 has its bytes
+in order, and times counted from its first frame.
 """
 
 import math
@@ -9,14 +11,14 @@ import struct
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import chain, zip_longest
+from itertools import accumulate, chain, pairwise, zip_longest
 
 Frames = dict[int, Sequence[float]]  # by epoch second
 
 UNKNOWN = math.nan
 HALF, SINGLE = "e", "f"
 
-_VERSION = 1
+_VERSION = 2
 _HEADER = struct.Struct("<BcHHq")
 
 
@@ -26,16 +28,21 @@ def pack(frames: Frames, number: str) -> bytes:
     times = sorted(frames)
     columns = list(zip_longest(*(frames[at] for at in times), fillvalue=UNKNOWN))
     layout = f"<{len(times)}I{len(times) * len(columns)}{number}"
-    body = struct.pack(layout, *(at - times[0] for at in times), *chain.from_iterable(columns))
+    body = struct.pack(layout, 0, *(b - a for a, b in pairwise(times)), *chain.from_iterable(columns))
+    body = body[::2] + body[1::2]
     return _HEADER.pack(_VERSION, number.encode(), len(times), len(columns), times[0]) + zlib.compress(body, 1)
 
 
 def unpack(data: bytes | memoryview) -> Frames:
     if not data:
         return {}
-    _, number, count, width, first = _HEADER.unpack_from(data)
-    flat = struct.unpack(f"<{count}I{count * width}{number.decode()}", zlib.decompress(data[_HEADER.size :]))
-    return {first + flat[row]: flat[count + row :: count] for row in range(count)}
+    version, number, count, width, first = _HEADER.unpack_from(data)
+    body = bytearray(zlib.decompress(data[_HEADER.size :]))
+    if version > 1:
+        body[::2], body[1::2] = body[: len(body) // 2], body[len(body) // 2 :]
+    flat = struct.unpack(f"<{count}I{count * width}{number.decode()}", body)
+    offsets = accumulate(flat[:count]) if version > 1 else flat[:count]
+    return {first + offset: flat[count + row :: count] for row, offset in enumerate(offsets)}
 
 
 def roll_up(frames: Frames, step: int, *, raw: bool) -> Frames:

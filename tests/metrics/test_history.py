@@ -1,5 +1,8 @@
 import math
+import random
+import struct
 import time
+import zlib
 from datetime import UTC, datetime
 
 import pytest
@@ -9,6 +12,7 @@ from hypothesis import strategies as st
 from dashboard.pages.charts import svg_path
 from dashboard.retention import prune
 from fleet.metrics import frames, history, spark
+from fleet.metrics.columns import machine_frame
 from fleet.metrics.lines import Window
 from fleet.models import Chunk, Machine, Provider, Series
 from fleet.providers.readings import HostReading, Metrics, MetricsHistory, NodeReading
@@ -136,3 +140,18 @@ def test_readings_go_on_after_the_clock_is_set_back(measure, api):
     measure({"n1": [card(0, 0.0)]}, ago=-3600)
     measure({"n1": [card(0, 80.0)]})
     assert [gpu["util_pct"] for gpu in api.items("gpus")] == [80]
+
+
+def test_a_node_with_one_gpu_stays_well_within_24_bytes_a_reading(series):
+    chance = random.Random(1)
+    for at in range(YESTERDAY, YESTERDAY + 7201, 30):
+        gpu = card(0, chance.randint(0, 100), mem_used_mib=chance.uniform(0, 81_000), power_w=chance.uniform(60, 700))
+        host = HostReading(cpu_pct=chance.uniform(0, 100), mem_total_mib=1e6, mem_available_mib=chance.uniform(0, 1e6))
+        history.record({series: {at: machine_frame([gpu], host)}})
+    postgres_row = 200  # bytes, with both indexes
+    assert sum(len(chunk.data) + postgres_row for chunk in Chunk.objects.all()) / 240 < 20
+
+
+def test_the_first_format_is_still_read():
+    data = struct.pack("<BcHHq", 1, b"e", 3, 1, 1000) + zlib.compress(struct.pack("<3I3e", 0, 30, 60, 1, 2, 3))
+    assert frames.unpack(data) == {1000: (1,), 1030: (2,), 1060: (3,)}
