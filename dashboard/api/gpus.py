@@ -2,6 +2,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
+from django.db.models import Q
 from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Schema
 
@@ -101,6 +102,7 @@ def _gpu(node: Node, gpu: Gpu) -> dict[str, Any]:
     card = gpu.card or GpuReading(index=gpu.index)
     return {
         **msgspec.to_builtins(card),
+        "index": None if card.index is None else gpu.index,  # as pages and faults number it, where the source's repeat
         "node": node.name,
         "node_id": node.pk,
         "site": node.provider.site,
@@ -117,7 +119,8 @@ def _gpu(node: Node, gpu: Gpu) -> dict[str, Any]:
 @router.get("/gpus", response=GpuList)
 def list_gpus(request: ApiRequest, query: Query[GpuQuery]) -> dict[str, Any]:
     nodes = filter_nodes(provider=query.provider, site=query.site, partition=query.partition)
-    nodes = nodes.filter(name__iexact=query.node) if query.node else nodes
+    if query.node:
+        nodes = nodes.filter(Q(name__iexact=query.node) | Q(machine__key=machine_name(query.node)))
     nodes = nodes.select_related("machine").prefetch_related("provider").order_by("pk")
     after = int(query.cursor or 0)
     found: list[tuple[int, Node, Gpu]] = []

@@ -48,7 +48,7 @@ def identities(cards: Sequence[GpuReading]) -> dict[str, int]:
     indexed = by_index(cards).items()
     # Exporters differ on whether a UUID starts with "GPU-".
     return {
-        card.uuid.lower().removeprefix("gpu-") if card.uuid and uses[card.uuid] == 1 else f"#{index}": index
+        card.uuid.lower().removeprefix("gpu-")[:255] if card.uuid and uses[card.uuid] == 1 else f"#{index}": index
         for index, card in indexed
     }
 

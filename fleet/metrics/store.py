@@ -112,7 +112,8 @@ def _counted_before(provider: Provider, start: int, end: int) -> set[int]:
 def _by_machine(readings: Sequence[NodeReading], notices: list[str]) -> dict[str, _Parts]:
     found: dict[str, _Parts] = {}
     for reading in readings:
-        parts = found.setdefault(machine_name(clean(reading.node)), _Parts(clean(reading.node)))
+        key = clean(machine_name(clean(reading.node)))  # in lower case it can be longer
+        parts = found.setdefault(key, _Parts(clean(reading.node)))
         if reading.gpus and parts.gpus and parts.gpus.gpus and parts.gpus.source != reading.source:
             notices.append(f"{parts.gpus.source} and {reading.source} both report the GPUs of {parts.name}.")
         elif reading.gpus is not None and not (parts.gpus and parts.gpus.gpus):

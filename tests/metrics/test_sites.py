@@ -10,7 +10,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from fleet import configuration
-from fleet.models import Feed
+from fleet.models import Fault, Feed
 from fleet.providers.readings import HostReading
 from tests.support import fake_nvidia_smi
 from tests.support.campus import populate
@@ -186,3 +186,15 @@ def test_paging_and_queries_with_many_measured_nodes(provider, slurm, poll, meas
         reply = api.get(f"gpus?limit=35&cursor={cursor}")
         seen, cursor = seen + [(gpu["node"], gpu["index"]) for gpu in reply["items"]], reply["next"]
     assert len(seen) == len(set(seen)) == 192
+
+
+def test_the_api_finds_a_faults_gpu_by_the_node_and_index_that_it_gives(provider, measure, api):
+    measure({"GPU02.example.org": [card(0), card(0, uuid="GPU-other", xid=48)]})
+    [fault] = api.items("faults")
+    health = {gpu["index"]: gpu["health"] for gpu in api.items(f"gpus?node={fault['node']}")}
+    assert len(health) == 4 and health[fault["gpu_index"]] == "fault"
+
+
+def test_names_that_grow_in_lower_case_still_fit_their_columns(measure):
+    measure({"İ" * 255: [card(0, uuid="İ" * 255, xid=48)]})
+    assert max(map(len, Fault.objects.values_list("card", "machine__key").get())) <= 255
