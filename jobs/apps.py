@@ -10,8 +10,10 @@ class JobsConfig(AppConfig):
         from fleet.metrics.store import gpus_read
         from fleet.models import Provider
         from fleet.polling.stores import register_store
+        from fleet.providers.readings import JobMetrics
         from fleet.providers.reports import JobHistory, JobListing, JobUpdates
         from jobs.actions import JobTargets
+        from jobs.gpu_use.own_readings import prepare_readings
         from jobs.gpu_use.summary import add_readings
         from jobs.start_action import ProviderTargets
         from jobs.store import feeds
@@ -20,6 +22,7 @@ class JobsConfig(AppConfig):
         register_store(JobListing, feeds.prepare_listing)
         register_store(JobHistory, feeds.prepare_history)
         register_store(JobUpdates, feeds.prepare_updates)
+        register_store(JobMetrics, prepare_readings)
         register_targets(JobTargets())
         register_targets(ProviderTargets())
         Provider.memory_of = StoredJobs

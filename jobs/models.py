@@ -81,7 +81,7 @@ class Job(models.Model):
         ]
 
     def __str__(self) -> str:
-        return f"{self.label} {self.name}".strip()
+        return self.label if self.name in ("", self.label) else f"{self.label} {self.name}"
 
     @property
     def ended(self) -> bool:

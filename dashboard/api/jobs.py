@@ -8,13 +8,15 @@ from ninja import Field, Query, Router, Schema, Status
 from dashboard.api.actions import ACTION_REPLIES, ActionIn, ParamsIn, Problem, Verbs, act, verbs
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
-from fleet.actions.targets import targets_of
+from fleet.actions.targets import Forbidden, Refusal, targets_of
 from fleet.freshness import current_providers
 from fleet.models import Action
 from fleet.providers.reports import JobKind, JobState, Stage
+from jobs import logs
 from jobs.gpu_use.verdict import totals
 from jobs.models import Attempt, Job, total_cost
 from jobs.search import STATE_CHOICES, filter_jobs
+from jobs.store.workloads import backing_jobs
 
 router = Router(tags=["jobs"])
 
@@ -76,6 +78,13 @@ class JobOut(Verbs):
     stale: bool
 
 
+class LogOut(Schema):
+    text: str
+    cut: bool = Field(description="Earlier output is left out")
+    part: str
+    parts: list[str] = Field(description="Where the job has several logs")
+
+
 class JobList(Schema):
     items: list[JobOut]
     next: str | None
@@ -131,6 +140,21 @@ def list_jobs(request: ApiRequest, query: Query[JobQuery]) -> dict[str, Any]:
 @router.get("/jobs/{int:job_id}", response={200: JobOut, 404: Problem})
 def get_job(request: ApiRequest, job_id: int) -> dict[str, Any]:
     return _describe(request, [get_object_or_404(Job, pk=job_id)])[0]
+
+
+@router.get("/jobs/{int:job_id}/log", response={200: LogOut, 403: Problem, 404: Problem, 409: Problem})
+def get_log(request: ApiRequest, job_id: int, part: str = "") -> dict[str, Any]:
+    """The last 256 KiB, for the job's owner and operators."""
+    job = get_object_or_404(Job, pk=job_id)
+    if not logs.may_read_log(request.auth, job):
+        raise Forbidden(logs.NOT_YOURS)
+    work = backing_jobs([job])[job.pk]
+    if why_not := logs.why_no_log(request.auth, job, work):
+        raise Refusal(why_not)
+    log = logs.read_log(work, part)
+    if log.error:
+        raise Refusal(log.error)
+    return {**vars(log), "text": "".join(f"{line}\n" for line in log.lines)}
 
 
 @router.post("/jobs/{int:job_id}/stop", response=ACTION_REPLIES)

@@ -49,7 +49,7 @@ class Jobs(ReadOnly):
     list_filter = ["provider", "state"]
     search_fields = ["=native_id", "=label", "name", "owner"]
     exclude = ["fingerprint", "recorded_outcome"]
-    actions = [_admin_action("job", verb) for verb in targets_named("job").verbs]
+    actions = [_admin_action("job", verb) for verb in targets_named("job").bulk_verbs]
 
 
 @admin.register(Node)
@@ -59,7 +59,7 @@ class Nodes(ReadOnly):
     search_fields = ["name"]
     ordering = ["sort_name"]
     exclude = ["fingerprint", "sort_name"]
-    actions = [_admin_action("node", verb) for verb in targets_named("node").verbs]
+    actions = [_admin_action("node", verb) for verb in targets_named("node").bulk_verbs]
 
 
 @admin.register(Action)

@@ -132,19 +132,23 @@ def node_charts(request: HttpRequest, machine: Machine) -> Context:
     return _panel(charts, chosen)
 
 
-def job_charts(request: HttpRequest, job: Job, tallies: Sequence[Tally]) -> Context | None:
+def job_charts(request: HttpRequest, job: Job, tallies: Sequence[Tally], own: Series | None) -> Context | None:
     """Only its own run: before and after it, those GPUs' readings are other jobs'."""
-    if not (tallies and job.started_at):
+    if not ((tallies or own) and job.started_at):
         return None
     machines = list(dict.fromkeys(tally.machine for tally in tallies))
     series = {item.machine_id: item for item in Series.objects.filter(machine__in=machines[:MAX_JOB_NODES])}
     chosen, end = _chosen(request, WHOLE_RUN), job.ended_at.timestamp() if job.ended_at else time.time()
     start = min(end, max(job.started_at.timestamp(), end - RANGES.get(chosen, RANGES["1y"])))
-    window = _window(list(series.values()), start, end, [job.provider.site])
+    window = _window([own] if own else list(series.values()), start, end, [job.provider.site])
     gpus = dict.fromkeys(
         (series[tally.machine], tally.index, f"{tally.node if len(machines) > 1 else 'GPU'} {tally.index}")
         for tally in tallies
         if tally.machine in series
     )
     note = f"The first {MAX_JOB_NODES} of its {len(machines)} nodes." if len(machines) > MAX_JOB_NODES else ""
-    return _panel(_gpu_charts(window, list(gpus)), chosen, WHOLE_RUN, note=note)
+    charts = _gpu_charts(window, list(gpus))
+    if own:
+        charts.append(Chart("CPU", "%", window, [window.line(own, HostColumn.CPU_PCT, "CPU")]))
+        charts.append(Chart("Memory", "%", window, [window.line(own, HostColumn.MEMORY_PCT, "Memory")]))
+    return _panel(charts, chosen, WHOLE_RUN, note=note)

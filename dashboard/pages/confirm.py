@@ -1,12 +1,10 @@
-"""Confirming and requesting an action on one job or node, or on a selection."""
+"""Confirming and requesting an action on one target, or on a selection."""
 
-import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlencode
 
-from django import forms
 from django.core.exceptions import PermissionDenied
 from django.db.models import Model
 from django.http import Http404, HttpResponse
@@ -15,48 +13,23 @@ from django.urls import reverse
 from django.views.decorators.http import require_http_methods
 
 from dashboard.accounts.access import SignedInRequest
+from dashboard.pages.confirm_forms import ConfirmForm, form_class
 from dashboard.pages.listing import whole_number
-from fleet.actions.request import MAX_REASON, Offer, offers, request_action
+from fleet.actions.request import Offer, offers, request_action
 from fleet.actions.targets import Refusal, Targets, Verb, targets_named
 from fleet.broker import nudge_action
-from fleet.models import Action
+from fleet.models import Action, Provider
 from fleet.people import Actor
-from jobs.actions import MAX_EXTENSION, allowance_left
+from fleet.providers.base import Param
+from jobs.actions import allowance_left
 
 MAX_SELECTION = 500
-
-
-class ConfirmForm(forms.Form):
-    key = forms.UUIDField(widget=forms.HiddenInput, initial=uuid.uuid4)  # makes a double click one request
-    source = forms.ChoiceField(choices=[("web", "web"), ("admin", "admin")], widget=forms.HiddenInput)
-    reason = forms.CharField(max_length=MAX_REASON, required=False)
-
-    def __init__(self, verb: Verb, data: Any = None, source: str = "web") -> None:
-        super().__init__(data, initial={"source": source})
-        self.fields["reason"].required = verb.needs_reason
-
-    def params(self) -> dict[str, Any]:
-        return {}
-
-
-class ExtendForm(ConfirmForm):
-    amount = forms.DecimalField(min_value=0, max_value=MAX_EXTENSION, initial=1)
-    unit = forms.TypedChoiceField(
-        choices=[(1, "minutes"), (60, "hours"), (1440, "days")],
-        coerce=int,
-        initial=60,
-        widget=forms.Select({"aria-label": "Unit"}),
-    )
-    override = forms.BooleanField(required=False)
-
-    def params(self) -> dict[str, Any]:
-        minutes = round(self.cleaned_data["amount"] * self.cleaned_data["unit"])
-        return {"minutes": minutes, "override": True} if self.cleaned_data["override"] else {"minutes": minutes}
 
 
 @dataclass(frozen=True)
 class Choice:
     item: Model
+    provider: Provider
     label: str
     owner: str | None
     attempt: str
@@ -76,7 +49,8 @@ def confirm(request: SignedInRequest, target_type: str, verb_name: str) -> HttpR
         return confirmation(request, targets, verb, _load(targets, request.GET.getlist("id")))
     seen = dict(value.partition(":")[::2] for value in request.POST.getlist("target"))
     items = _load(targets, list(seen))
-    form = _form_class(verb)(verb, request.POST)
+    asked = _asked([_choice(request.user.as_actor(), targets, verb, item) for item in items[:2]])
+    form = form_class(verb)(verb, asked, request.POST)
     if not items or len(items) > MAX_SELECTION or not form.is_valid():
         return confirmation(request, targets, verb, items, form=form, status=422)
     accepted, refused = _request_all(request.user.as_actor(), items, seen, verb, form)
@@ -106,12 +80,19 @@ def confirmation(
     choices = [] if too_many else [_choice(actor, targets, verb, item) for item in items]
     if verb.whole_group:  # one request for each group, however many of its rows are ticked
         choices = list({choice.group: choice for choice in sorted(choices, key=lambda c: not c.offer.blocked)}.values())
+    if len(choices) > 1:
+        choices = [_not_in_bulk(choice) for choice in choices]
     possible = [choice for choice in choices if not choice.offer.blocked]
+    labels = {choice.offer.label for choice in possible or choices}
+    minutes = whole_number(request.GET.get("minutes", ""))
+    initial = {"amount": minutes, "unit": 1} if minutes else {}
     context = {
         "verb": verb,
+        "label": labels.pop() if len(labels) == 1 else verb.label,
+        "spends": any(choice.offer.spends for choice in possible),
         "noun": targets.name,
         "address": reverse(f"{targets.name}_act", args=[verb.name]),
-        "form": form or _form_class(verb)(verb, source=source),
+        "form": form or form_class(verb)(verb, _asked(possible), source=source, **initial),
         "possible": possible,
         "blocked": [choice for choice in choices if choice.offer.blocked],
         "consequences": list(dict.fromkeys(filter(None, (choice.offer.consequence for choice in possible)))),
@@ -126,21 +107,29 @@ def confirmation(
     return _dialog(request, "actions/confirm.html", context, status)
 
 
-def _form_class(verb: Verb) -> type[ConfirmForm]:
-    return ExtendForm if verb.name == "extend" else ConfirmForm
+def _asked(choices: Sequence[Choice]) -> Sequence[Param]:
+    return choices[0].offer.params if len(choices) == 1 else ()
+
+
+def _not_in_bulk(choice: Choice) -> Choice:
+    if choice.offer.blocked or not any(param.required for param in choice.offer.params):
+        return choice
+    return replace(choice, offer=replace(choice.offer, blocked="It needs values of its own, so do it alone."))
 
 
 def _load(targets: Targets[Any], ids: Sequence[str]) -> list[Model]:
     wanted = [pk for pk in map(whole_number, ids) if pk]
-    return list(targets.model._default_manager.filter(pk__in=wanted).prefetch_related("provider").order_by("pk"))
+    items = targets.model._default_manager.filter(pk__in=wanted).order_by("pk")
+    return list(items if targets.model is Provider else items.prefetch_related("provider"))
 
 
 def _choice(actor: Actor, targets: Targets[Any], verb: Verb, item: Model) -> Choice:
     subject = targets.subject(item)
-    absent = Offer(verb, "This action does not apply here.", "")
+    absent = Offer(verb, "This action does not apply here.")
     offer = next((offer for offer in offers(actor, item) if offer.verb == verb), absent)
     return Choice(
         item,
+        subject.provider,
         subject.label,
         subject.owner,
         subject.attempt,

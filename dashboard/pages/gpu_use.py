@@ -14,6 +14,7 @@ from fleet.providers.reports import JobState
 from jobs.faults import faults_during
 from jobs.gpu_use import verdict
 from jobs.gpu_use.links import Link
+from jobs.gpu_use.own_readings import own_series
 from jobs.models import Attempt, GpuUse, Job
 
 IDLE_SHOWN = 6
@@ -47,6 +48,6 @@ def job_use(request: HttpRequest, job: Job, attempts: Sequence[Attempt], nodes: 
         "remarks": verdict.remarks(tallies, job.gpus or 0, now, verdict.card_sizes()) if tallies else [],
         "gpus": [(tally, tally in (now or [])) for tally in tallies],
         "assumed": any(tally.link == Link.INDEX for tally in tallies),
-        "history": job_charts(request, job, tallies),
+        "history": job_charts(request, job, tallies, own_series(attempts[-1])),
         "faults": faults_during(attempts[-1], nodes),
     }

@@ -5,12 +5,15 @@ from dashboard.accounts.access import SignedInRequest
 from dashboard.pages.gpu_use import job_use
 from dashboard.pages.listing import page_of, parameters, provider_names
 from dashboard.pages.live import Context, live_view
-from dashboard.pages.rows import actions_on, job_rows, rows_for
+from dashboard.pages.rows import actions_on, job_rows
 from fleet.actions.targets import targets_named
 from fleet.freshness import Freshness
 from fleet.models import Partition, Provider
-from jobs.models import Job
+from fleet.providers.reports import JobKind
+from jobs.logs import why_no_log
+from jobs.models import Attempt, Job, total_cost
 from jobs.search import STATE_CHOICES, filter_jobs
+from jobs.starts import starts_of
 from jobs.timeline import node_shares, timeline
 
 PAGE_SIZE = 50
@@ -41,7 +44,7 @@ def job_list(request: SignedInRequest) -> HttpResponse:
         return {
             "flags": flags,
             "route": "job_act",
-            "verbs": targets_named("job").verbs,
+            "verbs": targets_named("job").bulk_verbs,
             "states": STATE_CHOICES,
             "providers": provider_names(),
             "partitions": sorted({*Partition.objects.values_list("name", flat=True), given["partition"]} - {""}),
@@ -52,23 +55,36 @@ def job_list(request: SignedInRequest) -> HttpResponse:
 
 
 def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
+    actor = request.user.as_actor()
     site = get_object_or_404(Provider.objects.only("site"), jobs=pk).site
 
     def content(sources: list[Freshness]) -> Context:
         job = get_object_or_404(Job.objects.select_related("provider"), pk=pk)
-        attempts = list(
-            job.attempts.order_by("queued_at", "pk").select_related("gpu_use").prefetch_related("allocations")
-        )
-        shares = node_shares(attempts[-1])
-        nodes = list(job.provider.nodes.filter(name__in=job.nodes))
+        row = job_rows(actor, [job])[0]
+        work, attempts = row.work, _attempts(job)
+        its_attempts = attempts if work is job else _attempts(work)
+        shares = node_shares(its_attempts[-1])
+        nodes = list(work.provider.nodes.filter(name__in=work.nodes))
+        related = job.provider.jobs.prefetch_related("provider").order_by("-submitted_at", "-pk")
+        children = related.filter(parent=job.native_id)[:PAGE_SIZE] if job.kind == JobKind.SERVICE else []
         node_ids = {node.name: node.pk for node in nodes}
         return {
             "job": job,
-            "row": rows_for(request.user.as_actor(), [job])[0],
+            "row": row,
+            "work": work,
+            "parent": related.filter(native_id=job.parent).first() if job.parent else None,
+            "rows": job_rows(actor, list(children)),
+            "start": starts_of([job], {job.pk: work}).get(job.pk),
+            "cost": total_cost(attempts),
+            "why_no_log": why_no_log(actor, job, work),
             "timeline": timeline(job, attempts),
             "shares": [(share, node_ids.get(share.node)) for share in shares],
-            "use": job_use(request, job, attempts, nodes),
+            "use": job_use(request, work, its_attempts, nodes),
             "actions": actions_on(job),
         }
 
     return live_view(request, "jobs/job", ["jobs", "actions", "metrics"], content, site=site)
+
+
+def _attempts(job: Job) -> list[Attempt]:
+    return list(job.attempts.order_by("queued_at", "pk").select_related("gpu_use").prefetch_related("allocations"))

@@ -54,7 +54,7 @@ def node_list(request: SignedInRequest) -> HttpResponse:
             "given": given,
             "colourings": COLOURINGS,
             "route": "node_act",
-            "verbs": targets_named("node").verbs,
+            "verbs": targets_named("node").bulk_verbs,
             "states": NODE_STATE_CHOICES,
             "providers": provider_names(),
             "partitions": sorted({*Partition.objects.values_list("name", flat=True), given["partition"]} - {""}),

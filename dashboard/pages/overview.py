@@ -12,12 +12,14 @@ from dashboard.accounts.access import SignedInRequest
 from dashboard.pages.charts import fleet_charts
 from dashboard.pages.gpu_use import idle_holders
 from dashboard.pages.live import Context, live_view
+from dashboard.pages.quotas import own_quotas
 from dashboard.pages.rows import job_rows
 from fleet import capacity
 from fleet.freshness import Freshness
 from fleet.metrics.meanings import meaning
-from fleet.models import Action, ActionState, Fault, Node, Reservation, Severity
+from fleet.models import Action, ActionState, Fault, Node, Provider, Reservation, Severity
 from fleet.people import Actor
+from fleet.providers.registry import kinds
 from fleet.providers.reports import HOLDING_STATES, LIVE_STATES, JobState, NodeState
 from fleet.search import OUT_OF_SERVICE
 from jobs.models import Job
@@ -48,7 +50,7 @@ def overview(request: SignedInRequest) -> HttpResponse:
             whole.add(pool.states)
         mine = owned_by(actor, [item.provider for item in sources])
         recent = Q(state__in=LIVE_STATES) | Q(ended_at__gt=now - timedelta(days=1))
-        my_jobs = Job.objects.filter(mine, recent).prefetch_related("provider")
+        my_jobs = Job.objects.filter(mine, recent, front=None).prefetch_related("provider")
         upcoming = Reservation.objects.filter(Q(ends_at=None) | Q(ends_at__gt=now), provider__archived_at=None)
         return {
             "now": now,
@@ -64,20 +66,24 @@ def overview(request: SignedInRequest) -> HttpResponse:
             ),
             "reservations": upcoming.prefetch_related("provider").order_by("-maintenance", "starts_at")[:SHOWN],
             "idle": idle_holders(),
+            "quotas": own_quotas(actor, sources),
             "history": fleet_charts(request),
             "concerns": _feed_concerns(sources)
+            + _incidents()
             + _gpu_concerns(nodes)
             + _node_concerns(nodes)
             + _work_concerns(actor, mine, now),
         }
 
-    return live_view(request, "overview/overview", ["jobs", "nodes", "actions", "metrics"], content)
+    return live_view(request, "overview/overview", ["jobs", "nodes", "actions", "metrics", "quotas"], content)
 
 
 def _load(jobs: QuerySet[Job]) -> dict[str, Any]:
     """Totals count array tasks. `vague` rows have an unknown size, which makes the totals lower bounds."""
     tasks = Cast(Coalesce("tasks", 1), BigIntegerField())
-    return jobs.aggregate(
+    # A server that runs as another provider's job is counted there.
+    backed = Job.objects.filter(front__isnull=False, state__in=LIVE_STATES).values("front")
+    return jobs.exclude(pk__in=backed).aggregate(
         count=Sum(tasks, default=0),
         gpu_count=Sum(tasks * Coalesce("gpus", 0), default=0),
         vague=Count("pk", filter=Q(tasks=None) | Q(gpus=None)),
@@ -91,6 +97,20 @@ def _feed_concerns(sources: list[Freshness]) -> list[Concern]:
         )
         for item in sources
         if item.error
+    ]
+
+
+def _incidents() -> list[Concern]:
+    return [
+        Concern(
+            "bad" if item.grave else "warn",
+            f"{provider} reports: {item.title}",
+            item.message,
+            reverse("providers"),
+            item.started_at,
+        )
+        for provider in Provider.objects.filter(archived_at=None, kind__in=kinds())
+        for item in provider.offline_adapter().incidents()[:3]
     ]
 
 

@@ -14,6 +14,7 @@ from fleet.freshness import Freshness, freshness
 from fleet.models import Feed, Provider
 from fleet.providers.base import Adapter, Finding
 from fleet.providers.registry import kinds
+from fleet.providers.reports import Incident, Panel
 from fleet.sites import unmatched_nodes
 
 
@@ -23,7 +24,7 @@ def provider_list(request: SignedInRequest) -> HttpResponse:
         unmatched = list(unmatched_nodes().order_by("sort_name").only("name", "provider_id"))
         return {
             "providers": [
-                (item, _describe(item.provider), [node for node in unmatched if node.provider_id == item.provider.pk])
+                (item, *_describe(item.provider), [node for node in unmatched if node.provider_id == item.provider.pk])
                 for item in every
             ]
         }
@@ -32,10 +33,11 @@ def provider_list(request: SignedInRequest) -> HttpResponse:
     return live_view(request, "providers/list", [], content, depends_on=feeds)
 
 
-def _describe(provider: Provider) -> str:
+def _describe(provider: Provider) -> tuple[str, list[Incident], list[Panel]]:
     if provider.kind not in kinds():
-        return provider.kind
-    return f"{provider.adapter_class.title} {provider.offline_adapter().describe()}"
+        return provider.kind, [], []
+    adapter = provider.offline_adapter()
+    return f"{adapter.title} {adapter.describe()}", adapter.incidents(), adapter.panels()
 
 
 @sensitive_post_parameters()

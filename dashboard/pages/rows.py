@@ -10,6 +10,7 @@ from fleet.actions.targets import targets_of
 from fleet.models import Action
 from fleet.people import Actor
 from jobs.models import GpuUse, Job
+from jobs.store.workloads import backing_jobs
 
 
 @dataclass(frozen=True)
@@ -24,23 +25,24 @@ def rows_for(actor: Actor, items: Sequence[Model]) -> list[Row]:
         return []
     targets = targets_of(items[0])
     actions = Action.objects.filter(target_type=targets.name, target_id__in=[item.pk for item in items])
-    verbs = dict(actions.filter(state__in=Action.OPEN_STATES).values_list("target_id", "verb"))
-    labels = {verb.name: verb.label for verb in targets.verbs}
-    return [
-        Row(item, offers(actor, item) if actor.can_act else [], labels.get(verbs.get(item.pk, ""), ""))
-        for item in items
-    ]
+    labels = dict(actions.filter(state__in=Action.OPEN_STATES).values_list("target_id", "verb_label"))
+    return [Row(item, offers(actor, item) if actor.can_act else [], labels.get(item.pk, "")) for item in items]
 
 
 @dataclass(frozen=True)
 class JobRow(Row):
+    work: Job  # the job that holds its GPUs: itself, or the pod that a server runs as
     use: GpuUse | None  # of its running attempt
 
 
 def job_rows(actor: Actor, jobs: Sequence[Job]) -> list[JobRow]:
-    running = GpuUse.objects.filter(attempt__job__in=[job.pk for job in jobs], attempt__ended_at=None)
+    work = backing_jobs(jobs)
+    running = GpuUse.objects.filter(attempt__job__in=[job.pk for job in work.values()], attempt__ended_at=None)
     uses = {use.job_id: use for use in running.annotate(job_id=F("attempt__job_id"))}
-    return [JobRow(row.item, row.offers, row.under_way, uses.get(row.item.pk)) for row in rows_for(actor, jobs)]
+    return [
+        JobRow(row.item, row.offers, row.under_way, work[row.item.pk], uses.get(work[row.item.pk].pk))
+        for row in rows_for(actor, jobs)
+    ]
 
 
 def actions_on(item: Model) -> QuerySet[Action]:

@@ -37,6 +37,8 @@ class Verb:
     needs_reason: bool = False
     adds_up: bool = False  # asking twice means twice as much
     whole_group: bool = False  # it is about the target's group, so the target's own attempt does not matter
+    in_rows: bool = True  # False: only on the target's own page
+    in_bulk: bool = True
     own_params: tuple[str, ...] = ()  # those that `Targets.vet` checks
 
 
@@ -56,6 +58,10 @@ class Targets(ABC, Generic[T]):
 
     def verb(self, name: str) -> Verb | None:
         return next((verb for verb in self.verbs if verb.name == name), None)
+
+    @property
+    def bulk_verbs(self) -> list[Verb]:
+        return [verb for verb in self.verbs if verb.in_bulk]
 
     @abstractmethod
     def subject(self, target: T) -> Subject: ...

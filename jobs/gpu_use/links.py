@@ -14,6 +14,7 @@ from fleet.providers.readings import GpuReading, MigSlice
 class Link(StrEnum):
     LABEL = "label"  # the exporter names the job
     PROCESS = "process"  # nvidia-smi shows the process on the card
+    PLATFORM = "platform"  # the provider measures the job itself
     NODE = "node"  # the job holds every GPU of the node
     INDEX = "index"  # assumed: the scheduler and the exporter may number GPUs differently
 

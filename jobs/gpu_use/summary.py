@@ -73,7 +73,7 @@ def _add(use: GpuUse, readings: list[Reading], max_gap: float) -> None:
         assert machine.gpus_at
         key = (node.name, share.index, share.part.id if share.part else None)
         tally = tallies.setdefault(key, Tally(node=key[0], index=key[1], part=key[2], machine=machine.pk))
-        _add_one(tally, share, sharing, machine.gpus_at.timestamp(), max_gap)
+        add_one(tally, share, sharing, machine.gpus_at.timestamp(), max_gap)
         read.add(key)
     # A label that turns up later shows that an assumed GPU was someone else's.
     labelled = {node.name for node, _, share, _ in readings if share.link is Link.LABEL}
@@ -83,6 +83,10 @@ def _add(use: GpuUse, readings: list[Reading], max_gap: float) -> None:
     for key, tally in tallies.items():
         if key[0] in read_nodes and key not in read:
             tally.util = tally.idle_since = None
+    sum_up(use, kept)
+
+
+def sum_up(use: GpuUse, kept: list[Tally]) -> None:
     newest = max(tally.at for tally in kept)
     fresh = [tally for tally in kept if tally.until > newest]
     idle = [tally for tally in fresh if tally.is_idle]
@@ -93,7 +97,7 @@ def _add(use: GpuUse, readings: list[Reading], max_gap: float) -> None:
         use.spark = spark.advance(use.spark, datetime.fromtimestamp(newest, UTC), mean(now))
 
 
-def _add_one(tally: Tally, share: Share, sharing: int, at: float, max_gap: float) -> None:
+def add_one(tally: Tally, share: Share, sharing: int, at: float, max_gap: float) -> None:
     """A reading counts for the time since the one before it. After a gap it counts for none, and ends any idleness."""
     card, figures = share.card, share.part or share.card
     seconds = at - tally.at if 0 < at - tally.at <= max_gap else 0.0

@@ -1,5 +1,7 @@
 """Within a site a workload counts once: a hub's server and the pod or batch job that it runs as."""
 
+from collections.abc import Sequence
+
 from django.db.models import Q
 
 from fleet.providers.reports import LIVE_STATES, JobKind
@@ -22,3 +24,14 @@ def join_workloads(site: str) -> None:
                 Job.objects.filter(pk=pk).update(front=front)
     backed = live.filter(front__isnull=False).values("front")
     Attempt.objects.filter(job__in=backed, ended_at=None, covered=False).update(covered=True)
+
+
+def backing_jobs(jobs: Sequence[Job]) -> dict[int, Job]:
+    """By id: the job that holds the GPUs of each one's latest attempt. That is itself, unless it is a front."""
+    found = {job.pk: job for job in jobs}
+    servers = {job.pk: job for job in jobs if job.kind == JobKind.SERVER}
+    for job in Job.objects.filter(front__in=list(servers)).select_related("provider").order_by("pk"):
+        server = servers[job.front_id or 0]
+        if not (job.ended_at and server.queued_at and job.ended_at <= server.queued_at):
+            found[server.pk] = job
+    return found

@@ -32,6 +32,7 @@
       if (current.nodeValue !== wanted.nodeValue) current.nodeValue = wanted.nodeValue;
       return;
     }
+    if (current.hasAttribute("data-keep") && wanted.hasAttribute("data-keep")) return; // it loads its own content
     for (const { name, value } of wanted.attributes) {
       if (current.getAttribute(name) !== value) current.setAttribute(name, value);
     }

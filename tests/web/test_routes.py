@@ -8,6 +8,7 @@ from django.contrib.admin.models import LogEntry
 from django.db import transaction
 from django.test import Client
 from django.urls import URLResolver, get_resolver, resolve
+from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken
 from fleet.models import Action, Fault, Node
@@ -16,6 +17,8 @@ from tests.support.readings import card
 
 ROLES = [None, "viewer", "researcher", "operator", "admin"]
 ANYONE, SIGNED_IN, OWNER, OPERATOR, ADMIN, NOBODY = range(6)  # each is the first index in ROLES that may
+
+JOB_VERBS = ("stop", "stop_array", "extend", "rerun", "set_limit", "delete")
 
 # The researcher owns {job}, and nobody owns {other_job}.
 ROUTES = {
@@ -27,8 +30,19 @@ ROUTES = {
     "POST /accounts/": SIGNED_IN,
     "GET /accounts/password/": SIGNED_IN,
     "POST /accounts/tokens/{token}/revoke/": ADMIN,  # it is the admin's own token
-    **{f"GET {path}": SIGNED_IN for path in ("/", "/jobs/", "/nodes/", "/actions/", "/providers/")},
+    **{
+        f"GET {path}": SIGNED_IN
+        for path in ("/", "/jobs/", "/servers/", "/nodes/", "/quotas/", "/actions/", "/providers/")
+    },
     "GET /jobs/{job}/": SIGNED_IN,
+    "GET /jobs/{job}/log/": OWNER,
+    "GET /jobs/{other_job}/log/": OPERATOR,
+    "GET /api/v1/jobs/{job}/log": OWNER,
+    "GET /api/v1/jobs/{other_job}/log": OPERATOR,
+    "POST /quotas/act/set_quota/ quota": OPERATOR,
+    "POST /servers/act/start_server/ provider": OPERATOR,
+    "POST /api/v1/providers/{provider}/start_server": OPERATOR,
+    **{f"POST /api/v1/quotas/{{quota}}/{verb}": OPERATOR for verb in ("set_quota", "set_cycle")},
     "GET /nodes/{node}/": SIGNED_IN,
     "GET /actions/outcome/?id={action}": SIGNED_IN,
     "GET /jobs/act/stop/?id={job}": OWNER,
@@ -42,10 +56,13 @@ ROUTES = {
     "GET /api/v1/": NOBODY,
     "GET /api/v1/docs": SIGNED_IN,
     "GET /api/v1/openapi.json": SIGNED_IN,
-    **{f"GET /api/v1/{path}": SIGNED_IN for path in ("providers", "jobs", "nodes", "gpus", "faults", "actions")},
+    **{
+        f"GET /api/v1/{path}": SIGNED_IN
+        for path in ("providers", "jobs", "nodes", "gpus", "faults", "quotas", "actions")
+    },
     **{f"GET /api/v1/{name}s/{{{name}}}": SIGNED_IN for name in ("job", "node", "action")},
-    **{f"POST /api/v1/jobs/{{job}}/{verb}": OWNER for verb in ("stop", "stop_array", "extend", "rerun")},
-    **{f"POST /api/v1/jobs/{{other_job}}/{verb}": OPERATOR for verb in ("stop", "stop_array", "extend", "rerun")},
+    **{f"POST /api/v1/jobs/{{job}}/{verb}": OWNER for verb in JOB_VERBS},
+    **{f"POST /api/v1/jobs/{{other_job}}/{verb}": OPERATOR for verb in JOB_VERBS},
     **{f"POST /api/v1/nodes/{{node}}/{verb}": OPERATOR for verb in ("drain", "resume")},
     **{f"GET /admin/{path}": OPERATOR for path in ("", "login/", "password_change/", "password_change/done/")},
     **{f"GET /admin/{path}": OPERATOR for path in ("jsi18n/", "jobs/")},
@@ -95,8 +112,9 @@ def test_every_route(role, provider, slurm, poll, person, api, work, measure):
     ApiToken.issue(person("admin"))
     targets = {"job": Job.objects.get(native_id="1"), "other_job": Job.objects.get(native_id="2")}
     targets["node"] = Node.objects.first()
+    targets |= {"provider": provider, "quota": provider.quotas.create(key="own", observed_at=timezone.now())}
     ids = {name: target.pk for name, target in targets.items()}
-    ids |= {"provider": provider.pk, "user": person("viewer", "bystander").pk}
+    ids |= {"user": person("viewer", "bystander").pk}
     ids |= {"token": person("admin").tokens.get().pk, "action": work(api.ask(1, "extend", {"minutes": 1})).pk}
     measure({"gpu01": [card(0, xid=48)]})
     ids["fault"] = Fault.objects.get().pk

@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from typing import Any
+from urllib.parse import urlencode
 
 from django import template
 from django.urls import reverse
@@ -9,7 +10,9 @@ from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
+from fleet.models import Action
 from fleet.providers import text
+from jobs.models import Job
 
 register = template.Library()
 
@@ -38,7 +41,7 @@ def number(value: int | None) -> str:
 
 
 @register.filter
-def known(value: Any) -> Any:
+def known(value: str) -> str:
     return DASH if value in (None, "") else value
 
 
@@ -58,8 +61,36 @@ def seconds(value: float | None) -> str:
 
 
 @register.filter
-def verb_label(verb: str) -> str:
-    return verb.replace("_", " ").capitalize()
+def amount(value: float | None) -> str:
+    """Whole where it is whole or large, and otherwise to two places."""
+    if value is None:
+        return DASH
+    return f"{value:,.0f}" if value == int(value) or abs(value) >= 10_000 else f"{value:,.2f}"
+
+
+@register.filter
+def target_link(action: Action) -> str:
+    if action.target_type in ("job", "node"):
+        return reverse(action.target_type, args=[action.target_id])
+    return (
+        reverse("quotas" if action.target_type == "quota" else "servers")
+        + "?"
+        + urlencode({"provider": action.provider.name})
+    )
+
+
+@register.filter
+def quota_link(job: Job) -> str:
+    return reverse("quotas") + "?" + urlencode({"provider": job.provider.name, "q": job.waits_on})
+
+
+@register.filter
+def linked(cell: str) -> str:
+    return (
+        format_html('<a href="{0}" rel="noreferrer" target="_blank">{0}</a>', cell)
+        if text.web_address(cell)
+        else known(cell)
+    )
 
 
 @register.filter

@@ -1,0 +1,63 @@
+import time
+
+from django.db.models import Case, Exists, OuterRef, Q, When
+from django.http import HttpResponse
+
+from dashboard.accounts.access import SignedInRequest
+from dashboard.pages.listing import page_of, parameters, provider_names
+from dashboard.pages.live import Context, live_view
+from dashboard.pages.rows import job_rows, rows_for
+from fleet.freshness import Freshness
+from fleet.models import Provider
+from fleet.providers.registry import kinds
+from fleet.providers.reports import LIVE_STATES, JobKind, JobState
+from jobs.models import STARTING, Job
+from jobs.search import STATE_CHOICES, filter_jobs
+from jobs.starts import starts_of
+
+PAGE_SIZE = 50
+SORTS = {
+    "name": "name",
+    "owner": "owner",
+    "state": "rank",
+    "gpus": "gpus",
+    "age": "queued_at",
+    "activity": "last_activity",
+}
+
+
+def server_list(request: SignedInRequest) -> HttpResponse:
+    actor = request.user.as_actor()
+    given = parameters(request, "q", "state", "provider")
+    if given["state"] not in STATE_CHOICES:
+        given["state"] = "all"
+    flags = {"mine": request.GET.get("mine", "") not in ("", "0", "false")}
+
+    def content(sources: list[Freshness]) -> Context:
+        servers = filter_jobs(actor, kind=JobKind.SERVER, **given, **flags)  # type: ignore[arg-type]
+        later = Job.objects.filter(
+            provider=OuterRef("provider"), native_id=OuterRef("native_id"), pk__gt=OuterRef("pk")
+        )
+        live = Q(state__in=LIVE_STATES)
+        rank = Case(When(STARTING, then=3), When(live, then=2), When(state=JobState.FAILED, then=1), default=0)
+        latest = servers.filter(live | ~Exists(later)).annotate(rank=rank).prefetch_related("provider")
+        page = page_of(request, latest, SORTS, "-state", PAGE_SIZE)
+        rows = job_rows(actor, page.rows)
+        starts = starts_of(page.rows, {row.item.pk: row.work for row in rows})
+        return {
+            "page": page,
+            "given": given,
+            "filtered": given["q"] or given["provider"] or given["state"] != "all" or flags["mine"],
+            "starting": [(row, starts[row.item.pk]) for row in rows if row.item.pk in starts],
+            "rows": [row for row in rows if row.item.pk not in starts],
+            "starters": [row for row in rows_for(actor, list(Provider.objects.filter(archived_at=None))) if row.offers],
+            "kinds": [kind.title for kind in kinds().values() if "servers" in kind.support.shows],
+        }
+
+    def frame() -> Context:
+        return {"flags": flags, "states": STATE_CHOICES, "providers": provider_names()}
+
+    # A start becomes slow with time alone.
+    return live_view(
+        request, "servers/list", ["jobs", "actions", "metrics"], content, frame, depends_on=time.time() // 10
+    )

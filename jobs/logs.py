@@ -1,0 +1,77 @@
+"""Job logs. They are fetched on demand, held briefly in this process, and never stored."""
+
+import logging
+import threading
+from dataclasses import dataclass
+
+from django.core.cache import cache
+
+from fleet import leases
+from fleet.people import Actor
+from fleet.providers.errors import ProviderError
+from fleet.providers.registry import kinds
+from fleet.providers.text import clean
+from fleet.rows import fingerprint
+from jobs.models import Job
+from jobs.terminal import screen_lines
+
+logger = logging.getLogger(__name__)
+
+TAIL_BYTES = 256 * 2**10
+DOWNLOAD_BYTES = 8 * 2**20
+FETCH_SECONDS = 10
+KEEP_LIVE, KEEP_ENDED = 3, 30  # seconds
+NOT_YOURS = "Only its owner and operators can read it."
+
+_FETCHES = threading.BoundedSemaphore(2)  # a provider that hangs must not take all the web server's threads
+
+
+@dataclass(frozen=True)
+class Log:
+    lines: list[str]
+    cut: bool = False
+    part: str = ""
+    parts: tuple[str, ...] = ()
+    error: str = ""
+
+
+def may_read_log(actor: Actor, job: Job) -> bool:
+    return actor.is_operator or job.owner in actor.names_at(job.provider)
+
+
+def why_no_log(actor: Actor, job: Job, work: Job) -> str:
+    """`work` is the job that has the log: itself, or the pod that a server runs as."""
+    provider = work.provider
+    if provider.archived_at or provider.paused or provider.kind not in kinds():
+        return provider.why_no_actions
+    return provider.offline_adapter().why_no_log(work.as_report()) or ("" if may_read_log(actor, job) else NOT_YOURS)
+
+
+def read_log(work: Job, part: str, max_bytes: int = TAIL_BYTES) -> Log:
+    key = f"log-{fingerprint([work.pk, work.attempt, work.ended, part, max_bytes])}"
+    log: Log | None = cache.get(key)
+    if log:
+        return log
+    if not _FETCHES.acquire(timeout=1):
+        return Log([], error="Other logs are slow to arrive. Try again shortly.")
+    try:
+        log = _fetch(work, part, max_bytes)
+    finally:
+        _FETCHES.release()
+    if max_bytes <= TAIL_BYTES:
+        cache.set(key, log, KEEP_ENDED if work.ended and not log.error else KEEP_LIVE)
+    return log
+
+
+def _fetch(work: Job, part: str, max_bytes: int) -> Log:
+    try:
+        adapter = work.provider.connect(FETCH_SECONDS)
+        leases.release_connection()
+        tail = adapter.read_log(work.as_report(), part, max_bytes)
+    except ProviderError as error:
+        return Log([], error=clean(str(error), 500))
+    except Exception as error:
+        logger.exception("Reading the log of job %s failed", work.pk)
+        return Log([], error=f"gpudeck met a fault of its own ({type(error).__name__}); see its log.")
+    cut = tail.cut or len(tail.text) > max_bytes
+    return Log(screen_lines(tail.text[-max_bytes:]), cut, clean(tail.part), tuple(map(clean, tail.parts)))
