@@ -1,0 +1,1 @@
+"""Nosana, a GPU marketplace: deployments, and the jobs that they post."""
