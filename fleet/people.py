@@ -41,6 +41,10 @@ class Actor:
             names.add(self.name)
         return names
 
+    def may_see_inside(self, provider: Provider, owner: str) -> bool:
+        """Whether they may read a job's log, and report for it."""
+        return self.is_operator or owner in self.names_at(provider)
+
     def why_forbidden(self, provider: Provider | None, owner: str | None, *, spends: bool = False) -> str:
         """Empty if this person may act on a thing with that owner. Nodes and faults have none."""
         if self.is_operator:

@@ -18,6 +18,7 @@ class JobsConfig(AppConfig):
         from jobs.start_action import ProviderTargets
         from jobs.store import feeds
         from jobs.store.memory import StoredJobs
+        from jobs.training.store import take_from_provider
 
         register_store(JobListing, feeds.prepare_listing)
         register_store(JobHistory, feeds.prepare_history)
@@ -26,5 +27,6 @@ class JobsConfig(AppConfig):
         register_targets(JobTargets())
         register_targets(ProviderTargets())
         Provider.memory_of = StoredJobs
+        feeds.training_reported.connect(take_from_provider)
         gpus_read.connect(add_readings)
         provider_archived.connect(feeds.give_up_on_live_jobs)

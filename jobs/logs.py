@@ -36,7 +36,7 @@ class Log:
 
 
 def may_read_log(actor: Actor, job: Job) -> bool:
-    return actor.is_operator or job.owner in actor.names_at(job.provider)
+    return actor.may_see_inside(job.provider, job.owner)
 
 
 def why_no_log(actor: Actor, job: Job, work: Job) -> str:

@@ -197,6 +197,22 @@ class GpuUse(models.Model):
         return sum(read) / len(read) if read else None
 
 
+class Training(models.Model):
+    """An attempt's training progress, as its provider or the job itself reports it."""
+
+    attempt = models.OneToOneField(Attempt, models.CASCADE, related_name="training")
+    step = models.BigIntegerField(null=True)
+    total_steps = models.BigIntegerField(null=True)
+    curves = models.JSONField(default=dict)  # by figure: [step, value] pairs; the value is null for NaN or infinity
+    remaining_seconds = models.FloatField(null=True)  # the trainer's own estimate, as of `moved_at`
+    moved_at = models.DateTimeField(null=True)  # when we last saw the step count grow
+    longest_pause = models.FloatField(null=True)  # seconds between two such moves
+    marks = models.JSONField(default=list)  # [epoch, step] of recent moves, for its pace
+    created_at = models.DateTimeField(default=timezone.now)
+    counted_minute = models.BigIntegerField(default=0)  # for the rate limit
+    counted_reports = models.IntegerField(default=0)
+
+
 class JobEvent(models.Model):
     """A change that its attempts' own times do not record, dated when we saw it."""
 

@@ -16,3 +16,4 @@ class TokenForm(forms.Form):
     days = forms.IntegerField(
         min_value=1, max_value=MAX_TOKEN_DAYS, required=False, initial=90, label="Days valid (empty: no expiry)"
     )
+    report_only = forms.BooleanField(required=False, label="Only for reporting training progress")

@@ -54,6 +54,7 @@ class ApiToken(models.Model):
     name = models.CharField(max_length=80, blank=True)
     digest = models.CharField(max_length=64, unique=True)
     prefix = models.CharField("starts with", max_length=12)
+    report_only = models.BooleanField("only reports training progress", default=False)
     created_at = models.DateTimeField(default=timezone.now)
     expires_at = models.DateTimeField(null=True, blank=True)
     revoked_at = models.DateTimeField(null=True, blank=True)
@@ -65,17 +66,26 @@ class ApiToken(models.Model):
         return f"{self.prefix}…"
 
     @classmethod
-    def issue(cls, user: User, name: str = "", days: int | None = None) -> str:
+    def issue(cls, user: User, name: str = "", days: int | None = None, report_only: bool = False) -> str:
         """Returns the token itself, which is not stored."""
         secret = f"gpd_{secrets.token_urlsafe(32)}"
         expires_at = timezone.now() + timedelta(days=days) if days else None
-        cls.objects.create(user=user, name=name, digest=digest(secret), prefix=secret[:10], expires_at=expires_at)
+        cls.objects.create(
+            user=user,
+            name=name,
+            digest=digest(secret),
+            prefix=secret[:10],
+            expires_at=expires_at,
+            report_only=report_only,
+        )
         return secret
 
     @classmethod
-    def holder(cls, secret: str) -> User | None:
+    def holder(cls, secret: str, *, to_report: bool = False) -> User | None:
         token = cls.objects.select_related("user").filter(digest=digest(secret)).first()
-        return token.user if token and token.status == "active" and token.user.is_active else None
+        if token is None or (token.report_only and not to_report):
+            return None
+        return token.user if token.status == "active" and token.user.is_active else None
 
     @property
     def status(self) -> str:

@@ -1,15 +1,17 @@
 import json
+import time
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 from django.contrib.auth.views import redirect_to_login
+from django.core.exceptions import RequestDataTooBig
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from ninja import NinjaAPI, Swagger
 from ninja.errors import AuthenticationError, ValidationError
 
-from dashboard.api import actions, gpus, jobs, nodes, providers, quotas
+from dashboard.api import actions, gpus, jobs, nodes, providers, quotas, training
 from dashboard.api.auth import TokenAuth
 from dashboard.middleware import CONTENT_POLICY
 from fleet.actions.targets import Refusal
@@ -43,24 +45,32 @@ api = NinjaAPI(
     docs=LocalDocs(),
     docs_decorator=_for_people_or_tokens,
 )
-for module in (providers, jobs, nodes, gpus, quotas, actions):
+for module in (providers, jobs, training, nodes, gpus, quotas, actions):
     api.add_router("", module.router)
 
 
 @api.exception_handler(Refusal)
 def refused(request: HttpRequest, refusal: Refusal) -> HttpResponse:
-    return api.create_response(request, {"detail": str(refusal)}, status=refusal.status)
+    response = api.create_response(request, {"detail": str(refusal)}, status=refusal.status)
+    if refusal.status == 429:
+        response["Retry-After"] = 60 - int(time.time()) % 60
+    return response
+
+
+@api.exception_handler(RequestDataTooBig)
+def too_big(request: HttpRequest, error: RequestDataTooBig) -> HttpResponse:
+    return api.create_response(request, {"detail": "A request may hold 2.5 MB at most."}, status=413)
 
 
 @api.exception_handler(ValidationError)
 def invalid(request: HttpRequest, error: ValidationError) -> HttpResponse:
-    detail = " ".join(f"{problem['loc'][-1]}: {problem['msg']}." for problem in error.errors)
+    detail = " ".join(f"{problem['loc'][-1]}: {problem['msg']}." for problem in error.errors[:10])
     return api.create_response(request, {"detail": detail}, status=422)
 
 
 @api.exception_handler(AuthenticationError)
 def unauthenticated(request: HttpRequest, error: AuthenticationError) -> HttpResponse:
-    detail = "Send 'Authorization: Bearer TOKEN' with a token that is neither expired nor revoked."
+    detail = "Send 'Authorization: Bearer TOKEN' with a token that is neither expired, revoked nor only for reporting."
     response = api.create_response(request, {"detail": detail}, status=401)
     response["WWW-Authenticate"] = "Bearer"
     return response

@@ -2,7 +2,7 @@
 
 import typer
 
-from dashboard.cli import people, processes, providers
+from dashboard.cli import people, processes, providers, report
 
 app = typer.Typer(
     help="A dashboard for GPU fleets and their jobs.",
@@ -11,7 +11,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (processes.up, providers.apply, providers.poll, processes.web, processes.worker, processes.beat):
+for command in (
+    processes.up,
+    providers.apply,
+    providers.poll,
+    report.report,
+    processes.web,
+    processes.worker,
+    processes.beat,
+):
     app.command()(command)
 app.add_typer(people.users, name="user")
 app.add_typer(people.tokens, name="token")

@@ -69,12 +69,13 @@ def add_token(
     user: str,
     name: Annotated[str, typer.Option(help="What it is for.")] = "",
     days: Annotated[int | None, typer.Option(min=1, max=3650, help="Days valid. Default: no expiry.")] = None,
+    report_only: Annotated[bool, typer.Option("--report-only", help="It can only report training progress.")] = False,
 ) -> None:
     """Make a token and print it. It cannot be shown again."""
     start_django()
     from dashboard.accounts.models import ApiToken
 
-    typer.echo(ApiToken.issue(_user(user), name[:80], days))
+    typer.echo(ApiToken.issue(_user(user), name[:80], days, report_only))
 
 
 @tokens.command("list")

@@ -6,6 +6,7 @@ from dashboard.pages.gpu_use import job_use
 from dashboard.pages.listing import page_of, parameters, provider_names
 from dashboard.pages.live import Context, live_view
 from dashboard.pages.rows import actions_on, job_rows
+from dashboard.pages.training import job_training
 from fleet.actions.targets import targets_named
 from fleet.freshness import Freshness
 from fleet.models import Partition, Provider
@@ -75,6 +76,9 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "parent": related.filter(native_id=job.parent).first() if job.parent else None,
             "rows": job_rows(actor, list(children)),
             "start": starts_of([job], {job.pk: work}).get(job.pk),
+            "training": job_training(
+                job, attempts[-1], current=not any(item.stale and item.provider == job.provider for item in sources)
+            ),
             "cost": total_cost(attempts),
             "why_no_log": why_no_log(actor, job, work),
             "timeline": timeline(job, attempts),
@@ -83,7 +87,7 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "actions": actions_on(job),
         }
 
-    return live_view(request, "jobs/job", ["jobs", "actions", "metrics"], content, site=site)
+    return live_view(request, "jobs/job", ["jobs", "actions", "metrics", "training"], content, site=site)
 
 
 def _attempts(job: Job) -> list[Attempt]:

@@ -17,14 +17,15 @@
   function show({ target, clientX }) {
     const plot = target.closest?.(".plot");
     if (!plot) return hide();
-    const { start, step, unit, lines } = JSON.parse(plot.dataset.hover);
+    const { start, step, steps, unit, lines } = JSON.parse(plot.dataset.hover);
     const box = plot.getBoundingClientRect();
     const last = lines[0][1].length - 1;
     const position = Math.min(last, Math.max(0, Math.round(((clientX - box.left) / box.width) * last)));
     const rows = lines.map(([label, means, peaks], number) =>
       make("p", "", make("i", `line-${number}`), label, make("b", "", words(means[position], peaks[position], unit))),
     );
-    readout.replaceChildren(make("p", "muted", times.date((start + position * step) * 1000)), ...rows);
+    const where = steps ? `Step ${steps[position].toLocaleString("en")}` : times.date((start + position * step) * 1000);
+    readout.replaceChildren(make("p", "muted", where), ...rows);
     document.body.append(crosshair, readout);
     const x = box.left + (position / Math.max(1, last)) * box.width;
     const fitsRight = x + readout.offsetWidth + 20 < innerWidth;

@@ -39,6 +39,11 @@ ROUTES = {
     "GET /jobs/{other_job}/log/": OPERATOR,
     "GET /api/v1/jobs/{job}/log": OWNER,
     "GET /api/v1/jobs/{other_job}/log": OPERATOR,
+    "GET /api/v1/jobs/{job}/metrics": SIGNED_IN,
+    "POST /api/v1/jobs/{job}/metrics": OWNER,
+    "POST /api/v1/jobs/{other_job}/metrics": OPERATOR,
+    "POST /api/v1/jobs/metrics?native_id=1": OWNER,
+    "POST /api/v1/jobs/metrics?native_id=2": OPERATOR,
     "POST /quotas/act/set_quota/ quota": OPERATOR,
     "POST /servers/act/start_server/ provider": OPERATOR,
     "POST /api/v1/providers/{provider}/start_server": OPERATOR,
@@ -118,6 +123,7 @@ def test_every_route(role, provider, slurm, poll, person, api, work, measure):
     ids |= {"token": person("admin").tokens.get().pk, "action": work(api.ask(1, "extend", {"minutes": 1})).pk}
     measure({"gpu01": [card(0, xid=48)]})
     ids["fault"] = Fault.objects.get().pk
+    assert api.post(f"jobs/{ids['job']}/metrics", {"step": 1}).status_code == 200
     user = role and person(role, "alice" if role == "researcher" else role)
     bearer = {"Authorization": f"Bearer {ApiToken.issue(user)}"} if user else {}
     wrong = []
@@ -129,6 +135,7 @@ def test_every_route(role, provider, slurm, poll, person, api, work, measure):
                 client.force_login(user)
             if path.startswith("/api/") and method == "POST":
                 body = {"reason": "test"} | ({"minutes": 5} if path.endswith("extend") else {})
+                body = {"step": 2} if "/metrics" in path else body
                 response = client.post(path, body, content_type="application/json")
             else:
                 data = {"key": uuid.uuid4(), "source": "web", "reason": "test"}

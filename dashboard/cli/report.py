@@ -1,0 +1,138 @@
+"""`gpudeck report` runs beside a training job, so it needs neither Django nor a database."""
+
+import os
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dashboard.cli.startup import fail
+from dashboard.cli.trainer_files import Point, Unreadable, read_points
+
+BATCH = 1000
+POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+class Later(Exception):
+    """Worth another try."""
+
+    def __init__(self, message: str, wait: int | None = None) -> None:
+        super().__init__(message)
+        self.wait = wait
+
+
+def report(
+    file: Annotated[
+        Path, typer.Argument(help="A trainer_state.json or trainer_log.jsonl, or the folder that gets one.")
+    ],
+    url: Annotated[str, typer.Option(envvar="GPUDECK_URL", help="gpudeck's address.")],
+    token: Annotated[str, typer.Option(envvar="GPUDECK_TOKEN", help="Best given by the variable, which ps hides.")],
+    follow: Annotated[bool, typer.Option("--follow", help="Keep sending as it grows, until stopped.")] = False,
+    job: Annotated[int | None, typer.Option(envvar="GPUDECK_JOB", help="gpudeck's id of the job.")] = None,
+    provider: Annotated[str, typer.Option(envvar="GPUDECK_PROVIDER", help="The job's provider.")] = "",
+    native_id: Annotated[str, typer.Option(help="The provider's id of the job. Default: this job's own.")] = "",
+    interval: Annotated[float, typer.Option(min=0.1, help="Seconds between looks.")] = 10,
+) -> None:
+    """Send a training run's progress to its job's page."""
+    name = {} if job else {"provider": provider, "native_id": native_id or _own_id()}
+    reporter = _Reporter(
+        f"{url.strip().rstrip('/')}/api/v1/jobs/{f'{job}/' if job else ''}metrics", name, token.strip()
+    )
+    stopping = threading.Event()
+    if follow:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stopping.set())
+    while True:
+        last_look = stopping.is_set()
+        try:
+            reporter.catch_up(file)
+        except Later as problem:
+            if last_look or not (follow or problem.wait):
+                fail(str(problem))
+            reporter.say_once(f"{problem} Trying again.")
+            stopping.wait(problem.wait or interval)
+            continue
+        if last_look or not follow:
+            typer.echo(f"Reported up to step {reporter.sent[-1]['step']:,}." if reporter.sent else "Nothing to report.")
+            return
+        stopping.wait(interval)
+
+
+def _own_id() -> str:
+    env = os.environ
+    if env.get("SLURM_JOB_ID"):
+        return env["SLURM_JOB_ID"]
+    if env.get("JUPYTERHUB_USER"):
+        return f"jupyterhub:{env['JUPYTERHUB_USER']}/{env.get('JUPYTERHUB_SERVER_NAME', '')}"
+    if env.get("KUBERNETES_SERVICE_HOST") and env.get("HOSTNAME") and POD_NAMESPACE.is_file():
+        return f"{POD_NAMESPACE.read_text().strip()}/{env['HOSTNAME']}"
+    return fail("this is not a Slurm job, a hub's server or a pod. Give --job, or --native-id.")
+
+
+def _newest(path: Path) -> Path:
+    """Hugging Face saves its state in a new folder at each checkpoint."""
+    if not path.is_dir():
+        return path
+    if (log := path / "trainer_log.jsonl").is_file():
+        return log
+    states = [*path.glob("trainer_state.json"), *path.glob("checkpoint-*/trainer_state.json")]
+    return max(states, key=lambda state: state.stat().st_mtime, default=path / "trainer_state.json")
+
+
+class _Reporter:
+    def __init__(self, url: str, name: dict[str, str], token: str) -> None:
+        self.url, self.name, self.token = url, name, token
+        self.sent: list[Point] = []
+        self.read_as: object = None
+        self.said: set[str] = set()
+
+    def say_once(self, message: str) -> None:
+        if message not in self.said:
+            self.said.add(message)
+            typer.echo(f"gpudeck: {message}", err=True)
+
+    def catch_up(self, path: Path) -> None:
+        try:
+            path = _newest(path)
+            version = (path, path.stat().st_mtime_ns, path.stat().st_size)
+            if version == self.read_as:
+                return
+            points, skipped = read_points(path)
+        except (OSError, Unreadable) as error:
+            raise Later(f"cannot read {path}: {error.strerror if isinstance(error, OSError) else error}.") from None
+        for note in skipped[:5]:
+            self.say_once(f"skipped: {note}.")
+        pairs = zip(self.sent, points, strict=False)
+        same = next((at for at, (old, new) in enumerate(pairs) if old != new), min(len(self.sent), len(points)))
+        for first in range(same, len(points), BATCH):
+            self._send(points[first : first + BATCH])
+            self.sent = points[: first + BATCH]
+        self.read_as = version
+
+    def _send(self, points: list[Point]) -> None:
+        import httpx
+
+        if not (self.token.isascii() and self.token.isprintable() and self.token):
+            fail("the token is not valid: it is one line that starts with gpd_.")
+        headers = {"Authorization": f"Bearer {self.token}"}
+        try:
+            reply = httpx.post(self.url, params=self.name, json={"points": points}, headers=headers, timeout=30)
+        except (httpx.UnsupportedProtocol, httpx.InvalidURL):
+            fail("the address must be a valid one that starts with http:// or https://.")
+        except httpx.HTTPError as error:
+            raise Later(f"gpudeck is unreachable: {error}.") from None
+        try:
+            answer = reply.json()
+            if reply.is_success and "job_id" in answer:
+                return
+            said = str(answer["detail"])
+        except (ValueError, LookupError, TypeError):
+            said = f"the address answered HTTP {reply.status_code}, and not as gpudeck does."
+        if reply.status_code == 429:
+            wait = reply.headers.get("Retry-After", "")
+            raise Later(said, int(wait) if wait.isdecimal() else 60)
+        if reply.status_code == 404 or reply.is_server_error:
+            raise Later(said)
+        fail(said)

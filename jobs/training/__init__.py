@@ -1,0 +1,1 @@
+"""Training progress: `store` takes reports in, and `outlook` says what they mean."""
