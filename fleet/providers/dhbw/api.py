@@ -1,0 +1,92 @@
+"""Speaking to the platform as the token's owner."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from fleet.providers.deadline import Deadline
+from fleet.providers.dhbw import wire
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.http import Reply
+from fleet.providers.json_api import JsonApi, Records, all_pages
+
+TITLE = "DHBW Cloud"
+LARGEST_PAGE = 500
+ABSENT = (Cause.FORBIDDEN, Cause.NOT_FOUND)  # the token lacks the role, or the installation the feature
+
+
+class DhbwApi(JsonApi):
+    title = TITLE
+
+    def __init__(self, config: Mapping[str, Any], facts: dict[str, Any], deadline: Deadline) -> None:
+        super().__init__(config, deadline)
+        self.facts = facts
+        self.deadline = deadline
+
+    def headers(self) -> dict[str, str]:
+        return {**super().headers(), "Accept-Language": "en"}
+
+    def failure(self, reply: Reply, said: str) -> ProviderError:
+        error = super().failure(reply, said)
+        if reply.status == 503 and _code(reply) == "auth_unavailable":  # turned away before anything was done
+            error.cause = Cause.UNREACHABLE
+        return error
+
+    @cached_property
+    def me(self) -> wire.Me:
+        """Asked in every poll and action, since the token may have been swapped for another person's."""
+        me = self.get("/v1/me", wire.Me)
+        self.facts["owner"] = me.email
+        return me
+
+    def pages(
+        self,
+        path: str,
+        query: Mapping[str, Any] | None = None,
+        *,
+        limit: int = LARGEST_PAGE,
+        enough: Callable[[list[msgspec.Raw]], bool] = lambda items: False,
+    ) -> list[msgspec.Raw]:
+        """A whole list, or its pages up to the first that is `enough`."""
+
+        def read(offset: int | None) -> tuple[list[msgspec.Raw], int | None]:
+            reply = self.call("GET", path, query={**(query or {}), "limit": limit, "offset": offset or 0})
+            if reply.body[:200].lstrip().startswith(b"["):  # older versions do not page
+                return self.decode(reply, list[msgspec.Raw]), None
+            page = self.decode(reply, wire.Page)
+            items = page.items or []
+            following = (offset or 0) + len(items)
+            return items, following if following < page.total and not (items and enough(items)) else None
+
+        return all_pages(read)
+
+    def projects(self) -> Records[wire.Project]:
+        raws = self.pages("/v1/workspaces/projects", {"all": "true"} if self.me.is_admin else None)
+        return Records[wire.Project]().read(raws, wire.Project, lambda project: project, lambda plain: plain["slug"])
+
+    def machines(self) -> list[msgspec.Raw]:
+        return _Discreet(self.config, self.facts, self.deadline).get("/v1/fleet", wire.Machines).peers or []
+
+
+class _Discreet(DhbwApi):
+    """For the route that holds the enrolment token: not even its errors are quoted."""
+
+    def said(self, reply: Reply) -> str:
+        return ""
+
+
+def _code(reply: Reply) -> str:
+    try:
+        return msgspec.json.decode(reply.body, type=wire.Problem).code
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        return ""
+
+
+def refusal(message: str) -> ProviderError:
+    return ProviderError(Cause.REFUSED, message)
+
+
+def same_person(one: str, other: str | None) -> bool:
+    return bool(other) and one.lower() == str(other).lower()
