@@ -12,14 +12,18 @@ from fleet.polling.schedule import dispatch_due_feeds
 logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.5
-PRUNE_SECONDS = 3600
+# Seconds until the first run, and between runs.
+CHORES = {
+    "dashboard.retention.prune": (600, 3600),
+    "jobs.usage.tasks.account": (2, 30),
+}
 
 
 class Scheduler(beat.Scheduler):
     """Its schedule is the database, read at every tick: a change needs no restart, and no backlog builds up."""
 
     def setup_schedule(self) -> None:
-        self.prune_at = time.monotonic() + 600
+        self.chores_at = {task: time.monotonic() + first for task, (first, _) in CHORES.items()}
 
     def tick(self, *args: Any, **kwargs: Any) -> float:
         try:
@@ -29,7 +33,8 @@ class Scheduler(beat.Scheduler):
             logger.warning("The database is not answering: %s", " ".join(str(error).split()))
             connection.close()
             return 4 * TICK_SECONDS
-        if time.monotonic() >= self.prune_at:
-            self.prune_at = time.monotonic() + PRUNE_SECONDS
-            nudge("dashboard.retention.prune", POLL_QUEUE)
+        for task, (_, every) in CHORES.items():
+            if time.monotonic() >= self.chores_at[task]:
+                self.chores_at[task] = time.monotonic() + every
+                nudge(task, POLL_QUEUE)
         return TICK_SECONDS

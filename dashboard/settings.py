@@ -16,6 +16,7 @@ _NINJA = Path(str(getattr(find_spec("ninja"), "origin", ""))).parent
 DEBUG = False
 SECRET_KEY = env.text("GPUDECK_SECRET_KEY") or own_key(HOME / "secret.key")
 ENCRYPTION_KEY = env.text("GPUDECK_ENCRYPTION_KEY") or own_key(HOME / "encryption.key")
+DEMO = (HOME / "demo").is_file()  # marks a home whose data is simulated
 RETENTION_DAYS = env.whole_number("GPUDECK_RETENTION_DAYS", 730)
 METRICS_RAW_HOURS = env.whole_number("GPUDECK_METRICS_RAW_HOURS", 48)
 METRICS_5MIN_DAYS = env.whole_number("GPUDECK_METRICS_5MIN_DAYS", 30)
@@ -35,9 +36,12 @@ SESSION_COOKIE_NAME = "gpudeck_session"
 INSTALLED_APPS = [
     "dashboard.apps.DashboardConfig",
     "dashboard.accounts",
+    "dashboard.alerts",
     "dashboard.pages",
+    "dashboard.wall",
     "fleet",
     "jobs",
+    "jobs.usage",
     "django.contrib.admin.apps.SimpleAdminConfig",
     "django.contrib.auth",
     "django.contrib.contenttypes",
@@ -72,6 +76,7 @@ TEMPLATES = [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
+                "dashboard.pages.context.installation",
             ],
         },
     }

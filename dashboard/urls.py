@@ -18,6 +18,9 @@ def healthz(request: HttpRequest) -> HttpResponse:
 
 urlpatterns = [
     path("", include("dashboard.pages.urls")),
+    path("", include("dashboard.alerts.urls")),
+    path("", include("dashboard.wall.urls")),
+    path("usage/", include("dashboard.pages.usage_urls")),
     path("accounts/", include("dashboard.accounts.urls")),
     path("admin/login/", admin_sign_in),
     path("admin/", admin.site.urls),

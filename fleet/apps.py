@@ -11,7 +11,7 @@ class FleetConfig(AppConfig):
         from fleet.actions.targets import register_targets
         from fleet.metrics import store as metrics
         from fleet.node_store import prepare_listing
-        from fleet.polling.stores import register_store
+        from fleet.polling.stores import feed_failed, register_store
         from fleet.providers.readings import Metrics, MetricsHistory
         from fleet.providers.reports import NodeListing, QuotaListing
 
@@ -19,5 +19,6 @@ class FleetConfig(AppConfig):
         register_store(Metrics, metrics.prepare_metrics)
         register_store(MetricsHistory, metrics.prepare_history)
         register_store(QuotaListing, quota_store.prepare_listing)
+        feed_failed.connect(metrics.expire_readings)
         register_targets(NodeTargets())
         register_targets(QuotaTargets())

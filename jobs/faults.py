@@ -17,13 +17,16 @@ def _seen_late(node: Node) -> timedelta:
     return timedelta(seconds=EXPORTER_LAG + feeds.aggregate(most=Max("interval", default=30))["most"])
 
 
-def _holds(allocation: Allocation, node: Node, fault: Fault) -> bool:
-    """By the readings' own link where there is one, else by the scheduler's index. True where neither can tell."""
+def _holds(allocation: Allocation, node: Node, fault: Fault) -> bool | None:
+    """By the readings' own link where there is one, else by the scheduler's index. None where neither can tell."""
+    if allocation.gpus == 0:
+        return False
     use = getattr(allocation.attempt, "gpu_use", None)
     linked = {tally.index for tally in use.tallies if tally.machine == fault.machine_id} if use else set()
     slots_are_slices = node.scheduled and node.machine is not None and any(card.mig for card in node.machine.cards)
-    held = fault.gpu_index in linked if linked else slots_are_slices or allocation.gpu_index in (None, fault.gpu_index)
-    return held and allocation.gpus != 0
+    if linked:
+        return fault.gpu_index in linked
+    return None if slots_are_slices or allocation.gpu_index is None else allocation.gpu_index == fault.gpu_index
 
 
 def _overlaps(allocation: Allocation, fault: Fault, late: timedelta) -> bool:
@@ -44,14 +47,16 @@ def jobs_hit(node: Node, faults: Sequence[Fault]) -> dict[int, list[Job]]:
     return {
         fault.pk: list(
             dict.fromkeys(
-                item.attempt.job for item in allocations if _overlaps(item, fault, late) and _holds(item, node, fault)
+                item.attempt.job
+                for item in allocations
+                if _overlaps(item, fault, late) and _holds(item, node, fault) is not False
             )
         )
         for fault in faults
     }
 
 
-def faults_during(attempt: Attempt, nodes: Sequence[Node]) -> list[tuple[Node, Fault, bool]]:
+def faults_during(attempt: Attempt, nodes: Sequence[Node]) -> list[tuple[Node, Fault, bool | None]]:
     """Each fault on the attempt's nodes while it ran, or still open when it began, and whether the GPU was its own."""
     by_machine = {node.machine_id: node for node in nodes if node.machine_id}
     if attempt.started_at is None or not by_machine:
@@ -64,5 +69,6 @@ def faults_during(attempt: Attempt, nodes: Sequence[Node]) -> list[tuple[Node, F
     for fault in faults.order_by(gravest, "-seen_at")[:20]:
         node = by_machine[fault.machine_id]
         here = [item for item in attempt.allocations.all() if item.node == node.name]
-        found.append((node, fault, any(_holds(item, node, fault) for item in here)))
+        answers = {_holds(item, node, fault) for item in here}
+        found.append((node, fault, True if True in answers else None if None in answers else False))
     return found

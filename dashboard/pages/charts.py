@@ -127,6 +127,8 @@ def node_charts(request: HttpRequest, machine: Machine) -> Context:
     window = _window([series], now - RANGES[chosen], now, [machine.site])
     indices = {*by_index(machine.cards), *machine.faults.filter(ended_at=None).values_list("gpu_index", flat=True)}
     charts = _gpu_charts(window, [(series, index, f"GPU {index}") for index in sorted(indices)])
+    together = {HostColumn.GPUS_UTIL_PCT: "Use", HostColumn.GPUS_MEMORY_PCT: "Memory"}
+    charts.append(Chart("All its GPUs", "%", window, [window.line(series, *labelled) for labelled in together.items()]))
     labels = {HostColumn.CPU_PCT: "CPU", HostColumn.MEMORY_PCT: "Memory", HostColumn.DISK_PCT: "Fullest disk"}
     charts.append(Chart("Host", "%", window, [window.line(series, *labelled) for labelled in labels.items()]))
     return _panel(charts, chosen)

@@ -88,6 +88,7 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
                 for gpu in gpus
             ],
             "machine": machine,
+            "unread_gpus": len(node.gpus) - sum(len(card.mig) or 1 for card in machine.cards) if machine else 0,
             "faults": node_faults(actor, node, faults) if machine else [],
             "not_collected": list(dict.fromkeys(name for gpu in gpus if gpu.card for name in not_collected(gpu.card))),
             "history": node_charts(request, machine) if machine else None,

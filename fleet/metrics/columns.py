@@ -13,6 +13,8 @@ class HostColumn(IntEnum):
     CPU_PCT = 0
     MEMORY_PCT = 1
     DISK_PCT = 2
+    GPUS_UTIL_PCT = 3
+    GPUS_MEMORY_PCT = 4
 
 
 class GpuColumn(IntEnum):
@@ -52,7 +54,8 @@ def machine_frame(cards: Sequence[GpuReading], host: HostReading | None) -> list
     values: list[float | None] = [None] * len(HostColumn)
     if host:
         memory = used_pct(host.mem_available_mib, host.mem_total_mib)
-        values = [*map(_whole, (host.cpu_pct, memory, used_pct(host.disk_available_mib, host.disk_total_mib)))]
+        disk = used_pct(host.disk_available_mib, host.disk_total_mib)
+        values = [*map(_whole, (host.cpu_pct, memory, disk, host.gpus_util_pct, host.gpus_mem_pct))]
     for index, card in by_index(cards).items():
         values += [None] * (GpuColumn.UTIL_PCT.of(index) - len(values))
         values += [card.util_pct, card.mem_used_mib and card.mem_used_mib / 1024, card.temp_c, _whole(card.power_w)]

@@ -2,8 +2,7 @@
 
 A chunk is a header (format version, number type, frames, columns) and then, compressed, the seconds between its frames
 and their values column by column. A machine's values are 16-bit floats, good to three digits. NaN stands for unknown.
-The even bytes come before the odd ones, which keeps like with like and compresses better. Version 1 has its bytes
-in order, and times counted from its first frame.
+The even bytes come before the odd ones, which keeps like with like and compresses better.
 """
 
 import math
@@ -18,7 +17,7 @@ Frames = dict[int, Sequence[float]]  # by epoch second
 UNKNOWN = math.nan
 HALF, SINGLE = "e", "f"
 
-_VERSION = 2
+_VERSION = 1
 _HEADER = struct.Struct("<BcHHq")
 
 
@@ -36,13 +35,11 @@ def pack(frames: Frames, number: str) -> bytes:
 def unpack(data: bytes | memoryview) -> Frames:
     if not data:
         return {}
-    version, number, count, width, first = _HEADER.unpack_from(data)
+    _, number, count, width, first = _HEADER.unpack_from(data)
     body = bytearray(zlib.decompress(data[_HEADER.size :]))
-    if version > 1:
-        body[::2], body[1::2] = body[: len(body) // 2], body[len(body) // 2 :]
+    body[::2], body[1::2] = body[: len(body) // 2], body[len(body) // 2 :]
     flat = struct.unpack(f"<{count}I{count * width}{number.decode()}", body)
-    offsets = accumulate(flat[:count]) if version > 1 else flat[:count]
-    return {first + offset: flat[count + row :: count] for row, offset in enumerate(offsets)}
+    return {first + offset: flat[count + row :: count] for row, offset in enumerate(accumulate(flat[:count]))}
 
 
 def roll_up(frames: Frames, step: int, *, raw: bool) -> Frames:

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 from django.dispatch import Signal
+from django.utils import timezone
 
 from fleet.metrics import history, spark
 from fleet.metrics.columns import MAX_CARDS, fleet_frame, machine_frame
@@ -15,7 +16,7 @@ from fleet.metrics.frames import Frames, mean
 from fleet.metrics.gpus import open_faults
 from fleet.metrics.health import Examination
 from fleet.metrics.own_nodes import store_own_nodes
-from fleet.models import ChangeCounter, Fault, Machine, Provider, Series
+from fleet.models import ChangeCounter, Fault, Feed, Machine, Provider, Series
 from fleet.polling.stores import Poll, Writer
 from fleet.providers.readings import GpuReading, HostReading, Metrics, MetricsHistory, NodeReading, machine_name
 from fleet.providers.text import clean
@@ -73,6 +74,16 @@ def prepare_metrics(poll: Poll, metrics: Metrics) -> Writer:
             ChangeCounter.bump("nodes")
 
     return write
+
+
+def expire_readings(feed: Feed, **signal: Any) -> None:
+    """When no target answers, each machine is as stale as when its own target alone fails."""
+    if feed.name != "metrics":
+        return
+    now, machines = timezone.now(), Machine.objects.filter(site=feed.provider.site)
+    expired = machines.filter(gpus_provider=feed.provider, gpus_until__gt=now).update(gpus_until=now)
+    if expired + machines.filter(host_provider=feed.provider, host_until__gt=now).update(host_until=now):
+        ChangeCounter.bump("metrics")
 
 
 def prepare_history(poll: Poll, past: MetricsHistory) -> Writer:

@@ -12,7 +12,7 @@ from django.utils import timezone
 
 from fleet import leases
 from fleet.models import ChangeCounter, Feed, Provider
-from fleet.polling.stores import Poll, prepare_writer
+from fleet.polling.stores import Poll, feed_failed, prepare_writer
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
 from fleet.providers.text import clean
@@ -85,6 +85,7 @@ def _record_failure(feed: Feed, ours: QuerySet[Feed], began: datetime, error: Pr
         if not _release(ours, began, due_at, failures=failures, error=message, offered=not absent):
             return
         _learn(feed.provider, error.learned)
+        feed_failed.send(Feed, feed=feed)
         if error.retry_after:  # it speaks for the whole provider
             not_before = now + timedelta(seconds=min(error.retry_after, MAX_RETRY_AFTER))
             Feed.objects.filter(provider=feed.provider, due_at__lt=not_before).update(due_at=not_before)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, TypeVar
 
+from django.dispatch import Signal
+
 from fleet.models import Feed, Provider
 from fleet.providers.base import Adapter
 from fleet.providers.reports import Report
@@ -21,6 +23,8 @@ class Poll:
 
 
 Writer = Callable[[], None]
+
+feed_failed = Signal()  # sent inside the transaction, with the `feed`
 
 _stores: dict[type[Report], Callable[[Poll, Any], Writer]] = {Report: lambda poll, report: lambda: None}
 

@@ -53,7 +53,9 @@ def shares(node: Node, machine: Machine, faults: Sequence[Fault], holders: Seque
         elif holder.gpus == len(node.gpus) >= len(cards):
             indices, link = set(cards) - taken, Link.NODE
         elif slots_are_cards(node, machine, faults):
-            indices, link = holder.indices - taken, Link.INDEX
+            # A label that names another job overrules the index. A pod's says nothing of a scheduler's jobs.
+            others = {index for index, card in cards.items() if any("/" not in name for name in card.workloads)}
+            indices, link = holder.indices - taken - others, Link.INDEX
         else:
             continue
         yield from (Share(holder, index, cards[index], None, link) for index in sorted(indices) if index in cards)

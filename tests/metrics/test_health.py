@@ -192,3 +192,16 @@ def test_many_notices_do_not_push_a_fault_off_the_jobs_page(measure, api, browse
     for count in range(2, 25):
         measure({"gpu01": [*map(card, range(3)), card(3, xid_counts={13: count})]}, ago=-count)
     assert "GPU fault on this node" in hit_and_told(api, browse)[1]
+
+
+def test_readings_go_stale_at_once_when_every_target_fails(provider, measure, poll, api):
+    measure({"gpu01": [card(0, xid=0)]})
+    assert (api.items("gpus")[0]["stale"], api.items("gpus")[0]["health"]) == (False, "ok")
+    poll("metrics")
+    assert (api.items("gpus")[0]["stale"], api.items("gpus")[0]["health"]) == (True, "unknown")
+
+
+def test_a_node_says_so_when_its_readings_lack_a_gpu_from_the_first(provider, measure, api, browse):
+    measure({"gpu01": [card(index) for index in range(3)], "gpu02": [card(index) for index in range(4)]})
+    pages = [browse("viewer").get(f"/nodes/{api.node(name)['id']}/").text for name in ("gpu01", "gpu02")]
+    assert ["Its readings show 3 of the 4 GPUs" in pages[0], "Its readings show" in pages[1]] == [True, False]

@@ -152,6 +152,7 @@ def test_a_node_with_one_gpu_stays_well_within_24_bytes_a_reading(series):
     assert sum(len(chunk.data) + postgres_row for chunk in Chunk.objects.all()) / 240 < 20
 
 
-def test_the_first_format_is_still_read():
-    data = struct.pack("<BcHHq", 1, b"e", 3, 1, 1000) + zlib.compress(struct.pack("<3I3e", 0, 30, 60, 1, 2, 3))
+def test_the_stored_format():
+    body = struct.pack("<3I3e", 0, 30, 30, 1, 2, 3)
+    data = struct.pack("<BcHHq", 1, b"e", 3, 1, 1000) + zlib.compress(body[::2] + body[1::2])
     assert frames.unpack(data) == {1000: (1,), 1030: (2,), 1060: (3,)}

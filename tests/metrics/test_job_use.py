@@ -185,3 +185,8 @@ def test_verdicts_on_a_job_that_has_ended(polls, said, watch, running, seen):
     watch(*polls)
     running(job(5, "COMPLETED", end_time=int(time.time())))
     assert seen()["said"].startswith(said)
+
+
+def test_a_card_labelled_for_another_job_is_not_assumed_to_be_this_ones(watch):
+    watch([card(0, workloads=("77",)), card(1), card(2), card(3)])
+    assert [tally.index for tally in GpuUse.objects.get().tallies] == [1]

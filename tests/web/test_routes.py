@@ -1,7 +1,10 @@
 """Every route, as every role and signed out. A route that is not in the table fails the first test."""
 
+import json
+import pkgutil
 import re
 import uuid
+from importlib import import_module
 
 import pytest
 from django.contrib.admin.models import LogEntry
@@ -14,13 +17,15 @@ from dashboard.accounts.models import ApiToken
 from fleet.models import Action, Fault, Node
 from jobs.models import Job
 from tests.support.readings import card
+from tests.web import routes
+from tests.web.routes import ADMIN, ANYONE, NOBODY, OPERATOR, OWNER, SIGNED_IN
 
 ROLES = [None, "viewer", "researcher", "operator", "admin"]
-ANYONE, SIGNED_IN, OWNER, OPERATOR, ADMIN, NOBODY = range(6)  # each is the first index in ROLES that may
+AREAS = [import_module(f"{routes.__name__}.{module.name}") for module in pkgutil.iter_modules(routes.__path__)]
 
 JOB_VERBS = ("stop", "stop_array", "extend", "rerun", "set_limit", "delete")
 
-# The researcher owns {job}, and nobody owns {other_job}.
+# The researcher owns {job}, and nobody owns {other_job}. A third word is an API body, or a dialog's target.
 ROUTES = {
     "GET /healthz": ANYONE,
     "GET /accounts/login/": ANYONE,
@@ -40,10 +45,10 @@ ROUTES = {
     "GET /api/v1/jobs/{job}/log": OWNER,
     "GET /api/v1/jobs/{other_job}/log": OPERATOR,
     "GET /api/v1/jobs/{job}/metrics": SIGNED_IN,
-    "POST /api/v1/jobs/{job}/metrics": OWNER,
-    "POST /api/v1/jobs/{other_job}/metrics": OPERATOR,
-    "POST /api/v1/jobs/metrics?native_id=1": OWNER,
-    "POST /api/v1/jobs/metrics?native_id=2": OPERATOR,
+    'POST /api/v1/jobs/{job}/metrics {{"step":2}}': OWNER,
+    'POST /api/v1/jobs/{other_job}/metrics {{"step":2}}': OPERATOR,
+    'POST /api/v1/jobs/metrics?native_id=1 {{"step":2}}': OWNER,
+    'POST /api/v1/jobs/metrics?native_id=2 {{"step":2}}': OPERATOR,
     "POST /quotas/act/set_quota/ quota": OPERATOR,
     "POST /servers/act/start_server/ provider": OPERATOR,
     "POST /api/v1/providers/{provider}/start_server": OPERATOR,
@@ -77,6 +82,8 @@ ROUTES = {
     "GET /admin/anything-else/": NOBODY,
     "GET /admin/accounts/user/{user}/password/": ADMIN,
 }
+for area in AREAS:
+    ROUTES |= area.ROUTES
 for model, see, add, change in [
     ("jobs/job/{job}", OPERATOR, NOBODY, NOBODY),
     ("fleet/node/{node}", OPERATOR, NOBODY, NOBODY),
@@ -106,8 +113,8 @@ def got_through(response):
         return response.request["PATH_INFO"] == "/admin/login/"  # from anywhere else, a refusal
     if response.status_code == 302:
         return "login" not in response.url or "gpudeck_session" in response.cookies  # the latter: it signed out
-    assert response.status_code in (200, 202, 401, 403, 404, 409), response.content
-    return response.status_code in (200, 202, 409)
+    assert response.status_code in (200, 201, 202, 204, 401, 403, 404, 409), response.content
+    return response.status_code in (200, 201, 202, 204, 409)
 
 
 @pytest.mark.parametrize("role", ROLES)
@@ -124,6 +131,8 @@ def test_every_route(role, provider, slurm, poll, person, api, work, measure):
     measure({"gpu01": [card(0, xid=48)]})
     ids["fault"] = Fault.objects.get().pk
     assert api.post(f"jobs/{ids['job']}/metrics", {"step": 1}).status_code == 200
+    for area in AREAS:
+        area.prepare(ids, person)
     user = role and person(role, "alice" if role == "researcher" else role)
     bearer = {"Authorization": f"Bearer {ApiToken.issue(user)}"} if user else {}
     wrong = []
@@ -135,7 +144,7 @@ def test_every_route(role, provider, slurm, poll, person, api, work, measure):
                 client.force_login(user)
             if path.startswith("/api/") and method == "POST":
                 body = {"reason": "test"} | ({"minutes": 5} if path.endswith("extend") else {})
-                body = {"step": 2} if "/metrics" in path else body
+                body = json.loads(target[0]) if target else body
                 response = client.post(path, body, content_type="application/json")
             else:
                 data = {"key": uuid.uuid4(), "source": "web", "reason": "test"}

@@ -142,6 +142,6 @@ def stacked_bar(*parts: Any) -> SafeString:
 
 @register.simple_tag(takes_context=True)
 def nav_link(context: template.Context, name: str, label: str) -> SafeString:
-    address, path = reverse(name), context["request"].path
+    address, path = "/" if name == "overview" else f"/{name}/", context["request"].path
     current = path == address if name == "overview" else path.startswith(address)
     return format_html('<a href="{}" aria-current="{}">{}</a>', address, "page" if current else "false", label)
