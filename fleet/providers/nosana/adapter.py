@@ -20,6 +20,7 @@ from fleet.providers.nosana.account import Account
 from fleet.providers.nosana.api import NosanaApi
 from fleet.providers.nosana.credits import read_credits
 from fleet.providers.nosana.diagnosis import diagnose
+from fleet.providers.nosana.jobs import is_awaited
 from fleet.providers.nosana.listing import Lister
 from fleet.providers.nosana.markets import Markets
 from fleet.providers.nosana.metrics import read_metrics
@@ -78,9 +79,10 @@ class NosanaAdapter(Adapter):
 
     def outcome(self, job: JobReport) -> list[JobReport]:
         fresh = self.read_job(job)
-        if fresh and fresh.state not in ENDED_STATES:
-            raise ProviderError(Cause.BAD_REPLY, f"Nosana left {job.label} out of its list, but it has not ended.")
-        return [msgspec.structs.replace(fresh, listed=False)] if fresh else []
+        if fresh is None and is_awaited(job):
+            raise ProviderError(Cause.NOT_FOUND, f"Nosana does not show the new job {job.label} yet.")
+        # One that is still live was posted during the poll, or slipped between two pages.
+        return [msgspec.structs.replace(fresh, listed=fresh.state not in ENDED_STATES)] if fresh else []
 
     def job_abilities(self, job: JobReport) -> dict[str, Ability]:
         return (abilities.deployment_abilities if job.kind is JobKind.SERVICE else abilities.job_abilities)(job)

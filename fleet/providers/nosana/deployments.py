@@ -12,6 +12,7 @@ from fleet.providers.json_api import Records
 from fleet.providers.nosana import wire
 from fleet.providers.nosana.jobs import LABEL_LENGTH, dollars
 from fleet.providers.nosana.markets import Markets
+from fleet.providers.nosana.masking import without_definition
 from fleet.providers.nosana.records import Origin
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, Event, JobKind, JobReport, JobState, Panel
 from fleet.providers.text import exact_minutes
@@ -68,7 +69,7 @@ def read_events(raws: Iterable[msgspec.Raw]) -> tuple[Event, ...]:
     """From newest first to oldest first."""
 
     def convert(event: wire.DeploymentEvent) -> Event:
-        text = ": ".join(filter(None, [event.type.replace("_", " ").capitalize(), event.message]))
+        text = ": ".join(filter(None, [event.type.replace("_", " ").capitalize(), without_definition(event.message)]))
         return Event(text, wire.dated(event.created_at), warning="ERROR" in event.type or "FAIL" in event.type)
 
     return tuple(reversed(Records[Event]().read(raws, wire.DeploymentEvent, convert, lambda raw: "").items))

@@ -35,6 +35,6 @@ def _read_some(api: NosanaApi) -> str:
     for deployment in Records[str]().read(raws, wire.Deployment, lambda item: item.id, lambda raw: "").items[:3]:
         page = api.find(deployment_path(deployment, "/jobs"), wire.JobPage, _FEW)
         rows = Records[str]().read(page.jobs if page else [], wire.JobRow, lambda row: row.job, lambda raw: "")
-        if rows.items and api.find(job_path(rows.items[0]), wire.Job):
+        if rows.items and api.find(job_path(rows.items[0]), wire.Job) is not None:
             return "The key can read deployments and their jobs."
     return "The key can read deployments. There was no job to try the scope jobs:read on."

@@ -1,7 +1,7 @@
 """A Nosana job as a report."""
 
 import math
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import msgspec
 
@@ -12,6 +12,7 @@ from fleet.providers.nosana.records import JobRecord, Origin
 from fleet.providers.reports import ENDED_STATES, Holding, JobReport, JobState
 
 LABEL_LENGTH = 8  # of a 44-character address
+UNSEEN_PATIENCE = timedelta(minutes=30)
 
 
 def dollars(amount: float) -> str:
@@ -23,7 +24,10 @@ def job_report(record: JobRecord, markets: Markets, gpus: int | None) -> JobRepo
     origin, known = wanted.origin, wanted.known
     started_at = None if record.state == "QUEUED" else wire.from_epoch(latest.time_start)
     outcome = outcome_of(record) if record.state in wire.ENDED else _while_live(record.state, started_at)
-    market, rate, limit = terms.market or latest.market, terms.usd_reward_per_hour, terms.timeout or None
+    before = known.ref if known else {}  # the network forgets a job that was stopped while it waited
+    market = terms.market or latest.market
+    rate = before.get("rate") if terms.usd_reward_per_hour is None else terms.usd_reward_per_hour
+    limit = terms.timeout or (before.get("seconds") if record.state in wire.ENDED else None)
     node = latest.node if started_at and latest.node != wire.NO_NODE else None
     runs_out = started_at.timestamp() + limit if started_at and limit and record.state not in wire.ENDED else None
     listed_at = wire.dated(wanted.row.created_at) if wanted.row else wire.from_epoch(terms.listed_at)
@@ -63,9 +67,11 @@ def job_report(record: JobRecord, markets: Markets, gpus: int | None) -> JobRepo
         ref={
             "origin": msgspec.to_builtins(origin),
             "market": market,
-            "ipfs": terms.ipfs_job,
+            "ipfs": terms.ipfs_job or before.get("ipfs"),
             "seconds": limit,
             "rate": rate,
+            "cause": outcome.native_reason,
+            "exit_code": outcome.exit_code,
         },
     )
 
@@ -84,6 +90,12 @@ def posted_report(address: str, origin: Origin, at: datetime | None) -> JobRepor
         details={"Address": address, "Rerun of": origin.rerun_of},
         ref={"origin": msgspec.to_builtins(origin), "unseen": True},
     )
+
+
+def is_awaited(job: JobReport | None) -> bool:
+    """Whether it was posted so recently that Nosana may simply not show it yet."""
+    posted_at = job.submitted_at if job and job.ref.get("unseen") else None
+    return posted_at is not None and datetime.now(UTC) - posted_at < UNSEEN_PATIENCE
 
 
 def _while_live(state: str, started_at: datetime | None) -> Outcome:

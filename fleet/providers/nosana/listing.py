@@ -9,12 +9,12 @@ from fleet.providers.nosana import wire
 from fleet.providers.nosana.account import Account
 from fleet.providers.nosana.api import is_passing, side_by_side
 from fleet.providers.nosana.deployments import OVER, Seen, deployment_report, origin_for, read_events, version
+from fleet.providers.nosana.jobs import is_awaited
 from fleet.providers.nosana.records import JobRecord, Wanted, is_behind, read_record
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobListing, JobReport, JobState
 
 IMPORTS_PER_POLL = 40  # of ended deployments, and of ended jobs
 OVERLAP = timedelta(minutes=10)  # for rows that are written a little after the time that they carry
-UNSEEN_PATIENCE = timedelta(minutes=30)
 
 
 class Lister:
@@ -124,16 +124,11 @@ class Lister:
         for item, result in results:
             if isinstance(result, JobRecord) and not is_behind(result.state, item.known):
                 records.append(result)
-            elif result or self._is_awaited(item.known):
+            elif result or is_awaited(item.known):
                 self.listing.unreadable.add(item.address)
             if isinstance(result, ProviderError):
                 self.listing.notices.append(f"Skipped the job {item.address}, which could not be read. {result}")
         return records
-
-    def _is_awaited(self, job: JobReport | None) -> bool:
-        return bool(
-            job and job.ref.get("unseen") and job.submitted_at and self.now - job.submitted_at < UNSEEN_PATIENCE
-        )
 
     def _take_notes(self, seen: Seen, jobs: dict[str, JobReport]) -> None:
         """So that the next poll asks only for what can still change."""

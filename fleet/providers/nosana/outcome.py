@@ -29,7 +29,10 @@ _CAUSES = {
 
 def outcome_of(record: JobRecord) -> Outcome:
     """Of a job that has ended."""
-    result = record.result
+    result, known = record.result, record.wanted.known
+    if not result and known and known.state in (JobState.SUCCEEDED, JobState.FAILED, JobState.STOPPED):
+        # Results that have gone since do not undo what they said.
+        return Outcome(known.state, known.reason, known.ref.get("cause", ""), known.ref.get("exit_code"))
     operations = result.op_states if result else []
     codes = [_exit_code(operation) for operation in operations]
     code = next(filter(None, codes), 0 if codes and None not in codes else None)

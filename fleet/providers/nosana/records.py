@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 
 import msgspec
 from msgspec import Struct
@@ -10,7 +11,7 @@ from fleet.providers.errors import ProviderError
 from fleet.providers.json_api import segment
 from fleet.providers.nosana import wire
 from fleet.providers.nosana.api import NosanaApi, deployment_path, is_passing, job_path
-from fleet.providers.nosana.masking import mask
+from fleet.providers.nosana.masking import Masker
 from fleet.providers.reports import JobReport
 
 
@@ -68,12 +69,13 @@ class JobRecord:
         row = self.wanted.row
         return wire.from_epoch(self.latest.time_end) or (wire.dated(row.updated_at) if row else None)
 
-    @property
+    @cached_property
     def result(self) -> wire.Result | None:
         return next(filter(None, map(_result, reversed(self.views))), None)
 
-    def masked(self, text: str) -> str:
-        return mask(text, [document for view in self.views for document in (view.job_definition, view.job_result)])
+    @cached_property
+    def masked(self) -> Masker:
+        return Masker(document for view in self.views for document in (view.job_definition, view.job_result))
 
 
 def read_record(api: NosanaApi, wanted: Wanted) -> JobRecord | None:
