@@ -34,7 +34,7 @@ def test_every_action_through_its_dialog(nosana, poll, browse):
     client = browse("operator")
 
     def spend(name, verb, **typed):
-        assert "spends credits, at about $0.30 an hour" in words(dialog(client, "job", pk(name), verb))
+        assert "Credits are used at about $0.30 an hour" in words(dialog(client, "job", pk(name), verb))
         return press(client, "job", pk(name), verb, **typed).state
 
     nosana.paid_posts_allowed = 1

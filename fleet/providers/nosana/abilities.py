@@ -24,7 +24,7 @@ def _is_over(job: JobReport) -> bool:
 
 def _spending(rate: float | None, each: str = "") -> str:
     price = "a rate that Nosana has not given" if rate is None else f"about {dollars(rate)} an hour{each}"
-    return f"This spends credits, at {price}."
+    return f"Credits are used at {price}."
 
 
 def _stop(job: JobReport) -> Ability:

@@ -123,7 +123,7 @@ def deployment_report(seen: Seen, markets: Markets) -> JobReport:
         restarts=notes.restarts or None,
         events=seen.events,
         panels=(Panel("Endpoints", ("Operation", "Port", "Address"), endpoints),) if endpoints else (),
-        details=_details(deployment, notes, markets),
+        details=_details(deployment, notes),
         ref=msgspec.to_builtins(notes),
     )
 
@@ -156,10 +156,9 @@ def _times(seen: Seen, restarted: bool) -> tuple[datetime | None, datetime | Non
     return submitted_at, first_job, max(changes, default=None)
 
 
-def _details(deployment: wire.Deployment, notes: Notes, markets: Markets) -> dict[str, str]:
+def _details(deployment: wire.Deployment, notes: Notes) -> dict[str, str]:
     rotation = deployment.rotation_time
     details = {
-        "Deployment": deployment.id,
         "Status": deployment.status,
         "Strategy": deployment.strategy,
         "Schedule": deployment.schedule,
@@ -167,7 +166,6 @@ def _details(deployment: wire.Deployment, notes: Notes, markets: Markets) -> dic
         "Replicas": deployment.replicas,
         "Running jobs": deployment.active_jobs,
         "Revision": deployment.active_revision,
-        "Market": markets.name(deployment.market),
         "Rate": None if notes.rate is None else f"{dollars(notes.rate)} an hour for each job",
         "Confidential": "yes" if deployment.confidential else None,
     }

@@ -107,5 +107,5 @@ def _delisted(job: JobReport) -> JobReport:
         reason="It was stopped before it started",
         ended_at=datetime.now(UTC),
         listed=True,
-        details={"Address": job.native_id},
+        details={"Rerun of": origin_of(job).rerun_of},
     )

@@ -33,8 +33,6 @@ def job_report(record: JobRecord, markets: Markets, gpus: int | None) -> JobRepo
     listed_at = wire.dated(wanted.row.created_at) if wanted.row else wire.from_epoch(terms.listed_at)
     cost = _cost(record, started_at)
     details = {
-        "Address": wanted.address,
-        "Market": markets.name(market),
         "Rate": "" if rate is None else f"{dollars(rate)} an hour",
         "Revision": "" if origin.revision is None else str(origin.revision),
         "Rerun of": origin.rerun_of,
@@ -87,7 +85,7 @@ def posted_report(address: str, origin: Origin, at: datetime | None) -> JobRepor
         state=JobState.QUEUED,
         reason="It was posted, and Nosana does not show it yet",
         submitted_at=at,
-        details={"Address": address, "Rerun of": origin.rerun_of},
+        details={"Rerun of": origin.rerun_of},
         ref={"origin": msgspec.to_builtins(origin), "unseen": True},
     )
 
