@@ -1,0 +1,158 @@
+"""Stopping a job, and running a paid copy of it."""
+
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from fleet.providers.base import Ability, Evidence, Order, Plan
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.json_api import segment
+from fleet.providers.lightning import wire
+from fleet.providers.lightning.api import Lightning
+from fleet.providers.lightning.jobs import is_multi_machine, money, project_of, single_report
+from fleet.providers.lightning.listing import CLOCK_SLACK, read_again
+from fleet.providers.reports import ENDED_STATES, JobReport, JobState
+from fleet.providers.text import clean
+
+# What the vendor's client sets on a new job. The rest of a stored spec belongs to the run that it was.
+COPIED = (
+    "clusterId",
+    "cloudspaceId",
+    "instanceName",
+    "image",
+    "command",
+    "entrypoint",
+    "env",
+    "spot",
+    "runId",
+    "imageClusterCredentials",
+    "imageSecretRef",
+    "pathMappings",
+    "volumes",
+    "requestedRunDurationSeconds",
+    "maxRunAttempts",
+    "machineImageVersion",
+    "placementGroupId",
+    "keepMachineAfterStop",
+    "reserveMachinesTimeoutMinutes",
+)
+LONGEST_STEM = 40
+RATE_NEEDS_SECONDS = 300  # a shorter run's cost is mostly its start
+GONE = "Lightning AI no longer has the job."
+_MASK = re.compile(r".{0,4}[*•]{3,}.{0,4}|[<\[]?(redacted|masked)[>\]]?", re.IGNORECASE)
+
+
+class _Original(wire.Wire):
+    spec: dict[str, Any] | None = None
+
+
+class _Created(wire.Wire):
+    id: str | None = None
+    name: str | None = None
+
+
+def abilities(job: JobReport) -> dict[str, Ability]:
+    return {
+        "stop": _stop(job),
+        "extend": Ability("Lightning AI jobs have no time limit to extend."),
+        "rerun": _rerun(job),
+    }
+
+
+def _stop(job: JobReport) -> Ability:
+    if job.state in ENDED_STATES:
+        return Ability("The job has ended.")
+    if job.state is JobState.STOPPING:
+        return Ability("The job is already ending, and a stop now could change its recorded outcome.")
+    if not job.ref["stoppable"]:
+        return Ability(f"Its state, '{job.native_state}', is not known to be one in which a stop is safe.")
+    what = "all its machines" if is_multi_machine(job) else "its machine"
+    return Ability(consequence=f"The job ends on {what}. Work that it has not saved is lost.")
+
+
+def _rerun(job: JobReport) -> Ability:
+    if is_multi_machine(job):
+        return Ability("gpudeck cannot create multi-machine jobs. Start it again in Lightning AI.")
+    if job.state is JobState.LOST:
+        return Ability("Lightning AI no longer has the job, so there is nothing to copy.")
+    words = [
+        f"A new job with the same machine, image, command and environment is charged to {job.project}.",
+        _price(job),
+    ]
+    if job.state not in ENDED_STATES:
+        words.append("This one is not stopped, so both are charged.")
+    return Ability(consequence=" ".join(words), spends=True)
+
+
+def _price(job: JobReport) -> str:
+    cost = job.ref["cost"]
+    seconds = (job.ended_at - job.started_at).total_seconds() if job.started_at and job.ended_at else 0
+    if cost and seconds >= RATE_NEEDS_SECONDS:
+        return f"This run cost {money(cost)}, about {money(cost * 3600 / seconds)} an hour."
+    return f"The rate is not known; this run has cost {money(cost)}." if cost else "The rate is not known."
+
+
+def plan_stop(api: Lightning, job: JobReport) -> Plan:
+    if is_multi_machine(job):
+        route, body = "multi-machine-jobs", {"desiredState": "MultiMachineJob_STATE_STOP"}
+    else:
+        route, body = "jobs", {"state": "stop"}
+
+    def send() -> str:
+        api.call("PUT", f"{project_of(job).path}/{route}/{segment(job.native_id)}", json=body)
+        return "Accepted."
+
+    return Plan(send)
+
+
+def check_stop(api: Lightning, job: JobReport) -> Evidence:
+    fresh = read_again(api, job)
+    if fresh is None:
+        return Evidence(None, GONE)
+    if fresh.state is JobState.STOPPED:
+        return Evidence(True, "The job has stopped.", jobs=[fresh])
+    if fresh.state in ENDED_STATES:
+        return Evidence(False, f"The job {fresh.state} before the stop took effect.", jobs=[fresh])
+    return Evidence(None, f"Its state is '{fresh.native_state}'.", jobs=[fresh])
+
+
+def plan_rerun(api: Lightning, order: Order, job: JobReport) -> Plan:
+    project = project_of(job)
+    reply = api.call("GET", f"{project.path}/jobs/{segment(job.native_id)}")
+    record, spec = api.decode(reply, wire.Job), api.decode(reply, _Original).spec or {}
+    api.secrets |= record.secrets
+    _require_copyable(record.spec or wire.Spec())
+    # There is no idempotency key. The name is how the copy is found if no answer comes.
+    stem = re.sub(r"-rerun-[0-9a-f]{8}$", "", job.name)[:LONGEST_STEM].rstrip("-") or "job"
+    name = f"{stem}-rerun-{order.key[:8]}"
+    body = {"name": name, "spec": {key: spec[key] for key in COPIED if spec.get(key) is not None}}
+    expect = {"name": name, "asked_at": wire.stamp(datetime.now(UTC))}
+
+    def send() -> str:
+        created = api.decode(api.call("POST", f"{project.path}/jobs", json=body), _Created)
+        expect["id"] = created.id or ""
+        return f"Created {created.name or name}."
+
+    return Plan(send, expect)
+
+
+def _require_copyable(spec: wire.Spec) -> None:
+    if not spec.instance_name:
+        raise ProviderError(Cause.REFUSED, "Lightning AI does not say which machine the job ran on.")
+    for variable in spec.env or ():
+        if _MASK.fullmatch(variable.value or ""):
+            name = clean(variable.name or "a variable", 80)
+            raise ProviderError(Cause.REFUSED, f"Lightning AI hides the value of {name}, so a copy would lack it.")
+
+
+def check_rerun(api: Lightning, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
+    project = project_of(job)
+    if expect.get("id"):
+        copy = api.job(project, expect["id"])
+    else:
+        recent = api.single_jobs(project, datetime.fromisoformat(expect["asked_at"]) - CLOCK_SLACK).items
+        copy = next((each for each in recent if (each.name or "").startswith(expect["name"])), None)
+    if copy is None:
+        return Evidence(None, f"No job named {expect['name']} shows yet.")
+    return Evidence(True, f"The new job is {copy.name or copy.id}.", jobs=[single_report(copy, project)])

@@ -1,0 +1,174 @@
+"""Lightning's credentials, errors, projects and paged lists."""
+
+import base64
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, TypeVar
+
+import msgspec
+
+from fleet.providers.deadline import Deadline
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.http import Reply
+from fleet.providers.json_api import JsonApi, Records, all_pages, segment
+from fleet.providers.lightning import wire
+from fleet.providers.settings import read_secret
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+PAGE_SIZE = 100
+AT_ONCE = 8
+SHOWS_ORDER = 10  # records; fewer could be newest first by chance
+SHORTEST_SECRET = 6  # striking out every "1" and "true" would ruin the text, and give them away
+ABSENT = (Cause.FORBIDDEN, Cause.NOT_FOUND, Cause.NOT_OFFERED)
+_CAUSES = {499: Cause.TIMEOUT, 501: Cause.NOT_OFFERED}  # gRPC's "cancelled" and "unimplemented"
+
+
+@dataclass(frozen=True)
+class Project:
+    id: str
+    name: str
+    balance: float | None = None
+
+    @property
+    def path(self) -> str:
+        return f"/v1/projects/{segment(self.id)}"
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    lines = {line.strip() for secret in secrets for line in secret.splitlines()}
+    forms = {form for line in lines if len(line) >= SHORTEST_SECRET for form in (line, json.dumps(line)[1:-1])}
+    for form in sorted(forms, key=len, reverse=True):
+        text = text.replace(form, "[hidden]")
+    return text
+
+
+def side_by_side(read: Callable[[T], R], items: Sequence[T]) -> list[R | ProviderError]:
+    """A failure that concerns one item takes its place. One that concerns them all stops the rest."""
+    fatal: list[ProviderError] = []
+
+    def attempt(item: T) -> R | ProviderError:
+        try:
+            return fatal[0] if fatal else read(item)
+        except ProviderError as error:
+            if error.cause in (Cause.AUTH, Cause.RATE_LIMITED) or error.retry_after:
+                fatal.append(error)
+            return error
+
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        results = list(pool.map(attempt, items))
+    if fatal:
+        raise fatal[0]
+    return results
+
+
+def where_offered(read: Callable[[T], R], items: Sequence[T]) -> tuple[list[R], list[tuple[T, ProviderError]]]:
+    """The answers, and the items that the token may not read. Any other failure is raised."""
+    answers, refusals = [], []
+    for item, result in zip(items, side_by_side(read, items), strict=True):
+        if not isinstance(result, ProviderError):
+            answers.append(result)
+        elif result.cause in ABSENT:
+            refusals.append((item, result))
+        else:
+            raise result
+    return answers, refusals
+
+
+class Lightning(JsonApi):
+    title = "Lightning AI"
+
+    def __init__(self, config: Mapping[str, Any], deadline: Deadline) -> None:
+        super().__init__(config, deadline)
+        self.deadline = deadline
+        self.secrets: set[str] = set()  # environment values that an error or a log may quote
+
+    def headers(self) -> dict[str, str]:
+        key = read_secret("token", self.config["token"])
+        if user_id := self.config.get("user_id"):
+            return {"Authorization": "Basic " + base64.b64encode(f"{user_id}:{key}".encode()).decode()}
+        return {"Authorization": f"Bearer {key}"}
+
+    def said(self, reply: Reply) -> str:
+        return redact(super().said(reply), {*self.secrets, read_secret("token", self.config["token"])})
+
+    def failure(self, reply: Reply, said: str) -> ProviderError:
+        cause = _CAUSES.get(reply.status)
+        return self.error(cause, reply, said) if cause else super().failure(reply, said)
+
+    def projects(self) -> Records[Project]:
+        def project(row: wire.Membership) -> Project:
+            project_id = wire.named(row.project_id)
+            return Project(project_id, row.name or row.display_name or project_id, row.balance)
+
+        page = self.get("/v1/memberships", wire.Page, {"filterByUserId": True})
+        found = Records[Project]().read(page.memberships or (), wire.Membership, project, lambda _: "")
+        distinct = {item.id: item for item in found.items}.values()
+        uses = Counter(item.name for item in distinct)  # two organisations can each have a "default"
+        found.items = [
+            item if uses[item.name] == 1 else Project(item.id, f"{item.name} ({item.id})", item.balance)
+            for item in distinct
+        ]
+        return found
+
+    def job(self, project: Project, job_id: str) -> wire.Job | None:
+        try:
+            job = self.get(f"{project.path}/jobs/{segment(job_id)}", wire.Job)
+        except ProviderError as error:
+            if error.cause is Cause.NOT_FOUND:
+                return None
+            raise
+        if job.id != job_id:
+            raise ProviderError(Cause.BAD_REPLY, "Lightning AI answered with something other than the job.")
+        self.secrets |= job.secrets
+        return job
+
+    def single_jobs(self, project: Project, since: datetime | None) -> Records[wire.Job]:
+        return self._jobs(f"{project.path}/jobs", {"standalone": True}, since)
+
+    def jobs_and_parts(self, project: Project, since: datetime | None) -> Records[wire.Job]:
+        found = self._jobs(f"{project.path}/jobs", {}, since)
+        self.secrets.update(secret for job in found.items if job.multi_machine_job_id for secret in job.secrets)
+        return found
+
+    def multi_machine_jobs(self, project: Project, since: datetime | None) -> Records[wire.Job]:
+        return self._jobs("/v1/jobs/all", {"projectId": project.id, "jobTypes": "JOB_TYPE_MULTI_MACHINE_JOB"}, since)
+
+    def _jobs(self, path: str, query: Mapping[str, Any], since: datetime | None) -> Records[wire.Job]:
+        """At least those created after `since`. No order is promised, so paging stops early only where one shows."""
+        created: list[datetime | None] = []
+
+        def read(token: str | None) -> tuple[list[msgspec.Raw], str | None]:
+            page = self.get(path, wire.Page, {**query, "limit": PAGE_SIZE, "pageToken": token})
+            raws = page.jobs or page.all_jobs or []
+            if since and page.next_page_token:
+                created.extend(map(_created, raws))
+                if _reaches_back(created, since):
+                    return raws, None
+            return raws, page.next_page_token or None
+
+        found = Records[wire.Job]().read(all_pages(read), wire.Job, _identified, lambda record: record["id"])
+        found.items = list({job.id: job for job in found.items}.values())  # pages shift as jobs are added
+        return found
+
+
+def _identified(job: wire.Job) -> wire.Job:
+    wire.named(job.id)
+    return job
+
+
+def _created(raw: msgspec.Raw) -> datetime | None:
+    try:
+        return wire.moment(msgspec.json.decode(raw, type=wire.Dated).created_at)
+    except (msgspec.MsgspecError, ValueError):
+        return None
+
+
+def _reaches_back(created: Sequence[datetime | None], since: datetime) -> bool:
+    times = [at for at in created if at]
+    return len(set(times)) >= SHOWS_ORDER and times == sorted(times, reverse=True) and times[-1] < since

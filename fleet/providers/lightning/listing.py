@@ -1,0 +1,143 @@
+"""Listing the jobs of every project, without paging through all their history at each poll."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.json_api import Records
+from fleet.providers.lightning import wire
+from fleet.providers.lightning.api import ABSENT, Lightning, Project, where_offered
+from fleet.providers.lightning.jobs import is_multi_machine, multi_machine_report, project_of, single_report
+from fleet.providers.memory import Memory
+from fleet.providers.reports import ENDED_STATES, JobListing, JobReport, JobState
+
+READ_ALL_EVERY = timedelta(hours=1)
+CLOCK_SLACK = timedelta(minutes=10)
+COST_SETTLES = timedelta(minutes=10)  # after a job's end, it is still reported for this long
+READ_SINGLY = 10  # of a project's oldest live jobs, rather than paging back to them
+
+
+@dataclass
+class _Found:
+    project: Project
+    single: Records[wire.Job]
+    multi: Records[wire.Job]
+
+
+def list_jobs(api: Lightning, memory: Memory, facts: dict[str, Any]) -> JobListing:
+    now = datetime.now(UTC)
+    projects = api.projects()
+    live = memory.live_jobs()
+    last = facts.get("read_all") or {}
+    read_at = wire.moment(last.get("at"))
+    known = last["projects"] if read_at and now - read_at < READ_ALL_EVERY else []
+
+    def read(project: Project) -> _Found:
+        since = read_at if project.id in known else None
+        return _read_project(api, project, since, [job for job in live if job.ref["project"] == project.id])
+
+    found, refusals = where_offered(read, projects.items)
+    if refusals and not found:
+        raise refusals[0][1]
+    listing = JobListing(jobs=[], **projects.caveats())
+    listing.notices += [f"The jobs of {project.name} are not shown. {error}" for project, error in refusals]
+    oldest = now - timedelta(days=api.config["history_days"])
+    for each in found:
+        _add_project(listing, api, each, memory, now, oldest)
+    listing.notices = list(dict.fromkeys(listing.notices))
+    facts["read_all"] = {
+        "at": last["at"] if known else wire.stamp(now),
+        "projects": [each.project.id for each in found],
+    }
+    return listing
+
+
+def read_again(api: Lightning, job: JobReport) -> JobReport | None:
+    project = project_of(job)
+    if not is_multi_machine(job):
+        record = api.job(project, job.native_id)
+        return single_report(record, project) if record else None
+    listed = api.multi_machine_jobs(project, _before([job.submitted_at]))
+    record = next((each for each in listed.items if each.id == job.native_id), None)
+    if record is None:
+        if job.native_id in listed.unreadable or not listed.complete:
+            raise ProviderError(Cause.BAD_REPLY, "Lightning AI's record of the job could not be read.")
+        return None
+    return _with_parts(api, project, [record]).items[0]
+
+
+def _read_project(api: Lightning, project: Project, since: datetime | None, live: Sequence[JobReport]) -> _Found:
+    singles = sorted(
+        (job for job in live if not is_multi_machine(job)), key=lambda job: job.submitted_at or wire.EARLIEST
+    )
+    single = api.single_jobs(project, _before([since, *(job.submitted_at for job in singles[READ_SINGLY:])]))
+    seen = {job.id for job in single.items} | single.unreadable
+    for job in singles[:READ_SINGLY]:
+        if since and job.native_id not in seen:
+            try:
+                record = api.job(project, job.native_id)
+            except ProviderError as error:
+                if error.cause is not Cause.BAD_REPLY:
+                    raise
+                single.unreadable.add(job.native_id)
+                single.notices.append(f"Skipped {job.native_id}. {error}")
+            else:
+                single.items += [record] if record else []
+    try:
+        starts = (job.submitted_at for job in live if is_multi_machine(job))
+        multi = api.multi_machine_jobs(project, _before([since, *starts]))
+    except ProviderError as error:
+        if error.cause not in (*ABSENT, Cause.REFUSED):
+            raise
+        multi = Records(notices=[f"Multi-machine jobs are not shown. {error}"])
+    return _Found(project, single, multi)
+
+
+def _add_project(
+    listing: JobListing, api: Lightning, found: _Found, memory: Memory, now: datetime, oldest: datetime
+) -> None:
+    project = found.project
+    single = {job.id: job for job in found.single.items if not (job.multi_machine_job_id or job.deployment_id)}
+    multi = [job for job in found.multi.items if job.id not in single and job.id not in found.single.unreadable]
+    stored = memory.jobs([wire.named(job.id) for job in (*single.values(), *multi)])
+
+    def is_news(report: JobReport) -> bool:
+        before = stored.get(report.native_id)
+        if report.state not in ENDED_STATES:
+            return True
+        if before is None:
+            return (report.ended_at or report.submitted_at or now) >= oldest
+        return before.state is not report.state or now - (before.ended_at or now) < COST_SETTLES
+
+    def needs_parts(job: wire.Job) -> bool:
+        outline, before = multi_machine_report(job, (), project), stored.get(wire.named(job.id))
+        if outline.state not in ENDED_STATES and before and before.native_state == outline.native_state:
+            # Its own word is not known, but its machines may have shown that it is over.
+            return before.state is JobState.LOST or before.state not in ENDED_STATES
+        return is_news(outline)
+
+    joined = _with_parts(api, project, [job for job in multi if needs_parts(job)])
+    listing.jobs += filter(is_news, [*(single_report(job, project) for job in single.values()), *joined.items])
+    listing.notices += joined.notices
+    for records in (found.single, found.multi):
+        listing.unreadable |= records.unreadable
+        listing.complete &= records.complete
+        listing.notices += records.notices
+
+
+def _with_parts(api: Lightning, project: Project, jobs: Sequence[wire.Job]) -> Records[JobReport]:
+    if not jobs:
+        return Records()
+    parts = api.jobs_and_parts(project, _before([wire.moment(job.created_at) for job in jobs]))
+    reports = [
+        multi_machine_report(job, [part for part in parts.items if part.multi_machine_job_id == job.id], project)
+        for job in jobs
+    ]
+    return Records(reports, notices=parts.notices)
+
+
+def _before(times: Sequence[datetime | None]) -> datetime | None:
+    """How far back a list must go to hold the jobs made at these times. None is all the way."""
+    return min(at for at in times if at) - CLOCK_SLACK if all(times) else None

@@ -1,0 +1,137 @@
+"""The end of a log, from a route that only pages forward."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+import httpx
+
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.json_api import all_pages, segment
+from fleet.providers.lightning import wire
+from fleet.providers.lightning.api import ABSENT, Lightning, Project, redact
+from fleet.providers.lightning.jobs import is_multi_machine, project_of
+from fleet.providers.reports import ENDED_STATES, JobReport, LogTail
+
+PAGE_LINES = 1000
+PAGES_PER_WINDOW = 4
+WINDOWS = tuple(timedelta(minutes=minutes) for minutes in (1, 10, 60, 360, 1440, 10_080))
+NARROWEST = timedelta(seconds=2)
+
+
+@dataclass
+class _Window:
+    text: bytes = b""  # its last bytes
+    cut: bool = False
+    gave_up_at: datetime | None = None  # the time of the last line read, if more were to come
+
+
+def read_log(api: Lightning, job: JobReport, part: str, max_bytes: int) -> LogTail:
+    project, parts = project_of(job), _parts(job)
+    part = part if part in parts else next(iter(parts), "")
+    job_id = parts.get(part, job.native_id)
+    if api.job(project, job_id) is None:  # read for its environment's values, which it may have printed
+        raise ProviderError(Cause.NOT_FOUND, "Lightning AI no longer has the job.")
+    ended = job.state in ENDED_STATES
+    try:
+        window = _Search(api, project, job_id, max_bytes).tail(job)
+    except ProviderError as error:
+        if not ended or error.cause not in ABSENT:
+            raise
+        window = _Window()
+    if ended and not window.text:
+        window = _saved_file(api, project, job_id, max_bytes)
+    text = redact(window.text.decode(errors="replace"), api.secrets)
+    return LogTail(text=text, cut=window.cut, part=part, parts=tuple(parts))
+
+
+def _parts(job: JobReport) -> dict[str, str]:
+    """Ids by name. A retried machine may have its forerunner's name."""
+    parts: dict[str, str] = {}
+    for part_id, name in job.ref["parts"] if is_multi_machine(job) else ():
+        parts[f"{name} ({part_id})" if name in parts else name] = part_id
+    return parts
+
+
+@dataclass
+class _Search:
+    api: Lightning
+    project: Project
+    job_id: str
+    max_bytes: int
+
+    def tail(self, job: JobReport) -> _Window:
+        """Widens the window until it holds enough, or the whole log."""
+        empty_from = end = job.ended_at or datetime.now(UTC)
+        starts = [end - span for span in WINDOWS if job.submitted_at is None or end - span > job.submitted_at]
+        best = _Window()
+        for since in (*starts, None):
+            window = self._read(since, PAGES_PER_WINDOW)
+            if window.gave_up_at:
+                return _Window(best.text, cut=True) if best.text else self._narrow(window.gave_up_at, empty_from)
+            if window.cut or since is None:
+                return window
+            best, empty_from = window, since
+            if best.text and self.api.deadline.half_spent():
+                break
+        return _Window(best.text, cut=True)
+
+    def _narrow(self, crowded_at: datetime, empty_from: datetime) -> _Window:
+        """A flood of lines ends somewhere between these two times."""
+        while empty_from - crowded_at > NARROWEST:
+            middle = crowded_at + (empty_from - crowded_at) / 2
+            window = self._read(middle, PAGES_PER_WINDOW)
+            if window.gave_up_at:
+                crowded_at = max(middle, window.gave_up_at)
+            elif window.text:
+                return _Window(window.text, cut=True)
+            else:
+                empty_from = middle
+        return _Window(self._read(crowded_at, None).text, cut=True)
+
+    def _read(self, since: datetime | None, most_pages: int | None) -> _Window:
+        window, pages = _Window(), 0
+        query = {"jobIds": self.job_id, "since": since and wire.stamp(since), "pageSize": PAGE_LINES}
+
+        def read(token: str | None) -> tuple[tuple[()], str | None]:
+            nonlocal pages
+            page = self.api.get(f"{self.project.path}/page-logs", wire.LogPage, {**query, "pageToken": token})
+            entries, pages = page.entries or [], pages + 1
+            window.text += "".join((entry.message or "").removesuffix("\n") + "\n" for entry in entries).encode()
+            if len(window.text) > self.max_bytes:
+                # Struck out first, or the cut could leave half a secret that no longer matches.
+                window.text = redact(window.text.decode(errors="replace"), self.api.secrets).encode()
+                window.text, window.cut = window.text[-self.max_bytes :], True
+            if page.next_page_token and entries and most_pages and pages >= most_pages:
+                window.gave_up_at = wire.moment(entries[-1].timestamp)
+            return (), None if window.gave_up_at else page.next_page_token or None
+
+        all_pages(read)
+        return window
+
+
+def _saved_file(api: Lightning, project: Project, job_id: str, max_bytes: int) -> _Window:
+    try:
+        url = api.get(f"{project.path}/jobs/{segment(job_id)}/download-logs", wire.LogFile).url
+    except ProviderError as error:
+        if error.cause is not Cause.NOT_FOUND:
+            raise
+        return _Window()
+    if not url:
+        return _Window()
+    if not _may_fetch(url, api.config["url"]):
+        raise ProviderError(Cause.BAD_REPLY, "Lightning AI gave an address for the saved log that is not safe to open.")
+    reply = api.http.request("GET", url, headers={}, tail=max_bytes)  # no credentials: it is another host
+    if reply.status >= 400:
+        raise ProviderError(Cause.NOT_FOUND, f"The saved log could not be fetched (HTTP {reply.status}).")
+    # A line that was cut may begin with half a secret, which would not be recognised.
+    return _Window(re.sub(rb"\A[^\r\n]*[\r\n]?", b"", bytes(reply.body)) if reply.cut else bytes(reply.body), reply.cut)
+
+
+def _may_fetch(url: str, own: str) -> bool:
+    try:
+        address = httpx.URL(url)
+        address.raw_host.decode().encode("idna")
+    except (httpx.InvalidURL, UnicodeError):
+        return False
+    return address.scheme in ("https", httpx.URL(own).scheme) and bool(address.host) and not address.userinfo
