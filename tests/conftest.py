@@ -5,6 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+from django.core.cache import cache
 from django.test import Client
 from django.utils import timezone
 
@@ -13,10 +14,12 @@ from fleet import configuration
 from fleet.actions import engine as action_engine
 from fleet.models import Action, Provider
 from fleet.polling import engine as poll_engine
+from fleet.providers.registry import kinds
 from tests.support.deck import PASSWORD, Deck
 from tests.support.fake_slurm import FakeSlurm
 from tests.support.lab import Lab
 from tests.support.readings import store_readings
+from tests.support.scripted import Script, scripted_kind
 from tests.support.tools import SAMPLES, program
 
 
@@ -64,6 +67,27 @@ def measure(add_provider):
         store_readings(exporter, cards_by_node, timezone.now() - timedelta(seconds=ago), **more)
 
     return run
+
+
+@pytest.fixture
+def add_script(add_provider, monkeypatch):
+    """Adds a provider of the scripted kind in the site lab, and returns its script."""
+    scripts = {}
+    monkeypatch.setitem(kinds(), "scripted", scripted_kind(scripts))
+    cache.clear()
+
+    def add(name, **settings):
+        interval = 100 + len(scripts)
+        scripts[interval] = Script()
+        add_provider({"interval": interval, "site": "lab", "same_usernames": True} | settings, name, "scripted")
+        return scripts[interval]
+
+    return add
+
+
+@pytest.fixture
+def script(add_script):
+    return add_script("cloud")
 
 
 @pytest.fixture
