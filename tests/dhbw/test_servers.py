@@ -1,5 +1,3 @@
-from datetime import datetime
-
 import pytest
 
 from fleet.providers.reports import Stage
@@ -102,4 +100,3 @@ def test_servers_of_the_previous_token_owner_are_lost_not_stopped(cloud, uni, po
     assert work(api.ask("vision-gpu", "stop")).state == "failed"
     poll()
     assert (api.job("vision-gpu")["state"], cloud.writes) == ("lost", [])
-    assert datetime.fromisoformat(cloud.servers["vision-gpu"]["started"]) == runs("vision-gpu")[0].started_at

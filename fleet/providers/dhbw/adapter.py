@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -71,7 +71,7 @@ class DhbwAdapter(Adapter):
         return diagnose(self.api)
 
     def fetch(self, feed: str) -> Report:
-        return {
+        readers: dict[str, Callable[[], Report]] = {
             "account": self._read_account,
             "servers": self._servers().listing,
             "jobs": lambda: batch_reading.listing(self.api, self.memory),
@@ -81,7 +81,8 @@ class DhbwAdapter(Adapter):
             "quotas": lambda: quotas.project_listing(self.api),
             "hours": lambda: hours.hours_listing(self.api),
             "storage": lambda: quotas.storage_listing(self.api),
-        }[feed]()
+        }
+        return readers[feed]()
 
     def _read_account(self) -> Report:
         self.facts["role"] = self.api.me.role
