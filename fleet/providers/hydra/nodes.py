@@ -1,0 +1,179 @@
+"""Kpanda's nodes, with what they hold and how busy they are."""
+
+from collections import Counter
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from fleet.providers.errors import ProviderError
+from fleet.providers.hydra import wire
+from fleet.providers.hydra.api import ABSENT, ADMIN, kpanda_path
+from fleet.providers.hydra.places import Installation, side_by_side
+from fleet.providers.hydra.values import count, percent, stated
+from fleet.providers.json_api import Records
+from fleet.providers.readings import HostReading, Metrics, NodeReading, machine_name
+from fleet.providers.reports import GpuReport, GpuState, NodeListing, NodeReport, NodeState
+
+MIB = 2**20
+MAX_GPUS = 1024  # on one node, where shared cards may count many times
+
+
+@dataclass(frozen=True)
+class _Node:
+    cluster: str
+    item: wire.Node
+
+    @property
+    def status(self) -> wire.NodeStatus:
+        return self.item.status or wire.NodeStatus()
+
+    @property
+    def phase(self) -> str:
+        return (self.status.status and self.status.status.phase) or "NODE_PHASE_UNSPECIFIED"
+
+    @property
+    def measured(self) -> bool:
+        """Zeros are left out of replies. No running machine uses no memory, so that means no figures at all."""
+        return bool(percent(self.status.memory_usage))
+
+
+class Nodes:
+    def __init__(self, hydra: Installation, facts: dict[str, Any]) -> None:
+        self.hydra = hydra
+        self.facts = facts
+
+    def listing(self) -> NodeListing:
+        records = self._read()
+        cards = self._cards(sorted({node.cluster for node in records.items}), records.notices)
+        nodes = [
+            _report(self._name(node), node, cards.get((node.cluster, node.item.metadata.name), wire.NodeGpus()))
+            for node in records.items
+        ]
+        return NodeListing(nodes=nodes, **records.caveats())
+
+    def metrics(self) -> Metrics:
+        records, now = self._read(), datetime.now(UTC)
+        readings = [
+            NodeReading(node=self._name(node), source=f"Kpanda, cluster {node.cluster}", at=now, host=_host(node))
+            for node in records.items
+            if node.phase == "Ready" and node.measured
+        ]
+        return Metrics(readings=readings, own_nodes=False)
+
+    def _read(self) -> Records[_Node]:
+        clusters = [place for place in self.hydra.places if place.workspace is None]
+        answers = self.hydra.ask(clusters, lambda api, place: api.records(kpanda_path(place.cluster, "nodes")))
+        for place, error in self.hydra.skipped.items():
+            # Its stored nodes would otherwise seem current, and their GPUs free.
+            if place in clusters and place.cluster in self.facts.get("clusters", ()):
+                raise ProviderError(error.cause, f"The nodes of cluster {place.cluster} cannot be read. {error}")
+        self.facts["clusters"] = sorted(place.cluster for place, raws in answers if raws)
+        records: Records[_Node] = Records()
+        broken: list[tuple[str, str]] = []
+        for place, raws in answers:
+            records.read(raws, wire.Node, partial(_checked, place.cluster), lambda plain: plain["metadata"]["name"])
+            broken += [(place.cluster, name) for name in records.unreadable]
+            records.unreadable.clear()
+        names = Counter(map(machine_name, [node.item.metadata.name for node in records.items] + [n for _, n in broken]))
+        # Once repeated, always repeated: a bare name must never pass from one machine to another.
+        repeated = {name for name, times in names.items() if times > 1}
+        self.facts["repeated_names"] = sorted(repeated.union(self.facts.get("repeated_names", ())))
+        records.unreadable = {self._qualified(*pair) for pair in broken}
+        skipped = (item for item in self.hydra.skipped.items() if item[0] in clusters)
+        records.notices += [f"Skipped the nodes of {place}. {error}" for place, error in skipped]
+        return records
+
+    def _name(self, node: _Node) -> str:
+        return self._qualified(node.cluster, node.item.metadata.name)
+
+    def _qualified(self, cluster: str, name: str) -> str:
+        """Bare where it can be, to match the site's other providers. Machines are told apart up to the first dot."""
+        return f"{cluster}/{name}".replace(".", "-") if machine_name(name) in self.facts["repeated_names"] else name
+
+    def _cards(self, clusters: list[str], notices: list[str]) -> dict[tuple[str, str], wire.NodeGpus]:
+        def read(cluster: str) -> wire.NodeGpusList:
+            return self.hydra.api.get(f"{ADMIN}/node-gpu-info", wire.NodeGpusList, {"cluster": cluster})
+
+        cards = {}
+        for cluster, result in zip(clusters, side_by_side(read, clusters), strict=True):
+            if not isinstance(result, ProviderError):
+                cards |= {(item.cluster_name or cluster, item.node_name): item for item in result.items or ()}
+            elif result.cause not in ABSENT:
+                notices.append(f"The GPU models of cluster {cluster} could not be read. {result}")
+        return cards
+
+
+def _checked(cluster: str, item: wire.Node) -> _Node:
+    node = _Node(cluster, item)
+    if not (item.metadata.name and 0 <= node.status.gpu_total <= MAX_GPUS and node.status.gpu_allocated >= 0):
+        raise ValueError("not a node")
+    return node
+
+
+def _report(name: str, node: _Node, cards: wire.NodeGpus) -> NodeReport:
+    status, metadata = node.status, node.item.metadata
+    cordoned = bool(node.item.spec and node.item.spec.unschedulable)
+    total = status.gpu_total or min(max(cards.gpu_count, 0), MAX_GPUS)
+    counted = status.gpu_total == total and (node.measured or status.gpu_allocated > 0 or not total)
+    taken = min(status.gpu_allocated, total) if counted else None
+    state, why = _state(node.phase, cordoned, total, taken)
+    spare = GpuState.UNKNOWN if taken is None else GpuState.UNAVAILABLE if why else GpuState.FREE
+    model = cards.gpu_product or (metadata.labels.gpu_product if metadata.labels else "")
+    cpus, memory = _cpus(status), count(status.memory_capacity // MIB) or None
+    return NodeReport(
+        name=name,
+        state=state,
+        native_state=node.phase + (", cordoned" if cordoned else ""),
+        reason=why.capitalize(),
+        unavailable=why,
+        partitions=(node.cluster,),
+        cpus_total=cpus,
+        cpus_allocated=_share(cpus, status.cpu_allocated) if node.measured else None,
+        mem_total_mib=memory,
+        mem_allocated_mib=_share(memory, status.memory_allocated) if node.measured else None,
+        gpus=tuple(GpuReport(n, model, GpuState.ALLOCATED if n < (taken or 0) else spare) for n in range(total)),
+        indexed=False,
+        details=stated(
+            {
+                "Cluster": node.cluster,
+                "Name in its cluster": name != metadata.name and metadata.name,
+                "GPU memory in all": status.gpu_memory_total > 0 and f"{status.gpu_memory_total / 2**30:,.0f} GiB",
+            }
+        ),
+        ref={"cluster": node.cluster, "node": metadata.name, "cordoned": cordoned},
+    )
+
+
+def _state(phase: str, cordoned: bool, total: int, taken: int | None) -> tuple[NodeState, str]:
+    """And why it takes no work."""
+    if phase != "Ready":
+        return (NodeState.DOWN, "not ready") if phase == "Not_Ready" else (NodeState.UNKNOWN, "not known to be ready")
+    if cordoned:
+        return NodeState.DRAINED if taken == 0 else NodeState.DRAINING, "cordoned"
+    if taken is None or not total:
+        return NodeState.UP, ""
+    return NodeState.ALLOCATED if taken == total else NodeState.MIXED if taken else NodeState.IDLE, ""
+
+
+def _cpus(status: wire.NodeStatus) -> int | None:
+    return round(status.cpu_capacity / 1000) if 0 < status.cpu_capacity < 2**40 else None
+
+
+def _share(total: int | None, pct: float) -> int | None:
+    return round(total * pct / 100) if total and percent(pct) is not None else None
+
+
+def _host(node: _Node) -> HostReading:
+    status = node.status
+    memory = count(status.memory_capacity // MIB) or None
+    # With no GPU figure at all, nothing measures its GPUs: that is not the same as idle.
+    gpus = status.gpu_total and (status.gpu_memory_total or status.gpu_core_usage or status.gpu_memory_usage)
+    return HostReading(
+        cpu_count=_cpus(status),
+        cpu_pct=percent(status.cpu_usage),
+        mem_total_mib=memory,
+        mem_available_mib=memory and memory * (100 - status.memory_usage) / 100,
+        gpus_util_pct=percent(status.gpu_core_usage) if gpus else None,
+        gpus_mem_pct=percent(status.gpu_memory_usage) if gpus else None,
+    )

@@ -1,0 +1,144 @@
+"""The workspaces and clusters that the token reaches, and asking many of them at once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+from fleet.providers.deadline import Deadline
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.hydra import wire
+from fleet.providers.hydra.api import ABSENT, ADMIN, USER, HydraApi, QuotingApi
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+AT_ONCE = 8
+UNREADY_SECONDS = 5  # for all the calls to clusters that are not ready, which may hang
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a list is asked for. Without a workspace, that is under the admin routes."""
+
+    cluster: str = ""
+    workspace: int | None = None
+    storage: str = ""
+    ready: bool = True
+
+    @classmethod
+    def of(cls, ref: Mapping[str, Any]) -> "Place":
+        return cls(ref["cluster"], ref["workspace"], ref["storage"])
+
+    @property
+    def ref(self) -> dict[str, Any]:
+        return {"cluster": self.cluster, "workspace": self.workspace, "storage": self.storage}
+
+    @property
+    def prefix(self) -> str:
+        return ADMIN if self.workspace is None else f"{USER}/workspaces/{self.workspace}"
+
+    def __str__(self) -> str:
+        parts = {"storage": self.storage, "workspace": self.workspace, "cluster": self.cluster}
+        return ", ".join(f"{word} {name}" for word, name in parts.items() if name)
+
+
+def side_by_side(read: Callable[[T], R], items: Sequence[T]) -> list[R | ProviderError]:
+    """A refused token, or a request to slow down, ends them all."""
+    fatal: list[ProviderError] = []
+
+    def attempt(item: T) -> R | ProviderError:
+        try:
+            return fatal[0] if fatal else read(item)
+        except ProviderError as error:
+            if error.cause in (Cause.AUTH, Cause.RATE_LIMITED) or error.retry_after:
+                fatal.append(error)
+            return error
+
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        results = list(pool.map(attempt, items))
+    if fatal:
+        raise fatal[0]
+    return results
+
+
+class Installation:
+    """What one poll or action learns of it."""
+
+    def __init__(self, config: Mapping[str, Any], deadline: Deadline) -> None:
+        self.config = config
+        self.deadline = deadline
+        self.api = HydraApi(config, deadline)
+        self.quoting_api = QuotingApi(config, deadline)
+        self.skipped: dict[Place, ProviderError] = {}
+
+    def chosen(self, setting: str) -> set[str]:
+        return set((self.config.get(setting) or "").replace(",", " ").split())
+
+    def wants(self, setting: str, name: object) -> bool:
+        return not self.chosen(setting) or str(name) in self.chosen(setting)
+
+    @cached_property
+    def workspaces(self) -> dict[int, str]:
+        """Their names by id."""
+        try:
+            found = self.api.items(f"{USER}/workspaces", wire.Workspace)
+        except ProviderError as error:
+            if error.cause not in ABSENT:
+                raise
+            # Every installation has this route, so it must not pass for a feed that is not offered.
+            hint = "Check that the address is the console's, and that the token is a DCE access key."
+            raise ProviderError(Cause.SETTINGS, f"The workspaces cannot be listed. {error} {hint}") from None
+        names = {item.workspace_id: item.alias or f"workspace {item.workspace_id}" for item in found}
+        return {number: name for number, name in names.items() if self.wants("workspaces", number)}
+
+    @cached_property
+    def places(self) -> list[Place]:
+        """Each workspace in each cluster, and each cluster by itself. `cluster` may be required, so lists name one."""
+        spaces = [Place(workspace=number) for number in self.workspaces]
+        try:
+            clusters = self._clusters(self.api, Place())
+            pairs = [replace(cluster, workspace=space.workspace) for space in spaces for cluster in clusters]
+        except ProviderError as error:
+            if error.cause not in ABSENT:
+                raise
+            pairs = [place for _, found in self.ask(spaces, self._clusters) for place in found]
+            clusters = list({place.cluster: replace(place, workspace=None) for place in pairs}.values())
+        return clusters + pairs
+
+    def _clusters(self, api: HydraApi, space: Place) -> list[Place]:
+        found = api.items(f"{space.prefix}/clusters", wire.Cluster)
+        wanted = (item for item in found if self.wants("clusters", item.name))
+        return [replace(space, cluster=item.name, ready=item.status != "STATUS_NOT_READY") for item in wanted]
+
+    def ask(self, places: Sequence[Place], read: Callable[[HydraApi, Place], R]) -> list[tuple[Place, R]]:
+        """Skips a place that is closed to the token, or whose cluster is not ready, provided that another answers."""
+        impatient = HydraApi(self.config, Deadline(min(UNREADY_SECONDS, self.deadline.left())))
+        places = sorted(places, key=lambda place: place.ready)
+        results = side_by_side(lambda place: read(self.api if place.ready else impatient, place), places)
+        answers, errors = [], {}
+        for place, result in zip(places, results, strict=True):
+            if not isinstance(result, ProviderError):
+                answers.append((place, result))
+            elif place.ready and result.cause not in ABSENT:
+                raise result
+            else:
+                errors[place] = result
+        if errors and not answers:
+            raise next(reversed(errors.values()))
+        self.skipped |= errors
+        return answers
+
+    @property
+    def unreached(self) -> set[str]:
+        """The clusters that are not ready and did not answer."""
+        return {place.cluster for place, error in self.skipped.items() if error.cause not in ABSENT}
+
+    def notices(self) -> list[str]:
+        notices = [f"Cluster {name} is not ready, and did not answer." for name in sorted(self.unreached)]
+        for place, error in self.skipped.items():
+            # A token without the admin routes is nothing to warn of at each poll.
+            if error.cause in ABSENT and (place.workspace is not None or place.storage):
+                notices.append(f"Skipped {place}. {error}")
+        return notices
