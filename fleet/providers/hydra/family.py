@@ -110,6 +110,9 @@ class Family(ABC, Generic[W]):
 
     def outcome(self, job: JobReport) -> list[JobReport]:
         """It may be there after all: a deletion between two pages makes a record slip past a listing."""
+        place = Place.of(job.ref)
+        if not self.hydra.covers(place):
+            return []
         try:
             fresh = self.read(job)
         except ProviderError as error:
@@ -165,9 +168,9 @@ class Family(ABC, Generic[W]):
     def state(self, found: Found[W], word: str) -> JobState:
         """Neither an unknown word nor its deletion brings an ended job back to life."""
         known = found.known
-        if known and known.state is not JobState.LOST:
-            if word not in self.states or (word == DELETING and found.had_ended):
-                return known.state
+        unchanged = word not in self.states or (word == DELETING and found.had_ended)
+        if known and known.state is not JobState.LOST and unchanged:
+            return known.state
         return self.states.get(word, JobState.QUEUED)
 
     def basics(self, found: Found[W], word: str, run: Run, details: dict[str, object], **ref: Any) -> JobReport:

@@ -79,6 +79,9 @@ class Installation:
     def wants(self, setting: str, name: object) -> bool:
         return not self.chosen(setting) or str(name) in self.chosen(setting)
 
+    def covers(self, place: Place) -> bool:
+        return self.wants("clusters", place.cluster) and (not place.workspace or place.workspace in self.workspaces)
+
     @cached_property
     def workspaces(self) -> dict[int, str]:
         """Their names by id."""
@@ -133,12 +136,14 @@ class Installation:
     @property
     def unreached(self) -> set[str]:
         """The clusters that are not ready and did not answer."""
-        return {place.cluster for place, error in self.skipped.items() if error.cause not in ABSENT}
+        return {place.cluster for place in self._missed if not place.ready}
+
+    @property
+    def _missed(self) -> dict[Place, ProviderError]:
+        """Leaves out the admin routes that the token lacks, which is nothing to warn of at each poll."""
+        skipped = self.skipped.items()
+        return {at: error for at, error in skipped if at.workspace or at.storage or error.cause not in ABSENT}
 
     def notices(self) -> list[str]:
         notices = [f"Cluster {name} is not ready, and did not answer." for name in sorted(self.unreached)]
-        for place, error in self.skipped.items():
-            # A token without the admin routes is nothing to warn of at each poll.
-            if error.cause in ABSENT and (place.workspace is not None or place.storage):
-                notices.append(f"Skipped {place}. {error}")
-        return notices
+        return notices + [f"Skipped {place}. {error}" for place, error in self._missed.items() if place.ready]

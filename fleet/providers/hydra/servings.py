@@ -26,7 +26,7 @@ class Servings(Family[wire.Serving]):
     def report(self, found: Found[wire.Serving]) -> JobReport:
         item, known = found.item, found.known
         run = Run.of(known, found.created_at)
-        if known and found.had_ended and self.state(found, item.status) not in ENDED_STATES:
+        if known and found.had_ended and self.state(found, item.status) not in (known.state, JobState.STOPPED):
             run = Run.after(known)
         details = {
             "Model": item.model_name,
