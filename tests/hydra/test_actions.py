@@ -5,22 +5,20 @@ from tests.hydra.conftest import FAILED_PULL, RUNNING_PULL, attempts, pick
 from tests.standins.hydra import SERVING, STOPPED_SERVING, ago
 
 
-@pytest.mark.parametrize(
-    ("job", "verb", "words"),
-    [
+def test_what_cannot_be_done_says_why(connect, api):
+    connect("jobs", "servings", "prepulls")
+    for job, verb, words in [
         ("ft-3c1e", "stop", "Deleting it is the only way"),
         ("ft-done", "rerun", "cannot rerun a fine-tune job"),
         (SERVING, "rerun", "not stopped"),
         (STOPPED_SERVING, "stop", "already stopped"),
         (RUNNING_PULL, "stop", "cannot stop a pre-pull"),
         (RUNNING_PULL, "rerun", "not ended"),
-    ],
-)
-def test_what_cannot_be_done_says_why(connect, api, job, verb, words):
-    connect("jobs", "servings", "prepulls")
-    response = api.ask(job, verb)
-    assert (response.status_code, words in response.json()["detail"]) == (409, True)
-    assert "time limit" in api.job(job)["blocked_actions"]["extend"]
+    ]:
+        response = api.ask(job, verb)
+        assert response.status_code == 409
+        assert words in response.json()["detail"]
+        assert "time limit" in api.job(job)["blocked_actions"]["extend"]
 
 
 def test_stop_and_start_a_serving(hydra, connect, poll, api, work):

@@ -123,8 +123,8 @@ def test_runs_that_began_elsewhere_are_new_attempts(hydra, connect, poll, api):
         hydra.servings[1]["status"] = status
         poll("servings")
     assert attempts(provider, STOPPED_SERVING) == ["stopped", "stopped", "failed", ""]
-    for minutes in (60, 60, 5):  # each run is over before the next poll
-        hydra.prepulls[0] |= {"status": {"phase": "READY"}, "lastSync": ago(minutes=minutes)[:17] + "00Z"}
+    for synced in [ago(hours=1)] * 2 + [ago(minutes=5)]:  # each run is over before the next poll
+        hydra.prepulls[0] |= {"status": {"phase": "READY"}, "lastSync": synced}
         poll("prepulls")
     assert attempts(provider, FAILED_PULL) == ["failed", "succeeded", "succeeded"]
     assert pick(api.job(FAILED_PULL), "reason", "events") == (None, [])

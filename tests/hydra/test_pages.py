@@ -7,10 +7,10 @@ def test_what_is_reported_shows(connect, api, browse):
     connect()
     client = browse("operator")
     expected = {
-        f"/jobs/{api.job('ft-3c1e')['id']}/": ["qwen-sft", "25", "nvidia-gpu", "Delete", "only way to end it"],
+        f"/jobs/{api.job('ft-3c1e')['id']}/": ["qwen-sft", "25%", "nvidia-gpu", "Delete", "only way to end it"],
         f"/jobs/{api.job(STOPPED_SERVING)['id']}/": ["embedder", "Qwen", "Replicas", "Start"],
         f"/jobs/{api.job(FAILED_PULL)['id']}/": ["SyncFailed", "Started: Loading", "files.example.org"],
-        f"/jobs/{api.job(RUNNING_PULL)['id']}/": ["42", "datasets"],
+        f"/jobs/{api.job(RUNNING_PULL)['id']}/": ["Progress 43%", "datasets"],
         f"/jobs/{api.job(RUNNING_PULL)['id']}/log/": ["copied 12 files", "corpus-pod/sidecar"],
         f"/nodes/{api.node('gpu-a-01')['id']}/": ["NVIDIA-A800", "Cordon", "71%", "64%", "38%", "640 GiB"],
         "/quotas/": ["nlp", "5,000,000", "each month", "models on gpu-a", "2,048", "Bound", "Set cycle"],
