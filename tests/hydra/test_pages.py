@@ -37,3 +37,16 @@ def test_each_action_works_through_its_dialog(hydra, connect, api, browse):
     labels = ["Rerun", "Stop", "Start", "Delete", "Cordon", "Uncordon", "Set quota", "Set cycle"]
     assert [(action.verb_label, action.state) for action in actions] == [(label, "confirmed") for label in labels]
     assert (hydra.quotas[0]["quota"], hydra.quotas[0]["refreshCycle"]) == ("7000000", "REFRESH_CYCLE_DAY")
+
+
+def test_training_shows_and_outlasts_the_job(hydra, connect, poll, api, browse):
+    connect("jobs")
+    client, path = browse("viewer"), f"/jobs/{api.job('ft-3c1e')['id']}/"
+    page = words(client.get(path))
+    assert [text for text in ("120 of 480", "Last loss 0.91", "Eval loss", "Learning rate") if text not in page] == []
+    assert "Reward" not in page
+    hydra.jobs[0]["metrics"].append({"currentSteps": 130, "loss": "NaN"})
+    hydra.jobs[0]["status"] = "FAILED"
+    poll("jobs")
+    poll("jobs")
+    assert "NaN from step 130" in words(client.get(path))

@@ -95,7 +95,7 @@ class Nodes:
         def read(cluster: str) -> wire.NodeGpusList:
             return self.hydra.api.get(f"{ADMIN}/node-gpu-info", wire.NodeGpusList, {"cluster": cluster})
 
-        cards = {}
+        cards: dict[tuple[str, str], wire.NodeGpus] = {}
         for cluster, result in zip(clusters, side_by_side(read, clusters), strict=True):
             if not isinstance(result, ProviderError):
                 cards |= {(item.cluster_name or cluster, item.node_name): item for item in result.items or ()}
