@@ -6,7 +6,7 @@ from django.db.models import Q, QuerySet
 
 from fleet.models import Provider
 from fleet.people import Actor
-from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobState
+from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobState
 from jobs.models import Allocation, Job
 
 STATE_GROUPS = {"active": LIVE_STATES, "ended": ENDED_STATES, "all": frozenset(JobState)}
@@ -19,6 +19,12 @@ def owned_by(actor: Actor, providers: Iterable[Provider]) -> Q:
     for provider in providers:
         mine |= Q(provider=provider, owner__in=actor.names_at(provider))
     return mine
+
+
+def workloads(live: QuerySet[Job]) -> QuerySet[Job]:
+    """Each once, for totals: a server counts as the job that it runs as, and a deployment by its jobs."""
+    backed = Job.objects.filter(front__isnull=False, state__in=LIVE_STATES).values("front")
+    return live.exclude(pk__in=backed).exclude(kind=JobKind.SERVICE, gpus=0)
 
 
 def filter_jobs(

@@ -70,7 +70,7 @@ class JobOut(Verbs):
     events: list[EventOut] = Field(description="The provider's own messages about the latest attempt")
     url: str | None
     last_activity: datetime | None
-    cost: float | None = Field(description="The provider's own figure, over all attempts")
+    cost: float | None = Field(description="By the provider's own figure or rate, over all attempts")
     currency: str | None
     parent: str | None = Field(description="The `native_id` of the deployment that it belongs to")
     front_id: int | None = Field(description="The `id` of another provider's job that is the same workload")

@@ -23,7 +23,7 @@ from fleet.providers.registry import kinds
 from fleet.providers.reports import HOLDING_STATES, LIVE_STATES, JobState, NodeState
 from fleet.search import OUT_OF_SERVICE
 from jobs.models import Job
-from jobs.search import owned_by
+from jobs.search import owned_by, workloads
 
 SHOWN = 8
 ENDING_SOON = timedelta(hours=1)
@@ -81,9 +81,7 @@ def overview(request: SignedInRequest) -> HttpResponse:
 def _load(jobs: QuerySet[Job]) -> dict[str, Any]:
     """Totals count array tasks. `vague` rows have an unknown size, which makes the totals lower bounds."""
     tasks = Cast(Coalesce("tasks", 1), BigIntegerField())
-    # A server that runs as another provider's job is counted there.
-    backed = Job.objects.filter(front__isnull=False, state__in=LIVE_STATES).values("front")
-    return jobs.exclude(pk__in=backed).aggregate(
+    return workloads(jobs).aggregate(
         count=Sum(tasks, default=0),
         gpu_count=Sum(tasks * Coalesce("gpus", 0), default=0),
         vague=Count("pk", filter=Q(tasks=None) | Q(gpus=None)),

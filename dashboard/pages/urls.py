@@ -1,9 +1,24 @@
 from django.urls import path
 
-from dashboard.pages import audit, confirm, faults, jobs, logs, nodes, overview, providers, quotas, servers
+from dashboard.pages import (
+    audit,
+    confirm,
+    faults,
+    finder,
+    jobs,
+    logs,
+    nodes,
+    overview,
+    providers,
+    quotas,
+    search,
+    servers,
+)
 
 urlpatterns = [
     path("", overview.overview, name="overview"),
+    path("find/", finder.find_gpus, name="find"),
+    path("search/", search.search, name="search"),
     path("jobs/", jobs.job_list, name="jobs"),
     path("jobs/<int:pk>/", jobs.job_page, name="job"),
     path("jobs/act/<slug:verb_name>/", confirm.confirm, {"target_type": "job"}, name="job_act"),

@@ -136,7 +136,10 @@ def _ask_outcomes(poll: Poll, gone: list[int], notices: list[str]) -> _Outcomes:
                     outcomes.answered.update(gone)
                 else:
                     outcomes.failed = True
-                    notices.append(f"Some jobs are no longer listed, and asking how they ended failed. {error}")
+                    notice = f"Some jobs are no longer listed, and asking how they ended failed. {error}"
+                    notices += [] if notice in notices else [notice]
+                if error.cause in (Cause.FORBIDDEN, Cause.NOT_FOUND):  # these can be about this job alone
+                    continue
                 return outcomes
             outcomes.answered.add(job.pk)
     return outcomes

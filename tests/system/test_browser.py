@@ -86,7 +86,7 @@ def test_a_refresh_keeps_focus_text_scroll_ticks_and_the_dialog(deck, slurm, pag
         slurm.jobs.append(job(number, name=f"newest-{number}", submit_time=boxed(2_000_000_000 + number)))
         expect(page.get_by_role("link", name=f"newest-{number}")).to_be_attached()
 
-    search = page.get_by_role("searchbox")
+    search = page.locator("main").get_by_role("searchbox")
     search.press_sequentially("10")
     expect(page).to_have_url(f"{deck.url}/jobs/?q=10&state=active")
     new_job_shows(1)

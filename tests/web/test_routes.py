@@ -39,6 +39,7 @@ ROUTES = {
         f"GET {path}": SIGNED_IN
         for path in ("/", "/jobs/", "/servers/", "/nodes/", "/quotas/", "/actions/", "/providers/")
     },
+    **{f"GET {path}": SIGNED_IN for path in ("/find/", "/search/?q=a", "/api/v1/free")},
     "GET /jobs/{job}/": SIGNED_IN,
     "GET /jobs/{job}/log/": OWNER,
     "GET /jobs/{other_job}/log/": OPERATOR,

@@ -46,7 +46,7 @@ def known(value: str) -> str:
 
 
 @register.filter
-def gib(mebibytes: int | None) -> str:
+def gib(mebibytes: float | None) -> str:
     return DASH if mebibytes is None else f"{mebibytes / 1024:,.0f}"
 
 
@@ -91,6 +91,12 @@ def linked(cell: str) -> str:
         if text.web_address(cell)
         else known(cell)
     )
+
+
+@register.filter
+def model_name(model: str) -> str:
+    """Slurm's types are in lower case, and other providers' names are best left as they are."""
+    return model.upper() if model.islower() else model
 
 
 @register.filter

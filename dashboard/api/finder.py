@@ -1,0 +1,42 @@
+from typing import Any
+
+from ninja import Field, Query, Router, Schema
+
+from dashboard.api.auth import ApiRequest
+from fleet.freshness import current_providers
+from jobs.finder import MAX_GPUS, MAX_MEMORY_GB, Need, find
+
+router = Router(tags=["gpus"])
+
+
+class NeedIn(Schema):
+    gpus: int = Field(1, ge=1, le=MAX_GPUS)
+    memory_gb: int = Field(0, ge=0, le=MAX_MEMORY_GB, description="Of each GPU, at least")
+    one_node: bool = False
+
+
+class PlaceOut(Schema):
+    provider: str = Field(alias="provider.name")
+    partition: str
+    model: str
+    memory_mib: float | None
+    fits_now: bool
+    free: int | None
+    free_on: dict[str, int] = Field(description="By node")
+    waiting_jobs: int
+    typical_wait_seconds: float | None = Field(alias="typical_wait")
+
+    @staticmethod
+    def resolve_free_on(place: Any) -> dict[str, int]:
+        return {node.name: free for node, free in place.nodes}
+
+
+class PlaceList(Schema):
+    items: list[PlaceOut]
+    next: None = None
+
+
+@router.get("/free", response=PlaceList)
+def find_gpus(request: ApiRequest, need: Query[NeedIn]) -> dict[str, Any]:
+    """Every place that is large enough for the request, with those where it fits now first."""
+    return {"items": find(Need(**need.model_dump()), current_providers())}

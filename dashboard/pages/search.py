@@ -1,0 +1,41 @@
+"""One search over jobs, nodes and people."""
+
+from django.db.models import Count, F
+from django.http import HttpResponse
+from django.shortcuts import render
+
+from dashboard.accounts.access import SignedInRequest
+from dashboard.pages.listing import parameters
+from fleet.providers.reports import LIVE_STATES
+from fleet.search import filter_nodes
+from jobs.models import Job
+from jobs.search import filter_jobs
+
+SHOWN = 6
+RECENT_JOBS = 50_000  # searched as people type; the jobs page searches them all
+
+
+def search(request: SignedInRequest) -> HttpResponse:
+    q = parameters(request, "q")["q"]
+    context = {"q": q, **(_results(request, q) if q else {})}
+    return render(request, "search/results.html" if request.htmx else "search/page.html", context)
+
+
+def _results(request: SignedInRequest, q: str) -> dict[str, object]:
+    newest = Job.objects.order_by("-pk").values_list("pk", flat=True).first() or 0
+    matching = filter_jobs(request.user.as_actor(), q=q).select_related("provider").defer("provider__facts")
+    jobs = list(matching.filter(state__in=LIVE_STATES).order_by("-pk")[:SHOWN])
+    ended = matching.filter(pk__gt=newest - RECENT_JOBS).exclude(state__in=LIVE_STATES)
+    jobs += ended.order_by(F("ended_at").desc(nulls_last=True))[: SHOWN - len(jobs)]
+    owners = Job.objects.filter(owner__icontains=q, front=None)
+    live = dict(
+        owners.filter(state__in=LIVE_STATES).values_list("owner").annotate(Count("pk")).order_by("owner")[:SHOWN]
+    )
+    past = (
+        owners.filter(pk__gt=newest - RECENT_JOBS).values_list("owner", flat=True).distinct().order_by("owner")[:SHOWN]
+    )
+    return {
+        "jobs": sorted(jobs, key=lambda job: q not in (job.native_id, job.label)),
+        "nodes": filter_nodes(q=q).order_by("sort_name")[:SHOWN],
+        "people": list((live | {name: live.get(name, 0) for name in past}).items())[:SHOWN],
+    }

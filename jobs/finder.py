@@ -1,0 +1,140 @@
+"""Where a request for GPUs could run now, and how long such requests have had to wait."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from datetime import timedelta
+from statistics import median
+
+from django.db.models import F, Q
+from django.utils import timezone
+
+from fleet.models import Node, Partition, Provider
+from fleet.providers.reports import GpuState, JobState
+from jobs.models import Attempt, Job
+
+MAX_GPUS = 100_000
+MAX_MEMORY_GB = 10_000
+RECENT = timedelta(days=14)
+RECENT_STARTS = 2000
+ENOUGH_STARTS = 3
+
+
+@dataclass(frozen=True)
+class Need:
+    gpus: int
+    memory_gb: int = 0  # of each GPU, as it is sold: a card of "24 GB" has 22.5 GiB
+    one_node: bool = False
+
+
+@dataclass
+class Place:
+    """GPUs of one model and size that a single job could be given together."""
+
+    provider: Provider
+    partition: str
+    model: str
+    memory_mib: float | None
+    free_by_node: dict[Node, int] = field(default_factory=dict)
+    sizes: list[int] = field(default_factory=list)
+    unsure: bool = False  # some of its GPUs may or may not be free
+    fits_now: bool = False
+    waiting_jobs: int = 0
+    typical_wait: float | None = None  # seconds
+    recent_starts: int = 0
+
+    @property
+    def free(self) -> int | None:
+        return sum(self.free_by_node.values()) or (None if self.unsure else 0)
+
+    @property
+    def nodes(self) -> list[tuple[Node, int]]:
+        return sorted(self.free_by_node.items(), key=lambda item: (-item[1], item[0].sort_name))
+
+
+def find(need: Need, current_providers: Collection[int]) -> list[Place]:
+    """Every place that is large enough. Those of unknown memory come last, and never fit a need for memory."""
+    together = max if need.one_node else sum
+    places = [
+        place
+        for place in _places(current_providers)
+        if together(place.sizes) >= need.gpus and (place.memory_mib is None or _gb(place.memory_mib) >= need.memory_gb)
+    ]
+    for place in places:
+        if need.one_node:
+            place.free_by_node = {node: free for node, free in place.free_by_node.items() if free >= need.gpus}
+        place.fits_now = (place.free or 0) >= need.gpus and not (need.memory_gb and place.memory_mib is None)
+    _add_waits(places, need)
+    return sorted(
+        places,
+        key=lambda place: (
+            not place.fits_now,
+            bool(need.memory_gb) and place.memory_mib is None,
+            0 if place.fits_now else float("inf") if place.typical_wait is None else place.typical_wait,
+            place.memory_mib or float("inf"),  # the smallest card that does the job
+            -(place.free or 0),
+        ),
+    )
+
+
+def _gb(mebibytes: float) -> float:
+    return mebibytes * 2**20 / 1e9
+
+
+def _places(current_providers: Collection[int]) -> list[Place]:
+    closed = set(Partition.objects.filter(accepts_jobs=False).values_list("provider_id", "name"))
+    nodes = Node.objects.current().filter(gpus_total__gt=0).annotate(card_mib=F("machine__gpus__0__mem_total_mib"))
+    places: dict[tuple[int, str, str, int], Place] = {}
+    for node in nodes.defer("details", "ref").prefetch_related("provider"):
+        for model in node.gpu_models:
+            states = Counter(gpu["state"] for gpu in node.slots if gpu["model"] == model)
+            memory = _memory_mib(model, node.card_mib if len(node.gpu_models) == 1 else None)
+            current = node.provider_id in current_providers
+            for partition in node.partitions or [""]:
+                if (node.provider_id, partition) in closed:
+                    continue
+                key = (node.provider_id, partition, model.lower(), round((memory or 0) / 4096))
+                place = places.setdefault(key, Place(node.provider, partition, model, memory))
+                place.memory_mib = min(filter(None, (place.memory_mib, memory)), default=None)
+                place.sizes.append(states.total())
+                place.unsure |= not current or GpuState.UNKNOWN in states
+                if current and states[GpuState.FREE]:
+                    place.free_by_node[node] = states[GpuState.FREE]
+    return list(places.values())
+
+
+def _memory_mib(model: str, measured: float | None) -> float | None:
+    """A model's name alone is not enough: an A100 has 40 or 80 GB."""
+    named = re.findall(r"(?<![0-9])([0-9]{1,4}) ?gb", model.lower())
+    is_slice = re.search(r"[0-9]g\.[0-9]+gb", model.lower())
+    if measured and not is_slice:
+        return measured
+    return int(named[-1]) * 1024 if named else None
+
+
+def _add_waits(places: list[Place], need: Need) -> None:
+    if not places:
+        return
+    providers = {place.provider.pk for place in places}
+    queued = Job.objects.filter(provider__in=providers, state=JobState.QUEUED, gpus__gt=0)
+    waiting = Counter(queued.values_list("provider", "partition", "gpu_model"))
+    recent = Q(job__submitted_at__gt=timezone.now() - RECENT, started_at__gte=F("queued_at"))
+    alike = Attempt.objects.filter(recent, job__provider__in=providers, gpus__gte=need.gpus, gpus__lt=2 * need.gpus)
+    columns = ("job__provider", "job__partition", "job__gpu_model", "job__nodes", "queued_at", "started_at")
+    waits = defaultdict(list)
+    for provider_id, partition, model, nodes, queued_at, started_at in alike.order_by("-pk").values_list(*columns)[
+        :RECENT_STARTS
+    ]:
+        if not need.one_node or len(nodes) <= 1:
+            waits[provider_id, partition, model].append((started_at - queued_at).total_seconds())
+    for place in places:
+        place.waiting_jobs = sum(count for key, count in waiting.items() if _competes(place, *key))
+        seen = [wait for key, each in waits.items() if _competes(place, *key) for wait in each]
+        place.recent_starts = len(seen)
+        place.typical_wait = median(seen) if len(seen) >= ENOUGH_STARTS else None
+
+
+def _competes(place: Place, provider_id: int, partition: str, model: str) -> bool:
+    in_partition = not place.partition or place.partition in partition.split(",")
+    return provider_id == place.provider.pk and in_partition and model.lower() in ("", place.model.lower())

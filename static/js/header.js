@@ -1,0 +1,30 @@
+// The search box and the menu of the top bar, by keyboard as well as by pointer.
+(() => {
+  const form = document.getElementById("search");
+  const box = form.querySelector("input");
+  const menu = document.getElementById("menu");
+
+  document.addEventListener("keydown", (event) => {
+    const typing = event.target.closest("input:not([type=checkbox]), textarea, select, dialog");
+    if (event.key === "/" && !typing && !event.ctrlKey && !event.metaKey) {
+      event.preventDefault();
+      box.focus();
+      box.select();
+    } else if (event.key === "Escape") {
+      menu.open = false;
+      if (form.contains(event.target)) event.target.blur();
+    }
+  });
+
+  form.addEventListener("keydown", (event) => {
+    const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    if (!step) return;
+    event.preventDefault();
+    const stops = [box, ...form.querySelectorAll("a")];
+    stops.at((stops.indexOf(event.target) + step) % stops.length).focus();
+  });
+  // Safari gives a pressed link no focus, which would hide the results before the click.
+  form.addEventListener("mousedown", (event) => event.target.closest("a") && event.preventDefault());
+  document.addEventListener("click", ({ target }) => menu.contains(target) || (menu.open = false));
+  document.querySelector('.top nav [aria-current="page"]')?.scrollIntoView({ block: "nearest", inline: "center" });
+})();

@@ -1,0 +1,66 @@
+import pytest
+
+from tests.support.fake_slurm import NOW, boxed, job, node, partition
+from tests.support.readings import card
+from tests.support.web import words
+
+
+@pytest.fixture
+def fleet(provider, slurm, poll, measure):
+    """a100: 2 free on gpu01 and 4 on gpu02, of 80 GB. a10: 1 free, of 24 GB. t4: 2 free, never measured."""
+    slurm.nodes += [
+        node("a10", gres="gpu:a10:1", used=""),
+        node("t4", gres="gpu:t4:2", used=""),
+        node("mig", gres="gpu:a100_1g.10gb:7", used=""),
+        node("off", "IDLE+DRAIN", gres="gpu:a100:8", used=""),
+        node("shut", gres="gpu:h100_80gb:8", used="", partitions=["closed"]),
+    ]
+    slurm.partitions.append(partition("closed", state="DOWN"))
+    poll()
+    cards = [card(index) for index in range(8)]
+    measure(
+        {"gpu01": cards[:4], "gpu02": cards[:4], "off": cards, "mig": cards[:1], "a10": [card(0, mem_total_mib=23_028)]}
+    )
+
+
+@pytest.mark.parametrize(
+    ("query", "answer"),
+    [
+        ("gpus=1&memory_gb=24", [("a10", True, 1), ("a100", True, 6), ("t4", False, 2)]),
+        ("gpus=6&memory_gb=80", [("a100", True, 6)]),
+        ("gpus=4&memory_gb=80&one_node=true", [("a100", True, 4)]),
+        ("gpus=6&memory_gb=40&one_node=true", [("a100", False, 0)]),
+        ("gpus=7", [("a100_1g.10gb", True, 7), ("a100", False, 6)]),
+        ("gpus=17", []),
+    ],
+)
+def test_where_gpus_are_free(fleet, api, query, answer):
+    assert [(item["model"], item["fits_now"], item["free"]) for item in api.items(f"free?{query}")] == answer
+
+
+def test_a_stale_providers_gpus_are_not_offered(fleet, slurm, poll, api, browse):
+    slurm.overrides[".*"] = (500, b"")
+    poll("nodes")
+    assert {(item["fits_now"], item["free"]) for item in api.items("free")} == {(False, None)}
+    assert "Not known to be free anywhere" in words(browse("viewer").get("/find/"))
+
+
+def test_the_typical_wait_is_of_requests_like_it(fleet, slurm, poll, browse):
+    waits = [(8, 60), (8, 1200), (12, 90_000), (1, 5), (1, 5), (1, 5)]
+    slurm.jobs = [job(20, "PENDING")] + [
+        job(number, gpus=gpus, submit_time=boxed(NOW - 600 - wait)) for number, (gpus, wait) in enumerate(waits, 2)
+    ]
+    poll("jobs")
+    viewer = browse("viewer")
+    assert "Would wait 80 6 gpu02 (4) gpu01 (2) 1 20 min of 3 starts" in words(viewer.get("/find/?gpus=8"))
+    assert "GPUs: Enter a whole number" in words(viewer.get("/find/?gpus=many"))
+
+
+def test_one_search_finds_jobs_nodes_and_people(provider, browse):
+    def found(q):
+        return words(browse("viewer").get("/search/", {"q": q}, headers={"HX-Request": "true"}))
+
+    assert found("ALI").startswith("People alice 1 active job Jobs train-1")
+    assert found("gpu02").startswith("Nodes gpu02 Idle Search all")
+    assert "Jobs train-1" in found("1")
+    assert "No recent job, node or person matches" in found("<zzz>")
