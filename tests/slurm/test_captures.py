@@ -86,9 +86,10 @@ def test_limits_are_read_from_real_partitions_qos_and_associations(samples, slur
         capture = samples / f"slurm/25.11-v0.0.44-{route.partition('/')[2]}.json"
         slurm.overrides[f"GET {route}"] = (200, capture.read_bytes())
     provider = add_provider(slurm.settings())
-    poll("limits")
+    poll("quotas")
     provider.refresh_from_db()
-    assert provider.feeds.get(name="limits").notices == []
+    assert provider.feeds.values_list("error", "notices").get(name="quotas") == ("", [])
+    assert not provider.quotas.filter(unlimited=False)  # they limit CPUs, memory and nodes only
     assert provider.facts["limits"]["partitions"] == {"normal": [120, ""], "gpu": [120, ""]}
     assert "normal" in provider.facts["limits"]["qos"]
     assert "root" in provider.facts["limits"]["parents"].values()

@@ -7,7 +7,6 @@ from fleet.actions import engine
 from fleet.providers.slurm import rest
 from fleet.providers.slurm.adapter import SlurmAdapter
 from jobs.models import Job
-from tests.support.sshd import loopback_sshd
 from tests.support.tools import wait_for
 
 ROUTES = pytest.mark.parametrize("route", ["rest", "commands"])
@@ -28,13 +27,6 @@ def finish(work):
         return action
 
     return run
-
-
-@pytest.fixture
-def ssh(lab, tmp_path):
-    """Settings that reach the lab through an sshd of our own on loopback."""
-    with loopback_sshd(tmp_path) as options:
-        yield lab.commands | {"ssh": "root@127.0.0.1", "ssh_options": options}
 
 
 @pytest.mark.parametrize("route", ["rest", "rest37", "commands", "ssh"])
@@ -107,7 +99,7 @@ def test_extend_and_stop(route, lab, add_provider, poll, api, finish):
 def test_a_researcher_stays_within_wall_limits(route, entity, limit, lab, add_provider, poll, api_of, finish):
     job_id = lab.submit("-t", "600")
     add_provider(getattr(lab, route) | {"same_usernames": True})
-    poll("jobs", "limits")
+    poll("jobs", "quotas")
     lab.run("sacctmgr", "-i", "modify", *entity, "set", "MaxWall=620")
     try:
         action = finish(api_of("researcher", "alice").ask(job_id, "extend", {"minutes": 30}))

@@ -184,7 +184,7 @@ def test_a_waiting_jobs_start_time_is_only_an_estimate(read_job, browse):
     "damage",
     [
         {"time_limit": "soon"},
-        {"job_state": ["HIBERNATING"]},
+        {"job_state": []},
         {"nodes": "n[1-99999999]"},
         {"gres_detail": ["gpu:2(IDX:0-999999)"]},
         {"array_job_id": 1, "array_task_string": "0-9999999"},

@@ -74,52 +74,48 @@ def partition(name, minutes=2880, state="UP", **fields):
     return {"name": name, "maximums": {"time": boxed(minutes)}, "partition": {"state": [state]}} | fields
 
 
-class FakeSlurm(LoopbackServer):
-    def __init__(self, version=45, tls=None):
+class FakeCluster:
+    """The state and the answers, with no server."""
+
+    def __init__(self, version=45):
         self.version = version
         self.jobs = [job(1)]
         self.nodes = [node("gpu01", "MIXED", used="gpu:a100:2(IDX:0-1)"), node("gpu02")]
         self.partitions = [partition("gpu")]
         self.reservations, self.history, self.qos, self.associations = [], [], [], []
+        self.shares = {"shares": []}
+        self.token = TOKEN
         self.accounting = True
         self.obeys = True  # False: accepts actions and does nothing
         self.overrides = {}  # regex on "METHOD plugin/route" -> (status, body[, headers]), or a function
         self.requests = []
-        super().__init__(self._respond, tls)
 
     @property
     def writes(self):
         return [request for request in self.requests if not request[0].startswith("GET")]
 
-    def settings(self, **more):
-        return {"url": self.url, "user": "gpudeck", "token": TOKEN, "history_days": 1} | more
-
-    def hang(self, handler):
-        self.closing.wait(120)
-
-    def _respond(self, handler):
-        address = urlsplit(handler.path)
-        body = json.loads(handler.rfile.read(int(handler.headers.get("Content-Length", 0))) or "null")
-        found = re.fullmatch(rf"/(slurm|slurmdb)/v0\.0\.{self.version}/(.+)", address.path)
+    def answer(self, method, path, query, headers, body):
+        """(status, body[, headers]), or a function that writes to the handler."""
+        found = re.fullmatch(rf"/(slurm|slurmdb)/v0\.0\.{self.version}/(.+)", path)
         if not found or (found[1] == "slurmdb" and not self.accounting):
-            return send(handler, 404, b"Unable to find requested URL.")
-        route = f"{handler.command} {found[1]}/{unquote(found[2])}"
-        self.requests.append((route, body or parse_qs(address.query)))
-        if handler.headers.get("X-SLURM-USER-TOKEN") != TOKEN or not handler.headers.get("X-SLURM-USER-NAME"):
-            return send(handler, 511, {"jobs": [], "errors": [{"error_number": 1007, "error": "Protocol error"}]})
+            return 404, b"Unable to find requested URL."
+        route = f"{method} {found[1]}/{unquote(found[2])}"
+        self.requests.append((route, body or query))
+        if headers.get("X-SLURM-USER-TOKEN") != self.token or not headers.get("X-SLURM-USER-NAME"):
+            return 511, {"jobs": [], "errors": [{"error_number": 1007, "error": "Protocol error"}]}
         for pattern, reply in list(self.overrides.items()):
             if re.fullmatch(pattern, route):
-                return reply(handler) if callable(reply) else send(handler, *reply)
-        status, reply = self._read(route, address) if handler.command == "GET" else self.act(route, body)
-        return send(handler, status, {"meta": {"slurm": {"release": "26.05.1"}}, "errors": []} | reply)
+                return reply
+        status, reply = self._read(route, query) if method == "GET" else self.act(route, body)
+        return status, {"meta": {"slurm": {"release": "26.05.1"}}, "errors": []} | reply
 
-    def _read(self, route, address):
+    def _read(self, route, query):
         plugin, what, *rest = route.removeprefix("GET ").split("/")
         if what == "job":
             ours = [item for item in (self.history if plugin == "slurmdb" else self.jobs) if _named(item, rest[0])]
             return (200, {"jobs": ours}) if ours or plugin == "slurmdb" else _unknown_job()
         if (plugin, what) == ("slurmdb", "jobs"):
-            start, end = (int(parse_qs(address.query)[name][0][3:]) for name in ("start_time", "end_time"))
+            start, end = (int(query[name][0][3:]) for name in ("start_time", "end_time"))
             times = [(item, item["time"]) for item in self.history]
             return 200, {"jobs": [item for item, at in times if at["submission"] <= end and at["end"] >= start]}
         if what == "user":
@@ -148,6 +144,28 @@ class FakeSlurm(LoopbackServer):
                 if start := target["start_time"]["number"]:
                     target["end_time"] = boxed(start + 60 * body["time_limit"])
         return (200, {}) if targets else _unknown_job()
+
+
+class FakeSlurm(FakeCluster, LoopbackServer):
+    def __init__(self, version=45, tls=None):
+        FakeCluster.__init__(self, version)
+        LoopbackServer.__init__(self, self._respond, tls)
+
+    def settings(self, **more):
+        return settings(self.url) | more
+
+    def hang(self, handler):
+        self.closing.wait(120)
+
+    def _respond(self, handler):
+        address = urlsplit(handler.path)
+        body = json.loads(handler.rfile.read(int(handler.headers.get("Content-Length", 0))) or "null")
+        reply = self.answer(handler.command, address.path, parse_qs(address.query), handler.headers, body)
+        return reply(handler) if callable(reply) else send(handler, *reply)
+
+
+def settings(url):
+    return {"url": url, "user": "gpudeck", "token": TOKEN, "history_days": 1}
 
 
 def _named(record, name):

@@ -5,15 +5,14 @@ from typing import Any
 
 import jwt
 
-from fleet.providers.base import Ability, Adapter, Ceiling, Evidence, FeedSpec, Finding, Order, Plan
+from fleet.providers.base import Ability, Adapter, Ceiling, Evidence, FeedSpec, Finding, Order, Plan, Support
 from fleet.providers.commands import SSH_HOST_PATTERN, SSH_OPTIONS
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.reports import JobListing, JobReport, NodeReport, Report
+from fleet.providers.reports import JobListing, JobReport, LogTail, NodeReport, Report
 from fleet.providers.settings import Setting
-from fleet.providers.slurm import abilities, actions, history, limits, wire
+from fleet.providers.slurm import abilities, actions, history, limits, logs, quotas, wire
 from fleet.providers.slurm.cluster import Cluster
 from fleet.providers.slurm.diagnosis import diagnose
-from fleet.providers.slurm.jobs import live_report
 
 
 class SlurmAdapter(Adapter):
@@ -42,12 +41,18 @@ class SlurmAdapter(Adapter):
         Setting("ssh", "text", "Login host", pattern=SSH_HOST_PATTERN, example="gpudeck@login1", server_only=True),
         SSH_OPTIONS,
         Setting("submit_as", "command", "Submit as", example='["sudo", "-n", "-u", "{owner}"]', server_only=True),
+        Setting("read_logs_as", "command", "Read logs as", example='["sudo", "-n", "-u", "{owner}"]', server_only=True),
     )
     feeds = (
         FeedSpec("nodes"),
         FeedSpec("jobs"),
         FeedSpec("history", every=4, essential=False),
-        FeedSpec("limits", every=20, essential=False),
+        FeedSpec("quotas", every=4, essential=False),
+    )
+    support = Support(
+        shows=("jobs", "logs", "nodes", "quotas"),
+        verified="the real server (22.05); later versions against captures and a stand-in",
+        verbs=("stop", "stop_array", "extend", "rerun", "drain", "resume"),
     )
 
     @classmethod
@@ -58,8 +63,9 @@ class SlurmAdapter(Adapter):
             problems = {name: "slurmrestd needs this too." for name in ("user", "token") if name not in values}
         elif not has_commands:
             problems["url"] = "Give slurmrestd's address. Without slurmrestd, set command_prefix or ssh in a TOML file."
-        if "submit_as" in values and not (has_commands and any("{owner}" in word for word in values["submit_as"])):
-            problems["submit_as"] = "This needs command_prefix or ssh, and {owner} in one of its words."
+        for name in ("submit_as", "read_logs_as"):
+            if name in values and not (has_commands and any("{owner}" in word for word in values[name])):
+                problems[name] = "This needs command_prefix or ssh, and {owner} in one of its words."
         if "ssh_options" in values and "ssh" not in values:
             problems["ssh_options"] = "This needs ssh."
         return problems
@@ -88,8 +94,8 @@ class SlurmAdapter(Adapter):
     def fetch(self, feed: str) -> Report:
         if feed == "history":
             return history.fetch_history(self.cluster)
-        if feed == "limits":
-            return self._limits()
+        if feed == "quotas":
+            return quotas.fetch_quotas(self.cluster)
         try:
             return self._jobs() if feed == "jobs" else self.cluster.node_listing()
         except ProviderError as error:
@@ -98,14 +104,8 @@ class SlurmAdapter(Adapter):
 
     def _jobs(self) -> JobListing:
         records = self.cluster.live_jobs(lambda source: source.jobs())
-        jobs = records.convert(live_report, lambda job: job.job_id)
+        jobs = records.convert(self.cluster.report, lambda job: job.job_id)
         return JobListing(jobs=jobs, unreadable=records.unreadable, complete=records.complete, notices=records.notices)
-
-    def _limits(self) -> Report:
-        if self.cluster.has_rest:
-            self.cluster.rest.discover()  # an upgrade brings newer routes while the old ones still answer
-        self.facts["limits"], problem = limits.read_limits(self.cluster)
-        return Report(notices=[f"QOS and account limits could not be read. {problem}"] if problem else [])
 
     def outcome(self, job: JobReport) -> list[JobReport]:
         try:
@@ -121,6 +121,12 @@ class SlurmAdapter(Adapter):
 
     def node_abilities(self, node: NodeReport) -> dict[str, Ability]:
         return abilities.node_abilities(self.cluster, node)
+
+    def why_no_log(self, job: JobReport) -> str:
+        return logs.why_no_log(self.cluster, job)
+
+    def read_log(self, job: JobReport, part: str, max_bytes: int) -> LogTail:
+        return logs.read_log(self.cluster, job, part, max_bytes)
 
     def time_ceiling(self, job: JobReport) -> Ceiling | None:
         return limits.ceiling(self.facts.get("limits", {}), job)

@@ -11,15 +11,18 @@ from fleet.providers.commands import Output, Runner, inherited_environment
 from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.slurm import wire
+from fleet.providers.slurm.measures import MEASURES, OF_ASSOCIATIONS, Holder, as_rest
 from fleet.providers.slurm.replies import CONTROLLER_DOWN, Records, Unspecified, read_records
 from fleet.providers.text import clean
 
 T = TypeVar("T")
 
+OWNER_PATTERN = r"\w[\w.@-]*"  # a name that no command takes for an option
+
 # Array ranges in full, and epoch times in the one form that sacct 22.05 can read back after printing it.
 _VARIABLES = {"SLURM_BITSTR_LEN": "0", "SLURM_TIME_FORMAT": "uts%s"}
 _FILTER_VARIABLES = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_")  # would narrow a listing unseen
-_JOB_VARIABLES = ("PATH", "LANG", "SLURM_CONF", "SLURM_CONF_SERVER")  # all that a submitted job may inherit from us
+_OWNER_VARIABLES = ("PATH", "LANG", "SLURM_CONF", "SLURM_CONF_SERVER")  # all that an owner's process gets from us
 _CAUSES = (
     (r"accounting storage is disabled|not running a supported accounting_storage", Cause.NOT_OFFERED),
     (r"Invalid job id", Cause.NOT_FOUND),
@@ -100,19 +103,30 @@ class Commands:
         return self._sacct(f"--jobs={job_id}")
 
     def qos(self) -> list[wire.Qos]:
+        rows = self._table("qos", "Name", "Flags", "MaxWall", *(measure.name for measure in MEASURES))
+        paths = [measure.in_qos for measure in MEASURES]
         return [
-            wire.Qos(name, flags, {"max": {"wall_clock": {"per": {"job": _minutes(wall)}}}})
-            for name, flags, wall in self._table("qos", "Name", "Flags", "MaxWall")
+            wire.Qos(name, flags, {"max": {"wall_clock": {"per": {"job": _minutes(wall)}}, **as_rest(paths, tres)}})
+            for name, flags, wall, *tres in rows
         ]
 
     def associations(self) -> list[wire.Association]:
-        rows = self._table("associations", "Account", "Cluster", "User", "Partition", "ParentName", "MaxWall")
-        return [
-            wire.Association(
-                account, cluster, user, partition, parent, {"jobs": {"per": {"wall_clock": _minutes(wall)}}}
-            )
-            for account, cluster, user, partition, parent, wall in rows
-        ]
+        columns = ("Account", "Cluster", "User", "Partition", "ParentName", "MaxWall", "QOS")
+        rows = self._table("associations", *columns, *(measure.name for measure in OF_ASSOCIATIONS))
+        paths = [measure.in_association for measure in OF_ASSOCIATIONS]
+        records = []
+        for account, cluster, user, partition, parent, wall, qos, *tres in rows:
+            maximums = {"jobs": {"per": {"wall_clock": _minutes(wall)}}, **as_rest(paths, tres)}
+            records.append(wire.Association(account, cluster, user, partition, parent, maximums, qos.split(",")))
+        return records
+
+    def association_state(self) -> str:
+        return self._run("scontrol", "--oneliner", "show", "assoc_mgr", "flags=assoc,qos").text
+
+    def fair_shares(self) -> dict[Holder, float]:
+        text = self._run("sshare", "--all", "--parsable2", "--format=Account,User,Partition,FairShare").text
+        rows = re.findall(r"^ *([^|\n]+)\|([^|\n]*)\|([^|\n]*)\|([0-9]+\.[0-9]+)$", text, re.MULTILINE)
+        return {Holder(account, user, partition): float(share) for account, user, partition, share in rows}
 
     def ping(self) -> None:
         self._run("scontrol", "ping")
@@ -147,15 +161,20 @@ class Commands:
 
     def submit(self, owner: str, options: list[str], script: bytes) -> str:
         """Runs sbatch as the owner, and returns the new job's id."""
-        become = [word.replace("{owner}", owner) for word in self._config["submit_as"]]
-        kept = {name: os.environ[name] for name in _JOB_VARIABLES if name in os.environ}
-        environment = self._runner.environment if self._runner.ssh else kept
-        runner = replace(self._runner, prefix=[*self._runner.prefix, *become], environment=environment, variables={})
+        runner = self.as_owner("submit_as", owner)
         output = _checked("sbatch", runner.run(["sbatch", "--parsable", *options], stdin=script))
         found = re.search(r"^([0-9]+)(;.*)?$", output.text, re.MULTILINE)
         if not found:
             raise ProviderError(Cause.BAD_REPLY, "sbatch printed no job id.")
         return found[1]
+
+    def as_owner(self, setting: str, owner: str, **changes: Any) -> Runner:
+        """Runs commands behind that setting's prefix, and without our environment, which the owner could read."""
+        become = [word.replace("{owner}", owner) for word in self._config[setting]]
+        kept = {name: os.environ[name] for name in _OWNER_VARIABLES if name in os.environ}
+        environment = self._runner.environment if self._runner.ssh else kept
+        prefix = [*self._runner.prefix, *become]
+        return replace(self._runner, prefix=prefix, environment=environment, variables={}, **changes)
 
     def _run(self, *arguments: str) -> Output:
         return _checked(arguments[0], self._runner.run(arguments))
@@ -163,7 +182,7 @@ class Commands:
     def _act(self, *arguments: str) -> str:
         output = self._run(*arguments)
         if "error:" in output.stderr and arguments[0] == "scancel":  # it exits 0 after some refusals
-            raise _failure("scancel", output)
+            raise failure("scancel", output)
         return clean(f"{arguments[0]} exited 0. {output.text} {output.stderr}", 500)
 
     def _json(self, key: str, record: type[T], *arguments: str) -> Records[T]:
@@ -172,7 +191,7 @@ class Commands:
         body = output.stdout[start:] if start else output.stdout
         if body[:1] != b"{":
             self._facts.pop("commands", None)
-            raise _failure(arguments[0], output)
+            raise failure(arguments[0], output)
         try:
             records = read_records(body, key, record)
         except Unspecified:
@@ -197,11 +216,11 @@ class Commands:
 
 def _checked(name: str, output: Output) -> Output:
     if output.status:
-        raise _failure(name, output)
+        raise failure(name, output)
     return output
 
 
-def _failure(name: str, output: Output) -> ProviderError:
+def failure(name: str, output: Output) -> ProviderError:
     said = clean(output.stderr.strip() or output.text[:400], 300).rstrip(".")
     cause = next((cause for sign, cause in _CAUSES if re.search(sign, said, re.IGNORECASE)), Cause.REFUSED)
     lead = "gpudeck's Slurm user lacks the right to do this. " if cause is Cause.FORBIDDEN else ""

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import JobReport, NodeListing
-from fleet.providers.slurm import wire
+from fleet.providers.slurm import waits, wire
 from fleet.providers.slurm.cli import Commands
 from fleet.providers.slurm.jobs import live_report
 from fleet.providers.slurm.nodes import node_listing
@@ -78,6 +78,11 @@ class Cluster:
                         cut[whole.job_id].array_task_string = whole.array_task_string
         return records
 
+    def report(self, job: wire.Job) -> JobReport:
+        report = live_report(job)
+        report.waits_on = waits.waits_on(self.facts, job)
+        return report
+
     def family(self, job_id: str) -> list[JobReport]:
         """The controller's record of a job; with an array's id, the records of all its tasks."""
         try:
@@ -86,7 +91,7 @@ class Cluster:
             if error.cause is Cause.NOT_FOUND:
                 return []
             raise
-        reports = records.convert(live_report, lambda job: job.job_id)
+        reports = records.convert(self.report, lambda job: job.job_id)
         if job_id in records.unreadable:
             raise ProviderError(Cause.BAD_REPLY, f"Slurm's record of job {job_id} cannot be read.")
         return [report for report in reports if job_id in (report.native_id, report.group)]

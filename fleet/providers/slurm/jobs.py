@@ -5,7 +5,7 @@ from typing import Any
 
 from fleet.providers import hostlist
 from fleet.providers.reports import ENDED_STATES, HOLDING_STATES, Holding, JobReport, JobState
-from fleet.providers.slurm import arrays, gres, reasons, wire
+from fleet.providers.slurm import arrays, gres, output, reasons, wire
 from fleet.providers.slurm.wire import count, moment, number, words
 
 _FAILURES = "FAILED TIMEOUT NODE_FAIL PREEMPTED BOOT_FAIL DEADLINE OUT_OF_MEMORY LAUNCH_FAILED"
@@ -26,7 +26,9 @@ _NO_NODES = ("None assigned", "(null)")
 
 def live_report(job: wire.Job) -> JobReport:
     word, *flags = words(job.job_state) or [""]
-    state = _live_state(word, flags)
+    if not word:
+        raise ValueError("it has no state")
+    state = _live_state(word, flags) if word in _STATES else JobState.RUNNING if _hosts(job.nodes) else JobState.QUEUED
     ended, queued = state in ENDED_STATES, state is JobState.QUEUED
     nodes = [] if queued else _hosts(job.nodes)
     gpus = _live_gpus(job)
@@ -71,6 +73,8 @@ def live_report(job: wire.Job) -> JobReport:
         report.reason = reasons.why_waiting(native_reason, job.state_description or "")
     elif ended:
         report.reason = reasons.why_ended(word, code, killed_by)
+    if report.started_at:
+        ref.update(output.live_paths(job, report))
     return _identified(report, job.array_task_string)
 
 
@@ -109,9 +113,13 @@ def past_report(job: wire.PastJob) -> JobReport | None:
         restarts=count(job.restart_cnt),
         listed=False,
         details=_details(("QOS", job.qos)),
-        ref=_ref(job.qos, job.array.job_id, job.array.task_id, job.het.job_id, None),
+        ref=_ref(job.qos, job.array.job_id, job.array.task_id, job.het.job_id, None) | output.past_paths(job),
     )
     return _identified(report, job.array.task)
+
+
+def has_known_state(job: wire.Job) -> bool:
+    return next(iter(words(job.job_state)), "") in _STATES
 
 
 def _base_state(word: str) -> JobState:

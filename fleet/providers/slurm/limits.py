@@ -13,16 +13,30 @@ Limits = dict[str, Any]
 
 def read_limits(cluster: Cluster) -> tuple[Limits, str]:
     """The limits, and what went wrong if accounting's could not be read."""
-    partitions = cluster.ask_if_offered(lambda source: source.partitions())
-    limits: Limits = {"partitions": {item.name: [item.max_minutes, item.qos_name] for item in partitions or []}}
+    partitions = cluster.ask_if_offered(lambda source: source.partitions()) or []
     try:
         qos = cluster.ask(lambda source: source.qos())
         associations = cluster.ask(lambda source: source.associations())
     except ProviderError as error:
-        if error.cause is Cause.NOT_OFFERED:
-            return limits, ""
-        return {**cluster.facts.get("limits", {}), **limits}, str(error)  # the last known ones still bind
-    limits["qos"] = {item.name: [item.max_minutes, _flags(item)] for item in qos}
+        return without_accounting(cluster, partitions, error), "" if error.cause is Cause.NOT_OFFERED else str(error)
+    return wall_limits(cluster, partitions, qos, associations), ""
+
+
+def _of_partitions(partitions: list[wire.Partition]) -> Limits:
+    return {"partitions": {item.name: [item.max_minutes, item.qos_name] for item in partitions}}
+
+
+def without_accounting(cluster: Cluster, partitions: list[wire.Partition], error: ProviderError) -> Limits:
+    """While accounting is only away, the limits last read still bind."""
+    known = {} if error.cause is Cause.NOT_OFFERED else cluster.facts.get("limits", {})
+    return {**known, **_of_partitions(partitions)}
+
+
+def wall_limits(
+    cluster: Cluster, partitions: list[wire.Partition], qos: list[wire.Qos], associations: list[wire.Association]
+) -> Limits:
+    limits = _of_partitions(partitions)
+    limits["qos"] = {item.name: [item.max_minutes, qos_flags(item)] for item in qos}
     name = cluster.facts.get("cluster")
     ours = [item for item in associations if not name or item.cluster in (None, "", name)]
     limits["parents"] = {item.account: item.parent_account for item in ours if item.parent_account and not item.user}
@@ -32,10 +46,10 @@ def read_limits(cluster: Cluster) -> tuple[Limits, str]:
             key = f"{item.account}/{item.user or ''}/{item.partition or ''}"
             walls[key] = min(item.max_minutes, walls.get(key, item.max_minutes))
     limits["associations"] = walls
-    return limits, ""
+    return limits
 
 
-def _flags(qos: wire.Qos) -> list[str]:
+def qos_flags(qos: wire.Qos) -> list[str]:
     # REST and sacctmgr spell them differently.
     given = {flag.replace("_", "") for flag in wire.words(qos.flags)}
     known = {"PARTITIONTIMELIMIT": "beyond", "OVERPARTQOS": "first", "OVERRIDEPARTITIONQOS": "first"}

@@ -109,6 +109,15 @@ def read_records(body: bytes | bytearray, key: str, record: type[T], status: int
     return records
 
 
+def read_object(body: bytes | bytearray, key: str, shape: type[T], status: int) -> T:
+    """For the one route whose answer is an object, not a list."""
+    read_answer(body, status)
+    try:
+        return msgspec.json.decode(msgspec.json.decode(body, type=dict[str, msgspec.Raw])[key], type=shape)
+    except (ValueError, KeyError):
+        raise ProviderError(Cause.BAD_REPLY, f"Cannot read Slurm's {key}.") from None
+
+
 def read_answer(body: bytes | bytearray, status: int) -> str:
     """The reply to an action. Later versions put each job's own result in `status` or `results`."""
     try:
@@ -163,7 +172,9 @@ def not_json(body: bytes | bytearray, status: int) -> ProviderError:
         return ProviderError(Cause.SERVER, f"The Slurm controller is not answering (HTTP {status}).")
     if status >= 400:
         return ProviderError(Cause.SERVER if status >= 500 else Cause.REFUSED, f"The server answered HTTP {status}.")
-    what = "a web page" if body[:200].lstrip().startswith(b"<") else "cut off, or not the JSON that Slurm sends"
+    what = (
+        "a web page" if body[:200].lstrip().startswith(b"<") else "cut off or unexpected: not the JSON that Slurm sends"
+    )
     return ProviderError(Cause.BAD_REPLY, f"The reply is {what}.")
 
 

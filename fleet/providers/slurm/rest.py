@@ -9,7 +9,15 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.http import Http, Reply
 from fleet.providers.settings import read_secret
 from fleet.providers.slurm import wire
-from fleet.providers.slurm.replies import CONTROLLER_DOWN, Records, Unspecified, not_json, read_answer, read_records
+from fleet.providers.slurm.replies import (
+    CONTROLLER_DOWN,
+    Records,
+    Unspecified,
+    not_json,
+    read_answer,
+    read_object,
+    read_records,
+)
 
 T = TypeVar("T")
 
@@ -79,6 +87,10 @@ class Rest:
 
     def associations(self) -> list[wire.Association]:
         return self._get("slurmdb", "associations", "associations", wire.Association).all_or_fail("associations")
+
+    def shares(self) -> list[wire.Share]:
+        reply = self._send("GET", f"slurm/v0.0.{self.version}/shares")
+        return read_object(reply.body, "shares", wire.Shares, reply.status).shares or []
 
     def admin_level(self) -> str:
         users = self._get("slurmdb", f"user/{quote(self._config['user'], safe='')}", "users", wire.User).items

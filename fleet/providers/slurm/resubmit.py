@@ -12,6 +12,7 @@ from fleet.providers.base import Evidence, Plan
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import JobReport
 from fleet.providers.slurm import arrays, gres, wire
+from fleet.providers.slurm.cli import OWNER_PATTERN
 from fleet.providers.slurm.cluster import Cluster
 from fleet.providers.slurm.jobs import gpu_tres
 
@@ -27,7 +28,7 @@ _DROPPED = {"array", "a", "begin", "b", "deadline", "dependency", "d", "quiet", 
 
 
 def plan(cluster: Cluster, job: JobReport) -> Plan:
-    if not re.fullmatch(r"\w[\w.@-]*", job.owner, re.ASCII):
+    if not re.fullmatch(OWNER_PATTERN, job.owner, re.ASCII):
         raise _refusal("its owner's name cannot be passed to a command safely")
     records = [past for past in cluster.commands.past_job(job.native_id).items if str(past.job_id) == job.native_id]
     past = records[-1] if records else None

@@ -96,6 +96,13 @@ class Job(Wire):
     het_job_id: Number = None
     batch_flag: bool | None = None
     requeue: bool | None = None
+    cluster: Text = None
+    batch_host: Text = None
+    current_working_directory: Text = None
+    standard_output: Text = None
+    standard_error: Text = None
+    stdout_expanded: Text = None
+    stderr_expanded: Text = None
 
 
 class Tres(Wire):
@@ -148,6 +155,8 @@ class PastJob(Wire):
     restart_cnt: Number = None
     kill_request_user: Text = None
     working_directory: Text = None
+    stdout_expanded: Text = None
+    stderr_expanded: Text = None
 
 
 class Node(Wire):
@@ -211,7 +220,7 @@ class Reservation(Wire):
     flags: Words = None
 
 
-def dig(tree: Any, *path: str) -> Number:
+def dig(tree: Any, *path: str) -> float | None:
     """A number deep inside loosely read JSON."""
     for key in path:
         tree = tree.get(key) if isinstance(tree, dict) else None
@@ -237,10 +246,34 @@ class Association(Wire):
     partition: Text = None
     parent_account: Text = None
     max: Any = None
+    qos: list[str] | None = None
 
     @property
     def max_minutes(self) -> int | None:
         return count(dig(self.max, "jobs", "per", "wall_clock"))
+
+
+class Amount(Wire):
+    name: Text = None
+    value: Any = None
+
+
+class ShareTres(Wire):
+    usage: list[Amount] | None = None
+    run_seconds: list[Amount] | None = None
+
+
+class Share(Wire):
+    name: str
+    parent: Text = None
+    partition: Text = None
+    type: Words = None
+    fairshare: Any = None
+    tres: ShareTres = field(default_factory=ShareTres)
+
+
+class Shares(Wire):
+    shares: list[Share] | None = None
 
 
 class User(Wire):

@@ -1,0 +1,81 @@
+"""The tail of a job's output file.
+
+The owner chooses the path and can make it a link to anything, so it is only ever opened with the owner's own rights.
+"""
+
+import os
+import pwd
+import re
+
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.reports import ENDED_STATES, JobReport, LogTail
+from fleet.providers.slurm.cli import OWNER_PATTERN, failure
+from fleet.providers.slurm.cluster import Cluster
+from fleet.providers.text import clean
+
+PARTS = ("stdout", "stderr")
+READ_SECONDS = 8  # ends the reader on the far side too, should the file turn into a pipe or its disk hang
+
+_MARK = b"gpudeck-log-follows\n"  # after any login banner
+_SCRIPT = "; ".join(
+    (
+        "cd / || exit 1",  # or /proc/self/cwd would lead into our own folder
+        '[ "$(id -u)" != 0 ] && [ "$(id -u)" = "$(id -u -- "$1")" ] || exit 90',
+        'own=" $(id -G -- "$1") "',
+        'for group in $(id -G); do case $own in *" $group "*) ;; *) exit 90;; esac; done',
+        '[ -e "$2" ] || exit 91',
+        '[ -f "$2" ] || exit 92',
+        '[ -r "$2" ] || exit 93',
+        f"echo {_MARK.decode().strip()}",
+        'exec tail -c "$3" -- "$2"',
+    )
+)
+_PROBLEMS = {
+    90: (Cause.SETTINGS, "read_logs_as does not give exactly the user and groups of {owner}, so nothing was read."),
+    91: (Cause.NOT_FOUND, "There is no file at {path} that {owner} can see. It may be on a node's own disk."),
+    92: (Cause.REFUSED, "{path} is not a regular file, so it is not read."),
+    93: (Cause.FORBIDDEN, "{owner} may not read {path}, and a log is read with its owner's rights only."),
+    124: (Cause.TIMEOUT, "Reading {path} took too long."),
+}
+
+
+def why_no_log(cluster: Cluster, job: JobReport) -> str:
+    if not cluster.config.get("read_logs_as"):
+        return "Slurm's logs are off. An admin can turn them on with read_logs_as on the provider."
+    if not job.ref.get("batch", True):
+        return "An interactive job writes to its terminal, not to a file."
+    if job.started_at is None:
+        return "The job never ran." if job.state in ENDED_STATES else "The job has not started."
+    if not re.fullmatch(OWNER_PATTERN, job.owner, re.ASCII) or job.owner.isdigit():
+        return "Its owner has no name under which the log could be read."
+    if job.owner in ("root", _own_account(cluster)):
+        return "Logs are never read with the rights of root, or of gpudeck's own account."
+    if not any(part in job.ref for part in PARTS):
+        return "Slurm does not say where this job's output went."
+    return ""
+
+
+def _own_account(cluster: Cluster) -> str:
+    user, named, _ = (cluster.config.get("ssh") or "").rpartition("@")
+    try:
+        return user if named else pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return ""
+
+
+def read_log(cluster: Cluster, job: JobReport, part: str, max_bytes: int) -> LogTail:
+    if why := why_no_log(cluster, job):
+        raise ProviderError(Cause.NOT_OFFERED, why)
+    parts = tuple(name for name in PARTS if name in job.ref)
+    part = part if part in parts else parts[0]
+    path = job.ref[part]
+    runner = cluster.commands.as_owner("read_logs_as", job.owner, max_bytes=2 * max_bytes + 2**20)
+    output = runner.run(["timeout", str(READ_SECONDS), "sh", "-c", _SCRIPT, "sh", job.owner, path, str(max_bytes + 1)])
+    if output.status in _PROBLEMS:
+        cause, text = _PROBLEMS[output.status]
+        raise ProviderError(cause, text.format(owner=job.owner, path=clean(path, 300)))
+    _, marked, data = output.stdout.partition(_MARK)
+    if output.status or not marked:
+        raise failure("The command that reads the log", output)
+    text = data[-max_bytes:].decode(errors="replace")
+    return LogTail(text=text, cut=len(data) > max_bytes, part=part, parts=parts if len(parts) > 1 else ())

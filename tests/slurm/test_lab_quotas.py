@@ -1,0 +1,66 @@
+"""The limits of a real Slurm 22.05."""
+
+import pytest
+
+from fleet.models import Quota
+from jobs.models import Job
+from tests.support.tools import wait_for
+from tests.support.web import words
+
+
+@pytest.mark.parametrize("route", ["rest", "commands", "both"])
+def test_the_labs_limits(route, lab, add_provider, poll, api, browse):
+    provider = add_provider(getattr(lab, route))
+    poll("quotas")
+    poll("jobs")
+    assert provider.feeds.values_list("error", "notices").get(name="quotas") == ("", [])
+    rows = api.items("quotas")
+    assert {(row["subject"], row["limit"], row["used"]) for row in rows if row["unit"] == "GPUs"} == {
+        ("vision", 8, 6),
+        ("nlp", 2, 2),
+        ("normal", 6, None),
+        ("alice", 6, 2),
+        ("bob", 6, 2),
+        ("carol", 6, 4),
+    }
+    commands = route != "rest"  # this slurmrestd gives no use of GPU time, no fair-share and no QOS's GPU time
+    timed = {(row["subject"], row["limit"], row["used"] is not None) for row in rows if row["unit"] == "GPU-minutes"}
+    assert timed == {
+        ("vision", 600000, commands),
+        ("nlp", 120000, commands),
+        ("normal", 10**6 * commands or None, commands),
+    }
+    assert not any(row["unlimited"] for row in rows)
+    assert (api.quota("user=bob,qos=normal/MaxTRESPU")["fair_share"] is not None) == commands
+    assert Quota.objects.get(key="account=vision/GrpTRES").members == ["alice", "carol"]
+
+    viewer = browse("viewer")
+    assert "nlp account · hpc GPUs at once" in words(viewer.get("/quotas/"))
+    assert "120,000" in words(viewer.get("/quotas/"))
+    assert Job.objects.get(native_id="6").waits_on == "account=nlp/GrpTRES"
+    assert "/quotas/?" in viewer.get(f"/jobs/{api.job(6)['id']}/").text
+
+
+def test_typed_zero_and_inherited_limits(lab, add_provider, poll):
+    def change(none, one):
+        typed = [f"GrpTRES=gres/gpu:t4={none}", f"MaxTRES=gres/gpu:h100={one}"]
+        lab.run("sacctmgr", "-i", "modify", "account", "vision", "set", *typed)
+
+    change(0, 1)
+    try:
+        wait_for(lambda: "gres/gpu:t4=0(" in lab.run("scontrol", "show", "assoc_mgr"), "the controller to hear of it")
+        job_id = lab.submit("--gres=gpu:t4:1", until=None)
+        wait_for(lambda: lab.show(job_id)["Reason"] == "AssocGrpGRES", "the job to wait on the limit")
+        providers = [add_provider(getattr(lab, route), route) for route in ("rest", "commands")]
+        poll("quotas")
+        poll("jobs")
+    finally:
+        lab.cancel_submitted()
+        change(-1, -1)
+    for provider in providers:
+        typed = provider.quotas.filter(title__regex="^(t4|h100)").order_by("title")
+        assert list(typed.values_list("subject", "title", "limit", "used")) == [
+            ("vision", "h100 GPUs for one job", 1, None),
+            ("vision", "t4 GPUs at once", 0, 0),
+        ]
+        assert provider.jobs.get(native_id=job_id).waits_on == "account=vision/GrpTRES/t4"
