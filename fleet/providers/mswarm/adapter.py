@@ -1,0 +1,95 @@
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from fleet.providers.base import Ability, Adapter, Evidence, FeedSpec, Finding, Order, Plan, Support
+from fleet.providers.errors import ProviderError
+from fleet.providers.mswarm import actions, node
+from fleet.providers.mswarm.api import FORGOTTEN, NodeApi
+from fleet.providers.mswarm.queue import Queue, rows_of
+from fleet.providers.reports import JobReport, JobState, LogTail, NodeListing, QuotaListing, Report
+from fleet.providers.settings import Setting
+
+
+class MswarmAdapter(Adapter):
+    kind = "mswarm"
+    title = "mswarm"
+    settings = (
+        Setting(
+            "url",
+            "url",
+            "Node address",
+            "The node answers on loopback only: run gpudeck on its machine, or give the near end of a tunnel.",
+            required=True,
+            example="http://127.0.0.1:18083",
+        ),
+        Setting("node_id", "text", "Node id", "MSWARM_SELF_HOSTED_NODE_ID on the node.", required=True),
+        Setting(
+            "secret",
+            "secret",
+            "Signing secret",
+            "MSWARM_SELF_HOSTED_INVOCATION_SIGNING_SECRET on the node.",
+            required=True,
+        ),
+        Setting(
+            "node_name",
+            "text",
+            "Machine name",
+            "Its host name, by which GPU readings of the same site find it. Default: the node id.",
+            pattern=r"[\w.-]{1,255}",
+            example="gpu01",
+        ),
+        Setting("history_days", "integer", "History to import", "Days of ended jobs.", default=30, maximum=3650),
+    )
+    # Each feed makes the node probe its tools, which it should not do more than once in 10 seconds.
+    default_interval = 20
+    feeds = (FeedSpec("jobs"), FeedSpec("nodes", every=2), FeedSpec("quotas", every=4, essential=False))
+    support = Support(("jobs", "logs", "nodes", "quotas"), "the published contract only", ("stop", "rerun"))
+
+    @cached_property
+    def queue(self) -> Queue:
+        return Queue(NodeApi(self.config, self.deadline), self.facts, self.memory, self.deadline)
+
+    def test_connection(self) -> list[Finding]:
+        try:
+            ops = self.queue.api.ops()
+        except ProviderError as error:
+            return [Finding("error", str(error))]
+        findings = [
+            Finding("ok", f"Connected to node {self.config['node_id']}. It lists {len(ops.queue.jobs):,} jobs.")
+        ]
+        if not ops.capabilities.accelerators.gpu.count:
+            findings.append(Finding("warning", "The node reports no GPU."))
+        return findings
+
+    def fetch(self, feed: str) -> Report:
+        if feed == "jobs":
+            return self.queue.listing()
+        ops = self.queue.api.ops()
+        if feed == "quotas":
+            tenants = {row.tenant_id for row in rows_of(ops).items if row.tenant_id}
+            return QuotaListing(quotas=node.quota_reports(self.queue.node, ops, tenants))
+        if ops.capabilities.accelerators.gpu.count is None:
+            return NodeListing(nodes=[], complete=False, notices=["The node does not say how many GPUs it has."])
+        return NodeListing(nodes=[node.node_report(self.queue.node, ops, self.queue.gpus_held(ops))])
+
+    def outcome(self, job: JobReport) -> list[JobReport]:
+        return []  # the list is all that the node remembers
+
+    def job_abilities(self, job: JobReport) -> dict[str, Ability]:
+        return actions.abilities(job)
+
+    def why_no_log(self, job: JobReport) -> str:
+        return FORGOTTEN if job.state is JobState.LOST else ""
+
+    def read_log(self, job: JobReport, part: str, max_bytes: int) -> LogTail:
+        return self.queue.log(job, part, max_bytes)
+
+    def read_job(self, job: JobReport) -> JobReport | None:
+        return self.queue.read(job.ref)
+
+    def plan_job(self, order: Order, job: JobReport) -> Plan:
+        return actions.plan(self.queue, order, job)
+
+    def check_job(self, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
+        return actions.check(self.queue, order, job, expect)

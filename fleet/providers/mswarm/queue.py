@@ -1,0 +1,113 @@
+"""Reading the node's jobs. Its list has no GPU count, error or event, so each job's snapshot is read too."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import msgspec
+
+from fleet.providers.deadline import Deadline
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.json_api import Records
+from fleet.providers.memory import Memory
+from fleet.providers.mswarm import wire
+from fleet.providers.mswarm.api import FORGOTTEN, NodeApi
+from fleet.providers.mswarm.jobs import STATES, attempt_of, job_report
+from fleet.providers.reports import ENDED_STATES, JobListing, JobReport, JobState, LogTail
+
+THIS_RUN, EARLIER_RUNS = "this run", "earlier runs"
+_OF_ONE_JOB = (Cause.NOT_FOUND, Cause.REFUSED, Cause.BAD_REPLY, Cause.TOO_LARGE)
+
+
+def rows_of(ops: wire.Ops) -> Records[wire.Row]:
+    return Records[wire.Row]().read(ops.queue.jobs, wire.Row, lambda row: row, lambda plain: plain["job_id"])
+
+
+@dataclass
+class Queue:
+    api: NodeApi
+    facts: dict[str, Any]
+    memory: Memory
+    deadline: Deadline
+
+    @property
+    def node(self) -> str:
+        return str(self.api.config.get("node_name") or self.api.config["node_id"])
+
+    def listing(self) -> JobListing:
+        ops = self.api.ops()
+        self.facts["timeout_ms"] = ops.quota.limits.generic_job_timeout_ms
+        rows = rows_of(ops)
+        stored = self.memory.jobs([row.job_id for row in rows.items])
+        listing = JobListing(jobs=[], **rows.caveats())
+        wanted = [row for row in rows.items if self._is_news(row, stored.get(row.job_id))]
+        for row in sorted(wanted, key=lambda row: STATES.get(row.state) is not JobState.RUNNING):
+            if self.deadline.half_spent():
+                listing.unreadable.add(row.job_id)
+                listing.more |= row.job_id not in stored
+                continue
+            try:
+                listing.jobs.append(self._report(msgspec.structs.asdict(row), row.progress_percent))
+            except ProviderError as error:
+                if error.cause not in _OF_ONE_JOB:
+                    raise
+                listing.unreadable.add(row.job_id)
+                listing.notices.append(f"Skipped job {row.job_id[:80]}. {error}")
+        if self.deadline.half_spent():
+            listing.notices.append("The node answers slowly, so some jobs were not read this time.")
+        return listing
+
+    def _is_news(self, row: wire.Row, stored: JobReport | None) -> bool:
+        if STATES.get(row.state) not in ENDED_STATES:
+            return True
+        if stored:
+            return (stored.attempt, stored.state) != (attempt_of(row.created_at, row.retry_count), STATES[row.state])
+        ended_at = wire.moment(row.finished_at)
+        return not ended_at or datetime.now(UTC) - ended_at <= timedelta(days=self.api.config["history_days"])
+
+    def _report(self, claims: Mapping[str, Any], percent: float | None = None) -> JobReport:
+        return job_report(self.api.snapshot(claims, wire.Snapshot), self.node, self.facts.get("timeout_ms"), percent)
+
+    def read(self, claims: Mapping[str, Any]) -> JobReport | None:
+        try:
+            return self._report(claims)
+        except ProviderError as error:
+            if error.cause is Cause.NOT_FOUND:
+                return None
+            raise
+
+    def gpus_held(self, ops: wire.Ops) -> int | None:
+        rows = rows_of(ops)
+        if rows.notices or any(row.state not in STATES for row in rows.items):
+            return None
+        active = [row for row in rows.items if STATES[row.state] in (JobState.STARTING, JobState.RUNNING)]
+        stored = self.memory.jobs([row.job_id for row in active])
+        total = 0
+        for row in active:
+            job = stored.get(row.job_id)
+            if job is None or job.attempt != attempt_of(row.created_at, row.retry_count):
+                try:
+                    job = self._report(msgspec.structs.asdict(row))
+                except ProviderError as error:
+                    if error.cause not in _OF_ONE_JOB:
+                        raise
+                    return None
+            total += job.gpus or 0
+        return total
+
+    def log(self, job: JobReport, part: str, max_bytes: int) -> LogTail:
+        # Not the logs route: only the snapshot shows that the id still means this job, and where its last run began.
+        snapshot = self.api.snapshot(job.ref, wire.LogSnapshot)
+        if snapshot.job.created_at != job.ref["created_at"]:
+            raise ProviderError(Cause.NOT_FOUND, FORGOTTEN)
+        retried_at = wire.moment(snapshot.job.queued_at) if snapshot.job.retry.retry_count else None
+        runs: dict[str, list[wire.LogLine]] = {THIS_RUN: []}
+        for line in snapshot.logs:
+            earlier = retried_at and (wire.moment(line.timestamp) or retried_at) < retried_at
+            runs.setdefault(EARLIER_RUNS if earlier else THIS_RUN, []).append(line)
+        part = part if part in runs else THIS_RUN
+        lines = (line.message.removesuffix("\n") + (" [cut by the node]" * line.truncated) for line in runs[part])
+        data = "".join(f"{line}\n" for line in lines).encode(errors="replace")
+        text = data[-max_bytes:].decode(errors="ignore")
+        return LogTail(text=text, cut=len(data) > max_bytes, part=part, parts=tuple(runs) if len(runs) > 1 else ())
