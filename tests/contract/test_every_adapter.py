@@ -129,3 +129,11 @@ def test_one_malformed_record(server, poll):
     assert feed(server).notices
     assert broken in before
     assert live() == before
+
+
+def test_it_offers_only_the_verbs_that_it_declares(server, api):
+    items = [item for route in ("jobs", "nodes", "quotas", "providers") for item in api.items(route)]
+    assert (
+        set() < {verb for item in items for verb in item["actions"]} <= set(server.provider.adapter_class.support.verbs)
+    )
+    assert all({"stop", "extend", "rerun"} <= {*job["actions"], *job["blocked_actions"]} for job in api.items("jobs"))

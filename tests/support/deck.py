@@ -31,6 +31,13 @@ def toml(providers):
     return "\n".join(tables)
 
 
+def own_redis_database():
+    """Test processes that run side by side must not take each other's messages."""
+    address = os.environ.get("GPUDECK_TEST_REDIS_URL", "")
+    worker = os.environ.get("PYTEST_XDIST_WORKER", "").removeprefix("gw")
+    return urlsplit(address)._replace(path=f"/{worker}").geturl() if address and worker else address
+
+
 class Deck:
     def __init__(self, folder, executable=None):
         self.folder = Path(folder)
@@ -46,7 +53,7 @@ class Deck:
         self.database = f"deck_{uuid.uuid4().hex}"
         self._sql(f"CREATE DATABASE {self.database}")
         self.env["DATABASE_URL"] = self.server and urlsplit(self.server)._replace(path=f"/{self.database}").geturl()
-        self.env["REDIS_URL"] = os.environ.get("GPUDECK_TEST_REDIS_URL", "")
+        self.env["REDIS_URL"] = own_redis_database()
 
     def _sql(self, statement):
         if self.server:

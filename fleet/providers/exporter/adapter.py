@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fleet.providers.base import Adapter, FeedSpec, Finding
+from fleet.providers.base import Adapter, FeedSpec, Finding, Support
 from fleet.providers.errors import ProviderError
 from fleet.providers.exporter.scraping import scrape_all
 from fleet.providers.exporter.targets import expand_targets
@@ -27,6 +27,7 @@ class ExporterAdapter(Adapter):
         *ACCESS_SETTINGS,
     )
     feeds = (FeedSpec("metrics"),)
+    support = Support(("nodes", "metrics"), "captured pages of real exporters")
     default_interval = 30
 
     @classmethod

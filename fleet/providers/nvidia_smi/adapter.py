@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
-from fleet.providers.base import NAME_PATTERN, Ability, Adapter, FeedSpec, Finding
+from fleet.providers.base import NAME_PATTERN, Ability, Adapter, FeedSpec, Finding, Support
 from fleet.providers.commands import SSH_HOST_PATTERN, SSH_OPTIONS
 from fleet.providers.errors import ProviderError
 from fleet.providers.nvidia_smi import host
@@ -34,6 +34,7 @@ class NvidiaSmiAdapter(Adapter):
         SSH_OPTIONS,
     )
     feeds = (FeedSpec("metrics"), FeedSpec("jobs"))
+    support = Support(("jobs", "nodes", "metrics"), "captured output, and a real sshd")
 
     @classmethod
     def detect(cls) -> tuple[str, dict[str, Any]] | None:

@@ -3,7 +3,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from fleet.providers.base import Adapter, FeedSpec, Finding
+from fleet.providers.base import Adapter, FeedSpec, Finding, Support
 from fleet.providers.errors import ProviderError
 from fleet.providers.prometheus import backfill
 from fleet.providers.prometheus.api import Api
@@ -64,6 +64,7 @@ class PrometheusAdapter(Adapter):
         ),
     )
     feeds = (FeedSpec("metrics"), FeedSpec("backfill", every=20, essential=False))
+    support = Support(("nodes", "metrics"), "the real server (2.42)")
     default_interval = 30
 
     @classmethod
