@@ -10,7 +10,7 @@ from statistics import median
 from django.db.models import F, Q
 from django.utils import timezone
 
-from fleet.models import Node, Partition, Provider
+from fleet.models import Machine, Node, Partition, Provider
 from fleet.providers.reports import GpuState, JobState
 from jobs.models import Attempt, Job
 
@@ -84,12 +84,13 @@ def _gb(mebibytes: float) -> float:
 
 def _places(current_providers: Collection[int]) -> list[Place]:
     closed = set(Partition.objects.filter(accepts_jobs=False).values_list("provider_id", "name"))
-    nodes = Node.objects.current().filter(gpus_total__gt=0).annotate(card_mib=F("machine__gpus__0__mem_total_mib"))
+    nodes = Node.objects.current().filter(gpus_total__gt=0)
+    measured = dict(Machine.objects.values_list("pk", "gpus__0__mem_total_mib"))
     places: dict[tuple[int, str, str, int], Place] = {}
     for node in nodes.defer("details", "ref").prefetch_related("provider"):
         for model in node.gpu_models:
             states = Counter(gpu["state"] for gpu in node.slots if gpu["model"] == model)
-            memory = _memory_mib(model, node.card_mib if len(node.gpu_models) == 1 else None)
+            memory = _memory_mib(model, measured.get(node.machine_id or 0) if len(node.gpu_models) == 1 else None)
             current = node.provider_id in current_providers
             for partition in node.partitions or [""]:
                 if (node.provider_id, partition) in closed:

@@ -117,9 +117,7 @@ def test_a_bad_answer_and_the_recovery(source, poll, api, fault):
     assert (api.items("providers")[0]["stale"], loads(api)) == (False, [97, 97])
 
 
-def test_a_429_is_waited_out(source, poll, request):
-    if source.kind == "exporter":
-        request.applymarker(pytest.mark.xfail(reason="the exporter adapter drops Retry-After", strict=True))
+def test_a_429_is_waited_out(source, poll):
     source.reply = FAULTS["429"][0]
     poll("metrics")
     assert feed().due_at > timezone.now() + timedelta(seconds=100)

@@ -252,9 +252,9 @@ def test_a_read_only_provider(slurm, add_provider, api):
 
 def test_the_last_known_limits_bind_while_accounting_is_away(slurm, poll, api):
     slurm.qos = [{"name": "normal", "limits": {"max": {"wall_clock": {"per": {"job": boxed(130)}}}}}]
-    poll("limits")
+    poll("quotas")
     slurm.overrides["GET slurmdb/.*"] = (502, b"")
-    poll("limits")
+    poll("quotas")
     assert "QOS normal" in api.ask(1, "extend", {"minutes": 11}).json()["detail"]
 
 

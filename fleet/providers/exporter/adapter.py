@@ -70,6 +70,6 @@ class ExporterAdapter(Adapter):
                 cards[position] = outcome.cards
         if not report.readings and isinstance(error := outcomes[0], ProviderError):
             lead = f"None of the {len(targets):,} targets gave readings. " if len(targets) > 1 else ""
-            raise ProviderError(error.cause, f"{lead}{targets[0].url}: {error}")
+            raise ProviderError(error.cause, f"{lead}{targets[0].url}: {error}", retry_after=error.retry_after)
         self.facts.update(exporters=sorted(exporters), cards=cards)
         return report

@@ -36,7 +36,8 @@ def scrape_all(
             http = Http(config, Deadline(seconds), MAX_PAGE_BYTES)
             return _scrape(http, targets[position], headers, cards_before[position])
         except ProviderError as error:
-            return ProviderError(error.cause, str(error))  # the original's traceback holds the whole page
+            # A new one, since the original's traceback holds the whole page.
+            return ProviderError(error.cause, str(error), retry_after=error.retry_after)
 
     pool = ThreadPoolExecutor(WORKERS, "scrape")
     finished = threading.Semaphore(0)
