@@ -1,0 +1,63 @@
+"""Pod logs. A job has one for each container of each pod, and one more for a container that was restarted."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.kubernetes.api import path_of
+from fleet.providers.kubernetes.cluster import Cluster
+from fleet.providers.kubernetes.pods import Pod
+from fleet.providers.kubernetes.rights import why_not
+from fleet.providers.kubernetes.runs import notes_of
+from fleet.providers.kubernetes.workloads import one_workload
+from fleet.providers.reports import JobReport, LogTail
+
+MAX_LINES = 20_000  # the server's own limit in bytes would keep the beginning
+MAX_PARTS = 200
+GONE = "Its pods have been deleted, and their logs with them."
+
+
+def why_no_log(facts: Mapping[str, Any], job: JobReport) -> str:
+    if not job.listed:
+        return GONE
+    notes = notes_of(job)
+    if not notes.began and not notes.number:
+        return "No pod of it has started."
+    return why_not(facts, "get pods/log", job.project)
+
+
+def read_log(cluster: Cluster, job: JobReport, part: str, max_bytes: int) -> LogTail:
+    workload = one_workload(cluster, job)
+    pods = [pod for pod in workload.pods if pod.node] if workload else []
+    pods.sort(key=lambda pod: (bool(pod.ended), -pod.created.timestamp(), pod.meta.name))
+    logs = dict([log for pod in pods for log in _logs_of(cluster, pod)][:MAX_PARTS])
+    if not logs:
+        raise ProviderError(Cause.NOT_FOUND, GONE)
+    part = part if part in logs else next(iter(logs))  # the pod that was chosen may have gone
+    name, query = logs[part]
+    try:
+        reply = cluster.api.call(
+            "GET",
+            path_of("pods", job.project, name) + "/log",
+            query={**query, "tailLines": MAX_LINES},
+            headers={"Accept": "*/*"},
+            tail=max_bytes,
+        )
+    except ProviderError as error:
+        if "is waiting to start" not in str(error):
+            raise
+        return LogTail(text="", part=part, parts=tuple(logs))
+    cut = reply.cut or reply.body.count(b"\n") >= MAX_LINES
+    return LogTail(text=reply.body.decode(errors="replace"), cut=cut, part=part, parts=tuple(logs))
+
+
+def _logs_of(cluster: Cluster, pod: Pod) -> list[tuple[str, tuple[str, dict[str, str]]]]:
+    restarted = {status.name for status in pod.containers if status.restart_count}
+    with_gpus_first = sorted(pod.spec.containers, key=lambda container: not cluster.gpus.among(container.requests))
+    logs = []
+    for container in with_gpus_first + pod.spec.init_containers:
+        part, query = f"{pod.meta.name}/{container.name}", {"container": container.name}
+        logs.append((part, (pod.meta.name, query)))
+        if container.name in restarted:
+            logs.append((f"{part} (before its restart)", (pod.meta.name, {**query, "previous": "true"})))
+    return logs

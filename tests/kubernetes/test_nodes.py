@@ -1,0 +1,158 @@
+import pytest
+
+from fleet.models import Node, Quota
+from fleet.providers.kubernetes.quantities import quantity
+from jobs.models import Job
+from tests.support import kube_objects as make
+from tests.support.kube_objects import GPU
+from tests.support.web import press, words
+
+SLICE = "nvidia.com/mig-1g.5gb"
+
+
+def states(name="gpu01"):
+    return [gpu["state"] for gpu in Node.objects.get(name=name).gpus]
+
+
+def test_oddity_11_suffixes_on_any_resource(kube, connect):
+    odd = {GPU: "2k", "cpu": "7500m", "memory": "1073741824000m"}
+    assert [quantity(text) for text in (*odd.values(), "12e2", "1E", "1.5Gi")] == [
+        2000,
+        7.5,
+        2**30,
+        1200,
+        10**18,
+        3 * 2**29,
+    ]
+    kube.nodes.append(make.node("odd", odd))
+    kube.add_pod("greedy", odd, node=None)
+    provider = connect()
+    node = Node.objects.get(name="odd")
+    assert (node.mem_total_mib, node.cpus_total, node.gpus) == (1024, 8, [])
+    assert node.details[GPU] == "0 of 2,000 units in use, on an unknown number of GPUs"
+    assert "odd offers more units" in provider.feeds.get(name="nodes").notices[0]
+    assert Job.objects.get(name="greedy").gpus == 2000
+
+
+@pytest.mark.parametrize(
+    ("taken", "expected"),
+    [(0, ["free", "free"]), (1, ["shared", "free"]), (3, ["shared", "shared"]), (8, ["allocated", "allocated"])],
+)
+def test_oddity_12_shares_are_not_cards(kube, connect, api, taken, expected):
+    kube.nodes.append(make.node("sliced", {GPU: "8"}, {"gpu.count": "2", "gpu.replicas": "4"}))
+    kube.add_pod("sharer", {GPU: str(taken)}, node="sliced")
+    connect()
+    assert (api.node("sliced")["gpus_total"], states("sliced")) == (2, expected)
+    assert Node.objects.get(name="sliced").details[GPU] == f"{taken} of 8 shares in use, on 2 GPUs"
+    assert [job.gpus for job in Job.objects.filter(name="sharer")] == [min(taken, 2)] * bool(taken)
+
+
+@pytest.mark.parametrize(
+    ("resources", "labels", "models"),
+    [
+        ({GPU: "2", SLICE: "14"}, {"gpu.count": "4", "gpu.product": "A100"}, ["A100"] * 2 + ["A100 MIG"] * 2),
+        ({SLICE: "7", "nvidia.com/mig-3g.20gb": "2"}, {}, ["MIG"] * 2),
+        ({GPU: "14"}, {"gpu.count": "14", "gpu.product": "A100-40GB-MIG-1g.5gb"}, ["A100-40GB MIG"] * 2),
+        ({GPU: "8"}, {"gpu.count": "8", "gpu.product": "A100-40GB-MIG-1g.10gb"}, ["A100-40GB MIG"] * 2),
+        ({GPU: "0", f"{GPU}.shared": "8"}, {"gpu.replicas": "4", "gpu.product": "T4"}, ["T4"] * 2),
+        ({GPU: "8"}, {"gpu.count": "2"}, [""] * 2),
+        ({"amd.com/gpu": "3"}, {}, [""] * 3),
+    ],
+)
+def test_the_cards_behind_a_nodes_resources(kube, connect, resources, labels, models):
+    kube.nodes.append(make.node("other", resources, labels))
+    connect()
+    assert [(gpu["model"], gpu["state"]) for gpu in Node.objects.get(name="other").gpus] == [
+        (m, "free") for m in models
+    ]
+
+
+def test_resource_names_and_the_owner_label_are_settings(kube, connect, api):
+    kube.nodes.append(make.node("gaudi", {"habana.ai/gaudi": "8"}))
+    kube.add_pod("hpu", {"habana.ai/gaudi": "2"}, node="gaudi", annotations={"example.org/user": "dana@example.org"})
+    connect(gpu_resources="habana.ai/*", owner_label="example.org/user")
+    assert [(job["name"], job["owner"], job["gpus"]) for job in api.items("jobs")] == [("hpu", "dana@example.org", 2)]
+    assert [(node["name"], node["gpus_free"]) for node in api.items("nodes")] == [("gaudi", 6)]
+
+
+def tainted(key, effect="NoSchedule"):
+    return lambda kube: kube.nodes[0]["spec"].update(taints=[{"key": key, "effect": effect}])
+
+
+def reporting(*conditions):
+    return lambda kube: kube.nodes[0]["status"].update(conditions=list(conditions))
+
+
+@pytest.mark.parametrize(
+    ("change", "state", "why"),
+    [
+        (tainted(GPU), "mixed", ""),
+        (tainted("sku"), "mixed", ""),
+        (tainted("team", "PreferNoSchedule"), "mixed", ""),
+        (tainted("team"), "reserved", "tolerate its taints"),
+        (reporting(make.condition("Ready", "Unknown")), "down", "not ready"),
+        (reporting(), "unknown", "not known"),
+        (reporting(make.condition("Ready"), make.condition("DiskPressure")), "mixed", "DiskPressure"),
+        (lambda kube: kube.add_pod("hog", {"cpu": "31950m"}), "mixed", "No CPU"),
+        (lambda kube: kube.add_pod("hog", {"memory": "256Gi"}), "mixed", "No memory"),
+        (lambda kube: make.finish(kube.add_pod("done", {"cpu": "32", GPU: "1"}), 0, 9), "mixed", ""),
+        (lambda kube: kube.nodes[0]["status"]["allocatable"].update(pods="2"), "mixed", "No room"),
+        (lambda kube: kube.nodes[0]["status"]["allocatable"].update({GPU: "3"}), "allocated", "device plugin"),
+    ],
+)
+def test_a_gpu_is_free_only_if_a_pod_could_get_it(kube, connect, change, state, why):
+    change(kube)
+    connect(tolerated_taints="sku")
+    node = Node.objects.get()
+    assert (node.state, node.gpus_allocated, node.gpus_free, node.indexed) == (state, 3, 0 if why else 1, False)
+    assert why in node.unavailable
+
+
+def test_cards_whose_device_plugin_is_down_are_kept(kube, connect):
+    kube.nodes.append(make.node("broken", {GPU: "0"}, {"gpu.count": "2"}))
+    kube.nodes.append(make.node("cpu-only", {}))
+    connect()
+    assert (states("broken"), Node.objects.count()) == (["unavailable"] * 2, 2)
+
+
+def test_pods_of_other_namespaces_count_or_else_nothing_is_free(kube, connect, poll, api):
+    kube.add_pod("theirs", namespace="nlp")
+    connect(namespaces="vision")
+    assert (len(api.items("jobs")), api.node("gpu01")["gpus_free"]) == (2, 0)
+    kube.denied.add(("list pods", "nlp"))
+    poll("nodes")
+    assert (states(), api.node("gpu01")["gpus_free"]) == (["allocated"] * 3 + ["unknown"], None)
+
+
+def test_an_unreadable_pod_makes_its_node_unknown(kube, connect, api):
+    kube.corrupt()
+    connect()
+    assert api.node("gpu01")["gpus_free"] is None
+
+
+def test_cordon_through_the_page(kube, connect, browse):
+    connect()
+    client, pk = browse("operator"), Node.objects.get().pk
+    assert press(client, "node", pk, "drain", reason="Fan").state == "confirmed"
+    page = words(client.get(f"/nodes/{pk}/"))
+    assert all(text in page for text in ("Uncordon", "Fan", "Ready=True", "3 of 4 GPUs in use"))
+    assert press(client, "node", pk, "resume").state == "confirmed"
+    assert not kube.nodes[0]["spec"]["unschedulable"]
+
+
+def test_unlimited_zero_and_unknown_quotas_differ(kube, connect):
+    entry = f"requests.{GPU}"
+    kube.add_pod("free-rider", namespace="open")
+    kube.resourcequotas += [
+        make.quota("closed", {entry: "0", "requests.memory": "2Ti"}, {entry: "0", "requests.memory": "512Mi"}),
+        make.quota("new", {f"requests.{SLICE}": "1k", "secrets": "5"}, None, scopes=["Terminating"]),
+        make.quota("web", {"pods": "5"}, {"pods": "1"}),
+    ]
+    connect()
+    assert set(Quota.objects.values_list("subject", "title", "limit", "unlimited", "used")) == {
+        ("vision", "GPUs at once", 8, False, 3),
+        ("closed", "GPUs at once", 0, False, 0),
+        ("closed", "Memory requests", 2048, False, 0.5),
+        ("new", "1g.5gb MIG slices at once (Terminating)", 1000, False, None),
+        ("open", "GPUs at once", None, True, None),
+    }
