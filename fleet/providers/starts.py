@@ -16,7 +16,10 @@ _STAGES = (
     (Stage.FAILED, r"spawn failed"),
     (Stage.READY, r"server ready"),
     (Stage.REQUESTED, r"server requested"),
-    (Stage.STARTING, r"pulled|already present|successfully assigned|(creat|start)\w* container|job running"),
+    (
+        Stage.STARTING,
+        r"pulled|already present|successfully assigned|assigned to|(creat|start)\w* container|job running",
+    ),
     (Stage.PULLING, r"pull(ing)?\b.*image|image.?pull"),
     (Stage.WAITING, r"nodes are available|insufficient|unschedul|schedul|scale.?up|queue|waiting for|pending|quota"),
     (Stage.STARTING, r"\bstart|launch|mount|attach"),

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from fleet.providers.reports import JobReport, JobState
+from fleet.providers.reports import JobKind, JobReport, JobState
 from fleet.providers.text import clean
 from jobs.store.record import Record, Run
 
@@ -35,6 +35,12 @@ def _continues(record: Record, report: JobReport) -> bool:
         return True
     if (job.owner, job.group) != (clean(report.owner), clean(report.group)):
         return False
+    if (
+        report.kind is JobKind.SERVER
+        and report.submitted_at > job.queued_at
+        and job.partition != clean(report.partition)
+    ):
+        return False  # start times are compared by the job's profile, so its attempts share one
     same_name = job.name == clean(report.name)
     if report.submitted_at > job.queued_at:
         if report.restarts is not None:

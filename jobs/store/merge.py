@@ -13,6 +13,7 @@ from jobs.store.matching import find_run
 from jobs.store.record import Record, Run
 
 REQUEUED = "Requeued"
+RESTARTED = "Restarted"
 _NOTED_STATES = (JobState.STARTING, JobState.SUSPENDED, JobState.STOPPING)
 _BEFORE_RUNNING = (JobState.QUEUED, JobState.STARTING)
 
@@ -86,7 +87,8 @@ def _add_run(record: Record, report: JobReport) -> Run:
     if earlier and earlier[-1].attempt.outcome in ("", JobState.LOST):
         previous = earlier[-1].attempt
         end = previous.ended_at or (queued_at if queued_at != previous.queued_at else None) or job.observed_at
-        _close(earlier[-1], max(end, previous.started_at or end), JobState.STOPPED, REQUEUED)
+        why = RESTARTED if report.kind is JobKind.SERVER else REQUEUED
+        _close(earlier[-1], max(end, previous.started_at or end), JobState.STOPPED, why)
     record.runs.insert(len(earlier), run)
     job.submitted_at = record.runs[0].attempt.queued_at
     return run

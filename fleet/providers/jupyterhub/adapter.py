@@ -1,0 +1,140 @@
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from fleet.providers.base import PROGRESS_FEED, Ability, Adapter, Evidence, FeedSpec, Finding, Order, Plan, Support
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.jupyterhub import actions, gpus
+from fleet.providers.jupyterhub.abilities import START, STOP, abilities, among
+from fleet.providers.jupyterhub.api import HubApi
+from fleet.providers.jupyterhub.reading import Reader
+from fleet.providers.jupyterhub.servers import notes_of, removed_report
+from fleet.providers.jupyterhub.wire import Identity
+from fleet.providers.reports import ENDED_STATES, JobReport, Report
+from fleet.providers.settings import Setting
+from fleet.providers.starts import read_starts
+from fleet.providers.text import clean
+
+NEEDED = ("list:users", "read:servers")
+
+
+class JupyterHubAdapter(Adapter):
+    kind = "jupyterhub"
+    title = "JupyterHub"
+    settings = (
+        Setting(
+            "url",
+            "url",
+            "Address",
+            "Of the hub, with any path that comes before /hub/.",
+            required=True,
+            example="https://hub.example.org",
+        ),
+        Setting("token", "secret", "Token", "The API token of a service with a role on the hub.", required=True),
+        Setting("public_url", "url", "Public address", "Where people reach the hub, if that differs. For Open links."),
+        Setting("gpu_option", "text", "GPU option", "The spawn option that holds the number of GPUs.", example="gpus"),
+        Setting("profiles", "text", "GPUs by profile", "Used where the GPU option is not set.", example=gpus.EXAMPLE),
+        Setting(
+            "profile_option", "text", "Profile option", "The spawn option that names the profile.", default="profile"
+        ),
+        Setting(
+            "history_days",
+            "integer",
+            "Days of stopped servers",
+            "Servers that stopped within these days are imported, and can be started again.",
+            default=7,
+            minimum=1,
+            maximum=365,
+        ),
+    )
+    feeds = (FeedSpec("jobs"), PROGRESS_FEED)
+    support = Support(("servers", "start progress"), "the real server (5.5, 6.1)", ("stop", "rerun"))
+
+    @classmethod
+    def settings_problems(cls, values: Mapping[str, Any]) -> dict[str, str]:
+        problems = {}
+        if values.get("url", "").endswith("/hub/api"):
+            problems["url"] = "Leave out /hub/api: gpudeck adds it."
+        try:
+            gpus.profile_table(values.get("profiles") or "")
+        except ValueError as error:
+            problems["profiles"] = str(error)
+        return problems
+
+    @cached_property
+    def api(self) -> HubApi:
+        return HubApi(self.config, self.deadline)
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.api, self.config)
+
+    def describe(self) -> str:
+        return f"version {self.facts['version']}" if self.facts.get("version") else ""
+
+    def test_connection(self) -> list[Finding]:
+        try:
+            identity = self._introduce()
+            self.api.users("active", last=lambda user: True)
+        except ProviderError as error:
+            hint = " Check the address: it ends before /hub/." if error.cause is Cause.NOT_FOUND else ""
+            return [Finding("error", f"{error}{hint}")]
+        findings = [Finding("ok", f"Connected to JupyterHub {self.facts['version']} as {clean(identity.name)}.")]
+        for names, doing in (
+            (("list:users",), "list users"),
+            (("read:servers",), "see servers"),
+            (STOP, "stop servers"),
+            (START, "start servers"),
+            (("admin:server_state",), "see which pod or batch job a server runs as"),
+        ):
+            held = among(identity.scopes, names)
+            if not held:
+                findings.append(Finding("warning", f"The token cannot {doing}: it lacks the scope {names[0]}."))
+            elif all("!" in scope for scope in held):
+                limits = clean(", ".join(sorted({scope.partition("!")[2] for scope in held})))
+                findings.append(Finding("warning", f"The token can {doing} only for {limits}."))
+        if not (self.config["gpu_option"] or self.config["profiles"]):
+            findings.append(Finding("warning", "GPUs will be unknown: set the GPU option, or GPUs by profile."))
+        return findings
+
+    def _introduce(self) -> Identity:
+        identity = self.api.identity()
+        # Without read:servers the hub lists users as if none had a server.
+        if missing := [name for name in NEEDED if not among(identity.scopes, [name])]:
+            raise ProviderError(Cause.FORBIDDEN, f"The token cannot list servers: it lacks {' and '.join(missing)}.")
+        self.facts.update(version=self.api.version(), scopes=sorted(among(identity.scopes, STOP + START)))
+        return identity
+
+    def fetch(self, feed: str) -> Report:
+        if feed == PROGRESS_FEED.name:
+            return read_starts(self.memory, self.reader.follow)
+        self._introduce()
+        return self.reader.listing(self.memory)
+
+    def job_abilities(self, job: JobReport) -> dict[str, Ability]:
+        return abilities(job, self.facts.get("scopes", []))
+
+    def read_job(self, job: JobReport) -> JobReport:
+        fresh = self._read(job)
+        if fresh is None:  # a start would make a new server, with none of its options
+            raise ProviderError(Cause.REFUSED, actions.REMOVED)
+        return fresh
+
+    def _read(self, job: JobReport) -> JobReport | None:
+        notes = notes_of(job)
+        seen = self.api.server(notes.user, notes.server)
+        if seen is None:
+            return None
+        fresh = self.reader.report(seen, self.memory.jobs([job.native_id]).get(job.native_id, job))
+        if fresh is None:
+            raise ProviderError(Cause.REFUSED, "The hub is busy with this server, and is about to start or rename it.")
+        return fresh
+
+    def plan_job(self, order: Order, job: JobReport) -> Plan:
+        return (actions.plan_start if job.state in ENDED_STATES else actions.plan_stop)(self.api, job)
+
+    def check_job(self, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
+        if fresh := self._read(job):
+            return actions.judge(self.api, order.verb, expect, fresh)
+        ended = [] if job.state in ENDED_STATES else [removed_report(job)]
+        return Evidence(order.verb == "stop", actions.REMOVED, ended)
