@@ -195,3 +195,11 @@ def test_the_connection_test_names_what_is_missing(hub):
     assert "GPUs will be unknown" in said(gpu_option=None, profiles=None)
     hub.scopes = [*READ, "delete:servers!group=nlp"]
     assert "can stop servers only for group=nlp. The token cannot start servers: it lacks the scope servers" in said()
+
+
+@pytest.mark.parametrize("version", ["5.5.4", "6.1.1"])
+def test_a_bad_token_is_not_called_a_missing_right(hub, poll, version):
+    hub.version = version
+    hub.revoke()
+    poll("jobs")
+    assert "refused the token" in hub.provider.feeds.get(name="jobs").error

@@ -90,7 +90,8 @@ class FakeHub(StandIn):
         if route == "/":
             return 200, {"version": self.version}
         if request.headers["Authorization"] not in (f"token {self.token}", f"Bearer {self.token}"):
-            return refusal(403, None if route == "/user" else "Missing or invalid credentials.")
+            bare = "Forbidden" if self.version < "6" else None
+            return refusal(403, bare if route == "/user" else "Missing or invalid credentials.")
         if route == "/user":
             return 200, {"kind": "service", "name": "gpudeck", "scopes": self.scopes}
         if route == "/users":

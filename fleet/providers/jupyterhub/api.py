@@ -39,8 +39,8 @@ class HubApi(JsonApi):
     title = "JupyterHub"
 
     def failure(self, reply: Reply, said: str) -> ProviderError:
-        # A bad token gets 403 too. Only a missing right is explained by naming scopes.
-        if reply.status == 403 and (not said or "credentials" in said):
+        # A bad token gets 403 too. On /user it comes with no words (6.x) or just "Forbidden" (5.x).
+        if reply.status == 403 and (said in ("", "Forbidden") or "credentials" in said):
             return self.error(Cause.AUTH, reply, said)
         return super().failure(reply, said)
 

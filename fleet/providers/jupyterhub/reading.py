@@ -40,7 +40,7 @@ class Reader:
         notes = notes_of(job)
         heard = self.api.progress(notes.user, notes.server, LISTEN_SECONDS)
         seen = self.api.server(notes.user, notes.server)
-        return seen and self.report(seen, job, heard or ())
+        return self.report(seen, job, heard or ()) if seen else None
 
     def report(self, seen: Sighting, known: JobReport | None, heard: Sequence[ProgressEvent] = ()) -> JobReport | None:
         """None if the server is between two runs, so that what is stored should stand for now."""
@@ -71,7 +71,8 @@ class Reader:
         wanted = [seen for seen in shown.values() if seen.id in live or not _stopped_before(seen, since)]
         known = memory.jobs([seen.id for seen in wanted])
 
-        quick, slow = [], []
+        quick: list[Sighting] = []
+        slow: list[Sighting] = []  # these need another call
         for seen in wanted:
             job = known.get(seen.id)
             (slow if _must_ask(seen, job) or _turned_ready(seen, job) else quick).append(seen)
