@@ -57,13 +57,15 @@ def test_a_slow_start_advances_to_ready(hub, page):
 
 
 def test_a_failed_start_says_why_and_a_server_is_restarted_and_stopped(hub, page):
-    first = hub.spawn("judy", "work", "ready", gpus=1, profile="small")
+    first = hub.spawn("judy", "work", gpus=1, profile="small", delay=8)
     expect(row_of(page, "broken")).to_contain_text(re.compile(r"Failed.*no node has 8 free GPUs", re.S))
     hub.spawn("judy", "doomed", delay=4, fail="the image <b>cuda</b> does not exist")
     expect(row_of(page, "doomed")).to_contain_text(re.compile(r"Failed.*the image <b>cuda</b> does not exist", re.S))
 
     row = row_of(page, "work")
+    expect(row).to_contain_text("Running")
     act(page, row, "Restart", "unsaved work is lost")
+    expect(card_of(page, "work")).to_be_visible()
     second = hub.wait("judy", "work", "ready")
     assert second["started"] > first["started"]
     expect(row).to_contain_text("Running")
@@ -73,5 +75,5 @@ def test_a_failed_start_says_why_and_a_server_is_restarted_and_stopped(hub, page
     expect(row).to_contain_text("Stopped")
 
     act(page, row, "Start again", "profile small, 1 GPU")
-    expect(row).to_contain_text("Running")
+    expect(card_of(page, "work")).to_be_visible()
     assert hub.show("judy", "work")["user_options"] == first["user_options"]
