@@ -80,6 +80,8 @@ def _apply(node: Node, report: NodeReport, observed_at: datetime) -> None:
     node.gpus = [{"index": gpu.index, "model": clean(gpu.model, 80), "state": gpu.state.value} for gpu in report.gpus]
     node.indexed = report.indexed
     node.count_gpus()
+    if not report.gpus_counted:
+        node.gpus_total = node.gpus_allocated = node.gpus_free = None
     node.scheduled = report.scheduled
     node.details, node.ref = clean_details(report.details), storable(report.ref)
     node.retired_at = None

@@ -110,6 +110,6 @@ def _as_seen(action: Action, target: Job, fresh: JobReport | None) -> JobReport:
         raise Refusal("The provider no longer lists the job.")
     job = fresh or target.as_report()
     if _bound(job.attempt, job.state in ENDED_STATES) != action.attempt:
-        what = "ended" if action.attempt == job.attempt else "been requeued or replaced"
+        what = "ended" if action.attempt == job.attempt else "been restarted, requeued or replaced"
         raise Refusal(f"The job has {what} since you looked.")
     return job

@@ -81,7 +81,11 @@ class Job(models.Model):
         ]
 
     def __str__(self) -> str:
-        return self.label if self.name in ("", self.label) else f"{self.label} {self.name}"
+        return (
+            self.label
+            if self.name in ("", self.label) or self.label.endswith(f"/{self.name}")
+            else f"{self.label} {self.name}"
+        )
 
     @property
     def ended(self) -> bool:

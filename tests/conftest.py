@@ -17,6 +17,7 @@ from fleet.polling import engine as poll_engine
 from fleet.providers.registry import kinds
 from tests.support.deck import PASSWORD, Deck
 from tests.support.fake_slurm import FakeSlurm
+from tests.support.hub_lab import HubLab
 from tests.support.lab import Lab
 from tests.support.readings import store_readings
 from tests.support.scripted import Script, scripted_kind
@@ -195,6 +196,19 @@ def lab_cluster():
 def lab(lab_cluster):
     yield lab_cluster
     lab_cluster.cancel_submitted()
+
+
+@pytest.fixture(scope="session")
+def hub_server():
+    with closing(HubLab()) as hub:
+        hub.up()
+        yield hub
+
+
+@pytest.fixture
+def hub_lab(hub_server):
+    yield hub_server
+    hub_server.remove_made()
 
 
 @pytest.fixture

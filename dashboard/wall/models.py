@@ -5,7 +5,6 @@ from datetime import timedelta
 from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator
 from django.db import models, transaction
-from django.utils import timezone
 
 from dashboard.accounts.models import digest
 from fleet.models import Provider

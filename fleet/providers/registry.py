@@ -1,33 +1,37 @@
 """The provider kinds: those built in, and those that other packages offer by entry point."""
 
 from functools import cache
-from importlib import import_module
 from importlib.metadata import entry_points
-from pathlib import Path
 
 from fleet.providers.base import Adapter
+from fleet.providers.dhbw.adapter import DhbwAdapter
+from fleet.providers.exporter.adapter import ExporterAdapter
+from fleet.providers.hydra.adapter import HydraAdapter
+from fleet.providers.jupyterhub.adapter import JupyterHubAdapter
+from fleet.providers.kubernetes.adapter import KubernetesAdapter
+from fleet.providers.lightning.adapter import LightningAdapter
+from fleet.providers.mswarm.adapter import MswarmAdapter
+from fleet.providers.nosana.adapter import NosanaAdapter
+from fleet.providers.nvidia_smi.adapter import NvidiaSmiAdapter
+from fleet.providers.prometheus.adapter import PrometheusAdapter
+from fleet.providers.slurm.adapter import SlurmAdapter
 
-BUILT_IN = {
-    "slurm": "SlurmAdapter",
-    "kubernetes": "KubernetesAdapter",
-    "jupyterhub": "JupyterHubAdapter",
-    "exporter": "ExporterAdapter",
-    "prometheus": "PrometheusAdapter",
-    "nvidia_smi": "NvidiaSmiAdapter",
-    "nosana": "NosanaAdapter",
-    "dhbw": "DhbwAdapter",
-    "hydra": "HydraAdapter",
-    "mswarm": "MswarmAdapter",
-    "lightning": "LightningAdapter",
-}
+BUILT_IN: tuple[type[Adapter], ...] = (
+    SlurmAdapter,
+    KubernetesAdapter,
+    JupyterHubAdapter,
+    ExporterAdapter,
+    PrometheusAdapter,
+    NvidiaSmiAdapter,
+    NosanaAdapter,
+    DhbwAdapter,
+    HydraAdapter,
+    MswarmAdapter,
+    LightningAdapter,
+)
 
 
 @cache
 def kinds() -> dict[str, type[Adapter]]:
-    built_in = [
-        getattr(import_module(f"fleet.providers.{package}.adapter"), name)
-        for package, name in BUILT_IN.items()
-        if (Path(__file__).parent / package / "adapter.py").exists()
-    ]
     plugged_in = [point.load() for point in entry_points(group="gpudeck.providers")]
-    return {adapter.kind: adapter for adapter in (*built_in, *plugged_in)}
+    return {adapter.kind: adapter for adapter in (*BUILT_IN, *plugged_in)}

@@ -176,6 +176,7 @@ class NodeReport(Struct, kw_only=True):
     mem_total_mib: int | None = None
     mem_allocated_mib: int | None = None
     gpus: tuple[GpuReport, ...] = ()
+    gpus_counted: bool = True  # False: it may have GPUs beyond `gpus`, so its totals are not known
     scheduled: bool = True  # False: known only from its readings
     indexed: bool = True  # False: the provider counts its GPUs, and does not say which of them are taken
     details: dict[str, str] = {}  # shown as they are

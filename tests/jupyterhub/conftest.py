@@ -4,7 +4,6 @@ import pytest
 
 from fleet.providers.jupyterhub import reading
 from tests.standins.jupyterhub import FakeHub
-from tests.support.hub_lab import hub_lab  # noqa: F401
 
 
 @pytest.fixture

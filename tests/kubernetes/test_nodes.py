@@ -28,7 +28,7 @@ def test_oddity_11_suffixes_on_any_resource(kube, connect):
     kube.add_pod("greedy", odd, node=None)
     provider = connect()
     node = Node.objects.get(name="odd")
-    assert (node.mem_total_mib, node.cpus_total, node.gpus) == (1024, 8, [])
+    assert (node.mem_total_mib, node.cpus_total, node.gpus_total) == (1024, 8, None)
     assert node.details[GPU] == "0 of 2,000 units in use, on an unknown number of GPUs"
     assert "odd offers more units" in provider.feeds.get(name="nodes").notices[0]
     assert Job.objects.get(name="greedy").gpus == 2000

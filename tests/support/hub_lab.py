@@ -1,16 +1,13 @@
 """A real JupyterHub on loopback; tests/lab/jupyterhub says what is in it."""
 
-import atexit
 import os
 import random
 import shutil
 import subprocess
 import tempfile
-from functools import cache
 from pathlib import Path
 
 import httpx
-import pytest
 
 from tests.support.tools import ROOT, listening, program, wait_for
 
@@ -64,18 +61,3 @@ class HubLab:
             for name in self.call("GET", f"/users/{user}").json()["servers"]:
                 self.call("DELETE", f"/users/{user}/" + (f"servers/{name}" if name else "server"))
             self.call("DELETE", f"/users/{user}")
-
-
-@cache
-def _shared_lab():
-    """One for the whole run. A session fixture would be made again for each module that imports it."""
-    lab = HubLab()
-    atexit.register(lab.close)
-    lab.up()
-    return lab
-
-
-@pytest.fixture
-def hub_lab():
-    yield _shared_lab()
-    _shared_lab().remove_made()

@@ -6,11 +6,10 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import sign_in
-from tests.support.hub_lab import hub_lab  # noqa: F401
 
 
 @pytest.fixture
-def hub(hub_lab, deck, page):  # noqa: F811
+def hub(hub_lab, deck, page):
     """The lab, with an operator on the servers page."""
 
     deck.apply(hub=hub_lab.settings(kind="jupyterhub", interval=2))

@@ -84,6 +84,7 @@ def node_report(cluster: Cluster, machine: Machine, loads: Loads) -> NodeReport:
         mem_total_mib=_figure(room.get("memory"), MIB),
         mem_allocated_mib=_figure(used["memory"], MIB) if whole else None,
         indexed=False,
+        gpus_counted=all(bank.cards is not None for bank in machine.banks),
         details=_details(machine, used, whole),
         ref={"cordoned": node.spec.unschedulable},
     )
