@@ -32,13 +32,18 @@ def read_points(path: Path) -> tuple[list[Point], list[str]]:
         raise Unreadable(f"it is larger than {MAX_BYTES >> 20} MiB")
     data = path.read_bytes()
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    if not text.strip():
+        raise Unreadable("it is empty")
     whole = _parsed(text)
     if isinstance(whole, dict) and isinstance(whole.get("log_history"), list):
         return _from_state(whole), []
-    points, skipped = [], []
+    points: list[Point] = []
+    skipped = []
     lines = text.splitlines()
     for number, line in enumerate(lines, start=1):
         if point := _point(_parsed(line)):
+            while points and points[-1]["step"] > point["step"]:  # the run went back to a checkpoint
+                points.pop()
             points.append(point)
         elif line.strip() and (number < len(lines) or text[-1] in "\r\n"):  # the last may be half written
             skipped.append(f"line {number} is not JSON with a step")
@@ -85,7 +90,7 @@ def _number(value: Any) -> float | str | None:
 
 
 def _seconds(value: Any) -> int | None:
-    if not (found := _DURATION.fullmatch(str(value))):
+    if not (found := _DURATION.fullmatch(" ".join(str(value).split()))):
         return None
     days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

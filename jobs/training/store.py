@@ -65,7 +65,7 @@ def _merge(training: Training, given: Sequence[TrainingPoint], now: datetime) ->
     curves: dict[str, Curve] = {name: dict(pairs) for name, pairs in training.curves.items()}
     total = next((n for point in reversed(points) if 0 < (n := point.total_steps or 0) <= MAX_STEP), None)
     newest = points[-1].step
-    if training.step is not None and newest < training.step and _began_again(curves, points):
+    if training.step is not None and newest < training.step and _began_again(curves.get("loss", {}), points):
         curves = {
             name: {at: value for at, value in curve.items() if at < points[0].step} for name, curve in curves.items()
         }
@@ -83,18 +83,24 @@ def _merge(training: Training, given: Sequence[TrainingPoint], now: datetime) ->
 
 
 def _last_pass(points: list[TrainingPoint]) -> list[TrainingPoint]:
-    """A log that goes back to a checkpoint overrides what it said of the later steps."""
+    """By step. Points may come in any order, but a step with a new loss overrides what was said of the later ones."""
     kept: list[TrainingPoint] = []
+    losses: Curve = {}
+    highest = 0
     for point in points:
-        while kept and kept[-1].step > point.step:
-            kept.pop()
+        if point.step < highest and _began_again(losses, [point]):
+            kept = [earlier for earlier in kept if earlier.step < point.step]
+            losses = {at: loss for at, loss in losses.items() if at < point.step}
+            highest = point.step
         kept.append(point)
-    return kept
+        highest = max(highest, point.step)
+        if point.loss is not None:
+            losses[point.step] = finite(point.loss)
+    return sorted(kept, key=lambda point: point.step)
 
 
-def _began_again(curves: dict[str, Curve], points: Sequence[TrainingPoint]) -> bool:
+def _began_again(known: Curve, points: Sequence[TrainingPoint]) -> bool:
     """An earlier step with another loss is no repeat: the run went back."""
-    known = curves.get("loss", {})
     return any(
         point.loss is not None and known.get(point.step, finite(point.loss)) != finite(point.loss) for point in points
     )

@@ -20,11 +20,22 @@ def test_a_log_as_it_is_being_written(tmp_path, encoding):
     assert skipped == ["line 3 is not JSON with a step"]
 
 
-@pytest.mark.parametrize("text", ["", "{}", '{\n"log_history": [{"step": 1', "[" * 100_000], ids=len)
+@pytest.mark.parametrize("text", ["{}", '{\n"log_history": [{"step": 1', "[" * 100_000], ids=len)
 def test_another_file_is_refused(tmp_path, text):
     (tmp_path / "log").write_text(text)
     with pytest.raises(Unreadable, match="neither"):
         read_points(tmp_path / "log")
+
+
+def test_an_empty_file_is_called_empty(tmp_path):
+    (tmp_path / "log").write_text("\n")
+    with pytest.raises(Unreadable, match="empty"):
+        read_points(tmp_path / "log")
+
+
+def test_a_resumed_log_gives_only_its_last_pass(tmp_path):
+    (tmp_path / "log").write_text("".join(f"{line(step)}\n" for step in (5, 10, 15, 20, 10)))
+    assert [point["step"] for point in read_points(tmp_path / "log")[0]] == [5, 10, 10]
 
 
 def test_following_from_inside_a_job(deck, slurm, tmp_path):

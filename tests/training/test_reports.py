@@ -68,6 +68,18 @@ def test_a_run_that_goes_back_to_a_checkpoint_forgets_the_later_steps(send):
     assert (got["step"], got["has_nan"], got["curves"]["loss"]) == (20, False, [[10, 1.0], [20, 0.9]])
 
 
+def test_points_may_come_in_any_order_and_twice(send):
+    losses = [{"step": step, "loss": 1 / step} for step in (40, 10, 20)]
+    got = send(*losses, {"step": 10, "eval_loss": 0.5}, losses[1])
+    assert got["step"] == 40
+    assert got["curves"] == {"loss": [[10, 0.1], [20, 0.05], [40, 0.025]], "eval_loss": [[10, 0.5]]}
+
+
+def test_going_back_within_one_report(send):
+    got = send(*({"step": step, "loss": 1.0} for step in (10, 20, 30)), {"step": 20, "loss": 0.9})
+    assert (got["step"], got["curves"]["loss"]) == (20, [[10, 1.0], [20, 0.9]])
+
+
 def test_a_long_curve_is_thinned_and_keeps_its_nan_and_its_end(send, monkeypatch):
     monkeypatch.setattr(store, "MAX_CURVE", 50)
     points = [{"step": step, "loss": float("nan") if step == 333 else 2.0} for step in range(1, 1000)]
