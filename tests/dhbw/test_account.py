@@ -101,6 +101,21 @@ def test_a_wrong_address_does_not_pass_for_features_that_are_off(cloud, connect,
     assert "address of the API" in findings(provider, cloud)[0].text
 
 
+@pytest.mark.parametrize("has_jobs", [True, False])
+def test_an_identity_that_names_nobody(cloud, connect, api, work, has_jobs):
+    cloud.fault = lambda request: (200, {}) if request.path == "/v1/me" else None
+    cloud.jobs = cloud.jobs if has_jobs else {}
+    provider = connect()
+    assert not api.items("providers")[0]["stale"]
+    assert provider.offline_adapter().token_owner() == (ADA if has_jobs else None)
+    assert api.quota("vision/server_hours/24h/person")["subject"] == (ADA if has_jobs else "the token's owner")
+    assert work(api.ask("vision-gpu", "stop")).state == "confirmed"
+    assert (
+        work(api.post(f"providers/{provider.pk}/start_server", {"params": {"option": "vision/cpu"}})).state
+        == "confirmed"
+    )
+
+
 def test_reading_writes_nothing(cloud, uni, poll):
     poll()
     findings(uni, cloud)

@@ -88,8 +88,8 @@ def test_a_lagging_list_undoes_nothing(cloud, uni, poll, api, work):
 
 def test_old_jobs_are_neither_imported_nor_read_again(cloud, connect, poll):
     for number in range(600):
-        cloud.add_job(f"j-old{number}", state="succeeded", submitted=ago(days=40), ended=ago(days=39))
-    cloud.add_job("j-patient", submitted=ago(days=50))
+        cloud.add_job(f"j-old{number}", state="succeeded", submitted=ago(days=400), ended=ago(days=399))
+    cloud.add_job("j-patient", submitted=ago(days=500))
     connect()
     assert Job.objects.filter(kind="batch").count() == 4
     cloud.jobs["j-patient"] |= {"state": "cancelled", "ended": ago()}
@@ -164,3 +164,15 @@ def test_a_rerun_with_no_answer_is_never_repeated(cloud, uni, api, work, lose_an
     action = work(api.ask("j-failed", "rerun"))
     cloud.add_job("j-unrelated")
     assert (look_again(action).state, len(cloud.writes)) == (state, 1)
+
+
+def test_a_project_that_refuses_its_list_hides_no_other_jobs(cloud, connect, api):
+    cloud.fault = lambda request: (403, {"code": "forbidden"}) if request.param("project") == "robots" else None
+    feed = connect().feeds.get(name="jobs")
+    assert api.job("j-queued")["state"] == "queued"
+    assert [notice.partition(".")[0] for notice in feed.notices] == ["Other people's jobs in robots are not shown"]
+
+
+def test_a_rerun_warns_that_it_writes_to_the_same_folder(uni):
+    rerun = uni.offline_adapter().job_abilities(stored("j-failed").as_report())["rerun"]
+    assert "may overwrite the output and checkpoints in ~/jobs/failed" in rerun.consequence

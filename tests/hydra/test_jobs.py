@@ -3,7 +3,8 @@ import math
 import pytest
 
 from fleet.providers.deadline import Deadline
-from fleet.providers.hydra.values import moment, seconds
+from fleet.providers.hydra.values import seconds
+from fleet.providers.moments import moment
 from fleet.providers.reports import TrainingPoint
 from tests.hydra.conftest import FAILED_PULL, RUNNING_PULL, attempts, feeds, pick
 from tests.standins.hydra import SERVING, STOPPED_SERVING, ago
@@ -51,7 +52,7 @@ def test_an_absent_figure_is_not_zero(hydra, connect):
 
 
 def test_an_ended_job_is_fetched_once_and_keeps_what_was_read(hydra, connect, poll, api):
-    hydra.add_job("ft-old", "COMPLETED", completionTimestamp=ago(days=31))
+    hydra.add_job("ft-old", "COMPLETED", completionTimestamp=ago(days=366))
     connect()
     before = [api.job("ft-done"), api.job(FAILED_PULL)]
     hydra.jobs[0] |= {"status": "FAILED", "completionTimestamp": ago(seconds=0)}
@@ -162,3 +163,18 @@ def test_times_and_durations():
     assert {text: seconds(text) for text in durations} == durations
     assert moment("2026-08-03T17:00:00.123456789+08:00").isoformat() == "2026-08-03T09:00:00.123456+00:00"
     assert [moment(text) for text in ("1970-01-01T00:00:00Z", "2026-08-03T09:00:00", "soon")] == [None] * 3
+
+
+def test_a_pre_pull_of_any_age_can_be_rerun(hydra, connect, api):
+    hydra.prepulls[0] |= {"status": {"phase": "READY"}, "creationTimestamp": ago(days=900), "lastSync": ago(days=899)}
+    connect("prepulls")
+    assert pick(api.job(FAILED_PULL), "state", "actions") == ("succeeded", ["rerun"])
+
+
+def test_closed_detail_routes_cost_nothing_else_and_are_not_asked_for_ever(hydra, connect, poll, api):
+    hydra.fault = lambda request: (403, {}) if request.path.endswith(("/events", "/ft-done")) else None
+    provider = connect("jobs", "prepulls")
+    poll("jobs", "prepulls")
+    assert api.job(RUNNING_PULL)["progress"] > 0
+    assert [asked(hydra, end) for end in ("/ft-done", "weights/events")] == [1, 1]
+    assert not any(feed.notices for feed in provider.feeds.all())

@@ -51,6 +51,12 @@ def test_credentials_in_an_address(address, shown):
     assert public_address(address) == shown
 
 
+def test_a_secret_is_struck_out_as_json_quotes_it():
+    assert (
+        redact(r'{"password": "pa\"ss\\word"}', Source(uri="https://me:pa%22ss%5Cword@host/a")) == '{"password": "…"}'
+    )
+
+
 def test_a_secret_is_struck_out_as_it_was_decoded_and_short_values_are_not():
     source = Source(uri="https://me:pass%2Fword@host/a?download=true")
     assert redact("login with pass/word: true", source) == "login with …: true"

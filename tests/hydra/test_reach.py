@@ -45,6 +45,14 @@ def test_a_wrong_address_is_a_failure_and_not_a_lack_of_feeds(hydra, connect):
     assert "Check that the address" in findings(hydra, "error")
 
 
+def test_a_token_that_may_list_no_clusters_is_told_to_name_them(hydra, connect, api):
+    hydra.fault = lambda request: (403, {}) if request.path.endswith("/clusters") else None
+    connect("jobs")
+    assert "Name them" in api.items("providers")[0]["error"]
+    connect("jobs", clusters="gpu-a")
+    assert api.job("ft-3c1e")["state"] == "running"
+
+
 def test_a_closed_workspace_is_skipped_and_its_jobs_are_not_ended(hydra, connect, poll, api):
     provider = connect("jobs")
     hydra.closed, hydra.jobs[0]["status"] = {9}, "COMPLETED"

@@ -17,7 +17,7 @@ def refuse(cloud, path, status):
 
 
 def test_the_jobs_of_every_project_count_once(cloud, poll, api):
-    cloud.add("job_old", "completed", age=31 * 24)
+    cloud.add("job_old", "completed", age=366 * 24)
     cloud.add("job_cpu", "creating", machine="cpu-4")
     cloud.add("job_byo", "running", machine="p5.48xlarge")
     poll()

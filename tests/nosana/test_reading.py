@@ -138,14 +138,14 @@ def test_default_intervals_keep_to_the_limits_and_what_ended_is_not_read_again(n
 def test_history_comes_in_steps_and_only_from_the_last_days(nosana, poll, monkeypatch):
     monkeypatch.setattr("fleet.providers.nosana.api.PAGE", 10)
     monkeypatch.setattr("fleet.providers.nosana.listing.IMPORTS_PER_POLL", 8)
-    month = 30 * 86400
-    nosana.deploy("forgotten", "STOPPED", ago=month)
-    nosana.deploy("busy", ago=month)
-    for number, ago in enumerate([month, *range(4000, 52_000, 4000)]):
+    long_ago = 400 * 86400
+    nosana.deploy("forgotten", "ARCHIVED", ago=long_ago)
+    nosana.deploy("busy", ago=long_ago)
+    for number, ago in enumerate([long_ago, *range(4000, 52_000, 4000)]):
         nosana.post(f"h{number}", "busy", started=ago + 100)
         nosana.end(f"h{number}", operation(), ago=ago)
-    nosana.deploy("long", ago=month)
-    nosana.post("veteran", "long", started=month - 100, timeout=2 * month)
+    nosana.deploy("long", ago=long_ago)
+    nosana.post("veteran", "long", started=long_ago - 100, timeout=2 * long_ago)
     for stored in (8, 12, 12):
         poll("jobs")
         assert Job.objects.filter(parent="busy").count() == stored
@@ -154,6 +154,17 @@ def test_history_comes_in_steps_and_only_from_the_last_days(nosana, poll, monkey
     assert Job.objects.get(native_id="veteran").state == "running"
     last = [request for request in nosana.requests if request.path == "/deployments/busy/jobs"][-1]
     assert last.param("created_after") > iso(time.time() - 6000)
+
+
+def test_a_deployment_can_be_started_however_long_ago_it_stopped(nosana, poll, api):
+    nosana.deploy("dormant", "STOPPED", ago=900 * 86400)
+    nosana.post("spring", "dormant", started=200 * 86400 + 100)
+    nosana.end("spring", operation(), ago=200 * 86400)
+    poll("jobs")
+    poll("jobs")
+    assert "rerun" in api.job("dormant")["actions"]
+    assert api.job("spring")["state"] == "succeeded"
+    assert paths(nosana).count("/deployments/dormant/jobs") == 1
 
 
 def test_a_job_outlives_its_deployment_and_an_unreadable_row(nosana, poll, api):

@@ -21,6 +21,7 @@ from fleet.providers.dhbw.api import TITLE, DhbwApi
 from fleet.providers.dhbw.diagnosis import diagnose
 from fleet.providers.dhbw.options import learn_starts
 from fleet.providers.dhbw.servers import Servers
+from fleet.providers.importing import HISTORY_SETTING
 from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, LogTail, NodeReport, Panel, Report
 from fleet.providers.settings import Setting
 from fleet.providers.text import clean
@@ -40,7 +41,7 @@ class DhbwAdapter(Adapter):
             default="https://llm-api.llm.services.dhbw.cloud",
         ),
         Setting("token", "secret", "API token", "A personal token, aiaas_…. Choose a long life for it.", required=True),
-        Setting("history_days", "integer", "History to import", "Days of ended jobs.", default=30, maximum=3650),
+        HISTORY_SETTING,
         SPENDING_SETTING,
     )
     feeds = (
@@ -91,10 +92,10 @@ class DhbwAdapter(Adapter):
 
     def describe(self) -> str:
         role = self.facts.get("role")
-        return clean(f"As {self.facts['owner']}" + (f" ({role})" if role else "")) if "owner" in self.facts else ""
+        return clean(f"As {self.facts['owner']}" + (f" ({role})" if role else "")) if self.token_owner() else ""
 
     def token_owner(self) -> str | None:
-        return self.facts.get("owner")
+        return self.facts.get("owner") or None
 
     def panels(self) -> list[Panel]:
         facts, week = self.facts, self.facts.get("hours", {})

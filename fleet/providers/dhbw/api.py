@@ -11,10 +11,11 @@ from fleet.providers.dhbw import wire
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.http import Reply
 from fleet.providers.json_api import JsonApi, Records, all_pages
+from fleet.providers.parallel import unless_absent
 
 TITLE = "DHBW Cloud"
 LARGEST_PAGE = 500
-ABSENT = (Cause.FORBIDDEN, Cause.NOT_FOUND)  # the token lacks the role, or the installation the feature
+UNNAMED_OWNER = "the token's owner"
 
 
 class DhbwApi(JsonApi):
@@ -38,8 +39,15 @@ class DhbwApi(JsonApi):
     def me(self) -> wire.Me:
         """Asked in every poll and action, since the token may have been swapped for another person's."""
         me = self.get("/v1/me", wire.Me)
-        self.facts["owner"] = me.email
+        me.email = self.facts["owner"] = me.email or self._owner_of_own_jobs()
         return me
+
+    def _owner_of_own_jobs(self) -> str:
+        people = Records[str]()
+        with unless_absent():
+            newest = self.pages("/v1/gpu/jobs", limit=1, enough=lambda page: True)
+            people.read(newest, wire.Job, lambda job: job.person, str)
+        return next(iter(people.items), "")
 
     def pages(
         self,
@@ -90,3 +98,8 @@ def refusal(message: str) -> ProviderError:
 
 def same_person(one: str, other: str | None) -> bool:
     return bool(other) and one.lower() == str(other).lower()
+
+
+def may_be_same_person(one: str, other: str | None) -> bool:
+    """For servers, which are always the token owner's own, even where that person's name is not known."""
+    return not (one and other) or same_person(one, other)

@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 from msgspec.structs import replace
 
 from fleet.providers.dhbw import wire
+from fleet.providers.moments import moment
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState
 
 STATES = {
@@ -45,9 +46,9 @@ def reports(job: wire.Job, known: JobReport | None) -> list[JobReport]:
     """The present attempt comes last, after the end of one that was evicted since `known` was stored."""
     hours, waits = job.gpu_hours or 0, state_of(job) is JobState.QUEUED
     if known is None:
-        return [_report(job, _Attempt(job.evictions, wire.moment(job.submitted), hours if waits else 0))]
+        return [_report(job, _Attempt(job.evictions, moment(job.submitted), hours if waits else 0))]
     old = _Attempt(known.ref["attempt"], known.submitted_at, known.ref["hours_before"], known.started_at)
-    began = old.started_at or (wire.moment(job.started) if old.number == 0 else None) or old.queued_at
+    began = old.started_at or (moment(job.started) if old.number == 0 else None) or old.queued_at
     thrown_out = job.evictions > known.ref["evictions"] or (waits and known.state is JobState.RUNNING)
     # The count includes evictions before the job ever ran, which end no attempt.
     has_run = old.started_at is not None or (waits and hours > old.hours_before)
@@ -72,11 +73,11 @@ def _started_at(job: wire.Job, attempt: _Attempt) -> datetime | None:
     if state is JobState.QUEUED:
         return None
     if attempt.started_at or (attempt.number == 0 and not job.evictions):
-        return attempt.started_at or wire.moment(job.started)
+        return attempt.started_at or moment(job.started)
     if state in ENDED_STATES and hours <= 0:
         return None
-    start = (wire.moment(job.ended) or datetime.now(UTC).replace(microsecond=0)) - _time_of(job, hours)
-    return max(filter(None, (start, attempt.queued_at, wire.moment(job.started))))
+    start = (moment(job.ended) or datetime.now(UTC).replace(microsecond=0)) - _time_of(job, hours)
+    return max(filter(None, (start, attempt.queued_at, moment(job.started))))
 
 
 def _report(job: wire.Job, attempt: _Attempt) -> JobReport:
@@ -98,7 +99,7 @@ def _report(job: wire.Job, attempt: _Attempt) -> JobReport:
         gpus=job.gpus,
         submitted_at=attempt.queued_at,
         started_at=started_at,
-        ended_at=wire.moment(job.ended) if state in ENDED_STATES else None,
+        ended_at=moment(job.ended) if state in ENDED_STATES else None,
         deadline=deadline,
         time_limit=max(1, round(job.max_hours * 60)) if job.max_hours else None,
         exit_code=job.exit_code,
@@ -110,7 +111,7 @@ def _report(job: wire.Job, attempt: _Attempt) -> JobReport:
             "hours": job.gpu_hours or 0,
             "hours_before": attempt.hours_before,
             "has_run": bool(job.started),
-            "submitted": submitted.timestamp() if (submitted := wire.moment(job.submitted)) else None,
+            "submitted": submitted.timestamp() if (submitted := moment(job.submitted)) else None,
         },
     )
 
@@ -127,7 +128,7 @@ def _reason(job: wire.Job) -> str:
 
 
 def _details(job: wire.Job) -> dict[str, str]:
-    first = wire.moment(job.started)
+    first = moment(job.started)
     details = {
         "GPU class": job.gpu_class,
         "Priority": {True: "Guaranteed", False: "Can be evicted", None: ""}[job.guaranteed],

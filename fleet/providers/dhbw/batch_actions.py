@@ -34,9 +34,11 @@ def _rerun_ability(job: JobReport, owner: str | None) -> Ability:
     if job.state not in ENDED_STATES:
         return Ability("Stop it first: a second copy would run beside it and write to the same files.")
     amount = f"up to {job.gpus * job.time_limit / 60:g} GPU-hours" if job.gpus and job.time_limit else "GPU-hours"
+    named = job.name not in ("", job.native_id)
+    folder = f" It keeps its name, and may overwrite the output and checkpoints in ~/jobs/{job.name}." if named else ""
     return Ability(
         consequence=f"Submits it again as a new job, which uses {amount} of the budget of {job.project}. "
-        "It runs in the project's present environment.",
+        f"It runs in the project's present environment.{folder}",
         spends=True,
     )
 

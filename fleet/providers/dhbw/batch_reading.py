@@ -1,24 +1,25 @@
 """Reading batch jobs and their logs. The platform lists every job that it ever ran, one project at a time."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
 import msgspec
 
 from fleet.providers.dhbw import batch, wire
-from fleet.providers.dhbw.api import ABSENT, LARGEST_PAGE, DhbwApi
+from fleet.providers.dhbw.api import LARGEST_PAGE, DhbwApi
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.importing import import_cutoff
 from fleet.providers.json_api import Records, segment
 from fleet.providers.memory import Memory
+from fleet.providers.moments import moment
+from fleet.providers.parallel import ABSENT, where_offered
 from fleet.providers.reports import ENDED_STATES, JobKind, JobListing, JobReport, JobState, LogTail
 
 J = TypeVar("J", bound=wire.Job)
 
 PATH = "/v1/gpu/jobs"
 SHORT_PAGE = 100
-PROJECTS_AT_ONCE = 4
 SWEEP_SECONDS = 3600  # how often the lists are read to their ends
 CLOCK_SLACK = 600
 LOG_LINES = 5000
@@ -48,8 +49,9 @@ def listing(api: DhbwApi, memory: Memory) -> JobListing:
 
     raws = read(None)
     projects = _overseen(api, {job.project for job in live})
-    with ThreadPoolExecutor(PROJECTS_AT_ONCE) as pool:
-        raws += [raw for page in pool.map(read, projects.items) for raw in page]
+    lists, refusals = where_offered(read, projects.items)
+    raws += [raw for page in lists for raw in page]
+    projects.notices += [f"Other people's jobs in {slug} are not shown. {error}" for slug, error in refusals]
     records = Records[wire.Job]().read(raws, wire.Job, lambda job: job, lambda plain: plain["id"])
     jobs = {job.id: job for job in records.items}
     known = memory.jobs(jobs)
@@ -84,15 +86,15 @@ def _overseen(api: DhbwApi, with_live_jobs: set[str]) -> Records[str]:
 
 def _is_before(raw: msgspec.Raw, horizon: float) -> bool:
     jobs = Records[wire.Job]().read([raw], wire.Job, lambda job: job, str).items
-    submitted = wire.moment(jobs[0].submitted) if jobs else None
+    submitted = moment(jobs[0].submitted) if jobs else None
     return submitted is not None and submitted.timestamp() < horizon
 
 
 def _news(api: DhbwApi, job: wire.Job, known: JobReport | None) -> list[JobReport]:
     state = batch.state_of(job)
     if known is None:
-        ended_at = wire.moment(job.ended) or wire.moment(job.submitted)
-        cutoff = datetime.now(UTC) - timedelta(days=api.config["history_days"])
+        ended_at = moment(job.ended) or moment(job.submitted)
+        cutoff = import_cutoff(api.config)
         return [] if state in ENDED_STATES and (ended_at is None or ended_at < cutoff) else batch.reports(job, None)
     if known.state in ENDED_STATES and known.state is not JobState.LOST:
         return []

@@ -1,8 +1,9 @@
 """What a token can see, for the connection test."""
 
 from fleet.providers.base import Finding
-from fleet.providers.dhbw.api import ABSENT, DhbwApi
+from fleet.providers.dhbw.api import DhbwApi
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.parallel import ABSENT
 
 # What is shown, its route, and who may read it.
 _PARTS = (
@@ -27,7 +28,8 @@ def diagnose(api: DhbwApi) -> list[Finding]:
     except ProviderError as error:
         return [Finding("error", f"{error}{_HINTS.get(error.cause, '')}")]
     role = me.role and f" ({me.role})"
-    findings = [Finding("ok", f"The token is that of {me.email}{role}. Only their own servers can be seen.")]
+    whose = me.email or "a person whom the platform does not name"
+    findings = [Finding("ok", f"The token is that of {whose}{role}. Only their own servers can be seen.")]
     for what, path, needs in _PARTS:
         try:
             if path == "/v1/fleet":

@@ -7,8 +7,9 @@ from datetime import UTC, datetime, timedelta
 from msgspec.structs import replace
 
 from fleet.providers.dhbw import wire
-from fleet.providers.dhbw.api import ABSENT, DhbwApi
+from fleet.providers.dhbw.api import UNNAMED_OWNER, DhbwApi
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.parallel import ABSENT
 from fleet.providers.reports import QuotaListing, QuotaReport
 from fleet.providers.text import clean
 
@@ -47,7 +48,7 @@ def hours_listing(api: DhbwApi) -> QuotaListing:
     ]
     for project, used in _by_project(share for report in reports for share in report.people or ()).items():
         quotas.append(replace(_USED, key=f"hours:project/{project}", subject=project, project=project, used=used))
-    mine = replace(_USED, subject=api.me.email, scope="user", members=(api.me.email,))
+    mine = replace(_USED, subject=api.me.email or UNNAMED_OWNER, scope="user", members=(api.me.email,))
     for project, used in _by_project(own or ()).items():
         title = f"GPU-hours used in {project}"
         quotas.append(replace(mine, key=f"hours:own/{project}", title=title, project=project, used=used))

@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 
 from fleet.providers.dhbw import wire
-from fleet.providers.dhbw.api import ABSENT, DhbwApi
+from fleet.providers.dhbw.api import DhbwApi
 from fleet.providers.errors import ProviderError
+from fleet.providers.parallel import ABSENT
 from fleet.providers.text import clean
 
 

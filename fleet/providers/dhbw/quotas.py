@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from fleet.providers.dhbw import wire
-from fleet.providers.dhbw.api import DhbwApi
+from fleet.providers.dhbw.api import UNNAMED_OWNER, DhbwApi
 from fleet.providers.json_api import Records
+from fleet.providers.moments import moment
 from fleet.providers.reports import QuotaListing, QuotaReport
 
 _UNITS = {
@@ -35,7 +36,7 @@ def project_listing(api: DhbwApi) -> QuotaListing:
 
 
 def _of_project(project: wire.Project, owner: str) -> Iterator[QuotaReport]:
-    ends_at = wire.moment(project.ends_at)
+    ends_at = moment(project.ends_at)
     about = {"Project": project.name or project.slug} | ({"Project ends": f"{ends_at:%Y-%m-%d}"} if ends_at else {})
     base = QuotaReport(key="", subject=project.slug, scope="project", title="", project=project.slug, details=about)
     seen = Counter[str]()
@@ -70,7 +71,9 @@ def _budget(base: QuotaReport, project: wire.Project, budget: wire.Budget, owner
         return quota
     if not project.role:  # an admin who is no member, and whose own share says nothing
         return replace(quota, title=f"{title} per person", used=None, reserved=None)
-    return replace(quota, subject=owner, scope="user", title=f"{title} in {project.slug}", members=(owner,))
+    return replace(
+        quota, subject=owner or UNNAMED_OWNER, scope="user", title=f"{title} in {project.slug}", members=(owner,)
+    )
 
 
 def _limits(base: QuotaReport, project: wire.Project) -> Iterator[QuotaReport]:
@@ -98,7 +101,7 @@ def _limits(base: QuotaReport, project: wire.Project) -> Iterator[QuotaReport]:
 
 def storage_listing(api: DhbwApi) -> QuotaListing:
     storage = api.get("/v1/workspaces/storage", wire.Storage)
-    if (measured_at := wire.moment(storage.dirs_at)) is None:
+    if (measured_at := moment(storage.dirs_at)) is None:
         return QuotaListing(quotas=[], complete=False, notices=["The platform has not measured its storage yet."])
 
     def quota(folder: wire.Directory) -> QuotaReport:

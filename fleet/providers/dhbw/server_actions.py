@@ -7,11 +7,12 @@ import msgspec
 
 from fleet.providers.base import Ability, Evidence, Order, Param, Plan
 from fleet.providers.dhbw import wire
-from fleet.providers.dhbw.api import ABSENT, refusal, same_person
+from fleet.providers.dhbw.api import UNNAMED_OWNER, may_be_same_person, refusal
 from fleet.providers.dhbw.options import Start, known_starts, learn_starts, starts_of
 from fleet.providers.dhbw.servers import PATH, Servers, ended, failed, stamp
 from fleet.providers.errors import ProviderError
 from fleet.providers.json_api import segment
+from fleet.providers.parallel import ABSENT
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState
 
 SPENDS = "It uses up the project's budget for every hour that it runs. The platform publishes no price."
@@ -27,8 +28,9 @@ def start_ability(facts: Mapping[str, Any]) -> Ability:
         return Ability("The platform offers the token's owner nothing to start: every start needs a project.")
     if not choices:
         return Ability("None of the GPU classes of the token owner's projects has GPUs at present.")
+    owner = facts.get("owner") or UNNAMED_OWNER
     return Ability(
-        consequence=f"Starts a new server as {facts.get('owner')}, beside any that run already. {SPENDS}",
+        consequence=f"Starts a new server as {owner}, beside any that run already. {SPENDS}",
         spends=True,
         params=(Param("option", "choice", "Project, profile and GPU class", choices=choices),),
     )
@@ -36,7 +38,7 @@ def start_ability(facts: Mapping[str, Any]) -> Ability:
 
 def abilities(job: JobReport, facts: Mapping[str, Any]) -> dict[str, Ability]:
     extend = Ability("DHBW Cloud cannot extend a server.")
-    if not same_person(job.owner, facts.get("owner", job.owner)):
+    if not may_be_same_person(job.owner, facts.get("owner", job.owner)):
         return {"stop": Ability(NOT_THEIRS), "extend": extend, "rerun": Ability(NOT_THEIRS)}
     if job.state is JobState.STOPPING:
         return {"stop": Ability("It is stopping already."), "extend": extend, "rerun": Ability("It is still stopping.")}
@@ -73,7 +75,7 @@ def _is_certain(job: JobReport, candidates: list[Start]) -> bool:
 
 def plan_start(servers: Servers, order: Order) -> Plan:
     shown_owner = servers.api.facts.get("owner", "")
-    if not same_person(servers.api.me.email, shown_owner):
+    if not may_be_same_person(servers.api.me.email, shown_owner):
         raise refusal("The token is now another person's than when you looked.")
     return _start(servers, *_offered_now(servers, order.params["option"]))
 
@@ -141,7 +143,7 @@ def _start(servers: Servers, start: Start, only_class: bool, preface: str = "") 
 def check(servers: Servers, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
     if "start" in expect:
         return check_start(servers, expect)
-    if not same_person(job.owner, servers.api.me.email):
+    if not may_be_same_person(job.owner, servers.api.me.email):
         return Evidence(None, NOT_THEIRS)
     stored = servers.memory.jobs([job.native_id]).get(job.native_id)
     server = servers.named(job.native_id)

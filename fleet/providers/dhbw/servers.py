@@ -8,10 +8,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from fleet.providers.dhbw import wire
-from fleet.providers.dhbw.api import DhbwApi, same_person
+from fleet.providers.dhbw.api import DhbwApi, may_be_same_person
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records, segment
 from fleet.providers.memory import Memory
+from fleet.providers.moments import moment
 from fleet.providers.reports import ENDED_STATES, Event, JobKind, JobListing, JobReport, JobState, JobUpdates, Stage
 from fleet.providers.starts import read_starts, stage_of
 
@@ -49,7 +50,7 @@ class Servers:
         return found
 
     def is_run(self, job: JobReport, server: wire.Server) -> bool:
-        if not same_person(job.owner, self.api.me.email):
+        if not may_be_same_person(job.owner, self.api.me.email):
             return False
         if job.ref.get("started") and stamp(server):
             return bool(job.ref["started"] == stamp(server))
@@ -75,13 +76,13 @@ class Servers:
         new = self.report(server, None, gpu_class)
         if known is None or known.state in ENDED_STATES:
             return [new]
-        if known.state is JobState.STARTING or not same_person(known.owner, self.api.me.email):
+        if known.state is JobState.STARTING or not may_be_same_person(known.owner, self.api.me.email):
             return [ended(known, JobState.LOST, "Another server has its name, and how it ended is not known"), new]
         return [ended(known, JobState.STOPPED, LEFT_THE_LIST), new]
 
     def report(self, server: wire.Server, same: JobReport | None, gpu_class: str = "") -> JobReport:
         state = _PENDING.get(server.pending or "", JobState.RUNNING if server.ready else JobState.STARTING)
-        asked_at = (same and same.submitted_at) or wire.moment(server.started) or datetime.now(UTC)
+        asked_at = (same and same.submitted_at) or moment(server.started) or datetime.now(UTC)
         before = same.ref if same else {}
         ref = {
             "started": stamp(server) or before.get("started", ""),
@@ -103,7 +104,7 @@ class Servers:
             submitted_at=asked_at,
             restarts=0,  # so that the store never takes a later run of the name for another attempt
             url=server.url.partition("?")[0],
-            last_activity=wire.moment(server.last_activity),
+            last_activity=moment(server.last_activity),
             details=_details(ref),
             ref=ref,
         )
@@ -125,7 +126,7 @@ class Servers:
 
         def read(job: JobReport) -> JobReport | None:
             server = listed.get(job.native_id)
-            if job.kind is not JobKind.SERVER or not same_person(job.owner, owner):
+            if job.kind is not JobKind.SERVER or not may_be_same_person(job.owner, owner):
                 return None
             if (server and not self.is_run(job, server)) or not (progress := self.progress(job.native_id)):
                 return None
@@ -141,7 +142,7 @@ class Servers:
         return read_starts(self.memory, read)
 
     def outcome(self, job: JobReport) -> list[JobReport]:
-        if not same_person(job.owner, self.api.me.email):
+        if not may_be_same_person(job.owner, self.api.me.email):
             return []  # the token is now someone else's, and cannot see it
         never_ran = job.state is JobState.STARTING or job.started_at is None
         if never_ran and (progress := self.progress(job.native_id)):
@@ -153,7 +154,7 @@ class Servers:
 
 
 def stamp(server: wire.Server) -> str:
-    started = wire.moment(server.started)
+    started = moment(server.started)
     return started.isoformat() if started else ""
 
 

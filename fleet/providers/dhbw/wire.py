@@ -1,6 +1,6 @@
 """The parts of the platform's replies that are read. Any list or map can be null."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Annotated
 
 from msgspec import Meta, Raw, Struct, field
@@ -10,11 +10,6 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Amount = Annotated[float, Meta(ge=0, le=1e12)]
 Size = Annotated[float, Meta(ge=0, le=1e6)]
 GpuCount = Annotated[float, Meta(ge=0, le=1024)]
-
-
-def moment(at: datetime | None) -> datetime | None:
-    """None for Go's zero time and other dates that cannot be meant."""
-    return at.astimezone(UTC) if at and at.tzinfo and 2000 <= at.year < 2200 else None
 
 
 class Page(Struct):
@@ -27,7 +22,9 @@ class Problem(Struct):
 
 
 class Me(Struct):
-    email: Name
+    """Its fields are not part of the published contract, so none is required."""
+
+    email: Annotated[str, Meta(max_length=255)] = ""
     role: str = ""
 
     @property

@@ -13,6 +13,7 @@ from fleet.providers.hydra.places import Installation
 from fleet.providers.hydra.prepulls import PrePulls
 from fleet.providers.hydra.servings import Servings
 from fleet.providers.hydra.storages import storage_listing
+from fleet.providers.importing import HISTORY_SETTING
 from fleet.providers.reports import JobKind, JobReport, LogTail, NodeReport, QuotaReport, Report
 from fleet.providers.settings import Setting
 
@@ -46,14 +47,7 @@ class HydraAdapter(Adapter):
             pattern=r"[\w.-]+( *, *[\w.-]+)*",
             example="gpu-a, gpu-b",
         ),
-        Setting(
-            "history_days",
-            "integer",
-            "History to import",
-            "Days of ended fine-tune jobs and pre-pulls to read at first.",
-            default=30,
-            maximum=3650,
-        ),
+        HISTORY_SETTING,
         SPENDING_SETTING,
     )
     feeds = (

@@ -17,7 +17,6 @@ USER = "/apis/hydra.io/v1alpha1"
 ADMIN = "/apis/admin.hydra.io/v1alpha1"
 KPANDA = "/apis/kpanda.io/v1alpha1"
 PAGE_SIZE = 100
-ABSENT = (Cause.FORBIDDEN, Cause.NOT_FOUND)
 
 
 def kpanda_path(cluster: str, *steps: str) -> str:

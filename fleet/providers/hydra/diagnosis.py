@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from fleet.providers.base import Finding
 from fleet.providers.errors import ProviderError
-from fleet.providers.hydra.api import ABSENT, ADMIN, KPANDA, HydraApi, kpanda_path
+from fleet.providers.hydra.api import ADMIN, KPANDA, HydraApi, kpanda_path
 from fleet.providers.hydra.places import Installation, Place
+from fleet.providers.parallel import ABSENT
 
 
 def diagnose(hydra: Installation) -> list[Finding]:

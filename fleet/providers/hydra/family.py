@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -10,11 +10,14 @@ import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.hydra import wire
-from fleet.providers.hydra.places import Installation, Place, side_by_side
+from fleet.providers.hydra.places import Installation, Place
 from fleet.providers.hydra.runs import Run
-from fleet.providers.hydra.values import moment, stated
+from fleet.providers.hydra.values import stated
+from fleet.providers.importing import import_cutoff
 from fleet.providers.json_api import Records, segment
 from fleet.providers.memory import Memory
+from fleet.providers.moments import moment
+from fleet.providers.parallel import side_by_side
 from fleet.providers.reports import ENDED_STATES, JobKind, JobListing, JobReport, JobState
 
 W = TypeVar("W", bound=wire.Workload)
@@ -51,6 +54,7 @@ class Family(ABC, Generic[W]):
     kind: ClassVar[JobKind]
     states: ClassVar[dict[str, JobState]]
     shape: type[W]
+    runs_again: ClassVar[bool] = True  # so it is shown however long ago it ended
 
     def __init__(self, hydra: Installation, memory: Memory) -> None:
         self.hydra = hydra
@@ -142,13 +146,13 @@ class Family(ABC, Generic[W]):
 
     def _reports(self, records: list[Found[W]], notices: list[str]) -> list[JobReport]:
         stored = self.memory.jobs([found.native_id for found in records])
-        oldest = datetime.now(UTC) - timedelta(days=self.hydra.config["history_days"])
+        oldest = import_cutoff(self.hydra.config)
         pairs = []
         for found in records:
             known = stored.get(found.native_id)
             ours = replace(found, known=known) if known and known.ref["created"] == found.created else found
             job = self.report(ours)
-            if known or not job.ended_at or job.ended_at >= oldest:
+            if known or self.runs_again or not job.ended_at or job.ended_at >= oldest:
                 pairs.append((ours, job))
         jobs = {job.native_id: job for _, job in pairs}
         wanting = [(found, job) for found, job in pairs if self.wants_more(job)]

@@ -8,13 +8,16 @@ from fleet.providers.hydra import wire
 from fleet.providers.hydra.family import DELETING, Family, Found
 from fleet.providers.hydra.places import Place
 from fleet.providers.hydra.runs import Run
-from fleet.providers.hydra.values import count, moment, percent, resource_details, seconds
+from fleet.providers.hydra.values import count, percent, resource_details, seconds
+from fleet.providers.moments import moment
+from fleet.providers.parallel import unless_absent
 from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, JobState, TrainingPoint
 
 
 class FineTunes(Family[wire.FineTune]):
     kind = JobKind.BATCH
     shape = wire.FineTune
+    runs_again = False
     states = {
         "PENDING": JobState.QUEUED,
         "RUNNING": JobState.RUNNING,
@@ -42,7 +45,8 @@ class FineTunes(Family[wire.FineTune]):
 
     def with_more(self, found: Found[wire.FineTune], job: JobReport) -> JobReport:
         """The list may not fill `metrics`."""
-        job = _with_metrics(job, self.api.get(self.path_of(job), wire.FineTune).metrics or ())
+        with unless_absent():
+            job = _with_metrics(job, self.api.get(self.path_of(job), wire.FineTune).metrics or ())
         return msgspec.structs.replace(job, ref={**job.ref, "final": job.state in ENDED_STATES})
 
 

@@ -7,7 +7,7 @@ from fleet.providers.hydra import wire
 from fleet.providers.hydra.api import HydraApi, kpanda_path
 from fleet.providers.hydra.prepulls import PrePulls
 from fleet.providers.hydra.redaction import redact
-from fleet.providers.hydra.values import moment
+from fleet.providers.moments import moment
 from fleet.providers.reports import JobReport, LogTail
 
 PAGE_LINES = 500

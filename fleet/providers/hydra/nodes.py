@@ -8,10 +8,11 @@ from typing import Any
 
 from fleet.providers.errors import ProviderError
 from fleet.providers.hydra import wire
-from fleet.providers.hydra.api import ABSENT, ADMIN, kpanda_path
-from fleet.providers.hydra.places import Installation, side_by_side
+from fleet.providers.hydra.api import ADMIN, kpanda_path
+from fleet.providers.hydra.places import Installation
 from fleet.providers.hydra.values import count, percent, stated
 from fleet.providers.json_api import Records
+from fleet.providers.parallel import ABSENT, side_by_side
 from fleet.providers.readings import HostReading, Metrics, NodeReading, machine_name
 from fleet.providers.reports import GpuReport, GpuState, NodeListing, NodeReport, NodeState
 

@@ -1,7 +1,6 @@
 """The workspaces and clusters that the token reaches, and asking many of them at once."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -9,12 +8,11 @@ from typing import Any, TypeVar
 from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.hydra import wire
-from fleet.providers.hydra.api import ABSENT, ADMIN, USER, HydraApi, QuotingApi
+from fleet.providers.hydra.api import ADMIN, USER, HydraApi, QuotingApi
+from fleet.providers.parallel import ABSENT, side_by_side, unless_absent
 
-T = TypeVar("T")
 R = TypeVar("R")
 
-AT_ONCE = 8
 UNREADY_SECONDS = 5  # for all the calls to clusters that are not ready, which may hang
 
 
@@ -42,25 +40,6 @@ class Place:
     def __str__(self) -> str:
         parts = {"storage": self.storage, "workspace": self.workspace, "cluster": self.cluster}
         return ", ".join(f"{word} {name}" for word, name in parts.items() if name)
-
-
-def side_by_side(read: Callable[[T], R], items: Sequence[T]) -> list[R | ProviderError]:
-    """A refused token, or a request to slow down, ends them all."""
-    fatal: list[ProviderError] = []
-
-    def attempt(item: T) -> R | ProviderError:
-        try:
-            return fatal[0] if fatal else read(item)
-        except ProviderError as error:
-            if error.cause in (Cause.AUTH, Cause.RATE_LIMITED) or error.retry_after:
-                fatal.append(error)
-            return error
-
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        results = list(pool.map(attempt, items))
-    if fatal:
-        raise fatal[0]
-    return results
 
 
 class Installation:
@@ -106,9 +85,19 @@ class Installation:
         except ProviderError as error:
             if error.cause not in ABSENT:
                 raise
-            pairs = [place for _, found in self.ask(spaces, self._clusters) for place in found]
+            pairs = self._clusters_by_workspace(spaces)
             clusters = list({place.cluster: replace(place, workspace=None) for place in pairs}.values())
         return clusters + pairs
+
+    def _clusters_by_workspace(self, spaces: list[Place]) -> list[Place]:
+        with unless_absent():
+            return [place for _, found in self.ask(spaces, self._clusters) for place in found]
+        if named := sorted(self.chosen("clusters")):
+            return [replace(space, cluster=name) for space in spaces for name in named]
+        # Or every feed would pass for one that is not offered, and the provider for a healthy one with no jobs.
+        raise ProviderError(
+            Cause.SETTINGS, "The token may not list Hydra's clusters. Name them in the setting clusters."
+        )
 
     def _clusters(self, api: HydraApi, space: Place) -> list[Place]:
         found = api.items(f"{space.prefix}/clusters", wire.Cluster)

@@ -12,8 +12,10 @@ from fleet.providers.hydra.places import Place
 from fleet.providers.hydra.redaction import public_address, redact
 from fleet.providers.hydra.runs import Run
 from fleet.providers.hydra.storages import read_storages, storage_id
-from fleet.providers.hydra.values import moment, percent
+from fleet.providers.hydra.values import percent
 from fleet.providers.json_api import Records, segment
+from fleet.providers.moments import moment
+from fleet.providers.parallel import unless_absent
 from fleet.providers.reports import ENDED_STATES, Event, JobKind, JobListing, JobReport, JobState
 
 
@@ -80,8 +82,11 @@ class PrePulls(Family[wire.PrePull]):
 
     def with_more(self, found: Found[wire.PrePull], job: JobReport) -> JobReport:
         job = msgspec.structs.replace(job, ref={**job.ref, "final": job.state in ENDED_STATES})
-        job.progress = self._progress(job) if job.native_state == "PROCESSING" else None
-        job.events = self._events(job, found.item.source)
+        job.events = ()
+        with unless_absent():
+            job.progress = self._progress(job) if job.native_state == "PROCESSING" else None
+        with unless_absent():
+            job.events = self._events(job, found.item.source)
         if job.state in (JobState.FAILED, JobState.QUEUED):
             job.reason = next((event.message for event in reversed(job.events) if event.warning), "")
         if job.state is JobState.FAILED and not found.known and job.events:

@@ -8,8 +8,8 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.hydra import wire
 from fleet.providers.hydra.api import ADMIN
 from fleet.providers.hydra.places import Installation
-from fleet.providers.hydra.values import moment
 from fleet.providers.json_api import Records
+from fleet.providers.moments import moment
 from fleet.providers.reports import QuotaListing, QuotaReport
 
 PATH = f"{ADMIN}/workspace-quotas"

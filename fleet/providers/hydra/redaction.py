@@ -3,10 +3,10 @@
 import re
 from urllib.parse import unquote
 
+from fleet.providers.hiding import hide
 from fleet.providers.hydra.wire import Source
 
 HIDDEN = "…"
-SHORTEST_SECRET = 6  # striking out every `1` or `true` of a query would ruin a log
 
 _ADDRESS = re.compile(r"://\S+")
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://|://")
@@ -33,11 +33,10 @@ def _secrets(source: Source) -> set[str]:
     found = {user, query, *user.split(":", 1), *(pair.partition("=")[2] for pair in f"{user}&{query}".split("&"))}
     for value in (headers or {}).values():
         found |= {value, value.rpartition(" ")[2]}
-    return {form for text in found for form in (text, unquote(text)) if len(form) >= SHORTEST_SECRET}
+    return {form for text in found for form in (text, unquote(text))}
 
 
 def redact(text: str, source: Source | None = None) -> str:
     """Without the credentials of any address, and without those of `source` wherever they stand."""
-    for secret in sorted(_secrets(source), key=len, reverse=True) if source else ():
-        text = text.replace(secret, HIDDEN)
+    text = hide(text, _secrets(source) if source else (), HIDDEN)
     return _ADDRESS.sub(lambda match: public_address(match[0]), text)

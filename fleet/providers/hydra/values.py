@@ -1,7 +1,6 @@
 """Hydra's times, durations and counts, where they can be believed."""
 
 import re
-from datetime import UTC, datetime
 
 from fleet.providers.hydra.wire import Resources
 
@@ -9,14 +8,6 @@ MAX_COUNT = 2**31 - 1
 
 _CLOCK = re.compile(r"(?:(\d{1,4}) days?, )?(\d{1,6}):(\d\d):(\d\d(?:\.\d+)?)")
 _UNITS = re.compile(r"(?:(\d{1,4})d)?(?:(\d{1,6})h)?(?:(\d{1,7})m)?(?:(\d{1,9}(?:\.\d+)?)s)?")
-
-
-def moment(text: str | None) -> datetime | None:
-    try:
-        at = datetime.fromisoformat(text or "")
-    except ValueError:
-        return None
-    return at.astimezone(UTC) if at.tzinfo and 2000 < at.year < 2200 else None
 
 
 def seconds(text: str | None) -> float | None:

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from fleet.providers.base import SPENDING_SETTING, Ability, Adapter, Evidence, FeedSpec, Finding, Order, Plan, Support
+from fleet.providers.importing import HISTORY_SETTING
 from fleet.providers.lightning import account, actions, logs
 from fleet.providers.lightning.api import Lightning
 from fleet.providers.lightning.job_metrics import read_job_metrics
@@ -31,9 +32,7 @@ class LightningAdapter(Adapter):
             example="the value of LIGHTNING_USER_ID",
         ),
         Setting("token", "secret", "API key", "The value of LIGHTNING_API_KEY.", required=True),
-        Setting(
-            "history_days", "integer", "History to import", "Days of ended jobs to read.", default=30, maximum=3650
-        ),
+        HISTORY_SETTING,
         SPENDING_SETTING,
     )
     feeds = (

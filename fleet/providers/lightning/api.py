@@ -1,31 +1,24 @@
 """Lightning's credentials, errors, projects and paged lists."""
 
 import base64
-import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.hiding import hide
 from fleet.providers.http import Reply
 from fleet.providers.json_api import JsonApi, Records, all_pages, segment
 from fleet.providers.lightning import wire
 from fleet.providers.settings import read_secret
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 PAGE_SIZE = 100
-AT_ONCE = 8
 SHOWS_ORDER = 10  # records; fewer could be newest first by chance
-SHORTEST_SECRET = 6  # striking out every "1" and "true" would ruin the text, and give them away
-ABSENT = (Cause.FORBIDDEN, Cause.NOT_FOUND, Cause.NOT_OFFERED)
 _CAUSES = {499: Cause.TIMEOUT, 501: Cause.NOT_OFFERED}  # gRPC's "cancelled" and "unimplemented"
 
 
@@ -38,46 +31,6 @@ class Project:
     @property
     def path(self) -> str:
         return f"/v1/projects/{segment(self.id)}"
-
-
-def redact(text: str, secrets: Iterable[str]) -> str:
-    lines = {line.strip() for secret in secrets for line in secret.splitlines()}
-    forms = {form for line in lines if len(line) >= SHORTEST_SECRET for form in (line, json.dumps(line)[1:-1])}
-    for form in sorted(forms, key=len, reverse=True):
-        text = text.replace(form, "[hidden]")
-    return text
-
-
-def side_by_side(read: Callable[[T], R], items: Sequence[T]) -> list[R | ProviderError]:
-    """A failure that concerns one item takes its place. One that concerns them all stops the rest."""
-    fatal: list[ProviderError] = []
-
-    def attempt(item: T) -> R | ProviderError:
-        try:
-            return fatal[0] if fatal else read(item)
-        except ProviderError as error:
-            if error.cause in (Cause.AUTH, Cause.RATE_LIMITED) or error.retry_after:
-                fatal.append(error)
-            return error
-
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        results = list(pool.map(attempt, items))
-    if fatal:
-        raise fatal[0]
-    return results
-
-
-def where_offered(read: Callable[[T], R], items: Sequence[T]) -> tuple[list[R], list[tuple[T, ProviderError]]]:
-    """The answers, and the items that the token may not read. Any other failure is raised."""
-    answers, refusals = [], []
-    for item, result in zip(items, side_by_side(read, items), strict=True):
-        if not isinstance(result, ProviderError):
-            answers.append(result)
-        elif result.cause in ABSENT:
-            refusals.append((item, result))
-        else:
-            raise result
-    return answers, refusals
 
 
 class Lightning(JsonApi):
@@ -95,7 +48,7 @@ class Lightning(JsonApi):
         return {"Authorization": f"Bearer {key}"}
 
     def said(self, reply: Reply) -> str:
-        return redact(super().said(reply), {*self.secrets, read_secret("token", self.config["token"])})
+        return hide(super().said(reply), {*self.secrets, read_secret("token", self.config["token"])})
 
     def failure(self, reply: Reply, said: str) -> ProviderError:
         cause = _CAUSES.get(reply.status)

@@ -6,11 +6,13 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.importing import import_cutoff
 from fleet.providers.json_api import Records
 from fleet.providers.lightning import wire
-from fleet.providers.lightning.api import ABSENT, Lightning, Project, where_offered
+from fleet.providers.lightning.api import Lightning, Project
 from fleet.providers.lightning.jobs import is_multi_machine, multi_machine_report, project_of, single_report
 from fleet.providers.memory import Memory
+from fleet.providers.parallel import ABSENT, where_offered
 from fleet.providers.reports import ENDED_STATES, JobListing, JobReport, JobState
 
 READ_ALL_EVERY = timedelta(hours=1)
@@ -43,7 +45,7 @@ def list_jobs(api: Lightning, memory: Memory, facts: dict[str, Any]) -> JobListi
         raise refusals[0][1]
     listing = JobListing(jobs=[], **projects.caveats())
     listing.notices += [f"The jobs of {project.name} are not shown. {error}" for project, error in refusals]
-    oldest = now - timedelta(days=api.config["history_days"])
+    oldest = import_cutoff(api.config)
     for each in found:
         _add_project(listing, api, each, memory, now, oldest)
     listing.notices = list(dict.fromkeys(listing.notices))
@@ -70,7 +72,8 @@ def read_again(api: Lightning, job: JobReport) -> JobReport | None:
 
 def _read_project(api: Lightning, project: Project, since: datetime | None, live: Sequence[JobReport]) -> _Found:
     singles = sorted(
-        (job for job in live if not is_multi_machine(job)), key=lambda job: job.submitted_at or wire.EARLIEST
+        (job for job in live if not is_multi_machine(job)),
+        key=lambda job: job.submitted_at.timestamp() if job.submitted_at else 0,
     )
     single = api.single_jobs(project, _before([since, *(job.submitted_at for job in singles[READ_SINGLY:])]))
     seen = {job.id for job in single.items} | single.unreadable

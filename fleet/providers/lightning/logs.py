@@ -7,10 +7,12 @@ from datetime import UTC, datetime, timedelta
 import httpx
 
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.hiding import hide
 from fleet.providers.json_api import all_pages, segment
 from fleet.providers.lightning import wire
-from fleet.providers.lightning.api import ABSENT, Lightning, Project, redact
+from fleet.providers.lightning.api import Lightning, Project
 from fleet.providers.lightning.jobs import is_multi_machine, project_of
+from fleet.providers.parallel import ABSENT
 from fleet.providers.reports import ENDED_STATES, JobReport, LogTail
 
 PAGE_LINES = 1000
@@ -41,7 +43,7 @@ def read_log(api: Lightning, job: JobReport, part: str, max_bytes: int) -> LogTa
         window = _Window()
     if ended and not window.text:
         window = _saved_file(api, project, job_id, max_bytes)
-    text = redact(window.text.decode(errors="replace"), api.secrets)
+    text = hide(window.text.decode(errors="replace"), api.secrets)
     return LogTail(text=text, cut=window.cut, part=part, parts=tuple(parts))
 
 
@@ -100,7 +102,7 @@ class _Search:
             window.text += "".join((entry.message or "").removesuffix("\n") + "\n" for entry in entries).encode()
             if len(window.text) > self.max_bytes:
                 # Struck out first, or the cut could leave half a secret that no longer matches.
-                window.text = redact(window.text.decode(errors="replace"), self.api.secrets).encode()
+                window.text = hide(window.text.decode(errors="replace"), self.api.secrets).encode()
                 window.text, window.cut = window.text[-self.max_bytes :], True
             if page.next_page_token and entries and most_pages and pages >= most_pages:
                 window.gave_up_at = wire.moment(entries[-1].timestamp)

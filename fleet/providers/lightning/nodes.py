@@ -6,10 +6,11 @@ from typing import Any
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.lightning import units, wire
-from fleet.providers.lightning.api import ABSENT, Lightning, side_by_side
+from fleet.providers.lightning.api import Lightning
 from fleet.providers.lightning.clusters import Cluster, Machine, list_machines, read_samples
 from fleet.providers.lightning.node_metrics import gpu_keys
 from fleet.providers.lightning.samples import recent, recent_span
+from fleet.providers.parallel import ABSENT, side_by_side
 from fleet.providers.reports import GpuReport, GpuState, NodeListing, NodeReport, NodeState
 
 MAX_CPUS = 100_000

@@ -4,15 +4,13 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec import Raw, Struct
 
-EARLIEST = datetime(2015, 1, 1, tzinfo=UTC)  # an unset time comes as the year 1 or 1970
+from fleet.providers import moments
 
 
 def moment(text: str | None) -> datetime | None:
-    try:
-        at = datetime.fromisoformat(text or "")
-    except ValueError:
-        return None
-    return at if at.tzinfo and EARLIEST < at < datetime.now(UTC) + timedelta(days=1) else None
+    """All of Lightning's times are of things that have happened."""
+    at = moments.moment(text)
+    return at if at and at < datetime.now(UTC) + timedelta(days=1) else None
 
 
 def stamp(at: datetime) -> str:

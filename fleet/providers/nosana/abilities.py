@@ -49,7 +49,7 @@ def _rerun(job: JobReport) -> Ability:
     if origin_of(job).confidential:
         return Ability("Its definition is confidential, so only its deployment can post it. Start the deployment.")
     if not _is_over(job):
-        return Ability("It has not ended, and a rerun would be a second paid job beside it.")
+        return Ability("Stop it first: a rerun would be a second paid job beside it.")
     if not (job.time_limit and all(job.ref.get(name) for name in ("ipfs", "market", "seconds"))):
         return Ability("Nosana no longer has its definition and time limit.")
     rate = job.ref.get("rate")

@@ -15,6 +15,7 @@ from fleet.providers.base import (
     Support,
 )
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.importing import HISTORY_SETTING
 from fleet.providers.nosana import abilities, deployment_actions, job_actions, logs
 from fleet.providers.nosana.account import Account
 from fleet.providers.nosana.api import NosanaApi
@@ -40,7 +41,7 @@ class NosanaAdapter(Adapter):
             "To watch: deployments:read, jobs:read and credits:read. To act: deployments:write and jobs:write too.",
             required=True,
         ),
-        Setting("history_days", "integer", "History to import", "Days of ended jobs.", default=7, maximum=3650),
+        HISTORY_SETTING,
         Setting(
             "gpus_per_job",
             "integer",

@@ -4,7 +4,9 @@ from datetime import UTC, datetime, timedelta
 
 from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.importing import import_cutoff
 from fleet.providers.json_api import Records
+from fleet.providers.moments import moment
 from fleet.providers.nosana import wire
 from fleet.providers.nosana.account import Account
 from fleet.providers.nosana.api import is_passing, side_by_side
@@ -21,7 +23,7 @@ class Lister:
     def __init__(self, account: Account, deadline: Deadline) -> None:
         self.account, self.api, self.deadline = account, account.api, deadline
         self.now = datetime.now(UTC)
-        self.cutoff = self.now - timedelta(days=account.config["history_days"])
+        self.cutoff = import_cutoff(account.config)
         self.listing = JobListing(jobs=[])
         self.finished: set[str] = set()  # jobs that need never be read again
 
@@ -47,12 +49,13 @@ class Lister:
         current, imports = [], []
         for item in by_id.values():
             seen = Seen.of(item, known.get(item.id))
-            recent = item.updated_at >= self.cutoff
+            # However long ago it stopped, it can be started again unless it is archived.
+            wanted = item.status != "ARCHIVED" or item.updated_at >= self.cutoff
             if item.status not in OVER or item.active_jobs:
                 current.append(seen)
             elif seen.known is None:
-                imports += [seen] if recent else []
-            elif recent or self._may_have_news(seen):
+                imports += [seen] if wanted else []
+            elif wanted or self._may_have_news(seen):
                 current.append(seen)
         return current + imports[:IMPORTS_PER_POLL]
 
@@ -140,7 +143,7 @@ class Lister:
         if seen.rows.notices:
             return
         unfinished = [row for row in rows if row.job not in self.finished]
-        if rows and (mark := wire.dated((unfinished[0] if unfinished else rows[-1]).created_at)):
+        if rows and (mark := moment((unfinished[0] if unfinished else rows[-1]).created_at)):
             seen.notes.since = min(mark, self.now) - OVERLAP
         over = seen.deployment.status in OVER and not unfinished and seen.events is not None
         seen.notes.settled = version(seen.deployment) if over else ""

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from fleet.providers.errors import ProviderError
 from fleet.providers.json_api import segment
+from fleet.providers.moments import moment
 from fleet.providers.nosana import wire
 from fleet.providers.nosana.api import NosanaApi, deployment_path, is_passing, job_path
 from fleet.providers.nosana.masking import Masker
@@ -67,7 +68,7 @@ class JobRecord:
         if self.state not in wire.ENDED:
             return None
         row = self.wanted.row
-        return wire.from_epoch(self.latest.time_end) or (wire.dated(row.updated_at) if row else None)
+        return wire.from_epoch(self.latest.time_end) or (moment(row.updated_at) if row else None)
 
     @cached_property
     def result(self) -> wire.Result | None:

@@ -21,10 +21,6 @@ def from_epoch(seconds: float | None) -> datetime | None:
     return datetime.fromtimestamp(seconds, UTC) if seconds and _EARLIEST < seconds < _LATEST else None
 
 
-def dated(moment: datetime | None) -> datetime | None:
-    return from_epoch(moment.timestamp()) if moment else None
-
-
 def state_name(state: int | str) -> str:
     return JOB_STATES[state] if isinstance(state, int) and 0 <= state < len(JOB_STATES) else str(state)
 
