@@ -3,11 +3,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test lint screenshot
+.PHONY: run demo test lint screenshot
 
 # make run ARGS="--port 9000"
 run: $(VENV)/.installed
 	@exec $(BIN)/gpudeck up $(ARGS)
+
+# make demo ARGS="--demo-gpus 2000"
+demo: $(VENV)/.installed
+	@exec $(BIN)/gpudeck up --demo $(ARGS)
 
 # make test ARGS="-k slurm"
 test: $(VENV)/.installed-dev
@@ -22,8 +26,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/python manage.py makemigrations --check --dry-run
 
+# make screenshot ARGS=FOLDER saves every page there instead
 screenshot: $(VENV)/.installed-dev
-	$(BIN)/python -m tests.screenshots
+	$(BIN)/python -m tests.screenshots $(ARGS)
 
 $(VENV)/.installed: requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpudeck needs Python 3.11 or later: make PYTHON=python3.11 ...")'

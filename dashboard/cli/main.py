@@ -3,6 +3,7 @@
 import typer
 
 from dashboard.cli import people, processes, providers, report
+from dashboard.demo import commands as demo
 
 app = typer.Typer(
     help="A dashboard for GPU fleets and their jobs.",
@@ -19,8 +20,10 @@ for command in (
     processes.web,
     processes.worker,
     processes.beat,
+    demo.simulate,
 ):
     app.command()(command)
+app.command(hidden=True)(demo.backfill)
 app.add_typer(people.users, name="user")
 app.add_typer(people.tokens, name="token")
 

@@ -9,6 +9,8 @@ from typing import Annotated
 import typer
 
 from dashboard.cli.startup import fail, load_settings, start_django
+from dashboard.demo.home import forget_real_settings, fresh_home
+from dashboard.demo.simulation.scenario import DEFAULT_GPUS, MAX_GPUS, MIN_GPUS
 
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535)]
@@ -22,13 +24,36 @@ class Queue(StrEnum):
     ACTIONS = "actions"
 
 
-def up(host: Host = "127.0.0.1", port: Port = 8000) -> None:
+def up(
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    demo: Annotated[bool, typer.Option("--demo", help="Show a simulated fleet, apart from any real data.")] = False,
+    demo_gpus: Annotated[
+        int | None, typer.Option(min=MIN_GPUS, max=MAX_GPUS, help=f"Its size. Default: {DEFAULT_GPUS}.")
+    ] = None,
+    demo_seed: Annotated[int | None, typer.Option(help="Another number gives it other jobs. Default: 1.")] = None,
+) -> None:
     """Migrate, then run the web server, beat and the workers until Ctrl-C."""
+    if demo:
+        _up_with_demo(host, port, demo_gpus or DEFAULT_GPUS, 1 if demo_seed is None else demo_seed)
+        return
+    if (demo_gpus, demo_seed) != (None, None):
+        fail("--demo-gpus and --demo-seed need --demo.")
     address = _listen_on(host, port)
     start_django()
-    from dashboard.cli.supervisor import run_everything
+    from dashboard.cli.supervisor import run_everything, welcome_owner
 
-    run_everything(address, port)
+    run_everything(address, port, lambda: welcome_owner(address, port))
+
+
+def _up_with_demo(host: str, port: int, gpus: int, seed: int) -> None:
+    forget_real_settings()
+    address = _listen_on(host, port)
+    with fresh_home(port):
+        start_django()
+        from dashboard.demo.launch import run_demo
+
+        run_demo(address, port, gpus, seed)
 
 
 def web(

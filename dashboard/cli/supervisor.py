@@ -5,13 +5,14 @@ import ctypes
 import fcntl
 import http.client
 import logging
+import math
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from types import FrameType
 
 import typer
@@ -34,6 +35,9 @@ PR_SET_PDEATHSIG = 1
 class Child:
     name: str
     arguments: list[str]
+    once: bool = False  # it is done when it succeeds
+    sockets: tuple[int, ...] = ()
+    environment: dict[str, str] = field(default_factory=dict)
     process: "subprocess.Popen[bytes] | None" = None
     started_at: float = 0
     start_after: float = 0
@@ -41,6 +45,8 @@ class Child:
 
     def keep_running(self) -> None:
         now = time.monotonic()
+        if self.once and self.process and self.process.poll() == 0:
+            self.process, self.start_after = None, math.inf
         if self.process and self.process.poll() is not None:
             steady = now - self.started_at > MAX_RESTART_DELAY
             self.delay = 0.5 if steady else min(max(0.5, 2 * self.delay), MAX_RESTART_DELAY)
@@ -52,6 +58,8 @@ class Child:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "dashboard.cli.main", *self.arguments, "--supervised"],
                 cwd=settings.HOME,  # not the caller's folder, whose own `jobs` or `dashboard` would be imported
+                env=os.environ | self.environment,
+                pass_fds=self.sockets,
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
                 preexec_fn=_end_with_parent,
@@ -69,7 +77,17 @@ def _end_with_parent() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
-def run_everything(host: str, port: int) -> None:
+def _local(host: str) -> str:
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def local_address(host: str, port: int) -> str:
+    local = _local(host)
+    return f"http://{f'[{local}]' if ':' in local else local}:{port}"
+
+
+def run_everything(host: str, port: int, welcome: Callable[[], str], others: Sequence[Child] = ()) -> None:
+    """`welcome` is called once this is known to be the home's only `up`. Its words wait for the web server."""
     stop_signals: list[int] = []
 
     def request_stop(number: int, frame: FrameType | None) -> None:
@@ -83,16 +101,16 @@ def run_everything(host: str, port: int) -> None:
         Child("Beat", ["beat"]),
         Child("The poll worker", ["worker", "--queue", "polls"]),
         Child("The action worker", ["worker", "--queue", "actions"]),
+        *others,
     ]
-    local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     with _sole_owner():
-        greeting = _greeting(settings.PUBLIC_URL or f"http://{f'[{local}]' if ':' in local else local}:{port}")
+        greeting = welcome()
         connection.close()
         try:
             while not stop_signals:
                 for child in children:
                     child.keep_running()
-                if greeting and _answers(local, port):
+                if greeting and _answers(_local(host), port):
                     typer.echo(greeting)
                     greeting = ""
                 time.sleep(0.1 if greeting else 0.25)
@@ -114,7 +132,8 @@ def _sole_owner() -> Iterator[None]:
         yield
 
 
-def _greeting(address: str) -> str:
+def welcome_owner(host: str, port: int) -> str:
+    address = settings.PUBLIC_URL or local_address(host, port)
     lines = [f"gpudeck is running at {address}/", f"Its data is in {settings.HOME}. Ctrl-C stops it."]
     if not (started := settings.HOME / "started").exists():
         lines += [f"Added this machine as the provider {name}." for name in add_detected_providers()]

@@ -1,0 +1,42 @@
+"""`gpudeck up --demo`: an ordinary gpudeck, with the simulated providers and the backfill as two more children."""
+
+import secrets
+import time
+
+from django.conf import settings
+
+from dashboard.accounts.models import ApiToken
+from dashboard.cli.supervisor import Child, local_address, run_everything
+from dashboard.demo.protocols.server import listen
+from dashboard.demo.providers import provider_settings
+from dashboard.demo.seeding.accounts import add_people, add_providers
+from dashboard.demo.simulation.scenario import Scenario
+
+
+def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
+    scenario = Scenario(int(time.time()), gpus, seed)
+    # Ours, so that no poll finds the port closed, and a restarted simulator has the same one.
+    with listen() as listener:
+        token = secrets.token_urlsafe(24)
+        add_providers(provider_settings(gpus, listener.getsockname()[1], token))
+        admin, researcher, password = add_people()
+        address = local_address(host, port)
+        fleet = ["--gpus", str(gpus), "--seed", str(seed), "--epoch", str(scenario.epoch)]
+        simulator = Child(
+            "The simulator",
+            ["simulate", *fleet, "--socket", str(listener.fileno()), "--report-to", address],
+            sockets=(listener.fileno(),),
+            environment={
+                "GPUDECK_SIMULATOR_TOKEN": token,
+                "GPUDECK_TOKEN": ApiToken.issue(researcher, "training runs", report_only=True),
+            },
+        )
+        greeting = [
+            f"The gpudeck demo is running at {address}/",
+            f"Its {gpus:,} GPUs are simulated. Its data is in {settings.HOME}, until Ctrl-C stops it.",
+            "",
+            f"Sign in as {admin.username}, or as {researcher.username}, a researcher with jobs.",
+            f"  Password: {password}",
+        ]
+        backfill = Child("The backfill", ["backfill", *fleet], once=True)
+        run_everything(host, port, lambda: "\n".join(greeting), [simulator, backfill])

@@ -1,0 +1,1 @@
+"""The simulated fleet, as its providers would tell it over HTTP."""

@@ -1,0 +1,157 @@
+"""slurmrestd, with accounting."""
+
+from dashboard.demo.protocols.exchange import Reply, Request
+from dashboard.demo.protocols.slurm_records import Record, boxed, gpu_tres, live_job, node_record, past_job
+from dashboard.demo.simulation.hardware import Platform
+from dashboard.demo.simulation.people import PROJECTS
+from dashboard.demo.simulation.scenario import DAY, MINUTE
+from dashboard.demo.simulation.stories import maintenance
+from dashboard.demo.simulation.work import End, Job
+from dashboard.demo.simulation.world import World
+
+VERSION = "v0.0.45"
+USER = "gpudeck"
+CLUSTER = Platform.SLURM.value
+WALL_MINUTES = 3 * DAY // MINUTE
+NO_ROUTE = Reply("Unable to find requested URL.", 404)
+
+
+def _reply(status: int = 200, **content: object) -> Reply:
+    return Reply({"meta": {"slurm": {"release": "26.05.1", "cluster": CLUSTER}}, "errors": [], **content}, status)
+
+
+def _error(status: int, number: int, text: str) -> Reply:
+    return _reply(status, errors=[{"error_number": number, "error": text}])
+
+
+class Slurm:
+    refusal = _error(401, 1007, "Protocol authentication error")
+
+    def __init__(self, world: World, *, bulky: bool) -> None:
+        self.world, self.bulky = world, bulky
+
+    def answer(self, request: Request) -> Reply:
+        if request.path[1:2] != (VERSION,):
+            return NO_ROUTE
+        match request.method, request.path[0], *request.path[2:]:
+            case "GET", "slurm", "job", job_id:
+                job = self._job(job_id)
+                return _reply(jobs=[live_job(job, bulky=self.bulky)]) if job else self._act("", None)
+            case "GET", "slurm", what:
+                return self._controller(what)
+            case "GET", "slurmdb", *_:
+                return self._accounting(request)
+            case "DELETE", "slurm", "job", job_id:
+                return self._act("cancel", self._job(job_id))
+            case "POST", "slurm", "job", job_id:
+                return self._act("limit", self._job(job_id), int(request.body["time_limit"]))
+            case "POST", "slurm", "jobs", "requeue":
+                return self._act("requeue", self._job(request.body["jobs"][0]))
+            case "POST", "slurm", "node", name:
+                return self._update_node(name, request.body)
+        return NO_ROUTE
+
+    def _job(self, job_id: str) -> Job | None:
+        job = self.world.jobs.get(int(job_id))
+        return job if job and job.platform is Platform.SLURM else None
+
+    def _controller(self, what: str) -> Reply:
+        world = self.world
+        match what:
+            case "ping":
+                return _reply(pings=[{"hostname": "head", "pinged": "UP", "responding": True}])
+            case "jobs":
+                return _reply(jobs=[live_job(job, bulky=self.bulky) for job in world.jobs_of(Platform.SLURM)])
+            case "nodes":
+                return _reply(nodes=[node_record(node) for node in world.nodes_of(Platform.SLURM)])
+            case "partitions":
+                rules = {"maximums": {"time": boxed(WALL_MINUTES)}, "partition": {"state": ["UP"]}}
+                return _reply(partitions=[{"name": pool.partition, **rules} for pool in world.pools if pool.partition])
+            case "reservations":
+                nodes, start, end = maintenance(world.past, world.now)
+                window = {"name": "driver-upgrade", "start_time": boxed(start), "end_time": boxed(end)}
+                names = ",".join(node.name for node in nodes)
+                return _reply(reservations=[{**window, "node_list": names, "flags": ["MAINT"]}])
+            case "shares":
+                return _reply(shares={"shares": self._shares()})
+        return NO_ROUTE
+
+    def _accounting(self, request: Request) -> Reply:
+        world = self.world
+        match request.path[2:]:
+            case ("jobs",):
+                start, end = (int(request.query[name].removeprefix("uts")) for name in ("start_time", "end_time"))
+                recent = [job for job in world.accounting if start <= job.ended <= end]
+                return self._runs([*world.past.ended(start, end + 1, Platform.SLURM), *recent])
+            case "job", job_id:
+                earlier = world.past.find(int(job_id))
+                return self._runs([job for job in (earlier, *world.accounting) if job and job.id == int(job_id)])
+            case ("qos",):
+                limits = {"max": {"tres": {"minutes": {"total": []}}}}
+                return _reply(qos=[{"name": "normal", "flags": [], "limits": limits}])
+            case ("associations",):
+                return _reply(associations=self._associations())
+            case "user", name:
+                return _reply(users=[{"name": name, "administrator_level": ["Administrator"]}])
+        return NO_ROUTE
+
+    def _runs(self, jobs: list[Job]) -> Reply:
+        return _reply(
+            jobs=[past_job(job, bulky=self.bulky) for job in jobs if job.end and job.platform is Platform.SLURM]
+        )
+
+    def _associations(self) -> list[Record]:
+        quotas, common = self.world.quotas, {"cluster": CLUSTER, "qos": ["normal"]}
+        records: list[Record] = [{"account": "root", **common}]
+        for name in PROJECTS:
+            tres = {"group": {"minutes": gpu_tres(quotas.minutes[name])}}
+            at_once = {"total": gpu_tres(quotas.at_once[name])} if name in quotas.at_once else {}
+            records.append({"account": name, "parent_account": "root", "max": {"tres": tres | at_once}, **common})
+        return records + [{"account": it.project, "user": it.name, **common} for it in self.world.past.people]
+
+    def _shares(self) -> list[Record]:
+        quotas = self.world.quotas
+        records: list[Record] = []
+        for name, spent in quotas.spent.items():
+            usage = [{"name": "gres/gpu", "value": int(spent * MINUTE)}]
+            records.append({"name": name, "parent": "root", "type": ["ASSOCIATION"], "tres": {"usage": usage}})
+        for person in self.world.past.people:
+            factor = round(2 ** (-2 * quotas.spent[person.project] / quotas.minutes[person.project]), 3)
+            records.append(
+                {
+                    "name": person.name,
+                    "parent": person.project,
+                    "type": ["USER"],
+                    "fairshare": {"factor": boxed(factor)},
+                }
+            )
+        return records
+
+    def _act(self, verb: str, job: Job | None, minutes: int = 0) -> Reply:
+        if job is None:
+            return _error(404, 2017, "Invalid job id specified")
+        if verb == "requeue":
+            if not (job.started or job.ended):
+                return _error(422, 2020, "Job is pending execution")
+            self.world.requeue(job)
+        elif job.ended:
+            return _error(422, 2021, "Job/step already completing or completed")
+        elif verb == "cancel":
+            self.world.finish(job, End.CANCELLED)
+        elif minutes < 1:
+            return _error(422, 2051, "Requested time limit is invalid")
+        else:
+            self.world.set_limit(job, minutes)
+        return _reply()
+
+    def _update_node(self, name: str, changes: Record) -> Reply:
+        node = self.world.nodes.get(name)
+        if node is None or node.pool.platform is not Platform.SLURM:
+            return _error(404, 2018, "Invalid node name specified")
+        if changes["state"] == ["DRAIN"] and changes.get("reason"):
+            node.drain(self.world.now, changes["reason"], USER)
+        elif changes["state"] == ["RESUME"] and node.drained_at:
+            node.resume()
+        else:
+            return _error(422, 2019, "Invalid node state specified")
+        return _reply()

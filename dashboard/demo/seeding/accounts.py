@@ -1,0 +1,28 @@
+"""What an admin would have set up."""
+
+import secrets
+
+from django.conf import settings
+
+from dashboard.accounts.models import User
+from dashboard.demo.providers import Settings
+from dashboard.demo.simulation.people import RESEARCHER
+from fleet.configuration import adapter_for, save_provider, validate
+from fleet.people import Role
+
+ADMIN = "admin"
+
+
+def add_providers(providers: Settings) -> None:
+    for name, values in providers.items():
+        adapter = adapter_for(values["kind"])
+        given = {key: value for key, value in values.items() if key != "kind"}
+        save_provider(name, adapter, validate(name, adapter, given, settings.HOME, {}))
+
+
+def add_people() -> tuple[User, User, str]:
+    """The admin, the researcher, and the password that they share."""
+    password = secrets.token_hex(8)
+    admin = User.objects.create_user(ADMIN, password=password, role=Role.ADMIN)
+    researcher = User.objects.create(username=RESEARCHER.name, password=admin.password, role=Role.RESEARCHER)
+    return admin, researcher, password

@@ -1,0 +1,1 @@
+"""The simulated fleet itself. Plain Python: no Django, and no clock but the one that it is given."""
