@@ -2,7 +2,7 @@
 
 import typer
 
-from dashboard.cli import people, processes, providers, report
+from dashboard.cli import displays, people, processes, providers, report
 from dashboard.demo import commands as demo
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ for command in (
 app.command(hidden=True)(demo.backfill)
 app.add_typer(people.users, name="user")
 app.add_typer(people.tokens, name="token")
+app.add_typer(displays.displays, name="display")
 
 if __name__ == "__main__":
     app()
