@@ -1,0 +1,25 @@
+from dashboard.alerts.models.alerts import TOPIC, Alert, Evaluator, Rule, Severity, Watch, Watched
+from dashboard.alerts.models.delivery import Delivery, DeliveryState, Destination, Preference
+from dashboard.alerts.models.extensions import ExtensionRequest, RequestState
+from dashboard.alerts.models.reclaim import Case, IndexOrder, Mode, Policy, Reprieve
+
+__all__ = [
+    "TOPIC",
+    "Alert",
+    "Case",
+    "Delivery",
+    "DeliveryState",
+    "Destination",
+    "Evaluator",
+    "ExtensionRequest",
+    "IndexOrder",
+    "Mode",
+    "Policy",
+    "Preference",
+    "Reprieve",
+    "RequestState",
+    "Rule",
+    "Severity",
+    "Watch",
+    "Watched",
+]

@@ -1,0 +1,109 @@
+from django.db import models
+from django.utils import timezone
+
+from dashboard.alerts.models.delivery import Delivery
+from fleet.models import Action, Provider
+from jobs.models import Attempt, Job
+
+MINUTE, HOUR = 60, 3600
+
+
+class Mode(models.TextChoices):
+    TRIAL = "trial", "Trial: only list what would be stopped"
+    ENFORCE = "enforce", "Enforce: warn twice, then stop"
+    OFF = "off", "Off: leave these jobs alone"
+
+
+class Policy(models.Model):
+    """For a provider, a project, or a project at one provider. All times are in seconds."""
+
+    provider = models.ForeignKey(Provider, models.CASCADE, null=True, blank=True, related_name="+")
+    project = models.CharField(max_length=255, blank=True)
+    mode = models.CharField(max_length=16, choices=Mode, default=Mode.TRIAL)
+
+    # For a job that has been idle since it began.
+    warn_after = models.IntegerField(default=60 * MINUTE)
+    warn_again_after = models.IntegerField(default=105 * MINUTE)
+    stop_after = models.IntegerField(default=120 * MINUTE)
+    # For one that has worked, or may have.
+    later_warn_after = models.IntegerField(default=4 * HOUR)
+    later_warn_again_after = models.IntegerField(default=285 * MINUTE)
+    later_stop_after = models.IntegerField(default=5 * HOUR)
+
+    snooze = models.IntegerField(default=8 * HOUR)
+    stops_per_hour = models.IntegerField(default=5)
+    exempt_owners = models.JSONField(default=list, blank=True)
+    exempt_projects = models.JSONField(default=list, blank=True)
+    exempt_partitions = models.JSONField(default=list, blank=True)
+    exempt_qos = models.JSONField(default=list, blank=True)
+    exempt_limit = models.IntegerField(null=True, blank=True)  # jobs whose time limit is at most this
+
+    changed_by = models.CharField(max_length=150, blank=True)
+    changed_at = models.DateTimeField(auto_now=True)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["provider", "project"], name="one_policy_per_scope"),
+            models.UniqueConstraint(
+                fields=["project"], condition=models.Q(provider=None), name="one_policy_per_project"
+            ),
+        ]
+
+    def __str__(self) -> str:
+        if not self.project:
+            return str(self.provider)
+        return f"project {self.project}" + (f" on {self.provider}" if self.provider else "")
+
+    def windows(self, *, from_start: bool) -> tuple[int, int, int]:
+        if from_start:
+            return self.warn_after, self.warn_again_after, self.stop_after
+        return self.later_warn_after, self.later_warn_again_after, self.later_stop_after
+
+
+class IndexOrder(models.Model):
+    """An admin's word that this scheduler and its site's readings number GPUs alike."""
+
+    provider = models.OneToOneField(Provider, models.CASCADE, primary_key=True, related_name="+")
+    confirmed_by = models.CharField(max_length=150)
+    confirmed_at = models.DateTimeField(default=timezone.now)
+
+
+class Reprieve(models.Model):
+    """Keeps reclaim away from one job."""
+
+    job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="reprieve")
+    until = models.DateTimeField(null=True)  # None: for as long as the job lasts
+    granted_by = models.CharField(max_length=150)
+    times = models.IntegerField(default=0)
+
+    @property
+    def stands(self) -> bool:
+        return self.until is None or self.until > timezone.now()
+
+
+class Case(models.Model):
+    """One unbroken stretch in which all the GPUs of one attempt were idle, and what reclaim did about it."""
+
+    policy = models.ForeignKey(Policy, models.SET_NULL, null=True, related_name="cases")
+    trial = models.BooleanField()
+    job = models.ForeignKey(Job, models.CASCADE, related_name="reclaim_cases")  # the one to stop
+    job_attempt = models.CharField(max_length=255, blank=True)  # as an action names it
+    attempt = models.ForeignKey(Attempt, models.CASCADE, related_name="+")  # the one with the readings
+    gpus = models.IntegerField()
+    idle_since = models.DateTimeField()
+    opened_at = models.DateTimeField(default=timezone.now)
+    held_back = models.TextField(blank=True)  # why it cannot go on
+
+    first_warning = models.ForeignKey(Delivery, models.SET_NULL, null=True, related_name="+")
+    second_warning = models.ForeignKey(Delivery, models.SET_NULL, null=True, related_name="+")
+    stop_at = models.DateTimeField(null=True)  # never sooner than the owner was told
+    stopped_at = models.DateTimeField(null=True, db_index=True)  # when the stop was asked for, or would have been
+    action = models.ForeignKey(Action, models.SET_NULL, null=True, related_name="+")
+    saved_gpu_hours = models.FloatField(null=True)
+    closed_at = models.DateTimeField(null=True)
+    outcome = models.TextField(blank=True)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["job"], condition=models.Q(closed_at=None), name="one_open_case_per_job")
+        ]
