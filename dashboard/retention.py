@@ -16,6 +16,7 @@ from fleet.metrics import history
 from fleet.models import Action, Fault, Machine, Node, NodeEvent
 from fleet.rows import delete_in_steps
 from jobs.models import Job, JobEvent
+from jobs.usage import ledger
 
 
 @shared_task
@@ -23,6 +24,7 @@ def prune() -> None:
     now = timezone.now()
     cutoff = now - timedelta(days=settings.RETENTION_DAYS)
     history.prune()
+    ledger.prune()
     unread = (Q(gpus_at=None) | Q(gpus_at__lt=cutoff)) & (Q(host_at=None) | Q(host_at__lt=cutoff))
     expired: list[QuerySet[Any]] = [
         Job.objects.filter(ended_at__lt=cutoff, listed=False),

@@ -1,14 +1,16 @@
 """Jobs loaded with their attempts and allocations, changed in memory, and written back in bulk."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from django.db import models
+from django.db import models, transaction
 
 from fleet.rows import save_all
 from jobs.models import Allocation, Attempt, Job, JobEvent
+from jobs.usage import ledger
+from jobs.usage.models import Resize
 
 
 @dataclass
@@ -34,6 +36,9 @@ class Batch:
         for attempt in Attempt.objects.filter(job__in=list(by_job)).order_by("queued_at", "pk"):
             by_job[attempt.job_id].runs.append(Run(attempt, allocations[attempt.pk]))
         self._before = {id(row): _values(row) for _, rows in self._tables() for row in rows}
+        attempts = [run.attempt for record in self.records for run in record.runs]
+        self._had_ended = {attempt.job_id for attempt in attempts if attempt.ended_at}
+        self._sizes = {item.pk: item.gpus for item in attempts if item.started_at and not item.ended_at}
 
     def _tables(self) -> list[tuple[type[Any], Sequence[models.Model]]]:
         runs = [run for record in self.records for run in record.runs]
@@ -44,14 +49,30 @@ class Batch:
             (JobEvent, [event for record in self.records for event in record.events]),
         ]
 
+    @transaction.atomic(savepoint=False)
     def save(self) -> bool:
-        """Writes the rows that are new or differ. True if there were any."""
-        written = False
+        """Writes the rows that are new or differ, and their usage. True if there were any."""
+        written: set[int] = set()
         for model, rows in self._tables():
             changed = [row for row in rows if row.pk is None or self._before[id(row)] != _values(row)]
             save_all(model, changed)
-            written |= bool(changed)
-        return written
+            written.update(map(id, changed))
+        Resize.objects.bulk_create(self._resizes())
+        ledger.record([record.job.pk for record in self.records if self._changes_usage(record, written)])
+        return bool(written)
+
+    def _changes_usage(self, record: Record, written: set[int]) -> bool:
+        if record.job.pk not in self._had_ended and not any(run.attempt.ended_at for run in record.runs):
+            return False  # the ledger holds only what has ended
+        rows = [record.job, *(row for run in record.runs for row in (run.attempt, *run.allocations))]
+        return not written.isdisjoint(map(id, rows))
+
+    def _resizes(self) -> Iterator[Resize]:
+        for record in self.records:
+            for attempt in (run.attempt for run in record.runs):
+                before = self._sizes.get(attempt.pk)
+                if before is not None and before != attempt.gpus and not attempt.ended_at:
+                    yield Resize(attempt=attempt, until=record.job.observed_at, gpus=before)
 
 
 def _values(row: models.Model) -> list[Any]:

@@ -1,5 +1,10 @@
 from celery import shared_task
 
+from jobs.usage.ledger import follow_time_zone
+
+TURN_SECONDS = 20  # less than the time between two nudges
+
 
 @shared_task
-def account() -> None: ...
+def account() -> None:
+    follow_time_zone(TURN_SECONDS)

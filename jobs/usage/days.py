@@ -1,0 +1,51 @@
+"""Calendar days in the installation's time zone, as ordinals. A day can last 23 or 25 hours."""
+
+from collections.abc import Iterator
+from datetime import UTC, date, datetime, time, timedelta
+from functools import lru_cache
+from zoneinfo import ZoneInfo
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_DAY = 86_400_000
+_MILLISECOND = timedelta(milliseconds=1)
+_FIRST_DAY = EPOCH.toordinal()
+
+
+def milliseconds(moment: datetime) -> int:
+    return (moment - EPOCH) // _MILLISECOND
+
+
+def moment_of(at: int) -> datetime:
+    return EPOCH + at * _MILLISECOND
+
+
+@lru_cache(maxsize=8192)
+def midnight(day: int, zone: str) -> int:
+    """When the day begins: at the first midnight where there are two, and at the jump where there is none."""
+    return milliseconds(datetime.combine(date.fromordinal(day), time(), ZoneInfo(zone)))
+
+
+def day_of(at: int, zone: str) -> int:
+    day = _FIRST_DAY + at // _DAY + 1
+    while midnight(day, zone) > at:
+        day -= 1
+    return day
+
+
+def by_day(start: int, end: int, zone: str) -> Iterator[tuple[int, int]]:
+    """Each day that the time touches, with its milliseconds there."""
+    day = day_of(start, zone)
+    while start < end:
+        until = min(end, midnight(day + 1, zone))
+        if until > start:
+            yield day, until - start
+        day, start = day + 1, until
+
+
+@lru_cache(maxsize=8192)
+def month_of(day: int) -> int:
+    return day - date.fromordinal(day).day + 1
+
+
+def next_month(day: int) -> int:
+    return month_of(month_of(day) + 31)

@@ -1,0 +1,181 @@
+"""Reading from the job store what each attempt has used."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from django.db.models import F, Q, QuerySet, Sum, TextField
+from django.db.models.functions import Cast
+
+from fleet.freshness import freshness
+from fleet.models import Node
+from fleet.providers.reports import LIVE_STATES, JobKind, JobState
+from fleet.rows import chunks
+from jobs.gpu_use.tally import Tally
+from jobs.models import Allocation, Attempt, GpuUse
+from jobs.usage.days import milliseconds
+from jobs.usage.holding import NO_GPU, Hold, Span, spans_of
+from jobs.usage.models import Resize
+from jobs.usage.processes import inside_other_jobs
+
+_decode_tallies = msgspec.json.Decoder(list[Tally]).decode
+_OF_JOB = ("provider_id", "native_id", "label", "name", "owner", "project", "kind", "gpu_model", "tasks", "state")
+_OWN = ("id", "job_id", "queued_at", "started_at", "ended_at", "outcome", "gpus", "cost", "currency")
+
+
+class Readings(msgspec.Struct, array_like=True, gc=False):
+    """Over the whole attempt. Times are GPU-seconds."""
+
+    measured: float
+    used: float
+    idle: float
+    metered: float
+    energy_wh: float
+
+
+class Run(msgspec.Struct, array_like=True, gc=False):
+    """One attempt, free of any time zone. Stored by position. Times are epoch milliseconds."""
+
+    attempt: int
+    provider: int
+    native_id: str
+    label: str
+    name: str
+    owner: str
+    project: str
+    model: str
+    outcome: str  # a field of Figures
+    tasks: int
+    queued: int | None
+    started: int | None
+    until: int  # its end, or how long it is known to have lasted
+    wait: int | None  # seconds
+    spans: list[Span]
+    cost: float | None = None
+    currency: str = ""
+    readings: Readings | None = None
+
+
+def ended_runs(job_ids: list[int]) -> list[Run]:
+    attempts = Attempt.objects.filter(job__in=job_ids)
+    latest = dict(attempts.order_by("queued_at", "pk").values_list("job_id", "pk"))
+
+    def ending(row: Any) -> tuple[datetime, str]:
+        return row.ended_at, "requeued" if row.job__kind == JobKind.BATCH and latest[
+            row.job_id
+        ] != row.id else row.outcome
+
+    return _runs(attempts.exclude(ended_at=None), ending)
+
+
+def live_runs(wanted: Q, now: datetime, *, readings: bool = True) -> list[Run]:
+    """The attempts that have not ended, each up to when it was last known to go on."""
+    whole, of_batch_jobs = {}, {}
+    for source in freshness(archived=True):
+        known = whole[source.provider.pk] = source.as_of if source.stale else now
+        feed = next((feed for feed in source.feeds if feed.name == "jobs"), None)
+        of_batch_jobs[source.provider.pk] = known if feed is None else feed.succeeded_at if feed.stale else now
+
+    def ending(row: Any) -> tuple[datetime, str]:
+        by_provider = of_batch_jobs if row.job__kind in (JobKind.BATCH, JobKind.PROCESS) else whole
+        known = row.job__last_seen_at or by_provider.get(row.job__provider_id) or row.job__observed_at
+        running = row.started_at or row.job__state not in (JobState.QUEUED, JobState.STARTING)
+        return min(now, max(known, row.job__observed_at)), "running" if running else "waiting"
+
+    latest = Q(queued_at=F("job__queued_at")) | Q(queued_at=None)
+    attempts = Attempt.objects.filter(wanted, latest, job__state__in=LIVE_STATES, ended_at=None)
+    return _runs(attempts, ending, "job__last_seen_at", "job__observed_at", readings=readings)
+
+
+def _runs(
+    attempts: QuerySet[Attempt], ending: Callable[[Any], tuple[datetime, str]], *more: str, readings: bool = True
+) -> list[Run]:
+    # Another job accounts for a covered server, and a deployment's own jobs for it.
+    counted = attempts.filter(covered=False).exclude(job__kind=JobKind.SERVICE, gpus=0)
+    rows: list[Any] = list(counted.values_list(*_OWN, *(f"job__{name}" for name in _OF_JOB), *more, named=True))
+    if not rows:
+        return []
+    begun = attempts.exclude(started_at=None).values("pk")
+    holds, resizes, measured = _holds(begun), _resizes(begun), _readings(begun) if readings else {}
+    doubles = inside_other_jobs([row.id for row in rows if row.job__kind == JobKind.PROCESS])
+    runs = []
+    for row in rows:
+        if row.id in doubles:
+            continue
+        end, outcome = ending(row)
+        queued, started = (moment and milliseconds(moment) for moment in (row.queued_at, row.started_at))
+        until, model = milliseconds(end), NO_GPU if row.gpus == 0 else row.job__gpu_model
+        spans = []
+        if started is not None:
+            spans = spans_of(started, until, row.job__gpu_model, row.gpus, holds[row.id], resizes[row.id])
+        runs.append(
+            Run(
+                attempt=row.id,
+                provider=row.job__provider_id,
+                native_id=row.job__native_id,
+                label=row.job__label,
+                name=row.job__name,
+                owner=row.job__owner,
+                project=row.job__project,
+                model=max(spans, key=lambda span: (span.gpus or 0) * (span.end - span.start)).model if spans else model,
+                outcome=outcome,
+                tasks=row.job__tasks or 1 if started is None and outcome != "requeued" else 1,
+                queued=queued,
+                started=started,
+                until=until,
+                wait=_wait(row.job__kind, outcome, queued, started, until),
+                spans=spans,
+                cost=row.cost,
+                currency=row.currency,
+                readings=measured.get(row.id),
+            )
+        )
+    return runs
+
+
+def _wait(kind: str, outcome: str, queued: int | None, started: int | None, until: int) -> int | None:
+    if queued is None or kind == JobKind.PROCESS or (kind == JobKind.SERVER and started == queued):
+        return None  # a process has no queue, and that server's start was not seen
+    if started is None and outcome in ("succeeded", "running"):
+        return None  # it did start, but nobody says when
+    return max(0, (until if started is None else started) - queued) // 1000
+
+
+def _holds(attempts: QuerySet[Attempt, Any]) -> dict[int, list[Hold]]:
+    alike = ("attempt_id", "node", "gpu_model", "started_at", "ended_at", "attempt__job__provider_id")
+    rows = list(Allocation.objects.filter(attempt__in=attempts).values_list(*alike).annotate(count=Sum("gpus")))
+    # Accounting often names the node and not the model. A node with one model tells.
+    of_node = {}
+    for names in chunks(sorted({node for _, node, model, *_, gpus in rows if not model and gpus != 0})):
+        for node in Node.objects.filter(name__in=names).only("provider", "name", "gpus"):
+            if len(models := {gpu["model"] for gpu in node.gpus}) == 1:
+                of_node[node.provider_id, node.name] = models.pop()
+    found = defaultdict(list)
+    for attempt, name, model, start, end, provider, gpus in rows:
+        model = model or of_node.get((provider, name), "")
+        found[attempt].append(Hold(milliseconds(start), milliseconds(end) if end else None, model, gpus))
+    return found
+
+
+def _resizes(attempts: QuerySet[Attempt, Any]) -> dict[int, list[tuple[int, int]]]:
+    found = defaultdict(list)
+    for resize in Resize.objects.filter(attempt__in=attempts).order_by("until", "pk"):
+        found[resize.attempt_id].append((milliseconds(resize.until), resize.gpus))
+    return found
+
+
+def _readings(attempts: QuerySet[Attempt, Any]) -> dict[int, Readings]:
+    found = {}
+    for attempt, text in GpuUse.objects.filter(attempt__in=attempts).values_list("attempt", Cast("gpus", TextField())):
+        tallies = _decode_tallies(text)
+        powered = [tally for tally in tallies if tally.energy_wh]
+        found[attempt] = Readings(
+            measured=sum(tally.seconds for tally in tallies),
+            used=sum(tally.util_seconds for tally in tallies) / 100,
+            idle=sum(tally.idle_seconds for tally in tallies),
+            metered=sum(tally.seconds for tally in powered),
+            energy_wh=sum(tally.energy_wh or 0 for tally in powered),
+        )
+    return found

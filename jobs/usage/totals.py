@@ -1,0 +1,66 @@
+"""The ledger's sums, by day and by month, and in several cuts, so that a report reads few rows."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+import msgspec
+
+from fleet.rows import chunks, fingerprint, save_all
+from jobs.usage.days import month_of
+from jobs.usage.figures import Figures, decode_figures, negated, summed
+from jobs.usage.models import Total
+from jobs.usage.runs import Run
+from jobs.usage.split import Part
+from jobs.usage.waits import repack
+
+Key = tuple[str, int, int, int, str, str, str]
+_KEY = ("cut", "monthly", "start", "provider_id", "owner", "project", "model")
+_NOTHING = Figures()
+
+
+def cut_for(names: Collection[str]) -> str:
+    """The cut with the fewest rows that tells these apart. Each tells providers and days apart."""
+    needed = {"owner", "project", "model"}.intersection(names)
+    return "all" if len(needed) > 1 else needed.pop() if needed else "provider"
+
+
+class Changes:
+    """Collects parts to add and to take back. The caller holds the lock of their providers' sites."""
+
+    def __init__(self) -> None:
+        self._parts: dict[Key, tuple[list[Part], list[Part]]] = defaultdict(lambda: ([], []))
+
+    def add(self, run: Run, parts: Iterable[Part], *, take_back: bool = False) -> None:
+        for part in parts:
+            for when in ((0, part.day, run.provider), (1, month_of(part.day), run.provider)):
+                for key in (
+                    ("provider", *when, "", "", ""),
+                    ("owner", *when, run.owner, "", ""),
+                    ("project", *when, "", run.project, ""),
+                    ("model", *when, "", "", part.model),
+                    ("all", *when, run.owner, run.project, part.model),
+                ):
+                    self._parts[key][take_back].append(part)
+
+    def save(self) -> None:
+        for keys in chunks(sorted(self._parts)):
+            hashed = {fingerprint(key): key for key in keys}
+            stored = {total.key: total for total in Total.objects.filter(key__in=list(hashed))}
+            kept, emptied = [], []
+            for digest, key in hashed.items():
+                total = stored.get(digest) or Total(key=digest, **dict(zip(_KEY, key, strict=True)))
+                added, removed = self._parts[key]
+                items = [part.figures for part in added] + [negated(part.figures) for part in removed]
+                figures = summed([decode_figures(total.figures), *items] if total.pk else items)
+                total.figures = msgspec.json.encode(figures)
+                total.waits = repack(bytes(total.waits), _waits(added), _waits(removed))
+                if total.waits or figures != _NOTHING:
+                    kept.append(total)
+                elif total.pk:
+                    emptied.append(total.pk)
+            save_all(Total, kept)
+            Total.objects.filter(pk__in=emptied).delete()
+
+
+def _waits(parts: list[Part]) -> list[int]:
+    return [part.wait for part in parts if part.wait is not None]

@@ -1,0 +1,37 @@
+from datetime import UTC, date, datetime
+
+import pytest
+from django.utils import timezone
+
+from fleet.models import Provider
+from fleet.providers.reports import JobReport, JobState
+from jobs.store.feeds import store_jobs
+from jobs.usage.report import Selection, report
+
+
+def at(text):
+    return datetime.fromisoformat(text).replace(tzinfo=UTC)
+
+
+def past(name="1", start="2024-03-10 10:00", end="2024-03-10 12:00", state="succeeded", queued=None, **fields):
+    """A record of a provider's history, with its times in UTC."""
+    times = {"submitted_at": at(queued or start), "started_at": start and at(start), "ended_at": end and at(end)}
+    usual = {"owner": "alice", "name": name, "gpus": 1, "gpu_model": "a100", "listed": False}
+    return JobReport(native_id=name, state=JobState(state), **usual | times | fields)
+
+
+def usage(by="owner", first="2024-01-01", last="2999-01-01", **names):
+    found = report(Selection(date.fromisoformat(first), date.fromisoformat(last), **names), by)
+    return {line.key: line for line in found.lines[by]}
+
+
+def hours(*arguments, **names):
+    return {key: line.gpu_hours for key, line in usage(*arguments, **names).items()}
+
+
+@pytest.fixture
+def store(script):
+    def run(*reports, seen=None, provider="cloud"):
+        store_jobs(Provider.objects.get(name=provider), reports, at(seen) if seen else timezone.now())
+
+    return run
