@@ -8,7 +8,7 @@ from django.core.cache import cache
 
 from fleet import leases
 from fleet.people import Actor
-from fleet.providers.errors import ProviderError
+from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
 from fleet.providers.text import clean
 from fleet.rows import fingerprint
@@ -33,6 +33,7 @@ class Log:
     part: str = ""
     parts: tuple[str, ...] = ()
     error: str = ""
+    passing: bool = False  # the error may be gone at the next try
 
 
 def may_read_log(actor: Actor, job: Job) -> bool:
@@ -53,13 +54,13 @@ def read_log(work: Job, part: str, max_bytes: int = TAIL_BYTES) -> Log:
     if log:
         return log
     if not _FETCHES.acquire(timeout=1):
-        return Log([], error="Other logs are slow to arrive. Try again shortly.")
+        return Log([], error="Other logs are slow to arrive. Try again shortly.", passing=True)
     try:
         log = _fetch(work, part, max_bytes)
     finally:
         _FETCHES.release()
     if max_bytes <= TAIL_BYTES:
-        cache.set(key, log, KEEP_ENDED if work.ended and not log.error else KEEP_LIVE)
+        cache.set(key, log, KEEP_ENDED if work.ended and not log.passing else KEEP_LIVE)
     return log
 
 
@@ -69,9 +70,9 @@ def _fetch(work: Job, part: str, max_bytes: int) -> Log:
         leases.release_connection()
         tail = adapter.read_log(work.as_report(), part, max_bytes)
     except ProviderError as error:
-        return Log([], error=clean(str(error), 500))
+        return Log([], error=clean(str(error), 500), passing=error.cause is not Cause.NOT_FOUND)
     except Exception as error:
         logger.exception("Reading the log of job %s failed", work.pk)
-        return Log([], error=f"gpudeck met a fault of its own ({type(error).__name__}); see its log.")
+        return Log([], error=f"gpudeck met a fault of its own ({type(error).__name__}); see its log.", passing=True)
     cut = tail.cut or len(tail.text) > max_bytes
     return Log(screen_lines(tail.text[-max_bytes:]), cut, clean(tail.part), tuple(map(clean, tail.parts)))

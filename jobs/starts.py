@@ -17,6 +17,7 @@ SLOW_MARGIN = 60  # seconds: three times a very quick start is still no cause fo
 _WORDS = {
     Stage.REQUESTED: "Requested",
     Stage.WAITING: "Waiting for a GPU",
+    Stage.ASSIGNED: "Placed on a node",
     Stage.PULLING: "Pulling the image",
     Stage.STARTING: "Starting",
     Stage.READY: "Ready",
@@ -41,8 +42,12 @@ class Start:
 def steps_of(job: Job, events: Sequence[Event]) -> list[Step]:
     """A message that marks no step belongs to the one before it."""
     steps: list[Step] = []
-    for event in events:
-        stage = event.stage or (steps[-1].stage if steps else Stage.REQUESTED)
+    last_pull = max((at for at, event in enumerate(events) if event.stage is Stage.PULLING), default=0)
+    for at, event in enumerate(events):
+        before = steps[-1].stage if steps else Stage.REQUESTED
+        stage = event.stage or before
+        if stage is Stage.STARTING and at < last_pull:  # a volume or a helper container, not yet the job itself
+            stage = Stage.PULLING if before is Stage.PULLING else Stage.ASSIGNED
         if not steps or steps[-1].stage != stage:
             steps.append(
                 Step(stage, "Waiting for a node" if stage is Stage.WAITING and job.gpus == 0 else _WORDS[stage])

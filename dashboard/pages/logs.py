@@ -1,5 +1,3 @@
-import hashlib
-
 from django.core.exceptions import PermissionDenied
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, render
@@ -7,12 +5,12 @@ from django.template.loader import render_to_string
 
 from dashboard.accounts.access import SignedInRequest
 from dashboard.pages.listing import parameters
+from fleet.rows import fingerprint
 from jobs.logs import DOWNLOAD_BYTES, NOT_YOURS, TAIL_BYTES, Log, may_read_log, read_log, why_no_log
 from jobs.models import Job
 from jobs.store.workloads import backing_jobs
 
 SHOWN_LINES = 2000
-STOP_POLLING = 286  # htmx's own status for that
 
 
 def job_log(request: SignedInRequest, pk: int) -> HttpResponse:
@@ -23,6 +21,11 @@ def job_log(request: SignedInRequest, pk: int) -> HttpResponse:
     work = backing_jobs([job])[job.pk]
     given = parameters(request, "q", "part")
     download = "download" in request.GET
+    following = request.htmx.trigger == "log-text"
+    # An ended job's log is not read again, but its page keeps asking: the job can be run again.
+    final = f"ended-{fingerprint([work.pk, work.attempt, given])}" if job.ended and work.ended else ""
+    if final and request.headers.get("X-Log-Version") == final:
+        return HttpResponse(status=204)
     why_not = why_no_log(actor, job, work)
     log = (
         Log([], error=why_not) if why_not else read_log(work, given["part"], DOWNLOAD_BYTES if download else TAIL_BYTES)
@@ -34,6 +37,7 @@ def job_log(request: SignedInRequest, pk: int) -> HttpResponse:
         "job": job,
         "given": given,
         "log": log,
+        "following": following,
         "text": "\n".join(lines[-SHOWN_LINES:]),
         "shown": len(lines[-SHOWN_LINES:]),
         "cut": log.cut or len(lines) > SHOWN_LINES,
@@ -43,9 +47,7 @@ def job_log(request: SignedInRequest, pk: int) -> HttpResponse:
     if request.htmx.target != "log-text":
         return render(request, "logs/card.html", context)
     html = render_to_string("logs/text.html", context, request)
-    version = hashlib.blake2b(html.encode(), digest_size=8).hexdigest()
-    if job.ended and not log.error and request.htmx.trigger == "log-text":
-        return HttpResponse(html, status=STOP_POLLING)
+    version = final if final and not log.passing else str(fingerprint(html))
     if request.headers.get("X-Log-Version") == version:
         return HttpResponse(status=204)
     return HttpResponse(html, headers={"X-Log-Version": version})

@@ -67,6 +67,7 @@ class Stage(StrEnum):
 
     REQUESTED = "requested"
     WAITING = "waiting"  # for a GPU or a node
+    ASSIGNED = "assigned"  # to a node
     PULLING = "pulling"
     STARTING = "starting"
     READY = "ready"

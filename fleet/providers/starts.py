@@ -16,10 +16,8 @@ _STAGES = (
     (Stage.FAILED, r"spawn failed"),
     (Stage.READY, r"server ready"),
     (Stage.REQUESTED, r"server requested"),
-    (
-        Stage.STARTING,
-        r"pulled|already present|successfully assigned|assigned to|(creat|start)\w* container|job running",
-    ),
+    (Stage.ASSIGNED, r"successfully assigned|assigned to"),
+    (Stage.STARTING, r"pulled|already present|(creat|start)\w* container|job running"),
     (Stage.PULLING, r"pull(ing)?\b.*image|image.?pull"),
     (Stage.WAITING, r"nodes are available|insufficient|unschedul|schedul|scale.?up|queue|waiting for|pending|quota"),
     (Stage.STARTING, r"\bstart|launch|mount|attach"),

@@ -1,6 +1,7 @@
 """Within a site a workload counts once: a hub's server and the pod or batch job that it runs as."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 
 from django.db.models import Q
 
@@ -8,20 +9,25 @@ from fleet.providers.reports import LIVE_STATES, JobKind
 from fleet.rows import chunks
 from jobs.models import Attempt, Job
 
+CLOCK_SLACK = timedelta(seconds=30)
+
 
 def join_workloads(site: str) -> None:
     live = Job.objects.filter(provider__site=site, state__in=LIVE_STATES)
-    servers = live.filter(kind=JobKind.SERVER).values_list("pk", "provider_id", "runs_as")
-    fronts = {name: (pk, provider_id) for pk, provider_id, names in servers for name in names}
+    servers = live.filter(kind=JobKind.SERVER).values_list("pk", "provider_id", "queued_at", "runs_as")
+    fronts = {name: (pk, provider_id, asked_at) for pk, provider_id, asked_at, names in servers for name in names}
     if not fronts:
         return
-    loose = live.filter(front=None, runs_as=[])
+    # A new server's pod that was seen before the hub's news of it has joined the server before it.
+    loose = live.filter(~Q(front__state__in=LIVE_STATES), runs_as=[])
     groups = [loose.filter(~Q(aliases=[])), *(loose.filter(native_id__in=names) for names in chunks(list(fronts)))]
     for group in groups:
-        for pk, provider_id, native_id, aliases in group.values_list("pk", "provider_id", "native_id", "aliases"):
-            front, its_provider = next((fronts[name] for name in (native_id, *aliases) if name in fronts), (0, 0))
-            if front and its_provider != provider_id:
-                Job.objects.filter(pk=pk).update(front=front)
+        for job in group.values_list("pk", "provider_id", "native_id", "aliases", "front_id", "queued_at", named=True):
+            names = (name for name in (job.native_id, *job.aliases) if name in fronts)
+            front, its_provider, asked_at = fronts.get(next(names, ""), (0, 0, None))
+            left_over = job.front_id and asked_at and job.queued_at and job.queued_at < asked_at - CLOCK_SLACK
+            if front and its_provider != job.provider_id and not left_over:
+                Job.objects.filter(pk=job.pk).update(front=front)
     backed = live.filter(front__isnull=False).values("front")
     Attempt.objects.filter(job__in=backed, ended_at=None, covered=False).update(covered=True)
 

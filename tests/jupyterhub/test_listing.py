@@ -192,7 +192,8 @@ def test_the_connection_test_names_what_is_missing(hub):
 
     assert said() == "Connected to JupyterHub 6.1.1 as gpudeck."
     assert "Check the address" in said(url=f"{hub.url}/wrong")
-    assert "GPUs will be unknown" in said(gpu_option=None, profiles=None)
+    assert "GPUs will be unknown" not in said(profiles=None)
+    assert "no running server has the option cards" in said(gpu_option="cards", profiles=None)
     hub.scopes = [*READ, "delete:servers!group=nlp"]
     assert "can stop servers only for group=nlp. The token cannot start servers: it lacks the scope servers" in said()
 

@@ -166,7 +166,7 @@ def test_start_steps_come_from_events_and_replays_add_none(kube, connect, poll, 
     poll("progress")
     poll("progress")
     server = job("jupyter-dana")
-    assert [event.stage for event in server.provider_events] == ["requested", "waiting", "starting", "pulling"]
+    assert [event.stage for event in server.provider_events] == ["requested", "waiting", "assigned", "pulling"]
     assert (server.state, server.progress, server.owner) == ("starting", None, "dana")
     assert "Pulling the image" in words(browse("operator").get("/servers/"))
 

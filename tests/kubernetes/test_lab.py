@@ -185,7 +185,7 @@ def test_a_start_is_followed_step_by_step(lab, poll):
     poll("jobs")
     job = Job.objects.get(native_id=uid)
     assert (job.state, job.reason, job.progress) == ("starting", "Its image cannot be pulled", None)
-    assert [event.stage for event in job.provider_events if event.stage] == ["requested", "starting", "pulling"]
+    assert [event.stage for event in job.provider_events if event.stage] == ["requested", "assigned", "pulling"]
     lab.patch(
         f"{PODS}/{lab.pods('slow')[0]['metadata']['name']}", {"metadata": {"annotations": {"lab/start-seconds": "0"}}}
     )

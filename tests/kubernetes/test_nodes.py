@@ -36,13 +36,13 @@ def test_oddity_11_suffixes_on_any_resource(kube, connect):
 
 @pytest.mark.parametrize(
     ("taken", "expected"),
-    [(0, ["free", "free"]), (1, ["shared", "free"]), (3, ["shared", "shared"]), (8, ["allocated", "allocated"])],
+    [(0, ["idle", 2, 0, 2]), (1, ["mixed", 2, 1, 1]), (3, ["mixed", 2, 2, 0]), (8, ["allocated", 2, 2, 0])],
 )
 def test_oddity_12_shares_are_not_cards(kube, connect, api, taken, expected):
     kube.nodes.append(make.node("sliced", {GPU: "8"}, {"gpu.count": "2", "gpu.replicas": "4"}))
     kube.add_pod("sharer", {GPU: str(taken)}, node="sliced")
     connect()
-    assert (api.node("sliced")["gpus_total"], states("sliced")) == (2, expected)
+    assert [api.node("sliced")[name] for name in ("state", "gpus_total", "gpus_allocated", "gpus_free")] == expected
     assert Node.objects.get(name="sliced").details[GPU] == f"{taken} of 8 shares in use, on 2 GPUs"
     assert [job.gpus for job in Job.objects.filter(name="sharer")] == [min(taken, 2)] * bool(taken)
 

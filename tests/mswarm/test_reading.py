@@ -118,12 +118,31 @@ def test_a_restart_loses_jobs_and_a_reused_id_is_another_job(node, poll, api):
     assert "no longer has" in api.client.get(f"/api/v1/jobs/{first}/log").json()["detail"]
 
 
-def test_one_unreadable_snapshot_costs_only_its_own_job(node, poll, api):
-    node.jobs["render"]["job"]["job"]["resources"] = "many"
+def test_the_list_alone_shows_a_job_and_the_rest_follows(node, poll, api):
+    node.add("unread", job_request(3))
+    node.start("unread")
+    node.fault = lambda request: (404, {"statusCode": 404}) if "/jobs/" in request.path else None
+    poll()
+    job = api.job("unread")
+    assert (job["state"], job["gpus"], job["nodes"], job["deadline"]) == ("running", None, [NODE], None)
+    assert (api.node(NODE)["gpus_allocated"], api.node(NODE)["gpus_free"]) == (None, 0)
+    assert not api.items("providers")[0]["stale"]
+    node.finish("unread", "failed", exit_code=3)
+    poll("jobs")
+    assert (api.job("unread")["state"], api.job("unread")["reason"]) == ("failed", None)
+    node.fault = lambda request: None
+    poll("jobs")
+    assert api.job("unread")["reason"] == "Exit code 3"
+
+
+def test_a_job_with_an_unreadable_snapshot_keeps_its_gpus_and_can_be_stopped(node, poll, api, work):
+    node.jobs["render"]["job"]["job"]["limits"] = "many"
     node.finish("next", "cancelled")
     poll("jobs")
     assert (api.job("render")["state"], api.job("next")["state"]) == ("running", "stopped")
-    assert Feed.objects.get(name="jobs").notices[0].startswith("Skipped job render")
+    assert Feed.objects.get(name="jobs").notices[0].startswith("Job render is shown without its details")
+    assert api.job("render")["gpus"] == 2 and api.job("render")["deadline"]
+    assert (work(api.ask("render", "stop")).state, api.job("render")["state"]) == ("confirmed", "stopped")
 
 
 def test_gpus_are_free_only_while_a_slot_is(node, poll, api, browse):

@@ -78,7 +78,7 @@ class FakeHub(StandIn):
         return server
 
     def settings(self, **more):
-        return {"url": self.url, "token": TOKEN, "gpu_option": "gpus", "profiles": "small=1, large=4:a100", **more}
+        return {"url": self.url, "token": TOKEN, "profiles": "small=1, large=4:a100", **more}
 
     def progress_requests(self):
         return [request.path for request in self.requests if request.path.endswith("/progress")]

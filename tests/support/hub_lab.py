@@ -33,7 +33,7 @@ class HubLab:
         shutil.rmtree(self.folder)
 
     def settings(self, token="TOKEN", **more):
-        return {"url": self.url, "token": self.env[token], "gpu_option": "gpus", **more}
+        return {"url": self.url, "token": self.env[token], **more}
 
     def call(self, method, route, **options):
         headers = {"Authorization": f"token {self.env['ROOT_TOKEN']}"}

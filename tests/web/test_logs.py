@@ -1,10 +1,11 @@
 import pytest
+from django.core.cache import cache
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import JobState, LogTail
 from jobs import logs
 from jobs.terminal import screen_lines
-from tests.support.scripted import batch
+from tests.support.scripted import ago, batch
 from tests.support.web import words
 
 
@@ -57,7 +58,7 @@ def test_a_huge_log_is_cut_and_says_so(script, address, browse):
     assert operator.get(address + "?download=1").text.startswith("[Cut by gpudeck")
 
 
-def test_following_sends_only_changes_and_ends_with_the_job(script, address, browse, poll):
+def test_following_sends_only_changes_and_rests_while_the_job_has_ended(script, address, browse, poll):
     operator = browse("operator")
     headers = {"HX-Request": "true", "HX-Target": "log-text", "HX-Trigger": "log-text"}
     headers["X-Log-Version"] = operator.get(address, headers=headers)["X-Log-Version"]
@@ -65,7 +66,14 @@ def test_following_sends_only_changes_and_ends_with_the_job(script, address, bro
     script.jobs[0].state, script.log = JobState.SUCCEEDED, LogTail(text="the last words")
     poll()
     last = operator.get(address, headers=headers)
-    assert (last.status_code, "the last words" in last.text) == (286, True)
+    assert "the last words" in last.text
+    headers["X-Log-Version"] = last["X-Log-Version"]
+    cache.clear()
+    script.calls.clear()
+    assert (operator.get(address, headers=headers).status_code, script.calls) == (204, [])
+    script.jobs, script.log = [batch(attempt="2", submitted_at=ago(0), restarts=1)], LogTail(text="once more")
+    poll()
+    assert "once more" in operator.get(address, headers=headers).text
 
 
 def test_a_failure_names_its_cause(script, address, browse):

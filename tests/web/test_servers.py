@@ -3,7 +3,9 @@ from msgspec.structs import replace
 
 from fleet.models import Feed
 from fleet.providers.reports import Event, Holding, JobState, LogTail, Stage
+from fleet.providers.starts import stage_of
 from jobs.models import Attempt, Job
+from jobs.starts import steps_of
 from tests.support.scripted import ago, batch, server
 from tests.support.web import words
 
@@ -33,6 +35,18 @@ def test_steps_in_plain_words_and_no_invented_percentage(script, poll, servers):
     poll("jobs")
     assert 'value="60"' in servers().text
     assert steps in words(servers())
+
+
+def test_steps_do_not_go_back_and_forth():
+    said = {
+        "Requested": ["Server requested"],
+        "Waiting for a GPU": ["0/3 nodes are available: 3 Insufficient nvidia.com/gpu"],
+        "Placed on a node": ["Successfully assigned hub/jupyter-alice to gpu01", "AttachVolume.Attach succeeded"],
+        "Pulling the image": ['Pulling image "init:1"', "Started container init", 'Pulling image "lab:1"'],
+        "Starting": ['Successfully pulled image "lab:1"', "Started container notebook"],
+    }
+    steps = steps_of(Job(gpus=1), [Event(text, stage=stage_of(text)) for texts in said.values() for text in texts])
+    assert [(step.words, [event.message for event in step.events]) for step in steps] == list(said.items())
 
 
 def test_progress_is_polled_only_while_something_starts(script, poll):

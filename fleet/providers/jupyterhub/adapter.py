@@ -32,7 +32,7 @@ class JupyterHubAdapter(Adapter):
         ),
         Setting("token", "secret", "Token", "The API token of a service with a role on the hub.", required=True),
         Setting("public_url", "url", "Public address", "Where people reach the hub, if that differs. For Open links."),
-        Setting("gpu_option", "text", "GPU option", "The spawn option that holds the number of GPUs.", example="gpus"),
+        Setting("gpu_option", "text", "GPU option", "The spawn option that holds the number of GPUs.", default="gpus"),
         Setting("profiles", "text", "GPUs by profile", "Used where the GPU option is not set.", example=gpus.EXAMPLE),
         Setting(
             "profile_option", "text", "Profile option", "The spawn option that names the profile.", default="profile"
@@ -75,7 +75,7 @@ class JupyterHubAdapter(Adapter):
     def test_connection(self) -> list[Finding]:
         try:
             identity = self._introduce()
-            self.api.users("active", last=lambda user: True)
+            servers = self.reader.sample()
         except ProviderError as error:
             hint = " Check the address: it ends before /hub/." if error.cause is Cause.NOT_FOUND else ""
             return [Finding("error", f"{error}{hint}")]
@@ -93,8 +93,9 @@ class JupyterHubAdapter(Adapter):
             elif all("!" in scope for scope in held):
                 limits = clean(", ".join(sorted({scope.partition("!")[2] for scope in held})))
                 findings.append(Finding("warning", f"The token can {doing} only for {limits}."))
-        if not (self.config["gpu_option"] or self.config["profiles"]):
-            findings.append(Finding("warning", "GPUs will be unknown: set the GPU option, or GPUs by profile."))
+        if servers and all(gpus.size_of(seen.server, self.config).gpus is None for seen in servers):
+            unknown = f"GPUs will be unknown: no running server has the option {clean(self.config['gpu_option'])}."
+            findings.append(Finding("warning", f"{unknown} Set the GPU option, or GPUs by profile."))
         return findings
 
     def _introduce(self) -> Identity:

@@ -113,12 +113,22 @@ class Reader:
             except ProviderError as error:
                 if error.cause is not Cause.NOT_FOUND:
                     raise
-        servers: Records[Sighting] = Records()
-        for user in {user.name: user for user in users.items}.values():
-            for name, raw in (user.servers or {}).items():
-                sight = partial(Sighting, user.name, name, user.groups)
-                servers.read([raw], Server, sight, partial(_id_whatever_it_holds, user.name, name))
-        return users, servers
+        return users, _servers_of(users)
+
+    def sample(self) -> list[Sighting]:
+        """The running servers on the first page."""
+        raws = self.api.users("active", last=lambda user: True)
+        users = Records[User]().read(raws, User, lambda user: user, lambda plain: plain["name"])
+        return [seen for seen in _servers_of(users).items if not seen.server.stopped]
+
+
+def _servers_of(users: Records[User]) -> Records[Sighting]:
+    servers: Records[Sighting] = Records()
+    for user in {user.name: user for user in users.items}.values():
+        for name, raw in (user.servers or {}).items():
+            sight = partial(Sighting, user.name, name, user.groups)
+            servers.read([raw], Server, sight, partial(_id_whatever_it_holds, user.name, name))
+    return servers
 
 
 def _id_whatever_it_holds(user: str, name: str, plain: object) -> str:

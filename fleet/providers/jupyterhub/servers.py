@@ -140,7 +140,7 @@ def _report(
         submitted_at=submitted_at,
         last_activity=server.last_activity,
         url=_address(seen, config),
-        runs_as=tuple(filter(None, [f"jupyterhub:{seen.user}/{seen.name}", pod, batch_job])),
+        runs_as=(pod or batch_job or f"jupyterhub:{seen.user}/{seen.name}",),  # another hub may have a namesake
         details={label: text for label, text in details.items() if text},
         ref=msgspec.to_builtins(replace(notes, groups=groups, options=str(size))),
         **told,

@@ -121,7 +121,7 @@ def _time_limit(workload: Workload, run: Run) -> tuple[int | None, datetime | No
 def _kind(workload: Workload) -> JobKind:
     if workload.job:
         return JobKind.BATCH
-    if workload.meta.annotations.get(HUB_USER):
+    if workload.pods[0].is_hub_server:
         return JobKind.SERVER
     kept_running = workload.meta.controller and workload.pods[0].spec.restart_policy == "Always"
     return JobKind.SERVICE if kept_running else JobKind.BATCH

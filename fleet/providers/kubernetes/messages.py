@@ -20,7 +20,8 @@ PULL_TROUBLES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrIma
 _HARMLESS_REASONS: dict[str, Stage | None] = {
     **dict.fromkeys(("FailedScheduling", "Unschedulable", "TriggeredScaleUp", "NotTriggerScaleUp"), Stage.WAITING),
     **dict.fromkeys(("Pulling", *PULL_TROUBLES), Stage.PULLING),
-    **dict.fromkeys(("Scheduled", "Pulled", "Created", "Started", "FailedMount", "FailedAttachVolume"), Stage.STARTING),
+    "Scheduled": Stage.ASSIGNED,
+    **dict.fromkeys(("Pulled", "Created", "Started", "FailedMount", "FailedAttachVolume"), Stage.STARTING),
     **dict.fromkeys(("SuccessfulCreate", "SuccessfulDelete", "Suspended", "Resumed", "Completed", "BackOff")),
     **dict.fromkeys(("BackoffLimitExceeded", "DeadlineExceeded", "Killing", "Preempted", "Evicted", "NodeNotReady")),
 }
@@ -79,10 +80,8 @@ def steps(run: Run, messages: Iterable[Message]) -> tuple[Event, ...]:
     return tuple(first_of_each.values())
 
 
-def _rank(event: Event) -> float:
+def _rank(event: Event) -> int:
     """Most times are in whole seconds, so within one the order of the stages decides."""
-    if event.message.startswith(("Placed on", "Successfully assigned")):
-        return list(Stage).index(Stage.PULLING) - 0.5
     return list(Stage).index(event.stage or Stage.REQUESTED)
 
 
@@ -104,7 +103,7 @@ def _from_conditions(pod: Pod, messages: Sequence[Message]) -> list[Event]:
             Event(harmless(refused.reason, refused.message) or refused.reason, refused.at, Stage.WAITING, True)
         )
     if pod.placed and "Scheduled" not in said:
-        events.append(Event(f"Placed on {pod.node}", pod.placed, Stage.STARTING))
+        events.append(Event(f"Placed on {pod.node}", pod.placed, Stage.ASSIGNED))
     if pod.running_since and pod.status.phase != "Pending":
         events.append(Event(f"{pod.meta.name} is running", pod.running_since, Stage.READY))
     elif pod.status.phase == "Failed":

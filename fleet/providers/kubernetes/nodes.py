@@ -152,9 +152,8 @@ def _states(machine: Machine, bank: Bank, used: Amounts, spare: GpuState) -> lis
     # A broken card takes all of its parts with it. Parts in use may each lie on a different card.
     sound = (cards * offered // units if units else 0) if bank.part else min(cards, offered)
     busy = min(cards, taken)
-    in_use = GpuState.SHARED if bank.part and taken < offered else GpuState.ALLOCATED
     left = max(0, sound - busy)
-    return [in_use] * busy + [spare] * left + [GpuState.UNAVAILABLE] * (cards - busy - left)
+    return [GpuState.ALLOCATED] * busy + [spare] * left + [GpuState.UNAVAILABLE] * (cards - busy - left)
 
 
 def _details(machine: Machine, used: Amounts, whole: bool) -> dict[str, str]:

@@ -9,6 +9,7 @@ from fleet.providers.kubernetes.wire import moment
 
 HUB_USER = "hub.jupyter.org/username"
 HUB_SERVER = "hub.jupyter.org/servername"
+_COMPONENT_LABELS = ("component", "app.kubernetes.io/component")
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,16 @@ class Pod:
         return self.waiting.reason if self.waiting and self.waiting.reason else self.status.phase
 
     @property
+    def is_hub_server(self) -> bool:
+        """Pods that a notebook starts, such as Dask's workers, carry the user's annotation too."""
+        components = {self.meta.labels[name] for name in _COMPONENT_LABELS if name in self.meta.labels}
+        other = self.job_uid or (components and "singleuser-server" not in components)
+        return bool(self.meta.annotations.get(HUB_USER)) and not other
+
+    @property
     def aliases(self) -> list[str]:
         notes = self.meta.annotations
-        on_hub = [f"jupyterhub:{notes[HUB_USER]}/{notes.get(HUB_SERVER, '')}"] if notes.get(HUB_USER) else []
+        on_hub = [f"jupyterhub:{notes[HUB_USER]}/{notes.get(HUB_SERVER, '')}"] if self.is_hub_server else []
         return [self.meta.path, *on_hub]
 
 

@@ -103,5 +103,5 @@ class NodeApi(JsonApi):
         if said in _KNOWN:
             return ProviderError(*_KNOWN[said], status=reply.status)
         if reply.status == 404:  # not a job that is gone
-            return ProviderError(Cause.SETTINGS, "No mswarm job queue answers here (HTTP 404). Check the address.")
+            return ProviderError(Cause.SETTINGS, "The node has no such route (HTTP 404). Check the address.")
         return super().failure(reply, said)

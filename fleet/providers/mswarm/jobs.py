@@ -4,11 +4,14 @@ import math
 import re
 from datetime import timedelta
 
+from msgspec.structs import replace
+
 from fleet.providers.mswarm import wire
 from fleet.providers.mswarm.wire import moment
 from fleet.providers.reports import ENDED_STATES, Event, Holding, JobReport, JobState, Panel
 
 SLOTS_KEY = "slots"
+ROW_ONLY = "row_only"
 LONGEST_LIMIT = 10 * 365 * 86400  # seconds; beyond it, there is none to speak of
 
 STATES = {
@@ -40,7 +43,7 @@ def job_report(
     ended = state in ENDED_STATES
     started_at = None if state is JobState.QUEUED else moment(record.started_at)
     gpu = record.job.resources.gpu
-    gpus = 0 if gpu is None else 1 if gpu.count is None else gpu.count
+    gpus = 0 if gpu is None else gpu.count or 1
     limits = (record.job.limits.timeout_sec, node_timeout_ms and node_timeout_ms / 1000)
     seconds = min((limit for limit in limits if limit and limit <= LONGEST_LIMIT), default=None)
     events = _of_this_run(snapshot) if started_at else []
@@ -79,6 +82,36 @@ def job_report(
             "job_type": record.job.job_type,
             "created_at": record.created_at,
         },
+    )
+
+
+def row_report(row: wire.Row, node: str, stored: JobReport | None) -> JobReport:
+    """From the list alone, which has no GPU count, time limit, error or event."""
+    record = wire.Record(
+        job_id=row.job_id,
+        request_id=row.request_id,
+        state=row.state,
+        created_at=row.created_at,
+        job=wire.Request(row.schema_version, row.job_type),
+        tenant_id=row.tenant_id,
+        priority=row.priority,
+        queued_at=row.queued_at,
+        started_at=row.started_at,
+        finished_at=row.finished_at,
+        retry=wire.Retry(row.retry_count, row.max_retries),
+    )
+    report = job_report(wire.Snapshot(record), node, None, row.progress_percent)
+    same = stored if stored and stored.attempt == report.attempt else None
+    gpus = same.gpus if same else None
+    return replace(
+        report,
+        reason="" if row.state == "failed" else report.reason,
+        gpus=gpus,
+        holdings=tuple(Holding(node, gpus) for _ in report.holdings),
+        time_limit=same.time_limit if same else None,
+        deadline=same.deadline if same and report.state not in ENDED_STATES else None,
+        events=None,
+        ref={**report.ref, ROW_ONLY: True},
     )
 
 

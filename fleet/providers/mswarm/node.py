@@ -34,7 +34,7 @@ def node_report(name: str, ops: wire.Ops, held: int | None) -> NodeReport:
     return NodeReport(
         name=name,
         state=state,
-        unavailable="Every job slot of the node is taken" if GpuState.UNAVAILABLE in states else "",
+        unavailable="Every job slot of the node is taken" if full and set(states) - {GpuState.ALLOCATED} else "",
         gpus=tuple(GpuReport(index, "", gpu_state) for index, gpu_state in enumerate(states)),
         indexed=False,
         details={label: text for label, text in details.items() if text},

@@ -13,11 +13,11 @@ from fleet.providers.json_api import Records
 from fleet.providers.memory import Memory
 from fleet.providers.mswarm import wire
 from fleet.providers.mswarm.api import FORGOTTEN, NodeApi
-from fleet.providers.mswarm.jobs import STATES, attempt_of, job_report
+from fleet.providers.mswarm.jobs import ROW_ONLY, STATES, attempt_of, job_report, row_report
 from fleet.providers.reports import ENDED_STATES, JobListing, JobReport, JobState, LogTail
 
 THIS_RUN, EARLIER_RUNS = "this run", "earlier runs"
-_OF_ONE_JOB = (Cause.NOT_FOUND, Cause.REFUSED, Cause.BAD_REPLY, Cause.TOO_LARGE)
+_OF_ONE_JOB = (Cause.NOT_FOUND, Cause.REFUSED, Cause.BAD_REPLY, Cause.TOO_LARGE, Cause.SETTINGS)
 
 
 def rows_of(ops: wire.Ops) -> Records[wire.Row]:
@@ -52,8 +52,8 @@ class Queue:
             except ProviderError as error:
                 if error.cause not in _OF_ONE_JOB:
                     raise
-                listing.unreadable.add(row.job_id)
-                listing.notices.append(f"Skipped job {row.job_id[:80]}. {error}")
+                listing.jobs.append(row_report(row, self.node, stored.get(row.job_id)))
+                listing.notices.append(f"Job {row.job_id[:80]} is shown without its details. {error}")
         if self.deadline.half_spent():
             listing.notices.append("The node answers slowly, so some jobs were not read this time.")
         return listing
@@ -62,7 +62,8 @@ class Queue:
         if STATES.get(row.state) not in ENDED_STATES:
             return True
         if stored:
-            return (stored.attempt, stored.state) != (attempt_of(row.created_at, row.retry_count), STATES[row.state])
+            now = attempt_of(row.created_at, row.retry_count), STATES[row.state]
+            return (stored.attempt, stored.state) != now or ROW_ONLY in stored.ref
         ended_at = wire.moment(row.finished_at)
         return not ended_at or datetime.now(UTC) - ended_at <= timedelta(days=self.api.config["history_days"])
 
@@ -75,6 +76,12 @@ class Queue:
         except ProviderError as error:
             if error.cause is Cause.NOT_FOUND:
                 return None
+            if error.cause not in _OF_ONE_JOB:
+                raise
+            # A job whose log has outgrown its snapshot must still be stoppable.
+            for row in rows_of(self.api.ops()).items:
+                if row.job_id == claims["job_id"]:
+                    return row_report(row, self.node, self.memory.jobs([row.job_id]).get(row.job_id))
             raise
 
     def gpus_held(self, ops: wire.Ops) -> int | None:
@@ -93,7 +100,9 @@ class Queue:
                     if error.cause not in _OF_ONE_JOB:
                         raise
                     return None
-            total += job.gpus or 0
+            if job.gpus is None:
+                return None
+            total += job.gpus
         return total
 
     def log(self, job: JobReport, part: str, max_bytes: int) -> LogTail:

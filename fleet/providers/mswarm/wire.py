@@ -26,8 +26,12 @@ class Row(Struct):
     state: Name
     created_at: str
     tenant_id: str = ""
+    priority: float | None = None
+    queued_at: str | None = None
+    started_at: str | None = None
     finished_at: str | None = None
     retry_count: Count = 0
+    max_retries: Count = 0
     progress_percent: float | None = None
 
 
