@@ -5,6 +5,7 @@ from typing import Any
 from celery import beat
 from django.db import Error, connection
 
+from dashboard.ops import heartbeats
 from fleet.actions.schedule import sweep_actions
 from fleet.broker import POLL_QUEUE, nudge
 from fleet.polling.schedule import dispatch_due_feeds
@@ -23,12 +24,16 @@ class Scheduler(beat.Scheduler):
     """Its schedule is the database, read at every tick: a change needs no restart, and no backlog builds up."""
 
     def setup_schedule(self) -> None:
+        self.pulse_at = time.monotonic()
         self.chores_at = {task: time.monotonic() + first for task, (first, _) in CHORES.items()}
 
     def tick(self, *args: Any, **kwargs: Any) -> float:
         try:
             sweep_actions()
             dispatch_due_feeds()
+            if time.monotonic() >= self.pulse_at:
+                heartbeats.pulse()
+                self.pulse_at = time.monotonic() + heartbeats.EVERY_SECONDS
         except Error as error:
             logger.warning("The database is not answering: %s", " ".join(str(error).split()))
             connection.close()

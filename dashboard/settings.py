@@ -37,6 +37,7 @@ INSTALLED_APPS = [
     "dashboard.apps.DashboardConfig",
     "dashboard.accounts",
     "dashboard.alerts",
+    "dashboard.ops",
     "dashboard.pages",
     "dashboard.wall",
     "fleet",

@@ -1,20 +1,15 @@
 from django.contrib import admin
-from django.contrib.auth.decorators import login_not_required
-from django.http import HttpRequest, HttpResponse
 from django.urls import include, path
 
 from dashboard.accounts.views import admin_sign_in
 from dashboard.api.root import api
+from dashboard.ops import views as monitoring
+from dashboard.ops.api import router as preview_router
 
 admin.autodiscover()
 admin.site.site_header = admin.site.site_title = "gpudeck"
 admin.site.index_title = "Administration"
-
-
-@login_not_required
-def healthz(request: HttpRequest) -> HttpResponse:
-    return HttpResponse("ok\n", content_type="text/plain")
-
+api.add_router("", preview_router)
 
 urlpatterns = [
     path("", include("dashboard.pages.urls")),
@@ -25,5 +20,7 @@ urlpatterns = [
     path("admin/login/", admin_sign_in),
     path("admin/", admin.site.urls),
     path("api/v1/", api.urls),
-    path("healthz", healthz, name="healthz"),
+    path("healthz", monitoring.healthz, name="healthz"),
+    path("readyz", monitoring.readyz, name="readyz"),
+    path("metrics", monitoring.metrics, name="metrics"),
 ]

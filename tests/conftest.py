@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+import sys
 from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
@@ -21,7 +23,7 @@ from tests.support.hub_lab import HubLab
 from tests.support.lab import Lab
 from tests.support.readings import store_readings
 from tests.support.scripted import Script, scripted_kind
-from tests.support.tools import SAMPLES, program
+from tests.support.tools import ROOT, SAMPLES, program
 
 
 @pytest.fixture
@@ -176,6 +178,14 @@ def nudges(monkeypatch):
 def deck(tmp_path):
     with closing(Deck(tmp_path)) as instance:
         yield instance
+
+
+@pytest.fixture(scope="session")
+def fresh_release(tmp_path_factory):
+    """What tests/releases would store today."""
+    folder = tmp_path_factory.mktemp("release")
+    subprocess.run([sys.executable, "-m", "tests.releases.make", folder], cwd=ROOT, check=True)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 import typer
 
-from dashboard.cli import displays, people, processes, providers, report
+from dashboard.cli import acting, backups, displays, doctor, looking, people, processes, providers, report
 from dashboard.demo import commands as demo
 
 app = typer.Typer(
@@ -16,6 +16,14 @@ for command in (
     processes.up,
     providers.apply,
     providers.poll,
+    doctor.doctor,
+    backups.backup,
+    backups.restore,
+    looking.free,
+    looking.jobs,
+    acting.stop,
+    acting.extend,
+    acting.rerun,
     report.report,
     processes.web,
     processes.worker,
@@ -27,6 +35,7 @@ app.command(hidden=True)(demo.backfill)
 app.add_typer(people.users, name="user")
 app.add_typer(people.tokens, name="token")
 app.add_typer(displays.displays, name="display")
+app.add_typer(backups.keys, name="key")
 
 if __name__ == "__main__":
     app()

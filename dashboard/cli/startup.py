@@ -29,16 +29,26 @@ def load_settings() -> None:
 
 def start_django(*, migrate: bool = True) -> None:
     import django
-    from django.db import OperationalError
+    from django.db import DatabaseError
 
     load_settings()
     django.setup()
     try:
         if migrate:
             _migrate()
-    except OperationalError as error:
+    except DatabaseError as error:
         where = "DATABASE_URL" if os.environ.get("DATABASE_URL") else "the database in GPUDECK_HOME"
         fail(f"cannot use {where}: {' '.join(str(error).split())}")
+
+
+def migrate_only_if_new() -> None:
+    """For commands that must find a database as it is: a backup before an upgrade must not be the upgrade."""
+    from dashboard.ops.schema import applied_migrations
+
+    with one_at_a_time():
+        new = not applied_migrations()
+    if new:
+        _migrate()
 
 
 def _migrate() -> None:
@@ -46,19 +56,26 @@ def _migrate() -> None:
     from django.db import connection
     from django.db.migrations.executor import MigrationExecutor
 
+    from dashboard.ops.files import OpsError
+    from dashboard.ops.schema import copy_embedded_database
     from fleet.configuration import sync_feeds
     from fleet.models import Provider
 
-    with _one_at_a_time():
+    with one_at_a_time():
         executor = MigrationExecutor(connection)
         if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+            try:
+                if copy := copy_embedded_database("upgrade"):
+                    typer.echo(f"gpudeck: upgrading the database. As it was, it is kept as {copy}.", err=True)
+            except OpsError as error:
+                fail(f"{error} It was not upgraded.")
             call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
         for provider in Provider.objects.all():
             sync_feeds(provider)
 
 
 @contextlib.contextmanager
-def _one_at_a_time() -> Iterator[None]:
+def one_at_a_time() -> Iterator[None]:
     from django.conf import settings
     from django.db import connection
 

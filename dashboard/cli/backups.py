@@ -1,0 +1,110 @@
+import contextlib
+import signal
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dashboard.cli.startup import fail, migrate_only_if_new, one_at_a_time, start_django
+
+keys = typer.Typer(help="Manage the key that encrypts credentials.", no_args_is_help=True)
+
+MAX_KEY_FILE = 2**20
+
+
+def backup(
+    file: Annotated[Path, typer.Argument(help="The file to write. It may replace an earlier backup.")],
+    without_key: Annotated[bool, typer.Option("--without-key", help="Leave the encryption key out.")] = False,
+) -> None:
+    """Write the whole database, as of one moment, to a file. gpudeck can keep running."""
+    start_django(migrate=False)
+    from dashboard.ops.backup.save import save
+    from fleet import encryption
+
+    with _explained(f"cannot back up to {file}"):
+        migrate_only_if_new()
+        saved = save(file, with_key=not without_key)
+    typer.echo(f"Backed up {_summary(saved.counts)} to {file} ({file.stat().st_size / 1e6:,.1f} MB).")
+    if len(saved.header.keys) < len(saved.header.key_fingerprints):
+        where = encryption.key_file() or "GPUDECK_ENCRYPTION_KEY"
+        typer.echo(f"It does not hold the encryption key. To restore its credentials you will need {where}.")
+    elif saved.header.keys:
+        typer.echo("It holds credentials and the encryption key that opens them: keep it secret.")
+    if saved.unreadable:
+        typer.echo(f"gpudeck: no key here opens {saved.unreadable} of its credentials. See: gpudeck doctor", err=True)
+
+
+def restore(
+    file: Annotated[Path, typer.Argument(help="A file that 'gpudeck backup' wrote.")],
+    force: Annotated[bool, typer.Option("--force", help="Replace the data that is here.")] = False,
+    key_file: Annotated[Path | None, typer.Option(help="Its encryption.key, if it does not hold the key.")] = None,
+    without_key: Annotated[bool, typer.Option("--without-key", help="Go on although the key is lost.")] = False,
+) -> None:
+    """Restore a backup from this or an earlier release, into SQLite or PostgreSQL: all of it, or nothing."""
+    start_django(migrate=False)
+    from dashboard.ops.backup.restore import restore as restore_file
+    from dashboard.ops.keys import unreadable
+
+    more_keys = _read_keys(key_file) if key_file else []
+    with _explained(f"cannot restore {file}", "\nNothing was changed."), one_at_a_time():
+        done = restore_file(file, force=force, more_keys=more_keys, without_key=without_key)
+    typer.echo(f"Restored {_summary(done.counts)}, as of {done.header.made_at:%Y-%m-%d %H:%M:%S} UTC.")
+    if done.copy:
+        typer.echo(f"The database that it replaced is kept as {done.copy}.")
+    if done.closed_actions:
+        typer.echo(f"Actions that were under way are marked unknown, and will not be sent: {done.closed_actions}.")
+    if lost := unreadable():
+        typer.echo(f"gpudeck: the encryption key is missing. Enter the credentials of: {', '.join(lost)}.", err=True)
+    typer.echo("To test the providers from here: gpudeck doctor")
+
+
+@keys.command("rotate")
+def rotate_key() -> None:
+    """Encrypt the stored credentials with a new key. gpudeck can keep running."""
+    start_django()
+    from django.db import connection
+
+    from dashboard.ops.keys import rotate
+    from fleet import encryption
+
+    with _explained("cannot rotate the key"):
+        moved = rotate()
+    typer.echo(f"Credentials encrypted with the new key: {moved}.")
+    if path := encryption.key_file():
+        typer.echo(f"It is the first line of {path}. The other lines are earlier keys, for older copies and backups.")
+        if connection.vendor != "sqlite":
+            typer.echo("If gpudeck runs on other hosts too, copy that file to them now.")
+    else:
+        typer.echo("GPUDECK_OLD_ENCRYPTION_KEY is now needed only to restore older backups.")
+
+
+def _summary(counts: Counter[str]) -> str:
+    named = {"providers": "fleet_provider", "people": "accounts_user", "jobs": "jobs_job"}
+    return f"{counts.total():,} rows ({', '.join(f'{name}: {counts[table]:,}' for name, table in named.items())})"
+
+
+def _read_keys(path: Path) -> list[str]:
+    from fleet.encryption import keys_in
+
+    with _explained(f"cannot read {path}"), path.open(encoding="utf-8-sig", errors="replace") as file:
+        return keys_in(file.read(MAX_KEY_FILE))
+
+
+@contextlib.contextmanager
+def _explained(what: str, outcome: str = "") -> Iterator[None]:
+    from django.db import Error
+
+    from dashboard.ops.files import OpsError
+
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that no draft is left behind
+    try:
+        yield
+    except OpsError as error:
+        fail(f"{what}: {error}{outcome}")
+    except OSError as error:
+        fail(f"{what}: {error.strerror}.{outcome}")
+    except Error as error:
+        fail(f"{what}: the database says: {' '.join(str(error).split())[:500]}{outcome}")

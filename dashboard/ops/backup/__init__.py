@@ -1,0 +1,1 @@
+"""Backups that any later release can restore, into either kind of database."""

@@ -1,0 +1,176 @@
+"""Restoring a backup. One transaction rebuilds the tables as they then were, fills them, and migrates them forward."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from django.apps import apps
+from django.conf import settings
+from django.core.management import call_command
+from django.db import OperationalError, connection, transaction
+from django.db.migrations.executor import MigrationExecutor
+from django.db.migrations.loader import MigrationLoader
+
+from dashboard.ops import schema
+from dashboard.ops.backup import archive, resume
+from dashboard.ops.backup.tables import Table, tables_after
+from dashboard.ops.files import OpsError
+from dashboard.ops.keys import fingerprint
+from fleet import encryption
+
+# What gpudeck writes by itself in a new home. A row in any other table is somebody's data.
+BOOKKEEPING = {
+    "accounts_setuplink",
+    "accounts_signinattempt",
+    "auth_permission",
+    "django_content_type",
+    "django_migrations",
+    "django_session",
+    "fleet_changecounter",
+    "ops_heartbeat",
+}
+LOCK_TRIES = 5
+
+
+@dataclass(frozen=True)
+class Restored:
+    header: archive.Header
+    counts: Counter[str]
+    closed_actions: int
+    copy: Path | None  # of what it replaced
+
+
+def restore(path: Path, *, force: bool = False, more_keys: Sequence[str] = (), without_key: bool = False) -> Restored:
+    if path.exists() and not path.is_file():
+        raise OpsError("it is not a plain file.")
+    with path.open("rb") as file:
+        header, batches = archive.read(file)
+        counts: Counter[str] = Counter()
+        for batch in batches:
+            counts[batch.table] += len(batch.rows)
+        tables = _tables_of(header)
+        keys = [*header.keys, *more_keys, *encryption.keys()]
+        if not without_key:
+            _require_keys(header, keys)
+        if settings.DEMO and not header.demo:
+            raise OpsError("this GPUDECK_HOME is the demo's, whose data is thrown away. Use another.")
+        copy = schema.copy_embedded_database("restore") if _holds_data(force) else None
+        with _one_transaction():
+            _lock_tables()
+            _holds_data(force)  # again, now that nobody else can write
+            versions = resume.page_versions()
+            _rebuild(header)
+            _fill(file, tables, keys)
+            call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+            closed = resume.make_safe_to_run(versions)
+            connection.check_constraints()
+    (settings.HOME / "started").touch()  # or `up` would add this machine as a provider
+    if header.demo:
+        (settings.HOME / "demo").touch()
+    return Restored(header, counts, closed, copy)
+
+
+def _tables_of(header: archive.Header) -> dict[str, Table]:
+    theirs, ours = _numbers(header.release), _numbers(schema.release())
+    if schema.from_later_releases(header.migrations) or (ours and theirs > ours):
+        raise OpsError(
+            f"a newer release of gpudeck made it ({header.release}; this is {schema.release()}). Upgrade gpudeck first."
+        )
+    tables = tables_after(header.migrations)
+    expected = {name: set(table.types) for name, table in tables.items()}
+    found = {name: set(columns) for name, columns in header.columns.items()}
+    if odd := sorted(name for name in expected | found if expected.get(name) != found.get(name)):
+        raise OpsError(f"its table {odd[0]} is not as its migrations say. Restore it with the gpudeck that made it.")
+    return tables
+
+
+def _numbers(release: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d{1,9}", release)[:3])
+
+
+def _require_keys(header: archive.Header, keys: list[str]) -> None:
+    if set(header.key_fingerprints) - {fingerprint(key) for key in keys}:
+        raise OpsError(
+            "the encryption key of its credentials is missing: it is neither in the backup nor here. Do one of these:\n"
+            "  - add --key-file PATH, naming the encryption.key of the GPUDECK_HOME that it came from;\n"
+            "  - set GPUDECK_OLD_ENCRYPTION_KEY to the GPUDECK_ENCRYPTION_KEY that it was made with;\n"
+            "  - if the key is lost, add --without-key, and then enter the credentials again."
+        )
+
+
+def _our_tables() -> list[str]:
+    """Also those of a newer release, but not another program's in the same database."""
+    labels = {app for app, _ in schema.applied_migrations()}
+    if not labels:
+        return []
+    prefixes = tuple(f"{label}_" for label in {*labels, "django"})
+    named = {model._meta.db_table for model in apps.get_models(include_auto_created=True)}
+    return sorted(name for name in connection.introspection.table_names() if name in named or name.startswith(prefixes))
+
+
+def _holds_data(force: bool) -> bool:
+    with connection.cursor() as cursor:
+        for name in _our_tables():
+            cursor.execute(f"SELECT 1 FROM {connection.ops.quote_name(name)} LIMIT 1")
+            if cursor.fetchall() and name not in BOOKKEEPING:
+                if force:
+                    return True
+                raise OpsError(f"the database already holds data (in {name}). To replace all of it, add --force.")
+    return False
+
+
+@contextlib.contextmanager
+def _one_transaction() -> Iterator[None]:
+    connection.disable_constraint_checking()  # SQLite changes tables in a transaction only if this came before it
+    try:
+        with transaction.atomic():
+            yield
+    finally:
+        connection.enable_constraint_checking()
+
+
+def _lock_tables() -> None:
+    """SQLite's transaction has the write lock already. A running worker can deadlock with PostgreSQL's: try again."""
+    if connection.vendor != "postgresql" or not (names := _our_tables()):
+        return
+    connection.cursor().execute("SET LOCAL lock_timeout = '10s'")
+    for _ in range(LOCK_TRIES):
+        with contextlib.suppress(OperationalError), transaction.atomic():
+            connection.cursor().execute(f"LOCK TABLE {', '.join(map(connection.ops.quote_name, names))}")
+            return
+    raise OpsError("other connections keep the database busy. Stop gpudeck, and any backup that is under way.")
+
+
+def _rebuild(header: archive.Header) -> None:
+    names = [connection.ops.quote_name(name) for name in _our_tables()]
+    # PostgreSQL drops tables that refer to each other only together. No CASCADE: that would take others' views along.
+    for name in [", ".join(names)] if names and connection.vendor == "postgresql" else names:
+        connection.cursor().execute(f"DROP TABLE {name}")
+    executor = MigrationExecutor(connection)
+    executor.loader = MigrationLoader(connection, replace_migrations=False)
+    everything = executor.migration_plan(executor.loader.graph.leaf_nodes(), clean_start=True)
+    executor.migrate(None, [step for step in everything if (step[0].app_label, step[0].name) in header.migrations])
+
+
+def _fill(file: BinaryIO, tables: dict[str, Table], keys: list[str]) -> None:
+    for name in tables:  # of the rows that migrations add, the backup has those that were kept
+        connection.cursor().execute(f"DELETE FROM {connection.ops.quote_name(name)}")
+    header, batches = archive.read(file)
+    for batch in batches:
+        columns = header.columns[batch.table]
+        if batch.table in header.encrypted:
+            at = columns.index(header.encrypted[batch.table])
+            for row in batch.rows:
+                row[at] = row[at] and encryption.reencrypt(row[at], keys)
+        tables[batch.table].insert(columns, batch.rows)
+    for table in tables.values():
+        if table.serial:
+            table.continue_after(header.last_ids.get(table.name, 0))
+    if connection.vendor == "postgresql":  # it alters no table that has checks waiting
+        connection.cursor().execute("SET CONSTRAINTS ALL IMMEDIATE")
+        for name in tables:
+            connection.cursor().execute(f"ANALYZE {connection.ops.quote_name(name)}")

@@ -1,0 +1,37 @@
+"""What must differ from the backup before workers see it: the work that was under way then is long over."""
+
+from django.db import connection
+from django.db.models import F
+from django.utils import timezone
+
+from dashboard.ops.models import Heartbeat
+from fleet.configuration import sync_feeds
+from fleet.models import Action, ActionState, ChangeCounter, Feed, Provider
+
+WAS_PENDING = (
+    "It was under way when the backup was made, so its outcome is not known. "
+    "It is not sent again: check before you repeat it."
+)
+
+
+def page_versions() -> dict[str, int]:
+    if ChangeCounter._meta.db_table not in connection.introspection.table_names():
+        return {}
+    return dict(ChangeCounter.objects.values_list("topic", "value"))
+
+
+def make_safe_to_run(versions_before: dict[str, int]) -> int:
+    """Returns how many actions it closed."""
+    # Not `failed`: the original may have sent it after the backup. Nor read back: that can send a second step.
+    closed = Action.objects.filter(state__in=Action.OPEN_STATES).update(
+        state=ActionState.UNKNOWN, message=WAS_PENDING, finished_at=timezone.now()
+    )
+    Action.objects.exclude(due_at=None, lease="").update(due_at=None, lease="", leased_until=None)
+    Feed.objects.update(lease="", leased_until=None, dispatched_at=None)
+    Heartbeat.objects.all().delete()
+    for provider in Provider.objects.all():
+        sync_feeds(provider)
+    for topic, value in versions_before.items():  # an open page must not take the restored data for what it shows
+        ChangeCounter.objects.get_or_create(topic=topic)
+        ChangeCounter.objects.filter(topic=topic).update(value=F("value") + value + 1)
+    return closed

@@ -1,0 +1,82 @@
+"""Making a backup, while everything else goes on writing."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from django.conf import settings
+from django.db import connection, transaction
+from django.utils import timezone
+
+from dashboard.ops import schema
+from dashboard.ops.backup import archive
+from dashboard.ops.backup.tables import Table, tables_after
+from dashboard.ops.files import OpsError, replacing
+from dashboard.ops.keys import ENCRYPTED_FIELDS, fingerprint
+from fleet import encryption
+
+
+@dataclass(frozen=True)
+class Saved:
+    header: archive.Header
+    counts: Counter[str]
+    unreadable: int  # credentials that no key here opens
+
+
+def save(path: Path, *, with_key: bool = True) -> Saved:
+    """A key from the environment is never written: whoever put it there keeps it elsewhere on purpose."""
+    path = path.resolve()
+    if path.exists() and not (path.is_file() and (not path.stat().st_size or archive.is_backup(path))):
+        raise OpsError("it exists, and is not a gpudeck backup. Give another file name.")
+    with replacing(path) as draft, draft.open("wb") as file, _snapshot():
+        migrations = schema.applied_migrations()
+        if later := schema.from_later_releases(migrations):
+            raise OpsError(f"a newer release of gpudeck has migrated the database ({later[0]}). Use that release.")
+        tables = tables_after(migrations).values()
+        encrypted = {t.name: field for t in tables if (field := ENCRYPTED_FIELDS.get(t.label, "")) in t.types}
+        openers = [encryption.key_of(value, encryption.keys()) for value in _values(encrypted)]
+        needed = sorted({key for key in openers if key})
+        key_file = encryption.key_file()
+        own_keys = encryption.keys_in(key_file.read_text()) if with_key and key_file else []
+        header = archive.Header(
+            release=schema.release(),
+            made_at=timezone.now(),
+            migrations=migrations,
+            columns={table.name: list(table.types) for table in tables},
+            last_ids={table.name: table.last_id() for table in tables if table.serial},
+            encrypted=encrypted,
+            key_fingerprints=[fingerprint(key) for key in needed],
+            keys=[key for key in needed if key in own_keys],
+            demo=settings.DEMO,
+        )
+        with contextlib.closing(_batches(list(tables))) as batches:
+            return Saved(header, archive.write(file, header, batches), openers.count(None))
+
+
+def _batches(tables: list[Table]) -> Generator[archive.Rows, None, None]:
+    for table in tables:
+        for rows in table.read():
+            yield archive.Rows(table.name, rows)
+
+
+def _values(columns: dict[str, str]) -> Iterator[str]:
+    for table, column in columns.items():
+        with connection.cursor() as cursor:
+            cursor.execute(f"SELECT {connection.ops.quote_name(column)} FROM {connection.ops.quote_name(table)}")
+            yield from [value for (value,) in cursor.fetchall() if value]
+
+
+@contextlib.contextmanager
+def _snapshot() -> Iterator[None]:
+    if connection.vendor == "postgresql":
+        with transaction.atomic():
+            connection.cursor().execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+            yield
+        return
+    connection.cursor().execute("BEGIN DEFERRED")  # Django's own would take the write lock
+    try:
+        yield
+    finally:
+        connection.connection.rollback()

@@ -1,0 +1,175 @@
+"""The checks of `gpudeck doctor`. They change nothing, and each problem comes with its fix."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Literal
+
+from django.conf import settings
+from django.db import Error, connection
+from django.db.migrations.executor import MigrationExecutor
+from django.db.models import F, Max
+from django.utils import timezone
+
+from dashboard.accounts.models import SetupLink
+from dashboard.ops import heartbeats, keys, schema
+from fleet import configuration, encryption
+from fleet.freshness import Freshness, freshness
+from fleet.models import Feed
+from fleet.providers.errors import ProviderError
+from fleet.providers.text import clean, duration
+from jobs.models import Job
+
+CLOCK_SLACK = 5  # seconds between gpudeck's own hosts
+PROVIDER_CLOCK_SLACK = timedelta(minutes=2)  # a job can be submitted while a poll is under way
+LOW_DISK = 2**30
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    level: Literal["ok", "warning", "error"]
+    text: str
+    fix: str = ""
+
+
+def examine() -> Iterator[Check]:
+    yield (database := _database())
+    yield _disk()
+    yield _broker()
+    if database.level == "error":
+        yield Check("others", "warning", "Beat, the workers, the clock and the providers were not checked.")
+        return
+    signs = heartbeats.signs()
+    yield from map(_process, signs)
+    yield from list(_clocks(signs)) or [Check("clock", "ok", "No two clocks disagree.")]
+    yield _key()
+    if SetupLink.needed():
+        yield Check("people", "warning", "There is no admin.", "Run: gpudeck user add NAME --role admin")
+    if not (sources := freshness()):
+        yield Check("providers", "warning", "There is none.", "Add one on /providers/, or with: gpudeck apply FILE")
+    with ThreadPoolExecutor(32) as pool:
+        for checks in pool.map(_provider_checks, sources):
+            yield from checks
+
+
+def _database() -> Check:
+    embedded = connection.vendor == "sqlite"
+    try:
+        applied = schema.applied_migrations()
+        executor = MigrationExecutor(connection)
+        pending = executor.migration_plan(executor.loader.graph.leaf_nodes())
+        with connection.cursor() as cursor:
+            cursor.execute("PRAGMA quick_check(1)" if embedded else "SHOW transaction_read_only")
+            if (answer := cursor.fetchone()[0]) not in ("ok", "off"):
+                raise Error(answer if embedded else "it is read-only")
+    except Error as error:
+        fix = "Check DATABASE_URL, and that the server is running and takes connections from this host."
+        if embedded:
+            fix = "If it is damaged: stop gpudeck, move gpudeck.sqlite3* out of GPUDECK_HOME, and restore a backup."
+        return Check("database", "error", f"It cannot be used: {clean(' '.join(str(error).split()), 400)}", fix)
+    if later := schema.from_later_releases(applied):
+        text = f"A newer release of gpudeck has migrated it ({later[0]})."
+        return Check("database", "error", text, "Upgrade gpudeck, or restore a backup from before the upgrade.")
+    if pending:
+        text = f"It is from an earlier release. Migrations to apply: {len(pending)}."
+        return Check("database", "error", text, "Make a backup, then restart gpudeck, which migrates it.")
+    version = ".".join(map(str, connection.get_database_version()))
+    return Check("database", "ok", f"{connection.display_name} {version}, fully migrated.")
+
+
+def _disk() -> Check:
+    free = shutil.disk_usage(settings.HOME).free
+    text = f"{free / 2**30:,.1f} GiB is free for {settings.HOME}."
+    fix = "Free some space, or lower GPUDECK_METRICS_RAW_HOURS and GPUDECK_RETENTION_DAYS."
+    return Check("disk", "warning", text, fix) if free < LOW_DISK else Check("disk", "ok", text)
+
+
+def _broker() -> Check:
+    if settings.REDIS_URL:
+        import redis
+
+        try:
+            with redis.Redis.from_url(settings.REDIS_URL, socket_connect_timeout=3, socket_timeout=3) as client:
+                client.set("gpudeck-doctor", "", ex=1)  # a ping would pass on a replica, or with memory full
+        except (redis.RedisError, ValueError, TypeError) as error:
+            fix = "Check REDIS_URL, and that Redis is running and takes connections from this host."
+            return Check("broker", "error", f"Redis cannot be used: {clean(str(error))}", fix)
+        return Check("broker", "ok", "Redis answers.")
+    folder = settings.HOME / "broker"
+    for path in (folder, *(folder / queue for queue in heartbeats.QUEUES)):
+        if path.exists() and not (path.is_dir() and os.access(path, os.W_OK)):
+            return Check("broker", "error", f"{path} is not a writable folder.", "Delete it: it holds nothing lasting.")
+    return Check("broker", "ok", f"Files in {folder}.")
+
+
+def _process(sign: heartbeats.Sign) -> Check:
+    heard = "Never heard from." if sign.age is None else f"Last heard from {duration(sign.age)} ago, on {sign.host}."
+    if sign.alive:
+        return Check(sign.name, "ok", heard)
+    if sign.alive is None:
+        return Check(sign.name, "warning", "Not known: it answers only when beat asks.")
+    if sign.process == heartbeats.BEAT:
+        return Check(sign.name, "error", f"{heard} Nothing is polled.", "Start 'gpudeck up', or 'gpudeck beat'.")
+    fix = f"Start 'gpudeck worker --queue {sign.process}', with the same REDIS_URL and DATABASE_URL as beat."
+    return Check(sign.name, "error", heard, fix)
+
+
+def _clocks(signs: list[heartbeats.Sign]) -> Iterator[Check]:
+    fix = "Keep every host's time with NTP. See: timedatectl status"
+    ahead = {}
+    if connection.vendor == "postgresql":  # with SQLite there is one host, and so one clock
+        ahead = {sign.host: sign.clock_ahead for sign in signs if sign.alive}
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT clock_timestamp()")
+            ahead["this host"] = (timezone.now() - cursor.fetchone()[0]).total_seconds()
+    for host, seconds in ahead.items():
+        if abs(seconds) > CLOCK_SLACK:
+            how = f"{duration(abs(seconds))} {'ahead of' if seconds > 0 else 'behind'}"
+            yield Check("clock", "error", f"The clock of {host} is {how} the database's.", fix)
+    newest = Feed.objects.aggregate(at=Max("succeeded_at"))["at"]
+    if newest and (seconds := (newest - timezone.now()).total_seconds()) > CLOCK_SLACK:
+        yield Check("clock", "error", f"The last poll is dated {duration(seconds)} in the future.", fix)
+    early = Job.objects.filter(listed=True, submitted_at__gt=F("observed_at") + PROVIDER_CLOCK_SLACK)
+    for name, lead in early.values_list("provider__name").annotate(lead=Max(F("submitted_at") - F("observed_at"))):
+        yield Check("clock", "warning", f"The clock of {name} is {duration(lead.total_seconds())} or more ahead.", fix)
+
+
+def _key() -> Check:
+    if lost := keys.unreadable():
+        fix = "Put back the earlier encryption.key or GPUDECK_ENCRYPTION_KEY, or enter the credentials again."
+        return Check("key", "error", f"It does not open the credentials of: {', '.join(lost)}.", fix)
+    if any(sealed.key != encryption.keys()[0] for sealed in keys.sealed_values()):
+        return Check("key", "warning", "Some credentials still need an earlier key.", "Run: gpudeck key rotate")
+    if (path := encryption.key_file()) and path.stat().st_mode & 0o007:
+        return Check("key", "warning", "Every user of this host may read it.", f"Run: chmod 600 {path}")
+    return Check("key", "ok", "It opens all stored credentials.")
+
+
+def _provider_checks(source: Freshness) -> list[Check]:
+    provider, subject = source.provider, f"provider {source.provider}"
+    if provider.paused:
+        return [Check(subject, "warning", "It is paused, so it was not tested.", "Resume it on /providers/.")]
+    fix = "Correct it on /providers/, or in its file and then: gpudeck apply --test FILE"
+    try:
+        values = {**provider.settings, **encryption.decrypt(provider.secrets)}
+        findings = configuration.test_connection(provider.adapter_class, values)
+    except ProviderError as error:
+        return [Check(subject, "error", clean(str(error), 1000), fix)]
+    checks = [Check(subject, f.level, clean(f.text, 1000), fix if f.level == "error" else "") for f in findings]
+    if any(check.level == "error" for check in checks):
+        return checks
+    for feed in source.feeds:
+        if feed.failures:  # the workers may lack a variable, a file or a route that this process has
+            text = f"Its feed '{feed.name}' fails: {clean(feed.error, 1000)}"
+            again = f"If 'gpudeck poll {provider}' works here, compare this environment with the workers'."
+            checks.append(Check(subject, "error" if feed.essential else "warning", text, again))
+    if source.stale and not source.error:
+        checks.append(Check(subject, "warning", source.why_stale))
+    if provider.token_expiring and not provider.token_expired:
+        text = f"Its token expires at {provider.token_expires_at:%Y-%m-%d %H:%M} UTC."
+        checks.append(Check(subject, "warning", text, "Renew it."))
+    return checks or [Check(subject, "ok", "It answers.")]

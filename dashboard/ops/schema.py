@@ -1,0 +1,53 @@
+"""Which release a database belongs to, and the copy of the embedded one that is made before it changes."""
+
+import contextlib
+import sqlite3
+from collections.abc import Collection
+from importlib import metadata
+from pathlib import Path
+
+from django.conf import settings
+from django.db import connection
+from django.db.migrations.loader import MigrationLoader
+from django.db.migrations.recorder import MigrationRecorder
+from django.utils import timezone
+
+from dashboard.ops.files import OpsError, replacing
+
+COPIES_KEPT = 3  # for each occasion
+
+MigrationName = tuple[str, str]
+
+
+def release() -> str:
+    try:
+        return metadata.version("gpudeck")
+    except metadata.PackageNotFoundError:  # a checkout that was never installed
+        return "unknown"
+
+
+def applied_migrations() -> list[MigrationName]:
+    return sorted(MigrationRecorder(connection).applied_migrations())
+
+
+def from_later_releases(migrations: Collection[MigrationName]) -> list[str]:
+    known = MigrationLoader(None, replace_migrations=False).graph.nodes
+    return [f"{app}.{name}" for app, name in migrations if (app, name) not in known]
+
+
+def copy_embedded_database(occasion: str) -> Path | None:
+    """None on PostgreSQL, and for a database that has no tables yet."""
+    if connection.vendor != "sqlite" or not applied_migrations():
+        return None
+    folder: Path = settings.HOME / "copies"
+    path = folder / f"before-{occasion}-{timezone.now():%Y%m%dT%H%M%S.%f}Z.sqlite3"
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        with replacing(path) as draft, contextlib.closing(sqlite3.connect(draft)) as copy:
+            connection.connection.backup(copy)
+    except (OSError, sqlite3.Error) as error:
+        why = error.strerror if isinstance(error, OSError) else error
+        raise OpsError(f"cannot copy the database to {folder} before the {occasion}: {why}.") from None
+    for old in sorted(folder.glob(f"before-{occasion}-*.sqlite3"))[:-COPIES_KEPT]:
+        old.unlink()
+    return path

@@ -1,0 +1,14 @@
+from dashboard.ops import heartbeats
+from tests.web.routes import ANYONE, NOBODY, SIGNED_IN
+
+ROUTES = {
+    "GET /readyz": ANYONE,
+    "GET /metrics": NOBODY,  # with a session; tests/ops tries tokens
+    "GET /api/v1/jobs/preview?verb=stop&job=1": SIGNED_IN,
+}
+
+
+def prepare(ids, person):
+    heartbeats.pulse()
+    for number, _ in enumerate(heartbeats.QUEUES):
+        heartbeats.answer(number)
