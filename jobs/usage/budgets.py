@@ -11,12 +11,16 @@ from django.utils import timezone
 
 from fleet.freshness import freshness
 from fleet.models import Identity, Provider
+from fleet.people import Actor
+from jobs.models import Job
+from jobs.quotas import RECENT
+from jobs.search import owned_by
 from jobs.usage.days import day_of, midnight, milliseconds, moment_of, month_of, next_month
 from jobs.usage.figures import HOUR, Figures, decode_figures, summed
 from jobs.usage.models import Budget, Period, Total
-from jobs.usage.runs import live_runs
+from jobs.usage.ongoing import DaySum, Ongoing
+from jobs.usage.sight import sees_others
 from jobs.usage.snapshot import snapshot
-from jobs.usage.split import split
 
 RECENT_DAYS = 3  # today and the two before, for the forecast
 
@@ -49,6 +53,21 @@ class Standing:
         return max(0.0, self.limit - self.used)
 
 
+def filter_budgets(actor: Actor, *, q: str = "", provider: str = "", mine: bool = False) -> QuerySet[Budget]:
+    """Takes the filters of quotas. A budget belongs to no provider, so naming one leaves none."""
+    budgets = Budget.objects.none() if provider else Budget.objects.order_by("pk")
+    if q:
+        budgets = budgets.filter(Q(user__username__icontains=q) | Q(project__icontains=q))
+    if mine or not sees_others(actor):
+        theirs = Q(user=actor.user_id)
+        if budgets.filter(user=None).exists():
+            recent = Q(ended_at=None) | Q(ended_at__gt=timezone.now() - RECENT)
+            jobs = Job.objects.filter(owned_by(actor, Provider.objects.defer("facts")), recent)
+            theirs |= Q(user=None, project__in=jobs.values("project"))
+        budgets = budgets.filter(theirs)
+    return budgets
+
+
 def standings(budgets: QuerySet[Budget] | None = None) -> list[Standing]:
     chosen = list((Budget.objects.order_by("pk") if budgets is None else budgets).select_related("user"))
     if not chosen:
@@ -69,15 +88,16 @@ def standings(budgets: QuerySet[Budget] | None = None) -> list[Standing]:
         for project, day, figures in of_projects.values_list("project", "start", "figures"):
             days[project].append((day, decode_figures(figures)))
         theirs = Q(job__owner__in=owners) | Q(job__project__in=projects)
-        runs = live_runs(theirs & Q(started_at__isnull=False), now, readings=False)
+        ongoing = Ongoing(theirs & Q(started_at__isnull=False), now, readings=False)
+        live: list[tuple[Name | str, DaySum]] = []
+        live += [((item.provider, item.owner), item) for item in ongoing.sums("owner")] if owners else []
+        live += [(item.project, item) for item in ongoing.sums("project")] if projects else []
     stale_providers = {source.provider.pk for source in freshness() if source.stale}
     stale: set[Name | str] = set()
-    for run in runs:
-        parts = [(part.day, part.figures) for part in split(run, zone)]
-        for key in ((run.provider, run.owner), run.project):
-            days[key] += parts
-            if run.provider in stale_providers:
-                stale.add(key)
+    for key, item in live:
+        days[key].append((item.day, item.figures))
+        if item.provider in stale_providers and item.figures.running > 0:
+            stale.add(key)
     found = []
     for budget in chosen:
         keys: Sequence[Name | str] = names[budget.user_id] if budget.user_id else [budget.project]

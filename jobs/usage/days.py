@@ -6,7 +6,9 @@ from functools import lru_cache
 from zoneinfo import ZoneInfo
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+EARLIEST, LATEST = date(2000, 1, 1), date(2999, 12, 31)
 _DAY = 86_400_000
+_LONGEST_RUN = 3660 * _DAY
 _MILLISECOND = timedelta(milliseconds=1)
 _FIRST_DAY = EPOCH.toordinal()
 
@@ -17,6 +19,11 @@ def milliseconds(moment: datetime) -> int:
 
 def moment_of(at: int) -> datetime:
     return EPOCH + at * _MILLISECOND
+
+
+def believable(start: int, end: int) -> bool:
+    """A start in 1970 is a provider's way of saying that it does not know, and nobody should be billed for it."""
+    return abs(end - start) <= _LONGEST_RUN
 
 
 @lru_cache(maxsize=8192)

@@ -32,7 +32,7 @@ class Figures(msgspec.Struct, array_like=True, gc=False):
     waiting: int = 0
     requeued: int = 0
     never_started: int = 0
-    untimed: int = 0  # runs with no known start
+    untimed: int = 0  # runs with no known start, or with times that cannot be true
     cost: dict[str, int] = {}  # the providers' own, by currency
     unbilled: dict[str, int] = {}  # held time for which they give none, by GPU model
     array_waits: dict[int, int] = {}  # tasks by seconds waited; single waits are kept apart, packed

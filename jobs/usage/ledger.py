@@ -22,7 +22,7 @@ from jobs.usage.days import month_of
 from jobs.usage.models import Entry, Total
 from jobs.usage.runs import Run, ended_runs
 from jobs.usage.split import Part, split
-from jobs.usage.totals import Changes
+from jobs.usage.totals import CUTS, Changes
 
 KEPT_DAYS = 3660
 
@@ -121,5 +121,4 @@ def prune() -> None:
     oldest = timezone.localdate() - timedelta(days=max(KEPT_DAYS, settings.RETENTION_DAYS + 1))
     first = month_of(oldest.toordinal())
     delete_in_steps(Entry.objects.filter(last_day__lt=date.fromordinal(first)))
-    cuts = ("provider", "owner", "project", "model", "all")
-    delete_in_steps(Total.objects.filter(cut__in=cuts, monthly__in=(0, 1), start__lt=first))
+    delete_in_steps(Total.objects.filter(cut__in=list(CUTS), monthly__in=(0, 1), start__lt=first))

@@ -1,7 +1,7 @@
 """One line of a report, in the units that people read."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from jobs.usage.figures import COIN, HOUR, KWH, OUTCOMES, Figures, summed
@@ -42,6 +42,11 @@ class Line:
     def use_pct(self) -> float | None:
         return None if self.used_gpu_hours is None else 100 * self.used_gpu_hours / self.measured_gpu_hours
 
+    @property
+    def empty(self) -> bool:
+        counts = (self.gpu_hours, self.unknown_size_hours, self.cost, self.jobs, self.requeued)
+        return not any(counts) and self.wait_p50_seconds is None
+
 
 class Heap:
     """What a line is made from."""
@@ -49,6 +54,15 @@ class Heap:
     def __init__(self) -> None:
         self.figures: dict[int, list[Figures]] = defaultdict(list)  # by era of prices
         self.waits: list[Sequence[int]] = []  # each sorted
+
+    @classmethod
+    def of(cls, heaps: Iterable["Heap"]) -> "Heap":
+        whole = cls()
+        for heap in heaps:
+            whole.waits += heap.waits
+            for era, items in heap.figures.items():
+                whole.figures[era] += items
+        return whole
 
     def add(self, part: Part, prices: Prices) -> None:
         self.figures[prices.era(part.day)].append(part.figures)

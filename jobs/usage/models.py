@@ -40,6 +40,15 @@ class Total(models.Model):
         ]
 
 
+class Checkpoint(models.Model):
+    """The sums of the attempts that were live at one moment, in one cut. All rows are written together."""
+
+    cut = models.CharField(max_length=8, primary_key=True)
+    at = models.DateTimeField()
+    zone = models.CharField(max_length=64)
+    content = models.BinaryField()
+
+
 class Resize(models.Model):
     """A run's earlier GPU count, which is otherwise lost where a provider names no nodes."""
 

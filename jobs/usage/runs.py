@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 import msgspec
 from django.db.models import F, Q, QuerySet, Sum, TextField
 from django.db.models.functions import Cast
+from django.utils import timezone
 
 from fleet.freshness import freshness
 from fleet.models import Node
@@ -15,13 +16,14 @@ from fleet.providers.reports import LIVE_STATES, JobKind, JobState
 from fleet.rows import chunks
 from jobs.gpu_use.tally import Tally
 from jobs.models import Allocation, Attempt, GpuUse
-from jobs.usage.days import milliseconds
+from jobs.usage.days import EARLIEST, believable, milliseconds
 from jobs.usage.holding import NO_GPU, Hold, Span, spans_of
 from jobs.usage.models import Resize
 from jobs.usage.processes import inside_other_jobs
 
 _decode_tallies = msgspec.json.Decoder(list[Tally]).decode
-_OF_JOB = ("provider_id", "native_id", "label", "name", "owner", "project", "kind", "gpu_model", "tasks", "state")
+_NAMES = ("provider_id", "native_id", "label", "name", "owner", "project")
+_OF_JOB = (*_NAMES, "kind", "gpu_model", "tasks", "state", "observed_at")
 _OWN = ("id", "job_id", "queued_at", "started_at", "ended_at", "outcome", "gpus", "cost", "currency")
 
 
@@ -56,6 +58,7 @@ class Run(msgspec.Struct, array_like=True, gc=False):
     cost: float | None = None
     currency: str = ""
     readings: Readings | None = None
+    doubtful: bool = False  # its start or end cannot be true, so it counts for no time
 
 
 def ended_runs(job_ids: list[int]) -> list[Run]:
@@ -63,9 +66,8 @@ def ended_runs(job_ids: list[int]) -> list[Run]:
     latest = dict(attempts.order_by("queued_at", "pk").values_list("job_id", "pk"))
 
     def ending(row: Any) -> tuple[datetime, str]:
-        return row.ended_at, "requeued" if row.job__kind == JobKind.BATCH and latest[
-            row.job_id
-        ] != row.id else row.outcome
+        requeued = row.job__kind == JobKind.BATCH and latest[row.job_id] != row.id
+        return row.ended_at, "requeued" if requeued else row.outcome
 
     return _runs(attempts.exclude(ended_at=None), ending)
 
@@ -86,7 +88,7 @@ def live_runs(wanted: Q, now: datetime, *, readings: bool = True) -> list[Run]:
 
     latest = Q(queued_at=F("job__queued_at")) | Q(queued_at=None)
     attempts = Attempt.objects.filter(wanted, latest, job__state__in=LIVE_STATES, ended_at=None)
-    return _runs(attempts, ending, "job__last_seen_at", "job__observed_at", readings=readings)
+    return _runs(attempts, ending, "job__last_seen_at", readings=readings)
 
 
 def _runs(
@@ -100,15 +102,19 @@ def _runs(
     begun = attempts.exclude(started_at=None).values("pk")
     holds, resizes, measured = _holds(begun), _resizes(begun), _readings(begun) if readings else {}
     doubles = inside_other_jobs([row.id for row in rows if row.job__kind == JobKind.PROCESS])
-    runs = []
+    runs, tomorrow = [], timezone.now() + timedelta(days=1)
     for row in rows:
         if row.id in doubles:
             continue
         end, outcome = ending(row)
         queued, started = (moment and milliseconds(moment) for moment in (row.queued_at, row.started_at))
-        until, model = milliseconds(end), NO_GPU if row.gpus == 0 else row.job__gpu_model
-        spans = []
-        if started is not None:
+        dated = end.year >= EARLIEST.year and end <= tomorrow
+        until, model = milliseconds(end if dated else row.job__observed_at), row.job__gpu_model
+        model = NO_GPU if row.gpus == 0 else model
+        if queued is not None and not believable(queued, until):
+            queued = None
+        spans, doubtful = [], not dated or (started is not None and not believable(started, until))
+        if started is not None and not doubtful:
             spans = spans_of(started, until, row.job__gpu_model, row.gpus, holds[row.id], resizes[row.id])
         runs.append(
             Run(
@@ -125,11 +131,12 @@ def _runs(
                 queued=queued,
                 started=started,
                 until=until,
-                wait=_wait(row.job__kind, outcome, queued, started, until),
+                wait=None if doubtful else _wait(row.job__kind, outcome, queued, started, until),
                 spans=spans,
                 cost=row.cost,
                 currency=row.currency,
-                readings=measured.get(row.id),
+                readings=None if doubtful else measured.get(row.id),
+                doubtful=doubtful,
             )
         )
     return runs

@@ -1,6 +1,7 @@
 from celery import shared_task
 
 from jobs.usage.ledger import follow_time_zone
+from jobs.usage.ongoing import renew_checkpoint
 
 TURN_SECONDS = 20  # less than the time between two nudges
 
@@ -8,3 +9,4 @@ TURN_SECONDS = 20  # less than the time between two nudges
 @shared_task
 def account() -> None:
     follow_time_zone(TURN_SECONDS)
+    renew_checkpoint()

@@ -16,6 +16,13 @@ from jobs.usage.waits import repack
 Key = tuple[str, int, int, int, str, str, str]
 _KEY = ("cut", "monthly", "start", "provider_id", "owner", "project", "model")
 _NOTHING = Figures()
+CUTS: dict[str, tuple[str, ...]] = {  # with the names that each tells apart
+    "provider": (),
+    "owner": ("owner",),
+    "project": ("project",),
+    "model": ("model",),
+    "all": ("owner", "project", "model"),
+}
 
 
 def cut_for(names: Collection[str]) -> str:

@@ -30,7 +30,7 @@ def repack(packed: bytes, added: Iterable[int], removed: Iterable[int]) -> bytes
 
 
 def percentiles(lists: Sequence[Sequence[int]], repeated: Mapping[int, int], *percents: int) -> list[int | None]:
-    """By nearest rank, over sorted `lists` and the waits that `repeated` counts."""
+    """By nearest rank, over sorted `lists` and the waits that `repeated` adds or takes back."""
     values = sorted(repeated)
     up_to = [0, *accumulate(repeated[value] for value in values)]
     count = sum(map(len, lists)) + up_to[-1]
@@ -39,7 +39,7 @@ def percentiles(lists: Sequence[Sequence[int]], repeated: Mapping[int, int], *pe
     short = sorted(chain.from_iterable(waits for waits in lists if len(waits) < SHORT))
     searched = [short, *(waits for waits in lists if len(waits) >= SHORT)]
     ranks = [-(-count * percent // 100) for percent in percents]
-    if len(short) == count:
+    if len(searched) == 1 and not repeated:
         return [short[rank - 1] for rank in ranks]
 
     def at_most(wait: int) -> int:

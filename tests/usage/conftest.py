@@ -6,7 +6,8 @@ from django.utils import timezone
 from fleet.models import Provider
 from fleet.providers.reports import JobReport, JobState
 from jobs.store.feeds import store_jobs
-from jobs.usage.report import Selection, report
+from jobs.usage.report import report
+from jobs.usage.selection import Selection
 
 
 def at(text):

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from fleet.providers.reports import JobReport, JobState
 from jobs.models import Job
 from jobs.usage.models import Price
-from jobs.usage.report import GROUPINGS, Selection, itemised, report
+from jobs.usage.report import GROUPINGS, itemised, report
+from jobs.usage.selection import Selection
 from jobs.usage.waits import percentiles
 from tests.usage.conftest import at
 
@@ -78,7 +79,7 @@ def brute_force(stories, zone, chosen, by, price_change):
             def keys(moment, names=names):
                 day = moment.astimezone(ZoneInfo(zone)).date()
                 if chosen.first <= day <= chosen.last and chosen.names.items() <= names.items():
-                    yield (names | {"day": str(day)})[by], day
+                    yield (names | {"day": str(day), "month": str(day)[:7]})[by], day
 
             steps = (run.ended_at - run.started_at) // STEP if run.started_at else 0
             for step in range(steps):
