@@ -1,5 +1,7 @@
 """kombu's filesystem transport, with messages that appear whole. The stock one can read a half-written file."""
 
+import contextlib
+import os
 import time
 import uuid
 from pathlib import Path
@@ -31,7 +33,8 @@ class Channel(filesystem.Channel):
             draft.unlink(missing_ok=True)
 
     def _get(self, queue: str, timeout: float | None = None) -> Any:
-        for path in sorted(self._folder(queue).glob("*.msg")):
+        for name in sorted(self._names(queue)):
+            path = self._folder(queue) / name
             try:
                 text = path.read_text()
                 path.unlink()  # of the workers that read it, only one gets past this
@@ -41,7 +44,12 @@ class Channel(filesystem.Channel):
         raise Empty
 
     def _size(self, queue: str) -> int:
-        return len(list(self._folder(queue).glob("*.msg")))
+        return len(self._names(queue))
+
+    def _names(self, queue: str) -> list[str]:
+        with contextlib.suppress(FileNotFoundError):
+            return [name for name in os.listdir(self._folder(queue)) if name.endswith(".msg")]  # noqa: PTH208 (quicker)
+        return []
 
 
 class Transport(filesystem.Transport):

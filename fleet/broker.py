@@ -19,6 +19,17 @@ def nudge(task: str, queue: str, *args: int) -> bool:
     return True
 
 
+def drop_oldest(queue: str, keep: int) -> None:
+    """Nudges are sent again while no worker takes them, and would otherwise pile up without end."""
+    try:
+        with current_app.pool.acquire(block=True) as broker:
+            channel = broker.default_channel
+            for _ in range(channel.queue_declare(queue).message_count - keep):
+                channel.basic_get(queue, no_ack=True)
+    except Exception as error:
+        logger.warning("The broker's queue %s could not be shortened: %s", queue, error)
+
+
 def nudge_feed(feed_id: int) -> bool:
     return nudge("fleet.tasks.poll_feed", POLL_QUEUE, feed_id)
 

@@ -6,6 +6,7 @@ twice. It is `confirmed` only when a fresh read shows its effect.
 
 import logging
 import time
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +19,7 @@ from fleet.actions.schedule import MAX_WAIT, TOO_LATE
 from fleet.actions.targets import Refusal, targets_named
 from fleet.broker import nudge_action
 from fleet.models import Action, ActionState, ChangeCounter, Feed
+from fleet.polling.screening import encodable, screen_answers, screened
 from fleet.providers.base import Evidence, Order, Plan
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.text import clean
@@ -32,6 +34,8 @@ QUICK_CHECKS = (0.0, 0.3, 0.7)  # pauses before the first looks, which need not 
 AT_ONCE_PER_PROVIDER = 4
 ACTION_SLOTS = 32
 NOT_REPEATED = "It may or may not have happened, and it is not sent again: check before you repeat it."
+HALF_DONE = "Its first step was carried out, and the next was not sent."
+STEP_TOO_LATE = f"{HALF_DONE} Five minutes have passed."
 
 
 def advance(action_id: int) -> None:
@@ -86,16 +90,20 @@ class _Run:
         self._call(plan)
 
     def _call(self, plan: Plan) -> None:
+        later_step = self.action.sent_at is not None
         sent = {"state": ActionState.SENT, "sent_at": timezone.now(), "finished_at": None, "answer": ""}
-        if not self._update(**sent, expect=storable(plan.expect), message="Sent."):
+        if not self._update(**sent, expect=storable(encodable(plan.expect)), message="Sent."):
             return
         leases.release_connection()
+        if timezone.now() - self.action.requested_at > MAX_WAIT:  # the database can keep that write waiting
+            self._finish(ActionState.FAILED, STEP_TOO_LATE if later_step else TOO_LATE)
+            return
         try:
             answer = clean(plan.send() or "Accepted.", 1000)
         except Exception as raised:
             self._after_failed_call(self._explain(raised))
             return
-        self._update(answer=answer, expect=storable(plan.expect), message="Accepted. Checking.")
+        self._update(answer=answer, expect=storable(encodable(plan.expect)), message="Accepted. Checking.")
         for pause in QUICK_CHECKS:
             time.sleep(pause)
             if not self.look():
@@ -105,7 +113,7 @@ class _Run:
         self._require_in_time()
         if self.target is None:
             raise Refusal("Its target no longer exists.")
-        adapter = self.action.provider.connect(CALL_SECONDS)
+        adapter = screen_answers(self.action.provider.connect(CALL_SECONDS))
         leases.release_connection()
         try:
             plan = self.targets.plan(adapter, self.action, self.order, self.target)
@@ -159,8 +167,7 @@ class _Run:
             self.action.provider.refresh_from_db()
             self._require_in_time()
         except Refusal as refusal:
-            why = "Five minutes have passed." if str(refusal) == TOO_LATE else refusal
-            self._finish(ActionState.FAILED, f"Its first step was carried out, and the next was not sent. {why}")
+            self._finish(ActionState.FAILED, STEP_TOO_LATE if str(refusal) == TOO_LATE else f"{HALF_DONE} {refusal}")
         else:
             self._call(plan)
 
@@ -187,7 +194,10 @@ class _Run:
             evidence = self.targets.check(provider.connect(CALL_SECONDS), self.action, self.order, self.target)
         except Exception as raised:
             return Evidence(None, str(self._explain(raised)))
-        self.targets.store(provider, evidence, observed_at)
+        seen: dict[str, Any] = {
+            name: list(map(screened, getattr(evidence, name))) for name in ("jobs", "nodes", "quotas")
+        }
+        leases.patiently(lambda: self.targets.store(provider, replace(evidence, **seen), observed_at))
         return evidence
 
     def _explain(self, raised: Exception) -> ProviderError:
@@ -204,17 +214,23 @@ class _Run:
             sound = Feed.objects.filter(provider=self.action.provider, essential=True, failures=0)
             sound.filter(due_at__gt=now, due_at__lte=now + timedelta(minutes=1)).update(due_at=now)
 
-    @transaction.atomic
     def _update(self, **values: Any) -> bool:
+        if not leases.patiently(lambda: self._write(values)):
+            return False
+        for name, value in values.items():
+            setattr(self.action, name, value)
+        return True
+
+    @transaction.atomic
+    def _write(self, values: dict[str, Any]) -> bool:
         if not self.ours.update(leased_until=timezone.now() + timedelta(seconds=LEASE_SECONDS), **values):
             return False
         if any(getattr(self.action, name) != value for name, value in values.items()):
             ChangeCounter.bump("actions")
-        for name, value in values.items():
-            setattr(self.action, name, value)
         return True
 
     def release(self) -> None:
         now = timezone.now()
         pause = (now - (self.action.sent_at or now)) / 4
-        self.ours.update(lease="", leased_until=None, due_at=self.action.due_at and now + pause)
+        due_at = self.action.due_at and now + pause
+        leases.patiently(lambda: self.ours.update(lease="", leased_until=None, due_at=due_at))

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db import transaction
+from django.db import OperationalError, transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
 from fleet import leases
 from fleet.models import ChangeCounter, Feed, Provider
+from fleet.polling.screening import encodable, screen_answers, screened_report
 from fleet.polling.stores import Poll, feed_failed, prepare_writer
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
@@ -33,29 +34,34 @@ def poll(feed_id: int, *, force: bool = False) -> bool:
     lease = leases.claim(rows if force else rows.filter(leases.unleased(), due_at__lte=timezone.now()), LEASE_SECONDS)
     if lease is None:
         return False
-    feed = Feed.objects.select_related("provider").get(pk=feed_id)
+    feed = leases.patiently(lambda: Feed.objects.select_related("provider").get(pk=feed_id))
     ours = Feed.objects.filter(pk=feed_id, lease=lease)
     began = timezone.now()
     if force:
         ours.update(due_at=began)
     try:
         _fetch_and_store(feed, ours, began)
+        return True
     except ProviderError as error:
-        _record_failure(feed, ours, began, error)
+        failure = error
+    except OperationalError as error:
+        logger.warning("The database failed while polling %s: %s", feed, " ".join(str(error).split()))
+        failure = ProviderError(Cause.SERVER, "gpudeck's own database failed. The worker's log has the details.")
     except Exception as error:
         logger.exception("Polling %s failed", feed)
         fault = f"gpudeck could not handle this poll ({type(error).__name__}). The worker's log has the details."
-        _record_failure(feed, ours, began, ProviderError(Cause.BAD_REPLY, fault))
+        failure = ProviderError(Cause.BAD_REPLY, fault)
+    leases.patiently(lambda: _record_failure(feed, ours, began, failure))
     return True
 
 
 def _fetch_and_store(feed: Feed, ours: QuerySet[Feed], began: datetime) -> None:
     provider = feed.provider
-    adapter = provider.connect(POLL_SECONDS)
+    adapter = screen_answers(provider.connect(POLL_SECONDS))
     if (expiry := adapter.token_expiry()) != provider.token_expires_at:
         Provider.objects.filter(pk=provider.pk, secrets=provider.secrets).update(token_expires_at=expiry)
     leases.release_connection()
-    report = adapter.fetch(feed.name)
+    report = screened_report(adapter.fetch(feed.name))
     write = prepare_writer(Poll(provider, feed, adapter, began), report)
     with transaction.atomic():
         provider.lock()
@@ -122,5 +128,5 @@ def _learn(provider: Provider, facts: Mapping[str, Any]) -> bool:
     """Merged key by key, since the provider's feeds learn things side by side."""
     if facts:
         row = Provider.objects.filter(pk=provider.pk)
-        row.update(facts={**row.values_list("facts", flat=True).get(), **storable(dict(facts))})
+        row.update(facts={**row.values_list("facts", flat=True).get(), **storable(encodable(dict(facts)))})
     return bool(facts)

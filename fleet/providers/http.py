@@ -81,7 +81,10 @@ class Http:
         tail: int | None = None,
     ) -> Reply:
         """`listen`: hang up on an open stream after these seconds, with what came. `tail`: keep the last bytes only."""
-        host = httpx.URL(url).netloc.decode()
+        try:
+            host = httpx.URL(url).netloc.decode()
+        except httpx.InvalidURL:
+            raise ProviderError(Cause.REFUSED, "A name is too long or too odd to be part of an address.") from None
         seconds = self._deadline.require()
         timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
         trust = self._trust()
@@ -89,14 +92,14 @@ class Http:
         with contextlib.closing(_Watchdog(min(seconds, listen or seconds))) as watchdog:
             try:
                 with (
-                    httpx.Client(verify=trust, timeout=timeout) as client,
+                    httpx.Client(verify=trust, timeout=timeout, headers={"Accept-Encoding": "gzip"}) as client,
                     client.stream(
                         method, url, headers=headers, json=json, data=form, extensions={"trace": watchdog.trace}
                     ) as response,
                 ):
                     _refuse_detours(response, host)
                     reply.status = response.status_code
-                    self._read(response, host, reply, tail)
+                    self._read(response, host, reply, tail if response.is_success else None)  # an error is read whole
             except httpx.HTTPError as error:
                 if not (listen and watchdog.fired):
                     raise self._explain(error, watchdog, host) from None
@@ -108,8 +111,10 @@ class Http:
 
     def _read(self, response: httpx.Response, host: str, reply: Reply, tail: int | None) -> None:
         body, size = reply.body, 0
-        gzipped = response.headers.get("Content-Encoding", "").lower() == "gzip"
-        for chunk in _gunzip(response.iter_raw()) if gzipped else response.iter_bytes():
+        packing = response.headers.get("Content-Encoding", "").lower()
+        if packing not in ("", "identity", "gzip"):  # httpx would unpack it in one piece, whatever its size
+            raise ProviderError(Cause.BAD_REPLY, f"The reply from {host} is compressed in another way than plain gzip.")
+        for chunk in _gunzip(response.iter_raw()) if packing == "gzip" else response.iter_raw():
             body += chunk
             size += len(chunk)
             if tail and len(body) > tail:

@@ -11,6 +11,7 @@ import msgspec
 from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.http import Http, Reply
+from fleet.providers.mending import mended_json
 from fleet.providers.settings import read_secret
 from fleet.providers.text import clean
 
@@ -60,6 +61,8 @@ class JsonApi:
         url = self.config["url"] + path + (given and f"?{given}")
         sent = {"Accept": "application/json", **self.headers(), **(headers or {})}
         reply = self.http.request(method, url, headers=sent, **options)
+        if not (options.get("listen") or options.get("tail")):  # those are logs and streams
+            reply.body = mended_json(reply.body)
         if reply.status >= 400:
             said = self.said(reply)
             credential = sent.get("Authorization", "").partition(" ")[2]

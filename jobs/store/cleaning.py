@@ -10,6 +10,7 @@ MAX_EVENTS = 100  # the newest
 MAX_PANEL_ROWS = 100
 MAX_ALIASES = 2000
 _TEXTS = (
+    "native_id",
     "label",
     "attempt",
     "group",

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -39,7 +40,8 @@ def own_redis_database():
 
 
 class Deck:
-    def __init__(self, folder, executable=None):
+    def __init__(self, folder, executable=None, *, server=None, redis=None):
+        """`server` and `redis`: the addresses of other services than the suite's."""
         self.folder = Path(folder)
         self.executable = executable or str(Path(sys.executable).with_name("gpudeck"))
         self.port = free_port()
@@ -47,13 +49,13 @@ class Deck:
         self.process = None
         self.env = {**os.environ, "GPUDECK_HOME": str(self.folder / "home")}
         self.env.pop("DJANGO_SETTINGS_MODULE", None)
-        (self.folder / "home").mkdir()
+        (self.folder / "home").mkdir(exist_ok=True)
         (self.folder / "home" / "started").touch()  # or a machine with a GPU would add itself
-        self.server = os.environ.get("GPUDECK_TEST_DATABASE_URL", "")
+        self.server = server or os.environ.get("GPUDECK_TEST_DATABASE_URL", "")
         self.database = f"deck_{uuid.uuid4().hex}"
         self._sql(f"CREATE DATABASE {self.database}")
         self.env["DATABASE_URL"] = self.server and urlsplit(self.server)._replace(path=f"/{self.database}").geturl()
-        self.env["REDIS_URL"] = own_redis_database()
+        self.env["REDIS_URL"] = redis or own_redis_database()
 
     def _sql(self, statement):
         if self.server:
@@ -97,9 +99,10 @@ class Deck:
         """The command line of each process below `gpudeck up`, by id."""
         found = {}
         for listing in Path(f"/proc/{pid or self.process.pid}/task").glob("*/children"):
-            for child in map(int, listing.read_text().split()):
-                found[child] = Path(f"/proc/{child}/cmdline").read_text().replace("\0", " ")
-                found |= self.family(child)
+            with suppress(FileNotFoundError, ProcessLookupError):  # a thread or a child that has just ended
+                for child in map(int, listing.read_text().split()):
+                    found[child] = Path(f"/proc/{child}/cmdline").read_text().replace("\0", " ")
+                    found |= self.family(child)
         return found
 
     def close(self):

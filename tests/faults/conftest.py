@@ -1,0 +1,43 @@
+import os
+import sys
+from contextlib import ExitStack, closing
+
+import pytest
+
+from tests.faults.disk import Disk
+from tests.faults.installation import Installation
+from tests.support.services import Postgres, Redis
+from tests.support.tools import unavailable
+
+SCALED = bool(os.environ.get("GPUDECK_TEST_DATABASE_URL"))
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "embedded: runs only in the pass on SQLite and the filesystem broker")
+    config.addinivalue_line("markers", "scaled: runs only in the pass on PostgreSQL and Redis")
+
+
+def pytest_collection_modifyitems(config, items):
+    other_pass = "embedded" if SCALED else "scaled"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other_pass)])
+    items[:] = [item for item in items if not item.get_closest_marker(other_pass)]
+
+
+@pytest.fixture(scope="module")
+def installation(tmp_path_factory):
+    if sys.platform != "linux":
+        unavailable("the fault tests read /proc")
+    folder = tmp_path_factory.mktemp("faults")
+    with ExitStack() as stack:
+        kinds = {"postgres": Postgres, "redis": Redis} if SCALED else {"disk": lambda: Disk(folder / "home")}
+        parts = {name: stack.enter_context(closing(make())) for name, make in kinds.items()}
+        running = stack.enter_context(closing(Installation(folder, **parts)))
+        running.begin()
+        yield running
+
+
+@pytest.fixture
+def site(installation):
+    """The shared installation, which must be sound again after each fault."""
+    yield installation
+    installation.assert_recovers()

@@ -1,0 +1,60 @@
+"""A PostgreSQL and a Redis of a test's own on loopback, which it may stop and start."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support.tools import free_port, listening, program, wait_for
+
+
+class Postgres:
+    def __init__(self):
+        debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"), key=lambda path: float(path.parts[-3]))
+        self.programs = (debian[-1] if debian else Path(program("pg_ctl"))).parent
+        self.user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
+        self.folder = tempfile.mkdtemp(prefix="gpudeck-postgres-")
+        if self.user:
+            shutil.chown(self.folder, self.user)
+        self.port = free_port()
+        self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
+        self._run("initdb", "-U", "postgres", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync")
+        self.start()
+
+    def _run(self, name, *arguments):
+        command = [self.programs / name, "-D", "data", *arguments]
+        done = subprocess.run(command, cwd=self.folder, user=self.user, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+
+    def start(self):
+        self._run("pg_ctl", "-l", "log", "-o", f"-h 127.0.0.1 -p {self.port} -k {self.folder} -c fsync=off", "start")
+
+    def stop(self):
+        """As in a crash: its connections are cut, and the next start has to recover."""
+        self._run("pg_ctl", "-m", "immediate", "stop")
+
+    def close(self):
+        if Path(self.folder, "data/postmaster.pid").exists():
+            self.stop()
+        shutil.rmtree(self.folder)
+
+
+class Redis:
+    """It saves nothing, so each start is empty."""
+
+    def __init__(self):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.start()
+
+    def start(self):
+        command = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        self.process = subprocess.Popen(command, cwd="/", stdout=subprocess.DEVNULL)
+        wait_for(lambda: listening(self.port), "Redis")
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    close = stop
