@@ -7,9 +7,13 @@ CONTENT_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; for
 
 def response_policy(get_response: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
     def handle(request: HttpRequest) -> HttpResponse:
+        response: HttpResponse
         if "%00" in request.META.get("QUERY_STRING", ""):  # PostgreSQL cannot even compare such text
-            return HttpResponseBadRequest("The address holds a NUL character.", content_type="text/plain")
-        response = get_response(request)
+            response = HttpResponseBadRequest("The address holds a NUL character.", content_type="text/plain")
+        else:
+            response = get_response(request)
+        if request.path_info.startswith("/wall/"):  # the address is a secret, on an error page too
+            response["Referrer-Policy"] = "no-referrer"
         response.setdefault("Content-Security-Policy", CONTENT_POLICY)
         # A page and its fragment share an address, so a cached one could be shown in place of the other.
         response.setdefault("Cache-Control", "no-store")

@@ -7,10 +7,10 @@ from django.core.validators import MaxValueValidator
 from django.db import models, transaction
 
 from dashboard.accounts.models import digest
+from dashboard.wall.log_filter import SECRET_PREFIX
 from fleet.models import Provider
 
 MAX_DISPLAYS = 500
-SECRET_PREFIX = "gpw_"  # lets the log filter know a secret wherever it turns up
 SHORTEST_ROTATION, LONGEST_ROTATION = 5, 3600
 SEEN_EVERY = timedelta(minutes=5)
 

@@ -1,3 +1,12 @@
-from django.urls import URLPattern
+from django.urls import path, re_path
 
-urlpatterns: list[URLPattern] = []
+from dashboard.wall import admin_pages, views
+
+urlpatterns = [
+    # All of /wall/, so that a mistyped link is never redirected or sent on to the sign-in page.
+    re_path(r"^wall/(?P<secret>.*)", views.wall, name="wall"),
+    path("displays/", admin_pages.display_list, name="displays"),
+    path("displays/add/", admin_pages.edit_display, name="add_display"),
+    path("displays/<int:pk>/", admin_pages.edit_display, name="edit_display"),
+    path("displays/<int:pk>/<slug:change>/", admin_pages.change_display, name="change_display"),
+]

@@ -1,0 +1,10 @@
+from django.apps import AppConfig
+
+from dashboard.wall.log_filter import hide_links_in_logs
+
+
+class WallConfig(AppConfig):
+    name = "dashboard.wall"
+
+    def ready(self) -> None:
+        hide_links_in_logs()
