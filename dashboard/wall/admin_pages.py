@@ -28,7 +28,7 @@ class DisplayForm(forms.ModelForm):  # type: ignore[type-arg]
         label="Seconds on each screen",
         min_value=0,
         max_value=LONGEST_ROTATION,
-        help_text="Up to three panels share a screen. With 0, all of them share one, in smaller type.",
+        help_text="The panels fill up to three screens. With 0 they all share one, in smaller type.",
     )
 
     class Meta:

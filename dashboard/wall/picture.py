@@ -98,9 +98,11 @@ def _draw(scope: Scope, chosen: list[str], rotating: bool) -> str:
     shown = [name for name in chosen if not panels[name].get("empty")] or chosen
     if not scope.whole.total:
         shown = [name for name in shown if name not in (Panel.FREE, Panel.GRID)] or shown
+    lengths = [panels[name]["total"] for name in shown if name in (Panel.SERVERS, Panel.QUOTAS, Panel.ALERTS)]
+    short_lists = max(lengths, default=0) <= layout.SHORT_LIST
     screens = [
         [[(name, f"wall/{name}.html", panels[name]) for name in column] for column in screen]
-        for screen in layout.screens(shown, rotating=rotating)
+        for screen in layout.screens(shown, rotating=rotating, short_lists=short_lists)
     ]
     away = [item for item in scope.sources if item.stale]
     context = {

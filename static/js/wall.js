@@ -5,6 +5,7 @@
   const TIMEOUT_MS = 10000;
   const SILENCE_MS = 15000;
   const RELOAD_GAP_MS = 60000;
+  const ZOOMS = [1.7, 1.45, 1.2, 1];
 
   const wall = document.getElementById("wall");
   const frame = document.getElementById("frame");
@@ -65,6 +66,12 @@
     for (const row of rows) {
       row.hidden = false;
       left -= Number(row.dataset.count ?? 1);
+    }
+    more.hidden = true;
+    const texts = [...list.querySelectorAll(".name, .about")];
+    for (const zoom of left > 0 || list.matches(".pools") ? [1] : ZOOMS) {
+      list.style.setProperty("--zoom", zoom);
+      if (!overflows(list) && !texts.some((text) => text.scrollWidth > text.clientWidth) && !rows.some(overflows)) break;
     }
     for (;;) {
       more.hidden = left <= 0;

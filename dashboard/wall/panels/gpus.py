@@ -1,6 +1,7 @@
 """Free GPUs by model, and the grid."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ MOST_CELLS = 640
 MOST_CELLS_OF_A_NODE = 64
 MOST_SQUARES = 360
 MOST_BANDS = 6
+_PADDING = re.compile(r"^((NVIDIA|GeForce|Tesla)[ _-])+|[ _-]HBM\w+$")
 _LOOKS = {GpuState.FREE: "free", GpuState.ALLOCATED: "used", GpuState.SHARED: "used", GpuState.UNAVAILABLE: "out"}
 
 
@@ -40,8 +42,7 @@ class Tile:
 
 
 def short_model(model: str) -> str:
-    name = model_name(model).removeprefix("NVIDIA ").removeprefix("NVIDIA-").removeprefix("GeForce ")
-    return name or "Model not known"
+    return _PADDING.sub("", model_name(model)) or "Unnamed"
 
 
 def free_panel(scope: Scope) -> Context:
@@ -73,7 +74,7 @@ def grid_panel(scope: Scope) -> Context:
 def _bands(scope: Scope, nodes: list[Node], use: dict[tuple[int, int], float | None]) -> dict[str, list[Tile]]:
     named = scope.pools if len(scope.pools) <= MOST_BANDS else scope.pools[: MOST_BANDS - 1]
     names = {pool.model.lower(): short_model(pool.model) for pool in named}
-    others = f"{len(scope.pools) - len(named):,} more models"
+    others = f"{len(scope.pools) - len(named):,} others"
     bands: dict[str, list[Tile]] = {name: [] for name in (*names.values(), others)}
     for node in nodes:
         cells = defaultdict(list)

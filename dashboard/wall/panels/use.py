@@ -39,8 +39,8 @@ def _charts(scope: Scope) -> Context:
     window = Window(series, now - DAY, now + 1, max(intervals, default=0))
     use, weights = ([window.line(item, column) for item in series] for column in _USE_COLUMNS)
     charts = [
-        Chart("GPUs held by jobs", "", window, [Line("", _held(scope, window, now), [])]),
-        Chart("Mean GPU use", "%", window, [averaged("", use, weights)]),
+        Chart("GPUs held", "", window, [Line("", _held(scope, window, now), [])]),
+        Chart("Mean use", "%", window, [averaged("", use, weights)]),
     ]
     drawn = [_drawing(chart) for chart in charts if any(value is not None for value in chart.lines[0].means)]
     return {"charts": drawn, "empty": not drawn}
