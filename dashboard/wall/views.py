@@ -1,4 +1,4 @@
-"""The wall itself. It never looks at a session, and its templates get no request, so it cannot set a cookie."""
+"""The wall itself. Its templates get no request, so it is the same whoever is signed in, and sets no cookie."""
 
 import time
 from functools import cache

@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from django.db import connections
+from django.db import connection, connections
+from django.test.utils import CaptureQueriesContext
 
+from dashboard.alerts.models import Alert
 from dashboard.wall import picture
 from dashboard.wall.models import Display, Panel
 from dashboard.wall.panels import use
@@ -79,6 +81,36 @@ def test_hidden_names_are_not_sent(provider, slurm, script, poll, client, monkey
     for response in (client.get(path), client.get(path, headers={"X-Wall-Version": "old"})):
         assert not re.search("SECRET|alice|train-1|vision", response.content.decode())
         assert all(part in words(response) for part in ("3 running", "Batch job", "One project 75%", "gpu03 is down"))
+
+
+def test_open_alerts_are_listed_within_the_displays_providers_and_names(provider, wall):
+    for key, values in {
+        "open": {},
+        "budget": {"provider": None, "severity": "critical", "unknown": True},
+        "waiting": {"raised_at": None},
+        "over": {"resolved_at": ago(1)},
+        "silenced": {"silenced_until": ago(-60)},
+        "twice": {"kind": "gpu_fault"},
+    }.items():
+        usual = {"kind": "idle", "severity": "warning", "provider": provider, "seen_at": ago(9), "raised_at": ago(9)}
+        texts = {"title": f"SECRET-{key}", "anonymous_title": f"plain-{key}", "detail": "SECRET-detail"}
+        Alert.objects.create(key=key, **texts, **usual | values)
+    titles = re.compile(r"(?:SECRET|plain)-\w+|No current data|\d+ problems?").findall
+    assert titles(wall()) == ["2 problems", "SECRET-budget", "No current data", "SECRET-open"]
+    assert titles(wall(hide_names=True)) == ["2 problems", "plain-budget", "No current data", "plain-open"]
+    assert titles(wall("hpc")) == ["1 problem", "SECRET-open"]
+
+
+def test_drawing_takes_as_many_queries_for_a_large_fleet(db, client):
+    counts = []
+    for gpus in (80, 2000):
+        provider = make_fleet(gpus, f"hpc-{gpus}")
+        path = Display.add(provider.name)
+        with CaptureQueriesContext(connection) as queries:
+            client.get(path)
+        counts.append(len(queries))
+        provider.delete()
+    assert counts[0] == counts[1]
 
 
 def test_a_stale_provider_has_no_free_gpu_even_while_a_picture_rests(provider, client, monkeypatch):

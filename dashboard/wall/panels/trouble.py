@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from dashboard.alerts import models as alerts
 from dashboard.pages.live import Context
 from dashboard.wall.panels import MOST_ROWS
 from dashboard.wall.scope import Scope
@@ -11,6 +12,9 @@ from fleet.models import Fault, Provider, Severity
 from fleet.providers.registry import kinds
 from fleet.providers.reports import NodeState
 from fleet.search import OUT_OF_SERVICE
+
+# The panel has these from the fleet itself, without an alert's delay; a stale provider has the banner.
+_SHOWN_ALREADY = ("gpu_fault", "node_down", "provider_stale")
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Trouble:
 
 
 def alerts_panel(scope: Scope) -> Context:
-    found = [*_faults(scope), *_incidents(scope), *_nodes_out(scope)]
+    found = [*_faults(scope), *_incidents(scope), *_nodes_out(scope), *_alerts(scope)]
     found.sort(key=lambda item: (not item.grave, -item.since.timestamp() if item.since else 0))
     return {
         "rows": found[:MOST_ROWS],
@@ -30,6 +34,17 @@ def alerts_panel(scope: Scope) -> Context:
         "grave": any(item.grave for item in found),
         "all_current": bool(scope.sources) and not scope.stale,
     }
+
+
+def _alerts(scope: Scope) -> list[Trouble]:
+    found = alerts.Alert.objects.open().unsilenced().exclude(kind__in=_SHOWN_ALREADY).order_by("pk")
+    if not scope.everything:  # one with no provider, such as a budget's, is about the whole fleet
+        found = found.filter(provider__in=scope.names)
+    rows = found.values_list("severity", "anonymous_title" if scope.hide_names else "title", "unknown", "raised_at")
+    return [
+        Trouble(severity == alerts.Severity.CRITICAL, title, "No current data" if unknown else "", since)
+        for severity, title, unknown, since in rows
+    ]
 
 
 def _faults(scope: Scope) -> list[Trouble]:
