@@ -1,10 +1,11 @@
-from django.urls import path, re_path
+from django.urls import path
 
 from dashboard.wall import admin_pages, views
 
 urlpatterns = [
     # All of /wall/, so that a mistyped link is never redirected or sent on to the sign-in page.
-    re_path(r"^wall/(?P<secret>.*)", views.wall, name="wall"),
+    path("wall/", views.wall, {"secret": ""}),
+    path("wall/<path:secret>", views.wall, name="wall"),
     path("displays/", admin_pages.display_list, name="displays"),
     path("displays/add/", admin_pages.edit_display, name="add_display"),
     path("displays/<int:pk>/", admin_pages.edit_display, name="edit_display"),

@@ -3,6 +3,7 @@ from tests.web.routes import ADMIN, ANYONE, NOBODY
 
 ROUTES = {
     "GET /wall/{wall_secret}/": ANYONE,
+    "GET /wall/": NOBODY,
     "GET /wall/wrong/": NOBODY,
     "GET /displays/": ADMIN,
     **{f"{method} /displays/{path}/": ADMIN for method in ("GET", "POST") for path in ("add", "{display}")},
