@@ -10,13 +10,16 @@ from dashboard.api.paging import ListQuery, slice_of
 from fleet.freshness import current_feeds
 from fleet.models import Action, Quota
 from jobs.quotas import filter_quotas
+from jobs.usage.budgets import Standing, filter_budgets, standings
 
 router = Router(tags=["quotas"])
 
+BUDGETS_FROM = 10**17  # budgets follow the quotas, and a cursor among them is this plus an id
+
 
 class QuotaOut(Verbs):
-    id: int
-    provider: str
+    id: int | None = Field(description="Null for a budget")
+    provider: str | None = Field(description="Null for a budget, which spans providers")
     key: str
     subject: str
     scope: str
@@ -30,6 +33,7 @@ class QuotaOut(Verbs):
     window: str | None
     resets_at: datetime | None
     runs_out_at: datetime | None = Field(description="At the recent rate; null if not known, or not before the reset")
+    forecast: float | None = Field(None, description="A budget's use by its reset, at the recent rate")
     fair_share: float | None
     details: dict[str, str]
     stale: bool
@@ -47,7 +51,8 @@ class QuotaQuery(ListQuery):
 
 @router.get("/quotas", response=QuotaList)
 def list_quotas(request: ApiRequest, query: Query[QuotaQuery]) -> dict[str, Any]:
-    quotas = filter_quotas(request.auth, **query.model_dump(exclude={"limit", "cursor"}))
+    filters = query.model_dump(exclude={"limit", "cursor"})
+    quotas = filter_quotas(request.auth, **filters)
     items, cursor = slice_of(quotas.prefetch_related("provider"), query, newest_first=False)
     current = current_feeds()
     described = []
@@ -65,7 +70,33 @@ def list_quotas(request: ApiRequest, query: Query[QuotaQuery]) -> dict[str, Any]
                 "stale": stale,
             }
         )
+    if cursor is None:
+        after, room = max(0, int(query.cursor or 0) - BUDGETS_FROM), query.limit - len(items)
+        budgets = standings(filter_budgets(request.auth, **filters).filter(pk__gt=after)[: room + 1])
+        described += map(_as_quota, budgets[:room])
+        if len(budgets) > room:
+            cursor = str(BUDGETS_FROM + (budgets[room - 1].pk if room else 0))
     return {"items": described, "next": cursor}
+
+
+def _as_quota(budget: Standing) -> dict[str, Any]:
+    unknown = budget.unknown_size_hours
+    return {
+        **dict.fromkeys(("id", "provider", "reserved", "fair_share")),
+        "actions": [],
+        "blocked_actions": {},
+        "action_params": {},
+        **{name: getattr(budget, name) for name in ("subject", "scope", "limit", "used", "resets_at", "stale")},
+        "key": f"budget/{budget.pk}",
+        "title": "Budget",
+        "unit": "GPU-hours",
+        "unlimited": False,
+        "remaining": budget.left,
+        "window": f"each {budget.period}",
+        "runs_out_at": None if budget.stale else budget.runs_out_at,
+        "forecast": None if budget.stale else budget.forecast,
+        "details": {"Not counted": f"{unknown:,.1f} hours on an unknown number of GPUs"} if unknown else {},
+    }
 
 
 @router.post("/quotas/{int:quota_id}/set_quota", response=ACTION_REPLIES)

@@ -1,3 +1,112 @@
-from ninja import Router
+from datetime import date, datetime
+from typing import Any, Literal
+
+from django.conf import settings
+from django.http import HttpResponseBase
+from ninja import Field, Query, Router, Schema
+from ninja.errors import HttpError
+
+from dashboard.api.auth import ApiRequest
+from dashboard.pages.usage_csv import csv_response
+from jobs.usage.report import Grouping, NotReady, report
+from jobs.usage.selection import FILTERS, BadPeriod, Selection
+from jobs.usage.sight import sight_of
 
 router = Router(tags=["usage"])
+
+
+class FiguresOut(Schema):
+    gpu_hours: float | None = Field(description="Allocated. Null if no job's size and times are known")
+    unknown_size_hours: float = Field(description="Run with an unknown GPU count, and so not in `gpu_hours`")
+    used_gpu_hours: float | None = Field(description="Weighted by utilisation, over the measured hours")
+    idle_gpu_hours: float | None
+    measured_gpu_hours: float
+    unmeasured_gpu_hours: float
+    energy_kwh: float | None
+    unmetered_gpu_hours: float
+    cost: dict[str, float] = Field(description="By currency")
+    unpriced_gpu_hours: float
+    jobs: int = Field(description="The sum of the next six")
+    succeeded: int
+    failed: int
+    stopped: int
+    lost: int
+    running: int
+    waiting: int
+    requeued: int
+    never_started: int
+    untimed: int
+    wait_p50_seconds: int | None
+    wait_p95_seconds: int | None
+
+
+class UsageOut(FiguresOut):
+    key: str
+
+
+class UsageList(Schema):
+    items: list[UsageOut]
+    next: str | None
+    total: FiguresOut = Field(description="Of all pages")
+    first_day: date
+    last_day: date
+    time_zone: str
+    as_of: datetime = Field(description="Live jobs are counted up to here, or to their provider's last good poll")
+
+
+class SelectionQuery(Schema):
+    first: date | None = Field(None, alias="from", description="Default: the first of the last day's month")
+    last: date | None = Field(None, alias="to", description="Included. Default: today")
+    provider: str = Field("", max_length=255)
+    owner: str = Field("", max_length=255)
+    project: str = Field("", max_length=255)
+    model: str = Field("", max_length=255)
+    mine: bool = False
+
+    def selection(self) -> Selection:
+        try:
+            return Selection.of(self.first, self.last, **self.model_dump(include=set(FILTERS)))
+        except BadPeriod as error:
+            raise HttpError(422, str(error)) from None
+
+
+class UsageQuery(SelectionQuery):
+    by: Grouping = "owner"
+    limit: int = Field(1000, ge=1, le=1000)
+    cursor: str = Field("", pattern=r"^(k([0-9a-f]{2})*)?$", max_length=2100, description="`next` of the last reply")
+
+
+class FileQuery(SelectionQuery):
+    by: Literal[Grouping, "run"] = "owner"
+
+
+@router.get("/usage", response=UsageList)
+def list_usage(request: ApiRequest, query: Query[UsageQuery]) -> dict[str, Any]:
+    selection = query.selection()
+    try:
+        found = report(selection, query.by, sight=sight_of(request.auth, mine=query.mine))
+    except NotReady as error:
+        raise HttpError(503, str(error)) from None
+    # By key, so that figures which grow between requests never shift the rows.
+    placed = sorted((f"k{line.key.encode().hex()}", vars(line)) for line in found.lines[query.by])
+    later = [(place, line) for place, line in placed if place > query.cursor]
+    return {
+        "items": [line for _, line in later[: query.limit]],
+        "next": later[query.limit - 1][0] if len(later) > query.limit else None,
+        "total": found.total,
+        "first_day": selection.first,
+        "last_day": selection.last,
+        "time_zone": settings.TIME_ZONE,
+        "as_of": found.as_of,
+    }
+
+
+_FILE = {"responses": {200: {"description": "OK", "content": {"text/csv": {"schema": {"type": "string"}}}}}}
+
+
+@router.get("/usage.csv", openapi_extra=_FILE)
+def usage_as_csv(request: ApiRequest, query: Query[FileQuery]) -> HttpResponseBase:
+    try:
+        return csv_response(query.by, query.selection(), sight_of(request.auth, mine=query.mine))
+    except NotReady as error:
+        raise HttpError(503, str(error)) from None

@@ -11,9 +11,11 @@ from fleet.freshness import Freshness
 from fleet.models import Feed, Quota
 from fleet.people import Actor
 from jobs.quotas import filter_quotas
+from jobs.usage.budgets import Standing, filter_budgets, standings
 
 PAGE_SIZE = 100
 OWN_SHOWN = 6
+BUDGETS_SHOWN = 10
 NEARLY = 0.8
 SORTS = {"subject": "subject", "title": "title", "provider": "provider__name"}
 
@@ -29,6 +31,20 @@ class QuotaRow(Row):
         return self.feed is None or self.feed.stale or not self.feed.offered
 
 
+@dataclass(frozen=True)
+class BudgetRow:
+    item: Standing
+    tone: str
+    bar: tuple[int, int, int] | None
+    is_budget = True
+
+
+def budget_rows(actor: Actor, *, q: str = "", provider: str = "", mine: bool = False) -> list[BudgetRow]:
+    """The fullest first."""
+    found = sorted(standings(filter_budgets(actor, q=q, provider=provider, mine=mine)), key=lambda item: -item.share)
+    return [BudgetRow(item, *_bar(item)) for item in found]
+
+
 def quota_rows(actor: Actor, quotas: Sequence[Quota], sources: list[Freshness]) -> list[QuotaRow]:
     feeds = {(feed.provider_id, feed.name): feed for source in sources for feed in source.feeds}
     return [
@@ -37,7 +53,7 @@ def quota_rows(actor: Actor, quotas: Sequence[Quota], sources: list[Freshness]) 
     ]
 
 
-def _bar(quota: Quota) -> tuple[str, tuple[int, int, int] | None]:
+def _bar(quota: Quota | Standing) -> tuple[str, tuple[int, int, int] | None]:
     if quota.share is None or not quota.limit:
         return "", None
     used = max(0, min(1000, round(1000 * (quota.used or 0) / quota.limit)))
@@ -49,10 +65,11 @@ def _bar(quota: Quota) -> tuple[str, tuple[int, int, int] | None]:
     )
 
 
-def own_quotas(actor: Actor, sources: list[Freshness]) -> list[QuotaRow]:
-    """The fullest of those that limit something."""
+def own_quotas(actor: Actor, sources: list[Freshness]) -> list[BudgetRow | QuotaRow]:
+    """Their budgets, and the fullest of the quotas that limit something."""
     quotas = filter_quotas(actor, mine=True).filter(unlimited=False).prefetch_related("provider")
-    return quota_rows(actor, sorted(quotas, key=lambda quota: (-(quota.share or 0), quota.pk))[:OWN_SHOWN], sources)
+    fullest = sorted(quotas, key=lambda quota: (-(quota.share or 0), quota.pk))[:OWN_SHOWN]
+    return [*budget_rows(actor, mine=True)[:OWN_SHOWN], *quota_rows(actor, fullest, sources)]
 
 
 def quota_list(request: SignedInRequest) -> HttpResponse:
@@ -64,7 +81,10 @@ def quota_list(request: SignedInRequest) -> HttpResponse:
         quotas = filter_quotas(actor, q=given["q"], provider=given["provider"], mine=flags["mine"])
         page = page_of(request, quotas.prefetch_related("provider"), SORTS, "provider", PAGE_SIZE)
         rows = quota_rows(actor, page.rows, sources)
+        budgets = budget_rows(actor, q=given["q"], provider=given["provider"], mine=flags["mine"])
         return {
+            "budgets": budgets if request.GET.get("budgets") == "all" else budgets[:BUDGETS_SHOWN],
+            "budget_count": len(budgets),
             "page": page,
             "rows": rows,
             "filtered": any(given.values()) or flags["mine"],

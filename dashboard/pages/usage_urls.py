@@ -1,3 +1,8 @@
-from django.urls import URLPattern
+from django.urls import path
 
-urlpatterns: list[URLPattern] = []
+from dashboard.pages import usage
+
+urlpatterns = [
+    path("", usage.usage_page, name="usage"),
+    path("usage.csv", usage.usage_file, name="usage_csv"),
+]

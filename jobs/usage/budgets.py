@@ -10,16 +10,16 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from fleet.freshness import freshness
-from fleet.models import Identity, Provider
+from fleet.models import ChangeCounter, Identity, Provider
 from fleet.people import Actor
 from jobs.models import Job
 from jobs.quotas import RECENT
 from jobs.search import owned_by
+from jobs.usage import sight
 from jobs.usage.days import day_of, midnight, milliseconds, moment_of, month_of, next_month
 from jobs.usage.figures import HOUR, Figures, decode_figures, summed
 from jobs.usage.models import Budget, Period, Total
 from jobs.usage.ongoing import DaySum, Ongoing
-from jobs.usage.sight import sees_others
 from jobs.usage.snapshot import snapshot
 
 RECENT_DAYS = 3  # today and the two before, for the forecast
@@ -52,13 +52,21 @@ class Standing:
     def left(self) -> float:
         return max(0.0, self.limit - self.used)
 
+    @property
+    def over(self) -> float:
+        return max(0.0, self.used - self.limit)
+
+
+def note_change(**signal: object) -> None:
+    ChangeCounter.bump("quotas")
+
 
 def filter_budgets(actor: Actor, *, q: str = "", provider: str = "", mine: bool = False) -> QuerySet[Budget]:
     """Takes the filters of quotas. A budget belongs to no provider, so naming one leaves none."""
     budgets = Budget.objects.none() if provider else Budget.objects.order_by("pk")
     if q:
         budgets = budgets.filter(Q(user__username__icontains=q) | Q(project__icontains=q))
-    if mine or not sees_others(actor):
+    if mine or not sight.sees_others(actor):
         theirs = Q(user=actor.user_id)
         if budgets.filter(user=None).exists():
             recent = Q(ended_at=None) | Q(ended_at__gt=timezone.now() - RECENT)
@@ -123,7 +131,7 @@ def _standing(
     return Standing(
         pk=budget.pk,
         subject=budget.subject,
-        scope="person" if budget.user_id else "project",
+        scope=budget.scope,
         user_id=budget.user_id,
         period=budget.period,
         limit=budget.gpu_hours,

@@ -43,6 +43,10 @@ class Line:
         return None if self.used_gpu_hours is None else 100 * self.used_gpu_hours / self.measured_gpu_hours
 
     @property
+    def outcomes(self) -> dict[str, int]:
+        return {name: count for name in OUTCOMES if (count := getattr(self, name))}
+
+    @property
     def empty(self) -> bool:
         counts = (self.gpu_hours, self.unknown_size_hours, self.cost, self.jobs, self.requeued)
         return not any(counts) and self.wait_p50_seconds is None

@@ -111,3 +111,7 @@ class Budget(models.Model):
     @property
     def subject(self) -> str:
         return self.user.get_username() if self.user else self.project
+
+    @property
+    def scope(self) -> str:
+        return "person" if self.user_id else "project"

@@ -7,6 +7,8 @@ from django.utils import timezone
 
 from jobs.usage.days import EARLIEST, LATEST
 
+FILTERS = ("provider", "owner", "project", "model")
+
 
 class BadPeriod(ValueError):
     pass

@@ -78,3 +78,10 @@ def test_a_waiting_job_links_to_its_quota_and_the_overview_shows_ones_own(script
     assert [row.item.subject for row in alice.get("/").context["quotas"]] == ["vision", "alice"]
     assert "/quotas/?provider=cloud&amp;q=a%26b" in alice.get(f"/jobs/{api.job('b1')['id']}/").text
     assert [row.item.key for row in alice.get("/quotas/?provider=cloud&q=a%26b").context["rows"]] == ["a&b"]
+
+
+def test_a_limit_on_single_jobs_is_not_called_unknown_use(script, poll, browse):
+    script.quotas = [quota("job", title="For one job", limit=4), quota("time", limit=9, accumulates=True)]
+    poll()
+    page = words(browse("viewer").get("/quotas/"))
+    assert "For one job At most 4 GPUs" in page and page.count("Use not known") == 1

@@ -1,0 +1,151 @@
+"""What is counted, and that it is counted once."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from django.core.management import call_command
+from django.db import transaction
+from django.utils import timezone
+
+from dashboard import retention
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.reports import Holding, JobKind
+from jobs.models import Attempt, GpuUse, Job
+from jobs.usage import ledger, ongoing
+from jobs.usage.budgets import standings
+from jobs.usage.models import Budget, Checkpoint, Price, Total
+from jobs.usage.report import GROUPINGS
+from jobs.usage.tasks import account
+from tests.usage.conftest import at, hours, past, usage
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    def set_to(text):
+        monkeypatch.setattr("django.utils.timezone.now", lambda: at(text))
+
+    return set_to
+
+
+def running(name="1", start="2024-03-10 10:00", **fields):
+    return past(name, start, None, "running", listed=True, **fields)
+
+
+def test_totals_survive_pruning_and_a_second_import(store):
+    store(past(gpus=4))
+    retention.prune()
+    assert (Job.objects.count(), hours()) == (0, {"alice": 8})
+    store(past(gpus=4))
+    call_command("recount_usage")
+    assert (hours(), usage()["alice"].jobs) == ({"alice": 8}, 1)
+
+
+def test_a_poll_that_dies_while_accounting_leaves_nothing_and_the_next_counts_once(store, monkeypatch):
+    save = ledger.Changes.save
+
+    def dies(changes):
+        save(changes)
+        raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit), transaction.atomic():
+        patch.setattr(ledger.Changes, "save", dies)
+        store(past())
+    assert (Job.objects.count(), Total.objects.count()) == (0, 0)
+    store(past())
+    assert hours() == {"alice": 2}
+
+
+def test_a_running_job_counts_up_to_the_last_good_poll_and_a_late_end_corrects_it(script, poll, clock):
+    clock("2024-03-10 12:00")
+    script.jobs = [running(gpus=2)]
+    poll()
+    assert (hours(), usage()["alice"].running) == ({"alice": 4}, 1)
+    clock("2024-03-11 12:00")
+    script.failing["jobs"] = ProviderError(Cause.SERVER, "No.")
+    poll()
+    assert hours() == {"alice": 4}
+    script.failing.clear()
+    script.jobs = [past(end="2024-03-11 01:00", gpus=2, listed=True)]
+    poll()
+    assert hours("day") == {"2024-03-10": 28, "2024-03-11": 2}
+
+
+def test_a_server_and_the_job_that_it_runs_as_count_once(script, add_script, poll, clock):
+    clock("2024-03-10 12:00")
+    hub = add_script("hub")
+    hub.jobs = [running("alice/lab", kind=JobKind.SERVER, runs_as=("pod",))]
+    script.jobs = [running("pod")]
+    poll()
+    assert hours("provider") == {"cloud": 2}
+    hub.jobs = [past("alice/lab", kind=JobKind.SERVER, listed=True)]
+    script.jobs = [past("pod", listed=True)]
+    poll()
+    assert (hours("provider"), usage()["alice"].jobs) == ({"cloud": 2}, 1)
+
+
+def test_a_job_on_two_models_is_priced_by_each_and_a_provider_s_own_cost_comes_first(store):
+    Price.objects.create(model="a100", per_hour=2, currency="EUR")
+    Price.objects.create(model="h100", per_hour=5, currency="USD")
+    mixed = (Holding("n1", 2, None, "a100"), Holding("n2", 1, None, "h100"), Holding("n3", 1, None, "t4"))
+    store(past("1", gpus=4, holdings=mixed), past("2", cost=7, currency="credits"))
+    assert hours("model") == {"a100": 6, "h100": 2, "t4": 2}
+    assert (usage()["alice"].cost, usage()["alice"].unpriced_gpu_hours) == ({"EUR": 8, "USD": 10, "credits": 7}, 2)
+
+
+def test_use_is_unknown_until_measured_and_covers_only_the_measured_hours(store):
+    store(past(gpus=2))
+    line = usage()["alice"]
+    assert (line.used_gpu_hours, line.idle_gpu_hours, line.energy_kwh) == (None, None, None)
+    tally = {"node": "n1", "index": 0, "machine": 1, "seconds": 7200, "util_seconds": 7200 * 25, "idle_seconds": 3600}
+    GpuUse.objects.create(attempt=Attempt.objects.get(), gpus=[tally | {"energy_wh": 500}])
+    line = usage()["alice"]
+    assert (line.used_gpu_hours, line.use_pct, line.idle_gpu_hours, line.energy_kwh) == (0.5, 25, 1, 0.5)
+    assert (line.gpu_hours, line.unmeasured_gpu_hours, line.unmetered_gpu_hours) == (4, 2, 2)
+
+
+@pytest.mark.parametrize("times", [{"started_at": 1970}, {"started_at": 2}, {"ended_at": 9998}, {"ended_at": 1970}])
+def test_absurd_times_count_for_no_hours(store, times):
+    store(past(**{name: datetime(year, 1, 1, tzinfo=UTC) for name, year in times.items()}))
+    line = usage()["alice"]
+    assert (line.gpu_hours, line.untimed, line.jobs) == (None, 1, 1)
+
+
+def test_a_checkpoint_gives_the_same_figures_and_counts_no_job_twice(script, poll, clock, monkeypatch):
+    def everything():
+        return [*map(usage, GROUPINGS), usage("owner", project="p1", model="a100"), standings()]
+
+    monkeypatch.setattr(ongoing, "MANY", 3)
+    Budget.objects.create(project="p1", gpu_hours=100)
+    clock("2024-03-11 12:00")
+    script.jobs = [
+        running(str(n), queued=f"2024-03-10 0{n}:00", owner=f"u{n % 3}", project=f"p{n % 2}") for n in range(6)
+    ]
+    script.jobs.append(past("9", None, None, "queued", "2024-03-11 09:00", listed=True))
+    poll()
+    read_directly = everything()
+    account()
+    assert Checkpoint.objects.exists() and everything() == read_directly
+    ended = {"owner": "u1", "project": "p1", "listed": True}
+    script.jobs[1] = past("1", end="2024-03-11 11:00", queued="2024-03-10 01:00", **ended)
+    poll()
+    assert everything() == read_directly
+    clock("2024-03-11 12:06")  # no worker has renewed it
+    poll()
+    assert (hours()["u1"], usage()["u1"].succeeded) == (pytest.approx(25 + 26.1), 1)
+    script.jobs = []
+    poll()
+    account()
+    assert not Checkpoint.objects.exists()
+
+
+def test_accounting_reads_little_when_idle_and_nothing_in_a_poll_that_ends_no_job(
+    script, poll, django_assert_max_num_queries, monkeypatch
+):
+    script.jobs = [past("1", listed=True)]
+    poll()
+    with django_assert_max_num_queries(4):
+        account()
+    monkeypatch.setattr(ledger, "ended_runs", pytest.fail)
+    script.jobs.append(running("2", str(timezone.now() - timedelta(hours=1))[:19]))
+    poll()
+    assert usage()["alice"].running == 1
