@@ -5,6 +5,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from dashboard import environment as env
+from dashboard.accounts.sso import config as sso
 from dashboard.home import own_key, prepare_home
 
 HOME = prepare_home()
@@ -50,6 +51,8 @@ INSTALLED_APPS = [
     "django.contrib.sessions",
     "django.contrib.staticfiles",
     "django_htmx",
+    "allauth.account",
+    "allauth.socialaccount",
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
@@ -63,6 +66,7 @@ MIDDLEWARE = [
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "allauth.account.middleware.AccountMiddleware",
 ]
 ROOT_URLCONF = "dashboard.urls"
 WSGI_APPLICATION = "dashboard.wsgi.application"
@@ -94,6 +98,13 @@ AUTH_PASSWORD_VALIDATORS = [
 LOGIN_URL = "login"
 LOGIN_REDIRECT_URL = "overview"
 LOGOUT_REDIRECT_URL = "login"
+
+OIDC = sso.from_environment()
+if OIDC:  # its provider has no tables, and loads an HTTP stack into every process
+    INSTALLED_APPS.append("allauth.socialaccount.providers.openid_connect")
+    SOCIALACCOUNT_PROVIDERS = OIDC.for_allauth()
+    SOCIALACCOUNT_ADAPTER = "dashboard.accounts.sso.flow.Adapter"
+    ACCOUNT_DEFAULT_HTTP_PROTOCOL = _public.scheme or "http"
 
 TIME_ZONE = env.time_zone("GPUDECK_TIME_ZONE")
 USE_I18N = False

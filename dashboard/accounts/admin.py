@@ -1,3 +1,6 @@
+from importlib import import_module
+
+from django.apps import apps
 from django.contrib import admin
 from django.contrib.auth.admin import UserAdmin
 from django.contrib.auth.models import Group
@@ -9,6 +12,11 @@ from dashboard.accounts.models import ApiToken, User
 from fleet.models import Identity
 
 admin.site.unregister(Group)  # roles stand in their place
+for label in ("account", "socialaccount"):  # allauth's tables stay empty
+    import_module(f"allauth.{label}.admin")
+    admin.site.unregister(
+        [model for model in apps.get_app_config(label).get_models() if admin.site.is_registered(model)]
+    )
 
 
 class Identities(admin.TabularInline):  # type: ignore[type-arg]
@@ -23,7 +31,7 @@ class People(UserAdmin):  # type: ignore[type-arg]
     filter_horizontal = []
     inlines = [Identities]
     fieldsets = [
-        (None, {"fields": ["username", "password", "role", "is_active"]}),
+        (None, {"fields": ["username", "password", "role", "is_active", "uses_sso"]}),
         ("About", {"fields": ["first_name", "last_name", "email"]}),
     ]
     add_fieldsets = ((None, {"fields": ["username", "role", "usable_password", "password1", "password2"]}),)

@@ -1,7 +1,12 @@
+from typing import Any
+
 from django import forms
+from django.conf import settings
 from django.contrib.auth.forms import UserCreationForm
+from django.contrib.auth.password_validation import validate_password
 
 from dashboard.accounts.models import MAX_TOKEN_DAYS, User
+from fleet.models import Identity, Provider
 
 
 class FirstAdminForm(UserCreationForm):  # type: ignore[type-arg]
@@ -17,3 +22,76 @@ class TokenForm(forms.Form):
         min_value=1, max_value=MAX_TOKEN_DAYS, required=False, initial=90, label="Days valid (empty: no expiry)"
     )
     report_only = forms.BooleanField(required=False, label="Only for reporting training progress")
+
+
+class PersonForm(forms.ModelForm):  # type: ignore[type-arg]
+    new_password = forms.CharField(
+        required=False, strip=False, max_length=500, widget=forms.PasswordInput({"autocomplete": "new-password"})
+    )
+    forget_sso = forms.BooleanField(
+        required=False,
+        label="Forget their identity",
+        help_text="The next person to sign in with this user name gets the account. For a changed issuer or id.",
+    )
+
+    class Meta:
+        model = User
+        fields = ["username", "first_name", "last_name", "email", "role", "uses_sso"]
+        labels = {"username": "User name", "email": "E-mail address"}
+        help_texts = {
+            "username": "",
+            "email": "Where notices about their jobs go.",
+            "uses_sso": "They then have no password here, and their groups set the role at each sign-in.",
+        }
+
+    field_order = [*Meta.fields, "forget_sso", "new_password"]
+
+    def __init__(self, *args: Any, by: User, **options: Any) -> None:
+        super().__init__(*args, **options)
+        person = self.instance
+        if person.pk:
+            self.fields["username"].disabled = True  # it decides which jobs are theirs, and the audit trail holds it
+        keeps = "Leave it empty to keep the present one." if person.pk else "With none, they can use only API tokens."
+        self.fields["new_password"].help_text = keeps
+        if not (settings.OIDC or person.uses_sso):
+            del self.fields["uses_sso"]
+        if not person.sso_subject:
+            del self.fields["forget_sso"]
+        if person == by:  # so that there is always an admin who can sign in
+            self.fields["role"].help_text = "Another admin can change yours."
+            for name in self.fields.keys() & {"role", "uses_sso"}:
+                self.fields[name].disabled = True
+
+    def clean_username(self) -> str:
+        name: str = self.cleaned_data["username"]
+        if not self.instance.pk and User.objects.filter(username__iexact=name).exists():
+            raise forms.ValidationError("Someone has that name already.")
+        return name
+
+    def clean_new_password(self) -> str:
+        password: str = self.cleaned_data["new_password"]
+        if password and self.cleaned_data.get("uses_sso"):
+            raise forms.ValidationError("Someone who uses single sign-on has no password here.")
+        if password:
+            validate_password(password, self.instance)
+        return password
+
+    def save(self, commit: bool = True) -> User:
+        person: User = self.instance
+        if self.cleaned_data["new_password"] or not person.pk:
+            person.set_password(self.cleaned_data["new_password"] or None)
+        if self.cleaned_data.get("forget_sso"):
+            person.sso_subject = None
+            person.end_sessions()
+        super().save(commit)
+        return person
+
+
+class LinkForm(forms.Form):
+    provider = forms.ModelChoiceField(Provider.objects.filter(archived_at=None), empty_label=None)
+    name = forms.CharField(max_length=255, label="Their name there")
+
+    def clean(self) -> None:
+        asked = {"provider": self.cleaned_data.get("provider"), "username": self.cleaned_data.get("name")}
+        if taken := Identity.objects.filter(**asked).first():
+            self.add_error("name", f"{taken} is linked to {taken.user} already.")

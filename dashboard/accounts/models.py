@@ -26,6 +26,11 @@ class Users(UserManager["User"]):
 
 class User(AbstractUser):
     role = models.CharField(max_length=16, choices=Role, default=Role.VIEWER)
+    uses_sso = models.BooleanField("signs in through single sign-on", default=False)
+    # A digest of the issuer and its id for this person. Null until their first sign-in there.
+    sso_subject = models.CharField(max_length=64, null=True, unique=True, editable=False)
+    sso_refused = models.BooleanField(default=False, editable=False)  # no group gave them a role at the last sign-in
+    session_epoch = models.PositiveIntegerField(default=0, editable=False)
 
     objects: ClassVar[Users] = Users()
 
@@ -39,7 +44,27 @@ class User(AbstractUser):
         self.is_superuser = self.role == Role.ADMIN
         if "role" in (options.get("update_fields") or ()):
             options["update_fields"] = {*options["update_fields"], "is_staff", "is_superuser"}
+        if not self.uses_sso:
+            self.sso_subject, self.sso_refused = None, False
+        elif self.has_usable_password():  # a password would outlast the loss of their groups
+            self.set_unusable_password()
+        if self.pk and not self.is_active:  # for good: activating them again brings neither back
+            self.end_sessions()
+            self.tokens.filter(revoked_at=None).update(revoked_at=timezone.now())
+        if "is_active" in (options.get("update_fields") or ()):
+            options["update_fields"] = {*options["update_fields"], "session_epoch"}
         super().save(**options)
+
+    def end_sessions(self) -> None:
+        """Takes effect when saved."""
+        self.session_epoch += 1
+
+    def get_session_auth_hash(self) -> str:
+        return digest(f"{super().get_session_auth_hash()} {self.session_epoch}")
+
+    @property
+    def status(self) -> str:
+        return "deactivated" if not self.is_active else "no group" if self.sso_refused else "active"
 
     @property
     def is_admin(self) -> bool:
@@ -85,7 +110,7 @@ class ApiToken(models.Model):
         token = cls.objects.select_related("user").filter(digest=digest(secret)).first()
         if token is None or (token.report_only and not to_report):
             return None
-        return token.user if token.status == "active" and token.user.is_active else None
+        return token.user if token.status == token.user.status == "active" else None
 
     @property
     def status(self) -> str:

@@ -1,5 +1,6 @@
 from typing import Any
 
+from django.conf import settings
 from django.contrib import messages
 from django.contrib.auth import login
 from django.contrib.auth import views as auth_views
@@ -26,7 +27,8 @@ class SignIn(auth_views.LoginView):
     template_name = "accounts/login.html"
 
     def get_context_data(self, **context: Any) -> dict[str, Any]:
-        return super().get_context_data(no_admin=SetupLink.needed(), **context)
+        sso_name = settings.OIDC and settings.OIDC.name
+        return super().get_context_data(no_admin=not sso_name and SetupLink.needed(), sso_name=sso_name, **context)
 
     def post(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         # Normalised as the form will, or each spelling of a name would get its own allowance.
@@ -92,7 +94,7 @@ def account(request: SignedInRequest) -> HttpResponse:
 
 @require_POST
 def revoke_token(request: SignedInRequest, pk: int) -> HttpResponse:
-    token = get_object_or_404(request.user.tokens, pk=pk)
+    token = get_object_or_404(ApiToken.objects if request.user.is_admin else request.user.tokens, pk=pk)
     ApiToken.objects.filter(pk=pk, revoked_at=None).update(revoked_at=timezone.now())
     messages.success(request, f"The token {token} is revoked.")
-    return redirect("account")
+    return redirect("account") if token.user == request.user else redirect("person", token.user_id)

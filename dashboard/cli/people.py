@@ -43,12 +43,34 @@ def add_user(name: str, role: Annotated[RoleName, typer.Option()], password_stdi
 
 @users.command("password")
 def set_password(name: str, password_stdin: PasswordStdin = False) -> None:
-    """Set a person's password."""
+    """Set a person's password. Someone who used single sign-on becomes a local account."""
     start_django()
     user = _user(name)
+    user.uses_sso = False
     user.set_password(_read_password(password_stdin) or fail("no password given. Use a terminal, or --password-stdin."))
     user.save()
     typer.echo(f"Set the password of {name}.")
+
+
+@users.command("deactivate")
+def deactivate(name: str) -> None:
+    """End a person's sessions, revoke their tokens and refuse their sign-ins."""
+    _set_active(name, False)
+    typer.echo(f"Deactivated {name}.")
+
+
+@users.command("activate")
+def activate(name: str) -> None:
+    """Let a deactivated person sign in again. Their old tokens stay revoked."""
+    _set_active(name, True)
+    typer.echo(f"Activated {name}.")
+
+
+def _set_active(name: str, active: bool) -> None:
+    start_django()
+    user = _user(name)
+    user.is_active = active
+    user.save(update_fields=["is_active"])
 
 
 @users.command("link")

@@ -1,0 +1,93 @@
+"""Single sign-on in a browser, against a real OpenID provider."""
+
+import json
+import os
+import subprocess
+from contextlib import closing
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import sign_in
+from tests.support.deck import Deck
+from tests.support.tools import ROOT, free_port, program
+
+SCRIPT = ROOT / "tests" / "lab" / "oidc"
+
+
+@pytest.fixture
+def site(tmp_path):
+    for name in ("npm", "node", "curl", "flock"):
+        program(name)
+    with closing(Deck(tmp_path)) as deck:
+        lab = {"LAB_PORT": str(free_port()), "LAB_CALLBACK": f"{deck.url}/accounts/sso/callback/"}
+        subprocess.run([SCRIPT, "up", tmp_path / "idp"], env=os.environ | lab, check=True)
+        try:
+            told = dict(line.split("=", 1) for line in (tmp_path / "idp" / "env").read_text().splitlines())
+            options = {"ISSUER": told["URL"], "CLIENT_ID": "gpudeck", "CLIENT_SECRET": told["SECRET"], "NAME": "Campus"}
+            options |= {"RESEARCHER_GROUPS": "students, staff", "OPERATOR_GROUPS": "hpc-ops"}
+            deck.env |= {f"GPUDECK_OIDC_{name}": value for name, value in options.items()}
+            deck.add_user("root", "admin")
+            yield deck.up()
+        finally:
+            subprocess.run([SCRIPT, "down", tmp_path / "idp"], check=True)
+
+
+def begin(tab, site, path):
+    tab.goto(site.url + path)
+    tab.get_by_role("link", name="Continue with Campus").click()
+
+
+def enter(tab, site, login, path="/accounts/", **claims):
+    (site.folder / "idp" / "state" / "people.json").write_text(json.dumps({login: claims}))
+    tab.context.clear_cookies()
+    begin(tab, site, path)
+    tab.locator("[name=login]").fill(login)
+    tab.locator("[name=password]").fill("anything")
+    tab.get_by_role("button", name="Sign-in").click()
+    tab.get_by_role("button", name="Continue").click()
+    tab.wait_for_url(f"{site.url}/**")
+
+
+def test_groups_decide_at_every_sign_in(site, page):
+    main, elsewhere = page.locator("main"), page.context.browser.new_page()
+    enter(page, site, "u-1", "/accounts/?from=here", preferred_username="alice", groups=["students"])
+    assert page.url == f"{site.url}/accounts/?from=here"
+    expect(main).to_contain_text("Researcher")
+    page.get_by_label("What it is for").fill("scripts")
+    page.get_by_role("button", name="Make token").click()
+    bearer = {"Authorization": f"Bearer {page.locator('.secret').inner_text()}"}
+
+    def token_status():
+        return httpx.get(f"{site.url}/api/v1/jobs", headers=bearer).status_code
+
+    enter(elsewhere, site, "u-1", preferred_username="renamed", groups=["students", "hpc-ops"])
+    page.goto(f"{site.url}/accounts/")
+    expect(main).to_contain_text("Operator")
+    expect(page.get_by_role("heading", level=1)).to_have_text("alice")
+    assert token_status() == 200
+
+    enter(elsewhere, site, "u-1", preferred_username="alice", groups=["alumni"])
+    expect(elsewhere.get_by_role("alert")).to_contain_text("None of your groups has access")
+    page.reload()
+    expect(page.get_by_role("heading", level=1)).to_have_text("Sign in")
+    assert token_status() == 401
+
+    enter(page, site, "u-2", preferred_username="root", groups=["staff"])
+    expect(page.get_by_role("alert")).to_contain_text("There is another account named root")
+    page.reload()
+    expect(page.get_by_role("alert")).to_contain_text("was used already")
+
+    page.context.clear_cookies()
+    begin(page, site, "/")
+    page.get_by_role("link", name="Cancel").click()
+    expect(page.get_by_role("alert")).to_contain_text("cancelled or denied")
+
+    subprocess.run([SCRIPT, "down", site.folder / "idp"], check=True)
+    begin(page, site, "/")
+    expect(page.get_by_role("alert")).to_contain_text("Campus could not be reached")
+    sign_in(page, site, "root", "/accounts/people/")
+    expect(page.get_by_role("row", name="alice")).to_contain_text("No group")
+    assert "Single sign-on failed: ConnectionError" in site.output
+    assert site.env["GPUDECK_OIDC_CLIENT_SECRET"] not in site.output

@@ -1,0 +1,97 @@
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+
+from dashboard.accounts.models import ApiToken, User
+from dashboard.accounts.sso.admission import NotAdmitted, admit
+from dashboard.accounts.sso.config import from_environment
+
+BASE = {"ISSUER": "https://id.invalid/", "CLIENT_ID": "deck", "CLIENT_SECRET": "s3cret", "RESEARCHER_GROUPS": "lab"}
+ALICE = {"sub": "1", "preferred_username": "alice", "groups": ["lab"]}
+
+
+@pytest.fixture
+def sso(monkeypatch, db):
+    def configure(**options):
+        for name, value in (BASE | options).items():
+            monkeypatch.setenv(f"GPUDECK_OIDC_{name}", value)
+        return from_environment()
+
+    return configure
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("ISSUER", ""), ("ISSUER", "http://id.invalid"), ("CLIENT_SECRET", ""), ("RESEARCHER_GROUPS", " , ")],
+)
+def test_a_wrong_setting_is_named(sso, name, value):
+    with pytest.raises(ImproperlyConfigured, match=f"^GPUDECK_OIDC_{name}: "):
+        sso(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("options", "claims", "role"),
+    [
+        ({"ADMIN_GROUPS": "a, GPU Admins"}, {"groups": ["lab", "GPU Admins"]}, "admin"),
+        ({"ADMIN_GROUPS": "cn=ops,dc=uni"}, {"groups": ["lab", "dc=uni"]}, "researcher"),
+        ({"ADMIN_GROUPS": "cn=a,dc=uni; cn=ops,dc=uni"}, {"groups": "cn=ops,dc=uni"}, "admin"),
+        ({"VIEWER_GROUPS": "*"}, {"groups": None}, "viewer"),
+        ({"GROUPS_CLAIM": "realm_access.roles"}, {"realm_access": {"roles": [7, "lab"]}}, "researcher"),
+        ({"GROUPS_CLAIM": "https://uni.invalid/roles"}, {"https://uni.invalid/roles": {"lab": {}}}, "researcher"),
+    ],
+)
+def test_groups_as_providers_send_them(sso, options, claims, role):
+    person = admit(sso(**options), ALICE | claims)
+    assert (person.role, person.is_superuser, person.has_usable_password()) == (role, role == "admin", False)
+
+
+@pytest.mark.parametrize(
+    ("claims", "why"),
+    [
+        ({"groups": ["*", "Lab"]}, "None of your groups"),
+        ({"groups": None}, "named no groups"),
+        ({"preferred_username": None}, "gave no user name"),
+        ({"preferred_username": "a b"}, "cannot be a user name"),
+        ({"preferred_username": "\N{FULLWIDTH LATIN SMALL LETTER B}ob"}, "cannot be a user name"),
+        ({"preferred_username": "Root"}, "another account named Root"),
+    ],
+)
+def test_a_refusal_says_why_and_adds_nobody(sso, person, claims, why):
+    person("admin", "root")
+    with pytest.raises(NotAdmitted, match=why):
+        admit(sso(), ALICE | claims)
+    assert list(User.objects.values_list("username", "role", "uses_sso")) == [("root", "admin", False)]
+
+
+def test_an_account_goes_to_one_identity_and_only_with_an_admins_leave(sso, person, browse):
+    local, admin = person("viewer", "alice"), browse("admin")
+    assert admin.get("/accounts/sso/").status_code == 404
+    local.uses_sso = True
+    local.save()
+    assert admit(sso(), ALICE) == local
+    for options, claims in [({}, {"sub": "2"}), ({"ISSUER": "https://other.invalid"}, {})]:
+        with pytest.raises(NotAdmitted, match="another account"):
+            admit(sso(**options), ALICE | claims)
+    admin.post(f"/accounts/people/{local.pk}/", {"role": "viewer", "uses_sso": "on", "forget_sso": "on"})
+    assert admit(sso(), ALICE | {"sub": "2"}) == local
+
+
+def test_tokens_rest_while_no_group_gives_a_role(sso):
+    token = ApiToken.issue(admit(sso(), ALICE))
+    with pytest.raises(NotAdmitted):
+        admit(sso(), ALICE | {"groups": []})
+    assert ApiToken.holder(token) is None
+    assert admit(sso(), ALICE) == ApiToken.holder(token)
+
+
+def test_groups_do_not_let_a_deactivated_person_in(sso):
+    User.objects.filter(pk=admit(sso(), ALICE).pk).update(is_active=False)
+    with pytest.raises(NotAdmitted, match="deactivated"):
+        admit(sso(), ALICE)
+
+
+def test_an_unverified_address_is_neither_stored_nor_a_name(sso):
+    claims = ALICE | {"email": "alice@uni.invalid", "email_verified": False}
+    assert admit(sso(), claims).email == ""
+    assert admit(sso(), claims | {"email_verified": True}).email == "alice@uni.invalid"
+    with pytest.raises(NotAdmitted, match="Verify"):
+        admit(sso(USERNAME_CLAIM="email"), claims | {"sub": "2"})
