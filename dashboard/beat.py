@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 TICK_SECONDS = 0.5
 # Seconds until the first run, and between runs.
 CHORES = {
+    "dashboard.alerts.tasks.evaluate": (1, 5),
     "dashboard.retention.prune": (600, 3600),
     "jobs.usage.tasks.account": (2, 30),
 }

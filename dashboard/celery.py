@@ -8,7 +8,16 @@ from fleet.providers.commands import end_running_commands
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dashboard.settings")
 os.environ.setdefault("CELERY_SKIP_CHECKS", "1")  # they would load every page into every worker
 
-app = Celery("gpudeck", include=["fleet.tasks", "jobs.usage.tasks", "dashboard.ops.heartbeats", "dashboard.retention"])
+app = Celery(
+    "gpudeck",
+    include=[
+        "fleet.tasks",
+        "jobs.usage.tasks",
+        "dashboard.alerts.tasks",
+        "dashboard.ops.heartbeats",
+        "dashboard.retention",
+    ],
+)
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.conf.update(
     beat_scheduler="dashboard.beat:Scheduler",

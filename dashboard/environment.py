@@ -1,9 +1,11 @@
 """Settings from environment variables. A wrong one stops start-up with its name."""
 
 import os
+from dataclasses import dataclass
+from email.utils import parseaddr
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import environ
@@ -40,6 +42,33 @@ def time_zone(name: str) -> str:
     except (ZoneInfoNotFoundError, ValueError, OSError):
         raise ImproperlyConfigured(f"{name}: {zone!r} is not a time zone. Example: Europe/Berlin.") from None
     return zone
+
+
+@dataclass(frozen=True)
+class MailServer:
+    scheme: str
+    host: str
+    port: int
+    user: str
+    password: str
+
+
+def mail_server(name: str) -> MailServer:
+    ports = {"smtp": 25, "smtp+tls": 587, "smtps": 465}
+    parts = urlsplit(url(name, *ports))
+    if parts.scheme and not parts.hostname:
+        raise ImproperlyConfigured(f"{name}: give the mail server's host, as in smtp://mail.example.org.")
+    if parts.password and parts.scheme == "smtp" and parts.hostname not in ("localhost", "127.0.0.1", "::1"):
+        raise ImproperlyConfigured(f"{name}: a password needs smtp+tls:// or smtps://.")
+    login = unquote(parts.username or ""), unquote(parts.password or "")
+    return MailServer(parts.scheme, parts.hostname or "", parts.port or ports.get(parts.scheme, 25), *login)
+
+
+def mail_address(name: str, default: str) -> str:
+    value = text(name, default)
+    if "@" not in parseaddr(value)[1] or not value.isprintable():
+        raise ImproperlyConfigured(f"{name}: give an e-mail address, not {value!r}.")
+    return value
 
 
 def database(home: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, SetupLink, SignInAttempt
 from dashboard.accounts.throttle import WINDOW
+from dashboard.alerts import retention as alerts
 from fleet.metrics import history
 from fleet.models import Action, Fault, Machine, Node, NodeEvent
 from fleet.rows import delete_in_steps
@@ -39,6 +40,7 @@ def prune() -> None:
         SignInAttempt.objects.filter(at__lt=now - WINDOW),
         SetupLink.objects.filter(expires_at__lt=now),
         Session.objects.filter(expire_date__lt=now),
+        *alerts.expired(now, cutoff),
     ]
     for rows in expired:
         delete_in_steps(rows)

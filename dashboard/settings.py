@@ -34,6 +34,14 @@ SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
 # Cookies ignore the port, so the stock names would clash with any other Django site on this host.
 SESSION_COOKIE_NAME = "gpudeck_session"
 
+_mail = env.mail_server("GPUDECK_EMAIL_URL")
+EMAIL_HOST, EMAIL_PORT = _mail.host, _mail.port  # no host: no e-mail is sent
+EMAIL_HOST_USER, EMAIL_HOST_PASSWORD = _mail.user, _mail.password
+EMAIL_USE_TLS, EMAIL_USE_SSL = _mail.scheme == "smtp+tls", _mail.scheme == "smtps"
+EMAIL_TIMEOUT = 10
+_domain = _public.hostname if _public.hostname and ":" not in _public.hostname else "localhost"
+DEFAULT_FROM_EMAIL = env.mail_address("GPUDECK_EMAIL_FROM", f"gpudeck@{_domain}")
+
 INSTALLED_APPS = [
     "dashboard.apps.DashboardConfig",
     "dashboard.accounts",
@@ -135,10 +143,16 @@ LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
     "formatters": {"line": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "line"}},
+    "handlers": {
+        "stderr": {"class": "logging.StreamHandler", "formatter": "line"},
+        "nowhere": {"class": "logging.NullHandler"},
+    },
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {
         "django": {"handlers": [], "level": "ERROR"},
+        # Their warnings can quote a destination's address, which is a secret.
+        "apprise": {"handlers": ["nowhere"], "propagate": False},
+        "urllib3": {"handlers": ["nowhere"], "propagate": False},
         "fleet": {"level": "INFO"},
         "dashboard": {"level": "INFO"},
     },

@@ -17,7 +17,7 @@ class Role(models.TextChoices):
 
 @dataclass
 class Actor:
-    user_id: int
+    user_id: int | None  # None for a policy
     name: str
     role: Role
 

@@ -11,7 +11,7 @@ from fleet.actions.params import check_params
 from fleet.actions.schedule import SWEEP_AFTER
 from fleet.actions.targets import Forbidden, Invalid, Refusal, Verb, require, targets_of
 from fleet.broker import nudge_action
-from fleet.models import Action, ChangeCounter
+from fleet.models import Action, ActionState, ChangeCounter
 from fleet.people import Actor
 from fleet.providers.base import Ability, Param
 from fleet.providers.registry import kinds
@@ -108,6 +108,16 @@ def request_action(
     if nudge:
         nudge_action(action.pk)
     return action
+
+
+def withdraw_action(action: Action, why: str) -> bool:
+    """False if it has been sent. Taking the lease away stops even a worker that is about to send it."""
+    unsent = Action.objects.filter(pk=action.pk, state=ActionState.REQUESTED)
+    ended = {"state": ActionState.FAILED, "finished_at": timezone.now(), "due_at": None}
+    if not unsent.update(**ended, message=f"Withdrawn. {why} Nothing was sent.", lease="", leased_until=None):
+        return False
+    ChangeCounter.bump("actions")
+    return True
 
 
 def _vet(actor: Actor, target: models.Model, action: Action) -> None:

@@ -1,9 +1,10 @@
-from dashboard.alerts.models.alerts import TOPIC, Alert, Evaluator, Rule, Severity, Watch, Watched
+from dashboard.alerts.models.alerts import SETTINGS_TOPIC, TOPIC, Alert, Evaluator, Rule, Severity, Watch, Watched
 from dashboard.alerts.models.delivery import Delivery, DeliveryState, Destination, Preference
 from dashboard.alerts.models.extensions import ExtensionRequest, RequestState
 from dashboard.alerts.models.reclaim import Case, IndexOrder, Mode, Policy, Reprieve
 
 __all__ = [
+    "SETTINGS_TOPIC",
     "TOPIC",
     "Alert",
     "Case",

@@ -7,6 +7,7 @@ from fleet.models import Provider
 from jobs.models import Job
 
 TOPIC = "alerts"  # the change counter of alerts, extension requests and reclaim
+SETTINGS_TOPIC = "alert settings"  # of rules, policies and watches
 
 
 class Severity(models.TextChoices):
@@ -109,4 +110,4 @@ class Evaluator(models.Model):
     lease = models.CharField(max_length=32, blank=True)
     leased_until = models.DateTimeField(null=True)
     ran_at = models.DateTimeField(null=True)
-    stamps = models.JSONField(default=dict)  # by step: what it last saw
+    stamps = models.JSONField(default=dict)  # by step: what it last saw, and until when it rests

@@ -1,0 +1,97 @@
+"""Jobs that have just ended, and servers that have just started. What is older is history, and no news."""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+
+from dashboard.alerts.checks.findings import Findings, Standing, about_job
+from dashboard.alerts.models import Severity, Watched
+from dashboard.alerts.rules import Setting
+from dashboard.alerts.scene import Scene
+from fleet.providers.reports import LIVE_STATES, JobKind, JobState
+from fleet.providers.text import duration
+from fleet.rows import chunks
+from jobs.models import Attempt, Job
+
+NEWS_LASTS = timedelta(minutes=15)
+JOB_FIELDS = (
+    *("provider", "label", "name", "kind", "owner", "group", "front", "state", "reason"),
+    *("submitted_at", "queued_at", "started_at", "ended_at", "last_seen_at"),
+)
+
+
+def _horizons(scene: Scene) -> Iterator[tuple[int, datetime, datetime]]:
+    """For each provider: since when it has been watched, and the oldest moment that is still news."""
+    for provider_id, since in Watched.objects.filter(provider__in=scene.current).values_list("provider", "since"):
+        for feed in scene.sources[provider_id].feeds:
+            if feed.name == "jobs":
+                yield provider_id, since, max(since, scene.now - NEWS_LASTS - timedelta(seconds=feed.interval))
+
+
+def _just_ended(scene: Scene, state: JobState) -> Iterator[tuple[Job, datetime]]:
+    horizons = {provider_id: (since, oldest) for provider_id, since, oldest in _horizons(scene)}
+    if scene.just_ended is None and horizons:
+        recent = Job.objects.filter(ended_at__gte=min(oldest for _, oldest in horizons.values()))
+        scene.just_ended = list(recent.only(*JOB_FIELDS).order_by("ended_at", "pk"))
+    # The state is compared here, so that the database uses the index of the end times and not that of the states.
+    for job in scene.just_ended or ():
+        since, oldest = horizons.get(job.provider_id, (None, None))
+        ours = job.state == state and job.kind != JobKind.PROCESS and job.front_id is None
+        if ours and since and oldest and job.ended_at and job.ended_at >= oldest:
+            yield job, since
+
+
+def _failures(scene: Scene) -> Iterator[tuple[Job, bool]]:
+    """Each with whether it is a server that never got ready. Of one that began before we looked, that is not known."""
+    failed = list(_just_ended(scene, JobState.FAILED))
+    servers = [job.pk for job, since in failed if job.kind == JobKind.SERVER and (job.started_at or since) >= since]
+    latest: dict[int, datetime | None] = {}
+    for ids in chunks(servers):
+        latest |= Attempt.objects.filter(job__in=ids).order_by("queued_at", "pk").values_list("job", "ready_at")
+    return ((job, job.pk in latest and latest[job.pk] is None) for job, _ in failed)
+
+
+def _key(job: Job) -> str:
+    at = job.submitted_at if job.group else job.queued_at
+    return f"{job.provider_id} {at.timestamp() if at else ''} {job.group or f'#{job.pk}'}"[:255]
+
+
+def _ran_long_enough(job: Job, setting: Setting) -> bool:
+    return (job.run_seconds or 0) >= setting.span("ran_for").total_seconds()
+
+
+def _why(job: Job) -> str:
+    return f"{job.reason.rstrip('.')}." if job.reason else "The provider gives no reason."
+
+
+def failed_jobs(scene: Scene, setting: Setting, standing: Standing) -> Findings:
+    for job, never_started in _failures(scene):
+        if _ran_long_enough(job, setting) and not never_started:
+            more = " Other tasks of its array that fail are not reported." if job.group else ""
+            yield about_job(scene, job, _key(job), Severity.WARNING, "failed", _why(job) + more)
+
+
+def failed_servers(scene: Scene, setting: Setting, standing: Standing) -> Findings:
+    for job, never_started in _failures(scene):
+        if never_started:
+            yield about_job(scene, job, _key(job), Severity.WARNING, "failed to start", _why(job))
+
+
+def finished_jobs(scene: Scene, setting: Setting, standing: Standing) -> Findings:
+    jobs = [job for job, _ in _just_ended(scene, JobState.SUCCEEDED) if job.kind != JobKind.SERVER]
+    live = Job.objects.filter(state__in=LIVE_STATES).exclude(group="").values_list("provider", "group").distinct()
+    unfinished = set(live) if any(job.group for job in jobs) else set()
+    for job in reversed(jobs):
+        if _ran_long_enough(job, setting) and (job.provider_id, job.group) not in unfinished:
+            ran = f"It ran for {duration(job.run_seconds)}." if job.run_seconds is not None else ""
+            more = " No task of its array is left." if job.group else ""
+            yield about_job(scene, job, _key(job), Severity.NOTICE, "finished", ran + more)
+
+
+def ready_servers(scene: Scene, setting: Setting, standing: Standing) -> Findings:
+    oldest = {provider_id: moment for provider_id, _, moment in _horizons(scene)}
+    if not oldest:
+        return
+    running = Attempt.objects.filter(job__kind=JobKind.SERVER, job__state=JobState.RUNNING, job__provider__in=oldest)
+    for attempt in running.filter(ended_at=None, ready_at__gte=min(oldest.values())).select_related("job"):
+        if attempt.ready_at and attempt.ready_at >= oldest[attempt.job.provider_id]:
+            yield about_job(scene, attempt.job, str(attempt.pk), Severity.NOTICE, "is ready", "")

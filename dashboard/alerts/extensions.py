@@ -1,0 +1,186 @@
+"""Asking an operator for more time than one may add oneself."""
+
+from datetime import timedelta
+from functools import partial
+
+from django.db import transaction
+from django.db.models import Q
+from django.urls import reverse
+from django.utils import timezone
+
+from dashboard.accounts.models import User
+from dashboard.alerts.checks.findings import named
+from dashboard.alerts.delivery import outbox
+from dashboard.alerts.delivery.audience import Audience
+from dashboard.alerts.delivery.outbox import Message
+from dashboard.alerts.kinds import REQUESTS
+from dashboard.alerts.models import TOPIC, ExtensionRequest, RequestState
+from dashboard.alerts.scene import Scene
+from dashboard.alerts.turn import Turn
+from fleet.actions.request import MAX_REASON, Offer, offers, request_action
+from fleet.actions.targets import Forbidden, Invalid, Refusal, targets_of
+from fleet.broker import nudge_action
+from fleet.models import ActionState, ChangeCounter
+from fleet.people import Actor, Role
+from fleet.providers.text import clean, exact_minutes
+from jobs.actions import MAX_EXTENSION
+from jobs.models import Job
+
+ANY_OPERATOR = Actor(None, "an operator", Role.OPERATOR)
+MOST_A_DAY = 50  # by one person, since each one mails the operators
+
+
+def attempt_of(job: Job) -> str:
+    return targets_of(job).subject(job).attempt
+
+
+def extend_offer(job: Job) -> Offer | None:
+    return next((offer for offer in offers(ANY_OPERATOR, job) if offer.verb.name == "extend"), None)
+
+
+def why_no_request(actor: Actor, job: Job) -> Refusal | None:
+    if forbidden := actor.why_forbidden(job.provider, job.owner):
+        return Forbidden(forbidden)
+    offer = extend_offer(job)
+    blocked = "The job has ended." if job.ended else offer.blocked if offer else "This job cannot be extended."
+    return Refusal(blocked) if blocked else None
+
+
+def past_ceiling(request: ExtensionRequest) -> str:
+    """Why approving it takes an override, if it does."""
+    job = request.job
+    ceiling = job.provider.offline_adapter().time_ceiling(job.as_report())
+    over = ceiling and job.time_limit and job.time_limit + request.minutes > ceiling.minutes
+    return f"It passes the limit of {ceiling.source}, {exact_minutes(ceiling.minutes)}." if ceiling and over else ""
+
+
+def _text(text: str, what: str) -> str:
+    if len(text) > MAX_REASON:
+        raise Invalid(f"{what} is at most {MAX_REASON} characters.")
+    return clean(text, MAX_REASON)
+
+
+@transaction.atomic
+def ask(actor: Actor, job: Job, minutes: int, reason: str, attempt: str | None = None) -> ExtensionRequest:
+    job = Job.objects.select_for_update(no_key=True).get(pk=job.pk)
+    if refusal := why_no_request(actor, job):
+        raise refusal
+    if not 1 <= minutes <= MAX_EXTENSION:
+        raise Invalid(f"Give the minutes to add: a whole number from 1 to {MAX_EXTENSION:,}.")
+    if not (reason := _text(reason, "A reason")):
+        raise Invalid("Give a reason.")
+    if attempt not in (None, attempt_of(job)):
+        raise Refusal("It has changed since you looked, so nothing was asked for. Look again.")
+    if waiting := job.extension_requests.filter(state=RequestState.PENDING).first():
+        if (waiting.user_id, waiting.minutes, waiting.reason) == (actor.user_id, minutes, reason):
+            return waiting
+        raise Refusal(f"A request for {exact_minutes(waiting.minutes)} is waiting already. Withdraw that one first.")
+    today = timezone.now() - timedelta(days=1)
+    if ExtensionRequest.objects.filter(user=actor.user_id, requested_at__gt=today).count() >= MOST_A_DAY:
+        raise Refusal(f"You can make at most {MOST_A_DAY} requests in a day.")
+    request = job.extension_requests.create(
+        attempt=attempt_of(job), user_id=actor.user_id, requester=actor.name, minutes=minutes, reason=reason
+    )
+    subject = f"{actor.name} asks for {exact_minutes(minutes)} more: {named(job)}"
+    message = Message(REQUESTS.name, subject, f"Reason: {reason}", reverse("extension_requests"), "Approve or decline")
+    outbox.post(message, Audience().of(REQUESTS.name))
+    ChangeCounter.bump(TOPIC)
+    return request
+
+
+def _pending(request: ExtensionRequest) -> ExtensionRequest:
+    """The lock makes two operators take turns, so the time is added once."""
+    request = ExtensionRequest.objects.select_for_update().get(pk=request.pk)
+    if request.state != RequestState.PENDING:
+        by = f" by {request.decided_by}" if request.decided_by else ""
+        raise Refusal(f"This request is no longer waiting: it is {request.state}{by}.")
+    return request
+
+
+def _close(request: ExtensionRequest, state: RequestState, by: str = "", note: str = "") -> None:
+    request.state, request.decided_by, request.decided_at, request.note = state, by, timezone.now(), note
+    request.save()
+
+
+def _require_operator(actor: Actor) -> None:
+    if forbidden := actor.why_forbidden(None, None):
+        raise Forbidden(forbidden)
+
+
+def approve(actor: Actor, request: ExtensionRequest, *, source: str, override: bool = False) -> None:
+    _require_operator(actor)
+    with transaction.atomic():
+        request = _pending(request)
+        if not (lapsed := _lapse_if_over(request)):
+            request.action = request_action(
+                actor,
+                request.job,
+                "extend",
+                source=source,
+                params={"minutes": request.minutes} | ({"override": True} if override else {}),
+                reason=clean(f"Asked for by {request.requester}: {request.reason}", MAX_REASON),
+                attempt=request.attempt,
+                key=f"extension request {request.pk}",
+                nudge=False,
+            )
+            _close(request, RequestState.APPROVED, actor.name)
+            transaction.on_commit(partial(nudge_action, request.action.pk))
+        ChangeCounter.bump(TOPIC)
+    if lapsed:
+        raise Refusal(f"{request.note} The request has lapsed.")
+
+
+@transaction.atomic
+def decline(actor: Actor, request: ExtensionRequest, note: str = "") -> None:
+    _require_operator(actor)
+    request = _pending(request)
+    _close(request, RequestState.DECLINED, actor.name, _text(note, "A note"))
+    _tell(request, "Declined", f"{actor.name} declined the request of {request.requester}. {request.note}".strip())
+    ChangeCounter.bump(TOPIC)
+
+
+@transaction.atomic
+def withdraw(actor: Actor, request: ExtensionRequest) -> None:
+    if actor.user_id != request.user_id and not actor.is_operator:
+        raise Forbidden("Only whoever asked can withdraw a request.")
+    _close(_pending(request), RequestState.WITHDRAWN, actor.name)
+    ChangeCounter.bump(TOPIC)
+
+
+def _is_over(request: ExtensionRequest) -> bool:
+    return request.job.ended or attempt_of(request.job) != request.attempt
+
+
+def _lapse_if_over(request: ExtensionRequest) -> bool:
+    if not _is_over(request):
+        return False
+    what = "ended" if request.job.ended else "been requeued or replaced"
+    _close(request, RequestState.LAPSED, note=f"The job has {what}.")
+    _tell(request, "Lapsed", f"{request.note} Nobody had decided on the request.")
+    return True
+
+
+def _tell(request: ExtensionRequest, outcome: str, body: str) -> None:
+    subject = f"{outcome}: {exact_minutes(request.minutes)} more for {named(request.job)}"
+    both = User.objects.filter(Q(pk=request.user_id) | Q(username=request.decided_by))
+    outbox.post(Message("decisions", subject, body, reverse("job", args=[request.job_id])), both)
+
+
+def follow_up(turn: Turn, scene: Scene) -> None:
+    """Lapses requests, and tells of an approval once it is known whether the time was added."""
+    open_ones = Q(state=RequestState.PENDING) | Q(state=RequestState.APPROVED, outcome_told=False)
+    for request in ExtensionRequest.objects.filter(open_ones).select_related("job__provider", "action"):
+        action = request.action
+        if request.state == RequestState.PENDING and _is_over(request):
+            with turn.writing():
+                still = ExtensionRequest.objects.select_for_update().filter(pk=request.pk, state=RequestState.PENDING)
+                if locked := still.first():
+                    _lapse_if_over(locked)
+        elif action and action.due_at is None:
+            added = {ActionState.CONFIRMED: "Approved", ActionState.FAILED: "Approved, but not added"}
+            outcome = added.get(ActionState(action.state), "Approved, with an unknown outcome")
+            with turn.writing():
+                ExtensionRequest.objects.filter(pk=request.pk).update(outcome_told=True)
+                _tell(
+                    request, outcome, f"{request.decided_by} approved what {request.requester} asked. {action.message}"
+                )

@@ -1,0 +1,63 @@
+"""Finding, acknowledging and silencing alerts."""
+
+from datetime import timedelta
+
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from dashboard.alerts.delivery import outbox
+from dashboard.alerts.models import TOPIC, Alert
+from dashboard.alerts.visibility import visible_alerts
+from fleet.actions.targets import Forbidden, Invalid, Refusal
+from fleet.models import ChangeCounter
+from fleet.people import Actor
+
+LONGEST_SILENCE = 30 * 1440  # minutes
+STATES = ("open", "silenced", "resolved", "all")
+
+
+def filter_alerts(actor: Actor, *, state: str, q: str, kind: str, provider: str, mine: bool) -> QuerySet[Alert]:
+    alerts = visible_alerts(actor)
+    if state in ("open", "silenced"):
+        alerts = alerts.open() if state == "open" else alerts.open().filter(silenced_until__gt=timezone.now())
+    elif state == "resolved":
+        alerts = alerts.filter(resolved_at__isnull=False)
+    wanted = {"title__icontains": q, "kind": kind, "provider__name": provider, "people": mine and actor.user_id}
+    return alerts.filter(**{column: value for column, value in wanted.items() if value})
+
+
+def may_handle(actor: Actor, alert: Alert) -> bool:
+    """A researcher handles the alerts of their own jobs. The rest concern other people too."""
+    job = alert.job
+    return not (actor.why_forbidden(job.provider, job.owner) if job else actor.why_forbidden(None, None))
+
+
+def _require_open(actor: Actor, alert: Alert) -> None:
+    if not may_handle(actor, alert):
+        raise Forbidden("Only operators, and the owner of the alert's job, can do this.")
+    if alert.resolved_at:
+        raise Refusal("This alert is resolved already.")
+
+
+@transaction.atomic
+def acknowledge(actor: Actor, alert: Alert) -> None:
+    _require_open(actor, alert)
+    unclaimed = Alert.objects.filter(pk=alert.pk, acknowledged_at=None)
+    unclaimed.update(acknowledged_at=timezone.now(), acknowledged_by=actor.name)
+    ChangeCounter.bump(TOPIC)
+
+
+@transaction.atomic
+def silence(actor: Actor, alert: Alert, minutes: int) -> None:
+    """No minutes ends the silence."""
+    _require_open(actor, alert)
+    if not 0 <= minutes <= LONGEST_SILENCE:
+        raise Invalid(f"Give the minutes of silence: a whole number from 0 to {LONGEST_SILENCE:,}.")
+    earlier = Alert.objects.filter(kind=alert.kind, key=alert.key, silenced_until__isnull=False)
+    earlier.update(silenced_until=None, silenced_by="")
+    if minutes:
+        until = timezone.now() + timedelta(minutes=minutes)
+        Alert.objects.filter(pk=alert.pk).update(silenced_until=until, silenced_by=actor.name)
+        outbox.drop(alert.deliveries.all(), "The alert was silenced first.")
+    ChangeCounter.bump(TOPIC)

@@ -1,0 +1,142 @@
+"""From what a check finds to alerts: raising, escalating and resolving them, and telling people once."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from dashboard.alerts.checks.findings import Check, Finding
+from dashboard.alerts.delivery import outbox
+from dashboard.alerts.delivery.outbox import Message
+from dashboard.alerts.models import Alert, Delivery, DeliveryState, Severity
+from dashboard.alerts.rules import Setting
+from dashboard.alerts.scene import Scene
+from dashboard.alerts.turn import Turn
+from fleet.providers.text import clean
+from fleet.rows import chunks
+
+GRAVITY = ["", Severity.NOTICE, Severity.WARNING, Severity.CRITICAL]
+
+
+@dataclass
+class _Change:
+    alert: Alert
+    values: dict[str, object] = field(default_factory=dict)
+    announce: Finding | None = None
+    recovered: bool = False
+    silenced: bool = False
+
+    def set(self, **values: object) -> "_Change":
+        """Only what differs is written, so that an operator's acknowledgement meanwhile is kept."""
+        for name, value in values.items():
+            if getattr(self.alert, name) != value:
+                setattr(self.alert, name, value)
+                self.values[name] = value
+        return self
+
+
+def settle(turn: Turn, scene: Scene, setting: Setting, check: Check) -> None:
+    standing = {alert.key: alert for alert in Alert.objects.filter(kind=setting.kind.name, resolved_at=None)}
+    results = list(check(scene, setting, standing)) if setting.enabled else []
+    found = {item.key: item for item in reversed(results) if isinstance(item, Finding)}
+    unknown = {item.key for item in results} - found.keys()
+    if setting.kind.event:
+        for keys in chunks(list(found)):
+            for key in Alert.objects.filter(kind=setting.kind.name, key__in=keys).values_list("key", flat=True):
+                found.pop(key, None)
+    changes = [_present(scene, setting, item, standing.get(item.key)) for item in reversed(found.values())]
+    changes += [_absent(scene, setting, alert, key in unknown) for key, alert in standing.items() if key not in found]
+    for some in chunks([change for change in changes if change.values]):
+        with turn.writing():
+            _write(scene, setting, some)
+
+
+def _present(scene: Scene, setting: Setting, finding: Finding, alert: Alert | None) -> _Change:
+    alert = alert or Alert(kind=setting.kind.name, key=finding.key, seen_at=scene.now)
+    change = _Change(alert).set(
+        severity=finding.severity,
+        title=clean(finding.title),
+        anonymous_title=clean(finding.anonymous_title),
+        detail=clean(finding.detail, 2000),
+        path=finding.path,
+        provider_id=finding.provider_id,
+        job_id=finding.job_id,
+        clear_since=None,
+        unknown=False,
+    )
+    if alert.raised_at is None and scene.now - alert.seen_at >= setting.span("raise_after"):
+        change.set(raised_at=scene.now, resolved_at=scene.now if setting.kind.event else None)
+    if alert.raised_at and GRAVITY.index(finding.severity) > GRAVITY.index(alert.told_severity):
+        change.set(told_severity=finding.severity, acknowledged_at=None, acknowledged_by="")
+        change.announce = finding
+    return change
+
+
+def _absent(scene: Scene, setting: Setting, alert: Alert, unknown: bool) -> _Change:
+    change = _Change(alert)
+    archived = alert.provider_id is not None and alert.provider_id not in scene.sources
+    if alert.raised_at is None or archived or not setting.enabled:
+        return change.set(resolved_at=scene.now)
+    if unknown or (alert.provider_id is not None and alert.provider_id not in scene.current):
+        return change.set(unknown=True, clear_since=None)
+    since = alert.clear_since or scene.now
+    change.recovered = scene.now - since >= setting.span("resolve_after")
+    return change.set(unknown=False, clear_since=since, resolved_at=scene.now if change.recovered else None)
+
+
+def _write(scene: Scene, setting: Setting, changes: Sequence[_Change]) -> None:
+    """A few queries for them all."""
+    brief = {change.alert.pk for change in changes if change.alert.resolved_at and not change.alert.raised_at}
+    Alert.objects.filter(pk__in=brief).delete()
+    changes = [change for change in changes if change.alert.pk not in brief]
+    if not setting.kind.event:
+        _inherit_silences(scene, setting, [change for change in changes if change.announce or change.recovered])
+    by_fields = defaultdict(list)
+    for change in changes:
+        if change.alert.pk:
+            by_fields[tuple(sorted(change.values))].append(change.alert)
+    for fields, alerts in by_fields.items():
+        Alert.objects.bulk_update(alerts, fields)
+    Alert.objects.bulk_create(change.alert for change in changes if not change.alert.pk)
+    if not setting.kind.event:
+        over = [change.alert for change in changes if change.alert.resolved_at]
+        outbox.drop(Delivery.objects.filter(alert__in=over), "The alert was resolved first.")
+    _announce(scene, changes)
+    if not setting.kind.personal:
+        _tell_of_recovery(scene, [change.alert for change in changes if change.recovered and not change.silenced])
+
+
+def _inherit_silences(scene: Scene, setting: Setting, changes: Sequence[_Change]) -> None:
+    """A silence is about the condition, so it covers the next spell of it too."""
+    by_key = {change.alert.key: change for change in changes}
+    spells = Alert.objects.filter(kind=setting.kind.name, key__in=by_key, silenced_until__gt=scene.now)
+    for key, until, by in spells.values_list("key", "silenced_until", "silenced_by"):
+        by_key[key].set(silenced_until=until, silenced_by=by).silenced = True
+
+
+def _announce(scene: Scene, changes: Sequence[_Change]) -> None:
+    audience, links, letters = scene.audience, [], []
+    for change in changes:
+        if change.announce is None:
+            continue
+        alert = change.alert
+        concerned = [audience.users[pk] for pk in change.announce.people if pk in audience.users]
+        links += [Alert.people.through(alert=alert, user=user) for user in concerned]
+        if not change.silenced:
+            label = "Extend it" if alert.kind == "deadline" else ""
+            message = Message(alert.kind, alert.title, alert.detail, alert.path, label, alert=alert)
+            letters.append((message, audience.of(alert.kind, concerned)))
+    Alert.people.through.objects.bulk_create(links, ignore_conflicts=True)
+    outbox.post_all(letters)
+
+
+def _tell_of_recovery(scene: Scene, alerts: Sequence[Alert]) -> None:
+    """Only those who heard of the trouble."""
+    heard = Delivery.objects.filter(alert__in=alerts, state=DeliveryState.DELIVERED)
+    told = {(item.alert_id, item.user or item.destination) for item in heard.select_related("user", "destination")}
+    outbox.post_all(
+        (
+            Message(alert.kind, f"Resolved: {alert.title}", "This is over.", alert.path, alert=alert),
+            [recipient for recipient in scene.audience.of(alert.kind) if (alert.pk, recipient) in told],
+        )
+        for alert in alerts
+    )

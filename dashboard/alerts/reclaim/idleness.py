@@ -1,0 +1,109 @@
+"""Whether every GPU of an attempt is idle, and whether those GPUs are certainly its own."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from dashboard.alerts.checks.live_jobs import in_front, is_known, running_uses
+from dashboard.alerts.models import IndexOrder
+from dashboard.alerts.scene import Scene
+from fleet.metrics.columns import by_index
+from fleet.models import Machine
+from fleet.providers.reports import LIVE_STATES, JobState
+from fleet.rows import chunks
+from jobs.gpu_use.links import Link
+from jobs.gpu_use.tally import Tally
+from jobs.models import Allocation, Attempt, GpuUse, Job
+
+CERTAIN = (Link.LABEL, Link.NODE, Link.PLATFORM, Link.PROCESS)
+START_SLACK = timedelta(minutes=10)  # between a job's start and its first reading
+NO_READING = "There is no current reading of each of its GPUs."
+
+
+@dataclass
+class Idleness:
+    attempt: Attempt
+    job: Job  # the one to warn about and stop: a hub's server stands for its pod
+    gpus: int
+    since: datetime | None  # None if some GPU was not idle when it was last read
+    seconds: float  # up to the oldest of the last readings, so that missing readings add nothing
+    from_start: bool
+    doubt: str = ""
+
+    @property
+    def jobs(self) -> list[Job]:
+        return list(dict.fromkeys((self.job, self.attempt.job)))
+
+
+def survey(scene: Scene, shortest: float, attempt_ids: Collection[int]) -> dict[int, Idleness]:
+    """By attempt: those that may have been wholly idle for `shortest` seconds, and the named ones if they still run."""
+    _ = scene.read_at
+    running = running_uses().filter(attempt__job__provider__in=scene.sources)
+    uses = {use.attempt_id: use for use in running.filter(idle_streak_seconds__gte=shortest)}
+    for ids in chunks([pk for pk in attempt_ids if pk not in uses]):
+        uses |= {use.attempt_id: use for use in running.filter(attempt__in=ids)}
+    found = {pk: _idleness(scene, use) for pk, use in uses.items()}
+    confirmed = set(IndexOrder.objects.values_list("provider", flat=True))
+    for ids in chunks([pk for pk, item in found.items() if item.since]):
+        held = _held(ids)
+        machines = Machine.objects.only("gpus").in_bulk({tally.machine for pk in ids for tally in uses[pk].tallies})
+        fronts = [found[pk].job.pk for pk in ids if found[pk].job != found[pk].attempt.job]
+        backing = Counter(Job.objects.filter(front__in=fronts, state__in=LIVE_STATES).values_list("front", flat=True))
+        for pk in ids:
+            item, tallies = found[pk], uses[pk].tallies
+            item.doubt = (
+                _why_unknown(scene, item, tallies, held[pk])
+                or _why_uncertain(tallies, machines, item.attempt.job.provider_id in confirmed)
+                or ("The server runs as more than one job." if backing[item.job.pk] > 1 else "")
+            )
+    return found
+
+
+def _idleness(scene: Scene, use: GpuUse) -> Idleness:
+    attempt, tallies = use.attempt, use.tallies
+    job = in_front(scene, attempt.job)
+    starts = [tally.idle_since for tally in tallies if tally.idle_since]
+    if not tallies or len(starts) < len(tallies):
+        return Idleness(attempt, job, attempt.gpus or 0, None, 0, False)
+    since = datetime.fromtimestamp(max(starts), UTC)
+    # One that was not measured from its start may have worked before.
+    watched = attempt.started_at is not None and since - attempt.started_at <= START_SLACK
+    from_start = watched and not any(tally.was_busy for tally in tallies)
+    seconds = min(tally.at for tally in tallies) - max(starts)
+    return Idleness(attempt, job, attempt.gpus or len(tallies), since, seconds, from_start)
+
+
+def _held(attempt_ids: Sequence[int]) -> dict[int, Counter[str]]:
+    """By attempt and node. A hold of unknown size is of at least one GPU."""
+    found: dict[int, Counter[str]] = defaultdict(Counter)
+    holds = Allocation.objects.filter(attempt__in=attempt_ids, ended_at=None)
+    for attempt_id, node, gpus in holds.values_list("attempt", "node", "gpus"):
+        found[attempt_id][node] += 1 if gpus is None else gpus
+    return found
+
+
+def _why_unknown(scene: Scene, item: Idleness, tallies: Sequence[Tally], held: Counter[str]) -> str:
+    work = item.attempt.job
+    if not is_known(scene, work) or (work.front and work.front != item.job):
+        return "Its provider's data is not current."
+    if item.job.state != JobState.RUNNING:
+        return "Its server is not running."
+    if not item.attempt.gpus:
+        return "How many GPUs it holds is not known."
+    by_node = all(tally.link != Link.PLATFORM for tally in tallies)
+    unread = by_node and held - Counter(tally.node for tally in tallies)
+    if unread or len(tallies) < item.attempt.gpus * (work.tasks or 1):
+        return NO_READING
+    return "" if all(scene.is_current(tally, work.provider_id) for tally in tallies) else NO_READING
+
+
+def _why_uncertain(tallies: Sequence[Tally], machines: dict[int, Machine], order_confirmed: bool) -> str:
+    for tally in tallies:
+        card = by_index(machines[tally.machine].cards).get(tally.index) if tally.machine in machines else None
+        part = next((part for part in card.mig if part.id == tally.part), card) if card else None
+        if tally.shared or (part and len(part.workloads) > 1):
+            return f"{tally.name} is shared with other work."
+        if tally.link not in CERTAIN and not (tally.link == Link.INDEX and order_confirmed):
+            return "Which GPUs it holds is assumed from their index, and no admin has confirmed that order."
+    return ""

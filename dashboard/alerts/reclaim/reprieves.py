@@ -1,0 +1,47 @@
+"""The "still need it" snooze, and an operator's exemption of one job."""
+
+from datetime import timedelta
+
+from django.db import transaction
+from django.utils import timezone
+
+from dashboard.alerts.models import TOPIC, Case, Policy, Reprieve
+from dashboard.alerts.reclaim import cases
+from dashboard.alerts.reclaim.policies import policy_for
+from fleet.actions.targets import Forbidden, Refusal
+from fleet.models import ActionState, ChangeCounter
+from fleet.people import Actor
+from jobs.models import Job
+from jobs.store.workloads import backing_jobs
+
+
+@transaction.atomic
+def keep(actor: Actor, job: Job, *, for_good: bool = False) -> Reprieve:
+    job = job.front or job
+    if forbidden := actor.why_forbidden(job.provider, None if for_good else job.owner):
+        raise Forbidden(forbidden)
+    if job.ended:
+        raise Refusal("The job has ended.")
+    policy = policy_for(list(Policy.objects.all()), [job, backing_jobs([job])[job.pk]])
+    if policy is None:
+        raise Refusal("No reclaim policy applies to this job.")
+    outcome = f"{actor.name} exempted it." if for_good else f"{actor.name} still needs it."
+    if case := Case.objects.select_for_update().filter(job=job, closed_at=None).first():
+        if not cases.take_back_stop(case, outcome) and case.action and case.action.state != ActionState.FAILED:
+            raise Refusal("It is too late: the stop has been sent.")
+        cases.close(case, outcome)
+    reprieve, new = Reprieve.objects.get_or_create(job=job)
+    if new or reprieve.until:  # a snooze does not cut an exemption short
+        reprieve.until = None if for_good else timezone.now() + timedelta(seconds=policy.snooze)
+        reprieve.granted_by, reprieve.times = actor.name, reprieve.times + 1
+        reprieve.save()
+    ChangeCounter.bump(TOPIC)
+    return reprieve
+
+
+@transaction.atomic
+def release(actor: Actor, job: Job) -> None:
+    if forbidden := actor.why_forbidden(None, None):
+        raise Forbidden(forbidden)
+    Reprieve.objects.filter(job=job.front or job).update(until=timezone.now())
+    ChangeCounter.bump(TOPIC)

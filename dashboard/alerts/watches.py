@@ -1,0 +1,80 @@
+"""Telling someone, once, when enough GPUs of a model are free."""
+
+from datetime import timedelta
+
+from django.db import transaction
+from django.urls import reverse
+from django.utils import timezone
+
+from dashboard.accounts.models import User
+from dashboard.alerts.checks.findings import count
+from dashboard.alerts.delivery import outbox
+from dashboard.alerts.delivery.outbox import Message
+from dashboard.alerts.models import SETTINGS_TOPIC, TOPIC, Watch
+from dashboard.alerts.scene import Scene
+from dashboard.alerts.turn import Turn
+from fleet import capacity
+from fleet.actions.targets import Forbidden, Invalid
+from fleet.models import ChangeCounter, Node, Partition
+from fleet.providers.text import clean
+
+LASTS = timedelta(days=7)
+MOST_EACH = 10
+
+
+def _nodes() -> list[Node]:
+    return list(Node.objects.current().defer("details", "ref").prefetch_related("provider"))
+
+
+def gpu_models() -> list[str]:
+    return [pool.model for pool in capacity.pools(_nodes(), ()) if pool.model]
+
+
+@transaction.atomic
+def add(user: User, model: str, gpus: int, *, one_node: bool = False) -> Watch:
+    if not user.as_actor().can_act:
+        raise Forbidden("Viewers cannot wait for GPUs.")
+    pools = {pool.model.lower(): pool for pool in capacity.pools(_nodes(), ()) if pool.model}
+    if (pool := pools.get(model.lower())) is None:
+        raise Invalid(f"There is no GPU model '{clean(model, 40)}'. There are: {', '.join(pools) or 'none yet'}.")
+    if not 1 <= gpus <= pool.total:
+        raise Invalid(f"Give a number from 1 to {pool.total:,}: that is how many {pool.model} GPUs there are.")
+    waiting = user.watches.filter(met_at=None, expires_at__gt=timezone.now())
+    if same := waiting.filter(model=pool.model, gpus=gpus, one_node=one_node).first():
+        return same
+    if waiting.count() >= MOST_EACH:
+        raise Invalid(f"You can wait for at most {MOST_EACH} things at a time. Remove one first.")
+    watch = user.watches.create(model=pool.model, gpus=gpus, one_node=one_node, expires_at=timezone.now() + LASTS)
+    ChangeCounter.bump(SETTINGS_TOPIC)
+    ChangeCounter.bump(TOPIC)
+    return watch
+
+
+def remove(watch: Watch) -> None:
+    watch.delete()
+    ChangeCounter.bump(TOPIC)
+
+
+def look(turn: Turn, scene: Scene) -> None:
+    waiting = list(Watch.objects.filter(met_at=None, expires_at__gt=scene.now).select_related("user"))
+    if not waiting:
+        return
+    closed = set(Partition.objects.filter(accepts_jobs=False).values_list("provider", "name"))
+    usable = [
+        node
+        for node in _nodes()
+        if node.provider_id in scene.current
+        and not (node.partitions and all((node.provider_id, name) in closed for name in node.partitions))
+    ]
+    pools = {pool.model.lower(): pool for pool in capacity.pools(usable, ())}
+    for watch in waiting:
+        pool = pools.get(watch.model.lower())
+        free = 0 if pool is None else pool.most_on_one_node if watch.one_node else pool.free or 0
+        if free < watch.gpus:
+            continue
+        with turn.writing():
+            if Watch.objects.filter(pk=watch.pk).update(met_at=scene.now):
+                where = " on one node" if watch.one_node else ""
+                subject = f"{count(free, f'{watch.model} GPU')} {'is' if free == 1 else 'are'} free{where}"
+                body = f"You asked to hear when {watch.gpus:,} would be. Nothing is held for you."
+                outbox.post(Message("gpus_free", subject, body, reverse("overview")), [watch.user])
