@@ -1,6 +1,17 @@
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from fleet.providers.reports import JobReport
+
+
+class Sieve:
+    """Spares a long listing the work of reading the records whose reports are already stored. This one spares none."""
+
+    def __init__(self) -> None:
+        self.unchanged: set[str] = set()  # for the listing
+
+    def report(self, native_id: str, read: Callable[..., JobReport], *record: object) -> JobReport | None:
+        """`read(*record)`, or None if that is stored. It must depend on nothing else, not even the time."""
+        return read(*record)
 
 
 class Memory:
@@ -19,3 +30,7 @@ class Memory:
     def starting_jobs(self) -> list[JobReport]:
         """Those whose progress is watched, newest first."""
         return []
+
+    def sieve(self) -> Sieve:
+        """For one listing. Ask for it once the provider has answered."""
+        return Sieve()

@@ -212,6 +212,7 @@ class Listing(Report, kw_only=True):
 
 class JobListing(Listing, kw_only=True):
     jobs: list[JobReport]
+    unchanged: set[str] = set()  # ids of listed jobs that are left out of `jobs`, as `Memory.sieve` allows
     unreached: set[str] = set()  # nodes that could not be asked: their jobs are not to be ended
     kinds: tuple[JobKind, ...] = tuple(JobKind)  # those that it lists, where other feeds list the rest
 

@@ -12,12 +12,12 @@ from django.dispatch import Signal
 from fleet.models import ChangeCounter, Provider
 from fleet.polling.stores import Poll, Writer
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.reports import LIVE_STATES, JobHistory, JobListing, JobReport, JobUpdates
+from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobHistory, JobListing, JobReport, JobUpdates
 from fleet.providers.text import clean
 from fleet.rows import chunks, fingerprint
 from jobs.models import Allocation, Job
 from jobs.store.matching import find_record
-from jobs.store.merge import end_as_lost, merge, unlist
+from jobs.store.merge import UNLISTED, end_as_lost, merge, unlist
 from jobs.store.record import Batch, Record
 from jobs.store.watching import watch_starts
 from jobs.store.workloads import join_workloads
@@ -103,7 +103,7 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
     )
     fingerprints = {native_id: value for _, native_id, value in known}
     changed = [report for report in listing.jobs if fingerprints.get(report.native_id) != fingerprint(report)]
-    present = {clean(report.native_id) for report in listing.jobs} | listing.unreadable
+    present = {clean(report.native_id) for report in listing.jobs} | listing.unchanged | listing.unreadable
     gone = [pk for pk, native_id, _ in known if native_id not in present] if listing.complete else []
     if gone and listing.unreached:
         there = Allocation.objects.filter(node__in=listing.unreached, ended_at=None, attempt__job__provider=provider)
@@ -112,6 +112,7 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
 
     def write() -> None:
         written = store_jobs(provider, changed, poll.observed_at)
+        written |= _unlist_ended(poll, gone)
         written |= _mark_missing(poll, gone)
         written |= store_jobs(provider, outcomes.reports, poll.observed_at)
         written |= _settle_missing(poll, gone, outcomes)
@@ -143,6 +144,15 @@ def _ask_outcomes(poll: Poll, gone: list[int], notices: list[str]) -> _Outcomes:
                 return outcomes
             outcomes.answered.add(job.pk)
     return outcomes
+
+
+def _unlist_ended(poll: Poll, gone: list[int]) -> bool:
+    """The usual way to go: nothing is left to settle, so the job need not be loaded."""
+    unlisted = 0
+    for ids in chunks(gone):
+        rows = Job.objects.filter(pk__in=ids, listed=True, state__in=ENDED_STATES, observed_at__lte=poll.observed_at)
+        unlisted += rows.update(**UNLISTED)
+    return bool(unlisted)
 
 
 def _mark_missing(poll: Poll, gone: list[int]) -> bool:

@@ -14,6 +14,7 @@ from jobs.store.record import Record, Run
 
 REQUEUED = "Requeued"
 RESTARTED = "Restarted"
+UNLISTED = {"listed": False, "fingerprint": 0, "missing_since": None, "last_seen_at": None, "recorded_outcome": None}
 _NOTED_STATES = (JobState.STARTING, JobState.SUSPENDED, JobState.STOPPING)
 _BEFORE_RUNNING = (JobState.QUEUED, JobState.STARTING)
 
@@ -73,9 +74,8 @@ def end_as_lost(record: Record, reason: str, at: datetime) -> None:
 
 
 def unlist(record: Record) -> None:
-    job = record.job
-    job.listed, job.fingerprint = False, 0
-    job.missing_since = job.last_seen_at = job.recorded_outcome = None
+    for name, value in UNLISTED.items():
+        setattr(record.job, name, value)
 
 
 def _add_run(record: Record, report: JobReport) -> Run:

@@ -13,6 +13,8 @@ from fleet.providers.settings import Setting
 from fleet.providers.slurm import abilities, actions, history, limits, logs, quotas, wire
 from fleet.providers.slurm.cluster import Cluster
 from fleet.providers.slurm.diagnosis import diagnose
+from fleet.providers.slurm.jobs import live_report
+from fleet.providers.slurm.waits import waits_on
 
 
 class SlurmAdapter(Adapter):
@@ -104,8 +106,18 @@ class SlurmAdapter(Adapter):
 
     def _jobs(self) -> JobListing:
         records = self.cluster.live_jobs(lambda source: source.jobs())
-        jobs = records.convert(self.cluster.report, lambda job: job.job_id)
-        return JobListing(jobs=jobs, unreadable=records.unreadable, complete=records.complete, notices=records.notices)
+        sieve = self.memory.sieve()
+        reports = records.convert(
+            lambda job: sieve.report(str(job.job_id), live_report, job, waits_on(self.facts, job)),
+            lambda job: job.job_id,
+        )
+        return JobListing(
+            jobs=[report for report in reports if report],
+            unchanged=sieve.unchanged,
+            unreadable=records.unreadable,
+            complete=records.complete,
+            notices=records.notices,
+        )
 
     def outcome(self, job: JobReport) -> list[JobReport]:
         try:

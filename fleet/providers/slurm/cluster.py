@@ -79,9 +79,7 @@ class Cluster:
         return records
 
     def report(self, job: wire.Job) -> JobReport:
-        report = live_report(job)
-        report.waits_on = waits.waits_on(self.facts, job)
-        return report
+        return live_report(job, waits.waits_on(self.facts, job))
 
     def family(self, job_id: str) -> list[JobReport]:
         """The controller's record of a job; with an array's id, the records of all its tasks."""

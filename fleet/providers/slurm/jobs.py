@@ -24,7 +24,8 @@ _STATES = {
 _NO_NODES = ("None assigned", "(null)")
 
 
-def live_report(job: wire.Job) -> JobReport:
+def live_report(job: wire.Job, waits_on: str = "") -> JobReport:
+    """It depends on its arguments alone, which lets a listing skip the records that it has seen."""
     word, *flags = words(job.job_state) or [""]
     if not word:
         raise ValueError("it has no state")
@@ -47,6 +48,7 @@ def live_report(job: wire.Job) -> JobReport:
         state=state,
         native_state=word,
         native_reason=native_reason,
+        waits_on=waits_on,
         gpus=gpus.total,
         gpu_model=gpus.model,
         holdings=_holdings(nodes, job.gres_detail or [], gpus),
