@@ -44,6 +44,13 @@ def time_zone(name: str) -> str:
     return zone
 
 
+def flag(name: str) -> bool:
+    value = text(name, "false").lower()
+    if value not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ImproperlyConfigured(f"{name}: give true or false, not {value!r}.")
+    return value in ("true", "yes", "on", "1")
+
+
 @dataclass(frozen=True)
 class MailServer:
     scheme: str

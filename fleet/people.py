@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from django.conf import settings
 from django.db import models
 
 from fleet.models import Identity, Provider
@@ -28,6 +29,11 @@ class Actor:
     @property
     def can_act(self) -> bool:
         return self.role is not Role.VIEWER
+
+    @property
+    def sees_everyone(self) -> bool:
+        """The privacy rule. Without this, other people's work shows only as load."""
+        return self.is_operator or not settings.PRIVATE_JOBS
 
     @cached_property
     def _links(self) -> list[Identity]:

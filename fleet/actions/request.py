@@ -19,6 +19,7 @@ from fleet.providers.text import clean
 
 MAX_REASON = 500
 MAX_KEY = 200
+_SAME = ("target_type", "target_id", "verb", "params")  # what makes two requests alike
 
 
 @dataclass(frozen=True)
@@ -136,11 +137,20 @@ def _vet(actor: Actor, target: models.Model, action: Action) -> None:
         raise Invalid("Give a reason.")
     check_params(ability.params, action.params, also=verb.own_params if verb else ())
     targets.vet(actor, target, action.verb, action.params)
+    if ability.spends and not (verb and verb.adds_up):
+        _refuse_paying_twice(action)
+
+
+def _refuse_paying_twice(action: Action) -> None:
+    same = {name: getattr(action, name) for name in _SAME}
+    if earlier := Action.objects.filter(due_at__isnull=False, **same).first():
+        standing = "is under way" if earlier.is_open else "may yet take effect"
+        raise Refusal(f"The same request by {earlier.actor} {standing}, and a second would spend money again.")
 
 
 def _repeated(actor: Actor, action: Action, verb: Verb | None) -> Action | None:
     theirs = Action.objects.filter(user_id=actor.user_id)
-    same = {name: getattr(action, name) for name in ("target_type", "target_id", "verb", "params")}
+    same = {name: getattr(action, name) for name in _SAME}
     if action.idempotency_key:
         if earlier := theirs.filter(idempotency_key=action.idempotency_key).first():
             if any(getattr(earlier, name) != value for name, value in same.items()):

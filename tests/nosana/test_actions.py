@@ -111,6 +111,17 @@ def test_a_rerun_that_never_shows_is_lost_in_the_end(nosana, poll, api, work, mo
     assert api.job("job3")["state"] == "lost"
 
 
+def test_a_paid_rerun_is_not_sent_twice_by_two_people_or_after_a_lost_answer(nosana, api, api_of, work):
+    lose_the_answer(nosana)
+    nosana.paid_posts_allowed = 1
+    first = api.ask("done", "rerun")
+    second = api_of("admin").ask("done", "rerun")
+    assert (second.status_code, "by operator is under way" in second.json()["detail"]) == (409, True)
+    assert work(first).state == "unknown"
+    assert "may yet take effect" in api.ask("done", "rerun").json()["detail"]
+    assert len(nosana.writes) == 1
+
+
 def test_a_rerun_with_a_lost_answer_is_unknown_and_posts_once(nosana, api, work):
     lose_the_answer(nosana)
     nosana.jobs["done"]["jobResult"] = None
