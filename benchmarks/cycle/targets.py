@@ -1,4 +1,4 @@
-"""Nodes of eight GPUs and four jobs each, behind the demo's dcgm-exporter pages. All follows from the cycle's number."""
+"""Nodes of eight GPUs and four jobs, behind the demo's dcgm-exporter pages. All follows from the cycle's number."""
 
 import asyncio
 import resource

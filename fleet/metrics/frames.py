@@ -3,6 +3,9 @@
 A chunk is a header (format version, number type, frames, columns) and then, compressed, the seconds between its frames
 and their values column by column. A machine's values are 16-bit floats, good to three digits. NaN stands for unknown.
 The even bytes come before the odd ones, which keeps like with like and compresses better.
+
+The newest frames are kept loose, so that each poll only appends: the header, then each frame's seconds since the first
+and its values.
 """
 
 import math
@@ -17,7 +20,7 @@ Frames = dict[int, Sequence[float]]  # by epoch second
 UNKNOWN = math.nan
 HALF, SINGLE = "e", "f"
 
-_VERSION = 1
+_PACKED, _LOOSE = 1, 2
 _HEADER = struct.Struct("<BcHHq")
 
 
@@ -29,13 +32,38 @@ def pack(frames: Frames, number: str) -> bytes:
     layout = f"<{len(times)}I{len(times) * len(columns)}{number}"
     body = struct.pack(layout, 0, *(b - a for a, b in pairwise(times)), *chain.from_iterable(columns))
     body = body[::2] + body[1::2]
-    return _HEADER.pack(_VERSION, number.encode(), len(times), len(columns), times[0]) + zlib.compress(body, 1)
+    return _HEADER.pack(_PACKED, number.encode(), len(times), len(columns), times[0]) + zlib.compress(body, 1)
+
+
+def loose(frames: Frames, number: str) -> bytes:
+    first, width = min(frames), max(map(len, frames.values()))
+    rows = (_loose_row(at - first, frames[at], number, width) for at in sorted(frames))
+    return _HEADER.pack(_LOOSE, number.encode(), len(frames), width, first) + b"".join(rows)
+
+
+def appended(data: bytes | memoryview, at: int, values: Sequence[float], span: int) -> bytes | None:
+    """None unless the frame is newer than these loose ones, no wider, and within the same `span` seconds."""
+    if not data or data[0] != _LOOSE:
+        return None
+    _, number, count, width, first = _HEADER.unpack_from(data)
+    (last,) = struct.unpack_from("<I", data, len(data) - (len(data) - _HEADER.size) // count)
+    if at <= first + last or at // span != first // span or len(values) > width:
+        return None
+    header = _HEADER.pack(_LOOSE, number, count + 1, width, first)
+    return b"".join((header, data[_HEADER.size :], _loose_row(at - first, values, number.decode(), width)))
+
+
+def _loose_row(offset: int, values: Sequence[float], number: str, width: int) -> bytes:
+    return struct.pack(f"<I{width}{number}", offset, *values, *[UNKNOWN] * (width - len(values)))
 
 
 def unpack(data: bytes | memoryview) -> Frames:
     if not data:
         return {}
-    _, number, count, width, first = _HEADER.unpack_from(data)
+    form, number, count, width, first = _HEADER.unpack_from(data)
+    if form == _LOOSE:
+        rows = struct.iter_unpack(f"<I{width}{number.decode()}", data[_HEADER.size :])
+        return {first + row[0]: row[1:] for row in rows}
     body = bytearray(zlib.decompress(data[_HEADER.size :]))
     body[::2], body[1::2] = body[: len(body) // 2], body[len(body) // 2 :]
     flat = struct.unpack(f"<{count}I{count * width}{number.decode()}", body)
@@ -49,9 +77,12 @@ def roll_up(frames: Frames, step: int, *, raw: bool) -> Frames:
         groups[at - at % step].append(values)
     rolled: Frames = {}
     for at, rows in groups.items():
-        columns = [known(column) for column in zip_longest(*rows, fillvalue=UNKNOWN)]
+        whole = zip_longest(*rows, fillvalue=UNKNOWN)
+        columns = [known(column) if math.isnan(sum(column)) else column for column in whole]
         pairs = zip(columns, columns, strict=True) if raw else zip(columns[::2], columns[1::2], strict=True)
-        rolled[at] = [value for means, peaks in pairs for value in (mean(means), max(peaks, default=UNKNOWN))]
+        rolled[at] = frame = []
+        for means, peaks in pairs:
+            frame += (mean(means), max(peaks) if peaks else UNKNOWN)
     return rolled
 
 

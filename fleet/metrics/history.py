@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from django.conf import settings
 
-from fleet.metrics.frames import HALF, SINGLE, Frames, joined, pack, roll_up, unpack
+from fleet.metrics.frames import HALF, SINGLE, Frames, appended, joined, loose, pack, roll_up, unpack
+from fleet.metrics.rewriting import rewrite
 from fleet.models import Chunk, Series
-from fleet.rows import chunks, save_all
+from fleet.rows import CHUNK, chunks
 
 
 @dataclass(frozen=True)
@@ -37,17 +38,25 @@ def record(new: Mapping[Series, Frames]) -> None:
     for batch in chunks(list(new)):
         closed: dict[Series, Frames] = {}
         for series in batch:
-            frames = joined(unpack(series.pending), new[series], raw=True)
-            newest = max(frames)
-            opens = newest - newest % PENDING_SPAN
-            series.pending = pack({at: row for at, row in frames.items() if at >= opens}, _number(series))
-            if older := {at: row for at, row in frames.items() if at < opens}:
+            if older := _add_pending(series, new[series]):
                 closed[series] = older
-        save_all(Series, batch)
+        rewrite(Series, ["pending"], [(series.pk, series.pending) for series in batch])
         for finer, tier, coarser in zip((None, *TIERS[:-1]), TIERS, (*TIERS[1:], None), strict=True):
             whole = _merge(tier, closed, finer)
             if coarser:
                 closed = {series: _roll_up(tier, coarser, whole[series], added) for series, added in closed.items()}
+
+
+def _add_pending(series: Series, new: Frames) -> Frames:
+    """Returns the frames that are no longer pending."""
+    if len(new) == 1 and (longer := appended(series.pending, *next(iter(new.items())), PENDING_SPAN)):
+        series.pending = longer
+        return {}
+    frames = joined(unpack(series.pending), new, raw=True)
+    newest = max(frames)
+    opens = newest - newest % PENDING_SPAN
+    series.pending = loose({at: row for at, row in frames.items() if at >= opens}, _number(series))
+    return {at: row for at, row in frames.items() if at < opens}
 
 
 def _roll_up(tier: Tier, coarser: Tier, frames: Frames, added: Frames) -> Frames:
@@ -85,7 +94,8 @@ def _merge(tier: Tier, new: dict[Series, Frames], finer: Tier | None) -> dict[Se
             chunk.data = pack(merged, _number(series))
             whole[series].update(merged)
             rows.append(chunk)
-    save_all(Chunk, rows)
+    rewrite(Chunk, ["data"], [(chunk.pk, chunk.data) for chunk in rows if chunk.pk])
+    Chunk.objects.bulk_create([chunk for chunk in rows if not chunk.pk], CHUNK)
     return whole
 
 

@@ -14,6 +14,8 @@ def values_at(spark: dict[str, Any], moment: datetime) -> list[int | None]:
 
 def advance(spark: dict[str, Any], at: datetime, value: float) -> dict[str, Any]:
     slot = int(at.timestamp()) // STEP
-    values = values_at(spark, at)
-    count, total = (spark["count"] + 1, spark["total"] + value) if spark.get("slot") == slot else (1, value)
+    if spark.get("slot") == slot:
+        values, count, total = spark["values"], spark["count"] + 1, spark["total"] + value
+    else:
+        values, count, total = values_at(spark, at), 1, value
     return {"slot": slot, "count": count, "total": round(total, 1), "values": [*values[:-1], round(total / count)]}

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ from fleet.metrics.frames import Frames, mean
 from fleet.metrics.gpus import open_faults
 from fleet.metrics.health import Examination
 from fleet.metrics.own_nodes import store_own_nodes
+from fleet.metrics.rewriting import rewrite
 from fleet.models import ChangeCounter, Fault, Feed, Machine, Provider, Series
 from fleet.polling.stores import Poll, Writer
 from fleet.providers.readings import GpuReading, HostReading, Metrics, MetricsHistory, NodeReading, machine_name
@@ -28,6 +30,9 @@ gpus_read = Signal()
 
 MAX_NOTICES = 5
 SHORTEST_GAP = 90  # exporters and Prometheus refresh at their own pace, whatever ours is
+
+_WRITTEN = [field.name for field in Machine._meta.fields if field.name not in ("id", "site", "key", "name")]
+_written = attrgetter("pk", *(field.attname for field in Machine._meta.fields if field.name in _WRITTEN))
 
 
 @dataclass
@@ -57,7 +62,7 @@ def prepare_metrics(poll: Poll, metrics: Metrics) -> Writer:
         update = _Update(provider, poll.observed_at, timedelta(seconds=max_gap))
         for key, machine in machines.items():
             update.machine(machine, found.get(key) or _Parts(key), faults.get(machine.pk, []), failures)
-        save_all(Machine, update.touched)
+        rewrite(Machine, _WRITTEN, list(map(_written, update.touched)))
         save_all(Fault, update.faults)
         ours = [machine for machine in machines.values() if machine.gpus_provider_id == provider.pk]
         read = [machine for machine in ours if machine.gpus_until and machine.gpus_until > poll.observed_at]

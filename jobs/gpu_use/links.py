@@ -1,9 +1,10 @@
 """Which attempt each reading belongs to."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
+
+from msgspec import Struct
 
 from fleet.metrics.columns import by_index
 from fleet.metrics.gpus import slots_are_cards
@@ -19,8 +20,7 @@ class Link(StrEnum):
     INDEX = "index"  # assumed: the scheduler and the exporter may number GPUs differently
 
 
-@dataclass
-class Holder:
+class Holder(Struct, gc=False):
     """One running attempt on one node."""
 
     attempt_id: int
@@ -28,11 +28,10 @@ class Holder:
     is_process: bool
     since: datetime
     gpus: int = 0
-    indices: set[int] = field(default_factory=set)
+    indices: set[int] = set()
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(Struct, frozen=True, gc=False):
     holder: Holder
     index: int
     card: GpuReading

@@ -6,48 +6,61 @@ from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
+from django.db.models import QuerySet, TextField
+from django.db.models.functions import Cast
 
 from fleet.freshness import current_providers
 from fleet.metrics import spark
 from fleet.metrics.frames import mean
 from fleet.metrics.gpus import open_faults
 from fleet.metrics.health import SLOWING
+from fleet.metrics.rewriting import rewrite
 from fleet.models import Machine, Node
 from fleet.providers.reports import JobKind, JobState
-from fleet.rows import chunks, save_all
+from fleet.rows import CHUNK, chunks
 from jobs.gpu_use.links import Holder, Link, Share, shares
 from jobs.gpu_use.tally import IDLE_BELOW, Tally
 from jobs.models import Allocation, GpuUse
 
-Reading = tuple[Node, Machine, Share, int]  # the last: how many holders divide the card's power
+Holders = dict[tuple[int, str], dict[int, Holder]]  # by provider and node, then by attempt
+
+
+class Reading(msgspec.Struct, gc=False):
+    node: str
+    machine: int
+    at: float
+    share: Share
+    sharing: int  # how many holders divide the card's power
+
+
+_SUMMED = ("gpus", "read_until", "idle_gpus", "idle_streak_seconds", "spark")
+_tallies = msgspec.json.Decoder(list[Tally])
 
 
 def add_readings(site: str, machines: Sequence[Machine], max_gap: float, **signal: Any) -> None:
-    by_id = {machine.pk: machine for machine in machines}
-    holders = _holders(site) if by_id else {}
-    if not holders:
+    held = _held(site)
+    readings = _readings(site, {machine.pk: machine for machine in machines}, _holders(held)) if machines else {}
+    if not readings:
         return
-    faults = open_faults(Machine.objects.filter(site=site))
-    readings: dict[int, list[Reading]] = defaultdict(list)
-    for node in Node.objects.filter(provider__site=site, retired_at=None, machine__isnull=False):
-        machine, here = by_id.get(node.machine_id or 0), holders.get((node.provider_id, node.name))
-        if machine and machine.gpus_at and here:
-            present = [holder for holder in here.values() if holder.since <= machine.gpus_at]
-            found = list(shares(node, machine, faults.get(machine.pk, []), present))
-            sharing = Counter(share.index for share in found)
-            for share in found:
-                readings[share.holder.attempt_id].append((node, machine, share, sharing[share.index]))
-    for ids in chunks(list(readings)):
-        stored = {use.attempt_id: use for use in GpuUse.objects.filter(attempt__in=ids)}
-        uses = [stored.get(attempt_id) or GpuUse(attempt_id=attempt_id) for attempt_id in ids]
-        for use in uses:
-            _add(use, readings[use.attempt_id], max_gap)
-        save_all(GpuUse, uses)
+    # As text, which msgspec decodes several times faster than the field would.
+    stored = GpuUse.objects.filter(attempt__in=held.values("attempt_id")).order_by("pk")
+    rows = list(stored.values_list("pk", "attempt_id", Cast("gpus", TextField()), Cast("spark", TextField())))
+    for batch in chunks(rows):
+        changed = []
+        for pk, attempt_id, tallies, line in batch:
+            if own := readings.pop(attempt_id, None):
+                kept = _add(_tallies.decode(tallies), own, max_gap)
+                changed.append((pk, kept, *_figures(kept, msgspec.json.decode(line))))
+        rewrite(GpuUse, _SUMMED, changed)
+    new = [GpuUse(attempt_id=attempt_id) for attempt_id in readings]
+    for use in new:
+        sum_up(use, _add([], readings[use.attempt_id], max_gap))
+    GpuUse.objects.bulk_create(new, CHUNK)
 
 
-def _holders(site: str) -> dict[tuple[int, str], dict[int, Holder]]:
+def _held(site: str) -> QuerySet[Allocation]:
     """Only running jobs that are known to be so: a suspended one is never idle, and a stale one may have ended."""
-    held = Allocation.objects.filter(
+    return Allocation.objects.filter(
         ended_at=None,
         gpus__gt=0,
         attempt__job__state=JobState.RUNNING,
@@ -55,46 +68,81 @@ def _holders(site: str) -> dict[tuple[int, str], dict[int, Holder]]:
         attempt__job__provider__site=site,
         attempt__job__provider__in=current_providers(),
     )
-    of_job = [f"attempt__job__{name}" for name in ("provider_id", "native_id", "label", "kind", "aliases")]
-    found: dict[tuple[int, str], dict[int, Holder]] = defaultdict(dict)
-    for row in held.values_list("attempt_id", "node", "gpu_index", "gpus", "started_at", *of_job):
+
+
+def _holders(held: QuerySet[Allocation]) -> Holders:
+    of_job = [f"attempt__job__{name}" for name in ("provider_id", "native_id", "label", "kind")]
+    as_text = Cast("attempt__job__aliases", TextField())
+    found: Holders = defaultdict(dict)
+    for row in held.values_list("attempt_id", "node", "gpu_index", "gpus", "started_at", *of_job, as_text):
         attempt_id, node, index, gpus, since, provider_id, native_id, label, kind, aliases = row
-        new = Holder(attempt_id, {native_id, label, *aliases}, kind == JobKind.PROCESS, since)
-        holder = found[provider_id, node].setdefault(attempt_id, new)
+        here = found[provider_id, node]
+        if attempt_id not in here:
+            names = {native_id, label, *msgspec.json.decode(aliases)}
+            here[attempt_id] = Holder(attempt_id, names, kind == JobKind.PROCESS, since)
+        holder = here[attempt_id]
         holder.gpus += gpus
-        holder.indices |= {index} - {None}
+        if index is not None:
+            holder.indices.add(index)
     return found
 
 
-def _add(use: GpuUse, readings: list[Reading], max_gap: float) -> None:
-    tallies = {(tally.node, tally.index, tally.part): tally for tally in use.tallies}
-    read_nodes, read = {node.name for node, *_ in readings}, set()
-    for node, machine, share, sharing in readings:
-        assert machine.gpus_at
-        key = (node.name, share.index, share.part.id if share.part else None)
-        tally = tallies.setdefault(key, Tally(node=key[0], index=key[1], part=key[2], machine=machine.pk))
-        add_one(tally, share, sharing, machine.gpus_at.timestamp(), max_gap)
+def _readings(site: str, machines: dict[int, Machine], holders: Holders) -> dict[int, list[Reading]]:
+    """By attempt."""
+    readings: dict[int, list[Reading]] = defaultdict(list)
+    if not holders:
+        return readings
+    faults = open_faults(Machine.objects.filter(site=site))
+    nodes = Node.objects.filter(provider__in={provider_id for provider_id, _ in holders}, retired_at=None)
+    for node in nodes.filter(machine__isnull=False).only("provider", "name", "machine", "scheduled", "gpus"):
+        machine, here = machines.get(node.machine_id or 0), holders.get((node.provider_id, node.name))
+        if machine and machine.gpus_at and here:
+            present = [holder for holder in here.values() if holder.since <= machine.gpus_at]
+            found = list(shares(node, machine, faults.get(machine.pk, []), present))
+            at, sharing = machine.gpus_at.timestamp(), Counter([share.index for share in found])
+            for share in found:
+                readings[share.holder.attempt_id].append(
+                    Reading(node.name, machine.pk, at, share, sharing[share.index])
+                )
+    return readings
+
+
+def _add(before: list[Tally], readings: list[Reading], max_gap: float) -> list[Tally]:
+    tallies = {(tally.node, tally.index, tally.part): tally for tally in before}
+    read = set()
+    for reading in readings:
+        share = reading.share
+        key = (reading.node, share.index, share.part.id if share.part else None)
+        if key not in tallies:
+            tallies[key] = Tally(node=key[0], index=key[1], part=key[2], machine=reading.machine)
+        add_one(tallies[key], share, reading.sharing, reading.at, max_gap)
         read.add(key)
-    # A label that turns up later shows that an assumed GPU was someone else's.
-    labelled = {node.name for node, _, share, _ in readings if share.link is Link.LABEL}
-    kept = [
-        tally for key, tally in tallies.items() if key in read or not (key[0] in labelled and tally.link == Link.INDEX)
-    ]
-    for key, tally in tallies.items():
-        if key[0] in read_nodes and key not in read:
-            tally.util = tally.idle_since = None
-    sum_up(use, kept)
+    if len(read) < len(tallies):
+        read_nodes = {reading.node for reading in readings}
+        labelled = {reading.node for reading in readings if reading.share.link is Link.LABEL}
+        for key in tallies.keys() - read:
+            tally = tallies[key]
+            if tally.node in labelled and tally.link == Link.INDEX:
+                del tallies[key]  # a label that turns up later shows that an assumed GPU was someone else's
+            elif tally.node in read_nodes:
+                tally.util = tally.idle_since = None
+    return list(tallies.values())
 
 
 def sum_up(use: GpuUse, kept: list[Tally]) -> None:
-    newest = max(tally.at for tally in kept)
+    use.gpus, use.tallies = msgspec.to_builtins(kept), kept
+    use.read_until, use.idle_gpus, use.idle_streak_seconds, use.spark = _figures(kept, use.spark)
+
+
+def _figures(kept: list[Tally], line: dict[str, Any]) -> tuple[datetime, int, float, dict[str, Any]]:
+    """The rest of `_SUMMED`."""
+    newest = max([tally.at for tally in kept])
     fresh = [tally for tally in kept if tally.until > newest]
     idle = [tally for tally in fresh if tally.is_idle]
-    use.gpus, use.tallies = msgspec.to_builtins(kept), kept
-    use.read_until = datetime.fromtimestamp(min(tally.until for tally in idle or fresh), UTC)
-    use.idle_gpus, use.idle_streak_seconds = len(idle), sum(tally.idle_for for tally in idle)
     if now := [tally.util for tally in fresh if tally.util is not None]:
-        use.spark = spark.advance(use.spark, datetime.fromtimestamp(newest, UTC), mean(now))
+        line = spark.advance(line, datetime.fromtimestamp(newest, UTC), mean(now))
+    until = datetime.fromtimestamp(min([tally.until for tally in idle or fresh]), UTC)
+    return until, len(idle), sum([tally.idle_for for tally in idle]), line
 
 
 def add_one(tally: Tally, share: Share, sharing: int, at: float, max_gap: float) -> None:

@@ -6,7 +6,7 @@ IDLE_BELOW = 1.0  # percent
 IDLE_AFTER = 600  # seconds, for a GPU that has been at work: training pauses to load data and save
 
 
-class Tally(Struct, kw_only=True, omit_defaults=True):
+class Tally(Struct, kw_only=True, omit_defaults=True, gc=False):
     """One attempt's use of one GPU or MIG slice so far. Stored as JSON, so new fields need defaults."""
 
     node: str
