@@ -54,7 +54,7 @@ def parse(body: bytes | bytearray) -> Page:
                 if name in row.values:  # cards that no label tells apart
                     repeat = repeats[name, labels] = repeats.get((name, labels), 0) + 1
                     row = rows.get((labels, repeat)) or rows.setdefault((labels, repeat), Row(row.labels, {}, repeat))
-                row.values[name] = value
+                row.values[name], row.lines[name] = value, number - 1
         except ValueError:
             if number == len(lines) and number > 1:
                 raise cut_short("it stops in the middle of a line") from None

@@ -1,6 +1,6 @@
 """One target's page as readings: all of it, or an error."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from fleet.providers.errors import Cause, ProviderError
@@ -17,6 +17,7 @@ class Scrape:
     readings: list[NodeReading]
     exporters: set[str]
     cards: int | None  # None if the page has a single metric, so that no second one vouches for the count
+    rows: dict[str, list[Row]] = field(default_factory=dict, compare=False)  # by node
 
 
 def read_page(body: bytes | bytearray, target: Target, at: datetime, cards_before: int = 0) -> Scrape:
@@ -35,7 +36,8 @@ def read_page(body: bytes | bytearray, target: Target, at: datetime, cards_befor
     # A page lists metric after metric, so a cut between two lines hides cards only if it is in the first metric.
     if len(metrics) == 1 and cards < cards_before:
         raise cut_short("it stops within its first metric")
-    return Scrape(readings, {known.exporter for known in metrics.values()}, cards if len(metrics) > 1 else None)
+    exporters = {known.exporter for known in metrics.values()}
+    return Scrape(readings, exporters, cards if len(metrics) > 1 else None, by_node)
 
 
 def _nothing_lost(last_name: str, readings: list[NodeReading]) -> bool:

@@ -14,12 +14,15 @@ _INDEX_LABELS = {names.DCGM: "gpu", names.SMI: "index", names.AMD: "gpu_id"}
 class Part:
     """A row's believable values, by field and in our units."""
 
-    labels: Labels
+    row: Row
     values: dict[str, float]
     exporter: str
-    repeat: int
     index: int | None
     uuid: str | None
+
+    @property
+    def labels(self) -> Labels:
+        return self.row.labels
 
     @property
     def identity(self) -> str:
@@ -43,7 +46,7 @@ def find_cards(rows: Iterable[Row]) -> list[Card]:
     for part in sorted(parts, key=lambda part: (_is_partition(part), part.index is None, not part.uuid)):
         key: object = (part.index, part.identity)
         if part.index is None:
-            key = (part.identity, part.serial, part.labels.get("pci_bus_id"), part.repeat)
+            key = (part.identity, part.serial, part.labels.get("pci_bus_id"), part.row.repeat)
         card = cards.get(key) or _owner(part, cards.values()) or cards.setdefault(key, Card(part))
         card.parts.append(part)
     return sorted(cards.values(), key=lambda card: (card.head.index is None, card.head.index or 0, card.head.identity))
@@ -62,7 +65,7 @@ def _part(row: Row) -> Part | None:
     index = whole(row.labels, _INDEX_LABELS[exporter])
     if index is None and values.get("index", 10_000) < 10_000:
         index = int(values["index"])
-    part = Part(row.labels, values, exporter, row.repeat, index, first(row.labels, "uuid", "gpu_uuid"))
+    part = Part(row, values, exporter, index, first(row.labels, "uuid", "gpu_uuid"))
     # DCGM also reports switches and CPUs, which have none of these.
     return part if index is not None or part.uuid or part.serial or "pci_bus_id" in row.labels else None
 
@@ -80,4 +83,4 @@ def _owner(part: Part, cards: Iterable[Card]) -> Card | None:
     if part.index is not None:
         return None if part.uuid else next((card for card in cards if card.head.index == part.index), None)
     same = [card for card in cards if part.uuid and card.head.identity == part.identity and card.head.index is not None]
-    return same[part.repeat] if part.repeat < len(same) else None
+    return same[part.row.repeat] if part.row.repeat < len(same) else None

@@ -17,6 +17,7 @@ class Row(Struct, gc=False):
     labels: Labels
     values: dict[str, float]  # by metric name
     repeat: int = 0  # how many rows before it on the page had the very same labels
+    lines: dict[str, int] = {}  # by metric name: where on its page the value stands, from 0
 
 
 def normal_labels(pairs: Iterable[tuple[str, str]]) -> Labels:
