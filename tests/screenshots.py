@@ -1,84 +1,114 @@
-"""Remakes the README's screenshot: `make screenshot`. Given a folder, it saves every page there instead."""
+"""Remakes the README's pictures from the demo: `make screenshot`.
 
-import os
+Given a folder, it saves every page there instead, at each size and in both themes. Names of pages after it narrow that.
+"""
+
 import shutil
 import sys
 import tempfile
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 
-import django
-from django.apps import apps
 from playwright.sync_api import sync_playwright
 
-from tests.support import campus_readings
-from tests.support.browser import launch, sign_in
-from tests.support.campus import populate
-from tests.support.deck import Deck
-from tests.support.fake_slurm import FakeSlurm
-from tests.support.loopback import LoopbackServer, send
-from tests.support.tools import ROOT
+from dashboard.demo.simulation.people import ADMIN, RESEARCHER
+from tests.demo.running import Demo
+from tests.support.browser import launch
+from tests.support.tools import ROOT, wait_for
 
-LOOKS = {"light": (1360, 860, "light"), "dark": (1360, 860, "dark"), "phone": (390, 800, "light")}
-
-
-def every_page(page, deck, api, folder, look):
-    def save(name):
-        page.screenshot(path=folder / f"{name}-{look}.png", full_page=name not in ("jobs", "nodes", "use"))
-
-    def first(route):
-        return api.get(route).json()["items"][0]["id"]
-
-    paths = {name: f"/{name}/" for name in ("jobs", "nodes", "actions", "providers", "accounts")}
-    paths |= {name: f"/jobs/{first(f'jobs?state={name}')}/" for name in ("running", "queued", "failed")}
-    paths |= {"overview": "/", "node": f"/nodes/{first('nodes?state=faulty')}/", "add": "/providers/add/"}
-    wasteful = next(
-        job
-        for job in api.get("jobs?state=running&limit=1000").json()["items"]
-        if (job["gpu_use"] or {}).get("idle_gpu_hours") and job["gpus"] > 1
-    )
-    paths |= {"use": "/nodes/?colour=use", "wasteful": f"/jobs/{wasteful['id']}/"}
-    for name, path in paths.items():
-        page.goto(deck.url + path)
-        save(name)
-    page.goto(deck.url + paths["running"])
-    page.get_by_role("button", name="Extend").click()
-    page.get_by_text("New end").wait_for()
-    save("extend")
-    page.locator("#dialog .go").click()
-    page.locator("#dialog").get_by_text("Confirmed").wait_for()
-    save("outcome")
+SIZES = {"phone": (390, 800), "laptop": (1360, 860), "wall": (1920, 1080)}
+THEMES = ("light", "dark")
+SECTIONS = "jobs servers nodes quotas usage alerts actions providers accounts admin"
+LONG_LISTS = ("jobs", "ended-jobs", "servers", "nodes", "nodes-by-use", "wall")  # only their first screen is saved
+FOR_README = {"overview": "overview", "training": "job", "servers": "servers", "wall": "wall"}  # by page: its file
 
 
-def add_past(deck, slurm):
-    os.environ.update(deck.env, DJANGO_SETTINGS_MODULE="dashboard.settings")
-    django.setup()
-    campus_readings.store_past(slurm, apps.get_model("fleet.Provider").objects.get(name="gpus"))
+def paths_of(demo, api):
+    def first(route, **fields):
+        items = api.get(f"{route}{'&' if '?' in route else '?'}limit=1000").json()["items"]
+        return next((item["id"] for item in items if fields.items() <= item.items()), None)
+
+    training = first("jobs?state=running", name="llama-8b-sft")
+    pod = first("jobs?state=running&provider=cloud", kind="batch")
+    jobs = {state: first(f"jobs?state={state}&provider=campus") for state in ("queued", "failed", "succeeded")}
+    jobs |= {"training": training, "pod": pod, "idle": first("jobs?state=running", name="interactive-debug")}
+    jobs |= {"server": first("jobs?provider=notebooks&state=running")}
+    jobs |= {"failed-server": first("jobs?provider=notebooks&state=failed")}
+    return {
+        "overview": "/",
+        **{name: f"/{name}/" for name in SECTIONS.split()},
+        **{name: f"/jobs/{job_id}/" for name, job_id in jobs.items()},
+        "ended-jobs": "/jobs/?state=failed",
+        "log": f"/jobs/{pod}/log/",
+        "nodes-by-use": "/nodes/?colour=use",
+        "node": f"/nodes/{first('nodes', name='h100-01')}/",
+        "faulty-node": f"/nodes/{first('nodes?state=faulty')}/",
+        "find": "/find/?gpus=4",
+        "search": "/search/?q=llama",
+        "add-provider": "/providers/add/",
+        "provider": f"/providers/{first('providers', kind='slurm')}/",
+        "password": "/accounts/password/",
+        "wall": demo.wall,
+    }
 
 
-def main():
-    with tempfile.TemporaryDirectory() as home, closing(FakeSlurm()) as slurm, closing(Deck(home)) as deck:
-        populate(slurm)
-        exporters = LoopbackServer(lambda handler: send(handler, 200, campus_readings.page(slurm, handler.path[1:])))
-        targets = [f"{exporters.url}/{node['name']}" for node in slurm.nodes if "DOWN" not in node["state"]]
-        gpus = {"kind": "exporter", "site": "campus", "targets": targets}
-        deck.apply(campus=slurm.settings(same_usernames=True, interval=60), gpus=gpus)
-        deck.run("poll", "campus")
-        add_past(deck, slurm)
-        deck.add_user("alice", "admin")
-        api = deck.up().api("alice")
-        with sync_playwright() as playwright:
-            browser = launch(playwright, shutil.which("chromium"))
-            for look, (width, height, scheme) in LOOKS.items():
-                page = browser.new_page(viewport={"width": width, "height": height}, color_scheme=scheme)
-                page.on("console", lambda message: print("console:", message.text))
-                page.on("pageerror", lambda error: print("error:", error))
-                sign_in(page, deck, "alice")
-                if len(sys.argv) == 1:
-                    page.screenshot(path=ROOT / "docs" / "overview.png")
-                    return
-                every_page(page, deck, api, Path(sys.argv[1]), look)
+def open_page(browser, size, theme):
+    width, height = SIZES[size]
+    page = browser.new_page(viewport={"width": width, "height": height}, color_scheme=theme, reduced_motion="reduce")
+    page.on("console", lambda message: print(f"console on {page.url}: {message.text}"))
+    page.on("pageerror", lambda error: print(f"error on {page.url}: {error}"))
+    return page
+
+
+def save(page, address, file, *, whole=False):
+    status = page.goto(address).status
+    if status != 200:
+        print(f"{file.name}: HTTP {status}")
+    page.screenshot(path=file, full_page=whole)
+
+
+def readme_pictures(browser, demo, api, paths):
+    wait_for(lambda: api.get("jobs?provider=notebooks&state=starting").json()["items"], "a server that starts", 600)
+    page = open_page(browser, "laptop", "light")
+    demo.sign_in(page, RESEARCHER.name)
+    for name, file in FOR_README.items():
+        if name == "wall":
+            page.set_viewport_size({"width": 1600, "height": 900})
+        save(page, demo.url + paths[name], ROOT / "docs" / f"{file}.png")
+
+
+def every_page(browser, demo, paths, folder, wanted):
+    folder.mkdir(parents=True, exist_ok=True)
+    for size, theme in product(SIZES, THEMES):
+        with closing(open_page(browser, size, theme)) as page:
+            if "sign-in" in wanted:
+                save(page, demo.url, folder / f"sign-in-{size}-{theme}.png")
+            demo.sign_in(page, ADMIN)
+            for name in (name for name in paths if name in wanted):
+                save(page, demo.url + paths[name], folder / f"{name}-{size}-{theme}.png", whole=name not in LONG_LISTS)
+            if "dialog" in wanted:
+                page.goto(demo.url + paths["training"])
+                page.get_by_role("button", name="Extend", exact=True).click()
+                page.get_by_text("New end").wait_for()
+                page.screenshot(path=folder / f"dialog-{size}-{theme}.png")
+
+
+def main(folder=None, *only):
+    with tempfile.TemporaryDirectory() as cache, closing(Demo(cache)) as demo, sync_playwright() as playwright:
+        api = demo.up().api(ADMIN)
+        demo.wait_for_history()
+        paths, browser = paths_of(demo, api), launch(playwright, shutil.which("chromium"))
+        names = [*paths, "sign-in", "dialog"]
+        if unknown := set(only) - set(names):
+            sys.exit(f"No such page: {', '.join(sorted(unknown))}. The pages are: {', '.join(names)}.")
+        if folder is None:
+            readme_pictures(browser, demo, api, paths)
+        else:
+            queued = paths["queued"].strip("/")
+            api.post(f"{queued}/extend", json={"minutes": 30}).raise_for_status()  # so that there is an action to list
+            every_page(browser, demo, paths, Path(folder), only or names)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -11,6 +11,7 @@ from dashboard.demo.protocols.server import listen
 from dashboard.demo.providers import provider_settings
 from dashboard.demo.seeding.accounts import add_people, add_providers
 from dashboard.demo.simulation.scenario import Scenario
+from dashboard.wall.models import Display
 
 
 def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
@@ -37,6 +38,8 @@ def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
             "",
             f"Sign in as {admin.username}, or as {researcher.username}, a researcher with jobs.",
             f"  Password: {password}",
+            "The wall display needs no sign-in:",
+            f"  {address}{Display.add('Demo wall')}",
         ]
         backfill = Child("The backfill", ["backfill", *fleet], once=True)
         run_everything(host, port, lambda: "\n".join(greeting), [simulator, backfill])

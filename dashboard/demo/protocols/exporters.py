@@ -5,7 +5,6 @@ from functools import cache
 from dashboard.demo.protocols.exchange import Reply, Request
 from dashboard.demo.simulation.hardware import CPUS_PER_GPU, MEMORY_MIB_PER_GPU, Node, Platform
 from dashboard.demo.simulation.sensors import Card, read_card, read_host
-from dashboard.demo.simulation.stories import DOUBLE_BIT_ERROR
 from dashboard.demo.simulation.work import Job, stable_uuid
 from dashboard.demo.simulation.world import World
 
@@ -66,15 +65,14 @@ class Exporters:
         labels = []
         for index, (job, card) in enumerate(self._cards(node)):
             labels.append(_card_labels(node.name, index, node.pool.product) + _workload_labels(job))
-            xid = node.xids.get(index, 0)
             values = {
                 "GPU_UTIL": card.util_pct,
                 "FB_USED": card.memory_mib,
                 "FB_FREE": node.pool.memory_mib - card.memory_mib,
                 "GPU_TEMP": card.temp_c,
                 "POWER_USAGE": card.power_w,
-                "XID_ERRORS": xid,
-                "ECC_DBE_VOL_TOTAL": int(xid == DOUBLE_BIT_ERROR),
+                "XID_ERRORS": node.xids.get(index, 0),
+                "ECC_DBE_VOL_TOTAL": 0,
                 "ROW_REMAP_FAILURE": 0,
                 "CLOCKS_EVENT_REASONS": int(not card.util_pct),
             }

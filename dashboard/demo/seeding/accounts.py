@@ -6,11 +6,9 @@ from django.conf import settings
 
 from dashboard.accounts.models import User
 from dashboard.demo.providers import Settings
-from dashboard.demo.simulation.people import RESEARCHER
+from dashboard.demo.simulation.people import ADMIN, RESEARCHER
 from fleet.configuration import adapter_for, save_provider, validate
 from fleet.people import Role
-
-ADMIN = "admin"
 
 
 def add_providers(providers: Settings) -> None:

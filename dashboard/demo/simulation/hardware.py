@@ -89,4 +89,4 @@ def wanted(pool: Pool, at: int) -> float:
     """The share of the pool that people ask for: most on a weekday afternoon (UTC), least on a weekend night."""
     daylight = (1 + math.cos(2 * math.pi * (at % DAY - 14 * HOUR) / DAY)) / 2
     weekend = (at // DAY + 3) % 7 >= 5
-    return pool.demand * (0.5 + 0.2 * daylight if weekend else 0.58 + 0.42 * daylight)
+    return pool.demand * (0.38 + 0.2 * daylight if weekend else 0.45 + 0.55 * daylight)

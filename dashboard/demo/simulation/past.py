@@ -106,7 +106,7 @@ class Past:
 
 
 def _cut(dice: Random, pool: Pool, nodes: list[Node]) -> Iterator[list[tuple[Node, int]]]:
-    """The first node stays whole, so that each pool has room for a large job of a story."""
+    """The first lane is large, for a story's job. It leaves half of a pool's only node to others."""
     slots = [(node, index) for node in nodes for index in range(node.size)]
     position = 0
     while position < len(slots):
@@ -114,6 +114,6 @@ def _cut(dice: Random, pool: Pool, nodes: list[Node]) -> Iterator[list[tuple[Nod
         room = node.size - index if index else len(slots) - position
         size = dice.choice([size for size in pool.sizes if size <= room] or [room])
         if position == 0 and pool.platform is not Platform.HUB:
-            size = node.size
+            size = node.size if len(nodes) > 1 else max(1, node.size // 2)
         yield slots[position : position + size]
         position += size

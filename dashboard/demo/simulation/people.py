@@ -15,7 +15,7 @@ WORK = {
 PROJECTS = tuple(WORK)
 _VARIANTS = ("v2", "v3", "base", "large", "lr3e-4", "bs256", "seed1", "seed2", "bf16", "final", "resume", "fold3")
 _NAMES = (
-    "chen tomas maya priya emeka freya diego yuki amara lukas noor sofia kwame ines arjun hana mateo zara "
+    "chen tomas yuki priya emeka freya diego maya amara lukas noor sofia kwame ines arjun hana mateo zara "
     "oskar leila jonas mei tariq elena kofi anouk ravi signe omar lucia"
 )
 
@@ -26,7 +26,9 @@ class Person:
     project: str
 
 
-RESEARCHER = Person("maya", "language")  # the one with an account
+# The two who have accounts.
+ADMIN = "admin"
+RESEARCHER = Person("maya", "language")
 
 
 def cast(gpus: int) -> list[Person]:

@@ -6,7 +6,7 @@ from dashboard.demo.simulation.people import RESEARCHER, Person
 from dashboard.demo.simulation.scenario import DAY, HOUR, MINUTE
 from dashboard.demo.simulation.work import NEVER, End, Job, Role, invent
 
-FALLEN_OFF_THE_BUS, DOUBLE_BIT_ERROR = 79, 48
+FALLEN_OFF_THE_BUS, NVLINK_ERROR = 79, 74
 MAINTENANCE_LASTS = 6 * HOUR
 
 
@@ -68,7 +68,7 @@ class _Stories:
         if node := self._take_out(H100, 3 * HOUR + 720, "XID 79 on GPU 5, vendor ticket open", End.NODE_FAIL):
             node.xids[5] = FALLEN_OFF_THE_BUS
         self._take_out(V100, 26 * HOUR, "Fan replacement", End.COMPLETED)
-        self.past.nodes[A100][-1].xids[0] = DOUBLE_BIT_ERROR  # nobody has acted on this one yet
+        self.past.nodes[A100][-1].xids[0] = NVLINK_ERROR  # nobody has acted on this one yet
 
     def _take_out(self, pool: Pool, ago: int, reason: str, end: End) -> Node | None:
         staged = {node for lane in self.taken for node, _ in lane.slots}

@@ -116,12 +116,14 @@ class World:
         self._changed.clear()
 
     def _schedule(self, pool: Pool) -> None:
+        if any(job.not_before > self.now for job in self.queues[pool]):
+            return  # a requeued job gets its GPUs back, so that a visitor sees it start again
         first: Job | None = None  # of those that wait only for GPUs
         roomy = [node for node in self.pools[pool] if len(node.holders) < node.size and not node.drained_at]
         for job in list(self.queues[pool]):
             held_back = self.quotas.blocks(job) if pool.platform is Platform.SLURM else ""
-            if job.not_before > self.now or held_back:
-                job.waits_for = held_back or "BeginTime"
+            if held_back:
+                job.waits_for = held_back
                 continue
             may_pass = not first or self.now - first.submitted < BACKFILL_FOR or job.limit == QUICK_LIMIT
             if may_pass and (slots := self._room_for(job, roomy)):
