@@ -1,6 +1,9 @@
 from collections.abc import Callable
 
+from django.conf import settings
 from django.http import HttpRequest, HttpResponse, HttpResponseBadRequest
+
+from dashboard.demo.notice import add_notice
 
 CONTENT_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
 
@@ -12,6 +15,8 @@ def response_policy(get_response: Callable[[HttpRequest], HttpResponse]) -> Call
             response = HttpResponseBadRequest("The address holds a NUL character.", content_type="text/plain")
         else:
             response = get_response(request)
+        if settings.DEMO:
+            add_notice(response)
         if request.path_info.startswith("/wall/"):  # the address is a secret, on an error page too
             response["Referrer-Policy"] = "no-referrer"
         response.setdefault("Content-Security-Policy", CONTENT_POLICY)

@@ -1,6 +1,7 @@
 """Remakes the README's pictures from the demo: `make screenshot`.
 
-Given a folder, it saves every page there instead, at each size and in both themes. Names of pages after it narrow that.
+Given a folder, it saves every page there instead, at each size and in both themes. Words after the folder narrow that:
+names of pages, sizes (phone, laptop, wall) and themes (light, dark), as in `ARGS="/tmp/shots jobs node phone dark"`.
 """
 
 import shutil
@@ -15,13 +16,14 @@ from playwright.sync_api import sync_playwright
 from dashboard.demo.simulation.people import ADMIN, RESEARCHER
 from tests.demo.running import Demo
 from tests.support.browser import launch
-from tests.support.tools import ROOT, wait_for
+from tests.support.tools import ROOT
 
 SIZES = {"phone": (390, 800), "laptop": (1360, 860), "wall": (1920, 1080)}
 THEMES = ("light", "dark")
-SECTIONS = "jobs servers nodes quotas usage alerts actions providers accounts admin"
-LONG_LISTS = ("jobs", "ended-jobs", "servers", "nodes", "nodes-by-use", "wall")  # only their first screen is saved
-FOR_README = {"overview": "overview", "training": "job", "servers": "servers", "wall": "wall"}  # by page: its file
+SECTIONS = "jobs servers nodes quotas usage alerts actions providers accounts admin displays"
+LONG_LISTS = ("jobs", "ended-jobs", "servers", "nodes", "nodes-by-use")  # only their first screen is saved
+PAGES = f"""overview {SECTIONS} queued failed succeeded training pod idle server failed-server ended-jobs log
+    nodes-by-use node faulty-node find search add-provider provider add-display password sign-in dialog display""".split()
 
 
 def paths_of(demo, api):
@@ -49,7 +51,7 @@ def paths_of(demo, api):
         "add-provider": "/providers/add/",
         "provider": f"/providers/{first('providers', kind='slurm')}/",
         "password": "/accounts/password/",
-        "wall": demo.wall,
+        "add-display": "/displays/add/",
     }
 
 
@@ -68,46 +70,64 @@ def save(page, address, file, *, whole=False):
     page.screenshot(path=file, full_page=whole)
 
 
-def readme_pictures(browser, demo, api, paths):
-    wait_for(lambda: api.get("jobs?provider=notebooks&state=starting").json()["items"], "a server that starts", 600)
-    page = open_page(browser, "laptop", "light")
-    demo.sign_in(page, RESEARCHER.name)
-    for name, file in FOR_README.items():
-        if name == "wall":
-            page.set_viewport_size({"width": 1600, "height": 900})
-        save(page, demo.url + paths[name], ROOT / "docs" / f"{file}.png")
+def save_wall(page, demo, file):
+    """A numbered picture of each screen. The clock is wound on to turn to the next."""
+    page.clock.install()
+    page.goto(demo.url + demo.run("display", "add", file.stem, "--rotate", "600", "--theme", "auto"))
+    for number in range(page.locator(".screen").count()):
+        page.screenshot(path=file.with_stem(f"{file.stem}-{number + 1}"))
+        with page.expect_response(page.url):
+            page.clock.fast_forward(600_000)
+        page.locator("#outage").wait_for(state="hidden")
 
 
-def every_page(browser, demo, paths, folder, wanted):
+def readme_pictures(browser, demo, paths):
+    with closing(open_page(browser, "laptop", "light")) as page:
+        demo.sign_in(page, RESEARCHER.name)
+        save(page, demo.url + paths["overview"], ROOT / "docs" / "overview.png")
+        page.set_viewport_size({"width": 1280, "height": 720})
+        save(page, demo.url + demo.wall, ROOT / "docs" / "wall.png")
+
+
+def every_page(browser, demo, paths, folder, words):
+    def chosen(choices):
+        return [choice for choice in choices if choice in words] or choices
+
     folder.mkdir(parents=True, exist_ok=True)
-    for size, theme in product(SIZES, THEMES):
+    wanted = chosen(PAGES)
+    for size, theme in product(chosen(SIZES), chosen(THEMES)):
+        files = {name: folder / f"{name}-{size}-{theme}.png" for name in wanted}
         with closing(open_page(browser, size, theme)) as page:
             if "sign-in" in wanted:
-                save(page, demo.url, folder / f"sign-in-{size}-{theme}.png")
+                save(page, demo.url, files["sign-in"])
             demo.sign_in(page, ADMIN)
-            for name in (name for name in paths if name in wanted):
-                save(page, demo.url + paths[name], folder / f"{name}-{size}-{theme}.png", whole=name not in LONG_LISTS)
+            for name in (name for name in wanted if name not in ("sign-in", "dialog", "display")):
+                save(page, demo.url + paths[name], files[name], whole=name not in LONG_LISTS)
             if "dialog" in wanted:
                 page.goto(demo.url + paths["training"])
                 page.get_by_role("button", name="Extend", exact=True).click()
                 page.get_by_text("New end").wait_for()
-                page.screenshot(path=folder / f"dialog-{size}-{theme}.png")
+                page.screenshot(path=files["dialog"])
+            if "display" in wanted:
+                save_wall(page, demo, files["display"])
 
 
-def main(folder=None, *only):
+def main(folder=None, *words):
+    known = [*PAGES, *SIZES, *THEMES]
+    if unknown := set(words) - set(known):
+        sys.exit(f"Not a page, size or theme: {', '.join(sorted(unknown))}. Choose from: {', '.join(known)}.")
+    if folder in known:
+        sys.exit(f"Give the folder first, or ./{folder} if that is its name.")
     with tempfile.TemporaryDirectory() as cache, closing(Demo(cache)) as demo, sync_playwright() as playwright:
         api = demo.up().api(ADMIN)
         demo.wait_for_history()
         paths, browser = paths_of(demo, api), launch(playwright, shutil.which("chromium"))
-        names = [*paths, "sign-in", "dialog"]
-        if unknown := set(only) - set(names):
-            sys.exit(f"No such page: {', '.join(sorted(unknown))}. The pages are: {', '.join(names)}.")
         if folder is None:
-            readme_pictures(browser, demo, api, paths)
+            readme_pictures(browser, demo, paths)
         else:
-            queued = paths["queued"].strip("/")
-            api.post(f"{queued}/extend", json={"minutes": 30}).raise_for_status()  # so that there is an action to list
-            every_page(browser, demo, paths, Path(folder), only or names)
+            pod = paths["pod"].strip("/")
+            api.post(f"{pod}/extend", json={"minutes": 30}).raise_for_status()  # so that there is an action to list
+            every_page(browser, demo, paths, Path(folder), words)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from dashboard.cli.supervisor import Child, local_address, run_everything
 from dashboard.demo.protocols.server import listen
 from dashboard.demo.providers import provider_settings
 from dashboard.demo.seeding.accounts import add_people, add_providers
+from dashboard.demo.seeding.policies import add_policies
 from dashboard.demo.simulation.scenario import Scenario
 from dashboard.wall.models import Display
 
@@ -21,6 +22,7 @@ def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
         token = secrets.token_urlsafe(24)
         add_providers(provider_settings(gpus, listener.getsockname()[1], token))
         admin, researcher, password = add_people()
+        add_policies(gpus, researcher)
         address = local_address(host, port)
         fleet = ["--gpus", str(gpus), "--seed", str(seed), "--epoch", str(scenario.epoch)]
         simulator = Child(

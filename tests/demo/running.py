@@ -41,10 +41,12 @@ class Demo:
     def wait_for_history(self):
         self.wait_to_say("history are complete", 600)
 
-    def api(self, name):
+    def run(self, *arguments):
         env = {"PYTHONPATH": str(ROOT), "GPUDECK_HOME": str(self.home)}
-        token = subprocess.check_output([*GPUDECK, "token", "add", name], env=env, cwd=self.folder, text=True).strip()
-        headers = {"Authorization": f"Bearer {token}"}
+        return subprocess.check_output([*GPUDECK, *arguments], env=env, cwd=self.folder, text=True).strip()
+
+    def api(self, name):
+        headers = {"Authorization": f"Bearer {self.run('token', 'add', name)}"}
         return httpx.Client(base_url=f"{self.url}/api/v1/", headers=headers, timeout=30, trust_env=False)
 
     def sign_in(self, page, name):

@@ -23,7 +23,8 @@ def test_the_demo_lives_apart_from_real_data_and_its_buttons_work(tmp_path):
     with closing(Demo(tmp_path, GPUDECK_HOME=str(real), **services)) as demo:
         api = demo.up("--demo-gpus", "16", "--demo-seed", "5").api("maya")
         with closing(signed_in(demo, "admin")) as admin:
-            assert "everything here is simulated" in admin.get("/providers/").text
+            for path in ("/providers/", "/accounts/login/", "/admin/", "/api/v1/docs", "/nothing/", demo.wall):
+                assert len(re.findall("Demo: [a-z ]*simulated", admin.get(path).text)) == 1, path
         with closing(signed_in(demo, "maya")) as researcher:
             wait_for(lambda: "interactive-debug" in researcher.get("/").text, "the idle holder")
         providers = api.get("providers").json()["items"]

@@ -20,6 +20,7 @@ from jobs.gpu_use.summary import sum_up
 from jobs.gpu_use.tally import Tally
 from jobs.models import Attempt, GpuUse
 from jobs.store.feeds import store_jobs
+from jobs.usage.ledger import record
 
 AT_A_TIME = 150  # in one transaction, so that polls and actions get their turn
 SAMPLES = 8
@@ -59,6 +60,7 @@ def store_ended(jobs: Iterable[Job]) -> None:
                     if job.submitted % UNMEASURED_ONE_IN and job.ended > job.ready
                 }
                 _replace(uses)
+                record(list(Attempt.objects.filter(pk__in=uses).values_list("job", flat=True)))  # now with readings
     ChangeCounter.bump("jobs")
 
 
@@ -108,7 +110,7 @@ def _replace(uses: dict[int, GpuUse]) -> None:
 def _report(job: Job) -> JobReport:
     assert job.end
     state, reason, exit_code = _ENDS[job.end]
-    model = job.pool.name if job.platform is Platform.SLURM else job.pool.product.replace(" ", "-")
+    model = job.pool.listed_as
     report = JobReport(
         native_id=_holder_id(job),
         name=job.name,

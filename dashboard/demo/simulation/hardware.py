@@ -35,6 +35,11 @@ class Pool:
     sizes: tuple[int, ...]  # of its jobs
     partition: str = ""
 
+    @property
+    def listed_as(self) -> str:
+        """Its scheduler's name for the model."""
+        return self.name if self.platform is Platform.SLURM else self.product.replace(" ", "-")
+
 
 H100 = Pool("h100", Platform.SLURM, "NVIDIA H100 80GB HBM3", 81_559, 700, 8, 0.3, 1.6, (2, 4, 4, 8, 8, 8, 16), "large")
 A100 = Pool("a100", Platform.SLURM, "NVIDIA A100-SXM4-80GB", 81_920, 400, 4, 0.3, 0.95, (1, 1, 2, 2, 4, 4), "gpu")
