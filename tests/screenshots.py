@@ -23,7 +23,8 @@ THEMES = ("light", "dark")
 SECTIONS = "jobs servers nodes quotas usage alerts actions providers accounts admin displays"
 LONG_LISTS = ("jobs", "ended-jobs", "servers", "nodes", "nodes-by-use")  # only their first screen is saved
 PAGES = f"""overview {SECTIONS} queued failed succeeded training pod idle server failed-server ended-jobs log
-    nodes-by-use node faulty-node find search add-provider provider add-display password sign-in dialog display""".split()
+    nodes-by-use node faulty-node find search add-provider provider add-display password
+    sign-in dialog display""".split()
 
 
 def paths_of(demo, api):
@@ -120,7 +121,9 @@ def main(folder=None, *words):
         sys.exit(f"Give the folder first, or ./{folder} if that is its name.")
     with tempfile.TemporaryDirectory() as cache, closing(Demo(cache)) as demo, sync_playwright() as playwright:
         api = demo.up().api(ADMIN)
-        demo.wait_for_history()
+        demo.wait_to_say("last day of history is in", 600)
+        if folder and ("usage" in words or not set(words) & set(PAGES)):  # the one page that shows the whole month
+            demo.wait_for_history()
         paths, browser = paths_of(demo, api), launch(playwright, shutil.which("chromium"))
         if folder is None:
             readme_pictures(browser, demo, paths)

@@ -53,7 +53,7 @@ def test_every_panel(provider, slurm, script, poll, measure, wall):
         "Mean use peak 46%",
         "24 × train-2",  # noqa: RUF001
         "alice/ 40% Pulling the image",
-        "tight 90% GPUs at once · cloud 1 GPUs left roomy 10%",
+        "tight 90% GPUs at once · cloud 1 GPU left roomy 10%",
         "GPU 3 of gpu01 has a fault",
         "gpu03 is down",
     ):
@@ -148,6 +148,14 @@ def test_a_site_counts_once_whichever_of_its_providers_are_shown(provider, add_s
         text = wall(*names)
         assert "1 running" in text and "GPUs held peak 1" in text
         assert re.findall("notebook|pod-1", text) == [title]
+
+
+def test_a_starting_server_and_its_pod_are_one_row(add_script, poll, wall):
+    hub, pods = add_script("hub"), add_script("pods")
+    hub.jobs, pods.jobs = [server("notebook", runs_as=("pod-1",))], [server("pod-1")]
+    poll()
+    for names, title in (((), "notebook"), (("pods",), "pod-1")):
+        assert re.findall("notebook|pod-1", wall(*names, panels=["servers"])) == [title]
 
 
 def test_held_gpus_are_not_known_before_the_first_run_nor_while_stale(script, poll):

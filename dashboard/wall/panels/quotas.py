@@ -33,7 +33,7 @@ def _row(scope: Scope, quota: Quota, row: QuotaRow) -> Context:
         "about": about,
         "percent": None if quota.share is None else int(min(999, 100 * quota.share + 1e-9)),  # 100 only when spent
         "left": quota.left,
-        "unit": quota.unit,
+        "unit": "GPU" if (quota.left, quota.unit) == (1, "GPUs") else quota.unit,
         "tone": row.tone,
         "bar": row.bar,
         "stale": row.stale,

@@ -61,6 +61,7 @@ def _naming(scope: Scope, job: Job, state: str = "", reason: str = "") -> Contex
 
 def servers_panel(scope: Scope) -> Context:
     starting = Job.objects.filter(STARTING, kind=JobKind.SERVER, provider__in=scope.names)
+    starting = starting.exclude(front__provider__in=scope.names)  # a hub's server speaks for its pod
     servers = list(starting.order_by(F("queued_at").asc(nulls_last=True), "pk")[:MOST_ROWS])
     starts = starts_of(servers, backing_jobs(servers))
     rows = [
