@@ -1,6 +1,7 @@
 """Settings from environment variables. A wrong one stops start-up with its name."""
 
 import os
+import re
 from dataclasses import dataclass
 from email.utils import parseaddr
 from pathlib import Path
@@ -11,15 +12,18 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import environ
 from django.core.exceptions import ImproperlyConfigured
 
+SHORTEST_KEY = 32
+_HOST = r"([a-z0-9.-]+|\[[0-9a-f:.]+\])"
+
 
 def text(name: str, default: str = "") -> str:
     return os.environ.get(name, "").strip() or default
 
 
-def whole_number(name: str, default: int, *, least: int = 1) -> int:
+def whole_number(name: str, default: int, *, least: int = 1, most: int = 36_500) -> int:
     value = text(name, str(default))
-    if not (value.isascii() and value.isdigit() and least <= int(value) <= 36_500):
-        raise ImproperlyConfigured(f"{name}: give a whole number from {least} to 36500, not {value!r}.")
+    if not (value.isascii() and value.isdigit() and len(value) < 10 and least <= int(value) <= most):
+        raise ImproperlyConfigured(f"{name}: give a whole number from {least} to {most}, not {value!r}.")
     return int(value)
 
 
@@ -32,6 +36,44 @@ def url(name: str, *schemes: str) -> str:
         valid = False
     if not valid:  # the value is not echoed: it may hold a password
         raise ImproperlyConfigured(f"{name}: give a valid address that starts with {schemes[0]}://.")
+    return value
+
+
+def public_url(name: str) -> str:
+    parts = urlsplit(url(name, "https", "http").rstrip("/"))
+    sound = re.fullmatch(rf"{_HOST}(:\d+)?", parts.netloc.lower()) and re.fullmatch(r"(/\w[\w.~-]*)*", parts.path, re.A)
+    if parts.scheme and (not sound or parts.query or parts.fragment):
+        raise ImproperlyConfigured(f"{name}: give only a host and a plain path, as in https://example.org/gpudeck.")
+    usual_port = ":443" if parts.scheme == "https" else ":80"  # which browsers leave out of an Origin
+    return parts._replace(netloc=parts.netloc.lower().removesuffix(usual_port)).geturl()
+
+
+def host_names(name: str) -> list[str]:
+    names = text(name).lower().replace(",", " ").split()
+    if not all(re.fullmatch(rf"\*|{_HOST}", each) for each in names):
+        raise ImproperlyConfigured(f"{name}: give names with no scheme or port, as in gpus.example.org,[fd00::1].")
+    return names
+
+
+def redis_url(name: str) -> str:
+    parts = urlsplit(address := url(name, "redis", "rediss"))
+    if address and not (parts.hostname and re.fullmatch(r"/?[0-9]*", parts.path)):
+        raise ImproperlyConfigured(f"{name}: give a host and a database number, as in redis://HOST:6379/0.")
+    return address
+
+
+def key(name: str) -> str:
+    if 0 < len(value := text(name)) < SHORTEST_KEY:
+        raise ImproperlyConfigured(
+            f"{name}: give {SHORTEST_KEY} random characters or more, as from 'openssl rand -hex 32', or leave it unset."
+        )
+    return value
+
+
+def choice(name: str, *choices: str) -> str:
+    """The first is the default."""
+    if (value := text(name, choices[0]).lower()) not in choices:
+        raise ImproperlyConfigured(f"{name}: give {' or '.join(choices)}, not {value!r}.")
     return value
 
 
@@ -81,6 +123,8 @@ def mail_address(name: str, default: str) -> str:
 def database(home: Path) -> dict[str, Any]:
     if address := url("DATABASE_URL", "postgresql", "postgres"):
         config: dict[str, Any] = environ.Env.db_url_config(address)
+        if not (config.get("NAME") or config.get("OPTIONS", {}).get("service")):
+            raise ImproperlyConfigured("DATABASE_URL: name the database, as in postgresql://USER:PASSWORD@HOST/NAME.")
         config.setdefault("OPTIONS", {}).setdefault("connect_timeout", 5)
         return {**config, "CONN_HEALTH_CHECKS": True}
     return {

@@ -30,6 +30,11 @@ def own_key(path: Path) -> str:
             os.fsync(draft.fileno())
             with contextlib.suppress(FileExistsError):
                 os.link(draft.name, path)
-    if not (key := path.read_text().strip()):
+    try:
+        key = path.read_text().strip()
+    except (OSError, UnicodeError) as error:
+        why = error.strerror if isinstance(error, OSError) else "it is not text"
+        raise ImproperlyConfigured(f"cannot read {path}: {why}. Restore it, and let this user read it.") from None
+    if not key:
         raise ImproperlyConfigured(f"{path} is empty. Restore it, or delete it to have a new key made.")
     return key

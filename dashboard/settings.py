@@ -15,8 +15,8 @@ ASSETS = _PACKAGE / "assets" if (_PACKAGE / "assets").is_dir() else _PACKAGE.par
 _NINJA = Path(str(getattr(find_spec("ninja"), "origin", ""))).parent
 
 DEBUG = False
-SECRET_KEY = env.text("GPUDECK_SECRET_KEY") or own_key(HOME / "secret.key")
-ENCRYPTION_KEY = env.text("GPUDECK_ENCRYPTION_KEY") or own_key(HOME / "encryption.key")
+SECRET_KEY = env.key("GPUDECK_SECRET_KEY") or own_key(HOME / "secret.key")
+ENCRYPTION_KEY = env.key("GPUDECK_ENCRYPTION_KEY") or own_key(HOME / "encryption.key")
 DEMO = (HOME / "demo").is_file()  # marks a home whose data is simulated
 RETENTION_DAYS = env.whole_number("GPUDECK_RETENTION_DAYS", 730)
 METRICS_RAW_HOURS = env.whole_number("GPUDECK_METRICS_RAW_HOURS", 48)
@@ -24,14 +24,24 @@ METRICS_5MIN_DAYS = env.whole_number("GPUDECK_METRICS_5MIN_DAYS", 30)
 METRICS_HOURLY_DAYS = env.whole_number("GPUDECK_METRICS_HOURLY_DAYS", 400)
 PRIVATE_JOBS = env.flag("GPUDECK_PRIVATE_JOBS")
 TRUSTED_PROXIES = env.whole_number("GPUDECK_TRUSTED_PROXIES", 0, least=0)
+WEB_PROCESSES = env.whole_number("GPUDECK_WEB_PROCESSES", 1, most=64)
 
-PUBLIC_URL = env.url("GPUDECK_URL", "https", "http").rstrip("/")
+PUBLIC_URL = env.public_url("GPUDECK_URL")
 _public = urlsplit(PUBLIC_URL)
-ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *env.text("GPUDECK_ALLOWED_HOSTS").replace(",", " ").split()]
+ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *env.host_names("GPUDECK_ALLOWED_HOSTS")]
 if _public.hostname:
-    ALLOWED_HOSTS.append(_public.hostname)
+    ALLOWED_HOSTS.append(f"[{_public.hostname}]" if ":" in _public.hostname else _public.hostname)
     CSRF_TRUSTED_ORIGINS = [f"{_public.scheme}://{_public.netloc}"]
-SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
+PATH_PREFIX = _public.path
+FORCE_SCRIPT_NAME = PATH_PREFIX or None
+SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = PATH_PREFIX or "/"
+if PATH_PREFIX:  # their cookie cannot be given a path, so the host's other sites would get it
+    MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = _public.scheme == "https"
+SECURE_SSL_HOST = _public.netloc
+SECURE_HSTS_SECONDS = 86_400 * env.whole_number("GPUDECK_HSTS_DAYS", 1, least=0)
+# HSTS for subdomains, and its preloading, bind other sites. That is for the domain's owner to set, at the proxy.
+SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
 # Cookies ignore the port, so the stock names would clash with any other Django site on this host.
 SESSION_COOKIE_NAME = "gpudeck_session"
 
@@ -119,7 +129,7 @@ TIME_ZONE = env.time_zone("GPUDECK_TIME_ZONE")
 USE_I18N = False
 
 # Served straight from the packages, so that no collectstatic step is needed.
-STATIC_URL = "static/"
+STATIC_URL = f"{PATH_PREFIX}/static/"
 STATICFILES_DIRS = [ASSETS / "static", _NINJA / "static"]
 STORAGES = {
     "default": {"BACKEND": "django.core.files.storage.FileSystemStorage"},
@@ -128,7 +138,7 @@ STORAGES = {
 WHITENOISE_USE_FINDERS = True
 WHITENOISE_MAX_AGE = 86_400
 
-REDIS_URL = env.url("REDIS_URL", "redis", "rediss")
+REDIS_URL = env.redis_url("REDIS_URL")
 CELERY_BROKER_TRANSPORT_OPTIONS: dict[str, object]
 if REDIS_URL:
     CELERY_BROKER_URL = REDIS_URL
@@ -140,10 +150,11 @@ else:
     _folders = dict.fromkeys(("data_folder_in", "data_folder_out", "control_folder"), str(HOME / "broker"))
     CELERY_BROKER_TRANSPORT_OPTIONS = {**_folders, "polling_interval": 0.1}
 
+_json_logs = env.choice("GPUDECK_LOG_FORMAT", "text", "json") == "json"
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"line": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "formatters": {"line": {"()": "dashboard.logs.OneLine", "as_json": _json_logs}},
     "handlers": {
         "stderr": {"class": "logging.StreamHandler", "formatter": "line"},
         "nowhere": {"class": "logging.NullHandler"},

@@ -1,15 +1,14 @@
 from django.contrib import admin
-from django.urls import include, path
+from django.urls import include, path, reverse_lazy
 
 from dashboard.accounts.views import admin_sign_in
 from dashboard.api.root import api
 from dashboard.ops import views as monitoring
-from dashboard.ops.api import router as preview_router
 
 admin.autodiscover()
 admin.site.site_header = admin.site.site_title = "gpudeck"
 admin.site.index_title = "Administration"
-api.add_router("", preview_router)
+admin.site.site_url = reverse_lazy("overview")
 
 urlpatterns = [
     path("", include("dashboard.pages.urls")),

@@ -11,6 +11,7 @@ from dashboard.alerts.models import Alert, Delivery, DeliveryState, Severity
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
 from dashboard.alerts.turn import Turn
+from dashboard.proxy import without_prefix
 from fleet.providers.text import clean
 from fleet.rows import chunks
 
@@ -57,7 +58,7 @@ def _present(scene: Scene, setting: Setting, finding: Finding, alert: Alert | No
         title=clean(finding.title),
         anonymous_title=clean(finding.anonymous_title),
         detail=clean(finding.detail, 2000),
-        path=finding.path,
+        path=without_prefix(finding.path),
         provider_id=finding.provider_id,
         job_id=finding.job_id,
         clear_since=None,

@@ -11,7 +11,7 @@ from django.shortcuts import render
 from ninja import NinjaAPI, Swagger
 from ninja.errors import AuthenticationError, ValidationError
 
-from dashboard.api import actions, alerts, finder, gpus, jobs, nodes, providers, quotas, training, usage
+from dashboard.api import actions, alerts, finder, gpus, jobs, nodes, preview, providers, quotas, training, usage
 from dashboard.api.auth import TokenAuth
 from dashboard.middleware import CONTENT_POLICY
 from fleet.actions.targets import Refusal
@@ -45,7 +45,7 @@ api = NinjaAPI(
     docs=LocalDocs(),
     docs_decorator=_for_people_or_tokens,
 )
-for module in (providers, jobs, training, nodes, gpus, finder, quotas, usage, alerts, actions):
+for module in (providers, jobs, preview, training, nodes, gpus, finder, quotas, usage, alerts, actions):
     api.add_router("", module.router)
 
 

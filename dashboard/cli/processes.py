@@ -1,5 +1,6 @@
 """The long-running commands: each of gpudeck's processes alone, and `up` for all of them."""
 
+import copy
 import os
 import socket
 import warnings
@@ -59,10 +60,11 @@ def _up_with_demo(host: str, port: int, gpus: int, seed: int) -> None:
 def web(
     host: Host = "127.0.0.1",
     port: Port = 8000,
-    processes: Annotated[int, typer.Option(min=1, max=64, envvar="GPUDECK_WEB_PROCESSES")] = 1,
+    processes: Annotated[int | None, typer.Option(min=1, max=64, help="Default: GPUDECK_WEB_PROCESSES.")] = None,
     supervised: Supervised = False,
 ) -> None:
     """Run only the web server."""
+    from django.conf import settings
     from granian.constants import Interfaces
     from granian.log import LogLevels
     from granian.server import Server
@@ -76,11 +78,12 @@ def web(
         address=host,
         port=port,
         interface=Interfaces.WSGI,
-        workers=processes,
+        workers=processes or settings.WEB_PROCESSES,
         blocking_threads=WEB_THREADS,
         backpressure=1024,  # it counts connections, and every open page keeps one
         websockets=False,
         log_level=LogLevels.error,
+        log_dictconfig=copy.deepcopy(settings.LOGGING),
         respawn_failed_workers=not supervised,
         workers_kill_timeout=2,
     ).serve()

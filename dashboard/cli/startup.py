@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 from collections.abc import Iterator
 from typing import NoReturn
@@ -25,6 +26,7 @@ def load_settings() -> None:
         os.environ["GPUDECK_HOME"] = str(settings.HOME)  # absolute, for child processes
     except ImproperlyConfigured as error:
         fail(str(error))
+    logging.captureWarnings(True)  # so that a library's warning is one line too
 
 
 def start_django(*, migrate: bool = True) -> None:
@@ -57,11 +59,16 @@ def _migrate() -> None:
     from django.db.migrations.executor import MigrationExecutor
 
     from dashboard.ops.files import OpsError
-    from dashboard.ops.schema import copy_embedded_database
+    from dashboard.ops.schema import applied_migrations, copy_embedded_database, from_later_releases
     from fleet.configuration import sync_feeds
     from fleet.models import Provider
 
     with one_at_a_time():
+        if later := from_later_releases(applied_migrations()):
+            fail(
+                f"a newer release of gpudeck has migrated the database ({later[0]}). "
+                "Upgrade gpudeck, or restore a backup from before that upgrade."
+            )
         executor = MigrationExecutor(connection)
         if executor.migration_plan(executor.loader.graph.leaf_nodes()):
             try:

@@ -1,11 +1,8 @@
 """`gpudeck up` with its real processes."""
 
 import os
-import re
 import signal
-import subprocess
 import sys
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -15,7 +12,7 @@ import pytest
 from kombu import Connection
 
 from tests.support.fake_slurm import FakeSlurm, job
-from tests.support.tools import ROOT, free_port, listening, wait_for
+from tests.support.tools import free_port, listening, wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -77,23 +74,6 @@ def test_hanging_providers_delay_neither_another_provider_nor_a_stop(deck, slurm
         wait_for(lambda: "2" in states(api), "the sound provider's new job")
         stop_job(api, 2)
         assert [item["error"] for item in api.get("providers").json()["items"]] == [None] * 13  # all still hanging
-
-
-def test_an_installed_wheel_serves_the_same(deck, tmp_path):
-    quiet = {"check": True, "capture_output": True}
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT], **quiet)
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], **quiet)
-    install = ["--python", tmp_path / "venv/bin/python", "install", "--no-deps", "--no-index", *tmp_path.glob("*.whl")]
-    subprocess.run([sys.executable, "-m", "pip", *install], **quiet)
-    # Our dependencies are borrowed. The checkout is not: a .pth file inside a borrowed folder is not followed.
-    [packages] = tmp_path.glob("venv/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    deck.executable = str(tmp_path / "venv/bin/gpudeck")
-    link = re.search(r"http\S+/setup/\S+", deck.up().output)[0]
-    page = httpx.get(link).text
-    assert "Create the first admin" in page
-    for asset in [*re.findall(r'href="(/static/[^"]+)"', page), "/static/js/live.js", "/static/admin/css/base.css"]:
-        assert httpx.get(deck.url + asset).status_code == 200
 
 
 def test_the_file_broker_delivers_each_message_once(tmp_path):

@@ -10,11 +10,13 @@ from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
+from dashboard.proxy import with_prefix
 from fleet.models import Action
 from fleet.providers import text
 from jobs.models import Job
 
 register = template.Library()
+register.filter(with_prefix)
 
 DASH = "\N{EN DASH}"
 _TONES = {
@@ -148,6 +150,6 @@ def stacked_bar(*parts: Any) -> SafeString:
 
 @register.simple_tag(takes_context=True)
 def nav_link(context: template.Context, name: str, label: str) -> SafeString:
-    address, path = "/" if name == "overview" else f"/{name}/", context["request"].path
+    address, path = with_prefix("/" if name == "overview" else f"/{name}/"), context["request"].path
     current = path == address if name == "overview" else path.startswith(address)
     return format_html('<a href="{}" aria-current="{}">{}</a>', address, "page" if current else "false", label)
