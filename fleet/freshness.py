@@ -58,7 +58,10 @@ class Freshness:
             return "Waiting for its first poll."
         if any(feed.failures for feed in self._essential):
             return self.error
-        return "Polls are not finishing: it is slow to answer, or beat or the workers are not running."
+        return (
+            "Polls are not finishing: it is slow to answer, beat or the workers are not running, "
+            "Redis is away, or the disk is full."
+        )
 
 
 def freshness(*, archived: bool = False) -> list[Freshness]:

@@ -102,6 +102,7 @@ class Feed(models.Model):
     error = models.TextField(blank=True)
     offered = models.BooleanField(default=True)
     notices = models.JSONField(default=list)
+    job_kinds = models.JSONField(default=list)  # those that its last good poll listed
 
     class Meta:
         ordering = ["pk"]

@@ -16,6 +16,7 @@ from fleet.polling.screening import encodable, screen_answers, screened_report
 from fleet.polling.stores import Poll, feed_failed, prepare_writer
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
+from fleet.providers.reports import LIVE_STATES, JobListing, NodeListing
 from fleet.providers.text import clean
 from fleet.rows import storable
 
@@ -67,6 +68,8 @@ def _fetch_and_store(feed: Feed, ours: QuerySet[Feed], began: datetime) -> None:
         provider.lock()
         due_at = began if report.more else began + timedelta(seconds=feed.interval)
         outcome = {"succeeded_at": began, "failures": 0, "error": "", "offered": True}
+        if isinstance(report, JobListing):
+            outcome["job_kinds"] = list(report.kinds)
         if not _release(ours, began, due_at, notices=[clean(text, 500) for text in report.notices[:10]], **outcome):
             return
         learned = _learn(
@@ -84,13 +87,15 @@ def _record_failure(feed: Feed, ours: QuerySet[Feed], began: datetime, error: Pr
     message = clean(str(error), 1000)
     absent = _is_absent(feed, error)
     failures = 0 if absent else feed.failures + 1
-    wait = NOT_OFFERED_RETRY if absent else backoff(feed.interval, failures)
+    wait = _until_next_offer(feed, now) if absent else backoff(feed.interval, failures)
     with transaction.atomic():
         feed.provider.lock()
         due_at = now + timedelta(seconds=wait)
         if not _release(ours, began, due_at, failures=failures, error=message, offered=not absent):
             return
         _learn(feed.provider, error.learned)
+        if absent and feed.essential:
+            _retire_its_nodes(feed, began)
         feed_failed.send(Feed, feed=feed)
         if error.retry_after:  # it speaks for the whole provider
             not_before = now + timedelta(seconds=min(error.retry_after, MAX_RETRY_AFTER))
@@ -103,10 +108,27 @@ def _is_absent(feed: Feed, error: ProviderError) -> bool:
     """Whether the feed is simply not offered here."""
     specs = kinds()[feed.provider.kind].feeds if feed.provider.kind in kinds() else ()
     if any(spec.name == feed.name and spec.optional for spec in specs):
-        # What an essential feed stored earlier is still on the pages, so losing it must show as staleness.
         refused = error.cause in (Cause.NOT_OFFERED, Cause.FORBIDDEN, Cause.NOT_FOUND)
-        return refused and not (feed.essential and feed.succeeded_at)
+        return refused and not (feed.essential and _has_live_jobs(feed))
     return error.cause is Cause.NOT_OFFERED and not feed.essential
+
+
+def _has_live_jobs(feed: Feed) -> bool:
+    """A refusal cannot end them, so they stay on the pages, and must show as stale."""
+    return feed.provider.jobs.filter(listed=True, kind__in=feed.job_kinds, state__in=LIVE_STATES).exists()
+
+
+def _retire_its_nodes(feed: Feed, began: datetime) -> None:
+    provider = feed.provider
+    if provider.nodes.filter(feed=feed.name, retired_at=None).exists():
+        prepare_writer(Poll(provider, feed, provider.offline_adapter(), began), NodeListing(nodes=[]))()
+
+
+def _until_next_offer(feed: Feed, now: datetime) -> float:
+    """A feed that answered a moment ago may be back soon, as after a proxy's restart."""
+    if feed.succeeded_at is None:
+        return NOT_OFFERED_RETRY
+    return min(max(feed.interval, (now - feed.succeeded_at).total_seconds()), NOT_OFFERED_RETRY)
 
 
 def backoff(interval: int, failures: int) -> float:

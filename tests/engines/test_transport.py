@@ -55,6 +55,13 @@ def test_the_size_limit_counts_unpacked_bytes():
     assert failure(lambda handler, _: send(handler, 200, packed, {"Content-Encoding": "gzip"})).cause is Cause.TOO_LARGE
 
 
+@pytest.mark.parametrize(("status", "kept"), [(200, b"6789"), (403, b"0123456789")])
+def test_only_a_good_reply_is_cut_to_its_tail(status, kept):
+    with closing(LoopbackServer(lambda handler: send(handler, status, b"0123456789"))) as server:
+        reply = Http({}, Deadline(20)).request("GET", server.url, headers={}, tail=4)
+    assert (reply.body, reply.cut) == (kept, status == 200)
+
+
 def test_a_redirect_is_not_followed(slurm):
     error = failure(lambda handler, _: send(handler, 302, b"", {"Location": f"{slurm.url}/slurm/v0.0.45/jobs"}))
     assert "redirect" in str(error) and slurm.requests == []
