@@ -5,6 +5,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBadRequest
 
 from dashboard.demo.notice import add_notice
 
+MAX_QUERY = 16_000
 CONTENT_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
 
 
@@ -13,6 +14,8 @@ def response_policy(get_response: Callable[[HttpRequest], HttpResponse]) -> Call
         response: HttpResponse
         if "%00" in request.META.get("QUERY_STRING", ""):  # PostgreSQL cannot even compare such text
             response = HttpResponseBadRequest("The address holds a NUL character.", content_type="text/plain")
+        elif len(request.META.get("QUERY_STRING", "")) > MAX_QUERY:  # SQLite refuses to search for very long text
+            response = HttpResponse(f"A query is at most {MAX_QUERY:,} characters.", "text/plain", status=414)
         else:
             response = get_response(request)
         if settings.DEMO:

@@ -10,6 +10,7 @@ admin.site.site_header = admin.site.site_title = "gpudeck"
 admin.site.index_title = "Administration"
 admin.site.site_url = reverse_lazy("overview")
 
+handler500 = "dashboard.outage.server_error"
 urlpatterns = [
     path("", include("dashboard.pages.urls")),
     path("", include("dashboard.alerts.urls")),

@@ -1,4 +1,5 @@
 import json
+import logging
 import time
 from collections.abc import Callable
 from functools import wraps
@@ -6,6 +7,7 @@ from typing import Any
 
 from django.contrib.auth.views import redirect_to_login
 from django.core.exceptions import RequestDataTooBig
+from django.db import OperationalError
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from ninja import NinjaAPI, Swagger
@@ -14,7 +16,10 @@ from ninja.errors import AuthenticationError, ValidationError
 from dashboard.api import actions, alerts, finder, gpus, jobs, nodes, preview, providers, quotas, training, usage
 from dashboard.api.auth import TokenAuth
 from dashboard.middleware import CONTENT_POLICY
+from dashboard.outage import DATABASE_FAILED
 from fleet.actions.targets import Refusal
+
+logger = logging.getLogger(__name__)
 
 
 class LocalDocs(Swagger):
@@ -55,6 +60,12 @@ def refused(request: HttpRequest, refusal: Refusal) -> HttpResponse:
     if refusal.status == 429:
         response["Retry-After"] = 60 - int(time.time()) % 60
     return response
+
+
+@api.exception_handler(OperationalError)
+def database_failed(request: HttpRequest, error: OperationalError) -> HttpResponse:
+    logger.error("The database failed: %s", error)
+    return api.create_response(request, {"detail": DATABASE_FAILED}, status=503)
 
 
 @api.exception_handler(RequestDataTooBig)
