@@ -7,9 +7,11 @@ import sqlite3
 import subprocess
 import threading
 from contextlib import closing, contextmanager
+from datetime import UTC, datetime, timedelta
 
 import httpx
 import psycopg
+import pytest
 
 from tests.support.deck import PASSWORD, Deck
 from tests.support.fake_slurm import FakeSlurm, job, past_job
@@ -19,6 +21,7 @@ from tests.support.web import words
 
 BEAT, POLLS, ACTIONS = " beat ", " --queue polls ", " --queue actions "
 PAGES = ("/", "/jobs/", "/nodes/", "/providers/")
+ENDED_HOURS = 2 * 9 / 60  # two GPUs for nine minutes
 _CLOCKS = {
     "fleet_feed": ("succeeded_at", "dispatched_at", "leased_until", "due_at"),
     "fleet_action": ("requested_at", "sent_at", "leased_until", "due_at"),
@@ -32,6 +35,7 @@ class Installation(Deck):
         self.slurm = FakeSlurm()
         self.browser = httpx.Client(base_url=self.url, timeout=30)
         self.finished = set()  # the jobs that have really ended
+        self.spare = None  # a running job that no test acts on
 
     def begin(self):
         self.apply(hpc=self.slurm.settings(interval=1))
@@ -78,6 +82,22 @@ class Installation(Deck):
             self.process.send_signal(signal.SIGCONT)
 
     @contextmanager
+    def full_disk(self):
+        """PostgreSQL's disk is not filled: it is made to refuse each write with the error that it would give."""
+        if self.disk:
+            with self.disk.full(self.family()):
+                yield
+            return
+        refusal = "BEGIN RAISE disk_full USING MESSAGE = 'No space left on device'; END"
+        self.sql(f"CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $${refusal}$$")
+        try:
+            for table in ("fleet_feed", "fleet_action", "jobs_job"):
+                self.sql(f"CREATE TRIGGER no_space BEFORE INSERT OR UPDATE ON {table} EXECUTE FUNCTION refuse()")
+            yield
+        finally:
+            self.sql("CREATE OR REPLACE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'")
+
+    @contextmanager
     def also(self, *commands):
         """More processes, as on other hosts."""
         with (self.folder / "more.log").open("w") as log:
@@ -120,7 +140,7 @@ class Installation(Deck):
 
     def submit(self, count=1):
         numbers = [len(self.slurm.jobs) + len(self.finished) + n for n in range(1, count + 1)]
-        self.slurm.jobs += [job(number) for number in numbers]
+        self.slurm.jobs += [job(number, user_name=f"user{number}") for number in numbers]
         return numbers
 
     def new_jobs(self, count=1):
@@ -128,9 +148,11 @@ class Installation(Deck):
         wait_for(lambda: numbers[-1] in self.jobs(), "a new job to show")
         return numbers
 
-    def finish(self, number):
+    def end_a_job(self):
+        """During a fault. Afterwards it must have succeeded, and be in the usage once."""
+        number = self.spare
         self.finished.add(number)
-        self.slurm.history.append(past_job(number))
+        self.slurm.history.append(past_job(number, user=f"user{number}"))
         self.slurm.jobs = [item for item in self.slurm.jobs if item["job_id"] != number]
 
     def click(self, number):
@@ -159,16 +181,22 @@ class Installation(Deck):
         assert self.provider()["stale"]
         assert all(item["stale"] for item in self.jobs().values() if item["state"] == "running")
         for path in PAGES:
-            assert why in words(self.browser.get(path)), path
+            page = self.browser.get(path)
+            assert page.status_code == 200 and why in words(page), path
 
     def assert_recovers(self):
-        self.new_jobs()
+        [self.spare] = self.new_jobs()
         wait_for(lambda: not self.provider()["stale"], "the data to be current")
+        wait_for(lambda: self.finished == {n for n, it in self.jobs().items() if it["state"] == "succeeded"}, "ends")
         assert "is stale" not in words(self.browser.get("/jobs/"))
         jobs = self.jobs()
         assert max(map(self.times_sent, jobs)) <= 1
         assert not self.get("actions?state=requested")["items"] + self.get("actions?state=sent")["items"]
-        # Usage is summed from these: one run for each job, on its two GPUs.
+        today = datetime.now(UTC).date()
+        usage = self.get(f"usage?by=owner&from={today - timedelta(2)}&to={today + timedelta(2)}")["items"]
+        hours = {row["key"]: row["gpu_hours"] for row in usage}
+        assert [hours[f"user{number}"] for number in self.finished] == [pytest.approx(ENDED_HOURS)] * len(self.finished)
+        # The usage of live jobs is summed from these: one run for each job, on its two GPUs.
         counts = "SELECT (SELECT count(*) FROM jobs_attempt), (SELECT count(*) FROM jobs_allocation)"
         assert self.sql(counts) == [(len(jobs), 2 * len(jobs))]
         assert "database is locked" not in self.output

@@ -17,6 +17,7 @@ from fleet.providers.reports import LIVE_STATES
 from jobs.models import Job
 from tests.contract.test_every_adapter import STAND_INS
 from tests.faults.hostile import MARKUP, assert_everything_shows
+from tests.support.fake_slurm import job
 from tests.support.loopback import LoopbackServer, send
 
 SLOT = "@@hostile@@"
@@ -67,6 +68,7 @@ def live():
     return set(Job.objects.filter(state__in=LIVE_STATES).values_list("native_id", flat=True))
 
 
+@pytest.mark.scaled  # the stricter database
 @pytest.mark.parametrize("kind", STAND_INS)
 def test_one_bad_record_fails_no_feed(kind, add_provider, poll, api, browse):
     with closing(STAND_INS[kind]()) as server:
@@ -130,4 +132,15 @@ def test_a_host_list_of_millions_is_refused_quickly(case):
     began = time.process_time()
     with pytest.raises(ValueError, match="more than"):
         hostlist.expand(RANGES[case])
+    assert time.process_time() - began < 2
+
+
+def test_an_array_of_millions_is_skipped_or_kept_as_one_row(slurm, provider, poll, api):
+    arrays = {2: "0-99999999", 3: "0-4000000," * 50_000 + "1", 4: "0-4000000:2"}
+    slurm.jobs += [job(n, "PENDING", array_job_id=n, array_task_string=tasks) for n, tasks in arrays.items()]
+    began = time.process_time()
+    poll("jobs")
+    assert {item["native_id"]: item["tasks"] for item in api.items("jobs")} == {"1": 1, "4": 2_000_001}
+    assert [notice[:16] for notice in provider.feeds.get(name="jobs").notices] == [f"Skipped record {n}" for n in "23"]
+    assert api.ask(4, "stop").status_code == 409  # its tasks would have to be spelt out
     assert time.process_time() - began < 2

@@ -23,6 +23,7 @@ def test_a_worker_killed_in_mid_poll(site):
     with site.holding(LISTING) as reached:
         reached()
         with site.without(POLLS):
+            site.end_a_job()
             site.age(30)
             site.assert_stale(NOT_FINISHING)
     site.age(polls.LEASE_SECONDS - 30)
@@ -39,6 +40,7 @@ def test_a_worker_killed_in_mid_action(site):
         reading(), sending(), answering()
         site.slurm.act(f"POST slurm/job/{done}", {"time_limit": 130})
         with site.without(ACTIONS):
+            site.end_a_job()
             assert site.times_sent(unsent) == 0
     site.age(actions.LEASE_SECONDS)
     assert [site.outcome(action) for action in asked] == ["confirmed", "unknown", "confirmed"]
@@ -60,16 +62,17 @@ def test_a_worker_that_wakes_after_its_time_sends_nothing(site):
 def test_beat_killed(site):
     [number] = site.new_jobs()
     with site.without(BEAT):
+        site.end_a_job()
         assert site.outcome(site.extend(number)) == "confirmed"  # a click needs no beat
         wait_for(lambda: site.age(30) or site.provider()["stale"], "the last polls to be over")
         site.assert_stale(NOT_FINISHING)
 
 
 def test_workers_down_for_an_hour(site):
-    late, timely, ending = site.new_jobs(3)
+    late, timely = site.new_jobs(2)
     with site.without(POLLS, ACTIONS):
         old = site.extend(late)
-        site.finish(ending)
+        site.end_a_job()
         site.age(3600)
         assert site.outcome(old) == "failed"
         site.assert_stale(NOT_FINISHING)
@@ -83,7 +86,6 @@ def test_workers_down_for_an_hour(site):
     began = time.monotonic()
     wait_for(lambda: backlog.waiting(site) == 0, "the queue to empty")
     assert site.outcome(new) == "confirmed"
-    wait_for(lambda: site.jobs()[ending]["state"] == "succeeded", "the outcome of the job that ended meanwhile")
     assert site.requests(LISTING) - before <= time.monotonic() - began + 3  # one a second, and one after the action
     assert (site.times_sent(late), site.times_sent(timely)) == (0, 1)
 
@@ -92,7 +94,9 @@ def test_two_beats_and_several_workers_under_many_clicks(site):
     numbers = site.new_jobs(12)
     with site.also("beat", "worker", "worker") as more, ThreadPoolExecutor(8) as people:
         for worker in more[1:]:  # a worker starts its threads as it takes work
-            wait_for(lambda: len(list(Path(f"/proc/{worker.pid}/task").iterdir())) > 1, "work to be shared")  # noqa: B023
+            threads = Path(f"/proc/{worker.pid}/task")
+            wait_for(lambda: len(list(threads.iterdir())) > 1, "work to be shared", seconds=120)  # noqa: B023
+        site.end_a_job()
         before, began = site.requests(LISTING), time.monotonic()
         site.new_jobs(), site.new_jobs(), site.new_jobs()
         assert site.requests(LISTING) - before <= time.monotonic() - began + 2
@@ -108,7 +112,8 @@ def test_two_beats_and_several_workers_under_many_clicks(site):
         asked = {reply.json()["id"] for reply in replies}
         assert [site.outcome(action) for action in asked] == ["confirmed"] * 12
     assert [site.times_sent(number) for number in numbers] == [1] * 12
-    assert "Traceback" not in (site.folder / "more.log").read_text()
+    logged = (site.folder / "more.log").read_text()
+    assert "Traceback" not in logged and "database is locked" not in logged
 
 
 @pytest.mark.scaled
@@ -117,6 +122,7 @@ def test_redis_restarted_empty(site):
     workers = site.pid(POLLS), site.pid(ACTIONS)
     site.redis.stop()
     try:
+        site.end_a_job()
         old = site.extend(late)
         site.age(301)
         assert site.outcome(old) == "failed"
@@ -141,9 +147,11 @@ def test_postgresql_restarted_under_a_poll_and_an_action(site):
         polling(), sending()
         site.slurm.act(f"POST slurm/job/{number}", {"time_limit": 130})
         site.postgres.stop()
+        site.end_a_job()
     try:
         wait_for(lambda: "The database is not answering" in site.output, "beat to notice")
-        assert {site.browser.get(path).status_code for path in PAGES} <= {500, 503}  # and never an empty fleet
+        for reply in (*map(site.browser.get, PAGES), site.client.get("jobs")):  # never an empty fleet
+            assert reply.status_code == 503 and "database is not answering" in reply.text
     finally:
         site.postgres.start()
     # No lease is aged here: the workers themselves must hand theirs back.
@@ -151,22 +159,26 @@ def test_postgresql_restarted_under_a_poll_and_an_action(site):
     assert site.times_sent(number) == 1
 
 
-@pytest.mark.embedded
 def test_a_full_disk(site):
     refused, under_way = site.new_jobs(2)
-    disk = ExitStack()  # it fills while the provider holds back its answer
-    with site.holding(f"POST slurm/job/{under_way}", {}) as sending:
-        action = site.extend(under_way)
-        sending()
-        site.slurm.act(f"POST slurm/job/{under_way}", {"time_limit": 130})
-        disk.enter_context(site.disk.full(site.family()))
-    with disk:
-        assert site.click(refused).status_code in (500, 503)
-        wait_for(lambda: site.provider()["stale"], "the data to go stale")  # nothing can be aged on a full disk
+    with ExitStack() as disk:
+        with (  # it fills while the provider holds back both answers
+            site.holding(f"POST slurm/job/{under_way}", {}) as sending,
+            site.holding(LISTING, {"jobs": list(site.slurm.jobs)}) as polling,
+        ):
+            action = site.extend(under_way)
+            sending(), polling()
+            site.slurm.act(f"POST slurm/job/{under_way}", {"time_limit": 130})
+            site.age(14)  # nearly stale: on a full disk nothing can be aged
+            disk.enter_context(site.full_disk())
+        site.end_a_job()
+        reply = site.click(refused)
+        assert reply.status_code == 503 and "disk is full" in reply.text
+        wait_for(lambda: site.provider()["stale"], "the data to go stale")
         site.assert_stale(NOT_FINISHING)
     assert site.outcome(action) == "confirmed"
     assert (site.times_sent(refused), site.times_sent(under_way)) == (0, 1)
-    assert site.sql("PRAGMA integrity_check") == [("ok",)]
+    assert site.postgres or site.sql("PRAGMA integrity_check") == [("ok",)]
 
 
 def pour(start, piece, pause):
@@ -185,6 +197,7 @@ def test_a_provider_that_hangs_or_drips(site, respond):
     [number] = site.new_jobs()
     with site.answering(LISTING, respond) as reached:
         reached()
+        site.end_a_job()
         site.age(30)
         site.assert_stale(NOT_FINISHING)
         assert site.outcome(site.extend(number)) == "confirmed"
