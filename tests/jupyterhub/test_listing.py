@@ -26,8 +26,8 @@ def test_default_and_named_servers(hub, poll, api):
     assert (bob["name"], bob["gpus"], bob["url"], bob["project"]) == ("train", 2, f"{hub.url}/user/bob/train/", None)
     assert bob["last_activity"][:19] == bob["submitted_at"][:19] == hub.bob.started[:19]
     assert dict(Job.objects.values_list("owner", "runs_as")) == {
-        "alice": ["jupyterhub:alice/", "hub/jupyter-alice"],
-        "bob": ["jupyterhub:bob/train", "77"],
+        "alice": ["hub/jupyter-alice"],
+        "bob": ["77"],
     }
     assert "PLANTED" not in str(list(Job.objects.values()))
 
