@@ -21,10 +21,25 @@ from tests.support.tools import ROOT
 SIZES = {"phone": (390, 800), "laptop": (1360, 860), "wall": (1920, 1080)}
 THEMES = ("light", "dark")
 SECTIONS = "jobs servers nodes quotas usage alerts actions providers accounts admin displays"
+FIXED_PATHS = {
+    "overview": "/",
+    **{name: f"/{name}/" for name in SECTIONS.split()},
+    **{name: f"/alerts/{name}/" for name in ("requests", "notifications", "rules", "destinations", "reclaim")},
+    "ended-jobs": "/jobs/?state=failed",
+    "nodes-by-use": "/nodes/?colour=use",
+    "find": "/find/?gpus=4",
+    "search": "/search/?q=llama",
+    "people": "/accounts/people/",
+    "password": "/accounts/password/",
+    "add-provider": "/providers/add/",
+    "add-display": "/displays/add/",
+    "add-person": "/accounts/people/add/",
+    "add-destination": "/alerts/destinations/add/",
+    "add-policy": "/alerts/reclaim/add/",
+}
+LOOKED_UP = "queued failed succeeded training pod idle server failed-server log node faulty-node provider"
+PAGES = [*FIXED_PATHS, *LOOKED_UP.split(), "sign-in", "dialog", "display"]
 LONG_LISTS = ("jobs", "ended-jobs", "servers", "nodes", "nodes-by-use")  # only their first screen is saved
-PAGES = f"""overview {SECTIONS} queued failed succeeded training pod idle server failed-server ended-jobs log
-    nodes-by-use node faulty-node find search add-provider provider add-display password
-    sign-in dialog display""".split()
 
 
 def paths_of(demo, api):
@@ -39,20 +54,12 @@ def paths_of(demo, api):
     jobs |= {"server": first("jobs?provider=notebooks&state=running")}
     jobs |= {"failed-server": first("jobs?provider=notebooks&state=failed")}
     return {
-        "overview": "/",
-        **{name: f"/{name}/" for name in SECTIONS.split()},
+        **FIXED_PATHS,
         **{name: f"/jobs/{job_id}/" for name, job_id in jobs.items()},
-        "ended-jobs": "/jobs/?state=failed",
         "log": f"/jobs/{pod}/log/",
-        "nodes-by-use": "/nodes/?colour=use",
         "node": f"/nodes/{first('nodes', name='h100-01')}/",
         "faulty-node": f"/nodes/{first('nodes?state=faulty')}/",
-        "find": "/find/?gpus=4",
-        "search": "/search/?q=llama",
-        "add-provider": "/providers/add/",
         "provider": f"/providers/{first('providers', kind='slurm')}/",
-        "password": "/accounts/password/",
-        "add-display": "/displays/add/",
     }
 
 

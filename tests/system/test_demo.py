@@ -27,6 +27,9 @@ def test_the_demo_lives_apart_from_real_data_and_its_buttons_work(tmp_path):
                 assert len(re.findall("Demo: [a-z ]*simulated", admin.get(path).text)) == 1, path
         with closing(signed_in(demo, "maya")) as researcher:
             wait_for(lambda: "interactive-debug" in researcher.get("/").text, "the idle holder")
+            lobby = demo.run("display", "add", "Lobby", "--hide-names")
+            wait_for(lambda: "A job on campus holds" in researcher.get(lobby).text, "its alert on a wall", 90)
+            assert not re.search("interactive-debug|maya|language", researcher.get(lobby).text)
         providers = api.get("providers").json()["items"]
         assert {item["kind"] for item in providers} == {"slurm", "kubernetes", "jupyterhub", "exporter"}
         assert not any(item["stale"] or item["error"] for item in providers)
@@ -64,7 +67,7 @@ def test_the_simulator_runs_alone_and_its_file_can_be_applied(deck):
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
-        (["up", "--demo", "--demo-gpus", "3"], "4<=x<=16000"),
+        (["up", "--demo", "--demo-gpus", "3"], "Invalid value for '--demo-gpus'"),
         (["up", "--demo-seed", "3"], "need --demo"),
         (["simulate", "--epoch", "5"], "within the last 7 days"),
         (["backfill", "--epoch", "5"], "not a demo's home"),
