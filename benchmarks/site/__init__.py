@@ -1,0 +1,1 @@
+"""The installation that `benchmarks.pages` and `benchmarks.load` measure."""

@@ -1,0 +1,56 @@
+"""What the pages benchmark opens. Needs Django."""
+
+from datetime import timedelta
+
+from django.utils import timezone
+
+from benchmarks.site.history import NEEDLE
+from benchmarks.site.seeding import NODE_WITH_HISTORY
+from dashboard.pages.jobs import PAGE_SIZE, SORTS
+from fleet.models import Node
+from jobs.models import Job
+
+
+def addresses(size):
+    """By group."""
+    node = Node.objects.get(name=NODE_WITH_HISTORY, duplicate=False)
+    running = Job.objects.filter(state="running", attempts__allocations__node=node.name).first()
+    old, today = size.ended // 10, timezone.localdate()
+    deep = f"page={(size.ended - old) // PAGE_SIZE}"
+    year = f"from={today - timedelta(days=365)}&to={today}"
+    filters = ["mine=1", "gpu=1", "owner=user007", "project=lab07", "partition=h100", "provider=hpc", "kind=service"]
+    filters += [f"node={node.name}"]
+    terms = ["train", "user007", "lab07+eval", NEEDLE, "nothing-is-called-this", node.name, old, "ev"]
+    states = ("active", "all")
+    return {
+        "Overview": ["/", "/?range=7d", "/?range=1y"],
+        "Jobs by state": [f"/jobs/?state={state}" for state in (*states, "running", "queued", "ended", "failed")],
+        "Jobs filtered": [f"/jobs/?state={state}&{each}" for state in states for each in filters],
+        "Jobs sorted": [
+            f"/jobs/?state={state}&sort={way}{by}" for state in states for by in SORTS for way in ("", "-")
+        ],
+        "Jobs searched": [f"/jobs/?state={state}&q={term}" for state in states for term in terms],
+        "Deep pages": [
+            f"/jobs/?page={size.live // PAGE_SIZE - 10}",
+            *(f"/jobs/?state=all&{deep}&{side}={old}" for side in ("after", "before")),
+            *(f"/jobs/?state=ended&sort={by}&{deep}&after={old}" for by in ("name", "-gpus", "deadline")),
+            "/actions/?page=90",
+        ],
+        "Search box": [f"/search/?q={term}" for term in terms],
+        "A job or node": [
+            *(f"/jobs/{pk}/" for pk in (running.pk, old)),
+            *(f"/nodes/{node.pk}/?range={span}" for span in ("6h", "1y")),
+        ],
+        "Nodes": [f"/nodes/?{each}" for each in ("", "state=free", "model=h100", "colour=use&sort=-free&page=2")],
+        "Finder": ["/find/", "/find/?gpus=8&memory_gb=40&one_node=on", "/find/?gpus=100"],
+        "Other pages": ["/servers/", "/quotas/", "/actions/", "/actions/?q=user007", "/providers/"],
+        "Usage of a year": [f"/usage/?{year}", f"/api/v1/usage?{year}&by=owner", f"/api/v1/usage?{year}&by=day"],
+        "API lists": [
+            *(f"/api/v1/jobs?{each}" for each in ("", "state=running", f"cursor={old}", f"q={NEEDLE}", "mine=true")),
+            *(f"/api/v1/{name}" for name in ("nodes", "gpus", "faults", "free", "actions", "quotas", "providers")),
+            "/api/v1/gpus?health=fault",
+        ],
+        "API lists of 1,000": [f"/api/v1/{name}?limit=1000" for name in ("jobs", "nodes", "gpus", "actions")],
+        "A page number typed in": [f"/jobs/?state=all&{deep}"],
+        "Two letters that no job has": ["/jobs/?state=all&q=zq"],
+    }

@@ -1,0 +1,116 @@
+"""Fills an empty installation. What is live comes through the real adapter and stores. Needs Django."""
+
+import random
+import time
+from datetime import timedelta
+
+from django.conf import settings
+from django.db import connection, transaction
+from django.test import Client
+from django.utils import timezone
+
+from benchmarks.simulated_slurm.cluster import PEOPLE
+from benchmarks.simulated_slurm.records import GPUS_PER_NODE, MODELS
+from benchmarks.site.history import YEAR, add_history
+from dashboard.accounts.models import User
+from fleet import configuration
+from fleet.metrics import history, spark
+from fleet.metrics.columns import machine_frame
+from fleet.models import ChangeCounter, Feed, Machine, Node, Provider, Series
+from fleet.polling.engine import poll
+from jobs.models import GpuUse
+from jobs.usage import ledger
+from jobs.usage.holding import Span
+from jobs.usage.runs import Readings, Run
+from tests.support.readings import card, store_readings
+
+LEDGER_SHARE = 100  # the ledger is written by Python, so it gets one ended job in this many
+LASTING = 100_000  # seconds
+NODE_WITH_HISTORY = "gpu0001"
+
+chance = random.Random(1)
+
+
+def seed(size, slurm):
+    values = {**slurm.settings, "same_usernames": True}
+    configuration.save_provider("hpc", configuration.adapter_for("slurm"), values)
+    scheduler = Provider.objects.get()
+    add_history(scheduler, size.ended, size.nodes)
+    _add_usage(scheduler, size.ended // LEDGER_SHARE)
+    for feed in scheduler.feeds.all():
+        poll(feed.pk, force=True)
+    if errors := list(scheduler.feeds.exclude(error="").values_list("error", flat=True)):
+        raise SystemExit(f"The first poll failed: {errors}")
+    _add_readings()
+    if connection.vendor == "postgresql":
+        with connection.cursor() as cursor:
+            cursor.execute("VACUUM ANALYZE")  # as autovacuum would have over the year
+            cursor.execute("CHECKPOINT")
+
+
+def keep_current():
+    """Where nothing polls, the data must not turn stale, which would change what pages have to do."""
+    Feed.objects.update(succeeded_at=timezone.now(), duration=LASTING)
+
+
+def as_if_polled():
+    """Outdates all that is shared between requests."""
+    for topic in ("jobs", "nodes", "metrics", "quotas", "actions", "alerts"):
+        ChangeCounter.bump(topic)
+
+
+def signed_in(name, role):
+    """The Cookie header of a new session."""
+    client = Client()
+    client.force_login(User.objects.filter(username=name).first() or User.objects.create_user(name, role=role))
+    return f"{settings.SESSION_COOKIE_NAME}={client.cookies[settings.SESSION_COOKIE_NAME].value}"
+
+
+def _cards(node):
+    """One GPU in twenty is idle, and one node in a hundred has a fault."""
+    uses = [chance.randint(30, 100) * ((node + index) % 20 > 0) for index in range(GPUS_PER_NODE)]
+    health = {"throttle": 0, "xid": 0, "ecc_uncorrected": 0, "remap_failed": False, "remap_pending": False}
+    cards = [card(index, use, uuid=f"GPU-{node:032}-{index}", **health) for index, use in enumerate(uses)]
+    cards[0].remap_failed = node % 100 == 99
+    return cards
+
+
+def _add_readings():
+    values = {"targets": ["http://127.0.0.1:1/metrics"], "site": "hpc"}
+    configuration.save_provider("gpus", configuration.adapter_for("exporter"), values)
+    exporter, now = Provider.objects.get(name="gpus"), timezone.now()
+    interval = exporter.feeds.get().interval
+    exporter.feeds.update(interval=LASTING)
+    keep_current()
+    names = list(Node.objects.order_by("name").values_list("name", flat=True))
+    for ago in (30, 0):
+        cards = {name: _cards(number) for number, name in enumerate(names)}
+        store_readings(exporter, cards, now - timedelta(seconds=ago))
+    exporter.feeds.update(interval=interval)
+    line = {}
+    for step in reversed(range(spark.POINTS)):
+        line = spark.advance(line, now - timedelta(seconds=step * spark.STEP), chance.randint(30, 100))
+    Machine.objects.update(spark=line)
+    GpuUse.objects.filter(read_until__gt=now).update(spark=line)
+    end = int(now.timestamp()) - 60
+    times = [*range(end - YEAR, end - 86_400, 3600), *range(end - 86_400, end, interval)]
+    frames = [machine_frame(_cards(0), None) for _ in range(100)]
+    fleet = {at: [len(names) * GPUS_PER_NODE, chance.uniform(50, 90), chance.uniform(4000, 5000)] for at in times}
+    node = {at: chance.choice(frames) for at in times}
+    history.record({Series.objects.get(provider=exporter): fleet})
+    history.record({Series.objects.get(machine__name=NODE_WITH_HISTORY): node})
+
+
+def _add_usage(provider, count):
+    first, runs = int(time.time()) - YEAR, []
+    for number in range(count):
+        person, model, gpus = chance.randrange(PEOPLE), chance.choice(MODELS), chance.choice([1, 1, 2, 4, 8])
+        seconds, wait = chance.randrange(1, 14_000), chance.randrange(1800)
+        end, read = 1000 * (first + YEAR * number // count), gpus * seconds
+        start = end - 1000 * seconds
+        names = (str(number), str(number), "train", f"user{person:03}", f"lab{person % 40:02}", model)
+        run = Run(10**9 + number, provider.pk, *names, "succeeded", 1, start - 1000 * wait, start, end, wait, [])
+        run.spans, run.readings = [Span(start, end, model, gpus)], Readings(read, read / 2, read / 9, read, read / 12)
+        runs.append(run)
+    with transaction.atomic():
+        ledger.replace([], runs)
