@@ -95,7 +95,11 @@ TEMPLATES = [
         "DIRS": [ASSETS / "templates", _NINJA / "templates"],
         "APP_DIRS": True,
         "OPTIONS": {
-            "builtins": ["dashboard.pages.templatetags.display", "dashboard.pages.templatetags.readings"],
+            "builtins": [
+                "dashboard.pages.templatetags.display",
+                "dashboard.pages.templatetags.readings",
+                "dashboard.pages.templatetags.rows",
+            ],
             "context_processors": [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",

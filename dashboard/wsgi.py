@@ -1,4 +1,6 @@
+import gc
 import os
+from importlib import import_module
 
 from django.conf import settings
 from django.core.wsgi import get_wsgi_application
@@ -8,3 +10,5 @@ from dashboard.proxy import as_people_reach_it
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dashboard.settings")
 settings.DATABASES["default"]["CONN_MAX_AGE"] = 300  # web threads are few and busy; workers' are many and idle
 application = as_people_reach_it(get_wsgi_application())
+import_module(settings.ROOT_URLCONF)
+gc.freeze()  # or some request would pay for a search through all that has been imported

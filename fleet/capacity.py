@@ -1,11 +1,16 @@
 """Free GPUs by model and partition."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from fleet.models import Node, Partition
+import msgspec
+from django.db.models import QuerySet, TextField
+from django.db.models.functions import Cast
+
+from fleet.models import Node, Partition, Provider
 from fleet.providers.reports import GpuState
+from fleet.summaries import shared
 
 
 @dataclass
@@ -19,8 +24,9 @@ class Pool:
     most_on_one_node: int = 0
     partitions: dict[tuple[str, str], "Pool"] = field(default_factory=dict)
 
-    def add(self, states: Counter[str]) -> None:
-        self.states.update(states)
+    def add(self, states: Counter[str], times: int = 1) -> None:
+        for state, count in states.items():
+            self.states[state] += count * times
         self.most_on_one_node = max(self.most_on_one_node, states[GpuState.FREE])
 
     @property
@@ -44,20 +50,47 @@ class Pool:
         return self.states[GpuState.UNKNOWN]
 
 
+def alike_nodes(nodes: QuerySet[Node]) -> list[tuple[Node, list[int]]]:
+    """The ids of the nodes that have the same provider, partitions and slots, each set with a stand-in for them.
+
+    A large fleet has few such sets, so this is far quicker than loading its nodes.
+    """
+    lists = ("partitions", "gpus", "faulty")
+    ids = defaultdict(list)
+    for pk, *shape in nodes.values_list("pk", "provider", "indexed", *(Cast(name, TextField()) for name in lists)):
+        ids[tuple(shape)].append(pk)
+    providers = Provider.objects.defer("facts").in_bulk()
+    found = []
+    for (provider_id, indexed, *texts), each in ids.items():
+        values = dict(zip(lists, map(msgspec.json.decode, texts), strict=True))
+        found.append((Node(provider=providers[provider_id], indexed=indexed, **values), each))
+    return found
+
+
+@shared("nodes")
+def fleet_pools(stale_providers: frozenset[int]) -> list[Pool]:
+    alike = alike_nodes(Node.objects.current().order_by("sort_name"))
+    return _pools(((node, len(ids)) for node, ids in alike), stale_providers)
+
+
 def pools(nodes: Iterable[Node], stale_providers: Collection[int]) -> list[Pool]:
+    return _pools(((node, 1) for node in nodes), stale_providers)
+
+
+def _pools(counted_nodes: Iterable[tuple[Node, int]], stale_providers: Collection[int]) -> list[Pool]:
     """A GPU that was free when a stale provider last answered is not known to be free now."""
     closed = set(Partition.objects.filter(accepts_jobs=False).values_list("provider_id", "name"))
     by_model: dict[str, Pool] = {}
-    for node in nodes:
-        for model in node.gpu_models:
-            states = Counter(gpu["state"] for gpu in node.slots if gpu["model"] == model)
+    for node, count in counted_nodes:
+        for model, states in node.states_by_model().items():
             if node.provider_id in stale_providers:
                 states = _recount(states, GpuState.UNKNOWN)
             pool = by_model.setdefault(model.lower(), Pool(model))
-            pool.add(states)
+            pool.add(states, count)
             for name in node.partitions:
                 part = pool.partitions.setdefault((node.provider.name, name), Pool(model, node.provider.name, name))
-                part.add(_recount(states, GpuState.UNAVAILABLE) if (node.provider_id, name) in closed else states)
+                shut = (node.provider_id, name) in closed
+                part.add(_recount(states, GpuState.UNAVAILABLE) if shut else states, count)
     return [pool for _, pool in sorted(by_model.items(), key=lambda item: (not item[0], item[0]))]
 
 

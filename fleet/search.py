@@ -2,6 +2,7 @@
 
 from django.db.models import Q, QuerySet
 
+from fleet.capacity import alike_nodes
 from fleet.models import Action, Fault, Node
 from fleet.providers.reports import NodeState
 
@@ -29,9 +30,10 @@ def filter_nodes(
     if partition or model:  # SQLite cannot look inside a JSON list
         matching = [
             pk
-            for pk, partitions, gpus in nodes.values_list("pk", "partitions", "gpus")
-            if (not partition or partition in partitions)
-            and (not model or any(gpu["model"].lower() == model.lower() for gpu in gpus))
+            for node, ids in alike_nodes(nodes)
+            if (not partition or partition in node.partitions)
+            and (not model or model.lower() in map(str.lower, node.gpu_models))
+            for pk in ids
         ]
         nodes = nodes.filter(pk__in=matching)
     return nodes

@@ -1,18 +1,22 @@
 """Where a request for GPUs could run now, and how long such requests have had to wait."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from itertools import product
 from statistics import median
+from typing import NamedTuple
 
-from django.db.models import F, Q
+from django.db.models import Count, F, Q
 from django.utils import timezone
 
-from fleet.models import Machine, Node, Partition, Provider
+from fleet.capacity import alike_nodes
+from fleet.models import Node, Partition, Provider
 from fleet.providers.reports import GpuState, JobState
-from jobs.models import Attempt, Job
+from fleet.summaries import shared
+from jobs.models import Job
 
 MAX_GPUS = 100_000
 MAX_MEMORY_GB = 10_000
@@ -20,12 +24,20 @@ RECENT = timedelta(days=14)
 RECENT_STARTS = 2000
 ENOUGH_STARTS = 3
 
+Queue = tuple[int, str, str]  # provider, partition and GPU model
+
 
 @dataclass(frozen=True)
 class Need:
     gpus: int
     memory_gb: int = 0  # of each GPU, as it is sold: a card of "24 GB" has 22.5 GiB
     one_node: bool = False
+
+
+class NodeName(NamedTuple):
+    pk: int
+    name: str
+    sort_name: str
 
 
 @dataclass
@@ -36,7 +48,7 @@ class Place:
     partition: str
     model: str
     memory_mib: float | None
-    free_by_node: dict[Node, int] = field(default_factory=dict)
+    free_by_node: dict[NodeName, int] = field(default_factory=dict)
     sizes: list[int] = field(default_factory=list)
     unsure: bool = False  # some of its GPUs may or may not be free
     fits_now: bool = False
@@ -49,7 +61,7 @@ class Place:
         return sum(self.free_by_node.values()) or (None if self.unsure else 0)
 
     @property
-    def nodes(self) -> list[tuple[Node, int]]:
+    def nodes(self) -> list[tuple[NodeName, int]]:
         return sorted(self.free_by_node.items(), key=lambda item: (-item[1], item[0].sort_name))
 
 
@@ -57,8 +69,8 @@ def find(need: Need, current_providers: Collection[int]) -> list[Place]:
     """Every place that is large enough. Those of unknown memory come last, and never fit a need for memory."""
     together = max if need.one_node else sum
     places = [
-        place
-        for place in _places(current_providers)
+        replace(place)  # a copy, since it is shared
+        for place in _places(frozenset(current_providers))
         if together(place.sizes) >= need.gpus and (place.memory_mib is None or _gb(place.memory_mib) >= need.memory_gb)
     ]
     for place in places:
@@ -82,26 +94,28 @@ def _gb(mebibytes: float) -> float:
     return mebibytes * 2**20 / 1e9
 
 
-def _places(current_providers: Collection[int]) -> list[Place]:
+@shared("nodes")
+def _places(current_providers: frozenset[int]) -> list[Place]:
     closed = set(Partition.objects.filter(accepts_jobs=False).values_list("provider_id", "name"))
     nodes = Node.objects.current().filter(gpus_total__gt=0)
-    measured = dict(Machine.objects.values_list("pk", "gpus__0__mem_total_mib"))
+    columns = ("pk", "name", "sort_name", "machine__gpus__0__mem_total_mib")
+    named = {pk: (NodeName(pk, name, order), measured) for pk, name, order, measured in nodes.values_list(*columns)}
     places: dict[tuple[int, str, str, int], Place] = {}
-    for node in nodes.defer("details", "ref").prefetch_related("provider"):
-        for model in node.gpu_models:
-            states = Counter(gpu["state"] for gpu in node.slots if gpu["model"] == model)
-            memory = _memory_mib(model, measured.get(node.machine_id or 0) if len(node.gpu_models) == 1 else None)
-            current = node.provider_id in current_providers
-            for partition in node.partitions or [""]:
-                if (node.provider_id, partition) in closed:
-                    continue
-                key = (node.provider_id, partition, model.lower(), round((memory or 0) / 4096))
-                place = places.setdefault(key, Place(node.provider, partition, model, memory))
-                place.memory_mib = min(filter(None, (place.memory_mib, memory)), default=None)
-                place.sizes.append(states.total())
-                place.unsure |= not current or GpuState.UNKNOWN in states
-                if current and states[GpuState.FREE]:
-                    place.free_by_node[node] = states[GpuState.FREE]
+    for node, ids in alike_nodes(nodes):
+        by_model, current = node.states_by_model(), node.provider_id in current_providers
+        partitions = [name for name in node.partitions or [""] if (node.provider_id, name) not in closed]
+        by_size = defaultdict(list)
+        for name, measured in filter(None, map(named.get, ids)):
+            by_size[measured if len(by_model) == 1 else None].append(name)
+        for (model, states), (measured, names), partition in product(by_model.items(), by_size.items(), partitions):
+            memory = _memory_mib(model, measured)
+            key = (node.provider_id, partition, model.lower(), round((memory or 0) / 4096))
+            place = places.setdefault(key, Place(node.provider, partition, model, memory))
+            place.memory_mib = min(filter(None, (place.memory_mib, memory)), default=None)
+            place.sizes += [states.total()] * len(names)
+            place.unsure |= not current or GpuState.UNKNOWN in states
+            if current and states[GpuState.FREE]:
+                place.free_by_node |= dict.fromkeys(names, states[GpuState.FREE])
     return list(places.values())
 
 
@@ -114,21 +128,32 @@ def _memory_mib(model: str, measured: float | None) -> float | None:
     return int(named[-1]) * 1024 if named else None
 
 
+@shared("jobs")
+def _waiting() -> dict[Queue, int]:
+    queued = Job.objects.filter(state=JobState.QUEUED).values_list("provider", "partition", "gpu_model")
+    # Not in the filter, where it would lead to the index of all jobs by size.
+    counts = queued.annotate(count=Count("pk", filter=Q(gpus__gt=0)))
+    return {(provider_id, partition, model): count for provider_id, partition, model, count in counts}
+
+
+@shared("jobs")
+def _recent_waits(gpus: int, one_node: bool) -> dict[Queue, list[float]]:
+    """Of requests for up to twice as many."""
+    recent = Job.objects.filter(submitted_at__gt=timezone.now() - RECENT, started_at__gte=F("queued_at"))
+    alike = recent.alias(size=F("gpus") + 0).filter(size__gte=gpus, size__lt=2 * gpus)  # likewise
+    if one_node:
+        alike = alike.filter(nodes__1__isnull=True)
+    rows = alike.order_by("-submitted_at").values_list("provider", "partition", "gpu_model", "queued_at", "started_at")
+    waits = defaultdict(list)
+    for provider_id, partition, model, queued_at, started_at in rows[:RECENT_STARTS]:
+        waits[provider_id, partition, model].append((started_at - queued_at).total_seconds())
+    return waits
+
+
 def _add_waits(places: list[Place], need: Need) -> None:
     if not places:
         return
-    providers = {place.provider.pk for place in places}
-    queued = Job.objects.filter(provider__in=providers, state=JobState.QUEUED, gpus__gt=0)
-    waiting = Counter(queued.values_list("provider", "partition", "gpu_model"))
-    recent = Q(job__submitted_at__gt=timezone.now() - RECENT, started_at__gte=F("queued_at"))
-    alike = Attempt.objects.filter(recent, job__provider__in=providers, gpus__gte=need.gpus, gpus__lt=2 * need.gpus)
-    columns = ("job__provider", "job__partition", "job__gpu_model", "job__nodes", "queued_at", "started_at")
-    waits = defaultdict(list)
-    for provider_id, partition, model, nodes, queued_at, started_at in alike.order_by("-pk").values_list(*columns)[
-        :RECENT_STARTS
-    ]:
-        if not need.one_node or len(nodes) <= 1:
-            waits[provider_id, partition, model].append((started_at - queued_at).total_seconds())
+    waiting, waits = _waiting(), _recent_waits(need.gpus, need.one_node)
     for place in places:
         place.waiting_jobs = sum(count for key, count in waiting.items() if _competes(place, *key))
         seen = [wait for key, each in waits.items() if _competes(place, *key) for wait in each]

@@ -7,9 +7,12 @@ from django.db import models
 from django.utils import timezone
 
 from fleet.models import Provider
-from fleet.providers.reports import ENDED_STATES, Event, JobKind, JobReport, JobState
+from fleet.providers.reports import ENDED_STATES, LIVE_STATES, Event, JobKind, JobReport, JobState
 from jobs.gpu_use.tally import Tally
+from jobs.indexes import WordIndex
 
+LIVE = models.Q(state__in=sorted(LIVE_STATES))  # sorted, since SQLite matches a partial index by its wording
+SORTABLE = ("name", "owner", "state", "gpus", "submitted_at", "started_at", "deadline")
 STARTING = models.Q(state=JobState.STARTING) | models.Q(state=JobState.QUEUED, kind=JobKind.SERVER)
 
 
@@ -57,7 +60,7 @@ class Job(models.Model):
     aliases = models.JSONField(default=list)
     runs_as = models.JSONField(default=list)
     # Another provider's job that is the same workload, and stands for it in lists: a pod's hub server.
-    front = models.ForeignKey("self", models.SET_NULL, null=True, related_name="backing")
+    front = models.ForeignKey("self", models.SET_NULL, null=True, related_name="backing", db_index=False)
     panels = models.JSONField(default=list)
     details = models.JSONField(default=dict)
     ref = models.JSONField(default=dict)
@@ -71,13 +74,21 @@ class Job(models.Model):
 
     class Meta:
         indexes = [
-            models.Index(fields=["provider", "native_id"]),
+            models.Index(fields=["native_id", "provider"]),
             models.Index(fields=["provider"], condition=models.Q(listed=True), name="listed_jobs"),
-            models.Index(fields=["state", "submitted_at"]),
-            models.Index(fields=["owner", "submitted_at"]),
-            models.Index(fields=["submitted_at"]),
+            models.Index(fields=["front"], condition=models.Q(front__isnull=False), name="backing_jobs"),
+            models.Index(fields=["submitted_at", "id"], condition=LIVE, name="live_jobs"),
             models.Index(fields=["ended_at"]),
             models.Index(fields=["state"], condition=models.Q(kind="server"), name="servers"),
+            # Filters. The conditions keep SQLite from the first two, which it would prefer to far better ones.
+            models.Index(fields=["provider", "id"], condition=models.Q(provider__gt=0), name="jobs_by_provider"),
+            models.Index(fields=["kind", "id"], condition=~models.Q(kind="batch"), name="jobs_by_kind"),
+            models.Index(fields=["owner", "ended_at"]),
+            models.Index(fields=["project"]),
+            models.Index(fields=["partition"]),
+            models.Index(fields=["label"], opclasses=["varchar_pattern_ops"], name="job_labels"),
+            WordIndex(fields=["name", "owner", "project", "gpu_model"], name="job_words"),
+            *(models.Index(fields=[column, "id"]) for column in SORTABLE),
         ]
 
     def __str__(self) -> str:
@@ -185,6 +196,9 @@ class GpuUse(models.Model):
     idle_gpus = models.IntegerField(default=0)
     idle_streak_seconds = models.FloatField(default=0)  # summed over those GPUs
     spark = models.JSONField(default=dict)
+
+    class Meta:
+        indexes = [models.Index(fields=["read_until", "idle_gpus"])]
 
     @cached_property
     def tallies(self) -> list[Tally]:

@@ -1,13 +1,14 @@
 """The job filters that the pages and the API share."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from django.db.models import Q, QuerySet
 
 from fleet.models import Provider
 from fleet.people import Actor
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobState
-from jobs.models import Allocation, Job
+from jobs.models import LIVE, Allocation, Job
 
 STATE_GROUPS = {"active": LIVE_STATES, "ended": ENDED_STATES, "all": frozenset(JobState)}
 STATE_CHOICES = (*STATE_GROUPS, *JobState)
@@ -23,7 +24,7 @@ def owned_by(actor: Actor, providers: Iterable[Provider]) -> Q:
 
 def workloads(live: QuerySet[Job]) -> QuerySet[Job]:
     """Each once, for totals: a server counts as the job that it runs as, and a deployment by its jobs."""
-    backed = Job.objects.filter(front__isnull=False, state__in=LIVE_STATES).values("front")
+    backed = Job.objects.filter(LIVE, front__isnull=False).values("front")
     return live.exclude(pk__in=backed).exclude(kind=JobKind.SERVICE, gpus=0)
 
 
@@ -45,21 +46,30 @@ def filter_jobs(
     jobs = Job.objects.filter(**{column: value for column, value in exact.items() if value})
     if not provider:
         jobs = jobs.filter(front=None)
-    if state and state != "all":
-        jobs = jobs.filter(state__in=sorted(STATE_GROUPS.get(state, {state})))
+    if state == "ended":  # nearly all of them, so SQLite is kept from looking them up by state
+        jobs = jobs.exclude(LIVE)
+    elif state and state != "all":
+        jobs = jobs.filter(LIVE if state == "active" else Q(state=state))
     if node:
-        jobs = jobs.filter(_ran_on(node))
+        jobs = jobs.filter(pk__in=_ran_on(node))
     if mine:
         jobs = jobs.filter(owned_by(actor, Provider.objects.defer("facts")))
     if gpu:
         jobs = jobs.filter(gpus__gt=0)
-    for term in q.split()[:MAX_TERMS]:
-        words = Q(name__icontains=term) | Q(owner__icontains=term) | Q(project__icontains=term)
-        ids = Q(native_id=term) | Q(label=term) | Q(label__startswith=f"{term}_")
-        jobs = jobs.filter(words | ids | Q(gpu_model__icontains=term) | _ran_on(term))
-    return jobs
+    return jobs.filter(*(_matching(jobs, term) for term in q.split()[:MAX_TERMS]))
 
 
-def _ran_on(node: str) -> Q:
+def _matching(jobs: QuerySet[Job], term: str) -> Q:
+    found = Q(native_id=term) | Q(label=term) | Q(label__startswith=f"{term}_")
+    for column in ("name", "owner", "project", "gpu_model"):
+        found |= Q(**{f"{column}__icontains": term})
+    if not Allocation.objects.filter(node=term).exists():
+        return found
+    # A union, because no index serves an "or" with a subquery.
+    return Q(pk__in=_ran_on(term).union(jobs.filter(found).values("pk"), all=True))
+
+
+def _ran_on(node: str) -> QuerySet[Any, Any]:
     there = Allocation.objects.filter(node=node)
-    return Q(pk__in=there.values("attempt__job_id")) | Q(pk__in=there.values("attempt__job__front_id"))
+    fronts = there.filter(attempt__job__front__isnull=False).values("attempt__job__front_id")
+    return there.values("attempt__job_id").union(fronts, all=True)

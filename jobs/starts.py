@@ -72,7 +72,8 @@ def starts_of(jobs: Sequence[Job], backing: dict[int, Job]) -> dict[int, Start]:
 
 def _past_starts(provider_ids: set[int]) -> dict[tuple[int, str, int | None], list[float]]:
     """Seconds from request to ready, newest first, by provider, profile and GPUs."""
-    done = Attempt.objects.filter(job__kind=JobKind.SERVER, job__provider__in=provider_ids, ready_at__isnull=False)
+    servers = Job.objects.filter(kind=JobKind.SERVER, provider__in=provider_ids).order_by("-pk").values("pk")
+    done = Attempt.objects.filter(job__in=servers[:RECENT_STARTS], ready_at__isnull=False)
     rows = done.order_by("-ready_at").values_list("job__provider", "job__partition", "gpus", "queued_at", "ready_at")
     found = defaultdict(list)
     for provider_id, profile, gpus, queued_at, ready_at in rows[:RECENT_STARTS]:

@@ -15,7 +15,7 @@ def action_list(request: SignedInRequest) -> HttpResponse:
 
     def content(sources: list[Freshness]) -> Context:
         actions = filter_actions(**given).prefetch_related("provider")
-        return {"page": page_of(request, actions, {"requested": "pk"}, "-requested", PAGE_SIZE)}
+        return {"page": page_of(request, actions, {"requested": "pk"}, "-requested", PAGE_SIZE, indexed=["pk"])}
 
     def frame() -> Context:
         extra = {name: given[name] for name in ("verb", "actor") if given[name]}
@@ -31,4 +31,4 @@ def outcome(request: SignedInRequest) -> HttpResponse:
     def content(sources: list[Freshness]) -> Context:
         return {"actions": Action.objects.filter(pk__in=ids).order_by("pk")}
 
-    return live_view(request, "actions/outcome", ["actions"], content)
+    return live_view(request, "actions/outcome", ["actions"], content, urgent=True)

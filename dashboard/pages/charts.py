@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property, lru_cache
 
 from django.db.models import Max
 from django.http import HttpRequest
@@ -14,6 +15,7 @@ from dashboard.pages.live import Context
 from fleet.metrics.columns import FleetColumn, GpuColumn, HostColumn, by_index
 from fleet.metrics.lines import Line, Points, Window, averaged, summed
 from fleet.models import Feed, Machine, Series
+from fleet.summaries import shared
 from jobs.gpu_use.tally import Tally
 from jobs.models import Job
 
@@ -29,13 +31,18 @@ _GPU_CHARTS = (
 )
 
 
+@lru_cache(maxsize=1024)  # sparklines have whole percents
+def _height(value: float, top: float) -> str:
+    return f"{round(100 - 100 * min(value, top) / top, 1):g}"
+
+
 def svg_path(points: Sequence[float | None], top: float) -> str:
     """In a box of one unit for each point, and 100 high. Each run of known points starts anew, leaving gaps."""
     steps, drawing = [], False
     for position, value in enumerate(points):
         if value is not None:
-            height = round(100 - 100 * min(value, top) / top, 1)
-            steps.append(f"L{position} {height:g}" if drawing else f"M{position} {height:g}h0")
+            height = _height(value, top)
+            steps.append(f"L{position} {height}" if drawing else f"M{position} {height}h0")
         drawing = value is not None
     return "".join(steps)
 
@@ -47,7 +54,7 @@ class Chart:
     window: Window
     lines: list[Line]
 
-    @property
+    @cached_property
     def top(self) -> float:
         highest = max((value for line in self.lines for value in line.means if value), default=1)
         scale = 10.0 ** math.floor(math.log10(highest))
@@ -66,12 +73,12 @@ class Chart:
         seconds = self.width * self.window.step
         return [datetime.fromtimestamp(self.window.start + seconds * part, UTC) for part in (0, 0.5, 1)]
 
-    @property
+    @cached_property
     def paths(self) -> list[str]:
         top = self.top
         return [svg_path(line.means, top) for line in self.lines]
 
-    @property
+    @cached_property
     def hover(self) -> str:
         lines = [[line.label, _rounded(line.means), _rounded(line.peaks)] for line in self.lines]
         data = {"start": self.window.start, "step": self.window.step, "unit": self.unit, "lines": lines}
@@ -110,10 +117,15 @@ def _gpu_charts(window: Window, gpus: Sequence[tuple[Series, int, str]]) -> list
 
 
 def fleet_charts(request: HttpRequest) -> Context | None:
+    return _fleet_charts(_chosen(request, "24h"))
+
+
+@shared("metrics", seconds=30)
+def _fleet_charts(chosen: str) -> Context | None:
     series = list(Series.objects.filter(provider__isnull=False))
     if not series:
         return None
-    chosen, now = _chosen(request, "24h"), time.time()
+    now = time.time()
     window = _window(series, now - RANGES[chosen], now)
     lines = {column: [window.line(item, column) for item in series] for column in FleetColumn}
     use = averaged("Mean use", lines[FleetColumn.UTIL_PCT], lines[FleetColumn.MEASURED_GPUS])

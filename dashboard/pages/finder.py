@@ -24,4 +24,4 @@ def find_gpus(request: SignedInRequest) -> HttpResponse:
         places = find(need, {item.provider.pk for item in sources if not item.stale})
         return {"need": need, "places": places, "fitting": sum(place.fits_now for place in places)}
 
-    return live_view(request, "find/find", ["nodes", "jobs"], content)
+    return live_view(request, "find/find", ["nodes", "jobs"], content, impersonal=True)

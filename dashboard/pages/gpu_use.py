@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 
-from django.db.models import Sum
 from django.http import HttpRequest
 from django.utils import timezone
 
@@ -11,6 +10,7 @@ from dashboard.pages.charts import job_charts
 from dashboard.pages.live import Context
 from fleet.models import Node
 from fleet.providers.reports import JobState
+from fleet.summaries import shared
 from jobs.faults import faults_during
 from jobs.gpu_use import verdict
 from jobs.gpu_use.links import Link
@@ -19,13 +19,26 @@ from jobs.models import Attempt, GpuUse, Job
 
 IDLE_SHOWN = 6
 
+_card_sizes = shared(seconds=300)(verdict.card_sizes)  # only for advice, and cards are seldom swapped
 
-def idle_holders() -> Context:
+
+@shared("jobs", "metrics", seconds=5)  # readings go stale with time alone
+def _idle_totals() -> tuple[Context, list[int]]:
+    """With the ids of the worst."""
     running = GpuUse.objects.filter(attempt__ended_at=None, attempt__job__state=JobState.RUNNING)
     measured = running.filter(read_until__gt=timezone.now())
-    idle = measured.filter(idle_gpus__gt=0)
-    sums = idle.aggregate(gpus=Sum("idle_gpus", default=0), seconds=Sum("idle_streak_seconds", default=0))
-    worst = idle.select_related("attempt__job").order_by("-idle_streak_seconds", "pk")[:IDLE_SHOWN]
+    idle = list(measured.filter(idle_gpus__gt=0).values_list("pk", "idle_gpus", "idle_streak_seconds"))
+    totals = {
+        "gpus": sum(gpus for _, gpus, _ in idle),
+        "hours": sum(seconds for _, _, seconds in idle) / 3600,
+        "measured": bool(idle or measured.order_by("-read_until").values("pk")[:1]),
+    }
+    return totals, [pk for pk, _, _ in sorted(idle, key=lambda row: (-row[2], row[0]))[:IDLE_SHOWN]]
+
+
+def idle_holders() -> Context:
+    totals, ids = _idle_totals()
+    worst = GpuUse.objects.filter(pk__in=ids).select_related("attempt__job").order_by("-idle_streak_seconds", "pk")
     rows = [
         {
             "job": use.attempt.job,
@@ -36,7 +49,7 @@ def idle_holders() -> Context:
         }
         for use in worst
     ]
-    return {"rows": rows, "gpus": sums["gpus"], "hours": sums["seconds"] / 3600, "measured": measured.exists()}
+    return {"rows": rows, **totals}
 
 
 def job_use(request: HttpRequest, job: Job, attempts: Sequence[Attempt], nodes: Sequence[Node]) -> Context:
@@ -45,7 +58,7 @@ def job_use(request: HttpRequest, job: Job, attempts: Sequence[Attempt], nodes: 
     now = [tally for tally in tallies if tally.until > time.time()] if job.state == JobState.RUNNING else None
     return {
         "totals": verdict.totals(attempts),
-        "remarks": verdict.remarks(tallies, job.gpus or 0, now, verdict.card_sizes()) if tallies else [],
+        "remarks": verdict.remarks(tallies, job.gpus or 0, now, _card_sizes()) if tallies else [],
         "gpus": [(tally, tally in (now or [])) for tally in tallies],
         "assumed": any(tally.link == Link.INDEX for tally in tallies),
         "history": job_charts(request, job, tallies, own_series(attempts[-1])),

@@ -10,14 +10,15 @@ from dashboard.pages.training import job_training
 from fleet.actions.targets import targets_named
 from fleet.freshness import Freshness
 from fleet.models import Partition, Provider
-from fleet.providers.reports import JobKind
+from fleet.providers.reports import LIVE_STATES, JobKind
 from jobs.logs import why_no_log
-from jobs.models import Attempt, Job, total_cost
-from jobs.search import STATE_CHOICES, filter_jobs
+from jobs.models import SORTABLE, Attempt, Job, total_cost
+from jobs.search import STATE_CHOICES, STATE_GROUPS, filter_jobs
 from jobs.starts import starts_of
 from jobs.timeline import node_shares, timeline
 
 PAGE_SIZE = 50
+NOT_IN_ROWS = ("messages", "panels", "details", "aliases", "runs_as", "recorded_outcome", "observed_at")
 SORTS = {
     "name": "name",
     "owner": "owner",
@@ -37,8 +38,13 @@ def job_list(request: SignedInRequest) -> HttpResponse:
     flags = {name: request.GET.get(name, "") not in ("", "0", "false") for name in ("mine", "gpu")}
 
     def content(sources: list[Freshness]) -> Context:
-        jobs = filter_jobs(actor, **given, **flags).prefetch_related("provider")  # type: ignore[arg-type]
-        page = page_of(request, jobs, SORTS, "-submitted", PAGE_SIZE)
+        jobs = filter_jobs(actor, **given, **flags)  # type: ignore[arg-type]
+        jobs = jobs.defer(*NOT_IN_ROWS).prefetch_related("provider")
+        if STATE_GROUPS.get(given["state"], {given["state"]}) <= LIVE_STATES:
+            # They have an index of their own. By any other, the database might have to pass all the ended ones first.
+            page = page_of(request, jobs.order_by("-submitted_at"), SORTS, "-submitted", PAGE_SIZE, ["submitted_at"])
+        else:
+            page = page_of(request, jobs, SORTS, "-submitted", PAGE_SIZE, SORTABLE)
         return {"page": page, "rows": job_rows(actor, page.rows), "given": given, "selectable": actor.can_act}
 
     def frame() -> Context:

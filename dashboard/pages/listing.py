@@ -1,17 +1,21 @@
-"""Sorting and paging on the server, with their state in the URL."""
+"""Sorting and paging on the server, with their state in the URL.
 
-from collections.abc import Mapping
+A page's cost must not grow with the table. So rows are counted only up to a limit, long lists are read along an
+index, and the links to far pages name the row next to them (`after` or `before`), so that no rows are skipped over.
+"""
+
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from django.db.models import F, Model, QuerySet
+from django.db.models import Model, Q, QuerySet
 from django.http import HttpRequest
 
 from fleet.models import Provider
 
 M = TypeVar("M", bound=Model)
 
-COUNT_LIMIT = 10_000  # beyond the page in view, counting stops here
+COUNT_LIMIT = 1000
 MAX_PARAMETER = 200
 
 
@@ -21,7 +25,7 @@ class Page(Generic[M]):
     number: int
     size: int
     total: int
-    capped: bool
+    capped: bool  # there are more than `total`
     sort: str
 
     @property
@@ -38,7 +42,15 @@ class Page(Generic[M]):
 
     @property
     def next(self) -> int | None:
-        return self.number + 1 if self.last < self.total else None
+        return self.number + 1 if self.capped or self.last < self.total else None
+
+    @property
+    def before(self) -> int | None:
+        return self.rows[0].pk if self.first - self.size > COUNT_LIMIT else None
+
+    @property
+    def after(self) -> int | None:
+        return self.rows[-1].pk if self.last >= COUNT_LIMIT else None
 
 
 def parameters(request: HttpRequest, *names: str) -> dict[str, str]:
@@ -49,19 +61,105 @@ def whole_number(text: str) -> int | None:
     return int(text) if text.isascii() and text.isdigit() and len(text) <= 15 else None
 
 
-def page_of(request: HttpRequest, rows: QuerySet[M], columns: Mapping[str, str], default: str, size: int) -> Page[M]:
-    """`columns` maps the names that `?sort=` takes to fields. Unknown values sort last either way."""
+def page_of(
+    request: HttpRequest,
+    rows: QuerySet[M],
+    columns: Mapping[str, str],
+    default: str,
+    size: int,
+    indexed: Collection[str] = (),
+) -> Page[M]:
+    """`columns` maps the names that `?sort=` takes to fields. Unknown values sort last either way.
+
+    `indexed` names the fields by which an index yields these rows in order, without passing over many others.
+    """
     sort = request.GET.get("sort", "")
     if sort.removeprefix("-") not in columns:
         sort = default
-    column = F(columns[sort.removeprefix("-")])
-    order = (column.desc(nulls_last=True), "-pk") if sort.startswith("-") else (column.asc(nulls_last=True), "pk")
+    order = _Order(columns[sort.removeprefix("-")], sort.startswith("-"))
     number = whole_number(request.GET.get("page", "")) or 1
-    limit = (number - 1) * size + COUNT_LIMIT
-    total = rows.order_by().values("pk")[:limit].count()
-    number = min(number, max(1, -(-total // size)))  # a live list can shrink under its reader
-    found = list(rows.order_by(*order)[(number - 1) * size : number * size])
-    return Page(found, number, size, total, total == limit, sort)
+    ids = list(rows.values_list("pk", flat=True)[: COUNT_LIMIT + 1])
+    if len(ids) <= COUNT_LIMIT:
+        number = min(number, _last_page(len(ids), size))  # a live list can shrink under its reader
+        chosen = _take([order.sorted(rows.filter(pk__in=ids))], (number - 1) * size, size)
+        return Page(_load(rows, chosen), number, size, len(ids), False, sort)
+    stretches = order.along_index(rows) if order.column in indexed else [order.sorted(rows)]
+    chosen = _beside(request, rows, order, size) if order.column in indexed else []
+    if not (chosen := chosen or _take(stretches, (number - 1) * size, size + 1)):
+        number = _last_page(rows.count(), size)
+        chosen = _take(stretches, (number - 1) * size, size + 1)
+    last, more = (number - 1) * size + len(chosen[:size]), len(chosen) > size
+    return Page(_load(rows, chosen[:size]), number, size, max(last, COUNT_LIMIT) if more else last, more, sort)
+
+
+@dataclass(frozen=True)
+class _Order:
+    column: str
+    descending: bool
+
+    @property
+    def _keys(self) -> list[str]:
+        return [f"-{name}" if self.descending else name for name in dict.fromkeys((self.column, "pk"))]
+
+    @property
+    def _unknown(self) -> Q:
+        return Q(**{f"{self.column}__isnull": True})
+
+    def sorted(self, rows: QuerySet[M]) -> QuerySet[M]:
+        """No index gives this order, so the database finds the rows first, and then sorts them."""
+        return rows.alias(unknown=self._unknown).order_by("unknown", *self._keys)
+
+    def along_index(self, rows: QuerySet[M]) -> list[QuerySet[M]]:
+        """Known values, then unknown ones: databases differ on where an index has those."""
+        ordered = rows.order_by(*self._keys)
+        stretches = [ordered.filter(**{f"{self.column}__isnull": False}), ordered.filter(self._unknown)]
+        return stretches if self._nullable(rows) else [ordered]
+
+    def beside(self, rows: QuerySet[M], pk: int, value: Any, *, onward: bool) -> list[QuerySet[M]]:
+        """The rows on one side of that one, nearest first."""
+        known, *unknown = (part if onward else part.reverse() for part in self.along_index(rows))
+        beyond = "lt" if onward == self.descending else "gt"
+        if value is None:
+            return [unknown[0].filter(**{f"pk__{beyond}": pk}), *([] if onward else [known])]
+        ties = known.filter(**{self.column: value}).filter(**{f"pk__{beyond}": pk})
+        return [ties, known.filter(**{f"{self.column}__{beyond}": value}), *(unknown if onward else [])]
+
+    def _nullable(self, rows: QuerySet[M]) -> bool:
+        return self.column != "pk" and bool(rows.model._meta.get_field(self.column).null)
+
+
+def _beside(request: HttpRequest, rows: QuerySet[M], order: _Order, size: int) -> list[int]:
+    """The page that `after` or `before` names, and the row that follows it. Empty if it is no longer there."""
+    after, before = (whole_number(request.GET.get(name, "")) for name in ("after", "before"))
+    if not (pk := after or before):
+        return []
+    for value in rows.filter(pk=pk).values_list(order.column, flat=True):
+        if after:
+            return _take(order.beside(rows, pk, value, onward=True), 0, size + 1)
+        earlier = _take(order.beside(rows, pk, value, onward=False), 0, size)
+        return [*reversed(earlier), pk] if len(earlier) == size else []
+    return []
+
+
+def _take(stretches: list[QuerySet[M]], skipped: int, count: int) -> list[int]:
+    ids: list[int] = []
+    for rows in stretches:
+        found = list(rows.values_list("pk", flat=True)[skipped : skipped + count - len(ids)])
+        ids += found
+        if len(ids) == count or rows is stretches[-1]:
+            break
+        skipped = skipped - rows[:skipped].count() if skipped and not found else 0
+    return ids
+
+
+def _load(rows: QuerySet[M], ids: list[int]) -> list[M]:
+    """Only the rows in view are read whole."""
+    found = {row.pk: row for row in rows.filter(pk__in=ids).order_by()}
+    return [found[pk] for pk in ids if pk in found]
+
+
+def _last_page(total: int, size: int) -> int:
+    return max(1, -(-total // size))
 
 
 def provider_names() -> list[str]:

@@ -17,6 +17,7 @@ from fleet.search import NODE_STATE_CHOICES, filter_nodes
 from jobs.models import Allocation, Job
 
 PAGE_SIZE = 200
+NOT_IN_ROWS = ("details", "machine__health_memory", "machine__host", "machine__host_at", "machine__host_until")
 MAX_JOBS = 200
 SORTS = {"name": "sort_name", "state": "state", "gpus": "gpus_total", "free": "gpus_free"}
 
@@ -29,7 +30,7 @@ def node_list(request: SignedInRequest) -> HttpResponse:
     def content(sources: list[Freshness]) -> Context:
         page = page_of(
             request,
-            filter_nodes(**given).select_related("machine").prefetch_related("provider"),
+            filter_nodes(**given).select_related("machine").defer(*NOT_IN_ROWS).prefetch_related("provider"),
             SORTS,
             "name",
             PAGE_SIZE,
@@ -61,7 +62,7 @@ def node_list(request: SignedInRequest) -> HttpResponse:
             "extra": {name: given[name] for name in ("site", "model") if given[name]},
         }
 
-    return live_view(request, "nodes/list", ["nodes", "actions", "metrics"], content, frame)
+    return live_view(request, "nodes/list", ["nodes", "actions", "metrics"], content, frame, impersonal=True)
 
 
 def node_page(request: SignedInRequest, pk: int) -> HttpResponse:

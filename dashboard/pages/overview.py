@@ -1,9 +1,9 @@
+from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any
 
-from django.db.models import BigIntegerField, Count, F, Q, QuerySet, Sum
-from django.db.models.functions import Cast, Coalesce
+from django.db.models import Count, F, Q
+from django.db.models.functions import Coalesce
 from django.http import HttpResponse
 from django.urls import reverse
 from django.utils import timezone
@@ -20,9 +20,10 @@ from fleet.metrics.meanings import meaning
 from fleet.models import Action, ActionState, Fault, Node, Provider, Reservation, Severity
 from fleet.people import Actor
 from fleet.providers.registry import kinds
-from fleet.providers.reports import HOLDING_STATES, LIVE_STATES, JobState, NodeState
+from fleet.providers.reports import HOLDING_STATES, JobState, NodeState
 from fleet.search import OUT_OF_SERVICE
-from jobs.models import Job
+from fleet.summaries import shared
+from jobs.models import LIVE, Job
 from jobs.search import owned_by, workloads
 
 SHOWN = 8
@@ -43,13 +44,12 @@ def overview(request: SignedInRequest) -> HttpResponse:
 
     def content(sources: list[Freshness]) -> Context:
         now = timezone.now()
-        nodes = list(Node.objects.current().prefetch_related("provider").order_by("sort_name"))
-        pools = capacity.pools(nodes, {item.provider.pk for item in sources if item.stale})
+        pools = capacity.fleet_pools(frozenset(item.provider.pk for item in sources if item.stale))
         whole = capacity.Pool("")
         for pool in pools:
             whole.add(pool.states)
         mine = owned_by(actor, [item.provider for item in sources])
-        recent = Q(state__in=LIVE_STATES) | Q(ended_at__gt=now - timedelta(days=1))
+        recent = LIVE | Q(ended_at__gt=now - timedelta(days=1))
         my_jobs = Job.objects.filter(mine, recent, front=None).prefetch_related("provider")
         upcoming = Reservation.objects.filter(Q(ends_at=None) | Q(ends_at__gt=now), provider__archived_at=None)
         return {
@@ -58,8 +58,7 @@ def overview(request: SignedInRequest) -> HttpResponse:
             "all_current": not any(item.stale for item in sources),
             "pools": pools,
             "whole": whole,
-            "running": _load(Job.objects.filter(state__in=HOLDING_STATES)),
-            "waiting": _load(Job.objects.filter(state=JobState.QUEUED)),
+            **_loads(),
             "linked": any(actor.names_at(item.provider) for item in sources),
             "rows": job_rows(
                 actor, list(my_jobs.order_by(F("ended_at").desc(nulls_first=True), "-submitted_at", "-pk")[:SHOWN])
@@ -70,22 +69,24 @@ def overview(request: SignedInRequest) -> HttpResponse:
             "history": fleet_charts(request),
             "concerns": _feed_concerns(sources)
             + _incidents()
-            + _gpu_concerns(nodes)
-            + _node_concerns(nodes)
+            + _hardware_concerns()
             + _work_concerns(actor, mine, now),
         }
 
     return live_view(request, "overview/overview", ["jobs", "nodes", "actions", "metrics", "quotas"], content)
 
 
-def _load(jobs: QuerySet[Job]) -> dict[str, Any]:
+@shared("jobs")
+def _loads() -> dict[str, Counter[str]]:
     """Totals count array tasks. `vague` rows have an unknown size, which makes the totals lower bounds."""
-    tasks = Cast(Coalesce("tasks", 1), BigIntegerField())
-    return workloads(jobs).aggregate(
-        count=Sum(tasks, default=0),
-        gpu_count=Sum(tasks * Coalesce("gpus", 0), default=0),
-        vague=Count("pk", filter=Q(tasks=None) | Q(gpus=None)),
-    )
+    loads: dict[str, Counter[str]] = {"running": Counter(), "waiting": Counter()}
+    sizes = workloads(Job.objects.filter(LIVE)).values_list("state", "tasks", "gpus").annotate(Count("pk"))
+    for state, tasks, gpus, rows in sizes:
+        if state in HOLDING_STATES or state == JobState.QUEUED:
+            count = rows * (1 if tasks is None else tasks)
+            load = loads["waiting" if state == JobState.QUEUED else "running"]
+            load.update(count=count, gpu_count=count * (gpus or 0), vague=rows * (None in (tasks, gpus)))
+    return loads
 
 
 def _feed_concerns(sources: list[Freshness]) -> list[Concern]:
@@ -98,6 +99,7 @@ def _feed_concerns(sources: list[Freshness]) -> list[Concern]:
     ]
 
 
+@shared()
 def _incidents() -> list[Concern]:
     return [
         Concern(
@@ -112,8 +114,14 @@ def _incidents() -> list[Concern]:
     ]
 
 
-def _node_concerns(nodes: list[Node]) -> list[Concern]:
-    out = sorted((node for node in nodes if node.state in OUT_OF_SERVICE), key=lambda node: -(node.gpus_total or 0))
+@shared("nodes", "metrics", seconds=5)  # readings go stale with time alone
+def _hardware_concerns() -> list[Concern]:
+    return _gpu_concerns() + _node_concerns()
+
+
+def _node_concerns() -> list[Concern]:
+    nodes = Node.objects.current().only("name", "state", "reason", "reason_at")
+    out = list(nodes.filter(state__in=OUT_OF_SERVICE).order_by(Coalesce("gpus_total", 0).desc(), "sort_name"))
     concerns = [
         Concern(
             "bad" if node.state == "down" else "warn",
@@ -129,9 +137,10 @@ def _node_concerns(nodes: list[Node]) -> list[Concern]:
     return concerns
 
 
-def _gpu_concerns(nodes: list[Node]) -> list[Concern]:
-    by_machine = {node.machine_id: node for node in nodes if node.machine_id}
+def _gpu_concerns() -> list[Concern]:
     faults = Fault.objects.filter(ended_at=None).order_by("severity", "-seen_at")
+    nodes = Node.objects.current().filter(machine__in=faults.values("machine")).only("name", "machine")
+    by_machine = {node.machine_id: node for node in nodes.order_by("sort_name")}
     found = [(fault, by_machine[fault.machine_id]) for fault in faults if fault.machine_id in by_machine]
     concerns = [
         Concern(

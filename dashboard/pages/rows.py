@@ -9,6 +9,7 @@ from fleet.actions.request import Offer, offers
 from fleet.actions.targets import targets_of
 from fleet.models import Action
 from fleet.people import Actor
+from fleet.providers.reports import JobKind
 from jobs.models import GpuUse, Job
 from jobs.store.workloads import backing_jobs
 
@@ -36,7 +37,11 @@ class JobRow(Row):
 
 
 def job_rows(actor: Actor, jobs: Sequence[Job]) -> list[JobRow]:
-    work = backing_jobs(jobs)
+    if not jobs:
+        return []
+    work = {job.pk: job for job in jobs}
+    if servers := [job for job in jobs if job.kind == JobKind.SERVER]:
+        work |= backing_jobs(servers)
     running = GpuUse.objects.filter(attempt__job__in=[job.pk for job in work.values()], attempt__ended_at=None)
     uses = {use.job_id: use for use in running.annotate(job_id=F("attempt__job_id"))}
     return [

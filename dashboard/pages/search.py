@@ -1,17 +1,17 @@
 """One search over jobs, nodes and people."""
 
-from django.db.models import Count, F
+from django.db.models import Count
 from django.http import HttpResponse
 from django.shortcuts import render
 
 from dashboard.accounts.access import SignedInRequest
 from dashboard.pages.listing import parameters
-from fleet.providers.reports import LIVE_STATES
 from fleet.search import filter_nodes
-from jobs.models import Job
+from jobs.models import LIVE, Job
 from jobs.search import filter_jobs
 
 SHOWN = 6
+MATCHES_READ = 1000
 RECENT_JOBS = 50_000  # searched as people type; the jobs page searches them all
 
 
@@ -24,16 +24,12 @@ def search(request: SignedInRequest) -> HttpResponse:
 def _results(request: SignedInRequest, q: str) -> dict[str, object]:
     newest = Job.objects.order_by("-pk").values_list("pk", flat=True).first() or 0
     matching = filter_jobs(request.user.as_actor(), q=q).select_related("provider").defer("provider__facts")
-    jobs = list(matching.filter(state__in=LIVE_STATES).order_by("-pk")[:SHOWN])
-    ended = matching.filter(pk__gt=newest - RECENT_JOBS).exclude(state__in=LIVE_STATES)
-    jobs += ended.order_by(F("ended_at").desc(nulls_last=True))[: SHOWN - len(jobs)]
+    jobs = list(matching.filter(LIVE).order_by("-submitted_at", "-pk")[:SHOWN])
+    jobs += matching.filter(~LIVE, pk__gt=newest - RECENT_JOBS).order_by("-pk")[: SHOWN - len(jobs)]
     owners = Job.objects.filter(owner__icontains=q, front=None)
-    live = dict(
-        owners.filter(state__in=LIVE_STATES).values_list("owner").annotate(Count("pk")).order_by("owner")[:SHOWN]
-    )
-    past = (
-        owners.filter(pk__gt=newest - RECENT_JOBS).values_list("owner", flat=True).distinct().order_by("owner")[:SHOWN]
-    )
+    live = dict(owners.filter(LIVE).values_list("owner").annotate(Count("pk")).order_by("owner")[:SHOWN])
+    recent = owners.filter(pk__gt=newest - RECENT_JOBS).values_list("owner", flat=True)
+    past = sorted(set(recent[:MATCHES_READ])) if len(live) < SHOWN else []
     return {
         "jobs": sorted(jobs, key=lambda job: q not in (job.native_id, job.label)),
         "nodes": filter_nodes(q=q).order_by("sort_name")[:SHOWN],

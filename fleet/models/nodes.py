@@ -1,3 +1,4 @@
+from collections import Counter, defaultdict
 from typing import Any
 
 import msgspec
@@ -56,10 +57,18 @@ class Node(models.Model):
     @property
     def slots(self) -> list[dict[str, Any]]:
         """`gpus`, except that a faulty GPU is not free."""
+        if not self.faulty:
+            return list(self.gpus)
         spare = [gpu["index"] for gpu in self.gpus if gpu["state"] in (GpuState.FREE, GpuState.UNKNOWN)]
         # Where it is not known which GPUs are taken, any spare one may be the faulty one.
         lost = set(self.faulty).intersection(spare) if self.indexed else spare[: len(self.faulty)]
         return [{**gpu, "state": GpuState.UNAVAILABLE} if gpu["index"] in lost else gpu for gpu in self.gpus]
+
+    def states_by_model(self) -> dict[str, Counter[str]]:
+        found = defaultdict(list)
+        for gpu in self.slots:
+            found[gpu["model"]].append(gpu["state"])
+        return {model: Counter(states) for model, states in found.items()}
 
     def count_gpus(self) -> None:
         states = [gpu["state"] for gpu in self.slots]

@@ -1,6 +1,7 @@
 """How values look on every page. Unknown is always a dash."""
 
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 from urllib.parse import urlencode
 
@@ -27,10 +28,13 @@ _TONES = {
     "wait": ("queued", "waiting"),
     "done": ("succeeded",),
 }
+_FORMATS = {"clock": "%H:%M %Z", "date": "%d %b %Y, %H:%M %Z"}
+_ENDINGS = {"ago": " ago", "relative": " ago", "since": "", "left": ""}
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states}
 
 
 @register.filter
+@lru_cache(maxsize=128)
 def badge(state: str) -> SafeString:
     return format_html(
         '<span class="badge {}">{}</span>', _TONE_OF.get(state, "plain"), "OK" if state == "ok" else state.capitalize()
@@ -112,15 +116,18 @@ def when(moment: datetime | None, style: str = "ago") -> str:
     if not moment:
         return DASH
     elapsed = (timezone.now() - moment).total_seconds()
-    words = {
-        "ago": f"{text.duration(elapsed)} ago",
-        "relative": f"{text.duration(elapsed)} ago" if elapsed >= 0 else f"in {text.duration(-elapsed)}",
-        "since": text.duration(elapsed),
-        "left": text.duration(-elapsed),
-        "clock": f"{timezone.localtime(moment):%H:%M %Z}",
-        "date": f"{timezone.localtime(moment):%d %b %Y, %H:%M %Z}",
-    }[style]
-    return format_html('<time datetime="{}" data-style="{}">{}</time>', moment.isoformat("T", "seconds"), style, words)
+    if style in _FORMATS:
+        words = timezone.localtime(moment).strftime(_FORMATS[style])
+    elif style == "relative" and elapsed < 0:
+        words = f"in {text.duration(-elapsed)}"
+    else:
+        words = text.duration(-elapsed if style == "left" else elapsed) + _ENDINGS[style]
+    return SafeString(f'<time datetime="{moment.isoformat("T", "seconds")}" data-style="{style}">{words}</time>')
+
+
+@register.filter
+def run_time(job: Job) -> str:
+    return seconds(job.run_seconds) if job.ended or job.last_seen_at else when(job.started_at, "since")
 
 
 @register.simple_tag(takes_context=True)
@@ -130,7 +137,8 @@ def sort_header(context: template.Context, name: str, label: str, css: str = "")
         return format_html('<th scope="col" class="{}">{}</th>', css, label)
     query = context["request"].GET.copy()
     query["sort"] = f"-{name}" if page.sort == name else name
-    query.pop("page", None)
+    for position in ("page", "after", "before"):
+        query.pop(position, None)
     order = {name: "ascending", f"-{name}": "descending"}.get(page.sort, "none")
     cell = '<th scope="col" class="{}" aria-sort="{}"><a href="?{}">{}</a></th>'
     return format_html(cell, css, order, query.urlencode(), label)

@@ -1,6 +1,7 @@
 """How GPU readings look: grid cells, sparklines and figures."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from django import template
@@ -48,11 +49,11 @@ def gpu_state(state: str, current: bool) -> str:
 
 @register.filter
 def sparkline(stored: dict[str, Any] | None) -> str:
-    values = spark.values_at(stored or {}, timezone.now())
+    values = spark.values_at(stored, timezone.now()) if stored else []
     if all(value is None for value in values):
         return ""
     frame = '<svg class="spark" viewBox="0 0 {} 100" preserveAspectRatio="none" aria-hidden="true"><path d="{}"/></svg>'
-    return format_html(frame, len(values) - 1, svg_path(values, 100))
+    return SafeString(frame.format(len(values) - 1, svg_path(values, 100)))
 
 
 @register.simple_tag
@@ -60,10 +61,15 @@ def gpu_cells(gpus: Sequence[Gpu], colouring: str, current: bool) -> SafeString:
     cells = []
     for gpu in gpus:
         css, words = _look(gpu, colouring, current)
-        if gpu.health == "fault" and colouring != "health":
+        if gpu.faults and gpu.health == "fault" and colouring != "health":
             css, words = f"{css} flagged", f"{words}, faulty"
-        cells.append((css, gpu.index, gpu.model, words))
-    return format_html_join("", '<i class="gpu {}" title="GPU {} {}: {}"></i>', cells)
+        cells.append(_cell(css, gpu.index, gpu.model, words))
+    return SafeString("".join(cells))
+
+
+@lru_cache(maxsize=4096)
+def _cell(css: str, index: int, model: str, words: str) -> SafeString:
+    return format_html('<i class="gpu {}" title="GPU {} {}: {}"></i>', css, index, model, words)
 
 
 @register.simple_tag
