@@ -4,7 +4,9 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
+
+from django.utils import timezone
 
 from dashboard.alerts import extensions, ledger, watches
 from dashboard.alerts.checks import events, limits, live_jobs, machines
@@ -86,6 +88,10 @@ def evaluate(*, everything: bool = False) -> None:
         logger.warning("Evaluating alerts took too long, and another worker has taken over.")
     finally:
         turn.end(stamps=seen, ran_at=scene.now)
+
+
+def last_run_if_overdue() -> datetime | None:
+    return Evaluator.objects.filter(ran_at__lt=timezone.now() - AWAY).values_list("ran_at", flat=True).first()
 
 
 def _catch_up(turn: Turn, scene: Scene, evaluator: Evaluator) -> None:

@@ -14,13 +14,13 @@ from dashboard.alerts.delivery import outbox
 from dashboard.alerts.delivery.audience import Audience
 from dashboard.alerts.delivery.outbox import Message
 from dashboard.alerts.kinds import REQUESTS
-from dashboard.alerts.models import TOPIC, ExtensionRequest, RequestState
+from dashboard.alerts.models import ExtensionRequest, RequestState, show_on_job_page
 from dashboard.alerts.scene import Scene
 from dashboard.alerts.turn import Turn
 from fleet.actions.request import MAX_REASON, Offer, offers, request_action
 from fleet.actions.targets import Forbidden, Invalid, Refusal, targets_of
 from fleet.broker import nudge_action
-from fleet.models import ActionState, ChangeCounter
+from fleet.models import ActionState
 from fleet.people import Actor, Role
 from fleet.providers.text import clean, exact_minutes
 from jobs.actions import MAX_EXTENSION
@@ -84,7 +84,7 @@ def ask(actor: Actor, job: Job, minutes: int, reason: str, attempt: str | None =
     subject = f"{actor.name} asks for {exact_minutes(minutes)} more: {named(job)}"
     message = Message(REQUESTS.name, subject, f"Reason: {reason}", reverse("extension_requests"), "Approve or decline")
     outbox.post(message, Audience().of(REQUESTS.name))
-    ChangeCounter.bump(TOPIC)
+    show_on_job_page()
     return request
 
 
@@ -125,7 +125,7 @@ def approve(actor: Actor, request: ExtensionRequest, *, source: str, override: b
             )
             _close(request, RequestState.APPROVED, actor.name)
             transaction.on_commit(partial(nudge_action, request.action.pk))
-        ChangeCounter.bump(TOPIC)
+        show_on_job_page()
     if lapsed:
         raise Refusal(f"{request.note} The request has lapsed.")
 
@@ -136,7 +136,7 @@ def decline(actor: Actor, request: ExtensionRequest, note: str = "") -> None:
     request = _pending(request)
     _close(request, RequestState.DECLINED, actor.name, _text(note, "A note"))
     _tell(request, "Declined", f"{actor.name} declined the request of {request.requester}. {request.note}".strip())
-    ChangeCounter.bump(TOPIC)
+    show_on_job_page()
 
 
 @transaction.atomic
@@ -144,7 +144,7 @@ def withdraw(actor: Actor, request: ExtensionRequest) -> None:
     if actor.user_id != request.user_id and not actor.is_operator:
         raise Forbidden("Only whoever asked can withdraw a request.")
     _close(_pending(request), RequestState.WITHDRAWN, actor.name)
-    ChangeCounter.bump(TOPIC)
+    show_on_job_page()
 
 
 def _is_over(request: ExtensionRequest) -> bool:

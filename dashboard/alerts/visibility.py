@@ -2,7 +2,7 @@
 
 from django.db.models import Q, QuerySet
 
-from dashboard.alerts.models import Alert, ExtensionRequest
+from dashboard.alerts.models import Alert, Case, ExtensionRequest
 from dashboard.alerts.models.alerts import AlertQuerySet
 from fleet.people import Actor
 
@@ -15,3 +15,8 @@ def visible_alerts(actor: Actor) -> AlertQuerySet:
 def visible_requests(actor: Actor) -> QuerySet[ExtensionRequest]:
     """A reason is written for operators."""
     return ExtensionRequest.objects.filter(Q() if actor.is_operator else Q(user=actor.user_id))
+
+
+def visible_cases(actor: Actor) -> QuerySet[Case]:
+    """Others see those in which they were warned."""
+    return Case.objects.filter(Q() if actor.is_operator else Q(first_warning__user=actor.user_id))

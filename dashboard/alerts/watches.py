@@ -6,7 +6,6 @@ from django.db import transaction
 from django.urls import reverse
 from django.utils import timezone
 
-from dashboard.accounts.models import User
 from dashboard.alerts.checks.findings import count
 from dashboard.alerts.delivery import outbox
 from dashboard.alerts.delivery.outbox import Message
@@ -16,6 +15,7 @@ from dashboard.alerts.turn import Turn
 from fleet import capacity
 from fleet.actions.targets import Forbidden, Invalid
 from fleet.models import ChangeCounter, Node, Partition
+from fleet.people import Actor
 from fleet.providers.text import clean
 
 LASTS = timedelta(days=7)
@@ -31,20 +31,25 @@ def gpu_models() -> list[str]:
 
 
 @transaction.atomic
-def add(user: User, model: str, gpus: int, *, one_node: bool = False) -> Watch:
-    if not user.as_actor().can_act:
+def add(actor: Actor, model: str, gpus: int, *, one_node: bool = False) -> Watch:
+    if not actor.can_act or actor.user_id is None:
         raise Forbidden("Viewers cannot wait for GPUs.")
     pools = {pool.model.lower(): pool for pool in capacity.pools(_nodes(), ()) if pool.model}
     if (pool := pools.get(model.lower())) is None:
         raise Invalid(f"There is no GPU model '{clean(model, 40)}'. There are: {', '.join(pools) or 'none yet'}.")
     if not 1 <= gpus <= pool.total:
         raise Invalid(f"Give a number from 1 to {pool.total:,}: that is how many {pool.model} GPUs there are.")
-    waiting = user.watches.filter(met_at=None, expires_at__gt=timezone.now())
+    theirs = Watch.objects.filter(user=actor.user_id)
+    waiting = theirs.filter(met_at=None, expires_at__gt=timezone.now())
     if same := waiting.filter(model=pool.model, gpus=gpus, one_node=one_node).first():
         return same
     if waiting.count() >= MOST_EACH:
         raise Invalid(f"You can wait for at most {MOST_EACH} things at a time. Remove one first.")
-    watch = user.watches.create(model=pool.model, gpus=gpus, one_node=one_node, expires_at=timezone.now() + LASTS)
+    for met in theirs.exclude(met_at=None).order_by("-pk")[MOST_EACH:]:
+        met.delete()
+    watch = Watch.objects.create(
+        user_id=actor.user_id, model=pool.model, gpus=gpus, one_node=one_node, expires_at=timezone.now() + LASTS
+    )
     ChangeCounter.bump(SETTINGS_TOPIC)
     ChangeCounter.bump(TOPIC)
     return watch

@@ -70,10 +70,10 @@ def look(db, caplog):
 def wait(clock, poll, look):
     """Lets minutes pass, with a poll and an evaluation in each."""
 
-    def run(minutes=1, each=lambda: None):
+    def run(minutes=1, each=lambda: None, feeds=("jobs", "nodes", "quotas")):
         for _ in range(minutes):
             clock.advance(minutes=1)
-            poll("jobs", "nodes", "quotas")
+            poll(*feeds)
             each()
             look()
 

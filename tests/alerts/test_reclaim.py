@@ -6,7 +6,8 @@ import pytest
 from django.utils import timezone
 
 from dashboard.accounts.models import User
-from dashboard.alerts.models import Case, Delivery, IndexOrder, Mode, Policy, Rule
+from dashboard.alerts import evaluation
+from dashboard.alerts.models import Case, Delivery, IndexOrder, Mode, Policy
 from dashboard.alerts.reclaim import reprieves
 from fleet.actions import engine
 from fleet.actions.targets import Forbidden, Refusal
@@ -41,7 +42,7 @@ class Site:
             store_readings(Provider.objects.get(name="gpus"), self.cards, timezone.now())
 
     def wait(self, minutes=1):
-        self._wait(minutes, self.measure)
+        self._wait(minutes, self.measure, ("jobs", "nodes"))
 
     def until_stop_is_requested(self):
         for minute in range(1, 30):
@@ -55,7 +56,7 @@ class Site:
 def make_site(clock, slurm, add_provider, wait, mail, monkeypatch):
     def make(**fields):
         monkeypatch.setattr(engine, "QUICK_CHECKS", [0])
-        Rule.objects.create(kind="idle", enabled=False)
+        monkeypatch.setattr(evaluation, "STEPS", [step for step in evaluation.STEPS if step.name == "reclaim"])
         slurm.jobs = []
         site = Site(slurm, wait, clock)
         site.run(1, **fields)

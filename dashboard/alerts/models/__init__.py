@@ -1,4 +1,14 @@
-from dashboard.alerts.models.alerts import SETTINGS_TOPIC, TOPIC, Alert, Evaluator, Rule, Severity, Watch, Watched
+from dashboard.alerts.models.alerts import (
+    SETTINGS_TOPIC,
+    TOPIC,
+    Alert,
+    Evaluator,
+    Rule,
+    Severity,
+    Watch,
+    Watched,
+    show_on_job_page,
+)
 from dashboard.alerts.models.delivery import Delivery, DeliveryState, Destination, Preference
 from dashboard.alerts.models.extensions import ExtensionRequest, RequestState
 from dashboard.alerts.models.reclaim import Case, IndexOrder, Mode, Policy, Reprieve
@@ -23,4 +33,5 @@ __all__ = [
     "Severity",
     "Watch",
     "Watched",
+    "show_on_job_page",
 ]

@@ -3,11 +3,17 @@ from django.db import models
 from django.utils import timezone
 
 from dashboard.alerts.kinds import KINDS
-from fleet.models import Provider
+from fleet.models import ChangeCounter, Provider
 from jobs.models import Job
 
 TOPIC = "alerts"  # the change counter of alerts, extension requests and reclaim
 SETTINGS_TOPIC = "alert settings"  # of rules, policies and watches
+
+
+def show_on_job_page() -> None:
+    """For what a person has just done. A job's page does not redraw for every alert of the fleet."""
+    ChangeCounter.bump(TOPIC)
+    ChangeCounter.bump("jobs")
 
 
 class Severity(models.TextChoices):

@@ -2,7 +2,8 @@ from django.db import models
 from django.utils import timezone
 
 from dashboard.alerts.models.delivery import Delivery
-from fleet.models import Action, Provider
+from fleet.models import Action, ActionState, Provider
+from fleet.providers.text import duration
 from jobs.models import Attempt, Job
 
 MINUTE, HOUR = 60, 3600
@@ -54,6 +55,11 @@ class Policy(models.Model):
             return str(self.provider)
         return f"project {self.project}" + (f" on {self.provider}" if self.provider else "")
 
+    @property
+    def exemptions(self) -> list[str]:
+        short = [f"time limits up to {duration(self.exempt_limit)}"] if self.exempt_limit else []
+        return [*self.exempt_owners, *self.exempt_projects, *self.exempt_partitions, *self.exempt_qos, *short]
+
     def windows(self, *, from_start: bool) -> tuple[int, int, int]:
         if from_start:
             return self.warn_after, self.warn_again_after, self.stop_after
@@ -75,10 +81,6 @@ class Reprieve(models.Model):
     until = models.DateTimeField(null=True)  # None: for as long as the job lasts
     granted_by = models.CharField(max_length=150)
     times = models.IntegerField(default=0)
-
-    @property
-    def stands(self) -> bool:
-        return self.until is None or self.until > timezone.now()
 
 
 class Case(models.Model):
@@ -107,3 +109,18 @@ class Case(models.Model):
         constraints = [
             models.UniqueConstraint(fields=["job"], condition=models.Q(closed_at=None), name="one_open_case_per_job")
         ]
+
+    @property
+    def stage(self) -> str:
+        if self.action:
+            if self.action.is_open:
+                return "stopping"
+            return "stopped" if self.action.state == ActionState.CONFIRMED else "not confirmed"
+        if self.trial and self.stopped_at:
+            return "would be stopped"
+        if self.closed_at:
+            return "left alone"
+        if self.held_back:
+            return "held back"
+        warned = sum(1 for item in (self.first_warning, self.second_warning) if item and item.delivered_at)
+        return ("idle", "warned", "warned twice")[warned]

@@ -3,16 +3,22 @@
 from datetime import timedelta
 
 from django.db import transaction
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
-from dashboard.alerts.models import TOPIC, Case, Policy, Reprieve
+from dashboard.alerts.models import Case, Policy, Reprieve, show_on_job_page
 from dashboard.alerts.reclaim import cases
 from dashboard.alerts.reclaim.policies import policy_for
 from fleet.actions.targets import Forbidden, Refusal
-from fleet.models import ActionState, ChangeCounter
+from fleet.models import ActionState
 from fleet.people import Actor
+from fleet.providers.reports import LIVE_STATES
 from jobs.models import Job
 from jobs.store.workloads import backing_jobs
+
+
+def standing() -> QuerySet[Reprieve]:
+    return Reprieve.objects.filter(Q(until=None) | Q(until__gt=timezone.now()), job__state__in=LIVE_STATES)
 
 
 @transaction.atomic
@@ -35,7 +41,7 @@ def keep(actor: Actor, job: Job, *, for_good: bool = False) -> Reprieve:
         reprieve.until = None if for_good else timezone.now() + timedelta(seconds=policy.snooze)
         reprieve.granted_by, reprieve.times = actor.name, reprieve.times + 1
         reprieve.save()
-    ChangeCounter.bump(TOPIC)
+    show_on_job_page()
     return reprieve
 
 
@@ -44,4 +50,4 @@ def release(actor: Actor, job: Job) -> None:
     if forbidden := actor.why_forbidden(None, None):
         raise Forbidden(forbidden)
     Reprieve.objects.filter(job=job.front or job).update(until=timezone.now())
-    ChangeCounter.bump(TOPIC)
+    show_on_job_page()

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from django.db.models import Q
-
 from dashboard.alerts.extensions import attempt_of
-from dashboard.alerts.models import Case, Mode, Policy, Reprieve
+from dashboard.alerts.models import Case, Mode, Policy
+from dashboard.alerts.reclaim import reprieves
 from dashboard.alerts.reclaim.idleness import Idleness, survey
 from dashboard.alerts.reclaim.policies import exemption, policy_for
 from dashboard.alerts.reclaim.steps import Round, Steps
@@ -26,8 +25,7 @@ def review(turn: Turn, scene: Scene) -> None:
     providers = Provider.objects.in_bulk()
     for job in [*(case.job for case in cases), *(item.job for item in found.values())]:
         job.provider = providers[job.provider_id]
-    lasting = Reprieve.objects.filter(Q(until=None) | Q(until__gt=scene.now), job__ended_at=None)
-    spared = set(lasting.values_list("job", flat=True))
+    spared = set(reprieves.standing().values_list("job", flat=True))
     busy = {case.job_id for case in cases}
     new = []
     for item in found.values():

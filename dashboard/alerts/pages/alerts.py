@@ -1,0 +1,59 @@
+from django.db.models import Case, When
+from django.http import HttpResponse
+from django.shortcuts import get_object_or_404
+
+from dashboard.accounts.access import SignedInRequest
+from dashboard.alerts import handling
+from dashboard.alerts.evaluation import last_run_if_overdue
+from dashboard.alerts.kinds import KINDS
+from dashboard.alerts.models import TOPIC, RequestState, Severity
+from dashboard.alerts.pages.answers import button
+from dashboard.alerts.visibility import visible_alerts, visible_requests
+from dashboard.pages.listing import page_of, parameters, provider_names, whole_number
+from dashboard.pages.live import Context, live_view
+from fleet.freshness import Freshness
+
+PAGE_SIZE = 50
+SILENCES = {60: "1 h", 1440: "1 day", 10_080: "1 week"}
+_URGENCY = Case(When(severity=Severity.CRITICAL, then=2), When(severity=Severity.WARNING, then=1), default=0)
+
+
+def alert_list(request: SignedInRequest) -> HttpResponse:
+    actor = request.user.as_actor()
+    given = parameters(request, "q", "state", "kind", "provider")
+    if given["state"] not in handling.STATES:
+        given["state"] = "open"
+    mine = request.GET.get("mine", "") not in ("", "0", "false")
+
+    def content(sources: list[Freshness]) -> Context:
+        alerts = (
+            handling.filter_alerts(actor, **given, mine=mine).select_related("job").prefetch_related("job__provider")
+        )
+        order = {"urgency": "urgency", "raised": "raised_at"}
+        first = "-urgency" if given["state"] == "open" else "-raised"
+        page = page_of(request, alerts.annotate(urgency=_URGENCY), order, first, PAGE_SIZE)
+        return {
+            "page": page,
+            "rows": [(alert, not alert.resolved_at and handling.may_handle(actor, alert)) for alert in page.rows],
+            "filtered": mine or given["state"] != "open" or any(given[name] for name in ("q", "kind", "provider")),
+            "silences": SILENCES,
+            "waiting": actor.is_operator and visible_requests(actor).filter(state=RequestState.PENDING).count(),
+            "evaluated_at": last_run_if_overdue(),
+        }
+
+    def frame() -> Context:
+        return {"given": given, "mine": mine, "states": handling.STATES, "kinds": KINDS, "providers": provider_names()}
+
+    return live_view(request, "alerts/list", [TOPIC], content, frame)
+
+
+@button
+def acknowledge(request: SignedInRequest, pk: int) -> None:
+    actor = request.user.as_actor()
+    handling.acknowledge(actor, get_object_or_404(visible_alerts(actor), pk=pk))
+
+
+@button
+def silence(request: SignedInRequest, pk: int) -> None:
+    actor, minutes = request.user.as_actor(), whole_number(request.GET.get("minutes", ""))
+    handling.silence(actor, get_object_or_404(visible_alerts(actor), pk=pk), -1 if minutes is None else minutes)

@@ -1,0 +1,102 @@
+from datetime import timedelta
+
+from django.contrib import messages
+from django.db.models import Count, Q, Sum
+from django.http import HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.utils import timezone
+from django.views.decorators.http import require_http_methods
+
+from dashboard.accounts.access import SignedInRequest, require_admin
+from dashboard.alerts.models import SETTINGS_TOPIC, TOPIC, Case, IndexOrder, Policy
+from dashboard.alerts.pages.answers import button, require_operator
+from dashboard.alerts.pages.policy_form import PolicyForm
+from dashboard.alerts.reclaim import reprieves
+from dashboard.alerts.visibility import visible_cases
+from dashboard.pages.listing import page_of
+from dashboard.pages.live import Context, live_view
+from fleet.freshness import Freshness
+from fleet.models import ChangeCounter, Provider
+from jobs.models import Job
+
+PAGE_SIZE = 30
+SHOWN = 100
+SUMMED_DAYS = 30
+
+
+def reclaim(request: SignedInRequest) -> HttpResponse:
+    require_operator(request)
+    actor = request.user.as_actor()
+    only_stops = bool(request.GET.get("stops"))
+
+    def content(sources: list[Freshness]) -> Context:
+        cases = visible_cases(actor).select_related("job", "action", "first_warning", "second_warning")
+        cases = cases.exclude(stopped_at=None) if only_stops else cases
+        cases = cases.annotate(is_open=Q(closed_at=None)).prefetch_related("job__provider")
+        confirmed = IndexOrder.objects.in_bulk()
+        measured = {item.provider.site for item in sources if item.measures}
+        schedulers = [item.provider for item in sources if any(feed.name == "nodes" for feed in item.feeds)]
+        return {
+            "policies": Policy.objects.select_related("provider").order_by("provider__name", "project"),
+            "totals": _totals(),
+            "days": SUMMED_DAYS,
+            "page": page_of(request, cases, {"open": "is_open"}, "-open", PAGE_SIZE),
+            "only_stops": only_stops,
+            "reprieves": reprieves.standing().select_related("job").order_by("-pk")[:SHOWN],
+            "orders": [(item, confirmed.get(item.pk)) for item in schedulers if item.site in measured],
+        }
+
+    return live_view(request, "alerts/reclaim", [TOPIC, SETTINGS_TOPIC, "actions"], content)
+
+
+def _totals() -> Context:
+    recent = Case.objects.filter(stopped_at__gt=timezone.now() - timedelta(days=SUMMED_DAYS))
+    sums = {"jobs": Count("job", distinct=True), "saved": Sum("saved_gpu_hours"), "known": Count("saved_gpu_hours")}
+    return {
+        "open": Case.objects.filter(closed_at=None).aggregate(jobs=Count("pk"), gpus=Sum("gpus")),
+        "trial": recent.filter(trial=True).aggregate(**sums),
+        "real": recent.filter(action__state="confirmed").aggregate(**sums),
+    }
+
+
+@require_http_methods(["GET", "POST"])
+def edit_policy(request: SignedInRequest, pk: int | None = None) -> HttpResponse:
+    require_admin(request)
+    policy = get_object_or_404(Policy, pk=pk) if pk else Policy()
+    form = PolicyForm(request.POST if request.method == "POST" else None, policy)
+    if not form.is_valid():
+        title = f"Policy for {policy}" if pk else "Add policy"
+        return render(request, "alerts/policy.html", {"form": form, "title": title})
+    policy.changed_by = request.user.username
+    form.save()
+    ChangeCounter.bump(SETTINGS_TOPIC)
+    messages.success(request, f"The policy for {policy} is saved.")
+    return redirect("reclaim")
+
+
+@button
+def remove_policy(request: SignedInRequest, pk: int) -> None:
+    require_admin(request)
+    get_object_or_404(Policy, pk=pk).delete()
+    ChangeCounter.bump(SETTINGS_TOPIC)
+
+
+@button
+def set_order(request: SignedInRequest, pk: int, confirmed: bool) -> None:
+    require_admin(request)
+    provider = get_object_or_404(Provider, pk=pk)
+    if confirmed:
+        IndexOrder.objects.get_or_create(provider=provider, defaults={"confirmed_by": request.user.username})
+    else:
+        IndexOrder.objects.filter(provider=provider).delete()
+    ChangeCounter.bump(SETTINGS_TOPIC)
+
+
+@button
+def keep(request: SignedInRequest, pk: int, for_good: bool = False) -> None:
+    reprieves.keep(request.user.as_actor(), get_object_or_404(Job, pk=pk), for_good=for_good)
+
+
+@button
+def release(request: SignedInRequest, pk: int) -> None:
+    reprieves.release(request.user.as_actor(), get_object_or_404(Job, pk=pk))

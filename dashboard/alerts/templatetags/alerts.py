@@ -1,0 +1,61 @@
+from typing import Any
+
+from django import template
+from django.urls import reverse
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
+
+from dashboard.accounts.models import User
+from dashboard.alerts import extensions
+from dashboard.alerts.models import RequestState
+from dashboard.alerts.pages.requests import decision
+from dashboard.alerts.reclaim import reprieves
+from fleet.actions.request import offers
+from fleet.people import Actor
+from jobs.actions import allowance_left
+from jobs.models import Job
+
+register = template.Library()
+
+_TONES = {
+    "bad": ("critical", "failed", "declined", "enforce"),
+    "warn": ("warning", "warned", "warned twice", "not confirmed"),
+    "good": ("delivered", "approved", "stopped"),
+    "busy": ("notice", "trial", "stopping", "would be stopped"),
+    "wait": ("waiting", "pending", "idle", "held back"),
+}
+_TONE_OF = {word: tone for tone, words in _TONES.items() for word in words}
+
+
+@register.filter
+def status(word: str) -> SafeString:
+    return format_html('<span class="badge {}">{}</span>', _TONE_OF.get(word, "plain"), word.capitalize())
+
+
+@register.simple_tag
+def notices_of(job: Job, user: User) -> dict[str, Any]:
+    """For its owner and for operators."""
+    actor = user.as_actor()
+    if job.ended or actor.why_forbidden(job.provider, job.owner):
+        return {}
+    latest = job.extension_requests.select_related("action").order_by("-pk").first()
+    pending = latest is not None and latest.state == RequestState.PENDING
+    return {
+        "case": (job.front or job).reclaim_cases.filter(closed_at=None, trial=False).first(),
+        "reprieve": reprieves.standing().filter(job=job.front_id or job.pk).first(),
+        "pending": decision(latest) if latest and pending else None,
+        "answer": latest if latest and latest.state in (RequestState.APPROVED, RequestState.DECLINED) else None,
+        "must_ask": not (pending or actor.is_operator) and _must_ask(actor, job),
+    }
+
+
+def _must_ask(actor: Actor, job: Job) -> bool:
+    if extensions.why_no_request(actor, job):
+        return False
+    return any(offer.blocked for offer in offers(actor, job) if offer.verb.name == "extend") or not allowance_left(job)
+
+
+@register.simple_tag(takes_context=True)
+def tab(context: template.Context, name: str, label: str) -> SafeString:
+    current = "page" if context["request"].path == reverse(name) else "false"
+    return format_html('<a href="{}" aria-current="{}">{}</a>', reverse(name), current, label)

@@ -1,0 +1,262 @@
+from datetime import timedelta
+
+import pytest
+from django.utils import timezone
+
+from dashboard.alerts.models import Alert, Delivery, Preference, Rule
+from dashboard.retention import prune
+from fleet.models import Action, Provider
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.reports import JobState
+from jobs.models import Job
+from jobs.usage.models import Budget
+from jobs.usage.tasks import account
+from tests.support.fake_slurm import boxed, node
+from tests.support.readings import card, store_readings
+from tests.support.scripted import ago, batch, quota, server
+from tests.support.web import words
+
+pytestmark = pytest.mark.usefixtures("clock", "mail")
+
+
+def titles():
+    return sorted(Alert.objects.open().values_list("title", flat=True))
+
+
+def set_state(slurm, state, *names):
+    for item in slurm.nodes:
+        if item["name"] in names:
+            item["state"] = [state]
+
+
+@pytest.fixture
+def gpus(provider, add_provider):
+    """Gives `wait` the readings of gpu01."""
+    exporter = add_provider({"targets": ["http://127.0.0.1:1/metrics"], "site": "hpc"}, "gpus", "exporter")
+
+    def reading(*changed):
+        cards = {item.index: item for item in (*map(card, range(4)), *changed)}
+        return lambda: store_readings(exporter, {"gpu01": cards.values()}, timezone.now())
+
+    return reading
+
+
+def test_a_node_that_comes_and_goes_is_one_alert(provider, slurm, wait, mail):
+    for state, minutes in (("DOWN", 2), ("IDLE", 1)):
+        set_state(slurm, state, "gpu02")
+        wait(minutes)
+    assert not Alert.objects.exists()
+    for state, minutes in (("DOWN", 3), ("IDLE", 2), ("DOWN", 1), ("IDLE", 5)):
+        set_state(slurm, state, "gpu02")
+        wait(minutes)
+        assert titles() == ["Node gpu02 of hpc is down"]
+    wait()
+    assert (titles(), Alert.objects.count(), mail.messages) == ([], 1, [])
+
+
+def test_an_operator_who_chose_to_hears_of_it_and_of_its_end(provider, slurm, wait, mail, browse):
+    for name in ("olga", "alice"):
+        browse("operator", name).post("/alerts/notifications/choices/", {"topic": "node_down"})
+    Rule.objects.create(kind="node_down", thresholds={"raise_after": 0, "resolve_after": 0})
+    for state in ("DOWN", "DOWN", "IDLE"):
+        set_state(slurm, state, "gpu02")
+        wait()
+    assert mail.subjects("olga") == ["Node gpu02 of hpc is down", "Resolved: Node gpu02 of hpc is down"]
+    assert mail.subjects("alice") == []
+
+
+def test_an_outage_is_one_alert(provider, slurm, wait):
+    slurm.nodes += [node(f"n{number}", "DOWN") for number in range(6)]
+    wait(3)
+    assert titles() == ["6 of the 8 nodes of hpc are down"]
+    slurm.token = "changed"
+    wait(6)
+    assert titles() == ["6 of the 8 nodes of hpc are down", "Provider hpc is stale"]
+    assert Alert.objects.get(kind="node_down").unknown
+
+
+def test_a_silence_covers_the_next_spell_and_an_acknowledgement_does_not(provider, slurm, wait, mail, api, person):
+    Preference.objects.create(user=person("operator", "olga"), choices={"node_down": True})
+    Rule.objects.create(kind="node_down", thresholds={"raise_after": 0, "resolve_after": 0})
+    set_state(slurm, "DOWN", "gpu02")
+    wait()
+    (alert,) = api.items("alerts")
+    assert api.post(f"alerts/{alert['id']}/acknowledge").json()["acknowledged_by"] == "operator"
+    assert api.post(f"alerts/{alert['id']}/silence", {"minutes": 43_201}).status_code == 422
+    api.post(f"alerts/{alert['id']}/silence", {"minutes": 3})
+    for state in ("IDLE", "DOWN"):
+        set_state(slurm, state, "gpu02")
+        wait()
+    (again,) = api.items("alerts?state=silenced")
+    assert (again["acknowledged_by"], again["silenced_by"], len(mail.messages)) == ("", "operator", 1)
+    assert api.post(f"alerts/{alert['id']}/acknowledge").status_code == 409
+    for state in ("IDLE", "DOWN"):
+        set_state(slurm, state, "gpu02")
+        wait()
+    assert mail.subjects("olga")[-1:] == ["Node gpu02 of hpc is down"] and len(mail.messages) > 1
+
+
+def test_a_fault_lasts_until_it_is_cleared(gpus, wait, api):
+    wait(1, gpus(card(3, xid=79)))
+    (alert,) = api.items("alerts")
+    assert (alert["title"].startswith("GPU 3 of gpu01: XID 79"), alert["severity"]) == (True, "critical")
+    wait(2)
+    assert api.items("alerts?kind=gpu_fault")[0]["unknown"]
+    api.post(f"faults/{api.items('faults')[0]['id']}/clear")
+    wait(1, gpus())
+    assert titles() == []
+
+
+def test_heat_must_last_and_then_fall_well_below_the_threshold(gpus, wait):
+    Rule.objects.create(kind="overheating", thresholds={"raise_after": 1, "resolve_after": 0})
+    for celsius, hot in ((86, False), (87, False), (90, True), (83, True), (None, True), (81, False)):
+        wait(1, gpus(card(1, temp_c=celsius)))
+        assert titles() == ["gpu01 is overheating"] * hot, celsius
+
+
+def test_idle_gpus_are_told_to_their_owner_once(gpus, wait, mail):
+    Rule.objects.create(kind="idle", thresholds={"idle_for": 2})
+    wait(2, gpus(card(1, 0.0)))
+    assert titles() == []
+    wait(2, gpus(card(1, 0.0)))
+    wait(2)  # missing readings are no sign of work
+    wait(1, gpus(card(1, 0.0)))
+    assert titles() == mail.subjects("alice") == ["Job 1 train-1 holds 1 idle GPU of 2"]
+    assert Alert.objects.get(kind="idle").anonymous_title == "A job on hpc holds 1 idle GPU of 2"
+    wait(1, gpus())
+    assert (titles(), len(mail.messages)) == ([], 1)
+
+
+def test_a_deadline_warning_links_to_the_dialog_and_the_link_does_nothing(provider, slurm, wait, clock, mail, browse):
+    slurm.jobs[0]["end_time"] = boxed(int(clock.now.timestamp()) + 31 * 60 + 30)
+    wait()
+    assert titles() == []
+    wait(2)
+    assert mail.subjects("alice") == ["Job 1 train-1 is near its deadline"]
+    link = mail.messages[0].get_content().split("Extend it: https://deck.example.org")[1].strip()
+    assert "Extend job 1 train-1?" in words(browse("researcher", "alice").get(link))
+    assert not Action.objects.exists()
+    slurm.jobs[0]["end_time"]["number"] += 3600
+    wait()
+    assert titles() == []
+
+
+def test_ends_are_told_once_to_owners_who_want_them(script, wait, mail, browse):
+    browse("researcher", "bob").post("/alerts/notifications/choices/", {"topic": "job_finished"})
+    script.jobs = [
+        batch(f"{owner}-{end}", owner=owner) for owner in ("alice", "bob") for end in ("failed", "succeeded")
+    ]
+    wait()
+    for job in script.jobs:
+        job.state, job.ended_at, job.reason = JobState(job.name.split("-")[1]), timezone.now(), "Out of memory"
+    wait(2)
+    assert mail.subjects("alice") == ["Job alice-failed failed"]
+    assert mail.subjects("bob") == ["Job bob-succeeded finished"]
+    assert (titles(), Alert.objects.count()) == ([], 4)
+
+
+def test_an_array_fails_once_and_finishes_with_its_last_task(script, wait):
+    submitted = ago(900)
+    script.jobs = [batch(f"7_{task}", group="7", submitted_at=submitted) for task in range(4)]
+    wait()
+    for job, state in zip(script.jobs, ("failed", "succeeded", "failed", "succeeded"), strict=True):
+        assert not Alert.objects.filter(kind="job_finished").exists()
+        job.state, job.ended_at = JobState(state), timezone.now()
+        wait()
+    assert sorted(Alert.objects.values_list("title", flat=True)) == ["Job 7_0 failed", "Job 7_3 finished"]
+
+
+def test_servers_that_get_ready_and_that_do_not(script, wait, mail):
+    script.jobs = [server("alice/a"), server("bob/b", owner="bob")]
+    wait()
+    script.jobs[0].state, script.jobs[0].started_at = JobState.RUNNING, timezone.now()
+    script.jobs[1].state, script.jobs[1].ended_at = JobState.FAILED, timezone.now()
+    wait(2)
+    script.jobs[0].state, script.jobs[0].ended_at = JobState.FAILED, timezone.now()
+    wait()
+    assert mail.subjects("alice") == ["Server alice/a is ready", "Server alice/a failed"]
+    assert mail.subjects("bob") == ["Server bob/b failed to start"]
+
+
+def test_history_and_a_long_pause_send_nothing_old(script, wait, clock, mail):
+    script.jobs = [batch("old", "failed", ended_at=ago(5)), server(state="running", started_at=ago(5)), batch("b")]
+    wait()
+    script.jobs[2].state, script.jobs[2].ended_at = JobState.FAILED, timezone.now()
+    clock.advance(hours=1)
+    wait(2)
+    assert (Job.objects.filter(state="failed").count(), Alert.objects.count(), mail.messages) == (2, 0, [])
+
+
+def test_a_quota_warns_at_80_and_100_and_does_not_flap(script, wait, mail, api):
+    Rule.objects.create(kind="quota", thresholds={"resolve_after": 0})
+    for used in (79, 80, 79, 81, 100, 99, 100):
+        script.quotas = [quota("vision", limit=100, used=used, members=("alice",))]
+        wait()
+        if used == 81:
+            api.post(f"alerts/{Alert.objects.get().pk}/acknowledge")
+    assert mail.subjects("alice") == [f"Quota at {n}%: GPUs at once of vision on cloud" for n in (80, 100)]
+    assert Alert.objects.values_list("severity", "acknowledged_by").get() == ("critical", "")
+    script.quotas, script.failing = [quota("vision", limit=100, used=10)], {"quotas": ProviderError(Cause.SERVER, "x")}
+    wait()
+    assert Alert.objects.open().get().unknown
+    script.failing = {}
+    wait()
+    assert titles() == []
+
+
+def test_a_budget_warns_its_person_or_project_and_starts_afresh(clock, script, wait, mail, person):
+    clock.now = (clock.now + timedelta(days=1)).replace(hour=12)
+    script.jobs = [batch(gpus=60, started_at=ago(60), owner="bob", project="nlp")]
+    Budget.objects.create(user=person("researcher", "bob"), gpu_hours=3.5, period="day")
+    Budget.objects.create(project="nlp", gpu_hours=5.5, period="day")
+    wait(4, account)
+    assert mail.subjects("bob") == [
+        "Budget at 85%: person bob, this day",
+        "Budget at 114%: person bob, this day",
+        "Budget at 90%: project nlp, this day",
+    ]
+    assert not Action.objects.exists()
+    script.jobs[0].state, script.jobs[0].ended_at = JobState.STOPPED, timezone.now()
+    clock.advance(days=1)
+    wait(1, account)
+    assert titles() == []
+
+
+@pytest.mark.parametrize("how", ["rule", "archive"])
+def test_an_alert_ends_with_its_rule_or_provider(script, wait, how):
+    script.quotas = [quota("vision", limit=1, used=1)]
+    wait()
+    assert titles()
+    if how == "rule":
+        Rule.objects.create(kind="quota", enabled=False)
+    else:
+        Provider.objects.update(archived_at=timezone.now())
+    wait()
+    assert titles() == []
+
+
+def test_a_watch_is_met_once_and_only_by_current_data(provider, slurm, wait, mail, api_of):
+    api = api_of("researcher", "bob")
+    for wrong in ({"model": "h100", "gpus": 1}, {"model": "a100", "gpus": 9}, {"model": "a100", "gpus": 0}):
+        assert api.post("watches", wrong).status_code == 422
+    api.post("watches", {"model": "A100", "gpus": 6})
+    api.post("watches", {"model": "a100", "gpus": 5, "one_node": True})
+    slurm.token, token = "changed", slurm.token
+    wait()
+    assert mail.messages == []
+    slurm.token = token
+    wait(2)
+    assert mail.subjects("bob") == ["6 a100 GPUs are free"]
+    assert [bool(watch["met_at"]) for watch in api.items("watches")] == [True, False]
+
+
+def test_retention_keeps_what_is_open(script, wait, clock):
+    script.jobs, script.quotas = [batch()], [quota(key, limit=1, used=1, members=("alice",)) for key in "ab"]
+    wait()
+    script.jobs[0].state, script.jobs[0].ended_at = JobState.FAILED, timezone.now()
+    wait()
+    Alert.objects.filter(pk=Alert.objects.earliest("pk").pk).update(resolved_at=timezone.now())
+    for days, alerts, messages in ((6, 3, 3), (2, 2, 3), (83, 1, 0)):
+        clock.advance(days=days)
+        prune()
+        assert (Alert.objects.count(), Delivery.objects.count()) == (alerts, messages)
