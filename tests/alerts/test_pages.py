@@ -101,7 +101,7 @@ def test_the_list_filters_and_says_when_nothing_is_checked(grow, clock, mail, br
 
 
 def test_the_job_page_warns_its_owner_and_takes_a_snooze(grow, mail, browse):
-    Policy.objects.create(provider=Provider.objects.get(), mode=Mode.ENFORCE, **WINDOWS)
+    Policy.objects.create(provider=Provider.objects.get(), mode=Mode.ENFORCE, warn_after=60)
     grow(1)
     alice, page = browse("researcher", "alice"), f"/jobs/{Job.objects.get(name='b0').pk}/"
     assert "it will be stopped on" in words(alice.get(page))
