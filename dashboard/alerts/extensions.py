@@ -5,7 +5,6 @@ from functools import partial
 
 from django.db import transaction
 from django.db.models import Q
-from django.urls import reverse
 from django.utils import timezone
 
 from dashboard.accounts.models import User
@@ -14,6 +13,7 @@ from dashboard.alerts.delivery import outbox
 from dashboard.alerts.delivery.audience import Audience
 from dashboard.alerts.delivery.outbox import Message
 from dashboard.alerts.kinds import REQUESTS
+from dashboard.alerts.links import link
 from dashboard.alerts.models import ExtensionRequest, RequestState, show_on_job_page
 from dashboard.alerts.scene import Scene
 from dashboard.alerts.turn import Turn
@@ -82,7 +82,7 @@ def ask(actor: Actor, job: Job, minutes: int, reason: str, attempt: str | None =
         attempt=attempt_of(job), user_id=actor.user_id, requester=actor.name, minutes=minutes, reason=reason
     )
     subject = f"{actor.name} asks for {exact_minutes(minutes)} more: {named(job)}"
-    message = Message(REQUESTS.name, subject, f"Reason: {reason}", reverse("extension_requests"), "Approve or decline")
+    message = Message(REQUESTS.name, subject, f"Reason: {reason}", link("extension_requests"), "Approve or decline")
     outbox.post(message, Audience().of(REQUESTS.name))
     show_on_job_page()
     return request
@@ -163,7 +163,7 @@ def _lapse_if_over(request: ExtensionRequest) -> bool:
 def _tell(request: ExtensionRequest, outcome: str, body: str) -> None:
     subject = f"{outcome}: {exact_minutes(request.minutes)} more for {named(request.job)}"
     both = User.objects.filter(Q(pk=request.user_id) | Q(username=request.decided_by))
-    outbox.post(Message("decisions", subject, body, reverse("job", args=[request.job_id])), both)
+    outbox.post(Message("decisions", subject, body, link("job", request.job_id)), both)
 
 
 def follow_up(turn: Turn, scene: Scene) -> None:

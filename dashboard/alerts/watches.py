@@ -3,12 +3,12 @@
 from datetime import timedelta
 
 from django.db import transaction
-from django.urls import reverse
 from django.utils import timezone
 
 from dashboard.alerts.checks.findings import count
 from dashboard.alerts.delivery import outbox
 from dashboard.alerts.delivery.outbox import Message
+from dashboard.alerts.links import link
 from dashboard.alerts.models import SETTINGS_TOPIC, TOPIC, Watch
 from dashboard.alerts.scene import Scene
 from dashboard.alerts.turn import Turn
@@ -82,4 +82,4 @@ def look(turn: Turn, scene: Scene) -> None:
                 where = " on one node" if watch.one_node else ""
                 subject = f"{count(free, f'{watch.model} GPU')} {'is' if free == 1 else 'are'} free{where}"
                 body = f"You asked to hear when {watch.gpus:,} would be. Nothing is held for you."
-                outbox.post(Message("gpus_free", subject, body, reverse("overview")), [watch.user])
+                outbox.post(Message("gpus_free", subject, body, link("overview")), [watch.user])

@@ -12,9 +12,11 @@ from dashboard.alerts.reclaim import reprieves
 from fleet.actions import engine
 from fleet.actions.targets import Forbidden, Refusal
 from fleet.models import Action, Provider
+from fleet.providers.base import Ability
 from jobs.models import Job
 from tests.support.fake_slurm import boxed, job, node
 from tests.support.readings import card, store_readings
+from tests.support.scripted import server
 
 WINDOWS = {"warn_after": 120, "warn_again_after": 240, "stop_after": 360}
 LATER = {"later_warn_after": 720, "later_warn_again_after": 840, "later_stop_after": 960}
@@ -313,3 +315,14 @@ def test_a_suspended_job_is_left_alone(site):
     site.slurm.jobs[0]["job_state"] = ["SUSPENDED"]
     site.wait(4)
     assert (Case.objects.get().outcome, Action.objects.count()) == ("It was suspended, requeued or is stopping.", 0)
+
+
+def test_a_server_is_judged_by_the_job_it_runs_as_and_stopped_through_its_hub(site, add_script, mail):
+    hub = add_script("hub", site="hpc")
+    hub.jobs = [server("bob/", "running", owner="bob", gpus=None, started_at=timezone.now(), runs_as=("1",))]
+    hub.abilities = {"stop": Ability()}
+    stop, _ = site.until_stop_is_requested()
+    engine.advance(stop.pk)
+    assert ([order.verb for order in hub.calls], site.slurm.writes) == (["stop"], [])
+    assert mail.subjects("bob")[0] == "Warning: Server bob/ is idle and will be stopped"
+    assert mail.subjects("alice") == []

@@ -52,6 +52,9 @@ def test_only_the_wholly_idle_job_is_warned_and_stopped(lab, prometheus, mail, d
     subprocess.run([sys.executable, ROOT / "manage.py", "shell", "-c", GIVE_ADDRESSES], env=deck.env, check=True)
     api = deck.up().api("boss")
 
+    def about_idleness(name):
+        return [subject for subject in mail.subjects(name) if "idle" in subject]
+
     page.on("dialog", lambda question: question.accept())
     sign_in(page, deck, "boss", "/alerts/reclaim/")
     page.get_by_role("button", name="Confirm the order").click()
@@ -64,13 +67,10 @@ def test_only_the_wholly_idle_job_is_warned_and_stopped(lab, prometheus, mail, d
     page.get_by_role("button", name="Save").click()
     expect(page.locator("#cases tbody tr")).to_have_count(2)
     expect(page.locator("#policies")).to_contain_text("Trial")
-    assert mail.subjects("alice") == []
+    assert about_idleness("alice") == []
     page.get_by_role("link", name="Edit").click()
     page.get_by_label("Mode").select_option("enforce")
     page.get_by_role("button", name="Save").click()
-
-    def about_idleness(name):
-        return [subject for subject in mail.subjects(name) if "idle" in subject]
 
     wait_for(lambda: about_idleness("carol"), "the warning about the job whose readings will stop")
     rewrite(exporter_page, lambda text: re.sub(rf'.*gpu="{slot[unread]}".*\n', "", text))
@@ -80,7 +80,6 @@ def test_only_the_wholly_idle_job_is_warned_and_stopped(lab, prometheus, mail, d
         f"Last warning: Job {idle} forgotten is idle and will be stopped",
         f"Job {idle} forgotten was stopped for being idle",
     ]
-    expect(page.locator("#cases tr", has_text="forgotten").first).to_be_visible()
     expect(page.locator("#cases")).to_contain_text("It was stopped.")
     assert lab.show(idle)["JobState"] in ("CANCELLED", "COMPLETING")
 

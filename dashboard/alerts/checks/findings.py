@@ -1,8 +1,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from django.urls import reverse
-
+from dashboard.alerts.links import link
 from dashboard.alerts.models import Alert, Severity
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
@@ -58,7 +57,7 @@ def about_job(scene: Scene, job: Job, key: str, severity: Severity, what: str, d
         title=f"{named(job)} {what}",
         anonymous_title=f"A {noun(job)} on {provider.name} {what}",
         detail=f"{detail} Owner: {job.owner or 'not known'}, on {provider.name}.".strip(),
-        path=path or reverse("job", args=[job.pk]),
+        path=path or link("job", job.pk),
         provider_id=job.provider_id,
         job_id=job.pk,
         people=[owner.pk] if owner else [],

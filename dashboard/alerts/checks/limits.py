@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import timedelta
 from functools import cached_property
-from urllib.parse import urlencode
 
 from django.db.models import Q
-from django.urls import reverse
 
 from dashboard.alerts.checks.findings import Finding, Findings, Standing, Unknown
+from dashboard.alerts.links import link
 from dashboard.alerts.models import Alert, Severity
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
@@ -80,7 +79,7 @@ def full_quotas(scene: Scene, setting: Setting, standing: Standing) -> Findings:
                 title=f"Quota at {_percent(share)}: {quota} on {name}",
                 anonymous_title=f"A quota on {name} is at {_percent(share)}",
                 detail=f"{_figure(taken)} of {_figure(quota.limit or 0)} {quota.unit}".strip() + " used or reserved.",
-                path=reverse("quotas") + "?" + urlencode({"provider": name, "q": quota.key}),
+                path=link("quotas", provider=name, q=quota.key),
                 provider_id=quota.provider_id,
                 people=people,
             )
@@ -102,7 +101,7 @@ def spent_budgets(scene: Scene, setting: Setting, standing: Standing) -> Finding
                 title=f"Budget at {_percent(budget.share)}: {budget.scope} {budget.subject}, this {budget.period}",
                 anonymous_title=f"A budget is at {_percent(budget.share)}",
                 detail=f"{_figure(budget.used)} of {_figure(budget.limit)} GPU-hours used. A budget stops nothing.",
-                path=reverse("quotas") + "?" + urlencode({"q": budget.subject}),
+                path=link("quotas", q=budget.subject),
                 people=people,
             )
 

@@ -3,10 +3,10 @@
 from datetime import datetime
 
 from django.db.models import Q, QuerySet
-from django.urls import reverse
 from django.utils import timezone
 
 from dashboard.alerts.checks.findings import Findings, Standing, Unknown, about_job, count
+from dashboard.alerts.links import link
 from dashboard.alerts.models import Severity
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
@@ -70,6 +70,6 @@ def near_deadlines(scene: Scene, setting: Setting, standing: Standing) -> Findin
         if not is_known(scene, job) or (job.deadline <= scene.now and key not in standing):
             yield Unknown(key)
             continue
-        extend = reverse("job_act", args=["extend"]) + f"?id={job.pk}"
+        extend = link("job_act", "extend", id=job.pk)
         detail = f"Its time is up at {clock(job.deadline)}."
         yield about_job(scene, in_front(scene, job), key, Severity.WARNING, "is near its deadline", detail, extend)

@@ -1,12 +1,11 @@
 """Providers, nodes and GPUs."""
 
 from collections import defaultdict
-from urllib.parse import urlencode
 
 from django.db.models import Count
-from django.urls import reverse
 
 from dashboard.alerts.checks.findings import Finding, Findings, Standing, Unknown
+from dashboard.alerts.links import link
 from dashboard.alerts.models import Severity
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
@@ -32,7 +31,7 @@ def stale_providers(scene: Scene, setting: Setting, standing: Standing) -> Findi
                 title=title,
                 anonymous_title=title,
                 detail=source.why_stale,
-                path=reverse("providers"),
+                path=link("providers"),
                 provider_id=pk,
             )
 
@@ -50,14 +49,14 @@ def down_nodes(scene: Scene, setting: Setting, standing: Standing) -> Findings:
         yield from (Unknown(str(node.pk)) for node in suspects if len(down) >= many or node.state != NodeState.DOWN)
         if len(down) >= many:
             title = f"{len(down):,} of the {totals.get(provider_id, 0):,} nodes of {name} are down"
-            path = reverse("nodes") + "?" + urlencode({"provider": name, "state": "down"})
+            path = link("nodes", provider=name, state="down")
             yield _down(outage, title, "", path, provider_id)
             continue
         if len(suspects) >= many:
             yield Unknown(outage)
         for node in down:
             title = f"Node {node.name} of {name} is down"
-            yield _down(str(node.pk), title, node.reason, reverse("node", args=[node.pk]), provider_id)
+            yield _down(str(node.pk), title, node.reason, link("node", node.pk), provider_id)
 
 
 def _down(key: str, title: str, reason: str, path: str, provider_id: int) -> Finding:
@@ -98,7 +97,7 @@ def gpu_faults(scene: Scene, setting: Setting, standing: Standing) -> Findings:
                 title=title,
                 anonymous_title=title,
                 detail=said.step,
-                path=reverse("node", args=[nodes[worst.machine_id]]) + "#health",
+                path=link("node", nodes[worst.machine_id]) + "#health",
                 provider_id=worst.machine.gpus_provider_id,
             )
 
@@ -132,7 +131,7 @@ def hot_gpus(scene: Scene, setting: Setting, standing: Standing) -> Findings:
                 title=f"{name} is overheating",
                 anonymous_title=f"{name} is overheating",
                 detail=" ".join([*filter(None, each), "Check the node's cooling."]),
-                path=reverse("node", args=[nodes[pk]]),
+                path=link("node", nodes[pk]),
                 provider_id=provider_id,
             )
         elif not heat or None in heat.values():

@@ -18,6 +18,7 @@ from dashboard.alerts.delivery.audience import why_unreachable
 from dashboard.alerts.delivery.errors import NotDelivered
 from dashboard.alerts.delivery.mail import send_mail
 from dashboard.alerts.delivery.services import EMAIL, inert, send_to_service
+from dashboard.alerts.links import link
 from dashboard.alerts.models import Delivery, DeliveryState, Severity
 from fleet import encryption, leases
 from fleet.models import ChangeCounter
@@ -120,7 +121,7 @@ def _compose(batch: Sequence[Delivery], listed: int, safe: Callable[[str], str])
         for item in batch[:listed]
     ]
     if len(batch) > listed:
-        parts.append(f"{len(batch) - listed} more: {site_address()}/alerts/")
+        parts.append(f"{len(batch) - listed} more: {site_address()}{link('alerts')}")
     subject = safe(batch[0].subject) + (f" (and {len(batch) - 1} more)" if several else "")
     return subject, "\n\n".join(parts) or subject
 

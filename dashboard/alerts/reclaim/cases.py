@@ -2,7 +2,6 @@
 
 from datetime import datetime
 
-from django.urls import reverse
 from django.utils import timezone
 
 from dashboard.alerts.checks.findings import count, named
@@ -10,6 +9,7 @@ from dashboard.alerts.checks.live_jobs import clock
 from dashboard.alerts.delivery import outbox
 from dashboard.alerts.delivery.outbox import Message
 from dashboard.alerts.kinds import STOPS
+from dashboard.alerts.links import link
 from dashboard.alerts.models import Case, Delivery, Policy
 from fleet.actions.request import withdraw_action
 from fleet.providers.text import duration
@@ -33,7 +33,7 @@ def close(case: Case, outcome: str) -> None:
 
 
 def _page(case: Case) -> str:
-    return reverse("job", args=[case.job_id])
+    return link("job", case.job_id)
 
 
 def warning(case: Case, policy: Policy, stop_at: datetime, *, last: bool) -> Message:
