@@ -73,7 +73,8 @@ def _slices(card: Card, renamed: bool) -> tuple[_Slice, ...]:
 def read_card(card: Description, parts: Sequence[Values]) -> GpuReading:
     """`parts`: the believable values of each of its parts."""
     values = _highest(parts)
-    util, (used, total) = _either(values, "util", "engine"), _memory(values)
+    get = values.get
+    util, (used, total) = get("util", get("engine")), _memory(values)
     slices: tuple[MigSlice, ...] = ()
     if card.slices:
         slices = tuple(_read_slice(item, parts) for item in card.slices)
@@ -87,8 +88,8 @@ def read_card(card: Description, parts: Sequence[Values]) -> GpuReading:
         util_pct=util,
         mem_used_mib=used,
         mem_total_mib=total,
-        temp_c=_either(values, "temp", "edge_temp"),
-        power_w=_either(values, "power", "average_power", "instant_power"),
+        temp_c=get("temp", get("edge_temp")),
+        power_w=get("power", get("average_power", get("instant_power"))),
         mig=slices,
         workloads=card.workloads,
         in_use=_flag(values, "processes"),
@@ -161,13 +162,6 @@ def _xid_counts(codes: Sequence[int | None], parts: Sequence[Values]) -> dict[in
         if code and (count := int(part.get("xid_count", 0))):
             counts[code] = max(count, counts.get(code, 0))
     return counts
-
-
-def _either(values: Values, *fields: str) -> float | None:
-    for field in fields:
-        if field in values:
-            return values[field]
-    return None
 
 
 def _count(values: Values, field: str) -> int | None:
