@@ -29,6 +29,9 @@ class GpuColumn(IntEnum):
         return len(HostColumn) + index * len(GpuColumn) + self
 
 
+_FIRST_COLUMNS = [GpuColumn.UTIL_PCT.of(index) for index in range(MAX_CARDS)]
+
+
 class FleetColumn(IntEnum):
     MEASURED_GPUS = 0
     UTIL_PCT = 1
@@ -57,7 +60,7 @@ def machine_frame(cards: Sequence[GpuReading], host: HostReading | None) -> list
         disk = used_pct(host.disk_available_mib, host.disk_total_mib)
         values = [*map(_whole, (host.cpu_pct, memory, disk, host.gpus_util_pct, host.gpus_mem_pct))]
     for index, card in by_index(cards).items():
-        values += [None] * (GpuColumn.UTIL_PCT.of(index) - len(values))
+        values += [None] * (_FIRST_COLUMNS[index] - len(values))
         values += [card.util_pct, card.mem_used_mib and card.mem_used_mib / 1024, card.temp_c, _whole(card.power_w)]
     return [UNKNOWN if value is None else value for value in values]
 

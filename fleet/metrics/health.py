@@ -6,6 +6,7 @@ A fault opens when a signal changes for the worse, not while it stays bad, so on
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from operator import attrgetter
 from typing import Any
 
 from fleet.metrics.columns import by_index
@@ -37,6 +38,9 @@ SIGNALS = {
     "throttling": ("throttle",),
 }
 
+_watched = attrgetter("index", "uuid", "xid", "xid_counts", "remapped_rows", *_LEVELS)
+_RUNNING_COUNTS = frozenset(("xid_absences", "xid_counts_absences", "thermal", "slowdown"))
+
 
 def not_collected(card: GpuReading) -> list[str]:
     return [label for label, names in SIGNALS.items() if all(getattr(card, name) is None for name in names)]
@@ -67,6 +71,22 @@ class Examination:
         self.changed: list[Fault] = []
 
     def run(self, cards: Sequence[GpuReading]) -> None:
+        if not self._nothing_new(cards):
+            self.examine(cards)
+
+    def _nothing_new(self, cards: Sequence[GpuReading]) -> bool:
+        """Whether examining would change nothing, as for most machines at most polls."""
+        machine = self.machine
+        return (
+            not self.open
+            and machine.gpus_provider_id == self.provider_id
+            and len(machine.health_memory) == len(cards)
+            and all(map(_RUNNING_COUNTS.isdisjoint, machine.health_memory.values()))
+            and list(map(_watched, cards)) == list(map(_watched, machine.cards))
+            and not any(card.throttle and card.throttle & (THERMAL | HARDWARE_SLOWDOWN) for card in cards)
+        )
+
+    def examine(self, cards: Sequence[GpuReading]) -> None:
         before, present, indexed = identities(self.machine.cards), identities(cards), by_index(cards)
         if len(before) == len(present):
             self._follow_renames(before, present)

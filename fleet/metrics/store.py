@@ -31,6 +31,7 @@ gpus_read = Signal()
 MAX_NOTICES = 5
 SHORTEST_GAP = 90  # exporters and Prometheus refresh at their own pace, whatever ours is
 
+_STANDING = {part: attrgetter(f"{part}_provider_id", f"{part}_at", f"{part}_until") for part in ("gpus", "host")}
 _WRITTEN = [field.name for field in Machine._meta.fields if field.name not in ("id", "site", "key", "name")]
 _written = attrgetter("pk", *(field.attname for field in Machine._meta.fields if field.name in _WRITTEN))
 
@@ -128,8 +129,8 @@ def _counted_before(provider: Provider, start: int, end: int) -> set[int]:
 def _by_machine(readings: Sequence[NodeReading], notices: list[str]) -> dict[str, _Parts]:
     found: dict[str, _Parts] = {}
     for reading in readings:
-        key = clean(machine_name(clean(reading.node)))  # in lower case it can be longer
-        parts = found.setdefault(key, _Parts(clean(reading.node)))
+        name = clean(reading.node)
+        parts = found.setdefault(clean(machine_name(name)), _Parts(name))  # in lower case it can be longer
         if reading.gpus and parts.gpus and parts.gpus.gpus and parts.gpus.source != reading.source:
             notices.append(f"{parts.gpus.source} and {reading.source} both report the GPUs of {parts.name}.")
         elif reading.gpus is not None and not (parts.gpus and parts.gpus.gpus):
@@ -179,7 +180,7 @@ class _Update:
 
     def _take(self, machine: Machine, part: str, reading: NodeReading | None) -> NodeReading | None:
         """The reading, if it is news and this provider is, or may become, the source of that part."""
-        owner, at, until = (getattr(machine, f"{part}_{name}") for name in ("provider_id", "at", "until"))
+        owner, at, until = _STANDING[part](machine)
         if reading is None:
             if owner == self.provider.pk and until:
                 setattr(machine, f"{part}_until", min(until, self.now))
@@ -197,8 +198,8 @@ class _Update:
         examination = Examination(machine, faults, reading.at, self.provider.pk)
         examination.run(cards)
         self.faults += examination.changed
-        machine.gpus, machine.cards = [_without_unknowns(card) for card in cards], cards
-        machine.gpus_provider, machine.gpus_source = self.provider, clean(reading.source)
+        machine.gpus, machine.cards = _without_unknowns(cards, list[_KnownOfCard]), cards
+        machine.gpus_provider_id, machine.gpus_source = self.provider.pk, clean(reading.source)
         machine.gpus_at, machine.gpus_error = reading.at, ""
         if use := [card.util_pct for card in cards if card.util_pct is not None]:
             machine.spark = spark.advance(machine.spark, reading.at, mean(use))
@@ -211,8 +212,8 @@ class _Update:
         host.disk_mount = host.disk_mount and clean(host.disk_mount)
         if host.cpu_pct is None and before and machine.host_at and reading.at - machine.host_at < self.lasts:
             host.cpu_pct = _cpu_pct(before, host, (reading.at - machine.host_at).total_seconds())
-        machine.host, machine.host_at = _without_unknowns(host), reading.at
-        machine.host_provider, machine.host_source = self.provider, clean(reading.source)
+        machine.host, machine.host_at = _without_unknowns(host, _KnownOfHost), reading.at
+        machine.host_provider_id, machine.host_source = self.provider.pk, clean(reading.source)
         return host
 
 
@@ -231,6 +232,13 @@ def _storable(card: GpuReading) -> GpuReading:
     return card
 
 
-def _without_unknowns(reading: msgspec.Struct) -> dict[str, Any]:
-    fields = msgspec.to_builtins(reading, str_keys=True)
-    return {name: value for name, value in fields.items() if value is not None and value != ()}
+class _KnownOfCard(GpuReading, omit_defaults=True):
+    pass
+
+
+class _KnownOfHost(HostReading, omit_defaults=True):
+    pass
+
+
+def _without_unknowns(readings: object, shape: type) -> Any:
+    return msgspec.to_builtins(msgspec.convert(readings, shape, from_attributes=True), str_keys=True)
