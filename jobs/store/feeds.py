@@ -87,8 +87,14 @@ def prepare_history(poll: Poll, history: JobHistory) -> Writer:
 
 
 def prepare_updates(poll: Poll, updates: JobUpdates) -> Writer:
+    listed = poll.provider.jobs.filter(listed=True)
+    fingerprints: dict[str, int] = {}
+    for ids in chunks([clean(report.native_id) for report in updates.jobs]):
+        fingerprints.update(listed.filter(native_id__in=ids).values_list("native_id", "fingerprint"))
+    changed = [report for report in updates.jobs if fingerprints.get(report.native_id) != fingerprint(report)]
+
     def write() -> None:
-        written = store_jobs(poll.provider, updates.jobs, poll.observed_at)
+        written = store_jobs(poll.provider, changed, poll.observed_at)
         watch_starts(poll.provider)
         if written:
             ChangeCounter.bump("jobs")

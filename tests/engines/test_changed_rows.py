@@ -7,11 +7,13 @@ from django.db import connection
 
 from benchmarks.simulated_slurm import SimulatedSlurm
 from fleet.models import Feed, Provider
+from fleet.providers.reports import Event
 from fleet.providers.slurm import adapter, waits, wire
 from fleet.providers.slurm.jobs import live_report
 from jobs.models import Job
 from jobs.store import feeds, sieve
 from tests.support.fake_slurm import boxed, job
+from tests.support.scripted import server
 
 TABLES = ("jobs_job", "jobs_attempt", "jobs_allocation", "jobs_jobevent", "fleet_node", "fleet_changecounter")
 
@@ -116,3 +118,14 @@ def test_a_record_with_an_impossible_value_keeps_its_notice(slurm, provider, pol
     for _ in range(2):
         poll("jobs")
         assert "started_at of 1" in provider.feeds.get(name="jobs").notices[0]
+
+
+def test_a_start_with_no_news_writes_nothing(script, poll, written):
+    script.jobs = [server(events=(Event("Server requested"),))]
+    poll("jobs", "progress")
+    written()
+    poll("progress")
+    assert written() == {}
+    script.jobs[0].events += (Event("Pulling"),)
+    poll("progress")
+    assert (written()["jobs_job"], len(Job.objects.get().messages)) == (1, 2)
