@@ -1,10 +1,12 @@
 """How soon `gpudeck up` is ready in embedded mode, and what it uses while nobody looks. Linux only.
 
-    .venv/bin/python -m benchmarks.embedded [--gpus 160] [--seconds 60]
+    .venv/bin/python -m benchmarks.embedded [--gpus 160] [--site campus] [--seconds 60]
 
 The fleet is the demo's: Slurm, Kubernetes, JupyterHub and exporters, with replies as bulky as real ones, polled at
-the default intervals. Its simulator is not counted. Ready means that /readyz has heard from beat and both workers.
-Each main page is opened once before memory is read.
+the default intervals. Some server is nearly always starting, so its progress is polled every 2 s. `--site campus`
+keeps only Slurm and its exporters. The simulator is not counted.
+
+Ready means that /readyz has heard from beat and both workers. Memory is read after a visit to each main page.
 """
 
 import argparse
@@ -25,6 +27,7 @@ import httpx
 from benchmarks import services
 from benchmarks.table import print_table
 from dashboard.demo.providers import as_toml
+from dashboard.demo.simulation.hardware import Platform
 
 GPUDECK = [sys.executable, "-m", "dashboard.cli.main"]
 PAGES = ("", "jobs/", "servers/", "nodes/", "quotas/", "usage/", "actions/", "providers/")
@@ -76,8 +79,9 @@ def up(port, environment):
         yield process.pid, (time.monotonic() - began, sum(map(services.cpu_seconds, family(process.pid))))
 
 
-def add_providers(file, run):
+def add_providers(file, run, site=None):
     providers = tomllib.loads(file.read_text())["providers"]
+    providers = {name: settings for name, settings in providers.items() if site in (None, settings["site"])}
     for settings in providers.values():
         del settings["interval"]  # the demo's are shorter, so that it looks alive
     file.write_text(as_toml(providers))
@@ -97,7 +101,7 @@ def all_fresh(web):
     return not any(item["stale"] or item["error"] for item in web.get("api/v1/providers").json()["items"])
 
 
-def measure(folder, gpus, seconds):
+def measure(folder, gpus, site, seconds):
     home, file, port = folder / "home", folder / "providers.toml", services.free_port()
     environment = services.environment(home)
     home.mkdir()
@@ -111,7 +115,7 @@ def measure(folder, gpus, seconds):
         wait_for(lambda: file.exists() and file.stat().st_size, "the simulator")
         with up(port, environment) as (_, first_start):
             pass
-        providers = add_providers(file, run)
+        providers = add_providers(file, run, site)
         run("user", "add", "admin", "--role", "admin", "--password-stdin", stdin=PASSWORD)
         headers = {"Authorization": f"Bearer {run('token', 'add', 'admin').stdout.strip()}"}
         with contextlib.closing(sqlite3.connect(home / "gpudeck.sqlite3", isolation_level=None)) as database:
@@ -128,6 +132,7 @@ def measure(folder, gpus, seconds):
             time.sleep(seconds)
             after, took = by_role(processes, services.cpu_seconds), time.monotonic() - began
             memory = by_role(processes, pss_mb)
+            gpus = sum(node["gpus_total"] or 0 for node in web.get("api/v1/nodes?limit=1000").json()["items"])
             if family(pid) != processes or not all_fresh(web):
                 raise SystemExit("A process ended or a provider went stale, so the figures would mean nothing.")
     cpu = {role: 100 * (after[role] - before[role]) / took for role in after}
@@ -147,12 +152,13 @@ def measure(folder, gpus, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--gpus", type=int, default=160)
+    parser.add_argument("--site", choices=sorted({platform.site for platform in Platform}), help="default: all")
     parser.add_argument("--seconds", type=int, default=60, help="of idling; a minute holds every feed at least once")
     size = parser.parse_args()
     for package in ("dashboard", "fleet", "jobs"):  # as an installer does
         compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     with tempfile.TemporaryDirectory(prefix="gpudeck-bench-") as folder:
-        measure(Path(folder), size.gpus, size.seconds)
+        measure(Path(folder), size.gpus, size.site, size.seconds)
 
 
 if __name__ == "__main__":

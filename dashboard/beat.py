@@ -4,10 +4,12 @@ from typing import Any
 
 from celery import beat
 from django.db import Error, connection
+from django.utils import timezone
 
 from dashboard.ops import heartbeats
 from fleet.actions.schedule import sweep_actions
 from fleet.broker import POLL_QUEUE, nudge
+from fleet.models import Action, Feed
 from fleet.polling.schedule import dispatch_due_feeds
 
 logger = logging.getLogger(__name__)
@@ -21,6 +23,14 @@ CHORES = {
 }
 
 
+def _anything_due() -> bool:
+    """In plain SQL: building the real queries twice a second would be most of what an idle beat does."""
+    due = " OR ".join(f"EXISTS (SELECT 1 FROM {model._meta.db_table} WHERE due_at <= %s)" for model in (Feed, Action))
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT {due}", [connection.ops.adapt_datetimefield_value(timezone.now())] * 2)
+        return bool(cursor.fetchone()[0])
+
+
 class Scheduler(beat.Scheduler):
     """Its schedule is the database, read at every tick: a change needs no restart, and no backlog builds up."""
 
@@ -30,8 +40,9 @@ class Scheduler(beat.Scheduler):
 
     def tick(self, *args: Any, **kwargs: Any) -> float:
         try:
-            sweep_actions()
-            dispatch_due_feeds()
+            if _anything_due():
+                sweep_actions()
+                dispatch_due_feeds()
             if time.monotonic() >= self.pulse_at:
                 heartbeats.pulse()
                 self.pulse_at = time.monotonic() + heartbeats.EVERY_SECONDS
