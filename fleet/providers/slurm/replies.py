@@ -85,18 +85,45 @@ def _decoder(key: str, record: Any) -> "msgspec.json.Decoder[Any]":
     return msgspec.json.Decoder(msgspec.defstruct("Envelope", fields))
 
 
-def read_records(body: bytes | bytearray, key: str, record: type[T], status: int = 200) -> Records[T]:
-    records: Records[T] = Records()
+@cache
+def _list_decoder(record: Any) -> "msgspec.json.Decoder[Any]":
+    return msgspec.json.Decoder(list[record])
+
+
+def add_records(records: Records[T], key: str, record: type[T], piece: bytes) -> bool:
+    """From a bare list. False if it is not JSON."""
+    try:
+        records.items += _list_decoder(cast(Any, record)).decode(piece)
+    except (ValueError, RecursionError):
+        try:
+            raws = _decode_loosely(piece, _list_decoder(msgspec.Raw))
+        except (ValueError, RecursionError):
+            return False
+        _add_one_by_one(records, key, record, raws)
+    return True
+
+
+def _add_one_by_one(records: Records[T], key: str, record: type[T], raws: list[msgspec.Raw]) -> None:
+    for raw in raws:
+        try:
+            records.items.append(msgspec.json.decode(raw, type=record))
+        except msgspec.ValidationError as problem:
+            records.skip(_identify(raw, key), problem)
+
+
+def read_records(
+    body: bytes | bytearray, key: str, record: type[T], status: int = 200, skimmed: Records[T] | None = None
+) -> Records[T]:
+    records: Records[T] = skimmed or Records()
     try:
         envelope = _decoder(key, cast(Any, record)).decode(body)
-        records.items = envelope.records or []
+        records.items += envelope.records or []
     except (ValueError, RecursionError):
-        envelope = _decode_loosely(body, key, status)
-        for raw in envelope.records or []:
-            try:
-                records.items.append(msgspec.json.decode(raw, type=record))
-            except msgspec.ValidationError as problem:
-                records.skip(_identify(raw, key), problem)
+        try:
+            envelope = _decode_loosely(body, _decoder(key, msgspec.Raw))
+        except (ValueError, RecursionError):
+            raise not_json(body, status) from None
+        _add_one_by_one(records, key, record, envelope.records or [])
     errors = envelope.errors or []
     raise_errors([error for error in errors if _code(error) != NOTHING_FOUND], status if not errors else None)
     if envelope.records is None and not errors:
@@ -182,17 +209,14 @@ def _code(error: dict[str, Any]) -> int:
     return next((error[key] for key in ("error_number", "error_code", "errno") if isinstance(error.get(key), int)), 0)
 
 
-def _decode_loosely(body: bytes | bytearray, key: str, status: int) -> Any:
+def _decode_loosely(body: bytes | bytearray, decoder: "msgspec.json.Decoder[Any]") -> Any:
     try:
-        try:
-            body.decode()
-            return _decoder(key, msgspec.Raw).decode(body)
-        except ValueError:
-            # One job's invalid UTF-8, raw control character or NaN must not cost the whole listing.
-            tree = json.loads(body.decode(errors="replace"), strict=False, parse_constant=lambda _: None)
-            return _decoder(key, msgspec.Raw).decode(json.dumps(tree, ensure_ascii=False).encode(errors="replace"))
-    except (ValueError, RecursionError):
-        raise not_json(body, status) from None
+        body.decode()
+        return decoder.decode(body)
+    except ValueError:
+        # One job's invalid UTF-8, raw control character or NaN must not cost the whole listing.
+        tree = json.loads(body.decode(errors="replace"), strict=False, parse_constant=lambda _: None)
+        return decoder.decode(json.dumps(tree, ensure_ascii=False).encode(errors="replace"))
 
 
 def _identify(raw: msgspec.Raw, key: str) -> object:
