@@ -143,7 +143,7 @@ def node_object(node: Node, since: int) -> Object:
     meta: Object = {"name": node.name, "uid": stable_uuid(node.name), "resourceVersion": str(node.version)}
     meta |= {"creationTimestamp": iso(since), "labels": labels | {f"{GPU}.memory": str(node.pool.memory_mib)}}
     if node.drained_at:
-        written = {"f:spec": {"f:unschedulable": {}}}
+        written: Object = {"f:spec": {"f:unschedulable": {}}}
         meta["managedFields"] = [{"manager": node.drained_by, "time": iso(node.drained_at), "fieldsV1": written}]
         meta["annotations"] = {CORDON_REASON: node.reason}
     status = {"capacity": room, "allocatable": room, "conditions": [_condition("Ready", since)]}

@@ -87,7 +87,7 @@ class Slurm:
                 earlier = world.past.find(int(job_id))
                 return self._runs([job for job in (earlier, *world.accounting) if job and job.id == int(job_id)])
             case ("qos",):
-                limits = {"max": {"tres": {"minutes": {"total": []}}}}
+                limits: Record = {"max": {"tres": {"minutes": {"total": []}}}}
                 return _reply(qos=[{"name": "normal", "flags": [], "limits": limits}])
             case ("associations",):
                 return _reply(associations=self._associations())

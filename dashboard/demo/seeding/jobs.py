@@ -76,7 +76,7 @@ def summarise_running(jobs: Iterable[Job]) -> None:
                 rows = Machine.objects.filter(name__in=names).values_list("name", "pk", "gpus_at")
                 machines, read = {name: pk for name, pk, _ in rows}, {name: at for name, _, at in rows if at}
                 attempts = _attempts(provider, [_holder_id(job) for job in batch], ended_at=None)
-                uses = {}
+                uses: dict[int, GpuUse] = {}
                 for job in batch:
                     attempt = attempts.get((_holder_id(job), job.submitted))
                     if attempt and all(node.name in read for node in job.by_node):

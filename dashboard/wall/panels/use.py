@@ -5,6 +5,7 @@ import re
 import time
 from datetime import UTC, datetime
 from itertools import accumulate
+from typing import Any
 
 from django.core.cache import cache
 from django.db.models import Q
@@ -49,7 +50,7 @@ def _charts(scope: Scope) -> Context:
 def _held(scope: Scope, window: Window, now: int) -> Points:
     """At each point's moment. Not known before the first run on record, nor since a provider went stale."""
     start = datetime.fromtimestamp(window.start, UTC)
-    runs = []
+    runs: list[tuple[Any, ...]] = []
     for recent in (Q(state__in=LIVE_STATES), Q(ended_at__gt=start) & ~Q(state__in=LIVE_STATES)):  # one index each
         jobs = Job.objects.filter(recent, provider__in=scope.names)
         counted = Q(covered=False)
