@@ -1,3 +1,4 @@
+import re
 from dataclasses import asdict
 from datetime import datetime
 from typing import Any
@@ -5,6 +6,7 @@ from typing import Any
 from django.db.models import Model
 from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Schema, Status
+from pydantic import field_validator
 
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
@@ -14,6 +16,8 @@ from fleet.people import Actor
 from fleet.search import filter_actions
 
 router = Router(tags=["actions"])
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")  # PostgreSQL cannot even compare these
 
 
 class ActionOut(Schema):
@@ -57,6 +61,13 @@ class ActionIn(Schema):
 
 class ParamsIn(ActionIn):
     params: dict[str, int | bool | str] = Field({}, description="What the provider asks for: see `action_params`")
+
+    @field_validator("params")
+    @classmethod
+    def storable(cls, params: dict[str, int | bool | str]) -> dict[str, int | bool | str]:
+        if any(_UNSTORABLE.search(f"{name}{value}") for name, value in params.items()):
+            raise ValueError("text must not hold NUL or half a surrogate pair")
+        return params
 
 
 class Problem(Schema):
