@@ -1,4 +1,5 @@
-from django.db.models import Case, When
+from django.core.paginator import Paginator
+from django.db.models import Case, QuerySet, When
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404
 
@@ -6,10 +7,10 @@ from dashboard.accounts.access import SignedInRequest
 from dashboard.alerts import handling
 from dashboard.alerts.evaluation import last_run_if_overdue
 from dashboard.alerts.kinds import KINDS
-from dashboard.alerts.models import TOPIC, RequestState, Severity
+from dashboard.alerts.models import TOPIC, Alert, RequestState, Severity
 from dashboard.alerts.pages.answers import button
 from dashboard.alerts.visibility import visible_alerts, visible_requests
-from dashboard.pages.listing import page_of, parameters, provider_names, whole_number
+from dashboard.pages.listing import Page, parameters, provider_names, whole_number
 from dashboard.pages.live import Context, live_view
 from fleet.freshness import Freshness
 
@@ -26,12 +27,7 @@ def alert_list(request: SignedInRequest) -> HttpResponse:
     mine = request.GET.get("mine", "") not in ("", "0", "false")
 
     def content(sources: list[Freshness]) -> Context:
-        alerts = (
-            handling.filter_alerts(actor, **given, mine=mine).select_related("job").prefetch_related("job__provider")
-        )
-        order = {"urgency": "urgency", "raised": "raised_at"}
-        first = "-urgency" if given["state"] == "open" else "-raised"
-        page = page_of(request, alerts.annotate(urgency=_URGENCY), order, first, PAGE_SIZE)
+        page = _page(request, handling.filter_alerts(actor, **given, mine=mine), gravest_first=given["state"] == "open")
         return {
             "page": page,
             "rows": [(alert, not alert.resolved_at and handling.may_handle(actor, alert)) for alert in page.rows],
@@ -45,6 +41,13 @@ def alert_list(request: SignedInRequest) -> HttpResponse:
         return {"given": given, "mine": mine, "states": handling.STATES, "kinds": KINDS, "providers": provider_names()}
 
     return live_view(request, "alerts/list", [TOPIC], content, frame)
+
+
+def _page(request: SignedInRequest, alerts: QuerySet[Alert], *, gravest_first: bool) -> Page[Alert]:
+    ordered = alerts.order_by(_URGENCY.desc(), "-raised_at", "-pk") if gravest_first else alerts.order_by("-pk")
+    pages = Paginator(ordered.prefetch_related("job__provider"), PAGE_SIZE)
+    page = pages.get_page(whole_number(request.GET.get("page", "")) or 1)
+    return Page(list(page), page.number, PAGE_SIZE, pages.count, False, "")
 
 
 @button
