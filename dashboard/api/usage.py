@@ -1,8 +1,9 @@
 from datetime import date, datetime
-from typing import Any, Literal
+from typing import Literal
 
+import msgspec
 from django.conf import settings
-from django.http import HttpResponseBase
+from django.http import HttpResponse, HttpResponseBase
 from ninja import Field, Query, Router, Schema
 from ninja.errors import HttpError
 
@@ -81,7 +82,7 @@ class FileQuery(SelectionQuery):
 
 
 @router.get("/usage", response=UsageList)
-def list_usage(request: ApiRequest, query: Query[UsageQuery]) -> dict[str, Any]:
+def list_usage(request: ApiRequest, query: Query[UsageQuery]) -> HttpResponse:
     selection = query.selection()
     try:
         found = report(selection, query.by, sight=sight_of(request.auth, mine=query.mine))
@@ -90,15 +91,17 @@ def list_usage(request: ApiRequest, query: Query[UsageQuery]) -> dict[str, Any]:
     # By key, so that figures which grow between requests never shift the rows.
     placed = sorted((f"k{line.key.encode().hex()}", vars(line)) for line in found.lines[query.by])
     later = [(place, line) for place, line in placed if place > query.cursor]
-    return {
+    reply = {
         "items": [line for _, line in later[: query.limit]],
         "next": later[query.limit - 1][0] if len(later) > query.limit else None,
-        "total": found.total,
+        "total": {name: value for name, value in vars(found.total).items() if name != "key"},
         "first_day": selection.first,
         "last_day": selection.last,
         "time_zone": settings.TIME_ZONE,
         "as_of": found.as_of,
     }
+    # Checking each row against the schema would take as long as the report does. A test does it instead.
+    return HttpResponse(msgspec.json.encode(reply), content_type="application/json")
 
 
 _FILE = {"responses": {200: {"description": "OK", "content": {"text/csv": {"schema": {"type": "string"}}}}}}

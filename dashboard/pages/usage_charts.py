@@ -82,7 +82,7 @@ def charts_of(selection: Selection, step: str, lines: list[Line]) -> list[Column
     if not lines:
         return []
     slots = _slots(selection, step, lines)
-    uses = {"used": "Used", "spare": "Partly unused", "idle": "Idle", "unmeasured": "Not measured"}
+    uses = {"used": "Used", "spare": "Unused", "idle": "Idle", "unmeasured": "Not measured"}
     outcomes = {"succeeded": "Succeeded", "failed": "Failed", "stopped": "Stopped", "lost": "Lost"}
     charts = [
         Columns(f"GPU-hours allocated each {step}", uses, slots, _uses, "{:,.1f}".format),

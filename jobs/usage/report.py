@@ -55,11 +55,13 @@ def report(selection: Selection, *groupings: str, sight: Sight = EVERYONE) -> Re
         scope = _Scope(selection, sight)
         ongoing = Ongoing(scope.live, now)
         heaps = {by: scope.heaps(by, ongoing) for by in groupings}
+        # The total comes from the grouping with the fewest rows.
+        coarsest = next((heaps[by] for by in ("month", "provider") if by in heaps), None)
+        whole = Heap.of((scope.heaps("provider", ongoing) if coarsest is None else coarsest).values())
     lines = {}
     for by, found in heaps.items():
         lines[by] = [line for key, heap in found.items() if not (line := heap.line(key, scope.prices)).empty]
         lines[by].sort(key=lambda line: (0 if by in IN_TIME else -(line.gpu_hours or 0), line.key))
-    whole = Heap.of(min(heaps.values(), key=len).values())
     return Report(whole.line("", scope.prices), lines, ongoing.as_of or now)
 
 

@@ -7,6 +7,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
+from dashboard.api.usage import UsageList
 from jobs.usage.models import Budget, Price
 from jobs.usage.report import GROUPINGS
 from tests.support.web import words
@@ -49,6 +50,11 @@ def test_the_api_by_every_grouping_with_both_days_included(month, api, settings)
     assert hours("from=2024-03-11&to=2024-03-11&by=day") == {"2024-03-11": 6}
 
 
+def test_the_api_s_reply_is_what_its_schema_says(month, api):
+    reply = api.get(f"usage?{MARCH}")
+    assert UsageList.model_validate(reply).model_dump(mode="json") == reply
+
+
 def test_the_api_pages_through_every_key(month, api):
     keys, cursor = [], ""
     while cursor is not None:
@@ -70,7 +76,7 @@ def test_a_bad_period_is_refused_with_its_cause(api, browse, query, cause):
 def test_the_page_adds_up_sorts_and_narrows(month, browse):
     viewer = browse("viewer")
     page = viewer.get(f"/usage/?{MARCH}")
-    for text in ("GPU-hours allocated 10.0 Without 2.0 hours", "16.00 EUR 3.00 USD", "No GPU was measured"):
+    for text in ("GPU-hours allocated 10 Without 2.0 hours", "16 EUR 3 USD", "No GPU was measured"):
         assert text in words(page)
     assert [row.hours for row in page.context["page"].rows] == ["8.0", "2.0", "\N{EN DASH}"]
     chart = page.context["charts"][0]

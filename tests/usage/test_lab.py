@@ -1,0 +1,48 @@
+"""Against a real Slurm's own accounting."""
+
+import re
+import time
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from tests.support.tools import wait_for
+
+
+def sacct(lab, since, until):
+    """GPU-seconds by user and account. Slurm itself cuts the runs to the period."""
+    period = ["-S", f"{since:%Y-%m-%dT%H:%M:%S}", "-E", f"{until:%Y-%m-%dT%H:%M:%S}", "--truncate"]
+    columns = ["--noheader", "--parsable2", "-o", "User,Account,ElapsedRaw,AllocTRES"]
+    lines = lab.run("env", "TZ=UTC", "sacct", "--allusers", "--allocations", "--duplicates", *period, *columns)
+    found = {"owner": Counter(), "project": Counter()}
+    for user, account, seconds, tres in (line.split("|") for line in lines.splitlines()):
+        if gpus := re.search(r"gres/gpu=(\d+)", tres):
+            found["owner"][user] += int(gpus[1]) * int(seconds)
+            found["project"][account] += int(gpus[1]) * int(seconds)
+    return {by: +seconds for by, seconds in found.items()}
+
+
+def test_the_report_agrees_with_sacct_to_the_second(lab, add_provider, poll, api, monkeypatch):
+    def recorded(state):
+        return lambda: lab.run("sacct", "-X", "-n", "-j", job_id).count(state)
+
+    job_id = lab.submit("--gres=gpu:2", "-t", "10", "--requeue")
+    add_provider(lab.rest)
+    poll()
+    lab.run("scontrol", "requeue", job_id)
+    lab.start_now(job_id)
+    wait_for(recorded("RUNNING"), "its second run to be recorded")
+    poll()
+    time.sleep(1)  # so that the second run has a length
+    lab.cancel_submitted()
+    wait_for(recorded("CANCELLED"), "its end to be recorded")
+    time.sleep(1)
+    now = datetime.now(UTC).replace(microsecond=0)
+    monkeypatch.setattr("django.utils.timezone.now", lambda: now)  # some jobs are still running
+    poll()
+    since = (now - timedelta(days=1)).replace(hour=0, minute=0, second=0)
+    for by, wanted in sacct(lab, since, now).items():
+        items = api.items(f"usage?from={since:%Y-%m-%d}&to={now:%Y-%m-%d}&by={by}")
+        assert {item["key"]: 3600 * item["gpu_hours"] for item in items if item["gpu_hours"]} == pytest.approx(wanted)
+        assert len(wanted) > 1 and sum(item["requeued"] for item in items)
