@@ -16,6 +16,11 @@
       const match = idOf(next) ? byId.get(idOf(next)) : cursor && !idOf(cursor) ? cursor : null;
       const reusable = match?.nodeName === next.nodeName;
       const node = reusable ? match : next;
+      // Moving an element resets its scroll position, so what stands in its way goes instead.
+      while (reusable && idOf(node) && cursor?.nextSibling && !idOf(cursor)) {
+        cursor = cursor.nextSibling;
+        cursor.previousSibling.remove();
+      }
       if (node === cursor) cursor = cursor.nextSibling;
       else current.insertBefore(node, cursor);
       if (reusable) morph(match, next);
