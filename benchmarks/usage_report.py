@@ -81,6 +81,14 @@ def fill(count: int) -> None:
         cursor.execute("ANALYZE")
 
 
+def account_for_a_poll() -> None:
+    """The ledger's writes for 100 jobs that end at once, which are then undone."""
+    providers, now = list(Provider.objects.values_list("pk", flat=True)), milliseconds(timezone.now())
+    with transaction.atomic():
+        ledger.replace([], [ended(10**9 + number, now, providers) for number in range(100)])
+        transaction.set_rollback(True)
+
+
 def measure(title: str, work: Callable[[], object], repeats: int = REPEATS) -> None:
     walls, cpus = [], []
     for _ in range(repeats):
@@ -116,6 +124,7 @@ def main() -> None:
     print(f"{connection.vendor}: {Entry.objects.count():,} ended jobs, {Job.objects.count():,} live")
     print(f"{'milliseconds':<48}{'median':>8}{'p95':>8}{'our CPU':>8}{'p95':>8}")
     measure("a worker renews the checkpoint", checkpoint, 2)
+    measure("the totals take in 100 ended jobs", account_for_a_poll, 3)
     get("/usage/", "")  # loads the templates
     queries = [*(f"by={by}" for by in GROUPINGS), "by=owner&project=project1", "by=owner&model=model1"]
     for path, query in [*(("/api/v1/usage", query) for query in queries), ("/usage/", "by=owner")]:

@@ -68,7 +68,7 @@ def _figure(value: float | None, form: str = "{:,.1f}") -> str:
 def usage_page(request: SignedInRequest) -> HttpResponse:
     by = request.GET["by"] if request.GET.get("by") in GROUPINGS else "owner"
     given = {name: request.GET.get(name, "")[:LONGEST_NAME] for name in ("from", "to", *FILTERS)}
-    context = {"by": by, "given": given, "providers": provider_names(), "zone": settings.TIME_ZONE}
+    context: Context = {"by": by, "given": given, "providers": provider_names(), "zone": settings.TIME_ZONE}
     context |= {"labels": LABELS, "by_label": LABELS[by], "periods": _periods(), "mine": _mine(request)}
     try:
         selection, sight = _asked(request)

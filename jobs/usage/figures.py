@@ -53,7 +53,7 @@ def summed(items: Sequence[Figures]) -> Figures:
 def negated(figures: Figures) -> Figures:
     values = msgspec.structs.astuple(figures)
     mappings = ({key: -amount for key, amount in mapping.items()} for mapping in values[-_MAPPINGS:])
-    return Figures(*(-value for value in values[:-_MAPPINGS]), *mappings)  # type: ignore[arg-type]
+    return Figures(*(-value for value in values[:-_MAPPINGS]), *mappings)
 
 
 def merged(mappings: Iterable[Mapping[K, int]]) -> dict[K, int]:
