@@ -1,6 +1,7 @@
 """A gpudeck elsewhere, by its address and a token. No Django here: these commands must start at once."""
 
 import re
+import sys
 import time
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -34,6 +35,7 @@ class Refused(Exception):
 
 class Remote:
     def __init__(self, url: str, token: str) -> None:
+        skip_httpx_command()
         import httpx
 
         url, token = url.strip().rstrip("/").removesuffix("/api/v1"), token.strip()
@@ -52,8 +54,7 @@ class Remote:
             fail("the address must be like https://gpudeck.example.org, with no password or query in it.")
         self.url = url
         try:
-            # Loading the authorities takes longer than all the rest, and without TLS nothing is checked against them.
-            verify = True if address.scheme == "https" else _trusting_nobody()
+            verify = authorities_for(url)
             headers = {"Authorization": f"Bearer {token}"}
             self.client = httpx.Client(base_url=address, headers=headers, verify=verify, timeout=TIMEOUT_SECONDS)
         except (OSError, ValueError, ImportError, httpx.InvalidURL) as error:
@@ -105,7 +106,13 @@ class Remote:
         raise Refused(said) if reply.is_client_error else NoAnswer(said)
 
 
-def _trusting_nobody() -> Any:
+def skip_httpx_command() -> None:
+    """httpx imports its own command line if it can, and with it rich and click: a quarter of our start-up."""
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+
+
+def authorities_for(url: str) -> Any:
+    """Loading them is slow, and without TLS nothing is checked against them: that gets a context that trusts nobody."""
     import ssl
 
-    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if url.lower().startswith("http:") else True

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from dashboard.cli.remote import authorities_for, skip_httpx_command
 from dashboard.cli.startup import fail
 from dashboard.cli.trainer_files import Point, Unreadable, read_points
 
@@ -112,13 +113,21 @@ class _Reporter:
         self.read_as = version
 
     def _send(self, points: list[Point]) -> None:
+        skip_httpx_command()
         import httpx
 
         if not (self.token.isascii() and self.token.isprintable() and self.token):
             fail("the token is not valid: it is one line that starts with gpd_.")
         headers = {"Authorization": f"Bearer {self.token}"}
         try:
-            reply = httpx.post(self.url, params=self.name, json={"points": points}, headers=headers, timeout=30)
+            reply = httpx.post(
+                self.url,
+                params=self.name,
+                json={"points": points},
+                headers=headers,
+                verify=authorities_for(self.url),
+                timeout=30,
+            )
         except (httpx.UnsupportedProtocol, httpx.InvalidURL):
             fail("the address must be a valid one that starts with http:// or https://.")
         except httpx.HTTPError as error:
