@@ -58,6 +58,15 @@ def test_an_older_database_is_backed_up_as_it_is_and_copied_before_its_upgrade(n
     assert copy.stat().st_mode & 0o777 == 0o600
 
 
+def test_a_database_from_a_later_release_is_left_alone(new_deck):
+    deck = new_deck("later", embedded=True)
+    deck.add_user("ada", "admin")
+    with closing(sqlite3.connect(deck.folder / "home/gpudeck.sqlite3")) as database, database:
+        database.execute("INSERT INTO django_migrations (app, name, applied) VALUES ('jobs', '9999_x', '2030-01-01')")
+    refused = deck.run("poll", check=False)
+    assert refused.returncode == 1 and "newer release of gpudeck" in refused.stderr
+
+
 def test_an_empty_home_can_be_backed_up_and_a_broken_one_is_explained(new_deck):
     deck = new_deck("empty", embedded=True)
     shutil.rmtree(deck.folder / "home")

@@ -3,9 +3,13 @@ import threading
 
 import pytest
 from django.db import IntegrityError, connection
+from django.utils import timezone
+from django.utils.module_loading import import_string
 from msgspec.structs import replace
 
 from dashboard.accounts.models import User
+from dashboard.alerts.models import Case
+from dashboard.beat import CHORES
 from dashboard.ops import keys
 from dashboard.ops.backup import archive, tables
 from dashboard.ops.backup.restore import restore
@@ -93,6 +97,21 @@ def test_pending_actions_are_never_sent_and_ids_never_reused(home, provider, slu
     assert (nudges, [route for route, _ in slurm.requests if not route.startswith("GET")]) == ([], [])
     assert person("viewer").pk > gone
     assert all(value > versions[topic] for topic, value in ChangeCounter.objects.values_list())
+
+
+def test_a_countdown_to_a_stop_does_not_go_on_after_a_restore(home, provider, tmp_path):
+    job, now = Job.objects.get(), timezone.now()
+    Case.objects.create(trial=False, job=job, attempt=job.attempts.get(), gpus=2, idle_since=now, stop_at=now)
+    save(tmp_path / "backup")
+    restore(tmp_path / "backup", force=True)
+    assert Case.objects.get().closed_at
+
+
+def test_what_the_workers_write_in_a_new_home_is_not_data(home, tmp_path):
+    save(tmp_path / "backup")
+    for task in ("dashboard.ops.heartbeats.pulse", *CHORES):
+        import_string(task)()
+    assert restore(tmp_path / "backup").copy is None
 
 
 def test_a_backup_is_one_moment_and_holds_up_no_writer(home, provider, tmp_path, monkeypatch):

@@ -15,7 +15,18 @@ FIELDS = {
     "quotas": "provider subject unit limit used",
     "actions": "id verb actor state params target_label requested_at",
 }
-PAGES = ("/", "/jobs/?state=all", "/jobs/1/", "/nodes/", "/nodes/1/", "/quotas/", "/actions/", "/providers/")
+PAGES = (
+    "/",
+    "/usage/",
+    "/displays/",
+    "/jobs/?state=all",
+    "/jobs/1/",
+    "/nodes/",
+    "/nodes/1/",
+    "/quotas/",
+    "/actions/",
+    "/providers/",
+)
 
 
 def all_models():
@@ -38,6 +49,10 @@ def answers():
     for route, names in FIELDS.items():
         items = client.get(f"/api/v1/{route}").json()["items"]
         found[route] = [{name: item[name] for name in names.split()} for item in items]
+    ended = next(job for job in found["jobs"] if job["owner"] == "bob")  # the others' hours go on growing
+    days = {"from": ended["started_at"][:10], "to": ended["ended_at"][:10]}
+    used = client.get("/api/v1/usage", days | {"by": "owner"}).json()["items"]
+    found["usage"] = {item["key"]: item["gpu_hours"] for item in used if item["key"] == "bob"}
     found["training"] = {name: client.get("/api/v1/jobs/1/metrics").json()[name] for name in ("step", "loss_points")}
     found["readings"] = [len(frames.unpack(bytes(chunk.data))) for chunk in Chunk.objects.order_by("pk")]
     found["credentials"] = {str(sealed): encryption.decrypt(sealed.value) for sealed in sealed_values()}

@@ -11,6 +11,9 @@ from django.test import Client
 from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, User, digest
+from dashboard.alerts import evaluation
+from dashboard.alerts.kinds import KINDS
+from dashboard.alerts.models import Case, Destination
 from dashboard.ops.keys import ENCRYPTED_FIELDS
 from dashboard.wall.models import Display
 from fleet import configuration, encryption
@@ -29,7 +32,8 @@ def build():
     ApiToken.objects.create(user=admin, digest=digest(TOKEN), prefix=TOKEN[:10])
     with closing(FakeSlurm()) as slurm, mock.patch("fleet.broker.nudge"):
         slurm.jobs += [job(2, "PENDING", name="größe-模型"), job(3, first=2, gpus=1)]
-        slurm.history.append(past_job(4, "FAILED", code=1, submitted=NOW - 900, start=NOW - 800, end=NOW - 100))
+        ran = {"submitted": NOW - 900, "start": NOW - 800, "end": NOW - 100}
+        slurm.history.append(past_job(4, "FAILED", code=1, user="bob", **ran))
         hpc = _provider("hpc", "slurm", slurm.settings())
         hpc.identities.create(username="alice", user=admin)
         _poll(hpc)
@@ -42,9 +46,13 @@ def build():
         for route, body in (("jobs/1/extend", {"minutes": 30, "reason": "deadline"}), ("jobs/3/stop", {})):
             action_engine.advance(_post(client, route, body)["id"])
         _poll(hpc)
+        address = encryption.encrypt({"address": "json://127.0.0.1:1/hook"})
+        Destination.objects.create(name="Chat", service="JSON", secret=address, topics=list(KINDS))
+        evaluation.evaluate()
     Display.add("Lobby", [hpc])
     for model in all_models():
         _any_row(model)
+    Case.objects.update(closed_at=timezone.now())  # a restore closes open ones
 
 
 def _provider(name, kind, settings):

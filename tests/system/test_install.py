@@ -39,7 +39,8 @@ def source(tmp_path_factory):
 
 def check_up(deck, slurm, executable):
     deck.executable = str(executable)
-    deck.env.pop("PYTHONPATH", None)
+    for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):  # uv leaves compiling to the first run
+        deck.env.pop(name, None)
     deck.apply(hpc=slurm.settings())
     page = httpx.get(re.search(r"http\S+/setup/\S+", deck.up().output)[0], timeout=60).text
     assert "Create the first admin" in page

@@ -26,12 +26,14 @@ from fleet import encryption
 BOOKKEEPING = {
     "accounts_setuplink",
     "accounts_signinattempt",
+    "alerts_evaluator",
     "auth_permission",
     "django_content_type",
     "django_migrations",
     "django_session",
     "fleet_changecounter",
     "ops_heartbeat",
+    "usage_checkpoint",
 }
 LOCK_TRIES = 5
 

@@ -4,6 +4,8 @@ from django.db import connection
 from django.db.models import F
 from django.utils import timezone
 
+from dashboard.alerts.models import Case
+from dashboard.alerts.reclaim import cases
 from dashboard.ops.models import Heartbeat
 from fleet.configuration import sync_feeds
 from fleet.models import Action, ActionState, ChangeCounter, Feed, Provider
@@ -27,6 +29,8 @@ def make_safe_to_run(versions_before: dict[str, int]) -> int:
         state=ActionState.UNKNOWN, message=WAS_PENDING, finished_at=timezone.now()
     )
     Action.objects.exclude(due_at=None, lease="").update(due_at=None, lease="", leased_until=None)
+    for case in Case.objects.filter(closed_at=None):  # its owner may have answered since, so they are warned anew
+        cases.close(case, "A backup was restored.")
     Feed.objects.update(lease="", leased_until=None, dispatched_at=None)
     Heartbeat.objects.all().delete()
     for provider in Provider.objects.all():
