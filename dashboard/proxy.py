@@ -22,10 +22,6 @@ def as_people_reach_it(application: WSGIApplication) -> WSGIApplication:
     return serve
 
 
-def without_prefix(reversed_path: str) -> str:
-    """For a path that is stored, or follows GPUDECK_URL. `reverse` adds the prefix in a request, not in a worker."""
-    return reversed_path and "/" + reversed_path.removeprefix(get_script_prefix()).lstrip("/")
-
-
 def with_prefix(stored_path: str) -> str:
+    """Paths are stored without it, so that they can follow GPUDECK_URL in a message, and outlast a move."""
     return stored_path and get_script_prefix() + stored_path.lstrip("/")

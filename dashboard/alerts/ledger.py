@@ -11,7 +11,6 @@ from dashboard.alerts.models import Alert, Delivery, DeliveryState, Severity
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
 from dashboard.alerts.turn import Turn
-from dashboard.proxy import without_prefix
 from fleet.providers.text import clean
 from fleet.rows import chunks
 
@@ -58,7 +57,7 @@ def _present(scene: Scene, setting: Setting, finding: Finding, alert: Alert | No
         title=clean(finding.title),
         anonymous_title=clean(finding.anonymous_title),
         detail=clean(finding.detail, 2000),
-        path=without_prefix(finding.path),
+        path=finding.path,
         provider_id=finding.provider_id,
         job_id=finding.job_id,
         clear_since=None,

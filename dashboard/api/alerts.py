@@ -29,7 +29,7 @@ class AlertOut(Schema):
     severity: Severity
     title: str
     detail: str
-    path: str = Field(description="The page to look at")
+    path: str = Field(description="The page to look at, after gpudeck's address")
     provider: str | None = Field(None, alias="provider.name")
     job_id: int | None
     raised_at: datetime

@@ -3,10 +3,7 @@ import runpy
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
-from django.test.utils import override_script_prefix
-from django.urls import reverse
 
-from dashboard.proxy import with_prefix, without_prefix
 from tests.support.tools import ROOT
 
 
@@ -54,13 +51,6 @@ def test_the_public_address_is_taken_as_a_browser_would_send_it(load, given, ori
     assert (found["PUBLIC_URL"], found["CSRF_TRUSTED_ORIGINS"]) == (origin + prefix, [origin])
     assert (found["STATIC_URL"], found["ALLOWED_HOSTS"][-1]) == (f"{prefix}/static/", host)
     assert found["SESSION_COOKIE_SECURE"] == found["SECURE_SSL_REDIRECT"] == origin.startswith("https")
-
-
-@pytest.mark.parametrize("prefix", ["", "/gpudeck", "/jobs"])
-def test_a_stored_path_does_not_depend_on_the_prefix(prefix):
-    with override_script_prefix(prefix):
-        assert (without_prefix(reverse("job", args=[1])), without_prefix(reverse("overview"))) == ("/jobs/1/", "/")
-        assert (with_prefix("/jobs/1/"), with_prefix(""), without_prefix("")) == (f"{prefix}/jobs/1/", "", "")
 
 
 def test_the_docs_name_every_variable():

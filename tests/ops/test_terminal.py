@@ -190,6 +190,13 @@ def test_mistakes_are_explained(gpudeck, slurm, poll):
     assert not Action.objects.exists()
 
 
+def test_a_private_job_cannot_be_looked_up(gpudeck, slurm, poll, settings):
+    settings.PRIVATE_JOBS = True
+    slurm.jobs.append(job(2, user_name="bob"))
+    poll()
+    assert "there is no job" in gpudeck.run("stop 2")[2] and "train-1" in gpudeck.run("stop 1")[2]
+
+
 def test_durations():
     assert [acting.minutes_in(text) for text in ("90", "2h", "1D12h", "1h5min", "45m")] == [90, 120, 2160, 65, 45]
     for text in ("0", "-5", "1.5h", "1:30", "90s", "h", "٣"):

@@ -15,15 +15,21 @@ from playwright.sync_api import expect
 from tests.support.browser import sign_in
 from tests.support.deck import PASSWORD
 from tests.support.fake_slurm import NOW, TOKEN, FakeSlurm, job, node, past_job
+from tests.support.loopback import LoopbackServer, send
 from tests.support.proxied import PREFIX, UNITS, proxied
 from tests.support.tools import ROOT, wait_for
+
+ALERT_AT_ONCE = """
+from fleet.encryption import encrypt
+Rule.objects.create(kind="node_down", thresholds=dict(raise_after=0))
+Destination.objects.create(name="Chat", service="JSON", secret=encrypt(dict(address="{address}")), topics=["node_down"])
+"""
 
 
 @pytest.fixture(scope="module")
 def cluster():
     with closing(FakeSlurm()) as slurm:
         slurm.jobs.append(job(2, "PENDING"))
-        slurm.nodes.append(node("gpu03", "DOWN", reason="Not responding"))
         slurm.history.append(past_job(4, "FAILED", code=1, submitted=NOW - 900, start=NOW - 800, end=NOW - 100))
         yield slurm
 
@@ -91,6 +97,25 @@ def test_a_wall_refreshes(site, tab):
     with tab.expect_response(lambda reply: "x-wall-version" in reply.request.headers) as refresh:
         pass
     assert refresh.value.status in (200, 204)
+
+
+def test_an_alert_and_its_message_link_to_the_page(site, cluster, tab):
+    bodies = []
+
+    def receive(request):
+        bodies.append(request.rfile.read(int(request.headers["Content-Length"])).decode())
+        send(request, 200, {})
+
+    with closing(LoopbackServer(receive)) as hook:
+        script = ALERT_AT_ONCE.format(address=hook.url.replace("http", "json"))
+        subprocess.run([sys.executable, ROOT / "manage.py", "shell", "-c", script], env=site.env, check=True)
+        cluster.nodes.append(node("gpu03", "DOWN", reason="Not responding"))
+        message = wait_for(lambda: [body for body in bodies if "gpu03" in body], "the message", 90)[0]
+    link = re.search(r"https://\S+/nodes/\d+/", message)[0]
+    sign_in(tab, site, "ada", "/alerts/")
+    tab.get_by_role("link", name="Node gpu03 of hpc is down").click()
+    tab.wait_for_url(link)
+    expect(tab.locator("h1")).to_contain_text("gpu03")
 
 
 class Addresses(HTMLParser):

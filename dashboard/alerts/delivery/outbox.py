@@ -11,7 +11,6 @@ from django.utils import timezone
 from dashboard.accounts.models import User
 from dashboard.alerts.delivery.audience import Recipient, why_unreachable
 from dashboard.alerts.models import Alert, Delivery, DeliveryState
-from dashboard.proxy import without_prefix
 from fleet import broker
 from fleet.actions.targets import Refusal
 from fleet.models import ChangeCounter
@@ -46,7 +45,7 @@ def post_all(letters: Iterable[tuple[Message, Iterable[Recipient]]]) -> list[Del
             alert=message.alert,
             subject=clean(" ".join(message.subject.split()), 200),
             body=message.body,
-            path=without_prefix(message.path),
+            path=message.path,
             path_label=message.path_label,
             due_at=timezone.now(),
         )
