@@ -80,9 +80,10 @@ def roll_up(frames: Frames, step: int, *, raw: bool) -> Frames:
         whole = zip_longest(*rows, fillvalue=UNKNOWN)
         columns = [known(column) if math.isnan(sum(column)) else column for column in whole]
         pairs = zip(columns, columns, strict=True) if raw else zip(columns[::2], columns[1::2], strict=True)
-        rolled[at] = frame = []
+        frame: list[float] = []
         for means, peaks in pairs:
             frame += (mean(means), max(peaks) if peaks else UNKNOWN)
+        rolled[at] = frame
     return rolled
 
 

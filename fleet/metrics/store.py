@@ -8,6 +8,8 @@ from operator import attrgetter
 from typing import Any
 
 import msgspec
+from django.db.models import TextField
+from django.db.models.functions import Cast
 from django.dispatch import Signal
 from django.utils import timezone
 
@@ -32,8 +34,9 @@ MAX_NOTICES = 5
 SHORTEST_GAP = 90  # exporters and Prometheus refresh at their own pace, whatever ours is
 
 _STANDING = {part: attrgetter(f"{part}_provider_id", f"{part}_at", f"{part}_until") for part in ("gpus", "host")}
-_WRITTEN = [field.name for field in Machine._meta.fields if field.name not in ("id", "site", "key", "name")]
-_written = attrgetter("pk", *(field.attname for field in Machine._meta.fields if field.name in _WRITTEN))
+_WRITTEN = [field.name for field in Machine._meta.fields if field.name not in ("id", "site", "key", "name", "gpus")]
+_written = attrgetter(*(field.attname for field in Machine._meta.fields if field.name in _WRITTEN))
+_cards = msgspec.json.Decoder(list[GpuReading])
 
 
 @dataclass
@@ -63,7 +66,8 @@ def prepare_metrics(poll: Poll, metrics: Metrics) -> Writer:
         update = _Update(provider, poll.observed_at, timedelta(seconds=max_gap))
         for key, machine in machines.items():
             update.machine(machine, found.get(key) or _Parts(key), faults.get(machine.pk, []), failures)
-        rewrite(Machine, _WRITTEN, list(map(_written, update.touched)))
+        rows = [(item.pk, _known(item.cards, list[_KnownOfCard]), *_written(item)) for item in update.touched]
+        rewrite(Machine, ["gpus", *_WRITTEN], rows)
         save_all(Fault, update.faults)
         ours = [machine for machine in machines.values() if machine.gpus_provider_id == provider.pk]
         read = [machine for machine in ours if machine.gpus_until and machine.gpus_until > poll.observed_at]
@@ -141,7 +145,11 @@ def _by_machine(readings: Sequence[NodeReading], notices: list[str]) -> dict[str
 
 
 def _machines(site: str, found: dict[str, _Parts]) -> dict[str, Machine]:
-    machines = {machine.key: machine for machine in Machine.objects.filter(site=site)}
+    """With `cards` and without `gpus`, since the way through dictionaries takes several times as long."""
+    machines = {}
+    for machine in Machine.objects.filter(site=site).defer("gpus").annotate(gpus_text=Cast("gpus", TextField())):
+        machine.cards = _cards.decode(vars(machine).pop("gpus_text"))
+        machines[machine.key] = machine
     new = [Machine(site=site, key=key, name=parts.name) for key, parts in found.items() if key not in machines]
     Series.objects.bulk_create([Series(machine=machine) for machine in Machine.objects.bulk_create(new, 500)], 500)
     return machines | {machine.key: machine for machine in new}
@@ -198,7 +206,7 @@ class _Update:
         examination = Examination(machine, faults, reading.at, self.provider.pk)
         examination.run(cards)
         self.faults += examination.changed
-        machine.gpus, machine.cards = _without_unknowns(cards, list[_KnownOfCard]), cards
+        machine.cards = cards
         machine.gpus_provider_id, machine.gpus_source = self.provider.pk, clean(reading.source)
         machine.gpus_at, machine.gpus_error = reading.at, ""
         if use := [card.util_pct for card in cards if card.util_pct is not None]:
@@ -212,7 +220,7 @@ class _Update:
         host.disk_mount = host.disk_mount and clean(host.disk_mount)
         if host.cpu_pct is None and before and machine.host_at and reading.at - machine.host_at < self.lasts:
             host.cpu_pct = _cpu_pct(before, host, (reading.at - machine.host_at).total_seconds())
-        machine.host, machine.host_at = _without_unknowns(host, _KnownOfHost), reading.at
+        machine.host, machine.host_at = msgspec.to_builtins(_known(host, _KnownOfHost)), reading.at
         machine.host_provider_id, machine.host_source = self.provider.pk, clean(reading.source)
         return host
 
@@ -240,5 +248,6 @@ class _KnownOfHost(HostReading, omit_defaults=True):
     pass
 
 
-def _without_unknowns(readings: object, shape: type) -> Any:
-    return msgspec.to_builtins(msgspec.convert(readings, shape, from_attributes=True), str_keys=True)
+def _known(readings: object, shape: type) -> Any:
+    """In a shape whose JSON leaves out what is unknown."""
+    return msgspec.convert(readings, shape, from_attributes=True)

@@ -41,7 +41,7 @@ class Share(Struct, frozen=True, gc=False):
 
 def shares(node: Node, machine: Machine, faults: Sequence[Fault], holders: Sequence[Holder]) -> Iterator[Share]:
     cards = by_index(machine.cards)
-    labelled = [share for holder in holders for share in _by_label(holder, cards)]
+    labelled = list(_by_label(holders, cards))
     yield from labelled
     named, taken = {share.holder.attempt_id for share in labelled}, {share.index for share in labelled}
     for holder in holders:
@@ -60,9 +60,13 @@ def shares(node: Node, machine: Machine, faults: Sequence[Fault], holders: Seque
         yield from (Share(holder, index, cards[index], None, link) for index in sorted(indices) if index in cards)
 
 
-def _by_label(holder: Holder, cards: dict[int, GpuReading]) -> Iterator[Share]:
-    for index, card in cards.items():
-        if holder.names.isdisjoint(card.workloads):
-            continue
-        parts: list[MigSlice | None] = [part for part in card.mig if not holder.names.isdisjoint(part.workloads)]
-        yield from (Share(holder, index, card, part, Link.LABEL) for part in parts or [None])
+def _by_label(holders: Sequence[Holder], cards: dict[int, GpuReading]) -> Iterator[Share]:
+    for holder in holders:
+        unnamed = holder.names.isdisjoint
+        for index, card in cards.items():
+            if unnamed(card.workloads):
+                continue
+            if card.mig and (parts := [part for part in card.mig if not unnamed(part.workloads)]):
+                yield from (Share(holder, index, card, part, Link.LABEL) for part in parts)
+            else:
+                yield Share(holder, index, card, None, Link.LABEL)

@@ -59,13 +59,13 @@ class _Exchange:
         self._pieces: list[bytes] = []
         self._complete = False
 
-    def begin(self, address: _Address, headers: Mapping[str, str], trust: ssl.SSLContext) -> None:
+    def begin(self, address: _Address, headers: Mapping[str, str], trust: ssl.SSLContext | None) -> None:
         fields = {"Host": address.netloc, "User-Agent": "gpudeck", "Connection": "close", **headers}
         lines = [f"GET {address.path} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items())]
         if not "".join(lines).isprintable():
             raise ProviderError(Cause.SETTINGS, "A credential must be a single line of plain ASCII characters.")
         self._socket = socket.create_connection((address.host, address.port), min(self._left(), CONNECT_SECONDS))
-        if address.tls:
+        if trust:
             self._socket = trust.wrap_socket(self._timed(), server_hostname=address.host)
         self.request_begun = True
         self._timed().sendall("\r\n".join([*lines, "", ""]).encode())
@@ -134,7 +134,8 @@ class _Exchange:
 
 class PageFetcher(Http):
     def get(self, url: str, headers: Mapping[str, str]) -> Reply:
-        address, trust = _address(url), self._trust()
+        address = _address(url)
+        trust = self._trust() if address.tls else None
         with contextlib.closing(_Exchange(self._deadline.require())) as exchange:
             try:
                 exchange.begin(address, headers, trust)

@@ -152,8 +152,9 @@ def _workloads(parts: Iterable[Part], renamed: bool) -> tuple[str, ...]:
 def _throttle(values: Values) -> int | None:
     if "throttle" in values:
         return int(values["throttle"])
-    bits = [bit if values[reason] else 0 for reason, bit in names.THROTTLE_BITS.items() if reason in values]
-    return sum(bits) if bits else None
+    if values.keys().isdisjoint(names.THROTTLE_BITS):
+        return None
+    return sum(bit for reason, bit in names.THROTTLE_BITS.items() if values.get(reason))
 
 
 def _xid_counts(codes: Sequence[int | None], parts: Sequence[Values]) -> dict[int, int]:
