@@ -87,8 +87,8 @@ def exporters(nodes):
 
     processes = multiprocessing.get_context("spawn")
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        cycle = processes.Value("q")
-        server = processes.Process(target=targets.serve, args=(listener, nodes + 1, cycle, processes.Value("q")))
+        cycle, pages = processes.Value("q"), processes.Value("q")
+        server = processes.Process(target=targets.serve, args=(listener, nodes + 1, cycle, pages))
         server.start()
         try:
             address = f"http://127.0.0.1:{listener.getsockname()[1]}/gpu[0001-{nodes:04}]/dcgm/metrics"

@@ -21,7 +21,7 @@ from jobs.models import Job
 MAX_GPUS = 100_000
 MAX_MEMORY_GB = 10_000
 RECENT = timedelta(days=14)
-RECENT_STARTS = 2000
+RECENT_STARTS = 1000
 ENOUGH_STARTS = 3
 
 Queue = tuple[int, str, str]  # provider, partition and GPU model

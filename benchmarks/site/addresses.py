@@ -7,6 +7,7 @@ from django.utils import timezone
 from benchmarks.site.history import NEEDLE
 from benchmarks.site.seeding import NODE_WITH_HISTORY
 from dashboard.pages.jobs import PAGE_SIZE, SORTS
+from dashboard.wall.models import Display
 from fleet.models import Node
 from jobs.models import Job
 
@@ -43,11 +44,13 @@ def addresses(size):
         ],
         "Nodes": [f"/nodes/?{each}" for each in ("", "state=free", "model=h100", "colour=use&sort=-free&page=2")],
         "Finder": ["/find/", "/find/?gpus=8&memory_gb=40&one_node=on", "/find/?gpus=100"],
-        "Other pages": ["/servers/", "/quotas/", "/actions/", "/actions/?q=user007", "/providers/"],
+        "Other pages": ["/servers/", "/quotas/", "/actions/", "/actions/?q=user007", "/providers/", "/alerts/"],
+        "Wall": [Display.add("hall")],
         "Usage of a year": [f"/usage/?{year}", f"/api/v1/usage?{year}&by=owner", f"/api/v1/usage?{year}&by=day"],
         "API lists": [
             *(f"/api/v1/jobs?{each}" for each in ("", "state=running", f"cursor={old}", f"q={NEEDLE}", "mine=true")),
             *(f"/api/v1/{name}" for name in ("nodes", "gpus", "faults", "free", "actions", "quotas", "providers")),
+            "/api/v1/alerts",
             "/api/v1/gpus?health=fault",
         ],
         "API lists of 1,000": [f"/api/v1/{name}?limit=1000" for name in ("jobs", "nodes", "gpus", "actions")],

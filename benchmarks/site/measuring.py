@@ -6,6 +6,8 @@ import math
 import time
 from typing import NamedTuple
 
+IDLE_SECONDS = 20  # before the server closes a connection by itself
+
 
 class Reply(NamedTuple):
     status: int
@@ -24,9 +26,13 @@ class Browser:
     def __init__(self, port, **headers):
         self.link = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
         self.headers = {"Accept-Encoding": "gzip", **headers}
+        self.used_at = time.perf_counter()
 
     def ask(self, path, headers=None, body=None):
         began = time.perf_counter()
+        if began - self.used_at > IDLE_SECONDS:
+            self.link.close()
+        self.used_at = began
         self.link.request("GET" if body is None else "POST", path, body, self.headers | (headers or {}))
         reply = self.link.getresponse()
         return Reply(reply.status, reply.headers, reply.read(), 1000 * (time.perf_counter() - began))

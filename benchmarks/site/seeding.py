@@ -21,6 +21,7 @@ from fleet.polling.engine import poll
 from jobs.models import GpuUse
 from jobs.usage import ledger
 from jobs.usage.holding import Span
+from jobs.usage.ongoing import renew_checkpoint
 from jobs.usage.runs import Readings, Run
 from tests.support.readings import card, store_readings
 
@@ -42,6 +43,7 @@ def seed(size, slurm):
     if errors := list(scheduler.feeds.exclude(error="").values_list("error", flat=True)):
         raise SystemExit(f"The first poll failed: {errors}")
     _add_readings()
+    renew_checkpoint()  # as beat would
     if connection.vendor == "postgresql":
         with connection.cursor() as cursor:
             cursor.execute("VACUUM ANALYZE")  # as autovacuum would have over the year

@@ -121,6 +121,8 @@ def list_gpus(request: ApiRequest, query: Query[GpuQuery]) -> dict[str, Any]:
     nodes = filter_nodes(provider=query.provider, site=query.site, partition=query.partition)
     if query.node:
         nodes = nodes.filter(Q(name__iexact=query.node) | Q(machine__key=machine_name(query.node)))
+    if query.health in ("fault", "warning"):
+        nodes = nodes.filter(machine__in=Fault.objects.filter(ended_at=None).values("machine"))
     nodes = nodes.select_related("machine").prefetch_related("provider").order_by("pk")
     after = int(query.cursor or 0)
     found: list[tuple[int, Node, Gpu]] = []

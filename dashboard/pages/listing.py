@@ -78,7 +78,7 @@ def page_of(
         sort = default
     order = _Order(columns[sort.removeprefix("-")], sort.startswith("-"))
     number = whole_number(request.GET.get("page", "")) or 1
-    ids = list(rows.values_list("pk", flat=True)[: COUNT_LIMIT + 1])
+    ids = list(rows.values_list("pk", flat=True)[: COUNT_LIMIT + 1])  # in the order that `rows` came with, if any
     if len(ids) <= COUNT_LIMIT:
         number = min(number, _last_page(len(ids), size))  # a live list can shrink under its reader
         chosen = _take([order.sorted(rows.filter(pk__in=ids))], (number - 1) * size, size)

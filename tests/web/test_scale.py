@@ -25,8 +25,8 @@ from tests.support.readings import card
 pytestmark = pytest.mark.usefixtures("provider")
 
 PAGES = ["/", "/jobs/", "/jobs/?state=all&q=train&mine=1", "/jobs/?node=gpu01", "/servers/", "/nodes/?model=a100"]
-PAGES += ["/find/", "/search/?q=train", "/quotas/", "/usage/", "/actions/", "/providers/"]
-API_LISTS = ["jobs", "nodes", "gpus", "faults", "free", "actions", "quotas", "providers", "usage"]
+PAGES += ["/find/", "/search/?q=train", "/quotas/", "/usage/", "/actions/", "/providers/", "/alerts/"]
+API_LISTS = ["jobs", "nodes", "gpus", "faults", "free", "actions", "quotas", "providers", "usage", "alerts"]
 
 
 def refresh(client, path, version, **headers):
