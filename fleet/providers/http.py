@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import httpx
 
@@ -29,6 +29,22 @@ class Reply:
     status: int
     body: bytearray
     cut: bool = False  # by `listen` or `tail`
+
+
+class Incoming(Protocol):
+    """A reply whose body is still to be read."""
+
+    status_code: int
+
+    @property
+    def headers(self) -> Mapping[str, str]: ...
+
+    def iter_raw(self) -> Iterator[bytes]: ...
+
+
+class Progress(Protocol):
+    fired: bool  # the time ran out
+    request_begun: bool
 
 
 class _Watchdog:
@@ -97,8 +113,6 @@ class Http:
                         method, url, headers=headers, json=json, data=form, extensions={"trace": watchdog.trace}
                     ) as response,
                 ):
-                    _refuse_detours(response, host)
-                    reply.status = response.status_code
                     self._read(response, host, reply, tail if response.is_success else None)  # an error is read whole
             except httpx.HTTPError as error:
                 if not (listen and watchdog.fired):
@@ -109,7 +123,9 @@ class Http:
                 reply.cut = True
         return reply
 
-    def _read(self, response: httpx.Response, host: str, reply: Reply, tail: int | None) -> None:
+    def _read(self, response: Incoming, host: str, reply: Reply, tail: int | None) -> None:
+        _refuse_detours(response, host)
+        reply.status = response.status_code
         body, size = reply.body, 0
         packing = response.headers.get("Content-Encoding", "").lower()
         if packing not in ("", "identity", "gzip"):  # httpx would unpack it in one piece, whatever its size
@@ -134,7 +150,7 @@ class Http:
             detail = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
             raise ProviderError(Cause.SETTINGS, f"Cannot use ca_file {path}: {detail}.") from None
 
-    def _explain(self, error: httpx.HTTPError, watchdog: _Watchdog, host: str) -> ProviderError:
+    def _explain(self, error: Exception, watchdog: Progress, host: str) -> ProviderError:
         timed_out = watchdog.fired or isinstance(error, httpx.TimeoutException)
         if watchdog.request_begun:
             if timed_out:
@@ -183,7 +199,7 @@ def _ssl_context(authorities: str) -> ssl.SSLContext:
     return ssl.create_default_context(cadata=authorities or None)
 
 
-def _refuse_detours(response: httpx.Response, host: str) -> None:
+def _refuse_detours(response: Incoming, host: str) -> None:
     status = response.status_code
     if 300 <= status < 400:
         raise ProviderError(

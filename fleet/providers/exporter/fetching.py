@@ -17,7 +17,7 @@ import httpx
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.exporter.targets import MAX_TARGETS
-from fleet.providers.http import CONNECT_SECONDS, Http, Reply, _refuse_detours
+from fleet.providers.http import CONNECT_SECONDS, Http, Reply
 
 MAX_FRAMING_BYTES = 2**17  # in a row, of headers and the like, which the limit on the body does not see
 _PIECE = 2**16
@@ -48,7 +48,7 @@ class _Exchange:
     """One request and its reply. All its waits end at one moment, however slowly the bytes drip."""
 
     def __init__(self, seconds: float) -> None:
-        self.fired = self.request_begun = False  # what `Http` asks of a watchdog
+        self.fired = self.request_begun = False
         self._ends = time.monotonic() + seconds
         self._socket: socket.socket | None = None
         self._parser = httptools.HttpResponseParser(self)
@@ -134,15 +134,13 @@ class _Exchange:
 
 class PageFetcher(Http):
     def get(self, url: str, headers: Mapping[str, str]) -> Reply:
-        address = _address(url)
+        address, reply = _address(url), Reply(0, bytearray())
         trust = self._trust() if address.tls else None
         with contextlib.closing(_Exchange(self._deadline.require())) as exchange:
             try:
                 exchange.begin(address, headers, trust)
-                _refuse_detours(exchange, address.netloc)  # type: ignore[arg-type]
-                reply = Reply(exchange.status_code, bytearray())
-                self._read(exchange, address.netloc, reply, None)  # type: ignore[arg-type]
+                self._read(exchange, address.netloc, reply, None)
             except (OSError, httpx.HTTPError) as error:
                 exchange.fired = isinstance(error, TimeoutError)
-                raise self._explain(error, exchange, address.netloc) from None  # type: ignore[arg-type]
+                raise self._explain(error, exchange, address.netloc) from None
         return reply
