@@ -122,7 +122,7 @@ def test_a_trial_only_lists_and_adds_up(site, mail):
 
 
 def test_nothing_happens_without_a_policy_or_under_a_narrower_one_that_is_off(site):
-    off = Policy.objects.create(project="vision", mode=Mode.OFF)
+    off = Policy.objects.create(project="Vision", mode=Mode.OFF)
     site.wait(4)
     off.delete()
     site.policy.delete()

@@ -92,6 +92,6 @@ def test_only_the_wholly_idle_job_is_warned_and_stopped(lab, prometheus, mail, d
     cases = api.get("reclaim_cases").json()["items"]
     assert {case["job_id"] for case in cases} == {jobs[idle]["id"], jobs[unread]["id"]}
     (spared,) = [case for case in cases if case["job_id"] == jobs[unread]["id"] and not case["trial"]]
-    assert (spared["stage"], spared["stopped_at"]) == ("left alone", None)
+    assert (spared["held_back"], spared["stopped_at"]) == ("There is no current reading of each of its GPUs.", None)
     assert not any("ddp-two-nodes" in subject for subject in about_idleness("carol"))
     assert "Traceback" not in deck.output

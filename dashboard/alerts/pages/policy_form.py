@@ -53,7 +53,7 @@ class PolicyForm(forms.ModelForm):  # type: ignore[type-arg]
     exempt_projects = Names("Projects")
     exempt_partitions = Names("Partitions")
     exempt_qos = Names("QOS")
-    exempt_limit = Minutes("Jobs with a time limit of at most (minutes)", required=False)
+    exempt_limit = Minutes("Also exempt jobs with a time limit of at most (minutes)", required=False)
 
     class Meta:
         model = Policy
@@ -82,7 +82,7 @@ class PolicyForm(forms.ModelForm):  # type: ignore[type-arg]
             return
         if not (given["provider"] or given["project"]):
             self.add_error("provider", "Choose a provider, name a project, or both.")
-        elif Policy.objects.filter(provider=given["provider"], project=given["project"]).exists():
+        elif Policy.objects.filter(provider=given["provider"], project__iexact=given["project"]).exists():
             self.add_error("provider", "There is a policy for these jobs already.")
         elif Policy.objects.count() >= MOST_POLICIES:
             self.add_error("provider", f"There can be at most {MOST_POLICIES} policies.")

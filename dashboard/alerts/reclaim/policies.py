@@ -8,9 +8,9 @@ from jobs.models import Job
 
 def policy_for(policies: Sequence[Policy], jobs: Sequence[Job]) -> Policy | None:
     """The narrowest. `jobs` is one job, or a server and then what it runs as."""
-    by_scope = {(policy.provider_id, policy.project): policy for policy in policies}
-    scopes: list[tuple[int | None, str]] = [(job.provider_id, job.project) for job in jobs if job.project]
-    scopes += [(None, job.project) for job in jobs if job.project]
+    by_scope = {(policy.provider_id, policy.project.casefold()): policy for policy in policies}
+    scopes: list[tuple[int | None, str]] = [(job.provider_id, job.project.casefold()) for job in jobs if job.project]
+    scopes += [(None, job.project.casefold()) for job in jobs if job.project]
     scopes += [(job.provider_id, "") for job in jobs]
     return next((by_scope[scope] for scope in scopes if scope in by_scope), None)
 
