@@ -62,7 +62,7 @@ def _load(address: str) -> tuple[str, "NotifyBase"]:
     if address.partition("://")[0].lower() not in (*_SERVICE_OF, "https"):  # a service's own webhook address
         raise BadAddress(f"This kind of address is not allowed. {kinds}")
     try:
-        parts = url_to_dict(address) or {}
+        parts = url_to_dict(address) or {}  # type: ignore[no-untyped-call]
     except (TypeError, ValueError):
         parts = {}
     if (service := _SERVICE_OF.get(parts.get("schema", ""))) is None:

@@ -75,7 +75,11 @@ class Steps:
             case.saved_gpu_hours = None if action else case.saved_gpu_hours
             self._write(partial(cases.close, case, f"{case.held_back} {why}" if action else why))
         elif action.state == ActionState.REQUESTED:
-            self._write(lambda: cases.take_back_stop(case, why) and cases.close(case, why))
+            self._write(partial(self._withdraw_and_close, why))
+
+    def _withdraw_and_close(self, why: str) -> None:
+        if cases.take_back_stop(self.case, why):
+            cases.close(self.case, why)
 
     def go_on(self, policy: Policy, idleness: Idleness) -> None:
         case, owner = self.case, self._owner()
