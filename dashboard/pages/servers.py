@@ -10,7 +10,7 @@ from dashboard.pages.rows import job_rows, rows_for
 from fleet.freshness import Freshness
 from fleet.models import Provider
 from fleet.providers.registry import kinds
-from fleet.providers.reports import JobKind, JobState
+from fleet.providers.reports import ENDED_STATES, JobKind, JobState
 from jobs.models import LIVE, STARTING, Job
 from jobs.search import STATE_CHOICES, filter_jobs
 from jobs.starts import starts_of
@@ -39,18 +39,18 @@ def server_list(request: SignedInRequest) -> HttpResponse:
         later = Job.objects.filter(
             provider=OuterRef("provider"), native_id=OuterRef("native_id"), pk__gt=OuterRef("pk")
         )
-        ended = servers.exclude(LIVE).order_by("-pk").values_list("pk", flat=True)
-        left_out = next(iter(ended[RECENT_SERVERS : RECENT_SERVERS + 1]), 0)
-        recent = servers.filter(~LIVE, ~Exists(later), pk__gt=left_out).values("pk")
+        ended = servers.filter(state__in=ENDED_STATES).order_by("-pk").annotate(replaced=Exists(later))
+        recent = list(ended.values_list("pk", "replaced")[:RECENT_SERVERS])
+        ids = [*servers.filter(LIVE).values_list("pk", flat=True), *(pk for pk, replaced in recent if not replaced)]
         rank = Case(When(STARTING, then=3), When(LIVE, then=2), When(state=JobState.FAILED, then=1), default=0)
-        latest = Job.objects.filter(pk__in=servers.filter(LIVE).values("pk").union(recent, all=True))
+        latest = Job.objects.filter(pk__in=ids)
         page = page_of(request, latest.annotate(rank=rank).prefetch_related("provider"), SORTS, "-state", PAGE_SIZE)
         rows = job_rows(actor, page.rows)
         starts = starts_of(page.rows, {row.item.pk: row.work for row in rows})
         return {
             "page": page,
             "given": given,
-            "older": bool(left_out),
+            "older": len(recent) == RECENT_SERVERS,
             "filtered": given["q"] or given["provider"] or given["state"] != "all" or flags["mine"],
             "starting": [(row, starts[row.item.pk]) for row in rows if row.item.pk in starts],
             "rows": [row for row in rows if row.item.pk not in starts],
