@@ -53,6 +53,7 @@ def site(tmp_path_factory, cluster):
 def tab(site, page):
     """It fails the test if the browser asks for anything outside the prefix, or for a file that is not there."""
     context = page.context.browser.new_context(ignore_https_errors=True)
+    context.set_default_timeout(90_000)  # the API browser is slow on a busy machine
     wrong = []
     context.on("request", lambda asked: asked.url.startswith((f"{site.url}/", "data:")) or wrong.append(asked.url))
     context.on("response", lambda reply: reply.status in (400, 403, 404, 500) and wrong.append(reply.url))

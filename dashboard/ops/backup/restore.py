@@ -159,6 +159,8 @@ def _rebuild(header: archive.Header) -> None:
 
 
 def _fill(file: BinaryIO, tables: dict[str, Table], keys: list[str]) -> None:
+    if connection.vendor == "postgresql":  # a migration that adds a foreign key leaves its check immediate
+        connection.cursor().execute("SET CONSTRAINTS ALL DEFERRED")
     for name in tables:  # of the rows that migrations add, the backup has those that were kept
         connection.cursor().execute(f"DELETE FROM {connection.ops.quote_name(name)}")
     header, batches = archive.read(file)
