@@ -42,6 +42,7 @@ class Figures:
     first: Cost | None = None
     restarted: Cost | None = None
     unchanged: Cost | None = None
+    all_feeds: Cost | None = None
     jobs: list[Cost] = field(default_factory=list)
     nodes: list[Cost] = field(default_factory=list)
     loads: list[float] = field(default_factory=list)
@@ -172,7 +173,7 @@ def measure(jobs, nodes, ended, rounds):
             slurm.set_churn(0)
             figures.unchanged = cost(worker, "jobs")
             figures.peak_mb = services.peak_mb(pid)
-            cost(worker, "jobs", "nodes", "history", "quotas")
+            figures.all_feeds = cost(worker, "jobs", "nodes", "history", "quotas")
             figures.all_feeds_mb = services.peak_mb(pid)
     return figures
 
@@ -209,7 +210,6 @@ def report(small, large, jobs):
             row("Job poll, 2% changed (database)", lambda it: both(*it.jobs)),
             row("As a share of `json.loads`", lambda it: f"{ratio(it):.2f}", "at most 0.4", ratio(large) <= 0.4),
             row("Peak memory", lambda it: f"{it.peak_mb:.0f} MB", "450 MB", large.peak_mb <= 450),
-            row("With all four feeds at once", lambda it: f"{it.all_feeds_mb:.0f} MB"),
             row(
                 "Job rows written / jobs changed, all rounds",
                 lambda it: "{:,} / {:,}".format(*job_rows(it)),
@@ -222,6 +222,7 @@ def report(small, large, jobs):
             row("Job poll after a restart (database)", lambda it: both(it.restarted)),
             row("First job poll ever (database)", lambda it: f"{both(it.first)}, {it.first_mb:.0f} MB"),
             row("Node poll (database)", lambda it: both(*it.nodes)),
+            row("All four feeds at once (database)", lambda it: f"{both(it.all_feeds)}, {it.all_feeds_mb:.0f} MB"),
             growth("the job poll", lambda it: median(it.jobs)),
             growth("the node poll", lambda it: median(it.nodes)),
             growth("peak memory", lambda it: it.peak_mb),
