@@ -5,7 +5,7 @@ import socket
 import ssl
 import threading
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -20,6 +20,8 @@ from fleet.providers.errors import Cause, ProviderError
 
 MAX_REPLY_BYTES = 512 * 2**20
 CONNECT_SECONDS = 10.0
+
+Skim = Callable[[bytearray], None]
 
 _TRUST_LOCK = threading.Lock()  # or each of many threads would load the system's authorities for itself
 
@@ -95,8 +97,12 @@ class Http:
         form: Mapping[str, str] | None = None,
         listen: float | None = None,
         tail: int | None = None,
+        skim: Skim | None = None,
     ) -> Reply:
-        """`listen`: hang up on an open stream after these seconds, with what came. `tail`: keep the last bytes only."""
+        """`listen`: hang up on an open stream after these seconds, with what came. `tail`: keep the last bytes only.
+
+        `skim` is shown the body as it grows, and may remove what it has read. That still counts towards the limit.
+        """
         try:
             host = httpx.URL(url).netloc.decode()
         except httpx.InvalidURL:
@@ -113,7 +119,8 @@ class Http:
                         method, url, headers=headers, json=json, data=form, extensions={"trace": watchdog.trace}
                     ) as response,
                 ):
-                    self._read(response, host, reply, tail if response.is_success else None)  # an error is read whole
+                    keep = tail if response.is_success else None  # an error is read whole
+                    self._read(response, host, reply, keep, skim)
             except httpx.HTTPError as error:
                 if not (listen and watchdog.fired):
                     raise self._explain(error, watchdog, host) from None
@@ -123,7 +130,7 @@ class Http:
                 reply.cut = True
         return reply
 
-    def _read(self, response: Incoming, host: str, reply: Reply, tail: int | None) -> None:
+    def _read(self, response: Incoming, host: str, reply: Reply, tail: int | None, skim: Skim | None = None) -> None:
         _refuse_detours(response, host)
         reply.status = response.status_code
         body, size = reply.body, 0
@@ -139,6 +146,8 @@ class Http:
             if size > self._max_bytes:
                 limit = self._max_bytes / 2**20
                 raise ProviderError(Cause.TOO_LARGE, f"The reply from {host} is larger than the {limit:g} MiB limit.")
+            if skim:
+                skim(body)
 
     def _trust(self) -> ssl.SSLContext:
         path = self._config.get("ca_file")

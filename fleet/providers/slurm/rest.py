@@ -1,23 +1,26 @@
 """slurmrestd: finding its API version, and its routes."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.http import Http, Reply
+from fleet.providers.http import Http, Reply, Skim
 from fleet.providers.settings import read_secret
 from fleet.providers.slurm import wire
 from fleet.providers.slurm.replies import (
     CONTROLLER_DOWN,
     Records,
     Unspecified,
+    add_records,
     not_json,
     read_answer,
     read_object,
     read_records,
 )
+from fleet.providers.slurm.skimming import Skimmer
 
 T = TypeVar("T")
 
@@ -113,9 +116,11 @@ class Rest:
 
     def _get(self, plugin: str, path: str, key: str, record: type[T]) -> Records[T]:
         version = self.version
-        reply = self._send("GET", f"{plugin}/v0.0.{version}/{path}")
+        skimmed: Records[T] = Records()
+        skimmer = Skimmer(key, partial(add_records, skimmed, key, record))
+        reply = self._send("GET", f"{plugin}/v0.0.{version}/{path}", skim=skimmer.skim)
         try:
-            records = self._read(version, reply, key, record)
+            records = self._read(version, reply, key, record, skimmed)
         except ProviderError as error:
             # After an upgrade of Slurm, the version that we remember may be gone.
             if error.cause is Cause.NOT_OFFERED and not self._just_discovered and self.discover() != version:
@@ -124,9 +129,11 @@ class Rest:
         self._facts.update({name: getattr(records, name) for name in ("release", "cluster") if getattr(records, name)})
         return records
 
-    def _read(self, version: int, reply: Reply, key: str, record: type[T]) -> Records[T]:
+    def _read(
+        self, version: int, reply: Reply, key: str, record: type[T], skimmed: Records[T] | None = None
+    ) -> Records[T]:
         try:
-            return read_records(reply.body, key, record, reply.status)
+            return read_records(reply.body, key, record, reply.status, skimmed)
         except Unspecified as vague:
             # Accounting checks the same token without the controller, which tells the two causes apart.
             try:
@@ -140,10 +147,10 @@ class Rest:
         reply = self._send(method, f"slurm/v0.0.{self.version}/{path}", body)
         return read_answer(reply.body, reply.status)
 
-    def _send(self, method: str, path: str, body: Any = None) -> Reply:
+    def _send(self, method: str, path: str, body: Any = None, skim: Skim | None = None) -> Reply:
         headers = {
             "X-SLURM-USER-NAME": self._config["user"],
             "X-SLURM-USER-TOKEN": self.token(),
             "Accept": "application/json",
         }
-        return self._http.request(method, f"{self._config['url']}/{path}", headers=headers, json=body)
+        return self._http.request(method, f"{self._config['url']}/{path}", headers=headers, json=body, skim=skim)
