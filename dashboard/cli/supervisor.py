@@ -20,6 +20,7 @@ from django.conf import settings
 from django.db import connection
 
 from dashboard.accounts.models import SetupLink
+from dashboard.cli.forking import Fork
 from dashboard.cli.startup import fail
 from fleet.configuration import add_detected_providers
 from fleet.models import Action, Feed
@@ -38,7 +39,8 @@ class Child:
     once: bool = False  # it is done when it succeeds
     sockets: tuple[int, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
-    process: "subprocess.Popen[bytes] | None" = None
+    forked: bool = False  # where that can be done; it then gets no sockets or environment of its own
+    process: "subprocess.Popen[bytes] | Fork | None" = None
     started_at: float = 0
     start_after: float = 0
     delay: float = 0
@@ -55,15 +57,22 @@ class Child:
             self.process, self.start_after = None, now + self.delay
         if self.process is None and now >= self.start_after:
             self.started_at = now
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "dashboard.cli.main", *self.arguments, "--supervised"],
-                cwd=settings.HOME,  # not the caller's folder, whose own `jobs` or `dashboard` would be imported
-                env=os.environ | self.environment,
-                pass_fds=self.sockets,
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-                preexec_fn=_end_with_parent,
-            )
+            self.process = self._start()
+
+    def _start(self) -> "subprocess.Popen[bytes] | Fork":
+        arguments = [*self.arguments, "--supervised"]
+        folder = settings.HOME  # not the caller's, whose own `jobs` or `dashboard` would be imported
+        if self.forked and sys.platform == "linux":
+            return Fork(arguments, folder, _end_with_parent)
+        return subprocess.Popen(
+            [sys.executable, "-m", "dashboard.cli.main", *arguments],
+            cwd=folder,
+            env=os.environ | self.environment,
+            pass_fds=self.sockets,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            preexec_fn=_end_with_parent,
+        )
 
     def signal_group(self, number: int) -> None:
         if self.process:
@@ -97,10 +106,10 @@ def run_everything(host: str, port: int, welcome: Callable[[], str], others: Seq
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
             signal.signal(number, request_stop)
     children = [
-        Child("The web server", ["web", "--host", host, "--port", str(port)]),
-        Child("Beat", ["beat"]),
-        Child("The poll worker", ["worker", "--queue", "polls"]),
-        Child("The action worker", ["worker", "--queue", "actions"]),
+        Child("The web server", ["web", "--host", host, "--port", str(port)], forked=True),
+        Child("Beat", ["beat"], forked=True),
+        Child("The poll worker", ["worker", "--queue", "polls"], forked=True),
+        Child("The action worker", ["worker", "--queue", "actions"], forked=True),
         *others,
     ]
     with _sole_owner():
