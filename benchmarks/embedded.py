@@ -30,7 +30,7 @@ from dashboard.demo.providers import as_toml
 from dashboard.demo.simulation.hardware import Platform
 
 GPUDECK = [sys.executable, "-m", "dashboard.cli.main"]
-PAGES = ("", "jobs/", "servers/", "nodes/", "quotas/", "usage/", "actions/", "providers/")
+PAGES = ("", "jobs/", "servers/", "nodes/", "quotas/", "usage/", "alerts/", "actions/", "providers/")
 PASSWORD = "only-for-this-benchmark"
 ROLES = {"web": "web server", "beat": "beat", "polls": "poll worker", "actions": "action worker"}
 

@@ -85,8 +85,8 @@ def _detach(folder: Path) -> None:
     # The supervisor's locks and sockets are let go. Their numbers stay taken, since its objects still name them.
     inherited = [int(path.name) for path in Path("/proc/self/fd").iterdir()]
     nothing = os.open(os.devnull, os.O_RDONLY)
-    for number in {0, *inherited} - {1, 2, nothing}:
-        os.dup2(nothing, number, inheritable=number == 0)
+    for descriptor in {0, *inherited} - {1, 2, nothing}:
+        os.dup2(nothing, descriptor, inheritable=descriptor == 0)
 
 
 def _run(arguments: Sequence[str]) -> int:
