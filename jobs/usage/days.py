@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 EARLIEST, LATEST = date(2000, 1, 1), date(2999, 12, 31)
+CLOCK_SLACK = 60_000  # by how much two of a provider's clocks may differ
 _DAY = 86_400_000
 _LONGEST_RUN = 3660 * _DAY
 _MILLISECOND = timedelta(milliseconds=1)

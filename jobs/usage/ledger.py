@@ -16,17 +16,18 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from fleet.models import Provider
-from fleet.rows import CHUNK, chunks, delete_in_steps, fingerprint, save_all
+from fleet.rows import CHUNK, chunks, delete_in_steps, save_all
 from jobs.models import Attempt, GpuUse, Job
 from jobs.usage.days import month_of
 from jobs.usage.models import Entry, Total
-from jobs.usage.runs import Run, ended_runs
+from jobs.usage.processes import miscounted_processes
+from jobs.usage.runs import Run, decode_run, ended_runs
 from jobs.usage.split import Part, split
 from jobs.usage.totals import CUTS, Changes
+from jobs.usage.twins import corrects, identity, pruned_twins
 
 KEPT_DAYS = 3660
 
-decode_run = msgspec.json.Decoder(Run).decode
 decode_parts = msgspec.json.Decoder(list[Part]).decode
 
 
@@ -34,9 +35,17 @@ def record(job_ids: Sequence[int]) -> None:
     for ids in map(list, chunks(job_ids)):
         with transaction.atomic():
             _lock(Job.objects.filter(pk__in=ids))
-            runs = ended_runs(ids)
             own = list(Entry.objects.filter(pk__in=Attempt.objects.filter(job__in=ids).values("pk")))
-            replace([*own, *_pruned_twins(runs)], runs)
+            recorded = {entry.pk: decode_run(entry.run) for entry in own}
+            runs = ended_runs(ids, recorded)
+            twins = pruned_twins([run for run in runs if run.attempt not in recorded])
+            recorded |= {attempt: decode_run(entry.run) for attempt, entry in twins.items()}
+            runs = [run for run in runs if run.attempt not in twins or corrects(run, recorded[run.attempt])]
+            for run in runs:
+                if run.attempt in recorded and not run.doubtful:
+                    run.readings = run.readings or recorded[run.attempt].readings  # they went with the pruned job
+            replace([*own, *(twins[run.attempt] for run in runs if run.attempt in twins)], runs)
+            record(miscounted_processes(ids))
 
 
 def record_late_readings(instance: GpuUse, **signal: Any) -> None:
@@ -67,7 +76,7 @@ def replace(old: Iterable[Entry], runs: Iterable[Run]) -> None:
             Entry(
                 id=run.attempt,
                 provider_id=run.provider,
-                identity=_identity(run),
+                identity=identity(run),
                 run=encoded,
                 zone=zone,
                 parts=msgspec.json.encode(parts),
@@ -81,20 +90,6 @@ def replace(old: Iterable[Entry], runs: Iterable[Run]) -> None:
         Entry.objects.filter(pk__in=ids).delete()
     save_all(Entry, written)
     changes.save()
-
-
-def _identity(run: Run) -> int:
-    return fingerprint((run.provider, run.native_id, run.queued or run.started or run.until))
-
-
-def _pruned_twins(runs: Sequence[Run]) -> list[Entry]:
-    """A provider can remember a job for longer than we keep it, and hand it over again."""
-    found: dict[int, Entry] = {}
-    for some in chunks(runs):
-        alike = Entry.objects.filter(identity__in=[_identity(run) for run in some])
-        kept = Attempt.objects.filter(pk__in=alike.values("pk"))
-        found |= {entry.pk: entry for entry in alike.exclude(pk__in=kept.values("pk"))}
-    return list(found.values())
 
 
 def _lock(rows: QuerySet[Any]) -> None:

@@ -10,7 +10,7 @@ class Entry(models.Model):
 
     id = models.BigIntegerField(primary_key=True)  # the attempt's
     provider = models.ForeignKey(Provider, models.CASCADE, related_name="+", db_index=False)
-    identity = models.BigIntegerField(db_index=True)  # the same again if a pruned job is imported anew
+    identity = models.BigIntegerField(db_index=True)  # a hash of its provider and native id
     run = models.BinaryField()  # a Run
     zone = models.CharField(max_length=64, db_index=True)  # in which it was split
     parts = models.BinaryField()  # its Parts

@@ -19,9 +19,9 @@ from fleet.providers.reports import LIVE_STATES
 from fleet.rows import save_all
 from jobs.models import Job
 from jobs.usage.figures import Figures, negated, summed
-from jobs.usage.ledger import decode_parts, decode_run
+from jobs.usage.ledger import decode_parts
 from jobs.usage.models import Checkpoint, Entry
-from jobs.usage.runs import Run, live_runs
+from jobs.usage.runs import Run, decode_run, live_runs
 from jobs.usage.snapshot import snapshot
 from jobs.usage.split import split
 from jobs.usage.totals import CUTS

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from fleet.models import Node
 from fleet.providers.reports import JobKind
 from fleet.rows import chunks
 from jobs.models import Allocation
+from jobs.usage.models import Entry
 
 
 def inside_other_jobs(attempt_ids: Sequence[int]) -> set[int]:
@@ -16,7 +17,7 @@ def inside_other_jobs(attempt_ids: Sequence[int]) -> set[int]:
     found = set()
     for ids in chunks(attempt_ids):
         own = Allocation.objects.filter(attempt__in=ids)
-        views = Node.objects.filter(machine__in=Node.objects.filter(name__in=own.values("node")).values("machine"))
+        views = _views(own)
         machines = {(provider, name): pk for provider, name, pk in views.values_list("provider", "name", "machine")}
         places = list(own.values_list("attempt", "attempt__job__provider", "node", "started_at"))
         if not (machines and places):
@@ -34,3 +35,23 @@ def inside_other_jobs(attempt_ids: Sequence[int]) -> set[int]:
             if any(start <= at and (end is None or at < end) for start, end in held[machines.get((provider, node), 0)]):
                 found.add(attempt)
     return found
+
+
+def miscounted_processes(job_ids: Sequence[int]) -> list[int]:
+    """The ended processes that were judged before we heard of these jobs, or of their ends, and judged wrongly."""
+    held = Allocation.objects.filter(attempt__job__in=job_ids).exclude(attempt__job__kind=JobKind.PROCESS)
+    since = held.order_by("started_at").values_list("started_at", flat=True).first()
+    if since is None:
+        return []
+    there = Allocation.objects.filter(node__in=_views(held).values("name"), ended_at__gte=since)
+    processes = there.filter(attempt__job__kind=JobKind.PROCESS, attempt__ended_at__isnull=False)
+    jobs = dict(processes.values_list("attempt", "attempt__job"))
+    inside = inside_other_jobs(list(jobs))
+    counted = {pk for ids in chunks(list(jobs)) for pk in Entry.objects.filter(pk__in=ids).values_list("pk", flat=True)}
+    return sorted({job for attempt, job in jobs.items() if (attempt in inside) == (attempt in counted)})
+
+
+def _views(allocations: QuerySet[Allocation]) -> QuerySet[Node]:
+    """Every provider's node for the machines that these are on."""
+    machines = Node.objects.filter(name__in=allocations.values("node")).values("machine")
+    return Node.objects.filter(machine__in=machines)

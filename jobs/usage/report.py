@@ -20,7 +20,7 @@ from jobs.usage.lines import Heap, Line
 from jobs.usage.models import Entry, Total
 from jobs.usage.ongoing import Ongoing
 from jobs.usage.prices import Prices
-from jobs.usage.runs import Run, live_runs
+from jobs.usage.runs import Run, decode_run, live_runs
 from jobs.usage.selection import Selection
 from jobs.usage.sight import EVERYONE, OTHERS, Sight
 from jobs.usage.snapshot import snapshot
@@ -161,4 +161,4 @@ class _Scope:
         ids = entries.filter(provider__in=list(self.providers)).values_list("pk", flat=True)
         for some in chunks(sorted(set(ids) - but)):
             for run, parts in Entry.objects.filter(pk__in=some).order_by("pk").values_list("run", "parts"):
-                yield ledger.decode_run(run), ledger.decode_parts(parts)
+                yield decode_run(run), ledger.decode_parts(parts)

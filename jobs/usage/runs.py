@@ -1,7 +1,7 @@
 """Reading from the job store what each attempt has used."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -16,7 +16,7 @@ from fleet.providers.reports import LIVE_STATES, JobKind, JobState
 from fleet.rows import chunks
 from jobs.gpu_use.tally import Tally
 from jobs.models import Allocation, Attempt, GpuUse
-from jobs.usage.days import EARLIEST, believable, milliseconds
+from jobs.usage.days import CLOCK_SLACK, EARLIEST, believable, milliseconds
 from jobs.usage.holding import NO_GPU, Hold, Span, spans_of
 from jobs.usage.models import Resize
 from jobs.usage.processes import inside_other_jobs
@@ -61,7 +61,10 @@ class Run(msgspec.Struct, array_like=True, gc=False):
     doubtful: bool = False  # its start or end cannot be true, so it counts for no time
 
 
-def ended_runs(job_ids: list[int]) -> list[Run]:
+decode_run = msgspec.json.Decoder(Run).decode
+
+
+def ended_runs(job_ids: list[int], recorded: Mapping[int, Run]) -> list[Run]:
     attempts = Attempt.objects.filter(job__in=job_ids)
     latest = dict(attempts.order_by("queued_at", "pk").values_list("job_id", "pk"))
 
@@ -69,7 +72,15 @@ def ended_runs(job_ids: list[int]) -> list[Run]:
         requeued = row.job__kind == JobKind.BATCH and latest[row.job_id] != row.id
         return row.ended_at, "requeued" if requeued else row.outcome
 
-    return _runs(attempts.exclude(ended_at=None), ending)
+    def as_it_was(row: Any) -> Any:
+        """A job has the model and project of its latest attempt, which need not be those of an earlier one."""
+        if latest[row.job_id] == row.id or not (old := recorded.get(row.id)):
+            return row
+        model = row.job__gpu_model if old.model in ("", NO_GPU) else old.model
+        return row._replace(job__gpu_model=model, job__project=old.project or row.job__project)
+
+    ended = attempts.exclude(ended_at=None)
+    return _runs(ended, list(map(as_it_was, _rows(ended))), ending)
 
 
 def live_runs(wanted: Q, now: datetime, *, readings: bool = True) -> list[Run]:
@@ -88,15 +99,22 @@ def live_runs(wanted: Q, now: datetime, *, readings: bool = True) -> list[Run]:
 
     latest = Q(queued_at=F("job__queued_at")) | Q(queued_at=None)
     attempts = Attempt.objects.filter(wanted, latest, job__state__in=LIVE_STATES, ended_at=None)
-    return _runs(attempts, ending, "job__last_seen_at", readings=readings)
+    return _runs(attempts, _rows(attempts, "job__last_seen_at"), ending, readings=readings)
+
+
+def _rows(attempts: QuerySet[Attempt], *more: str) -> list[Any]:
+    # Another job accounts for a covered server, and a deployment's own jobs for it.
+    counted = attempts.filter(covered=False).exclude(job__kind=JobKind.SERVICE, gpus=0)
+    return list(counted.values_list(*_OWN, *(f"job__{name}" for name in _OF_JOB), *more, named=True))
 
 
 def _runs(
-    attempts: QuerySet[Attempt], ending: Callable[[Any], tuple[datetime, str]], *more: str, readings: bool = True
+    attempts: QuerySet[Attempt],
+    rows: list[Any],
+    ending: Callable[[Any], tuple[datetime, str]],
+    *,
+    readings: bool = True,
 ) -> list[Run]:
-    # Another job accounts for a covered server, and a deployment's own jobs for it.
-    counted = attempts.filter(covered=False).exclude(job__kind=JobKind.SERVICE, gpus=0)
-    rows: list[Any] = list(counted.values_list(*_OWN, *(f"job__{name}" for name in _OF_JOB), *more, named=True))
     if not rows:
         return []
     begun = attempts.exclude(started_at=None).values("pk")
@@ -114,6 +132,7 @@ def _runs(
         if queued is not None and not believable(queued, until):
             queued = None
         spans, doubtful = [], not dated or (started is not None and not believable(started, until))
+        doubtful |= row.ended_at is not None and started is not None and until < started - CLOCK_SLACK
         if started is not None and not doubtful:
             spans = spans_of(started, until, row.job__gpu_model, row.gpus, holds[row.id], resizes[row.id])
         runs.append(

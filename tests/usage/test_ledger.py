@@ -8,6 +8,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from dashboard import retention
+from fleet.models import Machine, Node, Provider
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import Holding, JobKind
 from jobs.models import Attempt, GpuUse, Job
@@ -149,3 +150,72 @@ def test_accounting_reads_little_when_idle_and_nothing_in_a_poll_that_ends_no_jo
     script.jobs.append(running("2", str(timezone.now() - timedelta(hours=1))[:19]))
     poll()
     assert usage()["alice"].running == 1
+
+
+def test_a_second_import_keeps_what_only_the_pruned_job_knew(store):
+    store(past(gpus=2))
+    tally = {"node": "n1", "index": 0, "machine": 1, "seconds": 7200, "util_seconds": 7200 * 25, "energy_wh": 500}
+    GpuUse.objects.create(attempt=Attempt.objects.get(), gpus=[tally])
+    before = usage()
+    retention.prune()
+    store(past(gpus=1))  # history has only the size at which it ended
+    call_command("recount_usage")
+    assert usage() == before
+    store(past(gpus=2, end="2024-03-10 13:00"))
+    call_command("recount_usage")
+    line = usage()["alice"]
+    assert (line.gpu_hours, line.jobs, line.used_gpu_hours, line.energy_kwh) == (6, 1, 0.5, 0.5)
+
+
+def test_a_pruned_job_is_known_again_by_its_times_and_a_reused_id_is_not(store):
+    store(past(queued="2024-03-10 09:00:00"))
+    retention.prune()
+    store(past(queued="2024-03-10 09:00:03"))  # two sources at one provider
+    assert hours() == {"alice": 2}
+    store(past(start="2024-03-11 10:00", end="2024-03-11 11:00"))
+    assert hours() == {"alice": 3}
+
+
+def test_a_second_import_of_the_last_run_keeps_the_runs_before_it(store):
+    first = {"queued": "2024-03-10 09:00", "listed": True}
+    store(past(restarts=0, **first))
+    store(past(start="2024-03-10 13:00", end="2024-03-10 14:00", restarts=1, **first))
+    Job.objects.all().delete()
+    store(past(start="2024-03-10 13:00", end="2024-03-10 14:30", queued="2024-03-10 09:00", restarts=1))
+    assert hours() == {"alice": 3.5}
+
+
+def test_an_earlier_attempt_keeps_its_model_and_project(store):
+    store(past(state="failed", project="vision", restarts=0))
+    store(past(start="2024-03-10 12:10", end="2024-03-10 13:10", gpu_model="h100", project="speech", restarts=1))
+    assert (hours("model"), hours("project")) == ({"a100": 2, "h100": 1}, {"vision": 2, "speech": 1})
+
+
+def test_an_end_well_before_the_start_is_an_unknown_length(store):
+    store(past(end="2024-03-10 08:00"), past("2", end="2024-03-10 09:59:58", owner="bob"))
+    assert {key: (line.gpu_hours, line.untimed) for key, line in usage().items()} == {"alice": (None, 1), "bob": (0, 0)}
+
+
+@pytest.fixture
+def host(script, add_script):
+    """A provider of processes, on a machine that the scheduler has too."""
+    add_script("host")
+    machine = Machine.objects.create(site="lab", key="n1", name="n1")
+    for provider in Provider.objects.all():
+        Node.objects.create(provider=provider, name="n1", machine=machine, observed_at=timezone.now())
+    return {"holdings": (Holding("n1", 1, 0),)}
+
+
+def test_a_process_counts_once_when_its_job_is_heard_of_only_later(store, host):
+    store(past("n1:7", "2024-03-10 10:30", "2024-03-10 11:30", kind=JobKind.PROCESS, **host), provider="host")
+    assert hours("provider") == {"host": 1}
+    store(past(**host))
+    assert hours("provider") == {"cloud": 2}
+
+
+def test_a_process_counts_when_the_job_around_it_turns_out_to_have_ended_before(store, host):
+    store(running(**host))
+    store(past("n1:7", "2024-03-10 13:00", "2024-03-10 14:00", kind=JobKind.PROCESS, **host), provider="host")
+    assert "host" not in hours("provider")
+    store(past(listed=True, **host))
+    assert hours("provider") == {"cloud": 2, "host": 1}
