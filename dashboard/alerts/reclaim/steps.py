@@ -23,20 +23,21 @@ from fleet.broker import nudge_action
 from fleet.models import ActionState
 from fleet.people import Actor, Role
 from fleet.providers.text import duration
-from fleet.rows import CHUNK
+from fleet.rows import chunks
 
 RECLAIM = Actor(None, "Reclaim policy", Role.OPERATOR)  # no person can have a name with a space
 WARN_ANEW_AFTER = timedelta(hours=1)  # when a warning could not be delivered
 HOUR = timedelta(hours=1)
+NOTES = ("held_back", "stop_at", "stopped_at", "saved_gpu_hours")
 SAVINGS_STEP = 0.05  # GPU-hours
 
 
 class Round:
-    """What the cases of one review share, so that a case with nothing to do costs no query."""
+    """What the cases of one review share, so that only a warning, a stop or an end costs a query of its own."""
 
     def __init__(self, turn: Turn, scene: Scene) -> None:
         self.turn, self.scene = turn, scene
-        self.grown: list[Case] = []  # trial cases whose savings are to be stored
+        self.noted: dict[int, Case] = {}  # with changes that neither warn nor stop, to be stored together
 
     @cached_property
     def stops(self) -> Counter[tuple[int | None, bool]]:
@@ -44,9 +45,9 @@ class Round:
         return Counter(Case.objects.filter(stopped_at__gt=self.scene.now - HOUR).values_list("policy", "trial"))
 
     def finish(self) -> None:
-        if self.grown:
+        for some in chunks(list(self.noted.values())):
             with self.turn.writing():
-                Case.objects.bulk_update(self.grown, ["saved_gpu_hours"], CHUNK)
+                Case.objects.filter(closed_at=None).bulk_update(some, NOTES)
 
 
 class Steps:
@@ -62,7 +63,8 @@ class Steps:
 
     def _set(self, **values: object) -> None:
         if any(getattr(self.case, name) != value for name, value in values.items()):
-            self._write(lambda: vars(self.case).update(values))
+            vars(self.case).update(values)
+            self.round.noted[self.case.pk] = self.case
 
     def _owner(self) -> User | None:
         return self.scene.audience.owner(self.case.job.provider, self.case.job.owner)
@@ -201,5 +203,4 @@ class Steps:
         read_until = case.idle_since + timedelta(seconds=idleness.seconds)
         saved = case.gpus * ((read_until - case.stopped_at) / HOUR)
         if saved >= (case.saved_gpu_hours or 0) + SAVINGS_STEP:
-            case.saved_gpu_hours = saved
-            self.round.grown.append(case)
+            self._set(saved_gpu_hours=saved)
