@@ -40,10 +40,10 @@ def filter_nodes(
 
 
 def filter_actions(
-    *, q: str = "", state: str = "", provider: str = "", verb: str = "", actor: str = ""
+    actions: QuerySet[Action], *, q: str = "", state: str = "", provider: str = "", verb: str = "", actor: str = ""
 ) -> QuerySet[Action]:
     exact = {"state": state, "provider__name": provider, "verb": verb, "actor": actor}
-    actions = Action.objects.filter(**{column: value for column, value in exact.items() if value})
+    actions = actions.filter(**{column: value for column, value in exact.items() if value})
     if q:
         actions = actions.filter(Q(target_label__icontains=q) | Q(actor__icontains=q) | Q(reason__icontains=q))
     return actions

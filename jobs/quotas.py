@@ -2,13 +2,13 @@
 
 from datetime import timedelta
 
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from fleet.models import Provider, Quota
 from fleet.people import Actor
-from jobs.models import Job
-from jobs.search import owned_by
+from jobs.models import LIVE, Job
+from jobs.privacy import own_jobs, owned_by
 
 RECENT = timedelta(days=30)
 
@@ -17,7 +17,12 @@ def filter_quotas(actor: Actor, *, q: str = "", provider: str = "", mine: bool =
     quotas = Quota.objects.filter(provider__name=provider) if provider else Quota.objects.all()
     if q:
         quotas = quotas.filter(Q(subject__icontains=q) | Q(title__icontains=q) | Q(project__icontains=q) | Q(key=q))
-    return quotas.filter(pk__in=_theirs(actor)) if mine else quotas
+    if mine:
+        return quotas.filter(pk__in=_theirs(actor))
+    if actor.sees_everyone:
+        return quotas
+    waiting = own_jobs(actor).filter(LIVE, provider=OuterRef("provider"), waits_on=OuterRef("key"))
+    return quotas.filter(Q(pk__in=_theirs(actor)) | Exists(waiting))
 
 
 def _theirs(actor: Actor) -> list[int]:

@@ -1,6 +1,5 @@
 """The job filters that the pages and the API share."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from django.db.models import Q, QuerySet
@@ -9,17 +8,11 @@ from fleet.models import Provider
 from fleet.people import Actor
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobState
 from jobs.models import LIVE, Allocation, Job
+from jobs.privacy import owned_by
 
 STATE_GROUPS = {"active": LIVE_STATES, "ended": ENDED_STATES, "all": frozenset(JobState)}
 STATE_CHOICES = (*STATE_GROUPS, *JobState)
 MAX_TERMS = 8
-
-
-def owned_by(actor: Actor, providers: Iterable[Provider]) -> Q:
-    mine = Q(pk__in=[])
-    for provider in providers:
-        mine |= Q(provider=provider, owner__in=actor.names_at(provider))
-    return mine
 
 
 def workloads(live: QuerySet[Job]) -> QuerySet[Job]:
@@ -52,7 +45,7 @@ def filter_jobs(
         jobs = jobs.filter(LIVE if state == "active" else Q(state=state))
     if node:
         jobs = jobs.filter(pk__in=_ran_on(node))
-    if mine:
+    if mine or not actor.sees_everyone:
         jobs = jobs.filter(owned_by(actor, Provider.objects.defer("facts")))
     if gpu:
         jobs = jobs.filter(gpus__gt=0)

@@ -70,6 +70,10 @@ class User(AbstractUser):
     def is_admin(self) -> bool:
         return self.role == Role.ADMIN
 
+    @property
+    def sees_everyone(self) -> bool:
+        return self.as_actor().sees_everyone
+
     def as_actor(self) -> Actor:
         return Actor(self.pk, self.username, Role(self.role))
 

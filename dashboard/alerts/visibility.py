@@ -2,14 +2,19 @@
 
 from django.db.models import Q, QuerySet
 
+from dashboard.alerts.kinds import KINDS
 from dashboard.alerts.models import Alert, Case, ExtensionRequest
 from dashboard.alerts.models.alerts import AlertQuerySet
 from fleet.people import Actor
 
+_ABOUT_MACHINES = [name for name, kind in KINDS.items() if not kind.personal]
+
 
 def visible_alerts(actor: Actor) -> AlertQuerySet:
-    """All of them, as everyone sees all jobs. `Alert.people` says whose each is, for the kinds that are `personal`."""
-    return Alert.objects.raised()
+    if actor.sees_everyone:
+        return Alert.objects.raised()
+    theirs = Alert.people.through.objects.filter(user=actor.user_id).values("alert")
+    return Alert.objects.raised().filter(Q(kind__in=_ABOUT_MACHINES) | Q(pk__in=theirs))
 
 
 def visible_requests(actor: Actor) -> QuerySet[ExtensionRequest]:

@@ -14,6 +14,7 @@ from fleet.actions.request import offers, request_action
 from fleet.models import Action, ActionState
 from fleet.people import Actor
 from fleet.search import filter_actions
+from jobs.privacy import visible_actions
 
 router = Router(tags=["actions"])
 
@@ -110,11 +111,12 @@ def verbs(actor: Actor, target: Model) -> dict[str, Any]:
 
 @router.get("/actions", response=ActionList)
 def list_actions(request: ApiRequest, query: Query[ActionQuery]) -> dict[str, Any]:
-    actions = filter_actions(**query.model_dump(exclude={"limit", "cursor"}, exclude_none=True))
+    filters = query.model_dump(exclude={"limit", "cursor"}, exclude_none=True)
+    actions = filter_actions(visible_actions(request.auth), **filters)
     items, cursor = slice_of(actions.prefetch_related("provider"), query, newest_first=True)
     return {"items": items, "next": cursor}
 
 
 @router.get("/actions/{int:action_id}", response={200: ActionOut, 404: Problem})
 def get_action(request: ApiRequest, action_id: int) -> Action:
-    return get_object_or_404(Action, pk=action_id)
+    return get_object_or_404(visible_actions(request.auth), pk=action_id)

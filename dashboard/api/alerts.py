@@ -12,7 +12,7 @@ from dashboard.alerts.visibility import visible_alerts, visible_cases, visible_r
 from dashboard.api.actions import ActionOut, Problem
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
-from jobs.models import Job
+from jobs.privacy import visible_jobs
 
 router = Router(tags=["alerts"])
 
@@ -159,7 +159,7 @@ def _request(pk: int) -> ExtensionRequest:
 
 @router.post("/jobs/{int:job_id}/request_extension", response={201: RequestOut, **REFUSALS})
 def request_extension(request: ApiRequest, job_id: int, body: RequestIn) -> Status[ExtensionRequest]:
-    job = get_object_or_404(Job, pk=job_id)
+    job = get_object_or_404(visible_jobs(request.auth), pk=job_id)
     return Status(201, extensions.ask(request.auth, job, body.minutes, body.reason, body.attempt))
 
 
@@ -235,10 +235,12 @@ def list_cases(request: ApiRequest, query: Query[CaseQuery]) -> dict[str, Any]:
 
 @router.post("/jobs/{int:job_id}/keep", response={200: ReprieveOut, **REFUSALS})
 def keep(request: ApiRequest, job_id: int, body: KeepIn | None = None) -> Reprieve:
-    return reprieves.keep(request.auth, get_object_or_404(Job, pk=job_id), for_good=bool(body and body.for_good))
+    return reprieves.keep(
+        request.auth, get_object_or_404(visible_jobs(request.auth), pk=job_id), for_good=bool(body and body.for_good)
+    )
 
 
 @router.post("/jobs/{int:job_id}/release", response={204: None, **REFUSALS})
 def release(request: ApiRequest, job_id: int) -> Status[None]:
-    reprieves.release(request.auth, get_object_or_404(Job, pk=job_id))
+    reprieves.release(request.auth, get_object_or_404(visible_jobs(request.auth), pk=job_id))
     return Status(204, None)

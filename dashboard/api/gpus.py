@@ -13,6 +13,7 @@ from fleet.metrics.gpus import Gpu, gpus_by_node
 from fleet.metrics.health import not_collected
 from fleet.metrics.meanings import meaning
 from fleet.models import Fault, Node, Provider, Severity
+from fleet.people import Actor
 from fleet.providers.readings import GpuReading, machine_name
 from fleet.providers.reports import GpuState
 from fleet.search import filter_nodes
@@ -21,6 +22,7 @@ from fleet.sites import clear_fault
 router = Router(tags=["gpus"])
 
 CURSOR_BASE = 10_000  # a cursor is a node's id and a GPU's index in one number
+PRIVATE = "(private)"
 NODES_AT_ONCE = 200
 
 
@@ -98,10 +100,14 @@ def _fault(fault: Fault, site: str, node: str) -> dict[str, Any]:
     return {**vars(fault), **words, "site": site, "node": node}
 
 
-def _gpu(node: Node, gpu: Gpu) -> dict[str, Any]:
+def _gpu(actor: Actor, node: Node, gpu: Gpu) -> dict[str, Any]:
     card = gpu.card or GpuReading(index=gpu.index)
+    readings = msgspec.to_builtins(card)
+    if not actor.sees_everyone:
+        for part in (readings, *readings["mig"]):
+            part["workloads"] = [PRIVATE] * len(part["workloads"])
     return {
-        **msgspec.to_builtins(card),
+        **readings,
         "index": None if card.index is None else gpu.index,  # as pages and faults number it, where the source's repeat
         "node": node.name,
         "node_id": node.pk,
@@ -132,7 +138,7 @@ def list_gpus(request: ApiRequest, query: Query[GpuQuery]) -> dict[str, Any]:
         listed = ((node.pk * CURSOR_BASE + gpu.index, node, gpu) for node in batch for gpu in gpus[node.pk])
         found += [entry for entry in listed if entry[0] > after and query.health in (None, entry[2].health)]
     cursor = str(found[query.limit - 1][0]) if len(found) > query.limit else None
-    return {"items": [_gpu(node, gpu) for _, node, gpu in found[: query.limit]], "next": cursor}
+    return {"items": [_gpu(request.auth, node, gpu) for _, node, gpu in found[: query.limit]], "next": cursor}
 
 
 @router.get("/faults", response=FaultList)

@@ -15,6 +15,7 @@ from fleet.providers.reports import JobKind, JobState, Stage
 from jobs import logs
 from jobs.gpu_use.verdict import totals
 from jobs.models import Attempt, Job, total_cost
+from jobs.privacy import visible_jobs
 from jobs.search import STATE_CHOICES, filter_jobs
 from jobs.store.workloads import backing_jobs
 
@@ -139,13 +140,13 @@ def list_jobs(request: ApiRequest, query: Query[JobQuery]) -> dict[str, Any]:
 
 @router.get("/jobs/{int:job_id}", response={200: JobOut, 404: Problem})
 def get_job(request: ApiRequest, job_id: int) -> dict[str, Any]:
-    return _describe(request, [get_object_or_404(Job, pk=job_id)])[0]
+    return _describe(request, [get_object_or_404(visible_jobs(request.auth), pk=job_id)])[0]
 
 
 @router.get("/jobs/{int:job_id}/log", response={200: LogOut, 403: Problem, 404: Problem, 409: Problem})
 def get_log(request: ApiRequest, job_id: int, part: str = "") -> dict[str, Any]:
     """The last 256 KiB, for the job's owner and operators."""
-    job = get_object_or_404(Job, pk=job_id)
+    job = get_object_or_404(visible_jobs(request.auth), pk=job_id)
     if not logs.may_read_log(request.auth, job):
         raise Forbidden(logs.NOT_YOURS)
     work = backing_jobs([job])[job.pk]
@@ -160,32 +161,39 @@ def get_log(request: ApiRequest, job_id: int, part: str = "") -> dict[str, Any]:
 @router.post("/jobs/{int:job_id}/stop", response=ACTION_REPLIES)
 def stop_job(request: ApiRequest, job_id: int, body: ActionIn | None = None) -> Status[Action]:
     """Of an array, only this row's tasks."""
-    return act(request, get_object_or_404(Job, pk=job_id), "stop", body)
+    return act(request, get_object_or_404(visible_jobs(request.auth), pk=job_id), "stop", body)
 
 
 @router.post("/jobs/{int:job_id}/stop_array", response=ACTION_REPLIES)
 def stop_array(request: ApiRequest, job_id: int, body: ActionIn | None = None) -> Status[Action]:
-    return act(request, get_object_or_404(Job, pk=job_id), "stop_array", body)
+    return act(request, get_object_or_404(visible_jobs(request.auth), pk=job_id), "stop_array", body)
 
 
 @router.post("/jobs/{int:job_id}/extend", response=ACTION_REPLIES)
 def extend_job(request: ApiRequest, job_id: int, body: ExtendIn) -> Status[Action]:
     override = {"override": True} if body.override else {}
-    return act(request, get_object_or_404(Job, pk=job_id), "extend", body, minutes=body.minutes, **override)
+    return act(
+        request,
+        get_object_or_404(visible_jobs(request.auth), pk=job_id),
+        "extend",
+        body,
+        minutes=body.minutes,
+        **override,
+    )
 
 
 @router.post("/jobs/{int:job_id}/rerun", response=ACTION_REPLIES)
 def rerun_job(request: ApiRequest, job_id: int, body: ParamsIn | None = None) -> Status[Action]:
     """On a running job, this kills the run."""
-    return act(request, get_object_or_404(Job, pk=job_id), "rerun", body)
+    return act(request, get_object_or_404(visible_jobs(request.auth), pk=job_id), "rerun", body)
 
 
 @router.post("/jobs/{int:job_id}/set_limit", response=ACTION_REPLIES)
 def set_time_limit(request: ApiRequest, job_id: int, body: ParamsIn) -> Status[Action]:
-    return act(request, get_object_or_404(Job, pk=job_id), "set_limit", body)
+    return act(request, get_object_or_404(visible_jobs(request.auth), pk=job_id), "set_limit", body)
 
 
 @router.post("/jobs/{int:job_id}/delete", response=ACTION_REPLIES)
 def delete_job(request: ApiRequest, job_id: int, body: ParamsIn) -> Status[Action]:
     """Removes it from its platform for good."""
-    return act(request, get_object_or_404(Job, pk=job_id), "delete", body)
+    return act(request, get_object_or_404(visible_jobs(request.auth), pk=job_id), "delete", body)

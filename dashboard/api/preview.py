@@ -62,10 +62,9 @@ def preview_action(request: ApiRequest, query: Query[PreviewQuery]) -> dict[str,
     if query.provider and query.provider not in names:
         raise Invalid(f"There is no such provider. There are: {', '.join(names) or 'none'}.")
     which = Q(label=query.job) | Q(native_id=query.job) if query.job else Q(pk=query.id)
-    only_own = not request.auth.sees_everyone
     matches = []
     for name in [query.provider] if query.provider else names:
-        named = filter_jobs(request.auth, provider=name, mine=only_own).filter(which).prefetch_related("provider")
+        named = filter_jobs(request.auth, provider=name).filter(which).prefetch_related("provider")
         matches += _newest(list(named.order_by("-pk")[: 10 * MAX_MATCHES]))
     current = current_providers()
     return {"items": [_describe(request, job, query.verb, current) for job in matches[:MAX_MATCHES]]}

@@ -44,13 +44,14 @@ class ProviderList(Schema):
 
 def _describe(request: ApiRequest, provider: Provider) -> dict[str, Any]:
     fresh = Freshness(provider, list(provider.feeds.all()))
+    private: dict[str, list[str]] = {} if request.auth.sees_everyone else {"notices": []}  # they name jobs
     return {
         **{name: getattr(provider, name) for name in ("id", "name", "kind", "site", "paused", "token_expires_at")},
         **verbs(request.auth, provider),
         "stale": fresh.stale,
         "error": fresh.error or None,
         "archived": provider.archived_at is not None,
-        "feeds": [{**vars(feed), "stale": feed.stale, "error": feed.error or None} for feed in fresh.feeds],
+        "feeds": [{**vars(feed), "stale": feed.stale, "error": feed.error or None, **private} for feed in fresh.feeds],
     }
 
 

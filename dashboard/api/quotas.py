@@ -8,7 +8,7 @@ from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Verbs, act, verbs
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
 from fleet.freshness import current_feeds
-from fleet.models import Action, Quota
+from fleet.models import Action
 from jobs.quotas import filter_quotas
 from jobs.usage.budgets import Standing, filter_budgets, standings
 
@@ -101,9 +101,9 @@ def _as_quota(budget: Standing) -> dict[str, Any]:
 
 @router.post("/quotas/{int:quota_id}/set_quota", response=ACTION_REPLIES)
 def set_quota(request: ApiRequest, quota_id: int, body: ParamsIn) -> Status[Action]:
-    return act(request, get_object_or_404(Quota, pk=quota_id), "set_quota", body)
+    return act(request, get_object_or_404(filter_quotas(request.auth), pk=quota_id), "set_quota", body)
 
 
 @router.post("/quotas/{int:quota_id}/set_cycle", response=ACTION_REPLIES)
 def set_cycle(request: ApiRequest, quota_id: int, body: ParamsIn) -> Status[Action]:
-    return act(request, get_object_or_404(Quota, pk=quota_id), "set_cycle", body)
+    return act(request, get_object_or_404(filter_quotas(request.auth), pk=quota_id), "set_cycle", body)

@@ -4,8 +4,9 @@ from dashboard.accounts.access import SignedInRequest
 from dashboard.pages.listing import page_of, parameters, provider_names, whole_number
 from dashboard.pages.live import Context, live_view
 from fleet.freshness import Freshness
-from fleet.models import Action, ActionState
+from fleet.models import ActionState
 from fleet.search import filter_actions
+from jobs.privacy import visible_actions
 
 PAGE_SIZE = 50
 
@@ -14,7 +15,7 @@ def action_list(request: SignedInRequest) -> HttpResponse:
     given = parameters(request, "q", "state", "provider", "verb", "actor")
 
     def content(sources: list[Freshness]) -> Context:
-        actions = filter_actions(**given).prefetch_related("provider")
+        actions = filter_actions(visible_actions(request.user.as_actor()), **given).prefetch_related("provider")
         return {"page": page_of(request, actions, {"requested": "pk"}, "-requested", PAGE_SIZE, indexed=["pk"])}
 
     def frame() -> Context:
@@ -29,6 +30,6 @@ def outcome(request: SignedInRequest) -> HttpResponse:
     ids = [pk for pk in map(whole_number, request.GET.getlist("id")) if pk]
 
     def content(sources: list[Freshness]) -> Context:
-        return {"actions": Action.objects.filter(pk__in=ids).order_by("pk")}
+        return {"actions": visible_actions(request.user.as_actor()).filter(pk__in=ids).order_by("pk")}
 
     return live_view(request, "actions/outcome", ["actions"], content, urgent=True)

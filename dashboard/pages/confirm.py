@@ -1,12 +1,12 @@
 """Confirming and requesting an action on one target, or on a selection."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlencode
 
 from django.core.exceptions import PermissionDenied
-from django.db.models import Model
+from django.db.models import Model, QuerySet
 from django.http import Http404, HttpResponse
 from django.shortcuts import render
 from django.urls import reverse
@@ -22,8 +22,11 @@ from fleet.models import Action, Provider
 from fleet.people import Actor
 from fleet.providers.base import Param
 from jobs.actions import allowance_left
+from jobs.privacy import visible_jobs
+from jobs.quotas import filter_quotas
 
 MAX_SELECTION = 500
+_VISIBLE: dict[str, Callable[[Actor], QuerySet[Any]]] = {"job": visible_jobs, "quota": filter_quotas}
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,9 @@ def confirm(request: SignedInRequest, target_type: str, verb_name: str) -> HttpR
     if not request.user.as_actor().can_act:
         raise PermissionDenied("Viewers cannot act.")
     if request.method == "GET":
-        return confirmation(request, targets, verb, _load(targets, request.GET.getlist("id")))
+        return confirmation(request, targets, verb, _load(request.user.as_actor(), targets, request.GET.getlist("id")))
     seen = dict(value.partition(":")[::2] for value in request.POST.getlist("target"))
-    items = _load(targets, list(seen))
+    items = _load(request.user.as_actor(), targets, list(seen))
     asked = _asked([_choice(request.user.as_actor(), targets, verb, item) for item in items[:2]])
     form = form_class(verb)(verb, asked, request.POST)
     if not items or len(items) > MAX_SELECTION or not form.is_valid():
@@ -117,9 +120,10 @@ def _not_in_bulk(choice: Choice) -> Choice:
     return replace(choice, offer=replace(choice.offer, blocked="It needs values of its own, so do it alone."))
 
 
-def _load(targets: Targets[Any], ids: Sequence[str]) -> list[Model]:
+def _load(actor: Actor, targets: Targets[Any], ids: Sequence[str]) -> list[Model]:
     wanted = [pk for pk in map(whole_number, ids) if pk]
-    items = targets.model._default_manager.filter(pk__in=wanted).order_by("pk")
+    visible = _VISIBLE.get(targets.name)
+    items = (visible(actor) if visible else targets.model._default_manager).filter(pk__in=wanted).order_by("pk")
     return list(items if targets.model is Provider else items.prefetch_related("provider"))
 
 

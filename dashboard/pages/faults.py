@@ -12,6 +12,7 @@ from fleet.models import Fault, Node
 from fleet.people import Actor
 from fleet.sites import clear_fault
 from jobs.faults import jobs_hit
+from jobs.privacy import visible_jobs
 
 PAST_SHOWN = 15
 
@@ -21,8 +22,15 @@ def node_faults(actor: Actor, node: Node, open_faults: list[Fault]) -> list[Cont
     past = Fault.objects.filter(machine=node.machine, ended_at__isnull=False).order_by("-seen_at")[:PAST_SHOWN]
     faults = [*reversed(open_faults), *past]
     hit = jobs_hit(node, faults)
+    ids = {job.pk for jobs in hit.values() for job in jobs}
+    shown = ids if actor.sees_everyone else set(visible_jobs(actor).filter(pk__in=ids).values_list("pk", flat=True))
     return [
-        {"fault": fault, "meaning": meaning(fault.kind, fault.code), "rows": rows_for(actor, hit[fault.pk])}
+        {
+            "fault": fault,
+            "meaning": meaning(fault.kind, fault.code),
+            "rows": rows_for(actor, [job for job in hit[fault.pk] if job.pk in shown]),
+            "hit": bool(hit[fault.pk]),
+        }
         for fault in faults
     ]
 

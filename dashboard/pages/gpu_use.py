@@ -3,30 +3,37 @@
 import time
 from collections.abc import Sequence
 
+from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils import timezone
 
 from dashboard.pages.charts import job_charts
 from dashboard.pages.live import Context
 from fleet.models import Node
+from fleet.people import Actor
 from fleet.providers.reports import JobState
 from fleet.summaries import shared
 from jobs.faults import faults_during
 from jobs.gpu_use import verdict
 from jobs.gpu_use.links import Link
 from jobs.gpu_use.own_readings import own_series
-from jobs.models import Attempt, GpuUse, Job
+from jobs.models import LIVE, Attempt, GpuUse, Job
+from jobs.privacy import visible_jobs
 
 IDLE_SHOWN = 6
 
 _card_sizes = shared(seconds=300)(verdict.card_sizes)  # only for advice, and cards are seldom swapped
 
 
+def _measured() -> QuerySet[GpuUse]:
+    running = GpuUse.objects.filter(attempt__ended_at=None, attempt__job__state=JobState.RUNNING)
+    return running.filter(read_until__gt=timezone.now())
+
+
 @shared("jobs", "metrics", seconds=5)  # readings go stale with time alone
 def _idle_totals() -> tuple[Context, list[int]]:
     """With the ids of the worst."""
-    running = GpuUse.objects.filter(attempt__ended_at=None, attempt__job__state=JobState.RUNNING)
-    measured = running.filter(read_until__gt=timezone.now())
+    measured = _measured()
     idle = list(measured.filter(idle_gpus__gt=0).values_list("pk", "idle_gpus", "idle_streak_seconds"))
     totals = {
         "gpus": sum(gpus for _, gpus, _ in idle),
@@ -36,9 +43,12 @@ def _idle_totals() -> tuple[Context, list[int]]:
     return totals, [pk for pk, _, _ in sorted(idle, key=lambda row: (-row[2], row[0]))[:IDLE_SHOWN]]
 
 
-def idle_holders() -> Context:
+def idle_holders(actor: Actor) -> Context:
     totals, ids = _idle_totals()
-    worst = GpuUse.objects.filter(pk__in=ids).select_related("attempt__job").order_by("-idle_streak_seconds", "pk")
+    uses = GpuUse.objects.filter(pk__in=ids)
+    if not actor.sees_everyone:
+        uses = _measured().filter(idle_gpus__gt=0, attempt__job__in=visible_jobs(actor).filter(LIVE))
+    worst = uses.select_related("attempt__job").order_by("-idle_streak_seconds", "pk")[:IDLE_SHOWN]
     rows = [
         {
             "job": use.attempt.job,

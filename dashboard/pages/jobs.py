@@ -9,10 +9,11 @@ from dashboard.pages.rows import actions_on, job_rows
 from dashboard.pages.training import job_training
 from fleet.actions.targets import targets_named
 from fleet.freshness import Freshness
-from fleet.models import Partition, Provider
+from fleet.models import Partition
 from fleet.providers.reports import LIVE_STATES, JobKind
 from jobs.logs import why_no_log
 from jobs.models import SORTABLE, Attempt, Job, total_cost
+from jobs.privacy import visible_jobs
 from jobs.search import STATE_CHOICES, STATE_GROUPS, filter_jobs
 from jobs.starts import starts_of
 from jobs.timeline import node_shares, timeline
@@ -63,7 +64,7 @@ def job_list(request: SignedInRequest) -> HttpResponse:
 
 def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
     actor = request.user.as_actor()
-    site = get_object_or_404(Provider.objects.only("site"), jobs=pk).site
+    site = get_object_or_404(visible_jobs(actor).values_list("provider__site", flat=True), pk=pk)
 
     def content(sources: list[Freshness]) -> Context:
         job = get_object_or_404(Job.objects.select_related("provider"), pk=pk)
@@ -72,7 +73,8 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
         its_attempts = attempts if work is job else _attempts(work)
         shares = node_shares(its_attempts[-1])
         nodes = list(work.provider.nodes.filter(name__in=work.nodes))
-        related = job.provider.jobs.prefetch_related("provider").order_by("-submitted_at", "-pk")
+        related = visible_jobs(actor).filter(provider=job.provider).prefetch_related("provider")
+        related = related.order_by("-submitted_at", "-pk")
         children = related.filter(parent=job.native_id)[:PAGE_SIZE] if job.kind == JobKind.SERVICE else []
         node_ids = {node.name: node.pk for node in nodes}
         return {

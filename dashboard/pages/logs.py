@@ -8,6 +8,7 @@ from dashboard.pages.listing import parameters
 from fleet.rows import fingerprint
 from jobs.logs import DOWNLOAD_BYTES, NOT_YOURS, TAIL_BYTES, Log, may_read_log, read_log, why_no_log
 from jobs.models import Job
+from jobs.privacy import visible_jobs
 from jobs.store.workloads import backing_jobs
 
 SHOWN_LINES = 2000
@@ -15,7 +16,7 @@ SHOWN_LINES = 2000
 
 def job_log(request: SignedInRequest, pk: int) -> HttpResponse:
     actor = request.user.as_actor()
-    job = get_object_or_404(Job.objects.select_related("provider"), pk=pk)
+    job = get_object_or_404(visible_jobs(request.user.as_actor()).select_related("provider"), pk=pk)
     if not may_read_log(actor, job):
         raise PermissionDenied(NOT_YOURS)
     work = backing_jobs([job])[job.pk]

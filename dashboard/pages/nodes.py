@@ -14,7 +14,8 @@ from fleet.metrics.gpus import gpus_by_node, gpus_of, open_faults, slots_are_car
 from fleet.metrics.health import not_collected
 from fleet.models import Node, Partition, Provider
 from fleet.search import NODE_STATE_CHOICES, filter_nodes
-from jobs.models import Allocation, Job
+from jobs.models import Allocation
+from jobs.privacy import visible_jobs
 
 PAGE_SIZE = 200
 NOT_IN_ROWS = ("details", "machine__health_memory", "machine__host", "machine__host_at", "machine__host_until")
@@ -73,7 +74,8 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
         node = get_object_or_404(Node.objects.select_related("provider", "machine"), pk=pk)
         held = Allocation.objects.filter(node=node.name, ended_at=None, attempt__job__provider=node.provider)
         slots = list(held.values_list("gpu_index", "attempt__job_id"))
-        jobs = Job.objects.filter(pk__in={job_id for _, job_id in slots}).prefetch_related("provider")
+        holders = {job_id for _, job_id in slots}
+        jobs = visible_jobs(actor).filter(pk__in=holders).prefetch_related("provider")
         by_id = {job.pk: job for job in jobs.order_by("-gpus", "pk")}
         machine = node.machine
         faults = open_faults([machine.pk])[machine.pk] if machine else []
@@ -84,16 +86,14 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "current": not node.retired_at
             and not any(item.stale and item.provider == node.provider for item in sources),
             "row": rows_for(actor, [node])[0],
-            "gpus": [
-                (gpu, [by_id[pk] for index, pk in slots if by_slot and index == gpu.index and pk in by_id])
-                for gpu in gpus
-            ],
+            "gpus": [(gpu, [by_id.get(pk) for index, pk in slots if by_slot and index == gpu.index]) for gpu in gpus],
             "machine": machine,
             "unread_gpus": len(node.gpus) - sum(len(card.mig) or 1 for card in machine.cards) if machine else 0,
             "faults": node_faults(actor, node, faults) if machine else [],
             "not_collected": list(dict.fromkeys(name for gpu in gpus if gpu.card for name in not_collected(gpu.card))),
             "history": node_charts(request, machine) if machine else None,
             "rows": job_rows(actor, list(by_id.values())[:MAX_JOBS]),
+            "private_jobs": len(holders) - len(by_id),
             "events": node.events.order_by("-at", "-pk")[:30],
             "actions": actions_on(node),
         }

@@ -24,7 +24,8 @@ from fleet.providers.reports import HOLDING_STATES, JobState, NodeState
 from fleet.search import OUT_OF_SERVICE
 from fleet.summaries import shared
 from jobs.models import LIVE, Job
-from jobs.search import owned_by, workloads
+from jobs.privacy import owned_by
+from jobs.search import workloads
 
 SHOWN = 8
 ENDING_SOON = timedelta(hours=1)
@@ -64,7 +65,7 @@ def overview(request: SignedInRequest) -> HttpResponse:
                 actor, list(my_jobs.order_by(F("ended_at").desc(nulls_first=True), "-submitted_at", "-pk")[:SHOWN])
             ),
             "reservations": upcoming.prefetch_related("provider").order_by("-maintenance", "starts_at")[:SHOWN],
-            "idle": idle_holders(),
+            "idle": idle_holders(actor),
             "quotas": own_quotas(actor, sources),
             "history": fleet_charts(request),
             "concerns": _feed_concerns(sources)

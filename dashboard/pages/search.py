@@ -22,11 +22,12 @@ def search(request: SignedInRequest) -> HttpResponse:
 
 
 def _results(request: SignedInRequest, q: str) -> dict[str, object]:
+    actor = request.user.as_actor()
     newest = Job.objects.order_by("-pk").values_list("pk", flat=True).first() or 0
-    matching = filter_jobs(request.user.as_actor(), q=q).select_related("provider").defer("provider__facts")
+    matching = filter_jobs(actor, q=q).select_related("provider").defer("provider__facts")
     jobs = list(matching.filter(LIVE).order_by("-submitted_at", "-pk")[:SHOWN])
     jobs += matching.filter(~LIVE, pk__gt=newest - RECENT_JOBS).order_by("-pk")[: SHOWN - len(jobs)]
-    owners = Job.objects.filter(owner__icontains=q, front=None)
+    owners = filter_jobs(actor).filter(owner__icontains=q)
     live = dict(owners.filter(LIVE).values_list("owner").annotate(Count("pk")).order_by("owner")[:SHOWN])
     recent = owners.filter(pk__gt=newest - RECENT_JOBS).values_list("owner", flat=True)
     past = sorted(set(recent[:MATCHES_READ])) if len(live) < SHOWN else []

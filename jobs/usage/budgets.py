@@ -13,9 +13,8 @@ from fleet.freshness import freshness
 from fleet.models import ChangeCounter, Identity, Provider
 from fleet.people import Actor
 from jobs.models import Job
+from jobs.privacy import owned_by
 from jobs.quotas import RECENT
-from jobs.search import owned_by
-from jobs.usage import sight
 from jobs.usage.days import day_of, midnight, milliseconds, moment_of, month_of, next_month
 from jobs.usage.figures import HOUR, Figures, decode_figures, summed
 from jobs.usage.models import Budget, Period, Total
@@ -66,7 +65,7 @@ def filter_budgets(actor: Actor, *, q: str = "", provider: str = "", mine: bool 
     budgets = Budget.objects.none() if provider else Budget.objects.order_by("pk")
     if q:
         budgets = budgets.filter(Q(user__username__icontains=q) | Q(project__icontains=q))
-    if mine or not sight.sees_others(actor):
+    if mine or not actor.sees_everyone:
         theirs = Q(user=actor.user_id)
         if budgets.filter(user=None).exists():
             recent = Q(ended_at=None) | Q(ended_at__gt=timezone.now() - RECENT)

@@ -8,10 +8,6 @@ from fleet.people import Actor
 OTHERS = "(others)"  # stands for every owner and project that the viewer may not see
 
 
-def sees_others(actor: Actor) -> bool:
-    return True
-
-
 @dataclass(frozen=True)
 class Sight:
     own: frozenset[tuple[int, str]] | None = None  # by provider id, the owners seen by name; None is all
@@ -25,7 +21,7 @@ EVERYONE = Sight()
 
 
 def sight_of(actor: Actor, *, mine: bool = False) -> Sight:
-    if sees_others(actor) and not mine:
+    if actor.sees_everyone and not mine:
         return EVERYONE
     providers = Provider.objects.defer("facts")
     return Sight(frozenset((provider.pk, name) for provider in providers for name in actor.names_at(provider)), mine)

@@ -116,11 +116,11 @@ def test_mine_is_one_s_own_names(month, api_of):
     assert [(item["key"], item["gpu_hours"]) for item in reply["items"]] == [("cloud", 2)]
 
 
-def test_a_restricted_viewer_sees_others_only_as_nameless_load(month, script, poll, api_of, browse, monkeypatch):
+def test_a_restricted_viewer_sees_others_only_as_nameless_load(month, script, poll, api_of, browse, settings):
     script.jobs = [past("5", "2024-03-31 23:00", None, "running", listed=True, owner="bob", project="secret")]
     poll()
     Budget.objects.create(project="secret", gpu_hours=5)
-    monkeypatch.setattr("jobs.usage.sight.sees_others", lambda actor: False)
+    settings.PRIVATE_JOBS = True
     api, alice = api_of("researcher", "alice"), browse("researcher", "alice")
     for by, own in (("owner", "alice"), ("project", "vision")):
         assert {item["key"]: item["gpu_hours"] for item in api.items(f"usage?{MARCH}&by={by}")} == {

@@ -16,7 +16,7 @@ from dashboard.pages.live import Context, live_view
 from fleet.actions.request import MAX_REASON
 from fleet.actions.targets import Refusal
 from fleet.freshness import Freshness
-from jobs.models import Job
+from jobs.privacy import visible_jobs
 
 PAGE_SIZE = 30
 PENDING_SHOWN = 200
@@ -31,7 +31,8 @@ class AskForm(forms.Form):
 
 @require_http_methods(["GET", "POST"])
 def ask(request: SignedInRequest, pk: int) -> HttpResponse:
-    actor, job = request.user.as_actor(), get_object_or_404(Job, pk=pk)
+    actor = request.user.as_actor()
+    job = get_object_or_404(visible_jobs(actor), pk=pk)
     if refusal := extensions.why_no_request(actor, job):
         return refused(request, refusal)
     typed = {name: request.GET[name] for name in ("amount", "unit", "reason") if request.GET.get(name)}

@@ -1,0 +1,36 @@
+"""The jobs and actions that a person may see, by `Actor.sees_everyone`. Pages and the API read them through here."""
+
+from collections.abc import Iterable
+
+from django.db.models import Q, QuerySet
+
+from fleet.models import Action, Provider
+from fleet.people import Actor
+from jobs.models import Job
+
+
+def owned_by(actor: Actor, providers: Iterable[Provider]) -> Q:
+    mine = Q(pk__in=[])
+    for provider in providers:
+        mine |= Q(provider=provider, owner__in=actor.names_at(provider))
+    return mine
+
+
+def own_jobs(actor: Actor) -> QuerySet[Job]:
+    return Job.objects.filter(owned_by(actor, Provider.objects.defer("facts")))
+
+
+def visible_jobs(actor: Actor) -> QuerySet[Job]:
+    """For looking up by id. It includes the pod that their server runs as, whoever that is listed under."""
+    if actor.sees_everyone:
+        return Job.objects.all()
+    mine = owned_by(actor, Provider.objects.defer("facts"))
+    return Job.objects.filter(mine | Q(front__in=Job.objects.filter(mine)))
+
+
+def visible_actions(actor: Actor) -> QuerySet[Action]:
+    """Their own, anyone's on their jobs, and those on nodes, which affect everyone."""
+    if actor.sees_everyone:
+        return Action.objects.all()
+    on_theirs = Q(target_type="job", target_id__in=own_jobs(actor).values("pk"))
+    return Action.objects.filter(Q(user=actor.user_id) | Q(target_type="node") | on_theirs)
