@@ -22,11 +22,7 @@ from dashboard.celery import app as celery
 from dashboard.cli.main import app as commands
 
 _SHARED = ("celery.bin.celery", "celery.apps.worker", "celery.worker.consumer")
-_STOP_SIGNALS = {
-    signal.SIGINT: signal.default_int_handler,
-    signal.SIGTERM: signal.SIG_DFL,
-    signal.SIGHUP: signal.SIG_DFL,
-}
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Fork:
@@ -79,9 +75,9 @@ class Fork:
 def _detach(folder: Path) -> None:
     os.setsid()
     os.chdir(folder)
-    for number, default in _STOP_SIGNALS.items():
+    for number in _STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, default)
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     # The supervisor's locks and sockets are let go. Their numbers stay taken, since its objects still name them.
     inherited = [int(path.name) for path in Path("/proc/self/fd").iterdir()]
     nothing = os.open(os.devnull, os.O_RDONLY)
