@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run demo test lint screenshot
+.PHONY: run demo test lint bench screenshot
 
 # make run ARGS="--port 9000"
 run: $(VENV)/.installed
@@ -25,6 +25,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python manage.py makemigrations --check --dry-run
+
+# make bench ARGS="poll metrics"; it needs PostgreSQL, Redis and Prometheus installed
+bench: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # make screenshot ARGS=FOLDER saves every page there instead
 screenshot: $(VENV)/.installed-dev

@@ -19,11 +19,10 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from datetime import datetime
 from unittest.mock import patch
 
-import django
-
 from benchmarks import services
 from benchmarks.cycle import prometheus, targets
 from benchmarks.cycle.targets import INTERVAL
+from dashboard.cli.startup import start_django
 
 WARM_UP, CYCLES = 2, 20
 MOST_CPU, MOST_MEMORY, MOST_GROWTH = 1.5, 0.5, 12
@@ -35,7 +34,7 @@ def _start_django(database, home):
     environment = services.environment(home, database)
     os.environ.clear()
     os.environ.update(environment)
-    django.setup()
+    start_django(migrate=False)
 
 
 def _poll(feed_id, epoch):

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import gc
 import logging
 import os
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import NoReturn
 import typer
 
 MIGRATION_LOCK = 0x67707564  # any number, as long as every gpudeck process uses the same
+YOUNG_OBJECTS = 20_000  # between collections; at Python's 700, a large poll sets off hundreds
 
 
 def fail(message: str) -> NoReturn:
@@ -34,7 +36,9 @@ def start_django(*, migrate: bool = True) -> None:
     from django.db import DatabaseError
 
     load_settings()
+    gc.set_threshold(YOUNG_OBJECTS)
     django.setup()
+    gc.freeze()  # what has been imported stays, so the collector need not search it again
     try:
         if migrate:
             _migrate()

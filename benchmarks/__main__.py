@@ -1,0 +1,37 @@
+"""Runs the benchmarks behind docs/performance.md, one after the other: `python -m benchmarks [NAME...]`."""
+
+import subprocess
+import sys
+import tempfile
+import time
+
+RUNS = {
+    "pages": ["pages --size medium --save {saved}", "pages --size large --compare {saved}"],
+    "usage": ["usage_report --size large"],
+    "load": ["load --size large"],
+    "poll": ["job_poll"],
+    "metrics": ["metrics_cycle"],
+    "medium": ["pages --size medium --embedded", "usage_report --size medium --embedded"],
+    "embedded": ["embedded --site campus", "embedded"],
+    "commands": ["command_start"],
+}
+
+
+def main(names):
+    if unknown := [name for name in names if name not in RUNS]:
+        sys.exit(f"There is no benchmark {unknown[0]}. There are: {', '.join(RUNS)}.")
+    broken = []
+    with tempfile.NamedTemporaryFile() as saved:
+        for run in (run for name in names or RUNS for run in RUNS[name]):
+            print(f"\n## {run.replace('{saved}', 'FILE')}\n", flush=True)
+            module, *options = (word.format(saved=saved.name) for word in run.split())
+            began = time.monotonic()
+            if subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *options]).returncode:
+                broken.append(module)
+            print(f"\nThat took {time.monotonic() - began:.0f} s.", flush=True)
+    if broken:
+        sys.exit(f"These did not finish: {', '.join(broken)}.")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
