@@ -23,14 +23,19 @@ class RoleName(StrEnum):
 
 
 @users.command("add")
-def add_user(name: str, role: Annotated[RoleName, typer.Option()], password_stdin: PasswordStdin = False) -> None:
+def add_user(
+    name: str,
+    role: Annotated[RoleName, typer.Option()],
+    email: Annotated[str, typer.Option(help="Where their alerts go.")] = "",
+    password_stdin: PasswordStdin = False,
+) -> None:
     """Add a person. With no password, from a terminal or standard input, they can use only API tokens."""
     start_django()
     from django.core.exceptions import ValidationError
 
     from dashboard.accounts.models import User
 
-    user = User(username=name, role=role.value)
+    user = User(username=name, role=role.value, email=email.strip())
     try:
         user.full_clean(exclude=["password"])
     except ValidationError as error:

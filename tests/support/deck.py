@@ -72,8 +72,8 @@ class Deck:
         (self.folder / "providers.toml").write_text(toml(providers))
         return self.run("apply", "providers.toml")
 
-    def add_user(self, name, role):
-        self.run("user", "add", name, "--role", role, "--password-stdin", stdin=PASSWORD + "\n")
+    def add_user(self, name, role, *options):
+        self.run("user", "add", name, "--role", role, *options, "--password-stdin", stdin=PASSWORD + "\n")
 
     def api(self, name):
         headers = {"Authorization": f"Bearer {self.run('token', 'add', name).stdout.strip()}"}
