@@ -48,7 +48,7 @@ def add_year(count, providers, today):
     week = [(run, split(run, ZONE)) for run in runs]
     columns = ("key", "cut", "monthly", "start", "provider_id", "owner", "project", "model", "figures", "waits")
     _insert(Total, columns, _totals(week, first))
-    columns = ("id", "provider_id", "identity", "run", "zone", "parts", "first_day", "last_day")
+    columns = ("id", "provider_id", "identity", "run", "zone", "parts", "first_day", "last_day", "written_at")
     _insert(Entry, columns, _entries(week, first, weekly // WEEK * DAYS))
 
 
@@ -88,7 +88,7 @@ def _entries(week, first, count):
     days = [str(date.fromordinal(first + day)) for day in range(DAYS)]
     for number in range(count):
         (provider, run, parts), day = encoded[number % len(week)], days[DAYS * number // count]
-        yield FIRST_ID + number, provider, number, run, ZONE, parts, day, day
+        yield FIRST_ID + number, provider, number, run, ZONE, parts, day, day, f"{day} 00:00:00"
 
 
 def _insert(model, columns, rows):

@@ -1,4 +1,5 @@
 from datetime import date, datetime
+from operator import attrgetter
 from typing import Literal
 
 import msgspec
@@ -9,11 +10,13 @@ from ninja.errors import HttpError
 
 from dashboard.api.auth import ApiRequest
 from dashboard.pages.usage_csv import csv_response
+from jobs.usage.lines import FIGURES, Line
 from jobs.usage.report import Grouping, NotReady, report
 from jobs.usage.selection import FILTERS, BadPeriod, Selection
 from jobs.usage.sight import sight_of
 
 router = Router(tags=["usage"])
+_values = attrgetter(*FIGURES)
 
 
 class FiguresOut(Schema):
@@ -81,6 +84,10 @@ class FileQuery(SelectionQuery):
     by: Literal[Grouping, "run"] = "owner"
 
 
+def _figures(line: Line) -> dict[str, object]:
+    return dict(zip(FIGURES, _values(line), strict=True))
+
+
 @router.get("/usage", response=UsageList)
 def list_usage(request: ApiRequest, query: Query[UsageQuery]) -> HttpResponse:
     selection = query.selection()
@@ -89,12 +96,12 @@ def list_usage(request: ApiRequest, query: Query[UsageQuery]) -> HttpResponse:
     except NotReady as error:
         raise HttpError(503, str(error)) from None
     # By key, so that figures which grow between requests never shift the rows.
-    placed = sorted((f"k{line.key.encode().hex()}", vars(line)) for line in found.lines[query.by])
-    later = [(place, line) for place, line in placed if place > query.cursor]
+    placed = {f"k{line.key.encode().hex()}": line for line in found.lines[query.by]}
+    later = sorted(place for place in placed if place > query.cursor)
     reply = {
-        "items": [line for _, line in later[: query.limit]],
-        "next": later[query.limit - 1][0] if len(later) > query.limit else None,
-        "total": {name: value for name, value in vars(found.total).items() if name != "key"},
+        "items": [{"key": placed[place].key, **_figures(placed[place])} for place in later[: query.limit]],
+        "next": later[query.limit - 1] if len(later) > query.limit else None,
+        "total": _figures(found.total),
         "first_day": selection.first,
         "last_day": selection.last,
         "time_zone": settings.TIME_ZONE,

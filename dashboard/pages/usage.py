@@ -53,7 +53,7 @@ class UsageRow:
             _figure(line.use_pct, "{:.0f}%"),
             _figure(line.idle_gpu_hours),
             _figure(line.energy_kwh),
-            cost + "+" * bool(line.unpriced_gpu_hours) if cost else DASH,
+            cost + "+" * bool(line.unpriced_gpu_hours or line.unknown_size_hours or line.untimed) if cost else DASH,
             f"{line.jobs:,}",
             f"{line.failed:,}",
             seconds(line.wait_p50_seconds),

@@ -3,7 +3,6 @@
 import csv
 import io
 from collections.abc import Iterable, Iterator
-from dataclasses import fields
 from itertools import islice
 from zoneinfo import ZoneInfo
 
@@ -12,7 +11,7 @@ from django.http import StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
 from jobs.usage.days import moment_of
-from jobs.usage.lines import Line
+from jobs.usage.lines import FIGURES, Line
 from jobs.usage.report import itemised, report
 from jobs.usage.runs import Run
 from jobs.usage.selection import Selection
@@ -21,7 +20,7 @@ from jobs.usage.sight import Sight
 EACH_RUN = "run"
 Cells = list[str | int | float | None]
 
-_FIGURES = [field.name for field in fields(Line) if field.name not in ("key", "cost")]
+_FIGURES = [name for name in FIGURES if name != "cost"]
 _ABOUT_RUNS = ["provider", "job", "name", "owner", "project", "model", "outcome", "tasks"]
 _TIMES = ["queued_at", "started_at", "until"]
 _RUN_FIGURES = [name for name in _FIGURES if name.endswith(("_hours", "_kwh"))]

@@ -1,7 +1,8 @@
 """What is added up. All are whole numbers, so that taking an entry back leaves no rounding behind."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
+from itertools import repeat
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -39,15 +40,30 @@ class Figures(msgspec.Struct, array_like=True, gc=False):
 
 
 _MAPPINGS = 3  # the last fields
+_FEW_NAMES = 8
 
 decode_figures = msgspec.json.Decoder(Figures).decode
+_Row: Any = tuple[*(field.type for field in msgspec.structs.fields(Figures))]  # type: ignore[misc]
+_decode_rows = msgspec.json.Decoder(list[_Row]).decode
 
 
-def summed(items: Sequence[Figures]) -> Figures:
-    if len(items) <= 1:
+def summed(items: Sequence[Figures], stored: Sequence[bytes] = ()) -> Figures:
+    """`stored` are more of them, still encoded: decoding those together is several times quicker."""
+    if len(items) <= 1 and not stored:
         return items[0] if items else Figures()
-    columns = list(zip(*map(msgspec.structs.astuple, items), strict=True))
-    return Figures(*map(sum, columns[:-_MAPPINGS]), *map(merged, columns[-_MAPPINGS:]))  # type: ignore[arg-type]
+    rows = _decode_rows(b"[%b]" % b",".join(stored)) if stored else []
+    *numbers, cost, unbilled, array_waits = zip(*rows, *map(msgspec.structs.astuple, items), strict=True)
+    return Figures(*map(sum, numbers), _by_name(cost), _by_name(unbilled), merged(array_waits))  # type: ignore[arg-type]
+
+
+def _by_name(mappings: Sequence[dict[str, int]]) -> dict[str, int]:
+    """As `merged`, and quicker where all have the same few keys."""
+    if not any(mappings):
+        return {}
+    if len(names := set().union(*mappings)) > _FEW_NAMES:
+        return merged(mappings)
+    sums = {name: sum(map(dict.get, mappings, repeat(name), repeat(0))) for name in names}  # type: ignore[arg-type]
+    return {name: amount for name, amount in sums.items() if amount}
 
 
 def negated(figures: Figures) -> Figures:

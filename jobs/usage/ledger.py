@@ -63,7 +63,7 @@ def record_all(jobs: QuerySet[Job]) -> None:
 
 def replace(old: Iterable[Entry], runs: Iterable[Run]) -> None:
     before = {entry.pk: entry for entry in old}
-    changes, zone, written = Changes(), settings.TIME_ZONE, []
+    changes, zone, now, written = Changes(), settings.TIME_ZONE, timezone.now(), []
     for run in runs:
         encoded, entry = msgspec.json.encode(run), before.get(run.attempt)
         if entry and (bytes(entry.run), entry.zone) == (encoded, zone):
@@ -82,6 +82,7 @@ def replace(old: Iterable[Entry], runs: Iterable[Run]) -> None:
                 parts=msgspec.json.encode(parts),
                 first_day=date.fromordinal(min(days)),
                 last_day=date.fromordinal(max(days)),
+                written_at=now,
             )
         )
     for entry in before.values():

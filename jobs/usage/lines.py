@@ -2,16 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from operator import attrgetter
 
-from jobs.usage.figures import COIN, HOUR, KWH, OUTCOMES, Figures, summed
+import msgspec
+
+from jobs.usage.figures import COIN, HOUR, KWH, OUTCOMES, Figures, negated, summed
 from jobs.usage.prices import Prices
 from jobs.usage.split import Part
-from jobs.usage.waits import percentiles
+from jobs.usage.waits import Waits
+
+_outcomes = attrgetter(*OUTCOMES)
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(msgspec.Struct, frozen=True):
     """None is not known. docs/usage.md describes each figure."""
 
     key: str
@@ -35,8 +38,15 @@ class Line:
     requeued: int
     never_started: int
     untimed: int
-    wait_p50_seconds: int | None
-    wait_p95_seconds: int | None
+    waits: Waits
+
+    @property
+    def wait_p50_seconds(self) -> int | None:
+        return self.waits.percentiles[0]
+
+    @property
+    def wait_p95_seconds(self) -> int | None:
+        return self.waits.percentiles[1]
 
     @property
     def use_pct(self) -> float | None:
@@ -49,41 +59,59 @@ class Line:
     @property
     def empty(self) -> bool:
         counts = (self.gpu_hours, self.unknown_size_hours, self.cost, self.jobs, self.requeued)
-        return not any(counts) and self.wait_p50_seconds is None
+        return not any(counts) and not self.waits
+
+
+_FIELDS = tuple(name for name in Line.__struct_fields__ if name not in ("key", "waits"))
+FIGURES = (*_FIELDS, "wait_p50_seconds", "wait_p95_seconds")
 
 
 class Heap:
-    """What a line is made from."""
+    """What a line is made from. The figures are kept by era of prices."""
 
     def __init__(self) -> None:
-        self.figures: dict[int, list[Figures]] = defaultdict(list)  # by era of prices
-        self.waits: list[Sequence[int]] = []  # each sorted
+        self.figures: dict[int, list[Figures]] = defaultdict(list)
+        self.stored: dict[int, list[bytes]] = defaultdict(list)
+        self.waits = Waits()
 
     @classmethod
     def of(cls, heaps: Iterable["Heap"]) -> "Heap":
         whole = cls()
         for heap in heaps:
-            whole.waits += heap.waits
+            whole.waits.packed += heap.waits.packed
+            whole.waits.loose += heap.waits.loose
+            whole.waits.taken_back += heap.waits.taken_back
             for era, items in heap.figures.items():
                 whole.figures[era] += items
+            for era, stored in heap.stored.items():
+                whole.stored[era] += stored
         return whole
 
     def add(self, part: Part, prices: Prices) -> None:
         self.figures[prices.era(part.day)].append(part.figures)
         if part.wait is not None:
-            self.waits.append((part.wait,))
+            self.waits.loose.append(part.wait)
+
+    def add_totals(self, era: int, figures: Sequence[bytes], waits: Sequence[bytes], *, take_back: bool) -> None:
+        if take_back:
+            self.figures[era].append(negated(summed((), figures)))
+            self.waits.taken_back += waits
+        else:
+            self.stored[era] += figures
+            self.waits.packed += waits
 
     def line(self, key: str, prices: Prices) -> Line:
-        eras = {era: summed(items) for era, items in self.figures.items()}
+        eras = {era: summed(self.figures[era], self.stored[era]) for era in {*self.figures, *self.stored}}
         whole = summed(list(eras.values()))
-        cost: dict[str, int] = defaultdict(int)
+        cost: dict[str, int] = {}
         unpriced = 0
         for era, figures in eras.items():
             amounts, without = prices.cost(figures, era)
             unpriced += without
             for currency, amount in amounts.items():
-                cost[currency] += amount
-        p50, p95 = percentiles(self.waits, whole.array_waits, 50, 95)
+                cost[currency] = cost.get(currency, 0) + amount
+        self.waits.repeated = whole.array_waits
+        outcomes = _outcomes(whole)
         return Line(
             key=key,
             gpu_hours=None if (whole.unsized or whole.untimed) and not whole.held else whole.held / HOUR,
@@ -96,8 +124,10 @@ class Heap:
             unmetered_gpu_hours=max(0, whole.held - whole.metered) / HOUR,
             cost={currency: cost[currency] / COIN for currency in sorted(cost)},
             unpriced_gpu_hours=unpriced / HOUR,
-            jobs=sum(getattr(whole, name) for name in OUTCOMES),
-            **{name: getattr(whole, name) for name in (*OUTCOMES, "requeued", "never_started", "untimed")},
-            wait_p50_seconds=p50,
-            wait_p95_seconds=p95,
+            jobs=sum(outcomes),
+            **dict(zip(OUTCOMES, outcomes, strict=True)),
+            requeued=whole.requeued,
+            never_started=whole.never_started,
+            untimed=whole.untimed,
+            waits=self.waits,
         )

@@ -16,6 +16,7 @@ class Entry(models.Model):
     parts = models.BinaryField()  # its Parts
     first_day = models.DateField()
     last_day = models.DateField(db_index=True)
+    written_at = models.DateTimeField(db_index=True)
 
 
 class Total(models.Model):

@@ -10,13 +10,12 @@ from datetime import datetime, timedelta
 
 import msgspec
 from django.conf import settings
-from django.db import connection, transaction
+from django.db import transaction
 from django.db.models import Q
-from django.db.models.expressions import RawSQL
 from django.utils import timezone
 
 from fleet.providers.reports import LIVE_STATES
-from fleet.rows import save_all
+from fleet.rows import chunks, save_all
 from jobs.models import Job
 from jobs.usage.figures import Figures, negated, summed
 from jobs.usage.ledger import decode_parts
@@ -29,6 +28,8 @@ from jobs.usage.totals import CUTS
 MANY = 500  # live jobs
 RENEWED_AFTER = timedelta(minutes=2)
 TRUSTED_FOR = timedelta(minutes=5)
+_UNCOMMITTED_FOR = timedelta(minutes=30)  # far more than a poll lasts, or the clocks of two workers differ
+_AN_IMPORT = 10_000  # entries
 _ATTEMPTS = "attempts"  # the checkpoint's row that lists them
 
 
@@ -50,10 +51,10 @@ class Ongoing:
 
     def __init__(self, wanted: Q, now: datetime, *, readings: bool = True) -> None:
         recent = Checkpoint.objects.filter(pk=_ATTEMPTS, zone=settings.TIME_ZONE, at__range=(now - TRUSTED_FOR, now))
-        checkpoint = recent.first()
+        checkpoint = recent.defer("content").first()
         self.as_of = checkpoint.at if checkpoint else None
         if checkpoint:
-            self._single = list(_taken_back(bytes(checkpoint.content).decode()))
+            self._single = list(_taken_back(checkpoint.at))
         else:
             self._single = list(_day_sums(live_runs(wanted, now, readings=readings)))
 
@@ -99,13 +100,15 @@ def _added_up(single: list[DaySum], names: tuple[str, ...]) -> list[DaySum]:
     ]
 
 
-def _taken_back(attempts: str) -> Iterator[DaySum]:
-    """`attempts` is a JSON list. It goes as one parameter, which is many times quicker than one for each."""
-    if connection.vendor == "sqlite":
-        ids = RawSQL("SELECT value FROM json_each(%s)", [attempts])
-    else:
-        ids = RawSQL("SELECT unnest(%s::bigint[])", ["{" + attempts[1:-1] + "}"])
-    for encoded, parts in Entry.objects.filter(pk__in=ids).values_list("run", "parts"):
+def _taken_back(since: datetime) -> Iterator[DaySum]:
+    """Those written lately are far fewer to look through than the checkpoint's own, except after an import."""
+    lately = Entry.objects.filter(written_at__gte=since - _UNCOMMITTED_FOR)
+    if not (written := set(lately.values_list("pk", flat=True)[:_AN_IMPORT])):
+        return
+    ids = msgspec.json.decode(Checkpoint.objects.get(pk=_ATTEMPTS).content)
+    ids = list(written.intersection(ids)) if len(written) < _AN_IMPORT else ids
+    entries = (row for some in chunks(ids) for row in Entry.objects.filter(pk__in=some).values_list("run", "parts"))
+    for encoded, parts in entries:
         run = decode_run(encoded)
         for part in decode_parts(parts):
             figures = negated(part.figures)

@@ -1,5 +1,4 @@
 from bisect import bisect_right
-from collections import defaultdict
 
 from jobs.usage.figures import COIN, HOUR, Figures
 from jobs.usage.models import Price
@@ -9,25 +8,30 @@ class Prices:
     """Applied when a report is made, so a price that is set late still covers the past."""
 
     def __init__(self) -> None:
-        self._by_model: dict[str, list[tuple[int, Price]]] = defaultdict(list)
-        for price in Price.objects.order_by("pk"):
-            self._by_model[price.model.casefold()].append((price.since.toordinal() if price.since else 0, price))
-        self.changes = sorted({0, *(since for prices in self._by_model.values() for since, _ in prices)})
+        dated = [(price.since.toordinal() if price.since else 0, price) for price in Price.objects.order_by("pk")]
+        self._prices = sorted(dated, key=lambda item: item[0])
+        self._rates_by_day: dict[int, dict[str, tuple[str, int]]] = {}
+        self.changes = sorted({0, *(since for since, _ in dated)})
 
     def era(self, day: int) -> int:
         """The last day up to this one on which any price changed."""
         return self.changes[bisect_right(self.changes, day) - 1]
 
-    def on(self, day: int, model: str) -> Price | None:
-        begun = [item for item in self._by_model.get(model.casefold(), ()) if item[0] <= day]
-        return max(begun, key=lambda item: item[0])[1] if begun else None
+    def _rates(self, day: int) -> dict[str, tuple[str, int]]:
+        """By model: the currency, and what an hour costs."""
+        if day not in self._rates_by_day:
+            begun = [price for since, price in self._prices if since <= day]
+            rates = {price.model.casefold(): (price.currency, int(price.per_hour * COIN)) for price in begun}
+            self._rates_by_day[day] = rates
+        return self._rates_by_day[day]
 
     def cost(self, figures: Figures, day: int) -> tuple[dict[str, int], int]:
         """By currency, and the GPU time that has no price."""
-        cost, unpriced = dict(figures.cost), 0
+        cost, unpriced, rates = dict(figures.cost), 0, self._rates(day)
         for model, held in figures.unbilled.items():
-            if price := self.on(day, model):
-                cost[price.currency] = cost.get(price.currency, 0) + int(price.per_hour * COIN) * held // HOUR
+            if price := rates.get(model.casefold()):
+                currency, rate = price
+                cost[currency] = cost.get(currency, 0) + rate * held // HOUR
             else:
                 unpriced += held
         return cost, unpriced

@@ -1,32 +1,31 @@
 """Usage over a period: the ledger's totals, and the runs that have not ended."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date, datetime
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, Literal, get_args
 
 from django.conf import settings
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from fleet.models import Provider
 from fleet.rows import chunks
 from jobs.usage import ledger
-from jobs.usage.days import midnight, moment_of, month_of, next_month
-from jobs.usage.figures import Figures, decode_figures
+from jobs.usage.days import midnight, moment_of, month_of
 from jobs.usage.lines import Heap, Line
 from jobs.usage.models import Entry, Total
-from jobs.usage.ongoing import Ongoing
+from jobs.usage.ongoing import DaySum, Ongoing
 from jobs.usage.prices import Prices
 from jobs.usage.runs import Run, decode_run, live_runs
 from jobs.usage.selection import Selection
 from jobs.usage.sight import EVERYONE, OTHERS, Sight
 from jobs.usage.snapshot import snapshot
 from jobs.usage.split import Part, split
-from jobs.usage.totals import cut_for
-from jobs.usage.waits import unpack
+from jobs.usage.stretches import Stretch, stretches
+from jobs.usage.totals import cut_for, grouped
 
 Grouping = Literal["owner", "project", "provider", "model", "day", "month"]
 GROUPINGS: tuple[str, ...] = get_args(Grouping)
@@ -34,7 +33,6 @@ IN_TIME = ("day", "month")
 PATIENCE_SECONDS = 3
 
 _PERSONAL = frozenset(("owner", "project"))
-_Row = tuple[int, Any, int, str, Figures, Sequence[int]]  # era of prices, key, provider, owner, figures, waits
 
 
 class NotReady(Exception):
@@ -83,6 +81,7 @@ class _Scope:
     def __init__(self, selection: Selection, sight: Sight) -> None:
         self.selection, self.names, self.sight, self.prices = selection, selection.names, sight, Prices()
         self.first, self.last = selection.first.toordinal(), selection.last.toordinal()
+        self.price_changes = [day for day in self.prices.changes if self.first < day <= self.last]
         names = Provider.objects.values_list("pk", "name")
         self.providers = {pk: name for pk, name in names if selection.provider in ("", name)}
         # Picking out an owner or a project would show what nameless load consists of.
@@ -95,52 +94,42 @@ class _Scope:
         guarded = self.only_own or (self.sight.own is not None and by in _PERSONAL)
         cut = cut_for([by, *self.names, *(["owner"] if guarded else [])])
         heaps: dict[Any, Heap] = defaultdict(Heap)
-        for era, key, provider, owner, figures, waits in chain(self._ended(by, cut), self._ongoing(by, cut, ongoing)):
+
+        def heap_of(key: Any, provider: int = 0, owner: str = "") -> Heap:
             if guarded and not self.sight.shows(provider, owner):
-                if self.only_own:
-                    continue
-                key = OTHERS
-            heap = heaps[month_of(key) if by == "month" else key]
-            heap.figures[era].append(figures)
-            heap.waits.append(waits)
+                return Heap() if self.only_own else heaps[OTHERS]
+            return heaps[month_of(key) if by == "month" else key]
+
+        totals = self._totals(cut)
+        keys = ["start" if by in IN_TIME else by, *(["provider_id", "owner"] if guarded else [])]
+        today = timezone.localdate().toordinal()
+        for first, after in pairwise([self.first, *self.price_changes, self.last + 1]):
+            era = self.prices.era(first)
+            for stretch in [Stretch(first, after)] if by == "day" else stretches(first, after, today):
+                rows = totals.filter(monthly=int(stretch.monthly), start__gte=stretch.first, start__lt=stretch.after)
+                for names, figures, waits in grouped(rows, keys):
+                    heap_of(*names).add_totals(era, figures, waits, take_back=stretch.take_back)
+        for item in self._ongoing(cut, ongoing):
+            heap = heap_of(item.day if by in IN_TIME else getattr(item, by), item.provider, item.owner)
+            heap.figures[self.prices.era(item.day)].append(item.figures)
+            heap.waits.loose += item.waits
         if by in IN_TIME:
             return {str(date.fromordinal(day))[: 7 if by == "month" else None]: heap for day, heap in heaps.items()}
         return {self.providers[pk]: heap for pk, heap in heaps.items()} if by == "provider" else heaps
 
-    def _ended(self, by: str, cut: str) -> Iterator[_Row]:
+    def _totals(self, cut: str) -> QuerySet[Total]:
         totals = Total.objects.filter(cut=cut, **self.names)
         if self.selection.provider:
             totals = totals.filter(provider__in=list(self.providers))
         if self.only_own:
             totals = totals.filter(owner__in={name for _, name in self.sight.own or ()})
-        columns = ("start" if by in IN_TIME else by, "provider_id", "owner", "figures", "waits")
-        for monthly, first, last in self._stretches(by_day=by == "day"):
-            era = self.prices.era(first)
-            rows = totals.filter(monthly=monthly, start__range=(first, last))
-            for key, provider, owner, figures, waits in rows.values_list(*columns):
-                yield era, key, provider, owner, decode_figures(figures), unpack(waits)
+        return totals
 
-    def _ongoing(self, by: str, cut: str, ongoing: Ongoing) -> Iterator[_Row]:
-        for item in ongoing.sums(cut):
-            chosen = all(getattr(item, name) == value for name, value in self.names.items())
-            if chosen and self.first <= item.day <= self.last and item.provider in self.providers:
-                key = item.day if by in IN_TIME else getattr(item, by)
-                yield self.prices.era(item.day), key, item.provider, item.owner, item.figures, item.waits
-
-    def _stretches(self, *, by_day: bool) -> Iterator[tuple[int, int, int]]:
-        """The period as whole months and the days around them, with no change of price inside any."""
-        end = self.last + 1
-        rest = Total.objects.filter(cut="provider", monthly=0, start__range=(end, next_month(self.last) - 1))
-        if not by_day and not rest.exists():
-            end = next_month(self.last)  # as in a period that ends today: the month's total will do
-        starts = [self.first, *(day for day in self.prices.changes if self.first < day <= self.last)]
-        for first, after in zip(starts, [*starts[1:], end], strict=True):
-            months_from, months_until = next_month(first - 1), month_of(after)
-            if by_day or months_from >= months_until:
-                yield 0, first, after - 1
-            else:
-                stretches = ((0, first, months_from), (1, months_from, months_until), (0, months_until, after))
-                yield from ((monthly, start, until - 1) for monthly, start, until in stretches if start < until)
+    def _ongoing(self, cut: str, ongoing: Ongoing) -> list[DaySum]:
+        sums = [item for item in ongoing.sums(cut) if self.first <= item.day <= self.last]
+        for name, value in self.names.items():
+            sums = [item for item in sums if getattr(item, name) == value]
+        return [item for item in sums if item.provider in self.providers]
 
     def runs(self, live: list[Run]) -> Iterator[tuple[Run, str, Line]]:
         chosen = self.selection

@@ -4,10 +4,13 @@ import sys
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate, chain, repeat
 
 LONGEST = 2**31 - 1  # seconds
-SHORT = 64  # lists shorter than this are quicker to sort together than to search one by one
+_SIZE = 4  # bytes
+_SHORT = 64 * _SIZE  # shorter lists are quicker to sort together than to search one by one
+_FEW = 100
 
 
 def unpack(packed: bytes) -> "array[int]":
@@ -29,21 +32,73 @@ def repack(packed: bytes, added: Iterable[int], removed: Iterable[int]) -> bytes
     return waits.tobytes()
 
 
-def percentiles(lists: Sequence[Sequence[int]], repeated: Mapping[int, int], *percents: int) -> list[int | None]:
-    """By nearest rank, over sorted `lists` and the waits that `repeated` adds or takes back."""
-    values = sorted(repeated)
-    up_to = [0, *accumulate(repeated[value] for value in values)]
-    count = sum(map(len, lists)) + up_to[-1]
-    if not count:
-        return [None] * len(percents)
-    short = sorted(chain.from_iterable(waits for waits in lists if len(waits) < SHORT))
-    searched = [short, *(waits for waits in lists if len(waits) >= SHORT)]
-    ranks = [-(-count * percent // 100) for percent in percents]
-    if len(searched) == 1 and not repeated:
-        return [short[rank - 1] for rank in ranks]
+class Waits:
+    """A collection of waits. Its percentiles are worked out only if they are asked for."""
 
-    def at_most(wait: int) -> int:
-        return sum(map(bisect_right, searched, repeat(wait))) + up_to[bisect_right(values, wait)]
+    def __init__(self) -> None:
+        self.packed: list[bytes] = []
+        self.loose: list[int] = []
+        self.taken_back: list[bytes] = []  # of those in `packed`
+        self.repeated: Mapping[int, int] = {}  # how often each is added, or taken back
 
-    longest = max(waits[-1] for waits in (*searched, values) if waits)
-    return [bisect_left(range(longest + 1), rank, key=at_most) for rank in ranks]
+    def __len__(self) -> int:
+        packed = sum(map(len, self.packed)) - sum(map(len, self.taken_back))
+        return packed // _SIZE + len(self.loose) + sum(self.repeated.values())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Waits) and self.percentiles == other.percentiles
+
+    @cached_property
+    def percentiles(self) -> tuple[int, int] | tuple[None, None]:
+        """The 50th and the 95th, by nearest rank."""
+        if not (count := len(self)):
+            return None, None
+        search = _Search(_sorted_lists(self.packed, self.loose), _sorted_lists(self.taken_back, []), self.repeated)
+        return search.nth(-(-count * 50 // 100), count), search.nth(-(-count * 95 // 100), count)
+
+
+def _sorted_lists(packed: list[bytes], loose: list[int]) -> list[Sequence[int]]:
+    lists: list[Sequence[int]] = [unpack(item) for item in packed if len(item) >= _SHORT]
+    if short := [*loose, *unpack(b"".join([item for item in packed if len(item) < _SHORT]))]:
+        short.sort()
+        lists.append(short)
+    return lists
+
+
+class _Search:
+    def __init__(self, lists: list[Sequence[int]], without: list[Sequence[int]], repeated: Mapping[int, int]) -> None:
+        self.lists, self.without, self.values = lists, without, sorted(repeated)
+        self.up_to = [0, *accumulate(map(repeated.__getitem__, self.values))]
+
+    def at_most(self, wait: int) -> int:
+        count = sum(map(bisect_right, self.lists, repeat(wait))) + self.up_to[bisect_right(self.values, wait)]
+        return count - sum(map(bisect_right, self.without, repeat(wait))) if self.without else count
+
+    def nth(self, rank: int, count: int) -> int:
+        """Each list's own percentile is a guess. Two of those enclose the answer, and few waits lie between them."""
+        guesses = sorted({waits[len(waits) * (rank - 1) // count] for waits in self.lists})
+        low, high, below = -1, LONGEST, 0
+        while guesses:
+            middle = len(guesses) // 2
+            if (reached := self.at_most(guesses[middle])) < rank:
+                low, below, guesses = guesses[middle], reached, guesses[middle + 1 :]
+            else:
+                high, guesses = guesses[middle], guesses[:middle]
+        between = _between(self.lists, low, high)
+        repeated, without = _between([self.values], low, high), _between(self.without, low, high)
+        if repeated or len(without) > _FEW:
+            between = sorted(between + repeated)
+            place = bisect_left(between, rank, key=self.at_most)
+        else:
+            between.sort()
+            for wait in without:
+                del between[bisect_left(between, wait)]
+            place = rank - below - 1
+        return between[place] if place < len(between) else high
+
+
+def _between(lists: list[Sequence[int]], low: int, high: int) -> list[int]:
+    found: list[int] = []
+    for waits in lists:
+        found += waits[bisect_right(waits, low) : bisect_left(waits, high)]
+    return found

@@ -130,6 +130,8 @@ def test_a_checkpoint_gives_the_same_figures_and_counts_no_job_twice(script, pol
     script.jobs[1] = past("1", end="2024-03-11 11:00", queued="2024-03-10 01:00", **ended)
     poll()
     assert everything() == read_directly
+    monkeypatch.setattr(ongoing, "_AN_IMPORT", 1)
+    assert everything() == read_directly
     clock("2024-03-11 12:06")  # no worker has renewed it
     poll()
     assert (hours()["u1"], usage()["u1"].succeeded) == (pytest.approx(25 + 26.1), 1)

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from datetime import timedelta
+from datetime import date, timedelta
+from itertools import chain, combinations
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -16,7 +17,8 @@ from jobs.models import Job
 from jobs.usage.models import Price
 from jobs.usage.report import GROUPINGS, itemised, report
 from jobs.usage.selection import Selection
-from jobs.usage.waits import percentiles
+from jobs.usage.stretches import stretches
+from jobs.usage.waits import Waits, repack
 from tests.usage.conftest import at
 
 STEP = timedelta(minutes=15)
@@ -149,14 +151,34 @@ def test_reports_equal_a_brute_force_sum(store, change, drawn, edges, names, pri
     assert sum(items) == (found.total.gpu_hours or 0) == sum(line.gpu_hours or 0 for line in found.lines["day"])
 
 
+waits = st.integers(0, 40) | st.integers(0, 10**7)
+
+
 @seed(7)
-@settings(max_examples=60, deadline=None, database=None)
+@settings(max_examples=200, deadline=None, database=None)
 @given(
-    st.lists(st.tuples(st.lists(st.integers(0, 10**7), max_size=8), st.integers(1, 30)), max_size=4),
-    st.dictionaries(st.integers(0, 10**7), st.integers(2, 200), max_size=3),
+    st.lists(st.tuples(st.lists(waits, max_size=8), st.integers(1, 90)), max_size=4),
+    st.dictionaries(waits, st.integers(2, 200), max_size=3),
+    st.lists(waits, max_size=5),
+    st.integers(1, 6),
 )
-def test_percentiles_equal_those_of_one_sorted_list(drawn, repeated):
-    lists = [sorted(wait + copy for wait in waits for copy in range(copies)) for waits, copies in drawn]
-    every = sorted([*(wait for waits in lists for wait in waits), *Counter(repeated).elements()])
+def test_percentiles_equal_those_of_one_sorted_list(drawn, repeated, loose, step):
+    lists = [[wait + copy // 2 for wait in some for copy in range(copies)] for some, copies in drawn]
+    gone = [some[::step] for some in lists[::2]]
+    found = Waits()
+    found.packed, found.taken_back = ([repack(b"", some, ()) for some in part] for part in (lists, gone))
+    found.loose, found.repeated = loose, Counter(repeated)
+    found.repeated.subtract(loose[:1])
+    every = sorted((Counter(chain(*lists, loose[1:])) + Counter(repeated) - Counter(chain(*gone))).elements())
     wanted = [every[math.ceil(len(every) * percent / 100) - 1] if every else None for percent in (50, 95)]
-    assert percentiles(lists, repeated, 50, 95) == wanted
+    assert (len(found), list(found.percentiles)) == (len(every), wanted)
+
+
+def test_stretches_cover_each_day_of_a_period_once():
+    today = date(2024, 3, 10).toordinal()
+    for first, after in combinations(range(today - 75, today + 60), 2):
+        times = Counter()
+        for stretch in stretches(first, after, today):
+            assert not stretch.monthly or all(date.fromordinal(day).day == 1 for day in stretch[:2])
+            (times.subtract if stretch.take_back else times.update)(range(stretch.first, stretch.after))
+        assert {day: count for day, count in times.items() if count} == dict.fromkeys(range(first, after), 1)

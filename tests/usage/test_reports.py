@@ -89,6 +89,11 @@ def test_the_page_adds_up_sorts_and_narrows(month, browse):
     assert "No job ran or waited" in words(viewer.get("/usage/"))
 
 
+def test_a_cost_is_marked_where_a_job_of_unknown_size_is_missing_from_it(month, browse):
+    (row,) = browse("viewer").get(f"/usage/?{MARCH}&by=model&model=a100").context["page"].rows
+    assert (row.hours, row.cells[4]) == ("8.0+", "16.00 EUR+")
+
+
 def test_csv_keeps_currencies_apart_and_unknown_empty(month, browse, api):
     rows = table(browse("viewer").get(f"/usage/usage.csv?{MARCH}"))
     assert [(row["owner"], row["gpu_hours"], row["cost EUR"], row["cost USD"]) for row in rows] == [

@@ -44,6 +44,7 @@ class Migration(migrations.Migration):
                 ("parts", models.BinaryField()),
                 ("first_day", models.DateField()),
                 ("last_day", models.DateField(db_index=True)),
+                ("written_at", models.DateTimeField(db_index=True)),
                 (
                     "provider",
                     models.ForeignKey(
