@@ -62,7 +62,7 @@ def _by_name(mappings: Sequence[dict[str, int]]) -> dict[str, int]:
         return {}
     if len(names := set().union(*mappings)) > _FEW_NAMES:
         return merged(mappings)
-    sums = {name: sum(map(dict.get, mappings, repeat(name), repeat(0))) for name in names}  # type: ignore[arg-type]
+    sums = {name: sum(map(dict.get, mappings, repeat(name), repeat(0))) for name in names}
     return {name: amount for name, amount in sums.items() if amount}
 
 

@@ -56,7 +56,7 @@ def _fetch(rows: QuerySet[Total, Any]) -> list[Any]:
     connection.ensure_connection()
     import psycopg  # slow to import, and embedded mode has no use for it
 
-    binary = psycopg.Cursor(connection.connection)
+    binary: Any = psycopg.Cursor(connection.connection)
     binary.format = psycopg.pq.Format.BINARY
     # Wrapped as Django's own cursors are, for its errors and its count of queries.
     with (connection.make_debug_cursor if connection.queries_logged else connection.make_cursor)(binary) as cursor:
