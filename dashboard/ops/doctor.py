@@ -20,6 +20,7 @@ from fleet import configuration, encryption
 from fleet.freshness import Freshness, freshness
 from fleet.models import Feed
 from fleet.providers.errors import ProviderError
+from fleet.providers.registry import plug_in_problems
 from fleet.providers.text import clean, duration
 from jobs.models import Job
 
@@ -40,6 +41,8 @@ def examine() -> Iterator[Check]:
     yield (database := _database())
     yield _disk()
     yield _broker()
+    for problem in plug_in_problems():
+        yield Check("plug-in", "error", clean(problem, 1000), "Upgrade or uninstall its package, and restart gpudeck.")
     if database.level == "error":
         yield Check("others", "warning", "Beat, the workers, the clock and the providers were not checked.")
         return

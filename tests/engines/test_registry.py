@@ -1,0 +1,36 @@
+from importlib.metadata import EntryPoint
+
+import pytest
+
+from dashboard.ops.doctor import examine
+from fleet.providers import registry
+from fleet.providers.base import Adapter
+from tests.support.scripted import scripted_kind
+
+Sound = scripted_kind({})
+Twin = type("Twin", (Sound,), {})
+Usurper = type("Usurper", (Sound,), {"kind": "slurm"})
+Shouting = type("Shouting", (Sound,), {"kind": "LOUD"})
+Unfinished = type("Unfinished", (Adapter,), {"kind": "half"})
+
+
+@pytest.mark.parametrize(
+    ("target", "why"),
+    [
+        ("no_such_module:Adapter", "No module named 'no_such_module'"),
+        (f"{__name__}:Missing", "AttributeError"),
+        (f"{__name__}:pytest", "not a subclass of Adapter"),
+        (f"{__name__}:Unfinished", "lacks feeds, fetch, settings, test_connection, title"),
+        (f"{__name__}:Shouting", "lower case"),
+        (f"{__name__}:Usurper", "the kind 'slurm' is taken"),
+        (f"{__name__}:Twin", "the kind 'scripted' is taken"),
+    ],
+)
+def test_a_plug_in_that_is_not_sound_is_left_out_and_reported(target, why, monkeypatch, caplog, db):
+    points = [EntryPoint("odd", target, registry.GROUP), EntryPoint("good", f"{__name__}:Sound", registry.GROUP)]
+    monkeypatch.setattr(registry, "entry_points", lambda group: points)
+    found = registry._load.__wrapped__()
+    monkeypatch.setattr(registry, "_load", lambda: found)
+    assert list(registry.kinds().values()) == [*registry.BUILT_IN, Sound]
+    [check] = [check for check in examine() if check.subject == "plug-in"]
+    assert check.level == "error" and "'odd'" in check.text and why in check.text and why in caplog.text
