@@ -56,6 +56,7 @@ def restore(
         typer.echo(f"The database that it replaced is kept as {done.copy}.")
     if done.closed_actions:
         typer.echo(f"Actions that were under way are marked unknown, and will not be sent: {done.closed_actions}.")
+    typer.echo("People, tokens and wall links that were revoked since then work again: revoke them anew.")
     if lost := unreadable():
         typer.echo(f"gpudeck: the encryption key is missing. Enter the credentials of: {', '.join(lost)}.", err=True)
     typer.echo("To test the providers from here: gpudeck doctor")

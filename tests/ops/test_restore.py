@@ -99,6 +99,26 @@ def test_pending_actions_are_never_sent_and_ids_never_reused(home, provider, slu
     assert all(value > versions[topic] for topic, value in ChangeCounter.objects.values_list())
 
 
+def test_an_id_given_out_after_the_backup_never_comes_to_mean_another_job(backup, slurm, poll):
+    slurm.jobs.append(slurm.jobs[0] | {"job_id": 2})
+    poll("jobs")
+    remembered = Job.objects.get(native_id="2").pk  # by a script or an open dialog, which may yet ask to stop it
+    restore(backup, force=True)
+    slurm.jobs[1] |= {"job_id": 3}
+    poll("jobs")
+    assert Job.objects.get(native_id="3").pk > remembered
+
+
+def test_an_empty_database_does_not_replace_a_backup_that_holds_data(home, provider, tmp_path):
+    save(tmp_path / "backup")
+    Provider.objects.all().delete()  # as when the command is run without the service's variables
+    with pytest.raises(OpsError, match="GPUDECK_HOME"):
+        save(tmp_path / "backup")
+    for _ in range(2):
+        save(tmp_path / "empty")
+    assert restore(tmp_path / "backup", force=True).counts["fleet_provider"] == 1
+
+
 def test_a_countdown_to_a_stop_does_not_go_on_after_a_restore(home, provider, tmp_path):
     job, now = Job.objects.get(), timezone.now()
     Case.objects.create(trial=False, job=job, attempt=job.attempts.get(), gpus=2, idle_since=now, stop_at=now)

@@ -65,9 +65,12 @@ def restore(path: Path, *, force: bool = False, more_keys: Sequence[str] = (), w
             _lock_tables()
             _holds_data(force)  # again, now that nobody else can write
             versions = resume.page_versions()
+            last_ids = _last_ids(header, tables)
             _rebuild(header)
             _fill(file, tables, keys)
+            _continue_ids(tables, last_ids)
             call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+            _continue_ids(tables, last_ids)  # SQLite forgets them when a migration remakes a table
             closed = resume.make_safe_to_run(versions)
             connection.check_constraints()
     (settings.HOME / "started").touch()  # or `up` would add this machine as a provider
@@ -147,6 +150,22 @@ def _lock_tables() -> None:
     raise OpsError("other connections keep the database busy. Stop gpudeck, and any backup that is under way.")
 
 
+def _last_ids(header: archive.Header, tables: dict[str, Table]) -> dict[str, int]:
+    """Also those given out here since the backup: a script or an open dialog may still ask to stop such a job."""
+    here = {table.name: table.last_id() for table in _numbered(tables)}
+    return {name: max(header.last_ids.get(name, 0), here.get(name, 0)) for name in tables}
+
+
+def _continue_ids(tables: dict[str, Table], last_ids: dict[str, int]) -> None:
+    for table in _numbered(tables):
+        table.continue_after(last_ids[table.name])
+
+
+def _numbered(tables: dict[str, Table]) -> list[Table]:
+    """Those that the database has now, and whose ids it gives out."""
+    return [table for name in connection.introspection.table_names() if (table := tables.get(name)) and table.serial]
+
+
 def _rebuild(header: archive.Header) -> None:
     names = [connection.ops.quote_name(name) for name in _our_tables()]
     # PostgreSQL drops tables that refer to each other only together. No CASCADE: that would take others' views along.
@@ -171,9 +190,6 @@ def _fill(file: BinaryIO, tables: dict[str, Table], keys: list[str]) -> None:
             for row in batch.rows:
                 row[at] = row[at] and encryption.reencrypt(row[at], keys)
         tables[batch.table].insert(columns, batch.rows)
-    for table in tables.values():
-        if table.serial:
-            table.continue_after(header.last_ids.get(table.name, 0))
     if connection.vendor == "postgresql":  # it alters no table that has checks waiting
         connection.cursor().execute("SET CONSTRAINTS ALL IMMEDIATE")
         for name in tables:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,8 @@ from dashboard.ops.backup.tables import Table, tables_after
 from dashboard.ops.files import OpsError, replacing
 from dashboard.ops.keys import ENCRYPTED_FIELDS, fingerprint
 from fleet import encryption
+
+SIGNS_OF_USE = ("accounts_user", "fleet_provider")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ def save(path: Path, *, with_key: bool = True) -> Saved:
         if later := schema.from_later_releases(migrations):
             raise OpsError(f"a newer release of gpudeck has migrated the database ({later[0]}). Use that release.")
         tables = tables_after(migrations).values()
+        if path.exists() and path.stat().st_size and _is_unused(tables) and _holds_data(path):
+            raise OpsError(
+                "the database here has no person and no provider, and that earlier backup has. "
+                "Check GPUDECK_HOME and DATABASE_URL, or give another file name."
+            )
         encrypted = {t.name: field for t in tables if (field := ENCRYPTED_FIELDS.get(t.label, "")) in t.types}
         openers = [encryption.key_of(value, encryption.keys()) for value in _values(encrypted)]
         needed = sorted({key for key in openers if key})
@@ -53,6 +60,18 @@ def save(path: Path, *, with_key: bool = True) -> Saved:
         )
         with contextlib.closing(_batches(list(tables))) as batches:
             return Saved(header, archive.write(file, header, batches), openers.count(None))
+
+
+def _is_unused(tables: Iterable[Table]) -> bool:
+    return not any(list(table.read()) for table in tables if table.name in SIGNS_OF_USE)
+
+
+def _holds_data(backup: Path) -> bool:
+    with backup.open("rb") as file:
+        try:
+            return any(batch.table in SIGNS_OF_USE for batch in archive.read(file)[1])
+        except OpsError:  # a newer release's, for all we know
+            return True
 
 
 def _batches(tables: list[Table]) -> Generator[archive.Rows, None, None]:
