@@ -7,6 +7,8 @@ from django.contrib.auth.models import AbstractUser, UserManager
 from django.db import models
 from django.utils import timezone
 
+from fleet.actions.request import withdraw_action
+from fleet.models import Action, ActionState
 from fleet.people import Actor, Role
 
 MAX_TOKEN_DAYS = 3650
@@ -39,21 +41,27 @@ class User(AbstractUser):
         verbose_name_plural = "people"
 
     def save(self, **options: Any) -> None:
-        # The role is the only source of rights; Django's flags follow it.
-        self.is_staff = self.role in (Role.OPERATOR, Role.ADMIN)
-        self.is_superuser = self.role == Role.ADMIN
-        if "role" in (options.get("update_fields") or ()):
-            options["update_fields"] = {*options["update_fields"], "is_staff", "is_superuser"}
         if not self.uses_sso:
             self.sso_subject, self.sso_refused = None, False
         elif self.has_usable_password():  # a password would outlast the loss of their groups
             self.set_unusable_password()
-        if self.pk and not self.is_active:  # for good: activating them again brings neither back
-            self.end_sessions()
-            self.tokens.filter(revoked_at=None).update(revoked_at=timezone.now())
+        # The role is the only source of rights; Django's flags follow it. Operators' messages go by the first.
+        self.is_staff = self.role in (Role.OPERATOR, Role.ADMIN) and not self.sso_refused
+        self.is_superuser = self.is_staff and self.is_admin
+        if "role" in (options.get("update_fields") or ()):
+            options["update_fields"] = {*options["update_fields"], "is_staff", "is_superuser"}
+        if self.pk and not self.is_active:
+            self._shut_out()
         if "is_active" in (options.get("update_fields") or ()):
             options["update_fields"] = {*options["update_fields"], "session_epoch"}
         super().save(**options)
+
+    def _shut_out(self) -> None:
+        """For good: activating them again brings none of it back."""
+        self.end_sessions()
+        self.tokens.filter(revoked_at=None).update(revoked_at=timezone.now())
+        for action in Action.objects.filter(user=self.pk, state=ActionState.REQUESTED):
+            withdraw_action(action, f"{self} was deactivated.")
 
     def end_sessions(self) -> None:
         """Takes effect when saved."""

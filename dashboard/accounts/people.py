@@ -1,5 +1,7 @@
 """The admins' pages for people, their names at providers and their tokens."""
 
+import logging
+
 from django.contrib import messages
 from django.contrib.auth import update_session_auth_hash
 from django.core.exceptions import PermissionDenied
@@ -14,6 +16,8 @@ from dashboard.accounts.forms import LinkForm, PersonForm
 from dashboard.accounts.models import User
 from fleet.models import ChangeCounter, Identity, Provider
 from fleet.people import Role
+
+logger = logging.getLogger(__name__)
 
 PAGE_SIZE = 50
 
@@ -39,6 +43,7 @@ def add(request: SignedInRequest) -> HttpResponse:
     if not form.is_valid():
         return render(request, "people/person.html", {"form": form})
     person = form.save()
+    logger.info("%s added %s as %s", request.user, person, person.role)
     messages.success(request, f"{person} is added.")
     return redirect("person", person.pk)
 
@@ -51,6 +56,7 @@ def edit(request: SignedInRequest, pk: int) -> HttpResponse:
     person = form.save()
     if person == request.user:
         update_session_auth_hash(request, person)
+    logger.info("%s changed [%s] of %s, who is %s", request.user, ", ".join(form.changed_data), person, person.role)
     messages.success(request, f"{person} is saved.")
     return redirect("person", pk)
 
@@ -63,6 +69,7 @@ def set_active(request: SignedInRequest, pk: int) -> HttpResponse:
         raise PermissionDenied("You cannot deactivate yourself. Another admin can.")
     person.is_active = request.POST.get("active") == "yes"
     person.save(update_fields=["is_active"])
+    logger.info("%s %s %s", request.user, "activated" if person.is_active else "deactivated", person)
     now = "can sign in again" if person.is_active else "is signed out everywhere, and their tokens are revoked"
     messages.success(request, f"{person} {now}.")
     return redirect("person", pk)
@@ -77,6 +84,7 @@ def link_name(request: SignedInRequest, pk: int) -> HttpResponse:
     asked = {"provider": form.cleaned_data["provider"], "username": form.cleaned_data["name"]}
     link, _ = Identity.objects.get_or_create(**asked, defaults={"user": person})
     ChangeCounter.bump("providers")
+    logger.info("%s linked %s to %s", request.user, link, link.user)
     messages.success(request, f"{link.user} now owns the jobs of {link}.")
     return redirect("person", pk)
 
@@ -87,6 +95,7 @@ def unlink_name(request: SignedInRequest, pk: int) -> HttpResponse:
     link = get_object_or_404(Identity, pk=pk)
     link.delete()
     ChangeCounter.bump("providers")
+    logger.info("%s unlinked %s from %s", request.user, link, link.user)
     messages.success(request, f"{link} is no longer linked.")
     return redirect("person", link.user_id)
 

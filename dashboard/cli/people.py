@@ -36,6 +36,8 @@ def add_user(
     from dashboard.accounts.models import User
 
     user = User(username=name, role=role.value, email=email.strip())
+    if User.objects.filter(username__iexact=name).exists():
+        fail(f"cannot add '{name}': a person with that name already exists.")
     try:
         user.full_clean(exclude=["password"])
     except ValidationError as error:
@@ -59,7 +61,7 @@ def set_password(name: str, password_stdin: PasswordStdin = False) -> None:
 
 @users.command("deactivate")
 def deactivate(name: str) -> None:
-    """End a person's sessions, revoke their tokens and refuse their sign-ins."""
+    """End a person's sessions, revoke their tokens, withdraw their unsent actions and refuse their sign-ins."""
     _set_active(name, False)
     typer.echo(f"Deactivated {name}.")
 
@@ -83,11 +85,14 @@ def link(name: str, provider: str, provider_username: str) -> None:
     """Make a person the owner of a provider user's jobs."""
     start_django()
     from dashboard.cli.providers import provider_named
-    from fleet.models import Identity
+    from fleet.models import ChangeCounter, Identity
 
+    if not 0 < len(theirs := provider_username.strip()) <= 255:
+        fail("give their name at the provider: 1 to 255 characters.")
     Identity.objects.update_or_create(
-        provider=provider_named(provider), username=provider_username.strip()[:255], defaults={"user": _user(name)}
+        provider=provider_named(provider), username=theirs, defaults={"user": _user(name)}
     )
+    ChangeCounter.bump("providers")
     typer.echo(f"{name} now owns the jobs of {provider_username} on {provider}.")
 
 
@@ -102,7 +107,9 @@ def add_token(
     start_django()
     from dashboard.accounts.models import ApiToken
 
-    typer.echo(ApiToken.issue(_user(user), name[:80], days, report_only))
+    if not (holder := _user(user)).is_active:
+        fail(f"{user} is deactivated. See: gpudeck user activate")
+    typer.echo(ApiToken.issue(holder, name[:80], days, report_only))
 
 
 @tokens.command("list")

@@ -1,8 +1,11 @@
 import pytest
+import typer
 from django.test import Client
 
 from dashboard.accounts.models import ApiToken, User
 from dashboard.cli import people as command_line
+from fleet.actions import engine
+from fleet.models import Identity
 from tests.support.deck import PASSWORD
 from tests.support.web import words
 
@@ -42,6 +45,32 @@ def test_deactivation_ends_sessions_and_tokens_for_good(admin, browse, api_of, p
     admin.post(address, {"active": "yes"})
     assert (later.get("/").status_code, api.client.get("/api/v1/jobs").status_code) == (302, 401)
     assert Client().login(username="dana", password=PASSWORD)
+
+
+def test_what_a_deactivated_person_asked_for_is_not_sent(admin, provider, slurm, person, api_of, api, caplog):
+    theirs = api_of("researcher", "alice").ask(1, "stop").json()["id"]
+    others = api.ask(1, "extend", {"minutes": 5}).json()["id"]
+    admin.post(f"/accounts/people/{person('researcher', 'alice').pk}/active/", {"active": "no"})
+    engine.advance(theirs)
+    assert [route for route, _ in slurm.requests if not route.startswith("GET")] == []
+    assert api.get(f"actions/{theirs}")["message"] == "Withdrawn. alice was deactivated. Nothing was sent."
+    assert api.get(f"actions/{others}")["state"] == "requested"
+    assert "admin deactivated alice" in caplog.text
+
+
+def test_the_commands_refuse_what_the_pages_refuse(provider, person, monkeypatch, capsys):
+    monkeypatch.setattr(command_line, "start_django", lambda: None)
+    person("researcher", "dana")
+    command_line.deactivate("dana")
+    for command, why in [
+        (lambda: command_line.add_user("Dana", command_line.RoleName.VIEWER), "already exists"),
+        (lambda: command_line.add_token("dana"), "is deactivated"),  # it would wake with the account
+        (lambda: command_line.link("dana", "hpc", " "), "1 to 255 characters"),  # it would own the ownerless jobs
+    ]:
+        with pytest.raises(typer.Exit):
+            command()
+        assert why in capsys.readouterr().err
+    assert (User.objects.count(), ApiToken.objects.count(), Identity.objects.count()) == (1, 0, 0)
 
 
 def test_an_admin_cannot_lock_themselves_out(admin, person):

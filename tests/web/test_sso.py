@@ -1,9 +1,16 @@
+from datetime import timedelta
+from types import SimpleNamespace
+
 import pytest
+from allauth.core.exceptions import ImmediateHttpResponse
 from django.core.exceptions import ImproperlyConfigured
+from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, User
 from dashboard.accounts.sso.admission import NotAdmitted, admit
 from dashboard.accounts.sso.config import from_environment
+from dashboard.accounts.sso.flow import Adapter
+from dashboard.alerts.delivery.audience import Audience
 
 BASE = {"ISSUER": "https://id.invalid/", "CLIENT_ID": "deck", "CLIENT_SECRET": "s3cret", "RESEARCHER_GROUPS": "lab"}
 ALICE = {"sub": "1", "preferred_username": "alice", "groups": ["lab"]}
@@ -81,6 +88,24 @@ def test_tokens_rest_while_no_group_gives_a_role(sso):
         admit(sso(), ALICE | {"groups": []})
     assert ApiToken.holder(token) is None
     assert admit(sso(), ALICE) == ApiToken.holder(token)
+
+
+def test_an_operator_who_lost_their_groups_hears_no_more_of_other_peoples_jobs(sso):
+    operator = admit(sso(OPERATOR_GROUPS="lab"), ALICE)
+    assert Audience().of("requests") == [operator]
+    with pytest.raises(NotAdmitted):
+        admit(sso(), ALICE | {"groups": []})
+    assert Audience().of("requests") == []
+
+
+def test_using_a_session_does_not_prolong_it(sso, settings, rf, client):
+    settings.OIDC, request = sso(SESSION_HOURS="2"), rf.get("/")
+    request.session = client.session
+    answer = SimpleNamespace(account=SimpleNamespace(extra_data={"id_token": ALICE}), state={})
+    with pytest.raises(ImmediateHttpResponse):
+        Adapter().pre_social_login(request, answer)
+    an_hour_on = timezone.now() + timedelta(hours=1)
+    assert 3000 < request.session.get_expiry_age(modification=an_hour_on) <= 3600
 
 
 def test_groups_do_not_let_a_deactivated_person_in(sso):

@@ -1,7 +1,9 @@
 """The two steps of a sign-in, through allauth. It loads an HTTP stack, so it is imported only when used."""
 
 import logging
+from datetime import timedelta
 from typing import Any, NoReturn
+from urllib.parse import urlsplit
 
 from allauth.core.exceptions import ImmediateHttpResponse
 from allauth.socialaccount.adapter import DefaultSocialAccountAdapter, get_adapter
@@ -22,6 +24,7 @@ _TROUBLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 def begin(request: HttpRequest, then: str) -> HttpResponse:
+    _use_public_host(request)
     try:
         response: HttpResponse = get_adapter().get_provider(request, PROVIDER_ID).redirect(request, "login", then)
     except _TROUBLE as error:
@@ -30,11 +33,18 @@ def begin(request: HttpRequest, then: str) -> HttpResponse:
 
 
 def finish(request: HttpRequest) -> HttpResponse:
+    _use_public_host(request)
     try:
         response: HttpResponse = callback(request, PROVIDER_ID)
     except _TROUBLE as error:
         return _provider_failed(request, error)
     return response
+
+
+def _use_public_host(request: HttpRequest) -> None:
+    """allauth makes the redirect address from the Host header, which a proxy need not pass on."""
+    if settings.PUBLIC_URL:
+        request.META["HTTP_HOST"] = urlsplit(settings.PUBLIC_URL).netloc
 
 
 class Adapter(DefaultSocialAccountAdapter):  # type: ignore[misc]
@@ -51,7 +61,9 @@ class Adapter(DefaultSocialAccountAdapter):  # type: ignore[misc]
             log.info("Single sign-on refused subject %s: %s", clean(str(token["sub"])), refusal)
             raise ImmediateHttpResponse(_refused(request, str(refusal), 403)) from None
         login(request, person)
-        request.session.set_expiry(settings.OIDC.session_hours * 3600)  # groups are read again at the next sign-in
+        log.info("%s signed in through single sign-on, as %s", person, person.role)
+        # A fixed moment, when groups are read again. A number of seconds would start anew at each write to the session.
+        request.session.set_expiry(timedelta(hours=settings.OIDC.session_hours))
         raise ImmediateHttpResponse(redirect(sociallogin.state.get("next") or "overview"))
 
     def on_authentication_error(
