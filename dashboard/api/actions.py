@@ -100,12 +100,12 @@ class Verbs(Schema):
 
 def verbs(actor: Actor, target: Model) -> dict[str, Any]:
     offered = offers(actor, target)
+    # Choices can list what another person has, such as the projects of a provider's token.
+    asking = [offer for offer in offered if offer.params and (actor.sees_everyone or not offer.blocked)]
     return {
         "actions": [offer.verb.name for offer in offered if not offer.blocked],
         "blocked_actions": {offer.verb.name: offer.blocked for offer in offered if offer.blocked},
-        "action_params": {
-            offer.verb.name: [asdict(param) for param in offer.params] for offer in offered if offer.params
-        },
+        "action_params": {offer.verb.name: [asdict(param) for param in offer.params] for offer in asking},
     }
 
 

@@ -67,6 +67,7 @@ def list_quotas(request: ApiRequest, query: Query[QuotaQuery]) -> dict[str, Any]
                 "window": quota.window or None,
                 "remaining": quota.left,
                 "runs_out_at": None if stale else quota.runs_out_at,
+                "details": quota.details if request.auth.sees_everyone else {},  # they can name its other members
                 "stale": stale,
             }
         )

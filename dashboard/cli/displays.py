@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 displays = typer.Typer(help="Manage wall displays.", no_args_is_help=True)
 
 PANELS_HELP = "free, grid, use, jobs, servers, quotas or alerts; repeat it for more. Default: all."
+NAMES_HELP = "Of people, jobs and projects. Default: hidden if GPUDECK_PRIVATE_JOBS is on."
 
 
 class ThemeName(StrEnum):
@@ -27,14 +28,16 @@ def add_display(
     panel: Annotated[list[str] | None, typer.Option(help=PANELS_HELP)] = None,
     rotate: Annotated[int, typer.Option(min=0, max=3600, help="Seconds on each screen. 0: all on one.")] = 20,
     theme: ThemeName = ThemeName.DARK,
-    hide_names: Annotated[bool, typer.Option("--hide-names", help="Of people, jobs and projects.")] = False,
+    hide_names: Annotated[bool | None, typer.Option("--hide-names/--show-names", help=NAMES_HELP)] = None,
 ) -> None:
     """Add a display and print its path. The path cannot be shown again."""
     start_django()
+    from django.conf import settings
     from django.core.exceptions import ValidationError
 
     from dashboard.wall.models import Display, every_panel
 
+    hide_names = settings.PRIVATE_JOBS if hide_names is None else hide_names
     providers = [provider_named(each) for each in provider or ()]
     choices = {"panels": panel or every_panel(), "rotate_seconds": rotate, "theme": theme.value}
     try:

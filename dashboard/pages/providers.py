@@ -24,7 +24,11 @@ def provider_list(request: SignedInRequest) -> HttpResponse:
         unmatched = list(unmatched_nodes().order_by("sort_name").only("name", "provider_id"))
         return {
             "providers": [
-                (item, *_describe(item.provider), [node for node in unmatched if node.provider_id == item.provider.pk])
+                (
+                    item,
+                    *_describe(item.provider, request.user.sees_everyone),
+                    [node for node in unmatched if node.provider_id == item.provider.pk],
+                )
                 for item in every
             ]
         }
@@ -33,11 +37,12 @@ def provider_list(request: SignedInRequest) -> HttpResponse:
     return live_view(request, "providers/list", [], content, depends_on=feeds)
 
 
-def _describe(provider: Provider) -> tuple[str, list[Incident], list[Panel]]:
+def _describe(provider: Provider, with_names: bool) -> tuple[str, list[Incident], list[Panel]]:
     if provider.kind not in kinds():
         return provider.kind, [], []
     adapter = provider.offline_adapter()
-    return f"{adapter.title} {adapter.describe()}", adapter.incidents(), adapter.panels()
+    about = adapter.describe() if with_names else ""  # it can name the token's owner
+    return f"{adapter.title} {about}", adapter.incidents(), adapter.panels()
 
 
 @sensitive_post_parameters()

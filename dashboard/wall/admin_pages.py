@@ -66,7 +66,8 @@ def edit_display(request: SignedInRequest, pk: int | None = None) -> HttpRespons
     require_admin(request)
     stored = None if pk is None else get_object_or_404(Display, pk=pk)
     name = stored and stored.name  # validation writes what was typed into the instance
-    form = DisplayForm(request.POST if request.method == "POST" else None, instance=stored or Display())
+    shown = stored or Display(hide_names=settings.PRIVATE_JOBS)
+    form = DisplayForm(request.POST if request.method == "POST" else None, instance=shown)
     if form.is_valid():
         try:
             with transaction.atomic():

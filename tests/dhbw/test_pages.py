@@ -52,3 +52,15 @@ def test_every_action_works_through_its_dialog(cloud, connect, browse):
     assert set(cloud.servers) == {"vision-cpu", "speech-gpu"}
     assert cloud.nodes["gpu-01"]["assignment"] == before
     assert len(cloud.writes) == len(presses) + 1  # a server's rerun is two calls
+
+
+def test_under_privacy_only_the_tokens_owner_sees_their_name_and_projects(uni, person, browse, api_of, settings):
+    def shown(name):
+        pages = ("/", "/servers/", "/quotas/", "/providers/", f"/servers/act/start_server/?id={uni.pk}")
+        seen = [browse("researcher", name).get(page).text for page in pages]
+        seen += [str(api_of("researcher", name).get(route)) for route in ("providers", "quotas", "nodes", "jobs")]
+        return [word for word in (uni.facts["owner"], "vision/") if word in "".join(seen)]
+
+    settings.PRIVATE_JOBS = True
+    uni.identities.create(user=person("researcher", "owner"), username=uni.facts["owner"])
+    assert (len(shown("owner")), shown("outsider")) == (2, [])

@@ -7,6 +7,8 @@ import pytest
 from django.utils import timezone
 
 from dashboard.alerts.models import Alert
+from dashboard.cli import displays
+from dashboard.wall.models import Display
 from fleet.models import Action, Feed, Quota, Reservation
 from fleet.providers.base import Ability
 from fleet.providers.reports import LogTail
@@ -31,6 +33,7 @@ def ids(slurm, provider, script, poll, measure, api, person):
     slurm.jobs[0] = alice | {"job_id": 2, "user_name": "zelda", "name": "zelda-run", "account": "zelda-lab"}
     script.jobs = [batch("mine"), server("zelda/", "running", owner="zelda"), server("zelda/2", owner="zelda")]
     script.quotas = [quota("zelda", limit=4, used=4, members=("zelda",)), quota("own", members=("alice",))]
+    script.quotas[1].details = {"Fair-share": "alice 0.50, zelda 0.25"}  # as Slurm's has for an account
     script.abilities, script.log = {"stop": Ability()}, LogTail(text="zelda")
     poll()
     for seconds in (30, 0):
@@ -87,3 +90,12 @@ def test_their_own_work_and_everyones_load_stay(ids, browse, api_of, settings):
     assert alice.get("/").context["running"] == browse("operator").get("/").context["running"]
     node = words(alice.get(f"/nodes/{ids['node']}/"))
     assert "Someone else" in node and "1 job of other people runs here" in node
+
+
+def test_a_new_wall_display_hides_names_unless_told_to_show_them(browse, settings, monkeypatch):
+    monkeypatch.setattr(displays, "start_django", lambda: None)
+    settings.PRIVATE_JOBS = True
+    displays.add_display("Lobby")
+    displays.add_display("Office", hide_names=False)
+    assert dict(Display.objects.values_list("name", "hide_names")) == {"Lobby": True, "Office": False}
+    assert browse("admin").get("/displays/add/").context["form"]["hide_names"].value()
