@@ -110,6 +110,8 @@ def test_the_table_knows_every_route():
 
 
 def got_through(response):
+    if response.status_code == 503 and response.request["PATH_INFO"] == "/readyz":
+        return response.text.startswith("database: ok")
     if response.status_code == 302 and response.url == "/admin/":
         return response.request["PATH_INFO"] == "/admin/login/"  # from anywhere else, a refusal
     if response.status_code == 302:

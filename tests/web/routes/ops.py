@@ -1,4 +1,3 @@
-from dashboard.ops import heartbeats
 from tests.web.routes import ANYONE, NOBODY, SIGNED_IN
 
 ROUTES = {
@@ -9,6 +8,4 @@ ROUTES = {
 
 
 def prepare(ids, person):
-    heartbeats.pulse()
-    for number, _ in enumerate(heartbeats.QUEUES):
-        heartbeats.answer(number)
+    """No heartbeats: they could expire before /readyz is asked, and its 503 is an answer too."""
