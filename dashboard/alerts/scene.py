@@ -38,7 +38,8 @@ class Scene:
 
     def is_current(self, tally: Tally, provider_id: int) -> bool:
         """A tally outlasts a failed poll by a while, so its source must vouch for it too."""
-        if tally.util is None or tally.until <= self.now.timestamp():
+        # Either way: once the clock is set back, a reading of any age lies in the future.
+        if tally.util is None or abs(self.now.timestamp() - tally.at) >= tally.until - tally.at:
             return False
         if tally.link == Link.PLATFORM:
             return (provider_id, "metrics") in self.feeds

@@ -15,6 +15,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from fleet import leases
+from fleet.actions.last_checks import run_last_check
 from fleet.actions.schedule import MAX_WAIT, TOO_LATE
 from fleet.actions.targets import Refusal, targets_named
 from fleet.broker import nudge_action
@@ -123,6 +124,7 @@ class _Run:
             raise self._explain(raised) from None
         self.action.provider.refresh_from_db()
         self._require_in_time()
+        run_last_check(self.action)
         adapter.deadline.restart()
         return plan
 

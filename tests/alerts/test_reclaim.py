@@ -9,10 +9,12 @@ from dashboard.accounts.models import User
 from dashboard.alerts import evaluation
 from dashboard.alerts.models import Case, Delivery, IndexOrder, Mode, Policy
 from dashboard.alerts.reclaim import reprieves
+from dashboard.alerts.reclaim.steps import Round
 from fleet.actions import engine
 from fleet.actions.targets import Forbidden, Refusal
 from fleet.models import Action, Provider
 from fleet.providers.base import Ability
+from fleet.providers.readings import MigSlice
 from jobs.models import Job
 from tests.support.fake_slurm import boxed, job, node
 from tests.support.readings import card, store_readings
@@ -278,6 +280,80 @@ def test_a_stop_that_has_not_been_sent_is_taken_back(site, person, news):
     engine.advance(stop.pk)
     assert (Action.objects.get().state, site.slurm.writes) == ("failed", [])
     assert Case.objects.filter(stopped_at=None, saved_gpu_hours=None).count() == 1
+
+
+def go_back_to_work(site):
+    site.cards["gpu01"][3] = card(3)
+    site.clock.advance(seconds=30)
+    site.measure()
+
+
+@pytest.mark.parametrize(
+    ("news", "why"),
+    [
+        (go_back_to_work, "It went back to work"),
+        (lambda site: site.clock.advance(minutes=4), "not current"),
+        (lambda site: site.clock.advance(hours=-1), "no current reading"),
+        (lambda site: site.slurm.jobs[0].update(job_state=["SUSPENDED"]), "It was suspended"),
+        (lambda site: change(site, mode=Mode.TRIAL), "Its policy changed"),
+        (lambda site: change(site, stop_after=3600), "Its policy changed"),
+        (lambda site: change(site, exempt_owners=["alice"]), "Its owner is exempt"),
+        (lambda site: Policy.objects.create(project="vision", mode=Mode.OFF), "No policy applies"),
+    ],
+    ids=["work", "outage", "clock set back", "suspended", "trial", "longer window", "exempt", "narrower policy"],
+)
+def test_a_stop_is_checked_again_as_it_is_sent_with_no_review_between(site, news, why):
+    stop, _ = site.until_stop_is_requested()
+    news(site)
+    engine.advance(stop.pk)
+    stop.refresh_from_db()
+    assert (stop.state, site.slurm.writes, why in stop.message) == ("failed", [], True), stop.message
+    assert Case.objects.values_list("action", "stopped_at", "saved_gpu_hours").get() == (None, None, None)
+
+
+def test_a_stop_taken_back_in_the_middle_of_a_review_is_asked_for_again(site, monkeypatch):
+    site.wait(6)
+    change(site, stops_per_hour=0)  # so that the review which stops it also has a note to store
+    site.wait(3)
+    change(site, stops_per_hour=1)
+    finish = Round.finish
+
+    def send_first(shared):
+        Provider.objects.get(name="gpus").feeds.update(failures=1)
+        engine.advance(Action.objects.get().pk)
+        finish(shared)
+
+    monkeypatch.setattr(Round, "finish", send_first)
+    site.wait()
+    monkeypatch.setattr(Round, "finish", finish)
+    assert (Action.objects.get().state, site.slurm.writes) == ("failed", [])
+    Provider.objects.get(name="gpus").feeds.update(failures=0)
+    assert site.until_stop_is_requested()[1] == 1
+
+
+def test_never_a_part_of_a_heterogeneous_job(make_site, mail):
+    make_site(het_job_id=boxed(1)).wait(ENOUGH)
+    assert ("heterogeneous" in held_back(), mail.messages) == (True, [])
+
+
+def test_a_mig_slice_is_judged_by_its_own_reading(make_site):
+    site = make_site(gpus=1)
+
+    def sliced(own, other):
+        parts = (MigSlice(id=1, util_pct=own, workloads=("1",)), MigSlice(id=2, util_pct=other, workloads=("77",)))
+        site.cards["gpu01"][0] = card(0, 0.0, mig=parts, workloads=("1", "77"))
+
+    sliced(None, 0.0)
+    site.wait(4)
+    assert not Case.objects.exists()
+    sliced(0.0, 90.0)
+    site.until_stop_is_requested()
+
+
+def test_a_viewer_is_not_sent_to_a_button_that_refuses_them(site, mail):
+    User.objects.filter(username="alice").update(role="viewer")
+    site.wait(3)
+    assert 'ask an operator to press "Still need it"' in mail.messages[0].get_content()
 
 
 def test_a_stop_never_hits_the_next_attempt(site):

@@ -4,6 +4,7 @@ from datetime import datetime
 
 from django.utils import timezone
 
+from dashboard.accounts.models import User
 from dashboard.alerts.checks.findings import count, named
 from dashboard.alerts.checks.live_jobs import clock
 from dashboard.alerts.delivery import outbox
@@ -36,12 +37,13 @@ def _page(case: Case) -> str:
     return link("job", case.job_id)
 
 
-def warning(case: Case, policy: Policy, stop_at: datetime, *, last: bool) -> Message:
+def warning(case: Case, policy: Policy, owner: User, stop_at: datetime, *, last: bool) -> Message:
+    press = "press" if owner.as_actor().can_act else "ask an operator to press"
     subject = f"{'Last warning' if last else 'Warning'}: {named(case.job)} is idle and will be stopped"
     body = (
         f"It holds {count(case.gpus, 'GPU')} on {case.job.provider.name}, idle since {clock(case.idle_since)}. "
         f"If that goes on, it will be stopped at {clock(stop_at)} or soon after.\n"
-        f'If you still need it, press "Still need it" on its page, which keeps it for {duration(policy.snooze)}.'
+        f'If you still need it, {press} "Still need it" on its page, which keeps it for {duration(policy.snooze)}.'
     )
     return Message("reclaim", subject, body, _page(case), "Its page")
 

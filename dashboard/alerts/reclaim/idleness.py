@@ -55,7 +55,7 @@ def survey(scene: Scene, shortest: float, attempt_ids: Collection[int]) -> dict[
             item.doubt = (
                 _why_unknown(scene, item, tallies, held[pk])
                 or _why_uncertain(tallies, machines, item.attempt.job.provider_id in confirmed)
-                or ("The server runs as more than one job." if backing[item.job.pk] > 1 else "")
+                or _why_not_alone(item, backing[item.job.pk])
             )
     return found
 
@@ -107,3 +107,10 @@ def _why_uncertain(tallies: Sequence[Tally], machines: dict[int, Machine], order
         if tally.link not in CERTAIN and not (tally.link == Link.INDEX and order_confirmed):
             return "Which GPUs it holds is assumed from their index, and no admin has confirmed that order."
     return ""
+
+
+def _why_not_alone(item: Idleness, backing: int) -> str:
+    """Its stop would end other jobs too, which may be at work."""
+    if "het" in item.attempt.job.ref:
+        return "It is part of a heterogeneous job, whose other parts could end with it."
+    return "The server runs as more than one job." if backing > 1 else ""

@@ -13,6 +13,9 @@ from dashboard.alerts.turn import Turn
 from fleet.models import Provider
 from fleet.rows import chunks
 
+NO_WINDOW = float(2**31)  # seconds for which nothing has been idle
+POLICY_CHANGED = "Its policy changed."
+
 
 def review(turn: Turn, scene: Scene) -> None:
     policies = list(Policy.objects.select_related("provider"))
@@ -21,7 +24,7 @@ def review(turn: Turn, scene: Scene) -> None:
     windows = [min(item.warn_after, item.later_warn_after) for item in policies if item.mode != Mode.OFF]
     if not (windows or cases):
         return
-    found = survey(scene, min(windows, default=float(2**31)), [case.attempt_id for case in cases])
+    found = survey(scene, min(windows, default=NO_WINDOW), [case.attempt_id for case in cases])
     providers = Provider.objects.in_bulk()
     for job in [*(case.job for case in cases), *(item.job for item in found.values())]:
         job.provider = providers[job.provider_id]
@@ -41,16 +44,34 @@ def review(turn: Turn, scene: Scene) -> None:
     cases.sort(key=lambda case: (case.idle_since, case.pk))  # the longest idle is the first to be stopped
     shared = Round(turn, scene)
     for case in cases:
-        idleness, steps = found.get(case.attempt_id), Steps(shared, case)
-        if idleness is None:
-            steps.end("The job ended." if case.job.ended else "It was suspended, requeued or is stopping.")
-        elif isinstance(policy := _applying(policies, idleness, spared), str):
-            steps.end(policy)
-        elif over := _why_over(case, policy, idleness):
-            steps.end(over)
+        grounds = _grounds(case, found.get(case.attempt_id), policies, spared)
+        if isinstance(grounds, str):
+            Steps(shared, case).end(grounds)
         else:
-            steps.go_on(policy, idleness)
+            Steps(shared, case).go_on(*grounds)
     shared.finish()
+
+
+def why_not_now(case: Case) -> str:
+    """What speaks against stopping it at this moment, read afresh."""
+    found = survey(Scene(), NO_WINDOW, [case.attempt_id])
+    spared = set(reprieves.standing().values_list("job", flat=True))
+    grounds = _grounds(case, found.get(case.attempt_id), list(Policy.objects.all()), spared)
+    if isinstance(grounds, str):
+        return grounds
+    policy, item = grounds
+    return item.doubt or (POLICY_CHANGED if item.seconds < policy.windows(from_start=item.from_start)[2] else "")
+
+
+def _grounds(
+    case: Case, item: Idleness | None, policies: Sequence[Policy], spared: set[int]
+) -> tuple[Policy, Idleness] | str:
+    """What the case rests on, or why it is over."""
+    if item is None:
+        return "The job ended." if case.job.ended else "It was suspended, requeued or is stopping."
+    if isinstance(policy := _applying(policies, item, spared), str):
+        return policy
+    return _why_over(case, policy, item) or (policy, item)
 
 
 def _applying(policies: Sequence[Policy], item: Idleness, spared: set[int]) -> Policy | str:
@@ -78,7 +99,7 @@ def _case(policy: Policy, item: Idleness) -> Case:
 
 def _why_over(case: Case, policy: Policy, item: Idleness) -> str:
     if (case.policy_id, case.trial) != (policy.pk, policy.mode == Mode.TRIAL):
-        return "Its policy changed."
+        return POLICY_CHANGED
     if (case.job_id, case.job_attempt) != (item.job.pk, attempt_of(item.job)):
         return "It was requeued or replaced."
     return "" if case.idle_since == item.since else "It went back to work, or its readings broke off."

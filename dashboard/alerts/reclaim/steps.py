@@ -55,9 +55,11 @@ class Steps:
         self.round, self.turn, self.scene, self.case = shared, shared.turn, shared.scene, case
 
     def _write(self, change: Callable[[], object]) -> None:
-        """Its owner may have just snoozed it, which closes it."""
+        """Since it was read, a snooze may have closed it, or the last check taken its stop back."""
+        as_read = Case.objects.filter(pk=self.case.pk, closed_at=None, action=self.case.action_id)
+        self.round.noted.pop(self.case.pk, None)
         with self.turn.writing():
-            if Case.objects.select_for_update().filter(pk=self.case.pk, closed_at=None).values("pk").first():
+            if as_read.select_for_update().values("pk").first():
                 change()
                 self.case.save()
 
@@ -140,7 +142,7 @@ class Steps:
 
     def _warn(self, policy: Policy, owner: User, which: str, stop_at: datetime) -> None:
         case = self.case
-        (delivery,) = outbox.post(cases.warning(case, policy, stop_at, last=which == "second_warning"), [owner])
+        (delivery,) = outbox.post(cases.warning(case, policy, owner, stop_at, last=which == "second_warning"), [owner])
         case.second_warning, case.stop_at, case.held_back = None, stop_at, ""
         setattr(case, which, delivery)
 
