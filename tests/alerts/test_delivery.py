@@ -1,7 +1,11 @@
 import json
+import runpy
+import ssl
+import subprocess
 from contextlib import closing
 
 import pytest
+from aiosmtpd.smtp import AuthResult
 from django.core.exceptions import ImproperlyConfigured
 
 from dashboard import environment
@@ -12,11 +16,13 @@ from dashboard.alerts.delivery.services import BadAddress, service_of
 from dashboard.alerts.models import Delivery, Destination
 from fleet import leases
 from tests.support.loopback import LoopbackServer, send
+from tests.support.mail import MailServer
 from tests.support.scripted import quota
-from tests.support.tools import free_port
+from tests.support.tools import ROOT, free_port, program
 from tests.support.web import words
 
 SECRET = "planted-hook-secret"
+UNTRUSTED = "No TLS connection to the mail server could be made (CERTIFICATE_VERIFY_FAILED)."
 
 
 @pytest.fixture
@@ -118,6 +124,64 @@ def test_a_burst_is_one_mail_and_a_name_adds_no_header(mail, to_alice):
     (message,) = mail.messages
     assert (message["Subject"].endswith("(and 29 more)"), message["Bcc"]) == (True, None)
     assert "Job 29" in message.get_content()
+
+
+def test_a_name_cannot_hide_text_in_an_encoded_word(mail, to_alice):
+    to_alice("Job =?utf-8?q?http=3A//bad.example=0D=0ABcc:_bob@example.org?= is idle")
+    send_due()
+    (subject,) = mail.subjects("alice")
+    assert ("://" in subject, "\n" in subject, mail.messages[0]["Bcc"]) == (False, False, None)
+
+
+def test_a_person_who_is_deactivated_while_a_message_waits_is_not_told(mail, to_alice):
+    (delivery,) = to_alice()
+    delivery.user.is_active = False
+    delivery.user.save()
+    send_due()
+    assert (mail.messages, Delivery.objects.get().error) == ([], "The account alice is switched off.")
+
+
+@pytest.fixture(scope="module")
+def guarded_mail(tmp_path_factory):
+    """It takes mail only after STARTTLS and the password."""
+    key, certificate = (tmp_path_factory.mktemp("mail") / name for name in ("key.pem", "certificate.pem"))
+    request = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=lab", "-keyout", key, "-out", certificate]
+    subprocess.run([program("openssl"), *request, "-addext", "subjectAltName=IP:127.0.0.1"], check=True)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(certificate, key)
+
+    def check(server, session, envelope, mechanism, login):
+        return AuthResult(success=tuple(login) == (b"deck", b"p@ss/word"), handled=False)
+
+    options = {"tls_context": context, "require_starttls": True, "auth_required": True, "authenticator": check}
+    with closing(MailServer(**options)) as server:
+        server.certificate = certificate
+        yield server
+
+
+@pytest.mark.filterwarnings("ignore:Session.login_data is deprecated")
+@pytest.mark.parametrize(
+    ("password", "server", "error"),
+    [
+        ("p%40ss%2Fword", "trusted", ""),
+        ("wrong", "trusted", "The mail server refused the user name or password (535)."),
+        ("p%C3%A4ss", "trusted", "The user name and password in GPUDECK_EMAIL_URL must be ASCII."),
+        ("p%40ss%2Fword", "untrusted", UNTRUSTED),
+        ("p%40ss%2Fword", "plain", "The mail server does not offer the TLS or sign-in that GPUDECK_EMAIL_URL needs."),
+    ],
+)
+def test_starttls_with_a_password(mail, guarded_mail, to_alice, settings, monkeypatch, password, server, error):
+    target = mail if server == "plain" else guarded_mail
+    target.messages = []
+    if server == "trusted":
+        monkeypatch.setenv("SSL_CERT_FILE", str(guarded_mail.certificate))
+    monkeypatch.setenv("GPUDECK_EMAIL_URL", f"smtp+tls://deck:{password}@127.0.0.1:{target.port}")
+    for name, value in runpy.run_path(ROOT / "dashboard" / "settings.py").items():
+        if name.startswith("EMAIL_"):
+            setattr(settings, name, value)
+    to_alice()
+    send_due()
+    assert (Delivery.objects.get().error, target.subjects("alice")) == (error, [] if error else ["Hello"])
 
 
 def test_tests_are_limited_and_need_an_address(mail, browse):

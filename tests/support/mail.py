@@ -8,12 +8,12 @@ from tests.support.tools import free_port
 
 
 class MailServer:
-    def __init__(self):
+    def __init__(self, **options):
         self.messages = []
         self.refusal = ""  # an SMTP reply to each recipient, as in "450 Try later"
         self.port = free_port()
         self.url = f"smtp://127.0.0.1:{self.port}"
-        self.controller = Controller(self, hostname="127.0.0.1", port=self.port, ready_timeout=30)
+        self.controller = Controller(self, hostname="127.0.0.1", port=self.port, ready_timeout=30, **options)
         self.controller.start()
 
     async def handle_RCPT(self, server, session, envelope, address, options):
