@@ -44,7 +44,7 @@ KINDS = {
     for kind in (
         Kind("provider_stale", "Provider stale", "Its polls fail or do not finish.", (_lasts(5), _clears(2))),
         Kind("node_down", "Node down", "Its scheduler says that it is down.", (_lasts(2), _clears(5))),
-        Kind("gpu_fault", "GPU fault", "A GPU has an open fault or warning.", (_lasts(0), _clears(0))),
+        Kind("gpu_fault", "GPU fault", "A GPU has an open fault or warning.", (_lasts(0), _clears(5))),
         Kind("overheating", "Overheating", "A GPU is hot, or slowed by heat.", (_HOT, _lasts(5), _clears(5))),
         Kind("idle", "Idle GPUs held", "A job holds GPUs and does not use them.", (_IDLE,), personal=True, heard=True),
         Kind("deadline", "Near its deadline", "A job's time is nearly up.", (_LEFT,), personal=True, heard=True),

@@ -103,8 +103,18 @@ def test_a_fault_lasts_until_it_is_cleared(gpus, wait, api):
     wait(2)
     assert api.items("alerts?kind=gpu_fault")[0]["unknown"]
     api.post(f"faults/{api.items('faults')[0]['id']}/clear")
-    wait(1, gpus())
+    wait(7, gpus())
     assert titles() == []
+
+
+def test_a_card_that_comes_and_goes_is_one_alert(gpus, wait):
+    def without_the_last():
+        store_readings(Provider.objects.get(name="gpus"), {"gpu01": [card(0), card(1), card(2)]}, timezone.now())
+
+    for _ in range(3):
+        wait(1, gpus())
+        wait(1, without_the_last)
+    assert Alert.objects.filter(kind="gpu_fault").count() == 1
 
 
 def test_heat_must_last_and_then_fall_well_below_the_threshold(gpus, wait):
@@ -139,6 +149,14 @@ def test_a_deadline_warning_links_to_the_dialog_and_the_link_does_nothing(provid
     slurm.jobs[0]["end_time"]["number"] += 3600
     wait()
     assert titles() == []
+
+
+def test_a_job_that_is_suspended_by_turns_gets_one_deadline_warning(provider, slurm, wait, clock, mail):
+    slurm.jobs[0]["end_time"] = boxed(int(clock.now.timestamp()) + 25 * 60)
+    for state in ("RUNNING", "SUSPENDED", "RUNNING"):
+        slurm.jobs[0]["job_state"] = [state]
+        wait()
+    assert mail.subjects("alice") == ["Job 1 train-1 is near its deadline"]
 
 
 def test_ends_are_told_once_to_owners_who_want_them(script, wait, mail, browse):

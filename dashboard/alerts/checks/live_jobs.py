@@ -60,6 +60,9 @@ def idle_jobs(scene: Scene, setting: Setting, standing: Standing) -> Findings:
 
 def near_deadlines(scene: Scene, setting: Setting, standing: Standing) -> Findings:
     left = setting.span("left")
+    for ids in chunks(list(standing)):  # a scheduler that takes jobs in turns suspends them again and again
+        paused = Attempt.objects.filter(pk__in=ids, ended_at=None, job__state=JobState.SUSPENDED)
+        yield from (Unknown(str(pk)) for pk in paused.values_list("pk", flat=True))
     soon = Q(job__deadline__lte=scene.now + left, job__state=JobState.RUNNING, job__provider__in=scene.sources)
     for attempt in Attempt.objects.filter(soon, ended_at=None).select_related("job__front"):
         key, job = str(attempt.pk), attempt.job

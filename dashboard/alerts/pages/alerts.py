@@ -1,4 +1,3 @@
-from django.core.paginator import Paginator
 from django.db.models import Case, QuerySet, When
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404
@@ -10,7 +9,7 @@ from dashboard.alerts.kinds import KINDS
 from dashboard.alerts.models import TOPIC, Alert, RequestState, Severity
 from dashboard.alerts.pages.answers import button
 from dashboard.alerts.visibility import visible_alerts, visible_requests
-from dashboard.pages.listing import Page, parameters, provider_names, whole_number
+from dashboard.pages.listing import Page, page_of, parameters, provider_names, whole_number
 from dashboard.pages.live import Context, live_view
 from fleet.freshness import Freshness
 
@@ -44,10 +43,10 @@ def alert_list(request: SignedInRequest) -> HttpResponse:
 
 
 def _page(request: SignedInRequest, alerts: QuerySet[Alert], *, gravest_first: bool) -> Page[Alert]:
-    ordered = alerts.order_by(_URGENCY.desc(), "-raised_at", "-pk") if gravest_first else alerts.order_by("-pk")
-    pages = Paginator(ordered.prefetch_related("job__provider"), PAGE_SIZE)
-    page = pages.get_page(whole_number(request.GET.get("page", "")) or 1)
-    return Page(list(page), page.number, PAGE_SIZE, pages.count, False, "")
+    alerts = alerts.prefetch_related("job__provider")
+    if gravest_first:
+        return page_of(request, alerts.annotate(urgency=_URGENCY), {"urgency": "urgency"}, "-urgency", PAGE_SIZE)
+    return page_of(request, alerts, {"id": "pk"}, "-id", PAGE_SIZE, indexed=["pk"])
 
 
 @button
