@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, chain, repeat
+from operator import getitem
 
 LONGEST = 2**31 - 1  # seconds
 _SIZE = 4  # bytes
@@ -71,21 +72,30 @@ class _Search:
         self.up_to = [0, *accumulate(map(repeated.__getitem__, self.values))]
 
     def at_most(self, wait: int) -> int:
-        count = sum(map(bisect_right, self.lists, repeat(wait))) + self.up_to[bisect_right(self.values, wait)]
-        return count - sum(map(bisect_right, self.without, repeat(wait))) if self.without else count
+        return sum(map(bisect_right, self.lists, repeat(wait))) + self._adjustment(wait)
+
+    def _adjustment(self, wait: int) -> int:
+        added = self.up_to[bisect_right(self.values, wait)]
+        return added - sum(map(bisect_right, self.without, repeat(wait))) if self.without else added
 
     def nth(self, rank: int, count: int) -> int:
         """Each list's own percentile is a guess. Two of those enclose the answer, and few waits lie between them."""
-        guesses = sorted({waits[len(waits) * (rank - 1) // count] for waits in self.lists})
+        lists = self.lists
+        starts, ends = [0] * len(lists), list(map(len, lists))
+        guesses = sorted({waits[size * (rank - 1) // count] for waits, size in zip(lists, ends, strict=True)})
         low, high, below = -1, LONGEST, 0
         while guesses:
             middle = len(guesses) // 2
-            if (reached := self.at_most(guesses[middle])) < rank:
-                low, below, guesses = guesses[middle], reached, guesses[middle + 1 :]
+            places = list(map(bisect_right, lists, repeat(guess := guesses[middle]), starts, ends))
+            if (reached := sum(places) + self._adjustment(guess)) < rank:
+                low, below, starts, guesses = guess, reached, places, guesses[middle + 1 :]
             else:
-                high, guesses = guesses[middle], guesses[:middle]
-        between = _between(self.lists, low, high)
-        repeated, without = _between([self.values], low, high), _between(self.without, low, high)
+                high, ends, guesses = guess, places, guesses[:middle]
+        if sum(ends) - sum(starts) > _FEW:  # half of all waits can be the same
+            ends = list(map(bisect_left, lists, repeat(high), starts, ends))
+        between = list(chain.from_iterable(map(getitem, lists, map(slice, starts, ends))))
+        repeated = _between([self.values], low, high) if self.values else []
+        without = _between(self.without, low, high)
         if repeated or len(without) > _FEW:
             between = sorted(between + repeated)
             place = bisect_left(between, rank, key=self.at_most)

@@ -5,6 +5,15 @@ from django.conf import settings
 from django.db import migrations, models
 
 
+def compress_waits_quickly(apps, schema_editor):
+    """A year's waits take PostgreSQL's default method longer to unpack than the rest of the query takes."""
+    if schema_editor.connection.vendor == "postgresql":
+        schema_editor.execute(
+            "DO $$ BEGIN ALTER TABLE usage_total ALTER waits SET COMPRESSION lz4; "
+            "EXCEPTION WHEN feature_not_supported THEN NULL; END $$"
+        )
+
+
 class Migration(migrations.Migration):
     initial = True
 
@@ -152,4 +161,5 @@ class Migration(migrations.Migration):
                 ],
             },
         ),
+        migrations.RunPython(compress_waits_quickly, migrations.RunPython.noop),
     ]
