@@ -53,7 +53,8 @@ def summed(items: Sequence[Figures], stored: Sequence[bytes] = ()) -> Figures:
         return items[0] if items else Figures()
     rows = _decode_rows(b"[%b]" % b",".join(stored)) if stored else []
     *numbers, cost, unbilled, array_waits = zip(*rows, *map(msgspec.structs.astuple, items), strict=True)
-    return Figures(*map(sum, numbers), _by_name(cost), _by_name(unbilled), merged(array_waits))  # type: ignore[arg-type]
+    values: list[Any] = [*map(sum, numbers), _by_name(cost), _by_name(unbilled), merged(array_waits)]
+    return Figures(*values)
 
 
 def _by_name(mappings: Sequence[dict[str, int]]) -> dict[str, int]:
