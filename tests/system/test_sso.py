@@ -1,17 +1,16 @@
-"""Single sign-on in a browser, against a real OpenID provider."""
+"""Single sign-on in a browser, against a real OpenID provider, behind nginx with TLS and a path prefix."""
 
 import json
 import os
 import subprocess
-from contextlib import closing
 
 import httpx
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import sign_in
-from tests.support.deck import Deck
-from tests.support.tools import ROOT, free_port, program
+from tests.support.proxied import proxied
+from tests.support.tools import ROOT, free_port, program, wait_for
 
 SCRIPT = ROOT / "tests" / "lab" / "oidc"
 
@@ -20,7 +19,7 @@ SCRIPT = ROOT / "tests" / "lab" / "oidc"
 def site(tmp_path):
     for name in ("npm", "node", "curl", "flock"):
         program(name)
-    with closing(Deck(tmp_path)) as deck:
+    with proxied(tmp_path) as deck:
         lab = {"LAB_PORT": str(free_port()), "LAB_CALLBACK": f"{deck.url}/accounts/sso/callback/"}
         subprocess.run([SCRIPT, "up", tmp_path / "idp"], env=os.environ | lab, check=True)
         try:
@@ -29,7 +28,10 @@ def site(tmp_path):
             options |= {"RESEARCHER_GROUPS": "students, staff", "OPERATOR_GROUPS": "hpc-ops"}
             deck.env |= {f"GPUDECK_OIDC_{name}": value for name, value in options.items()}
             deck.add_user("root", "admin")
-            yield deck.up()
+            deck.start_unit("gpudeck-web")
+            with deck.client() as probe:
+                wait_for(lambda: probe.get(f"{deck.url}/healthz").status_code == 200, "the web server", 180)
+            yield deck
         finally:
             subprocess.run([SCRIPT, "down", tmp_path / "idp"], check=True)
 
@@ -51,7 +53,12 @@ def enter(tab, site, login, path="/accounts/", **claims):
 
 
 def test_groups_decide_at_every_sign_in(site, page):
-    main, elsewhere = page.locator("main"), page.context.browser.new_page()
+    # As through a proxy that does not pass the host's name on.
+    sent_to = httpx.get(f"{site.direct}/accounts/sso/", timeout=60).headers["Location"]
+    assert httpx.URL(sent_to).params["redirect_uri"] == f"{site.url}/accounts/sso/callback/"
+
+    page, elsewhere = (page.context.browser.new_page(ignore_https_errors=True) for _ in range(2))
+    main = page.locator("main")
     enter(page, site, "u-1", "/accounts/?from=here", preferred_username="alice", groups=["students"])
     assert page.url == f"{site.url}/accounts/?from=here"
     expect(main).to_contain_text("Researcher")
@@ -60,7 +67,7 @@ def test_groups_decide_at_every_sign_in(site, page):
     bearer = {"Authorization": f"Bearer {page.locator('.secret').inner_text()}"}
 
     def token_status():
-        return httpx.get(f"{site.url}/api/v1/jobs", headers=bearer).status_code
+        return httpx.get(f"{site.direct}/api/v1/jobs", headers=bearer).status_code
 
     enter(elsewhere, site, "u-1", preferred_username="renamed", groups=["students", "hpc-ops"])
     page.goto(f"{site.url}/accounts/")
@@ -89,5 +96,5 @@ def test_groups_decide_at_every_sign_in(site, page):
     expect(page.get_by_role("alert")).to_contain_text("Campus could not be reached")
     sign_in(page, site, "root", "/accounts/people/")
     expect(page.get_by_role("row", name="alice")).to_contain_text("No group")
-    assert "Single sign-on failed: ConnectionError" in site.output
-    assert site.env["GPUDECK_OIDC_CLIENT_SECRET"] not in site.output
+    assert "Single sign-on failed: ConnectionError" in site.log("gpudeck-web")
+    assert site.env["GPUDECK_OIDC_CLIENT_SECRET"] not in site.log("gpudeck-web")
