@@ -79,6 +79,10 @@ class Remote:
                 unsent &= error.unsent
                 last = error
                 time.sleep(pause or 0)
+            except Refused as refusal:
+                if unsent:
+                    raise
+                raise NoAnswer(f"an answer was lost, and the next try was refused: {refusal}") from None
         raise NoAnswer(str(last), unsent=unsent)
 
     def call(self, method: str, route: str, expected_field: str, **options: Any) -> dict[str, Any]:

@@ -28,6 +28,7 @@ class Gpudeck(LoopbackServer):
         self.api, self.connection = api, connection._connections["default"]
         self.before_post = lambda: None
         self.answers_to_lose, self.has_worker = 0, True
+        self.proxy_statuses = []  # for the next lost answers; 502 otherwise
 
     def respond(self, handler):
         connection._connections["default"] = self.connection  # the test's own transaction
@@ -42,7 +43,7 @@ class Gpudeck(LoopbackServer):
             engine.advance(reply.json()["id"])
         if posting and self.answers_to_lose:
             self.answers_to_lose -= 1
-            return send(handler, 502, b"Bad gateway")
+            return send(handler, self.proxy_statuses.pop(0) if self.proxy_statuses else 502, b"No gpudeck")
         return send(handler, reply.status_code, reply.content)
 
     @property
@@ -143,6 +144,8 @@ def test_a_lost_answer_never_doubles_an_extension(gpudeck):
     gpudeck.answers_to_lose = 3
     code, _, err = gpudeck.run("extend 1 --minutes 5 -y")
     assert (code, Job.objects.get().time_limit) == (3, 215) and "may have arrived" in err
+    gpudeck.answers_to_lose, gpudeck.proxy_statuses = 2, [502, 404]  # as some proxies do while gpudeck restarts
+    assert (gpudeck.run("extend 1 --by 5 -y")[0], Job.objects.get().time_limit) == (3, 220)
 
 
 def test_only_a_confirmed_action_exits_0(gpudeck, slurm):
