@@ -108,6 +108,14 @@ class ExtendIn(ActionIn):
     override: bool = Field(False, description="Operators only: go beyond the provider's wall limits")
 
 
+def job_or_404(request: ApiRequest, job_id: int) -> Job:
+    return get_object_or_404(visible_jobs(request.auth), pk=job_id)
+
+
+def is_stale(job: Job, current: set[int]) -> bool:
+    return not job.ended and (job.provider_id not in current or job.missing_since is not None)
+
+
 def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
     current = current_providers()
     prefetch_related_objects(jobs, Prefetch("attempts", Attempt.objects.select_related("gpu_use")))
@@ -125,7 +133,7 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
             "gpu_hours": job.gpu_hours,
             "events": job.messages,
             **dict(zip(("cost", "currency"), total_cost(job.attempts.all()) or (None, None), strict=True)),
-            "stale": not job.ended and (job.provider_id not in current or job.missing_since is not None),
+            "stale": is_stale(job, current),
         }
         for job in jobs
     ]
@@ -140,13 +148,13 @@ def list_jobs(request: ApiRequest, query: Query[JobQuery]) -> dict[str, Any]:
 
 @router.get("/jobs/{int:job_id}", response={200: JobOut, 404: Problem})
 def get_job(request: ApiRequest, job_id: int) -> dict[str, Any]:
-    return _describe(request, [get_object_or_404(visible_jobs(request.auth), pk=job_id)])[0]
+    return _describe(request, [job_or_404(request, job_id)])[0]
 
 
 @router.get("/jobs/{int:job_id}/log", response={200: LogOut, 403: Problem, 404: Problem, 409: Problem})
 def get_log(request: ApiRequest, job_id: int, part: str = "") -> dict[str, Any]:
     """The last 256 KiB, for the job's owner and operators."""
-    job = get_object_or_404(visible_jobs(request.auth), pk=job_id)
+    job = job_or_404(request, job_id)
     if not logs.may_read_log(request.auth, job):
         raise Forbidden(logs.NOT_YOURS)
     work = backing_jobs([job])[job.pk]
@@ -161,39 +169,32 @@ def get_log(request: ApiRequest, job_id: int, part: str = "") -> dict[str, Any]:
 @router.post("/jobs/{int:job_id}/stop", response=ACTION_REPLIES)
 def stop_job(request: ApiRequest, job_id: int, body: ActionIn | None = None) -> Status[Action]:
     """Of an array, only this row's tasks."""
-    return act(request, get_object_or_404(visible_jobs(request.auth), pk=job_id), "stop", body)
+    return act(request, job_or_404(request, job_id), "stop", body)
 
 
 @router.post("/jobs/{int:job_id}/stop_array", response=ACTION_REPLIES)
 def stop_array(request: ApiRequest, job_id: int, body: ActionIn | None = None) -> Status[Action]:
-    return act(request, get_object_or_404(visible_jobs(request.auth), pk=job_id), "stop_array", body)
+    return act(request, job_or_404(request, job_id), "stop_array", body)
 
 
 @router.post("/jobs/{int:job_id}/extend", response=ACTION_REPLIES)
 def extend_job(request: ApiRequest, job_id: int, body: ExtendIn) -> Status[Action]:
     override = {"override": True} if body.override else {}
-    return act(
-        request,
-        get_object_or_404(visible_jobs(request.auth), pk=job_id),
-        "extend",
-        body,
-        minutes=body.minutes,
-        **override,
-    )
+    return act(request, job_or_404(request, job_id), "extend", body, minutes=body.minutes, **override)
 
 
 @router.post("/jobs/{int:job_id}/rerun", response=ACTION_REPLIES)
 def rerun_job(request: ApiRequest, job_id: int, body: ParamsIn | None = None) -> Status[Action]:
     """On a running job, this kills the run."""
-    return act(request, get_object_or_404(visible_jobs(request.auth), pk=job_id), "rerun", body)
+    return act(request, job_or_404(request, job_id), "rerun", body)
 
 
 @router.post("/jobs/{int:job_id}/set_limit", response=ACTION_REPLIES)
 def set_time_limit(request: ApiRequest, job_id: int, body: ParamsIn) -> Status[Action]:
-    return act(request, get_object_or_404(visible_jobs(request.auth), pk=job_id), "set_limit", body)
+    return act(request, job_or_404(request, job_id), "set_limit", body)
 
 
 @router.post("/jobs/{int:job_id}/delete", response=ACTION_REPLIES)
 def delete_job(request: ApiRequest, job_id: int, body: ParamsIn) -> Status[Action]:
     """Removes it from its platform for good."""
-    return act(request, get_object_or_404(visible_jobs(request.auth), pk=job_id), "delete", body)
+    return act(request, job_or_404(request, job_id), "delete", body)

@@ -7,6 +7,7 @@ from django.db.models import Q
 from ninja import Field, Query, Router, Schema
 
 from dashboard.api.auth import ApiRequest
+from dashboard.api.jobs import is_stale
 from fleet.actions.request import offers
 from fleet.actions.targets import Invalid, targets_of
 from fleet.freshness import current_providers
@@ -85,7 +86,7 @@ def _describe(request: ApiRequest, job: Job, verb: str, current: set[int]) -> di
     return {
         **vars(job),
         "provider": job.provider.name,
-        "stale": not job.ended and (job.provider_id not in current or job.missing_since is not None),
+        "stale": is_stale(job, current),
         "attempt": targets_of(job).subject(job).attempt,
         "verb_label": offer.label if offer else verb,
         "blocked": offer.blocked or None if offer else "Its provider has no such action for it.",

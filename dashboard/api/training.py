@@ -7,11 +7,11 @@ from pydantic import BaseModel, model_validator
 
 from dashboard.api.actions import Problem
 from dashboard.api.auth import ApiRequest, ReportTokenAuth
+from dashboard.api.jobs import job_or_404
 from fleet.actions.targets import Forbidden
 from fleet.freshness import current_providers
 from fleet.providers.reports import TrainingPoint
 from jobs.models import Job, Training
-from jobs.privacy import visible_jobs
 from jobs.training.finding import reporting_job
 from jobs.training.outlook import outlook
 from jobs.training.store import MAX_STEP, report_training
@@ -86,7 +86,7 @@ def _take(request: ApiRequest, job: Job, body: ReportIn) -> dict[str, Any]:
 @router.post("/jobs/{int:job_id}/metrics", response=REPLIES, auth=ReportTokenAuth())
 def report(request: ApiRequest, job_id: int, body: ReportIn) -> dict[str, Any]:
     """Repeats are harmless. At most 1,000 points a request, and 60 requests a minute for one job."""
-    return _take(request, get_object_or_404(visible_jobs(request.auth), pk=job_id), body)
+    return _take(request, job_or_404(request, job_id), body)
 
 
 @router.post("/jobs/metrics", response=REPLIES, auth=ReportTokenAuth())
@@ -97,7 +97,7 @@ def report_by_name(request: ApiRequest, name: Query[JobName], body: ReportIn) ->
 
 @router.get("/jobs/{int:job_id}/metrics", response={200: TrainingOut, 404: Problem})
 def get_training(request: ApiRequest, job_id: int) -> dict[str, Any]:
-    job = get_object_or_404(visible_jobs(request.auth), pk=job_id)
+    job = job_or_404(request, job_id)
     training = get_object_or_404(Training, attempt=job.attempts.order_by("queued_at", "pk").last())
     view = outlook(job, training, current=job.provider_id in current_providers())
     return {**vars(view), "has_nan": view.has_nan, "curves": training.curves}
