@@ -3,12 +3,13 @@
 import time
 from collections.abc import Sequence
 
-from django.db.models import QuerySet
+from django.db.models import F, Q, QuerySet
 from django.http import HttpRequest
 from django.utils import timezone
 
 from dashboard.pages.charts import job_charts
 from dashboard.pages.live import Context
+from dashboard.pages.templatetags.readings import IDLE_MINUTES
 from fleet.models import Node
 from fleet.people import Actor
 from fleet.providers.reports import JobState
@@ -21,6 +22,7 @@ from jobs.models import LIVE, Attempt, GpuUse, Job
 from jobs.privacy import visible_jobs
 
 IDLE_SHOWN = 6
+_LONG_IDLE = Q(idle_gpus__gt=0, idle_streak_seconds__gte=F("idle_gpus") * 60 * IDLE_MINUTES)
 
 _card_sizes = shared(seconds=300)(verdict.card_sizes)  # only for advice, and cards are seldom swapped
 
@@ -34,7 +36,7 @@ def _measured() -> QuerySet[GpuUse]:
 def _idle_totals() -> tuple[Context, list[int]]:
     """With the ids of the worst."""
     measured = _measured()
-    idle = list(measured.filter(idle_gpus__gt=0).values_list("pk", "idle_gpus", "idle_streak_seconds"))
+    idle = list(measured.filter(_LONG_IDLE).values_list("pk", "idle_gpus", "idle_streak_seconds"))
     totals = {
         "gpus": sum(gpus for _, gpus, _ in idle),
         "hours": sum(seconds for _, _, seconds in idle) / 3600,
@@ -47,7 +49,7 @@ def idle_holders(actor: Actor) -> Context:
     totals, ids = _idle_totals()
     uses = GpuUse.objects.filter(pk__in=ids)
     if not actor.sees_everyone:
-        uses = _measured().filter(idle_gpus__gt=0, attempt__job__in=visible_jobs(actor).filter(LIVE))
+        uses = _measured().filter(_LONG_IDLE, attempt__job__in=visible_jobs(actor).filter(LIVE))
     worst = uses.select_related("attempt__job").order_by("-idle_streak_seconds", "pk")[:IDLE_SHOWN]
     rows = [
         {
@@ -59,7 +61,7 @@ def idle_holders(actor: Actor) -> Context:
         }
         for use in worst
     ]
-    return {"rows": rows, **totals}
+    return {"rows": rows, "minutes": IDLE_MINUTES, **totals}
 
 
 def job_use(request: HttpRequest, job: Job, attempts: Sequence[Attempt], nodes: Sequence[Node]) -> Context:

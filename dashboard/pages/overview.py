@@ -14,6 +14,7 @@ from dashboard.pages.gpu_use import idle_holders
 from dashboard.pages.live import Context, live_view
 from dashboard.pages.quotas import own_quotas
 from dashboard.pages.rows import job_rows
+from dashboard.pages.templatetags.display import distinct_names
 from fleet import capacity
 from fleet.freshness import Freshness
 from fleet.metrics.meanings import meaning
@@ -28,6 +29,7 @@ from jobs.privacy import owned_by
 from jobs.search import workloads
 
 SHOWN = 8
+OWN_JOBS = 6
 ENDING_SOON = timedelta(hours=1)
 
 
@@ -58,11 +60,12 @@ def overview(request: SignedInRequest) -> HttpResponse:
             "polled": any(feed.succeeded_at for item in sources for feed in item.feeds if feed.name == "jobs"),
             "all_current": not any(item.stale for item in sources),
             "pools": pools,
+            "named_pools": zip(distinct_names(pool.model for pool in pools).values(), pools, strict=True),
             "whole": whole,
             **_loads(),
             "linked": any(actor.names_at(item.provider) for item in sources),
             "rows": job_rows(
-                actor, list(my_jobs.order_by(F("ended_at").desc(nulls_first=True), "-submitted_at", "-pk")[:SHOWN])
+                actor, list(my_jobs.order_by(F("ended_at").desc(nulls_first=True), "-submitted_at", "-pk")[:OWN_JOBS])
             ),
             "reservations": upcoming.prefetch_related("provider").order_by("-maintenance", "starts_at")[:SHOWN],
             "idle": idle_holders(actor),

@@ -26,5 +26,4 @@
   // Safari gives a pressed link no focus, which would hide the results before the click.
   form.addEventListener("mousedown", (event) => event.target.closest("a") && event.preventDefault());
   document.addEventListener("click", ({ target }) => menu.contains(target) || (menu.open = false));
-  document.querySelector('.top nav [aria-current="page"]')?.scrollIntoView({ block: "nearest", inline: "center" });
 })();

@@ -96,6 +96,14 @@ def test_the_overview_names_idle_holders_and_the_cost(watch, seen):
     assert [(row["job"].native_id, row["nodes"]) for row in idle["rows"]] == [("5", ["gpu01"])]
 
 
+@pytest.mark.parametrize(("polls", "listed"), [(4, 0), (7, 1)])
+def test_a_job_that_has_just_started_is_no_idle_holder_yet(polls, listed, watch, seen, browse):
+    watch(*[at(0, 0)] * polls)
+    idle = seen()["idle"]
+    assert (len(idle["rows"]), idle["gpus"]) == (listed, 2 * listed)
+    assert browse("viewer").get("/jobs/").text.count(">2 idle<") == listed
+
+
 def test_a_pause_between_steps_is_not_idleness(watch, seen):
     watch(at(90, 90), at(0, 0), at(0, 0))
     assert seen()["idle"]["gpus"] == 0
@@ -143,7 +151,7 @@ def test_a_whole_node_needs_no_assumption(running, watch, seen):
 def test_oddity_7_mig_slices_go_by_label_and_the_card_is_not_idle(running, watch, seen, api):
     running(job(5, gpus=1), job(6, gpus=1, first=1), job(7, gpus=1, first=2))
     slices = (MigSlice(id=1, util_pct=90.0, workloads=("5",)), MigSlice(id=2, util_pct=0.0, workloads=("6",)))
-    watch(*[[card(0, None, mig=slices, workloads=("5", "6"))]] * 2)
+    watch(*[[card(0, None, mig=slices, workloads=("5", "6"))]] * 7)
     assert [row["job"].native_id for row in seen()["idle"]["rows"]] == ["6"]
     assert (api.job(5)["gpu_use"]["mean_util_pct"], api.job(7)["gpu_use"]) == (pytest.approx(90), None)
 

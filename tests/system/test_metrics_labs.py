@@ -24,12 +24,10 @@ def test_gpus_idleness_and_a_fault_are_found(lab, prometheus, deck, page):
     api = deck.up().api("op")
     sign_in(page, deck, "op")
 
-    idle = page.locator("#idle tbody tr")
-    expect(idle).to_have_count(1)
-    expect(idle).to_contain_text("4 ddp-two-nodes")
-    expect(idle.locator("td").nth(2)).to_have_text("2 of 4")
-    expect(idle.locator("td").nth(3)).to_have_text("gpu02")
     expect(page.locator(".stat").first).to_contain_text("of 12")
+    page.get_by_role("link", name="Jobs", exact=True).click()
+    idle = page.locator("#job-list tbody tr", has_text="ddp-two-nodes")
+    expect(idle.locator(".figure")).to_contain_text("%")
     assert [gpu["stale"] for gpu in api.get("gpus").json()["items"]] == [False] * 12
 
     idle.get_by_role("link").click()

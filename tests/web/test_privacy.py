@@ -39,7 +39,7 @@ def ids(slurm, provider, script, poll, measure, api, person):
     for seconds in (30, 0):
         measure({"gpu01": [card(0, 0, xid=48), card(3, workloads=("zelda/pod",))]}, ago=seconds)
     job = Job.objects.get(native_id="2")
-    assert GpuUse.objects.filter(attempt__job=job).update(idle_gpus=1)
+    assert GpuUse.objects.filter(attempt__job=job).update(idle_gpus=1, idle_streak_seconds=600)
     assert api.post(f"jobs/{job.pk}/metrics", {"step": 1}).status_code == 200
     assert api.ask(2, "stop").status_code == api.ask("mine", "stop").status_code == 202
     Feed.objects.update(notices=["Skipped job zelda/3"])

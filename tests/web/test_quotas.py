@@ -21,7 +21,7 @@ def test_unlimited_zero_and_unknown_are_three_things(script, poll, api, browse):
     limits = [(item["limit"], item["unlimited"], item["used"], item["remaining"]) for item in api.items("quotas")]
     assert limits == [(None, True, 3, None), (0, False, 0, 0), (None, False, None, None), (10, False, 6, 1)]
     page = words(browse("viewer").get("/quotas/"))
-    for row in ("No limit 3 - Unlimited", "None allowed 0 - 0", "Limit not known - - -", "1 GPUs left 6 3 10"):
+    for row in ("No limit 3 - Unlimited", "None allowed 0 - 0", "Limit not known - - -", "1 GPU left 6 3 10"):
         assert row.replace("-", "\N{EN DASH}") in page
     script.quotas.pop()
     poll()

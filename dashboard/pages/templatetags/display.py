@@ -1,11 +1,14 @@
 """How values look on every page. Unknown is always a dash."""
 
+import re
+from collections import Counter
+from collections.abc import Iterable
 from datetime import datetime
 from functools import lru_cache
 from typing import Any
 from urllib.parse import urlencode
 
-from django import template
+from django import forms, template
 from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import format_html
@@ -30,6 +33,8 @@ _TONES = {
 }
 _FORMATS = {"clock": "%H:%M %Z", "date": "%d %b %Y, %H:%M %Z"}
 _ENDINGS = {"ago": " ago", "relative": " ago", "since": "", "left": ""}
+_BRANDS = re.compile(r"^((NVIDIA|GeForce|Tesla)[ _-])+(?=.)", re.IGNORECASE)
+_EVENT_STAMP = re.compile(r"^\d{4}-\d\d-\d\dT[\d:.]+Z \[Normal\] ")
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states}
 
 
@@ -100,9 +105,36 @@ def linked(cell: str) -> str:
 
 
 @register.filter
+@lru_cache(maxsize=256)
 def model_name(model: str) -> str:
-    """Slurm's types are in lower case, and other providers' names are best left as they are."""
-    return model.upper() if model.islower() else model
+    """Without the brand, which only some providers give. Slurm's types are in lower case."""
+    return _BRANDS.sub("", model.upper() if model.islower() else model)
+
+
+def distinct_names(models: Iterable[str]) -> dict[str, str]:
+    """For models that are counted apart: those that would read alike keep the provider's spelling."""
+    names = {model: model_name(model) for model in models}
+    uses = Counter(name.lower() for name in names.values())
+    return {model: name if uses[name.lower()] == 1 else model for model, name in names.items()}
+
+
+@register.filter
+def model_list(models: Iterable[str]) -> str:
+    return ", ".join(distinct_names(models).values())
+
+
+@register.filter
+def unstamped(message: str) -> str:
+    """A hub passes on a pod's events with their time and level in front, which crowd out the words."""
+    return _EVENT_STAMP.sub("", message)
+
+
+@register.filter
+def no_guessed_autofill(field: forms.BoundField) -> SafeString:
+    """Beside a password, a browser takes any text field for the viewer's own user name unless it is told."""
+    widget = field.field.widget
+    guessed = isinstance(widget, forms.TextInput | forms.EmailInput) and "autocomplete" not in widget.attrs
+    return field.as_widget(attrs={"autocomplete": "off"} if guessed else None)
 
 
 @register.filter

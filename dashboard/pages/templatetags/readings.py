@@ -17,8 +17,11 @@ from fleet.metrics.meanings import meaning
 from fleet.models import Fault
 from fleet.providers.readings import GpuReading
 from fleet.providers.reports import GpuState
+from jobs.models import GpuUse
 
 register = template.Library()
+
+IDLE_MINUTES = 5  # before a list points at a job: one that has only just started is still loading its data
 
 _PERCENT_STEPS = (1, 25, 50, 75)
 # For each way to colour the grid by a reading: its unit, and where each further shade starts.
@@ -106,3 +109,8 @@ def _value(card: GpuReading, colouring: str) -> float | None:
         )
     busiest_slice = max((part.util_pct for part in card.mig if part.util_pct is not None), default=None)
     return busiest_slice if card.mig else card.util_pct
+
+
+@register.filter
+def long_idle(use: GpuUse | None) -> bool:
+    return bool(use and 0 < use.idle_gpus * 60 * IDLE_MINUTES <= use.idle_streak_seconds and use.current)

@@ -1,14 +1,13 @@
 """Free GPUs by model, and the grid."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from django.db.models import prefetch_related_objects
 
 from dashboard.pages.live import Context
-from dashboard.pages.templatetags.display import model_name
+from dashboard.pages.templatetags.display import distinct_names
 from dashboard.pages.templatetags.readings import gpu_state
 from dashboard.wall.panels import MOST_ROWS
 from dashboard.wall.scope import Scope
@@ -23,7 +22,6 @@ MOST_CELLS = 640
 MOST_CELLS_OF_A_NODE = 64
 MOST_SQUARES = 360
 MOST_BANDS = 6
-_PADDING = re.compile(r"^((NVIDIA|GeForce|Tesla)[ _-])+|[ _-]HBM\w+$")
 _LOOKS = {GpuState.FREE: "free", GpuState.ALLOCATED: "used", GpuState.SHARED: "used", GpuState.UNAVAILABLE: "out"}
 
 
@@ -41,15 +39,16 @@ class Tile:
     cells: list[Cell]
 
 
-def short_model(model: str) -> str:
-    return _PADDING.sub("", model_name(model)) or "Unnamed"
+def _names(scope: Scope) -> dict[str, str]:
+    return distinct_names(pool.model for pool in scope.pools) | {"": "Unnamed"}
 
 
 def free_panel(scope: Scope) -> Context:
     # Those with a free GPU come first, since the last rows may not fit.
     pools: list[Pool] = sorted(scope.pools, key=lambda pool: not pool.free)
+    names = _names(scope)
     return {
-        "rows": [(short_model(pool.model), pool) for pool in pools[:MOST_ROWS]],
+        "rows": [(names[pool.model], pool) for pool in pools[:MOST_ROWS]],
         "total": len(pools),
         "digits": min(4, len(str(max((pool.free or 0 for pool in pools), default=0)))),
     }
@@ -73,7 +72,8 @@ def grid_panel(scope: Scope) -> Context:
 
 def _bands(scope: Scope, nodes: list[Node], use: dict[tuple[int, int], float | None]) -> dict[str, list[Tile]]:
     named = scope.pools if len(scope.pools) <= MOST_BANDS else scope.pools[: MOST_BANDS - 1]
-    names = {pool.model.lower(): short_model(pool.model) for pool in named}
+    shown = _names(scope)
+    names = {pool.model.lower(): shown[pool.model] for pool in named}
     others = f"{len(scope.pools) - len(named):,} others"
     bands: dict[str, list[Tile]] = {name: [] for name in (*names.values(), others)}
     for node in nodes:
