@@ -149,3 +149,11 @@ def test_a_policy_starts_as_a_trial_with_the_defaults_and_keeps_its_scope(provid
     policy = Policy.objects.get()
     assert (policy.mode, policy.project, policy.exempt_owners) == ("enforce", "", ["root", "ci"])
     assert (policy.windows(from_start=True), policy.later_stop_after) == ((3600, 6300, 7200), 18_000)
+
+
+def test_open_alerts_list_the_gravest_first_and_the_rest_the_newest(browse):
+    now, admin = timezone.now(), browse("admin")
+    for title, severity in (("Older", "warning"), ("Gravest", "critical"), ("Newest", "warning")):
+        Alert.objects.create(kind="node_down", key=title, title=title, severity=severity, seen_at=now, raised_at=now)
+    for state, order in (("open", ["Gravest", "Newest", "Older"]), ("all", ["Newest", "Gravest", "Older"])):
+        assert sorted(order, key=words(admin.get(f"/alerts/?state={state}")).index) == order

@@ -1,8 +1,6 @@
 """Reclaim on the real Slurm and Prometheus labs, with a real SMTP server, set up in Chromium."""
 
 import re
-import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -12,10 +10,9 @@ from playwright.sync_api import expect
 from tests.support.browser import sign_in
 from tests.support.mail import MailServer
 from tests.support.prometheus_lab import PrometheusLab
-from tests.support.tools import ROOT, wait_for
+from tests.support.tools import wait_for
 
-MINUTES = {"warn_after": "0.1", "warn_again_after": "0.3", "stop_after": "0.6"}
-GIVE_ADDRESSES = "for user in User.objects.all(): user.email = f'{user}@example.org'; user.save()"
+MINUTES = {"warn_after": "0.1", "warn_again_after": "0.12", "stop_after": "0.14"}
 
 
 @pytest.fixture
@@ -48,8 +45,7 @@ def test_only_the_wholly_idle_job_is_warned_and_stopped(lab, prometheus, mail, d
     readings = {"kind": "prometheus", "url": prometheus["URL"], "site": "hpc", "interval": 2}
     deck.apply(hpc=lab.both | {"interval": 2, "same_usernames": True}, readings=readings)
     for name, role in {"boss": "admin", "alice": "researcher", "carol": "researcher"}.items():
-        deck.add_user(name, role)
-    subprocess.run([sys.executable, ROOT / "manage.py", "shell", "-c", GIVE_ADDRESSES], env=deck.env, check=True)
+        deck.add_user(name, role, "--email", f"{name}@example.org")
     api = deck.up().api("boss")
 
     def about_idleness(name):
@@ -68,12 +64,12 @@ def test_only_the_wholly_idle_job_is_warned_and_stopped(lab, prometheus, mail, d
     expect(page.locator("#cases tbody tr")).to_have_count(2)
     expect(page.locator("#policies")).to_contain_text("Trial")
     assert about_idleness("alice") == []
+    rewrite(exporter_page, lambda text: re.sub(rf'.*gpu="{slot[unread]}".*\n', "", text))
+    wait_for(lambda: "missing" in {fault["kind"] for fault in api.get("faults").json()["items"]}, "a poll without it")
     page.get_by_role("link", name="Edit").click()
     page.get_by_label("Mode").select_option("enforce")
     page.get_by_role("button", name="Save").click()
 
-    wait_for(lambda: about_idleness("carol"), "the warning about the job whose readings will stop")
-    rewrite(exporter_page, lambda text: re.sub(rf'.*gpu="{slot[unread]}".*\n', "", text))
     wait_for(lambda: len(about_idleness("alice")) == 3, "two warnings and the stop", seconds=180)
     assert about_idleness("alice") == [
         f"Warning: Job {idle} forgotten is idle and will be stopped",
@@ -83,7 +79,7 @@ def test_only_the_wholly_idle_job_is_warned_and_stopped(lab, prometheus, mail, d
     expect(page.locator("#cases")).to_contain_text("It was stopped.")
     assert lab.show(idle)["JobState"] in ("CANCELLED", "COMPLETING")
 
-    # Both were warned together, so by now the other would have been stopped too.
+    # The trial listed both, so with its readings the other would have been warned and stopped too.
     assert [lab.show(job)["JobState"] for job in ("3", "4", "5", unread)] == ["RUNNING"] * 4
     (stop,) = api.get("actions").json()["items"]
     assert (stop["actor"], stop["state"], stop["target_label"]) == ("Reclaim policy", "confirmed", f"{idle} forgotten")
@@ -93,5 +89,5 @@ def test_only_the_wholly_idle_job_is_warned_and_stopped(lab, prometheus, mail, d
     assert {case["job_id"] for case in cases} == {jobs[idle]["id"], jobs[unread]["id"]}
     (spared,) = [case for case in cases if case["job_id"] == jobs[unread]["id"] and not case["trial"]]
     assert (spared["held_back"], spared["stopped_at"]) == ("There is no current reading of each of its GPUs.", None)
-    assert not any("ddp-two-nodes" in subject for subject in about_idleness("carol"))
+    assert about_idleness("carol") == []
     assert "Traceback" not in deck.output
