@@ -149,7 +149,7 @@ def _refuse_paying_twice(action: Action) -> None:
 
 
 def _repeated(actor: Actor, action: Action, verb: Verb | None) -> Action | None:
-    theirs = Action.objects.filter(user_id=actor.user_id)
+    theirs = Action.objects.filter(user=actor.user_id)
     same = {name: getattr(action, name) for name in _SAME}
     if action.idempotency_key:
         if earlier := theirs.filter(idempotency_key=action.idempotency_key).first():
