@@ -8,7 +8,7 @@ from dashboard.ops import views as monitoring
 admin.autodiscover()
 admin.site.site_header = admin.site.site_title = "gpudeck"
 admin.site.index_title = "Administration"
-admin.site.site_url = reverse_lazy("overview")
+admin.site.site_url = reverse_lazy("overview")  # type: ignore[assignment]
 
 handler500 = "dashboard.outage.server_error"
 urlpatterns = [
