@@ -30,7 +30,9 @@ def test_the_report_agrees_with_sacct_to_the_second(lab, add_provider, poll, api
     job_id = lab.submit("--gres=gpu:2", "-t", "10", "--requeue")
     add_provider(lab.rest)
     poll()
+    wait_for(recorded("RUNNING"), "its first run to be recorded")  # requeued sooner, accounting loses its start
     lab.run("scontrol", "requeue", job_id)
+    wait_for(lambda: not recorded("RUNNING")(), "the requeue to be recorded")
     lab.start_now(job_id)
     wait_for(recorded("RUNNING"), "its second run to be recorded")
     poll()
