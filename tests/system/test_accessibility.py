@@ -12,7 +12,8 @@ from tests.screenshots import SIZES, paths_of
 
 BY_LOOK = ["color-contrast", "link-in-text-block", "scrollable-region-focusable"]  # the rest go by the markup
 LOOKS = (("laptop", "light", {}), ("phone", "dark", {"runOnly": BY_LOOK}))
-RUN_AXE = """([part, options]) => axe.run(part, {...options, resultTypes: ["violations"], preload: false})
+MORE_OF_THE_SAME = ":is(tbody tr, .tile, .entries li):nth-child(n + 13)"  # axe takes seconds over a long list
+RUN_AXE = """([context, options]) => axe.run(context, {...options, resultTypes: ["violations"], preload: false})
     .then(results => results.violations.filter(rule => ["serious", "critical"].includes(rule.impact)))"""
 DIALOGS = (("training", "Extend"), ("training", "Stop"), ("queued", "Rerun"), ("node", "Drain"))
 
@@ -44,7 +45,7 @@ class Inspector:
         self.page.evaluate(self.axe.axe_script)
         for size, theme, options in LOOKS:
             dress(self.page, size, theme)
-            for rule in self.page.evaluate(RUN_AXE, [part, options]):
+            for rule in self.page.evaluate(RUN_AXE, [{"include": part, "exclude": MORE_OF_THE_SAME}, options]):
                 self.note(f"{rule['id']} on a {size}: {[node['html'][:120] for node in rule['nodes'][:3]]}")
             if self.page.evaluate("document.documentElement.scrollWidth > innerWidth"):
                 self.note(f"scrolls sideways on a {size}")
