@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
+from django.template.loader import render_to_string
 from playwright.sync_api import expect
 
 from dashboard.demo.simulation.people import ADMIN, RESEARCHER
@@ -66,6 +67,11 @@ def tab_to(page, control):
 
 def test_every_page_and_dialog_is_accessible_quiet_and_self_contained(demo, page):
     inspector = Inspector(page, demo)
+    outage = render_to_string("503.html", {"why": "The database does not answer."})  # error pages share one frame
+    page.route("**/outage", lambda route: route.fulfill(body=outage, content_type="text/html"))
+    inspector.open("/outage")
+    inspector.check()
+    page.unroute("**/outage")
     for path in ("/accounts/login/", demo.wall):
         inspector.open(path)
         inspector.check()
@@ -88,6 +94,7 @@ def test_every_page_and_dialog_is_accessible_quiet_and_self_contained(demo, page
 def test_a_researcher_sees_own_jobs_and_free_gpus_without_scrolling(demo, page):
     inspector = Inspector(page, demo)
     demo.sign_in(page, RESEARCHER.name)
+    dress(page, "laptop", "light")
     expect(page.locator("#my-jobs li").first).to_be_in_viewport(ratio=1)
     expect(page.locator(".pools")).to_be_in_viewport(ratio=1)
     inspector.check()
