@@ -23,7 +23,7 @@ def drop_oldest(queue: str, keep: int) -> None:
     """Nudges are sent again while no worker takes them, and would otherwise pile up without end."""
     try:
         with current_app.pool.acquire(block=True) as broker:
-            channel = broker.default_channel
+            channel = broker.default_channel  # type: ignore[attr-defined]  # the stubs take it for a producer
             for _ in range(channel.queue_declare(queue).message_count - keep):
                 channel.basic_get(queue, no_ack=True)
     except Exception as error:

@@ -39,7 +39,8 @@ class Shelf:
 
     def get(self, key: Hashable, version: Hashable, work: Callable[[], T]) -> T:
         with self._lock:
-            entry = self._entries[key] = self._entries.pop(key, None) or _Entry()
+            entry = self._entries.setdefault(key, _Entry())
+            self._entries.move_to_end(key)
             if len(self._entries) > self._size:
                 self._entries.popitem(last=False)
         with entry.turn:

@@ -146,6 +146,7 @@ def _recent_waits(gpus: int, one_node: bool) -> dict[Queue, list[float]]:
     rows = alike.order_by("-submitted_at").values_list("provider", "partition", "gpu_model", "queued_at", "started_at")
     waits = defaultdict(list)
     for provider_id, partition, model, queued_at, started_at in rows[:RECENT_STARTS]:
+        assert started_at and queued_at
         waits[provider_id, partition, model].append((started_at - queued_at).total_seconds())
     return waits
 

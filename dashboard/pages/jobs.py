@@ -64,7 +64,7 @@ def job_list(request: SignedInRequest) -> HttpResponse:
 
 def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
     actor = request.user.as_actor()
-    site = get_object_or_404(visible_jobs(actor).values_list("provider__site", flat=True), pk=pk)
+    site = get_object_or_404(visible_jobs(actor).select_related("provider").only("provider__site"), pk=pk).provider.site
 
     def content(sources: list[Freshness]) -> Context:
         job = get_object_or_404(Job.objects.select_related("provider"), pk=pk)

@@ -107,7 +107,8 @@ class _Order:
 
     def sorted(self, rows: QuerySet[M]) -> QuerySet[M]:
         """No index gives this order, so the database finds the rows first, and then sorts them."""
-        return rows.alias(sorts_last=self._unknown).order_by("sorts_last", *self._keys)
+        marked: QuerySet[M] = rows.alias(sorts_last=self._unknown)  # type: ignore[assignment]
+        return marked.order_by("sorts_last", *self._keys)
 
     def along_index(self, rows: QuerySet[M]) -> list[QuerySet[M]]:
         """Known values, then unknown ones: databases differ on where an index has those."""

@@ -169,7 +169,7 @@ def _work_concerns(actor: Actor, mine: Q, now: datetime) -> list[Concern]:
     ending = Job.objects.filter(mine, state=JobState.RUNNING, deadline__lt=now + ENDING_SOON).order_by("deadline")
     unclear = Action.objects.filter(state=ActionState.UNKNOWN, requested_at__gt=now - timedelta(days=1))
     if not actor.is_operator:
-        unclear = unclear.filter(user_id=actor.user_id)
+        unclear = unclear.filter(user=actor.user_id)
     return [
         Concern("warn", f"Your job {job} is near its time limit", "", reverse("job", args=[job.pk]), job.deadline)
         for job in ending[:3]

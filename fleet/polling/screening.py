@@ -94,7 +94,8 @@ def _screen(record: Any, run: _Pass) -> Any:
 
 
 def _check_struct(item: Any, run: _Pass) -> Any:
-    for name, check, optional in _checks(type(item)):
+    struct: type = type(item)
+    for name, check, optional in _checks(struct):
         value = getattr(item, name)
         if value and (kept := check(value, run)) is not value:
             if kept is None:

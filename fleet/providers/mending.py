@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Iterator
 
 import msgspec
 
@@ -18,7 +19,7 @@ def mended_json(body: bytearray) -> bytearray:
     if not _START.match(body) or (_is_utf8(body) and _is_json(body)):
         return body
     mended = bytearray()
-    for text in codecs.iterdecode((body[at : at + _STEP] for at in range(0, len(body), _STEP)), "utf-8", "replace"):
+    for text in codecs.iterdecode(_pieces(body), "utf-8", "replace"):
         mended += text.encode().translate(_AS_SPACES)
     if not _is_json(mended):
         mended[:] = _ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], mended)
@@ -31,7 +32,7 @@ def _is_utf8(body: bytearray) -> bool:
     if body.isascii():
         return True
     try:
-        for _ in codecs.iterdecode((body[at : at + _STEP] for at in range(0, len(body), _STEP)), "utf-8"):
+        for _ in codecs.iterdecode(_pieces(body), "utf-8"):
             pass
     except UnicodeDecodeError:
         return False
@@ -44,3 +45,7 @@ def _is_json(body: bytearray) -> bool:
     except (msgspec.DecodeError, RecursionError):
         return False
     return True
+
+
+def _pieces(body: bytes | bytearray) -> Iterator[bytes]:
+    return (bytes(body[at : at + _STEP]) for at in range(0, len(body), _STEP))

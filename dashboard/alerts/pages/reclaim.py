@@ -17,7 +17,7 @@ from dashboard.pages.listing import page_of
 from dashboard.pages.live import Context, live_view
 from fleet.freshness import Freshness
 from fleet.models import ChangeCounter, Provider
-from jobs.models import Job
+from jobs.privacy import visible_jobs
 
 PAGE_SIZE = 30
 SHOWN = 100
@@ -94,9 +94,11 @@ def set_order(request: SignedInRequest, pk: int, confirmed: bool) -> None:
 
 @button
 def keep(request: SignedInRequest, pk: int, for_good: bool = False) -> None:
-    reprieves.keep(request.user.as_actor(), get_object_or_404(Job, pk=pk), for_good=for_good)
+    actor = request.user.as_actor()
+    reprieves.keep(actor, get_object_or_404(visible_jobs(actor), pk=pk), for_good=for_good)
 
 
 @button
 def release(request: SignedInRequest, pk: int) -> None:
-    reprieves.release(request.user.as_actor(), get_object_or_404(Job, pk=pk))
+    actor = request.user.as_actor()
+    reprieves.release(actor, get_object_or_404(visible_jobs(actor), pk=pk))

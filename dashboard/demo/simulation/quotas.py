@@ -9,7 +9,7 @@ from dashboard.demo.simulation.scenario import DAY, MINUTE
 from dashboard.demo.simulation.work import Job, Role
 
 FADES_IN = 10 * DAY
-NEARLY_SPENT, CAPPED = "language", "vision"
+CAPPED = "vision"
 _SPENT_AT_FIRST = dict(zip(PROJECTS, (0.96, 0.62, 0.48, 0.71, 0.33, 0.2), strict=True))
 
 

@@ -196,7 +196,6 @@ class JobSpec(Wire):
     completions: int | None = None
     suspend: bool = False
     active_deadline_seconds: int | None = None
-    ttl_seconds_after_finished: int | None = None
     managed_by: str = ""
 
 
