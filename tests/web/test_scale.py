@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
+from django.core.cache import cache
 from django.db import connection
 from django.db.models import F
 from django.test.utils import CaptureQueriesContext
@@ -57,6 +58,7 @@ def test_no_view_asks_more_as_the_fleet_grows(browse, api, slurm, poll, measure,
         found = {}
         for path in [*PAGES, *own, wall, *(f"/api/v1/{name}" for name in API_LISTS)]:
             ChangeCounter.bump("providers")  # so that nothing shared hides a query
+            cache.clear()
             with CaptureQueriesContext(connection) as queries:
                 assert (api.client if "/api/" in path else client).get(path).status_code == 200
             found[path] = len(queries)
