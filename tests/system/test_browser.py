@@ -1,6 +1,7 @@
 """In Chromium, against `gpudeck up`."""
 
 import re
+import time
 
 from playwright.sync_api import expect
 
@@ -83,7 +84,7 @@ def test_a_refresh_keeps_focus_text_scroll_ticks_and_the_dialog(deck, slurm, pag
     expect(page.locator(".pick")).to_have_count(50)
 
     def new_job_shows(number):
-        slurm.jobs.append(job(number, name=f"newest-{number}", submit_time=boxed(2_000_000_000 + number)))
+        slurm.jobs.append(job(number, name=f"newest-{number}", submit_time=boxed(int(time.time()))))
         expect(page.get_by_role("link", name=f"newest-{number}")).to_be_attached()
 
     search = page.locator("main").get_by_role("searchbox")
