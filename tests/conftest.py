@@ -26,6 +26,12 @@ from tests.support.scripted import Script, scripted_kind
 from tests.support.tools import ROOT, SAMPLES, program
 
 
+def pytest_collection_modifyitems(config, items):
+    other_pass = "embedded" if os.environ.get("GPUDECK_TEST_DATABASE_URL") else "scaled"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other_pass)])
+    items[:] = [item for item in items if not item.get_closest_marker(other_pass)]
+
+
 @pytest.fixture
 def slurm():
     with closing(FakeSlurm()) as server:

@@ -12,17 +12,6 @@ from tests.support.tools import unavailable
 SCALED = bool(os.environ.get("GPUDECK_TEST_DATABASE_URL"))
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "embedded: runs only in the pass on SQLite and the filesystem broker")
-    config.addinivalue_line("markers", "scaled: runs only in the pass on PostgreSQL and Redis")
-
-
-def pytest_collection_modifyitems(config, items):
-    other_pass = "embedded" if SCALED else "scaled"
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other_pass)])
-    items[:] = [item for item in items if not item.get_closest_marker(other_pass)]
-
-
 @pytest.fixture(scope="module")
 def installation(tmp_path_factory):
     if sys.platform != "linux":

@@ -11,6 +11,8 @@ from dashboard.demo.simulation.people import ADMIN, RESEARCHER
 from tests.demo.running import Demo
 from tests.screenshots import SIZES, paths_of
 
+pytestmark = pytest.mark.embedded  # as the demo always is
+
 BY_LOOK = ["color-contrast", "link-in-text-block", "scrollable-region-focusable"]  # the rest go by the markup
 LOOKS = (("laptop", "light", {}), ("phone", "dark", {"runOnly": BY_LOOK}))
 MORE_OF_THE_SAME = ":is(tbody tr, .tile, .entries li):nth-child(n + 13)"  # axe takes seconds over a long list

@@ -17,6 +17,7 @@ def signed_in(demo, name):
     return client
 
 
+@pytest.mark.embedded  # as the demo always is
 def test_the_demo_lives_apart_from_real_data_and_its_buttons_work(tmp_path):
     nowhere, real = f"127.0.0.1:{free_port()}", tmp_path / "real"
     services = {"DATABASE_URL": f"postgresql://{nowhere}/real", "REDIS_URL": f"redis://{nowhere}"}

@@ -13,7 +13,7 @@ import pytest
 from tests.support.proxied import DEPLOY
 from tests.support.tools import ROOT, program, wait_for
 
-pytestmark = pytest.mark.skipif(bool(os.environ.get("GPUDECK_TEST_DATABASE_URL")), reason="the same on any database")
+pytestmark = pytest.mark.embedded  # the same on any database
 
 
 def run(*command, **options):

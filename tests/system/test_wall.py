@@ -70,6 +70,7 @@ def test_outage_recovery_hidden_names_and_revocation(slurm, deck, page):
     assert [line.split()[0] for line in deck.run("display", "list").stdout.splitlines()] == ["revoked", "active"]
 
 
+@pytest.mark.embedded  # the layout is the same on any database
 @pytest.mark.parametrize("gpus", [4, 16_000])
 def test_it_fits_every_screen(gpus, server, page):
     provider, messages = make_fleet(gpus), []

@@ -12,7 +12,7 @@ from jobs.usage import ledger
 from tests.usage.conftest import hours, past, usage
 
 
-@pytest.mark.skipif(connection.vendor == "sqlite", reason="SQLite has one writer at a time")
+@pytest.mark.scaled  # SQLite has one writer at a time
 @pytest.mark.django_db(transaction=True)
 def test_polls_recounts_and_reports_at_once_count_each_job_once(script, poll, store):
     script.jobs = [past(str(number), end=None, state="running", listed=True) for number in range(20)]
