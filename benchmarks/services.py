@@ -33,12 +33,14 @@ def cpu_seconds(pid):
 
 def family_cpu_seconds(pid):
     """With those of its living children, such as PostgreSQL's backends."""
-    total = cpu_seconds(pid)
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if int(_stat(process.name)[1]) == pid:
-                total += cpu_seconds(process.name)
-    return total
+    while True:
+        total = own = cpu_seconds(pid)
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if int(_stat(process.name)[1]) == pid:
+                    total += cpu_seconds(process.name)
+        if cpu_seconds(pid) - own < 0.02:  # or a child ended meanwhile, and may be in neither figure
+            return total
 
 
 def peak_mb(pid):
