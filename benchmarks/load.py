@@ -155,7 +155,8 @@ def measure(port, slurm, cycle, options):
         each.result()
     every = [sample for viewer in crowd for sample in viewer.samples]
     _, times, statuses, behind = zip(*(sample for sample in every if began <= sample[0] <= ended), strict=True)
-    # No poll asks for a route twice, and none comes more often than that of the jobs.
+    outcomes = asked.pop("GET slurmdb/job", 0)  # polls ask this once for each job that leaves the listing
+    # No poll asks for another route twice, and none comes more often than that of the jobs.
     scheduled = int((ended - began) // Feed.objects.get(name="jobs").interval) + 1
     errors = sum(status not in (200, 204) for _, _, status, _ in every)
     done = ", ".join(f"{count} of {name}" for name, count in sorted(polls.items())) or "none"
@@ -165,7 +166,7 @@ def measure(port, slurm, cycle, options):
         ("Refreshes with a body", f"{statuses.count(200):,} of {len(times):,}", "", ""),
         ("Refreshes put off", f"{sum(map(bool, behind)):,}; a page lagged by {max(behind):.0f} s at most", "", ""),
         against("Requests to Slurm beyond its schedule", sum(max(0, n - scheduled) for n in asked.values()), 0, "more"),
-        ("Polls meanwhile", done, "", ""),
+        ("Polls meanwhile", f"{done}; they asked for the outcomes of {outcomes} jobs", "", ""),
         against(f"Failed polls {' '.join(poll_errors)}".strip(), len(poll_errors), 0, "errors"),
         against(f"Stop to Slurm, slowest of {STOPS} (median {median(stops):,.0f} ms)", max(stops), STOP_MS, "ms"),
     ]

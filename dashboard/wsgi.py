@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from importlib import import_module
 
 from django.conf import settings
@@ -12,3 +13,4 @@ settings.DATABASES["default"]["CONN_MAX_AGE"] = 300  # web threads are few and b
 application = as_people_reach_it(get_wsgi_application())
 import_module(settings.ROOT_URLCONF)
 gc.freeze()  # or some request would pay for a search through all that has been imported
+sys.setswitchinterval(0.001)  # beside a thread that renders, another waits this long after each of its queries

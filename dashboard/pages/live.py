@@ -2,40 +2,36 @@
 
 A page and its refresh share one partial. The browser sends back the version that it shows. If its stamp, a hash of
 change counters, still stands, nothing is rendered. If its digest of the HTML does, nothing is sent.
-
-One poll outdates every open page at once. So refreshes are rendered one at a time, and those that come meanwhile are
-put off until their browser asks again. Such a page goes on showing the age of the data that it has.
 """
 
 import gzip
 import hashlib
 import re
-import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from django.http import HttpResponse
+from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.template.loader import render_to_string
 
 from dashboard.accounts.access import SignedInRequest
+from dashboard.pages import turns
 from fleet.freshness import Freshness, freshness
 from fleet.summaries import Shelf, version_of
 
 Context = dict[str, Any]
 
-LONGEST_WAIT = 10  # seconds since a page was last known to be current, after which its refresh is not put off
 _TICKING = re.compile(r"(<time[^>]*>)[^<]*")  # the browser keeps these texts current by itself
-_rendering = threading.Lock()
 _partials = Shelf(size=16, seconds=10)
 
 
 class Version(NamedTuple):
     stamp: str = ""
     digest: str = ""
-    checked_at: int = 0  # epoch
+    checked_at: int = 0  # epoch; 0 for a view that is never put off
     as_of: int = 0  # epoch of its data; 0 for none
 
     def __str__(self) -> str:
@@ -55,6 +51,18 @@ class _Partial(NamedTuple):
     context: Context
     html: str
     digest: str
+
+
+def put_off_refreshes(get_response: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
+    """Middleware. Its answer only repeats what the browser said, so it comes before the cost of knowing who asks."""
+
+    def handle(request: HttpRequest) -> HttpResponse:
+        seen = Version.parse(request.META.get("HTTP_X_LIVE_VERSION", ""))
+        if request.method == "GET" and seen.checked_at and turns.must_wait(abs(time.time() - seen.checked_at)):
+            return _refresh(request, "", seen)
+        return get_response(request)
+
+    return handle
 
 
 def live_view(
@@ -82,7 +90,7 @@ def live_view(
     minute = (now + 37 * request.user.pk) // 60
     as_of = min((int(item.as_of.timestamp()) for item in sources if item.as_of), default=0)
     seen = Version.parse(request.headers.get("X-Live-Version", "") if request.htmx else "")
-    version = Version(_hash(repr((state, view, request.user.pk, minute))), seen.digest, now, as_of)
+    version = Version(_hash(repr((state, view, request.user.pk, minute))), seen.digest, 0 if urgent else now, as_of)
     if seen.stamp == version.stamp:
         return _refresh(request, "", version)
 
@@ -91,15 +99,11 @@ def live_view(
         html = render_to_string(f"{name}_live.html", context, request)
         return _Partial(context, html, _hash(_TICKING.sub(r"\1", html)))
 
-    takes_turn = bool(seen.stamp) and not urgent and not (impersonal and _partials.has(view, state))
-    has_turn = takes_turn and _rendering.acquire(blocking=False)
-    if takes_turn and not has_turn and 0 <= now - seen.checked_at < LONGEST_WAIT:
-        return _refresh(request, "", seen)
-    try:
+    takes_turn = seen.checked_at and not (impersonal and _partials.has(view, state))
+    with turns.turn(abs(now - seen.checked_at)) if takes_turn else nullcontext(True) as may_draw:
+        if not may_draw:
+            return _refresh(request, "", seen)
         partial = _partials.get(view, state, draw) if impersonal else draw()
-    finally:
-        if has_turn:
-            _rendering.release()
     version = version._replace(digest=partial.digest)
     if request.htmx:
         return _refresh(request, "" if seen.digest == partial.digest else partial.html, version)
@@ -115,7 +119,7 @@ def _shape(sources: list[Freshness]) -> Context:
     }
 
 
-def _refresh(request: SignedInRequest, html: str, version: Version) -> HttpResponse:
+def _refresh(request: HttpRequest, html: str, version: Version) -> HttpResponse:
     status = version.status()
     headers = {"X-Live-Version": status["version"], "X-Live-As-Of": status["as_of"], "X-Live-Now": status["now"]}
     body = html.encode()

@@ -1,12 +1,14 @@
 """Stored frames as evenly spaced points. A stretch with no reading is a gap, never a zero."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from fleet.metrics import history
-from fleet.metrics.frames import Frames, known, mean
+from fleet.metrics.frames import UNKNOWN, Frames, known, mean
 from fleet.models import Series
 
 POINTS = 150
@@ -36,20 +38,25 @@ class Window:
         self._buckets = {pk: self._bucketed(each) for pk, each in frames.items()}
 
     def _bucketed(self, frames: Frames) -> dict[int, list[Sequence[float]]]:
+        """For each point, the values of each column."""
         buckets = defaultdict(list)
         for at, values in frames.items():
             buckets[(at - self.start) // self.step].append(values)
-        return buckets
+        return {position: list(zip_longest(*rows, fillvalue=UNKNOWN)) for position, rows in buckets.items()}
 
     def line(self, series: Series, column: int, label: str = "") -> Line:
         of_mean, of_peak = (2 * column, 2 * column + 1) if self.tier.step else (column, column)
-        line = Line(label, [], [])
-        for position in range(self.count):
-            rows = [row for row in self._buckets[series.pk].get(position, ()) if len(row) > of_peak]
-            means = known(row[of_mean] for row in rows)
-            line.means.append(mean(means) if means else None)
-            line.peaks.append(max(known(row[of_peak] for row in rows), default=None))
+        line = Line(label, [None] * self.count, [None] * self.count)
+        for position, columns in self._buckets[series.pk].items():
+            if 0 <= position < self.count and of_peak < len(columns):
+                means, peaks = _known(columns[of_mean]), _known(columns[of_peak])
+                line.means[position] = mean(means) if means else None
+                line.peaks[position] = max(peaks, default=None)
         return line
+
+
+def _known(values: Sequence[float]) -> Sequence[float]:
+    return known(values) if math.isnan(sum(values)) else values
 
 
 def averaged(label: str, lines: Sequence[Line], weights: Sequence[Line] | None = None) -> Line:

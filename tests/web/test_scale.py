@@ -4,17 +4,20 @@ import gzip
 import html
 import re
 import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from django.core.cache import cache
 from django.db import connection
 from django.db.models import F
+from django.test import Client
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from dashboard.pages import jobs, listing, live
+from dashboard.pages import jobs, listing, turns
 from dashboard.wall.models import Display
 from fleet import capacity
 from fleet.models import ChangeCounter, Feed, Node
@@ -129,14 +132,26 @@ def test_a_refresh_that_is_put_off_keeps_the_age_of_what_it_shows(browse, slurm,
     shown = client.get("/jobs/").context["live"]
     slurm.jobs.append(job(2))
     poll()
-    monkeypatch.setattr(live, "LONGEST_WAIT", 1000)
-    with live._rendering:
+    monkeypatch.setattr(turns, "LONG_WAIT", 1000)
+    with turns.turn(0):
         put_off = refresh(client, "/jobs/", shown["version"])
         assert (put_off.status_code, put_off["X-Live-As-Of"]) == (204, shown["as_of"])
         assert "train-2" in refresh(client, "/jobs/?q=train", "").text  # someone is waiting for a filter
-        monkeypatch.setattr(live, "LONGEST_WAIT", 0)
+        monkeypatch.setattr(turns, "LONG_WAIT", 0)
         overdue = refresh(client, "/jobs/", put_off["X-Live-Version"])
     assert "train-2" in overdue.text and overdue["X-Live-As-Of"] > shown["as_of"]
+
+
+def test_in_a_crowd_the_turn_goes_to_those_who_have_waited(browse, monkeypatch, django_assert_num_queries):
+    client = browse("viewer")
+    shown, urgent = (client.get(path).context["live"]["version"] for path in ("/jobs/", "/actions/outcome/"))
+    monkeypatch.setattr(turns, "_turned_away", deque(maxlen=turns.CROWD))
+    monkeypatch.setattr(turns, "time", SimpleNamespace(monotonic=lambda: 0))
+    with turns.turn(0):
+        with django_assert_num_queries(0):
+            assert {refresh(client, "/jobs/", shown)["X-Live-Version"] for _ in range(turns.CROWD)} == {shown}
+        assert refresh(Client(), "/actions/outcome/", urgent).status_code == 401
+    assert [turns.must_wait(waited) for waited in (turns.CROWDED_WAIT - 1, turns.CROWDED_WAIT)] == [True, False]
 
 
 def test_a_refresh_is_packed_for_a_browser_that_can_unpack_it(browse):
