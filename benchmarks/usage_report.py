@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 import random
 import sys
@@ -9,6 +10,7 @@ import tempfile
 import time
 from datetime import timedelta
 from functools import partial
+from importlib import import_module
 from statistics import median
 
 import django
@@ -133,6 +135,8 @@ def main():
         os.environ.update(environment)
         django.setup()
         fill(size)
+        import_module("dashboard.urls")
+        gc.freeze()  # as the web server does
         print(f"Filled in {time.monotonic() - began:.0f} s.", file=sys.stderr)
         name = "SQLite" if options.embedded else "PostgreSQL"
         print(f"\nOne-year usage reports on {name}: {size.ended:,} ended and {size.live:,} live jobs of 500 owners\n")
