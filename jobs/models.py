@@ -12,6 +12,8 @@ from jobs.gpu_use.tally import Tally
 from jobs.indexes import WordIndex
 
 LIVE = models.Q(state__in=sorted(LIVE_STATES))  # sorted, since SQLite matches a partial index by its wording
+# Of attempts. PostgreSQL would put an undated one last, where it would pass for the latest for ever.
+OLDEST_FIRST = (models.F("queued_at").asc(nulls_first=True), "pk")
 SORTABLE = ("name", "owner", "state", "gpus", "submitted_at", "started_at", "deadline")
 STARTING = models.Q(state=JobState.STARTING) | models.Q(state=JobState.QUEUED, kind=JobKind.SERVER)
 

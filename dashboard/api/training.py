@@ -11,7 +11,7 @@ from dashboard.api.jobs import job_or_404
 from fleet.actions.targets import Forbidden
 from fleet.freshness import current_providers
 from fleet.providers.reports import TrainingPoint
-from jobs.models import Job, Training
+from jobs.models import OLDEST_FIRST, Job, Training
 from jobs.training.finding import reporting_job
 from jobs.training.outlook import outlook
 from jobs.training.store import MAX_STEP, report_training
@@ -98,6 +98,6 @@ def report_by_name(request: ApiRequest, name: Query[JobName], body: ReportIn) ->
 @router.get("/jobs/{int:job_id}/metrics", response={200: TrainingOut, 404: Problem})
 def get_training(request: ApiRequest, job_id: int) -> dict[str, Any]:
     job = job_or_404(request, job_id)
-    training = get_object_or_404(Training, attempt=job.attempts.order_by("queued_at", "pk").last())
+    training = get_object_or_404(Training, attempt=job.attempts.order_by(*OLDEST_FIRST).last())
     view = outlook(job, training, current=job.provider_id in current_providers())
     return {**vars(view), "has_nan": view.has_nan, "curves": training.curves}

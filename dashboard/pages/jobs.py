@@ -12,7 +12,7 @@ from fleet.freshness import Freshness
 from fleet.models import Partition
 from fleet.providers.reports import LIVE_STATES, JobKind
 from jobs.logs import why_no_log
-from jobs.models import SORTABLE, Attempt, Job, total_cost
+from jobs.models import OLDEST_FIRST, SORTABLE, Attempt, Job, total_cost
 from jobs.privacy import visible_jobs
 from jobs.search import STATE_CHOICES, STATE_GROUPS, filter_jobs
 from jobs.starts import starts_of
@@ -99,4 +99,4 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
 
 
 def _attempts(job: Job) -> list[Attempt]:
-    return list(job.attempts.order_by("queued_at", "pk").select_related("gpu_use").prefetch_related("allocations"))
+    return list(job.attempts.order_by(*OLDEST_FIRST).select_related("gpu_use").prefetch_related("allocations"))

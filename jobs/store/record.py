@@ -8,7 +8,7 @@ from typing import Any
 from django.db import models, transaction
 
 from fleet.rows import save_all
-from jobs.models import Allocation, Attempt, Job, JobEvent
+from jobs.models import OLDEST_FIRST, Allocation, Attempt, Job, JobEvent
 from jobs.usage import ledger
 from jobs.usage.models import Resize
 
@@ -33,7 +33,7 @@ class Batch:
         allocations = defaultdict(list)
         for allocation in Allocation.objects.filter(attempt__job__in=list(by_job)):
             allocations[allocation.attempt_id].append(allocation)
-        for attempt in Attempt.objects.filter(job__in=list(by_job)).order_by("queued_at", "pk"):
+        for attempt in Attempt.objects.filter(job__in=list(by_job)).order_by(*OLDEST_FIRST):
             by_job[attempt.job_id].runs.append(Run(attempt, allocations[attempt.pk]))
         self._before = {id(row): _values(row) for _, rows in self._tables() for row in rows}
         attempts = [run.attempt for record in self.records for run in record.runs]

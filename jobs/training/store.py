@@ -13,7 +13,7 @@ from fleet.actions.targets import Refusal
 from fleet.models import ChangeCounter
 from fleet.providers.reports import TrainingPoint
 from fleet.rows import finite
-from jobs.models import Job, Training
+from jobs.models import OLDEST_FIRST, Job, Training
 
 FIGURES = ("loss", "eval_loss", "learning_rate", "accuracy", "reward", "grad_norm")
 MAX_CURVE = 2000
@@ -53,7 +53,7 @@ def take_from_provider(job: Job, points: Sequence[TrainingPoint], **signal: Any)
 
 
 def _training_of(job: Job) -> Training:
-    attempt = job.attempts.order_by("queued_at", "pk").last()
+    attempt = job.attempts.order_by(*OLDEST_FIRST).last()
     return Training.objects.filter(attempt=attempt).first() or Training(attempt=attempt)
 
 

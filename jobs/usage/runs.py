@@ -15,7 +15,7 @@ from fleet.models import Node
 from fleet.providers.reports import LIVE_STATES, JobKind, JobState
 from fleet.rows import chunks
 from jobs.gpu_use.tally import Tally
-from jobs.models import Allocation, Attempt, GpuUse
+from jobs.models import OLDEST_FIRST, Allocation, Attempt, GpuUse
 from jobs.usage.days import CLOCK_SLACK, EARLIEST, believable, milliseconds
 from jobs.usage.holding import NO_GPU, Hold, Span, spans_of
 from jobs.usage.models import Resize
@@ -66,7 +66,7 @@ decode_run = msgspec.json.Decoder(Run).decode
 
 def ended_runs(job_ids: list[int], recorded: Mapping[int, Run]) -> list[Run]:
     attempts = Attempt.objects.filter(job__in=job_ids)
-    latest = dict(attempts.order_by("queued_at", "pk").values_list("job_id", "pk"))
+    latest = dict(attempts.order_by(*OLDEST_FIRST).values_list("job_id", "pk"))
 
     def ending(row: Any) -> tuple[datetime, str]:
         requeued = row.job__kind == JobKind.BATCH and latest[row.job_id] != row.id

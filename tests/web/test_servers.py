@@ -112,3 +112,11 @@ def test_a_server_and_its_pod_are_one_workload(add_script, poll, api, browse, po
     assert list(Attempt.objects.filter(covered=True).values_list("job__native_id", flat=True)) == ["alice/"]
     cluster.log = LogTail(text="from the pod")
     assert "from the pod" in words(alice.get(f"/jobs/{api.job('alice/')['id']}/log/"))
+
+
+def test_a_job_that_was_once_reported_without_a_date_is_still_followed(script, poll, api):
+    dated = batch()
+    for report in (dated, batch(submitted_at=None), replace(dated, state=JobState.SUCCEEDED, ended_at=ago(1))):
+        script.jobs = [report]
+        poll()
+    assert api.job("b1")["state"] == "succeeded"

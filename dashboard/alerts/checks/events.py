@@ -10,7 +10,7 @@ from dashboard.alerts.scene import Scene
 from fleet.providers.reports import LIVE_STATES, JobKind, JobState
 from fleet.providers.text import duration
 from fleet.rows import chunks
-from jobs.models import Attempt, Job
+from jobs.models import OLDEST_FIRST, Attempt, Job
 
 NEWS_LASTS = timedelta(minutes=15)
 JOB_FIELDS = (
@@ -46,7 +46,7 @@ def _failures(scene: Scene) -> Iterator[tuple[Job, bool]]:
     servers = [job.pk for job, since in failed if job.kind == JobKind.SERVER and (job.started_at or since) >= since]
     latest: dict[int, datetime | None] = {}
     for ids in chunks(servers):
-        latest |= Attempt.objects.filter(job__in=ids).order_by("queued_at", "pk").values_list("job", "ready_at")
+        latest |= Attempt.objects.filter(job__in=ids).order_by(*OLDEST_FIRST).values_list("job", "ready_at")
     return ((job, job.pk in latest and latest[job.pk] is None) for job, _ in failed)
 
 
