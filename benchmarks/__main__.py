@@ -14,6 +14,7 @@ RUNS = {
     "medium": ["pages --size medium --embedded", "usage_report --size medium --embedded"],
     "embedded": ["embedded --site campus", "embedded"],
     "commands": ["command_start"],
+    "demo": ["demo_start"],
 }
 
 

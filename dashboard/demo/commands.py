@@ -85,6 +85,5 @@ def backfill(
     wait_for_first_polls()
     work.last_day()
     typer.echo("The demo's last day of history is in; the earlier ones follow.")
-    os.nice(10)
     work.earlier_days()
     typer.echo(f"The demo's {work.days} days of history are complete.")

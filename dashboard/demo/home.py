@@ -14,7 +14,7 @@ MARKER = "demo"
 _FOREIGN = ("GPUDECK_", "DATABASE_URL", "REDIS_URL", "EMAIL_", "CELERY_", "DJANGO_")
 _HARMLESS = ("GPUDECK_TIME_ZONE",)
 # The backfill writes each resolution only this far back, and a demo left running stays small.
-_RETENTION = {"GPUDECK_METRICS_RAW_HOURS": "6", "GPUDECK_METRICS_5MIN_DAYS": "7", "GPUDECK_RETENTION_DAYS": "60"}
+_RETENTION = {"GPUDECK_METRICS_RAW_HOURS": "3", "GPUDECK_METRICS_5MIN_DAYS": "2", "GPUDECK_RETENTION_DAYS": "60"}
 
 
 def forget_real_settings() -> None:

@@ -43,5 +43,5 @@ def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
             "The wall display needs no sign-in:",
             f"  {address}{Display.add('Demo wall')}",
         ]
-        backfill = Child("The backfill", ["backfill", *fleet], once=True)
+        backfill = Child("The backfill", ["backfill", *fleet], once=True, forked=True)
         run_everything(host, port, lambda: "\n".join(greeting), [simulator, backfill])

@@ -1,29 +1,27 @@
-"""Ended jobs, through the ordinary store, and the summaries of GPU use that polls would have made."""
+"""Ended jobs with their usage, and the summaries of GPU use that polls would have made."""
 
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from django.db import transaction
-from django.utils import timezone
 
 from dashboard.demo.protocols.kubernetes_objects import is_batch
+from dashboard.demo.seeding.bulk import insert_ended, insert_uses
 from dashboard.demo.simulation.hardware import Platform
-from dashboard.demo.simulation.sensors import read_card
+from dashboard.demo.simulation.sensors import memory_mib, power, use_at, usual_use
 from dashboard.demo.simulation.work import PROFILES, End, Job
 from fleet.metrics import spark
 from fleet.models import ChangeCounter, Machine, Provider
 from fleet.providers.reports import Holding, JobKind, JobReport, JobState
-from fleet.rows import save_all
 from jobs.gpu_use.links import Link
 from jobs.gpu_use.summary import sum_up
 from jobs.gpu_use.tally import Tally
 from jobs.models import Attempt, GpuUse
-from jobs.store.feeds import store_jobs
-from jobs.usage.ledger import record
+from jobs.usage import ledger
+from jobs.usage.runs import ended_runs
 
-AT_A_TIME = 150  # in one transaction, so that polls and actions get their turn
-SAMPLES = 8
+AT_A_TIME = 500  # in one transaction, so that polls and actions get their turn
 UNMEASURED_ONE_IN = 14
 READING_LASTS = 90
 _ENDS = {
@@ -46,22 +44,25 @@ def store_ended(jobs: Iterable[Job]) -> None:
     for platform in Platform:
         provider = Provider.objects.get(name=platform)
         for batch in _batches([job for job in ordered if job.platform is platform]):
-            reports = {job: _report(job) for job in batch}
-            with transaction.atomic():
-                provider.lock()
-                # A provider may still list the newest, and then knows better.
-                known = _attempts(provider, [report.native_id for report in reports.values()])
-                new = [report for job, report in reports.items() if (report.native_id, job.submitted) not in known]
-                store_jobs(provider, new, timezone.now())
-                attempts = _attempts(provider, [report.native_id for report in reports.values()])
-                uses = {
-                    attempts[report.native_id, job.submitted]: _summary(job, job.ended, machines)
-                    for job, report in reports.items()
-                    if job.submitted % UNMEASURED_ONE_IN and job.ended > job.ready
-                }
-                _replace(uses)
-                record(list(Attempt.objects.filter(pk__in=uses).values_list("job", flat=True)))  # now with readings
+            _store(provider, batch, machines)
     ChangeCounter.bump("jobs")
+
+
+def _store(provider: Provider, jobs: list[Job], machines: dict[str, int]) -> None:
+    reports = {job: report_of(job) for job in jobs}
+    measured = [job for job in jobs if job.submitted % UNMEASURED_ONE_IN and job.ended > job.ready]
+    uses = {job: _summary(job, job.ended, machines) for job in measured}
+    with transaction.atomic():
+        provider.lock()
+        # A provider may still list the newest, and then knows better.
+        stored = _attempts(provider, [report.native_id for report in reports.values()])
+        known = {job: stored[key] for job in jobs if (key := (reports[job].native_id, job.submitted)) in stored}
+        _replace({attempt: uses[job] for job, attempt in known.items() if job in uses})
+        ledger.record(list(Attempt.objects.filter(pk__in=known.values()).values_list("job", flat=True)))
+        new = [job for job in jobs if job not in known]
+        job_ids, attempts = insert_ended(provider, [reports[job] for job in new])
+        insert_uses({attempt: uses[job] for job, attempt in zip(new, attempts, strict=True) if job in uses})
+        ledger.replace([], ended_runs(job_ids, {}))
 
 
 def summarise_running(jobs: Iterable[Job]) -> None:
@@ -102,12 +103,10 @@ def _attempts(provider: Provider, native_ids: Sequence[str], **only: Any) -> dic
 
 def _replace(uses: dict[int, GpuUse]) -> None:
     GpuUse.objects.filter(attempt__in=list(uses)).delete()
-    for attempt_id, use in uses.items():
-        use.attempt_id = attempt_id
-    save_all(GpuUse, list(uses.values()))
+    insert_uses(uses)
 
 
-def _report(job: Job) -> JobReport:
+def report_of(job: Job) -> JobReport:
     assert job.end
     state, reason, exit_code = _ENDS[job.end]
     model = job.pool.listed_as
@@ -149,29 +148,33 @@ def _report(job: Job) -> JobReport:
 
 def _summary(job: Job, until: int, machines: dict[str, int]) -> GpuUse:
     seconds = until - job.ready
-    working = min(seconds, job.idle_after)
-    times = [job.ready + working * (2 * sample + 1) // (2 * SAMPLES) for sample in range(SAMPLES)]
     tallies = []
     for rank, (node, index) in enumerate(job.slots):
-        cards = [read_card(job.pool, job, rank, at) for at in times]
-        last, busy = read_card(job.pool, job, rank, until - 1), working if rank < job.working_gpus else 0
-        joules = sum(card.power_w for card in cards) / SAMPLES * working + last.power_w * (seconds - working)
-        tally = Tally(node=node.name, index=index, machine=machines.get(node.name, 0), link=Link.LABEL)
-        tally.samples, tally.seconds, tally.idle_seconds, tally.was_busy = (
-            seconds // 15,
-            seconds,
-            seconds - busy,
-            busy > 0,
+        level, _ = usual_use(job, rank)
+        busy = min(seconds, job.idle_after) if level else 0
+        joules = power(job.pool, level) * busy + power(job.pool, 0) * (seconds - busy)
+        tally = Tally(
+            node=node.name,
+            index=index,
+            machine=machines.get(node.name, 0),
+            link=Link.LABEL,
+            samples=seconds // 15,
+            seconds=seconds,
+            util_seconds=round(level * busy),
+            idle_seconds=seconds - busy,
+            energy_wh=round(joules / 3600),
+            peak_mem_mib=memory_mib(job, rank),
+            mem_total_mib=job.pool.memory_mib,
+            was_busy=busy > 0,
+            at=until,
+            until=until + READING_LASTS,
+            util=use_at(job, rank, seconds - 1),
+            idle_since=job.ready + busy if busy < seconds else None,
         )
-        tally.util_seconds = round(sum(card.util_pct for card in cards) / SAMPLES * working)
-        tally.energy_wh, tally.mem_total_mib = round(joules / 3600), job.pool.memory_mib
-        tally.peak_mem_mib = max(card.memory_mib for card in cards)
-        tally.at, tally.until, tally.util = until, until + READING_LASTS, last.util_pct
-        tally.idle_since = job.ready + busy if busy < seconds else None
         tallies.append(tally)
     use = GpuUse()
     for at in () if job.ended else range(max(job.ready, until - spark.POINTS * spark.STEP), until, spark.STEP):
-        mean = sum(read_card(job.pool, job, rank, at).util_pct for rank in range(job.gpus)) / job.gpus
+        mean = sum(use_at(job, rank, at - job.ready) for rank in range(job.gpus)) / job.gpus
         use.spark = spark.advance(use.spark, moment(at), mean)
     sum_up(use, tallies)
     return use

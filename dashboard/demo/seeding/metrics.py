@@ -1,15 +1,17 @@
 """Past readings. Each stretch is written only at the resolutions that the demo still keeps of it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
+from operator import add
 
 from django.db import transaction
 
 from dashboard.demo.providers import exporters_of
+from dashboard.demo.seeding.curves import Curves, Held, hourly, sampled
 from dashboard.demo.seeding.jobs import moment
 from dashboard.demo.simulation.hardware import Node
-from dashboard.demo.simulation.past import Lane, Past
-from dashboard.demo.simulation.sensors import Card, read_card, read_host
+from dashboard.demo.simulation.sensors import host_at
+from dashboard.demo.simulation.work import Job
 from fleet.metrics import history, spark
 from fleet.metrics.columns import GpuColumn, HostColumn
 from fleet.metrics.frames import HALF, SINGLE, UNKNOWN, Frames, joined, pack, roll_up, unpack
@@ -18,56 +20,58 @@ from fleet.models import ChangeCounter, Chunk, Machine, Provider, Series
 from fleet.rows import save_all
 
 NODES_AT_A_TIME = 12
-_SAMPLED_EVERY = {RAW: 60, FIVE_MINUTES: 300, HOURLY: 1800}
+RAW_EVERY = 60
 
 
-def store_readings(past: Past, start: int, end: int, finest: Tier) -> None:
+def store_readings(nodes: Sequence[Node], jobs: Sequence[Job], start: int, end: int, finest: Tier) -> None:
     """Unless `finest` is raw, the two times are whole hours."""
-    times = range(start, end, _SAMPLED_EVERY[finest])
-    lanes: dict[Node, list[Lane]] = defaultdict(list)
-    for lane in past.lanes:
-        for node in dict.fromkeys(node for node, _ in lane.slots):
-            lanes[node].append(lane)
-    for site in dict.fromkeys(pool.platform.site for pool in past.nodes):
+    times = range(start, end, finest.step or RAW_EVERY)
+    held: dict[tuple[Node, int], Held] = defaultdict(list)
+    for job in jobs:
+        if job.ready < end and (job.ended or end) > start:
+            for rank, slot in enumerate(job.slots):
+                held[slot].append((job, rank))
+    read = hourly if finest is HOURLY else sampled
+    for site in dict.fromkeys(node.pool.platform.site for node in nodes):
         provider = Provider.objects.get(name=exporters_of(site))
         ids = dict(Series.objects.filter(machine__site=site).values_list("machine__name", "pk"))
-        nodes = [node for node in lanes if node.pool.platform.site == site and node.name in ids]
-        use, watts, gpus = [0] * len(times), [0] * len(times), sum(node.size for node in nodes)
-        for first in range(0, len(nodes), NODES_AT_A_TIME):
-            frames: dict[int, Frames] = defaultdict(dict)
-            for node in nodes[first : first + NODES_AT_A_TIME]:
-                for position, cards in enumerate(_cards(past, node, lanes[node], times)):
-                    frames[ids[node.name]][times[position]] = _frame(node, cards)
-                    use[position] += sum(card.util_pct for card in cards)
-                    watts[position] += sum(card.power_w for card in cards)
+        here = [node for node in nodes if node.pool.platform.site == site and node.name in ids]
+        use, watts, gpus = [0.0] * len(times), [0.0] * len(times), sum(node.size for node in here)
+        for first in range(0, len(here), NODES_AT_A_TIME):
+            frames: dict[int, Frames] = {}
+            for node in here[first : first + NODES_AT_A_TIME]:
+                cards = [read(node.pool, held[node, index], times) for index in range(node.size)]
+                means, peaks = zip(*cards, strict=True)
+                columns = _columns(node, means)
+                highest = _columns(node, peaks) if finest is HOURLY else columns
+                frames[ids[node.name]] = _frames(times, columns, highest, finest)
+                for card in means:
+                    use = list(map(add, use, card[GpuColumn.UTIL_PCT]))
+                    watts = list(map(add, watts, card[GpuColumn.POWER_W]))
             _write(provider, frames, finest)
         if gpus:
-            fleet: Frames = {at: [gpus, use[n] / gpus, watts[n] / 1000] for n, at in enumerate(times)}
-            _write(provider, {Series.objects.get_or_create(provider=provider)[0].pk: fleet}, finest)
+            fleet: Curves = [[gpus] * len(times), [total / gpus for total in use], [total / 1000 for total in watts]]
+            series, _ = Series.objects.get_or_create(provider=provider)
+            _write(provider, {series.pk: _frames(times, fleet, fleet, finest)}, finest)
     ChangeCounter.bump("metrics")
 
 
-def _cards(past: Past, node: Node, lanes: list[Lane], times: range) -> Iterator[tuple[Card, ...]]:
-    columns = [[read_card(node.pool, None, 0, 0)] * len(times) for _ in range(node.size)]
-    for lane in lanes:
-        for job in past.on(lane, times.start, times.stop):
-            first, last = (max(0, -(-(at - times.start) // times.step)) for at in (job.ready, job.ended or times.stop))
-            for rank, (its_node, index) in enumerate(job.slots):
-                if its_node is node:
-                    columns[index][first:last] = [read_card(node.pool, job, rank, at) for at in times[first:last]]
-    return zip(*columns, strict=True)
+def _columns(node: Node, cards: Sequence[Curves]) -> Curves:
+    loads = [round(sum(uses) / node.size) for uses in zip(*(card[GpuColumn.UTIL_PCT] for card in cards), strict=True)]
+    hosts = {load: [*map(round, host_at(node.name, load)), UNKNOWN, UNKNOWN] for load in set(loads)}
+    of_host = map(list, zip(*(hosts[load] for load in loads), strict=True))
+    return [*of_host, *(curve for card in cards for curve in card)]
 
 
-def _frame(node: Node, cards: tuple[Card, ...]) -> list[float]:
-    values = [*map(round, read_host(node.name, cards)), UNKNOWN, UNKNOWN]
-    for card in cards:
-        values += (card.util_pct, card.memory_mib / 1024, card.temp_c, card.power_w)
-    return values
+def _frames(times: range, means: Curves, peaks: Curves, tier: Tier) -> Frames:
+    columns = means if tier is RAW else [curve for pair in zip(means, peaks, strict=True) for curve in pair]
+    return dict(zip(times, zip(*columns, strict=True), strict=True))
 
 
 def _write(provider: Provider, frames: dict[int, Frames], finest: Tier) -> None:
-    tiers = [] if finest is RAW else history.TIERS[history.TIERS.index(finest) :]
-    rolled = {tier: {pk: _rolled(each, tier) for pk, each in frames.items()} for tier in tiers}
+    rolled = {} if finest is RAW else {finest: frames}
+    if finest is FIVE_MINUTES:
+        rolled[HOURLY] = {pk: roll_up(each, HOURLY.step, raw=False) for pk, each in frames.items()}
     with transaction.atomic():
         provider.lock()
         series = list(Series.objects.filter(pk__in=list(frames)).select_related("machine"))
@@ -78,12 +82,6 @@ def _write(provider: Provider, frames: dict[int, Frames], finest: Tier) -> None:
                     _fill_spark(item.machine, frames[item.pk])
         for tier, by_series in rolled.items():
             _add_chunks(tier, {item: by_series[item.pk] for item in series})
-
-
-def _rolled(frames: Frames, tier: Tier) -> Frames:
-    if tier is FIVE_MINUTES:  # one sample a step, which is both its mean and its peak
-        return {at: [value for value in values for _ in range(2)] for at, values in frames.items()}
-    return roll_up(frames, tier.step, raw=True)
 
 
 def _add_chunks(tier: Tier, new: dict[Series, Frames]) -> None:
@@ -103,7 +101,7 @@ def _add_chunks(tier: Tier, new: dict[Series, Frames]) -> None:
 
 def _fill_spark(machine: Machine, frames: Frames) -> None:
     line: dict[str, object] = {}
-    for at in sorted(frames)[-spark.POINTS * spark.STEP // _SAMPLED_EVERY[RAW] :]:
+    for at in sorted(frames)[-spark.POINTS * spark.STEP // RAW_EVERY :]:
         uses = frames[at][len(HostColumn) :: len(GpuColumn)]
         line = spark.advance(line, moment(at), sum(uses) / len(uses))
     Machine.objects.filter(pk=machine.pk).update(spark=line)

@@ -10,7 +10,7 @@ from random import Random
 from dashboard.demo.simulation.hardware import Node, Platform, Pool, build_nodes, wanted
 from dashboard.demo.simulation.people import cast, someone
 from dashboard.demo.simulation.scenario import DAY, HISTORY_DAYS, HOUR, MINUTE, Scenario
-from dashboard.demo.simulation.work import End, Job, invent
+from dashboard.demo.simulation.work import End, Job, invent, usual_runtime
 
 BLOCK = 2 * DAY
 SLOT = 20 * MINUTE  # a lane starts at most one job in this time, so the two together make an id
@@ -74,7 +74,7 @@ class Past:
 
     def _block(self, lane: Lane, block: int) -> Iterator[Job]:
         dice, end = self.scenario.dice("past", lane.number, block), lane.until - block * BLOCK
-        at, usual_run = end - BLOCK + 5, 3.5 * HOUR * len(lane.slots) ** 0.4
+        at, usual_run = end - BLOCK + 5, 1.15 * usual_runtime(len(lane.slots))
         while at <= end - SLOT:
             # The odds of starting a job that keep a lane busy for this share of the time. Runs outlast the hour
             # in which they start, so they look ahead.

@@ -1,6 +1,7 @@
 """One run of a job, and how such runs are made up."""
 
 import hashlib
+import math
 import uuid
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -127,8 +128,13 @@ def stable_uuid(*parts: object) -> str:
     return str(uuid.UUID(bytes=hashlib.blake2b(repr(parts).encode(), digest_size=16).digest(), version=4))
 
 
+def usual_runtime(gpus: int) -> float:
+    """The median. Shorter runs would be more jobs, and the time that the history takes goes by their number."""
+    return 4.5 * HOUR * math.pow(gpus, 0.25)
+
+
 def invent(dice: Random, pool: Pool, person: Person, gpus: int, at: int, *, quick: bool = False) -> Job:
-    usual = 3 * HOUR * gpus**0.4
+    usual = usual_runtime(gpus)
     runtime = dice.randint(60, 420) if quick else int(min(30 * HOUR, usual * dice.lognormvariate(0, 0.8))) + 600
     name, level, memory = job_name(dice, person.project), dice.triangular(45, 99, 92), dice.uniform(0.3, 0.96)
     job = Job(pool, person, name, gpus, at, None, 0, runtime, End.COMPLETED, level, memory, working_gpus=gpus)
