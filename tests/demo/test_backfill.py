@@ -87,7 +87,7 @@ def test_curves_are_what_the_sensors_would_have_read():
         for curve, means, peaks in zip(fine, *hourly(lane.pool, held, range(start, end, HOUR)), strict=True):
             by_hour, slack = [curve[first : first + 60] for first in range(0, len(curve), 60)], 0.07 * max(curve)
             assert means == pytest.approx([sum(hour) / 60 for hour in by_hour], abs=slack)
-            assert all(peak >= max(hour) - 0.02 * max(curve) for peak, hour in zip(peaks, by_hour, strict=True))
+            assert all(peak >= max(hour) - 1 for peak, hour in zip(peaks, by_hour, strict=True))
 
 
 def test_the_pages_tell_the_stories(backfill, poll, browse):
