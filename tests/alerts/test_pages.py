@@ -8,6 +8,7 @@ from dashboard.alerts import evaluation
 from dashboard.alerts.links import PATHS, link
 from dashboard.alerts.models import Alert, Case, Evaluator, Mode, Policy, Rule
 from dashboard.alerts.rules import settings_by_kind
+from dashboard.alerts.templatetags.alerts import in_viewers_zone
 from dashboard.alerts.turn import Turn, TurnLost
 from fleet.models import Provider
 from fleet.providers.base import Ability
@@ -100,6 +101,7 @@ def test_the_list_filters_and_says_when_nothing_is_checked(grow, clock, mail, br
     grow(1)
     alice, bob = browse("researcher", "alice"), browse("researcher", "bob")
     assert "Job b0 is near its deadline" in words(alice.get("/alerts/?mine=1&kind=deadline"))
+    assert "Its time is up at <time " in alice.get("/alerts/").text
     assert "No alert matches" in words(bob.get("/alerts/?mine=1"))
     assert ("Acknowledge" in words(alice.get("/alerts/")), "Acknowledge" in words(bob.get("/alerts/"))) == (True, False)
     assert "failed to start" in words(bob.get("/alerts/?state=resolved&q=s0"))
@@ -157,3 +159,17 @@ def test_open_alerts_list_the_gravest_first_and_the_rest_the_newest(browse):
         Alert.objects.create(kind="node_down", key=title, title=title, severity=severity, seen_at=now, raised_at=now)
     for state, order in (("open", ["Gravest", "Newest", "Older"]), ("all", ["Newest", "Gravest", "Older"])):
         assert sorted(order, key=words(admin.get(f"/alerts/?state={state}")).index) == order
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        ("25 Oct 2026, 02:30 CEST", '<time datetime="2026-10-25T02:30:00+02:00"'),
+        ("25 Oct 2026, 02:30 CET", '<time datetime="2026-10-25T02:30:00+01:00"'),
+        ("25 Oct 2026, 02:30 UTC", "25 Oct 2026, 02:30 UTC."),  # the site has changed its zone since
+        ("31 Feb 2026, 02:30 CET", "31 Feb 2026, 02:30 CET."),
+    ],
+)
+def test_a_time_in_an_alert_is_handed_to_the_browser(written, shown):
+    with timezone.override("Europe/Berlin"):
+        assert in_viewers_zone(f"<b>Idle since {written}.").startswith(f"&lt;b&gt;Idle since {shown}")

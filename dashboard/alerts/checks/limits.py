@@ -107,4 +107,4 @@ def spent_budgets(scene: Scene, setting: Setting, standing: Standing) -> Finding
 
 
 def _figure(value: float) -> str:
-    return f"{value:,.2f}".rstrip("0").rstrip(".")
+    return f"{value:,.0f}" if value >= 1000 else f"{value:,.2f}".rstrip("0").rstrip(".")

@@ -1,22 +1,16 @@
 """Running jobs that hold idle GPUs, or whose time is nearly up. A hub's server speaks for the job that it runs as."""
 
-from datetime import datetime
-
 from django.db.models import Q, QuerySet
-from django.utils import timezone
 
 from dashboard.alerts.checks.findings import Findings, Standing, Unknown, about_job, count
 from dashboard.alerts.links import link
 from dashboard.alerts.models import Severity
+from dashboard.alerts.moments import clock
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
 from fleet.providers.reports import JobState
 from fleet.rows import chunks
 from jobs.models import Attempt, GpuUse, Job
-
-
-def clock(moment: datetime) -> str:
-    return f"{timezone.localtime(moment):%d %b, %H:%M %Z}"
 
 
 def running_uses() -> QuerySet[GpuUse]:

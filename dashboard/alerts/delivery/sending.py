@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
-from django.conf import settings
 from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
@@ -18,7 +17,7 @@ from dashboard.alerts.delivery.audience import why_unreachable
 from dashboard.alerts.delivery.errors import NotDelivered
 from dashboard.alerts.delivery.mail import send_mail
 from dashboard.alerts.delivery.services import EMAIL, inert, send_to_service
-from dashboard.alerts.links import link
+from dashboard.alerts.links import link, site_address
 from dashboard.alerts.models import Delivery, DeliveryState, Severity
 from fleet import encryption, leases
 from fleet.models import ChangeCounter
@@ -34,10 +33,6 @@ SENDERS = 4
 IN_ONE_MAIL = 200
 LISTED_IN_CHAT = 5  # the rest are counted, since chat services cut long messages off
 _LEVELS: dict[str, str] = {Severity.CRITICAL: "failure", Severity.WARNING: "warning"}
-
-
-def site_address() -> str:
-    return settings.PUBLIC_URL or "http://127.0.0.1:8000"  # where `gpudeck up` listens by default
 
 
 def _due() -> QuerySet[Delivery]:

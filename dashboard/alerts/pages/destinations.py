@@ -12,9 +12,9 @@ from django.views.decorators.http import require_http_methods
 
 from dashboard.accounts.access import SignedInRequest, require_admin
 from dashboard.alerts.delivery import outbox
-from dashboard.alerts.delivery.sending import site_address
 from dashboard.alerts.delivery.services import SERVICES, BadAddress, service_of
 from dashboard.alerts.kinds import DESTINATION_DEFAULTS, TOPICS
+from dashboard.alerts.links import site_address
 from dashboard.alerts.models import TOPIC, Delivery, DeliveryState, Destination
 from dashboard.alerts.pages.answers import button
 from dashboard.pages.listing import page_of

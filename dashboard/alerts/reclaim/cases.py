@@ -6,12 +6,12 @@ from django.utils import timezone
 
 from dashboard.accounts.models import User
 from dashboard.alerts.checks.findings import count, named
-from dashboard.alerts.checks.live_jobs import clock
 from dashboard.alerts.delivery import outbox
 from dashboard.alerts.delivery.outbox import Message
 from dashboard.alerts.kinds import STOPS
 from dashboard.alerts.links import link
 from dashboard.alerts.models import Case, Delivery, Policy
+from dashboard.alerts.moments import clock
 from fleet.actions.request import withdraw_action
 from fleet.providers.text import duration
 

@@ -2,14 +2,16 @@ from typing import Any
 
 from django import template
 from django.urls import reverse
-from django.utils.html import format_html
+from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
 from dashboard.accounts.models import User
 from dashboard.alerts import extensions
 from dashboard.alerts.models import RequestState
+from dashboard.alerts.moments import WRITTEN, read_clock
 from dashboard.alerts.pages.requests import decision
 from dashboard.alerts.reclaim import reprieves
+from dashboard.pages.templatetags.display import when
 from fleet.actions.request import offers
 from fleet.people import Actor
 from jobs.actions import allowance_left
@@ -30,6 +32,13 @@ _TONE_OF = {word: tone for tone, words in _TONES.items() for word in words}
 @register.filter
 def status(word: str) -> SafeString:
     return format_html('<span class="badge {}">{}</span>', _TONE_OF.get(word, "plain"), word.capitalize())
+
+
+@register.filter
+def in_viewers_zone(text: str) -> SafeString:
+    parts = WRITTEN.split(text)
+    parts[1::2] = [when(moment, "date") if (moment := read_clock(words)) else words for words in parts[1::2]]
+    return format_html_join("", "{}", zip(parts))
 
 
 @register.simple_tag
