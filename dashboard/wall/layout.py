@@ -6,7 +6,7 @@ from dashboard.wall.models import Panel
 
 MOST_ON_A_SCREEN = 3
 SHORT_LIST = 2
-_GROUPS = ((Panel.FREE, Panel.GRID, Panel.USE), (Panel.JOBS, Panel.SERVERS), (Panel.QUOTAS, Panel.ALERTS))
+_GROUPS = ((Panel.FREE, Panel.GRID, Panel.USE), (Panel.JOBS,), (Panel.SERVERS, Panel.QUOTAS, Panel.ALERTS))
 _COLUMNS = ((Panel.FREE,), (Panel.GRID, Panel.USE, Panel.JOBS), (Panel.SERVERS, Panel.QUOTAS), (Panel.ALERTS,))
 _BESIDE_JOBS = ((Panel.FREE,), (Panel.GRID, Panel.USE, Panel.JOBS), (Panel.SERVERS, Panel.QUOTAS, Panel.ALERTS))
 _CROWDED = ((Panel.FREE, Panel.QUOTAS), (Panel.GRID, Panel.JOBS), (Panel.USE, Panel.SERVERS, Panel.ALERTS))
@@ -20,10 +20,8 @@ def screens(panels: Sequence[str], *, rotating: bool, short_lists: bool) -> list
         return [_screen(panels)]
     if not rotating:
         return [_screen(panels, crowded=True)]
-    fleet, work, trouble = ([panel for panel in group if panel in panels] for group in _GROUPS)
-    groups = (
-        [fleet, work + trouble] if short_lists or len(work + trouble) <= MOST_ON_A_SCREEN else [fleet, work, trouble]
-    )
+    fleet, jobs, lists = ([panel for panel in group if panel in panels] for group in _GROUPS)
+    groups = [fleet, jobs + lists] if short_lists else [fleet, jobs, lists]
     return [_screen(group) for group in groups if group]
 
 

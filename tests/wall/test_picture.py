@@ -12,6 +12,7 @@ from django.test.utils import CaptureQueriesContext
 
 from dashboard.alerts.models import Alert
 from dashboard.wall import picture
+from dashboard.wall.layout import screens
 from dashboard.wall.models import Display, Panel
 from dashboard.wall.panels import use
 from dashboard.wall.scope import Scope
@@ -223,3 +224,9 @@ def test_a_costly_picture_rests_and_keeps_its_age(provider, slurm, poll, client,
     assert all(resting[name] == before[name] for name in ("X-Wall-Version", "X-Wall-Data"))
     monkeypatch.setattr(picture, "LONGEST_REST", 0)
     assert "train-2" in words(client.get(path))
+
+
+@pytest.mark.parametrize("starting", [[], ["servers"]])
+def test_long_lists_keep_their_screen_as_servers_come_and_go(starting):
+    panels = ["free", "grid", "use", "jobs", *starting, "quotas", "alerts"]
+    assert screens(panels, rotating=True, short_lists=False)[1:] == [[["jobs"]], [[*starting, "quotas"], ["alerts"]]]
