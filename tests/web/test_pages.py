@@ -197,4 +197,4 @@ def test_django_admin_actions_take_the_same_door_and_the_trail_shows_it(browse):
 
 def test_the_api_browser_loads_nothing_from_elsewhere(browse):
     addresses = re.findall(r'(?:src|href)="([^"]+)"', browse("viewer").get("/api/v1/docs").text)
-    assert addresses and all(address.startswith("/static/") for address in addresses)
+    assert any("swagger" in address for address in addresses) and all(re.match("#|/(?!/)", item) for item in addresses)
