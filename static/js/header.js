@@ -1,8 +1,9 @@
 // The search box and the menu of the top bar, by keyboard as well as by pointer.
 (() => {
   const form = document.getElementById("search");
+  if (!form) return; // Django admin's pop-ups have no top bar
   const box = form.querySelector("input");
-  const menu = document.getElementById("menu");
+  const menu = document.getElementById("menu"); // nor has its top bar a menu
 
   document.addEventListener("keydown", (event) => {
     const typing = event.target.closest("input:not([type=checkbox]), textarea, select, dialog");
@@ -11,7 +12,7 @@
       box.focus();
       box.select();
     } else if (event.key === "Escape") {
-      menu.open = false;
+      menu?.removeAttribute("open");
       if (form.contains(event.target)) event.target.blur();
     }
   });
@@ -25,5 +26,5 @@
   });
   // Safari gives a pressed link no focus, which would hide the results before the click.
   form.addEventListener("mousedown", (event) => event.target.closest("a") && event.preventDefault());
-  document.addEventListener("click", ({ target }) => menu.contains(target) || (menu.open = false));
+  document.addEventListener("click", ({ target }) => menu?.contains(target) || menu?.removeAttribute("open"));
 })();

@@ -1,7 +1,7 @@
 // Keeps every <time data-style> current, in the viewer's zone and by the server's clock.
 const times = (() => {
   let skew = 0;
-  const short = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });
+  const short = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", hour: "numeric", minute: "2-digit" });
   const clock = new Intl.DateTimeFormat(undefined, { timeStyle: "short" });
   const withYear = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
   const exact = new Intl.DateTimeFormat(undefined, { dateStyle: "full", timeStyle: "long" });

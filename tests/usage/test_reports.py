@@ -76,7 +76,7 @@ def test_a_bad_period_is_refused_with_its_cause(api, browse, query, cause):
 def test_the_page_adds_up_sorts_and_narrows(month, browse):
     viewer = browse("viewer")
     page = viewer.get(f"/usage/?{MARCH}")
-    for text in ("GPU-hours allocated 10 Without 2.0 hours", "16 EUR 3 USD", "No GPU was measured"):
+    for text in ("GPU-hours allocated 10.0 Without 2.0 hours", "16 EUR 3 USD", "No GPU was measured"):
         assert text in words(page)
     assert [row.hours for row in page.context["page"].rows] == ["8.0", "2.0", "\N{EN DASH}"]
     chart = page.context["charts"][0]

@@ -80,6 +80,12 @@ def amount(value: float | None) -> str:
 
 
 @register.filter
+def places_for(largest: float | None) -> str:
+    """For `floatformat`, so that figures which stand side by side have one precision."""
+    return "0g" if (largest or 0) >= 1000 else "1g"
+
+
+@register.filter
 def target_link(action: Action) -> str:
     if action.target_type in ("job", "node"):
         return reverse(action.target_type, args=[action.target_id])
