@@ -29,10 +29,11 @@ def backfill(connect, settings):
 
 def test_the_month_has_each_job_once_and_charts_without_gaps(backfill, poll):
     backfill.last_day()
+    backfill.earlier_days()
     counts = [model.objects.count() for model in (Job, Attempt, GpuUse, Chunk)]
     backfill.last_day()  # as after a crash
-    assert [model.objects.count() for model in (Job, Attempt, GpuUse, Chunk)] == counts
     backfill.earlier_days()
+    assert [model.objects.count() for model in (Job, Attempt, GpuUse, Chunk)] == counts
     poll()
     now = backfill.now
     ended = Job.objects.exclude(ended_at=None)

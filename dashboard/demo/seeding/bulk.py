@@ -1,4 +1,4 @@
-"""Writing the rows of ended jobs as the job store would, in a fraction of its time: there is nothing to merge."""
+"""Inserting the rows that the stores would have made, in a fraction of their time: there is nothing to merge."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -25,7 +25,7 @@ Columns = dict[str, Sequence[Any]]  # by field
 def insert_ended(provider: Provider, reports: Sequence[JobReport]) -> tuple[list[int], list[int]]:
     """Each report is a whole job that is not stored yet. Returns the keys of the jobs and of their attempts."""
     queued = [report.submitted_at for report in reports]
-    jobs = _insert(
+    jobs = insert(
         Job,
         **_columns(reports, _AS_REPORTED),
         provider=[provider.pk] * len(reports),
@@ -34,9 +34,9 @@ def insert_ended(provider: Provider, reports: Sequence[JobReport]) -> tuple[list
         observed_at=[timezone.now()] * len(reports),
     )
     outcomes = [report.state for report in reports]
-    attempts = _insert(Attempt, **_columns(reports, _OF_ATTEMPT), job=jobs, queued_at=queued, outcome=outcomes)
+    attempts = insert(Attempt, **_columns(reports, _OF_ATTEMPT), job=jobs, queued_at=queued, outcome=outcomes)
     holds = [(pk, report, item) for pk, report in zip(attempts, reports, strict=True) for item in report.holdings]
-    _insert(
+    insert(
         Allocation,
         **_columns([report for _, report, _ in holds], "started_at ended_at"),
         **_columns([item for *_, item in holds], "node gpus"),
@@ -47,16 +47,17 @@ def insert_ended(provider: Provider, reports: Sequence[JobReport]) -> tuple[list
 
 
 def insert_uses(by_attempt: Mapping[int, GpuUse]) -> None:
-    _insert(GpuUse, **_columns(list(by_attempt.values()), _OF_USE), attempt=list(by_attempt))
+    insert(GpuUse, **_columns(list(by_attempt.values()), _OF_USE), attempt=list(by_attempt))
 
 
 def _columns(items: Sequence[object], names: str) -> Columns:
     return {name: [getattr(item, name) for item in items] for name in names.split()}
 
 
-def _insert(model: type[models.Model], **given: Sequence[Any]) -> list[int]:
+def insert(model: type[models.Model], **given: Sequence[Any]) -> list[int]:
     """Other fields get their defaults. Returns the new keys: the highest, since SQLite has one writer at a time."""
-    count = len(next(iter(given.values())))
+    if not (count := len(next(iter(given.values())))):
+        return []
     columns: Columns = {}
     for field in model._meta.fields:
         if field.name in given:

@@ -130,7 +130,7 @@ def stable_uuid(*parts: object) -> str:
 
 def usual_runtime(gpus: int) -> float:
     """The median. Shorter runs would be more jobs, and the time that the history takes goes by their number."""
-    return 4.5 * HOUR * math.pow(gpus, 0.25)
+    return 5.5 * HOUR * math.pow(gpus, 0.2)
 
 
 def invent(dice: Random, pool: Pool, person: Person, gpus: int, at: int, *, quick: bool = False) -> Job:
