@@ -10,12 +10,14 @@ from fleet import configuration
 from fleet.actions import engine
 from fleet.providers.kubernetes import api as kubernetes_api
 from fleet.providers.kubernetes.adapter import KubernetesAdapter
+from fleet.providers.kubernetes.nodes import CORDON_REASON
 from jobs.models import Job
 from tests.support.kube_lab import KubeLab, jobs_in, pod_spec, pods_in
 from tests.support.tools import wait_for
 from tests.support.web import words
 
 JOBS, PODS = jobs_in("vision"), pods_in("vision")
+BY_THE_WAY = {"metadata": {"annotations": {"seen": "yes"}}}  # raises the version, as each status update does
 
 
 @pytest.fixture(scope="module")
@@ -127,24 +129,61 @@ def test_a_pod_and_a_queued_job_are_stopped_by_deletion(lab, poll, api, finish):
     assert (api.job(uid)["state"], api.job(uid)["actions"]) == ("stopped", [])
 
 
+@pytest.fixture
+def just_before_sending(monkeypatch):
+    def arrange(interfere):
+        plan = engine._Run._plan
+
+        def plan_then_interfere(run):
+            planned = plan(run)
+            interfere()
+            return planned
+
+        monkeypatch.setattr(engine._Run, "_plan", plan_then_interfere)
+
+    return arrange
+
+
 @pytest.mark.parametrize("verb", ["stop", "extend"])
-def test_a_namesake_made_at_the_last_moment_is_not_hit(lab, poll, api, work, monkeypatch, verb):
+def test_a_namesake_made_at_the_last_moment_is_not_hit(lab, poll, api, work, just_before_sending, verb):
     uid = lab.submit("twice", activeDeadlineSeconds=600)
     poll()
-    plan = engine._Run._plan
 
-    def plan_then_replace(run):
-        planned = plan(run)
+    @just_before_sending
+    def replace():
         lab.call("DELETE", f"{JOBS}/twice", {"propagationPolicy": "Background"})
         lab.submit("twice", until=None, activeDeadlineSeconds=600)
-        return planned
 
-    monkeypatch.setattr(engine._Run, "_plan", plan_then_replace)
     action = work(api.ask(uid, verb, {"minutes": 5} if verb == "extend" else ""))
     assert action.state == "failed"
     assert "changed or replaced" in action.message
     spec = lab.get(f"{JOBS}/twice")["spec"]
     assert (spec["suspend"], spec["activeDeadlineSeconds"]) == (False, 600)
+
+
+@pytest.mark.parametrize(
+    ("write", "outcome"),
+    [(BY_THE_WAY, ("confirmed", 900)), ({"spec": {"activeDeadlineSeconds": 7200}}, ("failed", 7200))],
+)
+def test_only_a_write_to_its_deadline_holds_up_an_extension(lab, poll, api, work, just_before_sending, write, outcome):
+    uid = lab.submit("busy", activeDeadlineSeconds=600)
+    poll()
+    just_before_sending(lambda: lab.patch(f"{JOBS}/busy", write))
+    action = work(api.ask(uid, "extend", {"minutes": 5}))
+    assert (action.state, lab.get(f"{JOBS}/busy")["spec"]["activeDeadlineSeconds"]) == outcome
+
+
+@pytest.mark.parametrize(
+    ("write", "outcome"), [(BY_THE_WAY, ("confirmed", "Fan")), ({"spec": {"unschedulable": True}}, ("failed", None))]
+)
+def test_only_another_cordon_holds_up_a_cordon(lab, poll, api, work, just_before_sending, write, outcome):
+    poll()
+    node = "/api/v1/nodes/gpu02"
+    just_before_sending(lambda: lab.patch(node, write))
+    action = work(api.ask_node("gpu02", "drain", {"reason": "Fan"}))
+    reason = lab.get(node)["metadata"].get("annotations", {}).get(CORDON_REASON)
+    lab.patch(node, {"metadata": {"annotations": {CORDON_REASON: None}}, "spec": {"unschedulable": False}})
+    assert (action.state, reason) == outcome
 
 
 def test_cordon_and_uncordon(lab, poll, api, work):

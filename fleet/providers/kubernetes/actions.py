@@ -1,6 +1,7 @@
 """Sending actions, and reading their effect back. Each write names the uid or version that it is meant for."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from fleet.providers.kubernetes.api import MANAGER, path_of
 from fleet.providers.kubernetes.cluster import Cluster
 from fleet.providers.kubernetes.copies import FIRST_DEADLINE, MADE_BY, clean_copy
 from fleet.providers.kubernetes.listing import ended, fresh_reports
+from fleet.providers.kubernetes.machines import Node
 from fleet.providers.kubernetes.nodes import CORDON_REASON
 from fleet.providers.kubernetes.quantities import plural
 from fleet.providers.kubernetes.states import DELETED, STOPPED
@@ -22,6 +24,7 @@ from fleet.providers.reports import ENDED_STATES, JobReport, JobState, NodeRepor
 from fleet.providers.text import exact_minutes
 
 FREED = "No pod of it holds a GPU any more."
+PATCH_TRIES = 5
 
 
 def _plan(call: Callable[[], object], **expect: Any) -> Plan:
@@ -30,6 +33,26 @@ def _plan(call: Callable[[], object], **expect: Any) -> Plan:
         return "Accepted."
 
     return Plan(send, expect)
+
+
+def _patch_version(
+    cluster: Cluster, path: str, changes: dict[str, Any], version: str, read_if_alike: Callable[[], wire.Meta | None]
+) -> None:
+    """Controllers and kubelets raise the version with each status that they write. A conflict has changed nothing, so
+    the patch is offered again while the object is, in what matters, as it was when the action was planned."""
+    for tries_left in reversed(range(PATCH_TRIES)):
+        try:
+            cluster.api.patch(path, {**changes, "metadata": {**changes["metadata"], "resourceVersion": version}})
+        except ProviderError as error:
+            newer = None
+            if error.status == 409 and tries_left:
+                with suppress(ProviderError):  # a failed read must not pass for a write of unknown outcome
+                    newer = read_if_alike()
+            if newer is None:
+                raise
+            version = newer.resource_version
+        else:
+            return
 
 
 def _path(job: JobReport) -> str:
@@ -57,17 +80,20 @@ def _stop(cluster: Cluster, job: JobReport) -> Plan:
 
 
 def _extend(cluster: Cluster, job: JobReport, minutes: int) -> Plan:
-    record = cluster.api.one("jobs", job.project, job.ref["name"], wire.Job)
     limit = job.ref["limit"]
-    if record is None or (record.metadata.uid, record.spec.active_deadline_seconds) != (job.native_id, limit):
+
+    def read_if_alike() -> wire.Meta | None:
+        now = cluster.api.one("jobs", job.project, job.ref["name"], wire.Job)
+        alike = now and (now.metadata.uid, now.spec.active_deadline_seconds) == (job.native_id, limit)
+        return now.metadata if now and alike else None
+
+    if (meta := read_if_alike()) is None:
         raise ProviderError(Cause.REFUSED, "The Job was changed or replaced a moment ago.")
-    meta, seconds = record.metadata, limit + 60 * minutes
+    seconds = limit + 60 * minutes
     notes = {FIRST_DEADLINE: meta.annotations.get(FIRST_DEADLINE, str(limit))}
-    changes = {
-        "metadata": {"resourceVersion": meta.resource_version, "annotations": notes},
-        "spec": {"activeDeadlineSeconds": seconds},
-    }
-    return _plan(lambda: cluster.api.patch(_path(job), changes), seconds=seconds)
+    changes = {"metadata": {"annotations": notes}, "spec": {"activeDeadlineSeconds": seconds}}
+    version = meta.resource_version
+    return _plan(lambda: _patch_version(cluster, _path(job), changes, version, read_if_alike), seconds=seconds)
 
 
 def _create(cluster: Cluster, order: Order, job: JobReport) -> Plan:
@@ -129,11 +155,15 @@ def _check_copy(cluster: Cluster, memory: Memory, order: Order, namespace: str, 
 def plan_node(cluster: Cluster, order: Order, node: NodeReport) -> Plan:
     cordon = order.verb == "drain"
     notes = {CORDON_REASON: order.reason if cordon else None}
-    changes = {
-        "metadata": {"resourceVersion": node.ref["version"], "annotations": notes},
-        "spec": {"unschedulable": cordon},
-    }
-    return _plan(lambda: cluster.api.patch(path_of("nodes", name=node.name), changes))
+    changes = {"metadata": {"annotations": notes}, "spec": {"unschedulable": cordon}}
+
+    def read_if_alike() -> wire.Meta | None:
+        now = cluster.api.one("nodes", "", node.name, Node)
+        alike = now and (now.metadata.uid, now.spec.unschedulable) == (node.ref["uid"], node.ref["cordoned"])
+        return now.metadata if now and alike else None
+
+    path = path_of("nodes", name=node.name)
+    return _plan(lambda: _patch_version(cluster, path, changes, node.ref["version"], read_if_alike))
 
 
 def check_node(order: Order, node: NodeReport | None) -> Evidence:

@@ -67,7 +67,8 @@ def read_node(cluster: Cluster, name: str) -> NodeReport | None:
         return None
     report = node_report(cluster, machine, Loads(cluster, f"{UNFINISHED},spec.nodeName={name}"))
     # Not in listings, where every heartbeat would count as a change.
-    return msgspec.structs.replace(report, ref={**report.ref, "version": machine.node.metadata.resource_version})
+    meta = machine.node.metadata
+    return msgspec.structs.replace(report, ref={**report.ref, "uid": meta.uid, "version": meta.resource_version})
 
 
 def node_report(cluster: Cluster, machine: Machine, loads: Loads) -> NodeReport:
