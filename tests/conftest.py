@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from django.test import Client
 from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, User
+from dashboard.cli.startup import YOUNG_OBJECTS
 from fleet import configuration
 from fleet.actions import engine as action_engine
 from fleet.models import Action, Provider
@@ -25,11 +27,17 @@ from tests.support.readings import store_readings
 from tests.support.scripted import Script, scripted_kind
 from tests.support.tools import ROOT, SAMPLES, program
 
+LONG_RUNNING = ("system", "faults", "ops")  # first, or one test process is left running alone at the end
 
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     other_pass = "embedded" if os.environ.get("GPUDECK_TEST_DATABASE_URL") else "scaled"
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other_pass)])
     items[:] = [item for item in items if not item.get_closest_marker(other_pass)]
+    items.sort(key=lambda item: item.path.parent.name not in LONG_RUNNING)
+    gc.freeze()  # as gpudeck's own processes do
+    gc.set_threshold(YOUNG_OBJECTS)
 
 
 @pytest.fixture
@@ -180,8 +188,23 @@ def nudges(monkeypatch):
     return sent
 
 
+@pytest.fixture(scope="session")
+def migrated(tmp_path_factory):
+    """Copying its database saves each deck seconds."""
+    with closing(Deck(tmp_path_factory.mktemp("migrated"))) as instance:
+        instance.run("poll", check=False)
+        yield instance
+
+
 @pytest.fixture
-def deck(tmp_path):
+def deck(tmp_path, migrated):
+    with closing(Deck(tmp_path, like=migrated)) as instance:
+        yield instance
+
+
+@pytest.fixture
+def empty_deck(tmp_path):
+    """One whose first command has to create the database."""
     with closing(Deck(tmp_path)) as instance:
         yield instance
 

@@ -22,7 +22,8 @@ STORED = sorted(folder.name for folder in RELEASES.glob("[0-9]*"))
 
 @pytest.mark.parametrize("stored_as", ["database", "backup"])
 @pytest.mark.parametrize("release", [*STORED, "fresh"])
-def test_everything_is_found(release, stored_as, deck, request):
+def test_everything_is_found(release, stored_as, empty_deck, request):
+    deck = empty_deck
     folder = request.getfixturevalue("fresh_release") if release == "fresh" else RELEASES / release
     if stored_as == "database":
         deck.env["DATABASE_URL"] = ""

@@ -12,6 +12,8 @@ from tests.sources.test_prometheus import prometheus
 from tests.support.prometheus_lab import PrometheusLab
 from tests.support.tools import wait_for
 
+pytestmark = pytest.mark.embedded  # the database is not its subject
+
 
 @pytest.fixture(scope="module")
 def env():

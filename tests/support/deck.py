@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -40,8 +41,8 @@ def own_redis_database():
 
 
 class Deck:
-    def __init__(self, folder, executable=None, *, server=None, redis=None):
-        """`server` and `redis`: the addresses of other services than the suite's."""
+    def __init__(self, folder, executable=None, *, server=None, redis=None, like=None):
+        """`server` and `redis`: other services than the suite's. `like`: a deck whose database it starts with."""
         self.folder = Path(folder)
         self.executable = executable or str(Path(sys.executable).with_name("gpudeck"))
         self.port = free_port()
@@ -53,7 +54,9 @@ class Deck:
         (self.folder / "home" / "started").touch()  # or a machine with a GPU would add itself
         self.server = server or os.environ.get("GPUDECK_TEST_DATABASE_URL", "")
         self.database = f"deck_{uuid.uuid4().hex}"
-        self._sql(f"CREATE DATABASE {self.database}")
+        self._sql(f"CREATE DATABASE {self.database}" + (f" TEMPLATE {like.database}" if like else ""))
+        if like and not self.server:
+            shutil.copy(like.folder / "home" / "gpudeck.sqlite3", self.folder / "home")
         self.env["DATABASE_URL"] = self.server and urlsplit(self.server)._replace(path=f"/{self.database}").geturl()
         self.env["REDIS_URL"] = redis or own_redis_database()
 

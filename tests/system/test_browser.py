@@ -3,6 +3,7 @@
 import re
 import time
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import sign_in
@@ -53,7 +54,8 @@ def test_a_job_on_real_slurm_appears_and_is_extended_rerun_and_stopped(lab, deck
     expect(page.locator("tbody .badge")).to_have_text(["Confirmed"] * 3)
 
 
-def test_a_newcomer_gets_from_the_link_to_a_live_cluster(deck, slurm, page):
+def test_a_newcomer_gets_from_the_link_to_a_live_cluster(empty_deck, slurm, page):
+    deck = empty_deck
     page.goto(re.search(r"http\S+/setup/\S+", deck.up().output)[0])
     page.get_by_label("Username").fill("root")
     for field in page.locator("[type=password]").all():
@@ -76,6 +78,7 @@ def test_a_newcomer_gets_from_the_link_to_a_live_cluster(deck, slurm, page):
     expect(page.get_by_role("alert").filter(has_text="Polling is paused")).to_be_visible()
 
 
+@pytest.mark.embedded  # it is about the browser
 def test_a_refresh_keeps_focus_text_scroll_ticks_and_the_dialog(deck, slurm, page):
     populate(slurm)
     deck.apply(hpc=slurm.settings(interval=1))
@@ -113,6 +116,7 @@ def test_a_refresh_keeps_focus_text_scroll_ticks_and_the_dialog(deck, slurm, pag
     assert len(slurm.writes) == 2
 
 
+@pytest.mark.embedded  # it is about the browser
 def test_trouble_is_said_loudly_over_the_last_picture(deck, slurm, page):
     deck.apply(hpc=slurm.settings(interval=1))
     deck.add_user("val", "viewer")

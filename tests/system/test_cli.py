@@ -8,7 +8,8 @@ from tests.support.fake_slurm import TOKEN
 from tests.support.tools import ROOT
 
 
-def test_commands_work_on_an_empty_home_and_poll_tells_failure(deck, slurm):
+def test_commands_work_on_an_empty_home_and_poll_tells_failure(empty_deck, slurm):
+    deck = empty_deck
     shutil.rmtree(deck.folder / "home")
     assert deck.apply(hpc=slurm.settings()).stdout == "hpc: created\n"
     assert deck.run("poll").stdout.count(": ok in ") == 4
@@ -39,7 +40,8 @@ def test_people_and_tokens(deck, slurm):
     assert deck.run("token", "list", "ann").stdout.split()[:2] == [token[:10], "revoked"]
 
 
-def test_first_commands_may_run_at_the_same_time(deck):
+def test_first_commands_may_run_at_the_same_time(empty_deck):
+    deck = empty_deck
     commands = [[deck.executable, "user", "add", name, "--role", "viewer"] for name in "abc"]
     running = [subprocess.Popen(command, env=deck.env, stdin=subprocess.DEVNULL) for command in commands]
     assert [process.wait() for process in running] == [0, 0, 0]

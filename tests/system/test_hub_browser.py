@@ -7,6 +7,8 @@ from playwright.sync_api import expect
 
 from tests.support.browser import sign_in
 
+pytestmark = pytest.mark.once
+
 
 @pytest.fixture
 def hub(hub_lab, deck, page):

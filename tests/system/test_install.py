@@ -52,7 +52,8 @@ def check_up(deck, slurm, executable):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_with_pip(origin, source, deck, slurm, tmp_path):
+def test_with_pip(origin, source, empty_deck, slurm, tmp_path):
+    deck = empty_deck
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     # Our dependencies are borrowed. The checkout is not: a .pth file inside a borrowed folder is not followed.
     [packages] = tmp_path.glob("venv/lib/*/site-packages")
@@ -69,7 +70,8 @@ def test_with_pip(origin, source, deck, slurm, tmp_path):
 
 
 @pytest.mark.skipif(not os.environ.get("CI"), reason="it downloads the dependencies: set CI=true")
-def test_with_uv_and_only_the_declared_dependencies(source, deck, slurm, tmp_path):
+def test_with_uv_and_only_the_declared_dependencies(source, empty_deck, slurm, tmp_path):
+    deck = empty_deck
     folders = {"UV_TOOL_DIR": str(tmp_path / "tools"), "UV_TOOL_BIN_DIR": str(tmp_path / "bin")}
     options = ["--python", sys.executable, "--constraints", source / "requirements.txt"]
     run(sys.executable, "-m", "uv", "tool", "install", *options, f"git+{source.as_uri()}", env=os.environ | folders)

@@ -2,10 +2,13 @@
 
 from contextlib import closing
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.standins.mswarm import MswarmNode
 from tests.support.browser import sign_in
+
+pytestmark = pytest.mark.embedded  # the database is not its subject
 
 GAP = "element => element.scrollHeight - element.scrollTop - element.clientHeight"
 WATCH = """document.addEventListener("htmx:beforeRequest", (event) => {

@@ -7,8 +7,12 @@ import subprocess
 import sys
 from contextlib import closing
 
+import pytest
+
 from tests.support.loopback import LoopbackServer, send
 from tests.support.tools import ROOT, wait_for
+
+pytestmark = pytest.mark.embedded  # the database is not its subject
 
 
 def test_the_worked_example_works(deck, tmp_path):

@@ -21,6 +21,8 @@ from tests.support.tools import ROOT, wait_for
 
 ALERT_AT_ONCE = """
 from fleet.encryption import encrypt
+
+pytestmark = pytest.mark.once
 Rule.objects.create(kind="node_down", thresholds=dict(raise_after=0))
 Destination.objects.create(name="Chat", service="JSON", secret=encrypt(dict(address="{address}")), topics=["node_down"])
 """

@@ -12,6 +12,8 @@ from tests.support.browser import sign_in
 from tests.support.proxied import proxied
 from tests.support.tools import ROOT, free_port, program, wait_for
 
+pytestmark = pytest.mark.once
+
 SCRIPT = ROOT / "tests" / "lab" / "oidc"
 
 

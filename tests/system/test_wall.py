@@ -15,6 +15,8 @@ from tests.support.fake_slurm import job
 from tests.wall.fleets import make_fleet
 from tests.wall.server import WallServer, refresh, unfit
 
+pytestmark = pytest.mark.embedded  # the database is not its subject
+
 SIZES = [(1920, 1080), (3840, 2160), (1080, 1920)]
 HTML = {"Content-Type": "text/html"}
 
@@ -70,7 +72,6 @@ def test_outage_recovery_hidden_names_and_revocation(slurm, deck, page):
     assert [line.split()[0] for line in deck.run("display", "list").stdout.splitlines()] == ["revoked", "active"]
 
 
-@pytest.mark.embedded  # the layout is the same on any database
 @pytest.mark.parametrize("gpus", [4, 16_000])
 def test_it_fits_every_screen(gpus, server, page):
     provider, messages = make_fleet(gpus), []

@@ -38,6 +38,7 @@ def test_a_resumed_log_gives_only_its_last_pass(tmp_path):
     assert [point["step"] for point in read_points(tmp_path / "log")[0]] == [5, 10, 10]
 
 
+@pytest.mark.embedded  # it is about the command
 def test_following_from_inside_a_job(deck, slurm, tmp_path):
     deck.apply(hpc=slurm.settings(same_usernames=True))
     deck.add_user("alice", "researcher")
