@@ -14,6 +14,7 @@ from fleet.people import Actor
 from fleet.providers.base import Ability, Adapter, Evidence, Order, Plan
 from fleet.providers.reports import ENDED_STATES, JobReport
 from fleet.providers.text import exact_minutes
+from fleet.rows import fingerprint
 from jobs.models import Job
 from jobs.store.feeds import store_jobs
 
@@ -88,7 +89,8 @@ class JobTargets(Targets[Job]):
             return adapter.plan_job(order, target.as_report())
         observed_at = timezone.now()
         fresh = adapter.read_job(target.as_report())
-        if fresh:
+        # Storing waits for the site's turn to write, which a large poll can hold for seconds.
+        if fresh and not Job.objects.filter(pk=target.pk, fingerprint=fingerprint(fresh)).exists():
             self.store(target.provider, Evidence(None, jobs=[fresh]), observed_at)
         job = _as_seen(action, target, fresh)
         require(adapter.job_abilities(job), order.verb)

@@ -1,8 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
-from django.db import connection
+from django.db import connection, transaction
 from django.utils import timezone
 
 from fleet import configuration
@@ -13,6 +14,7 @@ from fleet.models import Action, Identity
 from jobs.models import Job
 from tests.support.fake_slurm import NOW, boxed, job, node
 from tests.support.loopback import send
+from tests.support.tools import wait_for
 
 pytestmark = pytest.mark.usefixtures("provider")
 
@@ -195,6 +197,22 @@ def test_simultaneous_requests_cannot_pass_the_allowance(person):
     actor, target = person("researcher", "alice").as_actor(), Job.objects.get()
     together(lambda n: request_action(actor, target, "extend", source="api", params={"minutes": 100}, key=str(n)))
     assert Action.objects.count() == 2
+
+
+@pytest.mark.scaled  # SQLite has one writer at a time
+@pytest.mark.django_db(transaction=True)
+def test_a_stop_is_sent_while_a_poll_of_its_site_is_being_stored(slurm, provider, person):
+    def click_and_work():
+        with closing(connection):
+            engine.advance(request_action(actor, target, "stop", source="web").pk)
+
+    actor, target = person("operator").as_actor(), Job.objects.get()
+    with ThreadPoolExecutor(1) as worker, transaction.atomic():
+        provider.lock()
+        done = worker.submit(click_and_work)
+        wait_for(lambda: slurm.writes, "the stop to reach Slurm")
+    done.result()
+    assert Action.objects.get().state == "confirmed"
 
 
 def test_a_researchers_allowance_is_a_total_for_the_job(api, api_of, work):
