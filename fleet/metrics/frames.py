@@ -18,7 +18,7 @@ from itertools import accumulate, chain, pairwise, zip_longest
 Frames = dict[int, Sequence[float]]  # by epoch second
 
 UNKNOWN = math.nan
-HALF, SINGLE = "e", "f"
+HALF, SINGLE, DOUBLE = "e", "f", "d"
 
 _PACKED, _LOOSE = 1, 2
 _HEADER = struct.Struct("<BcHHq")
@@ -64,10 +64,33 @@ def unpack(data: bytes | memoryview) -> Frames:
     if form == _LOOSE:
         rows = struct.iter_unpack(f"<I{width}{number.decode()}", data[_HEADER.size :])
         return {first + row[0]: row[1:] for row in rows}
-    body = bytearray(zlib.decompress(data[_HEADER.size :]))
-    body[::2], body[1::2] = body[: len(body) // 2], body[len(body) // 2 :]
-    flat = struct.unpack(f"<{count}I{count * width}{number.decode()}", body)
+    flat = struct.unpack(f"<{count}I{count * width}{number.decode()}", _body(data))
     return {first + offset: flat[count + row :: count] for row, offset in enumerate(accumulate(flat[:count]))}
+
+
+def _body(packed: bytes | memoryview) -> bytearray:
+    body = bytearray(zlib.decompress(packed[_HEADER.size :]))
+    body[::2], body[1::2] = body[: len(body) // 2], body[len(body) // 2 :]
+    return body
+
+
+class Table:
+    """Packed chunks, oldest first, read by column as they are stored. For a long stretch, frames take far longer."""
+
+    def __init__(self, chunks: Iterable[bytes | memoryview]) -> None:
+        self.times: list[int] = []
+        self._parts: list[tuple[bytearray, struct.Struct, int, int]] = []
+        for data in filter(None, chunks):
+            _, number, count, width, first = _HEADER.unpack_from(data)
+            body = _body(data)
+            self.times += (first + offset for offset in accumulate(struct.unpack_from(f"<{count}I", body)))
+            self._parts.append((body, struct.Struct(f"<{count}{number.decode()}"), count, width))
+
+    def column(self, index: int) -> list[float]:
+        values: list[float] = []
+        for body, layout, count, width in self._parts:
+            values += layout.unpack_from(body, 4 * count + index * layout.size) if index < width else [UNKNOWN] * count
+        return values
 
 
 def roll_up(frames: Frames, step: int, *, raw: bool) -> Frames:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from django.conf import settings
 
-from fleet.metrics.frames import HALF, SINGLE, Frames, appended, joined, loose, pack, roll_up, unpack
+from fleet.metrics.frames import DOUBLE, HALF, SINGLE, Frames, Table, appended, joined, loose, pack, roll_up, unpack
 from fleet.metrics.rewriting import rewrite
 from fleet.models import Chunk, Series
 from fleet.rows import CHUNK, chunks
@@ -107,15 +107,33 @@ def tier_for(start: int, step: int) -> Tier:
 
 def read(series: Sequence[Series], tier: Tier, start: int, end: int) -> dict[int, Frames]:
     """By series id: the frames that lie wholly between the two times."""
-    found: dict[int, Frames] = {item.pk: {} for item in series}
-    stored = Chunk.objects.filter(series__in=series, step=tier.step, start__gt=start - tier.span, start__lte=end)
-    for series_id, data in stored.values_list("series_id", "data"):
-        found[series_id].update(unpack(data))
-    for item in series:
-        pending = roll_up(unpack(item.pending), tier.step, raw=True) if tier.step else unpack(item.pending)
-        found[item.pk] = joined(found[item.pk], pending, raw=tier is RAW)
+    return {
+        pk: {at: row for data in packed for at, row in unpack(data).items()}
+        for pk, packed in _read_packed(series, tier, start, end).items()
+    }
+
+
+def read_tables(series: Sequence[Series], tier: Tier, start: int, end: int) -> dict[int, Table]:
+    """The same as `read`, by column."""
+    return {pk: Table(packed) for pk, packed in _read_packed(series, tier, start, end).items()}
+
+
+def _read_packed(series: Sequence[Series], tier: Tier, start: int, end: int) -> dict[int, list[bytes]]:
+    """Only the chunks at the edges, and those that pending frames belong in, are opened and packed again."""
     last = end if end >= time.time() - 1 else end - tier.step
-    return {pk: {at: row for at, row in frames.items() if start <= at <= last} for pk, frames in found.items()}
+    found: dict[int, dict[int, bytes]] = {item.pk: {} for item in series}
+    stored = Chunk.objects.filter(series__in=series, step=tier.step, start__gt=start - tier.span, start__lte=end)
+    for series_id, opens, data in stored.values_list("series_id", "start", "data"):
+        found[series_id][opens] = bytes(data)
+    for item in series:
+        packed = found[item.pk]
+        pending = roll_up(unpack(item.pending), tier.step, raw=True) if tier.step else unpack(item.pending)
+        edges = {opens for opens in packed if opens < start or opens + tier.span > last}
+        for opens in edges | {at - at % tier.span for at in pending}:
+            frames = joined(unpack(packed.get(opens, b"")), pending, raw=tier is RAW)
+            within = range(max(start, opens), min(last + 1, opens + tier.span))
+            packed[opens] = pack({at: row for at, row in frames.items() if at in within}, DOUBLE)
+    return {pk: [packed[opens] for opens in sorted(packed)] for pk, packed in found.items()}
 
 
 def prune() -> None:

@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections import defaultdict
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import pairwise
 
 from fleet.metrics import history
-from fleet.metrics.frames import UNKNOWN, Frames, known, mean
+from fleet.metrics.frames import known, mean
 from fleet.models import Series
 
 POINTS = 150
@@ -34,24 +34,22 @@ class Window:
         self.step = -(-wanted // unit) * unit
         self.start = start - start % self.step
         self.count = (min(end, int(time.time())) - self.start) // self.step + 1
-        frames = history.read(series, self.tier, start, end)
-        self._buckets = {pk: self._bucketed(each) for pk, each in frames.items()}
+        self._tables = history.read_tables(series, self.tier, start, end)
+        self._rows = {pk: self._rows_by_point(table.times) for pk, table in self._tables.items()}
 
-    def _bucketed(self, frames: Frames) -> dict[int, list[Sequence[float]]]:
-        """For each point, the values of each column."""
-        buckets = defaultdict(list)
-        for at, values in frames.items():
-            buckets[(at - self.start) // self.step].append(values)
-        return {position: list(zip_longest(*rows, fillvalue=UNKNOWN)) for position, rows in buckets.items()}
+    def _rows_by_point(self, times: list[int]) -> dict[int, slice]:
+        edges = (bisect_left(times, self.start + position * self.step) for position in range(self.count + 1))
+        return {position: slice(first, end) for position, (first, end) in enumerate(pairwise(edges)) if first < end}
 
     def line(self, series: Series, column: int, label: str = "") -> Line:
-        of_mean, of_peak = (2 * column, 2 * column + 1) if self.tier.step else (column, column)
+        table = self._tables[series.pk]
+        all_means = table.column(2 * column if self.tier.step else column)
+        all_peaks = table.column(2 * column + 1) if self.tier.step else all_means
         line = Line(label, [None] * self.count, [None] * self.count)
-        for position, columns in self._buckets[series.pk].items():
-            if 0 <= position < self.count and of_peak < len(columns):
-                means, peaks = _known(columns[of_mean]), _known(columns[of_peak])
-                line.means[position] = mean(means) if means else None
-                line.peaks[position] = max(peaks, default=None)
+        for position, rows in self._rows[series.pk].items():
+            means, peaks = _known(all_means[rows]), _known(all_peaks[rows])
+            line.means[position] = mean(means) if means else None
+            line.peaks[position] = max(peaks, default=None)
         return line
 
 
