@@ -90,7 +90,8 @@ class Job(models.Model):
             models.Index(fields=["partition"]),
             models.Index(fields=["label"], opclasses=["varchar_pattern_ops"], name="job_labels"),
             WordIndex(fields=["name", "owner", "project", "gpu_model"], name="job_words"),
-            *(models.Index(fields=[column, "id"]) for column in SORTABLE),
+            # With `front`, which every list tests, rows are counted and passed over in the index alone.
+            *(models.Index(fields=[column, "id", "front"], name=f"jobs_by_{column}") for column in SORTABLE),
         ]
 
     def __str__(self) -> str:
@@ -167,6 +168,9 @@ class Attempt(models.Model):
     cost = models.FloatField(null=True)  # the provider's own figure
     currency = models.CharField(max_length=16, blank=True)
     covered = models.BooleanField(default=False)  # another provider's job accounts for its GPUs
+
+    class Meta:
+        indexes = [models.Index(fields=["job"], condition=models.Q(ended_at=None), name="open_attempts")]
 
 
 def total_cost(attempts: Iterable[Attempt]) -> tuple[float, str] | None:
