@@ -6,10 +6,11 @@ from typing import Any
 from django.db.models import Model
 from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Schema, Status
-from pydantic import field_validator
+from pydantic import AliasPath, field_validator
 
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
+from dashboard.api.replies import Out
 from fleet.actions.request import offers, request_action
 from fleet.models import Action, ActionState
 from fleet.people import Actor
@@ -21,14 +22,14 @@ router = Router(tags=["actions"])
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")  # PostgreSQL cannot even compare these
 
 
-class ActionOut(Schema):
+class ActionOut(Out):
     id: int
     verb: str
     verb_label: str
     actor: str
     state: ActionState
     message: str
-    provider: str = Field(alias="provider.name")
+    provider: str = Field(validation_alias=AliasPath("provider", "name"))
     target_type: str
     target_id: int
     target_label: str
@@ -41,7 +42,7 @@ class ActionOut(Schema):
     finished_at: datetime | None
 
 
-class ActionList(Schema):
+class ActionList(Out):
     items: list[ActionOut]
     next: str | None
 
@@ -92,7 +93,7 @@ def act(request: ApiRequest, target: Model, verb: str, body: ActionIn | None, **
     return Status(202, action)
 
 
-class Verbs(Schema):
+class Verbs(Out):
     actions: list[str] = Field(description="The verbs that this caller may use now")
     blocked_actions: dict[str, str]
     action_params: dict[str, list[dict[str, Any]]] = Field(description="By verb: what its `params` must hold")

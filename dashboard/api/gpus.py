@@ -4,11 +4,13 @@ from typing import Any, Literal
 import msgspec
 from django.db.models import Q
 from django.shortcuts import get_object_or_404
-from ninja import Field, Query, Router, Schema
+from django.utils import timezone
+from ninja import Field, Query, Router
 
 from dashboard.api.actions import Problem
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
+from dashboard.api.replies import Out
 from fleet.metrics.gpus import Gpu, gpus_by_node
 from fleet.metrics.health import not_collected
 from fleet.metrics.meanings import meaning
@@ -23,10 +25,10 @@ router = Router(tags=["gpus"])
 
 CURSOR_BASE = 10_000  # a cursor is a node's id and a GPU's index in one number
 PRIVATE = "(private)"
-NODES_AT_ONCE = 200
+NODES_AT_FIRST = 200
 
 
-class SliceOut(Schema):
+class SliceOut(Out):
     id: int
     profile: str | None
     util_pct: float | None
@@ -35,7 +37,7 @@ class SliceOut(Schema):
     workloads: list[str]
 
 
-class FaultOut(Schema):
+class FaultOut(Out):
     id: int
     site: str
     node: str
@@ -50,7 +52,7 @@ class FaultOut(Schema):
     cleared_by: str | None
 
 
-class GpuOut(Schema):
+class GpuOut(Out):
     node: str
     node_id: int
     site: str
@@ -72,12 +74,12 @@ class GpuOut(Schema):
     stale: bool = Field(description="True if the readings are absent, or only the last good ones")
 
 
-class GpuList(Schema):
+class GpuList(Out):
     items: list[GpuOut]
     next: str | None
 
 
-class FaultList(Schema):
+class FaultList(Out):
     items: list[FaultOut]
     next: str | None
 
@@ -129,14 +131,21 @@ def list_gpus(request: ApiRequest, query: Query[GpuQuery]) -> dict[str, Any]:
         nodes = nodes.filter(Q(name__iexact=query.node) | Q(machine__key=machine_name(query.node)))
     if query.health in ("fault", "warning"):
         nodes = nodes.filter(machine__in=Fault.objects.filter(ended_at=None).values("machine"))
-    nodes = nodes.select_related("machine").prefetch_related("provider").order_by("pk")
+    elif query.health == "ok":
+        nodes = nodes.filter(machine__gpus_until__gt=timezone.now())
+    nodes = nodes.select_related("machine").defer("machine__health_memory", "machine__spark")
+    nodes = nodes.prefetch_related("provider").order_by("pk")
     after = int(query.cursor or 0)
     found: list[tuple[int, Node, Gpu]] = []
     first = after // CURSOR_BASE
-    while len(found) <= query.limit and (batch := list(nodes.filter(pk__gte=first)[:NODES_AT_ONCE])):
-        gpus, first = gpus_by_node(batch), batch[-1].pk + 1
+    for most in (NODES_AT_FIRST, None):  # nearly always, the first few nodes fill the page
+        batch = list(nodes.filter(pk__gte=first)[:most])
+        gpus = gpus_by_node(batch)
         listed = ((node.pk * CURSOR_BASE + gpu.index, node, gpu) for node in batch for gpu in gpus[node.pk])
         found += [entry for entry in listed if entry[0] > after and query.health in (None, entry[2].health)]
+        if len(found) > query.limit or len(batch) < NODES_AT_FIRST:
+            break
+        first = batch[-1].pk + 1
     cursor = str(found[query.limit - 1][0]) if len(found) > query.limit else None
     return {"items": [_gpu(request.auth, node, gpu) for _, node, gpu in found[: query.limit]], "next": cursor}
 

@@ -1,13 +1,14 @@
+from collections import defaultdict
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Prefetch, prefetch_related_objects
 from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Schema, Status
 
 from dashboard.api.actions import ACTION_REPLIES, ActionIn, ParamsIn, Problem, Verbs, act, verbs
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
+from dashboard.api.replies import Out
 from fleet.actions.targets import Forbidden, Refusal, targets_of
 from fleet.freshness import current_providers
 from fleet.models import Action
@@ -21,8 +22,10 @@ from jobs.store.workloads import backing_jobs
 
 router = Router(tags=["jobs"])
 
+NOT_LISTED = ("panels", "aliases", "runs_as", "recorded_outcome", "observed_at")
 
-class GpuUseOut(Schema):
+
+class GpuUseOut(Out):
     mean_util_pct: float | None
     peak_mem_mib: float | None = Field(description="On any one GPU")
     energy_kwh: float | None
@@ -30,7 +33,7 @@ class GpuUseOut(Schema):
     measured_pct: float | None = Field(description="The share of its GPU time that the others cover")
 
 
-class EventOut(Schema):
+class EventOut(Out):
     message: str
     at: datetime | None
     stage: Stage | None
@@ -86,7 +89,7 @@ class LogOut(Schema):
     parts: list[str] = Field(description="Where the job has several logs")
 
 
-class JobList(Schema):
+class JobList(Out):
     items: list[JobOut]
     next: str | None
 
@@ -118,7 +121,9 @@ def is_stale(job: Job, current: set[int]) -> bool:
 
 def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
     current = current_providers()
-    prefetch_related_objects(jobs, Prefetch("attempts", Attempt.objects.select_related("gpu_use")))
+    attempts = defaultdict(list)  # prefetching them would build a queryset for each job
+    for attempt in Attempt.objects.filter(job__in=[job.pk for job in jobs]).select_related("gpu_use").order_by("pk"):
+        attempts[attempt.job_id].append(attempt)
     optional = ("owner", "project", "partition", "reason", "native_reason", "gpu_model", "url", "parent")
     return [
         {
@@ -129,10 +134,10 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
             "attempt": targets_of(job).subject(job).attempt,
             "time_limit_minutes": job.time_limit,
             "run_seconds": job.run_seconds,
-            "gpu_use": totals(list(job.attempts.all())),
+            "gpu_use": totals(attempts[job.pk]),
             "gpu_hours": job.gpu_hours,
             "events": job.messages,
-            **dict(zip(("cost", "currency"), total_cost(job.attempts.all()) or (None, None), strict=True)),
+            **dict(zip(("cost", "currency"), total_cost(attempts[job.pk]) or (None, None), strict=True)),
             "stale": is_stale(job, current),
         }
         for job in jobs
@@ -142,7 +147,7 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
 @router.get("/jobs", response=JobList)
 def list_jobs(request: ApiRequest, query: Query[JobQuery]) -> dict[str, Any]:
     jobs = filter_jobs(request.auth, **query.model_dump(exclude={"limit", "cursor"}))
-    items, cursor = slice_of(jobs.prefetch_related("provider"), query, newest_first=True)
+    items, cursor = slice_of(jobs.defer(*NOT_LISTED).prefetch_related("provider"), query, newest_first=True)
     return {"items": _describe(request, items), "next": cursor}
 
 

@@ -2,11 +2,12 @@ from datetime import datetime
 from typing import Any
 
 from django.shortcuts import get_object_or_404
-from ninja import Field, Query, Router, Schema, Status
+from ninja import Field, Query, Router, Status
 
 from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Problem, Verbs, act, verbs
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
+from dashboard.api.replies import Out
 from fleet.actions.targets import targets_of
 from fleet.freshness import current_providers
 from fleet.models import Action, Node
@@ -15,14 +16,16 @@ from fleet.search import NODE_STATE_CHOICES, filter_nodes
 
 router = Router(tags=["nodes"])
 
+NOT_LISTED = [f"machine__{name}" for name in ("gpus", "gpus_at", "gpus_until", "host_at", "health_memory", "spark")]
 
-class SlotOut(Schema):
+
+class SlotOut(Out):
     index: int
     model: str | None
     state: GpuState
 
 
-class HostOut(Schema):
+class HostOut(Out):
     cpu_count: int | None = None
     cpu_pct: float | None = None
     load1: float | None = None
@@ -59,7 +62,7 @@ class NodeOut(Verbs):
     stale: bool
 
 
-class NodeList(Schema):
+class NodeList(Out):
     items: list[NodeOut]
     next: str | None
 
@@ -93,7 +96,8 @@ def _describe(request: ApiRequest, nodes: list[Node]) -> list[dict[str, Any]]:
 @router.get("/nodes", response=NodeList)
 def list_nodes(request: ApiRequest, query: Query[NodeQuery]) -> dict[str, Any]:
     nodes = filter_nodes(**query.model_dump(exclude={"limit", "cursor"}))
-    items, cursor = slice_of(nodes.select_related("machine").prefetch_related("provider"), query, newest_first=False)
+    nodes = nodes.select_related("machine").defer(*NOT_LISTED).prefetch_related("provider")
+    items, cursor = slice_of(nodes, query, newest_first=False)
     return {"items": _describe(request, items), "next": cursor}
 
 

@@ -15,6 +15,7 @@ from ninja.errors import AuthenticationError, ValidationError
 
 from dashboard.api import actions, alerts, finder, gpus, jobs, nodes, preview, providers, quotas, training, usage
 from dashboard.api.auth import TokenAuth
+from dashboard.api.replies import Renderer
 from dashboard.middleware import CONTENT_POLICY
 from dashboard.outage import DATABASE_FAILED
 from fleet.actions.targets import Refusal
@@ -47,6 +48,7 @@ api = NinjaAPI(
     version="1",
     urls_namespace="api",
     auth=TokenAuth(),
+    renderer=Renderer(),
     docs=LocalDocs(),
     docs_decorator=_for_people_or_tokens,
 )

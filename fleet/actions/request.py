@@ -11,7 +11,7 @@ from fleet.actions.params import check_params
 from fleet.actions.schedule import SWEEP_AFTER
 from fleet.actions.targets import Forbidden, Invalid, Refusal, Verb, require, targets_of
 from fleet.broker import nudge_action
-from fleet.models import Action, ActionState, ChangeCounter
+from fleet.models import Action, ActionState, ChangeCounter, Provider
 from fleet.people import Actor
 from fleet.providers.base import Ability, Param
 from fleet.providers.registry import kinds
@@ -41,20 +41,18 @@ class Offer:
 def offers(actor: Actor, target: models.Model) -> list[Offer]:
     targets = targets_of(target)
     subject = targets.subject(target)
-    abilities = _abilities(target)
+    abilities, closed = _abilities(target, subject.provider), subject.provider.why_no_actions
 
     def offer(verb: Verb, ability: Ability) -> Offer:
         forbidden = actor.why_forbidden(subject.provider, subject.owner, spends=ability.spends and not ability.blocked)
-        blocked = forbidden or subject.provider.why_no_actions or ability.blocked
+        blocked = forbidden or closed or ability.blocked
         return Offer(verb, blocked, ability.consequence, ability.label, ability.spends, ability.params)
 
     return [offer(verb, abilities[verb.name]) for verb in targets.verbs if verb.name in abilities]
 
 
-def _abilities(target: models.Model) -> dict[str, Ability]:
-    targets = targets_of(target)
-    provider = targets.subject(target).provider
-    return targets.abilities(provider.offline_adapter(), target) if provider.kind in kinds() else {}
+def _abilities(target: models.Model, provider: Provider) -> dict[str, Ability]:
+    return targets_of(target).abilities(provider.offline_adapter(), target) if provider.kind in kinds() else {}
 
 
 def request_action(
@@ -126,7 +124,7 @@ def _vet(actor: Actor, target: models.Model, action: Action) -> None:
     subject = targets.subject(target)
     if subject.provider.why_no_actions:
         raise Refusal(subject.provider.why_no_actions)
-    ability = require(_abilities(target), action.verb)
+    ability = require(_abilities(target, subject.provider), action.verb)
     if forbidden := actor.why_forbidden(subject.provider, subject.owner, spends=ability.spends):
         raise Forbidden(forbidden)
     verb = targets.verb(action.verb)

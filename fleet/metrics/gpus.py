@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from django.db.models import QuerySet
 
 from fleet.metrics.columns import by_index
-from fleet.metrics.health import SIGNALS, identities, not_collected
+from fleet.metrics.health import has_signal, identities
 from fleet.models import Fault, Machine, Node, Severity
 from fleet.providers.readings import GpuReading
 from fleet.providers.reports import GpuState
@@ -30,7 +30,7 @@ class Gpu:
     def health(self) -> str:
         if self.faults:
             return "fault" if any(fault.severity == Severity.FAULT for fault in self.faults) else "warning"
-        return "ok" if self.reading and len(not_collected(self.reading)) < len(SIGNALS) else "unknown"
+        return "ok" if self.reading and has_signal(self.reading) else "unknown"
 
 
 def open_faults(machine_ids: "Iterable[int] | QuerySet[Machine]") -> dict[int, list[Fault]]:
@@ -84,11 +84,11 @@ def gpus_of(node: Node, faults: Sequence[Fault]) -> list[Gpu]:
         state = states.pop() if len(states) == 1 else GpuState.UNKNOWN
         slots = {index: {"model": "", "state": state} for index in cards}
         slots |= {index: {"model": "", "state": GpuState.ALLOCATED} for index in cards if cards[index].workloads}
-    gpus = []
+    gpus, current = [], machine.gpus_current
     for index in sorted({*slots, *cards, *by_card}):
         slot, card = slots.get(index, {"model": "", "state": GpuState.UNAVAILABLE}), cards.get(index)
         model = (card and card.model) or slot["model"]
-        gpus.append(Gpu(index, model, slot["state"], card, machine.gpus_current, by_card.get(index, [])))
+        gpus.append(Gpu(index, model, slot["state"], card, current, by_card.get(index, [])))
     return gpus
 
 

@@ -42,6 +42,10 @@ _watched = attrgetter("index", "uuid", "xid", "xid_counts", "remapped_rows", *_L
 _RUNNING_COUNTS = frozenset(("xid_absences", "xid_counts_absences", "thermal", "slowdown"))
 
 
+def has_signal(card: GpuReading) -> bool:
+    return any(getattr(card, name) is not None for names in SIGNALS.values() for name in names)
+
+
 def not_collected(card: GpuReading) -> list[str]:
     return [label for label, names in SIGNALS.items() if all(getattr(card, name) is None for name in names)]
 

@@ -31,6 +31,7 @@ pytestmark = pytest.mark.usefixtures("provider")
 PAGES = ["/", "/jobs/", "/jobs/?state=all&q=train&mine=1", "/jobs/?node=gpu01", "/servers/", "/nodes/?model=a100"]
 PAGES += ["/find/", "/search/?q=train", "/quotas/", "/usage/", "/actions/", "/providers/", "/alerts/"]
 API_LISTS = ["jobs", "nodes", "gpus", "faults", "free", "actions", "quotas", "providers", "usage", "alerts"]
+API_LISTS += ["gpus?health=ok", "gpus?health=unknown"]
 
 
 def refresh(client, path, version, **headers):
@@ -39,6 +40,7 @@ def refresh(client, path, version, **headers):
 
 def test_no_view_asks_more_as_the_fleet_grows(browse, api, slurm, poll, measure, monkeypatch):
     monkeypatch.setattr("dashboard.wall.picture.REST_FACTOR", 0)
+    monkeypatch.setattr("dashboard.api.gpus.NODES_AT_FIRST", 2)
     client, wall = browse("operator", "alice"), Display.add("hall")
 
     def grow(numbers):
