@@ -63,9 +63,11 @@ def refreshes(people):
 def page_times(people, groups):
     """By group: [first, again, address] for each sample."""
     from benchmarks.site.seeding import as_if_polled
+    from jobs.usage.ongoing import renew_checkpoint
 
     times = defaultdict(list)
     for group, paths in groups.items():
+        renew_checkpoint()  # as a worker does every two minutes
         people[0].get(paths[0])  # templates are compiled once in a process's life
         while len(times[group]) < min(LEAST_SAMPLES, 6 * len(paths)):
             for browser, path in ((browser, path) for browser in people for path in paths):

@@ -136,7 +136,7 @@ def _waiting() -> dict[Queue, int]:
     return {(provider_id, partition, model): count for provider_id, partition, model, count in counts}
 
 
-@shared("jobs")
+@shared()  # a minute's starts hardly move the median of two weeks
 def _recent_waits(gpus: int, one_node: bool) -> dict[Queue, list[float]]:
     """Of requests for up to twice as many."""
     recent = Job.objects.filter(submitted_at__gt=timezone.now() - RECENT, started_at__gte=F("queued_at"))

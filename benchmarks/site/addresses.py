@@ -52,8 +52,10 @@ def addresses(size):
             *(f"/api/v1/{name}" for name in ("nodes", "gpus", "faults", "free", "actions", "quotas", "providers")),
             "/api/v1/alerts",
             "/api/v1/gpus?health=fault",
+            "/api/v1/gpus?health=ok",
         ],
         "API lists of 1,000": [f"/api/v1/{name}?limit=1000" for name in ("jobs", "nodes", "gpus", "actions")],
+        "GPUs of unknown health, where there is none": ["/api/v1/gpus?health=unknown"],
         "A page number typed in": [f"/jobs/?state=all&{deep}"],
         "Two letters that no job has": ["/jobs/?state=all&q=zq"],
     }

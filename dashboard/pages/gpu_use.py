@@ -3,7 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from django.db.models import F, Q, QuerySet
+from django.db.models import F, OuterRef, Q, QuerySet, Subquery
+from django.db.models.lookups import Exact
 from django.http import HttpRequest
 from django.utils import timezone
 
@@ -28,8 +29,10 @@ _card_sizes = shared(seconds=300)(verdict.card_sizes)  # only for advice, and ca
 
 
 def _measured() -> QuerySet[GpuUse]:
-    running = GpuUse.objects.filter(attempt__ended_at=None, attempt__job__state=JobState.RUNNING)
-    return running.filter(read_until__gt=timezone.now())
+    # Not a join, for which PostgreSQL would read every attempt there ever was.
+    state = Attempt.objects.filter(pk=OuterRef("attempt"), ended_at=None).values("job__state")
+    current = GpuUse.objects.filter(read_until__gt=timezone.now())
+    return current.filter(Exact(Subquery(state), JobState.RUNNING))
 
 
 @shared("jobs", "metrics", seconds=5)  # readings go stale with time alone

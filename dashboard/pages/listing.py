@@ -81,7 +81,7 @@ def page_of(
     ids = list(rows.values_list("pk", flat=True)[: COUNT_LIMIT + 1])  # in the order that `rows` came with, if any
     if len(ids) <= COUNT_LIMIT:
         number = min(number, _last_page(len(ids), size))  # a live list can shrink under its reader
-        chosen = _take([order.sorted(rows.filter(pk__in=ids))], (number - 1) * size, size)
+        chosen = _take([order.sorted(_only(rows, ids))], (number - 1) * size, size)
         return Page(_load(rows, chosen), number, size, len(ids), False, sort)
     stretches = order.along_index(rows) if order.column in indexed else [order.sorted(rows)]
     chosen = _beside(request, rows, order, size) if order.column in indexed else []
@@ -155,8 +155,15 @@ def _take(stretches: list[QuerySet[M]], skipped: int, count: int) -> list[int]:
 
 def _load(rows: QuerySet[M], ids: list[int]) -> list[M]:
     """Only the rows in view are read whole."""
-    found = {row.pk: row for row in rows.filter(pk__in=ids).order_by()}
+    found = {row.pk: row for row in _only(rows, ids).order_by()}
     return [found[pk] for pk in ids if pk in found]
+
+
+def _only(rows: QuerySet[M], ids: list[int]) -> QuerySet[M]:
+    """These have passed the filters of `rows` already. A search would cost as much again each time."""
+    unfiltered = rows.all()
+    unfiltered.query.clear_where()
+    return unfiltered.filter(pk__in=ids)
 
 
 def _last_page(total: int, size: int) -> int:

@@ -103,9 +103,9 @@ def _added_up(single: list[DaySum], names: tuple[str, ...]) -> list[DaySum]:
 def _taken_back(since: datetime) -> Iterator[DaySum]:
     """Those written lately are far fewer to look through than the checkpoint's own, except after an import."""
     lately = Entry.objects.filter(written_at__gte=since - _UNCOMMITTED_FOR)
-    if not (written := set(lately.values_list("pk", flat=True)[:_AN_IMPORT])):
+    if not (lately.exists() and (ids := msgspec.json.decode(Checkpoint.objects.get(pk=_ATTEMPTS).content))):
         return
-    ids = msgspec.json.decode(Checkpoint.objects.get(pk=_ATTEMPTS).content)
+    written = set(lately.filter(pk__range=(ids[0], ids[-1])).values_list("pk", flat=True)[:_AN_IMPORT])
     ids = list(written.intersection(ids)) if len(written) < _AN_IMPORT else ids
     entries = (row for some in chunks(ids) for row in Entry.objects.filter(pk__in=some).values_list("run", "parts"))
     for encoded, parts in entries:
