@@ -80,6 +80,14 @@ def test_a_gap_is_drawn_as_a_gap(series):
     assert svg_path(points, 100) == "M0 50h0L1 50M4 50h0"
 
 
+def test_a_chart_follows_a_column_through_chunks_that_lack_it_and_into_pending_readings(series):
+    first, step = YESTERDAY - 3 * 86_400, 86_400
+    history.record({series: {first + day * step: [1.0, 10.0 + day][: 1 + day % 2] for day in range(4)}})
+    history.record({series: {YESTERDAY + 30: [1.0, 17.0]}})
+    line = Window([series], first, first + 150 * step, 30).line(series, 1)
+    assert (line.means[:4], line.peaks[:4]) == ([None, 11, None, 15], [None, 11, None, 17])
+
+
 def test_a_sparkline_has_gaps_too():
     def at(seconds):
         return datetime.fromtimestamp(YESTERDAY + seconds, UTC)
