@@ -17,7 +17,7 @@ def serve():
     """Starts a simulator, whose time stands still until its world is advanced."""
     started = []
 
-    def start(gpus=96, **options):
+    def start(gpus=64, **options):
         scenario = Scenario(int(time.time()), gpus, backlog=options.pop("backlog", 0))
         simulator = Simulator(scenario, listen(), TOKEN, clock=lambda: 0, **options)
         simulator.port = simulator.socket.getsockname()[1]
@@ -36,7 +36,7 @@ def connect(db, serve, poll, monkeypatch):
     """Starts a simulator, adds its providers, and polls them."""
     monkeypatch.setattr(reading, "SETTLE_SECONDS", 0)
 
-    def start(gpus=96, **options):
+    def start(gpus=64, **options):
         simulator = serve(gpus, **options)
         add_providers(provider_settings(gpus, simulator.port, TOKEN))
         poll()

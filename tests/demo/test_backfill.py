@@ -2,6 +2,7 @@ import pytest
 from django.db.models import Count
 from django.utils import timezone
 
+from dashboard.alerts.models import Alert
 from dashboard.demo.seeding.backfill import Backfill, history_days
 from dashboard.demo.seeding.curves import hourly, sampled
 from dashboard.demo.seeding.jobs import report_of, store_ended
@@ -93,6 +94,7 @@ def test_curves_are_what_the_sensors_would_have_read():
 
 def test_the_pages_tell_the_stories(backfill, poll, browse):
     backfill.last_day()
+    assert Alert.objects.get(kind="idle", job__name="interactive-debug").raised_at  # with no wait for another poll
     poll()
     client = browse("admin")
     overview = client.get("/").text

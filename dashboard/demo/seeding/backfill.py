@@ -5,6 +5,7 @@ import time
 
 from django.db import transaction
 
+from dashboard.alerts.evaluation import evaluate
 from dashboard.demo.seeding.jobs import moment, store_ended, summarise_running
 from dashboard.demo.seeding.metrics import store_readings
 from dashboard.demo.simulation.scenario import DAY, HISTORY_DAYS, HOUR, Scenario
@@ -41,6 +42,7 @@ class Backfill:
         self._readings(self.five_minutes_from, self.raw_from, FIVE_MINUTES)
         self._readings(self.raw_from, self.now, RAW)
         self._ended(self.now - DAY, self.now)
+        evaluate(everything=True)  # or the idle holder's alert would wait up to half a minute for its turn
 
     def earlier_days(self) -> None:
         self._readings(self.start, self.five_minutes_from, HOURLY)

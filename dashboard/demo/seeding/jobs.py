@@ -81,8 +81,8 @@ def summarise_running(jobs: Iterable[Job]) -> None:
                 for job in batch:
                     attempt = attempts.get((_holder_id(job), job.submitted))
                     if attempt and all(node.name in read for node in job.by_node):
-                        until = int(min(read[node.name] for node in job.by_node).timestamp())
-                        uses |= {attempt: _summary(job, until, machines)} if until > job.ready else {}
+                        until = max(read[node.name] for node in job.by_node).timestamp()
+                        uses |= {attempt: _summary(job, until, machines)} if until >= job.ready + 1 else {}
                 _replace(uses)
     ChangeCounter.bump("metrics")
 
@@ -146,7 +146,9 @@ def report_of(job: Job) -> JobReport:
     return report
 
 
-def _summary(job: Job, until: int, machines: dict[str, int]) -> GpuUse:
+def _summary(job: Job, read_at: float, machines: dict[str, int]) -> GpuUse:
+    """`read_at` keeps its fraction: alerts trust no tally that is older than its machine's last reading."""
+    until = int(read_at)
     seconds = until - job.ready
     tallies = []
     for rank, (node, index) in enumerate(job.slots):
@@ -166,7 +168,7 @@ def _summary(job: Job, until: int, machines: dict[str, int]) -> GpuUse:
             peak_mem_mib=memory_mib(job, rank),
             mem_total_mib=job.pool.memory_mib,
             was_busy=busy > 0,
-            at=until,
+            at=read_at,
             until=until + READING_LASTS,
             util=use_at(job, rank, seconds - 1),
             idle_since=job.ready + busy if busy < seconds else None,
