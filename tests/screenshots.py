@@ -131,9 +131,7 @@ def main(folder=None, *words):
         sys.exit(f"Give the folder first, or ./{folder} if that is its name.")
     with tempfile.TemporaryDirectory() as cache, closing(Demo(cache)) as demo, sync_playwright() as playwright:
         api = demo.up().api(ADMIN)
-        demo.wait_to_say("last day of history is in", 600)
-        if folder and ("usage" in words or not set(words) & set(PAGES)):  # the one page that shows the whole month
-            demo.wait_for_history()
+        demo.wait_for_history()
         paths, browser = paths_of(demo, api), launch(playwright, shutil.which("chromium"))
         if folder is None:
             readme_pictures(browser, demo, paths)

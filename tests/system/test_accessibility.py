@@ -24,7 +24,7 @@ DIALOGS = (("training", "Extend"), ("training", "Stop"), ("queued", "Rerun"), ("
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     with closing(Demo(tmp_path_factory.mktemp("demo"))) as running:
-        running.up("--demo-gpus", "64").wait_to_say("last day of history is in", 600)
+        running.up("--demo-gpus", "64").wait_for_history()
         with closing(running.api(ADMIN)) as api:
             running.paths = paths_of(running, api)
             api.post(f"{running.paths['pod'].strip('/')}/extend", json={"minutes": 30}).raise_for_status()
