@@ -52,7 +52,7 @@ def test_outage_recovery_hidden_names_and_revocation(slurm, deck, page):
 
     token, slurm.token = slurm.token, "another"
     expect(banner).to_contain_text(re.compile(r"No update since \d.*from hpc", re.S))
-    expect(totals).to_contain_text("0 of 8 free")
+    expect(totals).to_contain_text("\N{EN DASH} of 8 free")
     slurm.token = token
     expect(banner).to_have_count(0)
 

@@ -120,7 +120,7 @@ def test_a_stale_provider_has_no_free_gpu_even_while_a_picture_rests(provider, c
     assert "6 of 8 free" in words(client.get(path))
     provider.feeds.update(failures=1)
     response = client.get(path)
-    assert re.search(r"No update since .{10,30} from hpc 0 of 8 free", words(response))
+    assert re.search(r"No update since .{10,30} from hpc \N{EN DASH} of 8 free", words(response))
     assert "6 unknown" in words(response) and "train-1 stale" in words(response)
     assert "All clear" not in words(response)
     assert response.content.count(b"cell free") == 1  # the legend's
