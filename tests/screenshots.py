@@ -2,12 +2,16 @@
 
 Given a folder, it saves every page there instead, at each size and in both themes. Words after the folder narrow that:
 names of pages, sizes (phone, laptop, wall) and themes (light, dark), as in `ARGS="/tmp/shots jobs node phone dark"`.
+Wall displays also come in the sizes 4k and portrait.
 """
 
+import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from contextlib import closing
+from functools import cache
 from itertools import product
 from pathlib import Path
 
@@ -15,10 +19,12 @@ from playwright.sync_api import sync_playwright
 
 from dashboard.demo.simulation.people import ADMIN, RESEARCHER
 from tests.demo.running import Demo
-from tests.support.browser import launch
-from tests.support.tools import ROOT
+from tests.support.browser import launch, sign_in
+from tests.support.deck import Deck
+from tests.support.tools import ROOT, wait_for
 
 SIZES = {"phone": (390, 800), "laptop": (1360, 860), "wall": (1920, 1080)}
+DISPLAY_SIZES = {**SIZES, "4k": (3840, 2160), "portrait": (1080, 1920)}
 THEMES = ("light", "dark")
 SECTIONS = "jobs servers nodes quotas usage alerts actions providers accounts admin displays"
 FIXED_PATHS = {
@@ -34,6 +40,8 @@ FIXED_PATHS = {
     "person": "/accounts/people/2/",
     "prices": "/admin/usage/price/",
     "add-budget": "/admin/usage/budget/add/",
+    "api": "/api/v1/docs",
+    "edit-display": "/displays/1/",
     "add-provider": "/providers/add/",
     "add-display": "/displays/add/",
     "add-person": "/accounts/people/add/",
@@ -41,8 +49,16 @@ FIXED_PATHS = {
     "add-policy": "/alerts/reclaim/add/",
 }
 LOOKED_UP = "queued failed succeeded training pod idle server failed-server log node faulty-node provider"
-PAGES = [*FIXED_PATHS, *LOOKED_UP.split(), "sign-in", "dialog", "display"]
-LONG_LISTS = ("jobs", "ended-jobs", "servers", "nodes", "nodes-by-use")  # only their first screen is saved
+DISPLAYS = ("display", "display-crowded", "display-outage", "display-revoked")
+RENDERED = ("400", "403_csrf", "500", "503")  # a sound demo does not come to these
+RENDER = """import django, sys; django.setup()
+from django.template.loader import render_to_string; from dashboard.outage import DATABASE_FAILED
+print(render_to_string(sys.argv[1], {"why": DATABASE_FAILED}))"""
+FIRST_RUN = {f"new-{name}": FIXED_PATHS[name] for name in ("overview", "find", *SECTIONS.split()[:8], "displays")}
+OF_A_NEW_SITE = ("setup", *FIRST_RUN, "new-display")
+STAGED = ("sign-in", "403", "404", "dialog", "api-call", "reclaim-notice", *RENDERED, *DISPLAYS, *OF_A_NEW_SITE)
+PAGES = [*FIXED_PATHS, *LOOKED_UP.split(), *STAGED]
+LONG_LISTS = ("jobs", "ended-jobs", "servers", "nodes", "nodes-by-use", "api")  # only their first screen is saved
 
 
 def paths_of(demo, api):
@@ -54,7 +70,8 @@ def paths_of(demo, api):
     pod = first("jobs?state=running&provider=cloud", kind="batch")
     jobs = {state: first(f"jobs?state={state}&provider=campus") for state in ("queued", "failed", "succeeded")}
     jobs |= {"training": training, "pod": pod, "idle": first("jobs?state=running", name="interactive-debug")}
-    jobs |= {"server": first("jobs?provider=notebooks&state=running")}
+    # At some hours, a small fleet has no server running.
+    jobs |= {"server": first("jobs?provider=notebooks&state=running") or first("jobs?provider=notebooks&state=active")}
     jobs |= {"failed-server": first("jobs?provider=notebooks&state=failed")}
     return {
         **FIXED_PATHS,
@@ -66,30 +83,89 @@ def paths_of(demo, api):
     }
 
 
+def fill_lists(demo, api, paths):
+    """So that there is an action to list, and a request to decide."""
+    api.post(f"{paths['pod'].strip('/')}/extend", json={"minutes": 30}).raise_for_status()
+    with closing(demo.api(RESEARCHER.name)) as hers:
+        request = {"minutes": 600, "reason": "The last epoch is slower than the others"}
+        hers.post(f"{paths['training'].strip('/')}/request_extension", json=request).raise_for_status()
+
+
+def report(page, message):
+    if message.location["url"] != page.url or "status of" not in message.text:  # `save` checks the page's own
+        print(f"console on {page.url}: {message.text}")
+
+
 def open_page(browser, size, theme):
-    width, height = SIZES[size]
+    width, height = DISPLAY_SIZES[size]
     page = browser.new_page(viewport={"width": width, "height": height}, color_scheme=theme, reduced_motion="reduce")
-    page.on("console", lambda message: print(f"console on {page.url}: {message.text}"))
+    page.on("console", lambda message: report(page, message))
     page.on("pageerror", lambda error: print(f"error on {page.url}: {error}"))
     return page
 
 
-def save(page, address, file, *, whole=False):
-    status = page.goto(address).status
-    if status != 200:
-        print(f"{file.name}: HTTP {status}")
+def save(page, address, file, *, whole=False, status=200):
+    if (found := page.goto(address).status) != status:
+        print(f"{file.name}: HTTP {found}")
+    if address.endswith(FIXED_PATHS["api"]):
+        page.locator(".opblock").first.wait_for()
     page.screenshot(path=file, full_page=whole)
 
 
-def save_wall(page, demo, file):
-    """A numbered picture of each screen. The clock is wound on to turn to the next."""
+def save_wall(page, demo, name, file):
+    """The clock is wound on to turn to the next screen, each of which gets a numbered picture."""
+    title, rotate = f"Lab {len(demo.run('display', 'list').splitlines())}", "0" if name == "display-crowded" else "600"
     page.clock.install()
-    page.goto(demo.url + demo.run("display", "add", file.stem, "--rotate", "600", "--theme", "auto"))
-    for number in range(page.locator(".screen").count()):
-        page.screenshot(path=file.with_stem(f"{file.stem}-{number + 1}"))
-        with page.expect_response(page.url):
-            page.clock.fast_forward(600_000)
-        page.locator("#outage").wait_for(state="hidden")
+    page.goto(demo.url + demo.run("display", "add", title, "--rotate", rotate, "--theme", "auto"))
+    if name == "display":
+        for number in range(page.locator(".screen").count()):
+            page.screenshot(path=file.with_stem(f"{file.stem}-{number + 1}"))
+            with page.expect_response(page.url):
+                page.clock.fast_forward(600_000)
+            page.locator("#outage").wait_for(state="hidden")
+        return
+    if name == "display-outage":
+        page.route(page.url, lambda route: route.fulfill(body="A proxy's page"))
+        page.clock.fast_forward(300_000)
+        page.locator("#outage").wait_for()
+    elif name == "display-revoked":
+        demo.run("display", "revoke", title)
+        page.locator("#gone").wait_for()
+    page.screenshot(path=file)
+
+
+@cache
+def rendered(demo, name):
+    env = {"PYTHONPATH": str(ROOT), "GPUDECK_HOME": str(demo.home), "DJANGO_SETTINGS_MODULE": "dashboard.settings"}
+    return subprocess.check_output([sys.executable, "-c", RENDER, f"{name}.html"], env=env, text=True)
+
+
+def save_staged(page, demo, paths, name, file):
+    """What an admin sees only after doing something, or when something is wrong."""
+    if name == "404":
+        save(page, f"{demo.url}/nothing/", file, status=404)
+        return
+    if name in RENDERED:
+        page.route(f"**/{name}", lambda route: route.fulfill(body=rendered(demo, name), content_type="text/html"))
+        page.goto(f"{demo.url}/{name}")
+    elif name == "dialog":
+        page.goto(demo.url + paths["training"])
+        page.get_by_role("button", name="Extend", exact=True).click()
+        page.get_by_text("New end").wait_for()
+    elif name == "api-call":
+        page.goto(demo.url + paths["api"])
+        call = page.locator(".opblock", has_text="/extend").first
+        call.locator(".opblock-summary-path").click()
+        call.get_by_role("button", name="Try it out").wait_for()
+        call.evaluate("element => element.scrollIntoView()")
+    elif name == "reclaim-notice":  # with no mail server, an enforced policy still stops nothing
+        page.goto(f"{demo.url}/alerts/reclaim/1/")
+        if page.get_by_label("Mode").input_value() != "enforce":
+            page.get_by_label("Mode").select_option("enforce")
+            page.get_by_role("button", name="Save").click()
+            page.wait_for_url(demo.url + paths["reclaim"])
+        wait_for(lambda: "reclaim-case" in page.goto(demo.url + paths["idle"]).text(), "a reclaim notice", 120)
+    page.screenshot(path=file)
 
 
 def readme_pictures(browser, demo, paths):
@@ -100,45 +176,77 @@ def readme_pictures(browser, demo, paths):
         save(page, demo.url + demo.wall, ROOT / "docs" / "wall.png")
 
 
-def every_page(browser, demo, paths, folder, words):
-    def chosen(choices):
-        return [choice for choice in choices if choice in words] or choices
+def chosen(choices, words):
+    return [choice for choice in choices if choice in words] or choices
 
-    folder.mkdir(parents=True, exist_ok=True)
-    wanted = chosen(PAGES)
-    for size, theme in product(chosen(SIZES), chosen(THEMES)):
-        files = {name: folder / f"{name}-{size}-{theme}.png" for name in wanted}
-        with closing(open_page(browser, size, theme)) as page:
-            if "sign-in" in wanted:
-                save(page, demo.url, files["sign-in"])
-            demo.sign_in(page, ADMIN)
-            for name in (name for name in wanted if name not in ("sign-in", "dialog", "display")):
-                save(page, demo.url + paths[name], files[name], whole=name not in LONG_LISTS)
-            if "dialog" in wanted:
-                page.goto(demo.url + paths["training"])
-                page.get_by_role("button", name="Extend", exact=True).click()
-                page.get_by_text("New end").wait_for()
-                page.screenshot(path=files["dialog"])
-            if "display" in wanted:
-                save_wall(page, demo, files["display"])
+
+def looks(browser, folder, names, words):
+    """A fresh tab for each size and theme, with the files of those of `names` that are wanted in it."""
+    wanted = [name for name in chosen(PAGES, words) if name in names]
+    for size, theme in product(chosen(DISPLAY_SIZES, words), chosen(THEMES, words)):
+        fitting = [name for name in wanted if size in SIZES or name in DISPLAYS]
+        if files := {name: folder / f"{name}-{size}-{theme}.png" for name in fitting}:
+            with closing(open_page(browser, size, theme)) as page:
+                yield page, files
+
+
+def every_page(browser, demo, paths, folder, words):
+    for page, files in looks(browser, folder, ["sign-in", "403"], words):
+        if "sign-in" in files:
+            save(page, demo.url, files["sign-in"])
+        if "403" in files:
+            demo.sign_in(page, RESEARCHER.name)
+            save(page, demo.url + paths["displays"], files["403"], status=403)
+    for page, files in looks(browser, folder, [*paths, "404", "dialog", "api-call", *RENDERED], words):
+        demo.sign_in(page, ADMIN)
+        for name, file in files.items():
+            if name in paths:
+                save(page, demo.url + paths[name], file, whole=name not in LONG_LISTS)
+            else:
+                save_staged(page, demo, paths, name, file)
+    for name in DISPLAYS:
+        for page, files in looks(browser, folder, [name], words):
+            save_wall(page, demo, name, files[name])
+    for page, files in looks(browser, folder, ["reclaim-notice"], words):  # last, as it changes other pages
+        demo.sign_in(page, ADMIN)
+        save_staged(page, demo, paths, "reclaim-notice", files["reclaim-notice"])
+
+
+def first_run(browser, folder, words):
+    """A new installation, with no provider."""
+    if not set(chosen(PAGES, words)) & set(OF_A_NEW_SITE):
+        return
+    with tempfile.TemporaryDirectory() as home, closing(Deck(home)) as deck:
+        setup = re.search(r"http\S+/setup/\S+", deck.up().output)
+        for page, files in looks(browser, folder, ["setup"], words):
+            save(page, setup[0], files["setup"])
+        deck.add_user(ADMIN, "admin")
+        for page, files in looks(browser, folder, FIRST_RUN, words):
+            sign_in(page, deck, ADMIN)
+            for name, file in files.items():
+                save(page, deck.url + FIRST_RUN[name], file)
+        wall = deck.run("display", "add", "Lobby", "--theme", "auto").stdout.strip()
+        for page, files in looks(browser, folder, ["new-display"], words):
+            save(page, deck.url + wall, files["new-display"])
 
 
 def main(folder=None, *words):
-    known = [*PAGES, *SIZES, *THEMES]
+    known = [*PAGES, *DISPLAY_SIZES, *THEMES]
     if unknown := set(words) - set(known):
         sys.exit(f"Not a page, size or theme: {', '.join(sorted(unknown))}. Choose from: {', '.join(known)}.")
     if folder in known:
         sys.exit(f"Give the folder first, or ./{folder} if that is its name.")
-    with tempfile.TemporaryDirectory() as cache, closing(Demo(cache)) as demo, sync_playwright() as playwright:
+    with tempfile.TemporaryDirectory() as home, closing(Demo(home)) as demo, sync_playwright() as playwright:
         api = demo.up().api(ADMIN)
         demo.wait_for_history()
         paths, browser = paths_of(demo, api), launch(playwright, shutil.which("chromium"))
         if folder is None:
             readme_pictures(browser, demo, paths)
         else:
-            pod = paths["pod"].strip("/")
-            api.post(f"{pod}/extend", json={"minutes": 30}).raise_for_status()  # so that there is an action to list
+            fill_lists(demo, api, paths)
             every_page(browser, demo, paths, Path(folder), words)
+            demo.close()
+            first_run(browser, Path(folder), words)
 
 
 if __name__ == "__main__":

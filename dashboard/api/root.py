@@ -49,7 +49,7 @@ api = NinjaAPI(
     urls_namespace="api",
     auth=TokenAuth(),
     renderer=Renderer(),
-    docs=LocalDocs(),
+    docs=LocalDocs({"deepLinking": False, "defaultModelsExpandDepth": -1}),  # its deep links are inside buttons
     docs_decorator=_for_people_or_tokens,
 )
 for module in (providers, jobs, preview, training, nodes, gpus, finder, quotas, usage, alerts, actions):

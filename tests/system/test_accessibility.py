@@ -9,14 +9,19 @@ from playwright.sync_api import expect
 
 from dashboard.demo.simulation.people import ADMIN, RESEARCHER
 from tests.demo.running import Demo
-from tests.screenshots import SIZES, paths_of
+from tests.screenshots import SIZES, fill_lists, paths_of
 
 pytestmark = pytest.mark.embedded  # as the demo always is
 
 BY_LOOK = ["color-contrast", "link-in-text-block", "scrollable-region-focusable"]  # the rest go by the markup
-LOOKS = (("laptop", "light", {}), ("phone", "dark", {"runOnly": BY_LOOK}))
-MORE_OF_THE_SAME = ":is(tbody tr, .tile, .entries li):nth-child(n + 13)"  # axe takes seconds over a long list
-RUN_AXE = """([context, options]) => axe.run(context, {...options, resultTypes: ["violations"], preload: false})
+NEVER_SERIOUS = {"region": {"enabled": False}}  # and slow
+LOOKS = (("laptop", "light", {"rules": NEVER_SERIOUS}), ("phone", "dark", {"runOnly": BY_LOOK}))
+# Contrast is slow to work out, so lists are checked by their first rows, and the top bar only once.
+MORE_OF_THE_SAME = (
+    ":is(tbody tr, .tile, .entries li, .rule, .keys > *):nth-child(n + 7), :nth-child(n + 2) > .opblock-tag-section"
+)
+RUN_AXE = """([context, options]) => new Promise(requestAnimationFrame)
+    .then(() => axe.run(context, {...options, resultTypes: ["violations"], preload: false}))
     .then(results => results.violations.filter(rule => ["serious", "critical"].includes(rule.impact)))"""
 DIALOGS = (("training", "Extend"), ("training", "Stop"), ("queued", "Rerun"), ("node", "Drain"))
 
@@ -27,7 +32,7 @@ def demo(tmp_path_factory):
         running.up("--demo-gpus", "64").wait_for_history()
         with closing(running.api(ADMIN)) as api:
             running.paths = paths_of(running, api)
-            api.post(f"{running.paths['pod'].strip('/')}/extend", json={"minutes": 30}).raise_for_status()
+            fill_lists(running, api, running.paths)
         yield running
 
 
@@ -43,12 +48,16 @@ class Inspector:
     def open(self, path):
         assert self.page.goto(self.url + path).status == 200, path
         expect(self.page.get_by_text("Reading the log…")).to_have_count(0)
+        if path == "/api/v1/docs":  # with one call unfolded
+            self.page.locator(".opblock-post .opblock-summary-path").first.click()
+            expect(self.page.get_by_role("button", name="Try it out")).to_be_visible()
 
     def check(self, part="html"):
         self.page.evaluate(self.axe.axe_script)
+        context = {"include": part, "exclude": MORE_OF_THE_SAME + (", header.top" if part == "html" else "")}
         for size, theme, options in LOOKS:
             dress(self.page, size, theme)
-            for rule in self.page.evaluate(RUN_AXE, [{"include": part, "exclude": MORE_OF_THE_SAME}, options]):
+            for rule in self.page.evaluate(RUN_AXE, [context, options]):
                 self.note(f"{rule['id']} on a {size}: {[node['html'][:120] for node in rule['nodes'][:3]]}")
             if self.page.evaluate("document.documentElement.scrollWidth > innerWidth"):
                 self.note(f"scrolls sideways on a {size}")
@@ -106,7 +115,7 @@ def test_a_researcher_sees_own_jobs_and_free_gpus_without_scrolling(demo, page):
 def test_a_phone_shows_every_link_and_each_row_s_state_and_buttons(demo, page):
     demo.sign_in(page, ADMIN)
     dress(page, "phone", "dark")
-    for path in ("/jobs/", "/servers/?state=running", "/nodes/"):
+    for path in ("/jobs/", "/servers/", "/nodes/"):
         page.goto(demo.url + path)
         edges = page.locator(".top nav a, tbody :is(.badge, button)").evaluate_all(
             "found => found.map(element => element.getBoundingClientRect().right)"
@@ -134,3 +143,11 @@ def test_a_node_is_found_and_drained_by_keyboard_alone(demo, page):
     expect(drain).to_be_focused()
     expect(page.locator("h1 .badge")).to_contain_text("Drain")
     expect(page.locator("#live .notice", has_text="Loud fan")).to_be_visible()
+
+
+def test_slash_searches_from_the_admin_pages_too(demo, page):
+    demo.sign_in(page, ADMIN)
+    page.goto(demo.url + demo.paths["prices"])
+    page.keyboard.press("/")
+    page.keyboard.type("a100-01\n")
+    expect(page.get_by_role("heading", name="Search: a100-01")).to_be_visible()
