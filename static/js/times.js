@@ -1,13 +1,14 @@
 // Keeps every <time data-style> current, in the viewer's zone and by the server's clock.
 const times = (() => {
   let skew = 0;
-  const short = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", hour: "numeric", minute: "2-digit" });
+  const day = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
   const clock = new Intl.DateTimeFormat(undefined, { timeStyle: "short" });
   const withYear = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
   const exact = new Intl.DateTimeFormat(undefined, { dateStyle: "full", timeStyle: "long" });
 
   const now = () => Date.now() + skew;
-  const date = (moment) => (Math.abs(moment - now()) > 180 * 86400e3 ? withYear : short).format(moment);
+  const date = (moment) =>
+    Math.abs(moment - now()) > 180 * 86400e3 ? withYear.format(moment) : `${day.format(moment)}, ${clock.format(moment)}`;
 
   function duration(seconds, most = 2) {
     const left = Math.max(0, Math.floor(seconds));

@@ -46,7 +46,7 @@ def idle_jobs(scene: Scene, setting: Setting, standing: Standing) -> Findings:
             names = ", ".join(tally.name for tally in idle[:4]) + (" and more" if len(idle) > 4 else "")
             since = max(filter(None, (tally.idle_from for tally in idle)))
             what = f"holds {count(len(idle), 'idle GPU')}" + (f" of {held}" if len(idle) < held else "")
-            detail = f"Idle since {clock(since)}" + (f": {names}." if len(idle) < held else ".")
+            detail = f"Idle since {clock(since)}" + (f" ({names})." if len(idle) < held else ".")
             yield about_job(scene, in_front(scene, job), key, Severity.WARNING, what, detail)
         elif len(read) < max(held, 1) or any(tally.idle_since for tally in read):
             yield Unknown(key)  # a gap in the readings restarts the count, and is no sign of work
