@@ -19,10 +19,10 @@ from tests.support.loopback import LoopbackServer, send
 from tests.support.proxied import PREFIX, UNITS, proxied
 from tests.support.tools import ROOT, wait_for
 
+pytestmark = pytest.mark.once
+
 ALERT_AT_ONCE = """
 from fleet.encryption import encrypt
-
-pytestmark = pytest.mark.once
 Rule.objects.create(kind="node_down", thresholds=dict(raise_after=0))
 Destination.objects.create(name="Chat", service="JSON", secret=encrypt(dict(address="{address}")), topics=["node_down"])
 """
