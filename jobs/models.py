@@ -82,6 +82,7 @@ class Job(models.Model):
             models.Index(fields=["submitted_at", "id"], condition=LIVE, name="live_jobs"),
             models.Index(fields=["ended_at"]),
             models.Index(fields=["state"], condition=models.Q(kind="server"), name="servers"),
+            models.Index(fields=["ended_at"], condition=models.Q(kind="server"), name="servers_by_end"),
             # Filters. The conditions keep SQLite from the first two, which it would prefer to far better ones.
             models.Index(fields=["provider", "id"], condition=models.Q(provider__gt=0), name="jobs_by_provider"),
             models.Index(fields=["kind", "id"], condition=~models.Q(kind="batch"), name="jobs_by_kind"),

@@ -68,15 +68,17 @@ def page_of(
     default: str,
     size: int,
     indexed: Collection[str] = (),
+    ties: str = "pk",
 ) -> Page[M]:
     """`columns` maps the names that `?sort=` takes to fields. Unknown values sort last either way.
 
     `indexed` names the fields by which an index yields these rows in order, without passing over many others.
+    `ties` orders equal rows, in a list with none of those.
     """
     sort = request.GET.get("sort", "")
     if sort.removeprefix("-") not in columns:
         sort = default
-    order = _Order(columns[sort.removeprefix("-")], sort.startswith("-"))
+    order = _Order(columns[sort.removeprefix("-")], sort.startswith("-"), ties)
     number = whole_number(request.GET.get("page", "")) or 1
     ids = list(rows.values_list("pk", flat=True)[: COUNT_LIMIT + 1])  # in the order that `rows` came with, if any
     if len(ids) <= COUNT_LIMIT:
@@ -96,10 +98,11 @@ def page_of(
 class _Order:
     column: str
     descending: bool
+    ties: str
 
     @property
     def _keys(self) -> list[str]:
-        return [f"-{name}" if self.descending else name for name in dict.fromkeys((self.column, "pk"))]
+        return [f"-{name}" if self.descending else name for name in dict.fromkeys((self.column, self.ties, "pk"))]
 
     @property
     def _unknown(self) -> Q:

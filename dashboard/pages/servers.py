@@ -1,6 +1,6 @@
 import time
 
-from django.db.models import Case, Exists, OuterRef, When
+from django.db.models import Case, Exists, OuterRef, Q, When
 from django.http import HttpResponse
 
 from dashboard.accounts.access import SignedInRequest
@@ -10,7 +10,7 @@ from dashboard.pages.rows import job_rows, rows_for
 from fleet.freshness import Freshness
 from fleet.models import Provider
 from fleet.providers.registry import kinds
-from fleet.providers.reports import ENDED_STATES, JobKind, JobState
+from fleet.providers.reports import JobKind, JobState
 from jobs.models import LIVE, STARTING, Job
 from jobs.search import STATE_CHOICES, filter_jobs
 from jobs.starts import starts_of
@@ -36,15 +36,16 @@ def server_list(request: SignedInRequest) -> HttpResponse:
 
     def content(sources: list[Freshness]) -> Context:
         servers = filter_jobs(actor, kind=JobKind.SERVER, **given, **flags)  # type: ignore[arg-type]
-        later = Job.objects.filter(
-            provider=OuterRef("provider"), native_id=OuterRef("native_id"), pk__gt=OuterRef("pk")
+        end = OuterRef("ended_at")
+        later = Job.objects.filter(provider=OuterRef("provider"), native_id=OuterRef("native_id")).filter(
+            Q(ended_at=None) | Q(ended_at__gt=end) | Q(ended_at=end, pk__gt=OuterRef("pk"))
         )
-        ended = servers.filter(state__in=ENDED_STATES).order_by("-pk").annotate(replaced=Exists(later))
+        ended = servers.exclude(LIVE).order_by("-ended_at").annotate(replaced=Exists(later))
         recent = list(ended.values_list("pk", "replaced")[:RECENT_SERVERS])
         ids = [*servers.filter(LIVE).values_list("pk", flat=True), *(pk for pk, replaced in recent if not replaced)]
         rank = Case(When(STARTING, then=3), When(LIVE, then=2), When(state=JobState.FAILED, then=1), default=0)
-        latest = Job.objects.filter(pk__in=ids)
-        page = page_of(request, latest.annotate(rank=rank).prefetch_related("provider"), SORTS, "-state", PAGE_SIZE)
+        latest = Job.objects.filter(pk__in=ids).annotate(rank=rank).prefetch_related("provider")
+        page = page_of(request, latest, SORTS, "-state", PAGE_SIZE, ties="ended_at")
         rows = job_rows(actor, page.rows)
         starts = starts_of(page.rows, {row.item.pk: row.work for row in rows})
         return {

@@ -106,6 +106,7 @@ class Migration(migrations.Migration):
                     ),
                     models.Index(fields=["ended_at"], name="jobs_job_ended_a_6339d1_idx"),
                     models.Index(condition=models.Q(("kind", "server")), fields=["state"], name="servers"),
+                    models.Index(condition=models.Q(("kind", "server")), fields=["ended_at"], name="servers_by_end"),
                     models.Index(
                         condition=models.Q(("provider__gt", 0)), fields=["provider", "id"], name="jobs_by_provider"
                     ),

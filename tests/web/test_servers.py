@@ -120,3 +120,14 @@ def test_a_job_that_was_once_reported_without_a_date_is_still_followed(script, p
         script.jobs = [report]
         poll()
     assert api.job("b1")["state"] == "succeeded"
+
+
+def test_the_servers_that_ended_last_are_listed_whatever_order_they_were_stored_in(script, poll, browse, monkeypatch):
+    monkeypatch.setattr("dashboard.pages.servers.RECENT_SERVERS", 3)
+    script.jobs = [server()]
+    poll()
+    same = {"provider": Job.objects.get().provider, "kind": "server", "state": "stopped", "observed_at": ago(0)}
+    for native_id, name, minutes in (("a", "newest", 1), ("a", "replaced", 2), ("b", "third", 3), ("c", "oldest", 4)):
+        Job.objects.create(native_id=native_id, name=name, ended_at=ago(minutes), **same)
+    listed = browse("operator").get("/servers/?state=stopped").context["page"].rows
+    assert [job.name for job in listed] == ["newest", "third"]
