@@ -20,6 +20,7 @@ from django.conf import settings
 from django.db import connection
 
 from dashboard.accounts.models import SetupLink
+from dashboard.alerts.links import tell_children_of
 from dashboard.cli.forking import Fork
 from dashboard.cli.startup import fail
 from fleet.configuration import add_detected_providers
@@ -105,6 +106,7 @@ def run_everything(host: str, port: int, welcome: Callable[[], str], others: Seq
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
             signal.signal(number, request_stop)
+    tell_children_of(local_address(host, port))
     children = [
         Child("The web server", ["web", "--host", host, "--port", str(port)], forked=True),
         Child("Beat", ["beat"], forked=True),

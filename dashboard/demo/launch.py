@@ -6,7 +6,6 @@ import time
 from django.conf import settings
 
 from dashboard.accounts.models import ApiToken
-from dashboard.alerts.links import tell_children_of
 from dashboard.cli.supervisor import Child, local_address, run_everything
 from dashboard.demo.protocols.server import listen
 from dashboard.demo.providers import provider_settings
@@ -25,7 +24,6 @@ def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
         admin, researcher, password = add_people()
         add_policies(gpus, researcher)
         address = local_address(host, port)
-        tell_children_of(address)
         fleet = ["--gpus", str(gpus), "--seed", str(seed), "--epoch", str(scenario.epoch)]
         simulator = Child(
             "The simulator",
