@@ -23,11 +23,16 @@ class Pool:
     states: Counter[str] = field(default_factory=Counter)
     most_on_one_node: int = 0
     partitions: dict[tuple[str, str], "Pool"] = field(default_factory=dict)
+    providers: set[str] = field(default_factory=set)
 
     def add(self, states: Counter[str], times: int = 1) -> None:
         for state, count in states.items():
             self.states[state] += count * times
         self.most_on_one_node = max(self.most_on_one_node, states[GpuState.FREE])
+
+    @property
+    def provider_names(self) -> list[str]:
+        return sorted(self.providers)
 
     @property
     def total(self) -> int:
@@ -87,6 +92,7 @@ def _pools(counted_nodes: Iterable[tuple[Node, int]], stale_providers: Collectio
                 states = _recount(states, GpuState.UNKNOWN)
             pool = by_model.setdefault(model.lower(), Pool(model))
             pool.add(states, count)
+            pool.providers.add(node.provider.name)
             for name in node.partitions:
                 part = pool.partitions.setdefault((node.provider.name, name), Pool(model, node.provider.name, name))
                 shut = (node.provider_id, name) in closed

@@ -72,9 +72,9 @@ def overview(request: SignedInRequest) -> HttpResponse:
             "quotas": own_quotas(actor, sources),
             "history": fleet_charts(request),
             "concerns": _feed_concerns(sources)
+            + _work_concerns(actor, mine, now)
             + _incidents()
-            + _hardware_concerns()
-            + _work_concerns(actor, mine, now),
+            + _hardware_concerns(),
         }
 
     return live_view(request, "overview/overview", ["jobs", "nodes", "actions", "metrics", "quotas"], content)
