@@ -67,7 +67,7 @@ def paths_of(demo, api):
         return next((item["id"] for item in items if fields.items() <= item.items()), None)
 
     training = first("jobs?state=running", name="llama-8b-sft")
-    pod = first("jobs?state=running&provider=cloud", kind="batch")
+    pod = first("jobs?state=running&provider=cloud&q=reward-model-v4")  # a story, so it runs at any hour
     jobs = {state: first(f"jobs?state={state}&provider=campus") for state in ("queued", "failed", "succeeded")}
     jobs |= {"training": training, "pod": pod, "idle": first("jobs?state=running", name="interactive-debug")}
     # At some hours, a small fleet has no server running.
