@@ -20,7 +20,7 @@ from jobs.store.matching import find_record
 from jobs.store.merge import UNLISTED, end_as_lost, merge, unlist
 from jobs.store.record import Batch, Record
 from jobs.store.watching import watch_starts
-from jobs.store.workloads import join_workloads
+from jobs.store.workloads import join_ended, join_workloads
 
 # Sent inside the transaction, with the `job` and all the `points` that its provider has.
 training_reported = Signal()
@@ -59,7 +59,9 @@ def store_jobs(provider: Provider, reports: Sequence[JobReport], observed_at: da
                     candidates[native_id].append(record)
                 merge(record, report, observed_at)
                 trained += [(record.job, report.training)] if report.training else []
-        written |= batch.save()
+        if batch.save():
+            written = True
+            join_ended(provider, [record.job for record in batch.records])
         for job, points in trained:
             training_reported.send(Job, job=job, points=points)
     if written:

@@ -17,7 +17,7 @@ def find_record(candidates: list[Record], report: JobReport) -> Record | None:
 
 
 def find_run(record: Record, report: JobReport) -> Run | None:
-    run = _run_queued_then(record, report)
+    run = _run_queued_then(record, report) or _undated_run(record, report)
     if run is None or not report.listed or report.state is JobState.STOPPING:
         return run  # a run that is being requeued already carries the next one's restart count
     restarted = run.attempt.restarts is not None and (report.restarts or 0) > run.attempt.restarts
@@ -27,6 +27,15 @@ def find_run(record: Record, report: JobReport) -> Run | None:
 
 def _run_queued_then(record: Record, report: JobReport) -> Run | None:
     return next((run for run in reversed(record.runs) if run.attempt.queued_at == report.submitted_at), None)
+
+
+def _undated_run(record: Record, report: JobReport) -> Run | None:
+    """Where one side lacks the submit time, the start tells whether it is the same run."""
+    if not record.runs or None not in (report.submitted_at, (attempt := record.runs[-1].attempt).queued_at):
+        return None
+    if attempt.started_at is None:
+        return record.runs[-1] if attempt.ended_at is None and report.listed else None
+    return record.runs[-1] if attempt.started_at == report.started_at else None
 
 
 def _continues(record: Record, report: JobReport) -> bool:

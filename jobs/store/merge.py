@@ -97,6 +97,7 @@ def _add_run(record: Record, report: JobReport) -> Run:
 def _update_run(run: Run, report: JobReport, observed_at: datetime, *, superseded: bool) -> None:
     """`superseded`: the report is history about a run whose story we have, so it only corrects and fills in."""
     attempt = run.attempt
+    attempt.queued_at = attempt.queued_at or report.submitted_at
     # As a run winds down, its provider forgets the GPUs that it held, and may overwrite its start time.
     winding_down = report.state in ENDED_STATES or report.state is JobState.STOPPING
     if not (report.state is JobState.STOPPING and attempt.started_at):
@@ -188,6 +189,7 @@ def _update_job(record: Record, report: JobReport, *, same_run: bool) -> None:
     last_held = [row.node for row in run.allocations if row.ended_at in (None, run.attempt.ended_at)]
     job.nodes = list(dict.fromkeys(last_held)) if keep and last_held else report.nodes
     job.gpus, job.queued_at = run.attempt.gpus, run.attempt.queued_at
+    job.submitted_at = record.runs[0].attempt.queued_at
     job.started_at, job.ended_at = run.attempt.started_at, run.attempt.ended_at
     job.details = report.details if report.listed else {**job.details, **report.details}
     job.ref = {**job.ref, **report.ref} if same_tasks and not report.listed else report.ref

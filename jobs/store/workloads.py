@@ -1,13 +1,16 @@
 """Within a site a workload counts once: a hub's server and the pod or batch job that it runs as."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import timedelta
 
 from django.db.models import Q
 
+from fleet.models import Provider
 from fleet.providers.reports import LIVE_STATES, JobKind
 from fleet.rows import chunks
 from jobs.models import Attempt, Job
+from jobs.usage import ledger
 
 CLOCK_SLACK = timedelta(seconds=30)
 
@@ -30,6 +33,28 @@ def join_workloads(site: str) -> None:
                 Job.objects.filter(pk=job.pk).update(front=front)
     backed = live.filter(front__isnull=False).values("front")
     Attempt.objects.filter(job__in=backed, ended_at=None, covered=False).update(covered=True)
+
+
+def join_ended(provider: Provider, jobs: Sequence[Job]) -> None:
+    """A provider that was away for all of a server's life tells of its job only afterwards."""
+    loose = [(job, job.queued_at) for job in jobs if job.ended and job.queued_at and not (job.front_id or job.runs_as)]
+    if not loose:
+        return
+    others = Provider.objects.filter(site=provider.site).exclude(pk=provider.pk)
+    moments = [queued_at for _, queued_at in loose]
+    then = Q(ended_at=None) | Q(ended_at__gte=min(moments), queued_at__lte=max(moments) + CLOCK_SLACK)
+    servers = Job.objects.filter(then, kind=JobKind.SERVER, provider__in=others).exclude(queued_at=None)
+    fronts = defaultdict(list)
+    for server in servers.values_list("pk", "queued_at", "ended_at", "runs_as", named=True):
+        for name in server.runs_as:
+            fronts[name].append(server)
+    for job, queued_at in loose:
+        for server in (server for name in (job.native_id, *job.aliases) for server in fronts[name]):
+            if server.queued_at - CLOCK_SLACK <= queued_at <= (server.ended_at or queued_at):
+                Job.objects.filter(pk=job.pk).update(front=server.pk)
+                Attempt.objects.filter(job=server.pk, queued_at=server.queued_at).update(covered=True)
+                ledger.record([server.pk])
+                break
 
 
 def backing_jobs(jobs: Sequence[Job]) -> dict[int, Job]:

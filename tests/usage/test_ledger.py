@@ -6,6 +6,7 @@ import pytest
 from django.core.management import call_command
 from django.db import transaction
 from django.utils import timezone
+from msgspec.structs import replace
 
 from dashboard import retention
 from fleet.models import Machine, Node, Provider
@@ -82,6 +83,36 @@ def test_a_server_and_the_job_that_it_runs_as_count_once(script, add_script, pol
     script.jobs = [past("pod", listed=True)]
     poll()
     assert (hours("provider"), usage()["alice"].jobs) == ({"cloud": 2}, 1)
+
+
+def test_a_server_counts_once_when_its_job_is_only_heard_of_after_both_ended(script, add_script, poll, store, clock):
+    clock("2024-03-10 12:00")
+    hub = add_script("hub")
+    hub.jobs = [running("alice/lab", kind=JobKind.SERVER, runs_as=("7",))]
+    poll()
+    hub.jobs = [past("alice/lab", kind=JobKind.SERVER, listed=True)]
+    poll()
+    store(past("7", "2024-03-09 10:00", "2024-03-09 11:00", owner="bob"))  # an earlier holder of that id
+    store(past("7", "2024-03-10 13:00", "2024-03-10 14:00", owner="carol"))  # and a later one
+    assert hours("provider") == {"hub": 2, "cloud": 2}
+    store(past("7"))
+    assert (hours("provider"), usage()["alice"].jobs) == ({"cloud": 4}, 1)
+    assert list(Job.objects.exclude(front=None).values_list("owner", "front__native_id")) == [("alice", "alice/lab")]
+
+
+@pytest.mark.parametrize("dated", [(True, False, True), (False, True, False)])
+@pytest.mark.parametrize("start", ["2024-03-10 10:00", None])
+def test_a_submit_time_that_comes_and_goes_makes_no_second_attempt(script, poll, clock, dated, start):
+    job = past("1", start, None, "running" if start else "queued", "2024-03-10 09:00", listed=True)
+    for hour, has_time in enumerate(dated, 11):
+        clock(f"2024-03-10 {hour}:00")
+        script.jobs = [job if has_time else replace(job, submitted_at=None)]
+        poll()
+    assert list(Attempt.objects.values_list("queued_at", "ended_at")) == [(at("2024-03-10 09:00"), None)]
+    assert Job.objects.get().submitted_at == at("2024-03-10 09:00")
+    script.jobs = [past("1", end="2024-03-10 13:00", submitted_at=None, listed=True)]
+    poll()
+    assert (hours(), usage()["alice"].requeued) == ({"alice": 3}, 0)
 
 
 def test_a_job_on_two_models_is_priced_by_each_and_a_provider_s_own_cost_comes_first(store):
