@@ -36,6 +36,15 @@ def _height(value: float, top: float) -> str:
     return f"{round(100 - 100 * min(value, top) / top, 1):g}"
 
 
+def round_bound(value: float) -> float:
+    """The nearest round end for an axis that runs from 0 to this."""
+    if not 1e-300 < abs(value) < 1e300:
+        return value
+    power = math.floor(math.log10(abs(value)))
+    bounds = (float(f"{leading}e{power}") for leading in (1, 2, 3, 4, 6, 8, 10))
+    return math.copysign(next(bound for bound in bounds if bound >= abs(value)), value)
+
+
 def svg_path(points: Sequence[float | None], top: float) -> str:
     """In a box of one unit for each point, and 100 high. Each run of known points starts anew, leaving gaps."""
     steps, drawing = [], False
@@ -57,8 +66,7 @@ class Chart:
     @cached_property
     def top(self) -> float:
         highest = max((value for line in self.lines for value in line.means if value), default=1)
-        scale = 10.0 ** math.floor(math.log10(highest))
-        return 100 if self.unit == "%" else next(m * scale for m in (1, 2, 3, 4, 6, 8, 10) if m * scale >= highest)
+        return 100 if self.unit == "%" else round_bound(highest)
 
     @property
     def levels(self) -> list[str]:

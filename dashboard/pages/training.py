@@ -4,6 +4,7 @@ import json
 from bisect import bisect_left
 from dataclasses import dataclass
 
+from dashboard.pages.charts import round_bound
 from dashboard.pages.live import Context
 from jobs.models import Attempt, Job, Training
 from jobs.training.outlook import outlook
@@ -29,7 +30,7 @@ class StepChart:
     @property
     def _bounds(self) -> tuple[float, float]:
         values = [value for _, value in self.points if value is not None]
-        low, high = min(0.0, *values), max(0.0, *values)
+        low, high = round_bound(min(0.0, *values)), round_bound(max(0.0, *values))
         return low, high if high > low else 1.0
 
     @property

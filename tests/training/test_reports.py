@@ -7,6 +7,7 @@ from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken
 from dashboard.cli.trainer_files import read_points
+from dashboard.pages.training import StepChart
 from fleet.models import ChangeCounter
 from jobs.models import Job, Training
 from jobs.training import store
@@ -156,3 +157,18 @@ def test_extreme_figures_still_draw(send, job, browse):
     page = browse("viewer").get(f"/jobs/{job.pk}/")
     assert "Reward" in words(page)
     assert "nan" not in page.text.partition('id="training"')[2].partition("</section>")[0]
+
+
+@pytest.mark.parametrize(
+    ("values", "levels"),
+    [
+        ([9.98e-6, 1e-7], ["1e-05", "5e-06", "0"]),
+        ([3e-4], ["0.0003", "0.00015", "0"]),
+        ([2.31, None], ["3", "1.5", "0"]),
+        ([-0.7, 3.2], ["4", "1.6", "-0.8"]),
+        ([0.0], ["1", "0.5", "0"]),
+        ([1.7e308], ["1.7e+308", "8.5e+307", "0"]),
+    ],
+)
+def test_a_chart_s_axis_ends_on_round_numbers(values, levels):
+    assert StepChart("Loss", list(enumerate(values)), 2).levels == levels
