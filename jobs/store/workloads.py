@@ -43,17 +43,17 @@ def join_ended(provider: Provider, jobs: Sequence[Job]) -> None:
     others = Provider.objects.filter(site=provider.site).exclude(pk=provider.pk)
     moments = [queued_at for _, queued_at in loose]
     then = Q(ended_at=None) | Q(ended_at__gte=min(moments), queued_at__lte=max(moments) + CLOCK_SLACK)
-    servers = Job.objects.filter(then, kind=JobKind.SERVER, provider__in=others).exclude(queued_at=None)
+    servers = Job.objects.filter(then, kind=JobKind.SERVER, provider__in=others)
     fronts = defaultdict(list)
-    for server in servers.values_list("pk", "queued_at", "ended_at", "runs_as", named=True):
-        for name in server.runs_as:
-            fronts[name].append(server)
+    for front, asked_at, ended_at, names in servers.values_list("pk", "queued_at", "ended_at", "runs_as"):
+        for name in names:
+            fronts[name].append((front, asked_at, ended_at))
     for job, queued_at in loose:
-        for server in (server for name in (job.native_id, *job.aliases) for server in fronts[name]):
-            if server.queued_at - CLOCK_SLACK <= queued_at <= (server.ended_at or queued_at):
-                Job.objects.filter(pk=job.pk).update(front=server.pk)
-                Attempt.objects.filter(job=server.pk, queued_at=server.queued_at).update(covered=True)
-                ledger.record([server.pk])
+        for front, asked_at, ended_at in (found for name in (job.native_id, *job.aliases) for found in fronts[name]):
+            if asked_at and asked_at - CLOCK_SLACK <= queued_at <= (ended_at or queued_at):
+                Job.objects.filter(pk=job.pk).update(front=front)
+                Attempt.objects.filter(job=front, queued_at=asked_at).update(covered=True)
+                ledger.record([front])
                 break
 
 
