@@ -95,6 +95,7 @@ def test_curves_are_what_the_sensors_would_have_read():
 def test_the_pages_tell_the_stories(backfill, poll, browse):
     backfill.last_day()
     assert Alert.objects.get(kind="idle", job__name="interactive-debug").raised_at  # with no wait for another poll
+    backfill.earlier_days()  # a weekend's last day has too few starts to say what is usual
     poll()
     client = browse("admin")
     overview = client.get("/").text
