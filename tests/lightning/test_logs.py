@@ -32,9 +32,17 @@ def test_a_long_log_gives_its_end(cloud, tail, monkeypatch, quiet_for, spacing, 
     cloud.logs["job_train"] = [(ago(seconds=quiet_for + (999 - n) * spacing), f"step {n}") for n in range(1000)]
     log = tail("job_train", max_bytes=180)
     assert log.cut
-    assert log.text.endswith("step 998\nstep 999\n")
-    assert len(log.text) <= 180
+    assert log.text == "".join(f"step {n}\n" for n in range(980, 1000))
     assert len(cloud.requests) <= most_calls
+
+
+@pytest.mark.parametrize("quiet_for", [0, 55, 59, 595, 1795, 1799, 3595])
+def test_a_flood_that_ends_just_inside_a_window_still_fills_the_tail(cloud, tail, monkeypatch, quiet_for):
+    monkeypatch.setattr(logs, "PAGE_LINES", 100)
+    monkeypatch.setattr(logs, "PAGES_PER_WINDOW", 3)
+    flood = [(ago(seconds=quiet_for + 10 + (998 - n) * 0.01), f"step {n}") for n in range(999)]
+    cloud.logs["job_train"] = [*flood, (ago(seconds=quiet_for), "step 999")]
+    assert tail("job_train", max_bytes=180).text == "".join(f"step {n}\n" for n in range(980, 1000))
 
 
 def test_a_cut_leaves_no_half_of_a_secret(cloud, tail):

@@ -25,7 +25,7 @@ NARROWEST = timedelta(seconds=2)
 class _Window:
     text: bytes = b""  # its last bytes
     cut: bool = False
-    gave_up_at: datetime | None = None  # the time of the last line read, if more were to come
+    gave_up_at: datetime | None = None  # when the last page read began, if more were to come
 
 
 def read_log(api: Lightning, job: JobReport, part: str, max_bytes: int) -> LogTail:
@@ -64,32 +64,34 @@ class _Search:
 
     def tail(self, job: JobReport) -> _Window:
         """Widens the window until it holds enough, or the whole log."""
-        empty_from = end = job.ended_at or datetime.now(UTC)
+        sparse_from = end = job.ended_at or datetime.now(UTC)
         starts = [end - span for span in WINDOWS if job.submitted_at is None or end - span > job.submitted_at]
-        best = _Window()
+        best = b""
         for since in (*starts, None):
             window = self._read(since, PAGES_PER_WINDOW)
             if window.gave_up_at:
-                return _Window(best.text, cut=True) if best.text else self._narrow(window.gave_up_at, empty_from)
+                return _Window(self._narrow(window.gave_up_at, sparse_from, best), cut=True)
             if window.cut or since is None:
                 return window
-            best, empty_from = window, since
-            if best.text and self.api.deadline.half_spent():
+            best, sparse_from = window.text, since
+            if best and self.api.deadline.half_spent():
                 break
-        return _Window(best.text, cut=True)
+        return _Window(best, cut=True)
 
-    def _narrow(self, crowded_at: datetime, empty_from: datetime) -> _Window:
-        """A flood of lines ends somewhere between these two times."""
-        while empty_from - crowded_at > NARROWEST:
-            middle = crowded_at + (empty_from - crowded_at) / 2
+    def _narrow(self, crowded_at: datetime, sparse_from: datetime, best: bytes) -> bytes:
+        """A flood of lines ends somewhere between these two times. `best` is what came after the second."""
+        while not (best and self.api.deadline.half_spent()):
+            if sparse_from - crowded_at <= NARROWEST:
+                return self._read(crowded_at, None).text
+            middle = crowded_at + (sparse_from - crowded_at) / 2
             window = self._read(middle, PAGES_PER_WINDOW)
             if window.gave_up_at:
                 crowded_at = max(middle, window.gave_up_at)
-            elif window.text:
-                return _Window(window.text, cut=True)
+            elif window.cut:
+                return window.text
             else:
-                empty_from = middle
-        return _Window(self._read(crowded_at, None).text, cut=True)
+                best, sparse_from = window.text, middle
+        return best
 
     def _read(self, since: datetime | None, most_pages: int | None) -> _Window:
         window, pages = _Window(), 0
@@ -105,7 +107,7 @@ class _Search:
                 window.text = hide(window.text.decode(errors="replace"), self.api.secrets).encode()
                 window.text, window.cut = window.text[-self.max_bytes :], True
             if page.next_page_token and entries and most_pages and pages >= most_pages:
-                window.gave_up_at = wire.moment(entries[-1].timestamp)
+                window.gave_up_at = wire.moment(entries[0].timestamp)
             return (), None if window.gave_up_at else page.next_page_token or None
 
         all_pages(read)
