@@ -215,5 +215,5 @@ def test_they_load_no_django_and_need_no_home(gpudeck, tmp_path):
     for line in ("free", "jobs", "extend 1 --by 5 -y"):
         done = subprocess.run([sys.executable, "-c", script, *line.split()], env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        assert not {"django", "celery", "rich"} & set(done.stdout.split())
+        assert not {"django", "celery", "rich", "pydantic"} & set(done.stdout.split())
     assert not (tmp_path / "unused").exists()
