@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from django.core.cache import cache
+from django.db import connection
 from django.test import Client
 from django.utils import timezone
 
@@ -38,6 +39,15 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: item.path.parent.name not in LONG_RUNNING)
     gc.freeze()  # as gpudeck's own processes do
     gc.set_threshold(YOUNG_OBJECTS)
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(django_db_setup, django_db_blocker):
+    """Autovacuum cannot see a test's uncommitted rows, and would tell the planner that the tables are empty."""
+    if connection.vendor == "postgresql":
+        with django_db_blocker.unblock(), connection.cursor() as cursor:
+            for table in connection.introspection.table_names(cursor):
+                cursor.execute(f"ALTER TABLE {connection.ops.quote_name(table)} SET (autovacuum_enabled = off)")
 
 
 @pytest.fixture

@@ -1,0 +1,28 @@
+"""A vacuum during a first poll sees none of its rows, and PostgreSQL then plans as if each table held one."""
+
+import pytest
+from django.db import connection
+
+from jobs.models import Allocation, Job
+from jobs.usage import ledger
+
+
+def rows_read():
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT sum(seq_tup_read + coalesce(idx_tup_fetch, 0)) FROM pg_stat_xact_user_tables")
+        return int(cursor.fetchone()[0])
+
+
+@pytest.mark.scaled
+@pytest.mark.parametrize("pages", [3, 40])
+def test_counting_usage_stays_cheap_when_the_tables_are_believed_empty(connect, pages):
+    connect()
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "UPDATE pg_class SET reltuples = 0, relpages = %s WHERE oid IN (SELECT relid FROM pg_stat_user_tables)",
+            [pages],
+        )
+    before = rows_read()
+    ledger.record_all(Job.objects.all())
+    # Each join may compare every pair of rows, but no more.
+    assert 0 < rows_read() - before < 30 * Allocation.objects.count() ** 2
