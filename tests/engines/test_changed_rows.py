@@ -36,6 +36,7 @@ def written(db):
         before, last[0] = last[0], Counter({name: rows for name, rows in cursor.fetchall() if name in TABLES})
         return last[0] - before
 
+    since()  # PostgreSQL's counts include earlier transactions that it has not yet handed in
     return since
 
 
