@@ -169,6 +169,10 @@ class Attempt(models.Model):
     cost = models.FloatField(null=True)  # the provider's own figure
     currency = models.CharField(max_length=16, blank=True)
     covered = models.BooleanField(default=False)  # another provider's job accounts for its GPUs
+    # The job has these only as of its latest attempt.
+    gpu_model = models.CharField(max_length=255, blank=True)
+    project = models.CharField(max_length=255, blank=True)
+    runs_as = models.JSONField(default=list)  # every name that it has had: a hub forgets them as a server stops
 
     class Meta:
         indexes = [models.Index(fields=["job"], condition=models.Q(ended_at=None), name="open_attempts")]

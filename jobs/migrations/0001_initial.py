@@ -143,6 +143,9 @@ class Migration(migrations.Migration):
                 ("cost", models.FloatField(null=True)),
                 ("currency", models.CharField(blank=True, max_length=16)),
                 ("covered", models.BooleanField(default=False)),
+                ("gpu_model", models.CharField(blank=True, max_length=255)),
+                ("project", models.CharField(blank=True, max_length=255)),
+                ("runs_as", models.JSONField(default=list)),
                 (
                     "job",
                     models.ForeignKey(

@@ -61,7 +61,7 @@ def store_jobs(provider: Provider, reports: Sequence[JobReport], observed_at: da
                 trained += [(record.job, report.training)] if report.training else []
         if batch.save():
             written = True
-            join_ended(provider, [record.job for record in batch.records])
+            join_ended(provider, batch.records)
         for job, points in trained:
             training_reported.send(Job, job=job, points=points)
     if written:
@@ -180,7 +180,9 @@ def _settle_missing(poll: Poll, gone: list[int], outcomes: _Outcomes) -> bool:
             given_up = outcomes.failed and poll.observed_at - (job.missing_since or poll.observed_at) > OUTCOME_PATIENCE
             if job.ended or job.recorded_outcome or job.pk in outcomes.answered or given_up:
                 _settle(record, VANISHED, poll.observed_at)
-        written |= batch.save()
+        if batch.save():
+            written = True
+            join_ended(poll.provider, batch.records)
     return written
 
 

@@ -8,7 +8,7 @@ from fleet.providers.reports import ENDED_STATES, Holding, JobKind, JobReport, J
 from fleet.providers.text import clean, exact_minutes
 from fleet.rows import as_json, fingerprint, finite
 from jobs.models import Allocation, Attempt, JobEvent
-from jobs.store.cleaning import storable_report
+from jobs.store.cleaning import MAX_ALIASES, storable_report
 from jobs.store.matching import find_run
 from jobs.store.record import Record, Run
 
@@ -103,6 +103,7 @@ def _update_run(run: Run, report: JobReport, observed_at: datetime, *, supersede
     if not (report.state is JobState.STOPPING and attempt.started_at):
         attempt.started_at = report.started_at or (attempt.started_at if winding_down else None)
     attempt.ready_at = report.ready_at or attempt.ready_at
+    _keep_names(attempt, report, superseded=superseded)
     if finite(report.cost) is not None:
         attempt.cost, attempt.currency = report.cost, clean(report.currency, 16)
     if report.gpus is not None and not (winding_down and run.allocations and attempt.gpus is not None):
@@ -122,6 +123,13 @@ def _update_run(run: Run, report: JobReport, observed_at: datetime, *, supersede
     if superseded and outcome == attempt.outcome:
         reason = attempt.reason or reason
     _close(run, report.ended_at or attempt.ended_at or observed_at, outcome, reason)
+
+
+def _keep_names(attempt: Attempt, report: JobReport, *, superseded: bool) -> None:
+    for name in ("gpu_model", "project"):
+        known, told = getattr(attempt, name), clean(getattr(report, name))
+        setattr(attempt, name, known or told if superseded else told or known)
+    attempt.runs_as = list(dict.fromkeys([*attempt.runs_as, *map(clean, report.runs_as[:MAX_ALIASES])]))[:MAX_ALIASES]
 
 
 def _hold(run: Run, holdings: tuple[Holding, ...], started_at: datetime, observed_at: datetime) -> None:

@@ -37,7 +37,7 @@ def record(job_ids: Sequence[int]) -> None:
             _lock(Job.objects.filter(pk__in=ids))
             own = list(Entry.objects.filter(pk__in=Attempt.objects.filter(job__in=ids).values("pk")))
             recorded = {entry.pk: decode_run(entry.run) for entry in own}
-            runs = ended_runs(ids, recorded)
+            runs = ended_runs(ids)
             twins = pruned_twins([run for run in runs if run.attempt not in recorded])
             recorded |= {attempt: decode_run(entry.run) for attempt, entry in twins.items()}
             runs = [run for run in runs if run.attempt not in twins or corrects(run, recorded[run.attempt])]

@@ -1,7 +1,7 @@
 """Reading from the job store what each attempt has used."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -64,7 +64,7 @@ class Run(msgspec.Struct, array_like=True, gc=False):
 decode_run = msgspec.json.Decoder(Run).decode
 
 
-def ended_runs(job_ids: list[int], recorded: Mapping[int, Run]) -> list[Run]:
+def ended_runs(job_ids: list[int]) -> list[Run]:
     attempts = Attempt.objects.filter(job__in=job_ids)
     latest = dict(attempts.order_by(*OLDEST_FIRST).values_list("job_id", "pk"))
 
@@ -74,13 +74,12 @@ def ended_runs(job_ids: list[int], recorded: Mapping[int, Run]) -> list[Run]:
 
     def as_it_was(row: Any) -> Any:
         """A job has the model and project of its latest attempt, which need not be those of an earlier one."""
-        if latest[row.job_id] == row.id or not (old := recorded.get(row.id)):
+        if latest[row.job_id] == row.id:
             return row
-        model = row.job__gpu_model if old.model in ("", NO_GPU) else old.model
-        return row._replace(job__gpu_model=model, job__project=old.project or row.job__project)
+        return row._replace(job__gpu_model=row.gpu_model, job__project=row.project or row.job__project)
 
     ended = attempts.exclude(ended_at=None)
-    return _runs(ended, list(map(as_it_was, _rows(ended))), ending)
+    return _runs(ended, list(map(as_it_was, _rows(ended, "gpu_model", "project"))), ending)
 
 
 def live_runs(wanted: Q, now: datetime, *, readings: bool = True) -> list[Run]:

@@ -36,3 +36,15 @@ def store(script):
         store_jobs(Provider.objects.get(name=provider), reports, at(seen) if seen else timezone.now())
 
     return run
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    def set_to(text):
+        monkeypatch.setattr("django.utils.timezone.now", lambda: at(text))
+
+    return set_to
+
+
+def running(name="1", start="2024-03-10 10:00", **fields):
+    return past(name, start, None, "running", listed=True, **fields)

@@ -18,19 +18,7 @@ from jobs.usage.budgets import standings
 from jobs.usage.models import Budget, Checkpoint, Price, Total
 from jobs.usage.report import GROUPINGS
 from jobs.usage.tasks import account
-from tests.usage.conftest import at, hours, past, usage
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    def set_to(text):
-        monkeypatch.setattr("django.utils.timezone.now", lambda: at(text))
-
-    return set_to
-
-
-def running(name="1", start="2024-03-10 10:00", **fields):
-    return past(name, start, None, "running", listed=True, **fields)
+from tests.usage.conftest import at, hours, past, running, usage
 
 
 def test_totals_survive_pruning_and_a_second_import(store):
@@ -70,34 +58,6 @@ def test_a_running_job_counts_up_to_the_last_good_poll_and_a_late_end_corrects_i
     script.jobs = [past(end="2024-03-11 01:00", gpus=2, listed=True)]
     poll()
     assert hours("day") == {"2024-03-10": 28, "2024-03-11": 2}
-
-
-def test_a_server_and_the_job_that_it_runs_as_count_once(script, add_script, poll, clock):
-    clock("2024-03-10 12:00")
-    hub = add_script("hub")
-    hub.jobs = [running("alice/lab", kind=JobKind.SERVER, runs_as=("pod",))]
-    script.jobs = [running("pod")]
-    poll()
-    assert hours("provider") == {"cloud": 2}
-    hub.jobs = [past("alice/lab", kind=JobKind.SERVER, listed=True)]
-    script.jobs = [past("pod", listed=True)]
-    poll()
-    assert (hours("provider"), usage()["alice"].jobs) == ({"cloud": 2}, 1)
-
-
-def test_a_server_counts_once_when_its_job_is_only_heard_of_after_both_ended(script, add_script, poll, store, clock):
-    clock("2024-03-10 12:00")
-    hub = add_script("hub")
-    hub.jobs = [running("alice/lab", kind=JobKind.SERVER, runs_as=("7",))]
-    poll()
-    hub.jobs = [past("alice/lab", kind=JobKind.SERVER, listed=True)]
-    poll()
-    store(past("7", "2024-03-09 10:00", "2024-03-09 11:00", owner="bob"))  # an earlier holder of that id
-    store(past("7", "2024-03-10 13:00", "2024-03-10 14:00", owner="carol"))  # and a later one
-    assert hours("provider") == {"hub": 2, "cloud": 2}
-    store(past("7"))
-    assert (hours("provider"), usage()["alice"].jobs) == ({"cloud": 4}, 1)
-    assert list(Job.objects.exclude(front=None).values_list("owner", "front__native_id")) == [("alice", "alice/lab")]
 
 
 @pytest.mark.parametrize("dated", [(True, False, True), (False, True, False)])
@@ -222,6 +182,21 @@ def test_an_earlier_attempt_keeps_its_model_and_project(store):
     store(past(state="failed", project="vision", restarts=0))
     store(past(start="2024-03-10 12:10", end="2024-03-10 13:10", gpu_model="h100", project="speech", restarts=1))
     assert (hours("model"), hours("project")) == ({"a100": 2, "h100": 1}, {"vision": 2, "speech": 1})
+
+
+@pytest.mark.parametrize("model", ["a100", ""])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["as they ran", "history last"])
+@pytest.mark.parametrize("first_ended", [True, False])
+def test_an_earlier_attempt_is_never_priced_as_the_next(store, model, order, first_ended):
+    first = {"gpu_model": model, "project": "vision", "restarts": 0}
+    runs = [
+        past(state="failed", **first) if first_ended or order[0] else running(**first),
+        past(start="2024-03-10 12:00", end="2024-03-10 13:00", gpu_model="h100", project="speech", restarts=1),
+    ]
+    for index in order:
+        store(runs[index])
+    assert Job.objects.count() == 1
+    assert (hours("model"), hours("project")) == ({model: 2, "h100": 1}, {"vision": 2, "speech": 1})
 
 
 def test_an_end_well_before_the_start_is_an_unknown_length(store):

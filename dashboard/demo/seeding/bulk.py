@@ -16,7 +16,7 @@ _AS_REPORTED = (
     "native_id kind name owner project partition state native_state reason gpus gpu_model tasks nodes "
     "submitted_at started_at ended_at time_limit exit_code restarts ref"
 )
-_OF_ATTEMPT = "started_at ready_at ended_at reason gpus restarts"
+_OF_ATTEMPT = "started_at ready_at ended_at reason gpus restarts gpu_model project"
 _OF_USE = "gpus read_until idle_gpus idle_streak_seconds spark"
 
 Columns = dict[str, Sequence[Any]]  # by field

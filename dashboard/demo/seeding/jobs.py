@@ -62,7 +62,7 @@ def _store(provider: Provider, jobs: list[Job], machines: dict[str, int]) -> Non
         new = [job for job in jobs if job not in known]
         job_ids, attempts = insert_ended(provider, [reports[job] for job in new])
         insert_uses({attempt: uses[job] for job, attempt in zip(new, attempts, strict=True) if job in uses})
-        ledger.replace([], ended_runs(job_ids, {}))
+        ledger.replace([], ended_runs(job_ids))
 
 
 def summarise_running(jobs: Iterable[Job]) -> None:
