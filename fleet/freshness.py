@@ -65,11 +65,16 @@ class Freshness:
 
 
 def freshness(*, archived: bool = False) -> list[Freshness]:
-    feeds = Feed.objects.select_related("provider").defer("provider__facts").order_by("provider__name", "pk")
-    found: dict[int, Freshness] = {}
-    for feed in feeds if archived else feeds.filter(provider__archived_at=None):
-        found.setdefault(feed.provider_id, Freshness(feed.provider, [])).feeds.append(feed)
-    return list(found.values())
+    """In plain SQL: every refresh asks, and building querysets would take several times as long as the queries."""
+    columns = ", ".join(field.column for field in Provider._meta.fields if field.name != "facts" and field.column)
+    wanted = "" if archived else "WHERE archived_at IS NULL"
+    providers = Provider.objects.raw(f"SELECT {columns} FROM {Provider._meta.db_table} {wanted} ORDER BY name")
+    found = {provider.pk: Freshness(provider, []) for provider in providers}
+    for feed in Feed.objects.raw(f"SELECT * FROM {Feed._meta.db_table} ORDER BY id"):
+        if item := found.get(feed.provider_id):
+            feed.provider = item.provider
+            item.feeds.append(feed)
+    return [item for item in found.values() if item.feeds]
 
 
 def current_providers() -> set[int]:

@@ -6,7 +6,9 @@ Every viewer gets the same object, so it must not be changed, and must hold no n
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -15,6 +17,8 @@ from fleet.models import ChangeCounter
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_counters: ContextVar[dict[str, int] | None] = ContextVar("counters", default=None)
 
 
 @dataclass
@@ -51,9 +55,19 @@ class Shelf:
             return value
 
 
+@contextmanager
+def one_version() -> Iterator[None]:
+    """For a request that changes nothing: all its summaries go by one reading of the counters."""
+    token = _counters.set(ChangeCounter.current())
+    try:
+        yield
+    finally:
+        _counters.reset(token)
+
+
 def version_of(topics: Sequence[str]) -> tuple[int | None, ...]:
     """A change to the providers counts as one to everything."""
-    counters = ChangeCounter.current()
+    counters = _counters.get() or ChangeCounter.current()
     return tuple(counters.get(topic) for topic in ("providers", *topics))
 
 

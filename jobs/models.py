@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from fleet.models import Provider
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, Event, JobKind, JobReport, JobState
+from fleet.quick import QuickJsonField, QuickModel
 from jobs.gpu_use.tally import Tally
 from jobs.indexes import WordIndex
 
@@ -23,7 +24,7 @@ def seconds_between(start: datetime | None, end: datetime | None) -> float | Non
     return None if start is None else max(0.0, ((end or timezone.now()) - start).total_seconds())
 
 
-class Job(models.Model):
+class Job(QuickModel):
     """A job as of its latest attempt. Providers reuse ids, so `native_id` alone does not identify one."""
 
     provider = models.ForeignKey(Provider, models.CASCADE, related_name="jobs", db_index=False)
@@ -43,7 +44,7 @@ class Job(models.Model):
     gpus = models.IntegerField(null=True)
     gpu_model = models.CharField(max_length=255, blank=True)
     tasks = models.IntegerField(null=True)
-    nodes = models.JSONField(default=list)
+    nodes = QuickJsonField(default=list)
     submitted_at = models.DateTimeField(null=True)  # of the first attempt
     queued_at = models.DateTimeField(null=True)  # of the latest
     started_at = models.DateTimeField(null=True)
@@ -54,23 +55,23 @@ class Job(models.Model):
     exit_code = models.IntegerField(null=True)
     restarts = models.IntegerField(null=True)
     progress = models.FloatField(null=True)
-    messages = models.JSONField(default=list)  # the provider's own events
+    messages = QuickJsonField(default=list)  # the provider's own events
     url = models.TextField(blank=True)
     last_activity = models.DateTimeField(null=True)
     parent = models.CharField(max_length=255, blank=True)
     waits_on = models.CharField(max_length=255, blank=True)
-    aliases = models.JSONField(default=list)
-    runs_as = models.JSONField(default=list)
+    aliases = QuickJsonField(default=list)
+    runs_as = QuickJsonField(default=list)
     # Another provider's job that is the same workload, and stands for it in lists: a pod's hub server.
     front = models.ForeignKey("self", models.SET_NULL, null=True, related_name="backing", db_index=False)
-    panels = models.JSONField(default=list)
-    details = models.JSONField(default=dict)
-    ref = models.JSONField(default=dict)
+    panels = QuickJsonField(default=list)
+    details = QuickJsonField(default=dict)
+    ref = QuickJsonField(default=dict)
 
     listed = models.BooleanField(default=False)  # in the provider's live listing, or missing from it and unsettled
     missing_since = models.DateTimeField(null=True)
     last_seen_at = models.DateTimeField(null=True)  # set once it goes missing
-    recorded_outcome = models.JSONField(null=True)  # what history says, held back until the listing agrees
+    recorded_outcome = QuickJsonField(null=True)  # what history says, held back until the listing agrees
     fingerprint = models.BigIntegerField(default=0)
     observed_at = models.DateTimeField()
 
@@ -154,7 +155,7 @@ class Job(models.Model):
         )
 
 
-class Attempt(models.Model):
+class Attempt(QuickModel):
     """One pass through the queue, and the run that followed it if one did."""
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="attempts")
@@ -172,7 +173,7 @@ class Attempt(models.Model):
     # The job has these only as of its latest attempt.
     gpu_model = models.CharField(max_length=255, blank=True)
     project = models.CharField(max_length=255, blank=True)
-    runs_as = models.JSONField(default=list)  # every name that it has had: a hub forgets them as a server stops
+    runs_as = QuickJsonField(default=list)  # every name that it has had: a hub forgets them as a server stops
 
     class Meta:
         indexes = [models.Index(fields=["job"], condition=models.Q(ended_at=None), name="open_attempts")]
@@ -183,7 +184,7 @@ def total_cost(attempts: Iterable[Attempt]) -> tuple[float, str] | None:
     return (sum(cost for cost, unit in priced if unit == priced[-1][1]), priced[-1][1]) if priced else None
 
 
-class Allocation(models.Model):
+class Allocation(QuickModel):
     """An attempt's hold on one GPU, or on a node where the slots are not known."""
 
     attempt = models.ForeignKey(Attempt, models.CASCADE, related_name="allocations")
@@ -198,15 +199,15 @@ class Allocation(models.Model):
         indexes = [models.Index(fields=["node", "ended_at"])]
 
 
-class GpuUse(models.Model):
+class GpuUse(QuickModel):
     """An attempt's running summary of its GPU readings, which outlives them."""
 
     attempt = models.OneToOneField(Attempt, models.CASCADE, related_name="gpu_use")
-    gpus = models.JSONField(default=list)  # a Tally for each
+    gpus = QuickJsonField(default=list)  # a Tally for each
     read_until = models.DateTimeField(null=True)  # when the three below go stale
     idle_gpus = models.IntegerField(default=0)
     idle_streak_seconds = models.FloatField(default=0)  # summed over those GPUs
-    spark = models.JSONField(default=dict)
+    spark = QuickJsonField(default=dict)
 
     class Meta:
         indexes = [models.Index(fields=["read_until", "idle_gpus"])]
@@ -232,11 +233,11 @@ class Training(models.Model):
     attempt = models.OneToOneField(Attempt, models.CASCADE, related_name="training")
     step = models.BigIntegerField(null=True)
     total_steps = models.BigIntegerField(null=True)
-    curves = models.JSONField(default=dict)  # by figure: [step, value] pairs; the value is null for NaN or infinity
+    curves = QuickJsonField(default=dict)  # by figure: [step, value] pairs; the value is null for NaN or infinity
     remaining_seconds = models.FloatField(null=True)  # the trainer's own estimate, as of `moved_at`
     moved_at = models.DateTimeField(null=True)  # when we last saw the step count grow
     longest_pause = models.FloatField(null=True)  # seconds between two such moves
-    marks = models.JSONField(default=list)  # [epoch, step] of recent moves, for its pace
+    marks = QuickJsonField(default=list)  # [epoch, step] of recent moves, for its pace
     created_at = models.DateTimeField(default=timezone.now)
     counted_minute = models.BigIntegerField(default=0)  # for the rate limit
     counted_reports = models.IntegerField(default=0)

@@ -28,9 +28,13 @@ def filter_quotas(actor: Actor, *, q: str = "", provider: str = "", mine: bool =
 def _theirs(actor: Actor) -> list[int]:
     providers = [provider for provider in Provider.objects.defer("facts") if actor.names_at(provider)]
     names = {provider.pk: actor.names_at(provider) for provider in providers}
-    recent = Q(ended_at=None) | Q(ended_at__gt=timezone.now() - RECENT)
-    projects = set(Job.objects.filter(owned_by(actor, providers), recent).values_list("provider", "project").distinct())
     rows = Quota.objects.filter(provider__in=providers).values_list("pk", "provider", "members", "project")
+    projects = set()
+    if any(project and not members for _, _, members, project in rows):
+        recent = Q(ended_at=None) | Q(ended_at__gt=timezone.now() - RECENT)
+        projects = set(
+            Job.objects.filter(owned_by(actor, providers), recent).values_list("provider", "project").distinct()
+        )
     return [
         pk
         for pk, provider_id, members, project in rows

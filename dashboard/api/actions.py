@@ -1,4 +1,5 @@
 import re
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime
 from typing import Any
@@ -11,7 +12,7 @@ from pydantic import AliasPath, field_validator
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
 from dashboard.api.replies import Out
-from fleet.actions.request import offers, request_action
+from fleet.actions.request import Offer, offers_on_each, request_action
 from fleet.models import Action, ActionState
 from fleet.people import Actor
 from fleet.search import filter_actions
@@ -99,8 +100,11 @@ class Verbs(Out):
     action_params: dict[str, list[dict[str, Any]]] = Field(description="By verb: what its `params` must hold")
 
 
-def verbs(actor: Actor, target: Model) -> dict[str, Any]:
-    offered = offers(actor, target)
+def verbs_of_each(actor: Actor, targets: Sequence[Model]) -> list[dict[str, Any]]:
+    return [_verbs(actor, offered) for offered in offers_on_each(actor, targets)]
+
+
+def _verbs(actor: Actor, offered: list[Offer]) -> dict[str, Any]:
     # Choices can list what another person has, such as the projects of a provider's token.
     asking = [offer for offer in offered if offer.params and (actor.sees_everyone or not offer.blocked)]
     return {

@@ -1,8 +1,9 @@
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 from django.shortcuts import get_object_or_404
 from django.utils import timezone
 from ninja import Field, Query, Router
@@ -11,13 +12,14 @@ from dashboard.api.actions import Problem
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
 from dashboard.api.replies import Out
-from fleet.metrics.gpus import Gpu, gpus_by_node
+from fleet.metrics.gpus import Gpu, gpus_by_node, may_have_unknown_health
 from fleet.metrics.health import not_collected
 from fleet.metrics.meanings import meaning
 from fleet.models import Fault, Node, Provider, Severity
 from fleet.people import Actor
 from fleet.providers.readings import GpuReading, machine_name
 from fleet.providers.reports import GpuState
+from fleet.rows import chunks
 from fleet.search import filter_nodes
 from fleet.sites import clear_fault
 
@@ -124,6 +126,18 @@ def _gpu(actor: Actor, node: Node, gpu: Gpu) -> dict[str, Any]:
     }
 
 
+def _batches(nodes: QuerySet[Node], query: GpuQuery) -> Iterator[list[Node]]:
+    """Nearly always, the first few nodes fill the page."""
+    whole = nodes.select_related("machine").defer("machine__health_memory", "machine__spark")
+    whole = whole.prefetch_related("provider")
+    most = min(NODES_AT_FIRST, query.limit + 2)
+    yield (first := list(whole[:most]))
+    if len(first) == most:
+        rest = nodes.filter(pk__gt=first[-1].pk)
+        ids = may_have_unknown_health(rest) if query.health == "unknown" else list(rest.values_list("pk", flat=True))
+        yield from (list(whole.filter(pk__in=some)) for some in chunks(ids))
+
+
 @router.get("/gpus", response=GpuList)
 def list_gpus(request: ApiRequest, query: Query[GpuQuery]) -> dict[str, Any]:
     nodes = filter_nodes(provider=query.provider, site=query.site, partition=query.partition)
@@ -133,19 +147,14 @@ def list_gpus(request: ApiRequest, query: Query[GpuQuery]) -> dict[str, Any]:
         nodes = nodes.filter(machine__in=Fault.objects.filter(ended_at=None).values("machine"))
     elif query.health == "ok":
         nodes = nodes.filter(machine__gpus_until__gt=timezone.now())
-    nodes = nodes.select_related("machine").defer("machine__health_memory", "machine__spark")
-    nodes = nodes.prefetch_related("provider").order_by("pk")
     after = int(query.cursor or 0)
     found: list[tuple[int, Node, Gpu]] = []
-    first = after // CURSOR_BASE
-    for most in (NODES_AT_FIRST, None):  # nearly always, the first few nodes fill the page
-        batch = list(nodes.filter(pk__gte=first)[:most])
+    for batch in _batches(nodes.filter(pk__gte=after // CURSOR_BASE).order_by("pk"), query):
         gpus = gpus_by_node(batch)
         listed = ((node.pk * CURSOR_BASE + gpu.index, node, gpu) for node in batch for gpu in gpus[node.pk])
         found += [entry for entry in listed if entry[0] > after and query.health in (None, entry[2].health)]
-        if len(found) > query.limit or len(batch) < NODES_AT_FIRST:
+        if len(found) > query.limit:
             break
-        first = batch[-1].pk + 1
     cursor = str(found[query.limit - 1][0]) if len(found) > query.limit else None
     return {"items": [_gpu(request.auth, node, gpu) for _, node, gpu in found[: query.limit]], "next": cursor}
 

@@ -5,7 +5,7 @@ from typing import Any
 from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Schema, Status
 
-from dashboard.api.actions import ACTION_REPLIES, ActionIn, ParamsIn, Problem, Verbs, act, verbs
+from dashboard.api.actions import ACTION_REPLIES, ActionIn, ParamsIn, Problem, Verbs, act, verbs_of_each
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
 from dashboard.api.replies import Out
@@ -129,7 +129,7 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
         {
             **vars(job),
             **{name: getattr(job, name) or None for name in optional},
-            **verbs(request.auth, job),
+            **verbs,
             "provider": job.provider.name,
             "attempt": targets_of(job).subject(job).attempt,
             "time_limit_minutes": job.time_limit,
@@ -140,7 +140,7 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
             **dict(zip(("cost", "currency"), total_cost(attempts[job.pk]) or (None, None), strict=True)),
             "stale": is_stale(job, current),
         }
-        for job in jobs
+        for job, verbs in zip(jobs, verbs_of_each(request.auth, jobs), strict=True)
     ]
 
 

@@ -3,8 +3,9 @@ from typing import Any
 
 from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Status
+from typing_extensions import TypedDict
 
-from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Problem, Verbs, act, verbs
+from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Problem, Verbs, act, verbs_of_each
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
 from dashboard.api.replies import Out
@@ -19,7 +20,7 @@ router = Router(tags=["nodes"])
 NOT_LISTED = [f"machine__{name}" for name in ("gpus", "gpus_at", "gpus_until", "host_at", "health_memory", "spark")]
 
 
-class SlotOut(Out):
+class SlotOut(TypedDict):  # a list has thousands, and models take several times as long to make
     index: int
     model: str | None
     state: GpuState
@@ -80,7 +81,7 @@ def _describe(request: ApiRequest, nodes: list[Node]) -> list[dict[str, Any]]:
     return [
         {
             **vars(node),
-            **verbs(request.auth, node),
+            **verbs,
             "site": node.provider.site,
             "provider": node.provider.name,
             "attempt": targets_of(node).subject(node).attempt,
@@ -89,7 +90,7 @@ def _describe(request: ApiRequest, nodes: list[Node]) -> list[dict[str, Any]]:
             "host": node.machine.host if node.machine and node.machine.host_current else None,
             "stale": node.provider_id not in current or (not node.scheduled and node.state == NodeState.UNKNOWN),
         }
-        for node in nodes
+        for node, verbs in zip(nodes, verbs_of_each(request.auth, nodes), strict=True)
     ]
 
 

@@ -4,7 +4,7 @@ from typing import Any
 from django.shortcuts import get_object_or_404
 from ninja import Query, Router, Schema, Status
 
-from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Verbs, act, verbs
+from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Verbs, act, verbs_of_each
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
 from fleet.freshness import Freshness
@@ -47,7 +47,7 @@ def _describe(request: ApiRequest, provider: Provider) -> dict[str, Any]:
     private: dict[str, list[str]] = {} if request.auth.sees_everyone else {"notices": []}  # they name jobs
     return {
         **{name: getattr(provider, name) for name in ("id", "name", "kind", "site", "paused", "token_expires_at")},
-        **verbs(request.auth, provider),
+        **verbs_of_each(request.auth, [provider])[0],
         "stale": fresh.stale,
         "error": fresh.error or None,
         "archived": provider.archived_at is not None,

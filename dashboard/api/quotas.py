@@ -4,7 +4,7 @@ from typing import Any
 from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Schema, Status
 
-from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Verbs, act, verbs
+from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Verbs, act, verbs_of_each
 from dashboard.api.auth import ApiRequest
 from dashboard.api.paging import ListQuery, slice_of
 from fleet.freshness import current_feeds
@@ -56,12 +56,12 @@ def list_quotas(request: ApiRequest, query: Query[QuotaQuery]) -> dict[str, Any]
     items, cursor = slice_of(quotas.prefetch_related("provider"), query, newest_first=False)
     current = current_feeds()
     described = []
-    for quota in items:
+    for quota, verbs in zip(items, verbs_of_each(request.auth, items), strict=True):
         stale = (quota.provider_id, quota.feed) not in current
         described.append(
             {
                 **vars(quota),
-                **verbs(request.auth, quota),
+                **verbs,
                 "provider": quota.provider.name,
                 "unit": quota.unit or None,
                 "window": quota.window or None,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlencode
 
+import msgspec
 from django.core.exceptions import PermissionDenied
 from django.db.models import Model, QuerySet
 from django.http import Http404, HttpResponse
@@ -117,7 +118,8 @@ def _asked(choices: Sequence[Choice]) -> Sequence[Param]:
 def _not_in_bulk(choice: Choice) -> Choice:
     if choice.offer.blocked or not any(param.required for param in choice.offer.params):
         return choice
-    return replace(choice, offer=replace(choice.offer, blocked="It needs values of its own, so do it alone."))
+    alone = msgspec.structs.replace(choice.offer, blocked="It needs values of its own, so do it alone.")
+    return replace(choice, offer=alone)
 
 
 def _load(actor: Actor, targets: Targets[Any], ids: Sequence[str]) -> list[Model]:

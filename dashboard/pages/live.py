@@ -20,7 +20,7 @@ from django.template.loader import render_to_string
 from dashboard.accounts.access import SignedInRequest
 from dashboard.pages import turns
 from fleet.freshness import Freshness, freshness
-from fleet.summaries import Shelf, version_of
+from fleet.summaries import Shelf, one_version, version_of
 
 Context = dict[str, Any]
 
@@ -65,6 +65,7 @@ def put_off_refreshes(get_response: Callable[[HttpRequest], HttpResponse]) -> Ca
     return handle
 
 
+@one_version()
 def live_view(
     request: SignedInRequest,
     name: str,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from django.db.models import F, Model, QuerySet
 
-from fleet.actions.request import Offer, offers
+from fleet.actions.request import Offer, offers_on_each
 from fleet.actions.targets import targets_of
 from fleet.models import Action
 from fleet.people import Actor
@@ -27,7 +27,8 @@ def rows_for(actor: Actor, items: Sequence[Model]) -> list[Row]:
     targets = targets_of(items[0])
     actions = Action.objects.filter(target_type=targets.name, target_id__in=[item.pk for item in items])
     labels = dict(actions.filter(state__in=Action.OPEN_STATES).values_list("target_id", "verb_label"))
-    return [Row(item, offers(actor, item) if actor.can_act else [], labels.get(item.pk, "")) for item in items]
+    offered = offers_on_each(actor, items) if actor.can_act else [[] for _ in items]
+    return [Row(item, offers, labels.get(item.pk, "")) for item, offers in zip(items, offered, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
 """The one door for actions: pages, bulk selections, Django admin and the API all come through here."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
+import msgspec
 from django.db import IntegrityError, models, transaction
 from django.utils import timezone
 
 from fleet.actions.params import check_params
 from fleet.actions.schedule import SWEEP_AFTER
-from fleet.actions.targets import Forbidden, Invalid, Refusal, Verb, require, targets_of
+from fleet.actions.targets import Forbidden, Invalid, Refusal, Subject, Targets, Verb, require, targets_of
 from fleet.broker import nudge_action
 from fleet.models import Action, ActionState, ChangeCounter, Provider
 from fleet.people import Actor
@@ -22,8 +23,7 @@ MAX_KEY = 200
 _SAME = ("target_type", "target_id", "verb", "params")  # what makes two requests alike
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(msgspec.Struct, frozen=True):
     """One button: enabled, or disabled with the reason."""
 
     verb: Verb
@@ -39,9 +39,24 @@ class Offer:
 
 
 def offers(actor: Actor, target: models.Model) -> list[Offer]:
-    targets = targets_of(target)
-    subject = targets.subject(target)
-    abilities, closed = _abilities(target, subject.provider), subject.provider.why_no_actions
+    return offers_on_each(actor, [target])[0]
+
+
+def offers_on_each(actor: Actor, rows: Sequence[models.Model]) -> list[list[Offer]]:
+    """The rows are of one model."""
+    if not rows:
+        return []
+    targets, adapter_of = targets_of(rows[0]), cache(Provider.offline_adapter)
+    found = []
+    for row in rows:
+        subject = targets.subject(row)
+        abilities = targets.abilities(adapter_of(subject.provider), row) if subject.provider.kind in kinds() else {}
+        found.append(_offers(actor, targets, subject, abilities))
+    return found
+
+
+def _offers(actor: Actor, targets: Targets[Any], subject: Subject, abilities: dict[str, Ability]) -> list[Offer]:
+    closed = subject.provider.why_no_actions
 
     def offer(verb: Verb, ability: Ability) -> Offer:
         forbidden = actor.why_forbidden(subject.provider, subject.owner, spends=ability.spends and not ability.blocked)

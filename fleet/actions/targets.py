@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, ClassVar, Generic, TypeVar
 
+import msgspec
 from django.db import models
 
 from fleet.models import Action, Provider
@@ -42,8 +43,7 @@ class Verb:
     own_params: tuple[str, ...] = ()  # those that `Targets.vet` checks
 
 
-@dataclass(frozen=True)
-class Subject:
+class Subject(msgspec.Struct, frozen=True):
     provider: Provider
     label: str
     owner: str | None

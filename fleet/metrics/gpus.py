@@ -2,19 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
-from django.db.models import QuerySet
+import msgspec
+from django.db.models import QuerySet, TextField
+from django.db.models.functions import Cast
+from django.utils import timezone
 
 from fleet.metrics.columns import by_index
 from fleet.metrics.health import has_signal, identities
 from fleet.models import Fault, Machine, Node, Severity
 from fleet.providers.readings import GpuReading
-from fleet.providers.reports import GpuState
+from fleet.providers.reports import GpuReport, GpuState
+
+_decode_cards = msgspec.json.Decoder(list[GpuReading]).decode
+_decode_slots = msgspec.json.Decoder(list[GpuReport]).decode
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(msgspec.Struct, frozen=True):
     index: int
     model: str
     state: str
@@ -96,3 +100,15 @@ def gpus_by_node(nodes: Sequence[Node]) -> dict[int, list[Gpu]]:
     """The nodes must come with their machines."""
     faults = open_faults([node.machine_id for node in nodes if node.machine_id])
     return {node.pk: gpus_of(node, faults.get(node.machine_id or 0, [])) for node in nodes}
+
+
+def may_have_unknown_health(nodes: QuerySet[Node]) -> list[int]:
+    """The ids of those that `gpus_of` need be asked about. This takes a fraction of the time of loading them all."""
+    texts = (Cast(name, TextField()) for name in ("gpus", "machine__gpus"))
+    found, now = [], timezone.now()
+    for pk, until, slots, read in nodes.values_list("pk", "machine__gpus_until", *texts):
+        cards = by_index(_decode_cards(read)) if until and until > now else {}
+        unread = any(slot.index not in cards for slot in _decode_slots(slots))
+        if unread or not cards or not all(map(has_signal, cards.values())):
+            found.append(pk)
+    return found

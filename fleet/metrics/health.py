@@ -38,12 +38,14 @@ SIGNALS = {
     "throttling": ("throttle",),
 }
 
+_signals = attrgetter(*(name for names in SIGNALS.values() for name in names))
 _watched = attrgetter("index", "uuid", "xid", "xid_counts", "remapped_rows", *_LEVELS)
 _RUNNING_COUNTS = frozenset(("xid_absences", "xid_counts_absences", "thermal", "slowdown"))
 
 
 def has_signal(card: GpuReading) -> bool:
-    return any(getattr(card, name) is not None for names in SIGNALS.values() for name in names)
+    signals: tuple[object, ...] = _signals(card)
+    return signals.count(None) < len(signals)
 
 
 def not_collected(card: GpuReading) -> list[str]:

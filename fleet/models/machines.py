@@ -7,9 +7,10 @@ from django.utils import timezone
 
 from fleet.models.providers import Provider
 from fleet.providers.readings import GpuReading, HostReading
+from fleet.quick import QuickJsonField, QuickModel
 
 
-class Machine(models.Model):
+class Machine(QuickModel):
     """A machine of a site as its metrics show it, whichever providers report it.
 
     Its GPUs and its host can have different sources. Each stays with one provider while that one's readings last.
@@ -19,21 +20,21 @@ class Machine(models.Model):
     key = models.CharField(max_length=255)  # its name without case, port or domain
     name = models.CharField(max_length=255)
 
-    gpus = models.JSONField(default=list)
+    gpus = QuickJsonField(default=list)
     gpus_provider = models.ForeignKey(Provider, models.SET_NULL, null=True, related_name="+")
     gpus_source = models.CharField(max_length=255, blank=True)
     gpus_at = models.DateTimeField(null=True)
     gpus_until = models.DateTimeField(null=True)  # when they go stale
     gpus_error = models.TextField(blank=True)
 
-    host = models.JSONField(null=True)
+    host = QuickJsonField(null=True)
     host_provider = models.ForeignKey(Provider, models.SET_NULL, null=True, related_name="+")
     host_source = models.CharField(max_length=255, blank=True)
     host_at = models.DateTimeField(null=True)
     host_until = models.DateTimeField(null=True)
 
-    health_memory = models.JSONField(default=dict)  # by card: the last value of each health signal
-    spark = models.JSONField(default=dict)
+    health_memory = QuickJsonField(default=dict)  # by card: the last value of each health signal
+    spark = QuickJsonField(default=dict)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["site", "key"], name="one_machine_per_name")]
@@ -88,7 +89,7 @@ class Fault(models.Model):
         indexes = [models.Index(fields=["machine"], condition=models.Q(ended_at=None), name="open_faults")]
 
 
-class Series(models.Model):
+class Series(QuickModel):
     """The history of one machine, or of all the machines of one provider together."""
 
     machine = models.OneToOneField(Machine, models.CASCADE, null=True, related_name="series")

@@ -7,6 +7,7 @@ from django.db import models
 from fleet.models.machines import Machine
 from fleet.models.providers import Provider
 from fleet.providers.reports import GpuReport, GpuState, NodeReport, NodeState
+from fleet.quick import QuickJsonField, QuickModel
 
 
 class NodeQuerySet(models.QuerySet["Node"]):
@@ -15,7 +16,7 @@ class NodeQuerySet(models.QuerySet["Node"]):
         return self.filter(retired_at=None, duplicate=False)
 
 
-class Node(models.Model):
+class Node(QuickModel):
     provider = models.ForeignKey(Provider, models.CASCADE, related_name="nodes")
     name = models.CharField(max_length=255)
     sort_name = models.CharField(max_length=255)  # puts gpu2 before gpu10
@@ -25,20 +26,20 @@ class Node(models.Model):
     reason_by = models.CharField(max_length=255, blank=True)
     reason_at = models.DateTimeField(null=True)
     unavailable = models.CharField(max_length=255, blank=True)
-    partitions = models.JSONField(default=list)
+    partitions = QuickJsonField(default=list)
     cpus_total = models.IntegerField(null=True)
     cpus_allocated = models.IntegerField(null=True)
     mem_total_mib = models.BigIntegerField(null=True)
     mem_allocated_mib = models.BigIntegerField(null=True)
-    gpus = models.JSONField(default=list)  # {"index", "model", "state"} for each slot
+    gpus = QuickJsonField(default=list)  # {"index", "model", "state"} for each slot
     gpus_total = models.IntegerField(null=True)
     gpus_allocated = models.IntegerField(null=True)
     gpus_free = models.IntegerField(null=True)
-    faulty = models.JSONField(default=list)  # indices of the slots whose GPU has an open fault
+    faulty = QuickJsonField(default=list)  # indices of the slots whose GPU has an open fault
     scheduled = models.BooleanField(default=True)  # False: known only from its readings
     indexed = models.BooleanField(default=True)  # False: its slots' states are only counts
-    details = models.JSONField(default=dict)
-    ref = models.JSONField(default=dict)
+    details = QuickJsonField(default=dict)
+    ref = QuickJsonField(default=dict)
     feed = models.CharField(max_length=32, blank=True)  # the one that lists it
     machine = models.ForeignKey(Machine, models.SET_NULL, null=True, related_name="nodes")
     duplicate = models.BooleanField(default=False)  # another provider's node stands for it in its site
@@ -121,5 +122,5 @@ class Reservation(models.Model):
     name = models.CharField(max_length=255)
     starts_at = models.DateTimeField()
     ends_at = models.DateTimeField(null=True)
-    nodes = models.JSONField(default=list)
+    nodes = QuickJsonField(default=list)
     maintenance = models.BooleanField()

@@ -13,6 +13,7 @@ from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.memory import Memory
 from fleet.providers.registry import kinds
+from fleet.quick import QuickJsonField
 
 TOKEN_WARNING = timedelta(days=3)
 REST = timedelta(days=3650)  # how far off a feed is put while it has nothing to watch
@@ -22,9 +23,9 @@ class Provider(models.Model):
     name = models.CharField(max_length=64, unique=True)
     kind = models.CharField(max_length=64)
     site = models.CharField(max_length=64)
-    settings = models.JSONField(default=dict)  # as given, less the secrets
+    settings = QuickJsonField(default=dict)  # as given, less the secrets
     secrets = models.TextField(blank=True)  # encrypted
-    facts = models.JSONField(default=dict)  # what its adapter has learned
+    facts = QuickJsonField(default=dict)  # what its adapter has learned
     token_expires_at = models.DateTimeField(null=True)
     archived_at = models.DateTimeField(null=True)
 
@@ -101,8 +102,8 @@ class Feed(models.Model):
     failures = models.PositiveIntegerField(default=0)  # in a row
     error = models.TextField(blank=True)
     offered = models.BooleanField(default=True)
-    notices = models.JSONField(default=list)
-    job_kinds = models.JSONField(default=list)  # those that its last good poll listed
+    notices = QuickJsonField(default=list)
+    job_kinds = QuickJsonField(default=list)  # those that its last good poll listed
 
     class Meta:
         ordering = ["pk"]

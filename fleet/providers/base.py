@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, ClassVar, Literal
 
+import msgspec
+
 from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.memory import Memory
@@ -100,8 +102,7 @@ class Param:
     expected: str = ""
 
 
-@dataclass(frozen=True)
-class Ability:
+class Ability(msgspec.Struct, frozen=True):
     blocked: str = ""  # why it is not possible now
     consequence: str = ""  # what the confirmation must say
     label: str = ""  # the platform's own word for the verb, as in Cordon

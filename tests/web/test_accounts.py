@@ -2,7 +2,9 @@ import re
 from datetime import timedelta
 
 import pytest
+from django.contrib.sessions.models import Session
 from django.core.management import call_command
+from django.urls import reverse
 from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, SetupLink, SignInAttempt, User
@@ -77,3 +79,25 @@ def test_an_admin_adds_a_person_and_links_their_name(provider, browse, api_of):
     fields |= {f"identities-{key}": value for key, value in link.items()}
     assert browse("admin").post("/admin/accounts/user/add/", fields).status_code == 302
     assert "stop" in api_of("researcher", "a.smith").job(1)["actions"]
+
+
+@pytest.mark.parametrize("fault", ["expired", "deleted", "deactivated", "not a key"])
+def test_a_session_that_no_longer_stands_signs_nobody_in(browse, settings, fault):
+    client = browse("viewer")
+    assert client.get("/jobs/").status_code == 200
+    if fault == "expired":
+        Session.objects.update(expire_date=timezone.now() - timedelta(seconds=1))
+    elif fault == "deleted":
+        Session.objects.all().delete()
+    elif fault == "deactivated":
+        User.objects.update(is_active=False)
+    else:
+        client.cookies[settings.SESSION_COOKIE_NAME] = "12345678\0é"
+    assert client.get("/jobs/").status_code == 302
+
+
+def test_signing_in_never_adopts_a_key_that_the_browser_made_up(client, person, settings):
+    person("viewer")
+    client.cookies[settings.SESSION_COOKIE_NAME] = "a" * 32
+    client.post(reverse("login"), {"username": "viewer", "password": PASSWORD})
+    assert client.get("/jobs/").status_code == 200 and Session.objects.get().pk != "a" * 32

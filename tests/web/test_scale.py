@@ -4,10 +4,10 @@ import gzip
 import html
 import re
 import threading
-from collections import deque
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 from django.core.cache import cache
@@ -17,10 +17,11 @@ from django.test import Client
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
+from dashboard.cli.processes import WEB_THREADS
 from dashboard.pages import jobs, listing, turns
 from dashboard.wall.models import Display
 from fleet import capacity
-from fleet.models import ChangeCounter, Feed, Node
+from fleet.models import ChangeCounter, Feed, Machine, Node
 from fleet.summaries import Shelf
 from jobs.models import Job
 from tests.support.fake_slurm import job, node
@@ -144,16 +145,46 @@ def test_a_refresh_that_is_put_off_keeps_the_age_of_what_it_shows(browse, slurm,
     assert "train-2" in overdue.text and overdue["X-Live-As-Of"] > shown["as_of"]
 
 
-def test_in_a_crowd_the_turn_goes_to_those_who_have_waited(browse, monkeypatch, django_assert_num_queries):
+def test_places_in_the_line_go_to_those_who_have_waited(browse, monkeypatch, django_assert_num_queries):
     client = browse("viewer")
     shown, urgent = (client.get(path).context["live"]["version"] for path in ("/jobs/", "/actions/outcome/"))
-    monkeypatch.setattr(turns, "_turned_away", deque(maxlen=turns.CROWD))
-    monkeypatch.setattr(turns, "time", SimpleNamespace(monotonic=lambda: 0))
-    with turns.turn(0):
+    with monkeypatch.context() as patch, turns.turn(0):
+        patch.setattr(turns, "PLACES_OPEN_AFTER", (0, 1000))
         with django_assert_num_queries(0):
-            assert {refresh(client, "/jobs/", shown)["X-Live-Version"] for _ in range(turns.CROWD)} == {shown}
+            assert refresh(client, "/jobs/", shown)["X-Live-Version"] == shown
         assert refresh(Client(), "/actions/outcome/", urgent).status_code == 401
-    assert [turns.must_wait(waited) for waited in (turns.CROWDED_WAIT - 1, turns.CROWDED_WAIT)] == [True, False]
+    monkeypatch.setattr(turns, "_line", {1, 2})
+    assert [turns.must_wait(waited) for waited in (0, 7, 8)] == [True, True, False]
+    assert len(turns.PLACES_OPEN_AFTER) + 1 < WEB_THREADS
+
+
+def test_one_who_stands_in_line_gets_the_next_turn(monkeypatch):
+    monkeypatch.setattr(turns, "PATIENCE", 60)
+
+    def stand_in_line():
+        with turns.turn(turns.PLACES_OPEN_AFTER[1]) as mine:
+            return mine
+
+    with ThreadPoolExecutor(1) as pool:
+        with turns.turn(0):
+            waiting = pool.submit(stand_in_line)
+            while len(turns._line) < 2 and not waiting.done():
+                time.sleep(0.01)
+            assert not waiting.done() and turns.must_wait(turns.PLACES_OPEN_AFTER[1])
+        assert waiting.result()
+    assert not turns.must_wait(0)
+
+
+def test_gpus_of_unknown_health_are_found_beyond_the_first_nodes(api, slurm, poll, measure, monkeypatch):
+    slurm.nodes = [node(name) for name in ("a", "all", "stale", "silent", "short", "unread", "z")]
+    poll("nodes")
+    well = [card(index, xid=0) for index in range(4)]
+    measure({"a": well, "all": well, "stale": well, "silent": [*well[:3], card(3)], "short": well[:3], "z": well})
+    Machine.objects.filter(key="stale").update(gpus_until=timezone.now())
+    wanted = [gpu for gpu in api.items("gpus") if gpu["health"] == "unknown"]
+    assert Counter(gpu["node"] for gpu in wanted) == {"stale": 4, "silent": 1, "short": 1, "unread": 4}
+    monkeypatch.setattr("dashboard.api.gpus.NODES_AT_FIRST", 1)
+    assert api.items("gpus?health=unknown") == wanted
 
 
 def test_a_refresh_is_packed_for_a_browser_that_can_unpack_it(browse):
