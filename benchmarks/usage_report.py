@@ -19,6 +19,7 @@ from benchmarks import services
 from benchmarks.site.installation import SIZES, add_options
 from benchmarks.site.measuring import p95
 from benchmarks.table import print_table
+from dashboard.cli.startup import YOUNG_OBJECTS
 
 TARGET_MS = 150
 REPEATS = 40
@@ -137,6 +138,7 @@ def main():
         fill(size)
         import_module("dashboard.urls")
         gc.freeze()  # as the web server does
+        gc.set_threshold(YOUNG_OBJECTS)
         print(f"Filled in {time.monotonic() - began:.0f} s.", file=sys.stderr)
         name = "SQLite" if options.embedded else "PostgreSQL"
         print(f"\nOne-year usage reports on {name}: {size.ended:,} ended and {size.live:,} live jobs of 500 owners\n")
