@@ -15,7 +15,7 @@ class QuickJsonField(models.JSONField):
         if isinstance(value, str):
             try:
                 return msgspec.json.decode(value)
-            except ValueError:  # such as half a surrogate pair, or the bare text that SQLite gives for one key
+            except (msgspec.DecodeError, ValueError):  # half a surrogate pair, or the bare text of one key on SQLite
                 pass
         return super().from_db_value(value, expression, connection)
 

@@ -50,6 +50,12 @@ def django_db_setup(django_db_setup, django_db_blocker):
                 cursor.execute(f"ALTER TABLE {connection.ops.quote_name(table)} SET (autovacuum_enabled = off)")
 
 
+@pytest.fixture(autouse=True)
+def no_statistics(monkeypatch):
+    """Those of one test's few rows would outlast its rollback, and mislead the planner in the next."""
+    monkeypatch.setattr("jobs.store.record.renew_outgrown_statistics", lambda: None)
+
+
 @pytest.fixture
 def slurm():
     with closing(FakeSlurm()) as server:

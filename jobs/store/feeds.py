@@ -18,9 +18,10 @@ from fleet.rows import chunks, fingerprint
 from jobs.models import Allocation, Job
 from jobs.store.matching import find_record
 from jobs.store.merge import UNLISTED, end_as_lost, merge, unlist
+from jobs.store.pairing import join_ended
 from jobs.store.record import Batch, Record
 from jobs.store.watching import watch_starts
-from jobs.store.workloads import join_ended, join_workloads
+from jobs.store.workloads import credit_time_seen_by_hubs, join_workloads, last_listed
 
 # Sent inside the transaction, with the `job` and all the `points` that its provider has.
 training_reported = Signal()
@@ -37,7 +38,10 @@ class _Outcomes:
     failed: bool = False
 
 
-def store_jobs(provider: Provider, reports: Sequence[JobReport], observed_at: datetime) -> bool:
+def store_jobs(
+    provider: Provider, reports: Sequence[JobReport], observed_at: datetime, listed_at: datetime | None = None
+) -> bool:
+    """`listed_at`: when the listing before this one was read."""
     by_id = defaultdict(list)
     for report in reports:
         by_id[clean(report.native_id)].append(report)
@@ -48,6 +52,8 @@ def store_jobs(provider: Provider, reports: Sequence[JobReport], observed_at: da
         candidates = defaultdict(list)
         for known in batch.records:
             candidates[known.job.native_id].append(known)
+            if listed_at and known.job.listed:
+                known.seen_until = known.seen_until or max(listed_at, known.job.observed_at)
         for native_id in native_ids:
             for report in sorted(by_id[native_id], key=lambda item: item.submitted_at or observed_at):
                 record = find_record(candidates[native_id], report)
@@ -61,7 +67,7 @@ def store_jobs(provider: Provider, reports: Sequence[JobReport], observed_at: da
                 trained += [(record.job, report.training)] if report.training else []
         if batch.save():
             written = True
-            join_ended(provider, batch.records)
+            join_ended(provider, batch.changed_runs)
         for job, points in trained:
             training_reported.send(Job, job=job, points=points)
     if written:
@@ -119,7 +125,7 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
     outcomes = _ask_outcomes(poll, gone, listing.notices)
 
     def write() -> None:
-        written = store_jobs(provider, changed, poll.observed_at)
+        written = store_jobs(provider, changed, poll.observed_at, poll.feed.succeeded_at)
         written |= _unlist_ended(poll, gone)
         written |= _mark_missing(poll, gone)
         written |= store_jobs(provider, outcomes.reports, poll.observed_at)
@@ -168,6 +174,7 @@ def _mark_missing(poll: Poll, gone: list[int]) -> bool:
     for ids in chunks(gone):
         rows = Job.objects.filter(pk__in=ids, listed=True, missing_since=None, observed_at__lte=poll.observed_at)
         marked += rows.update(missing_since=poll.observed_at, last_seen_at=poll.feed.succeeded_at, fingerprint=0)
+        credit_time_seen_by_hubs(ids, poll.observed_at)
     return bool(marked)
 
 
@@ -182,7 +189,7 @@ def _settle_missing(poll: Poll, gone: list[int], outcomes: _Outcomes) -> bool:
                 _settle(record, VANISHED, poll.observed_at)
         if batch.save():
             written = True
-            join_ended(poll.provider, batch.records)
+            join_ended(poll.provider, batch.changed_runs)
     return written
 
 
@@ -199,8 +206,10 @@ def _settle(record: Record, reason_if_lost: str, at: datetime) -> None:
 def give_up_on_live_jobs(provider: Provider, **signal: Any) -> None:
     """An archived provider is not polled, so its jobs would otherwise seem to run for ever."""
     assert provider.archived_at
+    feeds = list(provider.feeds.all())
     for ids in chunks(list(provider.jobs.filter(listed=True).values_list("pk", flat=True))):
         batch = Batch(Job.objects.filter(pk__in=ids))
         for record in batch.records:
+            record.seen_until = last_listed(record.job, feeds)
             _settle(record, "Its provider was archived before it ended", provider.archived_at)
         batch.save()

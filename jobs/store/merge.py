@@ -1,6 +1,6 @@
 """Folding one report into one job's record."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import msgspec
 
@@ -15,6 +15,7 @@ from jobs.store.record import Record, Run
 REQUEUED = "Requeued"
 RESTARTED = "Restarted"
 UNLISTED = {"listed": False, "fingerprint": 0, "missing_since": None, "last_seen_at": None, "recorded_outcome": None}
+LONGEST_UNSEEN = timedelta(minutes=2)
 _NOTED_STATES = (JobState.STARTING, JobState.SUSPENDED, JobState.STOPPING)
 _BEFORE_RUNNING = (JobState.QUEUED, JobState.STARTING)
 
@@ -42,6 +43,11 @@ def merge(record: Record, report: JobReport, observed_at: datetime) -> None:
             return
     if not is_new:
         _note_changes(record, report, observed_at)
+        if report.state in ENDED_STATES and not (report.ended_at or run.attempt.ended_at):
+            began = report.started_at or run.attempt.started_at or job.observed_at
+            ended_at = max(_ended_by(record, observed_at), began)
+            report = msgspec.structs.replace(report, ended_at=ended_at)
+    record.seen_until = None
     report = _with_seen_times(report, run.attempt, not is_new and job.state in _BEFORE_RUNNING, observed_at)
     _update_run(run, report, observed_at, superseded=False)
     _update_job(record, report, same_run=not is_new)
@@ -65,9 +71,15 @@ def _with_seen_times(report: JobReport, attempt: Attempt, was_starting: bool, ob
     )
 
 
+def _ended_by(record: Record, at_the_latest: datetime) -> datetime:
+    """For an end that nobody dates. After an outage the latest possible time could be days out, and would be billed."""
+    seen = record.seen_until
+    return seen if seen and at_the_latest - seen > LONGEST_UNSEEN else at_the_latest
+
+
 def end_as_lost(record: Record, reason: str, at: datetime) -> None:
     job = record.job
-    job.ended_at = max(job.last_seen_at or at, job.started_at or job.queued_at or at)
+    job.ended_at = max(record.seen_until or at, job.started_at or job.queued_at or at)
     job.state, job.reason, job.native_reason = JobState.LOST, reason, ""
     job.deadline = job.estimated_start = None
     _close(record.runs[-1], job.ended_at, JobState.LOST, reason)
@@ -86,7 +98,8 @@ def _add_run(record: Record, report: JobReport) -> Run:
     ]
     if earlier and earlier[-1].attempt.outcome in ("", JobState.LOST):
         previous = earlier[-1].attempt
-        end = previous.ended_at or (queued_at if queued_at != previous.queued_at else None) or job.observed_at
+        latest = (queued_at if queued_at != previous.queued_at else None) or job.observed_at
+        end = previous.ended_at or _ended_by(record, latest)
         why = RESTARTED if report.kind is JobKind.SERVER else REQUEUED
         _close(earlier[-1], max(end, previous.started_at or end), JobState.STOPPED, why)
     record.runs.insert(len(earlier), run)

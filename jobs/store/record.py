@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from django.db import models, transaction
 
 from fleet.rows import save_all
 from jobs.models import OLDEST_FIRST, Allocation, Attempt, Job, JobEvent
+from jobs.store.statistics import renew_outgrown_statistics
 from jobs.usage import ledger
 from jobs.usage.models import Resize
 
@@ -24,11 +26,13 @@ class Record:
     job: Job
     runs: list[Run] = field(default_factory=list)  # oldest first
     events: list[JobEvent] = field(default_factory=list)  # new ones only
+    seen_until: datetime | None = None  # when its latest run was last known to go on, if a listing says
 
 
 class Batch:
     def __init__(self, jobs: Iterable[Job]) -> None:
-        self.records = [Record(job) for job in jobs]
+        renew_outgrown_statistics()
+        self.records = [Record(job, seen_until=job.last_seen_at) for job in jobs]
         by_job = {record.job.pk: record for record in self.records}
         allocations = defaultdict(list)
         for allocation in Allocation.objects.filter(attempt__job__in=list(by_job)):
@@ -38,6 +42,7 @@ class Batch:
         self._before = {id(row): _values(row) for _, rows in self._tables() for row in rows}
         attempts = [run.attempt for record in self.records for run in record.runs]
         self._had_ended = {attempt.job_id for attempt in attempts if attempt.ended_at}
+        self.changed_runs: list[tuple[Job, Attempt]] = []  # those that `save` wrote
         self._sizes = {item.pk: item.gpus for item in attempts if item.started_at and not item.ended_at}
 
     def _tables(self) -> list[tuple[type[Any], Sequence[models.Model]]]:
@@ -57,6 +62,8 @@ class Batch:
             changed = [row for row in rows if row.pk is None or self._before[id(row)] != _values(row)]
             save_all(model, changed)
             written.update(map(id, changed))
+        runs = ((record.job, run.attempt) for record in self.records for run in record.runs)
+        self.changed_runs = [(job, attempt) for job, attempt in runs if id(attempt) in written]
         Resize.objects.bulk_create(self._resizes())
         ledger.record([record.job.pk for record in self.records if self._changes_usage(record, written)])
         return bool(written)

@@ -1,116 +1,69 @@
 """Within a site a workload counts once: a hub's server and the pod or batch job that it runs as."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import Any
 
-from django.db.models import Q, QuerySet
+from django.db.models import Q
+from django.utils import timezone
 
-from fleet.models import Provider
+from fleet.models import Feed
 from fleet.providers.reports import LIVE_STATES, JobKind
 from fleet.rows import chunks
 from jobs.models import Attempt, Job
-from jobs.store.record import Record
-from jobs.usage import ledger
+from jobs.store.pairing import CLOCK_SLACK, is_later_namesake
 
-CLOCK_SLACK = timedelta(seconds=30)
-
-
-class _ServerRun(NamedTuple):
-    attempt: int
-    job: int
-    asked_at: datetime
-    ended_at: datetime | None
-    names: list[str]
-    covered: bool
-
-
-class _BackingRun(NamedTuple):
-    job: int
-    front: int | None
-    queued_at: datetime
-    native_id: str
-    aliases: list[str]
+WINDING_DOWN = timedelta(minutes=2)  # a job that outlives its server by more is listed by itself again
+_OF_JOB = ("pk", "provider_id", "kind", "native_id", "aliases", "front_id", "queued_at", "observed_at", "last_seen_at")
 
 
 def join_workloads(site: str) -> None:
     live = Job.objects.filter(provider__site=site, state__in=LIVE_STATES)
-    servers = live.filter(kind=JobKind.SERVER).values_list("pk", "provider_id", "queued_at", "runs_as")
-    fronts = {name: (pk, provider_id, asked_at) for pk, provider_id, asked_at, names in servers for name in names}
+    live.filter(front__isnull=False, front__ended_at__lt=timezone.now() - WINDING_DOWN).update(front=None)
+    servers = live.filter(kind=JobKind.SERVER)
+    rows = servers.values_list("pk", "provider_id", "queued_at", "started_at", "runs_as", named=True)
+    fronts = {name: server for server in rows for name in server.runs_as}
     if not fronts:
         return
     uncovered = Attempt.objects.filter(ended_at=None, covered=False)
     waiting = uncovered.filter(job__in=servers.values("pk")).values("job")
-    # A new server's pod that was seen before the hub's news of it has joined the server before it.
+    # A new server's pod that was seen before the hub's news of it may have joined the server before it.
     loose = live.filter(~Q(front__state__in=LIVE_STATES) | Q(front__in=waiting), runs_as=[])
     groups = [loose.filter(~Q(aliases=[])), *(loose.filter(native_id__in=names) for names in chunks(list(fronts)))]
+    feeds = Feed.objects.filter(provider__site=site)
     for group in groups:
-        for job in group.values_list("pk", "provider_id", "native_id", "aliases", "front_id", "queued_at", named=True):
-            names = (name for name in (job.native_id, *job.aliases) if name in fronts)
-            front, its_provider, asked_at = fronts.get(next(names, ""), (0, 0, None))
-            left_over = job.front_id and asked_at and job.queued_at and job.queued_at < asked_at - CLOCK_SLACK
-            if front and its_provider != job.provider_id and not left_over:
-                Job.objects.filter(pk=job.pk).exclude(front=front).update(front=front)
-                uncovered.filter(job=front).update(covered=True)
+        for job in group.values_list(*_OF_JOB, named=True):
+            server = next((fronts[name] for name in (job.native_id, *job.aliases) if name in fronts), None)
+            if server and _serves(job, server, feeds):
+                Job.objects.filter(pk=job.pk).exclude(front=server.pk).update(front=server.pk)
+                uncovered.filter(job=server.pk).update(covered=True)
 
 
-def join_ended(provider: Provider, records: Sequence[Record]) -> None:
-    """A provider that was away for all of a run tells of it only afterwards. Either of the two can be the last to."""
-    servers, backing = [], []
-    for job, run in ((record.job, run.attempt) for record in records for run in record.runs):
-        if run.queued_at and run.ended_at and run.runs_as:
-            servers.append(_ServerRun(run.pk, job.pk, run.queued_at, run.ended_at, run.runs_as, run.covered))
-        elif run.queued_at and run.ended_at:
-            backing.append(_BackingRun(job.pk, job.front_id, run.queued_at, job.native_id, job.aliases))
-    others = Provider.objects.filter(site=provider.site).exclude(pk=provider.pk)
-    elsewhere = Attempt.objects.filter(job__provider__in=others).exclude(queued_at=None)
-    if backing:
-        _pair(_servers_around([run.queued_at for run in backing], elsewhere), backing)
-    if (uncovered := [run for run in servers if not run.covered]) and others.exists():
-        _pair(servers, _backing_runs_during(uncovered, elsewhere))
+def _serves(job: Any, server: Any, feeds: Iterable[Feed]) -> bool:
+    """Whether it is of the server's present run. One of the two providers may not have told of a restart yet."""
+    older = job.queued_at and server.queued_at and job.queued_at < server.queued_at - CLOCK_SLACK
+    left_over = older and (job.front_id or last_listed(job, feeds) < server.queued_at)
+    later = job.native_id not in server.runs_as and is_later_namesake(job.queued_at, server.started_at)
+    return job.provider_id != server.provider_id and not (left_over or later)
 
 
-def _servers_around(moments: list[datetime], attempts: QuerySet[Attempt]) -> Iterable[_ServerRun]:
-    lasted = Q(job__ended_at=None) | Q(job__ended_at__gte=min(moments))
-    then = attempts.filter(lasted, job__kind=JobKind.SERVER, queued_at__lte=max(moments) + CLOCK_SLACK)
-    rows = then.exclude(ended_at__lt=min(moments))
-    return map(_ServerRun._make, rows.values_list("pk", "job", "queued_at", "ended_at", "runs_as", "covered"))
+def last_listed(job: Job, feeds: Iterable[Feed]) -> datetime:
+    """When a job that is listed was last known to be so."""
+    polls = (feed.succeeded_at for feed in feeds if feed.provider_id == job.provider_id and job.kind in feed.job_kinds)
+    return job.last_seen_at or max([job.observed_at, *filter(None, polls)])
 
 
-def _backing_runs_during(servers: list[_ServerRun], attempts: QuerySet[Attempt]) -> Iterable[_BackingRun]:
-    """One that ends later than its server is joined when it does."""
-    first = min(run.asked_at for run in servers) - CLOCK_SLACK
-    last = max(run.ended_at or run.asked_at for run in servers) + CLOCK_SLACK
-    then = attempts.filter(queued_at__range=(first, last), runs_as=[])
-    by_alias = then.exclude(job__aliases=[])
-    names = list({name for run in servers for name in run.names})
-    for group in (
-        by_alias.filter(job__ended_at__range=(first, last)),
-        by_alias.filter(job__state__in=LIVE_STATES),
-        *(then.filter(job__native_id__in=some) for some in chunks(names)),
-    ):
-        yield from map(
-            _BackingRun._make, group.values_list("job", "job__front", "queued_at", "job__native_id", "job__aliases")
-        )
-
-
-def _pair(servers: Iterable[_ServerRun], backing: Iterable[_BackingRun]) -> None:
-    by_name = defaultdict(list)
-    for server in servers:
-        for name in server.names:
-            by_name[name].append(server)
-    for run in backing:
-        named = (server for name in (run.native_id, *run.aliases) for server in by_name.get(name, ()))
-        then = [it for it in named if it.asked_at - CLOCK_SLACK <= run.queued_at <= (it.ended_at or run.queued_at)]
-        if not then:
+def credit_time_seen_by_hubs(missing: Sequence[int], found_gone_at: datetime) -> None:
+    """A job that went while its provider was away lasted as long as its hub saw the server run."""
+    backing = Job.objects.filter(pk__in=missing, front__isnull=False, missing_since=found_gone_at)
+    for job in backing.select_related("front"):
+        if not (job.front and job.queued_at and job.last_seen_at):
             continue
-        server = min(then, key=lambda it: abs(it.asked_at - run.queued_at))  # each of a server's pods has one name
-        if run.front is None:
-            Job.objects.filter(pk=run.job).update(front=server.job)
-        if not server.covered:
-            Attempt.objects.filter(pk=server.attempt).update(covered=True)
-            ledger.record([server.job])
+        runs = job.front.attempts.filter(covered=True, queued_at__lte=job.queued_at + CLOCK_SLACK)
+        if run := runs.order_by("-queued_at").first():
+            feeds = Feed.objects.filter(provider=job.front.provider_id)
+            until = min(run.ended_at or last_listed(job.front, feeds), found_gone_at)
+            Job.objects.filter(pk=job.pk, last_seen_at__lt=until).update(last_seen_at=until)
 
 
 def backing_jobs(jobs: Sequence[Job]) -> dict[int, Job]:

@@ -76,7 +76,7 @@ def ended_runs(job_ids: list[int]) -> list[Run]:
         """A job has the model and project of its latest attempt, which need not be those of an earlier one."""
         if latest[row.job_id] == row.id:
             return row
-        return row._replace(job__gpu_model=row.gpu_model, job__project=row.project or row.job__project)
+        return row._replace(job__gpu_model=row.gpu_model, job__project=row.project)
 
     ended = attempts.exclude(ended_at=None)
     return _runs(ended, list(map(as_it_was, _rows(ended, "gpu_model", "project"))), ending)
@@ -132,6 +132,7 @@ def _runs(
             queued = None
         spans, doubtful = [], not dated or (started is not None and not believable(started, until))
         doubtful |= row.ended_at is not None and started is not None and until < started - CLOCK_SLACK
+        doubtful |= row.job__kind == JobKind.SERVER and (started, queued, outcome) == (None, until, "stopped")
         if started is not None and not doubtful:
             spans = spans_of(started, until, row.job__gpu_model, row.gpus, holds[row.id], resizes[row.id])
         runs.append(

@@ -36,7 +36,8 @@ def split(run: Run, zone: str) -> list[Part]:
             pieces.append((figures, held, length))
     last = part(day_of(run.until, zone), run.model).figures
     setattr(last, run.outcome, run.tasks)
-    if (run.outcome in ("succeeded", "running")) if run.started is None else run.doubtful:
+    only_its_end_known = run.doubtful and run.queued == run.until
+    if (run.outcome in ("succeeded", "running") or only_its_end_known) if run.started is None else run.doubtful:
         last.untimed = 1
     elif run.started is None and run.outcome != "waiting":
         last.never_started = run.tasks

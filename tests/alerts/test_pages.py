@@ -77,7 +77,7 @@ def test_nothing_is_read_while_nothing_changes(clock, provider, django_assert_nu
     clock.now = clock.now.replace(second=0)
     evaluation.evaluate()
     clock.advance(seconds=25)
-    with django_assert_num_queries(3):
+    with django_assert_num_queries(4):
         evaluation.evaluate()
 
 

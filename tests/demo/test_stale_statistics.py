@@ -3,7 +3,8 @@
 import pytest
 from django.db import connection
 
-from jobs.models import Allocation, Job
+from jobs.models import Allocation, Attempt, Job
+from jobs.store import record, statistics
 from jobs.usage import ledger
 
 
@@ -26,3 +27,20 @@ def test_counting_usage_stays_cheap_when_the_tables_are_believed_empty(connect, 
     ledger.record_all(Job.objects.all())
     # Each join may compare every pair of rows, but no more.
     assert 0 < rows_read() - before < 30 * Allocation.objects.count() ** 2
+
+
+@pytest.mark.scaled
+@pytest.mark.parametrize(("rows", "pages", "renewed"), [(0, 10**6, True), (-1, 0, True), (7, 10**6, False)])
+def test_storing_jobs_renews_statistics_only_if_they_are_far_too_low(connect, monkeypatch, rows, pages, renewed):
+    connect()
+    monkeypatch.setattr(record, "renew_outgrown_statistics", statistics.renew_outgrown_statistics)
+    monkeypatch.setattr(statistics, "FEW_PAGES", 0)
+    models = (Allocation, Attempt, Job)
+    tables = [model._meta.db_table for model in models]
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "UPDATE pg_class SET reltuples = %s, relpages = %s WHERE relname = ANY(%s)", [rows, pages, tables]
+        )
+        record.Batch(Job.objects.none())
+        cursor.execute("SELECT reltuples FROM pg_class WHERE relname = ANY(%s) ORDER BY relname", [tables])
+        assert [found for (found,) in cursor] == [model.objects.count() if renewed else rows for model in models]

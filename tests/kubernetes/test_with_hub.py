@@ -19,6 +19,7 @@ def hub(kube, add_provider, monkeypatch):
     kube.clear()
     with closing(FakeHub()) as server:
         del server.users["bob"]
+        server.alice.started = now(seconds=600)  # as old as its pod
         add_provider(server.settings(site="hpc", same_usernames=True), "hub", "jupyterhub")
         yield server
 
@@ -61,7 +62,7 @@ def test_the_pod_of_a_namesake_on_another_hub_is_not_joined(hub, kube, connect):
 
 def test_a_new_servers_pod_that_is_seen_first_moves_to_it(hub, kube, connect, poll, browse):
     hub.scopes.remove("admin:server_state")
-    add_pod(kube, "still-ending", age=3600)
+    add_pod(kube, "still-ending")
     connect()
     new = add_pod(kube, gpus=2, age=0)
     new["metadata"]["creationTimestamp"] = (asked_at := now())

@@ -186,7 +186,7 @@ def test_the_grid_groups_without_losing_a_gpu(gpus, title, db, client):
 def test_an_unchanged_refresh_sends_nothing(provider, slurm, poll, client, django_assert_num_queries):
     path = Display.add("Lobby")
     seen = {"X-Wall-Version": client.get(path)["X-Wall-Version"]}
-    with django_assert_num_queries(3):
+    with django_assert_num_queries(4):
         response = client.get(path, headers=seen)
     assert (response.status_code, response.content) == (204, b"")
     ChangeCounter.bump("metrics")  # of nothing that it shows

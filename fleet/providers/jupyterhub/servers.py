@@ -106,8 +106,8 @@ def ended_report(
     notes = replace(notes, ended=notes.ended or at, asked=asked, story=Story() if asked else story)
     report = _report(seen, config, notes, run.submitted_at if run else at, **told)
     ended_at = notes.ended if notes.ended and notes.ended >= (report.submitted_at or notes.ended) else None
-    # The options may have been changed since, for the next start.
-    held = {"gpus": run.gpus, "gpu_model": run.gpu_model, "partition": run.partition} if run else {}
+    # The options and the owner's groups may have been changed since.
+    held = {name: getattr(run, name) for name in ("gpus", "gpu_model", "partition", "project")} if run else {}
     return replace(report, ended_at=ended_at, **held)
 
 

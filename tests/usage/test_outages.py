@@ -1,0 +1,198 @@
+"""What is billed when a hub or its scheduler was away. The hub's reports are the real adapter's."""
+
+import msgspec
+import pytest
+
+from fleet import configuration
+from fleet.models import Provider
+from fleet.polling import engine
+from fleet.providers.jupyterhub.api import Sighting
+from fleet.providers.jupyterhub.servers import ended_report, live_report, removed_report
+from fleet.providers.jupyterhub.wire import Server
+from fleet.providers.reports import JobKind
+from jobs.store.memory import StoredJobs
+from tests.usage.conftest import at, hours, past, running, usage
+
+CONFIG = {
+    "url": "http://127.0.0.1:1",
+    "public_url": "",
+    "gpu_option": "gpus",
+    "profile_option": "profile",
+    "profiles": "small=1:a100, other=1:h100",
+}
+POD = {"namespace": "hub", "pod_name": "jupyter-alice"}
+ALIASES = ("hub/jupyter-alice", "jupyterhub:alice/")
+
+
+def raw(value):
+    return msgspec.Raw(msgspec.json.encode(value))
+
+
+def that_day(time):
+    return f"2024-03-10 {time}"
+
+
+class Source:
+    def __init__(self, name, script, clock):
+        self.name, self.script, self.clock = name, script, clock
+
+    def lists(self, now, *reports):
+        self.clock(now if " " in now else that_day(now))
+        self.script.jobs = list(reports)
+        feed = Provider.objects.get(name=self.name).feeds.get(name="jobs")
+        engine.poll(feed.pk, force=True)
+        feed.refresh_from_db()
+        assert not feed.error
+
+    def known(self):
+        return StoredJobs(Provider.objects.get(name=self.name)).jobs(["alice/"]).get("alice/")
+
+    def ready(self, now, started, profile="small", groups=(), state=None):
+        server = Server(
+            True, False, started=at(that_day(started)), user_options=raw({"profile": profile}), state=raw(state or {})
+        )
+        self.lists(now, live_report(Sighting("alice", "", list(groups), server), self.known(), CONFIG))
+
+    def stopped(self, now, ended, groups=()):
+        server = Server(False, True, last_activity=at(that_day(ended)), user_options=raw({"profile": "small"}))
+        self.lists(now, ended_report(Sighting("alice", "", list(groups), server), self.known(), CONFIG, None))
+
+
+@pytest.fixture
+def source(add_script, clock):
+    clock(that_day("09:00"))
+    return lambda name: Source(name, add_script(name), clock)
+
+
+def pod(uid, start, end=None):
+    state = "stopped" if end else "running"
+    return past(uid, that_day(start), end and that_day(end), state, kind=JobKind.SERVER, aliases=ALIASES, listed=True)
+
+
+def test_archiving_a_dead_provider_adds_no_hours(source, clock):
+    cluster = source("cluster")
+    cluster.lists("12:00", running(gpus=8))
+    clock("2024-03-20 12:00")
+    assert hours() == {"alice": 16}
+    configuration.set_archived(Provider.objects.get(name="cluster"), archived=True)
+    assert hours() == {"alice": 16}
+
+
+def test_a_restart_with_another_profile_during_an_outage_overlaps_nothing(source):
+    hub = source("hub")
+    hub.ready("10:30", "10:00")
+    hub.ready("18:00", "11:00", profile="other")
+    assert hours("model") == {"a100": 0.5, "h100": 7}
+
+
+def test_a_run_that_was_restarted_during_an_outage_counts_up_to_when_it_was_last_seen(source):
+    hub = source("hub")
+    hub.ready("10:30", "10:00")
+    hub.ready("18:00", "17:00")
+    assert hours() == {"alice": 1.5}
+
+
+def test_a_server_removed_during_an_outage_counts_up_to_when_it_was_last_seen(source):
+    hub = source("hub")
+    hub.ready("10:30", "10:00")
+    hub.lists("18:00", removed_report(hub.known()))
+    assert hours() == {"alice": 0.5}
+
+
+def test_a_change_of_group_after_the_stop_moves_no_hours(source):
+    hub = source("hub")
+    hub.ready("10:30", "10:00", groups=["vision"])
+    hub.stopped("12:01", "12:00", groups=["vision"])
+    assert hours("project") == {"vision": 2}
+    hub.stopped("2024-03-15 09:00", "12:00", groups=["speech"])
+    assert hours("project") == {"vision": 2}
+
+
+def test_a_run_with_no_project_does_not_take_the_next_one_s(source):
+    hub = source("hub")
+    hub.ready("10:30", "10:00")
+    hub.stopped("12:01", "12:00")
+    hub.ready("13:00", "12:30", groups=["speech"])
+    assert hours("project") == {"": 2, "speech": 0.5}
+
+
+def test_another_hub_s_pod_does_not_cover_a_namesake(source):
+    box, hub, k8s = source("box"), source("hub"), source("k8s")
+    box.ready("08:01", "08:00")  # a hub with its own GPUs and no scheduler
+    hub.ready("10:01", "10:00", state=POD)
+    k8s.lists("10:01", pod("uid-1", "10:00"))
+    k8s.lists("11:00", pod("uid-1", "10:00", "11:00"))
+    hub.stopped("11:00", "11:00")
+    box.ready("12:00", "08:00")
+    assert hours("provider") == {"box": 4, "k8s": 1}
+    box.stopped("12:00", "12:00")
+    assert hours("provider") == {"box": 4, "k8s": 1}
+
+
+def test_the_next_run_s_pod_does_not_cover_the_run_before(source):
+    hub, k8s = source("hub"), source("k8s")
+    hub.ready("14:00", "10:00", state=POD)  # Kubernetes has been unreachable since before 10:00
+    k8s.lists("14:05", pod("uid-2", "14:01"))  # it answers first; the first pod is deleted
+    hub.ready("14:05", "14:01", state=POD)
+    assert hours("provider") == {"hub": pytest.approx(4 + 1 / 60), "k8s": pytest.approx(4 / 60)}
+
+
+def test_a_stale_pod_that_never_had_a_front_does_not_cover_a_later_run(source):
+    hub, k8s = source("hub"), source("k8s")
+    k8s.lists("10:30", pod("uid-1", "10:00"))  # the hub is away; then Kubernetes is
+    hub.ready("12:01", "12:00", state=POD)
+    hub.stopped("16:00", "16:00")
+    k8s.lists("17:00")
+    assert hours("provider") == {"k8s": 0.5, "hub": 4}
+
+
+def test_a_pod_deleted_during_a_kubernetes_outage_keeps_the_hours_that_the_hub_saw(source):
+    hub, k8s = source("hub"), source("k8s")
+    hub.ready("10:01", "10:00", state=POD)
+    k8s.lists("10:30", pod("uid-1", "10:00"))
+    hub.ready("17:59", "10:00", state=POD)
+    hub.stopped("18:00", "18:00")
+    k8s.lists("19:00")
+    assert hours() == {"alice": 8}
+
+
+def test_a_run_within_a_hub_outage_is_one_job(source):
+    hub, k8s = source("hub"), source("k8s")
+    k8s.lists("10:30", pod("uid-1", "10:00"))
+    k8s.lists("11:00", pod("uid-1", "10:00", "11:00"))
+    hub.stopped("12:00", "11:00")
+    line = usage()["alice"]
+    assert (line.gpu_hours, line.jobs, line.never_started) == (1, 1, 0)
+
+
+def test_a_job_that_is_first_seen_after_its_server_ended_counts_once(source):
+    hub, slurm = source("hub"), source("slurm")
+    hub.ready("10:01", "10:00", state={"job_id": "7"})
+    hub.stopped("12:00", "12:00")
+    slurm.lists("13:00", running("7"))
+    assert hours() == {"alice": 3}
+
+
+def test_a_server_that_did_not_change_for_hours_is_not_ended_hours_ago(source):
+    hub = source("hub")
+    hub.ready("10:30", "10:00")
+    hub.ready("17:59", "10:00")
+    hub.lists("18:00", removed_report(hub.known()))
+    assert hours() == {"alice": 8}
+
+
+def test_a_run_of_which_the_hub_kept_only_the_end_is_of_unknown_length(source):
+    source("hub").stopped("12:00", "11:00")
+    line = usage()["alice"]
+    assert (line.gpu_hours, line.untimed, line.never_started, line.wait_p50_seconds) == (None, 1, 0, None)
+
+
+def test_a_job_that_outlives_its_server_is_listed_and_still_counts_once(source, api):
+    hub, slurm = source("hub"), source("slurm")
+    hub.ready("10:01", "10:00", state={"job_id": "7"})
+    slurm.lists("10:01", running("7"))
+    hub.stopped("12:00", "12:00")
+    assert api.items("jobs?state=running") == []
+    slurm.lists("13:00", running("7"), running("8", that_day("13:00"), owner="bob"))
+    assert [job["native_id"] for job in api.items("jobs?state=running&owner=alice")] == ["7"]
+    assert hours()["alice"] == 3
