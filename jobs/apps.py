@@ -16,7 +16,7 @@ class JobsConfig(AppConfig):
         from jobs.gpu_use.own_readings import prepare_readings
         from jobs.gpu_use.summary import add_readings
         from jobs.start_action import ProviderTargets
-        from jobs.store import feeds
+        from jobs.store import feeds, missing
         from jobs.store.memory import StoredJobs
         from jobs.training.store import take_from_provider
 
@@ -29,4 +29,4 @@ class JobsConfig(AppConfig):
         Provider.memory_of = StoredJobs
         feeds.training_reported.connect(take_from_provider)
         gpus_read.connect(add_readings)
-        provider_archived.connect(feeds.give_up_on_live_jobs)
+        provider_archived.connect(missing.give_up_on_live_jobs)

@@ -70,7 +70,7 @@ class Job(QuickModel):
 
     listed = models.BooleanField(default=False)  # in the provider's live listing, or missing from it and unsettled
     missing_since = models.DateTimeField(null=True)
-    last_seen_at = models.DateTimeField(null=True)  # set once it goes missing
+    last_seen_at = models.DateTimeField(null=True)  # set while listings do not show it
     recorded_outcome = QuickJsonField(null=True)  # what history says, held back until the listing agrees
     fingerprint = models.BigIntegerField(default=0)
     observed_at = models.DateTimeField()

@@ -4,22 +4,31 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from django.db.models import Q
-from django.utils import timezone
+from django.db.models import Q, QuerySet
 
-from fleet.models import Feed
-from fleet.providers.reports import LIVE_STATES, JobKind
+from fleet.models import Feed, Provider
+from fleet.providers.reports import LIVE_STATES, JobKind, JobState
 from fleet.rows import chunks
 from jobs.models import Attempt, Job
 from jobs.store.pairing import CLOCK_SLACK, is_later_namesake
 
-WINDING_DOWN = timedelta(minutes=2)  # a job that outlives its server by more is listed by itself again
-_OF_JOB = ("pk", "provider_id", "kind", "native_id", "aliases", "front_id", "queued_at", "observed_at", "last_seen_at")
+WINDING_DOWN = timedelta(minutes=2)
+_OF_JOB = (
+    "pk",
+    "provider_id",
+    "kind",
+    "state",
+    "native_id",
+    "aliases",
+    "front_id",
+    "queued_at",
+    "observed_at",
+    "last_seen_at",
+)
 
 
 def join_workloads(site: str) -> None:
     live = Job.objects.filter(provider__site=site, state__in=LIVE_STATES)
-    live.filter(front__isnull=False, front__ended_at__lt=timezone.now() - WINDING_DOWN).update(front=None)
     servers = live.filter(kind=JobKind.SERVER)
     rows = servers.values_list("pk", "provider_id", "queued_at", "started_at", "runs_as", named=True)
     fronts = {name: server for server in rows for name in server.runs_as}
@@ -42,9 +51,16 @@ def join_workloads(site: str) -> None:
 def _serves(job: Any, server: Any, feeds: Iterable[Feed]) -> bool:
     """Whether it is of the server's present run. One of the two providers may not have told of a restart yet."""
     older = job.queued_at and server.queued_at and job.queued_at < server.queued_at - CLOCK_SLACK
-    left_over = older and (job.front_id or last_listed(job, feeds) < server.queued_at)
+    left_over = older and (job.front_id or job.state == JobState.STOPPING or last_listed(job, feeds) < server.queued_at)
     later = job.native_id not in server.runs_as and is_later_namesake(job.queued_at, server.started_at)
     return job.provider_id != server.provider_id and not (left_over or later)
+
+
+def list_orphans(provider: Provider, kinds: Sequence[str], listed_at: datetime) -> bool:
+    """A job that outlives its server still holds its GPUs. Only a listing that has just shown it can tell."""
+    seen = provider.jobs.filter(front__isnull=False, state__in=LIVE_STATES, kind__in=kinds, last_seen_at=None)
+    ids = list(seen.filter(front__ended_at__lt=listed_at - WINDING_DOWN).values_list("pk", flat=True))
+    return bool(ids and Job.objects.filter(pk__in=ids).update(front=None))
 
 
 def last_listed(job: Job, feeds: Iterable[Feed]) -> datetime:
@@ -53,17 +69,19 @@ def last_listed(job: Job, feeds: Iterable[Feed]) -> datetime:
     return job.last_seen_at or max([job.observed_at, *filter(None, polls)])
 
 
-def credit_time_seen_by_hubs(missing: Sequence[int], found_gone_at: datetime) -> None:
+def credit_time_seen_by_hubs(jobs: QuerySet[Job], given_up_at: datetime) -> None:
     """A job that went while its provider was away lasted as long as its hub saw the server run."""
-    backing = Job.objects.filter(pk__in=missing, front__isnull=False, missing_since=found_gone_at)
-    for job in backing.select_related("front"):
+    for job in jobs.filter(front__isnull=False, state__in=LIVE_STATES).select_related("front"):
         if not (job.front and job.queued_at and job.last_seen_at):
             continue
         runs = job.front.attempts.filter(covered=True, queued_at__lte=job.queued_at + CLOCK_SLACK)
-        if run := runs.order_by("-queued_at").first():
-            feeds = Feed.objects.filter(provider=job.front.provider_id)
-            until = min(run.ended_at or last_listed(job.front, feeds), found_gone_at)
-            Job.objects.filter(pk=job.pk, last_seen_at__lt=until).update(last_seen_at=until)
+        if not (run := runs.order_by("-queued_at").first()):
+            continue
+        feeds = Feed.objects.filter(provider=job.front.provider_id)
+        if (until := min(run.ended_at or last_listed(job.front, feeds), given_up_at)) > job.last_seen_at:
+            started_at = job.started_at or (run.started_at and max(run.started_at, job.last_seen_at))
+            Job.objects.filter(pk=job.pk).update(last_seen_at=until, started_at=started_at)
+            job.attempts.filter(started_at=None, ended_at=None).update(started_at=started_at)
 
 
 def backing_jobs(jobs: Sequence[Job]) -> dict[int, Job]:

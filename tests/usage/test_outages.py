@@ -1,7 +1,10 @@
 """What is billed when a hub or its scheduler was away. The hub's reports are the real adapter's."""
 
+from functools import partial
+
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from fleet import configuration
 from fleet.models import Provider
@@ -9,8 +12,10 @@ from fleet.polling import engine
 from fleet.providers.jupyterhub.api import Sighting
 from fleet.providers.jupyterhub.servers import ended_report, live_report, removed_report
 from fleet.providers.jupyterhub.wire import Server
-from fleet.providers.reports import JobKind
+from fleet.providers.reports import Holding, JobKind, JobListing, JobState
+from jobs.models import Job
 from jobs.store.memory import StoredJobs
+from tests.support import scripted
 from tests.usage.conftest import at, hours, past, running, usage
 
 CONFIG = {
@@ -152,8 +157,8 @@ def test_a_pod_deleted_during_a_kubernetes_outage_keeps_the_hours_that_the_hub_s
     k8s.lists("10:30", pod("uid-1", "10:00"))
     hub.ready("17:59", "10:00", state=POD)
     hub.stopped("18:00", "18:00")
-    k8s.lists("19:00")
-    assert hours() == {"alice": 8}
+    k8s.lists("19:00", running("another", that_day("18:30"), owner="bob"))
+    assert hours()["alice"] == 8
 
 
 def test_a_run_within_a_hub_outage_is_one_job(source):
@@ -196,3 +201,64 @@ def test_a_job_that_outlives_its_server_is_listed_and_still_counts_once(source, 
     slurm.lists("13:00", running("7"), running("8", that_day("13:00"), owner="bob"))
     assert [job["native_id"] for job in api.items("jobs?state=running&owner=alice")] == ["7"]
     assert hours()["alice"] == 3
+
+
+def test_a_pod_that_cannot_be_seen_is_not_taken_to_outlive_its_server(source):
+    hub, k8s, other = source("hub"), source("k8s"), source("other")
+    hub.ready("10:01", "10:00", state=POD)
+    k8s.lists("10:30", pod("uid-1", "10:00"))
+    hub.stopped("18:00", "18:00")
+    other.lists("18:05", running("x", that_day("18:04"), owner="bob"))
+    assert Job.objects.get(native_id="uid-1").front_id
+
+
+def test_a_pod_that_was_last_seen_waiting_counts_for_the_time_that_its_hub_saw(source):
+    hub, k8s = source("hub"), source("k8s")
+    k8s.lists("10:00:05", replace(pod("uid-1", "10:00"), state=JobState.QUEUED, started_at=None))
+    hub.ready("10:01", "10:00", state=POD)
+    hub.ready("17:59", "10:00", state=POD)
+    hub.stopped("18:00", "18:00")
+    k8s.lists("19:00")
+    assert hours() == {"alice": pytest.approx(8 - 5 / 3600)}
+
+
+def test_archiving_a_scheduler_keeps_what_the_hub_saw_until_then(source, clock):
+    hub, k8s = source("hub"), source("k8s")
+    hub.ready("10:01", "10:00", state=POD)
+    k8s.lists("10:30", pod("uid-1", "10:00"))
+    hub.ready("11:59", "10:00", state=POD)
+    clock(that_day("12:00"))
+    configuration.set_archived(Provider.objects.get(name="k8s"), archived=True)
+    assert hours() == {"alice": pytest.approx(119 / 60)}
+
+
+@pytest.mark.parametrize("how", ["unreached", "unreadable"])
+def test_a_job_on_a_host_that_is_away_counts_up_to_when_it_was_last_seen(source, monkeypatch, how):
+    box = source("box")
+    job = running("gpu1:42", gpus=8, holdings=(Holding("gpu1", 8),))
+    box.lists("11:00", job)
+    away = {"unreached": {"gpu1"}} if how == "unreached" else {"unreadable": {"gpu1:42"}}
+    monkeypatch.setattr(scripted, "JobListing", partial(JobListing, **away))
+    box.lists("11:01")
+    box.lists("12:00", job)  # it is back, and has not changed
+    assert hours() == {"alice": 16}
+    box.lists("12:01")
+    box.lists("2024-03-17 12:00")
+    assert (hours(), Job.objects.get().state) == ({"alice": 16}, "running")
+    monkeypatch.setattr(scripted, "JobListing", JobListing)
+    box.lists("2024-03-17 12:01")
+    assert Job.objects.get().state == "lost"
+    assert hours() == {"alice": 16}
+
+
+def test_a_stuck_pod_does_not_join_the_next_server(source):
+    hub, k8s = source("hub"), source("k8s")
+    old = pod("uid-1", "10:00")
+    hub.ready("10:01", "10:00")
+    k8s.lists("10:01", old)
+    hub.stopped("12:00", "12:00")
+    k8s.lists("12:00:10", replace(old, state=JobState.STOPPING))
+    hub.ready("15:00:05", "15:00", profile="other")
+    k8s.lists("15:00:10", replace(old, state=JobState.STOPPING), pod("uid-2", "15:00"))
+    new = Job.objects.get(partition="other")
+    assert [job.native_id for job in new.backing.order_by("pk")] == ["uid-2"]

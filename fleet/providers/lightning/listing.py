@@ -1,6 +1,6 @@
 """Listing the jobs of every project, without paging through all their history at each poll."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -60,14 +60,14 @@ def read_again(api: Lightning, job: JobReport) -> JobReport | None:
     project = project_of(job)
     if not is_multi_machine(job):
         record = api.job(project, job.native_id)
-        return single_report(record, project) if record else None
+        return _from_first_start(single_report(record, project), job) if record else None
     listed = api.multi_machine_jobs(project, _before([job.submitted_at]))
     record = next((each for each in listed.items if each.id == job.native_id), None)
     if record is None:
         if job.native_id in listed.unreadable or not listed.complete:
             raise ProviderError(Cause.BAD_REPLY, "Lightning AI's record of the job could not be read.")
         return None
-    return _with_parts(api, project, [record]).items[0]
+    return _from_first_start(_with_parts(api, project, [record], {job.native_id: job}).items[0], job)
 
 
 def _read_project(api: Lightning, project: Project, since: datetime | None, live: Sequence[JobReport]) -> _Found:
@@ -112,7 +112,8 @@ def _add_project(
             return True
         if before is None:
             return (report.ended_at or report.submitted_at or now) >= oldest
-        return before.state is not report.state or now - (before.ended_at or now) < COST_SETTLES
+        repriced = not is_multi_machine(report) and report.cost not in (None, before.ref.get("cost"))
+        return before.state is not report.state or repriced or now - (before.ended_at or now) < COST_SETTLES
 
     def needs_parts(job: wire.Job) -> bool:
         outline, before = multi_machine_report(job, (), project), stored.get(wire.named(job.id))
@@ -121,8 +122,9 @@ def _add_project(
             return before.state is JobState.LOST or before.state not in ENDED_STATES
         return is_news(outline)
 
-    joined = _with_parts(api, project, [job for job in multi if needs_parts(job)])
-    listing.jobs += filter(is_news, [*(single_report(job, project) for job in single.values()), *joined.items])
+    joined = _with_parts(api, project, [job for job in multi if needs_parts(job)], stored)
+    news = filter(is_news, [*(single_report(job, project) for job in single.values()), *joined.items])
+    listing.jobs += (_from_first_start(report, stored.get(report.native_id)) for report in news)
     listing.notices += joined.notices
     for records in (found.single, found.multi):
         listing.unreadable |= records.unreadable
@@ -130,7 +132,9 @@ def _add_project(
         listing.notices += records.notices
 
 
-def _with_parts(api: Lightning, project: Project, jobs: Sequence[wire.Job]) -> Records[JobReport]:
+def _with_parts(
+    api: Lightning, project: Project, jobs: Sequence[wire.Job], stored: Mapping[str, JobReport]
+) -> Records[JobReport]:
     if not jobs:
         return Records()
     parts = api.jobs_and_parts(project, _before([wire.moment(job.created_at) for job in jobs]))
@@ -138,7 +142,18 @@ def _with_parts(api: Lightning, project: Project, jobs: Sequence[wire.Job]) -> R
         multi_machine_report(job, [part for part in parts.items if part.multi_machine_job_id == job.id], project)
         for job in jobs
     ]
+    for report in reports if parts.unreadable or not parts.complete else ():
+        before = stored.get(report.native_id)
+        if before and report.cost is not None:  # the sum may lack a machine
+            report.cost = report.ref["cost"] = max(report.cost, before.ref.get("cost") or 0)
     return Records(reports, notices=parts.notices)
+
+
+def _from_first_start(report: JobReport, before: JobReport | None) -> JobReport:
+    """A restart is no new attempt, so a later `startedAt` would erase the hours before it."""
+    if before and before.started_at:
+        report.started_at = min(before.started_at, report.started_at or before.started_at)
+    return report
 
 
 def _before(times: Sequence[datetime | None]) -> datetime | None:

@@ -1,0 +1,126 @@
+"""The jobs that a listing no longer shows: when they were last seen, and how they ended."""
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any
+
+import msgspec
+from django.db.models import QuerySet, Value
+from django.db.models.functions import Greatest
+
+from fleet.models import Provider
+from fleet.polling.stores import Poll
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobReport
+from fleet.rows import chunks
+from jobs.models import Job
+from jobs.store.merge import UNLISTED, end_as_lost, merge, unlist
+from jobs.store.pairing import join_ended
+from jobs.store.record import Batch, Record
+from jobs.store.workloads import credit_time_seen_by_hubs
+
+OUTCOME_SECONDS = 5  # of one poll; the rest are asked for in the next
+OUTCOME_PATIENCE = timedelta(hours=1)
+VANISHED = "It is no longer listed, and there is no record of how it ended"
+
+
+@dataclass
+class Outcomes:
+    reports: list[JobReport] = field(default_factory=list)
+    answered: set[int] = field(default_factory=set)
+    failed: bool = False
+
+
+def ask_outcomes(poll: Poll, gone: list[int], notices: list[str]) -> Outcomes:
+    outcomes = Outcomes()
+    deadline = poll.adapter.deadline
+    stop_at = max(0.0, deadline.left() - OUTCOME_SECONDS)
+    for ids in chunks(gone):
+        for job in Job.objects.filter(pk__in=ids, state__in=LIVE_STATES, recorded_outcome__isnull=True):
+            if deadline.left() <= stop_at:
+                return outcomes
+            try:
+                outcomes.reports += poll.adapter.outcome(job.as_report())
+            except ProviderError as error:
+                if error.cause is Cause.NOT_OFFERED:
+                    outcomes.answered.update(gone)
+                else:
+                    outcomes.failed = True
+                    notice = f"Some jobs are no longer listed, and asking how they ended failed. {error}"
+                    notices += [] if notice in notices else [notice]
+                if error.cause in (Cause.FORBIDDEN, Cause.NOT_FOUND):  # these can be about this job alone
+                    continue
+                return outcomes
+            outcomes.answered.add(job.pk)
+    return outcomes
+
+
+def unlist_ended(poll: Poll, gone: list[int]) -> bool:
+    """The usual way to go: nothing is left to settle, so the job need not be loaded."""
+    unlisted = 0
+    for ids in chunks(gone):
+        rows = Job.objects.filter(pk__in=ids, listed=True, state__in=ENDED_STATES, observed_at__lte=poll.observed_at)
+        unlisted += rows.update(**UNLISTED)
+    return bool(unlisted)
+
+
+def note_sightings(poll: Poll, listed: QuerySet[Job], unseen: Set[int]) -> bool:
+    """A feed can succeed for days while one of its hosts is off. That host's jobs were not seen meanwhile."""
+    live, noted = listed.filter(state__in=LIVE_STATES, observed_at__lte=poll.observed_at), 0
+    unsure = listed.filter(last_seen_at__isnull=False, missing_since=None).values_list("pk", flat=True)
+    for ids in chunks([pk for pk in unsure if pk not in unseen]):
+        noted += Job.objects.filter(pk__in=ids).update(last_seen_at=None)
+    for ids in chunks(list(unseen) if poll.feed.succeeded_at else []):
+        noted += live.filter(pk__in=ids, last_seen_at=None).update(last_seen_at=poll.feed.succeeded_at)
+    return bool(noted)
+
+
+def mark_missing(poll: Poll, gone: list[int]) -> bool:
+    marked = 0
+    for ids in chunks(gone):
+        rows = Job.objects.filter(pk__in=ids, listed=True, missing_since=None, observed_at__lte=poll.observed_at)
+        credit_time_seen_by_hubs(rows, poll.observed_at)
+        marked += rows.update(missing_since=poll.observed_at, fingerprint=0)
+    return bool(marked)
+
+
+def settle_missing(poll: Poll, gone: list[int], outcomes: Outcomes) -> bool:
+    written = False
+    for ids in chunks(gone):
+        batch = Batch(Job.objects.filter(pk__in=ids, missing_since__isnull=False))
+        for record in batch.records:
+            job = record.job
+            given_up = outcomes.failed and poll.observed_at - (job.missing_since or poll.observed_at) > OUTCOME_PATIENCE
+            if job.ended or job.recorded_outcome or job.pk in outcomes.answered or given_up:
+                settle(record, VANISHED, poll.observed_at)
+        if batch.save():
+            written = True
+            join_ended(poll.provider, batch.changed_runs)
+    return written
+
+
+def settle(record: Record, reason_if_lost: str, at: datetime) -> None:
+    job = record.job
+    if job.recorded_outcome and not job.ended:
+        job.missing_since = at
+        merge(record, msgspec.convert(job.recorded_outcome, JobReport), at)
+    if not job.ended:
+        end_as_lost(record, reason_if_lost, at)
+    unlist(record)
+
+
+def give_up_on_live_jobs(provider: Provider, **signal: Any) -> None:
+    """An archived provider is not polled, so its jobs would otherwise seem to run for ever."""
+    assert provider.archived_at
+    listed = provider.jobs.filter(listed=True)
+    for feed in provider.feeds.exclude(succeeded_at=None):
+        seen = listed.filter(kind__in=feed.job_kinds, state__in=LIVE_STATES, last_seen_at=None)
+        seen.update(last_seen_at=Greatest("observed_at", Value(feed.succeeded_at)))
+    credit_time_seen_by_hubs(listed, provider.archived_at)
+    for ids in chunks(list(listed.values_list("pk", flat=True))):
+        batch = Batch(Job.objects.filter(pk__in=ids))
+        for record in batch.records:
+            record.seen_until = record.seen_until or record.job.observed_at
+            settle(record, "Its provider was archived before it ended", provider.archived_at)
+        batch.save()
