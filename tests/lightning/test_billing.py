@@ -59,3 +59,12 @@ def test_a_restart_keeps_its_hours(cloud, poll, api):
     cloud.jobs["job_long"].update(restartCount=1, startedAt=ago(minutes=1))
     poll("jobs")
     assert sum(hours().values()) == pytest.approx(before, abs=0.1)
+
+
+def test_an_absurd_cost_replaces_no_real_one(cloud, poll, api):
+    cloud.clear()
+    cloud.add("job_done", "completed", age=48, totalCost=90.0)
+    poll("jobs")
+    cloud.jobs["job_done"]["totalCost"] = 1e308
+    poll("jobs")
+    assert api.job("job_done")["cost"] == 90

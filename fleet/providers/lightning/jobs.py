@@ -1,6 +1,5 @@
 """From Lightning's job records to reports."""
 
-import math
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
@@ -13,6 +12,7 @@ from fleet.providers.text import duration
 
 CURRENCY = "USD"
 MAX_MACHINES = 10_000
+MAX_COST = 10**9
 STATES = {
     **dict.fromkeys(("pending", "creating"), JobState.QUEUED),
     **dict.fromkeys(("running", "restarting"), JobState.RUNNING),
@@ -128,7 +128,7 @@ def _spec_details(spec: wire.Spec) -> dict[str, str]:
 
 def _cost(job: wire.Job) -> float | None:
     cost = job.total_cost
-    return cost if cost is not None and math.isfinite(cost) and cost >= 0 else None
+    return cost if cost is not None and 0 <= cost <= MAX_COST else None
 
 
 def _times(texts: Iterable[str | None]) -> list[datetime]:
