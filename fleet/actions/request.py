@@ -1,6 +1,6 @@
 """The one door for actions: pages, bulk selections, Django admin and the API all come through here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,7 +14,7 @@ from fleet.actions.targets import Forbidden, Invalid, Refusal, Subject, Targets,
 from fleet.broker import nudge_action
 from fleet.models import Action, ActionState, ChangeCounter, Provider
 from fleet.people import Actor
-from fleet.providers.base import Ability, Param
+from fleet.providers.base import Ability, Adapter, Param
 from fleet.providers.registry import kinds
 from fleet.providers.text import clean
 
@@ -50,8 +50,7 @@ def offers_on_each(actor: Actor, rows: Sequence[models.Model]) -> list[list[Offe
     found = []
     for row in rows:
         subject = targets.subject(row)
-        abilities = targets.abilities(adapter_of(subject.provider), row) if subject.provider.kind in kinds() else {}
-        found.append(_offers(actor, targets, subject, abilities))
+        found.append(_offers(actor, targets, subject, _abilities(row, subject.provider, adapter_of)))
     return found
 
 
@@ -66,8 +65,10 @@ def _offers(actor: Actor, targets: Targets[Any], subject: Subject, abilities: di
     return [offer(verb, abilities[verb.name]) for verb in targets.verbs if verb.name in abilities]
 
 
-def _abilities(target: models.Model, provider: Provider) -> dict[str, Ability]:
-    return targets_of(target).abilities(provider.offline_adapter(), target) if provider.kind in kinds() else {}
+def _abilities(
+    target: models.Model, provider: Provider, adapter_of: Callable[[Provider], Adapter] = Provider.offline_adapter
+) -> dict[str, Ability]:
+    return targets_of(target).abilities(adapter_of(provider), target) if provider.kind in kinds() else {}
 
 
 def request_action(
