@@ -5,7 +5,8 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.db import transaction
-from django.db.models import Min, Q
+from django.db.models import Min, Q, Value
+from django.db.models.functions import Greatest
 from django.utils import timezone
 
 from fleet.actions.targets import Forbidden, Invalid, Refusal, Subject, Targets, Verb, require
@@ -90,7 +91,7 @@ class JobTargets(Targets[Job]):
         observed_at = timezone.now()
         fresh = adapter.read_job(target.as_report())
         # Storing waits for the site's turn to write, which a large poll can hold for seconds.
-        if fresh and not Job.objects.filter(pk=target.pk, fingerprint=fingerprint(fresh)).exists():
+        if fresh and not _note_unchanged(target, fresh, observed_at):
             self.store(target.provider, Evidence(None, jobs=[fresh]), observed_at)
         job = _as_seen(action, target, fresh)
         require(adapter.job_abilities(job), order.verb)
@@ -104,6 +105,12 @@ class JobTargets(Targets[Job]):
         provider.lock()
         if store_jobs(provider, evidence.jobs, observed_at):
             ChangeCounter.bump("jobs")
+
+
+def _note_unchanged(job: Job, fresh: JobReport, observed_at: datetime) -> bool:
+    """The sighting counts even so: if the action ends the job and nobody dates that, it ran until now."""
+    same = Job.objects.filter(pk=job.pk, fingerprint=fingerprint(fresh), last_seen_at=None)
+    return bool(same.update(observed_at=Greatest("observed_at", Value(observed_at))))
 
 
 def _as_seen(action: Action, target: Job, fresh: JobReport | None) -> JobReport:

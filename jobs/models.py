@@ -179,6 +179,13 @@ class Attempt(QuickModel):
         indexes = [models.Index(fields=["job"], condition=models.Q(ended_at=None), name="open_attempts")]
 
 
+class Loss(models.Model):
+    """How late a lost attempt can have ended. Up to then, another provider's word can extend it."""
+
+    attempt = models.OneToOneField(Attempt, models.CASCADE, primary_key=True, related_name="loss")
+    gone_by = models.DateTimeField(null=True, db_index=True)  # None while its provider, once archived, has not looked
+
+
 def total_cost(attempts: Iterable[Attempt]) -> tuple[float, str] | None:
     priced = [(attempt.cost, attempt.currency) for attempt in attempts if attempt.cost is not None]
     return (sum(cost for cost, unit in priced if unit == priced[-1][1]), priced[-1][1]) if priced else None

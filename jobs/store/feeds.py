@@ -15,10 +15,10 @@ from jobs.models import Allocation, Job
 from jobs.store.matching import find_record
 from jobs.store.merge import merge
 from jobs.store.missing import ask_outcomes, mark_missing, note_sightings, settle, settle_missing, unlist_ended
-from jobs.store.pairing import join_ended
 from jobs.store.record import Batch, Record
+from jobs.store.sightings import follow_given_up, last_listed
 from jobs.store.watching import watch_starts
-from jobs.store.workloads import join_workloads, list_orphans
+from jobs.store.workloads import join_workloads, list_orphans, save_and_join
 
 # Sent inside the transaction, with the `job` and all the `points` that its provider has.
 training_reported = Signal()
@@ -27,7 +27,8 @@ training_reported = Signal()
 def store_jobs(
     provider: Provider, reports: Sequence[JobReport], observed_at: datetime, listed_at: datetime | None = None
 ) -> bool:
-    """`listed_at`: when the listing before this one was read."""
+    """`listed_at`: for a listing, when the one before it was read. Its feed's row already has this one's time."""
+    feeds = list(provider.feeds.all()) if reports and not listed_at else []
     by_id = defaultdict(list)
     for report in reports:
         by_id[clean(report.native_id)].append(report)
@@ -38,8 +39,8 @@ def store_jobs(
         candidates = defaultdict(list)
         for known in batch.records:
             candidates[known.job.native_id].append(known)
-            if listed_at and known.job.listed:
-                known.seen_until = known.seen_until or max(listed_at, known.job.observed_at)
+            if known.job.listed:
+                known.seen_until = known.seen_until or max(filter(None, (last_listed(known.job, feeds), listed_at)))
         for native_id in native_ids:
             for report in sorted(by_id[native_id], key=lambda item: item.submitted_at or observed_at):
                 record = find_record(candidates[native_id], report)
@@ -51,9 +52,7 @@ def store_jobs(
                     candidates[native_id].append(record)
                 merge(record, report, observed_at)
                 trained += [(record.job, report.training)] if report.training else []
-        if batch.save():
-            written = True
-            join_ended(provider, batch.changed_runs)
+        written |= save_and_join(provider, batch, observed_at)
         for job, points in trained:
             training_reported.send(Job, job=job, points=points)
     if written:
@@ -117,6 +116,7 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
         written |= mark_missing(poll, gone)
         written |= store_jobs(provider, outcomes.reports, poll.observed_at)
         written |= settle_missing(poll, gone, outcomes)
+        written |= follow_given_up(poll, listing)
         written |= list_orphans(provider, listing.kinds, poll.observed_at)
         if written:
             ChangeCounter.bump("jobs")

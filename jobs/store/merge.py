@@ -85,6 +85,13 @@ def end_as_lost(record: Record, reason: str, at: datetime) -> None:
     _close(record.runs[-1], job.ended_at, JobState.LOST, reason)
 
 
+def extend_lost(record: Record, started_at: datetime | None, until: datetime) -> None:
+    job, run = record.job, record.runs[-1]
+    job.started_at = run.attempt.started_at = started_at
+    job.ended_at = until
+    _close(run, until, JobState.LOST, run.attempt.reason)
+
+
 def unlist(record: Record) -> None:
     for name, value in UNLISTED.items():
         setattr(record.job, name, value)

@@ -14,11 +14,11 @@ from fleet.polling.stores import Poll
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobReport
 from fleet.rows import chunks
-from jobs.models import Job
+from jobs.models import Job, Loss
 from jobs.store.merge import UNLISTED, end_as_lost, merge, unlist
-from jobs.store.pairing import join_ended
 from jobs.store.record import Batch, Record
-from jobs.store.workloads import credit_time_seen_by_hubs
+from jobs.store.sightings import last_listed
+from jobs.store.workloads import save_and_join
 
 OUTCOME_SECONDS = 5  # of one poll; the rest are asked for in the next
 OUTCOME_PATIENCE = timedelta(hours=1)
@@ -71,8 +71,9 @@ def note_sightings(poll: Poll, listed: QuerySet[Job], unseen: Set[int]) -> bool:
     unsure = listed.filter(last_seen_at__isnull=False, missing_since=None).values_list("pk", flat=True)
     for ids in chunks([pk for pk in unsure if pk not in unseen]):
         noted += Job.objects.filter(pk__in=ids).update(last_seen_at=None)
+    last_seen_at = Greatest("observed_at", Value(poll.feed.succeeded_at))
     for ids in chunks(list(unseen) if poll.feed.succeeded_at else []):
-        noted += live.filter(pk__in=ids, last_seen_at=None).update(last_seen_at=poll.feed.succeeded_at)
+        noted += live.filter(pk__in=ids, last_seen_at=None).update(last_seen_at=last_seen_at)
     return bool(noted)
 
 
@@ -80,7 +81,6 @@ def mark_missing(poll: Poll, gone: list[int]) -> bool:
     marked = 0
     for ids in chunks(gone):
         rows = Job.objects.filter(pk__in=ids, listed=True, missing_since=None, observed_at__lte=poll.observed_at)
-        credit_time_seen_by_hubs(rows, poll.observed_at)
         marked += rows.update(missing_since=poll.observed_at, fingerprint=0)
     return bool(marked)
 
@@ -94,33 +94,30 @@ def settle_missing(poll: Poll, gone: list[int], outcomes: Outcomes) -> bool:
             given_up = outcomes.failed and poll.observed_at - (job.missing_since or poll.observed_at) > OUTCOME_PATIENCE
             if job.ended or job.recorded_outcome or job.pk in outcomes.answered or given_up:
                 settle(record, VANISHED, poll.observed_at)
-        if batch.save():
-            written = True
-            join_ended(poll.provider, batch.changed_runs)
+        written |= save_and_join(poll.provider, batch, poll.observed_at)
     return written
 
 
 def settle(record: Record, reason_if_lost: str, at: datetime) -> None:
-    job = record.job
+    job, gone_by = record.job, record.job.missing_since or at
     if job.recorded_outcome and not job.ended:
         job.missing_since = at
         merge(record, msgspec.convert(job.recorded_outcome, JobReport), at)
     if not job.ended:
         end_as_lost(record, reason_if_lost, at)
+        record.losses.append(Loss(attempt=record.runs[-1].attempt, gone_by=gone_by))
     unlist(record)
 
 
 def give_up_on_live_jobs(provider: Provider, **signal: Any) -> None:
     """An archived provider is not polled, so its jobs would otherwise seem to run for ever."""
     assert provider.archived_at
-    listed = provider.jobs.filter(listed=True)
-    for feed in provider.feeds.exclude(succeeded_at=None):
-        seen = listed.filter(kind__in=feed.job_kinds, state__in=LIVE_STATES, last_seen_at=None)
-        seen.update(last_seen_at=Greatest("observed_at", Value(feed.succeeded_at)))
-    credit_time_seen_by_hubs(listed, provider.archived_at)
-    for ids in chunks(list(listed.values_list("pk", flat=True))):
+    feeds = list(provider.feeds.all())
+    for ids in chunks(list(provider.jobs.filter(listed=True).values_list("pk", flat=True))):
         batch = Batch(Job.objects.filter(pk__in=ids))
         for record in batch.records:
-            record.seen_until = record.seen_until or record.job.observed_at
+            record.seen_until, missing_since = last_listed(record.job, feeds), record.job.missing_since
             settle(record, "Its provider was archived before it ended", provider.archived_at)
-        batch.save()
+            for loss in record.losses:
+                loss.gone_by = missing_since
+        save_and_join(provider, batch, provider.archived_at)

@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from django.db.models import Q, QuerySet
+from django.utils import timezone
 
 from fleet.models import Provider
 from fleet.providers.reports import LIVE_STATES, JobKind
@@ -53,7 +54,7 @@ def join_ended(provider: Provider, changed: Sequence[tuple[Job, Attempt]]) -> No
     for job, run in changed:
         if run.queued_at and not run.runs_as:
             backing.append(_BackingRun(job.pk, job.front_id, run.queued_at, run.ended_at, job.native_id, job.aliases))
-        elif run.queued_at and run.ended_at and not run.covered:
+        elif run.queued_at and not run.covered:
             servers.append(_ServerRun(run.pk, job.pk, run.queued_at, run.started_at, run.ended_at, run.runs_as, False))
     others = Provider.objects.filter(site=provider.site).exclude(pk=provider.pk)
     elsewhere = Attempt.objects.filter(job__provider__in=others).exclude(queued_at=None)
@@ -73,13 +74,13 @@ def _servers_around(backing: list[_BackingRun], attempts: QuerySet[Attempt]) -> 
 
 def _backing_runs_during(servers: list[_ServerRun], attempts: QuerySet[Attempt]) -> Iterable[_BackingRun]:
     first = min(run.asked_at for run in servers) - CLOCK_SLACK
-    last = max(run.ended_at or run.asked_at for run in servers) + CLOCK_SLACK
+    last = max(run.ended_at or timezone.now() for run in servers) + CLOCK_SLACK
     then = attempts.filter(queued_at__lte=last, runs_as=[])
     by_alias = then.exclude(job__aliases=[])
     names = list({name for run in servers for name in run.names})
     for group in (
         by_alias.filter(job__ended_at__gte=first),
-        by_alias.filter(job__state__in=LIVE_STATES),
+        by_alias.filter(job__state__in=LIVE_STATES if any(run.ended_at for run in servers) else ()),
         *(then.filter(job__native_id__in=some) for some in chunks(names)),
     ):
         yield from map(_BackingRun._make, group.values_list(*_OF_BACKING))

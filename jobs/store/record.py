@@ -9,7 +9,7 @@ from typing import Any
 from django.db import models, transaction
 
 from fleet.rows import save_all
-from jobs.models import OLDEST_FIRST, Allocation, Attempt, Job, JobEvent
+from jobs.models import OLDEST_FIRST, Allocation, Attempt, Job, JobEvent, Loss
 from jobs.store.statistics import renew_outgrown_statistics
 from jobs.usage import ledger
 from jobs.usage.models import Resize
@@ -27,6 +27,7 @@ class Record:
     runs: list[Run] = field(default_factory=list)  # oldest first
     events: list[JobEvent] = field(default_factory=list)  # new ones only
     seen_until: datetime | None = None  # when its latest run was last known to go on, if a listing says
+    losses: list[Loss] = field(default_factory=list)  # new ones only
 
 
 class Batch:
@@ -65,6 +66,8 @@ class Batch:
         runs = ((record.job, run.attempt) for record in self.records for run in record.runs)
         self.changed_runs = [(job, attempt) for job, attempt in runs if id(attempt) in written]
         Resize.objects.bulk_create(self._resizes())
+        losses = {loss.attempt.pk: loss.gone_by for record in self.records for loss in record.losses}
+        save_all(Loss, [Loss(attempt_id=attempt, gone_by=gone_by) for attempt, gone_by in losses.items()])
         ledger.record([record.job.pk for record in self.records if self._changes_usage(record, written)])
         return bool(written)
 

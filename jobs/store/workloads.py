@@ -1,18 +1,19 @@
 """Within a site a workload counts once: a hub's server and the pod or batch job that it runs as."""
 
 from collections.abc import Iterable, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
-from django.db.models import Q, QuerySet
+from django.db.models import Q
 
 from fleet.models import Feed, Provider
 from fleet.providers.reports import LIVE_STATES, JobKind, JobState
 from fleet.rows import chunks
 from jobs.models import Attempt, Job
-from jobs.store.pairing import CLOCK_SLACK, is_later_namesake
+from jobs.store.pairing import CLOCK_SLACK, is_later_namesake, join_ended
+from jobs.store.record import Batch
+from jobs.store.sightings import WINDING_DOWN, credit_time_seen_by_hubs, last_listed
 
-WINDING_DOWN = timedelta(minutes=2)
 _OF_JOB = (
     "pk",
     "provider_id",
@@ -63,25 +64,13 @@ def list_orphans(provider: Provider, kinds: Sequence[str], listed_at: datetime) 
     return bool(ids and Job.objects.filter(pk__in=ids).update(front=None))
 
 
-def last_listed(job: Job, feeds: Iterable[Feed]) -> datetime:
-    """When a job that is listed was last known to be so."""
-    polls = (feed.succeeded_at for feed in feeds if feed.provider_id == job.provider_id and job.kind in feed.job_kinds)
-    return job.last_seen_at or max([job.observed_at, *filter(None, polls)])
-
-
-def credit_time_seen_by_hubs(jobs: QuerySet[Job], given_up_at: datetime) -> None:
-    """A job that went while its provider was away lasted as long as its hub saw the server run."""
-    for job in jobs.filter(front__isnull=False, state__in=LIVE_STATES).select_related("front"):
-        if not (job.front and job.queued_at and job.last_seen_at):
-            continue
-        runs = job.front.attempts.filter(covered=True, queued_at__lte=job.queued_at + CLOCK_SLACK)
-        if not (run := runs.order_by("-queued_at").first()):
-            continue
-        feeds = Feed.objects.filter(provider=job.front.provider_id)
-        if (until := min(run.ended_at or last_listed(job.front, feeds), given_up_at)) > job.last_seen_at:
-            started_at = job.started_at or (run.started_at and max(run.started_at, job.last_seen_at))
-            Job.objects.filter(pk=job.pk).update(last_seen_at=until, started_at=started_at)
-            job.attempts.filter(started_at=None, ended_at=None).update(started_at=started_at)
+def save_and_join(provider: Provider, batch: Batch, at: datetime) -> bool:
+    if not batch.save():
+        return False
+    join_ended(provider, batch.changed_runs)
+    if ids := list({job.pk for job, run in batch.changed_runs if run.runs_as or run.outcome == JobState.LOST}):
+        credit_time_seen_by_hubs(Job.objects.filter(Q(pk__in=ids) | Q(front__in=ids)), at)
+    return True
 
 
 def backing_jobs(jobs: Sequence[Job]) -> dict[int, Job]:

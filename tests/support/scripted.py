@@ -35,6 +35,7 @@ def quota(key, **fields):
 @dataclass
 class Script:
     jobs: list = field(default_factory=list)
+    outcomes: list = field(default_factory=list)  # of jobs that have left the listing
     quotas: list = field(default_factory=list)
     readings: list = field(default_factory=list)
     abilities: dict = field(default_factory=dict)
@@ -76,6 +77,9 @@ def scripted_kind(scripts):
 
         def read_job(self, job):
             return next((item for item in self.script.jobs if item.native_id == job.native_id), None)
+
+        def outcome(self, job):
+            return [item for item in self.script.outcomes if item.native_id == job.native_id]
 
         def job_abilities(self, job):
             return self.script.abilities

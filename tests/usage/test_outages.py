@@ -7,8 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from fleet import configuration
-from fleet.models import Provider
+from fleet.models import Action, Provider
 from fleet.polling import engine
+from fleet.providers.base import Ability, Evidence
 from fleet.providers.jupyterhub.api import Sighting
 from fleet.providers.jupyterhub.servers import ended_report, live_report, removed_report
 from fleet.providers.jupyterhub.wire import Server
@@ -74,12 +75,16 @@ def pod(uid, start, end=None):
     return past(uid, that_day(start), end and that_day(end), state, kind=JobKind.SERVER, aliases=ALIASES, listed=True)
 
 
+def archive(name, archived=True):
+    configuration.set_archived(Provider.objects.get(name=name), archived=archived)
+
+
 def test_archiving_a_dead_provider_adds_no_hours(source, clock):
     cluster = source("cluster")
     cluster.lists("12:00", running(gpus=8))
     clock("2024-03-20 12:00")
     assert hours() == {"alice": 16}
-    configuration.set_archived(Provider.objects.get(name="cluster"), archived=True)
+    archive("cluster")
     assert hours() == {"alice": 16}
 
 
@@ -222,14 +227,81 @@ def test_a_pod_that_was_last_seen_waiting_counts_for_the_time_that_its_hub_saw(s
     assert hours() == {"alice": pytest.approx(8 - 5 / 3600)}
 
 
-def test_archiving_a_scheduler_keeps_what_the_hub_saw_until_then(source, clock):
+@pytest.mark.parametrize("hub_knew", [True, False], ids=["joined before", "first seen after"])
+def test_a_server_of_an_archived_scheduler_counts_while_its_hub_shows_it(source, clock, hub_knew):
+    hub, k8s = source("hub"), source("k8s")
+    k8s.lists("10:30", replace(pod("uid-1", "10:00"), gpus=4))  # the hub's own figure is 1
+    if hub_knew:
+        hub.ready("11:45", "10:00", state=POD)
+    clock(that_day("12:00"))
+    archive("k8s")
+    assert hours("provider") == {"k8s": 7 if hub_knew else 2}
+    hub.ready("15:00", "10:00", state=POD)
+    assert hours("provider") == {"k8s": 20}
+    hub.ready("17:00", "10:00", state=POD)  # nothing in the report has changed
+    assert hours("provider") == {"k8s": 28}
+    hub.stopped("18:01", "18:00")
+    assert (hours("provider"), usage()["alice"].jobs) == ({"k8s": 32}, 1)
+    hub.ready("20:00", "18:30", state=POD)
+    assert hours("provider") == {"k8s": 32, "hub": 1.5}
+
+
+def test_a_restored_scheduler_has_the_last_word(source, clock):
     hub, k8s = source("hub"), source("k8s")
     hub.ready("10:01", "10:00", state=POD)
     k8s.lists("10:30", pod("uid-1", "10:00"))
-    hub.ready("11:59", "10:00", state=POD)
-    clock(that_day("12:00"))
-    configuration.set_archived(Provider.objects.get(name="k8s"), archived=True)
-    assert hours() == {"alice": pytest.approx(119 / 60)}
+    archive("k8s")
+    hub.ready("12:00", "10:00", state=POD)
+    archive("k8s", archived=False)
+    k8s.lists("13:00")
+    hub.ready("18:00", "10:00", state=POD)  # the hub has not noticed that the pod is gone
+    assert hours() == {"alice": 2}
+
+
+@pytest.mark.parametrize("first", ["hub", "k8s"])
+def test_after_an_outage_of_both_it_does_not_matter_which_answers_first(source, first):
+    hub, k8s = source("hub"), source("k8s")
+    hub.ready("10:30", "10:00", state=POD)
+    k8s.lists("10:30", pod("uid-1", "10:00"))
+    polls = [partial(hub.stopped, "19:00", "18:00"), partial(k8s.lists, "19:00")]
+    for poll in polls if first == "hub" else reversed(polls):
+        poll()
+    assert hours("provider") == {"k8s": 8}
+
+
+def test_the_end_of_a_later_run_does_not_extend_a_pod_that_was_gone_by_then(source):
+    hub, k8s = source("hub"), source("k8s")
+    hub.ready("10:30", "10:00", state=POD)
+    k8s.lists("10:30", pod("uid-1", "10:00"))
+    k8s.lists("17:30", pod("uid-2", "17:00"))
+    k8s.lists("18:00", pod("uid-2", "17:00", "18:00"))
+    hub.stopped("19:00", "18:00")
+    assert hours() == {"alice": 1.5}
+
+
+@pytest.fixture
+def unpolled_for_a_week(source, clock):
+    """A deployment whose platform, like Hydra, does not say when it stopped."""
+    cloud, live = source("cloud"), running("s", kind=JobKind.SERVICE, gpus=8)
+    cloud.script.abilities = {"stop": Ability()}
+    cloud.lists("12:00", live)
+    clock("2024-03-17 12:00")
+    return cloud.script, replace(live, state=JobState.STOPPED)
+
+
+def test_an_action_that_finds_an_undated_end_adds_no_hours(unpolled_for_a_week, api, work):
+    script, stopped = unpolled_for_a_week
+    script.jobs = [stopped]
+    work(api.ask("s", "stop"))
+    assert "has ended since you looked" in Action.objects.get().message
+    assert hours() == {"alice": 16}
+
+
+def test_a_job_that_an_action_ends_counts_up_to_the_action(unpolled_for_a_week, api, work):
+    script, stopped = unpolled_for_a_week
+    script.evidence = lambda expect: Evidence(True, "Stopped.", [stopped])
+    work(api.ask("s", "stop"))
+    assert (Action.objects.get().state, hours()) == ("confirmed", {"alice": 8 * (7 * 24 + 2)})
 
 
 @pytest.mark.parametrize("how", ["unreached", "unreadable"])
