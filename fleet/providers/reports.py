@@ -130,6 +130,7 @@ class JobReport(Struct, kw_only=True):
     submitted_at: datetime | None = None  # of this attempt
     started_at: datetime | None = None
     ended_at: datetime | None = None
+    end_is_guessed: bool = False  # `ended_at` is only the latest that it can have been
     deadline: datetime | None = None
     estimated_start: datetime | None = None
     time_limit: int | None = None  # minutes

@@ -43,18 +43,48 @@ def merge(record: Record, report: JobReport, observed_at: datetime) -> None:
             return
     if not is_new:
         _note_changes(record, report, observed_at)
-        if report.state in ENDED_STATES and not (report.ended_at or run.attempt.ended_at):
-            began = report.started_at or run.attempt.started_at or job.observed_at
-            ended_at = max(_ended_by(record, observed_at), began)
-            report = msgspec.structs.replace(report, ended_at=ended_at)
+        report = _with_likely_end(record, report, observed_at)
+    elif job.recorded_outcome:
+        _apply_held_outcome(record, observed_at)
+    record.resized_at = _ended_by(record, observed_at) if _holds_less(run, report) else observed_at
     record.seen_until = None
     report = _with_seen_times(report, run.attempt, not is_new and job.state in _BEFORE_RUNNING, observed_at)
-    _update_run(run, report, observed_at, superseded=False)
+    _update_run(run, report, record.resized_at, superseded=False)
     _update_job(record, report, same_run=not is_new)
     if report.listed:
         job.fingerprint, job.observed_at = as_given, observed_at
     else:
         job.fingerprint = 0
+
+
+def _apply_held_outcome(record: Record, observed_at: datetime) -> None:
+    """History had told how a run ended before any listing showed the next one, and will not tell it again."""
+    held = msgspec.convert(record.job.recorded_outcome, JobReport)
+    if (run := find_run(record, held)) and run is not record.runs[-1]:
+        _update_run(run, held, observed_at, superseded=True)
+
+
+def _with_likely_end(record: Record, report: JobReport, observed_at: datetime) -> JobReport:
+    attempt = record.runs[-1].attempt
+    if report.state not in ENDED_STATES or (report.ended_at and not report.end_is_guessed):
+        return report
+    began = report.started_at or attempt.started_at or record.job.observed_at
+    ended_at = attempt.ended_at or max(_ended_by(record, report.ended_at or observed_at), began)
+    return msgspec.structs.replace(report, ended_at=ended_at)
+
+
+def _waits(report: JobReport) -> bool:
+    return report.state in _BEFORE_RUNNING and report.started_at is None
+
+
+def _holds_less(run: Run, report: JobReport) -> bool:
+    if report.state in ENDED_STATES:
+        return False
+    if _waits(report):
+        return True
+    if held := sum(row.gpus or 0 for row in run.allocations if not row.ended_at):
+        return sum(item.gpus or 0 for item in report.holdings) < held
+    return report.gpus is not None and report.gpus < (run.attempt.gpus or 0)
 
 
 def _with_seen_times(report: JobReport, attempt: Attempt, was_starting: bool, observed_at: datetime) -> JobReport:
@@ -121,18 +151,18 @@ def _update_run(run: Run, report: JobReport, observed_at: datetime, *, supersede
     # As a run winds down, its provider forgets the GPUs that it held, and may overwrite its start time.
     winding_down = report.state in ENDED_STATES or report.state is JobState.STOPPING
     if not (report.state is JobState.STOPPING and attempt.started_at):
-        attempt.started_at = report.started_at or (attempt.started_at if winding_down else None)
+        attempt.started_at = report.started_at or attempt.started_at  # one that waits again keeps the time that it ran
     attempt.ready_at = report.ready_at or attempt.ready_at
     _keep_names(attempt, report, superseded=superseded)
     if finite(report.cost) is not None:
         attempt.cost, attempt.currency = report.cost, clean(report.currency, 16)
     if report.gpus is not None and not (winding_down and run.allocations and attempt.gpus is not None):
         attempt.gpus = report.gpus
-    if attempt.started_at and not (winding_down and run.allocations):
+    if attempt.started_at and not _waits(report) and not (winding_down and run.allocations):
         _hold(run, report.holdings, attempt.started_at, observed_at)
     if report.state not in ENDED_STATES:
         attempt.ended_at, attempt.outcome, attempt.reason = None, "", ""
-        if not attempt.started_at:
+        if _waits(report) or not attempt.started_at:
             _release(run.allocations, observed_at)
         return
     outcome, reason = report.state, clean(report.reason, 1000)
@@ -218,7 +248,7 @@ def _update_job(record: Record, report: JobReport, *, same_run: bool) -> None:
     job.nodes = list(dict.fromkeys(last_held)) if keep and last_held else report.nodes
     job.gpus, job.queued_at = run.attempt.gpus, run.attempt.queued_at
     job.submitted_at = record.runs[0].attempt.queued_at
-    job.started_at, job.ended_at = run.attempt.started_at, run.attempt.ended_at
+    job.started_at, job.ended_at = None if _waits(report) else run.attempt.started_at, run.attempt.ended_at
     job.details = report.details if report.listed else {**job.details, **report.details}
     job.ref = {**job.ref, **report.ref} if same_tasks and not report.listed else report.ref
     job.listed = report.listed

@@ -10,9 +10,9 @@ from django.db import models, transaction
 
 from fleet.rows import save_all
 from jobs.models import OLDEST_FIRST, Allocation, Attempt, Job, JobEvent, Loss
+from jobs.store.sizes import Size, note_resizes, size_of
 from jobs.store.statistics import renew_outgrown_statistics
 from jobs.usage import ledger
-from jobs.usage.models import Resize
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Record:
     runs: list[Run] = field(default_factory=list)  # oldest first
     events: list[JobEvent] = field(default_factory=list)  # new ones only
     seen_until: datetime | None = None  # when its latest run was last known to go on, if a listing says
+    resized_at: datetime | None = None  # when it came to hold what its latest report says
     losses: list[Loss] = field(default_factory=list)  # new ones only
 
 
@@ -44,7 +45,11 @@ class Batch:
         attempts = [run.attempt for record in self.records for run in record.runs]
         self._had_ended = {attempt.job_id for attempt in attempts if attempt.ended_at}
         self.changed_runs: list[tuple[Job, Attempt]] = []  # those that `save` wrote
-        self._sizes = {item.pk: item.gpus for item in attempts if item.started_at and not item.ended_at}
+        self._sizes = [
+            (record, record.runs[-1], size_of(record.job, record.runs[-1].attempt))
+            for record in self.records
+            if record.runs
+        ]
 
     def _tables(self) -> list[tuple[type[Any], Sequence[models.Model]]]:
         runs = [run for record in self.records for run in record.runs]
@@ -65,7 +70,7 @@ class Batch:
             written.update(map(id, changed))
         runs = ((record.job, run.attempt) for record in self.records for run in record.runs)
         self.changed_runs = [(job, attempt) for job, attempt in runs if id(attempt) in written]
-        Resize.objects.bulk_create(self._resizes())
+        note_resizes(self._resizes())
         losses = {loss.attempt.pk: loss.gone_by for record in self.records for loss in record.losses}
         save_all(Loss, [Loss(attempt_id=attempt, gone_by=gone_by) for attempt, gone_by in losses.items()])
         ledger.record([record.job.pk for record in self.records if self._changes_usage(record, written)])
@@ -77,12 +82,10 @@ class Batch:
         rows = [record.job, *(row for run in record.runs for row in (run.attempt, *run.allocations))]
         return not written.isdisjoint(map(id, rows))
 
-    def _resizes(self) -> Iterator[Resize]:
-        for record in self.records:
-            for attempt in (run.attempt for run in record.runs):
-                before = self._sizes.get(attempt.pk)
-                if before is not None and before != attempt.gpus and not attempt.ended_at:
-                    yield Resize(attempt=attempt, until=record.job.observed_at, gpus=before)
+    def _resizes(self) -> Iterator[tuple[Attempt, Size, Size, datetime]]:
+        for record, run, before in self._sizes:
+            if record.resized_at and run is record.runs[-1]:
+                yield run.attempt, before, size_of(record.job, run.attempt), record.resized_at
 
 
 def _values(row: models.Model) -> list[Any]:

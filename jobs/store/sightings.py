@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, QuerySet
 
 from fleet.models import Feed
 from fleet.polling.stores import Poll
@@ -15,7 +15,7 @@ from jobs.store.pairing import CLOCK_SLACK
 from jobs.store.record import Batch, Record
 
 WINDING_DOWN = timedelta(minutes=2)  # how far apart the ends of a server and its job can be
-FOLLOWED_EVERY = timedelta(minutes=1)  # each time rewrites the job's usage
+FOLLOWED_EVERY = timedelta(minutes=10)  # each time rewrites the job's usage, which for 2,000 takes seconds
 
 
 def last_listed(job: Job, feeds: Iterable[Feed]) -> datetime:
@@ -39,7 +39,9 @@ def follow_given_up(poll: Poll, listing: JobListing) -> bool:
 
 def credit_time_seen_by_hubs(jobs: QuerySet[Job], given_up_at: datetime) -> bool:
     """A job that was lost while its provider was away lasted as long as its hub saw the server run."""
-    lost = jobs.filter(front__isnull=False, state=JobState.LOST).values_list("pk", flat=True)
+    again = Job.objects.filter(front=OuterRef("front"), native_id=OuterRef("native_id"))
+    taken_over = Exists(again.exclude(provider=OuterRef("provider")))  # its scheduler is back under another name
+    lost = jobs.filter(~taken_over, front__isnull=False, state=JobState.LOST).values_list("pk", flat=True)
     written = False
     for ids in chunks(list(lost)):
         batch = Batch(Job.objects.filter(pk__in=ids))
@@ -71,4 +73,5 @@ def _extend(record: Record, served: Attempt, until: datetime, gone_by: datetime 
     until = min(until, gone_by or until)
     if own.ended_at and until > own.ended_at:
         began = served.started_at and max(served.started_at, own.ended_at)
+        record.job.gpu_model = own.gpu_model = own.gpu_model or served.gpu_model
         extend_lost(record, own.started_at or (began if began and began <= until else None), until)

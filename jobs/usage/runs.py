@@ -93,7 +93,7 @@ def live_runs(wanted: Q, now: datetime, *, readings: bool = True) -> list[Run]:
     def ending(row: Any) -> tuple[datetime, str]:
         by_provider = of_batch_jobs if row.job__kind in (JobKind.BATCH, JobKind.PROCESS) else whole
         known = row.job__last_seen_at or by_provider.get(row.job__provider_id) or row.job__observed_at
-        running = row.started_at or row.job__state not in (JobState.QUEUED, JobState.STARTING)
+        running = row.job__state != JobState.QUEUED and (row.started_at or row.job__state != JobState.STARTING)
         return min(now, max(known, row.job__observed_at)), "running" if running else "waiting"
 
     latest = Q(queued_at=F("job__queued_at")) | Q(queued_at=None)

@@ -219,12 +219,12 @@ def test_a_pod_that_cannot_be_seen_is_not_taken_to_outlive_its_server(source):
 
 def test_a_pod_that_was_last_seen_waiting_counts_for_the_time_that_its_hub_saw(source):
     hub, k8s = source("hub"), source("k8s")
-    k8s.lists("10:00:05", replace(pod("uid-1", "10:00"), state=JobState.QUEUED, started_at=None))
+    k8s.lists("10:00:05", replace(pod("uid-1", "10:00"), state=JobState.QUEUED, started_at=None, gpu_model=""))
     hub.ready("10:01", "10:00", state=POD)
     hub.ready("17:59", "10:00", state=POD)
     hub.stopped("18:00", "18:00")
     k8s.lists("19:00")
-    assert hours() == {"alice": pytest.approx(8 - 5 / 3600)}
+    assert hours("model") == {"a100": pytest.approx(8 - 5 / 3600)}
 
 
 @pytest.mark.parametrize("hub_knew", [True, False], ids=["joined before", "first seen after"])
@@ -334,3 +334,37 @@ def test_a_stuck_pod_does_not_join_the_next_server(source):
     k8s.lists("15:00:10", replace(old, state=JobState.STOPPING), pod("uid-2", "15:00"))
     new = Job.objects.get(partition="other")
     assert [job.native_id for job in new.backing.order_by("pk")] == ["uid-2"]
+
+
+def test_a_scheduler_that_is_added_again_takes_over_from_the_archived_one(source):
+    hub, old = source("hub"), source("old")
+    hub.ready("10:01", "10:00", state=POD)
+    old.lists("11:00", pod("uid-1", "10:00"))
+    archive("old")
+    new = source("new")
+    for now in ("11:05", "15:00", "20:00"):
+        new.lists(now, pod("uid-1", "10:00"))
+        hub.ready(now, "10:00", state=POD)
+    assert hours("provider") == {"old": 1, "new": 10}
+
+
+@pytest.mark.parametrize("state", [JobState.QUEUED, JobState.STARTING])
+@pytest.mark.parametrize(("then", "more"), [("running", 2), ("stopped", 0), ("gone", 0)])
+def test_a_deployment_that_waits_again_keeps_its_hours(source, state, then, more):
+    cloud = source("cloud")
+    live = replace(running("s", kind=JobKind.SERVICE, gpus=8), started_at=None)  # as on Hydra: no times, and no nodes
+    waiting = replace(live, state=state)
+    for now, report in (("09:59", waiting), ("10:00", live), ("11:59", live), ("12:00", waiting), ("15:00", waiting)):
+        cloud.lists(now, report)
+    assert hours("model") == {"a100": 16}
+    for now in ("16:00", "18:00"):
+        cloud.lists(now, *([] if then == "gone" else [replace(live, state=JobState(then))]))
+    assert hours("model") == {"a100": 16 + 8 * more}
+
+
+@pytest.mark.parametrize(("before", "after", "expected"), [(8, 1, 8 * 2 + 6), (1, 8, 1 * 8)])
+def test_a_change_of_size_during_an_outage_counts_at_the_smaller_one(source, before, after, expected):
+    cloud = source("cloud")
+    cloud.lists("12:00", running(gpus=before))
+    cloud.lists("18:00", running(gpus=after))
+    assert hours() == {"alice": expected}

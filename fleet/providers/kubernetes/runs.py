@@ -23,6 +23,7 @@ class Notes(msgspec.Struct, omit_defaults=True):
     released: datetime | None = None
     holders: list[str] = []  # some of the pods that held GPUs
     exit_code: int | None = None
+    vanished: bool = False  # `released` is only by when
 
 
 def notes_of(job: JobReport | None) -> Notes:
@@ -65,6 +66,14 @@ class Run:
         failed = (pod for pod in self.pods if pod.status.phase == "Failed")
         return max(failed, key=lambda pod: pod.ended or pod.created, default=None)
 
+    @property
+    def has_vanished_pods(self) -> bool:
+        return bool(set(self.before.holders) - {pod.meta.uid for pod in self.pods})
+
+    @property
+    def release_is_guessed(self) -> bool:
+        return not self.holders and (self.before.vanished or self.has_vanished_pods)
+
     def exit_code(self, failed: bool) -> int | None:
         if failed:
             end = self.last_failed and self.last_failed.last_exit
@@ -76,7 +85,7 @@ class Run:
         if self.holders or not self.began:
             return None
         ends = [self.before.released, *(pod.ended for pod in self.pods if pod.placed)]
-        if set(self.before.holders) - {pod.meta.uid for pod in self.pods}:
+        if self.has_vanished_pods:
             ends.append(self.next_at or at_latest or datetime.now(UTC).replace(microsecond=0))
         return max(filter(None, [*ends, self.began]))
 
@@ -97,7 +106,7 @@ class Run:
         newest = max(filter(None, [self.before.newest, *(pod.created for pod in self.pods)]), default=None)
         holders = [pod.meta.uid for pod in self.holders[-MAX_REMEMBERED:]]
         notes: dict[str, Any] = msgspec.to_builtins(
-            Notes(self.number, newest, self.began, released, holders, exit_code)
+            Notes(self.number, newest, self.began, released, holders, exit_code, self.release_is_guessed)
         )
         return notes
 

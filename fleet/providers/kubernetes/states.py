@@ -44,7 +44,7 @@ def pod_standing(pod: Pod, known_state: JobState | None = None) -> Standing:
 def earlier_standing(run: Run) -> Standing:
     """Of a run that another has followed."""
     last = run.last_ended
-    if last is None or set(run.before.holders) - {pod.meta.uid for pod in run.pods}:
+    if last is None or run.has_vanished_pods:
         return Standing(JobState.STOPPED, "Deleted", Why("Its pods were deleted"), run.next_at)
     return pod_standing(last)
 
