@@ -68,7 +68,22 @@ def _present(scene: Scene, setting: Setting, finding: Finding, alert: Alert | No
     if alert.raised_at and GRAVITY.index(finding.severity) > GRAVITY.index(alert.told_severity):
         change.set(told_severity=finding.severity, acknowledged_at=None, acknowledged_by="")
         change.announce = finding
-    return change
+    elif alert.untold and not alert.silenced:
+        change.announce = finding
+    if change.announce:
+        change.set(untold=False)
+    return _ease(scene, setting, change)
+
+
+def _ease(scene: Scene, setting: Setting, change: _Change) -> _Change:
+    """Once it has been milder for as long as it takes to resolve, growing grave again is news."""
+    alert = change.alert
+    if GRAVITY.index(alert.severity) >= GRAVITY.index(alert.told_severity):
+        return change.set(milder_since=None)
+    since = alert.milder_since or scene.now
+    if scene.now - since < setting.span("resolve_after"):
+        return change.set(milder_since=since)
+    return change.set(milder_since=None, told_severity=alert.severity)
 
 
 def _absent(scene: Scene, setting: Setting, alert: Alert, unknown: bool) -> _Change:
@@ -110,7 +125,8 @@ def _inherit_silences(scene: Scene, setting: Setting, changes: Sequence[_Change]
     by_key = {change.alert.key: change for change in changes}
     spells = Alert.objects.filter(kind=setting.kind.name, key__in=by_key, silenced_until__gt=scene.now)
     for key, until, by in spells.values_list("key", "silenced_until", "silenced_by"):
-        by_key[key].set(silenced_until=until, silenced_by=by).silenced = True
+        change = by_key[key]
+        change.set(silenced_until=until, silenced_by=by, untold=change.announce is not None).silenced = True
 
 
 def _announce(scene: Scene, changes: Sequence[_Change]) -> None:

@@ -6,11 +6,13 @@ from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
-from django.db.models import QuerySet, TextField
+from django.db.models import Exists, OuterRef, QuerySet, TextField
 from django.db.models.functions import Cast
+from django.utils import timezone
 
 from fleet.freshness import current_providers
 from fleet.metrics import spark
+from fleet.metrics.columns import by_index
 from fleet.metrics.frames import mean
 from fleet.metrics.gpus import open_faults
 from fleet.metrics.health import SLOWING
@@ -39,6 +41,7 @@ _tallies = msgspec.json.Decoder(list[Tally])
 
 def add_readings(site: str, machines: Sequence[Machine], max_gap: float, **signal: Any) -> None:
     held = _held(site)
+    _note_work_of_the_rest(site, machines, held)
     readings = _readings(site, {machine.pk: machine for machine in machines}, _holders(held)) if machines else {}
     if not readings:
         return
@@ -56,6 +59,25 @@ def add_readings(site: str, machines: Sequence[Machine], max_gap: float, **signa
     for use in new:
         sum_up(use, _add([], readings[use.attempt_id], max_gap))
     GpuUse.objects.bulk_create(new, CHUNK)
+
+
+def _note_work_of_the_rest(site: str, machines: Sequence[Machine], held: QuerySet[Allocation]) -> None:
+    """While a job is not known to run, its readings are not added up. One that is not idle must end its idleness."""
+    by_id = {machine.pk: machine for machine in machines}
+    lately = GpuUse.objects.filter(read_until__gt=timezone.now(), attempt__ended_at=None)
+    for use in lately.filter(~Exists(held.filter(attempt=OuterRef("attempt"))), attempt__job__provider__site=site):
+        resting = [tally for tally in use.tallies if tally.idle_since is not None and tally.machine in by_id]
+        read = [(tally, _util_now(tally, by_id[tally.machine])) for tally in resting]
+        if broken := [(tally, util) for tally, util in read if util is None or util >= IDLE_BELOW]:
+            for tally, util in broken:
+                tally.idle_since, tally.was_busy = None, tally.was_busy or util is not None
+            sum_up(use, use.tallies)
+            use.save(update_fields=_SUMMED)
+
+
+def _util_now(tally: Tally, machine: Machine) -> float | None:
+    card = by_index(machine.cards).get(tally.index)
+    return next((part for part in card.mig if part.id == tally.part), card).util_pct if card else None
 
 
 def _held(site: str) -> QuerySet[Allocation]:

@@ -5,8 +5,12 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
+from dashboard.alerts import evaluation
 from dashboard.alerts.delivery.sending import send_due
 from dashboard.alerts.evaluation import evaluate
+from dashboard.alerts.models import Mode, Policy
+from fleet.actions import engine
+from tests.alerts.idle_site import LATER, WINDOWS, Site
 from tests.support.mail import MailServer
 
 
@@ -78,3 +82,24 @@ def wait(clock, poll, look):
             look()
 
     return run
+
+
+@pytest.fixture
+def make_site(clock, slurm, add_provider, wait, mail, monkeypatch):
+    def make(**fields):
+        monkeypatch.setattr(engine, "QUICK_CHECKS", [0])
+        monkeypatch.setattr(evaluation, "STEPS", [step for step in evaluation.STEPS if step.name == "reclaim"])
+        slurm.jobs = []
+        site = Site(slurm, wait, clock)
+        site.run(1, **fields)
+        site.provider = add_provider(slurm.settings(same_usernames=True))
+        add_provider({"targets": ["http://127.0.0.1:1/metrics"], "site": "hpc"}, "gpus", "exporter")
+        site.policy = Policy.objects.create(provider=site.provider, mode=Mode.ENFORCE, **WINDOWS, **LATER)
+        return site
+
+    return make
+
+
+@pytest.fixture
+def site(make_site):
+    return make_site()

@@ -5,10 +5,11 @@ from django.utils import timezone
 
 from dashboard.alerts.models import Alert, Delivery, Preference, Rule
 from dashboard.retention import prune
-from fleet.models import Action, Provider
+from fleet.models import Action, Fault, Node, Provider
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import JobState
 from jobs.models import Job
+from jobs.usage.budgets import standings
 from jobs.usage.models import Budget
 from jobs.usage.tasks import account
 from tests.support.fake_slurm import boxed, node
@@ -278,3 +279,96 @@ def test_retention_keeps_what_is_open(script, wait, clock):
         clock.advance(days=days)
         prune()
         assert (Alert.objects.count(), Delivery.objects.count()) == (alerts, messages)
+
+
+def noon(clock):
+    clock.now = (clock.now + timedelta(days=1)).replace(hour=12)
+
+
+def test_a_budget_that_was_topped_up_alerts_when_it_is_exceeded_again(clock, script, wait, mail, person, api):
+    noon(clock)
+    script.jobs = [batch(gpus=60, started_at=ago(540), owner="bob")]  # a GPU-hour a minute
+    Budget.objects.create(user=person("researcher", "bob"), gpu_hours=9.9, period="month")
+    wait(1, account)
+    assert mail.subjects("bob") == ["Budget at 101%: person bob, this month"]
+    api.post(f"alerts/{Alert.objects.get().pk}/acknowledge")
+    Budget.objects.update(gpu_hours=12.5)
+    wait(1, account)
+    assert titles() == ["Budget at 88%: person bob, this month"]
+    wait(2, account)
+    assert (mail.subjects("bob")[-1], Alert.objects.open().get().acknowledged_by) == (titles()[0], "")
+
+
+def test_a_quota_that_was_topped_up_alerts_when_it_is_full_again(script, wait, mail):
+    for limit, used, minutes in ((1000, 1000, 1), (1200, 1000, 20), (1200, 1200, 1)):
+        script.quotas = [quota("vision", limit=limit, used=used, members=("alice",), title="GPU-hours")]
+        wait(minutes)
+    assert sum("100%" in subject for subject in mail.subjects("alice")) == 2
+
+
+def test_a_gpu_with_a_standing_warning_is_told_of_when_it_fails_again(gpus, wait, mail, api, person):
+    Preference.objects.create(user=person("operator", "olga"), choices={"gpu_fault": True})
+    wait(1, gpus(card(3, xid=79, remap_pending=True)))
+    api.post(f"alerts/{Alert.objects.get().pk}/acknowledge")
+    api.post(f"faults/{Fault.objects.get(code=79).pk}/clear")
+    wait(10, gpus(card(3, xid=0, remap_pending=True)))
+    assert Alert.objects.open().get().severity == "warning"
+    wait(1, gpus(card(3, xid=48, remap_pending=True)))
+    alert = Alert.objects.open().get()
+    assert alert.severity == "critical"
+    assert (mail.subjects("olga")[-1], alert.acknowledged_by) == (alert.title, "")
+
+
+def test_overheating_ends_when_its_node_has_left_the_fleet(gpus, wait, slurm, clock):
+    wait(7, gpus(card(1, temp_c=95.0)))
+    assert len(titles()) == 1
+    slurm.jobs, slurm.nodes = [], slurm.nodes[1:]
+
+    def others():
+        store_readings(Provider.objects.get(name="gpus"), {"gpu02": [card(0, uuid="GPU-x")]}, timezone.now())
+
+    wait(2, others)
+    clock.advance(days=100)
+    wait(1, others)
+    prune()
+    wait(7, others)
+    assert not Node.objects.current().filter(name="gpu01").exists()
+    assert titles() == []
+
+
+def test_a_budget_exceeded_at_a_current_provider_alerts_while_another_is_stale(clock, add_script, wait, mail, person):
+    noon(clock)
+    cloud, other = add_script("cloud"), add_script("other")
+    other.jobs = [batch("small", gpus=1, started_at=ago(60), owner="bob")]
+    Budget.objects.create(user=person("researcher", "bob"), gpu_hours=5, period="month")
+    wait(1, account)
+    other.failing = {"jobs": ProviderError(Cause.SERVER, "x")}
+    cloud.jobs = [batch("big", gpus=60, started_at=timezone.now(), owner="bob")]
+    wait(10, account)
+    assert standings()[0].share > 2
+    assert "Budget at 10" in mail.subjects("bob")[-1]
+
+
+def test_an_array_whose_last_task_fails_is_told_as_over(script, wait, clock, mail, person):
+    Preference.objects.create(user=person("researcher", "alice"), choices={"job_finished": True})
+    submitted = ago(900)
+    script.jobs = [batch(f"7_{task}", group="7", submitted_at=submitted) for task in range(3)]
+    wait()
+    for job, state in zip(script.jobs, ("failed", "succeeded", "failed"), strict=True):
+        clock.advance(minutes=20)
+        job.state, job.ended_at = JobState(state), timezone.now()
+        wait()
+    assert mail.subjects("alice") == ["Job 7_0 failed", "Job 7_1 finished"]
+
+
+def test_what_began_in_a_silence_is_told_when_the_silence_ends(provider, slurm, wait, mail, api, person):
+    Preference.objects.create(user=person("operator", "olga"), choices={"node_down": True})
+    Rule.objects.create(kind="node_down", thresholds={"raise_after": 0, "resolve_after": 0})
+    set_state(slurm, "DOWN", "gpu02")
+    wait()
+    api.post(f"alerts/{Alert.objects.get().pk}/silence", {"minutes": 4})
+    for state, minutes in (("IDLE", 1), ("DOWN", 6)):
+        set_state(slurm, state, "gpu02")
+        wait(minutes)
+    assert not Alert.objects.open().get().silenced
+    assert len(mail.subjects("olga")) == 2

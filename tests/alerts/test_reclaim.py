@@ -6,7 +6,6 @@ import pytest
 from django.utils import timezone
 
 from dashboard.accounts.models import User
-from dashboard.alerts import evaluation
 from dashboard.alerts.models import Case, Delivery, IndexOrder, Mode, Policy
 from dashboard.alerts.reclaim import reprieves
 from dashboard.alerts.reclaim.steps import Round
@@ -16,70 +15,14 @@ from fleet.models import Action, Provider
 from fleet.providers.base import Ability
 from fleet.providers.readings import MigSlice
 from jobs.models import Job
-from tests.support.fake_slurm import boxed, job, node
-from tests.support.readings import card, store_readings
+from tests.alerts.idle_site import change, go_back_to_work
+from tests.support.fake_slurm import boxed, node
+from tests.support.loopback import send
+from tests.support.readings import card
 from tests.support.scripted import server
 
-WINDOWS = {"warn_after": 120, "warn_again_after": 240, "stop_after": 360}
-LATER = {"later_warn_after": 720, "later_warn_again_after": 840, "later_stop_after": 960}
 ENOUGH = 10  # minutes in which an idle job is stopped, as the first test shows
 WARNINGS = [f"{which}: Job 1 train-1 is idle and will be stopped" for which in ("Warning", "Last warning")]
-
-
-class Site:
-    def __init__(self, slurm, wait, clock):
-        self.slurm, self._wait, self.clock = slurm, wait, clock
-        self.cards = {"gpu01": self.idle()}
-        self.run(1)
-
-    def idle(self, **fields):
-        return [card(index, 0.0, **fields) for index in range(4)]
-
-    def run(self, job_id, **fields):
-        began = int(self.clock.now.timestamp())
-        times = {"start_time": boxed(began), "end_time": boxed(began + 7200)}
-        others = [item for item in self.slurm.jobs if item["job_id"] != job_id]
-        self.slurm.jobs = [*others, job(job_id, **{"gpus": 4} | times | fields)]
-
-    def measure(self):
-        if self.cards is not None:
-            store_readings(Provider.objects.get(name="gpus"), self.cards, timezone.now())
-
-    def wait(self, minutes=1):
-        self._wait(minutes, self.measure, ("jobs", "nodes"))
-
-    def until_stop_is_requested(self):
-        for minute in range(1, 30):
-            self.wait()
-            if stop := Action.objects.filter(state="requested").first():
-                return stop, minute
-        pytest.fail("no stop was requested")
-
-
-@pytest.fixture
-def make_site(clock, slurm, add_provider, wait, mail, monkeypatch):
-    def make(**fields):
-        monkeypatch.setattr(engine, "QUICK_CHECKS", [0])
-        monkeypatch.setattr(evaluation, "STEPS", [step for step in evaluation.STEPS if step.name == "reclaim"])
-        slurm.jobs = []
-        site = Site(slurm, wait, clock)
-        site.run(1, **fields)
-        site.provider = add_provider(slurm.settings(same_usernames=True))
-        add_provider({"targets": ["http://127.0.0.1:1/metrics"], "site": "hpc"}, "gpus", "exporter")
-        site.policy = Policy.objects.create(provider=site.provider, mode=Mode.ENFORCE, **WINDOWS, **LATER)
-        return site
-
-    return make
-
-
-@pytest.fixture
-def site(make_site):
-    return make_site()
-
-
-def change(site, **values):
-    vars(site.policy).update(values)
-    site.policy.save()
 
 
 def held_back():
@@ -282,12 +225,6 @@ def test_a_stop_that_has_not_been_sent_is_taken_back(site, person, news):
     assert Case.objects.filter(stopped_at=None, saved_gpu_hours=None).count() == 1
 
 
-def go_back_to_work(site):
-    site.cards["gpu01"][3] = card(3)
-    site.clock.advance(seconds=30)
-    site.measure()
-
-
 @pytest.mark.parametrize(
     ("news", "why"),
     [
@@ -402,3 +339,52 @@ def test_a_server_is_judged_by_the_job_it_runs_as_and_stopped_through_its_hub(si
     assert ([order.verb for order in hub.calls], site.slurm.writes) == (["stop"], [])
     assert mail.subjects("bob")[0] == "Warning: Server bob/ is idle and will be stopped"
     assert mail.subjects("alice") == []
+
+
+@pytest.mark.parametrize("blip", [False, True], ids=["current", "one failed poll"])
+def test_a_busy_reading_counts_even_if_the_schedulers_poll_has_just_failed(site, poll, blip):
+    site.wait(6)
+    if blip:
+        site.slurm.overrides["GET slurm/jobs.*"] = (500, b"")
+    site.clock.advance(seconds=30)
+    poll("jobs", "nodes")
+    site.cards["gpu01"] = [card(index, 100.0) for index in range(4)]
+    site.measure()
+    site.slurm.overrides.clear()
+    site.clock.advance(seconds=30)
+    poll("jobs", "nodes")
+    site.cards["gpu01"] = site.idle()
+    site.measure()
+    site.wait(3)
+    for stop in Action.objects.all():
+        engine.advance(stop.pk)
+    assert site.slurm.writes == []
+
+
+def test_a_longer_policy_starts_the_warnings_anew(site, mail):
+    site.wait(6)
+    assert mail.subjects("alice") == WARNINGS
+    change(site, warn_after=900, warn_again_after=1020, stop_after=1140)
+    site.wait(5)
+    shown = list(Case.objects.filter(closed_at=None, stop_at__lt=timezone.now()).values_list("stop_at"))
+    site.until_stop_is_requested()
+    assert (shown, mail.subjects("alice")) == ([], WARNINGS * 2)
+
+
+def test_the_owner_hears_of_a_stop_that_showed_late(site, mail):
+    stop, _ = site.until_stop_is_requested()
+
+    def cancel_and_go_away(handler):
+        site.slurm.act("DELETE slurm/job/1", None)
+        site.slurm.overrides = {"GET .*": (500, b"")}
+        send(handler, 200, {"errors": []})
+
+    site.slurm.overrides["DELETE .*"] = cancel_and_go_away
+    engine.advance(stop.pk)
+    site.wait(4)
+    engine.advance(stop.pk)
+    site.wait()
+    site.slurm.overrides = {}
+    site.wait(2)
+    assert (Job.objects.get().state, Action.objects.get().state) == ("stopped", "unknown")
+    assert "was stopped" in mail.subjects("alice")[2]

@@ -76,11 +76,19 @@ def failed_servers(scene: Scene, setting: Setting, standing: Standing) -> Findin
             yield about_job(scene, job, _key(job), Severity.WARNING, "failed to start", _why(job))
 
 
+def _last_success(task: Job) -> Job | None:
+    """It speaks for an array whose last task failed or was stopped."""
+    array = Job.objects.filter(provider=task.provider_id, group=task.group, submitted_at=task.submitted_at)
+    return array.filter(state=JobState.SUCCEEDED).only(*JOB_FIELDS).order_by("-pk").first()
+
+
 def finished_jobs(scene: Scene, setting: Setting, standing: Standing) -> Findings:
     jobs = [job for job, _ in _just_ended(scene, JobState.SUCCEEDED) if job.kind != JobKind.SERVER]
     live = Job.objects.filter(state__in=LIVE_STATES).exclude(group="").values_list("provider", "group").distinct()
-    unfinished = set(live) if any(job.group for job in jobs) else set()
-    for job in reversed(jobs):
+    others = [job for state in (JobState.FAILED, JobState.STOPPED) for job, _ in _just_ended(scene, state) if job.group]
+    unfinished = set(live) if others or any(job.group for job in jobs) else set()
+    over = {_key(job): job for job in others if (job.provider_id, job.group) not in unfinished}
+    for job in [*reversed(jobs), *filter(None, map(_last_success, over.values()))]:
         if _ran_long_enough(job, setting) and (job.provider_id, job.group) not in unfinished:
             ran = f"It ran for {duration(job.run_seconds)}." if job.run_seconds is not None else ""
             more = " No task of its array is left." if job.group else ""

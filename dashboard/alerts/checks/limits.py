@@ -58,7 +58,7 @@ class _Members:
 
 def _is_news(severity: Severity, alert: Alert | None) -> bool:
     """Its people are looked up only then, since that reads a week of jobs."""
-    return alert is None or alert.raised_at is None or alert.severity != severity
+    return alert is None or alert.untold or alert.raised_at is None or alert.severity != severity
 
 
 def full_quotas(scene: Scene, setting: Setting, standing: Standing) -> Findings:
@@ -89,9 +89,7 @@ def spent_budgets(scene: Scene, setting: Setting, standing: Standing) -> Finding
     members = _Members(scene)
     for budget in standings():
         key = f"{budget.pk} {budget.period_start:%Y-%m-%d}"  # each period starts afresh
-        if budget.stale:
-            yield Unknown(key)
-        elif severity := _severity(budget.share, setting, standing.get(key)):
+        if severity := _severity(budget.share, setting, standing.get(key)):
             people = [budget.user_id] if budget.user_id else []
             if not people and _is_news(severity, standing.get(key)):
                 people = members.of(budget.subject)
@@ -104,6 +102,8 @@ def spent_budgets(scene: Scene, setting: Setting, standing: Standing) -> Finding
                 path=link("quotas", q=budget.subject),
                 people=people,
             )
+        elif budget.stale:  # what it has used is at least this much
+            yield Unknown(key)
 
 
 def _figure(value: float) -> str:

@@ -108,7 +108,9 @@ def _awaited(scene: Scene, machine: Machine) -> bool:
 
 
 def hot_gpus(scene: Scene, setting: Setting, standing: Standing) -> Findings:
-    yield from (Unknown(key) for key in standing if int(key) not in scene.read_at)
+    if unread := [key for key in standing if int(key) not in scene.read_at]:
+        in_fleet = _nodes_by_machine()
+        yield from (Unknown(key) for key in unread if int(key) in in_fleet)
     if not scene.read_at:
         return
     slowed = defaultdict(set)

@@ -52,7 +52,9 @@ class Alert(models.Model):
     clear_since = models.DateTimeField(null=True)
     resolved_at = models.DateTimeField(null=True)
     unknown = models.BooleanField(default=False)  # there is no current data on its condition
-    told_severity = models.CharField(max_length=16, blank=True)  # the gravest that it has been
+    told_severity = models.CharField(max_length=16, blank=True)  # the gravest that it has been lately
+    milder_since = models.DateTimeField(null=True)  # than that
+    untold = models.BooleanField(default=False)  # a silence has kept its news back
     acknowledged_by = models.CharField(max_length=150, blank=True)
     acknowledged_at = models.DateTimeField(null=True)
     silenced_by = models.CharField(max_length=150, blank=True)

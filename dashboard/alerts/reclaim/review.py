@@ -102,4 +102,6 @@ def _why_over(case: Case, policy: Policy, item: Idleness) -> str:
         return POLICY_CHANGED
     if (case.job_id, case.job_attempt) != (item.job.pk, attempt_of(item.job)):
         return "It was requeued or replaced."
-    return "" if case.idle_since == item.since else "It went back to work, or its readings broke off."
+    if case.idle_since != item.since:
+        return "It went back to work, or its readings broke off."
+    return POLICY_CHANGED if item.seconds < policy.windows(from_start=item.from_start)[0] else ""

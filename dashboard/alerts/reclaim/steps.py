@@ -17,19 +17,29 @@ from dashboard.alerts.reclaim import cases
 from dashboard.alerts.reclaim.idleness import Idleness
 from dashboard.alerts.scene import Scene
 from dashboard.alerts.turn import Turn
+from fleet.actions.engine import WATCH_FOR
 from fleet.actions.request import offers, request_action
 from fleet.actions.targets import Refusal
 from fleet.broker import nudge_action
-from fleet.models import ActionState
+from fleet.models import Action, ActionState
 from fleet.people import Actor, Role
+from fleet.providers.reports import JobState
 from fleet.providers.text import duration
 from fleet.rows import chunks
+from jobs.models import Job
 
 RECLAIM = Actor(None, "Reclaim policy", Role.OPERATOR)  # no person can have a name with a space
 WARN_ANEW_AFTER = timedelta(hours=1)  # when a warning could not be delivered
 HOUR = timedelta(hours=1)
 NOTES = ("held_back", "stop_at", "stopped_at", "saved_gpu_hours")
 SAVINGS_STEP = 0.05  # GPU-hours
+
+
+def _worked_unseen(stop: Action, job: Job) -> bool:
+    """Its provider was away while the stop was watched, and has since shown that the job was stopped then."""
+    if stop.state != ActionState.UNKNOWN or job.state != JobState.STOPPED or not (stop.sent_at and job.ended_at):
+        return False
+    return job.ended_at <= stop.sent_at + WATCH_FOR
 
 
 class Round:
@@ -73,7 +83,7 @@ class Steps:
 
     def end(self, why: str) -> None:
         case, action = self.case, self.case.action
-        if action and action.state == ActionState.CONFIRMED:
+        if action and (action.state == ActionState.CONFIRMED or _worked_unseen(action, case.job)):
             self._write(self._report_stop)
         elif action is None or action.due_at is None:
             case.saved_gpu_hours = None if action else case.saved_gpu_hours
