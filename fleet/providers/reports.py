@@ -131,6 +131,7 @@ class JobReport(Struct, kw_only=True):
     started_at: datetime | None = None
     ended_at: datetime | None = None
     end_is_guessed: bool = False  # `ended_at` is only the latest that it can have been
+    goes_on: bool = False  # history's record of a part of a run, which went on at another size
     deadline: datetime | None = None
     estimated_start: datetime | None = None
     time_limit: int | None = None  # minutes

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from fleet.providers.reports import JobKind, JobReport, JobState
 from fleet.providers.text import clean
+from jobs.store.parts import is_later_part
 from jobs.store.record import Record, Run
 
 # Where a record carries no restart count, runs this close together under one id, owner and name are one job.
@@ -51,6 +52,8 @@ def _continues(record: Record, report: JobReport) -> bool:
     ):
         return False  # start times are compared by the job's profile, so its attempts share one
     same_name = job.name == clean(report.name)
+    if same_name and any(is_later_part(run, report) for run in record.runs):
+        return True
     if report.submitted_at > job.queued_at:
         if report.restarts is not None:
             return report.restarts >= max(1, job.restarts or 0)

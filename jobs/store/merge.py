@@ -10,10 +10,12 @@ from fleet.rows import as_json, fingerprint, finite
 from jobs.models import Allocation, Attempt, JobEvent
 from jobs.store.cleaning import MAX_ALIASES, storable_report
 from jobs.store.matching import find_run
+from jobs.store.parts import is_later_part, take_part
 from jobs.store.record import Record, Run
 
 REQUEUED = "Requeued"
 RESTARTED = "Restarted"
+RESIZED = "Resized"
 UNLISTED = {"listed": False, "fingerprint": 0, "missing_since": None, "last_seen_at": None, "recorded_outcome": None}
 LONGEST_UNSEEN = timedelta(minutes=2)
 _NOTED_STATES = (JobState.STARTING, JobState.SUSPENDED, JobState.STOPPING)
@@ -22,7 +24,7 @@ _BEFORE_RUNNING = (JobState.QUEUED, JobState.STARTING)
 
 def merge(record: Record, report: JobReport, observed_at: datetime) -> None:
     job = record.job
-    if report.listed and job.observed_at > observed_at:
+    if (report.listed and job.observed_at > observed_at) or take_part(record, report, observed_at):
         return
     as_given = fingerprint(report)
     run = find_run(record, report)
@@ -55,6 +57,7 @@ def merge(record: Record, report: JobReport, observed_at: datetime) -> None:
         job.fingerprint, job.observed_at = as_given, observed_at
     else:
         job.fingerprint = 0
+        take_part(record, report, observed_at)  # the first that we hear of its run, which a listing may yet show
 
 
 def _apply_held_outcome(record: Record, observed_at: datetime) -> None:
@@ -133,7 +136,9 @@ def _add_run(record: Record, report: JobReport) -> Run:
     earlier = [
         old for old in record.runs if not (queued_at and old.attempt.queued_at and old.attempt.queued_at > queued_at)
     ]
-    if earlier and earlier[-1].attempt.outcome in ("", JobState.LOST):
+    if earlier and queued_at and is_later_part(earlier[-1], report) and earlier[-1].attempt.ended_at != queued_at:
+        _close(earlier[-1], queued_at, JobState.STOPPED, RESIZED)
+    elif earlier and earlier[-1].attempt.outcome in ("", JobState.LOST):
         previous = earlier[-1].attempt
         latest = (queued_at if queued_at != previous.queued_at else None) or job.observed_at
         end = previous.ended_at or _ended_by(record, latest)

@@ -13,6 +13,7 @@ from jobs.models import OLDEST_FIRST, Allocation, Attempt, Job, JobEvent, Loss
 from jobs.store.sizes import Size, note_resizes, size_of
 from jobs.store.statistics import renew_outgrown_statistics
 from jobs.usage import ledger
+from jobs.usage.models import Resize
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Record:
     events: list[JobEvent] = field(default_factory=list)  # new ones only
     seen_until: datetime | None = None  # when its latest run was last known to go on, if a listing says
     resized_at: datetime | None = None  # when it came to hold what its latest report says
+    parts: list[Resize] = field(default_factory=list)  # the sizes that history has just told
     losses: list[Loss] = field(default_factory=list)  # new ones only
 
 
@@ -71,6 +73,10 @@ class Batch:
         runs = ((record.job, run.attempt) for record in self.records for run in record.runs)
         self.changed_runs = [(job, attempt) for job, attempt in runs if id(attempt) in written]
         note_resizes(self._resizes())
+        for part in (part for record in self.records for part in record.parts):
+            if not Resize.objects.filter(attempt=part.attempt, until=part.until, gpus=part.gpus).exists():
+                part.save()
+                written.add(id(part.attempt))
         losses = {loss.attempt.pk: loss.gone_by for record in self.records for loss in record.losses}
         save_all(Loss, [Loss(attempt_id=attempt, gone_by=gone_by) for attempt, gone_by in losses.items()])
         ledger.record([record.job.pk for record in self.records if self._changes_usage(record, written)])

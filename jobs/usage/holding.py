@@ -46,7 +46,7 @@ def spans_of(
             spans += [Span(begin, until, name, count) for name, count in sorted(by_model.items()) if count]
         else:
             count = next((earlier for at, earlier in resizes if begin < at), gpus)
-            if count == 0 and gpus != 0:
+            if count == 0 and (gpus != 0 or resizes):
                 continue  # it was waiting again, or scaled to nothing
             models = {hold.model or model for hold in active}
             spans.append(

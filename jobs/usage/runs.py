@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 import msgspec
-from django.db.models import F, Q, QuerySet, Sum, TextField
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Sum, TextField
 from django.db.models.functions import Cast
 from django.utils import timezone
 
@@ -103,7 +103,8 @@ def live_runs(wanted: Q, now: datetime, *, readings: bool = True) -> list[Run]:
 
 def _rows(attempts: QuerySet[Attempt], *more: str) -> list[Any]:
     # Another job accounts for a covered server, and a deployment's own jobs for it.
-    counted = attempts.filter(covered=False).exclude(job__kind=JobKind.SERVICE, gpus=0)
+    held_some = Exists(Resize.objects.filter(attempt=OuterRef("pk"), gpus__gt=0))
+    counted = attempts.filter(covered=False).filter(~Q(job__kind=JobKind.SERVICE, gpus=0) | held_some)
     return list(counted.values_list(*_OWN, *(f"job__{name}" for name in _OF_JOB), *more, named=True))
 
 

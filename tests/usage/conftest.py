@@ -1,4 +1,5 @@
 from datetime import UTC, date, datetime
+from types import SimpleNamespace
 
 import pytest
 from django.utils import timezone
@@ -8,6 +9,9 @@ from fleet.providers.reports import JobReport, JobState
 from jobs.store.feeds import store_jobs
 from jobs.usage.report import report
 from jobs.usage.selection import Selection
+from tests.support import kube_objects as make
+
+HOUR = 3600
 
 
 def at(text):
@@ -48,3 +52,37 @@ def clock(monkeypatch):
 
 def running(name="1", start="2024-03-10 10:00", **fields):
     return past(name, start, None, "running", listed=True, **fields)
+
+
+def epoch(hours_ago):
+    return int(make.ago(hours_ago * HOUR).timestamp())
+
+
+def about(value):
+    return pytest.approx(value, abs=0.3)
+
+
+@pytest.fixture
+def hours_ago(monkeypatch):
+    def set_to(number):
+        now = make.ago(number * HOUR)
+        monkeypatch.setattr("django.utils.timezone.now", lambda: now)
+        monkeypatch.setattr("fleet.providers.slurm.history.time", SimpleNamespace(time=now.timestamp))
+
+    return set_to
+
+
+@pytest.fixture
+def look(poll, hours_ago):
+    def run(when, *feeds):
+        hours_ago(when)
+        for feed in feeds or ("jobs",):
+            poll(feed)
+        assert [feed.error for p in Provider.objects.all() for feed in p.feeds.all() if feed.failures] == []
+
+    return run
+
+
+def total():
+    [line] = usage("provider").values()
+    return line

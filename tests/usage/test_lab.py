@@ -7,6 +7,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from jobs.models import Job
+from jobs.usage.report import itemised
+from jobs.usage.selection import Selection
 from tests.support.tools import wait_for
 
 
@@ -48,3 +51,34 @@ def test_the_report_agrees_with_sacct_to_the_second(lab, add_provider, poll, api
         items = api.items(f"usage?from={since:%Y-%m-%d}&to={now:%Y-%m-%d}&by={by}")
         assert {item["key"]: 3600 * item["gpu_hours"] for item in items if item["gpu_hours"]} == pytest.approx(wanted)
         assert len(wanted) > 1 and sum(item["requeued"] for item in items)
+
+
+def test_a_job_that_shrinks_counts_each_second_once(lab, add_provider, poll):
+    def recorded(state):
+        wait_for(lambda: state in lab.run("sacct", "-X", "-D", "-n", "-j", job_id), f"{state} to be recorded")
+
+    lab.run("scontrol", "update", "nodename=gpu02", "state=resume")  # the only other node with a free GPU
+    try:
+        job_id = lab.submit("-N", "2", "--gpus-per-node=1", "-t", "10")
+    finally:
+        lab.run("scontrol", "update", "nodename=gpu02", "state=drain", "reason=ECC errors on GPU 3")
+    add_provider(lab.rest)
+    recorded("RUNNING")
+    poll()
+    time.sleep(2)  # so that each part has a length
+    lab.run("scontrol", "update", f"JobId={job_id}", "NumNodes=1")
+    recorded("RESIZING")
+    time.sleep(2)
+    poll()
+    lab.cancel_submitted()
+    recorded("CANCELLED")
+    poll("jobs")
+    poll("history")
+    # Not by Elapsed, which can count the second part from the start of the first.
+    parts = lab.run("sacct", "-X", "-D", "-n", "-P", "-j", job_id, "-o", "Start,End").split()
+    (start, resized), (_, end) = (map(datetime.fromisoformat, part.split("|")) for part in parts)
+    wanted = (2 * (resized - start) + (end - resized)).total_seconds()
+    today = datetime.now(UTC).date()
+    runs = itemised(Selection(today - timedelta(days=1), today))
+    assert Job.objects.filter(native_id=job_id).count() == 1
+    assert sum(3600 * line.gpu_hours for run, *_, line in runs if run.native_id == job_id) == pytest.approx(wanted)

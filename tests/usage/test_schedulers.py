@@ -1,47 +1,18 @@
 """What is billed when Slurm or Kubernetes moves a job about, seen or not. The adapters are the real ones."""
 
 from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
+from django.core.cache import cache
 
+from dashboard.wall.models import Display
+from dashboard.wall.panels import use
 from fleet.models import Provider
 from jobs.models import Job
 from tests.standins.kubernetes import Kubernetes
 from tests.support import fake_slurm as fake
 from tests.support import kube_objects as make
-from tests.usage.conftest import hours, usage
-
-HOUR = 3600
-
-
-def epoch(hours_ago):
-    return int(make.ago(hours_ago * HOUR).timestamp())
-
-
-def about(value):
-    return pytest.approx(value, abs=0.3)
-
-
-@pytest.fixture
-def hours_ago(monkeypatch):
-    def set_to(number):
-        now = make.ago(number * HOUR)
-        monkeypatch.setattr("django.utils.timezone.now", lambda: now)
-        monkeypatch.setattr("fleet.providers.slurm.history.time", SimpleNamespace(time=now.timestamp))
-
-    return set_to
-
-
-@pytest.fixture
-def look(poll, hours_ago):
-    def run(when, *feeds):
-        hours_ago(when)
-        for feed in feeds or ("jobs",):
-            poll(feed)
-        assert [feed.error for p in Provider.objects.all() for feed in p.feeds.all() if feed.failures] == []
-
-    return run
+from tests.usage.conftest import HOUR, about, epoch, hours, total, usage
 
 
 def requeued_in_an_outage(slurm, add_provider, hours_ago, look):
@@ -164,3 +135,98 @@ def test_gpus_given_back_in_an_outage_count_as_seen(kube, training, look):
     training["status"]["succeeded"] = 1
     look(0)
     assert hours() == {"alice": about(4 * (50 + 2))}
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [make.condition("Failed", age=10 * HOUR, reason="DeadlineExceeded"), make.condition("Complete", age=10 * HOUR)],
+    ids=["deadline", "node scaled down"],
+)
+def test_a_kubernetes_job_that_dates_its_end_in_an_outage_counts_up_to_it(kube, training, look, condition):
+    look(48)
+    kube.drop_pods_of(training)
+    training["status"]["conditions"] = [condition]
+    look(0)
+    assert total().gpu_hours == about(4 * 40)
+
+
+def test_the_wall_shows_no_gpus_held_by_a_job_that_waits_again(kube, training, look, client, monkeypatch):
+    look(10.01)
+    suspend(kube, training)
+    look(10)
+    look(0, "jobs", "nodes")
+    cache.clear()
+    drawn, held = [], use._held
+    monkeypatch.setattr(use, "_held", lambda *given: drawn.append(held(*given)) or drawn[-1])
+    client.get(Display.add("Wall", list(Provider.objects.all())))
+    assert (drawn[0][0], drawn[0][-1]) == (4, 0)
+
+
+# From and until how many hours ago, on how many nodes, and how many were left.
+SHRINKINGS = [[(20, 18, 3, 1), (18, 8, 1)], [(20, 18, 3, 2), (18, 16, 2, 1), (16, 10, 1)]]
+
+
+def segment(state, since, end, nodes, start=None, **more):
+    """Accounting ends a record at each resize, and dates the next one's submission then."""
+    tres = {"allocated": [{"type": "gres", "name": "gpu", "count": 2 * nodes}]}
+    times = {"submitted": epoch(since), "start": epoch(start or since), "end": epoch(end)}
+    return fake.past_job(1, state, nodes=f"gpu[01-{nodes:02}]", tres=tres, **times, **more)
+
+
+def on_nodes(nodes):
+    detail = ["gpu:a100:2(IDX:0-1)"] * nodes
+    return {"nodes": f"gpu[01-{nodes:02}]", "gres_detail": detail, "tres_alloc_str": f"gres/gpu={2 * nodes}"}
+
+
+@pytest.fixture(params=[{"start": 20}, {"restart_cnt": 0}], ids=["the first start on each", "with restart counts"])
+def resized(request, slurm, add_provider, hours_ago):
+    """A job that has had 3 nodes of 2 GPUs since 20 h ago. Each call ends its accounting record."""
+    hours_ago(20)
+    since = dict.fromkeys(("submit_time", "start_time"), fake.boxed(epoch(20)))
+    slurm.jobs = [fake.job(1, limit=9000, **since, **on_nodes(3))]
+    add_provider(slurm.settings())
+
+    def until(start, end, nodes, left=0):
+        slurm.history.append(segment("RESIZING" if left else "COMPLETED", start, end, nodes, **request.param))
+        done = {"job_state": ["COMPLETED"], "end_time": fake.boxed(epoch(end)), "gres_detail": []}
+        slurm.jobs[0].update(on_nodes(left) if left else done)
+
+    return until
+
+
+@pytest.mark.parametrize("order", ORDERS, ids="-".join)
+@pytest.mark.parametrize("steps", SHRINKINGS, ids=["once", "twice"])
+def test_a_slurm_job_that_shrinks_counts_once(slurm, resized, look, order, steps):
+    look(20, "nodes", *order)
+    for step in steps:
+        look(step[1] + 0.01, *order)
+        assert [job.state for job in Job.objects.all()] == ["running"]
+        resized(*step)
+        look(step[1], *order)
+        look(step[1] - 0.01, *order)
+    slurm.jobs = []
+    look(0, *order)
+    assert (total().gpu_hours, total().outcomes) == (about(32), {"succeeded": 1})
+
+
+@pytest.mark.parametrize("order", ORDERS, ids="-".join)
+@pytest.mark.parametrize("steps", SHRINKINGS, ids=["once", "twice"])
+@pytest.mark.parametrize("seen_before", [True, False], ids=["an outage", "a new provider"])
+@pytest.mark.parametrize("back_when", ["it runs", "it has just ended", "it is gone"])
+def test_history_tells_how_a_slurm_job_shrank_unseen(slurm, resized, look, order, steps, seen_before, back_when):
+    look(20, "nodes", *(order if seen_before else ()))
+    for step in steps[:-1]:
+        resized(*step)
+    if back_when == "it runs":
+        look(12, *order)
+        assert (total().gpu_hours, total().outcomes) == (about(32 - 2 * (12 - steps[-1][1])), {"running": 1})
+    resized(*steps[-1])
+    if back_when == "it has just ended":
+        look(steps[-1][1], *order)
+    slurm.jobs = []
+    for when in (1, 0):
+        look(when, *order)
+    assert (total().gpu_hours, total().outcomes) == (about(32), {"succeeded": 1})
+    Provider.objects.update(facts={})  # so all of history is read again
+    look(0, *order)
+    assert (total().gpu_hours, total().outcomes) == (about(32), {"succeeded": 1})

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from django.core.cache import cache
-from django.db.models import Q
+from django.db.models import Case, Exists, OuterRef, Q, Subquery, When
 
 from dashboard.pages.charts import Chart, svg_path
 from dashboard.pages.live import Context
@@ -18,6 +18,8 @@ from fleet.metrics.lines import Line, Points, Window, averaged
 from fleet.models import Series
 from fleet.providers.reports import LIVE_STATES
 from jobs.models import Attempt, Job
+from jobs.store.sizes import UNTIL_IT_RUNS
+from jobs.usage.models import Resize
 
 DAY = 86_400
 KEPT_SECONDS = 60
@@ -58,7 +60,10 @@ def _held(scope: Scope, window: Window, now: int) -> Points:
             shown = Job.objects.filter(provider__in=scope.names, front__isnull=False)
             counted |= ~Q(job__in=shown.values("front"))
         attempts = Attempt.objects.filter(counted, job__in=jobs.values("pk"), gpus__gt=0, started_at__isnull=False)
-        runs += attempts.values_list("started_at", "ended_at", "gpus", "job__ended_at", "job__provider")
+        sizes = Resize.objects.filter(attempt=OuterRef("pk")).order_by("-until").values("until")
+        waits_again = Exists(sizes.filter(until=UNTIL_IT_RUNS))
+        until = Case(When(waits_again, then=Subquery(sizes.filter(until__lt=UNTIL_IT_RUNS)[:1])), default="ended_at")
+        runs += attempts.values_list("started_at", until, "gpus", "job__ended_at", "job__provider")
     if not runs:
         return []
 

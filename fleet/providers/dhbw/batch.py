@@ -45,6 +45,8 @@ def state_of(job: wire.Job) -> JobState:
 def reports(job: wire.Job, known: JobReport | None) -> list[JobReport]:
     """The present attempt comes last, after the end of one that was evicted since `known` was stored."""
     hours, waits = job.gpu_hours or 0, state_of(job) is JobState.QUEUED
+    if known is None and waits and hours > 0 and job.evictions:  # as if it had been seen before it first ran
+        known = _report(replace(job, evictions=0, gpu_hours=0), _Attempt(0, moment(job.submitted), 0))
     if known is None:
         return [_report(job, _Attempt(job.evictions, moment(job.submitted), hours if waits else 0))]
     old = _Attempt(known.ref["attempt"], known.submitted_at, known.ref["hours_before"], known.started_at)

@@ -66,7 +66,7 @@ def _report(cluster: Cluster, workload: Workload, run: Run, standing: Standing, 
         started_at=None if state is JobState.QUEUED else run.began,
         ready_at=run.ready_at if state is not JobState.STARTING else None,
         ended_at=(released or standing.at) if ended else None,
-        end_is_guessed=ended and run.release_is_guessed,
+        end_is_guessed=state is JobState.STOPPED and run.release_is_guessed,  # a Job dates its other ends
         deadline=None if ended else deadline,
         time_limit=seconds and ceil(seconds / 60),
         exit_code=exit_code,

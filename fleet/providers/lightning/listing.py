@@ -151,8 +151,14 @@ def _with_parts(
 
 def _from_first_start(report: JobReport, before: JobReport | None) -> JobReport:
     """A restart is no new attempt, so a later `startedAt` would erase the hours before it."""
-    if before and before.started_at:
-        report.started_at = min(before.started_at, report.started_at or before.started_at)
+    if before is None:
+        return report
+    if before.state in ENDED_STATES - {JobState.LOST} and report.native_state in ("delete", "deleted"):
+        report.state, report.ended_at = before.state, before.ended_at  # tidying it away is no part of its run
+    if first := before.started_at or wire.moment(before.ref.get("first_start")):
+        report.started_at = min(first, report.started_at or first)
+        if report.state is JobState.QUEUED and report.ref["stoppable"]:  # it waits again for a machine
+            report.ref["first_start"], report.started_at = report.started_at.isoformat(), None
     return report
 
 

@@ -90,6 +90,9 @@ def past_report(job: wire.PastJob) -> JobReport | None:
         return None
     if end is None and start is not None:
         end = start + timedelta(seconds=number(job.time.elapsed) or 0)
+    submitted = moment(job.time.submission)
+    if start and submitted and end and start < submitted <= end:
+        start = submitted  # the part after a resize is submitted then, but can carry the whole run's start
     nodes = _hosts(job.nodes)
     entries = gpu_tres(job.tres.allocated) or gpu_tres(job.tres.requested)
     gpus = gres.tres_total(entries) if entries else None
@@ -107,9 +110,10 @@ def past_report(job: wire.PastJob) -> JobReport | None:
         gpus=gpus.total if gpus else None,
         gpu_model=gpus.model if gpus else "",
         holdings=_holdings(nodes, [], gpus),
-        submitted_at=moment(job.time.submission),
+        submitted_at=submitted,
         started_at=start if nodes else None,
         ended_at=end,
+        goes_on=word == "RESIZING",
         time_limit=count(job.time.limit),
         exit_code=code,
         restarts=count(job.restart_cnt),
