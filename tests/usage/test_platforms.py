@@ -3,8 +3,10 @@
 import os
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
+from django.utils import timezone
 
 from fleet.models import Provider
 from tests.standins.dhbw import Dhbw
@@ -122,7 +124,8 @@ def test_a_lightning_job_adds_no_hours_while_it_waits_again(lightning, look):
 
 
 @pytest.fixture
-def dhbw(add_provider):
+def dhbw(add_provider, monkeypatch):
+    monkeypatch.setattr("fleet.providers.dhbw.batch.datetime", SimpleNamespace(now=lambda zone: timezone.now()))
     with closing(Dhbw()) as cloud:
         cloud.clear()
         add_provider(cloud.settings(), "uni", "dhbw")
