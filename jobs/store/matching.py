@@ -9,6 +9,7 @@ from jobs.store.record import Record, Run
 
 # Where a record carries no restart count, runs this close together under one id, owner and name are one job.
 REQUEUE_GAP = timedelta(hours=1)
+_CUT_SHORT = (JobState.LOST, JobState.FAILED)
 
 
 def find_record(candidates: list[Record], report: JobReport) -> Record | None:
@@ -60,4 +61,6 @@ def _continues(record: Record, report: JobReport) -> bool:
         return same_name and (job.ended_at is None or report.submitted_at - job.ended_at < REQUEUE_GAP)
     if report.listed or job.restarts == 0:
         return False
+    if same_name and report.state in _CUT_SHORT and (job.restarts or 0) >= len(record.runs):
+        return True  # a run that it is known to have had; history tells the oldest first, however long ago that was
     return same_name and job.submitted_at - (report.ended_at or report.submitted_at) < REQUEUE_GAP

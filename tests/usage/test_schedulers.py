@@ -230,3 +230,26 @@ def test_history_tells_how_a_slurm_job_shrank_unseen(slurm, resized, look, order
     Provider.objects.update(facts={})  # so all of history is read again
     look(0, *order)
     assert (total().gpu_hours, total().outcomes) == (about(32), {"succeeded": 1})
+
+
+@pytest.mark.parametrize("order", ORDERS, ids="-".join)
+@pytest.mark.parametrize("first_end", ["REQUEUED", "PREEMPTED", "NODE_FAIL", "RESIZING"])
+def test_a_new_provider_counts_a_job_with_long_earlier_runs_as_one(slurm, add_provider, look, order, first_end):
+    restarts = 1 if first_end == "RESIZING" else 2
+    slurm.history = [segment(first_end, 20, 18, 3), segment("REQUEUED", 18, 10, 1)]
+    since = dict.fromkeys(("submit_time", "start_time"), fake.boxed(epoch(10)))
+    slurm.jobs = [fake.job(1, limit=9000, restart_cnt=restarts, **since, **on_nodes(3))]
+    add_provider(slurm.settings())
+    look(0, *order)
+    look(0, *order)
+    assert (total().gpu_hours, total().outcomes) == (about(12 + 16 + 60), {"running": 1})
+
+
+@pytest.mark.parametrize(("first_end", "restarts"), [("COMPLETED", 1), ("CANCELLED", 1), ("FAILED", 0)])
+def test_an_old_job_under_the_same_id_and_name_is_no_earlier_run(slurm, add_provider, look, first_end, restarts):
+    slurm.history = [segment(first_end, 20, 18, 3)]
+    since = dict.fromkeys(("submit_time", "start_time"), fake.boxed(epoch(10)))
+    slurm.jobs = [fake.job(1, limit=9000, restart_cnt=restarts, **since, **on_nodes(3))]
+    add_provider(slurm.settings())
+    look(0, "jobs", "history")
+    assert (total().gpu_hours, Job.objects.count()) == (about(12 + 60), 2)
