@@ -17,8 +17,9 @@ from dashboard.alerts.models import Delivery, Destination
 from fleet import leases
 from tests.support.loopback import LoopbackServer, send
 from tests.support.mail import MailServer
+from tests.support.ports import free_port
 from tests.support.scripted import quota
-from tests.support.tools import ROOT, free_port, program
+from tests.support.tools import ROOT, program
 from tests.support.web import words
 
 SECRET = "planted-hook-secret"

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.tools import ROOT, free_port, wait_for
+from tests.support.ports import free_port
+from tests.support.tools import ROOT, wait_for
 
 GPUDECK = [sys.executable, "-m", "dashboard.cli.main"]
 

@@ -17,7 +17,8 @@ from fleet.providers.http import Http
 from fleet.providers.slurm.adapter import SlurmAdapter
 from tests.support.fake_slurm import FakeSlurm
 from tests.support.loopback import LoopbackServer, send
-from tests.support.tools import free_port, program, wait_for
+from tests.support.ports import free_port
+from tests.support.tools import program, wait_for
 
 
 def failure(respond, seconds=20.0):

@@ -15,8 +15,9 @@ from fleet.providers.readings import HostReading
 from tests.support import fake_nvidia_smi
 from tests.support.campus import populate
 from tests.support.loopback import LoopbackServer, send
+from tests.support.ports import free_port
 from tests.support.readings import card
-from tests.support.tools import SAMPLES, free_port
+from tests.support.tools import SAMPLES
 
 ANSWERS = json.loads((SAMPLES / "expected.json").read_text()) if SAMPLES.is_dir() else {}
 GPU_CAPTURES = [name for name, answer in ANSWERS.items() if answer["kind"] == "gpu_metrics" and name[-4:] != ".csv"]

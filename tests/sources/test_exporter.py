@@ -18,7 +18,8 @@ from fleet.providers.exporter.adapter import ExporterAdapter
 from fleet.providers.exporter.targets import Target, expand_targets
 from fleet.providers.settings import SettingsError, clean_settings
 from tests.support.loopback import LoopbackServer, send
-from tests.support.tools import free_port, program
+from tests.support.ports import free_port
+from tests.support.tools import program
 
 NODE_PAGE = """\
 node_cpu_seconds_total{cpu="0",mode="idle"} 100

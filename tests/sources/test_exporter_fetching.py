@@ -16,7 +16,8 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.exporter.fetching import PageFetcher
 from fleet.providers.http import Http
 from tests.sources.test_exporter import Pages, dcgm_page, exporter
-from tests.support.tools import free_port, program
+from tests.support.ports import free_port
+from tests.support.tools import program
 
 OK, CHUNKED = b"HTTP/1.1 200 OK\r\n", b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 

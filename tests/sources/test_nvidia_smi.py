@@ -25,8 +25,9 @@ from fleet.providers.nvidia_smi.cards import survey
 from fleet.providers.readings import BELIEVABLE
 from fleet.providers.reports import Holding
 from tests.support.fake_nvidia_smi import card, install, process, report
+from tests.support.ports import free_port
 from tests.support.sshd import loopback_sshd
-from tests.support.tools import free_port, program
+from tests.support.tools import program
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 HERE = socket.gethostname()

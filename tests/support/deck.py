@@ -14,7 +14,8 @@ from urllib.parse import urlsplit
 import httpx
 import psycopg
 
-from tests.support.tools import free_port, wait_for
+from tests.support.ports import free_port
+from tests.support.tools import wait_for
 
 PASSWORD = "correct-horse-battery"
 
@@ -93,6 +94,12 @@ class Deck:
         wait_for(lambda: "is running at" in self.output or self.process.poll() is not None, "gpudeck up")
         assert self.process.poll() is None, self.output
         return self
+
+    def answers(self):
+        """An open port is no proof: that of a killed server outlasts its process by a moment."""
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{self.url}/healthz").is_success
+        return False
 
     def stop(self):
         self.process.send_signal(signal.SIGINT)

@@ -1,7 +1,6 @@
 """A real JupyterHub on loopback; tests/lab/jupyterhub says what is in it."""
 
 import os
-import random
 import shutil
 import subprocess
 import tempfile
@@ -9,7 +8,8 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.tools import ROOT, listening, program, wait_for
+from tests.support.ports import free_port
+from tests.support.tools import ROOT, program, wait_for
 
 SCRIPT = ROOT / "tests" / "lab" / "jupyterhub"
 
@@ -22,8 +22,7 @@ class HubLab:
         self.made = set()
 
     def up(self):
-        candidates = random.sample(range(30_000, 32_000, 4), 50)
-        port = next(first for first in candidates if not any(listening(first + step) for step in range(3)))
+        port = free_port(4)
         subprocess.run([SCRIPT, "up", self.folder], env={**os.environ, "LAB_PORT": str(port)}, check=True)
         self.env = dict(line.split("=", 1) for line in (self.folder / "env").read_text().splitlines())
         self.url = self.env["URL"]

@@ -1,7 +1,6 @@
 """A real Kubernetes control plane on loopback, with the manifests of deploy/ applied. See tests/lab/kubernetes."""
 
 import os
-import random
 import re
 import shutil
 import ssl
@@ -11,7 +10,8 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.tools import ROOT, listening, program, wait_for
+from tests.support.ports import free_port
+from tests.support.tools import ROOT, program, wait_for
 
 SCRIPT = ROOT / "tests" / "lab" / "kubernetes"
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
@@ -33,8 +33,7 @@ class KubeLab:
         self.root = None
 
     def up(self):
-        candidates = random.sample(range(30_000, 32_000, 4), 50)
-        self.port = next(first for first in candidates if not any(listening(first + step) for step in range(4)))
+        self.port = free_port(4)
         subprocess.run([SCRIPT, "up", self.folder], env={**os.environ, "LAB_PORT": str(self.port)}, check=True)
         self.env = dict(line.split("=", 1) for line in (self.folder / "env").read_text().splitlines())
         self.root = httpx.Client(

@@ -1,14 +1,14 @@
 """A real Slurm cluster on loopback; tests/lab/slurm says what is in it."""
 
 import os
-import random
 import re
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.support.tools import ROOT, listening, program, unavailable, wait_for
+from tests.support.ports import free_port
+from tests.support.tools import ROOT, program, unavailable, wait_for
 
 SCRIPT = ROOT / "tests" / "lab" / "slurm"
 PROGRAMS = ["slurmctld", "slurmd", "slurmdbd", "slurmrestd", "sbatch", "munged", "mariadbd", "curl"]
@@ -26,8 +26,7 @@ class Lab:
         self.submitted = []
 
     def up(self):
-        candidates = random.sample(range(20_000, 26_000, 10), 50)
-        port = next(first for first in candidates if not any(listening(first + step) for step in range(6)))
+        port = free_port(10)
         subprocess.run([SCRIPT, "up", self.folder], env={**os.environ, "LAB_PORT": str(port)}, check=True)
         self.env = dict(line.split("=", 1) for line in (self.folder / "env").read_text().splitlines())
         self.rest = {"url": self.env["URL"], "user": self.env["USER"], "token": self.env["TOKEN"], "history_days": 1}

@@ -1,13 +1,13 @@
 """A real Prometheus on loopback; tests/lab/prometheus says what is in it."""
 
 import os
-import random
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.support.tools import ROOT, listening, program
+from tests.support.ports import free_port
+from tests.support.tools import ROOT, program
 
 SCRIPT = ROOT / "tests" / "lab" / "prometheus"
 
@@ -20,8 +20,7 @@ class PrometheusLab:
         self.env = {}
 
     def up(self):
-        candidates = random.sample(range(27_000, 30_000, 2), 50)
-        port = next(first for first in candidates if not (listening(first) or listening(first + 1)))
+        port = free_port(2)
         subprocess.run([SCRIPT, "up", self.folder], env={**os.environ, "LAB_PORT": str(port)}, check=True)
         self.env = dict(line.split("=", 1) for line in (self.folder / "env").read_text().splitlines())
 

@@ -10,7 +10,8 @@ from contextlib import ExitStack, closing, contextmanager
 import httpx
 
 from tests.support.deck import Deck
-from tests.support.tools import ROOT, free_port, listening, program, wait_for
+from tests.support.ports import free_port, listening
+from tests.support.tools import ROOT, program, wait_for
 
 DEPLOY = ROOT / "deploy"
 PREFIX = "/gpudeck"

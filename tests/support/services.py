@@ -6,7 +6,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.support.tools import free_port, listening, program, wait_for
+from tests.support.ports import free_port, listening
+from tests.support.tools import program, wait_for
 
 
 class Postgres:

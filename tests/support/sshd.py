@@ -5,7 +5,8 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support.tools import free_port, listening, program, unavailable, wait_for
+from tests.support.ports import free_port, listening
+from tests.support.tools import program, unavailable, wait_for
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 import os
 import shutil
-import socket
 import time
 from pathlib import Path
 
@@ -20,16 +19,6 @@ def unavailable(why):
 def program(name):
     path = shutil.which(name, path=os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"]))
     return path or unavailable(f"{name} is not installed")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def wait_for(condition, what, seconds=45):

@@ -6,7 +6,8 @@ import httpx
 import pytest
 
 from tests.demo.running import GPUDECK, Demo
-from tests.support.tools import free_port, listening, wait_for
+from tests.support.ports import free_port, listening
+from tests.support.tools import wait_for
 
 
 def signed_in(demo, name):

@@ -9,8 +9,9 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import sign_in
+from tests.support.ports import free_port
 from tests.support.proxied import proxied
-from tests.support.tools import ROOT, free_port, program, wait_for
+from tests.support.tools import ROOT, program, wait_for
 
 pytestmark = pytest.mark.once
 

@@ -12,7 +12,8 @@ import pytest
 from kombu import Connection
 
 from tests.support.fake_slurm import FakeSlurm, job
-from tests.support.tools import free_port, listening, wait_for
+from tests.support.ports import free_port
+from tests.support.tools import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -44,7 +45,7 @@ def test_children_are_restarted_and_ctrl_c_leaves_nothing(deck, slurm):
     first = deck.family()
     for pid in Path(f"/proc/{deck.process.pid}/task/{deck.process.pid}/children").read_text().split():
         os.kill(int(pid), signal.SIGKILL)
-    wait_for(lambda: not any(map(alive, first)) and listening(deck.port), "new children")
+    wait_for(lambda: not any(map(alive, first)) and deck.answers(), "new children")
     deck.apply(hpc=slurm.settings(interval=1), stuck={"command_prefix": ["sh", "-c", "sleep 300", "sh"]})
     wait_for(lambda: states(api) == {"1": "running"}, "a provider added while running")
     stop_job(api, 1)
