@@ -118,7 +118,7 @@ def _runs(
     if not rows:
         return []
     begun = attempts.exclude(started_at=None).values("pk")
-    holds, resizes, measured = _holds(begun), _resizes(begun), _readings(begun) if readings else {}
+    holds, resizes, measured = holds_of(begun), resizes_of(begun), _readings(begun) if readings else {}
     doubles = inside_other_jobs([row.id for row in rows if row.job__kind == JobKind.PROCESS])
     runs, tomorrow = [], timezone.now() + timedelta(days=1)
     for row in rows:
@@ -170,7 +170,7 @@ def _wait(kind: str, outcome: str, queued: int | None, started: int | None, unti
     return max(0, (until if started is None else started) - queued) // 1000
 
 
-def _holds(attempts: QuerySet[Attempt, Any]) -> dict[int, list[Hold]]:
+def holds_of(attempts: QuerySet[Attempt, Any]) -> dict[int, list[Hold]]:
     alike = ("attempt_id", "node", "gpu_model", "started_at", "ended_at", "attempt__job__provider_id")
     rows = list(Allocation.objects.filter(attempt__in=attempts).values_list(*alike).annotate(count=Sum("gpus")))
     # Accounting often names the node and not the model. A node with one model tells.
@@ -186,7 +186,7 @@ def _holds(attempts: QuerySet[Attempt, Any]) -> dict[int, list[Hold]]:
     return found
 
 
-def _resizes(attempts: QuerySet[Attempt, Any]) -> dict[int, list[tuple[int, int]]]:
+def resizes_of(attempts: QuerySet[Attempt, Any]) -> dict[int, list[tuple[int, int]]]:
     found = defaultdict(list)
     for resize in Resize.objects.filter(attempt__in=attempts).order_by("until", "pk"):
         found[resize.attempt_id].append((milliseconds(resize.until), resize.gpus))

@@ -4,6 +4,9 @@ from types import SimpleNamespace
 import pytest
 from django.utils import timezone
 
+from dashboard.wall.panels import use
+from dashboard.wall.scope import Scope
+from fleet.freshness import freshness
 from fleet.models import Provider
 from fleet.providers.reports import JobReport, JobState
 from jobs.store.feeds import store_jobs
@@ -86,3 +89,11 @@ def look(poll, hours_ago):
 def total():
     [line] = usage("provider").values()
     return line
+
+
+def on_the_wall(*hours_ago):
+    """The GPUs that the wall's chart draws as held, so many whole hours ago."""
+    now = int(timezone.now().timestamp())
+    window = SimpleNamespace(start=now - 60 * HOUR, step=HOUR, count=61)
+    points = use._held(Scope(freshness(), True, False), window, now)
+    return [points[60 - number] for number in hours_ago]

@@ -16,7 +16,7 @@ from tests.standins.mswarm import MswarmNode
 from tests.standins.nosana import Nosana, operation
 from tests.support import fake_nvidia_smi as smi
 from tests.support import kube_objects as make
-from tests.usage.conftest import HOUR, about, total
+from tests.usage.conftest import HOUR, about, on_the_wall, total
 
 
 def stamp(hours):
@@ -72,6 +72,14 @@ def test_a_serving_that_is_resized_redeployed_and_deleted(serving, look):
     serving.hydra.clear()
     look(9.99, "servings")
     assert (total().gpu_hours, total().jobs) == (about(40 + 80 + 20), 1)
+
+
+@pytest.mark.parametrize("last", [0, 1])
+def test_the_wall_draws_a_serving_at_each_size(serving, look, last):
+    for when, replicas in ((40.5, 4), (30.5, 0), (20.5, 2), (10.5, last)):
+        serving(when, replicas=replicas)
+    look(0, *Provider.objects.get().feeds.values_list("name", flat=True))
+    assert on_the_wall(45, 35, 25, 15, 5, 0) == [4, 8, 0, 4, 2 * last, 2 * last]
 
 
 def test_a_serving_that_is_stopped_and_started_at_another_size(serving, look):

@@ -12,7 +12,7 @@ from jobs.models import Job
 from tests.standins.kubernetes import Kubernetes
 from tests.support import fake_slurm as fake
 from tests.support import kube_objects as make
-from tests.usage.conftest import HOUR, about, epoch, hours, total, usage
+from tests.usage.conftest import HOUR, about, epoch, hours, on_the_wall, total, usage
 
 
 def requeued_in_an_outage(slurm, add_provider, hours_ago, look):
@@ -148,6 +148,17 @@ def test_a_kubernetes_job_that_dates_its_end_in_an_outage_counts_up_to_it(kube, 
     training["status"]["conditions"] = [condition]
     look(0)
     assert total().gpu_hours == about(4 * 40)
+
+
+def test_the_wall_draws_a_job_that_gave_gpus_back_at_each_size(kube, training, look):
+    training["spec"] |= {"parallelism": 2, "completions": 2}
+    kube.pods.append(make.pod_of(training, "b", age=50 * HOUR, node="gpu02"))
+    look(10.51)
+    make.finish(kube.pods[1], 0, age=10.5 * HOUR)
+    training["status"]["succeeded"] = 1
+    look(10.5)
+    look(0, "jobs", "nodes")
+    assert on_the_wall(20, 11, 10, 0) == [8, 8, 4, 4]
 
 
 def test_the_wall_shows_no_gpus_held_by_a_job_that_waits_again(kube, training, look, client, monkeypatch):
