@@ -1,12 +1,12 @@
 """Adding each poll's readings to the running summary of the attempts that hold the GPUs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
-from django.db.models import Exists, OuterRef, QuerySet, TextField
+from django.db.models import Exists, OuterRef, Q, QuerySet, TextField
 from django.db.models.functions import Cast
 from django.utils import timezone
 
@@ -21,7 +21,7 @@ from fleet.models import Machine, Node
 from fleet.providers.reports import JobKind, JobState
 from fleet.rows import CHUNK, chunks
 from jobs.gpu_use.links import Holder, Link, Share, shares
-from jobs.gpu_use.tally import IDLE_BELOW, Tally
+from jobs.gpu_use.tally import IDLE_BELOW, START_SLACK, Tally
 from jobs.models import Allocation, GpuUse
 
 Holders = dict[tuple[int, str], dict[int, Holder]]  # by provider and node, then by attempt
@@ -40,33 +40,36 @@ _tallies = msgspec.json.Decoder(list[Tally])
 
 
 def add_readings(site: str, machines: Sequence[Machine], max_gap: float, **signal: Any) -> None:
-    held = _held(site)
-    _note_work_of_the_rest(site, machines, held)
-    readings = _readings(site, {machine.pk: machine for machine in machines}, _holders(held)) if machines else {}
-    if not readings:
+    if not machines:
         return
+    held, by_id = _held(site), {machine.pk: machine for machine in machines}
+    _note_work_of_the_rest(site, by_id, held)
+    readings = _readings(site, by_id, _holders(held))
     # As text, which msgspec decodes several times faster than the field would.
     stored = GpuUse.objects.filter(attempt__in=held.values("attempt_id")).order_by("pk")
     rows = list(stored.values_list("pk", "attempt_id", Cast("gpus", TextField()), Cast("spark", TextField())))
     for batch in chunks(rows):
         changed = []
         for pk, attempt_id, tallies, line in batch:
-            if own := readings.pop(attempt_id, None):
-                kept = _add(_tallies.decode(tallies), own, max_gap)
+            before, own = _tallies.decode(tallies), readings.pop(attempt_id, [])
+            if own or any(tally.machine in by_id and tally.util is not None for tally in before):
+                kept = _add(before, own, by_id, max_gap)
                 changed.append((pk, kept, *_figures(kept, msgspec.json.decode(line))))
         rewrite(GpuUse, _SUMMED, changed)
     new = [GpuUse(attempt_id=attempt_id) for attempt_id in readings]
     for use in new:
-        sum_up(use, _add([], readings[use.attempt_id], max_gap))
+        sum_up(use, _add([], readings[use.attempt_id], by_id, max_gap))
     GpuUse.objects.bulk_create(new, CHUNK)
 
 
-def _note_work_of_the_rest(site: str, machines: Sequence[Machine], held: QuerySet[Allocation]) -> None:
+def _note_work_of_the_rest(site: str, by_id: dict[int, Machine], held: QuerySet[Allocation]) -> None:
     """While a job is not known to run, its readings are not added up. One that is not idle must end its idleness."""
-    by_id = {machine.pk: machine for machine in machines}
-    lately = GpuUse.objects.filter(read_until__gt=timezone.now(), attempt__ended_at=None)
+    now = timezone.now()
+    # Later on, the gap in its readings says as much.
+    matters = Q(read_until__gt=now) | Q(attempt__started_at__gt=now - START_SLACK)
+    lately = GpuUse.objects.filter(matters, attempt__ended_at=None)
     for use in lately.filter(~Exists(held.filter(attempt=OuterRef("attempt"))), attempt__job__provider__site=site):
-        resting = [tally for tally in use.tallies if tally.idle_since is not None and tally.machine in by_id]
+        resting = [item for item in use.tallies if (item.idle_since or not item.was_busy) and item.machine in by_id]
         read = [(tally, _util_now(tally, by_id[tally.machine])) for tally in resting]
         if broken := [(tally, util) for tally, util in read if util is None or util >= IDLE_BELOW]:
             for tally, util in broken:
@@ -129,7 +132,8 @@ def _readings(site: str, machines: dict[int, Machine], holders: Holders) -> dict
     return readings
 
 
-def _add(before: list[Tally], readings: list[Reading], max_gap: float) -> list[Tally]:
+def _add(before: list[Tally], readings: list[Reading], machines: Container[int], max_gap: float) -> list[Tally]:
+    """A GPU that is not among the readings, though its machine was read, is no longer known to be idle."""
     tallies = {(tally.node, tally.index, tally.part): tally for tally in before}
     read = set()
     for reading in readings:
@@ -146,7 +150,7 @@ def _add(before: list[Tally], readings: list[Reading], max_gap: float) -> list[T
             tally = tallies[key]
             if tally.node in labelled and tally.link == Link.INDEX:
                 del tallies[key]  # a label that turns up later shows that an assumed GPU was someone else's
-            elif tally.node in read_nodes:
+            elif tally.node in read_nodes or tally.machine in machines:
                 tally.util = tally.idle_since = None
     return list(tallies.values())
 

@@ -1,9 +1,10 @@
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
 
 IDLE_BELOW = 1.0  # percent
 IDLE_AFTER = 600  # seconds, for a GPU that has been at work: training pauses to load data and save
+START_SLACK = timedelta(minutes=10)  # between a job's start and its first reading
 
 
 class Tally(Struct, kw_only=True, omit_defaults=True, gc=False):

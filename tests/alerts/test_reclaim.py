@@ -388,3 +388,46 @@ def test_the_owner_hears_of_a_stop_that_showed_late(site, mail):
     site.wait(2)
     assert (Job.objects.get().state, Action.objects.get().state) == ("stopped", "unknown")
     assert "was stopped" in mail.subjects("alice")[2]
+
+
+def test_work_seen_in_a_schedulers_outage_earns_the_longer_windows(site):
+    site.wait(1)
+    site.slurm.overrides["GET slurm/jobs.*"] = (500, b"")
+    site.wait(2)
+    site.cards["gpu01"] = [card(index, 100.0) for index in range(4)]
+    site.wait(3)
+    site.slurm.overrides.clear()
+    site.cards["gpu01"] = site.idle()
+    _, minutes = site.until_stop_is_requested()
+    assert minutes >= 16  # later_stop_after
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_reading_without_the_jobs_gpu_starts_the_count_again(make_site, gpus):
+    site = make_site(gpus=gpus)
+    IndexOrder.objects.create(provider=site.provider)
+    site.wait(6)
+    site.cards["gpu01"] = site.idle()[1:]
+    site.clock.advance(seconds=20)
+    site.measure()
+    site.cards["gpu01"] = site.idle()
+    site.wait(3)
+    for stop in Action.objects.all():
+        engine.advance(stop.pk)
+    assert site.slurm.writes == []
+
+
+@pytest.mark.parametrize("flaw", ["none", "a neighbour is missing", "another job's label"])
+def test_a_busy_reading_counts_even_if_it_links_no_gpu_to_the_job(make_site, flaw):
+    site = make_site(gpus=1)
+    IndexOrder.objects.create(provider=site.provider)
+    site.wait(6)
+    busy = card(0, 100.0, workloads=("99",) if flaw == "another job's label" else ())
+    site.cards["gpu01"] = [busy, *site.idle()[1 : 3 if flaw == "a neighbour is missing" else 4]]
+    site.clock.advance(seconds=20)
+    site.measure()
+    site.cards["gpu01"] = site.idle()
+    site.wait(3)
+    for stop in Action.objects.all():
+        engine.advance(stop.pk)
+    assert site.slurm.writes == []

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from dashboard.alerts.checks.live_jobs import in_front, is_known, running_uses
 from dashboard.alerts.models import IndexOrder
@@ -13,11 +13,10 @@ from fleet.models import Machine
 from fleet.providers.reports import LIVE_STATES, JobState
 from fleet.rows import chunks
 from jobs.gpu_use.links import Link
-from jobs.gpu_use.tally import Tally
+from jobs.gpu_use.tally import START_SLACK, Tally
 from jobs.models import Allocation, Attempt, GpuUse, Job
 
 CERTAIN = (Link.LABEL, Link.NODE, Link.PLATFORM, Link.PROCESS)
-START_SLACK = timedelta(minutes=10)  # between a job's start and its first reading
 NO_READING = "There is no current reading of each of its GPUs."
 
 
