@@ -104,7 +104,7 @@ def _catch_up(turn: Turn, scene: Scene, evaluator: Evaluator) -> None:
         Watched.objects.bulk_create(Watched(provider_id=pk, since=scene.now.replace(microsecond=0)) for pk in new)
         if away:
             Alert.objects.filter(resolved_at=None, raised_at=None).delete()
-            Alert.objects.filter(resolved_at=None).update(clear_since=None)
+            Alert.objects.filter(resolved_at=None).update(clear_since=None, milder_since=None)
 
 
 def _run(step: Step, turn: Turn, scene: Scene) -> None:

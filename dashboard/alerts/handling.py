@@ -59,5 +59,6 @@ def silence(actor: Actor, alert: Alert, minutes: int) -> None:
     if minutes:
         until = timezone.now() + timedelta(minutes=minutes)
         Alert.objects.filter(pk=alert.pk).update(silenced_until=until, silenced_by=actor.name)
-        outbox.drop(alert.deliveries.all(), "The alert was silenced first.")
+        if outbox.drop(alert.deliveries.all(), "The alert was silenced first."):
+            Alert.objects.filter(pk=alert.pk).update(untold=True)
     ChangeCounter.bump(TOPIC)

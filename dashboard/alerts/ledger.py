@@ -76,9 +76,9 @@ def _present(scene: Scene, setting: Setting, finding: Finding, alert: Alert | No
 
 
 def _ease(scene: Scene, setting: Setting, change: _Change) -> _Change:
-    """Once it has been milder for as long as it takes to resolve, growing grave again is news."""
+    """Once it has been milder, or clear, for as long as it takes to resolve, growing grave again is news."""
     alert = change.alert
-    if GRAVITY.index(alert.severity) >= GRAVITY.index(alert.told_severity):
+    if not alert.clear_since and GRAVITY.index(alert.severity) >= GRAVITY.index(alert.told_severity):
         return change.set(milder_since=None)
     since = alert.milder_since or scene.now
     if scene.now - since < setting.span("resolve_after"):
@@ -92,10 +92,11 @@ def _absent(scene: Scene, setting: Setting, alert: Alert, unknown: bool) -> _Cha
     if alert.raised_at is None or archived or not setting.enabled:
         return change.set(resolved_at=scene.now)
     if unknown or (alert.provider_id is not None and alert.provider_id not in scene.current):
-        return change.set(unknown=True, clear_since=None)
+        return change.set(unknown=True, clear_since=None, milder_since=None)
     since = alert.clear_since or scene.now
     change.recovered = scene.now - since >= setting.span("resolve_after")
-    return change.set(unknown=False, clear_since=since, resolved_at=scene.now if change.recovered else None)
+    change.set(unknown=False, clear_since=since, resolved_at=scene.now if change.recovered else None)
+    return _ease(scene, setting, change)
 
 
 def _write(scene: Scene, setting: Setting, changes: Sequence[_Change]) -> None:

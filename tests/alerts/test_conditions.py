@@ -372,3 +372,36 @@ def test_what_began_in_a_silence_is_told_when_the_silence_ends(provider, slurm, 
         wait(minutes)
     assert not Alert.objects.open().get().silenced
     assert len(mail.subjects("olga")) == 2
+
+
+def test_overheating_does_not_resolve_because_its_machine_fell_silent(add_provider, wait, mail, person, clock):
+    Preference.objects.create(user=person("operator", "olga"), choices={"overheating": True})
+    exporter = add_provider({"targets": ["http://127.0.0.1:1/metrics"]}, "gpus", "exporter")
+    cool = {"box2": [card(0, uuid="GPU-x")]}
+    wait(7, lambda: store_readings(exporter, cool | {"box1": [card(0, temp_c=95.0)]}, timezone.now()), ("jobs",))
+    assert titles() == ["box1 is overheating"]
+    wait(20, lambda: store_readings(exporter, cool, timezone.now()), ("jobs",))
+    assert (titles(), mail.subjects("olga")) == (["box1 is overheating"], ["box1 is overheating"])
+    clock.advance(days=1)
+    wait(7, lambda: store_readings(exporter, cool, timezone.now()), ("jobs",))
+    assert "box1 is overheating" not in titles()  # it has left
+
+
+def test_a_message_that_a_silence_dropped_is_told_when_it_ends(provider, slurm, wait, mail, api, person):
+    Preference.objects.create(user=person("operator", "olga"), choices={"node_down": True})
+    Rule.objects.create(kind="node_down", thresholds={"raise_after": 0})
+    set_state(slurm, "DOWN", "gpu02")
+    mail.refusal = "451 try again later"
+    wait()
+    api.post(f"alerts/{Alert.objects.get().pk}/silence", {"minutes": 4})
+    mail.refusal = ""
+    wait(10)
+    assert not Alert.objects.open().get().silenced
+    assert mail.subjects("olga") == ["Node gpu02 of hpc is down"]
+
+
+def test_a_quota_that_was_milder_and_then_clear_alerts_when_it_is_full_again(script, wait, mail):
+    for used, minutes in ((100, 1), (85, 12), (50, 12), (100, 1)):
+        script.quotas = [quota("vision", limit=100, used=used, members=("alice",), title="GPUs")]
+        wait(minutes)
+    assert sum("100%" in subject for subject in mail.subjects("alice")) == 2

@@ -1,6 +1,7 @@
 """Providers, nodes and GPUs."""
 
 from collections import defaultdict
+from datetime import timedelta
 
 from django.db.models import Count
 
@@ -17,6 +18,7 @@ from fleet.providers.reports import NodeState
 OUTAGE_NODES = 3  # at least so many, and half of a provider's nodes, are one outage
 COOLING_MARGIN = 5  # °C below the threshold before a hot GPU counts as cool
 HEAT = "thermal"
+LEFT_AFTER = timedelta(days=1)  # a hot machine that has had no node and no reading for so long is gone
 
 
 def stale_providers(scene: Scene, setting: Setting, standing: Standing) -> Findings:
@@ -109,8 +111,9 @@ def _awaited(scene: Scene, machine: Machine) -> bool:
 
 def hot_gpus(scene: Scene, setting: Setting, standing: Standing) -> Findings:
     if unread := [key for key in standing if int(key) not in scene.read_at]:
-        in_fleet = _nodes_by_machine()
-        yield from (Unknown(key) for key in unread if int(key) in in_fleet)
+        lately = Machine.objects.filter(gpus_at__gt=scene.now - LEFT_AFTER).only("gpus_provider")
+        expected = {*_nodes_by_machine(), *(machine.pk for machine in lately if _awaited(scene, machine))}
+        yield from (Unknown(key) for key in unread if int(key) in expected)
     if not scene.read_at:
         return
     slowed = defaultdict(set)
