@@ -10,7 +10,7 @@ from fleet.rows import as_json, fingerprint, finite
 from jobs.models import Allocation, Attempt, JobEvent
 from jobs.store.cleaning import MAX_ALIASES, storable_report
 from jobs.store.matching import find_run
-from jobs.store.parts import is_later_part, take_part
+from jobs.store.parts import as_whole_run, is_later_part, run_of_part, take_part
 from jobs.store.record import Record, Run
 
 REQUEUED = "Requeued"
@@ -23,8 +23,19 @@ _BEFORE_RUNNING = (JobState.QUEUED, JobState.STARTING)
 
 
 def merge(record: Record, report: JobReport, observed_at: datetime) -> None:
+    if run := run_of_part(record, report):
+        take_part(record, run, report, observed_at)
+        if not report.goes_on:
+            _merge_run(record, as_whole_run(record, run, report), observed_at)
+        return
+    _merge_run(record, report, observed_at)
+    if report.goes_on and (run := run_of_part(record, report)):  # the first that we hear of its run
+        take_part(record, run, report, observed_at)
+
+
+def _merge_run(record: Record, report: JobReport, observed_at: datetime) -> None:
     job = record.job
-    if (report.listed and job.observed_at > observed_at) or take_part(record, report, observed_at):
+    if report.listed and job.observed_at > observed_at:
         return
     as_given = fingerprint(report)
     run = find_run(record, report)
@@ -57,7 +68,6 @@ def merge(record: Record, report: JobReport, observed_at: datetime) -> None:
         job.fingerprint, job.observed_at = as_given, observed_at
     else:
         job.fingerprint = 0
-        take_part(record, report, observed_at)  # the first that we hear of its run, which a listing may yet show
 
 
 def _apply_held_outcome(record: Record, observed_at: datetime) -> None:

@@ -175,3 +175,9 @@ def _named(record, name):
 
 def _unknown_job():
     return 404, {"jobs": [], "errors": [{"error_number": 2017, "error": "Invalid job id specified"}]}
+
+
+def on_nodes(nodes):
+    """The fields of a job that holds two GPUs on each of so many nodes."""
+    detail = ["gpu:a100:2(IDX:0-1)"] * nodes
+    return {"nodes": f"gpu[01-{nodes:02}]", "gres_detail": detail, "tres_alloc_str": f"gres/gpu={2 * nodes}"}

@@ -1,6 +1,7 @@
 """What is billed through the ordinary lives of the other providers' jobs. The adapters are the real ones."""
 
 import os
+import subprocess
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import pytest
 from django.utils import timezone
 
 from fleet.models import Provider
+from jobs.models import Job
 from tests.standins.dhbw import Dhbw
 from tests.standins.hydra import Hydra
 from tests.standins.lightning import Lightning
@@ -201,8 +203,15 @@ def test_a_nosana_deployment_counts_its_jobs_once(add_provider, poll, watched):
         assert (total().gpu_hours, total().jobs, total().cost) == (about(4), 2, {"USD": pytest.approx(1.2, abs=0.01)})
 
 
+@pytest.fixture
+def new_process():
+    """A process counts from when it began, and the tests' own can be of any age."""
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        yield process
+
+
 def test_a_process_counts_the_cards_that_it_had_through_a_failure_of_nvidia_smi(
-    add_provider, poll, tmp_path, monkeypatch
+    add_provider, poll, tmp_path, monkeypatch, new_process
 ):
     def see(hours_on, *cards, **how):
         now = began + timedelta(hours=hours_on)
@@ -211,7 +220,7 @@ def test_a_process_counts_the_cards_that_it_had_through_a_failure_of_nvidia_smi(
         poll("jobs")
 
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    began, ours = datetime.now(UTC), smi.process(os.getpid())
+    began, ours = datetime.now(UTC), smi.process(new_process.pid)
     add_provider({}, "box", "nvidia-smi")
     see(0, ours, "")
     see(1, ours, ours)
@@ -220,3 +229,41 @@ def test_a_process_counts_the_cards_that_it_had_through_a_failure_of_nvidia_smi(
     see(3.01, "", "")
     see(9, "", "")
     assert (total().gpu_hours, total().jobs) == (about(1 + 2 * 2), 1)
+
+
+@pytest.mark.parametrize("status", ["STOPPED", "FAILED"])
+@pytest.mark.parametrize("replicas", [1, 8])
+def test_a_serving_that_is_edited_and_ends_between_two_polls_keeps_its_hours(serving, status, replicas):
+    serving(40, status=status, replicas=replicas)
+    assert total().gpu_hours == about(40)
+
+
+def test_a_serving_that_is_stopped_and_edited_in_an_outage_counts_the_size_last_seen(serving, look):
+    look(40, "servings")
+    serving.record.update(status="STOPPED", replicas=8)
+    look(0, "servings")
+    assert total().gpu_hours == about(40)
+
+
+def test_a_serving_that_was_out_of_sight_adds_no_hours_while_it_waits_again(serving, look):
+    look(40.01, "servings")
+    kept = serving.hydra.servings.copy()
+    serving.hydra.servings.clear()
+    look(40, "servings")
+    assert Job.objects.get().state == "lost"
+    serving.hydra.servings += kept
+    serving.record.update(status="DEPLOYING")
+    look(39.99, "servings")
+    look(10, "servings")
+    assert total().gpu_hours == about(40)
+
+
+def test_a_lightning_job_that_failed_adds_no_hours_while_it_waits_again(lightning, look):
+    job = lightning.add("j", "running", machine="lit-h100-8", createdAt=stamp(51), startedAt=stamp(50))
+    look(48.01)
+    job.update(state="failed", stoppedAt=stamp(48))
+    look(48)
+    job.update(state="pending", restartCount=1, stoppedAt=None)
+    look(47.99)
+    look(10)
+    assert (total().gpu_hours, total().outcomes) == (about(16), {"waiting": 1})

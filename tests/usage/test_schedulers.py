@@ -184,23 +184,18 @@ def segment(state, since, end, nodes, start=None, **more):
     return fake.past_job(1, state, nodes=f"gpu[01-{nodes:02}]", tres=tres, **times, **more)
 
 
-def on_nodes(nodes):
-    detail = ["gpu:a100:2(IDX:0-1)"] * nodes
-    return {"nodes": f"gpu[01-{nodes:02}]", "gres_detail": detail, "tres_alloc_str": f"gres/gpu={2 * nodes}"}
-
-
 @pytest.fixture(params=[{"start": 20}, {"restart_cnt": 0}], ids=["the first start on each", "with restart counts"])
 def resized(request, slurm, add_provider, hours_ago):
     """A job that has had 3 nodes of 2 GPUs since 20 h ago. Each call ends its accounting record."""
     hours_ago(20)
     since = dict.fromkeys(("submit_time", "start_time"), fake.boxed(epoch(20)))
-    slurm.jobs = [fake.job(1, limit=9000, **since, **on_nodes(3))]
+    slurm.jobs = [fake.job(1, limit=9000, **since, **fake.on_nodes(3))]
     add_provider(slurm.settings())
 
     def until(start, end, nodes, left=0):
         slurm.history.append(segment("RESIZING" if left else "COMPLETED", start, end, nodes, **request.param))
         done = {"job_state": ["COMPLETED"], "end_time": fake.boxed(epoch(end)), "gres_detail": []}
-        slurm.jobs[0].update(on_nodes(left) if left else done)
+        slurm.jobs[0].update(fake.on_nodes(left) if left else done)
 
     return until
 
@@ -249,7 +244,7 @@ def test_a_new_provider_counts_a_job_with_long_earlier_runs_as_one(slurm, add_pr
     restarts = 1 if first_end == "RESIZING" else 2
     slurm.history = [segment(first_end, 20, 18, 3), segment("REQUEUED", 18, 10, 1)]
     since = dict.fromkeys(("submit_time", "start_time"), fake.boxed(epoch(10)))
-    slurm.jobs = [fake.job(1, limit=9000, restart_cnt=restarts, **since, **on_nodes(3))]
+    slurm.jobs = [fake.job(1, limit=9000, restart_cnt=restarts, **since, **fake.on_nodes(3))]
     add_provider(slurm.settings())
     look(0, *order)
     look(0, *order)
@@ -260,7 +255,53 @@ def test_a_new_provider_counts_a_job_with_long_earlier_runs_as_one(slurm, add_pr
 def test_an_old_job_under_the_same_id_and_name_is_no_earlier_run(slurm, add_provider, look, first_end, restarts):
     slurm.history = [segment(first_end, 20, 18, 3)]
     since = dict.fromkeys(("submit_time", "start_time"), fake.boxed(epoch(10)))
-    slurm.jobs = [fake.job(1, limit=9000, restart_cnt=restarts, **since, **on_nodes(3))]
+    slurm.jobs = [fake.job(1, limit=9000, restart_cnt=restarts, **since, **fake.on_nodes(3))]
     add_provider(slurm.settings())
     look(0, "jobs", "history")
     assert (total().gpu_hours, Job.objects.count()) == (about(12 + 60), 2)
+
+
+def start_on_three_nodes(slurm, add_provider, hours_ago, look, submitted):
+    hours_ago(20)
+    began = epoch(20)
+    times = {"submit_time": fake.boxed(submitted), "start_time": fake.boxed(began)}
+    slurm.jobs = [fake.job(1, limit=9000, **times, **fake.on_nodes(3))]
+    add_provider(slurm.settings())
+    return began
+
+
+def part(state, nodes, submitted, began, end, **more):
+    return segment(state, 0, 0, nodes, **more) | {
+        "time": {"submission": submitted, "start": began, "end": end, "limit": fake.boxed(9000)}
+    }
+
+
+@pytest.mark.parametrize("order", ORDERS, ids="-".join)
+@pytest.mark.parametrize("more", [{}, {"restart_cnt": 0}], ids=["no restart counts", "restart counts"])
+@pytest.mark.parametrize("after", [0, 1], ids=["in its first second", "a second later"])
+def test_a_job_that_shrinks_as_it_starts_counts_once(slurm, add_provider, hours_ago, look, order, more, after):
+    submitted, end = epoch(21), epoch(10)
+    began = start_on_three_nodes(slurm, add_provider, hours_ago, look, submitted)
+    slurm.jobs[0].update(fake.on_nodes(1))
+    slurm.history = [part("RESIZING", 3, submitted, began, began + after, **more)]
+    look(19.99, "nodes", *order)
+    look(10.01, *order)
+    slurm.jobs[0].update(job_state=["COMPLETED"], end_time=fake.boxed(end), gres_detail=[])
+    slurm.history += [part("COMPLETED", 1, began + after, began + after, end, **more)]
+    look(9.99, *order)
+    slurm.jobs = []
+    look(9, *order)
+    look(0, *order)
+    assert (total().gpu_hours, total().outcomes) == (about(20), {"succeeded": 1})
+
+
+def test_a_resize_is_no_wait(slurm, add_provider, hours_ago, look):
+    submitted = epoch(25)
+    began = start_on_three_nodes(slurm, add_provider, hours_ago, look, submitted)
+    look(18.01, "nodes", "jobs", "history")
+    before = total().wait_p50_seconds
+    resized, end = epoch(18), epoch(10)
+    slurm.jobs = []
+    slurm.history = [part("RESIZING", 3, submitted, began, resized), part("COMPLETED", 1, resized, resized, end)]
+    look(0, "jobs", "history")
+    assert total().wait_p50_seconds == before == pytest.approx(5 * 3600, abs=5)

@@ -35,7 +35,8 @@ class Servings(Family[wire.Serving]):
             **resource_details(item.resource_config),
         }
         job = self.basics(found, item.status, run, details)
-        if known and found.had_ended and known.started_at and run.number == known.ref["run"]:
+        over = found.had_ended or job.state in ENDED_STATES
+        if known and over and known.started_at and run.number == known.ref["run"]:
             return job  # an edit is for its next run
         # A stopped one may count no replicas, which says nothing of what it held or would take.
         if item.resource_config and (item.replicas or job.state not in ENDED_STATES):
