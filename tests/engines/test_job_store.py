@@ -1,4 +1,5 @@
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 from django.utils import timezone
@@ -18,6 +19,12 @@ def attempts(native_id=1):
     return list(found.values_list("started_at", "ended_at", "outcome"))
 
 
+@pytest.fixture(autouse=True)
+def accounting_at_now(monkeypatch):
+    """The stand-in's records are dated from its import, and history reads back only 15 minutes."""
+    monkeypatch.setattr("fleet.providers.slurm.history.time", SimpleNamespace(time=lambda: NOW))
+
+
 @pytest.fixture
 def listed(provider, slurm, poll):
     def show(*jobs):
@@ -31,7 +38,7 @@ def test_a_vanished_job_gets_its_true_outcome(listed, slurm, api):
     slurm.history = [past_job(1, "FAILED", code=3)]
     listed()
     assert (api.job(1)["state"], api.job(1)["reason"]) == ("failed", "Exit code 3")
-    assert list(Allocation.objects.values_list("gpu_index", "ended_at")) == [(0, at(-60)), (1, at(-60))]
+    assert sorted(Allocation.objects.values_list("gpu_index", "ended_at")) == [(0, at(-60)), (1, at(-60))]
 
 
 def test_with_no_record_it_is_lost_until_history_knows_better(listed, slurm, poll, api):

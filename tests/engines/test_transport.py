@@ -5,7 +5,6 @@ import ssl
 import subprocess
 import sys
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -18,7 +17,7 @@ from fleet.providers.slurm.adapter import SlurmAdapter
 from tests.support.fake_slurm import FakeSlurm
 from tests.support.loopback import LoopbackServer, send
 from tests.support.ports import free_port
-from tests.support.tools import program, wait_for
+from tests.support.tools import alive, program, wait_for
 
 
 def failure(respond, seconds=20.0):
@@ -102,8 +101,7 @@ def runner(seconds=20.0):
 def test_a_hanging_command_is_ended_with_its_children(tmp_path):
     with pytest.raises(ProviderError, match="did not finish"):
         runner(1).run(["sh", "-c", f"sleep 300 & echo $! > {tmp_path}/pid; wait"])
-    status = Path(f"/proc/{(tmp_path / 'pid').read_text().strip()}/cmdline")
-    wait_for(lambda: not status.exists() or not status.read_text(), "the child to end")
+    wait_for(lambda: not alive((tmp_path / "pid").read_text().strip()), "the child to end")
 
 
 @pytest.mark.parametrize(("command", "said"), [(["yes"], "printed more than"), (["no-such-program"], "Cannot run")])

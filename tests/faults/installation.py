@@ -6,7 +6,7 @@ import signal
 import sqlite3
 import subprocess
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 import httpx
@@ -183,6 +183,15 @@ class Installation(Deck):
         for path in PAGES:
             page = self.browser.get(path)
             assert page.status_code == 200 and why in words(page), path
+
+    def assert_stale_after(self, seconds, why):
+        """A poll that was sent before the fault may yet finish, and make the data current once more."""
+        for _ in self.sql("SELECT id FROM fleet_feed"):  # each feed has at most one under way
+            self.age(seconds)
+            with suppress(AssertionError):
+                return self.assert_stale(why)
+        self.age(seconds)
+        return self.assert_stale(why)
 
     def assert_recovers(self):
         [self.spare] = self.new_jobs()

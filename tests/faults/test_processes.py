@@ -64,8 +64,7 @@ def test_beat_killed(site):
     with site.without(BEAT):
         site.end_a_job()
         assert site.outcome(site.extend(number)) == "confirmed"  # a click needs no beat
-        wait_for(lambda: site.age(30) or site.provider()["stale"], "the last polls to be over")
-        site.assert_stale(NOT_FINISHING)
+        site.assert_stale_after(30, NOT_FINISHING)
 
 
 def test_workers_down_for_an_hour(site):
@@ -127,8 +126,7 @@ def test_redis_restarted_empty(site):
         site.age(301)
         assert site.outcome(old) == "failed"
         new = site.extend(timely)
-        wait_for(lambda: site.age(20) or site.provider()["stale"], "the last polls to be over")
-        site.assert_stale(NOT_FINISHING)
+        site.assert_stale_after(20, NOT_FINISHING)
     finally:
         site.redis.start()
     assert site.outcome(new) == "confirmed"

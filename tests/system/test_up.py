@@ -13,16 +13,9 @@ from kombu import Connection
 
 from tests.support.fake_slurm import FakeSlurm, job
 from tests.support.ports import free_port
-from tests.support.tools import wait_for
+from tests.support.tools import alive, wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-
-def alive(pid):
-    try:
-        return bool(Path(f"/proc/{pid}/cmdline").read_text())
-    except OSError:
-        return False
 
 
 def states(api):

@@ -51,13 +51,13 @@ def test_outage_recovery_hidden_names_and_revocation(slurm, deck, page):
     expect(page.get_by_text("Batch job")).to_be_visible()
 
     token, slurm.token = slurm.token, "another"
-    expect(banner).to_contain_text(re.compile(r"No update since \d.*from hpc", re.S))
+    expect(banner).to_contain_text(re.compile(r"No update since .*\d:\d\d.*from hpc", re.S))
     expect(totals).to_contain_text("\N{EN DASH} of 8 free")
     slurm.token = token
     expect(banner).to_have_count(0)
 
     deck.stop()
-    expect(banner).to_contain_text(re.compile(r"No update since \d.*server cannot be reached", re.S))
+    expect(banner).to_contain_text(re.compile(r"No update since .*\d:\d\d.*server cannot be reached", re.S))
     expect(totals).to_contain_text("1 running")
     slurm.jobs.append(job(2, first=2))
     deck.up()

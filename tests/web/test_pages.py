@@ -176,7 +176,7 @@ def test_a_selection_is_confirmed_and_a_double_click_acts_once(slurm, poll, brow
     for _ in range(2):
         reply = client.post("/jobs/act/extend/", {**fields_of(dialog), "amount": "1.5", "unit": 60}, headers=HTMX)
         assert reply.status_code == 200
-    assert list(Action.objects.values_list("target_label", "params")) == [
+    assert list(Action.objects.order_by("target_label").values_list("target_label", "params")) == [
         ("1 train-1", {"minutes": 90}),
         ("2 train-2", {"minutes": 90}),
     ]
