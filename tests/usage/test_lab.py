@@ -80,5 +80,5 @@ def test_a_job_that_shrinks_counts_each_second_once(lab, add_provider, poll):
     wanted = (2 * (resized - start) + (end - resized)).total_seconds()
     today = datetime.now(UTC).date()
     runs = itemised(Selection(today - timedelta(days=1), today))
-    assert Job.objects.filter(native_id=job_id).count() == 1
+    assert Job.objects.get(native_id=job_id).attempts.count() == 1
     assert sum(3600 * line.gpu_hours for run, *_, line in runs if run.native_id == job_id) == pytest.approx(wanted)
