@@ -10,7 +10,7 @@ from fleet.rows import as_json, fingerprint, finite
 from jobs.models import Allocation, Attempt, JobEvent
 from jobs.store.cleaning import MAX_ALIASES, storable_report
 from jobs.store.matching import find_run
-from jobs.store.parts import as_whole_run, is_later_part, run_of_part, take_part
+from jobs.store.parts import as_whole_run, is_later_part, is_stored_apart, run_of_part, take_part
 from jobs.store.record import Record, Run
 
 REQUEUED = "Requeued"
@@ -27,6 +27,8 @@ def merge(record: Record, report: JobReport, observed_at: datetime) -> None:
         take_part(record, run, report, observed_at)
         if not report.goes_on:
             _merge_run(record, as_whole_run(record, run, report), observed_at)
+        elif report.ended_at and run is not record.runs[-1] and is_stored_apart(record, report.ended_at):
+            _close(run, report.ended_at, JobState.STOPPED, RESIZED)
         return
     _merge_run(record, report, observed_at)
     if report.goes_on and (run := run_of_part(record, report)):  # the first that we hear of its run

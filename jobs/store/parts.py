@@ -47,14 +47,20 @@ def take_part(record: Record, run: Run, report: JobReport, observed_at: datetime
             row.ended_at = run.attempt.ended_at and row.ended_at
     if run.attempt.ended_at:
         run.attempt.ended_at = max(run.attempt.ended_at, end)
-    if report.gpus is not None:  # accounting does not say how many were on each node
-        record.parts.append(Resize(attempt=run.attempt, until=end, gpus=report.gpus))
-        run.attempt.gpus = run.attempt.gpus if report.goes_on else report.gpus
+    # Accounting does not say how many were on each node.
+    record.parts.append(Resize(attempt=run.attempt, until=end, gpus=report.gpus))
+    if report.gpus is not None and not report.goes_on:
+        run.attempt.gpus = report.gpus
     if run is record.runs[-1]:
         job.ended_at = run.attempt.ended_at or job.ended_at
         job.observed_at = max(job.observed_at, seen := min(end, observed_at))
         job.last_seen_at = job.last_seen_at and max(job.last_seen_at, seen)
         record.seen_until = max(record.seen_until or seen, seen)
+
+
+def is_stored_apart(record: Record, at: datetime) -> bool:
+    """Whether the part that began then is an attempt of its own, as older data can have it."""
+    return any(run.attempt.queued_at == run.attempt.started_at == at for run in record.runs[1:])
 
 
 def as_whole_run(record: Record, run: Run, last_part: JobReport) -> JobReport:

@@ -189,7 +189,8 @@ def holds_of(attempts: QuerySet[Attempt, Any]) -> dict[int, list[Hold]]:
 def resizes_of(attempts: QuerySet[Attempt, Any]) -> dict[int, list[tuple[int, int]]]:
     found = defaultdict(list)
     for resize in Resize.objects.filter(attempt__in=attempts).order_by("until", "pk"):
-        found[resize.attempt_id].append((milliseconds(resize.until), resize.gpus))
+        if resize.gpus is not None:
+            found[resize.attempt_id].append((milliseconds(resize.until), resize.gpus))
     return found
 
 

@@ -1,6 +1,7 @@
 """What is billed when Slurm or Kubernetes moves a job about, seen or not. The adapters are the real ones."""
 
 from contextlib import closing
+from datetime import UTC, datetime
 
 import pytest
 from django.core.cache import cache
@@ -8,7 +9,8 @@ from django.core.cache import cache
 from dashboard.wall.models import Display
 from dashboard.wall.panels import use
 from fleet.models import Provider
-from jobs.models import Job
+from jobs.models import Attempt, Job
+from jobs.usage import ledger
 from tests.standins.kubernetes import Kubernetes
 from tests.support import fake_slurm as fake
 from tests.support import kube_objects as make
@@ -305,3 +307,44 @@ def test_a_resize_is_no_wait(slurm, add_provider, hours_ago, look):
     slurm.history = [part("RESIZING", 3, submitted, began, resized), part("COMPLETED", 1, resized, resized, end)]
     look(0, "jobs", "history")
     assert total().wait_p50_seconds == before == pytest.approx(5 * 3600, abs=5)
+
+
+@pytest.mark.parametrize("order", ORDERS, ids="-".join)
+@pytest.mark.parametrize("end_is_listed", [True, False])
+def test_a_shrunk_job_keeps_its_listed_size_where_accounting_counts_no_gpus(
+    slurm, add_provider, hours_ago, look, order, end_is_listed
+):
+    submitted, resized, end = epoch(21), epoch(18), epoch(8)
+    began = start_on_three_nodes(slurm, add_provider, hours_ago, look, submitted)
+    untracked = {"tres": {"allocated": [{"type": "cpu", "count": 8}]}}
+    look(18.01, "nodes", *order)
+    slurm.jobs[0].update(fake.on_nodes(1))
+    slurm.history = [part("RESIZING", 3, submitted, began, resized) | untracked]
+    look(17.99, *order)
+    slurm.jobs[0].update(job_state=["COMPLETED"], end_time=fake.boxed(end), gres_detail=[])
+    slurm.history += [part("COMPLETED", 1, resized, resized, end) | untracked]
+    if end_is_listed:
+        look(7.99, *order)
+    slurm.jobs = []
+    look(1, *order)
+    look(0, *order)
+    line = total()
+    assert (line.gpu_hours, line.unknown_size_hours, line.outcomes) == (about(32), 0, {"succeeded": 1})
+    assert Attempt.objects.count() == 1
+
+
+def test_history_mends_a_shrunk_job_that_is_stored_as_overlapping_attempts(slurm, add_provider, look):
+    submitted, began, resized, end = epoch(21), epoch(20), epoch(18), epoch(8)
+    slurm.jobs = []
+    slurm.history = [part("RESIZING", 3, submitted, began, resized), part("COMPLETED", 1, resized, resized, end)]
+    add_provider(slurm.settings())
+    look(0, "nodes", "history")
+    later = Attempt.objects.get()
+    later.pk = None
+    later.queued_at = later.started_at = datetime.fromtimestamp(resized, UTC)
+    later.save()
+    ledger.record([later.job_id])
+    assert total().gpu_hours == about(52)
+    Provider.objects.update(facts={})  # so all of history is read again
+    look(0, "history")
+    assert (total().gpu_hours, total().outcomes) == (about(32), {"succeeded": 1})
