@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from dashboard.alerts.checks.live_jobs import in_front, is_known, running_uses
@@ -35,6 +35,21 @@ class Idleness:
         return list(dict.fromkeys((self.job, self.attempt.job)))
 
 
+@dataclass
+class _Holds:
+    now: Counter[str] = field(default_factory=Counter)  # by node. A hold of unknown size is of at least one GPU
+    shrunk: set[str] = field(default_factory=set)  # the nodes on which it has let go of some
+
+    def gave_back(self, tally: Tally) -> bool:
+        """Should this take an unread GPU for one that was given back, the others fall short of what is held."""
+        if tally.link == Link.PLATFORM or tally.node not in self.shrunk:
+            return False
+        return tally.node not in self.now or tally.util is None
+
+    def among(self, tallies: Sequence[Tally]) -> list[Tally]:
+        return [tally for tally in tallies if not self.gave_back(tally)]
+
+
 def survey(scene: Scene, shortest: float, attempt_ids: Collection[int]) -> dict[int, Idleness]:
     """By attempt: those that may have been wholly idle for `shortest` seconds, and the named ones if they still run."""
     _ = scene.read_at
@@ -42,43 +57,47 @@ def survey(scene: Scene, shortest: float, attempt_ids: Collection[int]) -> dict[
     uses = {use.attempt_id: use for use in running.filter(idle_streak_seconds__gte=shortest)}
     for ids in chunks([pk for pk in attempt_ids if pk not in uses]):
         uses |= {use.attempt_id: use for use in running.filter(attempt__in=ids)}
-    found = {pk: _idleness(scene, use) for pk, use in uses.items()}
+    holds = _holds(list(uses))
+    found = {pk: _idleness(scene, use, holds[pk]) for pk, use in uses.items()}
     confirmed = set(IndexOrder.objects.values_list("provider", flat=True))
     for ids in chunks([pk for pk, item in found.items() if item.since]):
-        held = _held(ids)
         machines = Machine.objects.only("gpus").in_bulk({tally.machine for pk in ids for tally in uses[pk].tallies})
         fronts = [found[pk].job.pk for pk in ids if found[pk].job != found[pk].attempt.job]
         backing = Counter(Job.objects.filter(front__in=fronts, state__in=LIVE_STATES).values_list("front", flat=True))
         for pk in ids:
-            item, tallies = found[pk], uses[pk].tallies
+            item, tallies = found[pk], holds[pk].among(uses[pk].tallies)
             item.doubt = (
-                _why_unknown(scene, item, tallies, held[pk])
+                _why_unknown(scene, item, tallies, holds[pk].now)
                 or _why_uncertain(tallies, machines, item.attempt.job.provider_id in confirmed)
                 or _why_not_alone(item, backing[item.job.pk])
             )
     return found
 
 
-def _idleness(scene: Scene, use: GpuUse) -> Idleness:
-    attempt, tallies = use.attempt, use.tallies
+def _idleness(scene: Scene, use: GpuUse, holds: _Holds) -> Idleness:
+    attempt, tallies = use.attempt, holds.among(use.tallies)
     job = in_front(scene, attempt.job)
     starts = [tally.idle_since for tally in tallies if tally.idle_since]
     if not tallies or len(starts) < len(tallies):
         return Idleness(attempt, job, attempt.gpus or 0, None, 0, False)
+    starts += [tally.at for tally in use.tallies if holds.gave_back(tally)]  # it may have worked there until then
     since = datetime.fromtimestamp(max(starts), UTC)
     # One that was not measured from its start may have worked before.
     watched = attempt.started_at is not None and since - attempt.started_at <= START_SLACK
-    from_start = watched and not any(tally.was_busy for tally in tallies)
-    seconds = min(tally.at for tally in tallies) - max(starts)
+    from_start = watched and not any(tally.was_busy for tally in use.tallies)
+    seconds = max(0, min(tally.at for tally in tallies) - max(starts))
     return Idleness(attempt, job, attempt.gpus or len(tallies), since, seconds, from_start)
 
 
-def _held(attempt_ids: Sequence[int]) -> dict[int, Counter[str]]:
-    """By attempt and node. A hold of unknown size is of at least one GPU."""
-    found: dict[int, Counter[str]] = defaultdict(Counter)
-    holds = Allocation.objects.filter(attempt__in=attempt_ids, ended_at=None)
-    for attempt_id, node, gpus in holds.values_list("attempt", "node", "gpus"):
-        found[attempt_id][node] += 1 if gpus is None else gpus
+def _holds(attempt_ids: Sequence[int]) -> dict[int, _Holds]:
+    found: dict[int, _Holds] = defaultdict(_Holds)
+    for ids in chunks(attempt_ids):
+        rows = Allocation.objects.filter(attempt__in=ids).values_list("attempt", "node", "gpus", "ended_at")
+        for attempt_id, node, gpus, ended_at in rows:
+            if ended_at:
+                found[attempt_id].shrunk.add(node)
+            else:
+                found[attempt_id].now[node] += 1 if gpus is None else gpus
     return found
 
 
