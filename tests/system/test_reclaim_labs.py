@@ -68,6 +68,7 @@ def test_only_the_wholly_idle_job_is_warned_and_stopped(lab, prometheus, mail, d
     assert about_idleness("alice") == []
     rewrite(exporter_page, lambda text: re.sub(rf'.*gpu="{slot[unread]}".*\n', "", text))
     wait_for(lambda: "missing" in {fault["kind"] for fault in api.get("faults").json()["items"]}, "a poll without it")
+    wait_for(lambda: any(case["closed_at"] for case in api.get("reclaim_cases").json()["items"]), "its trial to end")
     page.get_by_role("link", name="Edit").click()
     page.get_by_label("Mode").select_option("enforce")
     page.get_by_role("button", name="Save").click()
@@ -89,7 +90,8 @@ def test_only_the_wholly_idle_job_is_warned_and_stopped(lab, prometheus, mail, d
     assert jobs["4"]["gpu_use"]["idle_gpu_hours"] > 0
     cases = api.get("reclaim_cases").json()["items"]
     assert {case["job_id"] for case in cases} == {jobs[idle]["id"], jobs[unread]["id"]}
-    (spared,) = [case for case in cases if case["job_id"] == jobs[unread]["id"] and not case["trial"]]
-    assert (spared["held_back"], spared["stopped_at"]) == ("There is no current reading of each of its GPUs.", None)
+    (spared,) = [case for case in cases if case["job_id"] == jobs[unread]["id"]]
+    assert (spared["trial"], spared["action_id"]) == (True, None)
+    assert spared["outcome"] == "It went back to work, or its readings broke off."
     assert about_idleness("carol") == []
     assert "Traceback" not in deck.output
