@@ -123,7 +123,7 @@ class Job(QuickModel):
 
     @property
     def gpu_hours(self) -> float | None:
-        """Of the latest attempt."""
+        """Of the latest attempt, at its last size. `jobs.gpu_use.held.gpu_hours` also counts its earlier sizes."""
         return None if self.gpus is None or self.run_seconds is None else self.gpus * self.run_seconds / 3600
 
     def as_report(self) -> JobReport:

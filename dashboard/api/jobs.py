@@ -14,8 +14,9 @@ from fleet.freshness import current_providers
 from fleet.models import Action
 from fleet.providers.reports import JobKind, JobState, Stage
 from jobs import logs
+from jobs.gpu_use.held import gpu_hours, resized_attempts
 from jobs.gpu_use.verdict import totals
-from jobs.models import Attempt, Job, total_cost
+from jobs.models import OLDEST_FIRST, Attempt, Job, total_cost
 from jobs.privacy import visible_jobs
 from jobs.search import STATE_CHOICES, filter_jobs
 from jobs.store.workloads import backing_jobs
@@ -122,8 +123,10 @@ def is_stale(job: Job, current: set[int]) -> bool:
 def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
     current = current_providers()
     attempts = defaultdict(list)  # prefetching them would build a queryset for each job
-    for attempt in Attempt.objects.filter(job__in=[job.pk for job in jobs]).select_related("gpu_use").order_by("pk"):
+    theirs = Attempt.objects.filter(job__in=[job.pk for job in jobs])
+    for attempt in theirs.select_related("gpu_use").order_by(*OLDEST_FIRST):
         attempts[attempt.job_id].append(attempt)
+    resized = resized_attempts(jobs)
     optional = ("owner", "project", "partition", "reason", "native_reason", "gpu_model", "url", "parent")
     return [
         {
@@ -134,8 +137,8 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
             "attempt": targets_of(job).subject(job).attempt,
             "time_limit_minutes": job.time_limit,
             "run_seconds": job.run_seconds,
-            "gpu_use": totals(attempts[job.pk]),
-            "gpu_hours": job.gpu_hours,
+            "gpu_use": totals(attempts[job.pk], resized),
+            "gpu_hours": gpu_hours(job, attempts[job.pk], resized),
             "events": job.messages,
             **dict(zip(("cost", "currency"), total_cost(attempts[job.pk]) or (None, None), strict=True)),
             "stale": is_stale(job, current),

@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property, lru_cache
@@ -13,7 +13,7 @@ from django.http import HttpRequest
 
 from dashboard.pages.live import Context
 from fleet.metrics.columns import FleetColumn, GpuColumn, HostColumn, by_index
-from fleet.metrics.lines import Line, Points, Window, averaged, summed
+from fleet.metrics.lines import Line, Period, Points, Window, averaged, summed
 from fleet.models import Feed, Machine, Series
 from fleet.summaries import shared
 from jobs.gpu_use.tally import Tally
@@ -114,10 +114,13 @@ def _panel(charts: list[Chart], chosen: str, *extra_ranges: str, note: str = "")
     return {"charts": drawn, "chosen": chosen, "ranges": [*extra_ranges, *RANGES], "note": note}
 
 
-def _gpu_charts(window: Window, gpus: Sequence[tuple[Series, int, str]]) -> list[Chart]:
+def _gpu_charts(window: Window, gpus: Mapping[tuple[Series, int, str], Period | None]) -> list[Chart]:
     charts = []
     for column, title, unit in _GPU_CHARTS:
-        lines = [window.line(series, column.of(index), label) for series, index, label in gpus]
+        lines = [
+            window.within(window.line(series, column.of(index), label), period)
+            for (series, index, label), period in gpus.items()
+        ]
         if len(lines) > MAX_LINES:
             lines = [averaged(f"Mean of {len(lines)} GPUs", lines)]
         charts.append(Chart(title, unit, window, lines))
@@ -151,7 +154,7 @@ def _node_charts(machine: Machine, chosen: str) -> Context:
     now, series = time.time(), machine.series
     window = _window([series], now - RANGES[chosen], now, [machine.site])
     indices = {*by_index(machine.cards), *machine.faults.filter(ended_at=None).values_list("gpu_index", flat=True)}
-    charts = _gpu_charts(window, [(series, index, f"GPU {index}") for index in sorted(indices)])
+    charts = _gpu_charts(window, {(series, index, f"GPU {index}"): None for index in sorted(indices)})
     together = {HostColumn.GPUS_UTIL_PCT: "Use", HostColumn.GPUS_MEMORY_PCT: "Memory"}
     charts.append(Chart("All its GPUs", "%", window, [window.line(series, *labelled) for labelled in together.items()]))
     labels = {HostColumn.CPU_PCT: "CPU", HostColumn.MEMORY_PCT: "Memory", HostColumn.DISK_PCT: "Fullest disk"}
@@ -159,8 +162,14 @@ def _node_charts(machine: Machine, chosen: str) -> Context:
     return _panel(charts, chosen)
 
 
-def job_charts(request: HttpRequest, job: Job, tallies: Sequence[Tally], own: Series | None) -> Context | None:
-    """Only its own run: before and after it, those GPUs' readings are other jobs'."""
+def job_charts(
+    request: HttpRequest,
+    job: Job,
+    tallies: Sequence[Tally],
+    own: Series | None,
+    held: Mapping[str, Period] | None = None,
+) -> Context | None:
+    """Only while it held each node: before and after, those GPUs' readings are other jobs'."""
     if not ((tallies or own) and job.started_at):
         return None
     machines = list(dict.fromkeys(tally.machine for tally in tallies))
@@ -168,13 +177,13 @@ def job_charts(request: HttpRequest, job: Job, tallies: Sequence[Tally], own: Se
     chosen, end = _chosen(request, WHOLE_RUN), job.ended_at.timestamp() if job.ended_at else time.time()
     start = min(end, max(job.started_at.timestamp(), end - RANGES.get(chosen, RANGES["1y"])))
     window = _window([own] if own else list(series.values()), start, end, [job.provider.site])
-    gpus = dict.fromkeys(
-        (series[tally.machine], tally.index, f"{tally.node if len(machines) > 1 else 'GPU'} {tally.index}")
-        for tally in tallies
-        if tally.machine in series
-    )
+    gpus = {}
+    for tally in tallies:
+        if tally.machine in series:
+            label = f"{tally.node if len(machines) > 1 else 'GPU'} {tally.index}"
+            gpus[series[tally.machine], tally.index, label] = held.get(tally.node) if held else None
     note = f"The first {MAX_JOB_NODES} of its {len(machines)} nodes." if len(machines) > MAX_JOB_NODES else ""
-    charts = _gpu_charts(window, list(gpus))
+    charts = _gpu_charts(window, gpus)
     if own:
         charts.append(Chart("CPU", "%", window, [window.line(own, HostColumn.CPU_PCT, "CPU")]))
         charts.append(Chart("Memory", "%", window, [window.line(own, HostColumn.MEMORY_PCT, "Memory")]))

@@ -1,5 +1,6 @@
 """What the overview and the job page say about jobs' use of their GPUs."""
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -16,7 +17,7 @@ from fleet.people import Actor
 from fleet.providers.reports import JobState
 from fleet.summaries import shared
 from jobs.faults import faults_during
-from jobs.gpu_use import verdict
+from jobs.gpu_use import held, verdict
 from jobs.gpu_use.links import Link
 from jobs.gpu_use.own_readings import own_series
 from jobs.models import LIVE, Attempt, GpuUse, Job
@@ -70,12 +71,17 @@ def idle_holders(actor: Actor) -> Context:
 def job_use(request: HttpRequest, job: Job, attempts: Sequence[Attempt], nodes: Sequence[Node]) -> Context:
     use: GpuUse | None = getattr(attempts[-1], "gpu_use", None)
     tallies = sorted(use.tallies, key=lambda tally: (tally.node, tally.index)) if use else []
-    now = [tally for tally in tallies if tally.until > time.time()] if job.state == JobState.RUNNING else None
+    running = job.state == JobState.RUNNING
+    judged = held.still_held(attempts[-1], tallies) if running else tallies
+    now = [tally for tally in judged if tally.until > time.time()] if running else None
+    resized, periods = held.resized_attempts([job]), held.node_periods(attempts[-1])
     return {
-        "totals": verdict.totals(attempts),
-        "remarks": verdict.remarks(tallies, job.gpus or 0, now, _card_sizes()) if tallies else [],
+        "gpu_hours": held.gpu_hours(job, attempts, resized),
+        "totals": verdict.totals(attempts, resized),
+        "remarks": verdict.remarks(judged, job.gpus or 0, now, _card_sizes()) if tallies else [],
         "gpus": [(tally, tally in (now or [])) for tally in tallies],
+        "given_back": {node for node, period in periods.items() if period.end < math.inf},
         "assumed": any(tally.link == Link.INDEX for tally in tallies),
-        "history": job_charts(request, job, tallies, own_series(attempts[-1])),
+        "history": job_charts(request, job, tallies, own_series(attempts[-1]), periods),
         "faults": faults_during(attempts[-1], nodes),
     }

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 from fleet.metrics import history
 from fleet.metrics.frames import known, mean
@@ -14,6 +15,11 @@ from fleet.models import Series
 POINTS = 150
 
 Points = list[float | None]
+
+
+class Period(NamedTuple):
+    start: float = -math.inf  # epoch
+    end: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,17 @@ class Window:
             line.means[position] = mean(means) if means else None
             line.peaks[position] = max(peaks, default=None)
         return line
+
+    def within(self, line: Line, period: Period | None) -> Line:
+        """Without the points that lie wholly outside the period."""
+        if period is None:
+            return line
+        inside = [period.start - self.step < self.start + n * self.step <= period.end for n in range(self.count)]
+        means, peaks = (
+            [value if kept else None for value, kept in zip(points, inside, strict=True)]
+            for points in (line.means, line.peaks)
+        )
+        return Line(line.label, means, peaks)
 
 
 def _known(values: Sequence[float]) -> Sequence[float]:

@@ -6,6 +6,7 @@ from datetime import datetime
 from statistics import median
 
 from fleet.models import Machine
+from jobs.gpu_use.held import Resized
 from jobs.gpu_use.tally import Tally
 from jobs.models import Attempt, seconds_between
 
@@ -33,13 +34,13 @@ class Remark:
     since: datetime | None = None
 
 
-def totals(attempts: Sequence[Attempt]) -> Totals | None:
+def totals(attempts: Sequence[Attempt], resized: Resized | None = None) -> Totals | None:
     """Over all attempts. None if none was ever measured."""
     tallies = [tally for attempt in attempts if hasattr(attempt, "gpu_use") for tally in attempt.gpu_use.tallies]
     if not tallies:
         return None
     seconds = sum(tally.seconds for tally in tallies)
-    held = sum((item.gpus or 0) * (seconds_between(item.started_at, item.ended_at) or 0) for item in attempts)
+    held = sum(_held_seconds(attempt, resized or {}) for attempt in attempts)
     energy = [tally.energy_wh for tally in tallies if tally.energy_wh is not None]
     return Totals(
         mean_util_pct=sum(tally.util_seconds for tally in tallies) / seconds if seconds else None,
@@ -48,6 +49,12 @@ def totals(attempts: Sequence[Attempt]) -> Totals | None:
         idle_gpu_hours=sum(tally.idle_seconds for tally in tallies) / 3600 if seconds else None,
         measured_pct=min(100.0, 100 * seconds / held) if held else None,
     )
+
+
+def _held_seconds(attempt: Attempt, resized: Resized) -> float:
+    if attempt.pk in resized:
+        return resized[attempt.pk] or 0
+    return (attempt.gpus or 0) * (seconds_between(attempt.started_at, attempt.ended_at) or 0)
 
 
 def card_sizes() -> dict[str, float]:

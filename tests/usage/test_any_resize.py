@@ -61,7 +61,7 @@ def show(slurm, parts, now, zero, with_restarts):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("STORIES", 32))))
-def test_each_run_is_one_attempt_with_the_hours_that_it_held(slurm, add_provider, hours_ago, look, seed):
+def test_each_run_is_one_attempt_with_the_hours_that_it_held(slurm, add_provider, hours_ago, look, api, seed):
     chance = random.Random(seed)
     parts, with_restarts, attention = story(chance), chance.random() < 0.5, chance.choice([0.1, 0.4, 0.9])
     hours_ago(SPAN)
@@ -73,8 +73,10 @@ def test_each_run_is_one_attempt_with_the_hours_that_it_held(slurm, add_provider
             look(SPAN - now, "nodes", *chance.sample(["jobs", "history"], chance.choice([1, 2, 2])))
     show(slurm, parts, SPAN, zero, with_restarts)
     runs, held = parts[-1].restarts + 1, sum(2 * part.nodes * (part.end - part.start) for part in parts)
+    in_last_run = sum(2 * part.nodes * (part.end - part.start) for part in parts if part.restarts == runs - 1)
     for when in (1, 0):
         look(when, *chance.sample(["jobs", "history"], 2))
         line = total()
         assert (line.gpu_hours, line.outcomes, Attempt.objects.count()) == (held, {"succeeded": 1}, runs), parts
+        assert api.job(1)["gpu_hours"] == in_last_run, parts
         Provider.objects.update(facts={})  # so all of history is read again

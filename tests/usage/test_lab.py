@@ -53,7 +53,7 @@ def test_the_report_agrees_with_sacct_to_the_second(lab, add_provider, poll, api
         assert len(wanted) > 1 and sum(item["requeued"] for item in items)
 
 
-def test_a_job_that_shrinks_counts_each_second_once(lab, add_provider, poll):
+def test_a_job_that_shrinks_counts_each_second_once(lab, add_provider, poll, api):
     def recorded(state):
         wait_for(lambda: state in lab.run("sacct", "-X", "-D", "-n", "-j", job_id), f"{state} to be recorded")
 
@@ -81,4 +81,5 @@ def test_a_job_that_shrinks_counts_each_second_once(lab, add_provider, poll):
     today = datetime.now(UTC).date()
     runs = itemised(Selection(today - timedelta(days=1), today))
     assert Job.objects.get(native_id=job_id).attempts.count() == 1
+    assert 3600 * api.job(job_id)["gpu_hours"] == pytest.approx(wanted)
     assert sum(3600 * line.gpu_hours for run, *_, line in runs if run.native_id == job_id) == pytest.approx(wanted)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from dashboard.alerts.checks.live_jobs import in_front, is_known, running_uses
@@ -12,6 +12,7 @@ from fleet.metrics.columns import by_index
 from fleet.models import Machine
 from fleet.providers.reports import LIVE_STATES, JobState
 from fleet.rows import chunks
+from jobs.gpu_use.held import Holds
 from jobs.gpu_use.links import Link
 from jobs.gpu_use.tally import START_SLACK, Tally
 from jobs.models import Allocation, Attempt, GpuUse, Job
@@ -33,21 +34,6 @@ class Idleness:
     @property
     def jobs(self) -> list[Job]:
         return list(dict.fromkeys((self.job, self.attempt.job)))
-
-
-@dataclass
-class _Holds:
-    now: Counter[str] = field(default_factory=Counter)  # by node. A hold of unknown size is of at least one GPU
-    shrunk: set[str] = field(default_factory=set)  # the nodes on which it has let go of some
-
-    def gave_back(self, tally: Tally) -> bool:
-        """Should this take an unread GPU for one that was given back, the others fall short of what is held."""
-        if tally.link == Link.PLATFORM or tally.node not in self.shrunk:
-            return False
-        return tally.node not in self.now or tally.util is None
-
-    def among(self, tallies: Sequence[Tally]) -> list[Tally]:
-        return [tally for tally in tallies if not self.gave_back(tally)]
 
 
 def survey(scene: Scene, shortest: float, attempt_ids: Collection[int]) -> dict[int, Idleness]:
@@ -74,7 +60,7 @@ def survey(scene: Scene, shortest: float, attempt_ids: Collection[int]) -> dict[
     return found
 
 
-def _idleness(scene: Scene, use: GpuUse, holds: _Holds) -> Idleness:
+def _idleness(scene: Scene, use: GpuUse, holds: Holds) -> Idleness:
     attempt, tallies = use.attempt, holds.among(use.tallies)
     job = in_front(scene, attempt.job)
     starts = [tally.idle_since for tally in tallies if tally.idle_since]
@@ -89,15 +75,12 @@ def _idleness(scene: Scene, use: GpuUse, holds: _Holds) -> Idleness:
     return Idleness(attempt, job, attempt.gpus or len(tallies), since, seconds, from_start)
 
 
-def _holds(attempt_ids: Sequence[int]) -> dict[int, _Holds]:
-    found: dict[int, _Holds] = defaultdict(_Holds)
+def _holds(attempt_ids: Sequence[int]) -> dict[int, Holds]:
+    found: dict[int, Holds] = defaultdict(Holds)
     for ids in chunks(attempt_ids):
         rows = Allocation.objects.filter(attempt__in=ids).values_list("attempt", "node", "gpus", "ended_at")
         for attempt_id, node, gpus, ended_at in rows:
-            if ended_at:
-                found[attempt_id].shrunk.add(node)
-            else:
-                found[attempt_id].now[node] += 1 if gpus is None else gpus
+            found[attempt_id].add(node, gpus, ended=ended_at is not None)
     return found
 
 
