@@ -402,19 +402,24 @@ def test_work_seen_in_a_schedulers_outage_earns_the_longer_windows(site):
     assert minutes >= 16  # later_stop_after
 
 
-@pytest.mark.parametrize("gpus", [1, 2])
-def test_a_reading_without_the_jobs_gpu_starts_the_count_again(make_site, gpus):
-    site = make_site(gpus=gpus)
-    IndexOrder.objects.create(provider=site.provider)
-    site.wait(6)
-    site.cards["gpu01"] = site.idle()[1:]
+def writes_after_one_reading(site, cards):
+    """The GPUs are idle again after it, until the stop would have been due."""
+    site.cards["gpu01"] = cards
     site.clock.advance(seconds=20)
     site.measure()
     site.cards["gpu01"] = site.idle()
     site.wait(3)
     for stop in Action.objects.all():
         engine.advance(stop.pk)
-    assert site.slurm.writes == []
+    return site.slurm.writes
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_reading_without_the_jobs_gpu_starts_the_count_again(make_site, gpus):
+    site = make_site(gpus=gpus)
+    IndexOrder.objects.create(provider=site.provider)
+    site.wait(6)
+    assert writes_after_one_reading(site, site.idle()[1:]) == []
 
 
 @pytest.mark.parametrize("flaw", ["none", "a neighbour is missing", "another job's label"])
@@ -423,11 +428,5 @@ def test_a_busy_reading_counts_even_if_it_links_no_gpu_to_the_job(make_site, fla
     IndexOrder.objects.create(provider=site.provider)
     site.wait(6)
     busy = card(0, 100.0, workloads=("99",) if flaw == "another job's label" else ())
-    site.cards["gpu01"] = [busy, *site.idle()[1 : 3 if flaw == "a neighbour is missing" else 4]]
-    site.clock.advance(seconds=20)
-    site.measure()
-    site.cards["gpu01"] = site.idle()
-    site.wait(3)
-    for stop in Action.objects.all():
-        engine.advance(stop.pk)
-    assert site.slurm.writes == []
+    neighbours = site.idle()[1 : 3 if flaw == "a neighbour is missing" else 4]
+    assert writes_after_one_reading(site, [busy, *neighbours]) == []
