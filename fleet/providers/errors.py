@@ -36,3 +36,7 @@ class ProviderError(Exception):
     @property
     def may_have_acted(self) -> bool:
         return self.cause in _OPEN_OUTCOMES
+
+
+class Unanswered(ProviderError):
+    """The connection ended after the request began, and before any reply."""

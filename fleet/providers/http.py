@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import httpx
 
 from fleet.providers.deadline import Deadline
-from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.errors import Cause, ProviderError, Unanswered
 
 MAX_REPLY_BYTES = 512 * 2**20
 CONNECT_SECONDS = 10.0
@@ -123,7 +123,10 @@ class Http:
                     self._read(response, host, reply, keep, skim)
             except httpx.HTTPError as error:
                 if not (listen and watchdog.fired):
-                    raise self._explain(error, watchdog, host) from None
+                    failure = self._explain(error, watchdog, host)
+                    if failure.cause is Cause.BAD_REPLY and not reply.status:
+                        failure = Unanswered(failure.cause, str(failure))
+                    raise failure from None
             if watchdog.fired:  # to a reply with no stated length, the cut looks like its end
                 if not listen:
                     raise self._deadline.expired(host)

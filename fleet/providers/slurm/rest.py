@@ -1,12 +1,13 @@
 """slurmrestd: finding its API version, and its routes."""
 
+import time
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 from fleet.providers.deadline import Deadline
-from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.errors import Cause, ProviderError, Unanswered
 from fleet.providers.http import Http, Reply, Skim
 from fleet.providers.settings import read_secret
 from fleet.providers.slurm import wire
@@ -25,6 +26,8 @@ from fleet.providers.slurm.skimming import Skimmer
 T = TypeVar("T")
 
 VERSIONS = range(45, 36, -1)  # never v0.0.36: an update through it renames the job
+# slurmrestd 22.05 sometimes drops a connection that comes right after another closed, and logs "connection invalid".
+CONNECTION_GAP_SECONDS = 0.01
 
 
 class Rest:
@@ -45,7 +48,7 @@ class Rest:
 
     def discover(self) -> int:
         for version in VERSIONS:
-            reply = self._send("GET", f"slurm/v0.0.{version}/ping")
+            reply = self._fetch(f"slurm/v0.0.{version}/ping")
             if reply.status == 404:
                 continue
             if reply.status >= 400 or not reply.body.lstrip().startswith(b"{"):
@@ -92,7 +95,7 @@ class Rest:
         return self._get("slurmdb", "associations", "associations", wire.Association).all_or_fail("associations")
 
     def shares(self) -> list[wire.Share]:
-        reply = self._send("GET", f"slurm/v0.0.{self.version}/shares")
+        reply = self._fetch(f"slurm/v0.0.{self.version}/shares")
         return read_object(reply.body, "shares", wire.Shares, reply.status).shares or []
 
     def admin_level(self) -> str:
@@ -118,7 +121,7 @@ class Rest:
         version = self.version
         skimmed: Records[T] = Records()
         skimmer = Skimmer(key, partial(add_records, skimmed, key, record))
-        reply = self._send("GET", f"{plugin}/v0.0.{version}/{path}", skim=skimmer.skim)
+        reply = self._fetch(f"{plugin}/v0.0.{version}/{path}", skim=skimmer.skim)
         try:
             records = self._read(version, reply, key, record, skimmed)
         except ProviderError as error:
@@ -137,14 +140,24 @@ class Rest:
         except Unspecified as vague:
             # Accounting checks the same token without the controller, which tells the two causes apart.
             try:
-                probe = self._send("GET", f"slurmdb/v0.0.{version}/user/{quote(self._config['user'], safe='')}")
+                probe = self._fetch(f"slurmdb/v0.0.{version}/user/{quote(self._config['user'], safe='')}")
                 read_records(probe.body, "users", wire.User, probe.status)
             except ProviderError as error:
                 raise (error if error.cause is Cause.AUTH else vague) from None
             raise ProviderError(Cause.SERVER, CONTROLLER_DOWN) from None
 
+    def _fetch(self, path: str, skim: Skim | None = None) -> Reply:
+        """Only for routes that change nothing: Slurm also has a GET that requeues."""
+        try:
+            return self._send("GET", path, skim=skim)
+        except Unanswered:
+            time.sleep(CONNECTION_GAP_SECONDS)
+            return self._send("GET", path, skim=skim)
+
     def _act(self, method: str, path: str, body: Any = None) -> str:
-        reply = self._send(method, f"slurm/v0.0.{self.version}/{path}", body)
+        route = f"slurm/v0.0.{self.version}/{path}"
+        time.sleep(CONNECTION_GAP_SECONDS)  # beforehand, because an action gets no second try
+        reply = self._send(method, route, body)
         return read_answer(reply.body, reply.status)
 
     def _send(self, method: str, path: str, body: Any = None, skim: Skim | None = None) -> Reply:
