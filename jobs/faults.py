@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import cache
 
-from django.db.models import Case, Max, Q, When
+from django.db.models import Case, Max, Prefetch, Q, When
 
+from fleet.metrics.lines import Period
 from fleet.models import Fault, Feed, Node, Severity
+from jobs.gpu_use.periods import ALWAYS, gpu_periods
 from jobs.models import Allocation, Attempt, Job
 
 EXPORTER_LAG = 90  # seconds
@@ -34,6 +37,21 @@ def _overlaps(allocation: Allocation, fault: Fault, late: timedelta) -> bool:
     return allocation.started_at <= fault.seen_at and (end is None or fault.seen_at <= end + late)
 
 
+def _gpu_period(attempt: Attempt, node: Node, fault: Fault, late: timedelta) -> Period:
+    """When the fault's GPU was the attempt's, if ever, with room for readings that lag."""
+    use = getattr(attempt, "gpu_use", None)
+    tallies = [tally for tally in use.tallies if tally.node == node.name] if use else []
+    start, end = gpu_periods(attempt.allocations.all(), tallies).get((node.name, fault.gpu_index), ALWAYS)
+    return Period(start - late.total_seconds(), end + late.total_seconds())
+
+
+def _was_hit(allocation: Allocation, node: Node, fault: Fault, late: timedelta) -> bool:
+    if not _overlaps(allocation, fault, late) or _holds(allocation, node, fault) is False:
+        return False
+    start, end = _gpu_period(allocation.attempt, node, fault, late)
+    return start <= fault.seen_at.timestamp() <= end
+
+
 def jobs_hit(node: Node, faults: Sequence[Fault]) -> dict[int, list[Job]]:
     if not faults:
         return {}
@@ -41,17 +59,12 @@ def jobs_hit(node: Node, faults: Sequence[Fault]) -> dict[int, list[Job]]:
     for fault in faults:
         then |= Q(started_at__lte=fault.seen_at) & (Q(ended_at=None) | Q(ended_at__gte=fault.seen_at - late))
     held = Allocation.objects.filter(then, node=node.name, attempt__job__provider=node.provider)
-    allocations = list(held.select_related("attempt__job", "attempt__gpu_use"))
+    here = Prefetch("attempt__allocations", Allocation.objects.filter(node=node.name))
+    allocations = list(held.select_related("attempt__job", "attempt__gpu_use").prefetch_related(here))
     for allocation in allocations:
         allocation.attempt.job.provider = node.provider
     return {
-        fault.pk: list(
-            dict.fromkeys(
-                item.attempt.job
-                for item in allocations
-                if _overlaps(item, fault, late) and _holds(item, node, fault) is not False
-            )
-        )
+        fault.pk: list(dict.fromkeys(item.attempt.job for item in allocations if _was_hit(item, node, fault, late)))
         for fault in faults
     }
 
@@ -62,13 +75,16 @@ def faults_during(attempt: Attempt, nodes: Sequence[Node]) -> list[tuple[Node, F
     if attempt.started_at is None or not by_machine:
         return []
     faults = Fault.objects.filter(Q(ended_at=None) | Q(ended_at__gte=attempt.started_at), machine__in=list(by_machine))
+    late = cache(lambda: _seen_late(nodes[0]))  # a running job without faults needs no query for it
     if attempt.ended_at:
-        faults = faults.filter(seen_at__lte=attempt.ended_at + _seen_late(nodes[0]))
+        faults = faults.filter(seen_at__lte=attempt.ended_at + late())
     found = []
     gravest = Case(When(severity=Severity.FAULT, then=0), When(severity=Severity.WARNING, then=1), default=2)
     for fault in faults.order_by(gravest, "-seen_at")[:20]:
         node = by_machine[fault.machine_id]
         here = [item for item in attempt.allocations.all() if item.node == node.name]
-        answers = {_holds(item, node, fault) for item in here}
+        start, end = _gpu_period(attempt, node, fault, late())
+        meanwhile = fault.seen_at.timestamp() <= end and (not fault.ended_at or fault.ended_at.timestamp() >= start)
+        answers = {_holds(item, node, fault) for item in here if meanwhile}
         found.append((node, fault, True if True in answers else None if None in answers else False))
     return found

@@ -16,6 +16,7 @@ from fleet.metrics.columns import FleetColumn, GpuColumn, HostColumn, by_index
 from fleet.metrics.lines import Line, Period, Points, Window, averaged, summed
 from fleet.models import Feed, Machine, Series
 from fleet.summaries import shared
+from jobs.gpu_use.periods import GpuPeriods
 from jobs.gpu_use.tally import Tally
 from jobs.models import Job
 
@@ -167,9 +168,9 @@ def job_charts(
     job: Job,
     tallies: Sequence[Tally],
     own: Series | None,
-    held: Mapping[str, Period] | None = None,
+    held: GpuPeriods | None = None,
 ) -> Context | None:
-    """Only while it held each node: before and after, those GPUs' readings are other jobs'."""
+    """Only while it held each GPU: before and after, the readings are other jobs'."""
     if not ((tallies or own) and job.started_at):
         return None
     machines = list(dict.fromkeys(tally.machine for tally in tallies))
@@ -181,7 +182,7 @@ def job_charts(
     for tally in tallies:
         if tally.machine in series:
             label = f"{tally.node if len(machines) > 1 else 'GPU'} {tally.index}"
-            gpus[series[tally.machine], tally.index, label] = held.get(tally.node) if held else None
+            gpus[series[tally.machine], tally.index, label] = held.get((tally.node, tally.index)) if held else None
     note = f"The first {MAX_JOB_NODES} of its {len(machines)} nodes." if len(machines) > MAX_JOB_NODES else ""
     charts = _gpu_charts(window, gpus)
     if own:

@@ -20,6 +20,7 @@ from jobs.faults import faults_during
 from jobs.gpu_use import held, verdict
 from jobs.gpu_use.links import Link
 from jobs.gpu_use.own_readings import own_series
+from jobs.gpu_use.periods import gpu_periods
 from jobs.models import LIVE, Attempt, GpuUse, Job
 from jobs.privacy import visible_jobs
 
@@ -72,15 +73,18 @@ def job_use(request: HttpRequest, job: Job, attempts: Sequence[Attempt], nodes: 
     use: GpuUse | None = getattr(attempts[-1], "gpu_use", None)
     tallies = sorted(use.tallies, key=lambda tally: (tally.node, tally.index)) if use else []
     running = job.state == JobState.RUNNING
-    judged = held.still_held(attempts[-1], tallies) if running else tallies
+    periods = gpu_periods(attempts[-1].allocations.all(), tallies)
+    given_back = {tally.name for tally in tallies if periods[tally.node, tally.index].end < math.inf}
+    kept = [tally for tally in tallies if tally.name not in given_back]
+    judged = held.still_held(attempts[-1], kept) if running else tallies
     now = [tally for tally in judged if tally.until > time.time()] if running else None
-    resized, periods = held.resized_attempts([job]), held.node_periods(attempts[-1])
+    resized = held.resized_attempts([job])
     return {
         "gpu_hours": held.gpu_hours(job, attempts, resized),
         "totals": verdict.totals(attempts, resized),
         "remarks": verdict.remarks(judged, job.gpus or 0, now, _card_sizes()) if tallies else [],
         "gpus": [(tally, tally in (now or [])) for tally in tallies],
-        "given_back": {node for node, period in periods.items() if period.end < math.inf},
+        "given_back": given_back,
         "assumed": any(tally.link == Link.INDEX for tally in tallies),
         "history": job_charts(request, job, tallies, own_series(attempts[-1]), periods),
         "faults": faults_during(attempts[-1], nodes),

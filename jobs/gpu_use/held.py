@@ -1,13 +1,11 @@
 """What an attempt holds and has held, where that changed during its run."""
 
-import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from django.utils import timezone
 
-from fleet.metrics.lines import Period
 from jobs.gpu_use.links import Link
 from jobs.gpu_use.tally import Tally
 from jobs.models import Attempt, Job
@@ -44,21 +42,6 @@ def still_held(attempt: Attempt, tallies: Sequence[Tally]) -> list[Tally]:
     for allocation in attempt.allocations.all():
         holds.add(allocation.node, allocation.gpus, ended=allocation.ended_at is not None)
     return holds.among(tallies)
-
-
-def node_periods(attempt: Attempt) -> dict[str, Period]:
-    """When it held each node. Leaves out the nodes that it held throughout."""
-    by_node = defaultdict(list)
-    for row in attempt.allocations.all():
-        by_node[row.node].append((row.started_at.timestamp(), row.ended_at.timestamp() if row.ended_at else math.inf))
-    found = {node: (min(start for start, _ in own), max(end for _, end in own)) for node, own in by_node.items()}
-    first = min((start for start, _ in found.values()), default=0)
-    last = max((end for _, end in found.values()), default=0)
-    return {
-        node: Period(-math.inf if start == first else start, math.inf if end == last else end)
-        for node, (start, end) in found.items()
-        if (start, end) != (first, last)
-    }
 
 
 def resized_attempts(jobs: Iterable[Job]) -> Resized:

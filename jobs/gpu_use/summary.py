@@ -141,6 +141,8 @@ def _add(before: list[Tally], readings: list[Reading], machines: Container[int],
         key = (reading.node, share.index, share.part.id if share.part else None)
         if key not in tallies:
             tallies[key] = Tally(node=key[0], index=key[1], part=key[2], machine=reading.machine)
+            if any(tally.node == reading.node and tally.link == share.link for tally in before):
+                tallies[key].joined_at = reading.at
         add_one(tallies[key], share, reading.sharing, reading.at, max_gap)
         read.add(key)
     if len(read) < len(tallies):

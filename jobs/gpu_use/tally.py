@@ -25,6 +25,7 @@ class Tally(Struct, kw_only=True, omit_defaults=True, gc=False):
     peak_mem_mib: float | None = None
     mem_total_mib: float | None = None
     was_busy: bool = False
+    joined_at: float | None = None  # epoch of the first reading, if the attempt had other GPUs of the node before
     at: float = 0  # epoch of the last reading
     until: float = 0  # when that goes stale
     util: float | None = None
