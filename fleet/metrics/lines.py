@@ -60,7 +60,7 @@ class Window:
 
     def within(self, line: Line, period: Period | None) -> Line:
         """Without the points that lie wholly outside the period."""
-        if period is None:
+        if period is None or period == Period():
             return line
         inside = [period.start - self.step < self.start + n * self.step <= period.end for n in range(self.count)]
         means, peaks = (
