@@ -1,4 +1,4 @@
-# Settings go in deploy/.env, which needs GPUDECK_URL and POSTGRES_PASSWORD. See docs/operating.md.
+# Settings go in deploy/.env, which needs GPUDECK_URL and POSTGRES_PASSWORD. See docs/production.md.
 name: gpudeck
 
 x-gpudeck: &gpudeck

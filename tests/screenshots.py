@@ -1,4 +1,4 @@
-"""Remakes the README's pictures from the demo: `make screenshot`.
+"""Remakes the docs' pictures from the demo: `make screenshot`.
 
 Given a folder, it saves every page there instead, at each size and in both themes. Words after the folder narrow that:
 names of pages, sizes (phone, laptop, wall) and themes (light, dark), as in `ARGS="/tmp/shots jobs node phone dark"`.
@@ -25,6 +25,7 @@ from tests.support.tools import ROOT, wait_for
 
 SIZES = {"phone": (390, 800), "laptop": (1360, 860), "wall": (1920, 1080)}
 DISPLAY_SIZES = {**SIZES, "4k": (3840, 2160), "portrait": (1080, 1920)}
+IMAGES = ROOT / "docs" / "images"
 THEMES = ("light", "dark")
 SECTIONS = "jobs servers nodes quotas usage alerts actions providers accounts admin displays"
 FIXED_PATHS = {
@@ -140,6 +141,11 @@ def rendered(demo, name):
     return subprocess.check_output([sys.executable, "-c", RENDER, f"{name}.html"], env=env, text=True)
 
 
+def open_extend_dialog(page):
+    page.get_by_role("button", name="Extend", exact=True).click()
+    page.get_by_text("New end").wait_for()
+
+
 def save_staged(page, demo, paths, name, file):
     """What an admin sees only after doing something, or when something is wrong."""
     if name == "404":
@@ -150,8 +156,7 @@ def save_staged(page, demo, paths, name, file):
         page.goto(f"{demo.url}/{name}")
     elif name == "dialog":
         page.goto(demo.url + paths["training"])
-        page.get_by_role("button", name="Extend", exact=True).click()
-        page.get_by_text("New end").wait_for()
+        open_extend_dialog(page)
     elif name == "api-call":
         page.goto(demo.url + paths["api"])
         call = page.locator(".opblock", has_text="/extend").first
@@ -171,9 +176,33 @@ def save_staged(page, demo, paths, name, file):
 def readme_pictures(browser, demo, paths):
     with closing(open_page(browser, "laptop", "light")) as page:
         demo.sign_in(page, RESEARCHER.name)
-        save(page, demo.url + paths["overview"], ROOT / "docs" / "overview.png")
+        save(page, demo.url + paths["overview"], IMAGES / "overview.png")
         page.set_viewport_size({"width": 1280, "height": 720})
-        save(page, demo.url + demo.wall, ROOT / "docs" / "wall.png")
+        save(page, demo.url + demo.wall, IMAGES / "wall.png")
+
+
+def save_part(page, file, first, last=None):
+    """The page from the top of one element to the bottom of another, with a small margin."""
+    top, bottom = (page.locator(selector).first.bounding_box() for selector in (first, last or first))
+    height = bottom["y"] + bottom["height"] - top["y"]
+    clip = {"x": top["x"] - 8, "y": top["y"] - 8, "width": top["width"] + 16, "height": height + 16}
+    page.screenshot(path=file, clip=clip, full_page=True)
+
+
+def researcher_pictures(browser, demo, paths):
+    with closing(open_page(browser, "laptop", "light")) as page:
+        demo.sign_in(page, RESEARCHER.name)
+        page.set_viewport_size({"width": 900, "height": 860})
+        for name, path, selectors in (
+            ("find", paths["find"], ["#finder", "#places"]),
+            ("waiting", paths["queued"], [".heading", ".stats"]),
+            ("gpu-use", paths["idle"], ["#gpu-use"]),
+            ("training", paths["training"], ["#training"]),
+        ):
+            page.goto(demo.url + path)
+            save_part(page, IMAGES / f"{name}.png", *selectors)
+        open_extend_dialog(page)
+        page.locator("#dialog").screenshot(path=IMAGES / "extend.png")
 
 
 def chosen(choices, words):
@@ -242,6 +271,7 @@ def main(folder=None, *words):
         paths, browser = paths_of(demo, api), launch(playwright, shutil.which("chromium"))
         if folder is None:
             readme_pictures(browser, demo, paths)
+            researcher_pictures(browser, demo, paths)
         else:
             fill_lists(demo, api, paths)
             every_page(browser, demo, paths, Path(folder), words)
