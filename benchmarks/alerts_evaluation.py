@@ -20,17 +20,17 @@ def add_fleet(nodes):
 
     from dashboard.accounts.models import User
     from dashboard.alerts.models import IndexOrder, Policy, Watch, Watched
-    from fleet import configuration
+    from fleet import config
     from fleet.models import Feed, Node, Provider
     from fleet.providers.reports import Holding, JobReport, JobState
-    from jobs.store.feeds import store_jobs
+    from jobs.sync.ingest import store_jobs
     from jobs.usage.models import Budget
     from tests.support.readings import card, store_readings
 
     slow = {"site": "hpc", "interval": 3600}
     slurm = {"url": "http://127.0.0.1:1", "user": "gpudeck", "same_usernames": True}
-    configuration.save_provider("hpc", configuration.adapter_for("slurm"), slurm | slow)
-    configuration.save_provider("gpus", configuration.adapter_for("exporter"), {"targets": []} | slow)
+    config.save_provider("hpc", config.adapter_for("slurm"), slurm | slow)
+    config.save_provider("gpus", config.adapter_for("exporter"), {"targets": []} | slow)
     exporter, cluster = Provider.objects.all()
     now, hour = timezone.now(), timedelta(hours=1)
     slots = [{"index": index, "model": "a100", "state": "allocated"} for index in range(8)]

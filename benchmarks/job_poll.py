@@ -62,11 +62,11 @@ def start_worker(environment, settings):
     from django.db import connection
 
     from dashboard.celery import app
-    from fleet import configuration
+    from fleet import config
 
     app.loader.import_default_modules()  # so that it is as large as a real worker
-    adapter = configuration.adapter_for("slurm")
-    configuration.save_provider("hpc", adapter, configuration.validate("hpc", adapter, settings, Path(), {}))
+    adapter = config.adapter_for("slurm")
+    config.save_provider("hpc", adapter, config.validate("hpc", adapter, settings, Path(), {}))
     connection.close()
 
 

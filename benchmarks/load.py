@@ -82,7 +82,7 @@ def viewers(port, count):
 @contextlib.contextmanager
 def exporters(nodes):
     """Takes the place of the seeded readings."""
-    from fleet import configuration
+    from fleet import config
     from fleet.models import Machine
 
     processes = multiprocessing.get_context("spawn")
@@ -94,7 +94,7 @@ def exporters(nodes):
             address = f"http://127.0.0.1:{listener.getsockname()[1]}/gpu[0001-{nodes:04}]/dcgm/metrics"
             Machine.objects.update(gpus=[], gpus_until=None, health_memory={})  # or its cards would count as missing
             values = {"targets": [address], "site": "hpc"}
-            configuration.save_provider("gpus", configuration.adapter_for("exporter"), values)
+            config.save_provider("gpus", config.adapter_for("exporter"), values)
             yield cycle
         finally:
             server.kill()

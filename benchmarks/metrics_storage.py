@@ -30,13 +30,13 @@ def table_bytes(connection, table):
 
 
 def run(connection, nodes, gpus, minutes):
-    from fleet import configuration
+    from fleet import config
     from fleet.metrics.frames import unpack
     from fleet.models import Chunk, Provider
-    from fleet.providers.readings import HostReading
+    from fleet.providers.reports import HostReading
     from tests.support.readings import card, store_readings
 
-    configuration.save_provider("gpus", configuration.adapter_for("exporter"), {"targets": [], "paused": True})
+    config.save_provider("gpus", config.adapter_for("exporter"), {"targets": [], "paused": True})
     provider, chance = Provider.objects.get(), random.Random(1)
 
     def noisy(index):

@@ -63,7 +63,7 @@ def refreshes(people):
 def page_times(people, groups):
     """By group: [first, again, address] for each sample."""
     from benchmarks.site.seeding import as_if_polled
-    from jobs.usage.ongoing import renew_checkpoint
+    from jobs.usage.ledger import renew_checkpoint
 
     times = defaultdict(list)
     for group, paths in groups.items():

@@ -11,15 +11,11 @@ from datetime import date
 import msgspec
 from django.db import connection, transaction
 
-from fleet.rows import fingerprint
-from jobs.usage.days import midnight, month_of
-from jobs.usage.figures import summed
-from jobs.usage.holding import Span
+from fleet.db import fingerprint
 from jobs.usage.models import Entry, Total
-from jobs.usage.runs import Readings, Run
-from jobs.usage.split import split
-from jobs.usage.totals import CUTS
-from jobs.usage.waits import repack
+from jobs.usage.periods import midnight, month_of
+from jobs.usage.runs import Readings, Run, Span
+from jobs.usage.totals import CUTS, repack, split, summed
 
 DAYS, WEEK = 365, 7
 OWNERS, PROJECTS, MODELS = 500, 40, 4

@@ -48,7 +48,7 @@ def fill(size):
 
     from benchmarks.usage_ledger import MODELS, add_year
     from fleet.models import Provider
-    from jobs.store.feeds import store_jobs
+    from jobs.sync.ingest import store_jobs
     from jobs.usage.models import Price
 
     call_command("migrate", verbosity=0)
@@ -82,10 +82,10 @@ def measure():
     from dashboard.accounts.models import ApiToken, User
     from fleet.models import Provider
     from jobs.usage import ledger
-    from jobs.usage.days import milliseconds
+    from jobs.usage.ledger import renew_checkpoint
     from jobs.usage.models import Checkpoint
-    from jobs.usage.ongoing import renew_checkpoint
-    from jobs.usage.report import GROUPINGS
+    from jobs.usage.periods import milliseconds
+    from jobs.usage.reports import GROUPINGS
 
     user, _ = User.objects.get_or_create(username="bench", defaults={"role": "viewer"})
     client = Client(headers={"Authorization": f"Bearer {ApiToken.issue(user)}", "Host": "localhost"})

@@ -31,7 +31,7 @@ def changing_fleet(gpus):
     """Returns what changes it before each request: a job's name, and the GPUs that are free on one node."""
     from fleet.models import ChangeCounter, Node
     from jobs.models import Job
-    from tests.wall.fleets import make_fleet
+    from tests.dashboard.wall.fleets import make_fleet
 
     make_fleet(gpus).feeds.update(interval=86_400)
     node, job = Node.objects.earliest("pk"), Job.objects.filter(state="running").earliest("pk")
@@ -55,12 +55,12 @@ def sample(tools):
 
 
 def run(refreshes, gpus):
-    from dashboard.wall import picture
+    from dashboard.wall import rendering
     from dashboard.wall.models import Display
+    from tests.dashboard.wall.server import WallServer
     from tests.support.browser import launch
-    from tests.wall.server import WallServer
 
-    picture.REST_FACTOR = 0
+    rendering.REST_FACTOR = 0
     change, path, samples = changing_fleet(gpus), Display.add("Benchmark", rotate_seconds=5), []
     with closing(WallServer()) as server, sync_playwright() as playwright:
         server.intercept = change

@@ -7,10 +7,10 @@ from django.db import Error, connection
 from django.utils import timezone
 
 from dashboard.ops import heartbeats
-from fleet.actions.schedule import sweep_actions
+from fleet.actions.engine import sweep_actions
 from fleet.broker import POLL_QUEUE, nudge
 from fleet.models import Action, Feed
-from fleet.polling.schedule import dispatch_due_feeds
+from fleet.polling.engine import dispatch_due_feeds
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ TICK_SECONDS = 0.5
 CHORES = {
     "dashboard.alerts.tasks.evaluate": (1, 5),
     "dashboard.alerts.token_reminders.remind": (60, 3600),
-    "dashboard.retention.prune": (600, 3600),
+    "dashboard.tasks.prune": (600, 3600),
     "jobs.usage.tasks.account": (2, 30),
 }
 

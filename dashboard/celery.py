@@ -3,7 +3,7 @@ from typing import Any
 
 from celery import Celery, signals
 
-from fleet.providers.commands import end_running_commands
+from fleet.providers.utils.commands import end_running_commands
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dashboard.settings")
 os.environ.setdefault("CELERY_SKIP_CHECKS", "1")  # they would load every page into every worker
@@ -16,7 +16,7 @@ app = Celery(
         "dashboard.alerts.tasks",
         "dashboard.alerts.token_reminders",
         "dashboard.ops.heartbeats",
-        "dashboard.retention",
+        "dashboard.tasks",
     ],
 )
 app.config_from_object("django.conf:settings", namespace="CELERY")

@@ -1,10 +1,46 @@
+import re
+import sys
 from collections.abc import Callable
 
 from django.conf import settings
+from django.db import OperationalError
 from django.http import HttpRequest, HttpResponse, HttpResponseBadRequest
+from django.template.loader import render_to_string
+from django.templatetags.static import static
+from django.views import defaults
 
-from dashboard.demo.notice import add_notice
 from fleet import audit
+
+# What people see while the database cannot be reached or written to.
+
+DATABASE_FAILED = (
+    "gpudeck's database is not answering, or its disk is full. "
+    "If you asked for an action, look for it under Actions before you repeat it."
+)
+
+
+def server_error(request: HttpRequest) -> HttpResponse:
+    if not isinstance(sys.exception(), OperationalError):
+        return defaults.server_error(request)
+    # Rendered without the request, since looking up its user would need the database.
+    return HttpResponse(render_to_string("503.html", {"why": DATABASE_FAILED}), status=503)
+
+
+# Says that it is a demo on the pages that cannot say so themselves: Django's admin, the API's docs, error pages.
+
+_BODY = re.compile(rb"<body\b[^>]*>")
+_SAID = b'class="simulated"'
+
+
+def add_notice(response: HttpResponse) -> None:
+    if response.streaming or not response.get("Content-Type", "").startswith("text/html") or _SAID in response.content:
+        return
+    sheet = f'<link rel="stylesheet" href="{static("css/demo.css")}">'
+    notice = f'{sheet}<p class="simulated" role="note">Demo: everything here is simulated.</p>'.encode()
+    response.content = _BODY.sub(lambda tag: tag[0] + notice, response.content, count=1)
+    if "Content-Length" in response:
+        response["Content-Length"] = len(response.content)
+
 
 MAX_QUERY = 16_000
 CONTENT_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"

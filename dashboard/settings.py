@@ -4,19 +4,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from dashboard import environment as env
-from dashboard.accounts.sso import config as sso
-from dashboard.home import own_key, prepare_home
+from dashboard.runtime import environment as env
 
-HOME = prepare_home()
+HOME = env.prepare_home()
 _PACKAGE = Path(__file__).resolve().parent
 ASSETS = _PACKAGE / "assets" if (_PACKAGE / "assets").is_dir() else _PACKAGE.parent  # in a wheel; in a checkout
 # Its API browser's files are used by path: as an installed app, it would load pydantic into every worker.
 _NINJA = Path(str(getattr(find_spec("ninja"), "origin", ""))).parent
 
 DEBUG = False
-SECRET_KEY = env.key("GPUDECK_SECRET_KEY") or own_key(HOME / "secret.key")
-ENCRYPTION_KEY = env.key("GPUDECK_ENCRYPTION_KEY") or own_key(HOME / "encryption.key")
+SECRET_KEY = env.key("GPUDECK_SECRET_KEY") or env.own_key(HOME / "secret.key")
+ENCRYPTION_KEY = env.key("GPUDECK_ENCRYPTION_KEY") or env.own_key(HOME / "encryption.key")
 DEMO = (HOME / "demo").is_file()  # marks a home whose data is simulated
 RETENTION_DAYS = env.whole_number("GPUDECK_RETENTION_DAYS", 730)
 METRICS_RAW_HOURS = env.whole_number("GPUDECK_METRICS_RAW_HOURS", 48)
@@ -58,7 +56,6 @@ INSTALLED_APPS = [
     "dashboard.accounts",
     "dashboard.alerts",
     "dashboard.ops",
-    "dashboard.pages",
     "dashboard.wall",
     "fleet",
     "jobs",
@@ -77,12 +74,12 @@ MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "dashboard.middleware.response_policy",
-    "dashboard.pages.live.put_off_refreshes",
+    "dashboard.live.put_off_refreshes",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django_htmx.middleware.HtmxMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
-    "dashboard.accounts.access.SignInRequired",
+    "dashboard.accounts.permissions.SignInRequired",
     "dashboard.middleware.audit_author",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
@@ -98,15 +95,15 @@ TEMPLATES = [
         "APP_DIRS": True,
         "OPTIONS": {
             "builtins": [
-                "dashboard.pages.templatetags.display",
-                "dashboard.pages.templatetags.readings",
-                "dashboard.pages.templatetags.rows",
+                "dashboard.templatetags.display",
+                "dashboard.templatetags.readings",
+                "dashboard.templatetags.rows",
             ],
             "context_processors": [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
-                "dashboard.pages.context.installation",
+                "dashboard.context_processors.installation",
             ],
         },
     }
@@ -126,11 +123,11 @@ LOGIN_URL = "login"
 LOGIN_REDIRECT_URL = "overview"
 LOGOUT_REDIRECT_URL = "login"
 
-OIDC = sso.from_environment()
+OIDC = env.oidc()
 if OIDC:  # its provider has no tables, and loads an HTTP stack into every process
     INSTALLED_APPS.append("allauth.socialaccount.providers.openid_connect")
     SOCIALACCOUNT_PROVIDERS = OIDC.for_allauth()
-    SOCIALACCOUNT_ADAPTER = "dashboard.accounts.sso.flow.Adapter"
+    SOCIALACCOUNT_ADAPTER = "dashboard.accounts.sso.Adapter"
     ACCOUNT_DEFAULT_HTTP_PROTOCOL = _public.scheme or "http"
 
 TIME_ZONE = env.time_zone("GPUDECK_TIME_ZONE")
@@ -141,7 +138,7 @@ STATIC_URL = f"{PATH_PREFIX}/static/"
 STATICFILES_DIRS = [ASSETS / "static", _NINJA / "static"]
 STORAGES = {
     "default": {"BACKEND": "django.core.files.storage.FileSystemStorage"},
-    "staticfiles": {"BACKEND": "dashboard.static_files.VersionedStorage"},
+    "staticfiles": {"BACKEND": "dashboard.storage.VersionedStorage"},
 }
 WHITENOISE_USE_FINDERS = True
 WHITENOISE_MAX_AGE = 86_400
@@ -154,7 +151,7 @@ if REDIS_URL:
     CELERY_BROKER_TRANSPORT_OPTIONS = {"max_retries": 0, "socket_connect_timeout": 1, "socket_timeout": 5}
 else:
     CELERY_BROKER_URL = "filesystem://localhost"
-    CELERY_BROKER_TRANSPORT = "dashboard.file_broker:Transport"
+    CELERY_BROKER_TRANSPORT = "dashboard.runtime.broker:Transport"
     _folders = dict.fromkeys(("data_folder_in", "data_folder_out", "control_folder"), str(HOME / "broker"))
     CELERY_BROKER_TRANSPORT_OPTIONS = {**_folders, "polling_interval": 0.1}
 
@@ -162,7 +159,7 @@ _json_logs = env.choice("GPUDECK_LOG_FORMAT", "text", "json") == "json"
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"line": {"()": "dashboard.logs.OneLine", "as_json": _json_logs}},
+    "formatters": {"line": {"()": "dashboard.runtime.logging.OneLine", "as_json": _json_logs}},
     "handlers": {
         "stderr": {"class": "logging.StreamHandler", "formatter": "line"},
         "nowhere": {"class": "logging.NullHandler"},

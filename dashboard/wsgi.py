@@ -6,7 +6,7 @@ from importlib import import_module
 from django.conf import settings
 from django.core.wsgi import get_wsgi_application
 
-from dashboard.proxy import as_people_reach_it
+from dashboard.runtime.proxy import as_people_reach_it
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dashboard.settings")
 settings.DATABASES["default"]["CONN_MAX_AGE"] = 300  # web threads are few and busy; workers' are many and idle

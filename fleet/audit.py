@@ -18,7 +18,7 @@ from django.db import models, transaction
 from django.utils import timezone
 
 from fleet.models import AuditEntry, Provider
-from fleet.providers.text import clean
+from fleet.providers.utils.text import clean
 
 M = TypeVar("M", bound=models.Model)
 Values = Mapping[str, Any]

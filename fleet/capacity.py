@@ -10,10 +10,10 @@ import msgspec
 from django.db.models import QuerySet, TextField
 from django.db.models.functions import Cast
 
+from fleet.cache import shared
+from fleet.db import chunks
 from fleet.models import Node, Partition, Provider
 from fleet.providers.reports import GpuState
-from fleet.rows import chunks
-from fleet.summaries import shared
 
 
 @dataclass

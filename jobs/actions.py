@@ -10,9 +10,10 @@ from django.db.models import Min, Q, Value
 from django.db.models.functions import Greatest
 from django.utils import timezone
 
-from fleet.actions.targets import Forbidden, Invalid, Refusal, Subject, Targets, Verb, require
+from fleet.actions.targets import Forbidden, Invalid, Refusal, Subject, Targets, Verb, require, targets_named
+from fleet.db import fingerprint
 from fleet.models import Action, ActionState, ChangeCounter, Provider
-from fleet.people import Actor
+from fleet.permissions import Actor
 from fleet.providers.base import (
     Ability,
     Adapter,
@@ -24,11 +25,11 @@ from fleet.providers.base import (
     ceiling_refusal,
     passed_ceilings,
 )
+from fleet.providers.registry import kinds
 from fleet.providers.reports import ENDED_STATES, Holding, JobReport
-from fleet.providers.text import exact_minutes
-from fleet.rows import fingerprint
+from fleet.providers.utils.text import exact_minutes
 from jobs.models import Job
-from jobs.store.feeds import store_jobs
+from jobs.sync.ingest import store_jobs
 
 MAX_EXTENSION = 525_600  # a year, in minutes
 CLOCK_SLACK = timedelta(minutes=5)
@@ -170,3 +171,27 @@ def _as_seen(action: Action, target: Job, fresh: JobReport | None) -> JobReport:
         what = "ended" if action.attempt == job.attempt else "been restarted, requeued or replaced"
         raise Refusal(f"The job has {what} since you looked.")
     return job
+
+
+# Starting a new server, which is an action on its provider.
+
+
+class ProviderTargets(Targets[Provider]):
+    name = "provider"
+    model = Provider
+    verbs = (Verb("start_server", "Start a server"),)
+
+    def subject(self, target: Provider) -> Subject:
+        return Subject(target, target.name, target.offline_adapter().token_owner() if target.kind in kinds() else None)
+
+    def abilities(self, adapter: Adapter, target: Provider) -> dict[str, Ability]:
+        return adapter.provider_abilities()
+
+    def plan(self, adapter: Adapter, action: Action, order: Order, target: Provider) -> Plan:
+        return adapter.plan_provider(order)
+
+    def check(self, adapter: Adapter, action: Action, order: Order, target: Provider) -> Evidence:
+        return adapter.check_provider(order, action.expect)
+
+    def store(self, provider: Provider, evidence: Evidence, observed_at: datetime) -> None:
+        targets_named("job").store(provider, evidence, observed_at)

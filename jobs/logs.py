@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from django.core.cache import cache
 
 from fleet import leases
-from fleet.people import Actor
+from fleet.db import fingerprint
+from fleet.permissions import Actor
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
-from fleet.providers.text import clean
-from fleet.rows import fingerprint
+from fleet.providers.utils.terminal import screen_lines
+from fleet.providers.utils.text import clean
 from jobs.models import Job
-from jobs.terminal import screen_lines
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from fleet.providers.reports import JobState
-from jobs.gpu_use.held import still_held
-from jobs.gpu_use.links import Link
+from jobs.efficiency.attribution import Link, still_held
 from jobs.models import Attempt, Job
 
 

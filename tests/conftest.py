@@ -15,7 +15,7 @@ from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, User
 from dashboard.cli.startup import YOUNG_OBJECTS
-from fleet import configuration
+from fleet import config as configuration
 from fleet.actions import engine as action_engine
 from fleet.models import Action, Provider
 from fleet.polling import engine as poll_engine
@@ -30,7 +30,7 @@ from tests.support.tools import ROOT, SAMPLES, program, wait_for
 
 pytest_plugins = ["tests.support.install"]
 
-LONG_RUNNING = ("system", "faults", "ops")  # first, or one test process is left running alone at the end
+LONG_RUNNING = ("integration", "faults", "ops")  # first, or one test process is left running alone at the end
 
 
 @pytest.hookimpl(trylast=True)
@@ -55,7 +55,7 @@ def django_db_setup(django_db_setup, django_db_blocker):
 @pytest.fixture(autouse=True)
 def no_statistics(monkeypatch):
     """Those of one test's few rows would outlast its rollback, and mislead the planner in the next."""
-    monkeypatch.setattr("jobs.store.record.renew_outgrown_statistics", lambda: None)
+    monkeypatch.setattr("jobs.sync.records.renew_outgrown_statistics", lambda: None)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from dashboard.demo.simulation.people import ADMIN, RESEARCHER
-from tests.demo.running import Demo
+from tests.dashboard.demo.running import Demo
 from tests.support.browser import launch, sign_in
 from tests.support.deck import Deck
 from tests.support.tools import ROOT, wait_for

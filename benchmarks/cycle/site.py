@@ -8,13 +8,13 @@ from django.db import transaction
 from django.utils import timezone
 
 from benchmarks.cycle.targets import GPUS, GPUS_PER_JOB, INTERVAL, card_of, job_on, node_name
-from fleet import configuration
+from fleet import config
 from fleet.metrics import history
-from fleet.metrics.columns import GpuColumn, machine_frame
+from fleet.metrics.frames import GpuColumn, machine_frame
 from fleet.models import Fault, Feed, Machine, Node, Provider, Series
 from fleet.polling.stores import Poll, prepare_writer
 from fleet.providers import reports
-from fleet.providers.readings import GpuReading
+from fleet.providers.reports import GpuReading
 from jobs.models import GpuUse
 
 MODEL = "NVIDIA H100 80GB HBM3"
@@ -27,8 +27,8 @@ class Site:
         address = f"http://127.0.0.1:{port}"
         scheduler = {"url": address, "user": "gpudeck", "token": "unused", "interval": 3600}  # never asked
         targets = [f"{address}/gpu[0000-{nodes - 1:04}]/dcgm/metrics"]
-        configuration.save_provider("hpc", configuration.adapter_for("slurm"), scheduler)
-        configuration.save_provider("gpus", configuration.adapter_for("exporter"), {"targets": targets, "site": "hpc"})
+        config.save_provider("hpc", config.adapter_for("slurm"), scheduler)
+        config.save_provider("gpus", config.adapter_for("exporter"), {"targets": targets, "site": "hpc"})
         self.scheduler = Provider.objects.get(name="hpc")
         self.feed = Feed.objects.get(provider__name="gpus").pk
         gpus = tuple(reports.GpuReport(index, MODEL, reports.GpuState.ALLOCATED) for index in range(GPUS))

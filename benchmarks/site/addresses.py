@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from benchmarks.site.history import NEEDLE
 from benchmarks.site.seeding import NODE_WITH_HISTORY
-from dashboard.pages.jobs import PAGE_SIZE, SORTS
+from dashboard.views.jobs import PAGE_SIZE, SORTS
 from dashboard.wall.models import Display
 from fleet.models import Node
 from jobs.models import Job

@@ -13,16 +13,15 @@ from benchmarks.simulated_slurm.cluster import PEOPLE
 from benchmarks.simulated_slurm.records import GPUS_PER_NODE, MODELS
 from benchmarks.site.history import YEAR, add_history
 from dashboard.accounts.models import User
-from fleet import configuration
-from fleet.metrics import history, spark
-from fleet.metrics.columns import machine_frame
+from fleet import config
+from fleet.metrics import history
+from fleet.metrics.frames import machine_frame
 from fleet.models import ChangeCounter, Feed, Machine, Node, Provider, Series
 from fleet.polling.engine import poll
 from jobs.models import GpuUse
 from jobs.usage import ledger
-from jobs.usage.holding import Span
-from jobs.usage.ongoing import renew_checkpoint
-from jobs.usage.runs import Readings, Run
+from jobs.usage.ledger import renew_checkpoint
+from jobs.usage.runs import Readings, Run, Span
 from tests.support.readings import card, store_readings
 
 LEDGER_SHARE = 100  # the ledger is written by Python, so it gets one ended job in this many
@@ -34,7 +33,7 @@ chance = random.Random(1)
 
 def seed(size, slurm):
     values = {**slurm.settings, "same_usernames": True}
-    configuration.save_provider("hpc", configuration.adapter_for("slurm"), values)
+    config.save_provider("hpc", config.adapter_for("slurm"), values)
     scheduler = Provider.objects.get()
     add_history(scheduler, size.ended, size.nodes)
     _add_usage(scheduler, size.ended // LEDGER_SHARE)
@@ -79,7 +78,7 @@ def _cards(node):
 
 def _add_readings():
     values = {"targets": ["http://127.0.0.1:1/metrics"], "site": "hpc"}
-    configuration.save_provider("gpus", configuration.adapter_for("exporter"), values)
+    config.save_provider("gpus", config.adapter_for("exporter"), values)
     exporter, now = Provider.objects.get(name="gpus"), timezone.now()
     interval = exporter.feeds.get().interval
     exporter.feeds.update(interval=LASTING)
@@ -90,8 +89,8 @@ def _add_readings():
         store_readings(exporter, cards, now - timedelta(seconds=ago))
     exporter.feeds.update(interval=interval)
     line = {}
-    for step in reversed(range(spark.POINTS)):
-        line = spark.advance(line, now - timedelta(seconds=step * spark.STEP), chance.randint(30, 100))
+    for step in reversed(range(history.SPARKLINE_POINTS)):
+        line = history.advance(line, now - timedelta(seconds=step * history.STEP), chance.randint(30, 100))
     Machine.objects.update(spark=line)
     GpuUse.objects.filter(read_until__gt=now).update(spark=line)
     end = int(now.timestamp()) - 60

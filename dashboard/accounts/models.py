@@ -14,7 +14,7 @@ from django.utils import timezone
 from fleet import audit
 from fleet.actions.request import withdraw_action
 from fleet.models import Action, ActionState
-from fleet.people import Actor, Role
+from fleet.permissions import Actor, Role
 
 MAX_TOKEN_DAYS = 3650
 # Single sign-on never says that someone has left, so their tokens last only so long after it last vouched for them.

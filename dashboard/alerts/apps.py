@@ -10,7 +10,7 @@ class AlertsConfig(AppConfig):
     name = "dashboard.alerts"
 
     def ready(self) -> None:
-        from fleet.actions.last_checks import register_last_check
+        from fleet.actions.engine import register_last_check
 
         register_last_check("reclaim", _check_stop)
 

@@ -15,8 +15,8 @@ from dashboard.alerts.models import SETTINGS_TOPIC, Alert, Evaluator, Watched
 from dashboard.alerts.reclaim import review
 from dashboard.alerts.scene import Scene
 from dashboard.alerts.turn import Turn, TurnLost
+from fleet.db import fingerprint
 from fleet.models import ChangeCounter
-from fleet.rows import fingerprint
 
 logger = logging.getLogger(__name__)
 

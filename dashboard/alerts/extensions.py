@@ -22,9 +22,9 @@ from fleet.actions.request import MAX_REASON, Offer, offers, request_action
 from fleet.actions.targets import Forbidden, Invalid, Refusal, targets_of
 from fleet.broker import nudge_action
 from fleet.models import ActionState
-from fleet.people import Actor, Role
+from fleet.permissions import Actor, Role
 from fleet.providers.base import ceiling_refusal
-from fleet.providers.text import clean, exact_minutes
+from fleet.providers.utils.text import clean, exact_minutes
 from jobs.actions import MAX_EXTENSION, passed_by
 from jobs.models import Job
 

@@ -12,7 +12,7 @@ from dashboard.alerts.visibility import visible_alerts
 from fleet import audit
 from fleet.actions.targets import Forbidden, Invalid, Refusal
 from fleet.models import ChangeCounter
-from fleet.people import Actor
+from fleet.permissions import Actor
 
 LONGEST_SILENCE = 30 * 1440  # minutes
 STATES = ("open", "silenced", "resolved", "all")

@@ -12,8 +12,8 @@ from dashboard.alerts.models import Alert, Delivery, DeliveryState, Phase, Sever
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
 from dashboard.alerts.turn import Turn
-from fleet.providers.text import clean
-from fleet.rows import chunks
+from fleet.db import chunks
+from fleet.providers.utils.text import clean
 
 GRAVITY = ["", Severity.NOTICE, Severity.WARNING, Severity.CRITICAL]
 MAY_HAVE_ARRIVED = (DeliveryState.DELIVERED, DeliveryState.COUNTED, DeliveryState.UNCONFIRMED)

@@ -6,11 +6,10 @@ from django.utils import timezone
 
 from dashboard.alerts.delivery.audience import Audience
 from dashboard.alerts.rules import Setting, settings_by_kind
-from fleet.freshness import Freshness, freshness
 from fleet.models import Machine, Provider
-from jobs.gpu_use.links import Link
-from jobs.gpu_use.tally import Tally
-from jobs.models import Job
+from fleet.polling.freshness import Freshness, freshness
+from jobs.efficiency.attribution import Link
+from jobs.models import Job, Tally
 
 
 class Scene:

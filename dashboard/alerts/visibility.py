@@ -5,7 +5,7 @@ from django.db.models import Q, QuerySet
 from dashboard.alerts.kinds import KINDS
 from dashboard.alerts.models import Alert, Case, ExtensionRequest
 from dashboard.alerts.models.alerts import AlertQuerySet
-from fleet.people import Actor
+from fleet.permissions import Actor
 
 _ABOUT_MACHINES = [name for name, kind in KINDS.items() if not kind.personal]
 

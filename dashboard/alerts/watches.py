@@ -15,9 +15,9 @@ from dashboard.alerts.turn import Turn
 from fleet import audit, capacity
 from fleet.actions.targets import Forbidden, Invalid
 from fleet.models import ChangeCounter, Node, Partition
-from fleet.people import Actor
-from fleet.providers.text import clean
-from jobs.openings import openings
+from fleet.permissions import Actor
+from fleet.providers.utils.text import clean
+from jobs.queue.finder import openings
 
 LASTS = timedelta(days=7)
 MOST_EACH = 10

@@ -1,22 +1,21 @@
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from django.db.models import Model
 from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Schema, Status
-from pydantic import AliasPath, field_validator
+from pydantic import AliasPath, AwareDatetime, field_validator
 
 from dashboard.api.auth import ApiRequest
-from dashboard.api.paging import ListQuery, slice_of
-from dashboard.api.replies import Out
+from dashboard.api.responses import ListQuery, Out, slice_of
 from fleet.actions.request import Offer, offers_on_each, request_action
+from fleet.filters import filter_actions, filter_audit
 from fleet.models import Action, ActionState
-from fleet.people import Actor
-from fleet.search import filter_actions
-from jobs.privacy import visible_actions
+from fleet.permissions import Actor
+from jobs.permissions import visible_actions, visible_audit
 
 router = Router(tags=["actions"])
 
@@ -125,3 +124,63 @@ def list_actions(request: ApiRequest, query: Query[ActionQuery]) -> dict[str, An
 @router.get("/actions/{int:action_id}", response={200: ActionOut, 404: Problem})
 def get_action(request: ApiRequest, action_id: int) -> Action:
     return get_object_or_404(visible_actions(request.auth), pk=action_id)
+
+
+class ChangeOut(Out):
+    field: str
+    before: Any
+    after: Any
+
+
+class EntryOut(Out):
+    id: int
+    at: datetime
+    actor: str
+    source: str
+    verb: str
+    verb_label: str
+    target_type: str
+    target_id: int | None
+    target_label: str
+    provider: str | None = Field(None, validation_alias=AliasPath("provider", "name"))
+    changes: list[ChangeOut] = Field(description="A secret's value is only `(hidden)` or `(replaced)`")
+    reason: str
+    action: ActionOut | None = Field(description="Of a request to a provider: it has the outcome")
+
+    @field_validator("changes", mode="before")
+    @classmethod
+    def named(cls, changes: list[list[Any]]) -> list[dict[str, Any]]:
+        return [dict(zip(ChangeOut.model_fields, change, strict=True)) for change in changes]
+
+
+class EntryList(Out):
+    items: list[EntryOut]
+    next: str | None
+
+
+class EntryQuery(ListQuery):
+    q: str = ""
+    target_type: str = ""
+    verb: str = ""
+    actor: str = ""
+    source: str = ""
+    state: ActionState | None = Field(None, description="Only actions with this outcome")
+    since: AwareDatetime | None = None
+    until: AwareDatetime | None = None
+
+    @field_validator("since", "until")
+    @classmethod
+    def in_utc(cls, moment: datetime | None) -> datetime | None:
+        """PostgreSQL takes no offset of 16 hours or more."""
+        if moment and not 1970 <= moment.year <= 2999:
+            raise ValueError("give a time in the years 1970 to 2999")
+        return moment and moment.astimezone(UTC)
+
+
+@router.get("/audit", response=EntryList, tags=["audit"])
+def list_entries(request: ApiRequest, query: Query[EntryQuery]) -> dict[str, Any]:
+    """Actions and every other change, newest first."""
+    filters = query.model_dump(exclude={"limit", "cursor"}, exclude_none=True)
+    entries = filter_audit(visible_audit(request.auth), **filters).prefetch_related("provider", "action__provider")
+    items, cursor = slice_of(entries, query, newest_first=True)
+    return {"items": items, "next": cursor}

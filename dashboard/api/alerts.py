@@ -11,8 +11,8 @@ from dashboard.alerts.reclaim import reprieves
 from dashboard.alerts.visibility import visible_alerts, visible_cases, visible_requests
 from dashboard.api.actions import ActionOut, Problem
 from dashboard.api.auth import ApiRequest
-from dashboard.api.paging import ListQuery, slice_of
-from jobs.privacy import visible_jobs
+from dashboard.api.responses import ListQuery, slice_of
+from jobs.permissions import visible_jobs
 
 router = Router(tags=["alerts"])
 

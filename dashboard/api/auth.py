@@ -6,7 +6,7 @@ from django.http import HttpRequest, HttpResponseBase
 from ninja.security import HttpBearer
 
 from dashboard.accounts.models import ApiToken
-from fleet.people import Actor
+from fleet.permissions import Actor
 
 
 class ApiRequest(HttpRequest):

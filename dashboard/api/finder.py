@@ -3,10 +3,9 @@ from typing import Any
 from ninja import Field, Query, Router, Schema
 
 from dashboard.api.auth import ApiRequest
-from fleet.freshness import current_providers
-from fleet.summaries import one_version
-from jobs.finder import MAX_GPUS, MAX_MEMORY_GB, Need, find
-from jobs.openings import openings
+from fleet.cache import one_version
+from fleet.polling.freshness import current_providers
+from jobs.queue.finder import MAX_GPUS, MAX_MEMORY_GB, Need, find, openings
 
 router = Router(tags=["gpus"])
 

@@ -2,24 +2,29 @@ from collections import defaultdict
 from datetime import datetime
 from typing import Any
 
+from django.db.models import Q
 from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Schema, Status
+from pydantic import BaseModel, model_validator
 
 from dashboard.api.actions import ACTION_REPLIES, ActionIn, ParamsIn, Problem, Verbs, act, verbs_of_each
-from dashboard.api.auth import ApiRequest
-from dashboard.api.paging import ListQuery, slice_of
-from dashboard.api.replies import Out
-from fleet.actions.targets import Forbidden, Refusal, targets_of
-from fleet.freshness import current_providers
-from fleet.models import Action
-from fleet.providers.reports import JobKind, JobState, Stage
+from dashboard.api.auth import ApiRequest, ReportTokenAuth
+from dashboard.api.responses import ListQuery, Out, slice_of
+from fleet.actions.request import Offer, offers
+from fleet.actions.targets import Forbidden, Invalid, Refusal, targets_of
+from fleet.models import Action, Provider
+from fleet.permissions import Actor
+from fleet.polling.freshness import current_providers
+from fleet.providers.reports import JobKind, JobState, Stage, TrainingPoint
 from jobs import logs
-from jobs.gpu_use.held import gpu_hours, resized_attempts
-from jobs.gpu_use.verdict import totals
-from jobs.models import OLDEST_FIRST, Attempt, Job, total_cost
-from jobs.privacy import visible_jobs
-from jobs.search import STATE_CHOICES, filter_jobs
-from jobs.store.workloads import backing_jobs
+from jobs.actions import rerun_limit, reservation_ceilings
+from jobs.efficiency.advice import totals
+from jobs.efficiency.attribution import gpu_hours, resized_attempts
+from jobs.filters import STATE_CHOICES, filter_jobs
+from jobs.models import OLDEST_FIRST, Attempt, Job, Training, total_cost
+from jobs.permissions import visible_jobs
+from jobs.sync.linking import backing_jobs
+from jobs.training import MAX_STEP, outlook, report_training, reporting_job
 
 router = Router(tags=["jobs"])
 
@@ -206,3 +211,180 @@ def set_time_limit(request: ApiRequest, job_id: int, body: ParamsIn) -> Status[A
 def delete_job(request: ApiRequest, job_id: int, body: ParamsIn) -> Status[Action]:
     """Removes it from its platform for good."""
     return act(request, job_or_404(request, job_id), "delete", body)
+
+
+# What a client must show before it acts: which job a name means, and what the verb would do to it.
+
+MAX_MATCHES = 20
+
+
+class PreviewQuery(Schema):
+    verb: str = Field(max_length=32)
+    job: str = Field("", max_length=255, description="Exactly its `label` or `native_id`")
+    id: int | None = Field(None, ge=1, lt=2**63, description="gpudeck's own id, instead")
+    provider: str = Field("", max_length=64)
+
+
+class PreviewOut(Schema):
+    id: int
+    provider: str
+    label: str
+    native_id: str
+    name: str
+    owner: str
+    state: JobState
+    gpus: int | None
+    tasks: int | None
+    nodes: list[str]
+    deadline: datetime | None
+    stale: bool
+    attempt: str = Field(description="Send it with the action")
+    verb_label: str
+    blocked: str | None = Field(description="Why this caller cannot do it now")
+    consequence: str
+    spends: bool
+    params: list[dict[str, Any]]
+
+
+class PreviewList(Schema):
+    items: list[PreviewOut]
+    next: None = None
+
+
+@router.get("/jobs/preview", response=PreviewList)
+def preview_action(request: ApiRequest, query: Query[PreviewQuery]) -> dict[str, Any]:
+    """The jobs that go by a name, 20 at most. Where a provider has reused the name, only its newest."""
+    if bool(query.job) == (query.id is not None):
+        raise Invalid("Give either `job` or `id`.")
+    names = list(Provider.objects.values_list("name", flat=True))
+    if query.provider and query.provider not in names:
+        raise Invalid(f"There is no such provider. There are: {', '.join(names) or 'none'}.")
+    which = Q(label=query.job) | Q(native_id=query.job) if query.job else Q(pk=query.id)
+    matches = []
+    for name in [query.provider] if query.provider else names:
+        named = filter_jobs(request.auth, provider=name).filter(which).prefetch_related("provider")
+        matches += _newest(list(named.order_by("-pk")[: 10 * MAX_MATCHES]))
+    current = current_providers()
+    return {"items": [_describe_effect(request, job, query.verb, current) for job in matches[:MAX_MATCHES]]}
+
+
+def _newest(jobs: list[Job]) -> list[Job]:
+    """Of each label: its live jobs, or else the one that was submitted last."""
+    found = []
+    for label in dict.fromkeys(job.label for job in jobs):
+        same = [job for job in jobs if job.label == label]
+        latest = max(same, key=lambda job: (job.submitted_at or job.observed_at, job.pk))
+        found += [job for job in same if not job.ended] or [latest]
+    return found
+
+
+def _consequence(actor: Actor, job: Job, offer: Offer) -> str:
+    notes = [offer.consequence]
+    if offer.verb.name == "rerun" and not offer.blocked:
+        notes.append(rerun_limit(job))
+    if offer.verb.name == "extend" and not offer.blocked:
+        nearest = sorted(reservation_ceilings(actor, job), key=lambda ceiling: ceiling.minutes)[:1]
+        notes += [ceiling.refusal(job.time_limit or 0) for ceiling in nearest]
+    return " ".join(filter(None, notes))
+
+
+def _describe_effect(request: ApiRequest, job: Job, verb: str, current: set[int]) -> dict[str, Any]:
+    offer = next((offer for offer in offers(request.auth, job) if offer.verb.name == verb), None)
+    return {
+        **vars(job),
+        "provider": job.provider.name,
+        "stale": is_stale(job, current),
+        "attempt": targets_of(job).subject(job).attempt,
+        "verb_label": offer.label if offer else verb,
+        "blocked": offer.blocked or None if offer else "Its provider has no such action for it.",
+        "consequence": _consequence(request.auth, job, offer) if offer else "",
+        "spends": bool(offer and offer.spends),
+        "params": [vars(param) for param in offer.params] if offer else [],
+    }
+
+
+training_router = Router(tags=["training"])
+
+MAX_POINTS = 1000
+
+
+class PointIn(Schema):
+    model_config = {"extra": "forbid"}
+
+    step: int = Field(ge=0, le=MAX_STEP)
+    total_steps: int | None = Field(None, ge=1, le=MAX_STEP)
+    epoch: float | None = None
+    loss: float | None = Field(None, description='NaN may be given bare, or as "NaN"')
+    eval_loss: float | None = None
+    learning_rate: float | None = None
+    accuracy: float | None = None
+    reward: float | None = None
+    grad_norm: float | None = None
+    elapsed_seconds: float | None = None
+    remaining_seconds: float | None = None
+
+
+class ReportIn(BaseModel):
+    """A lone point may be sent in its place."""
+
+    model_config = {"extra": "forbid"}
+
+    points: list[PointIn] = Field(min_length=1, max_length=MAX_POINTS)
+
+    @model_validator(mode="before")
+    @classmethod
+    def lone_point(cls, given: Any) -> Any:
+        return {"points": [given]} if isinstance(given, dict) and "step" in given else given
+
+
+class Receipt(Schema):
+    job_id: int
+    step: int | None
+
+
+class TrainingOut(Schema):
+    step: int | None
+    total_steps: int | None
+    percent: float | None
+    last_loss: float | None
+    loss_points: int = Field(description="As stored: a curve is thinned to about 2,000 points")
+    has_nan: bool
+    stalled_since: datetime | None
+    finishes_at: datetime | None = Field(description="An estimate")
+    shortfall_minutes: int | None = Field(description="By how much that passes the job's deadline")
+    curves: dict[str, list[tuple[int, float | None]]] = Field(description="Step and value; null stands for NaN")
+
+
+class JobName(Schema):
+    native_id: str = Field(min_length=1, max_length=255, description="Or its label, or NAMESPACE/POD")
+    provider: str = Field("", max_length=64, description="Needed where the id alone fits several jobs")
+
+
+REPLIES = {200: Receipt, 403: Problem, 404: Problem, 409: Problem, 422: Problem, 429: Problem}
+
+
+def _take(request: ApiRequest, job: Job, body: ReportIn) -> dict[str, Any]:
+    if not (request.auth.can_act and request.auth.may_see_inside(job.provider, job.owner)):
+        raise Forbidden("Only the job's owner or an operator can report for it.")
+    training = report_training(job, [TrainingPoint(**point.model_dump()) for point in body.points])
+    return {"job_id": job.pk, "step": training.step}
+
+
+@training_router.post("/jobs/{int:job_id}/metrics", response=REPLIES, auth=ReportTokenAuth())
+def report(request: ApiRequest, job_id: int, body: ReportIn) -> dict[str, Any]:
+    """Repeats are harmless. At most 1,000 points a request, and 60 requests a minute for one job."""
+    return _take(request, job_or_404(request, job_id), body)
+
+
+@training_router.post("/jobs/metrics", response=REPLIES, auth=ReportTokenAuth())
+def report_by_name(request: ApiRequest, name: Query[JobName], body: ReportIn) -> dict[str, Any]:
+    """For a job that knows only its provider's id for it."""
+    return _take(request, reporting_job(request.auth, name.provider, name.native_id), body)
+
+
+@training_router.get("/jobs/{int:job_id}/metrics", response={200: TrainingOut, 404: Problem})
+def get_training(request: ApiRequest, job_id: int) -> dict[str, Any]:
+    job = job_or_404(request, job_id)
+    training = get_object_or_404(Training, attempt=job.attempts.order_by(*OLDEST_FIRST).last())
+    view = outlook(job, training, current=job.provider_id in current_providers())
+    return {**vars(view), "has_nan": view.has_nan, "curves": training.curves}

@@ -6,9 +6,9 @@ from ninja import Query, Router, Schema, Status
 
 from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Verbs, act, verbs_of_each
 from dashboard.api.auth import ApiRequest
-from dashboard.api.paging import ListQuery, slice_of
-from fleet.freshness import Freshness
+from dashboard.api.responses import ListQuery, slice_of
 from fleet.models import Action, Provider
+from fleet.polling.freshness import Freshness
 
 router = Router(tags=["providers"])
 

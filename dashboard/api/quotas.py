@@ -6,10 +6,10 @@ from ninja import Field, Query, Router, Schema, Status
 
 from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Verbs, act, verbs_of_each
 from dashboard.api.auth import ApiRequest
-from dashboard.api.paging import ListQuery, slice_of
-from fleet.freshness import current_feeds
+from dashboard.api.responses import ListQuery, slice_of
 from fleet.models import Action
-from jobs.quotas import filter_quotas
+from fleet.polling.freshness import current_feeds
+from jobs.filters import filter_quotas
 from jobs.usage.budgets import Standing, filter_budgets, standings
 
 router = Router(tags=["quotas"])

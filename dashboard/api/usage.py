@@ -9,11 +9,9 @@ from ninja import Field, Query, Router, Schema
 from ninja.errors import HttpError
 
 from dashboard.api.auth import ApiRequest
-from dashboard.pages.usage_csv import csv_response
-from jobs.usage.lines import FIGURES, Line
-from jobs.usage.report import Grouping, NotReady, report
-from jobs.usage.selection import FILTERS, BadPeriod, Selection
-from jobs.usage.sight import sight_of
+from dashboard.exports import csv_response
+from jobs.permissions import sight_of
+from jobs.usage.reports import FIGURES, FILTERS, BadPeriod, Grouping, Line, NotReady, Selection, report
 
 router = Router(tags=["usage"])
 _values = attrgetter(*FIGURES)

@@ -2,7 +2,7 @@
 
 import typer
 
-from dashboard.cli import acting, backups, displays, doctor, looking, people, processes, providers, report
+from dashboard.cli import accounts, displays, jobs, ops, processes, providers, report
 from dashboard.demo import commands as demo
 
 app = typer.Typer(
@@ -16,14 +16,14 @@ for command in (
     processes.up,
     providers.apply,
     providers.poll,
-    doctor.doctor,
-    backups.backup,
-    backups.restore,
-    looking.free,
-    looking.jobs,
-    acting.stop,
-    acting.extend,
-    acting.rerun,
+    ops.doctor,
+    ops.backup,
+    ops.restore,
+    jobs.free,
+    jobs.jobs,
+    jobs.stop,
+    jobs.extend,
+    jobs.rerun,
     report.report,
     processes.web,
     processes.worker,
@@ -32,10 +32,10 @@ for command in (
 ):
     app.command()(command)
 app.command(hidden=True)(demo.backfill)
-app.add_typer(people.users, name="user")
-app.add_typer(people.tokens, name="token")
+app.add_typer(accounts.users, name="user")
+app.add_typer(accounts.tokens, name="token")
 app.add_typer(displays.displays, name="display")
-app.add_typer(backups.keys, name="key")
+app.add_typer(ops.keys, name="key")
 
 if __name__ == "__main__":
     app()

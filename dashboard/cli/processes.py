@@ -1,21 +1,64 @@
 """The long-running commands: each of gpudeck's processes alone, and `up` for all of them."""
 
+import contextlib
 import copy
+import logging
 import os
 import socket
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import StrEnum
 from functools import partial
 from typing import Annotated, Any
 
 import typer
 
-from dashboard.cli.recording import raising_fatal_error, recorded
-from dashboard.cli.startup import fail, load_settings, start_django
+from dashboard.cli.startup import Failure, fail, load_settings, start_django
 from dashboard.demo.home import forget_real_settings, fresh_home
 from dashboard.demo.simulation.scenario import DEFAULT_GPUS, MAX_GPUS, MIN_GPUS
-from dashboard.ops.process_records import Record, describe
+from dashboard.runtime.processes import Record, describe, locked_record
+
+# A long-running command says how it ended, for `up` and `doctor`.
+
+
+@contextlib.contextmanager
+def recorded(process: str) -> Iterator[Record]:
+    from django.core.exceptions import ImproperlyConfigured
+
+    from dashboard.runtime.environment import prepare_home
+
+    try:
+        home = prepare_home()  # not from the settings, since a wrong one is a reason to die
+    except ImproperlyConfigured as error:
+        fail(str(error))
+    with locked_record(home, process) as record:
+        try:
+            yield record
+        except Exception as error:
+            record.failed(error.message if isinstance(error, Failure) else describe(error))
+            raise
+        except (SystemExit, KeyboardInterrupt) as end:
+            if not getattr(end, "code", None):
+                record.discard()
+            raise
+        record.discard()
+
+
+@contextlib.contextmanager
+def raising_fatal_error() -> Iterator[None]:
+    """Celery's worker only logs the error that ends it, and would exit with status 0."""
+    errors = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno == logging.CRITICAL and record.exc_info and (error := record.exc_info[1]):
+            errors.append(describe(error))
+        return True
+
+    logging.getLogger("celery.worker").addFilter(note)  # a handler would also hear its children, which carry on
+    yield
+    if errors:
+        raise Failure(errors[0])
+
 
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535)]
@@ -47,7 +90,7 @@ def up(
     with recorded("up") as record:
         address = _listen_on(host, port)
         start_django()
-        from dashboard.cli.supervisor import run_everything, welcome_owner
+        from dashboard.runtime.supervisor import run_everything, welcome_owner
 
         record.ready()
         run_everything(address, port, lambda: welcome_owner(address, port))
@@ -124,7 +167,7 @@ def worker(
 
         from dashboard.celery import app
         from fleet.actions.engine import ACTION_SLOTS
-        from fleet.polling.schedule import POLL_SLOTS
+        from fleet.polling.engine import POLL_SLOTS
 
         slots = {Queue.POLLS: POLL_SLOTS, Queue.ACTIONS: ACTION_SLOTS}
         queues = [queue] if queue else list(Queue)

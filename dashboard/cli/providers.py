@@ -15,7 +15,7 @@ def apply(
 ) -> None:
     """Create or update the providers in a file: all of them, or none. Others are left alone."""
     start_django()
-    from fleet.provider_file import FileError, read_provider_file, save_entries
+    from fleet.config import FileError, read_provider_file, save_entries
 
     try:
         entries = read_provider_file(file)

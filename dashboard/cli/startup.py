@@ -72,7 +72,7 @@ def _migrate() -> None:
 
     from dashboard.ops.files import OpsError
     from dashboard.ops.schema import applied_migrations, copy_embedded_database, from_later_releases, remove_old_copies
-    from fleet.configuration import sync_feeds
+    from fleet.config import sync_feeds
     from fleet.models import Provider
 
     with one_at_a_time():

@@ -17,13 +17,14 @@ from django.utils import timezone
 
 from dashboard.accounts.models import LAPSE_GRACE, SetupLink, User
 from dashboard.alerts.delivery.audience import why_unreachable
-from dashboard.ops import heartbeats, keys, process_records, schema
-from fleet import configuration, encryption
-from fleet.freshness import Freshness, freshness
+from dashboard.ops import heartbeats, keys, schema
+from dashboard.runtime import processes
+from fleet import config, encryption
 from fleet.models import Feed
+from fleet.polling.freshness import Freshness, freshness
 from fleet.providers.errors import ProviderError
 from fleet.providers.registry import plug_in_problems
-from fleet.providers.text import clean, duration
+from fleet.providers.utils.text import clean, duration
 from jobs.models import Job
 
 CLOCK_SLACK = 5  # seconds between gpudeck's own hosts
@@ -46,7 +47,7 @@ def examine() -> Iterator[Check]:
     yield _broker()
     for problem in plug_in_problems():
         yield Check("plug-in", "error", clean(problem, 1000), "Upgrade or uninstall its package, and restart gpudeck.")
-    runs = process_records.runs(settings.HOME)
+    runs = processes.runs(settings.HOME)
     yield from (dying := list(_dying(runs)))
     if database.level == "error":
         yield Check("others", "warning", "Beat, the workers, the clock and the providers were not checked.")
@@ -131,13 +132,13 @@ def _redis() -> Check:
     return Check("broker", "ok", "Redis answers.")
 
 
-def _dying(runs: list[process_records.Run]) -> Iterator[Check]:
+def _dying(runs: list[processes.Run]) -> Iterator[Check]:
     for process in sorted({run.process for run in runs}):
         own = [run for run in runs if run.process == process]
-        deaths = [run for run in own if not run.running and run.age <= process_records.RECENT_SECONDS]
-        if len(deaths) < process_records.DEATHS:
+        deaths = [run for run in own if not run.running and run.age <= processes.RECENT_SECONDS]
+        if len(deaths) < processes.DEATHS:
             continue
-        often = f"{len(deaths)} times in the last {duration(process_records.RECENT_SECONDS)}"
+        often = f"{len(deaths)} times in the last {duration(processes.RECENT_SECONDS)}"
         name, fix = PROCESS_NAMES.get(process, process), "Its log has the details. Correct the cause."
         if any(run.running and run.ready for run in own):
             yield Check(name, "warning", f"It runs now, but has died {often}. {_last_words(deaths[-1])}", fix)
@@ -145,11 +146,11 @@ def _dying(runs: list[process_records.Run]) -> Iterator[Check]:
             yield Check(name, "error", f"It keeps dying: {often}. {_last_words(deaths[-1])}", fix)
 
 
-def _last_words(run: process_records.Run) -> str:
+def _last_words(run: processes.Run) -> str:
     return f"Its last error: {run.error}" if run.error else "It left no error, as when it is killed for lack of memory."
 
 
-def _process(sign: heartbeats.Sign, runs: list[process_records.Run]) -> Check:
+def _process(sign: heartbeats.Sign, runs: list[processes.Run]) -> Check:
     heard = "Never heard from." if sign.age is None else f"Last heard from {duration(sign.age)} ago, on {sign.host}."
     if sign.alive:
         return Check(sign.name, "ok", heard)
@@ -217,7 +218,7 @@ def _provider_checks(source: Freshness) -> list[Check]:
     fix = "Correct it on /providers/, or in its file and then: gpudeck apply --test FILE"
     try:
         values = {**provider.settings, **encryption.decrypt(provider.secrets)}
-        findings = configuration.test_connection(provider.adapter_class, values)
+        findings = config.test_connection(provider.adapter_class, values)
     except ProviderError as error:
         return [Check(subject, "error", clean(str(error), 1000), fix)]
     checks = [Check(subject, f.level, clean(f.text, 1000), fix if f.level == "error" else "") for f in findings]

@@ -4,8 +4,8 @@ from django.conf import settings
 
 from fleet import audit
 from fleet.models import AuditEntry
-from fleet.people import Role
-from fleet.providers.text import clean
+from fleet.permissions import Role
+from fleet.providers.utils.text import clean
 
 
 def record_settings() -> None:

@@ -1,6 +1,6 @@
 from django.apps import AppConfig
 
-from dashboard.wall.log_filter import hide_links_in_logs
+from dashboard.runtime.logging import hide_links_in_logs
 
 
 class WallConfig(AppConfig):

@@ -10,7 +10,7 @@ from django.db import models, transaction
 
 from dashboard.accounts.models import digest
 from dashboard.alerts.models import Names
-from dashboard.wall.log_filter import SECRET_PREFIX
+from dashboard.runtime.logging import SECRET_PREFIX
 from fleet import audit
 from fleet.models import Provider
 

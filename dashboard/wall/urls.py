@@ -1,13 +1,13 @@
 from django.urls import path
 
-from dashboard.wall import admin_pages, views
+from dashboard.wall import views
 
 urlpatterns = [
     # All of /wall/, so that a mistyped link is never redirected or sent on to the sign-in page.
     path("wall/", views.wall, {"secret": ""}),
     path("wall/<path:secret>", views.wall, name="wall"),
-    path("displays/", admin_pages.display_list, name="displays"),
-    path("displays/add/", admin_pages.edit_display, name="add_display"),
-    path("displays/<int:pk>/", admin_pages.edit_display, name="edit_display"),
-    path("displays/<int:pk>/<slug:change>/", admin_pages.change_display, name="change_display"),
+    path("displays/", views.display_list, name="displays"),
+    path("displays/add/", views.edit_display, name="add_display"),
+    path("displays/<int:pk>/", views.edit_display, name="edit_display"),
+    path("displays/<int:pk>/<slug:change>/", views.change_display, name="change_display"),
 ]

@@ -6,6 +6,7 @@ twice. It is `confirmed` only when a fresh read shows its effect.
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -16,16 +17,53 @@ from django.db.models import Q
 from django.utils import timezone
 
 from fleet import leases
-from fleet.actions.last_checks import run_last_check
-from fleet.actions.schedule import MAX_WAIT, TOO_LATE
 from fleet.actions.targets import Refusal, targets_named
-from fleet.broker import nudge_action
+from fleet.broker import ACTION_QUEUE, drop_oldest, nudge_action
+from fleet.db import storable
 from fleet.models import Action, ActionState, ChangeCounter, Feed
-from fleet.polling.screening import encodable, screen_answers, screened
+from fleet.polling.validation import encodable, screen_answers, screened
 from fleet.providers.base import Evidence, Order, Plan
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.text import clean
-from fleet.rows import storable
+from fleet.providers.utils.text import clean
+
+# An action that no person asked for can lose its grounds while it waits. Its source gets the last word.
+
+_by_source: dict[str, Callable[[Action], None]] = {}
+
+
+def register_last_check(source: str, check: Callable[[Action], None]) -> None:
+    """`check` runs just before the action is sent, once its target has been read again, and may raise a Refusal."""
+    _by_source[source] = check
+
+
+def run_last_check(action: Action) -> None:
+    if check := _by_source.get(action.source):
+        check(action)
+
+
+# Beat's part: nudging the actions that have work left, and failing those that waited too long.
+
+SWEEP_AFTER = timedelta(seconds=2)
+MAX_WAIT = timedelta(minutes=5)
+TOO_LATE = "It could not be sent within five minutes, so it was dropped. Nothing was sent."
+PER_SWEEP = 50
+KEPT_NUDGES = 1000
+
+
+def sweep_actions() -> None:
+    now = timezone.now()
+    due = Action.objects.filter(leases.unleased(), due_at__lte=now)
+    found = due.order_by("due_at").values_list("pk", "state", "requested_at")[:PER_SWEEP]
+    for pk, state, requested_at in found:
+        row = due.filter(pk=pk, state=state)
+        if state == ActionState.REQUESTED and now - requested_at > MAX_WAIT:
+            if row.update(state=ActionState.FAILED, message=TOO_LATE, finished_at=now, due_at=None, lease=""):
+                ChangeCounter.bump("actions")
+        elif row.update(due_at=now + 2 * SWEEP_AFTER) and not nudge_action(pk):
+            return
+    if found:
+        drop_oldest(ACTION_QUEUE, keep=KEPT_NUDGES)
+
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from django.db import transaction
 
 from fleet.actions.targets import Refusal, Subject, Targets, Verb, require
 from fleet.models import Action, ChangeCounter, Node, Provider
-from fleet.node_store import store_nodes
+from fleet.polling.nodes import store_nodes
 from fleet.providers.base import Ability, Adapter, Evidence, Order, Plan
 
 LEFT = "The node has left the cluster."

@@ -4,8 +4,8 @@ from django.db import transaction
 
 from fleet.actions.targets import Subject, Targets, Verb
 from fleet.models import Action, ChangeCounter, Provider, Quota
+from fleet.polling.quotas import store_quotas
 from fleet.providers.base import Ability, Adapter, Evidence, Order, Plan
-from fleet.quota_store import store_quotas
 
 
 class QuotaTargets(Targets[Quota]):

@@ -1,6 +1,6 @@
 """The one door for actions: pages, bulk selections, Django admin and the API all come through here."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -8,15 +8,42 @@ import msgspec
 from django.db import IntegrityError, models, transaction
 from django.utils import timezone
 
-from fleet.actions.params import check_params
-from fleet.actions.schedule import SWEEP_AFTER
+from fleet.actions.engine import SWEEP_AFTER
 from fleet.actions.targets import Forbidden, Invalid, Refusal, Subject, Targets, Verb, require, targets_of
 from fleet.broker import nudge_action
 from fleet.models import Action, ActionState, ChangeCounter, Provider
-from fleet.people import Actor
+from fleet.permissions import Actor
 from fleet.providers.base import Ability, Adapter, Param
 from fleet.providers.registry import kinds
-from fleet.providers.text import clean
+from fleet.providers.utils.text import clean
+
+# Checking the values that an adapter asks for with an action.
+
+
+def check_params(declared: Sequence[Param], given: Mapping[str, Any], also: Collection[str] = ()) -> None:
+    names = [param.name for param in declared]
+    for name in given.keys() - {*names, *also}:
+        raise Invalid(f"This action takes no '{clean(name, 40)}'. It takes: {', '.join([*names, *also]) or 'nothing'}.")
+    for param in declared:
+        value = given.get(param.name)
+        if value is None and (param.type == "flag" or not param.required):
+            continue
+        if wanted := _wanted(param, value):
+            raise Invalid(f"{param.label} ({param.name}): {wanted}")
+
+
+def _wanted(param: Param, value: Any) -> str:
+    """Empty if the value is good."""
+    if param.type == "integer":
+        good = type(value) is int and param.minimum <= value <= param.maximum
+        return "" if good else f"give a whole number from {param.minimum:,} to {param.maximum:,}."
+    if param.type == "choice":
+        choices = [choice for choice, _ in param.choices]
+        return "" if value in choices else f"choose one of {', '.join(choices[:20])}."
+    if param.type == "typed":
+        return "" if value == param.expected else f"type {param.expected} exactly."
+    return "" if isinstance(value, bool) else "give true or false."
+
 
 MAX_REASON = 500
 MAX_KEY = 200

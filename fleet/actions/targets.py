@@ -10,7 +10,7 @@ import msgspec
 from django.db import models
 
 from fleet.models import Action, Provider
-from fleet.people import Actor
+from fleet.permissions import Actor
 from fleet.providers.base import Ability, Adapter, Evidence, Order, Plan
 
 T = TypeVar("T", bound=models.Model)

@@ -8,11 +8,10 @@ from django.db.models import QuerySet, TextField
 from django.db.models.functions import Cast
 from django.utils import timezone
 
-from fleet.metrics.columns import by_index
+from fleet.metrics.frames import by_index
 from fleet.metrics.health import has_signal, identities
 from fleet.models import Fault, Machine, Node, Severity
-from fleet.providers.readings import GpuReading
-from fleet.providers.reports import GpuReport, GpuState
+from fleet.providers.reports import GpuReading, GpuReport, GpuState
 
 _decode_cards = msgspec.json.Decoder(list[GpuReading]).decode
 _decode_slots = msgspec.json.Decoder(list[GpuReport]).decode

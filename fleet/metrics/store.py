@@ -1,7 +1,7 @@
 """Storing one poll's readings: on their machines, in history, as faults, and as nodes where no scheduler has them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from operator import attrgetter
@@ -13,20 +13,76 @@ from django.db.models.functions import Cast
 from django.dispatch import Signal
 from django.utils import timezone
 
-from fleet.machine_names import Candidate, MachineNames, choose, is_namesake
-from fleet.metrics import history, spark
-from fleet.metrics.columns import MAX_CARDS, fleet_frame, machine_frame
-from fleet.metrics.frames import Frames, mean
+from fleet.db import rewrite, save_all
+from fleet.metrics import history
+from fleet.metrics.frames import MAX_CARDS, Frames, by_index, fleet_frame, machine_frame, mean
 from fleet.metrics.gpus import open_faults
 from fleet.metrics.health import Examination
-from fleet.metrics.own_nodes import store_own_nodes
-from fleet.metrics.rewriting import rewrite
 from fleet.models import ChangeCounter, Fault, Feed, Machine, Provider, Series
+from fleet.polling.nodes import retire_nodes, store_nodes
 from fleet.polling.stores import Poll, Writer
-from fleet.providers.readings import GpuReading, HostReading, Metrics, MetricsHistory, NodeReading, host_name
-from fleet.providers.text import clean
-from fleet.rows import save_all
-from fleet.sites import link_site
+from fleet.providers.reports import (
+    GpuReading,
+    GpuReport,
+    GpuState,
+    HostReading,
+    Metrics,
+    MetricsHistory,
+    NodeReading,
+    NodeReport,
+    NodeState,
+    host_name,
+)
+from fleet.providers.utils.text import clean
+from fleet.sites import Candidate, MachineNames, choose, is_namesake, link_site
+
+# A metrics provider's own nodes, which stand for the machines that no scheduler of its site knows.
+
+
+def store_own_nodes(
+    provider: Provider,
+    machines: Mapping[str, Machine],
+    reporting: Mapping[str, NodeReading | None],
+    failing: set[str],
+    observed_at: datetime,
+) -> bool:
+    """A machine whose target fails stays, with nothing known of it. One with no target any more is retired."""
+    known = set(provider.nodes.filter(retired_at=None).values_list("name", flat=True))
+    reports = []
+    for key, machine in machines.items():
+        if reading := reporting.get(key):
+            reports.append(_report(machine.name, reading.gpus or (), answering=True))
+        elif machine.name in known and {machine.gpus_source, machine.host_source} & failing:
+            reports.append(_report(machine.name, machine.cards, answering=False))
+        elif key in reporting:
+            reports.append(_report(machine.name, (), answering=True))
+    changed = store_nodes(provider, reports, observed_at)
+    return retire_nodes(provider, observed_at, keep={report.name for report in reports}) or changed
+
+
+def _report(name: str, cards: Sequence[GpuReading], *, answering: bool) -> NodeReport:
+    gpus = tuple(
+        GpuReport(index, card.model or "", _state(card) if answering else GpuState.UNKNOWN)
+        for index, card in by_index(cards).items()
+    )
+    states = {gpu.state for gpu in gpus}
+    if not answering:
+        return NodeReport(name=name, state=NodeState.UNKNOWN, reason="It is not answering", gpus=gpus, scheduled=False)
+    if not states or GpuState.UNKNOWN in states:
+        state = NodeState.UP
+    else:
+        state = (
+            NodeState.MIXED if len(states) > 1 else NodeState.IDLE if GpuState.FREE in states else NodeState.ALLOCATED
+        )
+    return NodeReport(name=name, state=state, gpus=gpus, scheduled=False)
+
+
+def _state(card: GpuReading) -> GpuState:
+    """An exporter cannot tell a free GPU from one that is held and idle."""
+    if card.in_use or card.workloads:
+        return GpuState.ALLOCATED
+    return GpuState.UNKNOWN if card.in_use is None else GpuState.FREE
+
 
 # Sent inside the transaction, with `site`, the `machines` that have new GPU readings, and `max_gap` in seconds.
 gpus_read = Signal()
@@ -237,7 +293,7 @@ class _Update:
         machine.gpus_provider_id, machine.gpus_source = self.provider.pk, clean(reading.source)
         machine.gpus_at, machine.gpus_error = reading.at, ""
         if use := [card.util_pct for card in cards if card.util_pct is not None]:
-            machine.spark = spark.advance(machine.spark, reading.at, mean(use))
+            machine.spark = history.advance(machine.spark, reading.at, mean(use))
         self.new_gpu_readings.append(machine)
         return cards
 

@@ -1,8 +1,7 @@
 from fleet.models.actions import Action, ActionState
 from fleet.models.audit import AuditEntry
 from fleet.models.counters import ChangeCounter
-from fleet.models.machines import Chunk, Fault, Machine, Series, Severity
-from fleet.models.nodes import Node, NodeEvent, Partition, Reservation
+from fleet.models.nodes import Chunk, Fault, Machine, Node, NodeEvent, Partition, Reservation, Series, Severity
 from fleet.models.providers import Feed, Identity, Provider
 from fleet.models.quotas import Quota
 

@@ -8,11 +8,10 @@ from django.db import models
 from django.utils import timezone
 
 from fleet import encryption
-from fleet.providers.base import Adapter
-from fleet.providers.deadline import Deadline
+from fleet.providers.base import Adapter, Memory
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.memory import Memory
 from fleet.providers.registry import kinds
+from fleet.providers.utils.deadline import Deadline
 from fleet.quick import QuickJsonField
 
 TOKEN_WARNING = timedelta(days=3)

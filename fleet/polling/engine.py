@@ -7,19 +7,20 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.db import OperationalError, transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from fleet import leases
-from fleet.metrics.silence import expected_silence
+from fleet.broker import POLL_QUEUE, drop_oldest, nudge_feed
+from fleet.db import storable
 from fleet.models import ChangeCounter, Feed, Provider
-from fleet.polling.screening import encodable, screen_answers, screened_report
+from fleet.polling.freshness import expected_silence
 from fleet.polling.stores import Poll, feed_failed, prepare_writer
+from fleet.polling.validation import encodable, screen_answers, screened_report
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
 from fleet.providers.reports import LIVE_STATES, JobListing, NodeListing
-from fleet.providers.text import clean
-from fleet.rows import storable
+from fleet.providers.utils.text import clean
 
 logger = logging.getLogger(__name__)
 
@@ -158,3 +159,34 @@ def _learn(provider: Provider, facts: Mapping[str, Any]) -> bool:
         row = Provider.objects.filter(pk=provider.pk)
         row.update(facts={**row.values_list("facts", flat=True).get(), **storable(encodable(dict(facts)))})
     return bool(facts)
+
+
+# Beat's part: telling the workers which feeds are due.
+
+POLL_SLOTS = 128  # threads of one poll worker; they start only when needed
+RESEND_AFTER = timedelta(seconds=10)
+SPARE_NUDGES = 100  # kept in the queue, beyond two for each feed
+
+
+def dispatch_due_feeds() -> int:
+    now = timezone.now()
+    unsent = Q(dispatched_at=None) | Q(dispatched_at__lte=now - RESEND_AFTER)
+    due = Feed.objects.filter(leases.unleased(), unsent, due_at__lte=now)
+    sent, again = 0, False
+    retry_slots: int | None = None
+    for feed_id, failures, sent_before in due.order_by("due_at").values_list("pk", "failures", "dispatched_at"):
+        if failures:
+            # Feeds that fail get half the slots at most, so that hanging providers never crowd out sound ones.
+            if retry_slots is None:
+                retry_slots = POLL_SLOTS // 2 - Feed.objects.filter(failures__gt=0, leased_until__gt=now).count()
+            if retry_slots <= 0:
+                continue
+            retry_slots -= 1
+        if due.filter(pk=feed_id).update(dispatched_at=now):  # a second beat finds it taken
+            if not nudge_feed(feed_id):
+                break
+            sent += 1
+            again |= sent_before is not None
+    if again:
+        drop_oldest(POLL_QUEUE, keep=2 * Feed.objects.count() + SPARE_NUDGES)
+    return sent

@@ -1,16 +1,14 @@
 """The contract between the engines and a provider kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.memory import Memory
 from fleet.providers.reports import (
     Incident,
     JobReport,
@@ -22,8 +20,43 @@ from fleet.providers.reports import (
     ReservationReport,
 )
 from fleet.providers.settings import Setting
-from fleet.providers.text import exact_minutes
-from fleet.providers.tokens import expiry_of
+from fleet.providers.utils.deadline import Deadline
+from fleet.providers.utils.text import exact_minutes
+from fleet.providers.utils.tokens import expiry_of
+
+
+class Sieve:
+    """Spares a long listing the work of reading the records whose reports are already stored. This one spares none."""
+
+    def __init__(self) -> None:
+        self.unchanged: set[str] = set()  # for the listing
+
+    def report(self, native_id: str, read: Callable[..., JobReport], *record: object) -> JobReport | None:
+        """`read(*record)`, or None if that is stored. It must depend on nothing else, not even the time."""
+        return read(*record)
+
+
+class Memory:
+    """What is stored of the provider's jobs, so that an adapter need not ask twice. This one is empty.
+
+    A recalled report has the ids, state, times and `ref`. It is for looking things up, not for reporting again.
+    """
+
+    def jobs(self, native_ids: Collection[str]) -> dict[str, JobReport]:
+        """The newest job under each id."""
+        return {}
+
+    def live_jobs(self) -> list[JobReport]:
+        return []
+
+    def starting_jobs(self) -> list[JobReport]:
+        """Those whose progress is watched, newest first."""
+        return []
+
+    def sieve(self) -> Sieve:
+        """For one listing. Ask for it once the provider has answered."""
+        return Sieve()
+
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 

@@ -1,6 +1,10 @@
 """What the adapters of JSON APIs share: typed replies, errors in plain words, paging, and record-by-record reading."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+import codecs
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote, urlencode
@@ -8,12 +12,58 @@ from urllib.parse import quote, urlencode
 import httpx
 import msgspec
 
-from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.http import Http, Reply
-from fleet.providers.mending import mended_json
 from fleet.providers.settings import read_secret
-from fleet.providers.text import clean
+from fleet.providers.utils.deadline import Deadline
+from fleet.providers.utils.http import Http, Reply
+from fleet.providers.utils.text import clean
+
+# JSON as servers really write it. A strict decoder refuses a whole list for one flaw in one record's name.
+
+_STEP = 2**20
+_START = re.compile(rb"\s*[{\[]")
+_ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
+_STRING_OR_NO_NUMBER = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|(NaN|-?Infinity)')
+_CONTROLS = bytes(code for code in range(32) if code not in b"\t\n\r")
+_AS_SPACES = bytes.maketrans(_CONTROLS, b" " * len(_CONTROLS))
+
+
+def mended_json(body: bytearray) -> bytearray:
+    """Invalid UTF-8 and lone surrogates become U+FFFD, and NaN and infinity null. What is not JSON stays as it is."""
+    if not _START.match(body) or (_is_utf8(body) and _is_json(body)):
+        return body
+    mended = bytearray()
+    for text in codecs.iterdecode(_pieces(body), "utf-8", "replace"):
+        mended += text.encode().translate(_AS_SPACES)
+    if not _is_json(mended):
+        mended[:] = _ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], mended)
+    if not _is_json(mended) and (b"NaN" in mended or b"Infinity" in mended):
+        mended[:] = _STRING_OR_NO_NUMBER.sub(lambda found: b"null" if found[1] else found[0], mended)
+    return mended if _is_json(mended) else body
+
+
+def _is_utf8(body: bytearray) -> bool:
+    if body.isascii():
+        return True
+    try:
+        for _ in codecs.iterdecode(_pieces(body), "utf-8"):
+            pass
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _is_json(body: bytearray) -> bool:
+    try:
+        msgspec.json.decode(body, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
+
+
+def _pieces(body: bytes | bytearray) -> Iterator[bytes]:
+    return (bytes(body[at : at + _STEP]) for at in range(0, len(body), _STEP))
+
 
 T = TypeVar("T")
 W = TypeVar("W")
@@ -185,3 +235,54 @@ class Records(Generic[T]):
 
 def _fault(error: Exception) -> str:
     return clean(str(error), 160) if isinstance(error, msgspec.MsgspecError) else "a value is not valid"
+
+
+# Asking a provider many things at once, of which it may not offer all.
+
+R = TypeVar("R")
+
+AT_ONCE = 8
+# The token lacks the right, or the installation the feature.
+ABSENT = (Cause.FORBIDDEN, Cause.NOT_FOUND, Cause.NOT_OFFERED)
+
+
+def side_by_side(read: Callable[[T], R], items: Sequence[T]) -> list[R | ProviderError]:
+    """A failure that concerns one item takes its place. One that concerns them all stops the rest."""
+    fatal: list[ProviderError] = []
+
+    def attempt(item: T) -> R | ProviderError:
+        try:
+            return fatal[0] if fatal else read(item)
+        except ProviderError as error:
+            if error.cause in (Cause.AUTH, Cause.RATE_LIMITED) or error.retry_after:
+                fatal.append(error)
+            return error
+
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        results = list(pool.map(attempt, items))
+    if fatal:
+        raise fatal[0]
+    return results
+
+
+def where_offered(read: Callable[[T], R], items: Sequence[T]) -> tuple[list[R], list[tuple[T, ProviderError]]]:
+    """The answers, and the items that the token may not read. Any other failure is raised."""
+    answers, refusals = [], []
+    for item, result in zip(items, side_by_side(read, items), strict=True):
+        if not isinstance(result, ProviderError):
+            answers.append(result)
+        elif result.cause in ABSENT:
+            refusals.append((item, result))
+        else:
+            raise result
+    return answers, refusals
+
+
+@contextmanager
+def unless_absent() -> Iterator[None]:
+    """For a call that only adds to what is known."""
+    try:
+        yield
+    except ProviderError as error:
+        if error.cause not in ABSENT:
+            raise

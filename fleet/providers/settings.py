@@ -6,6 +6,7 @@ import re
 import ssl
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal
 
@@ -261,3 +262,14 @@ _CLEANERS: dict[SettingType, Callable[[Any, Setting, Path], Any]] = {
     "pem": _pem,
     "targets": _targets,
 }
+
+
+# How far back a hosted platform's ended jobs are imported.
+
+HISTORY_SETTING = Setting(
+    "history_days", "integer", "History to import", "Days of ended jobs.", default=365, maximum=3650
+)
+
+
+def import_cutoff(config: Mapping[str, Any]) -> datetime:
+    return datetime.now(UTC) - timedelta(days=config[HISTORY_SETTING.name])

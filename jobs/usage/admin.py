@@ -12,9 +12,9 @@ from django.utils.safestring import SafeString
 
 from fleet.admin import AuditedAdmin
 from jobs.models import Job
-from jobs.usage.days import EARLIEST, LATEST
-from jobs.usage.holding import NO_GPU
 from jobs.usage.models import Budget, Price, Total
+from jobs.usage.periods import EARLIEST, LATEST
+from jobs.usage.runs import NO_GPU
 
 MOST_SUGGESTIONS = 500
 MOST_GPU_HOURS = 1e9

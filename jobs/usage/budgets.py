@@ -9,17 +9,17 @@ from django.conf import settings
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
-from fleet.freshness import freshness
+from fleet.db import snapshot
 from fleet.models import ChangeCounter, Identity, Provider
-from fleet.people import Actor
+from fleet.permissions import Actor
+from fleet.polling.freshness import freshness
+from jobs.filters import RECENT
 from jobs.models import Job
-from jobs.privacy import owned_by
-from jobs.quotas import RECENT
-from jobs.usage.days import day_of, midnight, milliseconds, moment_of, month_of, next_month
-from jobs.usage.figures import HOUR, Figures, decode_figures, summed
+from jobs.permissions import owned_by
+from jobs.usage.ledger import DaySum, Ongoing
 from jobs.usage.models import Budget, Period, Total
-from jobs.usage.ongoing import DaySum, Ongoing
-from jobs.usage.snapshot import snapshot
+from jobs.usage.periods import day_of, midnight, milliseconds, moment_of, month_of, next_month
+from jobs.usage.totals import HOUR, Figures, decode_figures, summed
 
 RECENT_DAYS = 3  # today and the two before, for the forecast
 

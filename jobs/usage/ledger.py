@@ -5,8 +5,9 @@ Recording takes back what an attempt had added before, so doing it twice changes
 """
 
 import time
-from collections.abc import Iterable, Sequence
-from datetime import date, timedelta
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import date, datetime, timedelta
 from typing import Any
 
 import msgspec
@@ -15,16 +16,55 @@ from django.db import transaction
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
+from fleet.db import CHUNK, chunks, delete_in_steps, fingerprint, save_all, snapshot
 from fleet.models import Provider
-from fleet.rows import CHUNK, chunks, delete_in_steps, save_all
+from fleet.providers.reports import LIVE_STATES
 from jobs.models import Attempt, GpuUse, Job
-from jobs.usage.days import month_of
-from jobs.usage.models import Entry, Total
-from jobs.usage.processes import miscounted_processes
-from jobs.usage.runs import Run, decode_run, ended_runs
-from jobs.usage.split import Part, split
-from jobs.usage.totals import CUTS, Changes
-from jobs.usage.twins import corrects, identity, pruned_twins
+from jobs.usage.models import Checkpoint, Entry, Total
+from jobs.usage.periods import CLOCK_SLACK, month_of
+from jobs.usage.runs import Run, decode_run, ended_runs, live_runs, miscounted_processes
+from jobs.usage.totals import CUTS, Changes, Figures, Part, negated, split, summed
+
+# A provider can remember a job for longer than we keep it, and hand it over again. Its entry is then already there.
+
+
+def identity(run: Run) -> int:
+    return fingerprint((run.provider, run.native_id))
+
+
+def pruned_twins(runs: Sequence[Run]) -> dict[int, Entry]:
+    """By attempt. Ids are reused and a job has several runs, so each entry goes to the run that ended nearest to it."""
+    pruned = defaultdict(list)
+    for some in chunks(list(set(map(identity, runs)))):
+        alike = Entry.objects.filter(identity__in=some)
+        kept = Attempt.objects.filter(pk__in=alike.values("pk"))
+        for entry in alike.exclude(pk__in=kept.values("pk")):
+            pruned[entry.identity].append((decode_run(entry.run), entry))
+    pairs = [
+        (abs(run.until - old.until), run.attempt, entry)
+        for run in (runs if pruned else ())
+        for old, entry in pruned[identity(run)]
+        if _is_same(run, old)
+    ]
+    found: dict[int, Entry] = {}
+    taken = set()
+    for _, attempt, entry in sorted(pairs, key=lambda pair: pair[0]):
+        if attempt not in found and entry.pk not in taken:
+            found[attempt] = entry
+            taken.add(entry.pk)
+    return found
+
+
+def corrects(run: Run, old: Run) -> bool:
+    """Otherwise the old one stands, since history lacks what was seen meanwhile, such as an earlier size."""
+    same = (run.started, run.until, run.outcome) == (old.started, old.until, old.outcome)
+    return not same or run.cost not in (None, old.cost)
+
+
+def _is_same(run: Run, old: Run) -> bool:
+    times = ((run.queued, old.queued), (run.started, old.started), (run.until, old.until))
+    return any(new is not None and before is not None and abs(new - before) <= CLOCK_SLACK for new, before in times)
+
 
 KEPT_DAYS = 3660
 
@@ -118,3 +158,100 @@ def prune() -> None:
     first = month_of(oldest.toordinal())
     delete_in_steps(Entry.objects.filter(last_day__lt=date.fromordinal(first)))
     delete_in_steps(Total.objects.filter(cut__in=list(CUTS), monthly__in=(0, 1), start__lt=first))
+
+
+# The usage of attempts that have not ended, which the ledger does not hold.
+#
+# It is read when a report asks. Where there are many, a worker adds them up now and then, and reports use that
+# checkpoint while it is recent. Those of its attempts that have reached the ledger since are taken back out.
+
+MANY = 500  # live jobs
+RENEWED_AFTER = timedelta(minutes=2)
+TRUSTED_FOR = timedelta(minutes=5)
+_UNCOMMITTED_FOR = timedelta(minutes=30)  # far more than a poll lasts, or the clocks of two workers differ
+_AN_IMPORT = 10_000  # entries
+_ATTEMPTS = "attempts"  # the checkpoint's row that lists them
+
+
+class DaySum(msgspec.Struct, array_like=True, gc=False):
+    day: int
+    provider: int
+    owner: str
+    project: str
+    model: str
+    figures: Figures
+    waits: list[int]  # sorted
+
+
+_decode_sums = msgspec.json.Decoder(list[DaySum]).decode
+
+
+class Ongoing:
+    """For use inside a `snapshot`. `wanted` only saves work: the sums can hold other attempts too."""
+
+    def __init__(self, wanted: Q, now: datetime, *, readings: bool = True) -> None:
+        recent = Checkpoint.objects.filter(pk=_ATTEMPTS, zone=settings.TIME_ZONE, at__range=(now - TRUSTED_FOR, now))
+        checkpoint = recent.defer("content").first()
+        self.as_of = checkpoint.at if checkpoint else None
+        if checkpoint:
+            self._single = list(_taken_back(checkpoint.at))
+        else:
+            self._single = list(_day_sums(live_runs(wanted, now, readings=readings)))
+
+    def sums(self, cut: str) -> list[DaySum]:
+        stored = _decode_sums(Checkpoint.objects.get(pk=cut).content) if self.as_of else []
+        return stored + self._single
+
+
+def renew_checkpoint() -> None:
+    now, zone = timezone.now(), settings.TIME_ZONE
+    last = Checkpoint.objects.filter(pk=_ATTEMPTS).defer("content").first()
+    if last and last.zone == zone and now - RENEWED_AFTER < last.at <= now:
+        return
+    if Job.objects.filter(state__in=LIVE_STATES).values("pk")[: MANY + 1].count() <= MANY:
+        if last:
+            Checkpoint.objects.all().delete()
+        return
+    with snapshot():
+        runs = live_runs(Q(), now)
+    single = list(_day_sums(runs))
+    contents: dict[str, object] = {_ATTEMPTS: sorted(run.attempt for run in runs)}
+    contents |= {cut: _added_up(single, names) for cut, names in CUTS.items()}
+    rows = [Checkpoint(cut=cut, at=now, zone=zone, content=msgspec.json.encode(item)) for cut, item in contents.items()]
+    with transaction.atomic():
+        save_all(Checkpoint, rows)
+
+
+def _day_sums(runs: Iterable[Run]) -> Iterator[DaySum]:
+    for run in runs:
+        for part in split(run, settings.TIME_ZONE):
+            waits = [] if part.wait is None else [part.wait]
+            yield DaySum(part.day, run.provider, run.owner, run.project, part.model, part.figures, waits)
+
+
+def _added_up(single: list[DaySum], names: tuple[str, ...]) -> list[DaySum]:
+    owners, projects, models = (name in names for name in ("owner", "project", "model"))
+    alike = defaultdict(list)
+    for item in single:
+        alike[item.day, item.provider, item.owner * owners, item.project * projects, item.model * models].append(item)
+    return [
+        DaySum(*key, summed([item.figures for item in items]), sorted(wait for item in items for wait in item.waits))
+        for key, items in alike.items()
+    ]
+
+
+def _taken_back(since: datetime) -> Iterator[DaySum]:
+    """Those written lately are far fewer to look through than the checkpoint's own, except after an import."""
+    lately = Entry.objects.filter(written_at__gte=since - _UNCOMMITTED_FOR)
+    if not (lately.exists() and (ids := msgspec.json.decode(Checkpoint.objects.get(pk=_ATTEMPTS).content))):
+        return
+    written = set(lately.filter(pk__range=(ids[0], ids[-1])).values_list("pk", flat=True)[:_AN_IMPORT])
+    ids = list(written.intersection(ids)) if len(written) < _AN_IMPORT else ids
+    entries = (row for some in chunks(ids) for row in Entry.objects.filter(pk__in=some).values_list("run", "parts"))
+    for encoded, parts in entries:
+        run = decode_run(encoded)
+        for part in decode_parts(parts):
+            figures = negated(part.figures)
+            if part.wait is not None:
+                figures.array_waits[part.wait] = -1
+            yield DaySum(part.day, run.provider, run.owner, run.project, part.model, figures, [])

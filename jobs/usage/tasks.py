@@ -1,7 +1,6 @@
 from celery import shared_task
 
-from jobs.usage.ledger import follow_time_zone
-from jobs.usage.ongoing import renew_checkpoint
+from jobs.usage.ledger import follow_time_zone, renew_checkpoint
 
 TURN_SECONDS = 20  # less than the time between two nudges
 

@@ -16,7 +16,7 @@ from dashboard.alerts.kinds import KINDS
 from dashboard.alerts.models import Case, Delivery, Destination, Watched
 from dashboard.ops.keys import ENCRYPTED_FIELDS
 from dashboard.wall.models import Display
-from fleet import configuration, encryption
+from fleet import config, encryption
 from fleet.actions import engine as action_engine
 from fleet.models import Provider
 from fleet.polling import engine as poll_engine
@@ -58,8 +58,8 @@ def build():
 
 
 def _provider(name, kind, settings):
-    adapter = configuration.adapter_for(kind)
-    configuration.save_provider(name, adapter, configuration.validate(name, adapter, settings, Path(), {}))
+    adapter = config.adapter_for(kind)
+    config.save_provider(name, adapter, config.validate(name, adapter, settings, Path(), {}))
     return Provider.objects.get(name=name)
 
 

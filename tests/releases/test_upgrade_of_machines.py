@@ -7,7 +7,7 @@ from django.apps import apps
 from django.db import connection
 
 from fleet.models import Fault, Machine
-from tests.metrics.test_names import FIRST, SECOND, use
+from tests.fleet.test_machine_names import FIRST, SECOND, use
 from tests.support.readings import card
 
 

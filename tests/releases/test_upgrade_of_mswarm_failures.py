@@ -4,7 +4,7 @@ import json
 import sqlite3
 from contextlib import closing
 
-from fleet.providers.text import clean
+from fleet.providers.utils.text import clean
 from tests.releases.make import KEY, RELEASES, unpack
 from tests.standins.mswarm import COMMANDS
 

@@ -1,4 +1,4 @@
-"""A JupyterHub whose starts advance only when the test says so. tests/jupyterhub/test_lab.py has the real one."""
+"""A JupyterHub whose starts advance only when the test says so. test_lab.py has the real one."""
 
 import json
 import re

@@ -4,7 +4,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from fleet.polling.stores import Poll, prepare_writer
-from fleet.providers.readings import GpuReading, Metrics, NodeReading, TargetFailure
+from fleet.providers.reports import GpuReading, Metrics, NodeReading, TargetFailure
 
 
 def card(index, util=90.0, **fields):

@@ -6,9 +6,8 @@ from datetime import timedelta
 from django.utils import timezone
 
 from fleet.providers.base import PROGRESS_FEED, SPENDING_SETTING, Adapter, Evidence, FeedSpec, Plan
-from fleet.providers.readings import JobMetrics
-from fleet.providers.reports import JobKind, JobListing, JobReport, JobState, QuotaListing, QuotaReport
-from fleet.providers.starts import read_starts
+from fleet.providers.reports import JobKind, JobListing, JobMetrics, JobReport, JobState, QuotaListing, QuotaReport
+from fleet.providers.utils.progress import read_starts
 
 
 def ago(seconds):

@@ -12,9 +12,9 @@ from dashboard.alerts.moments import clock
 from dashboard.alerts.retention import EVENTS_KEPT
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
+from fleet.db import chunks
 from fleet.providers.reports import LIVE_STATES, JobKind, JobState
-from fleet.providers.text import duration
-from fleet.rows import chunks
+from fleet.providers.utils.text import duration
 from jobs.models import OLDEST_FIRST, Attempt, Job
 
 NEWS_MINUTES = 15

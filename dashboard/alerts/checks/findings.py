@@ -6,7 +6,7 @@ from dashboard.alerts.models import Alert, Severity
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
 from fleet.providers.reports import JobKind
-from fleet.providers.text import clean
+from fleet.providers.utils.text import clean
 from jobs.models import Job
 
 

@@ -10,8 +10,8 @@ from dashboard.alerts.models import Severity
 from dashboard.alerts.moments import clock
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
+from fleet.db import chunks
 from fleet.providers.reports import JobState
-from fleet.rows import chunks
 from jobs.models import Attempt, GpuUse, Job
 
 

@@ -12,7 +12,7 @@ from dashboard.alerts.models import Severity
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
 from fleet import models as fleet
-from fleet.metrics.meanings import meaning
+from fleet.metrics.health import meaning
 from fleet.models import Fault, Machine, Node
 from fleet.providers.reports import NodeState
 

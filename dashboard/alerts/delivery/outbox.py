@@ -16,7 +16,7 @@ from dashboard.alerts.models import Alert, Delivery, DeliveryState, Destination,
 from fleet import broker
 from fleet.actions.targets import Refusal
 from fleet.models import ChangeCounter
-from fleet.providers.text import clean
+from fleet.providers.utils.text import clean
 
 TEST = "test"
 TESTS_AN_HOUR = 10

@@ -3,7 +3,7 @@ from django.utils import timezone
 
 from dashboard.alerts.models.delivery import Delivery
 from fleet.models import Action, ActionState, Provider
-from fleet.providers.text import duration
+from fleet.providers.utils.text import duration
 from jobs.models import Attempt, Job
 
 MINUTE, HOUR = 60, 3600

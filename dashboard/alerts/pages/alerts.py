@@ -2,16 +2,16 @@ from django.db.models import Case, QuerySet, When
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404
 
-from dashboard.accounts.access import SignedInRequest
+from dashboard.accounts.permissions import SignedInRequest
 from dashboard.alerts import handling
 from dashboard.alerts.evaluation import last_run_if_overdue
 from dashboard.alerts.kinds import KINDS
 from dashboard.alerts.models import TOPIC, Alert, RequestState, Severity
 from dashboard.alerts.pages.answers import button
 from dashboard.alerts.visibility import visible_alerts, visible_requests
-from dashboard.pages.listing import Page, page_of, parameters, provider_names, whole_number
-from dashboard.pages.live import Context, live_view
-from fleet.freshness import Freshness
+from dashboard.live import Context, live_view
+from dashboard.pagination import Page, page_of, parameters, provider_names, whole_number
+from fleet.polling.freshness import Freshness
 
 PAGE_SIZE = 50
 SILENCES = {60: "1 h", 1440: "1 day", 10_080: "1 week"}

@@ -9,8 +9,8 @@ from django.http import HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
-from dashboard.accounts.access import SignedInRequest
-from dashboard.pages.live import Context
+from dashboard.accounts.permissions import SignedInRequest
+from dashboard.live import Context
 from fleet.actions.targets import Refusal
 
 

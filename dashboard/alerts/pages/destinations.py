@@ -11,18 +11,18 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.debug import sensitive_post_parameters
 from django.views.decorators.http import require_http_methods
 
-from dashboard.accounts.access import SignedInRequest, require_admin
+from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.alerts.delivery import outbox
 from dashboard.alerts.delivery.services import SERVICES, BadAddress, service_of
 from dashboard.alerts.kinds import DESTINATION_DEFAULTS, TOPICS
 from dashboard.alerts.links import site_address
 from dashboard.alerts.models import TOPIC, Delivery, DeliveryState, Destination
 from dashboard.alerts.pages.answers import button
-from dashboard.pages.listing import page_of
-from dashboard.pages.live import Context, live_view
+from dashboard.live import Context, live_view
+from dashboard.pagination import page_of
 from fleet import audit, encryption
-from fleet.freshness import Freshness
 from fleet.models import ChangeCounter
+from fleet.polling.freshness import Freshness
 
 PAGE_SIZE = 30
 MOST = 50

@@ -8,17 +8,17 @@ from django.shortcuts import get_object_or_404, redirect
 from django.utils import timezone
 from django.views.decorators.http import require_http_methods, require_POST
 
-from dashboard.accounts.access import SignedInRequest
+from dashboard.accounts.permissions import SignedInRequest
 from dashboard.alerts import watches
 from dashboard.alerts.delivery import outbox
 from dashboard.alerts.delivery.audience import Audience, why_unreachable
 from dashboard.alerts.kinds import TOPICS
 from dashboard.alerts.models import TOPIC, Preference
 from dashboard.alerts.pages.answers import button, refused
-from dashboard.pages.live import Context, live_view
+from dashboard.live import Context, live_view
 from fleet import audit
 from fleet.actions.targets import Forbidden, Refusal
-from fleet.freshness import Freshness
+from fleet.polling.freshness import Freshness
 
 MESSAGES_SHOWN = 15
 

@@ -8,18 +8,18 @@ from django.shortcuts import get_object_or_404, redirect, render
 from django.utils import timezone
 from django.views.decorators.http import require_http_methods
 
-from dashboard.accounts.access import SignedInRequest, require_admin
+from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.alerts.models import SETTINGS_TOPIC, TOPIC, Case, IndexOrder, Policy
 from dashboard.alerts.pages.answers import button, require_operator
 from dashboard.alerts.pages.policy_form import PolicyForm, described
 from dashboard.alerts.reclaim import reprieves
 from dashboard.alerts.visibility import visible_cases
-from dashboard.pages.listing import page_of
-from dashboard.pages.live import Context, live_view
+from dashboard.live import Context, live_view
+from dashboard.pagination import page_of
 from fleet import audit
-from fleet.freshness import Freshness
 from fleet.models import ChangeCounter, Provider
-from jobs.privacy import visible_jobs
+from fleet.polling.freshness import Freshness
+from jobs.permissions import visible_jobs
 
 PAGE_SIZE = 30
 SHOWN = 100

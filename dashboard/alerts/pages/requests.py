@@ -5,18 +5,18 @@ from django.http import HttpResponse
 from django.shortcuts import get_object_or_404
 from django.views.decorators.http import require_http_methods
 
-from dashboard.accounts.access import SignedInRequest
+from dashboard.accounts.permissions import SignedInRequest
 from dashboard.alerts import extensions
 from dashboard.alerts.models import TOPIC, ExtensionRequest, RequestState
 from dashboard.alerts.pages.answers import button, dialog, refused
 from dashboard.alerts.visibility import visible_requests
-from dashboard.pages.confirm_forms import ExtendForm
-from dashboard.pages.listing import page_of
-from dashboard.pages.live import Context, live_view
+from dashboard.forms import ExtendForm
+from dashboard.live import Context, live_view
+from dashboard.pagination import page_of
 from fleet.actions.request import MAX_REASON
 from fleet.actions.targets import Refusal
-from fleet.freshness import Freshness
-from jobs.privacy import visible_jobs
+from fleet.polling.freshness import Freshness
+from jobs.permissions import visible_jobs
 
 PAGE_SIZE = 30
 PENDING_SHOWN = 200

@@ -7,7 +7,7 @@ from django.http import HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_http_methods
 
-from dashboard.accounts.access import SignedInRequest, require_admin
+from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.alerts.kinds import KINDS, Kind
 from dashboard.alerts.models import SETTINGS_TOPIC, Rule
 from dashboard.alerts.rules import Setting, settings_by_kind

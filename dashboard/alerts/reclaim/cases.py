@@ -13,7 +13,7 @@ from dashboard.alerts.links import link
 from dashboard.alerts.models import Case, Delivery, Policy
 from dashboard.alerts.moments import clock
 from fleet.actions.request import withdraw_action
-from fleet.providers.text import duration
+from fleet.providers.utils.text import duration
 
 
 def take_back_stop(case: Case, why: str) -> bool:

@@ -8,14 +8,12 @@ from datetime import UTC, datetime
 from dashboard.alerts.checks.live_jobs import in_front, is_known, running_uses
 from dashboard.alerts.models import IndexOrder
 from dashboard.alerts.scene import Scene
-from fleet.metrics.columns import by_index
+from fleet.db import chunks
+from fleet.metrics.frames import by_index
 from fleet.models import Machine
 from fleet.providers.reports import LIVE_STATES, JobState
-from fleet.rows import chunks
-from jobs.gpu_use.held import Holds
-from jobs.gpu_use.links import Link
-from jobs.gpu_use.tally import START_SLACK, Tally
-from jobs.models import Allocation, Attempt, GpuUse, Job
+from jobs.efficiency.attribution import Holds, Link
+from jobs.models import START_SLACK, Allocation, Attempt, GpuUse, Job, Tally
 
 CERTAIN = (Link.LABEL, Link.NODE, Link.PLATFORM, Link.PROCESS)
 NO_READING = "There is no current reading of each of its GPUs."

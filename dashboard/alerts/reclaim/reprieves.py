@@ -12,10 +12,10 @@ from dashboard.alerts.reclaim.policies import policy_for
 from fleet import audit
 from fleet.actions.targets import Forbidden, Refusal
 from fleet.models import ActionState
-from fleet.people import Actor
+from fleet.permissions import Actor
 from fleet.providers.reports import LIVE_STATES
 from jobs.models import Job
-from jobs.store.workloads import backing_jobs
+from jobs.sync.linking import backing_jobs
 
 
 def standing() -> QuerySet[Reprieve]:

@@ -10,8 +10,8 @@ from dashboard.alerts.reclaim.policies import exemption, policy_for
 from dashboard.alerts.reclaim.steps import Round, Steps
 from dashboard.alerts.scene import Scene
 from dashboard.alerts.turn import Turn
+from fleet.db import chunks
 from fleet.models import Provider
-from fleet.rows import chunks
 
 NO_WINDOW = float(2**31)  # seconds for which nothing has been idle
 POLICY_CHANGED = "Its policy changed."

@@ -21,11 +21,11 @@ from fleet.actions.engine import WATCH_FOR
 from fleet.actions.request import offers, request_action
 from fleet.actions.targets import Refusal
 from fleet.broker import nudge_action
+from fleet.db import chunks
 from fleet.models import Action, ActionState
-from fleet.people import Actor, Role
+from fleet.permissions import Actor, Role
 from fleet.providers.reports import JobState
-from fleet.providers.text import duration
-from fleet.rows import chunks
+from fleet.providers.utils.text import duration
 from jobs.models import Job
 
 RECLAIM = Actor(None, "Reclaim policy", Role.OPERATOR)  # no person can have a name with a space

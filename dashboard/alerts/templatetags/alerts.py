@@ -11,9 +11,9 @@ from dashboard.alerts.models import RequestState
 from dashboard.alerts.moments import WRITTEN, read_clock
 from dashboard.alerts.pages.requests import decision
 from dashboard.alerts.reclaim import reprieves
-from dashboard.pages.templatetags.display import when
+from dashboard.templatetags.display import when
 from fleet.actions.request import offers
-from fleet.people import Actor
+from fleet.permissions import Actor
 from jobs.actions import allowance_left
 from jobs.models import Job
 

@@ -8,8 +8,8 @@ from django.contrib.auth.hashers import PBKDF2PasswordHasher
 from dashboard.accounts.models import User
 from dashboard.demo.providers import Settings
 from dashboard.demo.simulation.people import ADMIN, RESEARCHER
-from fleet.configuration import adapter_for, save_provider, validate
-from fleet.people import Role
+from fleet.config import adapter_for, save_provider, validate
+from fleet.permissions import Role
 
 # A random password needs little stretching, and the usual amount holds up the start. Signing in stores the usual.
 HASH_ROUNDS = 10_000

@@ -11,13 +11,12 @@ from dashboard.demo.seeding.bulk import insert_ended, insert_uses
 from dashboard.demo.simulation.hardware import Platform
 from dashboard.demo.simulation.sensors import memory_mib, power, use_at, usual_use
 from dashboard.demo.simulation.work import PROFILES, End, Job
-from fleet.metrics import spark
+from fleet.metrics import history
 from fleet.models import ChangeCounter, Machine, Provider
 from fleet.providers.reports import Holding, JobKind, JobReport, JobState
-from jobs.gpu_use.links import Link
-from jobs.gpu_use.summary import sum_up
-from jobs.gpu_use.tally import Tally
-from jobs.models import Attempt, GpuUse
+from jobs.efficiency.attribution import Link
+from jobs.efficiency.summaries import sum_up
+from jobs.models import Attempt, GpuUse, Tally
 from jobs.usage import ledger
 from jobs.usage.runs import ended_runs
 
@@ -175,8 +174,10 @@ def _summary(job: Job, read_at: float, machines: dict[str, int]) -> GpuUse:
         )
         tallies.append(tally)
     use = GpuUse()
-    for at in () if job.ended else range(max(job.ready, until - spark.POINTS * spark.STEP), until, spark.STEP):
+    for at in (
+        () if job.ended else range(max(job.ready, until - history.SPARKLINE_POINTS * history.STEP), until, history.STEP)
+    ):
         mean = sum(use_at(job, rank, at - job.ready) for rank in range(job.gpus)) / job.gpus
-        use.spark = spark.advance(use.spark, moment(at), mean)
+        use.spark = history.advance(use.spark, moment(at), mean)
     sum_up(use, tallies)
     return use

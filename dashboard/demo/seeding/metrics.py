@@ -14,12 +14,11 @@ from dashboard.demo.seeding.jobs import moment
 from dashboard.demo.simulation.hardware import Node
 from dashboard.demo.simulation.sensors import host_at
 from dashboard.demo.simulation.work import Job
-from fleet.metrics import history, spark
-from fleet.metrics.columns import GpuColumn, HostColumn
-from fleet.metrics.frames import HALF, SINGLE, UNKNOWN, Frames, joined, pack, roll_up, unpack
+from fleet.db import save_all
+from fleet.metrics import history
+from fleet.metrics.frames import HALF, SINGLE, UNKNOWN, Frames, GpuColumn, HostColumn, joined, pack, roll_up, unpack
 from fleet.metrics.history import FIVE_MINUTES, HOURLY, RAW, Tier
 from fleet.models import ChangeCounter, Chunk, Machine, Provider, Series
-from fleet.rows import save_all
 
 NODES_AT_A_TIME = 12
 RAW_EVERY = 60
@@ -116,7 +115,7 @@ def _add_chunks(tier: Tier, packed: Packed) -> None:
 
 def _spark(frames: Frames) -> dict[str, object]:
     line: dict[str, object] = {}
-    for at in sorted(frames)[-spark.POINTS * spark.STEP // RAW_EVERY :]:
+    for at in sorted(frames)[-history.SPARKLINE_POINTS * history.STEP // RAW_EVERY :]:
         uses = frames[at][len(HostColumn) :: len(GpuColumn)]
-        line = spark.advance(line, moment(at), sum(uses) / len(uses))
+        line = history.advance(line, moment(at), sum(uses) / len(uses))
     return line

@@ -14,13 +14,63 @@ from django.core.management import call_command
 from django.db import OperationalError, connection, transaction
 from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.loader import MigrationLoader
+from django.db.models import F, Q
+from django.utils import timezone
 
+from dashboard.alerts.delivery import outbox
+from dashboard.alerts.models import Alert, Case, Delivery, DeliveryState, Phase, Watched
+from dashboard.alerts.reclaim import cases
 from dashboard.ops import schema
-from dashboard.ops.backup import archive, resume, revocations, save
-from dashboard.ops.backup.tables import Table, tables_after, tables_as_found
+from dashboard.ops.backup import archive, revocations, save
+from dashboard.ops.backup.archive import Table, tables_after, tables_as_found
 from dashboard.ops.files import OpsError
 from dashboard.ops.keys import fingerprint
+from dashboard.ops.models import Heartbeat
 from fleet import audit, encryption
+from fleet.config import sync_feeds
+from fleet.models import Action, ActionState, ChangeCounter, Feed, Provider
+
+# What must differ from the backup before workers see it: the work that was under way then is long over.
+
+WAS_PENDING = (
+    "It was under way when the backup was made, so its outcome is not known. "
+    "It is not sent again: check before you repeat it."
+)
+
+
+def page_versions() -> dict[str, int]:
+    if ChangeCounter._meta.db_table not in connection.introspection.table_names():
+        return {}
+    return dict(ChangeCounter.objects.values_list("topic", "value"))
+
+
+def make_safe_to_run(versions_before: dict[str, int]) -> int:
+    """Returns how many actions it closed."""
+    # Not `failed`: the original may have sent it after the backup. Nor read back: that can send a second step.
+    closed = Action.objects.filter(state__in=Action.OPEN_STATES).update(
+        state=ActionState.UNKNOWN, message=WAS_PENDING, finished_at=timezone.now()
+    )
+    Action.objects.exclude(due_at=None, lease="").update(due_at=None, lease="", leased_until=None)
+    for case in Case.objects.filter(closed_at=None):  # its owner may have answered since, so they are warned anew
+        cases.close(case, "A backup was restored.")
+    _drop_waiting_messages()
+    Watched.objects.update(minutes=[])  # the time since the backup was no outage: the original may have told of it
+    Feed.objects.update(lease="", leased_until=None, dispatched_at=None)
+    Heartbeat.objects.all().delete()
+    for provider in Provider.objects.all():
+        sync_feeds(provider)
+    for topic, value in versions_before.items():  # an open page must not take the restored data for what it shows
+        ChangeCounter.objects.get_or_create(topic=topic)
+        ChangeCounter.objects.filter(topic=topic).update(value=F("value") + value + 1)
+    return closed
+
+
+def _drop_waiting_messages() -> None:
+    """An alert that proves to be still open is told anew. A machine receiver needs each end, and ignores a repeat."""
+    Alert.objects.open().filter(deliveries__state=DeliveryState.WAITING).update(untold=True)
+    old = Delivery.objects.filter(outbox.TO_PEOPLE | ~Q(phase=Phase.RESOLVED))
+    outbox.drop(old, "It was waiting when the backup was made, and may have been sent since.")
+
 
 # What gpudeck writes by itself in a new home. A row in any other table is somebody's data.
 BOOKKEEPING = {
@@ -68,14 +118,14 @@ def restore(path: Path, *, force: bool = False, more_keys: Sequence[str] | None 
             _lock_tables()
             if _holds_data(force) and connection.vendor == "postgresql":  # asked again, now that nobody else can write
                 copy = _copy_as_backup()
-            versions, access = resume.page_versions(), revocations.read()
+            versions, access = page_versions(), revocations.read()
             last_ids = _last_ids(header, tables)
             _rebuild(header)
             _fill(file, tables, keys)
             _continue_ids(tables, last_ids)
             call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
             _continue_ids(tables, last_ids)  # SQLite forgets them when a migration remakes a table
-            closed = resume.make_safe_to_run(versions)
+            closed = make_safe_to_run(versions)
             revoked = revocations.carry_over(access, tables)
             facts = {"made": header.made_at, "release": header.release, "copy kept": copy, "still revoked": revoked}
             audit.record("restore", "backup", path.name, after=facts)

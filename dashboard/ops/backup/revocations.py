@@ -17,7 +17,7 @@ from dashboard.accounts.models import ApiToken, Revocation, User, digest
 from dashboard.alerts.models.delivery import Destination, Names
 from dashboard.wall.models import Display
 from fleet.models import Identity
-from fleet.people import Role
+from fleet.permissions import Role
 
 M = TypeVar("M", bound=Model)
 

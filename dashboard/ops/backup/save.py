@@ -13,7 +13,7 @@ from django.utils import timezone
 
 from dashboard.ops import schema
 from dashboard.ops.backup import archive
-from dashboard.ops.backup.tables import Table, tables_after
+from dashboard.ops.backup.archive import Table, tables_after
 from dashboard.ops.files import OpsError, replacing
 from dashboard.ops.keys import ENCRYPTED_FIELDS, fingerprint
 from fleet import encryption

@@ -21,10 +21,9 @@ from fleet.providers.dhbw.api import TITLE, DhbwApi
 from fleet.providers.dhbw.diagnosis import diagnose
 from fleet.providers.dhbw.options import learn_starts
 from fleet.providers.dhbw.servers import Servers
-from fleet.providers.importing import HISTORY_SETTING
 from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, LogTail, NodeReport, Panel, Report
-from fleet.providers.settings import Setting
-from fleet.providers.text import clean
+from fleet.providers.settings import HISTORY_SETTING, Setting
+from fleet.providers.utils.text import clean
 
 _LENDS = {True: "yes", False: "no", None: ""}
 

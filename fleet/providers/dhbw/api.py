@@ -6,12 +6,11 @@ from typing import Any
 
 import msgspec
 
-from fleet.providers.deadline import Deadline
 from fleet.providers.dhbw import wire
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.http import Reply
-from fleet.providers.json_api import JsonApi, Records, all_pages
-from fleet.providers.parallel import unless_absent
+from fleet.providers.json_api import JsonApi, Records, all_pages, unless_absent
+from fleet.providers.utils.deadline import Deadline
+from fleet.providers.utils.http import Reply
 
 TITLE = "DHBW Cloud"
 LARGEST_PAGE = 500

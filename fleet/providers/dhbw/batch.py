@@ -10,8 +10,8 @@ from datetime import UTC, datetime, timedelta
 from msgspec.structs import replace
 
 from fleet.providers.dhbw import wire
-from fleet.providers.moments import moment
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState
+from fleet.providers.utils.text import moment
 
 STATES = {
     "queued": JobState.QUEUED,

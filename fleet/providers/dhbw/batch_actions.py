@@ -5,13 +5,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from fleet.providers.base import Ability, Evidence, Order, Plan
+from fleet.providers.base import Ability, Evidence, Memory, Order, Plan
 from fleet.providers.dhbw import batch, wire
 from fleet.providers.dhbw.api import DhbwApi, refusal, same_person
 from fleet.providers.dhbw.batch_reading import PATH, SHORT_PAGE, read_one
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records, segment
-from fleet.providers.memory import Memory
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState
 
 GONE = "The platform no longer has the job, or the token may not see it."

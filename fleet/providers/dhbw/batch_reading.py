@@ -6,15 +6,14 @@ from typing import TypeVar
 
 import msgspec
 
+from fleet.providers.base import Memory
 from fleet.providers.dhbw import batch, wire
 from fleet.providers.dhbw.api import LARGEST_PAGE, DhbwApi, same_person
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.importing import import_cutoff
-from fleet.providers.json_api import Records, segment
-from fleet.providers.memory import Memory
-from fleet.providers.moments import moment
-from fleet.providers.parallel import unless_absent, where_offered
+from fleet.providers.json_api import Records, segment, unless_absent, where_offered
 from fleet.providers.reports import ENDED_STATES, JobKind, JobListing, JobReport, JobState, LogTail
+from fleet.providers.settings import import_cutoff
+from fleet.providers.utils.text import moment
 
 J = TypeVar("J", bound=wire.Job)
 

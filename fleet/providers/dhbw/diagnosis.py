@@ -3,7 +3,7 @@
 from fleet.providers.base import Finding
 from fleet.providers.dhbw.api import DhbwApi
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.parallel import ABSENT
+from fleet.providers.json_api import ABSENT
 
 # What is shown, its route, and who may read it.
 _PARTS = (

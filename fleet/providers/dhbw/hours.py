@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from fleet.providers.dhbw import wire
 from fleet.providers.dhbw.api import UNNAMED_OWNER, DhbwApi
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.json_api import Records
-from fleet.providers.parallel import ABSENT, unless_absent, where_offered
+from fleet.providers.json_api import ABSENT, Records, unless_absent, where_offered
 from fleet.providers.reports import QuotaListing, QuotaReport
-from fleet.providers.text import clean
+from fleet.providers.utils.text import clean
 
 DAYS = 7
 COLUMNS = ("GPU class", "Capacity", "Workspaces", "Inference", "Occupancy", "Hours waited", "Most waiting")

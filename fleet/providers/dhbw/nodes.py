@@ -10,9 +10,8 @@ from fleet.providers.dhbw import wire
 from fleet.providers.dhbw.api import DhbwApi
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
-from fleet.providers.moments import moment
 from fleet.providers.reports import GpuReport, GpuState, NodeListing, NodeReport, NodeState
-from fleet.providers.text import clean
+from fleet.providers.utils.text import clean, moment
 
 FLEET = "/v1/gpu/fleet"
 

@@ -8,8 +8,8 @@ import msgspec
 from fleet.providers.dhbw import wire
 from fleet.providers.dhbw.api import DhbwApi
 from fleet.providers.errors import ProviderError
-from fleet.providers.parallel import ABSENT
-from fleet.providers.text import clean
+from fleet.providers.json_api import ABSENT
+from fleet.providers.utils.text import clean
 
 
 class Start(msgspec.Struct, frozen=True, array_like=True):

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from fleet.providers.dhbw import wire
 from fleet.providers.dhbw.api import UNNAMED_OWNER, DhbwApi
 from fleet.providers.json_api import Records
-from fleet.providers.moments import moment
 from fleet.providers.reports import QuotaListing, QuotaReport
+from fleet.providers.utils.text import moment
 
 _UNITS = {
     "gpu_hours": "GPU-hours",

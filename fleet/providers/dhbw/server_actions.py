@@ -11,8 +11,7 @@ from fleet.providers.dhbw.api import UNNAMED_OWNER, may_be_same_person, refusal
 from fleet.providers.dhbw.options import Start, known_starts, learn_starts, starts_of
 from fleet.providers.dhbw.servers import PATH, Servers, ended, failed, stamp
 from fleet.providers.errors import ProviderError
-from fleet.providers.json_api import segment
-from fleet.providers.parallel import ABSENT
+from fleet.providers.json_api import ABSENT, segment
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState
 
 SPENDS = "It uses up the project's budget for every hour that it runs. The platform publishes no price."

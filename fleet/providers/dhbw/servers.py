@@ -7,14 +7,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from fleet.providers.base import Memory
 from fleet.providers.dhbw import wire
 from fleet.providers.dhbw.api import DhbwApi, may_be_same_person
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records, segment
-from fleet.providers.memory import Memory
-from fleet.providers.moments import moment
 from fleet.providers.reports import ENDED_STATES, Event, JobKind, JobListing, JobReport, JobState, JobUpdates, Stage
-from fleet.providers.starts import read_starts, stage_of
+from fleet.providers.utils.progress import read_starts, stage_of
+from fleet.providers.utils.text import moment
 
 PATH = "/v1/gpu/servers"
 LEFT_THE_LIST = "It left the platform's list, which does not say who or what stopped it"

@@ -5,10 +5,9 @@ from fleet.providers.base import Adapter, FeedSpec, Finding, Support
 from fleet.providers.errors import ProviderError
 from fleet.providers.exporter.scraping import scrape_all
 from fleet.providers.exporter.targets import expand_targets
-from fleet.providers.readings import Metrics, TargetFailure
-from fleet.providers.series.access import ACCESS_SETTINGS, access_problems
-from fleet.providers.series.findings import counted, describe_metrics
+from fleet.providers.reports import Metrics, TargetFailure
 from fleet.providers.settings import Setting, check_url
+from fleet.providers.utils.series import ACCESS_SETTINGS, access_problems, counted, describe_metrics
 
 
 class ExporterAdapter(Adapter):

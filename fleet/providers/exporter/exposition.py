@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.series.names import Metric, metric
-from fleet.providers.series.rows import Row, normal_labels
+from fleet.providers.utils.metric_names import Metric, metric
+from fleet.providers.utils.series import Row, normal_labels
 
 _NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
 _PAIR = r'([a-zA-Z_][a-zA-Z0-9_]*+)[ \t]*+=[ \t]*+"([^"\\]*+(?:\\.[^"\\]*+)*+)"'

@@ -17,7 +17,7 @@ import httpx
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.exporter.targets import MAX_TARGETS
-from fleet.providers.http import CONNECT_SECONDS, Http, Reply
+from fleet.providers.utils.http import CONNECT_SECONDS, Http, Reply
 
 MAX_FRAMING_BYTES = 2**17  # in a row, of headers and the like, which the limit on the body does not see
 _PIECE = 2**16

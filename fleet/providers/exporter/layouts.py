@@ -14,10 +14,9 @@ from typing import NamedTuple
 
 from fleet.providers.exporter.pages import Scrape, read_page
 from fleet.providers.exporter.targets import MAX_TARGETS, Target
-from fleet.providers.readings import BELIEVABLE, NodeReading
-from fleet.providers.series import names
-from fleet.providers.series.gpus import DESCRIBING_FIELDS, Description, describe_cards, read_card
-from fleet.providers.series.rows import Row
+from fleet.providers.reports import BELIEVABLE, NodeReading
+from fleet.providers.utils import metric_names
+from fleet.providers.utils.series import DESCRIBING_FIELDS, Description, Row, describe_cards, read_card
 
 MAX_LAYOUTS = 4 * MAX_TARGETS
 MAX_LINES = 10_000
@@ -110,7 +109,7 @@ def _values(figures: _Figures, numbers: list[float]) -> dict[str, float]:
 
 def _learn(body: bytes, scrape: Scrape) -> _Layout | None:
     """None for a page with a host's metrics or only one metric, or whose values are not each the end of a line."""
-    if names.NODE in scrape.exporters or scrape.cards is None or not (lines := _cut(body)):
+    if metric_names.NODE in scrape.exporters or scrape.cards is None or not (lines := _cut(body)):
         return None
     varies = bytearray(
         bool(_SERIES.fullmatch(head) and _numbers([tail])) for head, tail in zip(lines.heads, lines.tails, strict=True)
@@ -129,8 +128,10 @@ def _learn(body: bytes, scrape: Scrape) -> _Layout | None:
     return _Layout(lines.digest(bytes(varies)), bytes(varies), nodes, scrape.exporters, scrape.cards)
 
 
-def _read_lines(row: Row) -> list[tuple[int, names.Metric]]:
-    return [(line, metric) for name, line in row.lines.items() if (metric := names.metric(name)) and metric.field]
+def _read_lines(row: Row) -> list[tuple[int, metric_names.Metric]]:
+    return [
+        (line, metric) for name, line in row.lines.items() if (metric := metric_names.metric(name)) and metric.field
+    ]
 
 
 def _figures(row: Row, places: dict[int, int]) -> _Figures:

@@ -6,10 +6,9 @@ from datetime import datetime
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.exporter.exposition import cut_short, parse
 from fleet.providers.exporter.targets import Target
-from fleet.providers.readings import NodeReading
-from fleet.providers.series.names import metric
-from fleet.providers.series.nodes import NodeNames, read_node, without_port
-from fleet.providers.series.rows import Row
+from fleet.providers.reports import NodeReading
+from fleet.providers.utils.metric_names import metric
+from fleet.providers.utils.series import NodeNames, Row, read_node, without_port
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.exporter.fetching import PageFetcher, uses_proxy
 from fleet.providers.exporter.layouts import Layouts
 from fleet.providers.exporter.pages import Scrape
 from fleet.providers.exporter.targets import Target
-from fleet.providers.http import Http, Reply
-from fleet.providers.series.access import access_headers, require_access
+from fleet.providers.utils.deadline import Deadline
+from fleet.providers.utils.http import Http, Reply
+from fleet.providers.utils.series import access_headers, require_access
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from fleet.providers import hostlist
+from fleet.providers.utils import hostlist
 
 MAX_TARGETS = 5_000
 

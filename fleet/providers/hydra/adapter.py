@@ -13,9 +13,8 @@ from fleet.providers.hydra.places import Installation
 from fleet.providers.hydra.prepulls import PrePulls
 from fleet.providers.hydra.servings import Servings
 from fleet.providers.hydra.storages import storage_listing
-from fleet.providers.importing import HISTORY_SETTING
 from fleet.providers.reports import JobKind, JobReport, LogTail, NodeReport, QuotaReport, Report
-from fleet.providers.settings import Setting
+from fleet.providers.settings import HISTORY_SETTING, Setting
 
 FAMILIES: dict[JobKind, type[Family[Any]]] = {
     JobKind.BATCH: FineTunes,

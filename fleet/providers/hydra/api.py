@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.http import Reply
 from fleet.providers.hydra import wire
 from fleet.providers.hydra.redaction import redact
 from fleet.providers.json_api import JsonApi, all_pages, segment
+from fleet.providers.utils.http import Reply
 
 T = TypeVar("T")
 

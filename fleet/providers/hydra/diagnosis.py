@@ -6,7 +6,7 @@ from fleet.providers.base import Finding
 from fleet.providers.errors import ProviderError
 from fleet.providers.hydra.api import ADMIN, KPANDA, HydraApi, kpanda_path
 from fleet.providers.hydra.places import Installation, Place
-from fleet.providers.parallel import ABSENT
+from fleet.providers.json_api import ABSENT
 
 
 def diagnose(hydra: Installation) -> list[Finding]:

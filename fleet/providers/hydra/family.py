@@ -8,17 +8,16 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
+from fleet.providers.base import Memory
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.hydra import wire
 from fleet.providers.hydra.places import Installation, Place
 from fleet.providers.hydra.runs import Run
 from fleet.providers.hydra.values import stated
-from fleet.providers.importing import import_cutoff
-from fleet.providers.json_api import Records, segment
-from fleet.providers.memory import Memory
-from fleet.providers.moments import moment
-from fleet.providers.parallel import side_by_side
+from fleet.providers.json_api import Records, segment, side_by_side
 from fleet.providers.reports import ENDED_STATES, JobKind, JobListing, JobReport, JobState
+from fleet.providers.settings import import_cutoff
+from fleet.providers.utils.text import moment
 
 W = TypeVar("W", bound=wire.Workload)
 

@@ -9,9 +9,9 @@ from fleet.providers.hydra.family import DELETING, Family, Found
 from fleet.providers.hydra.places import Place
 from fleet.providers.hydra.runs import Run
 from fleet.providers.hydra.values import count, percent, resource_details, seconds
-from fleet.providers.moments import moment
-from fleet.providers.parallel import unless_absent
+from fleet.providers.json_api import unless_absent
 from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, JobState, TrainingPoint
+from fleet.providers.utils.text import moment
 
 
 class FineTunes(Family[wire.FineTune]):

@@ -7,8 +7,8 @@ from fleet.providers.hydra import wire
 from fleet.providers.hydra.api import HydraApi, kpanda_path
 from fleet.providers.hydra.prepulls import PrePulls
 from fleet.providers.hydra.redaction import redact
-from fleet.providers.moments import moment
 from fleet.providers.reports import JobReport, LogTail
+from fleet.providers.utils.text import moment
 
 PAGE_LINES = 500
 

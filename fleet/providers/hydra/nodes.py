@@ -11,10 +11,18 @@ from fleet.providers.hydra import wire
 from fleet.providers.hydra.api import ADMIN, kpanda_path
 from fleet.providers.hydra.places import Installation, Place
 from fleet.providers.hydra.values import count, percent, stated
-from fleet.providers.json_api import Records
-from fleet.providers.parallel import ABSENT, side_by_side
-from fleet.providers.readings import HostReading, Metrics, NodeReading, host_name
-from fleet.providers.reports import GpuReport, GpuState, NodeListing, NodeReport, NodeState
+from fleet.providers.json_api import ABSENT, Records, side_by_side
+from fleet.providers.reports import (
+    GpuReport,
+    GpuState,
+    HostReading,
+    Metrics,
+    NodeListing,
+    NodeReading,
+    NodeReport,
+    NodeState,
+    host_name,
+)
 
 MIB = 2**20
 MAX_GPUS = 1024  # on one node, where shared cards may count many times

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.hydra import wire
 from fleet.providers.hydra.api import ADMIN, USER, HydraApi, QuotingApi
-from fleet.providers.parallel import ABSENT, side_by_side, unless_absent
+from fleet.providers.json_api import ABSENT, side_by_side, unless_absent
+from fleet.providers.utils.deadline import Deadline
 
 R = TypeVar("R")
 

@@ -13,10 +13,9 @@ from fleet.providers.hydra.redaction import public_address, redact
 from fleet.providers.hydra.runs import Run
 from fleet.providers.hydra.storages import read_storages, storage_id
 from fleet.providers.hydra.values import percent
-from fleet.providers.json_api import Records, segment
-from fleet.providers.moments import moment
-from fleet.providers.parallel import unless_absent
+from fleet.providers.json_api import Records, segment, unless_absent
 from fleet.providers.reports import ENDED_STATES, Event, JobKind, JobListing, JobReport, JobState
+from fleet.providers.utils.text import moment
 
 
 class PrePulls(Family[wire.PrePull]):

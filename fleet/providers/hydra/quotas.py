@@ -9,8 +9,8 @@ from fleet.providers.hydra import wire
 from fleet.providers.hydra.api import ADMIN
 from fleet.providers.hydra.places import Installation
 from fleet.providers.json_api import Records
-from fleet.providers.moments import moment
 from fleet.providers.reports import QuotaListing, QuotaReport
+from fleet.providers.utils.text import moment
 
 PATH = f"{ADMIN}/workspace-quotas"
 CYCLES = {"REFRESH_CYCLE_DAY": "day", "REFRESH_CYCLE_WEEK": "week", "REFRESH_CYCLE_MONTH": "month"}

@@ -3,8 +3,8 @@
 import re
 from urllib.parse import unquote
 
-from fleet.providers.hiding import hide
 from fleet.providers.hydra.wire import Source
+from fleet.providers.utils.text import hide
 
 HIDDEN = "…"
 

@@ -12,8 +12,8 @@ from fleet.providers.jupyterhub.servers import notes_of, removed_report
 from fleet.providers.jupyterhub.wire import Identity
 from fleet.providers.reports import ENDED_STATES, JobReport, Report
 from fleet.providers.settings import Setting
-from fleet.providers.starts import read_starts
-from fleet.providers.text import clean
+from fleet.providers.utils.progress import read_starts
+from fleet.providers.utils.text import clean
 
 NEEDED = ("list:users", "read:servers")
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.http import Reply
 from fleet.providers.json_api import JsonApi, all_pages, segment
 from fleet.providers.jupyterhub.wire import Identity, Page, ProgressEvent, Root, Server, User
-from fleet.providers.text import clean
+from fleet.providers.utils.http import Reply
+from fleet.providers.utils.text import clean
 
 PAGE_SIZE = 200
 _PAGED = {"Accept": "application/jupyterhub-pagination+json"}

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from fleet.providers.jupyterhub.wire import Server, word
-from fleet.providers.text import clean
+from fleet.providers.utils.text import clean
 
 EXAMPLE = "cpu=0, small=1, large=4:a100"
 _COUNT = r"([0-9]{1,4})(?:\.0)?"

@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from fleet.providers.jupyterhub.wire import ProgressEvent
 from fleet.providers.reports import Event, Stage
-from fleet.providers.starts import stage_of
-from fleet.providers.text import clean
+from fleet.providers.utils.progress import stage_of
+from fleet.providers.utils.text import clean
 
 MAX_MESSAGES = 60  # the newest
 CANCELLED = "Spawn cancelled"

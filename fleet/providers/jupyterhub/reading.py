@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from fleet.providers.base import Memory
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
 from fleet.providers.jupyterhub.api import HubApi, Sighting, server_id
@@ -22,9 +23,8 @@ from fleet.providers.jupyterhub.servers import (
     removed_report,
 )
 from fleet.providers.jupyterhub.wire import Activity, ProgressEvent, Server, User, believable
-from fleet.providers.memory import Memory
 from fleet.providers.reports import LIVE_STATES, JobListing, JobReport
-from fleet.providers.starts import AT_ONCE
+from fleet.providers.utils.progress import AT_ONCE
 
 LISTEN_SECONDS = 0.8  # to a start under way
 ASK_SECONDS = 3.0  # for a stopped server's failure, which comes at once

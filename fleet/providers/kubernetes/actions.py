@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from fleet.providers.base import Evidence, Order, Plan
+from fleet.providers.base import Evidence, Memory, Order, Plan
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.kubernetes import wire
 from fleet.providers.kubernetes.abilities import stops_by_suspending
@@ -19,9 +19,8 @@ from fleet.providers.kubernetes.nodes import CORDON_REASON
 from fleet.providers.kubernetes.quantities import plural
 from fleet.providers.kubernetes.states import DELETED, STOPPED
 from fleet.providers.kubernetes.workloads import one_workload, with_pods
-from fleet.providers.memory import Memory
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState, NodeReport
-from fleet.providers.text import exact_minutes
+from fleet.providers.utils.text import exact_minutes
 
 FREED = "No pod of it holds a GPU any more."
 PATCH_TRIES = 5

@@ -9,7 +9,7 @@ from fleet.providers.kubernetes.cluster import Cluster
 from fleet.providers.kubernetes.workloads import one_workload
 from fleet.providers.reports import JobReport, JobUpdates, LogTail, NodeReport, Report
 from fleet.providers.settings import Setting
-from fleet.providers.starts import read_starts
+from fleet.providers.utils.progress import read_starts
 
 
 def _list_of(word: str) -> str:

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.http import Reply
 from fleet.providers.json_api import JsonApi, all_pages, segment
 from fleet.providers.kubernetes import wire
 from fleet.providers.settings import check_url
+from fleet.providers.utils.deadline import Deadline
+from fleet.providers.utils.http import Reply
 
 T = TypeVar("T")
 

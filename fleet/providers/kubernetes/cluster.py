@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
 from fleet.providers.kubernetes import wire
 from fleet.providers.kubernetes.api import KubernetesApi
 from fleet.providers.kubernetes.machines import Machine, Node, read_machine
 from fleet.providers.kubernetes.quantities import GpuResources, words
+from fleet.providers.utils.deadline import Deadline
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
+from fleet.providers.base import Memory
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.kubernetes import rights
 from fleet.providers.kubernetes.cluster import Cluster, unless_forbidden
@@ -13,7 +14,6 @@ from fleet.providers.kubernetes.runs import notes_of
 from fleet.providers.kubernetes.states import DELETED
 from fleet.providers.kubernetes.surroundings import around_all, around_one, messages_in
 from fleet.providers.kubernetes.workloads import Workload, all_workloads, is_watched, one_workload
-from fleet.providers.memory import Memory
 from fleet.providers.reports import ENDED_STATES, JobListing, JobReport, JobState
 
 

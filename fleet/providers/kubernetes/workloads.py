@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from fleet.providers.base import Memory
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
 from fleet.providers.kubernetes import wire
@@ -17,7 +18,6 @@ from fleet.providers.kubernetes.pods import Pod, read_pod
 from fleet.providers.kubernetes.quantities import count
 from fleet.providers.kubernetes.runs import Run, notes_of, runs_of
 from fleet.providers.kubernetes.states import Standing, job_standing, pod_standing
-from fleet.providers.memory import Memory
 from fleet.providers.reports import JobReport
 
 

@@ -7,13 +7,12 @@ import msgspec
 
 from fleet.providers.base import Finding
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.json_api import Records, all_pages
+from fleet.providers.json_api import ABSENT, Records, all_pages, where_offered
 from fleet.providers.lightning import wire
 from fleet.providers.lightning.api import PAGE_SIZE, Lightning, Project
 from fleet.providers.lightning.clusters import list_machines
-from fleet.providers.parallel import ABSENT, where_offered
 from fleet.providers.reports import Incident, QuotaListing, QuotaReport, Report
-from fleet.providers.text import clean
+from fleet.providers.utils.text import clean
 
 MAX_INCIDENTS = 10
 _OVER = ("RESOLVED", "CLOSED")

@@ -14,7 +14,7 @@ from fleet.providers.lightning.jobs import is_multi_machine, money, project_of, 
 from fleet.providers.lightning.listing import CLOCK_SLACK, read_again
 from fleet.providers.lightning.reservations import Reservations
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState
-from fleet.providers.text import clean, exact_minutes
+from fleet.providers.utils.text import clean, exact_minutes
 
 # What a person chooses for a job. The rest of a stored spec belongs to the run that it was.
 COPIED = (

@@ -5,7 +5,6 @@ from typing import Any
 import msgspec
 
 from fleet.providers.base import SPENDING_SETTING, Ability, Adapter, Evidence, FeedSpec, Finding, Order, Plan, Support
-from fleet.providers.importing import HISTORY_SETTING
 from fleet.providers.lightning import account, actions, logs
 from fleet.providers.lightning.api import Lightning
 from fleet.providers.lightning.job_metrics import read_job_metrics
@@ -14,7 +13,7 @@ from fleet.providers.lightning.listing import list_jobs, read_again
 from fleet.providers.lightning.node_metrics import read_node_metrics
 from fleet.providers.lightning.nodes import list_nodes
 from fleet.providers.reports import ENDED_STATES, Incident, JobReport, LogTail, Report
-from fleet.providers.settings import Setting
+from fleet.providers.settings import HISTORY_SETTING, Setting
 
 
 class LightningAdapter(Adapter):

@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.hiding import hide
-from fleet.providers.http import Reply
 from fleet.providers.json_api import JsonApi, Records, all_pages, segment
 from fleet.providers.lightning import wire
 from fleet.providers.settings import read_secret
-from fleet.providers.text import clean
+from fleet.providers.utils.deadline import Deadline
+from fleet.providers.utils.http import Reply
+from fleet.providers.utils.text import clean, hide
 
 J = TypeVar("J", bound=wire.Job)
 

@@ -8,12 +8,11 @@ from typing import Any
 import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.json_api import Records, segment
+from fleet.providers.json_api import Records, segment, side_by_side, unless_absent, where_offered
 from fleet.providers.lightning import wire
 from fleet.providers.lightning.api import Lightning, Project
 from fleet.providers.lightning.samples import recent, recent_span
-from fleet.providers.parallel import side_by_side, unless_absent, where_offered
-from fleet.providers.readings import host_name
+from fleet.providers.reports import host_name
 
 NO_CLUSTER = "No project has a Kubernetes cluster whose nodes the token may read."
 

@@ -4,15 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 
+from fleet.providers.base import Memory
 from fleet.providers.errors import ProviderError
+from fleet.providers.json_api import ABSENT, side_by_side
 from fleet.providers.lightning import units, wire
 from fleet.providers.lightning.api import Lightning, Project
 from fleet.providers.lightning.jobs import is_multi_machine, project_of
 from fleet.providers.lightning.samples import recent, recent_span
-from fleet.providers.memory import Memory
-from fleet.providers.parallel import ABSENT, side_by_side
-from fleet.providers.readings import GpuReading, HostReading, JobMetrics, JobReading, believable
-from fleet.providers.reports import JobReport, JobState
+from fleet.providers.reports import GpuReading, HostReading, JobMetrics, JobReading, JobReport, JobState, believable
 
 IDS_AT_ONCE = 25
 SAME_MOMENT = timedelta(minutes=1)

@@ -4,12 +4,11 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
-from fleet.providers.hiding import hide
 from fleet.providers.lightning import wire
 from fleet.providers.lightning.api import Project
 from fleet.providers.lightning.units import spec_gpus
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState, Panel
-from fleet.providers.text import duration
+from fleet.providers.utils.text import duration, hide
 
 CURRENCY = "USD"
 MAX_MACHINES = 10_000

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from fleet.providers.base import Memory
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.importing import import_cutoff
-from fleet.providers.json_api import Records
+from fleet.providers.json_api import ABSENT, Records, where_offered
 from fleet.providers.lightning import wire
 from fleet.providers.lightning.api import Lightning, Project
 from fleet.providers.lightning.jobs import is_multi_machine, multi_machine_report, project_of, single_report
 from fleet.providers.lightning.reservations import Reservations
-from fleet.providers.memory import Memory
-from fleet.providers.parallel import ABSENT, where_offered
 from fleet.providers.reports import ENDED_STATES, JobListing, JobReport, JobState
+from fleet.providers.settings import import_cutoff
 
 READ_ALL_EVERY = timedelta(hours=1)
 CLOCK_SLACK = timedelta(minutes=10)

@@ -7,13 +7,12 @@ from datetime import UTC, datetime, timedelta
 import httpx
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.hiding import hide
-from fleet.providers.json_api import all_pages, segment
+from fleet.providers.json_api import ABSENT, all_pages, segment
 from fleet.providers.lightning import wire
 from fleet.providers.lightning.api import Lightning, Project
 from fleet.providers.lightning.jobs import is_multi_machine, project_of
-from fleet.providers.parallel import ABSENT
 from fleet.providers.reports import ENDED_STATES, JobReport, LogTail
+from fleet.providers.utils.text import hide
 
 PAGE_LINES = 1000
 PAGES_PER_WINDOW = 4

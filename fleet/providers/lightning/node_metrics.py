@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
+from fleet.providers.json_api import ABSENT
 from fleet.providers.lightning import units, wire
 from fleet.providers.lightning.api import Lightning
 from fleet.providers.lightning.clusters import list_machines, read_samples
-from fleet.providers.parallel import ABSENT
-from fleet.providers.readings import GpuReading, Metrics, NodeReading, TargetFailure, believable
+from fleet.providers.reports import GpuReading, Metrics, NodeReading, TargetFailure, believable
 
 _UUID = re.compile(r"(GPU-)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 

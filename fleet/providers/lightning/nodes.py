@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.json_api import ABSENT, side_by_side
 from fleet.providers.lightning import units, wire
 from fleet.providers.lightning.api import Lightning
 from fleet.providers.lightning.clusters import Machine, count_gpus, list_machines, read_samples
 from fleet.providers.lightning.node_metrics import gpu_keys
-from fleet.providers.parallel import ABSENT, side_by_side
 from fleet.providers.reports import GpuReport, GpuState, NodeListing, NodeReport, NodeState
 
 MAX_CPUS = 100_000

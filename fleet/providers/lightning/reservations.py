@@ -4,11 +4,11 @@ import math
 from datetime import timedelta
 
 from fleet.providers.errors import ProviderError
+from fleet.providers.json_api import unless_absent
 from fleet.providers.lightning import wire
 from fleet.providers.lightning.api import Lightning, Project
 from fleet.providers.lightning.clusters import clusters_of
 from fleet.providers.lightning.jobs import RESERVED_FOR, project_of
-from fleet.providers.parallel import unless_absent
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState
 
 PUBLIC_GCP = "gcp-lightning-public-prod"  # Lightning's own cloud account, which a project's list may lack

@@ -3,7 +3,7 @@
 import re
 
 from fleet.providers.lightning import wire
-from fleet.providers.readings import believable
+from fleet.providers.reports import believable
 
 MAX_GPUS = 64  # on one machine
 # What the drivers of the T4, L4, A100 40 GB, L40S, A100 80 GB, H100, RTX PRO 6000, H200 and B200 report.

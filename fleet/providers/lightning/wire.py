@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec import Raw, Struct
 
-from fleet.providers import moments
+from fleet.providers.utils import text as moments
 
 
 def moment(text: str | None) -> datetime | None:

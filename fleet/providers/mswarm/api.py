@@ -9,10 +9,10 @@ import jwt
 import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.http import Reply
 from fleet.providers.json_api import JsonApi, segment
 from fleet.providers.mswarm import wire
 from fleet.providers.settings import read_secret
+from fleet.providers.utils.http import Reply
 
 T = TypeVar("T")
 

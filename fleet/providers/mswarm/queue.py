@@ -8,14 +8,14 @@ from typing import Any
 
 import msgspec
 
-from fleet.providers.deadline import Deadline
+from fleet.providers.base import Memory
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
-from fleet.providers.memory import Memory
 from fleet.providers.mswarm import runners, wire
 from fleet.providers.mswarm.api import FORGOTTEN, NodeApi
 from fleet.providers.mswarm.jobs import ROW_ONLY, STATES, attempt_of, job_report, row_report
 from fleet.providers.reports import ENDED_STATES, JobListing, JobReport, JobState, LogTail
+from fleet.providers.utils.deadline import Deadline
 
 THIS_RUN, EARLIER_RUNS = "this run", "earlier runs"
 _OF_ONE_JOB = (Cause.NOT_FOUND, Cause.REFUSED, Cause.BAD_REPLY, Cause.TOO_LARGE, Cause.SETTINGS)

@@ -6,7 +6,7 @@ from fleet.providers.nosana.deployments import Notes, notes_of
 from fleet.providers.nosana.jobs import dollars
 from fleet.providers.nosana.records import origin_of
 from fleet.providers.reports import ENDED_STATES, JobReport
-from fleet.providers.text import exact_minutes
+from fleet.providers.utils.text import exact_minutes
 
 SHORTEST_LIMIT, LONGEST_LIMIT = 60, 525_600  # minutes; the first is Nosana's
 STOPPABLE = ("RUNNING", "ERROR", "INSUFFICIENT_FUNDS")

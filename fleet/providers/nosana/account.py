@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fleet.providers.base import Memory
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.memory import Memory
 from fleet.providers.nosana import wire
 from fleet.providers.nosana.api import NosanaApi, deployment_path
 from fleet.providers.nosana.deployments import Seen, deployment_report

@@ -3,19 +3,8 @@ from typing import Any
 
 import msgspec
 
-from fleet.providers.base import (
-    SPENDING_SETTING,
-    Ability,
-    Adapter,
-    Evidence,
-    FeedSpec,
-    Finding,
-    Order,
-    Plan,
-    Support,
-)
+from fleet.providers.base import SPENDING_SETTING, Ability, Adapter, Evidence, FeedSpec, Finding, Order, Plan, Support
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.importing import HISTORY_SETTING
 from fleet.providers.nosana import abilities, deployment_actions, job_actions, logs
 from fleet.providers.nosana.account import Account
 from fleet.providers.nosana.api import NosanaApi
@@ -26,7 +15,7 @@ from fleet.providers.nosana.listing import Lister
 from fleet.providers.nosana.markets import Markets
 from fleet.providers.nosana.metrics import read_metrics
 from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, LogTail, QuotaListing, Report
-from fleet.providers.settings import Setting
+from fleet.providers.settings import HISTORY_SETTING, Setting
 
 
 class NosanaAdapter(Adapter):

@@ -12,9 +12,9 @@ from typing import TypeVar
 import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.http import Reply
 from fleet.providers.json_api import JsonApi, all_pages, segment
 from fleet.providers.nosana import wire
+from fleet.providers.utils.http import Reply
 
 T = TypeVar("T")
 R = TypeVar("R")

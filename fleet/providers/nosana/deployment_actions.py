@@ -9,7 +9,7 @@ from fleet.providers.nosana.account import Account
 from fleet.providers.nosana.api import deployment_path
 from fleet.providers.nosana.deployments import notes_of
 from fleet.providers.reports import JobReport
-from fleet.providers.text import exact_minutes
+from fleet.providers.utils.text import exact_minutes
 
 
 def plan(account: Account, order: Order, deployment: JobReport) -> Plan:

@@ -9,14 +9,13 @@ import msgspec
 from msgspec import Struct
 
 from fleet.providers.json_api import Records
-from fleet.providers.moments import moment
 from fleet.providers.nosana import wire
 from fleet.providers.nosana.jobs import LABEL_LENGTH, dollars
 from fleet.providers.nosana.markets import Markets
 from fleet.providers.nosana.masking import without_definition
 from fleet.providers.nosana.records import Origin
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, Event, JobKind, JobReport, JobState, Panel
-from fleet.providers.text import exact_minutes
+from fleet.providers.utils.text import exact_minutes, moment
 
 _STATES = {
     "DRAFT": (JobState.QUEUED, "It is a draft, and waits for someone to start it"),

@@ -15,7 +15,7 @@ from fleet.providers.nosana.api import job_path
 from fleet.providers.nosana.jobs import dollars, posted_report
 from fleet.providers.nosana.records import Origin, origin_of
 from fleet.providers.reports import JobReport, JobState
-from fleet.providers.text import exact_minutes
+from fleet.providers.utils.text import exact_minutes
 
 POST_A_PAID_JOB = "/jobs/list"
 

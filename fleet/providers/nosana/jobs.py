@@ -5,12 +5,12 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from fleet.providers.moments import moment
 from fleet.providers.nosana import wire
 from fleet.providers.nosana.markets import Markets
 from fleet.providers.nosana.outcome import Outcome, operations_panel, outcome_of
 from fleet.providers.nosana.records import JobRecord, Origin
 from fleet.providers.reports import ENDED_STATES, Holding, JobReport, JobState
+from fleet.providers.utils.text import moment
 
 LABEL_LENGTH = 8  # of a 44-character address
 UNSEEN_PATIENCE = timedelta(minutes=30)

@@ -2,11 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
-from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.importing import import_cutoff
 from fleet.providers.json_api import Records
-from fleet.providers.moments import moment
 from fleet.providers.nosana import wire
 from fleet.providers.nosana.account import Account
 from fleet.providers.nosana.api import is_passing, side_by_side
@@ -14,6 +11,9 @@ from fleet.providers.nosana.deployments import OVER, Seen, deployment_report, or
 from fleet.providers.nosana.jobs import is_awaited
 from fleet.providers.nosana.records import JobRecord, Wanted, is_behind, read_record
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobListing, JobReport, JobState
+from fleet.providers.settings import import_cutoff
+from fleet.providers.utils.deadline import Deadline
+from fleet.providers.utils.text import moment
 
 IMPORTS_PER_POLL = 40  # of ended deployments, and of ended jobs
 OVERLAP = timedelta(minutes=10)  # for rows that are written a little after the time that they carry

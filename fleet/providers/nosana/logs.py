@@ -7,7 +7,7 @@ from fleet.providers.nosana import wire
 from fleet.providers.nosana.api import NosanaApi
 from fleet.providers.nosana.records import Wanted, read_record
 from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, LogTail
-from fleet.providers.text import clean
+from fleet.providers.utils.text import clean
 
 
 def why_no_log(job: JobReport) -> str:

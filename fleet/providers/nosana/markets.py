@@ -10,7 +10,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
 from fleet.providers.nosana import wire
 from fleet.providers.nosana.api import NosanaApi, is_passing
-from fleet.providers.text import clean
+from fleet.providers.utils.text import clean
 
 ASK_AGAIN_SECONDS = 3600  # for a market that the list did not have
 

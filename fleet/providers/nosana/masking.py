@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from fleet.providers.hiding import MASK, hide
+from fleet.providers.utils.text import MASK, hide
 
 _SECRET_KEY = re.compile(r"^env$|^iam$|auth|secret|password|token|key", re.IGNORECASE)
 _PLAIN_KEYS = ("logs", "urlmode", "status", "opID")  # the last three sit beside a result's private addresses

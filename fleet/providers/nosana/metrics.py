@@ -6,8 +6,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.nosana import wire
 from fleet.providers.nosana.account import Account
 from fleet.providers.nosana.api import is_passing, job_path, side_by_side
-from fleet.providers.readings import HostReading, JobMetrics, JobReading, believable
-from fleet.providers.reports import JobKind, JobReport, JobState
+from fleet.providers.reports import HostReading, JobKind, JobMetrics, JobReading, JobReport, JobState, believable
 
 STEP_SECONDS = 30
 WINDOW_SECONDS = 120

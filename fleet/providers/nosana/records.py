@@ -9,11 +9,11 @@ from msgspec import Struct
 
 from fleet.providers.errors import ProviderError
 from fleet.providers.json_api import segment
-from fleet.providers.moments import moment
 from fleet.providers.nosana import wire
 from fleet.providers.nosana.api import NosanaApi, deployment_path, is_passing, job_path
 from fleet.providers.nosana.masking import Masker
 from fleet.providers.reports import JobReport
+from fleet.providers.utils.text import moment
 
 
 class Origin(Struct, kw_only=True):

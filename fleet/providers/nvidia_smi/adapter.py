@@ -7,14 +7,22 @@ from functools import cached_property
 from typing import Any
 
 from fleet.providers.base import NAME_PATTERN, Ability, Adapter, FeedSpec, Finding, Support
-from fleet.providers.commands import SSH_HOST_PATTERN, SSH_OPTIONS
 from fleet.providers.errors import ProviderError
 from fleet.providers.nvidia_smi import host
 from fleet.providers.nvidia_smi.jobs import census
 from fleet.providers.nvidia_smi.machines import Machine, ask_all, configured, expand_hosts, node_name
-from fleet.providers.readings import Metrics, NodeReading, TargetFailure, host_name, same_host
-from fleet.providers.reports import JobListing, JobReport, Report
+from fleet.providers.reports import (
+    JobListing,
+    JobReport,
+    Metrics,
+    NodeReading,
+    Report,
+    TargetFailure,
+    host_name,
+    same_host,
+)
 from fleet.providers.settings import Setting
+from fleet.providers.utils.commands import SSH_HOST_PATTERN, SSH_OPTIONS
 
 
 class NvidiaSmiAdapter(Adapter):

@@ -7,8 +7,8 @@ from xml.etree.ElementTree import Element
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.nvidia_smi import document
 from fleet.providers.nvidia_smi.values import CARD_ERRORS, QUERY_ERRORS, bare, count, flag, label, measure, total
-from fleet.providers.readings import GpuReading, MigSlice
-from fleet.providers.text import clean
+from fleet.providers.reports import GpuReading, MigSlice
+from fleet.providers.utils.text import clean
 
 _THROTTLE_BITS = {
     "gpu_idle": 0x1,

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element, ParseError, fromstring
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.nvidia_smi.values import executable
-from fleet.providers.text import clean
+from fleet.providers.utils.text import clean
 
 _OPEN, _CLOSE = "<nvidia_smi_log>", "</nvidia_smi_log>"
 

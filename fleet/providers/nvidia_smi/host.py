@@ -2,8 +2,8 @@
 
 import re
 
-from fleet.providers.readings import HostReading
-from fleet.providers.text import clean
+from fleet.providers.reports import HostReading
+from fleet.providers.utils.text import clean
 
 # Local file systems only, since df hangs on a dead network mount.
 SCRIPT = (

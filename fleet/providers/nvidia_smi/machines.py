@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from fleet.providers import hostlist
-from fleet.providers.commands import Output, Runner, inherited_environment
-from fleet.providers.deadline import Deadline
 from fleet.providers.errors import ProviderError
 from fleet.providers.nvidia_smi.cards import Survey, survey
+from fleet.providers.utils import hostlist
+from fleet.providers.utils.commands import Output, Runner, inherited_environment
+from fleet.providers.utils.deadline import Deadline
 
 MAX_HOSTS = 100  # each has a thread and an ssh process during a poll
 MAX_BYTES = 16 * 2**20

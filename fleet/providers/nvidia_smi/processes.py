@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import TypedDict
 
-from fleet.providers.text import clean
+from fleet.providers.utils.text import clean
 
 # Takes pids. The unquoted substitutions put each answer on one line, whatever a process calls itself.
 SCRIPT = (

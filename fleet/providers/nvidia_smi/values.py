@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from fleet.providers.readings import believable
-from fleet.providers.text import clean
+from fleet.providers.reports import believable
+from fleet.providers.utils.text import clean
 
 _NUMBER = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?(.*)")
 _UNITS = {"util_pct": "%", "mem_mib": "MiB", "temp_c": "C", "power_w": "W", "count": ""}

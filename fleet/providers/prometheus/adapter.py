@@ -9,10 +9,9 @@ from fleet.providers.prometheus import backfill
 from fleet.providers.prometheus.api import Api
 from fleet.providers.prometheus.live import fetch_live
 from fleet.providers.prometheus.queries import SELECTOR_PATTERN
-from fleet.providers.readings import Metrics, MetricsHistory
-from fleet.providers.series.access import ACCESS_SETTINGS, access_problems
-from fleet.providers.series.findings import describe_metrics
+from fleet.providers.reports import Metrics, MetricsHistory
 from fleet.providers.settings import Setting
+from fleet.providers.utils.series import ACCESS_SETTINGS, access_problems, describe_metrics
 
 
 class PrometheusAdapter(Adapter):

@@ -8,11 +8,11 @@ import httpx
 import msgspec
 from msgspec import Struct
 
-from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.http import Http, Reply
-from fleet.providers.series.access import access_headers, require_access
-from fleet.providers.text import clean
+from fleet.providers.utils.deadline import Deadline
+from fleet.providers.utils.http import Http, Reply
+from fleet.providers.utils.series import access_headers, require_access
+from fleet.providers.utils.text import clean
 
 CLOCK_TOLERANCE = 2.0  # seconds; within it, sample times are taken as they are
 

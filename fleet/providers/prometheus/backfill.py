@@ -9,10 +9,9 @@ from fleet.providers.prometheus.api import Api, Series, number
 from fleet.providers.prometheus.live import subject_of
 from fleet.providers.prometheus.queries import Queries
 from fleet.providers.prometheus.table import Key, Table, key_of
-from fleet.providers.readings import MetricsHistory, NodeReading, host_name
-from fleet.providers.series import names
-from fleet.providers.series.nodes import read_node
-from fleet.providers.series.rows import Row
+from fleet.providers.reports import MetricsHistory, NodeReading, host_name
+from fleet.providers.utils import metric_names
+from fleet.providers.utils.series import Row, read_node
 
 READINGS_PER_POLL = 100_000
 MAX_STEPS = 720
@@ -47,10 +46,10 @@ def _plan(api: Api, queries: Queries, until: int, hours: int) -> dict[str, int]:
     since = until - hours * 3600
     peaks: dict[str, float] = defaultdict(float)  # by exporter, since a fleet may have had more GPUs than it has now
     for series in api.range(queries.sizes(), since + skew, until + skew, 3600):
-        if metric := names.metric(series.metric.get("__name__", "")):
+        if metric := metric_names.metric(series.metric.get("__name__", "")):
             counts = [count for _, text in series.values if 0 <= (count := number(text)) < 2**31]
             peaks[metric.exporter] = max([peaks[metric.exporter], *counts])
-    hosts = peaks.pop(names.NODE, 0)
+    hosts = peaks.pop(metric_names.NODE, 0)
     size = int(max(sum(peaks.values()), hosts, 1))
     step = 300 if size > LARGE_FLEET else 60
     return {

@@ -10,10 +10,9 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.prometheus.api import Api
 from fleet.providers.prometheus.queries import Queries
 from fleet.providers.prometheus.table import Key, Table, key_of, source_of
-from fleet.providers.readings import Metrics, NodeReading, TargetFailure, host_name, machine_name
-from fleet.providers.series.nodes import read_node
-from fleet.providers.series.rows import Labels, Row, first
-from fleet.providers.text import duration
+from fleet.providers.reports import Metrics, NodeReading, TargetFailure, host_name, machine_name
+from fleet.providers.utils.series import Labels, Row, first, read_node
+from fleet.providers.utils.text import duration
 
 SAME_SCRAPE = 5.0  # seconds between the samples of one scrape, at most
 DOWN = "Prometheus cannot scrape this target."

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from fleet.providers.series import names
-from fleet.providers.series.hosts import UNREAL_MOUNTS, UNREAL_TYPES
+from fleet.providers.utils import metric_names
+from fleet.providers.utils.series import UNREAL_MOUNTS, UNREAL_TYPES
 
 _MATCHER = r"""\s*[a-zA-Z_]\w*\s*(?:=~|!~|!=|=)\s*(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')\s*"""
 SELECTOR_PATTERN = rf"\{{?{_MATCHER}(?:,{_MATCHER})*,?\s*\}}?"
@@ -18,7 +18,7 @@ class Queries:
         return f"{name}{{{','.join(filter(None, [*matchers, self._selector]))}}}"
 
     def values(self, *, history: bool = False) -> str:
-        return self._select("", f'__name__=~"{names.pattern(history=history)}"')
+        return self._select("", f'__name__=~"{metric_names.pattern(history=history)}"')
 
     def past_values(self, max_age: int) -> str:
         """Without the second half, a target that vanished would live on for five minutes."""

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from fleet.providers.prometheus.api import Series
-from fleet.providers.series.nodes import NodeNames
-from fleet.providers.series.rows import Labels, Row, first, normal_labels
+from fleet.providers.utils.series import Labels, NodeNames, Row, first, normal_labels
 
 Key = frozenset[tuple[str, str]]
 

@@ -11,7 +11,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState, NodeReport, NodeState
 from fleet.providers.slurm import abilities, arrays, heterogeneous, limits, reservation_limits, resubmit
 from fleet.providers.slurm.cluster import Cluster
-from fleet.providers.text import exact_minutes
+from fleet.providers.utils.text import exact_minutes
 
 _GONE = Evidence(None, "Slurm no longer lists the job.")
 

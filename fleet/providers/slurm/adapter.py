@@ -6,7 +6,6 @@ from typing import Any
 import jwt
 
 from fleet.providers.base import Ability, Adapter, Ceiling, Evidence, FeedSpec, Finding, Order, Plan, Support
-from fleet.providers.commands import SSH_HOST_PATTERN, SSH_OPTIONS
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import JobListing, JobReport, LogTail, NodeReport, Report, ReservationReport
 from fleet.providers.settings import Setting
@@ -15,6 +14,7 @@ from fleet.providers.slurm.cluster import Cluster
 from fleet.providers.slurm.diagnosis import diagnose
 from fleet.providers.slurm.jobs import live_report
 from fleet.providers.slurm.waits import waits_on
+from fleet.providers.utils.commands import SSH_HOST_PATTERN, SSH_OPTIONS
 
 
 class SlurmAdapter(Adapter):

@@ -7,13 +7,13 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any, TypeVar
 
-from fleet.providers.commands import Output, Runner, inherited_environment
-from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.slurm import wire
 from fleet.providers.slurm.measures import MEASURES, OF_ASSOCIATIONS, Holder, as_rest
 from fleet.providers.slurm.replies import CONTROLLER_DOWN, Records, TooWide, Unspecified, read_records
-from fleet.providers.text import clean
+from fleet.providers.utils.commands import Output, Runner, inherited_environment
+from fleet.providers.utils.deadline import Deadline
+from fleet.providers.utils.text import clean
 
 T = TypeVar("T")
 

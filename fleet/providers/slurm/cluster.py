@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
-from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import JobReport, NodeListing
 from fleet.providers.slurm import waits, wire
@@ -15,6 +14,7 @@ from fleet.providers.slurm.nodes import node_listing
 from fleet.providers.slurm.replies import Records
 from fleet.providers.slurm.rest import Rest
 from fleet.providers.slurm.source import Source
+from fleet.providers.utils.deadline import Deadline
 
 T = TypeVar("T")
 

@@ -3,10 +3,10 @@
 from datetime import timedelta
 from typing import Any
 
-from fleet.providers import hostlist
 from fleet.providers.reports import ENDED_STATES, HOLDING_STATES, Holding, JobReport, JobState
 from fleet.providers.slurm import arrays, gres, heterogeneous, output, reasons, wire
 from fleet.providers.slurm.wire import count, moment, number, words
+from fleet.providers.utils import hostlist
 
 _FAILURES = "FAILED TIMEOUT NODE_FAIL PREEMPTED BOOT_FAIL DEADLINE OUT_OF_MEMORY LAUNCH_FAILED"
 # Up to v0.0.39 a flag stands in place of the base state, so flags are here too.

@@ -11,7 +11,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import ENDED_STATES, JobReport, LogTail
 from fleet.providers.slurm.cli import OWNER_PATTERN, failure
 from fleet.providers.slurm.cluster import Cluster
-from fleet.providers.text import clean
+from fleet.providers.utils.text import clean
 
 PARTS = ("stdout", "stderr")
 READ_SECONDS = 8  # ends the reader on the far side too, should the file turn into a pipe or its disk hang

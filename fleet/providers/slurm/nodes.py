@@ -3,14 +3,7 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from fleet.providers.reports import (
-    GpuReport,
-    GpuState,
-    NodeListing,
-    NodeReport,
-    NodeState,
-    PartitionReport,
-)
+from fleet.providers.reports import GpuReport, GpuState, NodeListing, NodeReport, NodeState, PartitionReport
 from fleet.providers.slurm import gres, wire
 from fleet.providers.slurm.keeping import Booking, bookings, keep
 from fleet.providers.slurm.replies import Records

@@ -10,7 +10,7 @@ import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.slurm import wire
-from fleet.providers.text import clean
+from fleet.providers.utils.text import clean
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -8,7 +8,7 @@ from fleet.providers.reports import JobReport, JobState, ReservationReport
 from fleet.providers.slurm import limits, wire
 from fleet.providers.slurm.cluster import Cluster
 from fleet.providers.slurm.reservations import core_numbers, reservation_reports
-from fleet.providers.text import exact_minutes
+from fleet.providers.utils.text import exact_minutes
 
 MINUTE = timedelta(minutes=1)
 # By the day on which an occurrence ends, from Monday: the days until the next.

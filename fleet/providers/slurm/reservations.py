@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
-from fleet.providers import hostlist
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import ReservationReport
 from fleet.providers.slurm import gres, wire
 from fleet.providers.slurm.wire import count, moment, words
+from fleet.providers.utils import hostlist
 
 MAX_CORE = 0xFFFF  # Slurm counts a node's cores in 16 bits
 _REPEATS = ("HOURLY", "DAILY", "WEEKDAY", "WEEKEND", "WEEKLY")

@@ -6,9 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
-from fleet.providers.deadline import Deadline
 from fleet.providers.errors import Cause, ProviderError, Unanswered
-from fleet.providers.http import Http, Reply, Skim
 from fleet.providers.settings import read_secret
 from fleet.providers.slurm import wire
 from fleet.providers.slurm.replies import (
@@ -23,6 +21,8 @@ from fleet.providers.slurm.replies import (
     read_records,
 )
 from fleet.providers.slurm.skimming import Skimmer
+from fleet.providers.utils.deadline import Deadline
+from fleet.providers.utils.http import Http, Reply, Skim
 
 T = TypeVar("T")
 

@@ -1,0 +1,312 @@
+"""The charts of the overview and of the node and job pages, drawn as SVG on the server."""
+
+import json
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta
+from functools import cached_property, lru_cache, partial
+
+from django.db.models import Max
+from django.http import HttpRequest
+from django.utils import timezone
+from django.utils.html import format_html_join
+from django.utils.safestring import SafeString
+
+from dashboard.live import Context
+from fleet.cache import shared
+from fleet.metrics.frames import FleetColumn, GpuColumn, HostColumn, by_index
+from fleet.metrics.history import Line, Period, Points, Window, averaged, summed
+from fleet.models import Feed, Machine, Series
+from fleet.providers.utils.text import duration
+from jobs.efficiency.attribution import GpuPeriods
+from jobs.models import Job, Tally
+from jobs.usage.reports import Line as UsageLine
+from jobs.usage.reports import Selection
+
+RANGES = {"1h": 3600, "6h": 6 * 3600, "24h": 86_400, "7d": 7 * 86_400, "30d": 30 * 86_400, "1y": 365 * 86_400}
+WHOLE_RUN = "run"
+MAX_LINES = 8
+MAX_JOB_NODES = 32
+_GPU_CHARTS = (
+    (GpuColumn.UTIL_PCT, "GPU use", "%"),
+    (GpuColumn.MEMORY_GIB, "GPU memory", " GiB"),
+    (GpuColumn.TEMP_C, "Temperature", " °C"),
+    (GpuColumn.POWER_W, "Power", " W"),
+)
+
+
+@lru_cache(maxsize=1024)  # sparklines have whole percents
+def _height(value: float, top: float) -> str:
+    return f"{round(100 - 100 * min(value, top) / top, 1):g}"
+
+
+def round_bound(value: float) -> float:
+    """The nearest round end for an axis that runs from 0 to this."""
+    if not 1e-300 < abs(value) < 1e300:
+        return value
+    power = math.floor(math.log10(abs(value)))
+    bounds = (float(f"{leading}e{power}") for leading in (1, 2, 3, 4, 6, 8, 10))
+    return math.copysign(next(bound for bound in bounds if bound >= abs(value)), value)
+
+
+def svg_path(points: Sequence[float | None], top: float) -> str:
+    """In a box of one unit for each point, and 100 high. Each run of known points starts anew, leaving gaps."""
+    steps, drawing = [], False
+    for position, value in enumerate(points):
+        if value is not None:
+            height = _height(value, top)
+            steps.append(f"L{position} {height}" if drawing else f"M{position} {height}h0")
+        drawing = value is not None
+    return "".join(steps)
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    unit: str
+    window: Window
+    lines: list[Line]
+
+    @cached_property
+    def top(self) -> float:
+        highest = max((value for line in self.lines for value in line.means if value), default=1)
+        return 100 if self.unit == "%" else round_bound(highest)
+
+    @property
+    def levels(self) -> list[str]:
+        return [f"{level:,g}{self.unit}" for level in (self.top, self.top / 2, 0)]
+
+    @property
+    def width(self) -> int:
+        return max(1, self.window.count - 1)
+
+    @property
+    def times(self) -> list[datetime]:
+        seconds = self.width * self.window.step
+        return [datetime.fromtimestamp(self.window.start + seconds * part, UTC) for part in (0, 0.5, 1)]
+
+    @cached_property
+    def paths(self) -> list[str]:
+        top = self.top
+        return [svg_path(line.means, top) for line in self.lines]
+
+    @cached_property
+    def hover(self) -> str:
+        lines = [[line.label, _rounded(line.means), _rounded(line.peaks)] for line in self.lines]
+        data = {"start": self.window.start, "step": self.window.step, "unit": self.unit, "lines": lines}
+        return json.dumps(data, separators=(",", ":"))
+
+
+def _rounded(points: Points) -> Points:
+    return [value and (round(value) if value >= 20 else round(value, 1)) for value in points]
+
+
+def _chosen(request: HttpRequest, default: str) -> str:
+    return request.GET["range"] if request.GET.get("range") in RANGES else default
+
+
+def _window(series: Sequence[Series], start: float, end: float, sites: Sequence[str] | None = None) -> Window:
+    feeds = Feed.objects.filter(name="metrics", provider__archived_at=None)
+    interval = (feeds.filter(provider__site__in=sites) if sites else feeds).aggregate(most=Max("interval"))["most"]
+    return Window(series, int(start), int(end) + 1, interval or 0)
+
+
+def _panel(charts: list[Chart], chosen: str, *extra_ranges: str, note: str = "") -> Context:
+    for chart in charts:
+        chart.lines[:] = [line for line in chart.lines if any(value is not None for value in line.means)]
+    drawn = [chart for chart in charts if chart.lines]
+    return {"charts": drawn, "chosen": chosen, "ranges": [*extra_ranges, *RANGES], "note": note}
+
+
+def _gpu_charts(window: Window, gpus: Mapping[tuple[Series, int, str], Period | None]) -> list[Chart]:
+    charts = []
+    for column, title, unit in _GPU_CHARTS:
+        lines = [
+            window.within(window.line(series, column.of(index), label), period)
+            for (series, index, label), period in gpus.items()
+        ]
+        if len(lines) > MAX_LINES:
+            lines = [averaged(f"Mean of {len(lines)} GPUs", lines)]
+        charts.append(Chart(title, unit, window, lines))
+    return charts
+
+
+def fleet_charts(request: HttpRequest) -> Context | None:
+    return _fleet_charts(_chosen(request, "24h"))
+
+
+@shared("metrics", seconds=30)
+def _fleet_charts(chosen: str) -> Context | None:
+    series = list(Series.objects.filter(provider__isnull=False))
+    if not series:
+        return None
+    now = time.time()
+    window = _window(series, now - RANGES[chosen], now)
+    lines = {column: [window.line(item, column) for item in series] for column in FleetColumn}
+    use = averaged("Mean use", lines[FleetColumn.UTIL_PCT], lines[FleetColumn.MEASURED_GPUS])
+    power = summed("Power", lines[FleetColumn.POWER_KW])
+    charts = [Chart("Mean use of the measured GPUs", "%", window, [use]), Chart("Their power", " kW", window, [power])]
+    return _panel(charts, chosen)
+
+
+def node_charts(request: HttpRequest, machine: Machine) -> Context:
+    return _node_charts(machine, _chosen(request, "6h"))
+
+
+@shared("metrics", seconds=30)
+def _node_charts(machine: Machine, chosen: str) -> Context:
+    now, series = time.time(), machine.series
+    window = _window([series], now - RANGES[chosen], now, [machine.site])
+    indices = {*by_index(machine.cards), *machine.faults.filter(ended_at=None).values_list("gpu_index", flat=True)}
+    charts = _gpu_charts(window, {(series, index, f"GPU {index}"): None for index in sorted(indices)})
+    together = {HostColumn.GPUS_UTIL_PCT: "Use", HostColumn.GPUS_MEMORY_PCT: "Memory"}
+    charts.append(Chart("All its GPUs", "%", window, [window.line(series, *labelled) for labelled in together.items()]))
+    labels = {HostColumn.CPU_PCT: "CPU", HostColumn.MEMORY_PCT: "Memory", HostColumn.DISK_PCT: "Fullest disk"}
+    charts.append(Chart("Host", "%", window, [window.line(series, *labelled) for labelled in labels.items()]))
+    return _panel(charts, chosen)
+
+
+def job_charts(
+    request: HttpRequest,
+    job: Job,
+    tallies: Sequence[Tally],
+    own: Series | None,
+    held: GpuPeriods | None = None,
+) -> Context | None:
+    """Only while it held each GPU: before and after, the readings are other jobs'."""
+    if not ((tallies or own) and job.started_at):
+        return None
+    machines = list(dict.fromkeys(tally.machine for tally in tallies))
+    series = {item.machine_id: item for item in Series.objects.filter(machine__in=machines[:MAX_JOB_NODES])}
+    chosen, end = _chosen(request, WHOLE_RUN), job.ended_at.timestamp() if job.ended_at else time.time()
+    start = min(end, max(job.started_at.timestamp(), end - RANGES.get(chosen, RANGES["1y"])))
+    window = _window([own] if own else list(series.values()), start, end, [job.provider.site])
+    gpus = {}
+    for tally in tallies:
+        if tally.machine in series:
+            label = f"{tally.node if len(machines) > 1 else 'GPU'} {tally.index}"
+            gpus[series[tally.machine], tally.index, label] = held.get((tally.node, tally.index)) if held else None
+    note = f"The first {MAX_JOB_NODES} of its {len(machines)} nodes." if len(machines) > MAX_JOB_NODES else ""
+    charts = _gpu_charts(window, gpus)
+    if own:
+        charts.append(Chart("CPU", "%", window, [window.line(own, HostColumn.CPU_PCT, "CPU")]))
+        charts.append(Chart("Memory", "%", window, [window.line(own, HostColumn.MEMORY_PCT, "Memory")]))
+    return _panel(charts, chosen, WHOLE_RUN, note=note)
+
+
+# The usage report's column charts, with a column for each day or month.
+
+MOST_CURRENCIES = 3
+FEWEST_SLOTS = 7  # so that a single day is a column, and not a wall
+
+Slot = tuple[str, UsageLine | None]
+
+
+@dataclass(frozen=True)
+class Columns:
+    title: str
+    layers: dict[str, str]  # labels by CSS class, from the bottom up
+    slots: Sequence[Slot]
+    values: Callable[[UsageLine], Sequence[float]]  # one for each layer
+    words: Callable[[float], str] = "{:,.0f}".format
+    unit: str = ""  # of the axis
+    per_unit: float = 1
+    stacked: bool = True  # otherwise each layer stands before the one below
+
+    @property
+    def width(self) -> int:
+        return max(FEWEST_SLOTS, len(self.slots))
+
+    @property
+    def highest(self) -> float:
+        return max(((sum if self.stacked else max)(self.values(line)) for _, line in self.slots if line), default=0)
+
+    @property
+    def top(self) -> float:
+        highest = max(self.highest / self.per_unit, 0.01)
+        scale = 10.0 ** math.floor(math.log10(highest))
+        return self.per_unit * next((m * scale for m in (1, 2, 3, 4, 6, 8) if m * scale >= highest), 10 * scale)
+
+    @property
+    def levels(self) -> list[str]:
+        top = self.top / self.per_unit
+        scale, suffix = (1e6, "M") if top >= 2e6 else (1e3, "k") if top >= 2e4 else (1, "")
+        return [f"{top / scale:,g}{suffix}{self.unit}", f"{top / scale / 2:,g}{suffix}{self.unit}", "0"]
+
+    @property
+    def moments(self) -> list[str]:
+        names = [name for name, _ in self.slots]
+        return names if len(names) == 1 else [names[0], names[-1]]
+
+    @property
+    def paths(self) -> dict[str, str]:
+        top, shapes = self.top, dict.fromkeys(self.layers, "")
+        for place, (_, line) in enumerate(self.slots):
+            base, left = 100.0, (place + 0.5) * self.width / len(self.slots) - 0.4
+            for css, value in zip(self.layers, self.values(line) if line else (), strict=False):
+                if (height := 100 * value / top) > 0:
+                    shapes[css] += f"M{left:.2f} {base:.2f}h.8v-{height:.2f}h-.8z"
+                    base -= height if self.stacked else 0
+        return shapes
+
+    @property
+    def tips(self) -> SafeString:
+        step, tips = self.width / len(self.slots), []
+        for place, (name, line) in enumerate(self.slots):
+            figures = zip(self.layers.values(), self.values(line) if line else (), strict=False)
+            text = "\n".join([name, *(f"{label}: {self.words(value)}" for label, value in figures if value)])
+            tips.append((f"{place * step:.2f}", f"{step:.2f}", text))
+        return format_html_join("", '<rect x="{}" width="{}" height="100"><title>{}</title></rect>', tips)
+
+
+def charts_of(selection: Selection, step: str, lines: list[UsageLine]) -> list[Columns]:
+    """Those that have something to show."""
+    if not lines:
+        return []
+    slots = _slots(selection, step, lines)
+    uses = {"used": "Used", "spare": "Unused", "idle": "Idle", "unmeasured": "Not measured"}
+    outcomes = {"succeeded": "Succeeded", "failed": "Failed", "stopped": "Stopped", "lost": "Lost"}
+    charts = [
+        Columns(f"GPU-hours allocated each {step}", uses, slots, _uses, "{:,.1f}".format),
+        Columns("Jobs that ended", outcomes, slots, lambda line: [getattr(line, name) for name in outcomes]),
+        _waits(slots, max(line.wait_p95_seconds or 0 for line in lines)),
+        Columns("Energy in kWh", {"used": "kWh"}, slots, lambda line: [line.energy_kwh or 0], "{:,.1f}".format),
+    ]
+    for currency in sorted({name for line in lines for name in line.cost})[:MOST_CURRENCIES]:
+        title = f"Cost in {currency or 'an unnamed unit'}"
+        charts.append(Columns(title, {"used": "Cost"}, slots, partial(_cost, currency), "{:,.2f}".format))
+    return [chart for chart in charts if chart.highest > 0]
+
+
+def _uses(line: UsageLine) -> list[float]:
+    measured = (line.gpu_hours or 0) - line.unmeasured_gpu_hours
+    used = min(measured, line.used_gpu_hours or 0)
+    idle = min(measured - used, line.idle_gpu_hours or 0)
+    return [used, measured - used - idle, idle, line.unmeasured_gpu_hours]
+
+
+def _cost(currency: str, line: UsageLine) -> list[float]:
+    return [line.cost.get(currency, 0)]
+
+
+def _waits(slots: list[Slot], longest: int) -> Columns:
+    def waits(line: UsageLine) -> list[float]:
+        return [line.wait_p95_seconds or 0, line.wait_p50_seconds or 0]
+
+    unit, seconds = (" h", 3600) if longest >= 7200 else (" min", 60) if longest >= 120 else (" s", 1)
+    layers = {"spare": "95th percentile", "used": "Median"}
+    return Columns("Wait in the queue", layers, slots, waits, duration, unit, seconds, stacked=False)
+
+
+def _slots(selection: Selection, step: str, lines: list[UsageLine]) -> list[Slot]:
+    """Days that are still to come are left out, as are the months before the first and after the last with use."""
+    by_key = {line.key: line for line in lines}
+    if step == "day":
+        last = min(selection.last, max(timezone.localdate(), date.fromisoformat(lines[-1].key)))
+        days = [selection.first + timedelta(days=ahead) for ahead in range((last - selection.first).days + 1)]
+        return [(f"{day.day} {day:%b %Y}", by_key.get(str(day))) for day in days]
+    first, final = (12 * int(line.key[:4]) + int(line.key[5:]) - 1 for line in (lines[0], lines[-1]))
+    months = [date(number // 12, number % 12 + 1, 1) for number in range(first, final + 1)]
+    return [(f"{month:%b %Y}", by_key.get(f"{month:%Y-%m}")) for month in months]

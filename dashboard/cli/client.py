@@ -1,0 +1,127 @@
+"""A gpudeck elsewhere, by its address and a token. No Django here: these commands must start at once."""
+
+import re
+import sys
+import time
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+
+from dashboard.cli.output import plain
+from dashboard.cli.startup import fail
+
+Url = Annotated[str, typer.Option(envvar="GPUDECK_URL", help="gpudeck's address.", show_default=False)]
+Token = Annotated[
+    str, typer.Option(envvar="GPUDECK_TOKEN", help="Best given by the variable, which ps hides.", show_default=False)
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+NOTICE_HEADER = "Gpudeck-Notice"
+TIMEOUT_SECONDS = 30
+RETRY_PAUSES = (0.5, 2.0)
+
+
+class NoAnswer(Exception):
+    """Unless `unsent`, the request may have been carried out."""
+
+    def __init__(self, message: str, *, unsent: bool = False) -> None:
+        super().__init__(message)
+        self.unsent = unsent
+
+
+class Refused(Exception):
+    pass
+
+
+class Remote:
+    def __init__(self, url: str, token: str) -> None:
+        skip_httpx_command()
+        import httpx
+
+        url, token = url.strip().rstrip("/").removesuffix("/api/v1"), token.strip()
+        if not url:
+            fail("give gpudeck's address with --url or GPUDECK_URL.")
+        if not token:
+            fail("give an API token with GPUDECK_TOKEN or --token. Make one on your account page.")
+        if not re.fullmatch(r"[!-~]+", token):
+            fail("the token is not valid: it is one line that starts with gpd_.")
+        try:
+            address = httpx.URL(f"{url}/api/v1/")
+            sound = address.scheme in ("http", "https") and address.host and (address.port or 0) < 2**16
+        except (httpx.InvalidURL, ValueError):
+            sound = False
+        if not sound or address.userinfo or address.query or address.fragment:
+            fail("the address must be like https://gpudeck.example.org, with no password or query in it.")
+        self.url, self.notice = url, ""
+        try:
+            verify = authorities_for(url)
+            headers = {"Authorization": f"Bearer {token}"}
+            self.client = httpx.Client(base_url=address, headers=headers, verify=verify, timeout=TIMEOUT_SECONDS)
+        except (OSError, ValueError, ImportError, httpx.InvalidURL) as error:
+            fail(f"check SSL_CERT_FILE and the proxy variables: {plain(error)}")
+
+    def items(self, route: str, **query: Any) -> tuple[list[dict[str, Any]], str | None]:
+        """One page of a list, and the cursor of the next."""
+        given = {name: value for name, value in query.items() if value not in ("", None)}
+        try:
+            page = self.call("GET", route, "items", params=given)
+        except (NoAnswer, Refused) as error:
+            fail(str(error))
+        return page["items"], page.get("next")
+
+    def post_once(self, route: str, body: Mapping[str, Any], key: str) -> dict[str, Any]:
+        """The key makes gpudeck act once, however often this has to ask."""
+        unsent = True
+        for pause in (*RETRY_PAUSES, None):
+            try:
+                return self.call("POST", route, "state", json=body, headers={"Idempotency-Key": key})
+            except NoAnswer as error:
+                unsent &= error.unsent
+                last = error
+                time.sleep(pause or 0)
+            except Refused as refusal:
+                if unsent:
+                    raise
+                raise NoAnswer(f"an answer was lost, and the next try was refused: {refusal}") from None
+        raise NoAnswer(str(last), unsent=unsent)
+
+    def call(self, method: str, route: str, expected_field: str, **options: Any) -> dict[str, Any]:
+        import httpx
+
+        try:
+            reply = self.client.request(method, route, **options)
+        except (UnicodeError, httpx.InvalidURL):
+            raise Refused("an argument or the address is not valid text, or is too long.") from None
+        except httpx.HTTPError as error:
+            unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+            raise NoAnswer(f"{self.url} is not answering: {plain(error).rstrip('.')}.", unsent=unsent) from None
+        notice = plain(reply.headers[NOTICE_HEADER]) if NOTICE_HEADER in reply.headers else ""
+        if reply.is_success and notice and notice != self.notice:
+            self.notice = notice
+            typer.echo(f"gpudeck: {notice}", err=True)
+        try:
+            answer = reply.json()
+        except ValueError:
+            answer = None
+        if isinstance(answer, dict) and reply.is_success and expected_field in answer:
+            return answer
+        if isinstance(answer, dict) and reply.is_client_error and "detail" in answer:
+            refused = notice or "the token was refused: it is wrong, expired, revoked or only for reporting."
+            raise Refused(refused if reply.status_code == 401 else plain(answer["detail"]))
+        if reply.is_redirect:  # not followed: the token is for this address alone
+            raise Refused(f"{self.url} redirects to {plain(reply.headers.get('Location'))}. Check the address.")
+        said = f"{self.url} answered HTTP {reply.status_code}, and not as gpudeck's API does."
+        raise Refused(said) if reply.is_client_error else NoAnswer(said)
+
+
+def skip_httpx_command() -> None:
+    """httpx imports its own command line if it can, and with it rich and click: a quarter of our start-up."""
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+
+
+def authorities_for(url: str) -> Any:
+    """Loading them is slow, and without TLS nothing is checked against them: that gets a context that trusts nobody."""
+    import ssl
+
+    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if url.lower().startswith("http:") else True

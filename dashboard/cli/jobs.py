@@ -1,0 +1,295 @@
+"""`gpudeck free` and `gpudeck jobs`."""
+
+import re
+import sys
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from dashboard.cli.client import Json, NoAnswer, Refused, Remote, Token, Url
+from dashboard.cli.output import few, plain, print_json, table, time_until
+from dashboard.cli.startup import fail
+from fleet.providers.utils.text import duration, exact_minutes
+
+PAGE = 1000
+
+
+def free(
+    gpus: Annotated[int, typer.Option(min=1, help="How many you need.")] = 1,
+    memory: Annotated[int, typer.Option(min=0, help="GB on each, at least.")] = 0,
+    one_node: Annotated[bool, typer.Option("--one-node", help="All on the same node.")] = False,
+    as_json: Json = False,
+    url: Url = "",
+    token: Token = "",
+) -> None:
+    """Show where GPUs are free, and how long such requests wait elsewhere."""
+    places, _ = Remote(url, token).items("free", gpus=gpus, memory_gb=memory, one_node=one_node)
+    if as_json:
+        print_json(places)
+    elif places:
+        titles = ("PROVIDER", "PARTITION", "MODEL", "MEMORY", "FREE", "FITS NOW", "WAITING", "USUAL WAIT", "FREE ON")
+        typer.echo(table(titles, [_place_row(place) for place in places], {"MEMORY", "FREE", "WAITING", "USUAL WAIT"}))
+    else:
+        typer.echo("No known place is large enough for that.")
+
+
+def _place_row(place: dict[str, Any]) -> list[object]:
+    memory, wait = place["memory_mib"], place["typical_wait_seconds"]
+    yes = f"yes, in reservation {place['reservation']}" if place.get("reservation") else "yes"
+    return [
+        place["provider"],
+        place["partition"],
+        place["model"],
+        f"{memory / 1024:.0f} GiB" if memory else None,
+        place["free"],
+        None if place["free"] is None else yes if place["fits_now"] else "no",
+        place["waiting_jobs"],
+        None if wait is None else duration(wait),
+        few([f"{node}:{count}" for node, count in place["free_on"].items()]),
+    ]
+
+
+def jobs(
+    search: Annotated[list[str] | None, typer.Argument(help="Words of a name, id, owner, project or node.")] = None,
+    mine: Annotated[bool, typer.Option("--mine", help="Only your own.")] = False,
+    state: Annotated[str, typer.Option(help="active, ended, all, or one state such as queued.")] = "active",
+    provider: str = "",
+    owner: str = "",
+    project: str = "",
+    limit: Annotated[int, typer.Option(min=1, max=100_000, help="The newest so many.")] = 200,
+    as_json: Json = False,
+    url: Url = "",
+    token: Token = "",
+) -> None:
+    """List jobs, the newest first."""
+    remote = Remote(url, token)
+    filters = {"q": " ".join(search or ()), "mine": mine, "state": state, "owner": owner, "project": project}
+    found: list[dict[str, Any]] = []
+    cursor = None
+    while len(found) < limit and (cursor or not found):
+        size = min(PAGE, limit - len(found))
+        page, cursor = remote.items("jobs", **filters, provider=provider, limit=size, cursor=cursor)
+        if not page:
+            break
+        found += page
+    if provider and not found and not remote.items("providers", provider=provider)[0]:
+        fail(f"there is no provider '{plain(provider, 64)}'.")
+    if as_json:
+        print_json(found)
+    elif found:
+        titles = ("JOB", "PROVIDER", "OWNER", "STATE", "GPUS", "RUN TIME", "LEFT", "NAME", "NODES OR REASON")
+        typer.echo(table(titles, [_job_row(job) for job in found], {"GPUS", "RUN TIME", "LEFT"}))
+    else:
+        typer.echo("No job matches.")
+    if cursor:
+        typer.echo(f"gpudeck: there are more than these {limit:,}. See --limit.", err=True)
+
+
+def _job_row(job: dict[str, Any]) -> list[object]:
+    return [
+        job["label"],
+        job["provider"],
+        job["owner"],
+        state_of(job),
+        size_of(job),
+        None if job["run_seconds"] is None else duration(job["run_seconds"]),
+        time_until(job["deadline"]) if job["state"] == "running" else None,
+        plain(job["name"], 40),
+        plain(few(job["nodes"]) if job["state"] == "running" else job["reason"] or few(job["nodes"]), 60),
+    ]
+
+
+def state_of(job: dict[str, Any]) -> str:
+    return f"{job['state']} (stale)" if job["stale"] else str(job["state"])
+
+
+def size_of(job: dict[str, Any]) -> str:
+    return f"{job['tasks']} x {plain(job['gpus'])}" if (job["tasks"] or 0) > 1 else plain(job["gpus"])
+
+
+# `gpudeck stop`, `extend` and `rerun`. Each exits 0 only once the provider shows the effect.
+
+Name = Annotated[str, typer.Argument(metavar="JOB", help="As 'gpudeck jobs' shows it, or the provider's own id.")]
+Id = Annotated[int | None, typer.Option("--id", min=1, help="gpudeck's own id, as in /jobs/ID/, instead of JOB.")]
+ProviderName = Annotated[str, typer.Option(help="Needed where several providers have such a job.")]
+Reason = Annotated[str, typer.Option(help="For the audit log.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+Wait = Annotated[int, typer.Option(min=0, max=3600, help="Seconds to wait for the outcome.")]
+Params = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A value that the provider asks for.")]
+
+WAIT_SECONDS = 200  # gpudeck itself watches for an effect for three minutes
+NOT_KNOWN = 3  # the exit status; 1 says that it failed, and 2 is a mistake in the command line
+FLAGS = {"true": True, "yes": True, "false": False, "no": False}
+
+
+def stop(
+    job: Name = "",
+    job_id: Id = None,
+    provider: ProviderName = "",
+    reason: Reason = "",
+    yes: Yes = False,
+    wait: Wait = WAIT_SECONDS,
+    as_json: Json = False,
+    url: Url = "",
+    token: Token = "",
+) -> None:
+    """Stop a job."""
+    _Request(Remote(url, token), "stop", {"reason": reason}, yes, wait, as_json).make(job, job_id, provider)
+
+
+def extend(
+    job: Name = "",
+    by: Annotated[str, typer.Option("--by", "--minutes", help="Time to add: 90 (minutes), 2h, 1d12h.")] = "",
+    override: Annotated[bool, typer.Option("--override", help="Operators: pass wall limits and reservations.")] = False,
+    job_id: Id = None,
+    provider: ProviderName = "",
+    reason: Reason = "",
+    yes: Yes = False,
+    wait: Wait = WAIT_SECONDS,
+    as_json: Json = False,
+    url: Url = "",
+    token: Token = "",
+) -> None:
+    """Give a job more time."""
+    body = {"reason": reason, "minutes": minutes_in(by), "override": override}
+    _Request(Remote(url, token), "extend", body, yes, wait, as_json).make(job, job_id, provider)
+
+
+def rerun(
+    job: Name = "",
+    param: Params = None,
+    job_id: Id = None,
+    provider: ProviderName = "",
+    reason: Reason = "",
+    yes: Yes = False,
+    wait: Wait = WAIT_SECONDS,
+    as_json: Json = False,
+    url: Url = "",
+    token: Token = "",
+) -> None:
+    """Run a job again. If it is running, this kills the run."""
+    request = _Request(Remote(url, token), "rerun", {"reason": reason}, yes, wait, as_json, param or [])
+    request.make(job, job_id, provider)
+
+
+def minutes_in(text: str) -> int:
+    parts = re.fullmatch(r"(?:(\d{1,6})d)?(?:(\d{1,6})h)?(?:(\d{1,6})(?:m|min)?)?", text.strip().lower(), re.ASCII)
+    days, hours, minutes = (int(part or 0) for part in parts.groups()) if parts else (0, 0, 0)
+    return (days * 24 + hours) * 60 + minutes or fail(
+        "give the time to add with --by, as in 90 (minutes), 2h or 1d12h."
+    )
+
+
+@dataclass
+class _Request:
+    remote: Remote
+    verb: str
+    body: dict[str, Any]
+    yes: bool
+    wait: int
+    as_json: bool
+    params: list[str] = field(default_factory=list)
+
+    def make(self, name: str, job_id: int | None, provider: str) -> None:
+        job = self._find(name.strip(), job_id, provider)
+        typer.echo(_jobs_table([job]), err=True)
+        if job["blocked"]:
+            fail(f"cannot {self.verb} it: {plain(job['blocked'])}")
+        body = {**self.body, "attempt": job["attempt"]}
+        if values := _values(self.params, job["params"]):
+            body["params"] = values
+        self._confirm(job)
+        try:
+            action = self._outcome(self.remote.post_once(f"jobs/{job['id']}/{self.verb}", body, str(uuid.uuid4())))
+        except Refused as refusal:
+            fail(f"cannot {self.verb} it: {refusal}")
+        except NoAnswer as error:
+            if error.unsent:
+                fail(f"{error} Nothing was sent.")
+            self._not_known(f"{error} The request may have arrived.")
+        except KeyboardInterrupt:
+            self._not_known("interrupted, which does not take the request back.")
+        if self.as_json:
+            print_json(action)
+        else:
+            typer.echo(f"{plain(action['state']).capitalize()}: {plain(action['message'])}")
+        if action["state"] == "failed":
+            raise typer.Exit(1)
+        if action["state"] != "confirmed":
+            self._not_known(f"action {plain(action['id'])} is not confirmed, and may still take effect.")
+
+    def _find(self, name: str, job_id: int | None, provider: str) -> dict[str, Any]:
+        if bool(name) == (job_id is not None):
+            fail("name one job: JOB as 'gpudeck jobs' shows it, or --id with gpudeck's own id.")
+        found, _ = self.remote.items("jobs/preview", verb=self.verb, job=name, id=job_id, provider=provider)
+        if not found:
+            which = f"'{plain(name, 255)}'" if name else f"with the id {job_id}"
+            fail(f"there is no job {which}{f' on {plain(provider)}' if provider else ''}. See: gpudeck jobs")
+        if len(found) > 1:
+            typer.echo(_jobs_table(found), err=True)
+            apart = len({job["provider"] for job in found}) == len(found)
+            fail(f"several jobs go by that name. Choose one with {'--provider or ' if apart else ''}--id.")
+        return found[0]
+
+    def _confirm(self, job: dict[str, Any]) -> None:
+        for warning in (job["consequence"], "This spends money." if job["spends"] else ""):
+            if warning:
+                typer.echo(plain(warning), err=True)
+        if self.yes:
+            return
+        amount = f" by {exact_minutes(self.body['minutes'])}" if "minutes" in self.body else ""
+        typer.echo(f"{plain(job['verb_label'])} {plain(job['label'])}{amount}? [y/N] ", err=True, nl=False)
+        if (sys.stdin.readline() if sys.stdin else "").strip().lower() not in ("y", "yes"):
+            fail("nothing was sent. To act without being asked, add --yes.")
+
+    def _outcome(self, action: dict[str, Any]) -> dict[str, Any]:
+        deadline, pause = time.monotonic() + self.wait, 0.1
+        while action["state"] in ("requested", "sent") and time.monotonic() < deadline:
+            time.sleep(pause)
+            pause = min(1.5 * pause, 2)
+            try:
+                action = self.remote.call("GET", f"actions/{action['id']}", "state")
+            except NoAnswer:  # it may be restarting, and the action is stored
+                continue
+            except Refused:
+                break
+        return action
+
+    def _not_known(self, why: str) -> NoReturn:
+        typer.echo(f"gpudeck: {why} Look at {self.remote.url}/actions/ before you repeat it.", err=True)
+        raise typer.Exit(NOT_KNOWN)
+
+
+def _jobs_table(jobs: list[dict[str, Any]]) -> str:
+    rows = [
+        [
+            *(job[name] for name in ("label", "provider", "owner")),
+            state_of(job),
+            size_of(job),
+            time_until(job["deadline"]) if job["state"] == "running" else None,
+            plain(job["name"], 60),
+            few(job["nodes"]),
+            f"--id {job['id']}",
+        ]
+        for job in jobs
+    ]
+    return table(("JOB", "PROVIDER", "OWNER", "STATE", "GPUS", "LEFT", "NAME", "NODES", ""), rows, {"GPUS", "LEFT"})
+
+
+def _values(given: list[str], asked: list[dict[str, Any]]) -> dict[str, Any]:
+    """The server checks them; here they only get their types."""
+    types = {param["name"]: param["type"] for param in asked}
+    values: dict[str, Any] = {}
+    for name, equals, text in (item.partition("=") for item in given):
+        if not equals:
+            fail("give each --param as NAME=VALUE.")
+        is_number = types.get(name) == "integer" and re.fullmatch(r"[0-9]{1,19}", text)
+        values[name] = int(text) if is_number else FLAGS.get(text.lower(), text) if types.get(name) == "flag" else text
+    for param in asked:
+        if param["required"] and param["type"] != "flag" and param["name"] not in values:
+            choices = "|".join(value for value, _ in param["choices"][:20]) or param["expected"] or "VALUE"
+            fail(plain(f"its provider asks for '{param['label']}'. Add: --param {param['name']}={choices}"))
+    return values

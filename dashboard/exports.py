@@ -1,0 +1,71 @@
+"""Usage as CSV for spreadsheets, from the page and the API alike. Unknown is an empty cell."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from zoneinfo import ZoneInfo
+
+from django.conf import settings
+from django.http import StreamingHttpResponse
+from django.utils.http import content_disposition_header
+
+from jobs.permissions import Sight
+from jobs.usage.periods import moment_of
+from jobs.usage.reports import FIGURES, Line, Selection, itemised, report
+from jobs.usage.runs import Run
+
+EACH_RUN = "run"
+Cells = list[str | int | float | None]
+
+_FIGURES = [name for name in FIGURES if name != "cost"]
+_ABOUT_RUNS = ["provider", "job", "name", "owner", "project", "model", "outcome", "tasks"]
+_TIMES = ["queued_at", "started_at", "until"]
+_RUN_FIGURES = [name for name in _FIGURES if name.endswith(("_hours", "_kwh"))]
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # with their full-width forms
+_ROWS_AT_ONCE = 500
+
+
+def csv_response(by: str, selection: Selection, sight: Sight) -> StreamingHttpResponse:
+    if by == EACH_RUN:
+        rows = _runs(itemised(selection, sight))
+    else:
+        rows = _groups(by, report(selection, by, sight=sight).lines[by])
+    name = content_disposition_header(True, f"usage-by-{by}-{selection.first}-to-{selection.last}.csv")
+    headers = {"Content-Disposition": str(name)}
+    return StreamingHttpResponse(_encoded(rows), content_type="text/csv; charset=utf-8", headers=headers)
+
+
+def _groups(by: str, lines: list[Line]) -> Iterator[Cells]:
+    currencies = sorted({currency for line in lines for currency in line.cost})
+    yield [by, *_FIGURES, *(f"cost {currency}".strip() for currency in currencies)]
+    for line in lines:
+        yield [line.key, *(getattr(line, name) for name in _FIGURES), *map(line.cost.get, currencies)]
+
+
+def _runs(runs: Iterable[tuple[Run, str, Line]]) -> Iterator[Cells]:
+    zone = ZoneInfo(settings.TIME_ZONE)
+    yield [*_ABOUT_RUNS, *_TIMES, "wait_seconds", *_RUN_FIGURES, "cost", "currency"]
+    for run, provider, line in runs:
+        about: Cells = [provider, run.label, run.name, run.owner, run.project, run.model, run.outcome, run.tasks]
+        times = (run.queued, None, None) if run.doubtful else (run.queued, run.started, run.until)
+        figures: Cells = [at and f"{moment_of(at).astimezone(zone):%Y-%m-%d %H:%M:%S}" for at in times]
+        figures += [run.wait, *(getattr(line, name) for name in _RUN_FIGURES)]
+        for currency in line.cost or [""]:
+            yield [*about, *figures, line.cost.get(currency), currency]
+            figures = [None] * len(figures)  # a second currency takes a row of its own
+
+
+def _encoded(rows: Iterator[Cells]) -> Iterator[bytes]:
+    yield "\N{BYTE ORDER MARK}".encode()  # without it, Excel does not take the file for UTF-8
+    while some := list(islice(rows, _ROWS_AT_ONCE)):
+        text = io.StringIO()
+        # Quoting all text keeps a name whole where a spreadsheet splits at semicolons or tabs too.
+        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([map(_cell, row) for row in some])
+        yield text.getvalue().encode()
+
+
+def _cell(value: str | int | float | None) -> str | int | float | None:
+    if isinstance(value, str):
+        return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) or value[:1] in ("\t", "\r") else value
+    return round(value, 6) if isinstance(value, float) else value

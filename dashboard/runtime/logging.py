@@ -1,0 +1,91 @@
+"""Log lines: one for each event, as text or JSON, with whatever looks like a secret hidden."""
+
+import json
+import logging
+import os
+import re
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import unquote
+
+HIDDEN = "[hidden]"
+SHORTEST_SECRET = 8  # a shorter one could be any word. In an address it is hidden all the same
+
+# Each keeps its first group.
+_SHAPES = [
+    re.compile(pattern)
+    for pattern in (
+        r"()gp[dw]_[\w%-]+",  # API tokens and wall links
+        r"(/accounts/setup/)[^/\s]+",
+        r"(://[^/\s:@]*:)[^/\s]+(?=@)",
+        r"(\b(?:Bearer|Basic) )[\w.~+/=-]{12,}",
+        r"(?<![\w-])()eyJ[\w-]+\.[\w-]+\.[\w-]*",  # JWTs
+        r"(?i)([?&][\w-]{0,30}(?:token|secret|password|key|code|signature|sig)=)[^&\s'\"]+",
+    )
+]
+_SECRET_NAME = re.compile(r"GPUDECK_\w*(KEY|SECRET|TOKEN|PASSWORD)|PGPASSWORD")
+_PASSWORD_IN_URL = re.compile(r"://[^/:@]*:([^/]+)@")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e]")
+
+
+def _secrets_in_environment() -> list[str]:
+    found = {value.strip() for name, value in os.environ.items() if _SECRET_NAME.fullmatch(name)}
+    for name, value in os.environ.items():
+        if name.endswith("_URL") and (password := _PASSWORD_IN_URL.search(value)):
+            found |= {password[1], unquote(password[1])}
+    return sorted((value for value in found if len(value) >= SHORTEST_SECRET), key=len, reverse=True)
+
+
+class OneLine(logging.Formatter):
+    """Hiding is a net under the rule that no secret is logged: an exception's text can hold anything."""
+
+    def __init__(self, as_json: bool = False) -> None:
+        super().__init__()
+        self.as_json = as_json
+        self.secrets = _secrets_in_environment()
+
+    def format(self, record: logging.LogRecord) -> str:
+        message = self.hide(record.getMessage().strip())
+        trace = self.hide(self.formatException(record.exc_info) if record.exc_info else record.exc_text or "")
+        if self.as_json:
+            time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+            event = {"time": time, "level": record.levelname, "logger": record.name, "pid": record.process}
+            return json.dumps(event | {"message": message} | ({"traceback": trace} if trace else {}))
+        line = f"{self.formatTime(record)} {record.levelname} {record.name}: {message}" + (trace and f"\n{trace}")
+        return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), line)
+
+    def hide(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, HIDDEN)
+        for shape in _SHAPES:
+            text = shape.sub(rf"\1{HIDDEN}", text)
+        return text
+
+
+# Keeps a display's secret out of logs: Django logs the path of each request that fails or is refused.
+
+SECRET_PREFIX = "gpw_"
+_SECRET = re.compile(rf"{SECRET_PREFIX}[\w%-]+")
+
+
+def hide_links(record: logging.LogRecord) -> None:
+    try:
+        message = record.getMessage()
+    except Exception:  # the handler reports a malformed call; logging never raises into its caller
+        return
+    if _SECRET.search(message):
+        record.msg, record.args = _SECRET.sub("[hidden]", message), ()
+    if record.exc_info and _SECRET.search(trace := logging.Formatter().formatException(record.exc_info)):
+        record.exc_info, record.exc_text = None, _SECRET.sub("[hidden]", trace)
+
+
+def hide_links_in_logs() -> None:
+    """Filters records as they are made. A filter on the handlers would be lost when Django sets up logging again."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_filtered_record(*args: Any, **options: Any) -> logging.LogRecord:
+        record = make_record(*args, **options)
+        hide_links(record)
+        return record
+
+    logging.setLogRecordFactory(make_filtered_record)

@@ -1,0 +1,215 @@
+"""`gpudeck up`: keeps the web server, beat and the workers running, and ends them all together."""
+
+import contextlib
+import ctypes
+import fcntl
+import http.client
+import logging
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+
+import typer
+from django.conf import settings
+from django.db import connection
+
+from dashboard.accounts.models import SetupLink
+from dashboard.alerts.links import tell_children_of
+from dashboard.cli.forking import Fork
+from dashboard.cli.startup import fail
+from dashboard.ops.settings_history import record_settings
+from dashboard.runtime.processes import DEATHS, RECENT_SECONDS, Record, Run, runs
+from fleet.config import add_detected_providers
+from fleet.models import Action, Feed
+
+logger = logging.getLogger(__name__)
+
+GRACE_SECONDS = 4
+MAX_RESTART_DELAY = 30
+PR_SET_PDEATHSIG = 1
+
+
+@dataclass
+class Child:
+    name: str
+    arguments: list[str]
+    once: bool = False  # it is done when it succeeds
+    recorded: bool = False  # it keeps a record, which says when it is ready and why it died
+    sockets: tuple[int, ...] = ()
+    environment: dict[str, str] = field(default_factory=dict)
+    forked: bool = False  # where that can be done; it then gets no sockets or environment of its own
+    process: "subprocess.Popen[bytes] | Fork | None" = None
+    started_at: float = 0
+    start_after: float = 0
+    delay: float = 0
+    deaths: list[float] = field(default_factory=list)  # the recent ones
+    keeps_dying: bool = False
+
+    def keep_running(self) -> None:
+        now = time.monotonic()
+        steady = now - self.started_at > MAX_RESTART_DELAY
+        if self.once and self.process and self.process.poll() == 0:
+            self.process, self.start_after, self.keeps_dying = None, math.inf, False
+        if self.process and (status := self.process.poll()) is not None:
+            self.delay = 0.5 if steady else min(max(0.5, 2 * self.delay), MAX_RESTART_DELAY)
+            self._report_death(status, now)
+            self.signal_group(signal.SIGKILL)  # whatever it left behind
+            self.process, self.start_after = None, now + self.delay
+        if self.process and self.keeps_dying and steady:
+            logger.info("%s is running again", self.name)
+            self.keeps_dying = False
+        if self.process is None and now >= self.start_after:
+            self.started_at = now
+            self.process = self._start()
+
+    def _report_death(self, status: int, now: float) -> None:
+        run = self.run()
+        if not (why := run and run.error):
+            why = f"killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
+            if run:
+                Record(run.path).failed(why)
+        self.deaths = [*(at for at in self.deaths if now - at <= RECENT_SECONDS), now]
+        self.keeps_dying = len(self.deaths) >= DEATHS
+        if self.keeps_dying:
+            logger.error("%s keeps dying, and is restarted in %g s. Its last error: %s", self.name, self.delay, why)
+        else:
+            logger.warning("%s ended (%s); restarting it", self.name, why)
+
+    def run(self) -> Run | None:
+        """The record of its present process."""
+        pid = self.process and str(self.process.pid)
+        return next((run for run in reversed(runs(settings.HOME)) if run.pid == pid), None)
+
+    @property
+    def ready(self) -> bool:
+        return not self.keeps_dying and (not self.recorded or bool((run := self.run()) and run.ready and run.running))
+
+    def _start(self) -> "subprocess.Popen[bytes] | Fork":
+        arguments = [*self.arguments, "--supervised"]
+        folder = settings.HOME  # not the caller's, whose own `jobs` or `dashboard` would be imported
+        if self.forked and sys.platform == "linux":
+            return Fork(arguments, folder, _end_with_parent)
+        return subprocess.Popen(
+            [sys.executable, "-m", "dashboard.cli.main", *arguments],
+            cwd=folder,
+            env=os.environ | self.environment,
+            pass_fds=self.sockets,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            preexec_fn=_end_with_parent,
+        )
+
+    def signal_group(self, number: int) -> None:
+        if self.process:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, number)
+
+
+def _end_with_parent() -> None:
+    """Covers the one case that we cannot handle ourselves: our own `kill -9`."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _local(host: str) -> str:
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def local_address(host: str, port: int) -> str:
+    local = _local(host)
+    return f"http://{f'[{local}]' if ':' in local else local}:{port}"
+
+
+def run_everything(host: str, port: int, welcome: Callable[[], str], others: Sequence[Child] = ()) -> None:
+    """`welcome` is called once this is known to be the home's only `up`. Its words wait until all are ready."""
+    stop_signals: list[int] = []
+
+    def request_stop(number: int, frame: FrameType | None) -> None:
+        stop_signals.append(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+            signal.signal(number, request_stop)
+    tell_children_of(local_address(host, port))
+    children = [
+        Child("The web server", ["web", "--host", host, "--port", str(port)], forked=True, recorded=True),
+        Child("Beat", ["beat"], forked=True, recorded=True),
+        Child("The poll worker", ["worker", "--queue", "polls"], forked=True, recorded=True),
+        Child("The action worker", ["worker", "--queue", "actions"], forked=True, recorded=True),
+        *others,
+    ]
+    with _sole_owner():
+        record_settings()
+        greeting = welcome()
+        connection.close()
+        try:
+            while not stop_signals:
+                for child in children:
+                    child.keep_running()
+                if greeting and all(child.ready for child in children) and _answers(_local(host), port):
+                    typer.echo(greeting)
+                    greeting = ""
+                time.sleep(0.1 if greeting else 0.25)
+        finally:
+            _stop(children)
+
+
+@contextlib.contextmanager
+def _sole_owner() -> Iterator[None]:
+    with (settings.HOME / "up.lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            fail(f"another 'gpudeck up' is running on {settings.HOME}. Stop it, or set another GPUDECK_HOME.")
+        if connection.vendor == "sqlite":
+            # No other host shares this database, so these claims are the last run's, and need not be waited out.
+            Feed.objects.update(lease="", leased_until=None, dispatched_at=None)
+            Action.objects.filter(due_at__isnull=False).update(lease="", leased_until=None)
+        yield
+
+
+def welcome_owner(host: str, port: int) -> str:
+    address = settings.PUBLIC_URL or local_address(host, port)
+    lines = [f"gpudeck is running at {address}/", f"Its data is in {settings.HOME}. Ctrl-C stops it."]
+    if not (started := settings.HOME / "started").exists():
+        lines += [f"Added this machine as the provider {name}." for name in add_detected_providers()]
+        started.touch()
+    if SetupLink.needed():
+        lines += [
+            "",
+            "Create the first admin with this one-time link:",
+            f"  {address}/accounts/setup/{SetupLink.issue()}/",
+        ]
+    return "\n".join(lines)
+
+
+def _answers(host: str, port: int) -> bool:
+    with contextlib.closing(http.client.HTTPConnection(host, port, timeout=1)) as web:
+        try:
+            web.request("GET", "/healthz", headers={"Host": "localhost"})
+            return web.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+def _stop(children: list[Child]) -> None:
+    running = [child.process for child in children if child.process]
+    for process in running:
+        process.terminate()
+    deadline = time.monotonic() + GRACE_SECONDS
+    for process in running:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(max(0, deadline - time.monotonic()))
+    for child in children:
+        child.signal_group(signal.SIGKILL)
+    for process in running:
+        process.wait()
+    for child in children:
+        if run := child.run():  # one that was too slow to stop has not died
+            Record(run.path).discard()

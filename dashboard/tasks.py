@@ -1,0 +1,48 @@
+"""Every table that grows is pruned here."""
+
+from datetime import timedelta
+from typing import Any
+
+from celery import shared_task
+from django.conf import settings
+from django.contrib.admin.models import LogEntry
+from django.contrib.sessions.models import Session
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+
+from dashboard.accounts.models import ApiToken, Revocation, SetupLink, SignInAttempt
+from dashboard.accounts.throttle import WINDOW
+from dashboard.alerts import retention as alerts
+from fleet.db import delete_in_steps
+from fleet.metrics import history
+from fleet.models import Action, AuditEntry, Fault, Machine, Node, NodeEvent
+from jobs.models import Job, JobEvent
+from jobs.usage import ledger
+
+
+@shared_task
+def prune() -> None:
+    now = timezone.now()
+    cutoff = now - timedelta(days=settings.RETENTION_DAYS)
+    history.prune()
+    ledger.prune()
+    unread = (Q(gpus_at=None) | Q(gpus_at__lt=cutoff)) & (Q(host_at=None) | Q(host_at__lt=cutoff))
+    expired: list[QuerySet[Any]] = [
+        Job.objects.filter(ended_at__lt=cutoff, listed=False),
+        JobEvent.objects.filter(at__lt=cutoff),
+        Node.objects.filter(retired_at__lt=cutoff),
+        NodeEvent.objects.filter(at__lt=cutoff),
+        AuditEntry.objects.filter(at__lt=cutoff),
+        Action.objects.filter(requested_at__lt=cutoff),
+        Fault.objects.filter(ended_at__lt=cutoff),
+        Machine.objects.filter(unread, series__chunks=None),
+        LogEntry.objects.filter(action_time__lt=cutoff),
+        ApiToken.objects.filter(Q(revoked_at__lt=cutoff) | Q(expires_at__lt=cutoff)),
+        Revocation.objects.filter(at__lt=cutoff),
+        SignInAttempt.objects.filter(at__lt=now - WINDOW),
+        SetupLink.objects.filter(expires_at__lt=now),
+        Session.objects.filter(expire_date__lt=now),
+        *alerts.expired(now, cutoff),
+    ]
+    for rows in expired:
+        delete_in_steps(rows)

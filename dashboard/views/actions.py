@@ -1,0 +1,200 @@
+"""Confirming and requesting an action on one target, or on a selection."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter, itemgetter
+from typing import Any
+from urllib.parse import urlencode
+
+import msgspec
+from django.core.exceptions import PermissionDenied
+from django.db.models import Model, QuerySet, prefetch_related_objects
+from django.http import Http404, HttpResponse
+from django.shortcuts import render
+from django.urls import reverse
+from django.views.decorators.http import require_http_methods
+
+from dashboard.accounts.permissions import SignedInRequest
+from dashboard.forms import ConfirmForm, form_class
+from dashboard.pagination import whole_number
+from fleet.actions.request import Offer, offers, request_action
+from fleet.actions.targets import Refusal, Targets, Verb, targets_named
+from fleet.broker import nudge_action
+from fleet.models import Action, Provider
+from fleet.permissions import Actor
+from fleet.providers.base import Param
+from jobs.actions import allowance_left, ceilings, rerun_limit, reservation_ceilings
+from jobs.filters import filter_quotas
+from jobs.models import Job
+from jobs.permissions import visible_jobs
+
+MAX_SELECTION = 500
+SHOWN_LIMITS = 5
+_VISIBLE: dict[str, Callable[[Actor], QuerySet[Any]]] = {"job": visible_jobs, "quota": filter_quotas}
+
+
+@dataclass(frozen=True)
+class Choice:
+    item: Model
+    provider: Provider
+    label: str
+    owner: str | None
+    attempt: str
+    group: tuple[int, str]
+    offer: Offer
+
+
+@require_http_methods(["GET", "POST"])
+def confirm(request: SignedInRequest, target_type: str, verb_name: str) -> HttpResponse:
+    targets = targets_named(target_type)
+    verb = targets.verb(verb_name)
+    if verb is None:
+        raise Http404
+    if not request.user.as_actor().can_act:
+        raise PermissionDenied("Viewers cannot act.")
+    if request.method == "GET":
+        return confirmation(request, targets, verb, _load(request.user.as_actor(), targets, request.GET.getlist("id")))
+    seen = dict(value.partition(":")[::2] for value in request.POST.getlist("target"))
+    items = _load(request.user.as_actor(), targets, list(seen))
+    asked = _asked([_choice(request.user.as_actor(), targets, verb, item) for item in items[:2]])
+    form = form_class(verb)(verb, asked, request.POST)
+    if not items or len(items) > MAX_SELECTION or not form.is_valid():
+        return confirmation(request, targets, verb, items, form=form, status=422)
+    accepted, refused = _request_all(request.user.as_actor(), items, seen, verb, form)
+    if not accepted:
+        return confirmation(request, targets, verb, items, form=form, refused=refused, status=refused[0][1].status)
+    watch = reverse("outcome") + "?" + urlencode([("id", action.pk) for action in accepted])
+    return _dialog(
+        request,
+        "actions/requested.html",
+        {"verb": verb, "noun": targets.name, "actions": accepted, "refused": refused, "watch": watch},
+    )
+
+
+def confirmation(
+    request: SignedInRequest,
+    targets: Targets[Any],
+    verb: Verb,
+    items: Sequence[Model],
+    *,
+    source: str = "web",
+    form: ConfirmForm | None = None,
+    refused: Sequence[tuple[Model, Refusal]] = (),
+    status: int = 200,
+) -> HttpResponse:
+    actor = request.user.as_actor()
+    too_many = len(items) > MAX_SELECTION
+    choices = [] if too_many else [_choice(actor, targets, verb, item) for item in items]
+    if verb.whole_group:  # one request for each group, however many of its rows are ticked
+        choices = list({choice.group: choice for choice in sorted(choices, key=lambda c: not c.offer.blocked)}.values())
+    if len(choices) > 1:
+        choices = [_not_in_bulk(choice) for choice in choices]
+    possible = [choice for choice in choices if not choice.offer.blocked]
+    labels = {choice.offer.label for choice in possible or choices}
+    minutes = whole_number(request.GET.get("minutes", ""))
+    initial = {"amount": minutes, "unit": 1} if minutes else {}
+    jobs = [choice.item for choice in possible if isinstance(choice.item, Job)]
+    consequences = [choice.offer.consequence for choice in possible]
+    if verb.name == "rerun":
+        consequences += map(rerun_limit, jobs)
+    context = {
+        "verb": verb,
+        "label": labels.pop() if len(labels) == 1 else verb.label,
+        "spends": any(choice.offer.spends for choice in possible),
+        "noun": targets.name,
+        "address": reverse(f"{targets.name}_act", args=[verb.name]),
+        "form": form or form_class(verb)(verb, _asked(possible), source=source, **initial),
+        "possible": possible,
+        "blocked": [choice for choice in choices if choice.offer.blocked],
+        "consequences": list(dict.fromkeys(filter(None, consequences))),
+        "refused": refused,
+        "too_many": too_many and MAX_SELECTION,
+        "is_operator": actor.is_operator,
+    }
+    if verb.name == "extend":
+        context |= _room(actor, jobs)
+    return _dialog(request, "actions/confirm.html", context, status)
+
+
+def _room(actor: Actor, jobs: Sequence[Job]) -> dict[str, Any]:
+    """What bounds an extension. An operator can pass more than the lowest limit, and so is shown more."""
+    prefetch_related_objects(jobs, "provider__reservations")
+    if len(jobs) != 1:
+        nearest = [
+            (job, min(reservation_ceilings(actor, job), key=attrgetter("minutes"), default=None)) for job in jobs
+        ]
+        reserved = [(job, ceiling, ceiling.minutes - (job.time_limit or 0)) for job, ceiling in nearest if ceiling]
+        reserved.sort(key=itemgetter(2))
+        return {"reserved": reserved[:SHOWN_LIMITS], "more_reserved": len(reserved[SHOWN_LIMITS:]), "overridable": True}
+    [job] = jobs
+    found = ceilings(actor, job)[: SHOWN_LIMITS if actor.is_operator else 1]
+    return {
+        "limits": [ceiling.refusal(job.time_limit or 0) for ceiling in found],
+        "overridable": bool(found or job.provider.reservations.all()),
+        "allowance": None if actor.is_operator else allowance_left(job),
+    }
+
+
+def _asked(choices: Sequence[Choice]) -> Sequence[Param]:
+    return choices[0].offer.params if len(choices) == 1 else ()
+
+
+def _not_in_bulk(choice: Choice) -> Choice:
+    if choice.offer.blocked or not any(param.required for param in choice.offer.params):
+        return choice
+    alone = msgspec.structs.replace(choice.offer, blocked="It needs values of its own, so do it alone.")
+    return replace(choice, offer=alone)
+
+
+def _load(actor: Actor, targets: Targets[Any], ids: Sequence[str]) -> list[Model]:
+    wanted = [pk for pk in map(whole_number, ids) if pk]
+    visible = _VISIBLE.get(targets.name)
+    items = (visible(actor) if visible else targets.model._default_manager).filter(pk__in=wanted).order_by("pk")
+    return list(items if targets.model is Provider else items.prefetch_related("provider"))
+
+
+def _choice(actor: Actor, targets: Targets[Any], verb: Verb, item: Model) -> Choice:
+    subject = targets.subject(item)
+    absent = Offer(verb, "This action does not apply here.")
+    offer = next((offer for offer in offers(actor, item) if offer.verb == verb), absent)
+    return Choice(
+        item,
+        subject.provider,
+        subject.label,
+        subject.owner,
+        subject.attempt,
+        (subject.provider.pk, subject.group or f"#{item.pk}"),
+        offer,
+    )
+
+
+def _request_all(
+    actor: Actor, items: Sequence[Model], seen: dict[str, str], verb: Verb, form: ConfirmForm
+) -> tuple[list[Action], list[tuple[Model, Refusal]]]:
+    accepted, refused = [], []
+    for item in items:
+        try:
+            action = request_action(
+                actor,
+                item,
+                verb.name,
+                source=form.cleaned_data["source"],
+                params=form.params(),
+                reason=form.cleaned_data["reason"],
+                attempt=seen.get(str(item.pk), ""),
+                key=f"{form.cleaned_data['key']}:{item.pk}",
+                nudge=False,
+            )
+            accepted.append(action)
+        except Refusal as refusal:
+            refused.append((item, refusal))
+    # Each finished action nudges the next, so a few are enough, and a broker that is away costs one wait.
+    all(nudge_action(action.pk) for action in accepted[:4])
+    return accepted, refused
+
+
+def _dialog(request: SignedInRequest, template: str, context: dict[str, Any], status: int = 200) -> HttpResponse:
+    frame = "actions/in_dialog.html" if request.htmx else "actions/in_page.html"
+    response = render(request, template, {**context, "frame": frame}, status=status)
+    response["X-Fragment"] = "dialog"  # shown whatever its status
+    return response

@@ -1,0 +1,111 @@
+from typing import Any, NamedTuple
+
+from django.db.models import Max
+from django.http import HttpResponse
+from django.urls import reverse
+
+from dashboard.accounts.permissions import SignedInRequest
+from dashboard.live import Context, live_view
+from dashboard.pagination import page_of, parameters, provider_names, whole_number
+from dashboard.templatetags.display import target_link
+from fleet.filters import filter_audit
+from fleet.models import ActionState, AuditEntry
+from fleet.polling.freshness import Freshness
+from jobs.permissions import visible_actions, visible_audit
+
+PAGE_SIZE = 50
+CHANGES_SHOWN = 3  # the rest are folded away, as are long ones
+SHORT_CHANGE = 120  # characters
+
+
+class Kind(NamedTuple):
+    label: str
+    page: str = ""  # a list, since the target itself may be gone
+    admins_page: bool = False
+
+
+KINDS = {
+    "job": Kind("Job"),
+    "node": Kind("Node"),
+    "fault": Kind("GPU fault", "nodes"),
+    "quota": Kind("Quota"),
+    "alert": Kind("Alert", "alerts"),
+    "request": Kind("Request for time", "extension_requests"),
+    "policy": Kind("Reclaim policy", "reclaim"),
+    "provider": Kind("Provider", "providers"),
+    "person": Kind("Person", "people", admins_page=True),
+    "token": Kind("API token"),
+    "notification": Kind("Notifications"),
+    "rule": Kind("Alert rule", "alert_rules", admins_page=True),
+    "destination": Kind("Alert destination", "destinations", admins_page=True),
+    "display": Kind("Wall display", "displays", admins_page=True),
+    "price": Kind("Price", "admin:usage_price_changelist", admins_page=True),
+    "budget": Kind("Budget", "admin:usage_budget_changelist", admins_page=True),
+    "installation": Kind("Installation"),
+    "backup": Kind("Backup"),
+}
+_ADMINS_ONLY = {"rule", "destination", "display", "price", "installation", "backup"}
+_ONE_SIDED = {"add", "remove", "ask", "restore", "rotate"}  # these have no earlier value, or no later one
+SOURCES = {"web": "a page", "api": "the API", "cli": "the command line", "sso": "single sign-on"}
+
+
+def action_list(request: SignedInRequest) -> HttpResponse:
+    given = parameters(request, "q", "target_type", "state", "provider", "verb", "actor", "source")
+
+    def content(sources: list[Freshness]) -> Context:
+        entries = filter_audit(visible_audit(request.user.as_actor()), **given).prefetch_related("provider", "action")
+        page = page_of(request, entries, {"requested": "pk"}, "-requested", PAGE_SIZE, indexed=["pk"])
+        return {"page": page, "rows": [_row(entry, request.user.is_admin) for entry in page.rows]}
+
+    def frame() -> Context:
+        extra = {name: given[name] for name in ("verb", "actor", "source") if given[name]}
+        kinds = {name: kind for name, kind in KINDS.items() if request.user.is_admin or name not in _ADMINS_ONLY}
+        choices = {"kinds": kinds, "states": ActionState.values, "providers": provider_names()}
+        return {"given": given, "extra": extra, **choices}
+
+    # Not a change counter: every transaction that records anything would queue for its row.
+    newest = AuditEntry.objects.aggregate(Max("pk"))
+    return live_view(request, "actions/list", ["actions"], content, frame, depends_on=newest)
+
+
+def _row(entry: AuditEntry, for_admin: bool) -> Context:
+    kind = KINDS.get(entry.target_type, Kind(entry.target_type))
+    provider = entry.provider.name if entry.provider else ""
+    if entry.action or entry.target_type == "job":
+        link = target_link(entry)
+    else:
+        link = reverse(kind.page) if kind.page and (for_admin or not kind.admins_page) else ""
+    unset = "" if entry.verb in _ONE_SIDED else "none"
+    changes = [
+        {"field": name.replace("_", " "), "before": _words(before) or unset, "after": _words(after) or unset}
+        for name, before, after in entry.changes
+    ]
+    shown = [change for change in changes if len(change["before"] + change["after"]) <= SHORT_CHANGE][:CHANGES_SHOWN]
+    return {
+        "entry": entry,
+        "source": SOURCES.get(entry.source, entry.source),
+        "link": link,
+        "about": f"{kind.label} · {provider}" if provider and provider != entry.target_label else kind.label,
+        "changes": shown,
+        "folded": [change for change in changes if change not in shown],
+    }
+
+
+def _words(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return ", ".join(map(_words, value))
+    if isinstance(value, float):
+        return f"{value:.15g}"
+    return "" if value is None else str(value)
+
+
+def outcome(request: SignedInRequest) -> HttpResponse:
+    """The live part of what follows a confirmation."""
+    ids = [pk for pk in map(whole_number, request.GET.getlist("id")) if pk]
+
+    def content(sources: list[Freshness]) -> Context:
+        return {"actions": visible_actions(request.user.as_actor()).filter(pk__in=ids).order_by("pk")}
+
+    return live_view(request, "actions/outcome", ["actions"], content, urgent=True)

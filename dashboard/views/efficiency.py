@@ -1,0 +1,90 @@
+"""What the overview and the job page say about jobs' use of their GPUs."""
+
+import math
+import time
+from collections.abc import Sequence
+
+from django.db.models import F, OuterRef, Q, QuerySet, Subquery
+from django.db.models.lookups import Exact
+from django.http import HttpRequest
+from django.utils import timezone
+
+from dashboard.charts import job_charts
+from dashboard.live import Context
+from dashboard.templatetags.readings import IDLE_MINUTES
+from fleet.cache import shared
+from fleet.models import Node
+from fleet.permissions import Actor
+from fleet.providers.reports import JobState
+from jobs.efficiency import advice, attribution
+from jobs.efficiency.attribution import Link, gpu_periods
+from jobs.efficiency.summaries import own_series
+from jobs.failures.faults import faults_during
+from jobs.models import LIVE, Attempt, GpuUse, Job
+from jobs.permissions import visible_jobs
+
+IDLE_SHOWN = 6
+_LONG_IDLE = Q(idle_gpus__gt=0, idle_streak_seconds__gte=F("idle_gpus") * 60 * IDLE_MINUTES)
+
+_card_sizes = shared(seconds=300)(advice.card_sizes)  # only for advice, and cards are seldom swapped
+
+
+def _measured() -> QuerySet[GpuUse]:
+    # Not a join, for which PostgreSQL would read every attempt there ever was.
+    state = Attempt.objects.filter(pk=OuterRef("attempt"), ended_at=None).values("job__state")
+    current = GpuUse.objects.filter(read_until__gt=timezone.now())
+    return current.filter(Exact(Subquery(state), JobState.RUNNING))
+
+
+@shared("jobs", "metrics", seconds=5)  # readings go stale with time alone
+def _idle_totals() -> tuple[Context, list[int]]:
+    """With the ids of the worst."""
+    measured = _measured()
+    idle = list(measured.filter(_LONG_IDLE).values_list("pk", "idle_gpus", "idle_streak_seconds"))
+    totals = {
+        "gpus": sum(gpus for _, gpus, _ in idle),
+        "hours": sum(seconds for _, _, seconds in idle) / 3600,
+        "measured": bool(idle or measured.order_by("-read_until").values("pk")[:1]),
+    }
+    return totals, [pk for pk, _, _ in sorted(idle, key=lambda row: (-row[2], row[0]))[:IDLE_SHOWN]]
+
+
+def idle_holders(actor: Actor) -> Context:
+    totals, ids = _idle_totals()
+    uses = GpuUse.objects.filter(pk__in=ids)
+    if not actor.sees_everyone:
+        uses = _measured().filter(_LONG_IDLE, attempt__job__in=visible_jobs(actor).filter(LIVE))
+    worst = uses.select_related("attempt__job").order_by("-idle_streak_seconds", "pk")[:IDLE_SHOWN]
+    rows = [
+        {
+            "job": use.attempt.job,
+            "count": use.idle_gpus,
+            "hours": use.idle_streak_seconds / 3600,
+            "nodes": list(dict.fromkeys(tally.node for tally in use.tallies if tally.is_idle)),
+            "since": max(filter(None, (tally.idle_from for tally in use.tallies if tally.is_idle)), default=None),
+        }
+        for use in worst
+    ]
+    return {"rows": rows, "minutes": IDLE_MINUTES, **totals}
+
+
+def job_use(request: HttpRequest, job: Job, attempts: Sequence[Attempt], nodes: Sequence[Node]) -> Context:
+    use: GpuUse | None = getattr(attempts[-1], "gpu_use", None)
+    tallies = sorted(use.tallies, key=lambda tally: (tally.node, tally.index)) if use else []
+    running = job.state == JobState.RUNNING
+    periods = gpu_periods(attempts[-1].allocations.all(), tallies)
+    given_back = {tally.name for tally in tallies if periods[tally.node, tally.index].end < math.inf}
+    kept = [tally for tally in tallies if tally.name not in given_back]
+    judged = attribution.still_held(attempts[-1], kept) if running else tallies
+    now = [tally for tally in judged if tally.until > time.time()] if running else None
+    resized = attribution.resized_attempts([job])
+    return {
+        "gpu_hours": attribution.gpu_hours(job, attempts, resized),
+        "totals": advice.totals(attempts, resized),
+        "remarks": advice.remarks(judged, job.gpus or 0, now, _card_sizes()) if tallies else [],
+        "gpus": [(tally, tally in (now or [])) for tally in tallies],
+        "given_back": given_back,
+        "assumed": any(tally.link == Link.INDEX for tally in tallies),
+        "history": job_charts(request, job, tallies, own_series(attempts[-1]), periods),
+        "faults": faults_during(attempts[-1], nodes),
+    }

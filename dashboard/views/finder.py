@@ -1,0 +1,31 @@
+from django import forms
+from django.http import HttpResponse
+
+from dashboard.accounts.permissions import SignedInRequest
+from dashboard.live import Context, live_view
+from fleet.cache import one_version
+from fleet.polling.freshness import Freshness
+from jobs.queue.finder import MAX_GPUS, MAX_MEMORY_GB, Need, find, openings
+
+
+class NeedForm(forms.Form):
+    gpus = forms.IntegerField(min_value=1, max_value=MAX_GPUS, required=False, label="GPUs")
+    memory_gb = forms.IntegerField(min_value=0, max_value=MAX_MEMORY_GB, required=False, label="GB")
+    one_node = forms.BooleanField(required=False)
+
+
+@one_version()
+def find_gpus(request: SignedInRequest) -> HttpResponse:
+    form = NeedForm(request.GET)
+    own = openings(request.user.as_actor())
+
+    def content(sources: list[Freshness]) -> Context:
+        if not form.is_valid():
+            return {"form": form}
+        given = form.cleaned_data
+        need = Need(given["gpus"] or 1, given["memory_gb"] or 0, given["one_node"])
+        places = find(need, {item.provider.pk for item in sources if not item.stale}, own)
+        fitting, reserved = sum(place.fits_now for place in places), any(place.reserved for place in places)
+        return {"need": need, "places": places, "fitting": fitting, "reserved": reserved}
+
+    return live_view(request, "find/find", ["nodes", "jobs"], content, depends_on=own, impersonal=not own)

@@ -1,0 +1,166 @@
+from typing import NamedTuple
+
+from django.core.exceptions import PermissionDenied
+from django.http import HttpResponse
+from django.shortcuts import get_object_or_404, redirect
+from django.views.decorators.http import require_POST
+
+from dashboard.accounts.permissions import SignedInRequest
+from dashboard.charts import node_charts
+from dashboard.live import Context, live_view
+from dashboard.pagination import page_of, parameters, provider_names
+from dashboard.tables import actions_on, job_rows, rows_for
+from dashboard.templatetags.readings import COLOURINGS
+from fleet.actions.targets import Forbidden, targets_named
+from fleet.cache import one_version
+from fleet.capacity import open_nodes
+from fleet.filters import NODE_STATE_CHOICES, filter_nodes
+from fleet.metrics.gpus import Gpu, gpus_by_node, gpus_of, open_faults, slots_are_cards
+from fleet.metrics.health import meaning, not_collected
+from fleet.models import Fault, Node, Partition, Provider
+from fleet.permissions import Actor
+from fleet.polling.freshness import Freshness
+from fleet.sites import clear_fault
+from jobs.failures.faults import jobs_hit
+from jobs.models import Allocation
+from jobs.permissions import visible_jobs
+from jobs.queue.finder import openings
+
+PAST_SHOWN = 15
+
+
+def node_faults(actor: Actor, node: Node, open_faults: list[Fault]) -> list[Context]:
+    """The open ones and the latest past ones, each with the jobs that were on its GPU."""
+    past = Fault.objects.filter(machine=node.machine, ended_at__isnull=False).order_by("-seen_at")[:PAST_SHOWN]
+    faults = [*reversed(open_faults), *past]
+    hit = jobs_hit(node, faults)
+    ids = {job.pk for jobs in hit.values() for job in jobs}
+    shown = ids if actor.sees_everyone else set(visible_jobs(actor).filter(pk__in=ids).values_list("pk", flat=True))
+    return [
+        {
+            "fault": fault,
+            "meaning": meaning(fault.kind, fault.code),
+            "rows": rows_for(actor, [job for job in hit[fault.pk] if job.pk in shown]),
+            "hit": bool(hit[fault.pk]),
+        }
+        for fault in faults
+    ]
+
+
+@require_POST
+def clear(request: SignedInRequest, pk: int) -> HttpResponse:
+    try:
+        clear_fault(request.user.as_actor(), get_object_or_404(Fault, pk=pk))
+    except Forbidden as refusal:
+        raise PermissionDenied(str(refusal)) from None
+    return HttpResponse(status=204, headers={"HX-Trigger": "changed"}) if request.htmx else redirect("nodes")
+
+
+PAGE_SIZE = 200
+NOT_IN_ROWS = ("details", "machine__health_memory", "machine__host", "machine__host_at", "machine__host_until")
+MAX_JOBS = 200
+SORTS = {"name": "sort_name", "state": "state", "gpus": "gpus_total", "free": "gpus_free"}
+
+
+@one_version()
+def node_list(request: SignedInRequest) -> HttpResponse:
+    actor = request.user.as_actor()
+    given = parameters(request, "q", "state", "provider", "site", "partition", "model")
+    colouring = request.GET["colour"] if request.GET.get("colour") in COLOURINGS else COLOURINGS[0]
+    own = openings(actor)
+
+    def content(sources: list[Freshness]) -> Context:
+        page = page_of(
+            request,
+            filter_nodes(own, **given).select_related("machine").defer(*NOT_IN_ROWS).prefetch_related("provider"),
+            SORTS,
+            "name",
+            PAGE_SIZE,
+        )
+        open_nodes(page.rows, own)
+        gpus = gpus_by_node(page.rows)
+        stale = {item.provider.pk for item in sources if item.stale}
+        return {
+            "page": page,
+            "colouring": colouring,
+            "rows": rows_for(actor, page.rows),
+            "tiles": [
+                (node, gpus[node.pk], not node.retired_at and node.provider_id not in stale)
+                for node in page.rows
+                if gpus[node.pk]
+            ],
+            "stale_providers": stale,
+            "selectable": actor.is_operator,
+        }
+
+    def frame() -> Context:
+        return {
+            "given": given,
+            "colourings": COLOURINGS,
+            "route": "node_act",
+            "verbs": targets_named("node").bulk_verbs,
+            "states": NODE_STATE_CHOICES,
+            "providers": provider_names(),
+            "partitions": sorted({*Partition.objects.values_list("name", flat=True), given["partition"]} - {""}),
+            "extra": {name: given[name] for name in ("site", "model") if given[name]},
+        }
+
+    topics = ["nodes", "actions", "metrics"]
+    return live_view(request, "nodes/list", topics, content, frame, depends_on=own, impersonal=not own)
+
+
+class _Hold(NamedTuple):
+    slot: int | None
+    job_id: int
+    names: set[str]  # what a label may call the job
+
+
+def _held_by(gpu: Gpu, gpus: list[Gpu], holds: list[_Hold], *, by_slot: bool) -> list[int]:
+    """The jobs that its label names, or else those with its index that no label puts elsewhere."""
+    here = set(gpu.reading.workloads if gpu.reading else ())
+    anywhere = {name for other in gpus if other.reading for name in other.reading.workloads}
+    named = [hold for hold in holds if hold.names & here]
+    assumed = [hold for hold in holds if by_slot and hold.slot == gpu.index and not hold.names & anywhere]
+    return list(dict.fromkeys(hold.job_id for hold in named or assumed))
+
+
+def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
+    actor = request.user.as_actor()
+    site = get_object_or_404(Provider.objects.only("site"), nodes=pk).site
+
+    def content(sources: list[Freshness]) -> Context:
+        node = get_object_or_404(Node.objects.select_related("provider", "machine"), pk=pk)
+        own = [opening for opening in openings(actor) if opening.node_id == pk] if node.kept else []
+        open_nodes([node], own)
+        held = Allocation.objects.filter(node=node.name, ended_at=None, attempt__job__provider=node.provider)
+        of_job = (f"attempt__job__{name}" for name in ("id", "native_id", "label", "aliases"))
+        slots = [
+            _Hold(index, job_id, {native_id, label, *aliases})
+            for index, job_id, native_id, label, aliases in held.values_list("gpu_index", *of_job)
+        ]
+        holders = {hold.job_id for hold in slots}
+        jobs = visible_jobs(actor).filter(pk__in=holders).prefetch_related("provider")
+        by_id = {job.pk: job for job in jobs.order_by("-gpus", "pk")}
+        machine = node.machine
+        faults = open_faults([machine.pk])[machine.pk] if machine else []
+        gpus = gpus_of(node, faults)
+        by_slot = not machine or slots_are_cards(node, machine, faults)
+        return {
+            "node": node,
+            "current": not node.retired_at
+            and not any(item.stale and item.provider == node.provider for item in sources),
+            "row": rows_for(actor, [node])[0],
+            "gpus": [(gpu, list(map(by_id.get, _held_by(gpu, gpus, slots, by_slot=by_slot)))) for gpu in gpus],
+            "own": own,
+            "machine": machine,
+            "unread_gpus": len(node.gpus) - sum(len(card.mig) or 1 for card in machine.cards) if machine else 0,
+            "faults": node_faults(actor, node, faults) if machine else [],
+            "not_collected": list(dict.fromkeys(name for gpu in gpus if gpu.card for name in not_collected(gpu.card))),
+            "history": node_charts(request, machine) if machine else None,
+            "rows": job_rows(actor, list(by_id.values())[:MAX_JOBS]),
+            "private_jobs": len(holders) - len(by_id),
+            "events": node.events.order_by("-at", "-pk")[:30],
+            "actions": actions_on(node),
+        }
+
+    return live_view(request, "nodes/node", ["nodes", "jobs", "actions", "metrics"], content, site=site)

@@ -1,0 +1,184 @@
+from collections import Counter
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from django.db.models import Count, DurationField, ExpressionWrapper, F, Q
+from django.db.models.functions import Coalesce
+from django.http import HttpResponse
+from django.urls import reverse
+from django.utils import timezone
+
+from dashboard.accounts.permissions import SignedInRequest
+from dashboard.charts import fleet_charts
+from dashboard.live import Context, live_view
+from dashboard.tables import job_rows
+from dashboard.templatetags.display import distinct_names
+from dashboard.views.efficiency import idle_holders
+from dashboard.views.quotas import own_quotas
+from fleet import capacity
+from fleet.cache import shared
+from fleet.filters import OUT_OF_SERVICE
+from fleet.metrics.health import meaning
+from fleet.models import Action, ActionState, Fault, Node, Provider, Reservation, Severity
+from fleet.permissions import Actor
+from fleet.polling.freshness import Freshness
+from fleet.providers.registry import kinds
+from fleet.providers.reports import HOLDING_STATES, JobState, NodeState
+from jobs.filters import workloads
+from jobs.models import LIVE, Job
+from jobs.permissions import owned_by
+from jobs.queue.finder import openings
+
+SHOWN = 8
+OWN_JOBS = 6
+ENDING_SOON = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Concern:
+    tone: str
+    title: str
+    detail: str
+    link: str
+    at: datetime | None = None
+
+
+def overview(request: SignedInRequest) -> HttpResponse:
+    actor = request.user.as_actor()
+
+    def content(sources: list[Freshness]) -> Context:
+        now = timezone.now()
+        stale = frozenset(item.provider.pk for item in sources if item.stale)
+        pools = capacity.own_pools(capacity.fleet_pools(stale), openings(actor), stale)
+        whole = capacity.Pool("")
+        for pool in pools:
+            whole.add(pool.states)
+        mine = owned_by(actor, [item.provider for item in sources])
+        recent = LIVE | Q(ended_at__gt=now - timedelta(days=1))
+        my_jobs = Job.objects.filter(mine, recent, front=None).prefetch_related("provider")
+        upcoming = Reservation.objects.filter(Q(ends_at=None) | Q(ends_at__gt=now), provider__archived_at=None)
+        return {
+            "now": now,
+            "polled": any(feed.succeeded_at for item in sources for feed in item.feeds if feed.name == "jobs"),
+            "all_current": not any(item.stale for item in sources),
+            "pools": pools,
+            "named_pools": zip(distinct_names(pool.model for pool in pools).values(), pools, strict=True),
+            "whole": whole,
+            **_loads(),
+            "linked": any(actor.names_at(item.provider) for item in sources),
+            "rows": job_rows(
+                actor, list(my_jobs.order_by(F("ended_at").desc(nulls_first=True), "-submitted_at", "-pk")[:OWN_JOBS])
+            ),
+            "reservations": upcoming.prefetch_related("provider").order_by("-maintenance", "starts_at")[:SHOWN],
+            "idle": idle_holders(actor),
+            "quotas": own_quotas(actor, sources),
+            "history": fleet_charts(request),
+            "concerns": _feed_concerns(sources)
+            + _work_concerns(actor, mine, now)
+            + _incidents()
+            + _hardware_concerns(),
+        }
+
+    return live_view(request, "overview/overview", ["jobs", "nodes", "actions", "metrics", "quotas"], content)
+
+
+@shared("jobs")
+def _loads() -> dict[str, Counter[str]]:
+    """Totals count array tasks. `vague` rows have an unknown size, which makes the totals lower bounds."""
+    loads: dict[str, Counter[str]] = {"running": Counter(), "waiting": Counter()}
+    sizes = workloads(Job.objects.filter(LIVE)).values_list("state", "tasks", "gpus").annotate(Count("pk"))
+    for state, tasks, gpus, rows in sizes:
+        if state in HOLDING_STATES or state == JobState.QUEUED:
+            count = rows * (1 if tasks is None else tasks)
+            load = loads["waiting" if state == JobState.QUEUED else "running"]
+            load.update(count=count, gpu_count=count * (gpus or 0), vague=rows * (None in (tasks, gpus)))
+    return loads
+
+
+def _feed_concerns(sources: list[Freshness]) -> list[Concern]:
+    return [
+        Concern(
+            "bad" if item.stale else "warn", f"{item.provider} has a failing feed", item.error, reverse("providers")
+        )
+        for item in sources
+        if item.error
+    ]
+
+
+@shared()
+def _incidents() -> list[Concern]:
+    return [
+        Concern(
+            "bad" if item.grave else "warn",
+            f"{provider} reports: {item.title}",
+            item.message,
+            reverse("providers"),
+            item.started_at,
+        )
+        for provider in Provider.objects.filter(archived_at=None, kind__in=kinds())
+        for item in provider.offline_adapter().incidents()[:3]
+    ]
+
+
+@shared("nodes", "metrics", seconds=5)  # readings go stale with time alone
+def _hardware_concerns() -> list[Concern]:
+    return _gpu_concerns() + _node_concerns()
+
+
+def _node_concerns() -> list[Concern]:
+    nodes = Node.objects.current().only("name", "state", "reason", "reason_at")
+    out = list(nodes.filter(state__in=OUT_OF_SERVICE).order_by(Coalesce("gpus_total", 0).desc(), "sort_name"))
+    concerns = [
+        Concern(
+            "bad" if node.state == "down" else "warn",
+            f"{node} is {node.state}",
+            node.reason,
+            reverse("node", args=[node.pk]),
+            node.reason_at,
+        )
+        for node in out[:5]
+    ]
+    if more := len(out[5:]):
+        concerns.append(Concern("warn", f"{more} more out of service", "", reverse("nodes") + "?state=problem"))
+    return concerns
+
+
+def _gpu_concerns() -> list[Concern]:
+    faults = Fault.objects.filter(ended_at=None).order_by("severity", "-seen_at")
+    nodes = Node.objects.current().filter(machine__in=faults.values("machine")).only("name", "machine")
+    by_machine = {node.machine_id: node for node in nodes.order_by("sort_name")}
+    found = [(fault, by_machine[fault.machine_id]) for fault in faults if fault.machine_id in by_machine]
+    concerns = [
+        Concern(
+            "bad" if fault.severity == Severity.FAULT else "warn",
+            f"GPU {fault.gpu_index} of {node} has a {fault.severity}",
+            meaning(fault.kind, fault.code).title,
+            reverse("node", args=[node.pk]),
+            fault.seen_at,
+        )
+        for fault, node in found[:4]
+    ]
+    if more := len(found[4:]):
+        concerns.append(Concern("warn", f"{more} more GPU faults or warnings", "", reverse("nodes") + "?state=faulty"))
+    unread = Node.objects.current().filter(machine__gpus_until__lt=timezone.now(), scheduled=True, switched_off=False)
+    if names := list(unread.exclude(state=NodeState.DOWN).order_by("sort_name").values_list("name", flat=True)):
+        title = f"No current readings from {len(names):,} node{'s' * (len(names) > 1)}"
+        concerns.append(Concern("warn", title, ", ".join(names[:6]), reverse("providers")))
+    return concerns
+
+
+def _work_concerns(actor: Actor, mine: Q, now: datetime) -> list[Concern]:
+    soon = Job.objects.filter(mine, state=JobState.RUNNING, deadline__lt=now + ENDING_SOON).order_by("deadline")
+    # In the last quarter of its time, or a short job would be near its limit from the start.
+    quarter = ExpressionWrapper((F("deadline") - F("started_at")) / 4, DurationField())
+    ending = soon.alias(quarter=quarter).filter(Q(started_at=None) | Q(quarter__gt=F("deadline") - now))
+    unclear = Action.objects.filter(state=ActionState.UNKNOWN, requested_at__gt=now - timedelta(days=1))
+    if not actor.is_operator:
+        unclear = unclear.filter(user=actor.user_id)
+    return [
+        Concern("warn", f"Your job {job} is near its time limit", "", reverse("job", args=[job.pk]), job.deadline)
+        for job in ending[:3]
+    ] + [
+        Concern("warn", f"Outcome unknown: {action}", "", reverse("actions") + "?state=unknown", action.requested_at)
+        for action in unclear.order_by("-pk")[:3]
+    ]

@@ -1,0 +1,99 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from django.http import HttpResponse
+
+from dashboard.accounts.permissions import SignedInRequest
+from dashboard.live import Context, live_view
+from dashboard.pagination import page_of, parameters, provider_names
+from dashboard.tables import Row, rows_for
+from fleet.models import Feed, Quota
+from fleet.permissions import Actor
+from fleet.polling.freshness import Freshness
+from jobs.filters import filter_quotas
+from jobs.usage.budgets import Standing, filter_budgets, standings
+
+PAGE_SIZE = 100
+OWN_SHOWN = 6
+BUDGETS_SHOWN = 10
+NEARLY = 0.8
+SORTS = {"subject": "subject", "title": "title", "provider": "provider__name"}
+
+
+@dataclass(frozen=True)
+class QuotaRow(Row):
+    feed: Feed | None
+    tone: str
+    bar: tuple[int, int, int] | None  # used, reserved and left, in thousandths
+
+    @property
+    def stale(self) -> bool:
+        return self.feed is None or self.feed.stale or not self.feed.offered
+
+
+@dataclass(frozen=True)
+class BudgetRow:
+    item: Standing
+    tone: str
+    bar: tuple[int, int, int] | None
+    is_budget = True
+
+
+def budget_rows(actor: Actor, *, q: str = "", provider: str = "", mine: bool = False) -> list[BudgetRow]:
+    """The fullest first."""
+    found = sorted(standings(filter_budgets(actor, q=q, provider=provider, mine=mine)), key=lambda item: -item.share)
+    return [BudgetRow(item, *_bar(item)) for item in found]
+
+
+def quota_rows(actor: Actor, quotas: Sequence[Quota], sources: list[Freshness]) -> list[QuotaRow]:
+    feeds = {(feed.provider_id, feed.name): feed for source in sources for feed in source.feeds}
+    return [
+        QuotaRow(quota, row.offers, row.under_way, feeds.get((quota.provider_id, quota.feed)), *_bar(quota))
+        for quota, row in zip(quotas, rows_for(actor, quotas), strict=True)
+    ]
+
+
+def _bar(quota: Quota | Standing) -> tuple[str, tuple[int, int, int] | None]:
+    if quota.share is None or not quota.limit:
+        return "", None
+    used = max(0, min(1000, round(1000 * (quota.used or 0) / quota.limit)))
+    taken = max(used, min(1000, round(1000 * quota.share)))
+    return "spent" if quota.share >= 1 else "nearly" if quota.share >= NEARLY else "used", (
+        used,
+        taken - used,
+        1000 - taken,
+    )
+
+
+def own_quotas(actor: Actor, sources: list[Freshness]) -> list[BudgetRow | QuotaRow]:
+    """Their budgets, and the fullest of the quotas that limit something."""
+    quotas = filter_quotas(actor, mine=True).filter(unlimited=False).prefetch_related("provider")
+    fullest = sorted(quotas, key=lambda quota: (-(quota.share or 0), quota.pk))[:OWN_SHOWN]
+    return [*budget_rows(actor, mine=True)[:OWN_SHOWN], *quota_rows(actor, fullest, sources)]
+
+
+def quota_list(request: SignedInRequest) -> HttpResponse:
+    actor = request.user.as_actor()
+    given = parameters(request, "q", "provider")
+    flags = {"mine": request.GET.get("mine", "") not in ("", "0", "false")}
+
+    def content(sources: list[Freshness]) -> Context:
+        quotas = filter_quotas(actor, q=given["q"], provider=given["provider"], mine=flags["mine"])
+        page = page_of(request, quotas.prefetch_related("provider"), SORTS, "provider", PAGE_SIZE)
+        rows = quota_rows(actor, page.rows, sources)
+        budgets = budget_rows(actor, q=given["q"], provider=given["provider"], mine=flags["mine"])
+        return {
+            "budgets": budgets if request.GET.get("budgets") == "all" else budgets[:BUDGETS_SHOWN],
+            "budget_count": len(budgets),
+            "page": page,
+            "rows": rows,
+            "filtered": any(given.values()) or flags["mine"],
+            "fair_shares": any(quota.fair_share is not None for quota in page.rows),
+            "troubled": [feed for item in sources for feed in item.feeds if feed.name == "quotas" and feed.failures],
+        }
+
+    def frame() -> Context:
+        return {"given": given, "flags": flags, "providers": provider_names()}
+
+    feeds = list(Feed.objects.filter(essential=False).exclude(error="").values_list("pk", "error"))
+    return live_view(request, "quotas/list", ["quotas", "actions"], content, frame, depends_on=feeds)

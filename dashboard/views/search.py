@@ -1,0 +1,38 @@
+"""One search over jobs, nodes and people."""
+
+from django.db.models import Count
+from django.http import HttpResponse
+from django.shortcuts import render
+
+from dashboard.accounts.permissions import SignedInRequest
+from dashboard.pagination import parameters
+from fleet.filters import filter_nodes
+from jobs.filters import filter_jobs
+from jobs.models import LIVE, Job
+
+SHOWN = 6
+MATCHES_READ = 1000
+RECENT_JOBS = 50_000  # searched as people type; the jobs page searches them all
+
+
+def search(request: SignedInRequest) -> HttpResponse:
+    q = parameters(request, "q")["q"]
+    context = {"q": q, **(_results(request, q) if q else {})}
+    return render(request, "search/results.html" if request.htmx else "search/page.html", context)
+
+
+def _results(request: SignedInRequest, q: str) -> dict[str, object]:
+    actor = request.user.as_actor()
+    newest = Job.objects.order_by("-pk").values_list("pk", flat=True).first() or 0
+    matching = filter_jobs(actor, q=q).select_related("provider").defer("provider__facts")
+    jobs = list(matching.filter(LIVE).order_by("-submitted_at", "-pk")[:SHOWN])
+    jobs += matching.filter(~LIVE, pk__gt=newest - RECENT_JOBS).order_by("-pk")[: SHOWN - len(jobs)]
+    owners = filter_jobs(actor).filter(owner__icontains=q)
+    live = dict(owners.filter(LIVE).values_list("owner").annotate(Count("pk")).order_by("owner")[:SHOWN])
+    recent = owners.filter(pk__gt=newest - RECENT_JOBS).values_list("owner", flat=True)
+    past = sorted(set(recent[:MATCHES_READ])) if len(live) < SHOWN else []
+    return {
+        "jobs": sorted(jobs, key=lambda job: q not in (job.native_id, job.label)),
+        "nodes": filter_nodes(q=q).order_by("sort_name")[:SHOWN],
+        "people": list((live | {name: live.get(name, 0) for name in past}).items())[:SHOWN],
+    }

@@ -1,0 +1,68 @@
+import time
+
+from django.db.models import Case, Exists, OuterRef, Q, When
+from django.http import HttpResponse
+
+from dashboard.accounts.permissions import SignedInRequest
+from dashboard.live import Context, live_view
+from dashboard.pagination import page_of, parameters, provider_names
+from dashboard.tables import job_rows, rows_for
+from fleet.models import Provider
+from fleet.polling.freshness import Freshness
+from fleet.providers.registry import kinds
+from fleet.providers.reports import JobKind, JobState
+from jobs.filters import STATE_CHOICES, filter_jobs
+from jobs.models import LIVE, STARTING, Job
+from jobs.queue.progress import starts_of
+
+PAGE_SIZE = 50
+RECENT_SERVERS = 1000  # of the ended ones that match; the jobs page has them all
+SORTS = {
+    "name": "name",
+    "owner": "owner",
+    "state": "rank",
+    "gpus": "gpus",
+    "age": "queued_at",
+    "activity": "last_activity",
+}
+
+
+def server_list(request: SignedInRequest) -> HttpResponse:
+    actor = request.user.as_actor()
+    given = parameters(request, "q", "state", "provider")
+    if given["state"] not in STATE_CHOICES:
+        given["state"] = "all"
+    flags = {"mine": request.GET.get("mine", "") not in ("", "0", "false")}
+
+    def content(sources: list[Freshness]) -> Context:
+        servers = filter_jobs(actor, kind=JobKind.SERVER, **given, **flags)  # type: ignore[arg-type]
+        end = OuterRef("ended_at")
+        later = Job.objects.filter(provider=OuterRef("provider"), native_id=OuterRef("native_id")).filter(
+            Q(ended_at=None) | Q(ended_at__gt=end) | Q(ended_at=end, pk__gt=OuterRef("pk"))
+        )
+        ended = servers.exclude(LIVE).order_by("-ended_at").annotate(replaced=Exists(later))
+        recent = list(ended.values_list("pk", "replaced")[:RECENT_SERVERS])
+        ids = [*servers.filter(LIVE).values_list("pk", flat=True), *(pk for pk, replaced in recent if not replaced)]
+        rank = Case(When(STARTING, then=3), When(LIVE, then=2), When(state=JobState.FAILED, then=1), default=0)
+        latest = Job.objects.filter(pk__in=ids).annotate(rank=rank).prefetch_related("provider")
+        page = page_of(request, latest, SORTS, "-state", PAGE_SIZE, ties="ended_at")
+        rows = job_rows(actor, page.rows)
+        starts = starts_of(page.rows, {row.item.pk: row.work for row in rows})
+        return {
+            "page": page,
+            "given": given,
+            "older": len(recent) == RECENT_SERVERS,
+            "filtered": given["q"] or given["provider"] or given["state"] != "all" or flags["mine"],
+            "starting": [(row, starts[row.item.pk]) for row in rows if row.item.pk in starts],
+            "rows": [row for row in rows if row.item.pk not in starts],
+            "starters": [row for row in rows_for(actor, list(Provider.objects.filter(archived_at=None))) if row.offers],
+            "kinds": [kind.title for kind in kinds().values() if "servers" in kind.support.shows],
+        }
+
+    def frame() -> Context:
+        return {"flags": flags, "states": STATE_CHOICES, "providers": provider_names()}
+
+    # A start becomes slow with time alone.
+    return live_view(
+        request, "servers/list", ["jobs", "actions", "metrics"], content, frame, depends_on=time.time() // 10
+    )

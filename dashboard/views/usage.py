@@ -1,0 +1,172 @@
+"""The usage report. It does not refresh itself: figures that are being read or copied should hold still."""
+
+from dataclasses import dataclass
+from datetime import date, timedelta
+from operator import attrgetter
+from typing import Any
+
+from django.conf import settings
+from django.http import HttpResponse, HttpResponseBase
+from django.shortcuts import render
+from django.utils import timezone
+
+from dashboard.accounts.permissions import SignedInRequest
+from dashboard.charts import charts_of
+from dashboard.exports import EACH_RUN, csv_response
+from dashboard.live import Context
+from dashboard.pagination import Page, provider_names, whole_number
+from dashboard.templatetags.display import DASH, seconds
+from fleet.polling.freshness import freshness
+from jobs.permissions import OTHERS, Sight, sight_of
+from jobs.usage.reports import FILTERS, GROUPINGS, IN_TIME, BadPeriod, Line, NotReady, Report, Selection, report
+
+PAGE_SIZE = 50
+MOST_DAILY_BARS = 100
+LONGEST_NAME = 255
+LABELS = {by: "GPU model" if by == "model" else by.capitalize() for by in GROUPINGS}
+_NAMELESS = {"owner": "No owner", "project": "No project", "model": "Model not known"}
+_NARROWER = {"provider": "project", "project": "owner", "owner": "model", "model": "owner", "month": "day"}
+_SORTS = {"key", "gpu_hours", "used_gpu_hours", "idle_gpu_hours", "energy_kwh", "jobs", "failed"}
+_SORTS |= {"use_pct", "wait_p50_seconds", "wait_p95_seconds"}
+
+
+@dataclass(frozen=True)
+class UsageRow:
+    line: Line
+    name: str
+    link: str  # to the report on this row alone
+    bar: tuple[int, int]  # its GPU-hours, and what they lack of the largest row's, in thousandths
+
+    @property
+    def hours(self) -> str:
+        line = self.line
+        return _figure(line.gpu_hours) + "+" * bool(line.gpu_hours and (line.unknown_size_hours or line.untimed))
+
+    @property
+    def cells(self) -> list[str]:
+        line = self.line
+        cost = " and ".join(f"{amount:,.2f} {currency}" for currency, amount in line.cost.items())
+        return [
+            _figure(line.used_gpu_hours),
+            _figure(line.use_pct, "{:.0f}%"),
+            _figure(line.idle_gpu_hours),
+            _figure(line.energy_kwh),
+            cost + "+" * bool(line.unpriced_gpu_hours or line.unknown_size_hours or line.untimed) if cost else DASH,
+            f"{line.jobs:,}",
+            f"{line.failed:,}",
+            seconds(line.wait_p50_seconds),
+            seconds(line.wait_p95_seconds),
+        ]
+
+
+def _figure(value: float | None, form: str = "{:,.1f}") -> str:
+    return DASH if value is None else form.format(value)
+
+
+def usage_page(request: SignedInRequest) -> HttpResponse:
+    by = request.GET["by"] if request.GET.get("by") in GROUPINGS else "owner"
+    given = {name: request.GET.get(name, "")[:LONGEST_NAME] for name in ("from", "to", *FILTERS)}
+    context: Context = {"by": by, "given": given, "providers": provider_names(), "zone": settings.TIME_ZONE}
+    context |= {"labels": LABELS, "by_label": LABELS[by], "periods": _periods(), "mine": _mine(request)}
+    try:
+        selection, sight = _asked(request)
+        step = "day" if (selection.last - selection.first).days < MOST_DAILY_BARS else "month"
+        found = report(selection, *{by, step}, sight=sight)
+    except (BadPeriod, NotReady) as error:
+        return render(request, "usage/report.html", context | {"problem": str(error)}, status=_status(error))
+    given |= {"from": str(selection.first), "to": str(selection.last)}
+    context |= {
+        "selection": selection,
+        "total": found.total,
+        "as_of": found.as_of,
+        "reaches_today": selection.last >= timezone.localdate(found.as_of),
+        "filtered": any(given[name] for name in FILTERS) or sight.only_own,
+        "sources": [
+            item.shown_to(request.user.sees_everyone)
+            for item in freshness()
+            if selection.provider in ("", item.provider.name)
+        ],
+        "charts": charts_of(selection, step, found.lines[step]),
+    }
+    return render(request, "usage/report.html", context | _table(request, selection, found, by))
+
+
+def usage_file(request: SignedInRequest) -> HttpResponseBase:
+    by, known = request.GET.get("by", "owner"), (*GROUPINGS, EACH_RUN)
+    if by not in known:
+        return HttpResponse(f"by: choose one of {', '.join(known)}.", content_type="text/plain", status=400)
+    try:
+        return csv_response(by, *_asked(request))
+    except (BadPeriod, NotReady) as error:
+        return HttpResponse(str(error), content_type="text/plain", status=_status(error))
+
+
+def _status(error: Exception) -> int:
+    return 503 if isinstance(error, NotReady) else 400
+
+
+def _mine(request: SignedInRequest) -> bool:
+    return request.GET.get("mine", "") not in ("", "0", "false")
+
+
+def _asked(request: SignedInRequest) -> tuple[Selection, Sight]:
+    names = {name: request.GET.get(name, "").strip()[:LONGEST_NAME] for name in FILTERS}
+    selection = Selection.of(_day(request, "from"), _day(request, "to"), **names)
+    return selection, sight_of(request.user.as_actor(), mine=_mine(request))
+
+
+def _day(request: SignedInRequest, name: str) -> date | None:
+    text = request.GET.get(name, "").strip()
+    try:
+        return date.fromisoformat(text) if text else None
+    except ValueError:
+        raise BadPeriod(f"{name.capitalize()}: {text[:40]!r} is not a date. Write it as 2025-01-31.") from None
+
+
+def _periods() -> list[tuple[str, str, str]]:
+    today = timezone.localdate()
+    month_before = today.replace(day=1) - timedelta(days=1)
+    periods = [
+        ("7 days", today - timedelta(days=6), today),
+        ("30 days", today - timedelta(days=29), today),
+        ("This month", today.replace(day=1), today),
+        ("Last month", month_before.replace(day=1), month_before),
+        ("This year", today.replace(month=1, day=1), today),
+        ("Last year", date(today.year - 1, 1, 1), date(today.year - 1, 12, 31)),
+    ]
+    return [(label, str(first), str(last)) for label, first, last in periods]
+
+
+def _table(request: SignedInRequest, selection: Selection, found: Report, by: str) -> Context:
+    lines, sort = found.lines[by], request.GET.get("sort", "")
+    if sort.removeprefix("-") not in _SORTS:
+        sort = "key" if by in IN_TIME else "-gpu_hours"
+    value = attrgetter(sort.removeprefix("-"))
+    ordered = sorted((line for line in lines if value(line) is not None), key=value, reverse=sort.startswith("-"))
+    ordered += [line for line in lines if value(line) is None]
+    number = min(whole_number(request.GET.get("page", "")) or 1, max(1, -(-len(lines) // PAGE_SIZE)))
+    most = max((line.gpu_hours or 0 for line in lines), default=0) or 1
+    rows: list[Any] = []
+    for line in ordered[(number - 1) * PAGE_SIZE : number * PAGE_SIZE]:
+        share = round(1000 * (line.gpu_hours or 0) / most)
+        link = _narrowed(request, selection, by, line.key)
+        rows.append(UsageRow(line, line.key or _NAMELESS.get(by, ""), link, (share, 1000 - share)))
+    return {"page": Page(rows, number, PAGE_SIZE, len(lines), False, sort)}
+
+
+def _narrowed(request: SignedInRequest, selection: Selection, by: str, key: str) -> str:
+    if key in ("", OTHERS):
+        return ""
+    query = request.GET.copy()
+    for name in ("page", "sort"):
+        query.pop(name, None)
+    query["by"] = _NARROWER.get(by, "owner")
+    if by == "day":
+        query["from"] = query["to"] = key
+    elif by == "month":
+        first = date.fromisoformat(f"{key}-01")
+        last = (first + timedelta(days=31)).replace(day=1) - timedelta(days=1)
+        query["from"], query["to"] = str(max(first, selection.first)), str(min(last, selection.last))
+    else:
+        query[by] = key
+    return f"?{query.urlencode()}"

@@ -1,1 +1,0 @@
-"""From labelled series, scraped or queried, to readings. Shared by the exporter and Prometheus adapters."""

@@ -1,0 +1,238 @@
+"""The one way adapters speak HTTP: an overall deadline, a size limit, no redirects and no retries."""
+
+import contextlib
+import socket
+import ssl
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Protocol
+
+import httpx
+
+from fleet.providers.errors import Cause, ProviderError, Unanswered
+from fleet.providers.utils.deadline import Deadline
+
+MAX_REPLY_BYTES = 512 * 2**20
+CONNECT_SECONDS = 10.0
+
+Skim = Callable[[bytearray], None]
+
+_TRUST_LOCK = threading.Lock()  # or each of many threads would load the system's authorities for itself
+
+
+@dataclass
+class Reply:
+    status: int
+    body: bytearray
+    cut: bool = False  # by `listen` or `tail`
+
+
+class Incoming(Protocol):
+    """A reply whose body is still to be read."""
+
+    status_code: int
+
+    @property
+    def headers(self) -> Mapping[str, str]: ...
+
+    def iter_raw(self) -> Iterator[bytes]: ...
+
+
+class Progress(Protocol):
+    fired: bool  # the time ran out
+    request_begun: bool
+
+
+class _Watchdog:
+    """Cuts the connection at the deadline. httpx times each read, which a dripping server never trips."""
+
+    def __init__(self, seconds: float) -> None:
+        self.fired = False
+        self.request_begun = False
+        self._socket: socket.socket | None = None
+        self._timer = threading.Timer(seconds, self._fire)
+        self._timer.daemon = True
+        self._timer.start()
+
+    def trace(self, event: str, info: Mapping[str, Any]) -> None:
+        if event.endswith("connect_tcp.complete"):
+            # A duplicate, because TLS takes over the original.
+            self._socket = info["return_value"].get_extra_info("socket").dup()
+            if self.fired:
+                self._fire()
+        elif event.endswith("send_request_headers.started"):
+            self.request_begun = True
+
+    def _fire(self) -> None:
+        self.fired = True
+        if self._socket:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        if self._socket:
+            self._socket.close()
+
+
+class Http:
+    def __init__(self, config: Mapping[str, Any], deadline: Deadline, max_bytes: int = MAX_REPLY_BYTES) -> None:
+        self._config = config
+        self._deadline = deadline
+        self._max_bytes = max_bytes
+
+    def request(
+        self,
+        method: str,
+        url: str,
+        *,
+        headers: Mapping[str, str],
+        json: Any = None,
+        form: Mapping[str, str] | None = None,
+        listen: float | None = None,
+        tail: int | None = None,
+        skim: Skim | None = None,
+    ) -> Reply:
+        """`listen`: hang up on an open stream after these seconds, with what came. `tail`: keep the last bytes only.
+
+        `skim` is shown the body as it grows, and may remove what it has read. That still counts towards the limit.
+        """
+        try:
+            host = httpx.URL(url).netloc.decode()
+        except httpx.InvalidURL:
+            raise ProviderError(Cause.REFUSED, "A name is too long or too odd to be part of an address.") from None
+        seconds = self._deadline.require()
+        timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
+        trust = self._trust()
+        reply = Reply(0, bytearray())  # a status of 0: not even the headers came while we listened
+        with contextlib.closing(_Watchdog(min(seconds, listen or seconds))) as watchdog:
+            try:
+                with (
+                    httpx.Client(verify=trust, timeout=timeout, headers={"Accept-Encoding": "gzip"}) as client,
+                    client.stream(
+                        method, url, headers=headers, json=json, data=form, extensions={"trace": watchdog.trace}
+                    ) as response,
+                ):
+                    keep = tail if response.is_success else None  # an error is read whole
+                    self._read(response, host, reply, keep, skim)
+            except httpx.HTTPError as error:
+                if not (listen and watchdog.fired):
+                    failure = self._explain(error, watchdog, host)
+                    if failure.cause is Cause.BAD_REPLY and not reply.status:
+                        failure = Unanswered(failure.cause, str(failure))
+                    raise failure from None
+            if watchdog.fired:  # to a reply with no stated length, the cut looks like its end
+                if not listen:
+                    raise self._deadline.expired(host)
+                reply.cut = True
+        return reply
+
+    def _read(self, response: Incoming, host: str, reply: Reply, tail: int | None, skim: Skim | None = None) -> None:
+        _refuse_detours(response, host)
+        reply.status = response.status_code
+        body, size = reply.body, 0
+        packing = response.headers.get("Content-Encoding", "").lower()
+        if packing not in ("", "identity", "gzip"):  # httpx would unpack it in one piece, whatever its size
+            raise ProviderError(Cause.BAD_REPLY, f"The reply from {host} is compressed in another way than plain gzip.")
+        for chunk in _gunzip(response.iter_raw()) if packing == "gzip" else response.iter_raw():
+            body += chunk
+            size += len(chunk)
+            if tail and len(body) > tail:
+                del body[:-tail]
+                reply.cut = True
+            if size > self._max_bytes:
+                limit = self._max_bytes / 2**20
+                raise ProviderError(Cause.TOO_LARGE, f"The reply from {host} is larger than the {limit:g} MiB limit.")
+            if skim:
+                skim(body)
+
+    def _trust(self) -> ssl.SSLContext:
+        path = self._config.get("ca_file")
+        try:
+            from_file = Path(path).read_text("ascii", "ignore") if path else ""
+            with _TRUST_LOCK:
+                return _ssl_context(f"{from_file}\n{self._config.get('ca_certificate') or ''}".strip())
+        except OSError as error:
+            detail = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            raise ProviderError(Cause.SETTINGS, f"Cannot use ca_file {path}: {detail}.") from None
+
+    def _explain(self, error: Exception, watchdog: Progress, host: str) -> ProviderError:
+        timed_out = watchdog.fired or isinstance(error, httpx.TimeoutException)
+        if watchdog.request_begun:
+            if timed_out:
+                return self._deadline.expired(host)
+            if isinstance(error, httpx.DecodingError):
+                return ProviderError(Cause.BAD_REPLY, f"The compressed reply from {host} is cut short or damaged.")
+            return ProviderError(Cause.BAD_REPLY, f"{host} broke off, or does not speak HTTP ({type(error).__name__}).")
+        root: BaseException | None = error
+        while root is not None and not isinstance(root, OSError):
+            root = root.__cause__ or root.__context__
+        if isinstance(root, ssl.SSLCertVerificationError):
+            return ProviderError(
+                Cause.CERTIFICATE,
+                f"The certificate of {host} is not trusted: {root.verify_message.rstrip('.')}. "
+                "If your own authority issued it, give that authority's certificate.",
+            )
+        if timed_out:
+            detail = "the connection timed out"
+        elif isinstance(root, ssl.SSLError):
+            detail = "the TLS handshake failed; the server may speak plain http://"
+        elif isinstance(root, socket.gaierror):
+            detail = "its name was not found"
+        else:
+            detail = (root.strerror if root and root.strerror else "the connection failed").lower()
+        return ProviderError(Cause.UNREACHABLE, f"{host} is unreachable: {detail}.")
+
+
+def _gunzip(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """httpx's own decoder accepts a stream that stops early, and inflates a chunk to any size."""
+    stream = None
+    for data in chunks:
+        while data:
+            if stream is None or stream.eof:
+                stream = zlib.decompressobj(zlib.MAX_WBITS | 16)
+            try:
+                yield stream.decompress(data, 2**20)
+            except zlib.error as error:
+                raise httpx.DecodingError(str(error)) from None
+            data = stream.unused_data if stream.eof else stream.unconsumed_tail
+    if stream and not stream.eof:
+        raise httpx.DecodingError("the stream stops early")
+
+
+@lru_cache(maxsize=32)
+def _ssl_context(authorities: str) -> ssl.SSLContext:
+    context = ssl.create_default_context(cadata=authorities or None)
+    if authorities:  # Python 3.13 would refuse a private authority that has no key identifiers
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
+def _refuse_detours(response: Incoming, host: str) -> None:
+    status = response.status_code
+    if 300 <= status < 400:
+        raise ProviderError(
+            Cause.BAD_REPLY,
+            f"{host} answered with a redirect (HTTP {status}). Credentials are never sent on: set the final address.",
+        )
+    wait = _retry_after(response.headers.get("Retry-After", ""))
+    if status == 429:
+        raise ProviderError(Cause.RATE_LIMITED, f"{host} asks for fewer requests (HTTP 429).", retry_after=wait)
+    if status == 503 and wait is not None:
+        raise ProviderError(Cause.SERVER, f"{host} is unavailable for now (HTTP 503).", retry_after=wait)
+
+
+def _retry_after(value: str) -> float | None:
+    if value.isascii() and value.isdigit():
+        return float(value[:9])
+    try:
+        moment = parsedate_to_datetime(value)
+    except (ValueError, OverflowError):
+        return None
+    return max(0.0, (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds())

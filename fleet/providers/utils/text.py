@@ -1,0 +1,74 @@
+"""Text from providers: made safe to store and show, with secrets redacted, and read as times and host lists."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+
+# Provider text made safe to store and show, and durations in words.
+
+# Control characters, lone surrogates and the marks that reorder the text around them.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u200e\u200f\u202a-\u202e\u2066-\u2069\ud800-\udfff]+")
+
+
+def clean(text: str, limit: int = 255) -> str:
+    cleaned = _UNSAFE.sub(" ", text[: limit + 1]).strip()
+    return cleaned if len(text) <= limit else cleaned[: limit - 1] + "…"
+
+
+def duration(seconds: float) -> str:
+    """The two largest units, as in `2 d 4 h`; never negative."""
+    left = max(0, int(seconds))
+    if left < 60:
+        return f"{left} s"
+    days, hours, minutes = left // 86400, left % 86400 // 3600, left % 3600 // 60
+    parts = [(days, "d"), (hours, "h")] if days else [(hours, "h"), (minutes, "min")]
+    return " ".join(f"{count} {unit}" for count, unit in parts if count)
+
+
+def exact_minutes(minutes: int) -> str:
+    """Every unit, for limits that people must be able to check."""
+    parts = [(minutes // 1440, "d"), (minutes % 1440 // 60, "h"), (minutes % 60, "min")]
+    return " ".join(f"{count} {unit}" for count, unit in parts if count) or "0 min"
+
+
+def web_address(text: str) -> str:
+    """Empty unless it is safe to link to."""
+    return (
+        text
+        if len(text) <= 2000 and re.fullmatch(r"https?://[^\s/@\\]+(/[!-~]*)?", text) and text.isprintable()
+        else ""
+    )
+
+
+def clean_details(details: Mapping[str, str]) -> dict[str, str]:
+    return {clean(label): clean(value, 1000) for label, value in details.items()}
+
+
+# Hiding known secrets where a log or a message repeats them.
+
+MASK = "[hidden]"
+SHORTEST_SECRET = 6  # hiding every "1" and "true" would ruin the text, and give them away
+
+
+def hide(text: str, secrets: Iterable[str], mask: str = MASK) -> str:
+    """Line by line, since a log may put a prefix before each line of a key, and also as JSON quotes them."""
+    lines = {line.strip() for secret in secrets for line in secret.splitlines()}
+    forms = {form for line in lines if len(line) >= SHORTEST_SECRET for form in (line, json.dumps(line)[1:-1])}
+    for form in sorted(forms, key=lambda form: (-len(form), form)):
+        text = text.replace(form, mask)
+    return text
+
+
+# A provider's times, where they can be believed.
+
+_YEARS = range(2001, 2200)  # an unset time comes as the year 1, 1970 or 9999
+
+
+def moment(given: str | datetime | None) -> datetime | None:
+    """In UTC. None for text that is no time, a time without a zone, or a date that cannot be meant."""
+    try:
+        at = given if isinstance(given, datetime) else datetime.fromisoformat(given or "")
+    except ValueError:
+        return None
+    return at.astimezone(UTC) if at.tzinfo and at.year in _YEARS else None

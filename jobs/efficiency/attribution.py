@@ -1,0 +1,218 @@
+"""Which attempt each reading belongs to."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+from django.utils import timezone
+from msgspec import Struct
+
+from fleet.metrics.frames import by_index
+from fleet.metrics.gpus import slots_are_cards
+from fleet.metrics.history import Period
+from fleet.models import Fault, Machine, Node
+from fleet.providers.reports import GpuReading, MigSlice
+from jobs.models import Allocation, Attempt, Job, Tally
+from jobs.usage.periods import milliseconds
+from jobs.usage.runs import holds_of, resizes_of, spans_of
+
+
+class Link(StrEnum):
+    LABEL = "label"  # the exporter names the job
+    PROCESS = "process"  # nvidia-smi shows the process on the card
+    PLATFORM = "platform"  # the provider measures the job itself
+    NODE = "node"  # the job holds every GPU of the node
+    INDEX = "index"  # assumed: the scheduler and the exporter may number GPUs differently
+
+
+class Holder(Struct, gc=False):
+    """One running attempt on one node."""
+
+    attempt_id: int
+    names: set[str]  # what a label may call it
+    is_process: bool
+    since: datetime
+    gpus: int = 0
+    indices: set[int] = set()
+
+
+class Share(Struct, frozen=True, gc=False):
+    holder: Holder
+    index: int
+    card: GpuReading
+    part: MigSlice | None
+    link: Link
+
+
+def shares(node: Node, machine: Machine, faults: Sequence[Fault], holders: Sequence[Holder]) -> Iterator[Share]:
+    cards = by_index(machine.cards)
+    labelled = list(_by_label(holders, cards))
+    yield from labelled
+    named, taken = {share.holder.attempt_id for share in labelled}, {share.index for share in labelled}
+    for holder in holders:
+        if holder.attempt_id in named:
+            continue
+        if holder.is_process:
+            indices, link = holder.indices, Link.PROCESS
+        elif holder.gpus == len(node.gpus) >= len(cards):
+            indices, link = set(cards) - taken, Link.NODE
+        elif slots_are_cards(node, machine, faults):
+            # A label that names another job overrules the index. A pod's says nothing of a scheduler's jobs.
+            others = {index for index, card in cards.items() if any("/" not in name for name in card.workloads)}
+            indices, link = holder.indices - taken - others, Link.INDEX
+        else:
+            continue
+        yield from (Share(holder, index, cards[index], None, link) for index in sorted(indices) if index in cards)
+
+
+def labelled_cards(node: Node, machine: Machine, faults: Sequence[Fault], found: Sequence[Share]) -> list[list[Any]]:
+    """`Node.labelled`. Where the scheduler has indices, only the cards on which the labels disagree with them."""
+    named = [share for share in found if share.index not in share.holder.indices and share.link is Link.LABEL]
+    if not named or not slots_are_cards(node, machine, faults):
+        return []
+    if not node.indexed:
+        one_for_one = len(machine.cards) == len(node.gpus)
+        return [[card, None] for card in sorted({share.index for share in named})] if one_for_one else []
+    agreed = {share.index for share in found if share.index in share.holder.indices and share.link is Link.LABEL}
+    slot_of: dict[int, int] = {}
+    for share in named:
+        if share.index not in agreed and (spare := share.holder.indices - agreed - set(slot_of.values())):
+            slot_of.setdefault(share.index, min(spare))
+    return sorted(map(list, slot_of.items()))
+
+
+def _by_label(holders: Sequence[Holder], cards: dict[int, GpuReading]) -> Iterator[Share]:
+    for holder in holders:
+        unnamed = holder.names.isdisjoint
+        for index, card in cards.items():
+            if unnamed(card.workloads):
+                continue
+            if card.mig and (parts := [part for part in card.mig if not unnamed(part.workloads)]):
+                yield from (Share(holder, index, card, part, Link.LABEL) for part in parts)
+            else:
+                yield Share(holder, index, card, None, Link.LABEL)
+
+
+# When each GPU was an attempt's own, where that was not so throughout its run.
+
+GpuPeriods = dict[tuple[str, int], Period]  # by node and index
+
+ALWAYS = Period()
+
+
+def gpu_periods(allocations: Iterable[Allocation], tallies: Sequence[Tally]) -> GpuPeriods:
+    """Of the GPUs that were measured. Open at an end that is the run's own."""
+    holds, measured = defaultdict(list), defaultdict(list)
+    for row in allocations:
+        holds[row.node].append(row)
+    for tally in tallies:
+        measured[tally.node].append(tally)
+    of_nodes = _node_periods(holds)
+    found = {}
+    for node, own in measured.items():
+        outer = of_nodes.get(node, ALWAYS)
+        for index, inner in _within_node(holds.get(node, []), own).items():
+            found[node, index] = Period(max(outer.start, inner.start), min(outer.end, inner.end), inner.gaps)
+    return found
+
+
+def _period(rows: Sequence[Allocation]) -> Period:
+    return Period(
+        min(row.started_at.timestamp() for row in rows),
+        max(row.ended_at.timestamp() if row.ended_at else math.inf for row in rows),
+    )
+
+
+def _node_periods(holds: dict[str, list[Allocation]]) -> dict[str, Period]:
+    found = {node: _period(rows) for node, rows in holds.items()}
+    first = min((period.start for period in found.values()), default=0)
+    last = max((period.end for period in found.values()), default=0)
+    return {
+        node: Period(-math.inf if start == first else start, math.inf if end == last else end)
+        for node, (start, end, _) in found.items()
+    }
+
+
+def _within_node(rows: Sequence[Allocation], tallies: Sequence[Tally]) -> dict[int, Period]:
+    """A GPU that is no longer read may have failed. It has left only if the others make up all that is held."""
+    newest = max(tally.at for tally in tallies)
+    held = _held_at(rows, newest)
+    complete = held is not None and sum(tally.at == newest for tally in tallies) >= held
+    found: dict[int, Period] = {}
+    for tally in tallies:
+        own = Period(tally.joined_at or -math.inf, tally.at if complete and tally.at < newest else math.inf, tally.gaps)
+        other_slices = found.get(tally.index, own)
+        gaps = tuple(gap for gap in own.gaps if gap in other_slices.gaps)
+        found[tally.index] = Period(min(own.start, other_slices.start), max(own.end, other_slices.end), gaps)
+    return found
+
+
+def _held_at(rows: Sequence[Allocation], at: float) -> int | None:
+    if not rows:
+        return None
+    at = min(at, _period(rows).end)  # readings go on until the end is learnt
+    sizes = [row.gpus for row in rows if (period := _period([row])).start <= at <= period.end]
+    return None if None in sizes else sum(filter(None, sizes)) or None
+
+
+# What an attempt holds and has held, where that changed during its run.
+
+Resized = Mapping[int, float | None]  # GPU-seconds by attempt. None if one of its sizes is not known
+
+
+@dataclass
+class Holds:
+    now: Counter[str] = field(default_factory=Counter)  # by node. A hold of unknown size is of at least one GPU
+    shrunk: set[str] = field(default_factory=set)  # the nodes on which it has let go of some
+
+    def add(self, node: str, gpus: int | None, *, ended: bool) -> None:
+        if ended:
+            self.shrunk.add(node)
+        else:
+            self.now[node] += 1 if gpus is None else gpus
+
+    def gave_back(self, tally: Tally) -> bool:
+        """Should this take an unread GPU for one that was given back, the others fall short of what is held."""
+        if tally.link == Link.PLATFORM or tally.node not in self.shrunk:
+            return False
+        return tally.node not in self.now or tally.util is None
+
+    def among(self, tallies: Sequence[Tally]) -> list[Tally]:
+        return [tally for tally in tallies if not self.gave_back(tally)]
+
+
+def still_held(attempt: Attempt, tallies: Sequence[Tally]) -> list[Tally]:
+    holds = Holds()
+    for allocation in attempt.allocations.all():
+        holds.add(allocation.node, allocation.gpus, ended=allocation.ended_at is not None)
+    return holds.among(tallies)
+
+
+def resized_attempts(jobs: Iterable[Job]) -> Resized:
+    """Those that did not keep one size throughout, counted as the usage report counts them."""
+    seen = {job.pk: job.last_seen_at for job in jobs}
+    resizes = resizes_of(Attempt.objects.filter(job__in=list(seen)))
+    if not resizes:
+        return {}
+    attempts = Attempt.objects.filter(pk__in=list(resizes))
+    holds, found = holds_of(attempts), {}
+    for attempt in attempts:
+        if attempt.started_at:
+            end = attempt.ended_at or seen[attempt.job_id] or timezone.now()
+            period = milliseconds(attempt.started_at), milliseconds(end)
+            spans = spans_of(*period, "", attempt.gpus, holds[attempt.pk], resizes[attempt.pk])
+            seconds = sum((span.gpus or 0) * (span.end - span.start) for span in spans) / 1000
+            found[attempt.pk] = None if any(span.gpus is None for span in spans) else seconds
+    return found
+
+
+def gpu_hours(job: Job, attempts: Sequence[Attempt], resized: Resized) -> float | None:
+    """Of the last of the job's attempts."""
+    if not attempts or attempts[-1].pk not in resized:
+        return job.gpu_hours
+    seconds = resized[attempts[-1].pk]
+    return None if seconds is None else seconds / 3600

@@ -1,0 +1,267 @@
+"""Adding each poll's readings to the running summary of the attempts that hold the GPUs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from django.db.models import Exists, OuterRef, Q, QuerySet, TextField
+from django.db.models.functions import Cast
+from django.utils import timezone
+
+from fleet.db import CHUNK, chunks, rewrite
+from fleet.metrics import history
+from fleet.metrics.frames import Frames, by_index, machine_frame, mean
+from fleet.metrics.gpus import open_faults
+from fleet.metrics.health import SLOWING
+from fleet.models import ChangeCounter, Machine, Node, Series
+from fleet.polling.freshness import current_providers
+from fleet.polling.stores import Poll, Writer
+from fleet.providers.reports import JobKind, JobMetrics, JobReading, JobState
+from fleet.providers.utils.text import clean
+from fleet.sites import mark_labelled
+from jobs.efficiency.attribution import Holder, Link, Share, labelled_cards, shares
+from jobs.models import IDLE_BELOW, START_SLACK, Allocation, Attempt, GpuUse, Tally
+
+Holders = dict[tuple[int, str], dict[int, Holder]]  # by provider and node, then by attempt
+Labelled = dict[int, list[list[int | None]]]  # by node
+
+
+class Reading(msgspec.Struct, gc=False):
+    node: str
+    machine: int
+    at: float
+    share: Share
+    sharing: int  # how many holders divide the card's power
+
+
+_SUMMED = ("gpus", "read_until", "idle_gpus", "idle_streak_seconds", "spark")
+_tallies = msgspec.json.Decoder(list[Tally])
+
+
+def add_readings(site: str, machines: Sequence[Machine], max_gap: float, **signal: Any) -> None:
+    if not machines:
+        return
+    held, by_id = _held(site), {machine.pk: machine for machine in machines}
+    _note_work_of_the_rest(site, by_id, held)
+    readings, labelled = _readings(site, by_id, _holders(held))
+    _store_labelled(site, by_id, labelled)
+    # As text, which msgspec decodes several times faster than the field would.
+    stored = GpuUse.objects.filter(attempt__in=held.values("attempt_id")).order_by("pk")
+    rows = list(stored.values_list("pk", "attempt_id", Cast("gpus", TextField()), Cast("spark", TextField())))
+    for batch in chunks(rows):
+        changed = []
+        for pk, attempt_id, tallies, line in batch:
+            before, own = _tallies.decode(tallies), readings.pop(attempt_id, [])
+            if own or any(tally.machine in by_id and tally.util is not None for tally in before):
+                kept = _add(before, own, by_id, max_gap)
+                changed.append((pk, kept, *_figures(kept, msgspec.json.decode(line))))
+        rewrite(GpuUse, _SUMMED, changed)
+    new = [GpuUse(attempt_id=attempt_id) for attempt_id in readings]
+    for use in new:
+        sum_up(use, _add([], readings[use.attempt_id], by_id, max_gap))
+    GpuUse.objects.bulk_create(new, CHUNK)
+
+
+def _note_work_of_the_rest(site: str, by_id: dict[int, Machine], held: QuerySet[Allocation]) -> None:
+    """While a job is not known to run, its readings are not added up. One that is not idle must end its idleness."""
+    now = timezone.now()
+    # Later on, the gap in its readings says as much.
+    matters = Q(read_until__gt=now) | Q(attempt__started_at__gt=now - START_SLACK)
+    lately = GpuUse.objects.filter(matters, attempt__ended_at=None)
+    for use in lately.filter(~Exists(held.filter(attempt=OuterRef("attempt"))), attempt__job__provider__site=site):
+        resting = [item for item in use.tallies if (item.idle_since or not item.was_busy) and item.machine in by_id]
+        read = [(tally, _util_now(tally, by_id[tally.machine])) for tally in resting]
+        if broken := [(tally, util) for tally, util in read if util is None or util >= IDLE_BELOW]:
+            for tally, util in broken:
+                tally.idle_since, tally.was_busy = None, tally.was_busy or util is not None
+            sum_up(use, use.tallies)
+            use.save(update_fields=_SUMMED)
+
+
+def _util_now(tally: Tally, machine: Machine) -> float | None:
+    card = by_index(machine.cards).get(tally.index)
+    return next((part for part in card.mig if part.id == tally.part), card).util_pct if card else None
+
+
+def _held(site: str) -> QuerySet[Allocation]:
+    """Only running jobs that are known to be so: a suspended one is never idle, and a stale one may have ended."""
+    return Allocation.objects.filter(
+        ended_at=None,
+        gpus__gt=0,
+        attempt__job__state=JobState.RUNNING,
+        attempt__job__missing_since=None,
+        attempt__job__provider__site=site,
+        attempt__job__provider__in=current_providers(),
+    )
+
+
+def _holders(held: QuerySet[Allocation]) -> Holders:
+    of_job = [f"attempt__job__{name}" for name in ("provider_id", "native_id", "label", "kind")]
+    as_text = Cast("attempt__job__aliases", TextField())
+    found: Holders = defaultdict(dict)
+    for row in held.values_list("attempt_id", "node", "gpu_index", "gpus", "started_at", *of_job, as_text):
+        attempt_id, node, index, gpus, since, provider_id, native_id, label, kind, aliases = row
+        here = found[provider_id, node]
+        if attempt_id not in here:
+            names = {native_id, label, *msgspec.json.decode(aliases)}
+            here[attempt_id] = Holder(attempt_id, names, kind == JobKind.PROCESS, since)
+        holder = here[attempt_id]
+        holder.gpus += gpus
+        if index is not None:
+            holder.indices.add(index)
+    return found
+
+
+def _readings(site: str, machines: dict[int, Machine], holders: Holders) -> tuple[dict[int, list[Reading]], Labelled]:
+    """By attempt."""
+    readings: dict[int, list[Reading]] = defaultdict(list)
+    labelled: Labelled = {}
+    if not holders:
+        return readings, labelled
+    faults = open_faults(Machine.objects.filter(site=site))
+    nodes = Node.objects.filter(provider__in={provider_id for provider_id, _ in holders}, retired_at=None)
+    for node in nodes.filter(machine__isnull=False).only("provider", "name", "machine", "scheduled", "indexed", "gpus"):
+        machine, here = machines.get(node.machine_id or 0), holders.get((node.provider_id, node.name))
+        if machine and machine.gpus_at and here:
+            present = [holder for holder in here.values() if holder.since <= machine.gpus_at]
+            found = list(shares(node, machine, faults.get(machine.pk, []), present))
+            if cards := labelled_cards(node, machine, faults.get(machine.pk, []), found):
+                labelled[node.pk] = cards
+            at, sharing = machine.gpus_at.timestamp(), Counter([share.index for share in found])
+            for share in found:
+                readings[share.holder.attempt_id].append(
+                    Reading(node.name, machine.pk, at, share, sharing[share.index])
+                )
+    return readings, labelled
+
+
+def _store_labelled(site: str, machines: Container[int], labelled: Labelled) -> None:
+    nodes = Node.objects.filter(~Q(labelled=[]), provider__site=site)
+    before = {pk: cards for pk, machine, cards in nodes.values_list("pk", "machine", "labelled") if machine in machines}
+    mark_labelled({pk: labelled.get(pk, []) for pk in {*before, *labelled} if before.get(pk) != labelled.get(pk)})
+
+
+def _add(before: list[Tally], readings: list[Reading], machines: Container[int], max_gap: float) -> list[Tally]:
+    """A GPU that is not among the readings, though its machine was read, is no longer known to be idle."""
+    tallies = {(tally.node, tally.index, tally.part): tally for tally in before}
+    read = set()
+    for reading in readings:
+        share = reading.share
+        key = (reading.node, share.index, share.part.id if share.part else None)
+        if key not in tallies:
+            tallies[key] = Tally(node=key[0], index=key[1], part=key[2], machine=reading.machine)
+            if any(tally.node == reading.node and tally.link == share.link for tally in before):
+                tallies[key].joined_at = reading.at
+        elif tallies[key].unlinked:
+            tallies[key].come_back(reading.at)
+        add_one(tallies[key], share, reading.sharing, reading.at, max_gap)
+        read.add(key)
+    if len(read) < len(tallies):
+        read_nodes = {reading.node for reading in readings}
+        labelled = {reading.node for reading in readings if reading.share.link is Link.LABEL}
+        for key in tallies.keys() - read:
+            tally = tallies[key]
+            if tally.node in labelled and tally.link == Link.INDEX:
+                del tallies[key]  # a label that turns up later shows that an assumed GPU was someone else's
+            elif tally.node in read_nodes or tally.machine in machines:
+                tally.util = tally.idle_since = None
+                tally.unlinked = True
+    return list(tallies.values())
+
+
+def sum_up(use: GpuUse, kept: list[Tally]) -> None:
+    use.gpus, use.tallies = msgspec.to_builtins(kept), kept
+    use.read_until, use.idle_gpus, use.idle_streak_seconds, use.spark = _figures(kept, use.spark)
+
+
+def _figures(kept: list[Tally], line: dict[str, Any]) -> tuple[datetime, int, float, dict[str, Any]]:
+    """The rest of `_SUMMED`."""
+    newest = max([tally.at for tally in kept])
+    fresh = [tally for tally in kept if tally.until > newest]
+    idle = [tally for tally in fresh if tally.is_idle]
+    if now := [tally.util for tally in fresh if tally.util is not None]:
+        line = history.advance(line, datetime.fromtimestamp(newest, UTC), mean(now))
+    until = datetime.fromtimestamp(min([tally.until for tally in idle or fresh]), UTC)
+    return until, len(idle), sum([tally.idle_for for tally in idle]), line
+
+
+def add_one(tally: Tally, share: Share, sharing: int, at: float, max_gap: float) -> None:
+    """A reading counts for the time since the one before it. After a gap it counts for none, and ends any idleness."""
+    card, figures = share.card, share.part or share.card
+    seconds = at - tally.at if 0 < at - tally.at <= max_gap else 0.0
+    util = figures.util_pct
+    if util is not None:
+        idle = util < IDLE_BELOW
+        tally.samples += 1
+        tally.seconds += seconds
+        tally.util_seconds += util * seconds
+        tally.idle_seconds += seconds if idle else 0
+        tally.was_busy |= not idle
+        tally.throttled_seconds += seconds if not idle and (card.throttle or 0) & SLOWING else 0
+    unbroken = tally.idle_since if seconds else None
+    tally.idle_since = (unbroken or at) if util is not None and util < IDLE_BELOW else None
+    if card.power_w is not None:
+        tally.energy_wh = (tally.energy_wh or 0) + card.power_w * seconds / 3600 / max(sharing, len(card.mig))
+    if figures.mem_used_mib is not None:
+        tally.peak_mem_mib = max(tally.peak_mem_mib or 0, figures.mem_used_mib)
+    tally.at, tally.until, tally.util, tally.link = at, at + max_gap, util, share.link
+    tally.mem_total_mib = figures.mem_total_mib or tally.mem_total_mib
+    tally.shared |= sharing > 1 and share.part is None
+
+
+# Readings from platforms that measure jobs and hide their machines. Each attempt gets a machine of its own.
+
+NO_SITE = ""  # so that such a machine is never taken for a node
+SHORTEST_GAP = 180
+
+
+def own_series(attempt: Attempt) -> Series | None:
+    return Series.objects.filter(machine__site=NO_SITE, machine__key=f"attempt-{attempt.pk}").first()
+
+
+def prepare_readings(poll: Poll, metrics: JobMetrics) -> Writer:
+    by_id = defaultdict(list)
+    for reading in sorted(metrics.readings, key=lambda reading: reading.at):
+        by_id[clean(reading.native_id)].append(reading)
+    max_gap = max(SHORTEST_GAP, 2.5 * poll.feed.interval)
+
+    def write() -> None:
+        written = False
+        for ids in chunks(list(by_id)):
+            begun = Attempt.objects.filter(
+                job__provider=poll.provider, job__native_id__in=ids, started_at__isnull=False
+            )
+            for attempt in begun.select_related("job"):
+                written |= _store(attempt, by_id[attempt.job.native_id], max_gap)
+        if written:
+            ChangeCounter.bump("metrics")
+
+    return write
+
+
+def _store(attempt: Attempt, readings: Sequence[JobReading], max_gap: float) -> bool:
+    assert attempt.started_at
+    during = [item for item in readings if attempt.started_at <= item.at <= (attempt.ended_at or item.at)]
+    if not during:
+        return False
+    machine, _ = Machine.objects.get_or_create(site=NO_SITE, key=f"attempt-{attempt.pk}", defaults={"name": "the job"})
+    new = [item for item in during if machine.host_at is None or item.at > machine.host_at]
+    if not new:
+        return False
+    machine.host_at = new[-1].at
+    machine.save(update_fields=["host_at"])
+    frames: Frames = {int(item.at.timestamp()): machine_frame(item.gpus, item.host) for item in new}
+    history.record({Series.objects.get_or_create(machine=machine)[0]: frames})
+    use = GpuUse.objects.filter(attempt=attempt).first() or GpuUse(attempt=attempt)
+    tallies = {tally.index: tally for tally in use.tallies}
+    holder = Holder(attempt.pk, set(), False, attempt.started_at)
+    for item in new:
+        for index, card in by_index(item.gpus).items():
+            tally = tallies.setdefault(index, Tally(node=machine.name, index=index, machine=machine.pk))
+            add_one(tally, Share(holder, index, card, None, Link.PLATFORM), 1, item.at.timestamp(), max_gap)
+    if tallies:
+        sum_up(use, list(tallies.values()))
+        use.save()
+    return True

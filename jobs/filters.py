@@ -1,0 +1,133 @@
+"""The job and quota filters that the pages and the API share."""
+
+from datetime import timedelta
+from typing import Any
+
+from django.db import connection
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, TextField
+from django.db.models.functions import Cast
+from django.utils import timezone
+
+from fleet.models import Provider, Quota
+from fleet.permissions import Actor
+from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobState
+from jobs.models import LIVE, Allocation, Job
+from jobs.permissions import own_jobs, owned_by
+
+# The job filters that the pages and the API share.
+
+STATE_GROUPS = {"active": LIVE_STATES, "ended": ENDED_STATES, "all": frozenset(JobState)}
+STATE_CHOICES = (*STATE_GROUPS, *JobState)
+MAX_TERMS = 8
+# Steps along the index from one value to the next, where DISTINCT would read an entry for every job.
+_PARTITIONS = """
+    WITH RECURSIVE found (name) AS (
+        SELECT MIN("partition") FROM jobs_job
+        UNION ALL
+        SELECT (SELECT MIN("partition") FROM jobs_job WHERE "partition" > found.name) FROM found WHERE name IS NOT NULL
+    )
+    SELECT name FROM found WHERE name IS NOT NULL
+"""
+
+
+def workloads(live: QuerySet[Job]) -> QuerySet[Job]:
+    """Each once, for totals: a server counts as the job that it runs as, and a deployment by its jobs."""
+    backed = Job.objects.filter(LIVE, front__isnull=False).values("front")
+    return live.exclude(pk__in=backed).exclude(kind=JobKind.SERVICE, gpus=0)
+
+
+def filter_jobs(
+    actor: Actor,
+    *,
+    q: str = "",
+    state: str = "",
+    provider: str = "",
+    owner: str = "",
+    project: str = "",
+    partition: str = "",
+    kind: str = "",
+    node: str = "",
+    mine: bool = False,
+    gpu: bool = False,
+) -> QuerySet[Job]:
+    exact = {"provider__name": provider, "owner": owner, "project": project, "kind": kind}
+    jobs = Job.objects.filter(**{column: value for column, value in exact.items() if value})
+    if partition:
+        # The live jobs are few, so SQLite is kept from looking them up among all that the partition ever had.
+        only_live = STATE_GROUPS.get(state or "all", {state}) <= LIVE_STATES
+        jobs = jobs.alias(queue=Cast("partition", TextField()) if only_live else F("partition"))
+        jobs = jobs.filter(_in_partition(partition))
+    if not provider:
+        jobs = jobs.filter(front=None)
+    if state == "ended":  # nearly all of them, so SQLite is kept from looking them up by state
+        jobs = jobs.exclude(LIVE)
+    elif state and state != "all":
+        jobs = jobs.filter(LIVE if state == "active" else Q(state=state))
+    if node:
+        jobs = jobs.filter(pk__in=_ran_on(node))
+    if mine or not actor.sees_everyone:
+        jobs = jobs.filter(owned_by(actor, Provider.objects.defer("facts")))
+    if gpu:
+        jobs = jobs.filter(gpus__gt=0)
+    return jobs.filter(*(_matching(jobs, term) for term in q.split()[:MAX_TERMS]))
+
+
+def _in_partition(name: str) -> Q:
+    """A batch job that has not started can name several, as in `short,long`."""
+    with connection.cursor() as cursor:
+        cursor.execute(_PARTITIONS)
+        lists = [names for (names,) in cursor.fetchall() if names != name and name in names.split(",")]
+    if not lists:
+        return Q(queue=name)
+    # A server's profile is one name, commas and all.
+    return Q(queue__in=[name, *lists]) & (Q(queue=name) | ~Q(kind=JobKind.SERVER))
+
+
+def _matching(jobs: QuerySet[Job], term: str) -> Q:
+    found = Q(native_id=term) | Q(label=term) | Q(label__startswith=f"{term}_") | Q(label__startswith=f"{term}+")
+    for column in ("name", "owner", "project", "gpu_model"):
+        found |= Q(**{f"{column}__icontains": term})
+    if not Allocation.objects.filter(node=term).exists():
+        return found
+    # A union, because no index serves an "or" with a subquery.
+    return Q(pk__in=_ran_on(term).union(jobs.filter(found).values("pk"), all=True))
+
+
+def _ran_on(node: str) -> QuerySet[Any, Any]:
+    there = Allocation.objects.filter(node=node)
+    fronts = there.filter(attempt__job__front__isnull=False).values("attempt__job__front_id")
+    return there.values("attempt__job_id").union(fronts, all=True)
+
+
+# The quota filters that the pages and the API share. Whose a quota is depends on their jobs too.
+
+RECENT = timedelta(days=30)
+
+
+def filter_quotas(actor: Actor, *, q: str = "", provider: str = "", mine: bool = False) -> QuerySet[Quota]:
+    quotas = Quota.objects.filter(provider__name=provider) if provider else Quota.objects.all()
+    if q:
+        quotas = quotas.filter(Q(subject__icontains=q) | Q(title__icontains=q) | Q(project__icontains=q) | Q(key=q))
+    if mine:
+        return quotas.filter(pk__in=_theirs(actor))
+    if actor.sees_everyone:
+        return quotas
+    waiting = own_jobs(actor).filter(LIVE, provider=OuterRef("provider"), waits_on=OuterRef("key"))
+    return quotas.filter(Q(pk__in=_theirs(actor)) | Exists(waiting))
+
+
+def _theirs(actor: Actor) -> list[int]:
+    providers = [provider for provider in Provider.objects.defer("facts") if actor.names_at(provider)]
+    names = {provider.pk: actor.names_at(provider) for provider in providers}
+    rows = Quota.objects.filter(provider__in=providers).values_list("pk", "provider", "members", "project")
+    projects = set()
+    if any(project and not members for _, _, members, project in rows):
+        recent = Q(ended_at=None) | Q(ended_at__gt=timezone.now() - RECENT)
+        projects = set(
+            Job.objects.filter(owned_by(actor, providers), recent).values_list("provider", "project").distinct()
+        )
+    return [
+        pk
+        for pk, provider_id, members, project in rows
+        if names[provider_id].intersection(members) or (project and not members and (provider_id, project) in projects)
+    ]

@@ -1,1 +1,0 @@
-"""From reports to rows: `feeds` decides what to write, `merge` folds one report into one job."""

@@ -1,0 +1,139 @@
+"""Storing job listings and history."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+
+from django.dispatch import Signal
+from django.utils import timezone
+
+from fleet.db import chunks, fingerprint
+from fleet.models import ChangeCounter, Provider
+from fleet.models.providers import REST
+from fleet.polling.stores import Poll, Writer
+from fleet.providers.base import PROGRESS_FEED
+from fleet.providers.reports import JobHistory, JobListing, JobReport, JobUpdates
+from fleet.providers.utils.text import clean
+from jobs.models import STARTING, Allocation, Job
+from jobs.sync.linking import follow_given_up, join_workloads, last_listed, list_orphans, save_and_join
+from jobs.sync.merge import find_record, merge
+from jobs.sync.missing import ask_outcomes, mark_missing, note_sightings, settle, settle_missing, unlist_ended
+from jobs.sync.records import Batch, Record
+
+# The progress feed runs only while its provider has a job that is starting.
+
+
+def watch_starts(provider: Provider) -> None:
+    if PROGRESS_FEED not in provider.adapter_class.feeds:
+        return
+    now = timezone.now()
+    feed = provider.feeds.filter(name=PROGRESS_FEED.name)
+    if provider.jobs.filter(STARTING, listed=True).exists():
+        feed.filter(due_at__gt=now + REST / 2).update(due_at=now)
+    else:
+        # One that is under way puts itself to rest when it is stored.
+        feed.filter(due_at__lt=now + REST / 2, lease="").update(due_at=now + REST, failures=0, error="")
+
+
+# Sent inside the transaction, with the `job` and all the `points` that its provider has.
+training_reported = Signal()
+
+
+def store_jobs(
+    provider: Provider, reports: Sequence[JobReport], observed_at: datetime, listed_at: datetime | None = None
+) -> bool:
+    """`listed_at`: for a listing, when the one before it was read. Its feed's row already has this one's time."""
+    feeds = list(provider.feeds.all()) if reports and not listed_at else []
+    by_id = defaultdict(list)
+    for report in reports:
+        by_id[clean(report.native_id)].append(report)
+    written = False
+    for native_ids in chunks(list(by_id)):
+        trained = []
+        batch = Batch(provider.jobs.filter(native_id__in=native_ids))
+        candidates = defaultdict(list)
+        for known in batch.records:
+            candidates[known.job.native_id].append(known)
+            if known.job.listed:
+                known.seen_until = known.seen_until or max(filter(None, (last_listed(known.job, feeds), listed_at)))
+        for native_id in native_ids:
+            for report in sorted(by_id[native_id], key=lambda item: item.submitted_at or observed_at):
+                record = find_record(candidates[native_id], report)
+                if report.listed and not _displace(candidates[native_id], record, observed_at):
+                    continue
+                if record is None:
+                    record = Record(Job(provider=provider, native_id=native_id, observed_at=observed_at))
+                    batch.records.append(record)
+                    candidates[native_id].append(record)
+                merge(record, report, observed_at)
+                trained += [(record.job, report.training)] if report.training else []
+        written |= save_and_join(provider, batch, observed_at)
+        for job, points in trained:
+            training_reported.send(Job, job=job, points=points)
+    if written:
+        join_workloads(provider.site)
+        watch_starts(provider)
+    return written
+
+
+def _displace(candidates: list[Record], holder: Record | None, observed_at: datetime) -> bool:
+    """An id has one listed holder. False if the report is older than what we know of another one."""
+    others = [record for record in candidates if record is not holder and record.job.listed]
+    if any(record.job.observed_at > observed_at for record in others):
+        return False
+    for record in others:
+        settle(record, "Its id now belongs to another job, and how it ended is not known", observed_at)
+    return True
+
+
+def prepare_history(poll: Poll, history: JobHistory) -> Writer:
+    def write() -> None:
+        if store_jobs(poll.provider, history.jobs, poll.observed_at):
+            ChangeCounter.bump("jobs")
+
+    return write
+
+
+def prepare_updates(poll: Poll, updates: JobUpdates) -> Writer:
+    listed = poll.provider.jobs.filter(listed=True)
+    fingerprints: dict[str, int] = {}
+    for ids in chunks([clean(report.native_id) for report in updates.jobs]):
+        fingerprints.update(listed.filter(native_id__in=ids).values_list("native_id", "fingerprint"))
+    changed = [report for report in updates.jobs if fingerprints.get(report.native_id) != fingerprint(report)]
+
+    def write() -> None:
+        written = store_jobs(poll.provider, changed, poll.observed_at)
+        watch_starts(poll.provider)
+        if written:
+            ChangeCounter.bump("jobs")
+
+    return write
+
+
+def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
+    provider = poll.provider
+    listed = provider.jobs.filter(listed=True, kind__in=listing.kinds)
+    known = list(listed.values_list("pk", "native_id", "fingerprint"))
+    fingerprints = {native_id: value for _, native_id, value in known}
+    changed = [report for report in listing.jobs if fingerprints.get(report.native_id) != fingerprint(report)]
+    shown = {clean(report.native_id) for report in listing.jobs} | listing.unchanged
+    unseen = {pk: native_id for pk, native_id, _ in known if native_id not in shown}
+    gone = [pk for pk, native_id in unseen.items() if native_id not in listing.unreadable] if listing.complete else []
+    if gone and listing.unreached:
+        there = Allocation.objects.filter(node__in=listing.unreached, ended_at=None, attempt__job__provider=provider)
+        gone = sorted(set(gone) - set(there.values_list("attempt__job_id", flat=True)))
+    outcomes = ask_outcomes(poll, gone, listing)
+
+    def write() -> None:
+        written = store_jobs(provider, changed, poll.observed_at, poll.feed.succeeded_at)
+        written |= unlist_ended(poll, gone)
+        written |= note_sightings(poll, listed, unseen.keys())
+        written |= mark_missing(poll, gone)
+        written |= store_jobs(provider, outcomes.reports, poll.observed_at)
+        written |= settle_missing(poll, gone, outcomes)
+        written |= follow_given_up(poll, listing)
+        written |= list_orphans(provider, listing.kinds, poll.observed_at)
+        if written:
+            ChangeCounter.bump("jobs")
+
+    return write

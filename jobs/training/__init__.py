@@ -1,1 +1,0 @@
-"""Training progress: `store` takes reports in, and `outlook` says what they mean."""

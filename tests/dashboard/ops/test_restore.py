@@ -1,0 +1,211 @@
+import gzip
+import threading
+
+import pytest
+from django.db import IntegrityError, connection
+from django.utils import timezone
+from django.utils.module_loading import import_string
+from msgspec.structs import replace
+
+from dashboard.accounts.models import User
+from dashboard.alerts.models import Case, Delivery
+from dashboard.beat import CHORES
+from dashboard.ops import keys
+from dashboard.ops.backup import archive
+from dashboard.ops.backup.restore import restore
+from dashboard.ops.backup.save import save
+from dashboard.ops.files import OpsError
+from fleet.actions import engine
+from fleet.models import Action, ChangeCounter, Provider
+from jobs.models import Job
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+@pytest.fixture
+def backup(home, provider, tmp_path):
+    save(tmp_path / "backup")
+    return tmp_path / "backup"
+
+
+def rewrite(path, batches=lambda rows: rows, **changes):
+    with path.open("rb") as file:
+        header, rows = archive.read(file)
+        rows = batches(list(rows))
+    with path.open("wb") as file:
+        archive.write(file, replace(header, **{name: change(header) for name, change in changes.items()}), rows)
+
+
+def test_a_file_that_cannot_be_trusted_is_refused_before_any_query(backup, django_assert_num_queries):
+    whole = backup.read_bytes()
+    inner = gzip.decompress(whole)
+    spoiled = [
+        (b"", "not a file that"),
+        (gzip.compress(b"something else"), "not a file that"),
+        (b"SQLite format 3\0", "SQLite database"),
+        (whole[:-1], "damaged"),
+        (whole[: len(whole) // 2], "damaged"),
+        (whole[:-6] + bytes([whole[-6] ^ 1]) + whole[-5:], "damaged"),  # the checksum alone
+        (whole + whole, "damaged"),
+        (gzip.compress(inner[: inner.rindex(b"\xa3end") - 10]), "damaged"),  # whole frames, but not the last
+        (gzip.compress(inner.replace(b"format 1\n", b"format 2\n")), "newer release"),
+    ]
+    headers = [
+        ({"release": lambda header: "999.0"}, "newer release"),
+        ({"migrations": lambda header: [*header.migrations, ("jobs", "9999_later")]}, "newer release"),
+        ({"columns": lambda header: {**header.columns, "other": ["id"]}}, "table other"),
+    ]
+    for changes, why in headers:
+        backup.write_bytes(whole)
+        rewrite(backup, **changes)
+        spoiled.append((backup.read_bytes(), why))
+    for data, why in spoiled:
+        backup.write_bytes(data)
+        with django_assert_num_queries(0), pytest.raises(OpsError, match=why):
+            restore(backup, force=True)
+
+
+def test_data_is_replaced_only_when_told_and_only_by_all_of_a_backup(backup, person):
+    person("admin", "since")
+    with pytest.raises(OpsError, match="--force"):
+        restore(backup)
+    rewrite(backup, lambda batches: [batch for batch in batches if batch.table != "jobs_job"])  # attempts dangle
+    with pytest.raises(IntegrityError):
+        restore(backup, force=True)
+    assert (User.objects.get().username, Job.objects.count()) == ("since", 1)
+
+
+def test_pending_actions_are_never_sent_and_ids_never_reused(home, provider, slurm, api, person, nudges, tmp_path):
+    waiting, sent = (api.ask(1, *verb).json()["id"] for verb in (["stop"], ["extend", {"minutes": 5}]))
+    Action.objects.filter(pk=sent).update(state="sent", lease="of-a-worker")
+    gone = person("viewer").pk
+    User.objects.filter(pk=gone).delete()
+    save(tmp_path / "backup")
+    ChangeCounter.bump("jobs")
+    versions = dict(ChangeCounter.objects.values_list())
+    connection.cursor().execute("CREATE TABLE another_program (id integer)")
+    nudges.clear()
+
+    done = restore(tmp_path / "backup", force=True)
+
+    connection.cursor().execute("DROP TABLE another_program")  # so it was left alone
+    assert done.closed_actions == 2 and done.copy.is_file()
+    engine.sweep_actions()
+    for action in (waiting, sent):  # a message from before the restore
+        engine.advance(action)
+    assert [item["state"] for item in api.items("actions")] == ["unknown", "unknown"]
+    assert (nudges, [route for route, _ in slurm.requests if not route.startswith("GET")]) == ([], [])
+    assert person("viewer").pk > gone
+    assert all(value > versions[topic] for topic, value in ChangeCounter.objects.values_list())
+
+
+def test_an_id_given_out_after_the_backup_never_comes_to_mean_another_job(backup, slurm, poll):
+    slurm.jobs.append(slurm.jobs[0] | {"job_id": 2})
+    poll("jobs")
+    remembered = Job.objects.get(native_id="2").pk  # by a script or an open dialog, which may yet ask to stop it
+    restore(backup, force=True)
+    slurm.jobs[1] |= {"job_id": 3}
+    poll("jobs")
+    assert Job.objects.get(native_id="3").pk > remembered
+
+
+def test_an_empty_database_does_not_replace_a_backup_that_holds_data(home, provider, tmp_path):
+    save(tmp_path / "backup")
+    Provider.objects.all().delete()  # as when the command is run without the service's variables
+    with pytest.raises(OpsError, match="GPUDECK_HOME"):
+        save(tmp_path / "backup")
+    for _ in range(2):
+        save(tmp_path / "empty")
+    assert restore(tmp_path / "backup", force=True).counts["fleet_provider"] == 1
+
+
+def test_a_countdown_to_a_stop_does_not_go_on_after_a_restore(home, provider, tmp_path):
+    job, now = Job.objects.get(), timezone.now()
+    Case.objects.create(trial=False, job=job, attempt=job.attempts.get(), gpus=2, idle_since=now, stop_at=now)
+    save(tmp_path / "backup")
+    restore(tmp_path / "backup", force=True)
+    assert Case.objects.get().closed_at
+
+
+def test_a_message_that_was_waiting_is_not_sent_after_a_restore(home, provider, tmp_path):
+    Delivery.objects.create(topic="idle", subject="Old news", due_at=timezone.now())
+    save(tmp_path / "backup")
+    restore(tmp_path / "backup", force=True)
+    assert Delivery.objects.values_list("state", "due_at").get() == ("dropped", None)
+
+
+def test_what_the_workers_write_in_a_new_home_is_not_data(home, tmp_path):
+    save(tmp_path / "backup")
+    for task in ("dashboard.ops.heartbeats.pulse", *CHORES):
+        import_string(task)()
+    assert restore(tmp_path / "backup").copy is None
+
+
+def test_a_backup_is_one_moment_and_holds_up_no_writer(home, provider, tmp_path, monkeypatch):
+    def delete_jobs():
+        Job.objects.all().delete()
+        connection.close()
+
+    def read(table, read=archive.Table.read):
+        if table.name == "jobs_job":  # their attempts have been read
+            (writer := threading.Thread(target=delete_jobs)).start()
+            writer.join(20)
+            assert not writer.is_alive()
+        return read(table)
+
+    monkeypatch.setattr(archive.Table, "read", read)
+    counts = save(tmp_path / "backup").counts
+    assert (counts["jobs_attempt"], counts["jobs_job"], Job.objects.count()) == (1, 1, 0)
+
+
+def test_a_backup_replaces_only_a_backup_and_only_once_it_is_whole(backup, home, monkeypatch):
+    for precious in (home / "encryption.key", home):
+        with pytest.raises(OpsError, match="not a gpudeck backup"):
+            save(precious)
+    before = backup.read_bytes()
+    monkeypatch.setattr(archive, "MAX_FRAME", 10)
+    with pytest.raises(OpsError, match="too large"):
+        save(backup)
+    assert backup.read_bytes() == before and sorted(backup.parent.iterdir()) == [backup, home]
+
+
+def test_a_key_from_the_environment_stays_out_and_its_loss_is_said(backup, settings, monkeypatch):
+    monkeypatch.setenv("GPUDECK_ENCRYPTION_KEY", settings.ENCRYPTION_KEY)
+    assert save(backup).header.keys == []
+    settings.ENCRYPTION_KEY = "another"
+    before = Provider.objects.get().secrets
+    restore(backup, force=True)
+    assert (keys.unreadable(), Provider.objects.get().secrets) == (["provider hpc"], before)
+    monkeypatch.setenv("GPUDECK_OLD_ENCRYPTION_KEY", "first key")  # it turns up later
+    assert keys.unreadable() == []
+
+
+def test_a_backup_holds_no_key_and_no_session_and_still_works_here(home, provider, browse, tmp_path):
+    client = browse("admin")
+    save(tmp_path / "backup")
+    held = gzip.decompress((tmp_path / "backup").read_bytes())
+    assert b"first key" not in held and client.session.session_key.encode() not in held
+    keys.rotate()
+    restore(tmp_path / "backup", force=True)
+    assert keys.unreadable() == [] and client.get("/").status_code == 200
+
+
+@pytest.mark.scaled
+@pytest.mark.parametrize("later_release", [False, True])
+def test_postgresql_is_copied_before_it_is_replaced(backup, person, later_release):
+    person("admin", "since")
+    if later_release:
+        connection.cursor().execute("INSERT INTO django_migrations (app, name, applied) VALUES ('jobs', '99', now())")
+    copy = restore(backup, force=True).copy
+    assert not User.objects.exists() and copy.stat().st_mode & 0o777 == 0o600
+    rewrite(copy, migrations=lambda header: [name for name in header.migrations if name != ("jobs", "99")])
+    restore(copy, force=True)
+    assert (User.objects.get(is_active=True).username, Job.objects.count(), keys.unreadable()) == ("since", 1, [])
+
+
+def test_nothing_is_replaced_unless_it_can_be_copied(backup, home, person):
+    person("admin", "since")
+    (home / "copies").touch()
+    with pytest.raises(OpsError, match="cannot copy the database"):
+        restore(backup, force=True)
+    assert User.objects.get().username == "since"

@@ -1,0 +1,258 @@
+"""Every route that changes something leaves an audit entry. A route that is in neither table fails the first test."""
+
+import re
+from contextlib import contextmanager
+
+import pytest
+from django.db import connection, transaction
+from django.test import Client
+from django.urls import get_resolver, resolve
+from django.utils import timezone
+
+from dashboard.accounts.models import ApiToken, User
+from dashboard.alerts.extensions import attempt_of
+from dashboard.alerts.models import IndexOrder, Reprieve
+from dashboard.views.audit import KINDS
+from dashboard.wall.models import Display
+from fleet.models import AuditEntry, Provider
+from fleet.providers.base import Ability
+from fleet.providers.registry import kinds
+from jobs.models import Job
+from tests.dashboard.views.test_routes import (
+    JOB_VERBS,
+    ROUTES,
+    all_routes,
+    prepared,  # noqa: F401
+)
+from tests.support.deck import PASSWORD
+from tests.support.fake_slurm import node
+from tests.support.scripted import batch, quota
+from tests.support.web import form_values
+
+SECRET = "never-in-the-log-7"
+NEW_PASSWORD = {"old_password": PASSWORD, "new_password1": SECRET, "new_password2": SECRET}
+TWICE = {"password1": SECRET, "password2": SECRET}
+DISPLAY = {"name": "Hall", "panels": ["free"], "names": "hide"}
+PRICE = {"model": "h100", "per_hour": 3, "currency": "EUR"}
+PROVIDER = {"name": "other", "url": "http://127.0.0.1:1", "user": "x", "token": SECRET}
+
+
+class Typed(dict):
+    """Sent with the rest of the form that is at the same address."""
+
+
+# What an admin posts to each, and the entry that must come of it.
+CHANGES = [
+    ("/jobs/act/stop/?id={job}", Typed(), "stop job"),
+    ("/nodes/act/drain/?id={node}", Typed(reason="fan"), "drain node"),
+    ("/quotas/act/set_quota/?id={able_quota}", Typed(), "set_quota quota"),
+    ("/servers/act/start_server/?id={able_provider}", Typed(), "start_server provider"),
+    *((f"/api/v1/jobs/{{able_job}}/{verb}", {}, f"{verb} job") for verb in JOB_VERBS if verb != "extend"),
+    ("/api/v1/jobs/{job}/extend", {"minutes": 5}, "extend job"),
+    ("/api/v1/nodes/{node}/drain", {"reason": "fan"}, "drain node"),
+    ("/api/v1/nodes/{drained_node}/resume", {}, "resume node"),
+    *((f"/api/v1/quotas/{{able_quota}}/{verb}", {}, f"{verb} quota") for verb in ("set_quota", "set_cycle")),
+    ("/api/v1/providers/{able_provider}/start_server", {}, "start_server provider"),
+    ("/faults/{fault}/clear/", {}, "clear fault"),
+    ("/api/v1/faults/{fault}/clear", {}, "clear fault"),
+    ("/providers/add/?kind=slurm", PROVIDER, "add provider"),
+    ("/providers/{provider}/", Typed(token=SECRET), "change provider"),
+    *((f"/providers/{{provider}}/{verb}/", {}, f"{verb} provider") for verb in ("pause", "archive")),
+    *((f"/providers/{{shelved}}/{verb}/", {}, f"{verb} provider") for verb in ("resume", "restore")),
+    ("/accounts/", {"name": "ci"}, "add token"),
+    ("/accounts/tokens/{token}/revoke/", {}, "revoke token"),
+    ("/accounts/password/", NEW_PASSWORD, "change person"),
+    ("/accounts/people/add/", Typed(username="bob", new_password=SECRET), "add person"),
+    ("/accounts/people/{user}/", Typed(role="operator"), "change person"),
+    ("/accounts/people/{user}/active/", {}, "change person"),
+    ("/accounts/people/{user}/names/", {"provider": "{provider}", "name": "c"}, "link person"),
+    ("/accounts/names/{link}/unlink/", {}, "unlink person"),
+    ("/admin/password_change/", NEW_PASSWORD, "change person"),
+    ("/admin/accounts/user/add/", Typed(username="bob", usable_password="true", **TWICE), "add person"),
+    ("/admin/accounts/user/{user}/change/", Typed(role="operator"), "change person"),
+    ("/admin/accounts/user/{user}/change/", Typed({"identities-0-username": "c"}), "change person"),
+    ("/admin/accounts/user/{user}/password/", Typed(usable_password="true", **TWICE), "change person"),
+    ("/admin/accounts/apitoken/{token}/change/", Typed(name="ci"), "change token"),
+    ("/admin/accounts/apitoken/", {"action": "revoke", "_selected_action": "{token}"}, "revoke token"),
+    ("/admin/usage/price/add/", PRICE, "add price"),
+    ("/admin/usage/price/{price}/change/", PRICE, "change price"),
+    ("/admin/usage/budget/add/", Typed(project="speech", gpu_hours=5), "add budget"),
+    ("/admin/usage/budget/{budget}/change/", Typed(gpu_hours=5), "change budget"),
+    ("/displays/add/", Typed(DISPLAY), "add display"),
+    ("/displays/{display}/", Typed(DISPLAY), "change display"),
+    ("/displays/{display}/link/", {"replaces": "{link_digest}"}, "new_link display"),
+    ("/displays/{display}/revoke/", {}, "revoke display"),
+    ("/displays/{display}/delete/", {}, "remove display"),
+    ("/alerts/{job_alert}/acknowledge/", {}, "acknowledge alert"),
+    ("/alerts/{job_alert}/silence/?minutes=60", {}, "silence alert"),
+    ("/api/v1/alerts/{job_alert}/acknowledge", {}, "acknowledge alert"),
+    ("/api/v1/alerts/{job_alert}/silence", {"minutes": 60}, "silence alert"),
+    ("/jobs/{other_job}/ask/", Typed(amount=5, reason="paper"), "ask request"),
+    ("/api/v1/jobs/{other_job}/request_extension", {"minutes": 5, "reason": "paper"}, "ask request"),
+    ("/alerts/notifications/", {"gpus": 4, "model": "a100"}, "add notification"),
+    ("/api/v1/watches", {"gpus": 4, "model": "a100"}, "add notification"),
+    ("/alerts/watches/{watch}/remove/", {}, "remove notification"),
+    ("/api/v1/watches/{watch}/remove", {}, "remove notification"),
+    ("/alerts/notifications/choices/", {}, "change notification"),
+    ("/alerts/notifications/test/", {}, "test notification"),
+    ("/alerts/rules/", Typed({"idle-enabled": ""}), "change rule"),
+    ("/alerts/destinations/add/", Typed(name="hook", address=f"json://127.0.0.1:1/{SECRET}"), "add destination"),
+    ("/alerts/destinations/{destination}/", Typed(address=f"json://127.0.0.1:1/{SECRET}"), "change destination"),
+    ("/alerts/destinations/{destination}/test/", {}, "test destination"),
+    ("/alerts/destinations/{destination}/remove/", {}, "remove destination"),
+    ("/alerts/reclaim/add/", Typed(project="speech"), "add policy"),
+    ("/alerts/reclaim/{policy}/", Typed(mode="enforce"), "change policy"),
+    ("/alerts/reclaim/{policy}/remove/", {}, "remove policy"),
+    ("/alerts/reclaim/order/{provider}/confirm/", {}, "confirm policy"),
+    ("/alerts/reclaim/order/{able_provider}/withdraw/", {}, "withdraw policy"),
+    *((f"/jobs/{{job}}/{verb}/", {}, f"{verb} job") for verb in ("keep", "exempt")),
+    ("/api/v1/jobs/{job}/keep", {}, "keep job"),
+    ("/jobs/{other_job}/release/", {}, "release job"),
+    ("/api/v1/jobs/{other_job}/release", {}, "release job"),
+]
+for verb in ("approve", "decline", "withdraw"):
+    CHANGES += [(f"/alerts/requests/{{request}}/{verb}/", {}, f"{verb} request")]
+    CHANGES += [(f"/api/v1/extension_requests/{{request}}/{verb}", {}, f"{verb} request")]
+for listing, name, kind in [
+    ("accounts/user", "{user}", "person"),
+    ("accounts/apitoken", "{token}", "token"),
+    ("usage/price", "{price}", "price"),
+    ("usage/budget", "{budget}", "budget"),
+]:
+    selection = {"action": "delete_selected", "_selected_action": name, "post": "yes"}
+    CHANGES += [(f"/admin/{listing}/", selection, f"remove {kind}")]
+    CHANGES += [(f"/admin/{listing}/{name}/delete/", {"post": "yes"}, f"remove {kind}")]
+
+# These take a POST, and change nothing that belongs in the log. A route that refuses POST needs no line.
+NO_ENTRY = [
+    r"(|find/|search/|jobs/|servers/|quotas/|nodes/|providers/|displays/|usage/.*|actions/.*|accounts/people/)",
+    r"(jobs|nodes)/<int:pk>/(log/)?",
+    r"alerts/(|requests/|destinations/|reclaim/)",
+    r"healthz|readyz|metrics|api/v1/(|docs|openapi.json)",
+    r"(accounts|admin)/(login|logout)/",
+    r"accounts/(setup/.*|sso/.*)",  # by people who are not signed in: see test_audit.py and test_sso.py
+    r"api/v1/jobs/(<int:job_id>/)?metrics",  # a training run reports its progress
+    r"admin/(|jsi18n/|autocomplete/|password_change/done/|r/.*|\(\?P.*)",
+    r"admin/(jobs/job|fleet/node|fleet/action)/.*|admin/accounts/apitoken/add/",  # test_routes.py: nobody may
+    r"admin/\w+/\w+/<path:object_id>/(history/)?",
+]
+WRITE = re.compile(r'(?:INSERT INTO|UPDATE|DELETE FROM) "(\w+)"')
+BOOKKEEPING = {"django_session", "fleet_changecounter"}
+
+
+def route_of(path):
+    return resolve(re.sub(r"{\w+}", "1", path).partition("?")[0]).route
+
+
+@pytest.fixture
+def ids(slurm, prepared, script, poll, person, monkeypatch, settings):  # noqa: F811
+    """With something for each change to work on."""
+    ids = prepared[0]
+    settings.EMAIL_HOST = "127.0.0.1"
+    admin = person("admin")
+    admin.email = "admin@example.org"
+    admin.set_password(PASSWORD)
+    admin.save()
+    able = dict.fromkeys((*JOB_VERBS, "set_quota", "set_cycle", "start_server"), Ability())
+    script.jobs, script.quotas, script.abilities = [batch("able")], [quota("able")], able
+    monkeypatch.setattr(kinds()["scripted"], "quota_abilities", lambda adapter, quota: able)
+    monkeypatch.setattr(kinds()["scripted"], "provider_abilities", lambda adapter: able)
+    slurm.nodes.append(node("gpu09", "IDLE+DRAIN", reason="fan"))
+    poll("jobs", "nodes", "quotas")
+    cloud, hpc = Provider.objects.get(name="cloud"), Provider.objects.get(name="hpc")
+    IndexOrder.objects.create(provider=cloud)
+    Reprieve.objects.create(job_id=ids["other_job"])
+    shelved = Provider.objects.create(name="old", kind="gone", settings={"paused": True}, archived_at=timezone.now())
+    job = Job.objects.get(pk=ids["job"])
+    job.extension_requests.update(attempt=attempt_of(job))
+    return ids | {
+        "able_provider": cloud.pk,
+        "able_job": cloud.jobs.get().pk,
+        "able_quota": cloud.quotas.get().pk,
+        "drained_node": hpc.nodes.get(name="gpu09").pk,
+        "shelved": shelved.pk,
+        "link_digest": Display.objects.get().digest[:8],
+    }
+
+
+@pytest.fixture
+def send(ids, person):
+    """Sends a request as the admin."""
+    admin = person("admin")
+    api = Client(headers={"Authorization": f"Bearer {ApiToken.issue(admin)}"})
+
+    def request(method, path, data=None):
+        path, client = path.format(**ids), api if path.startswith("/api/") else Client()
+        if client is not api:
+            client.force_login(User.objects.get(pk=admin.pk))
+        body = {name: value.format(**ids) if isinstance(value, str) else value for name, value in (data or {}).items()}
+        if isinstance(data, Typed):
+            body = form_values(client.get(path)) | body
+        options = {"content_type": "application/json"} if client is api else {}
+        return lambda: client.post(path, body, **options) if method == "POST" else client.get(path)
+
+    return request
+
+
+@contextmanager
+def undone():
+    with transaction.atomic():
+        yield
+        transaction.set_rollback(True)
+
+
+@contextmanager
+def tables_written():
+    found = set()
+
+    def note(execute, sql, *more):
+        found.update(set(WRITE.findall(sql)) - BOOKKEEPING)
+        return execute(sql, *more)
+
+    with connection.execute_wrapper(note):
+        yield found
+
+
+def rows_of(tables):
+    with connection.cursor() as cursor:
+        return {name: list(cursor.execute(f'SELECT * FROM "{name}" ORDER BY 1')) for name in tables}
+
+
+def test_each_other_route_changes_nothing(send):
+    changing = {route_of(path) for path, *_ in CHANGES}
+    paths = {route_of(line.split()[1]): line.split()[1] for line in ROUTES}
+    unlisted, writing = [], []
+    for route in all_routes(get_resolver().url_patterns):
+        with undone():
+            if route not in changing and not any(re.fullmatch(pattern, route) for pattern in NO_ENTRY):
+                unlisted += [route] * (send("POST", paths[route])().status_code != 405)
+            get = send("GET", paths[route])
+            with tables_written() as written:
+                get()
+            writing += [(route, table) for table in written - {"wall_display"}]  # a wall notes when it was seen
+    assert (unlisted, writing) == ([], [])
+
+
+def test_each_change_leaves_its_entry_or_is_not_made(send, person, monkeypatch):
+    last, wrong = AuditEntry.objects.latest("pk").pk, []
+    for path, data, expected in CHANGES:
+        source = "api" if path.startswith("/api/") else "admin" if path.startswith("/admin/") else "web"
+        with undone():
+            post = send("POST", path, data)
+            with tables_written() as written:
+                status = post().status_code
+            entries = list(AuditEntry.objects.filter(pk__gt=last).values())
+        found = [(f"{e['verb']} {e['target_type']}", e["actor"], e["user_id"], e["source"]) for e in entries]
+        if found.count((expected, "admin", person("admin").pk, source)) != 1:
+            wrong.append((path, status, found))
+            continue
+        assert {entry["target_type"] for entry in entries} <= KINDS.keys(), path
+        assert not re.search(rf"{SECRET}|gpw_|gpd_[\w-]{{7}}|gAAAAA|md5\$|pbkdf2|[0-9a-f]{{32}}", repr(entries)), path
+        with undone(), monkeypatch.context() as patch:
+            post, before = send("POST", path, data), rows_of(written)
+            patch.setattr(AuditEntry, "save", lambda *args, **options: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                post()
+            if rows_of(written) != before:
+                wrong.append((path, "was changed without its entry"))
+    assert wrong == []

@@ -1,0 +1,113 @@
+"""Everything of Zelda's has "zelda" in it. Every route that can be read is searched for that word."""
+
+import re
+from itertools import chain
+
+import pytest
+from django.utils import timezone
+
+from dashboard.alerts.models import Alert
+from dashboard.cli import displays
+from dashboard.wall.models import Display
+from fleet.models import Action, Feed, Quota, Reservation
+from fleet.providers.base import Ability
+from fleet.providers.reports import LogTail
+from jobs.models import GpuUse, Job
+from jobs.usage.models import Budget
+from tests.dashboard.views.test_routes import ROUTES
+from tests.support.readings import card
+from tests.support.scripted import ago, batch, quota, server
+from tests.support.web import words
+
+MORE = {
+    "search": ["/search/?q=zel", "/jobs/?q=zel&state=all", "/jobs/?node=gpu01&provider=hpc", "/actions/?q=zel"],
+    "dialogs": ["/jobs/act/stop/?id={job}", "/quotas/act/set_quota/?id={quota}"],
+    "usage": [f"/usage/?by={by}" for by in ("owner", "project")],
+    "API": ["/api/v1/jobs?q=zel", "/api/v1/usage?by=project", "/api/v1/jobs/preview?verb=stop&id={job}"],
+}
+
+
+@pytest.fixture
+def ids(slurm, provider, script, poll, measure, api, person):
+    alice = slurm.jobs[0]
+    slurm.jobs[0] = alice | {"job_id": 2, "user_name": "zelda", "name": "zelda-run", "account": "zelda-lab"}
+    script.jobs = [batch("mine"), server("zelda/", "running", owner="zelda"), server("zelda/2", owner="zelda")]
+    script.quotas = [quota("zelda", limit=4, used=4, members=("zelda",)), quota("own", members=("alice",))]
+    script.quotas[1].details = {"Fair-share": "alice 0.50, zelda 0.25"}  # as Slurm's has for an account
+    script.abilities, script.log = {"stop": Ability()}, LogTail(text="zelda")
+    poll()
+    for seconds in (30, 0):
+        measure({"gpu01": [card(0, 0, xid=48), card(3, workloads=("zelda/pod",))]}, ago=seconds)
+    job = Job.objects.get(native_id="2")
+    assert GpuUse.objects.filter(attempt__job=job).update(idle_gpus=1, idle_streak_seconds=600)
+    assert api.post(f"jobs/{job.pk}/metrics", {"step": 1}).status_code == 200
+    assert api.ask(2, "stop").status_code == api.ask("mine", "stop").status_code == 202
+    Feed.objects.update(notices=["Skipped job zelda/3"])
+    Reservation.objects.create(provider=provider, name="zelda-paper", starts_at=ago(60), maintenance=False)
+    Budget.objects.create(user=person("researcher", "zelda"), gpu_hours=1)
+    now = timezone.now()
+    alert = Alert.objects.create(kind="idle", severity="warning", title="zelda is idle", seen_at=now, raised_at=now)
+    alert.people.add(person("researcher", "zelda"))
+    found = {"job": job, "other_job": job, "alert": alert, "quota": Quota.objects.get(key="zelda")}
+    found |= {"node": provider.nodes.get(name="gpu01"), "action": Action.objects.get(target_id=job.pk)}
+    return {name: item.pk for name, item in found.items()}
+
+
+def telling(ids, browser, api):
+    """The addresses, and their fragments, whose answer names her."""
+    paths = [line.split()[1] for line in ROUTES if line.startswith("GET") and "/admin/" not in line]
+    found = set()
+    for path in [*paths, *chain(*MORE.values())]:
+        address = re.sub(r"{(\w+)}", lambda name: str(ids.get(name[1], 0)), path)
+        for mark, headers in [("", {}), ("fragment of ", {"HX-Request": "true"})][: 1 if "/api/" in path else 2]:
+            if b"zelda" in (api.client if "/api/" in path else browser).get(address, headers=headers).getvalue():
+                found.add(mark + path)
+    return found
+
+
+def test_no_page_fragment_search_export_or_api_reply_names_another_person(ids, browse, api_of, settings):
+    alice = browse("researcher", "alice"), api_of("researcher", "alice")
+    openly = telling(ids, *alice)
+    pages = ["/", "/jobs/", "/jobs/{job}/", "/servers/", "/nodes/{node}/", "/quotas/", "/actions/", "/alerts/"]
+    lists = [f"/api/v1/{name}" for name in ("jobs", "gpus", "quotas", "actions", "alerts", "providers")]
+    expected = [*pages, *(f"fragment of {page}" for page in pages), *lists, *chain(*MORE.values())]
+    assert set(expected) - openly == set()
+    assert any("csv" in path for path in openly)
+    settings.PRIVATE_JOBS = True
+    assert telling(ids, *alice) == set()
+    assert telling(ids, browse("viewer"), api_of("viewer")) == set()
+    assert telling(ids, browse("operator"), api_of("operator")) >= openly
+
+
+def test_a_failing_polls_error_names_no_one(ids, browse, api_of, settings):
+    settings.PRIVATE_JOBS = True
+    Feed.objects.update(failures=1, error="The token may not see the server zelda/", succeeded_at=ago(86_400))
+    assert telling(ids, browse("viewer"), api_of("viewer")) == set()
+    assert "zelda/" in api_of("operator").items("providers")[0]["error"]
+    assert "zelda/" in browse("operator").get("/providers/").text
+
+
+def test_their_own_work_and_everyones_load_stay(ids, browse, api_of, settings):
+    settings.PRIVATE_JOBS = True
+    alice, api = browse("researcher", "alice"), api_of("researcher", "alice")
+    assert {job["owner"] for job in api.items("jobs")} == {"alice"}
+    assert [action["actor"] for action in api.items("actions")] == ["operator"]
+    assert [item["key"] for item in api.items("quotas")] == ["own"]
+    assert alice.get(f"/jobs/{api.job('mine')['id']}/").status_code == 200
+    assert api.client.get(f"/api/v1/jobs/{ids['job']}/metrics").status_code == 404
+    assert alice.get("/").context["running"] == browse("operator").get("/").context["running"]
+    node = words(alice.get(f"/nodes/{ids['node']}/"))
+    assert "Someone else" in node and "1 job of other people runs here" in node
+
+
+def test_a_wall_display_follows_the_setting_unless_told_otherwise(browse, settings, monkeypatch):
+    monkeypatch.setattr(displays, "start_django", lambda: None)
+    for name, hide_names in {"Lobby": None, "Office": False, "Street": True}.items():
+        displays.add_display(name, hide_names=hide_names)
+    assert [display.name for display in Display.objects.all() if display.hides_names] == ["Street"]
+    settings.PRIVATE_JOBS = True
+    assert [display.name for display in Display.objects.all() if display.hides_names] == ["Lobby", "Street"]
+    displays.set_names("Office", displays.NamesChoice.FOLLOW)
+    assert Display.objects.get(name="Office").hides_names
+    form = browse("admin").get("/displays/add/")
+    assert form.context["form"]["names"].value() == "follow" and "Privacy is on" in words(form)

@@ -1,0 +1,210 @@
+from datetime import datetime, timedelta
+
+import pytest
+
+from fleet import config
+from fleet.providers.lightning import listing, units
+from jobs.models import Job
+from tests.standins.lightning import KEY, ago, error
+from tests.support.web import words
+
+
+def picked(job, *names):
+    return tuple(job[name] for name in names)
+
+
+def refuse(cloud, path, status):
+    cloud.fault = lambda request: error(status, "no") if request.path.startswith(path) else None
+
+
+def test_the_jobs_of_every_project_count_once(cloud, poll, api):
+    cloud.add("job_old", "completed", age=366 * 24)
+    cloud.add("job_cpu", "creating", machine="cpu-4")
+    cloud.add("job_byo", "running", machine="p5.48xlarge")
+    poll()
+    assert {job["native_id"]: picked(job, "project", "state", "gpus", "cost") for job in api.items("jobs")} == {
+        "job_train": ("vision", "running", 1, 1.84),
+        "job_wait": ("speech", "queued", 8, None),
+        "job_done": ("vision", "succeeded", 1, 3.0),
+        "mmt_big": ("vision", "running", 16, 10.0),
+        "job_cpu": ("vision", "queued", 0, None),
+        "job_byo": ("vision", "running", None, None),
+    }
+    assert picked(api.job("job_train"), "reason", "gpu_model", "currency", "ended_at") == (
+        "Training",
+        "L4",
+        "USD",
+        None,
+    )
+    assert cloud.writes == []
+
+
+def test_states_that_are_not_final_end_nothing(cloud, poll, api):
+    for word in ("stop", "stopping", "delete", "complete", "fail"):
+        cloud.add(word, word, stoppedAt=ago())
+    poll("jobs")
+    assert Job.objects.filter(state="stopping", ended_at=None).count() == 5
+    cloud.settle()
+    poll("jobs")
+    ended = [api.job(word)["state"] for word in ("stop", "delete", "complete", "fail")]
+    assert ended == ["stopped", "stopped", "succeeded", "failed"]
+
+
+def test_a_reservation_is_no_deadline_and_a_restart_adds_no_cost(cloud, poll, api):
+    job = cloud.jobs["job_train"]
+    job["spec"]["requestedRunDurationSeconds"] = "7200"
+    poll("jobs")
+    job.update(restartCount=1, startedAt=ago(minutes=1), totalCost=2.0)
+    poll("jobs")
+    shown = api.job("job_train")
+    assert picked(shown, "deadline", "time_limit_minutes", "cost") == (None, None, 2.0)
+    assert picked(shown["details"], "Restarts", "Machine reserved for") == ("1", "2 h (not a time limit)")
+
+
+@pytest.mark.parametrize(
+    ("spec", "minutes", "meaning"),
+    [
+        ({"clusterId": "cl-gcp"}, 240, "the job is stopped when that ends"),
+        ({"clusterId": "gcp-lightning-public-prod"}, 240, "the job is stopped when that ends"),
+        ({"clusterId": "cl-gcp", "spot": True}, None, "not a time limit"),
+        ({"clusterId": "cl-gcp", "instanceName": "lit-l4-1"}, None, "not a time limit"),
+        ({"clusterId": "cl-1"}, None, "not a time limit"),
+        ({"clusterId": "unheard-of"}, None, "on GCP, the job is stopped when that ends"),
+    ],
+)
+def test_on_gcp_a_job_ends_with_its_reservation(cloud, poll, api, spec, minutes, meaning):
+    for name in ("job_train", "mmt_big_0", "mmt_big_1"):
+        reserved = {"requestedRunDurationSeconds": "14400", "spot": False, "instanceName": "lit-h100-8"}
+        cloud.jobs[name]["spec"] |= reserved | spec
+    poll("jobs")
+    cloud.fault = lambda request: request.path.endswith(("/clusters", "/accelerators")) and error(500, "boom")
+    poll("jobs")
+    for job in (api.job("job_train"), api.job("mmt_big")):
+        assert (job["time_limit_minutes"], job["details"]["Machine reserved for"]) == (minutes, f"4 h ({meaning})")
+        left = job["deadline"] and datetime.fromisoformat(job["deadline"]) - datetime.fromisoformat(job["started_at"])
+        assert left == (minutes and timedelta(minutes=minutes))
+
+
+def test_a_record_with_nothing_but_an_id(cloud, poll, api):
+    bare = {"jobs": [{"id": "job_bare", "spec": None, "timings": None, "state": None}], "nextPageToken": None}
+    cloud.fault = lambda request: (200, bare) if request.path == "/v1/projects/prj_02/jobs" else None
+    poll("jobs")
+    assert picked(api.job("job_bare"), "state", "gpus", "cost", "actions") == ("queued", None, None, ["rerun"])
+
+
+@pytest.mark.parametrize(("newest_first", "later_pages"), [(True, 0), (False, 6)])
+def test_history_is_not_paged_again_where_the_order_shows(cloud, poll, api, monkeypatch, newest_first, later_pages):
+    cloud.newest_first = newest_first
+    for number in range(150):
+        cloud.add(f"job_past{number}", "completed", age=24 + number)
+    cloud.add("job_long", "running", age=1000)
+    poll("jobs")
+    cloud.add("job_fresh", "pending", createdAt=ago())
+    cloud.jobs["job_long"]["totalCost"] = 900.0
+    cloud.requests.clear()
+    poll("jobs")
+    assert sum(map(cloud.is_later_page, cloud.requests)) == later_pages
+    assert (api.job("job_fresh")["state"], api.job("job_long")["cost"]) == ("queued", 900.0)
+    assert Job.objects.filter(state="succeeded").count() == 151
+    assert not [request for request in cloud.requests if "job_past" in request.path]
+
+    cloud.jobs["job_past149"].update(state="running", stoppedAt=None)
+    monkeypatch.setattr(listing, "READ_ALL_EVERY", timedelta())
+    poll("jobs")
+    assert api.job("job_past149")["state"] == "running"
+
+
+def test_the_parts_of_an_ended_multi_machine_job_are_read_once(cloud, poll, api):
+    cloud.clear()
+    cloud.add_multi("mmt_past", machines=2, state="completed", age=5)
+    poll("jobs")
+    cloud.requests.clear()
+    poll("jobs")
+    assert picked(api.job("mmt_past"), "state", "gpus", "cost") == ("succeeded", 16, 10.0)
+    assert all(request.param("standalone") for request in cloud.requests if request.path.endswith("/jobs"))
+
+
+def test_a_multi_machine_job_in_other_words(cloud, poll, api):
+    job = cloud.multi["mmt_big"]
+    for word in ("MultiMachineJob_STATE_RUNNING", "Active"):
+        job["state"] = word
+        poll("jobs")
+        assert picked(api.job("mmt_big"), "state", "native_state") == ("running", word)
+    cloud.jobs["mmt_big_0"]["state"], cloud.jobs["mmt_big_1"]["state"] = "failed", "stopped"
+    poll("jobs")
+    assert api.job("mmt_big")["ended_at"] is None  # it may be retried
+    job.update(state="Over", stoppedAt=ago())
+    poll("jobs")
+    assert api.job("mmt_big")["state"] == "failed"
+
+
+@pytest.mark.parametrize(("state", "shown"), [("running", "running"), ("failed", "failed")])
+def test_a_job_that_the_list_missed_is_asked_for(cloud, poll, api, monkeypatch, state, shown):
+    poll("jobs")
+    monkeypatch.setattr(listing, "READ_ALL_EVERY", timedelta())
+    cloud.jobs["job_wait"]["state"] = state
+    cloud.fault = lambda request: (200, {}) if request.path == "/v1/projects/prj_02/jobs" else None
+    poll("jobs")
+    assert Job.objects.get(native_id="job_wait", missing_since=None).state == shown
+
+
+@pytest.mark.parametrize(("path", "hidden"), [("/v1/projects/prj_02", "job_wait"), ("/v1/jobs/all", "mmt_big")])
+def test_a_list_that_is_refused_stops_no_other(cloud, poll, api, browse, path, hidden):
+    poll("jobs")
+    refuse(cloud, path, 403)
+    cloud.jobs["job_train"]["totalCost"] = 2.5
+    poll("jobs")
+    assert api.job("job_train")["cost"] == 2.5
+    assert "are not shown" in cloud.feed("jobs").notices[0]
+    assert Job.objects.get(native_id=hidden, ended_at=None, missing_since=None).last_seen_at
+    poll()
+    assert (api.job(hidden)["stale"], api.job("job_train")["stale"]) == (True, False)
+    assert "could not be read in the latest poll" in words(browse("viewer").get(f"/jobs/{api.job(hidden)['id']}/"))
+    assert words(browse("viewer").get("/jobs/")).count("not current") == 1
+
+
+def test_projects_of_one_name_stay_apart(cloud, poll, api):
+    cloud.projects["prj_02"]["name"] = "vision"
+    poll("jobs", "quotas")
+    assert api.job("job_wait")["project"] == api.quota("balance:prj_02")["subject"] == "vision (prj_02)"
+
+
+@pytest.mark.parametrize("key", ["id", "name"])
+def test_gpu_use_whatever_the_series_are_keyed_by(cloud, poll, api, key):
+    cloud.metrics_key = lambda job: job[key]
+    cloud.use["mmt_big_1"]["gpu"] = [{"utilisation": 12, "memoryUsed": 30, "memoryTotal": 80}] * 8
+    poll("jobs")
+    poll("jobs_metrics")
+    assert picked(api.job("job_train")["gpu_use"], "mean_util_pct", "peak_mem_mib") == (88, 20_000)
+    assert len(Job.objects.get(native_id="mmt_big").attempts.get().gpu_use.tallies) == 16
+    assert api.job("mmt_big")["gpu_use"]["mean_util_pct"] == pytest.approx(50)
+    assert api.job("job_wait")["gpu_use"] is None
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus"),
+    [
+        ("lit-t4-1-small", (1, "T4")),
+        ("lit-l40s-4", (4, "L40S")),
+        ("lit-a100-80gb-2", (2, "A100 80GB")),
+        ("lit-h200x-8", (8, "H200")),
+        ("lit-rtx-6000-pro-1", (1, "RTX 6000 PRO")),
+        ("data-prep-mid", (0, "")),
+        ("lit-cpu-4", (None, "")),
+    ],
+)
+def test_machine_names(name, gpus):
+    assert units.machine_gpus(name) == gpus
+
+
+def test_the_connection_test_names_the_cause(cloud):
+    def findings(**changed):
+        found = config.test_connection(cloud.provider.adapter_class, cloud.settings(**changed))
+        return [(finding.level, finding.text) for finding in found]
+
+    assert findings(user_id=None)[0] == ("ok", "Signed in as alice.")
+    assert "Check user_id and token" in findings(user_id="usr_02")[0][1]
+    refuse(cloud, "/v1/k8s-clusters", 403)
+    assert [level for level, _ in findings()] == ["ok", "ok", "warning", "ok"]
+    cloud.fault = lambda request: error(401, f"bad key {KEY}")
+    assert KEY not in findings()[0][1]

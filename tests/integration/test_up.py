@@ -1,0 +1,100 @@
+"""`gpudeck up` with its real processes."""
+
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import httpx
+import pytest
+from kombu import Connection
+
+from tests.support.fake_slurm import FakeSlurm, job
+from tests.support.ports import free_port
+from tests.support.tools import alive, wait_for
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def states(api):
+    return {item["native_id"]: item["state"] for item in api.get("jobs").json()["items"]}
+
+
+def stop_job(api, native_id):
+    [found] = api.get(f"jobs?q=train-{native_id}").json()["items"]
+    action = api.post(f"jobs/{found['id']}/stop").json()
+    wait_for(lambda: api.get(f"actions/{action['id']}").json()["state"] == "confirmed", "the stop")
+
+
+def test_children_are_restarted_and_ctrl_c_leaves_nothing(deck, slurm):
+    deck.add_user("op", "operator")
+    api = deck.up().api("op")
+    assert "already in use" in deck.run("up", "--port", str(deck.port), check=False).stderr
+    assert "another 'gpudeck up'" in deck.run("up", "--port", str(free_port()), check=False).stderr
+    assert "DEBUG" not in httpx.get(f"{deck.url}/no-such-page").text
+
+    first = deck.family()
+    for pid in Path(f"/proc/{deck.process.pid}/task/{deck.process.pid}/children").read_text().split():
+        os.kill(int(pid), signal.SIGKILL)
+    wait_for(lambda: not any(map(alive, first)) and deck.answers(), "new children")
+    deck.apply(hpc=slurm.settings(interval=1), stuck={"command_prefix": ["sh", "-c", "sleep 300", "sh"]})
+    wait_for(lambda: states(api) == {"1": "running"}, "a provider added while running")
+    stop_job(api, 1)
+
+    wait_for(lambda: "sleep 300 " in deck.family().values(), "the hanging command")
+    everyone = deck.family()
+    assert deck.stop() == 0
+    assert [command for pid, command in everyone.items() if alive(pid)] == []
+    assert "Traceback" not in deck.output
+
+
+def test_children_end_when_the_supervisor_is_killed(deck):
+    everyone = deck.up().family()
+    deck.process.kill()
+    deck.process.wait()
+    wait_for(lambda: not any(map(alive, everyone)), "the children to end")
+
+
+def test_hanging_providers_delay_neither_another_provider_nor_a_stop(deck, slurm):
+    with closing(FakeSlurm()) as hanging:
+        hanging.overrides[".*"] = hanging.hang
+        deck.apply(**{f"stuck{n}": hanging.settings() for n in range(12)}, hpc=slurm.settings(interval=1))
+        deck.add_user("op", "operator")
+        api = deck.up().api("op")
+        wait_for(lambda: len(hanging.requests) == 48, "every feed of theirs to hang")
+        slurm.jobs.append(job(2))
+        wait_for(lambda: "2" in states(api), "the sound provider's new job")
+        stop_job(api, 2)
+        assert [item["error"] for item in api.get("providers").json()["items"]] == [None] * 13  # all still hanging
+
+
+def test_the_file_broker_delivers_each_message_once(tmp_path):
+    from dashboard.runtime.broker import Transport
+
+    options = dict.fromkeys(("data_folder_in", "data_folder_out", "control_folder"), str(tmp_path))
+    received = []
+
+    def exchange(role):
+        with Connection(transport=Transport, transport_options=options) as broker, broker.SimpleQueue("q") as queue:
+            for number in range(600) if role == "writer" else ():
+                queue.put(number)
+            while role == "reader" and not (writer.done() and queue.qsize() == 0):
+                if message := queue.queue.get(no_ack=True):
+                    received.append(message.payload)
+
+    with ThreadPoolExecutor(3) as pool:
+        writer = pool.submit(exchange, "writer")
+        list(pool.map(exchange, ["reader", "reader"]))
+    assert sorted(received) == list(range(600))
+
+
+def test_a_start_with_other_settings_is_in_the_audit_log(deck):
+    deck.add_user("ada", "admin")
+    api = deck.up().api("ada")
+    assert deck.stop() == 0
+    deck.env["GPUDECK_PRIVATE_JOBS"] = "true"
+    deck.up()
+    latest, _ = api.get("audit?target_type=installation").json()["items"]
+    assert (latest["source"], latest["changes"]) == ("cli", [{"field": "privacy", "before": "off", "after": "on"}])

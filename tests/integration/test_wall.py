@@ -1,0 +1,168 @@
+"""The wall in Chromium: against `gpudeck up`, and against the application behind a proxy that misbehaves."""
+
+import re
+from contextlib import closing
+from datetime import UTC, datetime
+
+import pytest
+from axe_playwright_python.sync_playwright import Axe
+from django.core.cache import cache
+from playwright.sync_api import expect
+
+from dashboard.wall import rendering, views
+from dashboard.wall.models import Display
+from tests.dashboard.wall.fleets import make_fleet
+from tests.dashboard.wall.server import WallServer, refresh, unfit
+from tests.support.fake_slurm import job
+
+pytestmark = pytest.mark.embedded  # the database is not its subject
+
+SIZES = [(1920, 1080), (3840, 2160), (1080, 1920)]
+HTML = {"Content-Type": "text/html"}
+
+
+@pytest.fixture
+def server(transactional_db, monkeypatch):
+    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")  # Playwright keeps an event loop in this thread
+    monkeypatch.setattr(rendering, "REST_FACTOR", 0)
+    cache.clear()
+    with closing(WallServer()) as running:
+        yield running
+
+
+def serious_findings(page):
+    violations = Axe().run(page).response["violations"]
+    return [(item["id"], item["nodes"][0]["html"]) for item in violations if item["impact"] in ("serious", "critical")]
+
+
+def test_outage_recovery_hidden_names_and_revocation(slurm, deck, page):
+    deck.apply(hpc=slurm.settings(interval=1))
+    panels = ["--panel", "free", "--panel", "jobs"]
+    named = deck.run("display", "add", "Office", *panels).stdout
+    assert re.fullmatch(r"/wall/[\w-]+/\n", named)
+    hidden = deck.run("display", "add", "Lobby", *panels, "--hide-names").stdout.strip()
+    page.goto(deck.up().url + named.strip())
+    expect(page.get_by_text("alice")).to_be_visible()
+
+    page.goto(deck.url + hidden)
+    page.evaluate("window.neverReloaded = true")
+    totals, banner = page.locator(".totals"), page.get_by_role("alert")
+    expect(totals).to_contain_text("6 of 8 free")
+    expect(page.get_by_text("Batch job")).to_be_visible()
+
+    token, slurm.token = slurm.token, "another"
+    expect(banner).to_contain_text(re.compile(r"No update since .*\d:\d\d.*from hpc", re.S))
+    expect(totals).to_contain_text("\N{EN DASH} of 8 free")
+    slurm.token = token
+    expect(banner).to_have_count(0)
+
+    deck.stop()
+    expect(banner).to_contain_text(re.compile(r"No update since .*\d:\d\d.*server cannot be reached", re.S))
+    expect(totals).to_contain_text("1 running")
+    slurm.jobs.append(job(2, first=2))
+    deck.up()
+    expect(totals).to_contain_text("2 running")
+    expect(banner).to_have_count(0)
+    assert not re.search("alice|train-|vision", page.content())
+
+    deck.run("display", "revoke", "Lobby")
+    expect(page.get_by_text("This link is not valid")).to_be_visible()
+    assert not re.search("Lobby|running|A100", page.content())
+    assert page.evaluate("window.neverReloaded") and page.context.cookies() == []
+    assert [line.split()[0] for line in deck.run("display", "list").stdout.splitlines()] == ["revoked", "active"]
+
+
+@pytest.mark.parametrize("gpus", [4, 16_000])
+def test_it_fits_every_screen(gpus, server, page):
+    provider, messages = make_fleet(gpus), []
+    page.on("console", lambda message: messages.append(message.text))
+    page.clock.install()
+    paths = [Display.add("W" * 60, rotate_seconds=600), Display.add("All at once", rotate_seconds=0, theme="light")]
+    for stale in (0, 1):  # the banner takes room
+        provider.feeds.update(failures=stale)
+        for path in paths:
+            page.goto(server.url + path)
+            headings = set()
+            for _ in range(page.locator(".screen").count()):
+                for width, height in SIZES:
+                    page.set_viewport_size({"width": width, "height": height})
+                    page.evaluate("dispatchEvent(new Event('resize'))")
+                    assert unfit(page) == [], (width, height, path == paths[0], stale)
+                headings |= set(page.locator("h2:visible").all_inner_texts())
+                if page.locator(".waiting").is_visible():
+                    more = re.sub(r"\D", "", page.locator(".waiting .more").text_content())
+                    assert page.locator(".waiting li:visible").count() + int(more or 0) == gpus * 5 // 8
+                if gpus == 4 and stale == (path == paths[0]):
+                    assert serious_findings(page) == []
+                with page.expect_response(server.url + path):
+                    page.clock.fast_forward(600_000)
+                expect(page.locator("#outage")).to_be_hidden()
+            assert len(headings) == 9  # it rotated through them all
+    assert messages == [] and server.referers == []
+
+
+def test_a_proxy_that_errs_or_hangs_and_a_wrong_clock(server, page):
+    make_fleet(4)
+    page.clock.install(time=datetime(2001, 1, 1, tzinfo=UTC))
+    path = Display.add("Lobby")
+    page.goto(server.url + path)
+    outage = page.locator("#outage")
+    expect(page.locator("#age")).to_have_text(re.compile(r"Data from \d+ s ago"))
+
+    def until(check):
+        """Asks again and again, in place of waiting for its own refreshes."""
+        for _ in range(100):
+            refresh(page)
+            if check():
+                return
+            page.wait_for_timeout(50)
+        pytest.fail("it never came to that")
+
+    cut = {"X-Wall-Version": "new", "X-Wall-Release": views.release(), "X-Wall-Now": "1"}
+    for answer in (
+        ("502 Bad Gateway", HTML, b"<h1>Proxy</h1>"),
+        ("404 Not Found", HTML, b"<h1>Proxy</h1>"),
+        ("200 OK", HTML, b"<div>Proxy</div>"),
+        ("302 Found", {"Location": "/accounts/login/"}, b""),
+        ("200 OK", HTML | cut, b"<div>Prox"),
+    ):
+        server.intercept = lambda environ, answer=answer: answer
+        until(outage.is_visible)
+        assert "of 4 free" in page.inner_text("main") and "Prox" not in page.content() and unfit(page) == []
+        server.intercept = lambda environ: None
+        until(outage.is_hidden)
+
+    hung = []
+    server.intercept = lambda environ: hung.append(1) or (server.closing.wait() and ("504 Timeout", HTML, b""))
+    until(lambda: hung)
+    page.clock.set_system_time(datetime(2050, 1, 1, tzinfo=UTC))
+    page.clock.fast_forward(16_000)
+    expect(outage).to_contain_text(re.compile(r"This picture is \d\d s old"))
+    server.intercept = lambda environ: None
+    expect(outage).to_be_hidden()
+
+
+def test_it_reloads_after_an_upgrade_and_survives_a_server_that_is_down_just_then(server, page, monkeypatch):
+    make_fleet(4)
+    page.goto(server.url + Display.add("Lobby"))
+    page.evaluate("window.oldPage = true")
+    down = ("502 Bad Gateway", HTML, b"<h1>Proxy</h1>")
+    server.intercept = lambda environ: "wall.js" in environ["PATH_INFO"] and down
+    monkeypatch.setattr(views, "release", lambda: "next")
+    expect(page.locator("#outage")).to_be_visible()
+    assert page.evaluate("window.oldPage")
+
+    asked = []
+
+    def dies_after_the_last_file(environ):
+        dead = any("wall.js" in path for path in asked)
+        asked.append(environ["PATH_INFO"])
+        return dead and down
+
+    server.intercept = dies_after_the_last_file
+    page.wait_for_url("**?release=next")
+    assert not page.evaluate("window.oldPage")
+    expect(page.locator("#outage")).to_be_visible()
+    expect(page.locator(".totals")).to_contain_text("of 4 free")
+    server.intercept = lambda environ: None
+    expect(page.locator("#outage")).to_be_hidden()

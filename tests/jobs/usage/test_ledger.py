@@ -1,0 +1,229 @@
+"""What is counted, and that it is counted once."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from django.core.management import call_command
+from django.db import transaction
+from django.utils import timezone
+from msgspec.structs import replace
+
+from dashboard import tasks
+from fleet.models import Machine, Node, Provider
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.reports import Holding, JobKind
+from jobs.models import Attempt, GpuUse, Job
+from jobs.usage import ledger
+from jobs.usage.budgets import standings
+from jobs.usage.models import Budget, Checkpoint, Price, Total
+from jobs.usage.reports import GROUPINGS
+from jobs.usage.tasks import account
+from tests.jobs.usage.conftest import at, hours, past, running, usage
+
+
+def test_totals_survive_pruning_and_a_second_import(store):
+    store(past(gpus=4))
+    tasks.prune()
+    assert (Job.objects.count(), hours()) == (0, {"alice": 8})
+    store(past(gpus=4))
+    call_command("recount_usage")
+    assert (hours(), usage()["alice"].jobs) == ({"alice": 8}, 1)
+
+
+def test_a_poll_that_dies_while_accounting_leaves_nothing_and_the_next_counts_once(store, monkeypatch):
+    save = ledger.Changes.save
+
+    def dies(changes):
+        save(changes)
+        raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit), transaction.atomic():
+        patch.setattr(ledger.Changes, "save", dies)
+        store(past())
+    assert (Job.objects.count(), Total.objects.count()) == (0, 0)
+    store(past())
+    assert hours() == {"alice": 2}
+
+
+def test_a_running_job_counts_up_to_the_last_good_poll_and_a_late_end_corrects_it(script, poll, clock):
+    clock("2024-03-10 12:00")
+    script.jobs = [running(gpus=2)]
+    poll()
+    assert (hours(), usage()["alice"].running) == ({"alice": 4}, 1)
+    clock("2024-03-11 12:00")
+    script.failing["jobs"] = ProviderError(Cause.SERVER, "No.")
+    poll()
+    assert hours() == {"alice": 4}
+    script.failing.clear()
+    script.jobs = [past(end="2024-03-11 01:00", gpus=2, listed=True)]
+    poll()
+    assert hours("day") == {"2024-03-10": 28, "2024-03-11": 2}
+
+
+@pytest.mark.parametrize("dated", [(True, False, True), (False, True, False)])
+@pytest.mark.parametrize("start", ["2024-03-10 10:00", None])
+def test_a_submit_time_that_comes_and_goes_makes_no_second_attempt(script, poll, clock, dated, start):
+    job = past("1", start, None, "running" if start else "queued", "2024-03-10 09:00", listed=True)
+    for hour, has_time in enumerate(dated, 11):
+        clock(f"2024-03-10 {hour}:00")
+        script.jobs = [job if has_time else replace(job, submitted_at=None)]
+        poll()
+    assert list(Attempt.objects.values_list("queued_at", "ended_at")) == [(at("2024-03-10 09:00"), None)]
+    assert Job.objects.get().submitted_at == at("2024-03-10 09:00")
+    script.jobs = [past("1", end="2024-03-10 13:00", submitted_at=None, listed=True)]
+    poll()
+    assert (hours(), usage()["alice"].requeued) == ({"alice": 3}, 0)
+
+
+def test_a_job_on_two_models_is_priced_by_each_and_a_provider_s_own_cost_comes_first(store):
+    Price.objects.create(model="a100", per_hour=2, currency="EUR")
+    Price.objects.create(model="h100", per_hour=5, currency="USD")
+    mixed = (Holding("n1", 2, None, "a100"), Holding("n2", 1, None, "h100"), Holding("n3", 1, None, "t4"))
+    store(past("1", gpus=4, holdings=mixed), past("2", cost=7, currency="credits"))
+    assert hours("model") == {"a100": 6, "h100": 2, "t4": 2}
+    assert (usage()["alice"].cost, usage()["alice"].unpriced_gpu_hours) == ({"EUR": 8, "USD": 10, "credits": 7}, 2)
+
+
+def test_use_is_unknown_until_measured_and_covers_only_the_measured_hours(store):
+    store(past(gpus=2))
+    line = usage()["alice"]
+    assert (line.used_gpu_hours, line.idle_gpu_hours, line.energy_kwh) == (None, None, None)
+    tally = {"node": "n1", "index": 0, "machine": 1, "seconds": 7200, "util_seconds": 7200 * 25, "idle_seconds": 3600}
+    GpuUse.objects.create(attempt=Attempt.objects.get(), gpus=[tally | {"energy_wh": 500}])
+    line = usage()["alice"]
+    assert (line.used_gpu_hours, line.use_pct, line.idle_gpu_hours, line.energy_kwh) == (0.5, 25, 1, 0.5)
+    assert (line.gpu_hours, line.unmeasured_gpu_hours, line.unmetered_gpu_hours) == (4, 2, 2)
+
+
+@pytest.mark.parametrize("times", [{"started_at": 1970}, {"started_at": 2}, {"ended_at": 9998}, {"ended_at": 1970}])
+def test_absurd_times_count_for_no_hours(store, times):
+    store(past(**{name: datetime(year, 1, 1, tzinfo=UTC) for name, year in times.items()}))
+    line = usage()["alice"]
+    assert (line.gpu_hours, line.untimed, line.jobs) == (None, 1, 1)
+
+
+def test_a_checkpoint_gives_the_same_figures_and_counts_no_job_twice(script, poll, clock, monkeypatch):
+    def everything():
+        return [*map(usage, GROUPINGS), usage("owner", project="p1", model="a100"), standings()]
+
+    monkeypatch.setattr(ledger, "MANY", 3)
+    Budget.objects.create(project="p1", gpu_hours=100)
+    clock("2024-03-11 12:00")
+    script.jobs = [
+        running(str(n), queued=f"2024-03-10 0{n}:00", owner=f"u{n % 3}", project=f"p{n % 2}") for n in range(6)
+    ]
+    script.jobs.append(past("9", None, None, "queued", "2024-03-11 09:00", listed=True))
+    poll()
+    read_directly = everything()
+    account()
+    assert Checkpoint.objects.exists() and everything() == read_directly
+    ended = {"owner": "u1", "project": "p1", "listed": True}
+    script.jobs[1] = past("1", end="2024-03-11 11:00", queued="2024-03-10 01:00", **ended)
+    poll()
+    assert everything() == read_directly
+    monkeypatch.setattr(ledger, "_AN_IMPORT", 1)
+    assert everything() == read_directly
+    clock("2024-03-11 12:06")  # no worker has renewed it
+    poll()
+    assert (hours()["u1"], usage()["u1"].succeeded) == (pytest.approx(25 + 26.1), 1)
+    script.jobs = []
+    poll()
+    account()
+    assert not Checkpoint.objects.exists()
+
+
+def test_accounting_reads_little_when_idle_and_nothing_in_a_poll_that_ends_no_job(
+    script, poll, django_assert_max_num_queries, monkeypatch
+):
+    script.jobs = [past("1", listed=True)]
+    poll()
+    with django_assert_max_num_queries(4):
+        account()
+    monkeypatch.setattr(ledger, "ended_runs", pytest.fail)
+    script.jobs.append(running("2", str(timezone.now() - timedelta(hours=1))[:19]))
+    poll()
+    assert usage()["alice"].running == 1
+
+
+def test_a_second_import_keeps_what_only_the_pruned_job_knew(store):
+    store(past(gpus=2))
+    tally = {"node": "n1", "index": 0, "machine": 1, "seconds": 7200, "util_seconds": 7200 * 25, "energy_wh": 500}
+    GpuUse.objects.create(attempt=Attempt.objects.get(), gpus=[tally])
+    before = usage()
+    tasks.prune()
+    store(past(gpus=1))  # history has only the size at which it ended
+    call_command("recount_usage")
+    assert usage() == before
+    store(past(gpus=2, end="2024-03-10 13:00"))
+    call_command("recount_usage")
+    line = usage()["alice"]
+    assert (line.gpu_hours, line.jobs, line.used_gpu_hours, line.energy_kwh) == (6, 1, 0.5, 0.5)
+
+
+def test_a_pruned_job_is_known_again_by_its_times_and_a_reused_id_is_not(store):
+    store(past(queued="2024-03-10 09:00:00"))
+    tasks.prune()
+    store(past(queued="2024-03-10 09:00:03"))  # two sources at one provider
+    assert hours() == {"alice": 2}
+    store(past(start="2024-03-11 10:00", end="2024-03-11 11:00"))
+    assert hours() == {"alice": 3}
+
+
+def test_a_second_import_of_the_last_run_keeps_the_runs_before_it(store):
+    first = {"queued": "2024-03-10 09:00", "listed": True}
+    store(past(restarts=0, **first))
+    store(past(start="2024-03-10 13:00", end="2024-03-10 14:00", restarts=1, **first))
+    Job.objects.all().delete()
+    store(past(start="2024-03-10 13:00", end="2024-03-10 14:30", queued="2024-03-10 09:00", restarts=1))
+    assert hours() == {"alice": 3.5}
+
+
+def test_an_earlier_attempt_keeps_its_model_and_project(store):
+    store(past(state="failed", project="vision", restarts=0))
+    store(past(start="2024-03-10 12:10", end="2024-03-10 13:10", gpu_model="h100", project="speech", restarts=1))
+    assert (hours("model"), hours("project")) == ({"a100": 2, "h100": 1}, {"vision": 2, "speech": 1})
+
+
+@pytest.mark.parametrize("model", ["a100", ""])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["as they ran", "history last"])
+@pytest.mark.parametrize("first_ended", [True, False])
+def test_an_earlier_attempt_is_never_priced_as_the_next(store, model, order, first_ended):
+    first = {"gpu_model": model, "project": "vision", "restarts": 0}
+    runs = [
+        past(state="failed", **first) if first_ended or order[0] else running(**first),
+        past(start="2024-03-10 12:00", end="2024-03-10 13:00", gpu_model="h100", project="speech", restarts=1),
+    ]
+    for index in order:
+        store(runs[index])
+    assert Job.objects.count() == 1
+    assert (hours("model"), hours("project")) == ({model: 2, "h100": 1}, {"vision": 2, "speech": 1})
+
+
+def test_an_end_well_before_the_start_is_an_unknown_length(store):
+    store(past(end="2024-03-10 08:00"), past("2", end="2024-03-10 09:59:58", owner="bob"))
+    assert {key: (line.gpu_hours, line.untimed) for key, line in usage().items()} == {"alice": (None, 1), "bob": (0, 0)}
+
+
+@pytest.fixture
+def host(script, add_script):
+    """A provider of processes, on a machine that the scheduler has too."""
+    add_script("host")
+    machine = Machine.objects.create(site="lab", key="n1", name="n1")
+    for provider in Provider.objects.all():
+        Node.objects.create(provider=provider, name="n1", machine=machine, observed_at=timezone.now())
+    return {"holdings": (Holding("n1", 1, 0),)}
+
+
+def test_a_process_counts_once_when_its_job_is_heard_of_only_later(store, host):
+    store(past("n1:7", "2024-03-10 10:30", "2024-03-10 11:30", kind=JobKind.PROCESS, **host), provider="host")
+    assert hours("provider") == {"host": 1}
+    store(past(**host))
+    assert hours("provider") == {"cloud": 2}
+
+
+def test_a_process_counts_when_the_job_around_it_turns_out_to_have_ended_before(store, host):
+    store(running(**host))
+    store(past("n1:7", "2024-03-10 13:00", "2024-03-10 14:00", kind=JobKind.PROCESS, **host), provider="host")
+    assert "host" not in hours("provider")
+    store(past(listed=True, **host))
+    assert hours("provider") == {"cloud": 2, "host": 1}
