@@ -21,7 +21,7 @@ from fleet.providers.base import (
     Evidence,
     Order,
     Plan,
-    as_told,
+    anonymize_ceilings,
     ceiling_refusal,
     passed_ceilings,
 )
@@ -53,7 +53,7 @@ def reservation_ceilings(actor: Actor, job: Job) -> list[Ceiling]:
     reservations = [reservation.as_report() for reservation in job.provider.reservations.all()]
     report = msgspec.structs.replace(job.as_report(), holdings=tuple(map(Holding, job.nodes)))
     found = job.provider.offline_adapter().reservation_ceilings(report, reservations)
-    return as_told(found, private=not actor.sees_everyone)
+    return anonymize_ceilings(found, private=not actor.sees_everyone)
 
 
 def ceilings(actor: Actor, job: Job) -> list[Ceiling]:

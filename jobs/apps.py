@@ -14,7 +14,7 @@ class JobsConfig(AppConfig):
         from jobs.actions import JobTargets, ProviderTargets
         from jobs.efficiency.summaries import add_readings, prepare_readings
         from jobs.sync import ingest, missing
-        from jobs.sync.change_detection import StoredJobs
+        from jobs.sync.change_detection import DatabaseJobs
         from jobs.training import take_from_provider
 
         register_store(JobListing, ingest.prepare_listing)
@@ -23,7 +23,7 @@ class JobsConfig(AppConfig):
         register_store(JobMetrics, prepare_readings)
         register_targets(JobTargets())
         register_targets(ProviderTargets())
-        Provider.memory_of = StoredJobs
+        Provider.memory_of = DatabaseJobs
         ingest.training_reported.connect(take_from_provider)
         gpus_read.connect(add_readings)
         provider_archived.connect(missing.give_up_on_live_jobs)

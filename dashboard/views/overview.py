@@ -109,7 +109,7 @@ def _feed_concerns(sources: list[Freshness]) -> list[Concern]:
 def _incidents() -> list[Concern]:
     return [
         Concern(
-            "bad" if item.grave else "warn",
+            "bad" if item.critical else "warn",
             f"{provider} reports: {item.title}",
             item.message,
             reverse("providers"),

@@ -467,7 +467,9 @@ def _nodes_out(scope: Scope) -> list[Trouble]:
 
 def _incidents(scope: Scope) -> list[Trouble]:
     return [
-        Trouble(item.grave, f"{provider} reports an incident", "" if scope.hide_names else item.title, item.started_at)
+        Trouble(
+            item.critical, f"{provider} reports an incident", "" if scope.hide_names else item.title, item.started_at
+        )
         for provider in Provider.objects.filter(pk__in=scope.names, kind__in=kinds())
         for item in provider.offline_adapter().incidents()
     ]

@@ -149,7 +149,7 @@ class Node(QuickModel):
     gpus_allocated = models.IntegerField(null=True)
     gpus_free = models.IntegerField(null=True)
     faulty = QuickJsonField(default=list)  # indices of the slots whose GPU has an open fault
-    kept = QuickJsonField(default=list)  # each a `Kept`. It holds people's names, so it is never shown
+    kept = QuickJsonField(default=list)  # each a `RestrictedSlots`. It holds people's names, so it is never shown
     labelled = QuickJsonField(default=list)  # [card, slot]: where labels put jobs. No slot unless `indexed`
     switched_off = models.BooleanField(default=False)
     scheduled = models.BooleanField(default=True)  # False: known only from its readings

@@ -8,7 +8,7 @@ from django.db import models
 from django.utils import timezone
 
 from fleet import encryption
-from fleet.providers.base import Adapter, Memory
+from fleet.providers.base import Adapter, StoredJobs
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
 from fleet.providers.utils.deadline import Deadline
@@ -28,7 +28,8 @@ class Provider(models.Model):
     token_expires_at = models.DateTimeField(null=True)
     archived_at = models.DateTimeField(null=True)
 
-    memory_of: ClassVar[Callable[["Provider"], Memory]] = lambda provider: Memory()  # set by the app that stores jobs
+    # Set by the app that stores jobs.
+    memory_of: ClassVar[Callable[["Provider"], StoredJobs]] = lambda provider: StoredJobs()
 
     class Meta:
         ordering = ["name"]
@@ -49,7 +50,7 @@ class Provider(models.Model):
         """An adapter with credentials, for calls that must all end within `seconds`."""
         config = {**self.config(), **encryption.decrypt(self.secrets)}
         adapter = self.adapter_class(config, copy.deepcopy(self.facts), Deadline(seconds))
-        adapter.memory = type(self).memory_of(self)
+        adapter.stored_jobs = type(self).memory_of(self)
         return adapter
 
     def offline_adapter(self) -> Adapter:

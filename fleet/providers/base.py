@@ -25,7 +25,7 @@ from fleet.providers.utils.text import exact_minutes
 from fleet.providers.utils.tokens import expiry_of
 
 
-class Sieve:
+class ChangeDetector:
     """Spares a long listing the work of reading the records whose reports are already stored. This one spares none."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class Sieve:
         return read(*record)
 
 
-class Memory:
+class StoredJobs:
     """What is stored of the provider's jobs, so that an adapter need not ask twice. This one is empty.
 
     A recalled report has the ids, state, times and `ref`. It is for looking things up, not for reporting again.
@@ -53,9 +53,9 @@ class Memory:
         """Those whose progress is watched, newest first."""
         return []
 
-    def sieve(self) -> Sieve:
+    def change_detector(self) -> ChangeDetector:
         """For one listing. Ask for it once the provider has answered."""
-        return Sieve()
+        return ChangeDetector()
 
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
@@ -110,7 +110,7 @@ class FeedSpec:
     seconds: int | None = None  # a fixed interval, whatever the provider's
 
 
-# Rests until a job is starting. An adapter that declares it answers it with `starts.read_starts`.
+# Rests until a job is starting. An adapter that declares it answers it with `starts.read_progress`.
 PROGRESS_FEED = FeedSpec("progress", essential=False, seconds=2)
 
 
@@ -158,7 +158,7 @@ class Ceiling:
     minutes: int  # the longest total run time
     source: str  # whose limit it is, as in "partition gpu"
     why: str = ""  # a sentence without its full stop, where it is not a plain limit
-    nameless: "Ceiling | None" = None  # the same in other words, where these can name other people
+    anonymous: "Ceiling | None" = None  # the same in other words, where these can name other people
 
     @property
     def statement(self) -> str:
@@ -169,8 +169,8 @@ class Ceiling:
         return f"{self.statement}, so {room} can be added."
 
 
-def as_told(ceilings: Iterable[Ceiling], *, private: bool) -> list[Ceiling]:
-    return [ceiling.nameless if private and ceiling.nameless else ceiling for ceiling in ceilings]
+def anonymize_ceilings(ceilings: Iterable[Ceiling], *, private: bool) -> list[Ceiling]:
+    return [ceiling.anonymous if private and ceiling.anonymous else ceiling for ceiling in ceilings]
 
 
 def passed_ceilings(ceilings: Sequence[Ceiling], total: int) -> list[Ceiling]:
@@ -230,7 +230,7 @@ class Adapter(ABC):
         self.config = config
         self.facts = facts  # JSON that the adapter learns, kept from one successful poll to the next
         self.deadline = deadline
-        self.memory = Memory()
+        self.stored_jobs = StoredJobs()
 
     @classmethod
     def all_settings(cls) -> tuple[Setting, ...]:

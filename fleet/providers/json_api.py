@@ -28,7 +28,7 @@ _CONTROLS = bytes(code for code in range(32) if code not in b"\t\n\r")
 _AS_SPACES = bytes.maketrans(_CONTROLS, b" " * len(_CONTROLS))
 
 
-def mended_json(body: bytearray) -> bytearray:
+def repair_json(body: bytearray) -> bytearray:
     """Invalid UTF-8 and lone surrogates become U+FFFD, and NaN and infinity null. What is not JSON stays as it is."""
     if not _START.match(body) or (_is_utf8(body) and _is_json(body)):
         return body
@@ -128,9 +128,9 @@ class JsonApi:
         sent = {"Accept": "application/json", **self.headers(), **(headers or {})}
         reply = self.http.request(method, url, headers=sent, **options)
         if not (options.get("listen") or options.get("tail")):  # those are logs and streams
-            reply.body = mended_json(reply.body)
+            reply.body = repair_json(reply.body)
         if reply.status >= 400:
-            said = self.said(reply)
+            said = self.error_message(reply)
             credential = sent.get("Authorization", "").partition(" ")[2]
             raise self.failure(reply, clean(said.replace(credential, "…") if credential else said, 300))
         return reply
@@ -146,7 +146,7 @@ class JsonApi:
             host = httpx.URL(self.config["url"]).netloc.decode()
             raise ProviderError(Cause.BAD_REPLY, f"{host} answered with {what}.") from None
 
-    def said(self, reply: Reply) -> str:
+    def error_message(self, reply: Reply) -> str:
         """The words of an error reply."""
         try:
             body = msgspec.json.decode(reply.body)
@@ -246,7 +246,7 @@ AT_ONCE = 8
 ABSENT = (Cause.FORBIDDEN, Cause.NOT_FOUND, Cause.NOT_OFFERED)
 
 
-def side_by_side(read: Callable[[T], R], items: Sequence[T]) -> list[R | ProviderError]:
+def read_in_parallel(read: Callable[[T], R], items: Sequence[T]) -> list[R | ProviderError]:
     """A failure that concerns one item takes its place. One that concerns them all stops the rest."""
     fatal: list[ProviderError] = []
 
@@ -265,10 +265,10 @@ def side_by_side(read: Callable[[T], R], items: Sequence[T]) -> list[R | Provide
     return results
 
 
-def where_offered(read: Callable[[T], R], items: Sequence[T]) -> tuple[list[R], list[tuple[T, ProviderError]]]:
+def read_where_allowed(read: Callable[[T], R], items: Sequence[T]) -> tuple[list[R], list[tuple[T, ProviderError]]]:
     """The answers, and the items that the token may not read. Any other failure is raised."""
     answers, refusals = [], []
-    for item, result in zip(items, side_by_side(read, items), strict=True):
+    for item, result in zip(items, read_in_parallel(read, items), strict=True):
         if not isinstance(result, ProviderError):
             answers.append(result)
         elif result.cause in ABSENT:
@@ -279,7 +279,7 @@ def where_offered(read: Callable[[T], R], items: Sequence[T]) -> tuple[list[R], 
 
 
 @contextmanager
-def unless_absent() -> Iterator[None]:
+def suppress_absent() -> Iterator[None]:
     """For a call that only adds to what is known."""
     try:
         yield

@@ -168,7 +168,7 @@ class GpuReport(Struct, frozen=True):
     state: GpuState
 
 
-class Kept(Struct, frozen=True):
+class RestrictedSlots(Struct, frozen=True):
     """Slots that are unavailable, except to a person who meets every condition given."""
 
     indices: tuple[int, ...]
@@ -191,7 +191,7 @@ class NodeReport(Struct, kw_only=True):
     mem_total_mib: int | None = None
     mem_allocated_mib: int | None = None
     gpus: tuple[GpuReport, ...] = ()
-    kept: tuple[Kept, ...] = ()
+    kept: tuple[RestrictedSlots, ...] = ()
     switched_off: bool = False  # on purpose, or booting: its exporters are not expected to answer
     gpus_counted: bool = True  # False: it may have GPUs beyond `gpus`, so its totals are not known
     scheduled: bool = True  # False: known only from its readings
@@ -254,7 +254,7 @@ class Listing(Report, kw_only=True):
 
 class JobListing(Listing, kw_only=True):
     jobs: list[JobReport]
-    unchanged: set[str] = set()  # ids of listed jobs that are left out of `jobs`, as `Memory.sieve` allows
+    unchanged: set[str] = set()  # ids of listed jobs that a `ChangeDetector` left out of `jobs`
     unreached: set[str] = set()  # nodes that could not be asked: their jobs are not to be ended
     kinds: tuple[JobKind, ...] = tuple(JobKind)  # those that it lists, where other feeds list the rest
 
@@ -312,7 +312,7 @@ class Incident(Struct, frozen=True):
 
     title: str
     message: str = ""
-    grave: bool = False
+    critical: bool = False
     started_at: datetime | None = None
 
 

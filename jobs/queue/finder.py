@@ -17,7 +17,7 @@ from fleet.cache import shared
 from fleet.capacity import Opening, alike_nodes, gains
 from fleet.models import Node, Partition, Provider, Reservation
 from fleet.permissions import Actor
-from fleet.providers.reports import GpuState, JobState, Kept, ReservationReport
+from fleet.providers.reports import GpuState, JobState, ReservationReport, RestrictedSlots
 from jobs.models import Allocation, Job
 
 MAX_GPUS = 100_000
@@ -204,7 +204,7 @@ class _Keeping(NamedTuple):
     """What one provider keeps, and what it takes to tell for whom."""
 
     provider: Provider
-    slots: list[tuple[int, str, Kept]]  # with the node's id and name
+    slots: list[tuple[int, str, RestrictedSlots]]  # with the node's id and name
     reservations: dict[str, ReservationReport]
     accounts: dict[str, list[list[str]]]
 
@@ -212,11 +212,11 @@ class _Keeping(NamedTuple):
 @shared("nodes")
 def _keeping() -> list[_Keeping]:
     """The same for everyone. It has names in it, and so stays in this module."""
-    slots: dict[int, list[tuple[int, str, Kept]]] = defaultdict(list)
+    slots: dict[int, list[tuple[int, str, RestrictedSlots]]] = defaultdict(list)
     for pk, provider_id, name, kept in (
         Node.objects.current().filter(~Q(kept=[])).values_list("pk", "provider", "name", "kept")
     ):
-        slots[provider_id] += [(pk, name, item) for item in msgspec.convert(kept, list[Kept])]
+        slots[provider_id] += [(pk, name, item) for item in msgspec.convert(kept, list[RestrictedSlots])]
     found = []
     for provider in Provider.objects.filter(pk__in=slots):
         reservations = {row.name: row.as_report() for row in Reservation.objects.filter(provider=provider)}

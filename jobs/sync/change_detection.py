@@ -15,7 +15,7 @@ from django.db.models import QuerySet
 from fleet import leases
 from fleet.db import chunks, fingerprint
 from fleet.models import Provider
-from fleet.providers.base import Memory, Sieve
+from fleet.providers.base import ChangeDetector, StoredJobs
 from fleet.providers.reports import LIVE_STATES, JobReport
 from fleet.providers.utils.progress import MAX_WATCHED
 from jobs.models import STARTING, Job
@@ -33,7 +33,7 @@ def _seen_of(provider_id: int) -> _Seen:
     return _Seen()
 
 
-class StoredSieve(Sieve):
+class FingerprintDetector(ChangeDetector):
     def __init__(self, provider_id: int) -> None:
         super().__init__()
         listed = Job.objects.filter(provider_id=provider_id, listed=True)
@@ -56,7 +56,7 @@ class StoredSieve(Sieve):
         return report
 
 
-class StoredJobs(Memory):
+class DatabaseJobs(StoredJobs):
     def __init__(self, provider: Provider) -> None:
         self._provider_id = provider.pk
         self._jobs = Job.objects.filter(provider=provider).defer("messages", "panels", "details")
@@ -72,8 +72,8 @@ class StoredJobs(Memory):
     def starting_jobs(self) -> list[JobReport]:
         return _reports(self._jobs.filter(STARTING, listed=True).order_by("-queued_at", "-pk")[:MAX_WATCHED])
 
-    def sieve(self) -> Sieve:
-        return StoredSieve(self._provider_id)
+    def change_detector(self) -> ChangeDetector:
+        return FingerprintDetector(self._provider_id)
 
 
 def _reports(rows: QuerySet[Job]) -> list[JobReport]:

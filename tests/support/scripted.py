@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from fleet.providers.base import PROGRESS_FEED, SPENDING_SETTING, Adapter, Evidence, FeedSpec, Plan
 from fleet.providers.reports import JobKind, JobListing, JobMetrics, JobReport, JobState, QuotaListing, QuotaReport
-from fleet.providers.utils.progress import read_starts
+from fleet.providers.utils.progress import read_progress
 
 
 def ago(seconds):
@@ -69,7 +69,7 @@ def scripted_kind(scripts):
             if feed in self.script.failing:
                 raise self.script.failing[feed]
             if feed == "progress":
-                return read_starts(self.memory, self.read_job)
+                return read_progress(self.stored_jobs, self.read_job)
             if feed == "metrics":
                 return JobMetrics(readings=self.script.readings)
             return JobListing(jobs=self.script.jobs) if feed == "jobs" else QuotaListing(quotas=self.script.quotas)

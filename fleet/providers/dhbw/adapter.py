@@ -65,7 +65,7 @@ class DhbwAdapter(Adapter):
         return DhbwApi(self.config, self.facts, self.deadline)
 
     def _servers(self) -> Servers:
-        return Servers(self.api, self.memory)
+        return Servers(self.api, self.stored_jobs)
 
     def test_connection(self) -> list[Finding]:
         return diagnose(self.api)
@@ -74,7 +74,7 @@ class DhbwAdapter(Adapter):
         readers: dict[str, Callable[[], Report]] = {
             "account": self._read_account,
             "servers": self._servers().listing,
-            "jobs": lambda: batch_reading.listing(self.api, self.memory),
+            "jobs": lambda: batch_reading.listing(self.api, self.stored_jobs),
             PROGRESS_FEED.name: self._servers().starts,
             "nodes": lambda: nodes.node_listing(self.api),
             "machines": lambda: nodes.machine_listing(self.api),
@@ -144,7 +144,7 @@ class DhbwAdapter(Adapter):
     def check_job(self, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
         if _is_server(job):
             return server_actions.check(self._servers(), order, job, expect)
-        return batch_actions.check(self.api, self.memory, order, job, expect)
+        return batch_actions.check(self.api, self.stored_jobs, order, job, expect)
 
     def read_node(self, name: str) -> NodeReport | None:
         return nodes.read_node(self.api, name)

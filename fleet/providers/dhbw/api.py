@@ -8,7 +8,7 @@ import msgspec
 
 from fleet.providers.dhbw import wire
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.json_api import JsonApi, Records, all_pages, unless_absent
+from fleet.providers.json_api import JsonApi, Records, all_pages, suppress_absent
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.http import Reply
 
@@ -43,7 +43,7 @@ class DhbwApi(JsonApi):
 
     def _owner_of_own_jobs(self) -> str:
         people = Records[str]()
-        with unless_absent():
+        with suppress_absent():
             newest = self.pages("/v1/gpu/jobs", limit=1, enough=lambda page: True)
             people.read(newest, wire.Job, lambda job: job.person, str)
         return next(iter(people.items), "")
@@ -83,7 +83,7 @@ class DhbwApi(JsonApi):
 class _Discreet(DhbwApi):
     """For the route that holds the enrolment token: not even its errors are quoted."""
 
-    def said(self, reply: Reply) -> str:
+    def error_message(self, reply: Reply) -> str:
         return ""
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from fleet.providers.base import Ability, Evidence, Memory, Order, Plan
+from fleet.providers.base import Ability, Evidence, Order, Plan, StoredJobs
 from fleet.providers.dhbw import batch, wire
 from fleet.providers.dhbw.api import DhbwApi, refusal, same_person
 from fleet.providers.dhbw.batch_reading import PATH, SHORT_PAGE, read_one
@@ -111,7 +111,7 @@ def _copies(api: DhbwApi, request: Mapping[str, Any]) -> list[wire.JobWithComman
     return [job for job in records.items if {**_request(job), "preemptible": None} == wanted]
 
 
-def check(api: DhbwApi, memory: Memory, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
+def check(api: DhbwApi, stored_jobs: StoredJobs, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
     if expect.get("deleted"):
         message = (
             "The job had already ended, so the platform deleted its record and its log instead of stopping it. "
@@ -123,7 +123,7 @@ def check(api: DhbwApi, memory: Memory, order: Order, job: JobReport, expect: Ma
         return Evidence(None, "No job is listed that is certainly the rerun.")
     if (found := read_one(api, job_id, wire.Job)) is None:
         return Evidence(None, GONE)
-    jobs = batch.reports(found, memory.jobs([job_id]).get(job_id))
+    jobs = batch.reports(found, stored_jobs.jobs([job_id]).get(job_id))
     state = jobs[-1].state
     if order.verb == "rerun":
         if found.reason == "CreateFailed":

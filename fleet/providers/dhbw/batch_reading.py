@@ -6,11 +6,11 @@ from typing import TypeVar
 
 import msgspec
 
-from fleet.providers.base import Memory
+from fleet.providers.base import StoredJobs
 from fleet.providers.dhbw import batch, wire
 from fleet.providers.dhbw.api import LARGEST_PAGE, DhbwApi, same_person
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.json_api import Records, segment, unless_absent, where_offered
+from fleet.providers.json_api import Records, read_where_allowed, segment, suppress_absent
 from fleet.providers.reports import ENDED_STATES, JobKind, JobListing, JobReport, JobState, LogTail
 from fleet.providers.settings import import_cutoff
 from fleet.providers.utils.text import moment
@@ -35,8 +35,8 @@ def read_one(api: DhbwApi, job_id: str, shape: type[J]) -> J | None:
     return api.find(f"{PATH}/{segment(job_id)}", shape)
 
 
-def listing(api: DhbwApi, memory: Memory) -> JobListing:
-    live = [job for job in memory.live_jobs() if job.kind is JobKind.BATCH]
+def listing(api: DhbwApi, stored_jobs: StoredJobs) -> JobListing:
+    live = [job for job in stored_jobs.live_jobs() if job.kind is JobKind.BATCH]
     now, swept_at = time.time(), api.facts.get("swept_at", 0)
     sweep = not 0 <= now - swept_at < SWEEP_SECONDS
     # Whatever is older than this had ended by the last poll.
@@ -48,14 +48,14 @@ def listing(api: DhbwApi, memory: Memory) -> JobListing:
 
     raws = read(None)
     projects = _overseen(api, {job.project for job in live if not same_person(job.owner, api.me.email)})
-    lists, refusals = where_offered(read, projects.items)
+    lists, refusals = read_where_allowed(read, projects.items)
     raws += [raw for page in lists for raw in page]
     projects.notices += [f"Other people's jobs in {slug} are not shown. {error}" for slug, error in refusals]
     records = Records[wire.Job]().read(raws, wire.Job, lambda job: job, lambda plain: plain["id"])
     refused = {slug for slug, _ in refusals}
     records.unreadable |= {job.native_id for job in live if job.project in refused}
     jobs = {job.id: job for job in records.items}
-    known = memory.jobs(jobs)
+    known = stored_jobs.jobs(jobs)
     reports = [report for job in jobs.values() for report in _news(api, job, known.get(job.id))]
     if sweep:
         api.facts["swept_at"] = int(now)
@@ -71,7 +71,7 @@ def listing(api: DhbwApi, memory: Memory) -> JobListing:
 def _overseen(api: DhbwApi, with_live_jobs: set[str]) -> Records[str]:
     """The projects in which the token sees everyone's jobs and which can have any, and those known to have some."""
     projects = Records[wire.Project]()
-    with unless_absent():
+    with suppress_absent():
         projects = api.projects()
     slugs = {
         project.slug

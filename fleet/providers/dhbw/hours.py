@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from fleet.providers.dhbw import wire
 from fleet.providers.dhbw.api import UNNAMED_OWNER, DhbwApi
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.json_api import ABSENT, Records, unless_absent, where_offered
+from fleet.providers.json_api import ABSENT, Records, read_where_allowed, suppress_absent
 from fleet.providers.reports import QuotaListing, QuotaReport
 from fleet.providers.utils.text import clean
 
@@ -64,10 +64,10 @@ def _overseen(api: DhbwApi, period: Mapping[str, str]) -> tuple[list[wire.GpuHou
     slugs: list[str | None] = [None]
     projects = Records[wire.Project](complete=api.me.is_admin)
     if not api.me.is_admin:
-        with unless_absent():
+        with suppress_absent():
             projects = api.projects()
         slugs = [project.slug for project in projects.items if project.role == "manager"]
-    reports, refusals = where_offered(read, slugs)
+    reports, refusals = read_where_allowed(read, slugs)
     return reports, projects.complete and not refusals
 
 

@@ -144,7 +144,7 @@ def check(servers: Servers, order: Order, job: JobReport, expect: Mapping[str, A
         return check_start(servers, expect)
     if not may_be_same_person(job.owner, servers.api.me.email):
         return Evidence(None, NOT_THEIRS)
-    stored = servers.memory.jobs([job.native_id]).get(job.native_id)
+    stored = servers.stored_jobs.jobs([job.native_id]).get(job.native_id)
     server = servers.named(job.native_id)
     if server and servers.is_run(job, server):
         return Evidence(None, "The server is still listed.", servers.reports(server, stored))
@@ -179,7 +179,7 @@ def check_start(servers: Servers, expect: Mapping[str, Any]) -> Evidence:
         if len(new) != 1 or not expect["only_class"]:
             return Evidence(None, "No server is listed that is certainly this one.")
         server = new[0]
-    jobs = servers.reports(server, servers.memory.jobs([server.id]).get(server.id), wanted.get("gpu_class", ""))
+    jobs = servers.reports(server, servers.stored_jobs.jobs([server.id]).get(server.id), wanted.get("gpu_class", ""))
     if server.pending == "stop":
         return Evidence(None, f"The server {server.id} is stopping again.", jobs)
     return Evidence(True, f"The server {server.id} is {'running' if server.ready else 'starting'}.", jobs)
@@ -194,7 +194,7 @@ def _check_vanished(servers: Servers, answered: wire.Server, gpu_class: str) -> 
     progress = servers.progress(answered.id)
     if not (progress and progress.failed):
         return Evidence(None, f"The server {answered.id} is not listed.")
-    stored = servers.memory.jobs([answered.id]).get(answered.id)
+    stored = servers.stored_jobs.jobs([answered.id]).get(answered.id)
     same = stored if stored and servers.is_run(stored, answered) else None
     report = failed(servers.report(answered, same, gpu_class), progress)
     return Evidence(False, f"The start failed: {report.reason}", [report])

@@ -7,13 +7,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from fleet.providers.base import Memory
+from fleet.providers.base import StoredJobs
 from fleet.providers.dhbw import wire
 from fleet.providers.dhbw.api import DhbwApi, may_be_same_person
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records, segment
 from fleet.providers.reports import ENDED_STATES, Event, JobKind, JobListing, JobReport, JobState, JobUpdates, Stage
-from fleet.providers.utils.progress import read_starts, stage_of
+from fleet.providers.utils.progress import read_progress, stage_of
 from fleet.providers.utils.text import moment
 
 PATH = "/v1/gpu/servers"
@@ -24,9 +24,9 @@ _PENDING = {"spawn": JobState.STARTING, "stop": JobState.STOPPING}
 class Servers:
     """The servers as of one read of their list."""
 
-    def __init__(self, api: DhbwApi, memory: Memory) -> None:
+    def __init__(self, api: DhbwApi, stored_jobs: StoredJobs) -> None:
         self.api = api
-        self.memory = memory
+        self.stored_jobs = stored_jobs
 
     @cached_property
     def _records(self) -> Records[wire.Server]:
@@ -63,7 +63,7 @@ class Servers:
 
     def listing(self) -> JobListing:
         servers = self._records.items
-        known = self.memory.jobs([server.id for server in servers])
+        known = self.stored_jobs.jobs([server.id for server in servers])
         jobs = [report for server in servers for report in self.reports(server, known.get(server.id))]
         return JobListing(jobs=jobs, kinds=(JobKind.SERVER,), **self._records.caveats())
 
@@ -118,7 +118,7 @@ class Servers:
             raise
 
     def starts(self) -> JobUpdates:
-        watched = [job for job in self.memory.starting_jobs() if job.kind is JobKind.SERVER]
+        watched = [job for job in self.stored_jobs.starting_jobs() if job.kind is JobKind.SERVER]
         if not watched:
             return JobUpdates(jobs=[])
         # Progress does not say which run it is about, so the list must.
@@ -139,7 +139,7 @@ class Servers:
                 return replace(report, state=JobState.RUNNING, native_state="ready")
             return report
 
-        return read_starts(self.memory, read)
+        return read_progress(self.stored_jobs, read)
 
     def outcome(self, job: JobReport) -> list[JobReport]:
         if not may_be_same_person(job.owner, self.api.me.email):

@@ -77,7 +77,7 @@ class HydraAdapter(Adapter):
         return Installation(self.config, self.deadline)
 
     def _family(self, kind: JobKind) -> Family[Any]:
-        return FAMILIES[kind](self.hydra, self.memory)
+        return FAMILIES[kind](self.hydra, self.stored_jobs)
 
     def test_connection(self) -> list[Finding]:
         return diagnose(self.hydra)
@@ -115,7 +115,7 @@ class HydraAdapter(Adapter):
         return "" if job.listed else "Hydra no longer lists this pre-pull."
 
     def read_log(self, job: JobReport, part: str, max_bytes: int) -> LogTail:
-        return logs.read_log(PrePulls(self.hydra, self.memory), job, part, max_bytes)
+        return logs.read_log(PrePulls(self.hydra, self.stored_jobs), job, part, max_bytes)
 
     def node_abilities(self, node: NodeReport) -> dict[str, Ability]:
         return abilities.node_abilities(node)

@@ -37,7 +37,7 @@ def _problem(reply: Reply) -> wire.Problem:
 class HydraApi(JsonApi):
     title = "Hydra"
 
-    def said(self, reply: Reply) -> str:
+    def error_message(self, reply: Reply) -> str:
         """Only the error's id: its message may quote a job's environment or a source's keys."""
         name = _problem(reply).id
         return name if re.fullmatch(r"[A-Z][A-Z0-9_-]{0,79}", name) else ""
@@ -58,7 +58,7 @@ class HydraApi(JsonApi):
             return wire.Page()
         page = self.decode(reply, wire.Page)
         if page.id or page.code or page.message:
-            raise self.error(Cause.SERVER, reply, self.said(reply))
+            raise self.error(Cause.SERVER, reply, self.error_message(reply))
         return page
 
     def records(self, path: str, **query: Any) -> list[msgspec.Raw]:
@@ -86,5 +86,5 @@ class HydraApi(JsonApi):
 class QuotingApi(HydraApi):
     """For changes to quotas and nodes, whose refusals have no secret to quote."""
 
-    def said(self, reply: Reply) -> str:
-        return ": ".join(filter(None, [super().said(reply), redact(_problem(reply).message[:2000])]))
+    def error_message(self, reply: Reply) -> str:
+        return ": ".join(filter(None, [super().error_message(reply), redact(_problem(reply).message[:2000])]))

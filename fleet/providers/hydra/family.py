@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
-from fleet.providers.base import Memory
+from fleet.providers.base import StoredJobs
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.hydra import wire
 from fleet.providers.hydra.places import Installation, Place
 from fleet.providers.hydra.runs import Run
 from fleet.providers.hydra.values import stated
-from fleet.providers.json_api import Records, segment, side_by_side
+from fleet.providers.json_api import Records, read_in_parallel, segment
 from fleet.providers.reports import ENDED_STATES, JobKind, JobListing, JobReport, JobState
 from fleet.providers.settings import import_cutoff
 from fleet.providers.utils.text import moment
@@ -55,10 +55,10 @@ class Family(ABC, Generic[W]):
     shape: type[W]
     runs_again: ClassVar[bool] = True  # so it is shown however long ago it ended
 
-    def __init__(self, hydra: Installation, memory: Memory) -> None:
+    def __init__(self, hydra: Installation, stored_jobs: StoredJobs) -> None:
         self.hydra = hydra
         self.api = hydra.api
-        self.memory = memory
+        self.stored_jobs = stored_jobs
 
     @abstractmethod
     def path(self, place: Place) -> str: ...
@@ -94,7 +94,7 @@ class Family(ABC, Generic[W]):
                 records.notices.append(f"Skipped {found.native_id} of {found.place}: another record has its id.")
         jobs = self._reports(list(unique.values()), records.notices)
         if self.hydra.skipped:
-            live = (job for job in self.memory.live_jobs() if job.kind is self.kind)
+            live = (job for job in self.stored_jobs.live_jobs() if job.kind is self.kind)
             records.unreadable |= {job.native_id for job in live if self.hydra.was_skipped(Place.of(job.ref))}
         records.notices += self.hydra.notices()
         return JobListing(jobs=jobs, kinds=(self.kind,), **records.caveats())
@@ -145,7 +145,7 @@ class Family(ABC, Generic[W]):
             return ""
 
     def _reports(self, records: list[Found[W]], notices: list[str]) -> list[JobReport]:
-        stored = self.memory.jobs([found.native_id for found in records])
+        stored = self.stored_jobs.jobs([found.native_id for found in records])
         oldest = import_cutoff(self.hydra.config)
         pairs = []
         for found in records:
@@ -157,7 +157,7 @@ class Family(ABC, Generic[W]):
         jobs = {job.native_id: job for _, job in pairs}
         wanting = [(found, job) for found, job in pairs if self.wants_more(job)]
         wanting.sort(key=lambda pair: pair[1].state in ENDED_STATES)
-        for result in side_by_side(self._more_in_time, wanting):
+        for result in read_in_parallel(self._more_in_time, wanting):
             if not isinstance(result, ProviderError):
                 jobs[result.native_id] = result
             elif (notice := f"The progress of some jobs could not be read. {result}") not in notices:

@@ -9,7 +9,7 @@ from fleet.providers.hydra.family import DELETING, Family, Found
 from fleet.providers.hydra.places import Place
 from fleet.providers.hydra.runs import Run
 from fleet.providers.hydra.values import count, percent, resource_details, seconds
-from fleet.providers.json_api import unless_absent
+from fleet.providers.json_api import suppress_absent
 from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, JobState, TrainingPoint
 from fleet.providers.utils.text import moment
 
@@ -45,7 +45,7 @@ class FineTunes(Family[wire.FineTune]):
 
     def with_more(self, found: Found[wire.FineTune], job: JobReport) -> JobReport:
         """The list may not fill `metrics`."""
-        with unless_absent():
+        with suppress_absent():
             job = _with_metrics(job, self.api.get(self.path_of(job), wire.FineTune).metrics or ())
         return msgspec.structs.replace(job, ref={**job.ref, "final": job.state in ENDED_STATES})
 

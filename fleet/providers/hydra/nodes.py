@@ -11,7 +11,7 @@ from fleet.providers.hydra import wire
 from fleet.providers.hydra.api import ADMIN, kpanda_path
 from fleet.providers.hydra.places import Installation, Place
 from fleet.providers.hydra.values import count, percent, stated
-from fleet.providers.json_api import ABSENT, Records, side_by_side
+from fleet.providers.json_api import ABSENT, Records, read_in_parallel
 from fleet.providers.reports import (
     GpuReport,
     GpuState,
@@ -125,7 +125,7 @@ class Nodes:
             return self.hydra.api.get(f"{ADMIN}/node-gpu-info", wire.NodeGpusList, {"cluster": cluster})
 
         cards: dict[tuple[str, str], wire.NodeGpus] = {}
-        for cluster, result in zip(clusters, side_by_side(read, clusters), strict=True):
+        for cluster, result in zip(clusters, read_in_parallel(read, clusters), strict=True):
             if not isinstance(result, ProviderError):
                 cards |= {(item.cluster_name or cluster, item.node_name): item for item in result.items or ()}
             elif result.cause not in ABSENT:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.hydra import wire
 from fleet.providers.hydra.api import ADMIN, USER, HydraApi, QuotingApi
-from fleet.providers.json_api import ABSENT, side_by_side, unless_absent
+from fleet.providers.json_api import ABSENT, read_in_parallel, suppress_absent
 from fleet.providers.utils.deadline import Deadline
 
 R = TypeVar("R")
@@ -104,7 +104,7 @@ class Installation:
         return clusters + pairs
 
     def _clusters_by_workspace(self, spaces: list[Place]) -> list[Place]:
-        with unless_absent():
+        with suppress_absent():
             return [place for _, found in self.ask(spaces, self._clusters) for place in found]
         if named := sorted(self.chosen("clusters")):
             return [replace(space, cluster=name) for space in spaces for name in named]
@@ -124,7 +124,7 @@ class Installation:
         """Skips a place that is closed to the token, or whose cluster is not ready, provided that another answers."""
         impatient = HydraApi(self.config, Deadline(min(UNREADY_SECONDS, self.deadline.left())))
         places = sorted(places, key=lambda place: place.ready)
-        results = side_by_side(lambda place: read(self.api if place.ready else impatient, place), places)
+        results = read_in_parallel(lambda place: read(self.api if place.ready else impatient, place), places)
         answers, errors = [], {}
         for place, result in zip(places, results, strict=True):
             if not isinstance(result, ProviderError):

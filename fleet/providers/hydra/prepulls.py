@@ -13,7 +13,7 @@ from fleet.providers.hydra.redaction import public_address, redact
 from fleet.providers.hydra.runs import Run
 from fleet.providers.hydra.storages import read_storages, storage_id
 from fleet.providers.hydra.values import percent
-from fleet.providers.json_api import Records, segment, unless_absent
+from fleet.providers.json_api import Records, segment, suppress_absent
 from fleet.providers.reports import ENDED_STATES, Event, JobKind, JobListing, JobReport, JobState
 from fleet.providers.utils.text import moment
 
@@ -82,9 +82,9 @@ class PrePulls(Family[wire.PrePull]):
     def with_more(self, found: Found[wire.PrePull], job: JobReport) -> JobReport:
         job = msgspec.structs.replace(job, ref={**job.ref, "final": job.state in ENDED_STATES})
         job.events = ()
-        with unless_absent():
+        with suppress_absent():
             job.progress = self._progress(job) if job.native_state == "PROCESSING" else None
-        with unless_absent():
+        with suppress_absent():
             job.events = self._events(job, found.item.source)
         if job.state in (JobState.FAILED, JobState.QUEUED):
             job.reason = next((event.message for event in reversed(job.events) if event.warning), "")

@@ -12,7 +12,7 @@ from fleet.providers.jupyterhub.servers import notes_of, removed_report
 from fleet.providers.jupyterhub.wire import Identity
 from fleet.providers.reports import ENDED_STATES, JobReport, Report
 from fleet.providers.settings import Setting
-from fleet.providers.utils.progress import read_starts
+from fleet.providers.utils.progress import read_progress
 from fleet.providers.utils.text import clean
 
 NEEDED = ("list:users", "read:servers")
@@ -108,9 +108,9 @@ class JupyterHubAdapter(Adapter):
 
     def fetch(self, feed: str) -> Report:
         if feed == PROGRESS_FEED.name:
-            return read_starts(self.memory, self.reader.follow)
+            return read_progress(self.stored_jobs, self.reader.follow)
         self._introduce()
-        return self.reader.listing(self.memory)
+        return self.reader.listing(self.stored_jobs)
 
     def job_abilities(self, job: JobReport) -> dict[str, Ability]:
         return abilities(job, self.facts.get("scopes", []))
@@ -126,7 +126,7 @@ class JupyterHubAdapter(Adapter):
         seen = self.api.server(notes.user, notes.server)
         if seen is None:
             return None
-        fresh = self.reader.report(seen, self.memory.jobs([job.native_id]).get(job.native_id, job))
+        fresh = self.reader.report(seen, self.stored_jobs.jobs([job.native_id]).get(job.native_id, job))
         if fresh is None:
             raise ProviderError(Cause.REFUSED, "The hub is busy with this server, and is about to start or rename it.")
         return fresh

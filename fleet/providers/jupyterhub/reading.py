@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from fleet.providers.base import Memory
+from fleet.providers.base import StoredJobs
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
 from fleet.providers.jupyterhub.api import HubApi, Sighting, server_id
@@ -63,13 +63,13 @@ class Reader:
             return None
         return ended_report(seen, known, self.config, last_word)
 
-    def listing(self, memory: Memory) -> JobListing:
+    def listing(self, stored_jobs: StoredJobs) -> JobListing:
         since = datetime.now(UTC) - timedelta(days=self.config["history_days"])
-        live = {job.native_id: job for job in memory.live_jobs()}
+        live = {job.native_id: job for job in stored_jobs.live_jobs()}
         users, servers = self._read_all(live, since)
         shown = {seen.id: seen for seen in servers.items}
         wanted = [seen for seen in shown.values() if seen.id in live or not _stopped_before(seen, since)]
-        known = memory.jobs([seen.id for seen in wanted])
+        known = stored_jobs.jobs([seen.id for seen in wanted])
 
         quick: list[Sighting] = []
         slow: list[Sighting] = []  # these need another call

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from fleet.providers.base import Evidence, Memory, Order, Plan
+from fleet.providers.base import Evidence, Order, Plan, StoredJobs
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.kubernetes import wire
 from fleet.providers.kubernetes.abilities import stops_by_suspending
@@ -101,10 +101,12 @@ def _create(cluster: Cluster, order: Order, job: JobReport) -> Plan:
     return _plan(lambda: cluster.api.call("POST", path, query=query, json=copy), copy=copy["metadata"]["name"])
 
 
-def check_job(cluster: Cluster, memory: Memory, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
+def check_job(
+    cluster: Cluster, stored_jobs: StoredJobs, order: Order, job: JobReport, expect: Mapping[str, Any]
+) -> Evidence:
     if "copy" in expect:
-        return _check_copy(cluster, memory, order, job.project, expect["copy"])
-    job = memory.jobs([job.native_id]).get(job.native_id, job)
+        return _check_copy(cluster, stored_jobs, order, job.project, expect["copy"])
+    job = stored_jobs.jobs([job.native_id]).get(job.native_id, job)
     workload = one_workload(cluster, job)
     if workload is None:
         if order.verb != "stop":
@@ -141,13 +143,13 @@ def _check_extension(reports: list[JobReport], seconds: int) -> Evidence:
     return Evidence(True, f"Its time limit is now {exact_minutes(now.ref['limit'] // 60)}.", jobs=reports)
 
 
-def _check_copy(cluster: Cluster, memory: Memory, order: Order, namespace: str, name: str) -> Evidence:
+def _check_copy(cluster: Cluster, stored_jobs: StoredJobs, order: Order, namespace: str, name: str) -> Evidence:
     copy = cluster.api.one("jobs", namespace, name, wire.Job)
     if copy is None:
         return Evidence(None, f"There is no Job {name}.")
     if copy.metadata.annotations.get(MADE_BY) != order.key:
         return Evidence(False, f"Another request made {name} first.")
-    known = memory.jobs([copy.metadata.uid]).get(copy.metadata.uid)
+    known = stored_jobs.jobs([copy.metadata.uid]).get(copy.metadata.uid)
     return Evidence(True, f"Created the Job {name}.", jobs=fresh_reports(cluster, with_pods(cluster, copy, known)))
 
 

@@ -9,7 +9,7 @@ from fleet.providers.kubernetes.cluster import Cluster
 from fleet.providers.kubernetes.workloads import one_workload
 from fleet.providers.reports import JobReport, JobUpdates, LogTail, NodeReport, Report
 from fleet.providers.settings import Setting
-from fleet.providers.utils.progress import read_starts
+from fleet.providers.utils.progress import read_progress
 
 
 def _list_of(word: str) -> str:
@@ -100,11 +100,11 @@ class KubernetesAdapter(Adapter):
 
     def fetch(self, feed: str) -> Report:
         if feed == "jobs":
-            return listing.job_listing(self.cluster, self.memory)
+            return listing.job_listing(self.cluster, self.stored_jobs)
         if feed == "nodes":
             return nodes.node_listing(self.cluster)
         if feed == "quotas":
-            return quotas.quota_listing(self.cluster, {job.project for job in self.memory.live_jobs()})
+            return quotas.quota_listing(self.cluster, {job.project for job in self.stored_jobs.live_jobs()})
         if feed == PROGRESS_FEED.name:
             return self._starts()
         self.facts["version"] = diagnosis.version(self.cluster)
@@ -119,7 +119,7 @@ class KubernetesAdapter(Adapter):
             earlier.extend(reports[:-1])
             return reports[-1] if reports else None
 
-        updates = read_starts(self.memory, read)
+        updates = read_progress(self.stored_jobs, read)
         updates.jobs += earlier
         return updates
 
@@ -146,7 +146,7 @@ class KubernetesAdapter(Adapter):
         return actions.plan_job(self.cluster, order, job)
 
     def check_job(self, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
-        return actions.check_job(self.cluster, self.memory, order, job, expect)
+        return actions.check_job(self.cluster, self.stored_jobs, order, job, expect)
 
     def read_node(self, name: str) -> NodeReport | None:
         return nodes.read_node(self.cluster, name)

@@ -103,7 +103,7 @@ class KubernetesApi(JsonApi):
         # Without the policy a Job goes and its pods keep their GPUs.
         self.call("DELETE", path, json={"propagationPolicy": "Background", "preconditions": {"uid": uid}})
 
-    def said(self, reply: Reply) -> str:
+    def error_message(self, reply: Reply) -> str:
         try:
             refusal = msgspec.json.decode(reply.body, type=_Refusal)
         except (msgspec.MsgspecError, ValueError, RecursionError):

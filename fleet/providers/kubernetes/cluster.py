@@ -21,7 +21,7 @@ R = TypeVar("R")
 AT_ONCE = 8
 
 
-def side_by_side(ask: Callable[[T], R], questions: Iterable[T]) -> list[R]:
+def read_in_parallel(ask: Callable[[T], R], questions: Iterable[T]) -> list[R]:
     with ThreadPoolExecutor(AT_ONCE) as pool:
         return list(pool.map(ask, questions))
 
@@ -49,7 +49,7 @@ class Cluster:
 
     def watched(self, resource: str, **selectors: str) -> list[msgspec.Raw]:
         """In the chosen namespaces, or in all."""
-        lists = side_by_side(lambda name: self.api.items(resource, name, **selectors), self.namespaces or [""])
+        lists = read_in_parallel(lambda name: self.api.items(resource, name, **selectors), self.namespaces or [""])
         return [item for items in lists for item in items]
 
     def machines(self) -> Records[Machine]:

@@ -6,7 +6,7 @@ from fleet.providers.base import Finding
 from fleet.providers.errors import ProviderError
 from fleet.providers.kubernetes import rights, wire
 from fleet.providers.kubernetes.api import path_of
-from fleet.providers.kubernetes.cluster import Cluster, side_by_side
+from fleet.providers.kubernetes.cluster import Cluster, read_in_parallel
 from fleet.providers.kubernetes.nodes import PARTLY_SEEN
 
 _NEEDED = ("list pods", "get pods", "list jobs", "get jobs")
@@ -37,7 +37,7 @@ def diagnose(cluster: Cluster) -> list[Finding]:
         findings += _rights(cluster)
         if not any(finding.level == "error" for finding in findings):
             paths = [path_of("pods", namespace) for namespace in cluster.namespaces or [""]]
-            side_by_side(lambda path: cluster.api.get(path, wire.Page, {"limit": 1}), paths)
+            read_in_parallel(lambda path: cluster.api.get(path, wire.Page, {"limit": 1}), paths)
             findings.append(
                 Finding("ok", f"The token can list pods in {', '.join(cluster.namespaces) or 'all namespaces'}.")
             )

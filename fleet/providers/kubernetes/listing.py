@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from fleet.providers.base import Memory
+from fleet.providers.base import StoredJobs
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.kubernetes import rights
 from fleet.providers.kubernetes.cluster import Cluster, unless_forbidden
@@ -17,8 +17,8 @@ from fleet.providers.kubernetes.workloads import Workload, all_workloads, is_wat
 from fleet.providers.reports import ENDED_STATES, JobListing, JobReport, JobState
 
 
-def job_listing(cluster: Cluster, memory: Memory) -> JobListing:
-    records = all_workloads(cluster, memory)
+def job_listing(cluster: Cluster, stored_jobs: StoredJobs) -> JobListing:
+    records = all_workloads(cluster, stored_jobs)
     cutoff = datetime.now(UTC) - timedelta(days=cluster.config["history_days"])
     workloads = [workload for workload in records.items if workload.known or not _ended_before(workload, cutoff)]
     around = around_all(cluster, workloads)

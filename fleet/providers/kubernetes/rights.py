@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from fleet.providers.kubernetes.cluster import Cluster, side_by_side
+from fleet.providers.kubernetes.cluster import Cluster, read_in_parallel
 
 REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 IN_NAMESPACES = ("patch jobs", "delete jobs", "create jobs", "delete pods", "get pods/log")
@@ -32,7 +32,7 @@ def is_allowed(cluster: Cluster, right: str, namespace: str = "") -> bool:
 def ask(cluster: Cluster, rights: Iterable[str], namespaces: Collection[str]) -> dict[str, list[str]]:
     questions = [(right, namespace) for right in rights for namespace in namespaces]
     granted: dict[str, list[str]] = {namespace: [] for namespace in namespaces}
-    answers = side_by_side(lambda question: is_allowed(cluster, *question), questions)
+    answers = read_in_parallel(lambda question: is_allowed(cluster, *question), questions)
     for (right, namespace), allowed in zip(questions, answers, strict=True):
         granted[namespace] += [right] if allowed else []
     return granted

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from fleet.providers.json_api import Records
 from fleet.providers.kubernetes import wire
-from fleet.providers.kubernetes.cluster import Cluster, side_by_side, unless_forbidden
+from fleet.providers.kubernetes.cluster import Cluster, read_in_parallel, unless_forbidden
 from fleet.providers.kubernetes.machines import Machine
 from fleet.providers.kubernetes.messages import Message, read_message, told_pods
 from fleet.providers.kubernetes.quotas import Quota, read_quotas
@@ -59,20 +59,22 @@ def around_all(cluster: Cluster, workloads: Sequence[Workload]) -> Surroundings:
         largest |= {name: max(units, largest.get(name, 0)) for name, units in machine.capacity.items()}
     cluster.facts["largest_node"] = largest if machines and not machines.notices else None
     eventful = sorted({workload.meta.namespace for workload in workloads if has_news(workload)})
-    for found in side_by_side(lambda namespace: messages_in(cluster, namespace), eventful):
+    for found in read_in_parallel(lambda namespace: messages_in(cluster, namespace), eventful):
         around.add(found)
     short = sorted({workload.meta.namespace for workload in workloads if lacks_pods(workload)})
-    around.quotas = dict(zip(short, side_by_side(lambda namespace: _quotas(cluster, namespace), short), strict=True))
+    around.quotas = dict(
+        zip(short, read_in_parallel(lambda namespace: _quotas(cluster, namespace), short), strict=True)
+    )
     return around
 
 
 def around_one(cluster: Cluster, workload: Workload) -> Surroundings:
     around, namespace = Surroundings(), workload.meta.namespace
     names = {pod.node for run in workload.runs for pod in run.pods if pod.node}
-    machines = side_by_side(lambda name: unless_forbidden(lambda: cluster.machine(name)), names)
+    machines = read_in_parallel(lambda name: unless_forbidden(lambda: cluster.machine(name)), names)
     around.machines = {machine.name: machine for machine in machines if machine}
     if has_news(workload):
-        for found in side_by_side(lambda uid: messages_in(cluster, namespace, uid), _uids(workload)):
+        for found in read_in_parallel(lambda uid: messages_in(cluster, namespace, uid), _uids(workload)):
             around.add(found)
     if lacks_pods(workload):
         around.quotas[namespace] = _quotas(cluster, namespace)

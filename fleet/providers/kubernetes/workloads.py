@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from fleet.providers.base import Memory
+from fleet.providers.base import StoredJobs
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
 from fleet.providers.kubernetes import wire
@@ -51,7 +51,7 @@ class Workload:
         return pod_standing(self.pods[0], self.known.state if self.known else None)
 
 
-def all_workloads(cluster: Cluster, memory: Memory) -> Records[Workload]:
+def all_workloads(cluster: Cluster, stored_jobs: StoredJobs) -> Records[Workload]:
     # Pods first: then a pod's Job that is not listed is gone, and not merely new.
     pods = _pods(cluster, cluster.watched("pods"))
     jobs = Records[wire.Job](unreadable=pods.unreadable, complete=pods.complete, notices=pods.notices)
@@ -63,7 +63,7 @@ def all_workloads(cluster: Cluster, memory: Memory) -> Records[Workload]:
     found = [item for item in found if _asks_for_gpus(cluster, item) and item.meta.uid not in jobs.unreadable]
     found += [Workload(None, [pod]) for pod in by_job.pop("", []) if pod.asks]
     left = {uid: its for uid, its in by_job.items() if jobs.complete and uid not in jobs.unreadable}
-    known = memory.jobs([*left, *(item.meta.uid for item in found)])
+    known = stored_jobs.jobs([*left, *(item.meta.uid for item in found)])
     for uid, its in left.items():
         if uid in known:
             found += [_remains(known[uid], its)] if any(not pod.ended for pod in its) else []

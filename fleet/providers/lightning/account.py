@@ -7,7 +7,7 @@ import msgspec
 
 from fleet.providers.base import Finding
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.json_api import ABSENT, Records, all_pages, where_offered
+from fleet.providers.json_api import ABSENT, Records, all_pages, read_where_allowed
 from fleet.providers.lightning import wire
 from fleet.providers.lightning.api import PAGE_SIZE, Lightning, Project
 from fleet.providers.lightning.clusters import list_machines
@@ -23,7 +23,7 @@ def list_balances(api: Lightning) -> QuotaListing:
         return _quota(project, api.get(f"{project.path}/billing/balance", wire.Balance))
 
     projects = api.projects()
-    quotas, refusals = where_offered(read, projects.items)
+    quotas, refusals = read_where_allowed(read, projects.items)
     # A member who may not read the billing may still be told the balance.
     quotas += [_quota(each, wire.Balance(each.balance)) for each, _ in refusals if each.balance is not None]
     if refusals and not quotas:
@@ -55,14 +55,14 @@ def learn_incidents(api: Lightning, facts: dict[str, Any]) -> Report:
 
         return all_pages(page)
 
-    lists, refusals = where_offered(read, api.projects().items)
+    lists, refusals = read_where_allowed(read, api.projects().items)
     if refusals and not lists:
         error = refusals[0][1]
         error.learned = {"incidents": []}  # nothing would ever say that they are over
         raise error
     raws = [raw for each in lists for raw in each]
     found = Records[Incident]().read(raws, wire.Incident, _open_incident, lambda record: record["id"])
-    distinct = sorted(dict.fromkeys(found.items), key=lambda incident: not incident.grave)  # projects share them
+    distinct = sorted(dict.fromkeys(found.items), key=lambda incident: not incident.critical)  # projects share them
     facts["incidents"] = msgspec.json.decode(msgspec.json.encode(distinct[:MAX_INCIDENTS]))
     more = len(distinct) - MAX_INCIDENTS
     return Report(notices=found.notices + ([f"{more:,} more incidents are not shown."] if more > 0 else []))
@@ -71,9 +71,9 @@ def learn_incidents(api: Lightning, facts: dict[str, Any]) -> Report:
 def _open_incident(record: wire.Incident) -> Incident | None:
     if wire.moment(record.ended_at) or (record.status or "").upper().rpartition("_")[2] in _OVER:
         return None
-    grave = record.severity == "INCIDENT_SEVERITY_CRITICAL"
+    critical = record.severity == "INCIDENT_SEVERITY_CRITICAL"
     title = clean(record.title or "Incident", 120)
-    return Incident(title, clean(record.message or "", 300), grave, wire.moment(record.started_at))
+    return Incident(title, clean(record.message or "", 300), critical, wire.moment(record.started_at))
 
 
 def diagnose(api: Lightning) -> list[Finding]:
@@ -87,7 +87,7 @@ def diagnose(api: Lightning) -> list[Finding]:
 
     def jobs() -> list[Finding]:
         query = {"standalone": True, "limit": 1}
-        read, refusals = where_offered(lambda project: api.page(f"{project.path}/jobs", query), projects)
+        read, refusals = read_where_allowed(lambda project: api.page(f"{project.path}/jobs", query), projects)
         text = f"The jobs of {len(read)} of {len(projects)} projects can be read."
         named = [Finding("warning", f"{clean(project.name, 80)}: {error}") for project, error in refusals[:5]]
         return [Finding("ok" if read else "error", text), *named]

@@ -58,9 +58,9 @@ class LightningAdapter(Adapter):
     def fetch(self, feed: str) -> Report:
         match feed:
             case "jobs":
-                return list_jobs(self.api, self.memory, self.facts)
+                return list_jobs(self.api, self.stored_jobs, self.facts)
             case "jobs_metrics":
-                return read_job_metrics(self.api, self.memory)
+                return read_job_metrics(self.api, self.stored_jobs)
             case "nodes":
                 return list_nodes(self.api, self.facts)
             case "metrics":

@@ -49,8 +49,8 @@ class Lightning(JsonApi):
             return {"Authorization": "Basic " + base64.b64encode(f"{user_id}:{key}".encode()).decode()}
         return {"Authorization": f"Bearer {key}"}
 
-    def said(self, reply: Reply) -> str:
-        return hide(super().said(reply), {*self.secrets, read_secret("token", self.config["token"])})
+    def error_message(self, reply: Reply) -> str:
+        return hide(super().error_message(reply), {*self.secrets, read_secret("token", self.config["token"])})
 
     def failure(self, reply: Reply, said: str) -> ProviderError:
         cause = _CAUSES.get(reply.status)
@@ -60,7 +60,7 @@ class Lightning(JsonApi):
         reply = self.call("GET", path, query=query)
         page = self.decode(reply, wire.Page)
         if page.code or page.message:
-            raise self.error(Cause.SERVER, reply, clean(self.said(reply), 300))
+            raise self.error(Cause.SERVER, reply, clean(self.error_message(reply), 300))
         return page
 
     def projects(self) -> Records[Project]:

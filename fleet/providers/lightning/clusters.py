@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.json_api import Records, segment, side_by_side, unless_absent, where_offered
+from fleet.providers.json_api import Records, read_in_parallel, read_where_allowed, segment, suppress_absent
 from fleet.providers.lightning import wire
 from fleet.providers.lightning.api import Lightning, Project
 from fleet.providers.lightning.samples import recent, recent_span
@@ -41,7 +41,7 @@ def list_machines(api: Lightning, facts: dict[str, Any]) -> Records[Machine]:
     projects = api.projects()
     known = {Cluster(*names): msgspec.convert(nodes, list[wire.Node]) for names, nodes in facts.get("nodes", ())}
     before = {cluster.id: nodes for cluster, nodes in known.items()}
-    lists, closed = where_offered(lambda project: clusters_of(api, project), projects.items)
+    lists, closed = read_where_allowed(lambda project: clusters_of(api, project), projects.items)
     listed = {
         each.id: Cluster(wire.named(each.id), each.name or wire.named(each.id))
         for found in lists
@@ -49,7 +49,7 @@ def list_machines(api: Lightning, facts: dict[str, Any]) -> Records[Machine]:
     }
     # Projects share clusters. One that has left their lists is gone only if its own route says so too.
     clusters = {cluster.id: cluster for cluster in known} | listed
-    answers, refusals = where_offered(
+    answers, refusals = read_where_allowed(
         lambda cluster: _machines_of(api, cluster, cluster.id in before), list(clusters.values())
     )
     for cluster, error in refusals:
@@ -83,7 +83,7 @@ def read_samples(api: Lightning, machines: list[Machine]) -> None:
         path = f"{machine.cluster.path}/metrics/nodes/{segment(machine.node.name)}"
         return api.get(path, wire.NodeSeries, recent_span())
 
-    for machine, result in zip(machines, side_by_side(read, machines), strict=True):
+    for machine, result in zip(machines, read_in_parallel(read, machines), strict=True):
         if isinstance(result, ProviderError):
             machine.error = result
         else:
@@ -115,7 +115,7 @@ def _machines_of(api: Lightning, cluster: Cluster, had_nodes: bool) -> Records[M
             raise
         raise ProviderError(Cause.NOT_OFFERED, str(error)) from None
     if had_nodes and not raws:
-        with unless_absent():
+        with suppress_absent():
             if gpus := count_gpus(api, cluster).num_gpus:
                 raise ProviderError(
                     Cause.BAD_REPLY, f"Lightning AI counts {gpus:,} GPUs in {cluster.name}, and lists no nodes."

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 
-from fleet.providers.base import Memory
+from fleet.providers.base import StoredJobs
 from fleet.providers.errors import ProviderError
-from fleet.providers.json_api import ABSENT, side_by_side
+from fleet.providers.json_api import ABSENT, read_in_parallel
 from fleet.providers.lightning import units, wire
 from fleet.providers.lightning.api import Lightning, Project
 from fleet.providers.lightning.jobs import is_multi_machine, project_of
@@ -19,8 +19,8 @@ SAME_MOMENT = timedelta(minutes=1)
 Series = list[tuple[datetime, wire.JobSample]]
 
 
-def read_job_metrics(api: Lightning, memory: Memory) -> JobMetrics:
-    running = [job for job in memory.live_jobs() if job.state is JobState.RUNNING]
+def read_job_metrics(api: Lightning, stored_jobs: StoredJobs) -> JobMetrics:
+    running = [job for job in stored_jobs.live_jobs() if job.state is JobState.RUNNING]
     by_project: dict[Project, list[str]] = defaultdict(list)
     for job in running:
         by_project[project_of(job)] += _machines(job)
@@ -31,7 +31,7 @@ def read_job_metrics(api: Lightning, memory: Memory) -> JobMetrics:
     ]
     series: dict[str, Series] = {}
     errors = []
-    for result in side_by_side(lambda batch: _read(api, *batch), batches):
+    for result in read_in_parallel(lambda batch: _read(api, *batch), batches):
         if isinstance(result, ProviderError):
             errors.append(result)
         else:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from fleet.providers.base import Memory
+from fleet.providers.base import StoredJobs
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.json_api import ABSENT, Records, where_offered
+from fleet.providers.json_api import ABSENT, Records, read_where_allowed
 from fleet.providers.lightning import wire
 from fleet.providers.lightning.api import Lightning, Project
 from fleet.providers.lightning.jobs import is_multi_machine, multi_machine_report, project_of, single_report
@@ -28,10 +28,10 @@ class _Found:
     multi: Records[wire.Job]
 
 
-def list_jobs(api: Lightning, memory: Memory, facts: dict[str, Any]) -> JobListing:
+def list_jobs(api: Lightning, stored_jobs: StoredJobs, facts: dict[str, Any]) -> JobListing:
     now = datetime.now(UTC)
     projects = api.projects()
-    live = memory.live_jobs()
+    live = stored_jobs.live_jobs()
     last = facts.get("read_all") or {}
     read_at = wire.moment(last.get("at"))
     known = last["projects"] if read_at and now - read_at < READ_ALL_EVERY else []
@@ -40,7 +40,7 @@ def list_jobs(api: Lightning, memory: Memory, facts: dict[str, Any]) -> JobListi
         since = read_at if project.id in known else None
         return _read_project(api, project, since, [job for job in live if job.ref["project"] == project.id])
 
-    found, refusals = where_offered(read, projects.items)
+    found, refusals = read_where_allowed(read, projects.items)
     if refusals and not found:
         raise refusals[0][1]
     listing = JobListing(jobs=[], **projects.caveats())
@@ -49,7 +49,7 @@ def list_jobs(api: Lightning, memory: Memory, facts: dict[str, Any]) -> JobListi
     listing.unreadable |= {job.native_id for job in live if job.ref["project"] in refused}
     oldest = import_cutoff(api.config)
     for each in found:
-        _add_project(listing, api, each, memory, now, oldest)
+        _add_project(listing, api, each, stored_jobs, now, oldest)
     listing.notices = list(dict.fromkeys(listing.notices))
     facts["read_all"] = {
         "at": last["at"] if known else wire.stamp(now),
@@ -102,12 +102,12 @@ def _read_project(api: Lightning, project: Project, since: datetime | None, live
 
 
 def _add_project(
-    listing: JobListing, api: Lightning, found: _Found, memory: Memory, now: datetime, oldest: datetime
+    listing: JobListing, api: Lightning, found: _Found, stored_jobs: StoredJobs, now: datetime, oldest: datetime
 ) -> None:
     project = found.project
     single = {job.id: job for job in found.single.items if not (job.multi_machine_job_id or job.deployment_id)}
     multi = [job for job in found.multi.items if job.id not in single and job.id not in found.single.unreadable]
-    stored = memory.jobs([wire.named(job.id) for job in (*single.values(), *multi)])
+    stored = stored_jobs.jobs([wire.named(job.id) for job in (*single.values(), *multi)])
 
     def is_news(report: JobReport) -> bool:
         before = stored.get(report.native_id)

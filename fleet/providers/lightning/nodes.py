@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.json_api import ABSENT, side_by_side
+from fleet.providers.json_api import ABSENT, read_in_parallel
 from fleet.providers.lightning import units, wire
 from fleet.providers.lightning.api import Lightning
 from fleet.providers.lightning.clusters import Machine, count_gpus, list_machines, read_samples
@@ -29,7 +29,7 @@ def list_nodes(api: Lightning, facts: dict[str, Any]) -> NodeListing:
         by_cluster[machine.cluster].append(machine)
     listing = NodeListing(nodes=[], **machines.caveats())
     errors = [machine.error for machine in machines.items if machine.error]
-    counts = side_by_side(lambda cluster: count_gpus(api, cluster), list(by_cluster))
+    counts = read_in_parallel(lambda cluster: count_gpus(api, cluster), list(by_cluster))
     for members, count in zip(by_cluster.values(), counts, strict=True):
         if isinstance(count, ProviderError):
             errors.append(count)

@@ -4,7 +4,7 @@ import math
 from datetime import timedelta
 
 from fleet.providers.errors import ProviderError
-from fleet.providers.json_api import unless_absent
+from fleet.providers.json_api import suppress_absent
 from fleet.providers.lightning import wire
 from fleet.providers.lightning.api import Lightning, Project
 from fleet.providers.lightning.clusters import clusters_of
@@ -61,7 +61,7 @@ class Reservations:
 
     def _can_be_reserved(self, project: Project, machine: str) -> bool:
         """Lightning ignores the duration for a machine that its catalogue puts outside GCP's workload scheduler."""
-        with unless_absent():
+        with suppress_absent():
             query = {"cloudProvider": "GCP", "projectId": project.id}
             for each in self.api.get("/v1/core/accelerators", wire.Accelerators, query).accelerator or ():
                 if machine in (each.slug, each.slug_multi_cloud, each.instance_id, each.secondary_instance_id):

@@ -48,7 +48,7 @@ class MswarmAdapter(Adapter):
 
     @cached_property
     def queue(self) -> Queue:
-        return Queue(NodeApi(self.config, self.deadline), self.facts, self.memory, self.deadline)
+        return Queue(NodeApi(self.config, self.deadline), self.facts, self.stored_jobs, self.deadline)
 
     def test_connection(self) -> list[Finding]:
         try:

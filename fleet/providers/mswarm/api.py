@@ -90,7 +90,7 @@ class NodeApi(JsonApi):
             ) from None
         return {"Authorization": f"Bearer {token}"}
 
-    def said(self, reply: Reply) -> str:
+    def error_message(self, reply: Reply) -> str:
         """Only codes: the node's sentences can quote a job's arguments."""
         try:
             problem = msgspec.json.decode(reply.body, type=wire.Problem)

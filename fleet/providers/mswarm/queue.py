@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from fleet.providers.base import Memory
+from fleet.providers.base import StoredJobs
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
 from fleet.providers.mswarm import runners, wire
@@ -29,7 +29,7 @@ def rows_of(ops: wire.Ops) -> Records[wire.Row]:
 class Queue:
     api: NodeApi
     facts: dict[str, Any]
-    memory: Memory
+    stored_jobs: StoredJobs
     deadline: Deadline
 
     @property
@@ -40,7 +40,7 @@ class Queue:
         ops = self.api.ops()
         self.facts["timeout_ms"] = ops.quota.limits.generic_job_timeout_ms
         rows = rows_of(ops)
-        stored = self.memory.jobs([row.job_id for row in rows.items])
+        stored = self.stored_jobs.jobs([row.job_id for row in rows.items])
         listing = JobListing(jobs=[], **rows.caveats())
         wanted = [row for row in rows.items if self._is_news(row, stored.get(row.job_id))]
         for row in sorted(wanted, key=lambda row: STATES.get(row.state) is not JobState.RUNNING):
@@ -82,7 +82,7 @@ class Queue:
             # A job whose log has outgrown its snapshot must still be stoppable.
             for row in rows_of(self.api.ops()).items:
                 if row.job_id == claims["job_id"]:
-                    return row_report(row, self.node, self.memory.jobs([row.job_id]).get(row.job_id))
+                    return row_report(row, self.node, self.stored_jobs.jobs([row.job_id]).get(row.job_id))
             raise
 
     def outcome(self, job: JobReport) -> list[JobReport]:
@@ -96,7 +96,7 @@ class Queue:
         if rows.notices or any(row.state not in STATES for row in rows.items):
             return None
         active = [row for row in rows.items if STATES[row.state] in (JobState.STARTING, JobState.RUNNING)]
-        stored = self.memory.jobs([row.job_id for row in active])
+        stored = self.stored_jobs.jobs([row.job_id for row in active])
         total = 0
         for row in active:
             job = stored.get(row.job_id)

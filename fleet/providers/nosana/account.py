@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fleet.providers.base import Memory
+from fleet.providers.base import StoredJobs
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.nosana import wire
 from fleet.providers.nosana.api import NosanaApi, deployment_path
@@ -20,13 +20,13 @@ class Account:
     api: NosanaApi
     config: Mapping[str, Any]
     markets: Markets
-    memory: Memory
+    stored_jobs: StoredJobs
 
     def report(self, record: JobRecord) -> JobReport:
         return job_report(record, self.markets, self.config["gpus_per_job"])
 
     def recall(self, native_id: str) -> JobReport | None:
-        return self.memory.jobs([native_id]).get(native_id)
+        return self.stored_jobs.jobs([native_id]).get(native_id)
 
     def read(self, job: JobReport) -> JobReport | None:
         if job.kind is JobKind.SERVICE:

@@ -55,7 +55,7 @@ class NosanaAdapter(Adapter):
 
     @property
     def account(self) -> Account:
-        return Account(NosanaApi(self.config, self.deadline), self.config, Markets(self.facts), self.memory)
+        return Account(NosanaApi(self.config, self.deadline), self.config, Markets(self.facts), self.stored_jobs)
 
     def test_connection(self) -> list[Finding]:
         return diagnose(self.account.api)

@@ -32,7 +32,7 @@ def job_path(address: str, rest: str = "") -> str:
     return f"/jobs/{segment(address)}{rest}"
 
 
-def side_by_side(read: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def read_in_parallel(read: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """The first error cancels the calls that have not begun."""
     with ThreadPoolExecutor(AT_ONCE) as pool:
         return list(pool.map(read, items))
@@ -46,9 +46,9 @@ def is_passing(error: ProviderError) -> bool:
 class NosanaApi(JsonApi):
     title = "Nosana"
 
-    def said(self, reply: Reply) -> str:
+    def error_message(self, reply: Reply) -> str:
         """Up to any JSON that the message quotes, which may be a job's definition."""
-        return super().said(reply).partition("{")[0].rstrip(": [")
+        return super().error_message(reply).partition("{")[0].rstrip(": [")
 
     def failure(self, reply: Reply, said: str) -> ProviderError:
         try:

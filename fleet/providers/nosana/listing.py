@@ -6,7 +6,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
 from fleet.providers.nosana import wire
 from fleet.providers.nosana.account import Account
-from fleet.providers.nosana.api import is_passing, side_by_side
+from fleet.providers.nosana.api import is_passing, read_in_parallel
 from fleet.providers.nosana.deployments import OVER, Seen, deployment_report, origin_for, read_events, version
 from fleet.providers.nosana.jobs import is_awaited
 from fleet.providers.nosana.records import JobRecord, Wanted, is_behind, read_record
@@ -29,7 +29,7 @@ class Lister:
 
     def run(self) -> JobListing:
         deployments = self._deployments()
-        side_by_side(self._look_inside, [seen for seen in deployments if self._may_have_news(seen)])
+        read_in_parallel(self._look_inside, [seen for seen in deployments if self._may_have_news(seen)])
         records = self._read_jobs(self._wanted(deployments))
         markets = [seen.deployment.market for seen in deployments] + [record.terms.market for record in records]
         self.listing.notices += self.account.markets.learn(self.api, markets)
@@ -45,7 +45,7 @@ class Lister:
         records.read(self.api.deployments(), wire.Deployment, lambda item: item, lambda raw: raw["id"])
         self.listing = JobListing(jobs=[], **records.caveats())
         by_id = {item.id: item for item in records.items}
-        known = self.account.memory.jobs(by_id)
+        known = self.account.stored_jobs.jobs(by_id)
         current, imports = [], []
         for item in by_id.values():
             seen = Seen.of(item, known.get(item.id))
@@ -89,7 +89,7 @@ class Lister:
                 rows |= {row.job: (seen.deployment, row) for row in seen.rows.items}
                 self.listing.unreadable |= seen.rows.unreadable
                 self.listing.notices += seen.rows.notices
-        stored = self.account.memory.jobs(rows)
+        stored = self.account.stored_jobs.jobs(rows)
         live, imports = [], []
         for address, (deployment, row) in rows.items():
             known = stored.get(address)
@@ -103,7 +103,7 @@ class Lister:
             else:
                 self.finished.add(address)
         # No list has the jobs that a rerun posted, or those that outlive their deployment.
-        others = (job for job in self.account.memory.live_jobs() if job.kind is JobKind.BATCH)
+        others = (job for job in self.account.stored_jobs.live_jobs() if job.kind is JobKind.BATCH)
         live += [Wanted.again(job) for job in others if job.native_id not in rows]
         return live + imports[:IMPORTS_PER_POLL]
 
@@ -118,7 +118,7 @@ class Lister:
                     return error
                 raise
 
-        results = list(zip(wanted, side_by_side(read, wanted), strict=True))
+        results = list(zip(wanted, read_in_parallel(read, wanted), strict=True))
         of_live_jobs = [result for item, result in results if not _is_import(item)]
         outages = [error for error in of_live_jobs if isinstance(error, ProviderError) and error.cause is Cause.SERVER]
         if outages and len(outages) == len(of_live_jobs):

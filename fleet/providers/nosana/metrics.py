@@ -5,7 +5,7 @@ import time
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.nosana import wire
 from fleet.providers.nosana.account import Account
-from fleet.providers.nosana.api import is_passing, job_path, side_by_side
+from fleet.providers.nosana.api import is_passing, job_path, read_in_parallel
 from fleet.providers.reports import HostReading, JobKind, JobMetrics, JobReading, JobReport, JobState, believable
 
 STEP_SECONDS = 30
@@ -27,8 +27,10 @@ def read_metrics(account: Account) -> JobMetrics:
                 return error
             raise
 
-    jobs = [job for job in account.memory.live_jobs() if job.kind is JobKind.BATCH and job.state is JobState.RUNNING]
-    results = side_by_side(read, jobs)
+    jobs = [
+        job for job in account.stored_jobs.live_jobs() if job.kind is JobKind.BATCH and job.state is JobState.RUNNING
+    ]
+    results = read_in_parallel(read, jobs)
     errors = [(job, error) for job, error in zip(jobs, results, strict=True) if isinstance(error, ProviderError)]
     # A 502 is one stranger's machine being away, which says nothing about the feed.
     if errors and len(errors) == len(jobs) and all(error.status != 502 for _, error in errors):

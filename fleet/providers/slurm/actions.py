@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from fleet.providers.base import Ceiling, Evidence, Order, Plan, as_told, ceiling_refusal, passed_ceilings
+from fleet.providers.base import Ceiling, Evidence, Order, Plan, anonymize_ceilings, ceiling_refusal, passed_ceilings
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState, NodeReport, NodeState
 from fleet.providers.slurm import abilities, arrays, heterogeneous, limits, reservation_limits, resubmit
@@ -74,7 +74,7 @@ def _plan_extension(cluster: Cluster, order: Order, job: JobReport) -> Plan:
     if order.params.get("override"):
         with contextlib.suppress(ProviderError):  # they are only named, so that the operator knows
             reserved = reservation_limits.read_ceilings(cluster, cluster.facts.get("limits", {}), job) or []
-            passed = passed_ceilings(as_told(reserved, private=order.private), total)
+            passed = passed_ceilings(anonymize_ceilings(reserved, private=order.private), total)
             expect["past"] = [ceiling.source for ceiling in passed]
     elif passed := passed_ceilings(_fresh_ceilings(cluster, order, job), total):
         raise ProviderError(Cause.REFUSED, ceiling_refusal(passed, job.time_limit))
@@ -94,7 +94,7 @@ def _fresh_ceilings(cluster: Cluster, order: Order, job: JobReport) -> list[Ceil
     reserved = reservation_limits.read_ceilings(cluster, current, job)
     if reserved is None and not order.privileged:
         raise ProviderError(Cause.REFUSED, "Slurm does not list its reservations, so only an operator can extend.")
-    return as_told(filter(None, [limits.ceiling(current, job), *(reserved or ())]), private=order.private)
+    return anonymize_ceilings(filter(None, [limits.ceiling(current, job), *(reserved or ())]), private=order.private)
 
 
 def _alone(job: JobReport) -> str:

@@ -116,14 +116,14 @@ class SlurmAdapter(Adapter):
     def _jobs(self) -> JobListing:
         records = self.cluster.live_jobs(lambda source: source.jobs())
         self._listed_nothing = not records.items
-        sieve = self.memory.sieve()
+        detector = self.stored_jobs.change_detector()
         reports = records.convert(
-            lambda job: sieve.report(str(job.job_id), live_report, job, waits_on(self.facts, job)),
+            lambda job: detector.report(str(job.job_id), live_report, job, waits_on(self.facts, job)),
             lambda job: job.job_id,
         )
         return JobListing(
             jobs=[report for report in reports if report],
-            unchanged=sieve.unchanged,
+            unchanged=detector.unchanged,
             unreadable=records.unreadable,
             complete=records.complete,
             notices=records.notices,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from fleet.providers.reports import GpuReport, GpuState, Kept, ReservationReport
+from fleet.providers.reports import GpuReport, GpuState, ReservationReport, RestrictedSlots
 from fleet.providers.slurm import gres, wire
 from fleet.providers.slurm.wire import count
 
@@ -26,7 +26,7 @@ class Booking(NamedTuple):
 class Spare(NamedTuple):
     """What has become of a node's spare GPUs."""
 
-    kept: tuple[Kept, ...] = ()
+    kept: tuple[RestrictedSlots, ...] = ()
     closed: frozenset[int] = frozenset()  # to everyone else
     unsure: frozenset[int] = frozenset()
     why: str = ""  # where all are closed
@@ -70,8 +70,8 @@ def keep(node: wire.Node, gpus: Sequence[GpuReport], here: Sequence[Booking]) ->
     spare = tuple(gpu.index for gpu in gpus if gpu.state is GpuState.FREE)
     owner, labelled = node.owner or "", bool(node.mcs_label)
 
-    def kept(indices: Iterable[int], reservation: str = "") -> Kept:
-        return Kept(tuple(indices), reservation, owner, labelled)
+    def kept(indices: Iterable[int], reservation: str = "") -> RestrictedSlots:
+        return RestrictedSlots(tuple(indices), reservation, owner, labelled)
 
     if whole := [item.report for item in here if item.report.whole_nodes]:
         # Of two on one node, Slurm starts only the jobs of one that may overlap.

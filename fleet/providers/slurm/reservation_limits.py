@@ -79,10 +79,10 @@ def _ceilings(known: limits.Limits, job: JobReport, reservations: Sequence[Reser
             name = f"{'Maintenance reservation' if item.maintenance else 'Reservation'} {item.name}"
             what = f"{'' if item.whole_nodes else 'part of '}{nodes[0]}{' and more' if nodes[1:] else ''}"
             takes = f"takes {what} {'from ' if room > 0 else ''}{_after(room)}"
-            nameless = (
+            anonymous = (
                 None if item.maintenance else Ceiling(minutes, "another reservation", f"Another reservation {takes}")
             )
-            found.append(Ceiling(minutes, f"reservation {item.name}", f"{name} {takes}", nameless))
+            found.append(Ceiling(minutes, f"reservation {item.name}", f"{name} {takes}", anonymous))
     return found
 
 

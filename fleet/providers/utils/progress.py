@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from fleet.providers.base import Memory
+from fleet.providers.base import StoredJobs
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import JobReport, JobUpdates, Stage
 
@@ -29,7 +29,7 @@ def stage_of(message: str) -> Stage | None:
     return next((stage for stage, words in _STAGES if re.search(words, text)), None)
 
 
-def read_starts(memory: Memory, read: Callable[[JobReport], JobReport | None]) -> JobUpdates:
+def read_progress(stored_jobs: StoredJobs, read: Callable[[JobReport], JobReport | None]) -> JobUpdates:
     """Reads the starting jobs side by side. One that has gone is left to the listing."""
 
     def attempt(job: JobReport) -> JobReport | ProviderError | None:
@@ -39,7 +39,7 @@ def read_starts(memory: Memory, read: Callable[[JobReport], JobReport | None]) -
             return None if error.cause is Cause.NOT_FOUND else error
 
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        results = list(pool.map(attempt, memory.starting_jobs()[:MAX_WATCHED]))
+        results = list(pool.map(attempt, stored_jobs.starting_jobs()[:MAX_WATCHED]))
     jobs = [result for result in results if isinstance(result, JobReport)]
     errors = [result for result in results if isinstance(result, ProviderError)]
     for error in errors:

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from fleet.providers.errors import ProviderError
-from fleet.providers.json_api import mended_json
+from fleet.providers.json_api import repair_json
 from fleet.providers.reports import LIVE_STATES
 from fleet.providers.utils import hostlist
 from fleet.providers.utils.deadline import Deadline
@@ -99,12 +99,12 @@ def test_one_bad_record_fails_no_feed(kind, add_provider, poll, api, browse):
     ],
 )
 def test_flawed_json_is_mended(written, read):
-    assert json.loads(mended_json(bytearray(written))) == read
+    assert json.loads(repair_json(bytearray(written))) == read
 
 
 @pytest.mark.parametrize("body", [b"[12:00] loss NaN \xff", b'{"cut": "short', b'{"a": NaN}\n{"a": 1}\n', b""])
 def test_what_is_not_json_is_left_alone(body):
-    assert mended_json(bytearray(body)) == body
+    assert repair_json(bytearray(body)) == body
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def test_optional_routes_that_do_not_answer(cloud, poll, api, status):
 def test_nodes_and_incidents_go_when_their_routes_do(cloud, poll, api):
     def incidents():
         cloud.provider.refresh_from_db()
-        return [(each.title, each.grave) for each in cloud.provider.offline_adapter().incidents()]
+        return [(each.title, each.critical) for each in cloud.provider.offline_adapter().incidents()]
 
     poll()
     assert incidents() == [("Slow storage", True)]
