@@ -14,7 +14,7 @@ from fleet import audit
 from fleet.actions.targets import Forbidden
 from fleet.db import chunks, save_all
 from fleet.metrics.gpus import faulty_slots, open_faults
-from fleet.metrics.health import meaning
+from fleet.metrics.health import describe_fault
 from fleet.models import ChangeCounter, Fault, Machine, Node, Provider
 from fleet.permissions import Actor
 from fleet.providers.reports import NodeReading, host_name, machine_name, same_host
@@ -175,7 +175,7 @@ def clear_fault(actor: Actor, fault: Fault) -> None:
         raise Forbidden(forbidden)
     Provider.lock_site(fault.machine.site)
     if Fault.objects.filter(pk=fault.pk, ended_at=None).update(ended_at=timezone.now(), cleared_by=actor.name):
-        what = meaning(fault.kind, fault.code).title
+        what = describe_fault(fault.kind, fault.code).title
         audit.record(
             "clear",
             "fault",

@@ -11,8 +11,7 @@ from fleet.db import fingerprint
 from fleet.permissions import Actor
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
-from fleet.providers.utils.terminal import screen_lines
-from fleet.providers.utils.text import clean
+from fleet.providers.utils.text import clean, screen_lines
 from jobs.models import Job
 
 logger = logging.getLogger(__name__)

@@ -90,7 +90,9 @@ def _add_readings():
     exporter.feeds.update(interval=interval)
     line = {}
     for step in reversed(range(history.SPARKLINE_POINTS)):
-        line = history.advance(line, now - timedelta(seconds=step * history.STEP), chance.randint(30, 100))
+        line = history.advance_sparkline(
+            line, now - timedelta(seconds=step * history.SPARKLINE_STEP), chance.randint(30, 100)
+        )
     Machine.objects.update(spark=line)
     GpuUse.objects.filter(read_until__gt=now).update(spark=line)
     end = int(now.timestamp()) - 60

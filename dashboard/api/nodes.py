@@ -17,7 +17,7 @@ from fleet.capacity import Opening, open_nodes
 from fleet.db import chunks
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
 from fleet.metrics.gpus import Gpu, gpus_by_node, may_have_unknown_health
-from fleet.metrics.health import meaning, not_collected
+from fleet.metrics.health import describe_fault, not_collected
 from fleet.models import Action, Fault, Node, Provider, Severity
 from fleet.permissions import Actor
 from fleet.polling.freshness import current_providers
@@ -206,7 +206,7 @@ class FaultQuery(ListQuery):
 
 
 def _fault(fault: Fault, site: str, node: str) -> dict[str, Any]:
-    meant = meaning(fault.kind, fault.code)
+    meant = describe_fault(fault.kind, fault.code)
     words = {"meaning": meant.title, "step": meant.step, "cleared_by": fault.cleared_by or None}
     return {**vars(fault), **words, "site": site, "node": node}
 

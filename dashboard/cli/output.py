@@ -8,8 +8,7 @@ from typing import Any
 
 import typer
 
-from fleet.providers.utils.terminal import screen_lines
-from fleet.providers.utils.text import clean, duration
+from fleet.providers.utils.text import clean, duration, screen_lines
 
 UNKNOWN = "-"
 

@@ -13,7 +13,7 @@ from dashboard.charts import svg_path
 from dashboard.templatetags.display import DASH
 from fleet.metrics import history
 from fleet.metrics.gpus import Gpu
-from fleet.metrics.health import meaning
+from fleet.metrics.health import describe_fault
 from fleet.models import Fault
 from fleet.providers.reports import GpuReading, GpuState
 from jobs.models import GpuUse
@@ -40,7 +40,7 @@ def fine_gib(mebibytes: float | None) -> str:
 
 @register.filter
 def fault_title(fault: Fault) -> str:
-    return meaning(fault.kind, fault.code).title
+    return describe_fault(fault.kind, fault.code).title
 
 
 @register.filter
@@ -51,7 +51,7 @@ def gpu_state(state: str, current: bool) -> str:
 
 @register.filter
 def sparkline(stored: dict[str, Any] | None) -> str:
-    values = history.values_at(stored, timezone.now()) if stored else []
+    values = history.sparkline_values(stored, timezone.now()) if stored else []
     if all(value is None for value in values):
         return ""
     frame = '<svg class="spark" viewBox="0 0 {} 100" preserveAspectRatio="none" aria-hidden="true"><path d="{}"/></svg>'

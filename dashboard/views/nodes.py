@@ -16,7 +16,7 @@ from fleet.cache import one_version
 from fleet.capacity import open_nodes
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
 from fleet.metrics.gpus import Gpu, gpus_by_node, gpus_of, open_faults, slots_are_cards
-from fleet.metrics.health import meaning, not_collected
+from fleet.metrics.health import describe_fault, not_collected
 from fleet.models import Fault, Node, Partition, Provider
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
@@ -39,7 +39,7 @@ def node_faults(actor: Actor, node: Node, open_faults: list[Fault]) -> list[Cont
     return [
         {
             "fault": fault,
-            "meaning": meaning(fault.kind, fault.code),
+            "meaning": describe_fault(fault.kind, fault.code),
             "rows": rows_for(actor, [job for job in hit[fault.pk] if job.pk in shown]),
             "hit": bool(hit[fault.pk]),
         }

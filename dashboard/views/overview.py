@@ -18,7 +18,7 @@ from dashboard.views.quotas import own_quotas
 from fleet import capacity
 from fleet.cache import shared
 from fleet.filters import OUT_OF_SERVICE
-from fleet.metrics.health import meaning
+from fleet.metrics.health import describe_fault
 from fleet.models import Action, ActionState, Fault, Node, Provider, Reservation, Severity
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
@@ -152,7 +152,7 @@ def _gpu_concerns() -> list[Concern]:
         Concern(
             "bad" if fault.severity == Severity.FAULT else "warn",
             f"GPU {fault.gpu_index} of {node} has a {fault.severity}",
-            meaning(fault.kind, fault.code).title,
+            describe_fault(fault.kind, fault.code).title,
             reverse("node", args=[node.pk]),
             fault.seen_at,
         )

@@ -26,7 +26,7 @@ from fleet.capacity import Pool
 from fleet.filters import OUT_OF_SERVICE
 from fleet.metrics.frames import FleetColumn
 from fleet.metrics.gpus import gpus_by_node
-from fleet.metrics.health import meaning
+from fleet.metrics.health import describe_fault
 from fleet.metrics.history import Line, Points, Window, averaged
 from fleet.models import Fault, Node, Provider, Quota, Series, Severity
 from fleet.permissions import Actor, Role
@@ -444,7 +444,7 @@ def _faults(scope: Scope) -> list[Trouble]:
         Trouble(
             fault.severity == Severity.FAULT,
             f"GPU {fault.gpu_index} of {names[fault.machine_id]} has a {fault.severity}",
-            meaning(fault.kind, fault.code).title,
+            describe_fault(fault.kind, fault.code).title,
             fault.seen_at,
         )
         for fault in Fault.objects.filter(ended_at=None).order_by("pk")

@@ -38,13 +38,13 @@ def pack(frames: Frames, number: str) -> bytes:
     return _HEADER.pack(_PACKED, number.encode(), len(times), len(columns), times[0]) + zlib.compress(body, 1)
 
 
-def loose(frames: Frames, number: str) -> bytes:
+def pack_appendable(frames: Frames, number: str) -> bytes:
     first, width = min(frames), max(map(len, frames.values()))
     rows = (_loose_row(at - first, frames[at], number, width) for at in sorted(frames))
     return _HEADER.pack(_LOOSE, number.encode(), len(frames), width, first) + b"".join(rows)
 
 
-def appended(data: bytes | memoryview, at: int, values: Sequence[float], span: int) -> bytes | None:
+def append_frame(data: bytes | memoryview, at: int, values: Sequence[float], span: int) -> bytes | None:
     """None unless the frame is newer than these loose ones, no wider, and within the same `span` seconds."""
     if not data or data[0] != _LOOSE:
         return None
@@ -113,7 +113,7 @@ def roll_up(frames: Frames, step: int, *, raw: bool) -> Frames:
     return rolled
 
 
-def joined(first: Frames, second: Frames, *, raw: bool) -> Frames:
+def merge_frames(first: Frames, second: Frames, *, raw: bool) -> Frames:
     """At a time that both have, `second` only fills in unknown values and raises peaks."""
     frames = {**second, **first}
     for at in first.keys() & second.keys():

@@ -9,7 +9,7 @@ from django.db.models.functions import Cast
 from django.utils import timezone
 
 from fleet.metrics.frames import by_index
-from fleet.metrics.health import has_signal, identities
+from fleet.metrics.health import card_identities, has_signal
 from fleet.models import Fault, Machine, Node, Severity
 from fleet.providers.reports import GpuReading, GpuReport, GpuState
 
@@ -58,7 +58,7 @@ def slots_are_cards(node: Node, machine: Machine, faults: Sequence[Fault]) -> bo
 
 
 def faults_by_index(machine: Machine, faults: Sequence[Fault]) -> dict[int, list[Fault]]:
-    present = identities(machine.cards) if faults else {}
+    present = card_identities(machine.cards) if faults else {}
     found = defaultdict(list)
     for fault in faults:
         found[present.get(fault.card, fault.gpu_index)].append(fault)
@@ -68,7 +68,7 @@ def faults_by_index(machine: Machine, faults: Sequence[Fault]) -> dict[int, list
 def faulty_slots(node: Node, machine: Machine, faults: Sequence[Fault]) -> list[int]:
     grave = [fault for fault in faults if fault.severity == Severity.FAULT]
     if is_own_node(node, machine):  # a vanished card has no slot there
-        present = identities(machine.cards)
+        present = card_identities(machine.cards)
         grave = [fault for fault in grave if fault.card in present]
     if grave and not slots_are_cards(node, machine, faults):
         return [slot["index"] for slot in node.gpus]  # which of them it is cannot be told

@@ -18,15 +18,17 @@ from fleet.providers.reports import GpuReading
 
 
 @dataclass(frozen=True)
-class Meaning:
+class FaultDescription:
     severity: Severity
     title: str
     step: str
 
 
-def _each(codes: str, severity: Severity, title: str, step: str) -> dict[int, Meaning]:
+def _each(codes: str, severity: Severity, title: str, step: str) -> dict[int, FaultDescription]:
     spans = (item.partition("-") for item in codes.split())
-    return {code: Meaning(severity, title, step) for a, _, b in spans for code in range(int(a), int(b or a) + 1)}
+    return {
+        code: FaultDescription(severity, title, step) for a, _, b in spans for code in range(int(a), int(b or a) + 1)
+    }
 
 
 FAULT, WARNING, NOTICE = Severity.FAULT, Severity.WARNING, Severity.NOTICE
@@ -67,37 +69,45 @@ _XIDS = {
     **_each("54", WARNING, "auxiliary power is not connected", "Check the card's power cables."),
     **_each("78 142 151 159", WARNING, "a driver or virtualisation error", "Read the node's kernel log."),
 }
-_UNCLASSIFIED = Meaning(WARNING, "unclassified", "Look the code up in NVIDIA's XID catalog.")
+_UNCLASSIFIED = FaultDescription(WARNING, "unclassified", "Look the code up in NVIDIA's XID catalog.")
 _OTHERS = {
-    "missing": Meaning(
+    "missing": FaultDescription(
         FAULT, "The GPU has vanished", "Drain and reboot the node. If the card was removed on purpose, clear this."
     ),
-    "ecc_uncorrected": Meaning(FAULT, "Uncorrected ECC errors", "Drain the node, reset the GPU and run diagnostics."),
-    "ecc_corrected": Meaning(WARNING, "Over 50 million corrected ECC errors", "Run diagnostics when it is free."),
-    "remap_failed": Meaning(
+    "ecc_uncorrected": FaultDescription(
+        FAULT, "Uncorrected ECC errors", "Drain the node, reset the GPU and run diagnostics."
+    ),
+    "ecc_corrected": FaultDescription(
+        WARNING, "Over 50 million corrected ECC errors", "Run diagnostics when it is free."
+    ),
+    "remap_failed": FaultDescription(
         FAULT, "Row remapping has failed", "Drain the node. If NVIDIA's field diagnostic agrees, replace the card."
     ),
-    "remap_pending": Meaning(WARNING, "A row remap is pending", "Reset the GPU when it is free."),
-    "remapped_rows": Meaning(NOTICE, "More memory rows were remapped", "Nothing to do unless remapping fails."),
-    "retired_pages": Meaning(FAULT, "More than 10 memory pages are retired", "Drain the node and run diagnostics."),
-    "retirement_pending": Meaning(FAULT, "A memory page is waiting to be retired", _RESET),
-    "thermal": Meaning(WARNING, "Slowed down by heat", "Check the node's cooling."),
-    "slowdown": Meaning(WARNING, "Hardware slowdown", "Check the node's cooling and power supply."),
-    "repeated_slowdown": Meaning(
+    "remap_pending": FaultDescription(WARNING, "A row remap is pending", "Reset the GPU when it is free."),
+    "remapped_rows": FaultDescription(
+        NOTICE, "More memory rows were remapped", "Nothing to do unless remapping fails."
+    ),
+    "retired_pages": FaultDescription(
+        FAULT, "More than 10 memory pages are retired", "Drain the node and run diagnostics."
+    ),
+    "retirement_pending": FaultDescription(FAULT, "A memory page is waiting to be retired", _RESET),
+    "thermal": FaultDescription(WARNING, "Slowed down by heat", "Check the node's cooling."),
+    "slowdown": FaultDescription(WARNING, "Hardware slowdown", "Check the node's cooling and power supply."),
+    "repeated_slowdown": FaultDescription(
         FAULT, "Repeated hardware slowdown", "Drain the node, and check its cooling and power supply."
     ),
 }
 
 
-def meaning(kind: str, code: int | None) -> Meaning:
+def describe_fault(kind: str, code: int | None) -> FaultDescription:
     if kind != "xid":
         return _OTHERS[kind]
     found = _XIDS.get(code or 0, _UNCLASSIFIED)
-    return Meaning(found.severity, f"XID {code}: {found.title}", found.step)
+    return FaultDescription(found.severity, f"XID {code}: {found.title}", found.step)
 
 
 POWER_CAP, THERMAL, HARDWARE_SLOWDOWN = 0x4, 0x20, 0x8 | 0x40 | 0x80
-SLOWING = POWER_CAP | THERMAL | HARDWARE_SLOWDOWN
+SLOWDOWN_BITS = POWER_CAP | THERMAL | HARDWARE_SLOWDOWN
 THROTTLE_WINDOW = 600
 REPEATED_SLOWDOWNS = 6
 XID_WARNING_LASTS = timedelta(days=1)
@@ -134,7 +144,7 @@ def not_collected(card: GpuReading) -> list[str]:
     return [label for label, names in SIGNALS.items() if all(getattr(card, name) is None for name in names)]
 
 
-def identities(cards: Sequence[GpuReading]) -> dict[str, int]:
+def card_identities(cards: Sequence[GpuReading]) -> dict[str, int]:
     """Each card's index by what identifies it: indices shift when a card drops out, UUIDs do not."""
     uses = Counter(card.uuid for card in cards)
     indexed = by_index(cards).items()
@@ -145,7 +155,7 @@ def identities(cards: Sequence[GpuReading]) -> dict[str, int]:
     }
 
 
-class Examination:
+class FaultDetector:
     """Updates `machine.health_memory`, and collects in `changed` the faults that open or end.
 
     The machine must still have the readings that came before.
@@ -175,7 +185,7 @@ class Examination:
         )
 
     def examine(self, cards: Sequence[GpuReading]) -> None:
-        before, present, indexed = identities(self.machine.cards), identities(cards), by_index(cards)
+        before, present, indexed = card_identities(self.machine.cards), card_identities(cards), by_index(cards)
         if len(before) == len(present):
             self._follow_renames(before, present)
         # Another source may know all the cards by other names, which is no sign that one has gone.
@@ -288,7 +298,7 @@ class Examination:
         same = (fault for fault in self.open if (fault.card, fault.kind) == (card, kind))
         if any(kind != "xid" or fault.code == code for fault in same):
             return
-        severity = meaning(kind, code).severity
+        severity = describe_fault(kind, code).severity
         fault = Fault(machine=self.machine, card=card, gpu_index=index, kind=kind, code=code, severity=severity)
         fault.seen_at = self.at
         self.changed.append(fault)

@@ -19,12 +19,12 @@ from fleet.metrics.frames import (
     SINGLE,
     Frames,
     Table,
-    appended,
-    joined,
+    append_frame,
     known,
-    loose,
     mean,
+    merge_frames,
     pack,
+    pack_appendable,
     roll_up,
     unpack,
 )
@@ -66,13 +66,13 @@ def record(new: Mapping[Series, Frames]) -> None:
 
 def _add_pending(series: Series, new: Frames) -> Frames:
     """Returns the frames that are no longer pending."""
-    if len(new) == 1 and (longer := appended(series.pending, *next(iter(new.items())), PENDING_SPAN)):
+    if len(new) == 1 and (longer := append_frame(series.pending, *next(iter(new.items())), PENDING_SPAN)):
         series.pending = longer
         return {}
-    frames = joined(unpack(series.pending), new, raw=True)
+    frames = merge_frames(unpack(series.pending), new, raw=True)
     newest = max(frames)
     opens = newest - newest % PENDING_SPAN
-    series.pending = loose({at: row for at, row in frames.items() if at >= opens}, _number(series))
+    series.pending = pack_appendable({at: row for at, row in frames.items() if at >= opens}, _number(series))
     return {at: row for at, row in frames.items() if at < opens}
 
 
@@ -107,7 +107,7 @@ def _merge(tier: Tier, new: dict[Series, Frames], finer: Tier | None) -> dict[Se
         for start, part in parts.items():
             chunk = stored.get((series.pk, start)) or Chunk(series=series, step=tier.step, start=start, data=b"")
             kept = {at: row for at, row in unpack(chunk.data).items() if at < complete_from or at not in part}
-            merged = joined(kept, part, raw=tier is RAW)
+            merged = merge_frames(kept, part, raw=tier is RAW)
             chunk.data = pack(merged, _number(series))
             whole[series].update(merged)
             rows.append(chunk)
@@ -147,7 +147,7 @@ def _read_packed(series: Sequence[Series], tier: Tier, start: int, end: int) -> 
         pending = roll_up(unpack(item.pending), tier.step, raw=True) if tier.step else unpack(item.pending)
         edges = {opens for opens in packed if opens < start or opens + tier.span > last}
         for opens in edges | {at - at % tier.span for at in pending}:
-            frames = joined(unpack(packed.get(opens, b"")), pending, raw=tier is RAW)
+            frames = merge_frames(unpack(packed.get(opens, b"")), pending, raw=tier is RAW)
             within = range(max(start, opens), min(last + 1, opens + tier.span))
             packed[opens] = pack({at: row for at, row in frames.items() if at in within}, DOUBLE)
     return {pk: [packed[opens] for opens in sorted(packed)] for pk, packed in found.items()}
@@ -258,18 +258,18 @@ def summed(label: str, lines: Sequence[Line]) -> Line:
 # The last hour of GPU use, small enough to keep on the row that a list shows.
 
 SPARKLINE_POINTS = 30
-STEP = 120
+SPARKLINE_STEP = 120
 
 
-def values_at(spark: dict[str, Any], moment: datetime) -> list[int | None]:
-    behind = min(SPARKLINE_POINTS, max(0, int(moment.timestamp()) // STEP - spark.get("slot", 0)))
+def sparkline_values(spark: dict[str, Any], moment: datetime) -> list[int | None]:
+    behind = min(SPARKLINE_POINTS, max(0, int(moment.timestamp()) // SPARKLINE_STEP - spark.get("slot", 0)))
     return [*([None] * SPARKLINE_POINTS), *spark.get("values", []), *([None] * behind)][-SPARKLINE_POINTS:]
 
 
-def advance(spark: dict[str, Any], at: datetime, value: float) -> dict[str, Any]:
-    slot = int(at.timestamp()) // STEP
+def advance_sparkline(spark: dict[str, Any], at: datetime, value: float) -> dict[str, Any]:
+    slot = int(at.timestamp()) // SPARKLINE_STEP
     if spark.get("slot") == slot:
         values, count, total = spark["values"], spark["count"] + 1, spark["total"] + value
     else:
-        values, count, total = values_at(spark, at), 1, value
+        values, count, total = sparkline_values(spark, at), 1, value
     return {"slot": slot, "count": count, "total": round(total, 1), "values": [*values[:-1], round(total / count)]}

@@ -17,7 +17,7 @@ from fleet.db import rewrite, save_all
 from fleet.metrics import history
 from fleet.metrics.frames import MAX_CARDS, Frames, by_index, fleet_frame, machine_frame, mean
 from fleet.metrics.gpus import open_faults
-from fleet.metrics.health import Examination
+from fleet.metrics.health import FaultDetector
 from fleet.models import ChangeCounter, Fault, Feed, Machine, Provider, Series
 from fleet.polling.nodes import retire_nodes, store_nodes
 from fleet.polling.stores import Poll, Writer
@@ -286,14 +286,14 @@ class _Update:
 
     def _gpus(self, machine: Machine, reading: NodeReading, faults: list[Fault]) -> list[GpuReading]:
         cards = [_storable(card) for card in (reading.gpus or ())[:MAX_CARDS]]
-        examination = Examination(machine, faults, reading.at, self.provider.pk)
+        examination = FaultDetector(machine, faults, reading.at, self.provider.pk)
         examination.run(cards)
         self.faults += examination.changed
         machine.cards = cards
         machine.gpus_provider_id, machine.gpus_source = self.provider.pk, clean(reading.source)
         machine.gpus_at, machine.gpus_error = reading.at, ""
         if use := [card.util_pct for card in cards if card.util_pct is not None]:
-            machine.spark = history.advance(machine.spark, reading.at, mean(use))
+            machine.spark = history.advance_sparkline(machine.spark, reading.at, mean(use))
         self.new_gpu_readings.append(machine)
         return cards
 

@@ -14,7 +14,7 @@ from fleet.db import CHUNK, chunks, rewrite
 from fleet.metrics import history
 from fleet.metrics.frames import Frames, by_index, machine_frame, mean
 from fleet.metrics.gpus import open_faults
-from fleet.metrics.health import SLOWING
+from fleet.metrics.health import SLOWDOWN_BITS
 from fleet.models import ChangeCounter, Machine, Node, Series
 from fleet.polling.freshness import current_providers
 from fleet.polling.stores import Poll, Writer
@@ -182,7 +182,7 @@ def _figures(kept: list[Tally], line: dict[str, Any]) -> tuple[datetime, int, fl
     fresh = [tally for tally in kept if tally.until > newest]
     idle = [tally for tally in fresh if tally.is_idle]
     if now := [tally.util for tally in fresh if tally.util is not None]:
-        line = history.advance(line, datetime.fromtimestamp(newest, UTC), mean(now))
+        line = history.advance_sparkline(line, datetime.fromtimestamp(newest, UTC), mean(now))
     until = datetime.fromtimestamp(min([tally.until for tally in idle or fresh]), UTC)
     return until, len(idle), sum([tally.idle_for for tally in idle]), line
 
@@ -199,7 +199,7 @@ def add_one(tally: Tally, share: Share, sharing: int, at: float, max_gap: float)
         tally.util_seconds += util * seconds
         tally.idle_seconds += seconds if idle else 0
         tally.was_busy |= not idle
-        tally.throttled_seconds += seconds if not idle and (card.throttle or 0) & SLOWING else 0
+        tally.throttled_seconds += seconds if not idle and (card.throttle or 0) & SLOWDOWN_BITS else 0
     unbroken = tally.idle_since if seconds else None
     tally.idle_since = (unbroken or at) if util is not None and util < IDLE_BELOW else None
     if card.power_w is not None:

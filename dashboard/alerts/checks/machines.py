@@ -12,7 +12,7 @@ from dashboard.alerts.models import Severity
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
 from fleet import models as fleet
-from fleet.metrics.health import meaning
+from fleet.metrics.health import describe_fault
 from fleet.models import Fault, Machine, Node
 from fleet.providers.reports import NodeState
 
@@ -96,7 +96,7 @@ def gpu_faults(scene: Scene, setting: Setting, standing: Standing) -> Findings:
             if worst.machine_id in nodes or _awaited(scene, worst.machine):
                 yield Unknown(key)
         elif worst.machine_id in nodes:
-            said = meaning(worst.kind, worst.code)
+            said = describe_fault(worst.kind, worst.code)
             title = f"GPU {worst.gpu_index} of {worst.machine.name}: {said.title}"
             yield Finding(
                 key=key,

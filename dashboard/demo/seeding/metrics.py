@@ -16,7 +16,18 @@ from dashboard.demo.simulation.sensors import host_at
 from dashboard.demo.simulation.work import Job
 from fleet.db import save_all
 from fleet.metrics import history
-from fleet.metrics.frames import HALF, SINGLE, UNKNOWN, Frames, GpuColumn, HostColumn, joined, pack, roll_up, unpack
+from fleet.metrics.frames import (
+    HALF,
+    SINGLE,
+    UNKNOWN,
+    Frames,
+    GpuColumn,
+    HostColumn,
+    merge_frames,
+    pack,
+    roll_up,
+    unpack,
+)
 from fleet.metrics.history import FIVE_MINUTES, HOURLY, RAW, Tier
 from fleet.models import ChangeCounter, Chunk, Machine, Provider, Series
 
@@ -107,7 +118,7 @@ def _add_chunks(tier: Tier, packed: Packed) -> None:
     for chunk in stored:
         series = by_pk[chunk.series_id]
         added = unpack(packed.pop((series, chunk.start)))
-        chunk.data = pack(joined(unpack(chunk.data), added, raw=False), _number(series))
+        chunk.data = pack(merge_frames(unpack(chunk.data), added, raw=False), _number(series))
     save_all(Chunk, stored)
     keys, starts_in_order = [series.pk for series, _ in packed], [start for _, start in packed]
     insert(Chunk, series=keys, step=[tier.step] * len(packed), start=starts_in_order, data=list(packed.values()))
@@ -115,7 +126,7 @@ def _add_chunks(tier: Tier, packed: Packed) -> None:
 
 def _spark(frames: Frames) -> dict[str, object]:
     line: dict[str, object] = {}
-    for at in sorted(frames)[-history.SPARKLINE_POINTS * history.STEP // RAW_EVERY :]:
+    for at in sorted(frames)[-history.SPARKLINE_POINTS * history.SPARKLINE_STEP // RAW_EVERY :]:
         uses = frames[at][len(HostColumn) :: len(GpuColumn)]
-        line = history.advance(line, moment(at), sum(uses) / len(uses))
+        line = history.advance_sparkline(line, moment(at), sum(uses) / len(uses))
     return line

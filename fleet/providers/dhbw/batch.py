@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from fleet.providers.dhbw import wire
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState
-from fleet.providers.utils.text import moment
+from fleet.providers.utils.text import parse_time
 
 STATES = {
     "queued": JobState.QUEUED,
@@ -40,7 +40,7 @@ class _Attempt:
 
 def state_of(job: wire.Job) -> JobState:
     """The platform calls a job queued until its pod is ready. A state that is not known keeps the job live."""
-    if job.state == "queued" and moment(job.admitted) and not (job.evictions or job.started or job.position):
+    if job.state == "queued" and parse_time(job.admitted) and not (job.evictions or job.started or job.position):
         return JobState.STARTING
     return STATES.get(job.state, JobState.RUNNING if job.started else JobState.QUEUED)
 
@@ -49,11 +49,11 @@ def reports(job: wire.Job, known: JobReport | None) -> list[JobReport]:
     """The present attempt comes last, after the end of one that was evicted since `known` was stored."""
     hours, waits = job.gpu_hours or 0, state_of(job) in WAITING
     if known is None and waits and hours > 0 and job.evictions:  # as if it had been seen before it first ran
-        known = _report(replace(job, evictions=0, gpu_hours=0), _Attempt(0, moment(job.submitted), 0))
+        known = _report(replace(job, evictions=0, gpu_hours=0), _Attempt(0, parse_time(job.submitted), 0))
     if known is None:
-        return [_report(job, _Attempt(job.evictions, moment(job.submitted), hours if waits else 0))]
+        return [_report(job, _Attempt(job.evictions, parse_time(job.submitted), hours if waits else 0))]
     old = _Attempt(known.ref["attempt"], known.submitted_at, known.ref["hours_before"], known.started_at)
-    began = old.started_at or (moment(job.started) if old.number == 0 else None) or old.queued_at
+    began = old.started_at or (parse_time(job.started) if old.number == 0 else None) or old.queued_at
     thrown_out = job.evictions > known.ref["evictions"] or (waits and known.state is JobState.RUNNING)
     # The count includes evictions before the job ever ran, which end no attempt.
     has_run = old.started_at is not None or (waits and hours > old.hours_before)
@@ -78,11 +78,11 @@ def _started_at(job: wire.Job, attempt: _Attempt) -> datetime | None:
     if state in WAITING:
         return None
     if attempt.started_at or (attempt.number == 0 and not job.evictions):
-        return attempt.started_at or moment(job.started)
+        return attempt.started_at or parse_time(job.started)
     if state in ENDED_STATES and hours <= 0:
         return None
-    start = (moment(job.ended) or datetime.now(UTC).replace(microsecond=0)) - _time_of(job, hours)
-    return max(filter(None, (start, attempt.queued_at, moment(job.started))))
+    start = (parse_time(job.ended) or datetime.now(UTC).replace(microsecond=0)) - _time_of(job, hours)
+    return max(filter(None, (start, attempt.queued_at, parse_time(job.started))))
 
 
 def _report(job: wire.Job, attempt: _Attempt) -> JobReport:
@@ -104,7 +104,7 @@ def _report(job: wire.Job, attempt: _Attempt) -> JobReport:
         gpus=job.gpus,
         submitted_at=attempt.queued_at,
         started_at=started_at,
-        ended_at=moment(job.ended) if state in ENDED_STATES else None,
+        ended_at=parse_time(job.ended) if state in ENDED_STATES else None,
         deadline=deadline,
         time_limit=max(1, round(job.max_hours * 60)) if job.max_hours else None,
         exit_code=job.exit_code,
@@ -116,7 +116,7 @@ def _report(job: wire.Job, attempt: _Attempt) -> JobReport:
             "hours": job.gpu_hours or 0,
             "hours_before": attempt.hours_before,
             "has_run": bool(job.started),
-            "submitted": submitted.timestamp() if (submitted := moment(job.submitted)) else None,
+            "submitted": submitted.timestamp() if (submitted := parse_time(job.submitted)) else None,
         },
     )
 
@@ -135,7 +135,7 @@ def _reason(job: wire.Job) -> str:
 
 
 def _details(job: wire.Job) -> dict[str, str]:
-    first = moment(job.started)
+    first = parse_time(job.started)
     details = {
         "GPU class": job.gpu_class,
         "Priority": {True: "Guaranteed", False: "Can be evicted", None: ""}[job.guaranteed],

@@ -13,7 +13,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records, read_where_allowed, segment, suppress_absent
 from fleet.providers.reports import ENDED_STATES, JobKind, JobListing, JobReport, JobState, LogTail
 from fleet.providers.settings import import_cutoff
-from fleet.providers.utils.text import moment
+from fleet.providers.utils.text import parse_time
 
 J = TypeVar("J", bound=wire.Job)
 
@@ -84,14 +84,14 @@ def _overseen(api: DhbwApi, with_live_jobs: set[str]) -> Records[str]:
 
 def _is_before(raw: msgspec.Raw, horizon: float) -> bool:
     jobs = Records[wire.Job]().read([raw], wire.Job, lambda job: job, str).items
-    submitted = moment(jobs[0].submitted) if jobs else None
+    submitted = parse_time(jobs[0].submitted) if jobs else None
     return submitted is not None and submitted.timestamp() < horizon
 
 
 def _news(api: DhbwApi, job: wire.Job, known: JobReport | None) -> list[JobReport]:
     state = batch.state_of(job)
     if known is None:
-        ended_at = moment(job.ended) or moment(job.submitted)
+        ended_at = parse_time(job.ended) or parse_time(job.submitted)
         cutoff = import_cutoff(api.config)
         return [] if state in ENDED_STATES and (ended_at is None or ended_at < cutoff) else batch.reports(job, None)
     if known.state in ENDED_STATES and known.state is not JobState.LOST:

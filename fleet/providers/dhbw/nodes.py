@@ -11,7 +11,7 @@ from fleet.providers.dhbw.api import DhbwApi
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
 from fleet.providers.reports import GpuReport, GpuState, NodeListing, NodeReport, NodeState
-from fleet.providers.utils.text import clean, moment
+from fleet.providers.utils.text import clean, parse_time
 
 FLEET = "/v1/gpu/fleet"
 
@@ -49,14 +49,14 @@ def _note_assignments(facts: dict[str, Any], records: Records[NodeReport]) -> No
 
 
 def has_lapsed(assignment: wire.Assignment) -> bool:
-    until = moment(assignment.available_until)
+    until = parse_time(assignment.available_until)
     return until is not None and until < datetime.now(UTC)
 
 
 def _node(node: wire.Node) -> NodeReport:
     state, reason = _node_standing(node)
     assignment = node.assignment
-    until = moment(assignment.available_until) if assignment else None
+    until = parse_time(assignment.available_until) if assignment else None
     details = {
         "Pool": assignment.pool if assignment else "",
         "Tier": assignment.tier if assignment else "",
@@ -110,7 +110,7 @@ def _machine_name(name: str, serial: str) -> str:
 
 def _machine(machine: wire.Machine) -> NodeReport:
     state, reason = _machine_standing(machine)
-    seen = moment(machine.last_seen)
+    seen = parse_time(machine.last_seen)
     details = {
         "Role": "Inference machine",
         "Hardware": machine.hardware,
@@ -141,7 +141,7 @@ def _machine_standing(machine: wire.Machine) -> tuple[NodeState, str]:
         return NodeState.MAINTENANCE, "It is switched off for inference"
     if machine.busy:
         return NodeState.RESERVED, "Someone is working at it, so it serves no requests"
-    return (NodeState.UP, "") if moment(machine.last_seen) else (NodeState.UNKNOWN, "It has never reported")
+    return (NodeState.UP, "") if parse_time(machine.last_seen) else (NodeState.UNKNOWN, "It has never reported")
 
 
 def read_node(api: DhbwApi, name: str) -> NodeReport | None:

@@ -9,7 +9,7 @@ from fleet.providers.dhbw import wire
 from fleet.providers.dhbw.api import UNNAMED_OWNER, DhbwApi
 from fleet.providers.json_api import Records
 from fleet.providers.reports import QuotaListing, QuotaReport
-from fleet.providers.utils.text import moment
+from fleet.providers.utils.text import parse_time
 
 _UNITS = {
     "gpu_hours": "GPU-hours",
@@ -36,7 +36,7 @@ def project_listing(api: DhbwApi) -> QuotaListing:
 
 
 def _of_project(project: wire.Project, owner: str) -> Iterator[QuotaReport]:
-    ends_at = moment(project.ends_at)
+    ends_at = parse_time(project.ends_at)
     about = {"Project": project.name or project.slug} | ({"Project ends": f"{ends_at:%Y-%m-%d}"} if ends_at else {})
     base = QuotaReport(key="", subject=project.slug, scope="project", title="", project=project.slug, details=about)
     seen = Counter[str]()
@@ -101,7 +101,7 @@ def _limits(base: QuotaReport, project: wire.Project) -> Iterator[QuotaReport]:
 
 def storage_listing(api: DhbwApi) -> QuotaListing:
     storage = api.get("/v1/workspaces/storage", wire.Storage)
-    if (measured_at := moment(storage.dirs_at)) is None or storage.dirs is None:
+    if (measured_at := parse_time(storage.dirs_at)) is None or storage.dirs is None:
         return QuotaListing(quotas=[], complete=False, notices=["The platform has not measured its storage yet."])
 
     def quota(folder: wire.Directory) -> QuotaReport:

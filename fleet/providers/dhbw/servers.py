@@ -14,7 +14,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records, segment
 from fleet.providers.reports import ENDED_STATES, Event, JobKind, JobListing, JobReport, JobState, JobUpdates, Stage
 from fleet.providers.utils.progress import read_progress, stage_of
-from fleet.providers.utils.text import moment
+from fleet.providers.utils.text import parse_time
 
 PATH = "/v1/gpu/servers"
 LEFT_THE_LIST = "It left the platform's list, which does not say who or what stopped it"
@@ -82,7 +82,7 @@ class Servers:
 
     def report(self, server: wire.Server, same: JobReport | None, gpu_class: str = "") -> JobReport:
         state = _PENDING.get(server.pending or "", JobState.RUNNING if server.ready else JobState.STARTING)
-        asked_at = (same and same.submitted_at) or moment(server.started) or datetime.now(UTC)
+        asked_at = (same and same.submitted_at) or parse_time(server.started) or datetime.now(UTC)
         before = same.ref if same else {}
         ref = {
             "started": stamp(server) or before.get("started", ""),
@@ -104,7 +104,7 @@ class Servers:
             submitted_at=asked_at,
             restarts=0,  # so that the store never takes a later run of the name for another attempt
             url=server.url.partition("?")[0],
-            last_activity=moment(server.last_activity),
+            last_activity=parse_time(server.last_activity),
             details=_details(ref),
             ref=ref,
         )
@@ -153,7 +153,7 @@ class Servers:
 
 
 def stamp(server: wire.Server) -> str:
-    started = moment(server.started)
+    started = parse_time(server.started)
     return started.isoformat() if started else ""
 
 

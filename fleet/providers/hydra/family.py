@@ -17,7 +17,7 @@ from fleet.providers.hydra.values import stated
 from fleet.providers.json_api import Records, read_in_parallel, segment
 from fleet.providers.reports import ENDED_STATES, JobKind, JobListing, JobReport, JobState
 from fleet.providers.settings import import_cutoff
-from fleet.providers.utils.text import moment
+from fleet.providers.utils.text import parse_time
 
 W = TypeVar("W", bound=wire.Workload)
 
@@ -33,7 +33,7 @@ class Found(Generic[W]):
 
     @property
     def created_at(self) -> datetime | None:
-        return moment(self.item.creation_timestamp)
+        return parse_time(self.item.creation_timestamp)
 
     @property
     def created(self) -> str:

@@ -11,7 +11,7 @@ from fleet.providers.hydra.runs import Run
 from fleet.providers.hydra.values import count, percent, resource_details, seconds
 from fleet.providers.json_api import suppress_absent
 from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, JobState, TrainingPoint
-from fleet.providers.utils.text import moment
+from fleet.providers.utils.text import parse_time
 
 
 class FineTunes(Family[wire.FineTune]):
@@ -36,7 +36,7 @@ class FineTunes(Family[wire.FineTune]):
         job.gpus = count(item.resource_config.gpu_count) if item.resource_config else None
         job.progress = job.ref["progress"] = notes.get("progress")
         if job.state in ENDED_STATES:
-            job.ended_at = moment(item.completion_timestamp)
+            job.ended_at = parse_time(item.completion_timestamp)
         job.ref["final"] = job.state in ENDED_STATES and notes.get("final", False)
         return job if job.ref["final"] else _with_metrics(job, item.metrics or ())
 

@@ -8,7 +8,7 @@ from fleet.providers.hydra.api import HydraApi, kpanda_path
 from fleet.providers.hydra.prepulls import PrePulls
 from fleet.providers.hydra.redaction import redact
 from fleet.providers.reports import JobReport, LogTail
-from fleet.providers.utils.text import moment
+from fleet.providers.utils.text import parse_time
 
 PAGE_LINES = 500
 
@@ -59,5 +59,5 @@ def _newest_first(lines: Sequence[wire.LogLine]) -> bool:
 
 def _position(stamp: str) -> tuple[float, int, str]:
     """Sorts RFC 3339 times, and counts since the epoch in any unit."""
-    at = moment(stamp)
+    at = parse_time(stamp)
     return at.timestamp() if at else 0, len(stamp), stamp

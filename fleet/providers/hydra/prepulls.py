@@ -15,7 +15,7 @@ from fleet.providers.hydra.storages import read_storages, storage_id
 from fleet.providers.hydra.values import percent
 from fleet.providers.json_api import Records, segment, suppress_absent
 from fleet.providers.reports import ENDED_STATES, Event, JobKind, JobListing, JobReport, JobState
-from fleet.providers.utils.text import moment
+from fleet.providers.utils.text import parse_time
 
 
 class PrePulls(Family[wire.PrePull]):
@@ -52,7 +52,7 @@ class PrePulls(Family[wire.PrePull]):
     def report(self, found: Found[wire.PrePull]) -> JobReport:
         item, known, source = found.item, found.known, found.item.source or wire.Source()
         word = (item.status and item.status.phase) or "DATA_SET_PHASE_UNSPECIFIED"
-        state, synced_at = self.state(found, word), moment(item.last_sync)
+        state, synced_at = self.state(found, word), parse_time(item.last_sync)
         run = Run.of(known, found.created_at)
         notes = {name: known.ref[name] if known else None for name in ("final", "events_after")}
         if known and found.had_ended and _ran_again(known, state, synced_at):
@@ -99,14 +99,14 @@ class PrePulls(Family[wire.PrePull]):
     def _events(self, job: JobReport, source: wire.Source | None) -> tuple[Event, ...]:
         items = self.api.items(f"{self.path_of(job)}/events", wire.Event, cluster=job.ref["cluster"])
         events = [_event(item, source) for item in items]
-        if after := moment(job.ref["events_after"]):
+        if after := parse_time(job.ref["events_after"]):
             events = [event for event in events if not event.at or event.at > after]
         return tuple(sorted(events, key=lambda event: event.at.timestamp() if event.at else 0))
 
 
 def _ran_again(known: JobReport, state: JobState, synced_at: datetime | None) -> bool:
     """A short run may begin and end between two reads."""
-    before = moment(known.ref["synced"])
+    before = parse_time(known.ref["synced"])
     return state is not known.state or bool(before and synced_at and synced_at > before)
 
 
@@ -114,6 +114,6 @@ def _event(item: wire.Event, source: wire.Source | None) -> Event:
     text = ": ".join(filter(None, [item.reason, item.message]))
     return Event(
         redact(text, source) + (f" ({item.count:,} times)" if item.count > 1 else ""),
-        at=moment(item.last_timestamp) or moment(item.first_timestamp),
+        at=parse_time(item.last_timestamp) or parse_time(item.first_timestamp),
         warning=item.type == "WARNING",
     )

@@ -10,7 +10,7 @@ from fleet.providers.hydra.api import ADMIN
 from fleet.providers.hydra.places import Installation
 from fleet.providers.json_api import Records
 from fleet.providers.reports import QuotaListing, QuotaReport
-from fleet.providers.utils.text import moment
+from fleet.providers.utils.text import parse_time
 
 PATH = f"{ADMIN}/workspace-quotas"
 CYCLES = {"REFRESH_CYCLE_DAY": "day", "REFRESH_CYCLE_WEEK": "week", "REFRESH_CYCLE_MONTH": "month"}
@@ -43,9 +43,9 @@ def _report(item: wire.Quota, project: str) -> QuotaReport:
         unlimited=item.unlimited_quota,
         used=None if item.used_quota < 0 else float(item.used_quota),
         accumulates=True,
-        falls=bool(cycle) and not moment(item.next_refresh_time),
+        falls=bool(cycle) and not parse_time(item.next_refresh_time),
         window=cycle and f"each {cycle}",
-        resets_at=moment(item.next_refresh_time),
+        resets_at=parse_time(item.next_refresh_time),
         project=project,
         # What `allocatedQuota` means is not published, so it is not taken from what is left.
         details={"Allocated": f"{item.allocated_quota:,}"},

@@ -4,7 +4,7 @@ import re
 from urllib.parse import unquote
 
 from fleet.providers.hydra.wire import Source
-from fleet.providers.utils.text import hide
+from fleet.providers.utils.text import redact_secrets
 
 HIDDEN = "…"
 
@@ -38,5 +38,5 @@ def _secrets(source: Source) -> set[str]:
 
 def redact(text: str, source: Source | None = None) -> str:
     """Without the credentials of any address, and without those of `source` wherever they stand."""
-    text = hide(text, _secrets(source) if source else (), HIDDEN)
+    text = redact_secrets(text, _secrets(source) if source else (), HIDDEN)
     return _ADDRESS.sub(lambda match: public_address(match[0]), text)

@@ -15,7 +15,7 @@ from fleet.providers.lightning import wire
 from fleet.providers.settings import read_secret
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.http import Reply
-from fleet.providers.utils.text import clean, hide
+from fleet.providers.utils.text import clean, redact_secrets
 
 J = TypeVar("J", bound=wire.Job)
 
@@ -50,7 +50,7 @@ class Lightning(JsonApi):
         return {"Authorization": f"Bearer {key}"}
 
     def error_message(self, reply: Reply) -> str:
-        return hide(super().error_message(reply), {*self.secrets, read_secret("token", self.config["token"])})
+        return redact_secrets(super().error_message(reply), {*self.secrets, read_secret("token", self.config["token"])})
 
     def failure(self, reply: Reply, said: str) -> ProviderError:
         cause = _CAUSES.get(reply.status)

@@ -8,7 +8,7 @@ from fleet.providers.lightning import wire
 from fleet.providers.lightning.api import Project
 from fleet.providers.lightning.units import spec_gpus
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState, Panel
-from fleet.providers.utils.text import duration, hide
+from fleet.providers.utils.text import duration, redact_secrets
 
 CURRENCY = "USD"
 MAX_MACHINES = 10_000
@@ -91,7 +91,7 @@ def _report(
     spec = job.spec or wire.Spec()
     gpus, model = spec_gpus(spec)
     cost = _cost(job) if cost is None else cost
-    message, server_error = hide(job.message or "", secrets), hide(job.server_error or "", secrets)
+    message, server_error = redact_secrets(job.message or "", secrets), redact_secrets(job.server_error or "", secrets)
     # Restarts are a detail, and no new attempt: `totalCost` covers them all, and would be counted once for each.
     details = {"Message": message, "Server error": server_error, "Restarts": str(job.restart_count or "")}
     return JobReport(
@@ -157,7 +157,7 @@ def _times(texts: Iterable[str | None]) -> list[datetime]:
 
 def _part_row(part: wire.Job, secrets: set[str]) -> tuple[str, ...]:
     cost = _cost(part)
-    message = hide(part.message or part.server_error or "", secrets)
+    message = redact_secrets(part.message or part.server_error or "", secrets)
     return part.name or part.id or "", part.state or "", "" if cost is None else money(cost), message
 
 

@@ -12,7 +12,7 @@ from fleet.providers.lightning import wire
 from fleet.providers.lightning.api import Lightning, Project
 from fleet.providers.lightning.jobs import is_multi_machine, project_of
 from fleet.providers.reports import ENDED_STATES, JobReport, LogTail
-from fleet.providers.utils.text import hide
+from fleet.providers.utils.text import redact_secrets
 
 PAGE_LINES = 1000
 PAGES_PER_WINDOW = 4
@@ -42,7 +42,7 @@ def read_log(api: Lightning, job: JobReport, part: str, max_bytes: int) -> LogTa
         window = _Window()
     if ended and not window.text:
         window = _saved_file(api, project, job_id, max_bytes)
-    text = hide(window.text.decode(errors="replace"), api.secrets)
+    text = redact_secrets(window.text.decode(errors="replace"), api.secrets)
     return LogTail(text=text, cut=window.cut, part=part, parts=tuple(parts))
 
 
@@ -103,7 +103,7 @@ class _Search:
             window.text += "".join((entry.message or "").removesuffix("\n") + "\n" for entry in entries).encode()
             if len(window.text) > self.max_bytes:
                 # Struck out first, or the cut could leave half a secret that no longer matches.
-                window.text = hide(window.text.decode(errors="replace"), self.api.secrets).encode()
+                window.text = redact_secrets(window.text.decode(errors="replace"), self.api.secrets).encode()
                 window.text, window.cut = window.text[-self.max_bytes :], True
             if page.next_page_token and entries and most_pages and pages >= most_pages:
                 window.gave_up_at = wire.moment(entries[0].timestamp)

@@ -4,12 +4,12 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec import Raw, Struct
 
-from fleet.providers.utils import text as moments
+from fleet.providers.utils.text import parse_time
 
 
 def moment(text: str | None) -> datetime | None:
     """All of Lightning's times are of things that have happened."""
-    at = moments.moment(text)
+    at = parse_time(text)
     return at if at and at < datetime.now(UTC) + timedelta(days=1) else None
 
 

@@ -15,7 +15,7 @@ from fleet.providers.nosana.markets import Markets
 from fleet.providers.nosana.masking import without_definition
 from fleet.providers.nosana.records import Origin
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, Event, JobKind, JobReport, JobState, Panel
-from fleet.providers.utils.text import exact_minutes, moment
+from fleet.providers.utils.text import exact_minutes, parse_time
 
 _STATES = {
     "DRAFT": (JobState.QUEUED, "It is a draft, and waits for someone to start it"),
@@ -71,7 +71,7 @@ def read_events(raws: Iterable[msgspec.Raw]) -> tuple[Event, ...]:
 
     def convert(event: wire.DeploymentEvent) -> Event:
         text = ": ".join(filter(None, [event.type.replace("_", " ").capitalize(), without_definition(event.message)]))
-        return Event(text, moment(event.created_at), warning="ERROR" in event.type or "FAIL" in event.type)
+        return Event(text, parse_time(event.created_at), warning="ERROR" in event.type or "FAIL" in event.type)
 
     return tuple(reversed(Records[Event]().read(raws, wire.DeploymentEvent, convert, lambda raw: "").items))
 
@@ -145,15 +145,15 @@ def _state(seen: Seen) -> tuple[JobState, str]:
 def _times(seen: Seen, restarted: bool) -> tuple[datetime | None, datetime | None, datetime | None]:
     """Nosana dates neither a start nor an end, so its jobs' times and the last change stand in."""
     known, rows = seen.known, seen.rows.items if seen.rows else []
-    changed_at = moment(seen.deployment.updated_at)
-    submitted_at = known.submitted_at if known else moment(seen.deployment.created_at)
+    changed_at = parse_time(seen.deployment.updated_at)
+    submitted_at = known.submitted_at if known else parse_time(seen.deployment.created_at)
     if restarted and submitted_at:
         submitted_at = max(changed_at or submitted_at, submitted_at + timedelta(seconds=1))
     starts = filter(None, (wire.from_epoch(row.time_start) for row in rows))
     first_job = min((start for start in starts if not submitted_at or start >= submitted_at), default=None)
     if known and not restarted:  # an end that we saw happen is dated by the store
         return submitted_at, known.started_at or first_job, known.ended_at
-    changes = filter(None, [changed_at, *(moment(row.updated_at) for row in rows)])
+    changes = filter(None, [changed_at, *(parse_time(row.updated_at) for row in rows)])
     return submitted_at, first_job, max(changes, default=None)
 
 

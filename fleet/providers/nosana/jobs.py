@@ -10,7 +10,7 @@ from fleet.providers.nosana.markets import Markets
 from fleet.providers.nosana.outcome import Outcome, operations_panel, outcome_of
 from fleet.providers.nosana.records import JobRecord, Origin
 from fleet.providers.reports import ENDED_STATES, Holding, JobReport, JobState
-from fleet.providers.utils.text import moment
+from fleet.providers.utils.text import parse_time
 
 LABEL_LENGTH = 8  # of a 44-character address
 UNSEEN_PATIENCE = timedelta(minutes=30)
@@ -31,7 +31,7 @@ def job_report(record: JobRecord, markets: Markets, gpus: int | None) -> JobRepo
     limit = terms.timeout or (before.get("seconds") if record.state in wire.ENDED else None)
     node = latest.node if started_at and latest.node != wire.NO_NODE else None
     runs_out = started_at.timestamp() + limit if started_at and limit and record.state not in wire.ENDED else None
-    listed_at = moment(wanted.row.created_at) if wanted.row else wire.from_epoch(terms.listed_at)
+    listed_at = parse_time(wanted.row.created_at) if wanted.row else wire.from_epoch(terms.listed_at)
     cost = _cost(record, started_at)
     details = {
         "Rate": "" if rate is None else f"{dollars(rate)} an hour",

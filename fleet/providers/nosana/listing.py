@@ -13,7 +13,7 @@ from fleet.providers.nosana.records import JobRecord, Wanted, is_behind, read_re
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobListing, JobReport, JobState
 from fleet.providers.settings import import_cutoff
 from fleet.providers.utils.deadline import Deadline
-from fleet.providers.utils.text import moment
+from fleet.providers.utils.text import parse_time
 
 IMPORTS_PER_POLL = 40  # of ended deployments, and of ended jobs
 OVERLAP = timedelta(minutes=10)  # for rows that are written a little after the time that they carry
@@ -143,7 +143,7 @@ class Lister:
         if seen.rows.notices:
             return
         unfinished = [row for row in rows if row.job not in self.finished]
-        if rows and (mark := moment((unfinished[0] if unfinished else rows[-1]).created_at)):
+        if rows and (mark := parse_time((unfinished[0] if unfinished else rows[-1]).created_at)):
             seen.notes.since = min(mark, self.now) - OVERLAP
         over = seen.deployment.status in OVER and not unfinished and seen.events is not None
         seen.notes.settled = version(seen.deployment) if over else ""

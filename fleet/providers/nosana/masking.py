@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from fleet.providers.utils.text import MASK, hide
+from fleet.providers.utils.text import MASK, redact_secrets
 
 _SECRET_KEY = re.compile(r"^env$|^iam$|auth|secret|password|token|key", re.IGNORECASE)
 _PLAIN_KEYS = ("logs", "urlmode", "status", "opID")  # the last three sit beside a result's private addresses
@@ -24,7 +24,7 @@ class Masker:
 
     def __call__(self, text: str) -> str:
         """Where its secrets are not known, any of the text could be one."""
-        return MASK if self._values is None else hide(text, self._values)
+        return MASK if self._values is None else redact_secrets(text, self._values)
 
 
 def without_definition(message: str) -> str:

@@ -13,7 +13,7 @@ from fleet.providers.nosana import wire
 from fleet.providers.nosana.api import NosanaApi, deployment_path, is_passing, job_path
 from fleet.providers.nosana.masking import Masker
 from fleet.providers.reports import JobReport
-from fleet.providers.utils.text import moment
+from fleet.providers.utils.text import parse_time
 
 
 class Origin(Struct, kw_only=True):
@@ -69,7 +69,7 @@ class JobRecord:
         if self.state not in wire.ENDED:
             return None
         row = self.wanted.row
-        return wire.from_epoch(self.latest.time_end) or (moment(row.updated_at) if row else None)
+        return wire.from_epoch(self.latest.time_end) or (parse_time(row.updated_at) if row else None)
 
     @cached_property
     def result(self) -> wire.Result | None:

@@ -22,7 +22,7 @@ from fleet.providers.slurm.replies import (
 )
 from fleet.providers.slurm.skimming import Skimmer
 from fleet.providers.utils.deadline import Deadline
-from fleet.providers.utils.http import Http, Reply, Skim
+from fleet.providers.utils.http import BodyConsumer, Http, Reply
 
 T = TypeVar("T")
 
@@ -165,7 +165,7 @@ class Rest:
             return error
         return None
 
-    def _fetch(self, path: str, skim: Skim | None = None) -> Reply:
+    def _fetch(self, path: str, skim: BodyConsumer | None = None) -> Reply:
         """Only for routes that change nothing: Slurm also has a GET that requeues."""
         try:
             return self._send("GET", path, skim=skim)
@@ -179,10 +179,10 @@ class Rest:
         reply = self._send(method, route, body)
         return read_answer(reply.body, reply.status, harmless)
 
-    def _send(self, method: str, path: str, body: Any = None, skim: Skim | None = None) -> Reply:
+    def _send(self, method: str, path: str, body: Any = None, skim: BodyConsumer | None = None) -> Reply:
         headers = {
             "X-SLURM-USER-NAME": self._config["user"],
             "X-SLURM-USER-TOKEN": self.token(),
             "Accept": "application/json",
         }
-        return self._http.request(method, f"{self._config['url']}/{path}", headers=headers, json=body, skim=skim)
+        return self._http.request(method, f"{self._config['url']}/{path}", headers=headers, json=body, consume=skim)

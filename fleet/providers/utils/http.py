@@ -21,7 +21,7 @@ from fleet.providers.utils.deadline import Deadline
 MAX_REPLY_BYTES = 512 * 2**20
 CONNECT_SECONDS = 10.0
 
-Skim = Callable[[bytearray], None]
+BodyConsumer = Callable[[bytearray], None]
 
 _TRUST_LOCK = threading.Lock()  # or each of many threads would load the system's authorities for itself
 
@@ -97,11 +97,11 @@ class Http:
         form: Mapping[str, str] | None = None,
         listen: float | None = None,
         tail: int | None = None,
-        skim: Skim | None = None,
+        consume: BodyConsumer | None = None,
     ) -> Reply:
         """`listen`: hang up on an open stream after these seconds, with what came. `tail`: keep the last bytes only.
 
-        `skim` is shown the body as it grows, and may remove what it has read. That still counts towards the limit.
+        `consume` is shown the body as it grows, and may remove what it has read. That still counts towards the limit.
         """
         try:
             host = httpx.URL(url).netloc.decode()
@@ -120,7 +120,7 @@ class Http:
                     ) as response,
                 ):
                     keep = tail if response.is_success else None  # an error is read whole
-                    self._read(response, host, reply, keep, skim)
+                    self._read(response, host, reply, keep, consume)
             except httpx.HTTPError as error:
                 if not (listen and watchdog.fired):
                     failure = self._explain(error, watchdog, host)
@@ -133,7 +133,9 @@ class Http:
                 reply.cut = True
         return reply
 
-    def _read(self, response: Incoming, host: str, reply: Reply, tail: int | None, skim: Skim | None = None) -> None:
+    def _read(
+        self, response: Incoming, host: str, reply: Reply, tail: int | None, consume: BodyConsumer | None = None
+    ) -> None:
         _refuse_detours(response, host)
         reply.status = response.status_code
         body, size = reply.body, 0
@@ -149,8 +151,8 @@ class Http:
             if size > self._max_bytes:
                 limit = self._max_bytes / 2**20
                 raise ProviderError(Cause.TOO_LARGE, f"The reply from {host} is larger than the {limit:g} MiB limit.")
-            if skim:
-                skim(body)
+            if consume:
+                consume(body)
 
     def _trust(self) -> ssl.SSLContext:
         path = self._config.get("ca_file")

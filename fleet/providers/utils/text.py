@@ -1,9 +1,11 @@
-"""Text from providers: made safe to store and show, with secrets redacted, and read as times and host lists."""
+"""Text."""
 
 import json
 import re
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
+
+# Text from providers: made safe to store and show, with secrets redacted, and read as times and host lists.
 
 # Provider text made safe to store and show, and durations in words.
 
@@ -51,7 +53,7 @@ MASK = "[hidden]"
 SHORTEST_SECRET = 6  # hiding every "1" and "true" would ruin the text, and give them away
 
 
-def hide(text: str, secrets: Iterable[str], mask: str = MASK) -> str:
+def redact_secrets(text: str, secrets: Iterable[str], mask: str = MASK) -> str:
     """Line by line, since a log may put a prefix before each line of a key, and also as JSON quotes them."""
     lines = {line.strip() for secret in secrets for line in secret.splitlines()}
     forms = {form for line in lines if len(line) >= SHORTEST_SECRET for form in (line, json.dumps(line)[1:-1])}
@@ -65,10 +67,38 @@ def hide(text: str, secrets: Iterable[str], mask: str = MASK) -> str:
 _YEARS = range(2001, 2200)  # an unset time comes as the year 1, 1970 or 9999
 
 
-def moment(given: str | datetime | None) -> datetime | None:
+def parse_time(given: str | datetime | None) -> datetime | None:
     """In UTC. None for text that is no time, a time without a zone, or a date that cannot be meant."""
     try:
         at = given if isinstance(given, datetime) else datetime.fromisoformat(given or "")
     except ValueError:
         return None
     return at.astimezone(UTC) if at.tzinfo and at.year in _YEARS else None
+
+
+# Output as a terminal would have left it on the screen.
+
+# Colours and cursor moves; titles and links; other two-character escapes.
+_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|\x1b[ -/]*[0-~]")
+_UNSAFE_OF_TERMINAL = re.compile(
+    "[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f\u200e\u200f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+def screen_lines(text: str) -> list[str]:
+    plain = _UNSAFE_OF_TERMINAL.sub("", _ESCAPES.sub("", text))
+    return [_redrawn(line) for line in plain.removesuffix("\n").split("\n")] if plain else []
+
+
+def _redrawn(line: str) -> str:
+    """A progress bar draws itself again after a carriage return or backspaces: only its last picture counts."""
+    last = next((picture for picture in reversed(line.split("\r")) if picture.strip("\b ")), "")
+    if "\b" not in last:
+        return last
+    kept: list[str] = []
+    for character in last.rstrip("\b"):
+        if character != "\b":
+            kept.append(character)
+        elif kept:
+            kept.pop()
+    return "".join(kept)

@@ -3,7 +3,7 @@ from django.core.cache import cache
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import JobState, LogTail
-from fleet.providers.utils.terminal import screen_lines
+from fleet.providers.utils.text import screen_lines
 from jobs import logs
 from tests.support.scripted import ago, batch
 from tests.support.web import words

@@ -94,8 +94,8 @@ def test_a_sparkline_has_gaps_too():
 
     line = {}
     for seconds, value in [(0, 10), (30, 30), (240, 80)]:
-        line = history.advance(line, at(seconds), value)
-    assert history.values_at(line, at(360))[-5:] == [None, 20, None, 80, None]
+        line = history.advance_sparkline(line, at(seconds), value)
+    assert history.sparkline_values(line, at(360))[-5:] == [None, 20, None, 80, None]
 
 
 def test_backfill_reaches_the_charts_and_changes_nothing_else(measure, browse, api):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fleet.db import rewrite
 from fleet.metrics import frames
-from fleet.metrics.health import Examination
+from fleet.metrics.health import FaultDetector
 from fleet.models import Machine, Series
 from fleet.providers.reports import GpuReading
 
@@ -39,7 +39,7 @@ def examined(steps, method):
         cards = [GpuReading(index=0, **own), GpuReading(index=1, uuid="b")][: signals["count"]]
         for _ in range(polls):
             at += timedelta(seconds=200)
-            examination = Examination(machine, faults, at, signals["provider"])
+            examination = FaultDetector(machine, faults, at, signals["provider"])
             method(examination, cards)
             machine.cards, machine.gpus_provider_id = cards, signals["provider"]
             faults = [] if cleared else examination.open
@@ -51,16 +51,16 @@ def examined(steps, method):
 @seeded
 @given(st.lists(st.tuples(changes, st.integers(1, 5), st.booleans()), max_size=10))
 def test_passing_over_a_machine_with_nothing_new_misses_nothing(steps):
-    assert examined(steps, Examination.run) == examined(steps, Examination.examine)
+    assert examined(steps, FaultDetector.run) == examined(steps, FaultDetector.examine)
 
 
 @seeded
 @given(st.lists(st.tuples(st.integers(500, 1300), st.lists(st.floats(width=16), max_size=3)), min_size=1, max_size=8))
 def test_appended_frames_read_like_packed_ones(readings):
     kept = dict(readings[:1])
-    data = frames.loose(kept, frames.HALF)
+    data = frames.pack_appendable(kept, frames.HALF)
     for at, values in readings[1:]:
-        longer = frames.appended(data, at, values, 600)
+        longer = frames.append_frame(data, at, values, 600)
         fits = at > max(kept) and at // 600 == min(kept) // 600 and len(values) <= len(readings[0][1])
         assert bool(longer) == fits
         if longer:

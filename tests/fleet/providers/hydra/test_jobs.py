@@ -5,7 +5,7 @@ import pytest
 from fleet.providers.hydra.values import seconds
 from fleet.providers.reports import TrainingPoint
 from fleet.providers.utils.deadline import Deadline
-from fleet.providers.utils.text import moment
+from fleet.providers.utils.text import parse_time
 from tests.fleet.providers.hydra.conftest import FAILED_PULL, RUNNING_PULL, attempts, feeds, pick
 from tests.standins.hydra import SERVING, STOPPED_SERVING, ago
 
@@ -161,8 +161,8 @@ def test_bare_records(hydra, connect, api):
 def test_times_and_durations():
     durations = {"0:00:00": 0, "1 day, 2:03:04": 93784, "26h3m4.5s": 93784.5, "": None, "90": None, "-1:00:00": None}
     assert {text: seconds(text) for text in durations} == durations
-    assert moment("2026-08-03T17:00:00.123456789+08:00").isoformat() == "2026-08-03T09:00:00.123456+00:00"
-    assert [moment(text) for text in ("1970-01-01T00:00:00Z", "2026-08-03T09:00:00", "soon")] == [None] * 3
+    assert parse_time("2026-08-03T17:00:00.123456789+08:00").isoformat() == "2026-08-03T09:00:00.123456+00:00"
+    assert [parse_time(text) for text in ("1970-01-01T00:00:00Z", "2026-08-03T09:00:00", "soon")] == [None] * 3
 
 
 def test_a_pre_pull_of_any_age_can_be_rerun(hydra, connect, api):
