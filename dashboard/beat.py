@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from dashboard.ops import heartbeats
 from fleet.actions.engine import sweep_actions
-from fleet.broker import POLL_QUEUE, nudge
+from fleet.broker import POLL_QUEUE, enqueue
 from fleet.models import Action, Feed
 from fleet.polling.engine import dispatch_due_feeds
 
@@ -54,5 +54,5 @@ class Scheduler(beat.Scheduler):
         for task, (_, every) in CHORES.items():
             if time.monotonic() >= self.chores_at[task]:
                 self.chores_at[task] = time.monotonic() + every
-                nudge(task, POLL_QUEUE)
+                enqueue(task, POLL_QUEUE)
         return TICK_SECONDS

@@ -21,7 +21,7 @@ from fleet.metrics.history import Line, Period, Points, Window, averaged, summed
 from fleet.models import Feed, Machine, Series
 from fleet.providers.utils.text import duration
 from jobs.efficiency.attribution import GpuPeriods
-from jobs.models import Job, Tally
+from jobs.models import GpuSummary, Job
 from jobs.usage.reports import Line as UsageLine
 from jobs.usage.reports import Selection
 
@@ -171,23 +171,25 @@ def _node_charts(machine: Machine, chosen: str) -> Context:
 def job_charts(
     request: HttpRequest,
     job: Job,
-    tallies: Sequence[Tally],
+    summaries: Sequence[GpuSummary],
     own: Series | None,
     held: GpuPeriods | None = None,
 ) -> Context | None:
     """Only while it held each GPU: before and after, the readings are other jobs'."""
-    if not ((tallies or own) and job.started_at):
+    if not ((summaries or own) and job.started_at):
         return None
-    machines = list(dict.fromkeys(tally.machine for tally in tallies))
+    machines = list(dict.fromkeys(summary.machine for summary in summaries))
     series = {item.machine_id: item for item in Series.objects.filter(machine__in=machines[:MAX_JOB_NODES])}
     chosen, end = _chosen(request, WHOLE_RUN), job.ended_at.timestamp() if job.ended_at else time.time()
     start = min(end, max(job.started_at.timestamp(), end - RANGES.get(chosen, RANGES["1y"])))
     window = _window([own] if own else list(series.values()), start, end, [job.provider.site])
     gpus = {}
-    for tally in tallies:
-        if tally.machine in series:
-            label = f"{tally.node if len(machines) > 1 else 'GPU'} {tally.index}"
-            gpus[series[tally.machine], tally.index, label] = held.get((tally.node, tally.index)) if held else None
+    for summary in summaries:
+        if summary.machine in series:
+            label = f"{summary.node if len(machines) > 1 else 'GPU'} {summary.index}"
+            gpus[series[summary.machine], summary.index, label] = (
+                held.get((summary.node, summary.index)) if held else None
+            )
     note = f"The first {MAX_JOB_NODES} of its {len(machines)} nodes." if len(machines) > MAX_JOB_NODES else ""
     charts = _gpu_charts(window, gpus)
     if own:

@@ -10,7 +10,7 @@ from django.conf import settings
 from django.http import StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
-from jobs.permissions import Sight
+from jobs.permissions import Visibility
 from jobs.usage.periods import moment_of
 from jobs.usage.reports import FIGURES, Line, Selection, itemised, report
 from jobs.usage.runs import Run
@@ -26,11 +26,11 @@ _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # with their full-width
 _ROWS_AT_ONCE = 500
 
 
-def csv_response(by: str, selection: Selection, sight: Sight) -> StreamingHttpResponse:
+def csv_response(by: str, selection: Selection, visibility: Visibility) -> StreamingHttpResponse:
     if by == EACH_RUN:
-        rows = _runs(itemised(selection, sight))
+        rows = _runs(itemised(selection, visibility))
     else:
-        rows = _groups(by, report(selection, by, sight=sight).lines[by])
+        rows = _groups(by, report(selection, by, visibility=visibility).lines[by])
     name = content_disposition_header(True, f"usage-by-{by}-{selection.first}-to-{selection.last}.csv")
     headers = {"Content-Disposition": str(name)}
     return StreamingHttpResponse(_encoded(rows), content_type="text/csv; charset=utf-8", headers=headers)

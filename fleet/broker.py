@@ -10,7 +10,7 @@ POLL_QUEUE = "polls"
 ACTION_QUEUE = "actions"
 
 
-def nudge(task: str, queue: str, *args: int) -> bool:
+def enqueue(task: str, queue: str, *args: int) -> bool:
     try:
         current_app.send_task(task, args, queue=queue, expires=60, retry=False, ignore_result=True)
     except Exception as error:  # each transport raises its own kinds
@@ -30,9 +30,9 @@ def drop_oldest(queue: str, keep: int) -> None:
         logger.warning("The broker's queue %s could not be shortened: %s", queue, error)
 
 
-def nudge_feed(feed_id: int) -> bool:
-    return nudge("fleet.tasks.poll_feed", POLL_QUEUE, feed_id)
+def enqueue_poll(feed_id: int) -> bool:
+    return enqueue("fleet.tasks.poll_feed", POLL_QUEUE, feed_id)
 
 
-def nudge_action(action_id: int) -> bool:
-    return nudge("fleet.tasks.advance_action", ACTION_QUEUE, action_id)
+def enqueue_action(action_id: int) -> bool:
+    return enqueue("fleet.tasks.advance_action", ACTION_QUEUE, action_id)

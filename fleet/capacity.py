@@ -58,7 +58,7 @@ class Pool:
         return self.states[GpuState.UNKNOWN]
 
 
-def alike_nodes(nodes: QuerySet[Node]) -> list[tuple[Node, list[int]]]:
+def group_identical_nodes(nodes: QuerySet[Node]) -> list[tuple[Node, list[int]]]:
     """The ids of the nodes that have the same provider, partitions and slots, each set with a stand-in for them.
 
     A large fleet has few such sets, so this is far quicker than loading its nodes.
@@ -79,7 +79,7 @@ def alike_nodes(nodes: QuerySet[Node]) -> list[tuple[Node, list[int]]]:
 
 @shared("nodes")
 def fleet_pools(stale_providers: frozenset[int]) -> list[Pool]:
-    alike = alike_nodes(Node.objects.current().order_by("sort_name"))
+    alike = group_identical_nodes(Node.objects.current().order_by("sort_name"))
     return _pools(((node, len(ids)) for node, ids in alike), stale_providers)
 
 
@@ -111,7 +111,7 @@ def _recount(states: Counter[str], instead_of_free: GpuState) -> Counter[str]:
     return moved
 
 
-class Opening(NamedTuple):
+class ReservedSlots(NamedTuple):
     """Slots that are kept from others, and free to the person who asks."""
 
     node_id: int
@@ -119,7 +119,7 @@ class Opening(NamedTuple):
     reservation: str  # that their job must name, if any
 
 
-class Gain(NamedTuple):
+class ReservedGpus(NamedTuple):
     """The GPUs of one model that an opening frees."""
 
     node: Node
@@ -128,32 +128,34 @@ class Gain(NamedTuple):
     reservation: str
 
 
-def open_nodes(nodes: Iterable[Node], openings: Sequence[Opening]) -> None:
-    by_id = {node.pk: node for node in nodes} if openings else {}
-    for opening in openings:
-        if node := by_id.get(opening.node_id):
-            node.open_to_one_person(opening.indices)
+def free_reserved_slots(nodes: Iterable[Node], reserved_slots: Sequence[ReservedSlots]) -> None:
+    by_id = {node.pk: node for node in nodes} if reserved_slots else {}
+    for reserved in reserved_slots:
+        if node := by_id.get(reserved.node_id):
+            node.free_for_viewer(reserved.indices)
 
 
-def gains(openings: Sequence[Opening]) -> Iterator[Gain]:
-    for some in chunks(openings):
+def reserved_gpus(reserved_slots: Sequence[ReservedSlots]) -> Iterator[ReservedGpus]:
+    for some in chunks(reserved_slots):
         nodes = Node.objects.defer("details", "ref").prefetch_related("provider").in_bulk({it.node_id for it in some})
-        for opening in some:
-            if node := nodes.get(opening.node_id):
+        for reserved in some:
+            if node := nodes.get(reserved.node_id):
                 before = node.states_by_model()
-                node.open_to_one_person(opening.indices)
+                node.free_for_viewer(reserved.indices)
                 for model, states in node.states_by_model().items():
                     if gpus := states[GpuState.FREE] - before[model][GpuState.FREE]:
-                        yield Gain(node, model, gpus, opening.reservation)
+                        yield ReservedGpus(node, model, gpus, reserved.reservation)
 
 
-def own_pools(common: list[Pool], openings: Sequence[Opening], stale_providers: Collection[int]) -> list[Pool]:
+def own_pools(
+    common: list[Pool], reserved_slots: Sequence[ReservedSlots], stale_providers: Collection[int]
+) -> list[Pool]:
     """As one person has them. `common` is left as it is."""
-    if not openings:
+    if not reserved_slots:
         return common
     closed = _closed_partitions()
     by_model = {pool.model.lower(): pool for pool in deepcopy(common)}
-    for node, model, gpus, _ in gains(openings):
+    for node, model, gpus, _ in reserved_gpus(reserved_slots):
         if node.provider_id not in stale_providers and (pool := by_model.get(model.lower())):
             names = [name for name in node.partitions if (node.provider_id, name) not in closed]
             for part in filter(None, (pool, *(pool.partitions.get((node.provider.name, name)) for name in names))):

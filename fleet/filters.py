@@ -5,7 +5,7 @@ from datetime import datetime
 
 from django.db.models import Q, QuerySet
 
-from fleet.capacity import Opening, alike_nodes, gains
+from fleet.capacity import ReservedSlots, group_identical_nodes, reserved_gpus
 from fleet.models import Action, AuditEntry, Fault, Node
 from fleet.providers.reports import NodeState
 
@@ -14,7 +14,7 @@ NODE_STATE_CHOICES = ("free", "problem", "faulty", *NodeState, "retired")
 
 
 def filter_nodes(
-    openings: Sequence[Opening] = (),
+    reserved_slots: Sequence[ReservedSlots] = (),
     *,
     q: str = "",
     state: str = "",
@@ -28,7 +28,7 @@ def filter_nodes(
     if site:
         nodes = nodes.filter(provider__site=site)
     if state == "free":
-        nodes = nodes.filter(Q(gpus_free__gt=0) | Q(pk__in={gain.node.pk for gain in gains(openings)}))
+        nodes = nodes.filter(Q(gpus_free__gt=0) | Q(pk__in={gpus.node.pk for gpus in reserved_gpus(reserved_slots)}))
     elif state == "problem":
         nodes = nodes.filter(state__in=OUT_OF_SERVICE)
     elif state == "faulty":
@@ -40,7 +40,7 @@ def filter_nodes(
     if partition or model:  # SQLite cannot look inside a JSON list
         matching = [
             pk
-            for node, ids in alike_nodes(nodes)
+            for node, ids in group_identical_nodes(nodes)
             if (not partition or partition in node.partitions)
             and (not model or model.lower() in map(str.lower, node.gpu_models))
             for pk in ids

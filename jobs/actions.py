@@ -62,7 +62,7 @@ def ceilings(actor: Actor, job: Job) -> list[Ceiling]:
     return sorted(filter(None, found), key=lambda ceiling: ceiling.minutes)
 
 
-def passed_by(actor: Actor, job: Job, minutes: int) -> list[Ceiling]:
+def ceilings_passed(actor: Actor, job: Job, minutes: int) -> list[Ceiling]:
     """Those that adding so many minutes would take an override to pass."""
     return passed_ceilings(ceilings(actor, job), job.time_limit + minutes) if job.time_limit else []
 
@@ -130,7 +130,7 @@ class JobTargets(Targets[Job]):
             if minutes > (left := allowance_left(target)):
                 room = f"only {exact_minutes(left)} more" if left else "no more time"
                 raise Forbidden(f"You may add {room} to this job. An operator can add more.")
-        if target.time_limit and not params.get("override") and (passed := passed_by(actor, target, minutes)):
+        if target.time_limit and not params.get("override") and (passed := ceilings_passed(actor, target, minutes)):
             hint = " An operator can override the limit." if actor.is_operator else ""
             raise Refusal(ceiling_refusal(passed, target.time_limit) + hint)
 

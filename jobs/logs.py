@@ -32,7 +32,7 @@ class Log:
     part: str = ""
     parts: tuple[str, ...] = ()
     error: str = ""
-    passing: bool = False  # the error may be gone at the next try
+    transient: bool = False  # the error may be gone at the next try
 
 
 def may_read_log(actor: Actor, job: Job) -> bool:
@@ -53,13 +53,13 @@ def read_log(work: Job, part: str, max_bytes: int = TAIL_BYTES) -> Log:
     if log:
         return log
     if not _FETCHES.acquire(timeout=1):
-        return Log([], error="Other logs are slow to arrive. Try again shortly.", passing=True)
+        return Log([], error="Other logs are slow to arrive. Try again shortly.", transient=True)
     try:
         log = _fetch(work, part, max_bytes)
     finally:
         _FETCHES.release()
     if max_bytes <= TAIL_BYTES:
-        cache.set(key, log, KEEP_ENDED if work.ended and not log.passing else KEEP_LIVE)
+        cache.set(key, log, KEEP_ENDED if work.ended and not log.transient else KEEP_LIVE)
     return log
 
 
@@ -69,9 +69,9 @@ def _fetch(work: Job, part: str, max_bytes: int) -> Log:
         leases.release_connection()
         tail = adapter.read_log(work.as_report(), part, max_bytes)
     except ProviderError as error:
-        return Log([], error=clean(str(error), 500), passing=error.cause is not Cause.NOT_FOUND)
+        return Log([], error=clean(str(error), 500), transient=error.cause is not Cause.NOT_FOUND)
     except Exception as error:
         logger.exception("Reading the log of job %s failed", work.pk)
-        return Log([], error=f"gpudeck met a fault of its own ({type(error).__name__}); see its log.", passing=True)
+        return Log([], error=f"gpudeck met a fault of its own ({type(error).__name__}); see its log.", transient=True)
     cut = tail.cut or len(tail.text) > max_bytes
     return Log(screen_lines(tail.text[-max_bytes:]), cut, clean(tail.part), tuple(map(clean, tail.parts)))

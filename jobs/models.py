@@ -18,7 +18,7 @@ START_SLACK = timedelta(minutes=10)  # between a job's start and its first readi
 MAX_GAPS = 20  # past that the oldest two are joined, which hides readings and shows no one else's
 
 
-class Tally(Struct, kw_only=True, omit_defaults=True, gc=False):
+class GpuSummary(Struct, kw_only=True, omit_defaults=True, gc=False):
     """One attempt's use of one GPU or MIG slice so far. Stored as JSON, so new fields need defaults."""
 
     node: str
@@ -268,7 +268,7 @@ class GpuUse(QuickModel):
     """An attempt's running summary of its GPU readings, which outlives them."""
 
     attempt = models.OneToOneField(Attempt, models.CASCADE, related_name="gpu_use")
-    gpus = QuickJsonField(default=list)  # a Tally for each
+    gpus = QuickJsonField(default=list)  # a GpuSummary for each
     read_until = models.DateTimeField(null=True)  # when the three below go stale
     idle_gpus = models.IntegerField(default=0)
     idle_streak_seconds = models.FloatField(default=0)  # summed over those GPUs
@@ -278,8 +278,8 @@ class GpuUse(QuickModel):
         indexes = [models.Index(fields=["read_until", "idle_gpus"])]
 
     @cached_property
-    def tallies(self) -> list[Tally]:
-        return msgspec.convert(self.gpus, list[Tally])
+    def summaries(self) -> list[GpuSummary]:
+        return msgspec.convert(self.gpus, list[GpuSummary])
 
     @property
     def current(self) -> bool:
@@ -288,7 +288,7 @@ class GpuUse(QuickModel):
     @property
     def util_now(self) -> float | None:
         now = timezone.now().timestamp()
-        read = [tally.util for tally in self.tallies if tally.util is not None and tally.until > now]
+        read = [summary.util for summary in self.summaries if summary.util is not None and summary.until > now]
         return sum(read) / len(read) if read else None
 
 

@@ -58,7 +58,7 @@ OTHERS = "(others)"  # stands for every owner and project that the viewer may no
 
 
 @dataclass(frozen=True)
-class Sight:
+class Visibility:
     own: frozenset[tuple[int, str]] | None = None  # by provider id, the owners seen by name; None is all
     only_own: bool = False  # the rest are left out, and not merely nameless
 
@@ -66,11 +66,13 @@ class Sight:
         return self.own is None or (provider, owner) in self.own
 
 
-EVERYONE = Sight()
+EVERYONE = Visibility()
 
 
-def sight_of(actor: Actor, *, mine: bool = False) -> Sight:
+def visibility_of(actor: Actor, *, mine: bool = False) -> Visibility:
     if actor.sees_everyone and not mine:
         return EVERYONE
     providers = Provider.objects.defer("facts")
-    return Sight(frozenset((provider.pk, name) for provider in providers for name in actor.names_at(provider)), mine)
+    return Visibility(
+        frozenset((provider.pk, name) for provider in providers for name in actor.names_at(provider)), mine
+    )

@@ -57,10 +57,10 @@ def node_shares(attempt: Attempt) -> list[NodeShare]:
         if allocation.gpu_index is not None:
             share.indices = sorted([*share.indices, allocation.gpu_index])
     use = getattr(attempt, "gpu_use", None)
-    labelled = [tally for tally in use.tallies if tally.link == Link.LABEL] if use else []
+    labelled = [summary for summary in use.summaries if summary.link == Link.LABEL] if use else []
     cards = defaultdict(set)
-    for tally in labelled if attempt.ended_at else still_held(attempt, labelled):
-        cards[tally.node].add(tally.index)
+    for summary in labelled if attempt.ended_at else still_held(attempt, labelled):
+        cards[summary.node].add(summary.index)
     for share in shares.values():  # the exporter's labels overrule the scheduler's numbers
         share.indices = sorted(cards[share.node]) or share.indices
     return list(shares.values())

@@ -188,7 +188,7 @@ def api(api_of):
 @pytest.fixture
 def work(db, monkeypatch):
     """Does a worker's part for the action in an API reply, and returns the action."""
-    monkeypatch.setattr(action_engine, "QUICK_CHECKS", [0])
+    monkeypatch.setattr(action_engine, "FIRST_CHECK_DELAYS", [0])
 
     def advance(response):
         assert response.status_code == 202, response.content
@@ -217,10 +217,10 @@ def finish(work):
 
 
 @pytest.fixture(autouse=True)
-def nudges(monkeypatch):
+def enqueued(monkeypatch):
     """No worker listens to the test process, so its messages are collected here."""
     sent = []
-    monkeypatch.setattr("fleet.broker.nudge", lambda task, queue, *args: sent.append((queue, *args)) or True)
+    monkeypatch.setattr("fleet.broker.enqueue", lambda task, queue, *args: sent.append((queue, *args)) or True)
     return sent
 
 

@@ -100,11 +100,13 @@ class Site:
         uses = {use.attempt.job.native_id: use for use in GpuUse.objects.select_related("attempt__job")}
         for (number, first), job in self.told.items():
             measured = range(max(0, job_on(number, first, cycles - 1)[1]), cycles)
-            tallies = uses[job.native_id].tallies if job.native_id in uses else []
+            summaries = uses[job.native_id].summaries if job.native_id in uses else []
             wanted = [(node_name(number), first + n, "label", len(measured)) for n in range(GPUS_PER_JOB)]
-            if [(tally.node, tally.index, tally.link, tally.samples) for tally in tallies] != wanted or not all(
-                math.isclose(tally.peak_mem_mib, max(card_of(number, tally.index, cycle)[1] for cycle in measured))
-                for tally in tallies
+            if [
+                (summary.node, summary.index, summary.link, summary.samples) for summary in summaries
+            ] != wanted or not all(
+                math.isclose(summary.peak_mem_mib, max(card_of(number, summary.index, cycle)[1] for cycle in measured))
+                for summary in summaries
             ):
                 found.add("job summaries")
         return sorted(found)

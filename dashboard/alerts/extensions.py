@@ -20,12 +20,12 @@ from dashboard.alerts.turn import Turn
 from fleet import audit
 from fleet.actions.request import MAX_REASON, Offer, offers, request_action
 from fleet.actions.targets import Forbidden, Invalid, Refusal, targets_of
-from fleet.broker import nudge_action
+from fleet.broker import enqueue_action
 from fleet.models import ActionState
 from fleet.permissions import Actor, Role
 from fleet.providers.base import ceiling_refusal
 from fleet.providers.utils.text import clean, exact_minutes
-from jobs.actions import MAX_EXTENSION, passed_by
+from jobs.actions import MAX_EXTENSION, ceilings_passed
 from jobs.models import Job
 
 ANY_OPERATOR = Actor(None, "an operator", Role.OPERATOR)
@@ -50,7 +50,7 @@ def why_no_request(actor: Actor, job: Job) -> Refusal | None:
 
 def past_ceiling(request: ExtensionRequest) -> str:
     """Why approving it takes an override, if it does."""
-    passed = passed_by(ANY_OPERATOR, request.job, request.minutes)
+    passed = ceilings_passed(ANY_OPERATOR, request.job, request.minutes)
     return ceiling_refusal(passed, request.job.time_limit or 0) if passed else ""
 
 
@@ -155,11 +155,11 @@ def approve(actor: Actor, request: ExtensionRequest, *, source: str, override: b
                 reason=clean(f"Asked for by {request.requester}: {request.reason}", MAX_REASON),
                 attempt=request.attempt,
                 key=f"extension request {request.pk}",
-                nudge=False,
+                enqueue=False,
             )
             _close(request, RequestState.APPROVED, actor.name)
             _record("approve", request, RequestState.PENDING)
-            transaction.on_commit(partial(nudge_action, request.action.pk))
+            transaction.on_commit(partial(enqueue_action, request.action.pk))
         show_on_job_page()
     if lapsed:
         raise Refusal(f"{request.note} The request has lapsed.")

@@ -9,7 +9,7 @@ from dashboard.alerts.rules import Setting, settings_by_kind
 from fleet.models import Machine, Provider
 from fleet.polling.freshness import Freshness, freshness
 from jobs.efficiency.attribution import Link
-from jobs.models import Job, Tally
+from jobs.models import GpuSummary, Job
 
 
 class Scene:
@@ -31,15 +31,15 @@ class Scene:
 
     @cached_property
     def read_at(self) -> dict[int, float]:
-        """By machine, for those whose GPU readings are current. Ask before loading tallies, which are then as new."""
+        """By machine, for those whose GPU readings are current. Ask before loading summaries, which are then as new."""
         rows = Machine.objects.filter(gpus_until__gt=self.now).values_list("pk", "gpus_provider", "gpus_at")
         return {pk: at.timestamp() for pk, source, at in rows if at and (source, "metrics") in self.feeds}
 
-    def is_current(self, tally: Tally, provider_id: int) -> bool:
-        """A tally outlasts a failed poll by a while, so its source must vouch for it too."""
+    def is_current(self, summary: GpuSummary, provider_id: int) -> bool:
+        """A summary outlasts a failed poll by a while, so its source must vouch for it too."""
         # Either way: once the clock is set back, a reading of any age lies in the future.
-        if tally.util is None or abs(self.now.timestamp() - tally.at) >= tally.until - tally.at:
+        if summary.util is None or abs(self.now.timestamp() - summary.at) >= summary.until - summary.at:
             return False
-        if tally.link == Link.PLATFORM:
+        if summary.link == Link.PLATFORM:
             return (provider_id, "metrics") in self.feeds
-        return tally.machine in self.read_at and tally.at >= self.read_at[tally.machine]
+        return summary.machine in self.read_at and summary.at >= self.read_at[summary.machine]

@@ -17,7 +17,7 @@ from fleet.actions.targets import Forbidden, Invalid
 from fleet.models import ChangeCounter, Node, Partition
 from fleet.permissions import Actor
 from fleet.providers.utils.text import clean
-from jobs.queue.finder import openings
+from jobs.queue.finder import reserved_slots
 
 LASTS = timedelta(days=7)
 MOST_EACH = 10
@@ -81,7 +81,7 @@ def look(turn: Turn, scene: Scene) -> None:
     ]
     common, stale = capacity.pools(usable, ()), scene.sources.keys() - scene.current
     for watch in waiting:
-        pools = capacity.own_pools(common, openings(watch.user.as_actor()), stale)
+        pools = capacity.own_pools(common, reserved_slots(watch.user.as_actor()), stale)
         pool = next((pool for pool in pools if pool.model.lower() == watch.model.lower()), None)
         free = 0 if pool is None else pool.most_on_one_node if watch.one_node else pool.free or 0
         if free < watch.gpus:

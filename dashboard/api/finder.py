@@ -5,7 +5,7 @@ from ninja import Field, Query, Router, Schema
 from dashboard.api.auth import ApiRequest
 from fleet.cache import one_version
 from fleet.polling.freshness import current_providers
-from jobs.queue.finder import MAX_GPUS, MAX_MEMORY_GB, Need, find, openings
+from jobs.queue.finder import MAX_GPUS, MAX_MEMORY_GB, Need, find, reserved_slots
 
 router = Router(tags=["gpus"])
 
@@ -43,4 +43,4 @@ class PlaceList(Schema):
 @one_version()
 def find_gpus(request: ApiRequest, need: Query[NeedIn]) -> dict[str, Any]:
     """Every place that is large enough for the request, with those where it fits now first."""
-    return {"items": find(Need(**need.model_dump()), current_providers(), openings(request.auth))}
+    return {"items": find(Need(**need.model_dump()), current_providers(), reserved_slots(request.auth))}

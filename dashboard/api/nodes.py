@@ -13,7 +13,7 @@ from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Problem, Verbs, act,
 from dashboard.api.auth import ApiRequest
 from dashboard.api.responses import ListQuery, Out, slice_of
 from fleet.actions.targets import targets_of
-from fleet.capacity import Opening, open_nodes
+from fleet.capacity import ReservedSlots, free_reserved_slots
 from fleet.db import chunks
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
 from fleet.metrics.gpus import Gpu, gpus_by_node, may_have_unknown_health
@@ -23,7 +23,7 @@ from fleet.permissions import Actor
 from fleet.polling.freshness import current_providers
 from fleet.providers.reports import GpuReading, GpuState, NodeState
 from fleet.sites import clear_fault, machines_named
-from jobs.queue.finder import openings
+from jobs.queue.finder import reserved_slots
 
 router = Router(tags=["nodes"])
 
@@ -86,8 +86,8 @@ class NodeQuery(ListQuery):
     model: str = ""
 
 
-def _describe(request: ApiRequest, nodes: list[Node], own: list[Opening]) -> list[dict[str, Any]]:
-    open_nodes(nodes, own)
+def _describe(request: ApiRequest, nodes: list[Node], own: list[ReservedSlots]) -> list[dict[str, Any]]:
+    free_reserved_slots(nodes, own)
     current = current_providers()
     return [
         {
@@ -107,7 +107,7 @@ def _describe(request: ApiRequest, nodes: list[Node], own: list[Opening]) -> lis
 
 @router.get("/nodes", response=NodeList)
 def list_nodes(request: ApiRequest, query: Query[NodeQuery]) -> dict[str, Any]:
-    own = openings(request.auth)
+    own = reserved_slots(request.auth)
     nodes = filter_nodes(own, **query.model_dump(exclude={"limit", "cursor"}))
     nodes = nodes.select_related("machine").defer(*NOT_LISTED).prefetch_related("provider")
     items, cursor = slice_of(nodes, query, newest_first=False)
@@ -116,7 +116,7 @@ def list_nodes(request: ApiRequest, query: Query[NodeQuery]) -> dict[str, Any]:
 
 @router.get("/nodes/{int:node_id}", response={200: NodeOut, 404: Problem})
 def get_node(request: ApiRequest, node_id: int) -> dict[str, Any]:
-    return _describe(request, [get_object_or_404(Node, pk=node_id)], openings(request.auth))[0]
+    return _describe(request, [get_object_or_404(Node, pk=node_id)], reserved_slots(request.auth))[0]
 
 
 @router.post("/nodes/{int:node_id}/drain", response=ACTION_REPLIES)
@@ -254,10 +254,10 @@ def list_gpus(request: ApiRequest, query: Query[GpuQuery]) -> dict[str, Any]:
         nodes = nodes.filter(machine__in=Fault.objects.filter(ended_at=None).values("machine"))
     elif query.health == "ok":
         nodes = nodes.filter(machine__gpus_until__gt=timezone.now())
-    after, own = int(query.cursor or 0), openings(request.auth)
+    after, own = int(query.cursor or 0), reserved_slots(request.auth)
     found: list[tuple[int, Node, Gpu]] = []
     for batch in _batches(nodes.filter(pk__gte=after // CURSOR_BASE).order_by("pk"), query):
-        open_nodes(batch, own)
+        free_reserved_slots(batch, own)
         gpus = gpus_by_node(batch)
         listed = ((node.pk * CURSOR_BASE + gpu.index, node, gpu) for node in batch for gpu in gpus[node.pk])
         found += [entry for entry in listed if entry[0] > after and query.health in (None, entry[2].health)]

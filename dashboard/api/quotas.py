@@ -10,7 +10,7 @@ from dashboard.api.responses import ListQuery, slice_of
 from fleet.models import Action
 from fleet.polling.freshness import current_feeds
 from jobs.filters import filter_quotas
-from jobs.usage.budgets import Standing, filter_budgets, standings
+from jobs.usage.budgets import BudgetStatus, budget_statuses, filter_budgets
 
 router = Router(tags=["quotas"])
 
@@ -73,14 +73,14 @@ def list_quotas(request: ApiRequest, query: Query[QuotaQuery]) -> dict[str, Any]
         )
     if cursor is None:
         after, room = max(0, int(query.cursor or 0) - BUDGETS_FROM), query.limit - len(items)
-        budgets = standings(filter_budgets(request.auth, **filters).filter(pk__gt=after)[: room + 1])
+        budgets = budget_statuses(filter_budgets(request.auth, **filters).filter(pk__gt=after)[: room + 1])
         described += map(_as_quota, budgets[:room])
         if len(budgets) > room:
             cursor = str(BUDGETS_FROM + (budgets[room - 1].pk if room else 0))
     return {"items": described, "next": cursor}
 
 
-def _as_quota(budget: Standing) -> dict[str, Any]:
+def _as_quota(budget: BudgetStatus) -> dict[str, Any]:
     unknown = budget.unknown_size_hours
     return {
         **dict.fromkeys(("id", "provider", "reserved", "fair_share")),

@@ -10,7 +10,7 @@ from ninja.errors import HttpError
 
 from dashboard.api.auth import ApiRequest
 from dashboard.exports import csv_response
-from jobs.permissions import sight_of
+from jobs.permissions import visibility_of
 from jobs.usage.reports import FIGURES, FILTERS, BadPeriod, Grouping, Line, NotReady, Selection, report
 
 router = Router(tags=["usage"])
@@ -90,7 +90,7 @@ def _figures(line: Line) -> dict[str, object]:
 def list_usage(request: ApiRequest, query: Query[UsageQuery]) -> HttpResponse:
     selection = query.selection()
     try:
-        found = report(selection, query.by, sight=sight_of(request.auth, mine=query.mine))
+        found = report(selection, query.by, visibility=visibility_of(request.auth, mine=query.mine))
     except NotReady as error:
         raise HttpError(503, str(error)) from None
     # By key, so that figures which grow between requests never shift the rows.
@@ -115,6 +115,6 @@ _FILE = {"responses": {200: {"description": "OK", "content": {"text/csv": {"sche
 @router.get("/usage.csv", openapi_extra=_FILE)
 def usage_as_csv(request: ApiRequest, query: Query[FileQuery]) -> HttpResponseBase:
     try:
-        return csv_response(query.by, query.selection(), sight_of(request.auth, mine=query.mine))
+        return csv_response(query.by, query.selection(), visibility_of(request.auth, mine=query.mine))
     except NotReady as error:
         raise HttpError(503, str(error)) from None

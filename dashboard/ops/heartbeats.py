@@ -21,7 +21,7 @@ def pulse() -> None:
     """Beat's part."""
     _record(BEAT)
     for number, queue in enumerate(QUEUES):
-        if not broker.nudge("dashboard.ops.heartbeats.answer", queue, number):
+        if not broker.enqueue("dashboard.ops.heartbeats.answer", queue, number):
             return
 
 

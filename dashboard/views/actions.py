@@ -19,7 +19,7 @@ from dashboard.forms import ConfirmForm, form_class
 from dashboard.pagination import whole_number
 from fleet.actions.request import Offer, offers, request_action
 from fleet.actions.targets import Refusal, Targets, Verb, targets_named
-from fleet.broker import nudge_action
+from fleet.broker import enqueue_action
 from fleet.models import Action, Provider
 from fleet.permissions import Actor
 from fleet.providers.base import Param
@@ -183,13 +183,13 @@ def _request_all(
                 reason=form.cleaned_data["reason"],
                 attempt=seen.get(str(item.pk), ""),
                 key=f"{form.cleaned_data['key']}:{item.pk}",
-                nudge=False,
+                enqueue=False,
             )
             accepted.append(action)
         except Refusal as refusal:
             refused.append((item, refusal))
     # Each finished action nudges the next, so a few are enough, and a broker that is away costs one wait.
-    all(nudge_action(action.pk) for action in accepted[:4])
+    all(enqueue_action(action.pk) for action in accepted[:4])
     return accepted, refused
 
 

@@ -60,8 +60,10 @@ def idle_holders(actor: Actor) -> Context:
             "job": use.attempt.job,
             "count": use.idle_gpus,
             "hours": use.idle_streak_seconds / 3600,
-            "nodes": list(dict.fromkeys(tally.node for tally in use.tallies if tally.is_idle)),
-            "since": max(filter(None, (tally.idle_from for tally in use.tallies if tally.is_idle)), default=None),
+            "nodes": list(dict.fromkeys(summary.node for summary in use.summaries if summary.is_idle)),
+            "since": max(
+                filter(None, (summary.idle_from for summary in use.summaries if summary.is_idle)), default=None
+            ),
         }
         for use in worst
     ]
@@ -70,21 +72,21 @@ def idle_holders(actor: Actor) -> Context:
 
 def job_use(request: HttpRequest, job: Job, attempts: Sequence[Attempt], nodes: Sequence[Node]) -> Context:
     use: GpuUse | None = getattr(attempts[-1], "gpu_use", None)
-    tallies = sorted(use.tallies, key=lambda tally: (tally.node, tally.index)) if use else []
+    summaries = sorted(use.summaries, key=lambda summary: (summary.node, summary.index)) if use else []
     running = job.state == JobState.RUNNING
-    periods = gpu_periods(attempts[-1].allocations.all(), tallies)
-    given_back = {tally.name for tally in tallies if periods[tally.node, tally.index].end < math.inf}
-    kept = [tally for tally in tallies if tally.name not in given_back]
-    judged = attribution.still_held(attempts[-1], kept) if running else tallies
-    now = [tally for tally in judged if tally.until > time.time()] if running else None
+    periods = gpu_periods(attempts[-1].allocations.all(), summaries)
+    given_back = {summary.name for summary in summaries if periods[summary.node, summary.index].end < math.inf}
+    kept = [summary for summary in summaries if summary.name not in given_back]
+    judged = attribution.still_held(attempts[-1], kept) if running else summaries
+    now = [summary for summary in judged if summary.until > time.time()] if running else None
     resized = attribution.resized_attempts([job])
     return {
         "gpu_hours": attribution.gpu_hours(job, attempts, resized),
         "totals": advice.totals(attempts, resized),
-        "remarks": advice.remarks(judged, job.gpus or 0, now, _card_sizes()) if tallies else [],
-        "gpus": [(tally, tally in (now or [])) for tally in tallies],
+        "remarks": advice.remarks(judged, job.gpus or 0, now, _card_sizes()) if summaries else [],
+        "gpus": [(summary, summary in (now or [])) for summary in summaries],
         "given_back": given_back,
-        "assumed": any(tally.link == Link.INDEX for tally in tallies),
-        "history": job_charts(request, job, tallies, own_series(attempts[-1]), periods),
+        "assumed": any(summary.link == Link.INDEX for summary in summaries),
+        "history": job_charts(request, job, summaries, own_series(attempts[-1]), periods),
         "faults": faults_during(attempts[-1], nodes),
     }

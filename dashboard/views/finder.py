@@ -5,7 +5,7 @@ from dashboard.accounts.permissions import SignedInRequest
 from dashboard.live import Context, live_view
 from fleet.cache import one_version
 from fleet.polling.freshness import Freshness
-from jobs.queue.finder import MAX_GPUS, MAX_MEMORY_GB, Need, find, openings
+from jobs.queue.finder import MAX_GPUS, MAX_MEMORY_GB, Need, find, reserved_slots
 
 
 class NeedForm(forms.Form):
@@ -17,7 +17,7 @@ class NeedForm(forms.Form):
 @one_version()
 def find_gpus(request: SignedInRequest) -> HttpResponse:
     form = NeedForm(request.GET)
-    own = openings(request.user.as_actor())
+    own = reserved_slots(request.user.as_actor())
 
     def content(sources: list[Freshness]) -> Context:
         if not form.is_valid():

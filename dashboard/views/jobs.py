@@ -64,7 +64,7 @@ def job_log(request: SignedInRequest, pk: int) -> HttpResponse:
     if request.htmx.target != "log-text":
         return render(request, "logs/card.html", context)
     html = render_to_string("logs/text.html", context, request)
-    version = final if final and not log.passing else str(fingerprint(html.encode()))
+    version = final if final and not log.transient else str(fingerprint(html.encode()))
     if request.headers.get("X-Log-Version") == version:
         return HttpResponse(status=204)
     return HttpResponse(html, headers={"X-Log-Version": version})

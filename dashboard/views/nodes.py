@@ -13,7 +13,7 @@ from dashboard.tables import actions_on, job_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
 from fleet.actions.targets import Forbidden, targets_named
 from fleet.cache import one_version
-from fleet.capacity import open_nodes
+from fleet.capacity import free_reserved_slots
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
 from fleet.metrics.gpus import Gpu, gpus_by_node, gpus_of, open_faults, slots_are_cards
 from fleet.metrics.health import describe_fault, not_collected
@@ -24,7 +24,7 @@ from fleet.sites import clear_fault
 from jobs.failures.faults import jobs_hit
 from jobs.models import Allocation
 from jobs.permissions import visible_jobs
-from jobs.queue.finder import openings
+from jobs.queue.finder import reserved_slots
 
 PAST_SHOWN = 15
 
@@ -67,7 +67,7 @@ def node_list(request: SignedInRequest) -> HttpResponse:
     actor = request.user.as_actor()
     given = parameters(request, "q", "state", "provider", "site", "partition", "model")
     colouring = request.GET["colour"] if request.GET.get("colour") in COLOURINGS else COLOURINGS[0]
-    own = openings(actor)
+    own = reserved_slots(actor)
 
     def content(sources: list[Freshness]) -> Context:
         page = page_of(
@@ -77,7 +77,7 @@ def node_list(request: SignedInRequest) -> HttpResponse:
             "name",
             PAGE_SIZE,
         )
-        open_nodes(page.rows, own)
+        free_reserved_slots(page.rows, own)
         gpus = gpus_by_node(page.rows)
         stale = {item.provider.pk for item in sources if item.stale}
         return {
@@ -130,8 +130,8 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
 
     def content(sources: list[Freshness]) -> Context:
         node = get_object_or_404(Node.objects.select_related("provider", "machine"), pk=pk)
-        own = [opening for opening in openings(actor) if opening.node_id == pk] if node.kept else []
-        open_nodes([node], own)
+        own = [reserved for reserved in reserved_slots(actor) if reserved.node_id == pk] if node.kept else []
+        free_reserved_slots([node], own)
         held = Allocation.objects.filter(node=node.name, ended_at=None, attempt__job__provider=node.provider)
         of_job = (f"attempt__job__{name}" for name in ("id", "native_id", "label", "aliases"))
         slots = [

@@ -27,7 +27,7 @@ from fleet.providers.reports import HOLDING_STATES, JobState, NodeState
 from jobs.filters import workloads
 from jobs.models import LIVE, Job
 from jobs.permissions import owned_by
-from jobs.queue.finder import openings
+from jobs.queue.finder import reserved_slots
 
 SHOWN = 8
 OWN_JOBS = 6
@@ -49,7 +49,7 @@ def overview(request: SignedInRequest) -> HttpResponse:
     def content(sources: list[Freshness]) -> Context:
         now = timezone.now()
         stale = frozenset(item.provider.pk for item in sources if item.stale)
-        pools = capacity.own_pools(capacity.fleet_pools(stale), openings(actor), stale)
+        pools = capacity.own_pools(capacity.fleet_pools(stale), reserved_slots(actor), stale)
         whole = capacity.Pool("")
         for pool in pools:
             whole.add(pool.states)

@@ -11,7 +11,7 @@ from fleet.models import Feed, Quota
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from jobs.filters import filter_quotas
-from jobs.usage.budgets import Standing, filter_budgets, standings
+from jobs.usage.budgets import BudgetStatus, budget_statuses, filter_budgets
 
 PAGE_SIZE = 100
 OWN_SHOWN = 6
@@ -33,7 +33,7 @@ class QuotaRow(Row):
 
 @dataclass(frozen=True)
 class BudgetRow:
-    item: Standing
+    item: BudgetStatus
     tone: str
     bar: tuple[int, int, int] | None
     is_budget = True
@@ -41,7 +41,9 @@ class BudgetRow:
 
 def budget_rows(actor: Actor, *, q: str = "", provider: str = "", mine: bool = False) -> list[BudgetRow]:
     """The fullest first."""
-    found = sorted(standings(filter_budgets(actor, q=q, provider=provider, mine=mine)), key=lambda item: -item.share)
+    found = sorted(
+        budget_statuses(filter_budgets(actor, q=q, provider=provider, mine=mine)), key=lambda item: -item.share
+    )
     return [BudgetRow(item, *_bar(item)) for item in found]
 
 
@@ -53,7 +55,7 @@ def quota_rows(actor: Actor, quotas: Sequence[Quota], sources: list[Freshness]) 
     ]
 
 
-def _bar(quota: Quota | Standing) -> tuple[str, tuple[int, int, int] | None]:
+def _bar(quota: Quota | BudgetStatus) -> tuple[str, tuple[int, int, int] | None]:
     if quota.share is None or not quota.limit:
         return "", None
     used = max(0, min(1000, round(1000 * (quota.used or 0) / quota.limit)))

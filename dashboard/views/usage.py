@@ -17,7 +17,7 @@ from dashboard.live import Context
 from dashboard.pagination import Page, provider_names, whole_number
 from dashboard.templatetags.display import DASH, seconds
 from fleet.polling.freshness import freshness
-from jobs.permissions import OTHERS, Sight, sight_of
+from jobs.permissions import OTHERS, Visibility, visibility_of
 from jobs.usage.reports import FILTERS, GROUPINGS, IN_TIME, BadPeriod, Line, NotReady, Report, Selection, report
 
 PAGE_SIZE = 50
@@ -69,9 +69,9 @@ def usage_page(request: SignedInRequest) -> HttpResponse:
     context: Context = {"by": by, "given": given, "providers": provider_names(), "zone": settings.TIME_ZONE}
     context |= {"labels": LABELS, "by_label": LABELS[by], "periods": _periods(), "mine": _mine(request)}
     try:
-        selection, sight = _asked(request)
+        selection, visibility = _asked(request)
         step = "day" if (selection.last - selection.first).days < MOST_DAILY_BARS else "month"
-        found = report(selection, *{by, step}, sight=sight)
+        found = report(selection, *{by, step}, visibility=visibility)
     except (BadPeriod, NotReady) as error:
         return render(request, "usage/report.html", context | {"problem": str(error)}, status=_status(error))
     given |= {"from": str(selection.first), "to": str(selection.last)}
@@ -80,7 +80,7 @@ def usage_page(request: SignedInRequest) -> HttpResponse:
         "total": found.total,
         "as_of": found.as_of,
         "reaches_today": selection.last >= timezone.localdate(found.as_of),
-        "filtered": any(given[name] for name in FILTERS) or sight.only_own,
+        "filtered": any(given[name] for name in FILTERS) or visibility.only_own,
         "sources": [
             item.shown_to(request.user.sees_everyone)
             for item in freshness()
@@ -109,10 +109,10 @@ def _mine(request: SignedInRequest) -> bool:
     return request.GET.get("mine", "") not in ("", "0", "false")
 
 
-def _asked(request: SignedInRequest) -> tuple[Selection, Sight]:
+def _asked(request: SignedInRequest) -> tuple[Selection, Visibility]:
     names = {name: request.GET.get(name, "").strip()[:LONGEST_NAME] for name in FILTERS}
     selection = Selection.of(_day(request, "from"), _day(request, "to"), **names)
-    return selection, sight_of(request.user.as_actor(), mine=_mine(request))
+    return selection, visibility_of(request.user.as_actor(), mine=_mine(request))
 
 
 def _day(request: SignedInRequest, name: str) -> date | None:

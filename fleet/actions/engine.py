@@ -18,10 +18,10 @@ from django.utils import timezone
 
 from fleet import leases
 from fleet.actions.targets import Refusal, targets_named
-from fleet.broker import ACTION_QUEUE, drop_oldest, nudge_action
+from fleet.broker import ACTION_QUEUE, drop_oldest, enqueue_action
 from fleet.db import storable
 from fleet.models import Action, ActionState, ChangeCounter, Feed
-from fleet.polling.validation import encodable, screen_answers, screened
+from fleet.polling.validation import encodable, validate_answers, validated
 from fleet.providers.base import Evidence, Order, Plan
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.utils.text import clean
@@ -59,7 +59,7 @@ def sweep_actions() -> None:
         if state == ActionState.REQUESTED and now - requested_at > MAX_WAIT:
             if row.update(state=ActionState.FAILED, message=TOO_LATE, finished_at=now, due_at=None, lease=""):
                 ChangeCounter.bump("actions")
-        elif row.update(due_at=now + 2 * SWEEP_AFTER) and not nudge_action(pk):
+        elif row.update(due_at=now + 2 * SWEEP_AFTER) and not enqueue_action(pk):
             return
     if found:
         drop_oldest(ACTION_QUEUE, keep=KEPT_NUDGES)
@@ -70,7 +70,7 @@ logger = logging.getLogger(__name__)
 CALL_SECONDS = 30
 LEASE_SECONDS = CALL_SECONDS + 15
 WATCH_FOR = timedelta(minutes=3)
-QUICK_CHECKS = (0.0, 0.3, 0.7)  # pauses before the first looks, which need not wait for beat
+FIRST_CHECK_DELAYS = (0.0, 0.3, 0.7)  # pauses before the first looks, which need not wait for beat
 AT_ONCE_PER_PROVIDER = 4
 ACTION_SLOTS = 32
 NOT_REPEATED = "It may or may not have happened, and it is not sent again: check before you repeat it."
@@ -96,7 +96,7 @@ def advance(action_id: int) -> None:
         run.release()
     waiting = Action.objects.filter(leases.unleased(), provider=action.provider, state=ActionState.REQUESTED)
     for pk in waiting.filter(due_at__isnull=False).order_by("pk").values_list("pk", flat=True)[:2]:
-        nudge_action(pk)
+        enqueue_action(pk)
 
 
 def _must_wait(action: Action) -> bool:
@@ -152,7 +152,7 @@ class _Run:
             self._after_failed_call(self._explain(raised))
             return
         self._update(answer=answer, expect=storable(encodable(plan.expect)), message="Accepted. Checking.")
-        for pause in QUICK_CHECKS:
+        for pause in FIRST_CHECK_DELAYS:
             time.sleep(pause)
             if not self.look():
                 break
@@ -161,7 +161,7 @@ class _Run:
         self._require_in_time()
         if self.target is None:
             raise Refusal("Its target no longer exists.")
-        adapter = screen_answers(self.action.provider.connect(CALL_SECONDS))
+        adapter = validate_answers(self.action.provider.connect(CALL_SECONDS))
         leases.release_connection()
         try:
             plan = self.targets.plan(adapter, self.action, self.order, self.target)
@@ -244,7 +244,7 @@ class _Run:
         except Exception as raised:
             return Evidence(None, str(self._explain(raised)))
         seen: dict[str, Any] = {
-            name: list(map(screened, getattr(evidence, name))) for name in ("jobs", "nodes", "quotas")
+            name: list(map(validated, getattr(evidence, name))) for name in ("jobs", "nodes", "quotas")
         }
         leases.patiently(lambda: self.targets.store(provider, replace(evidence, **seen), observed_at))
         return evidence

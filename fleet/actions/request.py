@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from fleet.actions.engine import SWEEP_AFTER
 from fleet.actions.targets import Forbidden, Invalid, Refusal, Subject, Targets, Verb, require, targets_of
-from fleet.broker import nudge_action
+from fleet.broker import enqueue_action
 from fleet.models import Action, ActionState, ChangeCounter, Provider
 from fleet.permissions import Actor
 from fleet.providers.base import Ability, Adapter, Param
@@ -108,7 +108,7 @@ def request_action(
     reason: str = "",
     attempt: str | None = None,
     key: str = "",
-    nudge: bool = True,
+    enqueue: bool = True,
 ) -> Action:
     """Stores the action, or returns the one that this request repeats. `attempt` is what the person saw."""
     if len(key) > MAX_KEY or not key.isprintable():
@@ -147,8 +147,8 @@ def request_action(
             ChangeCounter.bump("actions")
     except IntegrityError:
         raise Refusal("This idempotency key was used for another request.") from None
-    if nudge:
-        nudge_action(action.pk)
+    if enqueue:
+        enqueue_action(action.pk)
     return action
 
 

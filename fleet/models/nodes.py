@@ -171,7 +171,7 @@ class Node(QuickModel):
     def __str__(self) -> str:
         return self.name
 
-    def open_to_one_person(self, indices: Collection[int]) -> None:
+    def free_for_viewer(self, indices: Collection[int]) -> None:
         """Frees the slots that are kept for them. The node is then their view, and not to be saved or shared."""
         if indices:
             self.gpus = [{**gpu, "state": GpuState.FREE} if gpu["index"] in indices else gpu for gpu in self.gpus]

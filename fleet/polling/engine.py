@@ -11,12 +11,12 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from fleet import leases
-from fleet.broker import POLL_QUEUE, drop_oldest, nudge_feed
+from fleet.broker import POLL_QUEUE, drop_oldest, enqueue_poll
 from fleet.db import storable
 from fleet.models import ChangeCounter, Feed, Provider
 from fleet.polling.freshness import expected_silence
 from fleet.polling.stores import Poll, feed_failed, prepare_writer
-from fleet.polling.validation import encodable, screen_answers, screened_report
+from fleet.polling.validation import encodable, validate_answers, validated_report
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
 from fleet.providers.reports import LIVE_STATES, JobListing, NodeListing
@@ -60,12 +60,12 @@ def poll(feed_id: int, *, force: bool = False) -> bool:
 
 def _fetch_and_store(feed: Feed, ours: QuerySet[Feed], began: datetime) -> None:
     provider = feed.provider
-    adapter = screen_answers(provider.connect(POLL_SECONDS))
+    adapter = validate_answers(provider.connect(POLL_SECONDS))
     if (expiry := adapter.token_expiry()) != provider.token_expires_at:
         Provider.objects.filter(pk=provider.pk, secrets=provider.secrets).update(token_expires_at=expiry)
     leases.release_connection()
     try:
-        report = screened_report(adapter.fetch(feed.name))
+        report = validated_report(adapter.fetch(feed.name))
     except ProviderError as error:
         if (silence := expected_silence(feed, error)) is None:
             raise
@@ -183,7 +183,7 @@ def dispatch_due_feeds() -> int:
                 continue
             retry_slots -= 1
         if due.filter(pk=feed_id).update(dispatched_at=now):  # a second beat finds it taken
-            if not nudge_feed(feed_id):
+            if not enqueue_poll(feed_id):
                 break
             sent += 1
             again |= sent_before is not None

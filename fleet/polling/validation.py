@@ -46,7 +46,7 @@ class _Pass:
 Check = Callable[[Any, _Pass], Any]  # gives the value itself if it is sound, a mended one, or None
 
 
-def screened_report(report: R) -> R:
+def validated_report(report: R) -> R:
     run = _Pass()
     report = _screen(report, run)
     if run.dropped:
@@ -55,17 +55,17 @@ def screened_report(report: R) -> R:
     return report
 
 
-def screened(record: T) -> T:
+def validated(record: T) -> T:
     """A job, a node, a quota or None."""
     return record and _screen(record, _Pass())
 
 
-def screen_answers(adapter: Adapter) -> Adapter:
+def validate_answers(adapter: Adapter) -> Adapter:
     """The stores and the actions ask an adapter about single jobs. This screens those answers too."""
     outcome, read_job = adapter.outcome, adapter.read_job
     vars(adapter).update(
-        outcome=lambda job: [screened(report) for report in outcome(job)],
-        read_job=lambda job: screened(read_job(job)),
+        outcome=lambda job: [validated(report) for report in outcome(job)],
+        read_job=lambda job: validated(read_job(job)),
     )
     return adapter
 

@@ -7,7 +7,7 @@ from statistics import median
 
 from fleet.models import Machine
 from jobs.efficiency.attribution import Resized
-from jobs.models import Attempt, Tally, seconds_between
+from jobs.models import Attempt, GpuSummary, seconds_between
 
 ENOUGH_SAMPLES = 10
 LOW_USE = 25
@@ -35,17 +35,21 @@ class Remark:
 
 def totals(attempts: Sequence[Attempt], resized: Resized | None = None) -> Totals | None:
     """Over all attempts. None if none was ever measured."""
-    tallies = [tally for attempt in attempts if hasattr(attempt, "gpu_use") for tally in attempt.gpu_use.tallies]
-    if not tallies:
+    summaries = [
+        summary for attempt in attempts if hasattr(attempt, "gpu_use") for summary in attempt.gpu_use.summaries
+    ]
+    if not summaries:
         return None
-    seconds = sum(tally.seconds for tally in tallies)
+    seconds = sum(summary.seconds for summary in summaries)
     held = sum(_held_seconds(attempt, resized or {}) for attempt in attempts)
-    energy = [tally.energy_wh for tally in tallies if tally.energy_wh is not None]
+    energy = [summary.energy_wh for summary in summaries if summary.energy_wh is not None]
     return Totals(
-        mean_util_pct=sum(tally.util_seconds for tally in tallies) / seconds if seconds else None,
-        peak_mem_mib=max((tally.peak_mem_mib for tally in tallies if tally.peak_mem_mib is not None), default=None),
+        mean_util_pct=sum(summary.util_seconds for summary in summaries) / seconds if seconds else None,
+        peak_mem_mib=max(
+            (summary.peak_mem_mib for summary in summaries if summary.peak_mem_mib is not None), default=None
+        ),
         energy_kwh=sum(energy) / 1000 if energy and seconds else None,
-        idle_gpu_hours=sum(tally.idle_seconds for tally in tallies) / 3600 if seconds else None,
+        idle_gpu_hours=sum(summary.idle_seconds for summary in summaries) / 3600 if seconds else None,
         measured_pct=min(100.0, 100 * seconds / held) if held else None,
     )
 
@@ -63,17 +67,17 @@ def card_sizes() -> dict[str, float]:
 
 
 def remarks(
-    tallies: Sequence[Tally], gpus: int, now: Sequence[Tally] | None, sizes: Mapping[str, float]
+    summaries: Sequence[GpuSummary], gpus: int, now: Sequence[GpuSummary] | None, sizes: Mapping[str, float]
 ) -> list[Remark]:
     """`now` holds the GPUs with a current reading, and is None once the job no longer runs."""
-    measured = [tally for tally in tallies if tally.samples >= ENOUGH_SAMPLES]
-    known = measured if now is None else [tally for tally in now if tally.util is not None]
-    idle = [tally for tally in known if (not tally.was_busy if now is None else tally.is_idle)]
-    found = [_idleness(idle, known, max(gpus, len(tallies)), running=now is not None)] if idle else []
-    working = [tally for tally in measured if tally not in idle and tally.seconds]
+    measured = [summary for summary in summaries if summary.samples >= ENOUGH_SAMPLES]
+    known = measured if now is None else [summary for summary in now if summary.util is not None]
+    idle = [summary for summary in known if (not summary.was_busy if now is None else summary.is_idle)]
+    found = [_idleness(idle, known, max(gpus, len(summaries)), running=now is not None)] if idle else []
+    working = [summary for summary in measured if summary not in idle and summary.seconds]
     if working:
-        found += filter(None, (_lagging(working), _throttled(working), _smaller_card(tallies, sizes)))
-        use = sum(tally.util_seconds for tally in working) / sum(tally.seconds for tally in working)
+        found += filter(None, (_lagging(working), _throttled(working), _smaller_card(summaries, sizes)))
+        use = sum(summary.util_seconds for summary in working) / sum(summary.seconds for summary in working)
         if use <= LOW_USE:
             advice = "It may wait for data or for its CPUs. Try more loader workers, or larger batches."
             found.append(Remark("warn", f"Low use: {use:.0f}% on average.", advice))
@@ -86,14 +90,14 @@ def remarks(
     return found or [Remark("", "Too few readings for a verdict.")]
 
 
-def _idleness(idle: Sequence[Tally], measured: Sequence[Tally], gpus: int, *, running: bool) -> Remark:
-    since = max(filter(None, (tally.idle_from for tally in idle)), default=None) if running else None
+def _idleness(idle: Sequence[GpuSummary], measured: Sequence[GpuSummary], gpus: int, *, running: bool) -> Remark:
+    since = max(filter(None, (summary.idle_from for summary in idle)), default=None) if running else None
     if len(idle) >= gpus:
         if not running:
             return Remark("bad", "It never used a GPU while it was measured.", "Check that it can see the GPUs.")
         subject = {1: "Its GPU is", 2: "Both its GPUs are"}.get(gpus, f"All its {gpus} GPUs are")
         return Remark("bad", f"{subject} idle.", "If it is stuck or finished, stop it to free them.", since)
-    names = ", ".join(tally.name for tally in idle[:4]) + (f" and {len(idle) - 4} more" if len(idle) > 4 else "")
+    names = ", ".join(summary.name for summary in idle[:4]) + (f" and {len(idle) - 4} more" if len(idle) > 4 else "")
     if len(measured) < gpus:
         one, many = ("is", "are") if running else ("was", "were")
         verb = one if len(idle) == 1 else many
@@ -102,17 +106,17 @@ def _idleness(idle: Sequence[Tally], measured: Sequence[Tally], gpus: int, *, ru
     return Remark("warn", finding, "Ask for fewer GPUs, or start a process on each.", since)
 
 
-def _lagging(working: Sequence[Tally]) -> Remark | None:
-    slowest, *others = sorted(working, key=lambda tally: tally.mean_util or 0)
-    usual = median(tally.mean_util or 0 for tally in others) if others else 0
+def _lagging(working: Sequence[GpuSummary]) -> Remark | None:
+    slowest, *others = sorted(working, key=lambda summary: summary.mean_util or 0)
+    usual = median(summary.mean_util or 0 for summary in others) if others else 0
     if usual <= LOW_USE or (slowest.mean_util or 0) >= LAGS_BELOW * usual:
         return None
     finding = f"{slowest.name} lags the rest: {slowest.mean_util:.0f}% against {usual:.0f}%."
     return Remark("warn", finding, "Check that work is spread evenly, and that GPU's health.")
 
 
-def _throttled(working: Sequence[Tally]) -> Remark | None:
-    worst = max(working, key=lambda tally: tally.throttled_seconds / tally.seconds)
+def _throttled(working: Sequence[GpuSummary]) -> Remark | None:
+    worst = max(working, key=lambda summary: summary.throttled_seconds / summary.seconds)
     share = worst.throttled_seconds / worst.seconds
     if share < THROTTLED_SHARE:
         return None
@@ -120,10 +124,10 @@ def _throttled(working: Sequence[Tally]) -> Remark | None:
     return Remark("warn", finding, "A power cap is normal at full load. Heat is not: see the node's health.")
 
 
-def _smaller_card(tallies: Sequence[Tally], sizes: Mapping[str, float]) -> Remark | None:
-    peaks = [tally.peak_mem_mib for tally in tallies if tally.peak_mem_mib]
-    own = min((tally.mem_total_mib for tally in tallies if tally.mem_total_mib), default=0)
-    if len(peaks) < len(tallies):
+def _smaller_card(summaries: Sequence[GpuSummary], sizes: Mapping[str, float]) -> Remark | None:
+    peaks = [summary.peak_mem_mib for summary in summaries if summary.peak_mem_mib]
+    own = min((summary.mem_total_mib for summary in summaries if summary.mem_total_mib), default=0)
+    if len(peaks) < len(summaries):
         return None
     fitting = [(size, model) for model, size in sizes.items() if max(peaks) * MEMORY_HEADROOM <= size <= 0.75 * own]
     if not fitting:

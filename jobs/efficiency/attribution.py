@@ -16,7 +16,7 @@ from fleet.metrics.gpus import slots_are_cards
 from fleet.metrics.history import Period
 from fleet.models import Fault, Machine, Node
 from fleet.providers.reports import GpuReading, MigSlice
-from jobs.models import Allocation, Attempt, Job, Tally
+from jobs.models import Allocation, Attempt, GpuSummary, Job
 from jobs.usage.periods import milliseconds
 from jobs.usage.runs import holds_of, resizes_of, spans_of
 
@@ -104,13 +104,13 @@ GpuPeriods = dict[tuple[str, int], Period]  # by node and index
 ALWAYS = Period()
 
 
-def gpu_periods(allocations: Iterable[Allocation], tallies: Sequence[Tally]) -> GpuPeriods:
+def gpu_periods(allocations: Iterable[Allocation], summaries: Sequence[GpuSummary]) -> GpuPeriods:
     """Of the GPUs that were measured. Open at an end that is the run's own."""
     holds, measured = defaultdict(list), defaultdict(list)
     for row in allocations:
         holds[row.node].append(row)
-    for tally in tallies:
-        measured[tally.node].append(tally)
+    for summary in summaries:
+        measured[summary.node].append(summary)
     of_nodes = _node_periods(holds)
     found = {}
     for node, own in measured.items():
@@ -137,17 +137,19 @@ def _node_periods(holds: dict[str, list[Allocation]]) -> dict[str, Period]:
     }
 
 
-def _within_node(rows: Sequence[Allocation], tallies: Sequence[Tally]) -> dict[int, Period]:
+def _within_node(rows: Sequence[Allocation], summaries: Sequence[GpuSummary]) -> dict[int, Period]:
     """A GPU that is no longer read may have failed. It has left only if the others make up all that is held."""
-    newest = max(tally.at for tally in tallies)
+    newest = max(summary.at for summary in summaries)
     held = _held_at(rows, newest)
-    complete = held is not None and sum(tally.at == newest for tally in tallies) >= held
+    complete = held is not None and sum(summary.at == newest for summary in summaries) >= held
     found: dict[int, Period] = {}
-    for tally in tallies:
-        own = Period(tally.joined_at or -math.inf, tally.at if complete and tally.at < newest else math.inf, tally.gaps)
-        other_slices = found.get(tally.index, own)
+    for summary in summaries:
+        own = Period(
+            summary.joined_at or -math.inf, summary.at if complete and summary.at < newest else math.inf, summary.gaps
+        )
+        other_slices = found.get(summary.index, own)
         gaps = tuple(gap for gap in own.gaps if gap in other_slices.gaps)
-        found[tally.index] = Period(min(own.start, other_slices.start), max(own.end, other_slices.end), gaps)
+        found[summary.index] = Period(min(own.start, other_slices.start), max(own.end, other_slices.end), gaps)
     return found
 
 
@@ -175,21 +177,21 @@ class Holds:
         else:
             self.now[node] += 1 if gpus is None else gpus
 
-    def gave_back(self, tally: Tally) -> bool:
+    def gave_back(self, summary: GpuSummary) -> bool:
         """Should this take an unread GPU for one that was given back, the others fall short of what is held."""
-        if tally.link == Link.PLATFORM or tally.node not in self.shrunk:
+        if summary.link == Link.PLATFORM or summary.node not in self.shrunk:
             return False
-        return tally.node not in self.now or tally.util is None
+        return summary.node not in self.now or summary.util is None
 
-    def among(self, tallies: Sequence[Tally]) -> list[Tally]:
-        return [tally for tally in tallies if not self.gave_back(tally)]
+    def among(self, summaries: Sequence[GpuSummary]) -> list[GpuSummary]:
+        return [summary for summary in summaries if not self.gave_back(summary)]
 
 
-def still_held(attempt: Attempt, tallies: Sequence[Tally]) -> list[Tally]:
+def still_held(attempt: Attempt, summaries: Sequence[GpuSummary]) -> list[GpuSummary]:
     holds = Holds()
     for allocation in attempt.allocations.all():
         holds.add(allocation.node, allocation.gpus, ended=allocation.ended_at is not None)
-    return holds.among(tallies)
+    return holds.among(summaries)
 
 
 def resized_attempts(jobs: Iterable[Job]) -> Resized:

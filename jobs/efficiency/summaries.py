@@ -22,7 +22,7 @@ from fleet.providers.reports import JobKind, JobMetrics, JobReading, JobState
 from fleet.providers.utils.text import clean
 from fleet.sites import mark_labelled
 from jobs.efficiency.attribution import Holder, Link, Share, labelled_cards, shares
-from jobs.models import IDLE_BELOW, START_SLACK, Allocation, Attempt, GpuUse, Tally
+from jobs.models import IDLE_BELOW, START_SLACK, Allocation, Attempt, GpuSummary, GpuUse
 
 Holders = dict[tuple[int, str], dict[int, Holder]]  # by provider and node, then by attempt
 Labelled = dict[int, list[list[int | None]]]  # by node
@@ -37,7 +37,7 @@ class Reading(msgspec.Struct, gc=False):
 
 
 _SUMMED = ("gpus", "read_until", "idle_gpus", "idle_streak_seconds", "spark")
-_tallies = msgspec.json.Decoder(list[Tally])
+_summaries = msgspec.json.Decoder(list[GpuSummary])
 
 
 def add_readings(site: str, machines: Sequence[Machine], max_gap: float, **signal: Any) -> None:
@@ -52,9 +52,9 @@ def add_readings(site: str, machines: Sequence[Machine], max_gap: float, **signa
     rows = list(stored.values_list("pk", "attempt_id", Cast("gpus", TextField()), Cast("spark", TextField())))
     for batch in chunks(rows):
         changed = []
-        for pk, attempt_id, tallies, line in batch:
-            before, own = _tallies.decode(tallies), readings.pop(attempt_id, [])
-            if own or any(tally.machine in by_id and tally.util is not None for tally in before):
+        for pk, attempt_id, summaries, line in batch:
+            before, own = _summaries.decode(summaries), readings.pop(attempt_id, [])
+            if own or any(summary.machine in by_id and summary.util is not None for summary in before):
                 kept = _add(before, own, by_id, max_gap)
                 changed.append((pk, kept, *_figures(kept, msgspec.json.decode(line))))
         rewrite(GpuUse, _SUMMED, changed)
@@ -71,18 +71,18 @@ def _note_work_of_the_rest(site: str, by_id: dict[int, Machine], held: QuerySet[
     matters = Q(read_until__gt=now) | Q(attempt__started_at__gt=now - START_SLACK)
     lately = GpuUse.objects.filter(matters, attempt__ended_at=None)
     for use in lately.filter(~Exists(held.filter(attempt=OuterRef("attempt"))), attempt__job__provider__site=site):
-        resting = [item for item in use.tallies if (item.idle_since or not item.was_busy) and item.machine in by_id]
-        read = [(tally, _util_now(tally, by_id[tally.machine])) for tally in resting]
-        if broken := [(tally, util) for tally, util in read if util is None or util >= IDLE_BELOW]:
-            for tally, util in broken:
-                tally.idle_since, tally.was_busy = None, tally.was_busy or util is not None
-            sum_up(use, use.tallies)
+        resting = [item for item in use.summaries if (item.idle_since or not item.was_busy) and item.machine in by_id]
+        read = [(summary, _util_now(summary, by_id[summary.machine])) for summary in resting]
+        if broken := [(summary, util) for summary, util in read if util is None or util >= IDLE_BELOW]:
+            for summary, util in broken:
+                summary.idle_since, summary.was_busy = None, summary.was_busy or util is not None
+            sum_up(use, use.summaries)
             use.save(update_fields=_SUMMED)
 
 
-def _util_now(tally: Tally, machine: Machine) -> float | None:
-    card = by_index(machine.cards).get(tally.index)
-    return next((part for part in card.mig if part.id == tally.part), card).util_pct if card else None
+def _util_now(summary: GpuSummary, machine: Machine) -> float | None:
+    card = by_index(machine.cards).get(summary.index)
+    return next((part for part in card.mig if part.id == summary.part), card).util_pct if card else None
 
 
 def _held(site: str) -> QuerySet[Allocation]:
@@ -143,72 +143,74 @@ def _store_labelled(site: str, machines: Container[int], labelled: Labelled) -> 
     mark_labelled({pk: labelled.get(pk, []) for pk in {*before, *labelled} if before.get(pk) != labelled.get(pk)})
 
 
-def _add(before: list[Tally], readings: list[Reading], machines: Container[int], max_gap: float) -> list[Tally]:
+def _add(
+    before: list[GpuSummary], readings: list[Reading], machines: Container[int], max_gap: float
+) -> list[GpuSummary]:
     """A GPU that is not among the readings, though its machine was read, is no longer known to be idle."""
-    tallies = {(tally.node, tally.index, tally.part): tally for tally in before}
+    summaries = {(summary.node, summary.index, summary.part): summary for summary in before}
     read = set()
     for reading in readings:
         share = reading.share
         key = (reading.node, share.index, share.part.id if share.part else None)
-        if key not in tallies:
-            tallies[key] = Tally(node=key[0], index=key[1], part=key[2], machine=reading.machine)
-            if any(tally.node == reading.node and tally.link == share.link for tally in before):
-                tallies[key].joined_at = reading.at
-        elif tallies[key].unlinked:
-            tallies[key].come_back(reading.at)
-        add_one(tallies[key], share, reading.sharing, reading.at, max_gap)
+        if key not in summaries:
+            summaries[key] = GpuSummary(node=key[0], index=key[1], part=key[2], machine=reading.machine)
+            if any(summary.node == reading.node and summary.link == share.link for summary in before):
+                summaries[key].joined_at = reading.at
+        elif summaries[key].unlinked:
+            summaries[key].come_back(reading.at)
+        add_one(summaries[key], share, reading.sharing, reading.at, max_gap)
         read.add(key)
-    if len(read) < len(tallies):
+    if len(read) < len(summaries):
         read_nodes = {reading.node for reading in readings}
         labelled = {reading.node for reading in readings if reading.share.link is Link.LABEL}
-        for key in tallies.keys() - read:
-            tally = tallies[key]
-            if tally.node in labelled and tally.link == Link.INDEX:
-                del tallies[key]  # a label that turns up later shows that an assumed GPU was someone else's
-            elif tally.node in read_nodes or tally.machine in machines:
-                tally.util = tally.idle_since = None
-                tally.unlinked = True
-    return list(tallies.values())
+        for key in summaries.keys() - read:
+            summary = summaries[key]
+            if summary.node in labelled and summary.link == Link.INDEX:
+                del summaries[key]  # a label that turns up later shows that an assumed GPU was someone else's
+            elif summary.node in read_nodes or summary.machine in machines:
+                summary.util = summary.idle_since = None
+                summary.unlinked = True
+    return list(summaries.values())
 
 
-def sum_up(use: GpuUse, kept: list[Tally]) -> None:
-    use.gpus, use.tallies = msgspec.to_builtins(kept), kept
+def sum_up(use: GpuUse, kept: list[GpuSummary]) -> None:
+    use.gpus, use.summaries = msgspec.to_builtins(kept), kept
     use.read_until, use.idle_gpus, use.idle_streak_seconds, use.spark = _figures(kept, use.spark)
 
 
-def _figures(kept: list[Tally], line: dict[str, Any]) -> tuple[datetime, int, float, dict[str, Any]]:
+def _figures(kept: list[GpuSummary], line: dict[str, Any]) -> tuple[datetime, int, float, dict[str, Any]]:
     """The rest of `_SUMMED`."""
-    newest = max([tally.at for tally in kept])
-    fresh = [tally for tally in kept if tally.until > newest]
-    idle = [tally for tally in fresh if tally.is_idle]
-    if now := [tally.util for tally in fresh if tally.util is not None]:
+    newest = max([summary.at for summary in kept])
+    fresh = [summary for summary in kept if summary.until > newest]
+    idle = [summary for summary in fresh if summary.is_idle]
+    if now := [summary.util for summary in fresh if summary.util is not None]:
         line = history.advance_sparkline(line, datetime.fromtimestamp(newest, UTC), mean(now))
-    until = datetime.fromtimestamp(min([tally.until for tally in idle or fresh]), UTC)
-    return until, len(idle), sum([tally.idle_for for tally in idle]), line
+    until = datetime.fromtimestamp(min([summary.until for summary in idle or fresh]), UTC)
+    return until, len(idle), sum([summary.idle_for for summary in idle]), line
 
 
-def add_one(tally: Tally, share: Share, sharing: int, at: float, max_gap: float) -> None:
+def add_one(summary: GpuSummary, share: Share, sharing: int, at: float, max_gap: float) -> None:
     """A reading counts for the time since the one before it. After a gap it counts for none, and ends any idleness."""
     card, figures = share.card, share.part or share.card
-    seconds = at - tally.at if 0 < at - tally.at <= max_gap else 0.0
+    seconds = at - summary.at if 0 < at - summary.at <= max_gap else 0.0
     util = figures.util_pct
     if util is not None:
         idle = util < IDLE_BELOW
-        tally.samples += 1
-        tally.seconds += seconds
-        tally.util_seconds += util * seconds
-        tally.idle_seconds += seconds if idle else 0
-        tally.was_busy |= not idle
-        tally.throttled_seconds += seconds if not idle and (card.throttle or 0) & SLOWDOWN_BITS else 0
-    unbroken = tally.idle_since if seconds else None
-    tally.idle_since = (unbroken or at) if util is not None and util < IDLE_BELOW else None
+        summary.samples += 1
+        summary.seconds += seconds
+        summary.util_seconds += util * seconds
+        summary.idle_seconds += seconds if idle else 0
+        summary.was_busy |= not idle
+        summary.throttled_seconds += seconds if not idle and (card.throttle or 0) & SLOWDOWN_BITS else 0
+    unbroken = summary.idle_since if seconds else None
+    summary.idle_since = (unbroken or at) if util is not None and util < IDLE_BELOW else None
     if card.power_w is not None:
-        tally.energy_wh = (tally.energy_wh or 0) + card.power_w * seconds / 3600 / max(sharing, len(card.mig))
+        summary.energy_wh = (summary.energy_wh or 0) + card.power_w * seconds / 3600 / max(sharing, len(card.mig))
     if figures.mem_used_mib is not None:
-        tally.peak_mem_mib = max(tally.peak_mem_mib or 0, figures.mem_used_mib)
-    tally.at, tally.until, tally.util, tally.link = at, at + max_gap, util, share.link
-    tally.mem_total_mib = figures.mem_total_mib or tally.mem_total_mib
-    tally.shared |= sharing > 1 and share.part is None
+        summary.peak_mem_mib = max(summary.peak_mem_mib or 0, figures.mem_used_mib)
+    summary.at, summary.until, summary.util, summary.link = at, at + max_gap, util, share.link
+    summary.mem_total_mib = figures.mem_total_mib or summary.mem_total_mib
+    summary.shared |= sharing > 1 and share.part is None
 
 
 # Readings from platforms that measure jobs and hide their machines. Each attempt gets a machine of its own.
@@ -255,13 +257,13 @@ def _store(attempt: Attempt, readings: Sequence[JobReading], max_gap: float) -> 
     frames: Frames = {int(item.at.timestamp()): machine_frame(item.gpus, item.host) for item in new}
     history.record({Series.objects.get_or_create(machine=machine)[0]: frames})
     use = GpuUse.objects.filter(attempt=attempt).first() or GpuUse(attempt=attempt)
-    tallies = {tally.index: tally for tally in use.tallies}
+    summaries = {summary.index: summary for summary in use.summaries}
     holder = Holder(attempt.pk, set(), False, attempt.started_at)
     for item in new:
         for index, card in by_index(item.gpus).items():
-            tally = tallies.setdefault(index, Tally(node=machine.name, index=index, machine=machine.pk))
-            add_one(tally, Share(holder, index, card, None, Link.PLATFORM), 1, item.at.timestamp(), max_gap)
-    if tallies:
-        sum_up(use, list(tallies.values()))
+            summary = summaries.setdefault(index, GpuSummary(node=machine.name, index=index, machine=machine.pk))
+            add_one(summary, Share(holder, index, card, None, Link.PLATFORM), 1, item.at.timestamp(), max_gap)
+    if summaries:
+        sum_up(use, list(summaries.values()))
         use.save()
     return True

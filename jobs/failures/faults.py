@@ -26,7 +26,7 @@ def _holds(allocation: Allocation, node: Node, fault: Fault) -> bool | None:
     if allocation.gpus == 0:
         return False
     use = getattr(allocation.attempt, "gpu_use", None)
-    linked = {tally.index for tally in use.tallies if tally.machine == fault.machine_id} if use else set()
+    linked = {summary.index for summary in use.summaries if summary.machine == fault.machine_id} if use else set()
     slots_are_slices = node.scheduled and node.machine is not None and any(card.mig for card in node.machine.cards)
     if linked:
         return fault.gpu_index in linked
@@ -41,8 +41,8 @@ def _overlaps(allocation: Allocation, fault: Fault, late: timedelta) -> bool:
 def _gpu_period(attempt: Attempt, node: Node, fault: Fault, late: timedelta) -> Period:
     """When the fault's GPU was the attempt's, if ever, with room for readings that lag."""
     use = getattr(attempt, "gpu_use", None)
-    tallies = [tally for tally in use.tallies if tally.node == node.name] if use else []
-    start, end, gaps = gpu_periods(attempt.allocations.all(), tallies).get((node.name, fault.gpu_index), ALWAYS)
+    summaries = [summary for summary in use.summaries if summary.node == node.name] if use else []
+    start, end, gaps = gpu_periods(attempt.allocations.all(), summaries).get((node.name, fault.gpu_index), ALWAYS)
     lag = late.total_seconds()
     return Period(start - lag, end + lag, tuple((left + lag, back - lag) for left, back in gaps))
 

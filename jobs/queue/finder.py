@@ -14,7 +14,7 @@ from django.db.models import Count, F, Q
 from django.utils import timezone
 
 from fleet.cache import shared
-from fleet.capacity import Opening, alike_nodes, gains
+from fleet.capacity import ReservedSlots, group_identical_nodes, reserved_gpus
 from fleet.models import Node, Partition, Provider, Reservation
 from fleet.permissions import Actor
 from fleet.providers.reports import GpuState, JobState, ReservationReport, RestrictedSlots
@@ -74,7 +74,7 @@ class Place:
         return sorted(self.free_by_node.items(), key=lambda item: (-item[1], item[0].sort_name))
 
 
-def find(need: Need, current_providers: Collection[int], openings: Sequence[Opening] = ()) -> list[Place]:
+def find(need: Need, current_providers: Collection[int], reserved_slots: Sequence[ReservedSlots] = ()) -> list[Place]:
     """Every place that is large enough. Those of unknown memory come last, and never fit a need for memory."""
     together = max if need.one_node else sum
     places = [
@@ -82,7 +82,7 @@ def find(need: Need, current_providers: Collection[int], openings: Sequence[Open
         for place in _places(frozenset(current_providers))
         if together(place.sizes) >= need.gpus and (place.memory_mib is None or _gb(place.memory_mib) >= need.memory_gb)
     ]
-    for node, model, gpus, reservation in gains(openings):
+    for node, model, gpus, reservation in reserved_gpus(reserved_slots):
         for place in places:
             if (
                 node.provider_id in current_providers
@@ -130,7 +130,7 @@ def _places(current_providers: frozenset[int]) -> list[Place]:
     columns = ("pk", "name", "sort_name", "machine__gpus__0__mem_total_mib")
     named = {pk: (NodeName(pk, name, order), measured) for pk, name, order, measured in nodes.values_list(*columns)}
     places: dict[tuple[int, str, str, int], Place] = {}
-    for node, ids in alike_nodes(nodes):
+    for node, ids in group_identical_nodes(nodes):
         by_model, current = node.states_by_model(), node.provider_id in current_providers
         partitions = [name for name in node.partitions or [""] if (node.provider_id, name) not in closed]
         by_size = defaultdict(list)
@@ -226,7 +226,7 @@ def _keeping() -> list[_Keeping]:
     return found
 
 
-def openings(actor: Actor) -> list[Opening]:
+def reserved_slots(actor: Actor) -> list[ReservedSlots]:
     found = []
     for keeping in _keeping():
         if not (names := actor.names_at(keeping.provider)):
@@ -237,7 +237,7 @@ def openings(actor: Actor) -> list[Opening]:
             theirs = Q(attempt__job__provider=keeping.provider, attempt__job__owner__in=names)
             occupied.update(Allocation.objects.filter(theirs, ended_at=None).values_list("node", flat=True))
         found += [
-            Opening(pk, kept.indices, kept.reservation)
+            ReservedSlots(pk, kept.indices, kept.reservation)
             for pk, node, kept in keeping.slots
             if (not kept.reservation or kept.reservation in admitting)
             and (not kept.owner or kept.owner in names)

@@ -27,7 +27,7 @@ Name = tuple[int, str]  # a provider's id, and its name for someone
 
 
 @dataclass(frozen=True)
-class Standing:
+class BudgetStatus:
     pk: int
     subject: str
     scope: str  # "person" or "project"
@@ -75,7 +75,7 @@ def filter_budgets(actor: Actor, *, q: str = "", provider: str = "", mine: bool 
     return budgets
 
 
-def standings(budgets: QuerySet[Budget] | None = None) -> list[Standing]:
+def budget_statuses(budgets: QuerySet[Budget] | None = None) -> list[BudgetStatus]:
     chosen = list((Budget.objects.order_by("pk") if budgets is None else budgets).select_related("user"))
     if not chosen:
         return []
@@ -109,13 +109,13 @@ def standings(budgets: QuerySet[Budget] | None = None) -> list[Standing]:
     for budget in chosen:
         keys: Sequence[Name | str] = names[budget.user_id] if budget.user_id else [budget.project]
         spent = [item for key in keys for item in days[key]]
-        found.append(_standing(budget, spent, now, linked=bool(keys), stale=not stale.isdisjoint(keys)))
+        found.append(_status(budget, spent, now, linked=bool(keys), stale=not stale.isdisjoint(keys)))
     return found
 
 
-def _standing(
+def _status(
     budget: Budget, spent: list[tuple[int, Figures]], now: datetime, *, linked: bool, stale: bool
-) -> Standing:
+) -> BudgetStatus:
     zone, at = settings.TIME_ZONE, milliseconds(now)
     today = day_of(at, zone)
     first, after = _days(budget.period, today)
@@ -127,7 +127,7 @@ def _standing(
     runs_out_at = None
     if used < budget.gpu_hours < forecast:
         runs_out_at = (now + timedelta(hours=(budget.gpu_hours - used) / gpus)).replace(second=0, microsecond=0)
-    return Standing(
+    return BudgetStatus(
         pk=budget.pk,
         subject=budget.subject,
         scope=budget.scope,

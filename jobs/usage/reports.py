@@ -15,7 +15,7 @@ from django.utils import timezone
 
 from fleet.db import chunks, snapshot
 from fleet.models import Provider
-from jobs.permissions import EVERYONE, OTHERS, Sight
+from jobs.permissions import EVERYONE, OTHERS, Visibility
 from jobs.usage import ledger
 from jobs.usage.ledger import DaySum, Ongoing
 from jobs.usage.models import Entry, Total
@@ -204,11 +204,11 @@ class Report:
     as_of: datetime  # up to when live jobs are counted
 
 
-def report(selection: Selection, *groupings: str, sight: Sight = EVERYONE) -> Report:
+def report(selection: Selection, *groupings: str, visibility: Visibility = EVERYONE) -> Report:
     _check_ready()
     with snapshot():
         now = timezone.now()
-        scope = _Scope(selection, sight)
+        scope = _Scope(selection, visibility)
         ongoing = Ongoing(scope.live, now)
         heaps = {by: scope.heaps(by, ongoing) for by in groupings}
         # The total comes from the grouping with the fewest rows.
@@ -221,11 +221,11 @@ def report(selection: Selection, *groupings: str, sight: Sight = EVERYONE) -> Re
     return Report(whole.line("", scope.prices), lines, ongoing.as_of or now)
 
 
-def itemised(selection: Selection, sight: Sight = EVERYONE) -> Iterator[tuple[Run, str, Line]]:
+def itemised(selection: Selection, visibility: Visibility = EVERYONE) -> Iterator[tuple[Run, str, Line]]:
     """Each run with its provider's name and its part of the period. The ended ones are read as they are asked for."""
     _check_ready()
     with snapshot():
-        scope = _Scope(selection, sight)
+        scope = _Scope(selection, visibility)
         live = live_runs(scope.live, timezone.now())
     return scope.runs(live)
 
@@ -236,25 +236,25 @@ def _check_ready() -> None:
 
 
 class _Scope:
-    def __init__(self, selection: Selection, sight: Sight) -> None:
-        self.selection, self.names, self.sight, self.prices = selection, selection.names, sight, Prices()
+    def __init__(self, selection: Selection, visibility: Visibility) -> None:
+        self.selection, self.names, self.visibility, self.prices = selection, selection.names, visibility, Prices()
         self.first, self.last = selection.first.toordinal(), selection.last.toordinal()
         self.price_changes = [day for day in self.prices.changes if self.first < day <= self.last]
         names = Provider.objects.values_list("pk", "name")
         self.providers = {pk: name for pk, name in names if selection.provider in ("", name)}
         # Picking out an owner or a project would show what nameless load consists of.
-        self.only_own = sight.only_own or (sight.own is not None and not _PERSONAL.isdisjoint(self.names))
+        self.only_own = visibility.only_own or (visibility.own is not None and not _PERSONAL.isdisjoint(self.names))
         end = moment_of(midnight(self.last + 1, settings.TIME_ZONE))
         self.live = Q(queued_at=None) | Q(queued_at__lt=end) | Q(started_at__lt=end)
         self.live &= Q(**{f"job__{name}": value for name, value in self.names.items() if name in _PERSONAL})
 
     def heaps(self, by: str, ongoing: Ongoing) -> dict[str, Heap]:
-        guarded = self.only_own or (self.sight.own is not None and by in _PERSONAL)
+        guarded = self.only_own or (self.visibility.own is not None and by in _PERSONAL)
         cut = cut_for([by, *self.names, *(["owner"] if guarded else [])])
         heaps: dict[Any, Heap] = defaultdict(Heap)
 
         def heap_of(key: Any, provider: int = 0, owner: str = "") -> Heap:
-            if guarded and not self.sight.shows(provider, owner):
+            if guarded and not self.visibility.shows(provider, owner):
                 return Heap() if self.only_own else heaps[OTHERS]
             return heaps[month_of(key) if by == "month" else key]
 
@@ -280,7 +280,7 @@ class _Scope:
         if self.selection.provider:
             totals = totals.filter(provider__in=list(self.providers))
         if self.only_own:
-            totals = totals.filter(owner__in={name for _, name in self.sight.own or ()})
+            totals = totals.filter(owner__in={name for _, name in self.visibility.own or ()})
         return totals
 
     def _ongoing(self, cut: str, ongoing: Ongoing) -> list[DaySum]:
@@ -294,7 +294,7 @@ class _Scope:
         ended = self._entries(but={run.attempt for run in live})  # some may have ended since
         for run, parts in chain(ended, ((run, split(run, settings.TIME_ZONE)) for run in live)):
             named = chosen.owner in ("", run.owner) and chosen.project in ("", run.project)
-            if not (named and run.provider in self.providers and self.sight.shows(run.provider, run.owner)):
+            if not (named and run.provider in self.providers and self.visibility.shows(run.provider, run.owner)):
                 continue
             heap = Heap()
             for part in parts:

@@ -15,7 +15,7 @@ from fleet.db import chunks
 from fleet.models import Node
 from fleet.polling.freshness import freshness
 from fleet.providers.reports import LIVE_STATES, JobKind, JobState
-from jobs.models import OLDEST_FIRST, Allocation, Attempt, GpuUse, Tally
+from jobs.models import OLDEST_FIRST, Allocation, Attempt, GpuSummary, GpuUse
 from jobs.usage.models import Entry, Resize
 from jobs.usage.periods import CLOCK_SLACK, EARLIEST, believable, milliseconds
 
@@ -136,7 +136,7 @@ def _on(views: Views, allocations: QuerySet[Allocation]) -> list[QuerySet[Alloca
     return [allocations.filter(node__in=names) for names in chunks(sorted({name for _, name in views}))]
 
 
-_decode_tallies = msgspec.json.Decoder(list[Tally]).decode
+_decode_summaries = msgspec.json.Decoder(list[GpuSummary]).decode
 _NAMES = ("provider_id", "native_id", "label", "name", "owner", "project")
 _OF_JOB = (*_NAMES, "kind", "gpu_model", "tasks", "state", "observed_at")
 _OWN = ("id", "job_id", "queued_at", "started_at", "ended_at", "outcome", "gpus", "cost", "currency")
@@ -312,13 +312,13 @@ def resizes_of(attempts: QuerySet[Attempt, Any]) -> dict[int, list[tuple[int, in
 def _readings(attempts: QuerySet[Attempt, Any]) -> dict[int, Readings]:
     found = {}
     for attempt, text in GpuUse.objects.filter(attempt__in=attempts).values_list("attempt", Cast("gpus", TextField())):
-        tallies = _decode_tallies(text)
-        powered = [tally for tally in tallies if tally.energy_wh]
+        summaries = _decode_summaries(text)
+        powered = [summary for summary in summaries if summary.energy_wh]
         found[attempt] = Readings(
-            measured=sum(tally.seconds for tally in tallies),
-            used=sum(tally.util_seconds for tally in tallies) / 100,
-            idle=sum(tally.idle_seconds for tally in tallies),
-            metered=sum(tally.seconds for tally in powered),
-            energy_wh=sum(tally.energy_wh or 0 for tally in powered),
+            measured=sum(summary.seconds for summary in summaries),
+            used=sum(summary.util_seconds for summary in summaries) / 100,
+            idle=sum(summary.idle_seconds for summary in summaries),
+            metered=sum(summary.seconds for summary in powered),
+            energy_wh=sum(summary.energy_wh or 0 for summary in powered),
         )
     return found

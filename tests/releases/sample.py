@@ -30,7 +30,7 @@ TEXT = 'Zoë\'s "模型" \\N\t%s'  # what a careless copy would mangle
 def build():
     admin = User.objects.create_user("ada", "ada@example.org", PASSWORD, role="admin")
     ApiToken.objects.create(user=admin, digest=digest(TOKEN), prefix=TOKEN[:10])
-    with closing(FakeSlurm()) as slurm, mock.patch("fleet.broker.nudge"):
+    with closing(FakeSlurm()) as slurm, mock.patch("fleet.broker.enqueue"):
         slurm.jobs += [job(2, "PENDING", name="größe-模型"), job(3, first=2, gpus=1)]
         ran = {"submitted": NOW - 900, "start": NOW - 800, "end": NOW - 100}
         slurm.history.append(past_job(4, "FAILED", code=1, user="bob", **ran))

@@ -15,7 +15,7 @@ from dashboard.alerts.scene import Scene
 from fleet.models import Quota
 from fleet.providers.reports import LIVE_STATES
 from jobs.models import Job
-from jobs.usage.budgets import standings
+from jobs.usage.budgets import budget_statuses
 
 MARGIN = 0.95  # of a threshold: an alert that has reached it stays until use falls below this
 ACTIVE_WITHIN = timedelta(days=7)
@@ -90,7 +90,7 @@ def full_quotas(scene: Scene, setting: Setting, standing: Standing) -> Findings:
 
 def spent_budgets(scene: Scene, setting: Setting, standing: Standing) -> Findings:
     members = _Members(scene)
-    for budget in standings():
+    for budget in budget_statuses():
         # Each period starts afresh, and so does a budget that is given to someone else.
         key = f"{budget.pk} {budget.period_start:%Y-%m-%d} {budget.period} {budget.scope} "
         key = f"{key}{budget.user_id or budget.subject}"[:255]

@@ -38,20 +38,20 @@ def idle_jobs(scene: Scene, setting: Setting, standing: Standing) -> Findings:
         uses |= {use.attempt_id: use for use in running_uses().filter(attempt__in=ids)}
     for attempt_id, use in uses.items():
         key, job = str(attempt_id), use.attempt.job
-        read = [tally for tally in use.tallies if scene.is_current(tally, job.provider_id)]
-        idle = [tally for tally in read if tally.idle_since and tally.idle_for >= window]
+        read = [summary for summary in use.summaries if scene.is_current(summary, job.provider_id)]
+        idle = [summary for summary in read if summary.idle_since and summary.idle_for >= window]
         held = max(use.attempt.gpus or 0, len(read))
         if job.provider_id not in scene.sources:
             continue
         if not is_known(scene, job):
             yield Unknown(key)
         elif idle:
-            names = ", ".join(tally.name for tally in idle[:4]) + (" and more" if len(idle) > 4 else "")
-            since = max(filter(None, (tally.idle_from for tally in idle)))
+            names = ", ".join(summary.name for summary in idle[:4]) + (" and more" if len(idle) > 4 else "")
+            since = max(filter(None, (summary.idle_from for summary in idle)))
             what = f"holds {count(len(idle), 'idle GPU')}" + (f" of {held}" if len(idle) < held else "")
             detail = f"Idle since {clock(since)}" + (f" ({names})." if len(idle) < held else ".")
             yield about_job(scene, in_front(scene, job), key, Severity.WARNING, what, detail)
-        elif len(read) < max(held, 1) or any(tally.idle_since for tally in read):
+        elif len(read) < max(held, 1) or any(summary.idle_since for summary in read):
             yield Unknown(key)  # a gap in the readings restarts the count, and is no sign of work
 
 

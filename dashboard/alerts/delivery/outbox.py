@@ -94,7 +94,7 @@ def drop(deliveries: QuerySet[Delivery], why: str) -> int:
 
 
 def nudge_sender() -> None:
-    broker.nudge("dashboard.alerts.tasks.deliver", broker.POLL_QUEUE)
+    broker.enqueue("dashboard.alerts.tasks.deliver", broker.POLL_QUEUE)
 
 
 @transaction.atomic

@@ -13,7 +13,7 @@ from fleet.metrics.frames import by_index
 from fleet.models import Machine
 from fleet.providers.reports import LIVE_STATES, JobState
 from jobs.efficiency.attribution import Holds, Link
-from jobs.models import START_SLACK, Allocation, Attempt, GpuUse, Job, Tally
+from jobs.models import START_SLACK, Allocation, Attempt, GpuSummary, GpuUse, Job
 
 CERTAIN = (Link.LABEL, Link.NODE, Link.PLATFORM, Link.PROCESS)
 NO_READING = "There is no current reading of each of its GPUs."
@@ -45,32 +45,36 @@ def survey(scene: Scene, shortest: float, attempt_ids: Collection[int]) -> dict[
     found = {pk: _idleness(scene, use, holds[pk]) for pk, use in uses.items()}
     confirmed = set(IndexOrder.objects.values_list("provider", flat=True))
     for ids in chunks([pk for pk, item in found.items() if item.since]):
-        machines = Machine.objects.only("gpus").in_bulk({tally.machine for pk in ids for tally in uses[pk].tallies})
+        machines = Machine.objects.only("gpus").in_bulk(
+            {summary.machine for pk in ids for summary in uses[pk].summaries}
+        )
         fronts = [found[pk].job.pk for pk in ids if found[pk].job != found[pk].attempt.job]
         backing = Counter(Job.objects.filter(front__in=fronts, state__in=LIVE_STATES).values_list("front", flat=True))
         for pk in ids:
-            item, tallies = found[pk], holds[pk].among(uses[pk].tallies)
+            item, summaries = found[pk], holds[pk].among(uses[pk].summaries)
             item.doubt = (
-                _why_unknown(scene, item, tallies, holds[pk].now)
-                or _why_uncertain(tallies, machines, item.attempt.job.provider_id in confirmed)
+                _why_unknown(scene, item, summaries, holds[pk].now)
+                or _why_uncertain(summaries, machines, item.attempt.job.provider_id in confirmed)
                 or _why_not_alone(item, backing[item.job.pk])
             )
     return found
 
 
 def _idleness(scene: Scene, use: GpuUse, holds: Holds) -> Idleness:
-    attempt, tallies = use.attempt, holds.among(use.tallies)
+    attempt, summaries = use.attempt, holds.among(use.summaries)
     job = in_front(scene, attempt.job)
-    starts = [tally.idle_since for tally in tallies if tally.idle_since]
-    if not tallies or len(starts) < len(tallies):
+    starts = [summary.idle_since for summary in summaries if summary.idle_since]
+    if not summaries or len(starts) < len(summaries):
         return Idleness(attempt, job, attempt.gpus or 0, None, 0, False)
-    starts += [tally.at for tally in use.tallies if holds.gave_back(tally)]  # it may have worked there until then
+    starts += [
+        summary.at for summary in use.summaries if holds.gave_back(summary)
+    ]  # it may have worked there until then
     since = datetime.fromtimestamp(max(starts), UTC)
     # One that was not measured from its start may have worked before.
     watched = attempt.started_at is not None and since - attempt.started_at <= START_SLACK
-    from_start = watched and not any(tally.was_busy for tally in use.tallies)
-    seconds = max(0, min(tally.at for tally in tallies) - max(starts))
-    return Idleness(attempt, job, attempt.gpus or len(tallies), since, seconds, from_start)
+    from_start = watched and not any(summary.was_busy for summary in use.summaries)
+    seconds = max(0, min(summary.at for summary in summaries) - max(starts))
+    return Idleness(attempt, job, attempt.gpus or len(summaries), since, seconds, from_start)
 
 
 def _holds(attempt_ids: Sequence[int]) -> dict[int, Holds]:
@@ -82,7 +86,7 @@ def _holds(attempt_ids: Sequence[int]) -> dict[int, Holds]:
     return found
 
 
-def _why_unknown(scene: Scene, item: Idleness, tallies: Sequence[Tally], held: Counter[str]) -> str:
+def _why_unknown(scene: Scene, item: Idleness, summaries: Sequence[GpuSummary], held: Counter[str]) -> str:
     work = item.attempt.job
     if not is_known(scene, work) or (work.front and work.front != item.job):
         return "Its provider's data is not current."
@@ -90,20 +94,20 @@ def _why_unknown(scene: Scene, item: Idleness, tallies: Sequence[Tally], held: C
         return "Its server is not running."
     if not item.attempt.gpus:
         return "How many GPUs it holds is not known."
-    by_node = all(tally.link != Link.PLATFORM for tally in tallies)
-    unread = by_node and held - Counter(tally.node for tally in tallies)
-    if unread or len(tallies) < item.attempt.gpus * (work.tasks or 1):
+    by_node = all(summary.link != Link.PLATFORM for summary in summaries)
+    unread = by_node and held - Counter(summary.node for summary in summaries)
+    if unread or len(summaries) < item.attempt.gpus * (work.tasks or 1):
         return NO_READING
-    return "" if all(scene.is_current(tally, work.provider_id) for tally in tallies) else NO_READING
+    return "" if all(scene.is_current(summary, work.provider_id) for summary in summaries) else NO_READING
 
 
-def _why_uncertain(tallies: Sequence[Tally], machines: dict[int, Machine], order_confirmed: bool) -> str:
-    for tally in tallies:
-        card = by_index(machines[tally.machine].cards).get(tally.index) if tally.machine in machines else None
-        part = next((part for part in card.mig if part.id == tally.part), card) if card else None
-        if tally.shared or (part and len(part.workloads) > 1):
-            return f"{tally.name} is shared with other work."
-        if tally.link not in CERTAIN and not (tally.link == Link.INDEX and order_confirmed):
+def _why_uncertain(summaries: Sequence[GpuSummary], machines: dict[int, Machine], order_confirmed: bool) -> str:
+    for summary in summaries:
+        card = by_index(machines[summary.machine].cards).get(summary.index) if summary.machine in machines else None
+        part = next((part for part in card.mig if part.id == summary.part), card) if card else None
+        if summary.shared or (part and len(part.workloads) > 1):
+            return f"{summary.name} is shared with other work."
+        if summary.link not in CERTAIN and not (summary.link == Link.INDEX and order_confirmed):
             return "Which GPUs it holds is assumed from their index, and no admin has confirmed that order."
     return ""
 

@@ -20,7 +20,7 @@ from dashboard.alerts.turn import Turn
 from fleet.actions.engine import WATCH_FOR
 from fleet.actions.request import offers, request_action
 from fleet.actions.targets import Refusal
-from fleet.broker import nudge_action
+from fleet.broker import enqueue_action
 from fleet.db import chunks
 from fleet.models import Action, ActionState
 from fleet.permissions import Actor, Role
@@ -167,7 +167,7 @@ class Steps:
         reason = f"All its GPUs were idle for {duration(idleness.seconds)}, and its owner was warned twice."
         try:
             case.action = request_action(
-                RECLAIM, case.job, "stop", source="reclaim", reason=reason, attempt=case.job_attempt, nudge=False
+                RECLAIM, case.job, "stop", source="reclaim", reason=reason, attempt=case.job_attempt, enqueue=False
             )
         except Refusal as refusal:
             case.held_back = str(refusal)
@@ -177,7 +177,7 @@ class Steps:
         deadline = min(filter(None, (job.deadline for job in idleness.jobs)), default=None)
         case.stop_at = now
         case.saved_gpu_hours = max(0.0, case.gpus * ((deadline - now) / HOUR)) if deadline else None
-        transaction.on_commit(partial(nudge_action, case.action.pk))
+        transaction.on_commit(partial(enqueue_action, case.action.pk))
 
     def _follow_stop(self, idleness: Idleness) -> None:
         case, action = self.case, self.case.action

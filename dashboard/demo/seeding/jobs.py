@@ -16,7 +16,7 @@ from fleet.models import ChangeCounter, Machine, Provider
 from fleet.providers.reports import Holding, JobKind, JobReport, JobState
 from jobs.efficiency.attribution import Link
 from jobs.efficiency.summaries import sum_up
-from jobs.models import Attempt, GpuUse, Tally
+from jobs.models import Attempt, GpuSummary, GpuUse
 from jobs.usage import ledger
 from jobs.usage.runs import ended_runs
 
@@ -146,15 +146,15 @@ def report_of(job: Job) -> JobReport:
 
 
 def _summary(job: Job, read_at: float, machines: dict[str, int]) -> GpuUse:
-    """`read_at` keeps its fraction: alerts trust no tally that is older than its machine's last reading."""
+    """`read_at` keeps its fraction: alerts trust no summary that is older than its machine's last reading."""
     until = int(read_at)
     seconds = until - job.ready
-    tallies = []
+    summaries = []
     for rank, (node, index) in enumerate(job.slots):
         level, _ = usual_use(job, rank)
         busy = min(seconds, job.idle_after) if level else 0
         joules = power(job.pool, level) * busy + power(job.pool, 0) * (seconds - busy)
-        tally = Tally(
+        summary = GpuSummary(
             node=node.name,
             index=index,
             machine=machines.get(node.name, 0),
@@ -172,7 +172,7 @@ def _summary(job: Job, read_at: float, machines: dict[str, int]) -> GpuUse:
             util=use_at(job, rank, seconds - 1),
             idle_since=job.ready + busy if busy < seconds else None,
         )
-        tallies.append(tally)
+        summaries.append(summary)
     use = GpuUse()
     for at in (
         ()
@@ -183,5 +183,5 @@ def _summary(job: Job, read_at: float, machines: dict[str, int]) -> GpuUse:
     ):
         mean = sum(use_at(job, rank, at - job.ready) for rank in range(job.gpus)) / job.gpus
         use.spark = history.advance_sparkline(use.spark, moment(at), mean)
-    sum_up(use, tallies)
+    sum_up(use, summaries)
     return use

@@ -87,7 +87,7 @@ def wait(clock, poll, look):
 @pytest.fixture
 def make_site(clock, slurm, add_provider, wait, mail, monkeypatch):
     def make(**fields):
-        monkeypatch.setattr(engine, "QUICK_CHECKS", [0])
+        monkeypatch.setattr(engine, "FIRST_CHECK_DELAYS", [0])
         monkeypatch.setattr(evaluation, "STEPS", [step for step in evaluation.STEPS if step.name == "reclaim"])
         slurm.jobs = []
         site = Site(slurm, wait, clock)

@@ -10,7 +10,7 @@ from fleet.polling import engine as poll_engine
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import JobState
 from jobs.models import Job
-from jobs.usage.budgets import standings
+from jobs.usage.budgets import budget_statuses
 from jobs.usage.models import Budget
 from jobs.usage.tasks import account
 from tests.support.fake_slurm import boxed, node
@@ -366,7 +366,7 @@ def test_a_budget_exceeded_at_a_current_provider_alerts_while_another_is_stale(c
     other.failing = {"jobs": ProviderError(Cause.SERVER, "x")}
     cloud.jobs = [batch("big", gpus=60, started_at=timezone.now(), owner="bob")]
     wait(10, account)
-    assert standings()[0].share > 2
+    assert budget_statuses()[0].share > 2
     assert "Budget at 10" in mail.subjects("bob")[-1]
 
 

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("mail", "provider")
 
 @pytest.fixture
 def ask(api_of, monkeypatch):
-    monkeypatch.setattr(engine, "QUICK_CHECKS", [0])
+    monkeypatch.setattr(engine, "FIRST_CHECK_DELAYS", [0])
     alice = api_of("researcher", "alice")
     return lambda minutes=600, reason="A deadline", **more: alice.ask(
         1, "request_extension", {"minutes": minutes, "reason": reason, **more}

@@ -62,7 +62,7 @@ class Gpudeck(LoopbackServer):
 @pytest.fixture
 def gpudeck(provider, api_of, monkeypatch):
     monkeypatch.setattr(client, "RETRY_PAUSES", (0, 0))
-    monkeypatch.setattr(engine, "QUICK_CHECKS", [0])
+    monkeypatch.setattr(engine, "FIRST_CHECK_DELAYS", [0])
     connection.inc_thread_sharing()
     with closing(Gpudeck(api_of("researcher", "alice"))) as server:
         yield server

@@ -18,10 +18,10 @@ from tests.support.tools import program
 
 
 @pytest.fixture
-def alive(db, nudges):
+def alive(db, enqueued):
     heartbeats.pulse()
-    assert [queue for queue, _ in nudges[-2:]] == ["polls", "actions"]
-    for _, number in nudges[-2:]:
+    assert [queue for queue, _ in enqueued[-2:]] == ["polls", "actions"]
+    for _, number in enqueued[-2:]:
         heartbeats.answer(number)
 
 

@@ -75,7 +75,7 @@ def test_data_is_replaced_only_when_told_and_only_by_all_of_a_backup(backup, per
     assert (User.objects.get().username, Job.objects.count()) == ("since", 1)
 
 
-def test_pending_actions_are_never_sent_and_ids_never_reused(home, provider, slurm, api, person, nudges, tmp_path):
+def test_pending_actions_are_never_sent_and_ids_never_reused(home, provider, slurm, api, person, enqueued, tmp_path):
     waiting, sent = (api.ask(1, *verb).json()["id"] for verb in (["stop"], ["extend", {"minutes": 5}]))
     Action.objects.filter(pk=sent).update(state="sent", lease="of-a-worker")
     gone = person("viewer").pk
@@ -84,7 +84,7 @@ def test_pending_actions_are_never_sent_and_ids_never_reused(home, provider, slu
     ChangeCounter.bump("jobs")
     versions = dict(ChangeCounter.objects.values_list())
     connection.cursor().execute("CREATE TABLE another_program (id integer)")
-    nudges.clear()
+    enqueued.clear()
 
     done = restore(tmp_path / "backup", force=True)
 
@@ -94,7 +94,7 @@ def test_pending_actions_are_never_sent_and_ids_never_reused(home, provider, slu
     for action in (waiting, sent):  # a message from before the restore
         engine.advance(action)
     assert [item["state"] for item in api.items("actions")] == ["unknown", "unknown"]
-    assert (nudges, [route for route, _ in slurm.requests if not route.startswith("GET")]) == ([], [])
+    assert (enqueued, [route for route, _ in slurm.requests if not route.startswith("GET")]) == ([], [])
     assert person("viewer").pk > gone
     assert all(value > versions[topic] for topic, value in ChangeCounter.objects.values_list())
 

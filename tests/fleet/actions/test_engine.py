@@ -37,9 +37,9 @@ def age(minutes, field="requested_at"):
         ("rerun", {"reason": "bad node"}, ("POST slurm/jobs/requeue", {"jobs": ["1"]}), "queued"),
     ],
 )
-def test_stored_first_then_sent_once_and_confirmed(verb, body, sent, state, slurm, api, work, nudges):
+def test_stored_first_then_sent_once_and_confirmed(verb, body, sent, state, slurm, api, work, enqueued):
     accepted = api.ask(1, verb, body)
-    assert (accepted.json()["state"], slurm.writes, nudges) == ("requested", [], [("actions", accepted.json()["id"])])
+    assert (accepted.json()["state"], slurm.writes, enqueued) == ("requested", [], [("actions", accepted.json()["id"])])
     action = again(work(accepted))
     assert (action.state, action.actor, slurm.writes, api.job(1)["state"]) == ("confirmed", "operator", [sent], state)
 
@@ -96,13 +96,13 @@ def test_after_five_minutes_it_is_dropped(by, slurm, api, work):
     assert "five minutes" in work(accepted).message and slurm.writes == []
 
 
-def test_a_lost_message_is_made_up_for(api, nudges):
+def test_a_lost_message_is_made_up_for(api, enqueued):
     api.ask(1, "stop")
-    nudges.clear()
+    enqueued.clear()
     age(1)
     sweep_actions()
     sweep_actions()
-    assert nudges == [("actions", Action.objects.get().pk)]
+    assert enqueued == [("actions", Action.objects.get().pk)]
 
 
 def test_pausing_the_provider_holds_back_what_was_requested(provider, slurm, api, work):

@@ -35,20 +35,20 @@ def during_fetch(monkeypatch, happen):
     monkeypatch.setattr(SlurmAdapter, "fetch", fetch)
 
 
-def test_due_feeds_are_dispatched_once_and_again_if_the_message_is_lost(slurm, add_provider, nudges):
+def test_due_feeds_are_dispatched_once_and_again_if_the_message_is_lost(slurm, add_provider, enqueued):
     add_provider(slurm.settings())
     assert (engine.dispatch_due_feeds(), engine.dispatch_due_feeds()) == (4, 0)
-    assert {queue for queue, _ in nudges} == {"polls"}
+    assert {queue for queue, _ in enqueued} == {"polls"}
     Feed.objects.update(dispatched_at=timezone.now() - timedelta(minutes=1))
     assert engine.dispatch_due_feeds() == 4
 
 
-def test_failing_feeds_leave_slots_for_sound_ones(slurm, add_provider, monkeypatch, nudges):
+def test_failing_feeds_leave_slots_for_sound_ones(slurm, add_provider, monkeypatch, enqueued):
     monkeypatch.setattr(engine, "POLL_SLOTS", 4)
     add_provider(slurm.settings(), "broken").feeds.update(failures=3)
     sound = add_provider(slurm.settings(), "sound")
     assert engine.dispatch_due_feeds() == 6
-    assert {pk for _, pk in nudges} >= set(sound.feeds.values_list("pk", flat=True))
+    assert {pk for _, pk in enqueued} >= set(sound.feeds.values_list("pk", flat=True))
 
 
 def test_a_feed_runs_only_when_due_and_unleased(provider):

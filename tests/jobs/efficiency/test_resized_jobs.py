@@ -46,7 +46,9 @@ def test_the_verdict_is_about_the_gpus_that_it_keeps(kept, given_back, said, rea
         measure(cards)
     use = browse("viewer").get(f"/jobs/{api.job(5)['id']}/").context["use"]
     assert [remark.finding for remark in use["remarks"]] == [said]
-    assert [(tally.node, current) for tally, current in use["gpus"]] == [("gpu01", True)] * 2 + [("gpu02", False)] * 2
+    assert [(summary.node, current) for summary, current in use["gpus"]] == [("gpu01", True)] * 2 + [
+        ("gpu02", False)
+    ] * 2
 
 
 @pytest.mark.parametrize("state", ["RUNNING", "COMPLETED"])

@@ -40,7 +40,7 @@ def seen(api, browse):
         use = browse("viewer").get(f"/jobs/{api.job(native_id)['id']}/").context["use"]
         use["said"] = " ".join(remark.finding for remark in use["remarks"])
         use["idle"] = browse("viewer").get("/").context["idle"]
-        use["links"] = [(tally.index, tally.link) for tally, _ in use["gpus"]]
+        use["links"] = [(summary.index, summary.link) for summary, _ in use["gpus"]]
         return use
 
     return look
@@ -197,4 +197,4 @@ def test_verdicts_on_a_job_that_has_ended(polls, said, watch, running, seen):
 
 def test_a_card_labelled_for_another_job_is_not_assumed_to_be_this_ones(watch):
     watch([card(0, workloads=("77",)), card(1), card(2), card(3)])
-    assert [tally.index for tally in GpuUse.objects.get().tallies] == [1]
+    assert [summary.index for summary in GpuUse.objects.get().summaries] == [1]

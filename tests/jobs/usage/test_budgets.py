@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from fleet.models import Identity, Provider
-from jobs.usage.budgets import standings
+from jobs.usage.budgets import budget_statuses
 from jobs.usage.models import Budget
 from tests.jobs.usage.conftest import at, past
 from tests.support.scripted import quota
@@ -31,7 +31,7 @@ def test_a_person_s_budget_spans_their_names_and_no_one_else_s(add_script, store
         store(job, provider=provider)
     for fields in ({"user": alice}, {"user": bob}, {"project": "vision"}):
         Budget.objects.create(gpu_hours=10, **fields)
-    assert [(item.subject, item.scope, item.user_id, item.used, item.share) for item in standings()] == [
+    assert [(item.subject, item.scope, item.user_id, item.used, item.share) for item in budget_statuses()] == [
         ("alice", "person", alice.pk, 3, 0.3),
         ("bob", "person", bob.pk, 8, 0.8),
         ("vision", "project", None, 31, 3.1),
@@ -43,12 +43,12 @@ def test_periods_follow_the_local_calendar_and_running_jobs_count(script, poll):
     poll()
     for period, limit in (("day", 20), ("week", 200), ("month", 2000)):
         Budget.objects.create(project="vision", period=period, gpu_hours=limit)
-    assert [(item.period_start, item.resets_at, item.used, item.forecast) for item in standings()] == [
+    assert [(item.period_start, item.resets_at, item.used, item.forecast) for item in budget_statuses()] == [
         (at("2024-04-02 22:00"), at("2024-04-03 22:00"), 24, 48),
         (at("2024-03-31 22:00"), at("2024-04-07 22:00"), 120, 336),
         (at("2024-03-31 22:00"), at("2024-04-30 22:00"), 120, 1440),
     ]
-    assert [item.runs_out_at for item in standings()] == [None, NOW + timedelta(hours=40), None]
+    assert [item.runs_out_at for item in budget_statuses()] == [None, NOW + timedelta(hours=40), None]
     assert script.calls == []  # it stops nothing
 
 

@@ -14,7 +14,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import Holding, JobKind
 from jobs.models import Attempt, GpuUse, Job
 from jobs.usage import ledger
-from jobs.usage.budgets import standings
+from jobs.usage.budgets import budget_statuses
 from jobs.usage.models import Budget, Checkpoint, Price, Total
 from jobs.usage.reports import GROUPINGS
 from jobs.usage.tasks import account
@@ -104,7 +104,7 @@ def test_absurd_times_count_for_no_hours(store, times):
 
 def test_a_checkpoint_gives_the_same_figures_and_counts_no_job_twice(script, poll, clock, monkeypatch):
     def everything():
-        return [*map(usage, GROUPINGS), usage("owner", project="p1", model="a100"), standings()]
+        return [*map(usage, GROUPINGS), usage("owner", project="p1", model="a100"), budget_statuses()]
 
     monkeypatch.setattr(ledger, "MANY", 3)
     Budget.objects.create(project="p1", gpu_hours=100)

@@ -203,7 +203,7 @@ def test_exporter_readings_join_by_pod(kube, connect, measure):
     connect()
     cards = [card(0, workloads=("vision/shell",)), *(card(index, workloads=("vision/train-a",)) for index in (1, 3))]
     measure({"gpu01": [*cards, card(2, workloads=("nlp/train-a",))]})
-    joined = {use.attempt.job.name: sorted(tally.index for tally in use.tallies) for use in GpuUse.objects.all()}
+    joined = {use.attempt.job.name: sorted(summary.index for summary in use.summaries) for use in GpuUse.objects.all()}
     assert joined == {"shell": [0], "train": [1, 3]}
 
 

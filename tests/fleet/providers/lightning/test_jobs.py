@@ -176,7 +176,7 @@ def test_gpu_use_whatever_the_series_are_keyed_by(cloud, poll, api, key):
     poll("jobs")
     poll("jobs_metrics")
     assert picked(api.job("job_train")["gpu_use"], "mean_util_pct", "peak_mem_mib") == (88, 20_000)
-    assert len(Job.objects.get(native_id="mmt_big").attempts.get().gpu_use.tallies) == 16
+    assert len(Job.objects.get(native_id="mmt_big").attempts.get().gpu_use.summaries) == 16
     assert api.job("mmt_big")["gpu_use"]["mean_util_pct"] == pytest.approx(50)
     assert api.job("job_wait")["gpu_use"] is None
 
