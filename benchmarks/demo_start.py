@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks.table import print_table
-from dashboard.demo.simulation.scenario import DEFAULT_GPUS
+from dashboard.demo.simulation.hardware import DEFAULT_GPUS
 from tests.dashboard.demo.running import Demo
 from tests.support.tools import wait_for
 

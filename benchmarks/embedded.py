@@ -26,8 +26,8 @@ import httpx
 
 from benchmarks import services
 from benchmarks.table import print_table
-from dashboard.demo.providers import as_toml
 from dashboard.demo.simulation.hardware import Platform
+from dashboard.demo.simulator import as_toml
 
 GPUDECK = [sys.executable, "-m", "dashboard.cli.main"]
 PAGES = ("", "jobs/", "servers/", "nodes/", "quotas/", "usage/", "alerts/", "actions/", "providers/")

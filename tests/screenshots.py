@@ -17,7 +17,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from dashboard.demo.simulation.people import ADMIN, RESEARCHER
+from dashboard.demo.simulation.workloads import ADMIN, RESEARCHER
 from tests.dashboard.demo.running import Demo
 from tests.support.browser import launch, sign_in
 from tests.support.deck import Deck

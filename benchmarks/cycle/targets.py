@@ -5,10 +5,10 @@ import resource
 import time
 from types import SimpleNamespace
 
-from dashboard.demo.protocols.exchange import Request
+from dashboard.demo.protocols import Request
 from dashboard.demo.protocols.exporters import Exporters
 from dashboard.demo.simulation.hardware import H100, Node, Platform
-from dashboard.demo.simulation.sensors import Card, noise
+from dashboard.demo.simulation.telemetry import Card, noise
 
 INTERVAL = 30
 THEIR_INTERVAL = 15  # Prometheus goes by the real clock, and the benchmark must end

@@ -15,7 +15,7 @@ import typer
 
 from dashboard.cli.startup import Failure, fail, load_settings, start_django
 from dashboard.demo.home import forget_real_settings, fresh_home
-from dashboard.demo.simulation.scenario import DEFAULT_GPUS, MAX_GPUS, MIN_GPUS
+from dashboard.demo.simulation.hardware import DEFAULT_GPUS, MAX_GPUS, MIN_GPUS
 from dashboard.runtime.processes import Record, describe, locked_record
 
 # A long-running command says how it ended, for `up` and `doctor`.

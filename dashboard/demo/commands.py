@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from dashboard.cli.startup import fail, start_django
-from dashboard.demo.simulation.scenario import DEFAULT_GPUS, MAX_GPUS, MIN_GPUS, Scenario
+from dashboard.demo.simulation.hardware import DEFAULT_GPUS, MAX_GPUS, MIN_GPUS, Scenario
 
 Gpus = Annotated[int, typer.Option(min=MIN_GPUS, max=MAX_GPUS)]
 Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]
@@ -32,8 +32,7 @@ def simulate(
     supervised: Supervised = False,
 ) -> None:
     """Run only the demo's simulated providers, and give their settings for `gpudeck apply`."""
-    from dashboard.demo.protocols.server import Simulator, listen
-    from dashboard.demo.providers import as_toml, provider_settings
+    from dashboard.demo.simulator import Simulator, as_toml, listen, provider_settings
 
     now = int(time.time())
     if epoch is not None and not supervised and not now - EARLIEST_EPOCH <= epoch <= now:
@@ -49,11 +48,11 @@ def simulate(
         if report_to:
             import httpx
 
-            from dashboard.demo.trainer import Trainer
+            from dashboard.demo.simulator import TrainingReporter
 
             headers = {"Authorization": f"Bearer {os.environ['GPUDECK_TOKEN']}", "Host": "localhost"}
             api = httpx.Client(base_url=f"{report_to}/api/v1/", headers=headers, trust_env=False, timeout=30)
-            threading.Thread(target=Trainer(simulator, api).run, daemon=True).start()
+            threading.Thread(target=TrainingReporter(simulator, api).run, daemon=True).start()
         with contextlib.suppress(KeyboardInterrupt):
             simulator.serve_forever()
 
@@ -77,7 +76,7 @@ def backfill(
     start_django(migrate=False)
     from django.conf import settings
 
-    from dashboard.demo.seeding.backfill import Backfill, wait_for_first_polls
+    from dashboard.demo.backfill import Backfill, wait_for_first_polls
 
     if not settings.DEMO:
         fail(f"{settings.HOME} is not a demo's home, so it gets no simulated past.")

@@ -6,11 +6,9 @@ import time
 from django.conf import settings
 
 from dashboard.accounts.models import ApiToken
-from dashboard.demo.protocols.server import listen
-from dashboard.demo.providers import provider_settings
-from dashboard.demo.seeding.accounts import add_people, add_providers
-from dashboard.demo.seeding.policies import add_policies
-from dashboard.demo.simulation.scenario import Scenario
+from dashboard.demo.seed import add_people, add_policies, add_providers
+from dashboard.demo.simulation.hardware import Scenario
+from dashboard.demo.simulator import listen, provider_settings
 from dashboard.runtime.supervisor import Child, local_address, run_everything
 from dashboard.wall.models import Display
 from fleet import audit

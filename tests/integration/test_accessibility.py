@@ -7,7 +7,7 @@ from axe_playwright_python.sync_playwright import Axe
 from django.template.loader import render_to_string
 from playwright.sync_api import expect
 
-from dashboard.demo.simulation.people import ADMIN, RESEARCHER
+from dashboard.demo.simulation.workloads import ADMIN, RESEARCHER
 from tests.dashboard.demo.running import Demo
 from tests.screenshots import SIZES, fill_lists, paths_of
 

@@ -2,11 +2,11 @@
 
 from functools import cache
 
-from dashboard.demo.protocols.exchange import Reply, Request
+from dashboard.demo.protocols import Reply, Request
 from dashboard.demo.simulation.hardware import CPUS_PER_GPU, MEMORY_MIB_PER_GPU, Node, Platform
-from dashboard.demo.simulation.sensors import Card, read_card, read_host
-from dashboard.demo.simulation.work import Job, stable_uuid
-from dashboard.demo.simulation.world import World
+from dashboard.demo.simulation.scheduler import World
+from dashboard.demo.simulation.telemetry import Card, read_card, read_host
+from dashboard.demo.simulation.workloads import Job, stable_uuid
 
 TEXT = "text/plain; version=0.0.4"
 BULKY_BYTES_PER_GPU = 5_500  # 44 kB for eight

@@ -3,11 +3,10 @@
 import json
 from typing import Any
 
-from dashboard.demo.protocols.exchange import Reply, Request, iso
-from dashboard.demo.simulation.people import Person
-from dashboard.demo.simulation.starts import steps
-from dashboard.demo.simulation.work import PROFILES, End, Job
-from dashboard.demo.simulation.world import World
+from dashboard.demo.protocols import Reply, Request, iso
+from dashboard.demo.simulation.scheduler import World
+from dashboard.demo.simulation.telemetry import steps
+from dashboard.demo.simulation.workloads import PROFILES, End, Job, Person
 
 SCOPES = ["list:users", "read:users", "read:servers", "servers", "delete:servers", "admin:server_state"]
 PAGE_SIZE = 200
@@ -94,7 +93,7 @@ class Hub:
                 return Reply(status=204)
             case ("POST",) if job.ended:
                 again = job.again(max(self.world.now, job.ended + 1))
-                again.startup, again.fate = min(job.startup, 60), End.CANCELLED  # a bad image has been put right
+                again.startup, again.outcome = min(job.startup, 60), End.CANCELLED  # a bad image has been put right
                 again.runtime = max(job.runtime, 3600)
                 self.world.submit(again, first=True)
                 return Reply(status=202)
@@ -103,14 +102,14 @@ class Hub:
         return _error(404, "Not Found")
 
     def _progress(self, job: Job) -> Reply:
-        told = steps(job, self.world.now)
+        pod_events = steps(job, self.world.now)
         events: list[dict[str, Any]] = [{"progress": 0, "message": "Server requested"}]
-        for step in told:
+        for step in pod_events:
             text = f"{iso(step.at)} [{'Warning' if step.warning else 'Normal'}] {step.message}"
             events.append({"progress": step.percent, "message": text})
         if job.end is End.FAILED:
             why = f"pod {job.namespace}/{job.pod_name} did not start in {job.ended - job.submitted} seconds"
-            events = [{"progress": 100, "failed": True, "message": f"Spawn failed: {why}. {told[-1].message}"}]
+            events = [{"progress": 100, "failed": True, "message": f"Spawn failed: {why}. {pod_events[-1].message}"}]
         elif job.ended:
             return _error(400, f"{job.person.name} is not starting...")
         elif job.is_working(self.world.now):

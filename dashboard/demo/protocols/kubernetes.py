@@ -1,18 +1,168 @@
-"""The Kubernetes API server."""
+"""The Kubernetes API server, with its Jobs, pods, nodes and events."""
 
 from collections import Counter
+from typing import Any
 
-from dashboard.demo.protocols import kubernetes_objects as objects
-from dashboard.demo.protocols.exchange import Reply, Request
-from dashboard.demo.protocols.kubernetes_objects import Object
-from dashboard.demo.simulation import training
-from dashboard.demo.simulation.hardware import Node, Platform
-from dashboard.demo.simulation.people import PROJECTS
-from dashboard.demo.simulation.scenario import DAY, HISTORY_DAYS
-from dashboard.demo.simulation.work import HUB_NAMESPACE, End, Job
-from dashboard.demo.simulation.world import World
+from dashboard.demo.protocols import Reply, Request, iso
+from dashboard.demo.simulation import telemetry
+from dashboard.demo.simulation.hardware import CPUS_PER_GPU, DAY, HISTORY_DAYS, MEMORY_MIB_PER_GPU, Node, Platform
+from dashboard.demo.simulation.scheduler import World
+from dashboard.demo.simulation.telemetry import image, steps
+from dashboard.demo.simulation.workloads import HUB_NAMESPACE, PROJECTS, End, Job, Role, stable_uuid
 
-_OURS = (Platform.KUBERNETES, Platform.HUB)
+Object = dict[str, Any]
+
+GPU = "nvidia.com/gpu"
+PRODUCT = f"{GPU}.product"
+CONTROLLER = "batch.kubernetes.io/controller-uid"
+CORDON_REASON = "gpudeck/cordon-reason"
+TERMINATING_FOR = 90  # seconds for which a deleted pod is still listed
+EVENTS_LAST = 3600
+_TEMPLATE_HASH = "6d9f7c5b8"
+_EXITS = {End.COMPLETED: (0, "Completed"), End.FAILED: (1, "Error"), End.OUT_OF_MEMORY: (137, "OOMKilled")}
+
+_PLATFORMS = (Platform.KUBERNETES, Platform.HUB)
+
+
+def is_batch(job: Job) -> bool:
+    return job.platform is Platform.KUBERNETES and job.role is not Role.SERVICE
+
+
+def has_pod(job: Job, now: int) -> bool:
+    if not job.ended:
+        return True
+    if is_batch(job):
+        return job.end in _EXITS  # a deadline or a suspension deletes it
+    return now - job.ended < TERMINATING_FOR
+
+
+def job_version(job: Job) -> str:
+    return str(job.id + job.started + job.ended + (job.limit or 0))
+
+
+def _condition(name: str, at: int, status: str = "True", **more: str) -> Object:
+    return {"type": name, "status": status, "lastTransitionTime": iso(at), **more}
+
+
+def _meta(job: Job, name: str, of: str) -> Object:
+    return {"name": name, "namespace": job.namespace, "uid": job.uid(of), "creationTimestamp": iso(job.submitted)}
+
+
+def _pod_spec(job: Job) -> Object:
+    requests = {GPU: str(job.gpus), "cpu": str(job.gpus * CPUS_PER_GPU // 2)}
+    requests["memory"] = f"{job.gpus * MEMORY_MIB_PER_GPU // 2}Mi"
+    return {
+        "containers": [{"name": "main", "image": image(job), "resources": {"requests": requests, "limits": requests}}],
+        "nodeSelector": {PRODUCT: job.pool.product.replace(" ", "-")},
+        "restartPolicy": "Always" if job.role is Role.SERVICE else "Never",
+    }
+
+
+def job_object(job: Job) -> Object:
+    conditions = []
+    if job.end is End.COMPLETED:
+        conditions = [_condition("Complete", job.ended)]
+    elif job.end is End.CANCELLED:
+        conditions = [_condition("Suspended", job.ended, reason="JobSuspended")]
+    elif job.end:
+        reason = "DeadlineExceeded" if job.end is End.TIMEOUT else "BackoffLimitExceeded"
+        conditions = [_condition("Failed", job.ended, reason=reason)]
+    labels = {"owner": job.person.name}
+    notes = {"labels": labels | job.labels, "annotations": job.annotations, "resourceVersion": job_version(job)}
+    return {
+        "metadata": _meta(job, job.kubernetes_name, "job") | notes,
+        "spec": {
+            "backoffLimit": 0,
+            "completions": 1,
+            "suspend": job.end is End.CANCELLED,
+            "activeDeadlineSeconds": job.limit and job.limit * 60,
+            "selector": {"matchLabels": {CONTROLLER: job.uid("job")}},
+            "template": {"metadata": {"labels": labels | {"app": job.name}}, "spec": _pod_spec(job)},
+        },
+        "status": {
+            "startTime": iso(job.submitted),
+            "succeeded": int(job.end is End.COMPLETED),
+            "failed": int(job.end not in (None, End.COMPLETED, End.CANCELLED)),
+            "conditions": conditions,
+        },
+    }
+
+
+def pod_object(job: Job, now: int) -> Object:
+    meta = _meta(job, job.pod_name, "pod") | {"labels": {"owner": job.person.name}}
+    if job.platform is Platform.HUB:
+        meta["annotations"] = {"hub.jupyter.org/username": job.person.name, "hub.jupyter.org/servername": job.name}
+    else:
+        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": job.kubernetes_name}
+        if job.role is Role.SERVICE:
+            owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": f"{job.name}-{_TEMPLATE_HASH}"}
+        meta["labels"] |= {CONTROLLER: job.uid("job")} if is_batch(job) else {"pod-template-hash": _TEMPLATE_HASH}
+        meta["ownerReferences"] = [{**owner, "uid": job.uid("job"), "controller": True}]
+    if job.ended and not is_batch(job):
+        meta["deletionTimestamp"] = iso(job.ended)
+    placed = {"nodeName": job.slots[0][0].name} if job.started else {}
+    return {"metadata": meta, "spec": _pod_spec(job) | placed, "status": _pod_status(job, now)}
+
+
+def _pod_status(job: Job, now: int) -> Object:
+    if not job.started:
+        message = steps(job, max(now, job.submitted))[0].message
+        refused = _condition("PodScheduled", job.submitted, "False", reason="Unschedulable", message=message)
+        return {"phase": "Failed" if job.ended else "Pending", "conditions": [refused]}
+    state: Object
+    if job.end:
+        code, reason = _EXITS.get(job.end, (143, "Error"))
+        times = {"startedAt": iso(min(job.ready, job.ended)), "finishedAt": iso(job.ended)}
+        phase, state = "Failed" if code else "Succeeded", {"terminated": {"exitCode": code, "reason": reason, **times}}
+    elif job.is_working(now):
+        phase, state = "Running", {"running": {"startedAt": iso(job.ready)}}
+    else:
+        phase, state = "Pending", {"waiting": {"reason": "ContainerCreating"}}
+    return {
+        "phase": phase,
+        "startTime": iso(job.started),
+        "conditions": [_condition("PodScheduled", job.started)],
+        "containerStatuses": [{"name": "main", "restartCount": 0, "state": state}],
+    }
+
+
+def event_objects(job: Job, now: int) -> list[Object]:
+    return [
+        {
+            "involvedObject": {"kind": "Pod", "name": job.pod_name, "uid": job.uid("pod")},
+            "reason": step.reason,
+            "message": step.message,
+            "type": "Warning" if step.warning else "Normal",
+            "firstTimestamp": iso(step.at),
+            "lastTimestamp": iso(step.at),
+        }
+        for step in steps(job, now)
+        if now - step.at < EVENTS_LAST
+    ]
+
+
+def node_object(node: Node, since: int) -> Object:
+    room = {GPU: str(node.size), "cpu": str(node.size * CPUS_PER_GPU), "pods": "110"}
+    room["memory"] = f"{node.size * MEMORY_MIB_PER_GPU}Mi"
+    labels = {PRODUCT: node.pool.product.replace(" ", "-"), f"{GPU}.count": str(node.size)}
+    meta: Object = {"name": node.name, "uid": stable_uuid(node.name), "resourceVersion": str(node.version)}
+    meta |= {"creationTimestamp": iso(since), "labels": labels | {f"{GPU}.memory": str(node.pool.memory_mib)}}
+    if node.drained_at:
+        written: Object = {"f:spec": {"f:unschedulable": {}}}
+        meta["managedFields"] = [{"manager": node.drained_by, "time": iso(node.drained_at), "fieldsV1": written}]
+        meta["annotations"] = {CORDON_REASON: node.reason}
+    status = {"capacity": room, "allocatable": room, "conditions": [_condition("Ready", since)]}
+    return {
+        "metadata": meta,
+        "spec": {"unschedulable": bool(node.drained_at)},
+        "status": status | {"nodeInfo": {"kubeletVersion": "v1.34.1"}},
+    }
+
+
+def quota_object(namespace: str, limit: int, used: int, since: int) -> Object:
+    meta = {"name": "gpus", "namespace": namespace, "uid": stable_uuid(namespace), "creationTimestamp": iso(since)}
+    hard = {f"requests.{GPU}": str(limit)}
+    return {"metadata": meta, "spec": {"hard": hard}, "status": {"hard": hard, "used": {f"requests.{GPU}": str(used)}}}
 
 
 def _failure(code: int, reason: str, message: str) -> Reply:
@@ -47,7 +197,7 @@ class Kubernetes:
                 return self._list(resource, namespace, request.query)
             case "POST", "jobs":
                 return self._create(namespace, request.body, dry_run="dryRun" in request.query)
-            case _, "nodes", name if (node := self.world.nodes.get(name)) and node.pool.platform in _OURS:
+            case _, "nodes", name if (node := self.world.nodes.get(name)) and node.pool.platform in _PLATFORMS:
                 return self._on_node(request, node)
             case _, "jobs", name if job := self._named(namespace, name):
                 return self._on_job(request, job)
@@ -58,13 +208,13 @@ class Kubernetes:
         return NO_ROUTE
 
     def _jobs(self, namespace: str) -> list[Job]:
-        return [job for job in self.world.jobs_of(*_OURS) if namespace in ("", job.namespace)]
+        return [job for job in self.world.jobs_of(*_PLATFORMS) if namespace in ("", job.namespace)]
 
     def _pods(self, namespace: str) -> list[Job]:
-        return [job for job in self._jobs(namespace) if objects.has_pod(job, self.world.now)]
+        return [job for job in self._jobs(namespace) if has_pod(job, self.world.now)]
 
     def _named(self, namespace: str, name: str) -> Job | None:
-        batch = (job for job in self._jobs(namespace) if objects.is_batch(job))
+        batch = (job for job in self._jobs(namespace) if is_batch(job))
         return next((job for job in batch if job.kubernetes_name == name), None)
 
     def _list(self, resource: str, namespace: str, query: dict[str, str]) -> Reply:
@@ -73,17 +223,17 @@ class Kubernetes:
         label, _, value = query.get("labelSelector", "").partition("=")
         match resource:
             case "nodes":
-                items = [objects.node_object(node, self.since) for node in self.world.nodes_of(*_OURS)]
+                items = [node_object(node, self.since) for node in self.world.nodes_of(*_PLATFORMS)]
             case "jobs":
                 jobs = [job for job in self._jobs(namespace) if not label or job.labels.get(label) == value]
-                items = [objects.job_object(job) for job in jobs if objects.is_batch(job)]
+                items = [job_object(job) for job in jobs if is_batch(job)]
             case "pods":
                 jobs = [job for job in self._pods(namespace) if not label or job.uid("job") == value]
-                items = [objects.pod_object(job, now) for job in jobs if _has_fields(job, fields)]
+                items = [pod_object(job, now) for job in jobs if _has_fields(job, fields)]
             case "events":
                 uid = fields.partition("=")[2]
                 jobs = [job for job in self._jobs(namespace) if not uid or job.uid("pod") == uid]
-                items = [event for job in jobs for event in objects.event_objects(job, now)]
+                items = [event for job in jobs for event in event_objects(job, now)]
             case "resourcequotas":
                 items = [quota for quota in self._quotas() if namespace in ("", quota["metadata"]["namespace"])]
             case _:
@@ -95,8 +245,8 @@ class Kubernetes:
         used: Counter[str] = Counter()
         for job in self._jobs(""):
             used[job.namespace] += 0 if job.ended else job.gpus
-        limit = sum(node.size for node in self.world.nodes_of(*_OURS))
-        return [objects.quota_object(name, limit, used[name], self.since) for name in (*PROJECTS, HUB_NAMESPACE)]
+        limit = sum(node.size for node in self.world.nodes_of(*_PLATFORMS))
+        return [quota_object(name, limit, used[name], self.since) for name in (*PROJECTS, HUB_NAMESPACE)]
 
     def _on_node(self, request: Request, node: Node) -> Reply:
         if request.method == "PATCH":
@@ -104,18 +254,18 @@ class Kubernetes:
             if meta.get("resourceVersion", str(node.version)) != str(node.version):
                 return CONFLICT
             if request.body["spec"]["unschedulable"]:
-                reason = meta.get("annotations", {}).get(objects.CORDON_REASON) or ""
+                reason = meta.get("annotations", {}).get(CORDON_REASON) or ""
                 node.drain(self.world.now, reason, request.query.get("fieldManager", "kubectl"))
             else:
                 node.resume()
         elif request.method != "GET":
             return NO_ROUTE
-        return Reply(objects.node_object(node, self.since))
+        return Reply(node_object(node, self.since))
 
     def _on_job(self, request: Request, job: Job) -> Reply:
         if request.method == "PATCH":
             meta, spec = request.body.get("metadata", {}), request.body.get("spec", {})
-            present = {"uid": job.uid("job"), "resourceVersion": objects.job_version(job)}
+            present = {"uid": job.uid("job"), "resourceVersion": job_version(job)}
             if any(meta.get(name, value) != value for name, value in present.items()):
                 return CONFLICT
             job.annotations |= meta.get("annotations", {})
@@ -125,23 +275,23 @@ class Kubernetes:
                 self.world.finish(job, End.CANCELLED)
         elif request.method != "GET":
             return NO_ROUTE
-        return Reply(objects.job_object(job))
+        return Reply(job_object(job))
 
     def _on_pod(self, request: Request, job: Job, rest: list[str]) -> Reply:
         now = self.world.now
         match request.method, *rest:
             case "GET", "log" if job.started and job.ready <= now:
-                return Reply(training.log(job, now))
+                return Reply(telemetry.log(job, now))
             case "GET", "log":
                 return _failure(400, "BadRequest", f"{job.pod_name} is waiting to start: ContainerCreating")
-            case ("DELETE",) if not objects.is_batch(job):
+            case ("DELETE",) if not is_batch(job):
                 if (request.body or {}).get("preconditions", {}).get("uid", job.uid("pod")) != job.uid("pod"):
                     return CONFLICT
                 if not job.ended:
                     self.world.finish(job, End.CANCELLED)
-                return Reply(objects.pod_object(job, now))
+                return Reply(pod_object(job, now))
             case ("GET",):
-                return Reply(objects.pod_object(job, now))
+                return Reply(pod_object(job, now))
         return NO_ROUTE
 
     def _create(self, namespace: str, given: Object, *, dry_run: bool) -> Reply:
@@ -149,8 +299,8 @@ class Kubernetes:
         meta, template = given["metadata"], given["spec"]["template"]
         if self._named(namespace, meta["name"]):
             return _failure(409, "AlreadyExists", f'jobs.batch "{meta["name"]}" already exists')
-        batch = (job for job in self._jobs(namespace) if objects.is_batch(job))
-        original = next((job for job in batch if objects.job_object(job)["spec"]["template"] == template), None)
+        batch = (job for job in self._jobs(namespace) if is_batch(job))
+        original = next((job for job in batch if job_object(job)["spec"]["template"] == template), None)
         if original is None:
             return _failure(422, "Invalid", "the simulated cluster runs only copies of its own Jobs")
         job = original.again(self.world.now)
@@ -158,7 +308,7 @@ class Kubernetes:
         job.limit = max(1, given["spec"]["activeDeadlineSeconds"] // 60)
         if not dry_run:
             self.world.submit(job, first=True)
-        return Reply(objects.job_object(job), 201)
+        return Reply(job_object(job), 201)
 
 
 def _has_fields(job: Job, selector: str) -> bool:

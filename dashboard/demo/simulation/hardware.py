@@ -1,13 +1,33 @@
-"""The machines, and how much people want them at each hour."""
+"""The scenario that fixes a simulated fleet, its machines, and the demand for them at each hour."""
 
 import math
 from dataclasses import dataclass, field
 from enum import StrEnum
+from random import Random
 
-from dashboard.demo.simulation.scenario import DAY, HOUR
+MINUTE, HOUR, DAY = 60, 3600, 86_400
+MIN_GPUS, DEFAULT_GPUS, MAX_GPUS = 4, 320, 16_000
+HISTORY_DAYS = 30
 
 SMALLEST_FULL_FLEET = 64
 CPUS_PER_GPU, MEMORY_MIB_PER_GPU = 16, 131_072  # a job takes half as much
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Everything follows from these, so separate processes agree on the fleet without talking."""
+
+    epoch: int  # the moment that divides the past from the present
+    gpus: int = DEFAULT_GPUS
+    seed: int = 1
+    backlog: int = 0  # further jobs that only wait, for load
+
+    def __post_init__(self) -> None:
+        if not MIN_GPUS <= self.gpus <= MAX_GPUS:
+            raise ValueError(f"A simulated fleet has {MIN_GPUS} to {MAX_GPUS:,} GPUs, not {self.gpus:,}.")
+
+    def rng(self, *purpose: object) -> Random:
+        return Random(repr((self.seed, *purpose)))
 
 
 class Platform(StrEnum):
@@ -90,7 +110,7 @@ def _rack(pool: Pool, gpus: int) -> list[Node]:
     return [Node(f"{pool.name}-{number:0{width}}", pool, size) for number, size in enumerate(sizes, 1)]
 
 
-def wanted(pool: Pool, at: int) -> float:
+def demand_at(pool: Pool, at: int) -> float:
     """The share of the pool that people ask for: most on a weekday afternoon (UTC), least on a weekend night."""
     daylight = (1 + math.cos(2 * math.pi * (at % DAY - 14 * HOUR) / DAY)) / 2
     weekend = (at // DAY + 3) % 7 >= 5

@@ -1,16 +1,43 @@
-"""The time before the epoch. Any stretch of it is worked out when asked for, so it costs neither memory nor start-up.
+"""The simulated time before the epoch, and the example jobs and faults that every demo starts with.
 
-The GPUs are cut into lanes. A lane runs one job after another, and each block of its time has dice of its own.
+Any period is computed when it is asked for, so the past costs neither memory nor start-up time. The GPUs are divided
+into lanes. A lane runs one job after another, and each block of its time has a random generator of its own.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from random import Random
 
-from dashboard.demo.simulation.hardware import Node, Platform, Pool, build_nodes, wanted
-from dashboard.demo.simulation.people import cast, someone
-from dashboard.demo.simulation.scenario import DAY, HISTORY_DAYS, HOUR, MINUTE, Scenario
-from dashboard.demo.simulation.work import End, Job, invent, usual_runtime
+from dashboard.demo.simulation.hardware import (
+    A100,
+    DAY,
+    H100,
+    H200,
+    HISTORY_DAYS,
+    HOUR,
+    L4,
+    L40S,
+    MINUTE,
+    V100,
+    Node,
+    Platform,
+    Pool,
+    Scenario,
+    build_nodes,
+    demand_at,
+)
+from dashboard.demo.simulation.workloads import (
+    NEVER,
+    RESEARCHER,
+    End,
+    Job,
+    Person,
+    Role,
+    make_people,
+    pick_person,
+    random_job,
+    usual_runtime,
+)
 
 BLOCK = 2 * DAY
 SLOT = 20 * MINUTE  # a lane starts at most one job in this time, so the two together make an id
@@ -18,6 +45,9 @@ SLOTS = (HISTORY_DAYS + 8) * DAY // SLOT
 LOWEST_ID = 100_000
 PAUSE = 40 * MINUTE
 FULLEST = 0.97
+
+FALLEN_OFF_THE_BUS, NVLINK_ERROR = 79, 74
+MAINTENANCE_LASTS = 6 * HOUR
 
 
 @dataclass(eq=False)
@@ -32,17 +62,17 @@ class Lane:
 class Past:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
-        self.people = cast(scenario.gpus)
+        self.people = make_people(scenario.gpus)
         self.nodes = build_nodes(scenario.gpus)
-        dice = scenario.dice("lanes")
-        cuts = [(pool, slots) for pool, nodes in self.nodes.items() for slots in _cut(dice, pool, nodes)]
-        self.lanes = [Lane(number, pool, slots) for number, (pool, slots) in enumerate(cuts)]
+        rng = scenario.rng("lanes")
+        lanes = [(pool, slots) for pool, nodes in self.nodes.items() for slots in _lane_slots(rng, pool, nodes)]
+        self.lanes = [Lane(number, pool, slots) for number, (pool, slots) in enumerate(lanes)]
         self.first_new_id = LOWEST_ID + SLOTS * len(self.lanes)
         for lane in self.lanes:
-            lane.until = scenario.epoch - dice.randint(2 * MINUTE, 90 * MINUTE)
-            if dice.random() < min(FULLEST, wanted(lane.pool, scenario.epoch)):
-                job = self._begin(dice, lane, scenario.epoch)
-                age = max(job.startup + 1, int((job.due - job.started) * dice.uniform(0.02, 0.98)))
+            lane.until = scenario.epoch - rng.randint(2 * MINUTE, 90 * MINUTE)
+            if rng.random() < min(FULLEST, demand_at(lane.pool, scenario.epoch)):
+                job = self._begin(rng, lane, scenario.epoch)
+                age = max(job.startup + 1, int((job.due - job.started) * rng.uniform(0.02, 0.98)))
                 job.submitted -= age
                 self.put_last(lane, job, scenario.epoch - age)
 
@@ -73,28 +103,28 @@ class Past:
         return next((job for job in self.on(self.lanes[number], latest - SLOT, latest) if job.id == job_id), None)
 
     def _block(self, lane: Lane, block: int) -> Iterator[Job]:
-        dice, end = self.scenario.dice("past", lane.number, block), lane.until - block * BLOCK
+        rng, end = self.scenario.rng("past", lane.number, block), lane.until - block * BLOCK
         at, usual_run = end - BLOCK + 5, 1.15 * usual_runtime(len(lane.slots))
         while at <= end - SLOT:
             # The odds of starting a job that keep a lane busy for this share of the time. Runs outlast the hour
             # in which they start, so they look ahead.
-            busy = min(FULLEST, wanted(lane.pool, at + 2 * HOUR))
-            if dice.random() > busy * PAUSE / (busy * PAUSE + (1 - busy) * usual_run):
-                at += dice.randint(PAUSE // 2, 3 * PAUSE // 2)
+            busy = min(FULLEST, demand_at(lane.pool, at + 2 * HOUR))
+            if rng.random() > busy * PAUSE / (busy * PAUSE + (1 - busy) * usual_run):
+                at += rng.randint(PAUSE // 2, 3 * PAUSE // 2)
                 continue
-            job = self._place(self._begin(dice, lane, at), lane, at)
+            job = self._place(self._begin(rng, lane, at), lane, at)
             if job.due > end:
                 job.runtime = end - job.ready
             job.ended, job.end = job.due, job.natural_end
             if job.platform is Platform.HUB:
                 job.end = End.CANCELLED
             yield job
-            at = max(job.ended + dice.randint(2, 90), at + SLOT)
+            at = max(job.ended + rng.randint(2, 90), at + SLOT)
 
-    def _begin(self, dice: Random, lane: Lane, at: int) -> Job:
-        job = invent(dice, lane.pool, someone(dice, self.people), len(lane.slots), at)
-        crowding = max(0.0, wanted(lane.pool, at) - 0.8)
-        wait = 1 + int(dice.expovariate(1) * (3 + crowding * 25 * MINUTE * job.gpus**0.5))
+    def _begin(self, rng: Random, lane: Lane, at: int) -> Job:
+        job = random_job(rng, lane.pool, pick_person(rng, self.people), len(lane.slots), at)
+        crowding = max(0.0, demand_at(lane.pool, at) - 0.8)
+        wait = 1 + int(rng.expovariate(1) * (3 + crowding * 25 * MINUTE * job.gpus**0.5))
         job.submitted -= min(wait, (job.limit or 0) * MINUTE // 5 + 1)
         job.started = at
         return job
@@ -105,15 +135,103 @@ class Past:
         return job
 
 
-def _cut(dice: Random, pool: Pool, nodes: list[Node]) -> Iterator[list[tuple[Node, int]]]:
-    """The first lane is large, for a story's job. It leaves half of a pool's only node to others."""
+def _lane_slots(rng: Random, pool: Pool, nodes: list[Node]) -> Iterator[list[tuple[Node, int]]]:
+    """The first lane is large, for an example job. It leaves half of a pool's only node to others."""
     slots = [(node, index) for node in nodes for index in range(node.size)]
     position = 0
     while position < len(slots):
         node, index = slots[position]
         room = node.size - index if index else len(slots) - position
-        size = dice.choice([size for size in pool.sizes if size <= room] or [room])
+        size = rng.choice([size for size in pool.sizes if size <= room] or [room])
         if position == 0 and pool.platform is not Platform.HUB:
             size = node.size if len(nodes) > 1 else max(1, node.size // 2)
         yield slots[position : position + size]
         position += size
+
+
+def add_examples(past: Past) -> list[Job]:
+    """Rewrites the last hours of some lanes. Returns further jobs, which have no lane."""
+    examples = _Examples(past)
+    examples.training()
+    examples.idle_holder()
+    examples.service()
+    examples.faults()
+    return examples.servers()
+
+
+def maintenance(past: Past, at: int) -> tuple[list[Node], int, int]:
+    """The nodes and the times of the weekly window that is under way, or comes next."""
+    first = (past.scenario.epoch // DAY + 3) * DAY + 7 * HOUR
+    start = first + max(0, (at - first - MAINTENANCE_LASTS) // (7 * DAY) + 1) * 7 * DAY
+    nodes = past.nodes[A100]
+    return nodes[len(nodes) // 2 :], start, start + MAINTENANCE_LASTS
+
+
+class _Examples:
+    """What a visitor should find, whatever the seed. A fleet that is too small for an example goes without it."""
+
+    def __init__(self, past: Past) -> None:
+        self.past, self.now, self.rng = past, past.scenario.epoch, past.scenario.rng("stories")
+        self.taken: set[Lane] = set()
+
+    def _lane(self, *pools: Pool) -> Lane | None:
+        spare = [lane for lane in self.past.lanes if lane not in self.taken]
+        for pool in pools:
+            if fitting := [lane for lane in spare if lane.pool is pool and len(lane.slots) <= pool.per_node]:
+                self.taken.add(lane := max(fitting, key=lambda lane: len(lane.slots)))
+                return lane
+        return None
+
+    def _run(self, lane: Lane, person: Person, name: str, age: int, runtime: int, limit: int | None) -> Job:
+        job = random_job(self.rng, lane.pool, person, len(lane.slots), self.now - age - 40)
+        job.name, job.runtime, job.limit, job.outcome = name, runtime, limit, End.COMPLETED
+        job.level, job.memory, job.working_gpus = 94, 0.88, job.gpus
+        self.past.put_last(lane, job, self.now - age)
+        return job
+
+    def training(self) -> None:
+        if lane := self._lane(H100, A100):
+            self._run(lane, RESEARCHER, "llama-8b-sft", 11 * HOUR + 5 * MINUTE, 13 * HOUR + 1200, 720).role = Role.LATE
+        if H200 in self.past.nodes and (lane := self._lane(H200)):
+            self._run(lane, RESEARCHER, "reward-model-v4", 3 * HOUR, 9 * HOUR, 720).role = Role.STEADY
+
+    def idle_holder(self) -> None:
+        if lane := self._lane(A100, L40S):
+            job = self._run(lane, self.past.people[1], "interactive-debug", 7 * HOUR, 2 * DAY, 1440)
+            job.role, job.idle_after, job.memory = Role.IDLE, 35 * MINUTE, 0.2
+
+    def service(self) -> None:
+        if lane := self._lane(L40S):
+            job = self._run(lane, self.past.people[0], "vllm-chat", 40 * HOUR, NEVER, None)
+            job.role, job.level = Role.SERVICE, 48
+
+    def faults(self) -> None:
+        if node := self._take_out(H100, 3 * HOUR + 720, "XID 79 on GPU 5, vendor ticket open", End.NODE_FAIL):
+            node.xids[5] = FALLEN_OFF_THE_BUS
+        self._take_out(V100, 26 * HOUR, "Fan replacement", End.COMPLETED)
+        self.past.nodes[A100][-1].xids[0] = NVLINK_ERROR  # nobody has acted on this one yet
+
+    def _take_out(self, pool: Pool, ago: int, reason: str, end: End) -> Node | None:
+        in_use = {node for lane in self.taken for node, _ in lane.slots}
+        lanes = [lane for lane in self.past.lanes if lane.pool is pool]
+        in_use |= {node for lane in lanes if len(lane.slots) > pool.per_node for node, _ in lane.slots}
+        nodes = [node for node in self.past.nodes.get(pool, [])[1:] if node not in in_use]
+        if not nodes:
+            return None
+        node = nodes[len(nodes) // 2]
+        node.drain(self.now - ago, reason, "root")
+        for lane in (lane for lane in lanes if lane.slots[0][0] is node):
+            job = self._run(lane, self.past.people[0], "moe-pretrain-large", ago + 2 * HOUR, 2 * HOUR, 720)
+            job.ended, job.end, job.outcome = job.due, end, end
+        return node
+
+    def servers(self) -> list[Job]:
+        """One whose start failed, and one that is pulling its image."""
+        failed = random_job(self.rng, L4, self.past.people[3], 1, self.now - 14 * MINUTE)
+        failed.name, failed.started, failed.startup = "custom-image", failed.submitted + 2, NEVER
+        failed.ended, failed.end, failed.slots = failed.started + 300, End.FAILED, [(self.past.nodes[L4][0], 0)]
+        slow = random_job(self.rng, L4, RESEARCHER, 1, self.now - 20)
+        slow.name, slow.startup, slow.runtime = "analysis", 170, 6 * HOUR
+        if lane := self._lane(L4):
+            lane.last, lane.until = None, self.now - HOUR
+        return [failed, slow]

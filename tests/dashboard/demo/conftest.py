@@ -3,10 +3,9 @@ import time
 
 import pytest
 
-from dashboard.demo.protocols.server import Simulator, listen
-from dashboard.demo.providers import provider_settings
-from dashboard.demo.seeding.accounts import add_providers
-from dashboard.demo.simulation.scenario import Scenario
+from dashboard.demo.seed import add_providers
+from dashboard.demo.simulation.hardware import Scenario
+from dashboard.demo.simulator import Simulator, listen, provider_settings
 from fleet.providers.jupyterhub import reading
 
 TOKEN = "simulator-token"
@@ -14,7 +13,7 @@ TOKEN = "simulator-token"
 
 @pytest.fixture
 def serve():
-    """Starts a simulator, whose time stands still until its world is advanced."""
+    """Starts a simulator, whose clock is stopped until its world is advanced."""
     started = []
 
     def start(gpus=64, **options):

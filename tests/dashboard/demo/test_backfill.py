@@ -3,12 +3,10 @@ from django.db.models import Count
 from django.utils import timezone
 
 from dashboard.alerts.models import Alert
-from dashboard.demo.seeding.backfill import Backfill, history_days
-from dashboard.demo.seeding.curves import hourly, sampled
-from dashboard.demo.seeding.jobs import report_of, store_ended
-from dashboard.demo.simulation.scenario import DAY, HOUR, Scenario
-from dashboard.demo.simulation.sensors import read_card
-from dashboard.demo.simulation.world import World
+from dashboard.demo.backfill import Backfill, history_days, hourly, report_of, sampled, store_ended
+from dashboard.demo.simulation.hardware import DAY, HOUR, Scenario
+from dashboard.demo.simulation.scheduler import World
+from dashboard.demo.simulation.telemetry import read_card
 from fleet.metrics import history
 from fleet.metrics.frames import FleetColumn, GpuColumn
 from fleet.metrics.history import Window
@@ -92,7 +90,7 @@ def test_curves_are_what_the_sensors_would_have_read():
             assert all(peak >= max(hour) - 1 for peak, hour in zip(peaks, by_hour, strict=True))
 
 
-def test_the_pages_tell_the_stories(backfill, poll, browse):
+def test_the_pages_show_the_examples(backfill, poll, browse):
     backfill.last_day()
     assert Alert.objects.get(kind="idle", job__name="interactive-debug").raised_at  # with no wait for another poll
     backfill.earlier_days()  # a weekend's last day has too few starts to say what is usual

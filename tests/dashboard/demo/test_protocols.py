@@ -5,10 +5,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from dashboard.demo.providers import as_toml, provider_settings
-from dashboard.demo.simulation.hardware import Platform
-from dashboard.demo.simulation.scenario import MINUTE
-from dashboard.demo.simulation.work import Role
+from dashboard.demo.simulation.hardware import MINUTE, Platform
+from dashboard.demo.simulation.workloads import Role
+from dashboard.demo.simulator import as_toml, provider_settings
 from fleet.actions import engine
 from fleet.config import read_provider_file
 from fleet.models import Feed
@@ -33,7 +32,7 @@ def test_gpudeck_sees_the_world_as_it_is_while_time_passes(connect, poll, api, g
         assert nodes == {name: (node.size, len(node.holders)) for name, node in world.nodes.items()}
         assert Job.objects.filter(ended_at=None, front=None).count() == sum(not it.ended for it in world.jobs.values())
         assert troubles() == []
-        simulator.life.advance(world.now + MINUTE)
+        simulator.simulation.advance(world.now + MINUTE)
         poll()
     assert not Job.objects.filter(state="lost").exists()
     assert [gpu["util_pct"] is not None for gpu in api.items("gpus?limit=1000")] == [True] * gpus
@@ -82,17 +81,17 @@ def test_a_running_job_is_rerun_on_the_gpus_that_it_frees(connect, api, work, ro
     engine.advance(action.pk)
     action.refresh_from_db()
     assert action.state == "confirmed"
-    simulator.life.advance(world.now + MINUTE)
+    simulator.simulation.advance(world.now + MINUTE)
     assert running(world, role).started > job.ended > 0
 
 
 def test_a_server_starts_slowly_is_stopped_and_starts_again(connect, poll, api, work):
     simulator = connect()
-    simulator.life.advance(simulator.world.now + 5)
+    simulator.simulation.advance(simulator.world.now + 5)
     poll()
     assert (api.job("maya/analysis")["state"], api.job("maya/analysis")["progress"]) == ("starting", 35)
     assert "Failed to pull image" in api.job("priya/custom-image")["reason"]
-    simulator.life.advance(simulator.world.now + 3 * MINUTE)
+    simulator.simulation.advance(simulator.world.now + 3 * MINUTE)
     poll()
     assert api.job("maya/analysis")["state"] == "running"
     assert work(api.ask("maya/analysis", "stop")).state == "confirmed"
@@ -107,7 +106,7 @@ def test_a_drained_node_takes_no_job_until_it_is_resumed(connect, api, work, nam
     assert work(api.ask_node(name, "drain", {"reason": "Loose cable"})).state == "confirmed"
     assert api.node(name)["reason"] == "Loose cable"
     before = set(node.holders.values())
-    simulator.life.advance(world.now + 60 * MINUTE)
+    simulator.simulation.advance(world.now + 60 * MINUTE)
     assert not any(node in job.by_node for job in world.jobs.values() if job.started > node.drained_at)
     assert set(node.holders.values()) <= before
     assert work(api.ask_node(name, "resume")).state == "confirmed"

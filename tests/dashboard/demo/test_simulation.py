@@ -3,19 +3,17 @@ from itertools import pairwise
 
 import pytest
 
-from dashboard.demo.protocols.slurm_records import past_job
-from dashboard.demo.simulation.hardware import Platform, build_nodes
-from dashboard.demo.simulation.life import Life
-from dashboard.demo.simulation.past import Past
-from dashboard.demo.simulation.scenario import DAY, HOUR, Scenario
-from dashboard.demo.simulation.stories import maintenance
-from dashboard.demo.simulation.work import End, Role
+from dashboard.demo.protocols.slurm import past_job
+from dashboard.demo.simulation.hardware import DAY, HOUR, Platform, Scenario, build_nodes
+from dashboard.demo.simulation.past import Past, maintenance
+from dashboard.demo.simulation.scheduler import Simulation
+from dashboard.demo.simulation.workloads import End, Role
 
 MONDAY = 1_790_553_600  # at midnight, UTC
 
 
-def story(life):
-    return [(job.id, job.name, job.person, job.started, job.ended, job.end) for job in life.world.jobs.values()]
+def jobs_of(simulation):
+    return [(job.id, job.name, job.person, job.started, job.ended, job.end) for job in simulation.world.jobs.values()]
 
 
 @pytest.mark.parametrize("gpus", [4, 5, 7, 63, 64, 65, 333, 16_000])
@@ -32,17 +30,17 @@ def test_other_sizes_are_refused(gpus):
 
 
 def test_the_seed_decides_everything_however_time_is_stepped():
-    at_once, in_steps, other = (Life(Scenario(MONDAY, 96, seed)) for seed in (1, 1, 2))
-    for life in (at_once, other):
-        life.advance(MONDAY + HOUR)
+    at_once, in_steps, other = (Simulation(Scenario(MONDAY, 96, seed)) for seed in (1, 1, 2))
+    for simulation in (at_once, other):
+        simulation.advance(MONDAY + HOUR)
     for seconds in range(0, HOUR + 1, 45):
         in_steps.advance(MONDAY + seconds)
-    assert story(at_once) == story(in_steps) != story(other)
+    assert jobs_of(at_once) == jobs_of(in_steps) != jobs_of(other)
 
 
 @pytest.mark.parametrize(("gpus", "seed"), [(4, 1), (9, 2), (64, 3), (320, 4), (320, 5), (2000, 6)])
-def test_every_seed_has_its_stories(gpus, seed):
-    world = Life(Scenario(MONDAY + seed * 29 * HOUR, gpus, seed)).world
+def test_every_seed_has_the_examples(gpus, seed):
+    world = Simulation(Scenario(MONDAY + seed * 29 * HOUR, gpus, seed)).world
     roles = {job.role: job for job in world.running.values()}
     assert roles[Role.LATE].natural_end is End.TIMEOUT
     assert roles[Role.LATE].deadline - world.now < HOUR
@@ -54,7 +52,7 @@ def test_every_seed_has_its_stories(gpus, seed):
 
 
 def test_the_past_never_shares_a_gpu_or_an_id_and_any_stretch_agrees_with_the_whole():
-    past = Life(Scenario(MONDAY, 96)).world.past
+    past = Simulation(Scenario(MONDAY, 96)).world.past
     month = list(past.ended(MONDAY - 30 * DAY, MONDAY))
     assert len({job.id for job in month}) == len(month) > 2000
     assert all(job.submitted < job.started < job.ended for job in month)
@@ -78,11 +76,11 @@ def test_the_past_has_a_daily_and_a_weekly_rhythm():
 
 
 def test_it_neither_grows_nor_dies_down_and_maintenance_empties_its_nodes():
-    life = Life(Scenario(MONDAY, 64))
-    world = life.world
+    simulation = Simulation(Scenario(MONDAY, 64))
+    world = simulation.world
     nodes, start, end = maintenance(world.past, world.now)
     for day in range(1, 5):
-        life.advance(MONDAY + day * DAY)
+        simulation.advance(MONDAY + day * DAY)
         assert all(job.ended > world.now - DAY - 120 for job in [*world.jobs.values(), *world.accounting] if job.ended)
         assert sum(map(len, world.queues.values())) < 64 and len(world.servers) < 64
         held = [slot for job in world.running.values() for slot in job.slots]

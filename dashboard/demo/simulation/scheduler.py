@@ -1,28 +1,85 @@
-"""The present: a scheduler that moves second by second, and forgets what is long over."""
+"""The simulated present: a scheduler that moves second by second, its quotas, and the arrival of new jobs."""
 
-from collections import deque
+import math
+from collections import Counter, deque
+from collections.abc import Iterable
 
-from dashboard.demo.simulation import stories
-from dashboard.demo.simulation.hardware import A100, Node, Platform, Pool
+from dashboard.demo.simulation import past
+from dashboard.demo.simulation.hardware import (
+    A100,
+    DAY,
+    DEFAULT_GPUS,
+    HOUR,
+    MINUTE,
+    Node,
+    Platform,
+    Pool,
+    Scenario,
+    demand_at,
+)
 from dashboard.demo.simulation.past import Past
-from dashboard.demo.simulation.quotas import Quotas
-from dashboard.demo.simulation.scenario import DAY, HOUR, MINUTE, Scenario
-from dashboard.demo.simulation.work import NEVER, QUICK_LIMIT, End, Job, Role, invent
+from dashboard.demo.simulation.workloads import (
+    NEVER,
+    PROJECTS,
+    SHORT_LIMIT,
+    End,
+    Job,
+    Person,
+    Role,
+    pick_person,
+    random_job,
+)
+
+USAGE_DECAY = 10 * DAY
+CAPPED = "vision"
+_SPENT_AT_FIRST = dict(zip(PROJECTS, (0.96, 0.62, 0.48, 0.71, 0.33, 0.2), strict=True))
 
 LISTED_FOR = 2 * HOUR  # after its end
 ACCOUNTED_FOR = DAY
 BACKFILL_FOR = 2 * HOUR  # once the first in a queue has waited this long, GPUs are saved up for it
-PATIENCE = 12 * HOUR
+MAX_QUEUE_WAIT = 12 * HOUR
 SPAWN_TIMEOUT = 10 * MINUTE
 REQUEUE_DELAY = 15
-STORY_PAUSE = 20 * MINUTE
+EXAMPLE_RESTART_AFTER = 20 * MINUTE
 _RECURRING = (Role.LATE, Role.STEADY, Role.IDLE, Role.SERVICE)
+
+ROUND = 10  # seconds between looks at the queues
+SHORT_JOB_ODDS = 0.14  # in one round and pool, so that something is always happening
+MAX_SHORT_JOBS = 3  # waiting in one pool
+
+
+class Quotas:
+    """The Slurm accounts' limits. As in Slurm, used time decays, so a project near its limit hovers there."""
+
+    def __init__(self, gpus: int, running: Iterable[Job]) -> None:
+        self.held: Counter[str] = Counter()
+        for job in running:
+            self.held[job.person.project] += job.gpus
+        usual = gpus * 0.8 / len(PROJECTS) * USAGE_DECAY / MINUTE
+        self.minutes = {name: int(round(usual / share, -3)) for name, share in _SPENT_AT_FIRST.items()}
+        self.spent = {name: self.minutes[name] * share for name, share in _SPENT_AT_FIRST.items()}
+        self.at_once = {CAPPED: max(self.held[CAPPED] + 1, gpus // 8)}
+
+    def pass_time(self, seconds: int) -> None:
+        for name, spent in self.spent.items():
+            self.spent[name] = spent * math.exp(-seconds / USAGE_DECAY) + self.held[name] * seconds / MINUTE
+
+    def blocks(self, job: Job) -> str:
+        """Slurm's reason, if a limit keeps the job from starting."""
+        name = job.person.project
+        if job.role is not Role.ORDINARY or job.restarts:
+            return ""
+        if name in self.at_once and self.held[name] + job.gpus > self.at_once[name]:
+            return "AssocGrpGRES"
+        return "AssocGrpGRESMinutes" if self.spent[name] + job.gpus * (job.limit or 0) > self.minutes[name] else ""
 
 
 class World:
+    """The nodes, queues and jobs of every platform at one moment. Jobs that ended long ago are forgotten."""
+
     def __init__(self, scenario: Scenario) -> None:
         self.scenario, self.now, self.past = scenario, scenario.epoch, Past(scenario)
-        staged = stories.stage(self.past)
+        examples = past.add_examples(self.past)
         self.pools = self.past.nodes
         self.nodes = {node.name: node for nodes in self.pools.values() for node in nodes}
         self.jobs: dict[int, Job] = {}  # live or lately ended
@@ -33,12 +90,12 @@ class World:
         self._next_id = self.past.first_new_id
         self._next_end = 0
         self._changed: set[Pool] = set()
-        self._stories: dict[Role, Job] = {}
-        self._take_over(staged)
+        self._examples: dict[Role, Job] = {}
+        self._continue_past(examples)
         on_slurm = [job for job in self.running.values() if job.platform is Platform.SLURM]
         self.quotas = Quotas(sum(node.size for node in self.nodes_of(Platform.SLURM)), on_slurm)
 
-    def _take_over(self, staged: list[Job]) -> None:
+    def _continue_past(self, examples: list[Job]) -> None:
         for job in self.past.ended(self.now - LISTED_FOR, self.now):
             if job.platform is not Platform.HUB:
                 self.jobs[job.id] = job
@@ -50,14 +107,14 @@ class World:
                     job.name = f"notebook-{lane.number}"
                 self._register(job)
                 self._hold(job)
-        for job in staged:
+        for job in examples:
             if job.ended:
                 self._register(job)
             else:
                 self.submit(job)
-        dice = self.scenario.dice("backlog")
+        rng = self.scenario.rng("backlog")
         for number in range(self.scenario.backlog):
-            job = invent(dice, A100, dice.choice(self.past.people), 1, self.now - self.scenario.backlog + number)
+            job = random_job(rng, A100, rng.choice(self.past.people), 1, self.now - self.scenario.backlog + number)
             job.role, job.waits_for = Role.BACKLOG, "JobHeldUser"
             self._register(job)
 
@@ -104,7 +161,7 @@ class World:
             self._next_end = min((job.due for job in self.running.values()), default=self.now + NEVER)
         if self.now % MINUTE == 0:
             self.quotas.pass_time(MINUTE)
-            self._tidy()
+            self._expire()
         if self.now % REQUEUE_DELAY == 0:  # for what time alone, or a resumed node, lets start
             self._changed.update(self.pools)
         self.schedule()
@@ -119,14 +176,14 @@ class World:
         if any(job.not_before > self.now for job in self.queues[pool]):
             return  # a requeued job gets its GPUs back, so that a visitor sees it start again
         first: Job | None = None  # of those that wait only for GPUs
-        roomy = [node for node in self.pools[pool] if len(node.holders) < node.size and not node.drained_at]
+        with_room = [node for node in self.pools[pool] if len(node.holders) < node.size and not node.drained_at]
         for job in list(self.queues[pool]):
             held_back = self.quotas.blocks(job) if pool.platform is Platform.SLURM else ""
             if held_back:
                 job.waits_for = held_back
                 continue
-            may_pass = not first or self.now - first.submitted < BACKFILL_FOR or job.limit == QUICK_LIMIT
-            if may_pass and (slots := self._room_for(job, roomy)):
+            may_pass = not first or self.now - first.submitted < BACKFILL_FOR or job.limit == SHORT_LIMIT
+            if may_pass and (slots := self._room_for(job, with_room)):
                 self.queues[pool].remove(job)
                 job.started, job.slots, job.waits_for = self.now, slots, "None"
                 self._hold(job)
@@ -136,7 +193,7 @@ class World:
 
     def _room_for(self, job: Job, nodes: list[Node]) -> list[tuple[Node, int]]:
         each = min(job.gpus, job.pool.per_node)
-        serviced, start, _ = stories.maintenance(self.past, self.now)
+        serviced, start, _ = past.maintenance(self.past, self.now)
         closed = set(serviced) if job.pool is A100 and self.now + (job.limit or 0) * MINUTE > start else set()
         fitting = [node for node in nodes if node.size - len(node.holders) >= each and node not in closed]
         fitting.sort(key=lambda node: node.size - len(node.holders))
@@ -150,7 +207,7 @@ class World:
         if job.platform is Platform.HUB:
             self.servers[job.person.name, job.name] = job
         if job.role in _RECURRING:
-            self._stories[job.role] = job
+            self._examples[job.role] = job
 
     def _hold(self, job: Job) -> None:
         self.running[job.id] = job
@@ -162,18 +219,73 @@ class World:
         if job.platform is Platform.SLURM:
             self.quotas.held[job.person.project] += gpus
 
-    def _tidy(self) -> None:
+    def _expire(self) -> None:
         for job in [job for queue in self.queues.values() for job in queue]:
             if job.platform is Platform.KUBERNETES and job.deadline <= self.now:
                 self.finish(job, End.TIMEOUT)
             elif job.platform is Platform.HUB and self.now - job.submitted > SPAWN_TIMEOUT:
                 self.finish(job, End.FAILED)
-            elif job.platform is Platform.SLURM and self.now - job.submitted > PATIENCE:
+            elif job.platform is Platform.SLURM and self.now - job.submitted > MAX_QUEUE_WAIT:
                 self.finish(job, End.CANCELLED)
         for job in [job for job in self.jobs.values() if 0 < job.ended < self.now - LISTED_FOR]:
             del self.jobs[job.id]
         while self.accounting and self.accounting[0].ended < self.now - ACCOUNTED_FOR:
             self.accounting.popleft()
-        for job in list(self._stories.values()):
-            if 0 < job.ended < self.now - STORY_PAUSE:
+        for job in list(self._examples.values()):
+            if 0 < job.ended < self.now - EXAMPLE_RESTART_AFTER:
                 self.submit(job.again(self.now), first=True)
+
+
+class Simulation:
+    """Advances a world, and keeps submitting new jobs to it."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self.world = world = World(scenario)
+        self._rng = scenario.rng("life")
+        self._sizes = {pool: sum(node.size for node in nodes) for pool, nodes in world.pools.items()}
+        self._scale = max(1, scenario.gpus // DEFAULT_GPUS)
+        world.schedule()
+        for pool in world.pools:
+            if pool.demand > 1:
+                self._top_up(pool, most=self._sizes[pool], at_least=1.3)
+        capped = [person for person in world.past.people if person.project == CAPPED]
+        self._submit(A100, capped[-1], world.pools[A100][0].size)
+        world.schedule()
+        # Those that could not start have been waiting for a while.
+        for queue in world.queues.values():
+            for job, wait in zip(
+                reversed(queue), sorted(self._rng.randint(60, 50 * MINUTE) for _ in queue), strict=True
+            ):
+                job.submitted -= 0 if job.platform is Platform.HUB else wait
+
+    def advance(self, to: float) -> None:
+        world = self.world
+        while world.now + 1 <= to:
+            if world.now % ROUND == 0:
+                for pool in world.pools:
+                    self._top_up(pool, most=self._scale)
+                    self._submit_short_jobs(pool)
+            world.step()
+
+    def _top_up(self, pool: Pool, most: int, at_least: float = 0) -> None:
+        world = self.world
+        asked = sum(len(node.holders) for node in world.pools[pool]) + sum(job.gpus for job in world.queues[pool])
+        missing = max(at_least, demand_at(pool, world.now)) * self._sizes[pool] - asked
+        sizes = [size for size in pool.sizes if size <= max(1, self._sizes[pool] // 4)] or [min(pool.sizes)]
+        for _ in range(most):
+            if missing < 1:
+                return
+            missing -= self._submit(pool, pick_person(self._rng, world.past.people), self._rng.choice(sizes)).gpus
+
+    def _submit_short_jobs(self, pool: Pool) -> None:
+        for _ in range(self._scale if pool.demand < 1 else 0):
+            if self._rng.random() < SHORT_JOB_ODDS and len(self.world.queues[pool]) < MAX_SHORT_JOBS * self._scale:
+                self._submit(pool, pick_person(self._rng, self.world.past.people), 1, short=True)
+
+    def _submit(self, pool: Pool, person: Person, gpus: int, *, short: bool = False) -> Job:
+        job = random_job(self._rng, pool, person, gpus, self.world.now, short=short)
+        before = self.world.servers.get((person.name, job.name)) if pool.platform is Platform.HUB else None
+        # A server that is up is not started again, nor at once one that a visitor has just stopped.
+        if before is None or 0 < before.ended < self.world.now - 10 * MINUTE:
+            self.world.submit(job)
+        return job

@@ -1,23 +1,49 @@
-"""The prices, budgets and reclaim policy that an admin would have set."""
+"""What an admin would have set up in the demo: people, providers, prices, budgets and a reclaim policy."""
 
+import secrets
 from decimal import Decimal
 
+from django.conf import settings
 from django.contrib import admin
+from django.contrib.auth.hashers import PBKDF2PasswordHasher
 from django.http import HttpRequest
 
 from dashboard.accounts.models import User
 from dashboard.alerts.models import IndexOrder, Mode, Policy
 from dashboard.alerts.pages.policy_form import described
 from dashboard.demo.simulation.hardware import A100, H100, H200, L4, L40S, V100, Platform
-from dashboard.demo.simulation.people import ADMIN, RESEARCHER
+from dashboard.demo.simulation.workloads import ADMIN, RESEARCHER
+from dashboard.demo.simulator import Settings
 from fleet import audit
+from fleet.config import adapter_for, save_provider, validate
 from fleet.models import Provider
+from fleet.permissions import Role
 from jobs.usage.admin import Budgets, Prices
 from jobs.usage.models import Budget, Period, Price
+
+# A random password needs few rounds, and Django's default would slow the start. Signing in rehashes it with that.
+HASH_ROUNDS = 10_000
 
 EUROS_AN_HOUR = {H100: "2.40", A100: "1.30", V100: "0.45", H200: "3.10", L40S: "0.90", L4: "0.35"}
 # GPU-hours allowed for each GPU of the fleet.
 PROJECT_MONTH, RESEARCHER_WEEK = 125, 6
+
+
+def add_providers(providers: Settings) -> None:
+    for name, values in providers.items():
+        adapter = adapter_for(values["kind"])
+        given = {key: value for key, value in values.items() if key != "kind"}
+        save_provider(name, adapter, validate(name, adapter, given, settings.HOME, {}))
+
+
+def add_people() -> tuple[User, User, str]:
+    """The admin, the researcher, and the password that they share."""
+    password = secrets.token_hex(8)
+    hasher = PBKDF2PasswordHasher()
+    hashed = hasher.encode(password, hasher.salt(), HASH_ROUNDS)
+    admin = User.objects.create(username=ADMIN, password=hashed, role=Role.ADMIN)
+    researcher = User.objects.create(username=RESEARCHER.name, password=hashed, role=Role.RESEARCHER)
+    return admin, researcher, password
 
 
 def add_policies(gpus: int, researcher: User) -> None:

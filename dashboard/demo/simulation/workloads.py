@@ -1,22 +1,66 @@
-"""One run of a job, and how such runs are made up."""
+"""Invented people and projects, and the jobs that they submit."""
 
 import hashlib
 import math
 import uuid
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from itertools import count, islice
 from random import Random
 
-from dashboard.demo.simulation.hardware import Node, Platform, Pool
-from dashboard.demo.simulation.people import Person, job_name
-from dashboard.demo.simulation.scenario import DAY, HOUR, MINUTE
+from dashboard.demo.simulation.hardware import DAY, HOUR, MINUTE, Node, Platform, Pool
+
+WORK = {
+    "language": "llama-sft dpo-sweep tokenizer-ablation long-context reward-model eval-harness moe-pretrain",
+    "vision": "vit-pretrain sam-finetune diffusion-xl clip-distill nerf-scenes video-mae depth-eval",
+    "proteins": "alphafold-batch esm-embed docking-screen md-replica cryoem-refine binder-design",
+    "climate": "weather-gnn downscale-era5 ocean-emulator ensemble-forecast nowcast-unet",
+    "robotics": "ppo-grasp sim2real diffusion-policy world-model legged-locomotion",
+    "speech": "whisper-finetune tts-vocoder asr-conformer diarize-eval codec-train",
+}
+PROJECTS = tuple(WORK)
+_VARIANTS = ("v2", "v3", "base", "large", "lr3e-4", "bs256", "seed1", "seed2", "bf16", "final", "resume", "fold3")
+_NAMES = (
+    "chen tomas yuki priya emeka freya diego maya amara lukas noor sofia kwame ines arjun hana mateo zara "
+    "oskar leila jonas mei tariq elena kofi anouk ravi signe omar lucia"
+)
+
+# The two who have accounts.
+ADMIN = "admin"
 
 LIMITS = (60, 120, 240, 480, 720, 1440, 2160)  # minutes
-QUICK_LIMIT = 15
+SHORT_LIMIT = 15
 SERVER_NAMES = ("", "explore", "debug", "figures", "thesis", "course")
 PROFILES = {1: "gpu-small", 2: "gpu-large"}  # the hub's, by GPUs
 HUB_NAMESPACE = "jupyterhub"
 NEVER = 3650 * DAY
+
+
+@dataclass(frozen=True)
+class Person:
+    name: str
+    project: str
+
+
+RESEARCHER = Person("maya", "language")
+
+
+def make_people(gpus: int) -> list[Person]:
+    names = (f"{name}{lap if lap > 1 else ''}" for lap in count(1) for name in _NAMES.split())
+    return [
+        RESEARCHER if name == RESEARCHER.name else Person(name, PROJECTS[position % len(PROJECTS)])
+        for position, name in enumerate(islice(names, max(8, gpus // 11)))
+    ]
+
+
+def pick_person(rng: Random, people: list[Person]) -> Person:
+    """A few people submit most of the work."""
+    return people[int(len(people) * rng.random() ** 1.5)]
+
+
+def job_name(rng: Random, project: str) -> str:
+    stem = rng.choice(WORK[project].split())
+    return f"{stem}-{rng.choice(_VARIANTS)}" if rng.random() < 0.7 else stem
 
 
 class End(StrEnum):
@@ -42,6 +86,8 @@ class Role(StrEnum):
 
 @dataclass(eq=False, slots=True)
 class Job:
+    """One run of a job."""
+
     pool: Pool
     person: Person
     name: str
@@ -50,7 +96,7 @@ class Job:
     limit: int | None  # minutes
     startup: int  # seconds from getting its GPUs to working
     runtime: int  # seconds of work, if nothing stops it
-    fate: End
+    outcome: End
     level: float  # percent of use while it works
     memory: float  # share of a card's
     working_gpus: int
@@ -92,7 +138,7 @@ class Job:
 
     @property
     def natural_end(self) -> End:
-        return self.fate if self.ready + self.runtime <= self.deadline else End.TIMEOUT
+        return self.outcome if self.ready + self.runtime <= self.deadline else End.TIMEOUT
 
     @property
     def by_node(self) -> dict[Node, list[int]]:
@@ -120,8 +166,8 @@ class Job:
 
     def again(self, at: int) -> "Job":
         """The same request, made anew."""
-        unrun = replace(self, submitted=at, started=0, ended=0, end=None, slots=[], waits_for="None", restarts=0)
-        return replace(unrun, id=0, not_before=0, object_name="", labels={}, annotations={})
+        fresh = replace(self, submitted=at, started=0, ended=0, end=None, slots=[], waits_for="None", restarts=0)
+        return replace(fresh, id=0, not_before=0, object_name="", labels={}, annotations={})
 
 
 def stable_uuid(*parts: object) -> str:
@@ -133,33 +179,33 @@ def usual_runtime(gpus: int) -> float:
     return 5.5 * HOUR * math.pow(gpus, 0.2)
 
 
-def invent(dice: Random, pool: Pool, person: Person, gpus: int, at: int, *, quick: bool = False) -> Job:
+def random_job(rng: Random, pool: Pool, person: Person, gpus: int, at: int, *, short: bool = False) -> Job:
     usual = usual_runtime(gpus)
-    runtime = dice.randint(60, 420) if quick else int(min(30 * HOUR, usual * dice.lognormvariate(0, 0.8))) + 600
-    name, level, memory = job_name(dice, person.project), dice.triangular(45, 99, 92), dice.uniform(0.3, 0.96)
+    runtime = rng.randint(60, 420) if short else int(min(30 * HOUR, usual * rng.lognormvariate(0, 0.8))) + 600
+    name, level, memory = job_name(rng, person.project), rng.triangular(45, 99, 92), rng.uniform(0.3, 0.96)
     job = Job(pool, person, name, gpus, at, None, 0, runtime, End.COMPLETED, level, memory, working_gpus=gpus)
     if pool.platform is Platform.HUB:
-        job.name, job.fate = dice.choice(SERVER_NAMES), End.CANCELLED
-        job.startup, job.level = dice.randint(45, 110), dice.uniform(12, 60)
+        job.name, job.outcome = rng.choice(SERVER_NAMES), End.CANCELLED
+        job.startup, job.level = rng.randint(45, 110), rng.uniform(12, 60)
         return job
-    job.startup = dice.randint(6, 30) if pool.platform is Platform.KUBERNETES else 0
-    roomy = runtime * dice.uniform(1.4, 2.5) / MINUTE
-    job.limit = QUICK_LIMIT if quick else next((limit for limit in LIMITS if limit >= roomy), LIMITS[-1])
-    _choose_fate(dice, job, 0.25 if quick else 0.09)
-    quirk = dice.random()
-    if quirk < 0.05:
-        job.level = dice.uniform(8, 22)  # starved of data
-    elif quirk < 0.08:
+    job.startup = rng.randint(6, 30) if pool.platform is Platform.KUBERNETES else 0
+    generous = runtime * rng.uniform(1.4, 2.5) / MINUTE
+    job.limit = SHORT_LIMIT if short else next((limit for limit in LIMITS if limit >= generous), LIMITS[-1])
+    _choose_outcome(rng, job, 0.25 if short else 0.09)
+    roll = rng.random()
+    if roll < 0.05:
+        job.level = rng.uniform(8, 22)  # starved of data
+    elif roll < 0.08:
         job.working_gpus = 1
     return job
 
 
-def _choose_fate(dice: Random, job: Job, failing: float) -> None:
-    luck = dice.random() - failing
-    if luck < 0:
-        job.fate = dice.choice((End.FAILED, End.FAILED, End.OUT_OF_MEMORY))
-        job.runtime = max(40, int(job.runtime * dice.random() ** 2))
-    elif luck < 0.04 and job.runtime > LIMITS[1] * MINUTE:
+def _choose_outcome(rng: Random, job: Job, failing: float) -> None:
+    roll = rng.random() - failing
+    if roll < 0:
+        job.outcome = rng.choice((End.FAILED, End.FAILED, End.OUT_OF_MEMORY))
+        job.runtime = max(40, int(job.runtime * rng.random() ** 2))
+    elif roll < 0.04 and job.runtime > LIMITS[1] * MINUTE:
         job.limit = max(limit for limit in LIMITS if limit * MINUTE < job.runtime)
-    elif luck < 0.1 and job.platform is Platform.SLURM:
-        job.fate, job.runtime = End.CANCELLED, max(40, int(job.runtime * dice.random()))
+    elif roll < 0.1 and job.platform is Platform.SLURM:
+        job.outcome, job.runtime = End.CANCELLED, max(40, int(job.runtime * rng.random()))
