@@ -87,6 +87,7 @@ MIDDLEWARE = [
     "allauth.account.middleware.AccountMiddleware",
 ]
 ROOT_URLCONF = "dashboard.urls"
+PAGES_URLCONF = "dashboard.page_urls"  # for links that workers make
 WSGI_APPLICATION = "dashboard.wsgi.application"
 TEMPLATES = [
     {

@@ -13,10 +13,10 @@ from dashboard.alerts.delivery import outbox
 from dashboard.alerts.delivery.audience import Audience
 from dashboard.alerts.delivery.outbox import Anonymous, Message
 from dashboard.alerts.kinds import REQUESTS
-from dashboard.alerts.links import link
 from dashboard.alerts.models import Delivery, ExtensionRequest, Phase, RequestState, show_on_job_page
 from dashboard.alerts.scene import Scene
 from dashboard.alerts.turn import Turn
+from dashboard.links import link
 from fleet import audit
 from fleet.actions.request import MAX_REASON, Offer, offers, request_action
 from fleet.actions.targets import Forbidden, Invalid, Refusal, targets_of

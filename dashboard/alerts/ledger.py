@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from dashboard.alerts.checks.findings import Check, Finding
 from dashboard.alerts.delivery import outbox
 from dashboard.alerts.delivery.outbox import Anonymous, Message
-from dashboard.alerts.links import link
 from dashboard.alerts.models import Alert, Delivery, DeliveryState, Phase, Severity
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
 from dashboard.alerts.turn import Turn
+from dashboard.links import link
 from fleet.db import chunks
 from fleet.providers.utils.text import clean
 

@@ -7,10 +7,10 @@ from dashboard.accounts.models import TOKENS_LAPSE_AFTER, User
 from dashboard.alerts.delivery import outbox
 from dashboard.alerts.delivery.audience import why_unreachable
 from dashboard.alerts.delivery.outbox import Message
+from dashboard.links import link
 from fleet.models import ChangeCounter
 
 TOPIC = "tokens"
-SIGN_IN = "/accounts/sso/?next=/accounts/"  # a session that is still open would renew nothing
 
 
 @shared_task
@@ -22,8 +22,9 @@ def remind() -> None:
         subject = "Your API tokens have lapsed" if person.tokens_lapsed else "Sign in to keep your API tokens"
         why = f"Tokens last {TOKENS_LAPSE_AFTER.days} days after a sign-in through single sign-on. These are yours:"
         body = "\n".join([person.lapse_notice, "", why, *tokens, ""])
+        sign_in = f"{link('sso')}?next={link('account')}"  # a session that is still open would renew nothing
         with transaction.atomic():
             unmailed = User.objects.filter(pk=person.pk).exclude(lapse_mailed_for=person.tokens_lapse_at)
             if unmailed.update(lapse_mailed_for=person.tokens_lapse_at):
-                outbox.post(Message(TOPIC, subject, body, SIGN_IN, "Sign in"), [person])
+                outbox.post(Message(TOPIC, subject, body, sign_in, "Sign in"), [person])
                 ChangeCounter.bump("deliveries")

@@ -8,10 +8,10 @@ from django.utils import timezone
 from dashboard.alerts.checks.findings import count
 from dashboard.alerts.delivery import outbox
 from dashboard.alerts.delivery.outbox import Message
-from dashboard.alerts.links import link
 from dashboard.alerts.models import SETTINGS_TOPIC, TOPIC, Watch
 from dashboard.alerts.scene import Scene
 from dashboard.alerts.turn import Turn
+from dashboard.links import link
 from fleet import audit, capacity
 from fleet.actions.targets import Forbidden, Invalid
 from fleet.models import ChangeCounter, Node, Partition

@@ -20,9 +20,9 @@ from django.conf import settings
 from django.db import connection
 
 from dashboard.accounts.models import SetupLink
-from dashboard.alerts.links import tell_children_of
 from dashboard.cli.forking import Fork
 from dashboard.cli.startup import fail
+from dashboard.links import set_listening_address
 from dashboard.ops.settings_history import record_settings
 from dashboard.runtime.processes import DEATHS, RECENT_SECONDS, Record, Run, runs
 from fleet.config import add_detected_providers
@@ -136,7 +136,7 @@ def run_everything(host: str, port: int, welcome: Callable[[], str], others: Seq
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
             signal.signal(number, request_stop)
-    tell_children_of(local_address(host, port))
+    set_listening_address(local_address(host, port))
     children = [
         Child("The web server", ["web", "--host", host, "--port", str(port)], forked=True, recorded=True),
         Child("Beat", ["beat"], forked=True, recorded=True),

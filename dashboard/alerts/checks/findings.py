@@ -1,10 +1,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dashboard.alerts.links import link
 from dashboard.alerts.models import Alert, Severity
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
+from dashboard.links import link
 from fleet.providers.reports import JobKind
 from fleet.providers.utils.text import clean
 from jobs.models import Job

@@ -8,10 +8,10 @@ from functools import cached_property
 from django.db.models import Q
 
 from dashboard.alerts.checks.findings import Finding, Findings, Standing, Unknown
-from dashboard.alerts.links import link
 from dashboard.alerts.models import Alert, Severity
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
+from dashboard.links import link
 from fleet.models import Quota
 from fleet.providers.reports import LIVE_STATES
 from jobs.models import Job

@@ -5,11 +5,11 @@ from datetime import timedelta
 from django.db.models import Q, QuerySet
 
 from dashboard.alerts.checks.findings import Findings, Standing, Unknown, about_job, count
-from dashboard.alerts.links import link
 from dashboard.alerts.models import Severity
 from dashboard.alerts.moments import clock
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
+from dashboard.links import link
 from fleet.db import chunks
 from fleet.providers.reports import JobState
 from jobs.models import Attempt, GpuUse, Job

@@ -7,10 +7,10 @@ from django.conf import settings
 from django.db.models import Count, Q
 
 from dashboard.alerts.checks.findings import Finding, Findings, Standing, Unknown
-from dashboard.alerts.links import link
 from dashboard.alerts.models import Severity
 from dashboard.alerts.rules import Setting
 from dashboard.alerts.scene import Scene
+from dashboard.links import link
 from fleet import models as fleet
 from fleet.metrics.health import describe_fault
 from fleet.models import Fault, Machine, Node

@@ -19,9 +19,9 @@ from dashboard.alerts.delivery.audience import why_unreachable
 from dashboard.alerts.delivery.errors import NotDelivered, Unanswered, Unavailable
 from dashboard.alerts.delivery.mail import send_mail
 from dashboard.alerts.delivery.services import EMAIL, READ_BY_PEOPLE, Notification, inert, send_to_service
-from dashboard.alerts.links import link, site_address
 from dashboard.alerts.models import Delivery, DeliveryState, Destination, Severity
 from dashboard.alerts.moments import clock
+from dashboard.links import link, site_address
 from fleet import encryption, leases
 from fleet.models import ChangeCounter
 from fleet.providers.errors import ProviderError

@@ -15,9 +15,9 @@ from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.alerts.delivery import outbox
 from dashboard.alerts.delivery.services import SERVICES, BadAddress, service_of
 from dashboard.alerts.kinds import DESTINATION_DEFAULTS, TOPICS
-from dashboard.alerts.links import site_address
 from dashboard.alerts.models import TOPIC, Delivery, DeliveryState, Destination
 from dashboard.alerts.pages.answers import button
+from dashboard.links import site_address
 from dashboard.live import Context, live_view
 from dashboard.pagination import page_of
 from fleet import audit, encryption

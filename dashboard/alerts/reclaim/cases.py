@@ -9,9 +9,9 @@ from dashboard.alerts.checks.findings import count, named, noun
 from dashboard.alerts.delivery import outbox
 from dashboard.alerts.delivery.outbox import Anonymous, Message
 from dashboard.alerts.kinds import STOPS
-from dashboard.alerts.links import link
 from dashboard.alerts.models import Case, Delivery, Policy
 from dashboard.alerts.moments import clock
+from dashboard.links import link
 from fleet.actions.request import withdraw_action
 from fleet.providers.utils.text import duration
 

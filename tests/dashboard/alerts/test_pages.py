@@ -1,11 +1,9 @@
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
-from django.urls import reverse
 from django.utils import timezone
 
 from dashboard.alerts import evaluation
-from dashboard.alerts.links import PATHS, link
 from dashboard.alerts.models import Alert, Case, Evaluator, Mode, Policy, Rule
 from dashboard.alerts.rules import settings_by_kind
 from dashboard.alerts.templatetags.alerts import in_viewers_zone
@@ -78,12 +76,6 @@ def test_nothing_is_read_while_nothing_changes(clock, provider, django_assert_nu
     clock.advance(seconds=25)
     with django_assert_num_queries(4):
         evaluation.evaluate()
-
-
-def test_the_links_in_messages_are_the_pages_own():
-    for name, path in PATHS.items():
-        parts = [7] * path.count("{}")
-        assert link(name, *parts) == reverse(name, args=parts)
 
 
 def test_a_worker_that_lost_its_turn_writes_nothing(clock, db):

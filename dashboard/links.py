@@ -1,0 +1,25 @@
+"""Links for messages and stored rows, which a worker makes with no request at hand."""
+
+import os
+from urllib.parse import urlencode
+
+from django.conf import settings
+from django.urls import get_script_prefix, reverse
+
+_LISTENING_AT = "_GPUDECK_LISTENING_AT"  # not a setting: only the supervisor sets it, for its children
+
+
+def link(name: str, *args: object, **query: object) -> str:
+    """A page's path without the prefix of GPUDECK_URL, so that a stored one still works after that changes."""
+    path = reverse(name, urlconf=settings.PAGES_URLCONF, args=args).removeprefix(get_script_prefix())
+    return f"/{path}?{urlencode(query)}" if query else f"/{path}"
+
+
+def site_address() -> str:
+    """What goes before a `link` in a message."""
+    return settings.PUBLIC_URL or os.environ.get(_LISTENING_AT, "http://127.0.0.1:8000")
+
+
+def set_listening_address(address: str) -> None:
+    """Child processes inherit it, and use it as the site's address when GPUDECK_URL is not set."""
+    os.environ[_LISTENING_AT] = address
