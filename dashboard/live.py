@@ -7,25 +7,26 @@ change counters, still stands, nothing is rendered. If its digest of the HTML do
 import gzip
 import hashlib
 import re
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from cachetools import TTLCache, cached
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.template.loader import render_to_string
 
 from dashboard import refresh_queue
 from dashboard.accounts.permissions import SignedInRequest
-from fleet.cache import Shelf, one_version, version_of
+from fleet.cache import one_version, version_of
 from fleet.polling.freshness import Freshness, freshness
 
 Context = dict[str, Any]
 
 _TICKING = re.compile(r"(<time[^>]*>)[^<]*")  # the browser keeps these texts current by itself
-_partials = Shelf(size=16, seconds=10)
 
 
 class Version(NamedTuple):
@@ -51,6 +52,12 @@ class _Partial(NamedTuple):
     context: Context
     html: str
     digest: str
+
+
+@cached(TTLCache(maxsize=16, ttl=10), key=lambda key, draw: key, condition=threading.Condition())
+def _shared_partial(key: Hashable, draw: Callable[[], _Partial]) -> _Partial:
+    """Of simultaneous viewers, one draws it and the others wait."""
+    return draw()
 
 
 def put_off_refreshes(get_response: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
@@ -101,11 +108,11 @@ def live_view(
         html = render_to_string(f"{name}_live.html", context, request)
         return _Partial(context, html, _hash(_TICKING.sub(r"\1", html)))
 
-    takes_turn = seen.checked_at and not (impersonal and _partials.has(view, state))
+    takes_turn = seen.checked_at and not (impersonal and (view, state) in _shared_partial.cache)
     with refresh_queue.turn(abs(now - seen.checked_at)) if takes_turn else nullcontext(True) as may_draw:
         if not may_draw:
             return _refresh(request, "", seen)
-        partial = _partials.get(view, state, draw) if impersonal else draw()
+        partial = _shared_partial((view, state), draw) if impersonal else draw()
     version = version._replace(digest=partial.digest)
     if request.htmx:
         return _refresh(request, "" if seen.digest == partial.digest else partial.html, version)

@@ -1,6 +1,10 @@
+"""An index type that the first migration imports, so its name and place are fixed."""
+
 from typing import Any
 
 from django.db import models
+
+from fleet.db import dialect
 
 
 class WordIndex(models.Index):
@@ -10,7 +14,7 @@ class WordIndex(models.Index):
     """
 
     def create_sql(self, model: Any, schema_editor: Any, using: str = "", **options: Any) -> Any:
-        if schema_editor.connection.vendor != "postgresql":
+        if not dialect().has_trigram_indexes:
             return super().create_sql(model, schema_editor, using, **options)
         quote = schema_editor.quote_name
         columns = ", ".join(f"UPPER({quote(name)}::text) gin_trgm_ops" for name in self.fields)

@@ -3,11 +3,11 @@
 import logging
 import threading
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from django.core.cache import cache
+from cachetools import TLRUCache, cached
 
-from fleet import leases
-from fleet.db import fingerprint
+from fleet.db import release_connection
 from fleet.permissions import Actor
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
@@ -20,6 +20,7 @@ TAIL_BYTES = 256 * 2**10
 DOWNLOAD_BYTES = 8 * 2**20
 FETCH_SECONDS = 10
 KEEP_LIVE, KEEP_ENDED = 3, 30  # seconds
+MAX_CACHED = 300
 NOT_YOURS = "Only its owner and operators can read it."
 
 _FETCHES = threading.BoundedSemaphore(2)  # a provider that hangs must not take all the web server's threads
@@ -47,26 +48,50 @@ def why_no_log(actor: Actor, job: Job, work: Job) -> str:
     return provider.offline_adapter().why_no_log(work.as_report()) or ("" if may_read_log(actor, job) else NOT_YOURS)
 
 
+class _TailKey(NamedTuple):
+    job: int
+    attempt: str
+    ended: bool
+    part: str
+    max_bytes: int
+
+
+def _tail_key(work: Job, part: str, max_bytes: int) -> _TailKey:
+    return _TailKey(work.pk, work.attempt, work.ended, part, max_bytes)
+
+
+def _expiry(key: _TailKey, log: Log, now: float) -> float:
+    return now + (KEEP_ENDED if key.ended and not log.transient else KEEP_LIVE)
+
+
+# Not in Django's cache, which a site could point at a disk or at Redis.
+cached_tails: TLRUCache[_TailKey, Log] = TLRUCache(MAX_CACHED, _expiry)
+_tails_lock = threading.Condition()
+
+
 def read_log(work: Job, part: str, max_bytes: int = TAIL_BYTES) -> Log:
-    key = f"log-{fingerprint([work.pk, work.attempt, work.ended, part, max_bytes])}"
-    log: Log | None = cache.get(key)
-    if log:
-        return log
+    """Simultaneous readers of one tail cause one call to the provider. Downloads are too large to cache."""
+    with _tails_lock:
+        if log := cached_tails.get(_tail_key(work, part, max_bytes)):
+            return log
+    # A reader who waits for another's call holds a slot too, so that the waiting threads are bounded.
     if not _FETCHES.acquire(timeout=1):
         return Log([], error="Other logs are slow to arrive. Try again shortly.", transient=True)
     try:
-        log = _fetch(work, part, max_bytes)
+        return _fetch_tail(work, part, max_bytes) if max_bytes <= TAIL_BYTES else _fetch(work, part, max_bytes)
     finally:
         _FETCHES.release()
-    if max_bytes <= TAIL_BYTES:
-        cache.set(key, log, KEEP_ENDED if work.ended and not log.transient else KEEP_LIVE)
-    return log
+
+
+@cached(cached_tails, _tail_key, condition=_tails_lock)
+def _fetch_tail(work: Job, part: str, max_bytes: int) -> Log:
+    return _fetch(work, part, max_bytes)
 
 
 def _fetch(work: Job, part: str, max_bytes: int) -> Log:
     try:
         adapter = work.provider.connect(FETCH_SECONDS)
-        leases.release_connection()
+        release_connection()
         tail = adapter.read_log(work.as_report(), part, max_bytes)
     except ProviderError as error:
         return Log([], error=clean(str(error), 500), transient=error.cause is not Cause.NOT_FOUND)

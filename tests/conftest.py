@@ -20,6 +20,7 @@ from fleet.actions import engine as action_engine
 from fleet.models import Action, Provider
 from fleet.polling import engine as poll_engine
 from fleet.providers.registry import kinds
+from jobs.logs import cached_tails
 from tests.support.deck import PASSWORD, Deck
 from tests.support.fake_slurm import FakeSlurm
 from tests.support.hub_lab import HubLab
@@ -56,6 +57,12 @@ def django_db_setup(django_db_setup, django_db_blocker):
 def no_statistics(monkeypatch):
     """Those of one test's few rows would outlast its rollback, and mislead the planner in the next."""
     monkeypatch.setattr("jobs.sync.records.renew_outgrown_statistics", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def no_cached_logs():
+    """SQLite gives the next test's jobs the same ids."""
+    cached_tails.clear()
 
 
 @pytest.fixture

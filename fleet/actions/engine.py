@@ -19,7 +19,7 @@ from django.utils import timezone
 from fleet import leases
 from fleet.actions.targets import Refusal, targets_named
 from fleet.broker import ACTION_QUEUE, drop_oldest, enqueue_action
-from fleet.db import storable
+from fleet.db import release_connection, retry_during_outage, storable
 from fleet.models import Action, ActionState, ChangeCounter, Feed
 from fleet.polling.validation import encodable, validate_answers, validated
 from fleet.providers.base import Evidence, Order, Plan
@@ -142,7 +142,7 @@ class _Run:
         sent = {"state": ActionState.SENT, "sent_at": timezone.now(), "finished_at": None, "answer": ""}
         if not self._update(**sent, expect=storable(encodable(plan.expect)), message="Sent."):
             return
-        leases.release_connection()
+        release_connection()
         if timezone.now() - self.action.requested_at > MAX_WAIT:  # the database can keep that write waiting
             self._finish(ActionState.FAILED, STEP_TOO_LATE if later_step else TOO_LATE)
             return
@@ -162,7 +162,7 @@ class _Run:
         if self.target is None:
             raise Refusal("Its target no longer exists.")
         adapter = validate_answers(self.action.provider.connect(CALL_SECONDS))
-        leases.release_connection()
+        release_connection()
         try:
             plan = self.targets.plan(adapter, self.action, self.order, self.target)
         except Refusal:
@@ -238,7 +238,7 @@ class _Run:
         if provider.archived_at:
             return Evidence(None, provider.why_no_actions)
         self.ours.update(leased_until=observed_at + timedelta(seconds=LEASE_SECONDS))
-        leases.release_connection()
+        release_connection()
         try:
             evidence = self.targets.check(provider.connect(CALL_SECONDS), self.action, self.order, self.target)
         except Exception as raised:
@@ -246,7 +246,7 @@ class _Run:
         seen: dict[str, Any] = {
             name: list(map(validated, getattr(evidence, name))) for name in ("jobs", "nodes", "quotas")
         }
-        leases.patiently(lambda: self.targets.store(provider, replace(evidence, **seen), observed_at))
+        retry_during_outage(lambda: self.targets.store(provider, replace(evidence, **seen), observed_at))
         return evidence
 
     def _explain(self, raised: Exception) -> ProviderError:
@@ -264,7 +264,7 @@ class _Run:
             sound.filter(due_at__gt=now, due_at__lte=now + timedelta(minutes=1)).update(due_at=now)
 
     def _update(self, **values: Any) -> bool:
-        if not leases.patiently(lambda: self._write(values)):
+        if not retry_during_outage(lambda: self._write(values)):
             return False
         for name, value in values.items():
             setattr(self.action, name, value)
@@ -282,4 +282,4 @@ class _Run:
         now = timezone.now()
         pause = (now - (self.action.sent_at or now)) / 4
         due_at = self.action.due_at and now + pause
-        leases.patiently(lambda: self.ours.update(lease="", leased_until=None, due_at=due_at))
+        retry_during_outage(lambda: self.ours.update(lease="", leased_until=None, due_at=due_at))

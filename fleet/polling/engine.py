@@ -12,7 +12,7 @@ from django.utils import timezone
 
 from fleet import leases
 from fleet.broker import POLL_QUEUE, drop_oldest, enqueue_poll
-from fleet.db import storable
+from fleet.db import release_connection, retry_during_outage, storable
 from fleet.models import ChangeCounter, Feed, Provider
 from fleet.polling.freshness import expected_silence
 from fleet.polling.stores import Poll, feed_failed, prepare_writer
@@ -37,7 +37,7 @@ def poll(feed_id: int, *, force: bool = False) -> bool:
     lease = leases.claim(rows if force else rows.filter(leases.unleased(), due_at__lte=timezone.now()), LEASE_SECONDS)
     if lease is None:
         return False
-    feed = leases.patiently(lambda: Feed.objects.select_related("provider").get(pk=feed_id))
+    feed = retry_during_outage(lambda: Feed.objects.select_related("provider").get(pk=feed_id))
     ours = Feed.objects.filter(pk=feed_id, lease=lease)
     began = timezone.now()
     if force:
@@ -54,7 +54,7 @@ def poll(feed_id: int, *, force: bool = False) -> bool:
         logger.exception("Polling %s failed", feed)
         fault = f"gpudeck could not handle this poll ({type(error).__name__}). The worker's log has the details."
         failure = ProviderError(Cause.BAD_REPLY, fault)
-    leases.patiently(lambda: _record_failure(feed, ours, began, failure))
+    retry_during_outage(lambda: _record_failure(feed, ours, began, failure))
     return True
 
 
@@ -63,7 +63,7 @@ def _fetch_and_store(feed: Feed, ours: QuerySet[Feed], began: datetime) -> None:
     adapter = validate_answers(provider.connect(POLL_SECONDS))
     if (expiry := adapter.token_expiry()) != provider.token_expires_at:
         Provider.objects.filter(pk=provider.pk, secrets=provider.secrets).update(token_expires_at=expiry)
-    leases.release_connection()
+    release_connection()
     try:
         report = validated_report(adapter.fetch(feed.name))
     except ProviderError as error:

@@ -12,8 +12,7 @@ from functools import lru_cache
 import msgspec
 from django.db.models import QuerySet
 
-from fleet import leases
-from fleet.db import chunks, fingerprint
+from fleet.db import chunks, fingerprint, release_connection
 from fleet.models import Provider
 from fleet.providers.base import ChangeDetector, StoredJobs
 from fleet.providers.reports import LIVE_STATES, JobReport
@@ -38,7 +37,7 @@ class FingerprintDetector(ChangeDetector):
         super().__init__()
         listed = Job.objects.filter(provider_id=provider_id, listed=True)
         self._stored = dict(listed.values_list("native_id", "fingerprint"))
-        leases.release_connection()
+        release_connection()
         seen = _seen_of(provider_id)
         self._now: dict[int, int] = {}
         self._before, seen.latest = seen.latest, self._now  # so that only one listing's records are kept
@@ -78,5 +77,5 @@ class DatabaseJobs(StoredJobs):
 
 def _reports(rows: QuerySet[Job]) -> list[JobReport]:
     reports = [job.as_report() for job in rows]
-    leases.release_connection()  # a call to the provider follows
+    release_connection()  # a call to the provider follows
     return reports

@@ -6,32 +6,17 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from django.db import connection, models, transaction
+from django.db import models, transaction
 
-from fleet.db import save_all
+from fleet.db import dialect, save_all
 from jobs.models import OLDEST_FIRST, Allocation, Attempt, Job, JobEvent, Loss
 from jobs.usage import ledger
 from jobs.usage.models import Resize
 
-FEW_PAGES = 20
-
 
 def renew_outgrown_statistics() -> None:
-    """Autovacuum cannot see a first poll's rows until it commits, and may even record their tables as empty.
-
-    A join that is planned meanwhile compares every pair of rows, which takes minutes.
-    """
-    if connection.vendor != "postgresql":
-        return
-    pages = "pg_relation_size(oid) / current_setting('block_size')::int"
-    with connection.cursor() as cursor:
-        cursor.execute(
-            "SELECT relname FROM pg_class WHERE oid = ANY(%s::regclass[]) "
-            f"AND ((reltuples = 0 AND relpages > 0) OR {pages} > 2 * relpages + %s)",
-            [[model._meta.db_table for model in (Job, Attempt, Allocation)], FEW_PAGES],
-        )
-        for (table,) in cursor.fetchall():
-            cursor.execute(f"ANALYZE (SKIP_LOCKED) {connection.ops.quote_name(table)}")
+    """A first poll fills these tables within one transaction, and joins them as it goes."""
+    dialect().refresh_statistics([model._meta.db_table for model in (Job, Attempt, Allocation)])
 
 
 # Keeping a run's earlier sizes, which decide its hours where its provider names no nodes.

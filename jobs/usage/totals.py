@@ -12,11 +12,9 @@ from operator import getitem
 from typing import Any, TypeVar
 
 import msgspec
-from django.core.exceptions import EmptyResultSet
-from django.db import connection
 from django.db.models import QuerySet
 
-from fleet.db import chunks, fingerprint, save_all
+from fleet.db import chunks, dialect, fingerprint, save_all
 from jobs.usage.models import Total
 from jobs.usage.periods import by_day, day_of, month_of
 from jobs.usage.runs import Readings, Run
@@ -298,30 +296,11 @@ def cut_for(names: Collection[str]) -> str:
 def grouped(totals: QuerySet[Total], names: Sequence[str]) -> Iterator[tuple[Any, Sequence[bytes], Sequence[bytes]]]:
     """The values of these columns, with the figures and the waits of the totals that have them."""
     alike = defaultdict(list)
-    for row in _fetch(totals.values_list("figures", "waits", *names)):
+    for row in dialect().fetch_binary(totals.values_list("figures", "waits", *names)):
         alike[row[2:]].append(row)
     for values, rows in alike.items():
         figures, waits, *_ = zip(*rows, strict=True)
         yield values, figures, waits
-
-
-def _fetch(rows: QuerySet[Total, Any]) -> list[Any]:
-    """Django has PostgreSQL send bytes as hexadecimal text, which for a year's waits takes longer than the rest."""
-    if connection.vendor == "sqlite":
-        return list(rows)
-    try:
-        sql, values = rows.query.sql_with_params()
-    except EmptyResultSet:
-        return []
-    connection.ensure_connection()
-    import psycopg  # slow to import, and embedded mode has no use for it
-
-    binary: Any = psycopg.Cursor(connection.connection)
-    binary.format = psycopg.pq.Format.BINARY
-    # Wrapped as Django's own cursors are, for its errors and its count of queries.
-    with (connection.make_debug_cursor if connection.queries_logged else connection.make_cursor)(binary) as cursor:
-        cursor.execute(sql, values)
-        return list(cursor.fetchall())
 
 
 class Changes:

@@ -23,6 +23,7 @@ from dashboard.alerts.models import Delivery, DeliveryState, Destination, Severi
 from dashboard.alerts.moments import clock
 from dashboard.links import link, site_address
 from fleet import encryption, leases
+from fleet.db import release_connection
 from fleet.models import ChangeCounter
 from fleet.providers.errors import ProviderError
 
@@ -70,7 +71,7 @@ def send_due() -> None:
 
 def _send(ours: QuerySet[Delivery]) -> None:
     batch = list(ours.select_related("user", "destination", "alert").order_by("pk"))
-    leases.release_connection()
+    release_connection()
     listed, failure = len(batch), None
     try:
         listed = _hand_over(batch)

@@ -6,6 +6,7 @@ from django.db import connection
 from fleet import db
 from jobs.models import Allocation, Attempt, Job
 from jobs.sync import records
+from jobs.sync.records import renew_outgrown_statistics
 from jobs.usage import ledger
 
 
@@ -34,7 +35,7 @@ def test_counting_usage_stays_cheap_when_the_tables_are_believed_empty(connect, 
 @pytest.mark.parametrize(("rows", "pages", "renewed"), [(0, 10**6, True), (-1, 0, True), (7, 10**6, False)])
 def test_storing_jobs_renews_statistics_only_if_they_are_far_too_low(connect, monkeypatch, rows, pages, renewed):
     connect()
-    monkeypatch.setattr(records, "renew_outgrown_statistics", records.renew_outgrown_statistics)
+    monkeypatch.setattr(records, "renew_outgrown_statistics", renew_outgrown_statistics)
     monkeypatch.setattr(db, "FEW_PAGES", 0)
     models = (Allocation, Attempt, Job)
     tables = [model._meta.db_table for model in models]

@@ -1,10 +1,10 @@
 import pytest
-from django.core.cache import cache
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import JobState, LogTail
 from fleet.providers.utils.text import screen_lines
 from jobs import logs
+from jobs.logs import cached_tails
 from tests.support.scripted import ago, batch
 from tests.support.web import words
 
@@ -68,7 +68,7 @@ def test_following_sends_only_changes_and_rests_while_the_job_has_ended(script, 
     last = operator.get(address, headers=headers)
     assert "the last words" in last.text
     headers["X-Log-Version"] = last["X-Log-Version"]
-    cache.clear()
+    cached_tails.clear()
     script.calls.clear()
     assert (operator.get(address, headers=headers).status_code, script.calls) == (204, [])
     script.jobs, script.log = [batch(attempt="2", submitted_at=ago(0), restarts=1)], LogTail(text="once more")

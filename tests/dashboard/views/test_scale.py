@@ -3,7 +3,6 @@
 import gzip
 import html
 import re
-import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +21,6 @@ from dashboard.cli.processes import WEB_THREADS
 from dashboard.views import jobs
 from dashboard.wall.models import Display
 from fleet import capacity
-from fleet.cache import Shelf
 from fleet.models import ChangeCounter, Feed, Machine, Node
 from jobs.models import Job
 from tests.support.fake_slurm import job, node
@@ -207,19 +205,6 @@ def test_pools_of_alike_nodes_are_those_of_the_nodes_one_by_one(slurm, poll, mea
     measure({"n0": [card(0, remap_failed=True), card(1), card(2), card(3)]})
     (pool,) = capacity.fleet_pools(frozenset())
     assert [pool] == capacity.pools(Node.objects.current(), ()) and (pool.free, pool.unavailable) == (29, 1)
-
-
-def test_of_those_who_ask_at_once_one_does_the_work():
-    shelf, done, together = Shelf(size=1, seconds=1000), [], threading.Barrier(4)
-
-    def ask(_):
-        together.wait()
-        return shelf.get("key", 1, lambda: done.append(sum(range(500_000))) or len(done))
-
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(ask, range(4))) == [1] * 4
-    shelf.get("another", 1, list)
-    assert not shelf.has("key", 1)
 
 
 def test_rows_escape_what_a_provider_says(browse, slurm, poll):

@@ -1,14 +1,12 @@
 import logging
 
 from django.apps import apps
-from django.core.cache import cache
 
 from tests.standins.lightning import ago
 from tests.support.web import dialog, press, words
 
 
 def test_everything_shows_and_works_on_the_pages(cloud, poll, api, browse):
-    cache.clear()
     cloud.jobs["job_train"]["timings"] = {"image_pull": {"start": ago(minutes=152), "end": ago(minutes=149.9)}}
     poll("jobs")
     poll()
@@ -34,7 +32,6 @@ def test_everything_shows_and_works_on_the_pages(cloud, poll, api, browse):
 
 def test_secrets_reach_no_table_log_or_page(cloud, poll, api, work, browse, caplog):
     caplog.set_level(logging.DEBUG)
-    cache.clear()
     for job in (*cloud.jobs.values(), *cloud.multi.values()):
         job["message"] = job["serverError"] = "cannot use PLANTED-hf-token"
     cloud.add("job_broken", "running", spec={"env": "PLANTED-in-the-wrong-shape"})

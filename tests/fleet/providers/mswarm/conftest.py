@@ -1,7 +1,6 @@
 from contextlib import closing
 
 import pytest
-from django.core.cache import cache
 
 from tests.standins.mswarm import MswarmNode
 
@@ -9,7 +8,6 @@ from tests.standins.mswarm import MswarmNode
 @pytest.fixture
 def node(add_provider, poll):
     """Polled once: `render` runs on 2 of 4 GPUs in the only slot, and `next` waits."""
-    cache.clear()
     with closing(MswarmNode()) as stand_in:
         stand_in.provider = add_provider(stand_in.settings(), "box", "mswarm")
         poll()

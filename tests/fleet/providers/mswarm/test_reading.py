@@ -4,19 +4,18 @@ from datetime import datetime, timedelta
 
 import pytest
 from django.core import serializers
-from django.core.cache import cache
 
 from fleet import config
 from fleet.models import Feed, Node, Quota
 from fleet.providers.mswarm.adapter import MswarmAdapter
-from jobs.logs import TAIL_BYTES
+from jobs.logs import TAIL_BYTES, cached_tails
 from jobs.models import Job
 from tests.standins.mswarm import CONTROL, NODE, error, job_request
 from tests.support.web import words
 
 
 def log(api, job_id, part=""):
-    cache.clear()
+    cached_tails.clear()
     return api.client.get(f"/api/v1/jobs/{api.job(job_id)['id']}/log", {"part": part}).json()
 
 

@@ -1,7 +1,6 @@
 from contextlib import closing
 
 import pytest
-from django.core.cache import cache
 
 from tests.standins.nosana import Nosana
 
@@ -9,7 +8,6 @@ from tests.standins.nosana import Nosana
 @pytest.fixture
 def nosana(add_provider, poll):
     """Polled once: the deployment whisper has the jobs running, queued and done."""
-    cache.clear()
     with closing(Nosana()) as server:
         server.provider = add_provider(server.settings(), "market", "nosana")
         poll()

@@ -3,9 +3,8 @@
 import os
 
 import pytest
-from django.core.cache import cache
 
-from jobs.logs import TAIL_BYTES
+from jobs.logs import TAIL_BYTES, cached_tails
 from tests.support.tools import wait_for
 from tests.support.web import words
 
@@ -29,7 +28,7 @@ def connect(lab, request, add_provider, poll):
 def log(api):
     def read(job_id, part=""):
         """The log, or why there is none."""
-        cache.clear()
+        cached_tails.clear()
         reply = api.client.get(f"/api/v1/jobs/{api.job(job_id)['id']}/log?part={part}").json()
         return reply.get("detail") or reply
 
