@@ -1,11 +1,13 @@
 """The stored form of readings over time.
 
+A frame is the row of values that a machine, or a provider's fleet, had at one time. The enums below name its columns.
+
 A chunk is a header (format version, number type, frames, columns) and then, compressed, the seconds between its frames
 and their values column by column. A machine's values are 16-bit floats, good to three digits. NaN stands for unknown.
 The even bytes come before the odd ones, which keeps like with like and compresses better.
 
-The newest frames are kept loose, so that each poll only appends: the header, then each frame's seconds since the first
-and its values.
+The newest frames are kept uncompressed, so that each poll only appends: the header, then each frame's seconds since
+the first and its values.
 """
 
 import math
@@ -21,10 +23,74 @@ from fleet.providers.reports import GpuReading, HostReading
 Frames = dict[int, Sequence[float]]  # by epoch second
 
 UNKNOWN = math.nan
-HALF, SINGLE, DOUBLE = "e", "f", "d"
+HALF, SINGLE, DOUBLE = "e", "f", "d"  # number types, as `struct` spells them
+MAX_CARDS = 256
 
-_PACKED, _LOOSE = 1, 2
+_PACKED, _APPENDABLE = 1, 2
 _HEADER = struct.Struct("<BcHHq")
+
+
+# Stored data depends on the order of these columns: only ever append to it.
+class HostColumn(IntEnum):
+    CPU_PCT = 0
+    MEMORY_PCT = 1
+    DISK_PCT = 2
+    GPUS_UTIL_PCT = 3
+    GPUS_MEMORY_PCT = 4
+
+
+class GpuColumn(IntEnum):
+    """After the host's columns, these repeat for each GPU index."""
+
+    UTIL_PCT = 0
+    MEMORY_GIB = 1
+    TEMP_C = 2
+    POWER_W = 3
+
+    def of(self, index: int) -> int:
+        return len(HostColumn) + index * len(GpuColumn) + self
+
+
+_FIRST_COLUMNS = [GpuColumn.UTIL_PCT.of(index) for index in range(MAX_CARDS)]
+
+
+class FleetColumn(IntEnum):
+    MEASURED_GPUS = 0
+    UTIL_PCT = 1
+    POWER_KW = 2
+
+
+def by_index(cards: Sequence[GpuReading]) -> dict[int, GpuReading]:
+    """By the source's own indices, or by position where it gives none that can be used."""
+    indexed = {card.index: card for card in cards if card.index is not None and 0 <= card.index < MAX_CARDS}
+    return dict(sorted(indexed.items())) if len(indexed) == len(cards) else dict(enumerate(cards[:MAX_CARDS]))
+
+
+def used_pct(available: float | None, total: float | None) -> float | None:
+    return min(100.0, max(0.0, 100 - 100 * available / total)) if total and available is not None else None
+
+
+def _rounded(value: float | None) -> float | None:
+    """For figures whose decimals are noise, which does not compress."""
+    return value and round(value)
+
+
+def machine_frame(cards: Sequence[GpuReading], host: HostReading | None) -> list[float]:
+    values: list[float | None] = [None] * len(HostColumn)
+    if host:
+        memory = used_pct(host.mem_available_mib, host.mem_total_mib)
+        disk = used_pct(host.disk_available_mib, host.disk_total_mib)
+        values = [*map(_rounded, (host.cpu_pct, memory, disk, host.gpus_util_pct, host.gpus_mem_pct))]
+    for index, card in by_index(cards).items():
+        values += [None] * (_FIRST_COLUMNS[index] - len(values))
+        values += [card.util_pct, card.mem_used_mib and card.mem_used_mib / 1024, card.temp_c, _rounded(card.power_w)]
+    return [UNKNOWN if value is None else value for value in values]
+
+
+def fleet_frame(cards: Sequence[GpuReading]) -> list[float]:
+    use = [card.util_pct for card in cards if card.util_pct is not None]
+    power = [card.power_w for card in cards if card.power_w is not None]
+    return [len(use), mean(use), sum(power) / 1000 if power else UNKNOWN]
 
 
 def pack(frames: Frames, number: str) -> bytes:
@@ -40,23 +106,23 @@ def pack(frames: Frames, number: str) -> bytes:
 
 def pack_appendable(frames: Frames, number: str) -> bytes:
     first, width = min(frames), max(map(len, frames.values()))
-    rows = (_loose_row(at - first, frames[at], number, width) for at in sorted(frames))
-    return _HEADER.pack(_LOOSE, number.encode(), len(frames), width, first) + b"".join(rows)
+    rows = (_appendable_row(at - first, frames[at], number, width) for at in sorted(frames))
+    return _HEADER.pack(_APPENDABLE, number.encode(), len(frames), width, first) + b"".join(rows)
 
 
 def append_frame(data: bytes | memoryview, at: int, values: Sequence[float], span: int) -> bytes | None:
-    """None unless the frame is newer than these loose ones, no wider, and within the same `span` seconds."""
-    if not data or data[0] != _LOOSE:
+    """None unless the frame is newer than those in `data`, no wider, and within the same `span` seconds."""
+    if not data or data[0] != _APPENDABLE:
         return None
     _, number, count, width, first = _HEADER.unpack_from(data)
     (last,) = struct.unpack_from("<I", data, len(data) - (len(data) - _HEADER.size) // count)
     if at <= first + last or at // span != first // span or len(values) > width:
         return None
-    header = _HEADER.pack(_LOOSE, number, count + 1, width, first)
-    return b"".join((header, data[_HEADER.size :], _loose_row(at - first, values, number.decode(), width)))
+    header = _HEADER.pack(_APPENDABLE, number, count + 1, width, first)
+    return b"".join((header, data[_HEADER.size :], _appendable_row(at - first, values, number.decode(), width)))
 
 
-def _loose_row(offset: int, values: Sequence[float], number: str, width: int) -> bytes:
+def _appendable_row(offset: int, values: Sequence[float], number: str, width: int) -> bytes:
     return struct.pack(f"<I{width}{number}", offset, *values, *[UNKNOWN] * (width - len(values)))
 
 
@@ -64,7 +130,7 @@ def unpack(data: bytes | memoryview) -> Frames:
     if not data:
         return {}
     form, number, count, width, first = _HEADER.unpack_from(data)
-    if form == _LOOSE:
+    if form == _APPENDABLE:
         rows = struct.iter_unpack(f"<I{width}{number.decode()}", data[_HEADER.size :])
         return {first + row[0]: row[1:] for row in rows}
     flat = struct.unpack(f"<{count}I{count * width}{number.decode()}", _body(data))
@@ -128,70 +194,3 @@ def known(values: Iterable[float]) -> list[float]:
 
 def mean(values: Sequence[float]) -> float:
     return sum(values) / len(values) if values else UNKNOWN
-
-
-# Which reading stands in which column of a frame. Stored data depends on this order: only ever append to it.
-
-MAX_CARDS = 256
-
-
-class HostColumn(IntEnum):
-    CPU_PCT = 0
-    MEMORY_PCT = 1
-    DISK_PCT = 2
-    GPUS_UTIL_PCT = 3
-    GPUS_MEMORY_PCT = 4
-
-
-class GpuColumn(IntEnum):
-    """After the host's columns, these repeat for each GPU index."""
-
-    UTIL_PCT = 0
-    MEMORY_GIB = 1
-    TEMP_C = 2
-    POWER_W = 3
-
-    def of(self, index: int) -> int:
-        return len(HostColumn) + index * len(GpuColumn) + self
-
-
-_FIRST_COLUMNS = [GpuColumn.UTIL_PCT.of(index) for index in range(MAX_CARDS)]
-
-
-class FleetColumn(IntEnum):
-    MEASURED_GPUS = 0
-    UTIL_PCT = 1
-    POWER_KW = 2
-
-
-def by_index(cards: Sequence[GpuReading]) -> dict[int, GpuReading]:
-    """By the source's own indices, or by position where it gives none that can be used."""
-    indexed = {card.index: card for card in cards if card.index is not None and 0 <= card.index < MAX_CARDS}
-    return dict(sorted(indexed.items())) if len(indexed) == len(cards) else dict(enumerate(cards[:MAX_CARDS]))
-
-
-def used_pct(available: float | None, total: float | None) -> float | None:
-    return min(100.0, max(0.0, 100 - 100 * available / total)) if total and available is not None else None
-
-
-def _whole(value: float | None) -> float | None:
-    """Its decimals are noise, which does not compress."""
-    return value and round(value)
-
-
-def machine_frame(cards: Sequence[GpuReading], host: HostReading | None) -> list[float]:
-    values: list[float | None] = [None] * len(HostColumn)
-    if host:
-        memory = used_pct(host.mem_available_mib, host.mem_total_mib)
-        disk = used_pct(host.disk_available_mib, host.disk_total_mib)
-        values = [*map(_whole, (host.cpu_pct, memory, disk, host.gpus_util_pct, host.gpus_mem_pct))]
-    for index, card in by_index(cards).items():
-        values += [None] * (_FIRST_COLUMNS[index] - len(values))
-        values += [card.util_pct, card.mem_used_mib and card.mem_used_mib / 1024, card.temp_c, _whole(card.power_w)]
-    return [UNKNOWN if value is None else value for value in values]
-
-
-def fleet_frame(cards: Sequence[GpuReading]) -> list[float]:
-    use = [card.util_pct for card in cards if card.util_pct is not None]
-    power = [card.power_w for card in cards if card.power_w is not None]
-    return [len(use), mean(use), sum(power) / 1000 if power else UNKNOWN]

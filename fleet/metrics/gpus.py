@@ -66,13 +66,13 @@ def faults_by_index(machine: Machine, faults: Sequence[Fault]) -> dict[int, list
 
 
 def faulty_slots(node: Node, machine: Machine, faults: Sequence[Fault]) -> list[int]:
-    grave = [fault for fault in faults if fault.severity == Severity.FAULT]
+    severe = [fault for fault in faults if fault.severity == Severity.FAULT]
     if is_own_node(node, machine):  # a vanished card has no slot there
         present = card_identities(machine.cards)
-        grave = [fault for fault in grave if fault.card in present]
-    if grave and not slots_are_cards(node, machine, faults):
-        return [slot["index"] for slot in node.gpus]  # which of them it is cannot be told
-    return sorted(faults_by_index(machine, grave))
+        severe = [fault for fault in severe if fault.card in present]
+    if severe and not slots_are_cards(node, machine, faults):
+        return [slot["index"] for slot in node.gpus]  # the faulty card could be any of them
+    return sorted(faults_by_index(machine, severe))
 
 
 def gpus_of(node: Node, faults: Sequence[Fault]) -> list[Gpu]:
@@ -102,7 +102,7 @@ def gpus_by_node(nodes: Sequence[Node]) -> dict[int, list[Gpu]]:
 
 
 def may_have_unknown_health(nodes: QuerySet[Node]) -> list[int]:
-    """The ids of those that `gpus_of` need be asked about. This takes a fraction of the time of loading them all."""
+    """The ids of the nodes that may have a GPU of unknown health. This is far cheaper than `gpus_of` for each."""
     texts = (Cast(name, TextField()) for name in ("gpus", "machine__gpus"))
     found, now = [], timezone.now()
     for pk, until, slots, read in nodes.values_list("pk", "machine__gpus_until", *texts):

@@ -14,60 +14,91 @@ from fleet.metrics.frames import by_index
 from fleet.models import Fault, Machine, Severity
 from fleet.providers.reports import GpuReading
 
-# What each fault means and what to do about it. docs/metrics.md gives the sources.
+# Bits of NVML's reasons for lowering the clocks.
+POWER_CAP, THERMAL, HARDWARE_SLOWDOWN = 0x4, 0x20, 0x8 | 0x40 | 0x80
+SLOWDOWN_BITS = POWER_CAP | THERMAL | HARDWARE_SLOWDOWN
+
+THROTTLE_WINDOW = 600  # seconds
+REPEATED_SLOWDOWNS = 6
+XID_WARNING_LASTS = timedelta(days=1)
+XID_REPEAT_AFTER = timedelta(minutes=10)  # sooner than this, it is part of the same burst
+XID_FORGOTTEN_AFTER = 4  # readings in a row without the signal
+
+# Signals that are bad above a level, and whether each further rise opens a fault again.
+_LEVELS = {
+    "ecc_uncorrected": (0, True),
+    "ecc_corrected": (50_000_000, False),
+    "remap_failed": (0, False),
+    "remap_pending": (0, False),
+    "retired_pages": (10, True),
+    "retirement_pending": (0, False),
+}
+SIGNALS = {
+    "XID errors": ("xid", "xid_counts"),
+    "ECC errors": ("ecc_uncorrected", "ecc_corrected"),
+    "row remaps": ("remap_failed", "remap_pending", "remapped_rows", "retired_pages"),
+    "throttling": ("throttle",),
+}
+
+_signals = attrgetter(*(name for names in SIGNALS.values() for name in names))
+_watched = attrgetter("index", "uuid", "xid", "xid_counts", "remapped_rows", *_LEVELS)
+_RUNNING_COUNTS = frozenset(("xid_absences", "xid_counts_absences", "thermal", "slowdown"))
 
 
 @dataclass(frozen=True)
 class FaultDescription:
+    """What a fault means and what to do about it."""
+
     severity: Severity
     title: str
     step: str
 
 
-def _each(codes: str, severity: Severity, title: str, step: str) -> dict[int, FaultDescription]:
+def _xids(codes: str, severity: Severity, title: str, step: str) -> dict[int, FaultDescription]:
     spans = (item.partition("-") for item in codes.split())
     return {
         code: FaultDescription(severity, title, step) for a, _, b in spans for code in range(int(a), int(b or a) + 1)
     }
 
 
+# The severities follow NVIDIA's XID catalog and memory error guide, and the checks of gpud and Meta's GCM.
 FAULT, WARNING, NOTICE = Severity.FAULT, Severity.WARNING, Severity.NOTICE
 _RESET = "Drain the node and reset the GPU."
 _XIDS = {
-    **_each(
+    **_xids(
         "11 13 25 31 32 69",
         NOTICE,
         "most likely a fault in the job's own code",
         "Tell the job's owner. Suspect the GPU only if unrelated jobs repeat it.",
     ),
-    **_each(
+    **_xids(
         "8 39-41 60 68 70-72 75-77 80 82-86 88 89 96-105 126-135 139",
         WARNING,
         "a GPU engine reported an error",
         "Restart the job, and watch for a repeat.",
     ),
-    **_each(
+    **_xids(
         "37 38 43 44 66 67 93 106 107 121 137 141 152 153 157 160 161",
         NOTICE,
         "an event that needs no action",
         "Nothing to do.",
     ),
-    **_each("45 154", NOTICE, "the driver is recovering from another error", "Follow the error that came with it."),
-    **_each("63 92", WARNING, "memory errors are being corrected", "Watch its ECC and row remap counts."),
-    **_each("94", WARNING, "a memory error hit one job, and was contained", "Rerun that job, and check row remaps."),
-    **_each(
+    **_xids("45 154", NOTICE, "the driver is recovering from another error", "Follow the error that came with it."),
+    **_xids("63 92", WARNING, "memory errors are being corrected", "Watch its ECC and row remap counts."),
+    **_xids("94", WARNING, "a memory error hit one job, and was contained", "Rerun that job, and check row remaps."),
+    **_xids(
         "48",
         FAULT,
         "double-bit ECC error",
         "Drain the node. Reset the GPU if XID 63 or 64 follows; otherwise run diagnostics.",
     ),
-    **_each("46 62 95 109 110 119 120 136 140 143 155 156 158", FAULT, "the GPU needs a reset", _RESET),
-    **_each("64", FAULT, "a row remap failed", "Drain the node and run diagnostics; the card may need replacing."),
-    **_each("79", FAULT, "the GPU fell off the bus", "Drain and reboot the node. If it repeats, inspect the card."),
-    **_each("74", FAULT, "NVLink error", "Drain the node and inspect its links."),
-    **_each("144-150", WARNING, "NVLink error of uncertain severity", "Read its sub-code in the kernel log."),
-    **_each("54", WARNING, "auxiliary power is not connected", "Check the card's power cables."),
-    **_each("78 142 151 159", WARNING, "a driver or virtualisation error", "Read the node's kernel log."),
+    **_xids("46 62 95 109 110 119 120 136 140 143 155 156 158", FAULT, "the GPU needs a reset", _RESET),
+    **_xids("64", FAULT, "a row remap failed", "Drain the node and run diagnostics; the card may need replacing."),
+    **_xids("79", FAULT, "the GPU fell off the bus", "Drain and reboot the node. If it repeats, inspect the card."),
+    **_xids("74", FAULT, "NVLink error", "Drain the node and inspect its links."),
+    **_xids("144-150", WARNING, "NVLink error of uncertain severity", "Read its sub-code in the kernel log."),
+    **_xids("54", WARNING, "auxiliary power is not connected", "Check the card's power cables."),
+    **_xids("78 142 151 159", WARNING, "a driver or virtualisation error", "Read the node's kernel log."),
 }
 _UNCLASSIFIED = FaultDescription(WARNING, "unclassified", "Look the code up in NVIDIA's XID catalog.")
 _OTHERS = {
@@ -106,35 +137,6 @@ def describe_fault(kind: str, code: int | None) -> FaultDescription:
     return FaultDescription(found.severity, f"XID {code}: {found.title}", found.step)
 
 
-POWER_CAP, THERMAL, HARDWARE_SLOWDOWN = 0x4, 0x20, 0x8 | 0x40 | 0x80
-SLOWDOWN_BITS = POWER_CAP | THERMAL | HARDWARE_SLOWDOWN
-THROTTLE_WINDOW = 600
-REPEATED_SLOWDOWNS = 6
-XID_WARNING_LASTS = timedelta(days=1)
-XID_REPEAT_AFTER = timedelta(minutes=10)  # sooner than this, it is part of the same burst
-XID_FORGOTTEN_AFTER = 4  # readings in a row without the signal
-
-# Signals that are bad above a level, and whether each further rise is news.
-_LEVELS = {
-    "ecc_uncorrected": (0, True),
-    "ecc_corrected": (50_000_000, False),
-    "remap_failed": (0, False),
-    "remap_pending": (0, False),
-    "retired_pages": (10, True),
-    "retirement_pending": (0, False),
-}
-SIGNALS = {
-    "XID errors": ("xid", "xid_counts"),
-    "ECC errors": ("ecc_uncorrected", "ecc_corrected"),
-    "row remaps": ("remap_failed", "remap_pending", "remapped_rows", "retired_pages"),
-    "throttling": ("throttle",),
-}
-
-_signals = attrgetter(*(name for names in SIGNALS.values() for name in names))
-_watched = attrgetter("index", "uuid", "xid", "xid_counts", "remapped_rows", *_LEVELS)
-_RUNNING_COUNTS = frozenset(("xid_absences", "xid_counts_absences", "thermal", "slowdown"))
-
-
 def has_signal(card: GpuReading) -> bool:
     signals: tuple[object, ...] = _signals(card)
     return signals.count(None) < len(signals)
@@ -158,7 +160,7 @@ def card_identities(cards: Sequence[GpuReading]) -> dict[str, int]:
 class FaultDetector:
     """Updates `machine.health_memory`, and collects in `changed` the faults that open or end.
 
-    The machine must still have the readings that came before.
+    `machine.cards` must still hold the previous readings.
     """
 
     def __init__(self, machine: Machine, open_faults: Sequence[Fault], at: datetime, provider_id: int) -> None:
@@ -191,20 +193,20 @@ class FaultDetector:
         # Another source may know all the cards by other names, which is no sign that one has gone.
         if self.machine.gpus_provider_id != self.provider_id and before and present and not before.keys() & present:
             before = present
-        self._count_cards(before, present)
+        self._check_missing(before, present)
         vanished = {fault.card for fault in self.open if fault.kind == "missing"}
         memory = {card: seen for card, seen in self.machine.health_memory.items() if card in vanished}
         for card, index in present.items():
             memory[card] = dict(self.machine.health_memory.get(card, {}))
-            self._xids(card, index, indexed[index], memory[card])
-            self._levels(card, index, indexed[index], memory[card])
-            self._throttling(card, index, indexed[index], memory[card])
+            self._check_xids(card, index, indexed[index], memory[card])
+            self._check_levels(card, index, indexed[index], memory[card])
+            self._check_throttling(card, index, indexed[index], memory[card])
         self.machine.health_memory = memory
         for fault in list(self.open):
             replaced = fault.card not in memory
             lapsed = fault.kind == "xid" and fault.severity == Severity.WARNING
             if replaced or (lapsed and self.at - fault.seen_at > XID_WARNING_LASTS):
-                self._end(fault)
+                self._end_fault(fault)
 
     def _follow_renames(self, before: dict[str, int], present: dict[str, int]) -> None:
         """A card that gains or loses its UUID is the same card, with the same faults."""
@@ -218,18 +220,18 @@ class FaultDetector:
                         fault.card = card
                         self.changed.append(fault)
 
-    def _count_cards(self, before: dict[str, int], present: dict[str, int]) -> None:
+    def _check_missing(self, before: dict[str, int], present: dict[str, int]) -> None:
         gone = [card for card in before if card not in present]
         for card in gone[: max(0, len(before) - len(present))]:  # the rest were swapped
-            self._raise(card, before[card], "missing")
+            self._open_fault(card, before[card], "missing")
         missing = [fault for fault in self.open if fault.kind == "missing"]
         returned = [fault for fault in missing if fault.card in present]
         others = [fault for fault in missing if fault.card not in present]
         replaced = max(0, len(present) - len(before) - len(returned))
         for fault in returned + others[:replaced]:
-            self._end(fault)
+            self._end_fault(fault)
 
-    def _xids(self, card: str, index: int, reading: GpuReading, seen: dict[str, Any]) -> None:
+    def _check_xids(self, card: str, index: int, reading: GpuReading, seen: dict[str, Any]) -> None:
         self._forget_absent_xids(reading, seen)
         codes = set()
         if reading.xid is not None:
@@ -244,11 +246,11 @@ class FaultDetector:
             for fault in list(self.open):
                 same = (fault.card, fault.kind, fault.code, fault.severity) == (card, "xid", code, Severity.WARNING)
                 if same and self.at - fault.seen_at >= XID_REPEAT_AFTER:  # it may have hit another job by now
-                    self._end(fault)
-            self._raise(card, index, "xid", code)
+                    self._end_fault(fault)
+            self._open_fault(card, index, "xid", code)
 
     def _forget_absent_xids(self, reading: GpuReading, seen: dict[str, Any]) -> None:
-        """An exporter may leave these out while there is no error, as after a reboot. The same code is then news."""
+        """An exporter may leave these out while there is no error, as after a reboot. The same code is then new."""
         if reading.xid is not None or reading.xid_counts is not None:
             seen["xid_provider"] = self.provider_id
         for name in ("xid", "xid_counts"):
@@ -259,7 +261,7 @@ class FaultDetector:
                 else:
                     del seen[name]
 
-    def _levels(self, card: str, index: int, reading: GpuReading, seen: dict[str, Any]) -> None:
+    def _check_levels(self, card: str, index: int, reading: GpuReading, seen: dict[str, Any]) -> None:
         for kind, (level, each_rise) in _LEVELS.items():
             if (value := getattr(reading, kind)) is None:
                 continue
@@ -267,13 +269,13 @@ class FaultDetector:
             if value <= level:
                 self._end_kind(card, kind)
             elif before <= level or (each_rise and value != before):  # fewer: it was reset, and rose again
-                self._raise(card, index, kind, int(value))
+                self._open_fault(card, index, kind, int(value))
         if reading.remapped_rows is not None:
             if reading.remapped_rows > seen.get("remapped_rows", reading.remapped_rows):
-                self._raise(card, index, "remapped_rows", reading.remapped_rows)
+                self._open_fault(card, index, "remapped_rows", reading.remapped_rows)
             seen["remapped_rows"] = reading.remapped_rows
 
-    def _throttling(self, card: str, index: int, reading: GpuReading, seen: dict[str, Any]) -> None:
+    def _check_throttling(self, card: str, index: int, reading: GpuReading, seen: dict[str, Any]) -> None:
         """An episode lasts until ten quiet minutes have passed, so that a flickering bit is one event."""
         if reading.throttle is None:
             return
@@ -286,15 +288,15 @@ class FaultDetector:
                 continue
             seen[kind] = recent[-REPEATED_SLOWDOWNS:]
             if not before:
-                self._raise(card, index, kind)
+                self._open_fault(card, index, kind)
         if "slowdown" not in seen:
             self._end_kind(card, "repeated_slowdown")
             seen.pop("repeated_slowdown", None)
         elif len(seen["slowdown"]) >= REPEATED_SLOWDOWNS and not seen.get("repeated_slowdown"):
             seen["repeated_slowdown"] = True
-            self._raise(card, index, "repeated_slowdown")
+            self._open_fault(card, index, "repeated_slowdown")
 
-    def _raise(self, card: str, index: int, kind: str, code: int | None = None) -> None:
+    def _open_fault(self, card: str, index: int, kind: str, code: int | None = None) -> None:
         same = (fault for fault in self.open if (fault.card, fault.kind) == (card, kind))
         if any(kind != "xid" or fault.code == code for fault in same):
             return
@@ -309,9 +311,9 @@ class FaultDetector:
 
     def _end_kind(self, card: str, kind: str) -> None:
         for fault in [fault for fault in self.open if (fault.card, fault.kind) == (card, kind)]:
-            self._end(fault)
+            self._end_fault(fault)
 
-    def _end(self, fault: Fault) -> None:
+    def _end_fault(self, fault: Fault) -> None:
         fault.ended_at = self.at
         self.open.remove(fault)
         if fault not in self.changed:

@@ -1,4 +1,7 @@
-"""Series at three resolutions. Rollups are made as raw chunks are written, so nothing has to catch up later."""
+"""Readings over time: stored at three resolutions, and read back for charts and sparklines.
+
+Rollups are made as raw chunks are written, so nothing has to catch up later.
+"""
 
 import math
 import time
@@ -49,6 +52,13 @@ HOURLY = Tier(3600, 86_400, "METRICS_HOURLY_DAYS", 86_400)
 TIERS = (RAW, FIVE_MINUTES, HOURLY)
 PENDING_SPAN = 600  # short, since every poll rewrites these frames; whole frames of FIVE_MINUTES
 
+POINTS = 150  # on a chart
+# A sparkline is the last hour of GPU use, small enough to keep on the row that a list shows.
+SPARKLINE_POINTS = 30
+SPARKLINE_STEP = 120
+
+Points = list[float | None]
+
 
 def record(new: Mapping[Series, Frames]) -> None:
     """Adds raw frames, of any age. A value that is already there stays as it is."""
@@ -72,7 +82,7 @@ def _add_pending(series: Series, new: Frames) -> Frames:
     frames = merge_frames(unpack(series.pending), new, raw=True)
     newest = max(frames)
     opens = newest - newest % PENDING_SPAN
-    series.pending = pack_appendable({at: row for at, row in frames.items() if at >= opens}, _number(series))
+    series.pending = pack_appendable({at: row for at, row in frames.items() if at >= opens}, _number_type(series))
     return {at: row for at, row in frames.items() if at < opens}
 
 
@@ -83,7 +93,7 @@ def _roll_up(tier: Tier, coarser: Tier, frames: Frames, added: Frames) -> Frames
     return roll_up(under, coarser.step, raw=tier is RAW)
 
 
-def _number(series: Series) -> str:
+def _number_type(series: Series) -> str:
     return HALF if series.machine_id else SINGLE
 
 
@@ -108,7 +118,7 @@ def _merge(tier: Tier, new: dict[Series, Frames], finer: Tier | None) -> dict[Se
             chunk = stored.get((series.pk, start)) or Chunk(series=series, step=tier.step, start=start, data=b"")
             kept = {at: row for at, row in unpack(chunk.data).items() if at < complete_from or at not in part}
             merged = merge_frames(kept, part, raw=tier is RAW)
-            chunk.data = pack(merged, _number(series))
+            chunk.data = pack(merged, _number_type(series))
             whole[series].update(merged)
             rows.append(chunk)
     rewrite(Chunk, ["data"], [(chunk.pk, chunk.data) for chunk in rows if chunk.pk])
@@ -163,13 +173,6 @@ def prune() -> None:
             expired.filter(series__in=ids[first : first + 50]).delete()
 
 
-# Stored frames as evenly spaced points. A stretch with no reading is a gap, never a zero.
-
-POINTS = 150
-
-Points = list[float | None]
-
-
 class Period(NamedTuple):
     start: float = -math.inf  # epoch
     end: float = math.inf
@@ -188,7 +191,7 @@ class Line:
 
 
 class Window:
-    """Some series between two times."""
+    """Series between two times, as evenly spaced points. A stretch with no reading is a gap, never a zero."""
 
     def __init__(self, series: Sequence[Series], start: int, end: int, interval: int) -> None:
         # A step shorter than the time between readings would show gaps where none was missed.
@@ -253,12 +256,6 @@ def summed(label: str, lines: Sequence[Line]) -> Line:
     )
     means: Points = [sum(column) if column else None for column in columns]
     return Line(label, means, [None] * len(means))
-
-
-# The last hour of GPU use, small enough to keep on the row that a list shows.
-
-SPARKLINE_POINTS = 30
-SPARKLINE_STEP = 120
 
 
 def sparkline_values(spark: dict[str, Any], moment: datetime) -> list[int | None]:

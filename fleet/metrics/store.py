@@ -36,68 +36,21 @@ from fleet.providers.reports import (
 from fleet.providers.utils.text import clean
 from fleet.sites import Candidate, MachineNames, choose, is_namesake, link_site
 
-# A metrics provider's own nodes, which stand for the machines that no scheduler of its site knows.
-
-
-def store_own_nodes(
-    provider: Provider,
-    machines: Mapping[str, Machine],
-    reporting: Mapping[str, NodeReading | None],
-    failing: set[str],
-    observed_at: datetime,
-) -> bool:
-    """A machine whose target fails stays, with nothing known of it. One with no target any more is retired."""
-    known = set(provider.nodes.filter(retired_at=None).values_list("name", flat=True))
-    reports = []
-    for key, machine in machines.items():
-        if reading := reporting.get(key):
-            reports.append(_report(machine.name, reading.gpus or (), answering=True))
-        elif machine.name in known and {machine.gpus_source, machine.host_source} & failing:
-            reports.append(_report(machine.name, machine.cards, answering=False))
-        elif key in reporting:
-            reports.append(_report(machine.name, (), answering=True))
-    changed = store_nodes(provider, reports, observed_at)
-    return retire_nodes(provider, observed_at, keep={report.name for report in reports}) or changed
-
-
-def _report(name: str, cards: Sequence[GpuReading], *, answering: bool) -> NodeReport:
-    gpus = tuple(
-        GpuReport(index, card.model or "", _state(card) if answering else GpuState.UNKNOWN)
-        for index, card in by_index(cards).items()
-    )
-    states = {gpu.state for gpu in gpus}
-    if not answering:
-        return NodeReport(name=name, state=NodeState.UNKNOWN, reason="It is not answering", gpus=gpus, scheduled=False)
-    if not states or GpuState.UNKNOWN in states:
-        state = NodeState.UP
-    else:
-        state = (
-            NodeState.MIXED if len(states) > 1 else NodeState.IDLE if GpuState.FREE in states else NodeState.ALLOCATED
-        )
-    return NodeReport(name=name, state=state, gpus=gpus, scheduled=False)
-
-
-def _state(card: GpuReading) -> GpuState:
-    """An exporter cannot tell a free GPU from one that is held and idle."""
-    if card.in_use or card.workloads:
-        return GpuState.ALLOCATED
-    return GpuState.UNKNOWN if card.in_use is None else GpuState.FREE
-
-
 # Sent inside the transaction, with `site`, the `machines` that have new GPU readings, and `max_gap` in seconds.
 gpus_read = Signal()
 
 MAX_NOTICES = 5
 SHORTEST_GAP = 90  # exporters and Prometheus refresh at their own pace, whatever ours is
 
-_STANDING = {part: attrgetter(f"{part}_provider_id", f"{part}_at", f"{part}_until") for part in ("gpus", "host")}
+# For each part of a machine: the provider that read it, when, and until when that reading is current.
+_SOURCE_OF = {part: attrgetter(f"{part}_provider_id", f"{part}_at", f"{part}_until") for part in ("gpus", "host")}
 _WRITTEN = [field.name for field in Machine._meta.fields if field.name not in ("id", "site", "key", "name", "gpus")]
 _written = attrgetter(*(field.attname for field in Machine._meta.fields if field.name in _WRITTEN))
 _cards = msgspec.json.Decoder(list[GpuReading])
 
 
 @dataclass
-class _Parts:
+class _MachineReadings:
     """What one poll says of one machine."""
 
     name: str
@@ -123,18 +76,18 @@ def prepare_metrics(poll: Poll, metrics: Metrics) -> Writer:
 
     def write() -> None:
         provider = poll.provider
-        machines = _machines(provider, names, found)
+        machines = _site_machines(provider, names, found)
         faults = open_faults(Machine.objects.filter(site=provider.site))
-        update = _Update(provider, poll.observed_at, timedelta(seconds=max_gap))
+        update = _MachineUpdate(provider, poll.observed_at, timedelta(seconds=max_gap))
         for key, machine in machines.items():
-            update.machine(machine, found.get(key) or _Parts(key), faults.get(machine.pk, []), failures)
-        rows = [(item.pk, _known(item.cards, list[_KnownOfCard]), *_written(item)) for item in update.touched]
+            update.apply(machine, found.get(key) or _MachineReadings(key), faults.get(machine.pk, []), failures)
+        rows = [(item.pk, _sparse(item.cards, list[_SparseGpuReading]), *_written(item)) for item in update.touched]
         rewrite(Machine, ["gpus", *_WRITTEN], rows)
         save_all(Fault, update.faults)
         ours = [machine for machine in machines.values() if machine.gpus_provider_id == provider.pk]
         read = [machine for machine in ours if machine.gpus_until and machine.gpus_until > poll.observed_at]
         cards = [card for machine in read for card in machine.cards]
-        _record(provider, update.frames, {int(poll.observed_at.timestamp()): cards} if cards else {})
+        _record_history(provider, update.frames, {int(poll.observed_at.timestamp()): cards} if cards else {})
         reporting = {key: parts.gpus for key, parts in found.items()}
         nodes_changed = metrics.own_nodes and store_own_nodes(
             provider, machines, reporting, set(failures), poll.observed_at
@@ -168,10 +121,10 @@ def prepare_history(poll: Poll, past: MetricsHistory) -> Writer:
     def write() -> None:
         provider = poll.provider
         every = {key: parts for each in found.values() for key, parts in each.items()}
-        machines = _machines(provider, names, every)
+        machines = _site_machines(provider, names, every)
         frames: dict[Machine, Frames] = defaultdict(dict)
         fleet: dict[int, list[GpuReading]] = defaultdict(list)
-        counted = _counted_before(provider, min(found), max(found))
+        counted = _already_in_fleet_history(provider, min(found), max(found))
         for at, each in found.items():
             for key, parts in each.items():
                 ours = machines[key].gpus_provider_id in (None, provider.pk)
@@ -179,13 +132,13 @@ def prepare_history(poll: Poll, past: MetricsHistory) -> Writer:
                 frames[machines[key]][at] = machine_frame(cards, parts.host.host if parts.host else None)
                 if ours and cards and at - at % history.FIVE_MINUTES.step not in counted:
                     fleet[at] += cards
-        _record(provider, frames, fleet)
+        _record_history(provider, frames, fleet)
         ChangeCounter.bump("metrics")
 
     return write if found else lambda: None
 
 
-def _counted_before(provider: Provider, start: int, end: int) -> set[int]:
+def _already_in_fleet_history(provider: Provider, start: int, end: int) -> set[int]:
     """The five-minute steps in which the fleet's history has these machines already, from a source since replaced."""
     reading = Machine.objects.filter(site=provider.site, gpus_provider__isnull=False).values("gpus_provider")
     replaced = Series.objects.filter(provider__site=provider.site).exclude(provider=provider)
@@ -194,11 +147,13 @@ def _counted_before(provider: Provider, start: int, end: int) -> set[int]:
     return {at for frames in found.values() for at in frames}
 
 
-def _by_machine(names: MachineNames, readings: Sequence[NodeReading], notices: list[str]) -> dict[str, _Parts]:
-    found: dict[str, _Parts] = {}
+def _by_machine(
+    names: MachineNames, readings: Sequence[NodeReading], notices: list[str]
+) -> dict[str, _MachineReadings]:
+    found: dict[str, _MachineReadings] = {}
     for reading in readings:
         name = clean(reading.node)
-        parts = found.setdefault(names.key(_key(name)), _Parts(name))
+        parts = found.setdefault(names.key(_key(name)), _MachineReadings(name))
         if reading.gpus and parts.gpus and parts.gpus.gpus and parts.gpus.source != reading.source:
             notices.append(f"{parts.gpus.source} and {reading.source} both report the GPUs of {parts.name}.")
         elif reading.gpus is not None and not (parts.gpus and parts.gpus.gpus):
@@ -212,10 +167,10 @@ def _key(name: str) -> str:
     return clean(host_name(name))  # in lower case it can be longer
 
 
-def _machines(provider: Provider, names: MachineNames, found: dict[str, _Parts]) -> dict[str, Machine]:
-    """All of the site's: those in `found` by their key there, and the rest by one that is not in it.
+def _site_machines(provider: Provider, names: MachineNames, found: dict[str, _MachineReadings]) -> dict[str, Machine]:
+    """All the site's machines, with new ones created. Those in `found` have its keys, and the rest have other keys.
 
-    With `cards` and without `gpus`, since the way through dictionaries takes several times as long.
+    Their `cards` are decoded straight from the JSON text, since loading `gpus` first takes several times as long.
     """
     site, stored = provider.site, {}
     for machine in Machine.objects.filter(site=site).defer("gpus").annotate(gpus_text=Cast("gpus", TextField())):
@@ -238,7 +193,7 @@ def _machines(provider: Provider, names: MachineNames, found: dict[str, _Parts])
     return machines | new | {f" {pk}": machine for pk, machine in stored.items()}
 
 
-def _record(provider: Provider, frames: dict[Machine, Frames], fleet: dict[int, list[GpuReading]]) -> None:
+def _record_history(provider: Provider, frames: dict[Machine, Frames], fleet: dict[int, list[GpuReading]]) -> None:
     by_id = {machine.pk: each for machine, each in frames.items()}
     stored = Series.objects.filter(machine__site=provider.site)
     new = {series: by_id[series.machine_id] for series in stored if series.machine_id in by_id}
@@ -247,19 +202,21 @@ def _record(provider: Provider, frames: dict[Machine, Frames], fleet: dict[int, 
     history.record(new)
 
 
-class _Update:
-    def __init__(self, provider: Provider, now: datetime, lasts: timedelta) -> None:
+class _MachineUpdate:
+    """Applies one poll to machines in memory, and collects what must be written."""
+
+    def __init__(self, provider: Provider, now: datetime, max_gap: timedelta) -> None:
         self.provider = provider
         self.now = now
-        self.lasts = lasts
+        self.max_gap = max_gap
         self.touched: list[Machine] = []
         self.new_gpu_readings: list[Machine] = []
         self.faults: list[Fault] = []
         self.frames: dict[Machine, Frames] = {}
 
-    def machine(self, machine: Machine, parts: _Parts, faults: list[Fault], failures: dict[str, str]) -> None:
-        gpus = self._take(machine, "gpus", parts.gpus)
-        host = self._take(machine, "host", parts.host)
+    def apply(self, machine: Machine, parts: _MachineReadings, faults: list[Fault], failures: dict[str, str]) -> None:
+        gpus = self._accept(machine, "gpus", parts.gpus)
+        host = self._accept(machine, "host", parts.host)
         if machine.gpus_provider_id == self.provider.pk and not parts.gpus:
             machine.gpus_error = failures.get(machine.gpus_source, "Its target no longer reports it.")
         cards = self._gpus(machine, gpus, faults) if gpus else []
@@ -269,26 +226,26 @@ class _Update:
         if gpus or host or self.provider.pk in (machine.gpus_provider_id, machine.host_provider_id):
             self.touched.append(machine)
 
-    def _take(self, machine: Machine, part: str, reading: NodeReading | None) -> NodeReading | None:
-        """The reading, if it is news and this provider is, or may become, the source of that part."""
-        owner, at, until = _STANDING[part](machine)
+    def _accept(self, machine: Machine, part: str, reading: NodeReading | None) -> NodeReading | None:
+        """The reading, if it is new and this provider is, or may become, the source of that part."""
+        owner, at, until = _SOURCE_OF[part](machine)
         if reading is None:
             if owner == self.provider.pk and until:
                 setattr(machine, f"{part}_until", min(until, self.now))
             return None
         if owner != self.provider.pk and until and until > self.now:
             return None
-        setattr(machine, f"{part}_until", reading.at + self.lasts)
+        setattr(machine, f"{part}_until", reading.at + self.max_gap)
         # The same sample comes again from a Prometheus that scrapes less often than we ask.
         # One that is far older than the last shows that our clock was set back.
-        seen = at and owner == self.provider.pk and -self.lasts < reading.at - at < timedelta(seconds=0.5)
+        seen = at and owner == self.provider.pk and -self.max_gap < reading.at - at < timedelta(seconds=0.5)
         return None if seen else reading
 
     def _gpus(self, machine: Machine, reading: NodeReading, faults: list[Fault]) -> list[GpuReading]:
         cards = [_storable(card) for card in (reading.gpus or ())[:MAX_CARDS]]
-        examination = FaultDetector(machine, faults, reading.at, self.provider.pk)
-        examination.run(cards)
-        self.faults += examination.changed
+        detector = FaultDetector(machine, faults, reading.at, self.provider.pk)
+        detector.run(cards)
+        self.faults += detector.changed
         machine.cards = cards
         machine.gpus_provider_id, machine.gpus_source = self.provider.pk, clean(reading.source)
         machine.gpus_at, machine.gpus_error = reading.at, ""
@@ -301,9 +258,9 @@ class _Update:
         assert reading.host
         host, before = reading.host, machine.host_reading
         host.disk_mount = host.disk_mount and clean(host.disk_mount)
-        if host.cpu_pct is None and before and machine.host_at and reading.at - machine.host_at < self.lasts:
+        if host.cpu_pct is None and before and machine.host_at and reading.at - machine.host_at < self.max_gap:
             host.cpu_pct = _cpu_pct(before, host, (reading.at - machine.host_at).total_seconds())
-        machine.host, machine.host_at = msgspec.to_builtins(_known(host, _KnownOfHost)), reading.at
+        machine.host, machine.host_at = msgspec.to_builtins(_sparse(host, _SparseHostReading)), reading.at
         machine.host_provider_id, machine.host_source = self.provider.pk, clean(reading.source)
         return host
 
@@ -323,14 +280,62 @@ def _storable(card: GpuReading) -> GpuReading:
     return card
 
 
-class _KnownOfCard(GpuReading, omit_defaults=True):
+class _SparseGpuReading(GpuReading, omit_defaults=True):
     pass
 
 
-class _KnownOfHost(HostReading, omit_defaults=True):
+class _SparseHostReading(HostReading, omit_defaults=True):
     pass
 
 
-def _known(readings: object, shape: type) -> Any:
+def _sparse(readings: object, shape: type) -> Any:
     """In a shape whose JSON leaves out what is unknown."""
     return msgspec.convert(readings, shape, from_attributes=True)
+
+
+def store_own_nodes(
+    provider: Provider,
+    machines: Mapping[str, Machine],
+    reporting: Mapping[str, NodeReading | None],
+    failing: set[str],
+    observed_at: datetime,
+) -> bool:
+    """Lists the provider's machines as nodes of its own, which count where no scheduler of the site knows them.
+
+    A machine whose target fails stays, with nothing known of it. One with no target any more is retired.
+    """
+    known = set(provider.nodes.filter(retired_at=None).values_list("name", flat=True))
+    reports = []
+    for key, machine in machines.items():
+        if reading := reporting.get(key):
+            reports.append(_node_report(machine.name, reading.gpus or (), answering=True))
+        elif machine.name in known and {machine.gpus_source, machine.host_source} & failing:
+            reports.append(_node_report(machine.name, machine.cards, answering=False))
+        elif key in reporting:
+            reports.append(_node_report(machine.name, (), answering=True))
+    changed = store_nodes(provider, reports, observed_at)
+    return retire_nodes(provider, observed_at, keep={report.name for report in reports}) or changed
+
+
+def _node_report(name: str, cards: Sequence[GpuReading], *, answering: bool) -> NodeReport:
+    gpus = tuple(
+        GpuReport(index, card.model or "", _gpu_state(card) if answering else GpuState.UNKNOWN)
+        for index, card in by_index(cards).items()
+    )
+    states = {gpu.state for gpu in gpus}
+    if not answering:
+        return NodeReport(name=name, state=NodeState.UNKNOWN, reason="It is not answering", gpus=gpus, scheduled=False)
+    if not states or GpuState.UNKNOWN in states:
+        state = NodeState.UP
+    else:
+        state = (
+            NodeState.MIXED if len(states) > 1 else NodeState.IDLE if GpuState.FREE in states else NodeState.ALLOCATED
+        )
+    return NodeReport(name=name, state=state, gpus=gpus, scheduled=False)
+
+
+def _gpu_state(card: GpuReading) -> GpuState:
+    """An exporter cannot tell a free GPU from one that is held and idle."""
+    if card.in_use or card.workloads:
+        return GpuState.ALLOCATED
+    return GpuState.UNKNOWN if card.in_use is None else GpuState.FREE

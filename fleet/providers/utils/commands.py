@@ -67,12 +67,12 @@ class Runner:
             options = [*self.ssh_options, "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10"]
             command = ["ssh", *options, "--", self.ssh, remote]
         output = self._execute(command, stdin, arguments[0])
-        said = clean(output.stderr, 300)
+        message = clean(output.stderr, 300)
         if self.ssh and output.status == _SSH_FAILED:
             cause = next((cause for sign, cause in _SSH_CAUSES if sign in output.stderr), Cause.SERVER)
-            raise ProviderError(cause, f"ssh to {self.ssh} failed: {said}")
+            raise ProviderError(cause, f"ssh to {self.ssh} failed: {message}")
         if output.status in (126, 127):
-            raise ProviderError(Cause.SETTINGS, f"Cannot run {arguments[0]}: {said}")
+            raise ProviderError(Cause.SETTINGS, f"Cannot run {arguments[0]}: {message}")
         if output.status < 0:
             raise ProviderError(Cause.SERVER, f"{arguments[0]} was ended by signal {-output.status}.")
         return output
@@ -99,7 +99,7 @@ class Runner:
         finally:
             _running.discard(process)
             if process.returncode is None:
-                _end(process)
+                _terminate(process)
             for pipe in filter(None, (process.stdout, process.stderr)):
                 pipe.close()
 
@@ -129,7 +129,7 @@ class Runner:
         return Output(status, stdout, stderr[-4000:].decode(errors="replace"))
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
+def _terminate(process: "subprocess.Popen[bytes]") -> None:
     # sudo passes SIGTERM on to its command, and cannot pass SIGKILL.
     for number in (signal.SIGTERM, signal.SIGKILL):
         with contextlib.suppress(OSError):
