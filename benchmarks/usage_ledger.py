@@ -12,10 +12,10 @@ import msgspec
 from django.db import connection, transaction
 
 from fleet.db import fingerprint
+from jobs.usage.ledger import CUTS, repack, split, summed
 from jobs.usage.models import Entry, Total
 from jobs.usage.periods import midnight, month_of
 from jobs.usage.runs import Readings, Run, Span
-from jobs.usage.totals import CUTS, repack, split, summed
 
 DAYS, WEEK = 365, 7
 OWNERS, PROJECTS, MODELS = 500, 40, 4

@@ -5,19 +5,17 @@ class FleetConfig(AppConfig):
     name = "fleet"
 
     def ready(self) -> None:
-        from fleet.actions.nodes import NodeTargets
-        from fleet.actions.quotas import QuotaTargets
-        from fleet.actions.targets import register_targets
+        from fleet.actions.targets import NodeTargets, QuotaTargets, register_targets
         from fleet.metrics import store as metrics
-        from fleet.polling import quotas
-        from fleet.polling.nodes import prepare_listing
-        from fleet.polling.stores import feed_failed, register_store
+        from fleet.polling import stores
+        from fleet.polling.engine import feed_failed, register_store
+        from fleet.polling.stores import prepare_nodes
         from fleet.providers.reports import Metrics, MetricsHistory, NodeListing, QuotaListing
 
-        register_store(NodeListing, prepare_listing)
+        register_store(NodeListing, prepare_nodes)
         register_store(Metrics, metrics.prepare_metrics)
         register_store(MetricsHistory, metrics.prepare_history)
-        register_store(QuotaListing, quotas.prepare_listing)
+        register_store(QuotaListing, stores.prepare_quotas)
         feed_failed.connect(metrics.expire_readings)
         register_targets(NodeTargets())
         register_targets(QuotaTargets())

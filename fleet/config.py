@@ -16,7 +16,7 @@ from django.utils import timezone
 
 from fleet import audit, encryption
 from fleet.models import ChangeCounter, Feed, Provider
-from fleet.polling.nodes import retire_nodes
+from fleet.polling.stores import retire_nodes
 from fleet.providers.base import COMMON_SETTINGS, NAME_PATTERN, Adapter, Finding
 from fleet.providers.errors import ProviderError
 from fleet.providers.registry import kinds

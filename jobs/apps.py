@@ -9,7 +9,7 @@ class JobsConfig(AppConfig):
         from fleet.config import provider_archived
         from fleet.metrics.store import gpus_read
         from fleet.models import Provider
-        from fleet.polling.stores import register_store
+        from fleet.polling.engine import register_store
         from fleet.providers.reports import JobHistory, JobListing, JobMetrics, JobUpdates
         from jobs.actions import JobTargets, ProviderTargets
         from jobs.efficiency.summaries import add_readings, prepare_readings

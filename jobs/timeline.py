@@ -1,12 +1,16 @@
-"""A job's story, and what it holds."""
+"""A job's timeline, the steps of its start, and what it holds on each node."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
+from statistics import median
 
-from fleet.providers.reports import JobState
+from fleet.providers.reports import Event, JobKind, JobState, Stage
 from jobs.efficiency.attribution import Link, still_held
-from jobs.models import Attempt, Job
+from jobs.models import Attempt, Job, seconds_between
+
+# A job's story, and what it holds.
 
 
 @dataclass(frozen=True)
@@ -64,3 +68,79 @@ def node_shares(attempt: Attempt) -> list[NodeShare]:
     for share in shares.values():  # the exporter's labels overrule the scheduler's numbers
         share.indices = sorted(cards[share.node]) or share.indices
     return list(shares.values())
+
+
+# A start in plain words, and how it compares with earlier ones.
+
+RECENT_STARTS = 1000
+ENOUGH_STARTS = 3
+COMPARED_STARTS = 30
+SLOW_FACTOR = 3
+SLOW_MARGIN = 60  # seconds: three times a very quick start is still no cause for alarm
+
+_WORDS = {
+    Stage.REQUESTED: "Requested",
+    Stage.WAITING: "Waiting for a GPU",
+    Stage.ASSIGNED: "Placed on a node",
+    Stage.PULLING: "Pulling the image",
+    Stage.STARTING: "Starting",
+    Stage.READY: "Ready",
+    Stage.FAILED: "Failed",
+}
+
+
+@dataclass
+class Step:
+    stage: Stage
+    words: str
+    events: list[Event] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Start:
+    steps: list[Step]
+    usual_seconds: float | None
+    slow: bool
+
+
+def steps_of(job: Job, events: Sequence[Event]) -> list[Step]:
+    """A message that marks no step belongs to the one before it."""
+    steps: list[Step] = []
+    last_pull = max((at for at, event in enumerate(events) if event.stage is Stage.PULLING), default=0)
+    for at, event in enumerate(events):
+        before = steps[-1].stage if steps else Stage.REQUESTED
+        stage = event.stage or before
+        if stage is Stage.STARTING and at < last_pull:  # a volume or a helper container, not yet the job itself
+            stage = Stage.PULLING if before is Stage.PULLING else Stage.ASSIGNED
+        if not steps or steps[-1].stage != stage:
+            steps.append(
+                Step(stage, "Waiting for a node" if stage is Stage.WAITING and job.gpus == 0 else _WORDS[stage])
+            )
+        steps[-1].events.append(event)
+    return steps
+
+
+def starts_of(jobs: Sequence[Job], backing: dict[int, Job]) -> dict[int, Start]:
+    """By id, for those that are starting."""
+    starting = [job for job in jobs if job.is_starting]
+    past = _past_starts({job.provider_id for job in starting if job.kind == JobKind.SERVER})
+    found = {}
+    for job in starting:
+        alike = past[job.provider_id, job.partition, job.gpus][:COMPARED_STARTS]
+        usual = median(alike) if job.kind == JobKind.SERVER and len(alike) >= ENOUGH_STARTS else None
+        taken = seconds_between(job.queued_at, None) or 0
+        slow = usual is not None and taken > max(SLOW_FACTOR * usual, usual + SLOW_MARGIN)
+        found[job.pk] = Start(steps_of(job, job.provider_events or backing[job.pk].provider_events), usual, slow)
+    return found
+
+
+def _past_starts(provider_ids: set[int]) -> dict[tuple[int, str, int | None], list[float]]:
+    """Seconds from request to ready, newest first, by provider, profile and GPUs."""
+    servers = Job.objects.filter(kind=JobKind.SERVER, provider__in=provider_ids).order_by("-pk").values("pk")
+    done = Attempt.objects.filter(job__in=servers[:RECENT_STARTS], ready_at__isnull=False)
+    rows = done.order_by("-ready_at").values_list("job__provider", "job__partition", "gpus", "queued_at", "ready_at")
+    found = defaultdict(list)
+    for provider_id, profile, gpus, queued_at, ready_at in rows[:RECENT_STARTS]:
+        if (seconds := seconds_between(queued_at, ready_at)) is not None:
+            found[provider_id, profile, gpus].append(seconds)
+    return found

@@ -12,7 +12,7 @@ from fleet import config
 from fleet.metrics import history
 from fleet.metrics.frames import GpuColumn, machine_frame
 from fleet.models import Fault, Feed, Machine, Node, Provider, Series
-from fleet.polling.stores import Poll, prepare_writer
+from fleet.polling.engine import Poll, prepare_writer
 from fleet.providers import reports
 from fleet.providers.reports import GpuReading
 from jobs.models import GpuUse

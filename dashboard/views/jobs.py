@@ -22,9 +22,8 @@ from jobs.filters import STATE_CHOICES, STATE_GROUPS, filter_jobs
 from jobs.logs import DOWNLOAD_BYTES, NOT_YOURS, TAIL_BYTES, Log, may_read_log, read_log, why_no_log
 from jobs.models import OLDEST_FIRST, SORTABLE, Attempt, Job, Training, total_cost
 from jobs.permissions import visible_jobs
-from jobs.queue.progress import starts_of
 from jobs.sync.linking import backing_jobs
-from jobs.timeline import node_shares, timeline
+from jobs.timeline import node_shares, starts_of, timeline
 from jobs.training import outlook
 
 SHOWN_LINES = 2000

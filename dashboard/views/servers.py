@@ -13,7 +13,7 @@ from fleet.providers.registry import kinds
 from fleet.providers.reports import JobKind, JobState
 from jobs.filters import STATE_CHOICES, filter_jobs
 from jobs.models import LIVE, STARTING, Job
-from jobs.queue.progress import starts_of
+from jobs.timeline import starts_of
 
 PAGE_SIZE = 50
 RECENT_SERVERS = 1000  # of the ended ones that match; the jobs page has them all

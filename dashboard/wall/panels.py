@@ -36,9 +36,9 @@ from fleet.providers.reports import HOLDING_STATES, LIVE_STATES, GpuState, JobKi
 from fleet.sites import MachineNames
 from jobs.filters import workloads
 from jobs.models import STARTING, Allocation, Attempt, Job
-from jobs.queue.progress import starts_of
 from jobs.sync.linking import backing_jobs
-from jobs.sync.records import UNTIL_IT_RUNS
+from jobs.sync.merge import UNTIL_IT_RUNS
+from jobs.timeline import starts_of
 from jobs.usage.models import Resize
 from jobs.usage.periods import milliseconds
 from jobs.usage.runs import holds_of, resizes_of, spans_of

@@ -1,4 +1,4 @@
-"""What the action engine needs to know about a kind of thing that can be acted on."""
+"""What the action engine needs to know about each kind of target, and the kinds that this app has: nodes and quotas."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -7,11 +7,14 @@ from datetime import datetime
 from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
-from django.db import models
+from django.db import models, transaction
 
-from fleet.models import Action, Provider
+from fleet.models import Action, ChangeCounter, Node, Provider, Quota
 from fleet.permissions import Actor
+from fleet.polling.stores import store_nodes, store_quotas
 from fleet.providers.base import Ability, Adapter, Evidence, Order, Plan
+
+# What the action engine needs to know about a kind of thing that can be acted on.
 
 T = TypeVar("T", bound=models.Model)
 
@@ -103,3 +106,66 @@ def require(abilities: Mapping[str, Ability], verb: str) -> Ability:
     if blocked:
         raise Refusal(blocked)
     return abilities[verb]
+
+
+LEFT = "The node has left the cluster."
+
+
+def _outage(since: datetime | None) -> str:
+    """A resume is bound to the outage that the person saw, as a job's action is to an attempt."""
+    return str(int(since.timestamp())) if since else "none"
+
+
+class NodeTargets(Targets[Node]):
+    name = "node"
+    model = Node
+    verbs = (Verb("drain", "Drain", needs_reason=True), Verb("resume", "Resume"))
+
+    def subject(self, target: Node) -> Subject:
+        return Subject(target.provider, target.name, owner=None, attempt=_outage(target.reason_at))
+
+    def abilities(self, adapter: Adapter, target: Node) -> dict[str, Ability]:
+        abilities = adapter.node_abilities(target.as_report())
+        return dict.fromkeys(abilities, Ability(LEFT)) if target.retired_at else abilities
+
+    def plan(self, adapter: Adapter, action: Action, order: Order, target: Node) -> Plan:
+        node = adapter.read_node(target.name)
+        if node is None:
+            raise Refusal(LEFT)
+        require(adapter.node_abilities(node), order.verb)
+        if order.verb == "resume" and action.attempt != _outage(node.reason_at):
+            raise Refusal(f"The node has been taken out of service again since, with the reason: {node.reason}.")
+        return adapter.plan_node(order, node)
+
+    def check(self, adapter: Adapter, action: Action, order: Order, target: Node) -> Evidence:
+        return adapter.check_node(order, target.name)
+
+    @transaction.atomic
+    def store(self, provider: Provider, evidence: Evidence, observed_at: datetime) -> None:
+        provider.lock()
+        if store_nodes(provider, evidence.nodes, observed_at):
+            ChangeCounter.bump("nodes")
+
+
+class QuotaTargets(Targets[Quota]):
+    name = "quota"
+    model = Quota
+    verbs = (Verb("set_quota", "Set quota"), Verb("set_cycle", "Set cycle"))
+
+    def subject(self, target: Quota) -> Subject:
+        return Subject(target.provider, str(target), owner=None)
+
+    def abilities(self, adapter: Adapter, target: Quota) -> dict[str, Ability]:
+        return adapter.quota_abilities(target.as_report())
+
+    def plan(self, adapter: Adapter, action: Action, order: Order, target: Quota) -> Plan:
+        return adapter.plan_quota(order, target.as_report())
+
+    def check(self, adapter: Adapter, action: Action, order: Order, target: Quota) -> Evidence:
+        return adapter.check_quota(order, target.as_report(), action.expect)
+
+    @transaction.atomic
+    def store(self, provider: Provider, evidence: Evidence, observed_at: datetime) -> None:
+        provider.lock()
+        if store_quotas(provider, evidence.quotas, observed_at):
+            ChangeCounter.bump("quotas")

@@ -19,8 +19,8 @@ from fleet.metrics.frames import MAX_CARDS, Frames, by_index, fleet_frame, machi
 from fleet.metrics.gpus import open_faults
 from fleet.metrics.health import FaultDetector
 from fleet.models import ChangeCounter, Fault, Feed, Machine, Provider, Series
-from fleet.polling.nodes import retire_nodes, store_nodes
-from fleet.polling.stores import Poll, Writer
+from fleet.polling.engine import Poll, Writer
+from fleet.polling.stores import retire_nodes, store_nodes
 from fleet.providers.reports import (
     GpuReading,
     GpuReport,

@@ -1,13 +1,15 @@
-"""Running one feed: claim it, fetch outside any transaction, and store only if the claim still stands."""
+"""The poll engine."""
 
 import logging
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from django.db import OperationalError, transaction
 from django.db.models import Q, QuerySet
+from django.dispatch import Signal
 from django.utils import timezone
 
 from fleet import leases
@@ -15,12 +17,43 @@ from fleet.broker import POLL_QUEUE, drop_oldest, enqueue_poll
 from fleet.db import release_connection, retry_during_outage, storable
 from fleet.models import ChangeCounter, Feed, Provider
 from fleet.polling.freshness import expected_silence
-from fleet.polling.stores import Poll, feed_failed, prepare_writer
 from fleet.polling.validation import encodable, validate_answers, validated_report
+from fleet.providers.base import Adapter
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
-from fleet.providers.reports import LIVE_STATES, JobListing, NodeListing
+from fleet.providers.reports import LIVE_STATES, JobListing, NodeListing, Report
 from fleet.providers.utils.text import clean
+
+# Which code stores which kind of report. Apps register theirs at start-up.
+
+R = TypeVar("R", bound=Report)
+
+
+@dataclass(frozen=True)
+class Poll:
+    provider: Provider
+    feed: Feed
+    adapter: Adapter
+    observed_at: datetime  # when the fetch began; what it read is at least this new
+
+
+Writer = Callable[[], None]
+
+feed_failed = Signal()  # sent inside the transaction, with the `feed`
+
+_stores: dict[type[Report], Callable[[Poll, Any], Writer]] = {Report: lambda poll, report: lambda: None}
+
+
+def register_store(report_type: type[R], prepare: Callable[[Poll, R], Writer]) -> None:
+    """`prepare` may call the provider. The writer that it returns runs in a transaction, and may not."""
+    _stores[report_type] = prepare
+
+
+def prepare_writer(poll: Poll, report: Report) -> Writer:
+    return _stores[type(report)](poll, report)
+
+
+# Running one feed: claim it, fetch outside any transaction, and store only if the claim still stands.
 
 logger = logging.getLogger(__name__)
 

@@ -1,38 +1,186 @@
-"""Which code stores which kind of report. Apps register theirs at start-up."""
+"""Storing what changed about nodes, partitions, reservations and quotas."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
-from django.dispatch import Signal
+import msgspec
+from django.db.models import Manager
 
-from fleet.models import Feed, Provider
-from fleet.providers.base import Adapter
-from fleet.providers.reports import Report
+from fleet.db import as_json, chunks, fingerprint, finite, save_all, storable
+from fleet.models import ChangeCounter, Node, NodeEvent, Provider, Quota
+from fleet.polling.engine import Poll, Writer
+from fleet.providers.reports import NodeListing, NodeReport, NodeState, QuotaListing, QuotaReport
+from fleet.providers.utils.text import clean, clean_details
+from fleet.sites import link_site
 
-R = TypeVar("R", bound=Report)
+# Writing what changed about nodes, partitions and reservations.
 
-
-@dataclass(frozen=True)
-class Poll:
-    provider: Provider
-    feed: Feed
-    adapter: Adapter
-    observed_at: datetime  # when the fetch began; what it read is at least this new
-
-
-Writer = Callable[[], None]
-
-feed_failed = Signal()  # sent inside the transaction, with the `feed`
-
-_stores: dict[type[Report], Callable[[Poll, Any], Writer]] = {Report: lambda poll, report: lambda: None}
+RETIRED = "retired"
+_IN_SERVICE = {NodeState.UP, NodeState.IDLE, NodeState.MIXED, NodeState.ALLOCATED}
 
 
-def register_store(report_type: type[R], prepare: Callable[[Poll, R], Writer]) -> None:
-    """`prepare` may call the provider. The writer that it returns runs in a transaction, and may not."""
-    _stores[report_type] = prepare
+def prepare_nodes(poll: Poll, listing: NodeListing) -> Writer:
+    def write() -> None:
+        provider = poll.provider
+        changed = store_nodes(provider, listing.nodes, poll.observed_at, poll.feed.name)
+        if listing.complete:
+            present = {clean(node.name) for node in listing.nodes} | listing.unreadable
+            present.update(provider.nodes.exclude(feed=poll.feed.name).values_list("name", flat=True))
+            changed |= retire_nodes(provider, poll.observed_at, keep=present)
+        if poll.feed.name == "nodes":
+            changed |= _replace(provider.partitions, listing.partitions)
+            changed |= _replace(provider.reservations, listing.reservations)
+        if changed:
+            link_site(provider.site)
+            ChangeCounter.bump("nodes")
+
+    return write
 
 
-def prepare_writer(poll: Poll, report: Report) -> Writer:
-    return _stores[type(report)](poll, report)
+def store_nodes(provider: Provider, reports: Sequence[NodeReport], observed_at: datetime, feed: str = "") -> bool:
+    known = dict(provider.nodes.filter(retired_at=None).values_list("name", "fingerprint"))
+    by_name = {clean(report.name): report for report in reports}
+    changed = [name for name, report in by_name.items() if known.get(name) != fingerprint(report)]
+    for names in chunks(changed):
+        stored = {node.name: node for node in provider.nodes.filter(name__in=names)}
+        nodes, events = [], []
+        for name in names:
+            node = stored.get(name) or Node(provider=provider, name=name, observed_at=observed_at)
+            if node.observed_at > observed_at:
+                continue
+            before = _standing(node)
+            _apply_node(node, by_name[name], observed_at)
+            node.feed = feed or node.feed
+            nodes.append(node)
+            if _standing(node) != before:
+                events.append(NodeEvent(node=node, at=observed_at, state=_standing(node)[0], reason=node.reason))
+        save_all(Node, nodes)
+        NodeEvent.objects.bulk_create(events)
+    return bool(changed)
+
+
+def _standing(node: Node) -> tuple[str, str]:
+    """What its history records. Filling and emptying with jobs is not a change of standing."""
+    if node.retired_at:
+        return RETIRED, ""
+    return "in service" if node.state in _IN_SERVICE else str(node.state), node.reason
+
+
+def _apply_node(node: Node, report: NodeReport, observed_at: datetime) -> None:
+    node.sort_name = re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), node.name.lower())[:255]
+    node.state = report.state
+    node.native_state = clean(report.native_state)
+    node.reason = clean(report.reason, 1000)
+    node.reason_by = clean(report.reason_by)
+    node.reason_at = report.reason_at
+    node.unavailable = clean(report.unavailable)
+    node.partitions = [clean(name) for name in report.partitions]
+    node.cpus_total, node.cpus_allocated = report.cpus_total, report.cpus_allocated
+    node.mem_total_mib, node.mem_allocated_mib = report.mem_total_mib, report.mem_allocated_mib
+    node.gpus = [{"index": gpu.index, "model": clean(gpu.model, 80), "state": gpu.state.value} for gpu in report.gpus]
+    node.indexed, node.switched_off = report.indexed, report.switched_off
+    node.kept = _cleaned(as_json(report.kept))
+    node.count_gpus()
+    if not report.gpus_counted:
+        node.gpus_total = node.gpus_allocated = node.gpus_free = None
+    node.scheduled = report.scheduled
+    node.details, node.ref = clean_details(report.details), storable(report.ref)
+    node.retired_at = None
+    node.fingerprint = fingerprint(report)
+    node.observed_at = observed_at
+
+
+def retire_nodes(provider: Provider, at: datetime, keep: set[str]) -> bool:
+    active = provider.nodes.filter(retired_at=None, observed_at__lte=at)
+    gone = [pk for pk, name in active.values_list("pk", "name") if name not in keep]
+    for ids in chunks(gone):
+        Node.objects.filter(pk__in=ids).update(retired_at=at, observed_at=at)
+        NodeEvent.objects.bulk_create(NodeEvent(node_id=pk, at=at, state=RETIRED) for pk in ids)
+    return bool(gone)
+
+
+def _replace(stored: "Manager[Any]", reports: Sequence[msgspec.Struct]) -> bool:
+    """For small tables whose columns are the reports' fields."""
+    wanted = [{name: _cleaned(value) for name, value in msgspec.structs.asdict(item).items()} for item in reports]
+    if list(stored.order_by("pk").values(*(wanted[0] if wanted else ()))) == wanted:
+        return False
+    stored.all().delete()
+    for row in wanted:
+        stored.create(**row)
+    return True
+
+
+def _cleaned(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_cleaned(item) for item in value]
+    if isinstance(value, dict):
+        return {clean(key): _cleaned(item) for key, item in value.items()}
+    return clean(value) if isinstance(value, str) else value
+
+
+# Writing what changed about quotas, and keeping the trail of use that forecasts come from.
+
+TRAIL_STEP = 3600
+TRAIL_SECONDS = 3 * 86400
+
+
+def prepare_quotas(poll: Poll, listing: QuotaListing) -> Writer:
+    def write() -> None:
+        changed = store_quotas(poll.provider, listing.quotas, poll.observed_at, poll.feed.name)
+        if listing.complete:
+            present = {clean(quota.key) for quota in listing.quotas} | listing.unreadable
+            ours = poll.provider.quotas.filter(feed=poll.feed.name, observed_at__lte=poll.observed_at)
+            for ids in chunks([pk for pk, key in ours.values_list("pk", "key") if key not in present]):
+                changed |= bool(Quota.objects.filter(pk__in=ids).delete()[0])
+        if changed:
+            ChangeCounter.bump("quotas")
+
+    return write
+
+
+def store_quotas(provider: Provider, reports: Sequence[QuotaReport], observed_at: datetime, feed: str = "") -> bool:
+    known = dict(provider.quotas.values_list("key", "fingerprint"))
+    by_key = {clean(report.key): report for report in reports}
+    changed = [key for key, report in by_key.items() if known.get(key) != fingerprint(report)]
+    for keys in chunks(changed):
+        stored = {quota.key: quota for quota in provider.quotas.filter(key__in=keys)}
+        quotas = [stored.get(key) or Quota(provider=provider, key=key, observed_at=observed_at) for key in keys]
+        quotas = [quota for quota in quotas if quota.observed_at <= observed_at]
+        for quota in quotas:
+            quota.feed = feed or quota.feed
+            _apply_quota(quota, by_key[quota.key], observed_at)
+        save_all(Quota, quotas)
+    return bool(changed)
+
+
+def _apply_quota(quota: Quota, report: QuotaReport, observed_at: datetime) -> None:
+    before = quota.spent
+    for name in ("subject", "scope", "title", "unit", "window", "project"):
+        setattr(quota, name, clean(getattr(report, name)))
+    for name in ("limit", "used", "reserved", "remaining", "fair_share"):
+        setattr(quota, name, finite(getattr(report, name)))
+    quota.limit = None if report.unlimited else quota.limit
+    quota.unlimited, quota.accumulates, quota.resets_at = report.unlimited, report.accumulates, report.resets_at
+    quota.members = [clean(name) for name in report.members]
+    quota.details, quota.ref = clean_details(report.details), storable(report.ref)
+    quota.fingerprint, quota.observed_at = fingerprint(report), observed_at
+    if report.accumulates and not report.falls:
+        _extend_trail(quota, before, int(observed_at.timestamp()))
+    else:
+        quota.trail = []
+
+
+def _extend_trail(quota: Quota, before: float | None, now: int) -> None:
+    if quota.spent is None:
+        quota.trail = []
+        return
+    # A reset or a top-up is no use: the trail moves with it, so that only growth counts towards the rate.
+    drop = max(0.0, before - quota.spent) if before is not None else 0.0
+    trail = [[at, spent - drop] for at, spent in quota.trail]
+    old = [point for point in trail if point[0] < now - TRAIL_SECONDS]
+    trail = [[now - TRAIL_SECONDS, point[1]] for point in old[-1:]] + trail[len(old) :]
+    if not trail or now - trail[-1][0] >= TRAIL_STEP:
+        trail.append([now, quota.spent])
+    quota.trail = trail

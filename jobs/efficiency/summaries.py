@@ -16,8 +16,8 @@ from fleet.metrics.frames import Frames, by_index, machine_frame, mean
 from fleet.metrics.gpus import open_faults
 from fleet.metrics.health import SLOWDOWN_BITS
 from fleet.models import ChangeCounter, Machine, Node, Series
+from fleet.polling.engine import Poll, Writer
 from fleet.polling.freshness import current_providers
-from fleet.polling.stores import Poll, Writer
 from fleet.providers.reports import JobKind, JobMetrics, JobReading, JobState
 from fleet.providers.utils.text import clean
 from fleet.sites import mark_labelled

@@ -10,15 +10,14 @@ from django.utils import timezone
 from fleet.db import chunks, fingerprint
 from fleet.models import ChangeCounter, Provider
 from fleet.models.providers import REST
-from fleet.polling.stores import Poll, Writer
+from fleet.polling.engine import Poll, Writer
 from fleet.providers.base import PROGRESS_FEED
 from fleet.providers.reports import JobHistory, JobListing, JobReport, JobUpdates
 from fleet.providers.utils.text import clean
 from jobs.models import STARTING, Allocation, Job
 from jobs.sync.linking import follow_given_up, join_workloads, last_listed, list_orphans, save_and_join
-from jobs.sync.merge import find_record, merge
+from jobs.sync.merge import Batch, Record, find_record, merge
 from jobs.sync.missing import ask_outcomes, mark_missing, note_sightings, settle, settle_missing, unlist_ended
-from jobs.sync.records import Batch, Record
 
 # The progress feed runs only while its provider has a job that is starting.
 

@@ -10,11 +10,10 @@ from django.utils import timezone
 
 from fleet.db import chunks
 from fleet.models import Feed, Provider
-from fleet.polling.stores import Poll
+from fleet.polling.engine import Poll
 from fleet.providers.reports import LIVE_STATES, JobKind, JobListing, JobState
 from jobs.models import Attempt, Job, Loss
-from jobs.sync.merge import extend_lost
-from jobs.sync.records import Batch, Record
+from jobs.sync.merge import Batch, Record, extend_lost
 from jobs.usage import ledger
 
 # Which run of a server a pod or batch job served, once either has ended.

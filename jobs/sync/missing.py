@@ -11,13 +11,12 @@ from django.db.models.functions import Greatest
 
 from fleet.db import chunks
 from fleet.models import Provider
-from fleet.polling.stores import Poll
+from fleet.polling.engine import Poll
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobListing, JobReport
 from jobs.models import Job, Loss
 from jobs.sync.linking import last_listed, save_and_join
-from jobs.sync.merge import UNLISTED, end_as_lost, merge, unlist
-from jobs.sync.records import Batch, Record
+from jobs.sync.merge import UNLISTED, Batch, Record, end_as_lost, merge, unlist
 
 OUTCOME_SECONDS = 5  # of one poll; the rest are asked for in the next
 OUTCOME_PATIENCE = timedelta(hours=1)

@@ -16,10 +16,9 @@ from fleet.polling.freshness import freshness
 from jobs.filters import RECENT
 from jobs.models import Job
 from jobs.permissions import owned_by
-from jobs.usage.ledger import DaySum, Ongoing
+from jobs.usage.ledger import HOUR, DaySum, Figures, Ongoing, decode_figures, summed
 from jobs.usage.models import Budget, Period, Total
 from jobs.usage.periods import day_of, midnight, milliseconds, moment_of, month_of, next_month
-from jobs.usage.totals import HOUR, Figures, decode_figures, summed
 
 RECENT_DAYS = 3  # today and the two before, for the forecast
 

@@ -1,7 +1,7 @@
 from bisect import bisect_right
 
+from jobs.usage.ledger import COIN, HOUR, Figures
 from jobs.usage.models import Price
-from jobs.usage.totals import COIN, HOUR, Figures
 
 
 class Prices:

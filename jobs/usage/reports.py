@@ -17,12 +17,26 @@ from fleet.db import chunks, snapshot
 from fleet.models import Provider
 from jobs.permissions import EVERYONE, OTHERS, Visibility
 from jobs.usage import ledger
-from jobs.usage.ledger import DaySum, Ongoing
+from jobs.usage.ledger import (
+    COIN,
+    HOUR,
+    KWH,
+    OUTCOMES,
+    DaySum,
+    Figures,
+    Ongoing,
+    Part,
+    Waits,
+    cut_for,
+    grouped,
+    negated,
+    split,
+    summed,
+)
 from jobs.usage.models import Entry, Total
 from jobs.usage.periods import EARLIEST, LATEST, Stretch, midnight, moment_of, month_of, stretches
 from jobs.usage.prices import Prices
 from jobs.usage.runs import Run, decode_run, live_runs
-from jobs.usage.totals import COIN, HOUR, KWH, OUTCOMES, Figures, Part, Waits, cut_for, grouped, negated, split, summed
 
 # One line of a report, in the units that people read.
 

@@ -3,7 +3,7 @@
 from django.db import transaction
 from django.utils import timezone
 
-from fleet.polling.stores import Poll, prepare_writer
+from fleet.polling.engine import Poll, prepare_writer
 from fleet.providers.reports import GpuReading, Metrics, NodeReading, TargetFailure
 
 

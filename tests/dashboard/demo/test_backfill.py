@@ -14,8 +14,8 @@ from fleet.models import Chunk, Provider, Series
 from jobs.models import Allocation, Attempt, GpuUse, Job
 from jobs.sync.ingest import store_jobs
 from jobs.usage import ledger
+from jobs.usage.ledger import decode_figures
 from jobs.usage.models import Entry, Total
-from jobs.usage.totals import decode_figures
 
 pytestmark = pytest.mark.embedded  # as the demo always is
 

@@ -5,8 +5,8 @@ from django.db import connection
 
 from fleet import db
 from jobs.models import Allocation, Attempt, Job
-from jobs.sync import records
-from jobs.sync.records import renew_outgrown_statistics
+from jobs.sync import merge
+from jobs.sync.merge import renew_outgrown_statistics
 from jobs.usage import ledger
 
 
@@ -35,7 +35,7 @@ def test_counting_usage_stays_cheap_when_the_tables_are_believed_empty(connect, 
 @pytest.mark.parametrize(("rows", "pages", "renewed"), [(0, 10**6, True), (-1, 0, True), (7, 10**6, False)])
 def test_storing_jobs_renews_statistics_only_if_they_are_far_too_low(connect, monkeypatch, rows, pages, renewed):
     connect()
-    monkeypatch.setattr(records, "renew_outgrown_statistics", renew_outgrown_statistics)
+    monkeypatch.setattr(merge, "renew_outgrown_statistics", renew_outgrown_statistics)
     monkeypatch.setattr(db, "FEW_PAGES", 0)
     models = (Allocation, Attempt, Job)
     tables = [model._meta.db_table for model in models]
@@ -43,6 +43,6 @@ def test_storing_jobs_renews_statistics_only_if_they_are_far_too_low(connect, mo
         cursor.execute(
             "UPDATE pg_class SET reltuples = %s, relpages = %s WHERE relname = ANY(%s)", [rows, pages, tables]
         )
-        records.Batch(Job.objects.none())
+        merge.Batch(Job.objects.none())
         cursor.execute("SELECT reltuples FROM pg_class WHERE relname = ANY(%s) ORDER BY relname", [tables])
         assert [found for (found,) in cursor] == [model.objects.count() if renewed else rows for model in models]

@@ -4,7 +4,7 @@ import pytest
 from django.utils import timezone
 
 from fleet.models import Provider, Quota
-from fleet.polling.quotas import store_quotas
+from fleet.polling.stores import store_quotas
 from fleet.providers.errors import Cause, ProviderError
 from tests.support.scripted import ago, batch, quota
 from tests.support.web import words

@@ -5,7 +5,7 @@ from fleet.models import Feed
 from fleet.providers.reports import Event, Holding, JobState, LogTail, Stage
 from fleet.providers.utils.progress import stage_of
 from jobs.models import Attempt, Job
-from jobs.queue.progress import steps_of
+from jobs.timeline import steps_of
 from tests.support.scripted import ago, batch, server
 from tests.support.web import words
 

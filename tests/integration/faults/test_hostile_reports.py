@@ -99,7 +99,7 @@ def deliver(script, monkeypatch):
 
 
 def test_every_kind_of_report_is_covered():
-    from fleet.polling.stores import _stores
+    from fleet.polling.engine import _stores
 
     assert set(_stores) == {*FEEDS, reports.Report}
 

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 from fleet.providers.reports import JobReport, JobState
 from jobs.models import Job
+from jobs.usage.ledger import Waits, repack
 from jobs.usage.models import Price
 from jobs.usage.periods import stretches
 from jobs.usage.reports import GROUPINGS, Selection, itemised, report
-from jobs.usage.totals import Waits, repack
 from tests.jobs.usage.conftest import at
 
 STEP = timedelta(minutes=15)
