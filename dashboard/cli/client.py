@@ -1,7 +1,6 @@
 """A gpudeck elsewhere, by its address and a token. No Django here: these commands must start at once."""
 
 import re
-import sys
 import time
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -9,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from dashboard.cli.output import plain
-from dashboard.cli.startup import fail
+from dashboard.cli.startup import fail, skip_httpx_command
 
 Url = Annotated[str, typer.Option(envvar="GPUDECK_URL", help="gpudeck's address.", show_default=False)]
 Token = Annotated[
@@ -113,11 +112,6 @@ class Remote:
             raise Refused(f"{self.url} redirects to {plain(reply.headers.get('Location'))}. Check the address.")
         said = f"{self.url} answered HTTP {reply.status_code}, and not as gpudeck's API does."
         raise Refused(said) if reply.is_client_error else NoAnswer(said)
-
-
-def skip_httpx_command() -> None:
-    """httpx imports its own command line if it can, and with it rich and click: a quarter of our start-up."""
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
 
 def authorities_for(url: str) -> Any:

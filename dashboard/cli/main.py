@@ -2,8 +2,7 @@
 
 import typer
 
-from dashboard.cli import accounts, displays, jobs, ops, processes, providers, report
-from dashboard.demo import commands as demo
+from dashboard.cli import accounts, demo, displays, jobs, ops, processes, providers, report
 
 app = typer.Typer(
     help="A dashboard for GPU fleets and their jobs.",
@@ -31,6 +30,7 @@ for command in (
     demo.simulate,
 ):
     app.command()(command)
+app.command(hidden=True)(processes.prepare)
 app.command(hidden=True)(demo.backfill)
 app.add_typer(accounts.users, name="user")
 app.add_typer(accounts.tokens, name="token")

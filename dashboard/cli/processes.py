@@ -2,67 +2,27 @@
 
 import contextlib
 import copy
-import logging
+import fcntl
+import logging.config
 import os
 import socket
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from enum import StrEnum
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from dashboard.cli.startup import Failure, fail, load_settings, start_django
-from dashboard.demo.home import forget_real_settings, fresh_home
+from dashboard.cli.demo import forget_real_settings, fresh_home
+from dashboard.cli.startup import Failure, Supervised, fail, load_settings, start_django
 from dashboard.demo.simulation.hardware import DEFAULT_GPUS, MAX_GPUS, MIN_GPUS
 from dashboard.runtime.processes import Record, describe, locked_record
 
-# A long-running command says how it ended, for `up` and `doctor`.
-
-
-@contextlib.contextmanager
-def recorded(process: str) -> Iterator[Record]:
-    from django.core.exceptions import ImproperlyConfigured
-
-    from dashboard.runtime.environment import prepare_home
-
-    try:
-        home = prepare_home()  # not from the settings, since a wrong one is a reason to die
-    except ImproperlyConfigured as error:
-        fail(str(error))
-    with locked_record(home, process) as record:
-        try:
-            yield record
-        except Exception as error:
-            record.failed(error.message if isinstance(error, Failure) else describe(error))
-            raise
-        except (SystemExit, KeyboardInterrupt) as end:
-            if not getattr(end, "code", None):
-                record.discard()
-            raise
-        record.discard()
-
-
-@contextlib.contextmanager
-def raising_fatal_error() -> Iterator[None]:
-    """Celery's worker only logs the error that ends it, and would exit with status 0."""
-    errors = []
-
-    def note(record: logging.LogRecord) -> bool:
-        if record.levelno == logging.CRITICAL and record.exc_info and (error := record.exc_info[1]):
-            errors.append(describe(error))
-        return True
-
-    logging.getLogger("celery.worker").addFilter(note)  # a handler would also hear its children, which carry on
-    yield
-    if errors:
-        raise Failure(errors[0])
-
-
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535)]
-Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]  # `up` has migrated already
 
 WEB_THREADS = 8
 
@@ -87,23 +47,74 @@ def up(
         return
     if (demo_gpus, demo_seed) != (None, None):
         fail("--demo-gpus and --demo-seed need --demo.")
-    with recorded("up") as record:
-        address = _listen_on(host, port)
-        start_django()
-        from dashboard.runtime.supervisor import run_everything, welcome_owner
+    with _recorded("up") as record:
+        from django.conf import settings
 
-        record.ready()
-        run_everything(address, port, lambda: welcome_owner(address, port))
+        from dashboard.runtime.supervisor import local_address, run_to_end, supervise
+
+        address = _listen_on(host, port)
+        load_settings()
+        logging.config.dictConfig(settings.LOGGING)
+        with _only_up_in(settings.HOME):
+            prepared = run_to_end("prepare", local_address(address, port), str(record.path))
+            if prepared.returncode:
+                sys.exit(1)  # it has shown and recorded its error
+            record.ready()
+            supervise(settings.HOME, address, port, prepared.stdout.rstrip())
 
 
 def _up_with_demo(host: str, port: int, gpus: int, seed: int) -> None:
     forget_real_settings()
     address = _listen_on(host, port)
-    with fresh_home(port):
+    with fresh_home(port) as home, _only_up_in(home):
         start_django()
         from dashboard.demo.launch import run_demo
 
         run_demo(address, port, gpus, seed)
+
+
+@contextlib.contextmanager
+def _only_up_in(home: Path) -> Iterator[None]:
+    with (home / "up.lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            fail(f"another 'gpudeck up' is running on {home}. Stop it, or set another GPUDECK_HOME.")
+        yield
+
+
+def prepare(local_address: str, record_of_up: Path) -> None:
+    """Make the database ready for `up`, and print its greeting. It has a process of its own, to free its memory."""
+    with _recording_errors(Record(record_of_up)):
+        start_django()
+        from django.db import connection
+
+        from dashboard.ops.settings_history import record_settings
+        from fleet.models import Action, Feed
+
+        if connection.vendor == "sqlite":
+            # No other host shares this database, so these leases are the last run's, and need not be waited out.
+            Feed.objects.update(lease="", leased_until=None, dispatched_at=None)
+            Action.objects.filter(due_at__isnull=False).update(lease="", leased_until=None)
+        record_settings()
+        typer.echo(_welcome(local_address))
+
+
+def _welcome(local_address: str) -> str:
+    from django.conf import settings
+
+    from dashboard.accounts.models import SetupLink
+    from fleet.config import add_detected_providers
+
+    address = settings.PUBLIC_URL or local_address
+    lines = [f"gpudeck is running at {address}/", f"Its data is in {settings.HOME}. Ctrl-C stops it."]
+    if not (started := settings.HOME / "started").exists():
+        lines += [f"Added this machine as the provider {name}." for name in add_detected_providers()]
+        started.touch()
+    if SetupLink.needed():
+        link = f"{address}/accounts/setup/{SetupLink.issue()}/"
+        lines += ["", "Create the first admin with this one-time link:", f"  {link}"]
+    return "\n".join(lines)
 
 
 def web(
@@ -113,7 +124,7 @@ def web(
     supervised: Supervised = False,
 ) -> None:
     """Run only the web server."""
-    with recorded("web") as record:
+    with _recorded("web") as record:
         from django.conf import settings
         from granian.constants import Interfaces
         from granian.log import LogLevels
@@ -147,11 +158,8 @@ def web(
 
 def _load_application(record: Record) -> Callable[..., Any]:
     """It runs in a child of the web server, which would only learn that the child has ended."""
-    try:
+    with _recording_errors(record):
         from dashboard.wsgi import application
-    except Exception as error:
-        record.failed(describe(error))
-        raise
     record.ready()
     return application
 
@@ -161,7 +169,7 @@ def worker(
     supervised: Supervised = False,
 ) -> None:
     """Run only a Celery worker."""
-    with recorded(queue or "worker") as record:
+    with _recorded(queue or "worker") as record:
         start_django(migrate=not supervised)
         from celery.signals import worker_ready
 
@@ -176,13 +184,13 @@ def worker(
         options += [f"--hostname={queue or 'all'}-{os.getpid()}@%h"]
         quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
         worker_ready.connect(lambda **signal: record.ready(), weak=False)  # once the broker has let it in
-        with raising_fatal_error():
+        with _raising_fatal_error():
             app.start(["--quiet", "worker", "--pool=threads", *options, *quiet])
 
 
 def beat(supervised: Supervised = False) -> None:
     """Run only Celery beat, which dispatches due feeds and actions."""
-    with recorded("beat") as record:
+    with _recorded("beat") as record:
         start_django(migrate=not supervised)
         from celery.signals import beat_init
 
@@ -204,3 +212,49 @@ def _listen_on(host: str, port: int) -> str:
         local = str(address[0]).startswith(("127.", "::1"))
         os.environ["GPUDECK_ALLOWED_HOSTS"] = host if local else "*"
     return str(address[0])
+
+
+@contextlib.contextmanager
+def _recorded(process: str) -> Iterator[Record]:
+    """Leaves a record of how the process died, for `up` and `doctor`. Being stopped leaves none."""
+    from django.core.exceptions import ImproperlyConfigured
+
+    from dashboard.runtime.environment import prepare_home
+
+    try:
+        home = prepare_home()  # not from the settings, since a wrong one is a reason to die
+    except ImproperlyConfigured as error:
+        fail(str(error))
+    with locked_record(home, process) as record, _recording_errors(record):
+        try:
+            yield record
+        except (SystemExit, KeyboardInterrupt) as end:
+            if not getattr(end, "code", None):
+                record.discard()
+            raise
+        record.discard()
+
+
+@contextlib.contextmanager
+def _recording_errors(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        record.failed(error.message if isinstance(error, Failure) else describe(error))
+        raise
+
+
+@contextlib.contextmanager
+def _raising_fatal_error() -> Iterator[None]:
+    """Celery's worker only logs the error that ends it, and would exit with status 0."""
+    errors = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno == logging.CRITICAL and record.exc_info and (error := record.exc_info[1]):
+            errors.append(describe(error))
+        return True
+
+    logging.getLogger("celery.worker").addFilter(note)  # a handler would also get the errors that it survives
+    yield
+    if errors:
+        raise Failure(errors[0])

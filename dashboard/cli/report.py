@@ -10,9 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
-from dashboard.cli.client import NOTICE_HEADER, authorities_for, skip_httpx_command
+from dashboard.cli.client import NOTICE_HEADER, authorities_for
 from dashboard.cli.output import plain
-from dashboard.cli.startup import fail
+from dashboard.cli.startup import fail, skip_httpx_command
 
 # Reading what trainers write: Hugging Face's trainer_state.json and LLaMA-Factory's trainer_log.jsonl.
 

@@ -5,13 +5,16 @@ import fcntl
 import gc
 import logging
 import os
+import sys
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
 MIGRATION_LOCK = 0x67707564  # any number, as long as every gpudeck process uses the same
 YOUNG_OBJECTS = 20_000  # between collections; at Python's 700, a large poll sets off hundreds
+
+Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]  # `up` has prepared the database already
 
 
 class Failure(typer.Exit):
@@ -27,10 +30,16 @@ def fail(message: str) -> NoReturn:
     raise Failure(message)
 
 
+def skip_httpx_command() -> None:
+    """httpx imports its own command line if it can, and with it rich and click: up to a quarter of our start-up."""
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+
+
 def load_settings() -> None:
     from django.conf import settings
     from django.core.exceptions import ImproperlyConfigured
 
+    skip_httpx_command()
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dashboard.settings")
     try:
         os.environ["GPUDECK_HOME"] = str(settings.HOME)  # absolute, for child processes

@@ -4,12 +4,14 @@ import secrets
 import time
 
 from django.conf import settings
+from django.db import connection
 
 from dashboard.accounts.models import ApiToken
 from dashboard.demo.seed import add_people, add_policies, add_providers
 from dashboard.demo.simulation.hardware import Scenario
 from dashboard.demo.simulator import listen, provider_settings
-from dashboard.runtime.supervisor import Child, local_address, run_everything
+from dashboard.ops.settings_history import record_settings
+from dashboard.runtime.supervisor import Child, local_address, supervise
 from dashboard.wall.models import Display
 from fleet import audit
 
@@ -26,11 +28,13 @@ def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
             wall = Display.add("Demo wall")
         with audit.acting_as(audit.Author(researcher.username, "web", researcher.pk)):
             report_token = ApiToken.issue(researcher, "training runs", report_only=True)
+        record_settings()
         address = local_address(host, port)
         fleet = ["--gpus", str(gpus), "--seed", str(seed), "--epoch", str(scenario.epoch)]
         simulator = Child(
             "The simulator",
             ["simulate", *fleet, "--socket", str(listener.fileno()), "--report-to", address],
+            settings.HOME,
             sockets=(listener.fileno(),),
             environment={
                 "GPUDECK_SIMULATOR_TOKEN": token,
@@ -46,5 +50,6 @@ def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
             "The wall display needs no sign-in:",
             f"  {address}{wall}",
         ]
-        backfill = Child("The backfill", ["backfill", *fleet], once=True, forked=True)
-        run_everything(host, port, lambda: "\n".join(greeting), [simulator, backfill])
+        backfill = Child("The backfill", ["backfill", *fleet], settings.HOME, once=True)
+        connection.close()
+        supervise(settings.HOME, host, port, "\n".join(greeting), [simulator, backfill])

@@ -19,6 +19,7 @@ import environ
 from django.core.exceptions import ImproperlyConfigured
 
 SHORTEST_KEY = 32
+LISTENING_AT = "_GPUDECK_LISTENING_AT"  # not a setting: `gpudeck up` gives its children the web server's address in it
 _HOST = r"([a-z0-9.-]+|\[[0-9a-f:.]+\])"
 
 

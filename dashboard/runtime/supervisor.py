@@ -1,8 +1,10 @@
-"""`gpudeck up`: keeps the web server, beat and the workers running, and ends them all together."""
+"""Keeps the processes of `gpudeck up` running, and ends them all together.
+
+It uses no model and no Celery. Loading them would add a fifth to the memory of an embedded installation.
+"""
 
 import contextlib
 import ctypes
-import fcntl
 import http.client
 import logging
 import math
@@ -11,40 +13,35 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import FrameType
 
-import typer
-from django.conf import settings
-from django.db import connection
-
-from dashboard.accounts.models import SetupLink
-from dashboard.cli.forking import Fork
-from dashboard.cli.startup import fail
-from dashboard.links import set_listening_address
-from dashboard.ops.settings_history import record_settings
+from dashboard.runtime.environment import LISTENING_AT
 from dashboard.runtime.processes import DEATHS, RECENT_SECONDS, Record, Run, runs
-from fleet.config import add_detected_providers
-from fleet.models import Action, Feed
 
 logger = logging.getLogger(__name__)
 
 GRACE_SECONDS = 4
 MAX_RESTART_DELAY = 30
 PR_SET_PDEATHSIG = 1
+# With -P, a `jobs` or `dashboard` in the working directory is not imported in place of ours.
+GPUDECK = (sys.executable, "-P", "-m", "dashboard.cli.main")
 
 
 @dataclass
 class Child:
+    """One of gpudeck's commands, which is restarted whenever it ends."""
+
     name: str
     arguments: list[str]
+    home: Path
     once: bool = False  # it is done when it succeeds
     recorded: bool = False  # it keeps a record, which says when it is ready and why it died
     sockets: tuple[int, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
-    forked: bool = False  # where that can be done; it then gets no sockets or environment of its own
-    process: "subprocess.Popen[bytes] | Fork | None" = None
+    process: subprocess.Popen[bytes] | None = None
     started_at: float = 0
     start_after: float = 0
     delay: float = 0
@@ -84,20 +81,16 @@ class Child:
     def run(self) -> Run | None:
         """The record of its present process."""
         pid = self.process and str(self.process.pid)
-        return next((run for run in reversed(runs(settings.HOME)) if run.pid == pid), None)
+        return next((run for run in reversed(runs(self.home)) if run.pid == pid), None)
 
     @property
     def ready(self) -> bool:
         return not self.keeps_dying and (not self.recorded or bool((run := self.run()) and run.ready and run.running))
 
-    def _start(self) -> "subprocess.Popen[bytes] | Fork":
-        arguments = [*self.arguments, "--supervised"]
-        folder = settings.HOME  # not the caller's, whose own `jobs` or `dashboard` would be imported
-        if self.forked and sys.platform == "linux":
-            return Fork(arguments, folder, _end_with_parent)
+    def _start(self) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
-            [sys.executable, "-m", "dashboard.cli.main", *arguments],
-            cwd=folder,
+            [*GPUDECK, *self.arguments, "--supervised"],
+            cwd=self.home,
             env=os.environ | self.environment,
             pass_fds=self.sockets,
             stdin=subprocess.DEVNULL,
@@ -111,23 +104,13 @@ class Child:
                 os.killpg(self.process.pid, number)
 
 
-def _end_with_parent() -> None:
-    """Covers the one case that we cannot handle ourselves: our own `kill -9`."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+def run_to_end(*arguments: str) -> subprocess.CompletedProcess[str]:
+    """Runs one of gpudeck's commands and collects its output. Its errors and Ctrl-C go by way of our terminal."""
+    return subprocess.run([*GPUDECK, *arguments], stdout=subprocess.PIPE, text=True, preexec_fn=_end_with_parent)
 
 
-def _local(host: str) -> str:
-    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-
-
-def local_address(host: str, port: int) -> str:
-    local = _local(host)
-    return f"http://{f'[{local}]' if ':' in local else local}:{port}"
-
-
-def run_everything(host: str, port: int, welcome: Callable[[], str], others: Sequence[Child] = ()) -> None:
-    """`welcome` is called once this is known to be the home's only `up`. Its words wait until all are ready."""
+def supervise(home: Path, host: str, port: int, greeting: str, others: Sequence[Child] = ()) -> None:
+    """Returns after a stop signal, once every child has ended. `greeting` is printed when all of them are ready."""
     stop_signals: list[int] = []
 
     def request_stop(number: int, frame: FrameType | None) -> None:
@@ -136,57 +119,39 @@ def run_everything(host: str, port: int, welcome: Callable[[], str], others: Seq
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
             signal.signal(number, request_stop)
-    set_listening_address(local_address(host, port))
+    os.environ[LISTENING_AT] = local_address(host, port)
     children = [
-        Child("The web server", ["web", "--host", host, "--port", str(port)], forked=True, recorded=True),
-        Child("Beat", ["beat"], forked=True, recorded=True),
-        Child("The poll worker", ["worker", "--queue", "polls"], forked=True, recorded=True),
-        Child("The action worker", ["worker", "--queue", "actions"], forked=True, recorded=True),
+        Child("The web server", ["web", "--host", host, "--port", str(port)], home, recorded=True),
+        Child("Beat", ["beat"], home, recorded=True),
+        Child("The poll worker", ["worker", "--queue", "polls"], home, recorded=True),
+        Child("The action worker", ["worker", "--queue", "actions"], home, recorded=True),
         *others,
     ]
-    with _sole_owner():
-        record_settings()
-        greeting = welcome()
-        connection.close()
-        try:
-            while not stop_signals:
-                for child in children:
-                    child.keep_running()
-                if greeting and all(child.ready for child in children) and _answers(_local(host), port):
-                    typer.echo(greeting)
-                    greeting = ""
-                time.sleep(0.1 if greeting else 0.25)
-        finally:
-            _stop(children)
+    try:
+        while not stop_signals:
+            for child in children:
+                child.keep_running()
+            if greeting and all(child.ready for child in children) and _answers(_local(host), port):
+                print(greeting, flush=True)
+                greeting = ""
+            time.sleep(0.1 if greeting else 0.25)
+    finally:
+        _stop(children)
 
 
-@contextlib.contextmanager
-def _sole_owner() -> Iterator[None]:
-    with (settings.HOME / "up.lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            fail(f"another 'gpudeck up' is running on {settings.HOME}. Stop it, or set another GPUDECK_HOME.")
-        if connection.vendor == "sqlite":
-            # No other host shares this database, so these claims are the last run's, and need not be waited out.
-            Feed.objects.update(lease="", leased_until=None, dispatched_at=None)
-            Action.objects.filter(due_at__isnull=False).update(lease="", leased_until=None)
-        yield
+def local_address(host: str, port: int) -> str:
+    local = _local(host)
+    return f"http://{f'[{local}]' if ':' in local else local}:{port}"
 
 
-def welcome_owner(host: str, port: int) -> str:
-    address = settings.PUBLIC_URL or local_address(host, port)
-    lines = [f"gpudeck is running at {address}/", f"Its data is in {settings.HOME}. Ctrl-C stops it."]
-    if not (started := settings.HOME / "started").exists():
-        lines += [f"Added this machine as the provider {name}." for name in add_detected_providers()]
-        started.touch()
-    if SetupLink.needed():
-        lines += [
-            "",
-            "Create the first admin with this one-time link:",
-            f"  {address}/accounts/setup/{SetupLink.issue()}/",
-        ]
-    return "\n".join(lines)
+def _local(host: str) -> str:
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def _end_with_parent() -> None:
+    """Covers the one case that we cannot handle ourselves: our own `kill -9`."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _answers(host: str, port: int) -> bool:

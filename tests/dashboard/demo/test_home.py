@@ -3,7 +3,7 @@ import os
 import pytest
 import typer
 
-from dashboard.demo.home import forget_real_settings, fresh_home
+from dashboard.cli.demo import forget_real_settings, fresh_home
 
 
 @pytest.fixture
