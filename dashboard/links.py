@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 from django.conf import settings
 from django.urls import get_script_prefix, reverse
 
-_LISTENING_AT = "_GPUDECK_LISTENING_AT"  # not a setting: only the supervisor sets it, for its children
+from dashboard.runtime.environment import LISTENING_AT
 
 
 def link(name: str, *args: object, **query: object) -> str:
@@ -17,9 +17,4 @@ def link(name: str, *args: object, **query: object) -> str:
 
 def site_address() -> str:
     """What goes before a `link` in a message."""
-    return settings.PUBLIC_URL or os.environ.get(_LISTENING_AT, "http://127.0.0.1:8000")
-
-
-def set_listening_address(address: str) -> None:
-    """Child processes inherit it, and use it as the site's address when GPUDECK_URL is not set."""
-    os.environ[_LISTENING_AT] = address
+    return settings.PUBLIC_URL or os.environ.get(LISTENING_AT, "http://127.0.0.1:8000")

@@ -17,7 +17,7 @@ from typing import Annotated, Any
 import typer
 
 from dashboard.cli.demo import forget_real_settings, fresh_home
-from dashboard.cli.startup import Failure, Supervised, fail, load_settings, start_django
+from dashboard.cli.startup import Failure, Supervised, fail, importing, load_settings, start_django
 from dashboard.demo.simulation.hardware import DEFAULT_GPUS, MAX_GPUS, MIN_GPUS
 from dashboard.runtime.processes import Record, describe, locked_record
 
@@ -158,7 +158,7 @@ def web(
 
 def _load_application(record: Record) -> Callable[..., Any]:
     """It runs in a child of the web server, which would only learn that the child has ended."""
-    with _recording_errors(record):
+    with _recording_errors(record), importing():
         from dashboard.wsgi import application
     record.ready()
     return application
@@ -180,12 +180,18 @@ def worker(
         slots = {Queue.POLLS: POLL_SLOTS, Queue.ACTIONS: ACTION_SLOTS}
         queues = [queue] if queue else list(Queue)
         warnings.filterwarnings("ignore", "You're running the worker with superuser")  # seven lines from each worker
-        options = [f"--queues={','.join(queues)}", f"--concurrency={sum(slots[name] for name in queues)}"]
-        options += [f"--hostname={queue or 'all'}-{os.getpid()}@%h"]
-        quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
         worker_ready.connect(lambda **signal: record.ready(), weak=False)  # once the broker has let it in
         with _raising_fatal_error():
-            app.start(["--quiet", "worker", "--pool=threads", *options, *quiet])
+            app.Worker(  # not by way of Celery's command line, which loads 11 MB that no worker uses
+                hostname=f"{queue or 'all'}-{os.getpid()}@{socket.gethostname()}",
+                queues=[name.value for name in queues],
+                pool_cls="threads",
+                concurrency=sum(slots[name] for name in queues),
+                quiet=True,
+                without_gossip=True,
+                without_mingle=True,
+                without_heartbeat=True,
+            ).start()
 
 
 def beat(supervised: Supervised = False) -> None:
@@ -197,7 +203,7 @@ def beat(supervised: Supervised = False) -> None:
         from dashboard.celery import app
 
         beat_init.connect(lambda **signal: record.ready(), weak=False)
-        app.start(["--quiet", "beat"])
+        app.Beat(quiet=True).run()
 
 
 def _listen_on(host: str, port: int) -> str:

@@ -53,15 +53,26 @@ def start_django(*, migrate: bool = True) -> None:
     from django.db import DatabaseError
 
     load_settings()
-    gc.set_threshold(YOUNG_OBJECTS)
-    django.setup()
-    gc.freeze()  # what has been imported stays, so the collector need not search it again
+    with importing():
+        django.setup()
     try:
         if migrate:
             _migrate()
     except DatabaseError as error:
         where = "DATABASE_URL" if os.environ.get("DATABASE_URL") else "the database in GPUDECK_HOME"
         fail(f"cannot use {where}: {' '.join(str(error).split())}")
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """What is imported stays for good, so the garbage collector need not search it, now or later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(YOUNG_OBJECTS)
+        gc.enable()
 
 
 def migrate_only_if_new() -> None:

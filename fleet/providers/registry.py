@@ -1,41 +1,43 @@
 """The provider kinds: those built in, and those that other packages offer by entry point."""
 
 import logging
+from collections import UserDict
+from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
+from pkgutil import resolve_name
+from typing import Any, cast
 
 from fleet.providers.base import Adapter
-from fleet.providers.dhbw.adapter import DhbwAdapter
-from fleet.providers.exporter.adapter import ExporterAdapter
-from fleet.providers.hydra.adapter import HydraAdapter
-from fleet.providers.jupyterhub.adapter import JupyterHubAdapter
-from fleet.providers.kubernetes.adapter import KubernetesAdapter
-from fleet.providers.lightning.adapter import LightningAdapter
-from fleet.providers.mswarm.adapter import MswarmAdapter
-from fleet.providers.nosana.adapter import NosanaAdapter
-from fleet.providers.nvidia_smi.adapter import NvidiaSmiAdapter
-from fleet.providers.prometheus.adapter import PrometheusAdapter
-from fleet.providers.slurm.adapter import SlurmAdapter
 
 logger = logging.getLogger(__name__)
 
 GROUP = "gpudeck.providers"
-BUILT_IN: tuple[type[Adapter], ...] = (
-    SlurmAdapter,
-    KubernetesAdapter,
-    JupyterHubAdapter,
-    ExporterAdapter,
-    PrometheusAdapter,
-    NvidiaSmiAdapter,
-    NosanaAdapter,
-    DhbwAdapter,
-    HydraAdapter,
-    MswarmAdapter,
-    LightningAdapter,
-)
+BUILT_IN = {
+    "slurm": "fleet.providers.slurm.adapter:SlurmAdapter",
+    "kubernetes": "fleet.providers.kubernetes.adapter:KubernetesAdapter",
+    "jupyterhub": "fleet.providers.jupyterhub.adapter:JupyterHubAdapter",
+    "exporter": "fleet.providers.exporter.adapter:ExporterAdapter",
+    "prometheus": "fleet.providers.prometheus.adapter:PrometheusAdapter",
+    "nvidia-smi": "fleet.providers.nvidia_smi.adapter:NvidiaSmiAdapter",
+    "nosana": "fleet.providers.nosana.adapter:NosanaAdapter",
+    "dhbw": "fleet.providers.dhbw.adapter:DhbwAdapter",
+    "hydra": "fleet.providers.hydra.adapter:HydraAdapter",
+    "mswarm": "fleet.providers.mswarm.adapter:MswarmAdapter",
+    "lightning": "fleet.providers.lightning.adapter:LightningAdapter",
+}
 
 
-def kinds() -> dict[str, type[Adapter]]:
+class Kinds(UserDict[str, Any]):
+    """Adapter classes by kind. One that is given as a path is imported on first use, since most sites use few kinds."""
+
+    def __getitem__(self, kind: str) -> type[Adapter]:
+        if isinstance(self.data[kind], str):
+            self.data[kind] = resolve_name(self.data[kind])
+        return cast(type[Adapter], self.data[kind])
+
+
+def kinds() -> Mapping[str, type[Adapter]]:
     return _load()[0]
 
 
@@ -44,9 +46,9 @@ def plug_in_problems() -> list[str]:
 
 
 @cache
-def _load() -> tuple[dict[str, type[Adapter]], list[str]]:
+def _load() -> tuple[Kinds, list[str]]:
     """A faulty plug-in is left out, so that the other providers go on."""
-    found, problems = {adapter.kind: adapter for adapter in BUILT_IN}, []
+    found, problems = Kinds(BUILT_IN), []
     for point in sorted(entry_points(group=GROUP), key=lambda point: (point.name, point.value)):
         try:
             adapter = _adapter_at(point)

@@ -1,4 +1,5 @@
 from importlib.metadata import EntryPoint
+from pkgutil import resolve_name
 
 import pytest
 
@@ -31,6 +32,10 @@ def test_a_plug_in_that_is_not_sound_is_left_out_and_reported(target, why, monke
     monkeypatch.setattr(registry, "entry_points", lambda group: points)
     found = registry._load.__wrapped__()
     monkeypatch.setattr(registry, "_load", lambda: found)
-    assert list(registry.kinds().values()) == [*registry.BUILT_IN, Sound]
+    assert list(registry.kinds().values()) == [*map(resolve_name, registry.BUILT_IN.values()), Sound]
     [check] = [check for check in examine() if check.subject == "plug-in"]
     assert check.level == "error" and "'odd'" in check.text and why in check.text and why in caplog.text
+
+
+def test_each_built_in_kind_is_listed_under_its_own_name():
+    assert [registry.kinds()[kind].kind for kind in registry.BUILT_IN] == list(registry.BUILT_IN)
