@@ -9,10 +9,9 @@ class FleetConfig(AppConfig):
         from fleet.metrics import store as metrics
         from fleet.polling import stores
         from fleet.polling.engine import feed_failed, register_store
-        from fleet.polling.stores import prepare_nodes
         from fleet.providers.reports import Metrics, MetricsHistory, NodeListing, QuotaListing
 
-        register_store(NodeListing, prepare_nodes)
+        register_store(NodeListing, stores.prepare_nodes)
         register_store(Metrics, metrics.prepare_metrics)
         register_store(MetricsHistory, metrics.prepare_history)
         register_store(QuotaListing, stores.prepare_quotas)

@@ -52,7 +52,7 @@ _author: ContextVar[Callable[[], Author]] = ContextVar("author", default=_shell_
 
 @contextmanager
 def acting_as(author: Author | Callable[[], Author]) -> Iterator[None]:
-    """A function is asked only once there is something to record."""
+    """If `author` is a function, it is called only when there is something to record."""
     token = _author.set(author if callable(author) else lambda: author)
     try:
         yield
@@ -142,7 +142,7 @@ def _or_none(value: Any) -> Any:
 
 
 def _without_common(items: list[Any], others: list[Any]) -> list[Any]:
-    """Else the one address that changed among thousands would be cut off."""
+    """Otherwise the one address that changed among thousands would be cut off."""
     common = set(map(str, others))
     own = [item for item in items if str(item) not in common]
     return [f"({len(items) - len(own):,} unchanged)", *own]

@@ -1,4 +1,4 @@
-"""Messages to workers. The database holds the work, so a message is only a nudge and may be lost."""
+"""Messages to workers. The database holds the work, so a message only wakes a worker, and may be lost."""
 
 import logging
 
@@ -11,6 +11,7 @@ ACTION_QUEUE = "actions"
 
 
 def enqueue(task: str, queue: str, *args: int) -> bool:
+    """False if the broker could not be reached."""
     try:
         current_app.send_task(task, args, queue=queue, expires=60, retry=False, ignore_result=True)
     except Exception as error:  # each transport raises its own kinds
@@ -19,8 +20,16 @@ def enqueue(task: str, queue: str, *args: int) -> bool:
     return True
 
 
+def enqueue_poll(feed_id: int) -> bool:
+    return enqueue("fleet.tasks.poll_feed", POLL_QUEUE, feed_id)
+
+
+def enqueue_action(action_id: int) -> bool:
+    return enqueue("fleet.tasks.advance_action", ACTION_QUEUE, action_id)
+
+
 def drop_oldest(queue: str, keep: int) -> None:
-    """Nudges are sent again while no worker takes them, and would otherwise pile up without end."""
+    """Messages are sent again while no worker takes them, and would otherwise pile up without end."""
     try:
         with current_app.pool.acquire(block=True) as broker:
             channel = broker.default_channel  # type: ignore[attr-defined]  # the stubs take it for a producer
@@ -28,11 +37,3 @@ def drop_oldest(queue: str, keep: int) -> None:
                 channel.basic_get(queue, no_ack=True)
     except Exception as error:
         logger.warning("The broker's queue %s could not be shortened: %s", queue, error)
-
-
-def enqueue_poll(feed_id: int) -> bool:
-    return enqueue("fleet.tasks.poll_feed", POLL_QUEUE, feed_id)
-
-
-def enqueue_action(action_id: int) -> bool:
-    return enqueue("fleet.tasks.advance_action", ACTION_QUEUE, action_id)

@@ -59,9 +59,9 @@ class Pool:
 
 
 def group_identical_nodes(nodes: QuerySet[Node]) -> list[tuple[Node, list[int]]]:
-    """The ids of the nodes that have the same provider, partitions and slots, each set with a stand-in for them.
+    """Groups the nodes that have the same provider, partitions and slots. Each group is an unsaved example and the ids.
 
-    A large fleet has few such sets, so this is far quicker than loading its nodes.
+    A large fleet has few such groups, so this is far quicker than loading its nodes.
     """
     lists = ("partitions", "gpus", "faulty", "labelled")
     ids: dict[tuple[Any, ...], list[int]] = defaultdict(list)
@@ -79,8 +79,8 @@ def group_identical_nodes(nodes: QuerySet[Node]) -> list[tuple[Node, list[int]]]
 
 @shared("nodes")
 def fleet_pools(stale_providers: frozenset[int]) -> list[Pool]:
-    alike = group_identical_nodes(Node.objects.current().order_by("sort_name"))
-    return _pools(((node, len(ids)) for node, ids in alike), stale_providers)
+    groups = group_identical_nodes(Node.objects.current().order_by("sort_name"))
+    return _pools(((node, len(ids)) for node, ids in groups), stale_providers)
 
 
 def pools(nodes: Iterable[Node], stale_providers: Collection[int]) -> list[Pool]:
@@ -112,7 +112,7 @@ def _recount(states: Counter[str], instead_of_free: GpuState) -> Counter[str]:
 
 
 class ReservedSlots(NamedTuple):
-    """Slots that are kept from others, and free to the person who asks."""
+    """Slots of one node that are closed to others, and free to the person who asks."""
 
     node_id: int
     indices: tuple[int, ...]
@@ -120,7 +120,7 @@ class ReservedSlots(NamedTuple):
 
 
 class ReservedGpus(NamedTuple):
-    """The GPUs of one model that an opening frees."""
+    """The GPUs of one model that a person's reserved slots add to those free on a node."""
 
     node: Node
     model: str
@@ -150,7 +150,7 @@ def reserved_gpus(reserved_slots: Sequence[ReservedSlots]) -> Iterator[ReservedG
 def own_pools(
     common: list[Pool], reserved_slots: Sequence[ReservedSlots], stale_providers: Collection[int]
 ) -> list[Pool]:
-    """As one person has them. `common` is left as it is."""
+    """The pools with one person's reserved GPUs counted as free. `common` is left as it is."""
     if not reserved_slots:
         return common
     closed = _closed_partitions()

@@ -1,4 +1,4 @@
-"""Adding, changing, pausing and archiving providers. The web form and `gpudeck apply` both end here."""
+"""Adding, changing, pausing and archiving providers. The web form and `gpudeck apply`'s TOML file both end here."""
 
 import hashlib
 import os
@@ -27,6 +27,8 @@ from fleet.sites import link_site
 TEST_SECONDS = 20
 
 provider_archived = Signal()
+
+MAX_FILE_BYTES = 2**20
 
 
 def adapter_for(kind: object) -> type[Adapter]:
@@ -76,15 +78,15 @@ def save_provider(name: str, adapter: type[Adapter], values: Mapping[str, Any]) 
     in_use = provider.pk and not (provider.archived_at or provider.needs_credentials)
     if in_use and (plain, secrets) == (provider.settings, stored_secrets(provider)):
         return "unchanged"
-    before = _described(provider) if provider.pk else None
-    if _connection(plain) != _connection(provider.settings):
+    before = _audit_values(provider) if provider.pk else None
+    if _connection_settings(plain) != _connection_settings(provider.settings):
         provider.facts = {}
     old_site = provider.site
     provider.settings, provider.secrets = plain, encryption.encrypt(secrets)
     provider.site = plain.get("site") or name
     provider.archived_at = provider.token_expires_at = None
     _save(provider, old_site)
-    audit.record("change" if before else "add", "provider", provider, before, _described(provider))
+    audit.record("change" if before else "add", "provider", provider, before, _audit_values(provider))
     return outcome
 
 
@@ -113,7 +115,7 @@ def set_archived(provider: Provider, archived: bool) -> None:
     _save(provider)
 
 
-def _described(provider: Provider) -> audit.Values:
+def _audit_values(provider: Provider) -> audit.Values:
     given = {**provider.settings, **stored_secrets(provider)}
     declared = provider.adapter_class.all_settings()
     values = {setting.name: _for_audit(setting, given.get(setting.name)) for setting in declared}
@@ -130,7 +132,7 @@ def _for_audit(setting: Setting, value: Any) -> Any:
     return target_lines(value) if setting.type == "targets" and value else value
 
 
-def _connection(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _connection_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     common = {setting.name for setting in COMMON_SETTINGS}
     return {key: value for key, value in settings.items() if key not in common}
 
@@ -172,12 +174,9 @@ def sync_feeds(provider: Provider) -> None:
         )
 
 
-# The TOML file that `gpudeck apply` reads.
-
-MAX_BYTES = 2**20
-
-
 class FileError(Exception):
+    """All that is wrong with a TOML file of providers."""
+
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
@@ -185,6 +184,8 @@ class FileError(Exception):
 
 @dataclass(frozen=True)
 class Entry:
+    """One validated provider from a TOML file."""
+
     name: str
     adapter: type[Adapter]
     values: dict[str, Any]
@@ -243,10 +244,10 @@ def _located(name: str, error: SettingsError) -> list[str]:
 def _parse(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise FileError(f"It cannot be read: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
+    if len(data) > MAX_FILE_BYTES:
         raise FileError("It is larger than the 1 MiB limit.")
     try:
         text = re.sub(r"\r\n?", "\n", decode_text(data))

@@ -48,7 +48,7 @@ class Actor:
         return names
 
     def may_see_inside(self, provider: Provider, owner: str) -> bool:
-        """Whether they may read a job's log, and report for it."""
+        """Whether they may read a job's log, and report its training progress."""
         return self.is_operator or owner in self.names_at(provider)
 
     def why_forbidden(self, provider: Provider | None, owner: str | None, *, spends: bool = False) -> str:

@@ -1,4 +1,8 @@
-"""Within a site a machine counts once, however many providers report it."""
+"""Within a site a machine counts once, however many providers report it.
+
+Providers give one machine different domains, or none, so names match up to their first dot. Where one provider tells
+two machines apart only after it, names that begin like theirs match on as many parts as that takes.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -19,16 +23,11 @@ from fleet.models import ChangeCounter, Fault, Machine, Node, Provider
 from fleet.permissions import Actor
 from fleet.providers.reports import NodeReading, host_name, machine_name, same_host
 
-# Which names of a site mean the same machine.
-#
-# Providers give one machine different domains, or none, so names match up to their first dot. Where one provider tells
-# two machines apart only after it, names that begin like theirs match on as many parts as that takes.
-
-LISTED = ("provider_id", "name", "scheduled")  # what is needed of each node
+_NODE_COLUMNS = ("provider_id", "name", "scheduled")  # what is needed of each node
 
 
 class Candidate(NamedTuple):
-    """A machine."""
+    """A stored machine that a name may refer to."""
 
     pk: int
     key: str
@@ -36,6 +35,8 @@ class Candidate(NamedTuple):
 
 
 class MachineNames:
+    """Decides which names of a site mean the same machine."""
+
     def __init__(self, nodes: Iterable[tuple[int, str, bool]], readings: Sequence[NodeReading] = ()) -> None:
         # A machine's GPUs and its host can come under different names, so each is a list of its own.
         listed: list[tuple[object, str, bool]] = list(nodes)
@@ -54,7 +55,7 @@ class MachineNames:
 
     @classmethod
     def of_site(cls, site: str, readings: Sequence[NodeReading]) -> "MachineNames":
-        nodes = Node.objects.filter(provider__site=site, retired_at=None).values_list(*LISTED)
+        nodes = Node.objects.filter(provider__site=site, retired_at=None).values_list(*_NODE_COLUMNS)
         return cls(nodes, readings)
 
     def key(self, name: str) -> str:
@@ -70,7 +71,7 @@ class MachineNames:
 
 
 def choose(machines: Sequence[Candidate], names: Collection[str]) -> int | None:
-    """The id of the machine with these names, among those of their key. There are several once namesakes have left."""
+    """The id of the machine with these names, among those of their key: several, once a namesake has left."""
     if len(machines) > 1:
         machines = [item for item in machines if any(same_host(item.key, host_name(name)) for name in names)]
         machines = sorted(machines, key=lambda item: item.gpus_at.timestamp() if item.gpus_at else 0)
@@ -112,15 +113,16 @@ def _parts_to_tell_apart(hosts: Collection[str]) -> int:
 
 
 def link_site(site: str) -> bool:
-    """Ties nodes to their machines, and picks the node that stands for each. True if anything changed.
+    """Ties nodes to their machines, and picks each machine's primary node. True if anything changed.
 
-    That is a scheduler's if there is one, else that of the provider whose readings are in use.
+    The primary is a scheduler's if there is one, else that of the provider whose readings are in use. The others are
+    marked as duplicates.
     """
     machines = list(Machine.objects.filter(site=site).values_list(*Candidate._fields, "gpus_provider"))
     readers = {pk: reader for pk, *_, reader in machines}
     nodes = Node.objects.filter(provider__site=site, retired_at=None)
     rows = list(nodes.values("pk", "provider_id", "name", "scheduled", "duplicate", "machine_id"))
-    names = MachineNames(map(itemgetter(*LISTED), rows))
+    names = MachineNames(map(itemgetter(*_NODE_COLUMNS), rows))
     alike = names.grouped(Candidate(*machine[:-1]) for machine in machines)
     groups = defaultdict(list)
     for node in rows:
@@ -129,9 +131,11 @@ def link_site(site: str) -> bool:
     for key, group in groups.items():
         machine_id = choose(alike[key], [node["name"] for node in group])
         reader = readers.get(machine_id)
-        first = min(group, key=lambda node: (not node["scheduled"], node["provider_id"] != reader, node["provider_id"]))
+        primary = min(
+            group, key=lambda node: (not node["scheduled"], node["provider_id"] != reader, node["provider_id"])
+        )
         for node in group:
-            duplicate = node["provider_id"] != first["provider_id"]
+            duplicate = node["provider_id"] != primary["provider_id"]
             if (duplicate, machine_id) != (node["duplicate"], node["machine_id"]):
                 changed = True
                 Node.objects.filter(pk=node["pk"]).update(duplicate=duplicate, machine_id=machine_id)
@@ -140,9 +144,9 @@ def link_site(site: str) -> bool:
 
 def _mark_faulty(nodes: QuerySet[Node]) -> bool:
     """Also forgets the labels of readings that have gone stale."""
-    troubled = Fault.objects.filter(ended_at=None).values("machine_id")
+    with_faults = Fault.objects.filter(ended_at=None).values("machine_id")
     outdated = ~Q(labelled=[]) & ~Q(machine__gpus_until__gt=timezone.now())
-    affected = list(nodes.filter(Q(machine__in=troubled) | ~Q(faulty=[]) | outdated).select_related("machine"))
+    affected = list(nodes.filter(Q(machine__in=with_faults) | ~Q(faulty=[]) | outdated).select_related("machine"))
     faults = open_faults([node.machine_id for node in affected if node.machine_id])
     changed = []
     for node in affected:

@@ -118,7 +118,7 @@ class JobTargets(Targets[Job]):
             return dict.fromkeys(abilities, Ability("The job is no longer listed, and its outcome is being asked for."))
         return abilities
 
-    def vet(self, actor: Actor, target: Job, verb: str, params: Mapping[str, Any]) -> None:
+    def validate(self, actor: Actor, target: Job, verb: str, params: Mapping[str, Any]) -> None:
         if verb != "extend":
             return
         minutes = params.get("minutes")

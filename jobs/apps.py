@@ -8,8 +8,7 @@ class JobsConfig(AppConfig):
         from fleet.actions.targets import register_targets
         from fleet.config import provider_archived
         from fleet.metrics.store import gpus_read
-        from fleet.models import Provider
-        from fleet.polling.engine import register_store
+        from fleet.polling.engine import register_store, register_stored_jobs
         from fleet.providers.reports import JobHistory, JobListing, JobMetrics, JobUpdates
         from jobs.actions import JobTargets, ProviderTargets
         from jobs.efficiency.summaries import add_readings, prepare_readings
@@ -23,7 +22,7 @@ class JobsConfig(AppConfig):
         register_store(JobMetrics, prepare_readings)
         register_targets(JobTargets())
         register_targets(ProviderTargets())
-        Provider.memory_of = DatabaseJobs
+        register_stored_jobs(DatabaseJobs)
         ingest.training_reported.connect(take_from_provider)
         gpus_read.connect(add_readings)
         provider_archived.connect(missing.give_up_on_live_jobs)

@@ -9,6 +9,7 @@ from cachetools import TLRUCache, cached
 
 from fleet.db import release_connection
 from fleet.permissions import Actor
+from fleet.polling.engine import online_adapter
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
 from fleet.providers.utils.text import clean, screen_lines
@@ -90,7 +91,7 @@ def _fetch_tail(work: Job, part: str, max_bytes: int) -> Log:
 
 def _fetch(work: Job, part: str, max_bytes: int) -> Log:
     try:
-        adapter = work.provider.connect(FETCH_SECONDS)
+        adapter = online_adapter(work.provider, FETCH_SECONDS)
         release_connection()
         tail = adapter.read_log(work.as_report(), part, max_bytes)
     except ProviderError as error:

@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from fleet.models import Provider
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, Event, JobKind, JobReport, JobState
-from fleet.quick import QuickJsonField, QuickModel
 from jobs.indexes import WordIndex
 
 IDLE_BELOW = 1.0  # percent
@@ -82,7 +81,7 @@ def seconds_between(start: datetime | None, end: datetime | None) -> float | Non
     return None if start is None else max(0.0, ((end or timezone.now()) - start).total_seconds())
 
 
-class Job(QuickModel):
+class Job(models.Model):
     """A job as of its latest attempt. Providers reuse ids, so `native_id` alone does not identify one."""
 
     provider = models.ForeignKey(Provider, models.CASCADE, related_name="jobs", db_index=False)
@@ -102,7 +101,7 @@ class Job(QuickModel):
     gpus = models.IntegerField(null=True)
     gpu_model = models.CharField(max_length=255, blank=True)
     tasks = models.IntegerField(null=True)
-    nodes = QuickJsonField(default=list)
+    nodes = models.JSONField(default=list)
     submitted_at = models.DateTimeField(null=True)  # of the first attempt
     queued_at = models.DateTimeField(null=True)  # of the latest
     started_at = models.DateTimeField(null=True)
@@ -113,23 +112,23 @@ class Job(QuickModel):
     exit_code = models.IntegerField(null=True)
     restarts = models.IntegerField(null=True)
     progress = models.FloatField(null=True)
-    messages = QuickJsonField(default=list)  # the provider's own events
+    messages = models.JSONField(default=list)  # the provider's own events
     url = models.TextField(blank=True)
     last_activity = models.DateTimeField(null=True)
     parent = models.CharField(max_length=255, blank=True)
     waits_on = models.CharField(max_length=255, blank=True)
-    aliases = QuickJsonField(default=list)
-    runs_as = QuickJsonField(default=list)
+    aliases = models.JSONField(default=list)
+    runs_as = models.JSONField(default=list)
     # Another provider's job that is the same workload, and stands for it in lists: a pod's hub server.
     front = models.ForeignKey("self", models.SET_NULL, null=True, related_name="backing", db_index=False)
-    panels = QuickJsonField(default=list)
-    details = QuickJsonField(default=dict)
-    ref = QuickJsonField(default=dict)
+    panels = models.JSONField(default=list)
+    details = models.JSONField(default=dict)
+    ref = models.JSONField(default=dict)
 
     listed = models.BooleanField(default=False)  # in the provider's live listing, or missing from it and unsettled
     missing_since = models.DateTimeField(null=True)
     last_seen_at = models.DateTimeField(null=True)  # set while listings do not show it
-    recorded_outcome = QuickJsonField(null=True)  # what history says, held back until the listing agrees
+    recorded_outcome = models.JSONField(null=True)  # what history says, held back until the listing agrees
     fingerprint = models.BigIntegerField(default=0)
     observed_at = models.DateTimeField()
 
@@ -213,7 +212,7 @@ class Job(QuickModel):
         )
 
 
-class Attempt(QuickModel):
+class Attempt(models.Model):
     """One pass through the queue, and the run that followed it if one did."""
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="attempts")
@@ -231,7 +230,7 @@ class Attempt(QuickModel):
     # The job has these only as of its latest attempt.
     gpu_model = models.CharField(max_length=255, blank=True)
     project = models.CharField(max_length=255, blank=True)
-    runs_as = QuickJsonField(default=list)  # every name that it has had: a hub forgets them as a server stops
+    runs_as = models.JSONField(default=list)  # every name that it has had: a hub forgets them as a server stops
 
     class Meta:
         indexes = [models.Index(fields=["job"], condition=models.Q(ended_at=None), name="open_attempts")]
@@ -249,7 +248,7 @@ def total_cost(attempts: Iterable[Attempt]) -> tuple[float, str] | None:
     return (sum(cost for cost, unit in priced if unit == priced[-1][1]), priced[-1][1]) if priced else None
 
 
-class Allocation(QuickModel):
+class Allocation(models.Model):
     """An attempt's hold on one GPU, or on a node where the slots are not known."""
 
     attempt = models.ForeignKey(Attempt, models.CASCADE, related_name="allocations")
@@ -264,15 +263,15 @@ class Allocation(QuickModel):
         indexes = [models.Index(fields=["node", "ended_at"])]
 
 
-class GpuUse(QuickModel):
+class GpuUse(models.Model):
     """An attempt's running summary of its GPU readings, which outlives them."""
 
     attempt = models.OneToOneField(Attempt, models.CASCADE, related_name="gpu_use")
-    gpus = QuickJsonField(default=list)  # a GpuSummary for each
+    gpus = models.JSONField(default=list)  # a GpuSummary for each
     read_until = models.DateTimeField(null=True)  # when the three below go stale
     idle_gpus = models.IntegerField(default=0)
     idle_streak_seconds = models.FloatField(default=0)  # summed over those GPUs
-    spark = QuickJsonField(default=dict)
+    spark = models.JSONField(default=dict)
 
     class Meta:
         indexes = [models.Index(fields=["read_until", "idle_gpus"])]
@@ -298,11 +297,11 @@ class Training(models.Model):
     attempt = models.OneToOneField(Attempt, models.CASCADE, related_name="training")
     step = models.BigIntegerField(null=True)
     total_steps = models.BigIntegerField(null=True)
-    curves = QuickJsonField(default=dict)  # by figure: [step, value] pairs; the value is null for NaN or infinity
+    curves = models.JSONField(default=dict)  # by figure: [step, value] pairs; the value is null for NaN or infinity
     remaining_seconds = models.FloatField(null=True)  # the trainer's own estimate, as of `moved_at`
     moved_at = models.DateTimeField(null=True)  # when we last saw the step count grow
     longest_pause = models.FloatField(null=True)  # seconds between two such moves
-    marks = QuickJsonField(default=list)  # [epoch, step] of recent moves, for its pace
+    marks = models.JSONField(default=list)  # [epoch, step] of recent moves, for its pace
     created_at = models.DateTimeField(default=timezone.now)
     counted_minute = models.BigIntegerField(default=0)  # for the rate limit
     counted_reports = models.IntegerField(default=0)

@@ -21,36 +21,50 @@ from fleet.actions.targets import Refusal, targets_named
 from fleet.broker import ACTION_QUEUE, drop_oldest, enqueue_action
 from fleet.db import release_connection, retry_during_outage, storable
 from fleet.models import Action, ActionState, ChangeCounter, Feed
+from fleet.polling.engine import online_adapter
 from fleet.polling.validation import encodable, validate_answers, validated
 from fleet.providers.base import Evidence, Order, Plan
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.utils.text import clean
 
-# An action that no person asked for can lose its grounds while it waits. Its source gets the last word.
-
-_by_source: dict[str, Callable[[Action], None]] = {}
-
-
-def register_last_check(source: str, check: Callable[[Action], None]) -> None:
-    """`check` runs just before the action is sent, once its target has been read again, and may raise a Refusal."""
-    _by_source[source] = check
-
-
-def run_last_check(action: Action) -> None:
-    if check := _by_source.get(action.source):
-        check(action)
-
-
-# Beat's part: nudging the actions that have work left, and failing those that waited too long.
+logger = logging.getLogger(__name__)
 
 SWEEP_AFTER = timedelta(seconds=2)
 MAX_WAIT = timedelta(minutes=5)
 TOO_LATE = "It could not be sent within five minutes, so it was dropped. Nothing was sent."
 PER_SWEEP = 50
-KEPT_NUDGES = 1000
+MAX_QUEUED_MESSAGES = 1000
+
+
+CALL_SECONDS = 30
+LEASE_SECONDS = CALL_SECONDS + 15
+WATCH_FOR = timedelta(minutes=3)
+FIRST_CHECK_DELAYS = (0.0, 0.3, 0.7)  # seconds before each of the first checks, which do not wait for beat
+AT_ONCE_PER_PROVIDER = 4
+ACTION_SLOTS = 32
+NOT_REPEATED = "It may or may not have happened, and it is not sent again: check before you repeat it."
+HALF_DONE = "Its first step was carried out, and the next was not sent."
+STEP_TOO_LATE = f"{HALF_DONE} Five minutes have passed."
+
+
+_last_checks: dict[str, Callable[[Action], None]] = {}
+
+
+def register_last_check(source: str, check: Callable[[Action], None]) -> None:
+    """For actions that a policy asks for, whose reason can lapse while they wait.
+
+    `check` runs just before the action is sent, once its target has been read again, and may raise a Refusal.
+    """
+    _last_checks[source] = check
+
+
+def run_last_check(action: Action) -> None:
+    if check := _last_checks.get(action.source):
+        check(action)
 
 
 def sweep_actions() -> None:
+    """Run by beat. Enqueues the actions that have work left, and fails those that waited too long."""
     now = timezone.now()
     due = Action.objects.filter(leases.unleased(), due_at__lte=now)
     found = due.order_by("due_at").values_list("pk", "state", "requested_at")[:PER_SWEEP]
@@ -62,23 +76,11 @@ def sweep_actions() -> None:
         elif row.update(due_at=now + 2 * SWEEP_AFTER) and not enqueue_action(pk):
             return
     if found:
-        drop_oldest(ACTION_QUEUE, keep=KEPT_NUDGES)
-
-
-logger = logging.getLogger(__name__)
-
-CALL_SECONDS = 30
-LEASE_SECONDS = CALL_SECONDS + 15
-WATCH_FOR = timedelta(minutes=3)
-FIRST_CHECK_DELAYS = (0.0, 0.3, 0.7)  # pauses before the first looks, which need not wait for beat
-AT_ONCE_PER_PROVIDER = 4
-ACTION_SLOTS = 32
-NOT_REPEATED = "It may or may not have happened, and it is not sent again: check before you repeat it."
-HALF_DONE = "Its first step was carried out, and the next was not sent."
-STEP_TOO_LATE = f"{HALF_DONE} Five minutes have passed."
+        drop_oldest(ACTION_QUEUE, keep=MAX_QUEUED_MESSAGES)
 
 
 def advance(action_id: int) -> None:
+    """Run by a worker. Sends the action if it is new, and otherwise checks for its effect."""
     action = Action.objects.select_related("provider").filter(pk=action_id, due_at__isnull=False).first()
     if action is None or _must_wait(action):
         return
@@ -91,7 +93,7 @@ def advance(action_id: int) -> None:
         if action.state == ActionState.REQUESTED:
             run.send()
         else:
-            run.look()
+            run.check()
     finally:
         run.release()
     waiting = Action.objects.filter(leases.unleased(), provider=action.provider, state=ActionState.REQUESTED)
@@ -111,9 +113,11 @@ def _must_wait(action: Action) -> bool:
 
 
 class _Run:
+    """One worker's handling of one action, for as long as it holds the lease."""
+
     def __init__(self, action: Action, lease: str) -> None:
         self.action = action
-        self.ours = Action.objects.filter(pk=action.pk, lease=lease)
+        self.leased = Action.objects.filter(pk=action.pk, lease=lease)
         self.targets = targets_named(action.target_type)
         self.target = self.targets.model._default_manager.filter(pk=action.target_id).first()
         earlier = Action.objects.filter(target_type=action.target_type, target_id=action.target_id, pk__lt=action.pk)
@@ -149,26 +153,26 @@ class _Run:
         try:
             answer = clean(plan.send() or "Accepted.", 1000)
         except Exception as raised:
-            self._after_failed_call(self._explain(raised))
+            self._after_failed_call(self._as_provider_error(raised))
             return
         self._update(answer=answer, expect=storable(encodable(plan.expect)), message="Accepted. Checking.")
         for pause in FIRST_CHECK_DELAYS:
             time.sleep(pause)
-            if not self.look():
+            if not self.check():
                 break
 
     def _plan(self) -> Plan:
         self._require_in_time()
         if self.target is None:
             raise Refusal("Its target no longer exists.")
-        adapter = validate_answers(self.action.provider.connect(CALL_SECONDS))
+        adapter = validate_answers(online_adapter(self.action.provider, CALL_SECONDS))
         release_connection()
         try:
             plan = self.targets.plan(adapter, self.action, self.order, self.target)
         except Refusal:
             raise
         except Exception as raised:
-            raise self._explain(raised) from None
+            raise self._as_provider_error(raised) from None
         self.action.provider.refresh_from_db()
         self._require_in_time()
         run_last_check(self.action)
@@ -187,18 +191,18 @@ class _Run:
         if not error.may_have_acted:
             self._finish(ActionState.FAILED, str(error))
             return
-        self._settle(self._evidence(), unknown=f"{error} {NOT_REPEATED}")
+        self._record_evidence(self._read_evidence(), unknown=f"{error} {NOT_REPEATED}")
 
-    def look(self) -> bool:
-        """Reads the target back. True if it is worth looking again soon."""
+    def check(self) -> bool:
+        """Reads the target back. True if it is worth checking again soon."""
         action = self.action
         later = Action.objects.filter(target_type=action.target_type, target_id=action.target_id, pk__gt=action.pk)
         if later.filter(verb=action.verb, sent_at__isnull=False).exists():
             self._finish(ActionState.UNKNOWN, "It was repeated before its effect showed, so its own part is not known.")
             return False
-        evidence = self._evidence()
+        evidence = self._read_evidence()
         if evidence.then:
-            self._go_on(evidence.then)
+            self._send_next_step(evidence.then)
             return False
         if action.state == ActionState.UNKNOWN:
             unknown = action.message
@@ -208,10 +212,10 @@ class _Run:
             unknown = f"The provider accepted it, but shows no effect. {evidence.message}"
         else:
             unknown = ""
-        self._settle(evidence, unknown)
+        self._record_evidence(evidence, unknown)
         return action.state == ActionState.SENT
 
-    def _go_on(self, plan: Plan) -> None:
+    def _send_next_step(self, plan: Plan) -> None:
         try:
             self.action.provider.refresh_from_db()
             self._require_in_time()
@@ -220,12 +224,12 @@ class _Run:
         else:
             self._call(plan)
 
-    def _settle(self, evidence: Evidence, unknown: str) -> None:
+    def _record_evidence(self, evidence: Evidence, unknown: str) -> None:
         if evidence.done is not None:
             self._finish(ActionState.CONFIRMED if evidence.done else ActionState.FAILED, evidence.message)
         elif self._watched_long_enough():
             self._finish(ActionState.UNKNOWN, unknown)
-        elif unknown:  # said now, while we keep watching for a late effect
+        elif unknown:  # shown now, while we keep watching for a late effect
             self._update(state=ActionState.UNKNOWN, message=clean(unknown, 1000), finished_at=timezone.now())
         else:
             self._update(message=clean(f"Accepted, and not yet in effect. {evidence.message}", 1000))
@@ -233,23 +237,23 @@ class _Run:
     def _watched_long_enough(self) -> bool:
         return timezone.now() - (self.action.sent_at or self.action.requested_at) > WATCH_FOR
 
-    def _evidence(self) -> Evidence:
+    def _read_evidence(self) -> Evidence:
         provider, observed_at = self.action.provider, timezone.now()
         if provider.archived_at:
             return Evidence(None, provider.why_no_actions)
-        self.ours.update(leased_until=observed_at + timedelta(seconds=LEASE_SECONDS))
+        self.leased.update(leased_until=observed_at + timedelta(seconds=LEASE_SECONDS))
         release_connection()
         try:
-            evidence = self.targets.check(provider.connect(CALL_SECONDS), self.action, self.order, self.target)
+            evidence = self.targets.check(online_adapter(provider, CALL_SECONDS), self.action, self.order, self.target)
         except Exception as raised:
-            return Evidence(None, str(self._explain(raised)))
+            return Evidence(None, str(self._as_provider_error(raised)))
         seen: dict[str, Any] = {
             name: list(map(validated, getattr(evidence, name))) for name in ("jobs", "nodes", "quotas")
         }
         retry_during_outage(lambda: self.targets.store(provider, replace(evidence, **seen), observed_at))
         return evidence
 
-    def _explain(self, raised: Exception) -> ProviderError:
+    def _as_provider_error(self, raised: Exception) -> ProviderError:
         if isinstance(raised, ProviderError):
             return raised
         logger.error("Action %s failed", self.action.pk, exc_info=raised)
@@ -260,8 +264,8 @@ class _Run:
         if self._update(state=state, message=clean(message, 1000), finished_at=now, due_at=None):
             logger.info("Action %s, %s by %s: %s", self.action.pk, self.action, self.action.actor, state)
         if state == ActionState.CONFIRMED:  # a stopped job frees GPUs: show that too
-            sound = Feed.objects.filter(provider=self.action.provider, essential=True, failures=0)
-            sound.filter(due_at__gt=now, due_at__lte=now + timedelta(minutes=1)).update(due_at=now)
+            healthy = Feed.objects.filter(provider=self.action.provider, essential=True, failures=0)
+            healthy.filter(due_at__gt=now, due_at__lte=now + timedelta(minutes=1)).update(due_at=now)
 
     def _update(self, **values: Any) -> bool:
         if not retry_during_outage(lambda: self._write(values)):
@@ -272,7 +276,7 @@ class _Run:
 
     @transaction.atomic
     def _write(self, values: dict[str, Any]) -> bool:
-        if not self.ours.update(leased_until=timezone.now() + timedelta(seconds=LEASE_SECONDS), **values):
+        if not self.leased.update(leased_until=timezone.now() + timedelta(seconds=LEASE_SECONDS), **values):
             return False
         if any(getattr(self.action, name) != value for name, value in values.items()):
             ChangeCounter.bump("actions")
@@ -282,4 +286,4 @@ class _Run:
         now = timezone.now()
         pause = (now - (self.action.sent_at or now)) / 4
         due_at = self.action.due_at and now + pause
-        retry_during_outage(lambda: self.ours.update(lease="", leased_until=None, due_at=due_at))
+        retry_during_outage(lambda: self.leased.update(lease="", leased_until=None, due_at=due_at))

@@ -1,4 +1,4 @@
-"""The one door for actions: pages, bulk selections, Django admin and the API all come through here."""
+"""Offering and accepting actions. Pages, bulk selections, Django admin, the API and policies all come through here."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
@@ -16,34 +16,6 @@ from fleet.permissions import Actor
 from fleet.providers.base import Ability, Adapter, Param
 from fleet.providers.registry import kinds
 from fleet.providers.utils.text import clean
-
-# Checking the values that an adapter asks for with an action.
-
-
-def check_params(declared: Sequence[Param], given: Mapping[str, Any], also: Collection[str] = ()) -> None:
-    names = [param.name for param in declared]
-    for name in given.keys() - {*names, *also}:
-        raise Invalid(f"This action takes no '{clean(name, 40)}'. It takes: {', '.join([*names, *also]) or 'nothing'}.")
-    for param in declared:
-        value = given.get(param.name)
-        if value is None and (param.type == "flag" or not param.required):
-            continue
-        if wanted := _wanted(param, value):
-            raise Invalid(f"{param.label} ({param.name}): {wanted}")
-
-
-def _wanted(param: Param, value: Any) -> str:
-    """Empty if the value is good."""
-    if param.type == "integer":
-        good = type(value) is int and param.minimum <= value <= param.maximum
-        return "" if good else f"give a whole number from {param.minimum:,} to {param.maximum:,}."
-    if param.type == "choice":
-        choices = [choice for choice, _ in param.choices]
-        return "" if value in choices else f"choose one of {', '.join(choices[:20])}."
-    if param.type == "typed":
-        return "" if value == param.expected else f"type {param.expected} exactly."
-    return "" if isinstance(value, bool) else "give true or false."
-
 
 MAX_REASON = 500
 MAX_KEY = 200
@@ -118,7 +90,7 @@ def request_action(
     targets = targets_of(target)
     try:
         with transaction.atomic():
-            # The lock makes simultaneous requests for one target take turns.
+            # The lock makes simultaneous requests for one target run one after the other.
             target = targets.model._default_manager.select_for_update(no_key=True).get(pk=target.pk)
             subject = targets.subject(target)
             action = Action(
@@ -140,9 +112,9 @@ def request_action(
             )
             if forbidden := actor.why_forbidden(subject.provider, subject.owner):
                 raise Forbidden(forbidden)
-            if earlier := _repeated(actor, action, targets.verb(verb)):
+            if earlier := _earlier_request(actor, action, targets.verb(verb)):
                 return earlier
-            _vet(actor, target, action)
+            _validate(actor, target, action)
             action.save()
             ChangeCounter.bump("actions")
     except IntegrityError:
@@ -162,7 +134,7 @@ def withdraw_action(action: Action, why: str) -> bool:
     return True
 
 
-def _vet(actor: Actor, target: models.Model, action: Action) -> None:
+def _validate(actor: Actor, target: models.Model, action: Action) -> None:
     targets = targets_of(target)
     subject = targets.subject(target)
     if subject.provider.why_no_actions:
@@ -177,7 +149,7 @@ def _vet(actor: Actor, target: models.Model, action: Action) -> None:
     if verb and verb.needs_reason and not action.reason:
         raise Invalid("Give a reason.")
     check_params(ability.params, action.params, also=verb.own_params if verb else ())
-    targets.vet(actor, target, action.verb, action.params)
+    targets.validate(actor, target, action.verb, action.params)
     if ability.spends and not (verb and verb.adds_up):
         _refuse_paying_twice(action)
 
@@ -185,11 +157,11 @@ def _vet(actor: Actor, target: models.Model, action: Action) -> None:
 def _refuse_paying_twice(action: Action) -> None:
     same = {name: getattr(action, name) for name in _SAME}
     if earlier := Action.objects.filter(due_at__isnull=False, **same).first():
-        standing = "is under way" if earlier.is_open else "may yet take effect"
-        raise Refusal(f"The same request by {earlier.actor} {standing}, and a second would spend money again.")
+        status = "is under way" if earlier.is_open else "may yet take effect"
+        raise Refusal(f"The same request by {earlier.actor} {status}, and a second would spend money again.")
 
 
-def _repeated(actor: Actor, action: Action, verb: Verb | None) -> Action | None:
+def _earlier_request(actor: Actor, action: Action, verb: Verb | None) -> Action | None:
     theirs = Action.objects.filter(user=actor.user_id)
     same = {name: getattr(action, name) for name in _SAME}
     if action.idempotency_key:
@@ -200,3 +172,29 @@ def _repeated(actor: Actor, action: Action, verb: Verb | None) -> Action | None:
         if verb and verb.adds_up:
             return None
     return theirs.filter(state__in=Action.OPEN_STATES, attempt=action.attempt, **same).first()
+
+
+def check_params(declared: Sequence[Param], given: Mapping[str, Any], also: Collection[str] = ()) -> None:
+    """Checks the values that an adapter asks for with an action. `also` names those that are checked elsewhere."""
+    names = [param.name for param in declared]
+    for name in given.keys() - {*names, *also}:
+        raise Invalid(f"This action takes no '{clean(name, 40)}'. It takes: {', '.join([*names, *also]) or 'nothing'}.")
+    for param in declared:
+        value = given.get(param.name)
+        if value is None and (param.type == "flag" or not param.required):
+            continue
+        if problem := _param_problem(param, value):
+            raise Invalid(f"{param.label} ({param.name}): {problem}")
+
+
+def _param_problem(param: Param, value: Any) -> str:
+    """Empty if the value is good."""
+    if param.type == "integer":
+        good = type(value) is int and param.minimum <= value <= param.maximum
+        return "" if good else f"give a whole number from {param.minimum:,} to {param.maximum:,}."
+    if param.type == "choice":
+        choices = [choice for choice, _ in param.choices]
+        return "" if value in choices else f"choose one of {', '.join(choices[:20])}."
+    if param.type == "typed":
+        return "" if value == param.expected else f"type {param.expected} exactly."
+    return "" if isinstance(value, bool) else "give true or false."

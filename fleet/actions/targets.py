@@ -14,9 +14,9 @@ from fleet.permissions import Actor
 from fleet.polling.stores import store_nodes, store_quotas
 from fleet.providers.base import Ability, Adapter, Evidence, Order, Plan
 
-# What the action engine needs to know about a kind of thing that can be acted on.
-
 T = TypeVar("T", bound=models.Model)
+
+NODE_LEFT = "The node has left the cluster."
 
 
 class Refusal(Exception):
@@ -43,10 +43,12 @@ class Verb:
     whole_group: bool = False  # it is about the target's group, so the target's own attempt does not matter
     in_rows: bool = True  # False: only on the target's own page
     in_bulk: bool = True
-    own_params: tuple[str, ...] = ()  # those that `Targets.vet` checks
+    own_params: tuple[str, ...] = ()  # those that `Targets.validate` checks
 
 
 class Subject(msgspec.Struct, frozen=True):
+    """Whose a target is, and which attempt of it an action would be bound to."""
+
     provider: Provider
     label: str
     owner: str | None
@@ -55,6 +57,8 @@ class Subject(msgspec.Struct, frozen=True):
 
 
 class Targets(ABC, Generic[T]):
+    """One kind of target. Each app registers its own at start-up."""
+
     name: ClassVar[str]
     verbs: ClassVar[tuple[Verb, ...]]
     model: type[T]
@@ -72,7 +76,7 @@ class Targets(ABC, Generic[T]):
     @abstractmethod
     def abilities(self, adapter: Adapter, target: T) -> dict[str, Ability]: ...
 
-    def vet(self, actor: Actor, target: T, verb: str, params: Mapping[str, Any]) -> None:
+    def validate(self, actor: Actor, target: T, verb: str, params: Mapping[str, Any]) -> None:
         """Raises a Refusal if the parameters are not acceptable."""
 
     @abstractmethod
@@ -80,10 +84,12 @@ class Targets(ABC, Generic[T]):
         """Reads the target again, and raises a Refusal if it is no longer what the person saw."""
 
     @abstractmethod
-    def check(self, adapter: Adapter, action: Action, order: Order, target: T) -> Evidence: ...
+    def check(self, adapter: Adapter, action: Action, order: Order, target: T) -> Evidence:
+        """Reads the target back, to see whether the action has taken effect."""
 
     @abstractmethod
-    def store(self, provider: Provider, evidence: Evidence, observed_at: datetime) -> None: ...
+    def store(self, provider: Provider, evidence: Evidence, observed_at: datetime) -> None:
+        """Stores what `check` read."""
 
 
 _registered: dict[str, Targets[Any]] = {}
@@ -108,9 +114,6 @@ def require(abilities: Mapping[str, Ability], verb: str) -> Ability:
     return abilities[verb]
 
 
-LEFT = "The node has left the cluster."
-
-
 def _outage(since: datetime | None) -> str:
     """A resume is bound to the outage that the person saw, as a job's action is to an attempt."""
     return str(int(since.timestamp())) if since else "none"
@@ -126,12 +129,12 @@ class NodeTargets(Targets[Node]):
 
     def abilities(self, adapter: Adapter, target: Node) -> dict[str, Ability]:
         abilities = adapter.node_abilities(target.as_report())
-        return dict.fromkeys(abilities, Ability(LEFT)) if target.retired_at else abilities
+        return dict.fromkeys(abilities, Ability(NODE_LEFT)) if target.retired_at else abilities
 
     def plan(self, adapter: Adapter, action: Action, order: Order, target: Node) -> Plan:
         node = adapter.read_node(target.name)
         if node is None:
-            raise Refusal(LEFT)
+            raise Refusal(NODE_LEFT)
         require(adapter.node_abilities(node), order.verb)
         if order.verb == "resume" and action.attempt != _outage(node.reason_at):
             raise Refusal(f"The node has been taken out of service again since, with the reason: {node.reason}.")

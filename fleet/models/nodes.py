@@ -18,10 +18,11 @@ from fleet.providers.reports import (
     NodeState,
     ReservationReport,
 )
-from fleet.quick import QuickJsonField, QuickModel
+
+_IN_USE = (GpuState.ALLOCATED, GpuState.SHARED)
 
 
-class Machine(QuickModel):
+class Machine(models.Model):
     """A machine of a site as its metrics show it, whichever providers report it.
 
     Its GPUs and its host can have different sources. Each stays with one provider while that one's readings last.
@@ -31,21 +32,21 @@ class Machine(QuickModel):
     key = models.CharField(max_length=255)  # its name without case or port. `fleet.sites` matches others to it
     name = models.CharField(max_length=255)
 
-    gpus = QuickJsonField(default=list)
+    gpus = models.JSONField(default=list)
     gpus_provider = models.ForeignKey(Provider, models.SET_NULL, null=True, related_name="+")
     gpus_source = models.CharField(max_length=255, blank=True)
     gpus_at = models.DateTimeField(null=True)
     gpus_until = models.DateTimeField(null=True)  # when they go stale
     gpus_error = models.TextField(blank=True)
 
-    host = QuickJsonField(null=True)
+    host = models.JSONField(null=True)
     host_provider = models.ForeignKey(Provider, models.SET_NULL, null=True, related_name="+")
     host_source = models.CharField(max_length=255, blank=True)
     host_at = models.DateTimeField(null=True)
     host_until = models.DateTimeField(null=True)
 
-    health_memory = QuickJsonField(default=dict)  # by card: the last value of each health signal
-    spark = QuickJsonField(default=dict)
+    health_memory = models.JSONField(default=dict)  # by card: the last value of each health signal
+    spark = models.JSONField(default=dict)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["site", "key"], name="one_machine_per_name")]
@@ -63,7 +64,7 @@ class Machine(QuickModel):
 
     @property
     def gpus_current(self) -> bool:
-        return _lasts(self.gpus_until)
+        return _is_future(self.gpus_until)
 
     @property
     def util_now(self) -> float | None:
@@ -72,10 +73,10 @@ class Machine(QuickModel):
 
     @property
     def host_current(self) -> bool:
-        return _lasts(self.host_until)
+        return _is_future(self.host_until)
 
 
-def _lasts(until: datetime | None) -> bool:
+def _is_future(until: datetime | None) -> bool:
     return until is not None and until > timezone.now()
 
 
@@ -100,7 +101,7 @@ class Fault(models.Model):
         indexes = [models.Index(fields=["machine"], condition=models.Q(ended_at=None), name="open_faults")]
 
 
-class Series(QuickModel):
+class Series(models.Model):
     """The history of one machine, or of all the machines of one provider together."""
 
     machine = models.OneToOneField(Machine, models.CASCADE, null=True, related_name="series")
@@ -120,16 +121,15 @@ class Chunk(models.Model):
         constraints = [models.UniqueConstraint(fields=["series", "step", "start"], name="one_chunk_per_stretch")]
 
 
-_IN_USE = (GpuState.ALLOCATED, GpuState.SHARED)
-
-
 class NodeQuerySet(models.QuerySet["Node"]):
     def current(self) -> "NodeQuerySet":
         """Each machine that is in a fleet now, once."""
         return self.filter(retired_at=None, duplicate=False)
 
 
-class Node(QuickModel):
+class Node(models.Model):
+    """A node as one provider lists it. Several providers' nodes can be one machine."""
+
     provider = models.ForeignKey(Provider, models.CASCADE, related_name="nodes")
     name = models.CharField(max_length=255)
     sort_name = models.CharField(max_length=255)  # puts gpu2 before gpu10
@@ -139,26 +139,26 @@ class Node(QuickModel):
     reason_by = models.CharField(max_length=255, blank=True)
     reason_at = models.DateTimeField(null=True)
     unavailable = models.CharField(max_length=255, blank=True)
-    partitions = QuickJsonField(default=list)
+    partitions = models.JSONField(default=list)
     cpus_total = models.IntegerField(null=True)
     cpus_allocated = models.IntegerField(null=True)
     mem_total_mib = models.BigIntegerField(null=True)
     mem_allocated_mib = models.BigIntegerField(null=True)
-    gpus = QuickJsonField(default=list)  # {"index", "model", "state"} for each slot
+    gpus = models.JSONField(default=list)  # {"index", "model", "state"} for each slot
     gpus_total = models.IntegerField(null=True)
     gpus_allocated = models.IntegerField(null=True)
     gpus_free = models.IntegerField(null=True)
-    faulty = QuickJsonField(default=list)  # indices of the slots whose GPU has an open fault
-    kept = QuickJsonField(default=list)  # each a `RestrictedSlots`. It holds people's names, so it is never shown
-    labelled = QuickJsonField(default=list)  # [card, slot]: where labels put jobs. No slot unless `indexed`
+    faulty = models.JSONField(default=list)  # indices of the slots whose GPU has an open fault
+    kept = models.JSONField(default=list)  # each a `RestrictedSlots`. It holds people's names, so it is never shown
+    labelled = models.JSONField(default=list)  # [card, slot]: where labels put jobs. No slot unless `indexed`
     switched_off = models.BooleanField(default=False)
     scheduled = models.BooleanField(default=True)  # False: known only from its readings
     indexed = models.BooleanField(default=True)  # False: its slots' states are only counts
-    details = QuickJsonField(default=dict)
-    ref = QuickJsonField(default=dict)
+    details = models.JSONField(default=dict)
+    ref = models.JSONField(default=dict)
     feed = models.CharField(max_length=32, blank=True)  # the one that lists it
     machine = models.ForeignKey(Machine, models.SET_NULL, null=True, related_name="nodes")
-    duplicate = models.BooleanField(default=False)  # another provider's node stands for it in its site
+    duplicate = models.BooleanField(default=False)  # another provider's node is its machine's primary one
     retired_at = models.DateTimeField(null=True)
     fingerprint = models.BigIntegerField(default=0)
     observed_at = models.DateTimeField()
@@ -172,14 +172,14 @@ class Node(QuickModel):
         return self.name
 
     def free_for_viewer(self, indices: Collection[int]) -> None:
-        """Frees the slots that are kept for them. The node is then their view, and not to be saved or shared."""
+        """Shows one person's reserved slots as free. The node must not be saved or shared afterwards."""
         if indices:
             self.gpus = [{**gpu, "state": GpuState.FREE} if gpu["index"] in indices else gpu for gpu in self.gpus]
             self.count_gpus()
 
     @property
     def placed(self) -> list[dict[str, Any]]:
-        """`gpus`, with each that a label shows to be another card changing places with that one."""
+        """`gpus`, with slots swapped wherever the exporter's labels show a job on another card than its slot's."""
         if not self.labelled:
             return list(self.gpus)
         slots = {gpu["index"]: gpu for gpu in self.gpus}
@@ -267,14 +267,14 @@ class Reservation(models.Model):
     name = models.CharField(max_length=255)
     starts_at = models.DateTimeField()
     ends_at = models.DateTimeField(null=True)
-    nodes = QuickJsonField(default=list)
+    nodes = models.JSONField(default=list)
     maintenance = models.BooleanField()
-    users = QuickJsonField(default=list)
-    accounts = QuickJsonField(default=list)
-    groups = QuickJsonField(default=list)
+    users = models.JSONField(default=list)
+    accounts = models.JSONField(default=list)
+    groups = models.JSONField(default=list)
     whole_nodes = models.BooleanField(default=True)
-    cores = QuickJsonField(default=dict)
-    gpus = QuickJsonField(default=dict)
+    cores = models.JSONField(default=dict)
+    gpus = models.JSONField(default=dict)
     floating = models.BooleanField(default=False)
     repeats = models.CharField(max_length=255, blank=True)
     flexible = models.BooleanField(default=False)

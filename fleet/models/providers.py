@@ -1,36 +1,31 @@
-import copy
-from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import Any
 
 from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
 from fleet import encryption
-from fleet.providers.base import Adapter, StoredJobs
+from fleet.providers.base import Adapter
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
 from fleet.providers.utils.deadline import Deadline
-from fleet.quick import QuickJsonField
 
 TOKEN_WARNING = timedelta(days=3)
-REST = timedelta(days=3650)  # how far off a feed is put while it has nothing to watch
+RESTING_DELAY = timedelta(days=3650)  # a feed with nothing to watch rests: its next poll is put this far off
 
 
 class Provider(models.Model):
     name = models.CharField(max_length=64, unique=True)
     kind = models.CharField(max_length=64)
     site = models.CharField(max_length=64)
-    settings = QuickJsonField(default=dict)  # as given, less the secrets
+    settings = models.JSONField(default=dict)  # as given, less the secrets
     secrets = models.TextField(blank=True)  # encrypted
-    facts = QuickJsonField(default=dict)  # what its adapter has learned
+    facts = models.JSONField(default=dict)  # what its adapter has learned
     token_expires_at = models.DateTimeField(null=True)
     archived_at = models.DateTimeField(null=True)
 
     # Set by the app that stores jobs.
-    memory_of: ClassVar[Callable[["Provider"], StoredJobs]] = lambda provider: StoredJobs()
-
     class Meta:
         ordering = ["name"]
 
@@ -46,15 +41,11 @@ class Provider(models.Model):
     def config(self) -> dict[str, Any]:
         return self.adapter_class.with_defaults(self.settings)
 
-    def connect(self, seconds: float) -> Adapter:
-        """An adapter with credentials, for calls that must all end within `seconds`."""
-        config = {**self.config(), **encryption.decrypt(self.secrets)}
-        adapter = self.adapter_class(config, copy.deepcopy(self.facts), Deadline(seconds))
-        adapter.stored_jobs = type(self).memory_of(self)
-        return adapter
-
     def offline_adapter(self) -> Adapter:
-        """An adapter for questions that need no call. It has neither credentials nor time to make one."""
+        """An adapter for questions that need no call. It has neither credentials nor time to make one.
+
+        `fleet.polling.engine.online_adapter` gives one that can call the provider.
+        """
         return self.adapter_class(self.config(), self.facts, Deadline(0))
 
     def lock(self) -> None:
@@ -62,7 +53,7 @@ class Provider(models.Model):
 
     @classmethod
     def lock_site(cls, site: str) -> None:
-        """Takes the turn to write, until the transaction ends. A site's providers write to the same machines."""
+        """Locks the site for writing until the transaction ends. A site's providers write to the same machines."""
         list(cls.objects.select_for_update(no_key=True).filter(site=site).order_by("pk").values_list("pk"))
 
     @property
@@ -107,8 +98,8 @@ class Feed(models.Model):
     failures = models.PositiveIntegerField(default=0)  # in a row
     error = models.TextField(blank=True)
     offered = models.BooleanField(default=True)
-    notices = QuickJsonField(default=list)
-    job_kinds = QuickJsonField(default=list)  # those that its last good poll listed
+    notices = models.JSONField(default=list)
+    job_kinds = models.JSONField(default=list)  # those that its last good poll listed
 
     class Meta:
         ordering = ["pk"]
@@ -119,7 +110,7 @@ class Feed(models.Model):
 
     @property
     def resting(self) -> bool:
-        return self.due_at is not None and self.due_at > timezone.now() + REST / 2
+        return self.due_at is not None and self.due_at > timezone.now() + RESTING_DELAY / 2
 
     @property
     def stale(self) -> bool:

@@ -1,1 +1,1 @@
-"""The poll engine: `schedule` finds due feeds, `engine` runs one, and registered stores write its report."""
+"""Polling providers: `engine` runs a feed, `validation` checks its report, and `stores` writes nodes and quotas."""

@@ -1,5 +1,10 @@
-"""The poll engine."""
+"""The poll engine. Beat dispatches the feeds that are due, and a worker polls each.
 
+A poll claims its feed, fetches outside any transaction, and stores only if it still holds the lease. Each app registers
+the code that stores its kinds of report.
+"""
+
+import copy
 import logging
 import random
 from collections.abc import Callable, Mapping
@@ -12,21 +17,32 @@ from django.db.models import Q, QuerySet
 from django.dispatch import Signal
 from django.utils import timezone
 
-from fleet import leases
+from fleet import encryption, leases
 from fleet.broker import POLL_QUEUE, drop_oldest, enqueue_poll
 from fleet.db import release_connection, retry_during_outage, storable
 from fleet.models import ChangeCounter, Feed, Provider
 from fleet.polling.freshness import expected_silence
 from fleet.polling.validation import encodable, validate_answers, validated_report
-from fleet.providers.base import Adapter
+from fleet.providers.base import Adapter, StoredJobs
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
 from fleet.providers.reports import LIVE_STATES, JobListing, NodeListing, Report
+from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.text import clean
 
-# Which code stores which kind of report. Apps register theirs at start-up.
-
 R = TypeVar("R", bound=Report)
+
+logger = logging.getLogger(__name__)
+
+POLL_SECONDS = 60
+LEASE_SECONDS = POLL_SECONDS + 30
+MAX_BACKOFF = 120  # seconds, as are the next two
+MAX_RETRY_AFTER = 3600
+NOT_OFFERED_RETRY = 600
+
+POLL_SLOTS = 128  # threads of one poll worker; they start only when needed
+RESEND_AFTER = timedelta(seconds=10)
+SPARE_MESSAGES = 100  # kept in the queue, beyond two for each feed
 
 
 @dataclass(frozen=True)
@@ -44,24 +60,59 @@ feed_failed = Signal()  # sent inside the transaction, with the `feed`
 _stores: dict[type[Report], Callable[[Poll, Any], Writer]] = {Report: lambda poll, report: lambda: None}
 
 
+def _no_stored_jobs(provider: Provider) -> StoredJobs:
+    return StoredJobs()
+
+
+_stored_jobs: Callable[[Provider], StoredJobs] = _no_stored_jobs
+
+
 def register_store(report_type: type[R], prepare: Callable[[Poll, R], Writer]) -> None:
     """`prepare` may call the provider. The writer that it returns runs in a transaction, and may not."""
     _stores[report_type] = prepare
+
+
+def register_stored_jobs(of_provider: Callable[[Provider], StoredJobs]) -> None:
+    """The app that stores jobs says how adapters read them back."""
+    global _stored_jobs
+    _stored_jobs = of_provider
+
+
+def online_adapter(provider: Provider, seconds: float) -> Adapter:
+    """An adapter with the provider's credentials and stored jobs, for calls that must all end within `seconds`."""
+    config = {**provider.config(), **encryption.decrypt(provider.secrets)}
+    adapter = provider.adapter_class(config, copy.deepcopy(provider.facts), Deadline(seconds))
+    adapter.stored_jobs = _stored_jobs(provider)
+    return adapter
 
 
 def prepare_writer(poll: Poll, report: Report) -> Writer:
     return _stores[type(report)](poll, report)
 
 
-# Running one feed: claim it, fetch outside any transaction, and store only if the claim still stands.
-
-logger = logging.getLogger(__name__)
-
-POLL_SECONDS = 60
-LEASE_SECONDS = POLL_SECONDS + 30
-MAX_BACKOFF = 120
-MAX_RETRY_AFTER = 3600
-NOT_OFFERED_RETRY = 600
+def dispatch_due_feeds() -> int:
+    """Enqueues a poll of each feed that is due, and again if no worker has taken it. Returns how many."""
+    now = timezone.now()
+    unsent = Q(dispatched_at=None) | Q(dispatched_at__lte=now - RESEND_AFTER)
+    due = Feed.objects.filter(leases.unleased(), unsent, due_at__lte=now)
+    sent, again = 0, False
+    retry_slots: int | None = None
+    for feed_id, failures, sent_before in due.order_by("due_at").values_list("pk", "failures", "dispatched_at"):
+        if failures:
+            # Feeds that fail get half the slots at most, so that hanging providers never crowd out healthy ones.
+            if retry_slots is None:
+                retry_slots = POLL_SLOTS // 2 - Feed.objects.filter(failures__gt=0, leased_until__gt=now).count()
+            if retry_slots <= 0:
+                continue
+            retry_slots -= 1
+        if due.filter(pk=feed_id).update(dispatched_at=now):  # a second beat finds it taken
+            if not enqueue_poll(feed_id):
+                break
+            sent += 1
+            again |= sent_before is not None
+    if again:
+        drop_oldest(POLL_QUEUE, keep=2 * Feed.objects.count() + SPARE_MESSAGES)
+    return sent
 
 
 def poll(feed_id: int, *, force: bool = False) -> bool:
@@ -71,12 +122,12 @@ def poll(feed_id: int, *, force: bool = False) -> bool:
     if lease is None:
         return False
     feed = retry_during_outage(lambda: Feed.objects.select_related("provider").get(pk=feed_id))
-    ours = Feed.objects.filter(pk=feed_id, lease=lease)
+    leased = Feed.objects.filter(pk=feed_id, lease=lease)
     began = timezone.now()
     if force:
-        ours.update(due_at=began)
+        leased.update(due_at=began)
     try:
-        _fetch_and_store(feed, ours, began)
+        _fetch_and_store(feed, leased, began)
         return True
     except ProviderError as error:
         failure = error
@@ -87,13 +138,13 @@ def poll(feed_id: int, *, force: bool = False) -> bool:
         logger.exception("Polling %s failed", feed)
         fault = f"gpudeck could not handle this poll ({type(error).__name__}). The worker's log has the details."
         failure = ProviderError(Cause.BAD_REPLY, fault)
-    retry_during_outage(lambda: _record_failure(feed, ours, began, failure))
+    retry_during_outage(lambda: _record_failure(feed, leased, began, failure))
     return True
 
 
-def _fetch_and_store(feed: Feed, ours: QuerySet[Feed], began: datetime) -> None:
+def _fetch_and_store(feed: Feed, leased: QuerySet[Feed], began: datetime) -> None:
     provider = feed.provider
-    adapter = validate_answers(provider.connect(POLL_SECONDS))
+    adapter = validate_answers(online_adapter(provider, POLL_SECONDS))
     if (expiry := adapter.token_expiry()) != provider.token_expires_at:
         Provider.objects.filter(pk=provider.pk, secrets=provider.secrets).update(token_expires_at=expiry)
     release_connection()
@@ -110,9 +161,9 @@ def _fetch_and_store(feed: Feed, ours: QuerySet[Feed], began: datetime) -> None:
         outcome = {"succeeded_at": began, "failures": 0, "error": "", "offered": True}
         if isinstance(report, JobListing):
             outcome["job_kinds"] = list(report.kinds)
-        if not _release(ours, began, due_at, notices=[clean(text, 500) for text in report.notices[:10]], **outcome):
+        if not _release(leased, began, due_at, notices=[clean(text, 500) for text in report.notices[:10]], **outcome):
             return
-        learned = _learn(
+        learned = _save_facts(
             provider, {key: value for key, value in adapter.facts.items() if provider.facts.get(key) != value}
         )
         write()
@@ -122,22 +173,22 @@ def _fetch_and_store(feed: Feed, ours: QuerySet[Feed], began: datetime) -> None:
         logger.info("%s answers again", feed)
 
 
-def _record_failure(feed: Feed, ours: QuerySet[Feed], began: datetime, error: ProviderError) -> None:
+def _record_failure(feed: Feed, leased: QuerySet[Feed], began: datetime, error: ProviderError) -> None:
     now = timezone.now()
     message = clean(str(error), 1000)
     absent = _is_absent(feed, error)
     failures = 0 if absent else feed.failures + 1
-    wait = _until_next_offer(feed, now) if absent else backoff(feed.interval, failures)
+    wait = _retry_delay_when_absent(feed, now) if absent else backoff(feed.interval, failures)
     with transaction.atomic():
         feed.provider.lock()
         due_at = now + timedelta(seconds=wait)
-        if not _release(ours, began, due_at, failures=failures, error=message, offered=not absent):
+        if not _release(leased, began, due_at, failures=failures, error=message, offered=not absent):
             return
-        _learn(feed.provider, error.learned)
+        _save_facts(feed.provider, error.learned)
         if absent and feed.essential:
             _retire_its_nodes(feed, began)
         feed_failed.send(Feed, feed=feed)
-        if error.retry_after:  # it speaks for the whole provider
+        if error.retry_after:  # it applies to all the provider's feeds
             not_before = now + timedelta(seconds=min(error.retry_after, MAX_RETRY_AFTER))
             Feed.objects.filter(provider=feed.provider, due_at__lt=not_before).update(due_at=not_before)
     if message != feed.error and not absent:
@@ -154,7 +205,7 @@ def _is_absent(feed: Feed, error: ProviderError) -> bool:
 
 
 def _has_live_jobs(feed: Feed) -> bool:
-    """A refusal cannot end them, so they stay on the pages, and must show as stale."""
+    """A refused poll cannot end jobs, so they stay on the pages, and must show as stale."""
     return feed.provider.jobs.filter(listed=True, kind__in=feed.job_kinds, state__in=LIVE_STATES).exists()
 
 
@@ -164,7 +215,7 @@ def _retire_its_nodes(feed: Feed, began: datetime) -> None:
         prepare_writer(Poll(provider, feed, provider.offline_adapter(), began), NodeListing(nodes=[]))()
 
 
-def _until_next_offer(feed: Feed, now: datetime) -> float:
+def _retry_delay_when_absent(feed: Feed, now: datetime) -> float:
     """A feed that answered a moment ago may be back soon, as after a proxy's restart."""
     if feed.succeeded_at is None:
         return NOT_OFFERED_RETRY
@@ -177,49 +228,18 @@ def backoff(interval: int, failures: int) -> float:
     return float(min(interval * 2 ** min(failures - 1, 16), longest)) * random.uniform(1, 1.25)
 
 
-def _release(ours: QuerySet[Feed], began: datetime, due_at: datetime, **outcome: Any) -> bool:
+def _release(leased: QuerySet[Feed], began: datetime, due_at: datetime, **outcome: Any) -> bool:
     # Another feed's Retry-After may have put this one off meanwhile.
-    due_at = max(due_at, ours.values_list("due_at", flat=True).first() or due_at)
+    due_at = max(due_at, leased.values_list("due_at", flat=True).first() or due_at)
     duration = (timezone.now() - began).total_seconds()
     return bool(
-        ours.update(lease="", leased_until=None, dispatched_at=None, due_at=due_at, duration=duration, **outcome)
+        leased.update(lease="", leased_until=None, dispatched_at=None, due_at=due_at, duration=duration, **outcome)
     )
 
 
-def _learn(provider: Provider, facts: Mapping[str, Any]) -> bool:
-    """Merged key by key, since the provider's feeds learn things side by side."""
+def _save_facts(provider: Provider, facts: Mapping[str, Any]) -> bool:
+    """Merged key by key, since the provider's feeds learn things in parallel."""
     if facts:
         row = Provider.objects.filter(pk=provider.pk)
         row.update(facts={**row.values_list("facts", flat=True).get(), **storable(encodable(dict(facts)))})
     return bool(facts)
-
-
-# Beat's part: telling the workers which feeds are due.
-
-POLL_SLOTS = 128  # threads of one poll worker; they start only when needed
-RESEND_AFTER = timedelta(seconds=10)
-SPARE_NUDGES = 100  # kept in the queue, beyond two for each feed
-
-
-def dispatch_due_feeds() -> int:
-    now = timezone.now()
-    unsent = Q(dispatched_at=None) | Q(dispatched_at__lte=now - RESEND_AFTER)
-    due = Feed.objects.filter(leases.unleased(), unsent, due_at__lte=now)
-    sent, again = 0, False
-    retry_slots: int | None = None
-    for feed_id, failures, sent_before in due.order_by("due_at").values_list("pk", "failures", "dispatched_at"):
-        if failures:
-            # Feeds that fail get half the slots at most, so that hanging providers never crowd out sound ones.
-            if retry_slots is None:
-                retry_slots = POLL_SLOTS // 2 - Feed.objects.filter(failures__gt=0, leased_until__gt=now).count()
-            if retry_slots <= 0:
-                continue
-            retry_slots -= 1
-        if due.filter(pk=feed_id).update(dispatched_at=now):  # a second beat finds it taken
-            if not enqueue_poll(feed_id):
-                break
-            sent += 1
-            again |= sent_before is not None
-    if again:
-        drop_oldest(POLL_QUEUE, keep=2 * Feed.objects.count() + SPARE_NUDGES)
-    return sent

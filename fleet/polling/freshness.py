@@ -12,6 +12,8 @@ from fleet.providers.reports import Metrics, TargetFailure
 
 PRIVATE_ERROR = "It could not be read. Operators can see why on the Providers page."
 
+_NO_ANSWER = (Cause.UNREACHABLE, Cause.TIMEOUT, Cause.NOT_FOUND)
+
 
 @dataclass(frozen=True)
 class Freshness:
@@ -102,13 +104,8 @@ def current_feeds() -> set[tuple[int, str]]:
     return {(feed.provider_id, feed.name) for feed in Feed.objects.all() if feed.offered and not feed.stale}
 
 
-# Exporters that are silent because their scheduler has switched their nodes off.
-
-_NO_ANSWER = (Cause.UNREACHABLE, Cause.TIMEOUT, Cause.NOT_FOUND)
-
-
 def expected_silence(feed: Feed, error: ProviderError) -> Metrics | None:
-    """An empty poll in place of the error, if every node that the feed reads is switched off or booting."""
+    """An empty report in place of the error, if the scheduler has every node of the feed switched off or booting."""
     provider = feed.provider
     if feed.name != "metrics" or error.cause not in _NO_ANSWER:
         return None

@@ -15,10 +15,12 @@ from fleet.providers.reports import NodeListing, NodeReport, NodeState, QuotaLis
 from fleet.providers.utils.text import clean, clean_details
 from fleet.sites import link_site
 
-# Writing what changed about nodes, partitions and reservations.
-
 RETIRED = "retired"
 _IN_SERVICE = {NodeState.UP, NodeState.IDLE, NodeState.MIXED, NodeState.ALLOCATED}
+
+# A quota's trail is the history of its use, from which its forecast is made.
+TRAIL_STEP = 3600  # seconds
+TRAIL_SECONDS = 3 * 86400
 
 
 def prepare_nodes(poll: Poll, listing: NodeListing) -> Writer:
@@ -30,8 +32,8 @@ def prepare_nodes(poll: Poll, listing: NodeListing) -> Writer:
             present.update(provider.nodes.exclude(feed=poll.feed.name).values_list("name", flat=True))
             changed |= retire_nodes(provider, poll.observed_at, keep=present)
         if poll.feed.name == "nodes":
-            changed |= _replace(provider.partitions, listing.partitions)
-            changed |= _replace(provider.reservations, listing.reservations)
+            changed |= _replace_rows(provider.partitions, listing.partitions)
+            changed |= _replace_rows(provider.reservations, listing.reservations)
         if changed:
             link_site(provider.site)
             ChangeCounter.bump("nodes")
@@ -50,19 +52,19 @@ def store_nodes(provider: Provider, reports: Sequence[NodeReport], observed_at: 
             node = stored.get(name) or Node(provider=provider, name=name, observed_at=observed_at)
             if node.observed_at > observed_at:
                 continue
-            before = _standing(node)
+            before = _condition(node)
             _apply_node(node, by_name[name], observed_at)
             node.feed = feed or node.feed
             nodes.append(node)
-            if _standing(node) != before:
-                events.append(NodeEvent(node=node, at=observed_at, state=_standing(node)[0], reason=node.reason))
+            if _condition(node) != before:
+                events.append(NodeEvent(node=node, at=observed_at, state=_condition(node)[0], reason=node.reason))
         save_all(Node, nodes)
         NodeEvent.objects.bulk_create(events)
     return bool(changed)
 
 
-def _standing(node: Node) -> tuple[str, str]:
-    """What its history records. Filling and emptying with jobs is not a change of standing."""
+def _condition(node: Node) -> tuple[str, str]:
+    """The state and reason that its history records. Filling and emptying with jobs changes neither."""
     if node.retired_at:
         return RETIRED, ""
     return "in service" if node.state in _IN_SERVICE else str(node.state), node.reason
@@ -101,7 +103,7 @@ def retire_nodes(provider: Provider, at: datetime, keep: set[str]) -> bool:
     return bool(gone)
 
 
-def _replace(stored: "Manager[Any]", reports: Sequence[msgspec.Struct]) -> bool:
+def _replace_rows(stored: "Manager[Any]", reports: Sequence[msgspec.Struct]) -> bool:
     """For small tables whose columns are the reports' fields."""
     wanted = [{name: _cleaned(value) for name, value in msgspec.structs.asdict(item).items()} for item in reports]
     if list(stored.order_by("pk").values(*(wanted[0] if wanted else ()))) == wanted:
@@ -118,12 +120,6 @@ def _cleaned(value: Any) -> Any:
     if isinstance(value, dict):
         return {clean(key): _cleaned(item) for key, item in value.items()}
     return clean(value) if isinstance(value, str) else value
-
-
-# Writing what changed about quotas, and keeping the trail of use that forecasts come from.
-
-TRAIL_STEP = 3600
-TRAIL_SECONDS = 3 * 86400
 
 
 def prepare_quotas(poll: Poll, listing: QuotaListing) -> Writer:
@@ -176,7 +172,7 @@ def _extend_trail(quota: Quota, before: float | None, now: int) -> None:
     if quota.spent is None:
         quota.trail = []
         return
-    # A reset or a top-up is no use: the trail moves with it, so that only growth counts towards the rate.
+    # After a reset or a top-up the whole trail moves down, so that only growth counts towards the rate.
     drop = max(0.0, before - quota.spent) if before is not None else 0.0
     trail = [[at, spent - drop] for at, spent in quota.trail]
     old = [point for point in trail if point[0] < now - TRAIL_SECONDS]

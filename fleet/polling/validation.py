@@ -22,9 +22,9 @@ T = TypeVar("T")
 R = TypeVar("R", bound=Report)
 
 EARLIEST = datetime(2000, 1, 1, tzinfo=UTC)
-CLOCK_SLACK = timedelta(days=2)  # how far ahead a provider may date what has already happened
-FURTHEST_PLAN = timedelta(days=36_500)
-_PLANS = {"deadline", "estimated_start", "resets_at", "starts_at", "ends_at"}
+FURTHEST_EVENT = timedelta(days=2)  # how far ahead a provider may date what has already happened
+FURTHEST_PLAN = timedelta(days=36_500)  # and what is yet to happen
+_PLANNED_TIMES = {"deadline", "estimated_start", "resets_at", "starts_at", "ends_at"}
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("util_pct", "cpu_pct", "gpus_util_pct", "gpus_mem_pct"), BELIEVABLE["util_pct"]),
     **dict.fromkeys(("step", "total_steps", "throttle"), (0, 2**63 - 1)),
@@ -38,30 +38,30 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass
-class _Pass:
+class _Validation:
     now: datetime = field(default_factory=lambda: datetime.now(UTC))
     dropped: list[str] = field(default_factory=list)
 
 
-Check = Callable[[Any, _Pass], Any]  # gives the value itself if it is sound, a mended one, or None
+Check = Callable[[Any, _Validation], Any]  # gives the value itself if it is valid, a repaired one, or None
 
 
 def validated_report(report: R) -> R:
-    run = _Pass()
-    report = _screen(report, run)
-    if run.dropped:
-        more = f", and {len(run.dropped) - 3:,} more" if len(run.dropped) > 3 else ""
-        report.notices.insert(0, f"Left out values that cannot be right: {', '.join(run.dropped[:3])}{more}.")
+    validation = _Validation()
+    report = _validate(report, validation)
+    if validation.dropped:
+        more = f", and {len(validation.dropped) - 3:,} more" if len(validation.dropped) > 3 else ""
+        report.notices.insert(0, f"Left out values that cannot be right: {', '.join(validation.dropped[:3])}{more}.")
     return report
 
 
 def validated(record: T) -> T:
     """A job, a node, a quota or None."""
-    return record and _screen(record, _Pass())
+    return record and _validate(record, _Validation())
 
 
 def validate_answers(adapter: Adapter) -> Adapter:
-    """The stores and the actions ask an adapter about single jobs. This screens those answers too."""
+    """The stores and the actions ask an adapter about single jobs. This validates those answers too."""
     outcome, read_job = adapter.outcome, adapter.read_job
     vars(adapter).update(
         outcome=lambda job: [validated(report) for report in outcome(job)],
@@ -83,8 +83,8 @@ def encodable(value: Any) -> Any:
     return None if isinstance(value, int) and not -(2**63) <= value < 2**64 else value
 
 
-def _screen(record: Any, run: _Pass) -> Any:
-    record = _check_struct(record, run)
+def _validate(record: Any, validation: _Validation) -> Any:
+    record = _check_struct(record, validation)
     try:
         msgspec.msgpack.encode(record)  # far quicker than looking at each text
     except (UnicodeError, OverflowError):
@@ -92,15 +92,15 @@ def _screen(record: Any, run: _Pass) -> Any:
     return record
 
 
-def _check_struct(item: Any, run: _Pass) -> Any:
+def _check_struct(item: Any, validation: _Validation) -> Any:
     struct: type = type(item)
     for name, check, optional in _checks(struct):
         value = getattr(item, name)
-        if value and (kept := check(value, run)) is not value:
+        if value and (kept := check(value, validation)) is not value:
             if kept is None:
                 known_as = (getattr(item, key, "") for key in ("native_id", "node", "name", "key"))
                 whose = clean(next(filter(None, known_as), ""), 60)
-                run.dropped.append(f"{name} of {whose}" if whose else name)
+                validation.dropped.append(f"{name} of {whose}" if whose else name)
                 if not optional:
                     return None
             item = msgspec.structs.replace(item, **{name: kept})
@@ -114,7 +114,7 @@ def _checks(struct: type) -> list[tuple[str, Check, bool]]:
         optional = get_origin(hint) is UnionType and NoneType in get_args(hint)
         kind = get_args(hint)[0] if optional else hint
         if struct is TrainingPoint and kind is float:
-            continue  # a loss of NaN is news
+            continue  # a loss of NaN is worth reporting
         if check := _check_for(name, kind):
             checks.append((name, check, optional))
     return checks
@@ -123,12 +123,12 @@ def _checks(struct: type) -> list[tuple[str, Check, bool]]:
 def _check_for(name: str, kind: Any) -> Check | None:
     if kind in _USUAL_RANGE:
         low, high = _RANGES.get(name) or _USUAL_RANGE[kind]
-        return lambda value, run: value if low <= value <= high else None
+        return lambda value, validation: value if low <= value <= high else None
     if kind is datetime:
-        ahead = FURTHEST_PLAN if name in _PLANS else CLOCK_SLACK
-        return lambda value, run: value if value.tzinfo and EARLIEST <= value <= run.now + ahead else None
+        ahead = FURTHEST_PLAN if name in _PLANNED_TIMES else FURTHEST_EVENT
+        return lambda value, validation: value if value.tzinfo and EARLIEST <= value <= validation.now + ahead else None
     if kind == dict[int, int]:
-        return lambda value, run: value if all(0 <= n < 2**31 for n in (*value, *value.values())) else None
+        return lambda value, validation: value if all(0 <= n < 2**31 for n in (*value, *value.values())) else None
     if get_origin(kind) in (list, tuple):
         return _check_items if _is_struct(get_args(kind)[0]) else None
     return _check_struct if _is_struct(kind) else None
@@ -138,7 +138,7 @@ def _is_struct(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
 
 
-def _check_items(items: Any, run: _Pass) -> Any:
-    before = len(run.dropped)
-    kept = [_check_struct(item, run) for item in items]
-    return items if len(run.dropped) == before else type(items)(item for item in kept if item is not None)
+def _check_items(items: Any, validation: _Validation) -> Any:
+    before = len(validation.dropped)
+    kept = [_check_struct(item, validation) for item in items]
+    return items if len(validation.dropped) == before else type(items)(item for item in kept if item is not None)

@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from fleet.db import chunks, fingerprint
 from fleet.models import ChangeCounter, Provider
-from fleet.models.providers import REST
+from fleet.models.providers import RESTING_DELAY
 from fleet.polling.engine import Poll, Writer
 from fleet.providers.base import PROGRESS_FEED
 from fleet.providers.reports import JobHistory, JobListing, JobReport, JobUpdates
@@ -28,10 +28,12 @@ def watch_starts(provider: Provider) -> None:
     now = timezone.now()
     feed = provider.feeds.filter(name=PROGRESS_FEED.name)
     if provider.jobs.filter(STARTING, listed=True).exists():
-        feed.filter(due_at__gt=now + REST / 2).update(due_at=now)
+        feed.filter(due_at__gt=now + RESTING_DELAY / 2).update(due_at=now)
     else:
         # One that is under way puts itself to rest when it is stored.
-        feed.filter(due_at__lt=now + REST / 2, lease="").update(due_at=now + REST, failures=0, error="")
+        feed.filter(due_at__lt=now + RESTING_DELAY / 2, lease="").update(
+            due_at=now + RESTING_DELAY, failures=0, error=""
+        )
 
 
 # Sent inside the transaction, with the `job` and all the `points` that its provider has.

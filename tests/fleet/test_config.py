@@ -2,6 +2,7 @@ import pytest
 
 from fleet.config import FileError, read_provider_file, save_entries
 from fleet.models import Provider
+from fleet.polling.engine import online_adapter
 
 GOOD = '[providers.hpc]\nkind = "slurm"\nurl = "http://127.0.0.1:1"\nuser = "gpudeck"\ntoken = "planted"\n'
 
@@ -73,7 +74,7 @@ def test_secrets_are_encrypted_and_files_are_found_beside_the_toml(apply, tmp_pa
     assert "planted" not in str(list(Provider.objects.values()))
     (tmp_path / "slurm.jwt").write_text("from-file\n")
     assert apply(GOOD.replace('"planted"', '{ file = "slurm.jwt" }')) == {"hpc": "updated"}
-    assert Provider.objects.get().connect(1).cluster.rest.token() == "from-file"
+    assert online_adapter(Provider.objects.get(), 1).cluster.rest.token() == "from-file"
 
 
 def test_a_program_given_by_a_relative_path_is_found_beside_the_toml(apply, tmp_path):

@@ -1,5 +1,6 @@
 from fleet import encryption
 from fleet.models import Provider
+from fleet.polling.engine import online_adapter
 from tests.support.fake_slurm import TOKEN
 
 
@@ -24,7 +25,7 @@ def test_commands_and_files_cannot_be_set_from_the_web(slurm, browse):
     browse("admin").post("/providers/add/", {"name": "hpc", **slurm.settings(**extra)})
     saved = Provider.objects.get()
     assert set(saved.settings) == {"url", "user", "history_days"}
-    assert saved.connect(1).cluster.rest.token() == '{ env = "HOME" }'
+    assert online_adapter(saved, 1).cluster.rest.token() == '{ env = "HOME" }'
 
 
 def test_an_edit_keeps_the_secret_and_the_command_line_settings(slurm, add_provider, browse):

@@ -10,6 +10,7 @@ from django.utils import timezone
 from fleet import config
 from fleet.models import Feed, Provider
 from fleet.polling import engine
+from fleet.polling.engine import online_adapter
 from tests.fleet.providers.exporter.test_adapter import dcgm_page
 from tests.fleet.providers.prometheus.test_adapter import FakePrometheus
 from tests.support.fake_nvidia_smi import card, install, report
@@ -136,7 +137,7 @@ def test_an_empty_answer_is_no_vanished_gpu(source, poll, api):
 
 def fetched_loads():
     """From the adapter, because the store takes a second reading within half a second for a repeat."""
-    metrics = Provider.objects.get().connect(60).fetch("metrics")
+    metrics = online_adapter(Provider.objects.get(), 60).fetch("metrics")
     return [gpu.util_pct for reading in metrics.readings for gpu in reading.gpus]
 
 

@@ -7,6 +7,7 @@ from django.db import connection
 
 from benchmarks.simulated_slurm import SimulatedSlurm
 from fleet.models import Feed, Provider
+from fleet.polling.engine import online_adapter
 from fleet.providers.reports import Event
 from fleet.providers.slurm import adapter, waits, wire
 from fleet.providers.slurm.jobs import live_report
@@ -108,7 +109,7 @@ def test_an_unchanged_job_learns_which_quota_holds_it_back(slurm, provider, poll
     slurm.jobs = [job(2, "PENDING", state_reason="AssocGrpGRES")]
     poll("jobs")
     provider.refresh_from_db()
-    record = provider.connect(30).cluster.rest.jobs().items[0]
+    record = online_adapter(provider, 30).cluster.rest.jobs().items[0]
     Provider.objects.update(facts=provider.facts | {"waits": {waits.signature(record): "the-limit"}})
     poll("jobs")
     assert Job.objects.get(native_id="2").waits_on == "the-limit"

@@ -3,6 +3,7 @@ from datetime import datetime, timedelta
 import pytest
 from django.utils import timezone
 
+from fleet.polling.engine import online_adapter
 from jobs.models import Job
 from tests.standins.dhbw import BOB, ago, problem
 
@@ -108,7 +109,7 @@ def test_a_live_job_that_a_list_skips_stays_live(cloud, uni, poll):
 
 
 def test_logs(cloud, uni):
-    adapter, job = uni.connect(5), stored("j-running").as_report()
+    adapter, job = online_adapter(uni, 5), stored("j-running").as_report()
     assert (adapter.why_no_log(job), adapter.read_log(job, "", 1000).cut) == ("", False)
     tail = adapter.read_log(job, "", 18)
     assert (tail.text, tail.cut) == ("epoch 2: loss 0.7\n", True)

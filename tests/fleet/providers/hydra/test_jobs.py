@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from fleet.polling.engine import online_adapter
 from fleet.providers.hydra.values import seconds
 from fleet.providers.reports import TrainingPoint
 from fleet.providers.utils.deadline import Deadline
@@ -11,7 +12,7 @@ from tests.standins.hydra import SERVING, STOPPED_SERVING, ago
 
 
 def training(provider, native_id):
-    return next(job for job in provider.connect(10).fetch("jobs").jobs if job.native_id == native_id).training
+    return next(job for job in online_adapter(provider, 10).fetch("jobs").jobs if job.native_id == native_id).training
 
 
 def asked(hydra, ending):

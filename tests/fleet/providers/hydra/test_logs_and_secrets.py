@@ -3,6 +3,7 @@ import logging
 import pytest
 from django.apps import apps
 
+from fleet.polling.engine import online_adapter
 from fleet.providers.errors import ProviderError
 from fleet.providers.hydra.redaction import public_address, redact
 from fleet.providers.hydra.wire import Source
@@ -11,7 +12,7 @@ from tests.standins.hydra import SERVING, TOKEN
 
 
 def read_log(provider, part="", max_bytes=100_000):
-    return provider.connect(10).read_log(provider.jobs.get(native_id=RUNNING_PULL).as_report(), part, max_bytes)
+    return online_adapter(provider, 10).read_log(provider.jobs.get(native_id=RUNNING_PULL).as_report(), part, max_bytes)
 
 
 def test_a_prepulls_log(hydra, connect):

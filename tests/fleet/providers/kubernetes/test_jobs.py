@@ -1,5 +1,6 @@
 import pytest
 
+from fleet.polling.engine import online_adapter
 from fleet.providers.kubernetes import api as kubernetes_api
 from fleet.providers.reports import JobKind, JobReport, JobState
 from jobs.models import Allocation, GpuUse, Job
@@ -229,7 +230,7 @@ def test_logs_by_pod_and_container(kube, connect, browse, monkeypatch):
     provider = connect()
 
     def read(part="", max_bytes=4096):
-        return provider.connect(5).read_log(job().as_report(), part, max_bytes)
+        return online_adapter(provider, 5).read_log(job().as_report(), part, max_bytes)
 
     tail = read()
     assert (tail.text, tail.cut, tail.part) == ("epoch 1\nepoch 2\n", False, "train-a/main")

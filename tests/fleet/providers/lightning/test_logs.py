@@ -2,6 +2,7 @@ from contextlib import closing
 
 import pytest
 
+from fleet.polling.engine import online_adapter
 from fleet.providers.errors import ProviderError
 from fleet.providers.lightning import logs
 from jobs.models import Job
@@ -15,7 +16,9 @@ def tail(cloud, poll):
 
     def read(job_id, part="", max_bytes=10_000):
         cloud.requests.clear()
-        return cloud.provider.connect(20).read_log(Job.objects.get(native_id=job_id).as_report(), part, max_bytes)
+        return online_adapter(cloud.provider, 20).read_log(
+            Job.objects.get(native_id=job_id).as_report(), part, max_bytes
+        )
 
     return read
 

@@ -3,6 +3,7 @@ import logging
 
 from django.apps import apps
 
+from fleet.polling.engine import online_adapter
 from jobs.models import Job
 from tests.standins.nosana import DEFINITION, operation
 from tests.support.web import dialog, press, words
@@ -55,7 +56,9 @@ def test_logs_by_operation_and_cut_after_masking(nosana, poll, browse):
     client, address = browse("operator"), f"/jobs/{pk('running')}/log/"
     assert client.get(f"{address}?download").content.decode().strip() == "a\nb [hidden]"
     assert "step 1 token is [hidden] serving at [hidden]" in words(client.get(f"{address}?part=upload"))
-    tail = nosana.provider.connect(5).read_log(Job.objects.get(native_id="running").as_report(), "../nonsense", 6)
+    tail = online_adapter(nosana.provider, 5).read_log(
+        Job.objects.get(native_id="running").as_report(), "../nonsense", 6
+    )
     assert (tail.text, tail.cut, tail.part, tail.parts) == ("dden]\n", True, "train", ("train", "upload"))
 
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from fleet.polling.engine import online_adapter
 from fleet.providers.errors import ProviderError
 from fleet.providers.slurm import rest, skimming, wire
 from fleet.providers.slurm.replies import Records, add_records, read_records
@@ -89,7 +90,7 @@ def test_a_long_listing_over_http_is_never_held_whole(slurm, provider, monkeypat
     left = []
     monkeypatch.setattr(rest, "read_records", lambda body, *more: left.append(len(body)) or read_records(body, *more))
     slurm.jobs = [job(number, comment="x" * 8000) for number in range(1, 201)]
-    listing = provider.connect(30).fetch("jobs")
+    listing = online_adapter(provider, 30).fetch("jobs")
     assert [report.native_id for report in listing.jobs] == [str(number) for number in range(2, 201)]
     assert listing.unchanged == {"1"}
     assert left[0] < 100_000
