@@ -16,7 +16,8 @@ from django.utils.safestring import SafeString
 
 from dashboard.live import Context
 from fleet.cache import shared
-from fleet.metrics.frames import FleetColumn, GpuColumn, HostColumn, by_index
+from fleet.gpus import by_index
+from fleet.metrics.frames import FleetColumn, GpuColumn, HostColumn
 from fleet.metrics.history import Line, Period, Points, Window, averaged, summed
 from fleet.models import Feed, Machine, Series
 from fleet.providers.utils.text import duration

@@ -10,17 +10,12 @@ from datetime import datetime
 from operator import itemgetter
 from typing import NamedTuple
 
-from django.db import transaction
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
-from fleet import audit
-from fleet.actions.targets import Forbidden
 from fleet.db import chunks, save_all
-from fleet.metrics.gpus import faulty_slots, open_faults
-from fleet.metrics.health import describe_fault
-from fleet.models import ChangeCounter, Fault, Machine, Node, Provider
-from fleet.permissions import Actor
+from fleet.gpus import faulty_slots, open_faults
+from fleet.models import ChangeCounter, Fault, Machine, Node
 from fleet.providers.reports import NodeReading, host_name, machine_name, same_host
 
 _NODE_COLUMNS = ("provider_id", "name", "scheduled")  # what is needed of each node
@@ -170,27 +165,6 @@ def mark_labelled(labelled: Mapping[int, list[list[int | None]]]) -> None:
                 node.count_gpus()
         save_all(Node, nodes)
     if labelled:
-        ChangeCounter.bump("nodes")
-
-
-@transaction.atomic
-def clear_fault(actor: Actor, fault: Fault) -> None:
-    if forbidden := actor.why_forbidden(None, owner=None):
-        raise Forbidden(forbidden)
-    Provider.lock_site(fault.machine.site)
-    if Fault.objects.filter(pk=fault.pk, ended_at=None).update(ended_at=timezone.now(), cleared_by=actor.name):
-        what = describe_fault(fault.kind, fault.code).title
-        audit.record(
-            "clear",
-            "fault",
-            fault,
-            {what: "open"},
-            {what: "cleared"},
-            label=f"GPU {fault.gpu_index} of {fault.machine.name}",
-            provider_id=fault.machine.gpus_provider_id,
-        )
-        link_site(fault.machine.site)
-        ChangeCounter.bump("metrics")
         ChangeCounter.bump("nodes")
 
 

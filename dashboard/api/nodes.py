@@ -16,13 +16,13 @@ from fleet.actions.targets import targets_of
 from fleet.capacity import ReservedSlots, free_reserved_slots
 from fleet.db import chunks
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
-from fleet.metrics.gpus import Gpu, gpus_by_node, may_have_unknown_health
-from fleet.metrics.health import describe_fault, not_collected
+from fleet.gpus import Gpu, gpus_by_node, may_have_unknown_health, not_collected
+from fleet.metrics.health import clear_fault, describe_fault
 from fleet.models import Action, Fault, Node, Provider, Severity
 from fleet.permissions import Actor
 from fleet.polling.freshness import current_providers
 from fleet.providers.reports import GpuReading, GpuState, NodeState
-from fleet.sites import clear_fault, machines_named
+from fleet.sites import machines_named
 from jobs.queue.finder import reserved_slots
 
 router = Router(tags=["nodes"])

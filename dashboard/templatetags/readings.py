@@ -11,8 +11,8 @@ from django.utils.safestring import SafeString
 
 from dashboard.charts import svg_path
 from dashboard.templatetags.display import DASH
+from fleet.gpus import Gpu
 from fleet.metrics import history
-from fleet.metrics.gpus import Gpu
 from fleet.metrics.health import describe_fault
 from fleet.models import Fault
 from fleet.providers.reports import GpuReading, GpuState

@@ -15,12 +15,11 @@ from fleet.actions.targets import Forbidden, targets_named
 from fleet.cache import one_version
 from fleet.capacity import free_reserved_slots
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
-from fleet.metrics.gpus import Gpu, gpus_by_node, gpus_of, open_faults, slots_are_cards
-from fleet.metrics.health import describe_fault, not_collected
+from fleet.gpus import Gpu, gpus_by_node, gpus_of, not_collected, open_faults, slots_are_cards
+from fleet.metrics.health import clear_fault, describe_fault
 from fleet.models import Fault, Node, Partition, Provider
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
-from fleet.sites import clear_fault
 from jobs.failures.faults import jobs_hit
 from jobs.models import Allocation
 from jobs.permissions import visible_jobs

@@ -24,8 +24,8 @@ from dashboard.views.quotas import QuotaRow, quota_rows
 from fleet import capacity
 from fleet.capacity import Pool
 from fleet.filters import OUT_OF_SERVICE
+from fleet.gpus import gpus_by_node
 from fleet.metrics.frames import FleetColumn
-from fleet.metrics.gpus import gpus_by_node
 from fleet.metrics.health import describe_fault
 from fleet.metrics.history import Line, Points, Window, averaged
 from fleet.models import Fault, Node, Provider, Quota, Series, Severity

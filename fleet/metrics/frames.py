@@ -18,13 +18,13 @@ from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from itertools import accumulate, chain, pairwise, zip_longest
 
+from fleet.gpus import MAX_CARDS, by_index
 from fleet.providers.reports import GpuReading, HostReading
 
 Frames = dict[int, Sequence[float]]  # by epoch second
 
 UNKNOWN = math.nan
 HALF, SINGLE, DOUBLE = "e", "f", "d"  # number types, as `struct` spells them
-MAX_CARDS = 256
 
 _PACKED, _APPENDABLE = 1, 2
 _HEADER = struct.Struct("<BcHHq")
@@ -58,12 +58,6 @@ class FleetColumn(IntEnum):
     MEASURED_GPUS = 0
     UTIL_PCT = 1
     POWER_KW = 2
-
-
-def by_index(cards: Sequence[GpuReading]) -> dict[int, GpuReading]:
-    """By the source's own indices, or by position where it gives none that can be used."""
-    indexed = {card.index: card for card in cards if card.index is not None and 0 <= card.index < MAX_CARDS}
-    return dict(sorted(indexed.items())) if len(indexed) == len(cards) else dict(enumerate(cards[:MAX_CARDS]))
 
 
 def used_pct(available: float | None, total: float | None) -> float | None:

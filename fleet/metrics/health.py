@@ -3,16 +3,22 @@
 A fault opens when a signal changes for the worse, not while it stays bad, so one that an operator clears stays cleared.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import Any
 
-from fleet.metrics.frames import by_index
-from fleet.models import Fault, Machine, Severity
+from django.db import transaction
+from django.utils import timezone
+
+from fleet import audit
+from fleet.actions.targets import Forbidden
+from fleet.gpus import by_index, card_identities
+from fleet.models import ChangeCounter, Fault, Machine, Provider, Severity
+from fleet.permissions import Actor
 from fleet.providers.reports import GpuReading
+from fleet.sites import link_site
 
 # Bits of NVML's reasons for lowering the clocks.
 POWER_CAP, THERMAL, HARDWARE_SLOWDOWN = 0x4, 0x20, 0x8 | 0x40 | 0x80
@@ -33,14 +39,7 @@ _LEVELS = {
     "retired_pages": (10, True),
     "retirement_pending": (0, False),
 }
-SIGNALS = {
-    "XID errors": ("xid", "xid_counts"),
-    "ECC errors": ("ecc_uncorrected", "ecc_corrected"),
-    "row remaps": ("remap_failed", "remap_pending", "remapped_rows", "retired_pages"),
-    "throttling": ("throttle",),
-}
 
-_signals = attrgetter(*(name for names in SIGNALS.values() for name in names))
 _watched = attrgetter("index", "uuid", "xid", "xid_counts", "remapped_rows", *_LEVELS)
 _RUNNING_COUNTS = frozenset(("xid_absences", "xid_counts_absences", "thermal", "slowdown"))
 
@@ -135,26 +134,6 @@ def describe_fault(kind: str, code: int | None) -> FaultDescription:
         return _OTHERS[kind]
     found = _XIDS.get(code or 0, _UNCLASSIFIED)
     return FaultDescription(found.severity, f"XID {code}: {found.title}", found.step)
-
-
-def has_signal(card: GpuReading) -> bool:
-    signals: tuple[object, ...] = _signals(card)
-    return signals.count(None) < len(signals)
-
-
-def not_collected(card: GpuReading) -> list[str]:
-    return [label for label, names in SIGNALS.items() if all(getattr(card, name) is None for name in names)]
-
-
-def card_identities(cards: Sequence[GpuReading]) -> dict[str, int]:
-    """Each card's index by what identifies it: indices shift when a card drops out, UUIDs do not."""
-    uses = Counter(card.uuid for card in cards)
-    indexed = by_index(cards).items()
-    # Exporters differ on whether a UUID starts with "GPU-".
-    return {
-        card.uuid.lower().removeprefix("gpu-")[:255] if card.uuid and uses[card.uuid] == 1 else f"#{index}": index
-        for index, card in indexed
-    }
 
 
 class FaultDetector:
@@ -318,3 +297,24 @@ class FaultDetector:
         self.open.remove(fault)
         if fault not in self.changed:
             self.changed.append(fault)
+
+
+@transaction.atomic
+def clear_fault(actor: Actor, fault: Fault) -> None:
+    if forbidden := actor.why_forbidden(None, owner=None):
+        raise Forbidden(forbidden)
+    Provider.lock_site(fault.machine.site)
+    if Fault.objects.filter(pk=fault.pk, ended_at=None).update(ended_at=timezone.now(), cleared_by=actor.name):
+        what = describe_fault(fault.kind, fault.code).title
+        audit.record(
+            "clear",
+            "fault",
+            fault,
+            {what: "open"},
+            {what: "cleared"},
+            label=f"GPU {fault.gpu_index} of {fault.machine.name}",
+            provider_id=fault.machine.gpus_provider_id,
+        )
+        link_site(fault.machine.site)
+        ChangeCounter.bump("metrics")
+        ChangeCounter.bump("nodes")

@@ -14,9 +14,9 @@ from django.dispatch import Signal
 from django.utils import timezone
 
 from fleet.db import rewrite, save_all
+from fleet.gpus import MAX_CARDS, by_index, open_faults
 from fleet.metrics import history
-from fleet.metrics.frames import MAX_CARDS, Frames, by_index, fleet_frame, machine_frame, mean
-from fleet.metrics.gpus import open_faults
+from fleet.metrics.frames import Frames, fleet_frame, machine_frame, mean
 from fleet.metrics.health import FaultDetector
 from fleet.models import ChangeCounter, Fault, Feed, Machine, Provider, Series
 from fleet.polling.engine import Poll, Writer

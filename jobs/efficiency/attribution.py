@@ -11,8 +11,7 @@ from typing import Any
 from django.utils import timezone
 from msgspec import Struct
 
-from fleet.metrics.frames import by_index
-from fleet.metrics.gpus import slots_are_cards
+from fleet.gpus import by_index, slots_are_cards
 from fleet.metrics.history import Period
 from fleet.models import Fault, Machine, Node
 from fleet.providers.reports import GpuReading, MigSlice

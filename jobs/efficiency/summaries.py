@@ -11,9 +11,9 @@ from django.db.models.functions import Cast
 from django.utils import timezone
 
 from fleet.db import CHUNK, chunks, rewrite
+from fleet.gpus import by_index, open_faults
 from fleet.metrics import history
-from fleet.metrics.frames import Frames, by_index, machine_frame, mean
-from fleet.metrics.gpus import open_faults
+from fleet.metrics.frames import Frames, machine_frame, mean
 from fleet.metrics.health import SLOWDOWN_BITS
 from fleet.models import ChangeCounter, Machine, Node, Series
 from fleet.polling.engine import Poll, Writer

@@ -9,7 +9,7 @@ from dashboard.alerts.checks.live_jobs import in_front, is_known, running_uses
 from dashboard.alerts.models import IndexOrder
 from dashboard.alerts.scene import Scene
 from fleet.db import chunks
-from fleet.metrics.frames import by_index
+from fleet.gpus import by_index
 from fleet.models import Machine
 from fleet.providers.reports import LIVE_STATES, JobState
 from jobs.efficiency.attribution import Holds, Link

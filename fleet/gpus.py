@@ -1,20 +1,53 @@
 """A node's GPUs as people see them: the scheduler's slots joined with the machine's cards and faults."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 import msgspec
 from django.db.models import QuerySet, TextField
 from django.db.models.functions import Cast
 from django.utils import timezone
 
-from fleet.metrics.frames import by_index
-from fleet.metrics.health import card_identities, has_signal
 from fleet.models import Fault, Machine, Node, Severity
 from fleet.providers.reports import GpuReading, GpuReport, GpuState
 
+MAX_CARDS = 256
+SIGNALS = {
+    "XID errors": ("xid", "xid_counts"),
+    "ECC errors": ("ecc_uncorrected", "ecc_corrected"),
+    "row remaps": ("remap_failed", "remap_pending", "remapped_rows", "retired_pages"),
+    "throttling": ("throttle",),
+}
+_signals = attrgetter(*(name for names in SIGNALS.values() for name in names))
 _decode_cards = msgspec.json.Decoder(list[GpuReading]).decode
 _decode_slots = msgspec.json.Decoder(list[GpuReport]).decode
+
+
+def by_index(cards: Sequence[GpuReading]) -> dict[int, GpuReading]:
+    """By the source's own indices, or by position where it gives none that can be used."""
+    indexed = {card.index: card for card in cards if card.index is not None and 0 <= card.index < MAX_CARDS}
+    return dict(sorted(indexed.items())) if len(indexed) == len(cards) else dict(enumerate(cards[:MAX_CARDS]))
+
+
+def has_signal(card: GpuReading) -> bool:
+    signals: tuple[object, ...] = _signals(card)
+    return signals.count(None) < len(signals)
+
+
+def not_collected(card: GpuReading) -> list[str]:
+    return [label for label, names in SIGNALS.items() if all(getattr(card, name) is None for name in names)]
+
+
+def card_identities(cards: Sequence[GpuReading]) -> dict[str, int]:
+    """Each card's index by what identifies it: indices shift when a card drops out, UUIDs do not."""
+    uses = Counter(card.uuid for card in cards)
+    indexed = by_index(cards).items()
+    # Exporters differ on whether a UUID starts with "GPU-".
+    return {
+        card.uuid.lower().removeprefix("gpu-")[:255] if card.uuid and uses[card.uuid] == 1 else f"#{index}": index
+        for index, card in indexed
+    }
 
 
 class Gpu(msgspec.Struct, frozen=True):
