@@ -1,3 +1,5 @@
+"""Celery beat's scheduler. It enqueues the polls and actions that are due, heartbeats and the periodic tasks."""
+
 import logging
 import time
 from typing import Any
@@ -16,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.5
 # Seconds until the first run, and between runs.
-CHORES = {
+PERIODIC_TASKS = {
     "dashboard.alerts.tasks.evaluate": (1, 5),
     "dashboard.alerts.token_reminders.remind": (60, 3600),
     "dashboard.tasks.prune": (600, 3600),
@@ -36,23 +38,23 @@ class Scheduler(beat.Scheduler):
     """Its schedule is the database, read at every tick: a change needs no restart, and no backlog builds up."""
 
     def setup_schedule(self) -> None:
-        self.pulse_at = time.monotonic()
-        self.chores_at = {task: time.monotonic() + first for task, (first, _) in CHORES.items()}
+        self.heartbeat_at = time.monotonic()
+        self.due_at_by_task = {task: time.monotonic() + first for task, (first, _) in PERIODIC_TASKS.items()}
 
     def tick(self, *args: Any, **kwargs: Any) -> float:
         try:
             if _anything_due():
                 sweep_actions()
                 dispatch_due_feeds()
-            if time.monotonic() >= self.pulse_at:
-                heartbeats.pulse()
-                self.pulse_at = time.monotonic() + heartbeats.EVERY_SECONDS
+            if time.monotonic() >= self.heartbeat_at:
+                heartbeats.send()
+                self.heartbeat_at = time.monotonic() + heartbeats.EVERY_SECONDS
         except Error as error:
             logger.warning("The database is not answering: %s", " ".join(str(error).split()))
             connection.close()
             return 4 * TICK_SECONDS
-        for task, (_, every) in CHORES.items():
-            if time.monotonic() >= self.chores_at[task]:
-                self.chores_at[task] = time.monotonic() + every
+        for task, (_, every) in PERIODIC_TASKS.items():
+            if time.monotonic() >= self.due_at_by_task[task]:
+                self.due_at_by_task[task] = time.monotonic() + every
                 enqueue(task, POLL_QUEUE)
         return TICK_SECONDS

@@ -1,3 +1,5 @@
+"""The Celery app. Its broker is chosen in the settings, and its schedule is in beat.py."""
+
 import os
 from typing import Any
 

@@ -11,7 +11,6 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, Revocation, SetupLink, SignInAttempt
-from dashboard.accounts.throttle import WINDOW
 from dashboard.alerts import retention as alerts
 from fleet.db import delete_in_steps
 from fleet.metrics import history
@@ -39,7 +38,7 @@ def prune() -> None:
         LogEntry.objects.filter(action_time__lt=cutoff),
         ApiToken.objects.filter(Q(revoked_at__lt=cutoff) | Q(expires_at__lt=cutoff)),
         Revocation.objects.filter(at__lt=cutoff),
-        SignInAttempt.objects.filter(at__lt=now - WINDOW),
+        SignInAttempt.objects.filter(at__lt=now - SignInAttempt.WINDOW),
         SetupLink.objects.filter(expires_at__lt=now),
         Session.objects.filter(expire_date__lt=now),
         *alerts.expired(now, cutoff),

@@ -58,7 +58,7 @@ services:
   redis:
     image: redis:7
     restart: unless-stopped
-    command: [redis-server, --save, ""] # its messages are only nudges, and are sent again
+    command: [redis-server, --save, ""] # the database holds the work, so a lost message is sent again
     healthcheck:
       test: [CMD, redis-cli, ping]
       interval: 5s

@@ -6,11 +6,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, TypeVar
+from datetime import datetime
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar, cast
 
 import msgspec
 from django.core.exceptions import EmptyResultSet
 from django.db import InterfaceError, OperationalError, connection, models
+from django.utils import timezone
 
 T = TypeVar("T")
 M = TypeVar("M", bound=models.Model)
@@ -18,6 +21,7 @@ Fields = Sequence["models.Field[Any, Any]"]
 Rows = Sequence[tuple[Any, ...]]
 
 CHUNK = 500
+MIGRATION_LOCK = 0x67707564  # any number, as long as every gpudeck process uses the same
 OUTAGE_RETRY_SECONDS = 30
 FEW_PAGES = 20  # a table may grow by so many disk pages before its statistics count as out of date
 
@@ -41,6 +45,18 @@ class Dialect(ABC):
     def refresh_statistics(self, tables: Sequence[str]) -> None:
         """Updates what the query planner knows of those tables that have far outgrown it."""
 
+    @abstractmethod
+    def prepare_to_migrate(self) -> None:
+        """The caller has locked out this host's other processes, and closes the connection when it is done."""
+
+    @abstractmethod
+    def check_health(self) -> None:
+        """Raises a database error that says why it cannot be used, if it cannot."""
+
+    @abstractmethod
+    def clock(self) -> datetime:
+        """The time on the database's host."""
+
 
 class SQLite(Dialect):
     is_server = False
@@ -63,6 +79,17 @@ class SQLite(Dialect):
 
     def refresh_statistics(self, tables: Sequence[str]) -> None:
         """Nothing gathers statistics behind a transaction's back here, so none can mislead it."""
+
+    def prepare_to_migrate(self) -> None:
+        """Creates the file, for its owner alone. It holds password hashes, and its folder may be open to others."""
+        Path(connection.settings_dict["NAME"]).touch(mode=0o600)
+
+    def check_health(self) -> None:
+        if (answer := _fetch_value("PRAGMA quick_check(1)")) != "ok":
+            raise OperationalError(answer)
+
+    def clock(self) -> datetime:
+        return timezone.now()
 
 
 class PostgreSQL(Dialect):
@@ -117,6 +144,17 @@ class PostgreSQL(Dialect):
             )
             for (table,) in cursor.fetchall():
                 cursor.execute(f"ANALYZE (SKIP_LOCKED) {connection.ops.quote_name(table)}")
+
+    def prepare_to_migrate(self) -> None:
+        """Locks out other hosts too."""
+        _fetch_value(f"SELECT pg_advisory_lock({MIGRATION_LOCK})")
+
+    def check_health(self) -> None:
+        if _fetch_value("SHOW transaction_read_only") != "off":
+            raise OperationalError("it is read-only")
+
+    def clock(self) -> datetime:
+        return cast(datetime, _fetch_value("SELECT clock_timestamp()"))
 
 
 _DIALECTS: dict[str, Dialect] = {"sqlite": SQLite(), "postgresql": PostgreSQL()}
@@ -223,3 +261,9 @@ def as_json(value: Any) -> Any:
 
 def _json_text(value: Any) -> str | None:
     return None if value is None else msgspec.json.encode(value).decode()
+
+
+def _fetch_value(query: str) -> Any:
+    with connection.cursor() as cursor:
+        cursor.execute(query)
+        return cursor.fetchone()[0]

@@ -16,7 +16,7 @@ from fleet import audit
 from fleet.admin import AuditedAdmin
 from fleet.models import Identity
 
-admin.site.unregister(Group)  # roles stand in their place
+admin.site.unregister(Group)  # roles replace them
 for label in ("account", "socialaccount"):  # allauth's tables stay empty
     import_module(f"allauth.{label}.admin")
     admin.site.unregister(
@@ -24,7 +24,7 @@ for label in ("account", "socialaccount"):  # allauth's tables stay empty
     )
 
 
-class Identities(admin.TabularInline):  # type: ignore[type-arg]
+class IdentityInline(admin.TabularInline):  # type: ignore[type-arg]
     model = Identity
     extra = 1
 
@@ -36,12 +36,12 @@ class PasswordForm(AdminPasswordChangeForm):  # type: ignore[type-arg]
 
 
 @admin.register(User)
-class People(AuditedAdmin, UserAdmin):  # type: ignore[type-arg]
+class PersonAdmin(AuditedAdmin, UserAdmin):  # type: ignore[type-arg]
     target_type = "person"
     list_display = ["username", "role", "is_active", "last_login"]
     list_filter = ["role", "is_active"]
     filter_horizontal = []
-    inlines = [Identities]
+    inlines = [IdentityInline]
     change_password_form = PasswordForm
     fieldsets = [
         (None, {"fields": ["username", "password", "role", "is_active", "uses_sso"]}),
@@ -90,7 +90,7 @@ class People(AuditedAdmin, UserAdmin):  # type: ignore[type-arg]
 
 
 @admin.register(ApiToken)
-class Tokens(AuditedAdmin):
+class ApiTokenAdmin(AuditedAdmin):
     target_type = "token"
     list_display = ["prefix", "user", "name", "status", "created_at", "expires_at"]
     fields = ["prefix", "user", "name", "created_at", "expires_at", "revoked_at"]

@@ -1,3 +1,5 @@
+"""People, their API tokens, and the records that guard signing in."""
+
 import hashlib
 import secrets
 from collections.abc import Iterator
@@ -10,6 +12,7 @@ from django.contrib.auth.models import AbstractUser, UserManager
 from django.core.exceptions import PermissionDenied
 from django.db import models, transaction
 from django.utils import timezone
+from django.utils.crypto import salted_hmac
 
 from fleet import audit
 from fleet.actions.request import withdraw_action
@@ -17,10 +20,10 @@ from fleet.models import Action, ActionState
 from fleet.permissions import Actor, Role
 
 MAX_TOKEN_DAYS = 3650
-# Single sign-on never says that someone has left, so their tokens last only so long after it last vouched for them.
+# Single sign-on never says that someone has left, so their tokens last only so long after their last sign-in.
 TOKENS_LAPSE_AFTER = timedelta(days=30)
 LAPSE_NOTICE = timedelta(days=7)
-LAPSE_GRACE = timedelta(days=14)  # for those who come under that rule, however long ago they signed in
+LAPSE_GRACE = timedelta(days=14)  # for those who are switched to single sign-on, however long ago they signed in
 
 
 def digest(secret: str) -> str:
@@ -36,7 +39,7 @@ class LastAdmin(PermissionDenied):
 def keeping_an_admin() -> Iterator[None]:
     """Undoes a change that leaves no admin, or none who can sign in. Two such changes wait for each other.
 
-    Single sign-on is exempt: its groups have the last word.
+    Single sign-on is exempt, because its groups alone decide a role.
     """
     admins = User.objects.filter(role=Role.ADMIN, is_active=True, sso_refused=False).order_by("pk")
     with transaction.atomic():
@@ -97,18 +100,18 @@ class User(AbstractUser):
             self.sso_subject, self.sso_refused = None, False
         elif self.has_usable_password():  # a password would outlast the loss of their groups
             self.set_unusable_password()
-        # The role is the only source of rights; Django's flags follow it. Operators' messages go by the first.
+        # The role is the only source of rights; Django's flags follow it. Operators' messages go to staff.
         self.is_staff = self.role in (Role.OPERATOR, Role.ADMIN) and not self.sso_refused
         self.is_superuser = self.is_staff and self.is_admin
         if "role" in (options.get("update_fields") or ()):
             options["update_fields"] = {*options["update_fields"], "is_staff", "is_superuser"}
         if self.pk and not self.is_active:
-            self._shut_out()
+            self._revoke_access()
         if "is_active" in (options.get("update_fields") or ()):
             options["update_fields"] = {*options["update_fields"], "session_epoch"}
         super().save(**options)
 
-    def _shut_out(self) -> None:
+    def _revoke_access(self) -> None:
         """For good: activating them again brings none of it back."""
         self.end_sessions()
         ApiToken.revoke(self.tokens.all())
@@ -216,6 +219,7 @@ class ApiToken(models.Model):
 
     @classmethod
     def holder(cls, secret: str, *, to_report: bool = False, or_lapsed: bool = False) -> User | None:
+        """The person for whom this token acts, or None if it is not valid for that use."""
         token = cls.objects.select_related("user").filter(digest=digest(secret)).first()
         if token is None or (token.report_only and not to_report) or token.user.status != "active":
             return None
@@ -267,8 +271,36 @@ class SetupLink(models.Model):
 
 
 class SignInAttempt(models.Model):
-    """A sign-in that has not succeeded. The name is hashed, since people type passwords there by mistake."""
+    """A sign-in that has not succeeded. The name is hashed, since people type passwords there by mistake.
+
+    These are counted in the database, so the limits hold across processes and restarts.
+    """
+
+    WINDOW = timedelta(minutes=15)
+    MAX_PER_NAME_AND_ADDRESS = 5
+    MAX_PER_NAME = 30
+    MAX_PER_ADDRESS = 100
 
     name_digest = models.CharField(max_length=64, db_index=True)
     address = models.CharField(max_length=64, db_index=True)
     at = models.DateTimeField(default=timezone.now)
+
+    @classmethod
+    def begin(cls, username: str, address: str) -> "SignInAttempt | None":
+        """None if that would pass a limit. Call it before checking the password, so that parallel guesses count too."""
+        name = salted_hmac("sign-in", username.casefold(), algorithm="sha256").hexdigest()
+        attempt = cls.objects.create(name_digest=name, address=address)
+        recent = cls.objects.filter(at__gt=timezone.now() - cls.WINDOW)
+        by_name = recent.filter(name_digest=name)
+        if (
+            by_name.filter(address=address).count() > cls.MAX_PER_NAME_AND_ADDRESS
+            or by_name.count() > cls.MAX_PER_NAME
+            or recent.filter(address=address).count() > cls.MAX_PER_ADDRESS
+        ):
+            attempt.delete()  # a refused attempt does not prolong the wait
+            return None
+        return attempt
+
+    def succeeded(self) -> None:
+        """Also clears the earlier failures of this name from this address."""
+        SignInAttempt.objects.filter(name_digest=self.name_digest, address=self.address).delete()

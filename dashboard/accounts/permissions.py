@@ -1,4 +1,4 @@
-"""Everything needs a sign-in, unless its view says otherwise."""
+"""Everything needs a sign-in, unless its view says otherwise, and some pages need an admin."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,7 @@
-"""The two steps of a sign-in, through allauth. It loads an HTTP stack, so it is imported only when used."""
+"""Single sign-on with OpenID Connect: from the claims to one of our people, and the two steps through allauth.
+
+allauth loads an HTTP stack, so this is imported only when it is used.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -20,11 +23,14 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 from dashboard.accounts.models import User, digest
-from dashboard.runtime.environment import PROVIDER_ID, SingleSignOn
+from dashboard.runtime.environment import SSO_PROVIDER_ID, SingleSignOn
 from fleet import audit
 from fleet.providers.utils.text import clean
 
-# From the claims of an identity provider to one of our people.
+logger = logging.getLogger(__name__)
+
+# requests' errors are OSErrors; the others come from a reply that is not what the standard describes.
+_PROVIDER_ERRORS = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 class NotAdmitted(Exception):
@@ -39,11 +45,11 @@ def admit(sso: SingleSignOn, claims: Mapping[str, Any]) -> User:
         with transaction.atomic(), audit.acting_as(audit.Author(sso.name, "sso")):
             person = User.objects.select_for_update().filter(sso_subject=subject).first()
             if role:
-                person = person or _newcomer(sso, claims)
+                person = person or _account_for_first_sign_in(sso, claims)
                 if not person.is_active:
                     raise NotAdmitted("Your account here is deactivated. Ask an admin.")
                 person.sso_subject, person.uses_sso, person.sso_refused, person.role = subject, True, False, role
-                _describe(person, claims)
+                _copy_profile(person, claims)
                 person.save()
                 return person
             if person:
@@ -57,7 +63,7 @@ def admit(sso: SingleSignOn, claims: Mapping[str, Any]) -> User:
     raise NotAdmitted("None of your groups has access here. Ask an admin.")
 
 
-def _newcomer(sso: SingleSignOn, claims: Mapping[str, Any]) -> User:
+def _account_for_first_sign_in(sso: SingleSignOn, claims: Mapping[str, Any]) -> User:
     name = _claim(claims, sso.username_claim)
     if not (isinstance(name, str) and name):
         raise NotAdmitted(f"{sso.name} gave no user name (the claim '{sso.username_claim}'). Ask an admin.")
@@ -80,7 +86,7 @@ def _newcomer(sso: SingleSignOn, claims: Mapping[str, Any]) -> User:
     )
 
 
-def _describe(person: User, claims: Mapping[str, Any]) -> None:
+def _copy_profile(person: User, claims: Mapping[str, Any]) -> None:
     for field, claim in (("first_name", "given_name"), ("last_name", "family_name")):
         if isinstance(claims.get(claim), str):
             setattr(person, field, clean(claims[claim], 150))
@@ -106,17 +112,13 @@ def _groups(claim: Any) -> list[str]:
     return [group for group in (claim if isinstance(claim, list | dict) else [claim]) if isinstance(group, str)]
 
 
-log = logging.getLogger(__name__)
-
-# requests' errors are OSErrors; the others come from a reply that is not what the standard describes.
-_TROUBLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
-
-
-def begin(request: HttpRequest, then: str) -> HttpResponse:
+def begin(request: HttpRequest, next_url: str) -> HttpResponse:
     _use_public_host(request)
     try:
-        response: HttpResponse = get_adapter().get_provider(request, PROVIDER_ID).redirect(request, "login", then)
-    except _TROUBLE as error:
+        response: HttpResponse = (
+            get_adapter().get_provider(request, SSO_PROVIDER_ID).redirect(request, "login", next_url)
+        )
+    except _PROVIDER_ERRORS as error:
         return _provider_failed(request, error)
     return response
 
@@ -124,8 +126,8 @@ def begin(request: HttpRequest, then: str) -> HttpResponse:
 def finish(request: HttpRequest) -> HttpResponse:
     _use_public_host(request)
     try:
-        response: HttpResponse = OAuth2CallbackView.adapter_view(_TokenExchange(request, PROVIDER_ID))(request)
-    except _TROUBLE as error:
+        response: HttpResponse = OAuth2CallbackView.adapter_view(_TokenExchange(request, SSO_PROVIDER_ID))(request)
+    except _PROVIDER_ERRORS as error:
         return _provider_failed(request, error)
     return response
 
@@ -171,10 +173,10 @@ class Adapter(DefaultSocialAccountAdapter):  # type: ignore[misc]
         try:
             person = admit(settings.OIDC, token | about)
         except NotAdmitted as refusal:
-            log.info("Single sign-on refused subject %s: %s", clean(str(token["sub"])), refusal)
+            logger.info("Single sign-on refused subject %s: %s", clean(str(token["sub"])), refusal)
             raise ImmediateHttpResponse(_refused(request, str(refusal), 403)) from None
         login(request, person)
-        log.info("%s signed in through single sign-on, as %s", person, person.role)
+        logger.info("%s signed in through single sign-on, as %s", person, person.role)
         # A fixed moment, when groups are read again. A number of seconds would start anew at each write to the session.
         request.session.set_expiry(timedelta(hours=settings.OIDC.session_hours))
         raise ImmediateHttpResponse(redirect(sociallogin.state.get("next") or "overview"))
@@ -197,7 +199,7 @@ def _provider_failed(request: HttpRequest, error: Exception) -> HttpResponse:
     assert settings.OIDC
     cause, secret = f"{type(error).__name__}: {error.__cause__ or error}", settings.OIDC.client_secret
     cause = cause.replace(secret, "[secret]").replace(quote_plus(secret), "[secret]")
-    log.warning("Single sign-on failed: %s", clean(cause, 800))
+    logger.warning("Single sign-on failed: %s", clean(cause, 800))
     why = f"{settings.OIDC.name} could not be reached, or did not accept gpudeck. The cause is in gpudeck's log."
     return _refused(request, why, 502)
 

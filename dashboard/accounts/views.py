@@ -1,3 +1,5 @@
+"""Signing in, a person's own account, and the admins' pages for people, their names at providers and their tokens."""
+
 import logging
 from typing import Any
 
@@ -18,13 +20,16 @@ from django.urls import reverse, reverse_lazy
 from django.utils.http import url_has_allowed_host_and_scheme
 from django.views.decorators.http import require_GET, require_POST
 
-from dashboard.accounts import throttle
 from dashboard.accounts.forms import FirstAdminForm, LinkForm, PersonForm, TokenForm
-from dashboard.accounts.models import ApiToken, SetupLink, User, keeping_an_admin
+from dashboard.accounts.models import ApiToken, SetupLink, SignInAttempt, User, keeping_an_admin
 from dashboard.accounts.permissions import SignedInRequest, require_admin
 from fleet import audit
 from fleet.models import ChangeCounter, Identity, Provider
 from fleet.permissions import Role
+
+logger = logging.getLogger(__name__)
+
+PAGE_SIZE = 50
 
 
 class SignIn(auth_views.LoginView):
@@ -37,17 +42,24 @@ class SignIn(auth_views.LoginView):
     def post(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         # Normalised as the form will, or each spelling of a name would get its own allowance.
         username = UsernameField(max_length=150).to_python(request.POST.get("username", "")) or ""
-        attempt = throttle.admit(request, username)
+        attempt = SignInAttempt.begin(username, _client_address(request))
         if attempt is None:
             context = self.get_context_data(form=self.get_form_class()(request), throttled=True)
             response = self.render_to_response(context, status=429)
-            response["Retry-After"] = int(throttle.WINDOW.total_seconds())
+            response["Retry-After"] = int(SignInAttempt.WINDOW.total_seconds())
             return response
         form = self.get_form()
         if not form.is_valid():
             return self.form_invalid(form)
-        throttle.forgive(attempt)
+        attempt.succeeded()
         return self.form_valid(form)
+
+
+def _client_address(request: HttpRequest) -> str:
+    # Each trusted proxy appends the address that it saw; anything before those is the client's own claim.
+    forwarded = request.headers.get("X-Forwarded-For", "").replace(",", " ").split()
+    chain = [*forwarded, str(request.META.get("REMOTE_ADDR", ""))]
+    return chain[max(0, len(chain) - 1 - int(settings.TRUSTED_PROXIES))][:64]
 
 
 class ChangePassword(SuccessMessageMixin, auth_views.PasswordChangeView):  # type: ignore[type-arg]
@@ -56,8 +68,34 @@ class ChangePassword(SuccessMessageMixin, auth_views.PasswordChangeView):  # typ
     success_message = "Your password is changed."
 
 
+# A link, not a form: the content policy would stop a form's redirect to the identity provider.
+@login_not_required
+@require_GET
+def sso_login(request: HttpRequest) -> HttpResponse:
+    _require_sso()
+    from dashboard.accounts import sso
+
+    next_url = request.GET.get("next", "")
+    ours = next_url.startswith("/") and url_has_allowed_host_and_scheme(next_url, None)
+    return sso.begin(request, next_url if ours else reverse("overview"))
+
+
+@login_not_required
+@require_GET
+def sso_callback(request: HttpRequest, provider_id: str) -> HttpResponse:
+    _require_sso()
+    from dashboard.accounts import sso
+
+    return sso.finish(request)
+
+
+def _require_sso() -> None:
+    if not settings.OIDC:
+        raise Http404("Single sign-on is not set up.")
+
+
 def admin_sign_in(request: SignedInRequest) -> HttpResponse:
-    """Stands in for Django admin's own sign-in form, which is not throttled."""
+    """Replaces Django admin's own sign-in form, which is not throttled."""
     if not request.user.is_staff:
         raise PermissionDenied("Administration is for operators and admins.")
     return redirect(reverse("admin:index"))
@@ -104,14 +142,7 @@ def revoke_token(request: SignedInRequest, pk: int) -> HttpResponse:
     return redirect("account") if token.user == request.user else redirect("person", token.user_id)
 
 
-# The admins' pages for people, their names at providers and their tokens.
-
-logger = logging.getLogger(__name__)
-
-PAGE_SIZE = 50
-
-
-def listing(request: SignedInRequest) -> HttpResponse:
+def person_list(request: SignedInRequest) -> HttpResponse:
     require_admin(request)
     text, role = request.GET.get("q", "").strip()[:200], request.GET.get("role", "")
     people = User.objects.filter(role=role) if role else User.objects.all()
@@ -126,7 +157,7 @@ def listing(request: SignedInRequest) -> HttpResponse:
     return render(request, "people/list.html", context)
 
 
-def add(request: SignedInRequest) -> HttpResponse:
+def add_person(request: SignedInRequest) -> HttpResponse:
     require_admin(request)
     form = PersonForm(request.POST or None, by=request.user, initial={"role": Role.RESEARCHER})
     if not form.is_valid():
@@ -137,7 +168,7 @@ def add(request: SignedInRequest) -> HttpResponse:
     return redirect("person", person.pk)
 
 
-def edit(request: SignedInRequest, pk: int) -> HttpResponse:
+def edit_person(request: SignedInRequest, pk: int) -> HttpResponse:
     require_admin(request)
     form = PersonForm(request.POST or None, instance=get_object_or_404(User, pk=pk), by=request.user)
     if not form.is_valid():
@@ -213,29 +244,3 @@ def _person_page(
         "tokens": person.tokens.order_by("-pk"),
     }
     return render(request, "people/person.html", context)
-
-
-# A link, not a form: the content policy would stop a form's redirect to the identity provider.
-@login_not_required
-@require_GET
-def sso_login(request: HttpRequest) -> HttpResponse:
-    _require_sso()
-    from dashboard.accounts import sso
-
-    then = request.GET.get("next", "")
-    ours = then.startswith("/") and url_has_allowed_host_and_scheme(then, None)
-    return sso.begin(request, then if ours else reverse("overview"))
-
-
-@login_not_required
-@require_GET
-def sso_callback(request: HttpRequest, provider_id: str) -> HttpResponse:
-    _require_sso()
-    from dashboard.accounts import sso
-
-    return sso.finish(request)
-
-
-def _require_sso() -> None:
-    if not settings.OIDC:
-        raise Http404("Single sign-on is not set up.")

@@ -1,3 +1,5 @@
+"""`gpudeck user` and `token`."""
+
 import sys
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
@@ -124,7 +126,7 @@ def add_token(
     if holder.tokens_lapsed:
         fail(f"{user} uses single sign-on, and their tokens have lapsed. They must sign in first.")
     typer.echo(ApiToken.issue(holder, name[:80], days, report_only))
-    _say_when_tokens_lapse(holder)
+    _warn_of_token_lapse(holder)
 
 
 @tokens.command("list")
@@ -134,10 +136,10 @@ def list_tokens(user: str) -> None:
     for token in (holder := _user(user)).tokens.order_by("pk"):
         expiry = f"{token.expires_at:%Y-%m-%d}" if token.expires_at else "no expiry"
         typer.echo(f"{token.prefix}  {token.status:8} {expiry:10}  {token.name}".rstrip())
-    _say_when_tokens_lapse(holder)
+    _warn_of_token_lapse(holder)
 
 
-def _say_when_tokens_lapse(holder: "User") -> None:
+def _warn_of_token_lapse(holder: "User") -> None:
     if moment := holder.tokens_lapse_at:
         what = f"lapse{'d' if holder.tokens_lapsed else ''} on {moment:%Y-%m-%d}"
         typer.echo(f"gpudeck: the tokens of {holder} {what}. Signing in through single sign-on renews them.", err=True)

@@ -1,4 +1,4 @@
-"""A gpudeck elsewhere, by its address and a token. No Django here: these commands must start at once."""
+"""The terminal commands' client for gpudeck's API. It loads no Django, so that they start at once."""
 
 import re
 import time
@@ -30,10 +30,10 @@ class NoAnswer(Exception):
 
 
 class Refused(Exception):
-    pass
+    """gpudeck answered, and did not carry out the request."""
 
 
-class Remote:
+class ApiClient:
     def __init__(self, url: str, token: str) -> None:
         skip_httpx_command()
         import httpx
@@ -47,10 +47,10 @@ class Remote:
             fail("the token is not valid: it is one line that starts with gpd_.")
         try:
             address = httpx.URL(f"{url}/api/v1/")
-            sound = address.scheme in ("http", "https") and address.host and (address.port or 0) < 2**16
+            valid = address.scheme in ("http", "https") and address.host and (address.port or 0) < 2**16
         except (httpx.InvalidURL, ValueError):
-            sound = False
-        if not sound or address.userinfo or address.query or address.fragment:
+            valid = False
+        if not valid or address.userinfo or address.query or address.fragment:
             fail("the address must be like https://gpudeck.example.org, with no password or query in it.")
         self.url, self.notice = url, ""
         try:
@@ -110,12 +110,12 @@ class Remote:
             raise Refused(refused if reply.status_code == 401 else plain(answer["detail"]))
         if reply.is_redirect:  # not followed: the token is for this address alone
             raise Refused(f"{self.url} redirects to {plain(reply.headers.get('Location'))}. Check the address.")
-        said = f"{self.url} answered HTTP {reply.status_code}, and not as gpudeck's API does."
-        raise Refused(said) if reply.is_client_error else NoAnswer(said)
+        problem = f"{self.url} answered HTTP {reply.status_code}, and not as gpudeck's API does."
+        raise Refused(problem) if reply.is_client_error else NoAnswer(problem)
 
 
 def authorities_for(url: str) -> Any:
-    """Loading them is slow, and without TLS nothing is checked against them: that gets a context that trusts nobody."""
+    """httpx's `verify`. Loading certificate authorities is slow, so plain HTTP gets a context that trusts nobody."""
     import ssl
 
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if url.lower().startswith("http:") else True

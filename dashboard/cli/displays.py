@@ -1,3 +1,5 @@
+"""`gpudeck display`."""
+
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 

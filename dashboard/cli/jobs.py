@@ -1,4 +1,4 @@
-"""`gpudeck free` and `gpudeck jobs`."""
+"""`gpudeck free`, `jobs`, `stop`, `extend` and `rerun`. An action exits 0 only once the provider shows its effect."""
 
 import re
 import sys
@@ -9,12 +9,23 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from dashboard.cli.client import Json, NoAnswer, Refused, Remote, Token, Url
-from dashboard.cli.output import few, plain, print_json, table, time_until
+from dashboard.cli.client import ApiClient, Json, NoAnswer, Refused, Token, Url
+from dashboard.cli.output import first_few, plain, print_json, table, time_until
 from dashboard.cli.startup import fail
 from fleet.providers.utils.text import duration, exact_minutes
 
+Name = Annotated[str, typer.Argument(metavar="JOB", help="As 'gpudeck jobs' shows it, or the provider's own id.")]
+Id = Annotated[int | None, typer.Option("--id", min=1, help="gpudeck's own id, as in /jobs/ID/, instead of JOB.")]
+ProviderName = Annotated[str, typer.Option(help="Needed where several providers have such a job.")]
+Reason = Annotated[str, typer.Option(help="For the audit log.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+Wait = Annotated[int, typer.Option(min=0, max=3600, help="Seconds to wait for the outcome.")]
+Params = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A value that the provider asks for.")]
+
 PAGE = 1000
+WAIT_SECONDS = 200  # gpudeck itself watches for an effect for three minutes
+NOT_KNOWN = 3  # the exit status; 1 says that it failed, and 2 is a mistake in the command line
+FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def free(
@@ -26,7 +37,7 @@ def free(
     token: Token = "",
 ) -> None:
     """Show where GPUs are free, and how long such requests wait elsewhere."""
-    places, _ = Remote(url, token).items("free", gpus=gpus, memory_gb=memory, one_node=one_node)
+    places, _ = ApiClient(url, token).items("free", gpus=gpus, memory_gb=memory, one_node=one_node)
     if as_json:
         print_json(places)
     elif places:
@@ -48,7 +59,7 @@ def _place_row(place: dict[str, Any]) -> list[object]:
         None if place["free"] is None else yes if place["fits_now"] else "no",
         place["waiting_jobs"],
         None if wait is None else duration(wait),
-        few([f"{node}:{count}" for node, count in place["free_on"].items()]),
+        first_few([f"{node}:{count}" for node, count in place["free_on"].items()]),
     ]
 
 
@@ -65,17 +76,17 @@ def jobs(
     token: Token = "",
 ) -> None:
     """List jobs, the newest first."""
-    remote = Remote(url, token)
+    api = ApiClient(url, token)
     filters = {"q": " ".join(search or ()), "mine": mine, "state": state, "owner": owner, "project": project}
     found: list[dict[str, Any]] = []
     cursor = None
     while len(found) < limit and (cursor or not found):
         size = min(PAGE, limit - len(found))
-        page, cursor = remote.items("jobs", **filters, provider=provider, limit=size, cursor=cursor)
+        page, cursor = api.items("jobs", **filters, provider=provider, limit=size, cursor=cursor)
         if not page:
             break
         found += page
-    if provider and not found and not remote.items("providers", provider=provider)[0]:
+    if provider and not found and not api.items("providers", provider=provider)[0]:
         fail(f"there is no provider '{plain(provider, 64)}'.")
     if as_json:
         print_json(found)
@@ -93,36 +104,21 @@ def _job_row(job: dict[str, Any]) -> list[object]:
         job["label"],
         job["provider"],
         job["owner"],
-        state_of(job),
-        size_of(job),
+        _state(job),
+        _size(job),
         None if job["run_seconds"] is None else duration(job["run_seconds"]),
         time_until(job["deadline"]) if job["state"] == "running" else None,
         plain(job["name"], 40),
-        plain(few(job["nodes"]) if job["state"] == "running" else job["reason"] or few(job["nodes"]), 60),
+        plain(first_few(job["nodes"]) if job["state"] == "running" else job["reason"] or first_few(job["nodes"]), 60),
     ]
 
 
-def state_of(job: dict[str, Any]) -> str:
+def _state(job: dict[str, Any]) -> str:
     return f"{job['state']} (stale)" if job["stale"] else str(job["state"])
 
 
-def size_of(job: dict[str, Any]) -> str:
+def _size(job: dict[str, Any]) -> str:
     return f"{job['tasks']} x {plain(job['gpus'])}" if (job["tasks"] or 0) > 1 else plain(job["gpus"])
-
-
-# `gpudeck stop`, `extend` and `rerun`. Each exits 0 only once the provider shows the effect.
-
-Name = Annotated[str, typer.Argument(metavar="JOB", help="As 'gpudeck jobs' shows it, or the provider's own id.")]
-Id = Annotated[int | None, typer.Option("--id", min=1, help="gpudeck's own id, as in /jobs/ID/, instead of JOB.")]
-ProviderName = Annotated[str, typer.Option(help="Needed where several providers have such a job.")]
-Reason = Annotated[str, typer.Option(help="For the audit log.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
-Wait = Annotated[int, typer.Option(min=0, max=3600, help="Seconds to wait for the outcome.")]
-Params = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A value that the provider asks for.")]
-
-WAIT_SECONDS = 200  # gpudeck itself watches for an effect for three minutes
-NOT_KNOWN = 3  # the exit status; 1 says that it failed, and 2 is a mistake in the command line
-FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def stop(
@@ -137,7 +133,7 @@ def stop(
     token: Token = "",
 ) -> None:
     """Stop a job."""
-    _Request(Remote(url, token), "stop", {"reason": reason}, yes, wait, as_json).make(job, job_id, provider)
+    _ActionRequest(ApiClient(url, token), "stop", {"reason": reason}, yes, wait, as_json).make(job, job_id, provider)
 
 
 def extend(
@@ -155,7 +151,7 @@ def extend(
 ) -> None:
     """Give a job more time."""
     body = {"reason": reason, "minutes": minutes_in(by), "override": override}
-    _Request(Remote(url, token), "extend", body, yes, wait, as_json).make(job, job_id, provider)
+    _ActionRequest(ApiClient(url, token), "extend", body, yes, wait, as_json).make(job, job_id, provider)
 
 
 def rerun(
@@ -171,7 +167,7 @@ def rerun(
     token: Token = "",
 ) -> None:
     """Run a job again. If it is running, this kills the run."""
-    request = _Request(Remote(url, token), "rerun", {"reason": reason}, yes, wait, as_json, param or [])
+    request = _ActionRequest(ApiClient(url, token), "rerun", {"reason": reason}, yes, wait, as_json, param or [])
     request.make(job, job_id, provider)
 
 
@@ -184,8 +180,8 @@ def minutes_in(text: str) -> int:
 
 
 @dataclass
-class _Request:
-    remote: Remote
+class _ActionRequest:
+    api: ApiClient
     verb: str
     body: dict[str, Any]
     yes: bool
@@ -203,7 +199,7 @@ class _Request:
             body["params"] = values
         self._confirm(job)
         try:
-            action = self._outcome(self.remote.post_once(f"jobs/{job['id']}/{self.verb}", body, str(uuid.uuid4())))
+            action = self._outcome(self.api.post_once(f"jobs/{job['id']}/{self.verb}", body, str(uuid.uuid4())))
         except Refused as refusal:
             fail(f"cannot {self.verb} it: {refusal}")
         except NoAnswer as error:
@@ -224,7 +220,7 @@ class _Request:
     def _find(self, name: str, job_id: int | None, provider: str) -> dict[str, Any]:
         if bool(name) == (job_id is not None):
             fail("name one job: JOB as 'gpudeck jobs' shows it, or --id with gpudeck's own id.")
-        found, _ = self.remote.items("jobs/preview", verb=self.verb, job=name, id=job_id, provider=provider)
+        found, _ = self.api.items("jobs/preview", verb=self.verb, job=name, id=job_id, provider=provider)
         if not found:
             which = f"'{plain(name, 255)}'" if name else f"with the id {job_id}"
             fail(f"there is no job {which}{f' on {plain(provider)}' if provider else ''}. See: gpudeck jobs")
@@ -251,7 +247,7 @@ class _Request:
             time.sleep(pause)
             pause = min(1.5 * pause, 2)
             try:
-                action = self.remote.call("GET", f"actions/{action['id']}", "state")
+                action = self.api.call("GET", f"actions/{action['id']}", "state")
             except NoAnswer:  # it may be restarting, and the action is stored
                 continue
             except Refused:
@@ -259,7 +255,7 @@ class _Request:
         return action
 
     def _not_known(self, why: str) -> NoReturn:
-        typer.echo(f"gpudeck: {why} Look at {self.remote.url}/actions/ before you repeat it.", err=True)
+        typer.echo(f"gpudeck: {why} Look at {self.api.url}/actions/ before you repeat it.", err=True)
         raise typer.Exit(NOT_KNOWN)
 
 
@@ -267,11 +263,11 @@ def _jobs_table(jobs: list[dict[str, Any]]) -> str:
     rows = [
         [
             *(job[name] for name in ("label", "provider", "owner")),
-            state_of(job),
-            size_of(job),
+            _state(job),
+            _size(job),
             time_until(job["deadline"]) if job["state"] == "running" else None,
             plain(job["name"], 60),
-            few(job["nodes"]),
+            first_few(job["nodes"]),
             f"--id {job['id']}",
         ]
         for job in jobs

@@ -1,3 +1,5 @@
+"""`gpudeck backup`, `restore`, `key` and `doctor`."""
+
 import contextlib
 import json
 import signal
@@ -10,11 +12,12 @@ from typing import Annotated
 
 import typer
 
-from dashboard.cli.startup import fail, migrate_only_if_new, one_at_a_time, start_django
+from dashboard.cli.startup import fail, migrate_only_if_new, migration_lock, start_django
 
 keys = typer.Typer(help="Manage the key that encrypts credentials.", no_args_is_help=True)
 
 MAX_KEY_FILE = 2**20
+COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
 
 def backup(
@@ -28,7 +31,7 @@ def backup(
     from dashboard.ops.backup.save import save
     from fleet import encryption
 
-    with _explained(f"cannot back up to {file}"):
+    with _reporting_errors(f"cannot back up to {file}"):
         migrate_only_if_new()
         saved = save(file, with_key=with_key)
     typer.echo(f"Backed up {_summary(saved.counts)} to {file} ({file.stat().st_size / 1e6:,.1f} MB).")
@@ -55,7 +58,7 @@ def restore(
     from dashboard.ops.keys import unreadable
 
     more_keys = _read_keys(key_file) if key_file else None
-    with _explained(f"cannot restore {file}", "\nNothing was changed."), one_at_a_time():
+    with _reporting_errors(f"cannot restore {file}", "\nNothing was changed."), migration_lock():
         done = restore_file(file, force=force, more_keys=more_keys)
     typer.echo(f"Restored {_summary(done.counts)}, as of {done.header.made_at:%Y-%m-%d %H:%M:%S} UTC.")
     if done.copy:
@@ -79,17 +82,16 @@ def restore(
 def rotate_key() -> None:
     """Encrypt the stored credentials with a new key. gpudeck can keep running."""
     start_django()
-    from django.db import connection
-
     from dashboard.ops.keys import rotate
     from fleet import encryption
+    from fleet.db import dialect
 
-    with _explained("cannot rotate the key"):
+    with _reporting_errors("cannot rotate the key"):
         moved = rotate()
     typer.echo(f"Credentials encrypted with the new key: {moved}.")
     if path := encryption.key_file():
         typer.echo(f"It is the first line of {path}. The other lines are earlier keys, for older copies and backups.")
-        if connection.vendor != "sqlite":
+        if dialect().is_server:
             typer.echo("If gpudeck runs on other hosts too, copy that file to them now.")
     else:
         typer.echo("GPUDECK_OLD_ENCRYPTION_KEY is now needed only to restore older backups.")
@@ -103,12 +105,12 @@ def _summary(counts: Counter[str]) -> str:
 def _read_keys(path: Path) -> list[str]:
     from fleet.encryption import keys_in
 
-    with _explained(f"cannot read {path}"), path.open(encoding="utf-8-sig", errors="replace") as file:
+    with _reporting_errors(f"cannot read {path}"), path.open(encoding="utf-8-sig", errors="replace") as file:
         return keys_in(file.read(MAX_KEY_FILE))
 
 
 @contextlib.contextmanager
-def _explained(what: str, outcome: str = "") -> Iterator[None]:
+def _reporting_errors(what: str, outcome: str = "") -> Iterator[None]:
     from django.db import Error
 
     from dashboard.ops.files import OpsError
@@ -124,20 +126,17 @@ def _explained(what: str, outcome: str = "") -> Iterator[None]:
         fail(f"{what}: the database says: {' '.join(str(error).split())[:500]}{outcome}")
 
 
-COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
-
-
 def doctor(as_json: Annotated[bool, typer.Option("--json", help="For scripts.")] = False) -> None:
     """Check the database, broker, beat, workers, clock, key and every provider. Exits 1 on an error."""
     start_django(migrate=False)
     from django.db import Error
 
-    from dashboard.ops.doctor import examine
+    from dashboard.ops.doctor import run_checks
 
     with contextlib.suppress(Error):  # the first check says what is wrong with it
         migrate_only_if_new()
     checks = []
-    for check in examine():
+    for check in run_checks():
         checks.append(check)
         if not as_json:
             typer.echo(f"{typer.style(check.level.ljust(7), COLOURS[check.level])}  {check.subject}: {check.text}")

@@ -24,7 +24,7 @@ def time_until(moment: str | None) -> str | None:
     return duration((datetime.fromisoformat(moment) - datetime.now(UTC)).total_seconds()) if moment else None
 
 
-def few(names: Sequence[str], shown: int = 3) -> str:
+def first_few(names: Sequence[str], shown: int = 3) -> str:
     return ",".join(names[:shown]) + (f" +{len(names) - shown}" if len(names) > shown else "")
 
 

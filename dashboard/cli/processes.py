@@ -87,12 +87,11 @@ def prepare(local_address: str, record_of_up: Path) -> None:
     """Make the database ready for `up`, and print its greeting. It has a process of its own, to free its memory."""
     with _recording_errors(Record(record_of_up)):
         start_django()
-        from django.db import connection
-
         from dashboard.ops.settings_history import record_settings
+        from fleet.db import dialect
         from fleet.models import Action, Feed
 
-        if connection.vendor == "sqlite":
+        if not dialect().is_server:
             # No other host shares this database, so these leases are the last run's, and need not be waited out.
             Feed.objects.update(lease="", leased_until=None, dispatched_at=None)
             Action.objects.filter(due_at__isnull=False).update(lease="", leased_until=None)

@@ -1,3 +1,5 @@
+"""`gpudeck apply` and `poll`."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -54,19 +56,19 @@ def _poll_provider(provider: "Provider") -> bool:
     if provider.paused or provider.archived_at:
         typer.echo(f"{provider}: {'archived' if provider.archived_at else 'paused'}, so not polled")
         return True
-    sound = True
+    succeeded = True
     for feed in provider.feeds.all():
         engine.poll(feed.pk, force=True)
         feed.refresh_from_db()
         if feed.failures:
-            sound = False
+            succeeded = False
             typer.echo(f"{feed}: failed: {feed.error}", err=True)
         else:
             typer.echo(f"{feed}: ok in {feed.duration or 0:.2f} s" if feed.offered else f"{feed}: not offered")
             for notice in feed.notices:
                 typer.echo(f"{feed}: note: {notice}")
     connection.close()
-    return sound
+    return succeeded
 
 
 def provider_named(name: str) -> "Provider":

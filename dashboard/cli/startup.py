@@ -1,4 +1,4 @@
-"""What every command does first."""
+"""What commands do first: load the settings, set up Django and migrate. Also how they end with an error."""
 
 import contextlib
 import fcntl
@@ -11,7 +11,6 @@ from typing import Annotated, NoReturn
 
 import typer
 
-MIGRATION_LOCK = 0x67707564  # any number, as long as every gpudeck process uses the same
 YOUNG_OBJECTS = 20_000  # between collections; at Python's 700, a large poll sets off hundreds
 
 Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]  # `up` has prepared the database already
@@ -79,7 +78,7 @@ def migrate_only_if_new() -> None:
     """For commands that must find a database as it is: a backup before an upgrade must not be the upgrade."""
     from dashboard.ops.schema import applied_migrations
 
-    with one_at_a_time():
+    with migration_lock():
         new = not applied_migrations()
     if new:
         _migrate()
@@ -95,7 +94,7 @@ def _migrate() -> None:
     from fleet.config import sync_feeds
     from fleet.models import Provider
 
-    with one_at_a_time():
+    with migration_lock():
         if later := from_later_releases(applied_migrations()):
             fail(
                 f"a newer release of gpudeck has migrated the database ({later[0]}). "
@@ -115,17 +114,17 @@ def _migrate() -> None:
 
 
 @contextlib.contextmanager
-def one_at_a_time() -> Iterator[None]:
+def migration_lock() -> Iterator[None]:
+    """Only one process at a time, on any host, may migrate or restore."""
     from django.conf import settings
     from django.db import connection
 
+    from fleet.db import dialect
+
     with (settings.HOME / "migrate.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if connection.vendor == "postgresql":
-            connection.cursor().execute("SELECT pg_advisory_lock(%s)", [MIGRATION_LOCK])
-        else:  # it holds password hashes and sessions, and GPUDECK_HOME may be a folder that others can read
-            settings.DATABASES["default"]["NAME"].touch(mode=0o600)
+        dialect().prepare_to_migrate()
         try:
             yield
         finally:
-            connection.close()  # which releases the advisory lock
+            connection.close()  # which releases PostgreSQL's lock

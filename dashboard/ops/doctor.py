@@ -20,6 +20,7 @@ from dashboard.alerts.delivery.audience import why_unreachable
 from dashboard.ops import heartbeats, keys, schema
 from dashboard.runtime import processes
 from fleet import config, encryption
+from fleet.db import dialect
 from fleet.models import Feed
 from fleet.polling.freshness import Freshness, freshness
 from fleet.providers.errors import ProviderError
@@ -27,8 +28,8 @@ from fleet.providers.registry import plug_in_problems
 from fleet.providers.utils.text import clean, duration
 from jobs.models import Job
 
-CLOCK_SLACK = 5  # seconds between gpudeck's own hosts
-PROVIDER_CLOCK_SLACK = timedelta(minutes=2)  # a job can be submitted while a poll is under way
+MAX_HOST_CLOCK_SKEW = 5  # seconds between gpudeck's own hosts
+MAX_PROVIDER_CLOCK_LEAD = timedelta(minutes=2)  # a job can be submitted while a poll is under way
 LOW_DISK = 2**30
 PROCESS_NAMES = {"web": "web server", **{queue: f"worker for {queue}" for queue in heartbeats.QUEUES}}
 
@@ -41,21 +42,21 @@ class Check:
     fix: str = ""
 
 
-def examine() -> Iterator[Check]:
+def run_checks() -> Iterator[Check]:
     yield (database := _database())
     yield _disk()
     yield _broker()
     for problem in plug_in_problems():
         yield Check("plug-in", "error", clean(problem, 1000), "Upgrade or uninstall its package, and restart gpudeck.")
     runs = processes.runs(settings.HOME)
-    yield from (dying := list(_dying(runs)))
+    yield from (dying := list(_repeated_deaths(runs)))
     if database.level == "error":
         yield Check("others", "warning", "Beat, the workers, the clock and the providers were not checked.")
         return
-    signs = heartbeats.signs()
-    told = {check.subject for check in dying if check.level == "error"}
-    yield from (_process(sign, runs) for sign in signs if sign.name not in told)
-    yield from list(_clocks(signs)) or [Check("clock", "ok", "No two clocks disagree.")]
+    statuses = heartbeats.statuses()
+    reported = {check.subject for check in dying if check.level == "error"}
+    yield from (_process(status, runs) for status in statuses if status.name not in reported)
+    yield from list(_clocks(statuses)) or [Check("clock", "ok", "No two clocks disagree.")]
     yield _key()
     if SetupLink.needed():
         yield Check("people", "warning", "There is no admin.", "Run: gpudeck user add NAME --role admin")
@@ -68,18 +69,14 @@ def examine() -> Iterator[Check]:
 
 
 def _database() -> Check:
-    embedded = connection.vendor == "sqlite"
     try:
         applied = schema.applied_migrations()
         executor = MigrationExecutor(connection)
         pending = executor.migration_plan(executor.loader.graph.leaf_nodes())
-        with connection.cursor() as cursor:
-            cursor.execute("PRAGMA quick_check(1)" if embedded else "SHOW transaction_read_only")
-            if (answer := cursor.fetchone()[0]) not in ("ok", "off"):
-                raise Error(answer if embedded else "it is read-only")
+        dialect().check_health()
     except Error as error:
         fix = "Check DATABASE_URL, and that the server is running and takes connections from this host."
-        if embedded:
+        if not dialect().is_server:
             fix = "If it is damaged: stop gpudeck, move gpudeck.sqlite3* out of GPUDECK_HOME, and restore a backup."
         return Check("database", "error", f"It cannot be used: {clean(' '.join(str(error).split()), 400)}", fix)
     if later := schema.from_later_releases(applied):
@@ -132,7 +129,7 @@ def _redis() -> Check:
     return Check("broker", "ok", "Redis answers.")
 
 
-def _dying(runs: list[processes.Run]) -> Iterator[Check]:
+def _repeated_deaths(runs: list[processes.Run]) -> Iterator[Check]:
     for process in sorted({run.process for run in runs}):
         own = [run for run in runs if run.process == process]
         deaths = [run for run in own if not run.running and run.age <= processes.RECENT_SECONDS]
@@ -141,45 +138,48 @@ def _dying(runs: list[processes.Run]) -> Iterator[Check]:
         often = f"{len(deaths)} times in the last {duration(processes.RECENT_SECONDS)}"
         name, fix = PROCESS_NAMES.get(process, process), "Its log has the details. Correct the cause."
         if any(run.running and run.ready for run in own):
-            yield Check(name, "warning", f"It runs now, but has died {often}. {_last_words(deaths[-1])}", fix)
+            yield Check(name, "warning", f"It runs now, but has died {often}. {_last_error(deaths[-1])}", fix)
         else:
-            yield Check(name, "error", f"It keeps dying: {often}. {_last_words(deaths[-1])}", fix)
+            yield Check(name, "error", f"It keeps dying: {often}. {_last_error(deaths[-1])}", fix)
 
 
-def _last_words(run: processes.Run) -> str:
+def _last_error(run: processes.Run) -> str:
     return f"Its last error: {run.error}" if run.error else "It left no error, as when it is killed for lack of memory."
 
 
-def _process(sign: heartbeats.Sign, runs: list[processes.Run]) -> Check:
-    heard = "Never heard from." if sign.age is None else f"Last heard from {duration(sign.age)} ago, on {sign.host}."
-    if sign.alive:
-        return Check(sign.name, "ok", heard)
-    if sign.alive is None:
-        return Check(sign.name, "warning", "Not known: it answers only when beat asks.")
-    own = [run for run in runs if run.process == sign.process]
-    died = f" It died on this host. {_last_words(own[-1])}" if own and not any(run.running for run in own) else ""
-    if sign.process == heartbeats.BEAT:
-        return Check(sign.name, "error", f"{heard} Nothing is polled.{died}", "Start 'gpudeck up', or 'gpudeck beat'.")
-    fix = f"Start 'gpudeck worker --queue {sign.process}', with the same REDIS_URL and DATABASE_URL as beat."
-    return Check(sign.name, "error", heard + died, fix)
+def _process(status: heartbeats.Status, runs: list[processes.Run]) -> Check:
+    last_heartbeat = (
+        "Never heard from." if status.age is None else f"Last heard from {duration(status.age)} ago, on {status.host}."
+    )
+    if status.alive:
+        return Check(status.name, "ok", last_heartbeat)
+    if status.alive is None:
+        return Check(status.name, "warning", "Not known: it answers only when beat asks.")
+    own = [run for run in runs if run.process == status.process]
+    died = f" It died on this host. {_last_error(own[-1])}" if own and not any(run.running for run in own) else ""
+    if status.process == heartbeats.BEAT:
+        return Check(
+            status.name, "error", f"{last_heartbeat} Nothing is polled.{died}", "Start 'gpudeck up', or 'gpudeck beat'."
+        )
+    fix = f"Start 'gpudeck worker --queue {status.process}', with the same REDIS_URL and DATABASE_URL as beat."
+    return Check(status.name, "error", last_heartbeat + died, fix)
 
 
-def _clocks(signs: list[heartbeats.Sign]) -> Iterator[Check]:
+def _clocks(statuses: list[heartbeats.Status]) -> Iterator[Check]:
     fix = "Keep every host's time with NTP. See: timedatectl status"
     ahead = {}
-    if connection.vendor == "postgresql":  # with SQLite there is one host, and so one clock
-        ahead = {sign.host: sign.clock_ahead for sign in signs if sign.alive}
-        with connection.cursor() as cursor:
-            cursor.execute("SELECT clock_timestamp()")
-            ahead["this host"] = (timezone.now() - cursor.fetchone()[0]).total_seconds()
+    if dialect().is_server:  # with SQLite there is one host, and so one clock
+        ahead = {status.host: status.clock_ahead for status in statuses if status.alive}
+        theirs = dialect().clock()
+        ahead["this host"] = (timezone.now() - theirs).total_seconds()
     for host, seconds in ahead.items():
-        if abs(seconds) > CLOCK_SLACK:
+        if abs(seconds) > MAX_HOST_CLOCK_SKEW:
             how = f"{duration(abs(seconds))} {'ahead of' if seconds > 0 else 'behind'}"
             yield Check("clock", "error", f"The clock of {host} is {how} the database's.", fix)
     newest = Feed.objects.aggregate(at=Max("succeeded_at"))["at"]
-    if newest and (seconds := (newest - timezone.now()).total_seconds()) > CLOCK_SLACK:
+    if newest and (seconds := (newest - timezone.now()).total_seconds()) > MAX_HOST_CLOCK_SKEW:
         yield Check("clock", "error", f"The last poll is dated {duration(seconds)} in the future.", fix)
-    early = Job.objects.filter(listed=True, submitted_at__gt=F("observed_at") + PROVIDER_CLOCK_SLACK)
+    early = Job.objects.filter(listed=True, submitted_at__gt=F("observed_at") + MAX_PROVIDER_CLOCK_LEAD)
     for name, lead in early.values_list("provider__name").annotate(lead=Max(F("submitted_at") - F("observed_at"))):
         yield Check("clock", "warning", f"The clock of {name} is {duration(lead.total_seconds())} or more ahead.", fix)
 
@@ -188,7 +188,7 @@ def _key() -> Check:
     if lost := keys.unreadable():
         fix = "Enter them again on their Edit pages, or set GPUDECK_OLD_ENCRYPTION_KEY to the key that encrypted them."
         return Check("key", "error", f"It does not open the credentials of: {', '.join(lost)}.", fix)
-    if any(sealed.key != encryption.keys()[0] for sealed in keys.sealed_values()):
+    if any(value.key != encryption.keys()[0] for value in keys.encrypted_values()):
         return Check("key", "warning", "Some credentials still need an earlier key.", "Run: gpudeck key rotate")
     if (path := encryption.key_file()) and path.stat().st_mode & 0o007:
         return Check("key", "warning", "Every user of this host may read it.", f"Run: chmod 600 {path}")

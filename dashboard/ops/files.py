@@ -1,3 +1,5 @@
+"""Writing a file whole or not at all, and the error with which an operation refuses or gives up."""
+
 import contextlib
 import os
 import tempfile

@@ -1,4 +1,4 @@
-"""Signs of life. A worker's comes by way of beat and the broker, so it proves the path that real work takes."""
+"""Which processes are alive. A worker's heartbeat answers a message from beat, so it tests the path of real work."""
 
 import socket
 from dataclasses import dataclass
@@ -17,8 +17,8 @@ BEAT = "beat"
 QUEUES = (broker.POLL_QUEUE, broker.ACTION_QUEUE)
 
 
-def pulse() -> None:
-    """Beat's part."""
+def send() -> None:
+    """Records beat's own heartbeat, and asks each queue for one."""
     _record(BEAT)
     for number, queue in enumerate(QUEUES):
         if not broker.enqueue("dashboard.ops.heartbeats.answer", queue, number):
@@ -37,27 +37,28 @@ def _record(process: str) -> None:
 
 
 @dataclass(frozen=True)
-class Sign:
+class Status:
     process: str
     alive: bool | None  # None for a silent worker while beat is silent too: nothing has asked it
-    age: float | None = None  # seconds; None if it was never heard from
+    age: float | None = None  # seconds; None if it never had a heartbeat
     host: str = ""
-    clock_ahead: float = 0  # seconds, of the database's
+    clock_ahead: float = 0  # seconds by which its host's clock is ahead of the database's
 
     @property
     def name(self) -> str:
         return BEAT if self.process == BEAT else f"worker for {self.process}"
 
 
-def signs() -> list[Sign]:
+def statuses() -> list[Status]:
+    """Beat's, and then one for each queue."""
     rows = {row.process: row for row in Heartbeat.objects.annotate(now=Now())}
-    found: list[Sign] = []
+    found: list[Status] = []
     for process in (BEAT, *QUEUES):
         silent = False if process == BEAT or found[0].alive else None
         if row := rows.get(process):
             age, ahead = row.now - row.at, row.own_clock - row.at
             alive = abs(age) <= DEAD_AFTER or silent  # one from the future, after a clock was set back, proves nothing
-            found.append(Sign(process, alive, max(0, age.total_seconds()), row.host, ahead.total_seconds()))
+            found.append(Status(process, alive, max(0, age.total_seconds()), row.host, ahead.total_seconds()))
         else:
-            found.append(Sign(process, silent))
+            found.append(Status(process, silent))
     return found

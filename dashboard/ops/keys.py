@@ -22,7 +22,7 @@ ENCRYPTED_FIELDS = {"fleet.Provider": "secrets", "alerts.Destination": "secret"}
 
 
 @dataclass(frozen=True)
-class Sealed:
+class EncryptedValue:
     row: Model
     field: str
 
@@ -35,6 +35,7 @@ class Sealed:
 
     @property
     def key(self) -> str | None:
+        """The key that opens it, if we have that."""
         return encryption.key_of(self.value, encryption.keys())
 
 
@@ -42,14 +43,14 @@ def fingerprint(key: str) -> str:
     return hashlib.sha256(f"gpudeck key fingerprint:{key}".encode()).hexdigest()[:12]
 
 
-def sealed_values() -> Iterator[Sealed]:
+def encrypted_values() -> Iterator[EncryptedValue]:
     for label, field in ENCRYPTED_FIELDS.items():
         for row in apps.get_model(label)._default_manager.exclude(**{field: ""}).order_by("pk"):
-            yield Sealed(row, field)
+            yield EncryptedValue(row, field)
 
 
 def unreadable() -> list[str]:
-    return [str(sealed) for sealed in sealed_values() if sealed.key is None]
+    return [str(stored) for stored in encrypted_values() if stored.key is None]
 
 
 def rotate() -> int:
@@ -69,7 +70,7 @@ def rotate() -> int:
                 "to the present one, restart every gpudeck process with both, and run this again."
             )
         with transaction.atomic():
-            moved = sum(_move(sealed) for sealed in sealed_values())
+            moved = sum(_reencrypt(stored) for stored in encrypted_values())
             audit.record("rotate", "installation", "the encryption key", after={"credentials encrypted anew": moved})
             return moved
 
@@ -82,10 +83,10 @@ def _add_key(path: Path) -> None:
             os.chown(draft, before.st_uid, before.st_gid)
 
 
-def _move(sealed: Sealed) -> int:
-    moved: dict[str, Any] = {sealed.field: encryption.reencrypt(sealed.value, encryption.keys())}
-    if moved[sealed.field] == sealed.value:
+def _reencrypt(stored: EncryptedValue) -> int:
+    moved: dict[str, Any] = {stored.field: encryption.reencrypt(stored.value, encryption.keys())}
+    if moved[stored.field] == stored.value:
         return 0
     # Credentials that were entered meanwhile are left alone: they have the new key already.
-    unchanged = type(sealed.row)._default_manager.filter(pk=sealed.row.pk, **{sealed.field: sealed.value})
+    unchanged = type(stored.row)._default_manager.filter(pk=stored.row.pk, **{stored.field: stored.value})
     return unchanged.update(**moved)

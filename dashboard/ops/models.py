@@ -2,7 +2,7 @@ from django.db import models
 
 
 class Heartbeat(models.Model):
-    """The last sign of life from beat, or from any worker of one queue."""
+    """When beat, or any worker of one queue, was last known to be alive."""
 
     process = models.CharField(max_length=16, primary_key=True)
     host = models.CharField(max_length=255)

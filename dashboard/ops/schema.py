@@ -13,6 +13,7 @@ from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
 
 from dashboard.ops.files import OpsError, replacing
+from fleet.db import dialect
 
 COPIES_KEPT = 3  # for each occasion
 
@@ -37,7 +38,7 @@ def from_later_releases(migrations: Collection[MigrationName]) -> list[str]:
 
 def copy_embedded_database(occasion: str) -> Path | None:
     """None on PostgreSQL, and for a database that has no tables yet."""
-    if connection.vendor != "sqlite" or not applied_migrations():
+    if dialect().is_server or not applied_migrations():
         return None
     with new_copy(occasion, "sqlite3") as (path, draft), contextlib.closing(sqlite3.connect(draft)) as copy:
         connection.connection.backup(copy)

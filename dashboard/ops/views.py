@@ -1,4 +1,4 @@
-"""What monitoring asks for."""
+"""The routes for monitoring: /healthz, /readyz and /metrics."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -22,12 +22,48 @@ from jobs.actions import JobTargets
 from jobs.filters import workloads
 from jobs.models import Job
 
-# gpudeck's own figures in Prometheus's text format. What is unknown has no sample, and no label names a person.
-
 Samples = Mapping[Any, float | None]  # by label value, or by a tuple of them
 
+READINESS = {True: "ok", False: "not answering", None: "unknown"}
 
-def exposition() -> str:
+
+@login_not_required
+def healthz(request: HttpRequest) -> HttpResponse:
+    return _lines(200, "ok")
+
+
+@login_not_required
+@require_safe
+def readyz(request: HttpRequest) -> HttpResponse:
+    """Open to anyone, so it names no host and no error."""
+    try:
+        processes = heartbeats.statuses()
+    except Error:
+        return _lines(503, f"database: {READINESS[False]}")
+    status = 200 if all(item.alive for item in processes) else 503
+    return _lines(status, "database: ok", *(f"{item.name}: {READINESS[item.alive]}" for item in processes))
+
+
+@login_not_required
+@require_safe
+@with_token_notice
+def metrics(request: HttpRequest) -> HttpResponse:
+    if not TokenAuth()(request):
+        how = "Send 'Authorization: Bearer TOKEN' with an API token. See: gpudeck token add --help"
+        refusal = _lines(401, token_notice(request) or how)
+        refusal["WWW-Authenticate"] = "Bearer"
+        return refusal
+    return HttpResponse(_exposition(), content_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+def _lines(status: int, *lines: str) -> HttpResponse:
+    response = HttpResponse("".join(f"{line}\n" for line in lines), status=status, content_type="text/plain")
+    response._has_been_logged = True  # type: ignore[attr-defined]  # or Django logs each 503 of a probe as an error
+    return response
+
+
+def _exposition() -> str:
+    """gpudeck's own figures in Prometheus's text format. What is unknown has no sample. No label names a person."""
     sources = freshness()
     return "".join([*_fleet(sources), *_jobs(sources), *_feeds(sources), *_actions(), *_processes()])
 
@@ -115,47 +151,9 @@ def _actions() -> Iterator[str]:
 
 
 def _processes() -> Iterator[str]:
-    signs = heartbeats.signs()
-    alive = {sign.process: sign.alive for sign in signs}
+    processes = heartbeats.statuses()
+    alive = {item.process: item.alive for item in processes}
     yield _gauge("process_up", "1 if beat, or a worker for the queue, is answering.", "process", alive)
-    ages = {sign.process: sign.age for sign in signs}
+    ages = {item.process: item.age for item in processes}
     yield _gauge("heartbeat_age_seconds", "The age of its last sign of life.", "process", ages)
     yield _gauge("build_info", "The release that is running.", "version", {schema.release(): 1})
-
-
-WORDS = {True: "ok", False: "not answering", None: "unknown"}
-
-
-@login_not_required
-def healthz(request: HttpRequest) -> HttpResponse:
-    return _lines(200, "ok")
-
-
-@login_not_required
-@require_safe
-def readyz(request: HttpRequest) -> HttpResponse:
-    """Open to anyone, so it names no host and no error."""
-    try:
-        signs = heartbeats.signs()
-    except Error:
-        return _lines(503, f"database: {WORDS[False]}")
-    status = 200 if all(sign.alive for sign in signs) else 503
-    return _lines(status, "database: ok", *(f"{sign.name}: {WORDS[sign.alive]}" for sign in signs))
-
-
-@login_not_required
-@require_safe
-@with_token_notice
-def metrics(request: HttpRequest) -> HttpResponse:
-    if not TokenAuth()(request):
-        how = "Send 'Authorization: Bearer TOKEN' with an API token. See: gpudeck token add --help"
-        refusal = _lines(401, token_notice(request) or how)
-        refusal["WWW-Authenticate"] = "Bearer"
-        return refusal
-    return HttpResponse(exposition(), content_type="text/plain; version=0.0.4; charset=utf-8")
-
-
-def _lines(status: int, *lines: str) -> HttpResponse:
-    response = HttpResponse("".join(f"{line}\n" for line in lines), status=status, content_type="text/plain")
-    response._has_been_logged = True  # type: ignore[attr-defined]  # or Django logs each 503 of a probe as an error
-    return response

@@ -1,4 +1,7 @@
-"""Settings from environment variables. A wrong one stops start-up with its name."""
+"""Settings from environment variables. A wrong one stops start-up with its name.
+
+The settings import this, so it must import no model.
+"""
 
 import contextlib
 import os
@@ -20,6 +23,9 @@ from django.core.exceptions import ImproperlyConfigured
 
 SHORTEST_KEY = 32
 LISTENING_AT = "_GPUDECK_LISTENING_AT"  # not a setting: `gpudeck up` gives its children the web server's address in it
+SSO_PROVIDER_ID = "sso"
+EVERYONE = "*"  # as a group of single sign-on
+_ROLES = ("admin", "operator", "researcher", "viewer")  # the first that matches wins
 _HOST = r"([a-z0-9.-]+|\[[0-9a-f:.]+\])"
 
 
@@ -48,8 +54,8 @@ def url(name: str, *schemes: str) -> str:
 
 def public_url(name: str) -> str:
     parts = urlsplit(url(name, "https", "http").rstrip("/"))
-    sound = re.fullmatch(rf"{_HOST}(:\d+)?", parts.netloc.lower()) and re.fullmatch(r"(/\w[\w.~-]*)*", parts.path, re.A)
-    if parts.scheme and (not sound or parts.query or parts.fragment):
+    valid = re.fullmatch(rf"{_HOST}(:\d+)?", parts.netloc.lower()) and re.fullmatch(r"(/\w[\w.~-]*)*", parts.path, re.A)
+    if parts.scheme and (not valid or parts.query or parts.fragment):
         raise ImproperlyConfigured(f"{name}: give only a host and a plain path, as in https://example.org/gpudeck.")
     usual_port = ":443" if parts.scheme == "https" else ":80"  # which browsers leave out of an Origin
     return parts._replace(netloc=parts.netloc.lower().removesuffix(usual_port)).geturl()
@@ -161,10 +167,8 @@ def database(home: Path) -> dict[str, Any]:
     }
 
 
-# GPUDECK_HOME: the folder that holds the keys, and in embedded mode the database and the broker.
-
-
 def prepare_home() -> Path:
+    """GPUDECK_HOME: the folder that holds the keys, and in embedded mode the database and the broker."""
     data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
     home = Path(os.environ.get("GPUDECK_HOME") or Path(data, "gpudeck")).expanduser().absolute()
     try:
@@ -195,15 +199,10 @@ def own_key(path: Path) -> str:
     return key
 
 
-# The GPUDECK_OIDC_* variables. This is read by the settings, so it must not import models.
-
-PROVIDER_ID = "sso"
-EVERYONE = "*"
-_ROLES = ("admin", "operator", "researcher", "viewer")  # the first that matches wins
-
-
 @dataclass(frozen=True)
 class SingleSignOn:
+    """The GPUDECK_OIDC_* variables."""
+
     issuer: str
     client_id: str
     client_secret: str = field(repr=False)
@@ -220,7 +219,12 @@ class SingleSignOn:
 
     def for_allauth(self) -> dict[str, Any]:
         options = {"server_url": self.issuer, "scope": list(self.scopes), "oauth_pkce_enabled": True}
-        app = {"provider_id": PROVIDER_ID, "name": self.name, "client_id": self.client_id, "secret": self.client_secret}
+        app = {
+            "provider_id": SSO_PROVIDER_ID,
+            "name": self.name,
+            "client_id": self.client_id,
+            "secret": self.client_secret,
+        }
         return {"openid_connect": {"APPS": [app | {"settings": options}]}}
 
 
@@ -234,7 +238,7 @@ def oidc() -> SingleSignOn | None:
             raise ImproperlyConfigured(
                 f"GPUDECK_OIDC_{name}: single sign-on needs it. Your identity provider gives it."
             )
-    if not _is_private_line(issuer):  # the answers are trusted for having come from the issuer
+    if not _is_https_or_loopback(issuer):  # the answers are trusted for having come from the issuer
         raise ImproperlyConfigured("GPUDECK_OIDC_ISSUER: give an https:// address. http:// is only for this machine.")
     groups = {role: _names(text(f"GPUDECK_OIDC_{role.upper()}_GROUPS")) for role in _ROLES}
     if not any(groups.values()):
@@ -262,7 +266,7 @@ def _names(listed: str) -> frozenset[str]:
     return frozenset(filter(None, map(str.strip, listed.split(separator))))
 
 
-def _is_private_line(address: str) -> bool:
+def _is_https_or_loopback(address: str) -> bool:
     parts = urlsplit(address)
     try:
         return parts.scheme == "https" or parts.hostname == "localhost" or ip_address(parts.hostname or "").is_loopback

@@ -1,4 +1,4 @@
-"""Log lines: one for each event, as text or JSON, with whatever looks like a secret hidden."""
+"""Log lines: one for each event, as text or JSON, with whatever looks like a secret redacted."""
 
 import json
 import logging
@@ -9,10 +9,11 @@ from typing import Any
 from urllib.parse import unquote
 
 HIDDEN = "[hidden]"
+SECRET_PREFIX = "gpw_"
 SHORTEST_SECRET = 8  # a shorter one could be any word. In an address it is hidden all the same
 
-# Each keeps its first group.
-_SHAPES = [
+# What the first group matches is kept, and the rest is redacted.
+_SECRET_PATTERNS = [
     re.compile(pattern)
     for pattern in (
         r"()gp[dw]_[\w%-]+",  # API tokens and wall links
@@ -25,6 +26,7 @@ _SHAPES = [
 ]
 _SECRET_NAME = re.compile(r"GPUDECK_\w*(KEY|SECRET|TOKEN|PASSWORD)|PGPASSWORD")
 _PASSWORD_IN_URL = re.compile(r"://[^/:@]*:([^/]+)@")
+_WALL_LINK = re.compile(rf"{SECRET_PREFIX}[\w%-]+")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e]")
 
 
@@ -37,7 +39,7 @@ def _secrets_in_environment() -> list[str]:
 
 
 class OneLine(logging.Formatter):
-    """Hiding is a net under the rule that no secret is logged: an exception's text can hold anything."""
+    """No code should log a secret, but an exception's text can hold anything. So this redacts every line too."""
 
     def __init__(self, as_json: bool = False) -> None:
         super().__init__()
@@ -45,8 +47,8 @@ class OneLine(logging.Formatter):
         self.secrets = _secrets_in_environment()
 
     def format(self, record: logging.LogRecord) -> str:
-        message = self.hide(record.getMessage().strip())
-        trace = self.hide(self.formatException(record.exc_info) if record.exc_info else record.exc_text or "")
+        message = self.redact(record.getMessage().strip())
+        trace = self.redact(self.formatException(record.exc_info) if record.exc_info else record.exc_text or "")
         if self.as_json:
             time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
             event = {"time": time, "level": record.levelname, "logger": record.name, "pid": record.process}
@@ -54,38 +56,35 @@ class OneLine(logging.Formatter):
         line = f"{self.formatTime(record)} {record.levelname} {record.name}: {message}" + (trace and f"\n{trace}")
         return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), line)
 
-    def hide(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         for secret in self.secrets:
             text = text.replace(secret, HIDDEN)
-        for shape in _SHAPES:
-            text = shape.sub(rf"\1{HIDDEN}", text)
+        for pattern in _SECRET_PATTERNS:
+            text = pattern.sub(rf"\1{HIDDEN}", text)
         return text
 
 
-# Keeps a display's secret out of logs: Django logs the path of each request that fails or is refused.
-
-SECRET_PREFIX = "gpw_"
-_SECRET = re.compile(rf"{SECRET_PREFIX}[\w%-]+")
-
-
-def hide_links(record: logging.LogRecord) -> None:
+def _redact_wall_links(record: logging.LogRecord) -> None:
     try:
         message = record.getMessage()
     except Exception:  # the handler reports a malformed call; logging never raises into its caller
         return
-    if _SECRET.search(message):
-        record.msg, record.args = _SECRET.sub("[hidden]", message), ()
-    if record.exc_info and _SECRET.search(trace := logging.Formatter().formatException(record.exc_info)):
-        record.exc_info, record.exc_text = None, _SECRET.sub("[hidden]", trace)
+    if _WALL_LINK.search(message):
+        record.msg, record.args = _WALL_LINK.sub(HIDDEN, message), ()
+    if record.exc_info and _WALL_LINK.search(trace := logging.Formatter().formatException(record.exc_info)):
+        record.exc_info, record.exc_text = None, _WALL_LINK.sub(HIDDEN, trace)
 
 
 def hide_links_in_logs() -> None:
-    """Filters records as they are made. A filter on the handlers would be lost when Django sets up logging again."""
+    """A wall display's link is a secret, and Django logs the path of each request that fails or is refused.
+
+    Records are changed as they are made. A filter on the handlers would be lost when Django sets up logging again.
+    """
     make_record = logging.getLogRecordFactory()
 
     def make_filtered_record(*args: Any, **options: Any) -> logging.LogRecord:
         record = make_record(*args, **options)
-        hide_links(record)
+        _redact_wall_links(record)
         return record
 
     logging.setLogRecordFactory(make_filtered_record)

@@ -26,7 +26,7 @@ _READY, _ERROR = "ready", "error: "
 
 @dataclass(frozen=True)
 class Run:
-    """What a file says."""
+    """One run of a process, as read from its file."""
 
     path: Path
     process: str
@@ -61,7 +61,7 @@ def describe(error: BaseException) -> str:
 
 @dataclass(frozen=True)
 class Record:
-    """Writes to a file. A full disk must not keep a process from running."""
+    """Writes to the file of one run. A full disk must not keep a process from running."""
 
     path: Path
 
@@ -69,7 +69,7 @@ class Record:
         self._add(_READY)
 
     def failed(self, error: str) -> None:
-        self._add(_ERROR + clean(OneLine().hide(" ".join(error.split())), 500))
+        self._add(_ERROR + clean(OneLine().redact(" ".join(error.split())), 500))
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
@@ -85,6 +85,7 @@ class Record:
 
 @contextlib.contextmanager
 def locked_record(home: Path, process: str) -> Iterator[Record]:
+    """Creates the file of this run, and removes those of deaths that are no longer recent."""
     path = home / FOLDER / f"{process}.{os.getpid()}.{time.time_ns()}"  # containers share pids
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):

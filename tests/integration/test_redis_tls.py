@@ -8,7 +8,7 @@ from celery import Celery
 from kombu import pools
 from kombu.exceptions import OperationalError
 
-from dashboard.ops.doctor import examine
+from dashboard.ops.doctor import run_checks
 from tests.support.authority import OldAuthority, be_as_strict_as_python_3_13
 from tests.support.services import Redis
 from tests.support.tools import ROOT, wait_for
@@ -46,7 +46,7 @@ def test_the_broker_and_doctor_verify_alike(redis, db, settings, monkeypatch, ad
         else:
             app.send_task("nothing", queue="unread", retry=False, ignore_result=True)
     settings.REDIS_URL, settings.CELERY_BROKER_USE_SSL = loaded["REDIS_URL"], loaded["CELERY_BROKER_USE_SSL"]
-    check = next(check for check in examine() if check.subject == "broker")
+    check = next(check for check in run_checks() if check.subject == "broker")
     assert check.level == level and said in check.text
 
 

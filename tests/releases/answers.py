@@ -39,7 +39,7 @@ def answers():
     from django.contrib.auth import authenticate
     from django.test import Client
 
-    from dashboard.ops.keys import sealed_values
+    from dashboard.ops.keys import encrypted_values
     from fleet import encryption
     from fleet.metrics import frames
     from fleet.models import Chunk
@@ -55,7 +55,7 @@ def answers():
     found["usage"] = {item["key"]: item["gpu_hours"] for item in used if item["key"] == "bob"}
     found["training"] = {name: client.get("/api/v1/jobs/1/metrics").json()[name] for name in ("step", "loss_points")}
     found["readings"] = [len(frames.unpack(bytes(chunk.data))) for chunk in Chunk.objects.order_by("pk")]
-    found["credentials"] = {str(sealed): encryption.decrypt(sealed.value) for sealed in sealed_values()}
+    found["credentials"] = {str(stored): encryption.decrypt(stored.value) for stored in encrypted_values()}
     client.force_login(authenticate(username="ada", password=PASSWORD))
     found["pages"] = {path: client.get(path).status_code for path in PAGES}
     return found

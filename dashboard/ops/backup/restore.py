@@ -11,7 +11,7 @@ from typing import BinaryIO
 from django.apps import apps
 from django.conf import settings
 from django.core.management import call_command
-from django.db import OperationalError, connection, transaction
+from django.db import connection, transaction
 from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.loader import MigrationLoader
 from django.db.models import F, Q
@@ -22,56 +22,19 @@ from dashboard.alerts.models import Alert, Case, Delivery, DeliveryState, Phase,
 from dashboard.alerts.reclaim import cases
 from dashboard.ops import schema
 from dashboard.ops.backup import archive, revocations, save
-from dashboard.ops.backup.archive import Table, tables_after, tables_as_found
+from dashboard.ops.backup.tables import Table, database, quote, tables_after, tables_as_found
 from dashboard.ops.files import OpsError
 from dashboard.ops.keys import fingerprint
 from dashboard.ops.models import Heartbeat
 from fleet import audit, encryption
 from fleet.config import sync_feeds
+from fleet.db import dialect
 from fleet.models import Action, ActionState, ChangeCounter, Feed, Provider
-
-# What must differ from the backup before workers see it: the work that was under way then is long over.
 
 WAS_PENDING = (
     "It was under way when the backup was made, so its outcome is not known. "
     "It is not sent again: check before you repeat it."
 )
-
-
-def page_versions() -> dict[str, int]:
-    if ChangeCounter._meta.db_table not in connection.introspection.table_names():
-        return {}
-    return dict(ChangeCounter.objects.values_list("topic", "value"))
-
-
-def make_safe_to_run(versions_before: dict[str, int]) -> int:
-    """Returns how many actions it closed."""
-    # Not `failed`: the original may have sent it after the backup. Nor read back: that can send a second step.
-    closed = Action.objects.filter(state__in=Action.OPEN_STATES).update(
-        state=ActionState.UNKNOWN, message=WAS_PENDING, finished_at=timezone.now()
-    )
-    Action.objects.exclude(due_at=None, lease="").update(due_at=None, lease="", leased_until=None)
-    for case in Case.objects.filter(closed_at=None):  # its owner may have answered since, so they are warned anew
-        cases.close(case, "A backup was restored.")
-    _drop_waiting_messages()
-    Watched.objects.update(minutes=[])  # the time since the backup was no outage: the original may have told of it
-    Feed.objects.update(lease="", leased_until=None, dispatched_at=None)
-    Heartbeat.objects.all().delete()
-    for provider in Provider.objects.all():
-        sync_feeds(provider)
-    for topic, value in versions_before.items():  # an open page must not take the restored data for what it shows
-        ChangeCounter.objects.get_or_create(topic=topic)
-        ChangeCounter.objects.filter(topic=topic).update(value=F("value") + value + 1)
-    return closed
-
-
-def _drop_waiting_messages() -> None:
-    """An alert that proves to be still open is told anew. A machine receiver needs each end, and ignores a repeat."""
-    Alert.objects.open().filter(deliveries__state=DeliveryState.WAITING).update(untold=True)
-    old = Delivery.objects.filter(outbox.TO_PEOPLE | ~Q(phase=Phase.RESOLVED))
-    outbox.drop(old, "It was waiting when the backup was made, and may have been sent since.")
-
-
 # What gpudeck writes by itself in a new home. A row in any other table is somebody's data.
 BOOKKEEPING = {
     "accounts_revocation",
@@ -87,7 +50,6 @@ BOOKKEEPING = {
     "ops_heartbeat",
     "usage_checkpoint",
 }
-LOCK_TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -115,10 +77,10 @@ def restore(path: Path, *, force: bool = False, more_keys: Sequence[str] | None 
             raise OpsError("this GPUDECK_HOME is the demo's, whose data is thrown away. Use another.")
         copy = schema.copy_embedded_database("restore") if _holds_data(force) else None
         with _one_transaction():
-            _lock_tables()
-            if _holds_data(force) and connection.vendor == "postgresql":  # asked again, now that nobody else can write
+            database().lock(_our_tables())
+            if _holds_data(force) and dialect().is_server:  # asked again, now that nobody else can write
                 copy = _copy_as_backup()
-            versions, access = page_versions(), revocations.read()
+            versions, access = _page_versions(), revocations.read()
             last_ids = _last_ids(header, tables)
             _rebuild(header)
             _fill(file, tables, keys)
@@ -180,7 +142,7 @@ def _our_tables() -> list[str]:
 def _holds_data(force: bool) -> bool:
     with connection.cursor() as cursor:
         for name in _our_tables():
-            cursor.execute(f"SELECT 1 FROM {connection.ops.quote_name(name)} LIMIT 1")
+            cursor.execute(f"SELECT 1 FROM {quote(name)} LIMIT 1")
             if cursor.fetchall() and name not in BOOKKEEPING:
                 if force:
                     return True
@@ -198,21 +160,9 @@ def _one_transaction() -> Iterator[None]:
         connection.enable_constraint_checking()
 
 
-def _lock_tables() -> None:
-    """SQLite's transaction has the write lock already. A running worker can deadlock with PostgreSQL's: try again."""
-    if connection.vendor != "postgresql" or not (names := _our_tables()):
-        return
-    connection.cursor().execute("SET LOCAL lock_timeout = '10s'")
-    for _ in range(LOCK_TRIES):
-        with contextlib.suppress(OperationalError), transaction.atomic():
-            connection.cursor().execute(f"LOCK TABLE {', '.join(map(connection.ops.quote_name, names))}")
-            return
-    raise OpsError("other connections keep the database busy. Stop gpudeck, and any backup that is under way.")
-
-
 def _last_ids(header: archive.Header, tables: dict[str, Table]) -> dict[str, int]:
     """Also those given out here since the backup: a script or an open dialog may still ask to stop such a job."""
-    here = {table.name: table.last_id() for table in _numbered(tables)}
+    here = {table.name: database().last_id(table) for table in _numbered(tables)}
     return {name: max(header.last_ids.get(name, 0), here.get(name, 0)) for name in tables}
 
 
@@ -227,10 +177,8 @@ def _numbered(tables: dict[str, Table]) -> list[Table]:
 
 
 def _rebuild(header: archive.Header) -> None:
-    names = [connection.ops.quote_name(name) for name in _our_tables()]
-    # PostgreSQL drops tables that refer to each other only together. No CASCADE: that would take others' views along.
-    for name in [", ".join(names)] if names and connection.vendor == "postgresql" else names:
-        connection.cursor().execute(f"DROP TABLE {name}")
+    """Replaces our tables with empty ones, as they were when the backup was made."""
+    database().drop(_our_tables())
     executor = MigrationExecutor(connection)
     executor.loader = MigrationLoader(connection, replace_migrations=False)
     everything = executor.migration_plan(executor.loader.graph.leaf_nodes(), clean_start=True)
@@ -238,19 +186,48 @@ def _rebuild(header: archive.Header) -> None:
 
 
 def _fill(file: BinaryIO, tables: dict[str, Table], keys: list[str]) -> None:
-    if connection.vendor == "postgresql":  # a migration that adds a foreign key leaves its check immediate
-        connection.cursor().execute("SET CONSTRAINTS ALL DEFERRED")
-    for name in tables:  # of the rows that migrations add, the backup has those that were kept
-        connection.cursor().execute(f"DELETE FROM {connection.ops.quote_name(name)}")
-    header, batches = archive.read(file)
-    for batch in batches:
-        columns = header.columns[batch.table]
-        if batch.table in header.encrypted:
-            at = columns.index(header.encrypted[batch.table])
-            for row in batch.rows:
-                row[at] = row[at] and encryption.reencrypt(row[at], keys)
-        tables[batch.table].insert(columns, batch.rows)
-    if connection.vendor == "postgresql":  # it alters no table that has checks waiting
-        connection.cursor().execute("SET CONSTRAINTS ALL IMMEDIATE")
-        for name in tables:
-            connection.cursor().execute(f"ANALYZE {connection.ops.quote_name(name)}")
+    with database().filling(tables):
+        for name in tables:  # migrations add some rows, and the backup has those of them that were kept
+            connection.cursor().execute(f"DELETE FROM {quote(name)}")
+        header, batches = archive.read(file)
+        for batch in batches:
+            columns = header.columns[batch.table]
+            if batch.table in header.encrypted:
+                at = columns.index(header.encrypted[batch.table])
+                for row in batch.rows:
+                    row[at] = row[at] and encryption.reencrypt(row[at], keys)
+            database().insert(tables[batch.table], columns, batch.rows)
+
+
+def _page_versions() -> dict[str, int]:
+    if ChangeCounter._meta.db_table not in connection.introspection.table_names():
+        return {}
+    return dict(ChangeCounter.objects.values_list("topic", "value"))
+
+
+def make_safe_to_run(versions_before: dict[str, int]) -> int:
+    """Ends the work that was under way at the time of the backup, and returns how many actions that closed."""
+    # Not `failed`: the original may have sent it after the backup. Checking its outcome could send a second step.
+    closed = Action.objects.filter(state__in=Action.OPEN_STATES).update(
+        state=ActionState.UNKNOWN, message=WAS_PENDING, finished_at=timezone.now()
+    )
+    Action.objects.exclude(due_at=None, lease="").update(due_at=None, lease="", leased_until=None)
+    for case in Case.objects.filter(closed_at=None):  # its owner may have answered since, so they are warned anew
+        cases.close(case, "A backup was restored.")
+    _drop_waiting_messages()
+    Watched.objects.update(minutes=[])  # the time since the backup was no outage: the original may have notified people
+    Feed.objects.update(lease="", leased_until=None, dispatched_at=None)
+    Heartbeat.objects.all().delete()
+    for provider in Provider.objects.all():
+        sync_feeds(provider)
+    for topic, value in versions_before.items():  # an open page must not take the restored data for what it shows
+        ChangeCounter.objects.get_or_create(topic=topic)
+        ChangeCounter.objects.filter(topic=topic).update(value=F("value") + value + 1)
+    return closed
+
+
+def _drop_waiting_messages() -> None:
+    """An alert that is still open is sent again. Resolutions for programs stay: they need each, and ignore repeats."""
+    Alert.objects.open().filter(deliveries__state=DeliveryState.WAITING).update(untold=True)
+    old = Delivery.objects.filter(outbox.TO_PEOPLE | ~Q(phase=Phase.RESOLVED))
+    outbox.drop(old, "It was waiting when the backup was made, and may have been sent since.")

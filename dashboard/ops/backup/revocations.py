@@ -26,29 +26,30 @@ _NAMES = [Names.HIDE, Names.FOLLOW, Names.SHOW]
 _SIGN_IN = ("password", "uses_sso", "sso_subject")
 
 
-def _who(person: User) -> str:
-    """Every installation has a person with the id 1."""
+def _person_key(person: User) -> str:
+    """The id alone is not enough, since every installation has a person with the id 1."""
     return f"{person.pk} {person.date_joined.timestamp()}"
 
 
 def _grant(person: User, *what: object) -> str:
-    return digest(" ".join(map(str, (_who(person), *what))))
+    """A digest that names one right of one person."""
+    return digest(" ".join(map(str, (_person_key(person), *what))))
 
 
-def _sign_in(person: User) -> str:
+def _sign_in_grant(person: User) -> str:
     return _grant(person, *(getattr(person, name) for name in _SIGN_IN))
 
 
-def _linked_name(link: Identity) -> str:
+def _link_grant(link: Identity) -> str:
     return _grant(link.user, "name", link.provider_id, link.username)
 
 
 def _grants(row: Model) -> set[str]:
     if isinstance(row, User):
         roles = _ROLES[: _ROLES.index(Role(row.role)) + 1]
-        return {_sign_in(row), *(_grant(row, what) for what in (*roles, *["active"] * row.is_active))}
+        return {_sign_in_grant(row), *(_grant(row, what) for what in (*roles, *["active"] * row.is_active))}
     if isinstance(row, Identity):
-        return {_linked_name(row)}
+        return {_link_grant(row)}
     assert isinstance(row, ApiToken | Display)
     return {row.digest} if row.digest and not getattr(row, "revoked_at", None) else set()
 
@@ -80,7 +81,7 @@ def _store(grants: Iterable[str]) -> None:
 
 @dataclass(frozen=True)
 class Access:
-    """As it stood just before a restore."""
+    """Who had access to what, just before a restore."""
 
     people: dict[str, User]
     tokens: dict[str, ApiToken]
@@ -100,7 +101,7 @@ def read() -> Access:
     revoked = {row.grant for row in _rows(Revocation)} | {token.digest for token in tokens}
     revoked |= {_grant(person, "active") for person in people.values()}
     return Access(
-        people={_who(person): person for person in people.values()},
+        people={_person_key(person): person for person in people.values()},
         tokens={token.digest: token for token in tokens},
         displays={(display.pk, display.name): display for display in displays},
         destinations={(item.pk, item.name): item for item in _rows(Destination)},
@@ -124,8 +125,8 @@ def _rows(model: type[M]) -> list[M]:
 def carry_over(before: Access, backup_tables: Collection[str]) -> list[str]:
     """Takes from the restored data what had been revoked, and returns a line for each thing that it changed."""
     people = list(User.objects.order_by("username"))
-    ours = any(_who(person) in before.people for person in people)
-    # What was lost between such a backup and the upgrade is not on record, so only what is still held can stand.
+    ours = any(_person_key(person) in before.people for person in people)
+    # What was lost between such a backup and the upgrade is not on record, so only what is still held is kept.
     unrecorded = ours and Revocation._meta.db_table not in backup_tables
 
     def is_revoked(grant: str) -> bool:
@@ -150,15 +151,15 @@ def carry_over(before: Access, backup_tables: Collection[str]) -> list[str]:
     done += _withhold_names(Display.objects.all(), before.displays)
     done += _withhold_names(Destination.objects.all(), before.destinations)
     for link in Identity.objects.select_related("user", "provider"):
-        if is_revoked(_linked_name(link)):
+        if is_revoked(_link_grant(link)):
             link.delete()
             done.append(f"{link.user}: no longer linked to {link}")
     # An identity of single sign-on may have passed to another account, and only one can hold it.
-    User.objects.filter(pk__in=[person.pk for person in people if is_revoked(_sign_in(person))]).update(
+    User.objects.filter(pk__in=[person.pk for person in people if is_revoked(_sign_in_grant(person))]).update(
         sso_subject=None
     )
     for person in people:
-        if changes := _restrict(person, before.people.get(_who(person)), is_revoked):
+        if changes := _restrict(person, before.people.get(_person_key(person)), is_revoked):
             done.append(f"{person}: {', '.join(changes)}")
     if before.people:  # an older backup has sessions, which may have ended since
         Session.objects.all().delete()
@@ -189,7 +190,7 @@ def _restrict(person: User, later: User | None, is_revoked: Callable[[str], bool
     if lost := [role for role in roles if is_revoked(_grant(person, role))]:
         person.role = _ROLES[_ROLES.index(lost[0]) - 1]
         changes.append(f"demoted to {person.role}")
-    if is_revoked(_sign_in(person)):
+    if is_revoked(_sign_in_grant(person)):
         if later:
             for name in _SIGN_IN:
                 setattr(person, name, getattr(later, name))

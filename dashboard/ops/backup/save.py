@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from django.conf import settings
-from django.db import connection, transaction
+from django.db import connection
 from django.utils import timezone
 
 from dashboard.ops import schema
 from dashboard.ops.backup import archive
-from dashboard.ops.backup.archive import Table, tables_after
+from dashboard.ops.backup.tables import Table, database, quote, tables_after
 from dashboard.ops.files import OpsError, replacing
 from dashboard.ops.keys import ENCRYPTED_FIELDS, fingerprint
 from fleet import encryption
@@ -33,7 +33,7 @@ def save(path: Path, *, with_key: bool = False) -> Saved:
     path = path.resolve()
     if path.exists() and not (path.is_file() and (not path.stat().st_size or archive.is_backup(path))):
         raise OpsError("it exists, and is not a gpudeck backup. Give another file name.")
-    with replacing(path) as draft, draft.open("wb") as file, _snapshot():
+    with replacing(path) as draft, draft.open("wb") as file, database().snapshot():
         migrations = schema.applied_migrations()
         if later := schema.from_later_releases(migrations):
             raise OpsError(f"a newer release of gpudeck has migrated the database ({later[0]}). Use that release.")
@@ -49,21 +49,21 @@ def save(path: Path, *, with_key: bool = False) -> Saved:
 def write(file: BinaryIO, tables: Collection[Table], *, with_key: bool = False) -> Saved:
     """The caller keeps the tables from changing meanwhile."""
     encrypted = {t.name: field for t in tables if (field := ENCRYPTED_FIELDS.get(t.label, "")) in t.types}
-    openers = [encryption.key_of(value, encryption.keys()) for value in _values(encrypted)]
-    needed = sorted({key for key in openers if key})
+    keys_used = [encryption.key_of(value, encryption.keys()) for value in _values(encrypted)]
+    needed = sorted({key for key in keys_used if key})
     header = archive.Header(
         release=schema.release(),
         made_at=timezone.now(),
         migrations=schema.applied_migrations(),
         columns={table.name: list(table.types) for table in tables},
-        last_ids={table.name: table.last_id() for table in tables if table.serial},
+        last_ids={table.name: database().last_id(table) for table in tables if table.serial},
         encrypted=encrypted,
         key_fingerprints=[fingerprint(key) for key in needed],
         keys=needed if with_key else [],
         demo=settings.DEMO,
     )
     with contextlib.closing(_batches([table for table in tables if table.name != SESSIONS])) as batches:
-        return Saved(header, archive.write(file, header, batches), openers.count(None))
+        return Saved(header, archive.write(file, header, batches), keys_used.count(None))
 
 
 def _is_unused(tables: Iterable[Table]) -> bool:
@@ -87,19 +87,5 @@ def _batches(tables: list[Table]) -> Generator[archive.Rows, None, None]:
 def _values(columns: dict[str, str]) -> Iterator[str]:
     for table, column in columns.items():
         with connection.cursor() as cursor:
-            cursor.execute(f"SELECT {connection.ops.quote_name(column)} FROM {connection.ops.quote_name(table)}")
+            cursor.execute(f"SELECT {quote(column)} FROM {quote(table)}")
             yield from [value for (value,) in cursor.fetchall() if value]
-
-
-@contextlib.contextmanager
-def _snapshot() -> Iterator[None]:
-    if connection.vendor == "postgresql":
-        with transaction.atomic():
-            connection.cursor().execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
-            yield
-        return
-    connection.cursor().execute("BEGIN DEFERRED")  # Django's own would take the write lock
-    try:
-        yield
-    finally:
-        connection.connection.rollback()

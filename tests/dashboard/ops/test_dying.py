@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dashboard.ops.doctor import examine
+from dashboard.ops.doctor import run_checks
 from dashboard.runtime import processes, supervisor
 from tests.support.services import Redis
 from tests.support.tools import wait_for
@@ -86,7 +86,7 @@ def die(db, home):
 
 
 def beat_checks():
-    return [f"{check.level}: {check.text}" for check in examine() if check.subject == "beat"]
+    return [f"{check.level}: {check.text}" for check in run_checks() if check.subject == "beat"]
 
 
 def test_what_doctor_makes_of_deaths(die, home):

@@ -22,7 +22,7 @@ def test_rotation_needs_no_restart_and_the_old_key_opens_nothing(home, provider,
 
 
 def test_a_rotation_that_is_cut_short_loses_nothing(home, provider, monkeypatch):
-    monkeypatch.setattr(keys, "_move", lambda sealed: 1 / 0)
+    monkeypatch.setattr(keys, "_reencrypt", lambda stored: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         keys.rotate()
     assert len(encryption.keys()) == 2 and keys.unreadable() == []

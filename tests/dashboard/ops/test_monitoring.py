@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, User
 from dashboard.ops import heartbeats
-from dashboard.ops.doctor import examine
+from dashboard.ops.doctor import run_checks
 from dashboard.ops.models import Heartbeat
 from fleet.models import Feed
 from jobs.models import Job
@@ -19,7 +19,7 @@ from tests.support.tools import program
 
 @pytest.fixture
 def alive(db, enqueued):
-    heartbeats.pulse()
+    heartbeats.send()
     assert [queue for queue, _ in enqueued[-2:]] == ["polls", "actions"]
     for _, number in enqueued[-2:]:
         heartbeats.answer(number)
@@ -108,7 +108,7 @@ def test_metrics_take_any_ordinary_token(client, person):
 
 
 def problems():
-    return {check.subject: f"{check.level}: {check.text} {check.fix}" for check in examine() if check.level != "ok"}
+    return {check.subject: f"{check.level}: {check.text} {check.fix}" for check in run_checks() if check.level != "ok"}
 
 
 def test_doctor_says_what_to_fix(home, alive, provider, slurm, poll, person, settings, monkeypatch):

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from dashboard.accounts.models import User
 from dashboard.alerts.models import Case, Delivery
-from dashboard.beat import CHORES
+from dashboard.beat import PERIODIC_TASKS
 from dashboard.ops import keys
 from dashboard.ops.backup import archive
 from dashboard.ops.backup.restore import restore
 from dashboard.ops.backup.save import save
+from dashboard.ops.backup.tables import Table
 from dashboard.ops.files import OpsError
 from fleet.actions import engine
 from fleet.models import Action, ChangeCounter, Provider
@@ -136,7 +137,7 @@ def test_a_message_that_was_waiting_is_not_sent_after_a_restore(home, provider, 
 
 def test_what_the_workers_write_in_a_new_home_is_not_data(home, tmp_path):
     save(tmp_path / "backup")
-    for task in ("dashboard.ops.heartbeats.pulse", *CHORES):
+    for task in ("dashboard.ops.heartbeats.send", *PERIODIC_TASKS):
         import_string(task)()
     assert restore(tmp_path / "backup").copy is None
 
@@ -146,14 +147,14 @@ def test_a_backup_is_one_moment_and_holds_up_no_writer(home, provider, tmp_path,
         Job.objects.all().delete()
         connection.close()
 
-    def read(table, read=archive.Table.read):
+    def read(table, read=Table.read):
         if table.name == "jobs_job":  # their attempts have been read
             (writer := threading.Thread(target=delete_jobs)).start()
             writer.join(20)
             assert not writer.is_alive()
         return read(table)
 
-    monkeypatch.setattr(archive.Table, "read", read)
+    monkeypatch.setattr(Table, "read", read)
     counts = save(tmp_path / "backup").counts
     assert (counts["jobs_attempt"], counts["jobs_job"], Job.objects.count()) == (1, 1, 0)
 

@@ -23,7 +23,7 @@ def test_an_event_is_one_line_whatever_it_quotes():
 
 
 @pytest.mark.parametrize(
-    ("said", "logged"),
+    ("message", "logged"),
     [
         ("token gpd_planted-1", "token [hidden]"),
         ("/wall/gpw_planted/", "/wall/[hidden]/"),
@@ -36,9 +36,9 @@ def test_an_event_is_one_line_whatever_it_quotes():
         ("http://host:80/a@b answers again", "http://host:80/a@b answers again"),
     ],
 )
-def test_secrets_are_hidden_in_messages_and_tracebacks(said, logged, monkeypatch):
+def test_secrets_are_hidden_in_messages_and_tracebacks(message, logged, monkeypatch):
     monkeypatch.setenv("GPUDECK_SECRET_KEY", "planted-key")
     monkeypatch.setenv("DATABASE_URL", "postgres://u:planted%2Fword@host/db")
     for as_json in (False, True):
-        line = OneLine(as_json).format(event(said))
+        line = OneLine(as_json).format(event(message))
         assert line.count(logged) == 2 and "planted" not in line

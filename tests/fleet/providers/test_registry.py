@@ -3,7 +3,7 @@ from pkgutil import resolve_name
 
 import pytest
 
-from dashboard.ops.doctor import examine
+from dashboard.ops.doctor import run_checks
 from fleet.providers import registry
 from fleet.providers.base import Adapter
 from tests.support.scripted import scripted_kind
@@ -33,7 +33,7 @@ def test_a_plug_in_that_is_not_sound_is_left_out_and_reported(target, why, monke
     found = registry._load.__wrapped__()
     monkeypatch.setattr(registry, "_load", lambda: found)
     assert list(registry.kinds().values()) == [*map(resolve_name, registry.BUILT_IN.values()), Sound]
-    [check] = [check for check in examine() if check.subject == "plug-in"]
+    [check] = [check for check in run_checks() if check.subject == "plug-in"]
     assert check.level == "error" and "'odd'" in check.text and why in check.text and why in caplog.text
 
 
