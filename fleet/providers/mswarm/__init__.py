@@ -1,0 +1,1 @@
+"""mswarm: the job queue of one self-hosted node."""

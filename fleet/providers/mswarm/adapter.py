@@ -1,12 +1,15 @@
+"""The mswarm adapter: its settings, feeds and connection test."""
+
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from fleet.providers.base import Ability, Adapter, Evidence, FeedSpec, Finding, Order, Plan, Support
 from fleet.providers.errors import ProviderError
-from fleet.providers.mswarm import actions, node
-from fleet.providers.mswarm.api import FORGOTTEN, NodeApi
-from fleet.providers.mswarm.queue import Queue, rows_of
+from fleet.providers.mswarm import actions
+from fleet.providers.mswarm.client import JOB_GONE, MswarmClient
+from fleet.providers.mswarm.jobs import JobReader, job_rows
+from fleet.providers.mswarm.nodes import node_report, quota_reports
 from fleet.providers.reports import JobReport, JobState, LogTail, NodeListing, QuotaListing, Report
 from fleet.providers.settings import Setting
 
@@ -47,12 +50,12 @@ class MswarmAdapter(Adapter):
     support = Support(("jobs", "logs", "nodes", "quotas"), "the published contract only", ("stop", "rerun"))
 
     @cached_property
-    def queue(self) -> Queue:
-        return Queue(NodeApi(self.config, self.deadline), self.facts, self.stored_jobs, self.deadline)
+    def reader(self) -> JobReader:
+        return JobReader(MswarmClient(self.config, self.deadline), self.facts, self.stored_jobs, self.deadline)
 
     def test_connection(self) -> list[Finding]:
         try:
-            ops = self.queue.api.ops()
+            ops = self.reader.client.ops()
         except ProviderError as error:
             return [Finding("error", str(error))]
         findings = [
@@ -66,30 +69,30 @@ class MswarmAdapter(Adapter):
 
     def fetch(self, feed: str) -> Report:
         if feed == "jobs":
-            return self.queue.listing()
-        ops = self.queue.api.ops()
+            return self.reader.list_jobs()
+        ops = self.reader.client.ops()
         if feed == "quotas":
-            tenants = {row.tenant_id for row in rows_of(ops).items if row.tenant_id}
-            return QuotaListing(quotas=node.quota_reports(self.queue.node, ops, tenants))
-        return NodeListing(nodes=[node.node_report(self.queue.node, ops, self.queue.gpus_held(ops))])
+            tenants = {row.tenant_id for row in job_rows(ops).items if row.tenant_id}
+            return QuotaListing(quotas=quota_reports(self.reader.node_name, ops, tenants))
+        return NodeListing(nodes=[node_report(self.reader.node_name, ops, self.reader.gpus_held(ops))])
 
     def outcome(self, job: JobReport) -> list[JobReport]:
-        return self.queue.outcome(job)
+        return self.reader.outcome(job)
 
     def job_abilities(self, job: JobReport) -> dict[str, Ability]:
-        return actions.abilities(job)
+        return actions.job_abilities(job)
 
     def why_no_log(self, job: JobReport) -> str:
-        return FORGOTTEN if job.state is JobState.LOST else ""
+        return JOB_GONE if job.state is JobState.LOST else ""
 
     def read_log(self, job: JobReport, part: str, max_bytes: int) -> LogTail:
-        return self.queue.log(job, part, max_bytes)
+        return self.reader.read_log(job, part, max_bytes)
 
     def read_job(self, job: JobReport) -> JobReport | None:
-        return self.queue.read(job.ref)
+        return self.reader.read_job(job.ref)
 
     def plan_job(self, order: Order, job: JobReport) -> Plan:
-        return actions.plan(self.queue, order, job)
+        return actions.plan_job(self.reader, order, job)
 
     def check_job(self, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
-        return actions.check(self.queue, order, job, expect)
+        return actions.check_job(self.reader, order, job, expect)

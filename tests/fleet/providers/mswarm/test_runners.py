@@ -3,7 +3,7 @@
 import pytest
 from django.core import serializers
 
-from fleet.providers.mswarm.runners import without_arguments
+from fleet.providers.mswarm.jobs import without_arguments
 from jobs.models import Attempt, Job
 from tests.fleet.providers.mswarm.test_reading import log
 from tests.standins.mswarm import COMMANDS, CONTROL, NODE, job_request

@@ -1,16 +1,16 @@
-"""The node itself: its GPUs, its job slots and what it has used."""
+"""The node itself: its GPUs, and its job slots and usage counters, which are shown as quotas."""
 
 from functools import partial
 
-from fleet.providers.mswarm import wire
+from fleet.providers.mswarm import schemas
 from fleet.providers.mswarm.jobs import SLOTS_KEY
 from fleet.providers.reports import GpuReport, GpuState, NodeReport, NodeState, QuotaReport
 
-_MEMORY = {"lt8": "Under 8 GB", "8-15": "8 to 15 GB", "16-31": "16 to 31 GB", "32plus": "32 GB or more"}
+_MEMORY_TIERS = {"lt8": "Under 8 GB", "8-15": "8 to 15 GB", "16-31": "16 to 31 GB", "32plus": "32 GB or more"}
 _OUTCOMES = ("succeeded", "failed", "cancelled", "blocked", "expired")
 
 
-def node_report(name: str, ops: wire.Ops, held: int | None) -> NodeReport:
+def node_report(name: str, ops: schemas.Ops, held: int | None) -> NodeReport:
     gpu, slots = ops.capabilities.accelerators.gpu, ops.quota
     # The node also counts 0 when its nvidia-smi fails, or takes more than 2 seconds.
     full, count = slots.available_slots == 0, gpu.count or 0
@@ -28,7 +28,7 @@ def node_report(name: str, ops: wire.Ops, held: int | None) -> NodeReport:
         "Free job slots": f"{slots.available_slots} of {slots.max_concurrent_jobs}" if counted else "",
         "GPUs": "" if count else "Not known. It has none, or its nvidia-smi failed or was slow",
         "GPU vendors": ", ".join(gpu.vendors),
-        "GPU memory": _MEMORY.get(gpu.vram_tier, ""),
+        "GPU memory": _MEMORY_TIERS.get(gpu.vram_tier, ""),
         "CUDA": {True: "Yes", False: "No", None: ""}[gpu.cuda if count else None],
         "Job types": ", ".join(ops.capabilities.job_types),
         "Software": ", ".join(tool for tool, found in ops.capabilities.software.items() if found.available),
@@ -44,7 +44,7 @@ def node_report(name: str, ops: wire.Ops, held: int | None) -> NodeReport:
     )
 
 
-def quota_reports(name: str, ops: wire.Ops, tenants: set[str]) -> list[QuotaReport]:
+def quota_reports(name: str, ops: schemas.Ops, tenants: set[str]) -> list[QuotaReport]:
     slots, usage = ops.quota, ops.usage
     of_node = partial(QuotaReport, subject=name, scope="node", members=tuple(sorted(tenants)))
     counter = partial(of_node, unlimited=True, window="since the node started")

@@ -1,4 +1,4 @@
-"""A node's routes, and the tokens that we sign for them."""
+"""A node's routes, its errors, and the tokens that we sign for it."""
 
 import re
 from collections.abc import Mapping
@@ -10,20 +10,20 @@ import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import JsonApi, segment
-from fleet.providers.mswarm import wire
+from fleet.providers.mswarm import schemas
 from fleet.providers.settings import read_secret
 from fleet.providers.utils.http import Reply
 
 T = TypeVar("T")
 
-CONTROL = "/v1/swarm/self-hosted/node/generic-job-control"
-CLAIMS = ("job_id", "request_id", "schema_version", "job_type")  # those of a job's token
-LIFETIME = timedelta(hours=1)
-BACKDATED = timedelta(minutes=1)  # the node allows no leeway between clocks
-FORGOTTEN = "The node no longer has this job: a restart empties its list."
+JOB_CONTROL = "/v1/swarm/self-hosted/node/generic-job-control"
+JOB_CLAIMS = ("job_id", "request_id", "schema_version", "job_type")  # those of a job's token
+TOKEN_LIFETIME = timedelta(hours=1)
+TOKEN_BACKDATING = timedelta(minutes=1)  # the node allows no leeway between clocks
+JOB_GONE = "The node no longer has this job: a restart empties its list."
 
-_KNOWN = {
-    "job_not_found": (Cause.NOT_FOUND, FORGOTTEN),
+_KNOWN_ERRORS = {
+    "job_not_found": (Cause.NOT_FOUND, JOB_GONE),
     "unauthorized": (Cause.AUTH, "The node refused the token. Check the secret, and that both clocks are right."),
     "owner_local_required": (
         Cause.FORBIDDEN,
@@ -39,18 +39,18 @@ _KNOWN = {
 }
 
 
-class NodeApi(JsonApi):
+class MswarmClient(JsonApi):
     title = "The node"
 
     def headers(self) -> dict[str, str]:
         return {}  # each route has a token of its own
 
     def node_id(self) -> str:
-        return self.get("/healthz", wire.Health).node_id
+        return self.get("/healthz", schemas.Health).node_id
 
-    def ops(self) -> wire.Ops:
+    def ops(self) -> schemas.Ops:
         try:
-            return self.get(f"{CONTROL}/ops", wire.Ops, {"audit_limit": 0}, headers=self._signed("ops.read", {}))
+            return self.get(f"{JOB_CONTROL}/ops", schemas.Ops, {"audit_limit": 0}, headers=self._signed("ops.read", {}))
         except ProviderError as error:
             if error.status == 400 and (actual := self.node_id()) != self.config["node_id"]:
                 raise ProviderError(
@@ -59,28 +59,30 @@ class NodeApi(JsonApi):
             raise
 
     def snapshot(self, claims: Mapping[str, Any], shape: type[T]) -> T:
-        return self.get(f"{CONTROL}/jobs/{segment(claims['job_id'])}", shape, headers=self._signed("invoke", claims))
+        return self.get(
+            f"{JOB_CONTROL}/jobs/{segment(claims['job_id'])}", shape, headers=self._signed("invoke", claims)
+        )
 
     def act(self, claims: Mapping[str, Any], verb: str) -> str:
-        path = f"{CONTROL}/jobs/{segment(claims['job_id'])}/{verb}"
+        path = f"{JOB_CONTROL}/jobs/{segment(claims['job_id'])}/{verb}"
         return f"HTTP {self.call('POST', path, headers=self._signed('invoke', claims)).status}"
 
     def submit(self, claims: Mapping[str, Any], request: Mapping[str, Any]) -> str:
         ids = {"job_id": claims["job_id"], "request_id": claims["request_id"], "node_id": self.config["node_id"]}
         reply = self.call(
-            "POST", f"{CONTROL}/jobs", headers=self._signed("invoke", claims), json={**ids, "job": request}
+            "POST", f"{JOB_CONTROL}/jobs", headers=self._signed("invoke", claims), json={**ids, "job": request}
         )
         return f"HTTP {reply.status}"
 
     def _signed(self, scope: str, job: Mapping[str, Any]) -> dict[str, str]:
         now = datetime.now(UTC)
         claims = {
-            **{name: job[name] for name in CLAIMS if job},
+            **{name: job[name] for name in JOB_CLAIMS if job},
             "node_id": self.config["node_id"],
             "scope": f"self_hosted.generic_job.{scope}",
-            "iat": now - BACKDATED,
-            "exp": now + LIFETIME,
-            "deadline_at": (now + LIFETIME).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            "iat": now - TOKEN_BACKDATING,
+            "exp": now + TOKEN_LIFETIME,
+            "deadline_at": (now + TOKEN_LIFETIME).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         }
         try:
             token = jwt.encode(claims, read_secret("secret", self.config["secret"]), "HS256")
@@ -93,15 +95,15 @@ class NodeApi(JsonApi):
     def error_message(self, reply: Reply) -> str:
         """Only codes: the node's sentences can quote a job's arguments."""
         try:
-            problem = msgspec.json.decode(reply.body, type=wire.Problem)
+            problem = msgspec.json.decode(reply.body, type=schemas.Problem)
         except (ValueError, RecursionError):
             return ""
-        code = problem.message if problem.message in _KNOWN else problem.code
+        code = problem.message if problem.message in _KNOWN_ERRORS else problem.code
         return code if re.fullmatch(r"[A-Za-z_]{1,60}", code) else ""
 
     def failure(self, reply: Reply, said: str) -> ProviderError:
-        if said in _KNOWN:
-            return ProviderError(*_KNOWN[said], status=reply.status)
+        if said in _KNOWN_ERRORS:
+            return ProviderError(*_KNOWN_ERRORS[said], status=reply.status)
         if reply.status == 404:  # not a job that is gone
             return ProviderError(Cause.SETTINGS, "The node has no such route (HTTP 404). Check the address.")
         return super().failure(reply, said)

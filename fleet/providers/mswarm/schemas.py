@@ -1,4 +1,4 @@
-"""The fields we read from a node. A job's arguments and metadata, which can hold secrets, are not among them."""
+"""The fields that are read of a node's replies. A job's arguments and metadata can hold secrets, and are left out."""
 
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -10,7 +10,7 @@ Amount = Annotated[float, Meta(ge=0, lt=2.0**63)]
 Name = Annotated[str, Meta(min_length=1)]
 
 
-def moment(text: str | None) -> datetime | None:
+def parse_time(text: str | None) -> datetime | None:
     try:
         found = datetime.fromisoformat(text or "")
     except ValueError:
@@ -86,7 +86,7 @@ class Record(Struct):
     result: Result | None = None
 
 
-class Figures(Struct):
+class ProgressData(Struct):
     """A runner may put anything under these names."""
 
     completed: Any = None
@@ -100,7 +100,7 @@ class Event(Struct, gc=False):
     timestamp: str
     type: str
     message: str | None = None
-    data: Figures | None = None
+    data: ProgressData | None = None
 
 
 class Artifact(Struct):
@@ -129,14 +129,14 @@ class LogSnapshot(Struct):
     logs: list[LogLine]
 
 
-class WholeRequest(Struct):
+class FullRequest(Struct):
     job: dict[str, Any]
 
 
 class RequestSnapshot(Struct):
     """Read only to submit a copy, and never kept."""
 
-    job: WholeRequest
+    job: FullRequest
 
 
 class Gpus(Struct):
