@@ -1,0 +1,1 @@
+"""JupyterHub: people's servers, and the progress of their starts."""

@@ -1,21 +1,27 @@
+"""The JupyterHub adapter: its settings, feeds and connection test."""
+
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from fleet.providers.base import PROGRESS_FEED, Ability, Adapter, Evidence, FeedSpec, Finding, Order, Plan, Support
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.jupyterhub import actions, gpus
-from fleet.providers.jupyterhub.abilities import START, STOP, abilities, among
-from fleet.providers.jupyterhub.api import HubApi
-from fleet.providers.jupyterhub.reading import Reader
-from fleet.providers.jupyterhub.servers import notes_of, removed_report
-from fleet.providers.jupyterhub.wire import Identity
+from fleet.providers.jupyterhub import actions, schemas
+from fleet.providers.jupyterhub.client import JupyterHubClient
+from fleet.providers.jupyterhub.jobs import (
+    PROFILES_EXAMPLE,
+    JobReader,
+    gpu_request,
+    parse_profiles,
+    ref_of,
+    removed_report,
+)
 from fleet.providers.reports import ENDED_STATES, JobReport, Report
 from fleet.providers.settings import Setting
 from fleet.providers.utils.progress import read_progress
 from fleet.providers.utils.text import clean
 
-NEEDED = ("list:users", "read:servers")
+REQUIRED_SCOPES = ("list:users", "read:servers")
 
 
 class JupyterHubAdapter(Adapter):
@@ -33,7 +39,9 @@ class JupyterHubAdapter(Adapter):
         Setting("token", "secret", "Token", "The API token of a service with a role on the hub.", required=True),
         Setting("public_url", "url", "Public address", "Where people reach the hub, if that differs. For Open links."),
         Setting("gpu_option", "text", "GPU option", "The spawn option that holds the number of GPUs.", default="gpus"),
-        Setting("profiles", "text", "GPUs by profile", "Used where the GPU option is not set.", example=gpus.EXAMPLE),
+        Setting(
+            "profiles", "text", "GPUs by profile", "Used where the GPU option is not set.", example=PROFILES_EXAMPLE
+        ),
         Setting(
             "profile_option", "text", "Profile option", "The spawn option that names the profile.", default="profile"
         ),
@@ -56,26 +64,26 @@ class JupyterHubAdapter(Adapter):
         if values.get("url", "").endswith("/hub/api"):
             problems["url"] = "Leave out /hub/api: gpudeck adds it."
         try:
-            gpus.profile_table(values.get("profiles") or "")
+            parse_profiles(values.get("profiles") or "")
         except ValueError as error:
             problems["profiles"] = str(error)
         return problems
 
     @cached_property
-    def api(self) -> HubApi:
-        return HubApi(self.config, self.deadline)
+    def client(self) -> JupyterHubClient:
+        return JupyterHubClient(self.config, self.deadline)
 
     @cached_property
-    def reader(self) -> Reader:
-        return Reader(self.api, self.config)
+    def reader(self) -> JobReader:
+        return JobReader(self.client, self.config)
 
     def describe(self) -> str:
         return f"version {self.facts['version']}" if self.facts.get("version") else ""
 
     def test_connection(self) -> list[Finding]:
         try:
-            identity = self._introduce()
-            servers = self.reader.sample()
+            identity = self._read_identity()
+            servers = self.reader.running_servers()
         except ProviderError as error:
             hint = " Check the address: it ends before /hub/." if error.cause is Cause.NOT_FOUND else ""
             return [Finding("error", f"{error}{hint}")]
@@ -83,37 +91,40 @@ class JupyterHubAdapter(Adapter):
         for names, doing in (
             (("list:users",), "list users"),
             (("read:servers",), "see servers"),
-            (STOP, "stop servers"),
-            (START, "start servers"),
+            (actions.STOP_SCOPES, "stop servers"),
+            (actions.START_SCOPES, "start servers"),
             (("admin:server_state",), "see which pod or batch job a server runs as"),
         ):
-            held = among(identity.scopes, names)
+            held = actions.scopes_named(identity.scopes, names)
             if not held:
                 findings.append(Finding("warning", f"The token cannot {doing}: it lacks the scope {names[0]}."))
             elif all("!" in scope for scope in held):
                 limits = clean(", ".join(sorted({scope.partition("!")[2] for scope in held})))
                 findings.append(Finding("warning", f"The token can {doing} only for {limits}."))
-        if servers and all(gpus.size_of(seen.server, self.config).gpus is None for seen in servers):
+        if servers and all(gpu_request(listed.server, self.config).gpus is None for listed in servers):
             unknown = f"GPUs will be unknown: no running server has the option {clean(self.config['gpu_option'])}."
             findings.append(Finding("warning", f"{unknown} Set the GPU option, or GPUs by profile."))
         return findings
 
-    def _introduce(self) -> Identity:
-        identity = self.api.identity()
+    def _read_identity(self) -> schemas.Identity:
+        identity = self.client.identity()
         # Without read:servers the hub lists users as if none had a server.
-        if missing := [name for name in NEEDED if not among(identity.scopes, [name])]:
+        if missing := [name for name in REQUIRED_SCOPES if not actions.scopes_named(identity.scopes, [name])]:
             raise ProviderError(Cause.FORBIDDEN, f"The token cannot list servers: it lacks {' and '.join(missing)}.")
-        self.facts.update(version=self.api.version(), scopes=sorted(among(identity.scopes, STOP + START)))
+        self.facts.update(
+            version=self.client.version(),
+            scopes=sorted(actions.scopes_named(identity.scopes, actions.STOP_SCOPES + actions.START_SCOPES)),
+        )
         return identity
 
     def fetch(self, feed: str) -> Report:
         if feed == PROGRESS_FEED.name:
-            return read_progress(self.stored_jobs, self.reader.follow)
-        self._introduce()
-        return self.reader.listing(self.stored_jobs)
+            return read_progress(self.stored_jobs, self.reader.read_start)
+        self._read_identity()
+        return self.reader.list_jobs(self.stored_jobs)
 
     def job_abilities(self, job: JobReport) -> dict[str, Ability]:
-        return abilities(job, self.facts.get("scopes", []))
+        return actions.job_abilities(job, self.facts.get("scopes", []))
 
     def read_job(self, job: JobReport) -> JobReport:
         fresh = self._read(job)
@@ -122,20 +133,20 @@ class JupyterHubAdapter(Adapter):
         return fresh
 
     def _read(self, job: JobReport) -> JobReport | None:
-        notes = notes_of(job)
-        seen = self.api.server(notes.user, notes.server)
-        if seen is None:
+        ref = ref_of(job)
+        listed = self.client.server(ref.user, ref.server)
+        if listed is None:
             return None
-        fresh = self.reader.report(seen, self.stored_jobs.jobs([job.native_id]).get(job.native_id, job))
+        fresh = self.reader.report(listed, self.stored_jobs.jobs([job.native_id]).get(job.native_id, job))
         if fresh is None:
             raise ProviderError(Cause.REFUSED, "The hub is busy with this server, and is about to start or rename it.")
         return fresh
 
     def plan_job(self, order: Order, job: JobReport) -> Plan:
-        return (actions.plan_start if job.state in ENDED_STATES else actions.plan_stop)(self.api, job)
+        return (actions.plan_start if job.state in ENDED_STATES else actions.plan_stop)(self.client, job)
 
     def check_job(self, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
         if fresh := self._read(job):
-            return actions.judge(self.api, order.verb, expect, fresh)
+            return actions.check_job(self.client, order.verb, expect, fresh)
         ended = [] if job.state in ENDED_STATES else [removed_report(job)]
         return Evidence(order.verb == "stop", actions.REMOVED, ended)

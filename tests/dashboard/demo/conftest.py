@@ -6,7 +6,7 @@ import pytest
 from dashboard.demo.seed import add_providers
 from dashboard.demo.simulation.hardware import Scenario
 from dashboard.demo.simulator import Simulator, listen, provider_settings
-from fleet.providers.jupyterhub import reading
+from fleet.providers.jupyterhub import jobs
 
 TOKEN = "simulator-token"
 
@@ -33,7 +33,7 @@ def serve():
 @pytest.fixture
 def connect(db, serve, poll, monkeypatch):
     """Starts a simulator, adds its providers, and polls them."""
-    monkeypatch.setattr(reading, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(jobs, "SETTLE_SECONDS", 0)
 
     def start(gpus=64, **options):
         simulator = serve(gpus, **options)

@@ -9,9 +9,9 @@ from fleet import config
 from fleet.models import Provider
 from fleet.polling import engine
 from fleet.providers.base import Evidence
-from fleet.providers.jupyterhub.api import Sighting
-from fleet.providers.jupyterhub.servers import ended_report, live_report
-from fleet.providers.jupyterhub.wire import Server
+from fleet.providers.jupyterhub.client import UserServer
+from fleet.providers.jupyterhub.jobs import ended_report, live_report
+from fleet.providers.jupyterhub.schemas import Server
 from fleet.providers.reports import Holding, JobKind, JobReport, JobState
 from jobs.actions import JobTargets
 from jobs.sync.change_detection import StoredJobs
@@ -126,12 +126,12 @@ class Story:
             server = Server(False, True, last_activity=run.ended, user_options=options)
             if last_seen := next((old for old in reversed(self.runs) if old.hub_saw), None):
                 last_seen.hub_dated = last_seen.hub_dated or run.ended
-            return [ended_report(Sighting("alice", "", [], server), known, CONFIG, None)]
+            return [ended_report(UserServer("alice", "", [], server), known, CONFIG, None)]
         run.hub_saw.append(self.now)
         state = raw({"job_id": str(run.number)} if self.slurm else POD if self.named else {})
         server = Server(bool(run.placed), False, started=run.asked, user_options=options, state=state)
         server = msgspec.structs.replace(server, pending=None if run.placed else "spawn")
-        return [live_report(Sighting("alice", "", [], server), known, CONFIG)]
+        return [live_report(UserServer("alice", "", [], server), known, CONFIG)]
 
     def _job(self, run, listed=True):
         return JobReport(

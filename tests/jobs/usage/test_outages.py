@@ -10,9 +10,9 @@ from fleet import config
 from fleet.models import Action, Provider
 from fleet.polling import engine
 from fleet.providers.base import Ability, Evidence
-from fleet.providers.jupyterhub.api import Sighting
-from fleet.providers.jupyterhub.servers import ended_report, live_report, removed_report
-from fleet.providers.jupyterhub.wire import Server
+from fleet.providers.jupyterhub.client import UserServer
+from fleet.providers.jupyterhub.jobs import ended_report, live_report, removed_report
+from fleet.providers.jupyterhub.schemas import Server
 from fleet.providers.reports import Holding, JobKind, JobListing, JobState
 from jobs.models import Job
 from jobs.sync.change_detection import StoredJobs
@@ -57,11 +57,11 @@ class Source:
         server = Server(
             True, False, started=at(that_day(started)), user_options=raw({"profile": profile}), state=raw(state or {})
         )
-        self.lists(now, live_report(Sighting("alice", "", list(groups), server), self.known(), CONFIG))
+        self.lists(now, live_report(UserServer("alice", "", list(groups), server), self.known(), CONFIG))
 
     def stopped(self, now, ended, groups=()):
         server = Server(False, True, last_activity=at(that_day(ended)), user_options=raw({"profile": "small"}))
-        self.lists(now, ended_report(Sighting("alice", "", list(groups), server), self.known(), CONFIG, None))
+        self.lists(now, ended_report(UserServer("alice", "", list(groups), server), self.known(), CONFIG, None))
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from fleet.providers.jupyterhub import reading
+from fleet.providers.jupyterhub import jobs
 from fleet.providers.utils.http import Http
 from tests.standins.jupyterhub import FakeHub
 
@@ -10,8 +10,8 @@ from tests.standins.jupyterhub import FakeHub
 @pytest.fixture
 def hub(add_provider, monkeypatch):
     """The stand-in, added and not yet polled."""
-    monkeypatch.setattr(reading, "LISTEN_SECONDS", 0.3)
-    monkeypatch.setattr(reading, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(jobs, "LISTEN_SECONDS", 0.3)
+    monkeypatch.setattr(jobs, "SETTLE_SECONDS", 0)
     request = Http.request
 
     def until_heard(*given, **options):

@@ -6,7 +6,7 @@ import pytest
 
 from fleet import config
 from fleet.actions import engine
-from fleet.providers.jupyterhub import api as hub_api
+from fleet.providers.jupyterhub import client as hub_api
 from fleet.providers.jupyterhub.adapter import JupyterHubAdapter
 from jobs.models import Attempt, Job
 from tests.support.tools import wait_for

@@ -1,7 +1,7 @@
 import pytest
 
 from fleet import config
-from fleet.providers.jupyterhub import reading
+from fleet.providers.jupyterhub import jobs as reading
 from fleet.providers.jupyterhub.adapter import JupyterHubAdapter
 from fleet.providers.settings import SettingsError
 from jobs.models import Attempt, Job

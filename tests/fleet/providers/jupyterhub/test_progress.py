@@ -1,6 +1,6 @@
 import pytest
 
-from fleet.providers.jupyterhub import progress, reading
+from fleet.providers.jupyterhub import jobs
 from jobs.models import Attempt
 from tests.support.web import words
 
@@ -62,7 +62,7 @@ def test_a_spawner_that_replays_nothing_and_gives_no_figure(start, look):
 def test_a_long_replay_keeps_the_newest_messages(start, look):
     for number in range(100):
         start.say(f"layer {number}")
-    assert messages(look("progress", "progress")) == [f"layer {n}" for n in range(100 - progress.MAX_MESSAGES, 100)]
+    assert messages(look("progress", "progress")) == [f"layer {n}" for n in range(100 - jobs.MAX_MESSAGES, 100)]
 
 
 def test_silence_from_a_buffering_proxy_means_progress_unknown(hub, start, look):
@@ -108,7 +108,7 @@ def test_a_stop_shows_although_asking_why_fails(hub, start, look):
 
 def test_a_start_that_is_being_cancelled_is_not_taken_for_ready(start, look, monkeypatch):
     start.finish()
-    monkeypatch.setattr(reading, "sleep", lambda seconds: start.end())
+    monkeypatch.setattr(jobs, "sleep", lambda seconds: start.end())
     assert look("progress")["state"] == "stopped"
     assert Attempt.objects.get(job__owner="carol").ready_at is None
 

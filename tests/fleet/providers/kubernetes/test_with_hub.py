@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from fleet.providers.jupyterhub import reading
+from fleet.providers.jupyterhub import jobs
 from jobs.models import Attempt, Job
 from tests.standins.jupyterhub import FakeHub, now
 from tests.support.kube_objects import GPU
@@ -15,7 +15,7 @@ ALICE = {"hub.jupyter.org/username": "alice"}
 
 @pytest.fixture
 def hub(kube, add_provider, monkeypatch):
-    monkeypatch.setattr(reading, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(jobs, "SETTLE_SECONDS", 0)
     kube.clear()
     with closing(FakeHub()) as server:
         del server.users["bob"]

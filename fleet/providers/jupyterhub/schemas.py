@@ -1,4 +1,4 @@
-"""The hub's replies. Options and spawner state can hold secrets, so they stay undecoded but for a few keys."""
+"""The hub's replies. Options and spawner state can hold secrets, so only a few of their keys are ever decoded."""
 
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -31,7 +31,7 @@ class Server(Struct):
     state: Raw = Raw()
 
     def __post_init__(self) -> None:
-        self.started, self.last_activity = believable(self.started), believable(self.last_activity)
+        self.started, self.last_activity = plausible_time(self.started), plausible_time(self.last_activity)
 
 
 class User(Struct):
@@ -69,12 +69,12 @@ class ProgressEvent(Struct):
     failed: bool = False
 
 
-def believable(at: datetime | None) -> datetime | None:
+def plausible_time(at: datetime | None) -> datetime | None:
     at = at and (at if at.tzinfo else at.replace(tzinfo=UTC))
     return at if at and _EARLIEST < at < datetime.now(UTC) + timedelta(days=1) else None
 
 
-def word(table: Raw, key: str | None) -> str:
+def text_value(table: Raw, key: str | None) -> str:
     """One plain value of a JSON object, as text. A spawn form gives each value as a list of one."""
     try:
         value = msgspec.json.decode(msgspec.json.decode(table, type=dict[str, Raw])[key or ""])

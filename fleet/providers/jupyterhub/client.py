@@ -1,3 +1,5 @@
+"""The hub's routes, paging and errors."""
+
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -5,7 +7,7 @@ import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import JsonApi, all_pages, segment
-from fleet.providers.jupyterhub.wire import Identity, Page, ProgressEvent, Root, Server, User
+from fleet.providers.jupyterhub import schemas
 from fleet.providers.utils.http import Reply
 from fleet.providers.utils.text import clean
 
@@ -14,13 +16,13 @@ _PAGED = {"Accept": "application/jupyterhub-pagination+json"}
 
 
 @dataclass(frozen=True)
-class Sighting:
-    """One server, as the hub showed it."""
+class UserServer:
+    """A server as the hub listed it, with its owner."""
 
     user: str
     name: str  # empty for the default server
     groups: list[str] | None
-    server: Server
+    server: schemas.Server
 
     @property
     def id(self) -> str:
@@ -31,29 +33,29 @@ def server_id(user: str, name: str) -> str:
     return clean(f"{user}/{name}")
 
 
-def _path(user: str, name: str) -> str:
+def _server_path(user: str, name: str) -> str:
     return f"/hub/api/users/{segment(user)}/" + (f"servers/{segment(name)}" if name else "server")
 
 
-class HubApi(JsonApi):
+class JupyterHubClient(JsonApi):
     title = "JupyterHub"
 
     def failure(self, reply: Reply, said: str) -> ProviderError:
-        # A bad token gets 403 too. On /user it comes with no words (6.x) or just "Forbidden" (5.x).
+        # A bad token gets 403 too. On /user it comes with no message (6.x) or just "Forbidden" (5.x).
         if reply.status == 403 and (said in ("", "Forbidden") or "credentials" in said):
             return self.error(Cause.AUTH, reply, said)
         return super().failure(reply, said)
 
     def version(self) -> str:
-        return clean(self.get("/hub/api/", Root).version, 40)
+        return clean(self.get("/hub/api/", schemas.Root).version, 40)
 
-    def identity(self) -> Identity:
-        return self.get("/hub/api/user", Identity)
+    def identity(self) -> schemas.Identity:
+        return self.get("/hub/api/user", schemas.Identity)
 
     def users(
         self, state: str, sort: str = "id", last: Callable[[msgspec.Raw], bool] | None = None
     ) -> list[msgspec.Raw]:
-        """`last` says of a user that no later page is wanted."""
+        """Stops after a page whose last user satisfies `last`."""
 
         def read(offset: int | None) -> tuple[list[msgspec.Raw], int | None]:
             query = {"state": state, "sort": sort, "include_stopped_servers": 1, "limit": PAGE_SIZE, "offset": offset}
@@ -62,7 +64,7 @@ class HubApi(JsonApi):
                 items = self.decode(reply, list[msgspec.Raw])
                 following = (offset or 0) + len(items) if items else None
             else:
-                page = self.decode(reply, Page)
+                page = self.decode(reply, schemas.Page)
                 items, following = page.items, page.pagination.next.offset if page.pagination.next else None
             return items, None if last and items and last(items[-1]) else following
 
@@ -71,38 +73,40 @@ class HubApi(JsonApi):
     def user(self, name: str) -> Reply:
         return self.call("GET", f"/hub/api/users/{segment(name)}", query={"include_stopped_servers": 1})
 
-    def server(self, user: str, name: str) -> Sighting | None:
+    def server(self, user: str, name: str) -> UserServer | None:
         """None if the user has no such server. 5.x has no route for a single one."""
-        found = self.decode(self.user(user), User)
+        found = self.decode(self.user(user), schemas.User)
         if found.servers and name in found.servers:
-            return Sighting(user, name, found.groups, self.decode(Reply(200, bytearray(found.servers[name])), Server))
+            return UserServer(
+                user, name, found.groups, self.decode(Reply(200, bytearray(found.servers[name])), schemas.Server)
+            )
         if not found.all_shown:
             raise ProviderError(Cause.FORBIDDEN, f"The token may not see the server {server_id(user, name)}.")
         return None
 
-    def progress(self, user: str, name: str, seconds: float) -> list[ProgressEvent] | None:
-        """What came while we listened. None if the server is not starting and no failure is remembered."""
+    def progress(self, user: str, name: str, seconds: float) -> list[schemas.ProgressEvent] | None:
+        """The events that came within `seconds`. None if the server is not starting and no failure is remembered."""
         try:
             reply = self.call(
-                "GET", f"{_path(user, name)}/progress", headers={"Accept": "text/event-stream"}, listen=seconds
+                "GET", f"{_server_path(user, name)}/progress", headers={"Accept": "text/event-stream"}, listen=seconds
             )
         except ProviderError as error:
             if error.status in (400, 404):
                 return None
             raise
-        events = (_event(line[5:]) for line in reply.body.splitlines() if line.startswith(b"data:"))
+        events = (_decode_event(line[5:]) for line in reply.body.splitlines() if line.startswith(b"data:"))
         return [event for event in events if event]
 
     def start(self, user: str, name: str) -> Reply:
         """With no body the hub uses the stored options. An empty object would wipe them on 5.x."""
-        return self.call("POST", _path(user, name))
+        return self.call("POST", _server_path(user, name))
 
     def stop(self, user: str, name: str) -> Reply:
-        return self.call("DELETE", _path(user, name))
+        return self.call("DELETE", _server_path(user, name))
 
 
-def _event(data: bytearray) -> ProgressEvent | None:
+def _decode_event(data: bytearray) -> schemas.ProgressEvent | None:
     try:
-        return msgspec.json.decode(data, type=ProgressEvent, strict=False)
+        return msgspec.json.decode(data, type=schemas.ProgressEvent, strict=False)
     except (msgspec.MsgspecError, ValueError, RecursionError):  # as when we hung up in the middle of it
         return None
