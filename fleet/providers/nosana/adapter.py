@@ -1,3 +1,5 @@
+"""The Nosana adapter: its settings, feeds, credit balance and connection test."""
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -5,17 +7,21 @@ import msgspec
 
 from fleet.providers.base import SPENDING_SETTING, Ability, Adapter, Evidence, FeedSpec, Finding, Order, Plan, Support
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.nosana import abilities, deployment_actions, job_actions, logs
-from fleet.providers.nosana.account import Account
-from fleet.providers.nosana.api import NosanaApi
-from fleet.providers.nosana.credits import read_credits
-from fleet.providers.nosana.diagnosis import diagnose
-from fleet.providers.nosana.jobs import is_awaited
-from fleet.providers.nosana.listing import Lister
-from fleet.providers.nosana.markets import Markets
-from fleet.providers.nosana.metrics import read_metrics
-from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, LogTail, QuotaListing, Report
+from fleet.providers.json_api import Records
+from fleet.providers.nosana import actions, schemas
+from fleet.providers.nosana.client import Markets, NosanaClient, deployment_path, job_path
+from fleet.providers.nosana.jobs import JobLister, JobReader, is_newly_posted
+from fleet.providers.nosana.logs import read_log, why_no_log
+from fleet.providers.nosana.metrics import read_job_metrics
+from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, LogTail, QuotaListing, QuotaReport, Report
 from fleet.providers.settings import HISTORY_SETTING, Setting
+
+_SMALL_PAGE = {"limit": 10}
+_CONNECTION_HINTS = {
+    Cause.AUTH: " Give an API key, which starts with nos_.",
+    Cause.FORBIDDEN: " Watching needs the scopes deployments:read and jobs:read.",
+    Cause.NOT_FOUND: " Check the address: Nosana's older host needs /api at its end, and the current one does not.",
+}
 
 
 class NosanaAdapter(Adapter):
@@ -51,45 +57,89 @@ class NosanaAdapter(Adapter):
         "the published contract only",
         ("stop", "extend", "rerun", "set_limit"),
     )
-    default_interval = 30  # Nosana's tightest published limit is one call in 29 s
+    # The only published limit is 3,000 calls a day, for GET /jobs/, which we never call. At this interval no call is
+    # repeated more often than that.
+    default_interval = 30
 
     @property
-    def account(self) -> Account:
-        return Account(NosanaApi(self.config, self.deadline), self.config, Markets(self.facts), self.stored_jobs)
+    def reader(self) -> JobReader:
+        return JobReader(NosanaClient(self.config, self.deadline), self.config, Markets(self.facts), self.stored_jobs)
 
     def test_connection(self) -> list[Finding]:
-        return diagnose(self.account.api)
+        return _connection_findings(self.reader.client)
 
     def fetch(self, feed: str) -> Report:
         if feed == "metrics":
-            return read_metrics(self.account)
+            return read_job_metrics(self.reader)
         if feed == "quotas":
-            return QuotaListing(quotas=[read_credits(self.account.api)])
-        return Lister(self.account, self.deadline).run()
+            return QuotaListing(quotas=[_credit_balance(self.reader.client)])
+        return JobLister(self.reader, self.deadline).list_jobs()
 
     def outcome(self, job: JobReport) -> list[JobReport]:
         fresh = self.read_job(job)
-        if fresh is None and is_awaited(job):
+        if fresh is None and is_newly_posted(job):
             raise ProviderError(Cause.NOT_FOUND, f"Nosana does not show the new job {job.label} yet.")
         # One that is still live was posted during the poll, or slipped between two pages.
         return [msgspec.structs.replace(fresh, listed=fresh.state not in ENDED_STATES)] if fresh else []
 
     def job_abilities(self, job: JobReport) -> dict[str, Ability]:
-        return (abilities.deployment_abilities if job.kind is JobKind.SERVICE else abilities.job_abilities)(job)
+        return (actions.deployment_abilities if job.kind is JobKind.SERVICE else actions.job_abilities)(job)
 
     def read_job(self, job: JobReport) -> JobReport | None:
-        return self.account.read(job)
+        return self.reader.read_job(job)
 
     def plan_job(self, order: Order, job: JobReport) -> Plan:
-        plan = deployment_actions.plan if job.kind is JobKind.SERVICE else job_actions.plan
-        return plan(self.account, order, job)
+        plan = actions.plan_deployment if job.kind is JobKind.SERVICE else actions.plan_job
+        return plan(self.reader, order, job)
 
     def check_job(self, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
-        check = deployment_actions.check if job.kind is JobKind.SERVICE else job_actions.check
-        return check(self.account, order, job, expect)
+        check = actions.check_deployment if job.kind is JobKind.SERVICE else actions.check_job
+        return check(self.reader, order, job, expect)
 
     def why_no_log(self, job: JobReport) -> str:
-        return logs.why_no_log(job)
+        return why_no_log(job)
 
     def read_log(self, job: JobReport, part: str, max_bytes: int) -> LogTail:
-        return logs.read_log(self.account.api, job, part, max_bytes)
+        return read_log(self.reader.client, job, part, max_bytes)
+
+
+def _credit_balance(client: NosanaClient) -> QuotaReport:
+    """This is Nosana's only budget."""
+    balance = client.get("/credits/balance", schemas.Balance)
+    return QuotaReport(
+        key="credits",
+        subject="Nosana account",
+        scope="account",
+        title="Credits",
+        unit="USD",
+        limit=balance.assigned_credits,
+        used=balance.settled_credits,
+        reserved=balance.reserved_credits,
+        remaining=round(balance.assigned_credits - balance.settled_credits - balance.reserved_credits, 6),
+        accumulates=True,
+    )
+
+
+def _connection_findings(client: NosanaClient) -> list[Finding]:
+    try:
+        findings = [Finding("ok", _check_read_scopes(client))]
+    except ProviderError as error:
+        return [Finding("error", f"{error}{_CONNECTION_HINTS.get(error.cause, '')}")]
+    try:
+        left = _credit_balance(client).remaining or 0
+    except ProviderError as error:
+        hint = " It needs the scope credits:read." if error.cause is Cause.FORBIDDEN else ""
+        return [*findings, Finding("warning", f"The credit balance cannot be shown. {error}{hint}")]
+    if left <= 0:
+        return [*findings, Finding("warning", "No credits are left, so nothing can be started or extended.")]
+    return [*findings, Finding("ok", f"${left:,.2f} of credits are left.")]
+
+
+def _check_read_scopes(client: NosanaClient) -> str:
+    raws = client.get("/deployments", schemas.DeploymentPage, _SMALL_PAGE).deployments
+    for deployment in Records[str]().read(raws, schemas.Deployment, lambda item: item.id, lambda raw: "").items[:3]:
+        page = client.find(deployment_path(deployment, "/jobs"), schemas.JobPage, _SMALL_PAGE)
+        rows = Records[str]().read(page.jobs if page else [], schemas.JobRow, lambda row: row.job, lambda raw: "")
+        if rows.items and client.find(job_path(rows.items[0]), schemas.Job) is not None:
+            return "The key can read deployments and their jobs."
+    return "The key can read deployments. There was no job to try the scope jobs:read on."

@@ -3,9 +3,9 @@
 import time
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.nosana import wire
-from fleet.providers.nosana.account import Account
-from fleet.providers.nosana.api import is_passing, job_path, read_in_parallel
+from fleet.providers.nosana import schemas
+from fleet.providers.nosana.client import is_isolated, job_path, parallel_map
+from fleet.providers.nosana.jobs import JobReader
 from fleet.providers.reports import HostReading, JobKind, JobMetrics, JobReading, JobReport, JobState, believable
 
 STEP_SECONDS = 30
@@ -13,26 +13,28 @@ WINDOW_SECONDS = 120
 NO_NODE_YET = 409
 
 
-def read_metrics(account: Account) -> JobMetrics:
+def read_job_metrics(reader: JobReader) -> JobMetrics:
     now = int(time.time())
     query = {"interval": STEP_SECONDS, "start": (now - WINDOW_SECONDS) * 1000, "end": now * 1000}
 
     def read(job: JobReport) -> JobReading | ProviderError | None:
         try:
-            return _reading(job, account.api.get(job_path(job.native_id, "/node/stats"), list[wire.Stat], query))
+            return _job_reading(
+                job, reader.client.get(job_path(job.native_id, "/node/stats"), list[schemas.Stat], query)
+            )
         except ProviderError as error:
             if error.status == NO_NODE_YET:
                 return None
-            if is_passing(error) or error.cause in (Cause.NOT_FOUND, Cause.TIMEOUT):
+            if is_isolated(error) or error.cause in (Cause.NOT_FOUND, Cause.TIMEOUT):
                 return error
             raise
 
     jobs = [
-        job for job in account.stored_jobs.live_jobs() if job.kind is JobKind.BATCH and job.state is JobState.RUNNING
+        job for job in reader.stored_jobs.live_jobs() if job.kind is JobKind.BATCH and job.state is JobState.RUNNING
     ]
-    results = read_in_parallel(read, jobs)
+    results = parallel_map(read, jobs)
     errors = [(job, error) for job, error in zip(jobs, results, strict=True) if isinstance(error, ProviderError)]
-    # A 502 is one stranger's machine being away, which says nothing about the feed.
+    # A 502 is one third party's machine being unreachable, which says nothing about the feed.
     if errors and len(errors) == len(jobs) and all(error.status != 502 for _, error in errors):
         raise errors[0][1]
     return JobMetrics(
@@ -41,14 +43,19 @@ def read_metrics(account: Account) -> JobMetrics:
     )
 
 
-def _reading(job: JobReport, stats: list[wire.Stat]) -> JobReading | None:
-    """The sum over the job's containers, each at its newest sample."""
-    stats = sorted((stat for stat in stats if wire.from_epoch(stat.timestamp / 1000)), key=lambda stat: stat.timestamp)
-    at = wire.from_epoch(stats[-1].timestamp / 1000) if stats else None
+def _job_reading(job: JobReport, stats: list[schemas.Stat]) -> JobReading | None:
+    """The sum over the job's containers, each at its newest sample.
+
+    The statistics are assumed to arrive in the node's own units. A CPU figure above 100% is dropped.
+    """
+    stats = sorted(
+        (stat for stat in stats if schemas.from_epoch(stat.timestamp / 1000)), key=lambda stat: stat.timestamp
+    )
+    at = schemas.from_epoch(stats[-1].timestamp / 1000) if stats else None
     if at is None:
         return None
     current = {stat.op_id: stat for stat in stats if stats[-1].timestamp - stat.timestamp <= STEP_SECONDS * 1000}
-    memories = [stat.memory or wire.Ram() for stat in current.values()]
+    memories = [stat.memory or schemas.Ram() for stat in current.values()]
     cpu = _total([stat.cpu.cpu_percent if stat.cpu else None for stat in current.values()])
     used = _total([memory.memory_usage for memory in memories])
     total = believable("mem_mib", max(memory.memory_limit or 0 for memory in memories) * 1024) or None

@@ -108,7 +108,7 @@ def test_a_rerun_that_nosana_is_slow_to_show_is_kept(nosana, poll, api, work):
 def test_a_rerun_that_never_shows_is_lost_in_the_end(nosana, poll, api, work, monkeypatch):
     nosana.unindexed.add("job3")
     rerun(nosana, api, work)
-    monkeypatch.setattr("fleet.providers.nosana.jobs.UNSEEN_PATIENCE", timedelta(0))
+    monkeypatch.setattr("fleet.providers.nosana.jobs.NEW_JOB_GRACE", timedelta(0))
     poll("jobs")
     assert api.job("job3")["state"] == "lost"
 

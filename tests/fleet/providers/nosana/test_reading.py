@@ -136,8 +136,8 @@ def test_default_intervals_keep_to_the_limits_and_what_ended_is_not_read_again(n
 
 
 def test_history_comes_in_steps_and_only_from_the_last_days(nosana, poll, monkeypatch):
-    monkeypatch.setattr("fleet.providers.nosana.api.PAGE", 10)
-    monkeypatch.setattr("fleet.providers.nosana.listing.IMPORTS_PER_POLL", 8)
+    monkeypatch.setattr("fleet.providers.nosana.client.PAGE_SIZE", 10)
+    monkeypatch.setattr("fleet.providers.nosana.jobs.IMPORTS_PER_POLL", 8)
     long_ago = 400 * 86400
     nosana.deploy("forgotten", "ARCHIVED", ago=long_ago)
     nosana.deploy("busy", ago=long_ago)

@@ -1,4 +1,4 @@
-"""Nosana's replies, with only the fields that are used."""
+"""The fields that are read of Nosana's replies."""
 
 from datetime import UTC, datetime
 from typing import Annotated
@@ -8,7 +8,7 @@ from msgspec import Meta, Raw, Struct
 Id = Annotated[str, Meta(min_length=1, max_length=200)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 ExitCode = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
-Moment = Annotated[datetime, Meta(tz=True)]
+AwareTime = Annotated[datetime, Meta(tz=True)]
 
 NO_NODE = "1" * 32
 NULL = Raw(b"null")
@@ -52,8 +52,8 @@ class Endpoint(Struct, rename="camel"):
 class Deployment(Struct):
     id: Id
     status: str
-    created_at: Moment
-    updated_at: Moment
+    created_at: AwareTime
+    updated_at: AwareTime
     name: str = ""
     owner: str = ""
     market: str = ""
@@ -71,8 +71,8 @@ class Deployment(Struct):
 class JobRow(Struct):
     job: Id
     state: str
-    created_at: Moment
-    updated_at: Moment | None = None
+    created_at: AwareTime
+    updated_at: AwareTime | None = None
     market: str = ""
     node: str | None = None
     revision: int | None = None
@@ -82,7 +82,7 @@ class JobRow(Struct):
 class DeploymentEvent(Struct):
     type: str = ""
     message: str = ""
-    created_at: Moment | None = None
+    created_at: AwareTime | None = None
 
 
 class Job(Struct, rename="camel"):
@@ -98,7 +98,7 @@ class Job(Struct, rename="camel"):
     timeout: Count | None = None  # seconds
     usd_reward_per_hour: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     job_definition: Raw = NULL  # holds secrets, and is only ever searched for values to mask
-    job_result: Raw = NULL  # written by a stranger's node, so it is read apart from the rest
+    job_result: Raw = NULL  # written by a third party's node, so it is decoded separately
 
 
 class StopReason(Struct, rename="camel"):
