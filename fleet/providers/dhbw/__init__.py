@@ -1,0 +1,1 @@
+"""DHBW Cloud: servers, batch jobs, GPU nodes, inference machines and budgets."""

@@ -1,3 +1,5 @@
+"""The DHBW Cloud adapter: its settings, feeds and connection test."""
+
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -16,16 +18,42 @@ from fleet.providers.base import (
     Plan,
     Support,
 )
-from fleet.providers.dhbw import batch_actions, batch_reading, hours, node_actions, nodes, quotas, server_actions
-from fleet.providers.dhbw.api import TITLE, DhbwApi
-from fleet.providers.dhbw.diagnosis import diagnose
-from fleet.providers.dhbw.options import learn_starts
-from fleet.providers.dhbw.servers import Servers
+from fleet.providers.dhbw import actions
+from fleet.providers.dhbw.client import TITLE, DhbwClient
+from fleet.providers.dhbw.jobs import (
+    ServerList,
+    batch_outcome,
+    list_batch_jobs,
+    read_batch_job,
+    read_log,
+    read_start_options,
+    why_no_log,
+)
+from fleet.providers.dhbw.nodes import list_machines, list_nodes, read_node
+from fleet.providers.dhbw.quotas import HOURS_COLUMNS, list_gpu_hours, list_quotas, list_storage
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.json_api import ABSENT
 from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, LogTail, NodeReport, Panel, Report
 from fleet.providers.settings import HISTORY_SETTING, Setting
 from fleet.providers.utils.text import clean
 
-_LENDS = {True: "yes", False: "no", None: ""}
+_YES_NO = {True: "yes", False: "no", None: ""}
+
+# What is shown, its route, and who may read it.
+_PROBES = (
+    ("Servers", "/v1/gpu/servers", "a project"),
+    ("Batch jobs", "/v1/gpu/jobs", "a project"),
+    ("Budgets", "/v1/workspaces/projects", "a project"),
+    ("GPU nodes", "/v1/gpu/fleet", "the admin role"),
+    ("Storage figures", "/v1/workspaces/storage", "the admin role"),
+    ("Inference machines", "/v1/fleet", "the fleet-admin role"),
+)
+_USE_THE_API_HOST = " Give the address of the API, not that of the web interface."
+_CONNECTION_HINTS = {
+    Cause.AUTH: " A token lasts 24 hours unless a longer life was chosen for it.",
+    Cause.BAD_REPLY: _USE_THE_API_HOST,
+    Cause.NOT_FOUND: _USE_THE_API_HOST,
+}
 
 
 class DhbwAdapter(Adapter):
@@ -43,6 +71,7 @@ class DhbwAdapter(Adapter):
         HISTORY_SETTING,
         SPENDING_SETTING,
     )
+    # A feature that is switched off is assumed to answer 404.
     feeds = (
         FeedSpec("account", every=4),  # not optional, so that a wrong address cannot pass for features that are off
         FeedSpec("servers", optional=True),
@@ -61,32 +90,32 @@ class DhbwAdapter(Adapter):
     )
 
     @cached_property
-    def api(self) -> DhbwApi:
-        return DhbwApi(self.config, self.facts, self.deadline)
+    def client(self) -> DhbwClient:
+        return DhbwClient(self.config, self.facts, self.deadline)
 
-    def _servers(self) -> Servers:
-        return Servers(self.api, self.stored_jobs)
+    def _servers(self) -> ServerList:
+        return ServerList(self.client, self.stored_jobs)
 
     def test_connection(self) -> list[Finding]:
-        return diagnose(self.api)
+        return _connection_findings(self.client)
 
     def fetch(self, feed: str) -> Report:
         readers: dict[str, Callable[[], Report]] = {
             "account": self._read_account,
-            "servers": self._servers().listing,
-            "jobs": lambda: batch_reading.listing(self.api, self.stored_jobs),
-            PROGRESS_FEED.name: self._servers().starts,
-            "nodes": lambda: nodes.node_listing(self.api),
-            "machines": lambda: nodes.machine_listing(self.api),
-            "quotas": lambda: quotas.project_listing(self.api),
-            "hours": lambda: hours.hours_listing(self.api),
-            "storage": lambda: quotas.storage_listing(self.api),
+            "servers": self._servers().list_jobs,
+            "jobs": lambda: list_batch_jobs(self.client, self.stored_jobs),
+            PROGRESS_FEED.name: self._servers().read_starts,
+            "nodes": lambda: list_nodes(self.client),
+            "machines": lambda: list_machines(self.client),
+            "quotas": lambda: list_quotas(self.client),
+            "hours": lambda: list_gpu_hours(self.client),
+            "storage": lambda: list_storage(self.client),
         }
         return readers[feed]()
 
     def _read_account(self) -> Report:
-        self.facts["role"] = self.api.me.role
-        learn_starts(self.api)
+        self.facts["role"] = self.client.me.role
+        read_start_options(self.client)
         return Report()
 
     def describe(self) -> str:
@@ -102,34 +131,34 @@ class DhbwAdapter(Adapter):
         offered = ("GPU classes", ("Class", "Hardware", "Has GPUs"), facts.get("offered_classes"))
         tables = (
             classes if facts.get("classes") else offered,
-            ("GPU pools", ("Pool", "Lends idle GPUs"), [[name, _LENDS[on]] for _, name, on in facts.get("pools", ())]),
-            (f"GPU-hours, {week.get('from')} to {week.get('to')}", hours.COLUMNS, week.get("rows")),
+            ("GPU pools", ("Pool", "Lends idle GPUs"), [[name, _YES_NO[on]] for _, name, on in facts.get("pools", ())]),
+            (f"GPU-hours, {week.get('from')} to {week.get('to')}", HOURS_COLUMNS, week.get("rows")),
         )
         return [Panel(title, columns, tuple(map(tuple, rows))) for title, columns, rows in tables if rows]
 
     def outcome(self, job: JobReport) -> list[JobReport]:
-        return self._servers().outcome(job) if _is_server(job) else batch_reading.outcome(self.api, job)
+        return self._servers().outcome(job) if _is_server(job) else batch_outcome(self.client, job)
 
     def job_abilities(self, job: JobReport) -> dict[str, Ability]:
-        abilities = server_actions.abilities if _is_server(job) else batch_actions.abilities
+        abilities = actions.server_abilities if _is_server(job) else actions.batch_abilities
         return abilities(job, self.facts)
 
     def node_abilities(self, node: NodeReport) -> dict[str, Ability]:
-        return node_actions.abilities(node, self.facts)
+        return actions.node_abilities(node, self.facts)
 
     def provider_abilities(self) -> dict[str, Ability]:
-        return {"start_server": server_actions.start_ability(self.facts)}
+        return {"start_server": actions.start_ability(self.facts)}
 
     def why_no_log(self, job: JobReport) -> str:
-        return f"{TITLE} offers no logs of servers." if _is_server(job) else batch_reading.why_no_log(job)
+        return f"{TITLE} offers no logs of servers." if _is_server(job) else why_no_log(job)
 
     def read_log(self, job: JobReport, part: str, max_bytes: int) -> LogTail:
-        return batch_reading.read_log(self.api, job, max_bytes)
+        return read_log(self.client, job, max_bytes)
 
     def read_job(self, job: JobReport) -> JobReport | None:
-        self.facts["owner"] = self.api.me.email  # abilities are asked again next, and depend on it
+        self.facts["owner"] = self.client.me.email  # abilities are asked again next, and depend on it
         if not _is_server(job):
-            return next(reversed(batch_reading.read_again(self.api, job)), None)
+            return next(reversed(read_batch_job(self.client, job)), None)
         if job.state in ENDED_STATES:  # the platform keeps nothing of it, and its name may be another's by now
             return replace(job, listed=False)
         servers = self._servers()
@@ -138,29 +167,51 @@ class DhbwAdapter(Adapter):
 
     def plan_job(self, order: Order, job: JobReport) -> Plan:
         if _is_server(job):
-            return server_actions.plan(self._servers(), order, job)
-        return batch_actions.plan(self.api, order, job)
+            return actions.plan_server(self._servers(), order, job)
+        return actions.plan_batch_job(self.client, order, job)
 
     def check_job(self, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
         if _is_server(job):
-            return server_actions.check(self._servers(), order, job, expect)
-        return batch_actions.check(self.api, self.stored_jobs, order, job, expect)
+            return actions.check_server(self._servers(), order, job, expect)
+        return actions.check_batch_job(self.client, self.stored_jobs, order, job, expect)
 
     def read_node(self, name: str) -> NodeReport | None:
-        return nodes.read_node(self.api, name)
+        return read_node(self.client, name)
 
     def plan_node(self, order: Order, node: NodeReport) -> Plan:
-        return node_actions.plan(self.api, order, node)
+        return actions.plan_node(self.client, order, node)
 
     def check_node(self, order: Order, name: str) -> Evidence:
-        return node_actions.check(self.api, order, name)
+        return actions.check_node(self.client, order, name)
 
     def plan_provider(self, order: Order) -> Plan:
-        return server_actions.plan_start(self._servers(), order)
+        return actions.plan_start(self._servers(), order)
 
     def check_provider(self, order: Order, expect: Mapping[str, Any]) -> Evidence:
-        return server_actions.check_start(self._servers(), expect)
+        return actions.check_start(self._servers(), expect)
 
 
 def _is_server(job: JobReport) -> bool:
     return job.kind is JobKind.SERVER
+
+
+def _connection_findings(client: DhbwClient) -> list[Finding]:
+    try:
+        me = client.me
+    except ProviderError as error:
+        return [Finding("error", f"{error}{_CONNECTION_HINTS.get(error.cause, '')}")]
+    role = me.role and f" ({me.role})"
+    whose = me.email or "a person whom the platform does not name"
+    findings = [Finding("ok", f"The token is that of {whose}{role}. Only their own servers can be seen.")]
+    for what, path, needs in _PROBES:
+        try:
+            if path == "/v1/fleet":
+                client.machines()
+            else:
+                client.call("GET", path, query={"limit": 1} if needs == "a project" else None)
+        except ProviderError as error:
+            if error.cause not in ABSENT:
+                return [*findings, Finding("error", f"{what} cannot be read. {error}")]
+            why = f"the token's owner lacks {needs}" if error.cause is Cause.FORBIDDEN else "this installation has none"
+            findings.append(Finding("warning", f"{what} are not shown: {why}."))
+    return findings

@@ -1,4 +1,4 @@
-"""GPU nodes and inference machines. The platform says of neither what it holds."""
+"""GPU nodes and inference machines. The platform does not say what runs on either."""
 
 import time
 from datetime import UTC, datetime
@@ -6,28 +6,28 @@ from typing import Any
 
 import msgspec
 
-from fleet.providers.dhbw import wire
-from fleet.providers.dhbw.api import DhbwApi
+from fleet.providers.dhbw import schemas
+from fleet.providers.dhbw.client import DhbwClient
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
 from fleet.providers.reports import GpuReport, GpuState, NodeListing, NodeReport, NodeState
 from fleet.providers.utils.text import clean, parse_time
 
-FLEET = "/v1/gpu/fleet"
+FLEET_PATH = "/v1/gpu/fleet"
 
 
-def node_listing(api: DhbwApi) -> NodeListing:
-    fleet = api.get(FLEET, wire.Fleet)
-    records = Records[NodeReport]().read(fleet.nodes or (), wire.Node, _node, lambda plain: plain["name"])
+def list_nodes(client: DhbwClient) -> NodeListing:
+    fleet = client.get(FLEET_PATH, schemas.Fleet)
+    records = Records[NodeReport]().read(fleet.nodes or (), schemas.Node, _node_report, lambda plain: plain["name"])
     if not fleet.nodes:  # it answers so too when it has no connection to its cluster
         records.complete, records.notices = False, ["The platform lists no GPU nodes."]
-    api.facts["pools"] = [[pool.id, clean(pool.name or pool.id), pool.lend] for pool in fleet.pools or ()]
-    api.facts["tiers"] = [tier.id for tier in fleet.tiers or ()]
-    api.facts["classes"] = [
+    client.facts["pools"] = [[pool.id, clean(pool.name or pool.id), pool.lend] for pool in fleet.pools or ()]
+    client.facts["tiers"] = [tier.id for tier in fleet.tiers or ()]
+    client.facts["classes"] = [
         [clean(item.name or item.id), clean(item.hardware), _figure(item.nodes), _figure(item.gpus)]
         for item in fleet.classes or ()
     ]
-    _note_assignments(api.facts, records)
+    _remember_assignments(client.facts, records)
     return NodeListing(nodes=records.items, **records.caveats())
 
 
@@ -35,7 +35,7 @@ def _figure(value: float | None) -> str:
     return "" if value is None else f"{value:g}"
 
 
-def _note_assignments(facts: dict[str, Any], records: Records[NodeReport]) -> None:
+def _remember_assignments(facts: dict[str, Any], records: Records[NodeReport]) -> None:
     """Taking a node out deletes its assignment, whoever does it. This keeps the last one seen, and since when."""
     old = facts.get("assignments", {})
     notes = {name: note for name, note in old.items() if name in records.unreadable or not records.complete}
@@ -48,13 +48,13 @@ def _note_assignments(facts: dict[str, Any], records: Records[NodeReport]) -> No
     facts["assignments"] = notes
 
 
-def has_lapsed(assignment: wire.Assignment) -> bool:
+def has_expired(assignment: schemas.Assignment) -> bool:
     until = parse_time(assignment.available_until)
     return until is not None and until < datetime.now(UTC)
 
 
-def _node(node: wire.Node) -> NodeReport:
-    state, reason = _node_standing(node)
+def _node_report(node: schemas.Node) -> NodeReport:
+    state, reason = _node_state(node)
     assignment = node.assignment
     until = parse_time(assignment.available_until) if assignment else None
     details = {
@@ -82,8 +82,8 @@ def _node(node: wire.Node) -> NodeReport:
     )
 
 
-def _node_standing(node: wire.Node) -> tuple[NodeState, str]:
-    if node.assignment and has_lapsed(node.assignment):
+def _node_state(node: schemas.Node) -> tuple[NodeState, str]:
+    if node.assignment and has_expired(node.assignment):
         return NodeState.DRAINED, "The time for which it was available is over"
     if not node.ready:
         return NodeState.DOWN, "It is not ready, or is cordoned in the cluster"
@@ -92,11 +92,11 @@ def _node_standing(node: wire.Node) -> tuple[NodeState, str]:
     return NodeState.UP, ""
 
 
-def machine_listing(api: DhbwApi) -> NodeListing:
-    if (machines := api.machines()) is None:
+def list_machines(client: DhbwClient) -> NodeListing:
+    if (machines := client.machines()) is None:
         return NodeListing(nodes=[], complete=False, notices=["The platform gives no list of machines."])
     records = Records[NodeReport]().read(
-        machines, wire.Machine, _machine, lambda plain: _machine_name(plain["name"], plain["serial"])
+        machines, schemas.Machine, _machine_report, lambda plain: _machine_name(plain["name"], plain["serial"])
     )
     # The field that cannot be read may be part of the name, so no machine is taken for gone.
     records.complete = not records.notices
@@ -108,8 +108,8 @@ def _machine_name(name: str, serial: str) -> str:
     return clean(f"{clean(name, 100) or 'Machine'} ({serial})")
 
 
-def _machine(machine: wire.Machine) -> NodeReport:
-    state, reason = _machine_standing(machine)
+def _machine_report(machine: schemas.Machine) -> NodeReport:
+    state, reason = _machine_state(machine)
     seen = parse_time(machine.last_seen)
     details = {
         "Role": "Inference machine",
@@ -130,7 +130,7 @@ def _machine(machine: wire.Machine) -> NodeReport:
     )
 
 
-def _machine_standing(machine: wire.Machine) -> tuple[NodeState, str]:
+def _machine_state(machine: schemas.Machine) -> tuple[NodeState, str]:
     if machine.blocked:
         return NodeState.DRAINED, "It is blocked"
     if machine.state == "ohne Rückmeldung":
@@ -144,8 +144,8 @@ def _machine_standing(machine: wire.Machine) -> tuple[NodeState, str]:
     return (NodeState.UP, "") if parse_time(machine.last_seen) else (NodeState.UNKNOWN, "It has never reported")
 
 
-def read_node(api: DhbwApi, name: str) -> NodeReport | None:
-    listing = machine_listing(api) if name.endswith(")") else node_listing(api)
+def read_node(client: DhbwClient, name: str) -> NodeReport | None:
+    listing = list_machines(client) if name.endswith(")") else list_nodes(client)
     found = next((node for node in listing.nodes if node.name == name), None)
     if found is None and (name in listing.unreadable or not listing.complete):
         raise ProviderError(Cause.BAD_REPLY, listing.notices[0])

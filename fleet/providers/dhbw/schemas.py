@@ -1,4 +1,4 @@
-"""The parts of the platform's replies that are read. Any list or map can be null."""
+"""The fields that are read of the platform's replies. Any list or map can be null."""
 
 from datetime import datetime
 from typing import Annotated
@@ -128,7 +128,7 @@ class Assignment(Struct, omit_defaults=True):
     tier: str
     available_until: datetime | None = None
     gap_model: str = ""
-    weight: Count = 0
+    weight: Count = 0  # sent only where the platform reported one; that Put back restores it is not verified
 
 
 class Node(Struct):

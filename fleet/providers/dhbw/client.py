@@ -1,4 +1,4 @@
-"""Speaking to the platform as the token's owner."""
+"""The platform's routes, paging and errors. Every call is made as the token's owner."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -6,18 +6,18 @@ from typing import Any
 
 import msgspec
 
-from fleet.providers.dhbw import wire
+from fleet.providers.dhbw import schemas
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import JsonApi, Records, all_pages, suppress_absent
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.http import Reply
 
 TITLE = "DHBW Cloud"
-LARGEST_PAGE = 500
+MAX_PAGE_SIZE = 500
 UNNAMED_OWNER = "the token's owner"
 
 
-class DhbwApi(JsonApi):
+class DhbwClient(JsonApi):
     title = TITLE
 
     def __init__(self, config: Mapping[str, Any], facts: dict[str, Any], deadline: Deadline) -> None:
@@ -29,15 +29,16 @@ class DhbwApi(JsonApi):
         return {**super().headers(), "Accept-Language": "en"}
 
     def failure(self, reply: Reply, said: str) -> ProviderError:
+        # How the platform refuses a write with a read-only token is not known, so that has no case here.
         error = super().failure(reply, said)
-        if reply.status == 503 and _code(reply) == "auth_unavailable":  # turned away before anything was done
+        if reply.status == 503 and _error_code(reply) == "auth_unavailable":  # turned away before anything was done
             error.cause = Cause.UNREACHABLE
         return error
 
     @cached_property
-    def me(self) -> wire.Me:
+    def me(self) -> schemas.Me:
         """Asked in every poll and action, since the token may have been swapped for another person's."""
-        me = self.get("/v1/me", wire.Me)
+        me = self.get("/v1/me", schemas.Me)
         me.email = self.facts["owner"] = me.email or self._owner_of_own_jobs()
         return me
 
@@ -45,7 +46,7 @@ class DhbwApi(JsonApi):
         people = Records[str]()
         with suppress_absent():
             newest = self.pages("/v1/gpu/jobs", limit=1, enough=lambda page: True)
-            people.read(newest, wire.Job, lambda job: job.person, str)
+            people.read(newest, schemas.Job, lambda job: job.person, str)
         return next(iter(people.items), "")
 
     def pages(
@@ -53,7 +54,7 @@ class DhbwApi(JsonApi):
         path: str,
         query: Mapping[str, Any] | None = None,
         *,
-        limit: int = LARGEST_PAGE,
+        limit: int = MAX_PAGE_SIZE,
         enough: Callable[[list[msgspec.Raw]], bool] = lambda items: False,
     ) -> list[msgspec.Raw]:
         """A whole list, or its pages up to the first that is `enough`."""
@@ -62,34 +63,36 @@ class DhbwApi(JsonApi):
             reply = self.call("GET", path, query={**(query or {}), "limit": limit, "offset": offset or 0})
             if reply.body[:200].lstrip().startswith(b"["):  # older versions do not page
                 return self.decode(reply, list[msgspec.Raw]), None
-            page = self.decode(reply, wire.Page)
+            page = self.decode(reply, schemas.Page)
             items = page.items or []
             following = (offset or 0) + len(items)
             return items, following if following < page.total and not (items and enough(items)) else None
 
         return all_pages(read)
 
-    def projects(self) -> Records[wire.Project]:
+    def projects(self) -> Records[schemas.Project]:
         raws = self.pages("/v1/workspaces/projects", {"all": "true"} if self.me.is_admin else None)
-        found = Records[wire.Project]().read(raws, wire.Project, lambda project: project, lambda plain: plain["slug"])
+        found = Records[schemas.Project]().read(
+            raws, schemas.Project, lambda project: project, lambda plain: plain["slug"]
+        )
         # The platform also lists none when it cannot read them.
         found.complete = bool(raws) and not found.notices
         return found
 
     def machines(self) -> list[msgspec.Raw] | None:
-        return _Discreet(self.config, self.facts, self.deadline).get("/v1/fleet", wire.Machines).peers
+        return _NonQuotingClient(self.config, self.facts, self.deadline).get("/v1/fleet", schemas.Machines).peers
 
 
-class _Discreet(DhbwApi):
+class _NonQuotingClient(DhbwClient):
     """For the route that holds the enrolment token: not even its errors are quoted."""
 
     def error_message(self, reply: Reply) -> str:
         return ""
 
 
-def _code(reply: Reply) -> str:
+def _error_code(reply: Reply) -> str:
     try:
-        return msgspec.json.decode(reply.body, type=wire.Problem).code
+        return msgspec.json.decode(reply.body, type=schemas.Problem).code
     except (msgspec.MsgspecError, ValueError, RecursionError):
         return ""
 
