@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.hydra import wire
-from fleet.providers.hydra.api import ADMIN, kpanda_path
-from fleet.providers.hydra.places import Installation, Place
-from fleet.providers.hydra.values import count, percent, stated
+from fleet.providers.hydra import schemas
+from fleet.providers.hydra.client import ADMIN_API, Installation, Place, kpanda_path
+from fleet.providers.hydra.schemas import count, nonempty_details, percent
 from fleet.providers.json_api import ABSENT, Records, read_in_parallel
 from fleet.providers.reports import (
     GpuReport,
@@ -32,11 +31,11 @@ GPU_TAINTS = {"nvidia.com/gpu", "amd.com/gpu"}  # a pod that asks for the resour
 @dataclass(frozen=True)
 class _Node:
     cluster: str
-    item: wire.Node
+    item: schemas.Node
 
     @property
-    def status(self) -> wire.NodeStatus:
-        return self.item.status or wire.NodeStatus()
+    def status(self) -> schemas.NodeStatus:
+        return self.item.status or schemas.NodeStatus()
 
     @property
     def phase(self) -> str:
@@ -48,27 +47,32 @@ class _Node:
         return bool(percent(self.status.memory_usage))
 
 
-class Nodes:
+class NodeReader:
     def __init__(self, hydra: Installation, facts: dict[str, Any]) -> None:
         self.hydra = hydra
         self.facts = facts
 
-    def listing(self) -> NodeListing:
+    def list_nodes(self) -> NodeListing:
         records = self._read()
         cards = self._cards(sorted({node.cluster for node in records.items}), records.notices)
         tolerated = GPU_TAINTS | self.hydra.chosen("tolerated_taints")
         nodes = [
-            _report(
-                self._name(node), node, cards.get((node.cluster, node.item.metadata.name), wire.NodeGpus()), tolerated
+            _node_report(
+                self._name(node),
+                node,
+                cards.get((node.cluster, node.item.metadata.name), schemas.NodeGpus()),
+                tolerated,
             )
             for node in records.items
         ]
         return NodeListing(nodes=nodes, **records.caveats())
 
-    def metrics(self) -> Metrics:
+    def read_metrics(self) -> Metrics:
         records, now = self._read(), datetime.now(UTC)
         readings = [
-            NodeReading(node=self._name(node), source=f"Kpanda, cluster {node.cluster}", at=now, host=_host(node))
+            NodeReading(
+                node=self._name(node), source=f"Kpanda, cluster {node.cluster}", at=now, host=_host_reading(node)
+            )
             for node in records.items
             if node.phase == "Ready" and node.measured
         ]
@@ -79,8 +83,8 @@ class Nodes:
         known = {name for name in self.facts.get("clusters", ()) if self.hydra.wants("clusters", name)}
         # One that has left the list of clusters is gone only if Kpanda says so too.
         unlisted = [Place(name) for name in sorted(known - {place.cluster for place in clusters})]
-        answers = self.hydra.ask(
-            clusters + unlisted, lambda api, place: api.records(kpanda_path(place.cluster, "nodes"))
+        answers = self.hydra.read_each(
+            clusters + unlisted, lambda client, place: client.records(kpanda_path(place.cluster, "nodes"))
         )
         gaps = {place: str(error) for place, error in self.hydra.skipped.items() if place in clusters}
         gaps |= {
@@ -95,7 +99,9 @@ class Nodes:
         records: Records[_Node] = Records()
         broken: list[tuple[str, str]] = []
         for place, raws in answers:
-            records.read(raws, wire.Node, partial(_checked, place.cluster), lambda plain: plain["metadata"]["name"])
+            records.read(
+                raws, schemas.Node, partial(_valid_node, place.cluster), lambda plain: plain["metadata"]["name"]
+            )
             broken += [(place.cluster, name) for name in records.unreadable]
             records.unreadable.clear()
         self.facts["a_node_of"] = {node.cluster: node.item.metadata.name for node in reversed(records.items)}
@@ -111,7 +117,7 @@ class Nodes:
     def _has_nodes(self, place: Place) -> bool:
         """A reply that lacks its list looks like an empty one, so a node that was there is asked for."""
         name = self.facts.get("a_node_of", {}).get(place.cluster)
-        return bool(name and self.hydra.api.find(kpanda_path(place.cluster, "nodes", name), wire.Node))
+        return bool(name and self.hydra.client.find(kpanda_path(place.cluster, "nodes", name), schemas.Node))
 
     def _name(self, node: _Node) -> str:
         return self._qualified(node.cluster, node.item.metadata.name)
@@ -120,11 +126,13 @@ class Nodes:
         """Bare where it can be, to match the site's other providers. Two clusters can each have one of a name."""
         return f"{cluster}/{name}".replace(".", "-") if host_name(name) in self.facts["repeated_names"] else name
 
-    def _cards(self, clusters: list[str], notices: list[str]) -> dict[tuple[str, str], wire.NodeGpus]:
-        def read(cluster: str) -> wire.NodeGpusList:
-            return self.hydra.api.get(f"{ADMIN}/node-gpu-info", wire.NodeGpusList, {"cluster": cluster})
+    def _cards(self, clusters: list[str], notices: list[str]) -> dict[tuple[str, str], schemas.NodeGpus]:
+        """Without the admin routes, as on Hydra v0.15.2, the GPU model comes from the node's label instead."""
 
-        cards: dict[tuple[str, str], wire.NodeGpus] = {}
+        def read(cluster: str) -> schemas.NodeGpusList:
+            return self.hydra.client.get(f"{ADMIN_API}/node-gpu-info", schemas.NodeGpusList, {"cluster": cluster})
+
+        cards: dict[tuple[str, str], schemas.NodeGpus] = {}
         for cluster, result in zip(clusters, read_in_parallel(read, clusters), strict=True):
             if not isinstance(result, ProviderError):
                 cards |= {(item.cluster_name or cluster, item.node_name): item for item in result.items or ()}
@@ -133,22 +141,24 @@ class Nodes:
         return cards
 
 
-def _checked(cluster: str, item: wire.Node) -> _Node:
+def _valid_node(cluster: str, item: schemas.Node) -> _Node:
     node = _Node(cluster, item)
     if not (item.metadata.name and 0 <= node.status.gpu_total <= MAX_GPUS and node.status.gpu_allocated >= 0):
         raise ValueError("not a node")
     return node
 
 
-def _report(name: str, node: _Node, cards: wire.NodeGpus, tolerated: set[str]) -> NodeReport:
+def _node_report(name: str, node: _Node, cards: schemas.NodeGpus, tolerated: set[str]) -> NodeReport:
     status, metadata = node.status, node.item.metadata
-    spec = node.item.spec or wire.NodeSpec()
+    spec = node.item.spec or schemas.NodeSpec()
     cordoned, taints = spec.unschedulable, spec.taints or ()
-    barring = [taint for taint in taints if taint.effect in ("NoSchedule", "NoExecute") and taint.key not in tolerated]
+    untolerated = [
+        taint for taint in taints if taint.effect in ("NoSchedule", "NoExecute") and taint.key not in tolerated
+    ]
     total = status.gpu_total or min(max(cards.gpu_count, 0), MAX_GPUS)
     counted = status.gpu_total == total and (node.measured or status.gpu_allocated > 0 or not total)
     taken = min(status.gpu_allocated, total) if counted else None
-    state, why = _state(node.phase, cordoned, barring, total, taken)
+    state, why = _node_state(node.phase, cordoned, untolerated, total, taken)
     spare = GpuState.UNKNOWN if taken is None else GpuState.UNAVAILABLE if why else GpuState.FREE
     model = cards.gpu_product or (metadata.labels.gpu_product if metadata.labels else "")
     cpus, memory = _cpus(status), count(status.memory_capacity // MIB) or None
@@ -165,7 +175,7 @@ def _report(name: str, node: _Node, cards: wire.NodeGpus, tolerated: set[str]) -
         mem_allocated_mib=_share(memory, status.memory_allocated) if node.measured else None,
         gpus=tuple(GpuReport(n, model, GpuState.ALLOCATED if n < (taken or 0) else spare) for n in range(total)),
         indexed=False,
-        details=stated(
+        details=nonempty_details(
             {
                 "Cluster": node.cluster,
                 "Name in its cluster": name != metadata.name and metadata.name,
@@ -177,22 +187,22 @@ def _report(name: str, node: _Node, cards: wire.NodeGpus, tolerated: set[str]) -
     )
 
 
-def _state(
-    phase: str, cordoned: bool, barring: list[wire.Taint], total: int, taken: int | None
+def _node_state(
+    phase: str, cordoned: bool, untolerated: list[schemas.Taint], total: int, taken: int | None
 ) -> tuple[NodeState, str]:
-    """And why it takes no work."""
+    """The state, and why the node takes no work."""
     if phase != "Ready":
         return (NodeState.DOWN, "not ready") if phase == "Not_Ready" else (NodeState.UNKNOWN, "not known to be ready")
     if cordoned:
         return NodeState.DRAINED if taken == 0 else NodeState.DRAINING, "cordoned"
-    if barring:
-        return NodeState.RESERVED, f"tainted {', '.join(map(str, barring))}"
+    if untolerated:
+        return NodeState.RESERVED, f"tainted {', '.join(map(str, untolerated))}"
     if taken is None or not total:
         return NodeState.UP, ""
     return NodeState.ALLOCATED if taken == total else NodeState.MIXED if taken else NodeState.IDLE, ""
 
 
-def _cpus(status: wire.NodeStatus) -> int | None:
+def _cpus(status: schemas.NodeStatus) -> int | None:
     return round(status.cpu_capacity / 1000) if 0 < status.cpu_capacity < 2**40 else None
 
 
@@ -200,7 +210,7 @@ def _share(total: int | None, pct: float) -> int | None:
     return round(total * pct / 100) if total and percent(pct) is not None else None
 
 
-def _host(node: _Node) -> HostReading:
+def _host_reading(node: _Node) -> HostReading:
     status = node.status
     memory = count(status.memory_capacity // MIB) or None
     # With no GPU figure at all, nothing measures its GPUs: that is not the same as idle.

@@ -1,38 +1,43 @@
-"""Workspace quotas, and setting them. Their unit is not published, so they are plain numbers."""
+"""Workspace quotas, and the capacity of file storages."""
 
-from collections.abc import Mapping
+import re
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from fleet.providers.base import Ability, Evidence, Order, Param, Plan
-from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.hydra import wire
-from fleet.providers.hydra.api import ADMIN
-from fleet.providers.hydra.places import Installation
+from fleet.providers.hydra import schemas
+from fleet.providers.hydra.client import ADMIN_API, Installation, Place, redact
+from fleet.providers.hydra.schemas import nonempty_details
 from fleet.providers.json_api import Records
 from fleet.providers.reports import QuotaListing, QuotaReport
 from fleet.providers.utils.text import parse_time
 
-PATH = f"{ADMIN}/workspace-quotas"
+QUOTAS_PATH = f"{ADMIN_API}/workspace-quotas"
 CYCLES = {"REFRESH_CYCLE_DAY": "day", "REFRESH_CYCLE_WEEK": "week", "REFRESH_CYCLE_MONTH": "month"}
 
+_QUANTITY = re.compile(r"(\d{1,19}(?:\.\d+)?) ?(?:([kKMGTPE])(i?)B?)?")
 
-def _read(hydra: Installation, workspace: int | None = None) -> Records[QuotaReport]:
-    def convert(item: wire.Quota) -> QuotaReport | None:
+
+# Workspace quotas. Their unit is not published, so they are plain numbers
+
+
+def read_quotas(hydra: Installation, workspace: int | None = None) -> Records[QuotaReport]:
+    def convert(item: schemas.Quota) -> QuotaReport | None:
         wanted = hydra.wants("workspaces", item.workspace) and workspace in (None, item.workspace)
-        return _report(item, names.get(item.workspace, "")) if wanted else None
+        return _quota_report(item, names.get(item.workspace, "")) if wanted else None
 
     names = hydra.workspaces
-    raws = hydra.api.records(PATH, workspace=workspace)
-    return Records[QuotaReport]().read(raws, wire.Quota, convert, lambda plain: f"workspace/{plain['workspace']}")
+    raws = hydra.client.records(QUOTAS_PATH, workspace=workspace)
+    return Records[QuotaReport]().read(raws, schemas.Quota, convert, lambda plain: f"workspace/{plain['workspace']}")
 
 
-def quota_listing(hydra: Installation) -> QuotaListing:
-    records = _read(hydra)
+def list_quotas(hydra: Installation) -> QuotaListing:
+    records = read_quotas(hydra)
     records.complete &= bool(records.items)  # a reply that lacks its list looks like an empty one
     return QuotaListing(quotas=records.items, **records.caveats())
 
 
-def _report(item: wire.Quota, project: str) -> QuotaReport:
+def _quota_report(item: schemas.Quota, project: str) -> QuotaReport:
     cycle = CYCLES.get(item.refresh_cycle, "")
     return QuotaReport(
         key=f"workspace/{item.workspace}",
@@ -53,53 +58,75 @@ def _report(item: wire.Quota, project: str) -> QuotaReport:
     )
 
 
-def abilities(quota: QuotaReport) -> dict[str, Ability]:
-    if "workspace" not in quota.ref:  # a file storage
-        return {}
-    total = Param("quota", "integer", "Quota", "The new total, in Hydra's own unit.", max(0, quota.ref["quota"]))
-    unlimited = Param("unlimited", "flag", "Unlimited", "The total then does not apply.", quota.unlimited)
-    choices = tuple((cycle, f"Each {cycle}") for cycle in CYCLES.values())
-    cycle = Param("cycle", "choice", "Refresh cycle", initial=quota.ref["cycle"] or None, choices=choices)
-    return {
-        "set_quota": Ability(
-            consequence="This replaces the workspace's quota. Hydra does not publish its unit, which may be money.",
-            params=(total, unlimited),
+# File storages: the platform's under the admin routes, and each workspace's own
+
+
+def read_storages(hydra: Installation) -> Records[tuple[Place, schemas.Storage]]:
+    records: Records[tuple[Place, schemas.Storage]] = Records()
+    answers = hydra.read_each(
+        hydra.places, lambda client, place: client.records(f"{place.prefix}/filesstorages", cluster=place.cluster)
+    )
+    for place, raws in answers:
+        records.read(
+            raws, schemas.Storage, partial(_located_storage, hydra, place), partial(_unreadable_storage_key, place)
+        )
+    # One that several lists have counts once, under the admin routes if they have it.
+    unique: dict[object, tuple[Place, schemas.Storage]] = {}
+    for place, item in sorted(records.items, key=lambda pair: pair[0].workspace or 0):
+        unique.setdefault((place.cluster, item.name, item.pvc_namespace, item.create_time), (place, item))
+    records.items = list(unique.values())
+    return records
+
+
+def _located_storage(hydra: Installation, place: Place, item: schemas.Storage) -> tuple[Place, schemas.Storage] | None:
+    return None if hydra.is_elsewhere(item.cluster, place) else (replace(place, storage=item.name), item)
+
+
+def storage_id(place: Place) -> str:
+    return "/".join(str(part) for part in (place.cluster, place.workspace, place.storage) if part)
+
+
+def _unreadable_storage_key(place: Place, plain: Any) -> str:
+    return f"storage/{storage_id(replace(place, storage=plain['name']))}"
+
+
+def list_storages(hydra: Installation) -> QuotaListing:
+    records = read_storages(hydra)
+    records.complete &= bool(hydra.workspaces) and not hydra.missed
+    records.notices += hydra.notices()
+    return QuotaListing(quotas=[_storage_report(hydra, *pair) for pair in records.items], **records.caveats())
+
+
+def _storage_report(hydra: Installation, place: Place, item: schemas.Storage) -> QuotaReport:
+    status = item.status or schemas.StorageStatus()
+    workspace = "" if place.workspace is None else hydra.workspaces[place.workspace]
+    limit, unit = parse_capacity(item.capacity)
+    return QuotaReport(
+        key=f"storage/{storage_id(place)}",
+        subject=f"{item.name} on {place.cluster}",
+        scope="file storage",
+        title="Capacity",
+        unit=unit,
+        limit=limit,
+        project=workspace,
+        details=nonempty_details(
+            {
+                "Status": status.phase.removeprefix("PvcPhase") or "Unknown",
+                "Reason": redact(status.reason),
+                "Storage server": status.storage_server and status.storage_server.phase,
+                "Capacity": item.capacity,
+                "Workspace": workspace,
+                "Storage class": item.storage_class_name,
+            }
         ),
-        "set_cycle": Ability(consequence="This changes how often the workspace's quota is refreshed.", params=(cycle,)),
-    }
+    )
 
 
-def _fresh(hydra: Installation, quota: QuotaReport) -> QuotaReport:
-    records = _read(hydra, quota.ref["workspace"])
-    if not records.items:
-        raise ProviderError(Cause.NOT_FOUND, next(iter(records.notices), "Hydra no longer lists this quota."))
-    return records.items[0]
-
-
-def plan(hydra: Installation, order: Order, quota: QuotaReport) -> Plan:
-    path = f"{PATH}/{_fresh(hydra, quota).ref['workspace']}"
-    body: dict[str, Any]
-    expect: dict[str, Any]
-    if order.verb == "set_cycle":
-        expect = {"cycle": order.params["cycle"]}
-        path, body = f"{path}/refresh-cycle", {"refreshCycle": f"REFRESH_CYCLE_{expect['cycle'].upper()}"}
-    else:
-        total, unlimited = order.params["quota"], bool(order.params.get("unlimited"))
-        expect = {"unlimited": True} if unlimited else {"unlimited": False, "quota": total}
-        body = {"quota": str(total), "unlimitedQuota": unlimited}
-
-    def send() -> str:
-        hydra.quoting_api.call("PUT", path, json=body)
-        return "Accepted."
-
-    return Plan(send, expect)
-
-
-def check(hydra: Installation, order: Order, quota: QuotaReport, expect: Mapping[str, Any]) -> Evidence:
-    fresh = _fresh(hydra, quota)
-    if order.verb == "set_cycle":
-        message = f"It is refreshed {fresh.window}." if fresh.window else "It has no refresh cycle."
-    else:
-        message = "The quota is unlimited." if fresh.unlimited else f"The quota is {fresh.ref['quota']:,}."
-    done = all(fresh.ref[name] == value for name, value in expect.items())
-    return Evidence(done or None, message, quotas=[fresh])
+def parse_capacity(text: str) -> tuple[float | None, str]:
+    """In GiB where the text has a Kubernetes suffix. A bare number's unit is not published."""
+    if not (match := _QUANTITY.fullmatch(text)):
+        return None, ""
+    number, prefix, binary = match.groups()
+    if not prefix:
+        return float(number), ""
+    return float(number) * (1024 if binary else 1000) ** ("KMGTPE".index(prefix.upper()) + 1) / 2**30, "GiB"

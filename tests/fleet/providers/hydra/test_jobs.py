@@ -3,7 +3,7 @@ import math
 import pytest
 
 from fleet.polling.engine import online_adapter
-from fleet.providers.hydra.values import seconds
+from fleet.providers.hydra.schemas import seconds
 from fleet.providers.reports import TrainingPoint
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.text import parse_time

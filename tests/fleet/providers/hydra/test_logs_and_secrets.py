@@ -5,8 +5,8 @@ from django.apps import apps
 
 from fleet.polling.engine import online_adapter
 from fleet.providers.errors import ProviderError
-from fleet.providers.hydra.redaction import public_address, redact
-from fleet.providers.hydra.wire import Source
+from fleet.providers.hydra.client import public_address, redact
+from fleet.providers.hydra.schemas import Source
 from tests.fleet.providers.hydra.conftest import FAILED_PULL, RUNNING_PULL
 from tests.standins.hydra import SERVING, TOKEN
 

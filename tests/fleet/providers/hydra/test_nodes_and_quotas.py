@@ -1,5 +1,5 @@
 from fleet.models import Node
-from fleet.providers.hydra.storages import capacity
+from fleet.providers.hydra.quotas import parse_capacity
 from tests.fleet.providers.hydra.conftest import pick
 from tests.support.readings import card
 
@@ -118,7 +118,7 @@ def test_a_storage_in_two_lists_counts_once(hydra, connect, api):
 
 def test_capacities():
     texts = {"512Mi": (0.5, "GiB"), "1G": (10**9 / 2**30, "GiB"), "100": (100, ""), "": (None, ""), "1e99": (None, "")}
-    assert {text: capacity(text) for text in texts} == texts
+    assert {text: parse_capacity(text) for text in texts} == texts
 
 
 def test_a_taint_that_bars_pods_leaves_no_gpu_free(hydra, connect, api):

@@ -3,7 +3,7 @@
 import pytest
 
 from fleet import config
-from fleet.providers.hydra import places
+from fleet.providers.hydra import client
 from fleet.providers.hydra.adapter import HydraAdapter
 from fleet.providers.settings import SettingsError
 from tests.fleet.providers.hydra.conftest import FAILED_PULL, RUNNING_PULL, feeds
@@ -67,7 +67,7 @@ def test_a_cluster_that_is_away_holds_up_no_other(hydra, connect, poll, api, mon
     provider = connect()
     hydra.clusters["gpu-b"], hydra.jobs[0]["status"] = "STATUS_NOT_READY", "COMPLETED"
     if hangs:
-        monkeypatch.setattr(places, "UNREADY_SECONDS", 0.1)
+        monkeypatch.setattr(client, "UNREADY_SECONDS", 0.1)
         hydra.fault = lambda request: hydra.hang if "gpu-b" in request.path + request.param("cluster", "") else None
     poll("jobs", "nodes")
     assert provider.feeds.get(name="jobs").notices == ["Cluster gpu-b is not ready, and did not answer."]

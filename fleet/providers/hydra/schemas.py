@@ -3,18 +3,25 @@
 The gateway leaves out empty values, and may write null for a nested object or a time.
 """
 
+import re
+
 from msgspec import Raw, Struct, field
 
+MAX_COUNT = 2**31 - 1
 
-class Wire(Struct, rename="camel", frozen=True):
+_CLOCK = re.compile(r"(?:(\d{1,4}) days?, )?(\d{1,6}):(\d\d):(\d\d(?:\.\d+)?)")
+_UNITS = re.compile(r"(?:(\d{1,4})d)?(?:(\d{1,6})h)?(?:(\d{1,7})m)?(?:(\d{1,9}(?:\.\d+)?)s)?")
+
+
+class Schema(Struct, rename="camel", frozen=True):
     pass
 
 
-class Paging(Wire, frozen=True):
+class Paging(Schema, frozen=True):
     total: int | None = None
 
 
-class Problem(Wire, frozen=True):
+class Problem(Schema, frozen=True):
     id: str = ""  # Hydra's
     code: int = 0  # Kpanda's
     message: str = ""
@@ -28,22 +35,22 @@ class Page(Problem, frozen=True):
     pagination: Paging | None = None  # Kpanda's
 
 
-class Workspace(Wire, frozen=True):
+class Workspace(Schema, frozen=True):
     workspace_id: int = 0
     alias: str = ""
 
 
-class Cluster(Wire, frozen=True):
+class Cluster(Schema, frozen=True):
     name: str
     status: str = ""
 
 
-class Status(Wire, frozen=True):
+class Status(Schema, frozen=True):
     phase: str = ""
     reason: str = ""
 
 
-class Resources(Wire, frozen=True):
+class Resources(Schema, frozen=True):
     gpu_type: str = ""
     gpu_count: int = 0
     gpu_cores: int = 0
@@ -52,7 +59,7 @@ class Resources(Wire, frozen=True):
     memory: int = 0
 
 
-class MetricPoint(Wire, frozen=True):
+class MetricPoint(Schema, frozen=True):
     current_steps: int = 0
     total_steps: int = 0
     loss: float | None = None
@@ -66,7 +73,7 @@ class MetricPoint(Wire, frozen=True):
     remaining_time: str | None = None
 
 
-class Workload(Wire, frozen=True):
+class Workload(Schema, frozen=True):
     id: str = ""
     name: str = ""
     cluster: str = ""
@@ -90,16 +97,16 @@ class Serving(Workload, frozen=True):
     resource_config: Resources | None = None
 
 
-class HttpOptions(Wire, frozen=True):
+class HttpOptions(Schema, frozen=True):
     headers: dict[str, str] | None = None
 
 
-class SourceOptions(Wire, frozen=True):
+class SourceOptions(Schema, frozen=True):
     http: HttpOptions | None = None
 
 
-class Source(Wire, frozen=True):
-    """It may hold credentials, which are read only to be struck from events and logs."""
+class Source(Schema, frozen=True):
+    """It may hold credentials, which are read only to be redacted from events and logs."""
 
     type: str = ""
     uri: str = ""
@@ -114,12 +121,12 @@ class PrePull(Workload, frozen=True):
     last_sync: str | None = None
 
 
-class Sync(Wire, frozen=True):
+class Sync(Schema, frozen=True):
     sync_process: float = 0
     status: Status | None = None
 
 
-class Event(Wire, frozen=True):
+class Event(Schema, frozen=True):
     type: str = ""
     reason: str = ""
     message: str = ""
@@ -128,11 +135,11 @@ class Event(Wire, frozen=True):
     last_timestamp: str | None = None
 
 
-class Container(Wire, frozen=True):
+class Container(Schema, frozen=True):
     name: str = ""
 
 
-class Pod(Wire, frozen=True):
+class Pod(Schema, frozen=True):
     name: str
     namespace: str = ""
     cluster: str = ""
@@ -140,12 +147,12 @@ class Pod(Wire, frozen=True):
     containers: tuple[Container, ...] | None = None
 
 
-class LogLine(Wire, frozen=True):
+class LogLine(Schema, frozen=True):
     log: str = ""
     time_stamp: str = ""
 
 
-class Log(Wire, frozen=True):
+class Log(Schema, frozen=True):
     total: int = 0
     data: list[LogLine] | None = None
 
@@ -154,7 +161,7 @@ class StorageStatus(Status, frozen=True):
     storage_server: Status | None = None
 
 
-class Storage(Wire, frozen=True):
+class Storage(Schema, frozen=True):
     name: str
     cluster: str = ""
     capacity: str = ""
@@ -164,7 +171,7 @@ class Storage(Wire, frozen=True):
     status: StorageStatus | None = None
 
 
-class Quota(Wire, frozen=True):
+class Quota(Schema, frozen=True):
     workspace: int
     workspace_name: str = ""
     quota: int = 0
@@ -179,12 +186,12 @@ class Labels(Struct, frozen=True):
     gpu_product: str = field(default="", name="nvidia.com/gpu.product")
 
 
-class NodeMetadata(Wire, frozen=True):
+class NodeMetadata(Schema, frozen=True):
     name: str
     labels: Labels | None = None
 
 
-class Taint(Wire, frozen=True):
+class Taint(Schema, frozen=True):
     key: str = ""
     value: str = ""
     effect: str = ""
@@ -193,12 +200,12 @@ class Taint(Wire, frozen=True):
         return f"{self.key}{self.value and f'={self.value}'}:{self.effect}"
 
 
-class NodeSpec(Wire, frozen=True):
+class NodeSpec(Schema, frozen=True):
     unschedulable: bool = False
     taints: tuple[Taint, ...] | None = None
 
 
-class NodeStatus(Wire, frozen=True):
+class NodeStatus(Schema, frozen=True):
     status: Status | None = None
     cpu_capacity: int = 0  # millicores
     memory_capacity: int = 0  # bytes
@@ -214,18 +221,42 @@ class NodeStatus(Wire, frozen=True):
     gpu_memory_usage: float = 0
 
 
-class Node(Wire, frozen=True):
+class Node(Schema, frozen=True):
     metadata: NodeMetadata
     spec: NodeSpec | None = None
     status: NodeStatus | None = None
 
 
-class NodeGpus(Wire, frozen=True):
+class NodeGpus(Schema, frozen=True):
     cluster_name: str = ""
     node_name: str = ""
     gpu_product: str = ""
     gpu_count: int = 0
 
 
-class NodeGpusList(Wire, frozen=True):
+class NodeGpusList(Schema, frozen=True):
     items: list[NodeGpus] | None = None
+
+
+# Durations, counts and percentages, where they are plausible
+
+
+def seconds(text: str | None) -> float | None:
+    """The format is not published. LLaMA-Factory writes `1 day, 2:03:04`, and Go `26h3m4s`."""
+    match = _CLOCK.fullmatch(text or "") or _UNITS.fullmatch(text or "")
+    if not match or not text:
+        return None
+    return sum(float(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
+
+
+def count(number: int) -> int | None:
+    return number if 0 <= number <= MAX_COUNT else None
+
+
+def percent(number: float | None) -> float | None:
+    """`percentage`, `gpuCoreUsage` and `gpuMemoryUsage` are assumed to run from 0 to 100."""
+    return number if number is not None and 0 <= number <= 100 else None
+
+
+def nonempty_details(details: dict[str, object]) -> dict[str, str]:
+    return {label: str(value) for label, value in details.items() if value}
