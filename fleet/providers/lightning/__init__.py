@@ -1,0 +1,1 @@
+"""Lightning AI: jobs, the nodes of its Kubernetes clusters, balances and incidents."""

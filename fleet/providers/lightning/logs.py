@@ -1,4 +1,4 @@
-"""The end of a log, from a route that only pages forward."""
+"""The end of a job's log, from a route that only pages forward."""
 
 import re
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import httpx
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import ABSENT, all_pages, segment
-from fleet.providers.lightning import wire
-from fleet.providers.lightning.api import Lightning, Project
+from fleet.providers.lightning import schemas
+from fleet.providers.lightning.client import LightningClient, Project
 from fleet.providers.lightning.jobs import is_multi_machine, project_of
 from fleet.providers.reports import ENDED_STATES, JobReport, LogTail
 from fleet.providers.utils.text import redact_secrets
@@ -27,27 +27,27 @@ class _Window:
     gave_up_at: datetime | None = None  # when the last page read began, if more were to come
 
 
-def read_log(api: Lightning, job: JobReport, part: str, max_bytes: int) -> LogTail:
+def read_log(client: LightningClient, job: JobReport, part: str, max_bytes: int) -> LogTail:
     project, parts = project_of(job), _parts(job)
     part = part if part in parts else next(iter(parts), "")
     job_id = parts.get(part, job.native_id)
-    if api.job(project, job_id) is None:  # read for its environment's values, which it may have printed
+    if client.job(project, job_id) is None:  # read for its environment's values, which it may have printed
         raise ProviderError(Cause.NOT_FOUND, "Lightning AI no longer has the job.")
     ended = job.state in ENDED_STATES
     try:
-        window = _Search(api, project, job_id, max_bytes).tail(job)
+        window = _TailSearch(client, project, job_id, max_bytes).tail(job)
     except ProviderError as error:
         if not ended or error.cause not in ABSENT:
             raise
         window = _Window()
     if ended and not window.text:
-        window = _saved_file(api, project, job_id, max_bytes)
-    text = redact_secrets(window.text.decode(errors="replace"), api.secrets)
+        window = _saved_file(client, project, job_id, max_bytes)
+    text = redact_secrets(window.text.decode(errors="replace"), client.secrets)
     return LogTail(text=text, cut=window.cut, part=part, parts=tuple(parts))
 
 
 def _parts(job: JobReport) -> dict[str, str]:
-    """Ids by name. A retried machine may have its forerunner's name."""
+    """Ids by name. A retried machine may have its predecessor's name."""
     parts: dict[str, str] = {}
     for part_id, name in job.ref["parts"] if is_multi_machine(job) else ():
         parts[f"{name} ({part_id})" if name in parts else name] = part_id
@@ -55,8 +55,8 @@ def _parts(job: JobReport) -> dict[str, str]:
 
 
 @dataclass
-class _Search:
-    api: Lightning
+class _TailSearch:
+    client: LightningClient
     project: Project
     job_id: str
     max_bytes: int
@@ -73,13 +73,13 @@ class _Search:
             if window.cut or since is None:
                 return window
             best, sparse_from = window.text, since
-            if best and self.api.deadline.half_spent():
+            if best and self.client.deadline.half_spent():
                 break
         return _Window(best, cut=True)
 
     def _narrow(self, crowded_at: datetime, sparse_from: datetime, best: bytes) -> bytes:
         """A flood of lines ends somewhere between these two times. `best` is what came after the second."""
-        while not (best and self.api.deadline.half_spent()):
+        while not (best and self.client.deadline.half_spent()):
             if sparse_from - crowded_at <= NARROWEST:
                 return self._read(crowded_at, None).text
             middle = crowded_at + (sparse_from - crowded_at) / 2
@@ -94,37 +94,37 @@ class _Search:
 
     def _read(self, since: datetime | None, most_pages: int | None) -> _Window:
         window, pages = _Window(), 0
-        query = {"jobIds": self.job_id, "since": since and wire.stamp(since), "pageSize": PAGE_LINES}
+        query = {"jobIds": self.job_id, "since": since and schemas.format_time(since), "pageSize": PAGE_LINES}
 
         def read(token: str | None) -> tuple[tuple[()], str | None]:
             nonlocal pages
-            page = self.api.get(f"{self.project.path}/page-logs", wire.LogPage, {**query, "pageToken": token})
+            page = self.client.get(f"{self.project.path}/page-logs", schemas.LogPage, {**query, "pageToken": token})
             entries, pages = page.entries or [], pages + 1
             window.text += "".join((entry.message or "").removesuffix("\n") + "\n" for entry in entries).encode()
             if len(window.text) > self.max_bytes:
-                # Struck out first, or the cut could leave half a secret that no longer matches.
-                window.text = redact_secrets(window.text.decode(errors="replace"), self.api.secrets).encode()
+                # Redacted first, or the cut could leave half a secret that no longer matches.
+                window.text = redact_secrets(window.text.decode(errors="replace"), self.client.secrets).encode()
                 window.text, window.cut = window.text[-self.max_bytes :], True
             if page.next_page_token and entries and most_pages and pages >= most_pages:
-                window.gave_up_at = wire.moment(entries[0].timestamp)
+                window.gave_up_at = schemas.past_time(entries[0].timestamp)
             return (), None if window.gave_up_at else page.next_page_token or None
 
         all_pages(read)
         return window
 
 
-def _saved_file(api: Lightning, project: Project, job_id: str, max_bytes: int) -> _Window:
+def _saved_file(client: LightningClient, project: Project, job_id: str, max_bytes: int) -> _Window:
     try:
-        url = api.get(f"{project.path}/jobs/{segment(job_id)}/download-logs", wire.LogFile).url
+        url = client.get(f"{project.path}/jobs/{segment(job_id)}/download-logs", schemas.LogFile).url
     except ProviderError as error:
         if error.cause is not Cause.NOT_FOUND:
             raise
         return _Window()
     if not url:
         return _Window()
-    if not _may_fetch(url, api.config["url"]):
+    if not _may_fetch(url, client.config["url"]):
         raise ProviderError(Cause.BAD_REPLY, "Lightning AI gave an address for the saved log that is not safe to open.")
-    reply = api.http.request("GET", url, headers={}, tail=max_bytes)  # no credentials: it is another host
+    reply = client.http.request("GET", url, headers={}, tail=max_bytes)  # no credentials: it is another host
     if reply.status >= 400:
         raise ProviderError(Cause.NOT_FOUND, f"The saved log could not be fetched (HTTP {reply.status}).")
     # A line that was cut may begin with half a secret, which would not be recognised.

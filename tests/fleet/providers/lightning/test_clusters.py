@@ -1,6 +1,6 @@
 import pytest
 
-from fleet.providers.lightning import units
+from fleet.providers.lightning import schemas
 from tests.standins.lightning import ago, error
 
 READINGS = ("util_pct", "mem_used_mib", "mem_total_mib", "temp_c", "power_w")
@@ -62,10 +62,12 @@ def test_figures_of_an_unsettled_scale_stay_unknown(cloud, poll, api):
 
 
 def test_units_are_taken_only_from_values_that_settle_them():
-    assert units.card_memory(2**30, 81_559 * 2**20) == (1024, 81_559)
-    assert [units.card_memory(1, round(size * 1.048576)) for size in units.CARD_MIB] == [(None, None)] * 9  # megabytes
-    assert (units.watts(300), units.watts(300_000)) == (300, None)
-    assert (units.quantity_mib("2Gi"), units.quantity_mib("2048")) == (2048, None)
+    assert schemas.card_memory(2**30, 81_559 * 2**20) == (1024, 81_559)
+    assert [schemas.card_memory(1, round(size * 1.048576)) for size in schemas.CARD_MIB] == [
+        (None, None)
+    ] * 9  # megabytes
+    assert (schemas.watts(300), schemas.watts(300_000)) == (300, None)
+    assert (schemas.quantity_mib("2Gi"), schemas.quantity_mib("2048")) == (2048, None)
 
 
 def test_nodes_of_one_name_in_two_clusters(cloud, poll, api):

@@ -3,7 +3,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from fleet import config
-from fleet.providers.lightning import listing, units
+from fleet.providers.lightning import jobs, schemas
 from jobs.models import Job
 from tests.standins.lightning import KEY, ago, error
 from tests.support.web import words
@@ -109,7 +109,7 @@ def test_history_is_not_paged_again_where_the_order_shows(cloud, poll, api, monk
     assert not [request for request in cloud.requests if "job_past" in request.path]
 
     cloud.jobs["job_past149"].update(state="running", stoppedAt=None)
-    monkeypatch.setattr(listing, "READ_ALL_EVERY", timedelta())
+    monkeypatch.setattr(jobs, "READ_ALL_EVERY", timedelta())
     poll("jobs")
     assert api.job("job_past149")["state"] == "running"
 
@@ -141,7 +141,7 @@ def test_a_multi_machine_job_in_other_words(cloud, poll, api):
 @pytest.mark.parametrize(("state", "shown"), [("running", "running"), ("failed", "failed")])
 def test_a_job_that_the_list_missed_is_asked_for(cloud, poll, api, monkeypatch, state, shown):
     poll("jobs")
-    monkeypatch.setattr(listing, "READ_ALL_EVERY", timedelta())
+    monkeypatch.setattr(jobs, "READ_ALL_EVERY", timedelta())
     cloud.jobs["job_wait"]["state"] = state
     cloud.fault = lambda request: (200, {}) if request.path == "/v1/projects/prj_02/jobs" else None
     poll("jobs")
@@ -194,7 +194,7 @@ def test_gpu_use_whatever_the_series_are_keyed_by(cloud, poll, api, key):
     ],
 )
 def test_machine_names(name, gpus):
-    assert units.machine_gpus(name) == gpus
+    assert schemas.machine_gpus(name) == gpus
 
 
 def test_the_connection_test_names_the_cause(cloud):

@@ -11,16 +11,16 @@ import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import JsonApi, Records, all_pages, segment
-from fleet.providers.lightning import wire
+from fleet.providers.lightning import schemas
 from fleet.providers.settings import read_secret
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.http import Reply
 from fleet.providers.utils.text import clean, redact_secrets
 
-J = TypeVar("J", bound=wire.Job)
+J = TypeVar("J", bound=schemas.Job)
 
 PAGE_SIZE = 100
-SHOWS_ORDER = 10  # records; fewer could be newest first by chance
+MIN_RECORDS_FOR_ORDER = 10  # records; fewer could be newest first by chance
 _CAUSES = {499: Cause.TIMEOUT, 501: Cause.NOT_OFFERED}  # gRPC's "cancelled" and "unimplemented"
 
 
@@ -35,7 +35,7 @@ class Project:
         return f"/v1/projects/{segment(self.id)}"
 
 
-class Lightning(JsonApi):
+class LightningClient(JsonApi):
     title = "Lightning AI"
 
     def __init__(self, config: Mapping[str, Any], deadline: Deadline) -> None:
@@ -56,22 +56,22 @@ class Lightning(JsonApi):
         cause = _CAUSES.get(reply.status)
         return self.error(cause, reply, said) if cause else super().failure(reply, said)
 
-    def page(self, path: str, query: Mapping[str, Any] | None = None) -> wire.Page:
+    def page(self, path: str, query: Mapping[str, Any] | None = None) -> schemas.Page:
         reply = self.call("GET", path, query=query)
-        page = self.decode(reply, wire.Page)
+        page = self.decode(reply, schemas.Page)
         if page.code or page.message:
             raise self.error(Cause.SERVER, reply, clean(self.error_message(reply), 300))
         return page
 
     def projects(self) -> Records[Project]:
-        def project(row: wire.Membership) -> Project:
-            project_id = wire.named(row.project_id)
+        def project(row: schemas.Membership) -> Project:
+            project_id = schemas.require_id(row.project_id)
             return Project(project_id, row.name or row.display_name or project_id, row.balance)
 
         page = self.page("/v1/memberships", {"filterByUserId": True})
         if not page.memberships:  # every other list is found through these, and would seem empty
             raise ProviderError(Cause.BAD_REPLY, "Lightning AI lists no project for this user.")
-        found = Records[Project]().read(page.memberships, wire.Membership, project, lambda _: "")
+        found = Records[Project]().read(page.memberships, schemas.Membership, project, lambda _: "")
         distinct = {item.id: item for item in found.items}.values()
         uses = Counter(item.name for item in distinct)  # two organisations can each have a "default"
         found.items = [
@@ -80,11 +80,11 @@ class Lightning(JsonApi):
         ]
         return found
 
-    def job(self, project: Project, job_id: str) -> wire.Job | None:
-        return self._one(f"{project.path}/jobs", job_id, wire.Job)
+    def job(self, project: Project, job_id: str) -> schemas.Job | None:
+        return self._one(f"{project.path}/jobs", job_id, schemas.Job)
 
-    def multi_machine_job(self, project: Project, job_id: str) -> wire.Job | None:
-        job = self._one(f"{project.path}/multi-machine-jobs", job_id, wire.MultiMachineJob)
+    def multi_machine_job(self, project: Project, job_id: str) -> schemas.Job | None:
+        job = self._one(f"{project.path}/multi-machine-jobs", job_id, schemas.MultiMachineJob)
         if job and job.status:
             job.started_at, job.stopped_at = job.status.started_at, job.status.stopped_at
         return job
@@ -97,18 +97,18 @@ class Lightning(JsonApi):
         self.secrets |= job.secrets
         return job
 
-    def single_jobs(self, project: Project, since: datetime | None) -> Records[wire.Job]:
+    def single_jobs(self, project: Project, since: datetime | None) -> Records[schemas.Job]:
         return self._jobs(f"{project.path}/jobs", {"standalone": True}, since)
 
-    def jobs_and_parts(self, project: Project, since: datetime | None) -> Records[wire.Job]:
+    def jobs_and_parts(self, project: Project, since: datetime | None) -> Records[schemas.Job]:
         found = self._jobs(f"{project.path}/jobs", {}, since)
         self.secrets.update(secret for job in found.items if job.multi_machine_job_id for secret in job.secrets)
         return found
 
-    def multi_machine_jobs(self, project: Project, since: datetime | None) -> Records[wire.Job]:
+    def multi_machine_jobs(self, project: Project, since: datetime | None) -> Records[schemas.Job]:
         return self._jobs("/v1/jobs/all", {"projectId": project.id, "jobTypes": "JOB_TYPE_MULTI_MACHINE_JOB"}, since)
 
-    def _jobs(self, path: str, query: Mapping[str, Any], since: datetime | None) -> Records[wire.Job]:
+    def _jobs(self, path: str, query: Mapping[str, Any], since: datetime | None) -> Records[schemas.Job]:
         """At least those created after `since`. No order is promised, so paging stops early only where one shows."""
         created: list[datetime | None] = []
 
@@ -116,28 +116,28 @@ class Lightning(JsonApi):
             page = self.page(path, {**query, "limit": PAGE_SIZE, "pageToken": token})
             raws = page.jobs or page.all_jobs or []
             if since and page.next_page_token:
-                created.extend(map(_created, raws))
+                created.extend(map(_created_at, raws))
                 if _reaches_back(created, since):
                     return raws, None
             return raws, page.next_page_token or None
 
-        found = Records[wire.Job]().read(all_pages(read), wire.Job, _identified, lambda record: record["id"])
+        found = Records[schemas.Job]().read(all_pages(read), schemas.Job, _job_with_id, lambda record: record["id"])
         found.items = list({job.id: job for job in found.items}.values())  # pages shift as jobs are added
         return found
 
 
-def _identified(job: wire.Job) -> wire.Job:
-    wire.named(job.id)
+def _job_with_id(job: schemas.Job) -> schemas.Job:
+    schemas.require_id(job.id)
     return job
 
 
-def _created(raw: msgspec.Raw) -> datetime | None:
+def _created_at(raw: msgspec.Raw) -> datetime | None:
     try:
-        return wire.moment(msgspec.json.decode(raw, type=wire.Dated).created_at)
+        return schemas.past_time(msgspec.json.decode(raw, type=schemas.Dated).created_at)
     except (msgspec.MsgspecError, ValueError):
         return None
 
 
 def _reaches_back(created: Sequence[datetime | None], since: datetime) -> bool:
     times = [at for at in created if at]
-    return len(set(times)) >= SHOWS_ORDER and times == sorted(times, reverse=True) and times[-1] < since
+    return len(set(times)) >= MIN_RECORDS_FOR_ORDER and times == sorted(times, reverse=True) and times[-1] < since

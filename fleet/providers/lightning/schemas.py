@@ -1,33 +1,46 @@
 """The fields that are read of Lightning's replies. Any of them may be absent or null."""
 
+import re
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
+from typing import TypeVar
 
 from msgspec import Raw, Struct
 
+from fleet.providers.reports import believable
 from fleet.providers.utils.text import parse_time
 
+RECENT = timedelta(minutes=5)
 
-def moment(text: str | None) -> datetime | None:
+MAX_GPUS = 64  # on one machine
+# What the drivers of the T4, L4, A100 40 GB, L40S, A100 80 GB, H100, RTX PRO 6000, H200 and B200 report.
+CARD_MIB = (15_360, 23_034, 40_960, 46_068, 81_920, 81_559, 97_887, 143_771, 183_359)
+_GPU_MACHINE = re.compile(r"lit-([a-z][0-9]+s?|rtx-6000-pro)x?(-[0-9]+gb)?-([1-8])(-small)?")
+_CPU_MACHINE = re.compile(r"cpu-[0-9]+|data-prep-[a-z-]+")
+_MIB_IN = {"Ki": 1 / 1024, "Mi": 1, "Gi": 1024, "Ti": 1024**2}
+
+
+def past_time(text: str | None) -> datetime | None:
     """All of Lightning's times are of things that have happened."""
     at = parse_time(text)
     return at if at and at < datetime.now(UTC) + timedelta(days=1) else None
 
 
-def stamp(at: datetime) -> str:
+def format_time(at: datetime) -> str:
     return at.astimezone(UTC).isoformat(timespec="seconds")
 
 
-def named(identifier: str | None) -> str:
+def require_id(identifier: str | None) -> str:
     if not identifier:
         raise ValueError("a record needs an id")
     return identifier
 
 
-class Wire(Struct, rename="camel"):
+class Schema(Struct, rename="camel"):
     pass
 
 
-class Page(Wire):
+class Page(Schema):
     """Each list route fills one of these."""
 
     memberships: list[Raw] | None = None
@@ -41,40 +54,40 @@ class Page(Wire):
     message: str | None = None
 
 
-class Dated(Wire):
+class Dated(Schema):
     created_at: str | None = None
 
 
-class User(Wire):
+class User(Schema):
     id: str | None = None
     username: str | None = None
 
 
-class Membership(Wire):
+class Membership(Schema):
     project_id: str | None = None
     name: str | None = None
     display_name: str | None = None
     balance: float | None = None
 
 
-class Balance(Wire):
+class Balance(Schema):
     balance: float | None = None
     balance_limit: float | None = None
 
 
-class Variable(Wire):
-    """Read only so that its value can be struck from messages and logs."""
+class Variable(Schema):
+    """Read only so that its value can be redacted from messages and logs."""
 
     name: str | None = None
     value: str | None = None
 
 
-class Resources(Wire):
+class Resources(Schema):
     gpu: int | None = None
     gpu_type: str | None = None
 
 
-class Spec(Wire):
+class Spec(Schema):
     cluster_id: str | None = None
     instance_name: str | None = None
     instance_type: str | None = None
@@ -89,7 +102,7 @@ class Spec(Wire):
     num_instances: int | None = None
 
 
-class Timing(Wire):
+class Timing(Schema):
     start: str | None = None
     end: str | None = None
 
@@ -120,7 +133,7 @@ class Job(Dated):
         return {variable.value for variable in (self.spec and self.spec.env) or () if variable.value}
 
 
-class Span(Wire):
+class Span(Schema):
     started_at: str | None = None
     stopped_at: str | None = None
 
@@ -131,29 +144,29 @@ class MultiMachineJob(Job):
     status: Span | None = None
 
 
-class LogEntry(Wire):
+class LogEntry(Schema):
     message: str | None = None
     timestamp: str | None = None
 
 
-class LogPage(Wire):
+class LogPage(Schema):
     entries: list[LogEntry] | None = None
     next_page_token: str | None = None
 
 
-class LogFile(Wire):
+class LogFile(Schema):
     url: str | None = None
 
 
-class Sample(Wire):
+class Sample(Schema):
     timestamp: str | None = None
 
 
-class CpuUse(Wire):
+class CpuUse(Schema):
     percentage: float | None = None
 
 
-class GpuUse(Wire):
+class GpuUse(Schema):
     utilisation: float | None = None
     memory_used: float | None = None
     memory_total: float | None = None
@@ -166,29 +179,29 @@ class JobSample(Sample):
     gpu: list[GpuUse] | None = None
 
 
-class JobSeries(Wire):
+class JobSeries(Schema):
     metrics: list[JobSample] | None = None
 
 
-class SystemMetrics(Wire):
+class SystemMetrics(Schema):
     system_metrics: dict[str, JobSeries | None] | None = None
 
 
-class Unread(Wire):
+class Opaque(Schema):
     """Only its presence counts. It holds the cloud's credentials."""
 
 
-class ClusterSpec(Wire):
-    google_cloud_v1: Unread | None = None
+class ClusterSpec(Schema):
+    google_cloud_v1: Opaque | None = None
 
 
-class Cluster(Wire):
+class Cluster(Schema):
     id: str | None = None
     name: str | None = None
     spec: ClusterSpec | None = None
 
 
-class Accelerator(Wire):
+class Accelerator(Schema):
     slug: str | None = None
     slug_multi_cloud: str | None = None
     instance_id: str | None = None
@@ -197,11 +210,11 @@ class Accelerator(Wire):
     dws_only: bool | None = None
 
 
-class Accelerators(Wire):
+class Accelerators(Schema):
     accelerator: list[Accelerator] | None = None
 
 
-class Node(Wire):
+class Node(Schema):
     name: str | None = None
     instance_type: str | None = None
     region: str | None = None
@@ -225,7 +238,7 @@ class NodeSample(Sample):
     xid_errors: dict[str, float | None] | None = None
 
 
-class NodeSeries(Wire):
+class NodeSeries(Schema):
     node_metrics: list[NodeSample] | None = None
 
 
@@ -234,11 +247,11 @@ class ClusterSample(Sample):
     num_allocated_gpus: int | None = None
 
 
-class ClusterSeries(Wire):
+class ClusterSeries(Schema):
     cluster_metrics: list[ClusterSample] | None = None
 
 
-class Incident(Wire):
+class Incident(Schema):
     id: str | None = None
     title: str | None = None
     message: str | None = None
@@ -246,3 +259,68 @@ class Incident(Wire):
     severity: str | None = None
     started_at: str | None = None
     ended_at: str | None = None
+
+
+# Metrics are time series, of which only the recent end counts
+
+S = TypeVar("S", bound=Sample)
+
+
+def recent_span() -> dict[str, str]:
+    now = datetime.now(UTC)
+    return {"start": format_time(now - RECENT), "end": format_time(now + timedelta(seconds=1))}
+
+
+def recent_samples(samples: Iterable[S] | None) -> list[tuple[datetime, S]]:
+    """Oldest first. A sample from a clock that runs ahead is dated now."""
+    now = datetime.now(UTC)
+    dated = [(at, sample) for sample in samples or () if (at := past_time(sample.timestamp))]
+    dated.sort(key=lambda pair: pair[0])
+    return [(min(at, now), sample) for at, sample in dated if abs(now - at) <= RECENT]
+
+
+# Figures whose units Lightning does not publish. Each is taken only where its value settles the unit
+
+
+def machine_gpus(name: str | None) -> tuple[int | None, str]:
+    """The count and model in one of Lightning's own machine names, such as lit-l4-2."""
+    if match := _GPU_MACHINE.fullmatch(name or ""):
+        return int(match[3]), (match[1] + (match[2] or "")).replace("-", " ").upper()
+    return 0 if _CPU_MACHINE.fullmatch(name or "") else None, ""
+
+
+def spec_gpus(spec: Spec) -> tuple[int | None, str]:
+    count, model = machine_gpus(spec.instance_name)
+    if count is None:
+        count, model = machine_gpus(spec.instance_type)
+    given = spec.resources or Resources()
+    # A `gpu` of 0 is also what an unset field looks like.
+    return given.gpu if given.gpu and 0 < given.gpu <= MAX_GPUS else count, given.gpu_type or model
+
+
+def card_memory(used: float | None, total: float | None) -> tuple[float | None, float | None]:
+    """In MiB, if the total is a known card's size in MiB, KiB or bytes. The driver's reserve may be missing from it."""
+    for per_mib in (1, 2**10, 2**20):
+        if total and any(0.96 <= total / per_mib / size <= 1.005 for size in CARD_MIB):
+            return used / per_mib if used is not None and 0 <= used <= total else None, total / per_mib
+    return None, None
+
+
+def watts(power: float | None) -> float | None:
+    """As milliwatts, these would be less than any card draws."""
+    return power if power is not None and 5 <= power <= 2000 else None
+
+
+def percent(value: float | None, scale_known: bool) -> float | None:
+    """Until some value has been above 1, the scale could be 0 to 1."""
+    return believable("util_pct", value) if scale_known or value == 0 else None
+
+
+def whole_number(text: str | None, most: int) -> int | None:
+    return int(text) if text and re.fullmatch(r"[0-9]{1,9}", text) and int(text) <= most else None
+
+
+def quantity_mib(text: str | None) -> int | None:
+    match = re.fullmatch(r"([0-9]{1,12})([KMGT]i)", text or "")
+    mib = int(int(match[1]) * _MIB_IN[match[2]]) if match else 0
+    return mib if 0 < mib < 2**31 else None
