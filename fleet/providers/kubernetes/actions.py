@@ -1,32 +1,136 @@
-"""Sending actions, and reading their effect back. Each write names the uid or version that it is meant for."""
+"""Acting on jobs and nodes. Each write names the uid or version that it is meant for."""
 
+import itertools
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from fleet.providers.base import Evidence, Order, Plan, StoredJobs
+from fleet.providers.base import Ability, Evidence, Order, Plan, StoredJobs
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.kubernetes import wire
-from fleet.providers.kubernetes.abilities import stops_by_suspending
-from fleet.providers.kubernetes.api import MANAGER, path_of
-from fleet.providers.kubernetes.cluster import Cluster
-from fleet.providers.kubernetes.copies import FIRST_DEADLINE, MADE_BY, clean_copy
-from fleet.providers.kubernetes.listing import ended, fresh_reports
-from fleet.providers.kubernetes.machines import Node
+from fleet.providers.json_api import Records
+from fleet.providers.kubernetes import schemas
+from fleet.providers.kubernetes.client import CORDON_RIGHT, FIELD_MANAGER, Cluster, missing_right, resource_path
+from fleet.providers.kubernetes.jobs.reports import final_report, fresh_reports
+from fleet.providers.kubernetes.jobs.workloads import DELETED, STOPPED_ANNOTATION, read_workload, with_pods
 from fleet.providers.kubernetes.nodes import CORDON_REASON
-from fleet.providers.kubernetes.quantities import plural
-from fleet.providers.kubernetes.states import DELETED, STOPPED
-from fleet.providers.kubernetes.workloads import one_workload, with_pods
+from fleet.providers.kubernetes.schemas import plural
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState, NodeReport
 from fleet.providers.utils.text import exact_minutes
+
+_LOSS = "Work that it has not saved is lost."
 
 FREED = "No pod of it holds a GPU any more."
 PATCH_TRIES = 5
 
+COPY_OF = "gpudeck/rerun-of"  # a label: the uid of the Job that was first copied
+MADE_BY = "gpudeck/action"
+FIRST_DEADLINE = "gpudeck/first-deadline-seconds"
 
-def _plan(call: Callable[[], object], **expect: Any) -> Plan:
+_GENERATED_LABELS = {
+    prefix + name for prefix in ("", "batch.kubernetes.io/") for name in ("controller-uid", "job-name")
+}
+_MAX_STEM = 40  # of 63, leaving room for our suffix and a pod's index
+
+
+# What is possible now, or why not. These functions make no call
+
+
+def job_abilities(facts: Mapping[str, Any], job: JobReport) -> dict[str, Ability]:
+    if job.ref.get("resource") == "jobs":
+        return {
+            "stop": _stop_ability(facts, job),
+            "extend": _extend_ability(facts, job),
+            "rerun": _rerun_ability(facts, job),
+        }
+    controller = job.ref.get("controller")
+    replaced = controller and f"{controller} would replace the pod. Scale it down or delete it with kubectl."
+    blocked = _why_not_live(job) or replaced or missing_right(facts, "delete pods", job.project)
+    return {
+        "stop": Ability(blocked, f"The pod is deleted, with its log. {_LOSS}"),
+        "extend": Ability("Kubernetes lets a pod's deadline only shrink. Only a Job can be extended."),
+        "rerun": Ability("Only a Job can be run again, and this is a pod."),
+    }
+
+
+def _stops_by_suspending(facts: Mapping[str, Any], job: JobReport) -> bool:
+    return (
+        job.ref["resource"] == "jobs" and not job.ref["managed"] and not missing_right(facts, "patch jobs", job.project)
+    )
+
+
+def _why_not_live(job: JobReport) -> str:
+    if job.state in ENDED_STATES:
+        return "The job has already ended."
+    return "The job is already stopping." if job.state is JobState.STOPPING else ""
+
+
+def _owning_controller(job: JobReport) -> str:
+    """One that makes the Job again or counts on it. A CronJob only makes the next one."""
+    controller: str = job.ref["controller"]
+    return "" if controller.startswith("CronJob ") else controller
+
+
+def _stop_ability(facts: Mapping[str, Any], job: JobReport) -> Ability:
+    if _stops_by_suspending(facts, job):
+        consequence = f"The Job is suspended and its pods are deleted, with their logs. {_LOSS} It can be rerun."
+        return Ability(_why_not_live(job), consequence)
+    controller = _owning_controller(job)
+    replaced = controller and f"{controller} would replace the Job. Stop that with kubectl."
+    consequence = f"The Job and its pods are deleted, with their logs, so it cannot be rerun. {_LOSS}"
+    if job.ref["controller"]:
+        consequence += f" {job.ref['controller']} still makes the next one."
+    return Ability(_why_not_live(job) or replaced or missing_right(facts, "delete jobs", job.project), consequence)
+
+
+def _extend_ability(facts: Mapping[str, Any], job: JobReport) -> Ability:
+    limit, pod_limit = job.ref["limit"], job.ref["pod_limit"]
+    fixed = ""
+    if limit is None:
+        fixed = "The Job has no deadline to extend."
+    elif pod_limit and pod_limit <= limit:
+        fixed = "Its pods have a deadline of their own, which Kubernetes lets nobody extend."
+    consequence = "Each pod still ends at a deadline of its own, which cannot be extended." if pod_limit else ""
+    return Ability(_why_not_live(job) or fixed or missing_right(facts, "patch jobs", job.project), consequence)
+
+
+def _rerun_ability(facts: Mapping[str, Any], job: JobReport) -> Ability:
+    live = job.state not in ENDED_STATES
+    blocked = missing_right(facts, "create jobs", job.project)
+    if job.ref["gone"] or not job.listed:
+        blocked = "Kubernetes no longer has the Job, and gpudeck keeps no copy of its spec."
+    elif controller := _owning_controller(job):
+        blocked = f"The Job is part of {controller}, so it cannot run alone."
+    elif job.state is JobState.QUEUED:
+        blocked = "The Job is still waiting to run."
+    elif job.state is JobState.STOPPING:
+        blocked = "The Job is still stopping."
+    elif live and not blocked and not _stops_by_suspending(facts, job):
+        blocked = "This Job can be rerun only once it has ended."
+    copy = "A copy of the Job is created under a new name, and starts from the beginning."
+    return Ability(blocked, f"The Job is stopped first. {_LOSS} {copy}" if live else copy)
+
+
+def node_abilities(facts: Mapping[str, Any], node: NodeReport) -> dict[str, Ability]:
+    cordoned, forbidden = node.ref.get("cordoned"), missing_right(facts, CORDON_RIGHT)
+    return {
+        "drain": Ability(
+            "The node is already cordoned." if cordoned else forbidden,
+            "No new pod is placed on the node. The pods that it has keep running.",
+            label="Cordon",
+        ),
+        "resume": Ability(
+            forbidden if cordoned else "The node is not cordoned.", "The node takes pods again.", label="Uncordon"
+        ),
+    }
+
+
+# Sending an action, and reading its effect back
+
+
+def _plan_call(call: Callable[[], object], **expect: Any) -> Plan:
     def send() -> str:
         call()  # the reply is the whole object, environment and all
         return "Accepted."
@@ -35,13 +139,13 @@ def _plan(call: Callable[[], object], **expect: Any) -> Plan:
 
 
 def _patch_version(
-    cluster: Cluster, path: str, changes: dict[str, Any], version: str, read_if_alike: Callable[[], wire.Meta | None]
+    cluster: Cluster, path: str, changes: dict[str, Any], version: str, read_if_alike: Callable[[], schemas.Meta | None]
 ) -> None:
     """Controllers and kubelets raise the version with each status that they write. A conflict has changed nothing, so
     the patch is offered again while the object is, in what matters, as it was when the action was planned."""
     for tries_left in reversed(range(PATCH_TRIES)):
         try:
-            cluster.api.patch(path, {**changes, "metadata": {**changes["metadata"], "resourceVersion": version}})
+            cluster.client.patch(path, {**changes, "metadata": {**changes["metadata"], "resourceVersion": version}})
         except ProviderError as error:
             newer = None
             if error.status == 409 and tries_left:
@@ -54,51 +158,54 @@ def _patch_version(
             return
 
 
-def _path(job: JobReport) -> str:
-    return path_of(job.ref["resource"], job.project, job.ref["name"])
+def _job_path(job: JobReport) -> str:
+    return resource_path(job.ref["resource"], job.project, job.ref["name"])
 
 
 def plan_job(cluster: Cluster, order: Order, job: JobReport) -> Plan:
     if order.verb == "stop":
-        return _stop(cluster, job)
+        return _plan_stop(cluster, job)
     if order.verb == "extend":
-        return _extend(cluster, job, order.params["minutes"])
+        return _plan_extension(cluster, job, order.params["minutes"])
     if job.state in ENDED_STATES:
-        return _create(cluster, order, job)
+        return _plan_copy(cluster, order, job)
     # Nothing is stopped for a copy that would be refused.
-    copy = clean_copy(cluster, job, order.key)
-    cluster.api.call("POST", path_of("jobs", job.project), query={"dryRun": "All"}, json=copy)
-    return _stop(cluster, job)
+    copy = _clean_copy(cluster, job, order.key)
+    cluster.client.call("POST", resource_path("jobs", job.project), query={"dryRun": "All"}, json=copy)
+    return _plan_stop(cluster, job)
 
 
-def _stop(cluster: Cluster, job: JobReport) -> Plan:
-    if not stops_by_suspending(cluster.facts, job):
-        return _plan(lambda: cluster.api.delete(_path(job), job.native_id), deleted=True)
-    changes = {"metadata": {"uid": job.native_id, "annotations": {STOPPED: "true"}}, "spec": {"suspend": True}}
-    return _plan(lambda: cluster.api.patch(_path(job), changes))
+def _plan_stop(cluster: Cluster, job: JobReport) -> Plan:
+    if not _stops_by_suspending(cluster.facts, job):
+        return _plan_call(lambda: cluster.client.delete(_job_path(job), job.native_id), deleted=True)
+    changes = {
+        "metadata": {"uid": job.native_id, "annotations": {STOPPED_ANNOTATION: "true"}},
+        "spec": {"suspend": True},
+    }
+    return _plan_call(lambda: cluster.client.patch(_job_path(job), changes))
 
 
-def _extend(cluster: Cluster, job: JobReport, minutes: int) -> Plan:
+def _plan_extension(cluster: Cluster, job: JobReport, minutes: int) -> Plan:
     limit = job.ref["limit"]
 
-    def read_if_alike() -> wire.Meta | None:
-        now = cluster.api.one("jobs", job.project, job.ref["name"], wire.Job)
+    def read_if_alike() -> schemas.Meta | None:
+        now = cluster.client.one("jobs", job.project, job.ref["name"], schemas.Job)
         alike = now and (now.metadata.uid, now.spec.active_deadline_seconds) == (job.native_id, limit)
         return now.metadata if now and alike else None
 
     if (meta := read_if_alike()) is None:
         raise ProviderError(Cause.REFUSED, "The Job was changed or replaced a moment ago.")
     seconds = limit + 60 * minutes
-    notes = {FIRST_DEADLINE: meta.annotations.get(FIRST_DEADLINE, str(limit))}
-    changes = {"metadata": {"annotations": notes}, "spec": {"activeDeadlineSeconds": seconds}}
+    annotations = {FIRST_DEADLINE: meta.annotations.get(FIRST_DEADLINE, str(limit))}
+    changes = {"metadata": {"annotations": annotations}, "spec": {"activeDeadlineSeconds": seconds}}
     version = meta.resource_version
-    return _plan(lambda: _patch_version(cluster, _path(job), changes, version, read_if_alike), seconds=seconds)
+    return _plan_call(lambda: _patch_version(cluster, _job_path(job), changes, version, read_if_alike), seconds=seconds)
 
 
-def _create(cluster: Cluster, order: Order, job: JobReport) -> Plan:
-    copy = clean_copy(cluster, job, order.key)
-    path, query = path_of("jobs", job.project), {"fieldManager": MANAGER}
-    return _plan(lambda: cluster.api.call("POST", path, query=query, json=copy), copy=copy["metadata"]["name"])
+def _plan_copy(cluster: Cluster, order: Order, job: JobReport) -> Plan:
+    copy = _clean_copy(cluster, job, order.key)
+    path, query = resource_path("jobs", job.project), {"fieldManager": FIELD_MANAGER}
+    return _plan_call(lambda: cluster.client.call("POST", path, query=query, json=copy), copy=copy["metadata"]["name"])
 
 
 def check_job(
@@ -107,12 +214,12 @@ def check_job(
     if "copy" in expect:
         return _check_copy(cluster, stored_jobs, order, job.project, expect["copy"])
     job = stored_jobs.jobs([job.native_id]).get(job.native_id, job)
-    workload = one_workload(cluster, job)
+    workload = read_workload(cluster, job)
     if workload is None:
         if order.verb != "stop":
             return Evidence(False, "The Job has been deleted.")
-        # Listed, or the store would hold the news back until the next listing.
-        last = msgspec.structs.replace(ended(job, JobState.STOPPED, "Deleted", DELETED), listed=True)
+        # Listed, or the store would not apply the change until the next listing.
+        last = msgspec.structs.replace(final_report(job, JobState.STOPPED, "Deleted", DELETED), listed=True)
         last.ref = {**last.ref, "gone": True}
         return Evidence(True, FREED, jobs=[] if job.state in ENDED_STATES - {JobState.LOST} else [last])
     reports = fresh_reports(cluster, workload)
@@ -127,7 +234,7 @@ def check_job(
     if order.verb == "stop":
         return Evidence(True, FREED, jobs=reports)
     try:
-        return Evidence(None, jobs=reports, then=_create(cluster, order, now))
+        return Evidence(None, jobs=reports, then=_plan_copy(cluster, order, now))
     except ProviderError as error:
         if error.cause is not Cause.REFUSED:
             raise
@@ -144,7 +251,7 @@ def _check_extension(reports: list[JobReport], seconds: int) -> Evidence:
 
 
 def _check_copy(cluster: Cluster, stored_jobs: StoredJobs, order: Order, namespace: str, name: str) -> Evidence:
-    copy = cluster.api.one("jobs", namespace, name, wire.Job)
+    copy = cluster.client.one("jobs", namespace, name, schemas.Job)
     if copy is None:
         return Evidence(None, f"There is no Job {name}.")
     if copy.metadata.annotations.get(MADE_BY) != order.key:
@@ -155,16 +262,16 @@ def _check_copy(cluster: Cluster, stored_jobs: StoredJobs, order: Order, namespa
 
 def plan_node(cluster: Cluster, order: Order, node: NodeReport) -> Plan:
     cordon = order.verb == "drain"
-    notes = {CORDON_REASON: order.reason if cordon else None}
-    changes = {"metadata": {"annotations": notes}, "spec": {"unschedulable": cordon}}
+    annotations = {CORDON_REASON: order.reason if cordon else None}
+    changes = {"metadata": {"annotations": annotations}, "spec": {"unschedulable": cordon}}
 
-    def read_if_alike() -> wire.Meta | None:
-        now = cluster.api.one("nodes", "", node.name, Node)
+    def read_if_alike() -> schemas.Meta | None:
+        now = cluster.client.one("nodes", "", node.name, schemas.Node)
         alike = now and (now.metadata.uid, now.spec.unschedulable) == (node.ref["uid"], node.ref["cordoned"])
         return now.metadata if now and alike else None
 
-    path = path_of("nodes", name=node.name)
-    return _plan(lambda: _patch_version(cluster, path, changes, node.ref["version"], read_if_alike))
+    path = resource_path("nodes", name=node.name)
+    return _plan_call(lambda: _patch_version(cluster, path, changes, node.ref["version"], read_if_alike))
 
 
 def check_node(order: Order, node: NodeReport | None) -> Evidence:
@@ -173,3 +280,48 @@ def check_node(order: Order, node: NodeReport | None) -> Evidence:
     cordoned = node.ref["cordoned"]
     message = "The node is cordoned." if cordoned else "The node is not cordoned."
     return Evidence(cordoned == (order.verb == "drain") or None, message, nodes=[node])
+
+
+# A clean copy of a Job. Its spec can hold secrets, so it is fetched for the purpose and only ever sent back
+
+
+def _clean_copy(cluster: Cluster, job: JobReport, action_key: str) -> dict[str, Any]:
+    original = cluster.client.one("jobs", job.project, job.ref["name"], schemas.FullJob)
+    if original is None or original.metadata.uid != job.native_id:
+        raise ProviderError(Cause.REFUSED, "Kubernetes no longer has the Job.")
+    meta = original.metadata
+    line = meta.labels.get(COPY_OF, meta.uid)
+    spec = {
+        name: value for name, value in original.spec.items() if name not in ("selector", "manualSelector", "suspend")
+    }
+    template = spec["template"].setdefault("metadata", {})
+    template["labels"] = _without_generated_labels(template.get("labels") or {})
+    if re.fullmatch(r"[1-9][0-9]{0,11}", first := meta.annotations.get(FIRST_DEADLINE, "")):
+        spec["activeDeadlineSeconds"] = int(first)
+    # Other annotations are tools' records of the original. kubectl's holds its whole spec.
+    annotations = {name: value for name, value in meta.annotations.items() if name == cluster.config["owner_label"]}
+    metadata = {
+        "name": _next_copy_name(cluster, meta, line),
+        "labels": {**_without_generated_labels(meta.labels), COPY_OF: line},
+        "annotations": {**annotations, MADE_BY: action_key},
+    }
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+
+def _without_generated_labels(labels: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in labels.items() if name not in _GENERATED_LABELS}
+
+
+def _next_copy_name(cluster: Cluster, meta: schemas.Meta, line: str) -> str:
+    """The same for everyone who asks now, so that of two reruns at once the server takes one."""
+    raws = cluster.client.items("jobs", meta.namespace, labelSelector=f"{COPY_OF}={line}")
+    copies = Records[schemas.Job]().read(raws, schemas.Job, lambda job: job, lambda raw: raw["metadata"]["name"])
+    if copies.notices:
+        raise ProviderError(Cause.BAD_REPLY, f"Cannot tell whether a copy is running. {copies.notices[0]}")
+    for copy in copies.items:
+        if copy.metadata.uid != meta.uid and with_pods(cluster, copy, None).status.state not in ENDED_STATES:
+            raise ProviderError(Cause.REFUSED, f"Its copy {copy.metadata.name} has not ended.")
+    mark = re.sub(r"[^a-z0-9]", "", line)[:5]
+    stem = re.sub(rf"-{mark}-r[0-9]+$", "", meta.name)[:_MAX_STEM].rstrip("-.")
+    taken = {copy.metadata.name for copy in copies.items}
+    return next(name for number in itertools.count(1) if (name := f"{stem}-{mark}-r{number}") not in taken)

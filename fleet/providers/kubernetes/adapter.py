@@ -1,15 +1,40 @@
+"""The Kubernetes adapter: its settings, feeds and connection test."""
+
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from fleet.providers.base import PROGRESS_FEED, Ability, Adapter, Evidence, FeedSpec, Finding, Order, Plan, Support
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.kubernetes import abilities, actions, diagnosis, listing, logs, nodes, quotas, rights
-from fleet.providers.kubernetes.cluster import Cluster
-from fleet.providers.kubernetes.workloads import one_workload
+from fleet.providers.kubernetes import actions, schemas
+from fleet.providers.kubernetes.client import (
+    CORDON_RIGHT,
+    Cluster,
+    granted_rights,
+    parallel_map,
+    refresh_rights,
+    resource_path,
+)
+from fleet.providers.kubernetes.jobs.reports import fresh_reports, job_outcome, list_jobs
+from fleet.providers.kubernetes.jobs.workloads import read_workload
+from fleet.providers.kubernetes.logs import read_log, why_no_log
+from fleet.providers.kubernetes.nodes import PODS_PARTLY_LISTED, list_nodes, read_node
+from fleet.providers.kubernetes.quotas import list_quotas
 from fleet.providers.reports import JobReport, JobUpdates, LogTail, NodeReport, Report
 from fleet.providers.settings import Setting
 from fleet.providers.utils.progress import read_progress
+
+_REQUIRED_RIGHTS = ("list pods", "get pods", "list jobs", "get jobs")
+_OPTIONAL_RIGHTS = {
+    "list events": "starts show fewer steps",
+    "list resourcequotas": "quotas are not shown",
+    "get pods/log": "logs are not shown",
+    "patch jobs": "Jobs cannot be extended, or stopped and kept",
+    "delete jobs": "Jobs of a CronJob or a queue cannot be stopped",
+    "delete pods": "single pods cannot be stopped",
+    "create jobs": "Jobs cannot be rerun",
+}
+_NODE_RIGHTS = {"list nodes": "nodes are not shown", CORDON_RIGHT: "nodes cannot be cordoned"}
 
 
 def _list_of(word: str) -> str:
@@ -93,22 +118,22 @@ class KubernetesAdapter(Adapter):
         return Cluster(self.config, self.facts, self.deadline)
 
     def test_connection(self) -> list[Finding]:
-        return diagnosis.diagnose(self.cluster)
+        return _connection_findings(self.cluster)
 
     def describe(self) -> str:
         return str(self.facts.get("version", ""))
 
     def fetch(self, feed: str) -> Report:
         if feed == "jobs":
-            return listing.job_listing(self.cluster, self.stored_jobs)
+            return list_jobs(self.cluster, self.stored_jobs)
         if feed == "nodes":
-            return nodes.node_listing(self.cluster)
+            return list_nodes(self.cluster)
         if feed == "quotas":
-            return quotas.quota_listing(self.cluster, {job.project for job in self.stored_jobs.live_jobs()})
+            return list_quotas(self.cluster, {job.project for job in self.stored_jobs.live_jobs()})
         if feed == PROGRESS_FEED.name:
             return self._starts()
-        self.facts["version"] = diagnosis.version(self.cluster)
-        rights.refresh(self.cluster)
+        self.facts["version"] = _server_version(self.cluster)
+        refresh_rights(self.cluster)
         return Report()
 
     def _starts(self) -> JobUpdates:
@@ -124,17 +149,17 @@ class KubernetesAdapter(Adapter):
         return updates
 
     def _read(self, job: JobReport) -> list[JobReport]:
-        workload = one_workload(self.cluster, job)
-        return listing.fresh_reports(self.cluster, workload) if workload else []
+        workload = read_workload(self.cluster, job)
+        return fresh_reports(self.cluster, workload) if workload else []
 
     def outcome(self, job: JobReport) -> list[JobReport]:
-        return listing.outcome(self.cluster, job)
+        return job_outcome(self.cluster, job)
 
     def job_abilities(self, job: JobReport) -> dict[str, Ability]:
-        return abilities.job_abilities(self.facts, job)
+        return actions.job_abilities(self.facts, job)
 
     def node_abilities(self, node: NodeReport) -> dict[str, Ability]:
-        return abilities.node_abilities(self.facts, node)
+        return actions.node_abilities(self.facts, node)
 
     def read_job(self, job: JobReport) -> JobReport | None:
         reports = self._read(job)
@@ -149,7 +174,7 @@ class KubernetesAdapter(Adapter):
         return actions.check_job(self.cluster, self.stored_jobs, order, job, expect)
 
     def read_node(self, name: str) -> NodeReport | None:
-        return nodes.read_node(self.cluster, name)
+        return read_node(self.cluster, name)
 
     def plan_node(self, order: Order, node: NodeReport) -> Plan:
         return actions.plan_node(self.cluster, order, node)
@@ -158,7 +183,52 @@ class KubernetesAdapter(Adapter):
         return actions.check_node(order, self.read_node(name))
 
     def why_no_log(self, job: JobReport) -> str:
-        return logs.why_no_log(self.facts, job)
+        return why_no_log(self.facts, job)
 
     def read_log(self, job: JobReport, part: str, max_bytes: int) -> LogTail:
-        return logs.read_log(self.cluster, job, part, max_bytes)
+        return read_log(self.cluster, job, part, max_bytes)
+
+
+# The connection test: whether the server answers, and what the token may and may not do
+
+
+def _server_version(cluster: Cluster) -> str:
+    return cluster.client.get("/version", schemas.Version).git_version[:60]
+
+
+def _connection_findings(cluster: Cluster) -> list[Finding]:
+    findings: list[Finding] = []
+    try:
+        findings.append(Finding("ok", f"Kubernetes {_server_version(cluster)} answers."))
+        findings += _rights_findings(cluster)
+        if not any(finding.level == "error" for finding in findings):
+            paths = [resource_path("pods", namespace) for namespace in cluster.namespaces or [""]]
+            parallel_map(lambda path: cluster.client.get(path, schemas.Page, {"limit": 1}), paths)
+            findings.append(
+                Finding("ok", f"The token can list pods in {', '.join(cluster.namespaces) or 'all namespaces'}.")
+            )
+    except ProviderError as error:
+        findings.append(Finding("error", str(error)))
+    return findings
+
+
+def _rights_findings(cluster: Cluster) -> list[Finding]:
+    every = (*_REQUIRED_RIGHTS, *_OPTIONAL_RIGHTS)
+    everywhere = granted_rights(cluster, (*every, *_NODE_RIGHTS), [""])[""]
+    lacking = [right for right in every if right not in everywhere]
+    granted = granted_rights(cluster, lacking, cluster.namespaces)
+    findings = []
+    for right in lacking:
+        denied = [namespace for namespace in cluster.namespaces if right not in granted[namespace]]
+        if cluster.namespaces and not denied:
+            continue
+        text = f"The token may not {right} in {', '.join(denied) or 'all namespaces'}"
+        if right in _REQUIRED_RIGHTS:
+            findings.append(Finding("error", f"{text}. Grant that, or set namespaces to those where it may."))
+        else:
+            findings.append(Finding("warning", f"{text}: where it may not, {_OPTIONAL_RIGHTS[right]}."))
+    for right, loss in _NODE_RIGHTS.items():
+        findings += [] if right in everywhere else [Finding("warning", f"The token may not {right}, so {loss}.")]
+    if "list nodes" in everywhere and "list pods" not in everywhere:
+        findings.append(Finding("warning", PODS_PARTLY_LISTED))
+    return findings

@@ -4,41 +4,37 @@ from collections.abc import Mapping
 from typing import Any
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.kubernetes.api import path_of
-from fleet.providers.kubernetes.cluster import Cluster
-from fleet.providers.kubernetes.pods import Pod
-from fleet.providers.kubernetes.rights import why_not
-from fleet.providers.kubernetes.runs import notes_of
-from fleet.providers.kubernetes.workloads import one_workload
+from fleet.providers.kubernetes.client import Cluster, missing_right, resource_path
+from fleet.providers.kubernetes.jobs.workloads import Pod, read_workload, run_ref
 from fleet.providers.reports import JobReport, LogTail
 
 MAX_LINES = 20_000  # the server's own limit in bytes would keep the beginning
 MAX_PARTS = 200
-GONE = "Its pods have been deleted, and their logs with them."
+PODS_GONE = "Its pods have been deleted, and their logs with them."
 
 
 def why_no_log(facts: Mapping[str, Any], job: JobReport) -> str:
     if not job.listed:
-        return GONE
-    notes = notes_of(job)
-    if not notes.began and not notes.number:
+        return PODS_GONE
+    ref = run_ref(job)
+    if not ref.began and not ref.number:
         return "No pod of it has started."
-    return why_not(facts, "get pods/log", job.project)
+    return missing_right(facts, "get pods/log", job.project)
 
 
 def read_log(cluster: Cluster, job: JobReport, part: str, max_bytes: int) -> LogTail:
-    workload = one_workload(cluster, job)
+    workload = read_workload(cluster, job)
     pods = [pod for pod in workload.pods if pod.node] if workload else []
     pods.sort(key=lambda pod: (bool(pod.ended), -pod.created.timestamp(), pod.meta.name))
     logs = dict([log for pod in pods for log in _logs_of(cluster, pod)][:MAX_PARTS])
     if not logs:
-        raise ProviderError(Cause.NOT_FOUND, GONE)
+        raise ProviderError(Cause.NOT_FOUND, PODS_GONE)
     part = part if part in logs else next(iter(logs))  # the pod that was chosen may have gone
     name, query = logs[part]
     try:
-        reply = cluster.api.call(
+        reply = cluster.client.call(
             "GET",
-            path_of("pods", job.project, name) + "/log",
+            resource_path("pods", job.project, name) + "/log",
             query={**query, "tailLines": MAX_LINES},
             headers={"Accept": "*/*"},
             tail=max_bytes,

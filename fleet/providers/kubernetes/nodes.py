@@ -1,45 +1,190 @@
-"""Node reports. Kubernetes keeps no count of what a node has given out, so it is summed over the pods."""
+"""Nodes and their GPUs. Kubernetes keeps no count of what a node has given out, so that is summed over the pods."""
 
+import re
 from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
 from fractions import Fraction
 from math import ceil
 
 import msgspec
 
 from fleet.providers.json_api import Records
-from fleet.providers.kubernetes import wire
-from fleet.providers.kubernetes.api import MANAGER
-from fleet.providers.kubernetes.cards import Bank
-from fleet.providers.kubernetes.cluster import Cluster, unless_forbidden
-from fleet.providers.kubernetes.machines import Machine
-from fleet.providers.kubernetes.quantities import MAX_COUNT, MIB, Amounts, plural, words
+from fleet.providers.kubernetes import schemas
+from fleet.providers.kubernetes.client import FIELD_MANAGER, Cluster, none_if_forbidden
+from fleet.providers.kubernetes.schemas import (
+    MAX_COUNT,
+    MIB,
+    Amounts,
+    GpuResources,
+    amounts,
+    mig_profile,
+    parse_time,
+    plural,
+    split_setting,
+)
 from fleet.providers.reports import GpuReport, GpuState, NodeListing, NodeReport, NodeState
+
+MAX_CARDS = 128  # more units than this on one node are not cards
+
+_MODEL_LABELS = (".product", ".product-name")
+_GKE_MODEL = "cloud.google.com/gke-accelerator"
+_GKE_REPLICAS = "cloud.google.com/gke-max-shared-clients-per-gpu"
+_GKE_PROFILE = "cloud.google.com/gke-gpu-partition-size"
 
 CORDON_REASON = "gpudeck/cordon-reason"
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
-PARTLY_SEEN = "The token may not list the pods of all namespaces, so it is not known which GPUs are free."
+PODS_PARTLY_LISTED = "The token may not list the pods of all namespaces, so it is not known which GPUs are free."
 
-_TROUBLES = ("MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable")
-_LEAST = (("pods", 1, "room for a pod"), ("cpu", Fraction(1, 10), "CPU"), ("memory", 256 * MIB, "memory"))
+_PROBLEM_CONDITIONS = ("MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable")
+# With less than this left on a node no pod can start, so its spare GPUs are not free.
+_MINIMUM_ROOM = (("pods", 1, "room for a pod"), ("cpu", Fraction(1, 10), "CPU"), ("memory", 256 * MIB, "memory"))
 
 
-class Loads:
+# The physical cards behind what a node advertises, which may be MIG slices or time-sliced shares of them
+
+
+@dataclass(frozen=True)
+class CardGroup:
+    """Cards that are offered together."""
+
+    resources: tuple[str, ...]
+    cards: int | None
+    model: str
+    part: str = ""  # what one unit is, where it is not a whole card
+
+
+def _card_groups(labels: Mapping[str, str], capacity: Mapping[str, int]) -> list[CardGroup]:
+    """`capacity` has the node's GPU resources that are above zero."""
+    by_family: dict[str, dict[str, int]] = {}
+    for resource, units in capacity.items():
+        family = "nvidia.com/gpu" if mig_profile(resource) else resource.removesuffix(".shared")
+        by_family.setdefault(family, {})[resource] = units
+    return [group for family, units in by_family.items() for group in _family_groups(labels, family, units)]
+
+
+def _family_groups(labels: Mapping[str, str], family: str, capacity: Mapping[str, int]) -> list[CardGroup]:
+    model = next((labels[family + end] for end in _MODEL_LABELS if family + end in labels), labels.get(_GKE_MODEL, ""))
+    stated = _label_number(labels, f"{family}.count")
+    replicas = _label_number(labels, f"{family}.replicas") or _label_number(labels, _GKE_REPLICAS) or 1
+    slices = {name: units for name, units in capacity.items() if mig_profile(name)}
+    whole = tuple(name for name in capacity if name not in slices) or (family,)
+    units = sum(capacity.get(name, 0) for name in whole)
+    # With MIG's "single" strategy, the plain resource and the count label both count slices.
+    card, _, profile = model.removesuffix("-SHARED").partition("-MIG-")
+    if profile := mig_profile(f"/mig-{profile or labels.get(_GKE_PROFILE, '')}"):
+        cards = ceil((stated or units / replicas) / _slices_per_card(card, profile))
+        return [_card_group(whole, cards, f"{card} MIG", "MIG slice")]
+    # Once shares have a name of their own, what keeps the plain name is whole cards.
+    renamed = capacity.get(f"{family}.shared", 0)
+    cards = units - renamed + ceil(renamed / replicas) if renamed else ceil(units / replicas)
+    if stated:
+        cards = min(cards, stated) if slices else stated if units > stated or not units else max(stated, cards)
+    groups = [_card_group(whole, cards, model, "share" if units > cards else "")] if cards else []
+    if slices:
+        least = ceil(sum(_cards_under(labels, model, name, number) for name, number in slices.items()) - 1e-9)
+        groups.append(
+            _card_group(tuple(slices), stated - cards if stated > cards else least, f"{model} MIG", "MIG slice")
+        )
+    return groups
+
+
+def _card_group(resources: tuple[str, ...], cards: int, model: str, part: str) -> CardGroup:
+    if cards > MAX_CARDS:
+        return CardGroup(resources, None, model.strip(), part or "unit")
+    return CardGroup(resources, cards, model.strip(), part)
+
+
+def _label_number(labels: Mapping[str, str], name: str) -> int:
+    text = labels.get(name, "")
+    return int(text) if re.fullmatch(r"[0-9]{1,6}", text) else 0
+
+
+def _compute_slices(model: str) -> int:
+    return 4 if re.search(r"\bA30\b|RTX-PRO", model, re.IGNORECASE) else 7
+
+
+def _slices_per_card(model: str, profile: str) -> int:
+    compute, memory = (max(1, int(number)) for number in re.findall(r"[0-9]+", profile))
+    card_memory = re.search(r"([0-9]{1,4})GB", model, re.IGNORECASE)
+    most = _compute_slices(model) // compute
+    return max(1, min(most, int(card_memory[1]) // memory) if card_memory else most)
+
+
+def _cards_under(labels: Mapping[str, str], model: str, resource: str, units: int) -> float:
+    replicas = _label_number(labels, f"{resource.removesuffix('.shared')}.replicas") or 1
+    return units / replicas * int(mig_profile(resource)[0]) / _compute_slices(model)
+
+
+# What a node's own record says
+
+
+@dataclass(frozen=True)
+class Machine:
+    node: schemas.Node
+    capacity: dict[str, int]  # by GPU resource
+    offered: dict[str, int]  # the healthy ones among them
+    allocatable: Amounts
+    groups: list[CardGroup]
+
+    @property
+    def name(self) -> str:
+        return self.node.metadata.name
+
+    @property
+    def cordon(self) -> tuple[str, datetime | None]:
+        """The program that cordoned it, and when. Only the server's record of who wrote which field has these."""
+        writers = [item for item in self.node.metadata.managed_fields if "f:unschedulable" in item.written.spec]
+        return (writers[0].manager, parse_time(writers[0].time)) if writers else ("", None)
+
+    def group(self, resource: str) -> CardGroup | None:
+        return next((group for group in self.groups if resource in group.resources), None)
+
+
+def list_machines(cluster: Cluster) -> Records[Machine]:
+    return Records[Machine]().read(
+        cluster.client.items("nodes"),
+        schemas.Node,
+        lambda node: _machine_of(node, cluster.gpus),
+        lambda raw: raw["metadata"]["name"],
+    )
+
+
+def find_machine(cluster: Cluster, name: str) -> Machine | None:
+    node = cluster.client.one("nodes", "", name, schemas.Node)
+    return _machine_of(node, cluster.gpus) if node else None
+
+
+def _machine_of(node: schemas.Node, gpus: GpuResources) -> Machine:
+    labels, allocatable = node.metadata.labels, amounts(node.status.allocatable)
+    capacity = gpus.among(allocatable | amounts(node.status.capacity))
+    groups = _card_groups(labels, capacity)
+    if not groups and "nvidia.com/gpu" in gpus:  # its device plugin may be down
+        groups = [group for group in _family_groups(labels, "nvidia.com/gpu", {}) if group.cards]
+    return Machine(node, capacity, gpus.among(allocatable), allocatable, groups)
+
+
+# Node reports
+
+
+class PodRequests:
     """What the pods on each node ask for."""
 
     def __init__(self, cluster: Cluster, selector: str = UNFINISHED) -> None:
-        raws = unless_forbidden(lambda: cluster.api.items("pods", fieldSelector=selector))
+        raws = none_if_forbidden(lambda: cluster.client.items("pods", fieldSelector=selector))
         self.partial = raws is None
         if raws is None:
-            raws = cluster.watched("pods", fieldSelector=selector)
+            raws = cluster.list_watched("pods", fieldSelector=selector)
         self.records = Records[tuple[str, Amounts]]().read(
-            raws, wire.Pod, lambda pod: (pod.spec.node_name, pod.spec.requests), _node_of
+            raws, schemas.Pod, lambda pod: (pod.spec.node_name, pod.spec.requests), _node_of
         )
         self.by_node: dict[str, dict[str, Fraction]] = defaultdict(lambda: defaultdict(Fraction))
         for node, requests in self.records.items:
             for resource, amount in {**requests, "pods": Fraction(1)}.items():
                 self.by_node[node][resource] += amount
 
-    def whole(self, node: str) -> bool:
+    def is_complete(self, node: str) -> bool:
         return not self.partial and self.records.complete and node not in self.records.unreadable
 
 
@@ -47,14 +192,14 @@ def _node_of(raw: dict[str, dict[str, str]]) -> str:
     return raw["spec"].get("nodeName") or "on no node"
 
 
-def node_listing(cluster: Cluster) -> NodeListing:
-    machines, loads = cluster.machines(), Loads(cluster)
+def list_nodes(cluster: Cluster) -> NodeListing:
+    machines, requested = list_machines(cluster), PodRequests(cluster)
     listing = NodeListing(nodes=[], **machines.caveats())
-    listing.notices += loads.records.notices + ([PARTLY_SEEN] if loads.partial else [])
+    listing.notices += requested.records.notices + ([PODS_PARTLY_LISTED] if requested.partial else [])
     for machine in machines.items:
-        if machine.banks:
-            listing.nodes.append(node_report(cluster, machine, loads))
-        if any(bank.cards is None for bank in machine.banks):
+        if machine.groups:
+            listing.nodes.append(_node_report(cluster, machine, requested))
+        if any(group.cards is None for group in machine.groups):
             listing.notices.append(
                 f"{machine.name} offers more units than it can have cards, and no label counts them."
             )
@@ -62,43 +207,43 @@ def node_listing(cluster: Cluster) -> NodeListing:
 
 
 def read_node(cluster: Cluster, name: str) -> NodeReport | None:
-    machine = cluster.machine(name)
+    machine = find_machine(cluster, name)
     if machine is None:
         return None
-    report = node_report(cluster, machine, Loads(cluster, f"{UNFINISHED},spec.nodeName={name}"))
+    report = _node_report(cluster, machine, PodRequests(cluster, f"{UNFINISHED},spec.nodeName={name}"))
     # Not in listings, where every heartbeat would count as a change.
     meta = machine.node.metadata
     return msgspec.structs.replace(report, ref={**report.ref, "uid": meta.uid, "version": meta.resource_version})
 
 
-def node_report(cluster: Cluster, machine: Machine, loads: Loads) -> NodeReport:
+def _node_report(cluster: Cluster, machine: Machine, requested: PodRequests) -> NodeReport:
     node, room = machine.node, machine.allocatable
-    used, whole = loads.by_node[machine.name], loads.whole(machine.name)
+    used, whole = requested.by_node[machine.name], requested.is_complete(machine.name)
     ready = next((item for item in node.status.conditions or () if item.type == "Ready"), None)
-    standing = "Ready" if ready and ready.status == "True" else "NotReady" if ready else "Unknown"
+    readiness = "Ready" if ready and ready.status == "True" else "NotReady" if ready else "Unknown"
     report = NodeReport(
         name=machine.name,
         state=NodeState.UP,
-        native_state=standing + (",SchedulingDisabled" if node.spec.unschedulable else ""),
+        native_state=readiness + (",SchedulingDisabled" if node.spec.unschedulable else ""),
         cpus_total=_figure(room.get("cpu")),
         cpus_allocated=_figure(used["cpu"]) if whole else None,
         mem_total_mib=_figure(room.get("memory"), MIB),
         mem_allocated_mib=_figure(used["memory"], MIB) if whole else None,
         indexed=False,
-        gpus_counted=all(bank.cards is not None for bank in machine.banks),
-        details=_details(machine, used, whole),
+        gpus_counted=all(group.cards is not None for group in machine.groups),
+        details=_node_details(machine, used, whole),
         ref={"cordoned": node.spec.unschedulable},
     )
     taken = sum(used[resource] for resource in machine.capacity)
     if whole:
         full = taken >= sum(machine.offered.values())
         report.state = NodeState.IDLE if not taken else NodeState.ALLOCATED if full else NodeState.MIXED
-    _take_out_of_service(cluster, machine, ready, report, busy=bool(taken) or not whole)
+    _mark_unavailable(cluster, machine, ready, report, busy=bool(taken) or not whole)
     if not report.unavailable:
-        short = (what for name, least, what in _LEAST if name in room and room[name] - used[name] < least)
+        short = (what for name, least, what in _MINIMUM_ROOM if name in room and room[name] - used[name] < least)
         report.unavailable = next((f"No {what} is left on the node" for what in short), "")
     spare = GpuState.UNAVAILABLE if report.unavailable else GpuState.FREE
-    slots = [(bank.model, state) for bank in machine.banks for state in _states(machine, bank, used, spare)]
+    slots = [(group.model, state) for group in machine.groups for state in _gpu_states(machine, group, used, spare)]
     if not report.unavailable and not any(state is GpuState.FREE for _, state in slots):
         missing = any(state is GpuState.UNAVAILABLE for _, state in slots)
         report.unavailable = "The device plugin does not offer all of its GPUs" if missing else ""
@@ -114,28 +259,28 @@ def _figure(amount: Fraction | None, unit: int = 1) -> int | None:
     return None if amount is None or amount / unit > MAX_COUNT else ceil(amount / unit)
 
 
-def _take_out_of_service(
-    cluster: Cluster, machine: Machine, ready: wire.Condition | None, report: NodeReport, busy: bool
+def _mark_unavailable(
+    cluster: Cluster, machine: Machine, ready: schemas.Condition | None, report: NodeReport, busy: bool
 ) -> None:
     node = machine.node
-    trouble = next(filter(None, map(node.status.condition, _TROUBLES)), None)
-    tolerated = words(cluster.config["tolerated_taints"])
-    barring = [
+    problem = next(filter(None, map(node.status.condition, _PROBLEM_CONDITIONS)), None)
+    tolerated = split_setting(cluster.config["tolerated_taints"])
+    untolerated = [
         str(taint)
         for taint in node.spec.taints
         if taint.effect != "PreferNoSchedule" and taint.key not in cluster.gpus and taint.key not in tolerated
     ]
     if node.spec.unschedulable:
         report.reason_by, report.reason_at = machine.cordon
-        # The note outlives our cordon if someone else lifts that.
-        ours = node.metadata.annotations.get(CORDON_REASON) if report.reason_by == MANAGER else ""
+        # The annotation outlives our cordon if someone else lifts that.
+        ours = node.metadata.annotations.get(CORDON_REASON) if report.reason_by == FIELD_MANAGER else ""
         report.state = NodeState.DRAINING if busy else NodeState.DRAINED
         report.reason, report.unavailable = ours or "Cordoned", "The node is cordoned"
-    elif trouble:
-        report.reason, report.reason_at = trouble.message or trouble.type, trouble.at
-        report.unavailable = f"The node reports {trouble.type}"
-    elif barring:
-        report.state, report.reason = NodeState.RESERVED, f"Tainted {', '.join(barring)}"
+    elif problem:
+        report.reason, report.reason_at = problem.message or problem.type, problem.at
+        report.unavailable = f"The node reports {problem.type}"
+    elif untolerated:
+        report.state, report.reason = NodeState.RESERVED, f"Tainted {', '.join(untolerated)}"
         report.unavailable = "Only pods that tolerate its taints can use the node"
     if ready is None:
         report.state, report.unavailable = NodeState.UNKNOWN, "The node's state is not known"
@@ -145,26 +290,26 @@ def _take_out_of_service(
             report.reason, report.reason_at = ready.message or ready.reason, ready.at
 
 
-def _states(machine: Machine, bank: Bank, used: Amounts, spare: GpuState) -> list[GpuState]:
-    cards = bank.cards or 0
-    units = sum(machine.capacity.get(resource, 0) for resource in bank.resources)
-    offered = sum(machine.offered.get(resource, 0) for resource in bank.resources)
-    taken = ceil(sum(used[resource] for resource in bank.resources))
+def _gpu_states(machine: Machine, group: CardGroup, used: Amounts, spare: GpuState) -> list[GpuState]:
+    cards = group.cards or 0
+    units = sum(machine.capacity.get(resource, 0) for resource in group.resources)
+    offered = sum(machine.offered.get(resource, 0) for resource in group.resources)
+    taken = ceil(sum(used[resource] for resource in group.resources))
     # A broken card takes all of its parts with it. Parts in use may each lie on a different card.
-    sound = (cards * offered // units if units else 0) if bank.part else min(cards, offered)
+    sound = (cards * offered // units if units else 0) if group.part else min(cards, offered)
     busy = min(cards, taken)
     left = max(0, sound - busy)
     return [GpuState.ALLOCATED] * busy + [spare] * left + [GpuState.UNAVAILABLE] * (cards - busy - left)
 
 
-def _details(machine: Machine, used: Amounts, whole: bool) -> dict[str, str]:
+def _node_details(machine: Machine, used: Amounts, whole: bool) -> dict[str, str]:
     node, details = machine.node, {}
-    for bank in machine.banks:
-        for resource in bank.resources:
-            offered = plural(machine.offered.get(resource, 0), bank.part or "GPU")
+    for group in machine.groups:
+        for resource in group.resources:
+            offered = plural(machine.offered.get(resource, 0), group.part or "GPU")
             text = f"{ceil(used[resource]):,} of {offered} in use" if whole else offered
-            under = "an unknown number of GPUs" if bank.cards is None else plural(bank.cards, "GPU")
-            details[resource] = f"{text}, on {under}" if bank.part else text
+            under = "an unknown number of GPUs" if group.cards is None else plural(group.cards, "GPU")
+            details[resource] = f"{text}, on {under}" if group.part else text
     details["Conditions"] = ", ".join(f"{item.type}={item.status}" for item in node.status.conditions or ())
     details["Taints"] = ", ".join(map(str, node.spec.taints))
     details["Kubelet"] = node.status.node_info.kubelet_version

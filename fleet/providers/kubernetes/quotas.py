@@ -2,19 +2,17 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
-from msgspec import field
 
 from fleet.providers.json_api import Records
-from fleet.providers.kubernetes import wire
-from fleet.providers.kubernetes.cluster import Cluster
-from fleet.providers.kubernetes.quantities import Amounts, GpuResources, amounts, unit_of
+from fleet.providers.kubernetes import schemas
+from fleet.providers.kubernetes.client import Cluster
+from fleet.providers.kubernetes.schemas import Amounts, GpuResources, amounts, unit_of
 from fleet.providers.reports import QuotaListing, QuotaReport
 
 _GIB = 2**30
-_OTHERS = {
+_OTHER_LIMITS = {
     "pods": ("Pods at once", "pods", 1),
     "count/pods": ("Pods, with ended ones", "pods", 1),
     "cpu": ("CPU requests", "CPUs", 1),
@@ -26,36 +24,19 @@ _OTHERS = {
 }
 
 
-class _Spec(wire.Wire):
-    hard: wire.Quantities = None
-    scopes: list[str] = []
-    scope_selector: dict[str, list[dict[str, Any]]] = {}
-
-
-class _Status(wire.Wire):
-    hard: wire.Quantities = None
-    used: wire.Quantities = None
-
-
-class _ResourceQuota(wire.Wire):
-    metadata: wire.Meta
-    spec: _Spec = field(default_factory=_Spec)
-    status: _Status = field(default_factory=_Status)
-
-
 @dataclass(frozen=True)
 class Quota:
-    meta: wire.Meta
+    meta: schemas.Meta
     hard: Amounts
     used: Amounts
     scope: str  # which pods it applies to, if not to all
 
 
-def read_quotas(raws: Iterable[msgspec.Raw]) -> Records[Quota]:
-    return Records[Quota]().read(raws, _ResourceQuota, _quota, lambda raw: raw["metadata"]["name"])
+def decode_quotas(raws: Iterable[msgspec.Raw]) -> Records[Quota]:
+    return Records[Quota]().read(raws, schemas.ResourceQuota, _quota, lambda raw: raw["metadata"]["name"])
 
 
-def _quota(record: _ResourceQuota) -> Quota:
+def _quota(record: schemas.ResourceQuota) -> Quota:
     terms = [
         " ".join(map(str, [term.get("scopeName"), term.get("operator"), *term.get("values", ())]))
         for term in record.spec.scope_selector.get("matchExpressions", ())
@@ -68,32 +49,32 @@ def is_gpu_limit(entry: str, gpus: GpuResources) -> bool:
     return entry.startswith("requests.") and entry.removeprefix("requests.") in gpus
 
 
-def key_of(namespace: str, quota: str, entry: str, gpus: GpuResources) -> str:
+def quota_key(namespace: str, quota: str, entry: str, gpus: GpuResources) -> str:
     """Empty for a limit that is not shown."""
-    return f"{namespace}/{quota}/{entry}" if entry in _OTHERS or is_gpu_limit(entry, gpus) else ""
+    return f"{namespace}/{quota}/{entry}" if entry in _OTHER_LIMITS or is_gpu_limit(entry, gpus) else ""
 
 
-def quota_listing(cluster: Cluster, in_use: Collection[str]) -> QuotaListing:
+def list_quotas(cluster: Cluster, in_use: Collection[str]) -> QuotaListing:
     """`in_use`: the namespaces that have GPU jobs."""
-    records = read_quotas(cluster.watched("resourcequotas"))
+    records = decode_quotas(cluster.list_watched("resourcequotas"))
     limited = {item.meta.namespace for item in records.items if any(is_gpu_limit(x, cluster.gpus) for x in item.hard)}
     relevant = {*limited, *in_use, *cluster.namespaces}
     reports = [
-        _report(quota, entry, key)
+        _quota_report(quota, entry, key)
         for quota in records.items
         if quota.meta.namespace in relevant
         for entry in quota.hard
-        if (key := key_of(quota.meta.namespace, quota.meta.name, entry, cluster.gpus))
+        if (key := quota_key(quota.meta.namespace, quota.meta.name, entry, cluster.gpus))
     ]
     if records.notices:  # the skipped one may hold any limit
         return QuotaListing(quotas=reports, complete=False, notices=records.notices)
     watched = set(cluster.namespaces or in_use)
-    return QuotaListing(quotas=reports + [_unlimited(namespace) for namespace in sorted(watched - limited)])
+    return QuotaListing(quotas=reports + [_unlimited_report(namespace) for namespace in sorted(watched - limited)])
 
 
-def _report(quota: Quota, entry: str, key: str) -> QuotaReport:
+def _quota_report(quota: Quota, entry: str, key: str) -> QuotaReport:
     noun = f"{unit_of(entry)}s"
-    title, unit, size = _OTHERS.get(entry, (f"{noun} at once", noun, 1))
+    title, unit, size = _OTHER_LIMITS.get(entry, (f"{noun} at once", noun, 1))
     details = {"ResourceQuota": quota.meta.name, "Resource": entry, "Use": "Counts waiting pods too"}
     return QuotaReport(
         key=key,
@@ -108,7 +89,7 @@ def _report(quota: Quota, entry: str, key: str) -> QuotaReport:
     )
 
 
-def _unlimited(namespace: str) -> QuotaReport:
+def _unlimited_report(namespace: str) -> QuotaReport:
     return QuotaReport(
         key=namespace,
         subject=namespace,

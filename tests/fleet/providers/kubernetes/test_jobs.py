@@ -1,7 +1,7 @@
 import pytest
 
 from fleet.polling.engine import online_adapter
-from fleet.providers.kubernetes import api as kubernetes_api
+from fleet.providers.kubernetes import client as kubernetes_api
 from fleet.providers.reports import JobKind, JobReport, JobState
 from jobs.models import Allocation, GpuUse, Job
 from jobs.sync.ingest import store_jobs

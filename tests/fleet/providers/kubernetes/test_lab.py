@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from fleet import config
 from fleet.actions import engine
-from fleet.providers.kubernetes import api as kubernetes_api
+from fleet.providers.kubernetes import client as kubernetes_api
 from fleet.providers.kubernetes.adapter import KubernetesAdapter
 from fleet.providers.kubernetes.nodes import CORDON_REASON
 from jobs.models import Job

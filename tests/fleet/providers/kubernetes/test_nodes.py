@@ -1,7 +1,7 @@
 import pytest
 
 from fleet.models import Node, Quota
-from fleet.providers.kubernetes.quantities import quantity
+from fleet.providers.kubernetes.schemas import quantity
 from jobs.models import Job
 from tests.support import kube_objects as make
 from tests.support.kube_objects import GPU

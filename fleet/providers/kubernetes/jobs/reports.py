@@ -1,0 +1,262 @@
+"""The jobs feed: a workload's reports, and what became of one that has gone."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from math import ceil
+from typing import Any
+
+import msgspec
+
+from fleet.providers.base import StoredJobs
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.kubernetes import schemas
+from fleet.providers.kubernetes.client import Cluster, none_if_forbidden, update_namespace_rights
+from fleet.providers.kubernetes.jobs.reasons import (
+    WorkloadContext,
+    context_of_all,
+    context_of_one,
+    list_messages,
+    needs_events,
+    start_events,
+    why_waiting,
+)
+from fleet.providers.kubernetes.jobs.workloads import (
+    DELETED,
+    HUB_USER,
+    QUEUE_LABEL,
+    Pod,
+    Reason,
+    Run,
+    Workload,
+    WorkloadStatus,
+    earlier_run_status,
+    is_watched,
+    list_workloads,
+    pods_wanted,
+    read_workload,
+    run_ref,
+    why_failed,
+)
+from fleet.providers.kubernetes.nodes import Machine
+from fleet.providers.kubernetes.schemas import MAX_COUNT, mig_profile, parse_time
+from fleet.providers.reports import ENDED_STATES, Holding, JobKind, JobListing, JobReport, JobState, Panel
+
+_OWN_CONTROLLER = ("", "kubernetes.io/job-controller")
+
+
+def list_jobs(cluster: Cluster, stored_jobs: StoredJobs) -> JobListing:
+    records = list_workloads(cluster, stored_jobs)
+    cutoff = datetime.now(UTC) - timedelta(days=cluster.config["history_days"])
+    workloads = [workload for workload in records.items if workload.known or not _ended_before(workload, cutoff)]
+    context = context_of_all(cluster, workloads)
+    jobs = [report for workload in workloads for report in _workload_reports(cluster, workload, context)]
+    listing = JobListing(jobs=jobs, **records.caveats())
+    listing.notices += context.notices
+    try:
+        update_namespace_rights(cluster, {job.project for job in jobs})
+    except ProviderError as error:
+        if error.cause is Cause.RATE_LIMITED:
+            raise
+        listing.notices.append(f"Could not ask what the token may do. {error}")
+    return listing
+
+
+def _ended_before(workload: Workload, cutoff: datetime) -> bool:
+    status = workload.status
+    return status.state in ENDED_STATES and (status.at or workload.run.released() or cutoff) < cutoff
+
+
+def fresh_reports(cluster: Cluster, workload: Workload) -> list[JobReport]:
+    return _workload_reports(cluster, workload, context_of_one(cluster, workload))
+
+
+def final_report(job: JobReport, state: JobState, native: str, why: Reason, at: datetime | None = None) -> JobReport:
+    """For a job whose record is gone."""
+    ref = run_ref(job)
+    return msgspec.structs.replace(
+        job,
+        state=state,
+        native_state=native,
+        reason=why.text,
+        native_reason=why.native,
+        started_at=ref.began,
+        ended_at=ref.released or at,
+        deadline=None,
+        listed=False,
+    )
+
+
+def job_outcome(cluster: Cluster, job: JobReport) -> list[JobReport]:
+    """Kubernetes keeps no history, but a Job's events outlive it by up to an hour."""
+    workload = none_if_forbidden(lambda: read_workload(cluster, job))
+    if workload and is_watched(cluster, workload):  # the listing was wrong
+        return fresh_reports(cluster, workload)
+    if job.ref["resource"] == "jobs":
+        for message in list_messages(cluster, job.project, job.native_id) or ():
+            if message.reason == "Completed":
+                return [final_report(job, JobState.SUCCEEDED, "Complete", Reason(), message.last)]
+            if message.reason in ("BackoffLimitExceeded", "DeadlineExceeded", "PodFailurePolicy"):
+                return [final_report(job, JobState.FAILED, "Failed", why_failed(None, message.reason), message.last)]
+    if job.state is JobState.STOPPING and job.reason == DELETED.text:
+        return [final_report(job, JobState.STOPPED, "Deleted", DELETED)]
+    return []
+
+
+# From a workload to its reports
+
+
+def _workload_reports(cluster: Cluster, workload: Workload, context: WorkloadContext) -> list[JobReport]:
+    """The runs that have ended since the last look, then the present one."""
+    known = workload.known
+    earlier = workload.runs[1 if known and known.state in ENDED_STATES else 0 : -1]
+    reports = [_run_report(cluster, workload, run, earlier_run_status(run), context) for run in earlier]
+    present = _run_report(cluster, workload, workload.run, workload.status, context)
+    present.events = start_events(workload.run, context.messages_about(workload)) if needs_events(workload) else None
+    return [*reports, present]
+
+
+def _run_report(
+    cluster: Cluster, workload: Workload, run: Run, status: WorkloadStatus, context: WorkloadContext
+) -> JobReport:
+    meta, job, state = workload.meta, workload.job, status.state
+    ended = state in ENDED_STATES
+    why = status.why or why_waiting(cluster, workload, context)
+    holdings = _holdings(run.at_peak() if ended else run.holders, context.machines)
+    asks = (
+        workload.pods[-1].gpu_requests
+        if workload.pods
+        else cluster.gpus.among(job.spec.template.spec.requests)
+        if job
+        else {}
+    )
+    pods = max(1, pods_wanted(job), len(run.live)) if job else 1
+    gpus = sum(holding.gpus or 0 for holding in holdings) or sum(asks.values()) * pods
+    released = run.released(status.at)
+    exit_code = run.exit_code(state is JobState.FAILED) if state in (JobState.SUCCEEDED, JobState.FAILED) else None
+    seconds, deadline = _time_limit(workload, run)
+    return JobReport(
+        native_id=meta.uid,
+        label=f"{meta.namespace}/job/{meta.name}" if job else meta.path,
+        attempt=f"{meta.uid}.{run.number}",
+        kind=_job_kind(workload),
+        name=meta.name if job else _controller(meta)[1] or meta.name,
+        owner=_owner(cluster, workload),
+        project=meta.namespace,
+        partition=meta.labels.get(QUEUE_LABEL, ""),
+        state=state,
+        native_state=status.native,
+        reason=why.text,
+        native_reason=why.native,
+        waits_on=why.quota,
+        gpus=gpus if 0 < gpus <= MAX_COUNT else None,
+        gpu_model=", ".join(sorted({holding.model for holding in holdings} - {""})),
+        holdings=holdings,
+        submitted_at=run.submitted_at,
+        started_at=None if state is JobState.QUEUED else run.began,
+        ready_at=run.ready_at if state is not JobState.STARTING else None,
+        ended_at=(released or status.at) if ended else None,
+        end_is_guessed=state is JobState.STOPPED and run.release_is_guessed,  # a Job dates its other ends
+        deadline=None if ended else deadline,
+        time_limit=seconds and ceil(seconds / 60),
+        exit_code=exit_code,
+        restarts=run.number,
+        aliases=tuple(alias for pod in run.live + [pod for pod in run.pods if pod.ended] for alias in pod.aliases),
+        panels=(_pods_panel(workload.pods),) if job and workload.pods else (),
+        details=_job_details(workload, asks),
+        ref={**_job_ref(workload), "run": run.as_ref(released, exit_code)},
+    )
+
+
+def _holdings(pods: Sequence[Pod], machines: Mapping[str, Machine]) -> tuple[Holding, ...]:
+    units: Counter[tuple[str, str]] = Counter()
+    for pod in pods:
+        units.update({(pod.node, resource): number for resource, number in pod.gpu_requests.items()})
+    cards: Counter[tuple[str, str]] = Counter()
+    for (node, resource), number in sorted(units.items()):
+        group = machines[node].group(resource) if node in machines else None
+        model = group.model if group else "MIG" if mig_profile(resource) else ""
+        # Parts of cards cannot lie on more cards than there are.
+        most = group.cards if group and group.part and group.cards else MAX_COUNT
+        cards[node, model] = min(cards[node, model] + number, most)
+    return tuple(Holding(node, number, None, model) for (node, model), number in cards.items())
+
+
+def _time_limit(workload: Workload, run: Run) -> tuple[int | None, datetime | None]:
+    """The Job's, or its pods' own if that comes first."""
+    job = workload.job
+    limits = [(pod.spec.active_deadline_seconds, pod.status.start_time) for pod in run.live or run.pods[-1:]]
+    if job:
+        limits.insert(0, (job.spec.active_deadline_seconds, None if job.spec.suspend else job.status.start_time))
+    given = [(seconds, parse_time(start)) for seconds, start in limits if seconds and 0 < seconds < schemas.MAX_SECONDS]
+    ends = [(seconds, start + timedelta(seconds=seconds)) for seconds, start in given if start]
+    return min(ends, key=lambda end: end[1]) if ends else (given[0][0] if given else None, None)
+
+
+def _job_kind(workload: Workload) -> JobKind:
+    if workload.job:
+        return JobKind.BATCH
+    if workload.pods[0].is_hub_server:
+        return JobKind.SERVER
+    kept_running = workload.meta.controller and workload.pods[0].spec.restart_policy == "Always"
+    return JobKind.SERVICE if kept_running else JobKind.BATCH
+
+
+def _owner(cluster: Cluster, workload: Workload) -> str:
+    meta, job = workload.meta, workload.job
+    if workload.gone and workload.known:
+        return workload.known.owner
+    if job:
+        return cluster.owner_of(meta, job.spec.template.metadata)
+    return meta.annotations.get(HUB_USER) or cluster.owner_of(meta)
+
+
+def _controller(meta: schemas.Meta) -> tuple[str, str]:
+    """Its kind and name. People know a Deployment, not the ReplicaSet that it makes."""
+    owner = meta.controller
+    if owner is None:
+        return "", ""
+    suffix = f"-{meta.labels.get('pod-template-hash')}"
+    if owner.kind == "ReplicaSet" and owner.name.endswith(suffix):
+        return "Deployment", owner.name.removesuffix(suffix)
+    return owner.kind, owner.name
+
+
+def _job_ref(workload: Workload) -> dict[str, Any]:
+    meta, job = workload.meta, workload.job
+    ref: dict[str, Any] = {"resource": "pods", "name": meta.name, "controller": " ".join(_controller(meta)).strip()}
+    if job is None:
+        return ref
+    limit = job.spec.active_deadline_seconds
+    return ref | {
+        "resource": "jobs",
+        "selector": job.spec.selector.match_labels,
+        "gone": bool(meta.deletion_timestamp),
+        # Something else would resume it, or wait for it for ever.
+        "managed": bool(meta.controller) or QUEUE_LABEL in meta.labels or job.spec.managed_by not in _OWN_CONTROLLER,
+        "limit": limit if limit and 0 < limit < schemas.MAX_SECONDS else None,
+        "pod_limit": job.spec.template.spec.active_deadline_seconds,
+    }
+
+
+def _job_details(workload: Workload, asks: Mapping[str, int]) -> dict[str, str]:
+    job = workload.job
+    spec = workload.pods[-1].spec if workload.pods or not job else job.spec.template.spec
+    details = {
+        "Job" if job else "Pod": workload.meta.path,
+        "Controlled by": " ".join(_controller(workload.meta)).strip(),
+        "Each pod asks for": ", ".join(f"{number:,} {resource}" for resource, number in asks.items()),
+        "Image": ", ".join(dict.fromkeys(container.image for container in spec.containers)),
+    }
+    if job and (job.spec.completions or 0) > 1:
+        details["Completions"] = f"{job.status.succeeded:,} of {job.spec.completions:,}"
+    return {label: text for label, text in details.items() if text}
+
+
+def _pods_panel(pods: Sequence[Pod]) -> Panel:
+    ordered = sorted(pods, key=lambda pod: (not pod.ended, pod.created, pod.meta.name), reverse=True)
+    rows = tuple(
+        (pod.meta.name, pod.native_state, pod.node, str(sum(item.restart_count for item in pod.containers)))
+        for pod in ordered
+    )
+    return Panel("Pods", ("Pod", "State", "Node", "Container restarts"), rows)
