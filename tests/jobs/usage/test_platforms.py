@@ -135,7 +135,7 @@ def test_a_lightning_job_adds_no_hours_while_it_waits_again(lightning, look):
 
 @pytest.fixture
 def dhbw(add_provider, monkeypatch):
-    monkeypatch.setattr("fleet.providers.dhbw.batch.datetime", SimpleNamespace(now=lambda zone: timezone.now()))
+    monkeypatch.setattr("fleet.providers.dhbw.jobs.datetime", SimpleNamespace(now=lambda zone: timezone.now()))
     with closing(Dhbw()) as cloud:
         cloud.clear()
         add_provider(cloud.settings(), "uni", "dhbw")

@@ -193,7 +193,7 @@ def test_each_run_is_an_attempt_and_another_profile_is_another_job(hub, poll):
 
 
 def test_many_stopped_servers_are_asked_about_in_turns_and_only_once(hub, poll, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_ASKED", 3)
+    monkeypatch.setattr(reading, "MAX_EXTRA_CALLS", 3)
     for number in range(5):
         hub.add(f"user{number}").end("no room" if number == 4 else "", hours=number)
     poll("jobs")

@@ -21,7 +21,7 @@ def test_the_final_cost_of_a_job_beyond_the_first_page_is_taken(cloud, poll, api
     assert api.job("job_long")["state"] == "succeeded"
     cloud.jobs["job_long"]["totalCost"] = 100.0
     monkeypatch.setattr(jobs, "COST_SETTLES", timedelta())
-    monkeypatch.setattr(jobs, "READ_ALL_EVERY", timedelta())
+    monkeypatch.setattr(jobs, "FULL_READ_INTERVAL", timedelta())
     poll("jobs")
     assert api.job("job_long")["cost"] == 100.0
 
@@ -33,7 +33,7 @@ def test_a_cost_that_settles_late_is_taken_at_the_hourly_read(cloud, poll, api, 
     cloud.jobs["job_long"].update(state="completed", stoppedAt=ago(minutes=11))
     poll("jobs")
     cloud.jobs["job_long"]["totalCost"] = 100.0
-    monkeypatch.setattr(jobs, "READ_ALL_EVERY", timedelta())
+    monkeypatch.setattr(jobs, "FULL_READ_INTERVAL", timedelta())
     poll("jobs")
     assert api.job("job_long")["cost"] == 100.0
 

@@ -109,7 +109,7 @@ def test_history_is_not_paged_again_where_the_order_shows(cloud, poll, api, monk
     assert not [request for request in cloud.requests if "job_past" in request.path]
 
     cloud.jobs["job_past149"].update(state="running", stoppedAt=None)
-    monkeypatch.setattr(jobs, "READ_ALL_EVERY", timedelta())
+    monkeypatch.setattr(jobs, "FULL_READ_INTERVAL", timedelta())
     poll("jobs")
     assert api.job("job_past149")["state"] == "running"
 
@@ -141,7 +141,7 @@ def test_a_multi_machine_job_in_other_words(cloud, poll, api):
 @pytest.mark.parametrize(("state", "shown"), [("running", "running"), ("failed", "failed")])
 def test_a_job_that_the_list_missed_is_asked_for(cloud, poll, api, monkeypatch, state, shown):
     poll("jobs")
-    monkeypatch.setattr(jobs, "READ_ALL_EVERY", timedelta())
+    monkeypatch.setattr(jobs, "FULL_READ_INTERVAL", timedelta())
     cloud.jobs["job_wait"]["state"] = state
     cloud.fault = lambda request: (200, {}) if request.path == "/v1/projects/prj_02/jobs" else None
     poll("jobs")
