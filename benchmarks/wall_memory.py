@@ -60,7 +60,7 @@ def run(refreshes, gpus):
     from tests.dashboard.wall.server import WallServer
     from tests.support.browser import launch
 
-    rendering.REST_FACTOR = 0
+    rendering.REUSE_FACTOR = 0
     change, path, samples = changing_fleet(gpus), Display.add("Benchmark", rotate_seconds=5), []
     with closing(WallServer()) as server, sync_playwright() as playwright:
         server.intercept = change

@@ -1,8 +1,9 @@
-"""The charts of the overview and of the node and job pages, drawn as SVG on the server."""
+"""Every chart, drawn as SVG on the server: readings over time, usage by day or month, and training curves."""
 
 import json
 import math
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
@@ -37,6 +38,14 @@ _GPU_CHARTS = (
     (GpuColumn.POWER_W, "Power", " W"),
 )
 
+MAX_CURRENCIES = 3
+MIN_SLOTS = 7  # so that a single day is a column, and does not fill the chart
+
+Slot = tuple[str, UsageLine | None]
+
+STEP_CHART_WIDTH = 1000
+HOVER_POINTS = 150
+
 
 @lru_cache(maxsize=1024)  # sparklines have whole percents
 def _height(value: float, top: float) -> str:
@@ -61,6 +70,9 @@ def svg_path(points: Sequence[float | None], top: float) -> str:
             steps.append(f"L{position} {height}" if drawing else f"M{position} {height}h0")
         drawing = value is not None
     return "".join(steps)
+
+
+# Line charts of readings over time
 
 
 @dataclass(frozen=True)
@@ -104,7 +116,7 @@ def _rounded(points: Points) -> Points:
     return [value and (round(value) if value >= 20 else round(value, 1)) for value in points]
 
 
-def _chosen(request: HttpRequest, default: str) -> str:
+def _chosen_range(request: HttpRequest, default: str) -> str:
     return request.GET["range"] if request.GET.get("range") in RANGES else default
 
 
@@ -135,7 +147,7 @@ def _gpu_charts(window: Window, gpus: Mapping[tuple[Series, int, str], Period | 
 
 
 def fleet_charts(request: HttpRequest) -> Context | None:
-    return _fleet_charts(_chosen(request, "24h"))
+    return _fleet_charts(_chosen_range(request, "24h"))
 
 
 @shared("metrics", seconds=30)
@@ -153,7 +165,7 @@ def _fleet_charts(chosen: str) -> Context | None:
 
 
 def node_charts(request: HttpRequest, machine: Machine) -> Context:
-    return _node_charts(machine, _chosen(request, "6h"))
+    return _node_charts(machine, _chosen_range(request, "6h"))
 
 
 @shared("metrics", seconds=30)
@@ -176,12 +188,12 @@ def job_charts(
     own: Series | None,
     held: GpuPeriods | None = None,
 ) -> Context | None:
-    """Only while it held each GPU: before and after, the readings are other jobs'."""
+    """Shows each GPU only while the job held it: before and after, the readings belong to other jobs."""
     if not ((summaries or own) and job.started_at):
         return None
     machines = list(dict.fromkeys(summary.machine for summary in summaries))
     series = {item.machine_id: item for item in Series.objects.filter(machine__in=machines[:MAX_JOB_NODES])}
-    chosen, end = _chosen(request, WHOLE_RUN), job.ended_at.timestamp() if job.ended_at else time.time()
+    chosen, end = _chosen_range(request, WHOLE_RUN), job.ended_at.timestamp() if job.ended_at else time.time()
     start = min(end, max(job.started_at.timestamp(), end - RANGES.get(chosen, RANGES["1y"])))
     window = _window([own] if own else list(series.values()), start, end, [job.provider.site])
     gpus = {}
@@ -199,28 +211,23 @@ def job_charts(
     return _panel(charts, chosen, WHOLE_RUN, note=note)
 
 
-# The usage report's column charts, with a column for each day or month.
-
-MOST_CURRENCIES = 3
-FEWEST_SLOTS = 7  # so that a single day is a column, and not a wall
-
-Slot = tuple[str, UsageLine | None]
+# Column charts of the usage report, with a column for each day or month
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnChart:
     title: str
     layers: dict[str, str]  # labels by CSS class, from the bottom up
     slots: Sequence[Slot]
     values: Callable[[UsageLine], Sequence[float]]  # one for each layer
-    words: Callable[[float], str] = "{:,.0f}".format
+    format_value: Callable[[float], str] = "{:,.0f}".format
     unit: str = ""  # of the axis
     per_unit: float = 1
-    stacked: bool = True  # otherwise each layer stands before the one below
+    stacked: bool = True  # otherwise each layer is drawn in front of the one before
 
     @property
     def width(self) -> int:
-        return max(FEWEST_SLOTS, len(self.slots))
+        return max(MIN_SLOTS, len(self.slots))
 
     @property
     def highest(self) -> float:
@@ -239,7 +246,7 @@ class Columns:
         return [f"{top / scale:,g}{suffix}{self.unit}", f"{top / scale / 2:,g}{suffix}{self.unit}", "0"]
 
     @property
-    def moments(self) -> list[str]:
+    def axis_labels(self) -> list[str]:
         names = [name for name, _ in self.slots]
         return names if len(names) == 1 else [names[0], names[-1]]
 
@@ -259,31 +266,31 @@ class Columns:
         step, tips = self.width / len(self.slots), []
         for place, (name, line) in enumerate(self.slots):
             figures = zip(self.layers.values(), self.values(line) if line else (), strict=False)
-            text = "\n".join([name, *(f"{label}: {self.words(value)}" for label, value in figures if value)])
+            text = "\n".join([name, *(f"{label}: {self.format_value(value)}" for label, value in figures if value)])
             tips.append((f"{place * step:.2f}", f"{step:.2f}", text))
         return format_html_join("", '<rect x="{}" width="{}" height="100"><title>{}</title></rect>', tips)
 
 
-def charts_of(selection: Selection, step: str, lines: list[UsageLine]) -> list[Columns]:
-    """Those that have something to show."""
+def usage_charts(selection: Selection, step: str, lines: list[UsageLine]) -> list[ColumnChart]:
+    """Leaves out the charts that would be empty."""
     if not lines:
         return []
     slots = _slots(selection, step, lines)
     uses = {"used": "Used", "spare": "Unused", "idle": "Idle", "unmeasured": "Not measured"}
     outcomes = {"succeeded": "Succeeded", "failed": "Failed", "stopped": "Stopped", "lost": "Lost"}
     charts = [
-        Columns(f"GPU-hours allocated each {step}", uses, slots, _uses, "{:,.1f}".format),
-        Columns("Jobs that ended", outcomes, slots, lambda line: [getattr(line, name) for name in outcomes]),
-        _waits(slots, max(line.wait_p95_seconds or 0 for line in lines)),
-        Columns("Energy in kWh", {"used": "kWh"}, slots, lambda line: [line.energy_kwh or 0], "{:,.1f}".format),
+        ColumnChart(f"GPU-hours allocated each {step}", uses, slots, _hours_by_use, "{:,.1f}".format),
+        ColumnChart("Jobs that ended", outcomes, slots, lambda line: [getattr(line, name) for name in outcomes]),
+        _wait_chart(slots, max(line.wait_p95_seconds or 0 for line in lines)),
+        ColumnChart("Energy in kWh", {"used": "kWh"}, slots, lambda line: [line.energy_kwh or 0], "{:,.1f}".format),
     ]
-    for currency in sorted({name for line in lines for name in line.cost})[:MOST_CURRENCIES]:
+    for currency in sorted({name for line in lines for name in line.cost})[:MAX_CURRENCIES]:
         title = f"Cost in {currency or 'an unnamed unit'}"
-        charts.append(Columns(title, {"used": "Cost"}, slots, partial(_cost, currency), "{:,.2f}".format))
+        charts.append(ColumnChart(title, {"used": "Cost"}, slots, partial(_cost, currency), "{:,.2f}".format))
     return [chart for chart in charts if chart.highest > 0]
 
 
-def _uses(line: UsageLine) -> list[float]:
+def _hours_by_use(line: UsageLine) -> list[float]:
     measured = (line.gpu_hours or 0) - line.unmeasured_gpu_hours
     used = min(measured, line.used_gpu_hours or 0)
     idle = min(measured - used, line.idle_gpu_hours or 0)
@@ -294,13 +301,13 @@ def _cost(currency: str, line: UsageLine) -> list[float]:
     return [line.cost.get(currency, 0)]
 
 
-def _waits(slots: list[Slot], longest: int) -> Columns:
+def _wait_chart(slots: list[Slot], longest: int) -> ColumnChart:
     def waits(line: UsageLine) -> list[float]:
         return [line.wait_p95_seconds or 0, line.wait_p50_seconds or 0]
 
     unit, seconds = (" h", 3600) if longest >= 7200 else (" min", 60) if longest >= 120 else (" s", 1)
     layers = {"spare": "95th percentile", "used": "Median"}
-    return Columns("Wait in the queue", layers, slots, waits, duration, unit, seconds, stacked=False)
+    return ColumnChart("Wait in the queue", layers, slots, waits, duration, unit, seconds, stacked=False)
 
 
 def _slots(selection: Selection, step: str, lines: list[UsageLine]) -> list[Slot]:
@@ -313,3 +320,49 @@ def _slots(selection: Selection, step: str, lines: list[UsageLine]) -> list[Slot
     first, final = (12 * int(line.key[:4]) + int(line.key[5:]) - 1 for line in (lines[0], lines[-1]))
     months = [date(number // 12, number % 12 + 1, 1) for number in range(first, final + 1)]
     return [(f"{month:%b %Y}", by_key.get(f"{month:%Y-%m}")) for month in months]
+
+
+# Line charts over the steps of a training run
+
+
+@dataclass(frozen=True)
+class StepChart:
+    """One curve of a training run."""
+
+    title: str
+    points: list[tuple[int, float | None]]
+    last_step: int
+
+    @property
+    def _bounds(self) -> tuple[float, float]:
+        values = [value for _, value in self.points if value is not None]
+        low, high = round_bound(min(0.0, *values)), round_bound(max(0.0, *values))
+        return low, high if high > low else 1.0
+
+    @property
+    def levels(self) -> list[str]:
+        low, high = self._bounds
+        return [f"{level:.3g}" for level in (high, low / 2 + high / 2, low)]
+
+    @property
+    def steps(self) -> list[int]:
+        return [0, self.last_step // 2, self.last_step]
+
+    @property
+    def path(self) -> str:
+        (low, high), moves, drawing = self._bounds, [], False
+        for step, value in self.points:
+            if value is not None:
+                spot = f"{STEP_CHART_WIDTH * step / self.last_step:.0f} {100 * ((high / 2 - value / 2) / (high / 2 - low / 2)):.1f}"
+                moves.append(f"L{spot}" if drawing else f"M{spot}h0")
+            drawing = value is not None
+        return "".join(moves)
+
+    @property
+    def hover(self) -> str:
+        steps = [step for step, _ in self.points]
+        spots = (self.last_step * position / (HOVER_POINTS - 1) for position in range(HOVER_POINTS))
+        near = [self.points[min(bisect_left(steps, spot), len(steps) - 1)] for spot in spots]
+        values = ["NaN" if value is None else f"{value:.4g}" for _, value in near]
+        data = {"steps": [step for step, _ in near], "unit": "", "lines": [[self.title, values, []]]}
+        return json.dumps(data, separators=(",", ":"))

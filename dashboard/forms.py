@@ -1,4 +1,4 @@
-"""What a confirmation asks for: a reason, and the values that its verb or its provider needs."""
+"""The forms that confirm an action, and the form that adds or edits a provider."""
 
 import uuid
 from collections.abc import Sequence
@@ -17,26 +17,28 @@ from jobs.actions import MAX_EXTENSION
 
 
 class ConfirmForm(forms.Form):
+    """Asks for a reason, and for the parameters that the provider needs."""
+
     key = forms.UUIDField(widget=forms.HiddenInput, initial=uuid.uuid4)  # makes a double click one request
     source = forms.ChoiceField(choices=[("web", "web"), ("admin", "admin")], widget=forms.HiddenInput)
     reason = forms.CharField(max_length=MAX_REASON, required=False)
 
-    def __init__(self, verb: Verb, asked: Sequence[Param], data: Any = None, **initial: Any) -> None:
+    def __init__(self, verb: Verb, params: Sequence[Param], data: Any = None, **initial: Any) -> None:
         super().__init__(data, initial=initial)
         self.fields["reason"].required = verb.needs_reason
-        self.asked = {f"param_{param.name}": param for param in asked}
-        self.fields.update({name: _field(param) for name, param in self.asked.items()})
+        self.params_by_field = {f"param_{param.name}": param for param in params}
+        self.fields.update({name: _param_field(param) for name, param in self.params_by_field.items()})
 
     @property
-    def asked_fields(self) -> list[forms.BoundField]:
-        return [self[name] for name in self.asked]
+    def param_fields(self) -> list[forms.BoundField]:
+        return [self[name] for name in self.params_by_field]
 
     def params(self) -> dict[str, Any]:
-        values = {param.name: self.cleaned_data[name] for name, param in self.asked.items()}
+        values = {param.name: self.cleaned_data[name] for name, param in self.params_by_field.items()}
         return {name: value for name, value in values.items() if value not in (None, "")}
 
 
-def _field(param: Param) -> forms.Field:
+def _param_field(param: Param) -> forms.Field:
     shared: dict[str, Any] = {"label": param.label, "help_text": param.help, "initial": param.initial}
     if param.type == "integer":
         return forms.IntegerField(min_value=param.minimum, max_value=param.maximum, required=param.required, **shared)
@@ -69,15 +71,14 @@ def form_class(verb: Verb) -> type[ConfirmForm]:
     return ExtendForm if verb.name == "extend" else ConfirmForm
 
 
-# A form built from an adapter's settings. What the values may be is checked in one place, `fleet.config`.
-
-
 class SecretLines(forms.Textarea):
     def format_value(self, value: Any) -> None:
         """Like a password field, it never shows what was sent."""
 
 
 class ProviderForm(forms.Form):
+    """Built from an adapter's settings. The values are validated in one place, `fleet.config`."""
+
     name = forms.CharField(help_text="A short name for this connection, such as hpc.")
 
     def __init__(self, adapter: type[Adapter], provider: Provider | None, data: Any = None) -> None:
@@ -143,14 +144,14 @@ class ProviderForm(forms.Form):
             kept = {**self.server_settings(), **self._secrets_to_keep(given)}
             self.values = config.validate(name, self.adapter, given, Path(), kept)
             if self.unreadable and not any(item.type == "secret" and item.name in given for item in self.editable):
-                self._require_leave_to_forget()
+                self._require_consent_to_drop_secrets()
         except SettingsError as error:
             for key, problem in error.problems.items():
                 self.add_error(key if key in self.fields else None, problem)
         return self.cleaned_data
 
-    def _require_leave_to_forget(self) -> None:
-        """Saving drops the stored credentials, which their key may yet open."""
+    def _require_consent_to_drop_secrets(self) -> None:
+        """Saving drops the stored credentials, which could still be read if their key is found."""
         if not self.cleaned_data.get("no_credentials"):
             raise SettingsError({"no_credentials": "Enter its credentials again, or tick this to do without them."})
 

@@ -1,3 +1,5 @@
+"""What applies to every request: input limits, response headers, the audit log's author and the error page."""
+
 import re
 import sys
 from collections.abc import Callable
@@ -11,42 +13,21 @@ from django.views import defaults
 
 from fleet import audit
 
-# What people see while the database cannot be reached or written to.
-
 DATABASE_FAILED = (
     "gpudeck's database is not answering, or its disk is full. "
     "If you asked for an action, look for it under Actions before you repeat it."
 )
 
-
-def server_error(request: HttpRequest) -> HttpResponse:
-    if not isinstance(sys.exception(), OperationalError):
-        return defaults.server_error(request)
-    # Rendered without the request, since looking up its user would need the database.
-    return HttpResponse(render_to_string("503.html", {"why": DATABASE_FAILED}), status=503)
-
-
-# Says that it is a demo on the pages that cannot say so themselves: Django's admin, the API's docs, error pages.
-
 _BODY = re.compile(rb"<body\b[^>]*>")
-_SAID = b'class="simulated"'
-
-
-def add_notice(response: HttpResponse) -> None:
-    if response.streaming or not response.get("Content-Type", "").startswith("text/html") or _SAID in response.content:
-        return
-    sheet = f'<link rel="stylesheet" href="{static("css/demo.css")}">'
-    notice = f'{sheet}<p class="simulated" role="note">Demo: everything here is simulated.</p>'.encode()
-    response.content = _BODY.sub(lambda tag: tag[0] + notice, response.content, count=1)
-    if "Content-Length" in response:
-        response["Content-Length"] = len(response.content)
-
+_HAS_NOTICE = b'class="simulated"'
 
 MAX_QUERY = 16_000
 CONTENT_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
 
 
 def response_policy(get_response: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
+    """Refuses queries that a database cannot take, and sets the security and caching headers."""
+
     def handle(request: HttpRequest) -> HttpResponse:
         response: HttpResponse
         if "%00" in request.META.get("QUERY_STRING", ""):  # PostgreSQL cannot even compare such text
@@ -56,7 +37,7 @@ def response_policy(get_response: Callable[[HttpRequest], HttpResponse]) -> Call
         else:
             response = get_response(request)
         if settings.DEMO:
-            add_notice(response)
+            _add_demo_notice(response)
         if request.path_info.startswith("/wall/"):  # the address is a secret, on an error page too
             response["Referrer-Policy"] = "no-referrer"
         response.setdefault("Content-Security-Policy", CONTENT_POLICY)
@@ -67,8 +48,23 @@ def response_policy(get_response: Callable[[HttpRequest], HttpResponse]) -> Call
     return handle
 
 
+def _add_demo_notice(response: HttpResponse) -> None:
+    """For the pages whose templates lack the notice: Django's admin, the API's docs and error pages."""
+    if (
+        response.streaming
+        or not response.get("Content-Type", "").startswith("text/html")
+        or _HAS_NOTICE in response.content
+    ):
+        return
+    sheet = f'<link rel="stylesheet" href="{static("css/demo.css")}">'
+    notice = f'{sheet}<p class="simulated" role="note">Demo: everything here is simulated.</p>'.encode()
+    response.content = _BODY.sub(lambda tag: tag[0] + notice, response.content, count=1)
+    if "Content-Length" in response:
+        response["Content-Length"] = len(response.content)
+
+
 def audit_author(get_response: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
-    """Puts what a request changes down to whoever made it."""
+    """Makes whoever sent a request the author of its audit entries."""
 
     def handle(request: HttpRequest) -> HttpResponse:
         with audit.acting_as(lambda: _author_of(request)):
@@ -82,3 +78,11 @@ def _author_of(request: HttpRequest) -> audit.Author:
         return audit.Author(holder.name, "api", holder.user_id)
     in_admin = request.resolver_match and request.resolver_match.namespace == "admin"
     return audit.Author(request.user.get_username(), "admin" if in_admin else "web", request.user.pk)
+
+
+def server_error(request: HttpRequest) -> HttpResponse:
+    """The handler of uncaught errors. It answers 503 while the database cannot be reached or written to."""
+    if not isinstance(sys.exception(), OperationalError):
+        return defaults.server_error(request)
+    # Rendered without the request, since looking up its user would need the database.
+    return HttpResponse(render_to_string("503.html", {"why": DATABASE_FAILED}), status=503)

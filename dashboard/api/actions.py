@@ -1,3 +1,5 @@
+"""Actions and the audit log in the API, and what the other routers need to offer and request an action."""
+
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -177,7 +179,7 @@ class EntryQuery(ListQuery):
         return moment and moment.astimezone(UTC)
 
 
-@router.get("/audit", response=EntryList, tags=["audit"])
+@router.get("/audit", response=EntryList, tags=["audit"], operation_id="dashboard_api_audit_list_entries")
 def list_entries(request: ApiRequest, query: Query[EntryQuery]) -> dict[str, Any]:
     """Actions and every other change, newest first."""
     filters = query.model_dump(exclude={"limit", "cursor"}, exclude_none=True)

@@ -1,3 +1,5 @@
+"""Bearer tokens for the API, and the notice that a token is about to lapse."""
+
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -30,7 +32,7 @@ class ReportTokenAuth(TokenAuth):
 
 
 def token_notice(request: HttpRequest) -> str:
-    """That the request's token has lapsed, or soon will."""
+    """The message that the request's token has lapsed or soon will, if either is so."""
     return getattr(request, "token_notice", "")
 
 

@@ -1,3 +1,5 @@
+"""The GPU finder in the API."""
+
 from typing import Any
 
 from ninja import Field, Query, Router, Schema

@@ -1,3 +1,5 @@
+"""Jobs in the API: lists, logs, actions and their previews, and the reports of training runs."""
+
 from collections import defaultdict
 from datetime import datetime
 from typing import Any
@@ -29,6 +31,12 @@ from jobs.training import MAX_STEP, outlook, report_training, reporting_job
 router = Router(tags=["jobs"])
 
 NOT_LISTED = ("panels", "aliases", "runs_as", "recorded_outcome", "observed_at")
+
+MAX_MATCHES = 20
+
+training_router = Router(tags=["training"])
+
+MAX_POINTS = 1000
 
 
 class GpuUseOut(Out):
@@ -213,9 +221,7 @@ def delete_job(request: ApiRequest, job_id: int, body: ParamsIn) -> Status[Actio
     return act(request, job_or_404(request, job_id), "delete", body)
 
 
-# What a client must show before it acts: which job a name means, and what the verb would do to it.
-
-MAX_MATCHES = 20
+# Previews: which job a name means, and what an action would do to it. A client shows this before it acts.
 
 
 class PreviewQuery(Schema):
@@ -251,7 +257,7 @@ class PreviewList(Schema):
     next: None = None
 
 
-@router.get("/jobs/preview", response=PreviewList)
+@router.get("/jobs/preview", response=PreviewList, operation_id="dashboard_api_preview_preview_action")
 def preview_action(request: ApiRequest, query: Query[PreviewQuery]) -> dict[str, Any]:
     """The jobs that go by a name, 20 at most. Where a provider has reused the name, only its newest."""
     if bool(query.job) == (query.id is not None):
@@ -303,9 +309,7 @@ def _describe_effect(request: ApiRequest, job: Job, verb: str, current: set[int]
     }
 
 
-training_router = Router(tags=["training"])
-
-MAX_POINTS = 1000
+# Training reports
 
 
 class PointIn(Schema):
@@ -360,29 +364,43 @@ class JobName(Schema):
     provider: str = Field("", max_length=64, description="Needed where the id alone fits several jobs")
 
 
-REPLIES = {200: Receipt, 403: Problem, 404: Problem, 409: Problem, 422: Problem, 429: Problem}
+REPORT_REPLIES = {200: Receipt, 403: Problem, 404: Problem, 409: Problem, 422: Problem, 429: Problem}
 
 
-def _take(request: ApiRequest, job: Job, body: ReportIn) -> dict[str, Any]:
+def _store_report(request: ApiRequest, job: Job, body: ReportIn) -> dict[str, Any]:
     if not (request.auth.can_act and request.auth.may_see_inside(job.provider, job.owner)):
         raise Forbidden("Only the job's owner or an operator can report for it.")
     training = report_training(job, [TrainingPoint(**point.model_dump()) for point in body.points])
     return {"job_id": job.pk, "step": training.step}
 
 
-@training_router.post("/jobs/{int:job_id}/metrics", response=REPLIES, auth=ReportTokenAuth())
+@training_router.post(
+    "/jobs/{int:job_id}/metrics",
+    response=REPORT_REPLIES,
+    auth=ReportTokenAuth(),
+    operation_id="dashboard_api_training_report",
+)
 def report(request: ApiRequest, job_id: int, body: ReportIn) -> dict[str, Any]:
     """Repeats are harmless. At most 1,000 points a request, and 60 requests a minute for one job."""
-    return _take(request, job_or_404(request, job_id), body)
+    return _store_report(request, job_or_404(request, job_id), body)
 
 
-@training_router.post("/jobs/metrics", response=REPLIES, auth=ReportTokenAuth())
+@training_router.post(
+    "/jobs/metrics",
+    response=REPORT_REPLIES,
+    auth=ReportTokenAuth(),
+    operation_id="dashboard_api_training_report_by_name",
+)
 def report_by_name(request: ApiRequest, name: Query[JobName], body: ReportIn) -> dict[str, Any]:
     """For a job that knows only its provider's id for it."""
-    return _take(request, reporting_job(request.auth, name.provider, name.native_id), body)
+    return _store_report(request, reporting_job(request.auth, name.provider, name.native_id), body)
 
 
-@training_router.get("/jobs/{int:job_id}/metrics", response={200: TrainingOut, 404: Problem})
+@training_router.get(
+    "/jobs/{int:job_id}/metrics",
+    response={200: TrainingOut, 404: Problem},
+    operation_id="dashboard_api_training_get_training",
+)
 def get_training(request: ApiRequest, job_id: int) -> dict[str, Any]:
     job = job_or_404(request, job_id)
     training = get_object_or_404(Training, attempt=job.attempts.order_by(*OLDEST_FIRST).last())

@@ -1,3 +1,5 @@
+"""Nodes in the API, with their GPUs and faults."""
+
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, Literal
@@ -28,6 +30,12 @@ from jobs.queue.finder import reserved_slots
 router = Router(tags=["nodes"])
 
 NOT_LISTED = [f"machine__{name}" for name in ("gpus", "gpus_at", "gpus_until", "host_at", "health_memory", "spark")]
+
+gpu_router = Router(tags=["gpus"])
+
+CURSOR_BASE = 10_000  # a cursor is a node's id and a GPU's index in one number
+PRIVATE = "(private)"
+NODES_AT_FIRST = 200
 
 
 class SlotOut(TypedDict):  # a list has thousands, and models take several times as long to make
@@ -130,11 +138,7 @@ def resume_node(request: ApiRequest, node_id: int, body: ParamsIn | None = None)
     return act(request, get_object_or_404(Node, pk=node_id), "resume", body)
 
 
-gpu_router = Router(tags=["gpus"])
-
-CURSOR_BASE = 10_000  # a cursor is a node's id and a GPU's index in one number
-PRIVATE = "(private)"
-NODES_AT_FIRST = 200
+# GPUs and their faults
 
 
 class SliceOut(Out):
@@ -245,7 +249,7 @@ def _batches(nodes: QuerySet[Node], query: GpuQuery) -> Iterator[list[Node]]:
         yield from (list(whole.filter(pk__in=some)) for some in chunks(ids))
 
 
-@gpu_router.get("/gpus", response=GpuList)
+@gpu_router.get("/gpus", response=GpuList, operation_id="dashboard_api_gpus_list_gpus")
 def list_gpus(request: ApiRequest, query: Query[GpuQuery]) -> dict[str, Any]:
     nodes = filter_nodes(provider=query.provider, site=query.site, partition=query.partition)
     if query.node:
@@ -267,7 +271,7 @@ def list_gpus(request: ApiRequest, query: Query[GpuQuery]) -> dict[str, Any]:
     return {"items": [_gpu(request.auth, node, gpu) for _, node, gpu in found[: query.limit]], "next": cursor}
 
 
-@gpu_router.get("/faults", response=FaultList)
+@gpu_router.get("/faults", response=FaultList, operation_id="dashboard_api_gpus_list_faults")
 def list_faults(request: ApiRequest, query: Query[FaultQuery]) -> dict[str, Any]:
     faults = Fault.objects.select_related("machine")
     if query.provider:
@@ -280,7 +284,11 @@ def list_faults(request: ApiRequest, query: Query[FaultQuery]) -> dict[str, Any]
     return {"items": [_fault(fault, fault.machine.site, fault.machine.name) for fault in items], "next": cursor}
 
 
-@gpu_router.post("/faults/{int:fault_id}/clear", response={200: FaultOut, 403: Problem, 404: Problem})
+@gpu_router.post(
+    "/faults/{int:fault_id}/clear",
+    response={200: FaultOut, 403: Problem, 404: Problem},
+    operation_id="dashboard_api_gpus_clear",
+)
 def clear(request: ApiRequest, fault_id: int) -> dict[str, Any]:
     fault = get_object_or_404(Fault, pk=fault_id)
     clear_fault(request.auth, fault)

@@ -1,3 +1,5 @@
+"""Providers and their feeds in the API."""
+
 from datetime import datetime
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""Quotas and budgets in the API, as one list."""
+
 from datetime import datetime
 from typing import Any
 

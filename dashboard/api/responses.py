@@ -1,4 +1,7 @@
-"""Replies of a thousand items, for which ninja's own schema and renderer take several times as long."""
+"""Cursor paging and fast rendering for the API's lists.
+
+For a thousand items, ninja's own schema and renderer take several times as long.
+"""
 
 from typing import Any, TypeVar
 
@@ -8,6 +11,8 @@ from django.http import HttpRequest
 from ninja import Field, Schema
 from ninja.renderers import JSONRenderer
 from pydantic import BaseModel
+
+M = TypeVar("M", bound=Model)
 
 
 class Out(BaseModel, from_attributes=True):
@@ -20,9 +25,6 @@ class Renderer(JSONRenderer):
             return msgspec.json.encode(data)
         except (TypeError, UnicodeEncodeError):  # a type of Django's own, or an error that quotes half a surrogate pair
             return super().render(request, data, response_status=response_status)
-
-
-M = TypeVar("M", bound=Model)
 
 
 class ListQuery(Schema):

@@ -1,3 +1,9 @@
+"""The API's root: its routers, documentation page and error responses.
+
+Generated clients use the operation ids, which ninja derives from each view's module and name. So a view that is moved
+or renamed keeps its released id through `operation_id`.
+"""
+
 import json
 import logging
 import time
@@ -23,14 +29,14 @@ logger = logging.getLogger(__name__)
 
 
 class LocalDocs(Swagger):
-    """Never from a CDN."""
+    """Swagger UI from our own static files, never from a CDN."""
 
     def render_page(self, request: HttpRequest, api: NinjaAPI, **kwargs: Any) -> HttpResponse:
         options = {**self.settings, "url": self.get_openapi_url(api, kwargs), "validatorUrl": None}
         return render(request, self.template, {"swagger_settings": json.dumps(options), "api": api})
 
 
-def _for_people_or_tokens(view: Callable[..., HttpResponse]) -> Any:
+def _require_session_or_token(view: Callable[..., HttpResponse]) -> Any:
     @wraps(view)
     def guarded(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
         if not (request.user.is_authenticated or TokenAuth()(request)):
@@ -49,7 +55,7 @@ api = NinjaAPI(
     auth=TokenAuth(),
     renderer=Renderer(),
     docs=LocalDocs({"deepLinking": False, "defaultModelsExpandDepth": -1}),  # its deep links are inside buttons
-    docs_decorator=_for_people_or_tokens,
+    docs_decorator=_require_session_or_token,
 )
 api.add_decorator(with_token_notice, mode="view")
 for router in (

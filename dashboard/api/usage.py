@@ -1,3 +1,5 @@
+"""Usage reports in the API, as JSON and CSV."""
+
 from datetime import date, datetime
 from operator import attrgetter
 from typing import Literal

@@ -341,13 +341,8 @@ def _summary(job: Job, read_at: float, machines: dict[str, int]) -> GpuUse:
         )
         summaries.append(summary)
     use = GpuUse()
-    for at in (
-        ()
-        if job.ended
-        else range(
-            max(job.ready, until - history.SPARKLINE_POINTS * history.SPARKLINE_STEP), until, history.SPARKLINE_STEP
-        )
-    ):
+    since = max(job.ready, until - history.SPARKLINE_POINTS * history.SPARKLINE_STEP)
+    for at in () if job.ended else range(since, until, history.SPARKLINE_STEP):
         mean = sum(use_at(job, rank, at - job.ready) for rank in range(job.gpus)) / job.gpus
         use.spark = history.advance_sparkline(use.spark, moment(at), mean)
     sum_up(use, summaries)

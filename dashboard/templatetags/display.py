@@ -81,7 +81,7 @@ def amount(value: float | None) -> str:
 
 @register.filter
 def places_for(largest: float | None) -> str:
-    """For `floatformat`, so that figures which stand side by side have one precision."""
+    """For `floatformat`, so that neighbouring figures have the same precision."""
     return "0g" if (largest or 0) >= 1000 else "1g"
 
 
@@ -137,7 +137,7 @@ def unstamped(message: str) -> str:
 
 @register.filter
 def no_guessed_autofill(field: forms.BoundField) -> SafeString:
-    """Beside a password, a browser takes any text field for the viewer's own user name unless it is told."""
+    """Beside a password, a browser takes any text field for the viewer's own user name, unless told not to."""
     widget = field.field.widget
     guessed = isinstance(widget, forms.TextInput | forms.EmailInput) and "autocomplete" not in widget.attrs
     return field.as_widget(attrs={"autocomplete": "off"} if guessed else None)

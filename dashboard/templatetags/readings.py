@@ -62,7 +62,7 @@ def sparkline(stored: dict[str, Any] | None) -> str:
 def gpu_cells(gpus: Sequence[Gpu], colouring: str, current: bool) -> SafeString:
     cells = []
     for gpu in gpus:
-        css, words = _look(gpu, colouring, current)
+        css, words = _cell_style(gpu, colouring, current)
         if gpu.faults and gpu.health == "fault" and colouring != "health":
             css, words = f"{css} flagged", f"{words}, faulty"
         cells.append(_cell(css, gpu.index, gpu.model, words))
@@ -85,7 +85,7 @@ def scale_legend(colouring: str) -> SafeString:
     return format_html_join("", '<span><i class="gpu {}"></i>{}</span>', [*entries, ("unknown", "Not measured")])
 
 
-def _look(gpu: Gpu, colouring: str, current: bool) -> tuple[str, str]:
+def _cell_style(gpu: Gpu, colouring: str, current: bool) -> tuple[str, str]:
     if colouring == "health":
         return gpu.health, "; ".join(map(fault_title, gpu.faults)) or gpu.health
     if colouring not in _SCALES:

@@ -18,7 +18,7 @@ register = template.Library()
 
 @register.simple_tag(takes_context=True)
 def jinja(context: template.Context, name: str) -> SafeString:
-    """Like `include`."""
+    """Like `include`, for a Jinja template."""
     variables: dict[Any, Any] = context.flatten()
     return SafeString(_environment().get_template(name).render(variables))
 
@@ -27,17 +27,17 @@ def jinja(context: template.Context, name: str) -> SafeString:
 def buttons(
     row: Row, route: str, in_row: bool = False, only: str = "", place: str = "", suffix: str = ""
 ) -> SafeString:
-    """A blocked one still opens the dialog, which says why: a tooltip alone is no use on a phone."""
+    """A blocked action's button still opens the dialog, which says why: a tooltip alone is no use on a phone."""
     found, pk = [], row.item.pk
     for offer in row.offers:
         verb = offer.verb
         if verb.name == only if only else verb.in_rows or not in_row:
-            look = ' class="risky"' if verb.destructive else ""
+            attributes = ' class="risky"' if verb.destructive else ""
             if offer.blocked:
-                look = f' aria-disabled="true" title="{escape(offer.blocked)}"'
+                attributes = f' aria-disabled="true" title="{escape(offer.blocked)}"'
             label = escape(offer.label + suffix)
             found.append(
-                f'<button type="button" id="{place}{route}-{verb.name}-{pk}"{look} '
+                f'<button type="button" id="{place}{route}-{verb.name}-{pk}"{attributes} '
                 f'hx-get="{_address(route, verb.name)}?id={pk}" hx-target="#dialog">{label}</button>'
             )
     return SafeString(" ".join(found))
@@ -52,7 +52,7 @@ def _page(route: str, pk: int) -> str:
     return f"{_address(route, '0').removesuffix('0/')}{pk}/"
 
 
-def _cut(text: str, most: int) -> str:
+def _truncate(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
@@ -62,6 +62,6 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, auto_reload=False, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(display.register.filters, **readings.register.filters, cut=_cut)
+    environment.filters.update(display.register.filters, **readings.register.filters, cut=_truncate)
     environment.globals.update(buttons=buttons, gpu_cells=readings.gpu_cells, page_of=_page)
     return environment

@@ -35,6 +35,8 @@ _VISIBLE: dict[str, Callable[[Actor], QuerySet[Any]]] = {"job": visible_jobs, "q
 
 @dataclass(frozen=True)
 class Choice:
+    """One selected target, and whether the action is offered on it."""
+
     item: Model
     provider: Provider
     label: str
@@ -50,17 +52,18 @@ def confirm(request: SignedInRequest, target_type: str, verb_name: str) -> HttpR
     verb = targets.verb(verb_name)
     if verb is None:
         raise Http404
-    if not request.user.as_actor().can_act:
+    actor = request.user.as_actor()
+    if not actor.can_act:
         raise PermissionDenied("Viewers cannot act.")
     if request.method == "GET":
-        return confirmation(request, targets, verb, _load(request.user.as_actor(), targets, request.GET.getlist("id")))
-    seen = dict(value.partition(":")[::2] for value in request.POST.getlist("target"))
-    items = _load(request.user.as_actor(), targets, list(seen))
-    asked = _asked([_choice(request.user.as_actor(), targets, verb, item) for item in items[:2]])
+        return confirmation(request, targets, verb, _visible_targets(actor, targets, request.GET.getlist("id")))
+    attempts = dict(value.partition(":")[::2] for value in request.POST.getlist("target"))
+    items = _visible_targets(actor, targets, list(attempts))
+    asked = _params_to_ask([_choice(actor, targets, verb, item) for item in items[:2]])
     form = form_class(verb)(verb, asked, request.POST)
     if not items or len(items) > MAX_SELECTION or not form.is_valid():
         return confirmation(request, targets, verb, items, form=form, status=422)
-    accepted, refused = _request_all(request.user.as_actor(), items, seen, verb, form)
+    accepted, refused = _request_all(actor, items, attempts, verb, form)
     if not accepted:
         return confirmation(request, targets, verb, items, form=form, refused=refused, status=refused[0][1].status)
     watch = reverse("outcome") + "?" + urlencode([("id", action.pk) for action in accepted])
@@ -103,7 +106,7 @@ def confirmation(
         "spends": any(choice.offer.spends for choice in possible),
         "noun": targets.name,
         "address": reverse(f"{targets.name}_act", args=[verb.name]),
-        "form": form or form_class(verb)(verb, _asked(possible), source=source, **initial),
+        "form": form or form_class(verb)(verb, _params_to_ask(possible), source=source, **initial),
         "possible": possible,
         "blocked": [choice for choice in choices if choice.offer.blocked],
         "consequences": list(dict.fromkeys(filter(None, consequences))),
@@ -112,12 +115,12 @@ def confirmation(
         "is_operator": actor.is_operator,
     }
     if verb.name == "extend":
-        context |= _room(actor, jobs)
+        context |= _extension_limits(actor, jobs)
     return _dialog(request, "actions/confirm.html", context, status)
 
 
-def _room(actor: Actor, jobs: Sequence[Job]) -> dict[str, Any]:
-    """What bounds an extension. An operator can pass more than the lowest limit, and so is shown more."""
+def _extension_limits(actor: Actor, jobs: Sequence[Job]) -> dict[str, Any]:
+    """An operator can override the lowest limit, and so is shown the next ones too."""
     prefetch_related_objects(jobs, "provider__reservations")
     if len(jobs) != 1:
         nearest = [
@@ -135,7 +138,7 @@ def _room(actor: Actor, jobs: Sequence[Job]) -> dict[str, Any]:
     }
 
 
-def _asked(choices: Sequence[Choice]) -> Sequence[Param]:
+def _params_to_ask(choices: Sequence[Choice]) -> Sequence[Param]:
     return choices[0].offer.params if len(choices) == 1 else ()
 
 
@@ -146,7 +149,7 @@ def _not_in_bulk(choice: Choice) -> Choice:
     return replace(choice, offer=alone)
 
 
-def _load(actor: Actor, targets: Targets[Any], ids: Sequence[str]) -> list[Model]:
+def _visible_targets(actor: Actor, targets: Targets[Any], ids: Sequence[str]) -> list[Model]:
     wanted = [pk for pk in map(whole_number, ids) if pk]
     visible = _VISIBLE.get(targets.name)
     items = (visible(actor) if visible else targets.model._default_manager).filter(pk__in=wanted).order_by("pk")
@@ -169,7 +172,7 @@ def _choice(actor: Actor, targets: Targets[Any], verb: Verb, item: Model) -> Cho
 
 
 def _request_all(
-    actor: Actor, items: Sequence[Model], seen: dict[str, str], verb: Verb, form: ConfirmForm
+    actor: Actor, items: Sequence[Model], attempts: dict[str, str], verb: Verb, form: ConfirmForm
 ) -> tuple[list[Action], list[tuple[Model, Refusal]]]:
     accepted, refused = [], []
     for item in items:
@@ -181,14 +184,15 @@ def _request_all(
                 source=form.cleaned_data["source"],
                 params=form.params(),
                 reason=form.cleaned_data["reason"],
-                attempt=seen.get(str(item.pk), ""),
+                attempt=attempts.get(str(item.pk), ""),
                 key=f"{form.cleaned_data['key']}:{item.pk}",
                 enqueue=False,
             )
             accepted.append(action)
         except Refusal as refusal:
             refused.append((item, refusal))
-    # Each finished action nudges the next, so a few are enough, and a broker that is away costs one wait.
+    # Each finished action enqueues the next, so a few are enough. Stopping at the first failure means that a broker
+    # which is down costs one wait.
     all(enqueue_action(action.pk) for action in accepted[:4])
     return accepted, refused
 

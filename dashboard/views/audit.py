@@ -1,3 +1,5 @@
+"""The audit log, and the outcome of actions that were just requested."""
+
 from typing import Any, NamedTuple
 
 from django.db.models import Max
@@ -77,7 +79,11 @@ def _row(entry: AuditEntry, for_admin: bool) -> Context:
         link = reverse(kind.page) if kind.page and (for_admin or not kind.admins_page) else ""
     unset = "" if entry.verb in _ONE_SIDED else "none"
     changes = [
-        {"field": name.replace("_", " "), "before": _words(before) or unset, "after": _words(after) or unset}
+        {
+            "field": name.replace("_", " "),
+            "before": _format_value(before) or unset,
+            "after": _format_value(after) or unset,
+        }
         for name, before, after in entry.changes
     ]
     shown = [change for change in changes if len(change["before"] + change["after"]) <= SHORT_CHANGE][:CHANGES_SHOWN]
@@ -91,18 +97,18 @@ def _row(entry: AuditEntry, for_admin: bool) -> Context:
     }
 
 
-def _words(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, list):
-        return ", ".join(map(_words, value))
+        return ", ".join(map(_format_value, value))
     if isinstance(value, float):
         return f"{value:.15g}"
     return "" if value is None else str(value)
 
 
 def outcome(request: SignedInRequest) -> HttpResponse:
-    """The live part of what follows a confirmation."""
+    """The live part of the dialog that follows a confirmation."""
     ids = [pk for pk in map(whole_number, request.GET.getlist("id")) if pk]
 
     def content(sources: list[Freshness]) -> Context:

@@ -38,7 +38,7 @@ def _measured() -> QuerySet[GpuUse]:
 
 @shared("jobs", "metrics", seconds=5)  # readings go stale with time alone
 def _idle_totals() -> tuple[Context, list[int]]:
-    """With the ids of the worst."""
+    """The totals, and the ids of the uses that have been idle for longest."""
     measured = _measured()
     idle = list(measured.filter(_LONG_IDLE).values_list("pk", "idle_gpus", "idle_streak_seconds"))
     totals = {

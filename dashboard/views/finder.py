@@ -1,3 +1,5 @@
+"""The GPU finder: where a request would fit now."""
+
 from django import forms
 from django.http import HttpResponse
 

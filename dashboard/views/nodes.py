@@ -1,3 +1,5 @@
+"""The list of nodes, a node's page, and clearing a GPU fault."""
+
 from typing import NamedTuple
 
 from django.core.exceptions import PermissionDenied
@@ -25,35 +27,7 @@ from jobs.models import Allocation
 from jobs.permissions import visible_jobs
 from jobs.queue.finder import reserved_slots
 
-PAST_SHOWN = 15
-
-
-def node_faults(actor: Actor, node: Node, open_faults: list[Fault]) -> list[Context]:
-    """The open ones and the latest past ones, each with the jobs that were on its GPU."""
-    past = Fault.objects.filter(machine=node.machine, ended_at__isnull=False).order_by("-seen_at")[:PAST_SHOWN]
-    faults = [*reversed(open_faults), *past]
-    hit = jobs_hit(node, faults)
-    ids = {job.pk for jobs in hit.values() for job in jobs}
-    shown = ids if actor.sees_everyone else set(visible_jobs(actor).filter(pk__in=ids).values_list("pk", flat=True))
-    return [
-        {
-            "fault": fault,
-            "meaning": describe_fault(fault.kind, fault.code),
-            "rows": rows_for(actor, [job for job in hit[fault.pk] if job.pk in shown]),
-            "hit": bool(hit[fault.pk]),
-        }
-        for fault in faults
-    ]
-
-
-@require_POST
-def clear(request: SignedInRequest, pk: int) -> HttpResponse:
-    try:
-        clear_fault(request.user.as_actor(), get_object_or_404(Fault, pk=pk))
-    except Forbidden as refusal:
-        raise PermissionDenied(str(refusal)) from None
-    return HttpResponse(status=204, headers={"HX-Trigger": "changed"}) if request.htmx else redirect("nodes")
-
+PAST_FAULTS_SHOWN = 15
 
 PAGE_SIZE = 200
 NOT_IN_ROWS = ("details", "machine__health_memory", "machine__host", "machine__host_at", "machine__host_until")
@@ -108,21 +82,6 @@ def node_list(request: SignedInRequest) -> HttpResponse:
     return live_view(request, "nodes/list", topics, content, frame, depends_on=own, impersonal=not own)
 
 
-class _Hold(NamedTuple):
-    slot: int | None
-    job_id: int
-    names: set[str]  # what a label may call the job
-
-
-def _held_by(gpu: Gpu, gpus: list[Gpu], holds: list[_Hold], *, by_slot: bool) -> list[int]:
-    """The jobs that its label names, or else those with its index that no label puts elsewhere."""
-    here = set(gpu.reading.workloads if gpu.reading else ())
-    anywhere = {name for other in gpus if other.reading for name in other.reading.workloads}
-    named = [hold for hold in holds if hold.names & here]
-    assumed = [hold for hold in holds if by_slot and hold.slot == gpu.index and not hold.names & anywhere]
-    return list(dict.fromkeys(hold.job_id for hold in named or assumed))
-
-
 def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
     actor = request.user.as_actor()
     site = get_object_or_404(Provider.objects.only("site"), nodes=pk).site
@@ -134,10 +93,10 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
         held = Allocation.objects.filter(node=node.name, ended_at=None, attempt__job__provider=node.provider)
         of_job = (f"attempt__job__{name}" for name in ("id", "native_id", "label", "aliases"))
         slots = [
-            _Hold(index, job_id, {native_id, label, *aliases})
+            _Holder(index, job_id, {native_id, label, *aliases})
             for index, job_id, native_id, label, aliases in held.values_list("gpu_index", *of_job)
         ]
-        holders = {hold.job_id for hold in slots}
+        holders = {holder.job_id for holder in slots}
         jobs = visible_jobs(actor).filter(pk__in=holders).prefetch_related("provider")
         by_id = {job.pk: job for job in jobs.order_by("-gpus", "pk")}
         machine = node.machine
@@ -153,7 +112,7 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "own": own,
             "machine": machine,
             "unread_gpus": len(node.gpus) - sum(len(card.mig) or 1 for card in machine.cards) if machine else 0,
-            "faults": node_faults(actor, node, faults) if machine else [],
+            "faults": _faults(actor, node, faults) if machine else [],
             "not_collected": list(dict.fromkeys(name for gpu in gpus if gpu.card for name in not_collected(gpu.card))),
             "history": node_charts(request, machine) if machine else None,
             "rows": job_rows(actor, list(by_id.values())[:MAX_JOBS]),
@@ -163,3 +122,45 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
         }
 
     return live_view(request, "nodes/node", ["nodes", "jobs", "actions", "metrics"], content, site=site)
+
+
+class _Holder(NamedTuple):
+    slot: int | None
+    job_id: int
+    names: set[str]  # what a label may call the job
+
+
+def _held_by(gpu: Gpu, gpus: list[Gpu], holders: list[_Holder], *, by_slot: bool) -> list[int]:
+    """The jobs that the GPU's label names, or else those allocated its index that no label puts elsewhere."""
+    here = set(gpu.reading.workloads if gpu.reading else ())
+    anywhere = {name for other in gpus if other.reading for name in other.reading.workloads}
+    named = [holder for holder in holders if holder.names & here]
+    assumed = [holder for holder in holders if by_slot and holder.slot == gpu.index and not holder.names & anywhere]
+    return list(dict.fromkeys(holder.job_id for holder in named or assumed))
+
+
+def _faults(actor: Actor, node: Node, open_faults: list[Fault]) -> list[Context]:
+    """The open faults and the latest past ones, each with the jobs that were on its GPU."""
+    past = Fault.objects.filter(machine=node.machine, ended_at__isnull=False).order_by("-seen_at")[:PAST_FAULTS_SHOWN]
+    faults = [*reversed(open_faults), *past]
+    hit = jobs_hit(node, faults)
+    ids = {job.pk for jobs in hit.values() for job in jobs}
+    shown = ids if actor.sees_everyone else set(visible_jobs(actor).filter(pk__in=ids).values_list("pk", flat=True))
+    return [
+        {
+            "fault": fault,
+            "meaning": describe_fault(fault.kind, fault.code),
+            "rows": rows_for(actor, [job for job in hit[fault.pk] if job.pk in shown]),
+            "hit": bool(hit[fault.pk]),
+        }
+        for fault in faults
+    ]
+
+
+@require_POST
+def clear(request: SignedInRequest, pk: int) -> HttpResponse:
+    try:
+        clear_fault(request.user.as_actor(), get_object_or_404(Fault, pk=pk))
+    except Forbidden as refusal:
+        raise PermissionDenied(str(refusal)) from None
+    return HttpResponse(status=204, headers={"HX-Trigger": "changed"}) if request.htmx else redirect("nodes")

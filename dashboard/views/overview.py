@@ -1,3 +1,5 @@
+"""The overview: free GPUs, the viewer's own jobs, and what needs attention."""
+
 from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -36,6 +38,8 @@ ENDING_SOON = timedelta(hours=1)
 
 @dataclass(frozen=True)
 class Concern:
+    """One entry under "Needs attention"."""
+
     tone: str
     title: str
     detail: str
@@ -84,14 +88,14 @@ def overview(request: SignedInRequest) -> HttpResponse:
 
 @shared("jobs")
 def _loads() -> dict[str, Counter[str]]:
-    """Totals count array tasks. `vague` rows have an unknown size, which makes the totals lower bounds."""
+    """Totals count array tasks. `unsized` rows have an unknown size, which makes the totals lower bounds."""
     loads: dict[str, Counter[str]] = {"running": Counter(), "waiting": Counter()}
     sizes = workloads(Job.objects.filter(LIVE)).values_list("state", "tasks", "gpus").annotate(Count("pk"))
     for state, tasks, gpus, rows in sizes:
         if state in HOLDING_STATES or state == JobState.QUEUED:
             count = rows * (1 if tasks is None else tasks)
             load = loads["waiting" if state == JobState.QUEUED else "running"]
-            load.update(count=count, gpu_count=count * (gpus or 0), vague=rows * (None in (tasks, gpus)))
+            load.update(count=count, gpu_count=count * (gpus or 0), unsized=rows * (None in (tasks, gpus)))
     return loads
 
 

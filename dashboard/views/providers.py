@@ -1,3 +1,5 @@
+"""The list of providers, and adding, editing, pausing and archiving one."""
+
 from django.contrib import messages
 from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render

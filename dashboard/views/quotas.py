@@ -1,3 +1,5 @@
+"""The list of quotas and budgets, and their rows on the overview and the wall."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -5,7 +7,7 @@ from django.http import HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.live import Context, live_view
-from dashboard.pagination import page_of, parameters, provider_names
+from dashboard.pagination import flag, page_of, parameters, provider_names
 from dashboard.tables import Row, rows_for
 from fleet.models import Feed, Quota
 from fleet.permissions import Actor
@@ -16,7 +18,7 @@ from jobs.usage.budgets import BudgetStatus, budget_statuses, filter_budgets
 PAGE_SIZE = 100
 OWN_SHOWN = 6
 BUDGETS_SHOWN = 10
-NEARLY = 0.8
+NEARLY_SPENT = 0.8
 SORTS = {"subject": "subject", "title": "title", "provider": "provider__name"}
 
 
@@ -60,11 +62,8 @@ def _bar(quota: Quota | BudgetStatus) -> tuple[str, tuple[int, int, int] | None]
         return "", None
     used = max(0, min(1000, round(1000 * (quota.used or 0) / quota.limit)))
     taken = max(used, min(1000, round(1000 * quota.share)))
-    return "spent" if quota.share >= 1 else "nearly" if quota.share >= NEARLY else "used", (
-        used,
-        taken - used,
-        1000 - taken,
-    )
+    tone = "spent" if quota.share >= 1 else "nearly" if quota.share >= NEARLY_SPENT else "used"
+    return tone, (used, taken - used, 1000 - taken)
 
 
 def own_quotas(actor: Actor, sources: list[Freshness]) -> list[BudgetRow | QuotaRow]:
@@ -77,7 +76,7 @@ def own_quotas(actor: Actor, sources: list[Freshness]) -> list[BudgetRow | Quota
 def quota_list(request: SignedInRequest) -> HttpResponse:
     actor = request.user.as_actor()
     given = parameters(request, "q", "provider")
-    flags = {"mine": request.GET.get("mine", "") not in ("", "0", "false")}
+    flags = {"mine": flag(request, "mine")}
 
     def content(sources: list[Freshness]) -> Context:
         quotas = filter_quotas(actor, q=given["q"], provider=given["provider"], mine=flags["mine"])
@@ -91,7 +90,9 @@ def quota_list(request: SignedInRequest) -> HttpResponse:
             "rows": rows,
             "filtered": any(given.values()) or flags["mine"],
             "fair_shares": any(quota.fair_share is not None for quota in page.rows),
-            "troubled": [feed for item in sources for feed in item.feeds if feed.name == "quotas" and feed.failures],
+            "failing_feeds": [
+                feed for item in sources for feed in item.feeds if feed.name == "quotas" and feed.failures
+            ],
         }
 
     def frame() -> Context:

@@ -1,3 +1,5 @@
+"""The list of notebook servers, with the progress of those that are starting."""
+
 import time
 
 from django.db.models import Case, Exists, OuterRef, Q, When
@@ -5,7 +7,7 @@ from django.http import HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.live import Context, live_view
-from dashboard.pagination import page_of, parameters, provider_names
+from dashboard.pagination import flag, page_of, parameters, provider_names
 from dashboard.tables import job_rows, rows_for
 from fleet.models import Provider
 from fleet.polling.freshness import Freshness
@@ -32,7 +34,7 @@ def server_list(request: SignedInRequest) -> HttpResponse:
     given = parameters(request, "q", "state", "provider")
     if given["state"] not in STATE_CHOICES:
         given["state"] = "all"
-    flags = {"mine": request.GET.get("mine", "") not in ("", "0", "false")}
+    flags = {"mine": flag(request, "mine")}
 
     def content(sources: list[Freshness]) -> Context:
         servers = filter_jobs(actor, kind=JobKind.SERVER, **given, **flags)  # type: ignore[arg-type]

@@ -11,21 +11,21 @@ from django.shortcuts import render
 from django.utils import timezone
 
 from dashboard.accounts.permissions import SignedInRequest
-from dashboard.charts import charts_of
+from dashboard.charts import usage_charts
 from dashboard.exports import EACH_RUN, csv_response
 from dashboard.live import Context
-from dashboard.pagination import Page, provider_names, whole_number
+from dashboard.pagination import Page, flag, provider_names, whole_number
 from dashboard.templatetags.display import DASH, seconds
 from fleet.polling.freshness import freshness
 from jobs.permissions import OTHERS, Visibility, visibility_of
 from jobs.usage.reports import FILTERS, GROUPINGS, IN_TIME, BadPeriod, Line, NotReady, Report, Selection, report
 
 PAGE_SIZE = 50
-MOST_DAILY_BARS = 100
-LONGEST_NAME = 255
+MAX_DAILY_BARS = 100
+MAX_NAME_LENGTH = 255
 LABELS = {by: "GPU model" if by == "model" else by.capitalize() for by in GROUPINGS}
-_NAMELESS = {"owner": "No owner", "project": "No project", "model": "Model not known"}
-_NARROWER = {"provider": "project", "project": "owner", "owner": "model", "model": "owner", "month": "day"}
+_BLANK_LABELS = {"owner": "No owner", "project": "No project", "model": "Model not known"}
+_DRILL_DOWN = {"provider": "project", "project": "owner", "owner": "model", "model": "owner", "month": "day"}
 _SORTS = {"key", "gpu_hours", "used_gpu_hours", "idle_gpu_hours", "energy_kwh", "jobs", "failed"}
 _SORTS |= {"use_pct", "wait_p50_seconds", "wait_p95_seconds"}
 
@@ -65,12 +65,12 @@ def _figure(value: float | None, form: str = "{:,.1f}") -> str:
 
 def usage_page(request: SignedInRequest) -> HttpResponse:
     by = request.GET["by"] if request.GET.get("by") in GROUPINGS else "owner"
-    given = {name: request.GET.get(name, "")[:LONGEST_NAME] for name in ("from", "to", *FILTERS)}
+    given = {name: request.GET.get(name, "")[:MAX_NAME_LENGTH] for name in ("from", "to", *FILTERS)}
     context: Context = {"by": by, "given": given, "providers": provider_names(), "zone": settings.TIME_ZONE}
-    context |= {"labels": LABELS, "by_label": LABELS[by], "periods": _periods(), "mine": _mine(request)}
+    context |= {"labels": LABELS, "by_label": LABELS[by], "periods": _periods(), "mine": flag(request, "mine")}
     try:
-        selection, visibility = _asked(request)
-        step = "day" if (selection.last - selection.first).days < MOST_DAILY_BARS else "month"
+        selection, visibility = _selection(request)
+        step = "day" if (selection.last - selection.first).days < MAX_DAILY_BARS else "month"
         found = report(selection, *{by, step}, visibility=visibility)
     except (BadPeriod, NotReady) as error:
         return render(request, "usage/report.html", context | {"problem": str(error)}, status=_status(error))
@@ -86,7 +86,7 @@ def usage_page(request: SignedInRequest) -> HttpResponse:
             for item in freshness()
             if selection.provider in ("", item.provider.name)
         ],
-        "charts": charts_of(selection, step, found.lines[step]),
+        "charts": usage_charts(selection, step, found.lines[step]),
     }
     return render(request, "usage/report.html", context | _table(request, selection, found, by))
 
@@ -96,7 +96,7 @@ def usage_file(request: SignedInRequest) -> HttpResponseBase:
     if by not in known:
         return HttpResponse(f"by: choose one of {', '.join(known)}.", content_type="text/plain", status=400)
     try:
-        return csv_response(by, *_asked(request))
+        return csv_response(by, *_selection(request))
     except (BadPeriod, NotReady) as error:
         return HttpResponse(str(error), content_type="text/plain", status=_status(error))
 
@@ -105,14 +105,10 @@ def _status(error: Exception) -> int:
     return 503 if isinstance(error, NotReady) else 400
 
 
-def _mine(request: SignedInRequest) -> bool:
-    return request.GET.get("mine", "") not in ("", "0", "false")
-
-
-def _asked(request: SignedInRequest) -> tuple[Selection, Visibility]:
-    names = {name: request.GET.get(name, "").strip()[:LONGEST_NAME] for name in FILTERS}
+def _selection(request: SignedInRequest) -> tuple[Selection, Visibility]:
+    names = {name: request.GET.get(name, "").strip()[:MAX_NAME_LENGTH] for name in FILTERS}
     selection = Selection.of(_day(request, "from"), _day(request, "to"), **names)
-    return selection, visibility_of(request.user.as_actor(), mine=_mine(request))
+    return selection, visibility_of(request.user.as_actor(), mine=flag(request, "mine"))
 
 
 def _day(request: SignedInRequest, name: str) -> date | None:
@@ -149,18 +145,18 @@ def _table(request: SignedInRequest, selection: Selection, found: Report, by: st
     rows: list[Any] = []
     for line in ordered[(number - 1) * PAGE_SIZE : number * PAGE_SIZE]:
         share = round(1000 * (line.gpu_hours or 0) / most)
-        link = _narrowed(request, selection, by, line.key)
-        rows.append(UsageRow(line, line.key or _NAMELESS.get(by, ""), link, (share, 1000 - share)))
+        link = _drill_down_link(request, selection, by, line.key)
+        rows.append(UsageRow(line, line.key or _BLANK_LABELS.get(by, ""), link, (share, 1000 - share)))
     return {"page": Page(rows, number, PAGE_SIZE, len(lines), False, sort)}
 
 
-def _narrowed(request: SignedInRequest, selection: Selection, by: str, key: str) -> str:
+def _drill_down_link(request: SignedInRequest, selection: Selection, by: str, key: str) -> str:
     if key in ("", OTHERS):
         return ""
     query = request.GET.copy()
     for name in ("page", "sort"):
         query.pop(name, None)
-    query["by"] = _NARROWER.get(by, "owner")
+    query["by"] = _DRILL_DOWN.get(by, "owner")
     if by == "day":
         query["from"] = query["to"] = key
     elif by == "month":

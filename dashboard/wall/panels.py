@@ -43,11 +43,37 @@ from jobs.usage.models import Resize
 from jobs.usage.periods import milliseconds
 from jobs.usage.runs import holds_of, resizes_of, spans_of
 
-# The part of the fleet that a display shows.
+MAX_ROWS = 24  # more than any screen has room for; the browser counts those that do not fit
+
+MAX_LABELLED_GPUS = 32
+MAX_LABELLED_NODES = 8
+MAX_CELLS = 640
+MAX_CELLS_OF_A_NODE = 64
+MAX_SQUARES = 360
+MAX_BANDS = 6
+_CELL_CLASSES = {
+    GpuState.FREE: "free",
+    GpuState.ALLOCATED: "used",
+    GpuState.SHARED: "used",
+    GpuState.UNAVAILABLE: "out",
+}
+
+_KIND_LABELS = {JobKind.BATCH: "Batch job"}
+
+DAY = 86_400
+USE_CACHE_SECONDS = 60
+_USE_COLUMNS = (FleetColumn.UTIL_PCT, FleetColumn.MEASURED_GPUS)
+
+_VIEWER = Actor(0, "", Role.VIEWER)
+
+# The panel has these from the fleet itself, without an alert's delay; a stale provider has the banner.
+_SHOWN_ALREADY = ("gpu_fault", "node_down", "provider_stale")
 
 
 @dataclass
 class Scope:
+    """The part of the fleet that a display shows."""
+
     sources: list[Freshness]
     everything: bool  # the display is not limited to chosen providers
     hide_names: bool
@@ -63,7 +89,7 @@ class Scope:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """Each machine once. A duplicate stands in where the provider that it yields to is not shown."""
+        """Each machine once. A duplicate node is used where the machine's primary provider is not shown."""
         listed = Node.objects.filter(provider__in=self.names, retired_at=None).order_by("sort_name", "pk")
         listed = listed.defer("details", "ref").prefetch_related("provider")
         nodes = list(listed.filter(duplicate=False))
@@ -91,7 +117,7 @@ class Scope:
         return whole
 
     def jobs(self, which: Q) -> QuerySet[Job]:
-        """Each workload once. A server counts itself where the job that it runs as is not shown."""
+        """Each workload once. A server counts only where the job that it runs as is not shown."""
         live = Job.objects.filter(which, provider__in=self.names)
         if self.everything:
             return workloads(live)
@@ -99,25 +125,12 @@ class Scope:
         return workloads(live) | live.filter(pk__in=elsewhere.values("front"))
 
 
-# What each panel shows, as plain values. No model reaches a template, so a hidden name cannot slip into one.
-
-MOST_ROWS = 24  # more than any screen has room for; the browser counts those that do not fit
-
-
 # Free GPUs by model, and the grid.
-
-MOST_LABELLED_GPUS = 32
-MOST_LABELLED_NODES = 8
-MOST_CELLS = 640
-MOST_CELLS_OF_A_NODE = 64
-MOST_SQUARES = 360
-MOST_BANDS = 6
-_LOOKS = {GpuState.FREE: "free", GpuState.ALLOCATED: "used", GpuState.SHARED: "used", GpuState.UNAVAILABLE: "out"}
 
 
 @dataclass(frozen=True)
 class Cell:
-    look: str
+    css: str
     util: float | None = None
 
 
@@ -129,30 +142,30 @@ class Tile:
     cells: list[Cell]
 
 
-def _names(scope: Scope) -> dict[str, str]:
+def _model_names(scope: Scope) -> dict[str, str]:
     return distinct_names(pool.model for pool in scope.pools) | {"": "Unnamed"}
 
 
 def free_panel(scope: Scope) -> Context:
     # Those with a free GPU come first, since the last rows may not fit.
     pools: list[Pool] = sorted(scope.pools, key=lambda pool: not pool.free)
-    names = _names(scope)
+    names = _model_names(scope)
     return {
-        "rows": [(names[pool.model], pool) for pool in pools[:MOST_ROWS]],
+        "rows": [(names[pool.model], pool) for pool in pools[:MAX_ROWS]],
         "total": len(pools),
         "digits": min(4, len(str(max((pool.free or 0 for pool in pools), default=0)))),
     }
 
 
 def grid_panel(scope: Scope) -> Context:
-    """A cell for each GPU while they can be told apart, then a square for each node, then for several."""
+    """A cell for each GPU while the cells are large enough to see, then a square for each node, then for several."""
     nodes = [node for node in scope.nodes if node.gpus]
-    labelled = scope.whole.total <= MOST_LABELLED_GPUS and len(nodes) <= MOST_LABELLED_NODES
+    labelled = scope.whole.total <= MAX_LABELLED_GPUS and len(nodes) <= MAX_LABELLED_NODES
     bands = _bands(scope, nodes, _use_now(scope, nodes) if labelled else {})
     tiles = [tile for band in bands.values() for tile in band]
-    if scope.whole.total <= MOST_CELLS and all(len(tile.cells) <= MOST_CELLS_OF_A_NODE for tile in tiles):
+    if scope.whole.total <= MAX_CELLS and all(len(tile.cells) <= MAX_CELLS_OF_A_NODE for tile in tiles):
         return {"bands": list(bands.items()), "labelled": labelled, "whole": scope.whole}
-    each = math.ceil(len(tiles) / MOST_SQUARES)
+    each = math.ceil(len(tiles) / MAX_SQUARES)
     squares = [
         (name, [_square(band[start : start + each]) for start in range(0, len(band), each)])
         for name, band in bands.items()
@@ -161,16 +174,16 @@ def grid_panel(scope: Scope) -> Context:
 
 
 def _bands(scope: Scope, nodes: list[Node], use: dict[tuple[int, int], float | None]) -> dict[str, list[Tile]]:
-    named = scope.pools if len(scope.pools) <= MOST_BANDS else scope.pools[: MOST_BANDS - 1]
-    shown = _names(scope)
+    named = scope.pools if len(scope.pools) <= MAX_BANDS else scope.pools[: MAX_BANDS - 1]
+    shown = _model_names(scope)
     names = {pool.model.lower(): shown[pool.model] for pool in named}
     others = f"{len(scope.pools) - len(named):,} others"
     bands: dict[str, list[Tile]] = {name: [] for name in (*names.values(), others)}
     for node in nodes:
         cells = defaultdict(list)
         for gpu in node.slots:
-            look = _LOOKS.get(GpuState(gpu_state(gpu["state"], node.provider_id not in scope.stale)), "unknown")
-            cells[names.get(gpu["model"].lower(), others)].append(Cell(look, use.get((node.pk, gpu["index"]))))
+            css = _CELL_CLASSES.get(GpuState(gpu_state(gpu["state"], node.provider_id not in scope.stale)), "unknown")
+            cells[names.get(gpu["model"].lower(), others)].append(Cell(css, use.get((node.pk, gpu["index"]))))
         for name, its_cells in cells.items():
             bands[name].append(Tile(node.name, its_cells))
     return {name: tiles for name, tiles in bands.items() if tiles}
@@ -185,19 +198,17 @@ def _use_now(scope: Scope, nodes: list[Node]) -> dict[tuple[int, int], float | N
 
 
 def _square(tiles: list[Tile]) -> tuple[int, list[tuple[str, int, int]]]:
-    """Its height, and the look, top and height of each layer."""
-    counts = Counter(cell.look for tile in tiles for cell in tile.cells)
+    """The square's height, and the CSS class, top and height of each layer."""
+    counts = Counter(cell.css for tile in tiles for cell in tile.cells)
     layers, top = [], 0
-    for look in ("free", "unknown", "out", "used"):
-        if counts[look]:
-            layers.append((look, top, counts[look]))
-            top += counts[look]
+    for css in ("free", "unknown", "out", "used"):
+        if counts[css]:
+            layers.append((css, top, counts[css]))
+            top += counts[css]
     return top, layers
 
 
 # Running and waiting jobs, and servers that are starting.
-
-_KINDS = {JobKind.BATCH: "Batch job"}
 
 
 def jobs_panel(scope: Scope) -> Context:
@@ -211,14 +222,14 @@ def jobs_panel(scope: Scope) -> Context:
 
 
 def _queue(scope: Scope, jobs: QuerySet[Job]) -> Context:
-    """Totals count array tasks. `vague` rows have an unknown size, which makes the totals lower bounds."""
+    """Totals count array tasks. `unsized` rows have an unknown size, which makes the totals lower bounds."""
     tasks = Cast(Coalesce("tasks", 1), BigIntegerField())
     totals = jobs.aggregate(
         total=Sum(tasks, default=0),
         gpu_count=Sum(tasks * Coalesce("gpus", 0), default=0),
-        vague=Count("pk", filter=Q(tasks=None) | Q(gpus=None)),
+        unsized=Count("pk", filter=Q(tasks=None) | Q(gpus=None)),
     )
-    first = list(jobs.values_list("pk", flat=True)[:MOST_ROWS])  # sorting whole rows is far slower
+    first = list(jobs.values_list("pk", flat=True)[:MAX_ROWS])  # sorting whole rows is far slower
     found = Job.objects.select_related("front").in_bulk(first)
     return {**totals, "rows": [_job_row(scope, found[pk]) for pk in first if pk in found]}
 
@@ -228,7 +239,7 @@ def _job_row(scope: Scope, job: Job) -> Context:
     waiting = job.state == JobState.QUEUED
     state = "" if waiting or job.state == JobState.RUNNING else job.state
     return {
-        **_naming(scope, known_as, state, job.reason if waiting else ""),
+        **_job_titles(scope, known_as, state, job.reason if waiting else ""),
         "gpus": job.gpus,
         "tasks": 1 if job.tasks is None else job.tasks,
         "since": job.queued_at if waiting else job.started_at,
@@ -236,10 +247,10 @@ def _job_row(scope: Scope, job: Job) -> Context:
     }
 
 
-def _naming(scope: Scope, job: Job, state: str = "", reason: str = "") -> Context:
+def _job_titles(scope: Scope, job: Job, state: str = "", reason: str = "") -> Context:
     provider = scope.names[job.provider_id]
     if scope.hide_names:
-        title, parts = _KINDS.get(JobKind(job.kind), job.kind.capitalize()), [state, provider]
+        title, parts = _KIND_LABELS.get(JobKind(job.kind), job.kind.capitalize()), [state, provider]
     else:
         title, parts = job.name or job.label, [state, job.owner, reason[:120] or provider]
     return {"title": title, "about": " · ".join(filter(None, parts))}
@@ -247,12 +258,12 @@ def _naming(scope: Scope, job: Job, state: str = "", reason: str = "") -> Contex
 
 def servers_panel(scope: Scope) -> Context:
     starting = Job.objects.filter(STARTING, kind=JobKind.SERVER, provider__in=scope.names)
-    starting = starting.exclude(front__provider__in=scope.names)  # a hub's server speaks for its pod
-    servers = list(starting.order_by(F("queued_at").asc(nulls_last=True), "pk")[:MOST_ROWS])
+    starting = starting.exclude(front__provider__in=scope.names)  # a hub's server already represents its pod
+    servers = list(starting.order_by(F("queued_at").asc(nulls_last=True), "pk")[:MAX_ROWS])
     starts = starts_of(servers, backing_jobs(servers))
     rows = [
         {
-            **_naming(scope, job),
+            **_job_titles(scope, job),
             "step": start.steps[-1].words if start.steps else "Starting",
             "progress": job.progress,
             "since": job.queued_at,
@@ -267,12 +278,8 @@ def servers_panel(scope: Scope) -> Context:
 
 # Use over 24 hours: the GPUs that jobs held, and how hard the measured ones worked.
 
-DAY = 86_400
-KEPT_SECONDS = 60
-_USE_COLUMNS = (FleetColumn.UTIL_PCT, FleetColumn.MEASURED_GPUS)
 
-
-class Stretch(NamedTuple):
+class Interval(NamedTuple):
     start: float  # epoch seconds
     end: float
     gpus: int
@@ -280,40 +287,40 @@ class Stretch(NamedTuple):
 
 
 def use_panel(scope: Scope) -> Context:
-    """It reads a day of attempts and moves slowly, so it outlives the pictures that it is part of."""
+    """Cached for longer than a picture, because it reads a day of attempts and changes slowly."""
     key = f"wall-use:{hash((tuple(scope.names), tuple(sorted(scope.stale)), scope.everything))}"
     panel: Context | None = cache.get(key)
     if panel is None:
-        cache.set(key, panel := _charts(scope), KEPT_SECONDS)
+        cache.set(key, panel := _use_charts(scope), USE_CACHE_SECONDS)
     return panel
 
 
-def _charts(scope: Scope) -> Context:
+def _use_charts(scope: Scope) -> Context:
     now = int(time.time())
     series = list(Series.objects.filter(provider__in=scope.names))
-    intervals = [feed.interval for item in scope.sources for feed in item.feeds if feed.name == "metrics"]
-    window = Window(series, now - DAY, now + 1, max(intervals, default=0))
+    periods = [feed.interval for item in scope.sources for feed in item.feeds if feed.name == "metrics"]
+    window = Window(series, now - DAY, now + 1, max(periods, default=0))
     use, weights = ([window.line(item, column) for item in series] for column in _USE_COLUMNS)
     charts = [
-        Chart("GPUs held", "", window, [Line("", _held(scope, window, now), [])]),
+        Chart("GPUs held", "", window, [Line("", _gpus_held(scope, window, now), [])]),
         Chart("Mean use", "%", window, [averaged("", use, weights)]),
     ]
-    drawn = [_drawing(chart) for chart in charts if any(value is not None for value in chart.lines[0].means)]
+    drawn = [_area_chart(chart) for chart in charts if any(value is not None for value in chart.lines[0].means)]
     return {"charts": drawn, "empty": not drawn}
 
 
-def _held(scope: Scope, window: Window, now: int) -> Points:
-    """At each point's moment. Not known before the first run on record, nor since a provider went stale."""
+def _gpus_held(scope: Scope, window: Window, now: int) -> Points:
+    """The GPUs held at each point. Not known before the first run on record, nor since a provider went stale."""
     start = datetime.fromtimestamp(window.start, UTC)
-    stretches: list[Stretch] = []
+    intervals: list[Interval] = []
     for recent in (Q(state__in=LIVE_STATES), Q(ended_at__gt=start) & ~Q(state__in=LIVE_STATES)):  # one index each
         jobs = Job.objects.filter(recent, provider__in=scope.names)
         counted = Q(covered=False)
         if not scope.everything:  # the job that covers a server may not be shown
             shown = Job.objects.filter(provider__in=scope.names, front__isnull=False)
             counted |= ~Q(job__in=shown.values("front"))
-        stretches += _stretches(Attempt.objects.filter(counted, job__in=jobs.values("pk"), started_at__isnull=False))
-    if not stretches:
+        intervals += _intervals(Attempt.objects.filter(counted, job__in=jobs.values("pk"), started_at__isnull=False))
+    if not intervals:
         return []
 
     def position(moment: float) -> int:
@@ -322,21 +329,21 @@ def _held(scope: Scope, window: Window, now: int) -> Points:
         return max(0, min(last, math.ceil((moment - window.start) / window.step)))
 
     changes = [0] * (window.count + 1)
-    for began, end, gpus, _ in stretches:
+    for began, end, gpus, _ in intervals:
         first = position(began)
         changes[first] += gpus
         changes[max(first, position(end))] -= gpus
-    holders = {item.provider for item in stretches} & scope.stale
+    holders = {item.provider for item in intervals} & scope.stale
     lost = [position(item.as_of.timestamp()) for item in scope.sources if item.as_of and item.provider.pk in holders]
-    known = range(position(min(item.start for item in stretches)), min(lost, default=window.count))
+    known = range(position(min(item.start for item in intervals)), min(lost, default=window.count))
     return [held if at in known else None for at, held in enumerate(accumulate(changes[:-1]))]
 
 
-def _stretches(attempts: QuerySet[Attempt]) -> Iterator[Stretch]:
+def _intervals(attempts: QuerySet[Attempt]) -> Iterator[Interval]:
     """A run that changed size is cut as it is for billing. Most never did, and their allocations need not be read."""
-    let_go = Q(ended_at__lt=Coalesce(OuterRef("ended_at"), UNTIL_IT_RUNS))
+    released = Q(ended_at__lt=Coalesce(OuterRef("ended_at"), UNTIL_IT_RUNS))
     resized = Exists(Resize.objects.filter(attempt=OuterRef("pk")))
-    changed = resized | Exists(Allocation.objects.filter(let_go, attempt=OuterRef("pk")))
+    changed = resized | Exists(Allocation.objects.filter(released, attempt=OuterRef("pk")))
     columns = ("pk", "started_at", Coalesce("ended_at", "job__ended_at"), "gpus", "job__provider", "changed")
     rows = list(attempts.annotate(changed=changed).values_list(*columns))
     holds, resizes = {}, {}
@@ -348,15 +355,17 @@ def _stretches(attempts: QuerySet[Attempt]) -> Iterator[Stretch]:
             spans = spans_of(
                 milliseconds(started), milliseconds(ended), "", gpus, holds.get(pk, ()), resizes.get(pk, ())
             )
-            yield from (Stretch(span.start / 1000, span.end / 1000, span.gpus, provider) for span in spans if span.gpus)
+            yield from (
+                Interval(span.start / 1000, span.end / 1000, span.gpus, provider) for span in spans if span.gpus
+            )
         elif gpus:
-            yield Stretch(started.timestamp(), ended.timestamp(), gpus, provider)
+            yield Interval(started.timestamp(), ended.timestamp(), gpus, provider)
 
 
-def _drawing(chart: Chart) -> Context:
+def _area_chart(chart: Chart) -> Context:
     points = chart.lines[0].means
     line = svg_path(points, chart.top)
-    # Each unbroken stretch is filled down to the axis by itself, so that a gap stays a gap.
+    # Each unbroken segment is filled down to the axis by itself, so that a gap stays a gap.
     area = re.sub(r"M(\d+) [^M]*", r"\g<0>V100H\1Z", line)
     peak = max(value for value in points if value is not None)
     return {
@@ -372,19 +381,17 @@ def _drawing(chart: Chart) -> Context:
 
 # The quotas that are nearest to their limits.
 
-_ONLOOKER = Actor(0, "", Role.VIEWER)
-
 
 def quotas_panel(scope: Scope) -> Context:
     measured = Q(limit__gt=0, used__isnull=False) | Q(remaining__isnull=False)
     limiting = Quota.objects.filter(measured, provider__in=scope.names, unlimited=False)
     share = (F("used") + Coalesce("reserved", 0.0)) / NullIf("limit", 0.0)
-    quotas = list(limiting.order_by(share.desc(nulls_last=True), "pk")[:MOST_ROWS])
-    rows = [_row(scope, *pair) for pair in zip(quotas, quota_rows(_ONLOOKER, quotas, scope.sources), strict=True)]
+    quotas = list(limiting.order_by(share.desc(nulls_last=True), "pk")[:MAX_ROWS])
+    rows = [_quota_row(scope, *pair) for pair in zip(quotas, quota_rows(_VIEWER, quotas, scope.sources), strict=True)]
     return {"rows": rows, "total": limiting.count(), "empty": not rows}
 
 
-def _row(scope: Scope, quota: Quota, row: QuotaRow) -> Context:
+def _quota_row(scope: Scope, quota: Quota, row: QuotaRow) -> Context:
     provider = scope.names[quota.provider_id]
     # A title can hold a name too, as in "GPUs in PROJECT".
     title, about = (
@@ -402,15 +409,12 @@ def _row(scope: Scope, quota: Quota, row: QuotaRow) -> Context:
     }
 
 
-# Faults and alerts, the gravest first.
-
-# The panel has these from the fleet itself, without an alert's delay; a stale provider has the banner.
-_SHOWN_ALREADY = ("gpu_fault", "node_down", "provider_stale")
+# Faults and alerts, the most severe first.
 
 
 @dataclass(frozen=True)
-class Trouble:
-    grave: bool
+class Problem:
+    critical: bool
     title: str
     about: str
     since: datetime | None
@@ -418,30 +422,30 @@ class Trouble:
 
 def alerts_panel(scope: Scope) -> Context:
     found = [*_faults(scope), *_incidents(scope), *_nodes_out(scope), *_alerts(scope)]
-    found.sort(key=lambda item: (not item.grave, -item.since.timestamp() if item.since else 0))
+    found.sort(key=lambda item: (not item.critical, -item.since.timestamp() if item.since else 0))
     return {
-        "rows": found[:MOST_ROWS],
+        "rows": found[:MAX_ROWS],
         "total": len(found),
-        "grave": any(item.grave for item in found),
+        "critical": any(item.critical for item in found),
         "all_current": bool(scope.sources) and not scope.stale,
     }
 
 
-def _alerts(scope: Scope) -> list[Trouble]:
+def _alerts(scope: Scope) -> list[Problem]:
     found = alerts.Alert.objects.open().unsilenced().exclude(kind__in=_SHOWN_ALREADY).order_by("pk")
     if not scope.everything:  # one with no provider, such as a budget's, is about the whole fleet
         found = found.filter(provider__in=scope.names)
     rows = found.values_list("severity", "anonymous_title" if scope.hide_names else "title", "unknown", "raised_at")
     return [
-        Trouble(severity == alerts.Severity.CRITICAL, title, "No current data" if unknown else "", since)
+        Problem(severity == alerts.Severity.CRITICAL, title, "No current data" if unknown else "", since)
         for severity, title, unknown, since in rows
     ]
 
 
-def _faults(scope: Scope) -> list[Trouble]:
+def _faults(scope: Scope) -> list[Problem]:
     names = {node.machine_id: node.name for node in scope.nodes}
     return [
-        Trouble(
+        Problem(
             fault.severity == Severity.FAULT,
             f"GPU {fault.gpu_index} of {names[fault.machine_id]} has a {fault.severity}",
             describe_fault(fault.kind, fault.code).title,
@@ -452,9 +456,9 @@ def _faults(scope: Scope) -> list[Trouble]:
     ]
 
 
-def _nodes_out(scope: Scope) -> list[Trouble]:
+def _nodes_out(scope: Scope) -> list[Problem]:
     return [
-        Trouble(
+        Problem(
             node.state == NodeState.DOWN,
             f"The state of {node} is not known" if node.state == NodeState.UNKNOWN else f"{node} is {node.state}",
             "" if scope.hide_names else node.reason[:120],
@@ -465,9 +469,9 @@ def _nodes_out(scope: Scope) -> list[Trouble]:
     ]
 
 
-def _incidents(scope: Scope) -> list[Trouble]:
+def _incidents(scope: Scope) -> list[Problem]:
     return [
-        Trouble(
+        Problem(
             item.critical, f"{provider} reports an incident", "" if scope.hide_names else item.title, item.started_at
         )
         for provider in Provider.objects.filter(pk__in=scope.names, kind__in=kinds())

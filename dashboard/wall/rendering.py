@@ -1,4 +1,4 @@
-"""A wall's picture, drawn once for all the displays that show the same things."""
+"""A wall's picture: its panels arranged on screens, drawn once for all the displays that show the same things."""
 
 import hashlib
 import re
@@ -12,15 +12,13 @@ from django.core.cache import cache
 from django.template.loader import render_to_string
 
 from dashboard.live import Context
-from dashboard.wall import panels as panels_
+from dashboard.wall import panels
 from dashboard.wall.models import Display, Panel
 from dashboard.wall.panels import Scope
 from fleet.models import ChangeCounter
 from fleet.polling.freshness import freshness
 
-# Which panels share a screen, and where each stands on it.
-
-MOST_ON_A_SCREEN = 3
+MAX_PANELS_ON_A_SCREEN = 3
 SHORT_LIST = 2
 _GROUPS = ((Panel.FREE, Panel.GRID, Panel.USE), (Panel.JOBS,), (Panel.SERVERS, Panel.QUOTAS, Panel.ALERTS))
 _COLUMNS = ((Panel.FREE,), (Panel.GRID, Panel.USE, Panel.JOBS), (Panel.SERVERS, Panel.QUOTAS), (Panel.ALERTS,))
@@ -29,40 +27,39 @@ _CROWDED = ((Panel.FREE, Panel.QUOTAS), (Panel.GRID, Panel.JOBS), (Panel.USE, Pa
 
 Screen = list[list[Panel]]  # its columns
 
+REUSE_FACTOR = 20  # a picture is kept for this many times as long as it took to draw, however much has changed
+MAX_REUSE = 20  # seconds
+REDRAW_EVERY = 30  # seconds, for what changes with time alone, such as a start that becomes slow
+TOPICS = ("providers", "nodes", "jobs", "metrics", "quotas", "alerts")
+_PANELS: dict[str, Callable[[Scope], Context]] = {
+    Panel.FREE: panels.free_panel,
+    Panel.GRID: panels.grid_panel,
+    Panel.USE: panels.use_panel,
+    Panel.JOBS: panels.jobs_panel,
+    Panel.SERVERS: panels.servers_panel,
+    Panel.QUOTAS: panels.quotas_panel,
+    Panel.ALERTS: panels.alerts_panel,
+}
+_TICKING = re.compile(r"(<time[^>]*>)[^<]*")  # the browser keeps these texts current by itself
+_drawing = threading.Lock()
 
-def screens(panels: Sequence[str], *, rotating: bool, short_lists: bool) -> list[Screen]:
-    """With `short_lists`, servers, quotas and alerts are too few to fill a screen."""
-    if len(panels) <= MOST_ON_A_SCREEN:
-        return [_screen(panels)]
+
+def screens(shown: Sequence[str], *, rotating: bool, short_lists: bool) -> list[Screen]:
+    """Which panels share each screen. With `short_lists`, servers, quotas and alerts are too few to fill one."""
+    if len(shown) <= MAX_PANELS_ON_A_SCREEN:
+        return [_screen(shown)]
     if not rotating:
-        return [_screen(panels, crowded=True)]
-    fleet, jobs, lists = ([panel for panel in group if panel in panels] for group in _GROUPS)
+        return [_screen(shown, crowded=True)]
+    fleet, jobs, lists = ([panel for panel in group if panel in shown] for group in _GROUPS)
     groups = [fleet, jobs + lists] if short_lists else [fleet, jobs, lists]
     return [_screen(group) for group in groups if group]
 
 
-def _screen(panels: Sequence[str], *, crowded: bool = False) -> Screen:
-    wide = Panel.JOBS in panels or Panel.GRID in panels
+def _screen(shown: Sequence[str], *, crowded: bool = False) -> Screen:
+    wide = Panel.JOBS in shown or Panel.GRID in shown
     plan = _CROWDED if crowded else _BESIDE_JOBS if wide else _COLUMNS
-    columns = ([panel for panel in column if panel in panels] for column in plan)
+    columns = ([panel for panel in column if panel in shown] for column in plan)
     return [column for column in columns if column]
-
-
-REST_FACTOR = 20  # a picture is kept for this many times as long as it took to draw, however much has changed
-LONGEST_REST = 20  # seconds
-REDRAW_EVERY = 30  # seconds, for what changes with time alone, such as a start that becomes slow
-TOPICS = ("providers", "nodes", "jobs", "metrics", "quotas", "alerts")
-_PANELS: dict[str, Callable[[Scope], Context]] = {
-    Panel.FREE: panels_.free_panel,
-    Panel.GRID: panels_.grid_panel,
-    Panel.USE: panels_.use_panel,
-    Panel.JOBS: panels_.jobs_panel,
-    Panel.SERVERS: panels_.servers_panel,
-    Panel.QUOTAS: panels_.quotas_panel,
-    Panel.ALERTS: panels_.alerts_panel,
-}
-_TICKING = re.compile(r"(<time[^>]*>)[^<]*")  # the browser keeps these texts current by itself
-_drawing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -86,23 +83,23 @@ def short_hash(*parts: object) -> str:
 def picture_of(display: Display) -> Picture:
     sources = freshness()
     if not display.all_providers:
-        chosen = set(display.providers.values_list("pk", flat=True))
-        sources = [item for item in sources if item.provider.pk in chosen]
+        provider_ids = set(display.providers.values_list("pk", flat=True))
+        sources = [item for item in sources if item.provider.pk in provider_ids]
     scope = Scope(sources, display.all_providers, display.hides_names)
-    panels, rotating = [panel for panel in Panel.values if panel in display.panels], display.rotate_seconds > 0
+    chosen, rotating = [panel for panel in Panel.values if panel in display.panels], display.rotate_seconds > 0
     # What is in the key takes effect at once: the display's choices, and a provider that goes stale.
-    standing = [(item.provider.pk, item.status, [feed.stale for feed in item.feeds]) for item in sources]
-    key = f"wall:{short_hash(standing, scope.everything, scope.hide_names, panels, rotating)}"
+    statuses = [(item.provider.pk, item.status, [feed.stale for feed in item.feeds]) for item in sources]
+    key = f"wall:{short_hash(statuses, scope.everything, scope.hide_names, chosen, rotating)}"
     counters = list(ChangeCounter.objects.filter(topic__in=TOPICS).order_by("topic").values_list("topic", "value"))
     as_of = min((item.as_of for item in sources if item.as_of), default=None)
 
-    def standing_picture() -> Picture | None:
+    def reusable_picture() -> Picture | None:
         kept: Picture | None = cache.get(key)
         if kept and kept.counters == counters and kept.age < REDRAW_EVERY:
             return replace(kept, as_of=as_of)
-        return kept if kept and kept.age < min(LONGEST_REST, REST_FACTOR * kept.took) else None
+        return kept if kept and kept.age < min(MAX_REUSE, REUSE_FACTOR * kept.took) else None
 
-    if picture := standing_picture():
+    if picture := reusable_picture():
         return picture
     previous: Picture | None = cache.get(key)
     # While another thread draws, the previous picture will do: waiting for it would tie up the web threads.
@@ -110,9 +107,9 @@ def picture_of(display: Display) -> Picture:
         assert previous
         return previous
     try:
-        if not (picture := standing_picture()):
+        if not (picture := reusable_picture()):
             began = time.thread_time()
-            html = _draw(scope, panels, rotating)
+            html = _draw(scope, chosen, rotating)
             digest = short_hash(_TICKING.sub(r"\1", html))
             picture = Picture(html, digest, as_of, counters, time.monotonic(), time.thread_time() - began)
             cache.set(key, picture, REDRAW_EVERY + 10)
@@ -122,26 +119,26 @@ def picture_of(display: Display) -> Picture:
 
 
 def _draw(scope: Scope, chosen: list[str], rotating: bool) -> str:
-    panels = {name: _PANELS[name](scope) for name in chosen}
+    contents = {name: _PANELS[name](scope) for name in chosen}
     # A panel with nothing to say leaves its room to the others.
-    shown = [name for name in chosen if not panels[name].get("empty")] or chosen
+    shown = [name for name in chosen if not contents[name].get("empty")] or chosen
     if not scope.whole.total:
         shown = [name for name in shown if name not in (Panel.FREE, Panel.GRID)] or shown
-    lengths = [panels[name]["total"] for name in shown if name in (Panel.SERVERS, Panel.QUOTAS, Panel.ALERTS)]
+    lengths = [contents[name]["total"] for name in shown if name in (Panel.SERVERS, Panel.QUOTAS, Panel.ALERTS)]
     short_lists = max(lengths, default=0) <= SHORT_LIST
     arranged = [
-        [[(name, f"wall/{name}.html", panels[name]) for name in column] for column in screen]
+        [[(name, f"wall/{name}.html", contents[name]) for name in column] for column in screen]
         for screen in screens(shown, rotating=rotating, short_lists=short_lists)
     ]
-    away = [item for item in scope.sources if item.stale]
+    stale_providers = [item for item in scope.sources if item.stale]
     context = {
         "screens": arranged,
-        "crowded": not rotating and len(shown) > MOST_ON_A_SCREEN,
+        "crowded": not rotating and len(shown) > MAX_PANELS_ON_A_SCREEN,
         "any_provider": bool(scope.sources),
         "whole": scope.whole if scope.whole.total and {Panel.FREE, Panel.GRID}.intersection(chosen) else None,
-        "jobs": panels.get(Panel.JOBS),
-        "trouble": panels.get(Panel.ALERTS),
-        "away": [item.provider.name + " (paused)" * item.provider.paused for item in away],
-        "away_since": min((item.as_of for item in away if item.as_of), default=None),
+        "jobs": contents.get(Panel.JOBS),
+        "problems": contents.get(Panel.ALERTS),
+        "stale_providers": [item.provider.name + " (paused)" * item.provider.paused for item in stale_providers],
+        "stale_since": min((item.as_of for item in stale_providers if item.as_of), default=None),
     }
     return re.sub(r"\n\s*", "\n", render_to_string("wall/picture.html", context))

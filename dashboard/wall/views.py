@@ -1,4 +1,4 @@
-"""The wall itself. Its templates get no request, so it is the same whoever is signed in, and sets no cookie."""
+"""The wall, and the admins' pages for displays."""
 
 import time
 from functools import cache
@@ -36,11 +36,14 @@ def release() -> str:
 @csrf_exempt  # so that a POST gets a plain 405
 @require_safe
 def wall(request: HttpRequest, secret: str) -> HttpResponse:
-    """The page, or with X-Wall-Version its refresh: 204 if that version still stands."""
+    """The page or, with X-Wall-Version, its refresh, which is 204 if that version is still current.
+
+    Its templates get no request, so it is the same whoever is signed in, and it sets no cookie.
+    """
     display = Display.opened_by(secret.removesuffix("/"))
     if display is None:
         return HttpResponse(render_to_string("wall/page.html"), status=404, headers={"X-Wall-Gone": "1"})
-    _note_visit(display)
+    _record_visit(display)
     picture = picture_of(display)
     status = {
         "version": short_hash(picture.digest, display.name, display.theme, display.rotate_seconds, release()),
@@ -53,13 +56,13 @@ def wall(request: HttpRequest, secret: str) -> HttpResponse:
     if seen == status["version"]:
         return HttpResponse(status=204, headers=headers)
     if seen is None and request.GET.get("release") == release():
-        # A display fetches this before it reloads, and then finds it in its cache even if we have gone away.
+        # A display fetches this before it reloads, and then finds it in its cache even if the server is down.
         headers["Cache-Control"] = f"private, max-age={RELOAD_SECONDS}"
     context = {"display": display, "picture": mark_safe(picture.html), "status": status, "simulated": settings.DEMO}
     return HttpResponse(render_to_string(f"wall/{'page' if seen is None else 'frame'}.html", context), headers=headers)
 
 
-def _note_visit(display: Display) -> None:
+def _record_visit(display: Display) -> None:
     now = timezone.now()
     if display.seen_at is None or now - display.seen_at > SEEN_EVERY:
         Display.objects.filter(pk=display.pk).update(seen_at=now)

@@ -11,17 +11,17 @@
   const frame = document.getElementById("frame");
   const outage = document.getElementById("outage");
   const gone = document.getElementById("gone");
-  const state = wall.dataset; // version, release, data (the time of the oldest) and now, as last heard
+  const state = wall.dataset; // version, release, data (the time of the oldest) and now, from the last reply
   if (!state.release) return; // the link was not valid to begin with
 
-  let heardAt = performance.now();
+  let repliedAt = performance.now();
   let failures = 0;
   let refreshing = false;
   let timer;
   let screen = 0;
   let screenSince = performance.now();
 
-  const now = () => state.now * 1000 + performance.now() - heardAt;
+  const now = () => state.now * 1000 + performance.now() - repliedAt;
 
   // Times
 
@@ -105,13 +105,13 @@
   }
 
   function tick() {
-    const lost = gone.hidden && (failures > 1 || performance.now() - heardAt > SILENCE_MS);
+    const lost = gone.hidden && (failures > 1 || performance.now() - repliedAt > SILENCE_MS);
     const seconds = Number(frame.firstElementChild?.dataset.rotate);
-    const turning = seconds > 0 && performance.now() - screenSince >= seconds * 1000;
-    if (turning) [screen, screenSince] = [screen + 1, performance.now()];
+    const rotating = seconds > 0 && performance.now() - screenSince >= seconds * 1000;
+    if (rotating) [screen, screenSince] = [screen + 1, performance.now()];
     const changed = outage.hidden === lost;
     outage.hidden = !lost;
-    if (turning || changed) show();
+    if (rotating || changed) show();
     else showTimes();
   }
 
@@ -131,7 +131,7 @@
   // A reload that fails leaves the browser's error page up for good. So the new page and its files are fetched
   // first, and the reload finds them in the cache.
   async function reloadFor(release) {
-    if (location.search && performance.now() < RELOAD_GAP_MS) return; // servers of two releases may take turns
+    if (location.search && performance.now() < RELOAD_GAP_MS) return; // servers of two releases may alternate
     const address = `${location.pathname}?release=${encodeURIComponent(release)}`;
     const page = await get(address, { cache: "reload" });
     if (!page.ok || page.headers.get("X-Wall-Release") !== release) return;
@@ -144,7 +144,7 @@
   }
 
   // False for whatever is not our server's answer, such as a proxy's error page.
-  async function ask() {
+  async function fetchPicture() {
     const reply = await get(location.pathname, { cache: "no-store", headers: { "X-Wall-Version": state.version } });
     const header = (name) => reply.headers.get(`X-Wall-${name}`);
     if (header("Gone")) {
@@ -158,7 +158,7 @@
       return false;
     }
     if (reply.status === 200 && !reply.text.trimEnd().endsWith("</div>")) return false; // cut short
-    heardAt = performance.now();
+    repliedAt = performance.now();
     Object.assign(state, { version: header("Version"), data: header("Data") ?? "", now: header("Now") });
     if (reply.status === 200) {
       gone.hidden = true;
@@ -172,7 +172,7 @@
     if (refreshing) return;
     refreshing = true;
     clearTimeout(timer);
-    failures = (await ask().catch(() => false)) ? 0 : failures + 1;
+    failures = (await fetchPicture().catch(() => false)) ? 0 : failures + 1;
     refreshing = false;
     timer = setTimeout(refresh, REFRESH_MS);
     tick();

@@ -24,7 +24,7 @@ HTML = {"Content-Type": "text/html"}
 @pytest.fixture
 def server(transactional_db, monkeypatch):
     monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")  # Playwright keeps an event loop in this thread
-    monkeypatch.setattr(rendering, "REST_FACTOR", 0)
+    monkeypatch.setattr(rendering, "REUSE_FACTOR", 0)
     cache.clear()
     with closing(WallServer()) as running:
         yield running

@@ -39,7 +39,7 @@ def refresh(client, path, version, **headers):
 
 
 def test_no_view_asks_more_as_the_fleet_grows(browse, api, slurm, poll, measure, monkeypatch):
-    monkeypatch.setattr("dashboard.wall.rendering.REST_FACTOR", 0)
+    monkeypatch.setattr("dashboard.wall.rendering.REUSE_FACTOR", 0)
     monkeypatch.setattr("dashboard.api.nodes.NODES_AT_FIRST", 2)
     client, wall = browse("operator", "alice"), Display.add("hall")
 

@@ -107,7 +107,7 @@ def test_a_server_and_its_pod_are_one_workload(add_script, poll, api, browse, po
     assert {job["native_id"] for job in api.items("jobs")} == {"alice/", "uid-2"}
     assert api.items("jobs?provider=cluster")[0]["front_id"] == api.job("alice/")["id"]
     alice = browse("researcher", "alice")
-    assert alice.get("/").context["running"] == {"count": 2, "gpu_count": 6, "vague": 0}
+    assert alice.get("/").context["running"] == {"count": 2, "gpu_count": 6, "unsized": 0}
     assert "gpu07" in words(alice.get("/servers/"))
     assert list(Attempt.objects.filter(covered=True).values_list("job__native_id", flat=True)) == ["alice/"]
     cluster.log = LogTail(text="from the pod")

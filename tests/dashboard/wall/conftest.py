@@ -7,5 +7,5 @@ from dashboard.wall import rendering
 @pytest.fixture(autouse=True)
 def fresh_pictures(monkeypatch):
     """A change shows at once, and no picture is left from another test's database."""
-    monkeypatch.setattr(rendering, "REST_FACTOR", 0)
+    monkeypatch.setattr(rendering, "REUSE_FACTOR", 0)
     cache.clear()

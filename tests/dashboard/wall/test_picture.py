@@ -11,8 +11,7 @@ from django.db import connection, connections
 from django.test.utils import CaptureQueriesContext
 
 from dashboard.alerts.models import Alert
-from dashboard.wall import panels as panels_
-from dashboard.wall import rendering
+from dashboard.wall import panels, rendering
 from dashboard.wall.models import Display, Panel
 from dashboard.wall.panels import Scope
 from dashboard.wall.rendering import screens
@@ -120,8 +119,8 @@ def test_drawing_takes_as_many_queries_for_a_large_fleet(db, client):
     assert counts[0] == counts[1]
 
 
-def test_a_stale_provider_has_no_free_gpu_even_while_a_picture_rests(provider, client, monkeypatch):
-    monkeypatch.setattr(rendering, "REST_FACTOR", 1e9)
+def test_a_stale_provider_has_no_free_gpu_even_while_a_picture_is_reused(provider, client, monkeypatch):
+    monkeypatch.setattr(rendering, "REUSE_FACTOR", 1e9)
     path = Display.add("Lobby")
     assert "6 of 8 free" in words(client.get(path))
     provider.feeds.update(failures=1)
@@ -173,9 +172,20 @@ def test_held_gpus_are_not_known_before_the_first_run_nor_while_stale(script, po
     poll()
     now = int(time.time())
     window = SimpleNamespace(start=now - 12 * 3600 - 600, step=3600, count=13)
-    assert panels_._held(Scope(freshness(), True, False), window, now) == [None] * 3 + [2, 2, 2, 2, 6, 2, 2, 2, 2, 2]
+    assert panels._gpus_held(Scope(freshness(), True, False), window, now) == [None] * 3 + [
+        2,
+        2,
+        2,
+        2,
+        6,
+        2,
+        2,
+        2,
+        2,
+        2,
+    ]
     Provider.objects.get().feeds.update(succeeded_at=ago(7200))
-    assert panels_._held(Scope(freshness(), True, False), window, now)[-3:] == [2, None, None]
+    assert panels._gpus_held(Scope(freshness(), True, False), window, now)[-3:] == [2, None, None]
 
 
 @pytest.mark.parametrize(("gpus", "title"), [(640, "Every GPU"), (800, "A square is a node"), (3200, "is 2 nodes")])
@@ -220,19 +230,19 @@ def test_a_changed_picture_is_drawn_once_for_all_viewers(db, monkeypatch):
     assert len(drawn) == 1
 
 
-def test_a_costly_picture_rests_and_keeps_its_age(provider, slurm, poll, client, monkeypatch):
-    monkeypatch.setattr(rendering, "REST_FACTOR", 1e9)
+def test_a_costly_picture_is_reused_and_keeps_its_age(provider, slurm, poll, client, monkeypatch):
+    monkeypatch.setattr(rendering, "REUSE_FACTOR", 1e9)
     path = Display.add("Lobby")
     before = client.get(path)
     slurm.jobs.append(job(2))
     poll()
-    resting = client.get(path)
-    assert all(resting[name] == before[name] for name in ("X-Wall-Version", "X-Wall-Data"))
-    monkeypatch.setattr(rendering, "LONGEST_REST", 0)
+    reused = client.get(path)
+    assert all(reused[name] == before[name] for name in ("X-Wall-Version", "X-Wall-Data"))
+    monkeypatch.setattr(rendering, "MAX_REUSE", 0)
     assert "train-2" in words(client.get(path))
 
 
 @pytest.mark.parametrize("starting", [[], ["servers"]])
 def test_long_lists_keep_their_screen_as_servers_come_and_go(starting):
-    panels = ["free", "grid", "use", "jobs", *starting, "quotas", "alerts"]
-    assert screens(panels, rotating=True, short_lists=False)[1:] == [[["jobs"]], [[*starting, "quotas"], ["alerts"]]]
+    chosen = ["free", "grid", "use", "jobs", *starting, "quotas", "alerts"]
+    assert screens(chosen, rotating=True, short_lists=False)[1:] == [[["jobs"]], [[*starting, "quotas"], ["alerts"]]]

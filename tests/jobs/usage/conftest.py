@@ -94,5 +94,5 @@ def on_the_wall(*hours_ago):
     """The GPUs that the wall's chart draws as held, so many whole hours ago."""
     now = int(timezone.now().timestamp())
     window = SimpleNamespace(start=now - 60 * HOUR, step=HOUR, count=61)
-    points = panels._held(Scope(freshness(), True, False), window, now)
+    points = panels._gpus_held(Scope(freshness(), True, False), window, now)
     return [points[60 - number] for number in hours_ago]

@@ -169,8 +169,8 @@ def test_the_wall_shows_no_gpus_held_by_a_job_that_waits_again(kube, training, l
     look(10)
     look(0, "jobs", "nodes")
     cache.clear()
-    drawn, held = [], panels._held
-    monkeypatch.setattr(panels, "_held", lambda *given: drawn.append(held(*given)) or drawn[-1])
+    drawn, held = [], panels._gpus_held
+    monkeypatch.setattr(panels, "_gpus_held", lambda *given: drawn.append(held(*given)) or drawn[-1])
     client.get(Display.add("Wall", list(Provider.objects.all())))
     assert (drawn[0][0], drawn[0][-1]) == (4, 0)
 
