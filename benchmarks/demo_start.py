@@ -16,7 +16,7 @@ import httpx
 
 from benchmarks.table import print_table
 from dashboard.demo.simulation.hardware import DEFAULT_GPUS
-from tests.dashboard.demo.running import Demo
+from tests.support.demo import Demo
 from tests.support.tools import wait_for
 
 TARGET_SECONDS = 15

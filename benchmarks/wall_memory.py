@@ -57,12 +57,12 @@ def sample(tools):
 def run(refreshes, gpus):
     from dashboard.wall import rendering
     from dashboard.wall.models import Display
-    from tests.dashboard.wall.server import WallServer
     from tests.support.browser import launch
+    from tests.support.live_server import LiveServer
 
     rendering.REUSE_FACTOR = 0
     change, path, samples = changing_fleet(gpus), Display.add("Benchmark", rotate_seconds=5), []
-    with closing(WallServer()) as server, sync_playwright() as playwright:
+    with closing(LiveServer()) as server, sync_playwright() as playwright:
         server.intercept = change
         browser = launch(playwright, os.environ.get("GPUDECK_TEST_CHROMIUM") or shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1920, "height": 1080})

@@ -353,7 +353,8 @@ class StepChart:
         (low, high), moves, drawing = self._bounds, [], False
         for step, value in self.points:
             if value is not None:
-                spot = f"{STEP_CHART_WIDTH * step / self.last_step:.0f} {100 * ((high / 2 - value / 2) / (high / 2 - low / 2)):.1f}"
+                height = 100 * ((high / 2 - value / 2) / (high / 2 - low / 2))  # halved, or they could overflow
+                spot = f"{STEP_CHART_WIDTH * step / self.last_step:.0f} {height:.1f}"
                 moves.append(f"L{spot}" if drawing else f"M{spot}h0")
             drawing = value is not None
         return "".join(moves)

@@ -1,7 +1,7 @@
 """Views that refresh themselves.
 
-A page and its refresh share one partial. The browser sends back the version that it shows. If its stamp, a hash of
-change counters, still stands, nothing is rendered. If its digest of the HTML does, nothing is sent.
+A page and its refresh share one partial. The browser sends back the version that it shows. If that version's stamp, a
+hash of change counters, is still current, nothing is rendered. If its digest of the HTML is, nothing is sent.
 """
 
 import gzip
@@ -26,13 +26,13 @@ from fleet.polling.freshness import Freshness, freshness
 
 Context = dict[str, Any]
 
-_TICKING = re.compile(r"(<time[^>]*>)[^<]*")  # the browser keeps these texts current by itself
+_TIME_TEXT = re.compile(r"(<time[^>]*>)[^<]*")
 
 
 class Version(NamedTuple):
     stamp: str = ""
     digest: str = ""
-    checked_at: int = 0  # epoch; 0 for a view that is never put off
+    checked_at: int = 0  # epoch; 0 for a view that is never deferred
     as_of: int = 0  # epoch of its data; 0 for none
 
     def __str__(self) -> str:
@@ -60,13 +60,13 @@ def _shared_partial(key: Hashable, draw: Callable[[], _Partial]) -> _Partial:
     return draw()
 
 
-def put_off_refreshes(get_response: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
-    """Middleware. Its answer only repeats what the browser said, so it comes before the cost of knowing who asks."""
+def defer_refreshes(get_response: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
+    """Middleware. Its reply only repeats what the browser sent, so it can come before the cost of authentication."""
 
     def handle(request: HttpRequest) -> HttpResponse:
         seen = Version.parse(request.META.get("HTTP_X_LIVE_VERSION", ""))
-        if request.method == "GET" and seen.checked_at and refresh_queue.must_wait(abs(time.time() - seen.checked_at)):
-            return _refresh(request, "", seen)
+        if request.method == "GET" and seen.checked_at and refresh_queue.must_defer(abs(time.time() - seen.checked_at)):
+            return _refresh_response(request, "", seen)
         return get_response(request)
 
     return handle
@@ -82,45 +82,46 @@ def live_view(
     *,
     site: str | None = None,
     depends_on: object = None,
-    impersonal: bool = False,
+    shareable: bool = False,
     urgent: bool = False,
 ) -> HttpResponse:
     """Renders `{name}.html` with `frame`, around `{name}_live.html` with `content`.
 
-    `impersonal`: the partial names no job or person, and all of one role share it. `urgent`: it is never put off.
+    A `shareable` partial names no job or person, so everyone of one role gets the same. An `urgent` one is never
+    deferred.
     """
     now = int(time.time())
     sees_everyone = request.user.sees_everyone
     sources = [item.shown_to(sees_everyone) for item in freshness() if site in (None, item.provider.site)]
-    standing = [(item.provider.pk, item.why_stale, item.error, item.provider.token_expiring) for item in sources]
-    state = repr((version_of(topics), standing, depends_on))
+    statuses = [(item.provider.pk, item.why_stale, item.error, item.provider.token_expiring) for item in sources]
+    state = repr((version_of(topics), statuses, depends_on))
     view = (request.user.role, request.get_full_path())
-    # For what changes with time alone, such as the jobs about to end. It turns at another time for each person.
+    # For what changes with time alone, such as the jobs about to end. It advances at another second for each user.
     minute = (now + 37 * request.user.pk) // 60
     as_of = min((int(item.as_of.timestamp()) for item in sources if item.as_of), default=0)
     seen = Version.parse(request.headers.get("X-Live-Version", "") if request.htmx else "")
     version = Version(_hash(repr((state, view, request.user.pk, minute))), seen.digest, 0 if urgent else now, as_of)
     if seen.stamp == version.stamp:
-        return _refresh(request, "", version)
+        return _refresh_response(request, "", version)
 
     def draw() -> _Partial:
-        context = {"sources": sources, **_shape(sources), **content(sources)}
+        context = {"sources": sources, **_column_flags(sources), **content(sources)}
         html = render_to_string(f"{name}_live.html", context, request)
-        return _Partial(context, html, _hash(_TICKING.sub(r"\1", html)))
+        return _Partial(context, html, html_digest(html))
 
-    takes_turn = seen.checked_at and not (impersonal and (view, state) in _shared_partial.cache)
-    with refresh_queue.turn(abs(now - seen.checked_at)) if takes_turn else nullcontext(True) as may_draw:
+    queues = seen.checked_at and not (shareable and (view, state) in _shared_partial.cache)
+    with refresh_queue.render_slot(abs(now - seen.checked_at)) if queues else nullcontext(True) as may_draw:
         if not may_draw:
-            return _refresh(request, "", seen)
-        partial = _shared_partial((view, state), draw) if impersonal else draw()
+            return _refresh_response(request, "", seen)
+        partial = _shared_partial((view, state), draw) if shareable else draw()
     version = version._replace(digest=partial.digest)
     if request.htmx:
-        return _refresh(request, "" if seen.digest == partial.digest else partial.html, version)
+        return _refresh_response(request, "" if seen.digest == partial.digest else partial.html, version)
     live = {"html": partial.html, **version.status()}
     return render(request, f"{name}.html", {**partial.context, **frame(), "live": live})
 
 
-def _shape(sources: list[Freshness]) -> Context:
+def _column_flags(sources: list[Freshness]) -> Context:
     """What decides which columns a page needs."""
     return {
         "measured": any(item.measures for item in sources),
@@ -128,14 +129,19 @@ def _shape(sources: list[Freshness]) -> Context:
     }
 
 
-def _refresh(request: HttpRequest, html: str, version: Version) -> HttpResponse:
+def _refresh_response(request: HttpRequest, html: str, version: Version) -> HttpResponse:
     status = version.status()
     headers = {"X-Live-Version": status["version"], "X-Live-As-Of": status["as_of"], "X-Live-Now": status["now"]}
     body = html.encode()
-    # Whole pages stay as they are: another site can have a browser ask for one, and learn from its packed length.
+    # Whole pages stay as they are: another site can have a browser ask for one, and learn from its compressed length.
     if body and "gzip" in request.headers.get("Accept-Encoding", ""):
         body, headers["Content-Encoding"] = gzip.compress(body, compresslevel=2), "gzip"
     return HttpResponse(body, status=200 if body else 204, headers=headers)
+
+
+def html_digest(html: str) -> str:
+    """Ignores the texts of times, which the browser keeps current by itself."""
+    return _hash(_TIME_TEXT.sub(r"\1", html))
 
 
 def _hash(text: str) -> str:

@@ -1,7 +1,7 @@
-"""Whose refresh is rendered now.
+"""Decides which refresh of a live page is rendered now, and which are deferred.
 
-One poll outdates every open page at once. So refreshes are rendered one at a time, from a short line. One that finds no
-place in it is put off until its browser asks again, and its page goes on showing the age of the data that it has.
+One poll outdates every open page at once, so refreshes are rendered one at a time, from a short queue. A refresh that
+finds the queue full is deferred until its browser asks again, and its page goes on showing the age of its data.
 """
 
 import threading
@@ -9,35 +9,36 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# In seconds since a page was last known to be current:
-PLACES_OPEN_AFTER = (0, 4, 8, 14)  # fewer places than a web process has threads, so that clicks always find one
-LONG_WAIT = 20  # from then on it does not wait behind a slow page, but takes a second turn
-PATIENCE = 0.15  # seconds in the line
+# Both are in seconds since a page was last known to be current. The older a page, the longer the queue that it may
+# join. The queue has fewer places than a web process has threads, so that a click always finds a free thread.
+PLACES_OPEN_AFTER = (0, 4, 8, 14)
+OVERDUE_AFTER = 20  # such a refresh does not wait behind a slow one, but takes a second slot
+MAX_WAIT = 0.15  # seconds in the queue
 
-_turn, _second_turn = threading.Lock(), threading.Lock()
-_line: set[int] = set()  # of threads, with the one that has the turn
+_slot, _overdue_slot = threading.Lock(), threading.Lock()
+_queue: set[int] = set()  # of threads, including the one that is rendering
 
 
-def must_wait(waited: float) -> bool:
-    """Asked before any work is done for a refresh."""
-    return len(_line) >= bisect_right(PLACES_OPEN_AFTER, waited) and (waited < LONG_WAIT or _second_turn.locked())
+def must_defer(age: float) -> bool:
+    """Cheap enough to ask before any work is done for a refresh."""
+    return len(_queue) >= bisect_right(PLACES_OPEN_AFTER, age) and (age < OVERDUE_AFTER or _overdue_slot.locked())
 
 
 @contextmanager
-def turn(waited: float) -> Iterator[bool]:
-    """Gives whether it has one."""
-    if must_wait(waited):
+def render_slot(age: float) -> Iterator[bool]:
+    """Yields whether the refresh got a slot, and so may be rendered."""
+    if must_defer(age):
         yield False
         return
     held = None
-    _line.add(threading.get_ident())
+    _queue.add(threading.get_ident())
     try:
-        if _turn.acquire(timeout=PATIENCE):
-            held = _turn
-        elif waited >= LONG_WAIT and _second_turn.acquire(blocking=False):
-            held = _second_turn
+        if _slot.acquire(timeout=MAX_WAIT):
+            held = _slot
+        elif age >= OVERDUE_AFTER and _overdue_slot.acquire(blocking=False):
+            held = _overdue_slot
         yield held is not None
     finally:
-        _line.discard(threading.get_ident())
+        _queue.discard(threading.get_ident())
         if held:
             held.release()

@@ -15,6 +15,7 @@ from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, User
 from dashboard.cli.startup import YOUNG_OBJECTS
+from dashboard.wall import panels, rendering
 from fleet import config as configuration
 from fleet.actions import engine as action_engine
 from fleet.models import Action, Provider
@@ -63,6 +64,14 @@ def no_statistics(monkeypatch):
 def no_cached_logs():
     """SQLite gives the next test's jobs the same ids."""
     cached_tails.clear()
+
+
+@pytest.fixture(autouse=True)
+def no_cached_walls(monkeypatch):
+    """A change shows on a wall at once, and no picture is left from another test's database."""
+    monkeypatch.setattr(rendering, "REUSE_FACTOR", 0)
+    rendering._pictures.clear()
+    panels.use_panel.cache_clear()
 
 
 @pytest.fixture

@@ -18,9 +18,9 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from dashboard.demo.simulation.workloads import ADMIN, RESEARCHER
-from tests.dashboard.demo.running import Demo
 from tests.support.browser import launch, sign_in
 from tests.support.deck import Deck
+from tests.support.demo import Demo
 from tests.support.tools import ROOT, wait_for
 
 SIZES = {"phone": (390, 800), "laptop": (1360, 860), "wall": (1920, 1080)}
@@ -53,7 +53,7 @@ LOOKED_UP = "queued failed succeeded training pod idle server failed-server log 
 DISPLAYS = ("display", "display-crowded", "display-outage", "display-revoked")
 RENDERED = ("400", "403_csrf", "500", "503")  # a sound demo does not come to these
 RENDER = """import django, sys; django.setup()
-from django.template.loader import render_to_string; from dashboard.outage import DATABASE_FAILED
+from django.template.loader import render_to_string; from dashboard.middleware import DATABASE_FAILED
 print(render_to_string(sys.argv[1], {"why": DATABASE_FAILED}))"""
 FIRST_RUN = {f"new-{name}": FIXED_PATHS[name] for name in ("overview", "find", *SECTIONS.split()[:8], "displays")}
 OF_A_NEW_SITE = ("setup", *FIRST_RUN, "new-display")

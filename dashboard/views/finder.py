@@ -30,4 +30,4 @@ def find_gpus(request: SignedInRequest) -> HttpResponse:
         fitting, reserved = sum(place.fits_now for place in places), any(place.reserved for place in places)
         return {"need": need, "places": places, "fitting": fitting, "reserved": reserved}
 
-    return live_view(request, "find/find", ["nodes", "jobs"], content, depends_on=own, impersonal=not own)
+    return live_view(request, "find/find", ["nodes", "jobs"], content, depends_on=own, shareable=not own)

@@ -79,7 +79,7 @@ def node_list(request: SignedInRequest) -> HttpResponse:
         }
 
     topics = ["nodes", "actions", "metrics"]
-    return live_view(request, "nodes/list", topics, content, frame, depends_on=own, impersonal=not own)
+    return live_view(request, "nodes/list", topics, content, frame, depends_on=own, shareable=not own)
 
 
 def node_page(request: SignedInRequest, pk: int) -> HttpResponse:

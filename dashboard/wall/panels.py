@@ -2,6 +2,7 @@
 
 import math
 import re
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from django.core.cache import cache
+from cachetools import TTLCache, cached
 from django.db.models import BigIntegerField, Count, Exists, F, OuterRef, Q, QuerySet, Sum, prefetch_related_objects
 from django.db.models.functions import Cast, Coalesce, NullIf
 
@@ -21,6 +22,7 @@ from dashboard.live import Context
 from dashboard.templatetags.display import distinct_names
 from dashboard.templatetags.readings import gpu_state
 from dashboard.views.quotas import QuotaRow, quota_rows
+from dashboard.wall.models import MAX_DISPLAYS
 from fleet import capacity
 from fleet.capacity import Pool
 from fleet.filters import OUT_OF_SERVICE
@@ -286,16 +288,13 @@ class Interval(NamedTuple):
     provider: int
 
 
+@cached(
+    TTLCache(MAX_DISPLAYS, USE_CACHE_SECONDS),
+    key=lambda scope: (tuple(scope.names), frozenset(scope.stale), scope.everything),
+    lock=threading.Lock(),
+)
 def use_panel(scope: Scope) -> Context:
     """Cached for longer than a picture, because it reads a day of attempts and changes slowly."""
-    key = f"wall-use:{hash((tuple(scope.names), tuple(sorted(scope.stale)), scope.everything))}"
-    panel: Context | None = cache.get(key)
-    if panel is None:
-        cache.set(key, panel := _use_charts(scope), USE_CACHE_SECONDS)
-    return panel
-
-
-def _use_charts(scope: Scope) -> Context:
     now = int(time.time())
     series = list(Series.objects.filter(provider__in=scope.names))
     periods = [feed.interval for item in scope.sources for feed in item.feeds if feed.name == "metrics"]

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from django.core.cache import cache
+from cachetools import TTLCache
 from django.template.loader import render_to_string
 
-from dashboard.live import Context
+from dashboard.live import Context, html_digest
 from dashboard.wall import panels
-from dashboard.wall.models import Display, Panel
+from dashboard.wall.models import MAX_DISPLAYS, Display, Panel
 from dashboard.wall.panels import Scope
-from fleet.models import ChangeCounter
+from fleet.cache import version_of
 from fleet.polling.freshness import freshness
 
 MAX_PANELS_ON_A_SCREEN = 3
@@ -30,7 +30,7 @@ Screen = list[list[Panel]]  # its columns
 REUSE_FACTOR = 20  # a picture is kept for this many times as long as it took to draw, however much has changed
 MAX_REUSE = 20  # seconds
 REDRAW_EVERY = 30  # seconds, for what changes with time alone, such as a start that becomes slow
-TOPICS = ("providers", "nodes", "jobs", "metrics", "quotas", "alerts")
+TOPICS = ("nodes", "jobs", "metrics", "quotas", "alerts")
 _PANELS: dict[str, Callable[[Scope], Context]] = {
     Panel.FREE: panels.free_panel,
     Panel.GRID: panels.grid_panel,
@@ -40,7 +40,9 @@ _PANELS: dict[str, Callable[[Scope], Context]] = {
     Panel.QUOTAS: panels.quotas_panel,
     Panel.ALERTS: panels.alerts_panel,
 }
-_TICKING = re.compile(r"(<time[^>]*>)[^<]*")  # the browser keeps these texts current by itself
+
+_pictures: "TTLCache[str, Picture]" = TTLCache(MAX_DISPLAYS, REDRAW_EVERY + 10)
+_pictures_lock = threading.Lock()
 _drawing = threading.Lock()
 
 
@@ -67,7 +69,7 @@ class Picture:
     html: str
     digest: str
     as_of: datetime | None
-    counters: list[tuple[str, int]]
+    counters: tuple[int | None, ...]
     drawn_at: float
     took: float
 
@@ -89,19 +91,19 @@ def picture_of(display: Display) -> Picture:
     chosen, rotating = [panel for panel in Panel.values if panel in display.panels], display.rotate_seconds > 0
     # What is in the key takes effect at once: the display's choices, and a provider that goes stale.
     statuses = [(item.provider.pk, item.status, [feed.stale for feed in item.feeds]) for item in sources]
-    key = f"wall:{short_hash(statuses, scope.everything, scope.hide_names, chosen, rotating)}"
-    counters = list(ChangeCounter.objects.filter(topic__in=TOPICS).order_by("topic").values_list("topic", "value"))
+    key = short_hash(statuses, scope.everything, scope.hide_names, chosen, rotating)
+    counters = version_of(TOPICS)
     as_of = min((item.as_of for item in sources if item.as_of), default=None)
 
     def reusable_picture() -> Picture | None:
-        kept: Picture | None = cache.get(key)
+        kept = _cached_picture(key)
         if kept and kept.counters == counters and kept.age < REDRAW_EVERY:
             return replace(kept, as_of=as_of)
         return kept if kept and kept.age < min(MAX_REUSE, REUSE_FACTOR * kept.took) else None
 
     if picture := reusable_picture():
         return picture
-    previous: Picture | None = cache.get(key)
+    previous = _cached_picture(key)
     # While another thread draws, the previous picture will do: waiting for it would tie up the web threads.
     if not _drawing.acquire(blocking=previous is None):
         assert previous
@@ -110,12 +112,17 @@ def picture_of(display: Display) -> Picture:
         if not (picture := reusable_picture()):
             began = time.thread_time()
             html = _draw(scope, chosen, rotating)
-            digest = short_hash(_TICKING.sub(r"\1", html))
-            picture = Picture(html, digest, as_of, counters, time.monotonic(), time.thread_time() - began)
-            cache.set(key, picture, REDRAW_EVERY + 10)
+            picture = Picture(html, html_digest(html), as_of, counters, time.monotonic(), time.thread_time() - began)
+            with _pictures_lock:
+                _pictures[key] = picture
         return picture
     finally:
         _drawing.release()
+
+
+def _cached_picture(key: str) -> Picture | None:
+    with _pictures_lock:
+        return _pictures.get(key)
 
 
 def _draw(scope: Scope, chosen: list[str], rotating: bool) -> str:

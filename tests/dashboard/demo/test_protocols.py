@@ -12,14 +12,13 @@ from fleet.actions import engine
 from fleet.config import read_provider_file
 from fleet.models import Feed
 from jobs.models import Job
-from tests.dashboard.demo.conftest import TOKEN
 
 
 def running(world, role):
     return next(job for job in world.running.values() if job.role is role)
 
 
-def troubles():
+def feed_problems():
     return [(str(feed), feed.error, feed.notices) for feed in Feed.objects.all() if feed.error or feed.notices]
 
 
@@ -31,7 +30,7 @@ def test_gpudeck_sees_the_world_as_it_is_while_time_passes(connect, poll, api, g
         nodes = {node["name"]: (node["gpus_total"], node["gpus_allocated"]) for node in api.items("nodes")}
         assert nodes == {name: (node.size, len(node.holders)) for name, node in world.nodes.items()}
         assert Job.objects.filter(ended_at=None, front=None).count() == sum(not it.ended for it in world.jobs.values())
-        assert troubles() == []
+        assert feed_problems() == []
         simulator.simulation.advance(world.now + MINUTE)
         poll()
     assert not Job.objects.filter(state="lost").exists()
@@ -40,17 +39,18 @@ def test_gpudeck_sees_the_world_as_it_is_while_time_passes(connect, poll, api, g
 
 def test_its_settings_pass_every_connection_test_and_another_token_none(db, serve, tmp_path):
     def findings(token):
-        Path(file := tmp_path / "providers.toml").write_text(as_toml(provider_settings(16, port, token)))
+        Path(file := tmp_path / "providers.toml").write_text(as_toml(provider_settings(16, simulator.port, token)))
         return {entry.name: {it.level for it in entry.findings(connect=True)} for entry in read_provider_file(file)}
 
-    port = serve(16).port
-    assert not any("error" in levels for levels in findings(TOKEN).values())
+    simulator = serve(16)
+    assert not any("error" in levels for levels in findings(simulator.token).values())
     assert {name for name, levels in findings("another").items() if "error" in levels} == set(Platform)
 
 
 def test_bulky_replies_are_as_large_as_real_ones(serve):
-    address = f"http://127.0.0.1:{serve(bulky=True, backlog=200).port}"
-    with httpx.Client(base_url=address, headers={"X-SLURM-USER-TOKEN": TOKEN}, trust_env=False) as client:
+    simulator = serve(bulky=True, backlog=200)
+    address = f"http://127.0.0.1:{simulator.port}"
+    with httpx.Client(base_url=address, headers={"X-SLURM-USER-TOKEN": simulator.token}, trust_env=False) as client:
         listing = client.get("/slurm/slurm/v0.0.45/jobs")
         assert len(listing.json()["jobs"]) > 200
         assert len(listing.content) / len(listing.json()["jobs"]) == pytest.approx(8000, rel=0.1)
@@ -70,7 +70,7 @@ def test_extend_stop_and_rerun(connect, poll, api, work, role):
     assert work(api.ask(native_id, "rerun")).state == "confirmed"
     assert any(again.role is role and not again.ended for again in world.jobs.values())
     poll()
-    assert troubles() == []
+    assert feed_problems() == []
 
 
 @pytest.mark.parametrize("role", [Role.LATE, Role.STEADY], ids=["slurm", "kubernetes"])

@@ -18,9 +18,11 @@ from fleet.models import AuditEntry, Fault
 from jobs.models import Job
 from jobs.usage.models import Budget
 from tests.support.deck import PASSWORD
+from tests.support.ports import free_port
 from tests.support.readings import card
 from tests.support.web import form_values, words
 
+NOWHERE = f"127.0.0.1:{free_port()}"
 PRICE = {"model": "h100", "per_hour": "2.4", "currency": "EUR"}
 
 
@@ -80,6 +82,7 @@ def test_the_first_admin_adds_themselves(client, db):
     assert (entry.actor, entry.source, entry.verb) == ("ada", "web", "add") and ["role", None, "admin"] in entry.changes
 
 
+@pytest.mark.both_databases
 def test_actions_and_changes_are_one_list_that_can_be_searched(provider, browse, api_of, work):
     admin, api = browse("admin", "ada"), api_of("admin", "ada")
     since = timezone.now().isoformat().replace("+", "%2B")
@@ -178,7 +181,7 @@ def test_an_entry_outlives_its_target_and_its_person_until_the_retention_ends(br
     assert [str(entry) for entry in AuditEntry.objects.order_by("pk")] == ["remove Hall", "remove ada"]
 
 
-def test_commands_are_put_down_to_the_login_that_ran_them(provider, person, monkeypatch):
+def test_commands_are_attributed_to_the_login_that_ran_them(provider, person, monkeypatch):
     for module in (people, displays):
         monkeypatch.setattr(module, "start_django", lambda: None)
     monkeypatch.setattr(people, "_read_password", lambda from_stdin: PASSWORD)
@@ -219,13 +222,14 @@ def test_a_change_of_settings_is_recorded_at_the_next_start(db, settings):
     assert (last()[2], AuditEntry.objects.count()) == ([["mail server", "mail.example.org", None]], 3)
 
 
+@pytest.mark.both_databases
 def test_long_and_odd_values_are_kept_in_bounds(add_provider):
-    targets = [f"http://127.0.0.1:1/{number}" for number in range(2000)]
+    targets = [f"http://{NOWHERE}/{number}" for number in range(2000)]
     add_provider({"targets": targets}, "gpus", "exporter")
     assert next(after for name, _, after in last()[2] if name == "targets")[-1] == "(1,970 more)"
-    add_provider({"targets": [*targets[:-1], "http://127.0.0.1:1/new"]}, "gpus", "exporter")
+    add_provider({"targets": [*targets[:-1], f"http://{NOWHERE}/new"]}, "gpus", "exporter")
     assert last()[2] == [
-        ["targets", ["(1,999 unchanged)", targets[-1]], ["(1,999 unchanged)", "http://127.0.0.1:1/new"]]
+        ["targets", ["(1,999 unchanged)", targets[-1]], ["(1,999 unchanged)", f"http://{NOWHERE}/new"]]
     ]
     audit.record("change", "price", "a\0b" * 200, {"note": "x"}, {"note": "\0\ud800y" * 1000})
     assert len(last()[1]) == 255 and len(last()[2][0][2]) <= audit.MAX_TEXT

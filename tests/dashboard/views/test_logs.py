@@ -58,7 +58,7 @@ def test_a_huge_log_is_cut_and_says_so(script, address, browse):
     assert operator.get(address + "?download=1").text.startswith("[Cut by gpudeck")
 
 
-def test_following_sends_only_changes_and_rests_while_the_job_has_ended(script, address, browse, poll):
+def test_following_sends_only_changes_and_reads_nothing_once_the_job_has_ended(script, address, browse, poll):
     operator = browse("operator")
     headers = {"HX-Request": "true", "HX-Target": "log-text", "HX-Trigger": "log-text"}
     headers["X-Log-Version"] = operator.get(address, headers=headers)["X-Log-Version"]

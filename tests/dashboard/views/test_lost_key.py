@@ -5,9 +5,11 @@ import pytest
 from dashboard.alerts.models import Destination
 from fleet import config, encryption
 from fleet.models import Provider
+from tests.support.ports import free_port
 from tests.support.web import words
 
-ADDRESS = "json://127.0.0.1:1/hook"
+NOWHERE = f"127.0.0.1:{free_port()}"
+ADDRESS = f"json://{NOWHERE}/hook"
 
 
 @pytest.fixture
@@ -32,7 +34,7 @@ def test_a_provider_asks_for_its_credentials_and_keeps_the_old_until_then(admin,
 
 
 def test_optional_credentials_are_dropped_only_when_told(add_provider, browse, settings):
-    targets = {"targets": "http://127.0.0.1:1/metrics"}
+    targets = {"targets": f"http://{NOWHERE}/metrics"}
     add_provider({"targets": [targets["targets"]]}, "gpus", "exporter")
     Provider.objects.update(secrets=encryption.encrypt({"token": "t"}))
     settings.ENCRYPTION_KEY, edit = "another", f"/providers/{Provider.objects.get().pk}/"
@@ -43,7 +45,7 @@ def test_optional_credentials_are_dropped_only_when_told(add_provider, browse, s
 
 
 def test_a_file_without_credentials_clears_those_that_cannot_be_read(add_provider, settings):
-    gpus = add_provider({"targets": ["http://127.0.0.1:1/metrics"]}, "gpus", "exporter")
+    gpus = add_provider({"targets": [f"http://{NOWHERE}/metrics"]}, "gpus", "exporter")
     Provider.objects.update(secrets=encryption.encrypt({"token": "t"}))
     settings.ENCRYPTION_KEY = "another"
     assert config.save_provider("gpus", gpus.adapter_class, gpus.settings) == "updated"

@@ -122,6 +122,7 @@ def test_a_job_that_was_once_reported_without_a_date_is_still_followed(script, p
     assert api.job("b1")["state"] == "succeeded"
 
 
+@pytest.mark.both_databases
 def test_the_servers_that_ended_last_are_listed_whatever_order_they_were_stored_in(script, poll, browse, monkeypatch):
     monkeypatch.setattr("dashboard.views.servers.RECENT_SERVERS", 3)
     script.jobs = [server()]

@@ -12,7 +12,9 @@ from fleet import config
 from fleet.metrics import history
 from fleet.models import ChangeCounter, Feed, Node, Provider, Quota, Series
 from jobs.models import Attempt, Job
+from tests.support.ports import free_port
 
+NOWHERE = f"127.0.0.1:{free_port()}"
 MODELS = ["NVIDIA H100 80GB HBM3", "a100", "l40s", "h200", "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition"]
 PEOPLE = ["alice", "bob", "chen", "maximiliane.oberhuber-schmidt@university.example"]
 WORK = ["llama-sft", "vit-pretrain", "dpo-sweep", "a-very-long-name-with-every-hyperparameter-in-it-lr3e-4-bs512"]
@@ -26,7 +28,7 @@ def slots(model, size, chance):
 @transaction.atomic
 def make_fleet(gpus, name="hpc"):
     """With long names, and from 1,000 GPUs with more of everything than a screen holds."""
-    settings = {"url": "http://127.0.0.1:1", "user": "x", "token": "x", "interval": 3600}
+    settings = {"url": f"http://{NOWHERE}", "user": "x", "token": "x", "interval": 3600}
     config.save_provider(name, config.adapter_for("slurm"), settings)
     provider, chance, now = Provider.objects.get(name=name), random.Random(gpus), timezone.now()
     Feed.objects.filter(provider=provider).update(succeeded_at=now)

@@ -4,7 +4,6 @@ from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
-from django.core.cache import cache
 
 from dashboard.wall import panels
 from dashboard.wall.models import Display
@@ -168,7 +167,6 @@ def test_the_wall_shows_no_gpus_held_by_a_job_that_waits_again(kube, training, l
     suspend(kube, training)
     look(10)
     look(0, "jobs", "nodes")
-    cache.clear()
     drawn, held = [], panels._gpus_held
     monkeypatch.setattr(panels, "_gpus_held", lambda *given: drawn.append(held(*given)) or drawn[-1])
     client.get(Display.add("Wall", list(Provider.objects.all())))

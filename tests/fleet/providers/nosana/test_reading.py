@@ -55,7 +55,7 @@ def test_true_outcomes(nosana, poll, api):
         "pull": ([operation(None, error="No such image")], 2, "failed", "No such image", None),
         "silent": ([], 2, "lost", "It ended, and Nosana has no readable results that say how", None),
         "garbled": ([operation(2**40)], 2, "lost", "It ended, and Nosana has no readable results that say how", None),
-        "unsized": ([operation(None)], 2, "lost", "It ended, and its results do not say how", None),
+        "vague": ([operation(None)], 2, "lost", "It ended, and its results do not say how", None),
     }
     for name, (operations, state, *_) in cases.items():
         nosana.post(name, "whisper", started=1000)

@@ -5,7 +5,7 @@ from contextlib import closing
 import httpx
 import pytest
 
-from tests.dashboard.demo.running import GPUDECK, Demo
+from tests.support.demo import GPUDECK, Demo
 from tests.support.ports import free_port, listening
 from tests.support.tools import wait_for
 

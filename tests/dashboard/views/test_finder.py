@@ -1,3 +1,5 @@
+"""The GPU finder, and the search box."""
+
 import pytest
 
 from tests.support.fake_slurm import NOW, boxed, job, node, partition
@@ -45,6 +47,7 @@ def test_a_stale_providers_gpus_are_not_offered(fleet, slurm, poll, api, browse)
     assert "Not known to be free anywhere" in words(browse("viewer").get("/find/"))
 
 
+@pytest.mark.both_databases
 def test_the_typical_wait_is_of_requests_like_it(fleet, slurm, poll, browse):
     waits = [(8, 60), (8, 1200), (12, 90_000), (1, 5), (1, 5), (1, 5)]
     slurm.jobs = [job(20, "PENDING")] + [
@@ -56,6 +59,7 @@ def test_the_typical_wait_is_of_requests_like_it(fleet, slurm, poll, browse):
     assert "GPUs: Enter a whole number" in words(viewer.get("/find/?gpus=many"))
 
 
+@pytest.mark.both_databases
 def test_one_search_finds_jobs_nodes_and_people(provider, browse):
     def found(q):
         return words(browse("viewer").get("/search/", {"q": q}, headers={"HX-Request": "true"}))

@@ -14,7 +14,7 @@ from fleet.providers.base import Ability
 from fleet.providers.reports import LogTail
 from jobs.models import GpuUse, Job
 from jobs.usage.models import Budget
-from tests.dashboard.views.test_routes import ROUTES
+from tests.dashboard.routes.table import ROUTES
 from tests.support.readings import card
 from tests.support.scripted import ago, batch, quota, server
 from tests.support.web import words
@@ -53,7 +53,7 @@ def ids(slurm, provider, script, poll, measure, api, person):
     return {name: item.pk for name, item in found.items()}
 
 
-def telling(ids, browser, api):
+def naming_her(ids, browser, api):
     """The addresses, and their fragments, whose answer names her."""
     paths = [line.split()[1] for line in ROUTES if line.startswith("GET") and "/admin/" not in line]
     found = set()
@@ -67,22 +67,22 @@ def telling(ids, browser, api):
 
 def test_no_page_fragment_search_export_or_api_reply_names_another_person(ids, browse, api_of, settings):
     alice = browse("researcher", "alice"), api_of("researcher", "alice")
-    openly = telling(ids, *alice)
+    openly = naming_her(ids, *alice)
     pages = ["/", "/jobs/", "/jobs/{job}/", "/servers/", "/nodes/{node}/", "/quotas/", "/actions/", "/alerts/"]
     lists = [f"/api/v1/{name}" for name in ("jobs", "gpus", "quotas", "actions", "alerts", "providers")]
     expected = [*pages, *(f"fragment of {page}" for page in pages), *lists, *chain(*MORE.values())]
     assert set(expected) - openly == set()
     assert any("csv" in path for path in openly)
     settings.PRIVATE_JOBS = True
-    assert telling(ids, *alice) == set()
-    assert telling(ids, browse("viewer"), api_of("viewer")) == set()
-    assert telling(ids, browse("operator"), api_of("operator")) >= openly
+    assert naming_her(ids, *alice) == set()
+    assert naming_her(ids, browse("viewer"), api_of("viewer")) == set()
+    assert naming_her(ids, browse("operator"), api_of("operator")) >= openly
 
 
 def test_a_failing_polls_error_names_no_one(ids, browse, api_of, settings):
     settings.PRIVATE_JOBS = True
     Feed.objects.update(failures=1, error="The token may not see the server zelda/", succeeded_at=ago(86_400))
-    assert telling(ids, browse("viewer"), api_of("viewer")) == set()
+    assert naming_her(ids, browse("viewer"), api_of("viewer")) == set()
     assert "zelda/" in api_of("operator").items("providers")[0]["error"]
     assert "zelda/" in browse("operator").get("/providers/").text
 

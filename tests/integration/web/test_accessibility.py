@@ -8,8 +8,8 @@ from django.template.loader import render_to_string
 from playwright.sync_api import expect
 
 from dashboard.demo.simulation.workloads import ADMIN, RESEARCHER
-from tests.dashboard.demo.running import Demo
 from tests.screenshots import SIZES, fill_lists, paths_of
+from tests.support.demo import Demo
 
 pytestmark = pytest.mark.embedded  # as the demo always is
 

@@ -2,7 +2,7 @@ import pytest
 
 from dashboard.templatetags.display import model_name
 from dashboard.wall.models import Display
-from tests.support.fake_slurm import node
+from tests.support.fake_slurm import job, node
 from tests.support.web import words
 
 
@@ -22,3 +22,13 @@ def test_models_that_would_read_alike_stay_apart(slurm, provider, poll, browse, 
     for name in ("t4", "tesla_t4", "H200"):
         assert f" {name} gpu 2 2 2 " in overview
         assert wall.count(name) == 2  # in the list and in the grid
+
+
+def test_rows_escape_what_a_provider_says(provider, browse, slurm, poll):
+    markup = '<b x="y">'
+    slurm.jobs.append(job(2, name=markup, user_name=markup, account=markup))
+    slurm.nodes.append(node("gpu03", "DOWN", reason=markup, partitions=[markup]))
+    poll()
+    for path in ("/jobs/", "/nodes/"):
+        page = browse("operator").get(path).text
+        assert "&lt;b x=" in page and "<b x=" not in page

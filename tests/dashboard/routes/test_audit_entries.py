@@ -18,23 +18,24 @@ from fleet.models import AuditEntry, Provider
 from fleet.providers.base import Ability
 from fleet.providers.registry import kinds
 from jobs.models import Job
-from tests.dashboard.views.test_routes import (
+from tests.dashboard.routes.table import (
     JOB_VERBS,
     ROUTES,
     all_routes,
-    prepared,  # noqa: F401
 )
 from tests.support.deck import PASSWORD
 from tests.support.fake_slurm import node
+from tests.support.ports import free_port
 from tests.support.scripted import batch, quota
 from tests.support.web import form_values
 
+NOWHERE = f"127.0.0.1:{free_port()}"
 SECRET = "never-in-the-log-7"
 NEW_PASSWORD = {"old_password": PASSWORD, "new_password1": SECRET, "new_password2": SECRET}
 TWICE = {"password1": SECRET, "password2": SECRET}
 DISPLAY = {"name": "Hall", "panels": ["free"], "names": "hide"}
 PRICE = {"model": "h100", "per_hour": 3, "currency": "EUR"}
-PROVIDER = {"name": "other", "url": "http://127.0.0.1:1", "user": "x", "token": SECRET}
+PROVIDER = {"name": "other", "url": f"http://{NOWHERE}", "user": "x", "token": SECRET}
 
 
 class Typed(dict):
@@ -58,7 +59,7 @@ CHANGES = [
     ("/providers/add/?kind=slurm", PROVIDER, "add provider"),
     ("/providers/{provider}/", Typed(token=SECRET), "change provider"),
     *((f"/providers/{{provider}}/{verb}/", {}, f"{verb} provider") for verb in ("pause", "archive")),
-    *((f"/providers/{{shelved}}/{verb}/", {}, f"{verb} provider") for verb in ("resume", "restore")),
+    *((f"/providers/{{archived}}/{verb}/", {}, f"{verb} provider") for verb in ("resume", "restore")),
     ("/accounts/", {"name": "ci"}, "add token"),
     ("/accounts/tokens/{token}/revoke/", {}, "revoke token"),
     ("/accounts/password/", NEW_PASSWORD, "change person"),
@@ -96,8 +97,8 @@ CHANGES = [
     ("/alerts/notifications/choices/", {}, "change notification"),
     ("/alerts/notifications/test/", {}, "test notification"),
     ("/alerts/rules/", Typed({"idle-enabled": ""}), "change rule"),
-    ("/alerts/destinations/add/", Typed(name="hook", address=f"json://127.0.0.1:1/{SECRET}"), "add destination"),
-    ("/alerts/destinations/{destination}/", Typed(address=f"json://127.0.0.1:1/{SECRET}"), "change destination"),
+    ("/alerts/destinations/add/", Typed(name="hook", address=f"json://{NOWHERE}/{SECRET}"), "add destination"),
+    ("/alerts/destinations/{destination}/", Typed(address=f"json://{NOWHERE}/{SECRET}"), "change destination"),
     ("/alerts/destinations/{destination}/test/", {}, "test destination"),
     ("/alerts/destinations/{destination}/remove/", {}, "remove destination"),
     ("/alerts/reclaim/add/", Typed(project="speech"), "add policy"),
@@ -133,7 +134,7 @@ NO_ENTRY = [
     r"accounts/(setup/.*|sso/.*)",  # by people who are not signed in: see test_audit.py and test_sso.py
     r"api/v1/jobs/(<int:job_id>/)?metrics",  # a training run reports its progress
     r"admin/(|jsi18n/|autocomplete/|password_change/done/|r/.*|\(\?P.*)",
-    r"admin/(jobs/job|fleet/node|fleet/action)/.*|admin/accounts/apitoken/add/",  # test_routes.py: nobody may
+    r"admin/(jobs/job|fleet/node|fleet/action)/.*|admin/accounts/apitoken/add/",  # test_permissions.py: nobody may
     r"admin/\w+/\w+/<path:object_id>/(history/)?",
 ]
 WRITE = re.compile(r'(?:INSERT INTO|UPDATE|DELETE FROM) "(\w+)"')
@@ -145,7 +146,7 @@ def route_of(path):
 
 
 @pytest.fixture
-def ids(slurm, prepared, script, poll, person, monkeypatch, settings):  # noqa: F811
+def ids(slurm, prepared, script, poll, person, monkeypatch, settings):
     """With something for each change to work on."""
     ids = prepared[0]
     settings.EMAIL_HOST = "127.0.0.1"
@@ -162,7 +163,7 @@ def ids(slurm, prepared, script, poll, person, monkeypatch, settings):  # noqa: 
     cloud, hpc = Provider.objects.get(name="cloud"), Provider.objects.get(name="hpc")
     IndexOrder.objects.create(provider=cloud)
     Reprieve.objects.create(job_id=ids["other_job"])
-    shelved = Provider.objects.create(name="old", kind="gone", settings={"paused": True}, archived_at=timezone.now())
+    archived = Provider.objects.create(name="old", kind="gone", settings={"paused": True}, archived_at=timezone.now())
     job = Job.objects.get(pk=ids["job"])
     job.extension_requests.update(attempt=attempt_of(job))
     return ids | {
@@ -170,7 +171,7 @@ def ids(slurm, prepared, script, poll, person, monkeypatch, settings):  # noqa: 
         "able_job": cloud.jobs.get().pk,
         "able_quota": cloud.quotas.get().pk,
         "drained_node": hpc.nodes.get(name="gpu09").pk,
-        "shelved": shelved.pk,
+        "archived": archived.pk,
         "link_digest": Display.objects.get().digest[:8],
     }
 
@@ -195,7 +196,7 @@ def send(ids, person):
 
 
 @contextmanager
-def undone():
+def rolled_back():
     with transaction.atomic():
         yield
         transaction.set_rollback(True)
@@ -223,7 +224,7 @@ def test_each_other_route_changes_nothing(send):
     paths = {route_of(line.split()[1]): line.split()[1] for line in ROUTES}
     unlisted, writing = [], []
     for route in all_routes(get_resolver().url_patterns):
-        with undone():
+        with rolled_back():
             if route not in changing and not any(re.fullmatch(pattern, route) for pattern in NO_ENTRY):
                 unlisted += [route] * (send("POST", paths[route])().status_code != 405)
             get = send("GET", paths[route])
@@ -237,7 +238,7 @@ def test_each_change_leaves_its_entry_or_is_not_made(send, person, monkeypatch):
     last, wrong = AuditEntry.objects.latest("pk").pk, []
     for path, data, expected in CHANGES:
         source = "api" if path.startswith("/api/") else "admin" if path.startswith("/admin/") else "web"
-        with undone():
+        with rolled_back():
             post = send("POST", path, data)
             with tables_written() as written:
                 status = post().status_code
@@ -248,7 +249,7 @@ def test_each_change_leaves_its_entry_or_is_not_made(send, person, monkeypatch):
             continue
         assert {entry["target_type"] for entry in entries} <= KINDS.keys(), path
         assert not re.search(rf"{SECRET}|gpw_|gpd_[\w-]{{7}}|gAAAAA|md5\$|pbkdf2|[0-9a-f]{{32}}", repr(entries)), path
-        with undone(), monkeypatch.context() as patch:
+        with rolled_back(), monkeypatch.context() as patch:
             post, before = send("POST", path, data), rows_of(written)
             patch.setattr(AuditEntry, "save", lambda *args, **options: 1 / 0)
             with pytest.raises(ZeroDivisionError):

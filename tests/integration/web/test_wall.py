@@ -6,14 +6,13 @@ from datetime import UTC, datetime
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
-from django.core.cache import cache
 from playwright.sync_api import expect
 
-from dashboard.wall import rendering, views
+from dashboard.wall import views
 from dashboard.wall.models import Display
 from tests.dashboard.wall.fleets import make_fleet
-from tests.dashboard.wall.server import WallServer, refresh, unfit
 from tests.support.fake_slurm import job
+from tests.support.live_server import LiveServer, refresh, unfit
 
 pytestmark = pytest.mark.embedded  # the database is not its subject
 
@@ -24,9 +23,7 @@ HTML = {"Content-Type": "text/html"}
 @pytest.fixture
 def server(transactional_db, monkeypatch):
     monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")  # Playwright keeps an event loop in this thread
-    monkeypatch.setattr(rendering, "REUSE_FACTOR", 0)
-    cache.clear()
-    with closing(WallServer()) as running:
+    with closing(LiveServer()) as running:
         yield running
 
 

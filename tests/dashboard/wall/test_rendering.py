@@ -37,6 +37,7 @@ def wall(db, client):
     return text
 
 
+@pytest.mark.both_databases
 def test_every_panel(provider, slurm, script, poll, measure, wall):
     slurm.jobs.append(job(2, "PENDING", gpus=1, array_job_id=2, array_task_string="0-23"))
     slurm.nodes.append(node("gpu03", "DOWN", reason="No power"))
@@ -164,6 +165,7 @@ def test_a_starting_server_and_its_pod_are_one_row(add_script, poll, wall):
         assert re.findall("notebook|pod-1", wall(*names, panels=["servers"])) == [title]
 
 
+@pytest.mark.both_databases
 def test_held_gpus_are_not_known_before_the_first_run_nor_while_stale(script, poll):
     script.jobs = [
         batch("long", gpus=2, submitted_at=ago(40_000), started_at=ago(36_000)),
@@ -216,8 +218,14 @@ def test_an_unchanged_refresh_sends_nothing(provider, slurm, poll, client, djang
 
 def test_a_changed_picture_is_drawn_once_for_all_viewers(db, monkeypatch):
     drawn, together = [], threading.Barrier(8)
-    monkeypatch.setattr(rendering, "freshness", lambda: together.wait(10) * [])
-    monkeypatch.setattr(rendering, "_draw", lambda *given: time.sleep(0.05) or drawn.append(given) or "picture")
+    lock = threading.Lock()
+
+    def acquire(blocking):
+        together.wait(30)  # by now, each viewer has found that there is no picture
+        return lock.acquire(blocking)
+
+    monkeypatch.setattr(rendering, "_drawing", SimpleNamespace(acquire=acquire, release=lock.release))
+    monkeypatch.setattr(rendering, "_draw", lambda *given: drawn.append(given) or "picture")
 
     def view(number):
         try:

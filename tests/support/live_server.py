@@ -47,7 +47,7 @@ class _Server(ThreadingMixIn, WSGIServer):
         pass  # a browser that has hung up
 
 
-class WallServer:
+class LiveServer:
     def __init__(self):
         self.intercept = lambda environ: None  # or (status, headers, body) in place of the application's answer
         self.referers = []

@@ -1,0 +1,46 @@
+"""One row of each kind that the table of routes names."""
+
+import pytest
+from django.utils import timezone
+
+from dashboard.accounts.models import ApiToken
+from dashboard.alerts.models import Alert, Destination, ExtensionRequest, Policy, Watch
+from dashboard.wall.models import Display
+from fleet.models import Fault, Identity, Node
+from jobs.models import Job
+from jobs.usage.models import Budget, Price
+from tests.support.readings import card
+
+
+@pytest.fixture
+def prepared(provider, slurm, poll, person, api, work, measure):
+    """The ids that the table names, and the rows of those that a dialog can act on."""
+    slurm.jobs.append(slurm.jobs[0] | {"job_id": 2, "user_name": "someone"})
+    poll("jobs")
+    ApiToken.issue(person("admin"))
+    targets = {"job": Job.objects.get(native_id="1"), "other_job": Job.objects.get(native_id="2")}
+    targets["node"] = Node.objects.first()
+    targets |= {"provider": provider, "quota": provider.quotas.create(key="own", observed_at=timezone.now())}
+    ids = {name: target.pk for name, target in targets.items()}
+    ids |= {"user": person("viewer", "bystander").pk}
+    ids |= {"token": person("admin").tokens.get().pk, "action": work(api.ask(1, "extend", {"minutes": 1})).pk}
+    measure({"gpu01": [card(0, xid=48)]})
+    ids["fault"] = Fault.objects.get().pk
+    assert api.post(f"jobs/{ids['job']}/metrics", {"step": 1}).status_code == 200
+    now = timezone.now()
+    for name in ("job", "other_job", "fleet"):
+        alert = Alert.objects.create(
+            kind="idle", key=name, severity="warning", job_id=ids.get(name), seen_at=now, raised_at=now
+        )
+        ids[f"{name}_alert"] = alert.pk
+    asked = {"job_id": ids["job"], "user": person("researcher", "alice"), "minutes": 5}
+    ids["request"] = ExtensionRequest.objects.create(**asked).pk
+    ids["watch"] = Watch.objects.create(user=person("admin"), model="a100", gpus=1, expires_at=now).pk
+    ids["destination"] = Destination.objects.create(name="chat").pk
+    ids["policy"] = Policy.objects.create(provider_id=ids["provider"]).pk
+    ids["link"] = Identity.objects.create(provider_id=ids["provider"], username="b", user_id=ids["user"]).pk
+    ids["price"] = Price.objects.create(model="a100", per_hour=2, currency="EUR").pk
+    ids["budget"] = Budget.objects.create(project="vision", gpu_hours=10).pk
+    ids["wall_secret"] = Display.add("Lobby").split("/")[2]
+    ids["display"] = Display.objects.get().pk
+    return ids, targets

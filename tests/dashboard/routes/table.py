@@ -1,0 +1,151 @@
+"""Every route, with the lowest role that may use it."""
+
+from django.urls import URLResolver
+
+ROLES = [None, "viewer", "researcher", "operator", "admin"]
+ANYONE, SIGNED_IN, OWNER, OPERATOR, ADMIN, NOBODY = range(6)  # the position in ROLES of the lowest that may
+JOB_VERBS = ("stop", "stop_array", "extend", "rerun", "set_limit", "delete")
+
+# The researcher owns {job}, and nobody owns {other_job}. A third word is an API body, or a dialog's target.
+ROUTES = {
+    "GET /healthz": ANYONE,
+    "GET /accounts/login/": ANYONE,
+    "GET /accounts/setup/wrong/": NOBODY,
+    "POST /accounts/logout/": SIGNED_IN,
+    "GET /accounts/": SIGNED_IN,
+    "POST /accounts/": SIGNED_IN,
+    "GET /accounts/password/": SIGNED_IN,
+    "POST /accounts/tokens/{token}/revoke/": ADMIN,  # it is the admin's own token
+    **{
+        f"GET {path}": SIGNED_IN
+        for path in ("/", "/jobs/", "/servers/", "/nodes/", "/quotas/", "/actions/", "/providers/")
+    },
+    **{f"GET {path}": SIGNED_IN for path in ("/find/", "/search/?q=a", "/api/v1/free")},
+    "GET /api/v1/jobs/preview?verb=stop&job=1": SIGNED_IN,
+    "GET /jobs/{job}/": SIGNED_IN,
+    "GET /jobs/{job}/log/": OWNER,
+    "GET /jobs/{other_job}/log/": OPERATOR,
+    "GET /api/v1/jobs/{job}/log": OWNER,
+    "GET /api/v1/jobs/{other_job}/log": OPERATOR,
+    "GET /api/v1/jobs/{job}/metrics": SIGNED_IN,
+    'POST /api/v1/jobs/{job}/metrics {{"step":2}}': OWNER,
+    'POST /api/v1/jobs/{other_job}/metrics {{"step":2}}': OPERATOR,
+    'POST /api/v1/jobs/metrics?native_id=1 {{"step":2}}': OWNER,
+    'POST /api/v1/jobs/metrics?native_id=2 {{"step":2}}': OPERATOR,
+    "POST /quotas/act/set_quota/ quota": OPERATOR,
+    "POST /servers/act/start_server/ provider": OPERATOR,
+    "POST /api/v1/providers/{provider}/start_server": OPERATOR,
+    **{f"POST /api/v1/quotas/{{quota}}/{verb}": OPERATOR for verb in ("set_quota", "set_cycle")},
+    "GET /nodes/{node}/": SIGNED_IN,
+    "GET /actions/outcome/?id={action}": SIGNED_IN,
+    "GET /jobs/act/stop/?id={job}": OWNER,
+    "POST /jobs/act/stop/ job": OWNER,
+    "POST /jobs/act/stop/ other_job": OPERATOR,
+    "POST /nodes/act/drain/ node": OPERATOR,
+    **{f"{method} /providers/{path}/": ADMIN for method in ("GET", "POST") for path in ("add", "{provider}")},
+    "POST /providers/{provider}/pause/": ADMIN,
+    "POST /faults/{fault}/clear/": OPERATOR,
+    "POST /api/v1/faults/{fault}/clear": OPERATOR,
+    "GET /api/v1/": NOBODY,
+    "GET /api/v1/docs": SIGNED_IN,
+    "GET /api/v1/openapi.json": SIGNED_IN,
+    **{
+        f"GET /api/v1/{path}": SIGNED_IN
+        for path in ("providers", "jobs", "nodes", "gpus", "faults", "quotas", "actions", "audit")
+    },
+    **{f"GET /api/v1/{name}s/{{{name}}}": SIGNED_IN for name in ("job", "node", "action")},
+    **{f"POST /api/v1/jobs/{{job}}/{verb}": OWNER for verb in JOB_VERBS},
+    **{f"POST /api/v1/jobs/{{other_job}}/{verb}": OPERATOR for verb in JOB_VERBS},
+    **{f"POST /api/v1/nodes/{{node}}/{verb}": OPERATOR for verb in ("drain", "resume")},
+    **{f"GET /admin/{path}": OPERATOR for path in ("", "login/", "password_change/", "password_change/done/")},
+    **{f"GET /admin/{path}": OPERATOR for path in ("jsi18n/", "jobs/")},
+    "POST /admin/logout/": OPERATOR,
+    "GET /admin/autocomplete/": NOBODY,
+    "GET /admin/r/1/1/": NOBODY,
+    "GET /admin/anything-else/": NOBODY,
+    "GET /admin/accounts/user/{user}/password/": ADMIN,
+}
+for model, see, add, change in [
+    ("jobs/job/{job}", OPERATOR, NOBODY, NOBODY),
+    ("fleet/node/{node}", OPERATOR, NOBODY, NOBODY),
+    ("fleet/action/{action}", OPERATOR, NOBODY, NOBODY),
+    ("accounts/user/{user}", ADMIN, ADMIN, ADMIN),
+    ("accounts/apitoken/{token}", ADMIN, NOBODY, ADMIN),
+]:
+    listing = model.rpartition("/")[0]
+    ROUTES |= {f"GET /admin/{listing}/": see, f"GET /admin/{listing}/add/": add, f"GET /admin/{model}/": OPERATOR}
+    ROUTES |= {f"GET /admin/{model}/{page}/": see for page in ("change", "history")}
+    ROUTES |= {f"POST /admin/{model}/change/": change, f"GET /admin/{model}/delete/": change}
+
+# Alerts, requests and reclaim
+ASK = '{{"minutes":600,"reason":"test"}}'
+ROUTES |= {
+    **{f"GET /alerts/{page}": SIGNED_IN for page in ("", "requests/", "notifications/")},
+    **{f"POST /alerts/notifications/{what}": SIGNED_IN for what in ("", "choices/", "test/")},
+    **{f"GET /api/v1/{path}": SIGNED_IN for path in ("alerts", "watches", "extension_requests", "reclaim_cases")},
+    'POST /api/v1/watches {{"model":"a100","gpus":4}}': OWNER,
+    "POST /alerts/watches/{watch}/remove/": ADMIN,  # it is the admin's own
+    "POST /api/v1/watches/{watch}/remove": ADMIN,
+    "GET /alerts/reclaim/": OPERATOR,
+    "GET /alerts/destinations/": ADMIN,
+    "POST /jobs/{job}/exempt/": OPERATOR,
+    'POST /api/v1/jobs/{job}/keep {{"for_good":true}}': OPERATOR,
+    "POST /jobs/{job}/release/": OPERATOR,
+    "POST /api/v1/jobs/{job}/release": OPERATOR,
+}
+for page in ("rules", "destinations/add", "destinations/{destination}", "reclaim/add", "reclaim/{policy}"):
+    ROUTES |= {f"{method} /alerts/{page}/": ADMIN for method in ("GET", "POST")}
+for what in ("destinations/{destination}/test", "destinations/{destination}/remove", "reclaim/{policy}/remove"):
+    ROUTES[f"POST /alerts/{what}/"] = ADMIN
+for what in ("confirm", "withdraw"):
+    ROUTES[f"POST /alerts/reclaim/order/{{provider}}/{what}/"] = ADMIN
+for alert, least in (("{job_alert}", OWNER), ("{other_job_alert}", OPERATOR), ("{fleet_alert}", OPERATOR)):
+    ROUTES |= {f"POST /alerts/{alert}/{what}": least for what in ("acknowledge/", "silence/?minutes=60")}
+    ROUTES[f"POST /api/v1/alerts/{alert}/acknowledge"] = least
+    ROUTES[f"POST /api/v1/alerts/{alert}/silence " + '{{"minutes":60}}'] = least
+for job, least in (("{job}", OWNER), ("{other_job}", OPERATOR)):
+    ROUTES |= {f"GET /jobs/{job}/ask/": least, f"POST /jobs/{job}/ask/": least, f"POST /jobs/{job}/keep/": least}
+    ROUTES[f"POST /api/v1/jobs/{job}/request_extension {ASK}"] = least
+    ROUTES[f"POST /api/v1/jobs/{job}/keep " + "{{}}"] = least
+for what, least in (("approve", OPERATOR), ("decline", OPERATOR), ("withdraw", OWNER)):
+    ROUTES[f"POST /alerts/requests/{{request}}/{what}/"] = least
+    ROUTES[f"POST /api/v1/extension_requests/{{request}}/{what} " + "{{}}"] = least
+
+# Monitoring
+ROUTES |= {
+    "GET /readyz": ANYONE,
+    "GET /metrics": NOBODY,  # with a session; the tests of monitoring try tokens
+}
+
+# People
+ROUTES |= {
+    **{f"GET /accounts/people/{path}": ADMIN for path in ("", "add/", "{user}/")},
+    **{f"POST /accounts/people/{path}": ADMIN for path in ("add/", "{user}/", "{user}/active/", "{user}/names/")},
+    "POST /accounts/names/{link}/unlink/": ADMIN,
+    **{f"GET /accounts/sso/{path}": NOBODY for path in ("", "callback/")},  # unless it is set up
+}
+
+# Usage
+ROUTES |= {f"GET {path}": SIGNED_IN for path in ("/usage/", "/usage/usage.csv", "/api/v1/usage", "/api/v1/usage.csv")}
+ROUTES["GET /admin/usage/"] = ADMIN
+for name in ("price", "budget"):
+    listing, one = f"/admin/usage/{name}", f"/admin/usage/{name}/{{{name}}}"
+    ROUTES |= {f"GET {listing}/": ADMIN, f"GET {listing}/add/": ADMIN, f"POST {listing}/add/": ADMIN}
+    ROUTES |= {f"GET {one}/{page}/": ADMIN for page in ("change", "history", "delete")}
+    ROUTES |= {f"GET {one}/": OPERATOR, f"POST {one}/change/": ADMIN}  # the first only redirects
+
+# Walls
+ROUTES |= {
+    "GET /wall/{wall_secret}/": ANYONE,
+    "GET /wall/": NOBODY,
+    "GET /wall/wrong/": NOBODY,
+    "GET /displays/": ADMIN,
+    **{f"{method} /displays/{path}/": ADMIN for method in ("GET", "POST") for path in ("add", "{display}")},
+    **{f"POST /displays/{{display}}/{change}/": ADMIN for change in ("link", "revoke", "delete")},
+}
+
+
+def all_routes(patterns, prefix=""):
+    for entry in patterns:
+        route = prefix + str(entry.pattern).removeprefix("^")
+        yield from all_routes(entry.url_patterns, route) if isinstance(entry, URLResolver) else [route]
