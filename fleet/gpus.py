@@ -114,7 +114,7 @@ def gpus_of(node: Node, faults: Sequence[Fault]) -> list[Gpu]:
     if machine is None or not (machine.cards or faults):
         return [Gpu(index, slot["model"], slot["state"], None, False, []) for index, slot in slots.items()]
     cards, by_card = by_index(machine.cards), faults_by_index(machine, faults)
-    if not (node.says_which and slots_are_cards(node, machine, faults)):
+    if not (node.knows_taken_gpus and slots_are_cards(node, machine, faults)):
         # Cards are shown then, and one's state is known only where all the slots agree.
         states = {slot["state"] for slot in slots.values()}
         state = states.pop() if len(states) == 1 else GpuState.UNKNOWN

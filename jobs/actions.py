@@ -1,4 +1,4 @@
-"""The verbs on jobs, and who may extend by how much."""
+"""Actions on jobs, the limits on extending them, and starting a server."""
 
 from collections.abc import Mapping
 from datetime import datetime, timedelta
@@ -32,7 +32,7 @@ from jobs.models import Job
 from jobs.sync.ingest import store_jobs
 
 MAX_EXTENSION = 525_600  # a year, in minutes
-CLOCK_SLACK = timedelta(minutes=5)
+ARRAY_START_GRACE = timedelta(minutes=5)  # an array's extension reaches a task that its provider dates so much earlier
 
 
 def allowance_left(job: Job) -> int:
@@ -41,7 +41,7 @@ def allowance_left(job: Job) -> int:
     if job.group:  # a task keeps what was added while it still waited with the rest of its array
         waiting = job.provider.jobs.filter(native_id=job.group, group=job.group, owner=job.owner)
         first_start = job.attempts.aggregate(at=Min("started_at"))["at"] or timezone.now()
-        ours |= Q(target_id__in=waiting.values("pk"), requested_at__lte=first_start + CLOCK_SLACK)
+        ours |= Q(target_id__in=waiting.values("pk"), requested_at__lte=first_start + ARRAY_START_GRACE)
     spent = Action.objects.filter(ours, target_type="job", verb="extend", privileged=False)
     minutes = sum(
         params["minutes"] for params in spent.exclude(state=ActionState.FAILED).values_list("params", flat=True)
@@ -57,13 +57,13 @@ def reservation_ceilings(actor: Actor, job: Job) -> list[Ceiling]:
 
 
 def ceilings(actor: Actor, job: Job) -> list[Ceiling]:
-    """All that stored data shows to bound its time limit, the lowest first."""
+    """Every known upper bound on the job's time limit, the lowest first."""
     found = [job.provider.offline_adapter().time_ceiling(job.as_report()), *reservation_ceilings(actor, job)]
     return sorted(filter(None, found), key=lambda ceiling: ceiling.minutes)
 
 
 def ceilings_passed(actor: Actor, job: Job, minutes: int) -> list[Ceiling]:
-    """Those that adding so many minutes would take an override to pass."""
+    """The ceilings that adding so many minutes would pass, which takes an override."""
     return passed_ceilings(ceilings(actor, job), job.time_limit + minutes) if job.time_limit else []
 
 
@@ -92,8 +92,8 @@ def _was_extended(job: Job) -> bool:
     return extensions.filter(state=ActionState.CONFIRMED).exists()
 
 
-def _bound(attempt: str, ended: bool) -> str:
-    """Rerunning a job seen running is not a wish to rerun it once it has finished, so the end is part of it."""
+def _attempt_key(attempt: str, ended: bool) -> str:
+    """What an action is bound to. Who reruns a running job may not want that once it has ended, so that counts."""
     return f"{attempt}.ended" if ended else attempt
 
 
@@ -110,7 +110,9 @@ class JobTargets(Targets[Job]):
     )
 
     def subject(self, target: Job) -> Subject:
-        return Subject(target.provider, str(target), target.owner, _bound(target.attempt, target.ended), target.group)
+        return Subject(
+            target.provider, str(target), target.owner, _attempt_key(target.attempt, target.ended), target.group
+        )
 
     def abilities(self, adapter: Adapter, target: Job) -> dict[str, Ability]:
         abilities = adapter.job_abilities(target.as_report())
@@ -139,10 +141,10 @@ class JobTargets(Targets[Job]):
             return adapter.plan_job(order, target.as_report())
         observed_at = timezone.now()
         fresh = adapter.read_job(target.as_report())
-        # Storing waits for the site's turn to write, which a large poll can hold for seconds.
+        # Storing waits for the site's lock, which a large poll can hold for seconds.
         if fresh and not _note_unchanged(target, fresh, observed_at):
             self.store(target.provider, Evidence(None, jobs=[fresh]), observed_at)
-        job = _as_seen(action, target, fresh)
+        job = _require_same_attempt(action, target, fresh)
         require(adapter.job_abilities(job), order.verb)
         return adapter.plan_job(order, job)
 
@@ -157,26 +159,25 @@ class JobTargets(Targets[Job]):
 
 
 def _note_unchanged(job: Job, fresh: JobReport, observed_at: datetime) -> bool:
-    """The sighting counts even so: if the action ends the job and nobody dates that, it ran until now."""
+    """Notes when it was seen, even so: if the action ends the job and nobody dates that, it ran until now."""
     same = Job.objects.filter(pk=job.pk, fingerprint=fingerprint(fresh), last_seen_at=None)
     return bool(same.update(observed_at=Greatest("observed_at", Value(observed_at))))
 
 
-def _as_seen(action: Action, target: Job, fresh: JobReport | None) -> JobReport:
+def _require_same_attempt(action: Action, target: Job, fresh: JobReport | None) -> JobReport:
     """The job to act on, provided that it is still the attempt that the person saw."""
     if fresh is None and target.listed:
         raise Refusal("The provider no longer lists the job.")
     job = fresh or target.as_report()
-    if _bound(job.attempt, job.state in ENDED_STATES) != action.attempt:
+    if _attempt_key(job.attempt, job.state in ENDED_STATES) != action.attempt:
         what = "ended" if action.attempt == job.attempt else "been restarted, requeued or replaced"
         raise Refusal(f"The job has {what} since you looked.")
     return job
 
 
-# Starting a new server, which is an action on its provider.
-
-
 class ProviderTargets(Targets[Provider]):
+    """Starting a new server is an action on its provider."""
+
     name = "provider"
     model = Provider
     verbs = (Verb("start_server", "Start a server"),)

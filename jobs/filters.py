@@ -14,8 +14,6 @@ from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobState
 from jobs.models import LIVE, Allocation, Job
 from jobs.permissions import own_jobs, owned_by
 
-# The job filters that the pages and the API share.
-
 STATE_GROUPS = {"active": LIVE_STATES, "ended": ENDED_STATES, "all": frozenset(JobState)}
 STATE_CHOICES = (*STATE_GROUPS, *JobState)
 MAX_TERMS = 8
@@ -28,6 +26,8 @@ _PARTITIONS = """
     )
     SELECT name FROM found WHERE name IS NOT NULL
 """
+
+RECENT = timedelta(days=30)  # for so long after their last job in a project, its quotas count as a person's
 
 
 def workloads(live: QuerySet[Job]) -> QuerySet[Job]:
@@ -95,13 +95,8 @@ def _matching(jobs: QuerySet[Job], term: str) -> Q:
 
 def _ran_on(node: str) -> QuerySet[Any, Any]:
     there = Allocation.objects.filter(node=node)
-    fronts = there.filter(attempt__job__front__isnull=False).values("attempt__job__front_id")
-    return there.values("attempt__job_id").union(fronts, all=True)
-
-
-# The quota filters that the pages and the API share. Whose a quota is depends on their jobs too.
-
-RECENT = timedelta(days=30)
+    servers = there.filter(attempt__job__front__isnull=False).values("attempt__job__front_id")
+    return there.values("attempt__job_id").union(servers, all=True)
 
 
 def filter_quotas(actor: Actor, *, q: str = "", provider: str = "", mine: bool = False) -> QuerySet[Quota]:
@@ -109,14 +104,15 @@ def filter_quotas(actor: Actor, *, q: str = "", provider: str = "", mine: bool =
     if q:
         quotas = quotas.filter(Q(subject__icontains=q) | Q(title__icontains=q) | Q(project__icontains=q) | Q(key=q))
     if mine:
-        return quotas.filter(pk__in=_theirs(actor))
+        return quotas.filter(pk__in=_own_quota_ids(actor))
     if actor.sees_everyone:
         return quotas
     waiting = own_jobs(actor).filter(LIVE, provider=OuterRef("provider"), waits_on=OuterRef("key"))
-    return quotas.filter(Q(pk__in=_theirs(actor)) | Exists(waiting))
+    return quotas.filter(Q(pk__in=_own_quota_ids(actor)) | Exists(waiting))
 
 
-def _theirs(actor: Actor) -> list[int]:
+def _own_quota_ids(actor: Actor) -> list[int]:
+    """The ids of the quotas that name the person, and of those of their recent jobs' projects."""
     providers = [provider for provider in Provider.objects.defer("facts") if actor.names_at(provider)]
     names = {provider.pk: actor.names_at(provider) for provider in providers}
     rows = Quota.objects.filter(provider__in=providers).values_list("pk", "provider", "members", "project")

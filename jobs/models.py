@@ -16,6 +16,12 @@ IDLE_AFTER = 600  # seconds, for a GPU that has been at work: training pauses to
 START_SLACK = timedelta(minutes=10)  # between a job's start and its first reading
 MAX_GAPS = 20  # past that the oldest two are joined, which hides readings and shows no one else's
 
+LIVE = models.Q(state__in=sorted(LIVE_STATES))  # sorted, since SQLite matches a partial index by its wording
+# Of attempts. PostgreSQL would put an undated one last, where it would pass for the latest for ever.
+OLDEST_FIRST = (models.F("queued_at").asc(nulls_first=True), "pk")
+SORTABLE = ("name", "owner", "state", "gpus", "submitted_at", "started_at", "deadline")
+STARTING = models.Q(state=JobState.STARTING) | models.Q(state=JobState.QUEUED, kind=JobKind.SERVER)
+
 
 class GpuSummary(Struct, kw_only=True, omit_defaults=True, gc=False):
     """One attempt's use of one GPU or MIG slice so far. Stored as JSON, so new fields need defaults."""
@@ -69,13 +75,6 @@ class GpuSummary(Struct, kw_only=True, omit_defaults=True, gc=False):
         return datetime.fromtimestamp(self.idle_since, UTC) if self.idle_since else None
 
 
-LIVE = models.Q(state__in=sorted(LIVE_STATES))  # sorted, since SQLite matches a partial index by its wording
-# Of attempts. PostgreSQL would put an undated one last, where it would pass for the latest for ever.
-OLDEST_FIRST = (models.F("queued_at").asc(nulls_first=True), "pk")
-SORTABLE = ("name", "owner", "state", "gpus", "submitted_at", "started_at", "deadline")
-STARTING = models.Q(state=JobState.STARTING) | models.Q(state=JobState.QUEUED, kind=JobKind.SERVER)
-
-
 def seconds_between(start: datetime | None, end: datetime | None) -> float | None:
     """Up to now if there is no end. Never negative, although a provider's clock can run ahead of ours."""
     return None if start is None else max(0.0, ((end or timezone.now()) - start).total_seconds())
@@ -119,7 +118,8 @@ class Job(models.Model):
     waits_on = models.CharField(max_length=255, blank=True)
     aliases = models.JSONField(default=list)
     runs_as = models.JSONField(default=list)
-    # Another provider's job that is the same workload, and stands for it in lists: a pod's hub server.
+    # Another provider's job that is the same workload, and that lists show instead: a pod's hub server.
+    # The API calls it `front_id`. From that server, this job is one of its `backing` jobs.
     front = models.ForeignKey("self", models.SET_NULL, null=True, related_name="backing", db_index=False)
     panels = models.JSONField(default=list)
     details = models.JSONField(default=dict)
@@ -237,10 +237,12 @@ class Attempt(models.Model):
 
 
 class Loss(models.Model):
-    """How late a lost attempt can have ended. Up to then, another provider's word can extend it."""
+    """How late a lost attempt can have ended. Up to then, another provider's report can extend it."""
 
     attempt = models.OneToOneField(Attempt, models.CASCADE, primary_key=True, related_name="loss")
-    gone_by = models.DateTimeField(null=True, db_index=True)  # None while its provider, once archived, has not looked
+    gone_by = models.DateTimeField(
+        null=True, db_index=True
+    )  # None while its provider, once archived, has not been polled
 
 
 def total_cost(attempts: Iterable[Attempt]) -> tuple[float, str] | None:

@@ -1,4 +1,4 @@
-"""The jobs, actions and audit entries that a person may see. Pages and the API read them through here."""
+"""The jobs, actions, audit entries and usage that a person may see. Pages and the API read them through here."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from django.db.models import Q, QuerySet
 from fleet.models import Action, AuditEntry, Provider
 from fleet.permissions import Actor, Role
 from jobs.models import Job
+
+OTHERS = "(others)"  # shown in place of every owner and project that the viewer may not see
 
 
 def owned_by(actor: Actor, providers: Iterable[Provider]) -> Q:
@@ -52,13 +54,10 @@ def visible_audit(actor: Actor) -> QuerySet[AuditEntry]:
     return AuditEntry.objects.filter(seen)
 
 
-# Whose usage a viewer sees by name. The page, the CSV files, the API and the lists of budgets all ask here.
-
-OTHERS = "(others)"  # stands for every owner and project that the viewer may not see
-
-
 @dataclass(frozen=True)
 class Visibility:
+    """Whose usage a viewer sees by name, on the page, in the CSV files and in the API."""
+
     own: frozenset[tuple[int, str]] | None = None  # by provider id, the owners seen by name; None is all
     only_own: bool = False  # the rest are left out, and not merely nameless
 

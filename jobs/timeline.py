@@ -10,11 +10,25 @@ from fleet.providers.reports import Event, JobKind, JobState, Stage
 from jobs.efficiency.attribution import Link, still_held
 from jobs.models import Attempt, Job, seconds_between
 
-# A job's story, and what it holds.
+RECENT_STARTS = 1000
+ENOUGH_STARTS = 3
+COMPARED_STARTS = 30
+SLOW_FACTOR = 3
+SLOW_MARGIN = 60  # seconds: three times a very short start is still no cause for alarm
+
+_STAGE_LABELS = {
+    Stage.REQUESTED: "Requested",
+    Stage.WAITING: "Waiting for a GPU",
+    Stage.ASSIGNED: "Placed on a node",
+    Stage.PULLING: "Pulling the image",
+    Stage.STARTING: "Starting",
+    Stage.READY: "Ready",
+    Stage.FAILED: "Failed",
+}
 
 
 @dataclass(frozen=True)
-class Moment:
+class TimelineEntry:
     at: datetime
     state: str
     text: str = ""
@@ -28,8 +42,8 @@ class NodeShare:
     indices: list[int]
 
 
-def timeline(job: Job, attempts: list[Attempt]) -> list[Moment]:
-    moments: list[Moment] = []
+def timeline(job: Job, attempts: list[Attempt]) -> list[TimelineEntry]:
+    entries: list[TimelineEntry] = []
     for number, attempt in enumerate(attempts, start=1):
         nodes = list(dict.fromkeys(allocation.node for allocation in attempt.allocations.all()))
         where = ", ".join(nodes[:4]) + (f" and {len(nodes) - 4} more" if len(nodes) > 4 else "")
@@ -38,15 +52,15 @@ def timeline(job: Job, attempts: list[Attempt]) -> list[Moment]:
             (attempt.started_at, JobState.RUNNING, f"Started on {where}" if nodes else "Started"),
             (attempt.ended_at, attempt.outcome, attempt.reason),
         )
-        moments += [Moment(at, state, text) for at, state, text in steps if at]
+        entries += [TimelineEntry(at, state, text) for at, state, text in steps if at]
     # Events are dated when we saw them, which can be after the provider's own time for the step that followed.
     ends = [attempt.ended_at for attempt in attempts if attempt.ended_at]
     for event in job.events.all():
         at = event.at
         if event.state == JobState.STOPPING and ends:
             at = min(at, min(ends, key=lambda end: abs(end - event.at)))
-        moments.insert(0, Moment(at, event.state, event.text))
-    return sorted(moments, key=lambda moment: moment.at)
+        entries.insert(0, TimelineEntry(at, event.state, event.text))
+    return sorted(entries, key=lambda entry: entry.at)
 
 
 def node_shares(attempt: Attempt) -> list[NodeShare]:
@@ -70,25 +84,6 @@ def node_shares(attempt: Attempt) -> list[NodeShare]:
     return list(shares.values())
 
 
-# A start in plain words, and how it compares with earlier ones.
-
-RECENT_STARTS = 1000
-ENOUGH_STARTS = 3
-COMPARED_STARTS = 30
-SLOW_FACTOR = 3
-SLOW_MARGIN = 60  # seconds: three times a very quick start is still no cause for alarm
-
-_WORDS = {
-    Stage.REQUESTED: "Requested",
-    Stage.WAITING: "Waiting for a GPU",
-    Stage.ASSIGNED: "Placed on a node",
-    Stage.PULLING: "Pulling the image",
-    Stage.STARTING: "Starting",
-    Stage.READY: "Ready",
-    Stage.FAILED: "Failed",
-}
-
-
 @dataclass
 class Step:
     stage: Stage
@@ -98,6 +93,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Start:
+    """A job's start so far, and how it compares with earlier ones."""
+
     steps: list[Step]
     usual_seconds: float | None
     slow: bool
@@ -114,7 +111,7 @@ def steps_of(job: Job, events: Sequence[Event]) -> list[Step]:
             stage = Stage.PULLING if before is Stage.PULLING else Stage.ASSIGNED
         if not steps or steps[-1].stage != stage:
             steps.append(
-                Step(stage, "Waiting for a node" if stage is Stage.WAITING and job.gpus == 0 else _WORDS[stage])
+                Step(stage, "Waiting for a node" if stage is Stage.WAITING and job.gpus == 0 else _STAGE_LABELS[stage])
             )
         steps[-1].events.append(event)
     return steps

@@ -18,8 +18,6 @@ from fleet.permissions import Actor
 from fleet.providers.reports import HOLDING_STATES, JobState, TrainingPoint
 from jobs.models import OLDEST_FIRST, Job, Training
 
-# Merging reported points into an attempt's curves. A repeated point changes nothing.
-
 FIGURES = ("loss", "eval_loss", "learning_rate", "accuracy", "reward", "grad_norm")
 MAX_CURVE = 2000
 MAX_STEP = 10**15
@@ -31,9 +29,37 @@ MARKS = 40
 
 Curve = dict[int, float | None]
 
+STALL_FACTOR = 3  # times its longest pause so far
+SHORTEST_STALL = 600
+STALL_WITHOUT_PACE = 6 * 3600  # a trainer_state.json can be saved only every few hours
+_MUST_BE_NUMBERS = ("loss", "eval_loss", "grad_norm")
+
 
 class TooOften(Refusal):
     status = 429
+
+
+class NoSuchJob(Refusal):
+    status = 404
+
+
+def reporting_job(actor: Actor, provider: str, name: str) -> Job:
+    """Finds the job that reports. `name` is its native id, its label, or an alias such as namespace/pod."""
+    jobs = Job.objects.select_related("provider", "front").order_by(F("ended_at").desc(nulls_first=True), "-pk")
+    jobs = jobs.filter(provider__name=provider) if provider else jobs
+    # Labels are looked for only among live jobs, which keeps this fast.
+    holding = jobs.filter(state__in=HOLDING_STATES)
+    found = list(holding.filter(Q(native_id=name) | Q(label=name)))
+    found = found or [job for job in holding.exclude(aliases=[], runs_as=[]) if name in (*job.aliases, *job.runs_as)]
+    found = found or (list(jobs.filter(native_id=name)[:1]) if provider else [])
+    shown = {job.front or job for job in found}
+    theirs = [job for job in shown if actor.may_see_inside(job.provider, job.owner)]
+    theirs = theirs or (list(shown) if actor.sees_everyone else [])
+    if not theirs:
+        raise NoSuchJob(f"No running job is known as '{name}'. A new job shows after its provider's next poll.")
+    if len(theirs) > 1:
+        raise Refusal(f"Several jobs are known as '{name}'. Name the provider, or give the job's id.")
+    return theirs[0]
 
 
 @transaction.atomic
@@ -63,14 +89,15 @@ def _training_of(job: Job) -> Training:
 
 
 def _merge(training: Training, given: Sequence[TrainingPoint], now: datetime) -> bool:
-    points = _last_pass([point for point in given if 0 <= point.step <= MAX_STEP])
+    """Merges points into the curves, and returns whether anything changed. A repeated point changes nothing."""
+    points = _without_abandoned_steps([point for point in given if 0 <= point.step <= MAX_STEP])
     if not points:
         return False
     before = (training.step, training.total_steps, training.curves)
     curves: dict[str, Curve] = {name: dict(pairs) for name, pairs in training.curves.items()}
     total = next((n for point in reversed(points) if 0 < (n := point.total_steps or 0) <= MAX_STEP), None)
     newest = points[-1].step
-    if training.step is not None and newest < training.step and _began_again(curves.get("loss", {}), points):
+    if training.step is not None and newest < training.step and _went_back(curves.get("loss", {}), points):
         curves = {
             name: {at: value for at, value in curve.items() if at < points[0].step} for name, curve in curves.items()
         }
@@ -79,21 +106,21 @@ def _merge(training: Training, given: Sequence[TrainingPoint], now: datetime) ->
         for name in FIGURES:
             if (value := getattr(point, name)) is not None:
                 curves.setdefault(name, {})[point.step] = finite(value)
-    training.curves = {name: _thinned(curve) for name, curve in curves.items() if curve}
+    training.curves = {name: _downsampled(curve) for name, curve in curves.items() if curve}
     if training.step is None or newest >= training.step:
         training.total_steps = total or training.total_steps
     if training.step is None or newest > training.step:
-        _move(training, points, now)
+        _record_progress(training, points, now)
     return before != (training.step, training.total_steps, training.curves)
 
 
-def _last_pass(points: list[TrainingPoint]) -> list[TrainingPoint]:
-    """By step. Points may come in any order, but a step with a new loss overrides what was said of the later ones."""
+def _without_abandoned_steps(points: list[TrainingPoint]) -> list[TrainingPoint]:
+    """Sorted by step. Points may come in any order, but a step with a new loss drops the steps above it."""
     kept: list[TrainingPoint] = []
     losses: Curve = {}
     highest = 0
     for point in points:
-        if point.step < highest and _began_again(losses, [point]):
+        if point.step < highest and _went_back(losses, [point]):
             kept = [earlier for earlier in kept if earlier.step < point.step]
             losses = {at: loss for at, loss in losses.items() if at < point.step}
             highest = point.step
@@ -104,14 +131,14 @@ def _last_pass(points: list[TrainingPoint]) -> list[TrainingPoint]:
     return sorted(kept, key=lambda point: point.step)
 
 
-def _began_again(known: Curve, points: Sequence[TrainingPoint]) -> bool:
+def _went_back(known: Curve, points: Sequence[TrainingPoint]) -> bool:
     """An earlier step with another loss is no repeat: the run went back."""
     return any(
         point.loss is not None and known.get(point.step, finite(point.loss)) != finite(point.loss) for point in points
     )
 
 
-def _thinned(curve: Curve) -> list[list[Any]]:
+def _downsampled(curve: Curve) -> list[list[Any]]:
     """Evenly over the steps, keeping the last point, and the first that is not a number."""
     steps, width = sorted(curve), 1
     while len(firsts := {step // width: step for step in reversed(steps)}) > MAX_CURVE:
@@ -120,7 +147,7 @@ def _thinned(curve: Curve) -> list[list[Any]]:
     return [[step, curve[step]] for step in sorted({*firsts.values(), broken, steps[-1]})]
 
 
-def _move(training: Training, points: Sequence[TrainingPoint], now: datetime) -> None:
+def _record_progress(training: Training, points: Sequence[TrainingPoint], now: datetime) -> None:
     newest = points[-1].step
     backlog = (now - training.created_at).total_seconds() < BACKLOG_SECONDS
     elapsed = [point.elapsed_seconds for point in points[-20:] if finite(point.elapsed_seconds) is not None]
@@ -140,42 +167,10 @@ def _move(training: Training, points: Sequence[TrainingPoint], now: datetime) ->
         training.marks = [*training.marks[-MARKS:], mark]
 
 
-# Finding the job that reports, by what it knows of itself.
-
-
-class NoSuchJob(Refusal):
-    status = 404
-
-
-def reporting_job(actor: Actor, provider: str, name: str) -> Job:
-    """`name` is its native id, its label, or an alias such as namespace/pod."""
-    jobs = Job.objects.select_related("provider", "front").order_by(F("ended_at").desc(nulls_first=True), "-pk")
-    jobs = jobs.filter(provider__name=provider) if provider else jobs
-    # Labels are looked for only among live jobs, which keeps this quick.
-    holding = jobs.filter(state__in=HOLDING_STATES)
-    found = list(holding.filter(Q(native_id=name) | Q(label=name)))
-    found = found or [job for job in holding.exclude(aliases=[], runs_as=[]) if name in (*job.aliases, *job.runs_as)]
-    found = found or (list(jobs.filter(native_id=name)[:1]) if provider else [])
-    shown = {job.front or job for job in found}
-    theirs = [job for job in shown if actor.may_see_inside(job.provider, job.owner)]
-    theirs = theirs or (list(shown) if actor.sees_everyone else [])
-    if not theirs:
-        raise NoSuchJob(f"No running job is known as '{name}'. A new job shows after its provider's next poll.")
-    if len(theirs) > 1:
-        raise Refusal(f"Several jobs are known as '{name}'. Name the provider, or give the job's id.")
-    return theirs[0]
-
-
-# Where a training run stands, and whether it will make its deadline.
-
-STALL_FACTOR = 3  # times its longest pause so far
-SHORTEST_STALL = 600
-STALL_WITHOUT_PACE = 6 * 3600  # a trainer_state.json can be saved only every few hours
-_MUST_BE_NUMBERS = ("loss", "eval_loss", "grad_norm")
-
-
 @dataclass(frozen=True)
 class Outlook:
+    """How far a training run is, and whether it will make its deadline."""
+
     step: int | None
     total_steps: int | None
     percent: float | None
@@ -223,8 +218,8 @@ def outlook(job: Job, training: Training, *, current: bool) -> Outlook:
 
 def _stalled(training: Training) -> bool:
     pause = training.longest_pause
-    patience = max(SHORTEST_STALL, STALL_FACTOR * pause) if pause else STALL_WITHOUT_PACE
-    return training.moved_at is not None and (timezone.now() - training.moved_at).total_seconds() > patience
+    longest_wait = max(SHORTEST_STALL, STALL_FACTOR * pause) if pause else STALL_WITHOUT_PACE
+    return training.moved_at is not None and (timezone.now() - training.moved_at).total_seconds() > longest_wait
 
 
 def _finishes_at(training: Training) -> datetime | None:

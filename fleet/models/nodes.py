@@ -193,7 +193,7 @@ class Node(models.Model):
         return [{**slots[moves.get(index, index)], "index": index} for index in slots]
 
     @property
-    def says_which(self) -> bool:
+    def knows_taken_gpus(self) -> bool:
         """Whether it is known which of its GPUs are taken, and not only how many."""
         if self.indexed or not self.labelled:
             return self.indexed
@@ -207,7 +207,7 @@ class Node(models.Model):
             return gpus
         spare = [gpu["index"] for gpu in gpus if gpu["state"] in (GpuState.FREE, GpuState.UNKNOWN)]
         # Where it is not known which GPUs are taken, any spare one may be the faulty one.
-        lost = set(self.faulty).intersection(spare) if self.says_which else spare[: len(self.faulty)]
+        lost = set(self.faulty).intersection(spare) if self.knows_taken_gpus else spare[: len(self.faulty)]
         return [{**gpu, "state": GpuState.UNAVAILABLE} if gpu["index"] in lost else gpu for gpu in gpus]
 
     def states_by_model(self) -> dict[str, Counter[str]]:

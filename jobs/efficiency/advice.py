@@ -61,7 +61,7 @@ def _held_seconds(attempt: Attempt, resized: Resized) -> float:
 
 
 def card_sizes() -> dict[str, float]:
-    """MiB by model, of the cards in the fleet. One card speaks for each machine, which keeps this cheap."""
+    """MiB by model, of the cards in the fleet. Only each machine's first card is read, which keeps this cheap."""
     firsts = Machine.objects.values_list("gpus__0__model", "gpus__0__mem_total_mib").distinct()
     return {model: size for model, size in firsts if model and size}
 

@@ -1,4 +1,4 @@
-"""Which attempt each reading belongs to."""
+"""Which attempt each reading belongs to, and which GPUs an attempt held when, where that changed during its run."""
 
 import math
 from collections import Counter, defaultdict
@@ -19,8 +19,15 @@ from jobs.models import Allocation, Attempt, GpuSummary, Job
 from jobs.usage.periods import milliseconds
 from jobs.usage.runs import holds_of, resizes_of, spans_of
 
+GpuPeriods = dict[tuple[str, int], Period]  # by node and index
+Resized = Mapping[int, float | None]  # GPU-seconds by attempt. None if one of its sizes is not known
+
+ALWAYS = Period()
+
 
 class Link(StrEnum):
+    """How a GPU is known to be a job's."""
+
     LABEL = "label"  # the exporter names the job
     PROCESS = "process"  # nvidia-smi shows the process on the card
     PLATFORM = "platform"  # the provider measures the job itself
@@ -40,6 +47,8 @@ class Holder(Struct, gc=False):
 
 
 class Share(Struct, frozen=True, gc=False):
+    """One card or MIG slice that is attributed to one holder."""
+
     holder: Holder
     index: int
     card: GpuReading
@@ -96,15 +105,8 @@ def _by_label(holders: Sequence[Holder], cards: dict[int, GpuReading]) -> Iterat
                 yield Share(holder, index, card, None, Link.LABEL)
 
 
-# When each GPU was an attempt's own, where that was not so throughout its run.
-
-GpuPeriods = dict[tuple[str, int], Period]  # by node and index
-
-ALWAYS = Period()
-
-
 def gpu_periods(allocations: Iterable[Allocation], summaries: Sequence[GpuSummary]) -> GpuPeriods:
-    """Of the GPUs that were measured. Open at an end that is the run's own."""
+    """When each measured GPU was the attempt's. A period is open at an end that is the run's own."""
     holds, measured = defaultdict(list), defaultdict(list)
     for row in allocations:
         holds[row.node].append(row)
@@ -160,13 +162,10 @@ def _held_at(rows: Sequence[Allocation], at: float) -> int | None:
     return None if None in sizes else sum(filter(None, sizes)) or None
 
 
-# What an attempt holds and has held, where that changed during its run.
-
-Resized = Mapping[int, float | None]  # GPU-seconds by attempt. None if one of its sizes is not known
-
-
 @dataclass
 class Holds:
+    """How many GPUs an attempt holds on each node now, and where it has given some back."""
+
     now: Counter[str] = field(default_factory=Counter)  # by node. A hold of unknown size is of at least one GPU
     shrunk: set[str] = field(default_factory=set)  # the nodes on which it has let go of some
 
@@ -177,7 +176,7 @@ class Holds:
             self.now[node] += 1 if gpus is None else gpus
 
     def gave_back(self, summary: GpuSummary) -> bool:
-        """Should this take an unread GPU for one that was given back, the others fall short of what is held."""
+        """If an unread GPU is mistaken for one given back, callers notice: the others fall short of what is held."""
         if summary.link == Link.PLATFORM or summary.node not in self.shrunk:
             return False
         return summary.node not in self.now or summary.util is None

@@ -1,4 +1,7 @@
-"""Adding each poll's readings to the running summary of the attempts that hold the GPUs."""
+"""Adding each poll's readings to the running summary of the attempts that hold the GPUs.
+
+A platform that measures jobs and hides its machines gets a machine of its own for each attempt.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
@@ -28,6 +31,13 @@ Holders = dict[tuple[int, str], dict[int, Holder]]  # by provider and node, then
 Labelled = dict[int, list[list[int | None]]]  # by node
 
 
+_SUMMED = ("gpus", "read_until", "idle_gpus", "idle_streak_seconds", "spark")
+_summaries_decoder = msgspec.json.Decoder(list[GpuSummary])
+
+NO_SITE = ""  # of an attempt's own machine, so that it is never taken for a node
+SHORTEST_GAP = 180  # seconds between a platform's readings that never count as a gap
+
+
 class Reading(msgspec.Struct, gc=False):
     node: str
     machine: int
@@ -36,15 +46,11 @@ class Reading(msgspec.Struct, gc=False):
     sharing: int  # how many holders divide the card's power
 
 
-_SUMMED = ("gpus", "read_until", "idle_gpus", "idle_streak_seconds", "spark")
-_summaries = msgspec.json.Decoder(list[GpuSummary])
-
-
 def add_readings(site: str, machines: Sequence[Machine], max_gap: float, **signal: Any) -> None:
     if not machines:
         return
     held, by_id = _held(site), {machine.pk: machine for machine in machines}
-    _note_work_of_the_rest(site, by_id, held)
+    _end_idleness_of_unsure_jobs(site, by_id, held)
     readings, labelled = _readings(site, by_id, _holders(held))
     _store_labelled(site, by_id, labelled)
     # As text, which msgspec decodes several times faster than the field would.
@@ -53,26 +59,26 @@ def add_readings(site: str, machines: Sequence[Machine], max_gap: float, **signa
     for batch in chunks(rows):
         changed = []
         for pk, attempt_id, summaries, line in batch:
-            before, own = _summaries.decode(summaries), readings.pop(attempt_id, [])
+            before, own = _summaries_decoder.decode(summaries), readings.pop(attempt_id, [])
             if own or any(summary.machine in by_id and summary.util is not None for summary in before):
-                kept = _add(before, own, by_id, max_gap)
-                changed.append((pk, kept, *_figures(kept, msgspec.json.decode(line))))
+                kept = _add_to_summaries(before, own, by_id, max_gap)
+                changed.append((pk, kept, *_derived_columns(kept, msgspec.json.decode(line))))
         rewrite(GpuUse, _SUMMED, changed)
     new = [GpuUse(attempt_id=attempt_id) for attempt_id in readings]
     for use in new:
-        sum_up(use, _add([], readings[use.attempt_id], by_id, max_gap))
+        sum_up(use, _add_to_summaries([], readings[use.attempt_id], by_id, max_gap))
     GpuUse.objects.bulk_create(new, CHUNK)
 
 
-def _note_work_of_the_rest(site: str, by_id: dict[int, Machine], held: QuerySet[Allocation]) -> None:
+def _end_idleness_of_unsure_jobs(site: str, by_id: dict[int, Machine], held: QuerySet[Allocation]) -> None:
     """While a job is not known to run, its readings are not added up. One that is not idle must end its idleness."""
     now = timezone.now()
     # Later on, the gap in its readings says as much.
     matters = Q(read_until__gt=now) | Q(attempt__started_at__gt=now - START_SLACK)
     lately = GpuUse.objects.filter(matters, attempt__ended_at=None)
     for use in lately.filter(~Exists(held.filter(attempt=OuterRef("attempt"))), attempt__job__provider__site=site):
-        resting = [item for item in use.summaries if (item.idle_since or not item.was_busy) and item.machine in by_id]
-        read = [(summary, _util_now(summary, by_id[summary.machine])) for summary in resting]
+        idle = [item for item in use.summaries if (item.idle_since or not item.was_busy) and item.machine in by_id]
+        read = [(summary, _util_now(summary, by_id[summary.machine])) for summary in idle]
         if broken := [(summary, util) for summary, util in read if util is None or util >= IDLE_BELOW]:
             for summary, util in broken:
                 summary.idle_since, summary.was_busy = None, summary.was_busy or util is not None
@@ -143,7 +149,7 @@ def _store_labelled(site: str, machines: Container[int], labelled: Labelled) -> 
     mark_labelled({pk: labelled.get(pk, []) for pk in {*before, *labelled} if before.get(pk) != labelled.get(pk)})
 
 
-def _add(
+def _add_to_summaries(
     before: list[GpuSummary], readings: list[Reading], machines: Container[int], max_gap: float
 ) -> list[GpuSummary]:
     """A GPU that is not among the readings, though its machine was read, is no longer known to be idle."""
@@ -158,7 +164,7 @@ def _add(
                 summaries[key].joined_at = reading.at
         elif summaries[key].unlinked:
             summaries[key].come_back(reading.at)
-        add_one(summaries[key], share, reading.sharing, reading.at, max_gap)
+        add_reading(summaries[key], share, reading.sharing, reading.at, max_gap)
         read.add(key)
     if len(read) < len(summaries):
         read_nodes = {reading.node for reading in readings}
@@ -175,10 +181,10 @@ def _add(
 
 def sum_up(use: GpuUse, kept: list[GpuSummary]) -> None:
     use.gpus, use.summaries = msgspec.to_builtins(kept), kept
-    use.read_until, use.idle_gpus, use.idle_streak_seconds, use.spark = _figures(kept, use.spark)
+    use.read_until, use.idle_gpus, use.idle_streak_seconds, use.spark = _derived_columns(kept, use.spark)
 
 
-def _figures(kept: list[GpuSummary], line: dict[str, Any]) -> tuple[datetime, int, float, dict[str, Any]]:
+def _derived_columns(kept: list[GpuSummary], line: dict[str, Any]) -> tuple[datetime, int, float, dict[str, Any]]:
     """The rest of `_SUMMED`."""
     newest = max([summary.at for summary in kept])
     fresh = [summary for summary in kept if summary.until > newest]
@@ -189,7 +195,7 @@ def _figures(kept: list[GpuSummary], line: dict[str, Any]) -> tuple[datetime, in
     return until, len(idle), sum([summary.idle_for for summary in idle]), line
 
 
-def add_one(summary: GpuSummary, share: Share, sharing: int, at: float, max_gap: float) -> None:
+def add_reading(summary: GpuSummary, share: Share, sharing: int, at: float, max_gap: float) -> None:
     """A reading counts for the time since the one before it. After a gap it counts for none, and ends any idleness."""
     card, figures = share.card, share.part or share.card
     seconds = at - summary.at if 0 < at - summary.at <= max_gap else 0.0
@@ -213,17 +219,12 @@ def add_one(summary: GpuSummary, share: Share, sharing: int, at: float, max_gap:
     summary.shared |= sharing > 1 and share.part is None
 
 
-# Readings from platforms that measure jobs and hide their machines. Each attempt gets a machine of its own.
-
-NO_SITE = ""  # so that such a machine is never taken for a node
-SHORTEST_GAP = 180
-
-
 def own_series(attempt: Attempt) -> Series | None:
     return Series.objects.filter(machine__site=NO_SITE, machine__key=f"attempt-{attempt.pk}").first()
 
 
 def prepare_readings(poll: Poll, metrics: JobMetrics) -> Writer:
+    """Stores the readings that a platform makes of its own jobs."""
     by_id = defaultdict(list)
     for reading in sorted(metrics.readings, key=lambda reading: reading.at):
         by_id[clean(reading.native_id)].append(reading)
@@ -236,14 +237,14 @@ def prepare_readings(poll: Poll, metrics: JobMetrics) -> Writer:
                 job__provider=poll.provider, job__native_id__in=ids, started_at__isnull=False
             )
             for attempt in begun.select_related("job"):
-                written |= _store(attempt, by_id[attempt.job.native_id], max_gap)
+                written |= _store_job_readings(attempt, by_id[attempt.job.native_id], max_gap)
         if written:
             ChangeCounter.bump("metrics")
 
     return write
 
 
-def _store(attempt: Attempt, readings: Sequence[JobReading], max_gap: float) -> bool:
+def _store_job_readings(attempt: Attempt, readings: Sequence[JobReading], max_gap: float) -> bool:
     assert attempt.started_at
     during = [item for item in readings if attempt.started_at <= item.at <= (attempt.ended_at or item.at)]
     if not during:
@@ -262,7 +263,7 @@ def _store(attempt: Attempt, readings: Sequence[JobReading], max_gap: float) -> 
     for item in new:
         for index, card in by_index(item.gpus).items():
             summary = summaries.setdefault(index, GpuSummary(node=machine.name, index=index, machine=machine.pk))
-            add_one(summary, Share(holder, index, card, None, Link.PLATFORM), 1, item.at.timestamp(), max_gap)
+            add_reading(summary, Share(holder, index, card, None, Link.PLATFORM), 1, item.at.timestamp(), max_gap)
     if summaries:
         sum_up(use, list(summaries.values()))
         use.save()

@@ -197,11 +197,8 @@ def _competes(place: Place, provider_id: int, partition: str, model: str) -> boo
     return provider_id == place.provider.pk and in_partition and model.lower() in ("", place.model.lower())
 
 
-# GPUs that are kept from others and free to one person: in their reservation, or on a node that they took.
-
-
-class _Keeping(NamedTuple):
-    """What one provider keeps, and what it takes to tell for whom."""
+class _Restrictions(NamedTuple):
+    """One provider's restricted slots, and what it takes to tell who may use them."""
 
     provider: Provider
     slots: list[tuple[int, str, RestrictedSlots]]  # with the node's id and name
@@ -210,7 +207,7 @@ class _Keeping(NamedTuple):
 
 
 @shared("nodes")
-def _keeping() -> list[_Keeping]:
+def _restrictions() -> list[_Restrictions]:
     """The same for everyone. It has names in it, and so stays in this module."""
     slots: dict[int, list[tuple[int, str, RestrictedSlots]]] = defaultdict(list)
     for pk, provider_id, name, kept in (
@@ -222,23 +219,24 @@ def _keeping() -> list[_Keeping]:
         reservations = {row.name: row.as_report() for row in Reservation.objects.filter(provider=provider)}
         by_account = any(report.accounts for report in reservations.values())
         accounts = provider.offline_adapter().accounts() if by_account else {}
-        found.append(_Keeping(provider, slots[provider.pk], reservations, accounts))
+        found.append(_Restrictions(provider, slots[provider.pk], reservations, accounts))
     return found
 
 
 def reserved_slots(actor: Actor) -> list[ReservedSlots]:
+    """The GPUs that are closed to others and free to this person: in their reservation, or on a node they took."""
     found = []
-    for keeping in _keeping():
-        if not (names := actor.names_at(keeping.provider)):
+    for restrictions in _restrictions():
+        if not (names := actor.names_at(restrictions.provider)):
             continue
-        admitting = {name for name, report in keeping.reservations.items() if _admits(report, names, keeping)}
+        admitting = {name for name, report in restrictions.reservations.items() if _admits(report, names, restrictions)}
         occupied: set[str] = set()
-        if any(kept.for_occupants for *_, kept in keeping.slots):
-            theirs = Q(attempt__job__provider=keeping.provider, attempt__job__owner__in=names)
+        if any(kept.for_occupants for *_, kept in restrictions.slots):
+            theirs = Q(attempt__job__provider=restrictions.provider, attempt__job__owner__in=names)
             occupied.update(Allocation.objects.filter(theirs, ended_at=None).values_list("node", flat=True))
         found += [
             ReservedSlots(pk, kept.indices, kept.reservation)
-            for pk, node, kept in keeping.slots
+            for pk, node, kept in restrictions.slots
             if (not kept.reservation or kept.reservation in admitting)
             and (not kept.owner or kept.owner in names)
             and (not kept.for_occupants or node in occupied)
@@ -246,7 +244,7 @@ def reserved_slots(actor: Actor) -> list[ReservedSlots]:
     return sorted(found)
 
 
-def _admits(reservation: ReservationReport, names: set[str], keeping: _Keeping) -> bool:
+def _admits(reservation: ReservationReport, names: set[str], restrictions: _Restrictions) -> bool:
     if not reservation.accounts:
         return any(reservation.admits(name, ()) for name in names)
-    return any(reservation.admits(name, account) for name in names for account in keeping.accounts.get(name, ()))
+    return any(reservation.admits(name, account) for name in names for account in restrictions.accounts.get(name, ()))

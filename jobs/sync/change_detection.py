@@ -1,4 +1,4 @@
-"""Telling that a provider's record is already stored, without making its report.
+"""Detecting that a provider's record is already stored, without making its report, and reading stored jobs back.
 
 A process remembers only which fingerprint each record's report had, which stays true whatever happens afterwards.
 Whether a job's row has that fingerprint is read from the database in every poll. So another worker, an action or a
@@ -50,7 +50,7 @@ class FingerprintDetector(ChangeDetector):
             self.unchanged.add(native_id)
             return None
         report = read(*record)
-        with contextlib.suppress(UnicodeError, OverflowError):  # the engine has yet to mend it
+        with contextlib.suppress(UnicodeError, OverflowError):  # validation has yet to repair it
             self._now[key] = fingerprint(report)
         return report
 

@@ -17,27 +17,63 @@ from fleet.providers.utils.text import clean
 from jobs.models import STARTING, Allocation, Job
 from jobs.sync.linking import follow_given_up, join_workloads, last_listed, list_orphans, save_and_join
 from jobs.sync.merge import Batch, Record, find_record, merge
-from jobs.sync.missing import ask_outcomes, mark_missing, note_sightings, settle, settle_missing, unlist_ended
-
-# The progress feed runs only while its provider has a job that is starting.
-
-
-def watch_starts(provider: Provider) -> None:
-    if PROGRESS_FEED not in provider.adapter_class.feeds:
-        return
-    now = timezone.now()
-    feed = provider.feeds.filter(name=PROGRESS_FEED.name)
-    if provider.jobs.filter(STARTING, listed=True).exists():
-        feed.filter(due_at__gt=now + RESTING_DELAY / 2).update(due_at=now)
-    else:
-        # One that is under way puts itself to rest when it is stored.
-        feed.filter(due_at__lt=now + RESTING_DELAY / 2, lease="").update(
-            due_at=now + RESTING_DELAY, failures=0, error=""
-        )
-
+from jobs.sync.missing import ask_outcomes, mark_missing, settle, settle_missing, unlist_ended, update_last_seen
 
 # Sent inside the transaction, with the `job` and all the `points` that its provider has.
 training_reported = Signal()
+
+
+def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
+    provider = poll.provider
+    listed = provider.jobs.filter(listed=True, kind__in=listing.kinds)
+    known = list(listed.values_list("pk", "native_id", "fingerprint"))
+    fingerprints = {native_id: value for _, native_id, value in known}
+    changed = [report for report in listing.jobs if fingerprints.get(report.native_id) != fingerprint(report)]
+    shown = {clean(report.native_id) for report in listing.jobs} | listing.unchanged
+    unseen = {pk: native_id for pk, native_id, _ in known if native_id not in shown}
+    gone = [pk for pk, native_id in unseen.items() if native_id not in listing.unreadable] if listing.complete else []
+    if gone and listing.unreached:
+        there = Allocation.objects.filter(node__in=listing.unreached, ended_at=None, attempt__job__provider=provider)
+        gone = sorted(set(gone) - set(there.values_list("attempt__job_id", flat=True)))
+    outcomes = ask_outcomes(poll, gone, listing)
+
+    def write() -> None:
+        written = store_jobs(provider, changed, poll.observed_at, poll.feed.succeeded_at)
+        written |= unlist_ended(poll, gone)
+        written |= update_last_seen(poll, listed, unseen.keys())
+        written |= mark_missing(poll, gone)
+        written |= store_jobs(provider, outcomes.reports, poll.observed_at)
+        written |= settle_missing(poll, gone, outcomes)
+        written |= follow_given_up(poll, listing)
+        written |= list_orphans(provider, listing.kinds, poll.observed_at)
+        if written:
+            ChangeCounter.bump("jobs")
+
+    return write
+
+
+def prepare_history(poll: Poll, history: JobHistory) -> Writer:
+    def write() -> None:
+        if store_jobs(poll.provider, history.jobs, poll.observed_at):
+            ChangeCounter.bump("jobs")
+
+    return write
+
+
+def prepare_updates(poll: Poll, updates: JobUpdates) -> Writer:
+    listed = poll.provider.jobs.filter(listed=True)
+    fingerprints: dict[str, int] = {}
+    for ids in chunks([clean(report.native_id) for report in updates.jobs]):
+        fingerprints.update(listed.filter(native_id__in=ids).values_list("native_id", "fingerprint"))
+    changed = [report for report in updates.jobs if fingerprints.get(report.native_id) != fingerprint(report)]
+
+    def write() -> None:
+        written = store_jobs(poll.provider, changed, poll.observed_at)
+        schedule_progress_feed(poll.provider)
+        if written:
+            ChangeCounter.bump("jobs")
+
+    return write
 
 
 def store_jobs(
@@ -73,7 +109,7 @@ def store_jobs(
             training_reported.send(Job, job=job, points=points)
     if written:
         join_workloads(provider.site)
-        watch_starts(provider)
+        schedule_progress_feed(provider)
     return written
 
 
@@ -87,54 +123,16 @@ def _displace(candidates: list[Record], holder: Record | None, observed_at: date
     return True
 
 
-def prepare_history(poll: Poll, history: JobHistory) -> Writer:
-    def write() -> None:
-        if store_jobs(poll.provider, history.jobs, poll.observed_at):
-            ChangeCounter.bump("jobs")
-
-    return write
-
-
-def prepare_updates(poll: Poll, updates: JobUpdates) -> Writer:
-    listed = poll.provider.jobs.filter(listed=True)
-    fingerprints: dict[str, int] = {}
-    for ids in chunks([clean(report.native_id) for report in updates.jobs]):
-        fingerprints.update(listed.filter(native_id__in=ids).values_list("native_id", "fingerprint"))
-    changed = [report for report in updates.jobs if fingerprints.get(report.native_id) != fingerprint(report)]
-
-    def write() -> None:
-        written = store_jobs(poll.provider, changed, poll.observed_at)
-        watch_starts(poll.provider)
-        if written:
-            ChangeCounter.bump("jobs")
-
-    return write
-
-
-def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
-    provider = poll.provider
-    listed = provider.jobs.filter(listed=True, kind__in=listing.kinds)
-    known = list(listed.values_list("pk", "native_id", "fingerprint"))
-    fingerprints = {native_id: value for _, native_id, value in known}
-    changed = [report for report in listing.jobs if fingerprints.get(report.native_id) != fingerprint(report)]
-    shown = {clean(report.native_id) for report in listing.jobs} | listing.unchanged
-    unseen = {pk: native_id for pk, native_id, _ in known if native_id not in shown}
-    gone = [pk for pk, native_id in unseen.items() if native_id not in listing.unreadable] if listing.complete else []
-    if gone and listing.unreached:
-        there = Allocation.objects.filter(node__in=listing.unreached, ended_at=None, attempt__job__provider=provider)
-        gone = sorted(set(gone) - set(there.values_list("attempt__job_id", flat=True)))
-    outcomes = ask_outcomes(poll, gone, listing)
-
-    def write() -> None:
-        written = store_jobs(provider, changed, poll.observed_at, poll.feed.succeeded_at)
-        written |= unlist_ended(poll, gone)
-        written |= note_sightings(poll, listed, unseen.keys())
-        written |= mark_missing(poll, gone)
-        written |= store_jobs(provider, outcomes.reports, poll.observed_at)
-        written |= settle_missing(poll, gone, outcomes)
-        written |= follow_given_up(poll, listing)
-        written |= list_orphans(provider, listing.kinds, poll.observed_at)
-        if written:
-            ChangeCounter.bump("jobs")
-
-    return write
+def schedule_progress_feed(provider: Provider) -> None:
+    """Runs the progress feed only while its provider has a job that is starting."""
+    if PROGRESS_FEED not in provider.adapter_class.feeds:
+        return
+    now = timezone.now()
+    feed = provider.feeds.filter(name=PROGRESS_FEED.name)
+    if provider.jobs.filter(STARTING, listed=True).exists():
+        feed.filter(due_at__gt=now + RESTING_DELAY / 2).update(due_at=now)
+    else:
+        # A poll that is under way comes here again when it is stored.
+        feed.filter(due_at__lt=now + RESTING_DELAY / 2, lease="").update(
+            due_at=now + RESTING_DELAY, failures=0, error=""
+        )

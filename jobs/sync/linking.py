@@ -1,4 +1,9 @@
-"""Within a site a workload counts once: a hub's server and the pod or batch job that it runs as."""
+"""Within a site a workload counts once: a hub's server and the pod or batch job that it runs as.
+
+The server is that job's `front`, and the job is its backing job. A provider that was unreachable reports a run only
+afterwards, and either of the two can be the last to report. A job is known to have lasted as long as its provider
+listed it, or as long as its hub listed the server.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -16,12 +21,28 @@ from jobs.models import Attempt, Job, Loss
 from jobs.sync.merge import Batch, Record, extend_lost
 from jobs.usage import ledger
 
-# Which run of a server a pod or batch job served, once either has ended.
-#
-# A provider that was away tells of a run only afterwards, and either of the two can be the last to tell.
+HUB_CLOCK_SKEW = timedelta(seconds=30)  # by how much a hub's clock may differ from its scheduler's
+# How long after its server's start a pod can be made: a start that we did not see is dated at the server's request.
+LATEST_POD = timedelta(minutes=5)
 
-CLOCK_SLACK = timedelta(seconds=30)
-LATEST_POD = timedelta(minutes=5)  # after a start that we did not see, and so date at the server's request
+
+WINDING_DOWN = timedelta(minutes=2)  # how far apart the ends of a server and its job can be
+FOLLOWED_EVERY = timedelta(minutes=10)  # each time rewrites the job's usage, which for 2,000 takes seconds
+
+_OF_SERVER = ("pk", "job", "queued_at", "started_at", "ended_at", "runs_as", "covered")
+_OF_BACKING = ("job", "job__front", "queued_at", "ended_at", "job__native_id", "job__aliases")
+_OF_JOB = (
+    "pk",
+    "provider_id",
+    "kind",
+    "state",
+    "native_id",
+    "aliases",
+    "front_id",
+    "queued_at",
+    "observed_at",
+    "last_seen_at",
+)
 
 
 class _ServerRun(NamedTuple):
@@ -43,16 +64,13 @@ class _BackingRun(NamedTuple):
     aliases: list[str]
 
 
-_OF_SERVER = ("pk", "job", "queued_at", "started_at", "ended_at", "runs_as", "covered")
-_OF_BACKING = ("job", "job__front", "queued_at", "ended_at", "job__native_id", "job__aliases")
-
-
 def is_later_namesake(queued_at: datetime | None, server_started_at: datetime | None) -> bool:
     """All the pods of a server have one name. One that came when the server was long running is another run's."""
     return bool(queued_at and server_started_at and queued_at > server_started_at + LATEST_POD)
 
 
 def join_ended(provider: Provider, changed: Sequence[tuple[Job, Attempt]]) -> None:
+    """Finds which run of a server each pod or batch job served, once either has ended."""
     servers, backing = [], []
     for job, run in changed:
         if run.queued_at and not run.runs_as:
@@ -69,15 +87,15 @@ def join_ended(provider: Provider, changed: Sequence[tuple[Job, Attempt]]) -> No
 
 def _servers_around(backing: list[_BackingRun], attempts: QuerySet[Attempt]) -> Iterable[_ServerRun]:
     first = min(run.queued_at for run in backing)
-    last = max(run.ended_at or run.queued_at for run in backing) + CLOCK_SLACK
+    last = max(run.ended_at or run.queued_at for run in backing) + HUB_CLOCK_SKEW
     lasted = Q(job__ended_at=None) | Q(job__ended_at__gte=first)
     rows = attempts.filter(lasted, job__kind=JobKind.SERVER, queued_at__lte=last).exclude(ended_at__lt=first)
     return map(_ServerRun._make, rows.values_list(*_OF_SERVER))
 
 
 def _backing_runs_during(servers: list[_ServerRun], attempts: QuerySet[Attempt]) -> Iterable[_BackingRun]:
-    first = min(run.asked_at for run in servers) - CLOCK_SLACK
-    last = max(run.ended_at or timezone.now() for run in servers) + CLOCK_SLACK
+    first = min(run.asked_at for run in servers) - HUB_CLOCK_SKEW
+    last = max(run.ended_at or timezone.now() for run in servers) + HUB_CLOCK_SKEW
     then = attempts.filter(queued_at__lte=last, runs_as=[])
     by_alias = then.exclude(job__aliases=[])
     names = list({name for run in servers for name in run.names})
@@ -93,8 +111,8 @@ def _served(run: _BackingRun, server: _ServerRun) -> bool:
     if run.front not in (None, server.job) or not (run.ended_at or server.ended_at):
         return False
     if server.asked_at == server.ended_at and run.ended_at:  # the hub knows only when it ended
-        return abs(run.ended_at - server.asked_at) <= CLOCK_SLACK
-    during = server.asked_at - CLOCK_SLACK <= run.queued_at <= (server.ended_at or run.queued_at)
+        return abs(run.ended_at - server.asked_at) <= HUB_CLOCK_SKEW
+    during = server.asked_at - HUB_CLOCK_SKEW <= run.queued_at <= (server.ended_at or run.queued_at)
     return during and (run.native_id in server.names or not is_later_namesake(run.queued_at, server.started_at))
 
 
@@ -113,12 +131,6 @@ def _pair(servers: Iterable[_ServerRun], backing: Iterable[_BackingRun]) -> None
         if not server.covered:
             Attempt.objects.filter(pk=server.attempt).update(covered=True)
             ledger.record([server.job])
-
-
-# How long a job is known to have lasted: as long as its provider listed it, or its hub the server that it ran.
-
-WINDING_DOWN = timedelta(minutes=2)  # how far apart the ends of a server and its job can be
-FOLLOWED_EVERY = timedelta(minutes=10)  # each time rewrites the job's usage, which for 2,000 takes seconds
 
 
 def last_listed(job: Job, feeds: Iterable[Feed]) -> datetime:
@@ -141,7 +153,7 @@ def follow_given_up(poll: Poll, listing: JobListing) -> bool:
 
 
 def credit_time_seen_by_hubs(jobs: QuerySet[Job], given_up_at: datetime) -> bool:
-    """A job that was lost while its provider was away lasted as long as its hub saw the server run."""
+    """A job that was lost while its provider was unreachable lasted as long as its hub saw the server run."""
     again = Job.objects.filter(front=OuterRef("front"), native_id=OuterRef("native_id"))
     taken_over = Exists(again.exclude(provider=OuterRef("provider")))  # its scheduler is back under another name
     lost = jobs.filter(~taken_over, front__isnull=False, state=JobState.LOST).values_list("pk", flat=True)
@@ -165,7 +177,7 @@ def credit_time_seen_by_hubs(jobs: QuerySet[Job], given_up_at: datetime) -> bool
 
 
 def _asked_for_by(moment: datetime | None, runs: list[Attempt]) -> Attempt | None:
-    asked = (run for run in reversed(runs) if moment and run.queued_at and run.queued_at <= moment + CLOCK_SLACK)
+    asked = (run for run in reversed(runs) if moment and run.queued_at and run.queued_at <= moment + HUB_CLOCK_SKEW)
     return next(asked, None)
 
 
@@ -180,44 +192,31 @@ def _extend(record: Record, served: Attempt, until: datetime, gone_by: datetime 
         extend_lost(record, own.started_at or (began if began and began <= until else None), until)
 
 
-_OF_JOB = (
-    "pk",
-    "provider_id",
-    "kind",
-    "state",
-    "native_id",
-    "aliases",
-    "front_id",
-    "queued_at",
-    "observed_at",
-    "last_seen_at",
-)
-
-
 def join_workloads(site: str) -> None:
+    """Links each live pod or batch job to the live server that runs as it."""
     live = Job.objects.filter(provider__site=site, state__in=LIVE_STATES)
     servers = live.filter(kind=JobKind.SERVER)
     rows = servers.values_list("pk", "provider_id", "queued_at", "started_at", "runs_as", named=True)
-    fronts = {name: server for server in rows for name in server.runs_as}
-    if not fronts:
+    by_name = {name: server for server in rows for name in server.runs_as}
+    if not by_name:
         return
     uncovered = Attempt.objects.filter(ended_at=None, covered=False)
     waiting = uncovered.filter(job__in=servers.values("pk")).values("job")
-    # A new server's pod that was seen before the hub's news of it may have joined the server before it.
+    # A new server's pod that was seen before the hub reported it may have joined the server before it.
     loose = live.filter(~Q(front__state__in=LIVE_STATES) | Q(front__in=waiting), runs_as=[])
-    groups = [loose.filter(~Q(aliases=[])), *(loose.filter(native_id__in=names) for names in chunks(list(fronts)))]
+    groups = [loose.filter(~Q(aliases=[])), *(loose.filter(native_id__in=names) for names in chunks(list(by_name)))]
     feeds = Feed.objects.filter(provider__site=site)
     for group in groups:
         for job in group.values_list(*_OF_JOB, named=True):
-            server = next((fronts[name] for name in (job.native_id, *job.aliases) if name in fronts), None)
+            server = next((by_name[name] for name in (job.native_id, *job.aliases) if name in by_name), None)
             if server and _serves(job, server, feeds):
                 Job.objects.filter(pk=job.pk).exclude(front=server.pk).update(front=server.pk)
                 uncovered.filter(job=server.pk).update(covered=True)
 
 
 def _serves(job: Any, server: Any, feeds: Iterable[Feed]) -> bool:
-    """Whether it is of the server's present run. One of the two providers may not have told of a restart yet."""
-    older = job.queued_at and server.queued_at and job.queued_at < server.queued_at - CLOCK_SLACK
+    """Whether it is of the server's present run. One of the two providers may not have reported a restart yet."""
+    older = job.queued_at and server.queued_at and job.queued_at < server.queued_at - HUB_CLOCK_SKEW
     left_over = older and (job.front_id or job.state == JobState.STOPPING or last_listed(job, feeds) < server.queued_at)
     later = job.native_id not in server.runs_as and is_later_namesake(job.queued_at, server.started_at)
     return job.provider_id != server.provider_id and not (left_over or later)
@@ -240,7 +239,7 @@ def save_and_join(provider: Provider, batch: Batch, at: datetime) -> bool:
 
 
 def backing_jobs(jobs: Sequence[Job]) -> dict[int, Job]:
-    """By id: the job that holds the GPUs of each one's latest attempt. That is itself, unless it is a front."""
+    """By id: the job that holds the GPUs of each one's latest attempt. That is itself, unless it runs as another."""
     found = {job.pk: job for job in jobs}
     servers = {job.pk: job for job in jobs if job.kind == JobKind.SERVER}
     for job in Job.objects.filter(front__in=list(servers)).select_related("provider").order_by("pk"):

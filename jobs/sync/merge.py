@@ -1,4 +1,8 @@
-"""Merging reports into jobs."""
+"""Merging reports into jobs.
+
+A `Batch` loads jobs with their attempts and allocations as `Record`s. `find_record` and `merge` apply a report to them
+in memory, and the batch writes back what changed.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,17 +20,38 @@ from jobs.models import OLDEST_FIRST, Allocation, Attempt, Job, JobEvent, Loss
 from jobs.usage import ledger
 from jobs.usage.models import Resize
 
-# Jobs loaded with their attempts and allocations, changed in memory, and written back in bulk.
+UNTIL_IT_RUNS = datetime(9000, 1, 1, tzinfo=UTC)  # the end of a pause that still lasts
 
+MAX_EVENTS = 100  # the newest
+MAX_PANEL_ROWS = 100
+MAX_ALIASES = 2000
+_TEXTS = (
+    "native_id",
+    "label",
+    "attempt",
+    "group",
+    "name",
+    "owner",
+    "project",
+    "partition",
+    "native_state",
+    "native_reason",
+    "gpu_model",
+    "parent",
+    "waits_on",
+)
 
-def renew_outgrown_statistics() -> None:
-    """A first poll fills these tables within one transaction, and joins them as it goes."""
-    dialect().refresh_statistics([model._meta.db_table for model in (Job, Attempt, Allocation)])
+# Where a record carries no restart count, runs this close together under one id, owner and name are one job.
+REQUEUE_GAP = timedelta(hours=1)
+_CUT_SHORT = (JobState.LOST, JobState.FAILED)
 
-
-# Keeping a run's earlier sizes, which decide its hours where its provider names no nodes.
-
-UNTIL_IT_RUNS = datetime(9000, 1, 1, tzinfo=UTC)
+REQUEUED = "Requeued"
+RESTARTED = "Restarted"
+RESIZED = "Resized"
+UNLISTED = {"listed": False, "fingerprint": 0, "missing_since": None, "last_seen_at": None, "recorded_outcome": None}
+LONGEST_UNSEEN = timedelta(minutes=2)
+_NOTED_STATES = (JobState.STARTING, JobState.SUSPENDED, JobState.STOPPING)
+_BEFORE_RUNNING = (JobState.QUEUED, JobState.STARTING)
 
 
 class Size(NamedTuple):
@@ -42,6 +67,7 @@ def size_of(job: Job, attempt: Attempt) -> Size:
 
 
 def note_resizes(changes: Iterable[tuple[Attempt, Size, Size, datetime]]) -> None:
+    """Keeps a run's earlier sizes, which decide its hours where its provider names no nodes."""
     rows = []
     for attempt, before, now, at in changes:
         if before == now or before.started_at is None:
@@ -74,7 +100,7 @@ class Record:
     events: list[JobEvent] = field(default_factory=list)  # new ones only
     seen_until: datetime | None = None  # when its latest run was last known to go on, if a listing says
     resized_at: datetime | None = None  # when it came to hold what its latest report says
-    parts: list[Resize] = field(default_factory=list)  # the sizes that history has just told
+    parts: list[Resize] = field(default_factory=list)  # the sizes that history has just reported
     losses: list[Loss] = field(default_factory=list)  # new ones only
 
 
@@ -139,142 +165,16 @@ class Batch:
                 yield run.attempt, before, size_of(record.job, run.attempt), record.resized_at
 
 
+def renew_outgrown_statistics() -> None:
+    """A first poll fills these tables within one transaction, and joins them as it goes."""
+    dialect().refresh_statistics([model._meta.db_table for model in (Job, Attempt, Allocation)])
+
+
 def _values(row: models.Model) -> list[Any]:
     return [getattr(row, column.attname) for column in row._meta.fields]
 
 
-# Folding one report into one job's record.
-
-# A job report made safe to store and show, and cut to size.
-
-MAX_EVENTS = 100  # the newest
-MAX_PANEL_ROWS = 100
-MAX_ALIASES = 2000
-_TEXTS = (
-    "native_id",
-    "label",
-    "attempt",
-    "group",
-    "name",
-    "owner",
-    "project",
-    "partition",
-    "native_state",
-    "native_reason",
-    "gpu_model",
-    "parent",
-    "waits_on",
-)
-
-
-def storable_report(report: JobReport) -> JobReport:
-    progress = finite(report.progress)
-    return msgspec.structs.replace(
-        report,
-        **{name: clean(getattr(report, name)) for name in _TEXTS},
-        reason=clean(report.reason, 1000).removesuffix("."),
-        holdings=tuple(Holding(clean(item.node), item.gpus, item.index, clean(item.model)) for item in report.holdings),
-        progress=progress if progress is not None and 0 <= progress <= 100 else None,
-        events=report.events and tuple(map(_event, report.events[-MAX_EVENTS:])),
-        training=(),
-        cost=finite(report.cost),
-        url=report.url and web_address(report.url),
-        aliases=tuple(map(clean, report.aliases[:MAX_ALIASES])),
-        runs_as=tuple(map(clean, report.runs_as[:MAX_ALIASES])),
-        panels=tuple(map(_panel, report.panels)),
-        details=clean_details(report.details),
-        ref=storable(report.ref),
-    )
-
-
-def _event(event: Event) -> Event:
-    return msgspec.structs.replace(event, message=clean(event.message, 1000))
-
-
-def _panel(panel: Panel) -> Panel:
-    rows = tuple(tuple(clean(cell, 2000) for cell in row) for row in panel.rows[:MAX_PANEL_ROWS])
-    cut = f" (the first {MAX_PANEL_ROWS} of {len(panel.rows):,})" if len(panel.rows) > MAX_PANEL_ROWS else ""
-    return Panel(clean(panel.title) + cut, tuple(map(clean, panel.columns)), rows)
-
-
-# A run that was resized. Slurm's accounting ends its record then, and begins another at that moment.
-
-
-def is_later_part(run: Run, report: JobReport) -> bool:
-    began, at = run.attempt.started_at, report.submitted_at
-    if report.listed or began is None or at is None or at != report.started_at:
-        return False
-    return (run.attempt.queued_at or began) < at and began <= at <= (run.attempt.ended_at or at)
-
-
-def run_of_part(record: Record, report: JobReport) -> Run | None:
-    """The run that this report is only a part of."""
-    if report.listed or not (report.started_at and report.ended_at):
-        return None
-    if own := next((run for run in reversed(record.runs) if run.attempt.queued_at == report.submitted_at), None):
-        return own if report.goes_on else None
-    run = next((run for run in reversed(record.runs) if is_later_part(run, report)), None)
-    return run if run and (report.goes_on or _went_on(record, run, report.started_at)) else None
-
-
-def _went_on(record: Record, run: Run, at: datetime) -> bool:
-    """Otherwise what began then may be another run, which did not have to wait."""
-    attempt = run.attempt
-    if at < (attempt.ended_at or at) or any(part.attempt is attempt and part.until == at for part in record.parts):
-        return True
-    return attempt.pk is not None and Resize.objects.filter(attempt=attempt, until=at).exists()
-
-
-def take_part(record: Record, run: Run, report: JobReport, observed_at: datetime) -> None:
-    """A part corrects what its run held meanwhile."""
-    job, start, end = record.job, report.started_at, report.ended_at
-    assert start and end
-    _hold_throughout(run, report, start, end)
-    if run.attempt.started_at is None:  # it was last seen waiting
-        run.attempt.started_at = start
-        for row in run.allocations:
-            row.ended_at = run.attempt.ended_at and row.ended_at
-    if run.attempt.ended_at:
-        run.attempt.ended_at = max(run.attempt.ended_at, end)
-    # Accounting does not say how many were on each node.
-    record.parts.append(Resize(attempt=run.attempt, until=end, gpus=report.gpus))
-    if report.gpus is not None and not report.goes_on:
-        run.attempt.gpus = report.gpus
-    if run is record.runs[-1]:
-        job.ended_at = run.attempt.ended_at or job.ended_at
-        job.observed_at = max(job.observed_at, seen := min(end, observed_at))
-        job.last_seen_at = job.last_seen_at and max(job.last_seen_at, seen)
-        record.seen_until = max(record.seen_until or seen, seen)
-
-
-def is_stored_apart(record: Record, at: datetime) -> bool:
-    """Whether the part that began then is an attempt of its own, as older data can have it."""
-    return any(run.attempt.queued_at == run.attempt.started_at == at for run in record.runs[1:])
-
-
-def as_whole_run(record: Record, run: Run, last_part: JobReport) -> JobReport:
-    """So the run stays one attempt, with one wait, one end and all its readings."""
-    times = {"submitted_at": run.attempt.queued_at, "started_at": run.attempt.started_at}
-    return msgspec.structs.replace(last_part, attempt=record.job.attempt, **times)
-
-
-def _hold_throughout(run: Run, part: JobReport, start: datetime, end: datetime) -> None:
-    held = {clean(holding.node): holding for holding in part.holdings}
-    for row in run.allocations:
-        if row.node in held:
-            row.ended_at = row.ended_at and max(row.ended_at, end)
-        elif row.started_at <= start < (row.ended_at or end):
-            row.ended_at = start
-    for node in sorted(held.keys() - {row.node for row in run.allocations}):
-        size = {"gpu_model": clean(held[node].model), "gpus": held[node].gpus}
-        run.allocations.append(Allocation(attempt=run.attempt, node=node, started_at=start, ended_at=end, **size))
-
-
 # Telling another run of the same job from another job with a reused id.
-
-# Where a record carries no restart count, runs this close together under one id, owner and name are one job.
-REQUEUE_GAP = timedelta(hours=1)
-_CUT_SHORT = (JobState.LOST, JobState.FAILED)
 
 
 def find_record(candidates: list[Record], report: JobReport) -> Record | None:
@@ -329,30 +229,24 @@ def _continues(record: Record, report: JobReport) -> bool:
     if report.listed or job.restarts == 0:
         return False
     if same_name and report.state in _CUT_SHORT and (job.restarts or 0) >= len(record.runs):
-        return True  # a run that it is known to have had; history tells the oldest first, however long ago that was
+        return True  # a run that it is known to have had; history reports the oldest first, however long ago that was
     return same_name and job.submitted_at - (report.ended_at or report.submitted_at) < REQUEUE_GAP
 
 
-REQUEUED = "Requeued"
-RESTARTED = "Restarted"
-RESIZED = "Resized"
-UNLISTED = {"listed": False, "fingerprint": 0, "missing_since": None, "last_seen_at": None, "recorded_outcome": None}
-LONGEST_UNSEEN = timedelta(minutes=2)
-_NOTED_STATES = (JobState.STARTING, JobState.SUSPENDED, JobState.STOPPING)
-_BEFORE_RUNNING = (JobState.QUEUED, JobState.STARTING)
+# Applying a report to its job.
 
 
 def merge(record: Record, report: JobReport, observed_at: datetime) -> None:
     if run := run_of_part(record, report):
-        take_part(record, run, report, observed_at)
+        merge_part(record, run, report, observed_at)
         if not report.goes_on:
             _merge_run(record, as_whole_run(record, run, report), observed_at)
         elif report.ended_at and run is not record.runs[-1] and is_stored_apart(record, report.ended_at):
             _close(run, report.ended_at, JobState.STOPPED, RESIZED)
         return
     _merge_run(record, report, observed_at)
-    if report.goes_on and (run := run_of_part(record, report)):  # the first that we hear of its run
-        take_part(record, run, report, observed_at)
+    if report.goes_on and (run := run_of_part(record, report)):  # the first report of its run
+        merge_part(record, run, report, observed_at)
 
 
 def _merge_run(record: Record, report: JobReport, observed_at: datetime) -> None:
@@ -393,7 +287,7 @@ def _merge_run(record: Record, report: JobReport, observed_at: datetime) -> None
 
 
 def _apply_held_outcome(record: Record, observed_at: datetime) -> None:
-    """History had told how a run ended before any listing showed the next one, and will not tell it again."""
+    """History reported how a run ended before any listing showed the next one, and will not report it again."""
     held = msgspec.convert(record.job.recorded_outcome, JobReport)
     if (run := find_run(record, held)) and run is not record.runs[-1]:
         _update_run(run, held, observed_at, superseded=True)
@@ -408,14 +302,14 @@ def _with_likely_end(record: Record, report: JobReport, observed_at: datetime) -
     return msgspec.structs.replace(report, ended_at=ended_at)
 
 
-def _waits(report: JobReport) -> bool:
+def _is_waiting(report: JobReport) -> bool:
     return report.state in _BEFORE_RUNNING and report.started_at is None
 
 
 def _holds_less(run: Run, report: JobReport) -> bool:
     if report.state in ENDED_STATES:
         return False
-    if _waits(report):
+    if _is_waiting(report):
         return True
     if held := sum(row.gpus or 0 for row in run.allocations if not row.ended_at):
         return sum(item.gpus or 0 for item in report.holdings) < held
@@ -423,7 +317,7 @@ def _holds_less(run: Run, report: JobReport) -> bool:
 
 
 def _with_seen_times(report: JobReport, attempt: Attempt, was_starting: bool, observed_at: datetime) -> JobReport:
-    """Where a provider keeps no time for the beginning of a run, the moment when we saw it begin stands in."""
+    """Where a provider keeps no time for the beginning of a run, the moment when we saw it begin is used."""
     if report.state not in (JobState.RUNNING, JobState.SUSPENDED):
         return report
     seen = observed_at if was_starting else None
@@ -482,7 +376,7 @@ def _add_run(record: Record, report: JobReport) -> Run:
 
 
 def _update_run(run: Run, report: JobReport, observed_at: datetime, *, superseded: bool) -> None:
-    """`superseded`: the report is history about a run whose story we have, so it only corrects and fills in."""
+    """`superseded`: the report is history about a run that we have already, so it only corrects and fills in."""
     attempt = run.attempt
     attempt.queued_at = attempt.queued_at or report.submitted_at
     # As a run winds down, its provider forgets the GPUs that it held, and may overwrite its start time.
@@ -490,16 +384,16 @@ def _update_run(run: Run, report: JobReport, observed_at: datetime, *, supersede
     if not (report.state is JobState.STOPPING and attempt.started_at):
         attempt.started_at = report.started_at or attempt.started_at  # one that waits again keeps the time that it ran
     attempt.ready_at = report.ready_at or attempt.ready_at
-    _keep_names(attempt, report, superseded=superseded)
+    _update_names(attempt, report, superseded=superseded)
     if finite(report.cost) is not None:
         attempt.cost, attempt.currency = report.cost, clean(report.currency, 16)
     if report.gpus is not None and not (winding_down and run.allocations and attempt.gpus is not None):
         attempt.gpus = report.gpus
-    if attempt.started_at and not _waits(report) and not (winding_down and run.allocations):
+    if attempt.started_at and not _is_waiting(report) and not (winding_down and run.allocations):
         _hold(run, report.holdings, attempt.started_at, observed_at)
     if report.state not in ENDED_STATES:
         attempt.ended_at, attempt.outcome, attempt.reason = None, "", ""
-        if _waits(report) or not attempt.started_at:
+        if _is_waiting(report) or not attempt.started_at:
             _release(run.allocations, observed_at)
         return
     outcome, reason = report.state, clean(report.reason, 1000)
@@ -512,10 +406,10 @@ def _update_run(run: Run, report: JobReport, observed_at: datetime, *, supersede
     _close(run, report.ended_at or attempt.ended_at or observed_at, outcome, reason)
 
 
-def _keep_names(attempt: Attempt, report: JobReport, *, superseded: bool) -> None:
+def _update_names(attempt: Attempt, report: JobReport, *, superseded: bool) -> None:
     for name in ("gpu_model", "project"):
-        known, told = getattr(attempt, name), clean(getattr(report, name))
-        setattr(attempt, name, known or told if superseded else told or known)
+        known, reported = getattr(attempt, name), clean(getattr(report, name))
+        setattr(attempt, name, known or reported if superseded else reported or known)
     attempt.runs_as = list(dict.fromkeys([*attempt.runs_as, *map(clean, report.runs_as[:MAX_ALIASES])]))[:MAX_ALIASES]
 
 
@@ -585,8 +479,112 @@ def _update_job(record: Record, report: JobReport, *, same_run: bool) -> None:
     job.nodes = list(dict.fromkeys(last_held)) if keep and last_held else report.nodes
     job.gpus, job.queued_at = run.attempt.gpus, run.attempt.queued_at
     job.submitted_at = record.runs[0].attempt.queued_at
-    job.started_at, job.ended_at = None if _waits(report) else run.attempt.started_at, run.attempt.ended_at
+    job.started_at, job.ended_at = None if _is_waiting(report) else run.attempt.started_at, run.attempt.ended_at
     job.details = report.details if report.listed else {**job.details, **report.details}
     job.ref = {**job.ref, **report.ref} if same_tasks and not report.listed else report.ref
     job.listed = report.listed
     job.missing_since = job.last_seen_at = job.recorded_outcome = None
+
+
+def storable_report(report: JobReport) -> JobReport:
+    """The report made safe to store and show, and cut to size."""
+    progress = finite(report.progress)
+    return msgspec.structs.replace(
+        report,
+        **{name: clean(getattr(report, name)) for name in _TEXTS},
+        reason=clean(report.reason, 1000).removesuffix("."),
+        holdings=tuple(Holding(clean(item.node), item.gpus, item.index, clean(item.model)) for item in report.holdings),
+        progress=progress if progress is not None and 0 <= progress <= 100 else None,
+        events=report.events and tuple(map(_event, report.events[-MAX_EVENTS:])),
+        training=(),
+        cost=finite(report.cost),
+        url=report.url and web_address(report.url),
+        aliases=tuple(map(clean, report.aliases[:MAX_ALIASES])),
+        runs_as=tuple(map(clean, report.runs_as[:MAX_ALIASES])),
+        panels=tuple(map(_panel, report.panels)),
+        details=clean_details(report.details),
+        ref=storable(report.ref),
+    )
+
+
+def _event(event: Event) -> Event:
+    return msgspec.structs.replace(event, message=clean(event.message, 1000))
+
+
+def _panel(panel: Panel) -> Panel:
+    rows = tuple(tuple(clean(cell, 2000) for cell in row) for row in panel.rows[:MAX_PANEL_ROWS])
+    cut = f" (the first {MAX_PANEL_ROWS} of {len(panel.rows):,})" if len(panel.rows) > MAX_PANEL_ROWS else ""
+    return Panel(clean(panel.title) + cut, tuple(map(clean, panel.columns)), rows)
+
+
+# A run that was resized. Slurm's accounting ends its record then, and begins another at that moment.
+
+
+def is_later_part(run: Run, report: JobReport) -> bool:
+    began, at = run.attempt.started_at, report.submitted_at
+    if report.listed or began is None or at is None or at != report.started_at:
+        return False
+    return (run.attempt.queued_at or began) < at and began <= at <= (run.attempt.ended_at or at)
+
+
+def run_of_part(record: Record, report: JobReport) -> Run | None:
+    """The run that this report is only a part of."""
+    if report.listed or not (report.started_at and report.ended_at):
+        return None
+    if own := next((run for run in reversed(record.runs) if run.attempt.queued_at == report.submitted_at), None):
+        return own if report.goes_on else None
+    run = next((run for run in reversed(record.runs) if is_later_part(run, report)), None)
+    return run if run and (report.goes_on or _went_on(record, run, report.started_at)) else None
+
+
+def _went_on(record: Record, run: Run, at: datetime) -> bool:
+    """Otherwise what began then may be another run, which did not have to wait."""
+    attempt = run.attempt
+    if at < (attempt.ended_at or at) or any(part.attempt is attempt and part.until == at for part in record.parts):
+        return True
+    return attempt.pk is not None and Resize.objects.filter(attempt=attempt, until=at).exists()
+
+
+def merge_part(record: Record, run: Run, report: JobReport, observed_at: datetime) -> None:
+    """A part corrects what its run held meanwhile."""
+    job, start, end = record.job, report.started_at, report.ended_at
+    assert start and end
+    _hold_throughout(run, report, start, end)
+    if run.attempt.started_at is None:  # it was last seen waiting
+        run.attempt.started_at = start
+        for row in run.allocations:
+            row.ended_at = run.attempt.ended_at and row.ended_at
+    if run.attempt.ended_at:
+        run.attempt.ended_at = max(run.attempt.ended_at, end)
+    # Accounting does not say how many were on each node.
+    record.parts.append(Resize(attempt=run.attempt, until=end, gpus=report.gpus))
+    if report.gpus is not None and not report.goes_on:
+        run.attempt.gpus = report.gpus
+    if run is record.runs[-1]:
+        job.ended_at = run.attempt.ended_at or job.ended_at
+        job.observed_at = max(job.observed_at, seen := min(end, observed_at))
+        job.last_seen_at = job.last_seen_at and max(job.last_seen_at, seen)
+        record.seen_until = max(record.seen_until or seen, seen)
+
+
+def is_stored_apart(record: Record, at: datetime) -> bool:
+    """Whether the part that began then is an attempt of its own, as older data can have it."""
+    return any(run.attempt.queued_at == run.attempt.started_at == at for run in record.runs[1:])
+
+
+def as_whole_run(record: Record, run: Run, last_part: JobReport) -> JobReport:
+    """So the run stays one attempt, with one wait, one end and all its readings."""
+    times = {"submitted_at": run.attempt.queued_at, "started_at": run.attempt.started_at}
+    return msgspec.structs.replace(last_part, attempt=record.job.attempt, **times)
+
+
+def _hold_throughout(run: Run, part: JobReport, start: datetime, end: datetime) -> None:
+    held = {clean(holding.node): holding for holding in part.holdings}
+    for row in run.allocations:
+        if row.node in held:
+            row.ended_at = row.ended_at and max(row.ended_at, end)
+        elif row.started_at <= start < (row.ended_at or end):
+            row.ended_at = start
+    for node in sorted(held.keys() - {row.node for row in run.allocations}):
+        size = {"gpu_model": clean(held[node].model), "gpus": held[node].gpus}
+        run.allocations.append(Allocation(attempt=run.attempt, node=node, started_at=start, ended_at=end, **size))

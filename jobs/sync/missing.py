@@ -19,7 +19,7 @@ from jobs.sync.linking import last_listed, save_and_join
 from jobs.sync.merge import UNLISTED, Batch, Record, end_as_lost, merge, unlist
 
 OUTCOME_SECONDS = 5  # of one poll; the rest are asked for in the next
-OUTCOME_PATIENCE = timedelta(hours=1)
+OUTCOME_TIMEOUT = timedelta(hours=1)
 VANISHED = "It is no longer listed, and there is no record of how it ended"
 DISPUTED = "Some jobs are no longer listed, but the provider's history says that they have not ended."
 
@@ -55,12 +55,12 @@ def ask_outcomes(poll: Poll, gone: list[int], listing: JobListing) -> Outcomes:
                 if error.cause in (Cause.FORBIDDEN, Cause.NOT_FOUND):  # these can be about this job alone
                     continue
                 return outcomes
-            goes_on = [report for report in reports if report.state in LIVE_STATES]
-            if goes_on and empty and not _is_overdue(job, poll):
+            still_live = [report for report in reports if report.state in LIVE_STATES]
+            if still_live and empty and not _is_overdue(job, poll):
                 # Everyone sees a poll's error, and a label can name a person or a project.
                 raise ProviderError(Cause.BAD_REPLY, "The list of jobs is empty, but at least one has not ended.")
             outcomes.reports += [report for report in reports if report.listed or report.state in ENDED_STATES]
-            if goes_on and not goes_on[-1].listed:
+            if still_live and not still_live[-1].listed:
                 outcomes.disputed.add(job.pk)
                 notices += [] if DISPUTED in notices else [DISPUTED]
             else:
@@ -69,7 +69,7 @@ def ask_outcomes(poll: Poll, gone: list[int], listing: JobListing) -> Outcomes:
 
 
 def _is_overdue(job: Job, poll: Poll) -> bool:
-    return poll.observed_at - (job.missing_since or poll.observed_at) > OUTCOME_PATIENCE
+    return poll.observed_at - (job.missing_since or poll.observed_at) > OUTCOME_TIMEOUT
 
 
 def unlist_ended(poll: Poll, gone: list[int]) -> bool:
@@ -81,7 +81,7 @@ def unlist_ended(poll: Poll, gone: list[int]) -> bool:
     return bool(unlisted)
 
 
-def note_sightings(poll: Poll, listed: QuerySet[Job], unseen: Set[int]) -> bool:
+def update_last_seen(poll: Poll, listed: QuerySet[Job], unseen: Set[int]) -> bool:
     """A feed can succeed for days while one of its hosts is off. That host's jobs were not seen meanwhile."""
     live, noted = listed.filter(state__in=LIVE_STATES, observed_at__lte=poll.observed_at), 0
     unsure = listed.filter(last_seen_at__isnull=False, missing_since=None).values_list("pk", flat=True)
@@ -115,6 +115,7 @@ def settle_missing(poll: Poll, gone: list[int], outcomes: Outcomes) -> bool:
 
 
 def settle(record: Record, reason_if_lost: str, at: datetime) -> None:
+    """Ends a job that has left the listing, as its recorded outcome says or else as lost."""
     job, gone_by = record.job, record.job.missing_since or at
     if job.recorded_outcome and not job.ended:
         job.missing_since = at

@@ -1,5 +1,5 @@
 """Usage and budgets.
 
-`runs` reads what each attempt held, `totals` adds that up by day, and `ledger` keeps the totals current.
+`runs` reads what each attempt held, and `ledger` adds that up by day and keeps the totals current.
 `reports` reads them, and `budgets` compares the result with a limit.
 """

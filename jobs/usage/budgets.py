@@ -1,4 +1,4 @@
-"""Where each budget stands. A budget counts allocated GPU-hours at every provider, and stops nothing."""
+"""How much of each budget is used. A budget counts allocated GPU-hours at every provider, and stops nothing."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ class BudgetStatus:
     runs_out_at: datetime | None  # None if it lasts until then, or has run out
     unknown_size_hours: float  # run with a GPU count that is not known, and so not in `used`
     linked: bool  # False for a person with no name at any provider
-    stale: bool  # a provider at which it has live jobs is
+    stale: bool  # it has running jobs at a stale provider
 
     @property
     def share(self) -> float:

@@ -1,4 +1,9 @@
-"""The ledger."""
+"""The usage ledger: an entry for each attempt that has ended, and totals of the entries.
+
+The totals are by day and by month, and in several cuts, so that a report reads few rows. The job store calls `record`
+in its own transaction, so a job and its usage are stored together or not at all. Recording takes back what an attempt
+had added before, so doing it twice changes nothing.
+"""
 
 import sys
 import time
@@ -24,12 +29,8 @@ from fleet.models import Provider
 from fleet.providers.reports import LIVE_STATES
 from jobs.models import Attempt, GpuUse, Job
 from jobs.usage.models import Checkpoint, Entry, Total
-from jobs.usage.periods import CLOCK_SLACK, by_day, day_of, month_of
+from jobs.usage.periods import TIMESTAMP_TOLERANCE, by_day, day_of, month_of
 from jobs.usage.runs import Readings, Run, decode_run, ended_runs, live_runs, miscounted_processes
-
-# The ledger's sums, by day and by month, and in several cuts, so that a report reads few rows.
-
-# What is added up. All are whole numbers, so that taking an entry back leaves no rounding behind.
 
 K = TypeVar("K")
 
@@ -38,9 +39,34 @@ KWH = 1_000_000_000  # energy is microwatt-hours
 COIN = 1_000_000_000  # money is billionths
 OUTCOMES = ("succeeded", "failed", "stopped", "lost", "running", "waiting")
 
+_MAPPINGS = 3  # the last fields of Figures
+_FEW_NAMES = 8
+
+LONGEST_WAIT = 2**31 - 1  # seconds
+_WAIT_BYTES = 4  # when packed
+_SHORT_LIST = 64 * _WAIT_BYTES  # shorter lists are faster to sort together than to search one by one
+_FEW_WAITS = 100
+_KEY_COLUMNS = ("cut", "monthly", "start", "provider_id", "owner", "project", "model")
+CUTS: dict[str, tuple[str, ...]] = {  # with the names that each tells apart
+    "provider": (),
+    "owner": ("owner",),
+    "project": ("project",),
+    "model": ("model",),
+    "all": ("owner", "project", "model"),
+}
+
+KEPT_DAYS = 3660
+
+MANY_LIVE_JOBS = 500  # with more live jobs than this, a checkpoint is kept
+CHECKPOINT_RENEWED_AFTER = timedelta(minutes=2)
+CHECKPOINT_TRUSTED_FOR = timedelta(minutes=5)
+_UNCOMMITTED_FOR = timedelta(minutes=30)  # far more than a poll lasts, or the clocks of two workers differ
+_IMPORT_ENTRIES = 10_000  # so many new entries come only from an import
+_ATTEMPTS = "attempts"  # the checkpoint's row that lists them
+
 
 class Figures(msgspec.Struct, array_like=True, gc=False):
-    """Stored by position."""
+    """What is added up, stored by position. All are whole numbers, so taking an entry back leaves no rounding."""
 
     held: int = 0
     unsized: int = 0  # time run with a GPU count that is not known
@@ -64,16 +90,13 @@ class Figures(msgspec.Struct, array_like=True, gc=False):
     array_waits: dict[int, int] = {}  # tasks by seconds waited; single waits are kept apart, packed
 
 
-_MAPPINGS = 3  # the last fields
-_FEW_NAMES = 8
-
 decode_figures = msgspec.json.Decoder(Figures).decode
 _Row: Any = tuple[*(field.type for field in msgspec.structs.fields(Figures))]  # type: ignore[misc]
 _decode_rows = msgspec.json.Decoder(list[_Row]).decode
 
 
 def summed(items: Sequence[Figures], stored: Sequence[bytes] = ()) -> Figures:
-    """`stored` are more of them, still encoded: decoding those together is several times quicker."""
+    """`stored` are more of them, still encoded: decoding those together is several times faster."""
     if len(items) <= 1 and not stored:
         return items[0] if items else Figures()
     rows = _decode_rows(b"[%b]" % b",".join(stored)) if stored else []
@@ -83,7 +106,7 @@ def summed(items: Sequence[Figures], stored: Sequence[bytes] = ()) -> Figures:
 
 
 def _by_name(mappings: Sequence[dict[str, int]]) -> dict[str, int]:
-    """As `merged`, and quicker where all have the same few keys."""
+    """As `merged`, and faster where all have the same few keys."""
     if not any(mappings):
         return {}
     if len(names := set().union(*mappings)) > _FEW_NAMES:
@@ -107,11 +130,6 @@ def merged(mappings: Iterable[Mapping[K, int]]) -> dict[K, int]:
 
 
 # Exact percentiles of waits. Each total keeps its waits sorted, so a million need no sorting to be searched.
-
-LONGEST = 2**31 - 1  # seconds
-_SIZE = 4  # bytes
-_SHORT = 64 * _SIZE  # shorter lists are quicker to sort together than to search one by one
-_FEW = 100
 
 
 def unpack(packed: bytes) -> "array[int]":
@@ -144,7 +162,7 @@ class Waits:
 
     def __len__(self) -> int:
         packed = sum(map(len, self.packed)) - sum(map(len, self.taken_back))
-        return packed // _SIZE + len(self.loose) + sum(self.repeated.values())
+        return packed // _WAIT_BYTES + len(self.loose) + sum(self.repeated.values())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Waits) and self.percentiles == other.percentiles
@@ -159,8 +177,8 @@ class Waits:
 
 
 def _sorted_lists(packed: list[bytes], loose: list[int]) -> list[Sequence[int]]:
-    lists: list[Sequence[int]] = [unpack(item) for item in packed if len(item) >= _SHORT]
-    if short := [*loose, *unpack(b"".join([item for item in packed if len(item) < _SHORT]))]:
+    lists: list[Sequence[int]] = [unpack(item) for item in packed if len(item) >= _SHORT_LIST]
+    if short := [*loose, *unpack(b"".join([item for item in packed if len(item) < _SHORT_LIST]))]:
         short.sort()
         lists.append(short)
     return lists
@@ -183,7 +201,7 @@ class _Search:
         lists = self.lists
         starts, ends = [0] * len(lists), list(map(len, lists))
         guesses = sorted({waits[size * (rank - 1) // count] for waits, size in zip(lists, ends, strict=True)})
-        low, high, below = -1, LONGEST, 0
+        low, high, below = -1, LONGEST_WAIT, 0
         while guesses:
             middle = len(guesses) // 2
             places = list(map(bisect_right, lists, repeat(guess := guesses[middle]), starts, ends))
@@ -191,12 +209,12 @@ class _Search:
                 low, below, starts, guesses = guess, reached, places, guesses[middle + 1 :]
             else:
                 high, ends, guesses = guess, places, guesses[:middle]
-        if sum(ends) - sum(starts) > _FEW:  # half of all waits can be the same
+        if sum(ends) - sum(starts) > _FEW_WAITS:  # half of all waits can be the same
             ends = list(map(bisect_left, lists, repeat(high), starts, ends))
         between = list(chain.from_iterable(map(getitem, lists, map(slice, starts, ends))))
         repeated = _between([self.values], low, high) if self.values else []
         without = _between(self.without, low, high)
-        if repeated or len(without) > _FEW:
+        if repeated or len(without) > _FEW_WAITS:
             between = sorted(between + repeated)
             place = bisect_left(between, rank, key=self.at_most)
         else:
@@ -251,9 +269,9 @@ def split(run: Run, zone: str) -> list[Part]:
     if run.wait is not None and run.queued is not None:
         first = part(day_of(run.queued, zone), run.model)
         if run.tasks == 1:
-            first.wait = min(run.wait, LONGEST)
+            first.wait = min(run.wait, LONGEST_WAIT)
         else:
-            first.figures.array_waits[min(run.wait, LONGEST)] = run.tasks
+            first.figures.array_waits[min(run.wait, LONGEST_WAIT)] = run.tasks
     if run.cost or run.readings:
         _apportion(run, pieces or [(last, 0, 1)])
     return list(parts.values())
@@ -285,16 +303,10 @@ def _apportion(run: Run, pieces: list[tuple[Figures, int, int]]) -> None:
             figures.cost[run.currency] = figures.cost.get(run.currency, 0) + cost
 
 
+# The stored totals.
+
 Key = tuple[str, int, int, int, str, str, str]
-_KEY = ("cut", "monthly", "start", "provider_id", "owner", "project", "model")
 _NOTHING = Figures()
-CUTS: dict[str, tuple[str, ...]] = {  # with the names that each tells apart
-    "provider": (),
-    "owner": ("owner",),
-    "project": ("project",),
-    "model": ("model",),
-    "all": ("owner", "project", "model"),
-}
 
 
 def cut_for(names: Collection[str]) -> str:
@@ -337,7 +349,7 @@ class Changes:
             stored = {total.key: total for total in Total.objects.filter(key__in=list(hashed))}
             kept, emptied = [], []
             for digest, key in hashed.items():
-                total = stored.get(digest) or Total(key=digest, **dict(zip(_KEY, key, strict=True)))
+                total = stored.get(digest) or Total(key=digest, **dict(zip(_KEY_COLUMNS, key, strict=True)))
                 added, removed = self._parts[key]
                 items = [part.figures for part in added] + [negated(part.figures) for part in removed]
                 figures = summed([decode_figures(total.figures), *items] if total.pk else items)
@@ -355,20 +367,18 @@ def _waits(parts: list[Part]) -> list[int]:
     return [part.wait for part in parts if part.wait is not None]
 
 
-# Keeping the entries and totals in step with the attempts that have ended.
-#
-# The job store calls `record` in its own transaction, so a job and its usage are stored together or not at all.
-# Recording takes back what an attempt had added before, so doing it twice changes nothing.
-
-# A provider can remember a job for longer than we keep it, and hand it over again. Its entry is then already there.
+# Keeping the entries in step with the attempts that have ended.
 
 
 def identity(run: Run) -> int:
     return fingerprint((run.provider, run.native_id))
 
 
-def pruned_twins(runs: Sequence[Run]) -> dict[int, Entry]:
-    """By attempt. Ids are reused and a job has several runs, so each entry goes to the run that ended nearest to it."""
+def pruned_duplicates(runs: Sequence[Run]) -> dict[int, Entry]:
+    """By attempt, the entries that these runs have already: a provider can report a job again after we pruned it.
+
+    Ids are reused and a job has several runs, so each entry goes to the run that ended nearest to it.
+    """
     pruned = defaultdict(list)
     for some in chunks(list(set(map(identity, runs)))):
         alike = Entry.objects.filter(identity__in=some)
@@ -391,17 +401,17 @@ def pruned_twins(runs: Sequence[Run]) -> dict[int, Entry]:
 
 
 def corrects(run: Run, old: Run) -> bool:
-    """Otherwise the old one stands, since history lacks what was seen meanwhile, such as an earlier size."""
+    """Whether to replace the old one. Not if it agrees, since history lacks what polls saw, such as a size."""
     same = (run.started, run.until, run.outcome) == (old.started, old.until, old.outcome)
     return not same or run.cost not in (None, old.cost)
 
 
 def _is_same(run: Run, old: Run) -> bool:
     times = ((run.queued, old.queued), (run.started, old.started), (run.until, old.until))
-    return any(new is not None and before is not None and abs(new - before) <= CLOCK_SLACK for new, before in times)
+    return any(
+        new is not None and before is not None and abs(new - before) <= TIMESTAMP_TOLERANCE for new, before in times
+    )
 
-
-KEPT_DAYS = 3660
 
 decode_parts = msgspec.json.Decoder(list[Part]).decode
 
@@ -413,13 +423,13 @@ def record(job_ids: Sequence[int]) -> None:
             own = list(Entry.objects.filter(pk__in=Attempt.objects.filter(job__in=ids).values("pk")))
             recorded = {entry.pk: decode_run(entry.run) for entry in own}
             runs = ended_runs(ids)
-            twins = pruned_twins([run for run in runs if run.attempt not in recorded])
-            recorded |= {attempt: decode_run(entry.run) for attempt, entry in twins.items()}
-            runs = [run for run in runs if run.attempt not in twins or corrects(run, recorded[run.attempt])]
+            duplicates = pruned_duplicates([run for run in runs if run.attempt not in recorded])
+            recorded |= {attempt: decode_run(entry.run) for attempt, entry in duplicates.items()}
+            runs = [run for run in runs if run.attempt not in duplicates or corrects(run, recorded[run.attempt])]
             for run in runs:
                 if run.attempt in recorded and not run.doubtful:
                     run.readings = run.readings or recorded[run.attempt].readings  # they went with the pruned job
-            replace([*own, *(twins[run.attempt] for run in runs if run.attempt in twins)], runs)
+            replace([*own, *(duplicates[run.attempt] for run in runs if run.attempt in duplicates)], runs)
             record(miscounted_processes(ids))
 
 
@@ -500,13 +510,6 @@ def prune() -> None:
 # It is read when a report asks. Where there are many, a worker adds them up now and then, and reports use that
 # checkpoint while it is recent. Those of its attempts that have reached the ledger since are taken back out.
 
-MANY = 500  # live jobs
-RENEWED_AFTER = timedelta(minutes=2)
-TRUSTED_FOR = timedelta(minutes=5)
-_UNCOMMITTED_FOR = timedelta(minutes=30)  # far more than a poll lasts, or the clocks of two workers differ
-_AN_IMPORT = 10_000  # entries
-_ATTEMPTS = "attempts"  # the checkpoint's row that lists them
-
 
 class DaySum(msgspec.Struct, array_like=True, gc=False):
     day: int
@@ -525,7 +528,9 @@ class Ongoing:
     """For use inside a `snapshot`. `wanted` only saves work: the sums can hold other attempts too."""
 
     def __init__(self, wanted: Q, now: datetime, *, readings: bool = True) -> None:
-        recent = Checkpoint.objects.filter(pk=_ATTEMPTS, zone=settings.TIME_ZONE, at__range=(now - TRUSTED_FOR, now))
+        recent = Checkpoint.objects.filter(
+            pk=_ATTEMPTS, zone=settings.TIME_ZONE, at__range=(now - CHECKPOINT_TRUSTED_FOR, now)
+        )
         checkpoint = recent.defer("content").first()
         self.as_of = checkpoint.at if checkpoint else None
         if checkpoint:
@@ -541,9 +546,9 @@ class Ongoing:
 def renew_checkpoint() -> None:
     now, zone = timezone.now(), settings.TIME_ZONE
     last = Checkpoint.objects.filter(pk=_ATTEMPTS).defer("content").first()
-    if last and last.zone == zone and now - RENEWED_AFTER < last.at <= now:
+    if last and last.zone == zone and now - CHECKPOINT_RENEWED_AFTER < last.at <= now:
         return
-    if Job.objects.filter(state__in=LIVE_STATES).values("pk")[: MANY + 1].count() <= MANY:
+    if Job.objects.filter(state__in=LIVE_STATES).values("pk")[: MANY_LIVE_JOBS + 1].count() <= MANY_LIVE_JOBS:
         if last:
             Checkpoint.objects.all().delete()
         return
@@ -580,8 +585,8 @@ def _taken_back(since: datetime) -> Iterator[DaySum]:
     lately = Entry.objects.filter(written_at__gte=since - _UNCOMMITTED_FOR)
     if not (lately.exists() and (ids := msgspec.json.decode(Checkpoint.objects.get(pk=_ATTEMPTS).content))):
         return
-    written = set(lately.filter(pk__range=(ids[0], ids[-1])).values_list("pk", flat=True)[:_AN_IMPORT])
-    ids = list(written.intersection(ids)) if len(written) < _AN_IMPORT else ids
+    written = set(lately.filter(pk__range=(ids[0], ids[-1])).values_list("pk", flat=True)[:_IMPORT_ENTRIES])
+    ids = list(written.intersection(ids)) if len(written) < _IMPORT_ENTRIES else ids
     entries = (row for some in chunks(ids) for row in Entry.objects.filter(pk__in=some).values_list("run", "parts"))
     for encoded, parts in entries:
         run = decode_run(encoded)

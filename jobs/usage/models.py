@@ -55,7 +55,7 @@ class Resize(models.Model):
 
     attempt = models.ForeignKey(Attempt, models.CASCADE, related_name="+")
     until = models.DateTimeField()
-    gpus = models.IntegerField(null=True)  # None where history tells only that the run went on
+    gpus = models.IntegerField(null=True)  # None where history says only that the run went on
 
 
 class Price(models.Model):

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 EARLIEST, LATEST = date(2000, 1, 1), date(2999, 12, 31)
-CLOCK_SLACK = 60_000  # by how much two of a provider's clocks may differ
+TIMESTAMP_TOLERANCE = 60_000  # milliseconds by which a provider's times for one event may differ
 _DAY = 86_400_000
 _LONGEST_RUN = 3660 * _DAY
 _MILLISECOND = timedelta(milliseconds=1)
@@ -60,10 +60,9 @@ def next_month(day: int) -> int:
     return month_of(month_of(day) + 31)
 
 
-# Covering a period with few daily and monthly totals.
-
-
 class Stretch(NamedTuple):
+    """Days whose daily or monthly totals are added to a report, or taken back from it."""
+
     first: int
     after: int
     monthly: bool = False
@@ -71,7 +70,10 @@ class Stretch(NamedTuple):
 
 
 def stretches(first: int, after: int, today: int) -> list[Stretch]:
-    """Each edge moves to the nearer first of a month. The days in between are then added, or taken back."""
+    """Covers a period with few totals.
+
+    Each edge moves to the nearer first of a month. The days in between are then added, or taken back.
+    """
     begin, end = _nearest_first(first, today), _nearest_first(after, today)
     if begin >= end:
         return [Stretch(first, after)]

@@ -1,3 +1,5 @@
+"""What GPU time costs where its provider reports no cost."""
+
 from bisect import bisect_right
 
 from jobs.usage.ledger import COIN, HOUR, Figures

@@ -38,13 +38,21 @@ from jobs.usage.periods import EARLIEST, LATEST, Stretch, midnight, moment_of, m
 from jobs.usage.prices import Prices
 from jobs.usage.runs import Run, decode_run, live_runs
 
-# One line of a report, in the units that people read.
+Grouping = Literal["owner", "project", "provider", "model", "day", "month"]
+GROUPINGS: tuple[str, ...] = get_args(Grouping)
 
 _outcomes = attrgetter(*OUTCOMES)
 
+FILTERS = ("provider", "owner", "project", "model")
+
+IN_TIME = ("day", "month")
+RESPLIT_SECONDS = 3  # that a report may spend on splitting entries again after a change of time zone
+
+_PERSONAL = frozenset(("owner", "project"))
+
 
 class Line(msgspec.Struct, frozen=True):
-    """None is not known. docs/usage.md describes each figure."""
+    """One line of a report, in the units that people read. None is not known. See docs/reference/usage.md."""
 
     key: str
     gpu_hours: float | None
@@ -95,8 +103,8 @@ _FIELDS = tuple(name for name in Line.__struct_fields__ if name not in ("key", "
 FIGURES = (*_FIELDS, "wait_p50_seconds", "wait_p95_seconds")
 
 
-class Heap:
-    """What a line is made from. The figures are kept by era of prices."""
+class Accumulator:
+    """What a line is made from. The figures are kept by era: the days between two changes of price."""
 
     def __init__(self) -> None:
         self.figures: dict[int, list[Figures]] = defaultdict(list)
@@ -104,15 +112,15 @@ class Heap:
         self.waits = Waits()
 
     @classmethod
-    def of(cls, heaps: Iterable["Heap"]) -> "Heap":
+    def of(cls, accumulators: Iterable["Accumulator"]) -> "Accumulator":
         whole = cls()
-        for heap in heaps:
-            whole.waits.packed += heap.waits.packed
-            whole.waits.loose += heap.waits.loose
-            whole.waits.taken_back += heap.waits.taken_back
-            for era, items in heap.figures.items():
+        for accumulator in accumulators:
+            whole.waits.packed += accumulator.waits.packed
+            whole.waits.loose += accumulator.waits.loose
+            whole.waits.taken_back += accumulator.waits.taken_back
+            for era, items in accumulator.figures.items():
                 whole.figures[era] += items
-            for era, stored in heap.stored.items():
+            for era, stored in accumulator.stored.items():
                 whole.stored[era] += stored
         return whole
 
@@ -162,18 +170,13 @@ class Heap:
         )
 
 
-# What a report is about.
-
-FILTERS = ("provider", "owner", "project", "model")
-
-
 class BadPeriod(ValueError):
     pass
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Both days are included. An empty name selects all."""
+    """What a report is about. Both days are included. An empty name selects all."""
 
     first: date
     last: date
@@ -199,14 +202,6 @@ class Selection:
         return {name: value for name in ("owner", "project", "model") if (value := getattr(self, name))}
 
 
-Grouping = Literal["owner", "project", "provider", "model", "day", "month"]
-GROUPINGS: tuple[str, ...] = get_args(Grouping)
-IN_TIME = ("day", "month")
-PATIENCE_SECONDS = 3
-
-_PERSONAL = frozenset(("owner", "project"))
-
-
 class NotReady(Exception):
     pass
 
@@ -224,13 +219,15 @@ def report(selection: Selection, *groupings: str, visibility: Visibility = EVERY
         now = timezone.now()
         scope = _Scope(selection, visibility)
         ongoing = Ongoing(scope.live, now)
-        heaps = {by: scope.heaps(by, ongoing) for by in groupings}
+        accumulators = {by: scope.accumulators(by, ongoing) for by in groupings}
         # The total comes from the grouping with the fewest rows.
-        coarsest = next((heaps[by] for by in ("month", "provider") if by in heaps), None)
-        whole = Heap.of((scope.heaps("provider", ongoing) if coarsest is None else coarsest).values())
+        coarsest = next((accumulators[by] for by in ("month", "provider") if by in accumulators), None)
+        whole = Accumulator.of((scope.accumulators("provider", ongoing) if coarsest is None else coarsest).values())
     lines = {}
-    for by, found in heaps.items():
-        lines[by] = [line for key, heap in found.items() if not (line := heap.line(key, scope.prices)).empty]
+    for by, found in accumulators.items():
+        lines[by] = [
+            line for key, accumulator in found.items() if not (line := accumulator.line(key, scope.prices)).empty
+        ]
         lines[by].sort(key=lambda line: (0 if by in IN_TIME else -(line.gpu_hours or 0), line.key))
     return Report(whole.line("", scope.prices), lines, ongoing.as_of or now)
 
@@ -245,7 +242,7 @@ def itemised(selection: Selection, visibility: Visibility = EVERYONE) -> Iterato
 
 
 def _check_ready() -> None:
-    if not ledger.follow_time_zone(PATIENCE_SECONDS):
+    if not ledger.follow_time_zone(RESPLIT_SECONDS):
         raise NotReady(f"Usage is being split again into days of {settings.TIME_ZONE}. Try again in a few minutes.")
 
 
@@ -262,15 +259,15 @@ class _Scope:
         self.live = Q(queued_at=None) | Q(queued_at__lt=end) | Q(started_at__lt=end)
         self.live &= Q(**{f"job__{name}": value for name, value in self.names.items() if name in _PERSONAL})
 
-    def heaps(self, by: str, ongoing: Ongoing) -> dict[str, Heap]:
+    def accumulators(self, by: str, ongoing: Ongoing) -> dict[str, Accumulator]:
         guarded = self.only_own or (self.visibility.own is not None and by in _PERSONAL)
         cut = cut_for([by, *self.names, *(["owner"] if guarded else [])])
-        heaps: dict[Any, Heap] = defaultdict(Heap)
+        accumulators: dict[Any, Accumulator] = defaultdict(Accumulator)
 
-        def heap_of(key: Any, provider: int = 0, owner: str = "") -> Heap:
+        def accumulator_of(key: Any, provider: int = 0, owner: str = "") -> Accumulator:
             if guarded and not self.visibility.shows(provider, owner):
-                return Heap() if self.only_own else heaps[OTHERS]
-            return heaps[month_of(key) if by == "month" else key]
+                return Accumulator() if self.only_own else accumulators[OTHERS]
+            return accumulators[month_of(key) if by == "month" else key]
 
         totals = self._totals(cut)
         keys = ["start" if by in IN_TIME else by, *(["provider_id", "owner"] if guarded else [])]
@@ -280,14 +277,19 @@ class _Scope:
             for stretch in [Stretch(first, after)] if by == "day" else stretches(first, after, today):
                 rows = totals.filter(monthly=int(stretch.monthly), start__gte=stretch.first, start__lt=stretch.after)
                 for names, figures, waits in grouped(rows, keys):
-                    heap_of(*names).add_totals(era, figures, waits, take_back=stretch.take_back)
+                    accumulator_of(*names).add_totals(era, figures, waits, take_back=stretch.take_back)
         for item in self._ongoing(cut, ongoing):
-            heap = heap_of(item.day if by in IN_TIME else getattr(item, by), item.provider, item.owner)
-            heap.figures[self.prices.era(item.day)].append(item.figures)
-            heap.waits.loose += item.waits
+            accumulator = accumulator_of(item.day if by in IN_TIME else getattr(item, by), item.provider, item.owner)
+            accumulator.figures[self.prices.era(item.day)].append(item.figures)
+            accumulator.waits.loose += item.waits
         if by in IN_TIME:
-            return {str(date.fromordinal(day))[: 7 if by == "month" else None]: heap for day, heap in heaps.items()}
-        return {self.providers[pk]: heap for pk, heap in heaps.items()} if by == "provider" else heaps
+            return {
+                str(date.fromordinal(day))[: 7 if by == "month" else None]: accumulator
+                for day, accumulator in accumulators.items()
+            }
+        if by == "provider":
+            return {self.providers[pk]: accumulator for pk, accumulator in accumulators.items()}
+        return accumulators
 
     def _totals(self, cut: str) -> QuerySet[Total]:
         totals = Total.objects.filter(cut=cut, **self.names)
@@ -310,12 +312,12 @@ class _Scope:
             named = chosen.owner in ("", run.owner) and chosen.project in ("", run.project)
             if not (named and run.provider in self.providers and self.visibility.shows(run.provider, run.owner)):
                 continue
-            heap = Heap()
+            accumulator = Accumulator()
             for part in parts:
                 if self.first <= part.day <= self.last and chosen.model in ("", part.model):
-                    heap.add(part, self.prices)
-            if heap.figures:
-                yield run, self.providers[run.provider], heap.line(run.label, self.prices)
+                    accumulator.add(part, self.prices)
+            if accumulator.figures:
+                yield run, self.providers[run.provider], accumulator.line(run.label, self.prices)
 
     def _entries(self, but: set[int]) -> Iterator[tuple[Run, list[Part]]]:
         entries = Entry.objects.filter(last_day__gte=self.selection.first, first_day__lte=self.selection.last)

@@ -17,14 +17,23 @@ from fleet.polling.freshness import freshness
 from fleet.providers.reports import LIVE_STATES, JobKind, JobState
 from jobs.models import OLDEST_FIRST, Allocation, Attempt, GpuSummary, GpuUse
 from jobs.usage.models import Entry, Resize
-from jobs.usage.periods import CLOCK_SLACK, EARLIEST, believable, milliseconds
-
-# How many GPUs of which model an attempt held, from when to when.
+from jobs.usage.periods import EARLIEST, TIMESTAMP_TOLERANCE, believable, milliseconds
 
 NO_GPU = "no GPU"  # the model of a job that asked for none
 
 
+Machines = dict[tuple[int, str], int]  # the machine, by provider and node name
+
+_decode_summaries = msgspec.json.Decoder(list[GpuSummary]).decode
+
+_NAMES = ("provider_id", "native_id", "label", "name", "owner", "project")
+_OF_JOB = (*_NAMES, "kind", "gpu_model", "tasks", "state", "observed_at")
+_OWN = ("id", "job_id", "queued_at", "started_at", "ended_at", "outcome", "gpus", "cost", "currency")
+
+
 class Span(NamedTuple):
+    """How many GPUs of which model an attempt held, from when to when."""
+
     start: int  # epoch milliseconds
     end: int
     model: str
@@ -38,108 +47,6 @@ class Hold(NamedTuple):
     end: int | None
     model: str
     gpus: int | None
-
-
-def spans_of(
-    start: int, end: int, model: str, gpus: int | None, holds: Sequence[Hold], resizes: Sequence[tuple[int, int]]
-) -> list[Span]:
-    """Allocations decide where they count GPUs. Otherwise the attempt's own count at the time does."""
-    if end <= start:
-        return []
-    # The first allocations begin with the run, even after its start was corrected.
-    first = min((hold.start for hold in holds), default=start)
-    timed = [(start if hold.start == first else hold.start, hold.end or end, hold) for hold in holds]
-    changes = {at for begin, until, _ in timed for at in (begin, until)} | {until for until, _ in resizes}
-    spans = []
-    for begin, until in pairwise([start, *sorted(at for at in changes if start < at < end), end]):
-        active = [hold for held_from, held_until, hold in timed if held_from <= begin < held_until]
-        if holds and not active:
-            continue  # it had given them back, as some providers' suspended jobs do
-        if any(hold.gpus for hold in active) and all(hold.gpus is not None for hold in active):
-            by_model: dict[str, int] = defaultdict(int)
-            for hold in active:
-                by_model[hold.model or model] += hold.gpus or 0
-            spans += [Span(begin, until, name, count) for name, count in sorted(by_model.items()) if count]
-        else:
-            count = next((earlier for at, earlier in resizes if begin < at), gpus)
-            if count == 0 and (gpus != 0 or resizes):
-                continue  # it was waiting again, or scaled to nothing
-            models = {hold.model or model for hold in active}
-            spans.append(
-                Span(begin, until, NO_GPU if count == 0 else models.pop() if len(models) == 1 else model, count)
-            )
-    return spans
-
-
-# A process that nvidia-smi sees inside a scheduler's job is that job, and counts once.
-
-Views = dict[tuple[int, str], int]  # the machine, by provider and node name
-
-
-def inside_other_jobs(attempt_ids: Sequence[int]) -> set[int]:
-    """The processes that began on a machine while another provider's job held GPUs there."""
-    found = set()
-    for ids in chunks(attempt_ids):
-        own = Allocation.objects.filter(attempt__in=ids)
-        places = list(own.values_list("attempt", "attempt__job__provider", "node", "started_at"))
-        machines = _views({node for _, _, node, _ in places})
-        if not machines:
-            continue
-        recent = Q(ended_at=None) | Q(ended_at__gt=min(start for *_, start in places))
-        others = Allocation.objects.filter(recent).exclude(gpus=0).exclude(attempt__job__kind=JobKind.PROCESS)
-        held = defaultdict(set)
-        for there in _on(machines, others):
-            for provider, node, start, end in there.values_list(
-                "attempt__job__provider", "node", "started_at", "ended_at"
-            ):
-                if machine := machines.get((provider, node)):
-                    held[machine].add((start, end))
-        for attempt, provider, node, at in places:
-            if any(start <= at and (end is None or at < end) for start, end in held[machines.get((provider, node), 0)]):
-                found.add(attempt)
-    return found
-
-
-def miscounted_processes(job_ids: Sequence[int]) -> list[int]:
-    """The ended processes that were judged before we heard of these jobs, or of their ends, and judged wrongly."""
-    held = Allocation.objects.filter(attempt__job__in=job_ids).exclude(attempt__job__kind=JobKind.PROCESS)
-    places = list(held.values_list("node", "started_at"))
-    if not places:
-        return []
-    processes = Allocation.objects.filter(
-        attempt__job__kind=JobKind.PROCESS,
-        attempt__ended_at__isnull=False,
-        ended_at__gte=min(start for _, start in places),
-    )
-    jobs: dict[int, int] = {}
-    for there in _on(_views({node for node, _ in places}), processes):
-        jobs.update(there.values_list("attempt", "attempt__job"))
-    inside = inside_other_jobs(list(jobs))
-    counted = {pk for ids in chunks(list(jobs)) for pk in Entry.objects.filter(pk__in=ids).values_list("pk", flat=True)}
-    return sorted({job for attempt, job in jobs.items() if (attempt in inside) == (attempt in counted)})
-
-
-def _views(names: set[str]) -> Views:
-    """Every provider's node for the machines of these nodes.
-
-    Read step by step: as subqueries, PostgreSQL repeats them for each row while its statistics are out of date.
-    """
-    views = {}
-    for some in chunks(sorted(names)):
-        machines = set(Node.objects.filter(name__in=some).values_list("machine", flat=True))
-        for provider, name, pk in Node.objects.filter(machine__in=machines).values_list("provider", "name", "machine"):
-            views[provider, name] = pk
-    return views
-
-
-def _on(views: Views, allocations: QuerySet[Allocation]) -> list[QuerySet[Allocation]]:
-    return [allocations.filter(node__in=names) for names in chunks(sorted({name for _, name in views}))]
-
-
-_decode_summaries = msgspec.json.Decoder(list[GpuSummary]).decode
-_NAMES = ("provider_id", "native_id", "label", "name", "owner", "project")
-_OF_JOB = (*_NAMES, "kind", "gpu_model", "tasks", "state", "observed_at")
-_OWN = ("id", "job_id", "queued_at", "started_at", "ended_at", "outcome", "gpus", "cost", "currency")
 
 
 class Readings(msgspec.Struct, array_like=True, gc=False):
@@ -234,10 +141,10 @@ def _runs(
         return []
     begun = attempts.exclude(started_at=None).values("pk")
     holds, resizes, measured = holds_of(begun), resizes_of(begun), _readings(begun) if readings else {}
-    doubles = inside_other_jobs([row.id for row in rows if row.job__kind == JobKind.PROCESS])
+    duplicates = inside_other_jobs([row.id for row in rows if row.job__kind == JobKind.PROCESS])
     runs, tomorrow = [], timezone.now() + timedelta(days=1)
     for row in rows:
-        if row.id in doubles:
+        if row.id in duplicates:
             continue
         end, outcome = ending(row)
         queued, started = (moment and milliseconds(moment) for moment in (row.queued_at, row.started_at))
@@ -247,7 +154,7 @@ def _runs(
         if queued is not None and not believable(queued, until):
             queued = None
         spans, doubtful = [], not dated or (started is not None and not believable(started, until))
-        doubtful |= row.ended_at is not None and started is not None and until < started - CLOCK_SLACK
+        doubtful |= row.ended_at is not None and started is not None and until < started - TIMESTAMP_TOLERANCE
         doubtful |= row.job__kind == JobKind.SERVER and (started, queued, outcome) == (None, until, "stopped")
         if started is not None and not doubtful:
             spans = spans_of(started, until, row.job__gpu_model, row.gpus, holds[row.id], resizes[row.id])
@@ -283,6 +190,37 @@ def _wait(kind: str, outcome: str, queued: int | None, started: int | None, unti
     if started is None and outcome in ("succeeded", "running"):
         return None  # it did start, but nobody says when
     return max(0, (until if started is None else started) - queued) // 1000
+
+
+def spans_of(
+    start: int, end: int, model: str, gpus: int | None, holds: Sequence[Hold], resizes: Sequence[tuple[int, int]]
+) -> list[Span]:
+    """Allocations decide where they count GPUs. Otherwise the attempt's own count at the time does."""
+    if end <= start:
+        return []
+    # The first allocations begin with the run, even after its start was corrected.
+    first = min((hold.start for hold in holds), default=start)
+    timed = [(start if hold.start == first else hold.start, hold.end or end, hold) for hold in holds]
+    changes = {at for begin, until, _ in timed for at in (begin, until)} | {until for until, _ in resizes}
+    spans = []
+    for begin, until in pairwise([start, *sorted(at for at in changes if start < at < end), end]):
+        active = [hold for held_from, held_until, hold in timed if held_from <= begin < held_until]
+        if holds and not active:
+            continue  # it had given them back, as some providers' suspended jobs do
+        if any(hold.gpus for hold in active) and all(hold.gpus is not None for hold in active):
+            by_model: dict[str, int] = defaultdict(int)
+            for hold in active:
+                by_model[hold.model or model] += hold.gpus or 0
+            spans += [Span(begin, until, name, count) for name, count in sorted(by_model.items()) if count]
+        else:
+            count = next((earlier for at, earlier in resizes if begin < at), gpus)
+            if count == 0 and (gpus != 0 or resizes):
+                continue  # it was waiting again, or scaled to nothing
+            models = {hold.model or model for hold in active}
+            spans.append(
+                Span(begin, until, NO_GPU if count == 0 else models.pop() if len(models) == 1 else model, count)
+            )
+    return spans
 
 
 def holds_of(attempts: QuerySet[Attempt, Any]) -> dict[int, list[Hold]]:
@@ -322,3 +260,66 @@ def _readings(attempts: QuerySet[Attempt, Any]) -> dict[int, Readings]:
             energy_wh=sum(summary.energy_wh or 0 for summary in powered),
         )
     return found
+
+
+def inside_other_jobs(attempt_ids: Sequence[int]) -> set[int]:
+    """The processes that began on a machine while another provider's job held GPUs there.
+
+    A process that nvidia-smi sees inside a scheduler's job is that job, and counts once.
+    """
+    found = set()
+    for ids in chunks(attempt_ids):
+        own = Allocation.objects.filter(attempt__in=ids)
+        places = list(own.values_list("attempt", "attempt__job__provider", "node", "started_at"))
+        machines = _machines_of({node for _, _, node, _ in places})
+        if not machines:
+            continue
+        recent = Q(ended_at=None) | Q(ended_at__gt=min(start for *_, start in places))
+        others = Allocation.objects.filter(recent).exclude(gpus=0).exclude(attempt__job__kind=JobKind.PROCESS)
+        held = defaultdict(set)
+        for there in _on_nodes(machines, others):
+            for provider, node, start, end in there.values_list(
+                "attempt__job__provider", "node", "started_at", "ended_at"
+            ):
+                if machine := machines.get((provider, node)):
+                    held[machine].add((start, end))
+        for attempt, provider, node, at in places:
+            if any(start <= at and (end is None or at < end) for start, end in held[machines.get((provider, node), 0)]):
+                found.add(attempt)
+    return found
+
+
+def miscounted_processes(job_ids: Sequence[int]) -> list[int]:
+    """The ended processes that were judged before these jobs or their ends were reported, and judged wrongly."""
+    held = Allocation.objects.filter(attempt__job__in=job_ids).exclude(attempt__job__kind=JobKind.PROCESS)
+    places = list(held.values_list("node", "started_at"))
+    if not places:
+        return []
+    processes = Allocation.objects.filter(
+        attempt__job__kind=JobKind.PROCESS,
+        attempt__ended_at__isnull=False,
+        ended_at__gte=min(start for _, start in places),
+    )
+    jobs: dict[int, int] = {}
+    for there in _on_nodes(_machines_of({node for node, _ in places}), processes):
+        jobs.update(there.values_list("attempt", "attempt__job"))
+    inside = inside_other_jobs(list(jobs))
+    counted = {pk for ids in chunks(list(jobs)) for pk in Entry.objects.filter(pk__in=ids).values_list("pk", flat=True)}
+    return sorted({job for attempt, job in jobs.items() if (attempt in inside) == (attempt in counted)})
+
+
+def _machines_of(names: set[str]) -> Machines:
+    """Every provider's node for the machines of these nodes.
+
+    Read step by step: as subqueries, PostgreSQL repeats them for each row while its statistics are out of date.
+    """
+    machines_by_node = {}
+    for some in chunks(sorted(names)):
+        machines = set(Node.objects.filter(name__in=some).values_list("machine", flat=True))
+        for provider, name, pk in Node.objects.filter(machine__in=machines).values_list("provider", "name", "machine"):
+            machines_by_node[provider, name] = pk
+    return machines_by_node
+
+
+def _on_nodes(machines_by_node: Machines, allocations: QuerySet[Allocation]) -> list[QuerySet[Allocation]]:
+    return [allocations.filter(node__in=names) for names in chunks(sorted({name for _, name in machines_by_node}))]

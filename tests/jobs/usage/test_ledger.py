@@ -88,8 +88,8 @@ def test_use_is_unknown_until_measured_and_covers_only_the_measured_hours(store)
     store(past(gpus=2))
     line = usage()["alice"]
     assert (line.used_gpu_hours, line.idle_gpu_hours, line.energy_kwh) == (None, None, None)
-    tally = {"node": "n1", "index": 0, "machine": 1, "seconds": 7200, "util_seconds": 7200 * 25, "idle_seconds": 3600}
-    GpuUse.objects.create(attempt=Attempt.objects.get(), gpus=[tally | {"energy_wh": 500}])
+    summary = {"node": "n1", "index": 0, "machine": 1, "seconds": 7200, "util_seconds": 7200 * 25, "idle_seconds": 3600}
+    GpuUse.objects.create(attempt=Attempt.objects.get(), gpus=[summary | {"energy_wh": 500}])
     line = usage()["alice"]
     assert (line.used_gpu_hours, line.use_pct, line.idle_gpu_hours, line.energy_kwh) == (0.5, 25, 1, 0.5)
     assert (line.gpu_hours, line.unmeasured_gpu_hours, line.unmetered_gpu_hours) == (4, 2, 2)
@@ -106,7 +106,7 @@ def test_a_checkpoint_gives_the_same_figures_and_counts_no_job_twice(script, pol
     def everything():
         return [*map(usage, GROUPINGS), usage("owner", project="p1", model="a100"), budget_statuses()]
 
-    monkeypatch.setattr(ledger, "MANY", 3)
+    monkeypatch.setattr(ledger, "MANY_LIVE_JOBS", 3)
     Budget.objects.create(project="p1", gpu_hours=100)
     clock("2024-03-11 12:00")
     script.jobs = [
@@ -121,7 +121,7 @@ def test_a_checkpoint_gives_the_same_figures_and_counts_no_job_twice(script, pol
     script.jobs[1] = past("1", end="2024-03-11 11:00", queued="2024-03-10 01:00", **ended)
     poll()
     assert everything() == read_directly
-    monkeypatch.setattr(ledger, "_AN_IMPORT", 1)
+    monkeypatch.setattr(ledger, "_IMPORT_ENTRIES", 1)
     assert everything() == read_directly
     clock("2024-03-11 12:06")  # no worker has renewed it
     poll()
@@ -147,8 +147,8 @@ def test_accounting_reads_little_when_idle_and_nothing_in_a_poll_that_ends_no_jo
 
 def test_a_second_import_keeps_what_only_the_pruned_job_knew(store):
     store(past(gpus=2))
-    tally = {"node": "n1", "index": 0, "machine": 1, "seconds": 7200, "util_seconds": 7200 * 25, "energy_wh": 500}
-    GpuUse.objects.create(attempt=Attempt.objects.get(), gpus=[tally])
+    summary = {"node": "n1", "index": 0, "machine": 1, "seconds": 7200, "util_seconds": 7200 * 25, "energy_wh": 500}
+    GpuUse.objects.create(attempt=Attempt.objects.get(), gpus=[summary])
     before = usage()
     tasks.prune()
     store(past(gpus=1))  # history has only the size at which it ended
