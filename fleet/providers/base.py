@@ -1,4 +1,4 @@
-"""The contract between the engines and a provider kind."""
+"""The contract between the engines and a provider kind: `Adapter`, and what it declares, is given and plans."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.reports import Finding as Finding  # plug-ins written for 0.1.0 import it from here
 from fleet.providers.reports import (
     Incident,
     JobReport,
@@ -23,40 +24,6 @@ from fleet.providers.settings import Setting
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.text import exact_minutes
 from fleet.providers.utils.tokens import expiry_of
-
-
-class ChangeDetector:
-    """Spares a long listing the work of reading the records whose reports are already stored. This one spares none."""
-
-    def __init__(self) -> None:
-        self.unchanged: set[str] = set()  # for the listing
-
-    def report(self, native_id: str, read: Callable[..., JobReport], *record: object) -> JobReport | None:
-        """`read(*record)`, or None if that is stored. It must depend on nothing else, not even the time."""
-        return read(*record)
-
-
-class StoredJobs:
-    """What is stored of the provider's jobs, so that an adapter need not ask twice. This one is empty.
-
-    A recalled report has the ids, state, times and `ref`. It is for looking things up, not for reporting again.
-    """
-
-    def jobs(self, native_ids: Collection[str]) -> dict[str, JobReport]:
-        """The newest job under each id."""
-        return {}
-
-    def live_jobs(self) -> list[JobReport]:
-        return []
-
-    def starting_jobs(self) -> list[JobReport]:
-        """Those whose progress is watched, newest first."""
-        return []
-
-    def change_detector(self) -> ChangeDetector:
-        """For one listing. Ask for it once the provider has answered."""
-        return ChangeDetector()
-
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 
@@ -103,6 +70,8 @@ SPENDING_SETTING = Setting(
 
 @dataclass(frozen=True)
 class FeedSpec:
+    """One thing that is polled. `Adapter.fetch` gets its name."""
+
     name: str
     every: int = 1  # in multiples of the provider's interval
     essential: bool = True  # while it is stale, so is the provider
@@ -110,7 +79,7 @@ class FeedSpec:
     seconds: int | None = None  # a fixed interval, whatever the provider's
 
 
-# Rests until a job is starting. An adapter that declares it answers it with `starts.read_progress`.
+# Polled only while a job is starting. An adapter that declares it answers with `utils.progress.read_progress`.
 PROGRESS_FEED = FeedSpec("progress", essential=False, seconds=2)
 
 
@@ -121,12 +90,6 @@ class Support:
     shows: tuple[str, ...]  # of: jobs, servers, start progress, logs, nodes, metrics, quotas, cost, training
     verified: str  # against what it was checked
     verbs: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Finding:
-    level: Literal["ok", "warning", "error"]
-    text: str
 
 
 @dataclass(frozen=True)
@@ -146,6 +109,8 @@ class Param:
 
 
 class Ability(msgspec.Struct, frozen=True):
+    """Whether an action is possible now, and what to ask before it."""
+
     blocked: str = ""  # why it is not possible now
     consequence: str = ""  # what the confirmation must say
     label: str = ""  # the platform's own word for the verb, as in Cordon
@@ -155,10 +120,12 @@ class Ability(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Ceiling:
+    """A limit on how far a job can be extended."""
+
     minutes: int  # the longest total run time
     source: str  # whose limit it is, as in "partition gpu"
     why: str = ""  # a sentence without its full stop, where it is not a plain limit
-    anonymous: "Ceiling | None" = None  # the same in other words, where these can name other people
+    anonymous: "Ceiling | None" = None  # for private viewers, where `source` or `why` can name other people
 
     @property
     def statement(self) -> str:
@@ -174,18 +141,20 @@ def anonymize_ceilings(ceilings: Iterable[Ceiling], *, private: bool) -> list[Ce
 
 
 def passed_ceilings(ceilings: Sequence[Ceiling], total: int) -> list[Ceiling]:
-    """Those that a run time of `total` minutes would pass, the lowest first."""
+    """The ceilings that a run time of `total` minutes would pass, the lowest first."""
     return sorted((ceiling for ceiling in ceilings if total > ceiling.minutes), key=lambda ceiling: ceiling.minutes)
 
 
 def ceiling_refusal(passed: Sequence[Ceiling], current: int) -> str:
-    """It names them all, since one override passes them all."""
+    """The message names every ceiling, because one override passes them all."""
     others = ", ".join(ceiling.source for ceiling in passed[1:])
     return passed[0].refusal(current) + (f" This would also pass the limit set by {others}." if others else "")
 
 
 @dataclass(frozen=True)
 class Order:
+    """The action that a person or a policy asked for."""
+
     verb: str
     params: Mapping[str, Any]
     reason: str
@@ -215,6 +184,39 @@ class Evidence:
     then: Plan | None = None  # the next call of an action in steps. Its `expect` is stored before it is sent
 
 
+class ChangeDetector:
+    """Lets a long listing skip the records that have not changed since they were stored. This base skips none."""
+
+    def __init__(self) -> None:
+        self.unchanged: set[str] = set()  # for `JobListing.unchanged`
+
+    def report(self, native_id: str, read: Callable[..., JobReport], *record: object) -> JobReport | None:
+        """`read(*record)`, or None if that report is stored. `read` may use nothing else, not even the time."""
+        return read(*record)
+
+
+class StoredJobs:
+    """The provider's jobs as last stored, so that an adapter need not ask twice. This base holds none.
+
+    A stored report has only the ids, state, times and `ref`. Use it to look things up, and do not report it again.
+    """
+
+    def jobs(self, native_ids: Collection[str]) -> dict[str, JobReport]:
+        """The newest job under each id."""
+        return {}
+
+    def live_jobs(self) -> list[JobReport]:
+        return []
+
+    def starting_jobs(self) -> list[JobReport]:
+        """The jobs whose start the progress feed follows, newest first."""
+        return []
+
+    def change_detector(self) -> ChangeDetector:
+        """A detector for one listing. Ask for it after the provider has answered."""
+        return ChangeDetector()
+
+
 class Adapter(ABC):
     """One provider kind. Creating one is cheap and makes no call: pages do it to ask for abilities."""
 
@@ -228,7 +230,7 @@ class Adapter(ABC):
 
     def __init__(self, config: Mapping[str, Any], facts: dict[str, Any], deadline: Deadline) -> None:
         self.config = config
-        self.facts = facts  # JSON that the adapter learns, kept from one successful poll to the next
+        self.facts = facts  # JSON that the adapter stores, kept from one successful poll to the next
         self.deadline = deadline
         self.stored_jobs = StoredJobs()
 

@@ -1,6 +1,7 @@
-"""What the adapters of JSON APIs share: typed replies, errors in plain words, paging, and record-by-record reading."""
+"""What the adapters of JSON APIs share: typed replies, plain errors, paging, lists of records and parallel reads."""
 
-import codecs
+import json
+import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,60 +19,53 @@ from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.http import Http, Reply
 from fleet.providers.utils.text import clean
 
-# JSON as servers really write it. A strict decoder refuses a whole list for one flaw in one record's name.
-
-_STEP = 2**20
-_START = re.compile(rb"\s*[{\[]")
-_ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
-_STRING_OR_NO_NUMBER = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|(NaN|-?Infinity)')
-_CONTROLS = bytes(code for code in range(32) if code not in b"\t\n\r")
-_AS_SPACES = bytes.maketrans(_CONTROLS, b" " * len(_CONTROLS))
-
-
-def repair_json(body: bytearray) -> bytearray:
-    """Invalid UTF-8 and lone surrogates become U+FFFD, and NaN and infinity null. What is not JSON stays as it is."""
-    if not _START.match(body) or (_is_utf8(body) and _is_json(body)):
-        return body
-    mended = bytearray()
-    for text in codecs.iterdecode(_pieces(body), "utf-8", "replace"):
-        mended += text.encode().translate(_AS_SPACES)
-    if not _is_json(mended):
-        mended[:] = _ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], mended)
-    if not _is_json(mended) and (b"NaN" in mended or b"Infinity" in mended):
-        mended[:] = _STRING_OR_NO_NUMBER.sub(lambda found: b"null" if found[1] else found[0], mended)
-    return mended if _is_json(mended) else body
-
-
-def _is_utf8(body: bytearray) -> bool:
-    if body.isascii():
-        return True
-    try:
-        for _ in codecs.iterdecode(_pieces(body), "utf-8"):
-            pass
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def _is_json(body: bytearray) -> bool:
-    try:
-        msgspec.json.decode(body, type=msgspec.Raw)
-    except (msgspec.DecodeError, RecursionError):
-        return False
-    return True
-
-
-def _pieces(body: bytes | bytearray) -> Iterator[bytes]:
-    return (bytes(body[at : at + _STEP]) for at in range(0, len(body), _STEP))
-
-
 T = TypeVar("T")
 W = TypeVar("W")
+R = TypeVar("R")
+B = TypeVar("B", bytes, bytearray)
 C = TypeVar("C", bound=Hashable)
 
 MAX_PAGES = 500
+MAX_PARALLEL_READS = 8
+# The token lacks the right, or the installation lacks the feature.
+ABSENT = (Cause.FORBIDDEN, Cause.NOT_FOUND, Cause.NOT_OFFERED)
+
 _CAUSES = {401: Cause.AUTH, 403: Cause.FORBIDDEN, 404: Cause.NOT_FOUND, 408: Cause.TIMEOUT}
 _UNREADABLE = (msgspec.MsgspecError, ValueError, OverflowError, RecursionError)
+_OBJECT_OR_LIST = re.compile(rb"\s*[{\[]")
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_CONTROLS = bytes(code for code in range(32) if code not in b"\t\n\r")
+_CONTROLS_AS_SPACES = bytes.maketrans(_CONTROLS, b" " * len(_CONTROLS))
+
+
+def repair_json(body: B) -> B:
+    """Valid JSON from what servers really write. msgspec would refuse a whole list for one flaw in one record.
+
+    Invalid UTF-8 and lone surrogates become U+FFFD, control characters become spaces, and NaN and infinity become
+    null. A body that is valid already, or is no JSON object or list at all, is returned as it is.
+    """
+    if not _OBJECT_OR_LIST.match(body) or _is_valid_json(body):
+        return body
+    text = body.translate(_CONTROLS_AS_SPACES).decode(errors="replace")
+    try:
+        tree = json.loads(text, strict=False, parse_constant=_finite, parse_float=_finite)
+        return type(body)(_LONE_SURROGATE.sub("\ufffd", json.dumps(tree, ensure_ascii=False)).encode())
+    except (ValueError, RecursionError):
+        return body
+
+
+def _is_valid_json(body: bytes | bytearray) -> bool:
+    try:
+        msgspec.json.decode(body, type=msgspec.Raw)
+        if not body.isascii():
+            body.decode()  # msgspec does not check the encoding of what it skips
+    except _UNREADABLE:
+        return False
+    return True
+
+
+def _finite(text: str) -> float | None:
+    return number if math.isfinite(number := float(text)) else None
 
 
 def segment(name: object) -> str:
@@ -87,7 +81,7 @@ class _NoSuchRecord(ProviderError):
 
 
 class JsonApi:
-    """A platform subclasses it where its credentials or its errors differ."""
+    """A client for a JSON API with a bearer token. A platform subclasses it where its credentials or errors differ."""
 
     title = "The provider"
 
@@ -130,9 +124,9 @@ class JsonApi:
         if not (options.get("listen") or options.get("tail")):  # those are logs and streams
             reply.body = repair_json(reply.body)
         if reply.status >= 400:
-            said = self.error_message(reply)
+            message = self.error_message(reply)
             credential = sent.get("Authorization", "").partition(" ")[2]
-            raise self.failure(reply, clean(said.replace(credential, "…") if credential else said, 300))
+            raise self.failure(reply, clean(message.replace(credential, "…") if credential else message, 300))
         return reply
 
     def decode(self, reply: Reply, shape: type[T]) -> T:
@@ -142,12 +136,12 @@ class JsonApi:
             if reply.body[:200].lstrip().startswith(b"<"):
                 what = "a web page in place of JSON. Check the address: it may lead to a sign-in page or a proxy"
             else:
-                what = f"something unexpected ({_fault(error)})"
+                what = f"something unexpected ({_describe(error)})"
             host = httpx.URL(self.config["url"]).netloc.decode()
             raise ProviderError(Cause.BAD_REPLY, f"{host} answered with {what}.") from None
 
     def error_message(self, reply: Reply) -> str:
-        """The words of an error reply."""
+        """The platform's own message in an error reply."""
         try:
             body = msgspec.json.decode(reply.body)
         except _UNREADABLE:
@@ -156,18 +150,18 @@ class JsonApi:
         words = (body.get(key) for key in ("message", "error")) if isinstance(body, dict) else ()
         return next((text for text in words if isinstance(text, str) and text), "")
 
-    def failure(self, reply: Reply, said: str) -> ProviderError:
+    def failure(self, reply: Reply, message: str) -> ProviderError:
         cause = _CAUSES.get(reply.status, Cause.SERVER if reply.status >= 500 else Cause.REFUSED)
-        return self.error(cause, reply, said)
+        return self.error(cause, reply, message)
 
-    def error(self, cause: Cause, reply: Reply, said: str) -> ProviderError:
+    def error(self, cause: Cause, reply: Reply, message: str) -> ProviderError:
         what = {
             Cause.AUTH: "refused the token",
             Cause.FORBIDDEN: "does not let the token do this",
             Cause.NOT_FOUND: "does not have this",
             Cause.SERVER: "failed",
         }.get(cause, "refused the request")
-        detail = f": {said.rstrip('.')}." if said else "."
+        detail = f": {message.rstrip('.')}." if message else "."
         is_own = cause is Cause.NOT_FOUND and reply.body[:200].lstrip().startswith(b"{")
         kind = _NoSuchRecord if is_own else ProviderError
         return kind(cause, f"{self.title} {what} (HTTP {reply.status}){detail}", status=reply.status)
@@ -210,22 +204,27 @@ class Records(Generic[T]):
             try:
                 item = convert(decoder.decode(raw))
             except _UNREADABLE as error:
-                self._skip(raw, id_of, error)
+                self._skip_raw(raw, id_of, error)
             else:
                 self.items += [] if item is None else [item]
         return self
 
-    def _skip(self, raw: msgspec.Raw, id_of: Callable[[Any], str], error: Exception) -> None:
+    def skip(self, native_id: str | None) -> None:
+        """Marks a record as unreadable. One with no id could be any known record, so none may then count as gone."""
+        if native_id is None:
+            self.complete = False
+        else:
+            self.unreadable.add(native_id)
+
+    def _skip_raw(self, raw: msgspec.Raw, id_of: Callable[[Any], str], error: Exception) -> None:
         try:
             name = id_of(msgspec.json.decode(raw))
         except (*_UNREADABLE, LookupError, TypeError, AttributeError):
             name = ""
-        if name and isinstance(name, str):
-            self.unreadable.add(clean(name))
-        else:  # it could be any of the known ones, so none may be taken for gone
-            name, self.complete = "", False
+        name = name if isinstance(name, str) else ""
+        self.skip(clean(name) if name else None)
         self.notices.append(
-            f"Skipped a record that could not be read{name and f', {clean(name, 80)}'}: {_fault(error)}."
+            f"Skipped a record that could not be read{name and f', {clean(name, 80)}'}: {_describe(error)}."
         )
 
     def caveats(self) -> dict[str, Any]:
@@ -233,21 +232,12 @@ class Records(Generic[T]):
         return {"unreadable": self.unreadable, "complete": self.complete, "notices": self.notices}
 
 
-def _fault(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     return clean(str(error), 160) if isinstance(error, msgspec.MsgspecError) else "a value is not valid"
 
 
-# Asking a provider many things at once, of which it may not offer all.
-
-R = TypeVar("R")
-
-AT_ONCE = 8
-# The token lacks the right, or the installation the feature.
-ABSENT = (Cause.FORBIDDEN, Cause.NOT_FOUND, Cause.NOT_OFFERED)
-
-
 def read_in_parallel(read: Callable[[T], R], items: Sequence[T]) -> list[R | ProviderError]:
-    """A failure that concerns one item takes its place. One that concerns them all stops the rest."""
+    """The result or the error for each item. A refused token or a rate limit stops the rest, and is raised."""
     fatal: list[ProviderError] = []
 
     def attempt(item: T) -> R | ProviderError:
@@ -258,7 +248,7 @@ def read_in_parallel(read: Callable[[T], R], items: Sequence[T]) -> list[R | Pro
                 fatal.append(error)
             return error
 
-    with ThreadPoolExecutor(AT_ONCE) as pool:
+    with ThreadPoolExecutor(MAX_PARALLEL_READS) as pool:
         results = list(pool.map(attempt, items))
     if fatal:
         raise fatal[0]
@@ -280,7 +270,7 @@ def read_where_allowed(read: Callable[[T], R], items: Sequence[T]) -> tuple[list
 
 @contextmanager
 def suppress_absent() -> Iterator[None]:
-    """For a call that only adds to what is known."""
+    """For an optional call, which the token or the installation may not allow."""
     try:
         yield
     except ProviderError as error:

@@ -2,12 +2,23 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
+
+# The range of each kind of reading.
+BELIEVABLE = {
+    "util_pct": (0, 100),
+    "cpu_pct": (0, 100),
+    "mem_mib": (0, 2**22),  # 4 TiB on one card
+    "temp_c": (1, 150),  # a failed sensor says 0
+    "power_w": (0.001, 5_000),  # so does one that the card lacks
+    "count": (0, 0x7FFFFFEF),  # DCGM's markers for "no value" start just above
+}
 
 
 class JobState(StrEnum):
@@ -57,7 +68,7 @@ class GpuState(StrEnum):
 
 
 class Holding(Struct, frozen=True):
-    """A run's hold on one GPU (`index` set), or on a node where the slots are not known."""
+    """An attempt's hold on one GPU (`index` set), or on a node where the slots are not known."""
 
     node: str
     gpus: int | None = None
@@ -134,7 +145,7 @@ class JobReport(Struct, kw_only=True):
     started_at: datetime | None = None
     ended_at: datetime | None = None
     end_is_guessed: bool = False  # `ended_at` is only the latest that it can have been
-    goes_on: bool = False  # history's record of a part of a run, which went on at another size
+    goes_on: bool = False  # a history record of part of a run, which continued at another size
     deadline: datetime | None = None
     estimated_start: datetime | None = None
     time_limit: int | None = None  # minutes
@@ -155,7 +166,7 @@ class JobReport(Struct, kw_only=True):
     panels: tuple[Panel, ...] = ()
     listed: bool = True  # False for a record that only the provider's history still has
     details: dict[str, str] = {}  # shown as they are
-    ref: dict[str, Any] = {}  # the adapter's own notes, handed back with each question about the job
+    ref: dict[str, Any] = {}  # the adapter's own data, handed back with each call about the job
 
     @property
     def nodes(self) -> list[str]:
@@ -197,7 +208,7 @@ class NodeReport(Struct, kw_only=True):
     scheduled: bool = True  # False: known only from its readings
     indexed: bool = True  # False: the provider counts its GPUs, and does not say which of them are taken
     details: dict[str, str] = {}  # shown as they are
-    ref: dict[str, Any] = {}  # the adapter's own notes
+    ref: dict[str, Any] = {}  # the adapter's own data
 
 
 class PartitionReport(Struct):
@@ -233,7 +244,7 @@ class ReservationReport(Struct):
         )
         if named_users and user not in named_users:
             return False
-        # An account stands for those below it too, unless people are named with it.
+        # An account includes its sub-accounts, unless the reservation also names people.
         reach = accounts[:1] if named_users or self.groups else accounts
         if named_accounts and named_accounts.isdisjoint(reach):
             return False
@@ -260,7 +271,7 @@ class JobListing(Listing, kw_only=True):
 
 
 class JobUpdates(Report, kw_only=True):
-    """News of some jobs, which says nothing of the others."""
+    """Updates of some jobs. It says nothing about the others."""
 
     jobs: list[JobReport]
 
@@ -270,7 +281,7 @@ class JobHistory(Report, kw_only=True):
 
 
 class NodeListing(Listing, kw_only=True):
-    """It speaks for the nodes of its own feed."""
+    """All the nodes of one feed. The nodes of the provider's other feeds are not affected."""
 
     nodes: list[NodeReport]
     partitions: list[PartitionReport] = []
@@ -302,13 +313,21 @@ class QuotaReport(Struct, kw_only=True):
 
 
 class QuotaListing(Listing, kw_only=True):
-    """It speaks for the quotas of its own feed."""
+    """All the quotas of one feed. The quotas of the provider's other feeds are not affected."""
 
     quotas: list[QuotaReport]
 
 
+@dataclass(frozen=True)
+class Finding:
+    """One line of the answer to Test connection."""
+
+    level: Literal["ok", "warning", "error"]
+    text: str
+
+
 class Incident(Struct, frozen=True):
-    """Trouble that the platform itself announces, and that is not over."""
+    """An open incident that the platform itself announces."""
 
     title: str
     message: str = ""
@@ -323,7 +342,7 @@ class LogTail(Struct, kw_only=True):
     parts: tuple[str, ...] = ()  # where the job has several logs, such as one for each pod
 
 
-# What metrics adapters return. `None` means not collected or not believable, and is never a zero.
+# Readings. Here `None` also stands for a value that is not believable, and is never a zero.
 
 
 class MigSlice(Struct, kw_only=True, gc=False):
@@ -377,7 +396,7 @@ class HostReading(Struct, kw_only=True, gc=False):
 
 
 class NodeReading(Struct, kw_only=True, gc=False):
-    """One target's word on one node. A node may get one for its GPUs and another for its host."""
+    """What one target reports of one node. A node may get one reading for its GPUs and another for its host."""
 
     node: str  # with no port
     source: str  # the target, as a failure of it would name it
@@ -416,16 +435,6 @@ class MetricsHistory(Report, kw_only=True):
     """Past readings, of which only use, memory, temperature, power and the host's figures are kept."""
 
     readings: list[NodeReading]
-
-
-BELIEVABLE = {
-    "util_pct": (0, 100),
-    "cpu_pct": (0, 100),
-    "mem_mib": (0, 2**22),  # 4 TiB on one card
-    "temp_c": (1, 150),  # a failed sensor says 0
-    "power_w": (0.001, 5_000),  # so does one that the card lacks
-    "count": (0, 0x7FFFFFEF),  # DCGM's markers for "no value" start just above
-}
 
 
 def believable(kind: str, value: float | None) -> float | None:

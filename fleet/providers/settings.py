@@ -39,8 +39,17 @@ class Setting:
     pattern: str = ""  # for text, with `example` to show when it does not match
     example: str = ""
     headers: bool = False  # for a secret: it is a table of HTTP headers, and each value is a secret
-
     server_only: bool = False  # runs a command or reads a file on the server, so never set from the web
+
+
+# How far back a hosted platform's ended jobs are imported.
+HISTORY_SETTING = Setting(
+    "history_days", "integer", "History to import", "Days of ended jobs.", default=365, maximum=3650
+)
+
+
+def import_cutoff(config: Mapping[str, Any]) -> datetime:
+    return datetime.now(UTC) - timedelta(days=config[HISTORY_SETTING.name])
 
 
 class SettingsError(Exception):
@@ -262,14 +271,3 @@ _CLEANERS: dict[SettingType, Callable[[Any, Setting, Path], Any]] = {
     "pem": _pem,
     "targets": _targets,
 }
-
-
-# How far back a hosted platform's ended jobs are imported.
-
-HISTORY_SETTING = Setting(
-    "history_days", "integer", "History to import", "Days of ended jobs.", default=365, maximum=3650
-)
-
-
-def import_cutoff(config: Mapping[str, Any]) -> datetime:
-    return datetime.now(UTC) - timedelta(days=config[HISTORY_SETTING.name])

@@ -1,3 +1,5 @@
+"""The time limit of a poll or an action."""
+
 import time
 
 from fleet.providers.errors import Cause, ProviderError

@@ -1,4 +1,4 @@
-"""Following jobs while they start."""
+"""The progress feed: following jobs while they start."""
 
 import re
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def stage_of(message: str) -> Stage | None:
 
 
 def read_progress(stored_jobs: StoredJobs, read: Callable[[JobReport], JobReport | None]) -> JobUpdates:
-    """Reads the starting jobs side by side. One that has gone is left to the listing."""
+    """Reads the starting jobs in parallel. A job that has gone is left for the jobs feed to end."""
 
     def attempt(job: JobReport) -> JobReport | ProviderError | None:
         try:

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-import jwt
-
 from fleet.providers.errors import ProviderError
 from fleet.providers.settings import read_secret
 
@@ -18,6 +16,8 @@ KUBELET_LAG_SECONDS = 120
 
 def expiry_of(source: str | Mapping[str, str]) -> datetime | None:
     """None if that is not known, or while the token is being renewed."""
+    import jwt  # loads cryptography, which every terminal command would otherwise wait for
+
     try:
         claims = jwt.decode(read_secret("token", source), options={"verify_signature": False})
         if not isinstance(source, str) and "file" in source and _kubelet_renews(claims):

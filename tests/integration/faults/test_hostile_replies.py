@@ -9,7 +9,6 @@ from contextlib import closing
 import pytest
 
 from fleet.providers.errors import ProviderError
-from fleet.providers.json_api import repair_json
 from fleet.providers.reports import LIVE_STATES
 from fleet.providers.utils import hostlist
 from fleet.providers.utils.deadline import Deadline
@@ -88,23 +87,6 @@ def test_one_bad_record_fails_no_feed(kind, add_provider, poll, api, browse):
         server.fault = None
         poll()
         assert before <= live()
-
-
-@pytest.mark.parametrize(
-    ("written", "read"),
-    [
-        (b'["a\\ud800b", "\\udc00", "\\ud83d\\ude00", "\\\\ud800"]', ["a\ufffdb", "\ufffd", "\U0001f600", "\\ud800"]),
-        (b'["a\xffb", "\xc3\xa9", "a\x00b"]', ["a\ufffdb", "é", "a b"]),
-        (b'[NaN, -Infinity, Infinity, "say \\"NaN\\", NaN"]', [None, None, None, 'say "NaN", NaN']),
-    ],
-)
-def test_flawed_json_is_mended(written, read):
-    assert json.loads(repair_json(bytearray(written))) == read
-
-
-@pytest.mark.parametrize("body", [b"[12:00] loss NaN \xff", b'{"cut": "short', b'{"a": NaN}\n{"a": 1}\n', b""])
-def test_what_is_not_json_is_left_alone(body):
-    assert repair_json(bytearray(body)) == body
 
 
 @pytest.mark.parametrize(
