@@ -1,19 +1,19 @@
-from collections.abc import Mapping, Sequence
+"""Slurm: its settings, its feeds, and the connection test."""
+
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 import jwt
 
-from fleet.providers.base import Ability, Adapter, Ceiling, Evidence, FeedSpec, Finding, Order, Plan, Support
+from fleet.providers.base import Ability, Adapter, Ceiling, Evidence, FeedSpec, Order, Plan, Support
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.reports import JobListing, JobReport, LogTail, NodeReport, Report, ReservationReport
+from fleet.providers.reports import Finding, JobReport, LogTail, NodeReport, Report, ReservationReport
 from fleet.providers.settings import Setting
-from fleet.providers.slurm import abilities, actions, history, limits, logs, quotas, reservation_limits, wire
-from fleet.providers.slurm.cluster import Cluster
-from fleet.providers.slurm.diagnosis import diagnose
-from fleet.providers.slurm.jobs import live_report
-from fleet.providers.slurm.waits import waits_on
+from fleet.providers.slurm import actions, history, jobs, logs, nodes, quotas
+from fleet.providers.slurm.client import Cluster
+from fleet.providers.slurm.schemas import epoch_time, number_at
 from fleet.providers.utils.commands import SSH_HOST_PATTERN, SSH_OPTIONS
 
 
@@ -79,7 +79,8 @@ class SlurmAdapter(Adapter):
         return Cluster(self.config, self.facts, self.deadline)
 
     def test_connection(self) -> list[Finding]:
-        return diagnose(self.cluster)
+        findings = _findings_of(_check_rest, self.cluster) if self.cluster.has_rest else []
+        return findings + (_findings_of(_check_commands, self.cluster) if self.cluster.has_commands else [])
 
     def describe(self) -> str:
         routes = [f"API v0.0.{self.cluster.api}"] if self.cluster.api else []
@@ -100,7 +101,7 @@ class SlurmAdapter(Adapter):
             claims = jwt.decode(self.cluster.rest.token(), options={"verify_signature": False})
         except (jwt.PyJWTError, ProviderError):
             return None
-        return wire.moment(wire.dig(claims, "exp"))
+        return epoch_time(number_at(claims, "exp"))
 
     def fetch(self, feed: str) -> Report:
         if feed == "history":
@@ -108,30 +109,17 @@ class SlurmAdapter(Adapter):
         if feed == "quotas":
             return quotas.fetch_quotas(self.cluster)
         try:
-            return self._jobs() if feed == "jobs" else self.cluster.node_listing()
+            if feed != "jobs":
+                return nodes.fetch_nodes(self.cluster)
+            listing, self._listed_nothing = jobs.fetch_jobs(self.cluster, self.stored_jobs)
+            return listing
         except ProviderError as error:
             error.learned = {"commands": None}  # Slurm may have been upgraded
             raise
 
-    def _jobs(self) -> JobListing:
-        records = self.cluster.live_jobs(lambda source: source.jobs())
-        self._listed_nothing = not records.items
-        detector = self.stored_jobs.change_detector()
-        reports = records.convert(
-            lambda job: detector.report(str(job.job_id), live_report, job, waits_on(self.facts, job)),
-            lambda job: job.job_id,
-        )
-        return JobListing(
-            jobs=[report for report in reports if report],
-            unchanged=detector.unchanged,
-            unreadable=records.unreadable,
-            complete=records.complete,
-            notices=records.notices,
-        )
-
     def outcome(self, job: JobReport) -> list[JobReport]:
         # The controller lists all its jobs at one moment, so only an empty list can be wrong about one.
-        if self._listed_nothing and (now := self.cluster.job(job.native_id)):
+        if self._listed_nothing and (now := jobs.read_job(self.cluster, job.native_id)):
             return [now]
         try:
             return history.outcome(self.cluster, job)
@@ -142,10 +130,10 @@ class SlurmAdapter(Adapter):
             raise
 
     def job_abilities(self, job: JobReport) -> dict[str, Ability]:
-        return abilities.job_abilities(self.cluster, job)
+        return actions.job_abilities(self.cluster, job)
 
     def node_abilities(self, node: NodeReport) -> dict[str, Ability]:
-        return abilities.node_abilities(self.cluster, node)
+        return actions.node_abilities(self.cluster, node)
 
     def why_no_log(self, job: JobReport) -> str:
         return logs.why_no_log(self.cluster, job)
@@ -154,16 +142,16 @@ class SlurmAdapter(Adapter):
         return logs.read_log(self.cluster, job, part, max_bytes)
 
     def time_ceiling(self, job: JobReport) -> Ceiling | None:
-        return limits.ceiling(self.facts.get("limits", {}), job)
+        return actions.wall_ceiling(self.facts.get("limits", {}), job)
 
     def reservation_ceilings(self, job: JobReport, reservations: Sequence[ReservationReport]) -> list[Ceiling]:
-        return reservation_limits.from_stored(self.facts.get("limits", {}), job, reservations)
+        return actions.stored_reservation_ceilings(self.facts.get("limits", {}), job, reservations)
 
     def limit_after_rerun(self, job: JobReport) -> Ceiling | None:
-        return limits.after_requeue(self.facts.get("limits", {}), job) if abilities.is_requeue(job) else None
+        return actions.limit_after_requeue(self.facts.get("limits", {}), job) if actions.is_requeue(job) else None
 
     def read_job(self, job: JobReport) -> JobReport | None:
-        return self.cluster.job(job.native_id)
+        return jobs.read_job(self.cluster, job.native_id)
 
     def plan_job(self, order: Order, job: JobReport) -> Plan:
         return actions.plan_job(self.cluster, order, job)
@@ -172,10 +160,59 @@ class SlurmAdapter(Adapter):
         return actions.check_job(self.cluster, order, job, expect)
 
     def read_node(self, name: str) -> NodeReport | None:
-        return next((node for node in self.cluster.node_listing().nodes if node.name == name), None)
+        return next((node for node in nodes.fetch_nodes(self.cluster).nodes if node.name == name), None)
 
     def plan_node(self, order: Order, node: NodeReport) -> Plan:
         return actions.plan_node(self.cluster, order, node)
 
     def check_node(self, order: Order, name: str) -> Evidence:
         return actions.check_node(order, self.read_node(name))
+
+
+# Test connection: what works, and the cause of what does not.
+
+
+def _findings_of(check: Callable[[Cluster], list[Finding]], cluster: Cluster) -> list[Finding]:
+    try:
+        return check(cluster)
+    except ProviderError as error:
+        return [Finding("error", str(error))]
+
+
+def _check_rest(cluster: Cluster) -> list[Finding]:
+    version = cluster.rest.discover()
+    listed = len(cluster.rest.nodes().items)
+    release = cluster.facts.get("release", "")
+    found = f"Connected to Slurm {release} through API v0.0.{version}. It lists {listed:,} nodes."
+    findings = [Finding("ok", found), _check_rights(cluster)]
+    lacking = [what for what, since in (("drain and resume", 39), ("rerun", 45)) if version < since]
+    if lacking and not cluster.has_commands:
+        advice = "Add command_prefix or ssh with 'gpudeck apply' to have them."
+        findings.append(Finding("warning", f"This slurmrestd has no route for {', or for '.join(lacking)}. {advice}"))
+    return findings
+
+
+def _check_rights(cluster: Cluster) -> Finding:
+    user = cluster.config["user"]
+    try:
+        level = cluster.rest.own_user().admin_level
+    except ProviderError as error:
+        why = "slurmrestd offers no accounting." if error.cause is Cause.NOT_OFFERED else str(error)
+        return Finding("warning", f"The rights of {user} could not be checked, and history may be missing. {why}")
+    if user == "root" or level == "ADMINISTRATOR":
+        return Finding("ok", f"{user} may act on every job and node.")
+    if level == "OPERATOR":
+        return Finding("warning", f"Missing right: {user} may act on jobs, but draining needs AdminLevel=Admin.")
+    return Finding(
+        "warning",
+        f"Missing right: {user} cannot stop or extend other people's jobs, nor see them where PrivateData is set. "
+        f"Run: sacctmgr modify user {user} set AdminLevel=Operator (or Admin, to drain nodes too).",
+    )
+
+
+def _check_commands(cluster: Cluster) -> list[Finding]:
+    cluster.commands.discover()
+    cluster.commands.ping()
+    listed = len(cluster.commands.nodes().items)
+    where = f"on {cluster.config['ssh']}" if cluster.config.get("ssh") else "on this machine"
+    return [Finding("ok", f"Slurm's commands work {where}. They list {listed:,} nodes.")]

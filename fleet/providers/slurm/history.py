@@ -1,4 +1,4 @@
-"""Following accounting. It has no paging, so it is read in windows that adapt to how busy the cluster is."""
+"""The history feed. Accounting has no paging, so it is read in windows that adapt to how busy the cluster is."""
 
 import time
 from collections.abc import Callable
@@ -6,12 +6,13 @@ from collections.abc import Callable
 import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.json_api import Records
 from fleet.providers.reports import JobHistory, JobReport
-from fleet.providers.slurm import wire
-from fleet.providers.slurm.cluster import Cluster
+from fleet.providers.slurm import schemas
+from fleet.providers.slurm.client import Cluster, Source
+from fleet.providers.slurm.client.replies import TooWide, convert_records
 from fleet.providers.slurm.jobs import past_report
-from fleet.providers.slurm.replies import Records, TooWide
-from fleet.providers.slurm.source import Source
+from fleet.providers.slurm.schemas import number
 
 DAY = 86_400
 OVERLAP = 900  # seconds read again, for records that reach accounting late and for clock skew
@@ -39,7 +40,7 @@ def fetch_history(cluster: Cluster) -> JobHistory:
             if error.cause in (Cause.TOO_LARGE, Cause.TIMEOUT):
                 error.learned = {"history_window": max(SMALLEST_WINDOW, window // 4)}
             raise
-        history.jobs += ended_runs(records)
+        history.jobs += _ended_runs(records)
         history.notices += records.notices
         history.more, position = end < now, min(end, now)
         if len(records.items) < FEW_RECORDS:
@@ -50,7 +51,7 @@ def fetch_history(cluster: Cluster) -> JobHistory:
     return history
 
 
-def _between(start: int, end: int) -> Callable[[Source], Records[wire.PastJob]]:
+def _between(start: int, end: int) -> Callable[[Source], Records[schemas.PastJob]]:
     return lambda source: source.past_jobs(start, end)
 
 
@@ -58,7 +59,7 @@ def outcome(cluster: Cluster, job: JobReport) -> list[JobReport]:
     """The job's ended runs, and the job itself if accounting has not seen its last run end."""
     records = cluster.ask(lambda source: source.past_job(job.native_id))
     records.items = [record for record in records.items if str(record.job_id) == job.native_id]
-    runs = ended_runs(records)
+    runs = _ended_runs(records)
     last = max(records.items, key=_submission, default=None)
     since = job.submitted_at.timestamp() if job.submitted_at else 0  # an earlier record is of another run, or job
     if last and job.native_id not in records.unreadable and _submission(last) >= since and not past_report(last):
@@ -66,9 +67,9 @@ def outcome(cluster: Cluster, job: JobReport) -> list[JobReport]:
     return runs
 
 
-def _submission(record: wire.PastJob) -> int:
-    return wire.number(record.time.submission) or 0
+def _submission(record: schemas.PastJob) -> int:
+    return number(record.time.submission) or 0
 
 
-def ended_runs(records: Records[wire.PastJob]) -> list[JobReport]:
-    return [report for report in records.convert(past_report, lambda job: job.job_id) if report]
+def _ended_runs(records: Records[schemas.PastJob]) -> list[JobReport]:
+    return [report for report in convert_records(records, past_report, lambda job: job.job_id) if report]

@@ -1,15 +1,35 @@
-"""From the controller's job records, and accounting's, to reports."""
+"""The jobs feed, and the reports of jobs from the controller's records and from accounting's."""
 
+import posixpath
+import re
+import signal
+from collections.abc import Mapping
 from datetime import timedelta
+from hashlib import blake2b
 from typing import Any
 
-from fleet.providers.reports import ENDED_STATES, HOLDING_STATES, Holding, JobReport, JobState
-from fleet.providers.slurm import arrays, gres, heterogeneous, output, reasons, wire
-from fleet.providers.slurm.wire import count, moment, number, words
+from fleet.providers.base import StoredJobs
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.reports import ENDED_STATES, HOLDING_STATES, Holding, JobListing, JobReport, JobState
+from fleet.providers.slurm import schemas
+from fleet.providers.slurm.client import Cluster
+from fleet.providers.slurm.client.replies import convert_records
+from fleet.providers.slurm.schemas import (
+    NO_VALUE,
+    Gpus,
+    Gres,
+    count,
+    epoch_time,
+    gpu_entries,
+    number,
+    sum_gpus,
+    tres_total,
+    words,
+)
 from fleet.providers.utils import hostlist
 
 _FAILURES = "FAILED TIMEOUT NODE_FAIL PREEMPTED BOOT_FAIL DEADLINE OUT_OF_MEMORY LAUNCH_FAILED"
-# Up to v0.0.39 a flag stands in place of the base state, so flags are here too.
+# Up to v0.0.39 a flag replaces the base state, so flags are here too.
 _STATES = {
     **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED"), JobState.QUEUED),
     **dict.fromkeys(("SPECIAL_EXIT", "RESV_DEL_HOLD"), JobState.QUEUED),
@@ -25,9 +45,127 @@ _STATES = {
 _ENDING_FLAGS = ("REQUEUED", "RESIZING", "REVOKED")
 _NO_NODES = ("None assigned", "(null)")
 
+MAX_TASK_ID = 4_000_001  # Slurm's own ceiling
 
-def live_report(job: wire.Job, waits_on: str = "") -> JobReport:
-    """It depends on its arguments alone, which lets a listing skip the records that it has seen."""
+_TASK_SPAN = re.compile(r"([0-9]{1,7})(?:-([0-9]{1,7})(?::([1-9][0-9]{0,6}))?)?")
+
+_WAIT_REASONS = {
+    "None": "Waiting for the scheduler to look at it",
+    "Resources": "Waiting for enough GPUs, CPUs or memory to come free",
+    "Priority": "Jobs with a higher priority are ahead of it",
+    "Dependency": "Waiting for another job that it depends on",
+    "DependencyNeverSatisfied": "It depends on a job that did not end as required, so it will never start",
+    "BeginTime": "Its earliest start time has not come yet",
+    "JobHeldUser": "Held by its owner",
+    "JobHeldAdmin": "Held by an administrator",
+    "JobHoldMaxRequeue": "Held after being requeued too often",
+    "JobArrayTaskLimit": "Its array already runs as many tasks at once as it allows",
+    "ReqNodeNotAvail": "A node that it needs is down, draining or reserved",
+    "Reservation": "Waiting for its reservation",
+    "ReservationDeleted": "Held because its reservation was deleted",
+    "Licenses": "Waiting for a software licence",
+    "NodeDown": "A node that it needs is down",
+    "PartitionDown": "Its partition is down",
+    "PartitionInactive": "Its partition is inactive",
+    "PartitionTimeLimit": "It asks for more time than its partition allows",
+    "PartitionNodeLimit": "It asks for a number of nodes that its partition does not allow or cannot give now",
+    "PartitionConfig": "It asks for more than its partition can ever give",
+    "BadConstraints": "No node has the features that it asks for",
+    "InvalidAccount": "Its account is not valid",
+    "InvalidQOS": "Its QOS is not valid",
+    "QOSNotAllowed": "Its QOS is not allowed in this partition",
+    "AccountNotAllowed": "Its account is not allowed in this partition",
+    "Cleaning": "Its previous run is still being cleaned up",
+    "Prolog": "Its nodes are being prepared",
+    "MaxMemPerLimit": "It asks for more memory for each CPU or node than its partition allows",
+    "MaxPoweredUpNodes": "The cluster has as many nodes powered up as it allows",
+    "QOSUsageThreshold": "Its account's fair-share is too low for its QOS",
+    "Constraints": "No node with the features that it asks for is available",
+    "ReservationInvalid": "Its reservation cannot be used",
+    # In these two, the association is one person's.
+    "AssocMaxJobsLimit": "Its owner is at their quota of jobs",
+    "AssocMaxSubmitJobLimit": "Its owner is at their quota of jobs",
+}
+_LIMITED_RESOURCES = {
+    "gres": ("GPUs", "GPU time"),
+    "cpu": ("CPUs", "CPU time"),
+    "memory": ("memory", "memory time"),
+    "mem": ("memory", "memory time"),
+    "node": ("nodes", "node time"),
+    "billing": ("billing units", "billing time"),
+    "license": ("licences", "licence time"),
+    "energy": ("energy", "energy"),
+    "bb": ("burst buffer space", "burst buffer time"),
+    "unknown": ("resources", "resource time"),
+    "resource": ("resources", "resource time"),
+    "wall": ("run time", "run time"),
+    "time": ("run time", "run time"),
+    "job": ("jobs", "jobs"),
+}
+_LIMIT_REASON = re.compile(
+    r"(?P<holder>Association|Assoc|QOS|(?=Max\w+Per(?:Account|User)$))(?P<bound>Grp|Max|Min|)(?:Submit)?"
+    rf"(?P<resource>(?i:{'|'.join(_LIMITED_RESOURCES)}))(?:s|Duration)?(?P<minutes>(?:Run)?(?:Minutes|Mins))?"
+    r"(?:Per(?P<per>Job|Node|User|Account))?(?:Limit|NotSatisfied)?"
+)
+_END_REASONS = {
+    "TIMEOUT": "Reached its time limit",
+    "OUT_OF_MEMORY": "Ran out of memory",
+    "NODE_FAIL": "A node that it ran on failed",
+    "BOOT_FAIL": "A node failed to boot for it",
+    "PREEMPTED": "Preempted by another job",
+    "DEADLINE": "Could not finish before its deadline",
+    "LAUNCH_FAILED": "Could not be launched",
+    "CANCELLED": "Cancelled",
+    "REVOKED": "Taken over by another cluster of the federation",
+    "REQUEUED": "Requeued",
+    "RESIZING": "Resized",
+}
+
+MAX_SIGNATURES = 500  # every page loads the facts
+
+_GPU_LIMIT_REASON = re.compile(r"(Assoc|QOS|)((?:Grp|Max)GRES\w*)")
+
+MAX_PATH = 4096
+MAX_PADDING = 10
+
+_FILENAME_SYMBOL = re.compile(r"%(?:%|([0-9]{0,9})([AabJjNnrSstux]))")
+
+
+def fetch_jobs(cluster: Cluster, stored_jobs: StoredJobs) -> tuple[JobListing, bool]:
+    """The listing, and whether it held no readable record at all."""
+    records = cluster.live_jobs(lambda source: source.jobs())
+    detector = stored_jobs.change_detector()
+    reports = convert_records(
+        records,
+        lambda job: detector.report(str(job.job_id), live_report, job, blocking_quota(cluster.facts, job)),
+        lambda job: job.job_id,
+    )
+    changed = [report for report in reports if report]
+    return JobListing(jobs=changed, unchanged=detector.unchanged, **records.caveats()), not records.items
+
+
+def read_array(cluster: Cluster, job_id: str) -> list[JobReport]:
+    """The controller's records of all the tasks of an array. With another id, the record of that job alone."""
+    try:
+        records = cluster.live_jobs(lambda source: source.job(job_id))
+    except ProviderError as error:
+        if error.cause is Cause.NOT_FOUND:
+            return []
+        raise
+    reports = convert_records(
+        records, lambda job: live_report(job, blocking_quota(cluster.facts, job)), lambda job: job.job_id
+    )
+    if job_id in records.unreadable:
+        raise ProviderError(Cause.BAD_REPLY, f"Slurm's record of job {job_id} cannot be read.")
+    return [report for report in reports if job_id in (report.native_id, report.group)]
+
+
+def read_job(cluster: Cluster, job_id: str) -> JobReport | None:
+    return next((report for report in read_array(cluster, job_id) if report.native_id == job_id), None)
+
+
+def live_report(job: schemas.Job, waits_on: str = "") -> JobReport:
+    """It must depend on its arguments alone, so that change detection can skip a record that has not changed."""
     word, *flags = words(job.job_state) or [""]
     if not word:
         raise ValueError("it has no state")
@@ -36,17 +174,17 @@ def live_report(job: wire.Job, waits_on: str = "") -> JobReport:
     nodes = [] if queued else _hosts(job.nodes)
     gpus = _live_gpus(job)
     limit = count(job.time_limit)
-    start, end = moment(job.start_time), moment(job.end_time)
+    start, end = epoch_time(job.start_time), epoch_time(job.end_time)
     ref = _ref(job.qos, job.array_job_id, job.array_task_id, job.array_task_string)
     ref.update(batch=job.batch_flag is not False, requeue=job.requeue is not False)
-    ref.update(heterogeneous.ref(job.het_job_id, job.het_job_offset))
+    ref.update(_het_ref(job.het_job_id, job.het_job_offset))
     if job.resv_name:
         ref["reservation"] = job.resv_name
     if queued and number(job.deadline) and not number(job.time_minimum):  # with a minimum, Slurm trims the limit
         ref["end_by"] = number(job.deadline)
     if state is JobState.SUSPENDED:
         ref["ran"] = number(job.pre_sus_time) or 0
-    code, killed_by = reasons.exit_of(job.exit_code, state) if ended else (None, None)
+    code, killed_by = _exit_status(job.exit_code, state) if ended else (None, None)
     native_reason = "" if job.state_reason in (None, "None") else job.state_reason or ""
     report = JobReport(
         native_id=str(job.job_id),
@@ -61,7 +199,7 @@ def live_report(job: wire.Job, waits_on: str = "") -> JobReport:
         gpus=gpus.total,
         gpu_model=gpus.model,
         holdings=_holdings(nodes, job.gres_detail or [], gpus),
-        submitted_at=moment(job.submit_time),
+        submitted_at=epoch_time(job.submit_time),
         # A job cancelled in the queue is given its end as a start time.
         started_at=start if state in HOLDING_STATES or (ended and (nodes or start != end)) else None,
         ended_at=end if ended else None,
@@ -81,33 +219,33 @@ def live_report(job: wire.Job, waits_on: str = "") -> JobReport:
         ref=ref,
     )
     if queued:
-        report.reason = reasons.why_waiting(native_reason, job.state_description or "")
+        report.reason = why_waiting(native_reason, job.state_description or "")
     elif ended:
-        report.reason = reasons.why_ended(word, code, killed_by)
+        report.reason = _why_ended(word, code, killed_by)
     if report.started_at:
-        ref.update(output.live_paths(job, report))
-    return _identified(report, job.array_task_string)
+        ref.update(_live_log_paths(job, report))
+    return _with_identity(report, job.array_task_string)
 
 
-def past_report(job: wire.PastJob) -> JobReport | None:
+def past_report(job: schemas.PastJob) -> JobReport | None:
     """None for a run that accounting has not seen end: the controller is the authority on those."""
     base, *flags = words(job.state.current) or [""]
     word = next((flag for flag in flags if flag in _ENDING_FLAGS), base)
-    start, end = moment(job.time.start), moment(job.time.end)
+    start, end = epoch_time(job.time.start), epoch_time(job.time.end)
     # A requeued run is over, and its record does not say what came next.
     state = JobState.LOST if word in ("REQUEUED", "RESIZING") else _base_state(word)
     if state not in ENDED_STATES:
         return None
     if end is None and start is not None:
         end = start + timedelta(seconds=number(job.time.elapsed) or 0)
-    submitted = moment(job.time.submission)
+    submitted = epoch_time(job.time.submission)
     if start and submitted and end and start < submitted <= end:
         start = submitted  # the part after a resize is submitted then, but can carry the whole run's start
     nodes = _hosts(job.nodes)
     entries = gpu_tres(job.tres.allocated) or gpu_tres(job.tres.requested)
-    gpus = gres.tres_total(entries) if entries else None
-    code, killed_by = reasons.exit_of(job.exit_code, state)
-    reason = reasons.why_ended(word, code, killed_by)
+    gpus = tres_total(entries) if entries else None
+    code, killed_by = _exit_status(job.exit_code, state)
+    reason = _why_ended(word, code, killed_by)
     report = JobReport(
         native_id=str(job.job_id),
         name=job.name or "",
@@ -130,13 +268,13 @@ def past_report(job: wire.PastJob) -> JobReport | None:
         listed=False,
         details=_details(("QOS", job.qos)),
         ref=_ref(job.qos, job.array.job_id, job.array.task_id, None)
-        | heterogeneous.ref(job.het.job_id, job.het.job_offset)
-        | output.past_paths(job),
+        | _het_ref(job.het.job_id, job.het.job_offset)
+        | _past_log_paths(job),
     )
-    return _identified(report, job.array.task)
+    return _with_identity(report, job.array.task)
 
 
-def has_known_state(job: wire.Job) -> bool:
+def has_known_state(job: schemas.Job) -> bool:
     return next(iter(words(job.job_state)), "") in _STATES
 
 
@@ -157,7 +295,7 @@ def _live_state(word: str, flags: list[str]) -> JobState:
     return state
 
 
-def _uid(user_id: wire.Number) -> str:
+def _uid(user_id: schemas.Number) -> str:
     return "" if number(user_id) is None else str(number(user_id))
 
 
@@ -165,13 +303,13 @@ def _hosts(text: str | None) -> list[str]:
     return hostlist.expand(text) if text and text not in _NO_NODES else []
 
 
-def _live_gpus(job: wire.Job) -> gres.Gpus:
-    held = gres.summed(entry for detail in job.gres_detail or [] for entry in gres.gpu_entries(detail))
+def _live_gpus(job: schemas.Job) -> Gpus:
+    held = sum_gpus(entry for detail in job.gres_detail or [] for entry in gpu_entries(detail))
     if held.total:
         return held
     for tres in (job.tres_alloc_str, job.tres_req_str):
-        if entries := gres.gpu_entries(tres):
-            return gres.tres_total(entries)
+        if entries := gpu_entries(tres):
+            return tres_total(entries)
     # Sites that do not track GPUs in accounting leave only the request.
     nodes = number(job.node_count) or 1
     for request, times in (
@@ -180,25 +318,23 @@ def _live_gpus(job: wire.Job) -> gres.Gpus:
         (job.tres_per_task, number(job.tasks) or 1),
         (job.tres_per_socket, nodes * (number(job.sockets_per_node) or 1)),
     ):
-        if entries := gres.gpu_entries(request):
-            return gres.summed(entries, times)
+        if entries := gpu_entries(request):
+            return sum_gpus(entries, times)
     return held
 
 
-def gpu_tres(listed: list[wire.Tres] | None) -> list[gres.Resource]:
+def gpu_tres(listed: list[schemas.Tres] | None) -> list[Gres]:
     named = (((tres.name or "").partition(":"), tres) for tres in listed or [] if tres.type == "gres")
-    return [
-        gres.Resource(name, model, number(tres.count) or 0, "") for (name, _, model), tres in named if name == "gpu"
-    ]
+    return [Gres(name, model, number(tres.count) or 0, "") for (name, _, model), tres in named if name == "gpu"]
 
 
-def _holdings(nodes: list[str], details: list[str], gpus: gres.Gpus | None) -> tuple[Holding, ...]:
-    if len(details) != len(nodes):  # then which string is whose cannot be told
+def _holdings(nodes: list[str], details: list[str], gpus: Gpus | None) -> tuple[Holding, ...]:
+    if len(details) != len(nodes):  # then the strings cannot be matched to nodes
         each = gpus.total if gpus and (len(nodes) == 1 or not gpus.total) else None
         return tuple(Holding(node, each, None, gpus.model if gpus else "") for node in nodes)
     holdings: list[Holding] = []
     for node, detail in zip(nodes, details, strict=True):
-        entries = [entry for entry in gres.gpu_entries(detail) if entry.amount]
+        entries = [entry for entry in gpu_entries(detail) if entry.amount]
         for entry in entries:
             slots = [Holding(node, 1, index, entry.model) for index in entry.indices()]
             holdings += slots or [Holding(node, entry.amount, None, entry.model)]
@@ -207,7 +343,7 @@ def _holdings(nodes: list[str], details: list[str], gpus: gres.Gpus | None) -> t
     return tuple(holdings)
 
 
-def _ref(qos: str | None, array: wire.Number, task: wire.Number, waiting: str | None) -> dict[str, Any]:
+def _ref(qos: str | None, array: schemas.Number, task: schemas.Number, waiting: str | None) -> dict[str, Any]:
     ref: dict[str, Any] = {"qos": qos or ""}
     if number(array):
         ref["array"] = number(array)
@@ -218,17 +354,17 @@ def _ref(qos: str | None, array: wire.Number, task: wire.Number, waiting: str | 
     return ref
 
 
-def _identified(report: JobReport, waiting: str | None) -> JobReport:
+def _with_identity(report: JobReport, waiting: str | None) -> JobReport:
     submitted = int(report.submitted_at.timestamp()) if report.submitted_at else 0
     report.attempt = f"{submitted}.{report.restarts or 0}"
     report.group = str(report.ref.get("array", ""))
-    if arrays.is_waiting_tasks(report):
+    if is_waiting_tasks(report):
         # The record of the waiting tasks later becomes the last task, which is another thing to act on.
         report.attempt += ".waiting"
-        report.tasks = arrays.task_count(waiting) if waiting else None
+        report.tasks = task_count(waiting) if waiting else None
         report.label = f"{report.ref['array']}_[{report.ref.get('waiting', '…')}]"
     elif "array" in report.ref:
-        report.label = arrays.address(report)
+        report.label = job_address(report)
     elif "part" in report.ref:
         report.label = f"{report.ref['het']}+{report.ref['part']}"
     return report
@@ -236,3 +372,202 @@ def _identified(report: JobReport, waiting: str | None) -> JobReport:
 
 def _details(*pairs: tuple[str, object]) -> dict[str, str]:
     return {label: str(value) for label, value in pairs if value}
+
+
+# Job arrays. Waiting tasks share one record, whose job id is also the id of the whole array.
+
+
+def task_ranges(text: str) -> list[range] | None:
+    """Reads `3,5-9:2%4`. None where Slurm has cut the list short, as it does at 64 characters."""
+    text = text.partition("%")[0]
+    if "..." in text:
+        return None
+    ranges = []
+    for item in text.split(","):
+        span = _TASK_SPAN.fullmatch(item)
+        if not span or not int(span[1]) <= int(span[2] or span[1]) <= MAX_TASK_ID:
+            raise ValueError(f"the array range {item[:30]!r} is impossible")
+        ranges.append(range(int(span[1]), int(span[2] or span[1]) + 1, int(span[3] or 1)))
+    return ranges
+
+
+def task_count(text: str) -> int | None:
+    if re.fullmatch(r"0x[0-9A-Fa-f]+", text):  # accounting gives a bitmap
+        return int(text, 16).bit_count()
+    ranges = task_ranges(text)
+    total = None if ranges is None else sum(map(len, ranges))
+    if total and total > MAX_TASK_ID:
+        raise ValueError(f"{total:,} array tasks is impossible")
+    return total
+
+
+def is_waiting_tasks(job: JobReport) -> bool:
+    return "array" in job.ref and "task" not in job.ref
+
+
+def shares_array_id(job: JobReport) -> bool:
+    """Whether this row's bare job id would address the whole array."""
+    return str(job.ref.get("array")) == job.native_id
+
+
+def waiting_ranges(job: JobReport) -> list[range] | None:
+    return task_ranges(job.ref["waiting"]) if job.ref.get("waiting") else None
+
+
+def job_address(job: JobReport) -> str:
+    """The id that names this row's tasks and no others."""
+    if "array" not in job.ref:
+        return job.native_id
+    if "task" in job.ref:
+        return f"{job.ref['array']}_{job.ref['task']}"
+    ranges = waiting_ranges(job)
+    if not ranges:
+        raise ValueError("the row's tasks are not known")
+    # Not every Slurm command reads steps, so those are spelt out.
+    spans = (f"{r.start}-{r[-1]}" if r.step == 1 and len(r) > 1 else ",".join(map(str, r)) for r in ranges)
+    return f"{job.ref['array']}_[{','.join(spans)}]"
+
+
+def task_ids(job: JobReport) -> set[int]:
+    if "task" in job.ref:
+        return {job.ref["task"]}
+    return {task for span in waiting_ranges(job) or [] for task in span}
+
+
+# Heterogeneous jobs. Each part has a job id, and that of the first, the leader, can also mean the whole job.
+
+
+def _het_ref(leader: schemas.Number, offset: schemas.Number) -> dict[str, int]:
+    if not (job_id := number(leader)):
+        return {}
+    part = number(offset)
+    return {"het": job_id} if part is None else {"het": job_id, "part": part}
+
+
+def is_het_leader(job: JobReport) -> bool:
+    return str(job.ref.get("het")) == job.native_id
+
+
+def is_het_follower(job: JobReport) -> bool:
+    return "het" in job.ref and not is_het_leader(job)
+
+
+def het_leader_address(job: JobReport) -> str:
+    """The id that names the leader alone.
+
+    A later part must go by its own job id: from v0.0.39, slurmrestd applies an update of `500+1` to the leader.
+    """
+    return f"{job.ref['het']}+0"
+
+
+# Why a job waits or ended, in plain words.
+
+
+def why_waiting(code: str, description: str) -> str:
+    head = code.partition(",")[0] or "None"
+    if head in _WAIT_REASONS:
+        return _WAIT_REASONS[head]
+    if limit := _LIMIT_REASON.fullmatch(head):
+        return _describe_limit(limit)
+    return f"Slurm says: {description or code}"
+
+
+def _describe_limit(limit: re.Match[str]) -> str:
+    whose = "QOS" if limit["holder"] == "QOS" else "account"
+    what = _LIMITED_RESOURCES[limit["resource"].lower()][bool(limit["minutes"])]
+    if limit["bound"] == "Min":
+        return f"It asks for {'fewer' if what.endswith('s') else 'less'} {what} than its {whose} requires"
+    if limit["per"] in ("Job", "Node"):
+        where = " on one node" if limit["per"] == "Node" else ""
+        return f"It asks for more {what} than its {whose} allows one job{where}"
+    if limit["per"] == "User":
+        return f"Its owner is at their quota of {what}"
+    return f"Its {whose} is at its quota of {what}"
+
+
+def _why_ended(word: str, code: int | None, killed_by: int | None) -> str:
+    if word != "FAILED":
+        return _END_REASONS.get(word, "")
+    if killed_by:
+        known = killed_by in list(signal.Signals)
+        return f"Killed by signal {killed_by}" + (f" ({signal.Signals(killed_by).name})" if known else "")
+    return f"Exit code {code}" if code else "Failed; Slurm gives no exit code"
+
+
+def _exit_status(value: int | schemas.Exit | None, state: JobState) -> tuple[int | None, int | None]:
+    """The exit code and the signal. Zero is believed only of a success: old accounting says 0 for any exit."""
+    if isinstance(value, schemas.Exit) and value.status is not None:
+        code = count(value.return_code)
+        killed_by = number(value.signal.id or value.signal.signal_id) if value.signal else None
+    else:
+        status = number(value)
+        code, killed_by = (None, None) if status is None else (status >> 8 & 0xFF, status & 0x7F)
+    if killed_by:
+        return None, killed_by
+    return (code if code or state is JobState.SUCCEEDED else None), None
+
+
+def gpu_limit_named(job: schemas.Job) -> tuple[bool, str] | None:
+    """Whether the limit is an association's, and the `reason` of its measure."""
+    found = _GPU_LIMIT_REASON.fullmatch(job.state_reason or "")
+    return (found[1] == "Assoc", found[2]) if found and words(job.job_state)[:1] == ["PENDING"] else None
+
+
+def request_signature(job: schemas.Job) -> str:
+    request = (job.state_reason, job.user_name, job.account, job.partition, job.qos, job.tres_req_str)
+    return blake2b(repr((*request, number(job.time_limit))).encode(), digest_size=6).hexdigest()
+
+
+def blocking_quota(facts: Mapping[str, Any], job: schemas.Job) -> str:
+    """The key of the quota that a job waits on. Slurm names only the kind of limit.
+
+    The quotas feed works out which one it is, and stores that in the facts under a signature of the request, so that
+    the jobs feed need not read accounting.
+    """
+    return str(facts.get("waits", {}).get(request_signature(job), "")) if gpu_limit_named(job) else ""
+
+
+# Where a batch job writes its output: sbatch's filename patterns, filled in as slurmd does.
+
+
+def _live_log_paths(job: schemas.Job, report: JobReport) -> dict[str, str]:
+    if job.batch_flag is False or job.standard_output is None:
+        return {}
+    default = "slurm-%A_%a.out" if "array" in report.ref else "slurm-%j.out"
+    folder, host = job.current_working_directory, job.batch_host
+    return _log_paths(
+        job.stdout_expanded or expand_filename_pattern(job.standard_output or default, folder, host, report),
+        job.stderr_expanded or expand_filename_pattern(job.standard_error, folder, host, report),
+    )
+
+
+def _past_log_paths(job: schemas.PastJob) -> dict[str, str]:
+    """Accounting keeps them from Slurm 24.05."""
+    return _log_paths(job.stdout_expanded or "", job.stderr_expanded or "")
+
+
+def _log_paths(stdout: str, stderr: str) -> dict[str, str]:
+    both = {"stdout": stdout, "stderr": "" if stderr == stdout else stderr}
+    return {part: path for part, path in both.items() if path[:1] == "/" and len(path) <= MAX_PATH and "\0" not in path}
+
+
+def expand_filename_pattern(pattern: str | None, folder: str | None, host: str | None, job: JobReport) -> str:
+    """Empty where a symbol's value is not known."""
+    if not pattern or len(pattern) > MAX_PATH:
+        return ""
+    if "\\" in pattern:  # it turns all symbols off
+        return posixpath.join(folder or "", re.sub(r"\\(\\?)", r"\1", pattern))
+    task, job_id = job.ref.get("task", NO_VALUE), int(job.native_id)
+    numbers = {"A": job.ref.get("array", job_id), "a": task, "b": task % 10, "J": job_id, "j": job_id}
+    numbers |= {"n": 0, "t": 0, "r": job.restarts or 0}
+    texts = {"N": host, "s": "batch", "u": job.owner, "x": job.name}
+
+    def value(symbol: re.Match[str]) -> str:
+        if symbol[2] in numbers:
+            return str(numbers[symbol[2]]).zfill(min(int(symbol[1] or 0), MAX_PADDING))
+        return (texts.get(symbol[2]) or "\0") if symbol[2] else "%"
+
+    path = _FILENAME_SYMBOL.sub(value, pattern)
+    if pattern[0] != "/":  # judged before the symbols, since a job's name may start with a slash
+        path = f"{folder.rstrip('/')}/{path}" if folder else ""
+    return "" if "\0" in path else path

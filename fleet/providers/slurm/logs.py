@@ -9,8 +9,8 @@ import re
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import ENDED_STATES, JobReport, LogTail
-from fleet.providers.slurm.cli import OWNER_PATTERN, failure
-from fleet.providers.slurm.cluster import Cluster
+from fleet.providers.slurm.client import Cluster
+from fleet.providers.slurm.client.commands import OWNER_PATTERN, command_failure
 from fleet.providers.utils.text import clean
 
 PARTS = ("stdout", "stderr")
@@ -76,6 +76,6 @@ def read_log(cluster: Cluster, job: JobReport, part: str, max_bytes: int) -> Log
         raise ProviderError(cause, text.format(owner=job.owner, path=clean(path, 300)))
     _, marked, data = output.stdout.partition(_MARK)
     if output.status or not marked:
-        raise failure("The command that reads the log", output)
+        raise command_failure("The command that reads the log", output)
     text = data[-max_bytes:].decode(errors="replace")
     return LogTail(text=text, cut=len(data) > max_bytes, part=part, parts=parts if len(parts) > 1 else ())

@@ -1,21 +1,38 @@
-"""The fields we read from Slurm's JSON, in every shape from API v0.0.37 to v0.0.45.
+"""The fields that we read from Slurm's JSON, in every shape from API v0.0.37 to v0.0.45, and its GRES strings.
 
 Fields that are not declared, job environments and command lines among them, are never even decoded.
 """
 
+import re
+from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Any
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
 NO_VALUE = 0xFFFFFFFE  # Slurm's marker for "not set"; one more means "unlimited"
 
+MAX_GPUS_PER_NODE = 1024
+MAX_GPUS_PER_JOB = 1_000_000
 
-class Wire(Struct, gc=False):
+_GRES_ENTRY = re.compile(r"(?:[^,(]|\([^)]*\))+")
+_GRES_NOTE = re.compile(r"\(([^)]*)\)")
+_GRES_COUNT = re.compile(r"([0-9]{1,18})([KMGT]?)")
+_INDEX_SPAN = re.compile(r"([0-9]{1,6})(?:-([0-9]{1,6}))?")
+
+# Slurm's names for the limits on GPUs at once, on GPU time, and on the GPU time that running jobs have booked.
+AT_ONCE, MINUTES, BOOKED = "GrpTRES", "GrpTRESMins", "GrpTRESRunMins"
+_NOT_SET = 2**63  # and above: Slurm's markers in a 64-bit count
+
+
+class Schema(Struct, gc=False):
     pass
 
 
-class Boxed(Wire):
+class Boxed(Schema):
+    """How the newer API versions wrap a number."""
+
     set: bool = False
     infinite: bool = False
     number: int | float | None = None
@@ -38,7 +55,7 @@ def count(value: Number) -> int | None:
     return plain if plain is not None and plain < 2**31 else None
 
 
-def moment(value: Number) -> datetime | None:
+def epoch_time(value: Number) -> datetime | None:
     epoch = number(value)
     return datetime.fromtimestamp(epoch, UTC) if epoch else None
 
@@ -48,7 +65,7 @@ def words(value: Words) -> list[str]:
     return [item.upper() for item in items if item]
 
 
-class Signal(Wire):
+class Signal(Schema):
     id: Number = None
     signal_id: Number = None
 
@@ -59,7 +76,7 @@ class Exit(Boxed):
     signal: Signal | None = None
 
 
-class Job(Wire):
+class Job(Schema):
     job_id: int
     job_state: str | list[str]
     name: Text = None
@@ -109,50 +126,50 @@ class Job(Wire):
     stderr_expanded: Text = None
 
 
-class Core(Wire):
+class Core(Schema):
     status: Words = None
 
 
-class Socket(Wire):
+class Socket(Schema):
     cores: list[Core] | None = None
 
 
-class HeldNode(Wire):
+class HeldNode(Schema):
     name: str
     sockets: list[Socket] | None = None
 
 
-class HeldNodes(Wire):
+class HeldNodes(Schema):
     allocation: list[HeldNode] | None = None
 
 
-class Resources(Wire):
+class Resources(Schema):
     nodes: str | HeldNodes | None = None  # only their names before v0.0.41
 
 
-class JobResources(Wire):
+class JobResources(Schema):
     """Kept apart from `Job`, since it lists every core of the job's nodes and no poll needs it."""
 
     job_id: int
     job_resources: Resources | None = None
 
 
-class Tres(Wire):
+class Tres(Schema):
     type: Text = None
     name: Text = None
     count: Number = None
 
 
-class TresLists(Wire):
+class TresLists(Schema):
     allocated: list[Tres] | None = None
     requested: list[Tres] | None = None
 
 
-class PastState(Wire):
+class PastState(Schema):
     current: str | list[str]
 
 
-class PastTimes(Wire):
+class PastTimes(Schema):
     submission: Number = None
     start: Number = None
     end: Number = None
@@ -160,18 +177,18 @@ class PastTimes(Wire):
     limit: Number = None
 
 
-class PastArray(Wire):
+class PastArray(Schema):
     job_id: Number = None
     task_id: Number = None
     task: Text = None
 
 
-class PastHet(Wire):
+class PastHet(Schema):
     job_id: Number = None
     job_offset: Number = None
 
 
-class PastJob(Wire):
+class PastJob(Schema):
     job_id: int
     state: PastState
     time: PastTimes
@@ -192,7 +209,7 @@ class PastJob(Wire):
     stderr_expanded: Text = None
 
 
-class Node(Wire):
+class Node(Schema):
     name: str
     state: str | list[str]
     state_flags: Words = None
@@ -213,19 +230,19 @@ class Node(Wire):
     mcs_label: Text = None
 
 
-class PartitionStatus(Wire):
+class PartitionStatus(Schema):
     state: Words = None
 
 
-class PartitionMaximums(Wire):
+class PartitionMaximums(Schema):
     time: Number = None
 
 
-class PartitionQos(Wire):
+class PartitionQos(Schema):
     assigned: Text = None
 
 
-class Partition(Wire):
+class Partition(Schema):
     name: str
     state: Words = None
     partition: PartitionStatus = field(default_factory=PartitionStatus)
@@ -248,12 +265,12 @@ class Partition(Wire):
         return (self.qos.assigned if isinstance(self.qos, PartitionQos) else self.qos) or ""
 
 
-class ReservedCores(Wire):
+class ReservedCores(Schema):
     node: str
     core: str  # as in 0-3,8
 
 
-class Reservation(Wire):
+class Reservation(Schema):
     name: str
     start_time: Number = None
     end_time: Number = None
@@ -268,7 +285,7 @@ class Reservation(Wire):
     core_spec_cnt: Number = None  # all that the oldest versions say of the above
 
 
-def dig(tree: Any, *path: str) -> float | None:
+def number_at(tree: Any, *path: str) -> float | None:
     """A number deep inside loosely read JSON."""
     for key in path:
         tree = tree.get(key) if isinstance(tree, dict) else None
@@ -277,17 +294,17 @@ def dig(tree: Any, *path: str) -> float | None:
     return tree if isinstance(tree, int | float) else None
 
 
-class Qos(Wire):
+class Qos(Schema):
     name: str
     flags: Words = None
     limits: Any = None
 
     @property
     def max_minutes(self) -> int | None:
-        return count(dig(self.limits, "max", "wall_clock", "per", "job"))
+        return count(number_at(self.limits, "max", "wall_clock", "per", "job"))
 
 
-class Association(Wire):
+class Association(Schema):
     account: str
     cluster: Text = None
     user: Text = None
@@ -298,24 +315,24 @@ class Association(Wire):
 
     @property
     def max_minutes(self) -> int | None:
-        return count(dig(self.max, "jobs", "per", "wall_clock"))
+        return count(number_at(self.max, "jobs", "per", "wall_clock"))
 
     @property
     def group_minutes(self) -> int | None:
-        return count(dig(self.max, "per", "account", "wall_clock"))
+        return count(number_at(self.max, "per", "account", "wall_clock"))
 
 
-class Amount(Wire):
+class Amount(Schema):
     name: Text = None
     value: Any = None
 
 
-class ShareTres(Wire):
+class ShareTres(Schema):
     usage: list[Amount] | None = None
     run_seconds: list[Amount] | None = None
 
 
-class Share(Wire):
+class Share(Schema):
     name: str
     parent: Text = None
     partition: Text = None
@@ -324,11 +341,11 @@ class Share(Wire):
     tres: ShareTres = field(default_factory=ShareTres)
 
 
-class Shares(Wire):
+class Shares(Schema):
     shares: list[Share] | None = None
 
 
-class User(Wire):
+class User(Schema):
     name: str
     administrator_level: Words = None
     coordinators: list[Any] | None = None  # the accounts that it coordinates
@@ -336,3 +353,144 @@ class User(Wire):
     @property
     def admin_level(self) -> str:
         return next(iter(words(self.administrator_level)), "NONE")
+
+
+# GRES and TRES strings. Only the resource named exactly `gpu` is GPUs: shards, MPS and `gpumem` are not.
+
+
+class Gres(NamedTuple):
+    name: str
+    model: str
+    amount: int
+    note: str  # the bracketed suffix: IDX:0-1, S:0 or 2/8,0/8
+
+    def indices(self) -> list[int]:
+        found: list[int] = []
+        if self.note.startswith("IDX:"):
+            for span in filter(None, map(_INDEX_SPAN.fullmatch, self.note[4:].split(","))):
+                last = int(span[2] or span[1])
+                if last >= MAX_GPUS_PER_NODE:
+                    raise ValueError(f"GPU index {last} is impossible")
+                found.extend(range(int(span[1]), last + 1))
+        return found
+
+
+class Gpus(NamedTuple):
+    total: int
+    model: str
+
+
+@lru_cache(maxsize=4096)
+def gres_entries(text: str | None) -> tuple[Gres, ...]:
+    """Reads `gpu:a100:4(S:0-1)`, `gres:gpu:2`, `gres/gpu:a100=2` and a bare `gres/gpu` alike."""
+    found = []
+    for entry in _GRES_ENTRY.findall(text or ""):
+        notes = _GRES_NOTE.findall(entry.replace("(null)", ""))
+        bare = _GRES_NOTE.sub("", entry).strip().removeprefix("gres/").removeprefix("gres:")
+        name, *rest = (part for part in re.split("[:=]", bare))
+        amount = _GRES_COUNT.fullmatch(rest[-1]) if rest else None
+        model = ":".join(part for part in (rest[:-1] if amount else rest) if part and part != "no_consume")
+        size = int(amount[1]) * 1024 ** " KMGT".index(amount[2] or " ") if amount else 1
+        found.append(Gres(name, model, size, notes[-1] if notes else ""))
+    return tuple(found)
+
+
+def gpu_entries(text: str | None) -> list[Gres]:
+    return [resource for resource in gres_entries(text) if resource.name == "gpu"]
+
+
+def sum_gpus(entries: Iterable[Gres], times: int = 1) -> Gpus:
+    held = [entry for entry in entries if entry.amount]
+    total = sum(entry.amount for entry in held) * times
+    if total > MAX_GPUS_PER_JOB:
+        raise ValueError(f"{total:,} GPUs is impossible")
+    return Gpus(total, ", ".join(sorted({entry.model for entry in held if entry.model})))
+
+
+def tres_total(entries: list[Gres]) -> Gpus:
+    """In a TRES list the untyped entry, where there is one, already includes the typed ones."""
+    untyped = sum_gpus(entry for entry in entries if not entry.model)
+    typed = sum_gpus(entry for entry in entries if entry.model)
+    return Gpus(max(untyped.total, typed.total), typed.model)
+
+
+# The limits that Slurm can set on GPUs.
+
+
+class Measure(NamedTuple):
+    """A kind of limit, with its name in each of Slurm's sources."""
+
+    name: str  # Slurm's own, which is also sacctmgr's column
+    title: str  # {} takes the GPU's type
+    unit: str
+    per: Literal["", "user", "account", "job", "node"]  # empty: all the holder's jobs together
+    in_association: str  # the path in slurmrestd's record
+    in_qos: str
+    reason: str  # that of a job which waits on it, after "Assoc" or "QOS"
+
+
+MEASURES = (
+    Measure(AT_ONCE, "{}GPUs at once", "GPUs", "", "total", "total", "GrpGRES"),
+    Measure(MINUTES, "{}GPU time", "GPU-minutes", "", "group.minutes", "minutes.total", "GrpGRESMinutes"),
+    Measure(
+        BOOKED,
+        "{}GPU time booked by running jobs",
+        "GPU-minutes",
+        "",
+        "group.active",
+        "minutes.per.qos",
+        "GrpGRESRunMinutes",
+    ),
+    Measure("MaxTRESPU", "{}GPUs at once", "GPUs", "user", "", "per.user", "MaxGRESPerUser"),
+    Measure("MaxTRESPA", "{}GPUs at once", "GPUs", "account", "", "per.account", "MaxGRESPerAccount"),
+    Measure("MaxTRES", "{}GPUs for one job", "GPUs", "job", "per.job", "per.job", "MaxGRESPerJob"),
+    Measure("MaxTRESPerNode", "{}GPUs on one node", "GPUs", "node", "per.node", "per.node", "MaxGRESPerNode"),
+    Measure(
+        "MaxTRESMins",
+        "{}GPU time for one job",
+        "GPU-minutes",
+        "job",
+        "minutes.per.job",
+        "minutes.per.job",
+        "MaxGRESMinutesPerJob",
+    ),
+)
+OF_ASSOCIATIONS = tuple(measure for measure in MEASURES if measure.in_association)
+
+
+class Holder(NamedTuple):
+    """An association (no `qos`), a QOS, or one user's or account's part of a QOS."""
+
+    account: str = ""
+    user: str = ""
+    partition: str = ""
+    qos: str = ""
+
+
+def gpu_limits(maximums: Any, path: str) -> dict[str, int] | None:
+    """By GPU type, with "" for all types together. None where this API version leaves the limit out."""
+    for key in ("tres", *path.split(".")):
+        maximums = maximums.get(key) if isinstance(maximums, dict) else None
+    if not isinstance(maximums, list):
+        return None
+    limits = {}
+    for tres in maximums:
+        if isinstance(tres, dict) and tres.get("type") == "gres":
+            (name, _, model), amount = str(tres.get("name")).partition(":"), tres.get("count")
+            if name == "gpu" and isinstance(amount, int) and 0 <= amount < _NOT_SET:
+                limits[model] = amount
+    return limits
+
+
+def tres_limits_as_json(paths: list[str], texts: list[str]) -> dict[str, Any]:
+    """sacctmgr's TRES strings in the shape that slurmrestd gives them."""
+    tree: dict[str, Any] = {}
+    for path, text in zip(paths, texts, strict=True):
+        *steps, last = path.split(".")
+        branch = tree
+        for step in steps:
+            branch = branch.setdefault(step, {})
+        branch[last] = [
+            {"type": "gres", "name": f"gpu:{entry.model}", "count": entry.amount} for entry in gpu_entries(text)
+        ]
+    return {"tres": tree}

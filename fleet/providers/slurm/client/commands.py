@@ -8,9 +8,10 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.slurm import wire
-from fleet.providers.slurm.measures import MEASURES, OF_ASSOCIATIONS, Holder, as_rest
-from fleet.providers.slurm.replies import CONTROLLER_DOWN, Records, TooWide, Unspecified, read_records
+from fleet.providers.json_api import Records
+from fleet.providers.slurm import schemas
+from fleet.providers.slurm.client.replies import CONTROLLER_DOWN, ListReader, TooWide, Unspecified
+from fleet.providers.slurm.schemas import MEASURES, OF_ASSOCIATIONS, Holder, tres_limits_as_json
 from fleet.providers.utils.commands import Output, Runner, inherited_environment
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.text import clean
@@ -62,26 +63,28 @@ class Commands:
     def _scontrol_has_json(self) -> bool:
         return (self._facts.get("commands") or self.discover()) >= [23, 2]
 
-    def jobs(self) -> Records[wire.Job]:
-        return self._show_jobs("jobs") if self._scontrol_has_json else self._json("jobs", wire.Job, "squeue", "--json")
+    def jobs(self) -> Records[schemas.Job]:
+        return (
+            self._show_jobs("jobs") if self._scontrol_has_json else self._json("jobs", schemas.Job, "squeue", "--json")
+        )
 
-    def job(self, job_id: str) -> Records[wire.Job]:
+    def job(self, job_id: str) -> Records[schemas.Job]:
         if not self._scontrol_has_json:
             return self.jobs()  # squeue --json takes no filter
         return self._show_jobs("job", job_id)
 
-    def job_resources(self, job_id: str) -> list[wire.JobResources]:
+    def job_resources(self, job_id: str) -> list[schemas.JobResources]:
         if not self._scontrol_has_json:
             return []
-        return self._json("jobs", wire.JobResources, "scontrol", "--all", "--json", "show", "job", job_id).items
+        return self._json("jobs", schemas.JobResources, "scontrol", "--all", "--json", "show", "job", job_id).items
 
-    def nodes(self) -> Records[wire.Node]:
+    def nodes(self) -> Records[schemas.Node]:
         command = ("scontrol", "--all", "--json", "show", "nodes") if self._scontrol_has_json else ("sinfo", "--json")
-        return self._json("nodes", wire.Node, *command)
+        return self._json("nodes", schemas.Node, *command)
 
-    def partitions(self) -> list[wire.Partition]:
+    def partitions(self) -> list[schemas.Partition]:
         return [
-            wire.Partition(
+            schemas.Partition(
                 name=row["PartitionName"],
                 state=row.get("State"),
                 max_time_limit=_minutes(row.get("MaxTime", "")),
@@ -90,32 +93,36 @@ class Commands:
             for row in self._show("partition", "PartitionName")
         ]
 
-    def reservations(self) -> list[wire.Reservation]:
+    def reservations(self) -> list[schemas.Reservation]:
         return [_reservation(line) for line in self._lines("reservation", "ReservationName")]
 
-    def past_jobs(self, start: int, end: int) -> Records[wire.PastJob]:
+    def past_jobs(self, start: int, end: int) -> Records[schemas.PastJob]:
         return self._sacct(f"--starttime=uts{start}", f"--endtime=uts{end}")
 
-    def past_job(self, job_id: str) -> Records[wire.PastJob]:
+    def past_job(self, job_id: str) -> Records[schemas.PastJob]:
         return self._sacct(f"--jobs={job_id}")
 
-    def qos(self) -> list[wire.Qos]:
+    def qos(self) -> list[schemas.Qos]:
         rows = self._table("qos", "Name", "Flags", "MaxWall", *(measure.name for measure in MEASURES))
         paths = [measure.in_qos for measure in MEASURES]
         return [
-            wire.Qos(name, flags, {"max": {"wall_clock": {"per": {"job": _minutes(wall)}}, **as_rest(paths, tres)}})
+            schemas.Qos(
+                name,
+                flags,
+                {"max": {"wall_clock": {"per": {"job": _minutes(wall)}}, **tres_limits_as_json(paths, tres)}},
+            )
             for name, flags, wall, *tres in rows
         ]
 
-    def associations(self) -> list[wire.Association]:
+    def associations(self) -> list[schemas.Association]:
         columns = ("Account", "Cluster", "User", "Partition", "ParentName", "MaxWall", "GrpWall", "QOS")
         rows = self._table("associations", *columns, *(measure.name for measure in OF_ASSOCIATIONS))
         paths = [measure.in_association for measure in OF_ASSOCIATIONS]
         records = []
         for account, cluster, user, partition, parent, wall, group_wall, qos, *tres in rows:
-            maximums = {"jobs": {"per": {"wall_clock": _minutes(wall)}}, **as_rest(paths, tres)}
+            maximums = {"jobs": {"per": {"wall_clock": _minutes(wall)}}, **tres_limits_as_json(paths, tres)}
             maximums["per"] = {"account": {"wall_clock": _minutes(group_wall)}}
-            records.append(wire.Association(account, cluster, user, partition, parent, maximums, qos.split(",")))
+            records.append(schemas.Association(account, cluster, user, partition, parent, maximums, qos.split(",")))
         return records
 
     def association_state(self) -> str:
@@ -187,7 +194,7 @@ class Commands:
     def _act(self, *arguments: str) -> str:
         output = self._run(*arguments)
         if "error:" in output.stderr and arguments[0] == "scancel":  # it exits 0 after some refusals
-            raise failure("scancel", output)
+            raise command_failure("scancel", output)
         return clean(f"{arguments[0]} exited 0. {output.text} {output.stderr}", 500)
 
     def _json(self, key: str, record: type[T], *arguments: str) -> Records[T]:
@@ -196,28 +203,28 @@ class Commands:
         body = output.stdout[start:] if start else output.stdout
         if body[:1] != b"{":
             self._facts.pop("commands", None)
-            raise failure(arguments[0], output)
+            raise command_failure(arguments[0], output)
         try:
-            records = read_records(body, key, record)
+            records = ListReader(key, record).finish(body)
         except Unspecified:
             raise ProviderError(Cause.SERVER, CONTROLLER_DOWN) from None
         if output.status and not records.items:
             _checked(arguments[0], output)
         return records
 
-    def _show_jobs(self, *which: str) -> Records[wire.Job]:
-        """With --json, scontrol prints an empty list and exits 0 whatever went wrong. Its text form tells."""
+    def _show_jobs(self, *which: str) -> Records[schemas.Job]:
+        """With --json, scontrol prints an empty list and exits 0 whatever went wrong. Its text form shows the error."""
         for _ in range(2):  # a job may be submitted between the two forms
-            records = self._json("jobs", wire.Job, "scontrol", "--all", "--json", "show", *which)
+            records = self._json("jobs", schemas.Job, "scontrol", "--all", "--json", "show", *which)
             if records.items or records.notices:
                 return records
             if "JobId=" not in self._run("scontrol", "--all", "--oneliner", "show", *which).text:
                 return records
         raise ProviderError(Cause.BAD_REPLY, "scontrol lists jobs as text, but none with --json.")
 
-    def _sacct(self, *filters: str) -> Records[wire.PastJob]:
+    def _sacct(self, *filters: str) -> Records[schemas.PastJob]:
         return self._json(
-            "jobs", wire.PastJob, "sacct", "--json", "--allusers", "--allocations", "--duplicates", *filters
+            "jobs", schemas.PastJob, "sacct", "--json", "--allusers", "--allocations", "--duplicates", *filters
         )
 
     def _show(self, entity: str, first_key: str) -> list[dict[str, str]]:
@@ -234,27 +241,27 @@ class Commands:
 
 def _checked(name: str, output: Output) -> Output:
     if output.status:
-        raise failure(name, output)
+        raise command_failure(name, output)
     return output
 
 
-def failure(name: str, output: Output) -> ProviderError:
-    said = clean(output.stderr.strip() or output.text[:400], 300).rstrip(".")
-    if "Too wide of a date range" in said:
+def command_failure(name: str, output: Output) -> ProviderError:
+    message = clean(output.stderr.strip() or output.text[:400], 300).rstrip(".")
+    if "Too wide of a date range" in message:
         return TooWide()
-    cause = next((cause for sign, cause in _CAUSES if re.search(sign, said, re.IGNORECASE)), Cause.REFUSED)
+    cause = next((cause for sign, cause in _CAUSES if re.search(sign, message, re.IGNORECASE)), Cause.REFUSED)
     lead = "gpudeck's Slurm user lacks the right to do this. " if cause is Cause.FORBIDDEN else ""
-    return ProviderError(cause, f"{lead}{name} says: {said or 'nothing'}.")
+    return ProviderError(cause, f"{lead}{name} says: {message or 'nothing'}.")
 
 
 def _fields(line: str) -> dict[str, str]:
     return dict(re.findall(r"(\w+)=(\S*)", line))
 
 
-def _reservation(line: str) -> wire.Reservation:
+def _reservation(line: str) -> schemas.Reservation:
     line = line.partition(" Comment=")[0]  # free text, which comes last
     row = {key: value for key, value in _fields(line).items() if value != "(null)"}
-    return wire.Reservation(
+    return schemas.Reservation(
         name=line.removeprefix("ReservationName=").partition(" StartTime=")[0],  # it can have spaces
         start_time=_epoch(row.get("StartTime", "")),
         end_time=_epoch(row.get("EndTime", "")),
@@ -265,7 +272,7 @@ def _reservation(line: str) -> wire.Reservation:
         groups=row.get("Groups"),
         tres=row.get("TRES"),
         core_count=int(cores) if (cores := row.get("CoreCnt", "")).isdecimal() else None,
-        core_specializations=[wire.ReservedCores(*it) for it in re.findall(r"NodeName=(\S+) CoreIDs=(\S+)", line)],
+        core_specializations=[schemas.ReservedCores(*it) for it in re.findall(r"NodeName=(\S+) CoreIDs=(\S+)", line)],
     )
 
 

@@ -2,30 +2,29 @@
 
 import time
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 from fleet.providers.errors import Cause, ProviderError, Unanswered
+from fleet.providers.json_api import Records
 from fleet.providers.settings import read_secret
-from fleet.providers.slurm import wire
-from fleet.providers.slurm.replies import (
+from fleet.providers.slurm import schemas
+from fleet.providers.slurm.client.replies import (
     CONTROLLER_DOWN,
+    ListReader,
     NoDatabase,
-    Records,
     Unspecified,
-    add_records,
     not_json,
     read_answer,
     read_object,
-    read_records,
+    require_all,
 )
-from fleet.providers.slurm.skimming import Skimmer
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.http import BodyConsumer, Http, Reply
 
 T = TypeVar("T")
 
+# v0.0.37 is Slurm 21.08, 38 is 22.05, 39 is 23.02, 40 is 23.11, 41 is 24.05, 42 is 24.11, and 45 is 26.05.
 VERSIONS = range(45, 36, -1)  # never v0.0.36: an update through it renames the job
 # slurmrestd 22.05 sometimes drops a connection that comes right after another closed, and logs "connection invalid".
 CONNECTION_GAP_SECONDS = 0.01
@@ -54,7 +53,7 @@ class Rest:
             if reply.status == 404:
                 continue
             if reply.status >= 400 or not reply.body.lstrip().startswith(b"{"):
-                self._read(version, reply, "pings", dict)  # raises with the cause
+                self._read(version, reply, ListReader("pings", dict))  # raises with the cause
                 raise not_json(reply.body, reply.status)
             self._facts["api"] = version
             self._just_discovered = True
@@ -64,49 +63,49 @@ class Rest:
             "No Slurm API from v0.0.37 to v0.0.45 answers at this address. Give slurmrestd's own, without /slurm/….",
         )
 
-    def jobs(self) -> Records[wire.Job]:
-        return self._get("slurm", "jobs", "jobs", wire.Job)
+    def jobs(self) -> Records[schemas.Job]:
+        return self._get("slurm", "jobs", "jobs", schemas.Job)
 
-    def job(self, job_id: str) -> Records[wire.Job]:
-        return self._get("slurm", f"job/{job_id}", "jobs", wire.Job)
+    def job(self, job_id: str) -> Records[schemas.Job]:
+        return self._get("slurm", f"job/{job_id}", "jobs", schemas.Job)
 
-    def job_resources(self, job_id: str) -> list[wire.JobResources]:
-        return self._get("slurm", f"job/{job_id}", "jobs", wire.JobResources).items
+    def job_resources(self, job_id: str) -> list[schemas.JobResources]:
+        return self._get("slurm", f"job/{job_id}", "jobs", schemas.JobResources).items
 
-    def nodes(self) -> Records[wire.Node]:
+    def nodes(self) -> Records[schemas.Node]:
         # Also used to read one node: on 22.05 the route for a single node reports no allocated CPUs or memory.
-        return self._get("slurm", "nodes", "nodes", wire.Node)
+        return self._get("slurm", "nodes", "nodes", schemas.Node)
 
-    def partitions(self) -> list[wire.Partition]:
-        return self._get("slurm", "partitions", "partitions", wire.Partition).all_or_fail("partitions")
+    def partitions(self) -> list[schemas.Partition]:
+        return require_all(self._get("slurm", "partitions", "partitions", schemas.Partition), "partitions")
 
-    def reservations(self) -> list[wire.Reservation]:
-        return self._get("slurm", "reservations", "reservations", wire.Reservation).all_or_fail("reservations")
+    def reservations(self) -> list[schemas.Reservation]:
+        return require_all(self._get("slurm", "reservations", "reservations", schemas.Reservation), "reservations")
 
-    def past_jobs(self, start: int, end: int) -> Records[wire.PastJob]:
+    def past_jobs(self, start: int, end: int) -> Records[schemas.PastJob]:
         query = {"start_time": f"uts{start}", "end_time": f"uts{end}", "skip_steps": "true"}
         if self.version >= 40:
             # Any flag turns these defaults off, which would hide requeues and cut times to the window.
             query |= {"show_duplicates": "true", "disable_truncate_usage_time": "true"}
-        return self._get("slurmdb", f"jobs?{urlencode(query)}", "jobs", wire.PastJob)
+        return self._get("slurmdb", f"jobs?{urlencode(query)}", "jobs", schemas.PastJob)
 
-    def past_job(self, job_id: str) -> Records[wire.PastJob]:
-        return self._get("slurmdb", f"job/{job_id}", "jobs", wire.PastJob)
+    def past_job(self, job_id: str) -> Records[schemas.PastJob]:
+        return self._get("slurmdb", f"job/{job_id}", "jobs", schemas.PastJob)
 
-    def qos(self) -> list[wire.Qos]:
-        return self._get("slurmdb", "qos", "QOS" if self.version <= 38 else "qos", wire.Qos).all_or_fail("QOS")
+    def qos(self) -> list[schemas.Qos]:
+        return require_all(self._get("slurmdb", "qos", "QOS" if self.version <= 38 else "qos", schemas.Qos), "QOS")
 
-    def associations(self) -> list[wire.Association]:
-        return self._get("slurmdb", "associations", "associations", wire.Association).all_or_fail("associations")
+    def associations(self) -> list[schemas.Association]:
+        return require_all(self._get("slurmdb", "associations", "associations", schemas.Association), "associations")
 
-    def shares(self) -> list[wire.Share]:
+    def shares(self) -> list[schemas.Share]:
         reply = self._fetch(f"slurm/v0.0.{self.version}/shares")
-        return read_object(reply.body, "shares", wire.Shares, reply.status).shares or []
+        return read_object(reply.body, "shares", schemas.Shares, reply.status).shares or []
 
-    def own_user(self) -> wire.User:
+    def own_user(self) -> schemas.User:
         name, query = self._config["user"], "?with_coords=true" if self.version >= 40 else ""
-        users = self._get("slurmdb", f"user/{quote(name, safe='')}{query}", "users", wire.User).items
-        return users[0] if users else wire.User(name)
+        users = self._get("slurmdb", f"user/{quote(name, safe='')}{query}", "users", schemas.User).items
+        return users[0] if users else schemas.User(name)
 
     def cancel(self, address: str) -> str:
         """Each task or part that had ended comes back as an error, although the rest are cancelled."""
@@ -126,33 +125,30 @@ class Rest:
 
     def _get(self, plugin: str, path: str, key: str, record: type[T]) -> Records[T]:
         version = self.version
-        skimmed: Records[T] = Records()
-        skimmer = Skimmer(key, partial(add_records, skimmed, key, record))
-        reply = self._fetch(f"{plugin}/v0.0.{version}/{path}", skim=skimmer.skim)
+        reader = ListReader(key, record)
+        reply = self._fetch(f"{plugin}/v0.0.{version}/{path}", consume=reader.consume)
         try:
-            records = self._read(version, reply, key, record, skimmed)
+            records = self._read(version, reply, reader)
         except ProviderError as error:
-            # After an upgrade of Slurm, the version that we remember may be gone.
+            # After an upgrade of Slurm, the stored version may be gone.
             if error.cause is Cause.NOT_OFFERED and not self._just_discovered and self.discover() != version:
                 return self._get(plugin, path, key, record)
             raise
-        self._facts.update({name: getattr(records, name) for name in ("release", "cluster") if getattr(records, name)})
+        self._facts.update(reader.facts)
         return records
 
-    def _read(
-        self, version: int, reply: Reply, key: str, record: type[T], skimmed: Records[T] | None = None
-    ) -> Records[T]:
+    def _read(self, version: int, reply: Reply, reader: ListReader[T]) -> Records[T]:
         try:
-            return read_records(reply.body, key, record, reply.status, skimmed)
+            return reader.finish(reply.body, reply.status)
         except Unspecified as vague:
             # Accounting checks the same token without the controller, which tells the two causes apart.
             user = quote(self._config["user"], safe="")
-            if error := self._probe(f"slurmdb/v0.0.{version}/user/{user}", "users", wire.User):
+            if error := self._probe(f"slurmdb/v0.0.{version}/user/{user}", "users", schemas.User):
                 raise (error if error.cause is Cause.AUTH else vague) from None
             raise ProviderError(Cause.SERVER, CONTROLLER_DOWN) from None
         except NoDatabase:
             # And the controller checks it without accounting.
-            error = self._probe(f"slurm/v0.0.{version}/reservations", "reservations", wire.Reservation)
+            error = self._probe(f"slurm/v0.0.{version}/reservations", "reservations", schemas.Reservation)
             if error and error.cause is Cause.AUTH:
                 raise error from None
             raise
@@ -160,18 +156,18 @@ class Rest:
     def _probe(self, path: str, key: str, record: type[T]) -> ProviderError | None:
         try:
             reply = self._fetch(path)
-            read_records(reply.body, key, record, reply.status)
+            ListReader(key, record).finish(reply.body, reply.status)
         except ProviderError as error:
             return error
         return None
 
-    def _fetch(self, path: str, skim: BodyConsumer | None = None) -> Reply:
+    def _fetch(self, path: str, consume: BodyConsumer | None = None) -> Reply:
         """Only for routes that change nothing: Slurm also has a GET that requeues."""
         try:
-            return self._send("GET", path, skim=skim)
+            return self._send("GET", path, consume=consume)
         except Unanswered:
             time.sleep(CONNECTION_GAP_SECONDS)
-            return self._send("GET", path, skim=skim)
+            return self._send("GET", path, consume=consume)
 
     def _act(self, method: str, path: str, body: Any = None, harmless: int = 0) -> str:
         route = f"slurm/v0.0.{self.version}/{path}"
@@ -179,10 +175,10 @@ class Rest:
         reply = self._send(method, route, body)
         return read_answer(reply.body, reply.status, harmless)
 
-    def _send(self, method: str, path: str, body: Any = None, skim: BodyConsumer | None = None) -> Reply:
+    def _send(self, method: str, path: str, body: Any = None, consume: BodyConsumer | None = None) -> Reply:
         headers = {
             "X-SLURM-USER-NAME": self._config["user"],
             "X-SLURM-USER-TOKEN": self.token(),
             "Accept": "application/json",
         }
-        return self._http.request(method, f"{self._config['url']}/{path}", headers=headers, json=body, consume=skim)
+        return self._http.request(method, f"{self._config['url']}/{path}", headers=headers, json=body, consume=consume)
