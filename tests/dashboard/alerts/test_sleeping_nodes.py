@@ -3,7 +3,7 @@
 import pytest
 
 from dashboard.alerts.models import Alert
-from tests.fleet.providers.slurm.test_free_gpus import reservation
+from tests.fleet.providers.slurm.records import reservation
 from tests.support.fake_slurm import node
 from tests.support.readings import card
 

@@ -142,7 +142,7 @@ def test_a_worker_that_dies_while_sending_is_not_made_up_for_by_sending_again(sl
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("fleet.providers.slurm.rest.Rest.requeue", die)
+        patch.setattr("fleet.providers.slurm.client.rest.Rest.requeue", die)
         work(api.ask(1, "rerun"))
     action = again(Action.objects.get())
     assert (action.state, slurm.writes) == ("unknown", []) and "worker stopped" in action.message

@@ -1,9 +1,7 @@
 """What every adapter does when its provider misbehaves."""
 
-import pkgutil
 from contextlib import closing
 from datetime import timedelta
-from importlib import import_module
 
 import pytest
 from django.utils import timezone
@@ -12,12 +10,8 @@ from fleet import config
 from fleet.polling import engine
 from fleet.providers.reports import LIVE_STATES
 from jobs.models import Job
-from tests import standins
-from tests.standins.base import StandIn
+from tests.fleet.providers.stand_ins import STAND_INS
 
-for module in pkgutil.iter_modules(standins.__path__):
-    import_module(f"tests.standins.{module.name}")
-STAND_INS = {stand_in.kind: stand_in for stand_in in StandIn.__subclasses__()}
 PAGED = [kind for kind, stand_in in STAND_INS.items() if stand_in.paged]
 
 FAULTS = {
@@ -74,17 +68,16 @@ def test_a_time_out(server, poll, api, monkeypatch):
     assert_fails_and_keeps_everything(server, poll, api, "did not finish")
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_bad_answer_and_the_recovery(server, poll, api, fault):
-    reply, words = FAULTS[fault]
-    server.fault = lambda request: reply
-    assert_fails_and_keeps_everything(server, poll, api, words)
-    if fault == "429":
-        assert feed(server).due_at > timezone.now() + timedelta(seconds=100)
-    assert "error" in {finding.level for finding in findings(server)}
-    server.fault = None
-    poll()
-    assert not api.items("providers")[0]["stale"]
+def test_each_bad_answer_and_the_recovery(server, poll, api):
+    for fault, (reply, words) in FAULTS.items():
+        server.fault = lambda request, reply=reply: reply
+        assert_fails_and_keeps_everything(server, poll, api, words)
+        if fault == "429":
+            assert feed(server).due_at > timezone.now() + timedelta(seconds=100)
+        assert "error" in {finding.level for finding in findings(server)}, fault
+        server.fault = None
+        poll()
+        assert not api.items("providers")[0]["stale"], fault
 
 
 def test_an_empty_list_ends_the_jobs_and_invents_no_outcome(server, poll):

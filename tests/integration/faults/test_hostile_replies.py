@@ -14,7 +14,7 @@ from fleet.providers.utils import hostlist
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.http import Http
 from jobs.models import Job
-from tests.fleet.providers.test_every_adapter import STAND_INS
+from tests.fleet.providers.stand_ins import STAND_INS
 from tests.integration.faults.hostile import MARKUP, assert_everything_shows
 from tests.support.fake_slurm import job
 from tests.support.loopback import LoopbackServer, send

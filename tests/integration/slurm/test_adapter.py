@@ -3,8 +3,8 @@
 import pytest
 
 from fleet import config
-from fleet.providers.slurm import rest
 from fleet.providers.slurm.adapter import SlurmAdapter
+from fleet.providers.slurm.client import rest
 from jobs.models import Job
 from tests.support.tools import wait_for
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import jwt
 import pytest
 
-from fleet.providers.slurm.replies import TOKEN_REFUSED
+from fleet.providers.slurm.client.replies import TOKEN_REFUSED
 from tests.support.lab import become
 
 ROUTES = pytest.mark.parametrize("route", ["rest", "commands"])

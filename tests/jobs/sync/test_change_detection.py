@@ -9,8 +9,8 @@ from benchmarks.simulated_slurm import SimulatedSlurm
 from fleet.models import Feed, Provider
 from fleet.polling.engine import online_adapter
 from fleet.providers.reports import Event
-from fleet.providers.slurm import adapter, waits, wire
-from fleet.providers.slurm.jobs import live_report
+from fleet.providers.slurm import schemas
+from fleet.providers.slurm.jobs import live_report, request_signature
 from jobs.models import Job
 from jobs.sync import change_detection, ingest
 from tests.support.fake_slurm import boxed, job
@@ -45,7 +45,9 @@ def written(db):
 def read(monkeypatch):
     """The ids of the records that listings have made reports of."""
     ids = []
-    monkeypatch.setattr(adapter, "live_report", lambda it, waits: ids.append(str(it.job_id)) or live_report(it, waits))
+    monkeypatch.setattr(
+        "fleet.providers.slurm.jobs.live_report", lambda it, waits: ids.append(str(it.job_id)) or live_report(it, waits)
+    )
     return ids
 
 
@@ -110,13 +112,13 @@ def test_an_unchanged_job_learns_which_quota_holds_it_back(slurm, provider, poll
     poll("jobs")
     provider.refresh_from_db()
     record = online_adapter(provider, 30).cluster.rest.jobs().items[0]
-    Provider.objects.update(facts=provider.facts | {"waits": {waits.signature(record): "the-limit"}})
+    Provider.objects.update(facts=provider.facts | {"waits": {request_signature(record): "the-limit"}})
     poll("jobs")
     assert Job.objects.get(native_id="2").waits_on == "the-limit"
 
 
 def test_a_record_with_an_impossible_value_keeps_its_notice(slurm, provider, poll):
-    slurm.jobs = [job(1, start_time=boxed(wire.NO_VALUE - 1))]
+    slurm.jobs = [job(1, start_time=boxed(schemas.NO_VALUE - 1))]
     for _ in range(2):
         poll("jobs")
         assert "started_at of 1" in provider.feeds.get(name="jobs").notices[0]

@@ -8,7 +8,7 @@ from django.utils import timezone
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
 from fleet.providers.reports import JobKind
-from tests.fleet.providers.test_every_adapter import STAND_INS
+from tests.fleet.providers.stand_ins import STAND_INS
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 from fleet.providers.reports import JobReport, JobState
 from fleet.providers.slurm.adapter import SlurmAdapter
-from fleet.providers.slurm.output import expand
+from fleet.providers.slurm.jobs import expand_filename_pattern
 from jobs.models import Job
 from tests.support.fake_slurm import job, past_job
 
@@ -26,7 +26,7 @@ LOGS = {"ssh": "deck@127.0.0.1", "read_logs_as": ["sudo", "-n", "-u", "{owner}"]
 )
 def test_patterns(pattern, path):
     report = JobReport(native_id="12", state=JobState.RUNNING, name="/etc", restarts=1)
-    assert expand(pattern, "/home/100%j", "gpu01", report) == path
+    assert expand_filename_pattern(pattern, "/home/100%j", "gpu01", report) == path
 
 
 def test_the_path_outlives_the_controllers_record_or_comes_from_accounting(slurm, add_provider, poll):

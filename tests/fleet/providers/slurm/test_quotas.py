@@ -5,26 +5,16 @@ import time
 import pytest
 
 from fleet.models import Feed, Quota
-from fleet.providers.slurm.measures import Holder
-from fleet.providers.slurm.usage import controller_use
+from fleet.providers.slurm.quotas import controller_use
+from fleet.providers.slurm.schemas import Holder
 from jobs.models import Job
+from tests.fleet.providers.slurm.records import association
 from tests.support.fake_slurm import boxed, job, partition
 
 
 def gpus(total=None, **typed):
     counts = {"gpu": total} | {f"gpu:{model}": count for model, count in typed.items()}
     return [{"type": "gres", "name": name, "count": count} for name, count in counts.items() if count is not None]
-
-
-def association(account, user="", parent="", total=(), minutes=(), each_job=(), **fields):
-    tres = {"total": total, "group": {"minutes": minutes, "active": []}, "per": {"job": each_job}}
-    return {
-        "account": account,
-        "user": user,
-        "parent_account": parent,
-        "qos": ["normal"],
-        "max": {"tres": tres},
-    } | fields
 
 
 def qos(name, total=(), flags=(), **per):
@@ -203,7 +193,7 @@ def test_gpu_time_that_decays_is_not_forecast_to_run_out(slurm, read, poll):
 
 @pytest.mark.parametrize(("flags", "forecast"), [([], False), (["NO_DECAY"], True), (["NoDecay"], True)])
 def test_gpu_time_of_a_qos_is_forecast_only_without_decay(slurm, read, monkeypatch, flags, forecast):
-    monkeypatch.setattr("fleet.providers.slurm.usage.Usage.of", lambda *args: 120)  # only the commands give it
+    monkeypatch.setattr("fleet.providers.slurm.quotas.Usage.of", lambda *args: 120)  # only the commands give it
     slurm.qos = [qos("normal", flags=flags)]
     read()
     assert bool(Quota.objects.get(key="qos=normal/GrpTRESMins").trail) == forecast

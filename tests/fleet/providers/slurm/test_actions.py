@@ -1,18 +1,120 @@
-"""Reservations bound an extension, by every door. A rerun says what becomes of an extended limit."""
+"""Stopping arrays, the limits on an extension, and reruns."""
 
+import time
 from datetime import datetime
 
 import pytest
 from django.test import override_settings
 
 from fleet.models import Action
+from fleet.providers.base import Ceiling
+from fleet.providers.errors import ProviderError
 from fleet.providers.reports import Holding, JobReport, JobState, ReservationReport
-from fleet.providers.slurm.reservation_limits import from_stored
-from tests.support.fake_slurm import NOW, boxed, job
+from fleet.providers.slurm.actions import stored_reservation_ceilings, submitted_options, wall_ceiling
+from tests.support.fake_slurm import NOW, boxed, job, past_job
 from tests.support.web import dialog, press, submit, words
 
 END = NOW - 600 + 120 * 60  # of the stand-in's jobs
 HOUR = 3600
+
+
+OWN = {"name": "ours", "accounts": "vision", "start": NOW - HOUR, "length": 24 * HOUR}
+IN_OWN = {"resv_name": "ours"}
+
+
+def array():
+    tasks = [job(8 + task, array_job_id=7, array_task_id=task) for task in (0, 1)]
+    return [job(7, "PENDING", array_job_id=7, array_task_string="2-4"), *tasks]
+
+
+@pytest.mark.parametrize("version", [39, 40, 41])
+def test_versions_that_drop_a_task_id_are_never_sent_one(version, at_version, slurm, api, work):
+    at_version(version, array())
+    assert api.ask(7, "stop").status_code == 409
+    assert work(api.ask(9, "stop")).state == "confirmed"
+    assert [route for route, _ in slurm.writes] == ["DELETE slurm/job/9"]
+
+
+def test_waiting_tasks_are_named_one_by_one_from_version_42(at_version, slurm, api, work):
+    at_version(42, array())
+    slurm.obeys = False
+    work(api.ask(7, "stop"))
+    assert [route for route, _ in slurm.writes] == [f"DELETE slurm/job/7_{task}" for task in (2, 3, 4)]
+
+
+def test_a_task_list_that_slurm_cut_short_cannot_be_stopped_as_a_row(at_version, api):
+    at_version(38, [job(7, "PENDING", array_job_id=7, array_task_string="1,3,4,9,1...")])
+    assert (api.job(7)["tasks"], api.job(7)["actions"]) == (None, ["stop_array"])
+
+
+def test_a_stop_for_waiting_tasks_does_not_hit_the_task_that_took_over_their_id(at_version, slurm, api, work):
+    at_version(44, array())
+    accepted = api.ask(7, "stop")
+    slurm.jobs[0] = job(7, array_job_id=7, array_task_id=4)
+    assert (work(accepted).state, slurm.writes) == ("failed", [])
+
+
+def test_a_whole_array_is_stopped_whatever_became_of_the_row(at_version, slurm, poll, api, work):
+    at_version(44, array())
+    slurm.jobs[1] = job(8, "COMPLETED", array_job_id=7, array_task_id=0)
+    poll("jobs")
+    assert "stop_array" in api.job(8)["actions"]
+    accepted = api.ask(7, "stop_array")
+    slurm.jobs[0] = job(7, array_job_id=7, array_task_id=4)
+    assert (work(accepted).state, slurm.writes) == ("confirmed", [("DELETE slurm/job/7", {})])
+    assert "already ended" in work(api.ask(9, "stop_array")).message
+
+
+def test_a_whole_array_is_not_stopped_once_its_id_is_another_arrays(at_version, slurm, api, work):
+    at_version(44, array())
+    accepted = api.ask(7, "stop_array")
+    slurm.jobs = [job(7, array_job_id=7, array_task_id=0, submit_time=2_000_000_000)]
+    assert (work(accepted).state, slurm.writes) == ("failed", [])
+
+
+def test_a_selection_stops_each_array_once(at_version, api, browse):
+    at_version(44, array())
+    page = browse("operator").get("/jobs/act/stop_array/", {"id": [item["id"] for item in api.items("jobs")]})
+    assert page.text.count('name="target"') == 1
+
+
+def test_a_task_inherits_the_allowance_that_its_waiting_row_spent(slurm, add_provider, poll, api_of, work):
+    slurm.version, slurm.jobs, slurm.obeys = 38, array()[:1], False
+    slurm.overrides |= {"GET slurmdb/qos": (200, {"QOS": []})}
+    add_provider(slurm.settings(same_usernames=True))
+    poll("jobs")
+    alice = api_of("researcher", "alice")
+    assert work(alice.ask(7, "extend", {"minutes": 240})).state == "sent"
+    slurm.jobs.append(job(20, array_job_id=7, array_task_id=2, start_time=int(time.time())))
+    poll("jobs")
+    assert alice.ask(20, "extend", {"minutes": 1}).status_code == 403
+
+
+def test_waiting_tasks_that_ran_unseen_become_their_last_task(at_version, slurm, poll, api):
+    at_version(44, array()[:1])
+    slurm.jobs, slurm.history = [], [past_job(7, array={"job_id": 7, "task_id": 4})]
+    poll("jobs")
+    assert [(item["label"], item["tasks"], item["state"]) for item in api.items("jobs")] == [("7_4", 1, "succeeded")]
+
+
+@pytest.mark.parametrize(
+    ("qos", "associations", "expected"),
+    [
+        ({}, {}, Ceiling(600, "partition gpu")),
+        ({"normal": [60, []]}, {"vision/alice/": 30}, Ceiling(60, "QOS normal")),
+        ({"normal": [60, []], "part": [90, []]}, {}, Ceiling(90, "QOS part")),
+        ({"normal": [60, ["first"]], "part": [90, []]}, {}, Ceiling(60, "QOS normal")),
+        ({"normal": [900, []]}, {}, Ceiling(600, "partition gpu")),
+        ({"normal": [900, ["beyond"]]}, {}, Ceiling(900, "QOS normal")),
+        ({}, {"vision/alice/": 45, "vision//": 30}, Ceiling(45, "alice in account vision")),
+        ({}, {"root//": 30, "vision/bob/": 5}, Ceiling(30, "account root")),
+    ],
+)
+def test_wall_limits_follow_slurms_order(qos, associations, expected):
+    known = {"partitions": {"gpu": [600, "part"]}, "parents": {"vision": "root"}}
+    row = JobReport(native_id="1", state=JobState.RUNNING, owner="alice", project="vision", partition="gpu")
+    row.ref = {"qos": "normal"}
+    assert wall_ceiling({**known, "qos": qos, "associations": associations}, row) == expected
 
 
 def reservation(name="course", start=END + HOUR // 2, length=HOUR, flags="", **fields):
@@ -27,10 +129,6 @@ def cores(reserved):
 @pytest.fixture
 def alice(provider, api_of):
     return api_of("researcher", "alice")
-
-
-OWN = {"name": "ours", "accounts": "vision", "start": NOW - HOUR, "length": 24 * HOUR}
-IN_OWN = {"resv_name": "ours"}
 
 
 @pytest.mark.parametrize("polled", [True, False], ids=["stored", "fresh"])
@@ -63,7 +161,8 @@ IN_OWN = {"resv_name": "ours"}
         ([{"start": END + 4 * HOUR}], {"state": "SUSPENDED", "pre_sus_time": boxed(600)}, ""),
     ],
 )
-def test_adding_an_hour(reservations, fields, said, polled, slurm, poll, alice, work):
+def test_adding_an_hour(reservations, fields, said, polled, slurm, unpolled, poll, api_of, work):
+    alice = api_of("researcher", "alice")
     slurm.jobs, slurm.reservations = [job(2, **fields)], [reservation(**given) for given in reservations]
     poll("jobs", *["nodes"] * polled)
     response = alice.ask(2, "extend", {"minutes": 60})
@@ -118,7 +217,7 @@ def test_the_next_occurrence_of_a_repeating_reservation(repeats, listed, deadlin
     running = JobReport(native_id="1", state=JobState.RUNNING, time_limit=100, holdings=(Holding("gpu01"),))
     running.deadline = datetime.fromisoformat(deadline)
     with override_settings(TIME_ZONE="Europe/Berlin"):
-        assert [ceiling.minutes for ceiling in from_stored({}, running, [booked])] == [100 + room]
+        assert [ceiling.minutes for ceiling in stored_reservation_ceilings({}, running, [booked])] == [100 + room]
 
 
 @pytest.mark.parametrize(("status", "operators"), [(404, "confirmed"), (502, "failed")])
@@ -208,3 +307,24 @@ def test_the_rerun_of_a_leader_says_what_limit_another_part_gets(slurm, poll, al
     said = alice.items("jobs/preview?verb=rerun&job=500")[0]["consequence"]
     assert "Because 500+1 was extended, its time limit will not stay as it is: the new run gets 5 h" in said
     assert "500+2" not in said
+
+
+WRAPPED = "#!/bin/sh\n# This script was created by sbatch --wrap.\n\npython a.py -x 1\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "script", "options"),
+    [
+        ("sbatch --gres=gpu:2 -t 5 --exclusive run.sh", "#!/bin/sh", ["--gres=gpu:2", "-t", "5", "--exclusive"]),
+        ("/usr/bin/sbatch -d afterok:3 --array 0-9 -G2 run.sh", "#!/bin/sh", ["-G2"]),
+        ("sbatch --wrap python a.py -x 1 --gpus 2", WRAPPED, ["--gpus", "2"]),
+    ],
+)
+def test_options_are_recovered_from_a_submit_line(line, script, options):
+    assert submitted_options(line, script) == options
+
+
+@pytest.mark.parametrize("line", ["sbatch run.sh --lr 0.1", "sbatch -J my job run.sh", "srun python a.py", ""])
+def test_a_doubtful_submit_line_is_refused(line):
+    with pytest.raises(ProviderError, match="cannot be copied faithfully"):
+        submitted_options(line, "#!/bin/sh")

@@ -1,14 +1,14 @@
-"""A reply that is decoded while it arrives gives what it would give whole."""
+"""A reply that is decoded while it arrives gives the same records as when it is decoded whole."""
 
 import json
-from functools import partial
 
 import pytest
 
 from fleet.polling.engine import online_adapter
 from fleet.providers.errors import ProviderError
-from fleet.providers.slurm import rest, skimming, wire
-from fleet.providers.slurm.replies import Records, add_records, read_records
+from fleet.providers.slurm import schemas
+from fleet.providers.slurm.client import replies
+from fleet.providers.slurm.client.replies import ListReader
 from tests.support.fake_slurm import job
 
 JOBS = [job(number) for number in range(1, 41)]
@@ -30,19 +30,22 @@ def outcome(read):
         return error.cause, str(error)
 
 
+def at_once(whole):
+    return ListReader("jobs", schemas.Job).finish(bytearray(whole))
+
+
 def in_chunks(whole, size):
     """The outcome, and how many bytes were left to read at the end."""
-    records, body = Records(), bytearray()
-    skimmer = skimming.Skimmer("jobs", partial(add_records, records, "jobs", wire.Job))
+    reader, body = ListReader("jobs", schemas.Job), bytearray()
     for start in range(0, len(whole), size):
         body += whole[start : start + size]
-        skimmer.skim(body)
-    return outcome(lambda: read_records(body, "jobs", wire.Job, 200, records)), len(body)
+        reader.consume(body)
+    return outcome(lambda: reader.finish(body)), len(body)
 
 
 @pytest.fixture(autouse=True)
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(skimming, "PIECE_BYTES", 2000)
+def small_batches(monkeypatch):
+    monkeypatch.setattr(replies, "BATCH_BYTES", 2000)
 
 
 SOUND = {
@@ -71,24 +74,40 @@ MISLEADING = {
 @pytest.mark.parametrize("case", SOUND | MISLEADING)
 def test_any_chunking_reads_as_the_whole_does(case):
     whole = (SOUND | MISLEADING)[case]
-    expected = outcome(lambda: read_records(whole, "jobs", wire.Job))
+    expected = outcome(lambda: at_once(whole))
     for size in (1, 97, 701, 2048, 5003, len(whole)):
         found, left = in_chunks(whole, size)
         assert found == expected
         assert case in MISLEADING or left < 7100 < len(whole) / 3
 
 
-def test_captured_replies_are_skimmed(samples):
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [
+        (b'"a\xffb"', "a\ufffdb"),
+        (b'"a\x01b"', "a b"),
+        (b'"a\\ud800b"', "a\ufffdb"),
+        (b"NaN", None),
+        (b"-Infinity", None),
+    ],
+)
+def test_a_flaw_in_one_record_is_repaired(written, name):
+    whole = with_one(name="odd").replace(b'"odd"', written)
+    for records in (at_once(whole), in_chunks(whole, 701)[0]):
+        assert (len(records.items), records.items[20].name, records.notices) == (40, name, [])
+
+
+def test_captured_replies_are_decoded_in_batches(samples):
     for name in ("22.05-v0.0.38-jobs.json", "24.05-v0.0.41-jobs.json", "25.11-v0.0.44-jobs.json"):
         whole = (samples / "slurm" / name).read_bytes()
         found, left = in_chunks(whole, 1000)
-        assert found == read_records(whole, "jobs", wire.Job)
+        assert found == at_once(whole)
         assert left < len(whole)
 
 
 def test_a_long_listing_over_http_is_never_held_whole(slurm, provider, monkeypatch):
-    left = []
-    monkeypatch.setattr(rest, "read_records", lambda body, *more: left.append(len(body)) or read_records(body, *more))
+    left, finish = [], ListReader.finish
+    monkeypatch.setattr(ListReader, "finish", lambda it, body, *more: left.append(len(body)) or finish(it, body, *more))
     slurm.jobs = [job(number, comment="x" * 8000) for number in range(1, 201)]
     listing = online_adapter(provider, 30).fetch("jobs")
     assert [report.native_id for report in listing.jobs] == [str(number) for number in range(2, 201)]

@@ -1,17 +1,92 @@
-"""Which of Slurm's spare GPUs are free, and to whom."""
+"""Nodes and reservations, and which spare GPUs are free to whom."""
 
 import pytest
 
-from tests.fleet.providers.slurm.test_quotas import association
-from tests.support.fake_slurm import NOW, boxed, node
+from fleet.models import Reservation
+from fleet.providers.slurm import schemas
+from fleet.providers.slurm.nodes import reservation_reports
+from tests.fleet.providers.slurm.records import association, reservation
+from tests.support.fake_slurm import NOW, boxed, node, partition
 
 HALF_USED = {"used": "gpu:a100:2(IDX:0-1)", "alloc_cpus": 8}
 
 
-def reservation(nodes="gpu02", cores=None, **fields):
-    window = {"start_time": boxed(NOW - 60), "end_time": boxed(NOW + 86_400)}
-    specified = [{"node": name, "core": text} for name, text in (cores or {}).items()]
-    return {"name": "course", "node_list": nodes, "core_specializations": specified, **window} | fields
+@pytest.fixture
+def read_node(slurm, unpolled, poll, api):
+    def read(state="MIXED", **fields):
+        slurm.nodes = [node("n1", state, **fields)]
+        poll("nodes")
+        return api.node("n1")
+
+    return read
+
+
+def counts(found):
+    return found["gpus_total"], found["gpus_allocated"], found["gpus_free"]
+
+
+def test_several_gpu_types_with_suffixes(read_node):
+    found = read_node(gres="gpu:a100:4(S:0-1),gpu:v100:2(S:1)", used="gpu:a100:3(IDX:0,2-3),gpu:v100:0(IDX:N/A)")
+    assert counts(found) == (6, 3, 3)
+    assert [gpu["index"] for gpu in found["gpus"] if gpu["state"] == "allocated"] == [0, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"gres": "gpu:a100:4,shard:a100:32,gpu_mem:no_consume:40G,mps:400"}, (4, 0, 4)),
+        ({"gres": "gpu:4", "used": "gpu:(null):2(IDX:1,3)"}, (4, 2, 2)),
+        ({"gres": "gpu:a100:4", "used": "gpu:3"}, (4, 3, 1)),
+        ({"gres": "gpu:a100:2(S:0),gpu:a100:2(S:1)", "used": "gpu:a100:1(IDX:3)"}, (4, 1, 3)),
+        ({"gres": "gpu:1g.10gb:7", "used": "gpu:1g.10gb:2(IDX:0-1)"}, (7, 2, 5)),
+        ({"used": "gpu:a100:1(IDX:0),shard:a100:3(0/8,2/8,1/8,0/8)"}, (4, 1, 1)),
+        ({"used": ""}, (4, None, None)),
+        ({"alloc_memory": 511_994}, (4, 0, 0)),
+        ({"alloc_cpus": 64}, (4, 0, 0)),
+        ({"alloc_cpus": 62, "effective_cpus": 62}, (4, 0, 0)),
+        ({"alloc_memory": 500_000, "specialized_memory": 12_000}, (4, 0, 0)),
+    ],
+)
+def test_counting_a_nodes_gpus(read_node, fields, expected):
+    assert counts(read_node(**fields)) == expected
+
+
+@pytest.mark.parametrize(
+    ("native", "state"),
+    [
+        ("MIXED+DRAIN", "draining"),
+        ("IDLE+DRAIN", "drained"),
+        ("DOWN", "down"),
+        ("IDLE+NOT_RESPONDING", "down"),
+        ("IDLE+RESERVED", "reserved"),
+        ("IDLE+MAINTENANCE+RESERVED", "maintenance"),
+        ("IDLE+REBOOT_REQUESTED", "maintenance"),
+        ("ALLOCATED", "allocated"),
+        ("SOMETHING_NEW", "unknown"),
+    ],
+)
+def test_no_gpu_is_free_on_a_node_that_takes_no_job(read_node, native, state):
+    found = read_node(native)
+    assert (found["state"], found["gpus_free"]) == (state, 0)
+
+
+@pytest.mark.parametrize(("starts", "free"), [(-60, 0), (3600, 4)])
+def test_a_reservation_takes_gpus_only_while_it_lasts(slurm, read_node, browse, starts, free):
+    times = {"start_time": boxed(NOW + starts), "end_time": boxed(NOW + 7200)}
+    slurm.reservations = [{"name": "firmware", "node_list": "n[1-2]", "flags": ["MAINT"], **times}]
+    assert read_node("IDLE")["gpus_free"] == free
+    assert "Maintenance: firmware" in browse("viewer").get("/").text
+
+
+def test_gpus_of_a_closed_partition_are_not_free(slurm, read_node):
+    slurm.partitions = [partition("gpu", state="DOWN"), partition("other")]
+    assert read_node("IDLE")["gpus_free"] == 0
+    assert read_node("IDLE", partitions=["gpu", "other"])["gpus_free"] == 4
+
+
+def test_indices_in_use_decide_which_slot_is_which_model(read_node):
+    found = read_node(gres="gpu:t4:2,gpu:h100:2", used="gpu:t4:0(IDX:N/A),gpu:h100:2(IDX:0-1)")
+    assert [(gpu["model"], gpu["state"]) for gpu in found["gpus"]] == [("h100", "allocated")] * 2 + [("t4", "free")] * 2
 
 
 @pytest.fixture
@@ -139,7 +214,50 @@ def test_pages_show_each_person_their_own_view_and_no_name(slurm, provider, poll
         ("IDLE+BLOCKED", "idle", 0),
     ],
 )
-def test_a_node_that_boots_or_powers_down_is_not_down(slurm, provider, poll, api, native, state, free):
+def test_a_node_that_boots_or_powers_down_is_not_down(slurm, unpolled, poll, api, native, state, free):
     slurm.nodes[1] = node("gpu02", native)
     poll("nodes")
     assert (api.node("gpu02")["state"], api.node("gpu02")["gpus_free"]) == (state, free)
+
+
+@pytest.mark.parametrize(
+    ("access", "admitted"),
+    [
+        ({"users": "bob,alice"}, True),
+        ({"users": "bob"}, False),
+        ({"users": "-bob"}, True),
+        ({"users": "-bob,-alice"}, False),
+        ({"accounts": "vision"}, True),
+        ({"accounts": "science"}, True),
+        ({"accounts": "nlp"}, False),
+        ({"accounts": "-nlp"}, True),
+        ({"accounts": "-science"}, False),
+        ({"users": "alice", "accounts": "vision"}, True),
+        ({"users": "alice", "accounts": "science"}, False),
+        ({"users": "alice", "accounts": "-vision"}, False),
+        ({"users": "-alice", "accounts": "vision"}, False),
+        ({"users": "-bob", "accounts": "science"}, True),
+        ({"users": "alice", "flags": ["TIME_FLOAT"]}, False),
+        ({"groups": "lab"}, None),
+        ({"groups": "lab", "accounts": "nlp"}, False),
+        ({}, None),
+    ],
+)
+def test_whom_a_reservation_admits(access, admitted):
+    [report] = reservation_reports([schemas.Reservation("course", 1_800_000_000, node_list="gpu01", **access)])
+    assert report.admits("alice", ["vision", "science", "root"]) is admitted
+
+
+def test_what_a_reservation_holds_is_stored(slurm, provider, poll):
+    window = {"start_time": 4_000_000_000, "node_list": "gpu[01-02]"}
+    cores = [{"node": "gpu01", "core": "0,2-31"}, {"node": "gpu02", "core": "4"}]
+    slurm.reservations = [
+        {"name": "whole", "tres": "cpu=64", "users": "-bob", "flags": ["DAILY"], "core_specializations": [], **window},
+        {"name": "part", "tres": "cpu=32,gres/gpu:a100=1,gres/gpu=3", "core_specializations": cores, **window},
+        {"name": "part on 22.05", "tres": "cpu=2", "core_spec_cnt": 1, "accounts": "vision,nlp", **window},
+    ]
+    poll("nodes")
+    whole, part, old = (row.as_report() for row in Reservation.objects.order_by("pk"))
+    assert (whole.whole_nodes, whole.users, whole.repeats) == (True, ["-bob"], "daily")
+    assert (part.whole_nodes, part.cores, part.gpus) == (False, {"gpu01": 31, "gpu02": 1}, {"a100": 1, "": 2})
+    assert (old.whole_nodes, old.gpus, old.accounts) == (False, {}, ["vision", "nlp"])
