@@ -50,7 +50,7 @@ def _poll(feed_id, epoch):
         def now(cls, tz=None):
             return datetime.fromtimestamp(time.time() + shift, tz)
 
-    with patch("django.utils.timezone.datetime", Clock), patch("fleet.providers.exporter.scraping.datetime", Clock):
+    with patch("django.utils.timezone.datetime", Clock), patch("fleet.providers.exporter.metrics.datetime", Clock):
         began = time.process_time()
         engine.poll(feed_id, force=True)
         took = time.process_time() - began

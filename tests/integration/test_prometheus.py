@@ -7,8 +7,13 @@ import pytest
 from msgspec import to_builtins
 
 from fleet.providers.errors import ProviderError
-from tests.fleet.providers.exporter.test_adapter import NODE_PAGE, assert_matches, exporter, lines, sample_pages
-from tests.fleet.providers.prometheus.test_adapter import prometheus
+from tests.fleet.providers.metrics_helpers import (
+    assert_matches,
+    exporter,
+    prometheus,
+    sample_pages,
+)
+from tests.standins.exporter import NODE_PAGE, lines
 from tests.support.prometheus_lab import PrometheusLab
 from tests.support.tools import wait_for
 

@@ -1,13 +1,15 @@
+"""GPU and host metrics, scraped straight from their exporters."""
+
 from collections.abc import Mapping
 from typing import Any
 
 from fleet.providers.base import Adapter, FeedSpec, Finding, Support
 from fleet.providers.errors import ProviderError
-from fleet.providers.exporter.scraping import scrape_all
-from fleet.providers.exporter.targets import expand_targets
+from fleet.providers.exporter.client import expand_targets
+from fleet.providers.exporter.metrics import scrape_all
+from fleet.providers.metrics_source import ACCESS_SETTINGS, access_problems, counted, metrics_findings
 from fleet.providers.reports import Metrics, TargetFailure
 from fleet.providers.settings import Setting, check_url
-from fleet.providers.utils.series import ACCESS_SETTINGS, access_problems, counted, describe_metrics
 
 
 class ExporterAdapter(Adapter):
@@ -27,7 +29,7 @@ class ExporterAdapter(Adapter):
     )
     feeds = (FeedSpec("metrics"),)
     support = Support(("nodes", "metrics"), "captured pages of real exporters")
-    default_interval = 30
+    default_interval = 30  # dcgm-exporter renews its values every 30 seconds
 
     @classmethod
     def settings_problems(cls, values: Mapping[str, Any]) -> dict[str, str]:
@@ -46,7 +48,7 @@ class ExporterAdapter(Adapter):
             return [Finding("error", str(error))]
         answered = len({reading.source for reading in report.readings})
         summary = f"Read {answered:,} of {counted(answered + len(report.failures), 'target')}: {self.describe()}."
-        return [Finding("ok", summary), *describe_metrics(report)]
+        return [Finding("ok", summary), *metrics_findings(report)]
 
     def describe(self) -> str:
         return ", ".join(self.facts.get("exporters", ()))

@@ -1,1 +1,0 @@
-"""Machines with no scheduler or exporter, read with `nvidia-smi -q -x`."""

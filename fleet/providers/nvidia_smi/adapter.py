@@ -1,21 +1,21 @@
+"""Machines with no scheduler or exporter, read with `nvidia-smi -q -x`."""
+
 import re
 import shutil
 import socket
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
 from fleet.providers.base import NAME_PATTERN, Ability, Adapter, FeedSpec, Finding, Support
 from fleet.providers.errors import ProviderError
-from fleet.providers.nvidia_smi import host
-from fleet.providers.nvidia_smi.jobs import census
-from fleet.providers.nvidia_smi.machines import Machine, ask_all, configured, expand_hosts, node_name
+from fleet.providers.nvidia_smi.client import Machine, configured_machines, expand_hosts, node_name, run_on_all
+from fleet.providers.nvidia_smi.jobs import list_processes
+from fleet.providers.nvidia_smi.metrics import read_machine
 from fleet.providers.reports import (
     JobListing,
     JobReport,
     Metrics,
-    NodeReading,
     Report,
     TargetFailure,
     host_name,
@@ -73,18 +73,18 @@ class NvidiaSmiAdapter(Adapter):
 
     @cached_property
     def machines(self) -> list[Machine]:
-        return configured(self.config, self.deadline)
+        return configured_machines(self.config, self.deadline)
 
     def test_connection(self) -> list[Finding]:
         try:
-            surveys, failures = ask_all(self.machines, Machine.survey)
+            reports, failures = run_on_all(self.machines, Machine.query_gpus)
         except ProviderError as error:
             return [Finding("error", str(error))]
         findings = [Finding("warning", f"{machine.node}: {error}") for machine, error in failures]
-        for machine, survey in surveys:
-            cards = "1 GPU" if len(survey.cards) == 1 else f"{len(survey.cards)} GPUs"
-            findings.append(Finding("ok", f"{machine.node}: {cards}, driver {survey.driver or 'unknown'}."))
-            findings += [Finding("warning", f"{machine.node}: {fault}") for fault in survey.faults]
+        for machine, report in reports:
+            cards = "1 GPU" if len(report.cards) == 1 else f"{len(report.cards)} GPUs"
+            findings.append(Finding("ok", f"{machine.node}: {cards}, driver {report.driver or 'unknown'}."))
+            findings += [Finding("warning", f"{machine.node}: {fault}") for fault in report.faults]
         return findings
 
     def describe(self) -> str:
@@ -94,7 +94,7 @@ class NvidiaSmiAdapter(Adapter):
         return self._jobs() if feed == "jobs" else self._metrics()
 
     def _metrics(self) -> Metrics:
-        answers, failures = ask_all(self.machines, _read)
+        answers, failures = run_on_all(self.machines, read_machine)
         return Metrics(
             readings=[reading for _, (reading, _) in answers],
             failures=[TargetFailure(machine.source, str(error)) for machine, error in failures],
@@ -103,12 +103,14 @@ class NvidiaSmiAdapter(Adapter):
 
     def _jobs(self) -> JobListing:
         known = self.facts.get("processes", {})
-        answers, failures = ask_all(self.machines, lambda machine: census(machine, known.get(machine.node, {})))
+        answers, failures = run_on_all(
+            self.machines, lambda machine: list_processes(machine, known.get(machine.node, {}))
+        )
         remembered = {machine.node: known.get(machine.node, {}) for machine, _ in failures}
         self.facts["processes"] = remembered | {machine.node: found.known for machine, found in answers}
         return JobListing(
             jobs=[job for _, found in answers for job in found.jobs],
-            unreadable={native_id for _, found in answers for native_id in found.hidden},
+            unreadable={native_id for _, found in answers for native_id in found.unreadable},
             unreached={machine.node for machine, _ in failures},
             notices=[f"{machine.node}: {error}" for machine, error in failures],
         )
@@ -119,15 +121,3 @@ class NvidiaSmiAdapter(Adapter):
             "extend": Ability("A process has no time limit to extend."),
             "rerun": Ability("gpudeck only watches this process. Start it again on its machine."),
         }
-
-
-def _read(machine: Machine) -> tuple[NodeReading, list[str]]:
-    survey = machine.survey()
-    reading = NodeReading(
-        node=machine.node,
-        source=machine.source,
-        at=datetime.now(UTC),
-        gpus=tuple(card.reading for card in survey.cards),
-        host=host.host_reading(machine.probe(host.SCRIPT)),
-    )
-    return reading, survey.faults

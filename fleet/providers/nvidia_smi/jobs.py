@@ -1,40 +1,58 @@
-"""A machine's compute processes as jobs."""
+"""A machine's compute processes as jobs. One run of a shell tells who owns each and when it started."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import TypedDict
 
-from fleet.providers.nvidia_smi import processes
-from fleet.providers.nvidia_smi.cards import Card
-from fleet.providers.nvidia_smi.machines import Machine
-from fleet.providers.nvidia_smi.processes import Identity
+from fleet.providers.nvidia_smi.client import Machine
+from fleet.providers.nvidia_smi.schemas import Card
 from fleet.providers.reports import Holding, JobKind, JobReport, JobState
+from fleet.providers.utils.text import clean
+
+# Takes pids. The unquoted substitutions put each answer on one line, whatever a process calls itself.
+_IDENTITY_SCRIPT = (
+    "set -f; echo; echo clock $(getconf CLK_TCK) $(grep ^btime /proc/stat) $(cat /proc/sys/kernel/random/boot_id); "
+    'for pid; do echo stat $(cat "/proc/$pid/stat"); done; '
+    'ps -o pid= -o user:256= -p "$*" | sed "s/^/owner /"'
+)
+
+_CLOCK = re.compile(r"^clock ([1-9][0-9]{0,5}) btime ([0-9]{1,10})\b ?(\S*)$", re.MULTILINE)
+_STAT = re.compile(r"^stat ([0-9]{1,10}) \(.*\)(?: [^\s)]+){19} ([0-9]{1,11})(?: [^\s)]+)*$", re.MULTILINE)
+_OWNER = re.compile(r"^owner +([0-9]{1,10}) +(\S.*)$", re.MULTILINE)
+
+
+class Identity(TypedDict):
+    birth: str  # the boot and the clock tick: exact, and different for a reused pid
+    started: int  # Unix time
+    owner: str
 
 
 @dataclass(frozen=True)
-class Census:
+class ProcessListing:
     jobs: list[JobReport]
-    hidden: set[str]  # ids of processes that still run, perhaps on a card in error
+    unreadable: set[str]  # ids of processes that still run, perhaps on a card in error
     known: dict[str, Identity]  # by pid, for the next poll
 
 
-def census(machine: Machine, known: Mapping[str, Identity]) -> Census:
-    survey = machine.survey()
+def list_processes(machine: Machine, known: Mapping[str, Identity]) -> ProcessListing:
+    report = machine.query_gpus()
     held: dict[str, list[Card]] = {}
-    for card in survey.cards:
+    for card in report.cards:
         for number in card.processes:
             held.setdefault(str(number), []).append(card)
-    unlisted = [pid for pid in known if pid not in held] if survey.faults else []
+    unlisted = [pid for pid in known if pid not in held] if report.faults else []
     pids = [*held, *unlisted]
-    seen = processes.identities(machine.probe(processes.SCRIPT, *pids), known) if pids else {}
-    hidden = [pid for pid in unlisted if pid in seen and seen[pid]["birth"] == known[pid]["birth"]]
-    # A process that exited just now, or a probe that failed, must not turn a known job into another.
-    kept = {pid: identity for pid in [*held, *hidden] if (identity := seen.get(pid) or known.get(pid))}
-    jobs = [_report(machine.node, pid, cards, kept.get(pid)) for pid, cards in held.items()]
-    return Census(jobs, {f"{machine.node}:{pid}" for pid in hidden}, kept)
+    seen = parse_identities(machine.run_script(_IDENTITY_SCRIPT, *pids), known) if pids else {}
+    unreadable = [pid for pid in unlisted if pid in seen and seen[pid]["birth"] == known[pid]["birth"]]
+    # A process that exited just now, or a script that failed, must not turn a known job into another.
+    kept = {pid: identity for pid in [*held, *unreadable] if (identity := seen.get(pid) or known.get(pid))}
+    jobs = [_job(machine.node, pid, cards, kept.get(pid)) for pid, cards in held.items()]
+    return ProcessListing(jobs, {f"{machine.node}:{pid}" for pid in unreadable}, kept)
 
 
-def _report(node: str, pid: str, cards: Sequence[Card], identity: Identity | None) -> JobReport:
+def _job(node: str, pid: str, cards: Sequence[Card], identity: Identity | None) -> JobReport:
     started = datetime.fromtimestamp(identity["started"], UTC) if identity else None
     holdings = tuple(Holding(node, 1, card.reading.index, card.reading.model or "") for card in cards)
     return JobReport(
@@ -51,3 +69,23 @@ def _report(node: str, pid: str, cards: Sequence[Card], identity: Identity | Non
         started_at=started,
         restarts=0,
     )
+
+
+def parse_identities(text: str, known: Mapping[str, Identity]) -> dict[str, Identity]:
+    """By pid, for the processes that the script saw.
+
+    The kernel works out its boot time from the wall clock, so it moves when that is set.
+    A known process therefore keeps the start time that it got first.
+    """
+    clock = _CLOCK.search(text)
+    if not clock:
+        return {}
+    hz, booted, boot_id = int(clock[1]), int(clock[2]), clean(clock[3], 40)
+    owners = {pid: clean(name) for pid, name in _OWNER.findall(text)}
+    seen = {}
+    for pid, ticks in _STAT.findall(text):
+        now = Identity(birth=f"{boot_id}:{ticks}", started=booted + int(ticks) // hz, owner=owners.get(pid, ""))
+        if (before := known.get(pid)) and before["birth"] == now["birth"]:
+            now["started"], now["owner"] = before["started"], now["owner"] or before["owner"]
+        seen[pid] = now
+    return seen

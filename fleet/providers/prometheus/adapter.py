@@ -1,3 +1,5 @@
+"""GPU and host metrics, queried from a Prometheus that already scrapes the exporters."""
+
 import time
 from collections.abc import Mapping
 from functools import cached_property
@@ -5,13 +7,12 @@ from typing import Any
 
 from fleet.providers.base import Adapter, FeedSpec, Finding, Support
 from fleet.providers.errors import ProviderError
-from fleet.providers.prometheus import backfill
-from fleet.providers.prometheus.api import Api
-from fleet.providers.prometheus.live import fetch_live
-from fleet.providers.prometheus.queries import SELECTOR_PATTERN
+from fleet.providers.metrics_source import ACCESS_SETTINGS, access_problems, metrics_findings
+from fleet.providers.prometheus import history
+from fleet.providers.prometheus.client import SELECTOR_PATTERN, PrometheusClient
+from fleet.providers.prometheus.metrics import fetch_metrics
 from fleet.providers.reports import Metrics, MetricsHistory
 from fleet.providers.settings import Setting
-from fleet.providers.utils.series import ACCESS_SETTINGS, access_problems, describe_metrics
 
 
 class PrometheusAdapter(Adapter):
@@ -71,8 +72,8 @@ class PrometheusAdapter(Adapter):
         return access_problems(values)
 
     @cached_property
-    def api(self) -> Api:
-        return Api(self.config, self.deadline)
+    def client(self) -> PrometheusClient:
+        return PrometheusClient(self.config, self.deadline)
 
     def test_connection(self) -> list[Finding]:
         try:
@@ -80,7 +81,7 @@ class PrometheusAdapter(Adapter):
         except ProviderError as error:
             return [Finding("error", str(error))]
         reached = Finding("ok", f"The query API answers{f' ({self.describe()})' if self.describe() else ''}.")
-        return [reached, *describe_metrics(report), *(Finding("warning", text) for text in report.notices)]
+        return [reached, *metrics_findings(report), *(Finding("warning", text) for text in report.notices)]
 
     def describe(self) -> str:
         return f"version {self.facts['version']}" if self.facts.get("version") else ""
@@ -89,12 +90,12 @@ class PrometheusAdapter(Adapter):
         self.facts.setdefault("first_polled", int(time.time()))
         if feed == "metrics":
             return self._metrics()
-        if backfill.finished(self.config, self.facts):
+        if history.finished(self.config, self.facts):
             return MetricsHistory(readings=[])
-        return backfill.fetch_window(self.api, self.config, self.facts)
+        return history.fetch_window(self.client, self.config, self.facts)
 
     def _metrics(self) -> Metrics:
-        report = fetch_live(self.api, self.config, self.facts)
+        report = fetch_metrics(self.client, self.config, self.facts)
         if "version" not in self.facts:
-            self.facts["version"] = self.api.version()
+            self.facts["version"] = self.client.version()
         return report

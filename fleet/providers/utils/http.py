@@ -1,17 +1,20 @@
-"""The one way adapters speak HTTP: an overall deadline, a size limit, no redirects and no retries."""
+"""HTTP for adapters: an overall deadline, a size limit, no redirects and no retries.
+
+The exporter scrapes with a faster library. It shares the rules below for reading a reply, and the words of the errors.
+"""
 
 import contextlib
 import socket
 import ssl
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import httpx
 
@@ -20,6 +23,12 @@ from fleet.providers.utils.deadline import Deadline
 
 MAX_REPLY_BYTES = 512 * 2**20
 CONNECT_SECONDS = 10.0
+
+# Why a host is unreachable.
+CONNECT_FAILED = "the connection failed"
+CONNECT_TIMED_OUT = "the connection timed out"
+HANDSHAKE_FAILED = "the TLS handshake failed; the server may speak plain http://"
+NAME_NOT_FOUND = "its name was not found"
 
 BodyConsumer = Callable[[bytearray], None]
 
@@ -33,24 +42,8 @@ class Reply:
     cut: bool = False  # by `listen` or `tail`
 
 
-class Incoming(Protocol):
-    """A reply whose body is still to be read."""
-
-    status_code: int
-
-    @property
-    def headers(self) -> Mapping[str, str]: ...
-
-    def iter_raw(self) -> Iterator[bytes]: ...
-
-
-class Progress(Protocol):
-    fired: bool  # the time ran out
-    request_begun: bool
-
-
 class _Watchdog:
-    """Cuts the connection at the deadline. httpx times each read, which a dripping server never trips."""
+    """Cuts the connection at the deadline. httpx only times each read, which a dripping server never trips."""
 
     def __init__(self, seconds: float) -> None:
         self.fired = False
@@ -109,7 +102,7 @@ class Http:
             raise ProviderError(Cause.REFUSED, "A name is too long or too odd to be part of an address.") from None
         seconds = self._deadline.require()
         timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
-        trust = self._trust()
+        trust = _ssl_context(given_authorities(self._config))
         reply = Reply(0, bytearray())  # a status of 0: not even the headers came while we listened
         with contextlib.closing(_Watchdog(min(seconds, listen or seconds))) as watchdog:
             try:
@@ -120,7 +113,15 @@ class Http:
                     ) as response,
                 ):
                     keep = tail if response.is_success else None  # an error is read whole
-                    self._read(response, host, reply, keep, consume)
+                    refuse_redirect_or_throttling(response.status_code, response.headers, host)
+                    reply.status = response.status_code
+                    for chunk in decoded_body(response.iter_raw(), response.headers, host, self._max_bytes):
+                        reply.body += chunk
+                        if keep and len(reply.body) > keep:
+                            del reply.body[:-keep]
+                            reply.cut = True
+                        if consume:
+                            consume(reply.body)
             except httpx.HTTPError as error:
                 if not (listen and watchdog.fired):
                     failure = self._explain(error, watchdog, host)
@@ -133,66 +134,67 @@ class Http:
                 reply.cut = True
         return reply
 
-    def _read(
-        self, response: Incoming, host: str, reply: Reply, tail: int | None, consume: BodyConsumer | None = None
-    ) -> None:
-        _refuse_detours(response, host)
-        reply.status = response.status_code
-        body, size = reply.body, 0
-        packing = response.headers.get("Content-Encoding", "").lower()
-        if packing not in ("", "identity", "gzip"):  # httpx would unpack it in one piece, whatever its size
-            raise ProviderError(Cause.BAD_REPLY, f"The reply from {host} is compressed in another way than plain gzip.")
-        for chunk in _gunzip(response.iter_raw()) if packing == "gzip" else response.iter_raw():
-            body += chunk
-            size += len(chunk)
-            if tail and len(body) > tail:
-                del body[:-tail]
-                reply.cut = True
-            if size > self._max_bytes:
-                limit = self._max_bytes / 2**20
-                raise ProviderError(Cause.TOO_LARGE, f"The reply from {host} is larger than the {limit:g} MiB limit.")
-            if consume:
-                consume(body)
-
-    def _trust(self) -> ssl.SSLContext:
-        path = self._config.get("ca_file")
-        try:
-            from_file = Path(path).read_text("ascii", "ignore") if path else ""
-            with _TRUST_LOCK:
-                return _ssl_context(f"{from_file}\n{self._config.get('ca_certificate') or ''}".strip())
-        except OSError as error:
-            detail = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-            raise ProviderError(Cause.SETTINGS, f"Cannot use ca_file {path}: {detail}.") from None
-
-    def _explain(self, error: Exception, watchdog: Progress, host: str) -> ProviderError:
+    def _explain(self, error: Exception, watchdog: _Watchdog, host: str) -> ProviderError:
         timed_out = watchdog.fired or isinstance(error, httpx.TimeoutException)
         if watchdog.request_begun:
             if timed_out:
                 return self._deadline.expired(host)
             if isinstance(error, httpx.DecodingError):
-                return ProviderError(Cause.BAD_REPLY, f"The compressed reply from {host} is cut short or damaged.")
-            return ProviderError(Cause.BAD_REPLY, f"{host} broke off, or does not speak HTTP ({type(error).__name__}).")
+                return damaged_gzip(host)
+            return broke_off(host, type(error).__name__)
         root: BaseException | None = error
         while root is not None and not isinstance(root, OSError):
             root = root.__cause__ or root.__context__
         if isinstance(root, ssl.SSLCertVerificationError):
-            return ProviderError(
-                Cause.CERTIFICATE,
-                f"The certificate of {host} is not trusted: {root.verify_message.rstrip('.')}. "
-                "If your own authority issued it, give that authority's certificate.",
-            )
+            return untrusted(host, root.verify_message)
         if timed_out:
-            detail = "the connection timed out"
+            detail = CONNECT_TIMED_OUT
         elif isinstance(root, ssl.SSLError):
-            detail = "the TLS handshake failed; the server may speak plain http://"
+            detail = HANDSHAKE_FAILED
         elif isinstance(root, socket.gaierror):
-            detail = "its name was not found"
+            detail = NAME_NOT_FOUND
         else:
-            detail = (root.strerror if root and root.strerror else "the connection failed").lower()
-        return ProviderError(Cause.UNREACHABLE, f"{host} is unreachable: {detail}.")
+            detail = root.strerror.lower() if root and root.strerror else CONNECT_FAILED
+        return unreachable(host, detail)
 
 
-def _gunzip(chunks: Iterator[bytes]) -> Iterator[bytes]:
+def unreachable(host: str, detail: str) -> ProviderError:
+    return ProviderError(Cause.UNREACHABLE, f"{host} is unreachable: {detail}.")
+
+
+def untrusted(host: str, reason: str) -> ProviderError:
+    return ProviderError(
+        Cause.CERTIFICATE,
+        f"The certificate of {host} is not trusted: {reason.rstrip('.')}. "
+        "If your own authority issued it, give that authority's certificate.",
+    )
+
+
+def broke_off(host: str, detail: str) -> ProviderError:
+    return ProviderError(Cause.BAD_REPLY, f"{host} broke off, or does not speak HTTP ({detail}).")
+
+
+def damaged_gzip(host: str) -> ProviderError:
+    return ProviderError(Cause.BAD_REPLY, f"The compressed reply from {host} is cut short or damaged.")
+
+
+def too_large(host: str, max_bytes: int) -> ProviderError:
+    return ProviderError(Cause.TOO_LARGE, f"The reply from {host} is larger than the {max_bytes / 2**20:g} MiB limit.")
+
+
+def decoded_body(chunks: Iterable[bytes], headers: Mapping[str, str], host: str, max_bytes: int) -> Iterator[bytes]:
+    """The body piece by piece. The limit counts unpacked bytes. Damaged gzip raises `httpx.DecodingError`."""
+    encoding, size = headers.get("content-encoding", "").lower(), 0
+    if encoding not in ("", "identity", "gzip"):  # httpx would unpack it in one piece, whatever its size
+        raise ProviderError(Cause.BAD_REPLY, f"The reply from {host} is compressed in another way than plain gzip.")
+    for chunk in _gunzip(chunks) if encoding == "gzip" else chunks:
+        size += len(chunk)
+        if size > max_bytes:
+            raise too_large(host, max_bytes)
+        yield chunk
+
+
+def _gunzip(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """httpx's own decoder accepts a stream that stops early, and inflates a chunk to any size."""
     stream = None
     for data in chunks:
@@ -208,6 +210,20 @@ def _gunzip(chunks: Iterator[bytes]) -> Iterator[bytes]:
         raise httpx.DecodingError("the stream stops early")
 
 
+def given_authorities(config: Mapping[str, Any]) -> str:
+    """The PEM certificates that a provider trusts in place of the system's. Empty if it names none."""
+    path = config.get("ca_file")
+    try:
+        from_file = Path(path).read_text("ascii", "ignore") if path else ""
+        authorities = f"{from_file}\n{config.get('ca_certificate') or ''}".strip()
+        with _TRUST_LOCK:
+            _ssl_context(authorities)  # checks them, and fills the cache
+    except OSError as error:
+        detail = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise ProviderError(Cause.SETTINGS, f"Cannot use ca_file {path}: {detail}.") from None
+    return authorities
+
+
 @lru_cache(maxsize=32)
 def _ssl_context(authorities: str) -> ssl.SSLContext:
     context = ssl.create_default_context(cadata=authorities or None)
@@ -216,17 +232,18 @@ def _ssl_context(authorities: str) -> ssl.SSLContext:
     return context
 
 
-def _refuse_detours(response: Incoming, host: str) -> None:
-    status = response.status_code
+def refuse_redirect_or_throttling(status: int, headers: Mapping[str, str], host: str) -> None:
     if 300 <= status < 400:
         raise ProviderError(
             Cause.BAD_REPLY,
             f"{host} answered with a redirect (HTTP {status}). Credentials are never sent on: set the final address.",
         )
-    wait = _retry_after(response.headers.get("Retry-After", ""))
+    if status not in (429, 503):
+        return
+    wait = _retry_after(headers.get("retry-after", ""))
     if status == 429:
         raise ProviderError(Cause.RATE_LIMITED, f"{host} asks for fewer requests (HTTP 429).", retry_after=wait)
-    if status == 503 and wait is not None:
+    if wait is not None:
         raise ProviderError(Cause.SERVER, f"{host} is unavailable for now (HTTP 503).", retry_after=wait)
 
 

@@ -22,27 +22,27 @@ def readings(measure):
     return run
 
 
-def standing(api):
+def health_and_free(api):
     return api.items("gpus?node=gpu02")[3]["health"], api.node("gpu02")["gpus_free"]
 
 
 def test_oddity_8_a_sticky_xid_is_one_event_and_no_broken_gpu(readings, api):
     [(kind, code, _, ended_at)] = readings("xid", 0, 31, 31, None, 31)
-    assert (kind, code, bool(ended_at), standing(api)) == ("xid", 31, True, ("ok", 4))
+    assert (kind, code, bool(ended_at), health_and_free(api)) == ("xid", 31, True, ("ok", 4))
 
 
 def test_a_faulty_gpu_is_not_free_until_an_operator_clears_it(readings, measure, slurm, poll, api, api_of, browse):
     readings("xid", 48, 48)
     slurm.nodes[1]["alloc_cpus"] = 1
     poll("nodes")
-    assert standing(api) == ("fault", 3)
+    assert health_and_free(api) == ("fault", 3)
     overview = browse("viewer").get("/")
     assert "XID 48: double-bit ECC error" in overview.text and overview.context["whole"].free == 5
     [fault] = api.items("faults?open=true")
     assert api_of("researcher").post(f"faults/{fault['id']}/clear").status_code == 403
     assert api.post(f"faults/{fault['id']}/clear").json()["cleared_by"] == "operator"
     measure({"gpu02": [*map(card, range(3)), card(3, xid=48)]}, ago=-1)
-    assert standing(api) == ("ok", 4)
+    assert health_and_free(api) == ("ok", 4)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_faulty_gpu_is_not_free_until_an_operator_clears_it(readings, measure,
 )
 def test_signals(name, values, events, health, readings, api):
     assert [kind for kind, *_ in readings(name, *values)] == events
-    assert standing(api) == (health, 3 if health == "fault" else 4)
+    assert health_and_free(api) == (health, 3 if health == "fault" else 4)
 
 
 def test_what_is_not_collected_says_so(readings, api, browse):
@@ -85,7 +85,7 @@ def test_what_is_not_collected_says_so(readings, api, browse):
 def test_a_gpu_that_vanishes_is_a_fault_until_it_returns(measure, api):
     measure({"gpu02": map(card, range(4))}, ago=60)
     measure({"gpu02": map(card, range(3))}, ago=30)
-    assert standing(api) == ("fault", 3) and api.items("faults")[0]["meaning"] == "The GPU has vanished"
+    assert health_and_free(api) == ("fault", 3) and api.items("faults")[0]["meaning"] == "The GPU has vanished"
     measure({"gpu02": map(card, range(4))})
     assert (api.items("faults?open=true"), api.node("gpu02")["gpus_free"]) == ([], 4)
 
@@ -99,13 +99,13 @@ def test_when_indices_shift_the_right_card_is_missed_and_no_slot_is_trusted(meas
 def test_a_swapped_card_is_no_fault_and_ends_the_old_ones(readings, measure, api):
     readings("xid", 64)
     measure({"gpu02": [*map(card, range(3)), card(3, uuid="GPU-new", xid=0)]}, ago=-1)
-    assert standing(api) == ("ok", 4) and Fault.objects.count() == 1
+    assert health_and_free(api) == ("ok", 4) and Fault.objects.count() == 1
 
 
 def test_a_dead_target_is_no_vanished_gpu(measure, api):
     measure({"gpu01": map(card, range(4)), "gpu02": [card(n, xid=0) for n in range(4)]}, ago=30)
     measure({"gpu01": map(card, range(4))}, failing=["gpu02"])
-    assert (api.items("faults"), standing(api)) == ([], ("unknown", 4))
+    assert (api.items("faults"), health_and_free(api)) == ([], ("unknown", 4))
 
 
 def test_with_mig_a_fault_takes_every_slice_of_the_node(measure, api):
@@ -128,7 +128,7 @@ def test_a_fault_and_the_job_that_it_killed_name_each_other(slurm, poll, measure
     assert "GPU fault on this node" in failed and "held that GPU" in failed and "held other GPUs" in bystander
 
 
-def test_a_cleared_xid_stays_cleared_after_another_source_stood_in(measure, api):
+def test_a_cleared_xid_stays_cleared_after_another_source_took_over(measure, api):
     measure({"gpu02": [card(0, xid=79)]}, ago=900)
     api.post(f"faults/{Fault.objects.get().pk}/clear")
     for ago in range(600, 300, -30):
@@ -137,7 +137,7 @@ def test_a_cleared_xid_stays_cleared_after_another_source_stood_in(measure, api)
     assert api.items("faults?open=true") == []
 
 
-def test_an_ecc_error_just_after_a_reset_is_news(measure, api):
+def test_an_ecc_error_just_after_a_reset_is_a_new_fault(measure, api):
     measure({"gpu02": [card(0, ecc_uncorrected=5)]}, ago=30)
     api.post(f"faults/{Fault.objects.get().pk}/clear")
     measure({"gpu02": [card(0, ecc_uncorrected=1)]})
@@ -147,7 +147,7 @@ def test_an_ecc_error_just_after_a_reset_is_news(measure, api):
 def test_a_card_that_is_lost_as_another_source_takes_over_is_still_a_fault(measure, api):
     measure({"gpu02": [*map(card, range(3)), card(3, xid=79)]}, ago=300)
     measure({"gpu02": map(card, range(3))}, name="spare")
-    assert standing(api) == ("fault", 3)
+    assert health_and_free(api) == ("fault", 3)
     assert {fault["kind"] for fault in api.items("faults?open=true")} == {"xid", "missing"}
 
 
@@ -155,7 +155,7 @@ def test_a_card_that_is_lost_as_another_source_takes_over_is_still_a_fault(measu
 def test_a_card_whose_uuid_comes_or_goes_keeps_its_fault(uuids, measure, api):
     for position, uuid in enumerate(uuids):
         measure({"gpu02": [*map(card, range(3)), card(3, uuid=uuid, xid=None if position else 48)]}, ago=60 - position)
-    assert standing(api) == ("fault", 3) and Fault.objects.count() == 1
+    assert health_and_free(api) == ("fault", 3) and Fault.objects.count() == 1
 
 
 def test_replacing_a_machines_only_card_ends_its_fault(measure, api):
@@ -164,7 +164,7 @@ def test_replacing_a_machines_only_card_ends_its_fault(measure, api):
     assert [(fault["kind"], bool(fault["ended_at"])) for fault in api.items("faults")] == [("missing", True)]
 
 
-def hit_and_told(api, browse, number=1):
+def jobs_hit_and_page(api, browse, number=1):
     """The jobs that gpu01's newest fault names, and one job's page."""
     rows = browse("operator").get(f"/nodes/{api.node('gpu01')['id']}/").context["faults"][0]["rows"]
     return [row.item.native_id for row in rows], browse("viewer").get(f"/jobs/{api.job(number)['id']}/").text
@@ -175,7 +175,7 @@ def test_slow_polls_still_tie_a_fault_to_the_job_that_it_killed(slurm, poll, mea
     poll("jobs")
     measure({"gpu01": [card(0, xid=79), *map(card, (1, 2, 3))]}, ago=-280)
     Feed.objects.filter(name="metrics").update(interval=300)
-    hit, page = hit_and_told(api, browse)
+    hit, page = jobs_hit_and_page(api, browse)
     assert hit == ["1"] and "GPU fault on this node" in page
 
 
@@ -183,7 +183,7 @@ def test_with_mig_a_slot_number_does_not_rule_a_job_out(slurm, poll, measure, ap
     slurm.jobs = [job(2, gpus=1, first=3), *slurm.jobs]
     poll("jobs")
     measure({"gpu01": [card(0, None, mig=tuple(MigSlice(id=n) for n in range(4)), xid=48)]}, ago=-1)
-    hit, page = hit_and_told(api, browse, 2)
+    hit, page = jobs_hit_and_page(api, browse, 2)
     assert "2" in hit and "held other GPUs" not in page
 
 
@@ -191,7 +191,7 @@ def test_many_notices_do_not_push_a_fault_off_the_jobs_page(measure, api, browse
     measure({"gpu01": [card(0, xid=48), *map(card, (1, 2, 3))]}, ago=-1)
     for count in range(2, 25):
         measure({"gpu01": [*map(card, range(3)), card(3, xid_counts={13: count})]}, ago=-count)
-    assert "GPU fault on this node" in hit_and_told(api, browse)[1]
+    assert "GPU fault on this node" in jobs_hit_and_page(api, browse)[1]
 
 
 def test_readings_go_stale_at_once_when_every_target_fails(provider, measure, poll, api):

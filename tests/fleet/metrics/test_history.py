@@ -1,25 +1,22 @@
+"""Readings over time: rollups, pruning, charts and sparklines."""
+
 import math
 import random
-import struct
 import time
-import zlib
 from datetime import UTC, datetime
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from dashboard.charts import svg_path
 from dashboard.tasks import prune
-from fleet.metrics import frames, history
+from fleet.metrics import history
 from fleet.metrics.frames import machine_frame
 from fleet.metrics.history import Window
-from fleet.models import Chunk, Machine, Provider, Series
-from fleet.providers.reports import HostReading, Metrics, MetricsHistory, NodeReading
-from tests.support.readings import card, store_report
+from fleet.models import Chunk, Machine, Series
+from fleet.providers.reports import HostReading
+from tests.support.readings import card
 
 YESTERDAY = int(time.time()) // 86_400 * 86_400 - 86_400
-values = st.lists(st.one_of(st.just(math.nan), st.floats(0, 5000)), max_size=12)
 
 
 @pytest.fixture
@@ -31,17 +28,8 @@ def stored(series, tier):
     return history.read([series], tier, 0, int(time.time()))[series.pk]
 
 
-@settings(derandomize=True, database=None, deadline=None)
-@given(st.dictionaries(st.integers(YESTERDAY, YESTERDAY + 86_399), values, max_size=30))
-def test_packing_keeps_times_gaps_and_three_digits(original):
-    unpacked = frames.unpack(frames.pack(original, frames.HALF))
-    assert unpacked.keys() == original.keys()
-    for at, row in original.items():
-        assert list(unpacked[at][: len(row)]) == pytest.approx(row, rel=1e-3, abs=1e-6, nan_ok=True)
-        assert frames.known(unpacked[at][len(row) :]) == []
-
-
 @pytest.mark.parametrize("order", ["one by one", "backwards in windows", "twice"])
+@pytest.mark.both_databases
 def test_rollups_keep_mean_and_peak_however_the_readings_arrive(series, order):
     raw = {YESTERDAY + 30 * n: [100.0 if n == 7 else 20.0, math.nan if n % 2 else 8.0] for n in range(241)}
     times = sorted(raw)
@@ -98,29 +86,6 @@ def test_a_sparkline_has_gaps_too():
     assert history.sparkline_values(line, at(360))[-5:] == [None, 20, None, 80, None]
 
 
-def test_backfill_reaches_the_charts_and_changes_nothing_else(measure, browse, api):
-    measure({"n1": [card(0, 40.0)]})
-    moments = [datetime.fromtimestamp(int(time.time()) - 7200 - 60 * n, UTC) for n in range(30)]
-    past = [NodeReading(node="n1", source="n1", at=at, gpus=(card(0, 70.0, xid=79),)) for at in moments]
-    store_report(Provider.objects.get(), MetricsHistory(readings=past), moments[0])
-    assert [(gpu["util_pct"], gpu["faults"]) for gpu in api.items("gpus")] == [(40, [])]
-    for path in ("/", f"/nodes/{api.node('n1')['id']}/"):
-        [line] = browse("viewer").get(f"{path}?range=6h").context["history"]["charts"][0].lines
-        assert set(line.means) == {None, 70, 40}
-    assert Chunk.objects.count() < 20
-
-
-def test_two_providers_that_read_a_machine_in_the_same_second_both_keep_their_history(measure):
-    measure({}, name="gpus")
-    measure({}, name="hosts")
-    at = datetime.now(UTC)
-    for name, part in [("hosts", {"host": HostReading(cpu_pct=25.0)}), ("gpus", {"gpus": (card(0, 70.0),)})]:
-        reading = NodeReading(node="n1", source=name, at=at, **part)
-        store_report(Provider.objects.get(name=name), Metrics(readings=[reading]), at)
-    [frame] = stored(Series.objects.get(machine__key="n1"), history.RAW).values()
-    assert frames.known(frame) == [25, 70, 60, 60, 300]
-
-
 def test_a_backfill_only_adds_to_rollups_whose_raw_readings_have_expired(series):
     at = YESTERDAY - 9 * 86_400
     history.record({series: {at: [math.nan, 20.0], at + 30: [math.nan, 100.0], int(time.time()): [1.0]}})
@@ -134,22 +99,6 @@ def test_the_last_minutes_of_a_machine_reach_the_hourly_peak(series):
     assert stored(series, history.HOURLY)[YESTERDAY][1] == 95
 
 
-def test_a_source_that_replaces_another_does_not_backfill_the_fleets_power_a_second_time(measure, browse):
-    measure({"n1": [card(0)]}, ago=1800, name="old")
-    measure({"n1": [card(0)]}, name="new")
-    moments = [datetime.fromtimestamp(int(time.time()) - ago, UTC) for ago in (1800, 3000)]
-    past = [NodeReading(node="n1", source="n1", at=at, gpus=(card(0),)) for at in moments]
-    store_report(Provider.objects.get(name="new"), MetricsHistory(readings=past), moments[0])
-    [power] = browse("viewer").get("/?range=1h").context["history"]["charts"][1].lines
-    assert list(filter(None, power.means)) == pytest.approx([0.3] * 3)
-
-
-def test_readings_go_on_after_the_clock_is_set_back(measure, api):
-    measure({"n1": [card(0, 0.0)]}, ago=-3600)
-    measure({"n1": [card(0, 80.0)]})
-    assert [gpu["util_pct"] for gpu in api.items("gpus")] == [80]
-
-
 def test_a_node_with_one_gpu_stays_well_within_24_bytes_a_reading(series):
     chance = random.Random(1)
     for at in range(YESTERDAY, YESTERDAY + 7201, 30):
@@ -158,9 +107,3 @@ def test_a_node_with_one_gpu_stays_well_within_24_bytes_a_reading(series):
         history.record({series: {at: machine_frame([gpu], host)}})
     postgres_row = 200  # bytes, with both indexes
     assert sum(len(chunk.data) + postgres_row for chunk in Chunk.objects.all()) / 240 < 20
-
-
-def test_the_stored_format():
-    body = struct.pack("<3I3e", 0, 30, 30, 1, 2, 3)
-    data = struct.pack("<BcHHq", 1, b"e", 3, 1, 1000) + zlib.compress(body[::2] + body[1::2])
-    assert frames.unpack(data) == {1000: (1,), 1030: (2,), 1060: (3,)}

@@ -11,8 +11,8 @@ from fleet import config
 from fleet.models import Feed, Provider
 from fleet.polling import engine
 from fleet.polling.engine import online_adapter
-from tests.fleet.providers.exporter.test_adapter import dcgm_page
-from tests.fleet.providers.prometheus.test_adapter import FakePrometheus
+from tests.standins.exporter import dcgm_page
+from tests.standins.prometheus import FakePrometheus
 from tests.support.fake_nvidia_smi import card, install, report
 from tests.support.loopback import LoopbackServer, send
 

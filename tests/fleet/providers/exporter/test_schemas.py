@@ -8,15 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleet.providers.errors import ProviderError
-from fleet.providers.exporter.exposition import parse
-from fleet.providers.exporter.pages import read_page
-from fleet.providers.exporter.targets import Target
+from fleet.providers.exporter.client import Target
+from fleet.providers.exporter.metrics import read_page
+from fleet.providers.exporter.schemas import parse
 from fleet.providers.reports import BELIEVABLE
 from fleet.providers.utils.metric_names import METRICS
-from tests.fleet.providers.exporter.test_adapter import dcgm_page, sample_pages
+from tests.fleet.providers.metrics_helpers import (
+    sample_pages,
+)
+from tests.standins.exporter import dcgm_page
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
-
 label_values = st.text(st.sampled_from('\\"\n\r{},= #né\u2028') | st.characters(codec="utf-8"), min_size=1, max_size=12)
 label_sets = st.dictionaries(st.from_regex(r"[a-z_][a-z0-9_]{0,5}", fullmatch=True), label_values, max_size=4)
 known_labels = st.dictionaries(
@@ -87,7 +89,7 @@ def test_no_value_is_unbelievable(series):
 
 @cache
 def before_engine(page):
-    """A use of 0 stands until the line of the other sensor, which may know better."""
+    """A use of 0 holds until the line of the other sensor, which may replace it."""
     return read(b"".join(row for row in page.splitlines(True) if b"GR_ENGINE_ACTIVE" not in row)).readings[0].gpus
 
 

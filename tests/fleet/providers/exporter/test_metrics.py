@@ -8,18 +8,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleet.providers.errors import ProviderError
-from fleet.providers.exporter import layouts
-from fleet.providers.exporter.pages import read_page
-from fleet.providers.exporter.targets import Target
+from fleet.providers.exporter import metrics
+from fleet.providers.exporter.client import Target
+from fleet.providers.exporter.metrics import read_page
 from fleet.providers.utils.metric_names import METRICS, NODE
-from tests.fleet.providers.exporter.test_adapter import NODE_PAGE, dcgm_page, lines, sample_pages
+from tests.fleet.providers.metrics_helpers import (
+    sample_pages,
+)
+from tests.standins.exporter import NODE_PAGE, dcgm_page, lines
 
 TARGET, AT = Target("http://gpu01/metrics"), datetime(2026, 1, 1, tzinfo=UTC)
 NUMBERS = ["0", "1", "2", "0.5", "97", "3000", "1e3", "-1", "+7.", "NaN", "+Inf", "9223372036854775794"]
 ODD = ["", "1_0", "1e", "0x1", "١", "infinity", "5 1700000000", "5\r", "\t5", "5}", "idle", "-"]  # noqa: RUF001
-
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
-
 labels = st.dictionaries(
     st.sampled_from(["uuid", "index", "gpu_i_id", "gpu_partition_id", "xid", "hpc_job", "name", "hostname"]),
     st.sampled_from(["0", "1", "a} 5"]),
@@ -40,7 +41,7 @@ def outcome(read, page):
 
 
 def assert_agree(*pages):
-    reader = layouts.Layouts()
+    reader = metrics.Layouts()
     for page in pages:
         assert outcome(reader.read, page) == outcome(read_page, page)
 
@@ -48,7 +49,7 @@ def assert_agree(*pages):
 @pytest.fixture
 def parsed(monkeypatch):
     pages = []
-    monkeypatch.setattr(layouts, "read_page", lambda body, *rest: pages.append(body) or read_page(body, *rest))
+    monkeypatch.setattr(metrics, "read_page", lambda body, *rest: pages.append(body) or read_page(body, *rest))
     return pages
 
 
@@ -100,8 +101,8 @@ def test_only_a_page_that_changed_in_more_than_its_numbers_is_parsed(parsed):
 
 
 def test_the_oldest_layout_makes_room(parsed, monkeypatch):
-    monkeypatch.setattr(layouts, "MAX_LAYOUTS", 2)
-    reader = layouts.Layouts()
+    monkeypatch.setattr(metrics, "MAX_LAYOUTS", 2)
+    reader = metrics.Layouts()
     for name in "abcbca":
         reader.read(dcgm_page(name).encode(), Target(f"http://{name}/metrics"), AT)
     assert parsed == [dcgm_page(name).encode() for name in "abca"]

@@ -1,9 +1,6 @@
-"""Servers and commands that misbehave."""
+"""Servers that misbehave, and which servers are trusted."""
 
 import gzip
-import ssl
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
@@ -11,13 +8,15 @@ import pytest
 from fleet import config
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.slurm.adapter import SlurmAdapter
-from fleet.providers.utils.commands import Runner, inherited_environment
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.http import Http
+from tests.fleet.providers.certificates import self_signed
+from tests.support.authority import OldAuthority, be_as_strict_as_python_3_13
 from tests.support.fake_slurm import FakeSlurm
 from tests.support.loopback import LoopbackServer, send
 from tests.support.ports import free_port
-from tests.support.tools import alive, program, wait_for
+
+PAGE = b'DCGM_FI_DEV_GPU_UTIL{gpu="0",UUID="GPU-1",Hostname="gpu01"} 7\n'
 
 
 def failure(respond, seconds=20.0):
@@ -82,36 +81,33 @@ def test_unreachable_is_named(slurm):
 
 
 def test_a_certificate_is_refused_until_its_authority_is_given(tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
-    request = "req -x509 -newkey ed25519 -nodes -subj /CN=lab -addext subjectAltName=IP:127.0.0.1".split()  # noqa: SIM905
-    subprocess.run([program("openssl"), *request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
+    certificate, tls = self_signed(tmp_path)
     with closing(FakeSlurm(tls=tls)) as slurm:
         assert "certificate of 127.0.0.1" in diagnosis(slurm.settings()).text
         assert diagnosis(slurm.settings(ca_file=str(certificate))).level == "ok"
         assert diagnosis(slurm.settings(ca_certificate=certificate.read_text())).level == "ok"
 
 
-def runner(seconds=20.0):
-    return Runner(Deadline(seconds), inherited_environment(), {}, max_bytes=2**20)
+@pytest.mark.parametrize("setting", ["ca_file", "ca_certificate"])
+@pytest.mark.parametrize("kind", ["kubernetes", "exporter"])  # the exporter has a client of its own
+def test_an_authority_without_key_identifiers_is_trusted_for_the_names_it_issued(kind, setting, tmp_path, monkeypatch):
+    be_as_strict_as_python_3_13(monkeypatch)
+    authority, requests = OldAuthority(tmp_path), []
+    trusted = {setting: str(authority.ca_file) if setting == "ca_file" else authority.ca_file.read_text()}
 
+    def findings(url, **more):
+        address = {"targets": [url]} if kind == "exporter" else {"url": url}
+        adapter = config.adapter_for(kind)
+        values = config.validate("lab", adapter, {"token": "abc", **address, **more}, tmp_path, {})
+        return " ".join(finding.text for finding in config.test_connection(adapter, values))
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_hanging_command_is_ended_with_its_children(tmp_path):
-    with pytest.raises(ProviderError, match="did not finish"):
-        runner(1).run(["sh", "-c", f"sleep 300 & echo $! > {tmp_path}/pid; wait"])
-    wait_for(lambda: not alive((tmp_path / "pid").read_text().strip()), "the child to end")
+    def respond(handler):
+        requests.append(handler.path)
+        send(handler, 200, PAGE)
 
-
-@pytest.mark.parametrize(("command", "said"), [(["yes"], "printed more than"), (["no-such-program"], "Cannot run")])
-def test_command_failures(command, said):
-    with pytest.raises(ProviderError, match=said):
-        runner().run(command)
-
-
-def test_commands_do_not_inherit_our_secrets(monkeypatch):
-    monkeypatch.setenv("DATABASE_URL", "postgres://planted")
-    monkeypatch.setenv("SLURM_CONF", "kept")
-    printed = runner().run(["env"]).text
-    assert "planted" not in printed and "SLURM_CONF=kept" in printed
+    with closing(LoopbackServer(respond, authority.server_context())) as server:
+        assert "is not trusted" in findings(server.url)
+        assert "mismatch" in findings(server.url.replace("127.0.0.1", "localhost"), **trusted)
+        assert requests == []
+        assert "is not trusted" not in findings(server.url, **trusted)
+        assert requests

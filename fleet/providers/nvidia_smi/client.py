@@ -1,4 +1,4 @@
-"""The machines of a provider, and asking them all at once."""
+"""Running nvidia-smi and shell scripts on a provider's machines, here or over ssh, all at once."""
 
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fleet.providers.errors import ProviderError
-from fleet.providers.nvidia_smi.cards import Survey, survey
+from fleet.providers.nvidia_smi.schemas import DriverReport, parse_report
 from fleet.providers.utils import hostlist
 from fleet.providers.utils.commands import Output, Runner, inherited_environment
 from fleet.providers.utils.deadline import Deadline
 
 MAX_HOSTS = 100  # each has a thread and an ssh process during a poll
 MAX_BYTES = 16 * 2**20
-SURVEY_SECONDS = 25  # without persistence mode, the driver takes seconds to wake each card
-PROBE_SECONDS = 10
+QUERY_SECONDS = 25  # without persistence mode, the driver takes seconds to wake each card
+SCRIPT_SECONDS = 10
 
 T = TypeVar("T")
 
@@ -46,15 +46,15 @@ class Machine:
     def source(self) -> str:
         return self.ssh or self.node
 
-    def survey(self) -> Survey:
+    def query_gpus(self) -> DriverReport:
         # The exit status is no guide: with one card in error it is not 0, and the others are still printed.
-        output = self._run(["nvidia-smi", "-q", "-x"], SURVEY_SECONDS)
-        return survey(output.text, output.stderr)
+        output = self._run(["nvidia-smi", "-q", "-x"], QUERY_SECONDS)
+        return parse_report(output.text, output.stderr)
 
-    def probe(self, script: str, *arguments: str) -> str:
+    def run_script(self, script: str, *arguments: str) -> str:
         """What a shell script prints, or nothing if it cannot be run: the GPUs count without it."""
         try:
-            return self._run(["sh", "-c", script, "sh", *arguments], PROBE_SECONDS).text
+            return self._run(["sh", "-c", script, "sh", *arguments], SCRIPT_SECONDS).text
         except ProviderError:
             return ""
 
@@ -70,19 +70,19 @@ class Machine:
         return runner.run(command)
 
 
-def configured(config: Mapping[str, Any], deadline: Deadline) -> list[Machine]:
+def configured_machines(config: Mapping[str, Any], deadline: Deadline) -> list[Machine]:
     if not config["hosts"]:
         return [Machine(socket.gethostname(), deadline)]
     options = config["ssh_options"] or ()
     return [Machine(node_name(host), deadline, host, options) for host in expand_hosts(config["hosts"])]
 
 
-def ask_all(
-    machines: Sequence[Machine], question: Callable[[Machine], T]
+def run_on_all(
+    machines: Sequence[Machine], call: Callable[[Machine], T]
 ) -> tuple[list[tuple[Machine, T]], list[tuple[Machine, ProviderError]]]:
     """The answers and the failures. Raises if no machine answered."""
     with ThreadPoolExecutor(len(machines)) as pool:
-        futures = [(machine, pool.submit(question, machine)) for machine in machines]
+        futures = [(machine, pool.submit(call, machine)) for machine in machines]
     answers, failures = [], []
     for machine, future in futures:
         try:

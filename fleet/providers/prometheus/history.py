@@ -5,10 +5,9 @@ from collections.abc import Hashable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from fleet.providers.prometheus.api import Api, Series, number
-from fleet.providers.prometheus.live import subject_of
-from fleet.providers.prometheus.queries import Queries
-from fleet.providers.prometheus.table import Key, Table, key_of
+from fleet.providers.prometheus.client import PrometheusClient, Queries
+from fleet.providers.prometheus.metrics import reading_identity
+from fleet.providers.prometheus.schemas import Key, Series, Table, key_of, number
 from fleet.providers.reports import MetricsHistory, NodeReading, host_name
 from fleet.providers.utils import metric_names
 from fleet.providers.utils.series import Row, read_node
@@ -25,27 +24,27 @@ def finished(config: Mapping[str, Any], facts: Mapping[str, Any]) -> bool:
     return not config["backfill_hours"] or bool(plan and plan["next"] < plan["oldest"])
 
 
-def fetch_window(api: Api, config: Mapping[str, Any], facts: dict[str, Any]) -> MetricsHistory:
+def fetch_window(client: PrometheusClient, config: Mapping[str, Any], facts: dict[str, Any]) -> MetricsHistory:
     queries = Queries(config["selector"])
-    plan = facts.get("backfill") or _plan(api, queries, facts["first_polled"], config["backfill_hours"])
+    plan = facts.get("backfill") or _plan(client, queries, facts["first_polled"], config["backfill_hours"])
     step, skew, end = plan["step"], plan["skew"], plan["next"]
     start = max(plan["oldest"], end - (plan["steps"] - 1) * step)
     window = (start + skew, end + skew, step)
-    results = {"": api.range(queries.past_values(config["max_age"]), *window)}
+    results = {"": client.range(queries.past_values(config["max_age"]), *window)}
     if any(series.metric.get("__name__", "").startswith("node_") for series in results[""]):
         for name, query in queries.host_figures(history=True):
-            results.setdefault(name, []).extend(api.range(query, *window))
+            results.setdefault(name, []).extend(client.range(query, *window))
     readings = list(_readings(results, config["node_label"], range(start, end + 1, step), skew))
     facts["backfill"] = {**plan, "next": start - step}
-    return MetricsHistory(readings=readings, more=not finished(config, facts), notices=api.notices())
+    return MetricsHistory(readings=readings, more=not finished(config, facts), notices=client.notices())
 
 
-def _plan(api: Api, queries: Queries, until: int, hours: int) -> dict[str, int]:
+def _plan(client: PrometheusClient, queries: Queries, until: int, hours: int) -> dict[str, int]:
     """Its times are by our clock."""
-    skew = round(api.clock()[1])
+    skew = round(client.clock()[1])
     since = until - hours * 3600
     peaks: dict[str, float] = defaultdict(float)  # by exporter, since a fleet may have had more GPUs than it has now
-    for series in api.range(queries.sizes(), since + skew, until + skew, 3600):
+    for series in client.range(queries.sizes(), since + skew, until + skew, 3600):
         if metric := metric_names.metric(series.metric.get("__name__", "")):
             counts = [count for _, text in series.values if 0 <= (count := number(text)) < 2**31]
             peaks[metric.exporter] = max([peaks[metric.exporter], *counts])
@@ -83,7 +82,7 @@ def _readings(
             # CPU and disk figures alone are only the look-back of a target that has gone.
             alive = any(not name.startswith(_DERIVED) for row in rows for name in row.values)
             if alive and (reading := read_node(origin.node, origin.source, at, rows)):
-                host = hosts.setdefault(subject_of(reading), host_name(origin.node))
+                host = hosts.setdefault(reading_identity(reading), host_name(origin.node))
                 _join(nodes.setdefault(host, reading), reading)
         yield from nodes.values()
 

@@ -7,11 +7,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.prometheus.api import Api
-from fleet.providers.prometheus.queries import Queries
-from fleet.providers.prometheus.table import Key, Table, key_of, source_of
+from fleet.providers.prometheus.client import PrometheusClient, Queries
+from fleet.providers.prometheus.schemas import Key, Table, key_of, source_of
 from fleet.providers.reports import Metrics, NodeReading, TargetFailure, host_name, machine_name
-from fleet.providers.utils.series import Labels, Row, first, read_node
+from fleet.providers.utils.series import Labels, Row, label_text, read_node
 from fleet.providers.utils.text import duration
 
 SAME_SCRAPE = 5.0  # seconds between the samples of one scrape, at most
@@ -20,22 +19,22 @@ DOWN = "Prometheus cannot scrape this target."
 _EXPORTER_JOB = re.compile(r"dcgm|(gpu|node|device.metrics).exporter", re.IGNORECASE)
 
 
-def fetch_live(api: Api, config: Mapping[str, Any], facts: dict[str, Any]) -> Metrics:
+def fetch_metrics(client: PrometheusClient, config: Mapping[str, Any], facts: dict[str, Any]) -> Metrics:
     queries = Queries(config["selector"])
-    now, skew = api.clock()
+    now, skew = client.clock()
     table = Table()
-    table.add(api.instant(queries.values(), now))
+    table.add(client.instant(queries.values(), now))
     metrics = {name for row in table.rows.values() for name in row.values}
-    results = api.instant(queries.sample_times(metrics), now) if metrics else []
+    results = client.instant(queries.sample_times(metrics), now) if metrics else []
     times = {key_of(series): moment for series in results if 0 < (moment := series.number()) < 2**33}
     if any(name.startswith("node_") for name in metrics):
         for name, query in queries.host_figures():
-            table.add(api.instant(query, now), name)
+            table.add(client.instant(query, now), name)
     origins = table.by_origin(config["node_label"])
 
     # A job whose targets are all down has no series to show what it is, so those once seen are remembered.
     jobs = {*facts.get("jobs", ()), *(origin.job for origin in origins)}
-    down = {(series.metric.get("job", ""), source_of(series.metric)) for series in api.instant(queries.down(), now)}
+    down = {(series.metric.get("job", ""), source_of(series.metric)) for series in client.instant(queries.down(), now)}
     problems = {source: DOWN for job, source in sorted(down) if job in jobs or _EXPORTER_JOB.search(job)}
 
     readings = []
@@ -56,7 +55,7 @@ def fetch_live(api: Api, config: Mapping[str, Any], facts: dict[str, Any]) -> Me
     if not readings:
         raise _no_data(failures, bool(config["selector"]))
     facts["jobs"] = sorted(jobs)
-    return Metrics(readings=_once_each(readings), failures=failures, notices=api.notices())
+    return Metrics(readings=_deduplicated(readings), failures=failures, notices=client.notices())
 
 
 def _current(table: Table, times: Mapping[Key, float], oldest: float) -> list[Row]:
@@ -66,27 +65,27 @@ def _current(table: Table, times: Mapping[Key, float], oldest: float) -> list[Ro
     only late must not look as if it had vanished.
     """
     latest = max(times.values()) - SAME_SCRAPE
-    renewed = {_subject(table.rows[key].labels) for key, moment in times.items() if moment >= latest}
+    renewed = {_card_identity(table.rows[key].labels) for key, moment in times.items() if moment >= latest}
     return [
         table.rows[key]
         for key, moment in times.items()
-        if moment >= latest or (moment >= oldest and _subject(table.rows[key].labels) not in renewed)
+        if moment >= latest or (moment >= oldest and _card_identity(table.rows[key].labels) not in renewed)
     ]
 
 
-def _subject(labels: Labels) -> tuple[str | None, str | None]:
-    return first(labels, "gpu", "gpu_id", "uuid", "gpu_uuid"), labels.get("gpu_i_id")
+def _card_identity(labels: Labels) -> tuple[str | None, str | None]:
+    return label_text(labels, "gpu", "gpu_id", "uuid", "gpu_uuid"), labels.get("gpu_i_id")
 
 
-def _once_each(readings: Iterable[NodeReading]) -> list[NodeReading]:
+def _deduplicated(readings: Iterable[NodeReading]) -> list[NodeReading]:
     """Two jobs may scrape one exporter, and a restarted one lingers under its old address."""
     newest = {}
     for reading in sorted(readings, key=lambda reading: (reading.at, reading.source)):
-        newest[subject_of(reading)] = reading
+        newest[reading_identity(reading)] = reading
     return sorted(newest.values(), key=lambda reading: (reading.node, reading.source))
 
 
-def subject_of(reading: NodeReading) -> Hashable:
+def reading_identity(reading: NodeReading) -> Hashable:
     """Names that differ in their domain are one machine's only if the cards' UUIDs show it."""
     cards = frozenset((gpu.index, gpu.uuid) for gpu in reading.gpus or ())
     name = machine_name if any(uuid for _, uuid in cards) else host_name

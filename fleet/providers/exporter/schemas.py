@@ -1,4 +1,4 @@
-"""A parser for Prometheus's text format that spends next to nothing on metrics that are not read."""
+"""The exposition format: a parser for Prometheus's text pages that spends next to nothing on unused metrics."""
 
 import re
 from dataclasses import dataclass

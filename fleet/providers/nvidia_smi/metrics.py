@@ -1,12 +1,14 @@
-"""A Linux machine's CPU, memory and disk, from one run of a shell."""
+"""A machine's readings: its GPUs from nvidia-smi, and its CPU, memory and disk from one run of a shell."""
 
 import re
+from datetime import UTC, datetime
 
-from fleet.providers.reports import HostReading
+from fleet.providers.nvidia_smi.client import Machine
+from fleet.providers.reports import HostReading, NodeReading
 from fleet.providers.utils.text import clean
 
 # Local file systems only, since df hangs on a dead network mount.
-SCRIPT = (
+_HOST_SCRIPT = (
     'echo; echo "hz $(getconf CLK_TCK)"; echo "load $(cat /proc/loadavg)"; '
     "grep ^cpu /proc/stat; cat /proc/meminfo; df -P -k -l -T"
 )
@@ -16,7 +18,20 @@ _DISK = re.compile(rf"^\S+ +(\S+) +({_N}) +{_N} +({_N}) +[0-9]+% +(/.*)$", re.MU
 _NOT_DISKS = ("tmpfs", "devtmpfs", "ramfs", "squashfs", "erofs", "iso9660", "udf", "efivarfs", "overlay", "fuse.")
 
 
-def host_reading(text: str) -> HostReading | None:
+def read_machine(machine: Machine) -> tuple[NodeReading, list[str]]:
+    """The reading, and a notice for each card in error."""
+    report = machine.query_gpus()
+    reading = NodeReading(
+        node=machine.node,
+        source=machine.source,
+        at=datetime.now(UTC),
+        gpus=tuple(card.reading for card in report.cards),
+        host=parse_host(machine.run_script(_HOST_SCRIPT)),
+    )
+    return reading, report.faults
+
+
+def parse_host(text: str) -> HostReading | None:
     def number(before: str, unit: float = 1) -> float | None:
         match = re.search(rf"^{before} +({_N}(?:\.{_N})?)\b", text, re.MULTILINE)
         return float(match[1]) / unit if match else None

@@ -1,15 +1,48 @@
-"""Query results joined into rows, and rows sorted by the target and node that they are about."""
+"""The query API's replies, and a table that joins their series into rows by their labels."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from fleet.providers.prometheus.api import Series
-from fleet.providers.utils.series import Labels, NodeNames, Row, first, normal_labels
+import msgspec
+from msgspec import Struct
 
-Key = frozenset[tuple[str, str]]
+from fleet.providers.utils.series import Labels, NodeNames, Row, label_text, normal_labels
+
+Key = frozenset[tuple[str, str]]  # a series' labels, without its name
+
+
+class Series(Struct, gc=False):
+    metric: dict[str, str] = {}
+    value: tuple[float, str] | None = None
+    values: list[tuple[float, str]] = []
+
+    def number(self) -> float:
+        return number(self.value[1] if self.value else "")
+
+
+class Data(Struct):
+    result: list[Series] | None = None
+    version: str = ""
+
+
+class Envelope(Struct):
+    status: str
+    data: Data | None = None
+    error: str = ""
+    warnings: list[str] | None = None
+    partial: bool = msgspec.field(default=False, name="isPartial")  # VictoriaMetrics
+
+
+def number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return float("nan")
 
 
 class Origin(NamedTuple):
+    """The node that a row is about, and the target that it came from."""
+
     node: str
     job: str
     source: str
@@ -20,7 +53,7 @@ def key_of(series: Series) -> Key:
 
 
 def source_of(labels: Labels) -> str:
-    return first(labels, "instance") or ""
+    return label_text(labels, "instance") or ""
 
 
 class Table:
