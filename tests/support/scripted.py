@@ -69,7 +69,7 @@ def scripted_kind(scripts):
             if feed in self.script.failing:
                 raise self.script.failing[feed]
             if feed == "progress":
-                return read_progress(self.stored_jobs, self.read_job)
+                return read_progress(self.stored_jobs.starting_jobs(), self.read_job)
             if feed == "metrics":
                 return JobMetrics(readings=self.script.readings)
             return JobListing(jobs=self.script.jobs) if feed == "jobs" else QuotaListing(quotas=self.script.quotas)

@@ -427,7 +427,7 @@ class ServerList:
                 return replace(report, state=JobState.RUNNING, native_state="ready")
             return report
 
-        return read_progress(self.stored_jobs, read)
+        return read_progress(self.stored_jobs.starting_jobs(), read)
 
     def outcome(self, job: JobReport) -> list[JobReport]:
         if not may_be_same_person(job.owner, self.client.me.email):

@@ -119,7 +119,7 @@ class JupyterHubAdapter(Adapter):
 
     def fetch(self, feed: str) -> Report:
         if feed == PROGRESS_FEED.name:
-            return read_progress(self.stored_jobs, self.reader.read_start)
+            return read_progress(self.stored_jobs.starting_jobs(), self.reader.read_start)
         self._read_identity()
         return self.reader.list_jobs(self.stored_jobs)
 

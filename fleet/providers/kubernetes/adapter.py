@@ -144,7 +144,7 @@ class KubernetesAdapter(Adapter):
             earlier.extend(reports[:-1])
             return reports[-1] if reports else None
 
-        updates = read_progress(self.stored_jobs, read)
+        updates = read_progress(self.stored_jobs.starting_jobs(), read)
         updates.jobs += earlier
         return updates
 

@@ -1,10 +1,9 @@
 """The progress feed: following jobs while they start."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from fleet.providers.base import StoredJobs
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import JobReport, JobUpdates, Stage
 
@@ -29,7 +28,7 @@ def stage_of(message: str) -> Stage | None:
     return next((stage for stage, words in _STAGES if re.search(words, text)), None)
 
 
-def read_progress(stored_jobs: StoredJobs, read: Callable[[JobReport], JobReport | None]) -> JobUpdates:
+def read_progress(starting: Sequence[JobReport], read: Callable[[JobReport], JobReport | None]) -> JobUpdates:
     """Reads the starting jobs in parallel. A job that has gone is left for the jobs feed to end."""
 
     def attempt(job: JobReport) -> JobReport | ProviderError | None:
@@ -39,7 +38,7 @@ def read_progress(stored_jobs: StoredJobs, read: Callable[[JobReport], JobReport
             return None if error.cause is Cause.NOT_FOUND else error
 
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        results = list(pool.map(attempt, stored_jobs.starting_jobs()[:MAX_WATCHED]))
+        results = list(pool.map(attempt, starting[:MAX_WATCHED]))
     jobs = [result for result in results if isinstance(result, JobReport)]
     errors = [result for result in results if isinstance(result, ProviderError)]
     for error in errors:
