@@ -252,7 +252,7 @@ def _parse(path: Path) -> dict[str, Any]:
     try:
         text = re.sub(r"\r\n?", "\n", decode_text(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1  # `object` is the data after any byte order mark
         raise FileError(f"Line {line} is not UTF-8 text. Save the file as UTF-8.") from None
     try:
         return tomllib.loads(text)

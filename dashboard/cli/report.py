@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+import webencodings
 
 from dashboard.cli.client import NOTICE_HEADER, authorities_for
 from dashboard.cli.output import plain
@@ -41,8 +42,7 @@ def read_points(path: Path) -> tuple[list[Point], list[str]]:
     """The file's points, and a word on each thing that was skipped."""
     if path.stat().st_size > MAX_BYTES:
         raise Unreadable(f"it is larger than {MAX_BYTES >> 20} MiB")
-    data = path.read_bytes()
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    text, _ = webencodings.decode(path.read_bytes(), "utf-8", "replace")  # or what its byte order mark says
     if not text.strip():
         raise Unreadable("it is empty")
     whole = _parsed(text)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import httpx
+import webencodings
 
 from fleet.providers.errors import Cause, ProviderError
 
@@ -107,8 +108,8 @@ def read_secret(name: str, source: str | Mapping[str, str]) -> str:
 
 
 def decode_text(data: bytes) -> str:
-    """Text as editors and PowerShell save it: UTF-8, or UTF-16 with its mark."""
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    """Text as editors and PowerShell save it: UTF-8, or what its byte order mark says. Nothing is guessed."""
+    return webencodings.decode(data, "utf-8", "strict")[0]
 
 
 def _string(value: Any, limit: int = MAX_TEXT) -> str:
