@@ -19,7 +19,8 @@ def add_fleet(nodes):
     from django.utils import timezone
 
     from dashboard.accounts.models import User
-    from dashboard.alerts.models import IndexOrder, Policy, Watch, Watched
+    from dashboard.alerts.models import Watch, Watched
+    from dashboard.reclaim.models import IndexOrder, Policy
     from fleet import config
     from fleet.models import Feed, Node, Provider
     from fleet.providers.reports import Holding, JobReport, JobState
@@ -69,23 +70,23 @@ def add_fleet(nodes):
 def measure(connection):
     from django.test.utils import CaptureQueriesContext
 
-    from dashboard.alerts.evaluation import STEPS
-    from dashboard.alerts.scene import Scene
-    from dashboard.alerts.turn import Turn
+    from dashboard.alerts.context import EvaluationContext, EvaluationLease
+    from dashboard.alerts.evaluation import all_steps
 
-    turn, scene, costs = Turn.take(), Scene(), {}
-    for step in STEPS:
+    lease, context, costs = EvaluationLease.take(), EvaluationContext(), {}
+    for step in all_steps():
         with CaptureQueriesContext(connection) as queries:
             began = time.process_time()
-            step.run(turn, scene)
+            step.run(lease, context)
             costs[step.name] = (time.process_time() - began, len(queries))
-    turn.end()
+    lease.release()
     return costs | {"all": tuple(map(sum, zip(*costs.values(), strict=True)))}
 
 
 def run(connection, nodes):
     from dashboard.alerts import evaluation
-    from dashboard.alerts.models import Alert, Case, Evaluator
+    from dashboard.alerts.models import Alert, Evaluator
+    from dashboard.reclaim.models import Case
 
     add_fleet(nodes)
     Evaluator.objects.create(pk=1)

@@ -20,7 +20,7 @@ TICK_SECONDS = 0.5
 # Seconds until the first run, and between runs.
 PERIODIC_TASKS = {
     "dashboard.alerts.tasks.evaluate": (1, 5),
-    "dashboard.alerts.token_reminders.remind": (60, 3600),
+    "dashboard.alerts.tasks.remind_of_lapsing_tokens": (60, 3600),
     "dashboard.tasks.prune": (600, 3600),
     "jobs.usage.tasks.account": (2, 30),
 }

@@ -16,7 +16,6 @@ app = Celery(
         "fleet.tasks",
         "jobs.usage.tasks",
         "dashboard.alerts.tasks",
-        "dashboard.alerts.token_reminders",
         "dashboard.ops.heartbeats",
         "dashboard.tasks",
     ],

@@ -56,6 +56,7 @@ INSTALLED_APPS = [
     "dashboard.accounts",
     "dashboard.alerts",
     "dashboard.ops",
+    "dashboard.reclaim",
     "dashboard.wall",
     "fleet",
     "jobs",

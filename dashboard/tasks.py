@@ -11,7 +11,8 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, Revocation, SetupLink, SignInAttempt
-from dashboard.alerts import retention as alerts
+from dashboard.alerts import models as alerts
+from dashboard.reclaim import models as reclaim
 from fleet.db import delete_in_steps
 from fleet.metrics import history
 from fleet.models import Action, AuditEntry, Fault, Machine, Node, NodeEvent
@@ -41,7 +42,8 @@ def prune() -> None:
         SignInAttempt.objects.filter(at__lt=now - SignInAttempt.WINDOW),
         SetupLink.objects.filter(expires_at__lt=now),
         Session.objects.filter(expire_date__lt=now),
-        *alerts.expired(now, cutoff),
+        *alerts.expired_rows(now, cutoff),
+        *reclaim.expired_rows(now, cutoff),
     ]
     for rows in expired:
         delete_in_steps(rows)

@@ -1,21 +1,19 @@
-"""Asking an operator for more time than one may add oneself."""
+"""Extension requests: asking an operator for more time than one may add oneself."""
 
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
 from dashboard.accounts.models import User
-from dashboard.alerts.checks.findings import named
-from dashboard.alerts.delivery import outbox
-from dashboard.alerts.delivery.audience import Audience
-from dashboard.alerts.delivery.outbox import Anonymous, Message
+from dashboard.alerts import notifications
+from dashboard.alerts.context import EvaluationContext, EvaluationLease
 from dashboard.alerts.kinds import REQUESTS
 from dashboard.alerts.models import Delivery, ExtensionRequest, Phase, RequestState, show_on_job_page
-from dashboard.alerts.scene import Scene
-from dashboard.alerts.turn import Turn
+from dashboard.alerts.notifications import Anonymous, Audience, Message, job_title
 from dashboard.links import link
 from fleet import audit
 from fleet.actions.request import MAX_REASON, Offer, offers, request_action
@@ -54,6 +52,11 @@ def past_ceiling(request: ExtensionRequest) -> str:
     return ceiling_refusal(passed, request.job.time_limit or 0) if passed else ""
 
 
+def decision_context(item: ExtensionRequest) -> dict[str, Any]:
+    """What an operator must know before the one click."""
+    return {"item": item, "offer": extend_offer(item.job), "past_ceiling": past_ceiling(item)}
+
+
 def _text(text: str, what: str) -> str:
     if len(text) > MAX_REASON:
         raise Invalid(f"{what} is at most {MAX_REASON} characters.")
@@ -82,7 +85,7 @@ def ask(actor: Actor, job: Job, minutes: int, reason: str, attempt: str | None =
         attempt=attempt_of(job), user_id=actor.user_id, requester=actor.name, minutes=minutes, reason=reason
     )
     _record("ask", request, None, reason)
-    outbox.post(_message(request, Phase.OPEN), Audience().of(REQUESTS.name))
+    notifications.post(_message(request, Phase.OPEN), Audience().recipients(REQUESTS.name))
     show_on_job_page()
     return request
 
@@ -109,18 +112,18 @@ def _message(request: ExtensionRequest, phase: Phase) -> Message:
         body = anonymous_body = f"The request is no longer waiting: it is {request.state}."
     return Message(
         REQUESTS.name,
-        f"{prefix}{request.requester} {asks}: {named(request.job)}",
+        f"{prefix}{request.requester} {asks}: {job_title(request.job)}",
         body,
         path,
         label,
-        key=outbox.key_of("request", request.pk, request.requested_at),
+        key=notifications.key_of("request", request.pk, request.requested_at),
         phase=phase,
         anonymous=Anonymous(f"{prefix}Someone {asks} on {request.job.provider.name}", anonymous_body, path),
     )
 
 
 def _pending(request: ExtensionRequest) -> ExtensionRequest:
-    """The lock makes two operators take turns, so the time is added once."""
+    """The lock makes two operators decide one after the other, so the time is added once."""
     request = ExtensionRequest.objects.select_for_update().get(pk=request.pk)
     if request.state != RequestState.PENDING:
         by = f" by {request.decided_by}" if request.decided_by else ""
@@ -132,8 +135,8 @@ def _close(request: ExtensionRequest, state: RequestState, by: str = "", note: s
     request.state, request.decided_by, request.decided_at, request.note = state, by, timezone.now(), note
     request.save()
     end = _message(request, Phase.RESOLVED)
-    outbox.drop(Delivery.objects.filter(key=end.key), f"The request was no longer waiting: it is {state}.")
-    outbox.post(end, outbox.machines_told([end.key]).get(end.key, ()))
+    notifications.drop(Delivery.objects.filter(key=end.key), f"The request was no longer waiting: it is {state}.")
+    notifications.post(end, notifications.notified_receivers([end.key]).get(end.key, ()))
 
 
 def _require_operator(actor: Actor) -> None:
@@ -171,7 +174,9 @@ def decline(actor: Actor, request: ExtensionRequest, note: str = "") -> None:
     request = _pending(request)
     _close(request, RequestState.DECLINED, actor.name, _text(note, "A note"))
     _record("decline", request, RequestState.PENDING, request.note)
-    _tell(request, "Declined", f"{actor.name} declined the request of {request.requester}. {request.note}".strip())
+    _notify_of_outcome(
+        request, "Declined", f"{actor.name} declined the request of {request.requester}. {request.note}".strip()
+    )
     show_on_job_page()
 
 
@@ -194,31 +199,31 @@ def _lapse_if_over(request: ExtensionRequest) -> bool:
         return False
     what = "ended" if request.job.ended else "been requeued or replaced"
     _close(request, RequestState.LAPSED, note=f"The job has {what}.")
-    _tell(request, "Lapsed", f"{request.note} Nobody had decided on the request.")
+    _notify_of_outcome(request, "Lapsed", f"{request.note} Nobody had decided on the request.")
     return True
 
 
-def _tell(request: ExtensionRequest, outcome: str, body: str) -> None:
-    subject = f"{outcome}: {exact_minutes(request.minutes)} more for {named(request.job)}"
+def _notify_of_outcome(request: ExtensionRequest, outcome: str, body: str) -> None:
+    subject = f"{outcome}: {exact_minutes(request.minutes)} more for {job_title(request.job)}"
     both = User.objects.filter(Q(pk=request.user_id) | Q(username=request.decided_by))
-    outbox.post(Message("decisions", subject, body, link("job", request.job_id)), both)
+    notifications.post(Message("decisions", subject, body, link("job", request.job_id)), both)
 
 
-def follow_up(turn: Turn, scene: Scene) -> None:
-    """Lapses requests, and tells of an approval once it is known whether the time was added."""
+def follow_up(lease: EvaluationLease, context: EvaluationContext) -> None:
+    """Lapses requests whose attempt is over, and reports an approval once it is known whether the time was added."""
     open_ones = Q(state=RequestState.PENDING) | Q(state=RequestState.APPROVED, outcome_told=False)
     for request in ExtensionRequest.objects.filter(open_ones).select_related("job__provider", "action"):
         action = request.action
         if request.state == RequestState.PENDING and _is_over(request):
-            with turn.writing():
+            with lease.writing():
                 still = ExtensionRequest.objects.select_for_update().filter(pk=request.pk, state=RequestState.PENDING)
                 if locked := still.first():
                     _lapse_if_over(locked)
         elif action and action.due_at is None:
             added = {ActionState.CONFIRMED: "Approved", ActionState.FAILED: "Approved, but not added"}
             outcome = added.get(ActionState(action.state), "Approved, with an unknown outcome")
-            with turn.writing():
+            with lease.writing():
                 ExtensionRequest.objects.filter(pk=request.pk).update(outcome_told=True)
-                _tell(
+                _notify_of_outcome(
                     request, outcome, f"{request.decided_by} approved what {request.requester} asked. {action.message}"
                 )

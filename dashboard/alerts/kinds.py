@@ -1,4 +1,4 @@
-"""The built-in alerts with their default thresholds, and the other things that people can hear about."""
+"""The kinds of alert with their default thresholds, and the other topics that people can subscribe to."""
 
 from dataclasses import dataclass
 
@@ -21,15 +21,15 @@ class Kind:
     about: str
     thresholds: tuple[Threshold, ...] = ()
     event: bool = False  # over as soon as it has happened
-    personal: bool = False  # its job's or quota's owners hear of it; the rest are for operators
-    heard: bool = False  # by people who have not chosen
+    personal: bool = False  # it goes to the owners of its job or quota; the other kinds go to operators
+    subscribed: bool = False  # the default for people who have not chosen
 
 
-def _lasts(minutes: int) -> Threshold:
+def _raise_after(minutes: int) -> Threshold:
     return Threshold("raise_after", "Raise after (min)", minutes)
 
 
-def _clears(minutes: int) -> Threshold:
+def _resolve_after(minutes: int) -> Threshold:
     return Threshold("resolve_after", "Resolve after (min)", minutes)
 
 
@@ -42,29 +42,42 @@ _LEFT = Threshold("left", "Time left (min)", 30, 1)
 KINDS = {
     kind.name: kind
     for kind in (
-        Kind("provider_stale", "Provider stale", "Its polls fail or do not finish.", (_lasts(5), _clears(2))),
-        Kind("node_down", "Node down", "Its scheduler says that it is down.", (_lasts(2), _clears(5))),
-        Kind("gpu_fault", "GPU fault", "A GPU has an open fault or warning.", (_lasts(0), _clears(5))),
-        Kind("overheating", "Overheating", "A GPU is hot, or slowed by heat.", (_HOT, _lasts(5), _clears(5))),
-        Kind("idle", "Idle GPUs held", "A job holds GPUs and does not use them.", (_IDLE,), personal=True, heard=True),
-        Kind("deadline", "Near its deadline", "A job's time is nearly up.", (_LEFT,), personal=True, heard=True),
-        Kind("job_failed", "Job failed", "Once for an array.", (_RAN,), event=True, personal=True, heard=True),
+        Kind(
+            "provider_stale", "Provider stale", "Its polls fail or do not finish.", (_raise_after(5), _resolve_after(2))
+        ),
+        Kind("node_down", "Node down", "Its scheduler says that it is down.", (_raise_after(2), _resolve_after(5))),
+        Kind("gpu_fault", "GPU fault", "A GPU has an open fault or warning.", (_raise_after(0), _resolve_after(5))),
+        Kind(
+            "overheating", "Overheating", "A GPU is hot, or slowed by heat.", (_HOT, _raise_after(5), _resolve_after(5))
+        ),
+        Kind(
+            "idle",
+            "Idle GPUs held",
+            "A job holds GPUs and does not use them.",
+            (_IDLE,),
+            personal=True,
+            subscribed=True,
+        ),
+        Kind("deadline", "Near its deadline", "A job's time is nearly up.", (_LEFT,), personal=True, subscribed=True),
+        Kind("job_failed", "Job failed", "Once for an array.", (_RAN,), event=True, personal=True, subscribed=True),
         Kind("job_finished", "Job finished", "For an array, with its last task.", (_RAN,), event=True, personal=True),
-        Kind("server_ready", "Server ready", "It can be opened.", event=True, personal=True, heard=True),
-        Kind("server_failed", "Server failed to start", "It never got ready.", event=True, personal=True, heard=True),
+        Kind("server_ready", "Server ready", "It can be opened.", event=True, personal=True, subscribed=True),
+        Kind(
+            "server_failed", "Server failed to start", "It never got ready.", event=True, personal=True, subscribed=True
+        ),
         Kind(
             "quota",
             "Quota",
             "Nearly or wholly used. A limit on what is held at once is never critical.",
-            (*_SHARES, _clears(15)),
+            (*_SHARES, _resolve_after(15)),
             personal=True,
-            heard=True,
+            subscribed=True,
         ),
-        Kind("budget", "Budget", "Nearly or wholly used. It stops nothing.", _SHARES, personal=True, heard=True),
+        Kind("budget", "Budget", "Nearly or wholly used. It stops nothing.", _SHARES, personal=True, subscribed=True),
     )
 }
 
-REQUESTS = Kind("requests", "Extension requests", "Someone asks for more time.", heard=True)
+REQUESTS = Kind("requests", "Extension requests", "Someone asks for more time.", subscribed=True)
 STOPS = Kind("stops", "Reclaimed jobs", "An idle job was stopped, or its stop failed.")
 TOPICS = KINDS | {topic.name: topic for topic in (REQUESTS, STOPS)}
 DESTINATION_DEFAULTS = [name for name, topic in TOPICS.items() if not topic.personal or name in ("quota", "budget")]

@@ -1,16 +1,14 @@
-"""Telling someone, once, when enough GPUs of a model are free."""
+"""Watches: notifying someone, once, when enough GPUs of a model are free."""
 
 from datetime import timedelta
 
 from django.db import transaction
 from django.utils import timezone
 
-from dashboard.alerts.checks.findings import count
-from dashboard.alerts.delivery import outbox
-from dashboard.alerts.delivery.outbox import Message
+from dashboard.alerts import notifications
+from dashboard.alerts.context import EvaluationContext, EvaluationLease
 from dashboard.alerts.models import SETTINGS_TOPIC, TOPIC, Watch
-from dashboard.alerts.scene import Scene
-from dashboard.alerts.turn import Turn
+from dashboard.alerts.notifications import Message, counted
 from dashboard.links import link
 from fleet import audit, capacity
 from fleet.actions.targets import Forbidden, Invalid
@@ -19,8 +17,8 @@ from fleet.permissions import Actor
 from fleet.providers.utils.text import clean
 from jobs.queue.finder import reserved_slots
 
-LASTS = timedelta(days=7)
-MOST_EACH = 10
+WATCH_LASTS = timedelta(days=7)
+MOST_PER_PERSON = 10
 
 
 def _nodes() -> list[Node]:
@@ -44,51 +42,51 @@ def add(actor: Actor, model: str, gpus: int, *, one_node: bool = False) -> Watch
     waiting = theirs.filter(met_at=None, expires_at__gt=timezone.now())
     if same := waiting.filter(model=pool.model, gpus=gpus, one_node=one_node).first():
         return same
-    if waiting.count() >= MOST_EACH:
-        raise Invalid(f"You can wait for at most {MOST_EACH} things at a time. Remove one first.")
-    for met in theirs.exclude(met_at=None).order_by("-pk")[MOST_EACH:]:
+    if waiting.count() >= MOST_PER_PERSON:
+        raise Invalid(f"You can wait for at most {MOST_PER_PERSON} things at a time. Remove one first.")
+    for met in theirs.exclude(met_at=None).order_by("-pk")[MOST_PER_PERSON:]:
         met.delete()
     watch = Watch.objects.create(
-        user_id=actor.user_id, model=pool.model, gpus=gpus, one_node=one_node, expires_at=timezone.now() + LASTS
+        user_id=actor.user_id, model=pool.model, gpus=gpus, one_node=one_node, expires_at=timezone.now() + WATCH_LASTS
     )
-    audit.record("add", "notification", watch.user, None, _described(watch), concerns=watch.user_id)
+    audit.record("add", "notification", watch.user, None, _audit_values(watch), concerns=watch.user_id)
     ChangeCounter.bump(SETTINGS_TOPIC)
     ChangeCounter.bump(TOPIC)
     return watch
 
 
-def _described(watch: Watch) -> audit.Values:
-    return {"waits for": count(watch.gpus, f"{watch.model} GPU") + " on one node" * watch.one_node}
+def _audit_values(watch: Watch) -> audit.Values:
+    return {"waits for": counted(watch.gpus, f"{watch.model} GPU") + " on one node" * watch.one_node}
 
 
 @transaction.atomic
 def remove(watch: Watch) -> None:
-    audit.record("remove", "notification", watch.user, _described(watch), concerns=watch.user_id)
+    audit.record("remove", "notification", watch.user, _audit_values(watch), concerns=watch.user_id)
     watch.delete()
     ChangeCounter.bump(TOPIC)
 
 
-def look(turn: Turn, scene: Scene) -> None:
-    waiting = list(Watch.objects.filter(met_at=None, expires_at__gt=scene.now).select_related("user"))
+def check_watches(lease: EvaluationLease, context: EvaluationContext) -> None:
+    waiting = list(Watch.objects.filter(met_at=None, expires_at__gt=context.now).select_related("user"))
     if not waiting:
         return
     closed = set(Partition.objects.filter(accepts_jobs=False).values_list("provider", "name"))
     usable = [
         node
         for node in _nodes()
-        if node.provider_id in scene.current
+        if node.provider_id in context.current
         and not (node.partitions and all((node.provider_id, name) in closed for name in node.partitions))
     ]
-    common, stale = capacity.pools(usable, ()), scene.sources.keys() - scene.current
+    common, stale = capacity.pools(usable, ()), context.sources.keys() - context.current
     for watch in waiting:
         pools = capacity.own_pools(common, reserved_slots(watch.user.as_actor()), stale)
         pool = next((pool for pool in pools if pool.model.lower() == watch.model.lower()), None)
         free = 0 if pool is None else pool.most_on_one_node if watch.one_node else pool.free or 0
         if free < watch.gpus:
             continue
-        with turn.writing():
-            if Watch.objects.filter(pk=watch.pk).update(met_at=scene.now):
+        with lease.writing():
+            if Watch.objects.filter(pk=watch.pk).update(met_at=context.now):
                 where = " on one node" if watch.one_node else ""
-                subject = f"{count(free, f'{watch.model} GPU')} {'is' if free == 1 else 'are'} free{where}"
+                subject = f"{counted(free, f'{watch.model} GPU')} {'is' if free == 1 else 'are'} free{where}"
                 body = f"You asked to hear when {watch.gpus:,} would be. Nothing is held for you."
-                outbox.post(Message("gpus_free", subject, body, link("overview")), [watch.user])
+                notifications.post(Message("gpus_free", subject, body, link("overview")), [watch.user])

@@ -5,10 +5,9 @@ from django.shortcuts import get_object_or_404
 from django.utils import timezone
 from ninja import Field, Query, Router, Schema, Status
 
-from dashboard.alerts import extensions, handling, watches
-from dashboard.alerts.models import Alert, ExtensionRequest, Reprieve, RequestState, Severity, Watch
-from dashboard.alerts.reclaim import reprieves
-from dashboard.alerts.visibility import visible_alerts, visible_cases, visible_requests
+from dashboard.alerts import extensions, triage, watches
+from dashboard.alerts.models import Alert, ExtensionRequest, RequestState, Severity, Watch
+from dashboard.alerts.permissions import visible_alerts, visible_requests
 from dashboard.api.actions import ActionOut, Problem
 from dashboard.api.auth import ApiRequest
 from dashboard.api.responses import ListQuery, slice_of
@@ -40,6 +39,10 @@ class AlertOut(Schema):
     silenced_by: str
     silenced_until: datetime | None
 
+    @staticmethod
+    def resolve_detail(alert: Alert) -> str:
+        return alert.full_detail
+
 
 class AlertList(Schema):
     items: list[AlertOut]
@@ -63,20 +66,20 @@ def _alert(request: ApiRequest, pk: int) -> Alert:
 
 @router.get("/alerts", response=AlertList)
 def list_alerts(request: ApiRequest, query: Query[AlertQuery]) -> dict[str, Any]:
-    alerts = handling.filter_alerts(request.auth, **query.model_dump(exclude={"limit", "cursor"}))
+    alerts = triage.filter_alerts(request.auth, **query.model_dump(exclude={"limit", "cursor"}))
     items, cursor = slice_of(alerts.prefetch_related("provider"), query, newest_first=True)
     return {"items": items, "next": cursor}
 
 
 @router.post("/alerts/{int:alert_id}/acknowledge", response={200: AlertOut, **REFUSALS})
 def acknowledge(request: ApiRequest, alert_id: int) -> Alert:
-    handling.acknowledge(request.auth, _alert(request, alert_id))
+    triage.acknowledge(request.auth, _alert(request, alert_id))
     return _alert(request, alert_id)
 
 
 @router.post("/alerts/{int:alert_id}/silence", response={200: AlertOut, **REFUSALS})
 def silence(request: ApiRequest, alert_id: int, body: SilenceIn) -> Alert:
-    handling.silence(request.auth, _alert(request, alert_id), body.minutes)
+    triage.silence(request.auth, _alert(request, alert_id), body.minutes)
     return _alert(request, alert_id)
 
 
@@ -187,60 +190,3 @@ def decline(request: ApiRequest, request_id: int, body: DeclineIn | None = None)
 def withdraw(request: ApiRequest, request_id: int) -> ExtensionRequest:
     extensions.withdraw(request.auth, _request(request_id))
     return _request(request_id)
-
-
-class CaseOut(Schema):
-    id: int
-    job_id: int
-    trial: bool
-    stage: str
-    gpus: int
-    idle_since: datetime
-    held_back: str = Field(description="Why it cannot go on")
-    stop_at: datetime | None = Field(description="The earliest time of its stop")
-    stopped_at: datetime | None = Field(description="When the stop was asked for, or in a trial would have been")
-    action_id: int | None
-    saved_gpu_hours: float | None
-    closed_at: datetime | None
-    outcome: str
-
-
-class CaseList(Schema):
-    items: list[CaseOut]
-    next: str | None
-
-
-class CaseQuery(ListQuery):
-    open: bool = False
-
-
-class KeepIn(Body):
-    for_good: bool = Field(False, description="Exempt the job for as long as it lasts. Operators only")
-
-
-class ReprieveOut(Schema):
-    job_id: int
-    until: datetime | None
-    granted_by: str
-
-
-@router.get("/reclaim_cases", response=CaseList)
-def list_cases(request: ApiRequest, query: Query[CaseQuery]) -> dict[str, Any]:
-    cases = visible_cases(request.auth).select_related("action", "first_warning", "second_warning")
-    cases = cases.filter(closed_at=None) if query.open else cases
-    cases = cases.filter(job__provider__name=query.provider) if query.provider else cases
-    items, cursor = slice_of(cases, query, newest_first=True)
-    return {"items": items, "next": cursor}
-
-
-@router.post("/jobs/{int:job_id}/keep", response={200: ReprieveOut, **REFUSALS})
-def keep(request: ApiRequest, job_id: int, body: KeepIn | None = None) -> Reprieve:
-    return reprieves.keep(
-        request.auth, get_object_or_404(visible_jobs(request.auth), pk=job_id), for_good=bool(body and body.for_good)
-    )
-
-
-@router.post("/jobs/{int:job_id}/release", response={204: None, **REFUSALS})
-def release(request: ApiRequest, job_id: int) -> Status[None]:
-    reprieves.release(request.auth, get_object_or_404(visible_jobs(request.auth), pk=job_id))
-    return Status(204, None)

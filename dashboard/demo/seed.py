@@ -9,11 +9,11 @@ from django.contrib.auth.hashers import PBKDF2PasswordHasher
 from django.http import HttpRequest
 
 from dashboard.accounts.models import User
-from dashboard.alerts.models import IndexOrder, Mode, Policy
-from dashboard.alerts.pages.policy_form import described
 from dashboard.demo.simulation.hardware import A100, H100, H200, L4, L40S, V100, Platform
 from dashboard.demo.simulation.workloads import ADMIN, RESEARCHER
 from dashboard.demo.simulator import Settings
+from dashboard.reclaim.forms import audit_values
+from dashboard.reclaim.models import IndexOrder, Mode, Policy
 from fleet import audit
 from fleet.config import adapter_for, save_provider, validate
 from fleet.models import Provider
@@ -57,7 +57,7 @@ def add_policies(gpus: int, researcher: User) -> None:
     campus = Provider.objects.get(name=Platform.SLURM)
     IndexOrder.objects.create(provider=campus, confirmed_by=ADMIN)
     policy = Policy(provider=campus, mode=Mode.TRIAL, changed_by=ADMIN)
-    with audit.changing("policy", policy, described):
+    with audit.changing("policy", policy, audit_values):
         policy.save()
 
 

@@ -16,7 +16,7 @@ from django.db.models import F, Max
 from django.utils import timezone
 
 from dashboard.accounts.models import LAPSE_GRACE, SetupLink, User
-from dashboard.alerts.delivery.audience import why_unreachable
+from dashboard.alerts.notifications import why_unreachable
 from dashboard.ops import heartbeats, keys, schema
 from dashboard.runtime import processes
 from fleet import config, encryption

@@ -13,8 +13,9 @@ from django.utils import timezone
 from dashboard.accounts.models import ApiToken, User, digest
 from dashboard.alerts import evaluation
 from dashboard.alerts.kinds import KINDS
-from dashboard.alerts.models import Case, Delivery, Destination, Watched
+from dashboard.alerts.models import Delivery, Destination, Watched
 from dashboard.ops.keys import ENCRYPTED_FIELDS
+from dashboard.reclaim.models import Case
 from dashboard.wall.models import Display
 from fleet import config, encryption
 from fleet.actions import engine as action_engine

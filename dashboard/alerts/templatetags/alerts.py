@@ -2,15 +2,14 @@ from typing import Any
 
 from django import template
 from django.urls import reverse
-from django.utils.html import format_html, format_html_join
+from django.utils import timezone
+from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 from dashboard.accounts.models import User
 from dashboard.alerts import extensions
-from dashboard.alerts.models import RequestState
-from dashboard.alerts.moments import WRITTEN, read_clock
-from dashboard.alerts.pages.requests import decision
-from dashboard.alerts.reclaim import reprieves
+from dashboard.alerts.extensions import decision_context
+from dashboard.alerts.models import Alert, RequestState
 from dashboard.templatetags.display import when
 from fleet.actions.request import offers
 from fleet.permissions import Actor
@@ -35,25 +34,25 @@ def status(word: str) -> SafeString:
 
 
 @register.filter
-def in_viewers_zone(text: str) -> SafeString:
-    parts = WRITTEN.split(text)
-    parts[1::2] = [when(moment, "date") if (moment := read_clock(words)) else words for words in parts[1::2]]
-    return format_html_join("", "{}", zip(parts))
+def detail_for_viewer(alert: Alert) -> str:
+    """The alert's detail, with its time marked for the browser to show in the viewer's zone."""
+    if alert.detail_time is None:
+        return alert.detail
+    before, after = alert.detail_around_time
+    return format_html("{} {}{}", before, when(timezone.localtime(alert.detail_time), "date"), after)
 
 
 @register.simple_tag
 def notices_of(job: Job, user: User) -> dict[str, Any]:
-    """For its owner and for operators."""
+    """What a live job's page says about extension requests. It is empty except for its owner and operators."""
     actor = user.as_actor()
     if job.ended or actor.why_forbidden(job.provider, job.owner):
         return {}
     latest = job.extension_requests.select_related("action").order_by("-pk").first()
     pending = latest is not None and latest.state == RequestState.PENDING
     return {
-        "case": (job.front or job).reclaim_cases.filter(closed_at=None, trial=False).first(),
-        "reprieve": reprieves.standing().filter(job=job.front_id or job.pk).first(),
-        "pending": decision(latest) if latest and pending else None,
-        "answer": latest if latest and latest.state in (RequestState.APPROVED, RequestState.DECLINED) else None,
+        "pending": decision_context(latest) if latest and pending else None,
+        "decided": latest if latest and latest.state in (RequestState.APPROVED, RequestState.DECLINED) else None,
         "must_ask": not (pending or actor.is_operator) and _must_ask(actor, job),
     }
 

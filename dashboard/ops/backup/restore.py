@@ -17,15 +17,16 @@ from django.db.migrations.loader import MigrationLoader
 from django.db.models import F, Q
 from django.utils import timezone
 
-from dashboard.alerts.delivery import outbox
-from dashboard.alerts.models import Alert, Case, Delivery, DeliveryState, Phase, Watched
-from dashboard.alerts.reclaim import cases
+from dashboard.alerts import notifications
+from dashboard.alerts.models import Alert, Delivery, DeliveryState, Phase, Watched
 from dashboard.ops import schema
 from dashboard.ops.backup import archive, revocations, save
 from dashboard.ops.backup.tables import Table, database, quote, tables_after, tables_as_found
 from dashboard.ops.files import OpsError
 from dashboard.ops.keys import fingerprint
 from dashboard.ops.models import Heartbeat
+from dashboard.reclaim import cases
+from dashboard.reclaim.models import Case
 from fleet import audit, encryption
 from fleet.config import sync_feeds
 from fleet.db import dialect
@@ -229,5 +230,5 @@ def make_safe_to_run(versions_before: dict[str, int]) -> int:
 def _drop_waiting_messages() -> None:
     """An alert that is still open is sent again. Resolutions for programs stay: they need each, and ignore repeats."""
     Alert.objects.open().filter(deliveries__state=DeliveryState.WAITING).update(untold=True)
-    old = Delivery.objects.filter(outbox.TO_PEOPLE | ~Q(phase=Phase.RESOLVED))
-    outbox.drop(old, "It was waiting when the backup was made, and may have been sent since.")
+    old = Delivery.objects.filter(notifications.TO_PEOPLE | ~Q(phase=Phase.RESOLVED))
+    notifications.drop(old, "It was waiting when the backup was made, and may have been sent since.")

@@ -14,7 +14,7 @@ from django.db.models import Model, signals
 from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, Revocation, User, digest
-from dashboard.alerts.models.delivery import Destination, Names
+from dashboard.alerts.models import Destination, Names
 from dashboard.wall.models import Display
 from fleet.models import Identity
 from fleet.permissions import Role

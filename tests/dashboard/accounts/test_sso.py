@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, User
 from dashboard.accounts.sso import Adapter, NotAdmitted, admit
-from dashboard.alerts.delivery.audience import Audience
+from dashboard.alerts.notifications import Audience
 from dashboard.runtime.environment import oidc
 from fleet.models import AuditEntry
 
@@ -92,10 +92,10 @@ def test_tokens_rest_while_no_group_gives_a_role(sso):
 
 def test_an_operator_who_lost_their_groups_hears_no_more_of_other_peoples_jobs(sso):
     operator = admit(sso(OPERATOR_GROUPS="lab"), ALICE)
-    assert Audience().of("requests") == [operator]
+    assert Audience().recipients("requests") == [operator]
     with pytest.raises(NotAdmitted):
         admit(sso(), ALICE | {"groups": []})
-    assert Audience().of("requests") == []
+    assert Audience().recipients("requests") == []
 
 
 def test_using_a_session_does_not_prolong_it(sso, settings, rf, client):

@@ -6,9 +6,9 @@ import pytest
 from django.utils import timezone
 
 from dashboard.alerts import evaluation
-from dashboard.alerts.delivery.sending import send_due
 from dashboard.alerts.evaluation import evaluate
-from dashboard.alerts.models import Mode, Policy
+from dashboard.alerts.notifications import send_due
+from dashboard.reclaim.models import Mode, Policy
 from fleet.actions import engine
 from tests.dashboard.alerts.idle_site import LATER, WINDOWS, Site
 from tests.support.mail import MailServer
@@ -88,7 +88,7 @@ def wait(clock, poll, look):
 def make_site(clock, slurm, add_provider, wait, mail, monkeypatch):
     def make(**fields):
         monkeypatch.setattr(engine, "FIRST_CHECK_DELAYS", [0])
-        monkeypatch.setattr(evaluation, "STEPS", [step for step in evaluation.STEPS if step.name == "reclaim"])
+        monkeypatch.setattr(evaluation, "STEPS", [])  # leaves only reclaim's
         slurm.jobs = []
         site = Site(slurm, wait, clock)
         site.run(1, **fields)

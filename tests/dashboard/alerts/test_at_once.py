@@ -10,9 +10,10 @@ from django.utils import timezone
 
 from dashboard.alerts import extensions
 from dashboard.alerts.evaluation import evaluate
-from dashboard.alerts.models import Case, Delivery, Evaluator, ExtensionRequest, Mode, Reprieve
-from dashboard.alerts.reclaim import reprieves, steps
-from dashboard.alerts.reclaim.steps import Steps
+from dashboard.alerts.models import Delivery, Evaluator, ExtensionRequest
+from dashboard.reclaim import evaluation, exemptions
+from dashboard.reclaim.evaluation import CaseReview
+from dashboard.reclaim.models import Case, Exemption, Mode
 from fleet.actions import engine
 from fleet.actions.targets import Refusal
 from fleet.models import Action
@@ -82,8 +83,8 @@ def take_over():
 def news(site, person):
     alice, olga = person("researcher", "alice").as_actor(), person("operator", "olga").as_actor()
     return {
-        "snooze": lambda: reprieves.keep(alice, Job.objects.get()),
-        "exemption": lambda: reprieves.keep(olga, Job.objects.get(), for_good=True),
+        "snooze": lambda: exemptions.keep(alice, Job.objects.get()),
+        "exemption": lambda: exemptions.keep(olga, Job.objects.get(), for_good=True),
         "policy off": lambda: change(site, mode=Mode.OFF),
         "owner exempt": lambda: change(site, exempt_owners=["alice"]),
         "work": lambda: go_back_to_work(site),
@@ -91,7 +92,7 @@ def news(site, person):
 
 
 @pytest.mark.parametrize("other", [review, take_over])
-@pytest.mark.parametrize("point", [(Steps, "_write"), (steps, "request_action")], ids=["decided", "writing"])
+@pytest.mark.parametrize("point", [(CaseReview, "_write"), (evaluation, "request_action")], ids=["decided", "writing"])
 def test_two_evaluations_keep_to_the_hours_stops(site, meanwhile, point, other):
     ripen(site, jobs=3)
     ended = meanwhile(*point, other)
@@ -103,7 +104,7 @@ def test_two_evaluations_keep_to_the_hours_stops(site, meanwhile, point, other):
 
 def test_two_evaluations_warn_once(site, meanwhile):
     site.wait(2)
-    ended = meanwhile(Steps, "_write", take_over)
+    ended = meanwhile(CaseReview, "_write", take_over)
     site.wait()
     ended()
     assert (Case.objects.count(), Delivery.objects.count()) == (1, 1)
@@ -112,7 +113,7 @@ def test_two_evaluations_warn_once(site, meanwhile):
 @pytest.mark.parametrize("what", ["snooze", "exemption", "policy off", "owner exempt", "work"])
 @pytest.mark.parametrize(
     "point",
-    [(Steps, "_write"), (steps, "request_action"), (engine, "run_last_check")],
+    [(CaseReview, "_write"), (evaluation, "request_action"), (engine, "run_last_check")],
     ids=["decided", "writing", "planned"],
 )
 def test_news_between_the_decision_and_the_send_spares_the_job(site, meanwhile, news, point, what):
@@ -132,12 +133,12 @@ def test_a_snooze_after_the_last_check_still_spares_the_job(site, meanwhile, new
     stop, _ = site.until_stop_is_requested()
     ended = meanwhile(engine._Run, "_call", news["snooze"])
     engine.advance(stop.pk)
-    assert (ended(), site.slurm.writes) == (Reprieve.objects.get(), [])
+    assert (ended(), site.slurm.writes) == (Exemption.objects.get(), [])
 
 
 def test_a_stop_waits_for_a_snooze_that_is_being_stored(site, meanwhile, news):
     stop, _ = site.until_stop_is_requested()
-    ended = meanwhile(reprieves, "show_on_job_page", lambda: engine.advance(stop.pk))
+    ended = meanwhile(exemptions, "show_on_job_page", lambda: engine.advance(stop.pk))
     news["snooze"]()
     ended()
     assert (Action.objects.get().state, site.slurm.writes) == ("failed", [])
@@ -147,7 +148,7 @@ def test_a_snooze_as_the_stop_is_marked_sent_is_refused(site, meanwhile, news):
     stop, _ = site.until_stop_is_requested()
     ended = meanwhile(engine.ChangeCounter, "bump", news["snooze"])
     engine.advance(stop.pk)
-    assert (ended(), Reprieve.objects.count()) == ("It is too late: the stop has been sent.", 0)
+    assert (ended(), Exemption.objects.count()) == ("It is too late: the stop has been sent.", 0)
     assert len(site.slurm.writes) == 1
 
 

@@ -8,11 +8,10 @@ import pytest
 from aiosmtpd.smtp import AuthResult
 from django.core.exceptions import ImproperlyConfigured
 
-from dashboard.alerts.delivery import outbox
-from dashboard.alerts.delivery.outbox import Message
-from dashboard.alerts.delivery.sending import needs_sender, send_due
-from dashboard.alerts.delivery.services import BadAddress, service_of
+from dashboard.alerts import notifications
 from dashboard.alerts.models import Delivery, Destination
+from dashboard.alerts.notifications import Message, needs_sender, send_due
+from dashboard.alerts.transports import BadAddress, service_of
 from dashboard.runtime import environment
 from fleet import leases
 from tests.support.loopback import LoopbackServer, send
@@ -43,7 +42,7 @@ def hook(browse):
 
 @pytest.fixture
 def to_alice(mail, person):
-    return lambda subject="Hello": outbox.post(Message("idle", subject, "Body"), [person("researcher", "alice")])
+    return lambda subject="Hello": notifications.post(Message("idle", subject, "Body"), [person("researcher", "alice")])
 
 
 def test_a_webhook_hears_its_topics_and_provider_text_is_inert(clock, hook, script, wait):

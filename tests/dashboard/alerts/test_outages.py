@@ -6,8 +6,7 @@ import pytest
 from django.apps import apps
 from django.utils import timezone
 
-from dashboard.alerts.models import Alert, Watched
-from dashboard.alerts.moments import clock as written
+from dashboard.alerts.models import Alert, Watched, format_time
 from dashboard.ops.backup import restore
 from dashboard.tasks import prune
 from fleet import config
@@ -28,7 +27,7 @@ def failed(name, seconds_ago=0):
 def test_what_happened_in_an_outage_is_told_once_with_its_time(script, wait, clock, mail, away):
     wait()
     script.jobs = [failed("a"), server(state="running", started_at=ago(0), ready_at=ago(0))]
-    then = written(timezone.now())
+    then = format_time(timezone.now())
     clock.advance(hours=5)
     if away == "provider":
         script.failing = DOWN
@@ -36,7 +35,7 @@ def test_what_happened_in_an_outage_is_told_once_with_its_time(script, wait, clo
         script.failing = {}
     wait(2)
     assert sorted(mail.subjects("alice")) == ["Job a failed", "Server alice/ is ready"]
-    assert all(f"That was on {then}." in alert.detail for alert in Alert.objects.filter(job__isnull=False))
+    assert all(f"That was on {then}." in alert.full_detail for alert in Alert.objects.filter(job__isnull=False))
 
 
 def test_an_end_that_is_read_only_after_a_second_outage_is_told(script, wait, clock, mail):

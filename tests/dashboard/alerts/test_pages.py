@@ -4,10 +4,9 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from dashboard.alerts import evaluation
-from dashboard.alerts.models import Alert, Case, Evaluator, Mode, Policy, Rule
-from dashboard.alerts.rules import settings_by_kind
-from dashboard.alerts.templatetags.alerts import in_viewers_zone
-from dashboard.alerts.turn import Turn, TurnLost
+from dashboard.alerts.context import EvaluationLease, LeaseLost
+from dashboard.alerts.models import Alert, Evaluator, Rule, rules_by_kind
+from dashboard.reclaim.models import Case, Mode, Policy
 from fleet.models import Provider
 from fleet.providers.base import Ability
 from fleet.providers.reports import JobReading, JobState
@@ -80,11 +79,11 @@ def test_nothing_is_read_while_nothing_changes(clock, provider, django_assert_nu
 
 def test_a_worker_that_lost_its_turn_writes_nothing(clock, db):
     Evaluator.objects.create(pk=1)
-    slow = Turn.take()
-    assert Turn.take() is None
+    slow = EvaluationLease.take()
+    assert EvaluationLease.take() is None
     clock.advance(seconds=91)
-    assert Turn.take()
-    with pytest.raises(TurnLost), slow.writing():
+    assert EvaluationLease.take()
+    with pytest.raises(LeaseLost), slow.writing():
         pass
 
 
@@ -121,7 +120,7 @@ def test_rules_are_saved_all_or_none(browse):
         assert "Nothing was saved" in words(save(admin, "/alerts/rules/", **wrong))
     assert not Rule.objects.exists()
     save(admin, "/alerts/rules/", **{"overheating-celsius": 80, "idle-enabled": ""})
-    now = settings_by_kind()
+    now = rules_by_kind()
     assert now["overheating"].values == {"celsius": 80, "raise_after": 5, "resolve_after": 5}
     assert [name for name, setting in now.items() if not setting.enabled] == ["idle"]
 
@@ -150,17 +149,3 @@ def test_open_alerts_list_the_gravest_first_and_the_rest_the_newest(browse):
         Alert.objects.create(kind="node_down", key=title, title=title, severity=severity, seen_at=now, raised_at=now)
     for state, order in (("open", ["Gravest", "Newest", "Older"]), ("all", ["Newest", "Gravest", "Older"])):
         assert sorted(order, key=words(admin.get(f"/alerts/?state={state}")).index) == order
-
-
-@pytest.mark.parametrize(
-    ("written", "shown"),
-    [
-        ("25 Oct 2026, 02:30 CEST", '<time datetime="2026-10-25T02:30:00+02:00"'),
-        ("25 Oct 2026, 02:30 CET", '<time datetime="2026-10-25T02:30:00+01:00"'),
-        ("25 Oct 2026, 02:30 UTC", "25 Oct 2026, 02:30 UTC."),  # the site has changed its zone since
-        ("31 Feb 2026, 02:30 CET", "31 Feb 2026, 02:30 CET."),
-    ],
-)
-def test_a_time_in_an_alert_is_handed_to_the_browser(written, shown):
-    with timezone.override("Europe/Berlin"):
-        assert in_viewers_zone(f"<b>Idle since {written}.").startswith(f"&lt;b&gt;Idle since {shown}")

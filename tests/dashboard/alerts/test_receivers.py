@@ -13,12 +13,11 @@ import requests
 from apprise.plugins import opsgenie
 from django.utils import timezone
 
-from dashboard.alerts import extensions
-from dashboard.alerts.delivery import outbox, services
-from dashboard.alerts.delivery.sending import send_due
+from dashboard.alerts import extensions, notifications, transports
 from dashboard.alerts.evaluation import evaluate
 from dashboard.alerts.kinds import TOPICS
 from dashboard.alerts.models import Alert, Delivery, Destination, Rule
+from dashboard.alerts.notifications import send_due
 from dashboard.ops.backup import restore
 from dashboard.tasks import prune
 from fleet.models import Provider
@@ -118,12 +117,12 @@ def fields_of(request):
     return request.json if request.text.startswith("{") else dict(parse_qsl(request.text))
 
 
-@pytest.mark.parametrize("service", services.SERVICES)
+@pytest.mark.parametrize("service", transports.SERVICES)
 def test_a_test_is_delivered_only_if_it_arrived_and_was_accepted(service, add, receiver, person):
     destination = add(ADDRESSES[service])
     for receiver.status, state, status in ((500, "failed", "failing"), (200, "delivered", "active")):
         receiver.got.clear()
-        outbox.post_test(destination, person("admin"))
+        notifications.post_test(destination, person("admin"))
         send_due()
         assert "Messages arrive here" in unquote_plus(receiver.got[-1].text)
         assert (destination.service, states()[-1], Destination.objects.get().status) == (service, state, status)
@@ -186,7 +185,7 @@ def test_pagerduty_resolves_the_incident_that_it_opened(options, add, receiver, 
 
 
 def test_a_long_message_fits_pagerdutys_summary(add, receiver):
-    outbox.post(outbox.Message("node_down", "Down", "word " * 400, "/nodes/1/"), [add(PAGERDUTY)])
+    notifications.post(notifications.Message("node_down", "Down", "word " * 400, "/nodes/1/"), [add(PAGERDUTY)])
     send_due()
     (request,) = receiver.got
     assert len(request.json["payload"]["summary"]) <= 1024
@@ -264,10 +263,10 @@ def test_an_answer_is_awaited_for_half_a_minute(add, receiver, fill, monkeypatch
     ("address", "state"), [(WEBHOOK, "unconfirmed"), (CHAT, "unconfirmed"), (PAGERDUTY, "waiting")]
 )
 def test_an_unanswered_message_is_repeated_only_where_that_is_harmless(address, state, add, receiver, monkeypatch):
-    monkeypatch.setattr(services, "ANSWER_SECONDS", 1)
+    monkeypatch.setattr(transports, "ANSWER_SECONDS", 1)
     arrived = threading.Event()
     receiver.before_answer = lambda: (arrived.set(), receiver.closing.wait())
-    outbox.post(outbox.Message("node_down", "Down", "Body"), [add(address)])
+    notifications.post(notifications.Message("node_down", "Down", "Body"), [add(address)])
     send_due()
     assert arrived.wait(60)
     assert (states(), "may or may not have arrived" in Delivery.objects.get().error) == ([state], True)
@@ -352,7 +351,7 @@ def test_a_restore_leaves_no_incident_open_and_no_standing_alert_untold(add, rec
 
 
 def test_a_destination_is_not_failing_for_having_been_switched_off(add, receiver):
-    outbox.post(outbox.Message("stops", "Stopped", ""), [add(WEBHOOK)])
+    notifications.post(notifications.Message("stops", "Stopped", ""), [add(WEBHOOK)])
     Destination.objects.update(enabled=False)
     send_due()
     Destination.objects.update(enabled=True)

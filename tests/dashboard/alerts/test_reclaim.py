@@ -6,9 +6,10 @@ import pytest
 from django.utils import timezone
 
 from dashboard.accounts.models import User
-from dashboard.alerts.models import Case, Delivery, IndexOrder, Mode, Policy
-from dashboard.alerts.reclaim import reprieves
-from dashboard.alerts.reclaim.steps import Round
+from dashboard.alerts.models import Delivery
+from dashboard.reclaim import exemptions
+from dashboard.reclaim.evaluation import Review
+from dashboard.reclaim.models import Case, IndexOrder, Mode, Policy
 from fleet.actions import engine
 from fleet.actions.targets import Forbidden, Refusal
 from fleet.models import Action, Provider
@@ -203,10 +204,10 @@ def test_a_snooze_closes_the_case_and_warnings_start_anew_after_it(site, mail, p
     change(site, snooze=300)
     site.wait(6)
     with pytest.raises(Forbidden):
-        reprieves.keep(person("researcher", "bob").as_actor(), Job.objects.get())
+        exemptions.keep(person("researcher", "bob").as_actor(), Job.objects.get())
     with pytest.raises(Forbidden):
-        reprieves.keep(person("researcher", "alice").as_actor(), Job.objects.get(), for_good=True)
-    reprieves.keep(person("researcher", "alice").as_actor(), Job.objects.get())
+        exemptions.keep(person("researcher", "alice").as_actor(), Job.objects.get(), for_good=True)
+    exemptions.keep(person("researcher", "alice").as_actor(), Job.objects.get())
     assert Case.objects.get().outcome == "alice still needs it."
     assert site.until_stop_is_requested()[1] >= 5 + 4
     assert mail.subjects("alice") == WARNINGS * 2
@@ -216,7 +217,7 @@ def test_a_snooze_closes_the_case_and_warnings_start_anew_after_it(site, mail, p
 def test_a_stop_that_has_not_been_sent_is_taken_back(site, person, news):
     stop, _ = site.until_stop_is_requested()
     if news == "snooze":
-        reprieves.keep(person("researcher", "alice").as_actor(), Job.objects.get())
+        exemptions.keep(person("researcher", "alice").as_actor(), Job.objects.get())
     site.cards = {"work": {"gpu01": [card(index) for index in range(4)]}, "no readings": {}}.get(news, site.cards)
     change(site, mode=Mode.OFF if news == "policy off" else Mode.ENFORCE)
     site.wait()
@@ -253,16 +254,16 @@ def test_a_stop_taken_back_in_the_middle_of_a_review_is_asked_for_again(site, mo
     change(site, stops_per_hour=0)  # so that the review which stops it also has a note to store
     site.wait(3)
     change(site, stops_per_hour=1)
-    finish = Round.finish
+    finish = Review.finish
 
     def send_first(shared):
         Provider.objects.get(name="gpus").feeds.update(failures=1)
         engine.advance(Action.objects.get().pk)
         finish(shared)
 
-    monkeypatch.setattr(Round, "finish", send_first)
+    monkeypatch.setattr(Review, "finish", send_first)
     site.wait()
-    monkeypatch.setattr(Round, "finish", finish)
+    monkeypatch.setattr(Review, "finish", finish)
     assert (Action.objects.get().state, site.slurm.writes) == ("failed", [])
     Provider.objects.get(name="gpus").feeds.update(failures=0)
     assert site.until_stop_is_requested()[1] == 1
@@ -307,7 +308,7 @@ def test_a_stop_that_was_sent_is_neither_snoozed_nor_repeated(site, person):
     site.slurm.obeys = False
     engine.advance(stop.pk)
     with pytest.raises(Refusal, match="too late"):
-        reprieves.keep(person("researcher", "alice").as_actor(), Job.objects.get())
+        exemptions.keep(person("researcher", "alice").as_actor(), Job.objects.get())
     site.wait(4)
     engine.advance(stop.pk)
     site.wait(3)

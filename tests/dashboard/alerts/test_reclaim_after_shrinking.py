@@ -2,7 +2,7 @@
 
 import pytest
 
-from dashboard.alerts.models import Case, IndexOrder
+from dashboard.reclaim.models import Case, IndexOrder
 from fleet.models import Action
 from tests.support import fake_slurm as fake
 from tests.support.readings import card

@@ -7,8 +7,8 @@ from django.test import Client
 from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, User
-from dashboard.alerts.delivery.sending import send_due
-from dashboard.alerts.token_reminders import remind
+from dashboard.alerts.notifications import send_due
+from dashboard.alerts.tasks import remind_of_lapsing_tokens
 from tests.support.web import words
 
 REMINDER = "Sign in to keep your API tokens"
@@ -25,7 +25,7 @@ def script(user, **options):
 
 
 def mailed(mail, name="alice"):
-    remind()
+    remind_of_lapsing_tokens()
     send_due()
     return mail.subjects(name)
 

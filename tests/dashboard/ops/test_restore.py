@@ -8,7 +8,7 @@ from django.utils.module_loading import import_string
 from msgspec.structs import replace
 
 from dashboard.accounts.models import User
-from dashboard.alerts.models import Case, Delivery
+from dashboard.alerts.models import Delivery
 from dashboard.beat import PERIODIC_TASKS
 from dashboard.ops import keys
 from dashboard.ops.backup import archive
@@ -16,6 +16,7 @@ from dashboard.ops.backup.restore import restore
 from dashboard.ops.backup.save import save
 from dashboard.ops.backup.tables import Table
 from dashboard.ops.files import OpsError
+from dashboard.reclaim.models import Case
 from fleet.actions import engine
 from fleet.models import Action, ChangeCounter, Provider
 from jobs.models import Job

@@ -4,7 +4,8 @@ import pytest
 from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken
-from dashboard.alerts.models import Alert, Destination, ExtensionRequest, Policy, Watch
+from dashboard.alerts.models import Alert, Destination, ExtensionRequest, Watch
+from dashboard.reclaim.models import Policy
 from dashboard.wall.models import Display
 from fleet.models import Fault, Identity, Node
 from jobs.models import Job

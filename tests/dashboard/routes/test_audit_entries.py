@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, User
 from dashboard.alerts.extensions import attempt_of
-from dashboard.alerts.models import IndexOrder, Reprieve
+from dashboard.reclaim.models import Exemption, IndexOrder
 from dashboard.views.audit import KINDS
 from dashboard.wall.models import Display
 from fleet.models import AuditEntry, Provider
@@ -162,7 +162,7 @@ def ids(slurm, prepared, script, poll, person, monkeypatch, settings):
     poll("jobs", "nodes", "quotas")
     cloud, hpc = Provider.objects.get(name="cloud"), Provider.objects.get(name="hpc")
     IndexOrder.objects.create(provider=cloud)
-    Reprieve.objects.create(job_id=ids["other_job"])
+    Exemption.objects.create(job_id=ids["other_job"])
     archived = Provider.objects.create(name="old", kind="gone", settings={"paused": True}, archived_at=timezone.now())
     job = Job.objects.get(pk=ids["job"])
     job.extension_requests.update(attempt=attempt_of(job))

@@ -7,10 +7,11 @@ from django.contrib.auth.hashers import MD5PasswordHasher
 from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, SetupLink, User
-from dashboard.alerts.models import Alert, Policy
+from dashboard.alerts.models import Alert
 from dashboard.cli import accounts as people
 from dashboard.cli import displays
 from dashboard.ops.settings_history import record_settings
+from dashboard.reclaim.models import Policy
 from dashboard.tasks import prune
 from dashboard.wall.models import Display
 from fleet import audit

@@ -1,1 +1,0 @@
-"""Messages: `audience` says who hears, `outbox` stores them, and `sending` hands them to `mail` or `services`."""
