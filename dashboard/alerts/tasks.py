@@ -1,4 +1,5 @@
 from celery import shared_task
+from django.conf import settings
 from django.db import transaction
 
 from dashboard.accounts.models import TOKENS_LAPSE_AFTER, User
@@ -32,7 +33,8 @@ def remind_of_lapsing_tokens() -> None:
         subject = "Your API tokens have lapsed" if person.tokens_lapsed else "Sign in to keep your API tokens"
         why = f"Tokens last {TOKENS_LAPSE_AFTER.days} days after a sign-in through single sign-on. These are yours:"
         body = "\n".join([person.lapse_notice, "", why, *tokens, ""])
-        sign_in = f"{link('sso')}?next={link('account')}"  # a session that is still open would renew nothing
+        # Not the account page itself: a session that is still open would renew nothing.
+        sign_in = f"{link('sso')}?next={settings.PATH_PREFIX}{link('account')}"
         with transaction.atomic():
             unmailed = User.objects.filter(pk=person.pk).exclude(lapse_mailed_for=person.tokens_lapse_at)
             if unmailed.update(lapse_mailed_for=person.tokens_lapse_at):

@@ -18,7 +18,7 @@ from fleet.actions import engine
 from fleet.actions.targets import Refusal
 from fleet.models import Action
 from jobs.models import Job
-from tests.dashboard.alerts.idle_site import change, go_back_to_work
+from tests.dashboard.reclaim.idle_site import change, go_back_to_work
 from tests.support.fake_slurm import node
 
 pytestmark = [pytest.mark.scaled, pytest.mark.django_db(transaction=True)]  # SQLite has one writer at a time
@@ -58,7 +58,7 @@ def meanwhile(monkeypatch):
         yield arrange
 
 
-def ripen(site, jobs=1):
+def make_due(site, jobs=1):
     """The next evaluation finds so many jobs due, and may stop one."""
     change(site, stops_per_hour=0)
     site.slurm.nodes.append(node("gpu03"))
@@ -80,7 +80,7 @@ def take_over():
 
 
 @pytest.fixture
-def news(site, person):
+def changes(site, person):
     alice, olga = person("researcher", "alice").as_actor(), person("operator", "olga").as_actor()
     return {
         "snooze": lambda: exemptions.keep(alice, Job.objects.get()),
@@ -94,7 +94,7 @@ def news(site, person):
 @pytest.mark.parametrize("other", [review, take_over])
 @pytest.mark.parametrize("point", [(CaseReview, "_write"), (evaluation, "request_action")], ids=["decided", "writing"])
 def test_two_evaluations_keep_to_the_hours_stops(site, meanwhile, point, other):
-    ripen(site, jobs=3)
+    make_due(site, jobs=3)
     ended = meanwhile(*point, other)
     review()
     ended()
@@ -116,9 +116,9 @@ def test_two_evaluations_warn_once(site, meanwhile):
     [(CaseReview, "_write"), (evaluation, "request_action"), (engine, "run_last_check")],
     ids=["decided", "writing", "planned"],
 )
-def test_news_between_the_decision_and_the_send_spares_the_job(site, meanwhile, news, point, what):
-    ripen(site)
-    ended = meanwhile(*point, news[what])
+def test_a_change_between_the_decision_and_the_send_spares_the_job(site, meanwhile, changes, point, what):
+    make_due(site)
+    ended = meanwhile(*point, changes[what])
     review()
     if point[0] is not engine:
         ended()
@@ -129,24 +129,24 @@ def test_news_between_the_decision_and_the_send_spares_the_job(site, meanwhile, 
     assert (site.slurm.writes, Case.objects.get().stage) == ([], "left alone")
 
 
-def test_a_snooze_after_the_last_check_still_spares_the_job(site, meanwhile, news):
+def test_a_snooze_after_the_last_check_still_spares_the_job(site, meanwhile, changes):
     stop, _ = site.until_stop_is_requested()
-    ended = meanwhile(engine._Run, "_call", news["snooze"])
+    ended = meanwhile(engine._Run, "_call", changes["snooze"])
     engine.advance(stop.pk)
     assert (ended(), site.slurm.writes) == (Exemption.objects.get(), [])
 
 
-def test_a_stop_waits_for_a_snooze_that_is_being_stored(site, meanwhile, news):
+def test_a_stop_waits_for_a_snooze_that_is_being_stored(site, meanwhile, changes):
     stop, _ = site.until_stop_is_requested()
     ended = meanwhile(exemptions, "show_on_job_page", lambda: engine.advance(stop.pk))
-    news["snooze"]()
+    changes["snooze"]()
     ended()
     assert (Action.objects.get().state, site.slurm.writes) == ("failed", [])
 
 
-def test_a_snooze_as_the_stop_is_marked_sent_is_refused(site, meanwhile, news):
+def test_a_snooze_as_the_stop_is_marked_sent_is_refused(site, meanwhile, changes):
     stop, _ = site.until_stop_is_requested()
-    ended = meanwhile(engine.ChangeCounter, "bump", news["snooze"])
+    ended = meanwhile(engine.ChangeCounter, "bump", changes["snooze"])
     engine.advance(stop.pk)
     assert (ended(), Exemption.objects.count()) == ("It is too late: the stop has been sent.", 0)
     assert len(site.slurm.writes) == 1

@@ -18,6 +18,7 @@ from dashboard.alerts.evaluation import evaluate
 from dashboard.alerts.kinds import TOPICS
 from dashboard.alerts.models import Alert, Delivery, Destination, Rule
 from dashboard.alerts.notifications import send_due
+from dashboard.alerts.transports import BadAddress, service_of
 from dashboard.ops.backup import restore
 from dashboard.tasks import prune
 from fleet.models import Provider
@@ -32,7 +33,7 @@ from tests.support.web import words
 
 pytestmark = pytest.mark.usefixtures("clock")
 
-HOST = "127.0.0.1:1"
+HOST = f"127.0.0.1:{free_port()}"
 WEBHOOK, PAGERDUTY, OPSGENIE = f"json://{HOST}/hook", "pagerduty://routing@key", "opsgenie://key"
 CHAT = f"gotify://{HOST}/token"
 ADDRESSES = {
@@ -136,8 +137,8 @@ def test_a_webhook_gets_each_alert_and_its_end_under_one_id(scheme, add, receive
     by_id = {}
     for sent in map(fields_of, receiver.got):
         by_id.setdefault(sent["id"], []).append((sent["status"], sent["type"], sent["severity"], sent["team"]))
-    told = [("open", "warning", "warning"), ("open", "failure", "critical"), ("resolved", "info", "critical")]
-    assert list(by_id.values()) == [[(*item, "gpus") for item in told]] * 11
+    expected = [("open", "warning", "warning"), ("open", "failure", "critical"), ("resolved", "info", "critical")]
+    assert list(by_id.values()) == [[(*item, "gpus") for item in expected]] * 11
     assert len({fields_of(request)["title"] for request in receiver.got}) == 33
     assert states() == ["delivered"] * 33
 
@@ -215,6 +216,7 @@ def test_a_chat_room_gets_a_burst_as_one_message_and_the_log_says_what_it_listed
     assert states() == ["delivered"] * 5 + ["counted"] * 6
 
 
+@pytest.mark.both_databases
 def test_a_retry_repeats_its_id_and_the_end_waits_for_it(add, receiver, fill, wait, browse):
     add(WEBHOOK)
     receiver.status = 500
@@ -333,7 +335,7 @@ def test_names_follow_the_privacy_setting_even_in_what_waits(
     assert any("A job on cloud failed" in text for text in texts) != named
 
 
-def test_a_restore_leaves_no_incident_open_and_no_standing_alert_untold(add, receiver, script, poll, fill):
+def test_a_restore_leaves_no_incident_open_and_no_open_alert_unsent(add, receiver, script, poll, fill):
     add(WEBHOOK)
     fill(90, name="ended")
     script.quotas = [quota("ended0", limit=100, used=0), quota("standing", limit=100, used=90)]
@@ -356,3 +358,17 @@ def test_a_destination_is_not_failing_for_having_been_switched_off(add, receiver
     send_due()
     Destination.objects.update(enabled=True)
     assert (Destination.objects.get().status, receiver.got) == ("active", [])
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["syslog://", "dbus://", "mailto://u:p@example.org", "json://", "json://127.0.0.1/?redirect=yes", "a b", "nobody"],
+)
+def test_only_known_kinds_of_address_are_taken(address):
+    with pytest.raises(BadAddress):
+        service_of(address)
+
+
+def test_a_services_own_address_is_understood():
+    assert service_of("https://hooks.slack.com/services/T0000/B0000/abcdefghijklmnopqrstuvwx") == "Slack"
+    assert service_of("ops@example.org") == "E-mail"

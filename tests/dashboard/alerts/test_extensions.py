@@ -19,13 +19,13 @@ def ask(api_of, monkeypatch):
     )
 
 
-def test_asking_from_the_dialog_and_approving_in_one_click(ask, browse, look, mail):
+def test_asking_from_the_dialog_and_approving_in_one_click(ask, browse, run_worker, mail):
     alice, olga, job = browse("researcher", "alice"), browse("operator", "olga"), Job.objects.get()
     assert f'hx-get="/jobs/{job.pk}/ask/"' in dialog(alice, "job", job.pk, "extend").content.decode()
     given = {"amount": 10, "unit": 60, "reason": "A deadline", "attempt": job.attempt}
     for _ in range(2):
         assert "Request sent" in words(alice.post(f"/jobs/{job.pk}/ask/", given))
-    look()
+    run_worker()
     assert mail.subjects("olga") == ["alice asks for 10 h more: Job 1 train-1"]
     for page in ("/alerts/requests/", f"/jobs/{job.pk}/"):
         assert "A deadline" in words(olga.get(page))
@@ -33,28 +33,28 @@ def test_asking_from_the_dialog_and_approving_in_one_click(ask, browse, look, ma
 
     approve = f"/alerts/requests/{ExtensionRequest.objects.get().pk}/approve/"
     assert [olga.post(approve, headers={"HX-Request": "true"}).status_code for _ in range(2)] == [204, 409]
-    look()
+    run_worker()
     assert mail.subjects("alice") == []  # until the time is really added
     engine.advance(Action.objects.get(actor="olga").pk)
-    look()
-    look()
+    run_worker()
+    run_worker()
     assert Job.objects.get().time_limit == 720
     assert mail.subjects("alice") == mail.subjects("olga")[1:] == ["Approved: 10 h more for Job 1 train-1"]
     assert "olga approved the request for 10 h more" in words(alice.get(f"/jobs/{job.pk}/"))
 
 
-def test_both_hear_of_a_decline(ask, api_of, look, mail):
+def test_both_are_notified_of_a_decline(ask, api_of, run_worker, mail):
     api_of("operator", "olga").post(f"extension_requests/{ask().json()['id']}/decline", {"note": "The queue is long."})
-    look()
+    run_worker()
     assert mail.subjects("alice") == mail.subjects("olga")[-1:] == ["Declined: 10 h more for Job 1 train-1"]
     assert ("The queue is long." in mail.messages[-1].get_content(), Action.objects.count()) == (True, 0)
 
 
-def test_an_approval_that_the_provider_refuses_is_not_called_a_success(ask, api, slurm, look, mail):
+def test_an_approval_that_the_provider_refuses_is_not_called_a_success(ask, api, slurm, run_worker, mail):
     approved = api.post(f"extension_requests/{ask().json()['id']}/approve").json()
     slurm.token = "changed"
     engine.advance(approved["action"]["id"])
-    look()
+    run_worker()
     assert mail.subjects("alice") == ["Approved, but not added: 10 h more for Job 1 train-1"]
 
 
@@ -67,14 +67,14 @@ def test_passing_the_partitions_limit_takes_an_override(ask, api, browse):
 
 @pytest.mark.parametrize("noticed_by", ["worker", "approval"])
 @pytest.mark.parametrize("change", [{"job_state": ["COMPLETED"]}, {"restart_cnt": 1}], ids=["ended", "requeued"])
-def test_a_request_lapses(ask, api, slurm, poll, look, mail, change, noticed_by):
+def test_a_request_lapses(ask, api, slurm, poll, run_worker, mail, change, noticed_by):
     asked = ask().json()
     slurm.jobs[0] |= change | {"submit_time": boxed(slurm.jobs[0]["submit_time"]["number"] + ("restart_cnt" in change))}
     poll("jobs")
     if noticed_by == "worker":
-        look()
+        run_worker()
     assert api.post(f"extension_requests/{asked['id']}/approve").status_code == 409
-    look()
+    run_worker()
     assert (ExtensionRequest.objects.get().state, Action.objects.count()) == ("lapsed", 0)
     assert mail.subjects("alice") == ["Lapsed: 10 h more for Job 1 train-1"]
 

@@ -59,6 +59,14 @@ def test_one_mail_comes_a_week_before_each_lapse(alice, mail, clock):
     assert "laptop" in body and "https://deck.example.org/accounts/sso/?next=/accounts/" in body
 
 
+def test_the_reminders_link_comes_back_to_a_page_under_the_sites_path(alice, mail, clock, settings):
+    settings.PUBLIC_URL, settings.PATH_PREFIX = "https://example.org/deck", "/deck"
+    script(alice)
+    clock.advance(days=24)
+    assert mailed(mail) == [REMINDER]
+    assert "https://example.org/deck/accounts/sso/?next=/deck/accounts/" in mail.messages[0].get_content()
+
+
 def test_no_mail_is_sent_for_tokens_that_end_anyway(alice, mail, clock):
     script(alice)
     alice.tokens.update(revoked_at=timezone.now())

@@ -1,28 +1,19 @@
 import json
-import runpy
-import ssl
-import subprocess
 from contextlib import closing
 
 import pytest
-from aiosmtpd.smtp import AuthResult
 from django.core.exceptions import ImproperlyConfigured
 
-from dashboard.alerts import notifications
 from dashboard.alerts.models import Delivery, Destination
-from dashboard.alerts.notifications import Message, needs_sender, send_due
-from dashboard.alerts.transports import BadAddress, service_of
+from dashboard.alerts.notifications import needs_sender, send_due
 from dashboard.runtime import environment
 from fleet import leases
 from tests.support.loopback import LoopbackServer, send
-from tests.support.mail import MailServer
 from tests.support.ports import free_port
 from tests.support.scripted import quota
-from tests.support.tools import ROOT, program
 from tests.support.web import words
 
 SECRET = "planted-hook-secret"
-UNTRUSTED = "No TLS connection to the mail server could be made (CERTIFICATE_VERIFY_FAILED)."
 
 
 @pytest.fixture
@@ -40,12 +31,7 @@ def hook(browse):
         yield server
 
 
-@pytest.fixture
-def to_alice(mail, person):
-    return lambda subject="Hello": notifications.post(Message("idle", subject, "Body"), [person("researcher", "alice")])
-
-
-def test_a_webhook_hears_its_topics_and_provider_text_is_inert(clock, hook, script, wait):
+def test_a_webhook_gets_its_topics_and_provider_text_is_inert(clock, hook, script, wait):
     script.quotas = [quota("<!channel> @all [x](http://bad.example)", limit=1, used=1, accumulates=True)]
     wait(2)
     ((path, sent),) = hook.posts
@@ -63,20 +49,6 @@ def test_the_test_button_fills_the_log_and_the_address_shows_nowhere(hook, brows
     pages = [admin.get(f"/alerts/destinations/{page}") for page in ("", f"{destination.pk}/")]
     assert (outcome in words(pages[0]), [path for path, _ in hook.posts]) == (True, [f"/{SECRET}"])
     assert SECRET not in f"{[page.content for page in pages]} {caplog.text} {list(Destination.objects.values())}"
-
-
-@pytest.mark.parametrize(
-    "address",
-    ["syslog://", "dbus://", "mailto://u:p@example.org", "json://", "json://127.0.0.1/?redirect=yes", "a b", "nobody"],
-)
-def test_only_known_kinds_of_address_are_taken(address):
-    with pytest.raises(BadAddress):
-        service_of(address)
-
-
-def test_a_services_own_address_is_understood():
-    assert service_of("https://hooks.slack.com/services/T0000/B0000/abcdefghijklmnopqrstuvwx") == "Slack"
-    assert service_of("ops@example.org") == "E-mail"
 
 
 def test_a_refused_mail_is_tried_again_and_sent_once(clock, mail, to_alice):
@@ -122,6 +94,7 @@ def test_a_repeated_mail_has_the_same_message_id(clock, mail, to_alice):
     assert first == again != other
 
 
+@pytest.mark.both_databases
 def test_a_dead_senders_message_is_sent_by_another(clock, mail, to_alice):
     (claimed,) = to_alice("Claimed")
     leases.claim(Delivery.objects.filter(pk=claimed.pk), 120)
@@ -149,55 +122,12 @@ def test_a_name_cannot_hide_text_in_an_encoded_word(mail, to_alice):
     assert ("://" in subject, "\n" in subject, mail.messages[0]["Bcc"]) == (False, False, None)
 
 
-def test_a_person_who_is_deactivated_while_a_message_waits_is_not_told(mail, to_alice):
+def test_a_person_who_is_deactivated_while_a_message_waits_is_not_notified(mail, to_alice):
     (delivery,) = to_alice()
     delivery.user.is_active = False
     delivery.user.save()
     send_due()
     assert (mail.messages, Delivery.objects.get().error) == ([], "The account alice is switched off.")
-
-
-@pytest.fixture(scope="module")
-def guarded_mail(tmp_path_factory):
-    """It takes mail only after STARTTLS and the password."""
-    key, certificate = (tmp_path_factory.mktemp("mail") / name for name in ("key.pem", "certificate.pem"))
-    request = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=lab", "-keyout", key, "-out", certificate]
-    subprocess.run([program("openssl"), *request, "-addext", "subjectAltName=IP:127.0.0.1"], check=True)
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    context.load_cert_chain(certificate, key)
-
-    def check(server, session, envelope, mechanism, login):
-        return AuthResult(success=tuple(login) == (b"deck", b"p@ss/word"), handled=False)
-
-    options = {"tls_context": context, "require_starttls": True, "auth_required": True, "authenticator": check}
-    with closing(MailServer(**options)) as server:
-        server.certificate = certificate
-        yield server
-
-
-@pytest.mark.filterwarnings("ignore:Session.login_data is deprecated")
-@pytest.mark.parametrize(
-    ("password", "server", "error"),
-    [
-        ("p%40ss%2Fword", "trusted", ""),
-        ("wrong", "trusted", "The mail server refused the user name or password (535)."),
-        ("p%C3%A4ss", "trusted", "The user name and password in GPUDECK_EMAIL_URL must be ASCII."),
-        ("p%40ss%2Fword", "untrusted", UNTRUSTED),
-        ("p%40ss%2Fword", "plain", "The mail server does not offer the TLS or sign-in that GPUDECK_EMAIL_URL needs."),
-    ],
-)
-def test_starttls_with_a_password(mail, guarded_mail, to_alice, settings, monkeypatch, password, server, error):
-    target = mail if server == "plain" else guarded_mail
-    target.messages = []
-    if server == "trusted":
-        monkeypatch.setenv("SSL_CERT_FILE", str(guarded_mail.certificate))
-    monkeypatch.setenv("GPUDECK_EMAIL_URL", f"smtp+tls://deck:{password}@127.0.0.1:{target.port}")
-    for name, value in runpy.run_path(ROOT / "dashboard" / "settings.py").items():
-        if name.startswith("EMAIL_"):
-            setattr(settings, name, value)
-    to_alice()
-    send_due()
-    assert (Delivery.objects.get().error, target.subjects("alice")) == (error, [] if error else ["Hello"])
 
 
 def test_tests_are_limited_and_need_an_address(mail, browse):

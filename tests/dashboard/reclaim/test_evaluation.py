@@ -16,7 +16,7 @@ from fleet.models import Action, Provider
 from fleet.providers.base import Ability
 from fleet.providers.reports import MigSlice
 from jobs.models import Job
-from tests.dashboard.alerts.idle_site import change, go_back_to_work
+from tests.dashboard.reclaim.idle_site import change, go_back_to_work
 from tests.support.fake_slurm import boxed, node
 from tests.support.loopback import send
 from tests.support.readings import card
@@ -31,6 +31,7 @@ def held_back():
     return Case.objects.get(closed_at=None).held_back
 
 
+@pytest.mark.both_databases
 def test_an_idle_job_is_warned_twice_and_then_stopped(site, mail):
     site.wait(2)
     assert mail.subjects("alice") == []
@@ -213,13 +214,15 @@ def test_a_snooze_closes_the_case_and_warnings_start_anew_after_it(site, mail, p
     assert mail.subjects("alice") == WARNINGS * 2
 
 
-@pytest.mark.parametrize("news", ["snooze", "work", "no readings", "policy off"])
-def test_a_stop_that_has_not_been_sent_is_taken_back(site, person, news):
+@pytest.mark.parametrize("change_made", ["snooze", "work", "no readings", "policy off"])
+def test_a_stop_that_has_not_been_sent_is_withdrawn(site, person, change_made):
     stop, _ = site.until_stop_is_requested()
-    if news == "snooze":
+    if change_made == "snooze":
         exemptions.keep(person("researcher", "alice").as_actor(), Job.objects.get())
-    site.cards = {"work": {"gpu01": [card(index) for index in range(4)]}, "no readings": {}}.get(news, site.cards)
-    change(site, mode=Mode.OFF if news == "policy off" else Mode.ENFORCE)
+    site.cards = {"work": {"gpu01": [card(index) for index in range(4)]}, "no readings": {}}.get(
+        change_made, site.cards
+    )
+    change(site, mode=Mode.OFF if change_made == "policy off" else Mode.ENFORCE)
     site.wait()
     engine.advance(stop.pk)
     assert (Action.objects.get().state, site.slurm.writes) == ("failed", [])
@@ -227,7 +230,7 @@ def test_a_stop_that_has_not_been_sent_is_taken_back(site, person, news):
 
 
 @pytest.mark.parametrize(
-    ("news", "why"),
+    ("change_made", "why"),
     [
         (go_back_to_work, "It went back to work"),
         (lambda site: site.clock.advance(minutes=4), "not current"),
@@ -240,16 +243,16 @@ def test_a_stop_that_has_not_been_sent_is_taken_back(site, person, news):
     ],
     ids=["work", "outage", "clock set back", "suspended", "trial", "longer window", "exempt", "narrower policy"],
 )
-def test_a_stop_is_checked_again_as_it_is_sent_with_no_review_between(site, news, why):
+def test_a_stop_is_checked_again_as_it_is_sent_with_no_review_between(site, change_made, why):
     stop, _ = site.until_stop_is_requested()
-    news(site)
+    change_made(site)
     engine.advance(stop.pk)
     stop.refresh_from_db()
     assert (stop.state, site.slurm.writes, why in stop.message) == ("failed", [], True), stop.message
     assert Case.objects.values_list("action", "stopped_at", "saved_gpu_hours").get() == (None, None, None)
 
 
-def test_a_stop_taken_back_in_the_middle_of_a_review_is_asked_for_again(site, monkeypatch):
+def test_a_stop_withdrawn_in_the_middle_of_a_review_is_asked_for_again(site, monkeypatch):
     site.wait(6)
     change(site, stops_per_hour=0)  # so that the review which stops it also has a note to store
     site.wait(3)
@@ -316,12 +319,12 @@ def test_a_stop_that_was_sent_is_neither_snoozed_nor_repeated(site, person):
     assert Case.objects.get().held_back.startswith("Its stop was not confirmed, and is not repeated.")
 
 
-def test_shortening_the_policy_never_stops_sooner_than_the_owner_was_told(site):
+def test_shortening_the_policy_never_stops_sooner_than_the_warning_said(site):
     change(site, warn_again_after=480, stop_after=600)
     site.wait(3)
-    told = Case.objects.get().stop_at
+    expected = Case.objects.get().stop_at
     change(site, warn_again_after=150, stop_after=180)
-    assert site.until_stop_is_requested()[0].requested_at >= told
+    assert site.until_stop_is_requested()[0].requested_at >= expected
 
 
 def test_a_suspended_job_is_left_alone(site):
@@ -372,7 +375,7 @@ def test_a_longer_policy_starts_the_warnings_anew(site, mail):
     assert (shown, mail.subjects("alice")) == ([], WARNINGS * 2)
 
 
-def test_the_owner_hears_of_a_stop_that_showed_late(site, mail):
+def test_the_owner_is_notified_of_a_stop_that_showed_late(site, mail):
     stop, _ = site.until_stop_is_requested()
 
     def cancel_and_go_away(handler):

@@ -1,4 +1,5 @@
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from django.utils import timezone
@@ -13,10 +14,16 @@ from jobs.models import Job
 from jobs.usage.budgets import budget_statuses
 from jobs.usage.models import Budget
 from jobs.usage.tasks import account
+from tests.jobs.usage.conftest import total
+from tests.support import fake_slurm as fake
 from tests.support.fake_slurm import boxed, node
+from tests.support.ports import free_port
 from tests.support.readings import card, store_readings
 from tests.support.scripted import ago, batch, quota, server
 from tests.support.web import words
+
+ALL_FEEDS = ("nodes", "jobs", "metrics", "quotas")
+
 
 pytestmark = pytest.mark.usefixtures("clock", "mail")
 
@@ -34,7 +41,7 @@ def set_state(slurm, state, *names):
 @pytest.fixture
 def gpus(provider, add_provider):
     """Gives `wait` the readings of gpu01."""
-    exporter = add_provider({"targets": ["http://127.0.0.1:1/metrics"], "site": "hpc"}, "gpus", "exporter")
+    exporter = add_provider({"targets": [f"http://127.0.0.1:{free_port()}/metrics"], "site": "hpc"}, "gpus", "exporter")
 
     def reading(*changed):
         cards = {item.index: item for item in (*map(card, range(4)), *changed)}
@@ -56,7 +63,7 @@ def test_a_node_that_comes_and_goes_is_one_alert(provider, slurm, wait, mail):
     assert (titles(), Alert.objects.count(), mail.messages) == ([], 1, [])
 
 
-def test_an_operator_who_chose_to_hears_of_it_and_of_its_end(provider, slurm, wait, mail, browse):
+def test_an_operator_who_subscribed_is_notified_of_it_and_of_its_end(provider, slurm, wait, mail, browse):
     for name in ("olga", "alice"):
         browse("operator", name).post("/alerts/notifications/choices/", {"topic": "node_down"})
     Rule.objects.create(kind="node_down", thresholds={"raise_after": 0, "resolve_after": 0})
@@ -85,7 +92,7 @@ def test_with_privacy_a_stale_providers_alert_does_not_quote_it(private, provide
     assert ("zelda" in Alert.objects.raised().get().detail) != private
 
 
-def test_a_silence_covers_the_next_spell_and_an_acknowledgement_does_not(provider, slurm, wait, mail, api, person):
+def test_a_silence_covers_the_next_occurrence_and_an_acknowledgement_does_not(provider, slurm, wait, mail, api, person):
     Preference.objects.create(user=person("operator", "olga"), choices={"node_down": True})
     Rule.objects.create(kind="node_down", thresholds={"raise_after": 0, "resolve_after": 0})
     set_state(slurm, "DOWN", "gpu02")
@@ -134,7 +141,7 @@ def test_heat_must_last_and_then_fall_well_below_the_threshold(gpus, wait):
         assert titles() == ["gpu01 is overheating"] * hot, celsius
 
 
-def test_idle_gpus_are_told_to_their_owner_once(gpus, wait, mail):
+def test_idle_gpus_are_notified_to_their_owner_once(gpus, wait, mail):
     Rule.objects.create(kind="idle", thresholds={"idle_for": 2})
     wait(2, gpus(card(1, 0.0)))
     assert titles() == []
@@ -161,7 +168,7 @@ def test_a_deadline_warning_links_to_the_dialog_and_the_link_does_nothing(provid
     assert titles() == []
 
 
-def test_a_job_that_is_suspended_by_turns_gets_one_deadline_warning(provider, slurm, wait, clock, mail):
+def test_a_job_that_is_suspended_again_and_again_gets_one_deadline_warning(provider, slurm, wait, clock, mail):
     slurm.jobs[0]["end_time"] = boxed(int(clock.now.timestamp()) + 25 * 60)
     for state in ("RUNNING", "SUSPENDED", "RUNNING"):
         slurm.jobs[0]["job_state"] = [state]
@@ -182,7 +189,7 @@ def test_a_job_that_every_other_poll_cannot_read_keeps_its_alerts(slurm, gpus, w
     assert (Alert.objects.count(), len(mail.messages)) == (2, sent)
 
 
-def test_ends_are_told_once_to_owners_who_want_them(script, wait, mail, browse):
+def test_ends_are_notified_once_to_owners_who_want_them(script, wait, mail, browse):
     browse("researcher", "bob").post("/alerts/notifications/choices/", {"topic": "job_finished"})
     script.jobs = [
         batch(f"{owner}-{end}", owner=owner) for owner in ("alice", "bob") for end in ("failed", "succeeded")
@@ -207,6 +214,7 @@ def test_an_array_fails_once_and_finishes_with_its_last_task(script, wait):
     assert sorted(Alert.objects.values_list("title", flat=True)) == ["Job 7_0 failed", "Job 7_3 finished"]
 
 
+@pytest.mark.both_databases
 def test_servers_that_get_ready_and_that_do_not(script, wait, mail):
     script.jobs = [server("alice/a"), server("bob/b", owner="bob")]
     wait()
@@ -273,21 +281,7 @@ def test_an_alert_ends_with_its_rule_or_provider(script, wait, how):
     assert titles() == []
 
 
-def test_a_watch_is_met_once_and_only_by_current_data(provider, slurm, wait, mail, api_of):
-    api = api_of("researcher", "bob")
-    for wrong in ({"model": "h100", "gpus": 1}, {"model": "a100", "gpus": 9}, {"model": "a100", "gpus": 0}):
-        assert api.post("watches", wrong).status_code == 422
-    api.post("watches", {"model": "A100", "gpus": 6})
-    api.post("watches", {"model": "a100", "gpus": 5, "one_node": True})
-    slurm.token, token = "changed", slurm.token
-    wait()
-    assert mail.messages == []
-    slurm.token = token
-    wait(2)
-    assert mail.subjects("bob") == ["6 a100 GPUs are free"]
-    assert [bool(watch["met_at"]) for watch in api.items("watches")] == [True, False]
-
-
+@pytest.mark.both_databases
 def test_retention_keeps_what_is_open(script, wait, clock):
     script.jobs, script.quotas = [batch()], [quota(key, limit=1, used=1, members=("alice",)) for key in "ab"]
     wait()
@@ -327,7 +321,7 @@ def test_a_quota_that_was_topped_up_alerts_when_it_is_full_again(script, wait, m
     assert sum("100%" in subject for subject in mail.subjects("alice")) == 2
 
 
-def test_a_gpu_with_a_standing_warning_is_told_of_when_it_fails_again(gpus, wait, mail, api, person):
+def test_a_gpu_with_a_lasting_warning_alerts_when_it_fails_again(gpus, wait, mail, api, person):
     Preference.objects.create(user=person("operator", "olga"), choices={"gpu_fault": True})
     wait(1, gpus(card(3, xid=79, remap_pending=True)))
     api.post(f"alerts/{Alert.objects.get().pk}/acknowledge")
@@ -370,7 +364,7 @@ def test_a_budget_exceeded_at_a_current_provider_alerts_while_another_is_stale(c
     assert "Budget at 10" in mail.subjects("bob")[-1]
 
 
-def test_an_array_whose_last_task_fails_is_told_as_over(script, wait, clock, mail, person):
+def test_an_array_whose_last_task_fails_is_reported_as_over(script, wait, clock, mail, person):
     Preference.objects.create(user=person("researcher", "alice"), choices={"job_finished": True})
     submitted = ago(900)
     script.jobs = [batch(f"7_{task}", group="7", submitted_at=submitted) for task in range(3)]
@@ -382,7 +376,7 @@ def test_an_array_whose_last_task_fails_is_told_as_over(script, wait, clock, mai
     assert mail.subjects("alice") == ["Job 7_0 failed", "Job 7_1 finished"]
 
 
-def test_what_began_in_a_silence_is_told_when_the_silence_ends(provider, slurm, wait, mail, api, person):
+def test_what_began_in_a_silence_is_notified_when_the_silence_ends(provider, slurm, wait, mail, api, person):
     Preference.objects.create(user=person("operator", "olga"), choices={"node_down": True})
     Rule.objects.create(kind="node_down", thresholds={"raise_after": 0, "resolve_after": 0})
     set_state(slurm, "DOWN", "gpu02")
@@ -397,7 +391,7 @@ def test_what_began_in_a_silence_is_told_when_the_silence_ends(provider, slurm, 
 
 def test_overheating_does_not_resolve_because_its_machine_fell_silent(add_provider, wait, mail, person, clock):
     Preference.objects.create(user=person("operator", "olga"), choices={"overheating": True})
-    exporter = add_provider({"targets": ["http://127.0.0.1:1/metrics"]}, "gpus", "exporter")
+    exporter = add_provider({"targets": [f"http://127.0.0.1:{free_port()}/metrics"]}, "gpus", "exporter")
     cool = {"box2": [card(0, uuid="GPU-x")]}
     wait(7, lambda: store_readings(exporter, cool | {"box1": [card(0, temp_c=95.0)]}, timezone.now()), ("jobs",))
     assert titles() == ["box1 is overheating"]
@@ -408,7 +402,7 @@ def test_overheating_does_not_resolve_because_its_machine_fell_silent(add_provid
     assert "box1 is overheating" not in titles()  # it has left
 
 
-def test_a_message_that_a_silence_dropped_is_told_when_it_ends(provider, slurm, wait, mail, api, person):
+def test_a_message_that_a_silence_dropped_is_notified_when_it_ends(provider, slurm, wait, mail, api, person):
     Preference.objects.create(user=person("operator", "olga"), choices={"node_down": True})
     Rule.objects.create(kind="node_down", thresholds={"raise_after": 0})
     set_state(slurm, "DOWN", "gpu02")
@@ -454,7 +448,7 @@ def test_a_budget_that_goes_to_someone_else_leaves_its_silence_behind(clock, scr
 
 @pytest.mark.parametrize(("state", "what"), [("running", "is ready"), ("failed", "failed to start")])
 @pytest.mark.parametrize("hub_is", ["prompt", "slower", "away"])
-def test_a_server_and_its_pod_make_one_alert(add_script, wait, look, clock, state, what, hub_is):
+def test_a_server_and_its_pod_make_one_alert(add_script, wait, run_worker, clock, state, what, hub_is):
     cluster, hub = add_script("cluster"), add_script("hub")
     wait()
     pod, notebook = server("pod", aliases=("alice's",)), server("alice/lab", runs_as=("alice's",))
@@ -462,7 +456,7 @@ def test_a_server_and_its_pod_make_one_alert(add_script, wait, look, clock, stat
     def read(name):
         clock.advance(seconds=5)
         poll_engine.poll(Feed.objects.get(provider__name=name, name="jobs").pk, force=True)
-        look()
+        run_worker()
 
     cluster.jobs, hub.jobs = [pod], [notebook] * (hub_is == "prompt")
     hub.failing = {"jobs": ProviderError(Cause.SERVER, "x")} if hub_is == "away" else {}
@@ -475,8 +469,8 @@ def test_a_server_and_its_pod_make_one_alert(add_script, wait, look, clock, stat
     hub.jobs, hub.failing = [notebook], {}
     read("hub")
     wait()
-    told = "pod" if hub_is == "away" else "alice/lab"
-    assert list(Alert.objects.raised().values_list("title", flat=True)) == [f"Server {told} {what}"]
+    expected = "pod" if hub_is == "away" else "alice/lab"
+    assert list(Alert.objects.raised().values_list("title", flat=True)) == [f"Server {expected} {what}"]
 
 
 @pytest.mark.parametrize(
@@ -489,9 +483,92 @@ def test_a_server_and_its_pod_make_one_alert(add_script, wait, look, clock, stat
         (600, 55, True, False),
     ],
 )
-def test_a_job_is_not_near_its_limit_as_it_starts(script, poll, look, browse, limit, left, on_overview, alerted):
+def test_a_job_is_not_near_its_limit_as_it_starts(script, poll, run_worker, browse, limit, left, on_overview, alerted):
     script.jobs = [batch(started_at=ago(60 * (limit - left)), deadline=ago(-60 * left), time_limit=limit)]
     poll()
-    look()
+    run_worker()
     shown = "is near its time limit" in words(browse("researcher", "alice").get("/"))
     assert (shown, bool(titles())) == (on_overview, alerted)
+
+
+# Nodes that Slurm switches off and on, and their exporters.
+
+
+def open_alerts():
+    return sorted(Alert.objects.open().values_list("kind", flat=True))
+
+
+@pytest.fixture
+def silent_exporters(slurm, provider, measure):
+    """They were read once. Their address refuses every poll."""
+    slurm.jobs = []
+    measure({"gpu01": [card(0)], "gpu02": [card(0)]})
+
+
+def test_a_cluster_that_sleeps_raises_nothing(slurm, silent_exporters, wait, browse):
+    slurm.nodes = [node("gpu01", "IDLE+NOT_RESPONDING+POWERING_UP"), node("gpu02", "DOWN+REBOOT_ISSUED")]
+    wait(7, feeds=ALL_FEEDS)
+    overview = browse("operator").get("/")
+    assert (open_alerts(), overview.context["concerns"], overview.context["all_current"]) == ([], [], True)
+
+    slurm.nodes = [node("gpu01"), node("gpu02", "DOWN")]
+    wait(7, feeds=ALL_FEEDS)
+    assert open_alerts() == ["node_down", "provider_stale"]
+
+
+def test_rebooting_a_node_that_is_down_does_not_resolve_its_alert(slurm, provider, wait):
+    slurm.nodes[1] = node("gpu02", "DOWN")
+    wait(3)
+    slurm.nodes[1] = node("gpu02", "DOWN+REBOOT_ISSUED")
+    wait(7)
+    assert "node_down" in open_alerts()
+
+
+# A Slurm job that shrinks has a record in accounting for each size, and is still one run.
+
+
+@pytest.fixture
+def shrunk(slurm, add_provider, wait, clock, monkeypatch):
+    """Runs 5 min on two nodes and 40 min on one, with readings, and fails. History has yet to be read."""
+
+    def now():
+        return int(clock.now.timestamp())
+
+    def record(state, count, since):
+        tres = {"allocated": [{"type": "gres", "name": "gpu", "count": 2 * count}]}
+        return fake.past_job(1, state, submitted=since, start=since, end=now(), nodes=f"gpu[01-{count:02}]", tres=tres)
+
+    def measure():
+        cards = {name: [card(index, uuid=f"{name}-{index}") for index in range(4)] for name in ("gpu01", "gpu02")}
+        store_readings(exporter, cards, timezone.now())
+
+    monkeypatch.setattr("fleet.providers.slurm.history.time", SimpleNamespace(time=now))
+    began, feeds = now(), ("jobs", "nodes", "history")
+    slurm.jobs = [fake.job(1, submit_time=fake.boxed(began), start_time=fake.boxed(began), **fake.on_nodes(2))]
+    add_provider(slurm.settings(same_usernames=True))
+    exporter = add_provider({"targets": [f"http://127.0.0.1:{free_port()}/metrics"], "site": "hpc"}, "gpus", "exporter")
+    wait(5, measure, feeds)
+    resized = now()
+    slurm.history = [record("RESIZING", 2, began)]
+    slurm.jobs[0].update(fake.on_nodes(1))
+    wait(40, measure, feeds)
+    slurm.history += [record("FAILED", 1, resized)]
+    slurm.jobs[0].update(job_state=["FAILED"], end_time=fake.boxed(now()), gres_detail=[])
+    wait(1, feeds=("jobs", "nodes"))
+    return feeds
+
+
+def test_the_failure_of_a_resized_job_is_notified_once(shrunk, wait, mail):
+    wait(2, feeds=shrunk)
+    assert [subject for subject in mail.subjects("alice") if "failed" in subject] == ["Job 1 train-1 failed"]
+
+
+def test_a_resized_job_keeps_its_measured_use(shrunk, wait):
+    def figures():
+        line = total()
+        return line.gpu_hours, line.measured_gpu_hours, line.used_gpu_hours
+
+    before = figures()
+    assert before == pytest.approx((1.67, 1.6, 1.44), abs=0.1)
+    wait(2, feeds=shrunk)
+    assert figures() == pytest.approx(before, abs=0.1)

@@ -1,0 +1,1 @@
+from tests.dashboard.alerts.fixtures import mail, mail_server, to_alice  # noqa: F401
