@@ -10,6 +10,7 @@ import re
 import resource
 import ssl
 import tempfile
+import threading
 import time
 import urllib.request
 from collections import deque
@@ -38,6 +39,7 @@ OPEN_FILES = 4_096  # each worker holds three, and several providers may be poll
 PAUSE = 0.005  # seconds with no target finishing, after which one more worker is started
 
 _RANGE = re.compile(r"(\[[^\[\]:]*\])")  # brackets with a colon inside are an IPv6 address
+_PEM = re.compile(r"-----BEGIN [A-Z ]+-----[^-]+-----END [A-Z ]+-----")
 _TOO_MANY = f"That is more than {MAX_TARGETS:,} targets. Split them between providers of one site."
 
 
@@ -103,13 +105,17 @@ def fetch_pages(
             return ProviderError(error.cause, str(error), retry_after=error.retry_after)
 
     def work() -> None:
-        with closing(_PageClient(headers, proxies, ca_file)) as client:
+        with closing(_PageClient(headers, proxies, trust)) as client:
             for position in _drain(waiting):
                 outcomes[position] = attempt(client, position)
 
+    def trust() -> _Trust:
+        with lock:  # worked out once, when the first https target needs it
+            return cached_trust()
+
     _allow_open_files()
     with ExitStack() as files:
-        ca_file = cache(lambda: _write_authorities(config, files))
+        lock, cached_trust = threading.Lock(), cache(lambda: _trust(config, files))
         _run_workers(work, waiting, budget, Deadline(deadline.left() * 0.9))
     return [outcomes.get(position) or deadline.expired("The target") for position in range(len(urls))]
 
@@ -155,27 +161,39 @@ def _allow_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < OPEN_FILES else OPEN_FILES, hard))
 
 
-def _write_authorities(config: Mapping[str, Any], files: ExitStack) -> str:
-    """libcurl parses one file once for each worker, but anything else again for each connection."""
-    authorities = http.given_authorities(config) or _system_authorities()
+class _Trust(NamedTuple):
+    file: str | None = None
+    folder: str | None = None
+
+
+def _trust(config: Mapping[str, Any], files: ExitStack) -> _Trust:
+    """The given authorities, else those that Python trusts, as one file or as a folder.
+
+    libcurl parses a file once for each worker, and takes from a folder only the certificate that it needs. Given both,
+    or the text itself, it would parse them all again for each connection.
+    """
+    authorities = http.given_authorities(config)
+    if not authorities:
+        system = ssl.get_default_verify_paths()
+        in_file = _certificates([Path(system.cafile)] if system.cafile else ())
+        in_folder = _certificates(Path(system.capath).glob("*.[0-9]") if system.capath else ())
+        if in_file <= in_folder:
+            return _Trust(folder=system.capath)
+        authorities = "\n".join(in_file | in_folder)
     try:
         path = Path(files.enter_context(tempfile.TemporaryDirectory(prefix="gpudeck-")), "authorities.pem")
         path.write_text(authorities)
     except OSError as error:
         raise ProviderError(Cause.SETTINGS, f"Cannot write a temporary file: {error.strerror}.") from None
-    return str(path)
+    return _Trust(file=str(path))
 
 
-def _system_authorities() -> str:
-    """Those that Python trusts, which SSL_CERT_FILE and SSL_CERT_DIR can name. libcurl's wheel has its own paths."""
-    paths = ssl.get_default_verify_paths()
-    hashed = Path(paths.capath).glob("*.[0-9]") if paths.capath else ()
-    authorities = ""
-    for path in filter(None, [paths.cafile, *hashed]):
+def _certificates(paths: Iterable[Path]) -> set[str]:
+    found: set[str] = set()
+    for path in paths:
         with suppress(OSError):
-            if (text := Path(path).read_text("ascii", "ignore")) not in authorities:
-                authorities += f"{text}\n"
-    return authorities
+            found.update(_PEM.findall(path.read_text("ascii", "ignore")))
+    return found
 
 
 class _Address(NamedTuple):
@@ -204,10 +222,10 @@ def _proxy_for(address: _Address, proxies: Mapping[str, str]) -> str:
 class _PageClient:
     """One worker's libcurl handle. It follows no redirect, and leaves unpacking to the rules of `http`."""
 
-    def __init__(self, headers: Mapping[str, str], proxies: Mapping[str, str], ca_file: Callable[[], str]) -> None:
+    def __init__(self, headers: Mapping[str, str], proxies: Mapping[str, str], trust: Callable[[], _Trust]) -> None:
         import pycurl  # here, because it takes 9 MB in each process that loads it
 
-        self._proxies, self._ca_file = proxies, ca_file
+        self._proxies, self._trust = proxies, trust
         self._lines: list[bytes] = []
         self._chunks: list[bytes] = []
         self._size = 0
@@ -221,11 +239,9 @@ class _PageClient:
         curl.setopt(pycurl.HEADERFUNCTION, self._lines.append)
         curl.setopt(pycurl.WRITEFUNCTION, self._receive)
         curl.setopt(pycurl.NOPROXY, "")  # `_proxy_for` decides
-        curl.unsetopt(pycurl.CAPATH)
         system = ssl.get_default_verify_paths()
-        for option, path in ((pycurl.PROXY_CAINFO, system.cafile), (pycurl.PROXY_CAPATH, system.capath)):
-            if path:
-                curl.setopt(option, path)
+        curl.setopt(pycurl.PROXY_CAINFO, system.cafile)
+        curl.setopt(pycurl.PROXY_CAPATH, system.capath)
 
     def close(self) -> None:
         self._curl.close()
@@ -240,7 +256,9 @@ class _PageClient:
         if proxy:  # where its address has no port, libcurl would take 1080
             curl.setopt(pycurl.PROXYPORT, 443 if proxy.startswith("https:") else 80)
         if address.scheme == "https":
-            curl.setopt(pycurl.CAINFO, self._ca_file())
+            trust = self._trust()
+            curl.setopt(pycurl.CAINFO, trust.file)
+            curl.setopt(pycurl.CAPATH, trust.folder)
         curl.setopt(pycurl.TIMEOUT_MS, math.ceil(seconds * 1000))
         self._lines.clear()
         self._chunks, self._size = [], 0

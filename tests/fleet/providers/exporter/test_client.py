@@ -220,13 +220,20 @@ def test_a_trusted_certificate_for_another_name_is_refused(tmp_path, host):
     assert not site.requests
 
 
-@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "SSL_CERT_DIR"])
-def test_the_systems_authorities_are_trusted_unless_others_are_given(tls_site, variable, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("in_file", "in_folder"), [("ours", None), (None, "ours"), ("other", "ours"), ("ours", "ours")]
+)
+def test_the_systems_authorities_are_trusted_unless_others_are_given(
+    tls_site, in_file, in_folder, tmp_path, monkeypatch
+):
     (folder := tmp_path / "system").mkdir()
-    (trusted := folder / "0123abcd.0").write_text(tls_site.certificate.read_text())
-    monkeypatch.setenv(variable, str(trusted if variable == "SSL_CERT_FILE" else folder))
-    assert exporter(tls_site.url).fetch("metrics").readings
     other, _ = self_signed(folder)
+    texts = {"ours": tls_site.certificate.read_text(), "other": other.read_text(), None: ""}
+    (tmp_path / "bundle.pem").write_text(texts[in_file])
+    (folder / "96202c0b.0").write_text(texts[in_folder])  # OpenSSL's hash of the name CN=lab
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "bundle.pem"))
+    monkeypatch.setenv("SSL_CERT_DIR", str(folder))
+    assert exporter(tls_site.url).fetch("metrics").readings
     assert fetch(tls_site.url, ca_file=str(other))[0].cause is Cause.CERTIFICATE
 
 
