@@ -23,6 +23,7 @@ from fleet.models import Provider
 from fleet.polling import engine as poll_engine
 from tests.releases.answers import PASSWORD, TOKEN, all_models
 from tests.support.fake_slurm import NOW, FakeSlurm, job, past_job
+from tests.support.ports import free_port
 from tests.support.readings import card, store_readings
 
 TEXT = 'Zoë\'s "模型" \\N\t%s'  # what a careless copy would mangle
@@ -38,7 +39,9 @@ def build():
         hpc = _provider("hpc", "slurm", slurm.settings())
         hpc.identities.create(username="alice", user=admin)
         _poll(hpc)
-        exporter = _provider("gpus", "exporter", {"targets": ["http://127.0.0.1:1/metrics"], "site": "hpc"})
+        exporter = _provider(
+            "gpus", "exporter", {"targets": [f"http://127.0.0.1:{free_port()}/metrics"], "site": "hpc"}
+        )
         for minutes in range(130, -1, -5):
             cards = {"gpu01": [card(0), card(1, xid=None if minutes else 48)]}
             store_readings(exporter, cards, timezone.now() - timedelta(minutes=minutes))
@@ -47,7 +50,7 @@ def build():
         for route, body in (("jobs/1/extend", {"minutes": 30, "reason": "deadline"}), ("jobs/3/stop", {})):
             action_engine.advance(_post(client, route, body)["id"])
         _poll(hpc)
-        address = encryption.encrypt({"address": "json://127.0.0.1:1/hook"})
+        address = encryption.encrypt({"address": f"json://127.0.0.1:{free_port()}/hook"})
         Destination.objects.create(name="Chat", service="JSON", secret=address, topics=list(KINDS))
         evaluation.evaluate()
     Display.add("Lobby", [hpc])

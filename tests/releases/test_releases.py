@@ -20,7 +20,7 @@ from tests.support.tools import ROOT
 STORED = sorted(folder.name for folder in RELEASES.glob("[0-9]*"))
 
 
-@pytest.mark.parametrize("stored_as", ["database", "backup"])
+@pytest.mark.parametrize("stored_as", ["database", pytest.param("backup", marks=pytest.mark.both_databases)])
 @pytest.mark.parametrize("release", [*STORED, "fresh"])
 def test_everything_is_found(release, stored_as, empty_deck, request):
     deck = empty_deck

@@ -64,7 +64,7 @@ def test_the_commands_refuse_what_the_pages_refuse(provider, person, monkeypatch
     command_line.deactivate("dana")
     for command, why in [
         (lambda: command_line.add_user("Dana", command_line.RoleName.VIEWER), "already exists"),
-        (lambda: command_line.add_token("dana"), "is deactivated"),  # it would wake with the account
+        (lambda: command_line.add_token("dana"), "is deactivated"),  # it would work once they are activated
         (lambda: command_line.link("dana", "hpc", " "), "1 to 255 characters"),  # it would own the ownerless jobs
     ]:
         with pytest.raises(typer.Exit):

@@ -69,7 +69,7 @@ def test_a_refusal_says_why_and_adds_nobody(sso, person, claims, why):
     assert list(User.objects.values_list("username", "role", "uses_sso")) == [("root", "admin", False)]
 
 
-def test_an_account_goes_to_one_identity_and_only_with_an_admins_leave(sso, person, browse):
+def test_an_account_goes_to_one_identity_and_only_with_an_admins_consent(sso, person, browse):
     local, admin = person("viewer", "alice"), browse("admin")
     assert admin.get("/accounts/sso/").status_code == 404
     local.uses_sso = True
@@ -82,7 +82,7 @@ def test_an_account_goes_to_one_identity_and_only_with_an_admins_leave(sso, pers
     assert admit(sso(), ALICE | {"sub": "2"}) == local
 
 
-def test_tokens_rest_while_no_group_gives_a_role(sso):
+def test_tokens_do_not_work_while_no_group_gives_a_role(sso):
     token = ApiToken.issue(admit(sso(), ALICE))
     with pytest.raises(NotAdmitted):
         admit(sso(), ALICE | {"groups": []})
@@ -90,7 +90,7 @@ def test_tokens_rest_while_no_group_gives_a_role(sso):
     assert admit(sso(), ALICE) == ApiToken.holder(token)
 
 
-def test_an_operator_who_lost_their_groups_hears_no_more_of_other_peoples_jobs(sso):
+def test_an_operator_who_lost_their_groups_gets_no_more_messages_about_other_peoples_jobs(sso):
     operator = admit(sso(OPERATOR_GROUPS="lab"), ALICE)
     assert Audience().recipients("requests") == [operator]
     with pytest.raises(NotAdmitted):

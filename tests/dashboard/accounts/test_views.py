@@ -82,7 +82,8 @@ def test_an_admin_adds_a_person_and_links_their_name(provider, browse, api_of):
 
 
 @pytest.mark.parametrize("fault", ["expired", "deleted", "deactivated", "not a key"])
-def test_a_session_that_no_longer_stands_signs_nobody_in(browse, settings, fault):
+@pytest.mark.both_databases  # PostgreSQL cannot compare text with a NUL in it
+def test_a_session_that_is_no_longer_valid_signs_nobody_in(browse, settings, fault):
     client = browse("viewer")
     assert client.get("/jobs/").status_code == 200
     if fault == "expired":

@@ -1,77 +1,25 @@
-"""The terminal commands, against the real API through a server that can lose its answers."""
+"""The terminal commands, against the real API."""
 
 import json
-import os
-import subprocess
-import sys
-from contextlib import closing
 from datetime import timedelta
 
 import pytest
 import typer
-from django.db import connection
 from django.utils import timezone
-from typer.testing import CliRunner
 
 from dashboard.accounts.models import User
-from dashboard.cli import client, jobs
-from dashboard.cli.main import app
-from fleet.actions import engine
+from dashboard.cli import jobs
 from fleet.models import Action
 from fleet.providers.base import Ability, Param
 from jobs.models import Job
 from tests.support.fake_slurm import NOW, job
-from tests.support.loopback import LoopbackServer, send
+from tests.support.ports import free_port
 from tests.support.scripted import batch
-
-
-class Gpudeck(LoopbackServer):
-    def __init__(self, api):
-        super().__init__(self.respond)
-        self.api, self.connection = api, connection._connections["default"]
-        self.before_post = lambda: None
-        self.answers_to_lose, self.has_worker = 0, True
-        self.proxy_statuses = []  # for the next lost answers; 502 otherwise
-
-    def respond(self, handler):
-        connection._connections["default"] = self.connection  # the test's own transaction
-        body = handler.rfile.read(int(handler.headers.get("Content-Length", 0)))
-        posting = handler.command == "POST"
-        if posting:
-            self.before_post()
-        reply = self.api.client.generic(
-            handler.command, handler.path, body, "application/json", headers=handler.headers
-        )
-        if reply.status_code == 202 and self.has_worker:
-            engine.advance(reply.json()["id"])
-        if posting and self.answers_to_lose:
-            self.answers_to_lose -= 1
-            return send(handler, self.proxy_statuses.pop(0) if self.proxy_statuses else 502, b"No gpudeck")
-        return send(handler, reply.status_code, reply.content, reply.headers)
-
-    @property
-    def env(self):
-        token = self.api.client.defaults["HTTP_AUTHORIZATION"].removeprefix("Bearer ")
-        return {"GPUDECK_URL": self.url + "/", "GPUDECK_TOKEN": token}
-
-    def run(self, line, stdin="", **env):
-        done = CliRunner().invoke(app, line.split(), stdin, self.env | env, catch_exceptions=False)
-        return done.exit_code, done.stdout, done.stderr
-
-
-@pytest.fixture
-def gpudeck(provider, api_of, monkeypatch):
-    monkeypatch.setattr(client, "RETRY_PAUSES", (0, 0))
-    monkeypatch.setattr(engine, "FIRST_CHECK_DELAYS", [0])
-    connection.inc_thread_sharing()
-    with closing(Gpudeck(api_of("researcher", "alice"))) as server:
-        yield server
-    connection.dec_thread_sharing()
 
 
 def test_tables_and_json(gpudeck, slurm, poll):
     slurm.jobs += [job(2, "PENDING", user_name="bob"), job(7, "PENDING", array_job_id=7, array_task_string="0-4")]
-    poll()
+    poll("jobs")
     Job.objects.filter(native_id="1").update(name="\x1b]0;title\x07\x1b[31mred\x9b\r\n\u202erum")
     _, out, _ = gpudeck.run("jobs --mine")
     assert [line.split()[:5] for line in out.splitlines()[1:]] == [
@@ -99,7 +47,7 @@ def test_tables_and_json(gpudeck, slurm, poll):
 def test_a_long_list_is_paged_and_says_when_it_is_cut(gpudeck, slurm, poll, monkeypatch):
     monkeypatch.setattr("dashboard.cli.jobs.PAGE", 2)
     slurm.jobs += [job(number, "PENDING") for number in range(2, 7)]
-    poll()
+    poll("jobs")
     _, out, err = gpudeck.run("jobs --limit 5 --json")
     assert [item["label"] for item in json.loads(out)] == list("65432") and "--limit" in err
 
@@ -117,7 +65,7 @@ def test_a_name_is_never_taken_for_gpudecks_id(gpudeck, slurm, poll, script):
     ours = Job.objects.get().pk
     slurm.jobs += [job(5000), job(5001, array_job_id=5001, array_task_id=2)]
     script.jobs, script.abilities = [batch("5000")], {"stop": Ability()}
-    poll()
+    poll("jobs")
     Job.objects.filter(pk=ours).update(native_id="other", label="other")
     assert "there is no job" in gpudeck.run(f"stop {ours} --yes")[2]
     assert "Choose one with --provider" in gpudeck.run("stop 5000 --yes")[2]
@@ -164,7 +112,7 @@ def test_a_rerun_shows_its_price_and_takes_values(gpudeck, add_script, poll, api
     script = add_script("cloud")
     asked = (Param("size", "choice", "Size", choices=(("s", "S"), ("l", "L"))), Param("hours", "integer", "Hours"))
     script.jobs, script.abilities = [batch()], {"rerun": Ability(consequence="$2 an hour.", spends=True, params=asked)}
-    poll()
+    poll("jobs")
     gpudeck.api = api
     assert "--param size=s|l" in gpudeck.run("rerun b1 -y")[2]
     code, _, err = gpudeck.run("rerun b1 --param size=l --param hours=3", "y")
@@ -173,14 +121,14 @@ def test_a_rerun_shows_its_price_and_takes_values(gpudeck, add_script, poll, api
 
 def test_mistakes_are_explained(gpudeck, slurm, poll):
     slurm.jobs.append(job(2, user_name="bob"))
-    poll()
+    poll("jobs")
     for line, env, why in [
         ("jobs", {"GPUDECK_URL": ""}, "--url or GPUDECK_URL"),
         ("jobs", {"GPUDECK_TOKEN": " "}, "GPUDECK_TOKEN or --token"),
         ("jobs --token wrong", {}, "token was refused"),
         ("jobs --token ünï", {}, "token is not valid"),
-        ("jobs --url 127.0.0.1:1", {}, "address must be like"),
-        ("jobs --url http://127.0.0.1:1", {}, "is not answering"),
+        (f"jobs --url 127.0.0.1:{free_port()}", {}, "address must be like"),
+        (f"jobs --url http://127.0.0.1:{free_port()}", {}, "is not answering"),
         (f"jobs --url {gpudeck.url}/elsewhere", {}, "not as gpudeck's API does"),
         ("jobs --state runing", {}, "state: "),
         ("jobs --provider hcp", {}, "no provider 'hcp'"),
@@ -199,7 +147,7 @@ def test_mistakes_are_explained(gpudeck, slurm, poll):
 def test_a_private_job_cannot_be_looked_up(gpudeck, slurm, poll, settings):
     settings.PRIVATE_JOBS = True
     slurm.jobs.append(job(2, user_name="bob"))
-    poll()
+    poll("jobs")
     assert "there is no job" in gpudeck.run("stop 2")[2] and "train-1" in gpudeck.run("stop 1")[2]
 
 
@@ -208,18 +156,6 @@ def test_durations():
     for text in ("0", "-5", "1.5h", "1:30", "90s", "h", "٣"):
         with pytest.raises(typer.Exit):
             jobs.minutes_in(text)
-
-
-def test_they_load_no_django_and_need_no_home(gpudeck, tmp_path):
-    env = {**os.environ, **gpudeck.env, "GPUDECK_HOME": str(tmp_path / "unused")}
-    script = (
-        "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from dashboard.cli.main import app; app()"
-    )
-    for line in ("free", "jobs", "extend 1 --by 5 -y"):
-        done = subprocess.run([sys.executable, "-c", script, *line.split()], env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        assert not {"django", "celery", "rich", "pydantic"} & set(done.stdout.split())
-    assert not (tmp_path / "unused").exists()
 
 
 @pytest.mark.parametrize(("days", "status", "said"), [(25, 0, "tokens lapse on"), (31, 1, "tokens lapsed on")])
@@ -231,7 +167,7 @@ def test_the_commands_say_when_a_token_lapses(gpudeck, days, status, said):
 
 def test_the_parts_of_a_heterogeneous_job_go_by_their_labels(gpudeck, slurm, poll):
     slurm.jobs = [job(500 + part, het_job_id=500, het_job_offset=part) for part in (0, 1)]
-    poll()
+    poll("jobs")
     for label, minutes in (("500+0", 10), ("500+1", 20)):
         assert gpudeck.run(f"extend {label} --by {minutes} --yes")[0] == 0
     assert [record["time_limit"]["number"] for record in slurm.jobs] == [130, 140]

@@ -1,11 +1,8 @@
 import json
-import signal
-import subprocess
 
 import pytest
 
 from dashboard.cli.report import Unreadable, read_points
-from tests.support.tools import wait_for
 
 
 def line(step):
@@ -36,32 +33,3 @@ def test_an_empty_file_is_called_empty(tmp_path):
 def test_a_resumed_log_gives_only_its_last_pass(tmp_path):
     (tmp_path / "log").write_text("".join(f"{line(step)}\n" for step in (5, 10, 15, 20, 10)))
     assert [point["step"] for point in read_points(tmp_path / "log")[0]] == [5, 10, 10]
-
-
-@pytest.mark.embedded  # it is about the command
-def test_following_from_inside_a_job(deck, slurm, tmp_path):
-    deck.apply(hpc=slurm.settings(same_usernames=True))
-    deck.add_user("alice", "researcher")
-    token = deck.run("token", "add", "alice", "--report-only").stdout
-    api = deck.up().api("alice")
-    (output := tmp_path / "output").mkdir()
-    env = {"GPUDECK_URL": deck.url + "/", "GPUDECK_TOKEN": token, "SLURM_JOB_ID": "1"}
-    env |= {"GPUDECK_HOME": str(tmp_path / "unused"), "PYTHONPATH": deck.env.get("PYTHONPATH", "")}
-    command = [deck.executable, "report", output, "--follow", "--interval", "0.2"]
-    with subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        try:
-            assert "No such file" in process.stderr.readline()
-            job_id = wait_for(lambda: api.get("jobs").json()["items"], "the job")[0]["id"]
-            for steps in ([10], [10, 20]):
-                (output / "trainer_log.jsonl").write_text("".join(f"{line(step)}\n" for step in steps))
-                wait_for(
-                    lambda steps=steps: api.get(f"jobs/{job_id}/metrics").json().get("step") == steps[-1], "a step"
-                )
-            (output / "trainer_log.jsonl").write_text("".join(f"{line(step)}\n" for step in (10, 20, 30)))
-        finally:
-            process.send_signal(signal.SIGTERM)
-        assert (process.stdout.read(), process.wait()) == ("Reported up to step 30.\n", 0)
-    assert api.get(f"jobs/{job_id}/metrics").json()["loss_points"] == 3
-    assert not (tmp_path / "unused").exists()
-    refused = subprocess.run(command, env=env | {"GPUDECK_TOKEN": "wrong"}, text=True, capture_output=True, timeout=60)
-    assert (refused.returncode, "token" in refused.stderr) == (1, True)

@@ -56,7 +56,9 @@ def test_the_public_address_is_taken_as_a_browser_would_send_it(load, given, ori
 
 
 def test_the_docs_name_every_variable():
-    source = "".join(path.read_text() for path in (ROOT / "dashboard").rglob("*.py") if path.parent.name != "demo")
+    source = "".join(
+        path.read_text() for path in (ROOT / "dashboard").rglob("*.py") if "demo" not in (path.parent.name, path.stem)
+    )
     docs = "".join(path.read_text() for path in (ROOT / "docs").rglob("*.md"))
     used = set(re.findall(r'"(GPUDECK_[A-Z0-9_]*[A-Z])"', source))
     assert len(used) > 10 and used - set(re.findall(r"GPUDECK_\w+", docs)) == set()

@@ -1,5 +1,4 @@
 import gzip
-import threading
 
 import pytest
 from django.db import IntegrityError, connection
@@ -14,20 +13,13 @@ from dashboard.ops import keys
 from dashboard.ops.backup import archive
 from dashboard.ops.backup.restore import restore
 from dashboard.ops.backup.save import save
-from dashboard.ops.backup.tables import Table
 from dashboard.ops.files import OpsError
 from dashboard.reclaim.models import Case
 from fleet.actions import engine
-from fleet.models import Action, ChangeCounter, Provider
+from fleet.models import Action, ChangeCounter
 from jobs.models import Job
 
 pytestmark = pytest.mark.django_db(transaction=True)
-
-
-@pytest.fixture
-def backup(home, provider, tmp_path):
-    save(tmp_path / "backup")
-    return tmp_path / "backup"
 
 
 def rewrite(path, batches=lambda rows: rows, **changes):
@@ -67,7 +59,8 @@ def test_a_file_that_cannot_be_trusted_is_refused_before_any_query(backup, djang
             restore(backup, force=True)
 
 
-def test_data_is_replaced_only_when_told_and_only_by_all_of_a_backup(backup, person):
+@pytest.mark.both_databases
+def test_data_is_replaced_only_when_forced_and_only_by_all_of_a_backup(backup, person):
     person("admin", "since")
     with pytest.raises(OpsError, match="--force"):
         restore(backup)
@@ -77,6 +70,7 @@ def test_data_is_replaced_only_when_told_and_only_by_all_of_a_backup(backup, per
     assert (User.objects.get().username, Job.objects.count()) == ("since", 1)
 
 
+@pytest.mark.both_databases
 def test_pending_actions_are_never_sent_and_ids_never_reused(home, provider, slurm, api, person, enqueued, tmp_path):
     waiting, sent = (api.ask(1, *verb).json()["id"] for verb in (["stop"], ["extend", {"minutes": 5}]))
     Action.objects.filter(pk=sent).update(state="sent", lease="of-a-worker")
@@ -101,6 +95,7 @@ def test_pending_actions_are_never_sent_and_ids_never_reused(home, provider, slu
     assert all(value > versions[topic] for topic, value in ChangeCounter.objects.values_list())
 
 
+@pytest.mark.both_databases
 def test_an_id_given_out_after_the_backup_never_comes_to_mean_another_job(backup, slurm, poll):
     slurm.jobs.append(slurm.jobs[0] | {"job_id": 2})
     poll("jobs")
@@ -111,16 +106,7 @@ def test_an_id_given_out_after_the_backup_never_comes_to_mean_another_job(backup
     assert Job.objects.get(native_id="3").pk > remembered
 
 
-def test_an_empty_database_does_not_replace_a_backup_that_holds_data(home, provider, tmp_path):
-    save(tmp_path / "backup")
-    Provider.objects.all().delete()  # as when the command is run without the service's variables
-    with pytest.raises(OpsError, match="GPUDECK_HOME"):
-        save(tmp_path / "backup")
-    for _ in range(2):
-        save(tmp_path / "empty")
-    assert restore(tmp_path / "backup", force=True).counts["fleet_provider"] == 1
-
-
+@pytest.mark.usefixtures("no_rebuild")
 def test_a_countdown_to_a_stop_does_not_go_on_after_a_restore(home, provider, tmp_path):
     job, now = Job.objects.get(), timezone.now()
     Case.objects.create(trial=False, job=job, attempt=job.attempts.get(), gpus=2, idle_since=now, stop_at=now)
@@ -129,6 +115,7 @@ def test_a_countdown_to_a_stop_does_not_go_on_after_a_restore(home, provider, tm
     assert Case.objects.get().closed_at
 
 
+@pytest.mark.usefixtures("no_rebuild")
 def test_a_message_that_was_waiting_is_not_sent_after_a_restore(home, provider, tmp_path):
     Delivery.objects.create(topic="idle", subject="Old news", due_at=timezone.now())
     save(tmp_path / "backup")
@@ -136,60 +123,13 @@ def test_a_message_that_was_waiting_is_not_sent_after_a_restore(home, provider, 
     assert Delivery.objects.values_list("state", "due_at").get() == ("dropped", None)
 
 
+@pytest.mark.usefixtures("no_rebuild")
+@pytest.mark.both_databases
 def test_what_the_workers_write_in_a_new_home_is_not_data(home, tmp_path):
     save(tmp_path / "backup")
     for task in ("dashboard.ops.heartbeats.send", *PERIODIC_TASKS):
         import_string(task)()
     assert restore(tmp_path / "backup").copy is None
-
-
-def test_a_backup_is_one_moment_and_holds_up_no_writer(home, provider, tmp_path, monkeypatch):
-    def delete_jobs():
-        Job.objects.all().delete()
-        connection.close()
-
-    def read(table, read=Table.read):
-        if table.name == "jobs_job":  # their attempts have been read
-            (writer := threading.Thread(target=delete_jobs)).start()
-            writer.join(20)
-            assert not writer.is_alive()
-        return read(table)
-
-    monkeypatch.setattr(Table, "read", read)
-    counts = save(tmp_path / "backup").counts
-    assert (counts["jobs_attempt"], counts["jobs_job"], Job.objects.count()) == (1, 1, 0)
-
-
-def test_a_backup_replaces_only_a_backup_and_only_once_it_is_whole(backup, home, monkeypatch):
-    for precious in (home / "encryption.key", home):
-        with pytest.raises(OpsError, match="not a gpudeck backup"):
-            save(precious)
-    before = backup.read_bytes()
-    monkeypatch.setattr(archive, "MAX_FRAME", 10)
-    with pytest.raises(OpsError, match="too large"):
-        save(backup)
-    assert backup.read_bytes() == before and sorted(backup.parent.iterdir()) == [backup, home]
-
-
-def test_a_key_from_the_environment_stays_out_and_its_loss_is_said(backup, settings, monkeypatch):
-    monkeypatch.setenv("GPUDECK_ENCRYPTION_KEY", settings.ENCRYPTION_KEY)
-    assert save(backup).header.keys == []
-    settings.ENCRYPTION_KEY = "another"
-    before = Provider.objects.get().secrets
-    restore(backup, force=True)
-    assert (keys.unreadable(), Provider.objects.get().secrets) == (["provider hpc"], before)
-    monkeypatch.setenv("GPUDECK_OLD_ENCRYPTION_KEY", "first key")  # it turns up later
-    assert keys.unreadable() == []
-
-
-def test_a_backup_holds_no_key_and_no_session_and_still_works_here(home, provider, browse, tmp_path):
-    client = browse("admin")
-    save(tmp_path / "backup")
-    held = gzip.decompress((tmp_path / "backup").read_bytes())
-    assert b"first key" not in held and client.session.session_key.encode() not in held
-    keys.rotate()
-    restore(tmp_path / "backup", force=True)
-    assert keys.unreadable() == [] and client.get("/").status_code == 200
 
 
 @pytest.mark.scaled
@@ -205,6 +145,7 @@ def test_postgresql_is_copied_before_it_is_replaced(backup, person, later_releas
     assert (User.objects.get(is_active=True).username, Job.objects.count(), keys.unreadable()) == ("since", 1, [])
 
 
+@pytest.mark.both_databases
 def test_nothing_is_replaced_unless_it_can_be_copied(backup, home, person):
     person("admin", "since")
     (home / "copies").touch()

@@ -39,6 +39,7 @@ def signs_in(name, password=PASSWORD):
 
 
 @pytest.mark.parametrize("older_release", [False, True])
+@pytest.mark.both_databases
 def test_every_kind_of_revocation_is_carried_over(home, provider, person, browse, tmp_path, monkeypatch, older_release):
     names = ("kept", "off", "deleted", "demoted", "password", "sso", "refused")
     people = {name: person("operator", name) for name in names}
@@ -92,6 +93,7 @@ def test_every_kind_of_revocation_is_carried_over(home, provider, person, browse
     assert "demoted to researcher" in str(AuditEntry.objects.get(verb="restore").changes)
 
 
+@pytest.mark.usefixtures("no_rebuild")
 def test_trying_an_older_backup_first_neither_forgets_nor_invents_a_revocation(home, person, tmp_path):
     person("admin")
     save(tmp_path / "monday")
@@ -107,6 +109,7 @@ def test_trying_an_older_backup_first_neither_forgets_nor_invents_a_revocation(h
     assert (signs_in("stays"), signs_in("goes")) == (True, False)
 
 
+@pytest.mark.usefixtures("no_rebuild")
 def test_another_installations_people_revoke_nothing(home, person, tmp_path):
     ada = person("admin", "ada")
     save(tmp_path / "backup")
@@ -116,6 +119,8 @@ def test_another_installations_people_revoke_nothing(home, person, tmp_path):
     assert signs_in("ada") and User.objects.get().is_admin
 
 
+@pytest.mark.usefixtures("no_rebuild")
+@pytest.mark.both_databases
 def test_an_identity_that_passed_to_another_account_stays_there(home, person, tmp_path):
     first, second = person("viewer", "a"), person("viewer", "b")
     change(second, uses_sso=True, sso_subject="subject")
@@ -126,6 +131,7 @@ def test_an_identity_that_passed_to_another_account_stays_there(home, person, tm
     assert User.objects.get(sso_subject="subject") == first
 
 
+@pytest.mark.usefixtures("no_rebuild")
 def test_names_that_were_withheld_stay_withheld(home, tmp_path):
     for name in ("stricter", "looser"):
         Display.add(name)

@@ -1,4 +1,4 @@
-"""`python -m tests.ops.dump` prints every table as the models read it, which is not how a backup does."""
+"""`python -m tests.integration.ops.dump` prints every table as the models read it, which is not how a backup does."""
 
 import json
 

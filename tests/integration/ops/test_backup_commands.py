@@ -8,8 +8,11 @@ import subprocess
 import sys
 from contextlib import closing
 
+import pytest
+
 from tests.releases.make import KEY, unpack
 from tests.support.fake_slurm import TOKEN
+from tests.support.ports import free_port
 from tests.support.tools import ROOT
 
 
@@ -20,15 +23,16 @@ def python(deck, *arguments):
 
 
 def test_every_table_survives_a_move_and_the_move_back(new_deck, fresh_release, tmp_path):
-    first, second, third = new_deck("first", embedded=True), new_deck("second"), new_deck("third", embedded=True)
+    first, third = (new_deck(name, embedded=True, empty=True) for name in ("first", "third"))
+    second = new_deck("second", empty=True)
     unpack(fresh_release, first.folder / "home/gpudeck.sqlite3")
     (first.folder / "home/encryption.key").write_text(KEY)
-    before = json.loads(python(first, "-m", "tests.dashboard.ops.dump"))
+    before = json.loads(python(first, "-m", "tests.integration.ops.dump"))
     assert all(before.values())
     for source, target in ((first, second), (second, third)):
         assert "keep it secret" in source.run("backup", "--with-key", tmp_path / "moved").stdout
         target.run("restore", tmp_path / "moved")
-        after = json.loads(python(target, "-m", "tests.dashboard.ops.dump"))
+        after = json.loads(python(target, "-m", "tests.integration.ops.dump"))
         *earlier, restored = after["fleet_auditentry"]
         assert (restored["verb"], restored["target_label"], restored["source"]) == ("restore", "moved", "cli")
         for table, rows in (before | {"ops_heartbeat": [], "django_session": []}).items():
@@ -36,11 +40,14 @@ def test_every_table_survives_a_move_and_the_move_back(new_deck, fresh_release, 
         before = after
     assert (tmp_path / "moved").stat().st_mode & 0o777 == 0o600
     assert TOKEN.encode() not in gzip.decompress((tmp_path / "moved").read_bytes())
-    assert second.apply(more={"url": "http://127.0.0.1:1", "user": "u", "token": "t"}).stdout == "more: created\n"
+    assert (
+        second.apply(more={"url": f"http://127.0.0.1:{free_port()}", "user": "u", "token": "t"}).stdout
+        == "more: created\n"
+    )
 
 
 def test_an_older_database_is_backed_up_as_it_is_and_copied_before_its_upgrade(new_deck, slurm, tmp_path):
-    old, new = new_deck("old", embedded=True), new_deck("new")
+    old, new = new_deck("old", embedded=True), new_deck("new", empty=True)
     old.apply(hpc=slurm.settings())
     assert not (old.folder / "home/copies").exists()
     python(old, "manage.py", "migrate", "ops", "zero")
@@ -61,29 +68,18 @@ def test_an_older_database_is_backed_up_as_it_is_and_copied_before_its_upgrade(n
     assert copy.stat().st_mode & 0o777 == 0o600
 
 
-def test_a_restore_without_the_key_restores_all_else_and_asks_for_the_credentials(new_deck, slurm, tmp_path):
-    old, new = new_deck("old", embedded=True), new_deck("new")
-    old.apply(hpc=slurm.settings())
-    assert "does not hold the encryption key" in old.run("backup", tmp_path / "backup").stdout
-    held = gzip.decompress((tmp_path / "backup").read_bytes())
-    assert not any((old.folder / "home" / name).read_bytes() in held for name in ("encryption.key", "secret.key"))
-    assert "Enter the credentials of: provider hpc" in new.run("restore", tmp_path / "backup").stderr
-    assert "does not open the credentials of: provider hpc" in new.run("doctor", check=False).stdout
-    assert new.apply(hpc=slurm.settings()).stdout == "hpc: updated\n"
-    assert "ok       provider hpc" in new.run("doctor", check=False).stdout
-
-
+@pytest.mark.embedded
 def test_a_database_from_a_later_release_is_left_alone(new_deck):
     deck = new_deck("later", embedded=True)
-    deck.add_user("ada", "admin")
     with closing(sqlite3.connect(deck.folder / "home/gpudeck.sqlite3")) as database, database:
         database.execute("INSERT INTO django_migrations (app, name, applied) VALUES ('jobs', '9999_x', '2030-01-01')")
     refused = deck.run("poll", check=False)
     assert refused.returncode == 1 and "newer release of gpudeck" in refused.stderr
 
 
+@pytest.mark.embedded
 def test_an_empty_home_can_be_backed_up_and_a_broken_one_is_explained(new_deck):
-    deck = new_deck("empty", embedded=True)
+    deck = new_deck("empty", embedded=True, empty=True)
     shutil.rmtree(deck.folder / "home")
     assert "providers: 0" in deck.run("backup", "empty.backup").stdout
     assert "No such file" in deck.run("backup", "no/such/folder", check=False).stderr

@@ -1,4 +1,4 @@
-"""What can be checked of deploy/ with neither a running systemd nor Docker. tests/system runs its commands."""
+"""What can be checked of deploy/ with neither a running systemd nor Docker. tests/integration runs its commands."""
 
 import json
 import re

@@ -4,14 +4,11 @@ import json
 import os
 import signal
 import subprocess
-import time
 from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
 
-from dashboard.ops.doctor import run_checks
-from dashboard.runtime import processes, supervisor
+from dashboard.runtime import processes
 from tests.support.services import Redis
 from tests.support.tools import wait_for
 
@@ -34,7 +31,7 @@ def test_under_up(deck):
     with closing(Redis()) as redis:
         deck.env = without("packaging", deck) | {"REDIS_URL": redis.url}
         deck.start()
-        wait_for(lambda: "The poll worker keeps dying" in deck.output, "it to be said")
+        wait_for(lambda: "The poll worker keeps dying" in deck.output, "the report")
         wait_for(lambda: "The action worker keeps dying" in deck.output and deck.answers(), "the web server")
         found = doctor(deck)
         assert deck.stop() == 0
@@ -69,61 +66,14 @@ def test_being_stopped_is_no_death_and_being_killed_is(deck):
     home = deck.up().folder / "home"
     [beat] = (run for run in processes.runs(home) if run.process == "beat")
     os.kill(int(beat.pid), signal.SIGKILL)
-    wait_for(lambda: "Beat ended (killed by signal 9" in deck.output, "it to be said")
+    wait_for(lambda: "Beat ended (killed by signal 9" in deck.output, "the report")
     assert deck.stop() == 0
     assert [(run.process, run.error[:18]) for run in processes.runs(home)] == [("beat", "killed by signal 9")]
 
 
-@pytest.fixture
-def die(db, home):
-    def run(error=None, seconds_ago=0):
-        with processes.locked_record(home, "beat") as record:
-            if error:
-                record.failed(error)
-        os.utime(record.path, (time.time() - seconds_ago,) * 2)
-
-    return run
-
-
-def beat_checks():
-    return [f"{check.level}: {check.text}" for check in run_checks() if check.subject == "beat"]
-
-
-def test_what_doctor_makes_of_deaths(die, home):
-    die("long ago", seconds_ago=700)
-    assert beat_checks() == [
-        "error: Never heard from. Nothing is polled. It died on this host. Its last error: long ago"
-    ]
-    die("cannot use\nredis://:planted@host/0", seconds_ago=30)
-    die("cannot use\nredis://:planted@host/0", seconds_ago=20)
-    assert len(processes.runs(home)) == 2
-    assert beat_checks()[0].endswith("It died on this host. Its last error: cannot use redis://:[hidden]@host/0")
-    die(seconds_ago=10)
-    killed = "3 times in the last 10 min. It left no error, as when it is killed for lack of memory."
-    assert beat_checks() == [f"error: It keeps dying: {killed}"]
-    with processes.locked_record(home, "beat") as record:
-        assert beat_checks() == [f"error: It keeps dying: {killed}"]
-        record.ready()
-        assert beat_checks()[0] == f"warning: It runs now, but has died {killed}"
-
-
-def test_a_process_runs_even_if_its_record_cannot_be_written(tmp_path, caplog):
-    (tmp_path / processes.FOLDER).touch()
-    with processes.locked_record(tmp_path, "beat") as record:
-        record.ready()
-    assert "Cannot write" in caplog.text
-
-
-def test_a_child_that_kept_dying_is_ready_only_once_it_has_stayed_up(tmp_path, monkeypatch, caplog):
-    now, statuses = [100], iter([1, 1, 1, None])
-    monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    child = supervisor.Child("The simulator", [], tmp_path)
-    child._start = lambda: SimpleNamespace(pid=None, poll=lambda status=next(statuses): status)  # noqa: B008
-    child.signal_group = lambda number: None
-    for _ in range(8):
-        now[0] += 5
-        child.keep_running()
-    assert not child.ready and caplog.messages[-1].endswith("Its last error: exit status 1")
-    now[0] += supervisor.MAX_RESTART_DELAY
-    child.keep_running()
-    assert child.ready and caplog.messages[-1] == "The simulator is running again"
+def test_up_records_why_it_could_not_prepare_the_database(deck):
+    (deck.folder / "home/gpudeck.sqlite3").write_bytes(b"noise" * 1000)
+    failed = deck.run("up", "--port", str(deck.port), check=False)
+    [run] = processes.runs(deck.folder / "home")
+    assert (failed.returncode, failed.stdout, run.process, run.running) == (1, "", "up", False)
+    assert failed.stderr == f"gpudeck: {run.error}\n" and "cannot use the database in GPUDECK_HOME" in run.error

@@ -1,0 +1,99 @@
+"""What the migrations make of rows that release 0.1.0 stored."""
+
+import json
+import sqlite3
+from contextlib import closing
+from importlib import import_module
+from types import SimpleNamespace
+
+import pytest
+from django.apps import apps
+from django.db import connection
+
+from fleet.models import Fault, Machine
+from fleet.providers.utils.text import clean
+from tests.fleet.test_machine_names import FIRST, SECOND, use
+from tests.releases.make import KEY, RELEASES, unpack
+from tests.standins.mswarm import COMMANDS
+from tests.support.deck import Deck
+from tests.support.readings import card
+
+
+def add_display_that_hides_names(stored):
+    assert stored.execute("SELECT name, hide_names FROM wall_display").fetchall() == [("Lobby", 0)]
+    stored.execute(
+        "INSERT INTO wall_display (name, all_providers, panels, rotate_seconds, theme, hide_names) "
+        "VALUES ('Street', 1, '[]', 0, 'dark', 1)"
+    )
+
+
+def add_failed_mswarm_job(stored):
+    """Release 0.1.0 stored its command line."""
+    whole, cut = (
+        clean(f"command failed (3): {COMMANDS[name]} out of\nmemory", 1000) for name in ("cuda.run", "render.blender")
+    )
+    [(job, provider)] = stored.execute("SELECT id, provider_id FROM jobs_job LIMIT 1")
+    events = json.dumps([{"message": text, "warning": True} for text in ("Started", cut)])
+    stored.execute("UPDATE fleet_provider SET kind = 'mswarm' WHERE id = ?", [provider])
+    stored.execute(
+        "UPDATE jobs_job SET state = 'failed', exit_code = 1, reason = ?, messages = ? WHERE id = ?",
+        [whole, events, job],
+    )
+    stored.execute("UPDATE jobs_attempt SET reason = ? WHERE job_id = ?", [cut, job])
+    stored.execute("UPDATE alerts_alert SET provider_id = ?, detail = ?", [provider, f"{whole}."])
+    stored.execute("UPDATE alerts_delivery SET body = ?", [f"{cut}.\nA later line"])
+    return job
+
+
+@pytest.fixture(scope="module")
+def upgraded(tmp_path_factory):
+    """The database of release 0.1.0 with some more rows, once a command has migrated it."""
+    with closing(Deck(tmp_path_factory.mktemp("upgraded"))) as deck:
+        deck.env |= {"DATABASE_URL": "", "GPUDECK_PRIVATE_JOBS": "true"}
+        (deck.folder / "home/encryption.key").write_text(KEY)
+        path = unpack(RELEASES / "0.1.0", deck.folder / "home/gpudeck.sqlite3")
+        with closing(sqlite3.connect(path, isolation_level=None)) as stored:
+            add_display_that_hides_names(stored)
+            job = add_failed_mswarm_job(stored)
+            yield SimpleNamespace(displays=deck.run("display", "list").stdout, stored=stored, job=job)
+
+
+def test_displays_that_showed_names_follow_privacy_and_actions_are_in_the_log(upgraded):
+    stored = upgraded.stored
+    assert upgraded.displays.count("names hidden") == 2
+    assert dict(stored.execute("SELECT name, names FROM wall_display")) == {"Lobby": "follow", "Street": "hide"}
+    same = "user_id, actor, source, verb, target_type, target_id, target_label, provider_id, reason"
+    actions = stored.execute(f"SELECT id, requested_at, {same} FROM fleet_action ORDER BY id").fetchall()
+    assert stored.execute(f"SELECT action_id, at, {same} FROM fleet_auditentry ORDER BY id").fetchall() == actions
+    assert len(actions) == 2
+
+
+def test_an_mswarm_jobs_arguments_go_and_its_exit_code_and_stderr_stay(upgraded):
+    stored, job = upgraded.stored, upgraded.job
+
+    def values(query, *parameters):
+        return set(stored.execute(query, parameters))
+
+    [(reason, code, events)] = values("SELECT reason, exit_code, messages FROM jobs_job WHERE id = ?", job)
+    assert (reason, code) == ("Exit code 3: out of memory", 3)
+    assert [event["message"] for event in json.loads(events)] == ["Started", "Exit code 3"]
+    assert values("SELECT reason FROM jobs_attempt WHERE job_id = ?", job) == {("Exit code 3",)}
+    assert values("SELECT detail FROM alerts_alert") == {("Exit code 3: out of memory.",)}
+    assert values("SELECT body FROM alerts_delivery") == {("Exit code 3\nA later line",)}
+
+
+@pytest.mark.both_databases
+def test_a_shared_machine_stays_with_its_name_and_its_namesake_gets_another(measure, api):
+    """Release 0.1.0 kept one machine for all the nodes whose names begin alike."""
+    second = card(0, 0, xid=79, uuid="GPU-b")
+    measure({FIRST: [second], "gpu01": [card(0)]}, ago=10)  # as while the first node's own target was failing
+    shared = Machine.objects.get(name=FIRST)
+    Machine.objects.filter(pk=shared.pk).update(key="cn-hangzhou")
+
+    migration = import_module("fleet.migrations.0007_machine_host_names")
+    migration.keep_domains(apps, SimpleNamespace(connection=connection))
+    measure({FIRST: [card(0, 90, xid=0)], SECOND: [second], "gpu01": [card(0, 5)]})
+
+    assert use(api) == {FIRST: 90, SECOND: 0, "gpu01": 5}
+    assert Machine.objects.get(key=FIRST).pk == shared.pk and Machine.objects.count() == 3
+    assert list(Fault.objects.filter(ended_at=None).values_list("machine__name", "code")) == [(SECOND, 79)]
