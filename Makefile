@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run demo test lint bench screenshot
+.PHONY: run demo test test-quick lint bench screenshot
 
 # make run ARGS="--port 9000"
 run: $(VENV)/.installed
@@ -15,7 +15,13 @@ demo: $(VENV)/.installed
 
 # make test ARGS="-k slurm"
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m tests $(ARGS)
+
+test-quick: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n auto --dist loadfile --ignore tests/integration --ignore tests/releases -m 'not slow' $(ARGS)
+
+# Or each of the many processes that the tests start compiles everything.
+unexport PYTHONDONTWRITEBYTECODE
 
 # These load the settings, so they get a home of their own.
 lint: export GPUDECK_HOME := $(abspath $(VENV))/lint-home

@@ -17,5 +17,6 @@ from dashboard.settings import *  # noqa: E402, F403
 from dashboard.settings import DATABASES, HOME  # noqa: E402
 
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+WHITENOISE_AUTOREFRESH = True  # or each test client would index all the static files
 if not os.environ["DATABASE_URL"]:
     DATABASES["default"]["TEST"] = {"NAME": HOME / "test.sqlite3"}  # a file, so that threads lock as they really do

@@ -17,11 +17,7 @@ SCRIPT = ROOT / "tests" / "lab" / "slurm"
 PROGRAMS = ["slurmctld", "slurmd", "slurmdbd", "slurmrestd", "sbatch", "munged", "mariadbd", "curl"]
 SYSTEM = ""
 MOVING_SUITE, MOVING_RELEASE = "forky", "26.05"  # Debian's testing, and what it held when the tests were written
-SUITES = [
-    pytest.param(SYSTEM, id="system"),
-    pytest.param("trixie", marks=pytest.mark.once),
-    pytest.param(MOVING_SUITE, marks=pytest.mark.once),
-]
+SUITES = [pytest.param(SYSTEM, id="system"), "trixie", MOVING_SUITE]
 
 
 def become(user):

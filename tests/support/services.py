@@ -1,4 +1,4 @@
-"""A PostgreSQL and a Redis of a test's own on loopback, which it may stop and start."""
+"""A PostgreSQL and a Redis on loopback: the suite's, or a test's own, which it may stop and start."""
 
 import os
 import shutil
@@ -29,7 +29,8 @@ class Postgres:
         assert done.returncode == 0, done.stderr
 
     def start(self):
-        self._run("pg_ctl", "-l", "log", "-o", f"-h 127.0.0.1 -p {self.port} -k {self.folder} -c fsync=off", "start")
+        options = f"-h 127.0.0.1 -p {self.port} -k {self.folder} -c fsync=off -c max_connections=300"
+        self._run("pg_ctl", "-l", "log", "-o", options, "start")
 
     def stop(self):
         """As in a crash: its connections are cut, and the next start has to recover."""
