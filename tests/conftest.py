@@ -1,8 +1,4 @@
 import gc
-import os
-import shutil
-import subprocess
-import sys
 from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
@@ -16,31 +12,22 @@ from django.utils import timezone
 from dashboard.accounts.models import ApiToken, User
 from dashboard.cli.startup import YOUNG_OBJECTS
 from dashboard.wall import panels, rendering
-from fleet import config as configuration
+from fleet import config
 from fleet.actions import engine as action_engine
 from fleet.models import Action, Provider
 from fleet.polling import engine as poll_engine
 from fleet.providers.registry import kinds
 from jobs.logs import cached_tails
-from tests.support.deck import PASSWORD, Deck
+from tests.support.deck import PASSWORD
 from tests.support.fake_slurm import FakeSlurm
-from tests.support.hub_lab import HubLab
-from tests.support.lab import SUITES, SYSTEM, Lab, start
 from tests.support.readings import store_readings
 from tests.support.scripted import Script, scripted_kind
-from tests.support.tools import ROOT, SAMPLES, program, wait_for
+from tests.support.tools import SAMPLES, wait_for
 
-pytest_plugins = ["tests.support.install"]
-
-LONG_RUNNING = ("integration", "faults", "ops")  # first, or one test process is left running alone at the end
+pytest_plugins = ["tests.support.install", "tests.support.scheduling", "tests.support.servers"]
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    other_pass = "embedded" if os.environ.get("GPUDECK_TEST_DATABASE_URL") else "scaled"
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other_pass)])
-    items[:] = [item for item in items if not item.get_closest_marker(other_pass)]
-    items.sort(key=lambda item: item.path.parent.name not in LONG_RUNNING)
+def pytest_collection_finish():
     gc.freeze()  # as gpudeck's own processes do
     gc.set_threshold(YOUNG_OBJECTS)
 
@@ -83,8 +70,8 @@ def slurm():
 @pytest.fixture
 def add_provider(db):
     def add(settings, name="hpc", kind="slurm"):
-        adapter = configuration.adapter_for(kind)
-        configuration.save_provider(name, adapter, configuration.validate(name, adapter, settings, Path(), {}))
+        adapter = config.adapter_for(kind)
+        config.save_provider(name, adapter, config.validate(name, adapter, settings, Path(), {}))
         return Provider.objects.get(name=name)
 
     return add
@@ -241,98 +228,7 @@ def enqueued(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def migrated(tmp_path_factory):
-    """Copying its database saves each deck seconds."""
-    with closing(Deck(tmp_path_factory.mktemp("migrated"))) as instance:
-        instance.run("poll", check=False)
-        yield instance
-
-
-@pytest.fixture
-def deck(tmp_path, migrated):
-    with closing(Deck(tmp_path, like=migrated)) as instance:
-        yield instance
-
-
-@pytest.fixture
-def empty_deck(tmp_path):
-    """One whose first command has to create the database."""
-    with closing(Deck(tmp_path)) as instance:
-        yield instance
-
-
-@pytest.fixture(scope="session")
-def fresh_release(tmp_path_factory):
-    """What tests/releases would store today."""
-    folder = tmp_path_factory.mktemp("release")
-    subprocess.run([sys.executable, "-m", "tests.releases.make", folder], cwd=ROOT, check=True)
-    return folder
-
-
-@pytest.fixture(scope="session")
 def samples():
     if not SAMPLES.is_dir():
         pytest.skip("the public captures are not in ../shared/samples")
     return SAMPLES
-
-
-@pytest.fixture(scope="session")
-def system_cluster():
-    with closing(Lab(SYSTEM)) as cluster:
-        yield start(cluster)
-
-
-@pytest.fixture(scope="session")
-def trixie_cluster():
-    with closing(Lab("trixie")) as cluster:
-        yield start(cluster)
-
-
-@pytest.fixture(scope="session")
-def forky_cluster():
-    with closing(Lab("forky")) as cluster:
-        yield start(cluster)
-
-
-@pytest.fixture
-def lab(system_cluster):
-    yield system_cluster
-    system_cluster.cancel_submitted()
-
-
-@pytest.fixture(params=SUITES)
-def each_lab(request):
-    """The same cluster on the system's Slurm (22.05 on Debian 12), on 24.11 and on 26.05."""
-    cluster = request.getfixturevalue(f"{request.param or 'system'}_cluster")
-    yield cluster
-    cluster.cancel_submitted()
-
-
-@pytest.fixture(scope="session")
-def hub_server():
-    with closing(HubLab()) as hub:
-        hub.up()
-        yield hub
-
-
-@pytest.fixture
-def hub_lab(hub_server):
-    yield hub_server
-    hub_server.remove_made()
-
-
-@pytest.fixture
-def page():
-    from playwright.sync_api import expect, sync_playwright
-
-    from tests.support.browser import launch
-
-    chromium = os.environ.get("GPUDECK_TEST_CHROMIUM") or shutil.which("google-chrome") or program("chromium")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright, closing(launch(playwright, chromium)) as browser:
-        tab = browser.new_page(viewport={"width": 1360, "height": 700})
-        errors = []
-        tab.on("pageerror", lambda error: errors.append(str(error)))
-        tab.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))
-        yield tab
-    assert errors == []

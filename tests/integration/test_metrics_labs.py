@@ -9,8 +9,6 @@ from tests.support.browser import sign_in
 from tests.support.prometheus_lab import PrometheusLab
 from tests.support.tools import wait_for
 
-pytestmark = pytest.mark.once
-
 
 @pytest.fixture(scope="module")
 def prometheus():

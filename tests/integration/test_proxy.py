@@ -19,8 +19,6 @@ from tests.support.loopback import LoopbackServer, send
 from tests.support.proxied import PREFIX, UNITS, proxied
 from tests.support.tools import ROOT, wait_for
 
-pytestmark = pytest.mark.once
-
 ALERT_AT_ONCE = """
 from fleet.encryption import encrypt
 Rule.objects.create(kind="node_down", thresholds=dict(raise_after=0))

@@ -13,8 +13,6 @@ from tests.support.ports import free_port
 from tests.support.proxied import proxied
 from tests.support.tools import ROOT, program, wait_for
 
-pytestmark = pytest.mark.once
-
 SCRIPT = ROOT / "tests" / "lab" / "oidc"
 
 

@@ -12,8 +12,6 @@ from tests.support.mail import MailServer
 from tests.support.prometheus_lab import PrometheusLab
 from tests.support.tools import wait_for
 
-pytestmark = pytest.mark.once
-
 MINUTES = {"warn_after": "0.1", "warn_again_after": "0.12", "stop_after": "0.14"}
 
 
