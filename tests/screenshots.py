@@ -195,9 +195,9 @@ def researcher_pictures(browser, demo, paths):
         page.set_viewport_size({"width": 900, "height": 860})
         for name, path, selectors in (
             ("find", paths["find"], ["#finder", "#places"]),
-            ("waiting", paths["queued"], [".heading", ".stats"]),
+            ("waiting", paths["queued"], [".heading", ".notice:has-text('Why it waits')"]),
             ("gpu-use", paths["idle"], ["#gpu-use"]),
-            ("training", paths["training"], ["#training"]),
+            ("training", paths["training"], ["#training", "#training .chart"]),
         ):
             page.goto(demo.url + path)
             save_part(page, IMAGES / f"{name}.png", *selectors)
