@@ -15,6 +15,11 @@ def link(name: str, *args: object, **query: object) -> str:
     return f"/{path}?{urlencode(query)}" if query else f"/{path}"
 
 
+def with_prefix(stored_path: str) -> str:
+    """The path that a page shows for a `link`."""
+    return stored_path and get_script_prefix() + stored_path.lstrip("/")
+
+
 def site_address() -> str:
     """What goes before a `link` in a message."""
     return settings.PUBLIC_URL or os.environ.get(LISTENING_AT, "http://127.0.0.1:8000")

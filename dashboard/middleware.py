@@ -29,6 +29,8 @@ def response_policy(get_response: Callable[[HttpRequest], HttpResponse]) -> Call
     """Refuses queries that a database cannot take, and sets the security and caching headers."""
 
     def handle(request: HttpRequest) -> HttpResponse:
+        if "\0" in request.COOKIES.get(settings.SESSION_COOKIE_NAME, ""):  # PostgreSQL would refuse to look it up
+            request.COOKIES[settings.SESSION_COOKIE_NAME] = ""
         response: HttpResponse
         if "%00" in request.META.get("QUERY_STRING", ""):  # PostgreSQL cannot even compare such text
             response = HttpResponseBadRequest("The address holds a NUL character.", content_type="text/plain")

@@ -1,4 +1,4 @@
-"""Django and Celery settings. docs/configuration.md describes the variables."""
+"""Django and Celery settings. docs/reference/configuration.md describes the variables."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,8 +13,8 @@ ASSETS = _PACKAGE / "assets" if (_PACKAGE / "assets").is_dir() else _PACKAGE.par
 _NINJA = Path(str(getattr(find_spec("ninja"), "origin", ""))).parent
 
 DEBUG = False
-SECRET_KEY = env.key("GPUDECK_SECRET_KEY") or env.own_key(HOME / "secret.key")
-ENCRYPTION_KEY = env.key("GPUDECK_ENCRYPTION_KEY") or env.own_key(HOME / "encryption.key")
+SECRET_KEY = env.key("GPUDECK_SECRET_KEY") or env.key_from_file(HOME / "secret.key")
+ENCRYPTION_KEY = env.key("GPUDECK_ENCRYPTION_KEY") or env.key_from_file(HOME / "encryption.key")
 DEMO = (HOME / "demo").is_file()  # marks a home whose data is simulated
 RETENTION_DAYS = env.whole_number("GPUDECK_RETENTION_DAYS", 730)
 METRICS_RAW_HOURS = env.whole_number("GPUDECK_METRICS_RAW_HOURS", 48)
@@ -115,8 +115,6 @@ DATABASES = {"default": env.database(HOME)}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 AUTH_USER_MODEL = "accounts.User"
-AUTHENTICATION_BACKENDS = ["dashboard.accounts.sessions.Backend"]
-SESSION_ENGINE = "dashboard.accounts.sessions"
 AUTH_PASSWORD_VALIDATORS = [
     {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
     {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
@@ -149,7 +147,7 @@ REDIS_URL, CELERY_BROKER_USE_SSL = env.redis("REDIS_URL")
 CELERY_BROKER_TRANSPORT_OPTIONS: dict[str, object]
 if REDIS_URL:
     CELERY_BROKER_URL = REDIS_URL
-    # A page that nudges a worker must not hang on a broker that is away.
+    # A page that enqueues work must not hang on a broker that is away.
     CELERY_BROKER_TRANSPORT_OPTIONS = {"max_retries": 0, "socket_connect_timeout": 1, "socket_timeout": 5}
 else:
     CELERY_BROKER_URL = "filesystem://localhost"
@@ -161,7 +159,7 @@ _json_logs = env.choice("GPUDECK_LOG_FORMAT", "text", "json") == "json"
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"line": {"()": "dashboard.runtime.logging.OneLine", "as_json": _json_logs}},
+    "formatters": {"line": {"()": "dashboard.runtime.logging.LineFormatter", "as_json": _json_logs}},
     "handlers": {
         "stderr": {"class": "logging.StreamHandler", "formatter": "line"},
         "nowhere": {"class": "logging.NullHandler"},

@@ -1,14 +1,16 @@
 """The terminal commands' client for gpudeck's API. It loads no Django, so that they start at once."""
 
 import re
+import ssl
 import time
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+import httpx
 import typer
 
 from dashboard.cli.output import plain
-from dashboard.cli.startup import fail, skip_httpx_command
+from dashboard.cli.startup import fail
 
 Url = Annotated[str, typer.Option(envvar="GPUDECK_URL", help="gpudeck's address.", show_default=False)]
 Token = Annotated[
@@ -35,9 +37,6 @@ class Refused(Exception):
 
 class ApiClient:
     def __init__(self, url: str, token: str) -> None:
-        skip_httpx_command()
-        import httpx
-
         url, token = url.strip().rstrip("/").removesuffix("/api/v1"), token.strip()
         if not url:
             fail("give gpudeck's address with --url or GPUDECK_URL.")
@@ -86,8 +85,6 @@ class ApiClient:
         raise NoAnswer(str(last), unsent=unsent)
 
     def call(self, method: str, route: str, expected_field: str, **options: Any) -> dict[str, Any]:
-        import httpx
-
         try:
             reply = self.client.request(method, route, **options)
         except (UnicodeError, httpx.InvalidURL):
@@ -116,6 +113,4 @@ class ApiClient:
 
 def authorities_for(url: str) -> Any:
     """httpx's `verify`. Loading certificate authorities is slow, so plain HTTP gets a context that trusts nobody."""
-    import ssl
-
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if url.lower().startswith("http:") else True

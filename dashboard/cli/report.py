@@ -1,4 +1,7 @@
-"""`gpudeck report` runs beside a training job, so it needs neither Django nor a database."""
+"""`gpudeck report` sends what a trainer writes: Hugging Face's trainer_state.json or LLaMA-Factory's trainer_log.jsonl.
+
+It runs beside a training job, so it needs neither Django nor a database.
+"""
 
 import json
 import os
@@ -8,20 +11,21 @@ import threading
 from pathlib import Path
 from typing import Annotated, Any
 
+import httpx
 import typer
 import webencodings
 
 from dashboard.cli.client import NOTICE_HEADER, authorities_for
 from dashboard.cli.output import plain
-from dashboard.cli.startup import fail, skip_httpx_command
-
-# Reading what trainers write: Hugging Face's trainer_state.json and LLaMA-Factory's trainer_log.jsonl.
+from dashboard.cli.startup import fail
 
 MAX_BYTES = 256 * 2**20
+BATCH = 1000
+POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 Point = dict[str, Any]
 
-# Ours, and the trainers' names for it in order of preference.
+# For each of our figures, the trainers' names for it in order of preference.
 _FIGURES = {
     "epoch": ("epoch",),
     "loss": ("loss",),
@@ -39,7 +43,7 @@ class Unreadable(Exception):
 
 
 def read_points(path: Path) -> tuple[list[Point], list[str]]:
-    """The file's points, and a word on each thing that was skipped."""
+    """The file's points, and a note on each thing that was skipped."""
     if path.stat().st_size > MAX_BYTES:
         raise Unreadable(f"it is larger than {MAX_BYTES >> 20} MiB")
     text, _ = webencodings.decode(path.read_bytes(), "utf-8", "replace")  # or what its byte order mark says
@@ -107,11 +111,7 @@ def _seconds(value: Any) -> int | None:
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
-BATCH = 1000
-POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-
-
-class Later(Exception):
+class TemporaryError(Exception):
     """Worth another try."""
 
     def __init__(self, message: str, wait: int | None = None) -> None:
@@ -141,16 +141,16 @@ def report(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stopping.set())
     while True:
-        last_look = stopping.is_set()
+        final = stopping.is_set()
         try:
             reporter.catch_up(file)
-        except Later as problem:
-            if last_look or not (follow or problem.wait):
+        except TemporaryError as problem:
+            if final or not (follow or problem.wait):
                 fail(str(problem))
-            reporter.say_once(f"{problem} Trying again.")
+            reporter.warn_once(f"{problem} Trying again.")
             stopping.wait(problem.wait or interval)
             continue
-        if last_look or not follow:
+        if final or not follow:
             typer.echo(f"Reported up to step {reporter.sent[-1]['step']:,}." if reporter.sent else "Nothing to report.")
             return
         stopping.wait(interval)
@@ -181,36 +181,35 @@ class _Reporter:
     def __init__(self, url: str, name: dict[str, str], token: str) -> None:
         self.url, self.name, self.token = url, name, token
         self.sent: list[Point] = []
-        self.read_as: object = None
-        self.said: set[str] = set()
+        self.sent_version: object = None
+        self.warned: set[str] = set()
 
-    def say_once(self, message: str) -> None:
-        if message not in self.said:
-            self.said.add(message)
+    def warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
             typer.echo(f"gpudeck: {message}", err=True)
 
     def catch_up(self, path: Path) -> None:
         try:
             path = _newest(path)
             version = (path, path.stat().st_mtime_ns, path.stat().st_size)
-            if version == self.read_as:
+            if version == self.sent_version:
                 return
             points, skipped = read_points(path)
         except (OSError, Unreadable) as error:
-            raise Later(f"cannot read {path}: {error.strerror if isinstance(error, OSError) else error}.") from None
+            raise TemporaryError(
+                f"cannot read {path}: {error.strerror if isinstance(error, OSError) else error}."
+            ) from None
         for note in skipped[:5]:
-            self.say_once(f"skipped: {note}.")
+            self.warn_once(f"skipped: {note}.")
         pairs = zip(self.sent, points, strict=False)
         same = next((at for at, (old, new) in enumerate(pairs) if old != new), min(len(self.sent), len(points)))
         for first in range(same, len(points), BATCH):
             self._send(points[first : first + BATCH])
             self.sent = points[: first + BATCH]
-        self.read_as = version
+        self.sent_version = version
 
     def _send(self, points: list[Point]) -> None:
-        skip_httpx_command()
-        import httpx
-
         if not (self.token.isascii() and self.token.isprintable() and self.token):
             fail("the token is not valid: it is one line that starts with gpd_.")
         headers = {"Authorization": f"Bearer {self.token}"}
@@ -226,19 +225,19 @@ class _Reporter:
         except (httpx.UnsupportedProtocol, httpx.InvalidURL):
             fail("the address must be a valid one that starts with http:// or https://.")
         except httpx.HTTPError as error:
-            raise Later(f"gpudeck is unreachable: {error}.") from None
+            raise TemporaryError(f"gpudeck is unreachable: {error}.") from None
         try:
             answer = reply.json()
             if reply.is_success and "job_id" in answer:
                 if notice := reply.headers.get(NOTICE_HEADER):
-                    self.say_once(plain(notice))
+                    self.warn_once(plain(notice))
                 return
-            said = str(answer["detail"])
+            problem = str(answer["detail"])
         except (ValueError, LookupError, TypeError):
-            said = f"the address answered HTTP {reply.status_code}, and not as gpudeck does."
+            problem = f"the address answered HTTP {reply.status_code}, and not as gpudeck does."
         if reply.status_code == 429:
             wait = reply.headers.get("Retry-After", "")
-            raise Later(said, int(wait) if wait.isdecimal() else 60)
+            raise TemporaryError(problem, int(wait) if wait.isdecimal() else 60)
         if reply.status_code == 404 or reply.is_server_error:
-            raise Later(said)
-        fail(said)
+            raise TemporaryError(problem)
+        fail(problem)

@@ -5,7 +5,6 @@ import fcntl
 import gc
 import logging
 import os
-import sys
 from collections.abc import Iterator
 from typing import Annotated, NoReturn
 
@@ -29,16 +28,10 @@ def fail(message: str) -> NoReturn:
     raise Failure(message)
 
 
-def skip_httpx_command() -> None:
-    """httpx imports its own command line if it can, and with it rich and click: up to a quarter of our start-up."""
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-
-
 def load_settings() -> None:
     from django.conf import settings
     from django.core.exceptions import ImproperlyConfigured
 
-    skip_httpx_command()
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dashboard.settings")
     try:
         os.environ["GPUDECK_HOME"] = str(settings.HOME)  # absolute, for child processes

@@ -180,7 +180,7 @@ def prepare_home() -> Path:
     return home
 
 
-def own_key(path: Path) -> str:
+def key_from_file(path: Path) -> str:
     """Made on first use. Linked into place, so that processes which start together agree on one key."""
     if not path.exists():
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 HIDDEN = "[hidden]"
-SECRET_PREFIX = "gpw_"
+WALL_LINK_PREFIX = "gpw_"
 SHORTEST_SECRET = 8  # a shorter one could be any word. In an address it is hidden all the same
 
 # What the first group matches is kept, and the rest is redacted.
@@ -26,7 +26,7 @@ _SECRET_PATTERNS = [
 ]
 _SECRET_NAME = re.compile(r"GPUDECK_\w*(KEY|SECRET|TOKEN|PASSWORD)|PGPASSWORD")
 _PASSWORD_IN_URL = re.compile(r"://[^/:@]*:([^/]+)@")
-_WALL_LINK = re.compile(rf"{SECRET_PREFIX}[\w%-]+")
+_WALL_LINK = re.compile(rf"{WALL_LINK_PREFIX}[\w%-]+")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e]")
 
 
@@ -38,7 +38,7 @@ def _secrets_in_environment() -> list[str]:
     return sorted((value for value in found if len(value) >= SHORTEST_SECRET), key=len, reverse=True)
 
 
-class OneLine(logging.Formatter):
+class LineFormatter(logging.Formatter):
     """No code should log a secret, but an exception's text can hold anything. So this redacts every line too."""
 
     def __init__(self, as_json: bool = False) -> None:
@@ -75,7 +75,7 @@ def _redact_wall_links(record: logging.LogRecord) -> None:
         record.exc_info, record.exc_text = None, _WALL_LINK.sub(HIDDEN, trace)
 
 
-def hide_links_in_logs() -> None:
+def redact_wall_links_in_logs() -> None:
     """A wall display's link is a secret, and Django logs the path of each request that fails or is refused.
 
     Records are changed as they are made. A filter on the handlers would be lost when Django sets up logging again.

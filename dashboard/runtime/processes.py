@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dashboard.runtime.logging import OneLine
+from dashboard.runtime.logging import LineFormatter
 from fleet.providers.utils.text import clean
 
 logger = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class Record:
         self._add(_READY)
 
     def failed(self, error: str) -> None:
-        self._add(_ERROR + clean(OneLine().redact(" ".join(error.split())), 500))
+        self._add(_ERROR + clean(LineFormatter().redact(" ".join(error.split())), 500))
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):

@@ -14,7 +14,7 @@ from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
-from dashboard.runtime.proxy import with_prefix
+from dashboard.links import with_prefix
 from fleet.models import Action, AuditEntry
 from fleet.providers.utils import text
 from jobs.models import Job

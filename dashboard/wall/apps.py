@@ -1,10 +1,10 @@
 from django.apps import AppConfig
 
-from dashboard.runtime.logging import hide_links_in_logs
+from dashboard.runtime.logging import redact_wall_links_in_logs
 
 
 class WallConfig(AppConfig):
     name = "dashboard.wall"
 
     def ready(self) -> None:
-        hide_links_in_logs()
+        redact_wall_links_in_logs()

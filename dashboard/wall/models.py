@@ -10,7 +10,7 @@ from django.db import models, transaction
 
 from dashboard.accounts.models import digest
 from dashboard.alerts.models import Names
-from dashboard.runtime.logging import SECRET_PREFIX
+from dashboard.runtime.logging import WALL_LINK_PREFIX
 from fleet import audit
 from fleet.models import Provider
 
@@ -89,7 +89,7 @@ class Display(models.Model):
 
     def new_link(self) -> str:
         """Returns the path, which is not stored. Any earlier one stops working."""
-        secret = SECRET_PREFIX + secrets.token_urlsafe(24)
+        secret = WALL_LINK_PREFIX + secrets.token_urlsafe(24)
         self.digest, self.seen_at = digest(secret), None
         with self.audited("new_link"):
             self.save(update_fields=["digest", "seen_at"])

@@ -8,12 +8,16 @@ from types import SimpleNamespace
 
 import pytest
 from django.apps import apps
+from django.conf import settings
+from django.contrib.sessions.backends.db import SessionStore
+from django.contrib.sessions.models import Session
 from django.db import connection
 
 from fleet.models import Fault, Machine
 from fleet.providers.utils.text import clean
 from tests.fleet.test_machine_names import FIRST, SECOND, use
 from tests.releases.make import KEY, RELEASES, unpack
+from tests.releases.sessions import as_release_0_1_0_stored
 from tests.standins.mswarm import COMMANDS
 from tests.support.deck import Deck
 from tests.support.readings import card
@@ -45,15 +49,21 @@ def add_failed_mswarm_job(stored):
     return job
 
 
+def add_sessions(stored):
+    rows = [("signed-in", as_release_0_1_0_stored({"_auth_user_id": "1"})), ("other-key", "not:signed:by-us")]
+    stored.executemany("INSERT INTO django_session VALUES (?, ?, '2100-01-01 00:00:00')", rows)
+
+
 @pytest.fixture(scope="module")
 def upgraded(tmp_path_factory):
     """The database of release 0.1.0 with some more rows, once a command has migrated it."""
     with closing(Deck(tmp_path_factory.mktemp("upgraded"))) as deck:
-        deck.env |= {"DATABASE_URL": "", "GPUDECK_PRIVATE_JOBS": "true"}
+        deck.env |= {"DATABASE_URL": "", "GPUDECK_PRIVATE_JOBS": "true", "GPUDECK_SECRET_KEY": settings.SECRET_KEY}
         (deck.folder / "home/encryption.key").write_text(KEY)
         path = unpack(RELEASES / "0.1.0", deck.folder / "home/gpudeck.sqlite3")
         with closing(sqlite3.connect(path, isolation_level=None)) as stored:
             add_display_that_hides_names(stored)
+            add_sessions(stored)
             job = add_failed_mswarm_job(stored)
             yield SimpleNamespace(displays=deck.run("display", "list").stdout, stored=stored, job=job)
 
@@ -97,3 +107,21 @@ def test_a_shared_machine_stays_with_its_name_and_its_namesake_gets_another(meas
     assert use(api) == {FIRST: 90, SECOND: 0, "gpu01": 5}
     assert Machine.objects.get(key=FIRST).pk == shared.pk and Machine.objects.count() == 3
     assert list(Fault.objects.filter(ended_at=None).values_list("machine__name", "code")) == [(SECOND, 79)]
+
+
+def test_sessions_name_djangos_backend_and_those_of_another_key_are_left(upgraded):
+    found = dict(upgraded.stored.execute("SELECT session_key, session_data FROM django_session"))
+    expected = {"_auth_user_id": "1", "_auth_user_backend": "django.contrib.auth.backends.ModelBackend"}
+    assert (SessionStore().decode(found["signed-in"]), found["other-key"]) == (expected, "not:signed:by-us")
+
+
+@pytest.mark.both_databases
+def test_people_stay_signed_in_at_the_upgrade_and_if_it_is_undone(browse):
+    client = browse("viewer")
+    before = as_release_0_1_0_stored(Session.objects.get().get_decoded())
+    Session.objects.update(session_data=before)
+    migration = import_module("dashboard.accounts.migrations.0004_stock_session_backend")
+    migration.use_stock_backend(apps, None)
+    assert client.get("/jobs/").status_code == 200
+    migration.use_our_backend(apps, None)
+    assert Session.objects.get().get_decoded() == SessionStore().decode(before)

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import BinaryIO
 
@@ -90,6 +91,7 @@ def restore(path: Path, *, force: bool = False, more_keys: Sequence[str] | None 
             _continue_ids(tables, last_ids)  # SQLite forgets them when a migration remakes a table
             closed = make_safe_to_run(versions)
             revoked = revocations.carry_over(access, tables)
+            _upgrade_sessions()
             facts = {"made": header.made_at, "release": header.release, "copy kept": copy, "still revoked": revoked}
             audit.record("restore", "backup", path.name, after=facts)
             connection.check_constraints()
@@ -198,6 +200,11 @@ def _fill(file: BinaryIO, tables: dict[str, Table], keys: list[str]) -> None:
                 for row in batch.rows:
                     row[at] = row[at] and encryption.reencrypt(row[at], keys)
             database().insert(tables[batch.table], columns, batch.rows)
+
+
+def _upgrade_sessions() -> None:
+    """Those that were carried over missed the migrations, and the database that held them may have been older."""
+    import_module("dashboard.accounts.migrations.0004_stock_session_backend").use_stock_backend(apps, None)
 
 
 def _page_versions() -> dict[str, int]:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from dashboard.runtime.logging import OneLine
+from dashboard.runtime.logging import LineFormatter
 
 
 def event(message):
@@ -16,7 +16,7 @@ def event(message):
 
 def test_an_event_is_one_line_whatever_it_quotes():
     record = event("a\r\n2026 INFO forged\x1b[2J\u2028größe")
-    text, line = OneLine().format(record), OneLine(as_json=True).format(record)
+    text, line = LineFormatter().format(record), LineFormatter(as_json=True).format(record)
     assert text.isprintable() and r"ERROR fleet: Polling a\r\n2026" in text and "größe\\nTraceback" in text
     assert line.isprintable() and json.loads(line)["message"] == record.getMessage()
     assert json.loads(line)["traceback"].startswith("Traceback") and json.loads(line)["time"].endswith("+00:00")
@@ -40,5 +40,5 @@ def test_secrets_are_hidden_in_messages_and_tracebacks(message, logged, monkeypa
     monkeypatch.setenv("GPUDECK_SECRET_KEY", "planted-key")
     monkeypatch.setenv("DATABASE_URL", "postgres://u:planted%2Fword@host/db")
     for as_json in (False, True):
-        line = OneLine(as_json).format(event(message))
+        line = LineFormatter(as_json).format(event(message))
         assert line.count(logged) == 2 and "planted" not in line

@@ -4,13 +4,11 @@ import pytest
 from django.db import IntegrityError, connection
 from django.utils import timezone
 from django.utils.module_loading import import_string
-from msgspec.structs import replace
 
 from dashboard.accounts.models import User
 from dashboard.alerts.models import Delivery
 from dashboard.beat import PERIODIC_TASKS
 from dashboard.ops import keys
-from dashboard.ops.backup import archive
 from dashboard.ops.backup.restore import restore
 from dashboard.ops.backup.save import save
 from dashboard.ops.files import OpsError
@@ -18,16 +16,9 @@ from dashboard.reclaim.models import Case
 from fleet.actions import engine
 from fleet.models import Action, ChangeCounter
 from jobs.models import Job
+from tests.dashboard.ops.backup.archives import rewrite
 
 pytestmark = pytest.mark.django_db(transaction=True)
-
-
-def rewrite(path, batches=lambda rows: rows, **changes):
-    with path.open("rb") as file:
-        header, rows = archive.read(file)
-        rows = batches(list(rows))
-    with path.open("wb") as file:
-        archive.write(file, replace(header, **{name: change(header) for name, change in changes.items()}), rows)
 
 
 def test_a_file_that_cannot_be_trusted_is_refused_before_any_query(backup, django_assert_num_queries):
@@ -71,12 +62,17 @@ def test_data_is_replaced_only_when_forced_and_only_by_all_of_a_backup(backup, p
 
 
 @pytest.mark.both_databases
-def test_pending_actions_are_never_sent_and_ids_never_reused(home, provider, slurm, api, person, enqueued, tmp_path):
+def test_pending_actions_are_never_sent_and_ids_never_reused(
+    home, provider, slurm, poll, api, person, enqueued, tmp_path
+):
     waiting, sent = (api.ask(1, *verb).json()["id"] for verb in (["stop"], ["extend", {"minutes": 5}]))
     Action.objects.filter(pk=sent).update(state="sent", lease="of-a-worker")
     gone = person("viewer").pk
     User.objects.filter(pk=gone).delete()
     save(tmp_path / "backup")
+    slurm.jobs.append(slurm.jobs[0] | {"job_id": 2})
+    poll("jobs")
+    remembered = Job.objects.get(native_id="2").pk  # by a script or an open dialog, which may yet ask to stop it
     ChangeCounter.bump("jobs")
     versions = dict(ChangeCounter.objects.values_list())
     connection.cursor().execute("CREATE TABLE another_program (id integer)")
@@ -93,14 +89,6 @@ def test_pending_actions_are_never_sent_and_ids_never_reused(home, provider, slu
     assert (enqueued, [route for route, _ in slurm.requests if not route.startswith("GET")]) == ([], [])
     assert person("viewer").pk > gone
     assert all(value > versions[topic] for topic, value in ChangeCounter.objects.values_list())
-
-
-@pytest.mark.both_databases
-def test_an_id_given_out_after_the_backup_never_comes_to_mean_another_job(backup, slurm, poll):
-    slurm.jobs.append(slurm.jobs[0] | {"job_id": 2})
-    poll("jobs")
-    remembered = Job.objects.get(native_id="2").pk  # by a script or an open dialog, which may yet ask to stop it
-    restore(backup, force=True)
     slurm.jobs[1] |= {"job_id": 3}
     poll("jobs")
     assert Job.objects.get(native_id="3").pk > remembered

@@ -4,7 +4,6 @@ from datetime import timedelta
 
 import pytest
 from django.contrib.sessions.models import Session
-from django.core.management import call_command
 from django.test import Client
 from django.utils import timezone
 
@@ -16,6 +15,8 @@ from dashboard.ops.backup.save import save
 from dashboard.wall.models import Display
 from fleet import encryption
 from fleet.models import AuditEntry, Identity
+from tests.dashboard.ops.backup.archives import as_from_release_0_1_0
+from tests.releases.sessions import as_release_0_1_0_stored
 from tests.support.deck import PASSWORD
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -40,7 +41,9 @@ def signs_in(name, password=PASSWORD):
 
 @pytest.mark.parametrize("older_release", [False, True])
 @pytest.mark.both_databases
-def test_every_kind_of_revocation_is_carried_over(home, provider, person, browse, tmp_path, monkeypatch, older_release):
+def test_every_kind_of_revocation_is_carried_over(
+    home, provider, person, browse, tmp_path, monkeypatch, request, older_release
+):
     names = ("kept", "off", "deleted", "demoted", "password", "sso", "refused")
     people = {name: person("operator", name) for name in names}
     change(people["refused"], uses_sso=True, sso_subject="r")
@@ -51,11 +54,13 @@ def test_every_kind_of_revocation_is_carried_over(home, provider, person, browse
         provider.identities.create(username=name, user=people["kept"])
     staying, leaving = browse("operator", "kept"), browse("operator", "kept")
     cookie = leaving.session.session_key
-    if older_release:  # it recorded no revocations, and wrote sessions
-        call_command("migrate", "accounts", "0002", verbosity=0)
+    if older_release:  # it wrote sessions
         monkeypatch.setattr(saving, "SESSIONS", "")
+    else:
+        request.getfixturevalue("no_rebuild")
     save(tmp_path / "backup")
-    call_command("migrate", verbosity=0)
+    if older_release:
+        as_from_release_0_1_0(tmp_path / "backup")
 
     leaving.post("/accounts/logout/")
     change(people["off"], is_active=False)
@@ -143,3 +148,22 @@ def test_names_that_were_withheld_stay_withheld(home, tmp_path):
     assert len(restore(tmp_path / "backup", force=True).revoked) == 2
     for model in (Display, Destination):
         assert dict(model.objects.values_list("name", "names")) == {"stricter": "hide", "looser": "follow"}
+
+
+@pytest.mark.usefixtures("no_rebuild")
+@pytest.mark.parametrize("held_by", ["the backup", "the database"])
+def test_sessions_of_release_0_1_0_outlast_a_restore(home, browse, tmp_path, monkeypatch, held_by):
+    client = browse("viewer")
+    session = Session.objects.get()
+    session.session_data = as_release_0_1_0_stored(session.get_decoded())
+    session.save()
+    if held_by == "the backup":
+        monkeypatch.setattr(saving, "SESSIONS", "")
+    save(tmp_path / "backup")
+    if held_by == "the backup":  # and it is restored into a new installation
+        for model in (Session, User, Revocation):
+            model.objects.all().delete()
+    assert client.get("/").status_code == 302
+    client.cookies["gpudeck_session"] = session.pk
+    restore(tmp_path / "backup", force=True)
+    assert client.get("/").status_code == 200
