@@ -62,6 +62,7 @@ def test_requeued_and_resized_runs_are_imported(release, slurm, add_provider, po
 
 
 @RELEASES
+@pytest.mark.both_databases
 def test_the_upgrade_adds_the_runs_that_were_left_out(release, slurm, add_provider, poll):
     older = past_job(9, submitted=NOW - 9000, start=NOW - 9000, end=NOW - 8000)
     slurm.history = [older, *(record for record in real_records(release) if len(record["state"]["current"]) == 1)]

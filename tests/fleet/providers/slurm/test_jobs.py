@@ -117,6 +117,7 @@ def test_an_unreadable_record_is_skipped_and_ends_nothing(damage, slurm, provide
     assert [item["state"] for item in api.items("jobs")] == ["running", "running"]
 
 
+@pytest.mark.both_databases
 def test_hostile_text_is_stored_and_shown_safely(slurm, provider, poll, api, browse):
     body = json.dumps({"jobs": [job(1, name="<script>\0\u202eBAD" + "x" * 10**6, priority=float("nan"))]})
     slurm.overrides["GET slurm/jobs"] = (200, body.encode().replace(b"BAD", b"\xff"))
@@ -191,6 +192,7 @@ def test_what_an_action_does_to_the_other_parts(state, verb, part, field, said, 
     assert said in preview[field] and bool(preview["blocked"]) == (field == "blocked")
 
 
+@pytest.mark.both_databases
 def test_a_job_is_found_under_each_partition_that_it_waits_in(slurm, provider, poll, api, browse):
     named = {80: "short,long", 81: "short-low", 82: "short", 83: "long,short-low", 84: "short,with a T4"}
     slurm.jobs = [job(number, "PENDING", partition=names) for number, names in named.items()]
