@@ -23,7 +23,7 @@ MODEL = "NVIDIA H100 80GB HBM3"
 class Site:
     def __init__(self, nodes, port, start):
         """`start`: the epoch of cycle 0."""
-        self.nodes, self.start, self.told = nodes, start, {}
+        self.nodes, self.start, self.running = nodes, start, {}
         address = f"http://127.0.0.1:{port}"
         scheduler = {"url": address, "user": "gpudeck", "token": "unused", "interval": 3600}  # never asked
         targets = [f"{address}/gpu[0000-{nodes - 1:04}]/dcgm/metrics"]
@@ -53,14 +53,14 @@ class Site:
         for number in range(self.nodes):
             for first in range(0, GPUS, GPUS_PER_JOB):
                 job, since = job_on(number, first, cycle)
-                before = self.told.get((number, first))
+                before = self.running.get((number, first))
                 if before and before.native_id == str(job):
                     continue
                 if before:
                     before.state, before.ended_at = reports.JobState.SUCCEEDED, self._at(cycle)
                     changed.append(before)
                 indices = range(first, first + GPUS_PER_JOB)
-                self.told[number, first] = reports.JobReport(
+                self.running[number, first] = reports.JobReport(
                     native_id=str(job),
                     state=reports.JobState.RUNNING,
                     gpus=GPUS_PER_JOB,
@@ -68,7 +68,7 @@ class Site:
                     submitted_at=self._at(since),
                     started_at=self._at(since),
                 )
-                changed.append(self.told[number, first])
+                changed.append(self.running[number, first])
         self._store("jobs", reports.JobListing(jobs=changed, complete=False), cycle)
 
     def add_past(self):
@@ -98,7 +98,7 @@ class Site:
             if stored != [[card_of(number, index, cycle)[0] for index in range(GPUS)] for cycle in range(cycles)]:
                 found.add("history")
         uses = {use.attempt.job.native_id: use for use in GpuUse.objects.select_related("attempt__job")}
-        for (number, first), job in self.told.items():
+        for (number, first), job in self.running.items():
             measured = range(max(0, job_on(number, first, cycles - 1)[1]), cycles)
             summaries = uses[job.native_id].summaries if job.native_id in uses else []
             wanted = [(node_name(number), first + n, "label", len(measured)) for n in range(GPUS_PER_JOB)]

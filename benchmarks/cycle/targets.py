@@ -23,8 +23,8 @@ def node_name(number):
 def job_on(number, index, cycle):
     """The id of the job that holds this GPU, and the cycle in which it started."""
     place = (number * GPUS + index) // GPUS_PER_JOB
-    turn, age = divmod(cycle + place * 7, JOB_CYCLES)
-    return turn * 100_000 + place + 1, cycle - age
+    generation, age = divmod(cycle + place * 7, JOB_CYCLES)
+    return generation * 100_000 + place + 1, cycle - age
 
 
 def card_of(number, index, cycle):
