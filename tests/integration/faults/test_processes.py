@@ -191,7 +191,7 @@ def pour(start, piece, pause):
 @pytest.mark.embedded
 @pytest.mark.parametrize("respond", [lambda handler, over: over.wait(120), pour(b'{"jobs": [', b" ", 0.1)])
 def test_a_provider_that_hangs_or_drips(site, respond):
-    """tests/fleet/providers/utils/test_transport.py has the deadline that ends such a poll."""
+    """tests/fleet/providers/utils/test_http.py has the deadline that ends such a poll."""
     [number] = site.new_jobs()
     with site.answering(LISTING, respond) as reached:
         reached()
