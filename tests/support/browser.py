@@ -1,10 +1,22 @@
+from datetime import UTC, datetime, timedelta
+
+from playwright.sync_api import expect
+
 from tests.support.deck import PASSWORD
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+# Each window would load its hidden address bar as web pages, which takes more CPU than most tests. This list
+# replaces Playwright's own, so it repeats the features that use the network or disturb a test.
+DISABLED_FEATURES = (
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,WebUIOmniboxFullPopup,InitialWebUI,SpareRendererForSitePerProcess,"
+    "AutoDeElevate,AvoidUnnecessaryBeforeUnloadCheckSync,DestroyProfileOnBrowserClose,DialMediaRouteProvider,"
+    "GlobalMediaControls,HttpsUpgrades,LensOverlay,MediaRouter,OptimizationHints,PaintHolding,Translate"
+)
 
 
 def launch(playwright, chromium):
-    return playwright.chromium.launch(executable_path=chromium, args=QUIET)
+    arguments = [*QUIET, "--disable-gpu", f"--disable-features={DISABLED_FEATURES}"]
+    return playwright.chromium.launch(executable_path=chromium, args=arguments)
 
 
 def sign_in(page, deck, name, path="/"):
@@ -13,3 +25,21 @@ def sign_in(page, deck, name, path="/"):
     page.get_by_label("Password").fill(PASSWORD)
     page.get_by_role("button", name="Sign in").click()
     page.wait_for_url(deck.url + path)
+
+
+def pause_clock(page):
+    now = datetime.now(UTC)
+    page.clock.install(time=now - timedelta(hours=1))
+    page.clock.pause_at(now)
+
+
+def advance(page, seconds=3):
+    """Runs a page's timers, by default far enough for a refresh, and waits until its htmx requests have ended."""
+    page.clock.fast_forward(round(1000 * seconds))
+    expect(page.locator(".htmx-request")).to_have_count(0)
+
+
+def visit(page, address):
+    """With a paused clock: htmx starts on a timer."""
+    page.goto(address)
+    advance(page, 0.01)

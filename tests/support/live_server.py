@@ -7,7 +7,7 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from django.core.handlers.wsgi import WSGIHandler
 from django.db import connections
 
-_UNFIT = """() => {
+_OVERFLOWING = """() => {
   const found = [], root = document.documentElement;
   if (root.scrollWidth > innerWidth || root.scrollHeight > innerHeight) found.push("the page scrolls");
   for (const element of document.querySelectorAll("main *:not(svg *)")) {
@@ -24,9 +24,9 @@ _UNFIT = """() => {
 }"""
 
 
-def unfit(page):
+def overflowing(page):
     """The elements that stick out of their row, their panel or the screen."""
-    return page.evaluate(_UNFIT)
+    return page.evaluate(_OVERFLOWING)
 
 
 def refresh(page):

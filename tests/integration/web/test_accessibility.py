@@ -13,16 +13,28 @@ from tests.support.demo import Demo
 
 pytestmark = pytest.mark.embedded  # as the demo always is
 
-BY_LOOK = ["color-contrast", "link-in-text-block", "scrollable-region-focusable"]  # the rest go by the markup
+VISUAL_RULES = ["color-contrast", "link-in-text-block", "scrollable-region-focusable"]  # the rest go by the markup
 NEVER_SERIOUS = {"region": {"enabled": False}}  # and slow
-LOOKS = (("laptop", "light", {"rules": NEVER_SERIOUS}), ("phone", "dark", {"runOnly": BY_LOOK}))
+DEVICES = (("laptop", "light", {"rules": NEVER_SERIOUS}), ("phone", "dark", {"runOnly": VISUAL_RULES}))
 # Contrast is slow to work out, so lists are checked by their first rows, and the top bar only once.
-MORE_OF_THE_SAME = (
+REPEATED_PARTS = (
     ":is(tbody tr, .tile, .entries li, .rule, .keys > *):nth-child(n + 7), :nth-child(n + 2) > .opblock-tag-section"
 )
 RUN_AXE = """([context, options]) => new Promise(requestAnimationFrame)
     .then(() => axe.run(context, {...options, resultTypes: ["violations"], preload: false}))
     .then(results => results.violations.filter(rule => ["serious", "critical"].includes(rule.impact)))"""
+# Without its version, a refresh brings the whole partial. Gives the ids of the elements that it made anew.
+REPLACED_BY_A_REFRESH = """live => new Promise((done) => {
+  const before = [...live.querySelectorAll("[id]")];
+  const dropVersion = ({ detail }) => delete detail.ctx.request.headers["X-Live-Version"];
+  live.addEventListener("htmx:before:request", dropVersion);
+  live.addEventListener("htmx:after:settle", ({ target, detail }) => {
+    if (target !== live || !detail.newContent.length) return;
+    live.removeEventListener("htmx:before:request", dropVersion);
+    done(before.filter((old) => !old.isConnected && document.getElementById(old.id)).map((old) => old.id));
+  });
+  document.dispatchEvent(new Event("changed"));
+})"""
 DIALOGS = (("training", "Extend"), ("training", "Stop"), ("queued", "Rerun"), ("node", "Drain"))
 
 
@@ -48,22 +60,25 @@ class Inspector:
     def open(self, path):
         assert self.page.goto(self.url + path).status == 200, path
         expect(self.page.get_by_text("Reading the log…")).to_have_count(0)
+        for live in self.page.locator("#live").all():
+            if replaced := live.evaluate(REPLACED_BY_A_REFRESH):
+                self.note(f"a refresh replaces {replaced[:5]}")
         if path == "/api/v1/docs":  # with one call unfolded
             self.page.locator(".opblock-post .opblock-summary-path").first.click()
             expect(self.page.get_by_role("button", name="Try it out")).to_be_visible()
 
     def check(self, part="html"):
         self.page.evaluate(self.axe.axe_script)
-        context = {"include": part, "exclude": MORE_OF_THE_SAME + (", header.top" if part == "html" else "")}
-        for size, theme, options in LOOKS:
-            dress(self.page, size, theme)
+        context = {"include": part, "exclude": REPEATED_PARTS + (", header.top" if part == "html" else "")}
+        for size, theme, options in DEVICES:
+            emulate(self.page, size, theme)
             for rule in self.page.evaluate(RUN_AXE, [context, options]):
                 self.note(f"{rule['id']} on a {size}: {[node['html'][:120] for node in rule['nodes'][:3]]}")
             if self.page.evaluate("document.documentElement.scrollWidth > innerWidth"):
                 self.note(f"scrolls sideways on a {size}")
 
 
-def dress(page, size, theme):
+def emulate(page, size, theme):
     page.set_viewport_size(dict(zip(("width", "height"), SIZES[size], strict=True)))
     page.emulate_media(color_scheme=theme, reduced_motion="reduce")
 
@@ -105,7 +120,7 @@ def test_every_page_and_dialog_is_accessible_quiet_and_self_contained(demo, page
 def test_a_researcher_sees_own_jobs_and_free_gpus_without_scrolling(demo, page):
     inspector = Inspector(page, demo)
     demo.sign_in(page, RESEARCHER.name)
-    dress(page, "laptop", "light")
+    emulate(page, "laptop", "light")
     expect(page.locator("#my-jobs li").first).to_be_in_viewport(ratio=1)
     expect(page.locator(".pools")).to_be_in_viewport(ratio=1)
     inspector.check()
@@ -114,7 +129,7 @@ def test_a_researcher_sees_own_jobs_and_free_gpus_without_scrolling(demo, page):
 
 def test_a_phone_shows_every_link_and_each_row_s_state_and_buttons(demo, page):
     demo.sign_in(page, ADMIN)
-    dress(page, "phone", "dark")
+    emulate(page, "phone", "dark")
     for path in ("/jobs/", "/servers/", "/nodes/"):
         page.goto(demo.url + path)
         edges = page.locator(".top nav a, tbody :is(.badge, button)").evaluate_all(
@@ -125,7 +140,7 @@ def test_a_phone_shows_every_link_and_each_row_s_state_and_buttons(demo, page):
 
 def test_a_node_is_found_and_drained_by_keyboard_alone(demo, page):
     demo.sign_in(page, ADMIN)
-    dress(page, "phone", "dark")
+    emulate(page, "phone", "dark")
     page.keyboard.press("/")
     page.keyboard.type("a100-01")
     expect(page.locator("#search-results a").first).to_contain_text("a100-01")

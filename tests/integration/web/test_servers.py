@@ -1,22 +1,29 @@
 """In Chromium, against `gpudeck up` and a real JupyterHub."""
 
 import re
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import sign_in
+from tests.support.deck import Deck
 
 pytestmark = pytest.mark.once
+
+
+@pytest.fixture(scope="module")
+def deck(tmp_path_factory, migrated, hub_server):
+    with closing(Deck(tmp_path_factory.mktemp("deck"), like=migrated)) as shared:
+        shared.apply(hub=hub_server.settings(kind="jupyterhub", interval=2))
+        shared.add_user("op", "operator")
+        yield shared.up()
 
 
 @pytest.fixture
 def hub(hub_lab, deck, page):
     """The lab, with an operator on the servers page."""
-
-    deck.apply(hub=hub_lab.settings(kind="jupyterhub", interval=2))
-    deck.add_user("op", "operator")
-    sign_in(page, deck.up(), "op", "/servers/")
+    sign_in(page, deck, "op", "/servers/")
     expect(row_of(page, "train")).to_contain_text("Running")
     page.evaluate("window.neverReloaded = true")
     yield hub_lab

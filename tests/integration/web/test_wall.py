@@ -1,7 +1,6 @@
 """The wall in Chromium: against `gpudeck up`, and against the application behind a proxy that misbehaves."""
 
 import re
-from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
@@ -11,8 +10,10 @@ from playwright.sync_api import expect
 from dashboard.wall import views
 from dashboard.wall.models import Display
 from tests.dashboard.wall.fleets import make_fleet
+from tests.support.browser import sign_in
 from tests.support.fake_slurm import job
-from tests.support.live_server import LiveServer, refresh, unfit
+from tests.support.live_server import overflowing, refresh
+from tests.support.tools import wait_for
 
 pytestmark = pytest.mark.embedded  # the database is not its subject
 
@@ -20,11 +21,9 @@ SIZES = [(1920, 1080), (3840, 2160), (1080, 1920)]
 HTML = {"Content-Type": "text/html"}
 
 
-@pytest.fixture
-def server(transactional_db, monkeypatch):
-    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")  # Playwright keeps an event loop in this thread
-    with closing(LiveServer()) as running:
-        yield running
+def refresh_until(page, condition):
+    """Has the wall ask again and again, in place of waiting for its own refreshes."""
+    wait_for(lambda: refresh(page) or condition(), "the wall to change")
 
 
 def serious_findings(page):
@@ -32,7 +31,9 @@ def serious_findings(page):
     return [(item["id"], item["nodes"][0]["html"]) for item in violations if item["impact"] in ("serious", "critical")]
 
 
-def test_outage_recovery_hidden_names_and_revocation(slurm, deck, page):
+def test_outage_recovery_hidden_names_and_revocation(slurm, deck, page, other_page):
+    """A viewer's list of jobs goes through the same outages."""
+    deck.add_user("val", "viewer")
     deck.apply(hpc=slurm.settings(interval=1))
     panels = ["--panel", "free", "--panel", "jobs"]
     named = deck.run("display", "add", "Office", *panels).stdout
@@ -47,22 +48,35 @@ def test_outage_recovery_hidden_names_and_revocation(slurm, deck, page):
     expect(totals).to_contain_text("6 of 8 free")
     expect(page.get_by_text("Batch job")).to_be_visible()
 
+    sign_in(other_page, deck, "val", "/jobs/")
+    row, stale, lost = (other_page.get_by_text(text) for text in ("train-1", "hpc is stale", "Connection lost"))
+    expect(row).to_be_visible()
+
     token, slurm.token = slurm.token, "another"
     expect(banner).to_contain_text(re.compile(r"No update since .*\d:\d\d.*from hpc", re.S))
     expect(totals).to_contain_text("\N{EN DASH} of 8 free")
+    expect(stale).to_be_visible()
+    expect(row).to_be_visible()
     slurm.token = token
     expect(banner).to_have_count(0)
+    expect(stale).to_be_hidden()
 
     deck.stop()
+    refresh_until(page, banner.is_visible)
     expect(banner).to_contain_text(re.compile(r"No update since .*\d:\d\d.*server cannot be reached", re.S))
     expect(totals).to_contain_text("1 running")
+    expect(lost).to_be_visible()
+    expect(row).to_be_visible()
     slurm.jobs.append(job(2, first=2))
     deck.up()
     expect(totals).to_contain_text("2 running")
     expect(banner).to_have_count(0)
+    expect(other_page.get_by_text("train-2")).to_be_visible()
+    expect(lost).to_be_hidden()
     assert not re.search("alice|train-|vision", page.content())
 
     deck.run("display", "revoke", "Lobby")
+    refresh(page)
     expect(page.get_by_text("This link is not valid")).to_be_visible()
     assert not re.search("Lobby|running|A100", page.content())
     assert page.evaluate("window.neverReloaded") and page.context.cookies() == []
@@ -84,7 +98,7 @@ def test_it_fits_every_screen(gpus, server, page):
                 for width, height in SIZES:
                     page.set_viewport_size({"width": width, "height": height})
                     page.evaluate("dispatchEvent(new Event('resize'))")
-                    assert unfit(page) == [], (width, height, path == paths[0], stale)
+                    assert overflowing(page) == [], (width, height, path == paths[0], stale)
                 headings |= set(page.locator("h2:visible").all_inner_texts())
                 if page.locator(".waiting").is_visible():
                     more = re.sub(r"\D", "", page.locator(".waiting .more").text_content())
@@ -106,15 +120,6 @@ def test_a_proxy_that_errs_or_hangs_and_a_wrong_clock(server, page):
     outage = page.locator("#outage")
     expect(page.locator("#age")).to_have_text(re.compile(r"Data from \d+ s ago"))
 
-    def until(check):
-        """Asks again and again, in place of waiting for its own refreshes."""
-        for _ in range(100):
-            refresh(page)
-            if check():
-                return
-            page.wait_for_timeout(50)
-        pytest.fail("it never came to that")
-
     cut = {"X-Wall-Version": "new", "X-Wall-Release": views.release(), "X-Wall-Now": "1"}
     for answer in (
         ("502 Bad Gateway", HTML, b"<h1>Proxy</h1>"),
@@ -124,19 +129,19 @@ def test_a_proxy_that_errs_or_hangs_and_a_wrong_clock(server, page):
         ("200 OK", HTML | cut, b"<div>Prox"),
     ):
         server.intercept = lambda environ, answer=answer: answer
-        until(outage.is_visible)
-        assert "of 4 free" in page.inner_text("main") and "Prox" not in page.content() and unfit(page) == []
+        refresh_until(page, outage.is_visible)
+        assert "of 4 free" in page.inner_text("main") and "Prox" not in page.content() and overflowing(page) == []
         server.intercept = lambda environ: None
-        until(outage.is_hidden)
+        refresh_until(page, outage.is_hidden)
 
     hung = []
     server.intercept = lambda environ: hung.append(1) or (server.closing.wait() and ("504 Timeout", HTML, b""))
-    until(lambda: hung)
+    refresh_until(page, lambda: hung)
     page.clock.set_system_time(datetime(2050, 1, 1, tzinfo=UTC))
     page.clock.fast_forward(16_000)
     expect(outage).to_contain_text(re.compile(r"This picture is \d\d s old"))
     server.intercept = lambda environ: None
-    expect(outage).to_be_hidden()
+    refresh_until(page, outage.is_hidden)
 
 
 def test_it_reloads_after_an_upgrade_and_survives_a_server_that_is_down_just_then(server, page, monkeypatch):
@@ -146,7 +151,7 @@ def test_it_reloads_after_an_upgrade_and_survives_a_server_that_is_down_just_the
     down = ("502 Bad Gateway", HTML, b"<h1>Proxy</h1>")
     server.intercept = lambda environ: "wall.js" in environ["PATH_INFO"] and down
     monkeypatch.setattr(views, "release", lambda: "next")
-    expect(page.locator("#outage")).to_be_visible()
+    refresh_until(page, page.locator("#outage").is_visible)
     assert page.evaluate("window.oldPage")
 
     asked = []
@@ -157,9 +162,10 @@ def test_it_reloads_after_an_upgrade_and_survives_a_server_that_is_down_just_the
         return dead and down
 
     server.intercept = dies_after_the_last_file
+    refresh(page)
     page.wait_for_url("**?release=next")
     assert not page.evaluate("window.oldPage")
-    expect(page.locator("#outage")).to_be_visible()
+    refresh_until(page, page.locator("#outage").is_visible)
     expect(page.locator(".totals")).to_contain_text("of 4 free")
     server.intercept = lambda environ: None
-    expect(page.locator("#outage")).to_be_hidden()
+    refresh_until(page, page.locator("#outage").is_hidden)
