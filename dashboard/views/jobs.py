@@ -36,6 +36,7 @@ SORTS = {
     "deadline": "deadline",
 }
 MAX_LOG_LINES = 2000
+LOG_TEXT = "div#log-text"  # the element that follows a log, as htmx names it in its headers
 CURVE_TITLES = {
     "loss": "Loss",
     "eval_loss": "Eval loss",
@@ -140,7 +141,7 @@ def job_log(request: SignedInRequest, pk: int) -> HttpResponse:
     work = backing_jobs([job])[job.pk]
     given = parameters(request, "q", "part")
     download = "download" in request.GET
-    following = request.htmx.trigger == "log-text"
+    following = request.htmx.source == LOG_TEXT
     # An ended job's log is not read again, but its page keeps asking: the job can be run again.
     final = f"ended-{fingerprint([work.pk, work.attempt, given])}" if job.ended and work.ended else ""
     if final and request.headers.get("X-Log-Version") == final:
@@ -163,7 +164,7 @@ def job_log(request: SignedInRequest, pk: int) -> HttpResponse:
     }
     if not request.htmx:
         return render(request, "logs/page.html", context)
-    if request.htmx.target != "log-text":
+    if request.htmx.target != LOG_TEXT:
         return render(request, "logs/card.html", context)
     html = render_to_string("logs/text.html", context, request)
     version = final if final and not log.transient else str(fingerprint(html.encode()))

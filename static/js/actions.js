@@ -43,16 +43,16 @@
     if (!dialog.open) dialog.showModal();
   }
 
-  document.addEventListener("htmx:beforeSwap", ({ detail }) => {
-    if (detail.target !== dialog) return;
-    detail.shouldSwap = detail.xhr.getResponseHeader("X-Fragment") === "dialog";
-    detail.isError = false;
-    if (!detail.shouldSwap) showFailure(detail.requestConfig.verb === "post");
+  document.addEventListener("htmx:after:request", (event) => {
+    const { request, response, target, hx } = event.detail.ctx;
+    if (target !== dialog || hx.redirect || response.headers.get("X-Fragment") === "dialog") return;
+    event.preventDefault();
+    showFailure(request.method === "POST");
   });
-  document.addEventListener("htmx:sendError", ({ detail }) => {
-    if (detail.target === dialog) showFailure(detail.requestConfig.verb === "post");
+  document.addEventListener("htmx:error", ({ detail: { ctx } }) => {
+    if (ctx?.target === dialog) showFailure(ctx.request.method === "POST");
   });
-  document.addEventListener("htmx:afterSwap", ({ target }) => {
+  document.addEventListener("htmx:after:settle", ({ target }) => {
     if (target === dialog) {
       if (!dialog.open) dialog.showModal();
       if (dialog.querySelector("[data-requested]")) selectAll(false);

@@ -1,10 +1,15 @@
-// The browser's half of dashboard/pages/live.py: says which version it shows, how old the data is, and when it is cut off.
+// The browser's half of dashboard/live.py: says which version it shows, how old the data is, and when it is cut off.
+// htmx morphs each refresh into the page. base.html has it match elements by id and otherwise in order, and leave
+// alone those marked data-keep, which load their own content or are opened by the reader.
 (() => {
+  const REFRESH_TIMEOUT_MS = 10000;
+
   const page = document.getElementById("live");
   const offline = document.getElementById("offline");
   const isLive = (element) => element?.matches?.("[data-live]");
+  let focused;
 
-  function heardFromServer(asOf, serverTime) {
+  function showStatus(asOf, serverTime) {
     times.setServerTime(Number(serverTime));
     const age = document.getElementById("age");
     age.hidden = !asOf;
@@ -19,32 +24,42 @@
     times.refresh();
   }
 
-  document.addEventListener("htmx:configRequest", ({ detail }) => {
-    detail.headers["X-CSRFToken"] = document.querySelector('meta[name="csrf-token"]').content;
-    if (!isLive(detail.target)) return;
-    detail.timeout = 10000;
-    if (detail.elt === detail.target) {
-      detail.headers["X-Live-Version"] = detail.target.dataset.version ?? "";
+  document.addEventListener("htmx:config:request", (event) => {
+    const { request, target, sourceElement } = event.detail.ctx;
+    request.headers["X-CSRFToken"] = document.querySelector('meta[name="csrf-token"]').content;
+    if (!isLive(target)) return;
+    request.timeout = REFRESH_TIMEOUT_MS;
+    if (sourceElement === target) {
+      request.headers["X-Live-Version"] = target.dataset.version ?? "";
       return;
     }
-    // A filter: leave its empty fields out of the address.
-    for (const [name, value] of [...detail.formData]) if (!value) detail.formData.delete(name);
+    // A filter. It waits while a field is invalid, since htmx's own validation would interrupt the typing.
+    if (!sourceElement.checkValidity()) event.preventDefault();
+    for (const [name, value] of [...request.body]) if (!value) request.body.delete(name); // for a short address
   });
 
-  document.addEventListener("htmx:beforeSwap", ({ detail }) => {
-    if (!isLive(detail.target)) return;
-    const header = (name) => detail.xhr.getResponseHeader(`X-Live-${name}`);
+  // Cancelling this event discards the reply. An error page is never swapped in, unless it is made for the dialog.
+  document.addEventListener("htmx:after:request", (event) => {
+    const { response, target, hx } = event.detail.ctx;
+    if (hx.redirect) return;
+    if (response.status >= 400 && !response.headers.has("X-Fragment")) event.preventDefault();
+    if (!isLive(target)) return;
+    const header = (name) => response.headers.get(`X-Live-${name}`);
     const ours = header("Version") !== null; // not, say, a proxy's error page
-    if (ours) detail.target.dataset.version = header("Version");
-    else detail.shouldSwap = false;
-    if (detail.target !== page) return;
-    if (ours) heardFromServer(header("As-Of"), header("Now"));
+    if (ours) target.dataset.version = header("Version");
+    else event.preventDefault();
+    if (target !== page) return;
+    if (ours) showStatus(header("As-Of"), header("Now"));
     else setOffline(true);
   });
+  document.addEventListener("htmx:error", ({ detail }) => page && detail.ctx?.target === page && setOffline(true));
 
-  for (const failure of ["htmx:sendError", "htmx:timeout"]) {
-    document.addEventListener(failure, ({ detail }) => detail.target === page && setOffline(true));
-  }
-  document.addEventListener("visibilitychange", () => document.hidden || htmx.trigger(document.body, "changed"));
-  if (page) heardFromServer(page.dataset.asOf, page.dataset.now);
+  // In a browser without Element.moveBefore, a row that moves loses the focus.
+  document.addEventListener("htmx:before:swap", () => (focused = document.activeElement));
+  document.addEventListener("htmx:after:settle", ({ target }) => {
+    if (isLive(target) && focused !== document.activeElement) focused?.focus({ preventScroll: true });
+  });
+
+  document.addEventListener("visibilitychange", () => document.hidden || document.dispatchEvent(new Event("changed")));
+  if (page) showStatus(page.dataset.asOf, page.dataset.now);
 })();

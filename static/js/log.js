@@ -11,20 +11,21 @@
     if (following && lines()) lines().scrollTop = lines().scrollHeight;
   }
 
-  document.addEventListener("htmx:configRequest", ({ detail }) => {
-    if (detail.elt.id === "log-text") detail.headers["X-Log-Version"] = version;
+  document.addEventListener("htmx:config:request", ({ detail: { ctx } }) => {
+    if (ctx.sourceElement.id === "log-text") ctx.request.headers["X-Log-Version"] = version;
   });
   // New text would drop a selection. In a log that is cut, it would also move the lines that are being read.
-  document.addEventListener("htmx:beforeRequest", (event) => {
-    if (event.detail.elt.id !== "log-text" || !lines()) return;
+  document.addEventListener("htmx:before:request", (event) => {
+    if (event.detail.ctx.sourceElement.id !== "log-text" || !lines()) return;
     if (selecting() || (lines().hasAttribute("data-cut") && !atEnd())) event.preventDefault();
   });
-  document.addEventListener("htmx:beforeSwap", ({ detail }) => {
-    if (!isLog(detail.target) || !detail.shouldSwap) return;
-    version = detail.xhr.getResponseHeader("X-Log-Version") ?? "";
-    following = atEnd() || detail.requestConfig.elt.id === "log-form";
-    lines()?.setAttribute("data-keep", ""); // only an error takes this up
+  document.addEventListener("htmx:before:swap", ({ detail: { ctx, tasks } }) => {
+    if (!isLog(ctx.target) || ctx.response.status !== 200) return;
+    version = ctx.response.headers.get("X-Log-Version") ?? "";
+    following = atEnd() || ctx.sourceElement.id === "log-form";
+    // A failed read asks to keep the lines that are there.
+    lines()?.toggleAttribute("data-keep", tasks[0].fragment.querySelector("#log-lines[data-keep]") !== null);
   });
-  document.addEventListener("htmx:afterRequest", ({ detail }) => isLog(detail.target) && detail.xhr.status !== 204 && follow());
+  document.addEventListener("htmx:after:settle", ({ target }) => isLog(target) && follow());
   follow();
 })();

@@ -40,7 +40,7 @@ const times = (() => {
   document.addEventListener("mouseover", ({ target }) => {
     if (target.matches?.("time[datetime]")) target.title = exact.format(Date.parse(target.dateTime));
   });
-  document.addEventListener("htmx:afterSwap", refresh);
+  document.addEventListener("htmx:after:settle", refresh);
   setInterval(refresh, 1000);
   refresh();
 

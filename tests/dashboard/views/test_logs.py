@@ -60,7 +60,7 @@ def test_a_huge_log_is_cut_and_says_so(script, address, browse):
 
 def test_following_sends_only_changes_and_reads_nothing_once_the_job_has_ended(script, address, browse, poll):
     operator = browse("operator")
-    headers = {"HX-Request": "true", "HX-Target": "log-text", "HX-Trigger": "log-text"}
+    headers = {"HX-Request": "true", "HX-Target": "div#log-text", "HX-Source": "div#log-text"}
     headers["X-Log-Version"] = operator.get(address, headers=headers)["X-Log-Version"]
     assert operator.get(address, headers=headers).status_code == 204
     script.jobs[0].state, script.log = JobState.SUCCEEDED, LogTail(text="the last words")
