@@ -5,17 +5,19 @@ from playwright.sync_api import expect
 from tests.support.deck import PASSWORD
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
 # Each window would load its hidden address bar as web pages, which takes more CPU than most tests. This list
 # replaces Playwright's own, so it repeats the features that use the network or disturb a test.
 DISABLED_FEATURES = (
     "WebUIOmniboxPopup,WebUIOmniboxAimPopup,WebUIOmniboxFullPopup,InitialWebUI,SpareRendererForSitePerProcess,"
-    "AutoDeElevate,AvoidUnnecessaryBeforeUnloadCheckSync,DestroyProfileOnBrowserClose,DialMediaRouteProvider,"
-    "GlobalMediaControls,HttpsUpgrades,LensOverlay,MediaRouter,OptimizationHints,PaintHolding,Translate"
+    "AimEnabled,HttpsFirstBalancedModeAutoEnable,HttpsUpgrades,LensOverlay,MediaRouter,NetworkTimeServiceQuerying,"
+    "OptimizationHints,PreconnectToSearch,AvoidUnnecessaryBeforeUnloadCheckSync,DestroyProfileOnBrowserClose,"
+    "PaintHolding"
 )
 
 
 def launch(playwright, chromium):
-    arguments = [*QUIET, "--disable-gpu", f"--disable-features={DISABLED_FEATURES}"]
+    arguments = [*QUIET, LOOPBACK_ONLY, "--disable-gpu", f"--disable-features={DISABLED_FEATURES}"]
     return playwright.chromium.launch(executable_path=chromium, args=arguments)
 
 

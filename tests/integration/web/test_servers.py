@@ -9,8 +9,6 @@ from playwright.sync_api import expect
 from tests.support.browser import sign_in
 from tests.support.deck import Deck
 
-pytestmark = pytest.mark.once
-
 
 @pytest.fixture(scope="module")
 def deck(tmp_path_factory, migrated, hub_server):
