@@ -3,8 +3,10 @@ import pytest
 from fleet.config import FileError, read_provider_file, save_entries
 from fleet.models import Provider
 from fleet.polling.engine import online_adapter
+from tests.support.ports import free_port
 
-GOOD = '[providers.hpc]\nkind = "slurm"\nurl = "http://127.0.0.1:1"\nuser = "gpudeck"\ntoken = "planted"\n'
+PORT = free_port()
+GOOD = f'[providers.hpc]\nkind = "slurm"\nurl = "http://127.0.0.1:{PORT}"\nuser = "gpudeck"\ntoken = "planted"\n'
 
 
 @pytest.fixture
@@ -21,10 +23,11 @@ def apply(db, tmp_path):
     [
         GOOD.replace("\n", "\r\n").encode("utf-8-sig"),
         GOOD.replace("\n", "\r\n").encode("utf-16"),
-        GOOD.replace(':1"', ':1/"'),
+        GOOD.replace(f':{PORT}"', f':{PORT}/"'),
         GOOD.replace('"planted"', '"""planted\n"""'),
         GOOD.replace('"slurm"', '"Slurm"'),
     ],
+    ids=["UTF-8 with a mark", "UTF-16", "a last slash", "a line break", "capitals"],
 )
 def test_files_as_people_save_them(apply, content):
     assert (apply(GOOD), apply(content)) == ({"hpc": "created"}, {"hpc": "unchanged"})
@@ -52,6 +55,7 @@ def test_files_as_people_save_them(apply, content):
         ("", "defines no provider"),
         (GOOD.encode() + b"# caf\xe9", "Line 6 is not UTF-8"),
     ],
+    ids=lambda value: "file" if isinstance(value, bytes) or "\n" in value else value,  # the port varies
 )
 def test_a_mistake_is_named_and_nothing_is_saved(apply, content, said):
     with pytest.raises(FileError) as caught:

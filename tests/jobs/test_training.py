@@ -81,6 +81,7 @@ def test_going_back_within_one_report(send):
     assert (got["step"], got["curves"]["loss"]) == (20, [[10, 1.0], [20, 0.9]])
 
 
+@pytest.mark.both_databases
 def test_a_long_curve_is_thinned_and_keeps_its_nan_and_its_end(send, monkeypatch):
     monkeypatch.setattr(training_, "MAX_CURVE", 50)
     points = [{"step": step, "loss": float("nan") if step == 333 else 2.0} for step in range(1, 1000)]
@@ -149,6 +150,7 @@ def test_size_and_rate_are_limited(api, job, monkeypatch):
     assert 1 <= int(refused[0]["Retry-After"]) <= 60
 
 
+@pytest.mark.both_databases
 def test_extreme_figures_still_draw(send, job, browse):
     send(
         {"step": 0, "loss": 1e308, "reward": -1e308},

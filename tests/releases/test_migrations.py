@@ -15,7 +15,7 @@ from django.db import connection
 
 from fleet.models import Fault, Machine
 from fleet.providers.utils.text import clean
-from tests.fleet.test_machine_names import FIRST, SECOND, use
+from tests.fleet.machines import FIRST, SECOND, use
 from tests.releases.make import KEY, RELEASES, unpack
 from tests.releases.sessions import as_release_0_1_0_stored
 from tests.standins.mswarm import COMMANDS

@@ -14,7 +14,7 @@ from jobs.models import Job
 from jobs.usage.budgets import budget_statuses
 from jobs.usage.models import Budget
 from jobs.usage.tasks import account
-from tests.jobs.usage.conftest import total
+from tests.jobs.usage.helpers import total
 from tests.support import fake_slurm as fake
 from tests.support.fake_slurm import boxed, node
 from tests.support.ports import free_port

@@ -35,6 +35,7 @@ def during_fetch(monkeypatch, happen):
     monkeypatch.setattr(SlurmAdapter, "fetch", fetch)
 
 
+@pytest.mark.both_databases
 def test_due_feeds_are_dispatched_once_and_again_if_the_message_is_lost(slurm, add_provider, enqueued):
     add_provider(slurm.settings())
     assert (engine.dispatch_due_feeds(), engine.dispatch_due_feeds()) == (4, 0)
@@ -43,12 +44,12 @@ def test_due_feeds_are_dispatched_once_and_again_if_the_message_is_lost(slurm, a
     assert engine.dispatch_due_feeds() == 4
 
 
-def test_failing_feeds_leave_slots_for_sound_ones(slurm, add_provider, monkeypatch, enqueued):
+def test_failing_feeds_leave_slots_for_healthy_ones(slurm, add_provider, monkeypatch, enqueued):
     monkeypatch.setattr(engine, "POLL_SLOTS", 4)
     add_provider(slurm.settings(), "broken").feeds.update(failures=3)
-    sound = add_provider(slurm.settings(), "sound")
+    healthy = add_provider(slurm.settings(), "healthy")
     assert engine.dispatch_due_feeds() == 6
-    assert {pk for _, pk in enqueued} >= set(sound.feeds.values_list("pk", flat=True))
+    assert {pk for _, pk in enqueued} >= set(healthy.feeds.values_list("pk", flat=True))
 
 
 def test_a_feed_runs_only_when_due_and_unleased(provider):
@@ -59,6 +60,7 @@ def test_a_feed_runs_only_when_due_and_unleased(provider):
     assert engine.poll(feed().pk)
 
 
+@pytest.mark.both_databases
 def test_a_late_result_never_overwrites_a_newer_one(provider, slurm, poll, api, monkeypatch):
     def newer_poll():
         slurm.jobs = [job(1, "COMPLETED")]
@@ -83,6 +85,7 @@ def test_a_poll_with_outdated_settings_is_discarded(provider, slurm, add_provide
     assert len(api.items("jobs")) == 1 and seconds_until(feed().due_at) <= 0
 
 
+@pytest.mark.both_databases
 def test_an_unchanged_poll_writes_no_job_or_node(provider, poll):
     with CaptureQueriesContext(connection) as queries:
         poll("jobs", "nodes")
@@ -132,7 +135,7 @@ def test_data_goes_stale_by_age_alone(provider, api, browse):
     assert (overview.context["whole"].free, overview.context["whole"].unknown) == (0, 6)
 
 
-def test_a_cluster_without_accounting_is_sound(slurm, add_provider, poll, api):
+def test_a_cluster_without_accounting_is_healthy(slurm, add_provider, poll, api):
     slurm.accounting = False
     add_provider(slurm.settings())
     poll()
@@ -149,6 +152,7 @@ def test_a_paused_provider_is_neither_polled_nor_acted_on(provider, slurm, poll,
     assert engine.dispatch_due_feeds() == 4
 
 
+@pytest.mark.both_databases
 def test_archiving_keeps_history_and_can_be_undone(provider, poll, api):
     config.set_archived(provider, True)
     assert (api.job(1)["state"], api.items("nodes"), engine.dispatch_due_feeds()) == ("lost", [], 0)

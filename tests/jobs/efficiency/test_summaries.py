@@ -5,10 +5,12 @@ import pytest
 from django.utils import timezone
 
 from fleet.models import Chunk, Feed, Series
-from fleet.providers.reports import MigSlice
+from fleet.providers.reports import HostReading, JobReading, MigSlice
 from jobs.models import GpuUse
 from tests.support.fake_slurm import job
+from tests.support.ports import free_port
 from tests.support.readings import card, store_readings
+from tests.support.scripted import ago, batch
 
 
 @pytest.fixture
@@ -50,6 +52,7 @@ def at(*utils, **fields):
     return [card(index, util, **fields) for index, util in enumerate(utils)]
 
 
+@pytest.mark.both_databases
 def test_the_summary_adds_up_and_outlives_the_samples(watch, running, api):
     watch(*[at(80, 0, 55, 55)] * 7)
     running(job(5, "COMPLETED", end_time=int(time.time())))
@@ -83,6 +86,7 @@ def test_verdicts(cards, said, watch, seen):
 
 
 @pytest.mark.parametrize(("used", "fits"), [(8000.0, True), (14_000.0, False)])
+@pytest.mark.both_databases
 def test_a_smaller_card_is_suggested_only_if_the_fleet_has_one_that_fits(used, fits, watch, measure, seen):
     measure({"small": [card(0, model="Tesla T4", mem_total_mib=15_360.0)]}, ago=900)
     watch(*[at(90, 90, mem_used_mib=used)] * 10)
@@ -134,6 +138,7 @@ def test_readings_do_not_go_to_jobs_of_a_stale_scheduler(running, watch):
     assert not GpuUse.objects.exists()
 
 
+@pytest.mark.both_databases
 def test_the_index_is_marked_as_assumed_and_a_label_overrules_it(running, measure, seen):
     running(job(5), job(6, first=2))
     measure({"gpu01": at(1, 2, 3, 4, workloads=("some/pod",))}, ago=30)
@@ -164,9 +169,9 @@ def test_a_jobs_chart_shows_only_its_own_gpus_and_time(running, measure, seen):
 
 
 def test_a_prometheus_that_scrapes_every_two_minutes_measures_jobs(running, add_provider, api):
-    source = add_provider({"url": "http://127.0.0.1:1", "site": "hpc"}, "slow", "prometheus")
-    for ago in (350, 230, 110):
-        store_readings(source, {"gpu01": at(80, 60)}, timezone.now() - timedelta(seconds=ago))
+    source = add_provider({"url": f"http://127.0.0.1:{free_port()}", "site": "hpc"}, "slow", "prometheus")
+    for seconds in (350, 230, 110):
+        store_readings(source, {"gpu01": at(80, 60)}, timezone.now() - timedelta(seconds=seconds))
     assert api.job(5)["gpu_use"]["mean_util_pct"] == pytest.approx(70)
     assert not api.items("gpus?node=gpu01")[0]["stale"]
 
@@ -198,3 +203,21 @@ def test_verdicts_on_a_job_that_has_ended(polls, said, watch, running, seen):
 def test_a_card_labelled_for_another_job_is_not_assumed_to_be_this_ones(watch):
     watch([card(0, workloads=("77",)), card(1), card(2), card(3)])
     assert [summary.index for summary in GpuUse.objects.get().summaries] == [1]
+
+
+def test_a_platforms_readings_of_a_job_count_once_and_only_within_its_run(script, poll, api, browse):
+    host = HostReading(cpu_pct=50, mem_total_mib=100, mem_available_mib=75)
+    readings = [
+        JobReading(native_id="b1", at=ago(seconds), gpus=(card(0, util),), host=host)
+        for seconds, util in ((900, 0), (180, 80), (120, 80), (60, 40))
+    ]
+    script.jobs = [batch()]
+    for script.readings in (readings[:3], readings, readings):
+        poll()
+    job = api.job("b1")
+    assert round(job["gpu_use"]["mean_util_pct"]) == 60
+    assert round(job["gpu_use"]["energy_kwh"], 3) == 0.01
+    charts = browse("viewer").get(f"/jobs/{job['id']}/").context["use"]["history"]["charts"]
+    drawn = {chart.title: {value for value in chart.lines[0].means if value is not None} for chart in charts}
+    assert (drawn["CPU"], drawn["Memory"], 0 in drawn["GPU use"]) == ({50}, {25}, False)
+    assert api.items("nodes") == api.items("gpus") == []

@@ -34,6 +34,7 @@ def listed(provider, slurm, poll):
     return show
 
 
+@pytest.mark.both_databases
 def test_a_vanished_job_gets_its_true_outcome(listed, slurm, api):
     slurm.history = [past_job(1, "FAILED", code=3)]
     listed()
@@ -67,6 +68,7 @@ def test_it_is_not_ended_while_asking_for_its_outcome_fails(listed, slurm, api):
     assert api.job(1)["state"] == "lost"
 
 
+@pytest.mark.both_databases
 def test_history_alone_never_ends_a_listed_job(listed, slurm, poll, api):
     slurm.history = [past_job(1, "TIMEOUT")]
     poll("history")
@@ -86,6 +88,7 @@ def test_history_does_not_erase_what_the_controller_knew(listed, slurm, poll, ap
     assert (found["exit_code"], found["gpus"], found["gpu_model"], found["nodes"]) == (3, 2, "a100", ["gpu01"])
 
 
+@pytest.mark.both_databases
 def test_a_requeue_as_the_controller_shows_it(listed, slurm, poll):
     listed(job(1, "PENDING+COMPLETING", restart_cnt=1, start_time=boxed(NOW - 100)))
     listed(job(1, "PENDING", restart_cnt=1, submit_time=boxed(NOW - 100)))
@@ -127,7 +130,7 @@ def test_history_is_imported_in_windows_and_only_once(slurm, add_provider, poll)
     assert 2 < sum(route == "GET slurmdb/jobs" for route, _ in slurm.requests) < 10
 
 
-def test_the_timeline_tells_the_story(listed, api, browse):
+def test_the_timeline_shows_each_change(listed, api, browse):
     listed(job(1, "SUSPENDED"))
     listed(job(1, limit=180))
     listed(job(1, "OUT_OF_MEMORY", limit=180, end_time=boxed(NOW + 9000)))
@@ -144,6 +147,7 @@ def test_the_timeline_tells_the_story(listed, api, browse):
     ]
 
 
+@pytest.mark.both_databases
 def test_pruning_removes_only_what_is_past_its_retention(listed, settings):
     listed(job(1), job(2, "COMPLETED"), job(3, "COMPLETED"))
     listed(job(1))

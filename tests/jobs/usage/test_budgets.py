@@ -5,7 +5,7 @@ import pytest
 from fleet.models import Identity, Provider
 from jobs.usage.budgets import budget_statuses
 from jobs.usage.models import Budget
-from tests.jobs.usage.conftest import at, past
+from tests.jobs.usage.helpers import at, past
 from tests.support.scripted import quota
 from tests.support.web import words
 
@@ -18,6 +18,7 @@ def clock(monkeypatch, settings):
     monkeypatch.setattr("django.utils.timezone.now", lambda: NOW)
 
 
+@pytest.mark.both_databases
 def test_a_person_s_budget_spans_their_names_and_no_one_else_s(add_script, store, person):
     add_script("hub", same_usernames=False)
     add_script("other")
@@ -87,6 +88,7 @@ def test_a_stale_provider_leaves_a_budget_without_a_forecast(script, poll, api, 
     assert (item["used"], item["stale"], item["forecast"], item["runs_out_at"]) == (2, True, None, None)
 
 
+@pytest.mark.both_databases
 def test_an_admin_sets_a_budget_and_bad_ones_are_refused(browse, person):
     admin, budget = browse("admin"), {"user": "", "project": "vision", "gpu_hours": "100", "period": "week"}
     assert admin.post("/admin/usage/budget/add/", budget).status_code == 302

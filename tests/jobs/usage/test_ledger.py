@@ -1,11 +1,18 @@
 """What is counted, and that it is counted once."""
 
+import math
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from itertools import chain
 
 import pytest
 from django.core.management import call_command
-from django.db import transaction
+from django.db import connection, transaction
 from django.utils import timezone
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from dashboard import tasks
@@ -15,12 +22,14 @@ from fleet.providers.reports import Holding, JobKind
 from jobs.models import Attempt, GpuUse, Job
 from jobs.usage import ledger
 from jobs.usage.budgets import budget_statuses
+from jobs.usage.ledger import Waits, repack
 from jobs.usage.models import Budget, Checkpoint, Price, Total
 from jobs.usage.reports import GROUPINGS
 from jobs.usage.tasks import account
-from tests.jobs.usage.conftest import at, hours, past, running, usage
+from tests.jobs.usage.helpers import at, hours, past, running, usage
 
 
+@pytest.mark.both_databases
 def test_totals_survive_pruning_and_a_second_import(store):
     store(past(gpus=4))
     tasks.prune()
@@ -62,6 +71,7 @@ def test_a_running_job_counts_up_to_the_last_good_poll_and_a_late_end_corrects_i
 
 @pytest.mark.parametrize("dated", [(True, False, True), (False, True, False)])
 @pytest.mark.parametrize("start", ["2024-03-10 10:00", None])
+@pytest.mark.both_databases
 def test_a_submit_time_that_comes_and_goes_makes_no_second_attempt(script, poll, clock, dated, start):
     job = past("1", start, None, "running" if start else "queued", "2024-03-10 09:00", listed=True)
     for hour, has_time in enumerate(dated, 11):
@@ -102,6 +112,7 @@ def test_absurd_times_count_for_no_hours(store, times):
     assert (line.gpu_hours, line.untimed, line.jobs) == (None, 1, 1)
 
 
+@pytest.mark.both_databases
 def test_a_checkpoint_gives_the_same_figures_and_counts_no_job_twice(script, poll, clock, monkeypatch):
     def everything():
         return [*map(usage, GROUPINGS), usage("owner", project="p1", model="a100"), budget_statuses()]
@@ -214,7 +225,8 @@ def host(script, add_script):
     return {"holdings": (Holding("n1", 1, 0),)}
 
 
-def test_a_process_counts_once_when_its_job_is_heard_of_only_later(store, host):
+@pytest.mark.both_databases
+def test_a_process_counts_once_when_its_job_is_reported_only_later(store, host):
     store(past("n1:7", "2024-03-10 10:30", "2024-03-10 11:30", kind=JobKind.PROCESS, **host), provider="host")
     assert hours("provider") == {"host": 1}
     store(past(**host))
@@ -227,3 +239,54 @@ def test_a_process_counts_when_the_job_around_it_turns_out_to_have_ended_before(
     assert "host" not in hours("provider")
     store(past(listed=True, **host))
     assert hours("provider") == {"cloud": 2, "host": 1}
+
+
+waits = st.integers(0, 40) | st.integers(0, 10**7)
+
+
+@seed(7)
+@settings(max_examples=200, deadline=None, database=None)
+@given(
+    st.lists(st.tuples(st.lists(waits, max_size=8), st.integers(1, 90)), max_size=4),
+    st.dictionaries(waits, st.integers(2, 200), max_size=3),
+    st.lists(waits, max_size=5),
+    st.integers(1, 6),
+)
+def test_percentiles_equal_those_of_one_sorted_list(drawn, repeated, loose, step):
+    lists = [[wait + copy // 2 for wait in some for copy in range(copies)] for some, copies in drawn]
+    gone = [some[::step] for some in lists[::2]]
+    found = Waits()
+    found.packed, found.taken_back = ([repack(b"", some, ()) for some in part] for part in (lists, gone))
+    found.loose, found.repeated = loose, Counter(repeated)
+    found.repeated.subtract(loose[:1])
+    every = sorted((Counter(chain(*lists, loose[1:])) + Counter(repeated) - Counter(chain(*gone))).elements())
+    wanted = [every[math.ceil(len(every) * percent / 100) - 1] if every else None for percent in (50, 95)]
+    assert (len(found), list(found.percentiles)) == (len(every), wanted)
+
+
+@pytest.mark.scaled  # SQLite has one writer at a time
+@pytest.mark.django_db(transaction=True)
+def test_polls_recounts_and_reports_at_once_count_each_job_once(script, poll, store):
+    script.jobs = [past(str(number), end=None, state="running", listed=True) for number in range(20)]
+    poll()
+
+    def end_jobs():
+        for number in range(20):
+            with transaction.atomic():
+                Provider.objects.get().lock()
+                store(past(str(number), listed=True))
+
+    def recount():
+        for _ in range(20):
+            ledger.record_all(Job.objects.all())
+
+    def read():
+        return {line.jobs for _ in range(20) for line in usage().values()}
+
+    def alone(work):
+        with closing(connection):
+            return work()
+
+    with ThreadPoolExecutor(5) as pool:
+        *_, seen = pool.map(alone, [end_jobs, end_jobs, recount, recount, read])
+    assert (seen, hours()) == ({20}, {"alice": 40})

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -15,23 +14,10 @@ from fleet.providers.jupyterhub.jobs import ended_report, live_report, removed_r
 from fleet.providers.jupyterhub.schemas import Server
 from fleet.providers.reports import Holding, JobKind, JobListing, JobState
 from jobs.models import Job
-from jobs.sync.change_detection import StoredJobs
-from tests.jobs.usage.conftest import at, hours, past, running, usage
+from jobs.sync.change_detection import DatabaseJobs
+from tests.jobs.usage.helpers import at, hours, past, running, usage
+from tests.jobs.usage.hub import ALIASES, CONFIG, POD, raw
 from tests.support import scripted
-
-CONFIG = {
-    "url": "http://127.0.0.1:1",
-    "public_url": "",
-    "gpu_option": "gpus",
-    "profile_option": "profile",
-    "profiles": "small=1:a100, other=1:h100",
-}
-POD = {"namespace": "hub", "pod_name": "jupyter-alice"}
-ALIASES = ("hub/jupyter-alice", "jupyterhub:alice/")
-
-
-def raw(value):
-    return msgspec.Raw(msgspec.json.encode(value))
 
 
 def that_day(time):
@@ -51,7 +37,7 @@ class Source:
         assert not feed.error
 
     def known(self):
-        return StoredJobs(Provider.objects.get(name=self.name)).jobs(["alice/"]).get("alice/")
+        return DatabaseJobs(Provider.objects.get(name=self.name)).jobs(["alice/"]).get("alice/")
 
     def ready(self, now, started, profile="small", groups=(), state=None):
         server = Server(
@@ -147,7 +133,7 @@ def test_the_next_run_s_pod_does_not_cover_the_run_before(source):
     assert hours("provider") == {"hub": pytest.approx(4 + 1 / 60), "k8s": pytest.approx(4 / 60)}
 
 
-def test_a_stale_pod_that_never_had_a_front_does_not_cover_a_later_run(source):
+def test_a_stale_pod_that_was_never_linked_does_not_cover_a_later_run(source):
     hub, k8s = source("hub"), source("k8s")
     k8s.lists("10:30", pod("uid-1", "10:00"))  # the hub is away; then Kubernetes is
     hub.ready("12:01", "12:00", state=POD)
@@ -228,6 +214,7 @@ def test_a_pod_that_was_last_seen_waiting_counts_for_the_time_that_its_hub_saw(s
 
 
 @pytest.mark.parametrize("hub_knew", [True, False], ids=["joined before", "first seen after"])
+@pytest.mark.both_databases
 def test_a_server_of_an_archived_scheduler_counts_while_its_hub_shows_it(source, clock, hub_knew):
     hub, k8s = source("hub"), source("k8s")
     k8s.lists("10:30", replace(pod("uid-1", "10:00"), gpus=4))  # the hub's own figure is 1
@@ -246,7 +233,7 @@ def test_a_server_of_an_archived_scheduler_counts_while_its_hub_shows_it(source,
     assert hours("provider") == {"k8s": 32, "hub": 1.5}
 
 
-def test_a_restored_scheduler_has_the_last_word(source, clock):
+def test_a_restored_scheduler_overrules_the_hub(source, clock):
     hub, k8s = source("hub"), source("k8s")
     hub.ready("10:01", "10:00", state=POD)
     k8s.lists("10:30", pod("uid-1", "10:00"))
@@ -297,6 +284,7 @@ def test_an_action_that_finds_an_undated_end_adds_no_hours(unpolled_for_a_week, 
     assert hours() == {"alice": 16}
 
 
+@pytest.mark.both_databases
 def test_a_job_that_an_action_ends_counts_up_to_the_action(unpolled_for_a_week, api, work):
     script, stopped = unpolled_for_a_week
     script.evidence = lambda expect: Evidence(True, "Stopped.", [stopped])
@@ -305,6 +293,7 @@ def test_a_job_that_an_action_ends_counts_up_to_the_action(unpolled_for_a_week, 
 
 
 @pytest.mark.parametrize("how", ["unreached", "unreadable"])
+@pytest.mark.both_databases
 def test_a_job_on_a_host_that_is_away_counts_up_to_when_it_was_last_seen(source, monkeypatch, how):
     box = source("box")
     job = running("gpu1:42", gpus=8, holdings=(Holding("gpu1", 8),))

@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from fleet.models import Provider
 from jobs.models import Job
-from tests.jobs.usage.conftest import HOUR, about, on_the_wall, total
+from tests.jobs.usage.helpers import HOUR, about, on_the_wall, total
 from tests.standins.dhbw import Dhbw
 from tests.standins.hydra import Hydra
 from tests.standins.lightning import Lightning
@@ -245,7 +245,7 @@ def test_a_serving_that_is_stopped_and_edited_in_an_outage_counts_the_size_last_
     assert total().gpu_hours == about(40)
 
 
-def test_a_serving_that_was_out_of_sight_adds_no_hours_while_it_waits_again(serving, look):
+def test_a_serving_that_was_not_listed_adds_no_hours_while_it_waits_again(serving, look):
     look(40.01, "servings")
     kept = serving.hydra.servings.copy()
     serving.hydra.servings.clear()

@@ -2,6 +2,9 @@
 
 import csv
 import io
+from collections import Counter
+from datetime import date
+from itertools import combinations
 
 import pytest
 from django.db import connection
@@ -9,8 +12,9 @@ from django.test.utils import CaptureQueriesContext
 
 from dashboard.api.usage import UsageList
 from jobs.usage.models import Budget, Price
+from jobs.usage.periods import stretches
 from jobs.usage.reports import GROUPINGS
-from tests.jobs.usage.conftest import past
+from tests.jobs.usage.helpers import past
 from tests.support.web import words
 
 MARCH = "from=2024-03-01&to=2024-03-31"
@@ -34,6 +38,7 @@ def month(store):
     )
 
 
+@pytest.mark.both_databases
 def test_the_api_by_every_grouping_with_both_days_included(month, api, settings):
     def hours(query):
         return {item["key"]: item["gpu_hours"] for item in api.items(f"usage?{query}")}
@@ -121,6 +126,7 @@ def test_mine_is_one_s_own_names(month, api_of):
     assert [(item["key"], item["gpu_hours"]) for item in reply["items"]] == [("cloud", 2)]
 
 
+@pytest.mark.both_databases
 def test_a_restricted_viewer_sees_others_only_as_nameless_load(month, script, poll, api_of, browse, settings):
     script.jobs = [past("5", "2024-03-31 23:00", None, "running", listed=True, owner="bob", project="secret")]
     poll()
@@ -172,3 +178,13 @@ def test_an_admin_sets_a_price_and_bad_ones_are_refused(month, browse, api):
     later = price | {"model": "A100", "since": "2024-03-11"}
     assert admin.post("/admin/usage/price/add/", later).status_code == 302
     assert api.get(f"usage?{MARCH}&owner=alice")["total"]["cost"] == {"EUR": 4 * 2 + 4 * 4}
+
+
+def test_stretches_cover_each_day_of_a_period_once():
+    today = date(2024, 3, 10).toordinal()
+    for first, after in combinations(range(today - 75, today + 60), 2):
+        times = Counter()
+        for stretch in stretches(first, after, today):
+            assert not stretch.monthly or all(date.fromordinal(day).day == 1 for day in stretch[:2])
+            (times.subtract if stretch.take_back else times.update)(range(stretch.first, stretch.after))
+        assert {day: count for day, count in times.items() if count} == dict.fromkeys(range(first, after), 1)

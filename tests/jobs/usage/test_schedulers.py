@@ -10,7 +10,7 @@ from dashboard.wall.models import Display
 from fleet.models import Provider
 from jobs.models import Attempt, Job
 from jobs.usage import ledger
-from tests.jobs.usage.conftest import HOUR, about, epoch, hours, on_the_wall, total, usage
+from tests.jobs.usage.helpers import HOUR, about, epoch, hours, on_the_wall, total, usage
 from tests.standins.kubernetes import Kubernetes
 from tests.support import fake_slurm as fake
 from tests.support import kube_objects as make
@@ -219,7 +219,7 @@ def test_a_slurm_job_that_shrinks_counts_once(slurm, resized, look, order, steps
 @pytest.mark.parametrize("steps", SHRINKINGS, ids=["once", "twice"])
 @pytest.mark.parametrize("seen_before", [True, False], ids=["an outage", "a new provider"])
 @pytest.mark.parametrize("back_when", ["it runs", "it has just ended", "it is gone"])
-def test_history_tells_how_a_slurm_job_shrank_unseen(slurm, resized, look, order, steps, seen_before, back_when):
+def test_history_shows_how_a_slurm_job_shrank_unseen(slurm, resized, look, order, steps, seen_before, back_when):
     look(20, "nodes", *(order if seen_before else ()))
     for step in steps[:-1]:
         resized(*step)
@@ -331,7 +331,7 @@ def test_a_shrunk_job_keeps_its_listed_size_where_accounting_counts_no_gpus(
     assert Attempt.objects.count() == 1
 
 
-def test_history_mends_a_shrunk_job_that_is_stored_as_overlapping_attempts(slurm, add_provider, look):
+def test_history_repairs_a_shrunk_job_that_is_stored_as_overlapping_attempts(slurm, add_provider, look):
     submitted, began, resized, end = epoch(21), epoch(20), epoch(18), epoch(8)
     slurm.jobs = []
     slurm.history = [part("RESIZING", 3, submitted, began, resized), part("COMPLETED", 1, resized, resized, end)]

@@ -6,9 +6,10 @@ import pytest
 
 from fleet.providers.reports import JobKind
 from jobs.models import Job
-from tests.jobs.usage.conftest import hours, past, running, usage
+from tests.jobs.usage.helpers import hours, past, running, usage
 
 
+@pytest.mark.both_databases
 def test_a_server_and_the_job_that_it_runs_as_count_once(script, add_script, poll, clock):
     clock("2024-03-10 12:00")
     hub = add_script("hub")
@@ -22,7 +23,8 @@ def test_a_server_and_the_job_that_it_runs_as_count_once(script, add_script, pol
     assert (hours("provider"), usage()["alice"].jobs) == ({"cloud": 2}, 1)
 
 
-def test_a_server_counts_once_when_its_job_is_only_heard_of_after_both_ended(script, add_script, poll, store, clock):
+@pytest.mark.both_databases
+def test_a_server_counts_once_when_its_job_is_only_reported_after_both_ended(script, add_script, poll, store, clock):
     clock("2024-03-10 12:00")
     hub = add_script("hub")
     hub.jobs = [running("alice/lab", kind=JobKind.SERVER, runs_as=("7",))]
@@ -39,7 +41,7 @@ def test_a_server_counts_once_when_its_job_is_only_heard_of_after_both_ended(scr
 
 @pytest.fixture
 def hub(add_script, store):
-    """Stores a sighting of alice's server in the run that began at that hour, and lasted half of it."""
+    """Stores a report of alice's server in the run that began at that hour, and lasted half of it."""
     add_script("hub")
 
     def saw(hour, runs_as, ended=False):
@@ -76,6 +78,7 @@ def test_a_pod_s_name_covers_only_the_run_that_it_served(hub, store):
 
 
 @pytest.mark.parametrize("job", [its_job(10, "7"), its_job(10, "uid-1", aliases=("7",))], ids=["id", "alias"])
+@pytest.mark.both_databases
 def test_a_server_that_is_first_seen_after_its_job_ended_counts_once(hub, store, job):
     store(job, its_job(11, "8", owner="bob"))
     hub(10, "7")
@@ -84,7 +87,7 @@ def test_a_server_that_is_first_seen_after_its_job_ended_counts_once(hub, store,
 
 
 @pytest.mark.parametrize("second", ["7", "8"], ids=["the same name", "another"])
-def test_a_job_last_seen_before_a_restart_does_not_stand_for_the_next_run(hub, store, second):
+def test_a_job_last_seen_before_a_restart_does_not_cover_the_next_run(hub, store, second):
     hub(10, "7")
     store(running("7"), seen="2024-03-10 10:00")
     hub(10, "7", ended=True)

@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from fleet import config
+from fleet.polling.engine import online_adapter
 from fleet.providers.nosana.adapter import NosanaAdapter
 from jobs.models import Job
 from tests.standins.nosana import LIST_LIMITS, NODE, TOKEN, Nosana, iso, operation
@@ -205,7 +206,7 @@ def test_cpu_and_memory(nosana, poll):
     poll("jobs")
     samples = [stat("a", 2, 30, 1000), stat("a", 20, 99, 9), stat("b", 3, 15, 24), stat("over", 90, 50, 500)]
     nosana.stats = {"running": (200, samples), "away": (502, {"message": "Node unreachable"})}
-    metrics = nosana.provider.connect(5).fetch("metrics")
+    metrics = online_adapter(nosana.provider, 5).fetch("metrics")
     [host] = [reading.host for reading in metrics.readings]
     assert (host.cpu_pct, host.mem_total_mib, host.mem_available_mib) == (45, 16384, 15360)
     assert "Node unreachable" in metrics.notices[0]

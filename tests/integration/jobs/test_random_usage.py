@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from datetime import date, timedelta
-from itertools import chain, combinations
+from datetime import timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -14,11 +13,9 @@ from hypothesis import strategies as st
 
 from fleet.providers.reports import JobReport, JobState
 from jobs.models import Job
-from jobs.usage.ledger import Waits, repack
 from jobs.usage.models import Price
-from jobs.usage.periods import stretches
 from jobs.usage.reports import GROUPINGS, Selection, itemised, report
-from tests.jobs.usage.conftest import at
+from tests.jobs.usage.helpers import at
 
 STEP = timedelta(minutes=15)
 # Clocks that change at 02:00, at midnight, by half an hour, and across a whole day; and an offset of 45 minutes.
@@ -71,10 +68,10 @@ def reports_of(number, job, origin):
         queued = start + (ran + 1) * STEP
 
 
-def brute_force(stories, zone, chosen, by, price_change):
+def brute_force(histories, zone, chosen, by, price_change):
     sums, waits = defaultdict(Counter), defaultdict(list)
-    for story in stories:
-        for run in story:
+    for runs in histories:
+        for run in runs:
             names = {"owner": run.owner, "project": run.project, "model": run.gpu_model, "provider": "cloud"}
 
             def keys(moment, names=names):
@@ -93,7 +90,7 @@ def brute_force(stories, zone, chosen, by, price_change):
                     else:
                         sums[key]["unpriced_gpu_hours"] += (run.gpus or 0) / 4
             for key, _ in keys(run.ended_at):
-                sums[key][run.state if run is story[-1] else "requeued"] += 1
+                sums[key][run.state if run is runs[-1] else "requeued"] += 1
                 sums[key]["never_started"] += run.started_at is None
                 sums[key]["USD"] += 0 if steps else run.cost or 0
             for key, _ in keys(run.submitted_at):
@@ -124,9 +121,10 @@ def flat(lines):
 )
 @example(CHANGES[0], [PLAIN], (0, 0), {}, 0, None, False)
 @example(CHANGES[0], [PLAIN], (-50, 40), {"project": "vision"}, -10, "UTC", True)
+@pytest.mark.both_databases
 def test_reports_equal_a_brute_force_sum(store, change, drawn, edges, names, price_day, stored_in, pruned):
     zone, origin = change[0], at(change[1])
-    stories = [list(reports_of(number, job, origin)) for number, job in enumerate(drawn)]
+    histories = [list(reports_of(number, job, origin)) for number, job in enumerate(drawn)]
     chosen = Selection(*(origin.date() + timedelta(days=edge) for edge in edges), **names)
     price_change = origin.date() + timedelta(days=price_day)
     with transaction.atomic():
@@ -136,7 +134,7 @@ def test_reports_equal_a_brute_force_sum(store, change, drawn, edges, names, pri
                     wrong = job | {"runs": [*job["runs"][:-1], (job["runs"][-1][0], job["first_said"])]}
                     store(*reports_of(number, wrong, origin))
             for _ in range(2):
-                store(*(run for story in stories for run in story))
+                store(*(run for runs in histories for run in runs))
         if pruned:
             Job.objects.all().delete()
         Price.objects.create(model="A100", per_hour=2, currency="EUR")
@@ -146,38 +144,5 @@ def test_reports_equal_a_brute_force_sum(store, change, drawn, edges, names, pri
             items = [line.gpu_hours or 0 for *_, line in itemised(chosen)]
         transaction.set_rollback(True)
     for by in GROUPINGS:
-        assert flat(found.lines[by]) == pytest.approx(brute_force(stories, zone, chosen, by, price_change), abs=1e-6)
+        assert flat(found.lines[by]) == pytest.approx(brute_force(histories, zone, chosen, by, price_change), abs=1e-6)
     assert sum(items) == (found.total.gpu_hours or 0) == sum(line.gpu_hours or 0 for line in found.lines["day"])
-
-
-waits = st.integers(0, 40) | st.integers(0, 10**7)
-
-
-@seed(7)
-@settings(max_examples=200, deadline=None, database=None)
-@given(
-    st.lists(st.tuples(st.lists(waits, max_size=8), st.integers(1, 90)), max_size=4),
-    st.dictionaries(waits, st.integers(2, 200), max_size=3),
-    st.lists(waits, max_size=5),
-    st.integers(1, 6),
-)
-def test_percentiles_equal_those_of_one_sorted_list(drawn, repeated, loose, step):
-    lists = [[wait + copy // 2 for wait in some for copy in range(copies)] for some, copies in drawn]
-    gone = [some[::step] for some in lists[::2]]
-    found = Waits()
-    found.packed, found.taken_back = ([repack(b"", some, ()) for some in part] for part in (lists, gone))
-    found.loose, found.repeated = loose, Counter(repeated)
-    found.repeated.subtract(loose[:1])
-    every = sorted((Counter(chain(*lists, loose[1:])) + Counter(repeated) - Counter(chain(*gone))).elements())
-    wanted = [every[math.ceil(len(every) * percent / 100) - 1] if every else None for percent in (50, 95)]
-    assert (len(found), list(found.percentiles)) == (len(every), wanted)
-
-
-def test_stretches_cover_each_day_of_a_period_once():
-    today = date(2024, 3, 10).toordinal()
-    for first, after in combinations(range(today - 75, today + 60), 2):
-        times = Counter()
-        for stretch in stretches(first, after, today):
-            assert not stretch.monthly or all(date.fromordinal(day).day == 1 for day in stretch[:2])
-            (times.subtract if stretch.take_back else times.update)(range(stretch.first, stretch.after))
-        assert {day: count for day, count in times.items() if count} == dict.fromkeys(range(first, after), 1)

@@ -14,10 +14,10 @@ from fleet.providers.jupyterhub.jobs import ended_report, live_report
 from fleet.providers.jupyterhub.schemas import Server
 from fleet.providers.reports import Holding, JobKind, JobReport, JobState
 from jobs.actions import JobTargets
-from jobs.sync.change_detection import StoredJobs
+from jobs.sync.change_detection import DatabaseJobs
 from jobs.sync.ingest import store_jobs
-from tests.jobs.usage.conftest import at
-from tests.jobs.usage.test_outages import ALIASES, CONFIG, POD, raw
+from tests.jobs.usage.helpers import at
+from tests.jobs.usage.hub import ALIASES, CONFIG, POD, raw
 
 STILL_LISTED = timedelta(minutes=5)  # Slurm's MinJobAge
 
@@ -32,13 +32,13 @@ class Run:
     hub_dated: datetime | None = None  # the end that the hub gave it, which can be a later run's
     scheduler_saw: list = field(default_factory=list)
     found_gone: datetime | None = None
-    recorded: bool = False  # the scheduler has told its whole story
+    recorded: bool = False  # the scheduler has reported the whole run
 
     def running_at(self, times):
         return [moment for moment in times if self.placed and moment >= self.placed]
 
 
-class Story:
+class HubSimulation:
     """`scheduler` is "slurm", "kubernetes", or "unnamed" for a hub that does not say which pod it uses."""
 
     def __init__(self, scripts, clock, scheduler):
@@ -53,7 +53,7 @@ class Story:
     def live(self):
         return self.runs[-1] if self.runs and not self.runs[-1].ended else None
 
-    def go_on(self):
+    def advance(self):
         """The next thing in a server's life."""
         if not self.live:
             self.runs.append(Run(len(self.runs), self.now))
@@ -68,11 +68,11 @@ class Story:
 
     def poll_hub(self):
         if provider := self._active("hub"):
-            self._poll(provider, self._hub_says(provider))
+            self._poll(provider, self._hub_reports(provider))
 
     def act_on_hub(self):
         if (provider := self._active("hub")) and provider.jobs.exists():
-            JobTargets().store(provider, Evidence(None, jobs=self._hub_says(provider)), self.now)
+            JobTargets().store(provider, Evidence(None, jobs=self._hub_reports(provider)), self.now)
 
     def poll_scheduler(self):
         if not (provider := self._active("scheduler")):
@@ -117,10 +117,10 @@ class Story:
         feed.refresh_from_db()
         assert not feed.error
 
-    def _hub_says(self, provider):
+    def _hub_reports(self, provider):
         if not self.runs:
             return []
-        run, known = self.runs[-1], StoredJobs(provider).jobs(["alice/"]).get("alice/")
+        run, known = self.runs[-1], DatabaseJobs(provider).jobs(["alice/"]).get("alice/")
         options = raw({"profile": "small"})
         if run.ended:
             server = Server(False, True, last_activity=run.ended, user_options=options)

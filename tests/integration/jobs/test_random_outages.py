@@ -7,15 +7,15 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from jobs.sync.linking import LATEST_POD
-from tests.jobs.usage.conftest import usage
-from tests.jobs.usage.site_story import Story
+from tests.integration.jobs.hub_simulation import HubSimulation
+from tests.jobs.usage.helpers import usage
 
 NOTHING, UNDATED = timedelta(0), timedelta(minutes=2)  # an undated end can be that late
 NOT_YET_STALE = timedelta(minutes=4)  # for so long after the last poll, a live job counts up to now
 SCHEDULERS = ["kubernetes", "unnamed", "slurm"]
-DOINGS = 4 * ["go_on"] + 3 * ["poll_hub", "poll_scheduler"]
-DOINGS += ["stop", "act_on_hub", "poll_history", "archive_or_restore_scheduler", "archive_or_restore_hub"]
-steps = st.lists(st.tuples(st.sampled_from([3600, 2, 20, 100]), st.sampled_from(DOINGS)), min_size=4, max_size=24)
+EVENTS = 4 * ["advance"] + 3 * ["poll_hub", "poll_scheduler"]
+EVENTS += ["stop", "act_on_hub", "poll_history", "archive_or_restore_scheduler", "archive_or_restore_hub"]
+steps = st.lists(st.tuples(st.sampled_from([3600, 2, 20, 100]), st.sampled_from(EVENTS)), min_size=4, max_size=24)
 
 
 def at_most(run, now):
@@ -53,18 +53,22 @@ def billed():
     ) if line else NOTHING, line.jobs - line.untimed if line else 0
 
 
-def play(story, drawn, last_polls):
+def play(simulation, drawn, last_polls):
     with transaction.atomic():
-        for seconds, doing in [*drawn, (20, "stop"), *((20, name) for name in last_polls)]:
-            story.wait(seconds)
-            getattr(story, doing)()
-            if doing not in ("go_on", "stop"):
-                assert billed()[0] <= sum((at_most(run, story.now) for run in story.runs), NOT_YET_STALE)
+        for seconds, event in [*drawn, (20, "stop"), *((20, name) for name in last_polls)]:
+            simulation.wait(seconds)
+            getattr(simulation, event)()
+            if event not in ("advance", "stop"):
+                assert billed()[0] <= sum((at_most(run, simulation.now) for run in simulation.runs), NOT_YET_STALE)
         time, jobs = billed()
         transaction.set_rollback(True)
-    seen = list(filter(surely_seen, story.runs))
-    assert sum(map(at_least, seen), NOTHING) <= time <= sum((at_most(run, story.now) for run in story.runs), NOTHING)
-    assert len(seen) <= jobs <= len(story.runs)
+    seen = list(filter(surely_seen, simulation.runs))
+    assert (
+        sum(map(at_least, seen), NOTHING)
+        <= time
+        <= sum((at_most(run, simulation.now) for run in simulation.runs), NOTHING)
+    )
+    assert len(seen) <= jobs <= len(simulation.runs)
 
 
 def test_a_server_is_billed_once_for_what_was_seen(add_script, clock):
@@ -74,6 +78,6 @@ def test_a_server_is_billed_once_for_what_was_seen(add_script, clock):
     @settings(max_examples=80, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(st.sampled_from(SCHEDULERS), steps, st.permutations(["poll_hub", "poll_scheduler"]))
     def check(scheduler, drawn, last_polls):
-        play(Story(scripts, clock, scheduler), drawn, last_polls)
+        play(HubSimulation(scripts, clock, scheduler), drawn, last_polls)
 
     check()

@@ -9,14 +9,14 @@ from django.utils import timezone
 
 from fleet.models import Provider
 from jobs.models import Attempt
-from tests.jobs.usage.conftest import HOUR, total
+from tests.jobs.usage.helpers import HOUR, total
 from tests.support import fake_slurm as fake
 
 SPAN = 40  # hours
 
 
 class Part(NamedTuple):
-    """Its times are hours from the beginning of the story."""
+    """Its times are hours from the beginning of the test."""
 
     restarts: int
     queued: int
@@ -27,7 +27,7 @@ class Part(NamedTuple):
     state: str
 
 
-def story(chance):
+def random_parts(chance):
     parts, now, runs = [], 0, chance.randint(1, 3)
     for restarts in range(runs):
         queued, began = now, (now := now + 1)
@@ -60,10 +60,10 @@ def show(slurm, parts, now, zero, with_restarts):
         slurm.jobs[0].update(job_state=["COMPLETED"], end_time=fake.boxed(zero + HOUR * part.end), gres_detail=[])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("STORIES", 32))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RESIZE_SEEDS", 32))))
 def test_each_run_is_one_attempt_with_the_hours_that_it_held(slurm, add_provider, hours_ago, look, api, seed):
     chance = random.Random(seed)
-    parts, with_restarts, attention = story(chance), chance.random() < 0.5, chance.choice([0.1, 0.4, 0.9])
+    parts, with_restarts, attention = random_parts(chance), chance.random() < 0.5, chance.choice([0.1, 0.4, 0.9])
     hours_ago(SPAN)
     zero = int(timezone.now().timestamp())
     add_provider(slurm.settings(history_days=7))

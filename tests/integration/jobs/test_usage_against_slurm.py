@@ -17,6 +17,12 @@ def lab(each_lab):
     return each_lab
 
 
+def wait_for_the_next_second():
+    """Slurm dates everything in whole seconds, by a clock that a test cannot set."""
+    now = int(time.time())
+    wait_for(lambda: int(time.time()) > now, "the next second")
+
+
 def sacct(lab, since, until):
     """GPU-seconds by user and account. Slurm itself cuts the runs to the period."""
     period = ["-S", f"{since:%Y-%m-%dT%H:%M:%S}", "-E", f"{until:%Y-%m-%dT%H:%M:%S}", "--truncate"]
@@ -43,10 +49,10 @@ def test_the_report_agrees_with_sacct_to_the_second(lab, add_provider, poll, api
     lab.start_now(job_id)
     wait_for(recorded("RUNNING"), "its second run to be recorded")
     poll()
-    time.sleep(1)  # so that the second run has a length
+    wait_for_the_next_second()  # so that the second run has a length
     lab.cancel_submitted()
     wait_for(recorded("CANCELLED"), "its end to be recorded")
-    time.sleep(1)
+    wait_for_the_next_second()
     now = datetime.now(UTC).replace(microsecond=0)
     monkeypatch.setattr("django.utils.timezone.now", lambda: now)  # some jobs are still running
     poll()
@@ -69,10 +75,10 @@ def test_a_job_that_shrinks_counts_each_second_once(lab, add_provider, poll, api
     add_provider(lab.rest)
     recorded("RUNNING")
     poll()
-    time.sleep(2)  # so that each part has a length
+    wait_for_the_next_second()  # so that each part has a length
     lab.run("scontrol", "update", f"JobId={job_id}", "NumNodes=1")
     recorded("RESIZING")
-    time.sleep(2)
+    wait_for_the_next_second()
     poll()
     lab.cancel_submitted()
     recorded("CANCELLED")
