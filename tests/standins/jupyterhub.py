@@ -1,4 +1,4 @@
-"""A JupyterHub whose starts advance only when the test says so. test_lab.py has the real one."""
+"""A JupyterHub whose starts advance only when the test says so. The real one is in tests/lab."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from urllib.parse import unquote
 
 from tests.standins.base import StandIn
+from tests.support.ports import free_port
 
 TOKEN = "hub-token-0123456789"
 READ = ["list:users", "read:users", "read:servers"]
@@ -43,7 +44,7 @@ class Server:
         self.events = [{"progress": 0, "message": "Server requested"}]
         return self
 
-    def say(self, message, **more):
+    def add_event(self, message, **more):
         self.events.append({"message": message, **more})
         return self
 
@@ -57,7 +58,7 @@ class Server:
         return self
 
 
-class FakeHub(StandIn):
+class JupyterHub(StandIn):
     kind = "jupyterhub"
 
     def __init__(self):
@@ -65,6 +66,7 @@ class FakeHub(StandIn):
         self.token = TOKEN
         self.scopes = [*READ, "servers", "delete:servers", "start:servers", "admin:server_state"]
         self.users = {}
+        self.internal_url = f"http://127.0.0.1:{free_port()}/hub/api/users"  # in links to pages; nothing answers there
         self.groups = {"alice": ["vision"], "bob": ["nlp", "staff"]}
         self.slow_stop = self.endless = self.bare_lists = False
         secret = {"env": {"HF_TOKEN": "PLANTED-option"}}
@@ -124,7 +126,7 @@ class FakeHub(StandIn):
         items = [self._user(name, request) for name in names[offset : offset + limit]]
         if self.bare_lists or request.headers["Accept"] != "application/jupyterhub-pagination+json":
             return 200, items
-        following = {"offset": offset + limit, "limit": limit, "url": "http://127.0.0.1:1/hub/api/users"}
+        following = {"offset": offset + limit, "limit": limit, "url": self.internal_url}
         more = self.endless or offset + limit < len(names)
         return 200, {"items": items, "_pagination": {"total": len(names), "next": following if more else None}}
 

@@ -387,15 +387,15 @@ def _put_back_ability(node: NodeReport, facts: Mapping[str, Any]) -> Ability:
     choices = tuple(
         (f"{pool}/{tier}", f"{name}, {tier}") for pool, name, _ in facts.get("pools", ()) for tier in facts["tiers"]
     )
-    note = facts.get("assignments", {}).get(node.name)
-    if note and not has_expired(msgspec.convert(note["assignment"], schemas.Assignment)):
+    entry = facts.get("assignments", {}).get(node.name)
+    if entry and not has_expired(msgspec.convert(entry["assignment"], schemas.Assignment)):
         what = "The node gets new work again, in the pool and tier that it had unless you choose others."
-        hint = "Leave this empty for those that it had, last seen as {pool}, {tier}.".format(**note["assignment"])
+        hint = "Leave this empty for those that it had, last seen as {pool}, {tier}.".format(**entry["assignment"])
         param = Param("assignment", "choice", "Pool and tier", hint, required=False, choices=choices)
         return Ability(consequence=what, label="Put back", params=(param,))
     if not choices:
         return Ability("The platform lists no pool to put it in.", label="Put back")
-    hint = "The time for which it was available is over." if note else "Which it had is not known."
+    hint = "The time for which it was available is over." if entry else "Which it had is not known."
     hint += f" The platform suggests the tier {node.ref['suggested_tier']}." if node.ref.get("suggested_tier") else ""
     return Ability(
         consequence="The node gets new work, in the pool and tier that you choose and with no end date.",
@@ -422,8 +422,14 @@ def plan_node(client: DhbwClient, order: Order, node: NodeReport) -> Plan:
 
 def _last_assignment(facts: Mapping[str, Any], order: Order, name: str) -> schemas.Assignment | None:
     """What Take out saved, unless a poll has seen the node in a pool since."""
-    notes = [note for note in (order.previous, facts.get("assignments", {}).get(name)) if note and "assignment" in note]
-    return msgspec.convert(max(notes, key=lambda note: note["at"])["assignment"], schemas.Assignment) if notes else None
+    entries = [
+        entry for entry in (order.previous, facts.get("assignments", {}).get(name)) if entry and "assignment" in entry
+    ]
+    return (
+        msgspec.convert(max(entries, key=lambda entry: entry["at"])["assignment"], schemas.Assignment)
+        if entries
+        else None
+    )
 
 
 def _wanted_assignment(order: Order, last: schemas.Assignment | None) -> schemas.Assignment:
@@ -449,8 +455,8 @@ def check_node(client: DhbwClient, order: Order, name: str) -> Evidence:
         return Evidence(None, "The platform no longer lists it.")
     draining = order.verb == "drain"
     if "serial" in node.ref:
-        words = "The machine is blocked." if node.ref["blocked"] else "The machine is not blocked."
-        return Evidence(node.ref["blocked"] == draining or None, words, nodes=[node])
+        message = "The machine is blocked." if node.ref["blocked"] else "The machine is not blocked."
+        return Evidence(node.ref["blocked"] == draining or None, message, nodes=[node])
     assignment = node.ref["assignment"]
     if assignment is None:
         return Evidence(draining or None, "The node is in no pool.", nodes=[node])

@@ -273,10 +273,8 @@ def _attempt_report(job: schemas.Job, attempt: _Attempt) -> JobReport:
 
 def _batch_reason(job: schemas.Job) -> str:
     if job.state != "queued":
-        words = _BATCH_REASONS.get(job.reason, job.reason)
-        return (
-            f"{words} (exit code {job.exit_code})" if job.reason == "BackoffLimitExceeded" and job.exit_code else words
-        )
+        text = _BATCH_REASONS.get(job.reason, job.reason)
+        return f"{text} (exit code {job.exit_code})" if job.reason == "BackoffLimitExceeded" and job.exit_code else text
     if _batch_state(job) is JobState.STARTING:
         return "It has been given a GPU, and its pod is not ready yet"
     place = f"Position {job.position} in its queue" if job.position else "Waiting in its queue"

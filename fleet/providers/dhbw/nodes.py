@@ -38,14 +38,14 @@ def _figure(value: float | None) -> str:
 def _remember_assignments(facts: dict[str, Any], records: Records[NodeReport]) -> None:
     """Taking a node out deletes its assignment, whoever does it. This keeps the last one seen, and since when."""
     old = facts.get("assignments", {})
-    notes = {name: note for name, note in old.items() if name in records.unreadable or not records.complete}
+    remembered = {name: last for name, last in old.items() if name in records.unreadable or not records.complete}
     for node in records.items:
-        note, assignment = old.get(node.name), node.ref["assignment"]
-        if assignment and not (note and note["assignment"] == assignment and not note.get("out")):
-            notes[node.name] = {"assignment": assignment, "at": time.time()}
-        elif note:
-            notes[node.name] = note if assignment else {**note, "out": True}
-    facts["assignments"] = notes
+        last, assignment = old.get(node.name), node.ref["assignment"]
+        if assignment and not (last and last["assignment"] == assignment and not last.get("out")):
+            remembered[node.name] = {"assignment": assignment, "at": time.time()}
+        elif last:
+            remembered[node.name] = last if assignment else {**last, "out": True}
+    facts["assignments"] = remembered
 
 
 def has_expired(assignment: schemas.Assignment) -> bool:

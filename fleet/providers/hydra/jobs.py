@@ -196,16 +196,16 @@ class JobReader(ABC, Generic[W]):
         record, job = pair
         return job if job.state in ENDED_STATES and self.hydra.deadline.half_spent() else self.with_details(record, job)
 
-    def state(self, record: JobRecord[W], word: str) -> JobState:
-        """Neither an unknown word nor its deletion brings an ended job back to life."""
+    def state(self, record: JobRecord[W], native_state: str) -> JobState:
+        """Neither an unknown state nor its deletion brings an ended job back to life."""
         known = record.known
-        unchanged = word not in self.states or (word == DELETING and record.had_ended)
+        unchanged = native_state not in self.states or (native_state == DELETING and record.had_ended)
         if known and known.state is not JobState.LOST and unchanged:
             return known.state
-        return self.states.get(word, JobState.QUEUED)
+        return self.states.get(native_state, JobState.QUEUED)
 
     def base_report(
-        self, record: JobRecord[W], word: str, run: Run, details: dict[str, object], **ref: Any
+        self, record: JobRecord[W], native_state: str, run: Run, details: dict[str, object], **ref: Any
     ) -> JobReport:
         place, item = record.place, record.item
         return JobReport(
@@ -215,8 +215,8 @@ class JobReader(ABC, Generic[W]):
             name=item.name,
             project="" if place.workspace is None else self.hydra.workspaces.get(place.workspace, ""),
             partition=place.cluster,
-            state=self.state(record, word),
-            native_state=word,
+            state=self.state(record, native_state),
+            native_state=native_state,
             submitted_at=run.submitted_at,
             restarts=run.number,
             details=nonempty_details({"Cluster": place.cluster, "Namespace": item.namespace, **details}),
@@ -382,8 +382,8 @@ class PrePullReader(JobReader[schemas.PrePull]):
 
     def report(self, record: JobRecord[schemas.PrePull]) -> JobReport:
         item, known, source = record.item, record.known, record.item.source or schemas.Source()
-        word = (item.status and item.status.phase) or "DATA_SET_PHASE_UNSPECIFIED"
-        state, synced_at = self.state(record, word), parse_time(item.last_sync)
+        native_state = (item.status and item.status.phase) or "DATA_SET_PHASE_UNSPECIFIED"
+        state, synced_at = self.state(record, native_state), parse_time(item.last_sync)
         run = Run.of(known, record.created_at)
         ref = {name: known.ref[name] if known else None for name in ("final", "events_after")}
         if known and record.had_ended and _ran_again(known, state, synced_at):
@@ -397,7 +397,7 @@ class PrePullReader(JobReader[schemas.PrePull]):
             "Last sync": synced_at and f"{synced_at:%Y-%m-%d %H:%M} UTC",
         }
         job = self.base_report(
-            record, word, run, details, name=item.name, synced=synced_at and synced_at.isoformat(), **ref
+            record, native_state, run, details, name=item.name, synced=synced_at and synced_at.isoformat(), **ref
         )
         job.label, job.gpus = f"{record.place.storage}/{item.name}", 0
         job.project = job.project or self.hydra.workspaces.get(item.workspace, "")

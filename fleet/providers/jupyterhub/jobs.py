@@ -27,12 +27,12 @@ from fleet.providers.reports import LIVE_STATES, Event, JobKind, JobListing, Job
 from fleet.providers.utils.progress import AT_ONCE, stage_of
 from fleet.providers.utils.text import clean
 
-LISTEN_SECONDS = 0.8  # to a start under way
+LISTEN_SECONDS = 0.8  # to the progress stream of a start under way
 FAILURE_CHECK_SECONDS = 3.0  # for a stopped server's failure, which comes at once
 SETTLE_SECONDS = 1.2  # a start that is being cancelled shows as ready for one second
 MAX_EXTRA_CALLS = 96  # servers that get a call of their own in one poll
 
-MAX_MESSAGES = 60  # the newest
+MAX_MESSAGES = 60  # of a start; the newest are kept
 CANCELLED = "Spawn cancelled"
 
 STARTING_STATES = (JobState.QUEUED, JobState.STARTING)

@@ -83,8 +83,11 @@ def _stop_ability(job: JobReport) -> Ability:
     if not job.ref["stoppable"]:
         return Ability(f"Its state, '{job.native_state}', is not known to be one in which a stop is safe.")
     what = "all its machines" if is_multi_machine(job) else "its machine"
-    words = [f"The job ends on {what}. Work that it has not saved is lost.", *_kept_machine_text(job, "The job", what)]
-    return Ability(consequence=" ".join(words))
+    sentences = [
+        f"The job ends on {what}. Work that it has not saved is lost.",
+        *_kept_machine_text(job, "The job", what),
+    ]
+    return Ability(consequence=" ".join(sentences))
 
 
 def _kept_machine_text(job: JobReport, who: str, what: str) -> list[str]:
@@ -99,18 +102,18 @@ def _rerun_ability(job: JobReport) -> Ability:
         return Ability("gpudeck cannot create multi-machine jobs. Start it again in Lightning AI.")
     if job.state is JobState.LOST:
         return Ability("Lightning AI no longer has the job, so there is nothing to copy.")
-    words = [
+    sentences = [
         f"A new job with the same machine, image, command and environment is charged to {job.project}.",
         _price_text(job),
         *_kept_machine_text(job, "Like this one, it", "its machine"),
     ]
     if job.time_limit:
-        words.append(f"It is stopped after {exact_minutes(job.time_limit)}, when its machine's reservation ends.")
+        sentences.append(f"It is stopped after {exact_minutes(job.time_limit)}, when its machine's reservation ends.")
     if job.ref.get("saves_artifacts"):
-        words.append("It saves its artifacts to the same place, and may overwrite this run's.")
+        sentences.append("It saves its artifacts to the same place, and may overwrite this run's.")
     if job.state not in ENDED_STATES:
-        words.append("This one is not stopped, so both are charged.")
-    return Ability(consequence=" ".join(words), spends=True)
+        sentences.append("This one is not stopped, so both are charged.")
+    return Ability(consequence=" ".join(sentences), spends=True)
 
 
 def _price_text(job: JobReport) -> str:

@@ -128,8 +128,8 @@ def _why_status_blocks(status: str, verb: str) -> str:
             "Nosana is still trying to post its jobs, so a start could post them twice and double the bill. "
             "Add credits, and it goes on by itself."
         )
-    words = "a draft" if status == "DRAFT" else status.lower()
-    return f"Nosana cannot {verb} a deployment that is {words}."
+    state = "a draft" if status == "DRAFT" else status.lower()
+    return f"Nosana cannot {verb} a deployment that is {state}."
 
 
 # Stopping, extending and rerunning a job. Each call carries the action's own idempotency key

@@ -35,9 +35,9 @@ _SECRET_KEY = re.compile(r"^env$|^iam$|auth|secret|password|token|key", re.IGNOR
 _PLAIN_KEYS = ("logs", "urlmode", "status", "opID")  # the last three sit beside a result's private addresses
 _QUOTED_DEFINITION = re.compile(r"""[{,]\s*\\?["']?(ops|env|authentication|IAM|secrets)\\?["']?\s*:""")
 
-RESULT_GRACE = timedelta(minutes=5)
+RESULT_GRACE = timedelta(minutes=5)  # how long an ended job's results are waited for
 
-# The first that any operation shows decides. A stopped container exits with 137, so causes come before codes.
+# The first that any operation has decides. A stopped container exits with 137, so causes come before codes.
 _END_CAUSES = {
     "hostShutDown": (JobState.FAILED, "Its host shut down"),
     "OOMKilled": (JobState.FAILED, "It ran out of memory"),
@@ -46,7 +46,7 @@ _END_CAUSES = {
 }
 
 LABEL_LENGTH = 8  # of a 44-character address
-NEW_JOB_GRACE = timedelta(minutes=30)
+NEW_JOB_GRACE = timedelta(minutes=30)  # how long a job that was posted may take to show
 
 _DEPLOYMENT_STATES = {
     "DRAFT": (JobState.QUEUED, "It is a draft, and waits for someone to start it"),

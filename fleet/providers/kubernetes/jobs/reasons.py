@@ -236,9 +236,9 @@ def _why_pod_waits(pod: Pod, largest: Mapping[str, int] | None) -> Reason:
     if not pod.waiting:
         return Reason("Its node is preparing it" if pod.status.phase == "Pending" else "")
     reason = pod.waiting.reason
-    words = "Its image cannot be pulled" if reason in PULL_ERRORS else _CONTAINER_REASONS.get(reason, reason)
+    text = "Its image cannot be pulled" if reason in PULL_ERRORS else _CONTAINER_REASONS.get(reason, reason)
     detail = _quotable_text(reason, pod.waiting.message)
-    return Reason(f"{words}: {detail}" if detail else words, reason)
+    return Reason(f"{text}: {detail}" if detail else text, reason)
 
 
 def _why_unplaced(pod: Pod, largest: Mapping[str, int] | None) -> Reason:

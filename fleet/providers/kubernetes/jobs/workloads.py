@@ -32,7 +32,7 @@ _END_REASONS = {
 
 STOPPED_ANNOTATION = "gpudeck/stopped"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-_TRACKING_FINALIZER = "batch.kubernetes.io/job-tracking"  # on a pod until its Job has taken note of its end
+_TRACKING_FINALIZER = "batch.kubernetes.io/job-tracking"  # on a pod until its Job has counted its end
 
 
 # Pods
@@ -75,8 +75,8 @@ class Pod:
         ends = [
             item.state.terminated for item in self.containers if item.state.terminated and item.name not in sidecars
         ]
-        believable = [end for end in ends if end.exit_code is not None and abs(end.exit_code) < 2**31]
-        return max(believable, key=lambda end: bool(end.exit_code), default=None) if self.ended else None
+        plausible = [end for end in ends if end.exit_code is not None and abs(end.exit_code) < 2**31]
+        return max(plausible, key=lambda end: bool(end.exit_code), default=None) if self.ended else None
 
     @property
     def native_state(self) -> str:

@@ -14,10 +14,16 @@ def cloud():
 
 
 @pytest.fixture
-def connect(cloud, add_provider, poll):
+def feeds():
+    """Those that `connect` polls: all, unless a test file names fewer."""
+    return ()
+
+
+@pytest.fixture
+def connect(cloud, add_provider, poll, feeds):
     def run(**settings):
         provider = add_provider(cloud.settings(**settings), "uni", "dhbw")
-        poll()
+        poll(*feeds)
         provider.refresh_from_db()
         return provider
 

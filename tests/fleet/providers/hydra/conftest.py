@@ -5,8 +5,6 @@ import pytest
 from tests.fleet.providers.hydra import specs
 from tests.standins.hydra import Hydra
 
-FAILED_PULL, RUNNING_PULL = "gpu-a/models/qwen-weights", "gpu-a/7/datasets/corpus"
-
 
 @pytest.fixture
 def hydra():
@@ -28,15 +26,3 @@ def connect(hydra, add_provider, poll):
         return provider
 
     return add
-
-
-def feeds(provider):
-    return {feed.name: feed.status for feed in provider.feeds.all()}
-
-
-def pick(item, *names):
-    return tuple(item[name] for name in names)
-
-
-def attempts(provider, native_id):
-    return list(provider.jobs.get(native_id=native_id).attempts.order_by("pk").values_list("outcome", flat=True))

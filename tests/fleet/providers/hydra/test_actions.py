@@ -1,7 +1,7 @@
 import pytest
 
 from fleet.actions import engine
-from tests.fleet.providers.hydra.conftest import FAILED_PULL, RUNNING_PULL, attempts, pick
+from tests.fleet.providers.hydra.helpers import FAILED_PULL, RUNNING_PULL, attempts, pick
 from tests.standins.hydra import SERVING, STOPPED_SERVING, ago
 
 

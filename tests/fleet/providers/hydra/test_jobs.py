@@ -7,7 +7,7 @@ from fleet.providers.hydra.schemas import seconds
 from fleet.providers.reports import TrainingPoint
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.text import parse_time
-from tests.fleet.providers.hydra.conftest import FAILED_PULL, RUNNING_PULL, attempts, feeds, pick
+from tests.fleet.providers.hydra.helpers import FAILED_PULL, RUNNING_PULL, attempts, feeds, pick
 from tests.standins.hydra import SERVING, STOPPED_SERVING, ago
 
 

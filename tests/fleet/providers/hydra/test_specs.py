@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.fleet.providers.hydra import specs
-from tests.fleet.providers.hydra.conftest import FAILED_PULL, RUNNING_PULL
+from tests.fleet.providers.hydra.helpers import FAILED_PULL, RUNNING_PULL
 from tests.standins.base import Request
 from tests.standins.hydra import SERVING, A, H, K
 

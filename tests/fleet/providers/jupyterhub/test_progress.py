@@ -1,3 +1,5 @@
+"""Following the start of a server."""
+
 import pytest
 
 from fleet.providers.jupyterhub import jobs
@@ -30,13 +32,13 @@ def attempts():
     return list(Attempt.objects.filter(job__owner="carol").order_by("queued_at").values_list("outcome", "reason"))
 
 
-def test_a_start_advances_to_ready_and_keeps_its_story(hub, start, look):
-    start.say("[Warning] 0/3 nodes are available", progress=20).say("[Warning] 0/3 nodes are available")
+def test_a_start_advances_to_ready_and_keeps_its_steps(hub, start, look):
+    start.add_event("[Warning] 0/3 nodes are available", progress=20).add_event("[Warning] 0/3 nodes are available")
     job = look("progress", "progress", "jobs")
     assert (job["state"], job["progress"], job["reason"]) == ("queued", 20, "[Warning] 0/3 nodes are available")
     assert [(event["stage"], event["warning"]) for event in job["events"]] == [("requested", False), ("waiting", True)]
 
-    start.say("Pulling image", progress=60)
+    start.add_event("Pulling image", progress=60)
     job = look("progress")
     assert (job["state"], job["progress"]) == ("starting", 60)
 
@@ -61,7 +63,7 @@ def test_a_spawner_that_replays_nothing_and_gives_no_figure(start, look):
 
 def test_a_long_replay_keeps_the_newest_messages(start, look):
     for number in range(100):
-        start.say(f"layer {number}")
+        start.add_event(f"layer {number}")
     assert messages(look("progress", "progress")) == [f"layer {n}" for n in range(100 - jobs.MAX_MESSAGES, 100)]
 
 
@@ -74,7 +76,7 @@ def test_silence_from_a_buffering_proxy_means_progress_unknown(hub, start, look)
 
 @pytest.mark.parametrize("feed", ["progress", "jobs"])
 def test_a_failure_outlives_the_hubs_memory(start, look, browse, feed):
-    start.say("Waiting for a GPU node")
+    start.add_event("Waiting for a GPU node")
     look("progress")
     start.end("<b>no</b> room")
     look(feed)

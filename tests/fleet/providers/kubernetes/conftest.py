@@ -1,8 +1,8 @@
 from contextlib import closing
 
 import pytest
-from django.apps import apps
 
+from tests.fleet.providers.kubernetes.helpers import assert_nothing_planted_is_kept
 from tests.standins.kubernetes import Kubernetes
 
 
@@ -26,13 +26,7 @@ def connect(kube, add_provider, poll):
     return run
 
 
-@pytest.fixture
-def named(api):
-    return lambda name: next(item for item in api.items("jobs?limit=1000") if item["name"] == name)
-
-
 @pytest.fixture(autouse=True)
 def nothing_planted_is_kept(db, caplog):
     yield
-    rows = [list(model._base_manager.values_list()) for model in apps.get_models()]
-    assert "PLANTED-" not in repr(rows) + repr([record.getMessage() for record in caplog.get_records("call")])
+    assert_nothing_planted_is_kept(caplog)

@@ -1,11 +1,11 @@
 import pytest
 
 from fleet.actions import engine
-from fleet.providers.settings import SettingsError
+from fleet.models import Node
 from jobs.models import Job
 from tests.standins.kubernetes import invalid, refusal
 from tests.support import kube_objects as make
-from tests.support.web import press
+from tests.support.web import press, words
 
 
 def uid(item):
@@ -14,6 +14,14 @@ def uid(item):
 
 def on(method, reply):
     return lambda request: reply(request) if request.method == method and "/jobs" in request.path else None
+
+
+@pytest.fixture
+def done(kube, connect):
+    make.finish(kube.train_pod, 0, age=60)
+    kube.train["status"]["conditions"] = [make.condition("Complete")]
+    connect()
+    return uid(kube.train)
 
 
 def test_each_verb_through_the_page(kube, connect, browse):
@@ -45,8 +53,8 @@ def test_what_cannot_be_extended(kube, connect, api):
     endless, _ = kube.run("endless")
     kube.train["spec"]["template"]["spec"]["activeDeadlineSeconds"] = 600
     connect()
-    for item, words in ((endless, "no deadline"), (kube.train, "deadline of their own"), (kube.shell, "only shrink")):
-        assert words in api.ask(uid(item), "extend", {"minutes": 5}).json()["detail"]
+    for item, why in ((endless, "no deadline"), (kube.train, "deadline of their own"), (kube.shell, "only shrink")):
+        assert why in api.ask(uid(item), "extend", {"minutes": 5}).json()["detail"]
 
 
 def test_an_extension_that_comes_too_late_is_not_confirmed(kube, connect, api, work):
@@ -72,27 +80,19 @@ def test_a_proxys_404_does_not_confirm_a_stop(kube, connect, api, work):
 
 
 @pytest.mark.parametrize(
-    ("reply", "words"),
+    ("reply", "why"),
     [
         (invalid("spec.template"), "Invalid at spec.template"),
         (refusal(400, "", 'admission webhook "opa.example" denied the request: PLANTED-x'), '"opa.example" denied'),
         ((400, b"PLANTED-in-plain-text"), "HTTP 400"),
     ],
 )
-def test_nothing_is_stopped_for_a_copy_that_would_be_refused(kube, connect, api, work, reply, words):
+def test_nothing_is_stopped_for_a_copy_that_would_be_refused(kube, connect, api, work, reply, why):
     connect()
     kube.fault = on("POST", lambda request: reply)
     action = work(api.ask(uid(kube.train), "rerun"))
-    assert (action.state, words in action.message) == ("failed", True)
+    assert (action.state, why in action.message) == ("failed", True)
     assert [request.param("dryRun") for request in kube.writes] == ["All"]
-
-
-@pytest.fixture
-def done(kube, connect):
-    make.finish(kube.train_pod, 0, age=60)
-    kube.train["status"]["conditions"] = [make.condition("Complete")]
-    connect()
-    return uid(kube.train)
 
 
 def test_a_rerun_whose_answer_is_lost_is_found_and_not_repeated(kube, done, api, work):
@@ -122,27 +122,11 @@ def test_a_running_job_is_copied_only_once_its_pods_have_gone(kube, connect, api
     assert (action.state, len(kube.jobs)) == ("confirmed", 2)
 
 
-@pytest.mark.parametrize(
-    ("settings", "faulty"),
-    [
-        ({}, {"url", "token"}),
-        ({"in_cluster": True, "url": "http://127.0.0.1:1"}, {"url"}),
-        (
-            {"url": "http://127.0.0.1:1", "token": "t", "namespaces": "a/b", "gpu_resources": "*"},
-            {"namespaces", "gpu_resources"},
-        ),
-    ],
-)
-def test_bad_settings(add_provider, settings, faulty):
-    with pytest.raises(SettingsError) as raised:
-        add_provider(settings, "k8s", "kubernetes")
-    assert raised.value.problems.keys() == faulty
-
-
-def test_in_cluster_outside_a_pod(add_provider, poll, monkeypatch, browse):
-    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
-    provider = add_provider({"in_cluster": True}, "k8s", "kubernetes")
-    poll("jobs")
-    assert "this is no pod" in provider.feeds.get(name="jobs").error
-    form = browse("admin").get("/providers/add/?kind=kubernetes").content.decode()
-    assert ('name="namespaces"' in form, 'name="in_cluster"' in form) == (True, False)
+def test_cordon_through_the_page(kube, connect, browse):
+    connect()
+    client, pk = browse("operator"), Node.objects.get().pk
+    assert press(client, "node", pk, "drain", reason="Fan").state == "confirmed"
+    page = words(client.get(f"/nodes/{pk}/"))
+    assert all(text in page for text in ("Uncordon", "Fan", "Ready=True", "3 of 4 GPUs in use"))
+    assert press(client, "node", pk, "resume").state == "confirmed"
+    assert not kube.nodes[0]["spec"]["unschedulable"]

@@ -1,19 +1,14 @@
 import pytest
 
-from fleet.polling.engine import online_adapter
-from fleet.providers.kubernetes import client as kubernetes_api
 from fleet.providers.reports import JobKind, JobReport, JobState
 from jobs.models import Allocation, GpuUse, Job
 from jobs.sync.ingest import store_jobs
+from tests.fleet.providers.kubernetes.helpers import job
 from tests.standins.kubernetes import refusal
 from tests.support import kube_objects as make
 from tests.support.kube_objects import GPU, ago
 from tests.support.readings import card
 from tests.support.web import words
-
-
-def job(name="train"):
-    return Job.objects.get(name=name)
 
 
 def attempts(name="train"):
@@ -139,7 +134,7 @@ def test_a_deleted_pod_that_exits_cleanly_was_stopped(kube, connect, poll):
 
 
 def test_an_expired_page_starts_the_list_over(kube, connect, poll, monkeypatch):
-    monkeypatch.setattr(kubernetes_api, "PAGE_SIZE", 1)
+    monkeypatch.setattr("fleet.providers.kubernetes.client.PAGE_SIZE", 1)
     expired = [refusal(410, "Expired", "too old")]
     kube.fault = lambda request: expired.pop() if expired and kube.is_later_page(request) else None
     provider = connect()
@@ -151,17 +146,17 @@ def test_an_expired_page_starts_the_list_over(kube, connect, poll, monkeypatch):
 
 def test_start_steps_come_from_events_and_replays_add_none(kube, connect, poll, browse):
     pod = kube.add_pod("jupyter-dana", node=None, age=60, annotations={"hub.jupyter.org/username": "dana"})
-    said = "0/1 nodes are available: 1 Insufficient nvidia.com/gpu. preemption: none"
-    pod["status"]["conditions"] = [make.condition("PodScheduled", "False", 60, reason="Unschedulable", message=said)]
+    message = "0/1 nodes are available: 1 Insufficient nvidia.com/gpu. preemption: none"
+    pod["status"]["conditions"] = [make.condition("PodScheduled", "False", 60, reason="Unschedulable", message=message)]
     connect()
-    assert job("jupyter-dana").reason == f"Waiting for 1 GPU on one node ({said.removesuffix('. preemption: none')})"
+    assert job("jupyter-dana").reason == f"Waiting for 1 GPU on one node ({message.removesuffix('. preemption: none')})"
     pod["spec"]["nodeName"] = "gpu01"
     pod["status"]["conditions"] = [make.condition("PodScheduled", age=30)]
     make.set_state(pod, "Pending", waiting={"reason": "ContainerCreating"})
     kube.events += [
         make.event(pod, "Pulling", 'Pulling image "lab:1"', 30),
         make.event(pod, "Scheduled", "Successfully assigned it to gpu01", 30),
-        make.event(pod, "FailedScheduling", said) | {"firstTimestamp": None, "lastTimestamp": None},
+        make.event(pod, "FailedScheduling", message) | {"firstTimestamp": None, "lastTimestamp": None},
     ]
     kube.events[-1]["eventTime"] = make.stamp(60).replace("Z", ".250000Z")
     poll("progress")
@@ -193,8 +188,8 @@ def test_a_wait_on_a_quota_is_explained_without_events_too(kube, connect, poll, 
     kube.denied.clear()
     kube.train["spec"] |= {"parallelism": 2, "completions": 2}
     figures = "requested: requests.cpu=4, used: requests.cpu=8, limited: requests.cpu=10"
-    said = f'Error creating: pods "train-b" is forbidden: exceeded quota: cpus, {figures}'
-    kube.events.append(make.event(kube.train, "FailedCreate", said))
+    message = f'Error creating: pods "train-b" is forbidden: exceeded quota: cpus, {figures}'
+    kube.events.append(make.event(kube.train, "FailedCreate", message))
     poll("jobs")
     assert (job().state, job().waits_on) == ("running", "vision/cpus/requests.cpu")
     assert job().reason.startswith("Not all of its pods are running. Over quota: vision has 8 of its 10 requests.cpu")
@@ -210,44 +205,21 @@ def test_exporter_readings_join_by_pod(kube, connect, measure):
 
 @pytest.mark.parametrize("server", ["", "train"])
 def test_a_hubs_server_and_its_pod_are_one_workload(kube, connect, add_provider, api, server):
-    notes = {"hub.jupyter.org/username": "dana@example.org"} | (
+    annotations = {"hub.jupyter.org/username": "dana@example.org"} | (
         {"hub.jupyter.org/servername": server} if server else {}
     )
-    kube.add_pod("jupyter-dana", annotations=notes)
-    kube.add_pod("jupyter-dana-other", annotations=notes | {"hub.jupyter.org/servername": "other"})
+    kube.add_pod("jupyter-dana", annotations=annotations)
+    kube.add_pod("jupyter-dana-other", annotations=annotations | {"hub.jupyter.org/servername": "other"})
     connect()
     hub = add_provider(kube.settings(site="hpc"), "hub", "kubernetes")  # any other provider of the site will do
     runs_as = (f"jupyterhub:dana@example.org/{server}",)
-    front = JobReport(native_id="s", name="lab", kind=JobKind.SERVER, state=JobState.RUNNING, runs_as=runs_as)
-    store_jobs(hub, [front], ago(0))
+    report = JobReport(native_id="s", name="lab", kind=JobKind.SERVER, state=JobState.RUNNING, runs_as=runs_as)
+    store_jobs(hub, [report], ago(0))
     assert (job("jupyter-dana").front, job("jupyter-dana").owner) == (job("lab"), "dana@example.org")
     assert {item["name"] for item in api.items("jobs")} == {"train", "shell", "lab", "jupyter-dana-other"}
 
 
-def test_logs_by_pod_and_container(kube, connect, browse, monkeypatch):
-    kube.train_pod["spec"]["containers"].insert(0, make.container({}, "proxy"))
-    kube.train_pod["status"]["containerStatuses"][0]["restartCount"] = 1
-    provider = connect()
-
-    def read(part="", max_bytes=4096):
-        return online_adapter(provider, 5).read_log(job().as_report(), part, max_bytes)
-
-    tail = read()
-    assert (tail.text, tail.cut, tail.part) == ("epoch 1\nepoch 2\n", False, "train-a/main")
-    assert tail.parts == ("train-a/main", "train-a/main (before its restart)", "train-a/proxy")
-    assert read(tail.parts[1]).text == "the crash\n"
-    assert (read(max_bytes=8).text, read(max_bytes=8).cut) == ("epoch 2\n", True)
-    assert read("shell/main").part == "train-a/main"  # another job's pod is never read
-    assert not any("shell/log" in request.path for request in kube.requests)
-    assert "epoch 2" in words(browse("researcher", "alice").get(f"/jobs/{job().pk}/log/"))
-    assert "train-a Running gpu01 1" in words(browse("viewer").get(f"/jobs/{job().pk}/"))
-    monkeypatch.setattr("fleet.providers.kubernetes.logs.MAX_LINES", 1)
-    assert (read().text, read().cut) == ("epoch 2\n", True)
-    kube.train_pod["status"]["phase"] = "Pending"
-    assert read().text == ""
-
-
-def test_a_poll_without_news_writes_nothing_and_reads_no_events(kube, connect, poll):
+def test_a_poll_with_no_change_writes_nothing_and_reads_no_events(kube, connect, poll):
     connect()
     poll("jobs")
     before, kube.requests = list(Job.objects.values()), []

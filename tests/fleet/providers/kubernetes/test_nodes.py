@@ -1,20 +1,26 @@
 import pytest
 
-from fleet.models import Node, Quota
+from fleet.models import Node
 from fleet.providers.kubernetes.schemas import quantity
 from jobs.models import Job
+from tests.fleet.providers.kubernetes.helpers import SLICE
 from tests.support import kube_objects as make
 from tests.support.kube_objects import GPU
-from tests.support.web import press, words
-
-SLICE = "nvidia.com/mig-1g.5gb"
 
 
 def states(name="gpu01"):
     return [gpu["state"] for gpu in Node.objects.get(name=name).gpus]
 
 
-def test_oddity_11_suffixes_on_any_resource(kube, connect):
+def tainted(key, effect="NoSchedule"):
+    return lambda kube: kube.nodes[0]["spec"].update(taints=[{"key": key, "effect": effect}])
+
+
+def reporting(*conditions):
+    return lambda kube: kube.nodes[0]["status"].update(conditions=list(conditions))
+
+
+def test_suffixes_on_any_resource(kube, connect):
     odd = {GPU: "2k", "cpu": "7500m", "memory": "1073741824000m"}
     assert [quantity(text) for text in (*odd.values(), "12e2", "1E", "1.5Gi")] == [
         2000,
@@ -38,7 +44,7 @@ def test_oddity_11_suffixes_on_any_resource(kube, connect):
     ("taken", "expected"),
     [(0, ["idle", 2, 0, 2]), (1, ["mixed", 2, 1, 1]), (3, ["mixed", 2, 2, 0]), (8, ["allocated", 2, 2, 0])],
 )
-def test_oddity_12_shares_are_not_cards(kube, connect, api, taken, expected):
+def test_shares_are_not_cards(kube, connect, api, taken, expected):
     kube.nodes.append(make.node("sliced", {GPU: "8"}, {"gpu.count": "2", "gpu.replicas": "4"}))
     kube.add_pod("sharer", {GPU: str(taken)}, node="sliced")
     connect()
@@ -73,14 +79,6 @@ def test_resource_names_and_the_owner_label_are_settings(kube, connect, api):
     connect(gpu_resources="habana.ai/*", owner_label="example.org/user")
     assert [(job["name"], job["owner"], job["gpus"]) for job in api.items("jobs")] == [("hpu", "dana@example.org", 2)]
     assert [(node["name"], node["gpus_free"]) for node in api.items("nodes")] == [("gaudi", 6)]
-
-
-def tainted(key, effect="NoSchedule"):
-    return lambda kube: kube.nodes[0]["spec"].update(taints=[{"key": key, "effect": effect}])
-
-
-def reporting(*conditions):
-    return lambda kube: kube.nodes[0]["status"].update(conditions=list(conditions))
 
 
 @pytest.mark.parametrize(
@@ -128,31 +126,3 @@ def test_an_unreadable_pod_makes_its_node_unknown(kube, connect, api):
     kube.corrupt()
     connect()
     assert api.node("gpu01")["gpus_free"] is None
-
-
-def test_cordon_through_the_page(kube, connect, browse):
-    connect()
-    client, pk = browse("operator"), Node.objects.get().pk
-    assert press(client, "node", pk, "drain", reason="Fan").state == "confirmed"
-    page = words(client.get(f"/nodes/{pk}/"))
-    assert all(text in page for text in ("Uncordon", "Fan", "Ready=True", "3 of 4 GPUs in use"))
-    assert press(client, "node", pk, "resume").state == "confirmed"
-    assert not kube.nodes[0]["spec"]["unschedulable"]
-
-
-def test_unlimited_zero_and_unknown_quotas_differ(kube, connect):
-    entry = f"requests.{GPU}"
-    kube.add_pod("free-rider", namespace="open")
-    kube.resourcequotas += [
-        make.quota("closed", {entry: "0", "requests.memory": "2Ti"}, {entry: "0", "requests.memory": "512Mi"}),
-        make.quota("new", {f"requests.{SLICE}": "1k", "secrets": "5"}, None, scopes=["Terminating"]),
-        make.quota("web", {"pods": "5"}, {"pods": "1"}),
-    ]
-    connect()
-    assert set(Quota.objects.values_list("subject", "title", "limit", "unlimited", "used")) == {
-        ("vision", "GPUs at once", 8, False, 3),
-        ("closed", "GPUs at once", 0, False, 0),
-        ("closed", "Memory requests", 2048, False, 0.5),
-        ("new", "1g.5gb MIG slices at once (Terminating)", 1000, False, None),
-        ("open", "GPUs at once", None, True, None),
-    }

@@ -6,7 +6,7 @@ import pytest
 
 from fleet.providers.jupyterhub import jobs
 from jobs.models import Attempt, Job
-from tests.standins.jupyterhub import FakeHub, now
+from tests.standins.jupyterhub import JupyterHub, now
 from tests.support.kube_objects import GPU
 from tests.support.web import words
 
@@ -17,7 +17,7 @@ ALICE = {"hub.jupyter.org/username": "alice"}
 def hub(kube, add_provider, monkeypatch):
     monkeypatch.setattr(jobs, "SETTLE_SECONDS", 0)
     kube.clear()
-    with closing(FakeHub()) as server:
+    with closing(JupyterHub()) as server:
         del server.users["bob"]
         server.alice.started = now(seconds=600)  # as old as its pod
         add_provider(server.settings(site="hpc", same_usernames=True), "hub", "jupyterhub")
@@ -53,7 +53,7 @@ def test_a_server_and_its_pod_count_once(hub, kube, connect, api, browse, names_
     assert browse("researcher", "bob").get(log).status_code == 403
 
 
-def test_the_pod_of_a_namesake_on_another_hub_is_not_joined(hub, kube, connect):
+def test_the_pod_of_a_server_of_the_same_name_on_another_hub_is_not_joined(hub, kube, connect):
     add_pod(kube)
     add_pod(kube, namespace="other-hub")
     connect()

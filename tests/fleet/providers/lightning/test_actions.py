@@ -86,17 +86,17 @@ def test_a_rerun_keeps_where_the_job_runs_reads_and_saves(cloud, api, work):
 
 
 def test_both_dialogs_say_that_the_machine_is_kept(cloud, poll, api, browse):
-    def said(job_id, verb):
+    def shown(job_id, verb):
         return words(dialog(browse("operator"), "job", api.job(job_id)["id"], verb))
 
-    assert "keep its machine" not in said("job_train", "stop") + said("job_train", "rerun")
+    assert "keep its machine" not in shown("job_train", "stop") + shown("job_train", "rerun")
     for job in cloud.jobs.values():
         job["spec"] |= {"keepMachineAfterStop": True, "reserveMachinesTimeoutMinutes": 30}
     Job.objects.filter(native_id="job_done").update(ref={"project": "prj_01", "cost": 3.0, "stoppable": False})  # 0.1.0
     poll("jobs")
-    assert "keep its machine for 30 min after it stops" in said("job_train", "stop")
-    assert "keep all its machines for 30 min after it stops" in said("mmt_big", "stop")
-    assert "keep its machine for 30 min after it stops" in said("job_done", "rerun")
+    assert "keep its machine for 30 min after it stops" in shown("job_train", "stop")
+    assert "keep all its machines for 30 min after it stops" in shown("mmt_big", "stop")
+    assert "keep its machine for 30 min after it stops" in shown("job_done", "rerun")
 
 
 def test_a_copy_is_followed_under_the_name_that_it_was_given(cloud, api, work):

@@ -2,19 +2,12 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from fleet import config
 from fleet.providers.lightning import jobs, schemas
 from jobs.models import Job
-from tests.standins.lightning import KEY, ago, error
+from tests.fleet.providers.lightning.helpers import pick, refuse
+from tests.jobs.usage.conftest import hours
+from tests.standins.lightning import ago, error
 from tests.support.web import words
-
-
-def picked(job, *names):
-    return tuple(job[name] for name in names)
-
-
-def refuse(cloud, path, status):
-    cloud.fault = lambda request: error(status, "no") if request.path.startswith(path) else None
 
 
 def test_the_jobs_of_every_project_count_once(cloud, poll, api):
@@ -22,7 +15,7 @@ def test_the_jobs_of_every_project_count_once(cloud, poll, api):
     cloud.add("job_cpu", "creating", machine="cpu-4")
     cloud.add("job_byo", "running", machine="p5.48xlarge")
     poll()
-    assert {job["native_id"]: picked(job, "project", "state", "gpus", "cost") for job in api.items("jobs")} == {
+    assert {job["native_id"]: pick(job, "project", "state", "gpus", "cost") for job in api.items("jobs")} == {
         "job_train": ("vision", "running", 1, 1.84),
         "job_wait": ("speech", "queued", 8, None),
         "job_done": ("vision", "succeeded", 1, 3.0),
@@ -30,7 +23,7 @@ def test_the_jobs_of_every_project_count_once(cloud, poll, api):
         "job_cpu": ("vision", "queued", 0, None),
         "job_byo": ("vision", "running", None, None),
     }
-    assert picked(api.job("job_train"), "reason", "gpu_model", "currency", "ended_at") == (
+    assert pick(api.job("job_train"), "reason", "gpu_model", "currency", "ended_at") == (
         "Training",
         "L4",
         "USD",
@@ -57,8 +50,8 @@ def test_a_reservation_is_no_deadline_and_a_restart_adds_no_cost(cloud, poll, ap
     job.update(restartCount=1, startedAt=ago(minutes=1), totalCost=2.0)
     poll("jobs")
     shown = api.job("job_train")
-    assert picked(shown, "deadline", "time_limit_minutes", "cost") == (None, None, 2.0)
-    assert picked(shown["details"], "Restarts", "Machine reserved for") == ("1", "2 h (not a time limit)")
+    assert pick(shown, "deadline", "time_limit_minutes", "cost") == (None, None, 2.0)
+    assert pick(shown["details"], "Restarts", "Machine reserved for") == ("1", "2 h (not a time limit)")
 
 
 @pytest.mark.parametrize(
@@ -89,7 +82,7 @@ def test_a_record_with_nothing_but_an_id(cloud, poll, api):
     bare = {"jobs": [{"id": "job_bare", "spec": None, "timings": None, "state": None}], "nextPageToken": None}
     cloud.fault = lambda request: (200, bare) if request.path == "/v1/projects/prj_02/jobs" else None
     poll("jobs")
-    assert picked(api.job("job_bare"), "state", "gpus", "cost", "actions") == ("queued", None, None, ["rerun"])
+    assert pick(api.job("job_bare"), "state", "gpus", "cost", "actions") == ("queued", None, None, ["rerun"])
 
 
 @pytest.mark.parametrize(("newest_first", "later_pages"), [(True, 0), (False, 6)])
@@ -120,7 +113,7 @@ def test_the_parts_of_an_ended_multi_machine_job_are_read_once(cloud, poll, api)
     poll("jobs")
     cloud.requests.clear()
     poll("jobs")
-    assert picked(api.job("mmt_past"), "state", "gpus", "cost") == ("succeeded", 16, 10.0)
+    assert pick(api.job("mmt_past"), "state", "gpus", "cost") == ("succeeded", 16, 10.0)
     assert all(request.param("standalone") for request in cloud.requests if request.path.endswith("/jobs"))
 
 
@@ -129,7 +122,7 @@ def test_a_multi_machine_job_in_other_words(cloud, poll, api):
     for word in ("MultiMachineJob_STATE_RUNNING", "Active"):
         job["state"] = word
         poll("jobs")
-        assert picked(api.job("mmt_big"), "state", "native_state") == ("running", word)
+        assert pick(api.job("mmt_big"), "state", "native_state") == ("running", word)
     cloud.jobs["mmt_big_0"]["state"], cloud.jobs["mmt_big_1"]["state"] = "failed", "stopped"
     poll("jobs")
     assert api.job("mmt_big")["ended_at"] is None  # it may be retried
@@ -169,18 +162,6 @@ def test_projects_of_one_name_stay_apart(cloud, poll, api):
     assert api.job("job_wait")["project"] == api.quota("balance:prj_02")["subject"] == "vision (prj_02)"
 
 
-@pytest.mark.parametrize("key", ["id", "name"])
-def test_gpu_use_whatever_the_series_are_keyed_by(cloud, poll, api, key):
-    cloud.metrics_key = lambda job: job[key]
-    cloud.use["mmt_big_1"]["gpu"] = [{"utilisation": 12, "memoryUsed": 30, "memoryTotal": 80}] * 8
-    poll("jobs")
-    poll("jobs_metrics")
-    assert picked(api.job("job_train")["gpu_use"], "mean_util_pct", "peak_mem_mib") == (88, 20_000)
-    assert len(Job.objects.get(native_id="mmt_big").attempts.get().gpu_use.summaries) == 16
-    assert api.job("mmt_big")["gpu_use"]["mean_util_pct"] == pytest.approx(50)
-    assert api.job("job_wait")["gpu_use"] is None
-
-
 @pytest.mark.parametrize(
     ("name", "gpus"),
     [
@@ -197,14 +178,62 @@ def test_machine_names(name, gpus):
     assert schemas.machine_gpus(name) == gpus
 
 
-def test_the_connection_test_names_the_cause(cloud):
-    def findings(**changed):
-        found = config.test_connection(cloud.provider.adapter_class, cloud.settings(**changed))
-        return [(finding.level, finding.text) for finding in found]
+def test_the_final_cost_of_a_job_beyond_the_first_page_is_taken(cloud, poll, api, monkeypatch):
+    cloud.clear()
+    cloud.newest_first = True
+    for number in range(150):
+        cloud.add(f"job_past{number}", "completed", age=2 + number / 10)
+    cloud.add("job_long", "running", age=48, totalCost=90.0)
+    poll("jobs")
+    cloud.jobs["job_long"].update(state="completed", stoppedAt=ago())
+    poll("jobs")
+    assert api.job("job_long")["state"] == "succeeded"
+    cloud.jobs["job_long"]["totalCost"] = 100.0
+    monkeypatch.setattr(jobs, "COST_SETTLES", timedelta())
+    monkeypatch.setattr(jobs, "FULL_READ_INTERVAL", timedelta())
+    poll("jobs")
+    assert api.job("job_long")["cost"] == 100.0
 
-    assert findings(user_id=None)[0] == ("ok", "Signed in as alice.")
-    assert "Check user_id and token" in findings(user_id="usr_02")[0][1]
-    refuse(cloud, "/v1/k8s-clusters", 403)
-    assert [level for level, _ in findings()] == ["ok", "ok", "warning", "ok"]
-    cloud.fault = lambda request: error(401, f"bad key {KEY}")
-    assert KEY not in findings()[0][1]
+
+def test_a_cost_that_settles_late_is_taken_at_the_hourly_read(cloud, poll, api, monkeypatch):
+    cloud.clear()
+    cloud.add("job_long", "running", age=48, totalCost=90.0)
+    poll("jobs")
+    cloud.jobs["job_long"].update(state="completed", stoppedAt=ago(minutes=11))
+    poll("jobs")
+    cloud.jobs["job_long"]["totalCost"] = 100.0
+    monkeypatch.setattr(jobs, "FULL_READ_INTERVAL", timedelta())
+    poll("jobs")
+    assert api.job("job_long")["cost"] == 100.0
+
+
+def test_a_part_that_cannot_be_read_lowers_no_cost(cloud, poll, api):
+    cloud.clear()
+    cloud.add_multi("mmt_a", 2)
+    parts = [job for job in cloud.jobs.values() if job.get("multiMachineJobId") == "mmt_a"]
+    for part in parts:
+        part["totalCost"] = 50.0
+    poll("jobs")
+    assert api.job("mmt_a")["cost"] == 100
+    parts[0]["spec"] = "broken"
+    poll("jobs")
+    assert api.job("mmt_a")["cost"] == 100
+
+
+def test_a_restart_keeps_its_hours(cloud, poll, api):
+    cloud.clear()
+    cloud.add("job_long", "running", age=48)
+    poll("jobs")
+    before = sum(hours().values())
+    cloud.jobs["job_long"].update(restartCount=1, startedAt=ago(minutes=1))
+    poll("jobs")
+    assert sum(hours().values()) == pytest.approx(before, abs=0.1)
+
+
+def test_an_absurd_cost_replaces_no_real_one(cloud, poll, api):
+    cloud.clear()
+    cloud.add("job_done", "completed", age=48, totalCost=90.0)
+    poll("jobs")
+    cloud.jobs["job_done"]["totalCost"] = 1e308
+    poll("jobs")
+    assert api.job("job_done")["cost"] == 90

@@ -53,7 +53,7 @@ def test_a_cut_leaves_no_half_of_a_secret(cloud, tail):
     assert tail("job_train", max_bytes=12).text == "is [hidden]\n"
 
 
-def test_no_log_is_shown_without_the_values_to_strike_from_it(cloud, tail):
+def test_no_log_is_shown_without_the_values_to_redact(cloud, tail):
     cloud.fault = lambda request: error(404, "gone") if request.path.endswith("/jobs/job_train") else None
     with pytest.raises(ProviderError, match="no longer has the job"):
         tail("job_train")

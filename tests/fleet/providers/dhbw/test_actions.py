@@ -2,7 +2,72 @@ import pytest
 
 from fleet.models import Identity
 from jobs.models import Job
-from tests.standins.dhbw import ADA, problem
+from tests.fleet.providers.dhbw.helpers import STUDIO, stored
+from tests.standins.dhbw import ADA, BOB, ago, problem
+
+WHY = {"reason": "fan"}
+
+
+@pytest.fixture
+def feeds():
+    return "account", "servers", "jobs", "nodes", "machines"
+
+
+def test_stop_is_bound_to_the_attempt(cloud, uni, api, work):
+    cloud.jobs["j-running"] |= {"state": "queued", "evictions": 1}
+    assert (work(api.ask("j-running", "stop")).state, cloud.writes) == ("failed", [])
+    assert work(api.ask("j-running", "stop")).state == "confirmed"
+    assert (stored("j-running").state, stored("j-running").started_at) == ("stopped", None)
+
+
+def test_a_stop_that_deletes_the_record_of_an_ended_job_says_so(cloud, uni, api, work, poll):
+    def fault(request):
+        if request.method == "DELETE":
+            cloud.jobs["j-running"] |= {"state": "succeeded", "ended": ago()}
+
+    cloud.fault = fault
+    action = work(api.ask("j-running", "stop"))
+    assert action.state == "failed" and "deleted its record" in action.message
+    poll("jobs")
+    job = stored("j-running")
+    assert (job.state, job.details["GPU class"]) == ("lost", "general-medium") and "deleted its record" in job.reason
+
+
+def test_rerun_submits_the_same_work(cloud, connect, api, work, poll):
+    more = {"command": "", "notebook": "fit.ipynb", "working_dir": "lab", "llm_project": "speech", "guaranteed": True}
+    cloud.add_job("j-nameless", name="j-nameless", state="succeeded", ended=ago(), max_hours=0.5, **more)
+    connect()
+    poll("jobs")
+    assert [work(api.ask(job_id, "rerun")).state for job_id in ("j-failed", "j-nameless")] == ["confirmed"] * 2
+    common = {"project": "vision", "gpu_class": "general-medium"}
+    command = cloud.jobs["j-failed"]["command"]
+    assert [request.json for request in cloud.writes] == [
+        common | {"name": "failed", "command": command, "max_hours": 4, "llm_project": "none", "preemptible": True},
+        common | {"notebook": "fit.ipynb", "working_dir": "lab", "max_hours": 0.5, "llm_project": "speech"},
+    ]
+    assert sorted(Job.objects.filter(name="failed").values_list("state", flat=True)) == ["failed", "queued"]
+
+
+def test_only_the_token_owners_ended_jobs_can_be_rerun(cloud, uni, api, work):
+    assert work(api.ask("j-queued", "stop")).state == "confirmed"
+    assert "only their own" in api.job("j-queued")["blocked_actions"]["rerun"]
+    assert "Stop it first" in api.job("j-running")["blocked_actions"]["rerun"]
+    cloud.email = BOB
+    assert (work(api.ask("j-failed", "rerun")).state, len(cloud.writes)) == ("failed", 1)
+
+
+@pytest.mark.parametrize(("carried_out", "state"), [(True, "confirmed"), (False, "unknown")])
+def test_a_rerun_with_no_answer_is_never_repeated(cloud, uni, api, work, lose_answers, look_again, carried_out, state):
+    cloud.add_job("j-earlier-copy", name="failed")
+    lose_answers("POST", carried_out)
+    action = work(api.ask("j-failed", "rerun"))
+    cloud.add_job("j-unrelated")
+    assert (look_again(action).state, len(cloud.writes)) == (state, 1)
+
+
+def test_a_rerun_warns_that_it_writes_to_the_same_folder(uni):
+    rerun = uni.offline_adapter().job_abilities(stored("j-failed").as_report())["rerun"]
+    assert "may overwrite the output and checkpoints in ~/jobs/failed" in rerun.consequence
 
 
 def calls(cloud):
@@ -165,3 +230,55 @@ def test_a_rerun_with_a_lost_answer(api, uni, cloud, work, lose_answers, look_ag
     lose_answers(method, carried_out)
     action = look_again(look_again(work(api.ask("vision-gpu", "rerun"))))
     assert (action.state, [method for method, _ in calls(cloud)]) == (state, sent)
+
+
+def test_put_back_restores_what_take_out_found(cloud, uni, api, work, poll):
+    # Changed since the last poll, so only the action's own read can know it.
+    assignment = cloud.nodes["gpu-01"]["assignment"] | {"pool": "lab", "weight": 3}
+    cloud.nodes["gpu-01"]["assignment"] = assignment
+    action = work(api.ask_node("gpu-01", "drain", WHY))
+    assert (action.state, action.verb_label, api.node("gpu-01")["state"]) == ("confirmed", "Take out", "drained")
+    poll()
+    action = work(api.ask_node("gpu-01", "resume"))
+    assert (action.state, action.verb_label, api.node("gpu-01")["state"]) == ("confirmed", "Put back", "up")
+    assert cloud.nodes["gpu-01"]["assignment"] == assignment
+
+
+def test_put_back_prefers_an_assignment_seen_since_take_out(cloud, uni, api, work, poll):
+    work(api.ask_node("gpu-01", "drain", WHY))
+    cloud.nodes["gpu-01"]["assignment"] = {"pool": "lab", "tier": "large"}
+    poll("nodes")
+    del cloud.nodes["gpu-01"]["assignment"]
+    poll("nodes")
+    assert work(api.ask_node("gpu-01", "resume")).state == "confirmed"
+    assert cloud.nodes["gpu-01"]["assignment"] == {"pool": "lab", "tier": "large"}
+
+
+def test_put_back_asks_where_nothing_is_known(cloud, uni, api, work):
+    assert api.ask_node("gpu-02", "resume").status_code == 422
+    assert work(api.ask_node("gpu-02", "resume", {"params": {"assignment": "lab/large"}})).state == "confirmed"
+    assert cloud.nodes["gpu-02"]["assignment"] == {"pool": "lab", "tier": "large"}
+
+
+def test_a_node_whose_time_is_over_is_not_put_back_unasked(cloud, connect, api, work):
+    cloud.nodes["gpu-01"]["assignment"]["available_until"] = ago(days=1)
+    connect()
+    assert api.node("gpu-01")["state"] == "drained"
+    work(api.ask_node("gpu-01", "drain", WHY))
+    assert api.ask_node("gpu-01", "resume").status_code == 422
+    work(api.ask_node("gpu-01", "resume", {"params": {"assignment": "general/medium"}}))
+    assert cloud.nodes["gpu-01"]["assignment"] == {"pool": "general", "tier": "medium"}
+
+
+def test_block_hits_one_of_two_machines_with_one_name(cloud, uni, api, work):
+    action = work(api.ask_node(STUDIO, "drain", WHY))
+    assert (action.state, action.verb_label, api.node(STUDIO)["state"]) == ("confirmed", "Block", "drained")
+    action = work(api.ask_node(STUDIO, "resume"))
+    assert (action.state, action.verb_label, api.node(STUDIO)["state"]) == ("confirmed", "Unblock", "up")
+    assert [request.path for request in cloud.writes] == ["/v1/fleet/C02A/block", "/v1/fleet/C02A/unblock"]
+
+
+@pytest.mark.parametrize("name", ["gpu-01", STUDIO])
+def test_an_answer_with_no_effect_confirms_nothing(cloud, uni, api, work, name):
+    cloud.fault = lambda request: None if request.method == "GET" else (200, {})
+    assert work(api.ask_node(name, "drain", WHY)).state == "sent"

@@ -4,12 +4,15 @@ import pytest
 from django.utils import timezone
 
 from fleet.polling.engine import online_adapter
+from fleet.providers.reports import Stage
 from jobs.models import Job
-from tests.standins.dhbw import BOB, ago, problem
+from tests.fleet.providers.dhbw.helpers import stored
+from tests.standins.dhbw import ADA, BOB, ago, problem
 
 
-def stored(job_id):
-    return Job.objects.get(native_id=job_id)
+@pytest.fixture
+def feeds():
+    return "account", "servers", "jobs", "progress"
 
 
 def about(one, other):
@@ -119,26 +122,6 @@ def test_logs(cloud, uni):
     assert "no logs of servers" in adapter.why_no_log(stored("vision-gpu").as_report())
 
 
-def test_stop_is_bound_to_the_attempt(cloud, uni, api, work):
-    cloud.jobs["j-running"] |= {"state": "queued", "evictions": 1}
-    assert (work(api.ask("j-running", "stop")).state, cloud.writes) == ("failed", [])
-    assert work(api.ask("j-running", "stop")).state == "confirmed"
-    assert (stored("j-running").state, stored("j-running").started_at) == ("stopped", None)
-
-
-def test_a_stop_that_deletes_the_record_of_an_ended_job_says_so(cloud, uni, api, work, poll):
-    def fault(request):
-        if request.method == "DELETE":
-            cloud.jobs["j-running"] |= {"state": "succeeded", "ended": ago()}
-
-    cloud.fault = fault
-    action = work(api.ask("j-running", "stop"))
-    assert action.state == "failed" and "deleted its record" in action.message
-    poll("jobs")
-    job = stored("j-running")
-    assert (job.state, job.details["GPU class"]) == ("lost", "general-medium") and "deleted its record" in job.reason
-
-
 def test_an_admitted_job_is_starting_until_its_pod_is_ready(cloud, uni, poll, api):
     job = cloud.jobs["j-queued"]
     job |= {"admitted": ago(minutes=2), "position": 0}
@@ -153,38 +136,6 @@ def test_an_admitted_job_is_starting_until_its_pod_is_ready(cloud, uni, poll, ap
     assert (api.job("j-queued")["state"], stored("j-queued").attempts.count()) == ("running", 1)
 
 
-def test_rerun_submits_the_same_work(cloud, connect, api, work, poll):
-    more = {"command": "", "notebook": "fit.ipynb", "working_dir": "lab", "llm_project": "speech", "guaranteed": True}
-    cloud.add_job("j-nameless", name="j-nameless", state="succeeded", ended=ago(), max_hours=0.5, **more)
-    connect()
-    poll("jobs")
-    assert [work(api.ask(job_id, "rerun")).state for job_id in ("j-failed", "j-nameless")] == ["confirmed"] * 2
-    common = {"project": "vision", "gpu_class": "general-medium"}
-    command = cloud.jobs["j-failed"]["command"]
-    assert [request.json for request in cloud.writes] == [
-        common | {"name": "failed", "command": command, "max_hours": 4, "llm_project": "none", "preemptible": True},
-        common | {"notebook": "fit.ipynb", "working_dir": "lab", "max_hours": 0.5, "llm_project": "speech"},
-    ]
-    assert sorted(Job.objects.filter(name="failed").values_list("state", flat=True)) == ["failed", "queued"]
-
-
-def test_only_the_token_owners_ended_jobs_can_be_rerun(cloud, uni, api, work):
-    assert work(api.ask("j-queued", "stop")).state == "confirmed"
-    assert "only their own" in api.job("j-queued")["blocked_actions"]["rerun"]
-    assert "Stop it first" in api.job("j-running")["blocked_actions"]["rerun"]
-    cloud.email = BOB
-    assert (work(api.ask("j-failed", "rerun")).state, len(cloud.writes)) == ("failed", 1)
-
-
-@pytest.mark.parametrize(("carried_out", "state"), [(True, "confirmed"), (False, "unknown")])
-def test_a_rerun_with_no_answer_is_never_repeated(cloud, uni, api, work, lose_answers, look_again, carried_out, state):
-    cloud.add_job("j-earlier-copy", name="failed")
-    lose_answers("POST", carried_out)
-    action = work(api.ask("j-failed", "rerun"))
-    cloud.add_job("j-unrelated")
-    assert (look_again(action).state, len(cloud.writes)) == (state, 1)
-
-
 def test_a_project_that_refuses_its_list_hides_no_other_jobs(cloud, connect, api):
     cloud.fault = lambda request: (403, {"code": "forbidden"}) if request.param("project") == "robots" else None
     feed = connect().feeds.get(name="jobs")
@@ -192,6 +143,98 @@ def test_a_project_that_refuses_its_list_hides_no_other_jobs(cloud, connect, api
     assert [notice.partition(".")[0] for notice in feed.notices] == ["Other people's jobs in robots are not shown"]
 
 
-def test_a_rerun_warns_that_it_writes_to_the_same_folder(uni):
-    rerun = uni.offline_adapter().job_abilities(stored("j-failed").as_report())["rerun"]
-    assert "may overwrite the output and checkpoints in ~/jobs/failed" in rerun.consequence
+def runs(name):
+    return list(Job.objects.filter(native_id=name).order_by("pk"))
+
+
+def test_a_running_server_and_the_default_one(cloud, connect, api):
+    cloud.add_server("", "speech", "cpu", ready=True, url="https://jupyter.example.org/user/ada/?token=PLANTED-url")
+    connect()
+    server = api.job("vision-gpu")
+    assert (server["kind"], server["state"], server["owner"], server["project"]) == ("server", "running", ADA, "vision")
+    assert server["gpus"] is None
+    assert server["blocked_actions"] == {"extend": "DHBW Cloud cannot extend a server."}
+    assert runs("vision-gpu")[0].partition == "gpu"
+    default = runs("-")[0]
+    assert (default.name, default.gpus, default.url) == ("default", 0, "https://jupyter.example.org/user/ada/")
+
+
+def test_a_start_is_followed_and_its_events_replaced(cloud, uni, poll):
+    assert uni.feeds.get(name="progress").resting
+    cloud.add_server("speech-gpu", "speech", "gpu")
+    cloud.step("speech-gpu", 45, "Pulling image")
+    poll("servers")
+    assert not uni.feeds.get(name="progress").resting
+    poll("progress")
+    poll("progress")
+    poll("servers")
+    [job] = runs("speech-gpu")
+    assert (job.state, job.progress, job.started_at) == ("starting", 45, None)
+    assert [event.stage for event in job.provider_events] == [Stage.REQUESTED, Stage.PULLING]
+    cloud.finish_start("speech-gpu")
+    poll("progress")
+    [job] = runs("speech-gpu")
+    assert (job.state, len(job.provider_events), job.attempts.count()) == ("running", 3, 1)
+    assert uni.feeds.get(name="progress").resting
+
+
+@pytest.mark.parametrize("first", ["progress", "servers"])
+def test_a_failed_start_keeps_its_reason(cloud, uni, poll, first):
+    cloud.add_server("speech-gpu", "speech", "gpu")
+    poll("servers")
+    cloud.fail_start("speech-gpu", "Spawn failed: no GPU came free in time")
+    poll(first)
+    poll()
+    [job] = runs("speech-gpu")
+    assert (job.state, job.reason) == ("failed", "Spawn failed: no GPU came free in time")
+    assert [event.stage for event in job.provider_events] == [Stage.REQUESTED, Stage.FAILED]
+
+
+def test_a_failed_start_that_is_still_listed_stays_failed(cloud, uni, poll):
+    server = cloud.add_server("speech-gpu", "speech", "gpu")
+    poll("servers")
+    cloud.fail_start("speech-gpu", "No such image")
+    cloud.servers["speech-gpu"] = server | {"pending": "stop"}
+    poll("progress")
+    poll("servers")
+    assert [(job.state, job.reason) for job in runs("speech-gpu")] == [("failed", "No such image")]
+
+
+def test_a_server_that_leaves_the_list_has_stopped_and_ends_no_batch_job(cloud, uni, poll, api):
+    cloud.remove_server("vision-gpu")
+    poll("servers")
+    assert (api.job("vision-gpu")["state"], api.job("j-running")["state"]) == ("stopped", "running")
+
+
+def test_a_name_reused_between_polls_is_another_job(cloud, uni, poll):
+    cloud.add_server("vision-gpu", "vision", "gpu")
+    poll()
+    poll()
+    assert [(job.state, job.attempts.count()) for job in runs("vision-gpu")] == [("stopped", 1), ("starting", 1)]
+
+
+def test_a_run_stays_one_job_while_the_hub_has_no_start_time(cloud, uni, poll):
+    server = cloud.add_server("speech-cpu", "speech", "cpu", started=None)
+    poll("servers")
+    server["started"] = ago()
+    cloud.finish_start("speech-cpu")
+    poll("servers")
+    server |= {"started": "0001-01-01T00:00:00Z", "ready": False, "pending": "stop"}
+    poll("servers")
+    assert [(job.state, job.attempts.count()) for job in runs("speech-cpu")] == [("stopping", 1)]
+
+
+def test_an_unreadable_server_is_left_alone_and_not_acted_on(cloud, uni, poll, api, work):
+    cloud.servers["vision-gpu"]["ready"] = [1]
+    poll()
+    assert api.job("vision-gpu")["state"] == "running"
+    action = work(api.ask("vision-gpu", "stop"))
+    assert (action.state, cloud.writes) == ("failed", [])
+    assert "could not be read" in action.message
+
+
+def test_servers_of_the_previous_token_owner_are_lost_not_stopped(cloud, uni, poll, api, work):
+    cloud.email = BOB
+    assert work(api.ask("vision-gpu", "stop")).state == "failed"
+    poll()
+    assert (api.job("vision-gpu")["state"], cloud.writes) == ("lost", [])

@@ -1,17 +1,23 @@
+import json
+from contextlib import closing
+from datetime import datetime
+from pathlib import Path
+from urllib.parse import urlsplit
+
 import pytest
 
-from fleet import config
-from fleet.providers.jupyterhub import jobs as reading
-from fleet.providers.jupyterhub.adapter import JupyterHubAdapter
-from fleet.providers.settings import SettingsError
+from fleet.providers.jupyterhub import jobs
 from jobs.models import Attempt, Job
-from tests.standins.jupyterhub import READ
+from tests.fleet.providers.jupyterhub.helpers import states
+from tests.support.loopback import LoopbackServer, send
 
 BATCH_JOB = {"job_id": "1", "job_status": "RUNNING gpu01"}
+REPLIES = json.loads(Path(__file__).with_name("wrapspawner.json").read_text())
 
 
-def states():
-    return dict(Job.objects.order_by("pk").values_list("native_id", "state"))
+def wrapped(state):
+    """As wrapspawner's ProfilesSpawner stores it."""
+    return {"child_conf": {"req_keepvars": "PLANTED-conf"}, "child_state": state, "profile": "gpu"}
 
 
 def test_default_and_named_servers(hub, poll, api):
@@ -32,11 +38,6 @@ def test_default_and_named_servers(hub, poll, api):
         "bob": ["77"],
     }
     assert "PLANTED" not in str(list(Job.objects.values()))
-
-
-def wrapped(state):
-    """As wrapspawner's ProfilesSpawner stores it."""
-    return {"child_conf": {"req_keepvars": "PLANTED-conf"}, "child_state": state, "profile": "gpu"}
 
 
 @pytest.mark.parametrize("state", [BATCH_JOB, wrapped(BATCH_JOB), wrapped(wrapped(BATCH_JOB))])
@@ -63,7 +64,7 @@ def test_other_states_of_a_wrapped_spawner(hub, poll, state, runs_as):
 
 
 @pytest.mark.parametrize("bare_lists", [False, True])
-def test_oddity_10_the_only_running_server_belongs_to_the_last_of_450_users(hub, poll, bare_lists):
+def test_the_only_running_server_belongs_to_the_last_of_450_users(hub, poll, bare_lists):
     hub.clear()
     hub.bare_lists = bare_lists
     for number in range(449):
@@ -123,20 +124,6 @@ def test_gpus(hub, poll, api, options, gpus, model):
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"),
-    [
-        ({"profiles": "small=1, large"}, "'large' is not PROFILE=GPUS"),
-        ({"profiles": "small=1 large=4"}, "is not PROFILE=GPUS"),
-        ({"profiles": "a=1, a=2"}, "given twice"),
-        ({"url": "http://127.0.0.1:1/hub/api"}, "Leave out /hub/api"),
-    ],
-)
-def test_bad_settings(hub, add_provider, settings, words):
-    with pytest.raises(SettingsError, match=words):
-        add_provider(hub.settings(**settings), "other", "jupyterhub")
-
-
-@pytest.mark.parametrize(
     ("public", "given", "link"),
     [
         ("https://hub.example.org/jupyter", {"url": "/jupyter/user/a/"}, "https://hub.example.org/jupyter/user/a/"),
@@ -149,14 +136,6 @@ def test_the_open_link(hub, add_provider, poll, api, public, given, link):
     hub.alice.overrides = given
     poll()
     assert api.job("alice/")["url"] == link
-
-
-def test_a_token_that_may_no_longer_see_servers_ends_none(hub, poll):
-    poll()
-    hub.scopes = ["list:users"]
-    poll("jobs")
-    assert "lacks read:servers" in hub.provider.feeds.get(name="jobs").error
-    assert set(states().values()) == {"running"}
 
 
 def test_a_malformed_user_keeps_their_servers(hub, poll):
@@ -192,8 +171,8 @@ def test_each_run_is_an_attempt_and_another_profile_is_another_job(hub, poll):
     assert list(jobs.values_list("state", "partition", "gpus")) == [("stopped", "small", 1), ("running", "large", 4)]
 
 
-def test_many_stopped_servers_are_asked_about_in_turns_and_only_once(hub, poll, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_EXTRA_CALLS", 3)
+def test_many_stopped_servers_are_asked_about_in_batches_and_only_once(hub, poll, monkeypatch):
+    monkeypatch.setattr(jobs, "MAX_EXTRA_CALLS", 3)
     for number in range(5):
         hub.add(f"user{number}").end("no room" if number == 4 else "", hours=number)
     poll("jobs")
@@ -207,21 +186,18 @@ def test_many_stopped_servers_are_asked_about_in_turns_and_only_once(hub, poll, 
     assert [states()[f"user{number}/"] for number in range(5)] == ["stopped"] * 4 + ["failed"]
 
 
-def test_the_connection_test_names_what_is_missing(hub):
-    def said(**settings):
-        return " ".join(found.text for found in config.test_connection(JupyterHubAdapter, hub.settings(**settings)))
-
-    assert said() == "Connected to JupyterHub 6.1.1 as gpudeck."
-    assert "Check the address" in said(url=f"{hub.url}/wrong")
-    assert "GPUs will be unknown" not in said(profiles=None)
-    assert "no running server has the option cards" in said(gpu_option="cards", profiles=None)
-    hub.scopes = [*READ, "delete:servers!group=nlp"]
-    assert "can stop servers only for group=nlp. The token cannot start servers: it lacks the scope servers" in said()
+def respond(handler):
+    path = urlsplit(handler.path).path
+    reply = REPLIES.get(path) or REPLIES.get(path.rstrip("/"))
+    send(handler, 200 if reply else 404, reply or b"")
 
 
-@pytest.mark.parametrize("version", ["5.5.4", "6.1.1"])
-def test_a_bad_token_is_not_called_a_missing_right(hub, poll, version):
-    hub.version = version
-    hub.revoke()
-    poll("jobs")
-    assert "refused the token" in hub.provider.feeds.get(name="jobs").error
+def test_a_wrapped_server_and_its_job_count_once_like_a_plain_one(add_provider, poll, api, monkeypatch):
+    """ann's is wrapped, and bo's is not. Each has held one GPU for an hour."""
+    monkeypatch.setattr("django.utils.timezone.now", lambda: datetime.fromisoformat(REPLIES["now"]))
+    with closing(LoopbackServer(respond)) as site:
+        add_provider({"url": site.url, "user": "gpudeck", "token": "abc"})
+        add_provider({"url": site.url, "token": "abc", "profiles": "gpu=1", "site": "hpc"}, "hub", "jupyterhub")
+        poll("nodes", "jobs")
+    hours = {row["key"]: row["gpu_hours"] for row in api.items("usage?by=owner&from=2026-12-01&to=2026-12-02")}
+    assert hours == {"ann": pytest.approx(1, abs=0.01), "bo": pytest.approx(1, abs=0.01)}

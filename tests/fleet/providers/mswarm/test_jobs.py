@@ -1,17 +1,14 @@
-"""What a node shows."""
-
 from datetime import datetime, timedelta
 
 import pytest
 from django.core import serializers
 
-from fleet import config
-from fleet.models import Feed, Node, Quota
-from fleet.providers.mswarm.adapter import MswarmAdapter
+from fleet.models import Feed, Quota
+from fleet.providers.mswarm.jobs import without_arguments
 from jobs.logs import TAIL_BYTES, cached_tails
-from jobs.models import Job
-from tests.standins.mswarm import CONTROL, NODE, error, job_request
-from tests.support.web import words
+from jobs.models import Attempt, Job
+from tests.standins.mswarm import COMMANDS, CONTROL, NODE, job_request
+from tests.support.web import dialog, words
 
 
 def log(api, job_id, part=""):
@@ -144,44 +141,61 @@ def test_a_job_with_an_unreadable_snapshot_keeps_its_gpus_and_can_be_stopped(nod
     assert (work(api.ask("render", "stop")).state, api.job("render")["state"]) == ("confirmed", "stopped")
 
 
-def test_gpus_are_free_only_while_a_slot_is(node, poll, api, browse):
-    def shown():
-        poll("nodes")
-        return [api.node(NODE)[name] for name in ("state", "gpus_total", "gpus_allocated", "gpus_free")]
-
-    assert shown() == ["allocated", 4, 2, 0]
-    node.slots = 3
-    node.add("new")
-    node.start("new")
-    assert shown() == ["mixed", 4, 3, 1]
-    page = words(browse("viewer").get(f"/nodes/{api.node(NODE)['id']}/"))
-    assert "1 of 3" in page and "16 to 31 GB" in page
-    node.corrupt()
-    shown()
-    assert {gpu["state"] for gpu in Node.objects.get().gpus} == {"unknown"}
+@pytest.fixture(params=COMMANDS)
+def command(request, node, poll):
+    """Running, with a limit of 3 hours on a node that allows 4."""
+    node.timeout_ms = 4 * 3_600_000
+    node.add("work", job_request(job_type=request.param, limits={"timeout_sec": 3 * 3600}))
+    node.start("work")
+    poll("jobs")
 
 
-def test_slots_and_usage_are_quotas(node, poll, api, browse):
-    assert (api.quota("slots")["limit"], api.quota("slots")["used"]) == (1, 1)
-    node.clock = datetime.fromisoformat(node.jobs["render"]["job"]["started_at"]) + timedelta(seconds=29)
-    node.finish("render", "failed")
-    poll("quotas")
-    assert (api.quota("gpu_seconds")["used"], api.quota("gpu_seconds")["unlimited"]) == (60, True)
-    assert (api.quota("slots")["used"], api.quota("jobs")["details"]) == (0, {"Failed": "1"})
-    assert "GPU time since the node started" in words(browse("viewer").get("/quotas/"))
+def test_it_is_killed_after_an_hour_whatever_its_limit(node, command, poll, api):
+    assert api.job("work")["time_limit_minutes"] == 60
+    node.end_command("work", None)
+    poll("jobs")
+    assert (api.job("work")["reason"], api.job("work")["exit_code"]) == ("Reached its time limit", None)
+
+
+def test_a_failure_keeps_its_code_and_the_end_of_stderr_and_no_arguments(node, command, poll, api, browse):
+    node.end_command("work", 3, stderr="first warning\n" + "a warning\n" * 500 + "CUDA error: out of memory\n")
+    poll("jobs")
+    job = api.job("work")
+    assert job["exit_code"] == 3
+    assert job["reason"].startswith("Exit code 3: …") and job["reason"].endswith("CUDA error: out of memory")
+    assert job["events"][-1]["message"] == job["reason"]
+    text = log(api, "work")["text"]
+    assert text.startswith("first warning\n")
+    assert "PLANTED" not in text + serializers.serialize("json", [*Job.objects.all(), *Attempt.objects.all()])
+    assert "deletes the earlier run's files" in words(dialog(browse("operator"), "job", job["id"], "rerun"))
 
 
 @pytest.mark.parametrize(
-    ("settings", "reply", "said"),
+    ("message", "shown"),
     [
-        ({"node_id": "other"}, None, f"has the node_id '{NODE}'"),
-        ({}, error(403, "owner_local_required", ""), "listens on loopback"),
-        ({}, error(404, "feature_disabled", ""), "GENERIC_JOBS_ENABLED"),
-        ({}, error(503, "missing_config", ""), "no signing secret"),
-        ({}, (404, {"statusCode": 404}), "Check the address"),
+        ("command failed (2): tar -xOf [job-input] my manifest.json tar: not found", "Exit code 2"),
+        ("command failed (2): tar -tzf [job-input] gzip: not in gzip format", "Exit code 2: gzip: not in gzip format"),
+        ("command failed (1): blender -b a --render-format PNG --render-frame 12", "Exit code 1"),
+        ("Blender is not available on this node.", "Blender is not available on this node."),
     ],
 )
-def test_the_connection_test_names_the_cause(settings, reply, said, node):
-    node.fault = lambda request: reply
-    [finding] = config.test_connection(MswarmAdapter, node.settings(**settings))
-    assert finding.level == "error" and said in finding.text
+def test_stderr_is_shown_only_where_the_arguments_have_a_known_end(message, shown):
+    assert without_arguments(message) == shown
+
+
+def test_the_log_says_what_it_lacks(node, command, poll, api):
+    assert "only after it has succeeded" in log(api, "work")["text"]
+    node.end_command("work", stdout="sample\n" * 300, stderr="one warning")
+    poll("jobs")
+    *lines, note = log(api, "work")["text"].splitlines()
+    assert (len(lines), note) == (201, "[mswarm keeps only the first 200 lines of stdout.]")
+
+
+def test_a_job_that_the_list_lacks_is_asked_for(node, poll, api):
+    node.fault = lambda request: request.path == f"{CONTROL}/ops" and (200, {"queue": {"jobs": []}})
+    poll("jobs")
+    assert (api.job("render")["state"], api.job("next")["state"]) == ("running", "queued")
+    node.finish("render", "succeeded")
+    node.finish("next", "cancelled")
+    poll("jobs")
+    assert (api.job("render")["state"], api.job("next")["state"]) == ("succeeded", "stopped")

@@ -11,16 +11,17 @@ from django.utils import timezone
 
 from fleet import config
 from fleet.actions import engine
-from fleet.providers.kubernetes import client as kubernetes_api
 from fleet.providers.kubernetes.adapter import KubernetesAdapter
 from fleet.providers.kubernetes.nodes import CORDON_REASON
 from jobs.models import Job
+from tests.fleet.providers.kubernetes.helpers import assert_nothing_planted_is_kept
+from tests.standins.kubernetes import Kubernetes
 from tests.support.kube_lab import KubeLab, jobs_in, pod_spec, pods_in
 from tests.support.tools import wait_for
 from tests.support.web import words
 
 JOBS, PODS = jobs_in("vision"), pods_in("vision")
-BY_THE_WAY = {"metadata": {"annotations": {"seen": "yes"}}}  # raises the version, as each status update does
+UNRELATED_WRITE = {"metadata": {"annotations": {"seen": "yes"}}}  # raises the version, as each status update does
 
 
 @pytest.fixture(scope="module")
@@ -37,12 +38,29 @@ def lab(control_plane, add_provider):
     control_plane.tidy()
 
 
+@pytest.fixture
+def kube():
+    with closing(Kubernetes()) as server:
+        yield server
+
+
+@pytest.fixture
+def named(api):
+    return lambda name: next(item for item in api.items("jobs?limit=1000") if item["name"] == name)
+
+
+@pytest.fixture(autouse=True)
+def nothing_planted_is_kept(db, caplog):
+    yield
+    assert_nothing_planted_is_kept(caplog)
+
+
 def findings(settings):
     return [(item.level, item.text) for item in config.test_connection(KubernetesAdapter, settings)]
 
 
 def test_the_seeded_cluster_is_shown_and_its_waits_explained(lab, poll, api, named, browse, monkeypatch):
-    monkeypatch.setattr(kubernetes_api, "PAGE_SIZE", 4)
+    monkeypatch.setattr("fleet.providers.kubernetes.client.PAGE_SIZE", 4)
     poll()
     assert [(feed.error, feed.notices) for feed in lab.provider.feeds.all() if feed.error or feed.notices] == []
     assert {job["name"]: (job["state"], job["owner"], job["gpus"]) for job in api.items("jobs")} == {
@@ -132,7 +150,7 @@ def just_before_sending(monkeypatch):
 
 
 @pytest.mark.parametrize("verb", ["stop", "extend"])
-def test_a_namesake_made_at_the_last_moment_is_not_hit(lab, poll, api, work, just_before_sending, verb):
+def test_a_job_of_the_same_name_made_at_the_last_moment_is_not_hit(lab, poll, api, work, just_before_sending, verb):
     uid = lab.submit("twice", activeDeadlineSeconds=600)
     poll()
 
@@ -150,7 +168,7 @@ def test_a_namesake_made_at_the_last_moment_is_not_hit(lab, poll, api, work, jus
 
 @pytest.mark.parametrize(
     ("write", "outcome"),
-    [(BY_THE_WAY, ("confirmed", 900)), ({"spec": {"activeDeadlineSeconds": 7200}}, ("failed", 7200))],
+    [(UNRELATED_WRITE, ("confirmed", 900)), ({"spec": {"activeDeadlineSeconds": 7200}}, ("failed", 7200))],
 )
 def test_only_a_write_to_its_deadline_holds_up_an_extension(lab, poll, api, work, just_before_sending, write, outcome):
     uid = lab.submit("busy", activeDeadlineSeconds=600)
@@ -161,7 +179,8 @@ def test_only_a_write_to_its_deadline_holds_up_an_extension(lab, poll, api, work
 
 
 @pytest.mark.parametrize(
-    ("write", "outcome"), [(BY_THE_WAY, ("confirmed", "Fan")), ({"spec": {"unschedulable": True}}, ("failed", None))]
+    ("write", "outcome"),
+    [(UNRELATED_WRITE, ("confirmed", "Fan")), ({"spec": {"unschedulable": True}}, ("failed", None))],
 )
 def test_only_another_cordon_holds_up_a_cordon(lab, poll, api, work, just_before_sending, write, outcome):
     poll()
@@ -247,7 +266,7 @@ def test_a_token_for_some_namespaces(lab, add_provider, poll, api, named):
 
 
 def test_the_account_of_a_pod(lab, add_provider, poll, api, tmp_path, monkeypatch):
-    monkeypatch.setattr(kubernetes_api, "ACCOUNT_FOLDER", tmp_path)
+    monkeypatch.setattr("fleet.providers.kubernetes.client.ACCOUNT_FOLDER", tmp_path)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(lab.port))
     shutil.copy(lab.env["CA_FILE"], tmp_path / "ca.crt")

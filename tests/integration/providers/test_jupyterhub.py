@@ -6,7 +6,6 @@ import pytest
 
 from fleet import config
 from fleet.actions import engine
-from fleet.providers.jupyterhub import client as hub_api
 from fleet.providers.jupyterhub.adapter import JupyterHubAdapter
 from jobs.models import Attempt, Job
 from tests.support.tools import wait_for
@@ -39,7 +38,7 @@ def act(api, work):
 
 
 def test_the_seeded_servers_over_several_pages(hub_lab, connect, poll, api, monkeypatch):
-    monkeypatch.setattr(hub_api, "PAGE_SIZE", 1)
+    monkeypatch.setattr("fleet.providers.jupyterhub.client.PAGE_SIZE", 1)
     connect()
     poll("progress")
     assert {job["native_id"]: (job["state"], job["gpus"]) for job in api.items("jobs")} == {
