@@ -422,14 +422,10 @@ def plan_node(client: DhbwClient, order: Order, node: NodeReport) -> Plan:
 
 def _last_assignment(facts: Mapping[str, Any], order: Order, name: str) -> schemas.Assignment | None:
     """What Take out saved, unless a poll has seen the node in a pool since."""
-    entries = [
-        entry for entry in (order.previous, facts.get("assignments", {}).get(name)) if entry and "assignment" in entry
-    ]
-    return (
-        msgspec.convert(max(entries, key=lambda entry: entry["at"])["assignment"], schemas.Assignment)
-        if entries
-        else None
-    )
+    candidates = (order.previous, facts.get("assignments", {}).get(name))
+    saved = [entry for entry in candidates if entry and "assignment" in entry]
+    newest = max(saved, key=lambda entry: entry["at"], default=None)
+    return msgspec.convert(newest["assignment"], schemas.Assignment) if newest else None
 
 
 def _wanted_assignment(order: Order, last: schemas.Assignment | None) -> schemas.Assignment:

@@ -7,10 +7,12 @@ from tests.standins.dhbw import ADA, BOB, ago, problem
 
 WHY = {"reason": "fan"}
 
+FEEDS = ("account", "servers", "jobs", "nodes", "machines")
+
 
 @pytest.fixture
 def feeds():
-    return "account", "servers", "jobs", "nodes", "machines"
+    return FEEDS
 
 
 def test_stop_is_bound_to_the_attempt(cloud, uni, api, work):
@@ -96,11 +98,11 @@ def test_start_and_a_rerun_that_remembers_the_class(api, start, cloud, work, pol
     assert work(start("speech/gpu/general-large")).state == "confirmed"
     assert states("speech-gpu") == ["starting"]
     cloud.finish_start("speech-gpu")
-    poll()
+    poll(*FEEDS)
     assert api.job("speech-gpu")["action_params"] == {}
     assert work(api.ask("speech-gpu", "rerun")).state == "confirmed"
     assert calls(cloud) == [("POST", body), ("DELETE", None), ("POST", body)]
-    poll()
+    poll(*FEEDS)
     assert states("speech-gpu") == ["stopped", "starting"]
 
 
@@ -238,7 +240,7 @@ def test_put_back_restores_what_take_out_found(cloud, uni, api, work, poll):
     cloud.nodes["gpu-01"]["assignment"] = assignment
     action = work(api.ask_node("gpu-01", "drain", WHY))
     assert (action.state, action.verb_label, api.node("gpu-01")["state"]) == ("confirmed", "Take out", "drained")
-    poll()
+    poll(*FEEDS)
     action = work(api.ask_node("gpu-01", "resume"))
     assert (action.state, action.verb_label, api.node("gpu-01")["state"]) == ("confirmed", "Put back", "up")
     assert cloud.nodes["gpu-01"]["assignment"] == assignment

@@ -9,10 +9,12 @@ from jobs.models import Job
 from tests.fleet.providers.dhbw.helpers import stored
 from tests.standins.dhbw import ADA, BOB, ago, problem
 
+FEEDS = ("account", "servers", "jobs", "progress")
+
 
 @pytest.fixture
 def feeds():
-    return "account", "servers", "jobs", "progress"
+    return FEEDS
 
 
 def about(one, other):
@@ -184,7 +186,7 @@ def test_a_failed_start_keeps_its_reason(cloud, uni, poll, first):
     poll("servers")
     cloud.fail_start("speech-gpu", "Spawn failed: no GPU came free in time")
     poll(first)
-    poll()
+    poll(*FEEDS)
     [job] = runs("speech-gpu")
     assert (job.state, job.reason) == ("failed", "Spawn failed: no GPU came free in time")
     assert [event.stage for event in job.provider_events] == [Stage.REQUESTED, Stage.FAILED]
@@ -208,8 +210,8 @@ def test_a_server_that_leaves_the_list_has_stopped_and_ends_no_batch_job(cloud, 
 
 def test_a_name_reused_between_polls_is_another_job(cloud, uni, poll):
     cloud.add_server("vision-gpu", "vision", "gpu")
-    poll()
-    poll()
+    poll(*FEEDS)
+    poll(*FEEDS)
     assert [(job.state, job.attempts.count()) for job in runs("vision-gpu")] == [("stopped", 1), ("starting", 1)]
 
 
@@ -226,7 +228,7 @@ def test_a_run_stays_one_job_while_the_hub_has_no_start_time(cloud, uni, poll):
 
 def test_an_unreadable_server_is_left_alone_and_not_acted_on(cloud, uni, poll, api, work):
     cloud.servers["vision-gpu"]["ready"] = [1]
-    poll()
+    poll(*FEEDS)
     assert api.job("vision-gpu")["state"] == "running"
     action = work(api.ask("vision-gpu", "stop"))
     assert (action.state, cloud.writes) == ("failed", [])
@@ -236,5 +238,5 @@ def test_an_unreadable_server_is_left_alone_and_not_acted_on(cloud, uni, poll, a
 def test_servers_of_the_previous_token_owner_are_lost_not_stopped(cloud, uni, poll, api, work):
     cloud.email = BOB
     assert work(api.ask("vision-gpu", "stop")).state == "failed"
-    poll()
+    poll(*FEEDS)
     assert (api.job("vision-gpu")["state"], cloud.writes) == ("lost", [])

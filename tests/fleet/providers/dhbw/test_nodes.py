@@ -2,15 +2,18 @@ import pytest
 
 from tests.fleet.providers.dhbw.helpers import STUDIO
 
+FEEDS = ("nodes", "machines")
+
 
 @pytest.fixture
 def feeds():
-    return "nodes", "machines"
+    return FEEDS
 
 
 def test_free_gpus_are_not_invented(uni, api):
     def figures(name):
-        return [api.node(name)[key] for key in ("state", "gpus_total", "gpus_allocated", "gpus_free")]
+        node = api.node(name)
+        return [node[key] for key in ("state", "gpus_total", "gpus_allocated", "gpus_free")]
 
     assert figures("gpu-01") == ["up", 2, None, None]
     assert figures("gpu-02") == ["drained", 2, None, 0]
@@ -41,5 +44,5 @@ def test_each_feed_retires_only_its_own_and_none_that_is_unreadable(cloud, uni, 
     del cloud.nodes["gpu-02"]
     cloud.nodes["gpu-03"]["gpus"] = 10**9
     cloud.machines["C02A"]["name"] = 7
-    poll()
+    poll(*FEEDS)
     assert {node["name"] for node in api.items("nodes")} == {"gpu-01", "gpu-03", STUDIO, "studio (C02B)"}

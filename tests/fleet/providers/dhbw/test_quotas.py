@@ -5,7 +5,8 @@ from tests.standins.dhbw import ADA, budget
 
 
 def figures(api, key):
-    return [api.quota(key)[name] for name in ("limit", "unlimited", "used")]
+    quota = api.quota(key)
+    return [quota[name] for name in ("limit", "unlimited", "used")]
 
 
 def test_budgets(cloud, connect, api):

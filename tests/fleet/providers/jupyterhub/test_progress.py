@@ -3,7 +3,7 @@
 import pytest
 
 from fleet.providers.jupyterhub import jobs
-from jobs.models import Attempt
+from jobs.models import Attempt, Job
 from tests.support.web import words
 
 
@@ -123,3 +123,10 @@ def test_a_start_that_the_hub_has_not_yet_dated_makes_no_attempt_of_its_own(star
     start.begin()
     assert look("jobs")["state"] == "starting"
     assert len(attempts()) == 2
+
+
+def test_a_start_that_release_0_1_0_stored_keeps_its_steps(start, look):
+    stored = Job.objects.filter(owner="carol")
+    stored.update(ref={"user": "carol", "server": "my lab", "story": {"messages": ["In the queue"], "percent": 10}})
+    job = look("progress")
+    assert (messages(job), job["progress"]) == (["In the queue", "Server requested"], 10)

@@ -48,7 +48,8 @@ def test_shares_are_not_cards(kube, connect, api, taken, expected):
     kube.nodes.append(make.node("sliced", {GPU: "8"}, {"gpu.count": "2", "gpu.replicas": "4"}))
     kube.add_pod("sharer", {GPU: str(taken)}, node="sliced")
     connect()
-    assert [api.node("sliced")[name] for name in ("state", "gpus_total", "gpus_allocated", "gpus_free")] == expected
+    node = api.node("sliced")
+    assert [node[name] for name in ("state", "gpus_total", "gpus_allocated", "gpus_free")] == expected
     assert Node.objects.get(name="sliced").details[GPU] == f"{taken} of 8 shares in use, on 2 GPUs"
     assert [job.gpus for job in Job.objects.filter(name="sharer")] == [min(taken, 2)] * bool(taken)
 

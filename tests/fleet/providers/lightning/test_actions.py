@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from fleet.actions import engine
@@ -105,19 +107,33 @@ def test_a_copy_is_followed_under_the_name_that_it_was_given(cloud, api, work):
     assert work(api.ask("job_done", "rerun")).message == "The new job is other-name."
 
 
+@pytest.fixture
+def time_out(monkeypatch):
+    """Makes the time of the call under way run out now, by firing its timer early."""
+    timers = []
+
+    class Timer(threading.Timer):
+        def start(self):
+            timers.append(self)
+            super().start()
+
+    monkeypatch.setattr(threading, "Timer", Timer)
+    return lambda: timers[-1].function()
+
+
 @pytest.mark.parametrize(("created", "state"), [(True, "confirmed"), (False, "unknown")])
 @pytest.mark.parametrize("failure", ["time-out", 499, 503])
-def test_a_rerun_with_no_answer_is_looked_for_and_never_repeated(
-    cloud, api, work, monkeypatch, failure, created, state
-):
+def test_a_rerun_with_no_answer_is_looked_for_and_never_repeated(cloud, api, work, time_out, failure, created, state):
     def fault(request):
         if request.method != "POST":
             return None
         if created:
             cloud.answer(request)
-        return cloud.hang if failure == "time-out" else error(failure, "gateway")
+        if failure == "time-out":
+            time_out()
+            return cloud.hang
+        return error(failure, "gateway")
 
-    monkeypatch.setattr(engine, "CALL_SECONDS", 1)
     cloud.fault = fault
     action = work(api.ask("job_done", "rerun"))
     engine.advance(action.pk)

@@ -8,6 +8,11 @@ from tests.standins.mswarm import error, job_request
 from tests.support.web import press
 
 
+@pytest.fixture
+def feeds():
+    return ("jobs",)
+
+
 def test_stop_and_retry_through_the_pages(node, api, browse, work):
     operator, pk = browse("operator"), api.job("render")["id"]
     assert press(operator, "job", pk, "stop").state == "confirmed"

@@ -11,6 +11,11 @@ from tests.standins.mswarm import COMMANDS, CONTROL, NODE, job_request
 from tests.support.web import dialog, words
 
 
+@pytest.fixture
+def feeds():
+    return ("jobs",)
+
+
 def log(api, job_id, part=""):
     cached_tails.clear()
     return api.client.get(f"/api/v1/jobs/{api.job(job_id)['id']}/log", {"part": part}).json()
@@ -21,7 +26,7 @@ def test_a_running_and_a_waiting_job(node, poll, api, browse):
     for frame in (1, 2, 3):
         node.emit("render", "progress", f"frame {frame}", completed=frame, total=4)
     node.emit("render", "progress", "saving")
-    poll("jobs")
+    poll()
     job, waiting = api.job("render"), api.job("next")
     assert (job["state"], job["gpus"], job["nodes"], job["progress"]) == ("running", 2, [NODE], 75)
     assert [event["message"] for event in job["events"]] == ["Started", "frame 3", "saving"]

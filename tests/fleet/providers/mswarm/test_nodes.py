@@ -8,7 +8,8 @@ from tests.support.web import words
 def test_gpus_are_free_only_while_a_slot_is(node, poll, api, browse):
     def shown():
         poll("nodes")
-        return [api.node(NODE)[name] for name in ("state", "gpus_total", "gpus_allocated", "gpus_free")]
+        listed = api.node(NODE)
+        return [listed[name] for name in ("state", "gpus_total", "gpus_allocated", "gpus_free")]
 
     assert shown() == ["allocated", 4, 2, 0]
     node.slots = 3
