@@ -110,14 +110,14 @@ class Nosana(StandIn):
             self.jobs[address].update(state=1, node=NODE, timeStart=listed + 20)
         if deployment:
             self.rows[address] = {"job": address, "deployment": deployment, "created_at": iso(listed + 1)}
-            self.tell(deployment, "JOB_LIST_CONFIRMED", f"Job {address} listed", listed)
+            self.add_event(deployment, "JOB_LIST_CONFIRMED", f"Job {address} listed", listed)
 
     def end(self, address, *operations, state=2, ago=0):
         secrets = {address: {"run": {"url": "https://PLANTED-private.example"}}}
         result = {"status": "success", "opStates": list(operations), "secrets": secrets} if operations else None
         self.jobs[address].update(state=state, timeEnd=int(time.time()) - ago, jobResult=result)
 
-    def tell(self, deployment, kind, message, at=None):
+    def add_event(self, deployment, kind, message, at=None):
         event = {"category": "Deployment", "deploymentId": deployment, "type": kind, "message": message}
         self.events[deployment].append({**event, "created_at": iso(at or time.time())})
 

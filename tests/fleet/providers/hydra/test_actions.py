@@ -111,6 +111,7 @@ def test_a_missing_right_is_known_by_its_id(hydra, connect, api, work):
     assert (action.state, "does not let the token" in action.message) == ("failed", True)
 
 
+@pytest.mark.both_databases  # it stores the largest 64-bit integer
 def test_set_a_quota(hydra, connect, api, work):
     connect("quotas")
 

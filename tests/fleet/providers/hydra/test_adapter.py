@@ -139,6 +139,7 @@ def test_each_action_works_through_its_dialog(hydra, connect, api, browse):
     assert (hydra.quotas[0]["quota"], hydra.quotas[0]["refreshCycle"]) == ("7000000", "REFRESH_CYCLE_DAY")
 
 
+@pytest.mark.both_databases  # it stores a NaN in JSON
 def test_training_shows_and_outlasts_the_job(hydra, connect, poll, api, browse):
     connect("jobs")
     client, path = browse("viewer"), f"/jobs/{api.job('ft-3c1e')['id']}/"
@@ -152,6 +153,7 @@ def test_training_shows_and_outlasts_the_job(hydra, connect, poll, api, browse):
     assert "NaN from step 130" in words(client.get(path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "reply"),
     [

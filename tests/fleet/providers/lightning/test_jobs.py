@@ -5,7 +5,7 @@ import pytest
 from fleet.providers.lightning import jobs, schemas
 from jobs.models import Job
 from tests.fleet.providers.lightning.helpers import pick, refuse
-from tests.jobs.usage.conftest import hours
+from tests.jobs.usage.helpers import hours
 from tests.standins.lightning import ago, error
 from tests.support.web import words
 

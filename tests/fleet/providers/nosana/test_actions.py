@@ -8,6 +8,11 @@ from tests.standins.nosana import OWNER, WRONG_STATE, operation
 from tests.support.web import dialog, words
 
 
+@pytest.fixture
+def feeds():
+    return ("jobs",)
+
+
 def look_again(action):
     engine.advance(action.pk)
     action.refresh_from_db()
@@ -133,7 +138,7 @@ def test_a_rerun_with_a_lost_answer_is_unknown_and_posts_once(nosana, api, work)
 
 
 @pytest.mark.parametrize(
-    ("name", "reply", "state", "said"),
+    ("name", "reply", "state", "why"),
     [
         ("running", (402, {"message": "No"}), "failed", "out of credits"),
         ("running", (403, {"code": "INSUFFICIENT_SCOPE"}), "failed", "lacks a scope"),
@@ -142,11 +147,11 @@ def test_a_rerun_with_a_lost_answer_is_unknown_and_posts_once(nosana, api, work)
         ("whisper", (500, {"error": "Something went wrong"}), "unknown", "not sent again"),
     ],
 )
-def test_refusals_and_open_outcomes(nosana, api, work, name, reply, state, said):
+def test_refusals_and_open_outcomes(nosana, api, work, name, reply, state, why):
     on_write(nosana, lambda request: reply)
     action = look_again(work(api.ask(name, "stop")))
     assert (action.state, len(nosana.writes)) == (state, 1)
-    assert said in action.message
+    assert why in action.message
 
 
 def test_stop_and_start_a_deployment(nosana, poll, api, work):

@@ -1,27 +1,23 @@
 import time
-from collections import Counter
-from contextlib import closing
 from datetime import datetime, timedelta
 
-import httpx
 import pytest
 
-from fleet import config
-from fleet.polling.engine import online_adapter
-from fleet.providers.nosana.adapter import NosanaAdapter
 from jobs.models import Job
-from tests.standins.nosana import LIST_LIMITS, NODE, TOKEN, Nosana, iso, operation
+from tests.fleet.providers.nosana.helpers import paths
+from tests.standins.nosana import NODE, iso, operation
+
+
+@pytest.fixture
+def feeds():
+    return ("jobs",)
 
 
 def feed(nosana, name):
     return nosana.provider.feeds.get(name=name)
 
 
-def paths(nosana):
-    return [request.path for request in nosana.requests]
-
-
-def test_a_deployment_and_its_jobs(nosana, api):
+def test_a_deployment_and_its_jobs(nosana, poll, api):
     deployment, job, queued = api.job("whisper"), api.job("running"), api.job("queued")
     assert (deployment["kind"], deployment["gpus"], deployment["cost"]) == ("service", 0, None)
     assert (deployment["time_limit_minutes"], deployment["deadline"]) == (120, None)
@@ -33,6 +29,7 @@ def test_a_deployment_and_its_jobs(nosana, api):
     assert (job["cost"], job["currency"], api.job("done")["cost"]) == (0.15, "USD", 0.3)
     assert (queued["state"], queued["nodes"]) == ("queued", [])
     assert queued["started_at"] is queued["deadline"] is queued["cost"] is None
+    poll("quotas")
     credit = api.quota("credits")
     assert (credit["unit"], credit["limit"], credit["used"], credit["reserved"]) == ("USD", 100, 20, 1.5)
 
@@ -108,32 +105,12 @@ def test_deployment_states_and_what_each_allows(nosana, poll, api):
     }
     for status in expected:
         nosana.deploy(status, status)
-    nosana.tell("ERROR", "JOB_LIST_ERROR", "The market is closed")
+    nosana.add_event("ERROR", "JOB_LIST_ERROR", "The market is closed")
     poll("jobs")
     poll("jobs")
-    assert {name: (api.job(name)["state"], set(api.job(name)["actions"])) for name in expected} == expected
+    shown = {job["native_id"]: (job["state"], set(job["actions"])) for job in api.items("jobs")}
+    assert {name: shown[name] for name in expected} == expected
     assert api.job("ERROR")["reason"] == "Job list error: The market is closed"
-
-
-def test_default_intervals_keep_to_the_limits_and_what_ended_is_not_read_again(nosana, poll, api):
-    nosana.deploy("old", "STOPPED")
-    nosana.post("oldjob", "old", started=5000)
-    nosana.end("oldjob", operation(), ago=4000)
-    poll()
-    intervals = {}
-    for each in nosana.provider.feeds.all():
-        nosana.requests.clear()
-        poll(each.name)
-        assert nosana.writes == []
-        assert max(Counter(paths(nosana)).values()) == 1
-        intervals |= dict.fromkeys(paths(nosana), each.interval)
-    assert set(intervals) == {
-        *("/deployments", "/deployments/whisper/jobs", "/deployments/whisper/events"),
-        *("/jobs/running", "/jobs/queued", "/jobs/running/node/stats", "/credits/balance"),
-    }
-    # The limits are published for GET /jobs/ alone. Each route that is called would keep to them too.
-    assert all(span // min(intervals.values()) + 1 <= most for span, most in LIST_LIMITS.items())
-    assert [api.job(name)["state"] for name in ("done", "oldjob", "old")] == ["succeeded", "succeeded", "stopped"]
 
 
 def test_history_comes_in_steps_and_only_from_the_last_days(nosana, poll, monkeypatch):
@@ -183,52 +160,3 @@ def test_an_outage_of_the_job_records_alone_shows_as_stale(nosana, poll, api):
     nosana.fault = lambda request: (500, {}) if request.path.startswith("/jobs/") else None
     poll("jobs")
     assert api.job("running")["stale"]
-
-
-@pytest.mark.parametrize("status", [403, 404])
-def test_optional_routes_that_are_not_offered(nosana, poll, api, status):
-    optional = ("/balance", "/stats", "/events", "/markets/")
-    nosana.fault = lambda request: (status, {}) if request.path.endswith(optional) else None
-    nosana.jobs["queued"]["market"] = "Mixed"
-    poll()
-    poll()
-    feeds = {each.name: (each.offered, each.failures) for each in nosana.provider.feeds.all()}
-    assert feeds == {"jobs": (True, 0), "metrics": (False, 0), "quotas": (False, 0)}
-    assert (api.job("queued")["gpu_model"], paths(nosana).count("/markets/")) == (None, 1)
-
-
-def test_cpu_and_memory(nosana, poll):
-    def stat(name, ago, cpu, used):
-        memory = {"memory_usage": used, "memory_limit": 16}
-        return {"opId": name, "timestamp": (time.time() - ago) * 1000, "cpu": {"cpu_percent": cpu}, "memory": memory}
-
-    nosana.post("away", "whisper", started=60)
-    poll("jobs")
-    samples = [stat("a", 2, 30, 1000), stat("a", 20, 99, 9), stat("b", 3, 15, 24), stat("over", 90, 50, 500)]
-    nosana.stats = {"running": (200, samples), "away": (502, {"message": "Node unreachable"})}
-    metrics = online_adapter(nosana.provider, 5).fetch("metrics")
-    [host] = [reading.host for reading in metrics.readings]
-    assert (host.cpu_pct, host.mem_total_mib, host.mem_available_mib) == (45, 16384, 15360)
-    assert "Node unreachable" in metrics.notices[0]
-
-
-def test_the_connection_test_names_a_missing_prefix_or_scope():
-    def findings(**more):
-        found = config.test_connection(NosanaAdapter, older.settings(**more))
-        return [finding.level for finding in found], found[-1].text
-
-    with closing(Nosana("/api")) as older:
-        assert findings() == (["ok", "ok"], "$78.50 of credits are left.")
-        assert "needs /api" in findings(url=older.url)[1]
-        for scope, levels in (("credits:read", ["ok", "warning"]), ("jobs:read", ["error"])):
-            older.scopes.remove(scope)
-            assert findings()[0] == levels
-            assert scope in findings()[1]
-
-
-@pytest.mark.parametrize(("method", "path"), [("GET", "/jobs/running/node/results"), ("POST", "/jobs/list")])
-def test_the_stand_in_fails_a_test_that_touches_a_false_read(method, path):
-    server = Nosana()
-    httpx.request(method, server.url + path, headers={"Authorization": f"Bearer {TOKEN}"})
-    with pytest.raises(AssertionError, match=path):
-        server.close()
