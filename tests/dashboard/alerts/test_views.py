@@ -1,4 +1,4 @@
-from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 from django.db import connection
@@ -78,16 +78,15 @@ def test_open_alerts_list_the_most_severe_first_and_the_rest_the_newest(browse):
 def test_a_page_hands_our_time_to_the_browser_and_leaves_a_providers_text_alone(
     settings, clock, script, wait, mail, browse, api
 ):
-    settings.TIME_ZONE = "Europe/Berlin"
-    clock.now = datetime(clock.now.year + 1, 7, 1, 10, 0, 30, tzinfo=UTC)
+    settings.TIME_ZONE = "Asia/Kolkata"
     wait()
-    ours = f"01 Jul {clock.now.year}, 12:01 CEST"
-    theirs = f"<b> {{}} {{0}} {{time}} %s. That was on 01 Jan {clock.now.year}, 09:00 CET."
-    script.jobs = [batch("a", "failed", started_at=ago(10), ended_at=ago(0), reason=theirs)]
+    ended = clock.now.astimezone(ZoneInfo("Asia/Kolkata"))
+    theirs = "<b> {} {0} {time} %s. That was on 01 Jan 2026, 09:00 IST."
+    script.jobs = [batch("a", "failed", submitted_at=ago(20), started_at=ago(10), ended_at=ended, reason=theirs)]
     clock.advance(hours=5)
     wait()
-    detail = f"{theirs} That was on {ours}. Owner: alice, on cloud."
+    detail = f"{theirs} That was on {ended:%d %b %Y, %H:%M} IST. Owner: alice, on cloud."
     assert api.items("alerts?state=all")[0]["detail"] == detail
     assert mail.messages[0].get_content().startswith(detail)
-    marked = f'<time datetime="{clock.now.year}-07-01T12:01:00+02:00" data-style="date">'
+    marked = f'<time datetime="{ended:%Y-%m-%dT%H:%M}:00+05:30" data-style="date">'
     assert f"<p>{escape(theirs)} That was on {marked}" in browse("admin").get("/alerts/?state=all").text
