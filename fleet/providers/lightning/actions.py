@@ -59,15 +59,6 @@ JOB_GONE = "Lightning AI no longer has the job."
 _MASK = re.compile(r".{0,4}[*•]{3,}.{0,4}|[<\[]?(redacted|masked)[>\]]?", re.IGNORECASE)
 
 
-class _Original(schemas.Schema):
-    spec: dict[str, Any] | None = None
-
-
-class _Created(schemas.Schema):
-    id: str | None = None
-    name: str | None = None
-
-
 def job_abilities(job: JobReport) -> dict[str, Ability]:
     extend = "The job has no time limit to extend."
     if job.time_limit or (job.ref.get("reservation") and job.ref.get("stops") is None):
@@ -151,7 +142,7 @@ def check_stop(client: LightningClient, job: JobReport) -> Evidence:
 def plan_rerun(client: LightningClient, order: Order, job: JobReport) -> Plan:
     project = project_of(job)
     reply = client.call("GET", f"{project.path}/jobs/{segment(job.native_id)}")
-    record, spec = client.decode(reply, schemas.Job), client.decode(reply, _Original).spec or {}
+    record, spec = client.decode(reply, schemas.Job), client.decode(reply, schemas.JobWithSpec).spec or {}
     client.secrets |= record.secrets
     _require_copyable(record.spec or schemas.Spec())
     # There is no idempotency key. The name is how the copy is found if no answer comes.
@@ -161,7 +152,7 @@ def plan_rerun(client: LightningClient, order: Order, job: JobReport) -> Plan:
     expect = {"name": name, "asked_at": schemas.format_time(datetime.now(UTC))}
 
     def send() -> str:
-        created = client.decode(client.call("POST", f"{project.path}/jobs", json=body), _Created)
+        created = client.decode(client.call("POST", f"{project.path}/jobs", json=body), schemas.CreatedJob)
         expect["id"] = created.id or ""
         return f"Created {created.name or name}."
 

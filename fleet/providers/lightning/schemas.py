@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Raw, Struct
 
@@ -142,6 +142,17 @@ class MultiMachineJob(Job):
     """From its own route, which keeps the times apart."""
 
     status: Span | None = None
+
+
+class JobWithSpec(Schema):
+    """Read only to submit a copy, and never kept."""
+
+    spec: dict[str, Any] | None = None
+
+
+class CreatedJob(Schema):
+    id: str | None = None
+    name: str | None = None
 
 
 class LogEntry(Schema):
