@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
+import httpx
 import typer
 
 from dashboard.cli.startup import Supervised, fail, start_django
@@ -54,8 +55,6 @@ def simulate(
         if not supervised:
             _publish(as_toml(provider_settings(gpus, listener.getsockname()[1], token)), file)
         if report_to:
-            import httpx
-
             from dashboard.demo.simulator import TrainingReporter
 
             headers = {"Authorization": f"Bearer {os.environ['GPUDECK_TOKEN']}", "Host": "localhost"}

@@ -17,7 +17,7 @@ from typing import Annotated, Any
 import typer
 
 from dashboard.cli.demo import forget_real_settings, fresh_home
-from dashboard.cli.startup import Failure, Supervised, fail, importing, load_settings, start_django
+from dashboard.cli.startup import Failure, Supervised, fail, load_settings, start_django, without_garbage_collection
 from dashboard.demo.simulation.hardware import DEFAULT_GPUS, MAX_GPUS, MIN_GPUS
 from dashboard.runtime.processes import Record, describe, locked_record
 
@@ -57,6 +57,8 @@ def up(
         logging.config.dictConfig(settings.LOGGING)
         with _only_up_in(settings.HOME):
             prepared = run_to_end("prepare", local_address(address, port), str(record.path))
+            if prepared.returncode < 0:
+                fail(f"preparing the database was cut short by signal {-prepared.returncode}.")
             if prepared.returncode:
                 sys.exit(1)  # it has shown and recorded its error
             record.ready()
@@ -86,7 +88,7 @@ def _only_up_in(home: Path) -> Iterator[None]:
 def prepare(local_address: str, record_of_up: Path) -> None:
     """Make the database ready for `up`, and print its greeting. It has a process of its own, to free its memory."""
     with _recording_errors(Record(record_of_up)):
-        start_django()
+        start_django(short_lived=True)
         from dashboard.ops.settings_history import record_settings
         from fleet.db import dialect
         from fleet.models import Action, Feed
@@ -157,7 +159,7 @@ def web(
 
 def _load_application(record: Record) -> Callable[..., Any]:
     """It runs in a child of the web server, which would only learn that the child has ended."""
-    with _recording_errors(record), importing():
+    with _recording_errors(record), without_garbage_collection():
         from dashboard.wsgi import application
     record.ready()
     return application
@@ -212,7 +214,7 @@ def _listen_on(host: str, port: int) -> str:
         socket.create_server(address, family=family).close()
     except OSError as error:
         fail(f"cannot listen on {host}:{port}: {(error.strerror or '').partition(' (')[0]}. See --host and --port.")
-    # Whoever opens it to the network has not told us by which names it will be reached, unless these say.
+    # Without these settings, we cannot know the names by which a server on the network will be reached.
     if not (os.environ.get("GPUDECK_URL") or os.environ.get("GPUDECK_ALLOWED_HOSTS")):
         local = str(address[0]).startswith(("127.", "::1"))
         os.environ["GPUDECK_ALLOWED_HOSTS"] = host if local else "*"

@@ -40,24 +40,24 @@ def load_settings() -> None:
     logging.captureWarnings(True)  # so that a library's warning is one line too
 
 
-def start_django(*, migrate: bool = True) -> None:
+def start_django(*, migrate: bool = True, short_lived: bool = False) -> None:
     import django
     from django.db import DatabaseError
 
     load_settings()
-    with importing():
+    with without_garbage_collection():
         django.setup()
     try:
         if migrate:
-            _migrate()
+            _migrate(short_lived)
     except DatabaseError as error:
         where = "DATABASE_URL" if os.environ.get("DATABASE_URL") else "the database in GPUDECK_HOME"
         fail(f"cannot use {where}: {' '.join(str(error).split())}")
 
 
 @contextlib.contextmanager
-def importing() -> Iterator[None]:
-    """What is imported stays for good, so the garbage collector need not search it, now or later."""
+def without_garbage_collection() -> Iterator[None]:
+    """Nothing that is made inside is ever searched by the collector. That suits imports, which stay for good."""
     gc.disable()
     try:
         yield
@@ -77,7 +77,7 @@ def migrate_only_if_new() -> None:
         _migrate()
 
 
-def _migrate() -> None:
+def _migrate(short_lived: bool = False) -> None:
     from django.core.management import call_command
     from django.db import connection
     from django.db.migrations.executor import MigrationExecutor
@@ -88,7 +88,7 @@ def _migrate() -> None:
     from fleet.models import Provider
 
     with migration_lock():
-        if later := from_later_releases(applied_migrations()):
+        if later := from_later_releases(applied := applied_migrations()):
             fail(
                 f"a newer release of gpudeck has migrated the database ({later[0]}). "
                 "Upgrade gpudeck, or restore a backup from before that upgrade."
@@ -101,7 +101,9 @@ def _migrate() -> None:
                     remove_old_copies("upgrade")
             except OpsError as error:
                 fail(f"{error} It was not upgraded.")
-            call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+            # Making a new database leaves 100 MB of garbage, and collecting it would take a fifth of the time.
+            with without_garbage_collection() if short_lived and not applied else contextlib.nullcontext():
+                call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
         for provider in Provider.objects.all():
             sync_feeds(provider)
 

@@ -148,21 +148,19 @@ def _last_error(run: processes.Run) -> str:
 
 
 def _process(status: heartbeats.Status, runs: list[processes.Run]) -> Check:
-    last_heartbeat = (
+    seen = (
         "Never heard from." if status.age is None else f"Last heard from {duration(status.age)} ago, on {status.host}."
     )
     if status.alive:
-        return Check(status.name, "ok", last_heartbeat)
+        return Check(status.name, "ok", seen)
     if status.alive is None:
         return Check(status.name, "warning", "Not known: it answers only when beat asks.")
     own = [run for run in runs if run.process == status.process]
     died = f" It died on this host. {_last_error(own[-1])}" if own and not any(run.running for run in own) else ""
     if status.process == heartbeats.BEAT:
-        return Check(
-            status.name, "error", f"{last_heartbeat} Nothing is polled.{died}", "Start 'gpudeck up', or 'gpudeck beat'."
-        )
+        return Check(status.name, "error", f"{seen} Nothing is polled.{died}", "Start 'gpudeck up', or 'gpudeck beat'.")
     fix = f"Start 'gpudeck worker --queue {status.process}', with the same REDIS_URL and DATABASE_URL as beat."
-    return Check(status.name, "error", last_heartbeat + died, fix)
+    return Check(status.name, "error", seen + died, fix)
 
 
 def _clocks(statuses: list[heartbeats.Status]) -> Iterator[Check]:

@@ -158,11 +158,11 @@ def test_durations():
             jobs.minutes_in(text)
 
 
-@pytest.mark.parametrize(("days", "status", "said"), [(25, 0, "tokens lapse on"), (31, 1, "tokens lapsed on")])
-def test_the_commands_say_when_a_token_lapses(gpudeck, days, status, said):
+@pytest.mark.parametrize(("days", "status", "notice"), [(25, 0, "tokens lapse on"), (31, 1, "tokens lapsed on")])
+def test_the_commands_say_when_a_token_lapses(gpudeck, days, status, notice):
     User.objects.update(uses_sso=True, last_login=timezone.now() - timedelta(days=days))
     code, out, err = gpudeck.run("jobs --json")
-    assert (code, err.count(said), "lapse" in out) == (status, 1, False)
+    assert (code, err.count(notice), "lapse" in out) == (status, 1, False)
 
 
 def test_the_parts_of_a_heterogeneous_job_go_by_their_labels(gpudeck, slurm, poll):

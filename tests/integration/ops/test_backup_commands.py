@@ -50,7 +50,8 @@ def test_an_older_database_is_backed_up_as_it_is_and_copied_before_its_upgrade(n
     old, new = new_deck("old", embedded=True), new_deck("new", empty=True)
     old.apply(hpc=slurm.settings())
     assert not (old.folder / "home/copies").exists()
-    python(old, "manage.py", "migrate", "ops", "zero")
+    with closing(sqlite3.connect(old.folder / "home/gpudeck.sqlite3")) as database:
+        database.executescript("DROP TABLE ops_heartbeat; DELETE FROM django_migrations WHERE app = 'ops'")
     assert "will need" in old.run("backup", "--without-key", tmp_path / "old.backup").stdout
     assert "Migrations to apply: 1" in old.run("doctor", check=False).stdout
 

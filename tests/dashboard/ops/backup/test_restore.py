@@ -51,6 +51,7 @@ def test_a_file_that_cannot_be_trusted_is_refused_before_any_query(backup, djang
 
 
 @pytest.mark.both_databases
+@pytest.mark.slow
 def test_data_is_replaced_only_when_forced_and_only_by_all_of_a_backup(backup, person):
     person("admin", "since")
     with pytest.raises(OpsError, match="--force"):
@@ -122,11 +123,14 @@ def test_what_the_workers_write_in_a_new_home_is_not_data(home, tmp_path):
 
 @pytest.mark.scaled
 @pytest.mark.parametrize("later_release", [False, True])
-def test_postgresql_is_copied_before_it_is_replaced(backup, person, later_release):
+def test_postgresql_is_copied_before_it_is_replaced(backup, person, request, later_release):
     person("admin", "since")
     if later_release:
         connection.cursor().execute("INSERT INTO django_migrations (app, name, applied) VALUES ('jobs', '99', now())")
+    else:
+        request.getfixturevalue("no_rebuild")
     copy = restore(backup, force=True).copy
+    request.getfixturevalue("no_rebuild")
     assert not User.objects.exists() and copy.stat().st_mode & 0o777 == 0o600
     rewrite(copy, migrations=lambda header: [name for name in header.migrations if name != ("jobs", "99")])
     restore(copy, force=True)
