@@ -1,16 +1,22 @@
-"""The terminal commands' client for gpudeck's API. It loads no Django, so that they start at once."""
+"""What the commands that call gpudeck's API share: the client, and text for a terminal.
 
+It loads no Django, so that they start at once.
+"""
+
+import json
 import re
 import ssl
 import time
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import httpx
 import typer
 
-from dashboard.cli.output import plain
 from dashboard.cli.startup import fail
+from fleet.providers.utils.text import clean, duration, screen_lines
 
 Url = Annotated[str, typer.Option(envvar="GPUDECK_URL", help="gpudeck's address.", show_default=False)]
 Token = Annotated[
@@ -21,6 +27,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 NOTICE_HEADER = "Gpudeck-Notice"
 TIMEOUT_SECONDS = 30
 RETRY_PAUSES = (0.5, 2.0)
+UNKNOWN = "-"
 
 
 class NoAnswer(Exception):
@@ -114,3 +121,40 @@ class ApiClient:
 def authorities_for(url: str) -> Any:
     """httpx's `verify`. Loading certificate authorities is slow, so plain HTTP gets a context that trusts nobody."""
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if url.lower().startswith("http:") else True
+
+
+def plain(value: object, limit: int = 1000) -> str:
+    """One line with no control codes: whoever names a job must not be able to move another person's cursor."""
+    if value is None or value == "":
+        return UNKNOWN
+    lines = screen_lines(str(value).replace("\r", " ").replace("\b", ""))
+    return "".join(char if char.isprintable() else " " for char in clean(" ".join(lines), limit))
+
+
+def time_until(moment: str | None) -> str | None:
+    return duration((datetime.fromisoformat(moment) - datetime.now(UTC)).total_seconds()) if moment else None
+
+
+def first_few(names: Sequence[str], shown: int = 3) -> str:
+    return ",".join(names[:shown]) + (f" +{len(names) - shown}" if len(names) > shown else "")
+
+
+def print_json(value: Any) -> None:
+    typer.echo(json.dumps(value, indent=2))  # ASCII only, so escapes are spelled out
+
+
+def table(titles: Sequence[str], rows: Sequence[Sequence[object]], numbers: Collection[str] = ()) -> str:
+    cells = [list(titles), *([plain(value, 255) for value in row] for row in rows)]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+
+    def padded(text: str, title: str, width: int) -> str:
+        space = " " * (width - _width(text))
+        return space + text if title in numbers else text + space
+
+    return "\n".join("  ".join(map(padded, row, titles, widths)).rstrip() for row in cells)
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)

@@ -9,8 +9,19 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from dashboard.cli.client import ApiClient, Json, NoAnswer, Refused, Token, Url
-from dashboard.cli.output import first_few, plain, print_json, table, time_until
+from dashboard.cli.client import (
+    ApiClient,
+    Json,
+    NoAnswer,
+    Refused,
+    Token,
+    Url,
+    first_few,
+    plain,
+    print_json,
+    table,
+    time_until,
+)
 from dashboard.cli.startup import fail
 from fleet.providers.utils.text import duration, exact_minutes
 

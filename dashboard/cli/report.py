@@ -15,8 +15,7 @@ import httpx
 import typer
 import webencodings
 
-from dashboard.cli.client import NOTICE_HEADER, authorities_for
-from dashboard.cli.output import plain
+from dashboard.cli.client import NOTICE_HEADER, authorities_for, plain
 from dashboard.cli.startup import fail
 
 MAX_BYTES = 256 * 2**20
