@@ -64,9 +64,8 @@ def list_cases(request: ApiRequest, query: Query[CaseQuery]) -> dict[str, Any]:
     "/jobs/{int:job_id}/keep", response={200: ExemptionOut, **REFUSALS}, operation_id="dashboard_api_alerts_keep"
 )
 def keep(request: ApiRequest, job_id: int, body: KeepIn | None = None) -> Exemption:
-    return exemptions.keep(
-        request.auth, get_object_or_404(visible_jobs(request.auth), pk=job_id), for_good=bool(body and body.for_good)
-    )
+    job = get_object_or_404(visible_jobs(request.auth), pk=job_id)
+    return exemptions.keep(request.auth, job, for_good=bool(body and body.for_good))
 
 
 @router.post(

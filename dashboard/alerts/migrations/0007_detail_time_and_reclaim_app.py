@@ -2,10 +2,9 @@
 
 import re
 from datetime import datetime
-from typing import Any
 
 from django.apps.registry import Apps
-from django.db import migrations, models
+from django.db import connection, migrations, models
 from django.db.models import Q
 from django.utils import timezone
 
@@ -21,7 +20,6 @@ SENTENCES = {
     "server_failed": f".* That was on{TIME}",
 }
 AFTER_A_REASON = ("job_failed", "server_failed")
-BATCH = 500
 
 
 def _written(moment: datetime) -> str:
@@ -39,8 +37,8 @@ def _read(words: str) -> datetime | None:
 
 
 def take_times_out(apps: Apps, schema_editor: object) -> None:
-    model: Any = apps.get_model("alerts", "Alert")
-    timed = model.objects.filter(Q(kind__in=("idle", "deadline")) | Q(detail__contains="That was on"))
+    alerts = apps.get_model("alerts", "Alert").objects
+    timed = alerts.filter(Q(kind__in=("idle", "deadline")) | Q(detail__contains="That was on"))
     changed = []
     for pk, kind, detail, ended_at in timed.values_list("pk", "kind", "detail", "job__ended_at"):
         found = re.match(SENTENCES[kind], detail) if kind in SENTENCES else None
@@ -49,8 +47,10 @@ def take_times_out(apps: Apps, schema_editor: object) -> None:
         if kind in AFTER_A_REASON and not (ended_at and _written(ended_at) == found["time"]):
             continue  # the provider's reason has this sentence too
         before, after = detail[: found.start("time") - 1], detail[found.end("time") :]
-        changed.append(model(pk=pk, detail=before + after, detail_time=moment, detail_time_index=len(before)))
-    model.objects.bulk_update(changed, ["detail", "detail_time", "detail_time_index"], batch_size=BATCH)
+        changed.append((before + after, connection.ops.adapt_datetimefield_value(moment), len(before), pk))
+    with connection.cursor() as cursor:  # a large site has 90 days of these, too many for `bulk_update`
+        columns = "detail = %s, detail_time = %s, detail_time_index = %s"
+        cursor.executemany(f"UPDATE alerts_alert SET {columns} WHERE id = %s", changed)
 
 
 def put_times_back(apps: Apps, schema_editor: object) -> None:

@@ -8,7 +8,6 @@ from django.utils.safestring import SafeString
 
 from dashboard.accounts.models import User
 from dashboard.alerts import extensions
-from dashboard.alerts.extensions import decision_context
 from dashboard.alerts.models import Alert, RequestState
 from dashboard.templatetags.display import when
 from fleet.actions.request import offers
@@ -51,7 +50,7 @@ def notices_of(job: Job, user: User) -> dict[str, Any]:
     latest = job.extension_requests.select_related("action").order_by("-pk").first()
     pending = latest is not None and latest.state == RequestState.PENDING
     return {
-        "pending": decision_context(latest) if latest and pending else None,
+        "pending": extensions.decision_context(latest) if latest and pending else None,
         "decided": latest if latest and latest.state in (RequestState.APPROVED, RequestState.DECLINED) else None,
         "must_ask": not (pending or actor.is_operator) and _must_ask(actor, job),
     }

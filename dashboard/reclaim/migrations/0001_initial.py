@@ -3,6 +3,7 @@
 import django.utils.timezone
 from django.apps.registry import Apps
 from django.db import migrations, models
+from django.db.migrations.state import ProjectState
 
 MOVED = {"policy": "policy", "indexorder": "indexorder", "reprieve": "exemption", "case": "case"}
 
@@ -26,6 +27,14 @@ def move_content_types(apps: Apps, schema_editor: object) -> None:
 def move_content_types_back(apps: Apps, schema_editor: object) -> None:
     for old, new in MOVED.items():
         _relabel(apps, ("reclaim", new), ("alerts", old))
+
+
+class AddToState(migrations.SeparateDatabaseAndState):
+    """Django builds the model classes once afterwards, and not after each model. That shortens every first start."""
+
+    def state_forwards(self, app_label: str, state: ProjectState) -> None:
+        vars(state).pop("apps", None)
+        super().state_forwards(app_label, state)
 
 
 MODELS = [
@@ -185,5 +194,5 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.RunPython(move_content_types, move_content_types_back),
-        migrations.SeparateDatabaseAndState(state_operations=MODELS),
+        AddToState(state_operations=MODELS),
     ]
