@@ -54,6 +54,7 @@ def test_files_as_people_save_them(apply, content):
         (GOOD.replace("hpc", '"a/b"'), "letters, digits"),
         ("", "defines no provider"),
         (GOOD.encode() + b"# caf\xe9", "Line 6 is not UTF-8"),
+        (GOOD.encode("utf-8-sig") + b"#\xe9", "Line 6 is not UTF-8"),
     ],
     ids=lambda value: "file" if isinstance(value, bytes) or "\n" in value else value,  # the port varies
 )

@@ -19,7 +19,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import httpx
 
@@ -266,7 +266,8 @@ class _PageClient:
         try:
             curl.perform()
         except pycurl.error as error:
-            failure = self._explain(error.args[0], error.args[1], address, seconds)
+            code, message = cast(tuple[int, str], error.args)
+            failure = self._explain(code, message, address, seconds)
         return self._reply(address.netloc, failure)
 
     def _receive(self, chunk: bytes) -> int:
