@@ -61,7 +61,7 @@ class Pool:
 def group_identical_nodes(nodes: QuerySet[Node]) -> list[tuple[Node, list[int]]]:
     """Groups the nodes that have the same provider, partitions and slots. Each group is an unsaved example and the ids.
 
-    A large fleet has few such groups, so this is far quicker than loading its nodes.
+    A large fleet has few such groups, so this is far faster than loading its nodes.
     """
     lists = ("partitions", "gpus", "faulty", "labelled")
     ids: dict[tuple[Any, ...], list[int]] = defaultdict(list)

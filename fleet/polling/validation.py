@@ -86,7 +86,7 @@ def encodable(value: Any) -> Any:
 def _validate(record: Any, validation: _Validation) -> Any:
     record = _check_struct(record, validation)
     try:
-        msgspec.msgpack.encode(record)  # far quicker than looking at each text
+        msgspec.msgpack.encode(record)  # far faster than looking at each text
     except (UnicodeError, OverflowError):
         return encodable(record)
     return record

@@ -114,16 +114,16 @@ def test_labels_that_turn_up_late_hide_no_earlier_reading(read, measure, job_pag
 
 @pytest.fixture
 def shrink(provider, slurm, poll, measure):
-    """It ran on two nodes for an hour, of which ten minutes were measured."""
+    """It ran on two nodes for an hour, of which the last minutes were measured."""
 
-    def run(kept, given_back):
+    def run(kept, given_back, measured=10):
         slurm.jobs = [job(5) | on_nodes(2) | {"submit_time": 1_700_000_000, "start_time": int(time.time()) - 3600}]
         poll("jobs")
         cards = {
             node: [card(index, util, uuid=f"{node}-{index}") for index in range(2)]
             for node, util in (("gpu01", kept), ("gpu02", given_back))
         }
-        for minutes in range(10, -1, -1):
+        for minutes in range(measured, -1, -1):
             measure(cards, ago=60 * minutes)
         slurm.jobs[0].update(on_nodes(1))
         poll("jobs")
@@ -141,8 +141,9 @@ def shrink(provider, slurm, poll, measure):
         (10, 90, "Low use: 10% on average."),
     ],
 )
+@pytest.mark.usefixtures("two_samples_suffice")
 def test_the_verdict_is_about_the_gpus_that_it_keeps(kept, given_back, said, read_since, shrink, measure, api, browse):
-    cards = shrink(kept, given_back)
+    cards = shrink(kept, given_back, measured=1)
     if read_since:
         measure(cards)
     use = browse("viewer").get(f"/jobs/{api.job(5)['id']}/").context["use"]

@@ -80,16 +80,18 @@ def test_the_summary_adds_up_and_outlives_the_samples(watch, running, api):
         (at(90, None), "There is no current reading of 1 of its 2 GPUs."),
     ],
 )
+@pytest.mark.usefixtures("two_samples_suffice")
 def test_verdicts(cards, said, watch, seen):
-    watch(*[cards] * 10)
+    watch(cards, cards)
     assert seen()["said"].startswith(said)
 
 
 @pytest.mark.parametrize(("used", "fits"), [(8000.0, True), (14_000.0, False)])
 @pytest.mark.both_databases
+@pytest.mark.usefixtures("two_samples_suffice")
 def test_a_smaller_card_is_suggested_only_if_the_fleet_has_one_that_fits(used, fits, watch, measure, seen):
     measure({"small": [card(0, model="Tesla T4", mem_total_mib=15_360.0)]}, ago=900)
-    watch(*[at(90, 90, mem_used_mib=used)] * 10)
+    watch(*[at(90, 90, mem_used_mib=used)] * 2)
     assert ("would fit a smaller card" in seen()["said"]) == fits
 
 
@@ -176,13 +178,15 @@ def test_a_prometheus_that_scrapes_every_two_minutes_measures_jobs(running, add_
     assert not api.items("gpus?node=gpu01")[0]["stale"]
 
 
+@pytest.mark.usefixtures("two_samples_suffice")
 def test_a_gpu_with_no_current_reading_is_not_said_to_be_in_use(watch, seen):
-    watch(*[at(90, 0)] * 10, at(None, 0))
+    watch(*[at(90, 0)] * 2, at(None, 0))
     assert seen()["said"].startswith("1 of its 2 GPUs is idle: GPU 1 of gpu01.")
 
 
+@pytest.mark.usefixtures("two_samples_suffice")
 def test_gpus_are_not_said_to_be_at_work_once_readings_stop(watch, seen):
-    watch(*[at(90, 90)] * 10, at(None, None))
+    watch(*[at(90, 90)] * 2, at(None, None))
     assert seen()["said"] == "There is no current reading of its GPUs."
 
 

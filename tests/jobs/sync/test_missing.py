@@ -59,7 +59,7 @@ def test_an_older_record_under_its_id_does_not_keep_a_job(slurm, provider, poll,
 
 
 def test_a_runaway_job_is_marked_then_lost_and_never_holds_up_the_others(fifty, poll, api):
-    """Accounting never hears of the end of a job that the controller forgot."""
+    """Accounting never learns of the end of a job that the controller forgot."""
     del fifty.jobs[0]
     poll("jobs")
     assert (api.job(1)["state"], api.job(1)["stale"], api.job(2)["stale"]) == ("running", True, False)

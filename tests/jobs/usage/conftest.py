@@ -5,7 +5,7 @@ from django.utils import timezone
 
 from fleet.models import Feed, Provider
 from jobs.sync.ingest import store_jobs
-from tests.jobs.usage.helpers import HOUR, at, hours  # noqa: F401
+from tests.jobs.usage.helpers import HOUR, at
 from tests.support import kube_objects as make
 
 
