@@ -57,7 +57,7 @@ class Viewer:
                 version = reply.headers["X-Wall-Version"]
             else:
                 version = reply.headers["X-Live-Version"] or re.search(r'data-version="([^"]+)"', reply.text)[1]
-            if self.is_wall or version != before:  # a refresh that is put off gets its own version back
+            if self.is_wall or version != before:  # a deferred refresh gets its own version back
                 current_at = began
             self.samples.append((began, reply.ms, reply.status, began - current_at))
 

@@ -44,13 +44,13 @@ def refreshes(people):
         for path in ("/jobs/", "/jobs/?state=running"):
             reply = browser.get(path, refreshing(""))
             in_view = Job.objects.filter(pk=re.search(r'id="job-(\d+)"', reply.text)[1])
-            for turn in range(REFRESHES // 2):
+            for number in range(REFRESHES // 2):
                 in_view.update(name=f"renamed-{len(changed)}")
                 as_if_polled()
                 reply = browser.get(path, refreshing(reply.headers["X-Live-Version"]))
                 changed.append(reply)
                 version = refreshing(reply.headers["X-Live-Version"])
-                unchanged += [browser.ask(path, version) for _ in range(turn % 2 * 5)]
+                unchanged += [browser.ask(path, version) for _ in range(number % 2 * 5)]
     unpacked = max(len(reply.text.encode()) for reply in changed) / 1000
     return [
         against("Refresh of the jobs list with changes, median", median(r.ms for r in changed), CHANGED_MS, "ms"),

@@ -22,6 +22,7 @@ from jobs.models import GpuUse
 from jobs.usage import ledger
 from jobs.usage.ledger import renew_checkpoint
 from jobs.usage.runs import Readings, Run, Span
+from tests.support.ports import free_port
 from tests.support.readings import card, store_readings
 
 LEDGER_SHARE = 100  # the ledger is written by Python, so it gets one ended job in this many
@@ -77,7 +78,7 @@ def _cards(node):
 
 
 def _add_readings():
-    values = {"targets": ["http://127.0.0.1:1/metrics"], "site": "hpc"}
+    values = {"targets": [f"http://127.0.0.1:{free_port()}/metrics"], "site": "hpc"}
     config.save_provider("gpus", config.adapter_for("exporter"), values)
     exporter, now = Provider.objects.get(name="gpus"), timezone.now()
     interval = exporter.feeds.get().interval

@@ -58,7 +58,7 @@ def server_list(request: SignedInRequest) -> HttpResponse:
             "starting": [(row, starts[row.item.pk]) for row in rows if row.item.pk in starts],
             "rows": [row for row in rows if row.item.pk not in starts],
             "starters": [row for row in rows_for(actor, list(Provider.objects.filter(archived_at=None))) if row.offers],
-            "kinds": [kind.title for kind in kinds().values() if "servers" in kind.support.shows],
+            "kinds": _kinds_with_servers,  # called only by the empty page, since it imports every adapter
         }
 
     def frame() -> Context:
@@ -68,3 +68,7 @@ def server_list(request: SignedInRequest) -> HttpResponse:
     return live_view(
         request, "servers/list", ["jobs", "actions", "metrics"], content, frame, depends_on=time.time() // 10
     )
+
+
+def _kinds_with_servers() -> list[str]:
+    return [kind.title for kind in kinds().values() if "servers" in kind.support.shows]

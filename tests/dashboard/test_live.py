@@ -1,7 +1,6 @@
 """What a refresh sends, and when it is deferred."""
 
 import gzip
-import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -14,6 +13,7 @@ from dashboard.cli.processes import WEB_THREADS
 from fleet.models import Feed
 from tests.dashboard.pages import HTMX, live_paths, refresh
 from tests.support.fake_slurm import job, node
+from tests.support.tools import wait_for
 
 pytestmark = pytest.mark.usefixtures("provider")
 
@@ -96,8 +96,7 @@ def test_a_queued_refresh_gets_the_next_slot(monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         with refresh_queue.render_slot(0):
             waiting = pool.submit(wait_in_queue)
-            while len(refresh_queue._queue) < 2 and not waiting.done():
-                time.sleep(0.01)
+            wait_for(lambda: len(refresh_queue._queue) == 2 or waiting.done(), "the refresh to queue")
             assert not waiting.done() and refresh_queue.must_defer(refresh_queue.PLACES_OPEN_AFTER[1])
         assert waiting.result()
     assert not refresh_queue.must_defer(0)

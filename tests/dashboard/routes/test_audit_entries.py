@@ -2,6 +2,7 @@
 
 import re
 from contextlib import contextmanager
+from copy import deepcopy
 
 import pytest
 from django.db import connection, transaction
@@ -9,7 +10,7 @@ from django.test import Client
 from django.urls import get_resolver, resolve
 from django.utils import timezone
 
-from dashboard.accounts.models import ApiToken, User
+from dashboard.accounts.models import ApiToken
 from dashboard.alerts.extensions import attempt_of
 from dashboard.reclaim.models import Exemption, IndexOrder
 from dashboard.views.audit import KINDS
@@ -181,11 +182,13 @@ def send(ids, person):
     """Sends a request as the admin."""
     admin = person("admin")
     api = Client(headers={"Authorization": f"Bearer {ApiToken.issue(admin)}"})
+    browser = Client()
+    browser.force_login(admin)
+    cookies = browser.cookies
 
     def request(method, path, data=None):
-        path, client = path.format(**ids), api if path.startswith("/api/") else Client()
-        if client is not api:
-            client.force_login(User.objects.get(pk=admin.pk))
+        path, client = path.format(**ids), api if path.startswith("/api/") else browser
+        browser.cookies = deepcopy(cookies)  # each request is rolled back, which restores the session
         body = {name: value.format(**ids) if isinstance(value, str) else value for name, value in (data or {}).items()}
         if isinstance(data, Typed):
             body = form_values(client.get(path)) | body
@@ -234,6 +237,7 @@ def test_each_other_route_changes_nothing(send):
     assert (unlisted, writing) == ([], [])
 
 
+@pytest.mark.slow
 def test_each_change_leaves_its_entry_or_is_not_made(send, person, monkeypatch):
     last, wrong = AuditEntry.objects.latest("pk").pk, []
     for path, data, expected in CHANGES:

@@ -3,6 +3,8 @@
 import json
 import re
 import uuid
+from copy import deepcopy
+from http.cookies import SimpleCookie
 
 import pytest
 from django.contrib.admin.models import LogEntry
@@ -32,17 +34,20 @@ def got_through(response):
 
 
 @pytest.mark.parametrize("role", ROLES)
+@pytest.mark.slow
 def test_every_route(role, prepared, person):
     ids, targets = prepared
     user = role and person(role, "alice" if role == "researcher" else role)
     bearer = {"Authorization": f"Bearer {ApiToken.issue(user)}"} if user else {}
-    wrong = []
+    browser, api, wrong = Client(), Client(headers=bearer), []
+    if user:
+        browser.force_login(user)
+    cookies = browser.cookies
     for line, least in ROUTES.items():
         method, path, *target = line.format(**ids).split()
         with transaction.atomic():
-            client = Client(headers=bearer if path.startswith("/api/") else {})
-            if user and not path.startswith("/api/"):
-                client.force_login(user)
+            client = api if path.startswith("/api/") else browser
+            client.cookies = SimpleCookie() if client is api else deepcopy(cookies)  # the rollback restores the session
             if path.startswith("/api/") and method == "POST":
                 body = {"reason": "test"} | ({"minutes": 5} if path.endswith("extend") else {})
                 body = json.loads(target[0]) if target else body

@@ -67,7 +67,8 @@ def test_pages_and_api_share_their_filters(query, wanted, slurm, poll, browse, a
 @pytest.mark.both_databases
 @pytest.mark.parametrize("query", ["page=-1", "page=" + "9" * 40, "sort=password", "state=x", "q=%00", "q=%ff%25"])
 def test_odd_addresses_break_no_page(query, browse):
-    statuses = {browse("admin").get(f"{path}?{query}").status_code for path in live_paths()}
+    admin = browse("admin")
+    statuses = {admin.get(f"{path}?{query}").status_code for path in live_paths()}
     assert statuses == {400 if "%00" in query else 200}
 
 

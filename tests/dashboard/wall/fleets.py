@@ -18,6 +18,7 @@ NOWHERE = f"127.0.0.1:{free_port()}"
 MODELS = ["NVIDIA H100 80GB HBM3", "a100", "l40s", "h200", "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition"]
 PEOPLE = ["alice", "bob", "chen", "maximiliane.oberhuber-schmidt@university.example"]
 WORK = ["llama-sft", "vit-pretrain", "dpo-sweep", "a-very-long-name-with-every-hyperparameter-in-it-lr3e-4-bs512"]
+MAX_ROWS = 300  # of running, of queued and of ended jobs: far more than a screen lists
 
 
 def slots(model, size, chance):
@@ -59,7 +60,7 @@ def _add_jobs(gpus, chance, common):
     now, jobs = common["observed_at"], []
     counts = {"running": gpus * 5 // 8, "queued": gpus * 5 // 8, "succeeded": gpus * 2, "starting": 1 + gpus // 200}
     for state, count in counts.items():
-        for number in range(count):
+        for number in range(min(count, MAX_ROWS)):
             job = Job(native_id=len(jobs), label=len(jobs), state=state, kind="batch", gpus=1, tasks=1, **common)
             job.name, job.owner = f"{chance.choice(WORK)}-{number}", chance.choice(PEOPLE)
             job.queued_at = job.started_at = now - timedelta(seconds=chance.randint(60, 120_000))
@@ -71,8 +72,11 @@ def _add_jobs(gpus, chance, common):
                 job.kind, job.progress, job.started_at = "server", chance.choice([None, 35, 80]), None
                 job.queued_at = now - timedelta(seconds=chance.randint(5, 400))
             jobs.append(job)
+        if count > MAX_ROWS:  # the last row is an array of all the rest, and the last in its queue
+            job.tasks = count - MAX_ROWS + 1
+            job.queued_at = now if state == "queued" else job.queued_at
     Attempt.objects.bulk_create(
-        Attempt(job=job, started_at=job.started_at, ended_at=job.ended_at, gpus=job.gpus)
+        Attempt(job=job, started_at=job.started_at, ended_at=job.ended_at, gpus=job.gpus * job.tasks)
         for job in Job.objects.bulk_create(jobs)
         if job.started_at
     )

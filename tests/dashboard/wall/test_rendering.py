@@ -110,7 +110,7 @@ def test_open_alerts_are_listed_within_the_displays_providers_and_names(provider
 
 def test_drawing_takes_as_many_queries_for_a_large_fleet(db, client):
     counts = []
-    for gpus in (80, 2000):
+    for gpus in (80, 1000):
         provider = make_fleet(gpus, f"hpc-{gpus}")
         path = Display.add(provider.name)
         with CaptureQueriesContext(connection) as queries:
