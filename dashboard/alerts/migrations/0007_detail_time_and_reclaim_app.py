@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime
+from typing import Any
 
 from django.apps.registry import Apps
 from django.db import connection, migrations, models
@@ -54,7 +55,8 @@ def take_times_out(apps: Apps, schema_editor: object) -> None:
 
 
 def put_times_back(apps: Apps, schema_editor: object) -> None:
-    for alert in apps.get_model("alerts", "Alert").objects.exclude(detail_time=None):
+    timed: Any = apps.get_model("alerts", "Alert").objects.exclude(detail_time=None)
+    for alert in timed:
         index = alert.detail_time_index
         alert.detail = f"{alert.detail[:index]} {_written(alert.detail_time)}{alert.detail[index:]}"
         alert.detail_time = alert.detail_time_index = None
