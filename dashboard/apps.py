@@ -7,4 +7,4 @@ class DashboardConfig(AppConfig):
     def ready(self) -> None:
         from dashboard.celery import app
 
-        app.set_default()  # the app that fleet's nudges use, in every thread
+        app.set_default()  # the app that fleet.broker uses, in every thread

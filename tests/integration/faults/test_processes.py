@@ -75,10 +75,10 @@ def test_workers_down_for_an_hour(site):
         site.age(3600)
         assert site.outcome(old) == "failed"
         site.assert_stale(NOT_FINISHING)
-        wait_for(lambda: backlog.waiting(site) >= 4, "a nudge for each feed")
+        wait_for(lambda: backlog.waiting(site) >= 4, "a message for each feed")
         backlog.multiply(site, 360)
         site.age(10)
-        wait_for(lambda: backlog.waiting(site) < 200, "the old nudges to be dropped")
+        wait_for(lambda: backlog.waiting(site) < 200, "the old messages to be dropped")
         new = site.extend(timely)
         before = site.requests(LISTING)
     wait_for(lambda: site.requests(LISTING) > before, "the first poll")
