@@ -11,6 +11,8 @@ from typing import Any
 from kombu.transport import filesystem, virtual
 from kombu.utils.json import dumps, loads
 
+MAX_WAIT_SECONDS = 0.3
+
 
 class Channel(filesystem.Channel):
     # Without fan-out, the routing table can stay in memory rather than in files that workers race for.
@@ -54,3 +56,7 @@ class Channel(filesystem.Channel):
 
 class Transport(filesystem.Transport):
     Channel = Channel
+
+    def drain_events(self, connection: Any, timeout: float | None = None) -> None:  # type: ignore[override]
+        """A worker waits for a message twice more before it obeys a stop signal. Celery's own waits are 2 s each."""
+        super().drain_events(connection, timeout and min(timeout, MAX_WAIT_SECONDS))
