@@ -20,6 +20,7 @@ from fleet.providers.registry import kinds
 from jobs.logs import cached_tails
 from tests.support.deck import PASSWORD
 from tests.support.fake_slurm import FakeSlurm
+from tests.support.ports import free_port
 from tests.support.readings import store_readings
 from tests.support.scripted import Script, scripted_kind
 from tests.support.tools import SAMPLES, wait_for
@@ -100,8 +101,10 @@ def provider(slurm, add_provider, poll):
 def measure(add_provider):
     """Stores a poll of an exporter provider in the site hpc, as if made some seconds ago."""
 
+    target = f"http://127.0.0.1:{free_port()}/metrics"
+
     def run(cards_by_node, ago=0, name="gpus", **more):
-        exporter = add_provider({"targets": ["http://127.0.0.1:1/metrics"], "site": "hpc"}, name, "exporter")
+        exporter = add_provider({"targets": [target], "site": "hpc"}, name, "exporter")
         store_readings(exporter, cards_by_node, timezone.now() - timedelta(seconds=ago), **more)
 
     return run

@@ -9,7 +9,13 @@ from tests.support.tools import ROOT
 INTEGRATION = (ROOT / "tests/integration", ROOT / "tests/releases")
 # These take seconds to start, so all the tests that use one go to the same test process.
 SLURM_CLUSTERS = {"": "slurm-system", "trixie": "slurm-trixie", "forky": "slurm-forky"}
-SERVERS = {"system_cluster": "slurm-system", "hub_server": "jupyterhub", "installed_gpudeck": "wheel"}
+SERVERS = {
+    "system_cluster": "slurm-system",
+    "hub_server": "jupyterhub",
+    "installed_gpudeck": "wheel",
+    "browser": "browser",
+}
+NOT_IN_PROCESS = {"each_lab", "system_cluster", "hub_server", "installed_gpudeck", "migrated", "empty_deck"}
 
 
 def pytest_addoption(parser):
@@ -40,6 +46,8 @@ def server_of(item):
 @pytest.hookimpl(tryfirst=True)  # xdist reads the groups in this hook too
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if not is_integration(item) and (used := NOT_IN_PROCESS.intersection(item.fixturenames)):
+            raise pytest.UsageError(f"{item.nodeid} uses {used.pop()}, so it belongs in tests/integration")
         item.add_marker(pytest.mark.xdist_group(server_of(item) or str(item.path.relative_to(ROOT))))
     here = "postgresql" if os.environ.get("GPUDECK_TEST_DATABASE_URL") else "sqlite"
     chosen = {item: here in databases(item, config.option.share) for item in items}

@@ -126,6 +126,7 @@ def query_of(operation):
     }
 
 
+@pytest.mark.both_databases
 def test_no_extreme_in_any_field_gets_a_500(admin):
     """What a few random examples would seldom hit: each extreme in each field, with the others valid."""
     described = admin.get("openapi.json")
@@ -156,5 +157,6 @@ def test_no_extreme_in_any_field_gets_a_500(admin):
 
 
 @pytest.mark.parametrize(("at", "status"), [("2020-01-01T00:00:00-23:53", 200), ("0001-01-01T00:00:00%2B19:00", 422)])
+@pytest.mark.both_databases
 def test_any_time_is_answered_or_refused(at, status, api):
     assert api.client.get(f"/api/v1/audit?since={at}").status_code == status

@@ -2,9 +2,9 @@
 
 import gzip
 import json
-import time
+import tracemalloc
 import zlib
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -101,28 +101,38 @@ def test_a_packing_whose_size_cannot_be_watched_is_refused(packing, pack):
 
 
 RANGES = {
-    "one range": "n[1-999999999999]",
-    "many ranges": "n" + "[1-999999999999]" * 60_000,
-    "many lists": "n[1-99999]," * 1000,
-    "long names": "n" * 10_000 + "[1-99999]",
-    "no ranges": "n," * 2_000_000,
+    "one range": ("n[1-999999999999]", "more than 100,000 hosts"),
+    "many ranges": ("n" + "[1-999999999999]" * 60_000, "more than 255 characters"),
+    "many lists": ("n[1-99999]," * 1000, "more than 100,000 hosts"),
+    "long names": ("n" * 10_000 + "[1-99999]", "more than 255 characters"),
+    "no ranges": ("n," * 2_000_000, "more than 100,000 hosts"),
 }
 
 
+@contextmanager
+def allocating_at_most(mebibytes):
+    """Spelling out millions of anything takes more."""
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < mebibytes * 2**20
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("case", RANGES)
-def test_a_host_list_of_millions_is_refused_quickly(case):
-    began = time.process_time()
-    with pytest.raises(ValueError, match="more than"):
-        hostlist.expand(RANGES[case])
-    assert time.process_time() - began < 2
+def test_a_host_list_of_millions_is_refused_without_spelling_it_out(case):
+    text, said = RANGES[case]
+    with allocating_at_most(15), pytest.raises(ValueError, match=said):
+        hostlist.expand(text)
 
 
 def test_an_array_of_millions_is_skipped_or_kept_as_one_row(slurm, provider, poll, api):
     arrays = {2: "0-99999999", 3: "0-4000000," * 50_000 + "1", 4: "0-4000000:2"}
     slurm.jobs += [job(n, "PENDING", array_job_id=n, array_task_string=tasks) for n, tasks in arrays.items()]
-    began = time.process_time()
-    poll("jobs")
-    assert {item["native_id"]: item["tasks"] for item in api.items("jobs")} == {"1": 1, "4": 2_000_001}
+    api.items("jobs")  # the first request imports the API
+    with allocating_at_most(15):
+        poll("jobs")
+        assert {item["native_id"]: item["tasks"] for item in api.items("jobs")} == {"1": 1, "4": 2_000_001}
+        assert api.ask(4, "stop").status_code == 409  # its tasks would have to be spelt out
     assert [notice[:16] for notice in provider.feeds.get(name="jobs").notices] == [f"Skipped record {n}" for n in "23"]
-    assert api.ask(4, "stop").status_code == 409  # its tasks would have to be spelt out
-    assert time.process_time() - began < 2

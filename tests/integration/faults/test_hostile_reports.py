@@ -17,6 +17,8 @@ from jobs.models import Attempt, GpuUse, Job
 from tests.integration.faults.hostile import DATES, FRACTIONS, TEXTS, WHOLE_NUMBERS, assert_everything_shows
 from tests.support.scripted import ago, batch
 
+pytestmark = pytest.mark.both_databases  # each refuses other values
+
 VALUES = TEXTS | WHOLE_NUMBERS | FRACTIONS | DATES
 FEEDS = {
     reports.JobListing: "jobs",

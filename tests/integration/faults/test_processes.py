@@ -15,6 +15,8 @@ from tests.support.fake_slurm import FakeSlurm
 from tests.support.loopback import send
 from tests.support.tools import wait_for
 
+pytestmark = pytest.mark.both_databases
+
 LISTING = "GET slurm/jobs"
 NOT_FINISHING = "Polls are not finishing"
 

@@ -33,8 +33,8 @@ def check_up(folder, slurm, executable):
         assert deck.stop() == 0 and "Traceback" not in deck.output
 
 
+@pytest.mark.both_databases
 def test_from_a_wheel(installed_gpudeck, slurm, tmp_path):
-    """It runs in both passes, and so in both modes."""
     [licence] = installed_gpudeck.parents[1].glob("lib/*/site-packages/gpudeck-*.dist-info/licenses/LICENSE")
     assert licence.read_text().startswith("MIT")
     check_up(tmp_path, slurm, installed_gpudeck)

@@ -5,9 +5,11 @@ import sys
 import pytest
 
 from tests.support.fake_slurm import TOKEN
+from tests.support.ports import free_port
 from tests.support.tools import ROOT
 
 
+@pytest.mark.both_databases
 def test_commands_work_on_an_empty_home_and_poll_tells_failure(empty_deck, slurm):
     deck = empty_deck
     shutil.rmtree(deck.folder / "home")
@@ -40,6 +42,7 @@ def test_people_and_tokens(deck, slurm):
     assert deck.run("token", "list", "ann").stdout.split()[:2] == [token[:10], "revoked"]
 
 
+@pytest.mark.both_databases
 def test_first_commands_may_run_at_the_same_time(empty_deck):
     deck = empty_deck
     commands = [[deck.executable, "user", "add", name, "--role", "viewer"] for name in "abc"]
@@ -51,13 +54,13 @@ def test_first_commands_may_run_at_the_same_time(empty_deck):
     ("name", "value"),
     [
         ("DATABASE_URL", "mysql://u:planted@127.0.0.1/x"),
-        ("DATABASE_URL", "postgres://u:planted@127.0.0.1:1/x"),
+        ("DATABASE_URL", "postgres://u:planted@127.0.0.1:{port}/x"),
         ("GPUDECK_RETENTION_DAYS", "long"),
         ("GPUDECK_HOME", "/dev/null/home"),
     ],
 )
 def test_a_wrong_setting_is_named(deck, name, value):
-    deck.env[name] = value
+    deck.env[name] = value.format(port=free_port())
     done = deck.run("poll", check=False)
     assert done.returncode == 1 and name in done.stderr
     assert "Traceback" not in done.stderr and "planted" not in done.stderr

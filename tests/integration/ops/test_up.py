@@ -28,6 +28,7 @@ def stop_job(api, native_id):
     wait_for(lambda: api.get(f"actions/{action['id']}").json()["state"] == "confirmed", "the stop")
 
 
+@pytest.mark.both_databases
 def test_children_are_restarted_and_ctrl_c_leaves_nothing(deck, slurm):
     deck.add_user("op", "operator")
     api = deck.up().api("op")
@@ -57,6 +58,7 @@ def test_children_end_when_the_supervisor_is_killed(deck):
     wait_for(lambda: not any(map(alive, everyone)), "the children to end")
 
 
+@pytest.mark.both_databases
 def test_hanging_providers_delay_neither_another_provider_nor_a_stop(deck, slurm):
     with closing(FakeSlurm()) as hanging:
         hanging.overrides[".*"] = hanging.hang
@@ -70,6 +72,7 @@ def test_hanging_providers_delay_neither_another_provider_nor_a_stop(deck, slurm
         assert [item["error"] for item in api.get("providers").json()["items"]] == [None] * 13  # all still hanging
 
 
+@pytest.mark.embedded
 def test_the_file_broker_delivers_each_message_once(tmp_path):
     from dashboard.runtime.broker import Transport
 
