@@ -162,30 +162,40 @@ def _allow_open_files() -> None:
 
 
 class _Trust(NamedTuple):
-    file: str | None = None
-    folder: str | None = None
+    """The paths are bytes, because pycurl refuses text that is not ASCII."""
+
+    file: bytes | None = None
+    folders: bytes | None = None  # joined as in PATH
+
+
+def _system_trust() -> _Trust:
+    """Where Python's OpenSSL looks. Python's own `capath` is None when SSL_CERT_DIR lists several folders."""
+    paths = ssl.get_default_verify_paths()
+    folders = os.environ.get(paths.openssl_capath_env, paths.openssl_capath)
+    return _Trust(os.fsencode(paths.cafile or "") or None, os.fsencode(folders) or None)
 
 
 def _trust(config: Mapping[str, Any], files: ExitStack) -> _Trust:
-    """The given authorities, else those that Python trusts, as one file or as a folder.
+    """The given authorities, else those that Python trusts, as one file or as folders.
 
     libcurl parses a file once for each worker, and takes from a folder only the certificate that it needs. Given both,
     or the text itself, it would parse them all again for each connection.
     """
     authorities = http.given_authorities(config)
     if not authorities:
-        system = ssl.get_default_verify_paths()
-        in_file = _certificates([Path(system.cafile)] if system.cafile else ())
-        in_folder = _certificates(Path(system.capath).glob("*.[0-9]") if system.capath else ())
-        if in_file <= in_folder:
-            return _Trust(folder=system.capath)
-        authorities = "\n".join(in_file | in_folder)
+        system = _system_trust()
+        folders = filter(None, os.fsdecode(system.folders or b"").split(os.pathsep))
+        in_file = _certificates([Path(os.fsdecode(system.file))] if system.file else ())
+        in_folders = _certificates(path for folder in folders for path in Path(folder).glob("*.[0-9]"))
+        if in_file <= in_folders:
+            return _Trust(folders=system.folders)
+        authorities = "\n".join(in_file | in_folders)
     try:
         path = Path(files.enter_context(tempfile.TemporaryDirectory(prefix="gpudeck-")), "authorities.pem")
         path.write_text(authorities)
     except OSError as error:
         raise ProviderError(Cause.SETTINGS, f"Cannot write a temporary file: {error.strerror}.") from None
-    return _Trust(file=str(path))
+    return _Trust(file=bytes(path))
 
 
 def _certificates(paths: Iterable[Path]) -> set[str]:
@@ -216,7 +226,16 @@ def _proxy_for(address: _Address, proxies: Mapping[str, str]) -> str:
         name = entry.strip().rpartition("://")[2].lstrip(".")
         if name == "*" or (name and any(f".{own}".endswith(f".{name}") for own in (address.host, address.netloc))):
             return ""
-    return proxy
+    return proxy and _proxy_url(proxy)
+
+
+@cache
+def _proxy_url(text: str) -> str:
+    """Escaped as httpx does it. libcurl refuses a password with an @, a space or an accent in it."""
+    try:
+        return str(httpx.URL(text if "://" in text else f"http://{text}"))
+    except httpx.InvalidURL:  # its message can hold part of the password
+        raise ProviderError(Cause.SETTINGS, "The proxy's address in the environment is not valid.") from None
 
 
 class _PageClient:
@@ -239,9 +258,9 @@ class _PageClient:
         curl.setopt(pycurl.HEADERFUNCTION, self._lines.append)
         curl.setopt(pycurl.WRITEFUNCTION, self._receive)
         curl.setopt(pycurl.NOPROXY, "")  # `_proxy_for` decides
-        system = ssl.get_default_verify_paths()
-        curl.setopt(pycurl.PROXY_CAINFO, system.cafile)
-        curl.setopt(pycurl.PROXY_CAPATH, system.capath)
+        system = _system_trust()
+        curl.setopt(pycurl.PROXY_CAINFO, system.file)
+        curl.setopt(pycurl.PROXY_CAPATH, system.folders)
 
     def close(self) -> None:
         self._curl.close()
@@ -258,7 +277,7 @@ class _PageClient:
         if address.scheme == "https":
             trust = self._trust()
             curl.setopt(pycurl.CAINFO, trust.file)
-            curl.setopt(pycurl.CAPATH, trust.folder)
+            curl.setopt(pycurl.CAPATH, trust.folders)
         curl.setopt(pycurl.TIMEOUT_MS, math.ceil(seconds * 1000))
         self._lines.clear()
         self._chunks, self._size = [], 0

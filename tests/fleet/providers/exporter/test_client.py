@@ -5,6 +5,7 @@ import re
 import resource
 import select
 import socket
+import tempfile
 import threading
 from contextlib import closing
 
@@ -237,6 +238,33 @@ def test_the_systems_authorities_are_trusted_unless_others_are_given(
     assert fetch(tls_site.url, ca_file=str(other))[0].cause is Cause.CERTIFICATE
 
 
+@pytest.mark.parametrize("bundled", [False, True])
+def test_the_system_may_have_several_folders_of_authorities(tls_site, bundled, tmp_path, monkeypatch):
+    first, second = tmp_path / "first", tmp_path / "second"
+    first.mkdir()
+    second.mkdir()
+    other, _ = self_signed(first)
+    if not bundled:
+        (first / "00000000.0").write_text(other.read_text())
+    (second / "96202c0b.0").write_text(tls_site.certificate.read_text())
+    monkeypatch.setenv("SSL_CERT_FILE", str(other))
+    monkeypatch.setenv("SSL_CERT_DIR", f"{first}:{second}")
+    assert exporter(tls_site.url).fetch("metrics").readings
+
+
+def test_paths_need_not_be_ascii(site, tls_site, tmp_path, monkeypatch):
+    """Conda's Python keeps its authorities in its own folder, which is often under a person's home."""
+    (home := tmp_path / "josé").mkdir()
+    (home / "96202c0b.0").write_text(tls_site.certificate.read_text())
+    monkeypatch.setenv("SSL_CERT_FILE", str(home / "96202c0b.0"))
+    monkeypatch.setenv("SSL_CERT_DIR", str(home))
+    monkeypatch.setattr(tempfile, "tempdir", str(home))
+    site.pages["/metrics"] = dcgm_page()
+    assert exporter(site.url).fetch("metrics").readings
+    assert exporter(tls_site.url).fetch("metrics").readings
+    assert exporter(tls_site.url, ca_file=str(tls_site.certificate)).fetch("metrics").readings
+
+
 def test_an_unusable_ca_file_fails_only_the_targets_that_need_it(site, tls_site, tmp_path):
     (ca_file := tmp_path / "ca.txt").write_text("hello")
     assert "holds no PEM certificate" in agreed(tls_site.url, ca_file=str(ca_file))[1]
@@ -255,6 +283,23 @@ def test_a_proxy_named_in_the_environment_is_used(proxy, variable, monkeypatch):
     monkeypatch.setenv(variable, proxy.url.replace("//", "//me:pw@"))
     assert exporter(target).fetch("metrics").readings[0].node == "gpu01"
     assert proxy.requests[0][1]["Proxy-Authorization"] == "Basic bWU6cHc="
+
+
+@pytest.mark.parametrize("password", ["p@ss", "pä ss", "p%40ss"])
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_a_proxys_password_need_not_be_escaped(proxy, scheme, password, monkeypatch):
+    target = f"http://127.0.0.1:{free_port()}/metrics"
+    proxy.pages[target] = "x"
+    monkeypatch.setenv("http_proxy", proxy.url.replace("http://", f"{scheme}me:{password}@"))
+    assert agreed(target) == (200, b"x")
+    ours, theirs = (headers["Proxy-Authorization"] for _, headers in proxy.requests)
+    assert ours == theirs
+
+
+def test_a_malformed_proxy_is_named_without_its_password(site, proxy, monkeypatch):
+    monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//me:planted/word@"))
+    [error] = fetch(site.url)
+    assert (error.cause, "proxy" in str(error), "planted" in str(error)) == (Cause.SETTINGS, True, False)
 
 
 @pytest.mark.parametrize(
