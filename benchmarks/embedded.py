@@ -6,7 +6,7 @@ The fleet is the demo's: Slurm, Kubernetes, JupyterHub and exporters, with repli
 the default intervals. Some server is nearly always starting, so its progress is polled every 2 s. `--site campus`
 keeps only Slurm and its exporters. The simulator is not counted.
 
-Ready means that /readyz has heard from beat and both workers. Memory is read after a visit to each main page.
+Ready means that /readyz shows beat and both workers alive. Memory is read after a visit to each main page.
 """
 
 import argparse

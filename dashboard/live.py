@@ -2,6 +2,9 @@
 
 A page and its refresh share one partial. The browser sends back the version that it shows. If that version's stamp, a
 hash of change counters, is still current, nothing is rendered. If its digest of the HTML is, nothing is sent.
+
+One poll outdates every open page at once, so refreshes are rendered one at a time, from a short queue. A refresh that
+finds the queue full is deferred until its browser asks again, and its page goes on showing the age of its data.
 """
 
 import gzip
@@ -9,8 +12,9 @@ import hashlib
 import re
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -19,7 +23,6 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.template.loader import render_to_string
 
-from dashboard import refresh_queue
 from dashboard.accounts.permissions import SignedInRequest
 from fleet.cache import one_version, version_of
 from fleet.polling.freshness import Freshness, freshness
@@ -27,6 +30,15 @@ from fleet.polling.freshness import Freshness, freshness
 Context = dict[str, Any]
 
 _TIME_TEXT = re.compile(r"(<time[^>]*>)[^<]*")
+
+# Both are in seconds since a page was last known to be current. The older a page, the longer the queue that it may
+# join. The queue has fewer places than a web process has threads, so that a click always finds a free thread.
+PLACES_OPEN_AFTER = (0, 4, 8, 14)
+OVERDUE_AFTER = 20  # such a refresh does not wait behind a slow one, but takes a second slot
+MAX_QUEUE_WAIT = 0.15  # seconds
+
+_slot, _overdue_slot = threading.Lock(), threading.Lock()
+_queue: set[int] = set()  # of threads, including the one that is rendering
 
 
 class Version(NamedTuple):
@@ -60,12 +72,37 @@ def _shared_partial(key: Hashable, draw: Callable[[], _Partial]) -> _Partial:
     return draw()
 
 
+def must_defer(age: float) -> bool:
+    """Cheap enough to ask before any work is done for a refresh."""
+    return len(_queue) >= bisect_right(PLACES_OPEN_AFTER, age) and (age < OVERDUE_AFTER or _overdue_slot.locked())
+
+
+@contextmanager
+def render_slot(age: float) -> Iterator[bool]:
+    """Yields whether the refresh got a slot, and so may be rendered."""
+    if must_defer(age):
+        yield False
+        return
+    held = None
+    _queue.add(threading.get_ident())
+    try:
+        if _slot.acquire(timeout=MAX_QUEUE_WAIT):
+            held = _slot
+        elif age >= OVERDUE_AFTER and _overdue_slot.acquire(blocking=False):
+            held = _overdue_slot
+        yield held is not None
+    finally:
+        _queue.discard(threading.get_ident())
+        if held:
+            held.release()
+
+
 def defer_refreshes(get_response: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
     """Middleware. Its reply only repeats what the browser sent, so it can come before the cost of authentication."""
 
     def handle(request: HttpRequest) -> HttpResponse:
         seen = Version.parse(request.META.get("HTTP_X_LIVE_VERSION", ""))
-        if request.method == "GET" and seen.checked_at and refresh_queue.must_defer(abs(time.time() - seen.checked_at)):
+        if request.method == "GET" and seen.checked_at and must_defer(abs(time.time() - seen.checked_at)):
             return _refresh_response(request, "", seen)
         return get_response(request)
 
@@ -110,7 +147,7 @@ def live_view(
         return _Partial(context, html, html_digest(html))
 
     queues = seen.checked_at and not (shareable and (view, state) in _shared_partial.cache)
-    with refresh_queue.render_slot(abs(now - seen.checked_at)) if queues else nullcontext(True) as may_draw:
+    with render_slot(abs(now - seen.checked_at)) if queues else nullcontext(True) as may_draw:
         if not may_draw:
             return _refresh_response(request, "", seen)
         partial = _shared_partial((view, state), draw) if shareable else draw()

@@ -1,4 +1,4 @@
-"""What applies to every request: input limits, response headers, the audit log's author and the error page."""
+"""What applies to every request: input limits, headers, the demo's notice, the audit author and the error page."""
 
 import re
 import sys
@@ -48,6 +48,11 @@ def response_policy(get_response: Callable[[HttpRequest], HttpResponse]) -> Call
         return response
 
     return handle
+
+
+def demo_context(request: HttpRequest) -> dict[str, bool]:
+    """A context processor, for the templates that show the demo's notice."""
+    return {"simulated": settings.DEMO}
 
 
 def _add_demo_notice(response: HttpResponse) -> None:

@@ -1,3 +1,5 @@
+"""The storage of static files."""
+
 import hashlib
 from functools import lru_cache
 from pathlib import Path

@@ -12,7 +12,7 @@ GPUS_PER_NODE = 8
 CORES_PER_GPU = 20
 MIB_PER_GPU = 128_000
 MODELS = ("h100", "a100", "l40s", "h200")
-# Stand for the numbers that are different in every reply.
+# Placeholders for the numbers that are different in every reply.
 _CLOCK, _DRIFT = 7_777_777_777_771, 7_777_777_777_772
 
 

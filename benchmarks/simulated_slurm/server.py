@@ -42,10 +42,10 @@ def _error(status: int, number: int, text: str) -> Answer:
     return _whole({"jobs": [], "errors": [{"error_number": number, "error": text}]}, status)
 
 
-def _listing(key: str, templates: list[bytes], clock: int, turn: int) -> Answer:
+def _listing(key: str, templates: list[bytes], clock: int, reply_number: int) -> Answer:
     """Every record differs from the last reply's, as a job's priority and a node's load do."""
     head, tail = b'{"%s":[' % key.encode(), b"]," + msgspec.json.encode(META)[1:]
-    numbers = (clock, 1000 + turn % 9000)
+    numbers = (clock, 1000 + reply_number % 9000)
     growth = len(templates[0] % numbers) - len(templates[0]) if templates else 0
 
     def body() -> Iterable[bytes]:

@@ -91,7 +91,7 @@ def add_history(provider, count, nodes):
     state = _pick("r / 17", ("succeeded",) * 7 + ("failed", "failed", "stopped"))
     owner = f"'user' || {_padded(person, 3)}"
     name = f"CASE n WHEN {count // 10} THEN '{NEEDLE}' ELSE {_pick('r / 3', WORDS)} || '-' || r %% 99991 END"
-    tally = '"index": 0, "machine": 1, "samples": 200, "seconds": 6000, "util_seconds": 400000, "was_busy": true'
+    summary = '"index": 0, "machine": 1, "samples": 200, "seconds": 6000, "util_seconds": 400000, "was_busy": true'
     with _in_bulk([Job, Attempt, Allocation, GpuUse, Action, AuditEntry]):
         _insert(
             Job,
@@ -119,7 +119,7 @@ def add_history(provider, count, nodes):
             GpuUse,
             count,
             attempt_id="n",
-            gpus=_json(f"""'[{{"node": "' || {node} || '", {tally}}}]'"""),
+            gpus=_json(f"""'[{{"node": "' || {node} || '", {summary}}}]'"""),
             read_until=_moment(ended),
             idle_gpus="CASE r %% 10 WHEN 0 THEN 1 ELSE 0 END",
         )

@@ -11,14 +11,14 @@ from django.db.models import Count, Q, QuerySet
 
 from dashboard.alerts.context import EvaluationContext
 from dashboard.alerts.models import EVENTS_KEPT, Alert, RuleSettings, Severity, Watched
-from dashboard.alerts.notifications import counted, job_noun, job_title
+from dashboard.alerts.notifications import job_noun, job_title
 from dashboard.links import link
 from fleet.db import chunks
 from fleet.metrics.health import describe_fault
 from fleet.models import Fault, Machine, Node, Quota
 from fleet.models import Severity as FaultSeverity
 from fleet.providers.reports import LIVE_STATES, JobKind, JobState, NodeState
-from fleet.providers.utils.text import duration
+from fleet.providers.utils.text import counted, duration
 from jobs.models import OLDEST_FIRST, Attempt, GpuUse, Job
 from jobs.usage.budgets import budget_statuses
 

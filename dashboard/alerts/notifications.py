@@ -149,10 +149,6 @@ def job_title(job: Job) -> str:
     return f"{job_noun(job).capitalize()} {clean(str(job), 100)}"
 
 
-def counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'' if number == 1 else 's'}"
-
-
 def key_of(noun: str, pk: int, began: datetime) -> str:
     """The time keeps it apart from a row with the same id at another site, or from before a restore."""
     return f"gpudeck-{noun}-{pk}-{int(began.timestamp())}"

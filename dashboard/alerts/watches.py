@@ -8,13 +8,13 @@ from django.utils import timezone
 from dashboard.alerts import notifications
 from dashboard.alerts.context import EvaluationContext, EvaluationLease
 from dashboard.alerts.models import SETTINGS_TOPIC, TOPIC, Watch
-from dashboard.alerts.notifications import Message, counted
+from dashboard.alerts.notifications import Message
 from dashboard.links import link
 from fleet import audit, capacity
 from fleet.actions.targets import Forbidden, Invalid
 from fleet.models import ChangeCounter, Node, Partition
 from fleet.permissions import Actor
-from fleet.providers.utils.text import clean
+from fleet.providers.utils.text import clean, counted
 from jobs.queue.finder import reserved_slots
 
 WATCH_LASTS = timedelta(days=7)

@@ -8,8 +8,7 @@ from dashboard.api.alerts import REFUSALS, Body
 from dashboard.api.auth import ApiRequest
 from dashboard.api.responses import ListQuery, slice_of
 from dashboard.reclaim import exemptions
-from dashboard.reclaim.cases import visible_cases
-from dashboard.reclaim.models import Exemption
+from dashboard.reclaim.models import Exemption, visible_cases
 from jobs.permissions import visible_jobs
 
 # The tag and the operation ids are those of release 0.1.0, since generated clients take their names from them.

@@ -69,7 +69,7 @@ def without_garbage_collection() -> Iterator[None]:
 
 def migrate_only_if_new() -> None:
     """For commands that must find a database as it is: a backup before an upgrade must not be the upgrade."""
-    from dashboard.ops.schema import applied_migrations
+    from dashboard.ops.upgrades import applied_migrations
 
     with migration_lock():
         new = not applied_migrations()
@@ -82,8 +82,13 @@ def _migrate(short_lived: bool = False) -> None:
     from django.db import connection
     from django.db.migrations.executor import MigrationExecutor
 
-    from dashboard.ops.files import OpsError
-    from dashboard.ops.schema import applied_migrations, copy_embedded_database, from_later_releases, remove_old_copies
+    from dashboard.ops import OpsError
+    from dashboard.ops.upgrades import (
+        applied_migrations,
+        copy_embedded_database,
+        from_later_releases,
+        remove_old_copies,
+    )
     from fleet.config import sync_feeds
     from fleet.models import Provider
 

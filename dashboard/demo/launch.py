@@ -2,18 +2,36 @@
 
 import secrets
 import time
+from decimal import Decimal
 
 from django.conf import settings
+from django.contrib import admin
+from django.contrib.auth.hashers import PBKDF2PasswordHasher
 from django.db import connection
+from django.http import HttpRequest
 
-from dashboard.accounts.models import ApiToken
-from dashboard.demo.seed import add_people, add_policies, add_providers
-from dashboard.demo.simulation.hardware import Scenario
-from dashboard.demo.simulator import listen, provider_settings
+from dashboard.accounts.models import ApiToken, User
+from dashboard.demo.simulation.hardware import A100, H100, H200, L4, L40S, V100, Platform, Scenario
+from dashboard.demo.simulation.workloads import ADMIN, RESEARCHER
+from dashboard.demo.simulator import Settings, listen, provider_settings
 from dashboard.ops.settings_history import record_settings
+from dashboard.reclaim.forms import audit_values
+from dashboard.reclaim.models import IndexOrder, Mode, Policy
 from dashboard.runtime.supervisor import Child, local_address, supervise
 from dashboard.wall.models import Display
 from fleet import audit
+from fleet.config import adapter_for, save_provider, validate
+from fleet.models import Provider
+from fleet.permissions import Role
+from jobs.usage.admin import Budgets, Prices
+from jobs.usage.models import Budget, Period, Price
+
+# A random password needs few rounds, and Django's default would slow the start. Signing in rehashes it with that.
+HASH_ROUNDS = 10_000
+
+EUROS_AN_HOUR = {H100: "2.40", A100: "1.30", V100: "0.45", H200: "3.10", L40S: "0.90", L4: "0.35"}
+# GPU-hours allowed for each GPU of the fleet.
+PROJECT_MONTH, RESEARCHER_WEEK = 125, 6
 
 
 def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
@@ -53,3 +71,44 @@ def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
         backfill = Child("The backfill", ["backfill", *fleet], settings.HOME, once=True)
         connection.close()
         supervise(settings.HOME, host, port, "\n".join(greeting), [simulator, backfill])
+
+
+# What an admin would have set up: providers, people, prices, budgets and a reclaim policy.
+
+
+def add_providers(providers: Settings) -> None:
+    for name, values in providers.items():
+        adapter = adapter_for(values["kind"])
+        given = {key: value for key, value in values.items() if key != "kind"}
+        save_provider(name, adapter, validate(name, adapter, given, settings.HOME, {}))
+
+
+def add_people() -> tuple[User, User, str]:
+    """The admin, the researcher, and the password that they share."""
+    password = secrets.token_hex(8)
+    hasher = PBKDF2PasswordHasher()
+    hashed = hasher.encode(password, hasher.salt(), HASH_ROUNDS)
+    admin = User.objects.create(username=ADMIN, password=hashed, role=Role.ADMIN)
+    researcher = User.objects.create(username=RESEARCHER.name, password=hashed, role=Role.RESEARCHER)
+    return admin, researcher, password
+
+
+def add_policies(gpus: int, researcher: User) -> None:
+    for pool, price in EUROS_AN_HOUR.items():
+        _save(Price(model=pool.listed_as, per_hour=Decimal(price), currency="EUR"))
+    _save(Budget(project=RESEARCHER.project, gpu_hours=PROJECT_MONTH * gpus, period=Period.MONTH))
+    budget = Budget(user=researcher, period=Period.WEEK)
+    for hours in (RESEARCHER_WEEK - 2, RESEARCHER_WEEK):  # so that the audit log has a change to show
+        budget.gpu_hours = hours * gpus
+        _save(budget)
+    campus = Provider.objects.get(name=Platform.SLURM)
+    IndexOrder.objects.create(provider=campus, confirmed_by=ADMIN)
+    policy = Policy(provider=campus, mode=Mode.TRIAL, changed_by=ADMIN)
+    with audit.changing("policy", policy, audit_values):
+        policy.save()
+
+
+def _save(row: Price | Budget) -> None:
+    """As Django admin would."""
+    in_admin = (Prices if isinstance(row, Price) else Budgets)(type(row), admin.site)
+    in_admin.save_model(HttpRequest(), row, None, change=row.pk is not None)

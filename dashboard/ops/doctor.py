@@ -17,7 +17,7 @@ from django.utils import timezone
 
 from dashboard.accounts.models import LAPSE_GRACE, SetupLink, User
 from dashboard.alerts.notifications import why_unreachable
-from dashboard.ops import heartbeats, keys, schema
+from dashboard.ops import heartbeats, keys, upgrades
 from dashboard.runtime import processes
 from fleet import config, encryption
 from fleet.db import dialect
@@ -70,7 +70,7 @@ def run_checks() -> Iterator[Check]:
 
 def _database() -> Check:
     try:
-        applied = schema.applied_migrations()
+        applied = upgrades.applied_migrations()
         executor = MigrationExecutor(connection)
         pending = executor.migration_plan(executor.loader.graph.leaf_nodes())
         dialect().check_health()
@@ -79,7 +79,7 @@ def _database() -> Check:
         if not dialect().is_server:
             fix = "If it is damaged: stop gpudeck, move gpudeck.sqlite3* out of GPUDECK_HOME, and restore a backup."
         return Check("database", "error", f"It cannot be used: {clean(' '.join(str(error).split()), 400)}", fix)
-    if later := schema.from_later_releases(applied):
+    if later := upgrades.from_later_releases(applied):
         text = f"A newer release of gpudeck has migrated it ({later[0]})."
         return Check("database", "error", text, "Upgrade gpudeck, or restore a backup from before the upgrade.")
     if pending:

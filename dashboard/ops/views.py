@@ -13,7 +13,7 @@ from django.utils import timezone
 from django.views.decorators.http import require_safe
 
 from dashboard.api.auth import TokenAuth, token_notice, with_token_notice
-from dashboard.ops import heartbeats, schema
+from dashboard.ops import heartbeats, upgrades
 from fleet import capacity
 from fleet.models import Action, ActionState, Fault, Node, Severity
 from fleet.polling.freshness import Freshness, freshness
@@ -156,4 +156,4 @@ def _processes() -> Iterator[str]:
     yield _gauge("process_up", "1 if beat, or a worker for the queue, is answering.", "process", alive)
     ages = {item.process: item.age for item in processes}
     yield _gauge("heartbeat_age_seconds", "The age of its last sign of life.", "process", ages)
-    yield _gauge("build_info", "The release that is running.", "version", {schema.release(): 1})
+    yield _gauge("build_info", "The release that is running.", "version", {upgrades.release(): 1})

@@ -9,26 +9,27 @@ from datetime import datetime, timedelta
 from functools import cached_property, partial
 
 from django.db import transaction
+from django.utils import timezone
 
 from dashboard.accounts.models import User
 from dashboard.alerts import notifications
 from dashboard.alerts.context import EvaluationContext, EvaluationLease
 from dashboard.alerts.extensions import attempt_of
 from dashboard.alerts.kinds import STOPS
-from dashboard.alerts.models import TOPIC, Delivery, DeliveryState
-from dashboard.alerts.notifications import counted, why_unreachable
-from dashboard.reclaim import cases, exemptions
+from dashboard.alerts.models import TOPIC, Delivery, DeliveryState, format_time
+from dashboard.alerts.notifications import Anonymous, Message, job_noun, job_title, why_unreachable
+from dashboard.links import link
 from dashboard.reclaim.idleness import Idleness, find_idle
-from dashboard.reclaim.models import Case, Mode, Policy, policy_for, why_exempt
+from dashboard.reclaim.models import Case, Mode, Policy, active_exemptions, policy_for, why_exempt
 from fleet.actions.engine import WATCH_FOR
-from fleet.actions.request import offers, request_action
+from fleet.actions.request import offers, request_action, withdraw_action
 from fleet.actions.targets import Refusal
 from fleet.broker import enqueue_action
 from fleet.db import chunks
 from fleet.models import Action, ActionState, ChangeCounter, Provider
 from fleet.permissions import Actor, Role
 from fleet.providers.reports import JobState
-from fleet.providers.utils.text import duration
+from fleet.providers.utils.text import counted, duration
 from jobs.models import Job
 
 RECLAIM = Actor(None, "Reclaim policy", Role.OPERATOR)  # no person can have a name with a space
@@ -51,7 +52,7 @@ def review_cases(lease: EvaluationLease, context: EvaluationContext) -> None:
     providers = Provider.objects.in_bulk()
     for job in [*(case.job for case in open_cases), *(item.job for item in found.values())]:
         job.provider = providers[job.provider_id]
-    exempt = set(exemptions.active_exemptions().values_list("job", flat=True))
+    exempt = set(active_exemptions().values_list("job", flat=True))
     busy = {case.job_id for case in open_cases}
     new = []
     for item in found.values():
@@ -84,16 +85,33 @@ def check_stop(action: Action) -> None:
         return
     # Withdrawn, and not just failed: it then counts as no stop, and the next review closes the case or goes on.
     with transaction.atomic():
-        if (case := ours.select_for_update().first()) and cases.withdraw_stop(case, why):
+        if (case := ours.select_for_update().first()) and withdraw_stop(case, why):
             case.save()
             ChangeCounter.bump(TOPIC)
     raise Refusal(why)
 
 
+def withdraw_stop(case: Case, why: str) -> bool:
+    """True if no stop is on its way any more. The case must be locked, and saved afterwards."""
+    if case.action is None:
+        return True
+    if not withdraw_action(case.action, why):
+        return False
+    case.action = case.stopped_at = case.saved_gpu_hours = None
+    return True
+
+
+def close_case(case: Case, outcome: str) -> None:
+    warnings = Delivery.objects.filter(pk__in=[case.first_warning_id, case.second_warning_id])
+    notifications.drop(warnings, "The warning no longer applied.")
+    case.closed_at, case.outcome, case.held_back = timezone.now(), outcome, ""
+    case.save()
+
+
 def _why_not_now(case: Case) -> str:
     """Why the job must not be stopped at this moment, from freshly read data."""
     found = find_idle(EvaluationContext(), NO_WINDOW, [case.attempt_id])
-    exempt = set(exemptions.active_exemptions().values_list("job", flat=True))
+    exempt = set(active_exemptions().values_list("job", flat=True))
     grounds = _grounds(case, found.get(case.attempt_id), list(Policy.objects.all()), exempt)
     if isinstance(grounds, str):
         return grounds
@@ -192,13 +210,13 @@ class CaseReview:
             self._write(self._report_stop)
         elif action is None or action.due_at is None:
             case.saved_gpu_hours = None if action else case.saved_gpu_hours
-            self._write(partial(cases.close, case, f"{case.held_back} {why}" if action else why))
+            self._write(partial(close_case, case, f"{case.held_back} {why}" if action else why))
         elif action.state == ActionState.REQUESTED:
             self._write(partial(self._withdraw_and_close, why))
 
     def _withdraw_and_close(self, why: str) -> None:
-        if cases.withdraw_stop(self.case, why):
-            cases.close(self.case, why)
+        if withdraw_stop(self.case, why):
+            close_case(self.case, why)
 
     def advance(self, policy: Policy, idleness: Idleness) -> None:
         case, owner = self.case, self._owner()
@@ -258,7 +276,7 @@ class CaseReview:
 
     def _warn(self, policy: Policy, owner: User, which: str, stop_at: datetime) -> None:
         case = self.case
-        message = cases.warning_message(case, policy, owner, stop_at, last=which == "second_warning")
+        message = _warning_message(case, policy, owner, stop_at, last=which == "second_warning")
         (delivery,) = notifications.post(message, [owner])
         case.second_warning, case.stop_at, case.held_back = None, stop_at, ""
         setattr(case, which, delivery)
@@ -292,19 +310,19 @@ class CaseReview:
         if action.state == ActionState.CONFIRMED:
             self._write(self._report_stop)
         elif action.state == ActionState.REQUESTED and idleness.doubt:
-            self._write(partial(cases.withdraw_stop, case, idleness.doubt))
+            self._write(partial(withdraw_stop, case, idleness.doubt))
         elif action.due_at is None and not case.held_back:
             self._write(partial(self._report_failure, action.message))
 
     def _report_stop(self) -> None:
-        cases.close(self.case, "It was stopped.")
+        close_case(self.case, "It was stopped.")
         recipients = [*filter(None, [self._owner()]), *self.context.audience.recipients(STOPS.name)]
-        notifications.post(cases.stopped_message(self.case), recipients)
+        notifications.post(_stopped_message(self.case), recipients)
 
     def _report_failure(self, message: str) -> None:
         self.case.held_back = f"Its stop was not confirmed, and is not repeated. {message}"
         self.case.saved_gpu_hours = None
-        notifications.post(cases.not_stopped_message(self.case), self.context.audience.recipients(STOPS.name))
+        notifications.post(_not_stopped_message(self.case), self.context.audience.recipients(STOPS.name))
 
     def _run_trial(self, policy: Policy, idleness: Idleness, unreachable: str) -> None:
         """A job whose owner cannot be warned still counts, since it would be stopped once mail reaches them."""
@@ -331,3 +349,38 @@ def _stopped_during_outage(stop: Action, job: Job) -> bool:
     if stop.state != ActionState.UNKNOWN or job.state != JobState.STOPPED or not (stop.sent_at and job.ended_at):
         return False
     return job.ended_at <= stop.sent_at + WATCH_FOR
+
+
+# The messages about a case.
+
+
+def _page(case: Case) -> str:
+    return link("job", case.job_id)
+
+
+def _warning_message(case: Case, policy: Policy, owner: User, stop_at: datetime, *, last: bool) -> Message:
+    press = "press" if owner.as_actor().can_act else "ask an operator to press"
+    subject = f"{'Last warning' if last else 'Warning'}: {job_title(case.job)} is idle and will be stopped"
+    body = (
+        f"It holds {counted(case.gpus, 'GPU')} on {case.job.provider.name}, idle since {format_time(case.idle_since)}. "
+        f"If that goes on, it will be stopped at {format_time(stop_at)} or soon after.\n"
+        f'If you still need it, {press} "Still need it" on its page, which keeps it for {duration(policy.snooze)}.'
+    )
+    return Message("reclaim", subject, body, _page(case), "Its page")
+
+
+def _stopped_message(case: Case) -> Message:
+    held = (
+        f"It held {counted(case.gpus, 'GPU')} on {case.job.provider.name}, idle since {format_time(case.idle_since)}."
+    )
+    body = f"{held} Its owner, {case.job.owner}, was warned twice."
+    return _stop_message(case, "was stopped for being idle", body, held)
+
+
+def _not_stopped_message(case: Case) -> Message:
+    return _stop_message(case, "is idle, and its stop was not confirmed", case.held_back, "")
+
+
+def _stop_message(case: Case, what: str, body: str, anonymous_body: str) -> Message:
+    anonymous = Anonymous(f"A {job_noun(case.job)} on {case.job.provider.name} {what}", anonymous_body, _page(case))
+    return Message(STOPS.name, f"{job_title(case.job)} {what}", body, _page(case), anonymous=anonymous)

@@ -3,23 +3,17 @@
 from datetime import timedelta
 
 from django.db import transaction
-from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from dashboard.alerts.models import show_on_job_page
-from dashboard.reclaim import cases
-from dashboard.reclaim.models import Case, Exemption, Policy, policy_for
+from dashboard.reclaim.evaluation import close_case, withdraw_stop
+from dashboard.reclaim.models import Case, Exemption, Policy, active_exemptions, policy_for
 from fleet import audit
 from fleet.actions.targets import Forbidden, Refusal
 from fleet.models import ActionState
 from fleet.permissions import Actor
-from fleet.providers.reports import LIVE_STATES
 from jobs.models import Job
 from jobs.sync.linking import backing_jobs
-
-
-def active_exemptions() -> QuerySet[Exemption]:
-    return Exemption.objects.filter(Q(until=None) | Q(until__gt=timezone.now()), job__state__in=LIVE_STATES)
 
 
 @transaction.atomic
@@ -34,9 +28,9 @@ def keep(actor: Actor, job: Job, *, for_good: bool = False) -> Exemption:
         raise Refusal("No reclaim policy applies to this job.")
     outcome = f"{actor.name} exempted it." if for_good else f"{actor.name} still needs it."
     if case := Case.objects.select_for_update().filter(job=job, closed_at=None).first():
-        if not cases.withdraw_stop(case, outcome) and case.action and case.action.state != ActionState.FAILED:
+        if not withdraw_stop(case, outcome) and case.action and case.action.state != ActionState.FAILED:
             raise Refusal("It is too late: the stop has been sent.")
-        cases.close(case, outcome)
+        close_case(case, outcome)
     before = _audit_values(job)
     exemption, new = Exemption.objects.get_or_create(job=job)
     if new or exemption.until:  # a snooze does not cut an exemption short

@@ -13,6 +13,8 @@ from django.utils import timezone
 
 from dashboard.alerts.models import ALERTS_KEPT, Delivery
 from fleet.models import Action, ActionState, Provider
+from fleet.permissions import Actor
+from fleet.providers.reports import LIVE_STATES
 from fleet.providers.utils.text import duration
 from jobs.models import Attempt, Job
 
@@ -125,6 +127,12 @@ class Exemption(models.Model):
         db_table = "alerts_reprieve"
 
 
+def active_exemptions() -> models.QuerySet[Exemption]:
+    return Exemption.objects.filter(
+        models.Q(until=None) | models.Q(until__gt=timezone.now()), job__state__in=LIVE_STATES
+    )
+
+
 class Case(models.Model):
     """One unbroken stretch in which all the GPUs of one attempt were idle, and what reclaim did about it."""
 
@@ -167,6 +175,11 @@ class Case(models.Model):
             return "held back"
         warned = sum(1 for item in (self.first_warning, self.second_warning) if item and item.delivered_at)
         return ("idle", "warned", "warned twice")[warned]
+
+
+def visible_cases(actor: Actor) -> models.QuerySet[Case]:
+    """Operators see all. Others see those in which they were warned."""
+    return Case.objects.filter(models.Q() if actor.is_operator else models.Q(first_warning__user=actor.user_id))
 
 
 def expired_rows(now: datetime, cutoff: datetime) -> list[models.QuerySet[Any]]:

@@ -15,9 +15,8 @@ from dashboard.alerts.views import button
 from dashboard.live import Context, live_view
 from dashboard.pagination import page_of
 from dashboard.reclaim import exemptions
-from dashboard.reclaim.cases import visible_cases
 from dashboard.reclaim.forms import PolicyForm, audit_values
-from dashboard.reclaim.models import Case, IndexOrder, Policy
+from dashboard.reclaim.models import Case, IndexOrder, Policy, active_exemptions, visible_cases
 from fleet import audit
 from fleet.models import ChangeCounter, Provider
 from fleet.polling.freshness import Freshness
@@ -47,7 +46,7 @@ def overview(request: SignedInRequest) -> HttpResponse:
             "days": SUMMED_DAYS,
             "page": page_of(request, cases, {"open": "is_open"}, "-open", PAGE_SIZE),
             "only_stops": only_stops,
-            "exemptions": exemptions.active_exemptions().select_related("job").order_by("-pk")[:EXEMPTIONS_SHOWN],
+            "exemptions": active_exemptions().select_related("job").order_by("-pk")[:EXEMPTIONS_SHOWN],
             "orders": [(item, confirmed.get(item.pk)) for item in schedulers if item.site in measured],
         }
 

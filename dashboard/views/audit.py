@@ -18,6 +18,9 @@ from jobs.permissions import visible_actions, visible_audit
 PAGE_SIZE = 50
 CHANGES_SHOWN = 3  # the rest are folded away, as are long ones
 SHORT_CHANGE = 120  # characters
+_ADMINS_ONLY = {"rule", "destination", "display", "price", "installation", "backup"}
+_ONE_SIDED = {"add", "remove", "ask", "restore", "rotate"}  # these have no earlier value, or no later one
+SOURCES = {"web": "a page", "api": "the API", "cli": "the command line", "sso": "single sign-on"}
 
 
 class Kind(NamedTuple):
@@ -46,9 +49,6 @@ KINDS = {
     "installation": Kind("Installation"),
     "backup": Kind("Backup"),
 }
-_ADMINS_ONLY = {"rule", "destination", "display", "price", "installation", "backup"}
-_ONE_SIDED = {"add", "remove", "ask", "restore", "rotate"}  # these have no earlier value, or no later one
-SOURCES = {"web": "a page", "api": "the API", "cli": "the command line", "sso": "single sign-on"}
 
 
 def action_list(request: SignedInRequest) -> HttpResponse:

@@ -33,6 +33,15 @@ from fleet.metrics.frames import (
 )
 from fleet.models import Chunk, Series
 
+PENDING_SPAN = 600  # short, since every poll rewrites these frames; whole frames of FIVE_MINUTES
+
+POINTS = 150  # on a chart
+# A sparkline is the last hour of GPU use, small enough to keep on the row that a list shows.
+SPARKLINE_POINTS = 30
+SPARKLINE_STEP = 120
+
+Points = list[float | None]
+
 
 @dataclass(frozen=True)
 class Tier:
@@ -50,14 +59,6 @@ RAW = Tier(0, 1800, "METRICS_RAW_HOURS", 3600)
 FIVE_MINUTES = Tier(300, 3600, "METRICS_5MIN_DAYS", 86_400)
 HOURLY = Tier(3600, 86_400, "METRICS_HOURLY_DAYS", 86_400)
 TIERS = (RAW, FIVE_MINUTES, HOURLY)
-PENDING_SPAN = 600  # short, since every poll rewrites these frames; whole frames of FIVE_MINUTES
-
-POINTS = 150  # on a chart
-# A sparkline is the last hour of GPU use, small enough to keep on the row that a list shows.
-SPARKLINE_POINTS = 30
-SPARKLINE_STEP = 120
-
-Points = list[float | None]
 
 
 def record(new: Mapping[Series, Frames]) -> None:

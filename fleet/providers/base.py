@@ -20,10 +20,9 @@ from fleet.providers.reports import (
     Report,
     ReservationReport,
 )
-from fleet.providers.settings import Setting
+from fleet.providers.settings import Setting, jwt_expiry
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.text import exact_minutes
-from fleet.providers.utils.tokens import expiry_of
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 
@@ -263,7 +262,7 @@ class Adapter(ABC):
         return ""
 
     def token_expiry(self) -> datetime | None:
-        return expiry_of(source) if (source := self.config.get("token")) else None
+        return jwt_expiry(source) if (source := self.config.get("token")) else None
 
     def token_owner(self) -> str | None:
         """Whose servers `start_server` starts."""

@@ -1,9 +1,10 @@
-"""Declaring a provider's settings, and checking what people give for them."""
+"""Declaring a provider's settings, checking what people give for them, and reading secrets and their expiry."""
 
 import difflib
 import os
 import re
 import ssl
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -20,6 +21,11 @@ MAX_SECRET = 16_000
 MAX_PEM = 500_000
 MAX_TARGET_LINES = 5_000
 MAX_HEADERS = 20
+
+# The kubelet replaces a pod's token after this share of its life, or after a day, when it next looks at the pod.
+KUBELET_SHARE = 0.8
+KUBELET_MAX_SECONDS = 86_400
+KUBELET_LAG_SECONDS = 120
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
 _OWN_HEADERS = ("accept-encoding", "connection", "content-length", "content-type", "transfer-encoding")
@@ -105,6 +111,27 @@ def read_secret(name: str, source: str | Mapping[str, str]) -> str:
         return _secret_text(text)
     except ValueError as error:
         raise ProviderError(Cause.SETTINGS, f"Cannot read {name} from {where}. {error}") from None
+
+
+def jwt_expiry(source: str | Mapping[str, str]) -> datetime | None:
+    """When a bearer token stops working. None unless it is a JWT that says so, and while it is being renewed."""
+    import jwt  # loads cryptography, which every terminal command would otherwise wait for
+
+    try:
+        claims = jwt.decode(read_secret("token", source), options={"verify_signature": False})
+        if not isinstance(source, str) and "file" in source and _kubelet_renews(claims):
+            return None
+        return datetime.fromtimestamp(claims["exp"], UTC)
+    except (jwt.PyJWTError, ProviderError, KeyError, TypeError, ValueError, OverflowError, OSError):
+        return None
+
+
+def _kubelet_renews(claims: Mapping[str, Any]) -> bool:
+    """Its tokens name their pod. One that is overdue is a copy, or its kubelet has stopped."""
+    if "pod" not in claims.get("kubernetes.io", ()):
+        return False
+    renewed_after = min(KUBELET_SHARE * (claims["exp"] - claims["iat"]), KUBELET_MAX_SECONDS)
+    return bool(time.time() < claims["iat"] + renewed_after + KUBELET_LAG_SECONDS)
 
 
 def decode_text(data: bytes) -> str:

@@ -8,7 +8,7 @@ import pytest
 from django.test import Client
 from django.utils import timezone
 
-from dashboard import refresh_queue
+from dashboard import live
 from dashboard.cli.processes import WEB_THREADS
 from fleet.models import Feed
 from tests.dashboard.pages import HTMX, live_paths, refresh
@@ -63,12 +63,12 @@ def test_a_deferred_refresh_keeps_the_age_of_what_it_shows(browse, slurm, poll, 
     shown = client.get("/jobs/").context["live"]
     slurm.jobs.append(job(2))
     poll()
-    monkeypatch.setattr(refresh_queue, "OVERDUE_AFTER", 1000)
-    with refresh_queue.render_slot(0):
+    monkeypatch.setattr(live, "OVERDUE_AFTER", 1000)
+    with live.render_slot(0):
         deferred = refresh(client, "/jobs/", shown["version"])
         assert (deferred.status_code, deferred["X-Live-As-Of"]) == (204, shown["as_of"])
         assert "train-2" in refresh(client, "/jobs/?q=train", "").text  # someone is waiting for a filter
-        monkeypatch.setattr(refresh_queue, "OVERDUE_AFTER", 0)
+        monkeypatch.setattr(live, "OVERDUE_AFTER", 0)
         overdue = refresh(client, "/jobs/", deferred["X-Live-Version"])
     assert "train-2" in overdue.text and overdue["X-Live-As-Of"] > shown["as_of"]
 
@@ -76,27 +76,27 @@ def test_a_deferred_refresh_keeps_the_age_of_what_it_shows(browse, slurm, poll, 
 def test_places_in_the_queue_go_to_the_oldest_pages(browse, monkeypatch, django_assert_num_queries):
     client = browse("viewer")
     shown, urgent = (client.get(path).context["live"]["version"] for path in ("/jobs/", "/actions/outcome/"))
-    with monkeypatch.context() as patch, refresh_queue.render_slot(0):
-        patch.setattr(refresh_queue, "PLACES_OPEN_AFTER", (0, 1000))
+    with monkeypatch.context() as patch, live.render_slot(0):
+        patch.setattr(live, "PLACES_OPEN_AFTER", (0, 1000))
         with django_assert_num_queries(0):
             assert refresh(client, "/jobs/", shown)["X-Live-Version"] == shown
         assert refresh(Client(), "/actions/outcome/", urgent).status_code == 401
-    monkeypatch.setattr(refresh_queue, "_queue", {1, 2})
-    assert [refresh_queue.must_defer(waited) for waited in (0, 7, 8)] == [True, True, False]
-    assert len(refresh_queue.PLACES_OPEN_AFTER) + 1 < WEB_THREADS
+    monkeypatch.setattr(live, "_queue", {1, 2})
+    assert [live.must_defer(waited) for waited in (0, 7, 8)] == [True, True, False]
+    assert len(live.PLACES_OPEN_AFTER) + 1 < WEB_THREADS
 
 
 def test_a_queued_refresh_gets_the_next_slot(monkeypatch):
-    monkeypatch.setattr(refresh_queue, "MAX_WAIT", 60)
+    monkeypatch.setattr(live, "MAX_QUEUE_WAIT", 60)
 
     def wait_in_queue():
-        with refresh_queue.render_slot(refresh_queue.PLACES_OPEN_AFTER[1]) as mine:
+        with live.render_slot(live.PLACES_OPEN_AFTER[1]) as mine:
             return mine
 
     with ThreadPoolExecutor(1) as pool:
-        with refresh_queue.render_slot(0):
+        with live.render_slot(0):
             waiting = pool.submit(wait_in_queue)
-            wait_for(lambda: len(refresh_queue._queue) == 2 or waiting.done(), "the refresh to queue")
-            assert not waiting.done() and refresh_queue.must_defer(refresh_queue.PLACES_OPEN_AFTER[1])
+            wait_for(lambda: len(live._queue) == 2 or waiting.done(), "the refresh to queue")
+            assert not waiting.done() and live.must_defer(live.PLACES_OPEN_AFTER[1])
         assert waiting.result()
-    assert not refresh_queue.must_defer(0)
+    assert not live.must_defer(0)

@@ -31,7 +31,7 @@ def make(home, folder):
     from django.db import connection
 
     from dashboard.ops.backup.save import save
-    from dashboard.ops.schema import release
+    from dashboard.ops.upgrades import release
     from tests.releases import answers, sample
 
     sample.build()

@@ -20,13 +20,12 @@ from django.utils import timezone
 
 from dashboard.alerts import notifications
 from dashboard.alerts.models import Alert, Delivery, DeliveryState, Phase, Watched
-from dashboard.ops import schema
+from dashboard.ops import OpsError, upgrades
 from dashboard.ops.backup import archive, revocations, save
 from dashboard.ops.backup.tables import Table, database, quote, tables_after, tables_as_found
-from dashboard.ops.files import OpsError
 from dashboard.ops.keys import fingerprint
 from dashboard.ops.models import Heartbeat
-from dashboard.reclaim import cases
+from dashboard.reclaim.evaluation import close_case
 from dashboard.reclaim.models import Case
 from fleet import audit, encryption
 from fleet.config import sync_feeds
@@ -77,7 +76,7 @@ def restore(path: Path, *, force: bool = False, more_keys: Sequence[str] | None 
         keys = [*header.keys, *(more_keys or ()), *encryption.keys()]
         if settings.DEMO and not header.demo:
             raise OpsError("this GPUDECK_HOME is the demo's, whose data is thrown away. Use another.")
-        copy = schema.copy_embedded_database("restore") if _holds_data(force) else None
+        copy = upgrades.copy_embedded_database("restore") if _holds_data(force) else None
         with _one_transaction():
             database().lock(_our_tables())
             if _holds_data(force) and dialect().is_server:  # asked again, now that nobody else can write
@@ -95,7 +94,7 @@ def restore(path: Path, *, force: bool = False, more_keys: Sequence[str] | None 
             facts = {"made": header.made_at, "release": header.release, "copy kept": copy, "still revoked": revoked}
             audit.record("restore", "backup", path.name, after=facts)
             connection.check_constraints()
-    schema.remove_old_copies("restore")  # only now: a restore that fails removes nothing
+    upgrades.remove_old_copies("restore")  # only now: a restore that fails removes nothing
     (settings.HOME / "started").touch()  # or `up` would add this machine as a provider
     if header.demo:
         (settings.HOME / "demo").touch()
@@ -103,10 +102,11 @@ def restore(path: Path, *, force: bool = False, more_keys: Sequence[str] | None 
 
 
 def _tables_of(header: archive.Header) -> dict[str, Table]:
-    theirs, ours = _numbers(header.release), _numbers(schema.release())
-    if schema.from_later_releases(header.migrations) or (ours and theirs > ours):
+    theirs, ours = _numbers(header.release), _numbers(upgrades.release())
+    if upgrades.from_later_releases(header.migrations) or (ours and theirs > ours):
         raise OpsError(
-            f"a newer release of gpudeck made it ({header.release}; this is {schema.release()}). Upgrade gpudeck first."
+            f"a newer release of gpudeck made it ({header.release}; this is {upgrades.release()}). "
+            "Upgrade gpudeck first."
         )
     tables = tables_after(header.migrations)
     expected = {name: set(table.types) for name, table in tables.items()}
@@ -125,16 +125,16 @@ def _opens_any(header: archive.Header, keys: Sequence[str]) -> bool:
 
 
 def _copy_as_backup() -> Path:
-    migrations = schema.applied_migrations()
-    tables = tables_as_found(_our_tables()) if schema.from_later_releases(migrations) else tables_after(migrations)
-    with schema.new_copy("restore", "backup") as (path, draft), draft.open("wb") as file:
+    migrations = upgrades.applied_migrations()
+    tables = tables_as_found(_our_tables()) if upgrades.from_later_releases(migrations) else tables_after(migrations)
+    with upgrades.new_copy("restore", "backup") as (path, draft), draft.open("wb") as file:
         save.write(file, tables.values())
     return path
 
 
 def _our_tables() -> list[str]:
     """Also those of a newer release, but not another program's in the same database."""
-    labels = {app for app, _ in schema.applied_migrations()}
+    labels = {app for app, _ in upgrades.applied_migrations()}
     if not labels:
         return []
     prefixes = tuple(f"{label}_" for label in {*labels, "django"})
@@ -221,7 +221,7 @@ def make_safe_to_run(versions_before: dict[str, int]) -> int:
     )
     Action.objects.exclude(due_at=None, lease="").update(due_at=None, lease="", leased_until=None)
     for case in Case.objects.filter(closed_at=None):  # its owner may have answered since, so they are warned anew
-        cases.close(case, "A backup was restored.")
+        close_case(case, "A backup was restored.")
     _drop_waiting_messages()
     Watched.objects.update(minutes=[])  # the time since the backup was no outage: the original may have notified people
     Feed.objects.update(lease="", leased_until=None, dispatched_at=None)

@@ -11,10 +11,9 @@ from django.conf import settings
 from django.db import connection
 from django.utils import timezone
 
-from dashboard.ops import schema
+from dashboard.ops import OpsError, replacing, upgrades
 from dashboard.ops.backup import archive
 from dashboard.ops.backup.tables import Table, database, quote, tables_after
-from dashboard.ops.files import OpsError, replacing
 from dashboard.ops.keys import ENCRYPTED_FIELDS, fingerprint
 from fleet import encryption
 
@@ -34,8 +33,8 @@ def save(path: Path, *, with_key: bool = False) -> Saved:
     if path.exists() and not (path.is_file() and (not path.stat().st_size or archive.is_backup(path))):
         raise OpsError("it exists, and is not a gpudeck backup. Give another file name.")
     with replacing(path) as draft, draft.open("wb") as file, database().snapshot():
-        migrations = schema.applied_migrations()
-        if later := schema.from_later_releases(migrations):
+        migrations = upgrades.applied_migrations()
+        if later := upgrades.from_later_releases(migrations):
             raise OpsError(f"a newer release of gpudeck has migrated the database ({later[0]}). Use that release.")
         tables = tables_after(migrations).values()
         if path.exists() and path.stat().st_size and _is_unused(tables) and _holds_data(path):
@@ -52,9 +51,9 @@ def write(file: BinaryIO, tables: Collection[Table], *, with_key: bool = False) 
     keys_used = [encryption.key_of(value, encryption.keys()) for value in _values(encrypted)]
     needed = sorted({key for key in keys_used if key})
     header = archive.Header(
-        release=schema.release(),
+        release=upgrades.release(),
         made_at=timezone.now(),
-        migrations=schema.applied_migrations(),
+        migrations=upgrades.applied_migrations(),
         columns={table.name: list(table.types) for table in tables},
         last_ids={table.name: database().last_id(table) for table in tables if table.serial},
         encrypted=encrypted,

@@ -17,8 +17,8 @@ from django.db import OperationalError, connection, models, transaction
 from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.state import ProjectState
 
-from dashboard.ops.files import OpsError
-from dashboard.ops.schema import MigrationName
+from dashboard.ops import OpsError
+from dashboard.ops.upgrades import MigrationName
 from fleet.db import dialect
 
 BATCH = 500

@@ -2,7 +2,7 @@ from typing import Any
 
 from django import template
 
-from dashboard.reclaim.exemptions import active_exemptions
+from dashboard.reclaim.models import active_exemptions
 from jobs.models import Job
 
 register = template.Library()

@@ -28,9 +28,9 @@ class DhbwClient(JsonApi):
     def headers(self) -> dict[str, str]:
         return {**super().headers(), "Accept-Language": "en"}
 
-    def failure(self, reply: Reply, said: str) -> ProviderError:
+    def failure(self, reply: Reply, message: str) -> ProviderError:
         # How the platform refuses a write with a read-only token is not known, so that has no case here.
-        error = super().failure(reply, said)
+        error = super().failure(reply, message)
         if reply.status == 503 and _error_code(reply) == "auth_unavailable":  # turned away before anything was done
             error.cause = Cause.UNREACHABLE
         return error

@@ -7,9 +7,10 @@ from fleet.providers.base import Adapter, FeedSpec, Finding, Support
 from fleet.providers.errors import ProviderError
 from fleet.providers.exporter.client import expand_targets
 from fleet.providers.exporter.metrics import scrape_all
-from fleet.providers.metrics_source import ACCESS_SETTINGS, access_problems, counted, metrics_findings
 from fleet.providers.reports import Metrics, TargetFailure
 from fleet.providers.settings import Setting, check_url
+from fleet.providers.utils.metrics_source import ACCESS_SETTINGS, access_problems, metrics_findings
+from fleet.providers.utils.text import counted
 
 
 class ExporterAdapter(Adapter):

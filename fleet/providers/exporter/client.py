@@ -24,10 +24,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 import httpx
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.metrics_source import access_headers, require_access
 from fleet.providers.utils import hostlist, http
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.http import Reply
+from fleet.providers.utils.metrics_source import access_headers, require_access
 from fleet.providers.utils.text import clean
 
 T = TypeVar("T")

@@ -55,12 +55,12 @@ class HydraClient(JsonApi):
         name = _problem(reply).id
         return name if re.fullmatch(r"[A-Z][A-Z0-9_-]{0,79}", name) else ""
 
-    def failure(self, reply: Reply, said: str) -> ProviderError:
+    def failure(self, reply: Reply, message: str) -> ProviderError:
         # Which status goes with which id is not published, so the id decides.
         name = _problem(reply).id
         if name == "USER-PERMISSION_DENIED" and reply.status != 401:
-            return self.error(Cause.FORBIDDEN, reply, said)
-        error = super().failure(reply, said)
+            return self.error(Cause.FORBIDDEN, reply, message)
+        error = super().failure(reply, message)
         return _PastTheEnd(Cause.BAD_REPLY, str(error)) if name == "USER-OUT_OF_PAGE" else error
 
     def page(self, path: str, number: int, size: int, **query: Any) -> schemas.Page:

@@ -40,11 +40,11 @@ def _server_path(user: str, name: str) -> str:
 class JupyterHubClient(JsonApi):
     title = "JupyterHub"
 
-    def failure(self, reply: Reply, said: str) -> ProviderError:
+    def failure(self, reply: Reply, message: str) -> ProviderError:
         # A bad token gets 403 too. On /user it comes with no message (6.x) or just "Forbidden" (5.x).
-        if reply.status == 403 and (said in ("", "Forbidden") or "credentials" in said):
-            return self.error(Cause.AUTH, reply, said)
-        return super().failure(reply, said)
+        if reply.status == 403 and (message in ("", "Forbidden") or "credentials" in message):
+            return self.error(Cause.AUTH, reply, message)
+        return super().failure(reply, message)
 
     def version(self) -> str:
         return clean(self.get("/hub/api/", schemas.Root).version, 40)

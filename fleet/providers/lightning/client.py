@@ -52,9 +52,9 @@ class LightningClient(JsonApi):
     def error_message(self, reply: Reply) -> str:
         return redact_secrets(super().error_message(reply), {*self.secrets, read_secret("token", self.config["token"])})
 
-    def failure(self, reply: Reply, said: str) -> ProviderError:
+    def failure(self, reply: Reply, message: str) -> ProviderError:
         cause = _CAUSES.get(reply.status)
-        return self.error(cause, reply, said) if cause else super().failure(reply, said)
+        return self.error(cause, reply, message) if cause else super().failure(reply, message)
 
     def page(self, path: str, query: Mapping[str, Any] | None = None) -> schemas.Page:
         reply = self.call("GET", path, query=query)

@@ -101,9 +101,9 @@ class MswarmClient(JsonApi):
         code = problem.message if problem.message in _KNOWN_ERRORS else problem.code
         return code if re.fullmatch(r"[A-Za-z_]{1,60}", code) else ""
 
-    def failure(self, reply: Reply, said: str) -> ProviderError:
-        if said in _KNOWN_ERRORS:
-            return ProviderError(*_KNOWN_ERRORS[said], status=reply.status)
+    def failure(self, reply: Reply, message: str) -> ProviderError:
+        if message in _KNOWN_ERRORS:
+            return ProviderError(*_KNOWN_ERRORS[message], status=reply.status)
         if reply.status == 404:  # not a job that is gone
             return ProviderError(Cause.SETTINGS, "The node has no such route (HTTP 404). Check the address.")
-        return super().failure(reply, said)
+        return super().failure(reply, message)

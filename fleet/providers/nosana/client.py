@@ -54,20 +54,20 @@ class NosanaClient(JsonApi):
         """Up to any JSON that the message quotes, which may be a job's definition."""
         return super().error_message(reply).partition("{")[0].rstrip(": [")
 
-    def failure(self, reply: Reply, said: str) -> ProviderError:
+    def failure(self, reply: Reply, message: str) -> ProviderError:
         try:
             code = self.decode(reply, schemas.Problem).code
         except ProviderError:
             code = None
-        if reply.status == 500 and any(words in said for words in _WRONG_STATE):
-            return self.error(Cause.REFUSED, reply, said)
+        if reply.status == 500 and any(words in message for words in _WRONG_STATE):
+            return self.error(Cause.REFUSED, reply, message)
         if reply.status == 402:
             return self.error(Cause.REFUSED, reply, "the account is out of credits")
         if code == "INSUFFICIENT_SCOPE":
-            return self.error(Cause.FORBIDDEN, reply, f"the API key lacks a scope. {said}".strip())
+            return self.error(Cause.FORBIDDEN, reply, f"the API key lacks a scope. {message}".strip())
         if code == "IDEMPOTENCY_KEY_IN_PROGRESS":
             return ProviderError(Cause.SERVER, "Nosana is still working on this request (HTTP 409).", status=409)
-        return super().failure(reply, said)
+        return super().failure(reply, message)
 
     def deployments(self) -> list[msgspec.Raw]:
         def page(cursor: str | None) -> tuple[list[msgspec.Raw], str | None]:

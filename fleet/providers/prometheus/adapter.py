@@ -7,12 +7,11 @@ from typing import Any
 
 from fleet.providers.base import Adapter, FeedSpec, Finding, Support
 from fleet.providers.errors import ProviderError
-from fleet.providers.metrics_source import ACCESS_SETTINGS, access_problems, metrics_findings
-from fleet.providers.prometheus import history
 from fleet.providers.prometheus.client import SELECTOR_PATTERN, PrometheusClient
-from fleet.providers.prometheus.metrics import fetch_metrics
+from fleet.providers.prometheus.metrics import fetch_history, fetch_metrics, history_imported
 from fleet.providers.reports import Metrics, MetricsHistory
 from fleet.providers.settings import Setting
+from fleet.providers.utils.metrics_source import ACCESS_SETTINGS, access_problems, metrics_findings
 
 
 class PrometheusAdapter(Adapter):
@@ -90,9 +89,9 @@ class PrometheusAdapter(Adapter):
         self.facts.setdefault("first_polled", int(time.time()))
         if feed == "metrics":
             return self._metrics()
-        if history.finished(self.config, self.facts):
+        if history_imported(self.config, self.facts):
             return MetricsHistory(readings=[])
-        return history.fetch_window(self.client, self.config, self.facts)
+        return fetch_history(self.client, self.config, self.facts)
 
     def _metrics(self) -> Metrics:
         report = fetch_metrics(self.client, self.config, self.facts)

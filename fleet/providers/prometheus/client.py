@@ -9,11 +9,11 @@ import httpx
 import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.metrics_source import access_headers, require_access
 from fleet.providers.prometheus.schemas import Data, Envelope, Series
 from fleet.providers.utils import metric_names
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.http import Http, Reply
+from fleet.providers.utils.metrics_source import access_headers, require_access
 from fleet.providers.utils.series import IGNORED_FS_TYPES, IGNORED_MOUNTS
 from fleet.providers.utils.text import clean
 

@@ -652,7 +652,7 @@ def check_node(order: Order, node: NodeReport | None) -> Evidence:
     if node is None:
         return Evidence(None, "Slurm no longer lists the node.")
     if order.verb == "resume" and not is_out_of_service(node) and node.state is NodeState.DOWN:
-        # Slurm marks every resumed node as not responding until it next hears from it.
+        # Slurm marks every resumed node as not responding until the node next answers.
         return Evidence(True, "The node is resumed. Slurm has yet to hear from it.")
     done = is_drained(node) if order.verb == "drain" else not is_out_of_service(node)
     return Evidence(done or None, f"The node is {node.state}.", nodes=[node])

@@ -11,7 +11,7 @@ from fleet.providers.base import Ability, Adapter, Ceiling, Evidence, FeedSpec, 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import Finding, JobReport, LogTail, NodeReport, Report, ReservationReport
 from fleet.providers.settings import Setting
-from fleet.providers.slurm import actions, history, jobs, logs, nodes, quotas
+from fleet.providers.slurm import actions, jobs, logs, nodes, quotas
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.schemas import epoch_time, number_at
 from fleet.providers.utils.commands import SSH_HOST_PATTERN, SSH_OPTIONS
@@ -105,7 +105,7 @@ class SlurmAdapter(Adapter):
 
     def fetch(self, feed: str) -> Report:
         if feed == "history":
-            return history.fetch_history(self.cluster)
+            return jobs.fetch_history(self.cluster)
         if feed == "quotas":
             return quotas.fetch_quotas(self.cluster)
         try:
@@ -122,7 +122,7 @@ class SlurmAdapter(Adapter):
         if self._listed_nothing and (now := jobs.read_job(self.cluster, job.native_id)):
             return [now]
         try:
-            return history.outcome(self.cluster, job)
+            return jobs.outcome(self.cluster, job)
         except ProviderError as error:
             # NOT_OFFERED would answer for the other jobs too, before the controller was asked about them.
             if error.cause is Cause.NOT_FOUND or (error.cause is Cause.NOT_OFFERED and self._listed_nothing):

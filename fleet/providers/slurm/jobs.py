@@ -1,19 +1,23 @@
-"""The jobs feed, and the reports of jobs from the controller's records and from accounting's."""
+"""The jobs and history feeds, and the reports of jobs from the controller's records and from accounting's."""
 
 import posixpath
 import re
 import signal
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from hashlib import blake2b
 from typing import Any
 
+import msgspec
+
 from fleet.providers.base import StoredJobs
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.reports import ENDED_STATES, HOLDING_STATES, Holding, JobListing, JobReport, JobState
+from fleet.providers.json_api import Records
+from fleet.providers.reports import ENDED_STATES, HOLDING_STATES, Holding, JobHistory, JobListing, JobReport, JobState
 from fleet.providers.slurm import schemas
-from fleet.providers.slurm.client import Cluster
-from fleet.providers.slurm.client.replies import convert_records
+from fleet.providers.slurm.client import Cluster, Source
+from fleet.providers.slurm.client.replies import TooWide, convert_records
 from fleet.providers.slurm.schemas import (
     NO_VALUE,
     Gpus,
@@ -130,6 +134,12 @@ MAX_PADDING = 10
 
 _FILENAME_SYMBOL = re.compile(r"%(?:%|([0-9]{0,9})([AabJjNnrSstux]))")
 
+# For the history feed.
+DAY = 86_400
+OVERLAP = 900  # seconds read again, for records that reach accounting late and for clock skew
+SMALLEST_WINDOW, WIDEST_WINDOW = 60, 16 * DAY
+FEW_RECORDS, MANY_RECORDS = 1_000, 10_000
+
 
 def fetch_jobs(cluster: Cluster, stored_jobs: StoredJobs) -> tuple[JobListing, bool]:
     """The listing, and whether it held no readable record at all."""
@@ -162,6 +172,67 @@ def read_array(cluster: Cluster, job_id: str) -> list[JobReport]:
 
 def read_job(cluster: Cluster, job_id: str) -> JobReport | None:
     return next((report for report in read_array(cluster, job_id) if report.native_id == job_id), None)
+
+
+# The history feed. Accounting has no paging, so it is read in windows that adapt to how busy the cluster is.
+
+
+def fetch_history(cluster: Cluster) -> JobHistory:
+    now = int(time.time())
+    position = cluster.facts.get("history_until") or now - cluster.config["history_days"] * DAY
+    window = cluster.facts.get("history_window", DAY)
+    widest = cluster.facts.get("history_widest", WIDEST_WINDOW)
+    history = JobHistory(jobs=[], more=True)
+    while history.more and len(history.jobs) < MANY_RECORDS and not cluster.deadline.half_spent():
+        end = position + window
+        try:
+            records = cluster.ask(_between(position - OVERLAP, min(end, now + OVERLAP)))
+        except ProviderError as error:
+            if error.cause is Cause.NOT_OFFERED:
+                raise ProviderError(error.cause, "This cluster offers no accounting.") from None
+            if isinstance(error, TooWide) and (asked := min(window, now + OVERLAP - position)) > SMALLEST_WINDOW:
+                window = widest = max(SMALLEST_WINDOW, asked // 2)
+                continue
+            # Too much for one reply. The next poll starts with a smaller window, even though this one failed.
+            if error.cause in (Cause.TOO_LARGE, Cause.TIMEOUT):
+                error.learned = {"history_window": max(SMALLEST_WINDOW, window // 4)}
+            raise
+        history.jobs += _ended_runs(records)
+        history.notices += records.notices
+        history.more, position = end < now, min(end, now)
+        if len(records.items) < FEW_RECORDS:
+            window = min(window * 4, widest)
+        elif len(records.items) > MANY_RECORDS:
+            window = max(SMALLEST_WINDOW, window // 2)
+    cluster.facts.update(history_until=position, history_window=window, history_widest=widest)
+    return history
+
+
+def _between(start: int, end: int) -> Callable[[Source], Records[schemas.PastJob]]:
+    return lambda source: source.past_jobs(start, end)
+
+
+def outcome(cluster: Cluster, job: JobReport) -> list[JobReport]:
+    """The job's ended runs, and the job itself if accounting has not seen its last run end."""
+    records = cluster.ask(lambda source: source.past_job(job.native_id))
+    records.items = [record for record in records.items if str(record.job_id) == job.native_id]
+    runs = _ended_runs(records)
+    last = max(records.items, key=_submission, default=None)
+    since = job.submitted_at.timestamp() if job.submitted_at else 0  # an earlier record is of another run, or job
+    if last and job.native_id not in records.unreadable and _submission(last) >= since and not past_report(last):
+        runs.append(msgspec.structs.replace(job, listed=False))
+    return runs
+
+
+def _submission(record: schemas.PastJob) -> int:
+    return number(record.time.submission) or 0
+
+
+def _ended_runs(records: Records[schemas.PastJob]) -> list[JobReport]:
+    return [report for report in convert_records(records, past_report, lambda job: job.job_id) if report]
+
+
+# From the records of the controller and of accounting to reports.
 
 
 def live_report(job: schemas.Job, waits_on: str = "") -> JobReport:

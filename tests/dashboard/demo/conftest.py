@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from dashboard.demo.seed import add_providers
+from dashboard.demo.launch import add_providers
 from dashboard.demo.simulation.hardware import Scenario
 from dashboard.demo.simulator import Simulator, listen, provider_settings
 from fleet.providers.jupyterhub import jobs

@@ -1,7 +1,6 @@
 import pytest
 
-from dashboard.ops import keys
-from dashboard.ops.files import OpsError
+from dashboard.ops import OpsError, keys
 from fleet import encryption
 from fleet.models import AuditEntry, Provider
 from tests.support.fake_slurm import TOKEN

@@ -147,7 +147,7 @@ def test_bad_settings_are_refused_without_showing_secrets(values):
 
 
 def test_a_large_fleet_is_backfilled_in_windows_by_our_clock(server, monkeypatch):
-    monkeypatch.setattr("fleet.providers.prometheus.history.READINGS_PER_POLL", 5_005)
+    monkeypatch.setattr("fleet.providers.prometheus.metrics.READINGS_PER_POLL", 5_005)
     server.ahead = 7_230
     for number in range(1_001):
         server.add(f"gpu{number // 8}", gpu=str(number % 8))

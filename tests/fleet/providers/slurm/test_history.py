@@ -21,7 +21,7 @@ DAY = 86_400
 
 @pytest.fixture(autouse=True)
 def accounting_at_now(monkeypatch):
-    monkeypatch.setattr("fleet.providers.slurm.history.time", SimpleNamespace(time=lambda: NOW))
+    monkeypatch.setattr("fleet.providers.slurm.jobs.time", SimpleNamespace(time=lambda: NOW))
 
 
 def real_records(release):

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fleet.providers.base import Finding
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.reports import GpuReading, Metrics, host_name
+from fleet.providers.reports import Finding, GpuReading, Metrics, host_name
 from fleet.providers.settings import Setting, read_secret
+from fleet.providers.utils.text import counted
 
 ACCESS_SETTINGS = (
     Setting("token", "secret", "Bearer token", "Only if the server asks for one."),
@@ -49,10 +49,6 @@ def require_access(status: int, who: str) -> None:
         raise ProviderError(Cause.AUTH, f"{who} refused the credentials, or wants some (HTTP 401).")
     if status == 403:
         raise ProviderError(Cause.FORBIDDEN, f"{who} does not let these credentials read metrics (HTTP 403).")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def metrics_findings(report: Metrics) -> list[Finding]:

@@ -1,4 +1,4 @@
-"""Which release a database belongs to, and the copies of it that are made before it changes."""
+"""Which release a database belongs to, and the copies of it that are made before an upgrade or a restore."""
 
 import contextlib
 import sqlite3
@@ -12,7 +12,7 @@ from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
 
-from dashboard.ops.files import OpsError, replacing
+from dashboard.ops import OpsError, replacing
 from fleet.db import dialect
 
 COPIES_KEPT = 3  # for each occasion

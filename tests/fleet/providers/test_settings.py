@@ -4,7 +4,7 @@ import jwt
 import pytest
 
 from fleet.providers.registry import kinds
-from fleet.providers.utils.tokens import expiry_of
+from fleet.providers.settings import jwt_expiry
 from tests.support.web import words
 
 HOUR, DAY = 3600, 86_400
@@ -43,18 +43,18 @@ def test_every_kind_knows_when_its_token_file_expires(kind, token_file, slurm):
 )
 def test_a_pods_token_expires_only_once_the_kubelet_has_failed_to_renew_it(token_file, age, life, renewed):
     source, expires = token_file(age, life, OF_A_POD)
-    found = expiry_of(source)
+    found = jwt_expiry(source)
     assert (found and found.timestamp()) == (None if renewed else expires)
 
 
 def test_nothing_renews_a_pods_token_that_was_pasted(token_file, tmp_path):
     _, expires = token_file(0, HOUR, OF_A_POD)
-    assert expiry_of((tmp_path / "token").read_text()).timestamp() == expires
+    assert jwt_expiry((tmp_path / "token").read_text()).timestamp() == expires
 
 
 @pytest.mark.parametrize("claims", [None, {}, {"exp": "soon"}, {"exp": 1e30}, {"exp": None, **OF_A_POD}])
 def test_a_token_that_names_no_date_has_none(claims):
-    assert expiry_of("opaque" if claims is None else jwt.encode(claims, "k" * 32)) is None
+    assert jwt_expiry("opaque" if claims is None else jwt.encode(claims, "k" * 32)) is None
 
 
 def test_operators_are_warned_until_the_file_is_replaced(add_provider, poll, browse, token_file, slurm):
