@@ -119,6 +119,39 @@ def test_selected_text_and_a_scrolled_table_outlast_a_new_row_and_a_banner(provi
         assert table.evaluate("element => element.scrollLeft") == 30
 
 
+def test_what_is_typed_inside_a_live_part_stays(provider, slurm, poll, page, open_as):
+    open_as("researcher", "/", "alice")
+    gpus, one_node = page.locator("#live").get_by_role("spinbutton").first, page.get_by_label("on one node")
+    one_node.check()
+    gpus.fill("12")
+    slurm.jobs.append(job(2))
+    poll("jobs")
+    advance(page)
+    expect(page.locator("#my-jobs")).to_contain_text("train-2")
+    expect(gpus).to_have_value("12")
+    expect(gpus).to_be_focused()
+    expect(one_node).to_be_checked()
+
+
+def test_rows_that_come_and_go_leave_no_nodes_or_listeners_behind(provider, page, open_as):
+    open_as("operator", "/jobs/")
+    tools = page.context.new_cdp_session(page)
+
+    def counts_after(cycles):
+        for state in ("failed", "running") * cycles:
+            Job.objects.update(state=state)
+            ChangeCounter.bump("jobs")
+            advance(page)
+            expect(page.locator(".pick")).to_have_count(int(state == "running"))
+        for _ in range(3):  # DOM nodes can take more than one collection to go
+            tools.send("HeapProfiler.collectGarbage")
+        return tools.send("Memory.getDOMCounters")
+
+    before, after = counts_after(2), counts_after(8)
+    assert after["nodes"] <= before["nodes"] + 50  # one table is more than that
+    assert after["jsEventListeners"] <= before["jsEventListeners"] + 5
+
+
 def test_open_details_stay_open(page, open_as):
     audit.record("change", "price", "first", dict.fromkeys("abcde", 1), dict.fromkeys("abcde", 2))
     open_as("admin", "/actions/?target_type=price")
