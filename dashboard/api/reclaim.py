@@ -44,7 +44,7 @@ class KeepIn(Body):
     for_good: bool = Field(False, description="Exempt the job for as long as it lasts. Operators only")
 
 
-class ExemptionOut(Schema):
+class ReprieveOut(Schema):  # an exemption, under the name that the released OpenAPI document gives it
     job_id: int
     until: datetime | None
     granted_by: str
@@ -60,7 +60,7 @@ def list_cases(request: ApiRequest, query: Query[CaseQuery]) -> dict[str, Any]:
 
 
 @router.post(
-    "/jobs/{int:job_id}/keep", response={200: ExemptionOut, **REFUSALS}, operation_id="dashboard_api_alerts_keep"
+    "/jobs/{int:job_id}/keep", response={200: ReprieveOut, **REFUSALS}, operation_id="dashboard_api_alerts_keep"
 )
 def keep(request: ApiRequest, job_id: int, body: KeepIn | None = None) -> Exemption:
     job = get_object_or_404(visible_jobs(request.auth), pk=job_id)

@@ -6,11 +6,13 @@ from pathlib import Path
 from dashboard.api.urls import api
 
 
-def test_released_operations_keep_their_ids():
-    """Generated clients name their methods after them."""
-    paths = api.get_openapi_schema()["paths"]
+def test_released_operations_and_schemas_keep_their_names():
+    """Generated clients name their methods and classes after them."""
+    document = api.get_openapi_schema()
+    paths = document["paths"]
     found = {f"{method.upper()} {path} {it['operationId']}" for path in paths for method, it in paths[path].items()}
-    assert set(Path(__file__).with_name("released_operations.txt").read_text().splitlines()) - found == set()
+    found |= {f"schema {name}" for name in document["components"]["schemas"]}
+    assert set(Path(__file__).with_name("released_names.txt").read_text().splitlines()) - found == set()
 
 
 def test_the_api_browser_loads_nothing_from_elsewhere(browse):
