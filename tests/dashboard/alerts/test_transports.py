@@ -263,7 +263,9 @@ def test_an_answer_is_awaited_for_half_a_minute(add, receiver, fill, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("address", "state"), [(WEBHOOK, "unconfirmed"), (CHAT, "unconfirmed"), (PAGERDUTY, "waiting")]
+    ("address", "state"),
+    [(WEBHOOK, "unconfirmed"), (CHAT, "unconfirmed"), (PAGERDUTY, "waiting")],
+    ids=["webhook", "chat", "pager"],
 )
 def test_an_unanswered_message_is_repeated_only_where_that_is_harmless(address, state, add, receiver, monkeypatch):
     monkeypatch.setattr(transports, "ANSWER_SECONDS", 1)
