@@ -18,7 +18,7 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -m tests $(ARGS)
 
 test-quick: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n auto --dist loadfile --ignore tests/integration --ignore tests/releases -m 'not slow' $(ARGS)
+	$(BIN)/python -m pytest -n auto --share in-process -m 'not slow' $(ARGS)
 
 # Or each of the many processes that the tests start compiles everything.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,6 +1,7 @@
-"""`make test`: the whole suite, shared between SQLite and a throw-away PostgreSQL and Redis. Arguments go to pytest.
+"""`make test`: the whole suite, in three shares. Arguments go to pytest.
 
-The two shares run at the same time, because the one on PostgreSQL mostly waits for real servers.
+Tests cost up to twice the CPU time when more of them run than there are cores. So the in-process share runs first and
+alone. The other two often wait for real servers, and run at the same time.
 """
 
 import os
@@ -14,32 +15,35 @@ import pytest
 from tests.support.services import Postgres, Redis
 
 SERVICES = {"GPUDECK_TEST_DATABASE_URL": Postgres, "GPUDECK_TEST_REDIS_URL": Redis}
-PYTEST = [sys.executable, "-m", "pytest", "--dist=loadgroup", "--no-loadscope-reorder"]
+ON_SQLITE = os.environ | dict.fromkeys(SERVICES, "")
+
+
+def run_shares(arguments, on_postgresql):
+    def command(share, processes):
+        return [sys.executable, "-m", "pytest", "--share", share, "-n", processes, *arguments]
+
+    print("== In process, on SQLite", flush=True)
+    yield subprocess.call(command("in-process", "auto"), env=ON_SQLITE)
+    with tempfile.TemporaryFile("w+") as output:
+        with subprocess.Popen(command("embedded", "0"), env=ON_SQLITE, stdout=output, stderr=output) as embedded:
+            print("== Scaled mode: PostgreSQL and Redis", flush=True)
+            yield subprocess.call(command("scaled", "3"), env=on_postgresql)
+        output.seek(0)
+        print("== Embedded mode: SQLite and the filesystem broker", output.read(), sep="\n")
+        yield embedded.returncode
 
 
 def main(arguments):
     with ExitStack() as stack:
         try:
-            scaled = {
+            services = {
                 name: os.environ.get(name) or stack.enter_context(closing(service())).url
                 for name, service in SERVICES.items()
             }
         except pytest.skip.Exception as missing:
-            print(f"The tests that need PostgreSQL and Redis are left out: {missing}.", flush=True)
-            return subprocess.call([*PYTEST, "-n3", *arguments], env=os.environ | dict.fromkeys(SERVICES, ""))
-        output = stack.enter_context(tempfile.TemporaryFile("w+"))
-        on_postgresql = stack.enter_context(
-            subprocess.Popen(
-                [*PYTEST, "-n4", "--share", *arguments], env=os.environ | scaled, stdout=output, stderr=output
-            )
-        )
-        print("== SQLite and the filesystem broker", flush=True)
-        command = ["nice", *PYTEST, "-n2", "--share", *arguments]  # real servers get the processor first
-        statuses = {subprocess.call(command, env=os.environ | dict.fromkeys(SERVICES, ""))}
-        print("== PostgreSQL and Redis", flush=True)
-        statuses.add(on_postgresql.wait())
-        output.seek(0)
-        print(output.read())
+            print(f"Running on SQLite alone, without the tests of scaled mode: {missing}.", flush=True)
+            return subprocess.call([sys.executable, "-m", "pytest", "-n", "auto", *arguments], env=ON_SQLITE)
+        statuses = set(run_shares(arguments, os.environ | services))
     if pytest.ExitCode.OK in statuses:  # a selection may have no test in one of the shares
         statuses.discard(pytest.ExitCode.NO_TESTS_COLLECTED)
     return max(statuses, key=abs)

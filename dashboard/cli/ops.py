@@ -113,7 +113,7 @@ def _read_keys(path: Path) -> list[str]:
 def _reporting_errors(what: str, outcome: str = "") -> Iterator[None]:
     from django.db import Error
 
-    from dashboard.ops import OpsError
+    from dashboard.ops.files import OpsError
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that no draft is left behind
     try:

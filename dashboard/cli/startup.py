@@ -82,7 +82,7 @@ def _migrate(short_lived: bool = False) -> None:
     from django.db import connection
     from django.db.migrations.executor import MigrationExecutor
 
-    from dashboard.ops import OpsError
+    from dashboard.ops.files import OpsError
     from dashboard.ops.upgrades import (
         applied_migrations,
         copy_embedded_database,

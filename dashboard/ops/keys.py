@@ -14,7 +14,7 @@ from django.conf import settings
 from django.db import transaction
 from django.db.models import Model
 
-from dashboard.ops import OpsError, replacing
+from dashboard.ops.files import OpsError, replacing
 from fleet import audit, encryption
 
 # Every field that holds what `encryption.encrypt` returns. tests/releases fails if one is missing.

@@ -12,7 +12,7 @@ from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
 
-from dashboard.ops import OpsError, replacing
+from dashboard.ops.files import OpsError, replacing
 from fleet.db import dialect
 
 COPIES_KEPT = 3  # for each occasion

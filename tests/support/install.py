@@ -1,5 +1,7 @@
 """gpudeck as a site installs it: from a wheel, into a new virtual environment, with no development extras."""
 
+import fcntl
+import os
 import re
 import shutil
 import subprocess
@@ -39,9 +41,16 @@ def installed_gpudeck(release_source, tmp_path_factory):
 
     The wheel's own metadata decides what is installed. requirements.txt only picks the versions.
     """
-    folder = tmp_path_factory.mktemp("installed")
-    run(sys.executable, "-m", "build", "--no-isolation", "-o", folder, release_source)  # by way of the sdist
-    [wheel] = folder.glob("*.whl")
-    uv("venv", "--python", sys.executable, folder / "venv")
-    uv("pip", "install", "--python", folder / "venv", "--constraints", release_source / "requirements.txt", wheel)
-    return folder / "venv/bin/gpudeck"
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "installed"  # one for all test processes
+    folder.mkdir(exist_ok=True)
+    command = folder / "venv/bin/gpudeck"
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not command.exists():
+            run(sys.executable, "-m", "build", "--no-isolation", "-o", folder, release_source)  # by way of the sdist
+            [wheel] = folder.glob("*.whl")
+            pins = release_source / "requirements.txt"
+            uv("venv", "--python", sys.executable, folder / "venv")
+            uv("pip", "install", "--python", folder / "venv", "--constraints", pins, wheel)
+    return command

@@ -4,9 +4,7 @@ import os
 
 import pytest
 
-from tests.support.tools import ROOT
-
-INTEGRATION = (ROOT / "tests/integration", ROOT / "tests/releases")
+INTEGRATION = ("tests/integration/", "tests/releases/")
 # These take seconds to start, so all the tests that use one go to the same test process.
 SLURM_CLUSTERS = {"": "slurm-system", "trixie": "slurm-trixie", "forky": "slurm-forky"}
 SERVERS = {
@@ -19,22 +17,29 @@ NOT_IN_PROCESS = {"each_lab", "system_cluster", "hub_server", "installed_gpudeck
 
 
 def pytest_addoption(parser):
-    parser.addoption("--share", action="store_true", help="leave out what `make test` runs on the other database")
+    parser.addoption("--share", choices=["in-process", "embedded", "scaled"], help="run one share of `make test`")
 
 
 def is_integration(item):
-    return any(item.path.is_relative_to(folder) for folder in INTEGRATION)
+    return item.nodeid.startswith(INTEGRATION)
 
 
-def databases(item, share):
-    """Where a test can run or, with `share`, where it is worth running."""
+def shares_of(item):
+    on_sqlite = "embedded" if is_integration(item) else "in-process"
     if item.get_closest_marker("embedded"):
-        return {"sqlite"}
+        return {on_sqlite}
     if item.get_closest_marker("scaled"):
-        return {"postgresql"}
-    if item.get_closest_marker("both_databases") or not share:
-        return {"sqlite", "postgresql"}
-    return {"postgresql" if is_integration(item) else "sqlite"}
+        return {"scaled"}
+    if item.get_closest_marker("both_databases"):
+        return {on_sqlite, "scaled"}
+    return {"scaled" if is_integration(item) else "in-process"}
+
+
+def is_chosen(item, share):
+    """Without a share, every test that the database in use can run."""
+    if share:
+        return share in shares_of(item)
+    return not item.get_closest_marker("embedded" if os.environ.get("GPUDECK_TEST_DATABASE_URL") else "scaled")
 
 
 def server_of(item):
@@ -48,9 +53,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if not is_integration(item) and (used := NOT_IN_PROCESS.intersection(item.fixturenames)):
             raise pytest.UsageError(f"{item.nodeid} uses {used.pop()}, so it belongs in tests/integration")
-        item.add_marker(pytest.mark.xdist_group(server_of(item) or str(item.path.relative_to(ROOT))))
-    here = "postgresql" if os.environ.get("GPUDECK_TEST_DATABASE_URL") else "sqlite"
-    chosen = {item: here in databases(item, config.option.share) for item in items}
+        item.add_marker(pytest.mark.xdist_group(server_of(item) or item.nodeid.partition("::")[0]))
+    chosen = {item: is_chosen(item, config.option.share) for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not chosen[item]])
     # The longest first, or one test process is left running alone at the end.
     items[:] = sorted(filter(chosen.get, items), key=lambda item: (not server_of(item), not is_integration(item)))

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from dashboard.ops import OpsError
+from dashboard.ops.files import OpsError
 
 NAME = b"gpudeck backup, format "
 FORMAT = 1

@@ -20,9 +20,10 @@ from django.utils import timezone
 
 from dashboard.alerts import notifications
 from dashboard.alerts.models import Alert, Delivery, DeliveryState, Phase, Watched
-from dashboard.ops import OpsError, upgrades
+from dashboard.ops import upgrades
 from dashboard.ops.backup import archive, revocations, save
 from dashboard.ops.backup.tables import Table, database, quote, tables_after, tables_as_found
+from dashboard.ops.files import OpsError
 from dashboard.ops.keys import fingerprint
 from dashboard.ops.models import Heartbeat
 from dashboard.reclaim.evaluation import close_case

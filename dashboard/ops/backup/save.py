@@ -11,9 +11,10 @@ from django.conf import settings
 from django.db import connection
 from django.utils import timezone
 
-from dashboard.ops import OpsError, replacing, upgrades
+from dashboard.ops import upgrades
 from dashboard.ops.backup import archive
 from dashboard.ops.backup.tables import Table, database, quote, tables_after
+from dashboard.ops.files import OpsError, replacing
 from dashboard.ops.keys import ENCRYPTED_FIELDS, fingerprint
 from fleet import encryption
 

@@ -17,7 +17,7 @@ from django.db import OperationalError, connection, models, transaction
 from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.state import ProjectState
 
-from dashboard.ops import OpsError
+from dashboard.ops.files import OpsError
 from dashboard.ops.upgrades import MigrationName
 from fleet.db import dialect
 

@@ -1,6 +1,7 @@
 import pytest
 
-from dashboard.ops import OpsError, keys
+from dashboard.ops import keys
+from dashboard.ops.files import OpsError
 from fleet import encryption
 from fleet.models import AuditEntry, Provider
 from tests.support.fake_slurm import TOKEN

@@ -8,8 +8,6 @@ from jobs.logs import TAIL_BYTES, cached_tails
 from tests.support.tools import wait_for
 from tests.support.web import words
 
-pytestmark = pytest.mark.embedded  # the database is not its subject
-
 AS_OWNER = ["setpriv", "--reuid", "{owner}", "--regid", "lab", "--clear-groups"]
 WAYS = pytest.mark.parametrize("way", ["local", "ssh"])
 

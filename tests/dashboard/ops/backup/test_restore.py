@@ -8,9 +8,10 @@ from django.utils.module_loading import import_string
 from dashboard.accounts.models import User
 from dashboard.alerts.models import Delivery
 from dashboard.beat import PERIODIC_TASKS
-from dashboard.ops import OpsError, keys
+from dashboard.ops import keys
 from dashboard.ops.backup.restore import restore
 from dashboard.ops.backup.save import save
+from dashboard.ops.files import OpsError
 from dashboard.reclaim.models import Case
 from fleet.actions import engine
 from fleet.models import Action, ChangeCounter

@@ -4,11 +4,12 @@ import threading
 import pytest
 from django.db import connection
 
-from dashboard.ops import OpsError, keys
+from dashboard.ops import keys
 from dashboard.ops.backup import archive
 from dashboard.ops.backup.restore import restore
 from dashboard.ops.backup.save import save
 from dashboard.ops.backup.tables import Table
+from dashboard.ops.files import OpsError
 from fleet.models import Provider
 from jobs.models import Job
 

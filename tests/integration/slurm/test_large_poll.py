@@ -7,6 +7,9 @@ from fleet.models import Feed
 from fleet.providers.slurm.jobs import live_report
 from jobs.models import Job
 from jobs.sync import change_detection
+from tests.jobs.sync.conftest import written
+
+__all__ = ["written"]
 
 
 @pytest.fixture
