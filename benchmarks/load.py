@@ -164,7 +164,7 @@ def measure(port, slurm, cycle, options):
         against(f"Errors in {len(every):,} requests", errors, 0, "errors"),
         against(f"Refresh, p95 (median {median(times):.0f} ms)", p95(times), REFRESH_MS, "ms"),
         ("Refreshes with a body", f"{statuses.count(200):,} of {len(times):,}", "", ""),
-        ("Refreshes put off", f"{sum(map(bool, behind)):,}; a page lagged by {max(behind):.0f} s at most", "", ""),
+        ("Refreshes deferred", f"{sum(map(bool, behind)):,}; a page lagged by {max(behind):.0f} s at most", "", ""),
         against("Requests to Slurm beyond its schedule", sum(max(0, n - scheduled) for n in asked.values()), 0, "more"),
         ("Polls meanwhile", f"{done}; they asked for the outcomes of {outcomes} jobs", "", ""),
         against(f"Failed polls {' '.join(poll_errors)}".strip(), len(poll_errors), 0, "errors"),
