@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run demo test test-quick lint bench screenshot
+.PHONY: run demo test test-quick slow-list lint bench screenshot
 
 # make run ARGS="--port 9000"
 run: $(VENV)/.installed
@@ -18,7 +18,11 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -m tests $(ARGS)
 
 test-quick: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n auto --share in-process -m 'not slow' $(ARGS)
+	$(BIN)/python -m pytest -n auto --share in-process --quick $(ARGS)
+
+# Remakes tests/slow.txt, the tests that test-quick leaves out
+slow-list: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n auto --share in-process --write-slow-list
 
 # Or each of the many processes that the tests start compiles everything.
 unexport PYTHONDONTWRITEBYTECODE

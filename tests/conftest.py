@@ -25,7 +25,12 @@ from tests.support.readings import store_readings
 from tests.support.scripted import Script, scripted_kind
 from tests.support.tools import SAMPLES, wait_for
 
-pytest_plugins = ["tests.support.install", "tests.support.scheduling", "tests.support.servers"]
+pytest_plugins = [
+    "tests.support.install",
+    "tests.support.scheduling",
+    "tests.support.servers",
+    "tests.support.slow_list",
+]
 
 
 def pytest_collection_finish():

@@ -558,13 +558,11 @@ def shrunk(slurm, add_provider, wait, clock, monkeypatch):
     return feeds
 
 
-@pytest.mark.slow
 def test_the_failure_of_a_resized_job_is_notified_once(shrunk, wait, mail):
     wait(2, feeds=shrunk)
     assert [subject for subject in mail.subjects("alice") if "failed" in subject] == ["Job 1 train-1 failed"]
 
 
-@pytest.mark.slow
 def test_a_resized_job_keeps_its_measured_use(shrunk, wait):
     def figures():
         line = total()

@@ -130,7 +130,6 @@ def test_a_test_is_delivered_only_if_it_arrived_and_was_accepted(service, add, r
 
 
 @pytest.mark.parametrize("scheme", ["json", "form", "xml"])
-@pytest.mark.slow
 def test_a_webhook_gets_each_alert_and_its_end_under_one_id(scheme, add, receiver, fill):
     add(f"{scheme}://{HOST}/hook?:team=gpus")
     for used in (80, 100, 0):
@@ -311,7 +310,6 @@ def test_a_decided_request_is_not_asked_again(decision, add, receiver, provider,
     ("private", "names", "named"),
     [(True, None, False), (False, None, True), (True, "show", True), (False, "hide", False)],
 )
-@pytest.mark.slow
 def test_names_follow_the_privacy_setting_even_in_what_waits(
     private, names, named, add, receiver, script, provider, slurm, poll, wait, mail, person, settings, browse, clock
 ):

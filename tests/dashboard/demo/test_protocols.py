@@ -23,7 +23,6 @@ def feed_problems():
 
 
 @pytest.mark.parametrize(("gpus", "bulky"), [(4, False), (150, True)])
-@pytest.mark.slow
 def test_gpudeck_sees_the_world_as_it_is_while_time_passes(connect, poll, api, gpus, bulky):
     simulator = connect(gpus, bulky=bulky)
     world = simulator.world

@@ -139,7 +139,6 @@ def test_a_label_is_certain_unless_the_gpu_is_shared(make_site):
 
 @pytest.mark.parametrize("refusal", ["450 Try later", "550 No such user"])
 @pytest.mark.parametrize("delivered", [0, 1])
-@pytest.mark.slow
 def test_never_without_both_warnings_delivered(site, mail, refusal, delivered):
     site.wait(2 + delivered)
     mail.refusal = refusal
@@ -244,7 +243,6 @@ def test_a_stop_that_has_not_been_sent_is_withdrawn(site, person, change_made):
     ],
     ids=["work", "outage", "clock set back", "suspended", "trial", "longer window", "exempt", "narrower policy"],
 )
-@pytest.mark.slow
 def test_a_stop_is_checked_again_as_it_is_sent_with_no_review_between(site, change_made, why):
     stop, _ = site.until_stop_is_requested()
     change_made(site)

@@ -18,7 +18,6 @@ def holding(nodes, gpus=4):
 
 
 @pytest.mark.parametrize("still_read", [True, False])
-@pytest.mark.slow
 def test_idleness_counts_from_when_the_busy_node_was_given_back(make_site, still_read):
     site = make_site(**holding(2))
     site.cards = {"gpu01": cards("gpu01", 0, 0, 0, 0), "gpu02": cards("gpu02", 90, 90, 90, 90)}
@@ -47,7 +46,6 @@ def test_a_job_that_gave_back_part_of_a_node_is_stopped(halved):
 
 
 @pytest.mark.parametrize("utils", [(0, 90), (0, None), (0,)], ids=["busy", "no figure", "not read"])
-@pytest.mark.slow
 def test_a_gpu_that_it_keeps_is_not_taken_for_one_given_back(halved, mail, utils):
     halved.wait(2)
     halved.cards = {"gpu01": cards("gpu01", *utils)}

@@ -237,7 +237,6 @@ def test_each_other_route_changes_nothing(send):
     assert (unlisted, writing) == ([], [])
 
 
-@pytest.mark.slow
 def test_each_change_leaves_its_entry_or_is_not_made(send, person, monkeypatch):
     last, wrong = AuditEntry.objects.latest("pk").pk, []
     for path, data, expected in CHANGES:

@@ -34,7 +34,6 @@ def got_through(response):
 
 
 @pytest.mark.parametrize("role", ROLES)
-@pytest.mark.slow
 def test_every_route(role, prepared, person):
     ids, targets = prepared
     user = role and person(role, "alice" if role == "researcher" else role)

@@ -65,7 +65,6 @@ def naming_her(ids, browser, api):
     return found
 
 
-@pytest.mark.slow
 def test_no_page_fragment_search_export_or_api_reply_names_another_person(ids, browse, api_of, settings):
     alice = browse("researcher", "alice"), api_of("researcher", "alice")
     openly = naming_her(ids, *alice)

@@ -2,7 +2,6 @@
 
 from datetime import timedelta
 
-import pytest
 from django.db import transaction
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
@@ -10,8 +9,6 @@ from hypothesis import strategies as st
 from jobs.sync.linking import LATEST_POD
 from tests.jobs.usage.helpers import usage
 from tests.jobs.usage.hub_simulation import HubSimulation
-
-pytestmark = pytest.mark.slow
 
 NOTHING, UNDATED = timedelta(0), timedelta(minutes=2)  # an undated end can be that late
 NOT_YET_STALE = timedelta(minutes=4)  # for so long after the last poll, a live job counts up to now

@@ -12,8 +12,6 @@ from jobs.models import Attempt
 from tests.jobs.usage.helpers import HOUR, total
 from tests.support import fake_slurm as fake
 
-pytestmark = pytest.mark.slow
-
 SPAN = 40  # hours
 
 

@@ -17,8 +17,6 @@ from jobs.usage.models import Price
 from jobs.usage.reports import GROUPINGS, Selection, itemised, report
 from tests.jobs.usage.helpers import at
 
-pytestmark = pytest.mark.slow
-
 STEP = timedelta(minutes=15)
 # Clocks that change at 02:00, at midnight, by half an hour, and across a whole day; and an offset of 45 minutes.
 CHANGES = [

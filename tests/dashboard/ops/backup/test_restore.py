@@ -51,7 +51,6 @@ def test_a_file_that_cannot_be_trusted_is_refused_before_any_query(backup, djang
 
 
 @pytest.mark.both_databases
-@pytest.mark.slow
 def test_data_is_replaced_only_when_forced_and_only_by_all_of_a_backup(backup, person):
     person("admin", "since")
     with pytest.raises(OpsError, match="--force"):

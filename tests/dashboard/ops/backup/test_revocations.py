@@ -39,7 +39,7 @@ def signs_in(name, password=PASSWORD):
     return Client().login(username=name, password=password)
 
 
-@pytest.mark.parametrize("older_release", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("older_release", [False, True])
 @pytest.mark.both_databases
 def test_every_kind_of_revocation_is_carried_over(
     home, provider, person, browse, tmp_path, monkeypatch, request, older_release

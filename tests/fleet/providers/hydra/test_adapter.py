@@ -153,7 +153,6 @@ def test_training_shows_and_outlasts_the_job(hydra, connect, poll, api, browse):
     assert "NaN from step 130" in words(client.get(path))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "reply"),
     [

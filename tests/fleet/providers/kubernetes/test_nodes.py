@@ -82,7 +82,6 @@ def test_resource_names_and_the_owner_label_are_settings(kube, connect, api):
     assert [(node["name"], node["gpus_free"]) for node in api.items("nodes")] == [("gaudi", 6)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "state", "why"),
     [
