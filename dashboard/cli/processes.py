@@ -20,6 +20,7 @@ from dashboard.cli.demo import forget_real_settings, fresh_home
 from dashboard.cli.startup import Failure, Supervised, fail, load_settings, start_django, without_garbage_collection
 from dashboard.demo.simulation.hardware import DEFAULT_GPUS, MAX_GPUS, MIN_GPUS
 from dashboard.runtime.processes import Record, describe, locked_record
+from dashboard.runtime.supervisor import local_address, run_to_end, supervise, wait_until_prepared
 
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535)]
@@ -50,19 +51,21 @@ def up(
     with _recorded("up") as record:
         from django.conf import settings
 
-        from dashboard.runtime.supervisor import local_address, run_to_end, supervise
-
         address = _listen_on(host, port)
         load_settings()
         logging.config.dictConfig(settings.LOGGING)
-        with _only_up_in(settings.HOME):
+
+        def prepare_database() -> str:
             prepared = run_to_end("prepare", local_address(address, port), str(record.path))
             if prepared.returncode < 0:
                 fail(f"preparing the database was cut short by signal {-prepared.returncode}.")
             if prepared.returncode:
                 sys.exit(1)  # it has shown and recorded its error
             record.ready()
-            supervise(settings.HOME, address, port, prepared.stdout.rstrip())
+            return prepared.stdout.rstrip()
+
+        with _only_up_in(settings.HOME):
+            supervise(settings.HOME, address, port, prepare_database)
 
 
 def _up_with_demo(host: str, port: int, gpus: int, seed: int) -> None:
@@ -154,13 +157,15 @@ def web(
             log_dictconfig=copy.deepcopy(settings.LOGGING),
             respawn_failed_workers=not supervised,
             workers_kill_timeout=2,
-        ).serve(target_loader=partial(_load_application, record), wrap_loader=False)
+        ).serve(target_loader=partial(_load_application, record, supervised), wrap_loader=False)
 
 
-def _load_application(record: Record) -> Callable[..., Any]:
+def _load_application(record: Record, supervised: bool) -> Callable[..., Any]:
     """It runs in a child of the web server, which would only learn that the child has ended."""
     with _recording_errors(record), without_garbage_collection():
         from dashboard.wsgi import application
+    if supervised:
+        wait_until_prepared()
     record.ready()
     return application
 
@@ -183,7 +188,7 @@ def worker(
         warnings.filterwarnings("ignore", "You're running the worker with superuser")  # seven lines from each worker
         worker_ready.connect(lambda **signal: record.ready(), weak=False)  # once the broker has let it in
         with _raising_fatal_error():
-            app.Worker(  # not by way of Celery's command line, which loads 11 MB that no worker uses
+            loaded = app.Worker(  # not by way of Celery's command line, which loads 11 MB that no worker uses
                 hostname=f"{queue or 'all'}-{os.getpid()}@{socket.gethostname()}",
                 queues=[name.value for name in queues],
                 pool_cls="threads",
@@ -192,7 +197,10 @@ def worker(
                 without_gossip=True,
                 without_mingle=True,
                 without_heartbeat=True,
-            ).start()
+            )
+            if supervised:
+                wait_until_prepared()
+            loaded.start()
 
 
 def beat(supervised: Supervised = False) -> None:
@@ -204,6 +212,8 @@ def beat(supervised: Supervised = False) -> None:
         from dashboard.celery import app
 
         beat_init.connect(lambda **signal: record.ready(), weak=False)
+        if supervised:
+            wait_until_prepared()
         app.Beat(quiet=True).run()
 
 

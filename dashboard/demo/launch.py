@@ -70,7 +70,7 @@ def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
         ]
         backfill = Child("The backfill", ["backfill", *fleet], settings.HOME, once=True)
         connection.close()
-        supervise(settings.HOME, host, port, "\n".join(greeting), [simulator, backfill])
+        supervise(settings.HOME, host, port, lambda: "\n".join(greeting), [simulator, backfill])
 
 
 # What an admin would have set up: providers, people, prices, budgets and a reclaim policy.

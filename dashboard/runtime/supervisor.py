@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -48,7 +48,7 @@ class Child:
     deaths: list[float] = field(default_factory=list)  # the recent ones
     keeps_dying: bool = False
 
-    def keep_running(self) -> None:
+    def keep_running(self, stdin: int = subprocess.DEVNULL) -> None:
         now = time.monotonic()
         steady = now - self.started_at > MAX_RESTART_DELAY
         if self.once and self.process and self.process.poll() == 0:
@@ -63,7 +63,7 @@ class Child:
             self.keeps_dying = False
         if self.process is None and now >= self.start_after:
             self.started_at = now
-            self.process = self._start()
+            self.process = self._start(stdin)
 
     def _report_death(self, status: int, now: float) -> None:
         run = self.run()
@@ -87,13 +87,13 @@ class Child:
     def ready(self) -> bool:
         return not self.keeps_dying and (not self.recorded or bool((run := self.run()) and run.ready and run.running))
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self, stdin: int) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             [*GPUDECK, *self.arguments, "--supervised"],
             cwd=self.home,
             env=os.environ | self.environment,
             pass_fds=self.sockets,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             start_new_session=True,
             preexec_fn=_end_with_parent,
         )
@@ -109,16 +109,16 @@ def run_to_end(*arguments: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run([*GPUDECK, *arguments], stdout=subprocess.PIPE, text=True, preexec_fn=_end_with_parent)
 
 
-def supervise(home: Path, host: str, port: int, greeting: str, others: Sequence[Child] = ()) -> None:
-    """Returns after a stop signal, once every child has ended. `greeting` is printed when all of them are ready."""
+def supervise(home: Path, host: str, port: int, prepare: Callable[[], str], others: Sequence[Child] = ()) -> None:
+    """Returns after a stop signal, once every child has ended.
+
+    `prepare` makes the database ready while the children load. What it returns is printed when all of them are ready.
+    """
     stop_signals: list[int] = []
 
     def request_stop(number: int, frame: FrameType | None) -> None:
         stop_signals.append(number)
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
-            signal.signal(number, request_stop)
     os.environ[LISTENING_AT] = local_address(host, port)
     children = [
         Child("The web server", ["web", "--host", host, "--port", str(port)], home, recorded=True),
@@ -127,7 +127,16 @@ def supervise(home: Path, host: str, port: int, greeting: str, others: Sequence[
         Child("The action worker", ["worker", "--queue", "actions"], home, recorded=True),
         *others,
     ]
+    gate, release = os.pipe()  # the children wait for its end, in `wait_until_prepared`
     try:
+        for child in children:
+            child.keep_running(stdin=gate)
+        greeting = prepare()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+                signal.signal(number, request_stop)
+        os.close(gate)
+        os.close(release)
         while not stop_signals:
             for child in children:
                 child.keep_running()
@@ -137,6 +146,11 @@ def supervise(home: Path, host: str, port: int, greeting: str, others: Sequence[
             time.sleep(0.1 if greeting else 0.25)
     finally:
         _stop(children)
+
+
+def wait_until_prepared() -> None:
+    """For a supervised process, before it first uses the database."""
+    os.read(0, 1)
 
 
 def local_address(host: str, port: int) -> str:

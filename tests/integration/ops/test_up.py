@@ -1,5 +1,6 @@
 """`gpudeck up` with its real processes."""
 
+import fcntl
 import os
 import signal
 import sys
@@ -101,3 +102,21 @@ def test_a_start_with_other_settings_is_in_the_audit_log(deck):
     deck.up()
     latest, _ = api.get("audit?target_type=installation").json()["items"]
     assert (latest["source"], latest["changes"]) == ("cli", [{"field": "privacy", "before": "off", "after": "on"}])
+
+
+@pytest.mark.embedded
+def test_the_children_load_meanwhile_but_wait_for_the_migration(empty_deck):
+    deck = empty_deck
+
+    def waiting():
+        """Those in a system call on descriptor 0, for one byte. Unlike `wchan`, this names no kernel function."""
+        calls = (Path(f"/proc/{pid}/syscall").read_text().split() for pid in deck.family())
+        return [call for call in calls if call[1:4:2] == ["0x0", "0x1"]]
+
+    with (deck.folder / "home/migrate.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        deck.start()
+        wait_for(lambda: len(waiting()) == 4, "the web server, beat and both workers to load")
+        assert deck.output == "" and not (deck.folder / "home/gpudeck.sqlite3").exists()
+    wait_for(lambda: "is running at" in deck.output, "gpudeck up")
+    assert deck.stop() == 0 and "Traceback" not in deck.output
