@@ -19,8 +19,7 @@ import typer
 from dashboard.cli.demo import forget_real_settings, fresh_home
 from dashboard.cli.startup import Failure, Supervised, fail, load_settings, start_django, without_garbage_collection
 from dashboard.demo.simulation.hardware import DEFAULT_GPUS, MAX_GPUS, MIN_GPUS
-from dashboard.runtime.processes import Record, describe, locked_record
-from dashboard.runtime.supervisor import local_address, run_to_end, supervise, wait_until_prepared
+from dashboard.runtime.processes import Record, describe, locked_record, wait_until_prepared
 
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535)]
@@ -50,6 +49,8 @@ def up(
         fail("--demo-gpus and --demo-seed need --demo.")
     with _recorded("up") as record:
         from django.conf import settings
+
+        from dashboard.runtime.supervisor import local_address, run_to_end, supervise
 
         address = _listen_on(host, port)
         load_settings()

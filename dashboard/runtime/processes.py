@@ -55,6 +55,11 @@ def runs(home: Path) -> list[Run]:
     return sorted(found, key=lambda run: -run.age)
 
 
+def wait_until_prepared() -> None:
+    """For a supervised process, before it first uses the database. The supervisor then closes its input."""
+    os.read(0, 1)
+
+
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 

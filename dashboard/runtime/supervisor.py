@@ -148,11 +148,6 @@ def supervise(home: Path, host: str, port: int, prepare: Callable[[], str], othe
         _stop(children)
 
 
-def wait_until_prepared() -> None:
-    """For a supervised process, before it first uses the database."""
-    os.read(0, 1)
-
-
 def local_address(host: str, port: int) -> str:
     local = _local(host)
     return f"http://{f'[{local}]' if ':' in local else local}:{port}"
