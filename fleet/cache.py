@@ -5,19 +5,22 @@ would unpickle a copy for each of them, and would let simultaneous viewers each 
 """
 
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import wraps
 from typing import ParamSpec, TypeVar
 
-from cachetools import TTLCache, cached
+from cachetools import LRUCache, TTLCache, cached
 
 from fleet.models import ChangeCounter
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-MAX_RESULTS = 16  # of each function
+MAX_RESULTS = 16  # of each function and version
+KEPT_VERSIONS = 2  # the present one, and that of requests which began before the last change
 
 _counters: ContextVar[dict[str, int] | None] = ContextVar("counters", default=None)
 
@@ -44,11 +47,16 @@ def shared(*topics: str, seconds: float = 60) -> Callable[[Callable[P, T]], Call
     Of simultaneous callers, one computes it and the others wait.
     """
 
-    def key(*arguments: Hashable, **named: Hashable) -> Hashable:
-        # The version is read first, so a result is never older than the version in its key.
-        return version_of(topics), arguments, *named.items()
-
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        return cached(TTLCache(MAX_RESULTS, seconds), key, condition=threading.Condition())(function)
+        @cached(LRUCache(KEPT_VERSIONS), lock=threading.Lock())
+        def cached_for(version: Hashable) -> Callable[P, T]:
+            return cached(TTLCache(MAX_RESULTS, seconds, time.monotonic), condition=threading.Condition())(function)
+
+        @wraps(function)
+        def call(*arguments: P.args, **named: P.kwargs) -> T:
+            # The version is read first, so a result is never older than the version that it is kept under.
+            return cached_for(version_of(topics))(*arguments, **named)
+
+        return call
 
     return decorate

@@ -1,5 +1,7 @@
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -46,9 +48,20 @@ def test_one_request_goes_by_one_version(counters):
     assert summary() is not before
 
 
-def test_results_are_limited_in_number_and_age(counters):
+def test_outdated_results_are_freed(counters):
+    summary, results = shared("nodes")(lambda: set()), []
+    for _ in range(4):
+        counters["nodes"] += 1
+        results.append(weakref.ref(summary()))
+    assert [result() is None for result in results] == [True, True, False, False]
+
+
+def test_results_are_limited_in_number_and_age(counters, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(cache, "time", clock)
+    now = 0
     summary = shared(seconds=60)(lambda number: object())
     first, *_, last = map(summary, range(cache.MAX_RESULTS + 1))
     assert summary(cache.MAX_RESULTS) is last and summary(0) is not first
-    summary.cache.expire(summary.cache.timer() + 60)
+    now = 60
     assert summary(cache.MAX_RESULTS) is not last
