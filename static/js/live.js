@@ -3,6 +3,7 @@
 // alone those marked data-keep, which load their own content or are opened by the reader.
 (() => {
   const REFRESH_TIMEOUT_MS = 10000;
+  const READ_TIMEOUT_MS = 60000; // a search or a log: the next request queues behind it
 
   const page = document.getElementById("live");
   const offline = document.getElementById("offline");
@@ -27,6 +28,7 @@
   document.addEventListener("htmx:config:request", (event) => {
     const { request, target, sourceElement } = event.detail.ctx;
     request.headers["X-CSRFToken"] = document.querySelector('meta[name="csrf-token"]').content;
+    if (request.method === "GET") request.timeout = READ_TIMEOUT_MS;
     if (!isLive(target)) return;
     request.timeout = REFRESH_TIMEOUT_MS;
     if (sourceElement === target) {

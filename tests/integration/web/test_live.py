@@ -248,6 +248,18 @@ def test_a_slow_reply_never_overwrites_a_later_filter(provider, slurm, poll, pag
     expect(page.locator("#offline")).to_be_hidden()
 
 
+def test_a_search_that_gets_no_reply_does_not_block_the_next(provider, page, open_as, server):
+    open_as("operator", "/quotas/")
+    hung = threading.Event()
+    server.intercept = lambda environ: "lost" in environ["QUERY_STRING"] and (hung.set() or not server.closing.wait())
+    for text in ("lost", "train"):
+        page.get_by_label("Search jobs, nodes and people").fill(text)
+        page.clock.fast_forward(1000)
+        assert hung.wait(30)
+    page.clock.fast_forward(60_000)
+    expect(page.locator("#search-results")).to_contain_text("train-1")
+
+
 def test_the_finder_waits_quietly_while_a_number_is_missing(provider, page, open_as, server):
     open_as("viewer", "/find/?gpus=1")
     gpus, memory = page.get_by_role("spinbutton").all()
