@@ -8,6 +8,8 @@ import contextlib
 import fcntl
 import logging
 import os
+import socket
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -56,8 +58,12 @@ def runs(home: Path) -> list[Run]:
 
 
 def wait_until_prepared() -> None:
-    """For a supervised process, before it first uses the database. The supervisor then closes its input."""
-    os.read(0, 1)
+    """For a supervised process, before it first uses the database. It ends here if the supervisor has died."""
+    gate = socket.socket(fileno=0)
+    prepared = gate.recv(1, socket.MSG_PEEK)  # the byte stays, for the other processes and for later ones
+    gate.detach()
+    if not prepared:
+        sys.exit()
 
 
 def describe(error: BaseException) -> str:

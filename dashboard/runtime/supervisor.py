@@ -10,6 +10,7 @@ import logging
 import math
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -48,7 +49,7 @@ class Child:
     deaths: list[float] = field(default_factory=list)  # the recent ones
     keeps_dying: bool = False
 
-    def keep_running(self, stdin: int = subprocess.DEVNULL) -> None:
+    def keep_running(self, gate: socket.socket) -> None:
         now = time.monotonic()
         steady = now - self.started_at > MAX_RESTART_DELAY
         if self.once and self.process and self.process.poll() == 0:
@@ -63,7 +64,7 @@ class Child:
             self.keeps_dying = False
         if self.process is None and now >= self.start_after:
             self.started_at = now
-            self.process = self._start(stdin)
+            self.process = self._start(gate)
 
     def _report_death(self, status: int, now: float) -> None:
         run = self.run()
@@ -87,13 +88,13 @@ class Child:
     def ready(self) -> bool:
         return not self.keeps_dying and (not self.recorded or bool((run := self.run()) and run.ready and run.running))
 
-    def _start(self, stdin: int) -> subprocess.Popen[bytes]:
+    def _start(self, gate: socket.socket) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             [*GPUDECK, *self.arguments, "--supervised"],
             cwd=self.home,
             env=os.environ | self.environment,
             pass_fds=self.sockets,
-            stdin=stdin,
+            stdin=gate,
             start_new_session=True,
             preexec_fn=_end_with_parent,
         )
@@ -127,25 +128,32 @@ def supervise(home: Path, host: str, port: int, prepare: Callable[[], str], othe
         Child("The action worker", ["worker", "--queue", "actions"], home, recorded=True),
         *others,
     ]
-    gate, release = os.pipe()  # the children wait for its end, in `wait_until_prepared`
+    gate, release = socket.socketpair()  # the children wait for a byte, in `wait_until_prepared`
     try:
+        _on_stop_signal(lambda number, frame: sys.exit())  # a long migration is not waited for
         for child in children:
-            child.keep_running(stdin=gate)
+            child.keep_running(gate)
         greeting = prepare()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
-                signal.signal(number, request_stop)
-        os.close(gate)
-        os.close(release)
+        _on_stop_signal(request_stop)
+        release.send(b".")
         while not stop_signals:
             for child in children:
-                child.keep_running()
+                child.keep_running(gate)
             if greeting and all(child.ready for child in children) and _answers(_local(host), port):
                 print(greeting, flush=True)
                 greeting = ""
             time.sleep(0.1 if greeting else 0.25)
     finally:
+        _on_stop_signal(request_stop)  # a second Ctrl-C must not leave children behind
+        release.close()
         _stop(children)
+        gate.close()
+
+
+def _on_stop_signal(handler: Callable[[int, FrameType | None], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+            signal.signal(number, handler)
 
 
 def local_address(host: str, port: int) -> str:

@@ -5,13 +5,14 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import httpx
 import pytest
 from kombu import Connection
 
+from dashboard.runtime.processes import runs
 from tests.support.fake_slurm import FakeSlurm, job
 from tests.support.ports import free_port
 from tests.support.tools import alive, wait_for
@@ -104,10 +105,8 @@ def test_a_start_with_other_settings_is_in_the_audit_log(deck):
     assert (latest["source"], latest["changes"]) == ("cli", [{"field": "privacy", "before": "off", "after": "on"}])
 
 
-@pytest.mark.embedded
-def test_the_children_load_meanwhile_but_wait_for_the_migration(empty_deck):
-    deck = empty_deck
-
+@contextmanager
+def stuck_in_migration(deck):
     def waiting():
         """Those in a system call on descriptor 0, for one byte. Unlike `wchan`, this names no kernel function."""
         calls = (Path(f"/proc/{pid}/syscall").read_text().split() for pid in deck.family())
@@ -117,6 +116,24 @@ def test_the_children_load_meanwhile_but_wait_for_the_migration(empty_deck):
         fcntl.flock(lock, fcntl.LOCK_EX)
         deck.start()
         wait_for(lambda: len(waiting()) == 4, "the web server, beat and both workers to load")
+        yield
         assert deck.output == "" and not (deck.folder / "home/gpudeck.sqlite3").exists()
-    wait_for(lambda: "is running at" in deck.output, "gpudeck up")
-    assert deck.stop() == 0 and "Traceback" not in deck.output
+
+
+@pytest.mark.embedded
+def test_the_children_load_meanwhile_but_wait_for_the_migration(empty_deck):
+    with stuck_in_migration(empty_deck):
+        assert empty_deck.process.poll() is None
+    wait_for(lambda: "is running at" in empty_deck.output, "gpudeck up")
+    assert empty_deck.stop() == 0 and "Traceback" not in empty_deck.output
+
+
+@pytest.mark.embedded
+@pytest.mark.parametrize(("number", "status", "deaths"), [(signal.SIGTERM, 0, []), (signal.SIGKILL, -9, ["up"])])
+def test_no_child_uses_the_database_if_up_ends_during_the_migration(empty_deck, number, status, deaths):
+    with stuck_in_migration(empty_deck):
+        everyone = empty_deck.family()
+        empty_deck.process.send_signal(number)
+        assert empty_deck.process.wait(30) == status
+        wait_for(lambda: not any(map(alive, everyone)), "the children to end")
+    assert [run.process for run in runs(empty_deck.folder / "home")] == deaths
