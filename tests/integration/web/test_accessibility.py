@@ -20,7 +20,9 @@ DEVICES = (("laptop", "light", {"rules": NEVER_SERIOUS}), ("phone", "dark", {"ru
 REPEATED_PARTS = (
     ":is(tbody tr, .tile, .entries li, .rule, .keys > *):nth-child(n + 7), :nth-child(n + 2) > .opblock-tag-section"
 )
+# Colours that fade from the other theme are measured at their end.
 RUN_AXE = """([context, options]) => new Promise(requestAnimationFrame)
+    .then(() => document.getAnimations().forEach(change => change instanceof CSSTransition && change.finish()))
     .then(() => axe.run(context, {...options, resultTypes: ["violations"], preload: false}))
     .then(results => results.violations.filter(rule => ["serious", "critical"].includes(rule.impact)))"""
 # Without its version, a refresh brings the whole partial. Gives the ids of the elements that it made anew.
