@@ -6,7 +6,6 @@ It runs the real application on a database of its own, and exits with 1 if eithe
 """
 
 import os
-import shutil
 import sys
 from contextlib import closing
 
@@ -64,7 +63,7 @@ def run(refreshes, gpus):
     change, path, samples = changing_fleet(gpus), Display.add("Benchmark", rotate_seconds=5), []
     with closing(LiveServer()) as server, sync_playwright() as playwright:
         server.intercept = change
-        browser = launch(playwright, os.environ.get("GPUDECK_TEST_CHROMIUM") or shutil.which("chromium"))
+        browser = launch(playwright)
         page = browser.new_page(viewport={"width": 1920, "height": 1080})
         page.goto(server.url + path)
         tools = page.context.new_cdp_session(page)

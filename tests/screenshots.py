@@ -6,7 +6,6 @@ Wall displays also come in the sizes 4k and portrait.
 """
 
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -268,7 +267,7 @@ def main(folder=None, *words):
     with tempfile.TemporaryDirectory() as home, closing(Demo(home)) as demo, sync_playwright() as playwright:
         api = demo.up().api(ADMIN)
         demo.wait_for_history()
-        paths, browser = paths_of(demo, api), launch(playwright, shutil.which("chromium"))
+        paths, browser = paths_of(demo, api), launch(playwright)
         if folder is None:
             readme_pictures(browser, demo, paths)
             researcher_pictures(browser, demo, paths)

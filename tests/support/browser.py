@@ -1,8 +1,11 @@
+import os
+import shutil
 from datetime import UTC, datetime, timedelta
 
 from playwright.sync_api import expect
 
 from tests.support.deck import PASSWORD
+from tests.support.tools import program
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
@@ -16,7 +19,10 @@ DISABLED_FEATURES = (
 )
 
 
-def launch(playwright, chromium):
+def launch(playwright):
+    """Chromium's headless shell takes a fifth less CPU than the whole browser."""
+    found = map(shutil.which, ("chromium-headless-shell", "google-chrome"))
+    chromium = os.environ.get("GPUDECK_TEST_CHROMIUM") or next(filter(None, found), None) or program("chromium")
     arguments = [*QUIET, LOOPBACK_ONLY, "--disable-gpu", f"--disable-features={DISABLED_FEATURES}"]
     return playwright.chromium.launch(executable_path=chromium, args=arguments)
 

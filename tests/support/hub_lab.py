@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import httpx
+from uv import find_uv_bin
 
 from tests.support.ports import free_port
 from tests.support.tools import ROOT, program, wait_for
@@ -23,7 +24,8 @@ class HubLab:
 
     def up(self):
         port = free_port(4)
-        subprocess.run([SCRIPT, "up", self.folder], env={**os.environ, "LAB_PORT": str(port)}, check=True)
+        path = f"{Path(find_uv_bin()).parent}:{os.environ['PATH']}"
+        subprocess.run([SCRIPT, "up", self.folder], env=os.environ | {"LAB_PORT": str(port), "PATH": path}, check=True)
         self.env = dict(line.split("=", 1) for line in (self.folder / "env").read_text().splitlines())
         self.url = self.env["URL"]
 

@@ -1,7 +1,5 @@
 """Fixtures that start real programs. Only tests/integration and tests/releases use them."""
 
-import os
-import shutil
 import subprocess
 import sys
 from contextlib import closing
@@ -11,7 +9,7 @@ import pytest
 from tests.support.deck import Deck
 from tests.support.hub_lab import HubLab
 from tests.support.lab import SUITES, SYSTEM, Lab, start
-from tests.support.tools import ROOT, program
+from tests.support.tools import ROOT
 
 
 @pytest.fixture(scope="session")
@@ -94,9 +92,8 @@ def page():
 
     from tests.support.browser import launch
 
-    chromium = os.environ.get("GPUDECK_TEST_CHROMIUM") or shutil.which("google-chrome") or program("chromium")
     expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright, closing(launch(playwright, chromium)) as browser:
+    with sync_playwright() as playwright, closing(launch(playwright)) as browser:
         tab = browser.new_page(viewport={"width": 1360, "height": 700})
         errors = []
         tab.on("pageerror", lambda error: errors.append(str(error)))

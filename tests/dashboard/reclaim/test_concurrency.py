@@ -1,6 +1,6 @@
 """Real transactions side by side. Each test holds one party at a chosen point while another acts."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from datetime import timedelta
 
@@ -47,7 +47,7 @@ def meanwhile(monkeypatch):
         def held(*args, **kwargs):
             monkeypatch.setattr(owner, name, original)
             started.append(pool.submit(alone, work))
-            while not (started[0].done() or someone_waits_for_a_lock()):
+            while not (wait(started, 0.01).done or someone_waits_for_a_lock()):
                 pass
             return original(*args, **kwargs)
 

@@ -1,7 +1,5 @@
 """One Chromium for all these tests, and the application in this process for those that are about the browser alone."""
 
-import os
-import shutil
 from contextlib import closing, contextmanager
 
 import pytest
@@ -10,17 +8,15 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.browser import launch, pause_clock, visit
 from tests.support.live_server import LiveServer
-from tests.support.tools import program
 
 
 @pytest.fixture(scope="package")
 def browser():
     """Not for the whole session: Playwright keeps an event loop running in this thread."""
-    chromium = os.environ.get("GPUDECK_TEST_CHROMIUM") or shutil.which("google-chrome") or program("chromium")
     expect.set_options(timeout=30_000)
     with pytest.MonkeyPatch.context() as patch, sync_playwright() as playwright:
         patch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
-        with closing(launch(playwright, chromium)) as running:
+        with closing(launch(playwright)) as running:
             yield running
         connections.close_all()  # under an event loop, Django opens connections of their own
 
