@@ -25,7 +25,6 @@ class Provider(models.Model):
     token_expires_at = models.DateTimeField(null=True)
     archived_at = models.DateTimeField(null=True)
 
-    # Set by the app that stores jobs.
     class Meta:
         ordering = ["name"]
 
