@@ -94,7 +94,7 @@ class Child:
             cwd=self.home,
             env=os.environ | self.environment,
             pass_fds=self.sockets,
-            stdin=gate,
+            stdin=gate.fileno(),
             start_new_session=True,
             preexec_fn=_end_with_parent,
         )
