@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
@@ -111,7 +110,7 @@ def _verbs(actor: Actor, offered: list[Offer]) -> dict[str, Any]:
     return {
         "actions": [offer.verb.name for offer in offered if not offer.blocked],
         "blocked_actions": {offer.verb.name: offer.blocked for offer in offered if offer.blocked},
-        "action_params": {offer.verb.name: [asdict(param) for param in offer.params] for offer in asking},
+        "action_params": {offer.verb.name: list(map(vars, offer.params)) for offer in asking},
     }
 
 

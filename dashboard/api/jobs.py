@@ -4,7 +4,7 @@ from collections import defaultdict
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Q
+from django.db.models import Exists, OuterRef, Q
 from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Schema, Status
 from pydantic import BaseModel, model_validator
@@ -27,6 +27,7 @@ from jobs.models import OLDEST_FIRST, Attempt, Job, Training, total_cost
 from jobs.permissions import visible_jobs
 from jobs.sync.linking import backing_jobs
 from jobs.training import MAX_STEP, outlook, report_training, reporting_job
+from jobs.usage.models import Resize
 
 router = Router(tags=["jobs"])
 
@@ -137,9 +138,10 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
     current = current_providers()
     attempts = defaultdict(list)  # prefetching them would build a queryset for each job
     theirs = Attempt.objects.filter(job__in=[job.pk for job in jobs])
+    theirs = theirs.annotate(was_resized=Exists(Resize.objects.filter(attempt=OuterRef("pk"))))
     for attempt in theirs.select_related("gpu_use").order_by(*OLDEST_FIRST):
         attempts[attempt.job_id].append(attempt)
-    resized = resized_attempts(jobs)
+    resized = resized_attempts(job for job in jobs if any(attempt.was_resized for attempt in attempts[job.pk]))
     optional = ("owner", "project", "partition", "reason", "native_reason", "gpu_model", "url", "parent")
     return [
         {

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
-from django.db.models import Q, QuerySet
+from django.db.models import Case, Q, QuerySet, When
 from django.shortcuts import get_object_or_404
 from django.utils import timezone
 from ninja import Field, Query, Router, Status
@@ -28,8 +28,6 @@ from fleet.sites import machines_named
 from jobs.queue.finder import reserved_slots
 
 router = Router(tags=["nodes"])
-
-NOT_LISTED = [f"machine__{name}" for name in ("gpus", "gpus_at", "gpus_until", "host_at", "health_memory", "spark")]
 
 gpu_router = Router(tags=["gpus"])
 
@@ -94,6 +92,11 @@ class NodeQuery(ListQuery):
     model: str = ""
 
 
+def _with_host(nodes: QuerySet[Node]) -> QuerySet[Node]:
+    """Adds the current host reading, without the cost of loading each machine."""
+    return nodes.annotate(host=Case(When(machine__host_until__gt=timezone.now(), then="machine__host")))
+
+
 def _describe(request: ApiRequest, nodes: list[Node], own: list[ReservedSlots]) -> list[dict[str, Any]]:
     free_reserved_slots(nodes, own)
     current = current_providers()
@@ -106,7 +109,6 @@ def _describe(request: ApiRequest, nodes: list[Node], own: list[ReservedSlots]) 
             "attempt": targets_of(node).subject(node).attempt,
             "reason": node.reason or None,
             "gpus": [{**gpu, "model": gpu["model"] or None} for gpu in node.slots],
-            "host": node.machine.host if node.machine and node.machine.host_current else None,
             "stale": node.provider_id not in current or (not node.scheduled and node.state == NodeState.UNKNOWN),
         }
         for node, verbs in zip(nodes, verbs_of_each(request.auth, nodes), strict=True)
@@ -117,14 +119,14 @@ def _describe(request: ApiRequest, nodes: list[Node], own: list[ReservedSlots]) 
 def list_nodes(request: ApiRequest, query: Query[NodeQuery]) -> dict[str, Any]:
     own = reserved_slots(request.auth)
     nodes = filter_nodes(own, **query.model_dump(exclude={"limit", "cursor"}))
-    nodes = nodes.select_related("machine").defer(*NOT_LISTED).prefetch_related("provider")
-    items, cursor = slice_of(nodes, query, newest_first=False)
+    items, cursor = slice_of(_with_host(nodes).prefetch_related("provider"), query, newest_first=False)
     return {"items": _describe(request, items, own), "next": cursor}
 
 
 @router.get("/nodes/{int:node_id}", response={200: NodeOut, 404: Problem})
 def get_node(request: ApiRequest, node_id: int) -> dict[str, Any]:
-    return _describe(request, [get_object_or_404(Node, pk=node_id)], reserved_slots(request.auth))[0]
+    node = get_object_or_404(_with_host(Node.objects.all()), pk=node_id)
+    return _describe(request, [node], reserved_slots(request.auth))[0]
 
 
 @router.post("/nodes/{int:node_id}/drain", response=ACTION_REPLIES)
