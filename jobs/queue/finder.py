@@ -10,7 +10,7 @@ from statistics import median
 from typing import NamedTuple
 
 import msgspec
-from django.db.models import Count, F, Q
+from django.db.models import Case, Count, F, Q, When
 from django.utils import timezone
 
 from fleet.cache import shared
@@ -169,10 +169,11 @@ def _waiting() -> dict[Queue, int]:
 @shared()  # a minute's starts hardly move the median of two weeks
 def _recent_waits(gpus: int, one_node: bool) -> dict[Queue, list[float]]:
     """Of requests for up to twice as many."""
-    recent = Job.objects.filter(submitted_at__gt=timezone.now() - RECENT, started_at__gte=F("queued_at"))
-    alike = recent.alias(size=F("gpus") + 0).filter(size__gte=gpus, size__lt=2 * gpus)  # likewise
+    wanted = Q(started_at__gte=F("queued_at"), gpus__gte=gpus, gpus__lt=2 * gpus)
     if one_node:
-        alike = alike.filter(nodes__1__isnull=True)
+        wanted &= Q(nodes__1__isnull=True)
+    # As one condition, so that the database reads from the newest job back and stops once it has enough.
+    alike = Job.objects.filter(Case(When(wanted, then=True), default=False), submitted_at__gt=timezone.now() - RECENT)
     rows = alike.order_by("-submitted_at").values_list("provider", "partition", "gpu_model", "queued_at", "started_at")
     waits = defaultdict(list)
     for provider_id, partition, model, queued_at, started_at in rows[:RECENT_STARTS]:
