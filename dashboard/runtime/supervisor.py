@@ -145,8 +145,8 @@ def supervise(home: Path, host: str, port: int, prepare: Callable[[], str], othe
             time.sleep(0.1 if greeting else 0.25)
     finally:
         _on_stop_signal(request_stop)  # a second Ctrl-C must not leave children behind
-        release.close()
         _stop(children)
+        release.close()
         gate.close()
 
 

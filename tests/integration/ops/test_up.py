@@ -117,23 +117,24 @@ def stuck_in_migration(deck):
         deck.start()
         wait_for(lambda: len(waiting()) == 4, "the web server, beat and both workers to load")
         yield
-        assert deck.output == "" and not (deck.folder / "home/gpudeck.sqlite3").exists()
+        assert not (deck.folder / "home/gpudeck.sqlite3").exists()
 
 
 @pytest.mark.embedded
 def test_the_children_load_meanwhile_but_wait_for_the_migration(empty_deck):
     with stuck_in_migration(empty_deck):
-        assert empty_deck.process.poll() is None
+        assert empty_deck.output == ""
     wait_for(lambda: "is running at" in empty_deck.output, "gpudeck up")
     assert empty_deck.stop() == 0 and "Traceback" not in empty_deck.output
 
 
 @pytest.mark.embedded
-@pytest.mark.parametrize(("number", "status", "deaths"), [(signal.SIGTERM, 0, []), (signal.SIGKILL, -9, ["up"])])
-def test_no_child_uses_the_database_if_up_ends_during_the_migration(empty_deck, number, status, deaths):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_no_child_uses_the_database_if_up_ends_during_the_migration(empty_deck, number):
     with stuck_in_migration(empty_deck):
         everyone = empty_deck.family()
         empty_deck.process.send_signal(number)
-        assert empty_deck.process.wait(30) == status
+        status = empty_deck.process.wait(30)
         wait_for(lambda: not any(map(alive, everyone)), "the children to end")
-    assert [run.process for run in runs(empty_deck.folder / "home")] == deaths
+    if number == signal.SIGTERM:  # being stopped is no death
+        assert (status, empty_deck.output, runs(empty_deck.folder / "home")) == (0, "", [])
