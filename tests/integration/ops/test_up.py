@@ -3,6 +3,8 @@
 import fcntl
 import os
 import signal
+import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -129,12 +131,21 @@ def test_the_children_load_meanwhile_but_wait_for_the_migration(empty_deck):
 
 
 @pytest.mark.embedded
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_no_child_uses_the_database_if_up_ends_during_the_migration(empty_deck, number):
+def test_being_stopped_during_the_migration_is_no_death(empty_deck):
     with stuck_in_migration(empty_deck):
         everyone = empty_deck.family()
-        empty_deck.process.send_signal(number)
-        status = empty_deck.process.wait(30)
+        empty_deck.process.terminate()
+        assert empty_deck.process.wait(30) == 0
         wait_for(lambda: not any(map(alive, everyone)), "the children to end")
-    if number == signal.SIGTERM:  # being stopped is no death
-        assert (status, empty_deck.output, runs(empty_deck.folder / "home")) == (0, "", [])
+    assert (empty_deck.output, runs(empty_deck.folder / "home")) == ("", [])
+
+
+@pytest.mark.embedded
+@pytest.mark.parametrize("child", ["beat", "worker"])
+def test_a_child_leaves_the_database_alone_if_up_dies_during_the_migration(empty_deck, child):
+    gate, release = socket.socketpair()
+    release.close()
+    with gate:
+        command = [empty_deck.executable, child, "--supervised"]
+        subprocess.run(command, stdin=gate.fileno(), env=empty_deck.env, timeout=45, check=True)
+    assert not (empty_deck.folder / "home/gpudeck.sqlite3").exists()
