@@ -74,6 +74,15 @@ class Holding(Struct, frozen=True):
     gpus: int | None = None
     index: int | None = None
     model: str = ""
+    cards: float | None = None  # all of it in whole cards, for a share that the model's name does not give
+
+
+class Stint(Struct, frozen=True):
+    """A holding that the provider itself dates, such as one pod's."""
+
+    start: datetime
+    end: datetime | None  # None while it lasts
+    holding: Holding
 
 
 class Stage(StrEnum):
@@ -133,18 +142,27 @@ class JobReport(Struct, kw_only=True):
     owner: str = ""
     project: str = ""
     partition: str = ""
+    qos: str = ""
     state: JobState
     native_state: str = ""
     reason: str = ""
     native_reason: str = ""
     gpus: int | None = None  # for one task
+    cards: float | None = None  # as a holding's, where the holdings do not count its GPUs
     gpu_model: str = ""
     tasks: int | None = 1
     holdings: tuple[Holding, ...] = ()
     submitted_at: datetime | None = None  # of this attempt
+    blocked: bool = False  # it is held, or waits for another job or a set time; if it has ended, it never got further
+    eligible_at: datetime | None = None  # since when only the queue has kept it from starting
     started_at: datetime | None = None
     ended_at: datetime | None = None
     end_is_guessed: bool = False  # `ended_at` is only the latest that it can have been
+    unbroken: bool = False  # it has no `started_at`, but has not stopped since `submitted_at`
+    changed_at: datetime | None = None  # when it was last suspended, resumed or resized
+    suspended_seconds: int | None = None  # from `started_at` up to `changed_at`, or up to its end
+    stints: tuple[Stint, ...] | None = None  # if given, only these count for the time that no poll saw
+    accounted: bool = False  # the provider's own record that it held just this from `started_at` to `ended_at`
     goes_on: bool = False  # a history record of part of a run, which continued at another size
     deadline: datetime | None = None
     estimated_start: datetime | None = None

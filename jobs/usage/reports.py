@@ -76,6 +76,13 @@ class Line(msgspec.Struct, frozen=True):
     never_started: int
     untimed: int
     waits: Waits
+    billed: dict[str, float]  # the billed GPU-hours by currency; "" is those with no price
+    suspended_gpu_hours: float = 0
+    uncertain_gpu_hours: float = 0
+
+    @property
+    def billed_gpu_hours(self) -> float:
+        return sum(self.billed.values())
 
     @property
     def wait_p50_seconds(self) -> int | None:
@@ -99,7 +106,11 @@ class Line(msgspec.Struct, frozen=True):
         return not any(counts) and not self.waits
 
 
-_FIELDS = tuple(name for name in Line.__struct_fields__ if name not in ("key", "waits"))
+_FIELDS = tuple(
+    name
+    for name in Line.__struct_fields__
+    if name not in ("key", "waits", "billed", "suspended_gpu_hours", "uncertain_gpu_hours")
+)
 FIGURES = (*_FIELDS, "wait_p50_seconds", "wait_p95_seconds")
 
 
@@ -143,9 +154,13 @@ class Accumulator:
         cost: dict[str, int] = {}
         unpriced = 0
         for era, figures in eras.items():
-            amounts, without = prices.cost(figures, era)
-            unpriced += without
-            for currency, amount in amounts.items():
+            amounts = list(figures.cost.items())
+            for model, held in figures.unbilled.items():
+                if price := prices.rate(model, "", "", era):
+                    amounts.append((price[0], int(price[1] * COIN) * held // HOUR))
+                else:
+                    unpriced += held
+            for currency, amount in amounts:
                 cost[currency] = cost.get(currency, 0) + amount
         self.waits.repeated = whole.array_waits
         outcomes = _outcomes(whole)
@@ -167,6 +182,11 @@ class Accumulator:
             never_started=whole.never_started,
             untimed=whole.untimed,
             waits=self.waits,
+            billed={
+                name: held / HOUR
+                for name, held in (("", unpriced), (min(cost, default=""), whole.held - unpriced))
+                if held
+            },
         )
 
 
@@ -239,6 +259,25 @@ def itemised(selection: Selection, visibility: Visibility = EVERYONE) -> Iterato
         scope = _Scope(selection, visibility)
         live = live_runs(scope.live, timezone.now())
     return scope.runs(live)
+
+
+def seen_names(kind: str) -> list[str]:
+    """The owners, projects, models, partitions or QOS names in the ledger, as their providers spell them."""
+    runs = itemised(Selection(EARLIEST, LATEST))
+    return sorted({getattr(run, kind, "") for run, *_ in runs} - {""})
+
+
+def spending(
+    first: date, last: date, *, owners: Iterable[str] = (), projects: Iterable[str] = ()
+) -> dict[tuple[int, str] | str, Line]:
+    """The lines of these owners, by provider id and name, and of these projects, by casefolded name."""
+    found: dict[tuple[int, str] | str, Line] = {}
+    for provider in Provider.objects.all():
+        lines = report(Selection(first, last, provider.name), "owner").lines["owner"]
+        found |= {(provider.pk, line.key): line for line in lines if line.key in owners}
+    wanted = {name.casefold() for name in projects}
+    lines = report(Selection(first, last), "project").lines["project"]
+    return found | {line.key.casefold(): line for line in lines if line.key.casefold() in wanted}
 
 
 def _check_ready() -> None:
