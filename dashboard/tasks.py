@@ -15,9 +15,11 @@ from dashboard.alerts import models as alerts
 from dashboard.reclaim import models as reclaim
 from fleet.db import delete_in_steps
 from fleet.metrics import history
-from fleet.models import Action, AuditEntry, Fault, Machine, Node, NodeEvent
+from fleet.models import Action, AuditEntry, Fault, Machine, Node, NodeEvent, NodeInterval
 from jobs.models import Job, JobEvent
 from jobs.usage import ledger
+
+NODE_INTERVALS_KEPT = timedelta(days=3653)  # ten years
 
 
 @shared_task
@@ -32,6 +34,7 @@ def prune() -> None:
         JobEvent.objects.filter(at__lt=cutoff),
         Node.objects.filter(retired_at__lt=cutoff),
         NodeEvent.objects.filter(at__lt=cutoff),
+        NodeInterval.objects.filter(ended_at__lt=min(cutoff, now - NODE_INTERVALS_KEPT)),
         AuditEntry.objects.filter(at__lt=cutoff),
         Action.objects.filter(requested_at__lt=cutoff),
         Fault.objects.filter(ended_at__lt=cutoff),

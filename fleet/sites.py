@@ -13,6 +13,7 @@ from typing import NamedTuple
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
+from fleet import node_intervals
 from fleet.db import chunks, save_all
 from fleet.gpus import faulty_slots, open_faults
 from fleet.models import ChangeCounter, Fault, Machine, Node
@@ -107,11 +108,11 @@ def _parts_to_tell_apart(hosts: Collection[str]) -> int:
     return parts
 
 
-def link_site(site: str) -> bool:
+def link_site(site: str, at: datetime | None = None) -> bool:
     """Ties nodes to their machines, and picks each machine's primary node. True if anything changed.
 
     The primary is a scheduler's if there is one, else that of the provider whose readings are in use. The others are
-    marked as duplicates.
+    marked as duplicates, from the time `at` of the poll that brought the change, or from now.
     """
     machines = list(Machine.objects.filter(site=site).values_list(*Candidate._fields, "gpus_provider"))
     readers = {pk: reader for pk, *_, reader in machines}
@@ -123,6 +124,7 @@ def link_site(site: str) -> bool:
     for node in rows:
         groups[names.key(node["name"])].append(node)
     changed = False
+    turned = defaultdict(list)
     for key, group in groups.items():
         machine_id = choose(alike[key], [node["name"] for node in group])
         reader = readers.get(machine_id)
@@ -134,6 +136,9 @@ def link_site(site: str) -> bool:
             if (duplicate, machine_id) != (node["duplicate"], node["machine_id"]):
                 changed = True
                 Node.objects.filter(pk=node["pk"]).update(duplicate=duplicate, machine_id=machine_id)
+            if duplicate != node["duplicate"]:
+                turned[node["provider_id"], duplicate].append(node["name"])
+    node_intervals.mark_duplicates(turned, at or timezone.now())
     return _mark_faulty(nodes) or changed
 
 

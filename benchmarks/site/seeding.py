@@ -43,6 +43,8 @@ def seed(size, slurm):
     if errors := list(scheduler.feeds.exclude(error="").values_list("error", flat=True)):
         raise SystemExit(f"The first poll failed: {errors}")
     _add_readings()
+    installed = timezone.now() - timedelta(days=365)
+    scheduler.node_intervals.update(started_at=installed, models_since=installed)
     renew_checkpoint()  # as beat would
     if connection.vendor == "postgresql":
         with connection.cursor() as cursor:

@@ -39,7 +39,7 @@ from fleet.metrics.frames import (
     unpack,
 )
 from fleet.metrics.history import FIVE_MINUTES, HOURLY, RAW, Tier
-from fleet.models import ChangeCounter, Chunk, Fault, Feed, Machine, Provider, Series
+from fleet.models import ChangeCounter, Chunk, Condition, Fault, Feed, Machine, NodeInterval, Provider, Series
 from fleet.providers.reports import Holding, JobKind, JobReport, JobState
 from jobs.efficiency.attribution import Link
 from jobs.efficiency.summaries import sum_up
@@ -447,6 +447,32 @@ def _spark(frames: Frames) -> dict[str, object]:
     return line
 
 
+# The nodes' past
+
+
+@transaction.atomic
+def date_nodes(start: datetime) -> None:
+    """Each node was in service from `start` until it was taken out, or until its first poll."""
+    for provider in Provider.objects.all():
+        provider.lock()
+        taken_out = dict(provider.nodes.values_list("name", "reason_at"))
+        # An exporter may have been polled a moment before its scheduler.
+        provider.node_intervals.filter(node__in=provider.nodes.filter(duplicate=True).values("name")).update(
+            duplicate=True
+        )
+        first: dict[str, datetime] = {}
+        for interval in list(provider.node_intervals.order_by("started_at", "pk")):
+            if start < interval.started_at == first.setdefault(interval.node, interval.started_at):
+                since = min(taken_out.get(interval.node) or interval.started_at, interval.started_at)
+                interval.started_at = until = max(start, since)
+                interval.save()
+                interval.pk, interval.started_at, interval.ended_at = None, start, until
+                interval.condition, interval.reason = Condition.IN_SERVICE, ""
+                interval.save()
+            first.setdefault(interval.node, interval.started_at)
+    NodeInterval.objects.update(models_since=start)
+
+
 # The backfill itself
 
 
@@ -479,6 +505,7 @@ class Backfill:
         evaluate(everything=True)  # or the idle holder's alert would come up to half a minute late
 
     def earlier_days(self) -> None:
+        date_nodes(moment(self.start))
         self._readings(self.start, self.five_minutes_from, HOURLY)
         self._ended(self.now - self.days * DAY, self.now - DAY)
 

@@ -10,6 +10,7 @@ import msgspec
 from django.db import models, transaction
 
 from fleet.models import Action, ChangeCounter, Node, Provider, Quota
+from fleet.node_intervals import note_gaps
 from fleet.permissions import Actor
 from fleet.polling.stores import store_nodes, store_quotas
 from fleet.providers.base import Ability, Adapter, Evidence, Order, Plan
@@ -146,6 +147,7 @@ class NodeTargets(Targets[Node]):
     @transaction.atomic
     def store(self, provider: Provider, evidence: Evidence, observed_at: datetime) -> None:
         provider.lock()
+        note_gaps(provider.pk, observed_at)
         if store_nodes(provider, evidence.nodes, observed_at):
             ChangeCounter.bump("nodes")
 

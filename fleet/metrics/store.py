@@ -13,6 +13,7 @@ from django.db.models.functions import Cast
 from django.dispatch import Signal
 from django.utils import timezone
 
+from fleet import node_intervals
 from fleet.db import rewrite, save_all
 from fleet.gpus import MAX_CARDS, by_index, open_faults
 from fleet.metrics import history
@@ -89,10 +90,12 @@ def prepare_metrics(poll: Poll, metrics: Metrics) -> Writer:
         cards = [card for machine in read for card in machine.cards]
         _record_history(provider, update.frames, {int(poll.observed_at.timestamp()): cards} if cards else {})
         reporting = {key: parts.gpus for key, parts in found.items()}
+        if metrics.own_nodes:
+            node_intervals.begin_poll(poll.feed, poll.observed_at, {machines[key].name for key in found})
         nodes_changed = metrics.own_nodes and store_own_nodes(
             provider, machines, reporting, set(failures), poll.observed_at
         )
-        nodes_changed |= link_site(provider.site)
+        nodes_changed |= link_site(provider.site, poll.observed_at)
         gpus_read.send(Machine, site=provider.site, machines=update.new_gpu_readings, max_gap=max_gap)
         ChangeCounter.bump("metrics")
         if nodes_changed:

@@ -1,7 +1,19 @@
 from fleet.models.actions import Action, ActionState
 from fleet.models.audit import AuditEntry
 from fleet.models.counters import ChangeCounter
-from fleet.models.nodes import Chunk, Fault, Machine, Node, NodeEvent, Partition, Reservation, Series, Severity
+from fleet.models.nodes import (
+    Chunk,
+    Condition,
+    Fault,
+    Machine,
+    Node,
+    NodeEvent,
+    NodeInterval,
+    Partition,
+    Reservation,
+    Series,
+    Severity,
+)
 from fleet.models.providers import Feed, Identity, Provider
 from fleet.models.quotas import Quota
 
@@ -11,12 +23,14 @@ __all__ = [
     "AuditEntry",
     "ChangeCounter",
     "Chunk",
+    "Condition",
     "Fault",
     "Feed",
     "Identity",
     "Machine",
     "Node",
     "NodeEvent",
+    "NodeInterval",
     "Partition",
     "Provider",
     "Quota",

@@ -6,9 +6,10 @@ from typing import Any
 
 import msgspec
 from django.db import models
+from django.db.models.functions import Coalesce, Greatest
 from django.utils import timezone
 
-from fleet.models.providers import Provider
+from fleet.models.providers import Feed, Provider
 from fleet.providers.reports import (
     GpuReading,
     GpuReport,
@@ -249,10 +250,55 @@ class Node(models.Model):
 
 
 class NodeEvent(models.Model):
+    """A line of a node's page. Its states are finer than the conditions of `NodeInterval`."""
+
     node = models.ForeignKey(Node, models.CASCADE, related_name="events")
     at = models.DateTimeField(db_index=True)
     state = models.CharField(max_length=16)
     reason = models.TextField(blank=True)
+
+
+class Condition(models.TextChoices):
+    IN_SERVICE = "in service"
+    RESERVED = "reserved"
+    DRAINED = "drained"  # taken out on purpose: draining and maintenance too
+    DOWN = "down"
+    UNKNOWN = "not known"
+
+
+class NodeIntervalQuerySet(models.QuerySet["NodeInterval"]):
+    def with_known_until(self) -> "models.QuerySet[Any]":
+        """Adds `known_until`: the end, or an open interval's last sighting. The time since then is not known."""
+        feed = Feed.objects.filter(provider=models.OuterRef("provider"), name=models.OuterRef("feed"))
+        polled = Coalesce(models.Subquery(feed.values("succeeded_at")), "started_at")
+        return self.annotate(known_until=Coalesce("ended_at", Greatest(polled, "started_at")))
+
+
+class NodeInterval(models.Model):
+    """One node with so many GPUs of one model in one condition. A node's rows for its models start and end together."""
+
+    provider = models.ForeignKey(Provider, models.CASCADE, related_name="node_intervals", db_index=False)
+    node = models.CharField(max_length=255)  # its name, since the interval outlives the `Node`
+    feed = models.CharField(max_length=32)  # the one that watches it
+    partitions = models.JSONField(default=list)
+    model = models.CharField(max_length=80, blank=True)  # as the provider spells it
+    models_since = models.DateTimeField()  # when the node got the models that it has in this interval
+    slots = models.IntegerField(null=True)  # cards or slices, as the provider counts them
+    gpus = models.FloatField(null=True)  # in whole cards
+    condition = models.CharField(max_length=16, choices=Condition)
+    reason = models.TextField(blank=True)
+    observed = models.BooleanField(default=True)  # False: a gap, in which gpudeck did not see the node
+    duplicate = models.BooleanField(default=False)  # another provider's intervals count for its machine
+    started_at = models.DateTimeField()
+    ended_at = models.DateTimeField(null=True, db_index=True)
+
+    objects = NodeIntervalQuerySet.as_manager()
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["provider", "node", "models_since", "model"], name="models_of_nodes"),
+            models.Index(fields=["provider", "node"], condition=models.Q(ended_at=None), name="open_node_intervals"),
+        ]
 
 
 class Partition(models.Model):

@@ -117,8 +117,12 @@ class Feed(models.Model):
             return False
         if self.failures or self.succeeded_at is None or self.due_at is None:
             return True
-        allowance = 2 * (self.interval + (self.duration or 0)) + 15
-        return timezone.now() - self.succeeded_at > timedelta(seconds=allowance)
+        return timezone.now() - self.succeeded_at > self.allowance
+
+    @property
+    def allowance(self) -> timedelta:
+        """The longest time between two good polls that is not a gap."""
+        return timedelta(seconds=2 * (self.interval + (self.duration or 0)) + 15)
 
     @property
     def status(self) -> str:

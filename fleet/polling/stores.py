@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from django.db.models import Manager
 
+from fleet import node_intervals
 from fleet.db import as_json, chunks, fingerprint, finite, save_all, storable
 from fleet.models import ChangeCounter, Node, NodeEvent, Provider, Quota
 from fleet.polling.engine import Poll, Writer
@@ -26,16 +27,19 @@ TRAIL_SECONDS = 3 * 86400
 def prepare_nodes(poll: Poll, listing: NodeListing) -> Writer:
     def write() -> None:
         provider = poll.provider
+        listed = {clean(node.name) for node in listing.nodes}
+        whole = listing.complete and not listing.unreadable
+        node_intervals.begin_poll(poll.feed, poll.observed_at, listed, whole=whole)
         changed = store_nodes(provider, listing.nodes, poll.observed_at, poll.feed.name)
         if listing.complete:
-            present = {clean(node.name) for node in listing.nodes} | listing.unreadable
+            present = listed | listing.unreadable
             present.update(provider.nodes.exclude(feed=poll.feed.name).values_list("name", flat=True))
             changed |= retire_nodes(provider, poll.observed_at, keep=present)
         if poll.feed.name == "nodes":
             changed |= _replace_rows(provider.partitions, listing.partitions)
             changed |= _replace_rows(provider.reservations, listing.reservations)
         if changed:
-            link_site(provider.site)
+            link_site(provider.site, poll.observed_at)
             ChangeCounter.bump("nodes")
 
     return write
@@ -45,6 +49,7 @@ def store_nodes(provider: Provider, reports: Sequence[NodeReport], observed_at: 
     known = dict(provider.nodes.filter(retired_at=None).values_list("name", "fingerprint"))
     by_name = {clean(report.name): report for report in reports}
     changed = [name for name, report in by_name.items() if known.get(name) != fingerprint(report)]
+    added = []
     for names in chunks(changed):
         stored = {node.name: node for node in provider.nodes.filter(name__in=names)}
         nodes, events = [], []
@@ -60,6 +65,10 @@ def store_nodes(provider: Provider, reports: Sequence[NodeReport], observed_at: 
                 events.append(NodeEvent(node=node, at=observed_at, state=_condition(node)[0], reason=node.reason))
         save_all(Node, nodes)
         NodeEvent.objects.bulk_create(events)
+        added += node_intervals.record(provider, nodes, observed_at)
+    if added:
+        link_site(provider.site, observed_at)
+        node_intervals.nodes_added.send(Provider, provider=provider, names=added)
     return bool(changed)
 
 
@@ -96,8 +105,9 @@ def _apply_node(node: Node, report: NodeReport, observed_at: datetime) -> None:
 
 def retire_nodes(provider: Provider, at: datetime, keep: set[str]) -> bool:
     active = provider.nodes.filter(retired_at=None, observed_at__lte=at)
-    gone = [pk for pk, name in active.values_list("pk", "name") if name not in keep]
-    for ids in chunks(gone):
+    gone = {pk: name for pk, name in active.values_list("pk", "name") if name not in keep}
+    for ids in chunks(list(gone)):
+        node_intervals.close(provider, [gone[pk] for pk in ids], at)
         Node.objects.filter(pk__in=ids).update(retired_at=at, observed_at=at)
         NodeEvent.objects.bulk_create(NodeEvent(node_id=pk, at=at, state=RETIRED) for pk in ids)
     return bool(gone)

@@ -54,6 +54,15 @@ def add_sessions(stored):
     stored.executemany("INSERT INTO django_session VALUES (?, ?, '2100-01-01 00:00:00')", rows)
 
 
+def add_node_history(stored):
+    states = [("draining", "fan"), ("drained", "fan"), ("retired", ""), ("in service", "")]
+    rows = [(f"2026-12-28 0{hour}:00:00", *state) for hour, state in enumerate(states, 1)]
+    stored.executemany("INSERT INTO fleet_nodeevent (node_id, at, state, reason) VALUES (2, ?, ?, ?)", rows)
+    slots = [{"index": index, "model": "1g.10gb", "state": "free"} for index in range(7)]
+    stored.execute("UPDATE fleet_node SET gpus = ? WHERE id = 2", [json.dumps(slots)])
+    stored.execute("DELETE FROM fleet_nodeevent WHERE node_id = 3")  # as after two quiet years
+
+
 @pytest.fixture(scope="module")
 def upgraded(tmp_path_factory):
     """The database of release 0.1.0 with some more rows, once a command has migrated it."""
@@ -64,6 +73,7 @@ def upgraded(tmp_path_factory):
         with closing(sqlite3.connect(path, isolation_level=None)) as stored:
             add_display_that_hides_names(stored)
             add_sessions(stored)
+            add_node_history(stored)
             job = add_failed_mswarm_job(stored)
             yield SimpleNamespace(displays=deck.run("display", "list").stdout, stored=stored, job=job)
 
@@ -125,3 +135,14 @@ def test_people_stay_signed_in_at_the_upgrade_and_if_it_is_undone(browse):
     assert client.get("/jobs/").status_code == 200
     migration.use_our_backend(apps, None)
     assert Session.objects.get().get_decoded() == SessionStore().decode(before)
+
+
+def test_node_history_becomes_intervals(upgraded):
+    columns = "node, model, gpus, condition, reason, duplicate, substr(started_at, 9, 8), substr(ended_at, 9, 8)"
+    assert upgraded.stored.execute(f"SELECT {columns} FROM fleet_nodeinterval ORDER BY id").fetchall() == [
+        ("gpu01", "a100", 4, "in service", "", False, "27 13:33", None),
+        ("gpu02", "1g.10gb", 1, "in service", "", False, "27 13:33", "28 01:00"),
+        ("gpu02", "1g.10gb", 1, "drained", "fan", False, "28 01:00", "28 03:00"),
+        ("gpu02", "1g.10gb", 1, "in service", "", False, "28 04:00", None),
+        ("gpu01", "NVIDIA A100", 2, "in service", "", True, "27 11:23", None),
+    ]

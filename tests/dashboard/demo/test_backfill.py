@@ -3,14 +3,14 @@ from django.db.models import Count
 from django.utils import timezone
 
 from dashboard.alerts.models import Alert
-from dashboard.demo.backfill import Backfill, history_days, hourly, report_of, sampled, store_ended
+from dashboard.demo.backfill import Backfill, history_days, hourly, moment, report_of, sampled, store_ended
 from dashboard.demo.simulation.hardware import DAY, HOUR, Scenario
 from dashboard.demo.simulation.scheduler import World
 from dashboard.demo.simulation.telemetry import read_card
 from fleet.metrics import history
 from fleet.metrics.frames import FleetColumn, GpuColumn
 from fleet.metrics.history import Window
-from fleet.models import Chunk, Provider, Series
+from fleet.models import Chunk, NodeInterval, Provider, Series
 from jobs.models import Allocation, Attempt, GpuUse, Job
 from jobs.sync.ingest import store_jobs
 from jobs.usage import ledger
@@ -29,10 +29,13 @@ def backfill(connect, settings):
 def test_the_month_has_each_job_once_and_charts_without_gaps(backfill, poll):
     backfill.last_day()
     backfill.earlier_days()
-    counts = [model.objects.count() for model in (Job, Attempt, GpuUse, Chunk)]
+    counts = [model.objects.count() for model in (Job, Attempt, GpuUse, Chunk, NodeInterval)]
     backfill.last_day()  # as after a crash
     backfill.earlier_days()
-    assert [model.objects.count() for model in (Job, Attempt, GpuUse, Chunk)] == counts
+    assert [model.objects.count() for model in (Job, Attempt, GpuUse, Chunk, NodeInterval)] == counts
+    week_ago = moment(backfill.now - 7 * DAY)
+    then = NodeInterval.objects.filter(duplicate=False, started_at__lte=week_ago).exclude(ended_at__lte=week_ago)
+    assert sum(then.values_list("gpus", flat=True)) == 12
     poll()
     now = backfill.now
     ended = Job.objects.exclude(ended_at=None)
