@@ -7,12 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
 import msgspec
 from django.core.exceptions import EmptyResultSet
-from django.db import InterfaceError, OperationalError, connection, models
+from django.db import InterfaceError, OperationalError, connection, models, transaction
 from django.utils import timezone
 
 T = TypeVar("T")
@@ -32,6 +33,12 @@ class Dialect(ABC):
     is_server: ClassVar[bool]  # False for a database that is a file on this host
     has_trigram_indexes: ClassVar[bool]
     begin_snapshot: ClassVar[str]
+    greatest: ClassVar[str]  # the names of two SQL functions
+    json_list: ClassVar[str]
+
+    @abstractmethod
+    def insert_rows(self, statement: str, fields: Fields, rows: Rows) -> list[int]:
+        """`statement` has `{}` in place of the rows. Returns their keys, if the database gave those out."""
 
     @abstractmethod
     def update_rows(self, table: str, fields: Fields, rows: Rows) -> None:
@@ -62,17 +69,31 @@ class SQLite(Dialect):
     is_server = False
     has_trigram_indexes = False
     begin_snapshot = "BEGIN"
+    greatest, json_list = "max", "json_group_array"
+
+    def insert_rows(self, statement: str, fields: Fields, rows: Rows) -> list[int]:
+        """With one writer at a time, the new keys follow each other."""
+        values = list(zip(*self._adapted(fields, list(zip(*rows, strict=True))), strict=True))
+        with transaction.atomic(savepoint=False), connection.cursor() as cursor:
+            cursor.executemany(statement.format(f"VALUES ({', '.join(['%s'] * len(fields))})"), values)
+            last = _fetch_value("SELECT last_insert_rowid()")
+        return list(range(last - len(rows) + 1, last + 1))
 
     def update_rows(self, table: str, fields: Fields, rows: Rows) -> None:
         keys, *columns = zip(*rows, strict=True)
-        for position, field in enumerate(fields):
-            if isinstance(field, models.JSONField):
-                columns[position] = tuple(map(_json_text, columns[position]))
-            elif isinstance(field, models.DateTimeField):
-                columns[position] = tuple(map(connection.ops.adapt_datetimefield_value, columns[position]))
         changes = ", ".join(f'"{field.column}" = %s' for field in fields)
+        values = list(zip(*self._adapted(fields, columns), keys, strict=True))
         with connection.cursor() as cursor:
-            cursor.executemany(f"UPDATE {table} SET {changes} WHERE id = %s", list(zip(*columns, keys, strict=True)))
+            cursor.executemany(f"UPDATE {table} SET {changes} WHERE id = %s", values)
+
+    def _adapted(self, fields: Fields, columns: Sequence[Sequence[Any]]) -> Iterator[Sequence[Any]]:
+        for field, column in zip(fields, columns, strict=True):
+            if isinstance(field, models.JSONField):
+                yield tuple(map(_json_text, column))
+            elif isinstance(field, models.DateTimeField):
+                yield tuple(map(connection.ops.adapt_datetimefield_value, column))
+            else:
+                yield column
 
     def fetch_binary(self, rows: "models.QuerySet[Any, Any]") -> list[Any]:
         return list(rows)
@@ -96,17 +117,25 @@ class PostgreSQL(Dialect):
     is_server = True
     has_trigram_indexes = True
     begin_snapshot = "BEGIN ISOLATION LEVEL REPEATABLE READ"
+    greatest, json_list = "greatest", "json_agg"
+
+    def insert_rows(self, statement: str, fields: Fields, rows: Rows) -> list[int]:
+        values = ", ".join(self._value(field, position) for position, field in enumerate(fields))
+        with connection.cursor() as cursor:
+            select = f"SELECT {values} FROM jsonb_array_elements(%s::jsonb) AS item"
+            cursor.execute(f"{statement.format(select)} RETURNING id", [msgspec.json.encode(rows).decode()])
+            return [key for (key,) in cursor.fetchall()]
+
+    def _value(self, field: "models.Field[Any, Any]", position: int) -> str:
+        """Rows travel as one JSON array."""
+        if isinstance(field, models.JSONField):
+            return f"NULLIF(item -> {position}, 'null')"
+        if isinstance(field, models.BinaryField):
+            return f"decode(item ->> {position}, 'base64')"
+        return f"(item ->> {position})::{field.db_type(connection)}"
 
     def update_rows(self, table: str, fields: Fields, rows: Rows) -> None:
-        """The rows travel as one JSON array."""
-        changes = []
-        for position, field in enumerate(fields, 1):
-            value = f"(item ->> {position})::{field.db_type(connection)}"
-            if isinstance(field, models.JSONField):
-                value = f"NULLIF(item -> {position}, 'null')"
-            elif isinstance(field, models.BinaryField):
-                value = f"decode(item ->> {position}, 'base64')"
-            changes.append(f'"{field.column}" = {value}')
+        changes = [f'"{field.column}" = {self._value(field, position)}' for position, field in enumerate(fields, 1)]
         with connection.cursor() as cursor:
             cursor.execute(
                 f"UPDATE {table} SET {', '.join(changes)} FROM jsonb_array_elements(%s::jsonb) AS item "
@@ -205,13 +234,30 @@ def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
 
 
 def save_all(model: type[M], rows: Sequence[M]) -> None:
-    """Inserts the new rows and rewrites the others. An upsert, because `bulk_update` is many times slower."""
-    stored = [row for row in rows if row.pk is not None]
-    fields = [field.name for field in model._meta.fields if not field.primary_key]
-    model._default_manager.bulk_create([row for row in rows if row.pk is None], batch_size=CHUNK)
-    model._default_manager.bulk_create(
-        stored, batch_size=CHUNK, update_conflicts=True, update_fields=fields, unique_fields=["pk"]
-    )
+    """Inserts the new rows and rewrites the others, in a fraction of the time that `bulk_create` takes."""
+    key, *fields = model._meta.fields
+    for field in fields:
+        if isinstance(field, models.ForeignKey) and not field.null:  # its target may have been saved since
+            for row in rows:
+                if getattr(row, field.attname) is None:
+                    setattr(row, field.name, getattr(row, field.name))
+    names, values = [field.name for field in fields], attrgetter(*(field.attname for field in fields))
+    write_rows(model, [key.name, *names], [(row.pk, *values(row)) for row in rows if row.pk is not None])
+    new = [row for row in rows if row.pk is None]
+    for row, pk in zip(new, write_rows(model, names, list(map(values, new))), strict=True):
+        row.pk, row._state.adding, row._state.db = pk, False, connection.alias
+
+
+def write_rows(model: type[models.Model], names: Sequence[str], rows: Rows) -> list[int]:
+    """Inserts rows of these fields' values, and returns their new keys. Rows that have an `id` replace any stored."""
+    by_name = {field.name: field for field in model._meta.fields}
+    columns = [f'"{by_name[name].column}"' for name in names]
+    statement = f"INSERT INTO {connection.ops.quote_name(model._meta.db_table)} ({', '.join(columns)}) {{}}"
+    if "id" in names:
+        changes = ", ".join(f"{column} = excluded.{column}" for column in columns if column != '"id"')
+        statement += f" ON CONFLICT (id) DO UPDATE SET {changes}"
+    fields = [by_name[name] for name in names]
+    return [key for batch in chunks(rows) for key in dialect().insert_rows(statement, fields, batch)]
 
 
 def rewrite(model: type[models.Model], names: Sequence[str], rows: Rows) -> None:

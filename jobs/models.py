@@ -1,4 +1,3 @@
-from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
@@ -180,7 +179,7 @@ class Job(models.Model):
 
     @property
     def gpu_hours(self) -> float | None:
-        """Of the latest attempt, at its last size. `attribution.gpu_hours` also counts its earlier sizes."""
+        """Of the latest attempt, at its last size. The ledger knows better, where it has the run."""
         return None if self.gpus is None or self.run_seconds is None else self.gpus * self.run_seconds / 3600
 
     def as_report(self) -> JobReport:
@@ -227,27 +226,18 @@ class Attempt(models.Model):
     cost = models.FloatField(null=True)  # the provider's own figure
     currency = models.CharField(max_length=16, blank=True)
     covered = models.BooleanField(default=False)  # another provider's job accounts for its GPUs
-    # The job has these only as of its latest attempt.
-    gpu_model = models.CharField(max_length=255, blank=True)
-    project = models.CharField(max_length=255, blank=True)
+    eligible_at = models.DateTimeField(null=True)  # since when only the queue kept it from starting
+    resized_at = models.DateTimeField(null=True)  # the last time, by its provider's history
+    gone_by = models.DateTimeField(null=True)  # when it was found ended, if its provider dated that in the future
+    counted_as = models.BigIntegerField(null=True)  # its run in the ledger, if that was another attempt's first
     runs_as = models.JSONField(default=list)  # every name that it has had: a hub forgets them as a server stops
 
     class Meta:
         indexes = [models.Index(fields=["job"], condition=models.Q(ended_at=None), name="open_attempts")]
 
-
-class Loss(models.Model):
-    """How late a lost attempt can have ended. Up to then, another provider's report can extend it."""
-
-    attempt = models.OneToOneField(Attempt, models.CASCADE, primary_key=True, related_name="loss")
-    gone_by = models.DateTimeField(
-        null=True, db_index=True
-    )  # None while its provider, once archived, has not been polled
-
-
-def total_cost(attempts: Iterable[Attempt]) -> tuple[float, str] | None:
-    priced = [(attempt.cost, attempt.currency) for attempt in attempts if attempt.cost is not None]
-    return (sum(cost for cost, unit in priced if unit == priced[-1][1]), priced[-1][1]) if priced else None
+    @property
+    def run_id(self) -> int:
+        return self.counted_as or self.pk
 
 
 class Allocation(models.Model):

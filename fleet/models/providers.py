@@ -3,6 +3,7 @@ from typing import Any
 
 from django.conf import settings
 from django.db import models
+from django.db.models import Q
 from django.utils import timezone
 
 from fleet import encryption
@@ -48,12 +49,18 @@ class Provider(models.Model):
         return self.adapter_class(self.config(), self.facts, Deadline(0))
 
     def lock(self) -> None:
-        self.lock_site(self.site)
+        """Locks all that storing its jobs can write to. A hub's server can run as a job in any site."""
+        hubs = [kind for kind, adapter in kinds().items() if adapter.fronts_jobs]
+        self.lock_all(Q() if self.kind in hubs else Q(site=self.site) | Q(kind__in=hubs))
 
     @classmethod
     def lock_site(cls, site: str) -> None:
         """Locks the site for writing until the transaction ends. A site's providers write to the same machines."""
-        list(cls.objects.select_for_update(no_key=True).filter(site=site).order_by("pk").values_list("pk"))
+        cls.lock_all(Q(site=site))
+
+    @classmethod
+    def lock_all(cls, *only: Q) -> None:
+        list(cls.objects.select_for_update(no_key=True).filter(*only).order_by("pk").values_list("pk"))
 
     @property
     def needs_credentials(self) -> bool:

@@ -26,7 +26,7 @@ from fleet.polling.validation import encodable, validate_answers, validated_repo
 from fleet.providers.base import Adapter, StoredJobs
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
-from fleet.providers.reports import LIVE_STATES, JobListing, NodeListing, Report
+from fleet.providers.reports import LIVE_STATES, JobHistory, JobListing, JobUpdates, NodeListing, Report
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.text import clean
 
@@ -43,6 +43,7 @@ NOT_OFFERED_RETRY = 600
 POLL_SLOTS = 128  # threads of one poll worker; they start only when needed
 RESEND_AFTER = timedelta(seconds=10)
 SPARE_MESSAGES = 100  # kept in the queue, beyond two for each feed
+_OF_JOBS = (JobListing, JobHistory, JobUpdates)
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ def _fetch_and_store(feed: Feed, leased: QuerySet[Feed], began: datetime) -> Non
         report = silence
     write = prepare_writer(Poll(provider, feed, adapter, began), report)
     with transaction.atomic():
-        provider.lock()
+        provider.lock() if isinstance(report, _OF_JOBS) else Provider.lock_site(provider.site)
         due_at = began if report.more else began + timedelta(seconds=feed.interval)
         outcome = {"succeeded_at": began, "failures": 0, "error": "", "offered": True}
         if isinstance(report, JobListing):

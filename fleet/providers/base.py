@@ -226,6 +226,7 @@ class Adapter(ABC):
     support: ClassVar[Support] = Support((), "not stated")
     default_interval: ClassVar[int] = 15
     server_only: ClassVar[bool] = False  # it always runs commands, so it cannot be added from the web
+    fronts_jobs: ClassVar[bool] = False  # its reports name other providers' jobs in `runs_as`
 
     def __init__(self, config: Mapping[str, Any], facts: dict[str, Any], deadline: Deadline) -> None:
         self.config = config

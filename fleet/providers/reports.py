@@ -187,6 +187,11 @@ class JobReport(Struct, kw_only=True):
     ref: dict[str, Any] = {}  # the adapter's own data, handed back with each call about the job
 
     @property
+    def vouched(self) -> bool:
+        """Whether it shows that the run has not stopped since the last poll, however long ago that was."""
+        return self.started_at is not None or self.unbroken
+
+    @property
     def nodes(self) -> list[str]:
         return list(dict.fromkeys(holding.node for holding in self.holdings))
 

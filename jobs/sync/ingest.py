@@ -12,12 +12,15 @@ from fleet.models import ChangeCounter, Provider
 from fleet.models.providers import RESTING_DELAY
 from fleet.polling.engine import Poll, Writer
 from fleet.providers.base import PROGRESS_FEED
-from fleet.providers.reports import JobHistory, JobListing, JobReport, JobUpdates
+from fleet.providers.reports import HOLDING_STATES, JobHistory, JobListing, JobReport, JobUpdates
 from fleet.providers.utils.text import clean
 from jobs.models import STARTING, Allocation, Job
-from jobs.sync.linking import follow_given_up, join_workloads, last_listed, list_orphans, save_and_join
-from jobs.sync.merge import Batch, Record, find_record, merge
-from jobs.sync.missing import ask_outcomes, mark_missing, settle, settle_missing, unlist_ended, update_last_seen
+from jobs.sync.batch import Batch, Record, last_listed, longest_gap
+from jobs.sync.linking import link_live_jobs, link_runs, list_orphans
+from jobs.sync.matching import match
+from jobs.sync.merge import merge, settle
+from jobs.sync.missing import ask_outcomes, mark_missing, note_unseen, settle_missing, unlist_ended
+from jobs.sync.processes import share_cards, start_after_earlier_users
 
 # Sent inside the transaction, with the `job` and all the `points` that its provider has.
 training_reported = Signal()
@@ -28,7 +31,14 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
     listed = provider.jobs.filter(listed=True, kind__in=listing.kinds)
     known = list(listed.values_list("pk", "native_id", "fingerprint"))
     fingerprints = {native_id: value for _, native_id, value in known}
-    changed = [report for report in listing.jobs if fingerprints.get(report.native_id) != fingerprint(report)]
+    listed_at = poll.feed.succeeded_at
+    after_gap = listed_at is not None and poll.observed_at - listed_at > longest_gap([poll.feed])
+    changed = [
+        report
+        for report in share_cards(listing.jobs, poll.observed_at)
+        if fingerprints.get(report.native_id) != fingerprint(report)
+        or (after_gap and report.state in HOLDING_STATES and not report.vouched)
+    ]
     shown = {clean(report.native_id) for report in listing.jobs} | listing.unchanged
     unseen = {pk: native_id for pk, native_id, _ in known if native_id not in shown}
     gone = [pk for pk, native_id in unseen.items() if native_id not in listing.unreadable] if listing.complete else []
@@ -38,13 +48,12 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
     outcomes = ask_outcomes(poll, gone, listing)
 
     def write() -> None:
-        written = store_jobs(provider, changed, poll.observed_at, poll.feed.succeeded_at)
+        written = store_jobs(provider, changed, poll.observed_at, listed_at)
         written |= unlist_ended(poll, gone)
-        written |= update_last_seen(poll, listed, unseen.keys())
+        just_unseen = note_unseen(poll, unseen.keys())
         written |= mark_missing(poll, gone)
         written |= store_jobs(provider, outcomes.reports, poll.observed_at)
-        written |= settle_missing(poll, gone, outcomes)
-        written |= follow_given_up(poll, listing)
+        written |= settle_missing(poll, gone, just_unseen, outcomes)
         written |= list_orphans(provider, listing.kinds, poll.observed_at)
         if written:
             ChangeCounter.bump("jobs")
@@ -54,7 +63,7 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
 
 def prepare_history(poll: Poll, history: JobHistory) -> Writer:
     def write() -> None:
-        if store_jobs(poll.provider, history.jobs, poll.observed_at):
+        if store_jobs(poll.provider, share_cards(history.jobs, poll.observed_at), poll.observed_at):
             ChangeCounter.bump("jobs")
 
     return write
@@ -80,35 +89,39 @@ def store_jobs(
     provider: Provider, reports: Sequence[JobReport], observed_at: datetime, listed_at: datetime | None = None
 ) -> bool:
     """`listed_at`: for a listing, when the one before it was read. Its feed's row already has this one's time."""
-    feeds = list(provider.feeds.all()) if reports and not listed_at else []
+    feeds = list(provider.feeds.all()) if reports else []
     by_id = defaultdict(list)
     for report in reports:
         by_id[clean(report.native_id)].append(report)
     written = False
     for native_ids in chunks(list(by_id)):
         trained = []
-        batch = Batch(provider.jobs.filter(native_id__in=native_ids))
+        batch = Batch(provider, provider.jobs.filter(native_id__in=native_ids), feeds)
         candidates = defaultdict(list)
         for known in batch.records:
             candidates[known.job.native_id].append(known)
             if known.job.listed:
-                known.seen_until = known.seen_until or max(filter(None, (last_listed(known.job, feeds), listed_at)))
+                last_seen = max(known.job.observed_at, listed_at) if listed_at else last_listed(known.job, feeds)
+                known.seen_until = known.seen_until or last_seen
         for native_id in native_ids:
             for report in sorted(by_id[native_id], key=lambda item: item.submitted_at or observed_at):
-                record = find_record(candidates[native_id], report)
+                record, run, is_part = match(candidates[native_id], report)
                 if report.listed and not _displace(candidates[native_id], record, observed_at):
                     continue
                 if record is None:
                     record = Record(Job(provider=provider, native_id=native_id, observed_at=observed_at))
                     batch.records.append(record)
                     candidates[native_id].append(record)
-                merge(record, report, observed_at)
+                merge(record, run, report, observed_at, is_part=is_part)
                 trained += [(record.job, report.training)] if report.training else []
-        written |= save_and_join(provider, batch, observed_at)
+        if listed_at:
+            start_after_earlier_users(batch, listed_at)
+        written |= batch.save()
+        link_runs(provider, batch.changed_runs)
         for job, points in trained:
             training_reported.send(Job, job=job, points=points)
     if written:
-        join_workloads(provider.site)
+        link_live_jobs()
         schedule_progress_feed(provider)
     return written
 

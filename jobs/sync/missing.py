@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any
 
-import msgspec
-from django.db.models import QuerySet, Value
-from django.db.models.functions import Greatest
+from django.db.models import DateTimeField, Value
+from django.db.models.functions import Coalesce, Greatest
 
 from fleet.db import chunks
 from fleet.models import Provider
 from fleet.polling.engine import Poll
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobListing, JobReport
-from jobs.models import Job, Loss
-from jobs.sync.linking import last_listed, save_and_join
-from jobs.sync.merge import UNLISTED, Batch, Record, end_as_lost, merge, unlist
+from jobs.models import Job
+from jobs.sync.batch import Batch, last_listed
+from jobs.sync.linking import link_runs
+from jobs.sync.merge import UNLISTED, lose_sight, settle
 
 OUTCOME_SECONDS = 5  # of one poll; the rest are asked for in the next
 OUTCOME_TIMEOUT = timedelta(hours=1)
@@ -81,16 +81,15 @@ def unlist_ended(poll: Poll, gone: list[int]) -> bool:
     return bool(unlisted)
 
 
-def update_last_seen(poll: Poll, listed: QuerySet[Job], unseen: Set[int]) -> bool:
+def note_unseen(poll: Poll, unseen: Set[int]) -> list[int]:
     """A feed can succeed for days while one of its hosts is off. That host's jobs were not seen meanwhile."""
-    live, noted = listed.filter(state__in=LIVE_STATES, observed_at__lte=poll.observed_at), 0
-    unsure = listed.filter(last_seen_at__isnull=False, missing_since=None).values_list("pk", flat=True)
-    for ids in chunks([pk for pk in unsure if pk not in unseen]):
-        noted += Job.objects.filter(pk__in=ids).update(last_seen_at=None)
-    last_seen_at = Greatest("observed_at", Value(poll.feed.succeeded_at))
-    for ids in chunks(list(unseen) if poll.feed.succeeded_at else []):
-        noted += live.filter(pk__in=ids, last_seen_at=None).update(last_seen_at=last_seen_at)
-    return bool(noted)
+    noted, last_seen_at = [], Greatest("observed_at", Coalesce(Value(poll.feed.succeeded_at, DateTimeField()), "observed_at"))
+    live = Job.objects.filter(state__in=LIVE_STATES, listed=True, observed_at__lte=poll.observed_at, last_seen_at=None)
+    for ids in chunks(list(unseen)):
+        if found := list(live.filter(pk__in=ids).values_list("pk", flat=True)):
+            Job.objects.filter(pk__in=found).update(last_seen_at=last_seen_at, fingerprint=0)
+            noted += found
+    return noted
 
 
 def mark_missing(poll: Poll, gone: list[int]) -> bool:
@@ -101,29 +100,20 @@ def mark_missing(poll: Poll, gone: list[int]) -> bool:
     return bool(marked)
 
 
-def settle_missing(poll: Poll, gone: list[int], outcomes: Outcomes) -> bool:
-    written = False
-    for ids in chunks(gone):
-        batch = Batch(Job.objects.filter(pk__in=ids, missing_since__isnull=False))
+def settle_missing(poll: Poll, gone: list[int], unseen: list[int], outcomes: Outcomes) -> bool:
+    """Of the jobs that have just gone `unseen`, those that cannot be ended stop counting until they are seen again."""
+    written, just_now = bool(unseen), set(unseen)
+    for ids in chunks(sorted({*gone, *unseen})):
+        batch = Batch(poll.provider, Job.objects.filter(pk__in=ids, listed=True))
         for record in batch.records:
             job = record.job
             given_up = (outcomes.failed or job.pk in outcomes.disputed) and _is_overdue(job, poll)
-            if job.ended or job.recorded_outcome or job.pk in outcomes.answered or given_up:
+            if job.missing_since and (job.ended or job.recorded_outcome or job.pk in outcomes.answered or given_up):
                 settle(record, VANISHED, poll.observed_at)
-        written |= save_and_join(poll.provider, batch, poll.observed_at)
+            elif job.pk in just_now and job.last_seen_at:
+                lose_sight(record, poll.observed_at)
+        written |= _save(batch)
     return written
-
-
-def settle(record: Record, reason_if_lost: str, at: datetime) -> None:
-    """Ends a job that has left the listing, as its recorded outcome says or else as lost."""
-    job, gone_by = record.job, record.job.missing_since or at
-    if job.recorded_outcome and not job.ended:
-        job.missing_since = at
-        merge(record, msgspec.convert(job.recorded_outcome, JobReport), at)
-    if not job.ended:
-        end_as_lost(record, reason_if_lost, at)
-        record.losses.append(Loss(attempt=record.runs[-1].attempt, gone_by=gone_by))
-    unlist(record)
 
 
 def give_up_on_live_jobs(provider: Provider, **signal: Any) -> None:
@@ -131,10 +121,18 @@ def give_up_on_live_jobs(provider: Provider, **signal: Any) -> None:
     assert provider.archived_at
     feeds = list(provider.feeds.all())
     for ids in chunks(list(provider.jobs.filter(listed=True).values_list("pk", flat=True))):
-        batch = Batch(Job.objects.filter(pk__in=ids))
+        batch = Batch(provider, Job.objects.filter(pk__in=ids))
         for record in batch.records:
-            record.seen_until, missing_since = last_listed(record.job, feeds), record.job.missing_since
+            record.seen_until = last_listed(record.job, feeds)
             settle(record, "Its provider was archived before it ended", provider.archived_at)
-            for loss in record.losses:
-                loss.gone_by = missing_since
-        save_and_join(provider, batch, provider.archived_at)
+        _save(batch)
+
+
+def _save(batch: Batch) -> bool:
+    """Another provider of the cluster may still see these jobs, and its next report of them must count as a change."""
+    if unseen := [record.job.native_id for record in batch.records if record.sightings]:
+        twins = Provider.objects.filter(cluster=batch.provider.cluster).exclude(pk=batch.provider.pk)
+        Job.objects.filter(provider__in=twins, native_id__in=unseen, listed=True).update(fingerprint=0)
+    written = batch.save()
+    link_runs(batch.provider, batch.changed_runs)
+    return written

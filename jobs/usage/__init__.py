@@ -1,5 +1,5 @@
-"""Usage and budgets.
+"""The ledger, and what is billed from it.
 
-`runs` reads what each attempt held, and `ledger` adds that up by day and keeps the totals current.
-`reports` reads them, and `budgets` compares the result with a limit.
+A job report becomes a fact in `sightings`, changes a run's intervals in `runs`, and is stored by `ledger`. `reports`
+adds up the `totals` of ended runs and the `live` ones. Budgets and statements read reports.
 """

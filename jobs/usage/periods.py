@@ -8,7 +8,6 @@ from zoneinfo import ZoneInfo
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 EARLIEST, LATEST = date(2000, 1, 1), date(2999, 12, 31)
-TIMESTAMP_TOLERANCE = 60_000  # milliseconds by which a provider's times for one event may differ
 _DAY = 86_400_000
 _LONGEST_RUN = 3660 * _DAY
 _MILLISECOND = timedelta(milliseconds=1)
@@ -23,9 +22,9 @@ def moment_of(at: int) -> datetime:
     return EPOCH + at * _MILLISECOND
 
 
-def believable(start: int, end: int) -> bool:
-    """A start in 1970 is a provider's way of saying that it does not know, and nobody should be billed for it."""
-    return abs(end - start) <= _LONGEST_RUN
+def believable(moment: datetime | None, now: int) -> int | None:
+    """A time in 1970 is a provider's way of saying that it does not know, and nobody should be billed for it."""
+    return at if moment and -_LONGEST_RUN <= (at := milliseconds(moment)) - now <= 366 * _DAY else None
 
 
 @lru_cache(maxsize=8192)

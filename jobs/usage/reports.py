@@ -1,54 +1,39 @@
-"""Usage over a period: the ledger's totals, and the runs that have not ended."""
+"""Usage over a period: the totals of the ledger's ended runs, and its live ones."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
-from itertools import chain, pairwise
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any, Literal, get_args
 
 import msgspec
 from django.conf import settings
-from django.db.models import Q, QuerySet
+from django.db.models import Q
 from django.utils import timezone
 
-from fleet.db import chunks, snapshot
+from fleet import catalog
+from fleet.db import chunks, dialect, snapshot
 from fleet.models import Provider
 from jobs.permissions import EVERYONE, OTHERS, Visibility
-from jobs.usage import ledger
-from jobs.usage.ledger import (
-    COIN,
-    HOUR,
-    KWH,
-    OUTCOMES,
-    DaySum,
-    Figures,
-    Ongoing,
-    Part,
-    Waits,
-    cut_for,
-    grouped,
-    negated,
-    split,
-    summed,
-)
-from jobs.usage.models import Entry, Total
-from jobs.usage.periods import EARLIEST, LATEST, Stretch, midnight, moment_of, month_of, stretches
+from jobs.usage import ledger, live
+from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
+from jobs.usage.periods import EARLIEST, LATEST, Stretch, midnight, month_of, next_month, stretches
 from jobs.usage.prices import Prices
-from jobs.usage.runs import Run, decode_run, live_runs
+from jobs.usage.runs import NO_GPU, Run
+from jobs.usage.totals import COIN, HOUR, KWH, NAMES, OUTCOMES, SEPARATOR, Figures, cut_for, negated, split, summed
+from jobs.usage.waits import Waits
 
-Grouping = Literal["owner", "project", "provider", "model", "day", "month"]
+Grouping = Literal["owner", "project", "provider", "model", "partition", "qos", "day", "month"]
 GROUPINGS: tuple[str, ...] = get_args(Grouping)
-
-_outcomes = attrgetter(*OUTCOMES)
-
-FILTERS = ("provider", "owner", "project", "model")
-
+FILTERS = ("provider", *NAMES)
 IN_TIME = ("day", "month")
-RESPLIT_SECONDS = 3  # that a report may spend on splitting entries again after a change of time zone
+CATCH_UP_SECONDS = 3  # that a report may spend on what an upgrade or a change of time zone has left
 
 _PERSONAL = frozenset(("owner", "project"))
+_COUNTS = (*OUTCOMES, "requeued", "never_started", "untimed", "misdated")
+_counts = attrgetter(*_COUNTS)
 
 
 class Line(msgspec.Struct, frozen=True):
@@ -75,10 +60,11 @@ class Line(msgspec.Struct, frozen=True):
     requeued: int
     never_started: int
     untimed: int
+    misdated: int
+    suspended_gpu_hours: float
+    uncertain_gpu_hours: float
     waits: Waits
     billed: dict[str, float]  # the billed GPU-hours by currency; "" is those with no price
-    suspended_gpu_hours: float = 0
-    uncertain_gpu_hours: float = 0
 
     @property
     def billed_gpu_hours(self) -> float:
@@ -102,16 +88,13 @@ class Line(msgspec.Struct, frozen=True):
 
     @property
     def empty(self) -> bool:
-        counts = (self.gpu_hours, self.unknown_size_hours, self.cost, self.jobs, self.requeued)
+        counts = (self.gpu_hours, self.uncertain_gpu_hours, self.unknown_size_hours, self.cost, self.jobs, self.requeued)
         return not any(counts) and not self.waits
 
 
-_FIELDS = tuple(
-    name
-    for name in Line.__struct_fields__
-    if name not in ("key", "waits", "billed", "suspended_gpu_hours", "uncertain_gpu_hours")
-)
-FIGURES = (*_FIELDS, "wait_p50_seconds", "wait_p95_seconds")
+# In the order of a CSV file's columns, to which a release only adds.
+_FIELDS = Line.__struct_fields__[1:-2]
+FIGURES = (*_FIELDS[:-3], "wait_p50_seconds", "wait_p95_seconds", *_FIELDS[-3:])
 
 
 class Accumulator:
@@ -135,10 +118,9 @@ class Accumulator:
                 whole.stored[era] += stored
         return whole
 
-    def add(self, part: Part, prices: Prices) -> None:
-        self.figures[prices.era(part.day)].append(part.figures)
-        if part.wait is not None:
-            self.waits.loose.append(part.wait)
+    def add(self, era: int, figures: Figures, waits: Sequence[int]) -> None:
+        self.figures[era].append(figures)
+        self.waits.loose += waits
 
     def add_totals(self, era: int, figures: Sequence[bytes], waits: Sequence[bytes], *, take_back: bool) -> None:
         if take_back:
@@ -151,22 +133,23 @@ class Accumulator:
     def line(self, key: str, prices: Prices) -> Line:
         eras = {era: summed(self.figures[era], self.stored[era]) for era in {*self.figures, *self.stored}}
         whole = summed(list(eras.values()))
-        cost: dict[str, int] = {}
-        unpriced = 0
+        cost, billed, unpriced = dict(whole.cost), dict(whole.costed), 0
         for era, figures in eras.items():
-            amounts = list(figures.cost.items())
-            for model, held in figures.unbilled.items():
-                if price := prices.rate(model, "", "", era):
-                    amounts.append((price[0], int(price[1] * COIN) * held // HOUR))
+            for what, time in figures.to_price.items():
+                model, partition, qos = what.split(SEPARATOR)
+                currency, rate = prices.rate(model, partition, qos, era) or ("", None)
+                billed[currency] = billed.get(currency, 0) + time
+                if rate is None:
+                    unpriced += time
                 else:
-                    unpriced += held
-            for currency, amount in amounts:
-                cost[currency] = cost.get(currency, 0) + amount
+                    cost[currency] = cost.get(currency, 0) + int(rate * COIN) * time // HOUR
         self.waits.repeated = whole.array_waits
-        outcomes = _outcomes(whole)
+        counts = _counts(whole)
         return Line(
             key=key,
             gpu_hours=None if (whole.unsized or whole.untimed) and not whole.held else whole.held / HOUR,
+            suspended_gpu_hours=whole.suspended / HOUR,
+            uncertain_gpu_hours=whole.uncertain / HOUR,
             unknown_size_hours=whole.unsized / HOUR,
             used_gpu_hours=whole.used / HOUR if whole.measured else None,
             idle_gpu_hours=whole.idle / HOUR if whole.measured else None,
@@ -175,18 +158,11 @@ class Accumulator:
             energy_kwh=whole.energy / KWH if whole.energy else None,
             unmetered_gpu_hours=max(0, whole.held - whole.metered) / HOUR,
             cost={currency: cost[currency] / COIN for currency in sorted(cost)},
+            billed={currency: time / HOUR for currency, time in billed.items()},
             unpriced_gpu_hours=unpriced / HOUR,
-            jobs=sum(outcomes),
-            **dict(zip(OUTCOMES, outcomes, strict=True)),
-            requeued=whole.requeued,
-            never_started=whole.never_started,
-            untimed=whole.untimed,
+            jobs=sum(counts[: len(OUTCOMES)]),
+            **dict(zip(_COUNTS, counts, strict=True)),
             waits=self.waits,
-            billed={
-                name: held / HOUR
-                for name, held in (("", unpriced), (min(cost, default=""), whole.held - unpriced))
-                if held
-            },
         )
 
 
@@ -204,6 +180,8 @@ class Selection:
     owner: str = ""
     project: str = ""
     model: str = ""
+    partition: str = ""
+    qos: str = ""
 
     def __post_init__(self) -> None:
         if not all(EARLIEST <= day <= LATEST for day in (self.first, self.last)):
@@ -219,7 +197,7 @@ class Selection:
 
     @property
     def names(self) -> dict[str, str]:
-        return {name: value for name in ("owner", "project", "model") if (value := getattr(self, name))}
+        return {name: value for name in NAMES if (value := getattr(self, name))}
 
 
 class NotReady(Exception):
@@ -230,137 +208,145 @@ class NotReady(Exception):
 class Report:
     total: Line
     lines: dict[str, list[Line]]  # by grouping: days and months in order, the others with the most GPU-hours first
-    as_of: datetime  # up to when live jobs are counted
+    as_of: datetime  # live runs are counted up to their provider's last good poll before this
 
 
 def report(selection: Selection, *groupings: str, visibility: Visibility = EVERYONE) -> Report:
     _check_ready()
     with snapshot():
-        now = timezone.now()
         scope = _Scope(selection, visibility)
-        ongoing = Ongoing(scope.live, now)
-        accumulators = {by: scope.accumulators(by, ongoing) for by in groupings}
+        accumulators = {by: scope.accumulators(by) for by in groupings}
         # The total comes from the grouping with the fewest rows.
-        coarsest = next((accumulators[by] for by in ("month", "provider") if by in accumulators), None)
-        whole = Accumulator.of((scope.accumulators("provider", ongoing) if coarsest is None else coarsest).values())
+        whole = Accumulator.of(min(accumulators.values() or [scope.accumulators("provider")], key=len).values())
     lines = {}
     for by, found in accumulators.items():
-        lines[by] = [
-            line for key, accumulator in found.items() if not (line := accumulator.line(key, scope.prices)).empty
-        ]
+        lines[by] = [line for key, item in found.items() if not (line := item.line(key, scope.prices)).empty]
         lines[by].sort(key=lambda line: (0 if by in IN_TIME else -(line.gpu_hours or 0), line.key))
-    return Report(whole.line("", scope.prices), lines, ongoing.as_of or now)
-
-
-def itemised(selection: Selection, visibility: Visibility = EVERYONE) -> Iterator[tuple[Run, str, Line]]:
-    """Each run with its provider's name and its part of the period. The ended ones are read as they are asked for."""
-    _check_ready()
-    with snapshot():
-        scope = _Scope(selection, visibility)
-        live = live_runs(scope.live, timezone.now())
-    return scope.runs(live)
-
-
-def seen_names(kind: str) -> list[str]:
-    """The owners, projects, models, partitions or QOS names in the ledger, as their providers spell them."""
-    runs = itemised(Selection(EARLIEST, LATEST))
-    return sorted({getattr(run, kind, "") for run, *_ in runs} - {""})
+    return Report(whole.line("", scope.prices), lines, scope.now)
 
 
 def spending(
     first: date, last: date, *, owners: Iterable[str] = (), projects: Iterable[str] = ()
 ) -> dict[tuple[int, str] | str, Line]:
     """The lines of these owners, by provider id and name, and of these projects, by casefolded name."""
-    found: dict[tuple[int, str] | str, Line] = {}
-    for provider in Provider.objects.all():
-        lines = report(Selection(first, last, provider.name), "owner").lines["owner"]
-        found |= {(provider.pk, line.key): line for line in lines if line.key in owners}
-    wanted = {name.casefold() for name in projects}
-    lines = report(Selection(first, last), "project").lines["project"]
-    return found | {line.key.casefold(): line for line in lines if line.key.casefold() in wanted}
+    _check_ready()
+    found: dict[Any, Accumulator] = defaultdict(Accumulator)
+    folded = {name.casefold() for name in projects}
+    with snapshot():
+        scope = _Scope(Selection(first, last), EVERYONE)
+        if names := set(owners):
+            scope.names = {"owner": names}
+            scope.add_up(["provider_id", "owner"], lambda day, *key: found[key])
+        if folded:
+            scope.names = {"project": {name for name in seen_names("project") if name.casefold() in folded}}
+            scope.add_up(["project"], lambda day, name: found[name.casefold()])
+    return {key: accumulator.line("", scope.prices) for key, accumulator in found.items()}
+
+
+def itemised(selection: Selection, visibility: Visibility = EVERYONE) -> Iterator[tuple[Run, str, Line]]:
+    """Each run with its provider's name and its part of the period: once for each owner and project that it had."""
+    _check_ready()
+    return _Scope(selection, visibility).runs()
+
+
+def seen_names(kind: str) -> list[str]:
+    """The owners, projects, models, partitions or QOS names in the ledger, as their providers spell them."""
+    return sorted(set(SeenName.objects.filter(kind=kind).values_list("name", flat=True)) - {NO_GPU})
 
 
 def _check_ready() -> None:
-    if not ledger.follow_time_zone(RESPLIT_SECONDS):
-        raise NotReady(f"Usage is being split again into days of {settings.TIME_ZONE}. Try again in a few minutes.")
+    if not ledger.catch_up(CATCH_UP_SECONDS):
+        raise NotReady(f"Usage is being added up again, in days of {settings.TIME_ZONE}. Try again in a few minutes.")
 
 
 class _Scope:
     def __init__(self, selection: Selection, visibility: Visibility) -> None:
-        self.selection, self.names, self.visibility, self.prices = selection, selection.names, visibility, Prices()
+        self.visibility, self.prices, self.catalog, self.now = visibility, Prices(), catalog.current(), timezone.now()
         self.first, self.last = selection.first.toordinal(), selection.last.toordinal()
-        self.price_changes = [day for day in self.prices.changes if self.first < day <= self.last]
+        self.horizons = live.Horizons(self.now)
         names = Provider.objects.values_list("pk", "name")
         self.providers = {pk: name for pk, name in names if selection.provider in ("", name)}
+        self.only_provider = bool(selection.provider)
+        self.names = {kind: self._spellings(kind, wanted) for kind, wanted in selection.names.items()}
         # Picking out an owner or a project would show what nameless load consists of.
         self.only_own = visibility.only_own or (visibility.own is not None and not _PERSONAL.isdisjoint(self.names))
-        end = moment_of(midnight(self.last + 1, settings.TIME_ZONE))
-        self.live = Q(queued_at=None) | Q(queued_at__lt=end) | Q(started_at__lt=end)
-        self.live &= Q(**{f"job__{name}": value for name, value in self.names.items() if name in _PERSONAL})
 
-    def accumulators(self, by: str, ongoing: Ongoing) -> dict[str, Accumulator]:
+    def _spellings(self, kind: str, wanted: str) -> set[str]:
+        seen = seen_names(kind)
+        if kind == "model":
+            return {name for name in (*seen, NO_GPU) if self.catalog.matches(wanted, name)}
+        if kind == "owner" and wanted in seen:
+            return {wanted}  # two people's names can differ only in case
+        return {name for name in seen if name.casefold() == wanted.casefold()}
+
+    @property
+    def wanted(self) -> Q:
+        wanted = Q(**{f"{kind}__in": names for kind, names in self.names.items()})
+        wanted &= Q(provider__in=list(self.providers)) if self.only_provider else Q()
+        return wanted & (Q(owner__in={name for _, name in self.visibility.own or ()}) if self.only_own else Q())
+
+    def accumulators(self, by: str) -> dict[str, Accumulator]:
         guarded = self.only_own or (self.visibility.own is not None and by in _PERSONAL)
-        cut = cut_for([by, *self.names, *(["owner"] if guarded else [])])
-        accumulators: dict[Any, Accumulator] = defaultdict(Accumulator)
+        found: dict[str, Accumulator] = defaultdict(Accumulator)
+        titles: dict[str, Callable[[Any], str]] = {
+            "day": lambda day: str(date.fromordinal(day)),
+            "month": lambda day: str(date.fromordinal(day))[:7],
+            "provider": self.providers.__getitem__,
+            "model": lambda spelling: self.catalog.model(spelling).name,
+        }
+        title = titles.get(by, str)
 
-        def accumulator_of(key: Any, provider: int = 0, owner: str = "") -> Accumulator:
-            if guarded and not self.visibility.shows(provider, owner):
-                return Accumulator() if self.only_own else accumulators[OTHERS]
-            return accumulators[month_of(key) if by == "month" else key]
+        def accumulator_of(day: int, *names: Any) -> Accumulator:
+            if guarded and not self.visibility.shows(*names[-2:]):
+                return Accumulator() if self.only_own else found[OTHERS]
+            return found[title(day if by in IN_TIME else names[0])]
 
-        totals = self._totals(cut)
-        keys = ["start" if by in IN_TIME else by, *(["provider_id", "owner"] if guarded else [])]
-        today = timezone.localdate().toordinal()
-        for first, after in pairwise([self.first, *self.price_changes, self.last + 1]):
-            era = self.prices.era(first)
+        keys = [] if by in IN_TIME else ["provider_id" if by == "provider" else by]
+        self.add_up([*keys, *(["provider_id", "owner"] if guarded else [])], accumulator_of, by)
+        return found
+
+    def add_up(self, keys: list[str], accumulator_of: Callable[..., Accumulator], by: str = "") -> None:
+        """`accumulator_of` takes a day and the values of `keys`."""
+        totals = Total.objects.filter(self.wanted, cut=cut_for([*keys, *self.names]))
+        today = timezone.localdate(self.now).toordinal()
+        eras = [self.first, *(day for day in self.prices.changes if self.first < day <= self.last), self.last + 1]
+        for first, after in pairwise(eras):
             for stretch in [Stretch(first, after)] if by == "day" else stretches(first, after, today):
                 rows = totals.filter(monthly=int(stretch.monthly), start__gte=stretch.first, start__lt=stretch.after)
-                for names, figures, waits in grouped(rows, keys):
-                    accumulator_of(*names).add_totals(era, figures, waits, take_back=stretch.take_back)
-        for item in self._ongoing(cut, ongoing):
-            accumulator = accumulator_of(item.day if by in IN_TIME else getattr(item, by), item.provider, item.owner)
-            accumulator.figures[self.prices.era(item.day)].append(item.figures)
-            accumulator.waits.loose += item.waits
-        if by in IN_TIME:
-            return {
-                str(date.fromordinal(day))[: 7 if by == "month" else None]: accumulator
-                for day, accumulator in accumulators.items()
-            }
-        if by == "provider":
-            return {self.providers[pk]: accumulator for pk, accumulator in accumulators.items()}
-        return accumulators
+                alike = defaultdict(list)
+                for row in dialect().fetch_binary(rows.values_list("figures", "waits", "start" if by in IN_TIME else "cut", *keys)):
+                    alike[row[2:]].append(row)
+                for names, same in alike.items():
+                    figures, waits, *_ = zip(*same, strict=True)
+                    accumulator_of(*names).add_totals(self.prices.era(first), figures, waits, take_back=stretch.take_back)
+        after = min(self.last, today + 1) + 1
+        days = set(range(self.first, after) if by == "day" else eras)
+        days |= set(map(next_month, range(month_of(self.first), after, 28))) if by == "month" else set()
+        if self.first < after:
+            edges = [*sorted(day for day in days if day < after), after]
+            for names, day, figures, waits in live.sums(self.wanted, keys, edges, self.horizons):
+                accumulator_of(day, *names).add(self.prices.era(day), figures, waits)
 
-    def _totals(self, cut: str) -> QuerySet[Total]:
-        totals = Total.objects.filter(cut=cut, **self.names)
-        if self.selection.provider:
-            totals = totals.filter(provider__in=list(self.providers))
-        if self.only_own:
-            totals = totals.filter(owner__in={name for _, name in self.visibility.own or ()})
-        return totals
+    def runs(self) -> Iterator[tuple[Run, str, Line]]:
+        runs = UsageRun.objects.filter(self.wanted, first_day__lte=self.last).values_list("pk", flat=True)
+        ids = {*runs.filter(last_day__gte=self.first), *runs.filter(until=None)}
+        if self.names:  # a run has only the names that it had last
+            held = UsageInterval.objects.filter(self.wanted, day__lte=self.last).values_list("run", flat=True)
+            ids.update(held.filter(until__gt=midnight(self.first, settings.TIME_ZONE)))
+        for some in chunks(sorted(ids)):
+            with snapshot():
+                loaded = ledger.load(Q(pk__in=some))
+            for _, run in sorted(loaded.items()):
+                for (owner, project), accumulator in self.parts_of(run).items():
+                    if run.provider in self.providers and self.visibility.shows(run.provider, owner):
+                        until = run.until or max(run.seen, self.horizons.of(run)[0])
+                        named = msgspec.structs.replace(run, owner=owner, project=project, until=until)
+                        yield named, self.providers[run.provider], accumulator.line(run.label, self.prices)
 
-    def _ongoing(self, cut: str, ongoing: Ongoing) -> list[DaySum]:
-        sums = [item for item in ongoing.sums(cut) if self.first <= item.day <= self.last]
-        for name, value in self.names.items():
-            sums = [item for item in sums if getattr(item, name) == value]
-        return [item for item in sums if item.provider in self.providers]
-
-    def runs(self, live: list[Run]) -> Iterator[tuple[Run, str, Line]]:
-        chosen = self.selection
-        ended = self._entries(but={run.attempt for run in live})  # some may have ended since
-        for run, parts in chain(ended, ((run, split(run, settings.TIME_ZONE)) for run in live)):
-            named = chosen.owner in ("", run.owner) and chosen.project in ("", run.project)
-            if not (named and run.provider in self.providers and self.visibility.shows(run.provider, run.owner)):
-                continue
-            accumulator = Accumulator()
-            for part in parts:
-                if self.first <= part.day <= self.last and chosen.model in ("", part.model):
-                    accumulator.add(part, self.prices)
-            if accumulator.figures:
-                yield run, self.providers[run.provider], accumulator.line(run.label, self.prices)
-
-    def _entries(self, but: set[int]) -> Iterator[tuple[Run, list[Part]]]:
-        entries = Entry.objects.filter(last_day__gte=self.selection.first, first_day__lte=self.selection.last)
-        ids = entries.filter(provider__in=list(self.providers)).values_list("pk", flat=True)
-        for some in chunks(sorted(set(ids) - but)):
-            for run, parts in Entry.objects.filter(pk__in=some).order_by("pk").values_list("run", "parts"):
-                yield decode_run(run), ledger.decode_parts(parts)
+    def parts_of(self, run: Run) -> dict[tuple[str, str], Accumulator]:
+        found: dict[tuple[str, str], Accumulator] = defaultdict(Accumulator)
+        for place, part in split(run, settings.TIME_ZONE, *self.horizons.of(run)).items():
+            if self.first <= place.day <= self.last and all(getattr(place, k) in v for k, v in self.names.items()):
+                waits = () if part.wait is None else (part.wait,)
+                found[place.owner, place.project].add(self.prices.era(place.day), part.figures, waits)
+        return found

@@ -1,325 +1,267 @@
-"""Reading from the job store what each attempt has used."""
+"""A run and its intervals, and how each new fact changes them. No database is involved. Times are epoch milliseconds.
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from datetime import datetime, timedelta
+Only what is certain is billed. An observed interval ends at its last sighting unless the provider vouches for the time
+since, and the rest of a gap is uncertain. The provider's record supersedes observations.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
 
-import msgspec
-from django.db.models import Exists, F, OuterRef, Q, QuerySet, Sum, TextField
-from django.db.models.functions import Cast
-from django.utils import timezone
+from msgspec import Struct
+from msgspec.structs import replace
 
-from fleet.db import chunks
-from fleet.models import Node
-from fleet.polling.freshness import freshness
-from fleet.providers.reports import LIVE_STATES, JobKind, JobState
-from jobs.models import OLDEST_FIRST, Allocation, Attempt, GpuSummary, GpuUse
-from jobs.usage.models import Entry, Resize
-from jobs.usage.periods import EARLIEST, TIMESTAMP_TOLERANCE, believable, milliseconds
-
-NO_GPU = "no GPU"  # the model of a job that asked for none
+HELD, SUSPENDED, UNCERTAIN = "held", "suspended", "uncertain"
+OBSERVED, RECORD = "observed", "record"
+NO_GPU = "no GPU"  # the model of a run that asked for none
+ROUNDING = 5000  # by which two of a provider's times for one event may differ
 
 
-Machines = dict[tuple[int, str], int]  # the machine, by provider and node name
+class Interval(Struct, frozen=True, gc=False):
+    """So many GPUs of one model, held from one time to another."""
 
-_decode_summaries = msgspec.json.Decoder(list[GpuSummary]).decode
-
-_NAMES = ("provider_id", "native_id", "label", "name", "owner", "project")
-_OF_JOB = (*_NAMES, "kind", "gpu_model", "tasks", "state", "observed_at")
-_OWN = ("id", "job_id", "queued_at", "started_at", "ended_at", "outcome", "gpus", "cost", "currency")
-
-
-class Span(NamedTuple):
-    """How many GPUs of which model an attempt held, from when to when."""
-
-    start: int  # epoch milliseconds
-    end: int
-    model: str
-    gpus: int | None
+    since: int
+    until: int | None  # None while it lasts
+    condition: str
+    source: str
+    owner: str
+    project: str
+    partition: str
+    qos: str
+    model: str  # as the provider spells it
+    devices: int | None  # as the provider counts them: cards, slices or shares
+    gpus: float | None  # in whole cards
 
 
-class Hold(NamedTuple):
-    """Allocations that are alike, added up."""
-
-    start: int
-    end: int | None
-    model: str
-    gpus: int | None
+Shape = Sequence[Interval]  # what is held at one moment: an interval for each model
 
 
-class Readings(msgspec.Struct, array_like=True, gc=False):
-    """Over the whole attempt. Times are GPU-seconds."""
-
-    measured: float
-    used: float
-    idle: float
-    metered: float
-    energy_wh: float
-
-
-class Run(msgspec.Struct, array_like=True, gc=False):
-    """One attempt, free of any time zone. Stored by position. Times are epoch milliseconds."""
+class Run(Struct, gc=False):
+    """One attempt as the ledger has it. See `UsageRun` for the fields."""
 
     attempt: int
     provider: int
+    identity: int
     native_id: str
-    label: str
-    name: str
-    owner: str
-    project: str
-    model: str
-    outcome: str  # a field of Figures
-    tasks: int
-    queued: int | None
-    started: int | None
-    until: int  # its end, or how long it is known to have lasted
-    wait: int | None  # seconds
-    spans: list[Span]
-    cost: float | None = None
+    kind: str
+    label: str = ""
+    name: str = ""
+    owner: str = ""
+    project: str = ""
+    hub_project: str = ""
+    partition: str = ""
+    qos: str = ""
+    model: str = ""
+    outcome: str = ""
+    tasks: int = 1
+    queued: int | None = None
+    eligible: int | None = None
+    started: int | None = None
+    until: int | None = None
+    gone_by: int | None = None
+    seen: int = 0
+    holding: bool = False
+    recorded: bool = False
+    covered: bool = False
+    untimed: bool = False
+    cost: int | None = None
     currency: str = ""
-    readings: Readings | None = None
-    doubtful: bool = False  # its start or end cannot be true, so it counts for no time
+    measured: int = 0
+    used: int = 0
+    idle: int = 0
+    metered: int = 0
+    energy: int = 0
+    read_at: int = 0
+    zone: str = ""
+    first_day: int = 0
+    last_day: int = 0
+    unchecked: bool = False
+    intervals: list[Interval] = []
 
 
-decode_run = msgspec.json.Decoder(Run).decode
+class Fact(Struct, kw_only=True):
+    """What a poll has learnt about a run."""
+
+    at: int
+    last_seen: int  # by the poll before
+    shape: Shape | None  # None if this poll did not see it
+    started: int | None = None
+    redated: bool = False  # the provider has changed that
+    over: bool = False
+    ended: int | None = None  # only if the provider dates it
+    unbroken: bool = False  # it is known not to have stopped since it was last seen
+    changed: int | None = None  # the rest are as in a JobReport
+    suspended: int | None = None
+    stints: Shape | None = None
 
 
-def ended_runs(job_ids: list[int]) -> list[Run]:
-    attempts = Attempt.objects.filter(job__in=job_ids)
-    latest = dict(attempts.order_by(*OLDEST_FIRST).values_list("job_id", "pk"))
-
-    def ending(row: Any) -> tuple[datetime, str]:
-        requeued = row.job__kind == JobKind.BATCH and latest[row.job_id] != row.id
-        return row.ended_at, "requeued" if requeued else row.outcome
-
-    def as_it_was(row: Any) -> Any:
-        """A job has the model and project of its latest attempt, which need not be those of an earlier one."""
-        if latest[row.job_id] == row.id:
-            return row
-        return row._replace(job__gpu_model=row.gpu_model, job__project=row.project)
-
-    ended = attempts.exclude(ended_at=None)
-    return _runs(ended, list(map(as_it_was, _rows(ended, "gpu_model", "project"))), ending)
-
-
-def live_runs(wanted: Q, now: datetime, *, readings: bool = True) -> list[Run]:
-    """The attempts that have not ended, each up to when it was last known to go on."""
-    whole, of_batch_jobs = {}, {}
-    for source in freshness(archived=True):
-        known = whole[source.provider.pk] = source.as_of if source.stale else now
-        feed = next((feed for feed in source.feeds if feed.name == "jobs"), None)
-        of_batch_jobs[source.provider.pk] = known if feed is None else feed.succeeded_at if feed.stale else now
-
-    def ending(row: Any) -> tuple[datetime, str]:
-        by_provider = of_batch_jobs if row.job__kind in (JobKind.BATCH, JobKind.PROCESS) else whole
-        known = row.job__last_seen_at or by_provider.get(row.job__provider_id) or row.job__observed_at
-        running = row.job__state != JobState.QUEUED and (row.started_at or row.job__state != JobState.STARTING)
-        return min(now, max(known, row.job__observed_at)), "running" if running else "waiting"
-
-    latest = Q(queued_at=F("job__queued_at")) | Q(queued_at=None)
-    attempts = Attempt.objects.filter(wanted, latest, job__state__in=LIVE_STATES, ended_at=None)
-    return _runs(attempts, _rows(attempts, "job__last_seen_at"), ending, readings=readings)
+def observe(run: Run, fact: Fact) -> None:
+    lasting = any(item.until is None for item in run.intervals)
+    if run.recorded or (fact.over and fact.ended is None and run.intervals and not lasting):
+        return
+    until = fact.at if fact.ended is None else fact.ended
+    since, before, kept = _last_known(run, fact)
+    now = fact.shape or ()
+    if len(before) == len(now) == 1 and before[0].devices in (None, now[0].devices) and not _is_known(before[0]):
+        known = replace(before[0], model=now[0].model or before[0].model, devices=now[0].devices, gpus=now[0].gpus)
+        before, kept = [known], [known if item == before[0] else item for item in kept]
+    if fact.shape is None and not fact.over:
+        run.intervals = _joined([*clipped(kept, 0, since), *_moved(before, since, None, UNCERTAIN)])
+        run.seen = since
+        return
+    dated = fact.changed is not None and since - ROUNDING <= fact.changed and not fact.over
+    until = max(since, fact.changed or 0) if dated else until if fact.over else max(since, until)
+    intervals = [*clipped(kept, 0, min(since, until)), *_gap(before, fact, since, until, dated=dated)]
+    if fact.over:
+        run.seen = since if fact.ended is None else until
+        run.holding = bool(before)
+    else:
+        intervals += _moved(now, until, None)
+        run.seen, run.holding = max(fact.at, until) if intervals else run.seen or fact.at, bool(now)
+    if fact.suspended is not None and fact.started is not None and (up_to := fact.ended or fact.changed):
+        intervals = _with_suspended(intervals, fact.started, up_to, fact.suspended)
+    run.intervals = _joined(intervals)
 
 
-def _rows(attempts: QuerySet[Attempt], *more: str) -> list[Any]:
-    # Another job accounts for a covered server, and a deployment's own jobs for it.
-    held_some = Exists(Resize.objects.filter(attempt=OuterRef("pk"), gpus__gt=0))
-    counted = attempts.filter(covered=False).filter(~Q(job__kind=JobKind.SERVICE, gpus=0) | held_some)
-    return list(counted.values_list(*_OWN, *(f"job__{name}" for name in _OF_JOB), *more, named=True))
+def _last_known(run: Run, fact: Fact) -> tuple[int, Shape, list[Interval]]:
+    """Up to when the run's intervals are known, what it held then, and those intervals."""
+    intervals, started = run.intervals, fact.started
+    certain = [item for item in intervals if item.condition != UNCERTAIN]
+    anew = [replace(item, condition=HELD) for item in fact.shape or ()]
+    if not any(item.source == OBSERVED for item in certain):
+        if started is None:
+            return fact.at, () if fact.over else fact.shape or (), intervals
+        return max([started, *(item.until or 0 for item in certain)]), anew, intervals
+    lasting = any(item.until is None for item in certain)
+    since = max(run.seen, fact.last_seen) if lasting or not run.holding else run.seen
+    if started is not None and fact.redated:
+        first = min(item.since for item in certain)
+        intervals = [replace(item, since=started) if item.since == first > started else item for item in intervals]
+        intervals = clipped(intervals, started, None)
+        if anew and not (run.holding and started < since):
+            return max([started, *(item.until or 0 for item in certain)]), anew, intervals
+    held = [item for item in intervals if item.condition != UNCERTAIN and item.until in (None, since)]
+    latest = [item for item in held if item.until is None] or held
+    return since, latest if run.holding else (), intervals
 
 
-def _runs(
-    attempts: QuerySet[Attempt],
-    rows: list[Any],
-    ending: Callable[[Any], tuple[datetime, str]],
-    *,
-    readings: bool = True,
-) -> list[Run]:
-    if not rows:
+def _gap(before: Shape, fact: Fact, since: int, until: int, *, dated: bool) -> list[Interval]:
+    """The time that no poll saw."""
+    now = fact.shape or (before if fact.over else ())
+    if until <= since:
         return []
-    begun = attempts.exclude(started_at=None).values("pk")
-    holds, resizes, measured = holds_of(begun), resizes_of(begun), _readings(begun) if readings else {}
-    duplicates = inside_other_jobs([row.id for row in rows if row.job__kind == JobKind.PROCESS])
-    runs, tomorrow = [], timezone.now() + timedelta(days=1)
-    for row in rows:
-        if row.id in duplicates:
-            continue
-        end, outcome = ending(row)
-        queued, started = (moment and milliseconds(moment) for moment in (row.queued_at, row.started_at))
-        dated = end.year >= EARLIEST.year and end <= tomorrow
-        until, model = milliseconds(end if dated else row.job__observed_at), row.job__gpu_model
-        model = NO_GPU if row.gpus == 0 else model
-        if queued is not None and not believable(queued, until):
-            queued = None
-        spans, doubtful = [], not dated or (started is not None and not believable(started, until))
-        doubtful |= row.ended_at is not None and started is not None and until < started - TIMESTAMP_TOLERANCE
-        doubtful |= row.job__kind == JobKind.SERVER and (started, queued, outcome) == (None, until, "stopped")
-        if started is not None and not doubtful:
-            spans = spans_of(started, until, row.job__gpu_model, row.gpus, holds[row.id], resizes[row.id])
-        runs.append(
-            Run(
-                attempt=row.id,
-                provider=row.job__provider_id,
-                native_id=row.job__native_id,
-                label=row.job__label,
-                name=row.job__name,
-                owner=row.job__owner,
-                project=row.job__project,
-                model=max(spans, key=lambda span: (span.gpus or 0) * (span.end - span.start)).model if spans else model,
-                outcome=outcome,
-                tasks=row.job__tasks or 1 if started is None and outcome != "requeued" else 1,
-                queued=queued,
-                started=started,
-                until=until,
-                wait=None if doubtful else _wait(row.job__kind, outcome, queued, started, until),
-                spans=spans,
-                cost=row.cost,
-                currency=row.currency,
-                readings=None if doubtful else measured.get(row.id),
-                doubtful=doubtful,
-            )
-        )
-    return runs
+    sure: list[Interval] = []
+    most = before if fact.over or _cards(before) >= _cards(now) else now
+    if fact.stints:
+        sure = list(_added_up(clipped(fact.stints, since, until)))
+        first_seen = fact.started == since
+        return sure + _excess(() if first_seen else before, [it for it in sure if it.since == since], since, until)
+    vouched = fact.ended is not None if fact.over else fact.unbroken
+    if vouched and fact.stints is None and before and now:
+        if fact.over or dated or before[0].condition == now[0].condition:
+            shrunk = all(item.gpus is not None for item in (*before, *now)) and _cards(now) < _cards(before)
+            sure = _moved(now if shrunk else before, since, until, before[0].condition)
+    return sure + _excess(most, sure, since, until)
 
 
-def _wait(kind: str, outcome: str, queued: int | None, started: int | None, until: int) -> int | None:
-    if queued is None or kind == JobKind.PROCESS or (kind == JobKind.SERVER and started == queued):
-        return None  # a process has no queue, and that server's start was not seen
-    if started is None and outcome in ("succeeded", "running"):
-        return None  # it did start, but nobody says when
-    return max(0, (until if started is None else started) - queued) // 1000
+def _excess(most: Shape, sure: Shape, since: int, until: int) -> list[Interval]:
+    if not sure:
+        return _moved(most, since, until, UNCERTAIN)
+    more = round(_cards(most) - _cards(sure), 9)
+    return _moved([replace(most[0], devices=None, gpus=more)], since, until, UNCERTAIN) if more > 0 else []
 
 
-def spans_of(
-    start: int, end: int, model: str, gpus: int | None, holds: Sequence[Hold], resizes: Sequence[tuple[int, int]]
-) -> list[Span]:
-    """Allocations decide where they count GPUs. Otherwise the attempt's own count at the time does."""
-    if end <= start:
-        return []
-    # The first allocations begin with the run, even after its start was corrected.
-    first = min((hold.start for hold in holds), default=start)
-    timed = [(start if hold.start == first else hold.start, hold.end or end, hold) for hold in holds]
-    changes = {at for begin, until, _ in timed for at in (begin, until)} | {until for until, _ in resizes}
-    spans = []
-    for begin, until in pairwise([start, *sorted(at for at in changes if start < at < end), end]):
-        active = [hold for held_from, held_until, hold in timed if held_from <= begin < held_until]
-        if holds and not active:
-            continue  # it had given them back, as some providers' suspended jobs do
-        if any(hold.gpus for hold in active) and all(hold.gpus is not None for hold in active):
-            by_model: dict[str, int] = defaultdict(int)
-            for hold in active:
-                by_model[hold.model or model] += hold.gpus or 0
-            spans += [Span(begin, until, name, count) for name, count in sorted(by_model.items()) if count]
-        else:
-            count = next((earlier for at, earlier in resizes if begin < at), gpus)
-            if count == 0 and (gpus != 0 or resizes):
-                continue  # it was waiting again, or scaled to nothing
-            models = {hold.model or model for hold in active}
-            spans.append(
-                Span(begin, until, NO_GPU if count == 0 else models.pop() if len(models) == 1 else model, count)
-            )
-    return spans
+def supersede(run: Run, fact: Fact, *, first: bool, last: bool, sized: bool) -> None:
+    """Takes the provider's record of the run, or of its `first`, `last` or another part."""
+    start, end, shape = fact.started, fact.ended, fact.shape or ()
+    assert start is not None and end is not None
+    seen = max(run.seen, fact.last_seen)
+    closed = [item if item.until is not None else replace(item, until=max(seen, item.since)) for item in run.intervals]
+    inside = [item for item in clipped(closed, start, end) if item.condition != UNCERTAIN]
+    alike = [(b - a, held) for a, b, held in _segments(inside) if not sized or _devices(held) == _devices(shape)]
+    if shape and (known := [item for item in alike if all(map(_is_known, item[1]))] or alike * (not sized)):
+        # A record often lacks the model or the share, and sometimes the size, which the polls saw.
+        held = max(known, key=lambda item: item[0])[1]
+        shape = [replace(shape[0], model=item.model, devices=item.devices, gpus=item.gpus) for item in held]
+    pauses = [(a, b) for a, b, held in _segments(inside) if held[0].condition == SUSPENDED]
+    edges = [start, *(at for pause in pauses for at in pause), end]
+    spans = [(a, b, SUSPENDED if number % 2 else HELD) for number, (a, b) in enumerate(pairwise(edges))]
+    painted = [item for span in spans for item in _moved(shape, *span)]
+    if fact.suspended is not None:
+        painted = _with_suspended(painted, start, end, fact.suspended)
+    earlier = [item for item in clipped(run.intervals, 0, start) if item.source == RECORD or not first]
+    later = [item for item in clipped(run.intervals, end, None) if item.source == RECORD or not last]
+    run.intervals = _joined([*earlier, *(replace(item, source=RECORD) for item in painted), *later])
+    run.seen, run.recorded = max(run.seen, end), run.recorded or last
 
 
-def holds_of(attempts: QuerySet[Attempt, Any]) -> dict[int, list[Hold]]:
-    alike = ("attempt_id", "node", "gpu_model", "started_at", "ended_at", "attempt__job__provider_id")
-    rows = list(Allocation.objects.filter(attempt__in=attempts).values_list(*alike).annotate(count=Sum("gpus")))
-    # Accounting often names the node and not the model. A node with one model tells.
-    of_node = {}
-    for names in chunks(sorted({node for _, node, model, *_, gpus in rows if not model and gpus != 0})):
-        for node in Node.objects.filter(name__in=names).only("provider", "name", "gpus"):
-            if len(models := {gpu["model"] for gpu in node.gpus}) == 1:
-                of_node[node.provider_id, node.name] = models.pop()
-    found = defaultdict(list)
-    for attempt, name, model, start, end, provider, gpus in rows:
-        model = model or of_node.get((provider, name), "")
-        found[attempt].append(Hold(milliseconds(start), milliseconds(end) if end else None, model, gpus))
+def _with_suspended(intervals: list[Interval], start: int, end: int, wanted: int) -> list[Interval]:
+    """Providers give only the total, so what the polls missed is put at the end of the period."""
+    segments = list(_segments([item for item in clipped(intervals, start, end) if item.condition != UNCERTAIN]))
+    lacking = wanted - sum(b - a for a, b, held in segments if held[0].condition == SUSPENDED)
+    condition, lacking = (SUSPENDED, lacking) if lacking > 0 else (HELD, -lacking)
+    for a, b, held in reversed(segments):
+        if lacking and held[0].condition != condition and held[0].source == OBSERVED:
+            a = max(a, b - lacking)
+            intervals = [*clipped(intervals, 0, a), *_moved(held, a, b, condition), *clipped(intervals, b, None)]
+            lacking -= b - a
+    return intervals
+
+
+def clipped(intervals: Iterable[Interval], since: int, until: int | None) -> list[Interval]:
+    found = []
+    for item in intervals:
+        a, b = max(item.since, since), item.until if until is None or (item.until or until) < until else until
+        if b is None or a < b:
+            found.append(item if (a, b) == (item.since, item.until) else replace(item, since=a, until=b))
     return found
 
 
-def resizes_of(attempts: QuerySet[Attempt, Any]) -> dict[int, list[tuple[int, int]]]:
-    found = defaultdict(list)
-    for resize in Resize.objects.filter(attempt__in=attempts).order_by("until", "pk"):
-        if resize.gpus is not None:
-            found[resize.attempt_id].append((milliseconds(resize.until), resize.gpus))
+def _moved(shape: Shape, since: int, until: int | None, condition: str = "") -> list[Interval]:
+    return [replace(item, since=since, until=until, condition=condition or item.condition) for item in shape]
+
+
+def _segments(closed: Shape) -> Iterator[tuple[int, int, Shape]]:
+    """Each stretch of time in which the same intervals last."""
+    waiting = sorted(closed, key=lambda item: item.since, reverse=True)
+    held: list[Interval] = []
+    for a, b in pairwise(sorted({at for item in closed for at in (item.since, item.until or 0)})):
+        while waiting and waiting[-1].since <= a:
+            held.append(waiting.pop())
+        if held := [item for item in held if (item.until or 0) > a]:
+            yield a, b, tuple(held)
+
+
+def _added_up(closed: Shape) -> Iterator[Interval]:
+    for a, b, held in _segments(closed):
+        yield from _moved(by_model(held), a, b)
+
+
+def by_model(items: Shape) -> list[Interval]:
+    found = []
+    for model in sorted({item.model for item in items}):
+        alike = [item for item in items if item.model == model]
+        gpus = None if any(item.gpus is None for item in alike) else _cards(alike)
+        found.append(alike[0] if len(alike) == 1 else replace(alike[0], devices=_devices(alike), gpus=gpus))
     return found
 
 
-def _readings(attempts: QuerySet[Attempt, Any]) -> dict[int, Readings]:
-    found = {}
-    for attempt, text in GpuUse.objects.filter(attempt__in=attempts).values_list("attempt", Cast("gpus", TextField())):
-        summaries = _decode_summaries(text)
-        powered = [summary for summary in summaries if summary.energy_wh]
-        found[attempt] = Readings(
-            measured=sum(summary.seconds for summary in summaries),
-            used=sum(summary.util_seconds for summary in summaries) / 100,
-            idle=sum(summary.idle_seconds for summary in summaries),
-            metered=sum(summary.seconds for summary in powered),
-            energy_wh=sum(summary.energy_wh or 0 for summary in powered),
-        )
-    return found
+def _joined(intervals: Iterable[Interval]) -> list[Interval]:
+    found: list[Interval] = []
+    ends: dict[Interval, int] = {}  # the place of each, by all but its start
+    for item in sorted(intervals, key=lambda item: (item.since, item.until is None, item.until)):
+        place = ends.pop(replace(item, since=0, until=item.since), len(found))
+        found[place : place + 1] = [replace(item, since=found[place].since) if place < len(found) else item]
+        ends[replace(item, since=0)] = place
+    return [item for item in found if item.since != item.until]
 
 
-def inside_other_jobs(attempt_ids: Sequence[int]) -> set[int]:
-    """The processes that began on a machine while another provider's job held GPUs there.
-
-    A process that nvidia-smi sees inside a scheduler's job is that job, and counts once.
-    """
-    found = set()
-    for ids in chunks(attempt_ids):
-        own = Allocation.objects.filter(attempt__in=ids)
-        places = list(own.values_list("attempt", "attempt__job__provider", "node", "started_at"))
-        machines = _machines_of({node for _, _, node, _ in places})
-        if not machines:
-            continue
-        recent = Q(ended_at=None) | Q(ended_at__gt=min(start for *_, start in places))
-        others = Allocation.objects.filter(recent).exclude(gpus=0).exclude(attempt__job__kind=JobKind.PROCESS)
-        held = defaultdict(set)
-        for there in _on_nodes(machines, others):
-            for provider, node, start, end in there.values_list(
-                "attempt__job__provider", "node", "started_at", "ended_at"
-            ):
-                if machine := machines.get((provider, node)):
-                    held[machine].add((start, end))
-        for attempt, provider, node, at in places:
-            if any(start <= at and (end is None or at < end) for start, end in held[machines.get((provider, node), 0)]):
-                found.add(attempt)
-    return found
+def _is_known(item: Interval) -> bool:
+    return bool(item.model) and item.gpus is not None
 
 
-def miscounted_processes(job_ids: Sequence[int]) -> list[int]:
-    """The ended processes that were judged before these jobs or their ends were reported, and judged wrongly."""
-    held = Allocation.objects.filter(attempt__job__in=job_ids).exclude(attempt__job__kind=JobKind.PROCESS)
-    places = list(held.values_list("node", "started_at"))
-    if not places:
-        return []
-    processes = Allocation.objects.filter(
-        attempt__job__kind=JobKind.PROCESS,
-        attempt__ended_at__isnull=False,
-        ended_at__gte=min(start for _, start in places),
-    )
-    jobs: dict[int, int] = {}
-    for there in _on_nodes(_machines_of({node for node, _ in places}), processes):
-        jobs.update(there.values_list("attempt", "attempt__job"))
-    inside = inside_other_jobs(list(jobs))
-    counted = {pk for ids in chunks(list(jobs)) for pk in Entry.objects.filter(pk__in=ids).values_list("pk", flat=True)}
-    return sorted({job for attempt, job in jobs.items() if (attempt in inside) == (attempt in counted)})
+def _cards(shape: Shape) -> float:
+    return sum(item.gpus or 0 for item in shape)
 
 
-def _machines_of(names: set[str]) -> Machines:
-    """Every provider's node for the machines of these nodes.
-
-    Read step by step: as subqueries, PostgreSQL repeats them for each row while its statistics are out of date.
-    """
-    machines_by_node = {}
-    for some in chunks(sorted(names)):
-        machines = set(Node.objects.filter(name__in=some).values_list("machine", flat=True))
-        for provider, name, pk in Node.objects.filter(machine__in=machines).values_list("provider", "name", "machine"):
-            machines_by_node[provider, name] = pk
-    return machines_by_node
-
-
-def _on_nodes(machines_by_node: Machines, allocations: QuerySet[Allocation]) -> list[QuerySet[Allocation]]:
-    return [allocations.filter(node__in=names) for names in chunks(sorted({name for _, name in machines_by_node}))]
+def _devices(shape: Shape) -> int | None:
+    return None if any(item.devices is None for item in shape) else sum(item.devices or 0 for item in shape)

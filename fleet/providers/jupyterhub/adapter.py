@@ -27,6 +27,7 @@ REQUIRED_SCOPES = ("list:users", "read:servers")
 class JupyterHubAdapter(Adapter):
     kind = "jupyterhub"
     title = "JupyterHub"
+    fronts_jobs = True
     settings = (
         Setting(
             "url",

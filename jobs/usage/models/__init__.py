@@ -1,4 +1,4 @@
 from jobs.usage.models.billing import Budget, Period, Price
-from jobs.usage.models.ledger import Checkpoint, Entry, Resize, Total
+from jobs.usage.models.ledger import SeenName, Total, UsageInterval, UsageRun
 
-__all__ = ["Budget", "Checkpoint", "Entry", "Period", "Price", "Resize", "Total"]
+__all__ = ["Budget", "Period", "Price", "SeenName", "Total", "UsageInterval", "UsageRun"]

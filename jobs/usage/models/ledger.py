@@ -1,34 +1,97 @@
+"""The ledger's tables. Times are epoch milliseconds and days are ordinals. The rows outlive their jobs."""
+
 from django.db import models
 
 from fleet.models import Provider
-from jobs.models import Attempt
 
 
-class Entry(models.Model):
-    """What one ended attempt has added to the totals, so that it can be taken back exactly. It outlives its job."""
-
-    id = models.BigIntegerField(primary_key=True)  # the attempt's
-    provider = models.ForeignKey(Provider, models.CASCADE, related_name="+", db_index=False)
-    identity = models.BigIntegerField(db_index=True)  # a hash of its provider and native id
-    run = models.BinaryField()  # a Run
-    zone = models.CharField(max_length=64, db_index=True)  # in which it was split
-    parts = models.BinaryField()  # its Parts
-    first_day = models.DateField()
-    last_day = models.DateField(db_index=True)
-    written_at = models.DateTimeField(db_index=True)
-
-
-class Total(models.Model):
-    """The sum of a provider's entries for one day or month. `cut` says which of the three names tell rows apart."""
-
-    key = models.BigIntegerField(unique=True)  # a hash of the next seven
-    cut = models.CharField(max_length=8)
-    monthly = models.SmallIntegerField()  # 0 or 1: SQLite does not search an index for Django's test of a boolean
-    start = models.IntegerField()  # the first day's ordinal
+class Attributed(models.Model):
     provider = models.ForeignKey(Provider, models.CASCADE, related_name="+", db_index=False)
     owner = models.CharField(max_length=255, blank=True)
     project = models.CharField(max_length=255, blank=True)
+    partition = models.CharField(max_length=255, blank=True)
+    qos = models.CharField(max_length=255, blank=True)
     model = models.CharField(max_length=255, blank=True)
+
+    class Meta:
+        abstract = True
+
+
+class Metered(Attributed):
+    """In the units of `Figures`. A provider gives these for a whole run, and its intervals have their shares."""
+
+    kind = models.CharField(max_length=16)  # of job
+    seen = models.BigIntegerField()  # its last sighting that changed anything
+    cost = models.BigIntegerField(null=True)  # the provider's own figure
+    currency = models.CharField(max_length=16, blank=True)
+    measured = models.BigIntegerField()
+    used = models.BigIntegerField()
+    idle = models.BigIntegerField()
+    metered = models.BigIntegerField()
+    energy = models.BigIntegerField()
+
+    class Meta:
+        abstract = True
+
+
+class UsageRun(Metered):
+    """One attempt of a workload, however many providers of its cluster report it."""
+
+    id = models.BigIntegerField(primary_key=True)  # of the first attempt that was stored for it
+    identity = models.BigIntegerField(db_index=True)  # a hash of the native id
+    native_id = models.CharField(max_length=255)
+    label = models.CharField(max_length=255)
+    name = models.CharField(max_length=255, blank=True)
+    hub_project = models.CharField(max_length=255, blank=True)  # it replaces the scheduler's
+    outcome = models.CharField(max_length=16, blank=True)  # a field of Figures. Empty if it is no job of its own
+    tasks = models.IntegerField()
+    queued = models.BigIntegerField(null=True)
+    eligible = models.BigIntegerField(null=True)  # None if it has no wait that is known
+    started = models.BigIntegerField(null=True)
+    until = models.BigIntegerField(null=True)  # None while it is live
+    gone_by = models.BigIntegerField(null=True)  # when it was found ended, if the provider dated that in the future
+    holding = models.BooleanField()  # at its last sighting
+    recorded = models.BooleanField()  # the provider's record reaches to its end
+    covered = models.BooleanField()  # a scheduler is the billing source of its GPUs
+    untimed = models.BooleanField()
+    read_at = models.BigIntegerField()
+    zone = models.CharField(max_length=64, db_index=True)  # of its days. Empty until it is added to the totals
+    first_day = models.IntegerField()
+    last_day = models.IntegerField(db_index=True)
+    unchecked = models.BooleanField()  # another provider may have counted it too
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["provider"], condition=models.Q(until=None), name="live_runs"),
+            models.Index(fields=["id"], condition=models.Q(unchecked=True), name="unchecked_runs"),
+            models.Index(fields=["until"], condition=models.Q(kind="process", covered=False), name="billed_processes"),
+        ]
+
+
+class UsageInterval(Metered):
+    """See `jobs.usage.runs.Interval`."""
+
+    run = models.ForeignKey(UsageRun, models.CASCADE, related_name="+")
+    live = models.BooleanField()  # its run is, and so is not in the totals yet
+    since = models.BigIntegerField()
+    until = models.BigIntegerField(null=True, db_index=True)
+    day = models.IntegerField()  # on which it began
+    condition = models.CharField(max_length=16)
+    source = models.CharField(max_length=16)
+    devices = models.BigIntegerField(null=True)
+    gpus = models.FloatField(null=True)
+
+    class Meta:
+        indexes = [models.Index(fields=["provider"], condition=models.Q(live=True), name="live_intervals")]
+
+
+class Total(Attributed):
+    """The sum of a provider's ended runs for one day or month. `cut` says which names tell rows apart."""
+
+    key = models.BigIntegerField(unique=True)  # a hash of all but the last two
+    cut = models.CharField(max_length=8)
+    monthly = models.SmallIntegerField()  # 0 or 1: SQLite does not search an index for Django's test of a boolean
+    start = models.IntegerField()  # the first day
     figures = models.BinaryField()  # Figures
     waits = models.BinaryField()  # packed and sorted
 
@@ -40,18 +103,12 @@ class Total(models.Model):
         ]
 
 
-class Checkpoint(models.Model):
-    """The sums of the attempts that were live at one moment, in one cut. All rows are written together."""
+class SeenName(models.Model):
+    """An owner, project, partition, QOS or model in the ledger, as its provider spells it."""
 
-    cut = models.CharField(max_length=8, primary_key=True)
-    at = models.DateTimeField()
-    zone = models.CharField(max_length=64)
-    content = models.BinaryField()
+    provider = models.ForeignKey(Provider, models.CASCADE, related_name="+", db_index=False)
+    kind = models.CharField(max_length=16)
+    name = models.CharField(max_length=255)
 
-
-class Resize(models.Model):
-    """A run's earlier GPU count, which is otherwise lost where a provider names no nodes."""
-
-    attempt = models.ForeignKey(Attempt, models.CASCADE, related_name="+")
-    until = models.DateTimeField()
-    gpus = models.IntegerField(null=True)  # None where history says only that the run went on
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["kind", "name", "provider"], name="one_row_per_seen_name")]

@@ -1,17 +1,14 @@
-import math
 from typing import Any
 
 from django.core.management.base import BaseCommand
 
-from jobs.models import Job
 from jobs.usage import ledger
-from jobs.usage.models import Entry
+from jobs.usage.models import UsageRun
 
 
 class Command(BaseCommand):
-    help = "Brings the usage ledger in line with the stored jobs and the time zone. Safe while gpudeck runs."
+    help = "Adds up the usage ledger again. Safe while gpudeck runs, though reports wait for it."
 
     def handle(self, *arguments: Any, **options: Any) -> None:
-        ledger.record_all(Job.objects.all())
-        ledger.follow_time_zone(math.inf)
-        self.stdout.write(f"The ledger holds {Entry.objects.count():,} runs.")
+        ledger.recount()
+        self.stdout.write(f"The ledger holds {UsageRun.objects.count():,} runs.")

@@ -1,0 +1,90 @@
+"""Jobs loaded with their attempts and allocations, to be changed in memory and written back with their usage."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from operator import attrgetter
+from typing import Any
+
+from django.db import models, transaction
+
+from fleet.db import dialect, save_all
+from fleet.models import Feed, Provider
+from jobs.models import OLDEST_FIRST, Allocation, Attempt, Job, JobEvent
+from jobs.usage import ledger
+from jobs.usage.models import UsageInterval, UsageRun
+from jobs.usage.sightings import Sighting
+
+LONGEST_UNSEEN = timedelta(minutes=2)  # at least so much time between two polls is no gap
+
+_VALUES = {model: attrgetter(*(it.attname for it in model._meta.fields)) for model in (Job, Attempt, Allocation)}
+
+
+@dataclass
+class Run:
+    attempt: Attempt
+    allocations: list[Allocation] = field(default_factory=list)
+
+
+@dataclass
+class Record:
+    job: Job
+    runs: list[Run] = field(default_factory=list)  # oldest first
+    seen_until: datetime | None = None  # when its latest run was last known to go on, if a listing says
+    events: list[JobEvent] = field(default_factory=list)  # new ones only
+    sightings: list[Sighting] = field(default_factory=list)  # for the ledger
+
+
+class Batch:
+    def __init__(self, provider: Provider, jobs: Iterable[Job], feeds: Sequence[Feed] = ()) -> None:
+        renew_outgrown_statistics()
+        self.provider, self.longest_gap = provider, longest_gap(feeds)
+        self.records = [Record(job, seen_until=job.last_seen_at) for job in jobs]
+        by_job = {record.job.pk: record for record in self.records}
+        allocations = defaultdict(list)
+        for allocation in Allocation.objects.filter(attempt__job__in=list(by_job)):
+            allocations[allocation.attempt_id].append(allocation)
+        for attempt in Attempt.objects.filter(job__in=list(by_job)).order_by(*OLDEST_FIRST):
+            by_job[attempt.job_id].runs.append(Run(attempt, allocations[attempt.pk]))
+        self._before = {id(row): _VALUES[model](row) for model, rows in self._tables() for row in rows}
+        self.changed_runs: list[tuple[Job, Attempt]] = []  # those that `save` wrote
+
+    def _tables(self) -> list[tuple[type[Any], Sequence[models.Model]]]:
+        runs = [run for record in self.records for run in record.runs]
+        return [
+            (Job, [record.job for record in self.records]),
+            (Attempt, [run.attempt for run in runs]),
+            (Allocation, [allocation for run in runs for allocation in run.allocations]),
+        ]
+
+    @transaction.atomic(savepoint=False)
+    def save(self) -> bool:
+        """Writes the rows that are new or differ, and their usage. True if there were any."""
+        written: set[int] = set()
+        for model, rows in self._tables():
+            changed = [row for row in rows if row.pk is None or self._before[id(row)] != _VALUES[model](row)]
+            save_all(model, changed)
+            written.update(map(id, changed))
+        save_all(JobEvent, [event for record in self.records for event in record.events])
+        runs = ((record.job, run.attempt) for record in self.records for run in record.runs)
+        self.changed_runs = [(job, attempt) for job, attempt in runs if id(attempt) in written]
+        if sightings := [seen for record in self.records for seen in record.sightings]:
+            superseded = {run.attempt.pk for record in self.records for run in record.runs[:-1]}
+            ledger.record(self.provider, sightings, superseded, self.longest_gap)
+        return bool(written)
+
+
+def longest_gap(feeds: Iterable[Feed]) -> timedelta:
+    return max([LONGEST_UNSEEN, *(feed.allowance for feed in feeds if feed.job_kinds)])
+
+
+def last_listed(job: Job, feeds: Iterable[Feed]) -> datetime:
+    """When a job that is listed was last known to be so."""
+    polls = (feed.succeeded_at for feed in feeds if feed.provider_id == job.provider_id and job.kind in feed.job_kinds)
+    return job.last_seen_at or max([job.observed_at, *filter(None, polls)])
+
+
+def renew_outgrown_statistics() -> None:
+    """A first poll fills these tables within one transaction, and joins them as it goes."""
+    dialect().refresh_statistics([model._meta.db_table for model in (*_VALUES, UsageRun, UsageInterval)])
