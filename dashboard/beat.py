@@ -21,6 +21,7 @@ TICK_SECONDS = 0.5
 PERIODIC_TASKS = {
     "dashboard.alerts.tasks.evaluate": (1, 5),
     "dashboard.alerts.tasks.remind_of_lapsing_tokens": (60, 3600),
+    "fleet.tasks.finish_deletions": (300, 3600),
     "dashboard.tasks.prune": (600, 3600),
     "jobs.usage.tasks.account": (2, 30),
 }

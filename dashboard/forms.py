@@ -1,4 +1,4 @@
-"""The forms that confirm an action, and the form that adds or edits a provider."""
+"""The forms that confirm an action, and the forms that add, edit, rename and delete a provider."""
 
 import uuid
 from collections.abc import Sequence
@@ -71,6 +71,24 @@ def form_class(verb: Verb) -> type[ConfirmForm]:
     return ExtendForm if verb.name == "extend" else ConfirmForm
 
 
+class RenameForm(forms.Form):
+    name = forms.CharField(label="New name", widget=forms.TextInput({"autocomplete": "off", "autofocus": True}))
+
+
+class DeleteForm(forms.Form):
+    name = forms.CharField(widget=forms.TextInput({"autocomplete": "off"}))
+
+    def __init__(self, provider: Provider, data: Any = None) -> None:
+        super().__init__(data)
+        self.expected = provider.name
+        self.fields["name"].label = f"Type {provider.name} to confirm"
+
+    def clean_name(self) -> str:
+        if self.cleaned_data["name"] != self.expected:
+            raise forms.ValidationError("That is not its name, so nothing was deleted.")
+        return self.expected
+
+
 class SecretLines(forms.Textarea):
     def format_value(self, value: Any) -> None:
         """Like a password field, it never shows what was sent."""
@@ -99,6 +117,7 @@ class ProviderForm(forms.Form):
         if self.unreadable and not any(item.type == "secret" and item.required for item in self.editable):
             self.fields["no_credentials"] = forms.BooleanField(label="It needs no credentials now", required=False)
         self.values: dict[str, Any] = {}
+        self.name_is_archived = False  # then it can only be restored
 
     def own_fields(self) -> list[forms.BoundField]:
         common = {setting.name for setting in COMMON_SETTINGS}
@@ -139,8 +158,10 @@ class ProviderForm(forms.Form):
         given = {key: value for key, value in entered.items() if value not in ("", False)}
         name = self.cleaned_data["name"]
         try:
-            if not self.provider and Provider.objects.filter(name=name).exists():
-                raise SettingsError({"name": "A provider with this name exists, perhaps archived."})
+            namesake = None if self.provider else Provider.objects.filter(name=name).first()
+            self.name_is_archived = bool(namesake and namesake.archived_at and namesake.kind == self.adapter.kind)
+            if namesake and not self.name_is_archived:
+                raise SettingsError({"name": config.NAME_TAKEN})
             kept = {**self.server_settings(), **self._secrets_to_keep(given)}
             self.values = config.validate(name, self.adapter, given, Path(), kept)
             if self.unreadable and not any(item.type == "secret" and item.name in given for item in self.editable):

@@ -1,11 +1,13 @@
-"""Adding, changing, pausing and archiving providers. The web form and `gpudeck apply`'s TOML file both end here."""
+"""Adding, changing, renaming, pausing and archiving providers. The web form and `gpudeck apply` both end here."""
 
+import contextlib
 import hashlib
 import os
 import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +16,25 @@ from django.db.models import Q
 from django.dispatch import Signal
 from django.utils import timezone
 
-from fleet import audit, encryption
+from fleet import audit, clusters, encryption
+from fleet.clusters import providers_joined as providers_joined
 from fleet.models import ChangeCounter, Feed, Provider
 from fleet.polling.stores import retire_nodes
 from fleet.providers.base import COMMON_SETTINGS, NAME_PATTERN, Adapter, Finding
 from fleet.providers.errors import ProviderError
+from fleet.providers.identity import ClusterIdentity
 from fleet.providers.registry import kinds
 from fleet.providers.settings import Setting, SettingsError, clean_settings, decode_text, nearest, target_lines
 from fleet.providers.utils.deadline import Deadline
 from fleet.sites import link_site
 
 TEST_SECONDS = 20
+IDENTIFY_SECONDS = 5
+MAX_FORMER_NAMES = 20
+NAME_TAKEN = "A provider with this name exists, perhaps archived."
 
 provider_archived = Signal()
+provider_deleting = Signal()  # sent once, with the `provider`, archived and locked, before any of its rows go
 
 MAX_FILE_BYTES = 2**20
 
@@ -39,12 +47,16 @@ def adapter_for(kind: object) -> type[Adapter]:
     return kinds()[kind.strip().lower()]
 
 
+def _check_name(name: str) -> None:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise SettingsError({"name": "Use up to 64 letters, digits, dots, dashes and underscores."})
+
+
 def validate(
     name: str, adapter: type[Adapter], given: Mapping[str, Any], folder: Path, kept: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The provider's complete settings: those given, checked, over those `kept` from before."""
-    if not re.fullmatch(NAME_PATTERN, name):
-        raise SettingsError({"name": "Use up to 64 letters, digits, dots, dashes and underscores."})
+    _check_name(name)
     declared = [setting for setting in adapter.all_settings() if setting.name not in kept]
     values = {**kept, **clean_settings(declared, given, folder)}
     if problems := adapter.settings_problems(values):
@@ -54,6 +66,19 @@ def validate(
 
 def test_connection(adapter: type[Adapter], values: Mapping[str, Any]) -> list[Finding]:
     return adapter(adapter.with_defaults(values), {}, Deadline(TEST_SECONDS)).test_connection()
+
+
+def already_connected(
+    adapter: type[Adapter], values: Mapping[str, Any], besides: Provider | None = None
+) -> list[Provider]:
+    """The providers of the cluster that these settings lead to. If it does not answer, the settings alone decide."""
+    providers = [item for item in Provider.objects.filter(kind=adapter.kind, deleting=False) if item != besides]
+    if not providers:
+        return []
+    asked = adapter(adapter.with_defaults(values), {}, Deadline(IDENTIFY_SECONDS))
+    with contextlib.suppress(ProviderError):
+        asked.learn_identity()
+    return clusters.matching(adapter.kind, asked.identity(), providers)
 
 
 def stored_secrets(provider: Provider) -> dict[str, Any]:
@@ -67,9 +92,11 @@ def stored_secrets(provider: Provider) -> dict[str, Any]:
 @transaction.atomic
 def save_provider(name: str, adapter: type[Adapter], values: Mapping[str, Any]) -> str:
     """Takes validated values, and returns "created", "updated" or "unchanged"."""
-    provider = Provider.objects.select_for_update(no_key=True).filter(name=name).first()
+    providers = clusters.lock_all()
+    provider = Provider.objects.filter(name=name).first()
     outcome = "updated" if provider else "created"
-    provider = provider or Provider(name=name, kind=adapter.kind)
+    provider = provider or Provider(name=name, kind=adapter.kind, default_site=_default_site(name, providers))
+    _refuse_if_deleting(provider)
     if provider.kind != adapter.kind:
         raise SettingsError({"kind": f"'{name}' is a {provider.kind} provider. Give another kind another name."})
     secret_names = {setting.name for setting in adapter.all_settings() if setting.type == "secret"}
@@ -78,16 +105,64 @@ def save_provider(name: str, adapter: type[Adapter], values: Mapping[str, Any]) 
     in_use = provider.pk and not (provider.archived_at or provider.needs_credentials)
     if in_use and (plain, secrets) == (provider.settings, stored_secrets(provider)):
         return "unchanged"
-    before = _audit_values(provider) if provider.pk else None
+    before = audit_values(provider) if provider.pk else None
     if _connection_settings(plain) != _connection_settings(provider.settings):
         provider.facts = {}
-    old_site = provider.site
+    old_site, old_setting = provider.site, provider.settings.get("site")
     provider.settings, provider.secrets = plain, encryption.encrypt(secrets)
-    provider.site = plain.get("site") or name
+    if not before or plain.get("site") != old_setting:
+        provider.site = plain.get("site") or provider.default_site or name
     provider.archived_at = provider.token_expires_at = None
+    provider.save()
+    known, identity = clusters.stored_identity(provider), clusters.read_identity(provider)
+    # What it had learned was of its old address.
+    identity = known.updated(identity) if known.shares_address(identity) else ClusterIdentity(identity.addresses)
+    clusters.identify(provider, identity, is_new=not before)
+    if old_site not in ("", provider.site):
+        clusters.place(clusters.lock_all(), {old_site})
+        provider.refresh_from_db()
+    _release_name(name, providers)
     _save(provider, old_site)
-    audit.record("change" if before else "add", "provider", provider, before, _audit_values(provider))
+    audit.record("change" if before else "add", "provider", provider, before, audit_values(provider))
     return outcome
+
+
+def _default_site(name: str, providers: list[Provider]) -> str:
+    """A renamed provider keeps its site, which a newcomer under its old name must not fall into."""
+    if name not in {item.default_site for item in providers}:
+        return ""
+    taken = {site for item in providers for site in (item.name, item.site, item.default_site)}
+    return next(site for number in count(2) if (site := f"{name[:58]}-{number}") not in taken)
+
+
+def _release_name(name: str, providers: list[Provider]) -> None:
+    for item in providers:
+        if name in item.former_names:
+            Provider.objects.filter(pk=item.pk).update(former_names=[old for old in item.former_names if old != name])
+
+
+def _refuse_if_deleting(provider: Provider) -> None:
+    if provider.deleting:
+        raise SettingsError({"name": f"'{provider.name}' is being deleted."})
+
+
+@transaction.atomic
+def rename_provider(provider: Provider, name: str) -> None:
+    _check_name(name)
+    providers = clusters.lock_all()
+    provider.refresh_from_db()
+    _refuse_if_deleting(provider)
+    if name == provider.name:
+        return
+    if any(item.name == name for item in providers):
+        raise SettingsError({"name": NAME_TAKEN})
+    _release_name(name, providers)
+    old, provider.name = provider.name, name
+    provider.default_site = provider.default_site or old
+    provider.former_names = [*(item for item in provider.former_names if item != name), old][-MAX_FORMER_NAMES:]
+    provider.save(update_fields=["name", "default_site", "former_names"])
+    audit.record("rename", "provider", provider, {"name": old}, {"name": name})
+    ChangeCounter.bump("providers")
 
 
 @transaction.atomic
@@ -104,6 +179,7 @@ def set_paused(provider: Provider, paused: bool) -> None:
 def set_archived(provider: Provider, archived: bool) -> None:
     provider.lock()
     provider.refresh_from_db()
+    _refuse_if_deleting(provider)
     verb = "archive" if archived else "restore"
     audit.record(verb, "provider", provider, {"archived": bool(provider.archived_at)}, {"archived": archived})
     provider.archived_at = timezone.now() if archived else None
@@ -115,7 +191,7 @@ def set_archived(provider: Provider, archived: bool) -> None:
     _save(provider)
 
 
-def _audit_values(provider: Provider) -> audit.Values:
+def audit_values(provider: Provider) -> audit.Values:
     given = {**provider.settings, **stored_secrets(provider)}
     declared = provider.adapter_class.all_settings()
     values = {setting.name: _for_audit(setting, given.get(setting.name)) for setting in declared}
@@ -223,10 +299,27 @@ def save_entries(entries: list[Entry]) -> dict[str, str]:
     outcomes = {}
     for entry in entries:
         try:
+            _refuse_former_name(entry)
             outcomes[entry.name] = save_provider(entry.name, entry.adapter, entry.values)
         except SettingsError as error:
             raise FileError(*_located(entry.name, error)) from None
     return outcomes
+
+
+def _refuse_former_name(entry: Entry) -> None:
+    """A file that missed a rename would add the provider again. With another address, the name is free."""
+    identity = entry.adapter(entry.adapter.with_defaults(entry.values), {}, Deadline(0)).identity()
+    for provider in Provider.objects.filter(kind=entry.adapter.kind, deleting=False):
+        same = not identity.addresses or identity.shares_address(clusters.stored_identity(provider))
+        if same and entry.name in provider.former_names:
+            advice = f"Call its table [providers.{provider.name}]."
+            raise SettingsError({"name": f"'{entry.name}' was renamed to '{provider.name}'. {advice}"})
+
+
+def former_owners(entries: list[Entry]) -> dict[str, str]:
+    """For those of the entries' names that a provider had before it was renamed: its name now."""
+    names = {entry.name for entry in entries}
+    return {old: item.name for item in Provider.objects.all() for old in item.former_names if old in names}
 
 
 def _entry(name: str, table: dict[str, Any], folder: Path) -> Entry:

@@ -8,6 +8,7 @@ from django.db.models import Exists, F, OuterRef, Q, QuerySet, TextField
 from django.db.models.functions import Cast
 from django.utils import timezone
 
+from fleet.clusters import once
 from fleet.models import Provider, Quota
 from fleet.permissions import Actor
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobState
@@ -30,10 +31,16 @@ _PARTITIONS = """
 RECENT = timedelta(days=30)  # for so long after their last job in a project, its quotas count as a person's
 
 
+def distinct_jobs(jobs: QuerySet[Job]) -> QuerySet[Job]:
+    """A job that two providers of one cluster list comes once. Ids are reused, so an ended one must match in time."""
+    jobs = once(jobs, "native_id", "kind", "queued_at")
+    return once(jobs, "native_id", "kind", among=LIVE)
+
+
 def workloads(live: QuerySet[Job]) -> QuerySet[Job]:
     """Each once, for totals: a server counts as the job that it runs as, and a deployment by its jobs."""
     backed = Job.objects.filter(LIVE, front__isnull=False).values("front")
-    return live.exclude(pk__in=backed).exclude(kind=JobKind.SERVICE, gpus=0)
+    return once(live, "native_id", "kind").exclude(pk__in=backed).exclude(kind=JobKind.SERVICE, gpus=0)
 
 
 def filter_jobs(
@@ -69,6 +76,7 @@ def filter_jobs(
         jobs = jobs.filter(owned_by(actor, Provider.objects.defer("facts")))
     if gpu:
         jobs = jobs.filter(gpus__gt=0)
+    jobs = jobs if provider else distinct_jobs(jobs)
     return jobs.filter(*(_matching(jobs, term) for term in q.split()[:MAX_TERMS]))
 
 

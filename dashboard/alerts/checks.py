@@ -13,6 +13,7 @@ from dashboard.alerts.context import EvaluationContext
 from dashboard.alerts.models import EVENTS_KEPT, Alert, RuleSettings, Severity, Watched
 from dashboard.alerts.notifications import job_noun, job_title
 from dashboard.links import link
+from fleet.clusters import once
 from fleet.db import chunks
 from fleet.metrics.health import describe_fault
 from fleet.models import Fault, Machine, Node, Quota
@@ -469,7 +470,8 @@ def _will_notify(severity: Severity, alert: Alert | None) -> bool:
 
 def full_quotas(context: EvaluationContext, rule: RuleSettings, unresolved: Unresolved) -> Findings:
     members = _Members(context)
-    for quota in Quota.objects.filter(provider__in=context.current, unlimited=False).defer("trail", "details", "ref"):
+    quotas = once(Quota.objects.filter(provider__in=context.current, unlimited=False), "key")
+    for quota in quotas.defer("trail", "details", "ref"):
         key, share, runs_out = str(quota.pk), quota.share, quota.accumulates or bool(quota.window)
         if share is None or (quota.provider_id, quota.feed) not in context.feeds:
             yield Unknown(key)

@@ -4,13 +4,18 @@ from datetime import datetime
 from typing import Any
 
 from django.shortcuts import get_object_or_404
-from ninja import Query, Router, Schema, Status
+from ninja import Field, Query, Router, Schema, Status
 
-from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Verbs, act, verbs_of_each
+from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Problem, Verbs, act, verbs_of_each
 from dashboard.api.auth import ApiRequest
 from dashboard.api.responses import ListQuery, slice_of
+from dashboard.provider_deletion import Losses, losses_of
+from fleet import clusters, config, deletion
+from fleet.actions.targets import Forbidden, Invalid, Refusal
 from fleet.models import Action, Provider
+from fleet.permissions import Role
 from fleet.polling.freshness import Freshness
+from fleet.providers.settings import SettingsError
 
 router = Router(tags=["providers"])
 
@@ -35,6 +40,7 @@ class ProviderOut(Verbs):
     error: str | None
     paused: bool
     archived: bool
+    same_cluster_as: list[str] = Field(description="The other providers of its cluster or account")
     token_expires_at: datetime | None
     feeds: list[FeedOut]
 
@@ -44,7 +50,15 @@ class ProviderList(Schema):
     next: str | None
 
 
-def _describe(request: ApiRequest, provider: Provider) -> dict[str, Any]:
+class NameIn(Schema):
+    name: str
+
+
+class DeletionOut(Schema):
+    finished: bool = Field(description="If not, a worker does the rest")
+
+
+def _describe(request: ApiRequest, provider: Provider, every: list[Provider]) -> dict[str, Any]:
     fresh = Freshness(provider, list(provider.feeds.all())).shown_to(request.auth.sees_everyone)
     private: dict[str, list[str]] = {} if request.auth.sees_everyone else {"notices": []}  # they name jobs
     return {
@@ -53,6 +67,7 @@ def _describe(request: ApiRequest, provider: Provider) -> dict[str, Any]:
         "stale": fresh.stale,
         "error": fresh.error or None,
         "archived": provider.archived_at is not None,
+        "same_cluster_as": [twin.name for twin in clusters.twins_of(provider, every)],
         "feeds": [{**vars(feed), "stale": feed.stale, "error": feed.error or None, **private} for feed in fresh.feeds],
     }
 
@@ -61,9 +76,41 @@ def _describe(request: ApiRequest, provider: Provider) -> dict[str, Any]:
 def list_providers(request: ApiRequest, query: Query[ListQuery]) -> dict[str, Any]:
     providers = Provider.objects.filter(name=query.provider) if query.provider else Provider.objects.all()
     items, cursor = slice_of(providers.prefetch_related("feeds"), query, newest_first=False)
-    return {"items": [_describe(request, provider) for provider in items], "next": cursor}
+    every = list(Provider.objects.only("name", "cluster"))
+    return {"items": [_describe(request, provider, every) for provider in items], "next": cursor}
 
 
 @router.post("/providers/{int:provider_id}/start_server", response=ACTION_REPLIES)
 def start_server(request: ApiRequest, provider_id: int, body: ParamsIn) -> Status[Action]:
     return act(request, get_object_or_404(Provider, pk=provider_id), "start_server", body)
+
+
+def _for_admin(request: ApiRequest, provider_id: int) -> Provider:
+    if request.auth.role is not Role.ADMIN:
+        raise Forbidden("Only admins can do this.")
+    return get_object_or_404(Provider, pk=provider_id)
+
+
+@router.post("/providers/{int:provider_id}/rename", response={200: ProviderOut, 403: Problem, 422: Problem})
+def rename_provider(request: ApiRequest, provider_id: int, body: NameIn) -> dict[str, Any]:
+    provider = _for_admin(request, provider_id)
+    try:
+        config.rename_provider(provider, body.name)
+    except SettingsError as error:
+        raise Invalid(str(error)) from None
+    return _describe(request, provider, list(Provider.objects.only("name", "cluster")))
+
+
+@router.get("/providers/{int:provider_id}/deletion", response={200: Losses, 403: Problem})
+def preview_deletion(request: ApiRequest, provider_id: int) -> Losses:
+    """What would go with the provider."""
+    return losses_of(_for_admin(request, provider_id))
+
+
+@router.post("/providers/{int:provider_id}/delete", response={200: DeletionOut, 403: Problem, 409: Problem})
+def delete_provider(request: ApiRequest, provider_id: int, body: NameIn) -> dict[str, Any]:
+    """For good. Give the provider's name to confirm."""
+    provider = _for_admin(request, provider_id)
+    if body.name != provider.name:
+        raise Refusal("That is not its name, so nothing was deleted.")
+    return {"finished": deletion.delete_provider(provider)}

@@ -9,6 +9,7 @@ from ninja import Field, Query, Router, Schema, Status
 from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Verbs, act, verbs_of_each
 from dashboard.api.auth import ApiRequest
 from dashboard.api.responses import ListQuery, slice_of
+from fleet.clusters import once
 from fleet.models import Action
 from fleet.polling.freshness import current_feeds
 from jobs.filters import filter_quotas
@@ -54,7 +55,7 @@ class QuotaQuery(ListQuery):
 @router.get("/quotas", response=QuotaList)
 def list_quotas(request: ApiRequest, query: Query[QuotaQuery]) -> dict[str, Any]:
     filters = query.model_dump(exclude={"limit", "cursor"})
-    quotas = filter_quotas(request.auth, **filters)
+    quotas = once(filter_quotas(request.auth, **filters), "key")
     items, cursor = slice_of(quotas.prefetch_related("provider"), query, newest_first=False)
     current = current_feeds()
     described = []

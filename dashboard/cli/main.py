@@ -34,6 +34,7 @@ app.command(hidden=True)(processes.prepare)
 app.command(hidden=True)(demo.backfill)
 app.add_typer(accounts.users, name="user")
 app.add_typer(accounts.tokens, name="token")
+app.add_typer(providers.providers, name="provider")
 app.add_typer(displays.displays, name="display")
 app.add_typer(ops.keys, name="key")
 

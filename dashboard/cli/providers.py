@@ -1,4 +1,4 @@
-"""`gpudeck apply` and `poll`."""
+"""`gpudeck apply`, `poll` and `provider`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,6 +10,8 @@ from dashboard.cli.startup import fail, start_django
 if TYPE_CHECKING:
     from fleet.models import Provider
 
+providers = typer.Typer(help="Rename or delete a provider.", no_args_is_help=True)
+
 
 def apply(
     file: Annotated[Path, typer.Argument(help="A TOML file of [providers.NAME] tables.")],
@@ -17,7 +19,8 @@ def apply(
 ) -> None:
     """Create or update the providers in a file: all of them, or none. Others are left alone."""
     start_django()
-    from fleet.config import FileError, read_provider_file, save_entries
+    from fleet.config import FileError, already_connected, former_owners, read_provider_file, save_entries
+    from fleet.models import Provider
 
     try:
         entries = read_provider_file(file)
@@ -26,11 +29,55 @@ def apply(
             typer.echo(f"{name}: {finding.level}: {finding.text}", err=finding.level != "ok")
         if any(finding.level == "error" for _, finding in findings):
             fail("nothing was changed.")
+        renamed = former_owners(entries)
         outcomes = save_entries(entries)
     except FileError as error:
         fail("\n".join([f"{file}: nothing was changed.", *(f"  {problem}" for problem in error.problems)]))
-    for name, outcome in outcomes.items():
-        typer.echo(f"{name}: {outcome}")
+    for entry in entries:
+        name, provider = entry.name, Provider.objects.get(name=entry.name)
+        typer.echo(f"{name}: {outcomes[name]}")
+        if name in renamed:
+            typer.echo(f"{name}: warning: This is a new provider. The earlier {name} is now {renamed[name]}.", err=True)
+        twins = list(Provider.objects.filter(cluster=provider.cluster, deleting=False).exclude(pk=provider.pk))
+        for twin in twins or (already_connected(entry.adapter, entry.values, provider) if test else []):
+            said = f"It is the same cluster as {twin}. What both report counts once."
+            if twin.archived_at and outcomes[name] == "created":
+                said += (
+                    f" {twin} is archived: to restore it instead, delete {name} and call the table [providers.{twin}]."
+                )
+            typer.echo(f"{name}: note: {said}", err=True)
+
+
+@providers.command()
+def rename(name: str, new_name: str) -> None:
+    """Give a provider another name. Its jobs, usage, links and site stay."""
+    start_django()
+    from fleet.config import rename_provider
+    from fleet.providers.settings import SettingsError
+
+    try:
+        rename_provider(provider_named(name), new_name)
+    except SettingsError as error:
+        fail(f"nothing was changed. {error.problems['name']}")
+    typer.echo(f"{name} is now called {new_name}. Change the name in your provider file too.")
+
+
+@providers.command()
+def delete(
+    name: str, confirm: Annotated[str, typer.Option(help="Its name again. Without this, nothing is deleted.")] = ""
+) -> None:
+    """Show what goes with a provider, and delete it for good."""
+    start_django()
+    from dashboard.provider_deletion import losses_of
+    from fleet.deletion import delete_provider
+
+    provider = provider_named(name)
+    losses = losses_of(provider)
+    typer.echo("\n".join([*(f"{label}: {figure}" for label, figure in losses.lines()), *losses.notes()]))
+    if confirm != name:
+        fail(f"nothing was deleted. To delete all this for good, add: --confirm {name}")
+    delete_provider(provider, seconds=float("inf"))
+    typer.echo(f"{name} is deleted.")
 
 
 def poll(provider: Annotated[str | None, typer.Argument(help="Default: all of them.")] = None) -> None:
@@ -75,7 +122,7 @@ def provider_named(name: str) -> "Provider":
     from fleet.models import Provider
     from fleet.providers.settings import nearest
 
-    providers = {provider.name: provider for provider in Provider.objects.all()}
-    if name not in providers:
-        fail(f"there is no provider '{name}'. {nearest(name, providers) if providers else 'See: gpudeck apply --help'}")
-    return providers[name]
+    by_name = {provider.name: provider for provider in Provider.objects.all()}
+    if name not in by_name:
+        fail(f"there is no provider '{name}'. {nearest(name, by_name) if by_name else 'See: gpudeck apply --help'}")
+    return by_name[name]

@@ -19,7 +19,7 @@ PAGE_SIZE = 50
 CHANGES_SHOWN = 3  # the rest are folded away, as are long ones
 SHORT_CHANGE = 120  # characters
 _ADMINS_ONLY = {"rule", "destination", "display", "price", "installation", "backup"}
-_ONE_SIDED = {"add", "remove", "ask", "restore", "rotate"}  # these have no earlier value, or no later one
+_ONE_SIDED = {"add", "join", "remove", "ask", "restore", "rotate"}  # these have no earlier value, or no later one
 SOURCES = {"web": "a page", "api": "the API", "cli": "the command line", "sso": "single sign-on"}
 
 

@@ -19,6 +19,7 @@ from dashboard.views.efficiency import idle_holders
 from dashboard.views.quotas import own_quotas
 from fleet import capacity
 from fleet.cache import shared
+from fleet.clusters import once
 from fleet.filters import OUT_OF_SERVICE
 from fleet.metrics.health import describe_fault
 from fleet.models import Action, ActionState, Fault, Node, Provider, Reservation, Severity
@@ -26,7 +27,7 @@ from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from fleet.providers.registry import kinds
 from fleet.providers.reports import HOLDING_STATES, JobState, NodeState
-from jobs.filters import workloads
+from jobs.filters import distinct_jobs, workloads
 from jobs.models import LIVE, Job
 from jobs.permissions import owned_by
 from jobs.queue.finder import reserved_slots
@@ -59,7 +60,7 @@ def overview(request: SignedInRequest) -> HttpResponse:
             whole.add(pool.states)
         mine = owned_by(actor, [item.provider for item in sources])
         recent = LIVE | Q(ended_at__gt=now - timedelta(days=1))
-        my_jobs = Job.objects.filter(mine, recent, front=None).prefetch_related("provider")
+        my_jobs = distinct_jobs(Job.objects.filter(mine, recent, front=None)).prefetch_related("provider")
         upcoming = Reservation.objects.filter(Q(ends_at=None) | Q(ends_at__gt=now), provider__archived_at=None)
         return {
             "now": now,
@@ -73,7 +74,9 @@ def overview(request: SignedInRequest) -> HttpResponse:
             "rows": job_rows(
                 actor, list(my_jobs.order_by(F("ended_at").desc(nulls_first=True), "-submitted_at", "-pk")[:OWN_JOBS])
             ),
-            "reservations": upcoming.prefetch_related("provider").order_by("-maintenance", "starts_at")[:SHOWN],
+            "reservations": once(upcoming, "name")
+            .prefetch_related("provider")
+            .order_by("-maintenance", "starts_at")[:SHOWN],
             "idle": idle_holders(actor),
             "quotas": own_quotas(actor, sources),
             "history": fleet_charts(request),
@@ -172,7 +175,8 @@ def _gpu_concerns() -> list[Concern]:
 
 
 def _work_concerns(actor: Actor, mine: Q, now: datetime) -> list[Concern]:
-    soon = Job.objects.filter(mine, state=JobState.RUNNING, deadline__lt=now + ENDING_SOON).order_by("deadline")
+    soon = Job.objects.filter(mine, state=JobState.RUNNING, deadline__lt=now + ENDING_SOON)
+    soon = distinct_jobs(soon).order_by("deadline")
     # In the last quarter of its time, or a short job would be near its limit from the start.
     quarter = ExpressionWrapper((F("deadline") - F("started_at")) / 4, DurationField())
     ending = soon.alias(quarter=quarter).filter(Q(started_at=None) | Q(quarter__gt=F("deadline") - now))

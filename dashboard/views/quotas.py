@@ -9,6 +9,7 @@ from dashboard.accounts.permissions import SignedInRequest
 from dashboard.live import Context, live_view
 from dashboard.pagination import flag, page_of, parameters, provider_names
 from dashboard.tables import Row, rows_for
+from fleet.clusters import once
 from fleet.models import Feed, Quota
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
@@ -68,7 +69,7 @@ def _bar(quota: Quota | BudgetStatus) -> tuple[str, tuple[int, int, int] | None]
 
 def own_quotas(actor: Actor, sources: list[Freshness]) -> list[BudgetRow | QuotaRow]:
     """Their budgets, and the fullest of the quotas that limit something."""
-    quotas = filter_quotas(actor, mine=True).filter(unlimited=False).prefetch_related("provider")
+    quotas = once(filter_quotas(actor, mine=True), "key").filter(unlimited=False).prefetch_related("provider")
     fullest = sorted(quotas, key=lambda quota: (-(quota.share or 0), quota.pk))[:OWN_SHOWN]
     return [*budget_rows(actor, mine=True)[:OWN_SHOWN], *quota_rows(actor, fullest, sources)]
 
@@ -79,7 +80,7 @@ def quota_list(request: SignedInRequest) -> HttpResponse:
     flags = {"mine": flag(request, "mine")}
 
     def content(sources: list[Freshness]) -> Context:
-        quotas = filter_quotas(actor, q=given["q"], provider=given["provider"], mine=flags["mine"])
+        quotas = once(filter_quotas(actor, q=given["q"], provider=given["provider"], mine=flags["mine"]), "key")
         page = page_of(request, quotas.prefetch_related("provider"), SORTS, "provider", PAGE_SIZE)
         rows = quota_rows(actor, page.rows, sources)
         budgets = budget_rows(actor, q=given["q"], provider=given["provider"], mine=flags["mine"])

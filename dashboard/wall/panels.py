@@ -25,6 +25,7 @@ from dashboard.views.quotas import QuotaRow, quota_rows
 from dashboard.wall.models import MAX_DISPLAYS
 from fleet import capacity
 from fleet.capacity import Pool
+from fleet.clusters import once
 from fleet.filters import OUT_OF_SERVICE
 from fleet.gpus import gpus_by_node
 from fleet.metrics.frames import FleetColumn
@@ -36,7 +37,7 @@ from fleet.polling.freshness import Freshness
 from fleet.providers.registry import kinds
 from fleet.providers.reports import HOLDING_STATES, LIVE_STATES, GpuState, JobKind, JobState, NodeState
 from fleet.sites import MachineNames
-from jobs.filters import workloads
+from jobs.filters import distinct_jobs, workloads
 from jobs.models import STARTING, Allocation, Attempt, Job
 from jobs.sync.linking import backing_jobs
 from jobs.sync.merge import UNTIL_IT_RUNS
@@ -259,7 +260,7 @@ def _job_titles(scope: Scope, job: Job, state: str = "", reason: str = "") -> Co
 
 
 def servers_panel(scope: Scope) -> Context:
-    starting = Job.objects.filter(STARTING, kind=JobKind.SERVER, provider__in=scope.names)
+    starting = distinct_jobs(Job.objects.filter(STARTING, kind=JobKind.SERVER, provider__in=scope.names))
     starting = starting.exclude(front__provider__in=scope.names)  # a hub's server already represents its pod
     servers = list(starting.order_by(F("queued_at").asc(nulls_last=True), "pk")[:MAX_ROWS])
     starts = starts_of(servers, backing_jobs(servers))
@@ -383,7 +384,7 @@ def _area_chart(chart: Chart) -> Context:
 
 def quotas_panel(scope: Scope) -> Context:
     measured = Q(limit__gt=0, used__isnull=False) | Q(remaining__isnull=False)
-    limiting = Quota.objects.filter(measured, provider__in=scope.names, unlimited=False)
+    limiting = once(Quota.objects.filter(measured, provider__in=scope.names, unlimited=False), "key")
     share = (F("used") + Coalesce("reserved", 0.0)) / NullIf("limit", 0.0)
     quotas = list(limiting.order_by(share.desc(nulls_last=True), "pk")[:MAX_ROWS])
     rows = [_quota_row(scope, *pair) for pair in zip(quotas, quota_rows(_VIEWER, quotas, scope.sources), strict=True)]

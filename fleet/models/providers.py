@@ -1,5 +1,6 @@
 from datetime import timedelta
 from typing import Any
+from uuid import uuid4
 
 from django.conf import settings
 from django.db import models
@@ -15,15 +16,24 @@ TOKEN_WARNING = timedelta(days=3)
 RESTING_DELAY = timedelta(days=3650)  # a feed with nothing to watch rests: its next poll is put this far off
 
 
+def new_cluster() -> str:
+    return uuid4().hex
+
+
 class Provider(models.Model):
     name = models.CharField(max_length=64, unique=True)
     kind = models.CharField(max_length=64)
-    site = models.CharField(max_length=64)
+    site = models.CharField(max_length=64)  # from its settings, unless `fleet.clusters` has joined that to another
+    default_site = models.CharField(max_length=64, blank=True, default="")  # set once it is renamed or moved
+    former_names = models.JSONField(default=list)
+    cluster = models.CharField(max_length=32, default=new_cluster)  # equal for providers of one cluster or account
+    cluster_identity = models.JSONField(default=dict)  # a `ClusterIdentity`
     settings = models.JSONField(default=dict)  # as given, less the secrets
     secrets = models.TextField(blank=True)  # encrypted
     facts = models.JSONField(default=dict)  # what its adapter has learned
     token_expires_at = models.DateTimeField(null=True)
     archived_at = models.DateTimeField(null=True)
+    deleting = models.BooleanField(default=False)  # it is archived, and part of its data may be gone
 
     class Meta:
         ordering = ["name"]

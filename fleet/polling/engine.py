@@ -17,7 +17,7 @@ from django.db.models import Q, QuerySet
 from django.dispatch import Signal
 from django.utils import timezone
 
-from fleet import encryption, leases
+from fleet import clusters, encryption, leases
 from fleet.broker import POLL_QUEUE, drop_oldest, enqueue_poll
 from fleet.db import release_connection, retry_during_outage, storable
 from fleet.models import ChangeCounter, Feed, Provider
@@ -154,6 +154,7 @@ def _fetch_and_store(feed: Feed, leased: QuerySet[Feed], began: datetime) -> Non
         if (silence := expected_silence(feed, error)) is None:
             raise
         report = silence
+    clusters.learn(provider, adapter, leased)
     write = prepare_writer(Poll(provider, feed, adapter, began), report)
     with transaction.atomic():
         provider.lock()

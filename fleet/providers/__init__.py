@@ -22,6 +22,7 @@ from fleet.providers.base import (
     passed_ceilings,
 )
 from fleet.providers.errors import Cause, ProviderError, Unanswered
+from fleet.providers.identity import ClusterIdentity, normal_url
 from fleet.providers.json_api import (
     ABSENT,
     JsonApi,
@@ -92,6 +93,7 @@ __all__ = [
     "Cause",
     "Ceiling",
     "ChangeDetector",
+    "ClusterIdentity",
     "Deadline",
     "Event",
     "Evidence",
@@ -148,6 +150,7 @@ __all__ = [
     "believable",
     "ceiling_refusal",
     "import_cutoff",
+    "normal_url",
     "passed_ceilings",
     "read_in_parallel",
     "read_progress",

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.identity import ClusterIdentity, normal_url
 from fleet.providers.reports import Finding as Finding  # plug-ins written for 0.1.0 import it from here
 from fleet.providers.reports import (
     Incident,
@@ -20,7 +21,7 @@ from fleet.providers.reports import (
     Report,
     ReservationReport,
 )
-from fleet.providers.settings import Setting, jwt_expiry
+from fleet.providers.settings import HISTORY_SETTING, Setting, jwt_expiry
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.text import exact_minutes
 
@@ -256,6 +257,19 @@ class Adapter(ABC):
 
     @abstractmethod
     def fetch(self, feed: str) -> Report: ...
+
+    def identity(self) -> ClusterIdentity:
+        """Which cluster or account this is, from the settings and the facts. It makes no call.
+
+        By default two providers are the same only if they have an address, and all their own settings are equal.
+        """
+        own = [item for item in self.settings if item not in (HISTORY_SETTING, SPENDING_SETTING)]
+        values = {item.name: self.config.get(item.name) for item in own}
+        urls = {item.name: normal_url(url) for item in own if item.type == "url" and (url := values[item.name])}
+        return ClusterIdentity.of([values | urls] if urls else [])
+
+    def learn_identity(self) -> None:  # noqa: B027
+        """Reads the facts that `identity` uses, before a provider is saved. Polls must keep them up themselves."""
 
     def describe(self) -> str:
         """What is known of the other end, such as its version."""

@@ -32,6 +32,7 @@ from fleet.providers.dhbw.jobs import (
 from fleet.providers.dhbw.nodes import list_machines, list_nodes, read_node
 from fleet.providers.dhbw.quotas import HOURS_COLUMNS, list_gpu_hours, list_quotas, list_storage
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.identity import ClusterIdentity, normal_url
 from fleet.providers.json_api import ABSENT
 from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, LogTail, NodeReport, Panel, Report
 from fleet.providers.settings import HISTORY_SETTING, Setting
@@ -95,6 +96,13 @@ class DhbwAdapter(Adapter):
 
     def _servers(self) -> ServerList:
         return ServerList(self.client, self.stored_jobs)
+
+    def identity(self) -> ClusterIdentity:
+        url, owner = normal_url(self.config["url"]), self.token_owner()
+        return ClusterIdentity.of([[url, self.config.get("token")]], [owner and [url, owner]], {"owner": owner})
+
+    def learn_identity(self) -> None:
+        self.facts["owner"] = self.client.me.email
 
     def test_connection(self) -> list[Finding]:
         return _connection_findings(self.client)

@@ -7,8 +7,9 @@ from fleet.providers.base import Adapter, FeedSpec, Finding, Support
 from fleet.providers.errors import ProviderError
 from fleet.providers.exporter.client import expand_targets
 from fleet.providers.exporter.metrics import scrape_all
+from fleet.providers.identity import ClusterIdentity
 from fleet.providers.reports import Metrics, TargetFailure
-from fleet.providers.settings import Setting, check_url
+from fleet.providers.settings import Setting, check_url, target_lines
 from fleet.providers.utils.metrics_source import ACCESS_SETTINGS, access_problems, metrics_findings
 from fleet.providers.utils.text import counted
 
@@ -41,6 +42,9 @@ class ExporterAdapter(Adapter):
         except ValueError as error:
             problems["targets"] = str(error)
         return problems
+
+    def identity(self) -> ClusterIdentity:
+        return ClusterIdentity.of([sorted(target_lines(self.config["targets"]))])
 
     def test_connection(self) -> list[Finding]:
         try:

@@ -12,6 +12,7 @@ from fleet.providers.hydra.jobs import FineTuneReader, JobReader, PrePullReader,
 from fleet.providers.hydra.logs import read_log
 from fleet.providers.hydra.nodes import NodeReader
 from fleet.providers.hydra.quotas import list_quotas, list_storages
+from fleet.providers.identity import ClusterIdentity, normal_url
 from fleet.providers.json_api import ABSENT
 from fleet.providers.reports import JobKind, JobReport, LogTail, NodeReport, QuotaReport, Report
 from fleet.providers.settings import HISTORY_SETTING, Setting
@@ -78,6 +79,9 @@ class HydraAdapter(Adapter):
 
     def _job_reader(self, kind: JobKind) -> JobReader[Any]:
         return JOB_READERS[kind](self.hydra, self.stored_jobs)
+
+    def identity(self) -> ClusterIdentity:
+        return ClusterIdentity.of([normal_url(self.config["url"])])
 
     def test_connection(self) -> list[Finding]:
         return _connection_findings(self.hydra)

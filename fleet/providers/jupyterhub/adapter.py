@@ -6,6 +6,7 @@ from typing import Any
 
 from fleet.providers.base import PROGRESS_FEED, Ability, Adapter, Evidence, FeedSpec, Finding, Order, Plan, Support
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.identity import ClusterIdentity, normal_url
 from fleet.providers.jupyterhub import actions, schemas
 from fleet.providers.jupyterhub.client import JupyterHubClient
 from fleet.providers.jupyterhub.jobs import (
@@ -79,6 +80,9 @@ class JupyterHubAdapter(Adapter):
 
     def describe(self) -> str:
         return f"version {self.facts['version']}" if self.facts.get("version") else ""
+
+    def identity(self) -> ClusterIdentity:
+        return ClusterIdentity.of(normal_url(url) for url in (self.config["url"], self.config["public_url"]) if url)
 
     def test_connection(self) -> list[Finding]:
         try:

@@ -6,11 +6,13 @@ from typing import Any
 
 from fleet.providers.base import PROGRESS_FEED, Ability, Adapter, Evidence, FeedSpec, Finding, Order, Plan, Support
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.identity import ClusterIdentity, normal_url
 from fleet.providers.kubernetes import actions, schemas
 from fleet.providers.kubernetes.client import (
     CORDON_RIGHT,
     Cluster,
     granted_rights,
+    none_if_forbidden,
     parallel_map,
     refresh_rights,
     resource_path,
@@ -18,7 +20,7 @@ from fleet.providers.kubernetes.client import (
 from fleet.providers.kubernetes.jobs.reports import fresh_reports, job_outcome, list_jobs
 from fleet.providers.kubernetes.jobs.workloads import read_workload
 from fleet.providers.kubernetes.logs import read_log, why_no_log
-from fleet.providers.kubernetes.nodes import PODS_PARTLY_LISTED, list_nodes, read_node
+from fleet.providers.kubernetes.nodes import PODS_PARTLY_LISTED, list_machines, list_nodes, read_node
 from fleet.providers.kubernetes.quotas import list_quotas
 from fleet.providers.reports import JobReport, JobUpdates, LogTail, NodeReport, Report
 from fleet.providers.settings import Setting
@@ -116,6 +118,14 @@ class KubernetesAdapter(Adapter):
     @cached_property
     def cluster(self) -> Cluster:
         return Cluster(self.config, self.facts, self.deadline)
+
+    def identity(self) -> ClusterIdentity:
+        address = "in_cluster" if self.config["in_cluster"] else normal_url(self.config["url"])
+        return ClusterIdentity.of([address], [self.facts.get("signing_key"), *self.facts.get("oldest_nodes", ())])
+
+    def learn_identity(self) -> None:
+        refresh_rights(self.cluster)
+        none_if_forbidden(lambda: list_machines(self.cluster))
 
     def test_connection(self) -> list[Finding]:
         return _connection_findings(self.cluster)

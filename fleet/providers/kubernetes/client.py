@@ -8,13 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+import jwt
 import msgspec
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import JsonApi, all_pages, segment
 from fleet.providers.kubernetes import schemas
 from fleet.providers.kubernetes.schemas import GpuResources, split_setting
-from fleet.providers.settings import check_url
+from fleet.providers.settings import check_url, read_secret
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.http import Reply
 
@@ -68,6 +69,17 @@ class KubernetesClient(JsonApi):
 
     def __init__(self, config: Mapping[str, Any], deadline: Deadline) -> None:
         super().__init__({**config, **_in_cluster_settings()} if config.get("in_cluster") else config, deadline)
+
+    def signing_key(self) -> str:
+        """The id of the key with which the cluster signs its service accounts' tokens. Reading it takes no right."""
+        token = read_secret("token", self.config["token"])
+        try:
+            claims = jwt.decode(token, options={"verify_signature": False})
+            # Any other token comes from an identity provider, which can serve many clusters.
+            own = str(claims.get("sub")).startswith("system:serviceaccount:")
+            return str(jwt.get_unverified_header(token).get("kid", "")) if own else ""
+        except jwt.PyJWTError:
+            return ""
 
     def items(self, resource: str, namespace: str = "", **selectors: str) -> list[msgspec.Raw]:
         def read(cursor: str | None) -> tuple[list[msgspec.Raw], str | None]:
@@ -192,6 +204,7 @@ def update_namespace_rights(cluster: Cluster, namespaces: Collection[str]) -> No
 
 def _read_cluster_rights(cluster: Cluster) -> None:
     cluster.facts["rights"] = granted_rights(cluster, (*NAMESPACED_RIGHTS, CORDON_RIGHT), [""])[""]
+    cluster.facts["signing_key"] = cluster.client.signing_key()  # only now that the server has accepted the token
 
 
 def _read_namespace_rights(cluster: Cluster, namespaces: Collection[str]) -> dict[str, list[str]]:

@@ -143,12 +143,15 @@ class Machine:
 
 
 def list_machines(cluster: Cluster) -> Records[Machine]:
-    return Records[Machine]().read(
+    machines = Records[Machine]().read(
         cluster.client.items("nodes"),
         schemas.Node,
         lambda node: _machine_of(node, cluster.gpus),
         lambda raw: raw["metadata"]["name"],
     )
+    ages = sorted((item.node.metadata.creation_timestamp or "", item.node.metadata.uid) for item in machines.items)
+    cluster.facts["oldest_nodes"] = [uid for _, uid in ages[:8]]  # they identify the cluster
+    return machines
 
 
 def find_machine(cluster: Cluster, name: str) -> Machine | None:

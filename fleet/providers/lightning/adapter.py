@@ -8,6 +8,7 @@ import msgspec
 
 from fleet.providers.base import SPENDING_SETTING, Ability, Adapter, Evidence, FeedSpec, Finding, Order, Plan, Support
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.identity import ClusterIdentity, normal_url
 from fleet.providers.json_api import ABSENT, Records, all_pages, read_where_allowed
 from fleet.providers.lightning import actions, schemas
 from fleet.providers.lightning.client import PAGE_SIZE, LightningClient, Project
@@ -59,13 +60,25 @@ class LightningAdapter(Adapter):
     def client(self) -> LightningClient:
         return LightningClient(self.config, self.deadline)
 
+    def identity(self) -> ClusterIdentity:
+        """Jobs belong to projects, so two members of one project report the same jobs."""
+        url = normal_url(self.config["url"])
+        account = self.config["user_id"] or self.config.get("token")
+        return ClusterIdentity.of([[url, account]], ([url, project] for project in self.facts.get("projects", ())))
+
+    def learn_identity(self) -> None:
+        self.client.projects()
+        self.facts["projects"] = self.client.project_ids
+
     def test_connection(self) -> list[Finding]:
         return _connection_findings(self.client)
 
     def fetch(self, feed: str) -> Report:
         match feed:
             case "jobs":
-                return list_jobs(self.client, self.stored_jobs, self.facts)
+                listing = list_jobs(self.client, self.stored_jobs, self.facts)
+                self.facts["projects"] = self.client.project_ids
+                return listing
             case "jobs_metrics":
                 return read_job_metrics(self.client, self.stored_jobs)
             case "nodes":

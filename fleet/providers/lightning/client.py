@@ -42,6 +42,7 @@ class LightningClient(JsonApi):
         super().__init__(config, deadline)
         self.deadline = deadline
         self.secrets: set[str] = set()  # environment values that an error or a log may quote
+        self.project_ids: list[str] = []  # as last listed
 
     def headers(self) -> dict[str, str]:
         key = read_secret("token", self.config["token"])
@@ -73,6 +74,7 @@ class LightningClient(JsonApi):
             raise ProviderError(Cause.BAD_REPLY, "Lightning AI lists no project for this user.")
         found = Records[Project]().read(page.memberships, schemas.Membership, project, lambda _: "")
         distinct = {item.id: item for item in found.items}.values()
+        self.project_ids = sorted(item.id for item in distinct)
         uses = Counter(item.name for item in distinct)  # two organisations can each have a "default"
         found.items = [
             item if uses[item.name] == 1 else Project(item.id, f"{item.name} ({item.id})", item.balance)

@@ -6,6 +6,7 @@ from typing import Any
 
 from fleet.providers.base import Ability, Adapter, Evidence, FeedSpec, Finding, Order, Plan, Support
 from fleet.providers.errors import ProviderError
+from fleet.providers.identity import ClusterIdentity, normal_url
 from fleet.providers.mswarm import actions
 from fleet.providers.mswarm.client import JOB_GONE, MswarmClient
 from fleet.providers.mswarm.jobs import JobReader, job_rows
@@ -52,6 +53,9 @@ class MswarmAdapter(Adapter):
     @cached_property
     def reader(self) -> JobReader:
         return JobReader(MswarmClient(self.config, self.deadline), self.facts, self.stored_jobs, self.deadline)
+
+    def identity(self) -> ClusterIdentity:
+        return ClusterIdentity.of([[normal_url(self.config["url"]), self.config["node_id"]]])
 
     def test_connection(self) -> list[Finding]:
         try:

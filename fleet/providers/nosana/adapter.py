@@ -1,12 +1,13 @@
 """The Nosana adapter: its settings, feeds, credit balance and connection test."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
 from fleet.providers.base import SPENDING_SETTING, Ability, Adapter, Evidence, FeedSpec, Finding, Order, Plan, Support
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.identity import ClusterIdentity, normal_url
 from fleet.providers.json_api import Records
 from fleet.providers.nosana import actions, schemas
 from fleet.providers.nosana.client import Markets, NosanaClient, deployment_path, job_path
@@ -65,6 +66,19 @@ class NosanaAdapter(Adapter):
     def reader(self) -> JobReader:
         return JobReader(NosanaClient(self.config, self.deadline), self.config, Markets(self.facts), self.stored_jobs)
 
+    def identity(self) -> ClusterIdentity:
+        url, owner = normal_url(self.config["url"]), self.facts.get("owner")
+        return ClusterIdentity.of([[url, self.config.get("token")]], [owner and [url, owner]])
+
+    def learn_identity(self) -> None:
+        raws = self.reader.client.get("/deployments", schemas.DeploymentPage, _SMALL_PAGE).deployments
+        self._note_owner(Records[str]().read(raws, schemas.Deployment, lambda item: item.owner, lambda raw: "").items)
+
+    def _note_owner(self, owners: Iterable[str]) -> None:
+        """No route names the key's account. Its deployments do, once it has one."""
+        if len(named := set(owners) - {""}) == 1:
+            self.facts["owner"] = named.pop()
+
     def test_connection(self) -> list[Finding]:
         return _connection_findings(self.reader.client)
 
@@ -73,7 +87,9 @@ class NosanaAdapter(Adapter):
             return read_job_metrics(self.reader)
         if feed == "quotas":
             return QuotaListing(quotas=[_credit_balance(self.reader.client)])
-        return JobLister(self.reader, self.deadline).list_jobs()
+        listing = JobLister(self.reader, self.deadline).list_jobs()
+        self._note_owner(job.owner for job in listing.jobs if job.kind is JobKind.SERVICE)
+        return listing
 
     def outcome(self, job: JobReport) -> list[JobReport]:
         fresh = self.read_job(job)

@@ -9,6 +9,7 @@ from typing import Any
 
 from fleet.providers.base import NAME_PATTERN, Ability, Adapter, FeedSpec, Finding, Support
 from fleet.providers.errors import ProviderError
+from fleet.providers.identity import ClusterIdentity
 from fleet.providers.nvidia_smi.client import Machine, configured_machines, expand_hosts, node_name, run_on_all
 from fleet.providers.nvidia_smi.jobs import list_processes
 from fleet.providers.nvidia_smi.metrics import read_machine
@@ -75,6 +76,11 @@ class NvidiaSmiAdapter(Adapter):
     def machines(self) -> list[Machine]:
         return configured_machines(self.config, self.deadline)
 
+    def identity(self) -> ClusterIdentity:
+        """By host. Other ssh options, such as a jump host, can lead to another machine of the same name."""
+        hosts = [[machine.source.rpartition("@")[2].lower(), machine.ssh_options] for machine in self.machines]
+        return ClusterIdentity.of(hosts, self.facts.get("first_cards", {}).items())
+
     def test_connection(self) -> list[Finding]:
         try:
             reports, failures = run_on_all(self.machines, Machine.query_gpus)
@@ -95,6 +101,8 @@ class NvidiaSmiAdapter(Adapter):
 
     def _metrics(self) -> Metrics:
         answers, failures = run_on_all(self.machines, read_machine)
+        cards = {it.node.lower(): read.gpus[0].uuid for it, (read, _) in answers if read.gpus and read.gpus[0].uuid}
+        self.facts["first_cards"] = self.facts.get("first_cards", {}) | cards
         return Metrics(
             readings=[reading for _, (reading, _) in answers],
             failures=[TargetFailure(machine.source, str(error)) for machine, error in failures],

@@ -9,9 +9,10 @@ import jwt
 
 from fleet.providers.base import Ability, Adapter, Ceiling, Evidence, FeedSpec, Order, Plan, Support
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.identity import ClusterIdentity
 from fleet.providers.reports import Finding, JobReport, LogTail, NodeReport, Report, ReservationReport
 from fleet.providers.settings import Setting
-from fleet.providers.slurm import actions, jobs, logs, nodes, quotas
+from fleet.providers.slurm import actions, identity, jobs, logs, nodes, quotas
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.schemas import epoch_time, number_at
 from fleet.providers.utils.commands import SSH_HOST_PATTERN, SSH_OPTIONS
@@ -77,6 +78,12 @@ class SlurmAdapter(Adapter):
     @cached_property
     def cluster(self) -> Cluster:
         return Cluster(self.config, self.facts, self.deadline)
+
+    def identity(self) -> ClusterIdentity:
+        return identity.cluster_identity(self.cluster)
+
+    def learn_identity(self) -> None:
+        identity.note_nodes(self.cluster, self.cluster.ask(lambda source: source.nodes()).items)
 
     def test_connection(self) -> list[Finding]:
         findings = _findings_of(_check_rest, self.cluster) if self.cluster.has_rest else []

@@ -20,6 +20,7 @@ from fleet.providers.reports import (
 from fleet.providers.slurm import schemas
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.client.replies import convert_records
+from fleet.providers.slurm.identity import note_nodes
 from fleet.providers.slurm.schemas import MAX_GPUS_PER_NODE, Gres, count, epoch_time, gpu_entries, gres_entries, words
 from fleet.providers.utils import hostlist
 
@@ -67,6 +68,7 @@ class Restrictions(NamedTuple):
 
 def fetch_nodes(cluster: Cluster) -> NodeListing:
     nodes = cluster.ask(lambda source: source.nodes())
+    note_nodes(cluster, nodes.items)
     partitions = cluster.ask_if_offered(lambda source: source.partitions())
     reservations = cluster.ask_if_offered(lambda source: source.reservations())
     listing = _node_listing(nodes, partitions or [], reservations or [])

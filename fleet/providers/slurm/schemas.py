@@ -228,6 +228,9 @@ class Node(Schema):
     threads: Number = None
     owner: Text = None
     mcs_label: Text = None
+    port: Number = None
+    boot_time: Number = None
+    slurmd_start_time: Number = None
 
 
 class PartitionStatus(Schema):

@@ -37,6 +37,7 @@ TWICE = {"password1": SECRET, "password2": SECRET}
 DISPLAY = {"name": "Hall", "panels": ["free"], "names": "hide"}
 PRICE = {"model": "h100", "per_hour": 3, "currency": "EUR"}
 PROVIDER = {"name": "other", "url": f"http://{NOWHERE}", "user": "x", "token": SECRET}
+BOTH_WAYS = (("", "/"), ("/api/v1", ""))
 
 
 class Typed(dict):
@@ -61,6 +62,9 @@ CHANGES = [
     ("/providers/{provider}/", Typed(token=SECRET), "change provider"),
     *((f"/providers/{{provider}}/{verb}/", {}, f"{verb} provider") for verb in ("pause", "archive")),
     *((f"/providers/{{archived}}/{verb}/", {}, f"{verb} provider") for verb in ("resume", "restore")),
+    *((f"{root}/providers/{{provider}}/rename{end}", {"name": "new"}, "rename provider") for root, end in BOTH_WAYS),
+    *((f"{root}/providers/{{provider}}/delete{end}", {"name": "hpc"}, "remove provider") for root, end in BOTH_WAYS),
+    ("/providers/{provider}/join/{lookalike}/", {}, "join provider"),
     ("/accounts/", {"name": "ci"}, "add token"),
     ("/accounts/tokens/{token}/revoke/", {}, "revoke token"),
     ("/accounts/password/", NEW_PASSWORD, "change person"),
@@ -165,6 +169,7 @@ def ids(slurm, prepared, script, poll, person, monkeypatch, settings):
     IndexOrder.objects.create(provider=cloud)
     Exemption.objects.create(job_id=ids["other_job"])
     archived = Provider.objects.create(name="old", kind="gone", settings={"paused": True}, archived_at=timezone.now())
+    lookalike = Provider.objects.create(name="alike", kind="slurm", cluster_identity=hpc.cluster_identity)
     job = Job.objects.get(pk=ids["job"])
     job.extension_requests.update(attempt=attempt_of(job))
     return ids | {
@@ -173,6 +178,7 @@ def ids(slurm, prepared, script, poll, person, monkeypatch, settings):
         "able_quota": cloud.quotas.get().pk,
         "drained_node": hpc.nodes.get(name="gpu09").pk,
         "archived": archived.pk,
+        "lookalike": lookalike.pk,
         "link_digest": Display.objects.get().digest[:8],
     }
 

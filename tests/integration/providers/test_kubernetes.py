@@ -326,3 +326,13 @@ def test_public_captures(lab, samples, kube, add_provider, poll, api):
     assert [(job["name"], job["gpus"]) for job in api.items("jobs")] == [
         (expected["kubernetes/pod-one-gpu.yaml"]["name"], 1)
     ]
+
+
+def test_a_token_for_one_namespace_at_another_address_is_the_same_cluster(lab, add_provider, poll):
+    token = lab.account("twin", {"vision": ["gpudeck-read"]})
+    settings = lab.settings(url=lab.env["URL"].replace("127.0.0.1", "localhost"), token=token, namespaces="vision")
+    twin = add_provider(settings, "twin", "kubernetes")
+    assert twin.cluster != lab.provider.cluster
+    poll("nodes", "jobs")
+    twin.refresh_from_db()
+    assert twin.cluster == lab.provider.cluster

@@ -18,6 +18,9 @@ T = TypeVar("T")
 class Source(Protocol):
     """The questions that slurmrestd and Slurm's commands can both answer."""
 
+    def learn_names(self) -> None:
+        """Puts the host of the primary controller into the facts, and the cluster's name where it is given."""
+
     def jobs(self) -> Records[schemas.Job]: ...
 
     def job(self, job_id: str) -> Records[schemas.Job]:

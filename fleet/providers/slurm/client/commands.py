@@ -63,6 +63,13 @@ class Commands:
     def _scontrol_has_json(self) -> bool:
         return (self._facts.get("commands") or self.discover()) >= [23, 2]
 
+    def learn_names(self) -> None:
+        text = self._run("scontrol", "show", "config").text
+        if name := re.search(r"^ClusterName += (\S+)", text, re.MULTILINE):
+            self._facts["cluster"] = clean(name[1], 80)
+        if host := re.search(r"^SlurmctldHost\[0\] += ([^\s(]+)", text, re.MULTILINE):
+            self._facts["controller"] = clean(host[1]).lower()
+
     def jobs(self) -> Records[schemas.Job]:
         return (
             self._show_jobs("jobs") if self._scontrol_has_json else self._json("jobs", schemas.Job, "squeue", "--json")

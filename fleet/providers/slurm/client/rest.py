@@ -21,6 +21,7 @@ from fleet.providers.slurm.client.replies import (
 )
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.http import BodyConsumer, Http, Reply
+from fleet.providers.utils.text import clean
 
 T = TypeVar("T")
 
@@ -62,6 +63,11 @@ class Rest:
             Cause.BAD_REPLY,
             "No Slurm API from v0.0.37 to v0.0.45 answers at this address. Give slurmrestd's own, without /slurm/….",
         )
+
+    def learn_names(self) -> None:
+        pings = self._get("slurm", "ping", "pings", dict).items
+        if pings and isinstance(host := pings[0].get("hostname"), str):
+            self._facts["controller"] = clean(host).lower()
 
     def jobs(self) -> Records[schemas.Job]:
         return self._get("slurm", "jobs", "jobs", schemas.Job)

@@ -1,0 +1,68 @@
+"""What goes with a provider that is deleted, for the page, the API and the command line."""
+
+from dataclasses import dataclass
+
+from dashboard.alerts.models import Alert
+from dashboard.reclaim.models import Policy
+from dashboard.wall.models import Display
+from fleet.models import Provider
+from jobs.models import LIVE
+from jobs.usage.periods import EARLIEST, LATEST
+from jobs.usage.reports import NotReady, Selection, report
+
+
+@dataclass(frozen=True)
+class Losses:
+    jobs: int
+    live_jobs: int
+    gpu_hours: float | None  # None while usage is being counted
+    nodes: int
+    quotas: int
+    links: int
+    policies: int
+    alerts: int
+    displays: list[str]  # they stop showing it
+    emptied_displays: list[str]  # of those, the ones that show no other provider
+    twins: list[str]  # they keep the usage of the runs that they have seen too
+
+    def lines(self) -> list[tuple[str, str]]:
+        return [
+            ("Jobs", f"{self.jobs:,}" + (f", of which {self.live_jobs:,} live" if self.live_jobs else "")),
+            ("GPU-hours of usage", "still being counted" if self.gpu_hours is None else f"{self.gpu_hours:,.1f}"),
+            ("Nodes", f"{self.nodes:,}"),
+            ("Quotas", f"{self.quotas:,}"),
+            ("Links to people", f"{self.links:,}"),
+            ("Reclaim policies", f"{self.policies:,}"),
+            ("Alerts", f"{self.alerts:,}"),
+        ]
+
+    def notes(self) -> list[str]:
+        notes = ["Closed statements stay as they are. The next one gets an adjustment for the hours that go."]
+        if self.twins:
+            notes.append(f"Runs that {' or '.join(self.twins)} has seen too stay in the usage, under that provider.")
+        for name in self.displays:
+            rest = "will show nothing" if name in self.emptied_displays else "keeps its other providers"
+            notes.append(f"The wall display {name} {rest}.")
+        return [*notes, "The audit log keeps its entries. Nothing is stopped at the provider."]
+
+
+def losses_of(provider: Provider) -> Losses:
+    try:
+        gpu_hours = report(Selection(EARLIEST, LATEST, provider=provider.name)).total.gpu_hours
+    except NotReady:
+        gpu_hours = None
+    displays = Display.objects.filter(all_providers=False, providers=provider)
+    twins = Provider.objects.filter(cluster=provider.cluster, deleting=False).exclude(pk=provider.pk)
+    return Losses(
+        jobs=provider.jobs.count(),
+        live_jobs=provider.jobs.filter(LIVE).count(),
+        gpu_hours=gpu_hours,
+        nodes=provider.nodes.count(),
+        quotas=provider.quotas.count(),
+        links=provider.identities.count(),
+        policies=Policy.objects.filter(provider=provider).count(),
+        alerts=Alert.objects.raised().filter(provider=provider).count(),
+        displays=[display.name for display in displays],
+        emptied_displays=[display.name for display in displays if display.providers.count() == 1],
+        twins=[twin.name for twin in twins],
+    )
