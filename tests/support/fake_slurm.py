@@ -27,6 +27,10 @@ def job(job_id, state="RUNNING", *, gpus=2, node="gpu01", first=0, model="a100",
         "job_state": state.split("+"),
         "state_reason": "Resources" if state == "PENDING" else "None",
         "submit_time": boxed(NOW - 700),
+        "eligible_time": boxed(NOW - 700),
+        "suspend_time": boxed(0),
+        "pre_sus_time": boxed(0),
+        "resize_time": boxed(0),
         "start_time": boxed(0),
         "end_time": boxed(0),
         "time_limit": boxed(limit),
@@ -39,19 +43,27 @@ def job(job_id, state="RUNNING", *, gpus=2, node="gpu01", first=0, model="a100",
         live = state.startswith(("RUNNING", "SUSPENDED"))
         record.update(nodes=node, start_time=boxed(NOW - 600), end_time=boxed(NOW - 600 + limit * 60 if live else NOW))
         record["gres_detail"] = [f"gpu:{model}:{gpus}(IDX:{first}-{first + gpus - 1})"] if live else []
+    if state == "SUSPENDED":
+        record.update(suspend_time=boxed(NOW), pre_sus_time=boxed(600))
+    if fields.get("state_reason", "").startswith(("JobHeld", "Dependency")):
+        record["eligible_time"] = boxed(0)
+    elif "submit_time" in fields:
+        record["eligible_time"] = fields["submit_time"]
     return record | fields
 
 
 def past_job(job_id, state="COMPLETED", *, submitted=NOW - 700, start=NOW - 600, end=NOW - 60, code=0, **fields):
+    times = {name: fields.pop(name, usual) for name, usual in (("eligible", submitted), ("suspended", 0))}
     return {
         "job_id": job_id,
         "name": f"train-{job_id}",
         "user": "alice",
         "account": "vision",
         "partition": "gpu",
+        "qos": "normal",
         "nodes": "gpu01",
         "state": {"current": state.split("+")},
-        "time": {"submission": submitted, "start": start, "end": end, "limit": boxed(120)},
+        "time": {"submission": submitted, "start": start, "end": end, "limit": boxed(120), **times},
         "exit_code": {"status": ["ERROR" if code else "SUCCESS"], "return_code": boxed(code)},
         "tres": {"allocated": [{"type": "gres", "name": "gpu", "count": 2}]},
     } | fields

@@ -388,6 +388,7 @@ class ServerList:
             native_state=server.pending or "ready",
             gpus=0 if server.profile in self.client.facts.get("gpuless_profiles", ()) else None,
             submitted_at=asked_at,
+            unbroken=bool(start_stamp(server)),
             restarts=0,  # so that the store never takes a later run of the name for another attempt
             url=server.url.partition("?")[0],
             last_activity=parse_time(server.last_activity),

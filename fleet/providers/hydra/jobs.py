@@ -224,6 +224,15 @@ class JobReader(ABC, Generic[W]):
         )
 
 
+def _set_size(job: JobReport, asked: schemas.Resources, times: int = 1) -> None:
+    """`gpuCores` is assumed to be a percentage of a card. A virtual GPU that names only memory has no known size."""
+    job.gpus = count(asked.gpu_count * times)
+    if job.gpus and 0 < asked.gpu_cores <= 100:
+        job.cards = job.gpus * asked.gpu_cores / 100
+    elif job.gpus and (asked.gpu_cores or asked.per_gpu_memory):
+        job.gpus = None
+
+
 def _resource_details(resources: schemas.Resources | None) -> dict[str, object]:
     """As plain numbers, since their units are not published."""
     asked = resources or schemas.Resources()
@@ -260,7 +269,8 @@ class FineTuneReader(JobReader[schemas.FineTune]):
         item, ref = record.item, record.known.ref if record.known else {}
         details = {"Configuration": item.config_name, **_resource_details(item.resource_config)}
         job = self.base_report(record, item.status, Run.of(record.known, record.created_at), details)
-        job.gpus = count(item.resource_config.gpu_count) if item.resource_config else None
+        if item.resource_config:
+            _set_size(job, item.resource_config)
         job.progress = job.ref["progress"] = ref.get("progress")
         if job.state in ENDED_STATES:
             job.ended_at = parse_time(item.completion_timestamp)
@@ -340,7 +350,7 @@ class ServingReader(JobReader[schemas.Serving]):
         # A stopped one may count no replicas, which says nothing of what it held or would take.
         if item.resource_config and (item.replicas or job.state not in ENDED_STATES):
             # `gpuCount` is assumed to be for each node of each replica.
-            job.gpus = count(item.resource_config.gpu_count * item.replicas * (item.node_size or 1))
+            _set_size(job, item.resource_config, item.replicas * (item.node_size or 1))
         return job
 
 

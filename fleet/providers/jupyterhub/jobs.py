@@ -284,6 +284,7 @@ def live_report(
         fields["state"] = run.state
     native = "ready" if server.ready else f"pending {server.pending}" if server.pending else "not ready"
     submitted_at = run.submitted_at if run else server.started
+    fields["unbroken"] = server.started is not None  # the hub dates each start anew
     return _job_report(listed, config, replace(ref, progress=progress), submitted_at, native_state=native, **fields)
 
 
@@ -318,7 +319,8 @@ def ended_report(
     ended_at = ref.ended if ref.ended and ref.ended >= (report.submitted_at or ref.ended) else None
     # The options and the owner's groups may have been changed since.
     held = {name: getattr(run, name) for name in ("gpus", "gpu_model", "partition", "project")} if run else {}
-    return replace(report, ended_at=ended_at, **held)
+    # `last_activity` can be that of a later run, which began and ended between two polls.
+    return replace(report, ended_at=ended_at, end_is_guessed=ended_at is not None, **held)
 
 
 def removed_report(known: JobReport) -> JobReport:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from fractions import Fraction
 from math import ceil
@@ -53,6 +53,7 @@ class CardGroup:
     cards: int | None
     model: str
     part: str = ""  # what one unit is, where it is not a whole card
+    profile: str = ""  # of its MIG slices, where the resource's name does not give it
 
 
 def _card_groups(labels: Mapping[str, str], capacity: Mapping[str, int]) -> list[CardGroup]:
@@ -75,7 +76,7 @@ def _family_groups(labels: Mapping[str, str], family: str, capacity: Mapping[str
     card, _, profile = model.removesuffix("-SHARED").partition("-MIG-")
     if profile := mig_profile(f"/mig-{profile or labels.get(_GKE_PROFILE, '')}"):
         cards = ceil((stated or units / replicas) / _slices_per_card(card, profile))
-        return [_card_group(whole, cards, f"{card} MIG", "MIG slice")]
+        return [replace(_card_group(whole, cards, f"{card} MIG", "MIG slice"), profile=profile)]
     # Once shares have a name of their own, what keeps the plain name is whole cards.
     renamed = capacity.get(f"{family}.shared", 0)
     cards = units - renamed + ceil(renamed / replicas) if renamed else ceil(units / replicas)
@@ -103,6 +104,10 @@ def _label_number(labels: Mapping[str, str], name: str) -> int:
 
 def _compute_slices(model: str) -> int:
     return 4 if re.search(r"\bA30\b|RTX-PRO", model, re.IGNORECASE) else 7
+
+
+def slice_share(profile: str, model: str) -> float:
+    return min(1, int(profile[0]) / _compute_slices(model))
 
 
 def _slices_per_card(model: str, profile: str) -> int:
@@ -140,6 +145,23 @@ class Machine:
 
     def group(self, resource: str) -> CardGroup | None:
         return next((group for group in self.groups if resource in group.resources), None)
+
+    def share(self, resource: str) -> float | None:
+        """How much of a card one unit of the resource is. None where the labels do not say."""
+        group, labels = self.group(resource), self.node.metadata.labels
+        if group is None or group.cards is None:
+            return None
+        if not group.part:
+            return 1
+        family, renamed = resource.removesuffix(".shared"), resource.endswith(".shared")
+        replicas = _label_number(labels, f"{family}.replicas") or _label_number(labels, _GKE_REPLICAS)
+        if not renamed and f"{family}.shared" in self.capacity:
+            replicas = 1
+        if profile := mig_profile(resource) or group.profile:
+            return None if renamed and not replicas else slice_share(profile, group.model) / (replicas or 1)
+        if replicas > 1 or len(group.resources) > 1:
+            return 1 / replicas if replicas else None
+        return group.cards / self.capacity[resource]
 
 
 def list_machines(cluster: Cluster) -> Records[Machine]:

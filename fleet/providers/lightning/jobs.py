@@ -1,7 +1,7 @@
 """Lightning's single- and multi-machine jobs: listing them, and making their reports."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -12,7 +12,7 @@ from fleet.providers.json_api import ABSENT, Records, read_where_allowed, suppre
 from fleet.providers.lightning import schemas
 from fleet.providers.lightning.client import LightningClient, Project
 from fleet.providers.lightning.nodes import clusters_of
-from fleet.providers.reports import ENDED_STATES, JobListing, JobReport, JobState, Panel
+from fleet.providers.reports import ENDED_STATES, Holding, JobListing, JobReport, JobState, Panel, Stint
 from fleet.providers.settings import import_cutoff
 from fleet.providers.utils.text import duration, redact_secrets
 
@@ -88,11 +88,25 @@ def _multi_machine_report(job: schemas.Job, parts: Sequence[schemas.Job], projec
     report.started_at = report.started_at or min(_parse_times(part.started_at for part in parts), default=None)
     if report.state in ENDED_STATES:
         report.ended_at = report.ended_at or max(_parse_times(part.stopped_at for part in parts), default=None)
+    if any(_parse_times(part.started_at for part in parts)):
+        report.stints = tuple(_stints(parts, Holding("", each, None, report.gpu_model), report))
     report.ref["parts"] = [[part.id, part.name or part.id] for part in parts]
     report.ref["running"] = [part.id for part in parts if _known_state(part) is JobState.RUNNING]
     rows = tuple(_part_row(part, secrets) for part in parts)
     report.panels = (Panel("Machines", ("Name", "State", "Cost", "Message"), rows),) if rows else ()
     return report
+
+
+def _stints(parts: Sequence[schemas.Job], holding: Holding, whole: JobReport) -> Iterator[Stint]:
+    """Each machine for its own time. One that has ended without a date counts only while it was seen."""
+    for part in parts:
+        start, end = schemas.past_time(part.started_at), schemas.past_time(part.stopped_at)
+        if _known_state(part) in ENDED_STATES or whole.state in ENDED_STATES:
+            end = end or (None if whole.end_is_guessed or _known_state(part) in ENDED_STATES else whole.ended_at)
+            if start and end:
+                yield Stint(start, end, holding)
+        elif start and _known_state(part) is not JobState.QUEUED:
+            yield Stint(start, None, holding)
 
 
 def money(amount: float) -> str:
@@ -133,6 +147,7 @@ def _job_report(
         ended_at=schemas.past_time(job.stopped_at) or schemas.past_time(job.updated_at)
         if state in ENDED_STATES
         else None,
+        end_is_guessed=state in ENDED_STATES and not schemas.past_time(job.stopped_at),
         cost=cost,
         currency="" if cost is None else CURRENCY,
         details={**_spec_details(spec), **{label: text for label, text in details.items() if text}},
@@ -411,7 +426,14 @@ def _from_first_start(report: JobReport, before: JobReport | None) -> JobReport:
         return report
     if before.state in ENDED_STATES - {JobState.LOST} and report.native_state in ("delete", "deleted"):
         report.state, report.ended_at = before.state, before.ended_at  # deleting an ended job is no part of its run
+        report.end_is_guessed = bool(before.ref.get("end_is_guessed"))
+    if report.end_is_guessed:
+        report.ref["end_is_guessed"] = True
     if first := before.started_at or schemas.past_time(before.ref.get("first_start")):
+        if report.stints is None and report.started_at and report.started_at > first:
+            # It may have had no machine for part of the time before the restart.
+            latest = Stint(report.started_at, report.ended_at, Holding("", report.gpus, None, report.gpu_model))
+            report.stints = () if report.end_is_guessed or report.state is JobState.QUEUED else (latest,)
         report.started_at = min(first, report.started_at or first)
         if report.state is JobState.QUEUED and report.ref["stoppable"]:  # it waits again for a machine
             report.ref["first_start"], report.started_at = report.started_at.isoformat(), None

@@ -345,6 +345,7 @@ def _job_report(record: JobRecord, markets: Markets, gpus: int | None) -> JobRep
         submitted_at=known.submitted_at if known else listed_at,  # the sources differ by seconds
         started_at=started_at,
         ended_at=record.ended_at if outcome.state in ENDED_STATES else None,
+        end_is_guessed=bool(started_at and record.ended_at) and not schemas.from_epoch(latest.time_end),
         deadline=schemas.from_epoch(runs_out),
         time_limit=math.ceil(limit / 60) if limit else None,
         cost=cost,

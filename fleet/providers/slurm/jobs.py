@@ -1,21 +1,31 @@
 """The jobs and history feeds, and the reports of jobs from the controller's records and from accounting's."""
 
+import contextlib
 import posixpath
 import re
 import signal
 import time
 from collections.abc import Callable, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from fleet.providers.base import StoredJobs
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
-from fleet.providers.reports import ENDED_STATES, HOLDING_STATES, Holding, JobHistory, JobListing, JobReport, JobState
-from fleet.providers.slurm import schemas
+from fleet.providers.reports import (
+    ENDED_STATES,
+    HOLDING_STATES,
+    Holding,
+    JobHistory,
+    JobListing,
+    JobReport,
+    JobState,
+    Stint,
+)
+from fleet.providers.slurm import schemas, sharing
 from fleet.providers.slurm.client import Cluster, Source
 from fleet.providers.slurm.client.replies import TooWide, convert_records
 from fleet.providers.slurm.schemas import (
@@ -30,6 +40,7 @@ from fleet.providers.slurm.schemas import (
     tres_total,
     words,
 )
+from fleet.providers.slurm.sharing import Unit
 from fleet.providers.utils import hostlist
 
 _FAILURES = "FAILED TIMEOUT NODE_FAIL PREEMPTED BOOT_FAIL DEADLINE OUT_OF_MEMORY LAUNCH_FAILED"
@@ -48,6 +59,11 @@ _STATES = {
 # Accounting stores these in place of a state. From v0.0.40 they follow the word for state 0, which is PENDING.
 _ENDING_FLAGS = ("REQUEUED", "RESIZING", "REVOKED")
 _NO_NODES = ("None assigned", "(null)")
+# Something other than the queue keeps the job from starting.
+_BLOCKING_REASONS = frozenset(
+    ("JobHeldUser", "JobHeldAdmin", "JobHoldMaxRequeue", "ReservationDeleted", "BeginTime")
+    + ("Dependency", "DependencyNeverSatisfied", "JobArrayTaskLimit")
+)
 
 MAX_TASK_ID = 4_000_001  # Slurm's own ceiling
 
@@ -140,6 +156,15 @@ OVERLAP = 900  # seconds read again, for records that reach accounting late and 
 SMALLEST_WINDOW, WIDEST_WINDOW = 60, 16 * DAY
 FEW_RECORDS, MANY_RECORDS = 1_000, 10_000
 
+Units = tuple[tuple[Unit, ...], ...]  # for each of a job's nodes
+
+
+class Size(NamedTuple):
+    gpus: int | None
+    model: str
+    holdings: tuple[Holding, ...]
+    cards: float | None = None
+
 
 def fetch_jobs(cluster: Cluster, stored_jobs: StoredJobs) -> tuple[JobListing, bool]:
     """The listing, and whether it held no readable record at all."""
@@ -147,11 +172,16 @@ def fetch_jobs(cluster: Cluster, stored_jobs: StoredJobs) -> tuple[JobListing, b
     detector = stored_jobs.change_detector()
     reports = convert_records(
         records,
-        lambda job: detector.report(str(job.job_id), live_report, job, blocking_quota(cluster.facts, job)),
+        lambda job: detector.report(str(job.job_id), live_report, job, *_context(cluster.facts, job)),
         lambda job: job.job_id,
     )
     changed = [report for report in reports if report]
     return JobListing(jobs=changed, unchanged=detector.unchanged, **records.caveats()), not records.items
+
+
+def _context(facts: Mapping[str, Any], job: schemas.Job) -> tuple[str, Units]:
+    """What a job's report needs from the other feeds."""
+    return blocking_quota(facts, job), sharing.units_on(facts, _hosts(job.nodes)) if facts.get(sharing.FACT) else ()
 
 
 def read_array(cluster: Cluster, job_id: str) -> list[JobReport]:
@@ -163,7 +193,7 @@ def read_array(cluster: Cluster, job_id: str) -> list[JobReport]:
             return []
         raise
     reports = convert_records(
-        records, lambda job: live_report(job, blocking_quota(cluster.facts, job)), lambda job: job.job_id
+        records, lambda job: live_report(job, *_context(cluster.facts, job)), lambda job: job.job_id
     )
     if job_id in records.unreadable:
         raise ProviderError(Cause.BAD_REPLY, f"Slurm's record of job {job_id} cannot be read.")
@@ -178,6 +208,9 @@ def read_job(cluster: Cluster, job_id: str) -> JobReport | None:
 
 
 def fetch_history(cluster: Cluster) -> JobHistory:
+    if sharing.FACT not in cluster.facts:  # a record is read once, so it cannot wait for the nodes feed
+        with contextlib.suppress(ProviderError):  # accounting can answer while the controller is down
+            cluster.facts[sharing.FACT] = sharing.divided_nodes(cluster.ask(lambda source: source.nodes()).items)
     now = int(time.time())
     position = cluster.facts.get("history_until") or now - cluster.config["history_days"] * DAY
     window = cluster.facts.get("history_window", DAY)
@@ -197,7 +230,7 @@ def fetch_history(cluster: Cluster) -> JobHistory:
             if error.cause in (Cause.TOO_LARGE, Cause.TIMEOUT):
                 error.learned = {"history_window": max(SMALLEST_WINDOW, window // 4)}
             raise
-        history.jobs += _ended_runs(records)
+        history.jobs += _ended_runs(cluster, records)
         history.notices += records.notices
         history.more, position = end < now, min(end, now)
         if len(records.items) < FEW_RECORDS:
@@ -216,7 +249,7 @@ def outcome(cluster: Cluster, job: JobReport) -> list[JobReport]:
     """The job's ended runs, and the job itself if accounting has not seen its last run end."""
     records = cluster.ask(lambda source: source.past_job(job.native_id))
     records.items = [record for record in records.items if str(record.job_id) == job.native_id]
-    runs = _ended_runs(records)
+    runs = _ended_runs(cluster, records)
     last = max(records.items, key=_submission, default=None)
     since = job.submitted_at.timestamp() if job.submitted_at else 0  # an earlier record is of another run, or job
     if last and job.native_id not in records.unreadable and _submission(last) >= since and not past_report(last):
@@ -228,14 +261,17 @@ def _submission(record: schemas.PastJob) -> int:
     return number(record.time.submission) or 0
 
 
-def _ended_runs(records: Records[schemas.PastJob]) -> list[JobReport]:
-    return [report for report in convert_records(records, past_report, lambda job: job.job_id) if report]
+def _ended_runs(cluster: Cluster, records: Records[schemas.PastJob]) -> list[JobReport]:
+    def read(job: schemas.PastJob) -> JobReport | None:
+        return past_report(job, sharing.units_on(cluster.facts, _hosts(job.nodes)))
+
+    return [report for report in convert_records(records, read, lambda job: job.job_id) if report]
 
 
 # From the records of the controller and of accounting to reports.
 
 
-def live_report(job: schemas.Job, waits_on: str = "") -> JobReport:
+def live_report(job: schemas.Job, waits_on: str = "", units: Units = ()) -> JobReport:
     """It must depend on its arguments alone, so that change detection can skip a record that has not changed."""
     word, *flags = words(job.job_state) or [""]
     if not word:
@@ -243,7 +279,7 @@ def live_report(job: schemas.Job, waits_on: str = "") -> JobReport:
     state = _live_state(word, flags) if word in _STATES else JobState.RUNNING if _hosts(job.nodes) else JobState.QUEUED
     ended, queued = state in ENDED_STATES, state is JobState.QUEUED
     nodes = [] if queued else _hosts(job.nodes)
-    gpus = _live_gpus(job)
+    size = _live_size(job, nodes, units)
     limit = count(job.time_limit)
     start, end = epoch_time(job.start_time), epoch_time(job.end_time)
     ref = _ref(job.qos, job.array_job_id, job.array_task_id, job.array_task_string)
@@ -267,9 +303,11 @@ def live_report(job: schemas.Job, waits_on: str = "") -> JobReport:
         native_state=word,
         native_reason=native_reason,
         waits_on=waits_on,
-        gpus=gpus.total,
-        gpu_model=gpus.model,
-        holdings=_holdings(nodes, job.gres_detail or [], gpus),
+        qos=job.qos or "",
+        gpus=size.gpus,
+        cards=size.cards,
+        gpu_model=size.model,
+        holdings=size.holdings,
         submitted_at=epoch_time(job.submit_time),
         # A job cancelled in the queue is given its end as a start time.
         started_at=start if state in HOLDING_STATES or (ended and (nodes or start != end)) else None,
@@ -293,12 +331,36 @@ def live_report(job: schemas.Job, waits_on: str = "") -> JobReport:
         report.reason = why_waiting(native_reason, job.state_description or "")
     elif ended:
         report.reason = _why_ended(word, code, killed_by)
+    _set_eligibility(report, job.eligible_time, native_reason in _BLOCKING_REASONS)
     if report.started_at:
         ref.update(_live_log_paths(job, report))
+        # Slurm does not count a job that was sent SIGSTOP as suspended, and forgets the figures as it requeues one.
+        if state is not JobState.STOPPING and "STOPPED" not in (word, *flags):
+            report.changed_at, report.suspended_seconds = _suspension(job, report.started_at, word == "SUSPENDED")
     return _with_identity(report, job.array_task_string)
 
 
-def past_report(job: schemas.PastJob) -> JobReport | None:
+def _set_eligibility(report: JobReport, eligible_time: schemas.Number, held_back: bool = False) -> None:
+    at, until = epoch_time(eligible_time), report.started_at or report.ended_at
+    if at and until and at > until:
+        at = None
+    report.blocked = not report.started_at and (held_back or (at is None and eligible_time is not None))
+    stale = at and report.submitted_at and at < report.submitted_at  # 24.11 keeps a resize's time over a requeue
+    report.eligible_at = None if report.blocked or stale else at
+
+
+def _suspension(job: schemas.Job, started_at: datetime, suspended: bool) -> tuple[datetime | None, int | None]:
+    """The last change, and the seconds suspended until then. A job that ends while suspended ends at the suspension."""
+    start = int(started_at.timestamp())
+    switched, ran = number(job.suspend_time), number(job.pre_sus_time)
+    changed = max(switched or 0, number(job.resize_time) or 0)
+    changed_at = epoch_time(changed) if changed >= start else None  # a resize outlives a requeue
+    if switched is None or ran is None or (suspended and switched < start):
+        return changed_at, None
+    return changed_at, max(0, (changed if suspended else switched) - start - ran)
+
+
+def past_report(job: schemas.PastJob, units: Units = ()) -> JobReport | None:
     """None for a run that accounting has not seen end: the controller is the authority on those."""
     base, *flags = words(job.state.current) or [""]
     word = next((flag for flag in flags if flag in _ENDING_FLAGS), base)
@@ -314,7 +376,8 @@ def past_report(job: schemas.PastJob) -> JobReport | None:
         start = submitted  # the part after a resize is submitted then, but can carry the whole run's start
     nodes = _hosts(job.nodes)
     entries = gpu_tres(job.tres.allocated) or gpu_tres(job.tres.requested)
-    gpus = tres_total(entries) if entries else None
+    shared = _tres(job.tres.allocated or job.tres.requested, sharing.SHARED)
+    size = _size(nodes, [], tres_total(entries) if entries else None, [item for item in shared if item.amount], units)
     code, killed_by = _exit_status(job.exit_code, state)
     reason = _why_ended(word, code, killed_by)
     report = JobReport(
@@ -326,9 +389,11 @@ def past_report(job: schemas.PastJob) -> JobReport | None:
         state=state,
         native_state=word,
         reason=f"{reason} by {job.kill_request_user}" if word == "CANCELLED" and job.kill_request_user else reason,
-        gpus=gpus.total if gpus else None,
-        gpu_model=gpus.model if gpus else "",
-        holdings=_holdings(nodes, [], gpus),
+        qos=job.qos or "",
+        gpus=size.gpus,
+        cards=size.cards,
+        gpu_model=size.model,
+        holdings=size.holdings,
         submitted_at=submitted,
         started_at=start if nodes else None,
         ended_at=end,
@@ -342,6 +407,19 @@ def past_report(job: schemas.PastJob) -> JobReport | None:
         | _het_ref(job.het.job_id, job.het.job_offset)
         | _past_log_paths(job),
     )
+    _set_eligibility(report, job.time.eligible)
+    if report.started_at and end:
+        report.accounted = True
+        typed = [entry for entry in entries if entry.model and entry.amount]
+        if len(typed) > 1 and sum(entry.amount for entry in typed) == report.gpus:  # each model has its own price
+            by_model = [Holding(nodes[0] if len(nodes) == 1 else "", it.amount, None, it.model) for it in typed]
+            if len(nodes) == 1:
+                report.holdings = tuple(by_model)
+            else:  # the record does not say which node had which
+                report.stints = tuple(Stint(report.started_at, end, holding) for holding in by_model)
+        if (suspended := number(job.time.suspended)) is not None:
+            # After a resize during a suspension, Slurm stores a date here, and sacct gives that part no elapsed time.
+            report.suspended_seconds = max(0, min(suspended, int((end - report.started_at).total_seconds())))
     return _with_identity(report, job.array.task)
 
 
@@ -374,12 +452,47 @@ def _hosts(text: str | None) -> list[str]:
     return hostlist.expand(text) if text and text not in _NO_NODES else []
 
 
-def _live_gpus(job: schemas.Job) -> Gpus:
-    held = sum_gpus(entry for detail in job.gres_detail or [] for entry in gpu_entries(detail))
+def _live_size(job: schemas.Job, nodes: list[str], units: Units) -> Size:
+    gpus = _live_total(job, gpu_entries)
+    shared = []
+    if not gpus.total:
+        texts = (job.tres_alloc_str, job.tres_req_str, job.tres_per_job, job.tres_per_node, job.tres_per_task)
+        found = (entry for text in (*(job.gres_detail or ()), *texts) for entry in sharing.shared_entries(text))
+        if first := next(found, None):
+            total = _live_total(job, sharing.shared_entries)
+            shared = [Gres(first.name, total.model, total.total, "")]
+    return _size(nodes, job.gres_detail or [], gpus, shared, units)
+
+
+def _size(nodes: list[str], details: list[str], gpus: Gpus | None, shared: list[Gres], units: Units) -> Size:
+    units = units or ((),) * len(nodes)
+    if shared and not (gpus and gpus.total):
+        return _shared_size(nodes, details, shared, units)
+    if gpus and gpus.total and not gpus.model:
+        model = sharing.slice_model(units)
+        gpus = None if model is None else Gpus(gpus.total, model)
+    return Size(gpus.total if gpus else None, gpus.model if gpus else "", _holdings(nodes, details, gpus))
+
+
+def _shared_size(nodes: list[str], details: list[str], shared: list[Gres], units: Units) -> Size:
+    by_node = [sharing.shared_entries(detail) for detail in details]
+    if nodes and len(by_node) == len(nodes) and all(by_node):
+        held = tuple(sharing.share(each, [its], node) for node, each, its in zip(nodes, by_node, units, strict=True))
+        model = ", ".join(sorted({item.model for item in held} - {""}))
+        if not all(item.cards for item in held):
+            return Size(None, model, held)
+        return Size(sum(item.gpus or 0 for item in held), model, held, sum(item.cards or 0 for item in held))
+    whole = sharing.share(shared, units, nodes[0] if nodes else "")
+    held = (whole,) if len(nodes) == 1 else tuple(Holding(node, model=whole.model) for node in nodes)
+    return Size(whole.gpus, whole.model, held, whole.cards)
+
+
+def _live_total(job: schemas.Job, entries_of: Callable[[str | None], list[Gres]]) -> Gpus:
+    held = sum_gpus(entry for detail in job.gres_detail or [] for entry in entries_of(detail))
     if held.total:
         return held
     for tres in (job.tres_alloc_str, job.tres_req_str):
-        if entries := gpu_entries(tres):
+        if entries := entries_of(tres):
             return tres_total(entries)
     # Sites that do not track GPUs in accounting leave only the request.
     nodes = number(job.node_count) or 1
@@ -389,14 +502,18 @@ def _live_gpus(job: schemas.Job) -> Gpus:
         (job.tres_per_task, number(job.tasks) or 1),
         (job.tres_per_socket, nodes * (number(job.sockets_per_node) or 1)),
     ):
-        if entries := gpu_entries(request):
+        if entries := entries_of(request):
             return sum_gpus(entries, times)
     return held
 
 
 def gpu_tres(listed: list[schemas.Tres] | None) -> list[Gres]:
+    return _tres(listed, ("gpu",))
+
+
+def _tres(listed: list[schemas.Tres] | None, names: tuple[str, ...]) -> list[Gres]:
     named = (((tres.name or "").partition(":"), tres) for tres in listed or [] if tres.type == "gres")
-    return [Gres(name, model, number(tres.count) or 0, "") for (name, _, model), tres in named if name == "gpu"]
+    return [Gres(name, model, number(tres.count) or 0, "") for (name, _, model), tres in named if name in names]
 
 
 def _holdings(nodes: list[str], details: list[str], gpus: Gpus | None) -> tuple[Holding, ...]:

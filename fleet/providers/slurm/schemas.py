@@ -102,6 +102,7 @@ class Job(Schema):
     tres_per_task: Text = None
     tres_per_socket: Text = None
     submit_time: Number = None
+    eligible_time: Number = None  # 0 while it is held or depends on a job, and ahead while it waits for a set time
     start_time: Number = None
     end_time: Number = None
     time_limit: Number = None
@@ -114,7 +115,9 @@ class Job(Schema):
     array_task_string: Text = None
     het_job_id: Number = None
     het_job_offset: Number = None
-    pre_sus_time: Number = None  # seconds run before it was suspended
+    suspend_time: Number = None  # when it was last suspended or resumed
+    pre_sus_time: Number = None  # seconds run in all, up to `suspend_time`
+    resize_time: Number = None
     batch_flag: bool | None = None
     requeue: bool | None = None
     cluster: Text = None
@@ -171,9 +174,11 @@ class PastState(Schema):
 
 class PastTimes(Schema):
     submission: Number = None
+    eligible: Number = None
     start: Number = None
     end: Number = None
     elapsed: Number = None
+    suspended: Number = None
     limit: Number = None
 
 

@@ -1,95 +1,138 @@
-"""Against a real Slurm's own accounting."""
+"""Billed hours against a real Slurm's own accounting."""
 
 import re
 import time
 from collections import Counter
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from django.core.cache import cache
+from django.db import transaction
 
-from jobs.models import Job
-from jobs.usage.reports import Selection, itemised
+from fleet.providers.slurm.adapter import SlurmAdapter
+from fleet.providers.utils.deadline import Deadline
 from tests.support.tools import wait_for
+
+USER = "viewer"  # has no other jobs, and no quota on its account
 
 
 @pytest.fixture
 def lab(each_lab):
-    return each_lab
+    each_lab.run("scontrol", "update", "nodename=gpu02", "state=resume")  # the only other node with a free GPU
+    yield each_lab
+    each_lab.run("scontrol", "update", "nodename=gpu02", "state=drain", "reason=ECC errors on GPU 3")
 
 
-def wait_for_the_next_second():
+def next_second():
     """Slurm dates everything in whole seconds, by a clock that a test cannot set."""
     now = int(time.time())
     wait_for(lambda: int(time.time()) > now, "the next second")
 
 
-def sacct(lab, since, until):
-    """GPU-seconds by user and account. Slurm itself cuts the runs to the period."""
-    period = ["-S", f"{since:%Y-%m-%dT%H:%M:%S}", "-E", f"{until:%Y-%m-%dT%H:%M:%S}", "--truncate"]
-    columns = ["--noheader", "--parsable2", "-o", "User,Account,ElapsedRaw,AllocTRES"]
-    lines = lab.run("env", "TZ=UTC", "sacct", "--allusers", "--allocations", "--duplicates", *period, *columns)
-    found = {"owner": Counter(), "project": Counter()}
-    for user, account, seconds, tres in (line.split("|") for line in lines.splitlines()):
+def sacct(lab, columns):
+    command = ["sacct", "--allocations", "--duplicates", "-n", "-P", f"--user={USER}", "--starttime=now-3600"]
+    return [line.split("|") for line in lab.run("env", "SLURM_TIME_FORMAT=%s", *command, "-o", columns).splitlines()]
+
+
+def recorded(lab, **wanted):
+    def found():
+        states = Counter(state.split()[0] for (state,) in sacct(lab, "State"))
+        return all(states[state] == number for state, number in wanted.items())
+
+    wait_for(found, f"accounting to have {wanted}")
+
+
+def gpu_seconds(lab):
+    """By job. Before 26.05, sacct can count the part after a resize from the start of the whole run."""
+    found = Counter()
+    for job_id, submit, start, elapsed, tres in sacct(lab, "JobIDRaw,Submit,Start,ElapsedRaw,AllocTRES"):
         if gpus := re.search(r"gres/gpu=(\d+)", tres):
-            found["owner"][user] += int(gpus[1]) * int(seconds)
-            found["project"][account] += int(gpus[1]) * int(seconds)
-    return {by: +seconds for by, seconds in found.items()}
+            found[job_id] += int(gpus[1]) * (int(elapsed) - max(0, int(submit) - int(start)))
+    return found
 
 
-def test_the_report_agrees_with_sacct_to_the_second(lab, add_provider, poll, api, monkeypatch):
-    def recorded(state):
-        return lambda: lab.run("sacct", "-X", "-n", "-j", job_id).count(state)
+def scenario(lab):
+    """A requeue, a resize, suspensions, an array and a heterogeneous job on four GPUs. Yields after each change."""
 
-    job_id = lab.submit("--gres=gpu:2", "-t", "10", "--requeue")
-    add_provider(lab.rest)
-    poll()
-    wait_for(recorded("RUNNING"), "its first run to be recorded")  # requeued sooner, accounting loses its start
-    lab.run("scontrol", "requeue", job_id)
-    wait_for(lambda: not recorded("RUNNING")(), "the requeue to be recorded")
-    lab.start_now(job_id)
-    wait_for(recorded("RUNNING"), "its second run to be recorded")
-    poll()
-    wait_for_the_next_second()  # so that the second run has a length
+    def submit(*options, **more):
+        return lab.submit("-t", "10", *options, user=USER, until=None, **more)
+
+    def control(*words):
+        lab.run("scontrol", *words)
+
+    resized = submit("-N", "2", "--gpus-per-node=1")
+    requeued, paused = submit("--gres=gpu:1", "--requeue"), submit("--gres=gpu:1")
+    recorded(lab, RUNNING=3)  # requeued sooner, accounting loses the start
+    next_second()
+    control("suspend", f"{resized},{paused}")
+    yield
+    next_second()
+    control("resume", f"{resized},{paused}")
+    control("requeue", requeued)
+    yield
+    next_second()
+    control("update", f"JobId={resized}", "NumNodes=1")
+    submit("--gres=gpu:1", "--array=0-1", script="#!/bin/sh\nsleep 1\n")
+    lab.wait(requeued, "PENDING")
+    control("update", f"JobId={requeued}", "StartTime=now+3")  # sooner, slurmd rejects the launch
+    yield
+    next_second()
+    control("suspend", f"{resized},{paused}")
+    yield
+    next_second()
+    control("resume", resized)
+    lab.run("scancel", paused)  # while it is suspended
+    yield
+    next_second()
+    lab.run("scancel", resized)
+    mixed = submit("--gres=gpu:1", ":", "-t", "10", "--gres=gpu:1")
+    lab.wait(mixed, "RUNNING")
+    lab.wait(requeued, "RUNNING")
+    yield
+    recorded(lab, RUNNING=3, COMPLETED=2)
+    next_second()
     lab.cancel_submitted()
-    wait_for(recorded("CANCELLED"), "its end to be recorded")
-    wait_for_the_next_second()
-    now = datetime.now(UTC).replace(microsecond=0)
-    monkeypatch.setattr("django.utils.timezone.now", lambda: now)  # some jobs are still running
-    poll()
-    since = (now - timedelta(days=1)).replace(hour=0, minute=0, second=0)
-    for by, wanted in sacct(lab, since, now).items():
-        items = api.items(f"usage?from={since:%Y-%m-%d}&to={now:%Y-%m-%d}&by={by}")
-        assert {item["key"]: 3600 * item["gpu_hours"] for item in items if item["gpu_hours"]} == pytest.approx(wanted)
-        assert len(wanted) > 1 and sum(item["requeued"] for item in items)
+    recorded(lab, RUNNING=0, CANCELLED=5, REQUEUED=1, RESIZING=1)
+    yield
 
 
-def test_a_job_that_shrinks_counts_each_second_once(lab, add_provider, poll, api):
-    def recorded(state):
-        wait_for(lambda: state in lab.run("sacct", "-X", "-D", "-n", "-j", job_id), f"{state} to be recorded")
+@contextmanager
+def undone():
+    """Puts the database back afterwards, so that one scenario can be seen in several ways."""
+    with transaction.atomic():
+        yield
+        transaction.set_rollback(True)
+    cache.clear()
 
-    lab.run("scontrol", "update", "nodename=gpu02", "state=resume")  # the only other node with a free GPU
-    try:
-        job_id = lab.submit("-N", "2", "--gpus-per-node=1", "-t", "10")
-    finally:
-        lab.run("scontrol", "update", "nodename=gpu02", "state=drain", "reason=ECC errors on GPU 3")
+
+def test_billed_hours_equal_sacct_to_the_second(lab, add_provider, poll, api):
+    def billed_seconds():
+        poll("jobs")
+        poll("history")
+        today = datetime.now(UTC).date()
+        items = api.items(f"usage?from={today - timedelta(days=1)}&to={today + timedelta(days=1)}&by=owner")
+        return sum(3600 * (item["gpu_hours"] - item["suspended_gpu_hours"]) for item in items if item["key"] == USER)
+
+    steps, billed = scenario(lab), {}
+    with undone():
+        add_provider(lab.rest)
+        next(steps)
+        poll("nodes", "jobs", "history")
+        with undone():
+            for _ in steps:
+                billed["watched live"] = billed_seconds()
+        billed["with polls stopped in between"] = billed_seconds()
     add_provider(lab.rest)
-    recorded("RUNNING")
-    poll()
-    wait_for_the_next_second()  # so that each part has a length
-    lab.run("scontrol", "update", f"JobId={job_id}", "NumNodes=1")
-    recorded("RESIZING")
-    wait_for_the_next_second()
-    poll()
-    lab.cancel_submitted()
-    recorded("CANCELLED")
-    poll("jobs")
-    poll("history")
-    # Not by Elapsed, which can count the second part from the start of the first.
-    parts = lab.run("sacct", "-X", "-D", "-n", "-P", "-j", job_id, "-o", "Start,End").split()
-    (start, resized), (_, end) = (map(datetime.fromisoformat, part.split("|")) for part in parts)
-    wanted = (2 * (resized - start) + (end - resized)).total_seconds()
-    today = datetime.now(UTC).date()
-    runs = itemised(Selection(today - timedelta(days=1), today))
-    assert Job.objects.get(native_id=job_id).attempts.count() == 1
-    assert 3600 * api.job(job_id)["gpu_hours"] == pytest.approx(wanted)
-    assert sum(3600 * line.gpu_hours for run, *_, line in runs if run.native_id == job_id) == pytest.approx(wanted)
+    billed["imported afterwards"] = billed_seconds()
+
+    wanted = gpu_seconds(lab)
+    assert len(wanted) == 7 and all(wanted.values())
+    for settings in (lab.rest, lab.commands):
+        reported = Counter()
+        for run in SlurmAdapter(settings, {}, Deadline(60)).fetch("history").jobs:
+            if run.owner == USER and run.accounted:
+                seconds = (run.ended_at - run.started_at).total_seconds() - run.suspended_seconds
+                reported[run.native_id] += run.gpus * seconds
+        assert reported == wanted
+    assert billed == pytest.approx(dict.fromkeys(billed, wanted.total()), abs=0.01)

@@ -38,11 +38,23 @@ from fleet.providers.kubernetes.jobs.workloads import (
     run_ref,
     why_failed,
 )
-from fleet.providers.kubernetes.nodes import Machine
+from fleet.providers.kubernetes.nodes import Machine, slice_share
 from fleet.providers.kubernetes.schemas import MAX_COUNT, mig_profile, parse_time
-from fleet.providers.reports import ENDED_STATES, Holding, JobKind, JobListing, JobReport, JobState, Panel
+from fleet.providers.reports import (
+    ENDED_STATES,
+    HOLDING_STATES,
+    Holding,
+    JobKind,
+    JobListing,
+    JobReport,
+    JobState,
+    Panel,
+    Stint,
+)
 
 _OWN_CONTROLLER = ("", "kubernetes.io/job-controller")
+
+Shares = Mapping[str, float | None]  # how much of a card one unit is, by "node resource". Whole cards are left out.
 
 
 def list_jobs(cluster: Cluster, stored_jobs: StoredJobs) -> JobListing:
@@ -82,6 +94,8 @@ def final_report(job: JobReport, state: JobState, native: str, why: Reason, at: 
         native_reason=why.native,
         started_at=ref.began,
         ended_at=ref.released or at,
+        end_is_guessed=bool(ref.began) and (ref.vanished or not ref.released),
+        stints=(),
         deadline=None,
         listed=False,
     )
@@ -122,7 +136,8 @@ def _run_report(
     meta, job, state = workload.meta, workload.job, status.state
     ended = state in ENDED_STATES
     why = status.why or why_waiting(cluster, workload, context)
-    holdings = _holdings(run.at_peak() if ended else run.holders, context.machines)
+    shares = _shares(run.pods, context.machines, workload.known.ref.get("shares", {}) if workload.known else {})
+    holdings = _holdings(run.at_peak() if ended else run.holders, context.machines, shares)
     asks = (
         workload.pods[-1].gpu_requests
         if workload.pods
@@ -132,6 +147,7 @@ def _run_report(
     )
     pods = max(1, pods_wanted(job), len(run.live)) if job else 1
     gpus = sum(holding.gpus or 0 for holding in holdings) or sum(asks.values()) * pods
+    sized = 0 < gpus <= MAX_COUNT and all(holding.gpus for holding in holdings)
     released = run.released(status.at)
     exit_code = run.exit_code(state is JobState.FAILED) if state in (JobState.SUCCEEDED, JobState.FAILED) else None
     seconds, deadline = _time_limit(workload, run)
@@ -149,14 +165,23 @@ def _run_report(
         reason=why.text,
         native_reason=why.native,
         waits_on=why.quota,
-        gpus=gpus if 0 < gpus <= MAX_COUNT else None,
+        gpus=gpus if sized else None,
+        cards=0 if state in HOLDING_STATES and not holdings else None,  # its pods have ended before it
         gpu_model=", ".join(sorted({holding.model for holding in holdings} - {""})),
         holdings=holdings,
+        stints=tuple(
+            Stint(pod.placed, pod.ended, holding)
+            for pod in sorted(run.pods, key=lambda pod: (pod.created, pod.meta.name))
+            if pod.placed
+            for holding in _holdings([pod], context.machines, shares)
+        ),
         submitted_at=run.submitted_at,
+        blocked=_is_blocked(workload, run, state),
+        eligible_at=_resumed_at(workload, run),
         started_at=None if state is JobState.QUEUED else run.began,
         ready_at=run.ready_at if state is not JobState.STARTING else None,
         ended_at=(released or status.at) if ended else None,
-        end_is_guessed=state is JobState.STOPPED and run.release_is_guessed,  # a Job dates its other ends
+        end_is_guessed=ended and run.release_is_guessed,
         deadline=None if ended else deadline,
         time_limit=seconds and ceil(seconds / 60),
         exit_code=exit_code,
@@ -164,22 +189,63 @@ def _run_report(
         aliases=tuple(alias for pod in run.live + [pod for pod in run.pods if pod.ended] for alias in pod.aliases),
         panels=(_pods_panel(workload.pods),) if job and workload.pods else (),
         details=_job_details(workload, asks),
-        ref={**_job_ref(workload), "run": run.as_ref(released, exit_code)},
+        ref={**_job_ref(workload), "run": run.as_ref(released, exit_code), **({"shares": shares} if shares else {})},
     )
 
 
-def _holdings(pods: Sequence[Pod], machines: Mapping[str, Machine]) -> tuple[Holding, ...]:
+def _is_blocked(workload: Workload, run: Run, state: JobState) -> bool:
+    """A queue such as Kueue suspends and gates what it has not admitted, and that is an ordinary wait."""
+    if QUEUE_LABEL in workload.meta.labels or (run.began and state is not JobState.QUEUED):
+        return False
+    refusals = [pod.status.condition("PodScheduled", "False") for pod in run.live]
+    gated = bool(refusals) and all(refusal and refusal.reason == "SchedulingGated" for refusal in refusals)
+    return gated or bool(workload.job and workload.job.spec.suspend)
+
+
+def _resumed_at(workload: Workload, run: Run) -> datetime | None:
+    job = workload.job
+    resumed = job.status.condition("Suspended", "False") if job and QUEUE_LABEL not in job.metadata.labels else None
+    at = resumed.at if resumed else None
+    return at if at and run.submitted_at <= at <= (run.began or at) else None
+
+
+def _shares(pods: Sequence[Pod], machines: Mapping[str, Machine], before: Shares) -> Shares:
+    """A pod keeps the size that it was first seen with, since its node may be divided anew, or go."""
+    shares = {}
+    for node, resource in sorted({(pod.node, name) for pod in pods if pod.placed for name in pod.gpu_requests}):
+        if node in machines and machines[node].group(resource):
+            share = machines[node].share(resource)
+        elif resource.endswith(".shared"):
+            share = None
+        else:
+            share = slice_share(profile, "") if (profile := mig_profile(resource)) else 1
+        key = f"{node} {resource}"
+        if (share := before.get(key) or share) != 1:
+            shares[key] = share
+    return shares
+
+
+def _holdings(pods: Sequence[Pod], machines: Mapping[str, Machine], shares: Shares) -> tuple[Holding, ...]:
     units: Counter[tuple[str, str]] = Counter()
     for pod in pods:
         units.update({(pod.node, resource): number for resource, number in pod.gpu_requests.items()})
-    cards: Counter[tuple[str, str]] = Counter()
+    held: dict[tuple[str, str], list[tuple[int, int, float | None]]] = {}
     for (node, resource), number in sorted(units.items()):
         group = machines[node].group(resource) if node in machines else None
         model = group.model if group else "MIG" if mig_profile(resource) else ""
         # Parts of cards cannot lie on more cards than there are.
         most = group.cards if group and group.part and group.cards else MAX_COUNT
-        cards[node, model] = min(cards[node, model] + number, most)
-    return tuple(Holding(node, number, None, model) for (node, model), number in cards.items())
+        held.setdefault((node, model), []).append((number, most, shares.get(f"{node} {resource}", 1)))
+    return tuple(_holding(node, model, parts) for (node, model), parts in held.items())
+
+
+def _holding(node: str, model: str, parts: Sequence[tuple[int, int, float | None]]) -> Holding:
+    """Each part is a number of units, the most cards that they can lie on, and the share of a card that one is."""
+    if any(share is None for *_, share in parts):
+        return Holding(node, None, None, model)
+    devices = min(sum(number for number, *_ in parts), max(most for _, most, _ in parts))
+    whole = all(share == 1 for *_, share in parts)
+    return Holding(node, devices, None, model, None if whole else sum(n * (share or 0) for n, _, share in parts))
 
 
 def _time_limit(workload: Workload, run: Run) -> tuple[int | None, datetime | None]:

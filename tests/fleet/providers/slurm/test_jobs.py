@@ -35,7 +35,7 @@ def read_job(slurm, unpolled, poll, api):
         ("cpu=8,gres/gpu=2,gres/gpu:a100=2", 2),
         ("cpu=8,gres/gpu:a100=1,gres/gpu:v100=2", 3),
         ("cpu=8,gres/gpu=1,gres/gpumem=80G,gres/gpuutil=97,gres/shard=4", 1),
-        ("cpu=8,gres/mps=50", 0),
+        ("cpu=8,gres/mps=50", None),
     ],
 )
 def test_typed_and_untyped_counts(read_job, tres, gpus):
