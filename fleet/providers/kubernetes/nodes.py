@@ -151,16 +151,16 @@ class Machine:
         group, labels = self.group(resource), self.node.metadata.labels
         if group is None or group.cards is None:
             return None
-        if not group.part:
-            return 1
         family, renamed = resource.removesuffix(".shared"), resource.endswith(".shared")
         replicas = _label_number(labels, f"{family}.replicas") or _label_number(labels, _GKE_REPLICAS)
-        if not renamed and f"{family}.shared" in self.capacity:
+        if renamed and replicas < 2:
+            return None
+        if not renamed and (not group.part or f"{family}.shared" in self.capacity):
             replicas = 1
         if profile := mig_profile(resource) or group.profile:
-            return None if renamed and not replicas else slice_share(profile, group.model) / (replicas or 1)
-        if replicas > 1 or len(group.resources) > 1:
-            return 1 / replicas if replicas else None
+            return slice_share(profile, group.model) / (replicas or 1)
+        if replicas > 1 or not group.part or len(group.resources) > 1:
+            return 1 / (replicas or 1)
         return group.cards / self.capacity[resource]
 
 

@@ -60,9 +60,9 @@ _STATES = {
 _ENDING_FLAGS = ("REQUEUED", "RESIZING", "REVOKED")
 _NO_NODES = ("None assigned", "(null)")
 # Something other than the queue keeps the job from starting.
-_BLOCKING_REASONS = frozenset(
-    ("JobHeldUser", "JobHeldAdmin", "JobHoldMaxRequeue", "ReservationDeleted", "BeginTime")
-    + ("Dependency", "DependencyNeverSatisfied", "JobArrayTaskLimit")
+_BLOCKING_REASONS = (
+    *("JobHeldUser", "JobHeldAdmin", "JobHoldMaxRequeue", "ReservationDeleted"),
+    *("BeginTime", "Dependency", "DependencyNeverSatisfied", "JobArrayTaskLimit"),
 )
 
 MAX_TASK_ID = 4_000_001  # Slurm's own ceiling

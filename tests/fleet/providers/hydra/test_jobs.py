@@ -179,3 +179,12 @@ def test_closed_detail_routes_cost_nothing_else_and_are_not_asked_for_ever(hydra
     assert api.job(RUNNING_PULL)["progress"] > 0
     assert [asked(hydra, end) for end in ("/ft-done", "weights/events")] == [1, 1]
     assert not any(feed.notices for feed in provider.feeds.all())
+
+
+@pytest.mark.parametrize(
+    ("asked", "size"), [({}, (2, None)), ({"gpuCores": 25}, (2, 0.5)), ({"perGpuMemory": 8000}, (None, None))]
+)
+def test_a_virtual_gpu_is_no_whole_card(hydra, connect, asked, size):
+    hydra.jobs[0]["resourceConfig"] = {"gpuCount": 2, **asked}
+    job = next(job for job in online_adapter(connect("jobs"), 10).fetch("jobs").jobs if job.native_id == "ft-3c1e")
+    assert (job.gpus, job.cards) == size

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from fleet.polling.engine import online_adapter
 from fleet.providers.jupyterhub import jobs
 from jobs.models import Attempt, Job
 from tests.fleet.providers.jupyterhub.helpers import states
@@ -201,3 +202,13 @@ def test_a_wrapped_server_and_its_job_count_once_like_a_plain_one(add_provider, 
         poll("nodes", "jobs")
     hours = {row["key"]: row["gpu_hours"] for row in api.items("usage?by=owner&from=2026-12-01&to=2026-12-02")}
     assert hours == {"ann": pytest.approx(1, abs=0.01), "bo": pytest.approx(1, abs=0.01)}
+
+
+def test_a_live_server_is_unbroken_and_its_end_is_a_guess(hub, poll):
+    def bob():
+        return next(job for job in online_adapter(hub.provider, 10).fetch("jobs").jobs if job.owner == "bob")
+
+    assert bob().unbroken and not bob().started_at
+    poll()
+    hub.bob.end()
+    assert bob().ended_at and bob().end_is_guessed and not bob().unbroken

@@ -2,6 +2,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from fleet.polling.engine import online_adapter
 from fleet.providers.lightning import jobs, schemas
 from jobs.models import Job
 from tests.fleet.providers.lightning.helpers import pick, refuse
@@ -237,3 +238,25 @@ def test_an_absurd_cost_replaces_no_real_one(cloud, poll, api):
     cloud.jobs["job_done"]["totalCost"] = 1e308
     poll("jobs")
     assert api.job("job_done")["cost"] == 90
+
+
+def reported(cloud, native_id):
+    return next(job for job in online_adapter(cloud.provider, 10).fetch("jobs").jobs if job.native_id == native_id)
+
+
+def test_a_restart_vouches_only_for_the_time_since(cloud, poll):
+    poll("jobs")
+    assert reported(cloud, "job_train").stints is None
+    cloud.jobs["job_train"].update(restartCount=1, startedAt=(again := ago(minutes=1)))
+    assert [(it.start, it.end) for it in reported(cloud, "job_train").stints] == [(datetime.fromisoformat(again), None)]
+
+
+def test_each_machine_counts_for_its_own_time(cloud):
+    cloud.jobs["mmt_big_1"].update(state="failed", stoppedAt=(failed := ago(minutes=1)))
+    stints = reported(cloud, "mmt_big").stints
+    assert [(it.holding.gpus, it.end) for it in stints] == [(8, None), (8, datetime.fromisoformat(failed))]
+
+
+def test_the_last_update_is_only_a_guess_at_the_end(cloud):
+    cloud.jobs["job_done"].update(stoppedAt=None, updatedAt=ago(minutes=1))
+    assert reported(cloud, "job_done").end_is_guessed
