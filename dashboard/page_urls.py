@@ -2,7 +2,20 @@
 
 from django.urls import include, path
 
-from dashboard.views import actions, audit, finder, jobs, nodes, overview, providers, quotas, search, servers, usage
+from dashboard.views import (
+    actions,
+    audit,
+    finder,
+    gpu_models,
+    jobs,
+    nodes,
+    overview,
+    providers,
+    quotas,
+    search,
+    servers,
+    usage,
+)
 
 urlpatterns = [
     path("", overview.overview, name="overview"),
@@ -19,6 +32,8 @@ urlpatterns = [
     path("nodes/", nodes.node_list, name="nodes"),
     path("nodes/<int:pk>/", nodes.node_page, name="node"),
     path("nodes/act/<slug:verb_name>/", actions.confirm, {"target_type": "node"}, name="node_act"),
+    path("gpu-models/", gpu_models.spelling_list, name="gpu_models"),
+    path("gpu-models/map/", gpu_models.map_spelling, name="map_spelling"),
     path("faults/<int:pk>/clear/", nodes.clear, name="clear_fault"),
     path("actions/", audit.action_list, name="actions"),
     path("actions/outcome/", audit.outcome, name="outcome"),

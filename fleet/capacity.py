@@ -1,15 +1,17 @@
 """Free GPUs by model and partition."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import msgspec
 from django.db.models import QuerySet, TextField
 from django.db.models.functions import Cast
 
+from fleet import catalog
 from fleet.cache import shared
 from fleet.db import chunks
 from fleet.models import Node, Partition, Provider
@@ -20,13 +22,15 @@ from fleet.providers.reports import GpuState
 class Pool:
     """GPUs of one model: in the whole fleet, or in one partition."""
 
-    model: str
+    model: str  # the first of its spellings
     provider: str = ""
     partition: str = ""
     states: Counter[str] = field(default_factory=Counter)
     most_on_one_node: int = 0
     partitions: dict[tuple[str, str], "Pool"] = field(default_factory=dict)
     providers: set[str] = field(default_factory=set)
+    spellings: set[str] = field(default_factory=set)
+    label: str = ""  # the catalog's name, with the memory if all its GPUs have the same
 
     def add(self, states: Counter[str], times: int = 1) -> None:
         for state, count in states.items():
@@ -83,26 +87,42 @@ def fleet_pools(stale_providers: frozenset[int]) -> list[Pool]:
     return _pools(((node, len(ids)) for node, ids in groups), stale_providers)
 
 
-def pools(nodes: Iterable[Node], stale_providers: Collection[int]) -> list[Pool]:
-    return _pools(((node, 1) for node in nodes), stale_providers)
+def pools(
+    nodes: Iterable[Node], stale_providers: Collection[int], key: Callable[[str], str] | None = None
+) -> list[Pool]:
+    """One for each model of the catalog, unless `key` says which spellings count together."""
+    return _pools(((node, 1) for node in nodes), stale_providers, key)
 
 
-def _pools(counted_nodes: Iterable[tuple[Node, int]], stale_providers: Collection[int]) -> list[Pool]:
+def _pools(
+    counted_nodes: Iterable[tuple[Node, int]], stale_providers: Collection[int], key: Callable[[str], str] | None = None
+) -> list[Pool]:
     """A GPU that was free when a stale provider last answered is not known to be free now."""
-    closed = _closed_partitions()
-    by_model: dict[str, Pool] = {}
+    closed, known = _closed_partitions(), catalog.current()
+    key = cache(key or (lambda spelling: known.model(spelling).pool.casefold()))
+    by_key: dict[str, Pool] = {}
     for node, count in counted_nodes:
-        for model, states in node.states_by_model().items():
+        on_node: dict[str, Counter[str]] = {}
+        for spelling, states in node.states_by_model().items():
+            if (group := key(spelling)) not in by_key:
+                by_key[group] = Pool(spelling)
+            by_key[group].spellings.add(spelling)
+            on_node[group] = on_node[group] + states if group in on_node else states
+        for group, states in on_node.items():
             if node.provider_id in stale_providers:
                 states = _recount(states, GpuState.UNKNOWN)
-            pool = by_model.setdefault(model.lower(), Pool(model))
+            pool = by_key[group]
             pool.add(states, count)
             pool.providers.add(node.provider.name)
             for name in node.partitions:
-                part = pool.partitions.setdefault((node.provider.name, name), Pool(model, node.provider.name, name))
+                where = (node.provider.name, name)
+                part = pool.partitions.setdefault(where, Pool(pool.model, *where))
                 shut = (node.provider_id, name) in closed
                 part.add(_recount(states, GpuState.UNAVAILABLE) if shut else states, count)
-    return [pool for _, pool in sorted(by_model.items(), key=lambda item: (not item[0], item[0]))]
+    for pool in by_key.values():
+        labels = set(map(known.label, pool.spellings))
+        pool.label = labels.pop() if len(labels) == 1 else known.model(pool.model).pool
+    return [pool for _, pool in sorted(by_key.items(), key=lambda item: (not item[0], item[0]))]
 
 
 def _recount(states: Counter[str], instead_of_free: GpuState) -> Counter[str]:
@@ -154,13 +174,14 @@ def own_pools(
     if not reserved_slots:
         return common
     closed = _closed_partitions()
-    by_model = {pool.model.lower(): pool for pool in deepcopy(common)}
+    own = deepcopy(common)
+    by_spelling = {spelling: pool for pool in own for spelling in pool.spellings}
     for node, model, gpus, _ in reserved_gpus(reserved_slots):
-        if node.provider_id not in stale_providers and (pool := by_model.get(model.lower())):
+        if node.provider_id not in stale_providers and (pool := by_spelling.get(model)):
             names = [name for name in node.partitions if (node.provider_id, name) not in closed]
             for part in filter(None, (pool, *(pool.partitions.get((node.provider.name, name)) for name in names))):
                 part.add(Counter({GpuState.FREE: gpus, GpuState.UNAVAILABLE: -gpus}))
-    return list(by_model.values())
+    return own
 
 
 def _closed_partitions() -> set[tuple[int, str]]:

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from django.db.models import Q, QuerySet
 
+from fleet import catalog
 from fleet.capacity import ReservedSlots, group_identical_nodes, reserved_gpus
 from fleet.models import Action, AuditEntry, Fault, Node
 from fleet.providers.reports import NodeState
@@ -38,11 +39,12 @@ def filter_nodes(
     if q:
         nodes = nodes.filter(Q(name__icontains=q) | Q(reason__icontains=q))
     if partition or model:  # SQLite cannot look inside a JSON list
+        known = catalog.current()
         matching = [
             pk
             for node, ids in group_identical_nodes(nodes)
             if (not partition or partition in node.partitions)
-            and (not model or model.lower() in map(str.lower, node.gpu_models))
+            and (not model or any(known.matches(model, spelling) for spelling in node.gpu_models))
             for pk in ids
         ]
         nodes = nodes.filter(pk__in=matching)

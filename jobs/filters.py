@@ -1,13 +1,17 @@
 """The job and quota filters that the pages and the API share."""
 
+import threading
 from datetime import timedelta
 from typing import Any
 
+from cachetools import TTLCache, cached
 from django.db import connection
-from django.db.models import Exists, F, OuterRef, Q, QuerySet, TextField
+from django.db.models import Exists, F, Max, OuterRef, Q, QuerySet, TextField
 from django.db.models.functions import Cast
 from django.utils import timezone
 
+from fleet import catalog
+from fleet.cache import shared
 from fleet.models import Provider, Quota
 from fleet.permissions import Actor
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobState
@@ -17,6 +21,8 @@ from jobs.permissions import own_jobs, owned_by
 STATE_GROUPS = {"active": LIVE_STATES, "ended": ENDED_STATES, "all": frozenset(JobState)}
 STATE_CHOICES = (*STATE_GROUPS, *JobState)
 MAX_TERMS = 8
+SPELLINGS_KEPT = timedelta(hours=1)
+NEWEST_READ_AGAIN = 1000  # jobs, since a poll can commit after another whose ids are higher
 # Steps along the index from one value to the next, where DISTINCT would read an entry for every job.
 _PARTITIONS = """
     WITH RECURSIVE found (name) AS (
@@ -47,6 +53,7 @@ def filter_jobs(
     partition: str = "",
     kind: str = "",
     node: str = "",
+    model: str = "",
     mine: bool = False,
     gpu: bool = False,
 ) -> QuerySet[Job]:
@@ -69,7 +76,42 @@ def filter_jobs(
         jobs = jobs.filter(owned_by(actor, Provider.objects.defer("facts")))
     if gpu:
         jobs = jobs.filter(gpus__gt=0)
-    return jobs.filter(*(_matching(jobs, term) for term in q.split()[:MAX_TERMS]))
+    if model:
+        jobs = jobs.filter(_spelled_as(_spellings_of(model)))
+    terms = q.split()[:MAX_TERMS]
+    found = Q(*(_matching(jobs, term) for term in terms))
+    if len(terms) > 1 and catalog.current().knows(q):  # a model of several words
+        found |= _spelled_as(_spellings_of(q))
+    return jobs.filter(found)
+
+
+def _spellings_of(wanted: str) -> list[str]:
+    known, (newest, spellings) = catalog.current(), _stored_spellings()
+    return [spelling for spelling in sorted(spellings | _recent_spellings(newest)) if known.matches(wanted, spelling)]
+
+
+def _newest_job() -> int:
+    return Job.objects.aggregate(newest=Max("pk"))["newest"] or 0
+
+
+@cached(TTLCache(1, SPELLINGS_KEPT.total_seconds()), condition=threading.Condition())
+def _stored_spellings() -> tuple[int, set[str]]:
+    """It reads every job, so no poll outdates it."""
+    return _newest_job(), set(Job.objects.values_list("gpu_model", flat=True).distinct())
+
+
+@shared("jobs")
+def _recent_spellings(newest: int) -> set[str]:
+    """Of the jobs that may have got their model since `_stored_spellings` read them."""
+    added = Q(pk__gt=min(newest, _newest_job()) - NEWEST_READ_AGAIN)
+    recent = (LIVE, added, Q(ended_at__gt=timezone.now() - 2 * SPELLINGS_KEPT))
+    # Without DISTINCT, for which SQLite would rather read the whole index of words.
+    return {text for which in recent for text in Job.objects.filter(which).values_list("gpu_model", flat=True)}
+
+
+def _spelled_as(spellings: list[str]) -> Q:
+    """`icontains` is what the index of words serves."""
+    return Q(pk__in=[]) | Q.create([Q(gpu_model__icontains=text, gpu_model=text) for text in spellings], Q.OR)
 
 
 def _in_partition(name: str) -> Q:
@@ -87,6 +129,8 @@ def _matching(jobs: QuerySet[Job], term: str) -> Q:
     found = Q(native_id=term) | Q(label=term) | Q(label__startswith=f"{term}_") | Q(label__startswith=f"{term}+")
     for column in ("name", "owner", "project", "gpu_model"):
         found |= Q(**{f"{column}__icontains": term})
+    if catalog.current().knows(term):
+        found |= _spelled_as([spelling for spelling in _spellings_of(term) if term.lower() not in spelling.lower()])
     if not Allocation.objects.filter(node=term).exists():
         return found
     # A union, because no index serves an "or" with a subquery.

@@ -35,6 +35,8 @@ FIXED_PATHS = {
     "nodes-by-use": "/nodes/?colour=use",
     "find": "/find/?gpus=4",
     "search": "/search/?q=llama",
+    "gpu-models": "/gpu-models/",
+    "map-spelling": "/gpu-models/map/?spelling=a100",
     "people": "/accounts/people/",
     "password": "/accounts/password/",
     "person": "/accounts/people/2/",

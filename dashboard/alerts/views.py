@@ -220,7 +220,7 @@ def notification_settings(request: SignedInRequest) -> HttpResponse:
 
     def frame() -> Context:
         audience, models = Audience(), watches.gpu_models()
-        form.fields["model"].widget.choices = [(model, model.upper() if model.islower() else model) for model in models]
+        form.fields["model"].widget.choices = [(model, model) for model in models]
         choices = [(topic, audience.is_subscribed(user, topic.name)) for topic in topics]
         return {
             "unreachable": why_unreachable(user),

@@ -21,7 +21,9 @@ class NeedIn(Schema):
 class PlaceOut(Schema):
     provider: str = Field(alias="provider.name")
     partition: str
-    model: str
+    model: str = Field(description="As the provider spells it")
+    model_name: str = Field(alias="gpu.name", description="The card's name in the catalog")
+    model_label: str = Field(alias="gpu.label", description="As pages show it, with its size or slice")
     memory_mib: float | None
     fits_now: bool
     free: int | None

@@ -12,6 +12,7 @@ from pydantic import BaseModel, model_validator
 from dashboard.api.actions import ACTION_REPLIES, ActionIn, ParamsIn, Problem, Verbs, act, verbs_of_each
 from dashboard.api.auth import ApiRequest, ReportTokenAuth
 from dashboard.api.responses import ListQuery, Out, slice_of
+from fleet import catalog
 from fleet.actions.request import Offer, offers
 from fleet.actions.targets import Forbidden, Invalid, Refusal, targets_of
 from fleet.models import Action, Provider
@@ -71,7 +72,9 @@ class JobOut(Verbs):
     reason: str | None
     native_reason: str | None
     gpus: int | None = Field(description="For one task")
-    gpu_model: str | None
+    gpu_model: str | None = Field(description="As the provider spells it")
+    gpu_model_name: str | None = Field(description="The card's name in the catalog")
+    gpu_model_label: str | None = Field(description="As pages show it, with its size or slice")
     tasks: int | None
     nodes: list[str]
     submitted_at: datetime | None
@@ -117,6 +120,7 @@ class JobQuery(ListQuery):
     partition: str = ""
     kind: str = ""
     node: str = ""
+    model: str = Field("", max_length=255, description="A GPU model, in any spelling")
     mine: bool = False
     gpu: bool = False
 
@@ -135,7 +139,7 @@ def is_stale(job: Job, current: set[int]) -> bool:
 
 
 def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
-    current = current_providers()
+    current, known = current_providers(), catalog.current()
     attempts = defaultdict(list)  # prefetching them would build a queryset for each job
     theirs = Attempt.objects.filter(job__in=[job.pk for job in jobs])
     theirs = theirs.annotate(was_resized=Exists(Resize.objects.filter(attempt=OuterRef("pk"))))
@@ -150,6 +154,8 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
             **verbs,
             "provider": job.provider.name,
             "attempt": targets_of(job).subject(job).attempt,
+            "gpu_model_name": known.model(job.gpu_model).name or None,
+            "gpu_model_label": known.label(job.gpu_model) or None,
             "time_limit_minutes": job.time_limit,
             "run_seconds": job.run_seconds,
             "gpu_use": totals(attempts[job.pk], resized),

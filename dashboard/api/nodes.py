@@ -14,8 +14,10 @@ from typing_extensions import TypedDict
 from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Problem, Verbs, act, verbs_of_each
 from dashboard.api.auth import ApiRequest
 from dashboard.api.responses import ListQuery, Out, slice_of
+from fleet import catalog
 from fleet.actions.targets import targets_of
 from fleet.capacity import ReservedSlots, free_reserved_slots
+from fleet.catalog import Catalog
 from fleet.db import chunks
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
 from fleet.gpus import Gpu, gpus_by_node, may_have_unknown_health, not_collected
@@ -39,6 +41,7 @@ NODES_AT_FIRST = 200
 class SlotOut(TypedDict):  # a list has thousands, and models take several times as long to make
     index: int
     model: str | None
+    model_name: str | None
     state: GpuState
 
 
@@ -89,7 +92,7 @@ class NodeQuery(ListQuery):
     state: str = Field("", pattern=f"^({'|'.join(NODE_STATE_CHOICES)}|)$")
     site: str = ""
     partition: str = ""
-    model: str = ""
+    model: str = Field("", description="A GPU model, in any spelling")
 
 
 def _with_host(nodes: QuerySet[Node]) -> QuerySet[Node]:
@@ -99,7 +102,7 @@ def _with_host(nodes: QuerySet[Node]) -> QuerySet[Node]:
 
 def _describe(request: ApiRequest, nodes: list[Node], own: list[ReservedSlots]) -> list[dict[str, Any]]:
     free_reserved_slots(nodes, own)
-    current = current_providers()
+    current, model = current_providers(), catalog.current().model
     return [
         {
             **vars(node),
@@ -108,7 +111,10 @@ def _describe(request: ApiRequest, nodes: list[Node], own: list[ReservedSlots]) 
             "provider": node.provider.name,
             "attempt": targets_of(node).subject(node).attempt,
             "reason": node.reason or None,
-            "gpus": [{**gpu, "model": gpu["model"] or None} for gpu in node.slots],
+            "gpus": [
+                {**gpu, "model": gpu["model"] or None, "model_name": model(gpu["model"]).name or None}
+                for gpu in node.slots
+            ],
             "stale": node.provider_id not in current or (not node.scheduled and node.state == NodeState.UNKNOWN),
         }
         for node, verbs in zip(nodes, verbs_of_each(request.auth, nodes), strict=True)
@@ -174,6 +180,7 @@ class GpuOut(Out):
     index: int | None
     uuid: str | None
     model: str | None
+    model_name: str | None = Field(description="The card's name in the catalog")
     state: GpuState
     util_pct: float | None
     mem_used_mib: float | None
@@ -217,7 +224,7 @@ def _fault(fault: Fault, site: str, node: str) -> dict[str, Any]:
     return {**vars(fault), **words, "site": site, "node": node}
 
 
-def _gpu(actor: Actor, node: Node, gpu: Gpu) -> dict[str, Any]:
+def _gpu(actor: Actor, node: Node, gpu: Gpu, known: Catalog) -> dict[str, Any]:
     card = gpu.card or GpuReading(index=gpu.index)
     readings = msgspec.to_builtins(card)
     if not actor.sees_everyone:
@@ -230,6 +237,7 @@ def _gpu(actor: Actor, node: Node, gpu: Gpu) -> dict[str, Any]:
         "node_id": node.pk,
         "site": node.provider.site,
         "model": gpu.model or None,
+        "model_name": known.model(gpu.model).name or None,
         "state": gpu.state,
         "health": gpu.health,
         "faults": [_fault(fault, node.provider.site, node.name) for fault in gpu.faults],
@@ -270,7 +278,8 @@ def list_gpus(request: ApiRequest, query: Query[GpuQuery]) -> dict[str, Any]:
         if len(found) > query.limit:
             break
     cursor = str(found[query.limit - 1][0]) if len(found) > query.limit else None
-    return {"items": [_gpu(request.auth, node, gpu) for _, node, gpu in found[: query.limit]], "next": cursor}
+    known = catalog.current()
+    return {"items": [_gpu(request.auth, node, gpu, known) for _, node, gpu in found[: query.limit]], "next": cursor}
 
 
 @gpu_router.get("/faults", response=FaultList, operation_id="dashboard_api_gpus_list_faults")

@@ -19,7 +19,7 @@ from django.shortcuts import render
 from ninja import NinjaAPI, Swagger
 from ninja.errors import AuthenticationError, ValidationError
 
-from dashboard.api import actions, alerts, finder, jobs, nodes, providers, quotas, reclaim, usage
+from dashboard.api import actions, alerts, finder, gpu_models, jobs, nodes, providers, quotas, reclaim, usage
 from dashboard.api.auth import TokenAuth, token_notice, with_token_notice
 from dashboard.api.responses import Renderer
 from dashboard.middleware import CONTENT_POLICY, DATABASE_FAILED
@@ -65,6 +65,7 @@ for router in (
     nodes.router,
     nodes.gpu_router,
     finder.router,
+    gpu_models.router,
     quotas.router,
     usage.router,
     alerts.router,

@@ -64,7 +64,7 @@ def _place_row(place: dict[str, Any]) -> list[object]:
     return [
         place["provider"],
         place["partition"],
-        place["model"],
+        place.get("model_label", place["model"]),  # an older server has no label
         f"{memory / 1024:.0f} GiB" if memory else None,
         place["free"],
         None if place["free"] is None else yes if place["fits_now"] else "no",

@@ -88,7 +88,7 @@ def _fleet(sources: list[Freshness]) -> Iterator[str]:
     gpus = {
         (site, pool.model, state): pool.states[state]
         for site in {node.provider.site for node in nodes}
-        for pool in capacity.pools([node for node in nodes if node.provider.site == site], stale)
+        for pool in capacity.pools([node for node in nodes if node.provider.site == site], stale, str.lower)
         for state in GpuState
     }
     yield _gauge("gpus", "GPUs. Those that were free when their data went stale are unknown.", "site model state", gpus)

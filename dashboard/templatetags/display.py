@@ -1,7 +1,6 @@
 """How values look on every page. Unknown is always a dash."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime
 from functools import lru_cache
@@ -15,12 +14,14 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 from dashboard.links import with_prefix
+from fleet import catalog
 from fleet.models import Action, AuditEntry
 from fleet.providers.utils import text
 from jobs.models import Job
 
 register = template.Library()
 register.filter(with_prefix)
+register.filter(catalog.share_text)
 
 DASH = "\N{EN DASH}"
 _TONES = {
@@ -33,7 +34,6 @@ _TONES = {
 }
 _FORMATS = {"clock": "%H:%M %Z", "date": "%d %b %Y, %H:%M %Z"}
 _ENDINGS = {"ago": " ago", "relative": " ago", "since": "", "left": ""}
-_BRANDS = re.compile(r"^((NVIDIA|GeForce|Tesla)[ _-])+(?=.)", re.IGNORECASE)
 _EVENT_STAMP = re.compile(r"^\d{4}-\d\d-\d\dT[\d:.]+Z \[Normal\] ")
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states}
 
@@ -111,22 +111,13 @@ def linked(cell: str) -> str:
 
 
 @register.filter
-@lru_cache(maxsize=256)
-def model_name(model: str) -> str:
-    """Without the brand, which only some providers give. Slurm's types are in lower case."""
-    return _BRANDS.sub("", model.upper() if model.islower() else model)
-
-
-def distinct_names(models: Iterable[str]) -> dict[str, str]:
-    """For models that are counted apart: those that would read alike keep the provider's spelling."""
-    names = {model: model_name(model) for model in models}
-    uses = Counter(name.lower() for name in names.values())
-    return {model: name if uses[name.lower()] == 1 else model for model, name in names.items()}
+def model_name(spelling: str | None) -> str:
+    return catalog.current().label(spelling) if spelling else ""
 
 
 @register.filter
-def model_list(models: Iterable[str]) -> str:
-    return ", ".join(distinct_names(models).values())
+def model_list(spellings: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(map(catalog.current().label, filter(None, spellings))))
 
 
 @register.filter

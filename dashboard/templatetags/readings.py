@@ -11,6 +11,7 @@ from django.utils.safestring import SafeString
 
 from dashboard.charts import svg_path
 from dashboard.templatetags.display import DASH
+from fleet import catalog
 from fleet.gpus import Gpu
 from fleet.metrics import history
 from fleet.metrics.health import describe_fault
@@ -60,12 +61,12 @@ def sparkline(stored: dict[str, Any] | None) -> str:
 
 @register.simple_tag
 def gpu_cells(gpus: Sequence[Gpu], colouring: str, current: bool) -> SafeString:
-    cells = []
+    cells, label = [], catalog.current().label
     for gpu in gpus:
         css, words = _cell_style(gpu, colouring, current)
         if gpu.faults and gpu.health == "fault" and colouring != "health":
             css, words = f"{css} flagged", f"{words}, faulty"
-        cells.append(_cell(css, gpu.index, gpu.model, words))
+        cells.append(_cell(css, gpu.index, label(gpu.model), words))
     return SafeString("".join(cells))
 
 

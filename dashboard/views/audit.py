@@ -18,7 +18,7 @@ from jobs.permissions import visible_actions, visible_audit
 PAGE_SIZE = 50
 CHANGES_SHOWN = 3  # the rest are folded away, as are long ones
 SHORT_CHANGE = 120  # characters
-_ADMINS_ONLY = {"rule", "destination", "display", "price", "installation", "backup"}
+_ADMINS_ONLY = {"gpu_model", "rule", "destination", "display", "price", "installation", "backup"}
 _ONE_SIDED = {"add", "remove", "ask", "restore", "rotate"}  # these have no earlier value, or no later one
 SOURCES = {"web": "a page", "api": "the API", "cli": "the command line", "sso": "single sign-on"}
 
@@ -33,6 +33,7 @@ KINDS = {
     "job": Kind("Job"),
     "node": Kind("Node"),
     "fault": Kind("GPU fault", "nodes"),
+    "gpu_model": Kind("GPU model", "gpu_models", admins_page=True),
     "quota": Kind("Quota"),
     "alert": Kind("Alert", "alerts"),
     "request": Kind("Request for time", "extension_requests"),

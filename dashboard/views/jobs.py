@@ -49,7 +49,7 @@ METRIC_NAMES = {**CURVE_TITLES, "grad_norm": "Gradient norm"}
 
 def job_list(request: SignedInRequest) -> HttpResponse:
     actor = request.user.as_actor()
-    given = parameters(request, "q", "state", "provider", "owner", "project", "partition", "kind", "node")
+    given = parameters(request, "q", "state", "provider", "owner", "project", "partition", "kind", "node", "model")
     if given["state"] not in STATE_CHOICES:
         given["state"] = "active"
     flags = {name: flag(request, name) for name in ("mine", "gpu")}
@@ -72,7 +72,7 @@ def job_list(request: SignedInRequest) -> HttpResponse:
             "states": STATE_CHOICES,
             "providers": provider_names(),
             "partitions": sorted({*Partition.objects.values_list("name", flat=True), given["partition"]} - {""}),
-            "extra": {name: given[name] for name in ("owner", "project", "kind", "node") if given[name]},
+            "extra": {name: given[name] for name in ("owner", "project", "kind", "node", "model") if given[name]},
         }
 
     return live_view(request, "jobs/list", ["jobs", "actions", "metrics"], content, frame)

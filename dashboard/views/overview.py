@@ -14,7 +14,6 @@ from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import fleet_charts
 from dashboard.live import Context, live_view
 from dashboard.tables import job_rows
-from dashboard.templatetags.display import distinct_names
 from dashboard.views.efficiency import idle_holders
 from dashboard.views.quotas import own_quotas
 from fleet import capacity
@@ -66,7 +65,6 @@ def overview(request: SignedInRequest) -> HttpResponse:
             "polled": any(feed.succeeded_at for item in sources for feed in item.feeds if feed.name == "jobs"),
             "all_current": not any(item.stale for item in sources),
             "pools": pools,
-            "named_pools": zip(distinct_names(pool.model for pool in pools).values(), pools, strict=True),
             "whole": whole,
             **_loads(),
             "linked": any(actor.names_at(item.provider) for item in sources),

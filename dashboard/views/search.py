@@ -6,6 +6,8 @@ from django.shortcuts import render
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.pagination import parameters
+from fleet import catalog
+from fleet.cache import one_version
 from fleet.filters import filter_nodes
 from jobs.filters import filter_jobs
 from jobs.models import LIVE, Job
@@ -15,6 +17,7 @@ MATCHES_READ = 1000
 RECENT_JOBS = 50_000  # searched as people type; the jobs page searches them all
 
 
+@one_version()
 def search(request: SignedInRequest) -> HttpResponse:
     q = parameters(request, "q")["q"]
     context = {"q": q, **(_results(request, q) if q else {})}
@@ -31,8 +34,11 @@ def _results(request: SignedInRequest, q: str) -> dict[str, object]:
     live = dict(owners.filter(LIVE).values_list("owner").annotate(Count("pk")).order_by("owner")[:SHOWN])
     recent = owners.filter(pk__gt=newest - RECENT_JOBS).values_list("owner", flat=True)
     past = sorted(set(recent[:MATCHES_READ])) if len(live) < SHOWN else []
+    nodes = list(filter_nodes(q=q).order_by("sort_name")[:SHOWN])
+    if len(nodes) < SHOWN and catalog.current().knows(q):
+        nodes += [node for node in filter_nodes(model=q).order_by("sort_name")[:SHOWN] if node not in nodes]
     return {
         "jobs": sorted(jobs, key=lambda job: q not in (job.native_id, job.label)),
-        "nodes": filter_nodes(q=q).order_by("sort_name")[:SHOWN],
+        "nodes": nodes[:SHOWN],
         "people": list((live | {name: live.get(name, 0) for name in past}).items())[:SHOWN],
     }

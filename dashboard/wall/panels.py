@@ -19,7 +19,6 @@ from django.db.models.functions import Cast, Coalesce, NullIf
 from dashboard.alerts import models as alerts
 from dashboard.charts import Chart, svg_path
 from dashboard.live import Context
-from dashboard.templatetags.display import distinct_names
 from dashboard.templatetags.readings import gpu_state
 from dashboard.views.quotas import QuotaRow, quota_rows
 from dashboard.wall.models import MAX_DISPLAYS
@@ -144,16 +143,15 @@ class Tile:
     cells: list[Cell]
 
 
-def _model_names(scope: Scope) -> dict[str, str]:
-    return distinct_names(pool.model for pool in scope.pools) | {"": "Unnamed"}
+def _name(pool: Pool) -> str:
+    return pool.label or "Unnamed"
 
 
 def free_panel(scope: Scope) -> Context:
     # Those with a free GPU come first, since the last rows may not fit.
     pools: list[Pool] = sorted(scope.pools, key=lambda pool: not pool.free)
-    names = _model_names(scope)
     return {
-        "rows": [(names[pool.model], pool) for pool in pools[:MAX_ROWS]],
+        "rows": [(_name(pool), pool) for pool in pools[:MAX_ROWS]],
         "total": len(pools),
         "digits": min(4, len(str(max((pool.free or 0 for pool in pools), default=0)))),
     }
@@ -177,15 +175,14 @@ def grid_panel(scope: Scope) -> Context:
 
 def _bands(scope: Scope, nodes: list[Node], use: dict[tuple[int, int], float | None]) -> dict[str, list[Tile]]:
     named = scope.pools if len(scope.pools) <= MAX_BANDS else scope.pools[: MAX_BANDS - 1]
-    shown = _model_names(scope)
-    names = {pool.model.lower(): shown[pool.model] for pool in named}
+    names = {spelling: _name(pool) for pool in named for spelling in pool.spellings}
     others = f"{len(scope.pools) - len(named):,} others"
     bands: dict[str, list[Tile]] = {name: [] for name in (*names.values(), others)}
     for node in nodes:
         cells = defaultdict(list)
         for gpu in node.slots:
             css = _CELL_CLASSES.get(GpuState(gpu_state(gpu["state"], node.provider_id not in scope.stale)), "unknown")
-            cells[names.get(gpu["model"].lower(), others)].append(Cell(css, use.get((node.pk, gpu["index"]))))
+            cells[names.get(gpu["model"], others)].append(Cell(css, use.get((node.pk, gpu["index"]))))
         for name, its_cells in cells.items():
             bands[name].append(Tile(node.name, its_cells))
     return {name: tiles for name, tiles in bands.items() if tiles}

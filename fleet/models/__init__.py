@@ -4,6 +4,7 @@ from fleet.models.counters import ChangeCounter
 from fleet.models.nodes import Chunk, Fault, Machine, Node, NodeEvent, Partition, Reservation, Series, Severity
 from fleet.models.providers import Feed, Identity, Provider
 from fleet.models.quotas import Quota
+from fleet.models.spellings import GpuSpelling
 
 __all__ = [
     "Action",
@@ -13,6 +14,7 @@ __all__ = [
     "Chunk",
     "Fault",
     "Feed",
+    "GpuSpelling",
     "Identity",
     "Machine",
     "Node",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from statistics import median
 
+from fleet import catalog
 from fleet.models import Machine
 from jobs.efficiency.attribution import Resized
 from jobs.models import Attempt, GpuSummary, seconds_between
@@ -63,7 +64,8 @@ def _held_seconds(attempt: Attempt, resized: Resized) -> float:
 def card_sizes() -> dict[str, float]:
     """MiB by model, of the cards in the fleet. Only each machine's first card is read, which keeps this cheap."""
     firsts = Machine.objects.values_list("gpus__0__model", "gpus__0__mem_total_mib").distinct()
-    return {model: size for model, size in firsts if model and size}
+    known = catalog.current()
+    return {known.label(model): size for model, size in firsts if model and size}
 
 
 def remarks(

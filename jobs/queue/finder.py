@@ -1,6 +1,5 @@
 """Where a request for GPUs could run now, and how long such requests have had to wait."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,8 +12,10 @@ import msgspec
 from django.db.models import Case, Count, F, Q, When
 from django.utils import timezone
 
+from fleet import catalog
 from fleet.cache import shared
 from fleet.capacity import ReservedSlots, group_identical_nodes, reserved_gpus
+from fleet.catalog import GpuModel
 from fleet.models import Node, Partition, Provider, Reservation
 from fleet.permissions import Actor
 from fleet.providers.reports import GpuState, JobState, ReservationReport, RestrictedSlots
@@ -48,8 +49,10 @@ class Place:
 
     provider: Provider
     partition: str
-    model: str
+    model: str  # as the provider spells it, which is how a job must ask for it
     memory_mib: float | None
+    memory_gb: float | None
+    gpu: GpuModel
     free_by_node: dict[NodeName, int] = field(default_factory=dict)
     reserved: dict[str, dict[NodeName, int]] = field(default_factory=dict)  # free in each of the asker's reservations
     reservation: str = ""  # the one that the request needs in order to fit now
@@ -80,7 +83,7 @@ def find(need: Need, current_providers: Collection[int], reserved_slots: Sequenc
     places = [
         replace(place, free_by_node=Counter(place.free_by_node), reserved=defaultdict(Counter))  # since it is shared
         for place in _places(frozenset(current_providers))
-        if together(place.sizes) >= need.gpus and (place.memory_mib is None or _gb(place.memory_mib) >= need.memory_gb)
+        if together(place.sizes) >= need.gpus and (place.memory_gb is None or place.memory_gb >= need.memory_gb)
     ]
     for node, model, gpus, reservation in reserved_gpus(reserved_slots):
         for place in places:
@@ -119,10 +122,6 @@ def _fit(place: Place, need: Need) -> None:
     place.reserved = {name: by_node for name, by_node in choices.items() if name and by_node}
 
 
-def _gb(mebibytes: float) -> float:
-    return mebibytes * 2**20 / 1e9
-
-
 @shared("nodes")
 def _places(current_providers: frozenset[int]) -> list[Place]:
     closed = set(Partition.objects.filter(accepts_jobs=False).values_list("provider_id", "name"))
@@ -130,6 +129,7 @@ def _places(current_providers: frozenset[int]) -> list[Place]:
     columns = ("pk", "name", "sort_name", "machine__gpus__0__mem_total_mib")
     named = {pk: (NodeName(pk, name, order), measured) for pk, name, order, measured in nodes.values_list(*columns)}
     places: dict[tuple[int, str, str, int], Place] = {}
+    known = catalog.current()
     for node, ids in group_identical_nodes(nodes):
         by_model, current = node.states_by_model(), node.provider_id in current_providers
         partitions = [name for name in node.partitions or [""] if (node.provider_id, name) not in closed]
@@ -137,10 +137,11 @@ def _places(current_providers: frozenset[int]) -> list[Place]:
         for name, measured in filter(None, map(named.get, ids)):
             by_size[measured if len(by_model) == 1 else None].append(name)
         for (model, states), (measured, names), partition in product(by_model.items(), by_size.items(), partitions):
-            memory = _memory_mib(model, measured)
+            memory, gb = _memory(gpu := known.model(model), measured)
             key = (node.provider_id, partition, model.lower(), round((memory or 0) / 4096))
-            place = places.setdefault(key, Place(node.provider, partition, model, memory))
+            place = places.setdefault(key, Place(node.provider, partition, model, memory, gb, gpu))
             place.memory_mib = min(filter(None, (place.memory_mib, memory)), default=None)
+            place.memory_gb = min(filter(None, (place.memory_gb, gb)), default=None)
             place.members |= {name.pk: name for name in names}
             place.sizes += [states.total()] * len(names)
             place.unsure |= not current or GpuState.UNKNOWN in states
@@ -149,13 +150,11 @@ def _places(current_providers: frozenset[int]) -> list[Place]:
     return list(places.values())
 
 
-def _memory_mib(model: str, measured: float | None) -> float | None:
-    """A model's name alone is not enough: an A100 has 40 or 80 GB."""
-    named = re.findall(r"(?<![0-9])([0-9]{1,4}) ?gb", model.lower())
-    is_slice = re.search(r"[0-9]g\.[0-9]+gb", model.lower())
-    if measured and not is_slice:
-        return measured
-    return int(named[-1]) * 1024 if named else None
+def _memory(gpu: GpuModel, measured: float | None) -> tuple[float | None, float | None]:
+    """In MiB, and in GB as it is sold. A reading is of the whole card, so it says nothing about a slice."""
+    if measured and gpu.part in ("", "shared"):
+        return measured, measured * 2**20 / 1e9
+    return gpu.memory_gib and gpu.memory_gib * 1024, gpu.memory_gib
 
 
 @shared("jobs")

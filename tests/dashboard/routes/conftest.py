@@ -7,7 +7,7 @@ from dashboard.accounts.models import ApiToken
 from dashboard.alerts.models import Alert, Destination, ExtensionRequest, Watch
 from dashboard.reclaim.models import Policy
 from dashboard.wall.models import Display
-from fleet.models import Fault, Identity, Node
+from fleet.models import Fault, GpuSpelling, Identity, Node
 from jobs.models import Job
 from jobs.usage.models import Budget, Price
 from tests.support.readings import card
@@ -28,6 +28,7 @@ def prepared(provider, slurm, poll, person, api, work, measure):
     measure({"gpu01": [card(0, xid=48)]})
     ids["fault"] = Fault.objects.get().pk
     assert api.post(f"jobs/{ids['job']}/metrics", {"step": 1}).status_code == 200
+    GpuSpelling.objects.create(spelling="small", name="T4")
     now = timezone.now()
     for name in ("job", "other_job", "fleet"):
         alert = Alert.objects.create(

@@ -111,6 +111,14 @@ for what, least in (("approve", OPERATOR), ("decline", OPERATOR), ("withdraw", O
     ROUTES[f"POST /alerts/requests/{{request}}/{what}/"] = least
     ROUTES[f"POST /api/v1/extension_requests/{{request}}/{what} " + "{{}}"] = least
 
+# GPU models
+ROUTES |= {
+    **dict.fromkeys(("GET /gpu-models/", "GET /gpu-models/map/", "POST /gpu-models/map/"), ADMIN),
+    "GET /api/v1/gpu_models": ADMIN,
+    'POST /api/v1/gpu_models {{"spelling":"big","name":"A100"}}': ADMIN,
+    'POST /api/v1/gpu_models/remove {{"spelling":"small"}}': ADMIN,
+}
+
 # Monitoring
 ROUTES |= {
     "GET /readyz": ANYONE,

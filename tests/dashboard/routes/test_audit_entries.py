@@ -57,6 +57,11 @@ CHANGES = [
     ("/api/v1/providers/{able_provider}/start_server", {}, "start_server provider"),
     ("/faults/{fault}/clear/", {}, "clear fault"),
     ("/api/v1/faults/{fault}/clear", {}, "clear fault"),
+    ("/gpu-models/map/", {"spelling": "big", "name": "A100"}, "add gpu_model"),
+    ("/gpu-models/map/?spelling=small", Typed(name="L4"), "change gpu_model"),
+    ("/gpu-models/map/?spelling=small", {"remove": "1"}, "remove gpu_model"),
+    ("/api/v1/gpu_models", {"spelling": "big", "name": "A100"}, "add gpu_model"),
+    ("/api/v1/gpu_models/remove", {"spelling": "small"}, "remove gpu_model"),
     ("/providers/add/?kind=slurm", PROVIDER, "add provider"),
     ("/providers/{provider}/", Typed(token=SECRET), "change provider"),
     *((f"/providers/{{provider}}/{verb}/", {}, f"{verb} provider") for verb in ("pause", "archive")),
@@ -128,6 +133,7 @@ for listing, name, kind in [
 # These take a POST, and change nothing that belongs in the log. A route that refuses POST needs no line.
 NO_ENTRY = [
     r"(|find/|search/|jobs/|servers/|quotas/|nodes/|providers/|displays/|usage/.*|actions/.*|accounts/people/)",
+    r"gpu-models/",
     r"(jobs|nodes)/<int:pk>/(log/)?",
     r"alerts/(|requests/|destinations/|reclaim/)",
     r"healthz|readyz|metrics|api/v1/(|docs|openapi.json)",
