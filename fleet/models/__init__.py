@@ -16,6 +16,7 @@ from fleet.models.nodes import (
 )
 from fleet.models.providers import Feed, Identity, Provider
 from fleet.models.quotas import Quota
+from fleet.models.spellings import GpuSpelling
 
 __all__ = [
     "Action",
@@ -26,6 +27,7 @@ __all__ = [
     "Condition",
     "Fault",
     "Feed",
+    "GpuSpelling",
     "Identity",
     "Machine",
     "Node",
