@@ -29,6 +29,7 @@ urlpatterns = [
     path("usage/", usage.usage_page, name="usage"),
     path("usage/usage.csv", usage.usage_file, name="usage_csv"),
     path("", include("dashboard.alerts.urls")),
+    path("", include("dashboard.billing.urls")),
     path("", include("dashboard.reclaim.urls")),
     path("", include("dashboard.wall.urls")),
     path("accounts/", include("dashboard.accounts.urls")),

@@ -461,6 +461,10 @@ class _Members:
     def of(self, project: str, provider_id: int | None = None) -> list[int]:
         return self.people(item for item in self._by_project[project] if provider_id in (None, item[0]))
 
+    def of_any_case(self, project: str) -> list[int]:
+        alike = (names for name, names in self._by_project.items() if name.casefold() == project.casefold())
+        return self.people(item for names in alike for item in names)
+
 
 def _will_notify(severity: Severity, alert: Alert | None) -> bool:
     """A project's members are looked up only for a notification, since that reads a week of jobs."""
@@ -495,26 +499,32 @@ def full_quotas(context: EvaluationContext, rule: RuleSettings, unresolved: Unre
 
 def spent_budgets(context: EvaluationContext, rule: RuleSettings, unresolved: Unresolved) -> Findings:
     members = _Members(context)
-    for budget in budget_statuses():
-        # Each period starts afresh, and so does a budget that is given to someone else.
-        key = f"{budget.pk} {budget.period_start:%Y-%m-%d} {budget.period} {budget.scope} "
+    for status in budget_statuses():
+        budget, share = status.budget, status.share
+        # Each period starts afresh, and so does a budget that is given to someone else or gets another unit.
+        key = f"{budget.pk} {status.period_start:%Y-%m-%d} {budget.period}{budget.currency} {budget.scope} "
         key = f"{key}{budget.user_id or budget.subject}"[:255]
-        if severity := _limit_severity(budget.share, rule, unresolved.get(key)):
+        if share is not None and (severity := _limit_severity(share, rule, unresolved.get(key))):
             people = [budget.user_id] if budget.user_id else []
             if not people and _will_notify(severity, unresolved.get(key)):
-                people = members.of(budget.subject)
-            detail = f"{_figure(budget.used)} of {_figure(budget.limit)} GPU-hours used. A budget stops nothing."
+                people = members.of_any_case(budget.subject)
+            amounts = (status.used or 0, budget.limit)
+            used, limit = (f"{value:,.2f}" if budget.currency else _figure(value) for value in amounts)
+            detail = (
+                f"{used} of {limit} {budget.unit} {'spent' if budget.currency else 'used'}. A budget stops nothing."
+            )
+            period = budget.window if budget.last_day else f"this {budget.period}"
             yield Finding(
                 key=key,
                 severity=severity,
-                title=f"Budget at {_percent(budget.share)}: {budget.scope} {budget.subject}, this {budget.period}",
-                anonymous_title=f"A budget is at {_percent(budget.share)}",
+                title=f"Budget at {_percent(share)}: {budget.scope} {budget.subject}, {period}",
+                anonymous_title=f"A budget is at {_percent(share)}",
                 detail=Detail(detail),
                 anonymous_detail=detail,
                 path=link("quotas", q=budget.subject),
                 people=people,
             )
-        elif budget.stale:  # what it has used is at least this much
+        elif status.stale or share is None:  # what it has used is at least this much
             yield Unknown(key)
 
 

@@ -35,7 +35,7 @@ class QuotaOut(Verbs):
     window: str | None
     resets_at: datetime | None
     runs_out_at: datetime | None = Field(description="At the recent rate; null if not known, or not before the reset")
-    forecast: float | None = Field(None, description="A budget's use by its reset, at the recent rate")
+    forecast: float | None = Field(None, description="A budget's use by its reset or end, at the recent rate")
     fair_share: float | None
     details: dict[str, str]
     stale: bool
@@ -78,27 +78,26 @@ def list_quotas(request: ApiRequest, query: Query[QuotaQuery]) -> dict[str, Any]
         budgets = budget_statuses(filter_budgets(request.auth, **filters).filter(pk__gt=after)[: room + 1])
         described += map(_as_quota, budgets[:room])
         if len(budgets) > room:
-            cursor = str(BUDGETS_FROM + (budgets[room - 1].pk if room else 0))
+            cursor = str(BUDGETS_FROM + (budgets[room - 1].budget.pk if room else 0))
     return {"items": described, "next": cursor}
 
 
-def _as_quota(budget: BudgetStatus) -> dict[str, Any]:
-    unknown = budget.unknown_size_hours
+def _as_quota(status: BudgetStatus) -> dict[str, Any]:
+    budget = status.budget
     return {
         **dict.fromkeys(("id", "provider", "reserved", "fair_share")),
         "actions": [],
         "blocked_actions": {},
         "action_params": {},
-        **{name: getattr(budget, name) for name in ("subject", "scope", "limit", "used", "resets_at", "stale")},
+        **{name: getattr(budget, name) for name in ("subject", "scope", "limit", "unit")},
+        **{name: getattr(status, name) for name in ("used", "stale", "runs_out_at", "forecast")},
         "key": f"budget/{budget.pk}",
         "title": "Budget",
-        "unit": "GPU-hours",
         "unlimited": False,
-        "remaining": budget.left,
-        "window": f"each {budget.period}",
-        "runs_out_at": None if budget.stale else budget.runs_out_at,
-        "forecast": None if budget.stale else budget.forecast,
-        "details": {"Not counted": f"{unknown:,.1f} hours on an unknown number of GPUs"} if unknown else {},
+        "remaining": status.left,
+        "window": budget.window if budget.last_day else f"each {budget.period}",
+        "resets_at": None if budget.last_day else status.period_end,
+        "details": {"Not counted": "; ".join(status.not_counted)} if status.not_counted else {},
     }
 
 

@@ -2,15 +2,17 @@
 
 import secrets
 import time
+from datetime import timedelta
 from decimal import Decimal
 
 from django.conf import settings
-from django.contrib import admin
 from django.contrib.auth.hashers import PBKDF2PasswordHasher
 from django.db import connection
-from django.http import HttpRequest
+from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, User
+from dashboard.billing.changes import add_price, save_budget
+from dashboard.billing.forms import BudgetForm
 from dashboard.demo.simulation.hardware import A100, H100, H200, L4, L40S, V100, Platform, Scenario
 from dashboard.demo.simulation.workloads import ADMIN, RESEARCHER
 from dashboard.demo.simulator import Settings, listen, provider_settings
@@ -23,7 +25,6 @@ from fleet import audit
 from fleet.config import adapter_for, save_provider, validate
 from fleet.models import Provider
 from fleet.permissions import Role
-from jobs.usage.admin import Budgets, Prices
 from jobs.usage.models import Budget, Period, Price
 
 # A random password needs few rounds, and Django's default would slow the start. Signing in rehashes it with that.
@@ -32,6 +33,7 @@ HASH_ROUNDS = 10_000
 EUROS_AN_HOUR = {H100: "2.40", A100: "1.30", V100: "0.45", H200: "3.10", L40S: "0.90", L4: "0.35"}
 # GPU-hours allowed for each GPU of the fleet.
 PROJECT_MONTH, RESEARCHER_WEEK = 125, 6
+GRANT_EUROS = 900  # for each GPU too
 
 
 def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
@@ -94,13 +96,18 @@ def add_people() -> tuple[User, User, str]:
 
 
 def add_policies(gpus: int, researcher: User) -> None:
+    today = timezone.localdate()
+    month = today.replace(day=1)
     for pool, price in EUROS_AN_HOUR.items():
-        _save(Price(model=pool.listed_as, per_hour=Decimal(price), currency="EUR"))
-    _save(Budget(project=RESEARCHER.project, gpu_hours=PROJECT_MONTH * gpus, period=Period.MONTH))
-    budget = Budget(user=researcher, period=Period.WEEK)
+        add_price(Price(model=pool.listed_as, per_hour=Decimal(price), currency="EUR"))
+    for since, price in ((month, "2.20"), ((month + timedelta(days=31)).replace(day=1), "2.05")):
+        add_price(Price(model=H100.listed_as, per_hour=Decimal(price), currency="EUR", since=since))
+    _save(Budget(), project=RESEARCHER.project, gpu_hours=PROJECT_MONTH * gpus, period=Period.MONTH)
+    days = {"first_day": today - timedelta(days=28), "last_day": today + timedelta(days=152)}
+    _save(Budget(), project=RESEARCHER.project, money=GRANT_EUROS * gpus, currency="EUR", period=Period.DATES, **days)
+    budget = Budget()
     for hours in (RESEARCHER_WEEK - 2, RESEARCHER_WEEK):  # so that the audit log has a change to show
-        budget.gpu_hours = hours * gpus
-        _save(budget)
+        _save(budget, user=researcher.pk, gpu_hours=hours * gpus, period=Period.WEEK)
     campus = Provider.objects.get(name=Platform.SLURM)
     IndexOrder.objects.create(provider=campus, confirmed_by=ADMIN)
     policy = Policy(provider=campus, mode=Mode.TRIAL, changed_by=ADMIN)
@@ -108,7 +115,7 @@ def add_policies(gpus: int, researcher: User) -> None:
         policy.save()
 
 
-def _save(row: Price | Budget) -> None:
-    """As Django admin would."""
-    in_admin = (Prices if isinstance(row, Price) else Budgets)(type(row), admin.site)
-    in_admin.save_model(HttpRequest(), row, None, change=row.pk is not None)
+def _save(budget: Budget, **values: object) -> None:
+    form = BudgetForm(budget, values)
+    if not save_budget(form):
+        raise ValueError(form.errors.as_text())

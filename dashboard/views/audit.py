@@ -44,8 +44,8 @@ KINDS = {
     "rule": Kind("Alert rule", "alert_rules", admins_page=True),
     "destination": Kind("Alert destination", "destinations", admins_page=True),
     "display": Kind("Wall display", "displays", admins_page=True),
-    "price": Kind("Price", "admin:usage_price_changelist", admins_page=True),
-    "budget": Kind("Budget", "admin:usage_budget_changelist", admins_page=True),
+    "price": Kind("Price", "prices"),
+    "budget": Kind("Budget", "budgets"),
     "installation": Kind("Installation"),
     "backup": Kind("Backup"),
 }

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from django.db.models import QuerySet
 from django.http import HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
@@ -14,6 +15,7 @@ from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from jobs.filters import filter_quotas
 from jobs.usage.budgets import BudgetStatus, budget_statuses, filter_budgets
+from jobs.usage.models import Budget
 
 PAGE_SIZE = 100
 OWN_SHOWN = 6
@@ -40,27 +42,31 @@ class BudgetRow:
     bar: tuple[int, int, int] | None
     is_budget = True
 
+    @property
+    def places(self) -> str:
+        return "2g" if self.item.budget.currency else "1g"
 
-def budget_rows(actor: Actor, *, q: str = "", provider: str = "", mine: bool = False) -> list[BudgetRow]:
+
+def budget_rows(budgets: QuerySet[Budget]) -> list[BudgetRow]:
     """The fullest first."""
-    found = sorted(
-        budget_statuses(filter_budgets(actor, q=q, provider=provider, mine=mine)), key=lambda item: -item.share
-    )
-    return [BudgetRow(item, *_bar(item)) for item in found]
+    found = sorted(budget_statuses(budgets), key=lambda item: -(item.share or 0))
+    return [BudgetRow(item, *_bar(item, item.budget.limit)) for item in found]
 
 
 def quota_rows(actor: Actor, quotas: Sequence[Quota], sources: list[Freshness]) -> list[QuotaRow]:
     feeds = {(feed.provider_id, feed.name): feed for source in sources for feed in source.feeds}
     return [
-        QuotaRow(quota, row.offers, row.under_way, feeds.get((quota.provider_id, quota.feed)), *_bar(quota))
+        QuotaRow(
+            quota, row.offers, row.under_way, feeds.get((quota.provider_id, quota.feed)), *_bar(quota, quota.limit)
+        )
         for quota, row in zip(quotas, rows_for(actor, quotas), strict=True)
     ]
 
 
-def _bar(quota: Quota | BudgetStatus) -> tuple[str, tuple[int, int, int] | None]:
-    if quota.share is None or not quota.limit:
+def _bar(quota: Quota | BudgetStatus, limit: float | None) -> tuple[str, tuple[int, int, int] | None]:
+    if quota.share is None or not limit:
         return "", None
-    used = max(0, min(1000, round(1000 * (quota.used or 0) / quota.limit)))
+    used = max(0, min(1000, round(1000 * (quota.used or 0) / limit)))
     taken = max(used, min(1000, round(1000 * quota.share)))
     tone = "spent" if quota.share >= 1 else "nearly" if quota.share >= NEARLY_SPENT else "used"
     return tone, (used, taken - used, 1000 - taken)
@@ -70,7 +76,7 @@ def own_quotas(actor: Actor, sources: list[Freshness]) -> list[BudgetRow | Quota
     """Their budgets, and the fullest of the quotas that limit something."""
     quotas = filter_quotas(actor, mine=True).filter(unlimited=False).prefetch_related("provider")
     fullest = sorted(quotas, key=lambda quota: (-(quota.share or 0), quota.pk))[:OWN_SHOWN]
-    return [*budget_rows(actor, mine=True)[:OWN_SHOWN], *quota_rows(actor, fullest, sources)]
+    return [*budget_rows(filter_budgets(actor, mine=True))[:OWN_SHOWN], *quota_rows(actor, fullest, sources)]
 
 
 def quota_list(request: SignedInRequest) -> HttpResponse:
@@ -82,7 +88,7 @@ def quota_list(request: SignedInRequest) -> HttpResponse:
         quotas = filter_quotas(actor, q=given["q"], provider=given["provider"], mine=flags["mine"])
         page = page_of(request, quotas.prefetch_related("provider"), SORTS, "provider", PAGE_SIZE)
         rows = quota_rows(actor, page.rows, sources)
-        budgets = budget_rows(actor, q=given["q"], provider=given["provider"], mine=flags["mine"])
+        budgets = budget_rows(filter_budgets(actor, q=given["q"], provider=given["provider"], mine=flags["mine"]))
         return {
             "budgets": budgets if request.GET.get("budgets") == "all" else budgets[:BUDGETS_SHOWN],
             "budget_count": len(budgets),

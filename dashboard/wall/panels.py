@@ -21,7 +21,7 @@ from dashboard.charts import Chart, svg_path
 from dashboard.live import Context
 from dashboard.templatetags.display import distinct_names
 from dashboard.templatetags.readings import gpu_state
-from dashboard.views.quotas import QuotaRow, quota_rows
+from dashboard.views.quotas import BudgetRow, QuotaRow, budget_rows, quota_rows
 from dashboard.wall.models import MAX_DISPLAYS
 from fleet import capacity
 from fleet.capacity import Pool
@@ -41,6 +41,7 @@ from jobs.models import STARTING, Allocation, Attempt, Job
 from jobs.sync.linking import backing_jobs
 from jobs.sync.merge import UNTIL_IT_RUNS
 from jobs.timeline import starts_of
+from jobs.usage.budgets import running_budgets
 from jobs.usage.models import Resize
 from jobs.usage.periods import milliseconds
 from jobs.usage.runs import holds_of, resizes_of, spans_of
@@ -387,7 +388,25 @@ def quotas_panel(scope: Scope) -> Context:
     share = (F("used") + Coalesce("reserved", 0.0)) / NullIf("limit", 0.0)
     quotas = list(limiting.order_by(share.desc(nulls_last=True), "pk")[:MAX_ROWS])
     rows = [_quota_row(scope, *pair) for pair in zip(quotas, quota_rows(_VIEWER, quotas, scope.sources), strict=True)]
-    return {"rows": rows, "total": limiting.count(), "empty": not rows}
+    budgets = budget_rows(running_budgets()) if scope.everything else []  # a budget spans all providers
+    rows += [_budget_row(scope, row) for row in budgets if row.bar]
+    total = limiting.count() + len(rows) - len(quotas)
+    rows.sort(key=lambda row: 1 if row["percent"] is None else -row["percent"])
+    return {"rows": rows[:MAX_ROWS], "total": total, "empty": not rows}
+
+
+def _budget_row(scope: Scope, row: BudgetRow) -> Context:
+    budget = row.item.budget
+    return {
+        "title": f"One {budget.scope}" if scope.hide_names else budget.subject,
+        "about": f"Budget until {budget.last_day}" if budget.last_day else f"Budget {budget.window}",
+        "percent": int(min(999, 100 * (row.item.share or 0) + 1e-9)),
+        "left": row.item.left,
+        "unit": budget.unit,
+        "tone": row.tone,
+        "bar": row.bar,
+        "stale": row.item.stale,
+    }
 
 
 def _quota_row(scope: Scope, quota: Quota, row: QuotaRow) -> Context:

@@ -1,165 +1,171 @@
-"""How much of each budget is used. A budget counts allocated GPU-hours at every provider, and stops nothing."""
+"""How much of each budget is used. A budget counts what is billed at every provider, and stops nothing."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
 
 from django.conf import settings
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
-from fleet.db import snapshot
 from fleet.models import ChangeCounter, Identity, Provider
 from fleet.permissions import Actor
 from fleet.polling.freshness import freshness
+from fleet.providers.reports import HOLDING_STATES
 from jobs.filters import RECENT
 from jobs.models import Job
-from jobs.permissions import owned_by
-from jobs.usage.ledger import HOUR, DaySum, Figures, Ongoing, decode_figures, summed
-from jobs.usage.models import Budget, Period, Total
-from jobs.usage.periods import day_of, midnight, milliseconds, moment_of, month_of, next_month
+from jobs.permissions import own_jobs
+from jobs.usage.models import Budget, Period
+from jobs.usage.periods import midnight, moment_of, month_of, next_month
+from jobs.usage.reports import Line, NotReady, spending
 
-RECENT_DAYS = 3  # today and the two before, for the forecast
+RECENT_DAYS, GRANT_DAYS = 3, 28  # up to today, whose rate a forecast carries on
 
-Name = tuple[int, str]  # a provider's id, and its name for someone
+Key = tuple[int, str] | str  # a provider's id with its name for someone, or a project's casefolded name
 
 
-@dataclass(frozen=True)
+@dataclass
 class BudgetStatus:
-    pk: int
-    subject: str
-    scope: str  # "person" or "project"
-    user_id: int | None
-    period: str
-    limit: float
-    used: float
+    """Amounts are in the budget's unit."""
+
+    budget: Budget
+    phase: str  # "not begun", "running" or "ended"
     period_start: datetime
-    resets_at: datetime
-    forecast: float  # what it will have used by then, at the recent rate
-    runs_out_at: datetime | None  # None if it lasts until then, or has run out
-    unknown_size_hours: float  # run with a GPU count that is not known, and so not in `used`
+    period_end: datetime
     linked: bool  # False for a person with no name at any provider
     stale: bool  # it has running jobs at a stale provider
+    used: float | None = None  # None while the ledger cannot be read
+    forecast: float | None = None  # what it will have used by the end, at the recent rate
+    runs_out_at: datetime | None = None  # None if it lasts until then, or has run out
+    not_counted: list[str] = field(default_factory=list)
 
     @property
-    def share(self) -> float:
-        return self.used / self.limit
+    def share(self) -> float | None:
+        return None if self.used is None else self.used / self.budget.limit
 
     @property
-    def left(self) -> float:
-        return max(0.0, self.limit - self.used)
+    def left(self) -> float | None:
+        return None if self.used is None else max(0.0, self.budget.limit - self.used)
 
     @property
     def over(self) -> float:
-        return max(0.0, self.used - self.limit)
+        return max(0.0, (self.used or 0) - self.budget.limit)
 
 
 def note_change(**signal: object) -> None:
     ChangeCounter.bump("quotas")
 
 
-def filter_budgets(actor: Actor, *, q: str = "", provider: str = "", mine: bool = False) -> QuerySet[Budget]:
+def running_budgets() -> QuerySet[Budget]:
+    today = timezone.localdate()
+    return Budget.objects.filter(Q(first_day=None) | Q(first_day__lte=today, last_day__gte=today)).order_by("pk")
+
+
+def filter_budgets(
+    actor: Actor, *, q: str = "", provider: str = "", mine: bool = False, running: bool = True
+) -> QuerySet[Budget]:
     """Takes the filters of quotas. A budget belongs to no provider, so naming one leaves none."""
-    budgets = Budget.objects.none() if provider else Budget.objects.order_by("pk")
+    budgets = Budget.objects.none() if provider else running_budgets() if running else Budget.objects.order_by("pk")
     if q:
         budgets = budgets.filter(Q(user__username__icontains=q) | Q(project__icontains=q))
     if mine or not actor.sees_everyone:
-        theirs = Q(user=actor.user_id)
-        if budgets.filter(user=None).exists():
-            recent = Q(ended_at=None) | Q(ended_at__gt=timezone.now() - RECENT)
-            jobs = Job.objects.filter(owned_by(actor, Provider.objects.defer("facts")), recent)
-            theirs |= Q(user=None, project__in=jobs.values("project"))
-        budgets = budgets.filter(theirs)
+        names = set(budgets.filter(user=None).values_list("project", flat=True))
+        if names:
+            jobs = own_jobs(actor).filter(Q(ended_at=None) | Q(ended_at__gt=timezone.now() - RECENT))
+            theirs = {name.casefold() for name in jobs.values_list("project", flat=True).distinct()}
+            names = {name for name in names if name.casefold() in theirs}
+        budgets = budgets.filter(Q(user=actor.user_id) | Q(project__in=names))
     return budgets
 
 
 def budget_statuses(budgets: QuerySet[Budget] | None = None) -> list[BudgetStatus]:
-    chosen = list((Budget.objects.order_by("pk") if budgets is None else budgets).select_related("user"))
+    chosen = list((running_budgets() if budgets is None else budgets).select_related("user"))
     if not chosen:
         return []
-    now, zone = timezone.now(), settings.TIME_ZONE
-    today = day_of(milliseconds(now), zone)
-    since = min(today - RECENT_DAYS + 1, *(_days(budget.period, today)[0] for budget in chosen))
-    names = _names(chosen)
-    owners = {name for found in names.values() for _, name in found}
-    projects = {budget.project for budget in chosen} - {""}
-    days: dict[Name | str, list[tuple[int, Figures]]] = defaultdict(list)
-    with snapshot():
-        totals = Total.objects.filter(monthly=0, start__range=(since, today))
-        of_owners = totals.filter(cut="owner", owner__in=owners)
-        for provider, owner, day, figures in of_owners.values_list("provider", "owner", "start", "figures"):
-            days[provider, owner].append((day, decode_figures(figures)))
-        of_projects = totals.filter(cut="project", project__in=projects)
-        for project, day, figures in of_projects.values_list("project", "start", "figures"):
-            days[project].append((day, decode_figures(figures)))
-        theirs = Q(job__owner__in=owners) | Q(job__project__in=projects)
-        ongoing = Ongoing(theirs & Q(started_at__isnull=False), now, readings=False)
-        live: list[tuple[Name | str, DaySum]] = []
-        live += [((item.provider, item.owner), item) for item in ongoing.sums("owner")] if owners else []
-        live += [(item.project, item) for item in ongoing.sums("project")] if projects else []
-    stale_providers = {source.provider.pk for source in freshness() if source.stale}
-    stale: set[Name | str] = set()
-    for key, item in live:
-        days[key].append((item.day, item.figures))
-        if item.provider in stale_providers and item.figures.running > 0:
-            stale.add(key)
-    found = []
+    now, today = timezone.now(), timezone.localdate().toordinal()
+    names, stale = _names(chosen), _stale_keys()
+    found, wanted = [], dict[tuple[int, int], set[Key]]()
     for budget in chosen:
-        keys: Sequence[Name | str] = names[budget.user_id] if budget.user_id else [budget.project]
-        spent = [item for key in keys for item in days[key]]
-        found.append(_status(budget, spent, now, linked=bool(keys), stale=not stale.isdisjoint(keys)))
-    return found
+        keys: Sequence[Key] = names[budget.user_id] if budget.user_id else [budget.project.casefold()]
+        first, after = _days(budget, today)
+        phase = "not begun" if today < first else "running" if today < after else "ended"
+        recent = min(today - RECENT_DAYS + 1, max(first, today - GRANT_DAYS + 1) if budget.first_day else today)
+        spans = {"running": [(first, today), (recent, today)], "ended": [(first, after - 1)]}.get(phase, [])
+        for span in spans:
+            wanted.setdefault(span, set()).update(keys)
+        behind = phase == "running" and not stale.isdisjoint(keys)
+        found.append((BudgetStatus(budget, phase, _start(first), _start(after), bool(keys), behind), keys, spans))
+    try:
+        spent = {span: _spending(*span, keys) for span, keys in wanted.items()}
+    except NotReady:
+        return [status for status, *_ in found]
+    for status, keys, spans in found:
+        lines = [[spent[span][key] for key in keys if key in spent[span]] for span in spans] or [[]]
+        used = status.used = _amount(status.budget, lines[0])
+        status.not_counted = _not_counted(status.budget, lines[0])
+        if status.phase == "running" and not status.stale:
+            rate = _amount(status.budget, lines[1]) / (now - _start(spans[1][0])).total_seconds()
+            status.forecast = used + rate * (status.period_end - now).total_seconds()
+            if used < status.budget.limit < status.forecast:
+                left = timedelta(seconds=(status.budget.limit - used) / rate)
+                status.runs_out_at = (now + left).replace(second=0, microsecond=0)
+    return [status for status, *_ in found]
 
 
-def _status(
-    budget: Budget, spent: list[tuple[int, Figures]], now: datetime, *, linked: bool, stale: bool
-) -> BudgetStatus:
-    zone, at = settings.TIME_ZONE, milliseconds(now)
-    today = day_of(at, zone)
-    first, after = _days(budget.period, today)
-    within = summed([figures for day, figures in spent if day >= first])
-    recent_from = today - RECENT_DAYS + 1
-    gpus = sum(figures.held for day, figures in spent if day >= recent_from) / (at - midnight(recent_from, zone))
-    used = within.held / HOUR
-    forecast = used + gpus * (midnight(after, zone) - at) / HOUR
-    runs_out_at = None
-    if used < budget.gpu_hours < forecast:
-        runs_out_at = (now + timedelta(hours=(budget.gpu_hours - used) / gpus)).replace(second=0, microsecond=0)
-    return BudgetStatus(
-        pk=budget.pk,
-        subject=budget.subject,
-        scope=budget.scope,
-        user_id=budget.user_id,
-        period=budget.period,
-        limit=budget.gpu_hours,
-        used=used,
-        period_start=moment_of(midnight(first, zone)),
-        resets_at=moment_of(midnight(after, zone)),
-        forecast=forecast,
-        runs_out_at=runs_out_at,
-        unknown_size_hours=within.unsized / HOUR,
-        linked=linked,
-        stale=stale,
+def _spending(first: int, last: int, keys: set[Key]) -> dict[Key, Line]:
+    owners, projects = {key[1] for key in keys if isinstance(key, tuple)}, {key for key in keys if isinstance(key, str)}
+    return spending(date.fromordinal(first), date.fromordinal(last), owners=owners, projects=projects)
+
+
+def _amount(budget: Budget, lines: list[Line]) -> float:
+    if not budget.currency:
+        return sum(line.billed_gpu_hours for line in lines)
+    return sum(
+        cost for line in lines for name, cost in line.cost.items() if name.casefold() == budget.currency.casefold()
     )
 
 
-def _days(period: str, today: int) -> tuple[int, int]:
-    """The first day of the current period, and of the next."""
-    if period == Period.MONTH:
+def _not_counted(budget: Budget, lines: list[Line]) -> list[str]:
+    amounts = {
+        "hours on an unknown number of GPUs": sum(line.unknown_size_hours for line in lines),
+        "uncertain GPU-hours": sum(line.uncertain_gpu_hours for line in lines),
+    }
+    if budget.currency:
+        amounts["GPU-hours that have no price"] = sum(line.billed.get("", 0) for line in lines)
+        others = {name for line in lines for name in line.cost if name.casefold() != budget.currency.casefold()}
+        for name in sorted(others):
+            amounts[f"{name}, which is another currency"] = sum(line.cost.get(name, 0) for line in lines)
+    return [f"{amount:,.1f} {what}" for what, amount in amounts.items() if amount >= 0.05]
+
+
+def _start(day: int) -> datetime:
+    return moment_of(midnight(day, settings.TIME_ZONE))
+
+
+def _days(budget: Budget, today: int) -> tuple[int, int]:
+    """The first day of its current period, and the day after the last."""
+    if budget.first_day and budget.last_day:
+        return budget.first_day.toordinal(), budget.last_day.toordinal() + 1
+    if budget.period == Period.MONTH:
         return month_of(today), next_month(today)
     monday = today - date.fromordinal(today).weekday()
-    return (monday, monday + 7) if period == Period.WEEK else (today, today + 1)
+    return (monday, monday + 7) if budget.period == Period.WEEK else (today, today + 1)
 
 
-def _names(budgets: Sequence[Budget]) -> dict[int, list[Name]]:
+def _stale_keys() -> set[Key]:
+    providers = [source.provider.pk for source in freshness() if source.stale]
+    jobs = Job.objects.filter(provider__in=providers, listed=True, state__in=HOLDING_STATES)
+    rows = list(jobs.values_list("provider", "owner", "project").distinct())
+    return {(provider, owner) for provider, owner, _ in rows} | {project.casefold() for *_, project in rows}
+
+
+def _names(budgets: Sequence[Budget]) -> dict[int, list[Key]]:
     """What `Actor.names_at` says, for many people at once."""
     links = {(link.provider_id, link.username): link.user_id for link in Identity.objects.all()}
     alike = [provider.pk for provider in Provider.objects.defer("facts") if provider.settings.get("same_usernames")]
     people = {budget.user_id: budget.subject for budget in budgets if budget.user_id}
-    owners = {(provider, name): pk for pk, name in people.items() for provider in alike} | links
-    found: dict[int, list[Name]] = {pk: [] for pk in people}
-    for name, pk in owners.items():
+    found: dict[int, list[Key]] = {pk: [] for pk in people}
+    for name, pk in ({(provider, name): pk for pk, name in people.items() for provider in alike} | links).items():
         if pk in found:
             found[pk].append(name)
     return found

@@ -1,32 +1,62 @@
-"""What GPU time costs where its provider reports no cost."""
+"""What a whole card costs for an hour, where its provider reports no cost."""
 
 from bisect import bisect_right
 from decimal import Decimal
+from functools import cache
 
+from fleet import catalog
 from jobs.usage.models import Price
 
 
 class Prices:
-    """Applied when a report is made, so a price that is set late still covers the past."""
+    """The prices as they are now. They are applied when a report is made."""
 
     def __init__(self) -> None:
-        dated = [(price.since.toordinal() if price.since else 0, price) for price in Price.objects.order_by("pk")]
-        self._prices = sorted(dated, key=lambda item: item[0])
-        self._rates_by_day: dict[int, dict[str, tuple[str, Decimal]]] = {}
-        self.changes = sorted({0, *(since for since, _ in dated)})
+        self.rows = sorted(Price.objects.all(), key=lambda price: (price.day, price.pk))
+        self.changes = sorted({0, *(price.day for price in self.rows)})
+        self.catalog = catalog.current()
+        self.rate, self.ranked, self.includes = cache(self._rate), cache(self._ranked), cache(self._includes)
 
     def era(self, day: int) -> int:
         """The last day up to this one on which any price changed."""
         return self.changes[bisect_right(self.changes, day) - 1]
 
-    def _rates(self, day: int) -> dict[str, tuple[str, Decimal]]:
-        """By model: the currency, and what an hour costs."""
-        if day not in self._rates_by_day:
-            begun = [price for since, price in self._prices if since <= day]
-            rates = {price.model.casefold(): (price.currency, price.per_hour) for price in begun}
-            self._rates_by_day[day] = rates
-        return self._rates_by_day[day]
+    def _rate(self, model: str, partition: str, qos: str, day: int) -> tuple[str, Decimal] | None:
+        """The currency, and what a GPU-hour costs. `model` is as its provider spells it."""
+        begun = (price for price in self.ranked(model, partition, qos) if price.day <= day)
+        return next(((price.currency, price.per_hour) for price in begun), None)
 
-    def rate(self, model: str, partition: str, qos: str, day: int) -> tuple[str, Decimal] | None:
-        """The currency, and what a GPU-hour costs."""
-        return self._rates(day).get(model.casefold())
+    def _ranked(self, model: str, partition: str, qos: str) -> list[Price]:
+        """The prices that cover such a job: the most specific first, and among equals the latest."""
+        found = [price for price in reversed(self.rows) if self.covers(price, model, partition, qos)]
+        models = {price.model for price in found}
+        # A100 80 GB lies within both itself and A100, so it is narrower than A100.
+        within = {name: sum(self.includes(other, name) for other in models) for name in models}
+        return sorted(found, key=lambda price: (not price.qos, not price.partition, -within[price.model]))
+
+    def size(self, spelling: str) -> int | None:
+        """The GiB of memory that a spelling states, where the model's name alone does not."""
+        model = self.catalog.model(spelling)
+        return None if model.memory_gib == self.catalog.model(model.name).memory_gib else model.memory_gib
+
+    def _includes(self, wanted: str, spelling: str) -> bool:
+        """Stricter than a filter, which also finds jobs of an unknown size or of several models."""
+        want, have = self.catalog.model(wanted), self.catalog.model(spelling)
+        sure = _alike(want.name, have.name) and bool(have.memory_gib or not self.size(wanted))
+        return _alike(wanted, spelling) or (sure and self.catalog.matches(wanted, spelling))
+
+    def covers(self, price: Price, model: str, partition: str, qos: str) -> bool:
+        in_scope = _alike(price.partition or partition, partition) and _alike(price.qos or qos, qos)
+        return in_scope and (_alike if price.one_spelling else self.includes)(price.model, model)
+
+    def replaces(self, new: Price, old: Price) -> bool:
+        """Whether both are for the same jobs, so that nothing is left to `old` once `new` has begun after it."""
+        same = _alike(new.partition, old.partition) and _alike(new.qos, old.qos) and self.includes(old.model, new.model)
+        return same and new.one_spelling <= old.one_spelling and self.covers(new, old.model, old.partition, old.qos)
+
+    def successor(self, price: Price) -> Price | None:
+        return next((row for row in self.rows[self.rows.index(price) + 1 :] if self.replaces(row, price)), None)
+
+
+def _alike(one: str, other: str) -> bool:
+    return one.casefold() == other.casefold()

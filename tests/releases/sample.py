@@ -21,6 +21,7 @@ from fleet import config, encryption
 from fleet.actions import engine as action_engine
 from fleet.models import Provider
 from fleet.polling import engine as poll_engine
+from jobs.usage.models import Budget
 from tests.releases.answers import PASSWORD, TOKEN, all_models
 from tests.support.fake_slurm import NOW, FakeSlurm, job, past_job
 from tests.support.ports import free_port
@@ -54,6 +55,7 @@ def build():
         Destination.objects.create(name="Chat", service="JSON", secret=address, topics=list(KINDS))
         evaluation.evaluate()
     Display.add("Lobby", [hpc])
+    Budget.objects.create(project=TEXT, money=Decimal("1.5"), currency="EUR")
     for model in all_models():
         _any_row(model)
     Case.objects.update(closed_at=timezone.now())  # a restore closes open ones

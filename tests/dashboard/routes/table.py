@@ -127,12 +127,23 @@ ROUTES |= {
 
 # Usage
 ROUTES |= {f"GET {path}": SIGNED_IN for path in ("/usage/", "/usage/usage.csv", "/api/v1/usage", "/api/v1/usage.csv")}
-ROUTES["GET /admin/usage/"] = ADMIN
-for name in ("price", "budget"):
-    listing, one = f"/admin/usage/{name}", f"/admin/usage/{name}/{{{name}}}"
-    ROUTES |= {f"GET {listing}/": ADMIN, f"GET {listing}/add/": ADMIN, f"POST {listing}/add/": ADMIN}
-    ROUTES |= {f"GET {one}/{page}/": ADMIN for page in ("change", "history", "delete")}
-    ROUTES |= {f"GET {one}/": OPERATOR, f"POST {one}/change/": ADMIN}  # the first only redirects
+
+# Prices and budgets
+ROUTES |= {
+    **{f"GET {path}": SIGNED_IN for path in ("/prices/", "/budgets/", "/api/v1/prices", "/api/v1/budgets")},
+    **{
+        f"{method} /{path}/": ADMIN
+        for method in ("GET", "POST")
+        for path in ("prices/add", "budgets/add", "budgets/{budget}")
+    },
+    "POST /prices/{price}/withdraw/": ADMIN,
+    "POST /budgets/{budget}/remove/": ADMIN,
+    'POST /api/v1/prices {{"model":"h100","per_hour":3,"currency":"EUR"}}': ADMIN,
+    "POST /api/v1/prices/{price}/withdraw {{}}": ADMIN,
+    'POST /api/v1/budgets {{"project":"speech","gpu_hours":5}}': ADMIN,
+    'POST /api/v1/budgets/{budget} {{"gpu_hours":5}}': ADMIN,
+    "POST /api/v1/budgets/{budget}/remove": ADMIN,
+}
 
 # Walls
 ROUTES |= {

@@ -35,7 +35,7 @@ SECRET = "never-in-the-log-7"
 NEW_PASSWORD = {"old_password": PASSWORD, "new_password1": SECRET, "new_password2": SECRET}
 TWICE = {"password1": SECRET, "password2": SECRET}
 DISPLAY = {"name": "Hall", "panels": ["free"], "names": "hide"}
-PRICE = {"model": "h100", "per_hour": 3, "currency": "EUR"}
+PRICE = {"model": "a100", "per_hour": 3, "currency": "EUR"}
 PROVIDER = {"name": "other", "url": f"http://{NOWHERE}", "user": "x", "token": SECRET}
 
 
@@ -76,10 +76,16 @@ CHANGES = [
     ("/admin/accounts/user/{user}/password/", Typed(usable_password="true", **TWICE), "change person"),
     ("/admin/accounts/apitoken/{token}/change/", Typed(name="ci"), "change token"),
     ("/admin/accounts/apitoken/", {"action": "revoke", "_selected_action": "{token}"}, "revoke token"),
-    ("/admin/usage/price/add/", PRICE, "add price"),
-    ("/admin/usage/price/{price}/change/", PRICE, "change price"),
-    ("/admin/usage/budget/add/", Typed(project="speech", gpu_hours=5), "add budget"),
-    ("/admin/usage/budget/{budget}/change/", Typed(gpu_hours=5), "change budget"),
+    ("/prices/add/", PRICE, "add price"),
+    ("/api/v1/prices", PRICE, "add price"),
+    ("/prices/{price}/withdraw/", {"confirmed": "yes"}, "remove price"),
+    ("/api/v1/prices/{price}/withdraw", {"correct_past": True}, "remove price"),
+    ("/budgets/add/", Typed(project="speech", confirmed="speech", gpu_hours=5), "add budget"),
+    ("/api/v1/budgets", {"project": "speech", "gpu_hours": 5}, "add budget"),
+    ("/budgets/{budget}/", Typed(gpu_hours=5), "change budget"),
+    ("/api/v1/budgets/{budget}", {"gpu_hours": 5}, "change budget"),
+    ("/budgets/{budget}/remove/", {}, "remove budget"),
+    ("/api/v1/budgets/{budget}/remove", {}, "remove budget"),
     ("/displays/add/", Typed(DISPLAY), "add display"),
     ("/displays/{display}/", Typed(DISPLAY), "change display"),
     ("/displays/{display}/link/", {"replaces": "{link_digest}"}, "new_link display"),
@@ -118,8 +124,6 @@ for verb in ("approve", "decline", "withdraw"):
 for listing, name, kind in [
     ("accounts/user", "{user}", "person"),
     ("accounts/apitoken", "{token}", "token"),
-    ("usage/price", "{price}", "price"),
-    ("usage/budget", "{budget}", "budget"),
 ]:
     selection = {"action": "delete_selected", "_selected_action": name, "post": "yes"}
     CHANGES += [(f"/admin/{listing}/", selection, f"remove {kind}")]

@@ -87,7 +87,7 @@ def test_the_first_admin_adds_themselves(client, db):
 def test_actions_and_changes_are_one_list_that_can_be_searched(provider, browse, api_of, work):
     admin, api = browse("admin", "ada"), api_of("admin", "ada")
     since = timezone.now().isoformat().replace("+", "%2B")
-    admin.post("/admin/usage/price/add/", PRICE | {"model": "Größe<b>"})
+    api.post("prices", PRICE | {"model": "Größe<b>"})
     action = work(api.ask(1, "extend", {"minutes": 5, "reason": "deadline"}))
     admin.post(f"/providers/{provider.pk}/pause/")
 
@@ -115,7 +115,7 @@ def test_actions_and_changes_are_one_list_that_can_be_searched(provider, browse,
 def test_an_open_page_gets_a_new_entry(provider, browse):
     admin = browse("admin")
     version = admin.get("/actions/", headers={"HX-Request": "true"})["X-Live-Version"]
-    admin.post("/admin/usage/price/add/", PRICE)
+    admin.post("/prices/add/", form_values(admin.post("/prices/add/", PRICE)))
     assert "the price of h100" in admin.get("/actions/", headers={"HX-Request": "true", "X-Live-Version": version}).text
 
 
@@ -142,7 +142,7 @@ def test_roles_and_privacy(role, name, private, seen, provider, slurm, poll, mea
     admin, api, now = browse("admin", "boss"), api_of("admin", "boss"), timezone.now()
     alert = Alert.objects.create(kind="idle", severity="warning", title="zelda idles", seen_at=now, raised_at=now)
     admin.post("/alerts/reclaim/add/", form_values(admin.get("/alerts/reclaim/add/")) | {"provider": provider.pk})
-    admin.post("/admin/usage/budget/add/", {"user": person("researcher", "alice").pk, "gpu_hours": 5, "period": "day"})
+    admin.post("/budgets/add/", {"user": person("researcher", "alice").pk, "gpu_hours": 5, "period": "day"})
     Display.add("Lobby")
     api.post(f"faults/{Fault.objects.get().pk}/clear")
     api.post(f"alerts/{alert.pk}/silence", {"minutes": 5})
@@ -244,10 +244,10 @@ def test_the_words_of_a_providers_command_are_not_kept(add_provider):
 def test_whoever_is_given_a_budget_does_not_learn_whose_it_was(browse, api_of, person, settings):
     settings.PRIVATE_JOBS = True
     admin, zelda, bob = browse("admin"), person("researcher", "zelda"), person("researcher", "bob")
-    admin.post("/admin/usage/budget/add/", {"user": zelda.pk, "gpu_hours": 5, "period": "day"})
+    admin.post("/budgets/add/", {"user": zelda.pk, "gpu_hours": 5, "period": "day"})
     for hours in (7, 9):
         given = {"user": bob.pk, "gpu_hours": hours, "period": "day"}
-        admin.post(f"/admin/usage/budget/{Budget.objects.get().pk}/change/", given)
+        admin.post(f"/budgets/{Budget.objects.get().pk}/", given)
     entries = api_of("researcher", "bob").items("audit?target_type=budget")
     assert "zelda" not in str(entries) and [change["after"] for change in entries[0]["changes"]] == [9]
     assert "zelda" in str(api_of("admin").items("audit?target_type=budget&verb=change"))

@@ -164,7 +164,7 @@ def test_a_node_is_found_and_drained_by_keyboard_alone(demo, page):
 
 def test_slash_searches_from_the_admin_pages_too(demo, page):
     demo.sign_in(page, ADMIN)
-    page.goto(demo.url + demo.paths["prices"])
+    page.goto(demo.url + demo.paths["admin"])
     page.keyboard.press("/")
     page.keyboard.type("a100-01\n")
     expect(page.get_by_role("heading", name="Search: a100-01")).to_be_visible()

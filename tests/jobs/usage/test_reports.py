@@ -170,16 +170,6 @@ def test_queries_do_not_grow_with_jobs_owners_days_or_budgets(script, poll, stor
     assert queries(range(1)) == queries(range(1, 15))
 
 
-def test_an_admin_sets_a_price_and_bad_ones_are_refused(month, browse, api):
-    admin, price = browse("admin"), {"model": "H100", "per_hour": "4", "currency": "eur", "since": ""}
-    assert '<option value="h100">' in admin.get("/admin/usage/price/add/").text
-    for change, cause in (({"per_hour": "-1"}, "0 or more"), ({"model": "A100"}, "already has a price")):
-        assert cause in words(admin.post("/admin/usage/price/add/", price | change))
-    later = price | {"model": "A100", "since": "2024-03-11"}
-    assert admin.post("/admin/usage/price/add/", later).status_code == 302
-    assert api.get(f"usage?{MARCH}&owner=alice")["total"]["cost"] == {"EUR": 4 * 2 + 4 * 4}
-
-
 def test_stretches_cover_each_day_of_a_period_once():
     today = date(2024, 3, 10).toordinal()
     for first, after in combinations(range(today - 75, today + 60), 2):

@@ -1,0 +1,54 @@
+"""The list of all budgets, and the page that adds or changes one."""
+
+from contextlib import suppress
+
+from django.contrib import messages
+from django.http import HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+from django.views.decorators.http import require_POST, require_safe
+
+from dashboard.accounts.permissions import SignedInRequest, require_admin
+from dashboard.billing import changes
+from dashboard.billing.forms import BudgetForm
+from dashboard.pagination import flag, parameters
+from dashboard.views.quotas import budget_rows
+from jobs.usage.budgets import filter_budgets
+from jobs.usage.models import Budget
+from jobs.usage.reports import NotReady, seen_names
+
+
+@require_safe
+def budget_list(request: SignedInRequest) -> HttpResponse:
+    q, mine = parameters(request, "q")["q"], flag(request, "mine")
+    rows = budget_rows(filter_budgets(request.user.as_actor(), q=q, mine=mine, running=False))
+    idle = {row.item.budget.project for row in rows if not row.item.used} - {""}
+    unseen: set[str] = set()
+    with suppress(NotReady):
+        seen = {name.casefold() for name in seen_names("project")} if idle else set()
+        unseen = {name for name in idle if name.casefold() not in seen}
+    phases = {phase: [row for row in rows if row.item.phase == phase] for phase in ("running", "not begun", "ended")}
+    context = {"phases": phases, "any": bool(rows), "q": q, "mine": mine, "unseen": unseen}
+    return render(request, "billing/budgets.html", context)
+
+
+def edit_budget(request: SignedInRequest, pk: int | None = None) -> HttpResponse:
+    require_admin(request)
+    budget = Budget() if pk is None else get_object_or_404(Budget, pk=pk)
+    form = BudgetForm(budget, request.POST if request.method == "POST" else None)
+
+    def confirmed() -> bool:
+        return not form.notices or request.POST.get("confirmed") == form.cleaned_data["project"]
+
+    if form.is_bound and changes.save_budget(form, confirmed):
+        messages.success(request, f"Saved {budget}.")
+        return redirect("budgets")
+    return render(request, "billing/budget_form.html", {"form": form, "budget": budget})
+
+
+@require_POST
+def remove_budget(request: SignedInRequest, pk: int) -> HttpResponse:
+    require_admin(request)
+    budget = get_object_or_404(Budget, pk=pk)
+    changes.remove_budget(budget)
+    messages.success(request, f"Removed {budget}, of {budget.limit:,.2f} {budget.unit}.")
+    return redirect("budgets")
