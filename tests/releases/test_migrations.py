@@ -54,6 +54,12 @@ def add_sessions(stored):
     stored.executemany("INSERT INTO django_session VALUES (?, ?, '2100-01-01 00:00:00')", rows)
 
 
+def add_prices_and_budgets(stored):
+    stored.execute("INSERT INTO usage_price (model, per_hour, currency) VALUES ('a100', 2, 'EUR')")
+    for project in ("Robotics", "robotics"):
+        stored.execute("INSERT INTO usage_budget (project, gpu_hours, period) VALUES (?, 5, 'week')", [project])
+
+
 @pytest.fixture(scope="module")
 def upgraded(tmp_path_factory):
     """The database of release 0.1.0 with some more rows, once a command has migrated it."""
@@ -64,6 +70,7 @@ def upgraded(tmp_path_factory):
         with closing(sqlite3.connect(path, isolation_level=None)) as stored:
             add_display_that_hides_names(stored)
             add_sessions(stored)
+            add_prices_and_budgets(stored)
             job = add_failed_mswarm_job(stored)
             yield SimpleNamespace(displays=deck.run("display", "list").stdout, stored=stored, job=job)
 
@@ -76,6 +83,13 @@ def test_displays_that_showed_names_follow_privacy_and_actions_are_in_the_log(up
     actions = stored.execute(f"SELECT id, requested_at, {same} FROM fleet_action ORDER BY id").fetchall()
     assert stored.execute(f"SELECT action_id, at, {same} FROM fleet_auditentry ORDER BY id").fetchall() == actions
     assert len(actions) == 2
+
+
+def test_prices_keep_to_their_spelling_and_budgets_that_differ_in_case_stay(upgraded):
+    prices = "SELECT per_hour, since, one_spelling FROM usage_price WHERE model = 'a100'"
+    budgets = "SELECT project, gpu_hours, currency FROM usage_budget WHERE period = 'week' ORDER BY id"
+    assert upgraded.stored.execute(prices).fetchall() == [(2, None, 1)]
+    assert upgraded.stored.execute(budgets).fetchall() == [("Robotics", 5, ""), ("robotics", 5, "")]
 
 
 def test_an_mswarm_jobs_arguments_go_and_its_exit_code_and_stderr_stay(upgraded):

@@ -87,7 +87,7 @@ def test_the_first_admin_adds_themselves(client, db):
 def test_actions_and_changes_are_one_list_that_can_be_searched(provider, browse, api_of, work):
     admin, api = browse("admin", "ada"), api_of("admin", "ada")
     since = timezone.now().isoformat().replace("+", "%2B")
-    api.post("prices", PRICE | {"model": "Größe<b>"})
+    admin.post("/prices/add/", form_values(admin.post("/prices/add/", PRICE | {"model": "Größe<b>"})))
     action = work(api.ask(1, "extend", {"minutes": 5, "reason": "deadline"}))
     admin.post(f"/providers/{provider.pk}/pause/")
 

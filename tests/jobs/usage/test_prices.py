@@ -1,14 +1,12 @@
 from datetime import date
 
 import pytest
-from django.db import connection
-from django.db.migrations.executor import MigrationExecutor
 
+from dashboard.billing.prices import price_rows
 from fleet import catalog
 from fleet.catalog import GpuModel
 from fleet.models import AuditEntry
-from jobs.usage.budgets import budget_statuses
-from jobs.usage.models import Budget, Price
+from jobs.usage.models import Price
 from jobs.usage.prices import Prices
 from tests.jobs.usage.helpers import at, past, usage
 from tests.support.web import form_values, words
@@ -69,25 +67,14 @@ def test_the_most_specific_price_wins_however_old_it_is(db):
     assert [rate("a100", day=day) for day in ("2024-04-30", "2024-05-01")] == [None, 5]
 
 
-@pytest.mark.both_databases
-@pytest.mark.django_db(transaction=True)
-def test_the_upgrade_keeps_each_spelling_s_price_and_budgets_that_differ_in_case():
-    executor = MigrationExecutor(connection)
-    latest, before = executor.loader.graph.leaf_nodes(), [("usage", "0002_resize_of_unknown_size")]
-    try:
-        old = executor.migrate(before).apps
-        for model, per_hour, since in (("a100", 2, None), (SXM, 3, None), ("nvidia_a100", 4, date(2024, 3, 1))):
-            old.get_model("usage", "Price").objects.create(model=model, per_hour=per_hour, currency="EUR", since=since)
-        for project in ("Robotics", "robotics"):
-            old.get_model("usage", "Budget").objects.create(project=project, gpu_hours=5)
-    finally:
-        MigrationExecutor(connection).migrate(latest)
+def test_a_price_from_0_1_0_keeps_its_spelling_until_one_for_the_model_follows(db):
+    for model, per_hour, since in (("a100", 2, None), (SXM, 3, None), ("nvidia_a100", 4, date(2024, 3, 1))):
+        Price.objects.create(model=model, per_hour=per_hour, currency="EUR", since=since, one_spelling=True)
     Price.objects.create(**A100 | {"per_hour": 5, "since": date(2024, 6, 1)})
     spellings = ("a100", SXM, "nvidia_a100", "A100 40GB")
     assert [rate(name, day="2024-05-31") for name in spellings] == [2, 3, 4, None]
     assert [rate(name) for name in spellings] == [5, 3, 5, 5]
-    assert [(item.budget.project, item.left) for item in budget_statuses()] == [("Robotics", 5), ("robotics", 5)]
-    assert Budget.objects.filter(currency="").count() == 2
+    assert [row.state for row in price_rows(Prices())] == ["past", "in force", "past", "in force"]
 
 
 def test_a_change_starts_today_and_leaves_the_past(jobs, browse, api_of):
