@@ -33,7 +33,7 @@ def csv_response(by: str, selection: Selection, visibility: Visibility) -> Strea
         rows = _groups(by, report(selection, by, visibility=visibility).lines[by])
     name = content_disposition_header(True, f"usage-by-{by}-{selection.first}-to-{selection.last}.csv")
     headers = {"Content-Disposition": str(name)}
-    return StreamingHttpResponse(_encoded(rows), content_type="text/csv; charset=utf-8", headers=headers)
+    return StreamingHttpResponse(encoded(rows), content_type="text/csv; charset=utf-8", headers=headers)
 
 
 def _groups(by: str, lines: list[Line]) -> Iterator[Cells]:
@@ -56,7 +56,7 @@ def _runs(runs: Iterable[tuple[Run, str, Line]]) -> Iterator[Cells]:
             figures = [None] * len(figures)  # a second currency takes a row of its own
 
 
-def _encoded(rows: Iterator[Cells]) -> Iterator[bytes]:
+def encoded(rows: Iterator[Cells]) -> Iterator[bytes]:
     yield "\N{BYTE ORDER MARK}".encode()  # without it, Excel does not take the file for UTF-8
     while some := list(islice(rows, _ROWS_AT_ONCE)):
         text = io.StringIO()

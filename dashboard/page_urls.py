@@ -2,7 +2,20 @@
 
 from django.urls import include, path
 
-from dashboard.views import actions, audit, finder, jobs, nodes, overview, providers, quotas, search, servers, usage
+from dashboard.views import (
+    actions,
+    audit,
+    finder,
+    jobs,
+    nodes,
+    overview,
+    providers,
+    quotas,
+    search,
+    servers,
+    statements,
+    usage,
+)
 
 urlpatterns = [
     path("", overview.overview, name="overview"),
@@ -26,6 +39,12 @@ urlpatterns = [
     path("providers/add/", providers.add_provider, name="add_provider"),
     path("providers/<int:pk>/", providers.edit_provider, name="edit_provider"),
     path("providers/<int:pk>/<slug:change>/", providers.change_provider, name="change_provider"),
+    path("statements/", statements.statement_list, name="statements"),
+    path("statements/<str:month>/", statements.month_page, name="statement"),
+    path("statements/<str:month>/project/", statements.project_page, name="project_statement"),
+    path("statements/<str:month>/lines.csv", statements.statement_file, {"jobs": False}, name="statement_csv"),
+    path("statements/<str:month>/jobs.csv", statements.statement_file, {"jobs": True}, name="statement_jobs_csv"),
+    path("statements/<str:month>/close/", statements.close_month, name="close_statement"),
     path("usage/", usage.usage_page, name="usage"),
     path("usage/usage.csv", usage.usage_file, name="usage_csv"),
     path("", include("dashboard.alerts.urls")),

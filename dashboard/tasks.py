@@ -18,6 +18,7 @@ from fleet.metrics import history
 from fleet.models import Action, AuditEntry, Fault, Machine, Node, NodeEvent
 from jobs.models import Job, JobEvent
 from jobs.usage import ledger
+from jobs.usage.statements import expired_items
 
 
 @shared_task
@@ -42,6 +43,7 @@ def prune() -> None:
         SignInAttempt.objects.filter(at__lt=now - SignInAttempt.WINDOW),
         SetupLink.objects.filter(expires_at__lt=now),
         Session.objects.filter(expire_date__lt=now),
+        expired_items(),
         *alerts.expired_rows(now, cutoff),
         *reclaim.expired_rows(now, cutoff),
     ]

@@ -40,6 +40,7 @@ FIXED_PATHS = {
     "person": "/accounts/people/2/",
     "prices": "/admin/usage/price/",
     "add-budget": "/admin/usage/budget/add/",
+    "statements": "/statements/",
     "api": "/api/v1/docs",
     "edit-display": "/displays/1/",
     "add-provider": "/providers/add/",

@@ -84,6 +84,7 @@ def backfill(
     from django.conf import settings
 
     from dashboard.demo.backfill import Backfill, wait_for_first_polls
+    from dashboard.demo.statements import close_past_months
 
     if not settings.DEMO:
         fail(f"{settings.HOME} is not a demo's home, so it gets no simulated past.")
@@ -92,6 +93,7 @@ def backfill(
     work.last_day()
     typer.echo("The demo's last day of history is in; the earlier ones follow.")
     work.earlier_days()
+    close_past_months(work.jobs)
     typer.echo(f"The demo's {work.days} days of history are complete.")
 
 

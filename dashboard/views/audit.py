@@ -18,8 +18,8 @@ from jobs.permissions import visible_actions, visible_audit
 PAGE_SIZE = 50
 CHANGES_SHOWN = 3  # the rest are folded away, as are long ones
 SHORT_CHANGE = 120  # characters
-_ADMINS_ONLY = {"rule", "destination", "display", "price", "installation", "backup"}
-_ONE_SIDED = {"add", "remove", "ask", "restore", "rotate"}  # these have no earlier value, or no later one
+_ADMINS_ONLY = {"rule", "destination", "display", "price", "installation", "backup", "statement"}
+_ONE_SIDED = {"add", "remove", "ask", "restore", "rotate", "close"}  # these have no earlier value, or no later one
 SOURCES = {"web": "a page", "api": "the API", "cli": "the command line", "sso": "single sign-on"}
 
 
@@ -48,6 +48,7 @@ KINDS = {
     "budget": Kind("Budget", "admin:usage_budget_changelist", admins_page=True),
     "installation": Kind("Installation"),
     "backup": Kind("Backup"),
+    "statement": Kind("Statement", "statements"),
 }
 
 

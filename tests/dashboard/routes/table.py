@@ -1,9 +1,12 @@
 """Every route, with the lowest role that may use it."""
 
+from datetime import UTC, datetime
+
 from django.urls import URLResolver
 
 ROLES = [None, "viewer", "researcher", "operator", "admin"]
 ANYONE, SIGNED_IN, OWNER, OPERATOR, ADMIN, NOBODY = range(6)  # the position in ROLES of the lowest that may
+THIS_MONTH = f"{datetime.now(UTC):%Y-%m}"
 JOB_VERBS = ("stop", "stop_array", "extend", "rerun", "set_limit", "delete")
 
 # The researcher owns {job}, and nobody owns {other_job}. A third word is an API body, or a dialog's target.
@@ -133,6 +136,13 @@ for name in ("price", "budget"):
     ROUTES |= {f"GET {listing}/": ADMIN, f"GET {listing}/add/": ADMIN, f"POST {listing}/add/": ADMIN}
     ROUTES |= {f"GET {one}/{page}/": ADMIN for page in ("change", "history", "delete")}
     ROUTES |= {f"GET {one}/": OPERATOR, f"POST {one}/change/": ADMIN}  # the first only redirects
+
+# Statements
+for page in ("", "{month}/", "{month}/project/?project=zel", "{month}/lines.csv", "{month}/jobs.csv"):
+    ROUTES[f"GET /statements/{page}".replace("{month}", THIS_MONTH)] = SIGNED_IN
+ROUTES |= {f"GET /api/v1/statements/{THIS_MONTH}{part}": SIGNED_IN for part in ("", "/jobs", "/jobs.csv")}
+ROUTES |= {f"{method} /statements/2024-03/close/": ADMIN for method in ("GET", "POST")}
+ROUTES["POST /api/v1/statements/2024-03/close"] = ADMIN
 
 # Walls
 ROUTES |= {

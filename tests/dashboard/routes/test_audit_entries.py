@@ -85,6 +85,8 @@ CHANGES = [
     ("/displays/{display}/link/", {"replaces": "{link_digest}"}, "new_link display"),
     ("/displays/{display}/revoke/", {}, "revoke display"),
     ("/displays/{display}/delete/", {}, "remove display"),
+    ("/statements/2024-03/close/", {}, "close statement"),
+    ("/api/v1/statements/2024-03/close", {}, "close statement"),
     ("/alerts/{job_alert}/acknowledge/", {}, "acknowledge alert"),
     ("/alerts/{job_alert}/silence/?minutes=60", {}, "silence alert"),
     ("/api/v1/alerts/{job_alert}/acknowledge", {}, "acknowledge alert"),

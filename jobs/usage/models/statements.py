@@ -1,0 +1,36 @@
+"""Closed months. Nothing here is ever updated, and nothing refers to a job or a provider, since those come and go."""
+
+from django.db import models
+
+
+class Statement(models.Model):
+    month = models.DateField(unique=True)  # its first day
+    # In the order of closing. Two months that were closed at once would otherwise both take the same adjustments.
+    number = models.PositiveIntegerField(unique=True)
+    time_zone = models.CharField(max_length=64)
+    closed_at = models.DateTimeField()
+    closed_by = models.CharField(max_length=150)
+
+
+class StatementLine(models.Model):
+    """What a project is billed in one currency, or a correction of that. A draft's lines are not saved."""
+
+    statement = models.ForeignKey(Statement, models.CASCADE, related_name="lines")
+    month = models.DateField()  # in which the hours were used: earlier than the statement's for an adjustment
+    project = models.CharField(max_length=255, blank=True)
+    currency = models.CharField(max_length=16, blank=True)  # blank for hours with no price
+    gpu_hours = models.DecimalField(max_digits=20, decimal_places=4)
+    cost = models.DecimalField(max_digits=24, decimal_places=2)
+    # Not billed, and never adjusted. A project's first line has them.
+    suspended_gpu_hours = models.DecimalField(max_digits=20, decimal_places=4, default=0)
+    uncertain_gpu_hours = models.DecimalField(max_digits=20, decimal_places=4, default=0)
+    unknown_size_hours = models.DecimalField(max_digits=20, decimal_places=4, default=0)
+
+
+class ItemBatch(models.Model):
+    """Some of the runs behind a project's lines. They are packed, so that closing holds the write lock briefly."""
+
+    statement = models.ForeignKey(Statement, models.CASCADE, related_name="+")
+    month = models.DateField(db_index=True)
+    project = models.TextField(blank=True)  # casefolded
+    items = models.BinaryField()  # a list of Items
