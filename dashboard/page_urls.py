@@ -14,6 +14,7 @@ from dashboard.views import (
     quotas,
     search,
     servers,
+    statements,
     usage,
 )
 
@@ -44,6 +45,12 @@ urlpatterns = [
     path("providers/<int:pk>/delete/", providers.delete_provider, name="delete_provider"),
     path("providers/<int:pk>/join/<int:other>/", providers.join_provider, name="join_provider"),
     path("providers/<int:pk>/<slug:change>/", providers.change_provider, name="change_provider"),
+    path("statements/", statements.statement_list, name="statements"),
+    path("statements/<str:month>/", statements.month_page, name="statement"),
+    path("statements/<str:month>/project/", statements.project_page, name="project_statement"),
+    path("statements/<str:month>/lines.csv", statements.statement_file, {"jobs": False}, name="statement_csv"),
+    path("statements/<str:month>/jobs.csv", statements.statement_file, {"jobs": True}, name="statement_jobs_csv"),
+    path("statements/<str:month>/close/", statements.close_month, name="close_statement"),
     path("usage/", usage.usage_page, name="usage"),
     path("usage/usage.csv", usage.usage_file, name="usage_csv"),
     path("", include("dashboard.alerts.urls")),

@@ -40,7 +40,7 @@ FIXED_PATHS = {
     "people": "/accounts/people/",
     "password": "/accounts/password/",
     "person": "/accounts/people/2/",
-    **{f"{name}s": f"/{name}s/" for name in ("price", "budget")},
+    **{f"{name}s": f"/{name}s/" for name in ("price", "budget", "statement")},
     **{f"add-{name}": f"/{name}s/add/" for name in ("price", "budget")},
     "api": "/api/v1/docs",
     "edit-display": "/displays/1/",

@@ -42,7 +42,7 @@ def find_twins(apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
 
 
 class Migration(migrations.Migration):
-    dependencies = [("fleet", "0007_machine_host_names")]
+    dependencies = [("fleet", "0008_gpu_spellings")]
 
     operations = [
         migrations.AddField(

@@ -88,7 +88,7 @@ def _share(model: str) -> float:
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("fleet", "0007_machine_host_names"),
+        ("fleet", "0009_provider_cluster"),
     ]
 
     operations = [
