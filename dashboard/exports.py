@@ -10,18 +10,23 @@ from django.conf import settings
 from django.http import StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
+from fleet import catalog
 from jobs.permissions import Visibility
 from jobs.usage.periods import moment_of
 from jobs.usage.reports import FIGURES, Line, Selection, itemised, report
 from jobs.usage.runs import Run
+from jobs.usage.totals import wait_of
 
 EACH_RUN = "run"
 Cells = list[str | int | float | None]
 
-_FIGURES = [name for name in FIGURES if name != "cost"]
+# New columns come last, so that a spreadsheet finds the others where they were.
+_APART = ["suspended_gpu_hours", "uncertain_gpu_hours"]
+_FIGURES = [name for name in FIGURES if name not in ("cost", "misdated", *_APART)]
 _ABOUT_RUNS = ["provider", "job", "name", "owner", "project", "model", "outcome", "tasks"]
 _TIMES = ["queued_at", "started_at", "until"]
 _RUN_FIGURES = [name for name in _FIGURES if name.endswith(("_hours", "_kwh"))]
+_MORE_ABOUT_RUNS = ["partition", "qos"]
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # with their full-width forms
 _ROWS_AT_ONCE = 500
 
@@ -38,22 +43,36 @@ def csv_response(by: str, selection: Selection, visibility: Visibility) -> Strea
 
 def _groups(by: str, lines: list[Line]) -> Iterator[Cells]:
     currencies = sorted({currency for line in lines for currency in line.cost})
-    yield [by, *_FIGURES, *(f"cost {currency}".strip() for currency in currencies)]
+    yield [by, *_FIGURES, *(f"cost {currency}".strip() for currency in currencies), *_APART]
     for line in lines:
-        yield [line.key, *(getattr(line, name) for name in _FIGURES), *map(line.cost.get, currencies)]
+        yield [line.key, *(getattr(line, name) for name in _FIGURES), *map(line.cost.get, currencies), *_apart(line)]
 
 
 def _runs(runs: Iterable[tuple[Run, str, Line]]) -> Iterator[Cells]:
-    zone = ZoneInfo(settings.TIME_ZONE)
-    yield [*_ABOUT_RUNS, *_TIMES, "wait_seconds", *_RUN_FIGURES, "cost", "currency"]
+    zone, known = ZoneInfo(settings.TIME_ZONE), catalog.current()
+    yield [*_ABOUT_RUNS, *_TIMES, "wait_seconds", *_RUN_FIGURES, "cost", "currency", *_MORE_ABOUT_RUNS, *_APART]
     for run, provider, line in runs:
-        about: Cells = [provider, run.label, run.name, run.owner, run.project, run.model, run.outcome, run.tasks]
-        times = (run.queued, None, None) if run.doubtful else (run.queued, run.started, run.until)
+        about: Cells = [
+            provider,
+            run.label,
+            run.name,
+            run.owner,
+            run.project,
+            known.model(run.model).name,
+            run.outcome,
+            run.tasks,
+        ]
+        times = (run.queued, None, None) if run.untimed and not run.intervals else (run.queued, run.started, run.until)
         figures: Cells = [at and f"{moment_of(at).astimezone(zone):%Y-%m-%d %H:%M:%S}" for at in times]
-        figures += [run.wait, *(getattr(line, name) for name in _RUN_FIGURES)]
+        figures += [wait_of(run, run.until or 0), *(getattr(line, name) for name in _RUN_FIGURES)]
+        apart = _apart(line)
         for currency in line.cost or [""]:
-            yield [*about, *figures, line.cost.get(currency), currency]
-            figures = [None] * len(figures)  # a second currency takes a row of its own
+            yield [*about, *figures, line.cost.get(currency), currency, run.partition, run.qos, *apart]
+            figures, apart = [None] * len(figures), [None] * len(apart)  # a second currency takes a row of its own
+
+
+def _apart(line: Line) -> Cells:
+    return [getattr(line, name) for name in _APART]
 
 
 def encoded(rows: Iterator[Cells]) -> Iterator[bytes]:

@@ -161,7 +161,7 @@ class JobTargets(Targets[Job]):
 def _note_unchanged(job: Job, fresh: JobReport, observed_at: datetime) -> bool:
     """Notes when it was seen, even so: if the action ends the job and nobody dates that, it ran until now."""
     same = Job.objects.filter(pk=job.pk, fingerprint=fingerprint(fresh), last_seen_at=None)
-    return bool(same.update(observed_at=Greatest("observed_at", Value(observed_at))))
+    return fresh.vouched and bool(same.update(observed_at=Greatest("observed_at", Value(observed_at))))
 
 
 def _require_same_attempt(action: Action, target: Job, fresh: JobReport | None) -> JobReport:

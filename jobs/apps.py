@@ -12,9 +12,10 @@ class JobsConfig(AppConfig):
         from fleet.providers.reports import JobHistory, JobListing, JobMetrics, JobUpdates
         from jobs.actions import JobTargets, ProviderTargets
         from jobs.efficiency.summaries import add_readings, prepare_readings
-        from jobs.sync import ingest, missing
+        from jobs.sync import ingest, linking, missing
         from jobs.sync.change_detection import DatabaseJobs
         from jobs.training import take_from_provider
+        from jobs.usage.ledger import runs_checked
 
         register_store(JobListing, ingest.prepare_listing)
         register_store(JobHistory, ingest.prepare_history)
@@ -26,3 +27,4 @@ class JobsConfig(AppConfig):
         ingest.training_reported.connect(take_from_provider)
         gpus_read.connect(add_readings)
         provider_archived.connect(missing.give_up_on_live_jobs)
+        runs_checked.connect(linking.link_checked)

@@ -10,9 +10,9 @@ from django.db.models import Exists, F, Max, OuterRef, Q, QuerySet, TextField
 from django.db.models.functions import Cast
 from django.utils import timezone
 
-from fleet.clusters import once
 from fleet import catalog
 from fleet.cache import shared
+from fleet.clusters import once
 from fleet.models import Provider, Quota
 from fleet.permissions import Actor
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobState

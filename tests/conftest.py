@@ -50,7 +50,7 @@ def django_db_setup(django_db_setup, django_db_blocker):
 @pytest.fixture(autouse=True)
 def no_statistics(monkeypatch):
     """Those of one test's few rows would outlast its rollback, and mislead the planner in the next."""
-    monkeypatch.setattr("jobs.sync.merge.renew_outgrown_statistics", lambda: None)
+    monkeypatch.setattr("jobs.sync.batch.renew_outgrown_statistics", lambda: None)
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Exists, OuterRef, Q
+from django.db.models import Q
 from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Schema, Status
 from pydantic import BaseModel, model_validator
@@ -22,13 +22,12 @@ from fleet.providers.reports import JobKind, JobState, Stage, TrainingPoint
 from jobs import logs
 from jobs.actions import rerun_limit, reservation_ceilings
 from jobs.efficiency.advice import totals
-from jobs.efficiency.attribution import gpu_hours, resized_attempts
 from jobs.filters import STATE_CHOICES, filter_jobs
-from jobs.models import OLDEST_FIRST, Attempt, Job, Training, total_cost
+from jobs.models import OLDEST_FIRST, Attempt, Job, Training
 from jobs.permissions import visible_jobs
 from jobs.sync.linking import backing_jobs
 from jobs.training import MAX_STEP, outlook, report_training, reporting_job
-from jobs.usage.models import Resize
+from jobs.usage.costs import gpu_hours, total_cost, use_of
 
 router = Router(tags=["jobs"])
 
@@ -78,6 +77,7 @@ class JobOut(Verbs):
     tasks: int | None
     nodes: list[str]
     submitted_at: datetime | None
+    eligible_at: datetime | None = Field(description="Since when only the queue has kept its latest attempt waiting")
     started_at: datetime | None
     ended_at: datetime | None
     deadline: datetime | None
@@ -92,7 +92,9 @@ class JobOut(Verbs):
     events: list[EventOut] = Field(description="The provider's own messages about the latest attempt")
     url: str | None
     last_activity: datetime | None
-    cost: float | None = Field(description="By the provider's own figure or rate, over all attempts")
+    cost: float | None = Field(
+        description="So far, over all attempts: the provider's own figure, or else by our prices"
+    )
     currency: str | None
     parent: str | None = Field(description="The `native_id` of the deployment that it belongs to")
     front_id: int | None = Field(description="The `id` of another provider's job that is the same workload")
@@ -141,11 +143,12 @@ def is_stale(job: Job, current: set[int]) -> bool:
 def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
     current, known = current_providers(), catalog.current()
     attempts = defaultdict(list)  # prefetching them would build a queryset for each job
-    theirs = Attempt.objects.filter(job__in=[job.pk for job in jobs])
-    theirs = theirs.annotate(was_resized=Exists(Resize.objects.filter(attempt=OuterRef("pk"))))
+    backing = backing_jobs(jobs)
+    theirs = Attempt.objects.filter(job__in={*backing, *(job.pk for job in backing.values())})
     for attempt in theirs.select_related("gpu_use").order_by(*OLDEST_FIRST):
         attempts[attempt.job_id].append(attempt)
-    resized = resized_attempts(job for job in jobs if any(attempt.was_resized for attempt in attempts[job.pk]))
+    uses = use_of(attempt for some in attempts.values() for attempt in some)
+    costs = {job.pk: [(None, None), *total_cost(attempts[backing[job.pk].pk], uses).items()][-1] for job in jobs}
     optional = ("owner", "project", "partition", "reason", "native_reason", "gpu_model", "url", "parent")
     return [
         {
@@ -158,10 +161,11 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
             "gpu_model_label": known.label(job.gpu_model) or None,
             "time_limit_minutes": job.time_limit,
             "run_seconds": job.run_seconds,
-            "gpu_use": totals(attempts[job.pk], resized),
-            "gpu_hours": gpu_hours(job, attempts[job.pk], resized),
+            "gpu_use": totals(attempts[job.pk], uses),
+            "gpu_hours": gpu_hours(job, attempts[job.pk], uses),
+            "eligible_at": attempts[job.pk][-1].eligible_at if attempts[job.pk] else None,
             "events": job.messages,
-            **dict(zip(("cost", "currency"), total_cost(attempts[job.pk]) or (None, None), strict=True)),
+            **dict(zip(("currency", "cost"), costs[job.pk], strict=True)),
             "stale": is_stale(job, current),
         }
         for job, verbs in zip(jobs, verbs_of_each(request.auth, jobs), strict=True)

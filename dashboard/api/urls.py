@@ -19,7 +19,20 @@ from django.shortcuts import render
 from ninja import NinjaAPI, Swagger
 from ninja.errors import AuthenticationError, ValidationError
 
-from dashboard.api import actions, alerts, billing, finder, gpu_models, jobs, nodes, providers, quotas, reclaim, statements, usage
+from dashboard.api import (
+    actions,
+    alerts,
+    billing,
+    finder,
+    gpu_models,
+    jobs,
+    nodes,
+    providers,
+    quotas,
+    reclaim,
+    statements,
+    usage,
+)
 from dashboard.api.auth import TokenAuth, token_notice, with_token_notice
 from dashboard.api.responses import Renderer
 from dashboard.middleware import CONTENT_POLICY, DATABASE_FAILED

@@ -21,6 +21,8 @@ _values = attrgetter(*FIGURES)
 
 class FiguresOut(Schema):
     gpu_hours: float | None = Field(description="Allocated. Null if no job's size and times are known")
+    suspended_gpu_hours: float = Field(description="A part of `gpu_hours`, and not billed")
+    uncertain_gpu_hours: float = Field(description="May have been held while no poll saw it. Not in `gpu_hours`")
     unknown_size_hours: float = Field(description="Run with an unknown GPU count, and so not in `gpu_hours`")
     used_gpu_hours: float | None = Field(description="Weighted by utilisation, over the measured hours")
     idle_gpu_hours: float | None
@@ -40,6 +42,7 @@ class FiguresOut(Schema):
     requeued: int
     never_started: int
     untimed: int
+    misdated: int = Field(description="Runs whose provider dated their end in the future")
     wait_p50_seconds: int | None
     wait_p95_seconds: int | None
 
@@ -55,7 +58,7 @@ class UsageList(Schema):
     first_day: date
     last_day: date
     time_zone: str
-    as_of: datetime = Field(description="Live jobs are counted up to here, or to their provider's last good poll")
+    as_of: datetime = Field(description="Live jobs are counted up to their provider's last good poll before this")
 
 
 class SelectionQuery(Schema):
@@ -65,6 +68,8 @@ class SelectionQuery(Schema):
     owner: str = Field("", max_length=255)
     project: str = Field("", max_length=255)
     model: str = Field("", max_length=255)
+    partition: str = Field("", max_length=255)
+    qos: str = Field("", max_length=255)
     mine: bool = False
 
     def selection(self) -> Selection:

@@ -91,6 +91,7 @@ def _migrate(short_lived: bool = False) -> None:
     )
     from fleet.config import sync_feeds
     from fleet.models import Provider
+    from jobs.usage import ledger
 
     with migration_lock():
         if later := from_later_releases(applied := applied_migrations()):
@@ -109,6 +110,7 @@ def _migrate(short_lived: bool = False) -> None:
             # Making a new database leaves 100 MB of garbage, and collecting it would take a fifth of the time.
             with without_garbage_collection() if short_lived and not applied else contextlib.nullcontext():
                 call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+            ledger.catch_up()  # if this is cut short, a worker or the next report goes on with it
         for provider in Provider.objects.all():
             sync_feeds(provider)
 

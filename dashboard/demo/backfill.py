@@ -7,7 +7,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from itertools import groupby
 from operator import add
@@ -46,13 +46,13 @@ from jobs.efficiency.summaries import sum_up
 from jobs.models import Allocation, Attempt, GpuSummary, GpuUse
 from jobs.models import Job as StoredJob
 from jobs.usage import ledger
-from jobs.usage.runs import ended_runs
+from jobs.usage.sightings import Sighting
 
 _AS_REPORTED = (
     "native_id kind name owner project partition state native_state reason gpus gpu_model tasks nodes "
     "submitted_at started_at ended_at time_limit exit_code restarts ref"
 )
-_OF_ATTEMPT = "started_at ready_at ended_at reason gpus restarts gpu_model project"
+_OF_ATTEMPT = "started_at ready_at ended_at reason gpus restarts"
 _OF_USE = "gpus read_until idle_gpus idle_streak_seconds spark"
 
 Columns = dict[str, Sequence[Any]]  # by field
@@ -96,7 +96,9 @@ def insert_ended(provider: Provider, reports: Sequence[JobReport]) -> tuple[list
         observed_at=[timezone.now()] * len(reports),
     )
     outcomes = [report.state for report in reports]
-    attempts = insert(Attempt, **_columns(reports, _OF_ATTEMPT), job=jobs, queued_at=queued, outcome=outcomes)
+    attempts = insert(
+        Attempt, **_columns(reports, _OF_ATTEMPT), job=jobs, queued_at=queued, eligible_at=queued, outcome=outcomes
+    )
     holds = [(pk, report, item) for pk, report in zip(attempts, reports, strict=True) for item in report.holdings]
     insert(
         Allocation,
@@ -224,11 +226,19 @@ def _store(provider: Provider, jobs: list[Job], machines: dict[str, int]) -> Non
         stored = _attempts(provider, [report.native_id for report in reports.values()])
         known = {job: stored[key] for job in jobs if (key := (reports[job].native_id, job.submitted)) in stored}
         _replace({attempt: uses[job] for job, attempt in known.items() if job in uses})
-        ledger.record(list(Attempt.objects.filter(pk__in=known.values()).values_list("job", flat=True)))
         new = [job for job in jobs if job not in known]
         job_ids, attempts = insert_ended(provider, [reports[job] for job in new])
         insert_uses({attempt: uses[job] for job, attempt in zip(new, attempts, strict=True) if job in uses})
-        ledger.replace([], ended_runs(job_ids))
+        sightings = [_sighting(provider, reports[job], *ids) for job, *ids in zip(new, job_ids, attempts, strict=True)]
+        ledger.record(provider, sightings, (), timedelta())
+
+
+def _sighting(provider: Provider, report: JobReport, job_id: int, attempt_id: int) -> Sighting:
+    label = report.label or report.native_id
+    job = StoredJob(job_id, provider.pk, report.native_id, label, kind=report.kind, state=report.state)
+    times = {"started_at": report.started_at, "ended_at": report.ended_at, "eligible_at": report.submitted_at}
+    attempt = Attempt(attempt_id, job_id, report.submitted_at, outcome=report.state, gpus=report.gpus, **times)
+    return Sighting(job, attempt, report, timezone.now(), None, report.started_at, over=True)
 
 
 def summarise_running(jobs: Iterable[Job]) -> None:
@@ -270,6 +280,7 @@ def _attempts(provider: Provider, native_ids: Sequence[str], **only: Any) -> dic
 def _replace(uses: dict[int, GpuUse]) -> None:
     GpuUse.objects.filter(attempt__in=list(uses)).delete()
     insert_uses(uses)
+    ledger.meter(uses)
 
 
 def report_of(job: Job) -> JobReport:

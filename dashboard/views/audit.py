@@ -19,7 +19,15 @@ PAGE_SIZE = 50
 CHANGES_SHOWN = 3  # the rest are folded away, as are long ones
 SHORT_CHANGE = 120  # characters
 _ADMINS_ONLY = {"gpu_model", "rule", "destination", "display", "price", "installation", "backup", "statement"}
-_ONE_SIDED = {"add", "join", "remove", "ask", "restore", "rotate", "close"}  # these have no earlier value, or no later one
+_ONE_SIDED = {
+    "add",
+    "join",
+    "remove",
+    "ask",
+    "restore",
+    "rotate",
+    "close",
+}  # these have no earlier value, or no later one
 SOURCES = {"web": "a page", "api": "the API", "cli": "the command line", "sso": "single sign-on"}
 
 

@@ -22,6 +22,7 @@ from jobs.efficiency.summaries import own_series
 from jobs.failures.faults import faults_during
 from jobs.models import LIVE, Attempt, GpuUse, Job
 from jobs.permissions import visible_jobs
+from jobs.usage import costs
 
 IDLE_SHOWN = 6
 _LONG_IDLE = Q(idle_gpus__gt=0, idle_streak_seconds__gte=F("idle_gpus") * 60 * IDLE_MINUTES)
@@ -79,10 +80,13 @@ def job_use(request: HttpRequest, job: Job, attempts: Sequence[Attempt], nodes: 
     kept = [summary for summary in summaries if summary.name not in given_back]
     judged = attribution.still_held(attempts[-1], kept) if running else summaries
     now = [summary for summary in judged if summary.until > time.time()] if running else None
-    resized = attribution.resized_attempts([job])
+    uses = costs.use_of(attempts)
     return {
-        "gpu_hours": attribution.gpu_hours(job, attempts, resized),
-        "totals": advice.totals(attempts, resized),
+        "gpu_hours": costs.gpu_hours(job, attempts, uses),
+        "uncertain_gpu_hours": sum(item.uncertain_gpu_hours for item in uses.values()),
+        "cost": costs.total_cost(attempts, uses),
+        "partly_priced": any(uses[item.pk].unpriced for item in attempts if item.cost is None and item.pk in uses),
+        "totals": advice.totals(attempts, uses),
         "remarks": advice.remarks(judged, job.gpus or 0, now, _card_sizes()) if summaries else [],
         "gpus": [(summary, summary in (now or [])) for summary in summaries],
         "given_back": given_back,

@@ -18,7 +18,7 @@ from fleet.polling.freshness import Freshness
 from fleet.providers.reports import LIVE_STATES, JobKind
 from jobs.filters import STATE_CHOICES, STATE_GROUPS, filter_jobs
 from jobs.logs import DOWNLOAD_BYTES, NOT_YOURS, TAIL_BYTES, Log, may_read_log, read_log, why_no_log
-from jobs.models import OLDEST_FIRST, SORTABLE, Attempt, Job, Training, total_cost
+from jobs.models import OLDEST_FIRST, SORTABLE, Attempt, Job, Training
 from jobs.permissions import visible_jobs
 from jobs.sync.linking import backing_jobs
 from jobs.timeline import node_shares, starts_of, timeline
@@ -103,7 +103,6 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "training": _training(
                 job, attempts[-1], current=not any(item.stale and item.provider == job.provider for item in sources)
             ),
-            "cost": total_cost(attempts),
             "why_no_log": why_no_log(actor, job, work),
             "timeline": timeline(job, attempts),
             "shares": [(share, node_ids.get(share.node)) for share in shares],

@@ -5,7 +5,6 @@ import re
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -13,7 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from cachetools import TTLCache, cached
-from django.db.models import BigIntegerField, Count, Exists, F, OuterRef, Q, QuerySet, Sum, prefetch_related_objects
+from django.db.models import BigIntegerField, Count, F, Q, QuerySet, Sum, prefetch_related_objects
 from django.db.models.functions import Cast, Coalesce, NullIf
 
 from dashboard.alerts import models as alerts
@@ -37,14 +36,13 @@ from fleet.providers.registry import kinds
 from fleet.providers.reports import HOLDING_STATES, LIVE_STATES, GpuState, JobKind, JobState, NodeState
 from fleet.sites import MachineNames
 from jobs.filters import distinct_jobs, workloads
-from jobs.models import STARTING, Allocation, Attempt, Job
+from jobs.models import STARTING, Attempt, Job
 from jobs.sync.linking import backing_jobs
-from jobs.sync.merge import UNTIL_IT_RUNS
 from jobs.timeline import starts_of
 from jobs.usage.budgets import running_budgets
-from jobs.usage.models import Resize
+from jobs.usage.models import UsageInterval
 from jobs.usage.periods import milliseconds
-from jobs.usage.runs import holds_of, resizes_of, spans_of
+from jobs.usage.runs import UNCERTAIN
 
 MAX_ROWS = 24  # more than any screen has room for; the browser counts those that do not fit
 
@@ -283,7 +281,7 @@ def servers_panel(scope: Scope) -> Context:
 class Interval(NamedTuple):
     start: float  # epoch seconds
     end: float
-    gpus: int
+    gpus: float
     provider: int
 
 
@@ -310,14 +308,7 @@ def use_panel(scope: Scope) -> Context:
 def _gpus_held(scope: Scope, window: Window, now: int) -> Points:
     """The GPUs held at each point. Not known before the first run on record, nor since a provider went stale."""
     start = datetime.fromtimestamp(window.start, UTC)
-    intervals: list[Interval] = []
-    for recent in (Q(state__in=LIVE_STATES), Q(ended_at__gt=start) & ~Q(state__in=LIVE_STATES)):  # one index each
-        jobs = Job.objects.filter(recent, provider__in=scope.names)
-        counted = Q(covered=False)
-        if not scope.everything:  # the job that covers a server may not be shown
-            shown = Job.objects.filter(provider__in=scope.names, front__isnull=False)
-            counted |= ~Q(job__in=shown.values("front"))
-        intervals += _intervals(Attempt.objects.filter(counted, job__in=jobs.values("pk"), started_at__isnull=False))
+    intervals = _intervals(scope, start)
     if not intervals:
         return []
 
@@ -326,7 +317,7 @@ def _gpus_held(scope: Scope, window: Window, now: int) -> Points:
         last = window.count - (moment <= now)
         return max(0, min(last, math.ceil((moment - window.start) / window.step)))
 
-    changes = [0] * (window.count + 1)
+    changes = [0.0] * (window.count + 1)
     for began, end, gpus, _ in intervals:
         first = position(began)
         changes[first] += gpus
@@ -334,30 +325,20 @@ def _gpus_held(scope: Scope, window: Window, now: int) -> Points:
     holders = {item.provider for item in intervals} & scope.stale
     lost = [position(item.as_of.timestamp()) for item in scope.sources if item.as_of and item.provider.pk in holders]
     known = range(position(min(item.start for item in intervals)), min(lost, default=window.count))
-    return [held if at in known else None for at, held in enumerate(accumulate(changes[:-1]))]
+    return [round(held, 2) if at in known else None for at, held in enumerate(accumulate(changes[:-1]))]
 
 
-def _intervals(attempts: QuerySet[Attempt]) -> Iterator[Interval]:
-    """A run that changed size is cut as it is for billing. Most never did, and their allocations need not be read."""
-    released = Q(ended_at__lt=Coalesce(OuterRef("ended_at"), UNTIL_IT_RUNS))
-    resized = Exists(Resize.objects.filter(attempt=OuterRef("pk")))
-    changed = resized | Exists(Allocation.objects.filter(released, attempt=OuterRef("pk")))
-    columns = ("pk", "started_at", Coalesce("ended_at", "job__ended_at"), "gpus", "job__provider", "changed")
-    rows = list(attempts.annotate(changed=changed).values_list(*columns))
-    holds, resizes = {}, {}
-    if any(row[-1] for row in rows):
-        holds, resizes = holds_of(attempts.filter(changed)), resizes_of(attempts.filter(changed))
-    for pk, started, ended, gpus, provider, has_changed in rows:
-        ended = ended or UNTIL_IT_RUNS
-        if has_changed:
-            spans = spans_of(
-                milliseconds(started), milliseconds(ended), "", gpus, holds.get(pk, ()), resizes.get(pk, ())
-            )
-            yield from (
-                Interval(span.start / 1000, span.end / 1000, span.gpus, provider) for span in spans if span.gpus
-            )
-        elif gpus:
-            yield Interval(started.timestamp(), ended.timestamp(), gpus, provider)
+def _intervals(scope: Scope, start: datetime) -> list[Interval]:
+    shown = Q(provider__in=scope.names)
+    if not scope.everything:  # the ledger has a server's GPUs under its scheduler, which may not be shown
+        shown |= Q(run__in=Attempt.objects.filter(job__front__provider__in=scope.names).values("pk"))
+    held = UsageInterval.objects.filter(shown, gpus__gt=0).exclude(condition=UNCERTAIN)
+    rows = held.filter(Q(until=None) | Q(until__gt=milliseconds(start))).values_list(
+        "since", "until", "gpus", "provider"
+    )
+    return [
+        Interval(since / 1000, (until or 2**62) / 1000, gpus or 0, provider) for since, until, gpus, provider in rows
+    ]
 
 
 def _area_chart(chart: Chart) -> Context:

@@ -7,8 +7,8 @@ from statistics import median
 
 from fleet import catalog
 from fleet.models import Machine
-from jobs.efficiency.attribution import Resized
 from jobs.models import Attempt, GpuSummary, seconds_between
+from jobs.usage.costs import Use
 
 ENOUGH_SAMPLES = 10
 LOW_USE = 25
@@ -34,7 +34,7 @@ class Remark:
     since: datetime | None = None
 
 
-def totals(attempts: Sequence[Attempt], resized: Resized | None = None) -> Totals | None:
+def totals(attempts: Sequence[Attempt], uses: dict[int, Use] | None = None) -> Totals | None:
     """Over all attempts. None if none was ever measured."""
     summaries = [
         summary for attempt in attempts if hasattr(attempt, "gpu_use") for summary in attempt.gpu_use.summaries
@@ -42,7 +42,7 @@ def totals(attempts: Sequence[Attempt], resized: Resized | None = None) -> Total
     if not summaries:
         return None
     seconds = sum(summary.seconds for summary in summaries)
-    held = sum(_held_seconds(attempt, resized or {}) for attempt in attempts)
+    held = sum(_held_seconds(attempt, uses or {}) for attempt in attempts)
     energy = [summary.energy_wh for summary in summaries if summary.energy_wh is not None]
     return Totals(
         mean_util_pct=sum(summary.util_seconds for summary in summaries) / seconds if seconds else None,
@@ -55,9 +55,9 @@ def totals(attempts: Sequence[Attempt], resized: Resized | None = None) -> Total
     )
 
 
-def _held_seconds(attempt: Attempt, resized: Resized) -> float:
-    if attempt.pk in resized:
-        return resized[attempt.pk] or 0
+def _held_seconds(attempt: Attempt, uses: dict[int, Use]) -> float:
+    if attempt.pk in uses:
+        return uses[attempt.pk].device_seconds
     return (attempt.gpus or 0) * (seconds_between(attempt.started_at, attempt.ended_at) or 0)
 
 

@@ -2,25 +2,21 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
-from django.utils import timezone
 from msgspec import Struct
 
 from fleet.gpus import by_index, slots_are_cards
 from fleet.metrics.history import Period
 from fleet.models import Fault, Machine, Node
 from fleet.providers.reports import GpuReading, MigSlice
-from jobs.models import Allocation, Attempt, GpuSummary, Job
-from jobs.usage.periods import milliseconds
-from jobs.usage.runs import holds_of, resizes_of, spans_of
+from jobs.models import Allocation, Attempt, GpuSummary
 
 GpuPeriods = dict[tuple[str, int], Period]  # by node and index
-Resized = Mapping[int, float | None]  # GPU-seconds by attempt. None if one of its sizes is not known
 
 ALWAYS = Period()
 
@@ -190,29 +186,3 @@ def still_held(attempt: Attempt, summaries: Sequence[GpuSummary]) -> list[GpuSum
     for allocation in attempt.allocations.all():
         holds.add(allocation.node, allocation.gpus, ended=allocation.ended_at is not None)
     return holds.among(summaries)
-
-
-def resized_attempts(jobs: Iterable[Job]) -> Resized:
-    """Those that did not keep one size throughout, counted as the usage report counts them."""
-    seen = {job.pk: job.last_seen_at for job in jobs}
-    resizes = resizes_of(Attempt.objects.filter(job__in=list(seen)))
-    if not resizes:
-        return {}
-    attempts = Attempt.objects.filter(pk__in=list(resizes))
-    holds, found = holds_of(attempts), {}
-    for attempt in attempts:
-        if attempt.started_at:
-            end = attempt.ended_at or seen[attempt.job_id] or timezone.now()
-            period = milliseconds(attempt.started_at), milliseconds(end)
-            spans = spans_of(*period, "", attempt.gpus, holds[attempt.pk], resizes[attempt.pk])
-            seconds = sum((span.gpus or 0) * (span.end - span.start) for span in spans) / 1000
-            found[attempt.pk] = None if any(span.gpus is None for span in spans) else seconds
-    return found
-
-
-def gpu_hours(job: Job, attempts: Sequence[Attempt], resized: Resized) -> float | None:
-    """Of the last of the job's attempts."""
-    if not attempts or attempts[-1].pk not in resized:
-        return job.gpu_hours
-    seconds = resized[attempts[-1].pk]
-    return None if seconds is None else seconds / 3600

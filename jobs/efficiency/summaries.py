@@ -26,6 +26,7 @@ from fleet.providers.utils.text import clean
 from fleet.sites import mark_labelled
 from jobs.efficiency.attribution import Holder, Link, Share, labelled_cards, shares
 from jobs.models import IDLE_BELOW, START_SLACK, Allocation, Attempt, GpuSummary, GpuUse
+from jobs.usage import ledger
 
 Holders = dict[tuple[int, str], dict[int, Holder]]  # by provider and node, then by attempt
 Labelled = dict[int, list[list[int | None]]]  # by node
@@ -55,6 +56,7 @@ def add_readings(site: str, machines: Sequence[Machine], max_gap: float, **signa
     _store_labelled(site, by_id, labelled)
     # As text, which msgspec decodes several times faster than the field would.
     stored = GpuUse.objects.filter(attempt__in=held.values("attempt_id")).order_by("pk")
+    read = list(readings)
     rows = list(stored.values_list("pk", "attempt_id", Cast("gpus", TextField()), Cast("spark", TextField())))
     for batch in chunks(rows):
         changed = []
@@ -68,6 +70,7 @@ def add_readings(site: str, machines: Sequence[Machine], max_gap: float, **signa
     for use in new:
         sum_up(use, _add_to_summaries([], readings[use.attempt_id], by_id, max_gap))
     GpuUse.objects.bulk_create(new, CHUNK)
+    ledger.meter(read)
 
 
 def _end_idleness_of_unsure_jobs(site: str, by_id: dict[int, Machine], held: QuerySet[Allocation]) -> None:

@@ -36,11 +36,15 @@ def share_cards(reports: Sequence[JobReport], now: datetime) -> list[JobReport]:
             edges = sorted({at for times in others for at in times if at and at >= (report.started_at or now)})
             for start, end in pairwise([*edges, None]) if report.started_at else ():
                 if start and not (report.ended_at and start >= report.ended_at):
-                    count = sum((since or start) <= start and (until is None or start < until) for since, until in others)
+                    count = sum(
+                        (since or start) <= start and (until is None or start < until) for since, until in others
+                    )
                     stints.append(Stint(start, end, replace(item, cards=(item.gpus or 1) / max(1, count))))
         return replace(report, holdings=tuple(holdings), stints=tuple(stints) or None)
 
-    return [shared(it) if it.kind is JobKind.PROCESS and it.holdings else it for it in reports] if users else list(reports)
+    return (
+        [shared(it) if it.kind is JobKind.PROCESS and it.holdings else it for it in reports] if users else list(reports)
+    )
 
 
 def start_after_earlier_users(batch: Batch, listed_at: datetime) -> None:
@@ -53,8 +57,17 @@ def start_after_earlier_users(batch: Batch, listed_at: datetime) -> None:
             for stint in seen.report.stints:
                 card = {"node": clean(stint.holding.node), "gpu_index": stint.holding.index}
                 held = Allocation.objects.filter(attempt__job__provider=batch.provider, **card)
-                others = held.filter(Q(ended_at=None) | Q(ended_at__gt=stint.start)) if stint.start < listed_at else held.none()
-                start = max([stint.start, *(min(end or listed_at, listed_at) for end in others.values_list("ended_at", flat=True))])
+                others = (
+                    held.filter(Q(ended_at=None) | Q(ended_at__gt=stint.start))
+                    if stint.start < listed_at
+                    else held.none()
+                )
+                start = max(
+                    [
+                        stint.start,
+                        *(min(end or listed_at, listed_at) for end in others.values_list("ended_at", flat=True)),
+                    ]
+                )
                 stints.append(Stint(start, stint.end and max(start, stint.end), stint.holding))
             record.sightings[place] = seen._replace(report=replace(seen.report, stints=tuple(stints)))
 

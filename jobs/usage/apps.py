@@ -6,11 +6,16 @@ class UsageConfig(AppConfig):
     name = "jobs.usage"
 
     def ready(self) -> None:
+        from fleet.config import provider_deleting, providers_joined
+        from fleet.node_intervals import nodes_added
         from jobs.models import GpuUse
+        from jobs.usage import ledger
         from jobs.usage.budgets import note_change
-        from jobs.usage.ledger import record_late_readings
         from jobs.usage.models import Budget
 
-        post_save.connect(record_late_readings, GpuUse)
+        nodes_added.connect(ledger.name_models)
+        providers_joined.connect(ledger.check_cluster)
+        provider_deleting.connect(ledger.hand_over)
+        post_save.connect(ledger.meter_one, GpuUse)
         post_save.connect(note_change, Budget)
         post_delete.connect(note_change, Budget)

@@ -9,7 +9,7 @@ from django.conf import settings
 from django.utils import timezone
 
 from fleet.db import chunks
-from jobs.models import Attempt
+from jobs.models import Attempt, Job
 from jobs.usage.live import Horizons
 from jobs.usage.models import UsageInterval
 from jobs.usage.periods import midnight
@@ -17,7 +17,20 @@ from jobs.usage.prices import Prices
 from jobs.usage.runs import HELD, UNCERTAIN
 from jobs.usage.totals import CHARGE, HOUR
 
-_COLUMNS = ("provider", "kind", "seen", "since", "until", "day", "condition", "devices", "gpus", "model", "partition", "qos")
+_COLUMNS = (
+    "provider",
+    "kind",
+    "seen",
+    "since",
+    "until",
+    "day",
+    "condition",
+    "devices",
+    "gpus",
+    "model",
+    "partition",
+    "qos",
+)
 
 
 @dataclass
@@ -62,3 +75,8 @@ def total_cost(attempts: Sequence[Attempt], uses: dict[int, Use]) -> dict[str, f
         for currency, amount in own.items():
             cost[currency] = cost.pop(currency, 0) + amount
     return cost
+
+
+def gpu_hours(job: Job, attempts: Sequence[Attempt], uses: dict[int, Use]) -> float | None:
+    """Of its latest attempt. The ledger has none for a server that runs as another job."""
+    return uses[attempts[-1].pk].gpu_hours if attempts and attempts[-1].pk in uses else job.gpu_hours

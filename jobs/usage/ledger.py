@@ -80,7 +80,9 @@ def save(before: Mapping[int, Run], after: Iterable[Run]) -> None:
     changes.save()
     if seen := {(pk, kind, name) for pk, all in names for kind, name in zip(NAMES, all, strict=True) if name}:
         known = SeenName.objects.filter(kind__in=NAMES, name__in={name for *_, name in seen})
-        write_rows(SeenName, ("provider", "kind", "name"), list(seen - set(known.values_list("provider", "kind", "name"))))
+        write_rows(
+            SeenName, ("provider", "kind", "name"), list(seen - set(known.values_list("provider", "kind", "name")))
+        )
 
 
 def amend(run_ids: Iterable[int], change: Callable[[Run], None]) -> None:
@@ -209,8 +211,8 @@ def name_models(provider: Provider, names: Sequence[str], **signal: Any) -> None
 
 def meter(attempt_ids: Collection[int]) -> None:
     """Takes these attempts' readings into the ledger."""
-    twins = Attempt.objects.filter(ended_at=None).exclude(counted_as=None) if attempt_ids else Attempt.objects.none()
-    run_ids = dict(twins.values_list("pk", "counted_as"))
+    few = Q(pk__in=attempt_ids) if len(attempt_ids) <= CHUNK else Q(ended_at=None)
+    run_ids = dict(Attempt.objects.filter(few).exclude(counted_as=None).values_list("pk", "counted_as"))
     if len(attempt_ids) > MOST_METERED:
         read_at = dict(UsageRun.objects.filter(until=None, holding=True).values_list("pk", "read_at"))
         attempt_ids = sorted(attempt_ids, key=lambda pk: read_at.get(run_ids.get(pk, pk), math.inf))[:MOST_METERED]
@@ -219,6 +221,11 @@ def meter(attempt_ids: Collection[int]) -> None:
         runs = {pk: replace(run) for pk, run in before.items()}
         _take_readings({pk: runs[run_ids.get(pk, pk)] for pk in ids if run_ids.get(pk, pk) in runs})
         save(before, runs.values())
+
+
+def meter_one(instance: GpuUse, **signal: Any) -> None:
+    """A platform's own readings can arrive after the end of their run."""
+    meter([instance.attempt_id])
 
 
 def _take_readings(runs: Mapping[int, Run]) -> None:
@@ -263,7 +270,11 @@ def _check(before: dict[int, Run]) -> None:
     for run in sorted(before.values(), key=rank, reverse=True):
         alike = kept[clusters[run.provider], run.native_id]
         others = (item for item in alike if run.provider not in item[1])
-        near = [(far, *item) for item in others if (far := _distance(item[0], run.queued, run.started, run.until)) is not None]
+        near = [
+            (far, *item)
+            for item in others
+            if (far := _distance(item[0], run.queued, run.started, run.until)) is not None
+        ]
         if not near:
             alike.append((replace(run, unchecked=False), {run.provider}))
             continue

@@ -89,7 +89,11 @@ def _times(wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizo
             if place != period:
                 shares = [each * max(0, min(stop, end) - start) for each in rate]
             else:
-                shares = [all - each * (stop - end) for all, each in zip(amounts, rate, strict=True)] if stop > end else amounts
+                shares = (
+                    [all - each * (stop - end) for all, each in zip(amounts, rate, strict=True)]
+                    if stop > end
+                    else amounts
+                )
             time, *others = map(round, shares)
             figures.add_time(condition, what, currency if costed else None, 0 if unsized else time, others)
             figures.unsized = time if unsized and condition == HELD else 0
@@ -127,7 +131,12 @@ def _period(column: str, days: Sequence[int]) -> str:
 
 
 def _grouped(
-    rows: QuerySet[Any], keys: Sequence[str], by: list[str], made: dict[str, str], read: Sequence[str], totals: list[str]
+    rows: QuerySet[Any],
+    keys: Sequence[str],
+    by: list[str],
+    made: dict[str, str],
+    read: Sequence[str],
+    totals: list[str],
 ) -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:
     """The values of `keys`, then those of `by` and `totals`. Only numbers and our own words are written into the SQL."""
     rows = rows.annotate(**{name: RawSQL(sql, (), BigIntegerField()) for name, sql in made.items()})

@@ -14,6 +14,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from fleet import catalog
+from fleet.catalog import NO_GPU
 from fleet.db import chunks, dialect, snapshot
 from fleet.models import Provider
 from jobs.permissions import EVERYONE, OTHERS, Visibility
@@ -21,7 +22,7 @@ from jobs.usage import ledger, live
 from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
 from jobs.usage.periods import EARLIEST, LATEST, Stretch, midnight, month_of, next_month, stretches
 from jobs.usage.prices import Prices
-from jobs.usage.runs import NO_GPU, Run
+from jobs.usage.runs import Run
 from jobs.usage.totals import COIN, HOUR, KWH, NAMES, OUTCOMES, SEPARATOR, Figures, cut_for, negated, split, summed
 from jobs.usage.waits import Waits
 
@@ -88,13 +89,18 @@ class Line(msgspec.Struct, frozen=True):
 
     @property
     def empty(self) -> bool:
-        counts = (self.gpu_hours, self.uncertain_gpu_hours, self.unknown_size_hours, self.cost, self.jobs, self.requeued)
+        counts = (
+            self.gpu_hours,
+            self.uncertain_gpu_hours,
+            self.unknown_size_hours,
+            self.cost,
+            self.jobs,
+            self.requeued,
+        )
         return not any(counts) and not self.waits
 
 
-# In the order of a CSV file's columns, to which a release only adds.
-_FIELDS = Line.__struct_fields__[1:-2]
-FIGURES = (*_FIELDS[:-3], "wait_p50_seconds", "wait_p95_seconds", *_FIELDS[-3:])
+FIGURES = (*Line.__struct_fields__[1:-2], "wait_p50_seconds", "wait_p95_seconds")
 
 
 class Accumulator:
@@ -274,7 +280,7 @@ class _Scope:
     def _spellings(self, kind: str, wanted: str) -> set[str]:
         seen = seen_names(kind)
         if kind == "model":
-            return {name for name in (*seen, NO_GPU) if self.catalog.matches(wanted, name)}
+            return {name for name in (*seen, NO_GPU) if self.catalog.may_match(wanted, name)}
         if kind == "owner" and wanted in seen:
             return {wanted}  # two people's names can differ only in case
         return {name for name in seen if name.casefold() == wanted.casefold()}
@@ -314,11 +320,15 @@ class _Scope:
             for stretch in [Stretch(first, after)] if by == "day" else stretches(first, after, today):
                 rows = totals.filter(monthly=int(stretch.monthly), start__gte=stretch.first, start__lt=stretch.after)
                 alike = defaultdict(list)
-                for row in dialect().fetch_binary(rows.values_list("figures", "waits", "start" if by in IN_TIME else "cut", *keys)):
+                for row in dialect().fetch_binary(
+                    rows.values_list("figures", "waits", "start" if by in IN_TIME else "cut", *keys)
+                ):
                     alike[row[2:]].append(row)
                 for names, same in alike.items():
                     figures, waits, *_ = zip(*same, strict=True)
-                    accumulator_of(*names).add_totals(self.prices.era(first), figures, waits, take_back=stretch.take_back)
+                    accumulator_of(*names).add_totals(
+                        self.prices.era(first), figures, waits, take_back=stretch.take_back
+                    )
         after = min(self.last, today + 1) + 1
         days = set(range(self.first, after) if by == "day" else eras)
         days |= set(map(next_month, range(month_of(self.first), after, 28))) if by == "month" else set()

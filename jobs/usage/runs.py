@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 HELD, SUSPENDED, UNCERTAIN = "held", "suspended", "uncertain"
 OBSERVED, RECORD = "observed", "record"
-NO_GPU = "no GPU"  # the model of a run that asked for none
 ROUNDING = 5000  # by which two of a provider's times for one event may differ
 
 
@@ -156,10 +155,10 @@ def _gap(before: Shape, fact: Fact, since: int, until: int, *, dated: bool) -> l
         first_seen = fact.started == since
         return sure + _excess(() if first_seen else before, [it for it in sure if it.since == since], since, until)
     vouched = fact.ended is not None if fact.over else fact.unbroken
-    if vouched and fact.stints is None and before and now:
-        if fact.over or dated or before[0].condition == now[0].condition:
-            shrunk = all(item.gpus is not None for item in (*before, *now)) and _cards(now) < _cards(before)
-            sure = _moved(now if shrunk else before, since, until, before[0].condition)
+    alike = before and now and (fact.over or dated or before[0].condition == now[0].condition)
+    if vouched and alike and fact.stints is None:
+        shrunk = all(item.gpus is not None for item in (*before, *now)) and _cards(now) < _cards(before)
+        sure = _moved(now if shrunk else before, since, until, before[0].condition)
     return sure + _excess(most, sure, since, until)
 
 

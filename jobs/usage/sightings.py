@@ -12,7 +12,7 @@ from fleet.providers.reports import Holding, JobKind, JobReport, JobState
 from fleet.providers.utils.text import clean
 from jobs.models import Attempt, Job
 from jobs.usage.periods import believable, milliseconds
-from jobs.usage.runs import HELD, NO_GPU, OBSERVED, SUSPENDED, Fact, Interval, Run, by_model, observe, supersede
+from jobs.usage.runs import HELD, OBSERVED, SUSPENDED, Fact, Interval, Run, by_model, observe, supersede
 from jobs.usage.totals import COIN
 
 CLOCK_SKEW = timedelta(minutes=5)  # by which a provider's clock may run ahead of ours
@@ -89,7 +89,10 @@ class Reader:
             held = [self._held(run, item, at, report.gpu_model) for item in holdings]
         else:
             gpus = seen.attempt.gpus if report.gpus is None else report.gpus
-            on_nodes = [self._held(run, Holding(it.node, gpus, None, it.model, report.cards), at, report.gpu_model) for it in holdings]
+            on_nodes = [
+                self._held(run, Holding(it.node, gpus, None, it.model, report.cards), at, report.gpu_model)
+                for it in holdings
+            ]
             if len({item.model for item in on_nodes}) == 1:
                 held = [min(on_nodes, key=lambda item: item.gpus is not None)]
             else:
@@ -149,10 +152,13 @@ def describe(run: Run, job: Job, attempt: Attempt, at: int, *, superseded: bool)
     eligible = None if run.untimed or unseen_start else believable(attempt.eligible_at, at)
     run.eligible = run.queued and eligible and max(eligible, run.queued)
     if attempt.cost is not None:
-        run.cost, run.currency = round(attempt.cost * COIN) if abs(attempt.cost) < _MOST_COST else None, attempt.currency
+        run.cost, run.currency = (
+            round(attempt.cost * COIN) if abs(attempt.cost) < _MOST_COST else None,
+            attempt.currency,
+        )
     if run.intervals:
         run.model = max(run.intervals, key=lambda it: (it.gpus or 0) * ((it.until or at + 1) - it.since)).model
     elif attempt.gpus == 0:
-        run.model = NO_GPU
+        run.model = catalog.NO_GPU
     keeps_others = job.kind == JobKind.SERVICE and attempt.gpus == 0 and not run.intervals  # those count for it
     run.outcome = "" if run.covered or keeps_others else outcome

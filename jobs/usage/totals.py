@@ -152,7 +152,9 @@ def with_amounts(run: Run) -> list[tuple[Interval, Sequence[int]]]:
         intervals, lengths = [*intervals, Interval(*times, CHARGE, OBSERVED, *names, 0, 0)], [*lengths, 1]
     weights, scale = lengths, 1.0
     if all(item.gpus and item.devices for item, length in zip(intervals, lengths, strict=True) if length):
-        weights = [round(length * (item.gpus or 0)) or min(length, 1) for item, length in zip(intervals, lengths, strict=True)]
+        weights = [
+            round(length * (item.gpus or 0)) or min(length, 1) for item, length in zip(intervals, lengths, strict=True)
+        ]
         # Each slice or share is measured as if it were a card, and readings can outlast a corrected end.
         devices = sum(length * (item.devices or 0) for item, length in zip(intervals, lengths, strict=True))
         scale = sum(weights) / max(devices, run.measured)

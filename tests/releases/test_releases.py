@@ -39,6 +39,8 @@ def test_everything_is_found(release, stored_as, empty_deck, request):
     rows = found["rows"] | {"ops_heartbeat": 1}  # a restore drops those
     if (release, stored_as) == ("fresh", "backup"):
         rows["django_session"] = expected["rows"]["django_session"]  # a backup leaves those out
+    if release == "0.1.0":  # its entries have become runs, and what led up to them has gone
+        rows |= {"usage_entry": rows["usage_usagerun"], "usage_checkpoint": 1, "usage_resize": 1}
     assert [table for table, count in expected.pop("rows").items() if rows.get(table, 0) < count] == []
     assert all(expected.values()) and set(found["pages"].values()) == {200}
     assert {name: _as_far_as(expected[name], found[name]) for name in expected} == expected

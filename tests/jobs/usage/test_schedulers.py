@@ -1,7 +1,6 @@
 """What is billed when Slurm or Kubernetes moves a job about, seen or not. The adapters are the real ones."""
 
 from contextlib import closing
-from datetime import UTC, datetime
 
 import pytest
 
@@ -9,7 +8,6 @@ from dashboard.wall import panels
 from dashboard.wall.models import Display
 from fleet.models import Provider
 from jobs.models import Attempt, Job
-from jobs.usage import ledger
 from tests.jobs.usage.helpers import HOUR, about, epoch, hours, on_the_wall, total, usage
 from tests.standins.kubernetes import Kubernetes
 from tests.support import fake_slurm as fake
@@ -329,20 +327,3 @@ def test_a_shrunk_job_keeps_its_listed_size_where_accounting_counts_no_gpus(
     line = total()
     assert (line.gpu_hours, line.unknown_size_hours, line.outcomes) == (about(32), 0, {"succeeded": 1})
     assert Attempt.objects.count() == 1
-
-
-def test_history_repairs_a_shrunk_job_that_is_stored_as_overlapping_attempts(slurm, add_provider, look):
-    submitted, began, resized, end = epoch(21), epoch(20), epoch(18), epoch(8)
-    slurm.jobs = []
-    slurm.history = [part("RESIZING", 3, submitted, began, resized), part("COMPLETED", 1, resized, resized, end)]
-    add_provider(slurm.settings())
-    look(0, "nodes", "history")
-    later = Attempt.objects.get()
-    later.pk = None
-    later.queued_at = later.started_at = datetime.fromtimestamp(resized, UTC)
-    later.save()
-    ledger.record([later.job_id])
-    assert total().gpu_hours == about(52)
-    Provider.objects.update(facts={})  # so all of history is read again
-    look(0, "history")
-    assert (total().gpu_hours, total().outcomes) == (about(32), {"succeeded": 1})
