@@ -62,6 +62,7 @@ def scenario(lab):
         lab.run("scontrol", *words)
 
     resized = submit("-N", "2", "--gpus-per-node=1")
+    lab.wait(resized, "RUNNING")  # or the others may fill one node while the second is not back yet
     requeued, paused = submit("--gres=gpu:1", "--requeue"), submit("--gres=gpu:1")
     recorded(lab, RUNNING=3)  # requeued sooner, accounting loses the start
     next_second()
