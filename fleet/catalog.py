@@ -11,13 +11,14 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
-from fleet.cache import shared
+from fleet.cache import KEPT_VERSIONS, version_of
 from fleet.cards import CARDS, COMPUTE_SLICES, IMPLIED_SIZES, PROFILES, Card
-from fleet.models import GpuSpelling
+from fleet.models import ChangeCounter, GpuSpelling
 
 T = TypeVar("T")
 
 NO_GPU = "no GPU"  # the model of a job that asked for none
+TOPIC = "catalog"
 MEMOISED = 4096
 
 _WORD = r"(?<![a-z0-9]){}(?![a-z0-9])".format
@@ -55,7 +56,7 @@ class GpuModel(NamedTuple):
 
 
 class Fit(IntEnum):
-    """How closely a wanted model describes a spelling. Of several prices that match, the closest is the right one."""
+    """How closely a wanted model describes a spelling."""
 
     NONE = 0
     ONE_OF_SEVERAL = 1  # the job holds other models too
@@ -83,7 +84,14 @@ class Catalog:
         self.fit = lru_cache(MEMOISED)(self._fit)
 
     def matches(self, wanted: str, spelling: str) -> bool:
-        """A card's name selects all its sizes and slices. A size selects that size, and spellings that give none."""
+        """Whether it surely is the wanted model, as a price needs. A card's name covers its sizes and slices.
+
+        A size does not cover a spelling that gives none, so of two different models at most one covers the other.
+        """
+        return self.fit(wanted, spelling) >= Fit.CARD
+
+    def may_match(self, wanted: str, spelling: str) -> bool:
+        """For finding things. It also takes a size that is not known, and a job that holds other models too."""
         return self.fit(wanted, spelling) > Fit.NONE
 
     def satisfies(self, wanted: str, spelling: str) -> bool:
@@ -144,16 +152,20 @@ class Catalog:
         return Fit.SIZE if have.card_gib else Fit.SIZE_NOT_KNOWN
 
 
-@shared(seconds=3600)
 def current() -> Catalog:
-    """A change to a mapping counts as one to the providers, which outdates this and every summary in all processes."""
-    rows = GpuSpelling.objects.order_by("pk").values_list(*Mapping._fields)
-    return _catalog_of(tuple(map(Mapping._make, rows)))
+    """It costs one small query, or none within `one_version`. Ask once, and not for each row."""
+    return _catalog_at(version_of([TOPIC])[-1])
 
 
-@lru_cache(maxsize=1)
-def _catalog_of(mappings: tuple[Mapping, ...]) -> Catalog:
-    return Catalog(mappings)
+@lru_cache(maxsize=KEPT_VERSIONS)
+def _catalog_at(version: int | None) -> Catalog:
+    return Catalog(map(Mapping._make, GpuSpelling.objects.values_list(*Mapping._fields)))
+
+
+def changed() -> None:
+    """Call it last in the transaction that changes a mapping. It outdates every summary and page in all processes."""
+    ChangeCounter.bump(TOPIC)
+    ChangeCounter.bump("providers")
 
 
 def share_text(share: float) -> str:

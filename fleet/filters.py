@@ -44,7 +44,7 @@ def filter_nodes(
             pk
             for node, ids in group_identical_nodes(nodes)
             if (not partition or partition in node.partitions)
-            and (not model or any(known.matches(model, spelling) for spelling in node.gpu_models))
+            and (not model or any(known.may_match(model, spelling) for spelling in node.gpu_models))
             for pk in ids
         ]
         nodes = nodes.filter(pk__in=matching)

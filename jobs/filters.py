@@ -87,7 +87,7 @@ def filter_jobs(
 
 def _spellings_of(wanted: str) -> list[str]:
     known, (newest, spellings) = catalog.current(), _stored_spellings()
-    return [spelling for spelling in sorted(spellings | _recent_spellings(newest)) if known.matches(wanted, spelling)]
+    return [spelling for spelling in sorted(spellings | _recent_spellings(newest)) if known.may_match(wanted, spelling)]
 
 
 def _newest_job() -> int:
@@ -129,9 +129,9 @@ def _matching(jobs: QuerySet[Job], term: str) -> Q:
     found = Q(native_id=term) | Q(label=term) | Q(label__startswith=f"{term}_") | Q(label__startswith=f"{term}+")
     for column in ("name", "owner", "project", "gpu_model"):
         found |= Q(**{f"{column}__icontains": term})
-    if catalog.current().knows(term):
-        found |= _spelled_as([spelling for spelling in _spellings_of(term) if term.lower() not in spelling.lower()])
-    if not Allocation.objects.filter(node=term).exists():
+    if not Allocation.objects.filter(node=term).exists():  # a node can be named like a model, as `a100-40` is
+        if catalog.current().knows(term):
+            found |= _spelled_as([text for text in _spellings_of(term) if term.lower() not in text.lower()])
         return found
     # A union, because no index serves an "or" with a subquery.
     return Q(pk__in=_ran_on(term).union(jobs.filter(found).values("pk"), all=True))

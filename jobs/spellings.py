@@ -14,7 +14,7 @@ from fleet import audit, catalog
 from fleet.actions.targets import Forbidden, Invalid
 from fleet.capacity import group_identical_nodes
 from fleet.catalog import NO_GPU, GpuModel, share_text
-from fleet.models import ChangeCounter, GpuSpelling, Machine, Node
+from fleet.models import GpuSpelling, Machine, Node
 from fleet.permissions import Actor, Role
 from fleet.providers.utils.text import clean
 from jobs.models import Job
@@ -102,7 +102,7 @@ def save_mapping(actor: Actor, spelling: str, name: str, memory_gib: int | None,
         audit.record(
             "change" if old else "add", "gpu_model", row, _audit_values(old) if old else None, _audit_values(row)
         )
-        ChangeCounter.bump("providers")
+        catalog.changed()
     return row
 
 
@@ -115,7 +115,7 @@ def remove_mapping(actor: Actor, spelling: str) -> None:
         raise Invalid(f"'{clean(spelling, 80)}' has no mapping.")
     audit.record("remove", "gpu_model", row, _audit_values(row))
     row.delete()
-    ChangeCounter.bump("providers")
+    catalog.changed()
 
 
 def require_admin(actor: Actor) -> None:

@@ -19,9 +19,9 @@ from dashboard.reclaim.forms import audit_values
 from dashboard.reclaim.models import IndexOrder, Mode, Policy
 from dashboard.runtime.supervisor import Child, local_address, supervise
 from dashboard.wall.models import Display
-from fleet import audit
+from fleet import audit, catalog
 from fleet.config import adapter_for, save_provider, validate
-from fleet.models import Provider
+from fleet.models import GpuSpelling, Provider
 from fleet.permissions import Role
 from jobs.usage.admin import Budgets, Prices
 from jobs.usage.models import Budget, Period, Price
@@ -103,6 +103,8 @@ def add_policies(gpus: int, researcher: User) -> None:
         _save(budget)
     campus = Provider.objects.get(name=Platform.SLURM)
     IndexOrder.objects.create(provider=campus, confirmed_by=ADMIN)
+    GpuSpelling.objects.create(spelling="v100", name="V100", memory_gib=32)
+    catalog.changed()
     policy = Policy(provider=campus, mode=Mode.TRIAL, changed_by=ADMIN)
     with audit.changing("policy", policy, audit_values):
         policy.save()

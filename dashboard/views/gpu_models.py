@@ -34,7 +34,7 @@ class MappingForm(forms.Form):
         max_length=24,
         required=False,
         label="Share of a card",
-        help_text="Such as 1/7 or 0.25. Leave it empty for a whole card, or if the spelling has a MIG profile in it.",
+        help_text="Such as 1/7 or 0.25. Leave it empty for a whole card or a MIG profile.",
     )
 
     def clean_share(self) -> float | None:
@@ -79,4 +79,4 @@ def _initial(spelling: str, stored: GpuSpelling | None) -> dict[str, Any]:
         share = catalog.share_text(stored.share) if stored.share else ""
         return {"spelling": spelling, "name": stored.name, "memory_gib": stored.memory_gib, "share": share}
     model = catalog.current().model(spelling)
-    return {"spelling": spelling, "name": model.name if model.known else ""}
+    return {"spelling": spelling, "name": model.name if model.known else "", "memory_gib": model.memory_gib}

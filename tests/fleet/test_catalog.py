@@ -48,7 +48,7 @@ def test_no_card_is_taken_for_another():
     for card in CARDS:
         assert {BUILT_IN.model(text).name for text in (card.name, *card.aliases)} == {card.name}
     alike = "a10 a10g a100 a1000 l4 l40 l40s h20 h100 h200 gh200 t4 t400 a6000 rtx6000 rtx6000ada rtxpro6000 p4 p40"
-    assert [pair for pair in permutations(alike.split(), 2) if BUILT_IN.matches(*pair)] == []
+    assert [pair for pair in permutations(alike.split(), 2) if BUILT_IN.may_match(*pair)] == []
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,13 @@ def test_a_job_of_several_models():
     ],
 )
 def test_what_a_wanted_model_selects(wanted, spelling, fit):
-    assert (BUILT_IN.fit(wanted, spelling), BUILT_IN.matches(wanted, spelling)) == (fit, fit > Fit.NONE)
+    assert BUILT_IN.fit(wanted, spelling) == fit
+
+
+def test_a_price_needs_certainty_and_a_filter_does_not():
+    assert BUILT_IN.matches("A100", "A100 80 GB")
+    for pair in (("A100 80 GB", "A100"), ("A100", "a100, h100")):
+        assert BUILT_IN.may_match(*pair) and not BUILT_IN.matches(*pair)
 
 
 @pytest.mark.parametrize(

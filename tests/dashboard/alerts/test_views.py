@@ -9,6 +9,7 @@ from django.utils.html import escape
 from dashboard.alerts import evaluation
 from dashboard.alerts.models import Alert, Rule, rules_by_kind
 from dashboard.reclaim.models import Case, Policy
+from fleet import catalog
 from fleet.models import Provider
 from jobs.models import Job
 from tests.dashboard.alerts.fixtures import save
@@ -28,6 +29,7 @@ def test_queries_do_not_grow_with_rows(grow, script, mail, browse, api_of):
     Policy.objects.create(provider=Provider.objects.get(), stops_per_hour=1, **WINDOWS)
     admin, alice, counts = browse("admin"), api_of("researcher", "alice"), []
     pages = ["", "?state=all", "requests/", "reclaim/", "destinations/", "notifications/"]
+    catalog.current()  # it is read once
     for count in (2, 6):
         grow(count)
         for job in Job.objects.filter(state="running"):

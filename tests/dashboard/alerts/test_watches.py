@@ -16,7 +16,7 @@ def test_a_watch_is_met_once_and_only_by_current_data(provider, slurm, wait, mai
     assert mail.messages == []
     slurm.token = token
     wait(2)
-    assert mail.subjects("bob") == ["6 a100 GPUs are free"]
+    assert mail.subjects("bob") == ["6 A100 GPUs are free"]
     assert [bool(watch["met_at"]) for watch in api.items("watches")] == [True, False]
 
 
@@ -26,4 +26,4 @@ def test_a_watch_counts_the_reservation_of_its_owner(slurm, provider, wait, mail
     for name in ("alice", "bob"):
         api_of("researcher", name).post("watches", {"model": "a100", "gpus": 4, "one_node": True})
     wait()
-    assert (mail.subjects("alice"), mail.subjects("bob")) == ([], ["4 a100 GPUs are free on one node"])
+    assert (mail.subjects("alice"), mail.subjects("bob")) == ([], ["4 A100 GPUs are free on one node"])

@@ -32,7 +32,7 @@ def test_tables_and_json(gpudeck, slurm, poll):
     assert gpudeck.run("free")[1].splitlines()[1].split() == [
         "hpc",
         "gpu",
-        "a100",
+        "A100",
         "-",
         "6",
         "yes",

@@ -7,6 +7,7 @@ from dashboard.accounts.models import ApiToken
 from dashboard.alerts.models import Alert, Destination, ExtensionRequest, Watch
 from dashboard.reclaim.models import Policy
 from dashboard.wall.models import Display
+from fleet import catalog
 from fleet.models import Fault, GpuSpelling, Identity, Node
 from jobs.models import Job
 from jobs.usage.models import Budget, Price
@@ -29,6 +30,7 @@ def prepared(provider, slurm, poll, person, api, work, measure):
     ids["fault"] = Fault.objects.get().pk
     assert api.post(f"jobs/{ids['job']}/metrics", {"step": 1}).status_code == 200
     GpuSpelling.objects.create(spelling="small", name="T4")
+    catalog.changed()
     now = timezone.now()
     for name in ("job", "other_job", "fleet"):
         alert = Alert.objects.create(

@@ -9,10 +9,10 @@ from tests.support.web import words
 
 @pytest.fixture
 def fleet(provider, slurm, poll, measure):
-    """a100: 2 free on gpu01 and 4 on gpu02, of 80 GB. a10: 1 free, of 24 GB. t4: 2 free, never measured."""
+    """a100: 2 free on gpu01 and 4 on gpu02, of 80 GB. a10: 1 free, of 24 GB. v100: 2 free, never measured."""
     slurm.nodes += [
         node("a10", gres="gpu:a10:1", used=""),
-        node("t4", gres="gpu:t4:2", used=""),
+        node("v100", gres="gpu:v100:2", used=""),
         node("mig", gres="gpu:a100_1g.10gb:7", used=""),
         node("off", "IDLE+DRAIN", gres="gpu:a100:8", used=""),
         node("shut", gres="gpu:h100_80gb:8", used="", partitions=["closed"]),
@@ -28,7 +28,7 @@ def fleet(provider, slurm, poll, measure):
 @pytest.mark.parametrize(
     ("query", "answer"),
     [
-        ("gpus=1&memory_gb=24", [("a10", True, 1), ("a100", True, 6), ("t4", False, 2)]),
+        ("gpus=1&memory_gb=24", [("a10", True, 1), ("a100", True, 6), ("v100", False, 2)]),
         ("gpus=6&memory_gb=80", [("a100", True, 6)]),
         ("gpus=4&memory_gb=80&one_node=true", [("a100", True, 4)]),
         ("gpus=6&memory_gb=40&one_node=true", [("a100", False, 0)]),
