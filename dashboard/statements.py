@@ -77,7 +77,7 @@ def doubts(month: date, lines: list[StatementLine]) -> list[str]:
 
 def hours_text(hours: float | Decimal, sign: str = "") -> str:
     """To two places, or to four where it would look like nothing."""
-    return format(hours, f"{sign if hours else ''},.{4 if 0 < abs(hours) < 0.005 else 2}f")
+    return format(hours, f"{sign if hours else ''},.{4 if 0 < abs(float(hours)) < 0.005 else 2}f")
 
 
 def line_fields(month: date, line: StatementLine) -> Fields:
@@ -106,7 +106,8 @@ def csv_response(actor: Actor, month: date, project: str | None, *, jobs: bool) 
     rows: Iterable[Fields] = [line_fields(month, line) for line in lines]
     if jobs:
         zone = ZoneInfo(statement.time_zone if statement else settings.TIME_ZONE)
-        rows = _job_rows(month, list(items_of(month, project, seen_by(actor))), list(rows), zone)
+        at_rest = month_after(month) <= timezone.localdate()  # or live jobs would have grown since the lines were read
+        rows = _job_rows(month, list(items_of(month, project, seen_by(actor))), list(rows) if at_rest else [], zone)
     columns, status = _JOB_COLUMNS if jobs else _LINE_COLUMNS, "closed" if statement else "draft"
 
     def cells() -> Iterator[list[Any]]:

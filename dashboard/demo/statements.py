@@ -44,7 +44,7 @@ def _month_before(day: date) -> date:
 def _report(job: Job, month: date, number: int) -> JobReport:
     start = datetime.combine(month, time(9), timezone.get_default_timezone()) + timedelta(hours=13 * number)
     return JobReport(
-        native_id=str(month.month * JOBS_A_MONTH + number),  # far below the simulated cluster's own ids
+        native_id=str(month.month * JOBS_A_MONTH + number),
         name=job.name,
         owner=job.person.name,
         project=job.person.project,

@@ -198,5 +198,4 @@ def stacked_bar(*parts: Any) -> SafeString:
 def nav_link(context: template.Context, name: str, label: str) -> SafeString:
     address, path = with_prefix("/" if name == "overview" else f"/{name}/"), context["request"].path
     current = path == address if name == "overview" else path.startswith(address)
-    current = current or (name == "usage" and path.startswith(with_prefix("/statements/")))
     return format_html('<a href="{}" aria-current="{}">{}</a>', address, "page" if current else "false", label)

@@ -120,7 +120,8 @@ def close_month(request: SignedInRequest, month: date) -> HttpResponse:
         return redirect("statement", f"{month:%Y-%m}")
     statements.check_closable(month, request.user.as_actor())
     lines = statements.lines_to_close(month)
-    context = _statement(month, lines) | {"doubts": doubts(month, lines)}
+    context = _statement(month, lines)
+    context["doubts"] = doubts(month, lines)
     for row in context["rows"]:
         if row["adjusts"]:  # its jobs are still under the open month
             row["link"] = _link(context["open_month"], row["line"])

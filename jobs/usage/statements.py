@@ -99,10 +99,11 @@ def close(month: date, actor: Actor) -> Statement:
         batches = list(_packed(_draft_items(month, [line for line in lines if line.month < month], None, EVERYONE)))
         if [*map(_figures, lines)] != [*map(_figures, lines_to_close(month))]:
             continue
+        rows: list[StatementLine | ItemBatch] = [*lines, *batches]
         about = {"time_zone": settings.TIME_ZONE, "closed_at": timezone.now(), "closed_by": actor.name}
         with suppress(IntegrityError), transaction.atomic():
             statement = Statement.objects.create(month=month, number=number, **about)
-            for row in (*lines, *batches):
+            for row in rows:
                 row.statement = statement
             StatementLine.objects.bulk_create(lines, batch_size=CHUNK)
             ItemBatch.objects.bulk_create(batches, batch_size=20)

@@ -75,19 +75,24 @@ def links(page):
 
 def test_a_line_for_each_project_and_currency(store, lines, admin):
     price("3", "h100", "USD")
-    store(job(), job("2", project="Speech"), job("3", gpu_model="h100"), job("4", gpu_model="v100"))
+    store(job(), job("2", project="Speech"), job("3", project="tts", gpu_model="h100"), job("4", gpu_model="v100"))
     store(job("5", project=""), running("6", "2024-03-31 23:00", project="vision"), job("7", gpus=None, project="x"))
     assert [(name.lower(), *rest) for name, *rest in lines("2024-03")] == [
         ("", 2, 4, "EUR", None),
         ("speech", 4, 8, "EUR", None),
-        ("speech", 2, 6, "USD", None),
         ("speech", 2, 0, "", None),
+        ("tts", 2, 6, "USD", None),
         ("vision", 1, 2, "EUR", None),
         ("x", 0, 0, "", None),
     ]
     first = admin.get("statements/2024-03?limit=4")
     assert (first["status"], first["total_cost"]) == ("draft", {"EUR": 14, "USD": 6})
     assert [item["unknown_size_hours"] for item in admin.items(f"statements/2024-03?cursor={first['next']}")] == [0, 2]
+
+
+def test_a_project_in_two_currencies_has_two_amounts(store, lines):
+    store(job(), job("2", cost=1.255, currency="USD"))
+    assert [(cost, currency) for _, _, cost, currency, _ in lines("2024-03")] == [(4, "EUR"), (1.26, "USD")]
 
 
 def test_suspended_and_uncertain_hours_are_frozen_apart(store, admin, close, browse, monkeypatch):
@@ -159,9 +164,9 @@ def test_an_adjustment_leads_to_the_jobs_that_changed(store, admin, close, brows
 
 
 def test_a_move_to_another_project_and_a_late_price(store, lines, close):
-    store(job(), job("2", gpu_model="v100", project="vision"))
+    store(job(listed=True), job("2", gpu_model="v100", project="vision"))
     close("2024-03")
-    store(job(project="robotics"))
+    store(job(listed=True, project="robotics"))
     price("0.5", "v100")
     assert lines("2024-06") == [
         ("robotics", 2, 4, "EUR", "2024-03"),
@@ -223,7 +228,7 @@ def test_statements_add_up_to_the_truth_whatever_arrives_late(store, admin, line
     for closing in chance.sample(months[:5], 5):
         for name in map(str, chance.sample(range(15), 6)):
             month, minutes = months[int(name) % 5], chance.randrange(1, 60)
-            truth[name] = (month, chance.choice("ab"), minutes)
+            truth[name] = (month, "ab"[int(name) % 2], minutes)
             store(job(name, f"{month}-10 10:00", f"{month}-10 10:{minutes:02}", truth[name][1], gpu_model="l4"))
         close(closing)
         billed, due = Counter(), Counter()
