@@ -3,6 +3,7 @@ from functools import cached_property
 
 import msgspec
 from django.db import models
+from django.db.models.functions import Coalesce
 from django.utils import timezone
 from msgspec import Struct
 
@@ -18,6 +19,7 @@ MAX_GAPS = 20  # past that the oldest two are joined, which hides readings and s
 LIVE = models.Q(state__in=sorted(LIVE_STATES))  # sorted, since SQLite matches a partial index by its wording
 # Of attempts. PostgreSQL would put an undated one last, where it would pass for the latest for ever.
 OLDEST_FIRST = (models.F("queued_at").asc(nulls_first=True), "pk")
+RUN_ID = Coalesce("counted_as", "pk", output_field=models.BigIntegerField())  # of an attempt, in the ledger
 SORTABLE = ("name", "owner", "state", "gpus", "submitted_at", "started_at", "deadline")
 STARTING = models.Q(state=JobState.STARTING) | models.Q(state=JobState.QUEUED, kind=JobKind.SERVER)
 

@@ -20,7 +20,7 @@ from jobs.sync.linking import link_live_jobs, link_runs, list_orphans
 from jobs.sync.matching import match
 from jobs.sync.merge import merge, settle
 from jobs.sync.missing import ask_outcomes, mark_missing, note_unseen, settle_missing, unlist_ended
-from jobs.sync.processes import share_cards, start_after_earlier_users
+from jobs.sync.processes import share_cards
 
 # Sent inside the transaction, with the `job` and all the `points` that its provider has.
 training_reported = Signal()
@@ -109,13 +109,11 @@ def store_jobs(
                 if report.listed and not _displace(candidates[native_id], record, observed_at):
                     continue
                 if record is None:
-                    record = Record(Job(provider=provider, native_id=native_id, observed_at=observed_at))
+                    record = Record(Job(provider=provider, native_id=native_id, observed_at=observed_at), [], listed_at)
                     batch.records.append(record)
                     candidates[native_id].append(record)
                 merge(record, run, report, observed_at, is_part=is_part)
                 trained += [(record.job, report.training)] if report.training else []
-        if listed_at:
-            start_after_earlier_users(batch, listed_at)
         written |= batch.save()
         link_runs(provider, batch.changed_runs)
         for job, points in trained:

@@ -10,13 +10,12 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from django.db.models import Q, QuerySet
-from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 from fleet.db import chunks
 from fleet.models import Feed, Provider
 from fleet.providers.reports import LIVE_STATES, JobKind, JobState
-from jobs.models import Attempt, Job
+from jobs.models import RUN_ID, Attempt, Job
 from jobs.sync.batch import last_listed
 from jobs.sync.processes import cover_processes
 from jobs.usage import ledger
@@ -50,7 +49,7 @@ class _Side(NamedTuple):
 
 def _sides(attempts: QuerySet[Attempt]) -> list[_Side]:
     columns = [*_Side._fields[2:8], *(f"job__{name}" for name in _Side._fields[8:-1]), "job__provider__site"]
-    rows = attempts.exclude(queued_at=None).values_list("pk", Coalesce("counted_as", "pk"), *columns)
+    rows = attempts.exclude(queued_at=None).values_list("pk", RUN_ID, *columns)
     return list(map(_Side._make, rows))
 
 

@@ -166,7 +166,6 @@ def _add_run(record: Record, report: JobReport, observed_at: datetime) -> Run:
             _close(earlier[-1], max(end, previous.started_at or end), JobState.STOPPED, why)
         _sight(record, earlier[-1], None, latest)
     record.runs.insert(len(earlier), run)
-    record.seen_until = None if run is record.runs[-1] else record.seen_until
     job.submitted_at = record.runs[0].attempt.queued_at
     return run
 

@@ -1,4 +1,4 @@
-"""Writing to the ledger. The job store calls `record` in its own transaction, so a job and its usage are stored together.
+"""Writing to the ledger. The job store calls `record` in its own transaction, so a job and its usage go together.
 
 Every write takes back from the totals what the run had added before, so doing one twice changes nothing.
 """
@@ -15,7 +15,7 @@ import msgspec
 from django.conf import settings
 from django.db import transaction
 from django.db.models import Q, TextField
-from django.db.models.functions import Cast, Coalesce
+from django.db.models.functions import Cast
 from django.dispatch import Signal
 from django.utils import timezone
 from msgspec.structs import astuple, replace
@@ -23,7 +23,7 @@ from msgspec.structs import astuple, replace
 from fleet.db import CHUNK, chunks, delete_in_steps, fingerprint, rewrite, write_rows
 from fleet.models import Provider
 from fleet.polling.freshness import current_providers
-from jobs.models import Allocation, Attempt, GpuSummary, GpuUse, Job
+from jobs.models import RUN_ID, Attempt, GpuSummary, GpuUse, Job
 from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
 from jobs.usage.periods import day_of, milliseconds, moment_of, month_of
 from jobs.usage.runs import ROUNDING, UNCERTAIN, Interval, Run
@@ -143,7 +143,7 @@ def _find_counted(provider: Provider, new: Sequence[Sighting]) -> dict[int, Run]
     for run in load(Q(identity__in={fingerprint(seen.job.native_id) for seen in new})).values():
         alike[run.native_id] += [run] if run.provider in cluster else []
     stored = Attempt.objects.filter(job__provider=provider, job__native_id__in=list(alike))
-    taken = set(stored.values_list(Coalesce("counted_as", "pk"), flat=True))
+    taken = set(stored.values_list(RUN_ID, flat=True))
     pairs = []
     for job, attempt, *_ in new:
         times = [at and milliseconds(at) for at in (attempt.queued_at, attempt.started_at, attempt.ended_at)]
@@ -192,9 +192,9 @@ def name_after_servers(servers: Mapping[int, int]) -> None:
 def name_models(provider: Provider, names: Sequence[str], **signal: Any) -> None:
     """Runs can be stored before their nodes, which then tell their model."""
     nodes = defaultdict(set)
-    unnamed = Allocation.objects.filter(gpu_model="", attempt__job__provider=provider).exclude(gpus=0)
     for some in chunks(names):
-        for pk, node in unnamed.filter(node__in=some).values_list(Coalesce("attempt__counted_as", "attempt"), "node"):
+        unnamed = Attempt.objects.filter(job__provider=provider, allocations__node__in=some, allocations__gpu_model="")
+        for pk, node in unnamed.exclude(gpus=0).values_list(RUN_ID, "allocations__node"):
             nodes[pk].add(node)
     reader = Reader(provider.pk, names if nodes else ())
 
@@ -297,7 +297,7 @@ def check_cluster(cluster: str, **signal: Any) -> None:
 def hand_over(provider: Provider, **signal: Any) -> None:
     """A provider is about to be deleted. The runs that another provider of its cluster has reported too stay."""
     for twin in Provider.objects.filter(cluster=provider.cluster).exclude(pk=provider.pk).order_by("pk"):
-        shared = Attempt.objects.filter(job__provider=twin).values(run=Coalesce("counted_as", "pk"))
+        shared = Attempt.objects.filter(job__provider=twin).values(run=RUN_ID)
         ids = UsageRun.objects.filter(provider=provider, pk__in=shared).values_list("pk", flat=True)
         amend(ids, lambda run, pk=twin.pk: setattr(run, "provider", pk))  # type: ignore[misc]
         twin.jobs.filter(listed=True).update(fingerprint=0)

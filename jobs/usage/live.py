@@ -1,4 +1,4 @@
-"""Adding up the ledger's live runs, which are not in the totals since they grow. The database does it, as `split` would.
+"""Adding up the live runs, which are not in the totals since they grow. The database does it, as `split` would.
 
 An open interval is not rewritten while polls confirm it, so its feed's last good poll is its last sighting.
 """

@@ -12,7 +12,7 @@ from fleet.providers.reports import Holding, JobKind, JobReport, JobState
 from fleet.providers.utils.text import clean
 from jobs.models import Attempt, Job
 from jobs.usage.periods import believable, milliseconds
-from jobs.usage.runs import HELD, OBSERVED, SUSPENDED, Fact, Interval, Run, by_model, observe, supersede
+from jobs.usage.runs import HELD, OBSERVED, SUSPENDED, Fact, Interval, Run, by_model, clipped, observe, supersede
 from jobs.usage.totals import COIN
 
 CLOCK_SKEW = timedelta(minutes=5)  # by which a provider's clock may run ahead of ours
@@ -46,15 +46,13 @@ class Reader:
             _take_names(run, report)
             self._take_times(run, seen, report, fact)
             fact.shape = self._shape(run, seen, report)
-            if report.stints is not None:
-                spans = ((believable(item.start, at), believable(item.end, at), item) for item in report.stints)
-                held = ((a, b, self._held(run, item.holding, item.start)) for a, b, item in spans)
-                fact.stints = [replace(item, since=a, until=b) for a, b, item in held if a and item.gpus != 0]
+            fact.stints = self._stints(run, report, fact)
         if run.covered:
             return
         if report and report.accounted and report.started_at and fact.started and fact.ended:
             fact.started = believable(report.started_at, at) or fact.started
             first, sized = report.submitted_at == seen.attempt.queued_at, report.gpus is not None
+            fact.shape = by_model(fact.stints) if fact.stints else fact.shape
             supersede(run, fact, first=first, last=not report.goes_on, sized=sized)
         else:
             observe(run, fact)
@@ -76,6 +74,19 @@ class Reader:
         fact.unbroken = report.vouched or fact.at - since <= self.longest_gap
         fact.changed = believable(report.changed_at, fact.at)
         fact.suspended = None if report.suspended_seconds is None else max(0, report.suspended_seconds) * 1000
+
+    def _stints(self, run: Run, report: JobReport, fact: Fact) -> Sequence[Interval] | None:
+        """A process can be older than its hold on a card, so its start does not vouch for a card that it was not on."""
+        is_process = run.kind == JobKind.PROCESS
+        if report.stints is None or (is_process and run.intervals):
+            return None
+        dated = ((believable(item.start, fact.at), item) for item in report.stints)
+        held = [
+            replace(self._held(run, item.holding, item.start), since=since, until=believable(item.end, fact.at))
+            for since, item in dated
+            if since
+        ]
+        return clipped([item for item in held if item.gpus != 0], fact.last_seen * is_process, None)
 
     def _shape(self, run: Run, seen: Sighting, report: JobReport) -> Sequence[Interval]:
         lasting = [item for item in run.intervals if item.until is None and item.condition in (HELD, SUSPENDED)]

@@ -1,15 +1,14 @@
 """A machine's compute processes as jobs. One run of a shell tells who owns each and when it started."""
 
 import re
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import NotRequired, TypedDict
+from typing import TypedDict
 
 from fleet.providers.nvidia_smi.client import Machine
 from fleet.providers.nvidia_smi.schemas import Card
-from fleet.providers.reports import Holding, JobKind, JobReport, JobState, Stint
+from fleet.providers.reports import Holding, JobKind, JobReport, JobState
 from fleet.providers.utils.text import clean
 
 # Takes pids. The unquoted substitutions put each answer on one line, whatever a process calls itself.
@@ -28,7 +27,6 @@ class Identity(TypedDict):
     birth: str  # the boot and the clock tick: exact, and different for a reused pid
     started: int  # Unix time
     owner: str
-    since: NotRequired[dict[str, float]]  # when it was first seen on each card, by index
 
 
 @dataclass(frozen=True)
@@ -50,11 +48,6 @@ def list_processes(machine: Machine, known: Mapping[str, Identity]) -> ProcessLi
     unreadable = [pid for pid in unlisted if pid in seen and seen[pid]["birth"] == known[pid]["birth"]]
     # A process that exited just now, or a script that failed, must not turn a known job into another.
     kept = {pid: identity for pid in [*held, *unreadable] if (identity := seen.get(pid) or known.get(pid))}
-    now = time.time()
-    for pid, identity in kept.items():
-        before = known[pid].get("since", {}) if pid in known and known[pid]["birth"] == identity["birth"] else {}
-        indices = [str(card.reading.index) for card in held.get(pid, ())] or before
-        kept[pid] = identity | {"since": {index: before.get(index, now) for index in indices}}
     jobs = [_job(machine.node, pid, cards, kept.get(pid)) for pid, cards in held.items()]
     return ProcessListing(jobs, {f"{machine.node}:{pid}" for pid in unreadable}, kept)
 
@@ -65,9 +58,6 @@ def _job(node: str, pid: str, cards: Sequence[Card], identity: Identity | None) 
     holdings = tuple(
         Holding(node, None if card.reading.mig else 1, card.reading.index, card.reading.model or "") for card in cards
     )
-    # A process can run for days before it takes a card, so its start says nothing about the time before we saw it.
-    since = identity.get("since", {}) if identity else {}
-    stints = [Stint(datetime.fromtimestamp(since[str(it.index)], UTC), None, it) for it in holdings if since]
     return JobReport(
         native_id=f"{node}:{pid}",
         attempt=str(identity["started"]) if identity else "",
@@ -78,7 +68,6 @@ def _job(node: str, pid: str, cards: Sequence[Card], identity: Identity | None) 
         gpus=len(holdings) if all(holding.gpus for holding in holdings) else None,
         gpu_model=", ".join(dict.fromkeys(holding.model for holding in holdings if holding.model)),
         holdings=holdings,
-        stints=tuple(stints) if identity else None,
         submitted_at=started,
         started_at=started,
         restarts=0,

@@ -207,7 +207,12 @@ class Filler:
             "idle": round(1000 * idle),
             "metered": round(1000 * metered),
             "energy": round(10**6 * energy),
-            **{"recorded": False, "unchecked": True, "zone": "", "read_at": 0, "first_day": 0, "last_day": 0},
+            "recorded": False,
+            "unchecked": True,
+            "zone": "",
+            "read_at": 0,
+            "first_day": 0,
+            "last_day": 0,
         }
 
     def intervals(self, run: dict[str, Any], old: Old, row: Any, end: int) -> list[dict[str, Any]]:
@@ -227,7 +232,10 @@ class Filler:
                                 for name in ("provider_id", "owner", "project", "partition", "qos", "kind", "seen")
                             },
                             **dict.fromkeys(("measured", "used", "idle", "metered", "energy", "day"), 0),
-                            **{"run_id": run["id"], "live": False, "currency": "", "source": "observed"},
+                            "run_id": run["id"],
+                            "live": False,
+                            "currency": "",
+                            "source": "observed",
                             "since": since,
                             "until": None if lasts and until == old.until else until,
                             "condition": "held",

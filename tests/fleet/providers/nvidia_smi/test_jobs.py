@@ -88,15 +88,6 @@ def test_a_start_time_survives_a_clock_change_but_not_a_reused_pid():
     assert started(5000, "two", 250, known)["7"]["started"] == 5002
 
 
-def test_a_process_holds_each_card_from_when_it_was_first_seen_there(smi, sleeper):
-    source, ours, before = adapter(), process(sleeper.pid), datetime.now(UTC)
-    smi(report(card(1, ours), card(2)))
-    (first,) = source.fetch("jobs").jobs[0].stints
-    smi(report(card(1, ours), card(2, ours)))
-    kept, second = source.fetch("jobs").jobs[0].stints
-    assert kept == first and before <= first.start < second.start
-
-
 def test_a_process_on_a_mig_slice_has_no_known_size(smi, sleeper):
     slices = tags(mig_devices=tags(mig_device=tags(gpu_instance_id=2)))
     smi(report(card(1, process(sleeper.pid), more=slices)))
