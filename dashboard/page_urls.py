@@ -2,6 +2,7 @@
 
 from django.urls import include, path
 
+from dashboard.provider_deletion import delete_page
 from dashboard.views import actions, audit, finder, jobs, nodes, overview, providers, quotas, search, servers, usage
 
 urlpatterns = [
@@ -26,7 +27,7 @@ urlpatterns = [
     path("providers/add/", providers.add_provider, name="add_provider"),
     path("providers/<int:pk>/", providers.edit_provider, name="edit_provider"),
     path("providers/<int:pk>/rename/", providers.rename_provider, name="rename_provider"),
-    path("providers/<int:pk>/delete/", providers.delete_provider, name="delete_provider"),
+    path("providers/<int:pk>/delete/", delete_page, name="delete_provider"),
     path("providers/<int:pk>/join/<int:other>/", providers.join_provider, name="join_provider"),
     path("providers/<int:pk>/<slug:change>/", providers.change_provider, name="change_provider"),
     path("usage/", usage.usage_page, name="usage"),

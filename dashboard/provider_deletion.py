@@ -1,10 +1,17 @@
-"""What goes with a provider that is deleted, for the page, the API and the command line."""
+"""The page that deletes a provider, and its count of what goes, which the API and the command line show too."""
 
 from dataclasses import dataclass
 
+from django.contrib import messages
+from django.http import HttpResponse
+from django.shortcuts import get_object_or_404, redirect, render
+
+from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.alerts.models import Alert
+from dashboard.forms import DeleteForm
 from dashboard.reclaim.models import Policy
 from dashboard.wall.models import Display
+from fleet import deletion
 from fleet.models import Provider
 from jobs.models import LIVE
 from jobs.usage.periods import EARLIEST, LATEST
@@ -66,3 +73,14 @@ def losses_of(provider: Provider) -> Losses:
         emptied_displays=[display.name for display in displays if display.providers.count() == 1],
         twins=[twin.name for twin in twins],
     )
+
+
+def delete_page(request: SignedInRequest, pk: int) -> HttpResponse:
+    require_admin(request)
+    provider = get_object_or_404(Provider, pk=pk)
+    form = DeleteForm(provider, request.POST if request.method == "POST" else None)
+    if form.is_valid():
+        done = deletion.delete_provider(provider)
+        messages.success(request, f"{provider.name} is {'deleted' if done else 'being deleted in the background'}.")
+        return redirect("providers")
+    return render(request, "providers/delete.html", {"form": form, "provider": provider, "losses": losses_of(provider)})

@@ -37,7 +37,9 @@ def finish_deletions() -> None:
 
 def _finish(provider: Provider, until: float) -> bool:
     for rows in _belongings(provider):
-        while ids := list(rows.values_list("pk", flat=True)[:CHUNK]):
+        left = rows
+        while ids := list(left.order_by("pk").values_list("pk", flat=True)[:CHUNK]):
+            left = rows.filter(pk__gt=ids[-1])  # or each step would pass over the other providers' rows again
             if time.monotonic() > until:
                 return False
             with transaction.atomic():
@@ -64,7 +66,7 @@ def _belongings(provider: Provider) -> Iterator[models.QuerySet[Any]]:
     for relation in Provider._meta.get_fields(include_hidden=True):
         if isinstance(relation, models.ManyToOneRel) and relation.on_delete is models.CASCADE:
             model: Any = relation.related_model
-            yield model._base_manager.filter(**{relation.field.name: provider}).order_by()
+            yield model._base_manager.filter(**{relation.field.name: provider})
 
 
 def _keep_outcomes(provider: Provider, action_ids: list[int]) -> None:

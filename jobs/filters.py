@@ -37,6 +37,12 @@ def distinct_jobs(jobs: QuerySet[Job]) -> QuerySet[Job]:
     return once(jobs, "native_id", "kind", among=LIVE)
 
 
+def copies(live: QuerySet[Job]) -> QuerySet[Job]:
+    """Those of the live jobs that another provider of their cluster stands for."""
+    kept = once(live, "native_id", "kind")
+    return live.none() if kept is live else live.exclude(pk__in=kept.values("pk"))
+
+
 def workloads(live: QuerySet[Job]) -> QuerySet[Job]:
     """Each once, for totals: a server counts as the job that it runs as, and a deployment by its jobs."""
     backed = Job.objects.filter(LIVE, front__isnull=False).values("front")

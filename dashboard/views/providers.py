@@ -1,4 +1,4 @@
-"""The list of providers, and adding, editing, renaming, pausing, archiving and deleting one."""
+"""The list of providers, and adding, editing, renaming, pausing and archiving one."""
 
 from django.contrib import messages
 from django.http import Http404, HttpResponse
@@ -9,10 +9,9 @@ from django.views.decorators.http import require_POST
 from django_htmx.http import HttpResponseClientRedirect
 
 from dashboard.accounts.permissions import SignedInRequest, require_admin
-from dashboard.forms import DeleteForm, ProviderForm, RenameForm
+from dashboard.forms import ProviderForm, RenameForm
 from dashboard.live import Context, live_view
-from dashboard.provider_deletion import losses_of
-from fleet import clusters, config, deletion
+from fleet import clusters, config
 from fleet.models import Feed, Provider
 from fleet.polling.freshness import Freshness, freshness
 from fleet.providers.base import Adapter, Finding
@@ -132,17 +131,6 @@ def rename_provider(request: SignedInRequest, pk: int) -> HttpResponse:
         except SettingsError as error:
             form.add_error("name", error.problems["name"])
     return render(request, "providers/rename.html", {"form": form, "provider": provider})
-
-
-def delete_provider(request: SignedInRequest, pk: int) -> HttpResponse:
-    require_admin(request)
-    provider = get_object_or_404(Provider, pk=pk)
-    form = DeleteForm(provider, request.POST if request.method == "POST" else None)
-    if form.is_valid():
-        done = deletion.delete_provider(provider)
-        messages.success(request, f"{provider.name} is {'deleted' if done else 'being deleted in the background'}.")
-        return redirect("providers")
-    return render(request, "providers/delete.html", {"form": form, "provider": provider, "losses": losses_of(provider)})
 
 
 @require_POST

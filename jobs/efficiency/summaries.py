@@ -25,7 +25,8 @@ from fleet.providers.reports import JobKind, JobMetrics, JobReading, JobState
 from fleet.providers.utils.text import clean
 from fleet.sites import mark_labelled
 from jobs.efficiency.attribution import Holder, Link, Share, labelled_cards, shares
-from jobs.models import IDLE_BELOW, START_SLACK, Allocation, Attempt, GpuSummary, GpuUse
+from jobs.filters import copies
+from jobs.models import IDLE_BELOW, START_SLACK, Allocation, Attempt, GpuSummary, GpuUse, Job
 
 Holders = dict[tuple[int, str], dict[int, Holder]]  # by provider and node, then by attempt
 Labelled = dict[int, list[list[int | None]]]  # by node
@@ -93,13 +94,15 @@ def _util_now(summary: GpuSummary, machine: Machine) -> float | None:
 
 def _held(site: str) -> QuerySet[Allocation]:
     """Only running jobs that are known to be so: a suspended one is never idle, and a stale one may have ended."""
-    return Allocation.objects.filter(
+    current = current_providers()
+    repeated = copies(Job.objects.filter(state=JobState.RUNNING, provider__in=current))  # or each GPU would seem shared
+    return Allocation.objects.exclude(attempt__job__in=repeated).filter(
         ended_at=None,
         gpus__gt=0,
         attempt__job__state=JobState.RUNNING,
         attempt__job__missing_since=None,
         attempt__job__provider__site=site,
-        attempt__job__provider__in=current_providers(),
+        attempt__job__provider__in=current,
     )
 
 

@@ -10,6 +10,7 @@ from dashboard.wall.models import Display
 from fleet import clusters, config
 from fleet.models import Machine, Node, Provider
 from fleet.providers.identity import normal_url
+from jobs.models import GpuUse
 from tests.fleet.providers.stand_ins import STAND_INS
 from tests.support.fake_slurm import FakeSlurm
 from tests.support.readings import card
@@ -154,6 +155,14 @@ def test_a_job_shows_to_whoever_is_linked_at_either_twin(provider, slurm, add_pr
         assert len(api_of("researcher", name).items("jobs?mine=true")) == 1
     both, second = Display.add("both"), Display.add("second", [Provider.objects.get(name="again")])
     assert words(client.get(both)).count("train") == words(client.get(second)).count("train") > 0
+
+
+def test_a_gpu_is_not_shared_between_two_copies_of_its_job(provider, slurm, add_provider, poll, measure):
+    add_provider(slurm.settings(), "again")
+    poll()
+    measure({"gpu01": [card(index) for index in range(4)]})
+    use = GpuUse.objects.get()
+    assert (use.attempt.job.provider, {summary.shared for summary in use.summaries}) == (provider, {False})
 
 
 @pytest.mark.both_databases

@@ -169,7 +169,8 @@ def ids(slurm, prepared, script, poll, person, monkeypatch, settings):
     IndexOrder.objects.create(provider=cloud)
     Exemption.objects.create(job_id=ids["other_job"])
     archived = Provider.objects.create(name="old", kind="gone", settings={"paused": True}, archived_at=timezone.now())
-    lookalike = Provider.objects.create(name="alike", kind="slurm", cluster_identity=hpc.cluster_identity)
+    lookalike = Provider.objects.create(name="alike", kind="slurm")
+    Provider.objects.filter(kind="slurm").update(cluster_identity={"traits": {"cluster": "linux"}})
     job = Job.objects.get(pk=ids["job"])
     job.extension_requests.update(attempt=attempt_of(job))
     return ids | {
