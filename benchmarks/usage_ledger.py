@@ -1,38 +1,50 @@
 """A year of ended jobs in the usage ledger. Needs Django.
 
-The ledger's own code would take a quarter of an hour over a million. So it splits one week, and that week repeats.
-The totals are what the ledger would have written. The entries, whose contents no timed report reads, are copies.
+The ledger's own code would take some minutes over a million. So it splits one week, and that week repeats. The totals
+are what the ledger would have written. The runs and their intervals are copies of that week's, moved in time.
 """
 
 import random
 from collections import defaultdict
-from datetime import date
 
 import msgspec
 from django.db import connection, transaction
 
 from fleet.db import fingerprint
-from jobs.usage.ledger import CUTS, repack, split, summed
-from jobs.usage.models import Entry, Total
+from jobs.usage import ledger
+from jobs.usage.models import Total, UsageInterval, UsageRun
 from jobs.usage.periods import midnight, month_of
-from jobs.usage.runs import Readings, Run, Span
+from jobs.usage.runs import HELD, RECORD, Interval, Run
+from jobs.usage.totals import NAMES, split, summed
+from jobs.usage.waits import repack
 
 DAYS, WEEK = 365, 7
-OWNERS, PROJECTS, MODELS = 500, 40, 4
+OWNERS, PROJECTS = 500, 40
+MODELS = ("a100", "h100", "l40s", "t4")  # each has a partition of its own
+QOS = ("normal", "normal", "normal", "long")
+CUTS = {"provider": (), "owner": NAMES[:1], "project": NAMES[1:2], "model": NAMES[2:], "all": NAMES}
 FIRST_ID = 10**9  # above those of real attempts
 ZONE = "UTC"
 chance = random.Random(7)
 
 
-def ended(number, end, providers):
-    owner, model, gpus = chance.randrange(OWNERS), f"model{chance.randrange(MODELS)}", chance.choice([1, 1, 2, 4, 8])
-    seconds, wait = int(chance.expovariate(1 / 7200)) + 1, int(chance.expovariate(1 / 1800))
-    start, read = end - 1000 * seconds, gpus * seconds
-    names = (str(number), str(number), "train", f"user{owner}", f"project{owner % PROJECTS}", model)
-    provider = providers[owner % len(providers)]
-    run = Run(FIRST_ID + number, provider, *names, "succeeded", 1, start - 1000 * wait, start, end, wait, [])
-    run.spans, run.readings = [Span(start, end, model, gpus)], Readings(read, read / 2, read / 9, read, read / 12)
+def ended(number, end, provider, owner, project, model):
+    gpus, qos = chance.choice([1, 1, 2, 4, 8]), chance.choice(QOS)
+    length, wait = 1000 * (int(chance.expovariate(1 / 7200)) + 1), 1000 * int(chance.expovariate(1 / 1800))
+    start, read, name = end - length, gpus * length, str(number)
+    run = Run(FIRST_ID + number, provider, fingerprint(name), name, "batch", name, "train", owner, project)
+    run.partition, run.qos, run.model, run.outcome = model, qos, model, "succeeded"
+    run.queued = run.eligible = start - wait
+    run.started, run.until, run.seen = start, end, end
+    run.measured, run.used, run.idle, run.metered, run.energy = read, read // 2, read // 9, read, 83 * read
+    run.intervals = [Interval(start, end, HELD, RECORD, owner, project, model, qos, model, gpus, gpus)]
     return run
+
+
+def any_ended(number, end, providers):
+    owner = chance.randrange(OWNERS)
+    names = f"user{owner}", f"project{owner % PROJECTS}", chance.choice(MODELS)
+    return ended(number, end, providers[owner % len(providers)], *names)
 
 
 @transaction.atomic
@@ -40,22 +52,37 @@ def add_year(count, providers, today):
     """At least `count` jobs, up to the end of `today`."""
     first, weekly = today.toordinal() - DAYS + 1, WEEK * -(-count // DAYS)
     begin, length = midnight(first, ZONE), WEEK * 86_400_000
-    runs = [ended(number, begin + length * number // weekly, providers) for number in range(weekly)]
-    week = [(run, split(run, ZONE)) for run in runs]
-    columns = ("key", "cut", "monthly", "start", "provider_id", "owner", "project", "model", "figures", "waits")
-    _insert(Total, columns, _totals(week, first))
-    columns = ("id", "provider_id", "identity", "run", "zone", "parts", "first_day", "last_day", "written_at")
-    _insert(Entry, columns, _entries(week, first, weekly // WEEK * DAYS))
+    runs = [any_ended(number, begin + length * number // weekly, providers) for number in range(weekly)]
+    ledger.save({}, runs)
+    Total.objects.all().delete()
+    if connection.vendor == "postgresql":
+        connection.cursor().execute("SET LOCAL session_replication_role = replica")  # no check of each row's keys
+    columns = ("key", "cut", "monthly", "start", "provider_id", *NAMES, "figures", "waits")
+    _insert(Total, columns, _totals([(run, split(run, ZONE)) for run in runs], first))
+    for model, key in ((UsageRun, "id"), (UsageInterval, "run_id")):
+        _repeat_weekly(model, key, weekly, weekly // WEEK * DAYS)
+
+
+def _repeat_weekly(model, key, weekly, count):
+    steps = dict.fromkeys(("queued", "eligible", "started", "since", "until", "seen"), WEEK * 86_400_000)
+    steps |= dict.fromkeys(("day", "first_day", "last_day"), WEEK) | {key: weekly, "identity": -1}
+    names = [field.column for field in model._meta.fields if field.column == key or not field.primary_key]
+    values = ", ".join(f'"{name}" + %(week)s * {steps[name]}' if name in steps else f'"{name}"' for name in names)
+    columns, table = ", ".join(f'"{name}"' for name in names), model._meta.db_table
+    with connection.cursor() as cursor:
+        for week in range(1, -(-count // weekly)):
+            last = FIRST_ID + min(weekly, count - week * weekly)
+            copies = f"SELECT {values} FROM {table} WHERE {key} < {last}" % {"week": f"CAST({week} AS bigint)"}
+            cursor.execute(f"INSERT INTO {table} ({columns}) {copies}")
 
 
 def _totals(week, first):
     alike = [defaultdict(list) for _ in range(WEEK)]
     for run, parts in week:
-        for part in parts:
-            names = {"owner": run.owner, "project": run.project, "model": part.model}
+        for place, part in parts.items():
             for cut, apart in CUTS.items():
-                key = (cut, run.provider, *(value * (name in apart) for name, value in names.items()))
-                alike[(part.day - first) % WEEK][key].append(part)
+                key = (cut, run.provider, *(getattr(place, name) * (name in apart) for name in NAMES))
+                alike[(place.day - first) % WEEK][key].append(part)
     weekdays = [{key: _sum_of(parts) for key, parts in found.items()} for found in alike]
     month = defaultdict(lambda: ([], []))
     for day in range(first, first + DAYS):
@@ -79,21 +106,12 @@ def _total(key, monthly, start, figures, waits):
     return fingerprint(whole), *whole, msgspec.json.encode(figures), repack(b"", waits, ())
 
 
-def _entries(week, first, count):
-    encoded = [(run.provider, msgspec.json.encode(run), msgspec.json.encode(parts)) for run, parts in week]
-    days = [str(date.fromordinal(first + day)) for day in range(DAYS)]
-    for number in range(count):
-        (provider, run, parts), day = encoded[number % len(week)], days[DAYS * number // count]
-        yield FIRST_ID + number, provider, number, run, ZONE, parts, day, day, f"{day} 00:00:00"
-
-
 def _insert(model, columns, rows):
     into = f"{model._meta.db_table} ({', '.join(map(connection.ops.quote_name, columns))})"
     with connection.cursor() as cursor:
         if connection.vendor == "sqlite":
             cursor.executemany(f"INSERT INTO {into} VALUES ({', '.join(['%s'] * len(columns))})", rows)
             return
-        cursor.execute("SET LOCAL session_replication_role = replica")  # no check of each row's provider
         with cursor.copy(f"COPY {into} FROM STDIN") as copy:
             for row in rows:
                 copy.write_row(row)

@@ -16,18 +16,32 @@ from dashboard.exports import EACH_RUN, csv_response
 from dashboard.live import Context
 from dashboard.pagination import Page, flag, provider_names, whole_number
 from dashboard.templatetags.display import DASH, seconds
+from fleet import catalog
 from fleet.polling.freshness import freshness
 from jobs.permissions import OTHERS, Visibility, visibility_of
-from jobs.usage.reports import FILTERS, GROUPINGS, IN_TIME, BadPeriod, Line, NotReady, Report, Selection, report
+from jobs.usage.reports import (
+    FILTERS,
+    GROUPINGS,
+    IN_TIME,
+    BadPeriod,
+    Line,
+    NotReady,
+    Report,
+    Selection,
+    all_seen_names,
+    report,
+)
 
 PAGE_SIZE = 50
 MAX_DAILY_BARS = 100
 MAX_NAME_LENGTH = 255
-LABELS = {by: "GPU model" if by == "model" else by.capitalize() for by in GROUPINGS}
-_BLANK_LABELS = {"owner": "No owner", "project": "No project", "model": "Model not known"}
+MOST_SUGGESTIONS = 500
+LABELS = {by: by.capitalize() for by in GROUPINGS} | {"model": "GPU model", "qos": "QOS"}
+_BLANK_LABELS = {by: f"No {by}" for by in ("owner", "project", "partition")}
+_BLANK_LABELS |= {"model": "Model not known", "qos": "No QOS"}
 _DRILL_DOWN = {"provider": "project", "project": "owner", "owner": "model", "model": "owner", "month": "day"}
 _SORTS = {"key", "gpu_hours", "used_gpu_hours", "idle_gpu_hours", "energy_kwh", "jobs", "failed"}
-_SORTS |= {"use_pct", "wait_p50_seconds", "wait_p95_seconds"}
+_SORTS |= {"use_pct", "wait_p50_seconds", "wait_p95_seconds", "suspended_gpu_hours", "uncertain_gpu_hours"}
 
 
 @dataclass(frozen=True)
@@ -68,6 +82,7 @@ def usage_page(request: SignedInRequest) -> HttpResponse:
     given = {name: request.GET.get(name, "")[:MAX_NAME_LENGTH] for name in ("from", "to", *FILTERS)}
     context: Context = {"by": by, "given": given, "providers": provider_names(), "zone": settings.TIME_ZONE}
     context |= {"labels": LABELS, "by_label": LABELS[by], "periods": _periods(), "mine": flag(request, "mine")}
+    context["name_filters"] = _name_filters(given, request.user.sees_everyone)
     try:
         selection, visibility = _selection(request)
         step = "day" if (selection.last - selection.first).days < MAX_DAILY_BARS else "month"
@@ -89,6 +104,17 @@ def usage_page(request: SignedInRequest) -> HttpResponse:
         "charts": usage_charts(selection, step, found.lines[step]),
     }
     return render(request, "usage/report.html", context | _table(request, selection, found, by))
+
+
+def _name_filters(given: dict[str, str], sees_everyone: bool) -> list[tuple[str, str, str, list[str]]]:
+    """Each one's name, label, value and the names to choose from. Those that no job has are left out."""
+    found, known = [], catalog.current()
+    for name, seen in all_seen_names().items():
+        choices = sorted({known.model(spelling).name for spelling in seen}) if name == "model" else seen
+        private = name in ("owner", "project") and not sees_everyone
+        if seen or given[name] or name not in ("partition", "qos"):
+            found.append((name, LABELS[name], given[name], [] if private else choices[:MOST_SUGGESTIONS]))
+    return found
 
 
 def usage_file(request: SignedInRequest) -> HttpResponseBase:

@@ -296,7 +296,7 @@ def check_cluster(cluster: str, **signal: Any) -> None:
 
 def hand_over(provider: Provider, **signal: Any) -> None:
     """A provider is about to be deleted. The runs that another provider of its cluster has reported too stay."""
-    for twin in Provider.objects.filter(cluster=provider.cluster).exclude(pk=provider.pk).order_by("pk"):
+    for twin in Provider.objects.filter(cluster=provider.cluster, deleting=False).exclude(pk=provider.pk).order_by("pk"):
         shared = Attempt.objects.filter(job__provider=twin).values(run=RUN_ID)
         ids = UsageRun.objects.filter(provider=provider, pk__in=shared).values_list("pk", flat=True)
         amend(ids, lambda run, pk=twin.pk: setattr(run, "provider", pk))  # type: ignore[misc]

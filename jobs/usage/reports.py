@@ -256,8 +256,13 @@ def itemised(selection: Selection, visibility: Visibility = EVERYONE) -> Iterato
 
 
 def seen_names(kind: str) -> list[str]:
-    """The owners, projects, models, partitions or QOS names in the ledger, as their providers spell them."""
-    return sorted(set(SeenName.objects.filter(kind=kind).values_list("name", flat=True)) - {NO_GPU})
+    return all_seen_names(kind)[kind]
+
+
+def all_seen_names(*kinds: str) -> dict[str, list[str]]:
+    """The owners, projects, models, partitions and QOS names in the ledger, as their providers spell them."""
+    seen = sorted(set(SeenName.objects.filter(kind__in=kinds or NAMES).values_list("kind", "name")))
+    return {kind: [name for its, name in seen if its == kind and name != NO_GPU] for kind in kinds or NAMES}
 
 
 def _check_ready() -> None:
