@@ -103,7 +103,7 @@ def _sum_of(parts):
 
 def _total(key, monthly, start, figures, waits):
     whole = (key[0], monthly, start, *key[1:])
-    return fingerprint(whole), *whole, msgspec.json.encode(figures), repack(b"", waits, ())
+    return fingerprint(whole), *whole, msgspec.json.encode(figures), repack(b"", waits)
 
 
 def _insert(model, columns, rows):

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
 import msgspec
-from django.core.exceptions import EmptyResultSet
 from django.db import InterfaceError, OperationalError, connection, models, transaction
 from django.utils import timezone
 
@@ -45,8 +44,8 @@ class Dialect(ABC):
         """Each row is a primary key and then the values of the fields."""
 
     @abstractmethod
-    def fetch_binary(self, rows: "models.QuerySet[Any, Any]") -> list[Any]:
-        """As `list(rows)`, for a `values_list` with large binary columns."""
+    def fetch_binary(self, sql: str, values: Sequence[Any]) -> list[Any]:
+        """The rows of a query that gives many bytes or numbers."""
 
     @abstractmethod
     def refresh_statistics(self, tables: Sequence[str]) -> None:
@@ -95,8 +94,10 @@ class SQLite(Dialect):
             else:
                 yield column
 
-    def fetch_binary(self, rows: "models.QuerySet[Any, Any]") -> list[Any]:
-        return list(rows)
+    def fetch_binary(self, sql: str, values: Sequence[Any]) -> list[Any]:
+        with connection.cursor() as cursor:
+            cursor.execute(sql, values)
+            return list(cursor.fetchall())
 
     def refresh_statistics(self, tables: Sequence[str]) -> None:
         """Nothing gathers statistics behind a transaction's back here, so none can mislead it."""
@@ -116,7 +117,7 @@ class SQLite(Dialect):
 class PostgreSQL(Dialect):
     is_server = True
     has_trigram_indexes = True
-    begin_snapshot = "BEGIN ISOLATION LEVEL REPEATABLE READ"
+    begin_snapshot = "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL work_mem = '32MB'"  # to group without sorting
     greatest, json_list = "greatest", "json_agg"
 
     def insert_rows(self, statement: str, fields: Fields, rows: Rows) -> list[int]:
@@ -143,12 +144,8 @@ class PostgreSQL(Dialect):
                 [msgspec.json.encode(rows).decode(), min(row[0] for row in rows), max(row[0] for row in rows)],
             )
 
-    def fetch_binary(self, rows: "models.QuerySet[Any, Any]") -> list[Any]:
+    def fetch_binary(self, sql: str, values: Sequence[Any]) -> list[Any]:
         """Django has bytes sent as hexadecimal text, which takes most of the time of a year's usage report."""
-        try:
-            sql, values = rows.query.sql_with_params()
-        except EmptyResultSet:
-            return []
         connection.ensure_connection()
         import psycopg  # slow to import, and embedded mode has no use for it
 

@@ -33,6 +33,7 @@ def load_settings() -> None:
     from django.core.exceptions import ImproperlyConfigured
 
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dashboard.settings")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or NumPy starts an idle thread for each core
     try:
         os.environ["GPUDECK_HOME"] = str(settings.HOME)  # absolute, for child processes
     except ImproperlyConfigured as error:

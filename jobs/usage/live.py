@@ -11,8 +11,6 @@ from typing import Any
 
 import msgspec
 from django.conf import settings
-from django.core.exceptions import EmptyResultSet
-from django.db import connection
 from django.db.models import BigIntegerField, Q, QuerySet
 from django.db.models.expressions import RawSQL
 
@@ -23,9 +21,8 @@ from jobs.usage.models import UsageInterval, UsageRun
 from jobs.usage.periods import day_of, midnight, milliseconds
 from jobs.usage.runs import HELD, Run
 from jobs.usage.totals import AMOUNTS, SEPARATOR, Figures
-from jobs.usage.waits import LONGEST_WAIT
 
-Sum = tuple[Sequence[Any], int, Figures, Sequence[int]]  # the values of its keys, its day, its figures and its waits
+Sums = dict[tuple[int, Sequence[Any]], tuple[Figures, list[int]]]  # with waits, by day and the values of the keys
 
 _decode_waits = msgspec.json.Decoder(list[int]).decode
 
@@ -60,49 +57,46 @@ class Horizons:
         return f"CASE {' '.join(cases)} ELSE 0 END" if cases else "0"
 
 
-def sums(wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizons) -> Iterator[Sum]:
+def sums(wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizons) -> Sums:
     """`days` are the first of each period to tell apart, and then the day after the last."""
-    yield from _times(wanted, keys, days, horizons)
-    yield from _runs(wanted, keys, days, horizons)
+    found: Sums = defaultdict(lambda: (Figures(), []))
+    _add_times(found, wanted, keys, days, horizons)
+    _add_runs(found, wanted, keys, days, horizons)
+    return found
 
 
-def _times(wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizons) -> Iterator[Sum]:
+def _add_times(found: Sums, wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizons) -> None:
     """Each amount grows evenly over its interval, so intervals that begin in one period and end together add up."""
-    greatest, edges = dialect().greatest, [midnight(day, settings.TIME_ZONE) for day in days]
-    rows = UsageInterval.objects.filter(wanted, live=True, day__lt=days[-1])
+    edges = [midnight(day, settings.TIME_ZONE) for day in days]
     alike = {
-        "stop": f'coalesce("until", {greatest}(since, seen, {horizons.sql(0)}))',
+        "stop": f'coalesce("until", {dialect().greatest}(since, seen, {horizons.sql(0)}))',
         "doubted": f'CASE WHEN "until" IS NULL THEN {horizons.sql(1)} ELSE 0 END',
         "period": _period("day", days),
         "unsized": "CASE WHEN gpus IS NULL THEN 1 ELSE 0 END",
-        "costed": "CASE WHEN cost IS NULL THEN 0 ELSE 1 END",
+        "paid_in": "CASE WHEN cost IS NOT NULL THEN currency END",
     }
-    by = ["model", "partition", "qos", "condition", "currency", *alike]
-    whole = ["coalesce(gpus, 1) * (stop - since)", *(f"CAST({name} AS float)" for name in AMOUNTS)]
-    rates = ["coalesce(gpus, 1)", *(f"CAST({name} AS float) / nullif(stop - since, 0)" for name in AMOUNTS)]
-    totals = [f"coalesce(sum({value}), 0)" for value in (*whole, *rates)]
+    amounts = ["coalesce(gpus, 1) * (stop - since)", *(f"CAST(coalesce({name}, 0) AS float)" for name in AMOUNTS)]
+    rates = ["coalesce(gpus, 1)", *(f"coalesce({amount} / nullif(stop - since, 0), 0)" for amount in amounts[1:])]
+    rows = UsageInterval.objects.filter(wanted, live=True, day__lt=days[-1])
+    by, totals = ["model", "partition", "qos", "condition", *alike], [f"sum({it})" for it in (*amounts, *rates)]
     for names, row in _grouped(rows, keys, by, alike, ("gpus", "since", *AMOUNTS), totals):
-        model, partition, qos, condition, currency, stop, doubted, period, unsized, costed, *amounts = row
-        what, amounts, rate = SEPARATOR.join((model, partition, qos)), amounts[: len(whole)], amounts[len(whole) :]
+        condition, stop, doubted, period, unsized, currency = row[3:9]
+        whole, rate = row[9 : 9 + len(amounts)], row[9 + len(amounts) :]
         for place in range(max(period, 0), min(len(days) - 1, bisect_right(edges, horizons.now if doubted else stop))):
-            start, end, figures = edges[place], edges[place + 1], Figures()
+            start, end, figures, shares = edges[place], edges[place + 1], found[days[place], names][0], whole
             if place != period:
                 shares = [each * max(0, min(stop, end) - start) for each in rate]
-            else:
-                shares = (
-                    [all - each * (stop - end) for all, each in zip(amounts, rate, strict=True)]
-                    if stop > end
-                    else amounts
-                )
+            elif stop > end:
+                shares = [amount - each * (stop - end) for amount, each in zip(whole, rate, strict=True)]
             time, *others = map(round, shares)
-            figures.add_time(condition, what, currency if costed else None, 0 if unsized else time, others)
-            figures.unsized = time if unsized and condition == HELD else 0
-            if doubted and not unsized:
+            figures.add_time(condition, SEPARATOR.join(row[:3]), currency, 0 if unsized else time, others)
+            if unsized:
+                figures.unsized += time * (condition == HELD)
+            elif doubted:
                 figures.uncertain += round(rate[0] * max(0, min(horizons.now, end) - max(stop, start)))
-            yield names, days[place], figures, ()
 
 
-def _runs(wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizons) -> Iterator[Sum]:
+def _add_runs(found: Sums, wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizons) -> None:
     greatest = dialect().greatest
     rows = UsageRun.objects.filter(wanted, until=None, first_day__lt=days[-1]).exclude(outcome="")
     alike = {"stop": f"{greatest}(seen, {horizons.sql(0)})", "period": _period("first_day", days)}
@@ -111,15 +105,15 @@ def _runs(wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizon
     by = ["outcome", "tasks", "untimed", *alike]
     for names, row in _grouped(rows, keys, by, alike, ("started", "eligible"), totals):
         outcome, tasks, untimed, stop, period, count, text = row
-        if days[0] <= (day := day_of(stop, settings.TIME_ZONE)) < days[-1]:
-            figures = Figures(untimed=count * untimed)
-            setattr(figures, outcome, count * tasks)
-            yield names, day, figures, ()
+        if 0 < (place := bisect_right(days, day_of(stop, settings.TIME_ZONE))) < len(days):
+            figures = found[days[place - 1], names][0]
+            setattr(figures, outcome, getattr(figures, outcome) + count * tasks)
+            figures.untimed += count * untimed
         if text and period >= 0:
-            waits, figures = _decode_waits(text), Figures()
-            for wait in waits if tasks != 1 else ():
-                figures.array_waits[min(wait, LONGEST_WAIT)] = figures.array_waits.get(wait, 0) + tasks
-            yield names, days[period], figures, waits if tasks == 1 else ()
+            figures, waits = found[days[period], names]
+            waits += _decode_waits(text) if tasks == 1 else ()
+            for wait in _decode_waits(text) if tasks != 1 else ():
+                figures.array_waits[wait] = figures.array_waits.get(wait, 0) + tasks
 
 
 def _period(column: str, days: Sequence[int]) -> str:
@@ -138,15 +132,11 @@ def _grouped(
     read: Sequence[str],
     totals: list[str],
 ) -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:
-    """The values of `keys`, then those of `by` and `totals`. Only numbers and our own words are written into the SQL."""
+    """The values of `keys`, then of `by` and `totals`. Only numbers and our own words are written into the SQL."""
     rows = rows.annotate(**{name: RawSQL(sql, (), BigIntegerField()) for name, sql in made.items()})
-    try:
-        # The limit keeps PostgreSQL from working out each of `made` again wherever it is used.
-        inner, values = rows.values(*dict.fromkeys([*keys, *by, *read]))[: 2**62].query.sql_with_params()
-    except EmptyResultSet:
-        return
+    # The limit keeps PostgreSQL from working out each of `made` again wherever it is used.
+    inner, values = rows.values(*dict.fromkeys([*keys, *by, *read]))[: 2**62].query.sql_with_params()
     columns = ", ".join(f'"{name}"' for name in (*keys, *by))
-    with connection.cursor() as cursor:
-        cursor.execute(f"SELECT {columns}, {', '.join(totals)} FROM ({inner}) AS live GROUP BY {columns}", values)
-        found = cursor.fetchall()
+    sql = f"SELECT {columns}, {', '.join(totals)} FROM ({inner}) AS live GROUP BY {columns}"
+    found = dialect().fetch_binary(sql, values)
     yield from ((row[: len(keys)], row[len(keys) :]) for row in found)

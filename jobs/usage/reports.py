@@ -20,11 +20,11 @@ from fleet.models import Provider
 from jobs.permissions import EVERYONE, OTHERS, Visibility
 from jobs.usage import ledger, live
 from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
-from jobs.usage.periods import EARLIEST, LATEST, Stretch, midnight, month_of, next_month, stretches
+from jobs.usage.periods import EARLIEST, LATEST, Stretch, midnight, next_month, stretches
 from jobs.usage.prices import Prices
 from jobs.usage.runs import Run
 from jobs.usage.totals import COIN, HOUR, KWH, NAMES, OUTCOMES, SEPARATOR, Figures, cut_for, negated, split, summed
-from jobs.usage.waits import Waits
+from jobs.usage.waits import Waits, repack
 
 Grouping = Literal["owner", "project", "provider", "model", "partition", "qos", "day", "month"]
 GROUPINGS: tuple[str, ...] = get_args(Grouping)
@@ -116,7 +116,6 @@ class Accumulator:
         whole = cls()
         for accumulator in accumulators:
             whole.waits.packed += accumulator.waits.packed
-            whole.waits.loose += accumulator.waits.loose
             whole.waits.taken_back += accumulator.waits.taken_back
             for era, items in accumulator.figures.items():
                 whole.figures[era] += items
@@ -124,9 +123,9 @@ class Accumulator:
                 whole.stored[era] += stored
         return whole
 
-    def add(self, era: int, figures: Figures, waits: Sequence[int]) -> None:
+    def add(self, era: int, figures: Figures, waits: list[int]) -> None:
         self.figures[era].append(figures)
-        self.waits.loose += waits
+        self.waits.packed.append(repack(b"", waits))
 
     def add_totals(self, era: int, figures: Sequence[bytes], waits: Sequence[bytes], *, take_back: bool) -> None:
         if take_back:
@@ -221,7 +220,7 @@ def report(selection: Selection, *groupings: str, visibility: Visibility = EVERY
     _check_ready()
     with snapshot():
         scope = _Scope(selection, visibility)
-        accumulators = {by: scope.accumulators(by) for by in groupings}
+        accumulators = {by: scope.accumulators(by) for by in sorted(groupings, key=lambda by: by == "month")}
         # The total comes from the grouping with the fewest rows.
         whole = Accumulator.of(min(accumulators.values() or [scope.accumulators("provider")], key=len).values())
     lines = {}
@@ -274,7 +273,7 @@ class _Scope:
     def __init__(self, selection: Selection, visibility: Visibility) -> None:
         self.visibility, self.prices, self.catalog, self.now = visibility, Prices(), catalog.current(), timezone.now()
         self.first, self.last = selection.first.toordinal(), selection.last.toordinal()
-        self.horizons = live.Horizons(self.now)
+        self.horizons, self.live = live.Horizons(self.now), live.Sums()
         names = Provider.objects.values_list("pk", "name")
         self.providers = {pk: name for pk, name in names if selection.provider in ("", name)}
         self.only_provider = bool(selection.provider)
@@ -318,6 +317,9 @@ class _Scope:
 
     def add_up(self, keys: list[str], accumulator_of: Callable[..., Accumulator], by: str = "") -> None:
         """`accumulator_of` takes a day and the values of `keys`."""
+        if not (self.providers and all(self.names.values())) or (self.only_own and not self.visibility.own):
+            return
+        columns = ["start" if by in IN_TIME else "monthly", *keys]
         totals = Total.objects.filter(self.wanted, cut=cut_for([*keys, *self.names]))
         today = timezone.localdate(self.now).toordinal()
         eras = [self.first, *(day for day in self.prices.changes if self.first < day <= self.last), self.last + 1]
@@ -326,7 +328,7 @@ class _Scope:
                 rows = totals.filter(monthly=int(stretch.monthly), start__gte=stretch.first, start__lt=stretch.after)
                 alike = defaultdict(list)
                 for row in dialect().fetch_binary(
-                    rows.values_list("figures", "waits", "start" if by in IN_TIME else "cut", *keys)
+                    *rows.values_list("figures", "waits", *columns).query.sql_with_params()
                 ):
                     alike[row[2:]].append(row)
                 for names, same in alike.items():
@@ -334,13 +336,13 @@ class _Scope:
                     accumulator_of(*names).add_totals(
                         self.prices.era(first), figures, waits, take_back=stretch.take_back
                     )
-        after = min(self.last, today + 1) + 1
-        days = set(range(self.first, after) if by == "day" else eras)
-        days |= set(map(next_month, range(month_of(self.first), after, 28))) if by == "month" else set()
-        if self.first < after:
-            edges = [*sorted(day for day in days if day < after), after]
-            for names, day, figures, waits in live.sums(self.wanted, keys, edges, self.horizons):
-                accumulator_of(day, *names).add(self.prices.era(day), figures, waits)
+        if by != "month" or not self.live:  # any other grouping's sums tell months apart too
+            after = min(self.last, today + 1) + 1
+            days = range(self.first, after) if by == "day" else map(next_month, range(self.first, after, 28))
+            edges = sorted(day for day in {*eras, *days} if day < after)
+            self.live = live.sums(self.wanted, keys, [*edges, after], self.horizons) if edges else {}
+        for (day, names), (figures, waits) in self.live.items():
+            accumulator_of(day, *names).add(self.prices.era(day), figures, waits)
 
     def runs(self) -> Iterator[tuple[Run, str, Line]]:
         runs = UsageRun.objects.filter(self.wanted, first_day__lte=self.last).values_list("pk", flat=True)
@@ -362,6 +364,6 @@ class _Scope:
         found: dict[tuple[str, str], Accumulator] = defaultdict(Accumulator)
         for place, part in split(run, settings.TIME_ZONE, *self.horizons.of(run)).items():
             if self.first <= place.day <= self.last and all(getattr(place, k) in v for k, v in self.names.items()):
-                waits = () if part.wait is None else (part.wait,)
+                waits = [] if part.wait is None else [part.wait]
                 found[place.owner, place.project].add(self.prices.era(place.day), part.figures, waits)
         return found

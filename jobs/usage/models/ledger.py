@@ -93,7 +93,7 @@ class Total(Attributed):
     monthly = models.SmallIntegerField()  # 0 or 1: SQLite does not search an index for Django's test of a boolean
     start = models.IntegerField()  # the first day
     figures = models.BinaryField()  # Figures
-    waits = models.BinaryField()  # packed and sorted
+    waits = models.BinaryField()  # packed
 
     class Meta:
         indexes = [
