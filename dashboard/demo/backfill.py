@@ -62,7 +62,7 @@ Curves = list[Curve]  # a GPU's are in the order of GpuColumn
 Held = list[tuple[Job, int]]  # the GPU's jobs, each with which of the job's GPUs it is
 
 JOBS_AT_A_TIME = 500  # in one transaction, so that polls and actions need not wait long
-UNMEASURED_ONE_IN = 14
+UNMEASURED_ONE_IN, SUSPENDED_ONE_IN, UNSEEN_ONE_IN = 14, 23, 31
 READING_LASTS = 90
 _ENDS = {
     End.COMPLETED: (JobState.SUCCEEDED, "", 0),
@@ -308,6 +308,11 @@ def report_of(job: Job) -> JobReport:
         restarts=0,
         listed=False,
     )
+    if job.platform is Platform.SLURM:
+        report.qos, report.accounted = "normal", True
+        report.suspended_seconds = 0 if job.submitted % SUSPENDED_ONE_IN else (job.ended - job.started) // 3
+    else:
+        report.end_is_guessed = job.submitted % UNSEEN_ONE_IN == 0  # as if it had ended during an outage
     # `ref` is the adapter's own: from these values it concludes that no action is possible on the job.
     if job.platform is Platform.KUBERNETES:
         report.name, report.label = job.kubernetes_name, f"{job.namespace}/job/{job.kubernetes_name}"

@@ -13,9 +13,8 @@ from fleet.metrics.history import Window
 from fleet.models import Chunk, NodeInterval, Provider, Series
 from jobs.models import Allocation, Attempt, GpuUse, Job
 from jobs.sync.ingest import store_jobs
-from jobs.usage import ledger
-from jobs.usage.ledger import decode_figures
-from jobs.usage.models import Entry, Total
+from jobs.usage.models import Total, UsageInterval, UsageRun
+from jobs.usage.totals import summed
 
 pytestmark = pytest.mark.embedded  # as the demo always is
 
@@ -48,7 +47,7 @@ def test_the_month_has_each_job_once_and_charts_without_gaps(backfill, poll):
         assert None not in line.means[1:-1]
         assert 0 < max(line.means[1:-1]) <= 100
 
-    totals = [decode_figures(total.figures) for total in Total.objects.filter(cut="provider", monthly=1)]
+    totals = [summed((), [total.figures]) for total in Total.objects.filter(cut="provider", monthly=1)]
     used, measured, held = (sum(getattr(item, name) for item in totals) for name in ("used", "measured", "held"))
     nodes = list(Series.objects.filter(machine__isnull=False))
     hours = [row for each in history.read(nodes, history.HOURLY, now - 30 * DAY, now).values() for row in each.values()]
@@ -62,15 +61,19 @@ def test_jobs_and_usage_are_stored_as_the_ordinary_store_would(backfill):
         return list(model.objects.order_by("pk").values(*names))
 
     def stored():
-        return rows(Job, "observed_at"), rows(Attempt, "job"), rows(Allocation, "attempt")
+        usage = rows(UsageInterval, "run", "seen", "measured", "used", "idle", "metered", "energy")
+        return rows(Job, "observed_at"), rows(Attempt, "job"), rows(Allocation, "attempt"), usage
+
+    def forget():
+        Job.objects.all().delete()
+        UsageRun.objects.all().delete()
 
     jobs = sorted(backfill.past.ended(backfill.now - 6 * DAY, backfill.now - 3 * DAY), key=lambda job: job.submitted)
-    Job.objects.all().delete()
+    forget()
     store_ended(jobs)
-    in_bulk, usage = stored(), (rows(Entry), rows(Total))
-    ledger.record_all(Job.objects.all())
-    assert (rows(Entry), rows(Total)) == usage and len(usage[0]) >= len(jobs) > 20
-    Job.objects.all().delete()
+    in_bulk = stored()
+    assert len(in_bulk[-1]) >= len(jobs) > 20
+    forget()
     for provider in Provider.objects.all():
         store_jobs(provider, [report_of(job) for job in jobs if job.platform == provider.name], timezone.now())
     assert [sorted(map(repr, table)) for table in stored()] == [sorted(map(repr, table)) for table in in_bulk]

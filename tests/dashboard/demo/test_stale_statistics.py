@@ -4,9 +4,10 @@ import pytest
 from django.db import connection
 
 from fleet import db
+from fleet.models import Provider
 from jobs.models import Allocation, Attempt, Job
-from jobs.sync import merge
-from jobs.sync.merge import renew_outgrown_statistics
+from jobs.sync import batch
+from jobs.sync.batch import renew_outgrown_statistics
 from jobs.usage import ledger
 
 
@@ -26,7 +27,7 @@ def test_counting_usage_stays_cheap_when_the_tables_are_believed_empty(connect, 
             [pages],
         )
     before = rows_read()
-    ledger.record_all(Job.objects.all())
+    ledger.recount()
     # Each join may compare every pair of rows, but no more.
     assert 0 < rows_read() - before < 30 * Allocation.objects.count() ** 2
 
@@ -35,7 +36,7 @@ def test_counting_usage_stays_cheap_when_the_tables_are_believed_empty(connect, 
 @pytest.mark.parametrize(("rows", "pages", "renewed"), [(0, 10**6, True), (-1, 0, True), (7, 10**6, False)])
 def test_storing_jobs_renews_statistics_only_if_they_are_far_too_low(connect, monkeypatch, rows, pages, renewed):
     connect()
-    monkeypatch.setattr(merge, "renew_outgrown_statistics", renew_outgrown_statistics)
+    monkeypatch.setattr(batch, "renew_outgrown_statistics", renew_outgrown_statistics)
     monkeypatch.setattr(db, "FEW_PAGES", 0)
     models = (Allocation, Attempt, Job)
     tables = [model._meta.db_table for model in models]
@@ -43,6 +44,6 @@ def test_storing_jobs_renews_statistics_only_if_they_are_far_too_low(connect, mo
         cursor.execute(
             "UPDATE pg_class SET reltuples = %s, relpages = %s WHERE relname = ANY(%s)", [rows, pages, tables]
         )
-        merge.Batch(Job.objects.none())
+        batch.Batch(Provider.objects.first(), Job.objects.none())
         cursor.execute("SELECT reltuples FROM pg_class WHERE relname = ANY(%s) ORDER BY relname", [tables])
         assert [found for (found,) in cursor] == [model.objects.count() if renewed else rows for model in models]
