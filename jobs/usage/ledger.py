@@ -138,7 +138,7 @@ def _find_counted(provider: Provider, new: Sequence[Sighting]) -> dict[int, Run]
     """The runs that these attempts are: those of a pruned job, or of another provider of the cluster."""
     if not new:
         return {}
-    cluster = list(Provider.objects.filter(cluster=provider.cluster).values_list("pk", flat=True))
+    cluster = list(Provider.objects.filter(cluster=provider.cluster, deleting=False).values_list("pk", flat=True))
     alike = defaultdict(list)
     for run in load(Q(identity__in={fingerprint(seen.job.native_id) for seen in new})).values():
         alike[run.native_id] += [run] if run.provider in cluster else []

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date, datetime
 from itertools import pairwise
@@ -217,8 +218,7 @@ class Report:
 
 
 def report(selection: Selection, *groupings: str, visibility: Visibility = EVERYONE) -> Report:
-    _check_ready()
-    with snapshot():
+    with _caught_up():
         scope = _Scope(selection, visibility)
         accumulators = {by: scope.accumulators(by) for by in sorted(groupings, key=lambda by: by == "month")}
         # The total comes from the grouping with the fewest rows.
@@ -234,10 +234,9 @@ def spending(
     first: date, last: date, *, owners: Iterable[str] = (), projects: Iterable[str] = ()
 ) -> dict[tuple[int, str] | str, Line]:
     """The lines of these owners, by provider id and name, and of these projects, by casefolded name."""
-    _check_ready()
     found: dict[Any, Accumulator] = defaultdict(Accumulator)
     folded = {name.casefold() for name in projects}
-    with snapshot():
+    with _caught_up():
         scope = _Scope(Selection(first, last), EVERYONE)
         if names := set(owners):
             scope.names = {"owner": names}
@@ -250,8 +249,8 @@ def spending(
 
 def itemised(selection: Selection, visibility: Visibility = EVERYONE) -> Iterator[tuple[Run, str, Line]]:
     """Each run with its provider's name and its part of the period: once for each owner and project that it had."""
-    _check_ready()
-    return _Scope(selection, visibility).runs()
+    with _caught_up():
+        return _Scope(selection, visibility).runs()
 
 
 def seen_names(kind: str) -> list[str]:
@@ -264,9 +263,16 @@ def all_seen_names(*kinds: str) -> dict[str, list[str]]:
     return {kind: [name for its, name in seen if its == kind and name != NO_GPU] for kind in kinds or NAMES}
 
 
-def _check_ready() -> None:
-    if not ledger.catch_up(CATCH_UP_SECONDS):
-        raise NotReady(f"Usage is being added up again, in days of {settings.TIME_ZONE}. Try again in a few minutes.")
+@contextmanager
+def _caught_up() -> Iterator[None]:
+    """A snapshot in which the totals are whole."""
+    for seconds in (CATCH_UP_SECONDS, -1):
+        with snapshot():
+            if ledger.catch_up(-1):  # with no time, it only tells
+                yield
+                return
+        ledger.catch_up(seconds)
+    raise NotReady(f"Usage is being added up again, in days of {settings.TIME_ZONE}. Try again in a few minutes.")
 
 
 class _Scope:
