@@ -23,7 +23,7 @@ def test_a_change_that_no_report_shows_writes_nothing(slurm, provider, poll, wri
 def test_a_change_is_stored_after_a_store_that_failed(slurm, provider, poll, monkeypatch):
     slurm.jobs = [job(1, limit=300)]
     with monkeypatch.context() as broken:
-        broken.setattr(ingest, "join_workloads", lambda site: 1 / 0)
+        broken.setattr(ingest, "link_live_jobs", lambda: 1 / 0)
         poll("jobs")
     assert Job.objects.get().time_limit == 120
     poll("jobs")

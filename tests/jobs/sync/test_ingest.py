@@ -7,6 +7,7 @@ from django.utils import timezone
 from dashboard.tasks import prune
 from fleet.models import Feed
 from jobs.models import Allocation, Job
+from jobs.sync.merge import MISDATED
 from tests.support.fake_slurm import NOW, boxed, job, past_job
 
 
@@ -136,6 +137,7 @@ def test_the_timeline_shows_each_change(listed, api, browse):
     listed(job(1, "OUT_OF_MEMORY", limit=180, end_time=boxed(NOW + 9000)))
     timeline = browse("viewer").get(f"/jobs/{api.job(1)['id']}/").context["timeline"]
     assert sorted(moment.state or moment.text for moment in timeline[2:-1]) == [
+        MISDATED,
         "Time limit changed from 2 h to 3 h",
         "running",
         "suspended",

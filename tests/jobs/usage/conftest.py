@@ -1,11 +1,15 @@
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 from django.utils import timezone
 
 from fleet.models import Feed, Provider
+from fleet.polling import engine
 from jobs.sync.ingest import store_jobs
 from tests.jobs.usage.helpers import HOUR, at
+from tests.standins.jupyterhub import JupyterHub
+from tests.standins.kubernetes import Kubernetes
 from tests.support import kube_objects as make
 
 
@@ -46,3 +50,33 @@ def look(poll, hours_ago):
         assert list(Feed.objects.filter(failures__gt=0).values_list("error")) == []
 
     return run
+
+
+@pytest.fixture
+def look_at(db, hours_ago):
+    """As `look`, for the providers that are named, in that order."""
+
+    def run(when, names, *feeds):
+        hours_ago(when)
+        for name in names.split():
+            for feed in feeds or ("jobs",):
+                rows = Feed.objects.filter(provider__name=name, name=feed)
+                engine.poll(rows.get().pk, force=True)
+                assert rows.get().error == ""
+
+    return run
+
+
+@pytest.fixture
+def kube():
+    with closing(Kubernetes()) as server:
+        server.clear()
+        yield server
+
+
+@pytest.fixture
+def jupyterhub():
+    with closing(JupyterHub()) as server:
+        server.clear()
+        server.groups["alice"] = ["speech"]
+        yield server

@@ -11,6 +11,7 @@ from dashboard.wall.panels import Scope
 from fleet.polling.freshness import freshness
 from fleet.providers.reports import JobReport, JobState
 from jobs.usage.reports import Selection, report
+from tests.support import fake_slurm as fake
 from tests.support import kube_objects as make
 
 HOUR = 3600
@@ -59,3 +60,29 @@ def on_the_wall(*hours_ago):
     window = SimpleNamespace(start=now - 60 * HOUR, step=HOUR, count=61)
     points = panels._gpus_held(Scope(freshness(), True, False), window, now)
     return [points[60 - number] for number in hours_ago]
+
+
+def billed_and_uncertain(by="provider"):
+    return {key: (line.billed_gpu_hours, line.uncertain_gpu_hours) for key, line in usage(by).items()}
+
+
+def slurm_job(number, since, queued=None, state="RUNNING", **fields):
+    """As the controller lists it, with its times in hours ago. It has 2 A100 unless the fields say otherwise."""
+    times = {"submit_time": fake.boxed(epoch(queued or since)), "start_time": fake.boxed(epoch(since))}
+    return fake.job(number, state, limit=9000, **times | fields)
+
+
+def slurm_record(number, since, until, queued=None, **fields):
+    """As accounting has it. It had 2 GPUs of no stated model."""
+    return fake.past_job(number, submitted=epoch(queued or since), start=epoch(since), end=epoch(until), **fields)
+
+
+def start_server(hub, since, user="alice", **state):
+    """Of 4 GPUs, on the stand-in hub."""
+    server = hub.add(user, "", {"profile": "large"}, state).finish()
+    server.started = server.last_activity = make.stamp(since * HOUR)
+    return server
+
+
+def stop_server(server, when):
+    server.end().last_activity = make.stamp(when * HOUR)

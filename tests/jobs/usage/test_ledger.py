@@ -5,6 +5,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import chain
 
 import pytest
@@ -16,17 +17,17 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from dashboard import tasks
-from fleet.models import Machine, Node, Provider
+from fleet import clusters
+from fleet.models import Feed, Machine, Node, Provider
+from fleet.polling import engine
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.registry import kinds
 from fleet.providers.reports import Holding, JobKind
 from jobs.models import Attempt, GpuUse, Job
 from jobs.usage import ledger
-from jobs.usage.budgets import budget_statuses
-from jobs.usage.ledger import Waits, repack
-from jobs.usage.models import Budget, Checkpoint, Price, Total
-from jobs.usage.reports import GROUPINGS
-from jobs.usage.tasks import account
-from tests.jobs.usage.helpers import at, hours, past, running, usage
+from jobs.usage.models import Price, Total
+from jobs.usage.waits import Waits, repack
+from tests.jobs.usage.helpers import at, billed_and_uncertain, hours, past, running, usage
 
 
 @pytest.mark.both_databases
@@ -62,11 +63,12 @@ def test_a_running_job_counts_up_to_the_last_good_poll_and_a_late_end_corrects_i
     clock("2024-03-11 12:00")
     script.failing["jobs"] = ProviderError(Cause.SERVER, "No.")
     poll()
-    assert hours() == {"alice": 4}
+    assert billed_and_uncertain() == {"cloud": (4, 48)}
     script.failing.clear()
     script.jobs = [past(end="2024-03-11 01:00", gpus=2, listed=True)]
     poll()
     assert hours("day") == {"2024-03-10": 28, "2024-03-11": 2}
+    assert billed_and_uncertain() == {"cloud": (30, 0)}
 
 
 @pytest.mark.parametrize("dated", [(True, False, True), (False, True, False)])
@@ -90,7 +92,7 @@ def test_a_job_on_two_models_is_priced_by_each_and_a_provider_s_own_cost_comes_f
     Price.objects.create(model="h100", per_hour=5, currency="USD")
     mixed = (Holding("n1", 2, None, "a100"), Holding("n2", 1, None, "h100"), Holding("n3", 1, None, "t4"))
     store(past("1", gpus=4, holdings=mixed), past("2", cost=7, currency="credits"))
-    assert hours("model") == {"a100": 6, "h100": 2, "t4": 2}
+    assert hours("model") == {"A100": 6, "H100": 2, "T4": 2}
     assert (usage()["alice"].cost, usage()["alice"].unpriced_gpu_hours) == ({"EUR": 8, "USD": 10, "credits": 7}, 2)
 
 
@@ -110,50 +112,6 @@ def test_absurd_times_count_for_no_hours(store, times):
     store(past(**{name: datetime(year, 1, 1, tzinfo=UTC) for name, year in times.items()}))
     line = usage()["alice"]
     assert (line.gpu_hours, line.untimed, line.jobs) == (None, 1, 1)
-
-
-@pytest.mark.both_databases
-def test_a_checkpoint_gives_the_same_figures_and_counts_no_job_twice(script, poll, clock, monkeypatch):
-    def everything():
-        return [*map(usage, GROUPINGS), usage("owner", project="p1", model="a100"), budget_statuses()]
-
-    monkeypatch.setattr(ledger, "MANY_LIVE_JOBS", 3)
-    Budget.objects.create(project="p1", gpu_hours=100)
-    clock("2024-03-11 12:00")
-    script.jobs = [
-        running(str(n), queued=f"2024-03-10 0{n}:00", owner=f"u{n % 3}", project=f"p{n % 2}") for n in range(6)
-    ]
-    script.jobs.append(past("9", None, None, "queued", "2024-03-11 09:00", listed=True))
-    poll()
-    read_directly = everything()
-    account()
-    assert Checkpoint.objects.exists() and everything() == read_directly
-    ended = {"owner": "u1", "project": "p1", "listed": True}
-    script.jobs[1] = past("1", end="2024-03-11 11:00", queued="2024-03-10 01:00", **ended)
-    poll()
-    assert everything() == read_directly
-    monkeypatch.setattr(ledger, "_IMPORT_ENTRIES", 1)
-    assert everything() == read_directly
-    clock("2024-03-11 12:06")  # no worker has renewed it
-    poll()
-    assert (hours()["u1"], usage()["u1"].succeeded) == (pytest.approx(25 + 26.1), 1)
-    script.jobs = []
-    poll()
-    account()
-    assert not Checkpoint.objects.exists()
-
-
-def test_accounting_reads_little_when_idle_and_nothing_in_a_poll_that_ends_no_job(
-    script, poll, django_assert_max_num_queries, monkeypatch
-):
-    script.jobs = [past("1", listed=True)]
-    poll()
-    with django_assert_max_num_queries(4):
-        account()
-    monkeypatch.setattr(ledger, "ended_runs", pytest.fail)
-    script.jobs.append(running("2", str(timezone.now() - timedelta(hours=1))[:19]))
-    poll()
-    assert usage()["alice"].running == 1
 
 
 def test_a_second_import_keeps_what_only_the_pruned_job_knew(store):
@@ -192,7 +150,7 @@ def test_a_second_import_of_the_last_run_keeps_the_runs_before_it(store):
 def test_an_earlier_attempt_keeps_its_model_and_project(store):
     store(past(state="failed", project="vision", restarts=0))
     store(past(start="2024-03-10 12:10", end="2024-03-10 13:10", gpu_model="h100", project="speech", restarts=1))
-    assert (hours("model"), hours("project")) == ({"a100": 2, "h100": 1}, {"vision": 2, "speech": 1})
+    assert (hours("model"), hours("project")) == ({"A100": 2, "H100": 1}, {"vision": 2, "speech": 1})
 
 
 @pytest.mark.parametrize("model", ["a100", ""])
@@ -207,7 +165,7 @@ def test_an_earlier_attempt_is_never_priced_as_the_next(store, model, order, fir
     for index in order:
         store(runs[index])
     assert Job.objects.count() == 1
-    assert (hours("model"), hours("project")) == ({model: 2, "h100": 1}, {"vision": 2, "speech": 1})
+    assert (hours("model"), hours("project")) == ({model.upper(): 2, "H100": 1}, {"vision": 2, "speech": 1})
 
 
 def test_an_end_well_before_the_start_is_an_unknown_length(store):
@@ -221,24 +179,28 @@ def host(script, add_script):
     add_script("host")
     machine = Machine.objects.create(site="lab", key="n1", name="n1")
     for provider in Provider.objects.all():
-        Node.objects.create(provider=provider, name="n1", machine=machine, observed_at=timezone.now())
+        about = {"machine": machine, "scheduled": provider.name != "host", "observed_at": timezone.now()}
+        Node.objects.create(provider=provider, name="n1", **about)
     return {"holdings": (Holding("n1", 1, 0),)}
 
 
 @pytest.mark.both_databases
-def test_a_process_counts_once_when_its_job_is_reported_only_later(store, host):
+def test_a_process_on_a_scheduler_s_machine_is_never_billed(store, host):
     store(past("n1:7", "2024-03-10 10:30", "2024-03-10 11:30", kind=JobKind.PROCESS, **host), provider="host")
-    assert hours("provider") == {"host": 1}
+    assert hours("provider") == {}
     store(past(**host))
+    store(past("n1:8", "2024-03-10 13:00", "2024-03-10 14:00", kind=JobKind.PROCESS, **host), provider="host")
     assert hours("provider") == {"cloud": 2}
 
 
-def test_a_process_counts_when_the_job_around_it_turns_out_to_have_ended_before(store, host):
-    store(running(**host))
-    store(past("n1:7", "2024-03-10 13:00", "2024-03-10 14:00", kind=JobKind.PROCESS, **host), provider="host")
-    assert "host" not in hours("provider")
-    store(past(listed=True, **host))
-    assert hours("provider") == {"cloud": 2, "host": 1}
+def test_a_process_counts_until_its_machine_turns_out_to_have_a_scheduler(store, host):
+    Node.objects.update(scheduled=False)
+    store(past("n1:7", "2024-03-10 10:30", "2024-03-10 11:30", kind=JobKind.PROCESS, **host), provider="host")
+    store(past("n2:7", kind=JobKind.PROCESS, holdings=(Holding("n2", 1, 0),)), provider="host")
+    assert hours("provider") == {"host": 3}
+    Node.objects.filter(provider__name="cloud").update(scheduled=True)
+    store(past(**host))
+    assert hours("provider") == {"cloud": 2, "host": 2}
 
 
 waits = st.integers(0, 40) | st.integers(0, 10**7)
@@ -266,27 +228,47 @@ def test_percentiles_equal_those_of_one_sorted_list(drawn, repeated, loose, step
 
 @pytest.mark.scaled  # SQLite has one writer at a time
 @pytest.mark.django_db(transaction=True)
-def test_polls_recounts_and_reports_at_once_count_each_job_once(script, poll, store):
-    script.jobs = [past(str(number), end=None, state="running", listed=True) for number in range(20)]
-    poll()
+def test_polls_recounts_and_reports_at_once_count_each_job_once(add_script, clock, monkeypatch):
+    """Two schedulers and a hub whose servers run on both, each in a site of its own, and a twin of one scheduler."""
+    clock("2024-03-10 12:00")
+    scripts = {name: add_script(name, site=name) for name in ("east", "hub", "west", "twin")}
+    monkeypatch.setitem(kinds(), "hub", type("Hub", (kinds()["scripted"],), {"kind": "hub", "fronts_jobs": True}))
+    Provider.objects.filter(name="hub").update(kind="hub")
+    clusters.join(*Provider.objects.filter(name__in=("east", "twin")))
+    numbers = range(12)
 
-    def end_jobs():
-        for number in range(20):
-            with transaction.atomic():
-                Provider.objects.get().lock()
-                store(past(str(number), listed=True))
+    def reports(name, ended):
+        for number in numbers:
+            make = partial(past, listed=True) if number < ended else running
+            if name == "hub":
+                yield make(f"alice/{number}", kind=JobKind.SERVER, project="speech", runs_as=(f"pod/{number}",))
+            elif number % 2 == (name == "west"):
+                yield make(f"uid-{number}", aliases=(f"pod/{number}",))
+
+    def poll(name, steps):
+        feed = Feed.objects.get(provider__name=name, name="jobs")
+        for ended in steps:
+            scripts[name].jobs = list(reports(name, ended))
+            engine.poll(feed.pk, force=True)
+            feed.refresh_from_db()
+            assert feed.error == ""
 
     def recount():
-        for _ in range(20):
-            ledger.record_all(Job.objects.all())
+        for _ in range(5):
+            ledger.recount()
 
     def read():
-        return {line.jobs for _ in range(20) for line in usage().values()}
+        return {(line.key, line.jobs, line.gpu_hours) for _ in range(15) for line in usage("project").values()}
 
-    def alone(work):
-        with closing(connection):
-            return work()
+    def at_once(*works):
+        def alone(work):
+            with closing(connection):
+                return work()
 
-    with ThreadPoolExecutor(5) as pool:
-        *_, seen = pool.map(alone, [end_jobs, end_jobs, recount, recount, read])
-    assert (seen, hours()) == ({20}, {"alice": 40})
+        with ThreadPoolExecutor(len(works)) as pool:
+            return list(pool.map(alone, works))[-1]
+
+    at_once(*(partial(poll, name, [0]) for name in scripts))
+    assert read() == {("speech", 12, 24)}
+    assert at_once(*(partial(poll, name, range(2, 13, 2)) for name in scripts), recount, read) == {("speech", 12, 24)}
+    assert (usage()["alice"].outcomes, hours("project")) == ({"succeeded": 12}, {"speech": 24})

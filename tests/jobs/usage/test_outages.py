@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from fleet import config
-from fleet.models import Action, Provider
+from fleet.models import Action, Feed, Provider
 from fleet.polling import engine
 from fleet.providers.base import Ability, Evidence
 from fleet.providers.jupyterhub.client import UserServer
@@ -15,7 +15,7 @@ from fleet.providers.jupyterhub.schemas import Server
 from fleet.providers.reports import Holding, JobKind, JobListing, JobState
 from jobs.models import Job
 from jobs.sync.change_detection import DatabaseJobs
-from tests.jobs.usage.helpers import at, hours, past, running, usage
+from tests.jobs.usage.helpers import at, billed_and_uncertain, hours, past, running, usage
 from tests.jobs.usage.hub import ALIASES, CONFIG, POD, raw
 from tests.support import scripted
 
@@ -71,37 +71,38 @@ def test_archiving_a_dead_provider_adds_no_hours(source, clock):
     clock("2024-03-20 12:00")
     assert hours() == {"alice": 16}
     archive("cluster")
-    assert hours() == {"alice": 16}
+    clock("2024-03-30 12:00")
+    assert billed_and_uncertain() == {"cluster": (16, 8 * 240)}
 
 
 def test_a_restart_with_another_profile_during_an_outage_overlaps_nothing(source):
     hub = source("hub")
     hub.ready("10:30", "10:00")
     hub.ready("18:00", "11:00", profile="other")
-    assert hours("model") == {"a100": 0.5, "h100": 7}
+    assert billed_and_uncertain("model") == {"A100": (0.5, 0.5), "H100": (7, 0)}
 
 
 def test_a_run_that_was_restarted_during_an_outage_counts_up_to_when_it_was_last_seen(source):
     hub = source("hub")
     hub.ready("10:30", "10:00")
     hub.ready("18:00", "17:00")
-    assert hours() == {"alice": 1.5}
+    assert billed_and_uncertain() == {"hub": (1.5, 6.5)}
 
 
 def test_a_server_removed_during_an_outage_counts_up_to_when_it_was_last_seen(source):
     hub = source("hub")
     hub.ready("10:30", "10:00")
     hub.lists("18:00", removed_report(hub.known()))
-    assert hours() == {"alice": 0.5}
+    assert billed_and_uncertain() == {"hub": (0.5, 7.5)}
 
 
 def test_a_change_of_group_after_the_stop_moves_no_hours(source):
     hub = source("hub")
     hub.ready("10:30", "10:00", groups=["vision"])
     hub.stopped("12:01", "12:00", groups=["vision"])
-    assert hours("project") == {"vision": 2}
+    assert billed_and_uncertain("project") == {"vision": (0.5, 1.5)}
     hub.stopped("2024-03-15 09:00", "12:00", groups=["speech"])
-    assert hours("project") == {"vision": 2}
+    assert billed_and_uncertain("project") == {"vision": (0.5, 1.5)}
 
 
 def test_a_run_with_no_project_does_not_take_the_next_one_s(source):
@@ -109,7 +110,7 @@ def test_a_run_with_no_project_does_not_take_the_next_one_s(source):
     hub.ready("10:30", "10:00")
     hub.stopped("12:01", "12:00")
     hub.ready("13:00", "12:30", groups=["speech"])
-    assert hours("project") == {"": 2, "speech": 0.5}
+    assert billed_and_uncertain("project") == {"": (0.5, 1.5), "speech": (0.5, 0)}
 
 
 def test_another_hub_s_pod_does_not_cover_a_namesake(source):
@@ -130,26 +131,27 @@ def test_the_next_run_s_pod_does_not_cover_the_run_before(source):
     hub.ready("14:00", "10:00", state=POD)  # Kubernetes has been unreachable since before 10:00
     k8s.lists("14:05", pod("uid-2", "14:01"))  # it answers first; the first pod is deleted
     hub.ready("14:05", "14:01", state=POD)
-    assert hours("provider") == {"hub": pytest.approx(4 + 1 / 60), "k8s": pytest.approx(4 / 60)}
+    assert billed_and_uncertain() == {"hub": (4, 1 / 60), "k8s": (4 / 60, 0)}
 
 
 def test_a_stale_pod_that_was_never_linked_does_not_cover_a_later_run(source):
     hub, k8s = source("hub"), source("k8s")
     k8s.lists("10:30", pod("uid-1", "10:00"))  # the hub is away; then Kubernetes is
     hub.ready("12:01", "12:00", state=POD)
+    hub.ready("15:30", "12:00", state=POD)
     hub.stopped("16:00", "16:00")
     k8s.lists("17:00")
-    assert hours("provider") == {"k8s": 0.5, "hub": 4}
+    assert billed_and_uncertain() == {"k8s": (0.5, 6.5), "hub": (3.5, 0.5)}
 
 
-def test_a_pod_deleted_during_a_kubernetes_outage_keeps_the_hours_that_the_hub_saw(source):
+def test_a_pod_deleted_during_a_kubernetes_outage_is_not_extended_by_its_hub(source):
     hub, k8s = source("hub"), source("k8s")
     hub.ready("10:01", "10:00", state=POD)
     k8s.lists("10:30", pod("uid-1", "10:00"))
     hub.ready("17:59", "10:00", state=POD)
     hub.stopped("18:00", "18:00")
     k8s.lists("19:00", running("another", that_day("18:30"), owner="bob"))
-    assert hours()["alice"] == 8
+    assert billed_and_uncertain("owner")["alice"] == (0.5, 8.5)
 
 
 def test_a_run_within_a_hub_outage_is_one_job(source):
@@ -174,7 +176,7 @@ def test_a_server_that_did_not_change_for_hours_is_not_ended_hours_ago(source):
     hub.ready("10:30", "10:00")
     hub.ready("17:59", "10:00")
     hub.lists("18:00", removed_report(hub.known()))
-    assert hours() == {"alice": 8}
+    assert billed_and_uncertain() == {"hub": (479 / 60, 1 / 60)}
 
 
 def test_a_run_of_which_the_hub_kept_only_the_end_is_of_unknown_length(source):
@@ -203,34 +205,31 @@ def test_a_pod_that_cannot_be_seen_is_not_taken_to_outlive_its_server(source):
     assert Job.objects.get(native_id="uid-1").front_id
 
 
-def test_a_pod_that_was_last_seen_waiting_counts_for_the_time_that_its_hub_saw(source):
+def test_a_pod_that_was_last_seen_waiting_is_not_billed_on_its_hub_s_word(source):
     hub, k8s = source("hub"), source("k8s")
     k8s.lists("10:00:05", replace(pod("uid-1", "10:00"), state=JobState.QUEUED, started_at=None, gpu_model=""))
     hub.ready("10:01", "10:00", state=POD)
     hub.ready("17:59", "10:00", state=POD)
     hub.stopped("18:00", "18:00")
     k8s.lists("19:00")
-    assert hours("model") == {"a100": pytest.approx(8 - 5 / 3600)}
+    assert (hours("provider"), usage()["alice"].outcomes) == ({"k8s": 0}, {"lost": 1})
 
 
 @pytest.mark.parametrize("hub_knew", [True, False], ids=["joined before", "first seen after"])
 @pytest.mark.both_databases
-def test_a_server_of_an_archived_scheduler_counts_while_its_hub_shows_it(source, clock, hub_knew):
+def test_a_server_of_an_archived_scheduler_is_billed_by_its_hub_from_its_next_run(source, clock, hub_knew):
     hub, k8s = source("hub"), source("k8s")
     k8s.lists("10:30", replace(pod("uid-1", "10:00"), gpus=4))  # the hub's own figure is 1
     if hub_knew:
         hub.ready("11:45", "10:00", state=POD)
     clock(that_day("12:00"))
     archive("k8s")
-    assert hours("provider") == {"k8s": 7 if hub_knew else 2}
     hub.ready("15:00", "10:00", state=POD)
-    assert hours("provider") == {"k8s": 20}
-    hub.ready("17:00", "10:00", state=POD)  # nothing in the report has changed
-    assert hours("provider") == {"k8s": 28}
+    assert billed_and_uncertain() == {"k8s": (2, 6)}
     hub.stopped("18:01", "18:00")
-    assert (hours("provider"), usage()["alice"].jobs) == ({"k8s": 32}, 1)
+    assert (billed_and_uncertain(), usage()["alice"].jobs) == ({"k8s": (2, 6)}, 1)
     hub.ready("20:00", "18:30", state=POD)
-    assert hours("provider") == {"k8s": 32, "hub": 1.5}
+    assert billed_and_uncertain() == {"k8s": (2, 6), "hub": (1.5, 0)}
 
 
 def test_a_restored_scheduler_overrules_the_hub(source, clock):
@@ -242,7 +241,7 @@ def test_a_restored_scheduler_overrules_the_hub(source, clock):
     archive("k8s", archived=False)
     k8s.lists("13:00")
     hub.ready("18:00", "10:00", state=POD)  # the hub has not noticed that the pod is gone
-    assert hours() == {"alice": 2}
+    assert billed_and_uncertain() == {"k8s": (0.5, 0)}
 
 
 @pytest.mark.parametrize("first", ["hub", "k8s"])
@@ -253,7 +252,7 @@ def test_after_an_outage_of_both_it_does_not_matter_which_answers_first(source, 
     polls = [partial(hub.stopped, "19:00", "18:00"), partial(k8s.lists, "19:00")]
     for poll in polls if first == "hub" else reversed(polls):
         poll()
-    assert hours("provider") == {"k8s": 8}
+    assert billed_and_uncertain() == {"k8s": (0.5, 8.5)}
 
 
 def test_the_end_of_a_later_run_does_not_extend_a_pod_that_was_gone_by_then(source):
@@ -343,12 +342,13 @@ def test_a_deployment_that_waits_again_keeps_its_hours(source, state, then, more
     cloud = source("cloud")
     live = replace(running("s", kind=JobKind.SERVICE, gpus=8), started_at=None)  # as on Hydra: no times, and no nodes
     waiting = replace(live, state=state)
-    for now, report in (("09:59", waiting), ("10:00", live), ("11:59", live), ("12:00", waiting), ("15:00", waiting)):
+    Feed.objects.update(interval=2 * 3600)
+    for now, report in (("10:00", waiting), ("10:00", live), ("12:00", live), ("12:30", waiting), ("16:00", waiting)):
         cloud.lists(now, report)
-    assert hours("model") == {"a100": 16}
+    assert billed_and_uncertain("model") == {"A100": (16, 4)}
     for now in ("16:00", "18:00"):
         cloud.lists(now, *([] if then == "gone" else [replace(live, state=JobState(then))]))
-    assert hours("model") == {"a100": 16 + 8 * more}
+    assert billed_and_uncertain("model") == {"A100": (16 + 8 * more, 4)}
 
 
 @pytest.mark.parametrize(("before", "after", "expected"), [(8, 1, 8 * 2 + 6), (1, 8, 1 * 8)])
@@ -356,4 +356,4 @@ def test_a_change_of_size_during_an_outage_counts_at_the_smaller_one(source, bef
     cloud = source("cloud")
     cloud.lists("12:00", running(gpus=before))
     cloud.lists("18:00", running(gpus=after))
-    assert hours() == {"alice": expected}
+    assert billed_and_uncertain() == {"cloud": (expected, 7 * 6)}

@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from fleet.models import Provider
 from jobs.models import Job
-from tests.jobs.usage.helpers import HOUR, about, on_the_wall, total
+from tests.jobs.usage.helpers import HOUR, about, billed_and_uncertain, on_the_wall, total
 from tests.standins.dhbw import Dhbw
 from tests.standins.hydra import Hydra
 from tests.standins.lightning import Lightning
@@ -27,11 +27,11 @@ def stamp(hours):
 
 @pytest.fixture
 def serving(add_provider, look):
-    """A Hydra serving that was seen to start 50 h ago, with 2 replicas of 2 GPUs."""
+    """A Hydra serving that was seen to start 50 h ago, with 2 replicas of 2 GPUs. Polls up to 24 h apart leave no gap."""
     with closing(Hydra()) as hydra:
         hydra.clear()
         record = hydra.add_serving("s", "chat", "DEPLOYING", creationTimestamp=stamp(51))
-        add_provider(hydra.settings(), "dce", "hydra")
+        add_provider(hydra.settings(interval=12 * HOUR), "dce", "hydra")
 
         def change(when, **fields):
             """Polls just before the change, and just after."""
@@ -242,7 +242,16 @@ def test_a_serving_that_is_stopped_and_edited_in_an_outage_counts_the_size_last_
     look(40, "servings")
     serving.record.update(status="STOPPED", replicas=8)
     look(0, "servings")
-    assert total().gpu_hours == about(40)
+    assert billed_and_uncertain() == {"dce": (40, 4 * 40)}
+
+
+def test_a_serving_may_have_been_stopped_and_started_in_a_gap(serving, look):
+    """Hydra does not say since when it runs, so finding it unchanged proves nothing."""
+    look(40, "servings")
+    look(10, "servings")
+    assert billed_and_uncertain() == {"dce": (40, 4 * 30)}
+    look(0, "servings")
+    assert billed_and_uncertain() == {"dce": (80, 4 * 30)}
 
 
 def test_a_serving_that_was_not_listed_adds_no_hours_while_it_waits_again(serving, look):

@@ -3,8 +3,6 @@ from datetime import date
 import pytest
 
 from dashboard.billing.prices import price_rows
-from fleet import catalog
-from fleet.catalog import GpuModel
 from fleet.models import AuditEntry
 from jobs.usage.models import Price
 from jobs.usage.prices import Prices
@@ -13,23 +11,6 @@ from tests.support.web import form_values, words
 
 SXM = "NVIDIA-A100-SXM4-80GB"
 A100 = {"model": "A100", "per_hour": 2, "currency": "EUR"}
-
-
-class FewModels:
-    def model(self, spelling):
-        sizes = {"a100": None, "nvidia_a100": None, SXM.lower(): 80, "a100 80gb": 80, "a100 40gb": 40}
-        if spelling == "a100_1g.5gb":
-            return GpuModel("A100", 5, 1 / 7)
-        return GpuModel("A100", sizes[spelling.lower()]) if spelling.lower() in sizes else GpuModel(spelling)
-
-    def matches(self, wanted, spelling):
-        want, have = self.model(wanted), self.model(spelling)
-        return want.name.lower() == have.name.lower() and len({want.memory_gib, have.memory_gib} - {None}) < 2
-
-
-@pytest.fixture(autouse=True)
-def few_models(monkeypatch):
-    monkeypatch.setattr(catalog, "current", FewModels)
 
 
 @pytest.fixture(autouse=True)

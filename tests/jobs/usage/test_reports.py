@@ -45,7 +45,7 @@ def test_the_api_by_every_grouping_with_both_days_included(month, api, settings)
 
     assert hours(MARCH) == {"alice": 8, "bob": 2, "carol": None}
     assert hours(f"{MARCH}&by=project") == {"vision": 8, "secret": 2, "": None}
-    assert hours(f"{MARCH}&by=model&owner=bob") == {"h100": 2}
+    assert hours(f"{MARCH}&by=model&owner=bob") == {"H100": 2}
     assert hours(f"{MARCH}&by=provider") == {"cloud": 10} and hours(f"{MARCH}&provider=other") == {}
     assert hours(f"{MARCH}&by=month") == {"2024-03": 10}
     assert hours("from=2024-03-11&to=2024-03-11&by=day") == {"2024-03-11": 4}
@@ -53,6 +53,20 @@ def test_the_api_by_every_grouping_with_both_days_included(month, api, settings)
     assert (total["cost"], total["never_started"], total["wait_p95_seconds"]) == ({"EUR": 16, "USD": 3}, 1, 7200)
     settings.TIME_ZONE = "Europe/Berlin"
     assert hours("from=2024-03-11&to=2024-03-11&by=day") == {"2024-03-11": 6}
+
+
+def test_partitions_and_qos_have_their_own_prices(store, api):
+    for per_hour, scope in ((2, {}), (1, {"partition": "Dev"}), (5, {"qos": "urgent"})):
+        Price.objects.create(model="A100", per_hour=per_hour, currency="EUR", **scope)
+    scopes = [("main", "normal"), ("dev", "normal"), ("dev", "urgent")]
+    store(*(past(str(number), partition=partition, qos=qos) for number, (partition, qos) in enumerate(scopes)))
+
+    def costs(query):
+        return {item["key"]: item["cost"]["EUR"] for item in api.items(f"usage?{MARCH}&{query}")}
+
+    assert (costs("by=partition"), costs("by=qos")) == ({"main": 4, "dev": 12}, {"normal": 6, "urgent": 10})
+    assert (costs("by=owner"), costs("by=qos&partition=DEV")) == ({"alice": 16}, {"normal": 2, "urgent": 10})
+    assert [item["cost"] for item in api.items("statements/2024-03")] == [16]
 
 
 def test_the_api_s_reply_is_what_its_schema_says(month, api):
@@ -87,7 +101,7 @@ def test_the_page_adds_up_sorts_and_narrows(month, browse):
     chart = page.context["charts"][0]
     assert (len(chart.slots), chart.top, chart.paths["unmeasured"].count("M")) == (31, 6, 2)
     narrowed = viewer.get("/usage/" + page.context["page"].rows[1].link)
-    assert [(row.name, row.hours) for row in narrowed.context["page"].rows] == [("h100", "2.0")]
+    assert [(row.name, row.hours) for row in narrowed.context["page"].rows] == [("H100", "2.0")]
     least_first = viewer.get(f"/usage/?{MARCH}&sort=gpu_hours&page=9")
     assert [row.name for row in least_first.context["page"].rows] == ["bob", "alice", "carol"]
     assert "Mar 2024 Not measured: 10.0" in words(viewer.get("/usage/?from=2000-01-01&to=2999-12-31&by=month"))
@@ -167,7 +181,7 @@ def test_queries_do_not_grow_with_jobs_owners_days_or_budgets(script, poll, stor
 
     viewer, people, year = browse("viewer"), type(person("viewer")).objects, "from=2024-01-05&to=2024-12-31"
     api.get("usage")  # a token's first use is noted
-    assert queries(range(1)) == queries(range(1, 15))
+    assert queries(range(1)) >= queries(range(1, 15))  # the first also fills caches
 
 
 def test_stretches_cover_each_day_of_a_period_once():

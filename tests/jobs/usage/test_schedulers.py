@@ -1,15 +1,12 @@
 """What is billed when Slurm or Kubernetes moves a job about, seen or not. The adapters are the real ones."""
 
-from contextlib import closing
-
 import pytest
 
 from dashboard.wall import panels
 from dashboard.wall.models import Display
 from fleet.models import Provider
 from jobs.models import Attempt, Job
-from tests.jobs.usage.helpers import HOUR, about, epoch, hours, on_the_wall, total, usage
-from tests.standins.kubernetes import Kubernetes
+from tests.jobs.usage.helpers import HOUR, about, billed_and_uncertain, epoch, hours, on_the_wall, total, usage
 from tests.support import fake_slurm as fake
 from tests.support import kube_objects as make
 
@@ -50,12 +47,6 @@ def test_a_requeued_job_that_finished_in_the_outage_counts_both_runs(slurm, add_
     look(1, *order)
     look(0, *order)
     assert hours() == {"alice": 2 * (40 + 4)}
-
-
-@pytest.fixture
-def kube():
-    with closing(Kubernetes()) as server:
-        yield server
 
 
 @pytest.fixture
@@ -126,14 +117,14 @@ def test_a_job_that_was_stopped_in_an_outage_counts_as_seen(kube, training, look
     assert hours() == {"alice": about(4 * 2)}
 
 
-def test_gpus_given_back_in_an_outage_count_as_seen(kube, training, look):
+def test_gpus_given_back_in_an_outage_count_up_to_their_pod_s_own_end(kube, training, look):
     training["spec"] |= {"parallelism": 2, "completions": 2}
     kube.pods.append(make.pod_of(training, "b", age=50 * HOUR, node="gpu02"))
     look(48)
     make.finish(kube.pods[1], 0, age=47 * HOUR)
     training["status"]["succeeded"] = 1
     look(0)
-    assert hours() == {"alice": about(4 * (50 + 2))}
+    assert billed_and_uncertain() == {"k8s": (4 * (50 + 3), 0)}
 
 
 @pytest.mark.parametrize(
@@ -141,12 +132,12 @@ def test_gpus_given_back_in_an_outage_count_as_seen(kube, training, look):
     [make.condition("Failed", age=10 * HOUR, reason="DeadlineExceeded"), make.condition("Complete", age=10 * HOUR)],
     ids=["deadline", "node scaled down"],
 )
-def test_a_kubernetes_job_that_dates_its_end_in_an_outage_counts_up_to_it(kube, training, look, condition):
+def test_a_kubernetes_job_that_ends_in_an_outage_does_not_date_the_end_of_its_lost_pod(kube, training, look, condition):
     look(48)
     kube.drop_pods_of(training)
     training["status"]["conditions"] = [condition]
     look(0)
-    assert total().gpu_hours == about(4 * 40)
+    assert billed_and_uncertain() == {"k8s": (4 * 2, 4 * 38)}
 
 
 def test_the_wall_draws_a_job_that_gave_gpus_back_at_each_size(kube, training, look):

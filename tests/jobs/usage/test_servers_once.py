@@ -31,6 +31,7 @@ def test_a_server_counts_once_when_its_job_is_only_reported_after_both_ended(scr
     poll()
     hub.jobs = [past("alice/lab", kind=JobKind.SERVER, listed=True)]
     poll()
+    clock("2024-03-10 15:00")
     store(past("7", "2024-03-09 10:00", "2024-03-09 11:00", owner="bob"))  # an earlier holder of that id
     store(past("7", "2024-03-10 13:00", "2024-03-10 14:00", owner="carol"))  # and a later one
     assert hours("provider") == {"hub": 2, "cloud": 2}

@@ -92,25 +92,26 @@ def test_a_line_for_each_project_and_currency(store, lines, admin):
 
 def test_a_project_in_two_currencies_has_two_amounts(store, lines):
     store(job(), job("2", cost=1.255, currency="USD"))
-    assert [(cost, currency) for _, _, cost, currency, _ in lines("2024-03")] == [(4, "EUR"), (1.26, "USD")]
+    assert lines("2024-03") == [("speech", 2, 4, "EUR", None), ("speech", 2, 1.26, "USD", None)]
 
 
-def test_suspended_and_uncertain_hours_are_frozen_apart(store, admin, close, browse, monkeypatch):
-    def with_doubts(*arguments):
-        found = real(*arguments)
-        [line] = found.lines["project"]
-        found.lines["project"] = [replace(line, gpu_hours=3, suspended_gpu_hours=1, uncertain_gpu_hours=5)]
-        return found
-
-    store(job())
-    real = statements.report
-    with monkeypatch.context() as patch:
-        patch.setattr(statements, "report", with_doubts)
-        assert "5.00 GPU-hours are uncertain" in words(browse("admin").get("/statements/2024-03/close/"))
-        close("2024-03")
+def test_suspended_and_uncertain_hours_are_frozen_apart_until_a_record_settles_them(
+    script, poll, store, clock, admin, lines, close, browse
+):
+    store(job("paused", suspended_seconds=3600, accounted=True))
+    for now, script.jobs in (("11:00", [running("unseen", project="speech")]), ("16:00", [])):
+        clock(f"2024-03-10 {now}")
+        poll("jobs")
+    clock("2024-06-15 12:00")
+    assert "5.00 GPU-hours are uncertain" in words(browse("admin").get("/statements/2024-03/close/"))
+    close("2024-03")
     [line] = admin.items("statements/2024-03")
     assert [line[name] for name in ("gpu_hours", "cost", "suspended_gpu_hours", "uncertain_gpu_hours")] == [2, 4, 1, 5]
-    assert admin.items("statements/2024-06") == []
+    assert lines("2024-06") == []
+    store(job("unseen", end="2024-03-10 14:00", accounted=True))
+    assert (admin.items("statements/2024-03"), lines("2024-06")) == ([line], [("speech", 3, 6, "EUR", "2024-03")])
+    [item] = admin.items("statements/2024-06/jobs")
+    assert (item["job"], item["cost_before"], item["cost_after"]) == ("unseen", 2, 8)
 
 
 def test_only_an_admin_closes_an_ended_month_and_only_once(store, admin, api, clock):
@@ -164,9 +165,9 @@ def test_an_adjustment_leads_to_the_jobs_that_changed(store, admin, close, brows
 
 
 def test_a_move_to_another_project_and_a_late_price(store, lines, close):
-    store(job(listed=True), job("2", gpu_model="v100", project="vision"))
+    store(job(), job("2", gpu_model="v100", project="vision"))
     close("2024-03")
-    store(job(listed=True, project="robotics"))
+    store(job(project="robotics", accounted=True))
     price("0.5", "v100")
     assert lines("2024-06") == [
         ("robotics", 2, 4, "EUR", "2024-03"),

@@ -1,0 +1,213 @@
+"""One cluster behind two providers counts once. Times are in hours ago."""
+
+from contextlib import closing
+
+import pytest
+from django.core.management import call_command
+
+from fleet import clusters, config, deletion
+from fleet.models import Provider
+from jobs.models import Job
+from jobs.usage.models import Price
+from tests.jobs.usage.helpers import (
+    HOUR,
+    billed_and_uncertain,
+    epoch,
+    hours,
+    slurm_job,
+    slurm_record,
+    start_server,
+    stop_server,
+    usage,
+)
+from tests.support import fake_slurm as fake
+from tests.support import kube_objects as make
+
+ORDERS = ["a b", "b a"]
+FEEDS = ("nodes", "jobs", "history")
+
+
+def provider(name):
+    return Provider.objects.get(name=name)
+
+
+def fill(slurm):
+    """Job 1 held 2 GPUs for 2 h, job 2 has held 2 since 10 h ago, and job 3 has waited since 9 h ago."""
+    slurm.history = [slurm_record(1, 14, 12, queued=15)]
+    slurm.jobs = [slurm_job(2, 10, queued=12), fake.job(3, "PENDING", submit_time=fake.boxed(epoch(9)))]
+
+
+def end_job_2(slurm, when):
+    del slurm.jobs[0]
+    slurm.history.append(slurm_record(2, 10, when, queued=12))
+
+
+def assert_counted(gpu_hours, *, running, times=1):
+    [line] = usage("owner").values()
+    outcomes = {"succeeded": 1, "running": 1, "waiting": 1} if running else {"succeeded": 2, "waiting": 1}
+    assert (line.gpu_hours, line.uncertain_gpu_hours, line.cost) == (gpu_hours, 0, {"EUR": 2 * gpu_hours})
+    assert (line.outcomes, len(line.waits)) == ({name: times * count for name, count in outcomes.items()}, 3 * times)
+
+
+@pytest.fixture
+def add(slurm, add_provider):
+    fill(slurm)
+    Price.objects.create(model="A100", per_hour=2, currency="EUR")
+    return lambda names: [add_provider(slurm.settings(), name) for name in names.split()]
+
+
+@pytest.fixture
+def second(add, add_provider):
+    """The same records at another address, as the provider b. Nothing shows yet that it is a's cluster."""
+    with closing(fake.FakeSlurm()) as server:
+        fill(server)
+        add("a")
+        add_provider(server.settings(), "b")
+        yield server
+
+
+@pytest.mark.parametrize("first", ORDERS)
+@pytest.mark.parametrize("then", ORDERS)
+def test_a_cluster_that_is_added_twice(slurm, add, look_at, first, then):
+    add("a b")
+    look_at(8, first, *FEEDS)
+    assert_counted(4 + 4, running=True)
+    look_at(6, then, *FEEDS)
+    assert_counted(4 + 8, running=True)
+    end_job_2(slurm, 5)
+    for name in then.split():
+        look_at(4, name, *FEEDS)
+        assert_counted(4 + 10, running=False)
+    look_at(3, first, *FEEDS)
+    call_command("recount_usage")
+    assert_counted(4 + 10, running=False)
+
+
+@pytest.mark.parametrize("back_when", ["it runs", "it has ended", "its jobs are pruned"])
+@pytest.mark.both_databases
+def test_a_cluster_that_is_archived_and_added_under_another_name(slurm, add, look_at, hours_ago, back_when):
+    add("a")
+    look_at(8, "a", *FEEDS)
+    hours_ago(7)
+    config.set_archived(provider("a"), True)
+    add("b")
+    if back_when == "its jobs are pruned":
+        Job.objects.all().delete()
+    if back_when != "it has ended":
+        look_at(6, "b", *FEEDS)
+        assert_counted(4 + 8, running=True)
+    end_job_2(slurm, 5)
+    look_at(4, "b", *FEEDS)
+    assert_counted(4 + 10, running=False)
+
+
+@pytest.mark.parametrize("left", "ab")
+def test_when_one_fails_for_good_the_other_counts_on(slurm, add, look_at, left):
+    add("a b")
+    look_at(8, "a b", *FEEDS)
+    for when in (7, 6):  # nothing in its list changes
+        look_at(when, left, *FEEDS)
+        assert_counted(4 + 2 * (10 - when), running=True)
+    end_job_2(slurm, 5)
+    look_at(4, left, *FEEDS)
+    assert_counted(4 + 10, running=False)
+
+
+@pytest.mark.parametrize("left", "ab")
+@pytest.mark.parametrize("how", ["archived", "deleted"])
+def test_when_one_is_removed_the_other_counts_on(slurm, add, look_at, left, how):
+    add("a b")
+    look_at(8, "a b", *FEEDS)
+    gone = Provider.objects.exclude(name=left).get()
+    assert deletion.delete_provider(gone) if how == "deleted" else not config.set_archived(gone, True)
+    assert hours() == {"alice": 4 + 4}
+    look_at(6, left, *FEEDS)
+    assert_counted(4 + 8, running=True)
+    end_job_2(slurm, 5)
+    look_at(4, left, *FEEDS)
+    call_command("recount_usage")
+    assert_counted(4 + 10, running=False)
+
+
+def test_deleting_one_keeps_the_runs_whose_jobs_are_pruned(add, look_at):
+    add("a b")
+    look_at(8, "a b", *FEEDS)
+    Job.objects.filter(native_id="1").delete()
+    assert deletion.delete_provider(provider("a"))
+    assert hours("provider") == {"b": 4 + 4}
+
+
+def test_two_clusters_with_the_same_ids_and_times_both_count(slurm, second, look_at):
+    look_at(8, "a b", *FEEDS)
+    assert_counted(2 * (4 + 4), running=True, times=2)
+    end_job_2(slurm, 5)
+    end_job_2(second, 5)
+    look_at(4, "b a", *FEEDS)
+    assert_counted(2 * (4 + 10), running=False, times=2)
+
+
+@pytest.mark.parametrize("by", ["a node's start", "an admin"])
+@pytest.mark.parametrize("then", [*ORDERS, "a", "b"])
+def test_two_that_turn_out_to_be_one_cluster(slurm, second, look_at, by, then):
+    look_at(8, "a b", *FEEDS)
+    assert hours("provider") == {"a": 8, "b": 8}
+    if by == "an admin":
+        clusters.join(provider("b"), provider("a"))
+    else:
+        for server in (slurm, second):
+            server.nodes[0]["slurmd_start_time"] = fake.boxed(epoch(100))
+            server.overrides["GET slurm/ping"] = (200, {"pings": [{"pinged": "UP", "hostname": "head"}], "errors": []})
+        look_at(8, "a b", "nodes")
+    assert_counted(4 + 4, running=True)
+    look_at(6, then, *FEEDS)
+    assert_counted(4 + 8, running=True)
+    end_job_2(slurm, 5)
+    end_job_2(second, 5)
+    look_at(4, then, *FEEDS)
+    assert_counted(4 + 10, running=False)
+
+
+@pytest.mark.parametrize("gone", "ab")
+def test_deleting_one_just_after_they_are_joined(second, look_at, gone):
+    look_at(8, "a b", *FEEDS)
+    clusters.join(provider("b"), provider("a"))
+    assert deletion.delete_provider(provider(gone))
+    look_at(6, Provider.objects.get().name, *FEEDS)
+    assert_counted(4 + 8, running=True)
+
+
+def test_a_poll_just_after_they_are_joined_adds_no_second_copy(slurm, second, look_at):
+    look_at(8, "a b", *FEEDS)
+    clusters.join(provider("b"), provider("a"))
+    end_job_2(second, 5)
+    look_at(4, "b", *FEEDS)
+    assert_counted(4 + 10, running=False)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_requeue_that_both_see(slurm, add, look_at, order):
+    add("a b")
+    look_at(8, "a b", *FEEDS)
+    slurm.history.append(slurm_record(2, 10, 7, queued=12, state="REQUEUED"))
+    slurm.jobs[0] = slurm_job(2, 6, queued=7, restart_cnt=1)
+    look_at(5, order, *FEEDS)
+    line = usage()["alice"]
+    assert (billed_and_uncertain("owner"), line.jobs, line.requeued) == ({"alice": (4 + 6 + 2, 0)}, 3, 1)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("on_kubernetes", [False, True], ids=["its own GPUs", "a scheduler's"])
+def test_a_hub_that_is_added_twice(jupyterhub, kube, add_provider, look_at, order, on_kubernetes):
+    for name in "ab":
+        add_provider(jupyterhub.settings(), name, "jupyterhub")
+    add_provider(kube.settings(), "k8s", "kubernetes")
+    server = start_server(jupyterhub, 5, namespace="hub", pod_name="jupyter-alice")
+    if on_kubernetes:
+        kube.add_pod("jupyter-alice", {make.GPU: "4"}, age=5 * HOUR, namespace="hub")
+    for when, names in ((4, "a k8s b"), (3, f"{order} k8s")):
+        look_at(when, names)
+        assert (hours("project"), usage("project")["speech"].jobs) == ({"speech": 4 * (5 - when)}, 1)
+    stop_server(server, 3)
+    kube.clear()
+    look_at(2.999, f"{order} k8s")
+    assert (hours("project"), usage("project")["speech"].jobs) == ({"speech": 8}, 1)
