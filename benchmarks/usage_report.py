@@ -1,4 +1,4 @@
-"""Times one-year usage reports, from request to reply: `python -m benchmarks.usage_report [--size S] [--embedded]`."""
+"""Times one-year usage reports, with no worker running: `python -m benchmarks.usage_report [--size S] [--embedded]`."""
 
 import argparse
 import contextlib
@@ -28,13 +28,14 @@ chance = random.Random(7)
 
 def live(number, now):
     """Two in five run, on two GPUs each."""
-    from benchmarks.usage_ledger import MODELS, OWNERS, PROJECTS
+    from benchmarks.usage_ledger import MODELS, OWNERS, PROJECTS, QOS
     from fleet.providers.reports import Holding, JobReport, JobState
 
     owner = chance.randrange(OWNERS)
-    job = JobReport(native_id=f"live{number}", state=JobState.QUEUED, gpus=2, gpu_model=f"model{number % MODELS}")
+    job = JobReport(native_id=f"live{number}", state=JobState.QUEUED, gpus=2, gpu_model=chance.choice(MODELS))
+    job.partition, job.qos = job.gpu_model, chance.choice(QOS)
     job.owner, job.project = f"user{owner}", f"project{owner % PROJECTS}"
-    job.submitted_at = now - timedelta(seconds=chance.randrange(3600, 86_400))
+    job.submitted_at = now - timedelta(seconds=chance.randrange(3600, 3 * 86_400))
     if number % 5 < 2:
         job.state, job.started_at = JobState.RUNNING, job.submitted_at + timedelta(minutes=30)
         job.holdings = tuple(Holding(f"node{number // 10}", 1, slot, job.gpu_model) for slot in (0, 1))
@@ -47,17 +48,27 @@ def fill(size):
     from django.utils import timezone
 
     from benchmarks.usage_ledger import MODELS, add_year
-    from fleet.models import Provider
+    from fleet.db import chunks
+    from fleet.models import Feed, Provider
+    from jobs.models import Attempt, GpuUse
     from jobs.sync.ingest import store_jobs
+    from jobs.usage import ledger
     from jobs.usage.models import Price
 
     call_command("migrate", verbosity=0)
     providers = [Provider.objects.create(name=name, kind="slurm", site=name) for name in ("north", "south", "west")]
-    Price.objects.bulk_create(Price(model=f"model{n}", per_hour=n + 1, currency="EUR") for n in range(MODELS))
+    Price.objects.bulk_create(Price(model=name, per_hour=n + 1, currency="EUR") for n, name in enumerate(MODELS))
     now = timezone.now()
     add_year(size.ended, [provider.pk for provider in providers], now.date())
     with transaction.atomic():
         store_jobs(providers[0], [live(number, now) for number in range(size.live)], now)
+        summary = {"node": "n", "index": 0, "machine": 1, "seconds": 1500, "util_seconds": 90_000, "energy_wh": 99}
+        running = list(Attempt.objects.exclude(started_at=None).values_list("pk", flat=True))
+        GpuUse.objects.bulk_create((GpuUse(attempt_id=pk, gpus=[summary]) for pk in running), 1000)
+        for some in chunks(running):
+            ledger.meter(some)
+    polled = {"succeeded_at": now, "due_at": now, "job_kinds": ["batch"]}
+    Feed.objects.bulk_create(Feed(provider=provider, name="jobs", interval=3600, **polled) for provider in providers)
     with connection.cursor() as cursor:
         cursor.execute("VACUUM ANALYZE" if connection.vendor == "postgresql" else "ANALYZE")
 
@@ -78,12 +89,10 @@ def measure():
     from django.test import Client
     from django.utils import timezone
 
-    from benchmarks.usage_ledger import ended
+    from benchmarks.usage_ledger import any_ended
     from dashboard.accounts.models import ApiToken, User
     from fleet.models import Provider
     from jobs.usage import ledger
-    from jobs.usage.ledger import renew_checkpoint
-    from jobs.usage.models import Checkpoint
     from jobs.usage.periods import milliseconds
     from jobs.usage.reports import GROUPINGS
 
@@ -99,25 +108,17 @@ def measure():
         if reply.status_code != 200:
             raise SystemExit(f"{address} answered {reply.status_code}.")
 
-    def checkpoint():
-        Checkpoint.objects.all().delete()
-        renew_checkpoint()
-
     @transaction.atomic
     def account():
         now = milliseconds(timezone.now())
-        ledger.replace([], [ended(10**9 + number, now, providers) for number in range(100)])
+        ledger.save({}, [any_ended(10**9 + number, now, providers) for number in range(100)])
         transaction.set_rollback(True)
 
-    queries = [*(f"by={by}" for by in GROUPINGS), "by=owner&project=project1", "by=owner&model=model1"]
+    queries = [*(f"by={by}" for by in GROUPINGS), "by=owner&project=project1", "by=owner&model=H100"]
     for address in (*(f"/api/v1/usage?{query}" for query in queries), "/usage/?by=owner", "/usage/?by=day"):
-        renew_checkpoint()
         get(address)  # loads the code and the templates
         yield timed(f"`{address}`", partial(get, address), target=TARGET_MS)
     yield timed("The totals take in 100 ended jobs", account, 3)
-    yield timed("A worker adds up the live jobs", checkpoint, 2)
-    Checkpoint.objects.all().delete()
-    yield timed("`/api/v1/usage?by=owner` with no worker", partial(get, "/api/v1/usage?by=owner"), 2)
 
 
 def main():

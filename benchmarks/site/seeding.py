@@ -12,6 +12,7 @@ from django.utils import timezone
 from benchmarks.simulated_slurm.cluster import PEOPLE
 from benchmarks.simulated_slurm.records import GPUS_PER_NODE, MODELS
 from benchmarks.site.history import YEAR, add_history
+from benchmarks.usage_ledger import ended
 from dashboard.accounts.models import User
 from fleet import config
 from fleet.metrics import history
@@ -20,8 +21,6 @@ from fleet.models import ChangeCounter, Feed, Machine, Node, Provider, Series
 from fleet.polling.engine import poll
 from jobs.models import GpuUse
 from jobs.usage import ledger
-from jobs.usage.ledger import renew_checkpoint
-from jobs.usage.runs import Readings, Run, Span
 from tests.support.ports import free_port
 from tests.support.readings import card, store_readings
 
@@ -45,7 +44,6 @@ def seed(size, slurm):
     _add_readings()
     installed = timezone.now() - timedelta(days=365)
     scheduler.node_intervals.update(started_at=installed, models_since=installed)
-    renew_checkpoint()  # as beat would
     if connection.vendor == "postgresql":
         with connection.cursor() as cursor:
             cursor.execute("VACUUM ANALYZE")  # as autovacuum would have over the year
@@ -110,13 +108,7 @@ def _add_readings():
 def _add_usage(provider, count):
     first, runs = int(time.time()) - YEAR, []
     for number in range(count):
-        person, model, gpus = chance.randrange(PEOPLE), chance.choice(MODELS), chance.choice([1, 1, 2, 4, 8])
-        seconds, wait = chance.randrange(1, 14_000), chance.randrange(1800)
-        end, read = 1000 * (first + YEAR * number // count), gpus * seconds
-        start = end - 1000 * seconds
-        names = (str(number), str(number), "train", f"user{person:03}", f"lab{person % 40:02}", model)
-        run = Run(10**9 + number, provider.pk, *names, "succeeded", 1, start - 1000 * wait, start, end, wait, [])
-        run.spans, run.readings = [Span(start, end, model, gpus)], Readings(read, read / 2, read / 9, read, read / 12)
-        runs.append(run)
+        person, end = chance.randrange(PEOPLE), 1000 * (first + YEAR * number // count)
+        runs.append(ended(number, end, provider.pk, f"user{person:03}", f"lab{person % 40:02}", chance.choice(MODELS)))
     with transaction.atomic():
-        ledger.replace([], runs)
+        ledger.save({}, runs)

@@ -12,7 +12,7 @@ from fleet.models import ChangeCounter, Provider
 from fleet.models.providers import RESTING_DELAY
 from fleet.polling.engine import Poll, Writer
 from fleet.providers.base import PROGRESS_FEED
-from fleet.providers.reports import HOLDING_STATES, JobHistory, JobListing, JobReport, JobUpdates
+from fleet.providers.reports import ENDED_STATES, HOLDING_STATES, JobHistory, JobListing, JobReport, JobUpdates
 from fleet.providers.utils.text import clean
 from jobs.models import STARTING, Allocation, Job
 from jobs.sync.batch import Batch, Record, last_listed, longest_gap
@@ -21,6 +21,7 @@ from jobs.sync.matching import match
 from jobs.sync.merge import merge, settle
 from jobs.sync.missing import ask_outcomes, mark_missing, note_unseen, settle_missing, unlist_ended
 from jobs.sync.processes import share_cards
+from jobs.usage.sightings import CLOCK_SKEW
 
 # Sent inside the transaction, with the `job` and all the `points` that its provider has.
 training_reported = Signal()
@@ -46,6 +47,7 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
         there = Allocation.objects.filter(node__in=listing.unreached, ended_at=None, attempt__job__provider=provider)
         gone = sorted(set(gone) - set(there.values_list("attempt__job_id", flat=True)))
     outcomes = ask_outcomes(poll, gone, listing)
+    listing.notices += _clock_notices([*listing.jobs, *outcomes.reports])
 
     def write() -> None:
         written = store_jobs(provider, changed, poll.observed_at, listed_at)
@@ -62,11 +64,18 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
 
 
 def prepare_history(poll: Poll, history: JobHistory) -> Writer:
+    history.notices += _clock_notices(history.jobs)
+
     def write() -> None:
         if store_jobs(poll.provider, share_cards(history.jobs, poll.observed_at), poll.observed_at):
             ChangeCounter.bump("jobs")
 
     return write
+
+
+def _clock_notices(reports: Sequence[JobReport]) -> list[str]:
+    ahead, latest = "It dates the end of a job in the future. Check its clock.", timezone.now() + CLOCK_SKEW
+    return [ahead] * any(it.state in ENDED_STATES and (it.ended_at or latest) > latest for it in reports)
 
 
 def prepare_updates(poll: Poll, updates: JobUpdates) -> Writer:
