@@ -113,7 +113,9 @@ def _may_name(server: _Side, name: str, run: _Side) -> bool:
     """Every cluster has a job 7, and every hub an alice. Outside its own site, a hub's name for a job needs more."""
     if server.site == run.site or name not in (run.native_id, f"jupyterhub:{server.native_id}"):
         return server.provider != run.provider
-    return run.owner == server.owner and (name == run.native_id or run.queued_at >= server.queued_at - HUB_CLOCK_SKEW)
+    after = run.queued_at - server.queued_at
+    in_time = after >= -HUB_CLOCK_SKEW and (name != run.native_id or after <= LATEST_POD)
+    return run.owner == server.owner and (in_time or run.front == server.job)
 
 
 def _is_later_namesake(run: _Side, server: _Side) -> bool:
