@@ -21,6 +21,7 @@ from jobs.sync.matching import match
 from jobs.sync.merge import merge, settle
 from jobs.sync.missing import ask_outcomes, mark_missing, note_unseen, settle_missing, unlist_ended
 from jobs.sync.processes import share_cards
+from jobs.usage.ledger import take_over
 from jobs.usage.sightings import CLOCK_SKEW
 
 # Sent inside the transaction, with the `job` and all the `points` that its provider has.
@@ -57,6 +58,7 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
         written |= store_jobs(provider, outcomes.reports, poll.observed_at)
         written |= settle_missing(poll, gone, just_unseen, outcomes)
         written |= list_orphans(provider, listing.kinds, poll.observed_at)
+        take_over(provider, listing.kinds)
         if written:
             ChangeCounter.bump("jobs")
 

@@ -24,6 +24,7 @@ from fleet.db import CHUNK, chunks, delete_in_steps, fingerprint, rewrite, write
 from fleet.models import Provider
 from fleet.polling.freshness import current_providers
 from jobs.models import RUN_ID, Attempt, GpuSummary, GpuUse, Job
+from jobs.usage.live import Horizons
 from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
 from jobs.usage.periods import day_of, milliseconds, moment_of, month_of
 from jobs.usage.runs import ROUNDING, UNCERTAIN, Interval, Run
@@ -104,14 +105,13 @@ def record(provider: Provider, sightings: Sequence[Sighting], superseded: Collec
     projects = dict(Job.objects.filter(pk__in=fronts).values_list("pk", "project"))
     reports = [seen.report for seen in sightings if seen.report and not seen.report.gpu_model]
     reader = Reader(provider.pk, {item.node for it in reports for item in it.holdings if not item.model}, gap)
-    current = current_providers() if any(run.provider != provider.pk for run in runs.values()) else set()
     applied = {}
     for seen in sightings:
         job, pk = seen.job, seen.attempt.run_id
         if pk not in runs:
             runs[pk] = Run(pk, provider.pk, fingerprint(job.native_id), job.native_id, str(job.kind))
             runs[pk].hub_project, runs[pk].covered = projects.get(job.front_id or 0, ""), seen.attempt.covered
-        if runs[pk].provider == provider.pk or _takes_from_twin(runs[pk], seen, current):
+        if runs[pk].provider == provider.pk or _takes_from_twin(runs[pk], seen):
             reader.apply(runs[pk], seen)
             applied[seen.attempt.pk] = seen
     for pk, seen in applied.items():
@@ -122,7 +122,7 @@ def record(provider: Provider, sightings: Sequence[Sighting], superseded: Collec
     save(before, runs.values())
 
 
-def _takes_from_twin(run: Run, seen: Sighting, current: Collection[int]) -> bool:
+def _takes_from_twin(run: Run, seen: Sighting) -> bool:
     """Whether a second provider of the cluster has news. It takes over a live run that the first has lost sight of."""
     report = seen.report
     if report is None or seen.over:
@@ -130,8 +130,18 @@ def _takes_from_twin(run: Run, seen: Sighting, current: Collection[int]) -> bool
     if run.recorded or milliseconds(seen.at) < run.seen:
         return False
     unseen = run.until or any(item.until is None and item.condition == UNCERTAIN for item in run.intervals)
-    run.provider = seen.job.provider_id if unseen or run.provider not in current else run.provider
+    run.provider = seen.job.provider_id if unseen else run.provider
     return True
+
+
+def take_over(provider: Provider, kinds: Sequence[str]) -> None:
+    """Takes the live runs that it has just listed from the providers of its cluster that have fallen silent."""
+    if twins := set(Provider.objects.filter(cluster=provider.cluster).values_list("pk", flat=True)) - {provider.pk}:
+        horizons = Horizons(timezone.now()).by_kind
+        silent = [pk for pk in twins if any(horizons.get((pk, kind), (0, True))[1] for kind in kinds)]
+        seen = Attempt.objects.filter(job__provider=provider, job__listed=True, job__last_seen_at=None, ended_at=None)
+        runs = UsageRun.objects.filter(provider__in=silent, until=None, kind__in=kinds, pk__in=seen.values(run=RUN_ID))
+        amend(runs.values_list("pk", flat=True), lambda run: setattr(run, "provider", provider.pk))
 
 
 def _find_counted(provider: Provider, new: Sequence[Sighting]) -> dict[int, Run]:
