@@ -30,7 +30,7 @@ class Losses:
     alerts: int
     displays: list[str]  # they stop showing it
     emptied_displays: list[str]  # of those, the ones that show no other provider
-    twins: list[str]  # they keep the usage of the runs that they have seen too
+    twins: list[str]  # one of them keeps its usage
 
     def lines(self) -> list[tuple[str, str]]:
         return [
@@ -46,7 +46,7 @@ class Losses:
     def notes(self) -> list[str]:
         notes = ["Closed statements stay as they are. The next one gets an adjustment for the hours that go."]
         if self.twins:
-            notes.append(f"Runs that {' or '.join(self.twins)} has seen too stay in the usage, under that provider.")
+            notes = [f"Its usage stays, under {' or '.join(self.twins)}, which is the same cluster."]
         for name in self.displays:
             rest = "will show nothing" if name in self.emptied_displays else "keeps its other providers"
             notes.append(f"The wall display {name} {rest}.")
@@ -63,7 +63,7 @@ def losses_of(provider: Provider) -> Losses:
     return Losses(
         jobs=provider.jobs.count(),
         live_jobs=provider.jobs.filter(LIVE).count(),
-        gpu_hours=gpu_hours,
+        gpu_hours=0 if twins else gpu_hours,
         nodes=provider.nodes.count(),
         quotas=provider.quotas.count(),
         links=provider.identities.count(),

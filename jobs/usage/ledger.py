@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from django.conf import settings
 from django.db import transaction
-from django.db.models import Q, TextField
+from django.db.models import F, Q, TextField
 from django.db.models.functions import Cast
 from django.dispatch import Signal
 from django.utils import timezone
@@ -305,12 +305,12 @@ def check_cluster(cluster: str, **signal: Any) -> None:
 
 
 def hand_over(provider: Provider, **signal: Any) -> None:
-    """A provider is about to be deleted. The runs that another provider of its cluster has reported too stay."""
-    for twin in Provider.objects.filter(cluster=provider.cluster, deleting=False).exclude(pk=provider.pk).order_by("pk"):
-        shared = Attempt.objects.filter(job__provider=twin).values(run=RUN_ID)
-        ids = UsageRun.objects.filter(provider=provider, pk__in=shared).values_list("pk", flat=True)
-        amend(ids, lambda run, pk=twin.pk: setattr(run, "provider", pk))  # type: ignore[misc]
-        twin.jobs.filter(listed=True).update(fingerprint=0)
+    """A provider is about to be deleted. Usage belongs to the cluster, so it stays if that has another provider."""
+    twins = Provider.objects.filter(cluster=provider.cluster, deleting=False).exclude(pk=provider.pk)
+    if heir := twins.order_by(F("archived_at").desc(nulls_first=True), "pk").first():
+        catch_up()  # two copies of a run can be told only while they have different providers
+        ids = UsageRun.objects.filter(provider=provider).values_list("pk", flat=True)
+        amend(ids, lambda run: setattr(run, "provider", heir.pk))
 
 
 def recount() -> None:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from django.core.management import call_command
 
-from fleet.models import Provider
+from fleet.models import Feed, Provider
 from jobs.models import Job
 from jobs.usage.models import Price
 from tests.jobs.usage.helpers import HOUR, epoch, past, slurm_job, slurm_record, start_server, stop_server
@@ -130,6 +130,7 @@ def test_an_end_dated_a_day_ahead_is_not_believed_even_later(cluster, look, read
     look(49, "jobs", "history")
     wanted = {"hpc": (pytest.approx(2, abs=0.01), 1)}
     assert read("provider", "gpu_hours", "misdated") == wanted
+    assert "Check its clock" in Feed.objects.get(name="jobs").notices[0]
     assert "dates its end in the future" in words(browse("viewer").get(f"/jobs/{Job.objects.get().pk}/"))
     cluster.jobs = []
     look(1, "jobs", "history")

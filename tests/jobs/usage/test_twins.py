@@ -135,6 +135,8 @@ def test_deleting_one_keeps_the_runs_whose_jobs_are_pruned(add, look_at):
     Job.objects.filter(native_id="1").delete()
     assert deletion.delete_provider(provider("a"))
     assert hours("provider") == {"b": 4 + 4}
+    assert deletion.delete_provider(provider("b"))
+    assert hours() == {}
 
 
 def test_two_clusters_with_the_same_ids_and_times_both_count(slurm, second, look_at):
