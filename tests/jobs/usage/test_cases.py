@@ -225,6 +225,20 @@ def test_a_notebook_s_slurm_job_counts_once(jupyterhub, cluster, add_provider, l
     assert (read("provider", "gpu_hours", "jobs"), read("project")) == ({"hpc": (6, 1)}, {"speech": 6})
 
 
+def test_a_notebook_s_slurm_job_stays_its_own_when_requeued(jupyterhub, cluster, add_provider, look_at, read):
+    add_hub(jupyterhub, add_provider)
+    server, cluster.jobs = start_server(jupyterhub, 5, job_id="77"), [slurm_job(77, 5)]
+    look_at(4, "hub hpc")
+    cluster.jobs, cluster.history = [slurm_job(77, 3, restart_cnt=1)], [slurm_record(77, 5, 3, state="REQUEUED")]
+    look_at(2, "hpc", "history", "jobs")
+    assert read("project") == {"speech": 6}
+    stop_server(server, 1)
+    cluster.jobs = []
+    cluster.history.append(slurm_record(77, 3, 1, restart_cnt=1))
+    look_at(0, "hub hpc")
+    assert read("project", "gpu_hours", "jobs") == {"speech": (8, 1)}
+
+
 @pytest.mark.parametrize("order", ["other hub hpc", "hub other hpc", "hpc hub other"])
 @pytest.mark.parametrize(
     "namesake", [{"since": 5, "user_name": "bob"}, {"since": 9}, {"since": 4.5}], ids=["bob's", "older", "newer"]

@@ -129,6 +129,20 @@ def test_when_one_is_removed_the_other_counts_on(slurm, add, look_at, left, how)
     assert_counted(4 + 10, running=False)
 
 
+@pytest.mark.parametrize("order", ORDERS)
+def test_one_that_sees_less_neither_ends_nor_extends_the_other_s_runs(kube, add_provider, look_at, order):
+    for name in "ab":
+        add_provider(kube.settings(), name, "kubernetes")
+    kube.add_pod("shell", age=10 * HOUR)
+    look_at(8, order)
+    add_provider(kube.settings(namespaces="other"), "b", "kubernetes")
+    look_at(7, "b a")
+    look_at(6, "a b")
+    assert (billed_and_uncertain("project"), usage("project")["vision"].outcomes) == ({"vision": (4, 0)}, {"running": 1})
+    look_at(1, "b")
+    assert billed_and_uncertain("project") == {"vision": (4, 5)}
+
+
 def test_deleting_one_keeps_the_runs_whose_jobs_are_pruned(add, look_at):
     add("a b")
     look_at(8, "a b", *FEEDS)
