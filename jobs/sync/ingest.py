@@ -117,7 +117,7 @@ def store_jobs(
         for native_id in native_ids:
             for report in sorted(by_id[native_id], key=lambda item: item.submitted_at or observed_at):
                 record, run, is_part = match(candidates[native_id], report)
-                if report.listed and not _displace(candidates[native_id], record, observed_at):
+                if report.listed and not _displace(candidates[native_id], record, report, observed_at):
                     continue
                 if record is None:
                     record = Record(Job(provider=provider, native_id=native_id, observed_at=observed_at), [], listed_at)
@@ -135,13 +135,14 @@ def store_jobs(
     return written
 
 
-def _displace(candidates: list[Record], holder: Record | None, observed_at: datetime) -> bool:
+def _displace(candidates: list[Record], holder: Record | None, report: JobReport, observed_at: datetime) -> bool:
     """An id has one listed holder. False if the report is older than what we know of another one."""
     others = [record for record in candidates if record is not holder and record.job.listed]
     if any(record.job.observed_at > observed_at for record in others):
         return False
     for record in others:
-        settle(record, "Its id now belongs to another job, and how it ended is not known", observed_at)
+        gone_by = min(observed_at, max(report.submitted_at or observed_at, record.seen_until or observed_at))
+        settle(record, "Its id now belongs to another job, and how it ended is not known", gone_by)
     return True
 
 
