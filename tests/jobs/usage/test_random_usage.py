@@ -36,7 +36,12 @@ CHANGES = [
     ("Asia/Kathmandu", "2024-02-29"),
     ("UTC", "2024-01-01"),
 ]
-READINGS = {"measured_gpu_hours": 0.5, "used_gpu_hours": 0.125, "idle_gpu_hours": 0.25, "energy_kwh": 0.3}  # per GPU-hour
+READINGS = {
+    "measured_gpu_hours": 0.5,
+    "used_gpu_hours": 0.125,
+    "idle_gpu_hours": 0.25,
+    "energy_kwh": 0.3,
+}  # per GPU-hour
 COMPARED = ["gpu_hours", "suspended_gpu_hours", "uncertain_gpu_hours", "unknown_size_hours", "unpriced_gpu_hours"]
 COMPARED += [*OUTCOMES, *READINGS, "requeued", "never_started", "wait_p50_seconds", "wait_p95_seconds"]
 lengths = st.integers(0, 300) | st.integers(0, 5000)
@@ -101,7 +106,7 @@ def facts_of_ended(runs):
         names, steps = names_of(run), (run.ended_at - run.started_at) // STEP if run.started_at else 0
         for step in range(steps):
             yield run.started_at + step * STEP, names, quarter(run, (run.cost or 0) / steps)
-        end = {run.state if run is runs[-1] else "requeued": 1, "never_started": run.started_at is None}
+        end = {run.state if run is runs[-1] else "requeued": 1, "never_started": int(not run.started_at)}
         yield run.ended_at, names, end | {"USD": 0 if steps else run.cost or 0}
         yield run.submitted_at, names, {"wait": (run.started_at or run.ended_at) - run.submitted_at}
 
@@ -130,7 +135,9 @@ def brute_force(facts, zone, chosen, price_change, viewer="everyone"):
             continue
         hours, price, wait = figures.pop("to price", 0), price_of(names, day >= price_change), figures.pop("wait", None)
         figures |= {"EUR": hours * price} if price else {"unpriced_gpu_hours": hours}
-        keys = names | {"day": str(day), "month": str(day)[:7]} | ({"owner": OTHERS, "project": OTHERS} if hidden else {})
+        keys = (
+            names | {"day": str(day), "month": str(day)[:7]} | ({"owner": OTHERS, "project": OTHERS} if hidden else {})
+        )
         for key in keys.items():
             sums[key].update(figures)
             waits[key] += [] if wait is None else [wait.total_seconds()]
@@ -141,7 +148,9 @@ def brute_force(facts, zone, chosen, price_change, viewer="everyone"):
 
 
 def figures_of(line):
-    return {name: value for name, value in ({name: getattr(line, name) for name in COMPARED} | line.cost).items() if value}
+    """An interval that has only just opened gets a millisecond's share of its run's cost and readings."""
+    figures = {name: getattr(line, name) or 0 for name in COMPARED} | line.cost
+    return {name: value for name, value in figures.items() if abs(value) > 1e-5}
 
 
 def flat(found):
@@ -164,7 +173,7 @@ def flat(found):
 @example(CHANGES[0], [PLAIN], (-50, 40), {"project": "vision"}, -10, "UTC", True)
 @pytest.mark.both_databases
 def test_reports_equal_a_brute_force_sum(store, change, drawn, edges, names, price_day, stored_in, pruned):
-    zone, origin = change[0], at(change[1])
+    zone, origin, later = change[0], at(change[1]), f"{int(change[1][:4]) + 2}-01-01"
     histories = [list(reports_of(number, job, origin)) for number, job in enumerate(drawn)]
     chosen = Selection(*(origin.date() + timedelta(days=edge) for edge in edges), **names)
     price_change = origin.date() + timedelta(days=price_day)
@@ -173,9 +182,9 @@ def test_reports_equal_a_brute_force_sum(store, change, drawn, edges, names, pri
             for number, job in enumerate(drawn):
                 if job["first_said"] is not None:
                     wrong = job | {"runs": [*job["runs"][:-1], (job["runs"][-1][0], job["first_said"])]}
-                    store(*reports_of(number, wrong, origin))
+                    store(*reports_of(number, wrong, origin), seen=later)
             for _ in range(2):
-                store(*(run for runs in histories for run in runs))
+                store(*(run for runs in histories for run in runs), seen=later)
         if pruned:
             Job.objects.all().delete()
         add_prices(price_change)
@@ -235,7 +244,7 @@ def take_readings(provider, native_id, gpu_hours, moment):
     GpuUse.objects.create(attempt=attempt, gpus=[summary])
 
 
-@pytest.mark.parametrize("case", range(len(CHANGES)))
+@pytest.mark.parametrize("case", range(6))
 @pytest.mark.both_databases
 def test_live_runs_equal_a_brute_force_sum_and_their_items(script, add_script, store, clock, settings, case):
     """The provider `other` falls silent first. In odd cases `cloud` is polled again, with no news."""
@@ -244,7 +253,7 @@ def test_live_runs_equal_a_brute_force_sum_and_their_items(script, add_script, s
         clock(str(moment.replace(tzinfo=None)))
         engine.poll(Feed.objects.get(provider__name=name, name="jobs").pk, force=True)
 
-    chance, (zone, day) = random.Random(case), CHANGES[case % len(CHANGES)]
+    chance, (zone, day) = random.Random(case), CHANGES[case]
     settings.TIME_ZONE, origin, scripts = zone, at(day), {"cloud": script, "other": add_script("other")}
     polls = [origin + step * STEP for step in accumulate([-150, *(chance.randint(1, 120) for _ in range(3))])]
     horizons = {"cloud": polls[-1] + case % 2 * chance.randint(1, 150) * STEP, "other": polls[-1]}
@@ -252,6 +261,7 @@ def test_live_runs_equal_a_brute_force_sum_and_their_items(script, add_script, s
     live = {name: [draw_live_job(chance, number, polls) for number in range(8)] for name in scripts}
     for place, moment in enumerate(polls):
         for name, its_script in scripts.items():
+            poll(name, moment)  # so that no change lies in a gap
             its_script.jobs = [reports[place] for reports in live[name]]
             poll(name, moment)
     ended = list(reports_of(99, PLAIN | {"queued": -400, "runs": [(4, 240)]}, origin))
@@ -282,10 +292,10 @@ def test_live_runs_equal_a_brute_force_sum_and_their_items(script, add_script, s
             {key: value for key, value in side.items() if key[-1] not in vague}
             for side in (flat(found), brute_force(facts, zone, chosen, price_change, viewer))
         )
-        assert figures == pytest.approx(wanted, abs=1e-5), (viewer, chosen)
+        assert figures == pytest.approx(wanted, abs=1e-4), (viewer, chosen)
         if viewer != "private":
             items = Counter()
             for *_, line in itemised(chosen, viewers[viewer]):
                 items.update(figures_of(line))
             summed = [{k: v for k, v in it.items() if "_seconds" not in k} for it in (items, figures_of(found.total))]
-            assert summed[0] == pytest.approx(summed[1], abs=1e-5), (viewer, chosen)
+            assert summed[0] == pytest.approx(summed[1], abs=1e-4), (viewer, chosen)

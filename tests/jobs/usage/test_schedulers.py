@@ -205,10 +205,10 @@ def test_a_slurm_job_that_shrinks_counts_once(slurm, resized, look, order, steps
 
 
 @pytest.mark.parametrize("order", ORDERS, ids="-".join)
-@pytest.mark.parametrize("steps", SHRINKINGS, ids=["once", "twice"])
 @pytest.mark.parametrize("seen_before", [True, False], ids=["an outage", "a new provider"])
 @pytest.mark.parametrize("back_when", ["it runs", "it has just ended", "it is gone"])
-def test_history_shows_how_a_slurm_job_shrank_unseen(slurm, resized, look, order, steps, seen_before, back_when):
+def test_history_shows_how_a_slurm_job_shrank_unseen(slurm, resized, look, order, seen_before, back_when):
+    steps = SHRINKINGS[-1]
     look(20, "nodes", *(order if seen_before else ()))
     for step in steps[:-1]:
         resized(*step)

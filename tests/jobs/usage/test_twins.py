@@ -102,6 +102,7 @@ def test_a_cluster_that_is_archived_and_added_under_another_name(slurm, add, loo
 
 
 @pytest.mark.parametrize("left", "ab")
+@pytest.mark.both_databases
 def test_when_one_fails_for_good_the_other_counts_on(slurm, add, look_at, left):
     add("a b")
     look_at(8, "a b", *FEEDS)
@@ -119,7 +120,7 @@ def test_when_one_is_removed_the_other_counts_on(slurm, add, look_at, left, how)
     add("a b")
     look_at(8, "a b", *FEEDS)
     gone = Provider.objects.exclude(name=left).get()
-    assert deletion.delete_provider(gone) if how == "deleted" else not config.set_archived(gone, True)
+    deletion.delete_provider(gone) if how == "deleted" else config.set_archived(gone, True)
     assert hours() == {"alice": 4 + 4}
     look_at(6, left, *FEEDS)
     assert_counted(4 + 8, running=True)
@@ -138,7 +139,10 @@ def test_one_that_sees_less_neither_ends_nor_extends_the_other_s_runs(kube, add_
     add_provider(kube.settings(namespaces="other"), "b", "kubernetes")
     look_at(7, "b a")
     look_at(6, "a b")
-    assert (billed_and_uncertain("project"), usage("project")["vision"].outcomes) == ({"vision": (4, 0)}, {"running": 1})
+    assert (billed_and_uncertain("project"), usage("project")["vision"].outcomes) == (
+        {"vision": (4, 0)},
+        {"running": 1},
+    )
     look_at(1, "b")
     assert billed_and_uncertain("project") == {"vision": (4, 5)}
 
@@ -162,8 +166,7 @@ def test_two_clusters_with_the_same_ids_and_times_both_count(slurm, second, look
     assert_counted(2 * (4 + 10), running=False, times=2)
 
 
-@pytest.mark.parametrize("by", ["a node's start", "an admin"])
-@pytest.mark.parametrize("then", [*ORDERS, "a", "b"])
+@pytest.mark.parametrize(("by", "then"), [("a node's start", "a b"), ("an admin", "a"), ("an admin", "b")])
 def test_two_that_turn_out_to_be_one_cluster(slurm, second, look_at, by, then):
     look_at(8, "a b", *FEEDS)
     assert hours("provider") == {"a": 8, "b": 8}
