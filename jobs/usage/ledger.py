@@ -96,7 +96,7 @@ def amend(run_ids: Iterable[int], change: Callable[[Run], None]) -> None:
 
 
 def record(provider: Provider, sightings: Sequence[Sighting], superseded: Collection[int], gap: timedelta) -> None:
-    """`superseded`: the attempts that are not their job's latest. `gap`: the longest time between polls that is none."""
+    """`superseded`: the attempts that are not their job's latest. `gap`: the longest allowed time between polls."""
     before = load(Q(pk__in={seen.attempt.run_id for seen in sightings}))
     latest = {seen.attempt.pk: seen for seen in sightings}
     before |= _find_counted(provider, [seen for seen in latest.values() if seen.attempt.run_id not in before])

@@ -27,7 +27,7 @@ def stamp(hours):
 
 @pytest.fixture
 def serving(add_provider, look):
-    """A Hydra serving that was seen to start 50 h ago, with 2 replicas of 2 GPUs. Polls up to 24 h apart leave no gap."""
+    """A Hydra serving that was seen to start 50 h ago, with 2 replicas of 2 GPUs. Up to 24 h is no gap."""
     with closing(Hydra()) as hydra:
         hydra.clear()
         record = hydra.add_serving("s", "chat", "DEPLOYING", creationTimestamp=stamp(51))
