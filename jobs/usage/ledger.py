@@ -149,14 +149,14 @@ def _find_counted(provider: Provider, new: Sequence[Sighting]) -> dict[int, Run]
     if not new:
         return {}
     cluster = list(Provider.objects.filter(cluster=provider.cluster).values_list("pk", flat=True))
-    alike = defaultdict(list)
+    alike: dict[str, list[Run]] = defaultdict(list)
     for run in load(Q(identity__in={fingerprint(seen.job.native_id) for seen in new})).values():
         alike[run.native_id] += [run] if run.provider in cluster else []
     stored = Attempt.objects.filter(job__provider=provider, job__native_id__in=list(alike))
     taken = set(stored.values_list(RUN_ID, flat=True))
     pairs = []
     for job, attempt, *_ in new:
-        times = [at and milliseconds(at) for at in (attempt.queued_at, attempt.started_at, attempt.ended_at)]
+        times = [milliseconds(at) if at else None for at in (attempt.queued_at, attempt.started_at, attempt.ended_at)]
         pairs += [(far, run, attempt) for run in alike[job.native_id] if (far := _distance(run, *times)) is not None]
     found, rows = {}, {}
     for _, run, attempt in sorted(pairs, key=lambda pair: pair[0]):
@@ -222,7 +222,7 @@ def name_models(provider: Provider, names: Sequence[str], **signal: Any) -> None
 def meter(attempt_ids: Collection[int]) -> None:
     """Takes these attempts' readings into the ledger."""
     few = Q(pk__in=attempt_ids) if len(attempt_ids) <= CHUNK else Q(ended_at=None)
-    run_ids = dict(Attempt.objects.filter(few).exclude(counted_as=None).values_list("pk", "counted_as"))
+    run_ids = dict(Attempt.objects.filter(few).exclude(counted_as=None).values_list("pk", RUN_ID))
     if len(attempt_ids) > MOST_METERED:
         read_at = dict(UsageRun.objects.filter(until=None, holding=True).values_list("pk", "read_at"))
         attempt_ids = sorted(attempt_ids, key=lambda pk: read_at.get(run_ids.get(pk, pk), math.inf))[:MOST_METERED]

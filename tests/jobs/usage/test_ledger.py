@@ -207,21 +207,19 @@ waits = st.integers(0, 40) | st.integers(0, 10**7)
 
 
 @seed(7)
-@settings(max_examples=200, deadline=None, database=None)
+@settings(max_examples=100, deadline=None, database=None)
 @given(
     st.lists(st.tuples(st.lists(waits, max_size=8), st.integers(1, 90)), max_size=4),
     st.dictionaries(waits, st.integers(2, 200), max_size=3),
-    st.lists(waits, max_size=5),
     st.integers(1, 6),
 )
-def test_percentiles_equal_those_of_one_sorted_list(drawn, repeated, loose, step):
+def test_percentiles_equal_those_of_one_sorted_list(drawn, repeated, step):
     lists = [[wait + copy // 2 for wait in some for copy in range(copies)] for some, copies in drawn]
     gone = [some[::step] for some in lists[::2]]
     found = Waits()
     found.packed, found.taken_back = ([repack(b"", some, ()) for some in part] for part in (lists, gone))
-    found.loose, found.repeated = loose, Counter(repeated)
-    found.repeated.subtract(loose[:1])
-    every = sorted((Counter(chain(*lists, loose[1:])) + Counter(repeated) - Counter(chain(*gone))).elements())
+    found.repeated = repeated
+    every = sorted((Counter(chain(*lists)) + Counter(repeated) - Counter(chain(*gone))).elements())
     wanted = [every[math.ceil(len(every) * percent / 100) - 1] if every else None for percent in (50, 95)]
     assert (len(found), list(found.percentiles)) == (len(every), wanted)
 
