@@ -225,7 +225,8 @@ def meter(attempt_ids: Collection[int]) -> None:
     run_ids = dict(Attempt.objects.filter(few).exclude(counted_as=None).values_list("pk", RUN_ID))
     if len(attempt_ids) > MOST_METERED:
         read_at = dict(UsageRun.objects.filter(until=None, holding=True).values_list("pk", "read_at"))
-        attempt_ids = sorted(attempt_ids, key=lambda pk: read_at.get(run_ids.get(pk, pk), math.inf))[:MOST_METERED]
+        waited = {pk: read_at.get(run_ids.get(pk) or pk, math.inf) for pk in attempt_ids}
+        attempt_ids = sorted(waited, key=waited.__getitem__)[:MOST_METERED]
     for ids in chunks(list(attempt_ids)):
         before = load(Q(pk__in=[run_ids.get(pk, pk) for pk in ids]))
         runs = {pk: replace(run) for pk, run in before.items()}
