@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from django.conf import settings
 from django.db import transaction
-from django.db.models import Q, TextField
+from django.db.models import F, Q, TextField
 from django.db.models.functions import Cast
 from django.dispatch import Signal
 from django.utils import timezone
@@ -24,6 +24,7 @@ from fleet.db import CHUNK, chunks, delete_in_steps, fingerprint, rewrite, write
 from fleet.models import Provider
 from fleet.polling.freshness import current_providers
 from jobs.models import RUN_ID, Attempt, GpuSummary, GpuUse, Job
+from jobs.usage.live import Horizons
 from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
 from jobs.usage.periods import day_of, milliseconds, moment_of, month_of
 from jobs.usage.runs import ROUNDING, UNCERTAIN, Interval, Run
@@ -95,7 +96,7 @@ def amend(run_ids: Iterable[int], change: Callable[[Run], None]) -> None:
 
 
 def record(provider: Provider, sightings: Sequence[Sighting], superseded: Collection[int], gap: timedelta) -> None:
-    """`superseded`: the attempts that are not their job's latest. `gap`: the longest time between polls that is none."""
+    """`superseded`: the attempts that are not their job's latest. `gap`: the longest allowed time between polls."""
     before = load(Q(pk__in={seen.attempt.run_id for seen in sightings}))
     latest = {seen.attempt.pk: seen for seen in sightings}
     before |= _find_counted(provider, [seen for seen in latest.values() if seen.attempt.run_id not in before])
@@ -104,14 +105,13 @@ def record(provider: Provider, sightings: Sequence[Sighting], superseded: Collec
     projects = dict(Job.objects.filter(pk__in=fronts).values_list("pk", "project"))
     reports = [seen.report for seen in sightings if seen.report and not seen.report.gpu_model]
     reader = Reader(provider.pk, {item.node for it in reports for item in it.holdings if not item.model}, gap)
-    current = current_providers() if any(run.provider != provider.pk for run in runs.values()) else set()
     applied = {}
     for seen in sightings:
         job, pk = seen.job, seen.attempt.run_id
         if pk not in runs:
             runs[pk] = Run(pk, provider.pk, fingerprint(job.native_id), job.native_id, str(job.kind))
             runs[pk].hub_project, runs[pk].covered = projects.get(job.front_id or 0, ""), seen.attempt.covered
-        if runs[pk].provider == provider.pk or _takes_from_twin(runs[pk], seen, current):
+        if runs[pk].provider == provider.pk or _takes_from_twin(runs[pk], seen):
             reader.apply(runs[pk], seen)
             applied[seen.attempt.pk] = seen
     for pk, seen in applied.items():
@@ -122,7 +122,7 @@ def record(provider: Provider, sightings: Sequence[Sighting], superseded: Collec
     save(before, runs.values())
 
 
-def _takes_from_twin(run: Run, seen: Sighting, current: Collection[int]) -> bool:
+def _takes_from_twin(run: Run, seen: Sighting) -> bool:
     """Whether a second provider of the cluster has news. It takes over a live run that the first has lost sight of."""
     report = seen.report
     if report is None or seen.over:
@@ -130,8 +130,18 @@ def _takes_from_twin(run: Run, seen: Sighting, current: Collection[int]) -> bool
     if run.recorded or milliseconds(seen.at) < run.seen:
         return False
     unseen = run.until or any(item.until is None and item.condition == UNCERTAIN for item in run.intervals)
-    run.provider = seen.job.provider_id if unseen or run.provider not in current else run.provider
+    run.provider = seen.job.provider_id if unseen else run.provider
     return True
+
+
+def take_over(provider: Provider, kinds: Sequence[str]) -> None:
+    """Takes the live runs that it has just listed from the providers of its cluster that have fallen silent."""
+    if twins := set(Provider.objects.filter(cluster=provider.cluster).values_list("pk", flat=True)) - {provider.pk}:
+        horizons = Horizons(timezone.now()).by_kind
+        silent = [pk for pk in twins if any(horizons.get((pk, kind), (0, True))[1] for kind in kinds)]
+        seen = Attempt.objects.filter(job__provider=provider, job__listed=True, job__last_seen_at=None, ended_at=None)
+        runs = UsageRun.objects.filter(provider__in=silent, until=None, kind__in=kinds, pk__in=seen.values(run=RUN_ID))
+        amend(runs.values_list("pk", flat=True), lambda run: setattr(run, "provider", provider.pk))
 
 
 def _find_counted(provider: Provider, new: Sequence[Sighting]) -> dict[int, Run]:
@@ -139,14 +149,14 @@ def _find_counted(provider: Provider, new: Sequence[Sighting]) -> dict[int, Run]
     if not new:
         return {}
     cluster = list(Provider.objects.filter(cluster=provider.cluster, deleting=False).values_list("pk", flat=True))
-    alike = defaultdict(list)
+    alike: dict[str, list[Run]] = defaultdict(list)
     for run in load(Q(identity__in={fingerprint(seen.job.native_id) for seen in new})).values():
         alike[run.native_id] += [run] if run.provider in cluster else []
     stored = Attempt.objects.filter(job__provider=provider, job__native_id__in=list(alike))
     taken = set(stored.values_list(RUN_ID, flat=True))
     pairs = []
     for job, attempt, *_ in new:
-        times = [at and milliseconds(at) for at in (attempt.queued_at, attempt.started_at, attempt.ended_at)]
+        times = [milliseconds(at) if at else None for at in (attempt.queued_at, attempt.started_at, attempt.ended_at)]
         pairs += [(far, run, attempt) for run in alike[job.native_id] if (far := _distance(run, *times)) is not None]
     found, rows = {}, {}
     for _, run, attempt in sorted(pairs, key=lambda pair: pair[0]):
@@ -212,10 +222,11 @@ def name_models(provider: Provider, names: Sequence[str], **signal: Any) -> None
 def meter(attempt_ids: Collection[int]) -> None:
     """Takes these attempts' readings into the ledger."""
     few = Q(pk__in=attempt_ids) if len(attempt_ids) <= CHUNK else Q(ended_at=None)
-    run_ids = dict(Attempt.objects.filter(few).exclude(counted_as=None).values_list("pk", "counted_as"))
+    run_ids = dict(Attempt.objects.filter(few).exclude(counted_as=None).values_list("pk", RUN_ID))
     if len(attempt_ids) > MOST_METERED:
         read_at = dict(UsageRun.objects.filter(until=None, holding=True).values_list("pk", "read_at"))
-        attempt_ids = sorted(attempt_ids, key=lambda pk: read_at.get(run_ids.get(pk, pk), math.inf))[:MOST_METERED]
+        waited = {pk: read_at.get(run_ids.get(pk) or pk, math.inf) for pk in attempt_ids}
+        attempt_ids = sorted(waited, key=waited.__getitem__)[:MOST_METERED]
     for ids in chunks(list(attempt_ids)):
         before = load(Q(pk__in=[run_ids.get(pk, pk) for pk in ids]))
         runs = {pk: replace(run) for pk, run in before.items()}
@@ -295,12 +306,13 @@ def check_cluster(cluster: str, **signal: Any) -> None:
 
 
 def hand_over(provider: Provider, **signal: Any) -> None:
-    """A provider is about to be deleted. The runs that another provider of its cluster has reported too stay."""
-    for twin in Provider.objects.filter(cluster=provider.cluster, deleting=False).exclude(pk=provider.pk).order_by("pk"):
-        shared = Attempt.objects.filter(job__provider=twin).values(run=RUN_ID)
-        ids = UsageRun.objects.filter(provider=provider, pk__in=shared).values_list("pk", flat=True)
-        amend(ids, lambda run, pk=twin.pk: setattr(run, "provider", pk))  # type: ignore[misc]
-        twin.jobs.filter(listed=True).update(fingerprint=0)
+    """A provider is about to be deleted. Usage belongs to the cluster, so it stays if that has another provider."""
+    twins = Provider.objects.filter(cluster=provider.cluster, deleting=False).exclude(pk=provider.pk)
+    if heir := twins.order_by(F("archived_at").desc(nulls_first=True), "pk").first():
+        catch_up()  # two copies of a run can be told only while they have different providers
+        Total.objects.filter(provider=provider).delete()
+        UsageRun.objects.filter(provider=provider).update(provider=heir, zone="")
+        UsageInterval.objects.filter(provider=provider).update(provider=heir)
 
 
 def recount() -> None:
