@@ -235,9 +235,9 @@ def _store(provider: Provider, jobs: list[Job], machines: dict[str, int]) -> Non
 
 def _sighting(provider: Provider, report: JobReport, job_id: int, attempt_id: int) -> Sighting:
     label = report.label or report.native_id
-    job = StoredJob(job_id, provider.pk, report.native_id, label, kind=report.kind, state=report.state)
-    times = {"started_at": report.started_at, "ended_at": report.ended_at, "eligible_at": report.submitted_at}
-    attempt = Attempt(attempt_id, job_id, report.submitted_at, outcome=report.state, gpus=report.gpus, **times)
+    job = StoredJob(pk=job_id, provider=provider, native_id=report.native_id, label=label, kind=report.kind)
+    attempt = Attempt(pk=attempt_id, started_at=report.started_at, ended_at=report.ended_at, gpus=report.gpus)
+    attempt.outcome, attempt.queued_at, attempt.eligible_at = report.state, report.submitted_at, report.submitted_at
     return Sighting(job, attempt, report, timezone.now(), None, report.started_at, over=True)
 
 

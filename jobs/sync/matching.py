@@ -24,7 +24,7 @@ def match(candidates: list[Record], report: JobReport) -> Match:
     record = next(exact, None) or next((record for record in newest_first if _continues(record, report)), None)
     if record and (run := _run_of_part(record, report)):
         return Match(record, run, is_part=True)
-    return Match(record, record and _find_run(record, report))
+    return Match(record, _find_run(record, report) if record else None)
 
 
 def _find_run(record: Record, report: JobReport) -> Run | None:

@@ -46,7 +46,7 @@ class Horizons:
 
     def sql(self, position: int) -> str:
         """A row's horizon, or for position 1 whether that is stale."""
-        kinds = defaultdict(list)
+        kinds: dict[tuple[int, int], list[str]] = defaultdict(list)
         for (provider, kind), values in self.by_kind.items():
             kinds[provider, int(values[position])] += [f"'{kind}'"] if values[position] else []
         cases = [

@@ -347,8 +347,8 @@ class _Scope:
             days = range(self.first, after) if by == "day" else map(next_month, range(self.first, after, 28))
             edges = sorted(day for day in {*eras, *days} if day < after)
             self.live = live.sums(self.wanted, keys, [*edges, after], self.horizons) if edges else {}
-        for (day, names), (figures, waits) in self.live.items():
-            accumulator_of(day, *names).add(self.prices.era(day), figures, waits)
+        for (day, values), sums in self.live.items():
+            accumulator_of(day, *values).add(self.prices.era(day), *sums)
 
     def runs(self) -> Iterator[tuple[Run, str, Line]]:
         runs = UsageRun.objects.filter(self.wanted, first_day__lte=self.last).values_list("pk", flat=True)

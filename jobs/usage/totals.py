@@ -244,7 +244,7 @@ class Changes:
         for keys in chunks(sorted(self._parts)):
             hashed = {fingerprint(key): key for key in keys}
             found = Total.objects.filter(key__in=list(hashed)).values_list("key", "pk", "figures", "waits")
-            stored = {digest: rest for digest, *rest in found}
+            stored: dict[int, Any] = {digest: rest for digest, *rest in found}
             new, changed, emptied = [], [], []
             for digest, key in hashed.items():
                 (added, removed), (pk, before, waits) = self._parts[key], stored.get(digest, (None, b"", b""))
