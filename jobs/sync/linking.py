@@ -148,6 +148,8 @@ def link_checked(runs: Sequence[Run], **signal: Any) -> None:
         by_provider[attempt.job.provider].append((attempt.job, attempt))
     for provider, changed in by_provider.items():
         link_runs(provider, changed)
+    if any(run.kind == JobKind.SERVER and run.until is None for run in runs):
+        link_live_jobs()
 
 
 def list_orphans(provider: Provider, kinds: Sequence[str], listed_at: datetime) -> bool:

@@ -258,9 +258,9 @@ def catch_up(seconds: float = math.inf) -> bool:
 def _check(before: dict[int, Run]) -> None:
     """Of the runs that several providers of one cluster have counted, the best known stays."""
     clusters, current = dict(Provider.objects.values_list("pk", "cluster")), current_providers()
-    unchecked = [run for run in before.values() if run.unchecked]
     if len(set(clusters.values())) < len(clusters):
-        before = load(Q(identity__in={run.identity for run in unchecked})) | before
+        before = load(Q(identity__in={run.identity for run in before.values() if run.unchecked})) | before
+    dropped = {}  # the run that stands for each
 
     def rank(run: Run) -> tuple[int, ...]:
         known = run.until or 0 if run.outcome == "lost" else 2**62
@@ -282,10 +282,12 @@ def _check(before: dict[int, Run]) -> None:
         providers.add(run.provider)
         for name in AMOUNTS[:-1] if run.measured > best.measured else ():
             setattr(best, name, getattr(run, name))
-        counted = Attempt.objects.filter(job__provider__in=providers, job__native_id=run.native_id)
-        counted.filter(Q(pk=run.attempt) | Q(counted_as=run.attempt)).update(counted_as=best.attempt)
+        dropped[run.attempt] = best.attempt
+    for names in chunks(list({before[pk].native_id for pk in dropped})):
+        counted = Attempt.objects.filter(job__native_id__in=names).values_list("pk", RUN_ID)
+        rewrite(Attempt, ["counted_as"], [(pk, dropped[old]) for pk, old in counted if old in dropped])
     save(before, [run for alike in kept.values() for run, _ in alike])
-    runs_checked.send(UsageRun, runs=unchecked)
+    runs_checked.send(UsageRun, runs=[run for run in before.values() if run.unchecked])
 
 
 def check_cluster(cluster: str, **signal: Any) -> None:
@@ -296,7 +298,9 @@ def check_cluster(cluster: str, **signal: Any) -> None:
 
 def hand_over(provider: Provider, **signal: Any) -> None:
     """A provider is about to be deleted. The runs that another provider of its cluster has reported too stay."""
-    for twin in Provider.objects.filter(cluster=provider.cluster, deleting=False).exclude(pk=provider.pk).order_by("pk"):
+    for twin in (
+        Provider.objects.filter(cluster=provider.cluster, deleting=False).exclude(pk=provider.pk).order_by("pk")
+    ):
         shared = Attempt.objects.filter(job__provider=twin).values(run=RUN_ID)
         ids = UsageRun.objects.filter(provider=provider, pk__in=shared).values_list("pk", flat=True)
         amend(ids, lambda run, pk=twin.pk: setattr(run, "provider", pk))  # type: ignore[misc]
