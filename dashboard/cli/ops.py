@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from dashboard.cli.startup import fail, migrate_only_if_new, migration_lock, start_django
+from dashboard.cli.startup import add_up_usage, fail, migrate_only_if_new, migration_lock, start_django
 
 keys = typer.Typer(help="Manage the key that encrypts credentials.", no_args_is_help=True)
 
@@ -75,6 +75,7 @@ def restore(
             "Use their Edit pages, or 'gpudeck apply'. If you have the key, restore again with --force --key-file.",
             err=True,
         )
+    add_up_usage()
     typer.echo("To test the providers from here: gpudeck doctor")
 
 

@@ -11,6 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 YOUNG_OBJECTS = 20_000  # between collections; at Python's 700, a large poll sets off hundreds
+PROGRESS_SECONDS = 15
 
 Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]  # `up` has prepared the database already
 
@@ -91,7 +92,6 @@ def _migrate(short_lived: bool = False) -> None:
     )
     from fleet.config import sync_feeds
     from fleet.models import Provider
-    from jobs.usage import ledger
 
     with migration_lock():
         if later := from_later_releases(applied := applied_migrations()):
@@ -105,14 +105,26 @@ def _migrate(short_lived: bool = False) -> None:
                 if copy := copy_embedded_database("upgrade"):
                     typer.echo(f"gpudeck: upgrading the database. As it was, it is kept as {copy}.", err=True)
                     remove_old_copies("upgrade")
+                elif applied:
+                    typer.echo("gpudeck: upgrading the database.", err=True)
             except OpsError as error:
                 fail(f"{error} It was not upgraded.")
             # Making a new database leaves 100 MB of garbage, and collecting it would take a fifth of the time.
             with without_garbage_collection() if short_lived and not applied else contextlib.nullcontext():
                 call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
-            ledger.catch_up()  # if this is cut short, a worker or the next report goes on with it
+            add_up_usage()
         for provider in Provider.objects.all():
             sync_feeds(provider)
+
+
+def add_up_usage() -> None:
+    """After a migration. If this is cut short, a worker or the next report goes on with it."""
+    from jobs.usage import ledger
+    from jobs.usage.models import UsageRun
+
+    while not ledger.catch_up(PROGRESS_SECONDS):
+        left = UsageRun.objects.filter(zone="").count()
+        typer.echo(f"gpudeck: adding up usage, with {left:,} runs to go.", err=True)
 
 
 @contextlib.contextmanager
