@@ -19,6 +19,7 @@ from jobs.models import RUN_ID, Attempt, Job
 from jobs.sync.batch import last_listed
 from jobs.sync.processes import cover_processes
 from jobs.usage import ledger
+from jobs.usage.periods import milliseconds
 from jobs.usage.runs import Run
 
 HUB_CLOCK_SKEW = timedelta(seconds=30)  # by how much a hub's clock may differ from its scheduler's
@@ -56,7 +57,11 @@ def _sides(attempts: QuerySet[Attempt]) -> list[_Side]:
 def link_runs(provider: Provider, changed: Sequence[tuple[Job, Attempt]]) -> None:
     """Finds which run of a server each pod or batch job served, once either has ended, and what covers a process."""
     if starts := [run.started_at for _, run in changed if run.started_at]:
-        cover_processes(provider.site, min(starts))
+        cover_processes(provider.site, Q(until=None), Q(until__gt=milliseconds(min(starts))))
+    _link_servers(provider, changed)
+
+
+def _link_servers(provider: Provider, changed: Sequence[tuple[Job, Attempt]]) -> None:
     elsewhere = Attempt.objects.exclude(job__provider=provider)
     if backing := [run for _, run in changed if run.queued_at and not run.runs_as]:
         times = [at for run in backing for at in (run.queued_at, run.ended_at) if at]
@@ -147,7 +152,8 @@ def link_checked(runs: Sequence[Run], **signal: Any) -> None:
     for attempt in Attempt.objects.filter(pk__in=ids).select_related("job__provider"):
         by_provider[attempt.job.provider].append((attempt.job, attempt))
     for provider, changed in by_provider.items():
-        link_runs(provider, changed)
+        cover_processes(provider.site, Q(pk__in=ids))
+        _link_servers(provider, [(job, attempt) for job, attempt in changed if job.kind == JobKind.SERVER])
     if any(run.kind == JobKind.SERVER and run.until is None for run in runs):
         link_live_jobs()
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from itertools import pairwise
 
+from django.db.models import Q
 from msgspec.structs import replace
 
 from fleet.db import chunks
@@ -14,7 +15,6 @@ from fleet.sites import MachineNames
 from jobs.models import Allocation
 from jobs.usage import ledger
 from jobs.usage.models import UsageRun
-from jobs.usage.periods import milliseconds
 
 
 def share_cards(reports: Sequence[JobReport], now: datetime) -> Sequence[JobReport]:
@@ -48,14 +48,14 @@ def share_cards(reports: Sequence[JobReport], now: datetime) -> Sequence[JobRepo
     )
 
 
-def cover_processes(site: str, since: datetime) -> None:
-    """Of the processes that have run since then, those on a scheduler's machines only add names to its jobs."""
+def cover_processes(site: str, *among: Q) -> None:
+    """Of these runs of processes, those on a scheduler's machines only add names to its jobs."""
     billed = UsageRun.objects.filter(kind="process", covered=False, provider__site=site).values_list("pk", flat=True)
     scheduled = Node.objects.filter(provider__site=site, scheduled=True, retired_at=None)
     if not (billed.exists() and (nodes := list(scheduled.values_list("provider", "name")))):
         return
     names = MachineNames.of_site(site, ())
     schedulers = {names.key(name): provider for provider, name in nodes}
-    for ids in chunks([*billed.filter(until=None), *billed.filter(until__gt=milliseconds(since))]):
+    for ids in chunks([pk for some in among for pk in billed.filter(some)]):
         held = Allocation.objects.filter(attempt__in=ids).values_list("attempt", "attempt__job__provider", "node")
         ledger.cover(pk for pk, provider, node in held if schedulers.get(names.key(node), provider) != provider)
