@@ -80,6 +80,7 @@ def migrate_only_if_new() -> None:
 
 
 def _migrate(short_lived: bool = False) -> None:
+    from django.conf import settings
     from django.core.management import call_command
     from django.db import connection
     from django.db.migrations.executor import MigrationExecutor
@@ -102,8 +103,12 @@ def _migrate(short_lived: bool = False) -> None:
             )
         executor = MigrationExecutor(connection)
         if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+            # Copies of an upgrade that was cut short would soon displace the one from before it.
+            begun = settings.HOME / "upgrade-begun"
+            resumed = begun.exists() and begun.read_text() != str(len(applied))
             try:
-                if copy := copy_embedded_database("upgrade"):
+                if not resumed and (copy := copy_embedded_database("upgrade")):
+                    begun.write_text(str(len(applied)))
                     typer.echo(f"gpudeck: upgrading the database. As it was, it is kept as {copy}.", err=True)
                     remove_old_copies("upgrade")
                 elif applied:
@@ -113,6 +118,7 @@ def _migrate(short_lived: bool = False) -> None:
             # Making a new database leaves 100 MB of garbage, and collecting it would take a fifth of the time.
             with without_garbage_collection() if short_lived and not applied else contextlib.nullcontext():
                 call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+            begun.unlink(missing_ok=True)
             add_up_usage()
         for provider in Provider.objects.all():
             sync_feeds(provider)

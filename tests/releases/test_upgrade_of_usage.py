@@ -109,6 +109,7 @@ def test_so_does_an_upgrade_that_is_killed_and_live_jobs_go_on(empty_deck):
     found, said = upgrade(empty_deck, "database")
     (filled, _), (runs, not_added_up) = found["killed"]
     assert 0 < filled < not_added_up < runs and "upgrading the database" in said
+    assert len(list(empty_deck.folder.glob("home/copies/*"))) == (0 if empty_deck.server else 1)
     expected, ended = check_repairs(found["upgraded"]), found["ended"]["owner"]
 
     expected = moved(expected, FROM_SLURMS_HISTORY)
