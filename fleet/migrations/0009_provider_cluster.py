@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 FEWEST_SHARED = 3
 
 
-def same_past(apps: Apps, providers: list[Any]) -> set[tuple[int, int]]:
+def same_past(apps: Any, providers: list[Any]) -> set[tuple[int, int]]:
     """Pairs of providers, the earlier first, whose ended runs show that they are one cluster.
 
     Several runs have the same id, owner, name and times, and so do most of those in the period that they span.

@@ -166,7 +166,7 @@ def test_a_gpu_is_not_shared_between_two_copies_of_its_job(provider, slurm, add_
 
 
 @pytest.mark.both_databases
-def test_the_upgrade_finds_twins_in_stored_settings(slurm, other, add_provider, poll, settings):
+def test_the_upgrade_finds_twins_in_stored_settings(slurm, other, add_provider, poll, settings, monkeypatch):
     add_provider(slurm.settings())
     add_provider(other.settings(), "again")
     poll()
@@ -176,6 +176,8 @@ def test_the_upgrade_finds_twins_in_stored_settings(slurm, other, add_provider, 
     Provider.objects.create(name="plug", kind="gone", site="plug")
     Provider.objects.update(cluster="as the new column has it", cluster_identity={})
     settings.ENCRYPTION_KEY = "lost"
-    import_module("fleet.migrations.0009_provider_cluster").find_twins(apps, None)
+    migration = import_module("fleet.migrations.0009_provider_cluster")
+    monkeypatch.setattr(migration, "same_past", lambda *_: set())  # it reads a table that has since gone
+    migration.find_twins(apps, None)
     assert grouped() == grouped("site") == [["again", "hpc"], ["plug"], ["x"], ["y"]]
     assert Node.objects.current().count() == len(slurm.nodes)

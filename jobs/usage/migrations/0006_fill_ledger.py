@@ -15,6 +15,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cache
 from importlib import import_module
 from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from django.db import migrations, transaction
@@ -166,7 +167,7 @@ class Batch:
         rewrite(self.store.attempts.model, ("eligible_at", "resized_at", "gone_by", "counted_as"), facts)
         for table, rows in ((self.store.runs, runs), (self.store.intervals, intervals)):
             if rows:
-                write_rows(table.model, list(rows[0]), [[row[name] for name in rows[0]] for row in rows])
+                write_rows(table.model, list(rows[0]), [itemgetter(*rows[0])(row) for row in rows])
 
     def pruned_run(self, row: Any) -> int | None:
         """The entry that already counts this attempt, if its job was pruned and then reported again."""
@@ -191,15 +192,15 @@ class Batch:
         waiting = row.job__state == "queued" or (row.job__state == "starting" and not started)
         outcome = row.outcome or ("waiting" if waiting else "running")
         model = "no GPU" if row.gpus == 0 else row.gpu_model or row.job__gpu_model
-        names = (row.job__native_id, row.job__label, row.job__name, row.job__owner, row.project or row.job__project)
+        names = row.job__native_id, row.job__label, row.job__name, row.job__owner, row.project or row.job__project
         # The last span reaches past the last poll, and so is what that poll saw.
         spans = self.spans(row, started, until + 1) if started and started <= until and not row.ended_at else []
         if row.job__kind == "service" and row.gpus == 0 and not spans:
             outcome = ""  # its own jobs count for it
         unseen_start = row.job__kind == "process" or (row.job__kind == "server" and started == queued)
         wait = None if unseen_start or (not started and outcome in ("succeeded", "running")) else 0
-        about = (outcome, 1 if started else row.job__tasks or 1, queued, started, until, wait, spans)
-        return Old(row.pk, row.job__provider_id, *names, model, *about, row.cost, row.currency, self.readings(row.pk))
+        about = model, outcome, 1 if started else row.job__tasks or 1, queued, started, until, wait, spans
+        return Old._make((row.pk, row.job__provider_id, *names, *about, row.cost, row.currency, self.readings(row.pk)))
 
     def readings(self, pk: int) -> list[float]:
         def total(name: str, given: str = "") -> float:
