@@ -200,7 +200,8 @@ class Batch:
         unseen_start = row.job__kind == "process" or (row.job__kind == "server" and started == queued)
         wait = None if unseen_start or (not started and outcome in ("succeeded", "running")) else 0
         about = model, outcome, 1 if started else row.job__tasks or 1, queued, started, until, wait, spans
-        return Old._make((row.pk, row.job__provider_id, *names, *about, row.cost, row.currency, self.readings(row.pk)))
+        amounts = row.cost, row.currency, self.readings(row.pk)
+        return Old._make((row.pk, row.job__provider_id, *names, *about, *amounts, False))
 
     def readings(self, pk: int) -> list[float]:
         def total(name: str, given: str = "") -> float:
