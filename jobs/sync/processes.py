@@ -3,17 +3,20 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cache
 from itertools import pairwise
 
+from django.db.models import Min, Q
+from django.utils import timezone
 from msgspec.structs import replace
 
 from fleet.db import chunks
-from fleet.models import Node
+from fleet.models import Node, NodeInterval
 from fleet.providers.reports import ENDED_STATES, Holding, JobKind, JobReport, Stint
 from fleet.sites import MachineNames
 from jobs.models import Allocation
 from jobs.usage import ledger
-from jobs.usage.models import UsageRun
+from jobs.usage.models import BILLED_PROCESS, UsageRun
 from jobs.usage.periods import milliseconds
 
 
@@ -48,14 +51,28 @@ def share_cards(reports: Sequence[JobReport], now: datetime) -> Sequence[JobRepo
     )
 
 
-def cover_processes(site: str, since: datetime) -> None:
-    """Of the processes that have run since then, those on a scheduler's machines only add names to its jobs."""
-    billed = UsageRun.objects.filter(kind="process", covered=False, provider__site=site).values_list("pk", flat=True)
+def cover_processes(site: str, *among: Q) -> None:
+    """Of these runs of processes, those on a scheduler's machine are not billed for the time since it has had that."""
+    billed = UsageRun.objects.filter(BILLED_PROCESS, provider__site=site).values_list("pk", flat=True)
     scheduled = Node.objects.filter(provider__site=site, scheduled=True, retired_at=None)
     if not (billed.exists() and (nodes := list(scheduled.values_list("provider", "name")))):
         return
     names = MachineNames.of_site(site, ())
-    schedulers = {names.key(name): provider for provider, name in nodes}
-    for ids in chunks([*billed.filter(until=None), *billed.filter(until__gt=milliseconds(since))]):
-        held = Allocation.objects.filter(attempt__in=ids).values_list("attempt", "attempt__job__provider", "node")
-        ledger.cover(pk for pk, provider, node in held if schedulers.get(names.key(node), provider) != provider)
+    schedulers = {names.key(name): (provider, name) for provider, name in nodes}
+
+    @cache
+    def scheduled_since(provider: int, node: str) -> int:
+        listed = NodeInterval.objects.filter(provider=provider, node=node).aggregate(at=Min("started_at"))
+        used = Allocation.objects.filter(attempt__job__provider=provider, node=node).aggregate(at=Min("started_at"))
+        return milliseconds(min(filter(None, (listed["at"], used["at"])), default=timezone.now()))
+
+    for ids in chunks([pk for some in among for pk in billed.filter(some)]):
+        held = Allocation.objects.filter(attempt__in=ids)
+        found = {}
+        for pk, provider, node, until in held.values_list(
+            "attempt", "attempt__job__provider", "node", "attempt__ended_at"
+        ):
+            there = schedulers.get(names.key(node), (provider, node))
+            if there[0] != provider and (not until or milliseconds(until) > scheduled_since(*there)):
+                found[pk] = scheduled_since(*there)
+        ledger.cover(found)

@@ -27,7 +27,7 @@ from jobs.models import RUN_ID, Attempt, GpuSummary, GpuUse, Job
 from jobs.usage.live import Horizons
 from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
 from jobs.usage.periods import day_of, milliseconds, moment_of, month_of
-from jobs.usage.runs import ROUNDING, UNCERTAIN, Interval, Run
+from jobs.usage.runs import ROUNDING, UNCERTAIN, Interval, Run, clipped
 from jobs.usage.sightings import Reader, Sighting, describe
 from jobs.usage.totals import AMOUNTS, CHARGE, KWH, NAMES, Changes, with_amounts
 
@@ -176,13 +176,14 @@ def _distance(run: Run, queued: int | None, started: int | None, until: int | No
     return ROUNDING + apart if queued and run.queued and (apart := abs(queued - run.queued)) <= ROUNDING else None
 
 
-def cover(run_ids: Iterable[int]) -> None:
-    """A scheduler is the billing source of these runs' GPUs."""
+def cover(since: Mapping[int, int]) -> None:
+    """By run, from when a scheduler is the billing source of its GPUs."""
 
     def change(run: Run) -> None:
-        run.covered, run.outcome, run.intervals = True, "", []
+        kept = clipped(run.intervals, 0, since[run.attempt])
+        run.covered, run.outcome, run.intervals = True, run.outcome if kept else "", kept
 
-    amend(run_ids, change)
+    amend(since, change)
 
 
 def name_after_servers(servers: Mapping[int, int]) -> None:
@@ -269,9 +270,9 @@ def catch_up(seconds: float = math.inf) -> bool:
 def _check(before: dict[int, Run]) -> None:
     """Of the runs that several providers of one cluster have counted, the best known stays."""
     clusters, current = dict(Provider.objects.values_list("pk", "cluster")), current_providers()
-    unchecked = [run for run in before.values() if run.unchecked]
     if len(set(clusters.values())) < len(clusters):
-        before = load(Q(identity__in={run.identity for run in unchecked})) | before
+        before = load(Q(identity__in={run.identity for run in before.values() if run.unchecked})) | before
+    dropped = {}  # the run that stands for each
 
     def rank(run: Run) -> tuple[int, ...]:
         known = run.until or 0 if run.outcome == "lost" else 2**62
@@ -293,10 +294,12 @@ def _check(before: dict[int, Run]) -> None:
         providers.add(run.provider)
         for name in AMOUNTS[:-1] if run.measured > best.measured else ():
             setattr(best, name, getattr(run, name))
-        counted = Attempt.objects.filter(job__provider__in=providers, job__native_id=run.native_id)
-        counted.filter(Q(pk=run.attempt) | Q(counted_as=run.attempt)).update(counted_as=best.attempt)
+        dropped[run.attempt] = best.attempt
+    for names in chunks(list({before[pk].native_id for pk in dropped})):
+        counted = Attempt.objects.filter(job__native_id__in=names).values_list("pk", RUN_ID)
+        rewrite(Attempt, ["counted_as"], [(pk, dropped[old]) for pk, old in counted if old in dropped])
     save(before, [run for alike in kept.values() for run, _ in alike])
-    runs_checked.send(UsageRun, runs=unchecked)
+    runs_checked.send(UsageRun, runs=[run for run in before.values() if run.unchecked])
 
 
 def check_cluster(cluster: str, **signal: Any) -> None:

@@ -4,6 +4,8 @@ from django.db import models
 
 from fleet.models import Provider
 
+BILLED_PROCESS = models.Q(kind="process", outcome__gt="")
+
 
 class Attributed(models.Model):
     provider = models.ForeignKey(Provider, models.CASCADE, related_name="+", db_index=False)
@@ -64,7 +66,7 @@ class UsageRun(Metered):
         indexes = [
             models.Index(fields=["provider"], condition=models.Q(until=None), name="live_runs"),
             models.Index(fields=["id"], condition=models.Q(unchecked=True), name="unchecked_runs"),
-            models.Index(fields=["until"], condition=models.Q(kind="process", covered=False), name="billed_processes"),
+            models.Index(fields=["until"], condition=BILLED_PROCESS, name="billed_processes"),
         ]
 
 
