@@ -187,10 +187,19 @@ def host(script, add_script):
 @pytest.mark.both_databases
 def test_a_process_on_a_scheduler_s_machine_is_never_billed(store, host):
     store(past("n1:7", "2024-03-10 10:30", "2024-03-10 11:30", kind=JobKind.PROCESS, **host), provider="host")
-    assert hours("provider") == {}
     store(past(**host))
+    assert hours("provider") == {"cloud": 2}
     store(past("n1:8", "2024-03-10 13:00", "2024-03-10 14:00", kind=JobKind.PROCESS, **host), provider="host")
     assert hours("provider") == {"cloud": 2}
+
+
+def test_a_process_keeps_its_hours_from_before_the_scheduler_had_its_machine(store, host):
+    store(past("n1:6", "2024-03-09 10:00", "2024-03-09 11:00", kind=JobKind.PROCESS, **host), provider="host")
+    store(past("n1:7", "2024-03-10 07:00", "2024-03-10 11:30", kind=JobKind.PROCESS, **host), provider="host")
+    store(past(**host))
+    assert hours("provider") == {"cloud": 2, "host": 1 + 3}
+    store(past("2", "2024-03-10 08:00", "2024-03-10 09:00", **host))  # history goes further back
+    assert hours("provider") == {"cloud": 3, "host": 1 + 1}
 
 
 def test_a_process_counts_until_its_machine_turns_out_to_have_a_scheduler(store, host):
