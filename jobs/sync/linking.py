@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from django.db.models import Q, QuerySet
+from django.db.models import Q, QuerySet, Value
+from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 from fleet.db import chunks
@@ -19,7 +20,7 @@ from jobs.models import RUN_ID, Attempt, Job
 from jobs.sync.batch import last_listed
 from jobs.sync.processes import cover_processes
 from jobs.usage import ledger
-from jobs.usage.periods import milliseconds
+from jobs.usage.periods import EPOCH, milliseconds
 from jobs.usage.runs import Run
 
 HUB_CLOCK_SKEW = timedelta(seconds=30)  # by how much a hub's clock may differ from its scheduler's
@@ -46,11 +47,12 @@ class _Side(NamedTuple):
     owner: str
     provider: int
     site: str
+    cluster: str
 
 
 def _sides(attempts: QuerySet[Attempt]) -> list[_Side]:
-    columns = [*_Side._fields[2:8], *(f"job__{name}" for name in _Side._fields[8:-1]), "job__provider__site"]
-    rows = attempts.exclude(queued_at=None).values_list("pk", RUN_ID, *columns)
+    of_job = [f"job__{name}" for name in (*_Side._fields[8:-2], "provider__site", "provider__cluster")]
+    rows = attempts.values_list("pk", RUN_ID, "job", Coalesce("queued_at", Value(EPOCH)), *_Side._fields[4:8], *of_job)
     return list(map(_Side._make, rows))
 
 
@@ -69,7 +71,8 @@ def _link_servers(provider: Provider, changed: Sequence[tuple[Job, Attempt]]) ->
         around = around.filter(queued_at__lte=max(times) + HUB_CLOCK_SKEW).exclude(ended_at__lt=min(times))
         if servers := _sides(around.exclude(runs_as=[])):
             _link(servers, _sides(Attempt.objects.filter(pk__in=[run.pk for run in backing])))
-    if servers := _sides(Attempt.objects.filter(pk__in=[it.pk for _, it in changed if it.runs_as and not it.covered])):
+    uncovered = [run.pk for _, run in changed if run.queued_at and run.runs_as and not run.covered]
+    if servers := _sides(Attempt.objects.filter(pk__in=uncovered)):
         first = min(run.queued_at for run in servers) - HUB_CLOCK_SKEW
         then = elsewhere.filter(queued_at__lte=max(run.ended_at or timezone.now() for run in servers) + HUB_CLOCK_SKEW)
         live = Q(job__state__in=LIVE_STATES if any(run.ended_at for run in servers) else ())
@@ -99,19 +102,38 @@ def _link(servers: Iterable[_Side], backing: Iterable[_Side], *, both_live: bool
     for server in servers:
         for name in server.runs_as:
             by_name[name].append(server)
-    covered, served_by, fits = [], {}, _serves if both_live else _served
-    for run in backing:
-        named = [(name, server) for name in (run.native_id, *run.aliases) for server in by_name.get(name, ())]
-        if served := [server for name, server in named if _may_name(server, name, run) and fits(run, server)]:
-            server = min(served, key=lambda it: (it.site != run.site, abs(it.queued_at - run.queued_at)))
-            if run.front != server.job and (both_live or run.state not in LIVE_STATES):  # or it outlives its server
-                Job.objects.filter(pk=run.job).update(front=server.job)
-            covered += [] if server.covered else [server]
-            served_by[run.run] = server.run
+    fits = _serves if both_live else _served
+    named = ((run, name) for run in backing for name in (run.native_id, *run.aliases))
+    pairs = [
+        (run, it) for run, name in named for it in by_name.get(name, ()) if _may_name(it, name, run) and fits(run, it)
+    ]
+    pairs.sort(key=lambda pair: (pair[0].site != pair[1].site, abs(pair[0].queued_at - pair[1].queued_at)))
+    clusters = _clusters_of([server for run, server in pairs if run.site != server.site])
+    covered, served_by, linked = [], {}, set()
+    for run, server in pairs:
+        if run.pk in linked or (
+            run.site != server.site and clusters.setdefault(server.job, run.cluster) != run.cluster
+        ):
+            continue
+        if run.front != server.job and (both_live or run.state not in LIVE_STATES):  # or it outlives its server
+            Job.objects.filter(pk=run.job).update(front=server.job)
+        covered += [] if server.covered else [server]
+        served_by[run.run] = server.run
+        linked.add(run.pk)
     for some in chunks(covered):
         Attempt.objects.filter(pk__in=[server.pk for server in some]).update(covered=True)
     ledger.cover({server.run: 0 for server in covered})
     ledger.name_after_servers(served_by)
+
+
+def _clusters_of(servers: list[_Side]) -> dict[int, str]:
+    """By job: the one cluster on which each server runs. That is none elsewhere if its own site has a scheduler."""
+    found: dict[int, str] = {}
+    for some in chunks(servers):
+        found.update(Job.objects.filter(front__in={it.job for it in some}).values_list("front", "provider__cluster"))
+    others = Provider.objects.filter(site__in={server.site for server in servers}, feeds__name="jobs", archived_at=None)
+    scheduled = set(others.exclude(cluster__in={server.cluster for server in servers}).values_list("site", flat=True))
+    return found | {server.job: "" for server in servers if server.site in scheduled}
 
 
 def _may_name(server: _Side, name: str, run: _Side) -> bool:

@@ -7,7 +7,7 @@ from django.apps import apps
 from django.db import connection, transaction
 
 from dashboard.tasks import prune
-from fleet import catalog, config
+from fleet import config
 from fleet.actions.targets import NodeTargets
 from fleet.models import Node, NodeInterval
 from fleet.node_intervals import node_models, nodes_added
@@ -91,10 +91,9 @@ def test_a_change_opens_an_interval_and_jobs_do_not(hpc):
     ]
 
 
-def test_slices_count_as_their_share_and_uncounted_gpus_are_not_zero(hpc, monkeypatch):
-    monkeypatch.setattr(catalog.Catalog, "model", lambda _, name: catalog.GpuModel(name, share=1 / len(name)))
-    see(hpc, 0, node(models=["w", "ha", "ha", "ha"]), node(name="n2", models=(), gpus_counted=False))
-    assert spans(hpc, "model", "slots", "gpus") == [(0, None, "w", 1, 1), (0, None, "ha", 3, 1.5)]
+def test_slices_count_as_their_share_and_uncounted_gpus_are_not_zero(hpc):
+    see(hpc, 0, node(models=["a30", *["a30_2g.12gb"] * 3]), node(name="n2", models=(), gpus_counted=False))
+    assert spans(hpc, "model", "slots", "gpus") == [(0, None, "a30", 1, 1), (0, None, "a30_2g.12gb", 3, 1.5)]
     assert spans(hpc, "gpus", name="n2") == [(0, None, None)]
 
 

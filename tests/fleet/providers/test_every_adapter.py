@@ -138,7 +138,7 @@ def test_no_job_of_a_healthy_provider_is_stale_even_after_a_poll_that_missed_it(
 
     poll()
     assert stale() == []
-    Job.objects.filter(state__in=LIVE_STATES).update(last_seen_at=timezone.now())
+    Job.objects.filter(state__in=LIVE_STATES).update(last_seen_at=timezone.now(), fingerprint=0)
     assert stale()
     poll()
     assert stale() == []
