@@ -24,7 +24,7 @@ KWH = 1_000_000_000  # energy is microwatt-hours
 COIN = 1_000_000_000  # money is billionths
 OUTCOMES = ("succeeded", "failed", "stopped", "lost", "running", "waiting")
 AMOUNTS = ("measured", "used", "idle", "metered", "energy", "cost")
-CHARGE = "charge"  # the condition of a row that carries the amounts of a run that held no GPU
+CHARGE = "charge"  # the condition of a row that carries the cost of a run that held no GPU
 SEPARATOR = "\x1f"  # which no stored name has
 
 NAMES = ("owner", "project", "model", "partition", "qos")
@@ -141,23 +141,18 @@ class Part(msgspec.Struct, gc=False):
 def with_amounts(run: Run) -> list[tuple[Interval, Sequence[int]]]:
     """The intervals, each with its share of the run's cost and readings by GPU time."""
     intervals = run.intervals
-    if not (run.cost or run.measured or run.energy) or not run.outcome:
-        return [(item, _NO_AMOUNTS) for item in intervals]
-    now = max(run.seen, run.read_at)
-    lengths = [max(1, (item.until or now) - item.since) * (item.condition == HELD) for item in intervals]
+    now, read = max(run.seen, run.read_at), run.outcome and (run.cost or run.measured or run.energy)
+    lengths = [max(1, (item.until or now) - item.since) * (item.condition == HELD) for item in intervals if read]
     if not any(lengths):
-        until = run.until or run.seen
-        times = min(run.started or until, until - 1), until
-        names = run.owner, run.project, run.partition, run.qos, run.model
-        intervals, lengths = [*intervals, Interval(*times, CHARGE, OBSERVED, *names, 0, 0)], [*lengths, 1]
-    weights, scale = lengths, 1.0
-    if all(item.gpus and item.devices for item, length in zip(intervals, lengths, strict=True) if length):
-        weights = [
-            round(length * (item.gpus or 0)) or min(length, 1) for item, length in zip(intervals, lengths, strict=True)
-        ]
+        until, names = run.until or run.seen, (run.owner, run.project, run.partition, run.qos, run.model)
+        charge = Interval(min(run.started or until, until - 1), until, CHARGE, OBSERVED, *names, 0, 0)
+        charges = [(charge, (*_NO_AMOUNTS[1:], run.cost))] if read and run.cost else []
+        return [*((item, _NO_AMOUNTS) for item in intervals), *charges]
+    weights, scale, timed = lengths, 1.0, list(zip(intervals, lengths, strict=True))
+    if all(item.gpus and item.devices for item, length in timed if length):
+        weights = [round(length * (item.gpus or 0)) or min(length, 1) for item, length in timed]
         # Each slice or share is measured as if it were a card, and readings can outlast a corrected end.
-        devices = sum(length * (item.devices or 0) for item, length in zip(intervals, lengths, strict=True))
-        scale = sum(weights) / max(devices, run.measured)
+        scale = sum(weights) / max(run.measured, sum(length * (item.devices or 0) for item, length in timed))
     amounts = [*(round(time * scale) for time in (run.measured, run.used, run.idle, run.metered)), run.energy]
     return list(zip(intervals, _shared([*amounts, run.cost or 0], weights), strict=True))
 
