@@ -123,7 +123,8 @@ def job_outcome(cluster: Cluster, job: JobReport) -> list[JobReport]:
 def _workload_reports(cluster: Cluster, workload: Workload, context: WorkloadContext) -> list[JobReport]:
     """The runs that have ended since the last look, then the present one."""
     known = workload.known
-    earlier = workload.runs[1 if known and known.state in ENDED_STATES else 0 : -1]
+    reported = known and known.state in ENDED_STATES and known.state is not JobState.LOST
+    earlier = workload.runs[1 if reported else 0 : -1]
     reports = [_run_report(cluster, workload, run, earlier_run_status(run), context) for run in earlier]
     present = _run_report(cluster, workload, workload.run, workload.status, context)
     present.events = start_events(workload.run, context.messages_about(workload)) if needs_events(workload) else None
