@@ -20,8 +20,8 @@ class Match(NamedTuple):
 
 def match(candidates: list[Record], report: JobReport) -> Match:
     newest_first = sorted(candidates, key=lambda record: (record.job.listed, record.job.pk or 2**63), reverse=True)
-    exact = (record for record in newest_first if _run_queued_then(record, report))
-    record = next(exact, None) or next((record for record in newest_first if _continues(record, report)), None)
+    tests = (_run_queued_then, _ran_then, _continues)
+    record = next((record for fits in tests for record in newest_first if fits(record, report)), None)
     if record and (run := _run_of_part(record, report)):
         return Match(record, run, is_part=True)
     return Match(record, record and _find_run(record, report))
@@ -84,14 +84,22 @@ def _is_later_part(run: Run, report: JobReport) -> bool:
     return (run.attempt.queued_at or began) < at and began <= at <= (run.attempt.ended_at or at)
 
 
+def _ran_then(record: Record, report: JobReport) -> Run | None:
+    """The run that is known to have gone on when this part began. No two jobs have one id at once."""
+    at = report.started_at
+    for run in reversed(record.runs):
+        ended_at, resized_at = run.attempt.ended_at, run.attempt.resized_at
+        if at and _is_later_part(run, report) and (at < (ended_at or at) or (resized_at and at <= resized_at)):
+            return run
+    return None
+
+
 def _run_of_part(record: Record, report: JobReport) -> Run | None:
     """The run that this report is only a part of."""
     if report.listed or not (report.started_at and report.ended_at):
         return None
     if own := next((run for run in reversed(record.runs) if run.attempt.queued_at == report.submitted_at), None):
         return own if report.goes_on else None
-    if not (run := next((run for run in reversed(record.runs) if _is_later_part(run, report)), None)):
-        return None
-    at, attempt = report.started_at, run.attempt
-    went_on = at < (attempt.ended_at or at) or (attempt.resized_at is not None and at <= attempt.resized_at)
-    return run if report.goes_on or went_on else None  # or else it may be another run, which did not have to wait
+    if report.goes_on:
+        return next((run for run in reversed(record.runs) if _is_later_part(run, report)), None)
+    return _ran_then(record, report)  # or else it may be another run, which did not have to wait
