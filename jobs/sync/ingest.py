@@ -21,6 +21,7 @@ from jobs.sync.matching import match
 from jobs.sync.merge import merge, settle
 from jobs.sync.missing import ask_outcomes, mark_missing, note_unseen, settle_missing, unlist_ended
 from jobs.sync.processes import share_cards
+from jobs.usage.ledger import take_over
 from jobs.usage.sightings import CLOCK_SKEW
 
 # Sent inside the transaction, with the `job` and all the `points` that its provider has.
@@ -57,6 +58,7 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
         written |= store_jobs(provider, outcomes.reports, poll.observed_at)
         written |= settle_missing(poll, gone, just_unseen, outcomes)
         written |= list_orphans(provider, listing.kinds, poll.observed_at)
+        take_over(provider, listing.kinds)
         if written:
             ChangeCounter.bump("jobs")
 
@@ -115,7 +117,7 @@ def store_jobs(
         for native_id in native_ids:
             for report in sorted(by_id[native_id], key=lambda item: item.submitted_at or observed_at):
                 record, run, is_part = match(candidates[native_id], report)
-                if report.listed and not _displace(candidates[native_id], record, observed_at):
+                if report.listed and not _displace(candidates[native_id], record, report, observed_at):
                     continue
                 if record is None:
                     record = Record(Job(provider=provider, native_id=native_id, observed_at=observed_at), [], listed_at)
@@ -133,13 +135,14 @@ def store_jobs(
     return written
 
 
-def _displace(candidates: list[Record], holder: Record | None, observed_at: datetime) -> bool:
+def _displace(candidates: list[Record], holder: Record | None, report: JobReport, observed_at: datetime) -> bool:
     """An id has one listed holder. False if the report is older than what we know of another one."""
     others = [record for record in candidates if record is not holder and record.job.listed]
     if any(record.job.observed_at > observed_at for record in others):
         return False
     for record in others:
-        settle(record, "Its id now belongs to another job, and how it ended is not known", observed_at)
+        gone_by = min(observed_at, max(report.submitted_at or observed_at, record.seen_until or observed_at))
+        settle(record, "Its id now belongs to another job, and how it ended is not known", gone_by)
     return True
 
 
