@@ -70,8 +70,9 @@ class Reader:
         else:
             fact.ended = ended
         fact.redated = report.started_at is not None and fact.started != run.started
-        since = max(run.seen, fact.last_seen) if run.intervals else fact.started or fact.at
-        fact.unbroken = report.vouched or fact.at - since <= self.longest_gap
+        goes_on = report.vouched or fact.at - max(run.seen, fact.last_seen) <= self.longest_gap
+        # A server whose start nobody dates may have waited for its GPUs until just now.
+        fact.unbroken = goes_on if run.intervals else report.started_at is not None
         fact.changed = believable(report.changed_at, fact.at)
         fact.suspended = None if report.suspended_seconds is None else max(0, report.suspended_seconds) * 1000
 
