@@ -40,6 +40,7 @@ class Batch:
     def __init__(self, provider: Provider, jobs: Iterable[Job], feeds: Sequence[Feed] = ()) -> None:
         renew_outgrown_statistics()
         self.provider, self.longest_gap = provider, longest_gap(feeds)
+        self.took = max((feed.duration or 0 for feed in feeds if feed.job_kinds), default=0)  # seconds, by a poll
         self.records = [Record(job, seen_until=job.last_seen_at) for job in jobs]
         by_job = {record.job.pk: record for record in self.records}
         allocations = defaultdict(list)
@@ -71,7 +72,7 @@ class Batch:
         self.changed_runs = [(job, attempt) for job, attempt in runs if id(attempt) in written]
         if sightings := [seen for record in self.records for seen in record.sightings]:
             superseded = {run.attempt.pk for record in self.records for run in record.runs[:-1]}
-            ledger.record(self.provider, sightings, superseded, self.longest_gap)
+            ledger.record(self.provider, sightings, superseded, self.longest_gap, self.took)
         return bool(written)
 
 

@@ -95,7 +95,9 @@ def amend(run_ids: Iterable[int], change: Callable[[Run], None]) -> None:
         save(before, after)
 
 
-def record(provider: Provider, sightings: Sequence[Sighting], superseded: Collection[int], gap: timedelta) -> None:
+def record(
+    provider: Provider, sightings: Sequence[Sighting], superseded: Collection[int], gap: timedelta, took: float = 0
+) -> None:
     """`superseded`: the attempts that are not their job's latest. `gap`: the longest allowed time between polls."""
     before = load(Q(pk__in={seen.attempt.run_id for seen in sightings}))
     latest = {seen.attempt.pk: seen for seen in sightings}
@@ -104,7 +106,7 @@ def record(provider: Provider, sightings: Sequence[Sighting], superseded: Collec
     fronts = {seen.job.front_id for seen in latest.values() if seen.job.front_id and seen.attempt.run_id not in runs}
     projects = dict(Job.objects.filter(pk__in=fronts).values_list("pk", "project"))
     reports = [seen.report for seen in sightings if seen.report and not seen.report.gpu_model]
-    reader = Reader(provider.pk, {item.node for it in reports for item in it.holdings if not item.model}, gap)
+    reader = Reader(provider.pk, {item.node for it in reports for item in it.holdings if not item.model}, gap, took)
     applied = {}
     for seen in sightings:
         job, pk = seen.job, seen.attempt.run_id

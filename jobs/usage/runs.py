@@ -88,6 +88,7 @@ class Fact(Struct, kw_only=True):
     over: bool = False
     ended: int | None = None  # only if the provider dates it
     unbroken: bool = False  # it is known not to have stopped since it was last seen
+    slack: int = 0  # if nothing dates its start: by how much the provider's answer may be later than `at`
     changed: int | None = None  # the rest are as in a JobReport
     suspended: int | None = None
     stints: Shape | None = None
@@ -107,6 +108,8 @@ def observe(run: Run, fact: Fact) -> None:
         run.intervals = _joined([*clipped(kept, 0, since), *_moved(before, since, None, UNCERTAIN)])
         run.seen = since
         return
+    if not fact.over and (not fact.unbroken or _cards(now) > _cards(before)):
+        since, until = since + fact.slack * (since == until), until + fact.slack
     dated = fact.changed is not None and since - ROUNDING <= fact.changed and not fact.over
     until = max(since, fact.changed or 0) if dated else until if fact.over else max(since, until)
     intervals = [*clipped(kept, 0, min(since, until)), *_gap(before, fact, since, until, dated=dated)]

@@ -34,9 +34,9 @@ class Sighting(NamedTuple):
 class Reader:
     """Applies one provider's sightings to their runs."""
 
-    def __init__(self, provider_id: int, nodes: Iterable[str], longest_gap: timedelta = timedelta()) -> None:
+    def __init__(self, provider_id: int, nodes: Iterable[str], gap: timedelta = timedelta(), took: float = 0) -> None:
         self.catalog, self.models_at = catalog.current(), node_models(provider_id, nodes)
-        self.longest_gap = longest_gap.total_seconds() * 1000
+        self.longest_gap, self.slack = gap.total_seconds() * 1000, round(took * 1000)
 
     def apply(self, run: Run, seen: Sighting) -> None:
         report, at = seen.report, milliseconds(seen.at)
@@ -73,6 +73,7 @@ class Reader:
         goes_on = report.vouched or fact.at - max(run.seen, fact.last_seen) <= self.longest_gap
         # A server whose start nobody dates may have waited for its GPUs until just now.
         fact.unbroken = goes_on if run.intervals else report.started_at is not None
+        fact.slack = 0 if report.started_at else self.slack
         fact.changed = believable(report.changed_at, fact.at)
         fact.suspended = None if report.suspended_seconds is None else max(0, report.suspended_seconds) * 1000
 
