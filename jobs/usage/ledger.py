@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -27,7 +28,7 @@ from jobs.models import RUN_ID, Attempt, GpuSummary, GpuUse, Job
 from jobs.usage.live import Horizons
 from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
 from jobs.usage.periods import day_of, milliseconds, moment_of, month_of
-from jobs.usage.runs import ROUNDING, UNCERTAIN, Interval, Run
+from jobs.usage.runs import ROUNDING, UNCERTAIN, Interval, Run, clipped
 from jobs.usage.sightings import Reader, Sighting, describe
 from jobs.usage.totals import AMOUNTS, CHARGE, KWH, NAMES, Changes, with_amounts
 
@@ -107,13 +108,15 @@ def record(
     projects = dict(Job.objects.filter(pk__in=fronts).values_list("pk", "project"))
     reports = [seen.report for seen in sightings if seen.report and not seen.report.gpu_model]
     reader = Reader(provider.pk, {item.node for it in reports for item in it.holdings if not item.model}, gap, took)
-    applied = {}
+    twins, applied, outdated = _twins(provider), {}, []
     for seen in sightings:
         job, pk = seen.job, seen.attempt.run_id
         if pk not in runs:
             runs[pk] = Run(pk, provider.pk, fingerprint(job.native_id), job.native_id, str(job.kind))
             runs[pk].hub_project, runs[pk].covered = projects.get(job.front_id or 0, ""), seen.attempt.covered
-        if runs[pk].provider == provider.pk or _takes_from_twin(runs[pk], seen):
+        if twins and seen.report and not seen.over and milliseconds(seen.at) < runs[pk].seen:
+            outdated.append(job.pk)  # another provider has seen the run since
+        elif runs[pk].provider == provider.pk or _takes_from_twin(runs[pk], seen):
             reader.apply(runs[pk], seen)
             applied[seen.attempt.pk] = seen
     for pk, seen in applied.items():
@@ -121,7 +124,29 @@ def record(
         describe(run, seen.job, seen.attempt, at, superseded=pk in superseded)
         run.seen = run.seen or at
     _take_readings({pk: runs[seen.attempt.run_id] for pk, seen in applied.items() if seen.over})
+    if twins:
+        # A report that does not change confirms its run, which it may only do while the two agree.
+        changed = {run.native_id for pk, run in runs.items() if pk in before and run.intervals != before[pk].intervals}
+        Job.objects.filter(Q(pk__in=outdated) | Q(provider__in=twins, native_id__in=changed, listed=True)).update(
+            fingerprint=0
+        )
+        others = load(Q(identity__in={run.identity for run in runs.values()}, provider__in=[provider.pk, *twins]))
+        before, runs = others | before, {pk: replace(run) for pk, run in others.items()} | runs
+        _keep_apart(runs.values())
     save(before, runs.values())
+
+
+def _twins(provider: Provider) -> set[int]:
+    return set(Provider.objects.filter(cluster=provider.cluster).values_list("pk", flat=True)) - {provider.pk}
+
+
+def _keep_apart(runs: Iterable[Run]) -> None:
+    """Two providers can divide a job into runs differently. A run holds nothing once the next with its id is queued."""
+    for run, after in pairwise(
+        sorted((it for it in runs if it.queued and not it.unchecked), key=attrgetter("native_id", "queued"))
+    ):
+        if run.native_id == after.native_id and run.queued != after.queued and not run.recorded:
+            run.intervals = clipped(run.intervals, 0, after.queued)
 
 
 def _takes_from_twin(run: Run, seen: Sighting) -> bool:
@@ -138,7 +163,7 @@ def _takes_from_twin(run: Run, seen: Sighting) -> bool:
 
 def take_over(provider: Provider, kinds: Sequence[str]) -> None:
     """Takes the live runs that it has just listed from the providers of its cluster that have fallen silent."""
-    if twins := set(Provider.objects.filter(cluster=provider.cluster).values_list("pk", flat=True)) - {provider.pk}:
+    if twins := _twins(provider):
         horizons = Horizons(timezone.now()).by_kind
         silent = [pk for pk in twins if any(horizons.get((pk, kind), (0, True))[1] for kind in kinds)]
         seen = Attempt.objects.filter(job__provider=provider, job__listed=True, job__last_seen_at=None, ended_at=None)

@@ -136,7 +136,7 @@ def _last_known(run: Run, fact: Fact) -> tuple[int, Shape, list[Interval]]:
     lasting = any(item.until is None for item in certain)
     since = max(run.seen, fact.last_seen) if lasting or not run.holding else run.seen
     if started is not None and fact.redated:
-        first = min(item.since for item in certain)
+        first = min(item.since for item in certain) if fact.stints is None else 0  # then only those tell what was held
         intervals = [replace(item, since=started) if item.since == first > started else item for item in intervals]
         intervals = clipped(intervals, started, None)
         if anew and not (run.holding and started < since):
