@@ -145,8 +145,9 @@ def _keep_apart(runs: Iterable[Run]) -> None:
     for run, after in pairwise(
         sorted((it for it in runs if it.queued and not it.unchecked), key=attrgetter("native_id", "queued"))
     ):
-        if run.native_id == after.native_id and run.queued != after.queued and not run.recorded:
-            run.intervals = clipped(run.intervals, 0, after.queued)
+        if after.queued and run.native_id == after.native_id and run.queued != after.queued and not run.recorded:
+            lasting = [item for item in run.intervals if item.until is None and item.since < after.queued]
+            run.intervals = clipped((item for item in run.intervals if item.until), 0, after.queued) + lasting
 
 
 def _takes_from_twin(run: Run, seen: Sighting) -> bool:
