@@ -220,13 +220,15 @@ class Run:
         return ref
 
 
-def _runs_of(created: datetime, pods: Sequence[Pod], known: JobReport | None) -> list[Run]:
+def _runs_of(created: datetime, pods: Sequence[Pod], known: JobReport | None, parallelism: int) -> list[Run]:
     """From the run that is stored, or else the first, to the present one."""
     before = run_ref(known)
     run = Run((known and known.submitted_at) or created, before)
     runs = [run]
     has_run = before.began is not None
     busy_until: datetime | None = run.submitted_at  # None while a pod lasts
+    if parallelism > 1 and set(before.holders) - {pod.meta.uid for pod in pods}:
+        busy_until = None  # a pod that has vanished may have run beside the next one
     for pod in sorted(pods, key=lambda pod: (pod.created, pod.meta.name)):
         if before.number and pod.created < runs[0].submitted_at:
             continue
@@ -373,7 +375,7 @@ class Workload:
     @cached_property
     def runs(self) -> list[Run]:
         if self.job:
-            return _runs_of(self.meta.created, self.pods, self.known)
+            return _runs_of(self.meta.created, self.pods, self.known, self.job.spec.parallelism)
         return [Run(self.meta.created, run_ref(self.known), self.pods)]
 
     @property
