@@ -25,7 +25,7 @@ from tests.standins.jupyterhub import JupyterHub
 from tests.standins.kubernetes import Kubernetes
 from tests.support.fake_slurm import FakeSlurm
 
-SEEDS = range(*map(int, os.environ.get("TRUTH_SEEDS", "3").split("-")))
+SEEDS = range(*map(int, os.environ.get("TRUTH_SEEDS", "4").split("-")))
 ROUNDING = 0.05  # GPU-seconds: the ledger counts in thousandths of one
 NORMAL_POLLS = 100  # seconds apart at most
 
