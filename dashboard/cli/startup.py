@@ -11,6 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 YOUNG_OBJECTS = 20_000  # between collections; at Python's 700, a large poll sets off hundreds
+PROGRESS_SECONDS = 15
 
 Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]  # `up` has prepared the database already
 
@@ -79,6 +80,7 @@ def migrate_only_if_new() -> None:
 
 
 def _migrate(short_lived: bool = False) -> None:
+    from django.conf import settings
     from django.core.management import call_command
     from django.db import connection
     from django.db.migrations.executor import MigrationExecutor
@@ -92,7 +94,6 @@ def _migrate(short_lived: bool = False) -> None:
     )
     from fleet.config import sync_feeds
     from fleet.models import Provider
-    from jobs.usage import ledger
 
     with migration_lock():
         if later := from_later_releases(applied := applied_migrations()):
@@ -102,18 +103,40 @@ def _migrate(short_lived: bool = False) -> None:
             )
         executor = MigrationExecutor(connection)
         if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+            # Copies of an upgrade that was cut short would soon displace the one from before it.
+            begun = settings.HOME / "upgrade-begun"
+            resumed = begun.exists() and begun.read_text() != str(len(applied))
             try:
-                if copy := copy_embedded_database("upgrade"):
+                if not resumed and (copy := copy_embedded_database("upgrade")):
+                    begun.write_text(str(len(applied)))
                     typer.echo(f"gpudeck: upgrading the database. As it was, it is kept as {copy}.", err=True)
                     remove_old_copies("upgrade")
+                elif applied:
+                    typer.echo("gpudeck: upgrading the database.", err=True)
             except OpsError as error:
                 fail(f"{error} It was not upgraded.")
             # Making a new database leaves 100 MB of garbage, and collecting it would take a fifth of the time.
             with without_garbage_collection() if short_lived and not applied else contextlib.nullcontext():
                 call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
-            ledger.catch_up()  # if this is cut short, a worker or the next report goes on with it
+            begun.unlink(missing_ok=True)
+            add_up_usage()
         for provider in Provider.objects.all():
             sync_feeds(provider)
+
+
+def add_up_usage() -> None:
+    """After a migration. If this is cut short, a worker or the next report goes on with it."""
+    from dashboard.ops.backup.tables import Table, database
+    from jobs.usage import ledger
+    from jobs.usage.models import UsageRun
+
+    # A run keeps the id of its pruned attempt, which SQLite would give out again after remaking that table.
+    attempts, newest = Table("", "jobs_attempt", {}, "id"), UsageRun.objects.order_by("pk").last()
+    if newest and newest.pk > database().last_id(attempts):
+        attempts.continue_after(newest.pk)
+    while not ledger.catch_up(PROGRESS_SECONDS):
+        left = UsageRun.objects.filter(zone="").count()
+        typer.echo(f"gpudeck: adding up usage, with {left:,} runs to go.", err=True)
 
 
 @contextlib.contextmanager

@@ -176,15 +176,15 @@ def _find_counted(provider: Provider, new: Sequence[Sighting]) -> dict[int, Run]
     """The runs that these attempts are: those of a pruned job, or of another provider of the cluster."""
     if not new:
         return {}
-    cluster = list(Provider.objects.filter(cluster=provider.cluster).values_list("pk", flat=True))
-    alike = defaultdict(list)
+    cluster = list(Provider.objects.filter(cluster=provider.cluster, deleting=False).values_list("pk", flat=True))
+    alike: dict[str, list[Run]] = defaultdict(list)
     for run in load(Q(identity__in={fingerprint(seen.job.native_id) for seen in new})).values():
         alike[run.native_id] += [run] if run.provider in cluster else []
     stored = Attempt.objects.filter(job__provider=provider, job__native_id__in=list(alike))
     taken = set(stored.values_list(RUN_ID, flat=True))
     pairs = []
     for job, attempt, *_ in new:
-        times = [at and milliseconds(at) for at in (attempt.queued_at, attempt.started_at, attempt.ended_at)]
+        times = [milliseconds(at) if at else None for at in (attempt.queued_at, attempt.started_at, attempt.ended_at)]
         pairs += [(far, run, attempt) for run in alike[job.native_id] if (far := _distance(run, *times)) is not None]
     found, rows = {}, {}
     for _, run, attempt in sorted(pairs, key=lambda pair: pair[0]):
@@ -204,13 +204,14 @@ def _distance(run: Run, queued: int | None, started: int | None, until: int | No
     return ROUNDING + apart if queued and run.queued and (apart := abs(queued - run.queued)) <= ROUNDING else None
 
 
-def cover(run_ids: Iterable[int]) -> None:
-    """A scheduler is the billing source of these runs' GPUs."""
+def cover(since: Mapping[int, int]) -> None:
+    """By run, from when a scheduler is the billing source of its GPUs."""
 
     def change(run: Run) -> None:
-        run.covered, run.outcome, run.intervals = True, "", []
+        kept = clipped(run.intervals, 0, since[run.attempt])
+        run.covered, run.outcome, run.intervals = True, run.outcome if kept else "", kept
 
-    amend(run_ids, change)
+    amend(since, change)
 
 
 def name_after_servers(servers: Mapping[int, int]) -> None:
@@ -250,10 +251,11 @@ def name_models(provider: Provider, names: Sequence[str], **signal: Any) -> None
 def meter(attempt_ids: Collection[int]) -> None:
     """Takes these attempts' readings into the ledger."""
     few = Q(pk__in=attempt_ids) if len(attempt_ids) <= CHUNK else Q(ended_at=None)
-    run_ids = dict(Attempt.objects.filter(few).exclude(counted_as=None).values_list("pk", "counted_as"))
+    run_ids = dict(Attempt.objects.filter(few).exclude(counted_as=None).values_list("pk", RUN_ID))
     if len(attempt_ids) > MOST_METERED:
         read_at = dict(UsageRun.objects.filter(until=None, holding=True).values_list("pk", "read_at"))
-        attempt_ids = sorted(attempt_ids, key=lambda pk: read_at.get(run_ids.get(pk, pk), math.inf))[:MOST_METERED]
+        waited = {pk: read_at.get(run_ids.get(pk) or pk, math.inf) for pk in attempt_ids}
+        attempt_ids = sorted(waited, key=waited.__getitem__)[:MOST_METERED]
     for ids in chunks(list(attempt_ids)):
         before = load(Q(pk__in=[run_ids.get(pk, pk) for pk in ids]))
         runs = {pk: replace(run) for pk, run in before.items()}
@@ -296,9 +298,9 @@ def catch_up(seconds: float = math.inf) -> bool:
 def _check(before: dict[int, Run]) -> None:
     """Of the runs that several providers of one cluster have counted, the best known stays."""
     clusters, current = dict(Provider.objects.values_list("pk", "cluster")), current_providers()
-    unchecked = [run for run in before.values() if run.unchecked]
     if len(set(clusters.values())) < len(clusters):
-        before = load(Q(identity__in={run.identity for run in unchecked})) | before
+        before = load(Q(identity__in={run.identity for run in before.values() if run.unchecked})) | before
+    dropped = {}  # the run that stands for each
 
     def rank(run: Run) -> tuple[int, ...]:
         known = run.until or 0 if run.outcome == "lost" else 2**62
@@ -320,10 +322,12 @@ def _check(before: dict[int, Run]) -> None:
         providers.add(run.provider)
         for name in AMOUNTS[:-1] if run.measured > best.measured else ():
             setattr(best, name, getattr(run, name))
-        counted = Attempt.objects.filter(job__provider__in=providers, job__native_id=run.native_id)
-        counted.filter(Q(pk=run.attempt) | Q(counted_as=run.attempt)).update(counted_as=best.attempt)
+        dropped[run.attempt] = best.attempt
+    for names in chunks(list({before[pk].native_id for pk in dropped})):
+        counted = Attempt.objects.filter(job__native_id__in=names).values_list("pk", RUN_ID)
+        rewrite(Attempt, ["counted_as"], [(pk, dropped[old]) for pk, old in counted if old in dropped])
     save(before, [run for alike in kept.values() for run, _ in alike])
-    runs_checked.send(UsageRun, runs=unchecked)
+    runs_checked.send(UsageRun, runs=[run for run in before.values() if run.unchecked])
 
 
 def check_cluster(cluster: str, **signal: Any) -> None:
@@ -337,8 +341,9 @@ def hand_over(provider: Provider, **signal: Any) -> None:
     twins = Provider.objects.filter(cluster=provider.cluster, deleting=False).exclude(pk=provider.pk)
     if heir := twins.order_by(F("archived_at").desc(nulls_first=True), "pk").first():
         catch_up()  # two copies of a run can be told only while they have different providers
-        ids = UsageRun.objects.filter(provider=provider).values_list("pk", flat=True)
-        amend(ids, lambda run: setattr(run, "provider", heir.pk))
+        Total.objects.filter(provider=provider).delete()
+        UsageRun.objects.filter(provider=provider).update(provider=heir, zone="")
+        UsageInterval.objects.filter(provider=provider).update(provider=heir)
 
 
 def recount() -> None:

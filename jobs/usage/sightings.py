@@ -173,5 +173,5 @@ def describe(run: Run, job: Job, attempt: Attempt, at: int, *, superseded: bool)
         run.model = max(run.intervals, key=lambda it: (it.gpus or 0) * ((it.until or at + 1) - it.since)).model
     elif attempt.gpus == 0:
         run.model = catalog.NO_GPU
-    keeps_others = job.kind == JobKind.SERVICE and attempt.gpus == 0 and not run.intervals  # those count for it
-    run.outcome = "" if run.covered or keeps_others else outcome
+    keeps_others = job.kind == JobKind.SERVICE and attempt.gpus == 0  # those count for it
+    run.outcome = "" if (run.covered or keeps_others) and not run.intervals else outcome

@@ -133,7 +133,7 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="usagerun",
             index=models.Index(
-                condition=models.Q(("covered", False), ("kind", "process")), fields=["until"], name="billed_processes"
+                condition=models.Q(("kind", "process"), ("outcome__gt", "")), fields=["until"], name="billed_processes"
             ),
         ),
         migrations.AddIndex(

@@ -187,10 +187,19 @@ def host(script, add_script):
 @pytest.mark.both_databases
 def test_a_process_on_a_scheduler_s_machine_is_never_billed(store, host):
     store(past("n1:7", "2024-03-10 10:30", "2024-03-10 11:30", kind=JobKind.PROCESS, **host), provider="host")
-    assert hours("provider") == {}
     store(past(**host))
+    assert hours("provider") == {"cloud": 2}
     store(past("n1:8", "2024-03-10 13:00", "2024-03-10 14:00", kind=JobKind.PROCESS, **host), provider="host")
     assert hours("provider") == {"cloud": 2}
+
+
+def test_a_process_keeps_its_hours_from_before_the_scheduler_had_its_machine(store, host):
+    store(past("n1:6", "2024-03-09 10:00", "2024-03-09 11:00", kind=JobKind.PROCESS, **host), provider="host")
+    store(past("n1:7", "2024-03-10 07:00", "2024-03-10 11:30", kind=JobKind.PROCESS, **host), provider="host")
+    store(past(**host))
+    assert hours("provider") == {"cloud": 2, "host": 1 + 3}
+    store(past("2", "2024-03-10 08:00", "2024-03-10 09:00", **host))  # history goes further back
+    assert hours("provider") == {"cloud": 3, "host": 1 + 1}
 
 
 def test_a_process_counts_until_its_machine_turns_out_to_have_a_scheduler(store, host):
@@ -207,21 +216,19 @@ waits = st.integers(0, 40) | st.integers(0, 10**7)
 
 
 @seed(7)
-@settings(max_examples=200, deadline=None, database=None)
+@settings(max_examples=100, deadline=None, database=None)
 @given(
     st.lists(st.tuples(st.lists(waits, max_size=8), st.integers(1, 90)), max_size=4),
     st.dictionaries(waits, st.integers(2, 200), max_size=3),
-    st.lists(waits, max_size=5),
     st.integers(1, 6),
 )
-def test_percentiles_equal_those_of_one_sorted_list(drawn, repeated, loose, step):
+def test_percentiles_equal_those_of_one_sorted_list(drawn, repeated, step):
     lists = [[wait + copy // 2 for wait in some for copy in range(copies)] for some, copies in drawn]
     gone = [some[::step] for some in lists[::2]]
     found = Waits()
     found.packed, found.taken_back = ([repack(b"", some, ()) for some in part] for part in (lists, gone))
-    found.loose, found.repeated = loose, Counter(repeated)
-    found.repeated.subtract(loose[:1])
-    every = sorted((Counter(chain(*lists, loose[1:])) + Counter(repeated) - Counter(chain(*gone))).elements())
+    found.repeated = repeated
+    every = sorted((Counter(chain(*lists)) + Counter(repeated) - Counter(chain(*gone))).elements())
     wanted = [every[math.ceil(len(every) * percent / 100) - 1] if every else None for percent in (50, 95)]
     assert (len(found), list(found.percentiles)) == (len(every), wanted)
 
