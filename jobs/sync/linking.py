@@ -132,8 +132,8 @@ def _is_later_namesake(run: _Side, server: _Side) -> bool:
 def _served(run: _Side, server: _Side) -> bool:
     if run.front not in (None, server.job) or not (run.ended_at or server.ended_at):
         return False
-    if server.queued_at == server.ended_at and run.ended_at:  # the hub knows only when it ended
-        return abs(run.ended_at - server.queued_at) <= HUB_CLOCK_SKEW
+    if server.queued_at == server.ended_at and run.ended_at and abs(run.ended_at - server.queued_at) <= HUB_CLOCK_SKEW:
+        return True  # the hub knows only when it ended
     during = server.queued_at - HUB_CLOCK_SKEW <= run.queued_at <= (server.ended_at or run.queued_at)
     return during and not _is_later_namesake(run, server)
 
