@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from fleet import catalog
+from fleet.models import Node
 from fleet.node_intervals import node_models
 from fleet.providers.reports import Holding, JobKind, JobReport, JobState
 from fleet.providers.utils.text import clean
@@ -37,6 +39,10 @@ class Reader:
     def __init__(self, provider_id: int, nodes: Iterable[str], gap: timedelta = timedelta(), took: float = 0) -> None:
         self.catalog, self.models_at = catalog.current(), node_models(provider_id, nodes)
         self.longest_gap, self.slack = gap.total_seconds() * 1000, round(took * 1000)
+
+    @cached_property
+    def has_queues(self) -> bool:
+        return Node.objects.filter(scheduled=True).exists()
 
     def apply(self, run: Run, seen: Sighting) -> None:
         report, at = seen.report, milliseconds(seen.at)
@@ -71,9 +77,9 @@ class Reader:
             fact.ended = ended
         fact.redated = report.started_at is not None and fact.started != run.started
         goes_on = report.vouched or fact.at - max(run.seen, fact.last_seen) <= self.longest_gap
-        # A server whose start nobody dates may have waited for its GPUs until just now.
-        fact.unbroken = goes_on if run.intervals else report.started_at is not None
-        fact.slack = 0 if report.started_at else self.slack
+        # A hub dates only a server's request. Where there is a scheduler, it may have been in a queue until just now.
+        from_start = report.started_at is not None or (report.unbroken and not self.has_queues)
+        fact.unbroken = goes_on if run.intervals else from_start
         fact.changed = believable(report.changed_at, fact.at)
         fact.suspended = None if report.suspended_seconds is None else max(0, report.suspended_seconds) * 1000
 
