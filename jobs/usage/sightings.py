@@ -80,6 +80,7 @@ class Reader:
         # A hub dates only a server's request. Where there is a scheduler, it may have been in a queue until just now.
         from_start = report.started_at is not None or (report.unbroken and not self.has_queues)
         fact.unbroken = goes_on if run.intervals else from_start
+        fact.slack = 0 if report.started_at else self.slack
         fact.changed = believable(report.changed_at, fact.at)
         fact.suspended = None if report.suspended_seconds is None else max(0, report.suspended_seconds) * 1000
 
