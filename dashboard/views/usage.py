@@ -1,5 +1,6 @@
 """The usage report. It does not refresh itself: figures that are being read or copied should hold still."""
 
+import html
 from dataclasses import dataclass
 from datetime import date, timedelta
 from operator import attrgetter
@@ -9,6 +10,7 @@ from django.conf import settings
 from django.http import HttpResponse, HttpResponseBase
 from django.shortcuts import render
 from django.utils import timezone
+from django.utils.safestring import mark_safe
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import usage_charts
@@ -106,15 +108,20 @@ def usage_page(request: SignedInRequest) -> HttpResponse:
     return render(request, "usage/report.html", context | _table(request, selection, found, by))
 
 
-def _name_filters(given: dict[str, str], sees_everyone: bool) -> list[tuple[str, str, str, list[str]]]:
+def _name_filters(given: dict[str, str], sees_everyone: bool) -> list[tuple[str, str, str, str]]:
     """Each one's name, label, value and the names to choose from. Those that no job has are left out."""
     found, known = [], catalog.current()
     for name, seen in all_seen_names().items():
         choices = sorted({known.model(spelling).name for spelling in seen}) if name == "model" else seen
         private = name in ("owner", "project") and not sees_everyone
         if seen or given[name] or name not in ("partition", "qos"):
-            found.append((name, LABELS[name], given[name], [] if private else choices[:MOST_SUGGESTIONS]))
+            found.append((name, LABELS[name], given[name], _options([] if private else choices[:MOST_SUGGESTIONS])))
     return found
+
+
+def _options(names: list[str]) -> str:
+    """Several times faster than a loop in the template."""
+    return mark_safe("".join(f'<option value="{html.escape(name)}">' for name in names))
 
 
 def usage_file(request: SignedInRequest) -> HttpResponseBase:

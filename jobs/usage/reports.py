@@ -24,7 +24,7 @@ from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
 from jobs.usage.periods import EARLIEST, LATEST, Stretch, midnight, next_month, stretches
 from jobs.usage.prices import Prices
 from jobs.usage.runs import Run
-from jobs.usage.totals import COIN, HOUR, KWH, NAMES, OUTCOMES, SEPARATOR, Figures, cut_for, negated, split, summed
+from jobs.usage.totals import COIN, HOUR, KWH, NAMES, OUTCOMES, Figures, cut_for, negated, split, summed
 from jobs.usage.waits import Waits, repack
 
 Grouping = Literal["owner", "project", "provider", "model", "partition", "qos", "day", "month"]
@@ -109,7 +109,6 @@ class Accumulator:
 
     def __init__(self) -> None:
         self.figures: dict[int, list[Figures]] = defaultdict(list)
-        self.stored: dict[int, list[bytes]] = defaultdict(list)
         self.waits = Waits()
 
     @classmethod
@@ -120,8 +119,6 @@ class Accumulator:
             whole.waits.taken_back += accumulator.waits.taken_back
             for era, items in accumulator.figures.items():
                 whole.figures[era] += items
-            for era, stored in accumulator.stored.items():
-                whole.stored[era] += stored
         return whole
 
     def add(self, era: int, figures: Figures, waits: list[int]) -> None:
@@ -129,26 +126,22 @@ class Accumulator:
         self.waits.packed.append(repack(b"", waits))
 
     def add_totals(self, era: int, figures: Sequence[bytes], waits: Sequence[bytes], *, take_back: bool) -> None:
-        if take_back:
-            self.figures[era].append(negated(summed((), figures)))
-            self.waits.taken_back += waits
-        else:
-            self.stored[era] += figures
-            self.waits.packed += waits
+        whole = summed((), figures)
+        self.figures[era].append(negated(whole) if take_back else whole)
+        (self.waits.taken_back if take_back else self.waits.packed).extend(waits)
 
     def line(self, key: str, prices: Prices) -> Line:
-        eras = {era: summed(self.figures[era], self.stored[era]) for era in {*self.figures, *self.stored}}
+        eras = {era: summed(items) for era, items in self.figures.items()}
         whole = summed(list(eras.values()))
         cost, billed, unpriced = dict(whole.cost), dict(whole.costed), 0
         for era, figures in eras.items():
             for what, time in figures.to_price.items():
-                model, partition, qos = what.split(SEPARATOR)
-                currency, rate = prices.rate(model, partition, qos, era) or ("", None)
+                currency, rate = prices.in_units(what, era)
                 billed[currency] = billed.get(currency, 0) + time
                 if rate is None:
                     unpriced += time
                 else:
-                    cost[currency] = cost.get(currency, 0) + int(rate * COIN) * time // HOUR
+                    cost[currency] = cost.get(currency, 0) + rate * time // HOUR
         self.waits.repeated = whole.array_waits
         counts = _counts(whole)
         return Line(

@@ -6,7 +6,6 @@ runs do not, and can be made again from them.
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import repeat
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -30,7 +29,6 @@ SEPARATOR = "\x1f"  # which no stored name has
 NAMES = ("owner", "project", "model", "partition", "qos")
 _KEY_COLUMNS = ("cut", "monthly", "start", "provider", *NAMES)
 _MAPPINGS = 4  # the last fields of Figures
-_FEW_NAMES = 8
 _NO_AMOUNTS = (0,) * len(AMOUNTS)
 
 
@@ -94,18 +92,8 @@ def summed(items: Sequence[Figures], stored: Sequence[bytes] = ()) -> Figures:
         return items[0] if items else Figures()
     rows = _decode_rows(b"[%b]" % b",".join(stored)) if stored else []
     *numbers, cost, costed, to_price, waits = zip(*rows, *map(msgspec.structs.astuple, items), strict=True)
-    values: list[Any] = [*map(sum, numbers), _by_name(cost), _by_name(costed), _by_name(to_price), merged(waits)]
+    values: list[Any] = [*map(sum, numbers), *map(merged, (cost, costed, to_price, waits))]
     return Figures(*values)
-
-
-def _by_name(mappings: Sequence[dict[str, int]]) -> dict[str, int]:
-    """As `merged`, and faster where all have the same few keys."""
-    if not any(mappings):
-        return {}
-    if len(names := set().union(*mappings)) > _FEW_NAMES:
-        return merged(mappings)
-    sums = {name: sum(map(dict.get, mappings, repeat(name), repeat(0))) for name in names}
-    return {name: amount for name, amount in sums.items() if amount}
 
 
 def negated(figures: Figures) -> Figures:
