@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from enum import IntEnum
 from fractions import Fraction
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeVar
 
 from fleet.cache import KEPT_VERSIONS, version_of
@@ -78,10 +78,20 @@ class Mapping(NamedTuple):
 
 class Catalog:
     def __init__(self, mappings: Iterable[Mapping] = ()) -> None:
-        self._mapped = {mapping.spelling.casefold(): _from_mapping(mapping) for mapping in mappings}
+        self._mappings = list(mappings)
+        self._mapped = {mapping.spelling.casefold(): _from_mapping(mapping) for mapping in self._mappings}
         self.model = lru_cache(MEMOISED)(self._model)
         self.label = lru_cache(MEMOISED)(self._label)
         self.fit = lru_cache(MEMOISED)(self._fit)
+
+    @cached_property
+    def of_names(self) -> "Catalog":
+        """For reading a price's model. That one provider's `a100` has 80 GB does not narrow the name A100."""
+
+        def only_narrows(spelling: str) -> bool:
+            return (known := _built_in(spelling)).known and known.name == self.model(spelling).name
+
+        return Catalog(mapping for mapping in self._mappings if not only_narrows(mapping.spelling))
 
     def matches(self, wanted: str, spelling: str) -> bool:
         """Whether it surely is the wanted model, as a price needs. A card's name covers its sizes and slices.

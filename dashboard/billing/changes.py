@@ -64,10 +64,8 @@ def price_notices(price: Price) -> list[str]:
     if rival := same_day(price, prices):
         notices.append(f"It replaces {rate_of(rival)}, which was set for the same day.")
     for row in prices.rows:
-        after = prices.successor(row)
-        if (after and after.day <= max(price.day, row.day)) or not prices.covers(
-            price, row.model, row.partition, row.qos
-        ):
+        after, covered = prices.successor(row), prices.covers(price, row.model, row.partition, row.qos, prices.names)
+        if not covered or (after and after.day <= max(price.day, row.day)):
             continue
         if not prices.replaces(price, row):
             notices.append(f"A more specific price still applies: {row}, {rate_of(row)}.")

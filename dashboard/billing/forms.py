@@ -82,7 +82,7 @@ class PriceForm(NamesForm):
 
     def clean_model(self) -> str:
         name: str = self.cleaned_data["model"]
-        if self.catalog.model(name).share < 1:
+        if self.catalog.of_names.model(name).share < 1:
             raise forms.ValidationError("That is a slice. Price its whole card, and the slice pays its share.")
         known = any(self.catalog.matches(name, spelling) for spelling in self.seen.get("model", ()))
         return name if known else self.as_seen("model")

@@ -14,7 +14,7 @@ class Prices:
     def __init__(self) -> None:
         self.rows = sorted(Price.objects.all(), key=lambda price: (price.day, price.pk))
         self.changes = sorted({0, *(price.day for price in self.rows)})
-        self.catalog = catalog.current()
+        self.catalog, self.names = (known := catalog.current()), known.of_names  # for jobs' models, and for prices'
         self.rate, self.ranked, self.includes = cache(self._rate), cache(self._ranked), cache(self._includes)
 
     def era(self, day: int) -> int:
@@ -28,31 +28,32 @@ class Prices:
 
     def _ranked(self, model: str, partition: str, qos: str) -> list[Price]:
         """The prices that cover such a job: the most specific first, and among equals the latest."""
-        found = [price for price in reversed(self.rows) if self.covers(price, model, partition, qos)]
+        found = [price for price in reversed(self.rows) if self.covers(price, model, partition, qos, self.catalog)]
         models = {price.model for price in found}
         # A100 80 GB lies within both itself and A100, so it is narrower than A100.
-        within = {name: sum(self.includes(other, name) for other in models) for name in models}
+        within = {name: sum(self.includes(other, name, self.names) for other in models) for name in models}
         return sorted(found, key=lambda price: (not price.qos, not price.partition, -within[price.model]))
 
-    def size(self, spelling: str) -> int | None:
-        """The GiB of memory that a spelling states, where the model's name alone does not."""
-        model = self.catalog.model(spelling)
-        return None if model.memory_gib == self.catalog.model(model.name).memory_gib else model.memory_gib
+    def size(self, name: str) -> int | None:
+        """The GiB of memory that a price's model states, where the card's name alone does not."""
+        model = self.names.model(name)
+        return None if model.memory_gib == self.names.model(model.name).memory_gib else model.memory_gib
 
-    def _includes(self, wanted: str, spelling: str) -> bool:
+    def _includes(self, wanted: str, spelling: str, known: catalog.Catalog) -> bool:
         """Stricter than a filter, which also finds jobs of an unknown size or of several models."""
-        want, have = self.catalog.model(wanted), self.catalog.model(spelling)
+        want, have = known.model(wanted), known.model(spelling)
         sure = _alike(want.name, have.name) and bool(have.memory_gib or not self.size(wanted))
-        return _alike(wanted, spelling) or (sure and self.catalog.matches(wanted, spelling))
+        return _alike(wanted, spelling) or (sure and known.matches(wanted, spelling))
 
-    def covers(self, price: Price, model: str, partition: str, qos: str) -> bool:
-        in_scope = _alike(price.partition or partition, partition) and _alike(price.qos or qos, qos)
-        return in_scope and (_alike if price.one_spelling else self.includes)(price.model, model)
+    def covers(self, price: Price, model: str, partition: str, qos: str, known: catalog.Catalog) -> bool:
+        fits = _alike(price.model, model) if price.one_spelling else self.includes(price.model, model, known)
+        return fits and _alike(price.partition or partition, partition) and _alike(price.qos or qos, qos)
 
     def replaces(self, new: Price, old: Price) -> bool:
         """Whether both are for the same jobs, so that nothing is left to `old` once `new` has begun after it."""
-        same = _alike(new.partition, old.partition) and _alike(new.qos, old.qos) and self.includes(old.model, new.model)
-        return same and new.one_spelling <= old.one_spelling and self.covers(new, old.model, old.partition, old.qos)
+        same = _alike(new.partition, old.partition) and _alike(new.qos, old.qos)
+        same = same and self.includes(old.model, new.model, self.names) and new.one_spelling <= old.one_spelling
+        return same and self.covers(new, old.model, old.partition, old.qos, self.names)
 
     def successor(self, price: Price) -> Price | None:
         return next((row for row in self.rows[self.rows.index(price) + 1 :] if self.replaces(row, price)), None)

@@ -3,7 +3,8 @@ from datetime import date
 import pytest
 
 from dashboard.billing.prices import price_rows
-from fleet.models import AuditEntry
+from fleet import catalog
+from fleet.models import AuditEntry, GpuSpelling
 from jobs.usage.models import Price
 from jobs.usage.prices import Prices
 from tests.jobs.usage.helpers import at, past, usage
@@ -144,3 +145,12 @@ def test_bad_prices_are_refused_with_their_cause(api_of):
         reply = api.post("prices", A100 | change)
         assert reply.status_code == 422 and cause in reply.json()["detail"], change
     assert not Price.objects.exists()
+
+
+def test_mapping_a_spelling_to_a_size_narrows_no_price(db):
+    GpuSpelling.objects.create(spelling="a100", name="A100", memory_gib=80)
+    catalog.changed()
+    Price.objects.create(**A100 | {"model": "A100 80GB", "per_hour": 3})
+    Price.objects.create(**A100 | {"since": date(2024, 5, 1)})
+    assert [rate(name) for name in ("a100", SXM, "A100 40GB")] == [3, 3, 2]
+    assert [(row.memory_gib, row.state) for row in price_rows(Prices())] == [(80, "in force"), (None, "in force")]
