@@ -14,7 +14,7 @@ from django.db import IntegrityError, transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from fleet import audit
+from fleet import audit, catalog
 from fleet.actions.targets import Forbidden, Refusal
 from fleet.db import CHUNK, chunks
 from fleet.permissions import Actor, Role
@@ -194,10 +194,11 @@ def _adjustments(before: date) -> list[StatementLine]:
 
 
 def _runs(month: date, project: str | None, visibility: Visibility) -> Iterator[Item]:
+    name_of = catalog.current().label
     for run, provider, line in itemised(_selection(month, project), visibility):
         if project is None or run.project.casefold() == project.casefold():
-            about = (run.attempt, run.provider, provider, run.label, run.name, run.owner, run.model, run.started)
-            yield from _by_currency(month, run.project, line, *about, run.until)
+            about = (run.attempt, run.provider, provider, run.label, run.name, run.owner, name_of(run.model))
+            yield from _by_currency(month, run.project, line, *about, run.started, run.until)
 
 
 def _draft_items(month: date, adjusting: list[StatementLine], project: str | None, seen: Visibility) -> Iterator[Item]:

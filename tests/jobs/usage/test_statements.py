@@ -335,3 +335,9 @@ def test_with_privacy_a_researcher_gets_only_their_own_share(store, lines, close
     pages = ("", "project/?project=speech", "lines.csv", "jobs.csv")
     for path in ("", *(f"2024-0{month}/{page}" for month in (3, 4) for page in pages)):
         assert not re.search(rb"zelda|\b(28|30|32|36)\.00", browser.get(f"/statements/{path}").getvalue()), path
+
+
+def test_jobs_have_the_catalogs_names_for_their_models(store, admin, close):
+    store(job(), job("2", gpu_model="NVIDIA-A100-SXM4-80GB"), job("3", gpu_model="a100_1g.5gb"))
+    close("2024-03")
+    assert [item["model"] for item in admin.items("statements/2024-03/jobs")] == ["A100", "A100 80 GB", "A100 1g.5gb"]
