@@ -34,7 +34,7 @@ def moves(price: Price) -> list[Move]:
     """What adding a new price, or withdrawing a stored one, would do. It is tried and rolled back."""
     if not is_backdated(price):
         return []
-    past = Selection(price.since or EARLIEST, timezone.localdate() - timedelta(days=1))
+    past = Selection((price.since or EARLIEST).replace(day=1), timezone.localdate() - timedelta(days=1))
 
     def costs() -> dict[str, dict[str, float]]:
         lines = report(past, "month").lines["month"]

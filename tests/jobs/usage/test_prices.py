@@ -154,3 +154,10 @@ def test_mapping_a_spelling_to_a_size_narrows_no_price(db):
     Price.objects.create(**A100 | {"since": date(2024, 5, 1)})
     assert [rate(name) for name in ("a100", SXM, "A100 40GB")] == [3, 3, 2]
     assert [(row.memory_gib, row.state) for row in price_rows(Prices())] == [(80, "in force"), (None, "in force")]
+
+
+def test_a_price_from_the_middle_of_a_month_shows_the_whole_months_cost(jobs, store, api_of):
+    Price.objects.create(**A100)
+    store(past("later", "2024-03-20 08:00", "2024-03-20 10:00"))
+    moves = api_of("admin").post("prices", A100 | {"per_hour": 5, "valid_from": "2024-03-15"}).json()["moves"]
+    assert moves[0] == {"month": "2024-03", "before": {"EUR": 8}, "after": {"EUR": 14}}
