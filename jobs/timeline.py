@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from statistics import median
 
 from fleet.providers.reports import Event, JobKind, JobState, Stage
 from jobs.efficiency.attribution import Link, still_held
 from jobs.models import Attempt, Job, seconds_between
 
+HELD_BACK = timedelta(minutes=1)  # the timeline shows minutes
 RECENT_STARTS = 1000
 ENOUGH_STARTS = 3
 COMPARED_STARTS = 30
@@ -47,8 +48,10 @@ def timeline(job: Job, attempts: list[Attempt]) -> list[TimelineEntry]:
     for number, attempt in enumerate(attempts, start=1):
         nodes = list(dict.fromkeys(allocation.node for allocation in attempt.allocations.all()))
         where = ", ".join(nodes[:4]) + (f" and {len(nodes) - 4} more" if len(nodes) > 4 else "")
+        held_back = attempt.queued_at and attempt.eligible_at and attempt.eligible_at - attempt.queued_at > HELD_BACK
         steps = (
             (attempt.queued_at, JobState.QUEUED, f"Attempt {number}" if len(attempts) > 1 else "Submitted"),
+            (attempt.eligible_at if held_back else None, "", "Eligible to start. Its wait counts from here"),
             (attempt.started_at, JobState.RUNNING, f"Started on {where}" if nodes else "Started"),
             (attempt.ended_at, attempt.outcome, attempt.reason),
         )

@@ -131,6 +131,14 @@ def test_history_is_imported_in_windows_and_only_once(slurm, add_provider, poll)
     assert 2 < sum(route == "GET slurmdb/jobs" for route, _ in slurm.requests) < 10
 
 
+def test_the_timeline_shows_when_a_held_job_became_eligible(listed, api, browse):
+    times = {"submit_time": boxed(NOW - 9000), "start_time": boxed(NOW - 60)}
+    listed(job(1, **times, eligible_time=boxed(NOW - 120)), job(2, **times, eligible_time=boxed(NOW - 9000)))
+    viewer = browse("viewer")
+    held, plain = (viewer.get(f"/jobs/{api.job(number)['id']}/").context["timeline"] for number in (1, 2))
+    assert (held[1].at, held[1].text[:8], len(held), len(plain)) == (at(-120), "Eligible", 3, 2)
+
+
 def test_the_timeline_shows_each_change(listed, api, browse):
     listed(job(1, "SUSPENDED"))
     listed(job(1, limit=180))
