@@ -8,11 +8,17 @@ from django.http import HttpRequest, HttpResponseBase
 from ninja.security import HttpBearer
 
 from dashboard.accounts.models import ApiToken
-from fleet.permissions import Actor
+from fleet.actions.targets import Forbidden
+from fleet.permissions import Actor, Role
 
 
 class ApiRequest(HttpRequest):
     auth: Actor
+
+
+def require_admin(request: ApiRequest) -> None:
+    if request.auth.role is not Role.ADMIN:
+        raise Forbidden("Only admins can do this.")
 
 
 class TokenAuth(HttpBearer):

@@ -10,18 +10,16 @@ from ninja import Field, Query, Router, Schema, Status
 
 from dashboard.accounts.models import User
 from dashboard.api.alerts import REFUSALS, Body
-from dashboard.api.auth import ApiRequest
+from dashboard.api.auth import ApiRequest, require_admin
 from dashboard.api.quotas import QuotaQuery
 from dashboard.api.responses import ListQuery, slice_of
 from dashboard.billing import changes
 from dashboard.billing.forms import BudgetForm, PriceForm
 from dashboard.billing.prices import PriceRow, price_rows
-from fleet.actions.targets import Forbidden, Invalid, Refusal
-from fleet.permissions import Role
+from fleet.actions.targets import Invalid, Refusal
 from jobs.usage.budgets import BudgetStatus, budget_statuses, filter_budgets
 from jobs.usage.models import Budget, Period, Price
 from jobs.usage.prices import Prices
-from jobs.usage.reports import NotReady
 
 router = Router(tags=["billing"])
 
@@ -113,10 +111,6 @@ class SavedBudget(BudgetOut):
     notices: list[str]
 
 
-class Unavailable(Refusal):
-    status = 503
-
-
 @router.get("/prices", response=PriceList)
 def list_prices(request: ApiRequest, query: Query[ListQuery]) -> dict[str, Any]:
     items, cursor = slice_of(Price.objects.all(), query, newest_first=False)
@@ -126,7 +120,7 @@ def list_prices(request: ApiRequest, query: Query[ListQuery]) -> dict[str, Any]:
 
 @router.post("/prices", response={201: NewPrice, **REFUSALS})
 def add_price(request: ApiRequest, body: PriceIn) -> Status[dict[str, Any]]:
-    _require_admin(request)
+    require_admin(request)
     form = PriceForm(body.model_dump())
     if not form.is_valid():
         raise _invalid(form)
@@ -138,7 +132,7 @@ def add_price(request: ApiRequest, body: PriceIn) -> Status[dict[str, Any]]:
 
 @router.post("/prices/{int:price_id}/withdraw", response={200: PastCosts, **REFUSALS})
 def withdraw_price(request: ApiRequest, price_id: int, body: WithdrawIn) -> dict[str, Any]:
-    _require_admin(request)
+    require_admin(request)
     price = get_object_or_404(Price, pk=price_id)
     if changes.is_backdated(price) and not body.correct_past:
         raise Refusal(
@@ -159,27 +153,22 @@ def list_budgets(request: ApiRequest, query: Query[QuotaQuery]) -> dict[str, Any
 
 @router.post("/budgets", response={201: SavedBudget, **REFUSALS})
 def add_budget(request: ApiRequest, body: BudgetIn) -> Status[dict[str, Any]]:
-    _require_admin(request)
+    require_admin(request)
     return Status(201, _save(Budget(), body))
 
 
 @router.post("/budgets/{int:budget_id}", response={200: SavedBudget, **REFUSALS})
 def change_budget(request: ApiRequest, budget_id: int, body: BudgetIn) -> dict[str, Any]:
     """A field that is left out stays as it is, and `null` empties one."""
-    _require_admin(request)
+    require_admin(request)
     return _save(get_object_or_404(Budget, pk=budget_id), body)
 
 
 @router.post("/budgets/{int:budget_id}/remove", response={204: None, **REFUSALS})
 def remove_budget(request: ApiRequest, budget_id: int) -> Status[None]:
-    _require_admin(request)
+    require_admin(request)
     changes.remove_budget(get_object_or_404(Budget, pk=budget_id))
     return Status(204, None)
-
-
-def _require_admin(request: ApiRequest) -> None:
-    if request.auth.role is not Role.ADMIN:
-        raise Forbidden("Only admins can do this.")
 
 
 def _invalid(form: forms.Form) -> Invalid:
@@ -188,10 +177,7 @@ def _invalid(form: forms.Form) -> Invalid:
 
 
 def _moves(price: Price) -> list[dict[str, Any]]:
-    try:
-        return [move._asdict() for move in changes.moves(price)]
-    except NotReady as error:
-        raise Unavailable(str(error)) from error
+    return [move._asdict() for move in changes.moves(price)]
 
 
 def _save(budget: Budget, body: BudgetIn) -> dict[str, Any]:

@@ -7,13 +7,12 @@ from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Schema, Status
 
 from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Problem, Verbs, act, verbs_of_each
-from dashboard.api.auth import ApiRequest
+from dashboard.api.auth import ApiRequest, require_admin
 from dashboard.api.responses import ListQuery, slice_of
 from dashboard.provider_deletion import Losses, losses_of
 from fleet import clusters, config, deletion
-from fleet.actions.targets import Forbidden, Invalid, Refusal
+from fleet.actions.targets import Invalid, Refusal
 from fleet.models import Action, Provider
-from fleet.permissions import Role
 from fleet.polling.freshness import Freshness
 from fleet.providers.settings import SettingsError
 
@@ -86,8 +85,7 @@ def start_server(request: ApiRequest, provider_id: int, body: ParamsIn) -> Statu
 
 
 def _for_admin(request: ApiRequest, provider_id: int) -> Provider:
-    if request.auth.role is not Role.ADMIN:
-        raise Forbidden("Only admins can do this.")
+    require_admin(request)
     return get_object_or_404(Provider, pk=provider_id)
 
 

@@ -1,22 +1,19 @@
 """Monthly statements in the API, as JSON and CSV."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import date, datetime
 from itertools import islice
 from typing import Any, Literal
 
 from django.http import HttpResponseBase
 from ninja import Field, Query, Router, Schema
-from ninja.errors import HttpError
 
 from dashboard.api.alerts import REFUSALS
 from dashboard.api.auth import ApiRequest
+from dashboard.api.usage import CSV_FILE
 from dashboard.statements import csv_response, item_fields, job_ids, line_fields, parse_month, seen_by, visible_lines
 from fleet.permissions import Actor
 from jobs.usage import statements
 from jobs.usage.models import Statement
-from jobs.usage.reports import NotReady
 
 router = Router(tags=["statements"])
 
@@ -81,14 +78,6 @@ class StatementQuery(ProjectQuery):
         return {"items": rest[: self.limit], "next": str(self.start + self.limit) if rest[self.limit :] else None}
 
 
-@contextmanager
-def _ledger_ready() -> Iterator[None]:
-    try:
-        yield
-    except NotReady as error:
-        raise HttpError(503, str(error)) from None
-
-
 def _statement(actor: Actor, month: date, query: StatementQuery) -> dict[str, Any]:
     closed, lines = Statement.objects.filter(month=month).first(), visible_lines(actor, month, query.project)
     return query.page([line_fields(month, line) for line in lines[query.start :]]) | {
@@ -102,34 +91,27 @@ def _statement(actor: Actor, month: date, query: StatementQuery) -> dict[str, An
 @router.get("/statements/{month}", response={200: StatementOut, 422: REFUSALS[422]})
 def get_statement(request: ApiRequest, month: str, query: Query[StatementQuery]) -> dict[str, Any]:
     """`month` is YYYY-MM. Adjustments that no statement has taken yet are in the current month's draft."""
-    with _ledger_ready():
-        return _statement(request.auth, parse_month(month), query)
+    return _statement(request.auth, parse_month(month), query)
 
 
 @router.post("/statements/{month}/close", response={200: StatementOut, **REFUSALS})
 def close_statement(request: ApiRequest, month: str) -> dict[str, Any]:
     """For admins. It freezes a month that has ended, with the waiting adjustments of all earlier months."""
-    with _ledger_ready():
-        closed = statements.close(parse_month(month), request.auth)
+    closed = statements.close(parse_month(month), request.auth)
     return _statement(request.auth, closed.month, StatementQuery.model_construct())
 
 
 @router.get("/statements/{month}/jobs", response={200: StatementJobList, 422: REFUSALS[422]})
 def list_statement_jobs(request: ApiRequest, month: str, query: Query[StatementQuery]) -> dict[str, Any]:
     first = parse_month(month)
-    with _ledger_ready():
-        items = statements.items_of(first, query.project, seen_by(request.auth))
-        rest = list(islice(items, query.start, query.start + query.limit + 1))
+    items = statements.items_of(first, query.project, seen_by(request.auth))
+    rest = list(islice(items, query.start, query.start + query.limit + 1))
     ids = job_ids(rest)
     return query.page([item_fields(first, item) | {"job_id": ids.get(item.attempt)} for item in rest])
 
 
-_FILE = {"responses": {200: {"description": "OK", "content": {"text/csv": {"schema": {"type": "string"}}}}}}
-
-
-@router.get("/statements/{month}/{part}.csv", openapi_extra=_FILE)
+@router.get("/statements/{month}/{part}.csv", openapi_extra=CSV_FILE)
 def statement_as_csv(
     request: ApiRequest, month: str, part: Literal["lines", "jobs"], query: Query[ProjectQuery]
 ) -> HttpResponseBase:
-    with _ledger_ready():
-        return csv_response(request.auth, parse_month(month), query.project, jobs=part == "jobs")
+    return csv_response(request.auth, parse_month(month), query.project, jobs=part == "jobs")

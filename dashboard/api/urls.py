@@ -37,6 +37,7 @@ from dashboard.api.auth import TokenAuth, token_notice, with_token_notice
 from dashboard.api.responses import Renderer
 from dashboard.middleware import CONTENT_POLICY, DATABASE_FAILED
 from fleet.actions.targets import Refusal
+from jobs.usage.reports import NotReady
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +97,11 @@ def refused(request: HttpRequest, refusal: Refusal) -> HttpResponse:
     if refusal.status == 429:
         response["Retry-After"] = 60 - int(time.time()) % 60
     return response
+
+
+@api.exception_handler(NotReady)
+def not_ready(request: HttpRequest, error: NotReady) -> HttpResponse:
+    return api.create_response(request, {"detail": str(error)}, status=503)
 
 
 @api.exception_handler(OperationalError)

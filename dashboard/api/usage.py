@@ -13,7 +13,7 @@ from ninja.errors import HttpError
 from dashboard.api.auth import ApiRequest
 from dashboard.exports import csv_response
 from jobs.permissions import visibility_of
-from jobs.usage.reports import FIGURES, FILTERS, BadPeriod, Grouping, Line, NotReady, Selection, report
+from jobs.usage.reports import FIGURES, FILTERS, BadPeriod, Grouping, Line, Selection, report
 
 router = Router(tags=["usage"])
 _values = attrgetter(*FIGURES)
@@ -96,10 +96,7 @@ def _figures(line: Line) -> dict[str, object]:
 @router.get("/usage", response=UsageList)
 def list_usage(request: ApiRequest, query: Query[UsageQuery]) -> HttpResponse:
     selection = query.selection()
-    try:
-        found = report(selection, query.by, visibility=visibility_of(request.auth, mine=query.mine))
-    except NotReady as error:
-        raise HttpError(503, str(error)) from None
+    found = report(selection, query.by, visibility=visibility_of(request.auth, mine=query.mine))
     # By key, so that figures which grow between requests never shift the rows.
     placed = {f"k{line.key.encode().hex()}": line for line in found.lines[query.by]}
     later = sorted(place for place in placed if place > query.cursor)
@@ -116,12 +113,9 @@ def list_usage(request: ApiRequest, query: Query[UsageQuery]) -> HttpResponse:
     return HttpResponse(msgspec.json.encode(reply), content_type="application/json")
 
 
-_FILE = {"responses": {200: {"description": "OK", "content": {"text/csv": {"schema": {"type": "string"}}}}}}
+CSV_FILE = {"responses": {200: {"description": "OK", "content": {"text/csv": {"schema": {"type": "string"}}}}}}
 
 
-@router.get("/usage.csv", openapi_extra=_FILE)
+@router.get("/usage.csv", openapi_extra=CSV_FILE)
 def usage_as_csv(request: ApiRequest, query: Query[FileQuery]) -> HttpResponseBase:
-    try:
-        return csv_response(query.by, query.selection(), visibility_of(request.auth, mine=query.mine))
-    except NotReady as error:
-        raise HttpError(503, str(error)) from None
+    return csv_response(query.by, query.selection(), visibility_of(request.auth, mine=query.mine))

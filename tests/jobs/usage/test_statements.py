@@ -341,3 +341,10 @@ def test_jobs_have_the_catalogs_names_for_their_models(store, admin, close):
     store(job(), job("2", gpu_model="NVIDIA-A100-SXM4-80GB"), job("3", gpu_model="a100_1g.5gb"))
     close("2024-03")
     assert [item["model"] for item in admin.items("statements/2024-03/jobs")] == ["A100", "A100 80 GB", "A100 1g.5gb"]
+
+
+def test_the_api_says_to_try_again_while_usage_is_added_up(admin, monkeypatch):
+    monkeypatch.setattr("jobs.usage.ledger.catch_up", lambda seconds: False)
+    old_price = {"model": "a100", "per_hour": 1, "currency": "EUR", "valid_from": "2024-03-01"}
+    replies = [admin.post("statements/2024-03/close"), admin.post("prices", old_price)]
+    assert [(reply.status_code, "Try again" in reply.json()["detail"]) for reply in replies] == [(503, True)] * 2
