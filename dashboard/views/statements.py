@@ -21,6 +21,7 @@ from dashboard.pagination import Page, whole_number
 from dashboard.statements import csv_response, doubts, hours_text, job_ids, parse_month, seen_by, visible_lines
 from dashboard.templatetags.display import DASH
 from fleet.actions.targets import Invalid, Refusal
+from fleet.db import fingerprint
 from jobs.usage import statements
 from jobs.usage.models import Statement, StatementLine
 from jobs.usage.periods import EARLIEST, LATEST, moment_of
@@ -114,14 +115,16 @@ def statement_file(request: SignedInRequest, month: date, jobs: bool) -> HttpRes
 @_explained
 def close_month(request: SignedInRequest, month: date) -> HttpResponse:
     require_admin(request)
-    if request.method == "POST":
+    statements.check_closable(month, request.user.as_actor())
+    lines = statements.lines_to_close(month)
+    figures = [f"{it.month} {it.project.casefold()} {it.gpu_hours} {it.cost} {it.currency}" for it in lines]
+    reviewed = str(fingerprint(figures))
+    if request.method == "POST" and request.POST.get("reviewed", reviewed) == reviewed:
         statements.close(month, request.user.as_actor())
         messages.success(request, f"{month:%B %Y} is closed.")
         return redirect("statement", f"{month:%Y-%m}")
-    statements.check_closable(month, request.user.as_actor())
-    lines = statements.lines_to_close(month)
     context = _statement(month, lines)
-    context["doubts"] = doubts(month, lines)
+    context.update(doubts=doubts(month, lines), reviewed=reviewed, changed=request.method == "POST")
     for row in context["rows"]:
         if row["adjusts"]:  # its jobs are still under the open month
             row["link"] = _link(context["open_month"], row["line"])

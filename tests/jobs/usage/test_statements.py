@@ -22,7 +22,7 @@ from jobs.models import Job
 from jobs.usage import statements
 from jobs.usage.models import ItemBatch, Price, Statement
 from tests.jobs.usage.helpers import past, running
-from tests.support.web import words
+from tests.support.web import form_values, words
 
 MARCH = date(2024, 3, 1)
 
@@ -348,3 +348,13 @@ def test_the_api_says_to_try_again_while_usage_is_added_up(admin, monkeypatch):
     old_price = {"model": "a100", "per_hour": 1, "currency": "EUR", "valid_from": "2024-03-01"}
     replies = [admin.post("statements/2024-03/close"), admin.post("prices", old_price)]
     assert [(reply.status_code, "Try again" in reply.json()["detail"]) for reply in replies] == [(503, True)] * 2
+
+
+def test_lines_that_changed_since_the_review_are_shown_again(store, browse):
+    store(job())
+    admin, path = browse("admin"), "/statements/2024-03/close/"
+    reviewed = form_values(admin.get(path))
+    store(job("late"))
+    again = admin.post(path, reviewed)
+    assert "Not closed yet" in words(again) and "8.00 EUR" in words(again) and not Statement.objects.exists()
+    assert admin.post(path, form_values(again)).status_code == 302 and Statement.objects.exists()
