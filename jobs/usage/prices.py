@@ -29,8 +29,7 @@ class Prices:
     def _ranked(self, model: str, partition: str, qos: str) -> list[Price]:
         """The prices that cover such a job: the most specific first, and among equals the latest."""
         found = [price for price in reversed(self.rows) if self.covers(price, model, partition, qos, self.catalog)]
-        models = {price.model for price in found}
-        # A100 80 GB lies within both itself and A100, so it is narrower than A100.
+        models = {price.model for price in found}  # A100 80 GB lies within both itself and A100, so it is narrower
         within = {name: sum(self.includes(other, name, self.names) for other in models) for name in models}
         return sorted(found, key=lambda price: (not price.qos, not price.partition, -within[price.model]))
 

@@ -23,8 +23,7 @@ from jobs.usage.models import ItemBatch, Statement, StatementLine
 from jobs.usage.reports import Line, Selection, itemised, report
 
 KEPT = timedelta(days=3653)  # a little less than the ledger, whose pruning must never read as a refund
-HOUR_STEP, CENT = Decimal("0.0001"), Decimal("0.01")
-NOISE = 1e-5
+HOUR_STEP, CENT, NOISE = Decimal("0.0001"), Decimal("0.01"), 1e-5
 NOT_BILLED = ("suspended_gpu_hours", "uncertain_gpu_hours", "unknown_size_hours")
 
 
