@@ -22,7 +22,7 @@ from jobs.models import Job
 from jobs.usage import statements
 from jobs.usage.models import ItemBatch, Price, Statement
 from tests.jobs.usage.helpers import past, running
-from tests.support.web import words
+from tests.support.web import form_values, words
 
 MARCH = date(2024, 3, 1)
 
@@ -335,3 +335,26 @@ def test_with_privacy_a_researcher_gets_only_their_own_share(store, lines, close
     pages = ("", "project/?project=speech", "lines.csv", "jobs.csv")
     for path in ("", *(f"2024-0{month}/{page}" for month in (3, 4) for page in pages)):
         assert not re.search(rb"zelda|\b(28|30|32|36)\.00", browser.get(f"/statements/{path}").getvalue()), path
+
+
+def test_jobs_have_the_catalogs_names_for_their_models(store, admin, close):
+    store(job(), job("2", gpu_model="NVIDIA-A100-SXM4-80GB"), job("3", gpu_model="a100_1g.5gb"))
+    close("2024-03")
+    assert [item["model"] for item in admin.items("statements/2024-03/jobs")] == ["A100", "A100 80 GB", "A100 1g.5gb"]
+
+
+def test_the_api_says_to_try_again_while_usage_is_added_up(admin, monkeypatch):
+    monkeypatch.setattr("jobs.usage.ledger.catch_up", lambda seconds: False)
+    old_price = {"model": "a100", "per_hour": 1, "currency": "EUR", "valid_from": "2024-03-01"}
+    replies = [admin.post("statements/2024-03/close"), admin.post("prices", old_price)]
+    assert [(reply.status_code, "Try again" in reply.json()["detail"]) for reply in replies] == [(503, True)] * 2
+
+
+def test_lines_that_changed_since_the_review_are_shown_again(store, browse):
+    store(job())
+    admin, path = browse("admin"), "/statements/2024-03/close/"
+    reviewed = form_values(admin.get(path))
+    store(job("late"))
+    again = admin.post(path, reviewed)
+    assert "Not closed yet" in words(again) and "8.00 EUR" in words(again) and not Statement.objects.exists()
+    assert admin.post(path, form_values(again)).status_code == 302 and Statement.objects.exists()
