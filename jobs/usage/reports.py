@@ -303,7 +303,8 @@ class _Scope:
             "provider": self.providers.__getitem__,
             "model": lambda spelling: self.catalog.model(spelling).name,
         }
-        title = titles.get(by, str)
+        spelt = {name.casefold(): name for name in seen_names(by)} if by in ("project", "partition", "qos") else {}
+        title = titles.get(by, lambda name: spelt.get(name.casefold(), name))
 
         def accumulator_of(day: int, *names: Any) -> Accumulator:
             if guarded and not self.visibility.shows(*names[-2:]):

@@ -69,6 +69,11 @@ def test_partitions_and_qos_have_their_own_prices(store, api):
     assert [item["cost"] for item in api.items("statements/2024-03")] == [16]
 
 
+def test_a_project_has_one_row_whatever_its_case(store, api):
+    store(past("1", project="Robotics"), past("2", project="robotics"))
+    assert [(item["key"], item["gpu_hours"]) for item in api.items(f"usage?{MARCH}&by=project")] == [("robotics", 4)]
+
+
 def test_the_api_s_reply_is_what_its_schema_says(month, api):
     reply = api.get(f"usage?{MARCH}")
     assert UsageList.model_validate(reply).model_dump(mode="json") == reply
