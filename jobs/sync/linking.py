@@ -140,8 +140,8 @@ def _may_name(server: _Side, name: str, run: _Side) -> bool:
     """Every cluster has a job 7, and every hub an alice. Outside its own site, a hub's name for a job needs more."""
     if server.site == run.site or name not in (run.native_id, f"jupyterhub:{server.native_id}"):
         return server.provider != run.provider
-    after = run.queued_at - server.queued_at
-    in_time = after >= -HUB_CLOCK_SKEW and (name != run.native_id or after <= LATEST_POD)
+    near = any(abs(at - server.queued_at) <= LATEST_POD for at in (run.queued_at, run.started_at) if at)
+    in_time = near or (name != run.native_id and run.queued_at > server.queued_at)
     return run.owner == server.owner and (in_time or run.front == server.job)
 
 
