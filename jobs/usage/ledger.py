@@ -102,13 +102,16 @@ def record(
     """`superseded`: the attempts that are not their job's latest. `gap`: the longest allowed time between polls."""
     before = load(Q(pk__in={seen.attempt.run_id for seen in sightings}))
     latest = {seen.attempt.pk: seen for seen in sightings}
-    before |= _find_counted(provider, [seen for seen in latest.values() if seen.attempt.run_id not in before])
+    twins, new = _twins(provider), [seen for seen in latest.values() if seen.attempt.run_id not in before]
+    ids = {fingerprint(seen.job.native_id) for seen in (*new, *(it for it in sightings if twins or it.over))}
+    before |= load(Q(identity__in=ids, provider__in=[provider.pk, *twins]) & ~Q(pk__in=list(before)))
+    _find_counted(provider, new, before.values())
     runs = {pk: replace(run) for pk, run in before.items()}
     fronts = {seen.job.front_id for seen in latest.values() if seen.job.front_id and seen.attempt.run_id not in runs}
     projects = dict(Job.objects.filter(pk__in=fronts).values_list("pk", "project"))
     reports = [seen.report for seen in sightings if seen.report and not seen.report.gpu_model]
     reader = Reader(provider.pk, {item.node for it in reports for item in it.holdings if not item.model}, gap, took)
-    twins, applied, outdated = _twins(provider), {}, []
+    applied, outdated = {}, []
     for seen in sightings:
         job, pk = seen.job, seen.attempt.run_id
         if pk not in runs:
@@ -130,14 +133,32 @@ def record(
         Job.objects.filter(Q(pk__in=outdated) | Q(provider__in=twins, native_id__in=changed, listed=True)).update(
             fingerprint=0
         )
-        others = load(Q(identity__in={run.identity for run in runs.values()}, provider__in=[provider.pk, *twins]))
-        before, runs = others | before, {pk: replace(run) for pk, run in others.items()} | runs
         _keep_apart(runs.values())
+    alike = _by_id(runs.values())
+    for seen in applied.values():
+        _remove_overlaps(runs[seen.attempt.run_id], alike[seen.job.native_id])
     save(before, runs.values())
 
 
 def _twins(provider: Provider) -> set[int]:
-    return set(Provider.objects.filter(cluster=provider.cluster).values_list("pk", flat=True)) - {provider.pk}
+    cluster = Provider.objects.filter(cluster=provider.cluster, deleting=False)
+    return set(cluster.values_list("pk", flat=True)) - {provider.pk}
+
+
+def _remove_overlaps(run: Run, alike: Iterable[Run]) -> None:
+    """Times that shift make one run look like two. The provider's record stands, or else its later report."""
+    for other in (it for it in alike if it is not run and it.provider == run.provider):
+        worse, better = sorted((run, other), key=attrgetter("recorded", "attempt"))
+        for held in (item for item in better.intervals if item.condition != UNCERTAIN):
+            later = clipped(worse.intervals, held.until, None) if held.until else []
+            worse.intervals = clipped(worse.intervals, 0, held.since) + later
+
+
+def _by_id(runs: Iterable[Run]) -> dict[str, list[Run]]:
+    alike = defaultdict(list)
+    for run in runs:
+        alike[run.native_id].append(run)
+    return alike
 
 
 def _keep_apart(runs: Iterable[Run]) -> None:
@@ -172,27 +193,19 @@ def take_over(provider: Provider, kinds: Sequence[str]) -> None:
         amend(runs.values_list("pk", flat=True), lambda run: setattr(run, "provider", provider.pk))
 
 
-def _find_counted(provider: Provider, new: Sequence[Sighting]) -> dict[int, Run]:
-    """The runs that these attempts are: those of a pruned job, or of another provider of the cluster."""
-    if not new:
-        return {}
-    cluster = list(Provider.objects.filter(cluster=provider.cluster, deleting=False).values_list("pk", flat=True))
-    alike: dict[str, list[Run]] = defaultdict(list)
-    for run in load(Q(identity__in={fingerprint(seen.job.native_id) for seen in new})).values():
-        alike[run.native_id] += [run] if run.provider in cluster else []
-    stored = Attempt.objects.filter(job__provider=provider, job__native_id__in=list(alike))
-    taken = set(stored.values_list(RUN_ID, flat=True))
-    pairs = []
+def _find_counted(provider: Provider, new: Sequence[Sighting], runs: Iterable[Run]) -> None:
+    """Points these attempts to the runs that they are: those of a pruned job, or of another provider of the cluster."""
+    alike, pairs = _by_id(runs), []
     for job, attempt, *_ in new:
         times = [milliseconds(at) if at else None for at in (attempt.queued_at, attempt.started_at, attempt.ended_at)]
         pairs += [(far, run, attempt) for run in alike[job.native_id] if (far := _distance(run, *times)) is not None]
-    found, rows = {}, {}
+    stored = Attempt.objects.filter(job__provider=provider, job__native_id__in={run.native_id for _, run, _ in pairs})
+    taken, found = set(stored.values_list(RUN_ID, flat=True)), {}
     for _, run, attempt in sorted(pairs, key=lambda pair: pair[0]):
-        if run.attempt not in taken and attempt.pk not in rows:
+        if run.attempt not in taken and attempt.pk not in found:
             taken.add(run.attempt)
-            found[run.attempt], attempt.counted_as, rows[attempt.pk] = run, run.attempt, run.attempt
-    rewrite(Attempt, ["counted_as"], list(rows.items()))
-    return found
+            attempt.counted_as = found[attempt.pk] = run.attempt
+    rewrite(Attempt, ["counted_as"], list(found.items()))
 
 
 def _distance(run: Run, queued: int | None, started: int | None, until: int | None) -> int | None:

@@ -3,7 +3,8 @@
 import pytest
 
 from fleet.providers.reports import JobReport, JobState
-from tests.jobs.usage.helpers import HOUR, slurm_job, start_server, usage
+from tests.jobs.usage.helpers import HOUR, epoch, slurm_job, slurm_record, start_server, total, usage
+from tests.support import fake_slurm as fake
 from tests.support import kube_objects as make
 
 
@@ -25,3 +26,27 @@ def test_a_hub_in_another_site_dates_its_server_roughly(jupyterhub, slurm, add_p
     assert {key: (line.gpu_hours, line.jobs) for key, line in usage("project").items()} == {
         "speech": (pytest.approx(2 * (since - 4)), 1)
     }
+
+
+@pytest.mark.parametrize("shift", [-0.01, 0.01])
+@pytest.mark.parametrize("end", [{}, {"ended_at": 3}], ids=["running", "ended"])
+def test_a_job_whose_times_shift_holds_its_gpus_once(script, look, shift, end):
+    for when, by in ((3, 0), (2.999, shift), (2.998, 2 * shift)):
+        script.jobs = [bare("succeeded" if end else "running", submitted_at=6 + by, started_at=5 + by, **end)]
+        look(when)
+    assert total().gpu_hours == pytest.approx(4, abs=0.05)
+
+
+@pytest.mark.parametrize("order", [("jobs", "history"), ("history", "jobs")], ids="-".join)
+@pytest.mark.parametrize(("queued", "watched"), [(5.9, False), (6.1, True)])
+def test_accounting_and_the_controller_differ_on_the_submission(slurm, add_provider, look, order, queued, watched):
+    add_provider(slurm.settings())
+    if watched:
+        slurm.jobs = [slurm_job(1, 5, queued=6)]
+        look(4, *order)
+    slurm.jobs = [slurm_job(1, 5, queued=6, state="COMPLETED", end_time=fake.boxed(epoch(3)))]
+    slurm.history = [slurm_record(1, 5, 3, queued=queued)]
+    look(3, *order)
+    slurm.jobs = []
+    look(2, *order)
+    assert total().gpu_hours == 4
