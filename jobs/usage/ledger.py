@@ -210,6 +210,8 @@ def _find_counted(provider: Provider, new: Sequence[Sighting], runs: Iterable[Ru
 
 def _distance(run: Run, queued: int | None, started: int | None, until: int | None) -> int | None:
     """None unless a run of the same id with these times is this one. Ids are reused, but never for two at once."""
+    if not (queued or started or until or run.until):
+        return 0  # nothing dates it, and both are live
     if started and run.started:
         apart = abs(started - run.started)
         overlap = max(started, run.started) < min(until or math.inf, run.until or max(run.seen, started))

@@ -2,6 +2,8 @@
 
 import pytest
 
+from fleet import clusters
+from fleet.models import Provider
 from fleet.providers.reports import JobReport, JobState
 from tests.jobs.usage.helpers import HOUR, epoch, slurm_job, slurm_record, start_server, total, usage
 from tests.support import fake_slurm as fake
@@ -50,3 +52,25 @@ def test_accounting_and_the_controller_differ_on_the_submission(slurm, add_provi
     slurm.jobs = []
     look(2, *order)
     assert total().gpu_hours == 4
+
+
+def test_a_job_with_no_times_is_one_run(script, look):
+    for when, state in ((3.01, "queued"), (3, "running"), (2.99, "running"), (2.98, "succeeded")):
+        script.jobs = [bare(state)]
+        look(when)
+    assert (total().outcomes, total().requeued, total().untimed) == ({"succeeded": 1}, 0, 0)
+    assert total().gpu_hours == pytest.approx(0.02)
+
+
+@pytest.mark.parametrize("first", ["queued", "running"])
+@pytest.mark.parametrize("joined", [3.02, 2.99], ids=["at once", "later"])
+def test_a_job_with_no_times_counts_once_through_two_providers(add_script, look, first, joined):
+    scripts = [add_script("a"), add_script("b")]
+    for when, state in ((3.02, first), (3.01, "running"), (3, "running"), (2.99, "running")):
+        if when == joined:
+            clusters.join(*Provider.objects.all())
+        for script in scripts:
+            script.jobs = [bare(state)]
+        look(when)
+    [line] = usage("owner").values()
+    assert (line.gpu_hours, line.jobs) == (pytest.approx(0.04 if first == "queued" else 0.06), 1)
