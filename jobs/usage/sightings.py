@@ -37,7 +37,7 @@ class Reader:
     """Applies one provider's sightings to their runs."""
 
     def __init__(self, provider_id: int, nodes: Iterable[str], gap: timedelta = timedelta(), took: float = 0) -> None:
-        self.catalog, self.models_at = catalog.current(), node_models(provider_id, nodes)
+        self.catalog, self.models_at = catalog.current(), node_models(provider_id, map(clean, nodes))
         self.longest_gap, self.slack = gap.total_seconds() * 1000, round(took * 1000)
 
     @cached_property

@@ -4,8 +4,8 @@ import pytest
 
 from fleet import clusters
 from fleet.models import Provider
-from fleet.providers.reports import JobReport, JobState
-from tests.jobs.usage.helpers import HOUR, epoch, slurm_job, slurm_record, start_server, total, usage
+from fleet.providers.reports import Holding, JobReport, JobState
+from tests.jobs.usage.helpers import HOUR, epoch, past, slurm_job, slurm_record, start_server, total, usage
 from tests.support import fake_slurm as fake
 from tests.support import kube_objects as make
 
@@ -74,3 +74,9 @@ def test_a_job_with_no_times_counts_once_through_two_providers(add_script, look,
         look(when)
     [line] = usage("owner").values()
     assert (line.gpu_hours, line.jobs) == (pytest.approx(0.04 if first == "queued" else 0.06), 1)
+
+
+@pytest.mark.both_databases
+def test_a_node_s_name_that_cannot_be_stored(store):
+    store(past(gpu_model="", holdings=(Holding("gpu\0", 1),)))
+    assert total().gpu_hours == 2
