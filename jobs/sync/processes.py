@@ -25,7 +25,7 @@ def share_cards(reports: Sequence[JobReport], now: datetime) -> Sequence[JobRepo
     users = defaultdict(list)
     for report in reports:
         for item in report.holdings if report.kind is JobKind.PROCESS else ():
-            if item.index is not None and item.gpus == 1 and item.cards is None:
+            if item.index is not None and (item.gpus or report.gpus) and item.cards is None:
                 ended_at = report.ended_at or now if report.state in ENDED_STATES else None
                 users[item].append((report.started_at, ended_at))
 
@@ -34,7 +34,7 @@ def share_cards(reports: Sequence[JobReport], now: datetime) -> Sequence[JobRepo
             (since or at or now) <= (at or since or now) and (not until or (at or now) < until)
             for since, until in users[item]
         ]
-        return replace(item, cards=1 / max(1, sum(there)))
+        return replace(item, gpus=1, cards=1 / max(1, sum(there)))
 
     def shared(report: JobReport) -> JobReport:
         stints, began = [], report.started_at

@@ -1,10 +1,11 @@
 """Providers that leave times out, or whose times for one event differ. Times are in hours ago."""
 
 import pytest
+from msgspec.structs import replace
 
 from fleet import clusters
 from fleet.models import Provider
-from fleet.providers.reports import Holding, JobReport, JobState
+from fleet.providers.reports import Holding, JobKind, JobReport, JobState
 from tests.jobs.usage.helpers import HOUR, epoch, past, slurm_job, slurm_record, start_server, total, usage
 from tests.support import fake_slurm as fake
 from tests.support import kube_objects as make
@@ -79,4 +80,11 @@ def test_a_job_with_no_times_counts_once_through_two_providers(add_script, look,
 @pytest.mark.both_databases
 def test_a_node_s_name_that_cannot_be_stored(store):
     store(past(gpu_model="", holdings=(Holding("gpu\0", 1),)))
+    assert total().gpu_hours == 2
+
+
+def test_processes_that_name_only_their_card_s_index_share_it(script, look):
+    process = replace(bare(started_at=3), kind=JobKind.PROCESS, gpus=1, holdings=(Holding("box", index=0),))
+    script.jobs = [replace(process, native_id=pid) for pid in "1234"]
+    look(1)
     assert total().gpu_hours == 2
