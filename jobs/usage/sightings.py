@@ -53,6 +53,10 @@ class Reader:
             self._take_times(run, seen, report, fact)
             fact.shape = self._shape(run, seen, report)
             fact.stints = self._stints(run, report, fact)
+        elif seen.over and seen.job.front_id and not run.intervals and 0 < last_seen < at - self.longest_gap:
+            # It was last seen waiting, and its hub does not count the server that it may have run meanwhile.
+            asked = self._held(run, Holding("", seen.attempt.gpus), seen.at, seen.job.gpu_model)
+            fact.started, fact.shape = last_seen, [asked] if asked.gpus else ()
         if run.covered:
             return
         if report and report.accounted and report.started_at and fact.started and fact.ended:

@@ -15,7 +15,7 @@ from fleet.providers.jupyterhub.schemas import Server
 from fleet.providers.reports import Holding, JobKind, JobListing, JobState
 from jobs.models import Job
 from jobs.sync.change_detection import DatabaseJobs
-from tests.jobs.usage.helpers import at, billed_and_uncertain, hours, past, running, usage
+from tests.jobs.usage.helpers import at, billed_and_uncertain, hours, past, running, total, usage
 from tests.jobs.usage.hub import ALIASES, CONFIG, POD, raw
 from tests.support import scripted
 
@@ -213,6 +213,7 @@ def test_a_pod_that_was_last_seen_waiting_is_not_billed_on_its_hub_s_word(source
     hub.stopped("18:00", "18:00")
     k8s.lists("19:00")
     assert (hours("provider"), usage()["alice"].outcomes) == ({"k8s": 0}, {"lost": 1})
+    assert total().uncertain_gpu_hours == pytest.approx(9, abs=0.01)
 
 
 @pytest.mark.parametrize("hub_knew", [True, False], ids=["joined before", "first seen after"])
