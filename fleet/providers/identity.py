@@ -14,10 +14,11 @@ def digest(*parts: object) -> str:
 
 
 def normal_url(text: str) -> str:
-    """Without the case of its host, a default port, or a final dot or slash."""
+    """Without the case of its host, a default port, or a final dot or slash, and with `localhost` as its address."""
     url = httpx.URL(text)
     port = url.port or {"http": 80, "https": 443}.get(url.scheme)
-    return f"{url.raw_host.decode().lower().removesuffix('.')}:{port}{url.path.rstrip('/')}"
+    host = url.raw_host.decode().lower().removesuffix(".")
+    return f"{'127.0.0.1' if host == 'localhost' else host}:{port}{url.path.rstrip('/')}"
 
 
 class ClusterIdentity(msgspec.Struct, frozen=True):

@@ -201,7 +201,7 @@ def test_an_unreadable_node_is_not_retired(provider, slurm, poll, api):
 
 
 def test_within_a_site_a_node_counts_once(provider, slurm, add_provider, poll, api):
-    elsewhere = slurm.settings(url=slurm.url.replace("127.0.0.1", "localhost"))  # not known to be the same cluster
+    elsewhere = slurm.settings(url=slurm.url.replace("127.0.0.1", "127.1"))  # not known to be the same cluster
     add_provider(elsewhere | {"site": "hpc"}, "second")
     poll("nodes")
     assert [item["provider"] for item in api.items("nodes")] == ["hpc", "hpc"]

@@ -328,7 +328,8 @@ def test_public_captures(lab, samples, kube, add_provider, poll, api):
     ]
 
 
-def test_a_token_for_one_namespace_at_another_address_is_the_same_cluster(lab, add_provider, poll):
+def test_a_token_for_one_namespace_at_another_address_is_the_same_cluster(lab, add_provider, poll, monkeypatch):
+    monkeypatch.setattr("fleet.providers.kubernetes.adapter.normal_url", str)  # so that localhost is another address
     token = lab.account("twin", {"vision": ["gpudeck-read"]})
     settings = lab.settings(url=lab.env["URL"].replace("127.0.0.1", "localhost"), token=token, namespaces="vision")
     twin = add_provider(settings, "twin", "kubernetes")

@@ -230,3 +230,10 @@ def test_a_hub_that_is_added_twice(jupyterhub, kube, add_provider, look_at, orde
     kube.clear()
     look_at(2.999, f"{order} k8s")
     assert (hours("project"), usage("project")["speech"].jobs) == ({"speech": 8}, 1)
+
+
+def test_a_cluster_that_is_also_added_as_localhost(slurm, add, add_provider, look_at):
+    add("a")
+    add_provider(slurm.settings(url=slurm.url.replace("127.0.0.1", "localhost")), "b")
+    look_at(8, "a b", *FEEDS)
+    assert_counted(4 + 4, running=True)
