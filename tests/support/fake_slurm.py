@@ -134,7 +134,8 @@ class FakeCluster:
                 self.refused_queries += 1
                 return 500, {"errors": [{"error_number": 7007, "error": "Too wide of a date range in query"}]}
             times = [(item, item["time"]) for item in self.history]
-            return 200, {"jobs": [item for item, at in times if at["submission"] <= end and at["end"] >= start]}
+            within = [item for item, at in times if at["submission"] <= end and (at["end"] or start) >= start]
+            return 200, {"jobs": within}
         if what == "user":
             return 200, {"users": [{"name": rest[0], "administrator_level": ["Administrator"]}]}
         return 200, {"pings": [{"pinged": "UP"}]} if what == "ping" else {what: getattr(self, what)}

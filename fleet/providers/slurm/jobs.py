@@ -155,6 +155,7 @@ DAY = 86_400
 OVERLAP = 900  # seconds read again, for records that reach accounting late and for clock skew
 SMALLEST_WINDOW, WIDEST_WINDOW = 60, 16 * DAY
 FEW_RECORDS, MANY_RECORDS = 1_000, 10_000
+MAX_SUSPENDED = 500  # that are followed, since every page loads the facts
 
 Units = tuple[tuple[Unit, ...], ...]  # for each of a job's nodes
 
@@ -230,6 +231,7 @@ def fetch_history(cluster: Cluster) -> JobHistory:
             if error.cause in (Cause.TOO_LARGE, Cause.TIMEOUT):
                 error.learned = {"history_window": max(SMALLEST_WINDOW, window // 4)}
             raise
+        _follow_suspended(cluster, records)
         history.jobs += _ended_runs(cluster, records)
         history.notices += records.notices
         history.more, position = end < now, min(end, now)
@@ -239,6 +241,25 @@ def fetch_history(cluster: Cluster) -> JobHistory:
             window = max(SMALLEST_WINDOW, window // 2)
     cluster.facts.update(history_until=position, history_window=window, history_widest=widest)
     return history
+
+
+def _follow_suspended(cluster: Cluster, records: Records[schemas.PastJob]) -> None:
+    """A job that ends while suspended is dated at its suspension, which can lie before the window. This adds those."""
+    shown = {(record.job_id, _submission(record)) for record in records.items}
+    gone = [known for known in cluster.facts.get("history_suspended", ()) if tuple(known) not in shown]
+    while gone and not cluster.deadline.half_spent():  # the rest wait for the next poll
+        records.items += _records_of(cluster, str(gone.pop(0)[0]))
+    suspended = [[it.job_id, _submission(it)] for it in records.items if "SUSPENDED" in words(it.state.current)]
+    cluster.facts["history_suspended"] = (gone + suspended)[:MAX_SUSPENDED]
+
+
+def _records_of(cluster: Cluster, job_id: str) -> list[schemas.PastJob]:
+    try:
+        return cluster.ask(lambda source: source.past_job(job_id)).items
+    except ProviderError as error:
+        if error.cause is Cause.NOT_FOUND:
+            return []
+        raise
 
 
 def _between(start: int, end: int) -> Callable[[Source], Records[schemas.PastJob]]:

@@ -201,7 +201,8 @@ class Slurm(World):
                     yield fake.past_job(job.id, state, submitted=run.queued, start=0, end=end, nodes="", **more)
                 continue
             for (start, nodes), (end, goes_on) in pairwise([*run.sizes, (run.end, 0)]):
-                state = "RUNNING" if now < end else "RESIZING" if goes_on else run.state
+                live = "SUSPENDED" if any(a <= now < b for a, b in run.pauses) else "RUNNING"
+                state = live if now < end else "RESIZING" if goes_on else run.state
                 end = 0 if now < end else end if goes_on else run.dated_end
                 times = {"submitted": run.queued, "eligible": run.eligible} if start == run.start else {}
                 times = {"submitted": start, "start": run.start if self.old else start, "end": end} | times

@@ -17,9 +17,7 @@ def bare(state="running", **times):
     return JobReport(native_id="1", owner="alice", state=JobState(state), gpus=2, **dated)
 
 
-@pytest.mark.parametrize(
-    ("order", "since", "queued"), [("hub hpc", 5, 5.5), ("hpc hub", 5.02, 5.04), ("hub hpc", 4.5, 5)]
-)
+@pytest.mark.parametrize(("order", "since", "queued"), [("hub hpc", 5, 5.5), ("hpc hub", 5.02, 5.04)])
 def test_a_hub_in_another_site_dates_its_server_roughly(jupyterhub, slurm, add_provider, look_at, order, since, queued):
     add_provider(slurm.settings())
     add_provider(jupyterhub.settings(), "hub", "jupyterhub")

@@ -129,3 +129,16 @@ def test_a_limit_that_no_window_meets_is_named(slurm, add_provider, poll):
     add_provider(slurm.settings())
     poll("history")
     assert "MaxQueryTimeRange" in Feed.objects.get(name="history").error
+
+
+def test_a_job_that_ends_while_suspended_is_found_before_the_window(slurm, add_provider, poll):
+    times = {"submitted": NOW - 9000, "start": NOW - 8000}
+    slurm.history = [past_job(number, "SUSPENDED", end=0, **times) for number in (1, 2, 3)]
+    add_provider(slurm.settings())
+    poll("history")
+    slurm.history = [past_job(1, "CANCELLED", end=NOW - 7000, **times), slurm.history[1]]
+    poll("history")
+    poll("history")
+    assert (held(), Feed.objects.get(name="history").error) == ({"1": 2000}, "")
+    asked = [route for route, _ in slurm.requests if "slurmdb/job/" in route]
+    assert asked == ["GET slurmdb/job/1", "GET slurmdb/job/3"]
