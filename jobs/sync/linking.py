@@ -111,9 +111,8 @@ def _link(servers: Iterable[_Side], backing: Iterable[_Side], *, both_live: bool
     clusters = _clusters_of([server for run, server in pairs if run.site != server.site])
     covered, served_by, linked = [], {}, set()
     for run, server in pairs:
-        if run.pk in linked or (
-            run.site != server.site and clusters.setdefault(server.job, run.cluster) != run.cluster
-        ):
+        elsewhere = run.site != server.site
+        if run.pk in linked or (elsewhere and clusters.setdefault(server.job, run.cluster) != run.cluster):
             continue
         if run.front != server.job and (both_live or run.state not in LIVE_STATES):  # or it outlives its server
             Job.objects.filter(pk=run.job).update(front=server.job)

@@ -55,18 +55,15 @@ def _continues(record: Record, report: JobReport) -> bool:
         return True
     if (job.owner, job.group) != (clean(report.owner), clean(report.group)):
         return False
-    if (
-        report.kind is JobKind.SERVER
-        and report.submitted_at > job.queued_at
-        and job.partition != clean(report.partition)
-    ):
+    is_later = report.submitted_at > job.queued_at
+    if report.kind is JobKind.SERVER and is_later and job.partition != clean(report.partition):
         return False  # start times are compared by the job's profile, so its attempts share one
     same_name = job.name == clean(report.name)
     if same_name and any(_is_later_part(run, report) for run in record.runs):
         return True
     if same_name and report.goes_on and report.ended_at == job.submitted_at:
         return True  # the part before a resize, where the one after it was stored first
-    if report.submitted_at > job.queued_at:
+    if is_later:
         if report.restarts is not None:
             return report.restarts >= max(1, job.restarts or 0)
         return same_name and (job.ended_at is None or report.submitted_at - job.ended_at < REQUEUE_GAP)
@@ -98,7 +95,7 @@ def _run_of_part(record: Record, report: JobReport) -> Run | None:
     """The run that this report is only a part of."""
     if report.listed or not (report.started_at and report.ended_at):
         return None
-    if own := next((run for run in reversed(record.runs) if run.attempt.queued_at == report.submitted_at), None):
+    if own := _run_queued_then(record, report):
         return own if report.goes_on else None
     if report.goes_on:
         return next((run for run in reversed(record.runs) if _is_later_part(run, report)), None)

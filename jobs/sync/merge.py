@@ -29,12 +29,8 @@ def merge(record: Record, run: Run | None, report: JobReport, observed_at: datet
     if run and is_part:
         _merge_part(record, run, report, observed_at)
         if not report.goes_on:  # the run stays one attempt, with one wait, one end and all its readings
-            attempt = run.attempt
-            times = {
-                "submitted_at": attempt.queued_at,
-                "eligible_at": attempt.eligible_at,
-                "started_at": attempt.started_at,
-            }
+            whole = run.attempt
+            times = {"submitted_at": whole.queued_at, "eligible_at": whole.eligible_at, "started_at": whole.started_at}
             _merge_run(record, run, replace(report, attempt=record.job.attempt, accounted=False, **times), observed_at)
     elif (run := _merge_run(record, run, report, observed_at)) and report.goes_on and report.started_at:
         _merge_part(record, run, report, observed_at)
@@ -86,11 +82,10 @@ def _sight(record: Record, run: Run, report: JobReport | None, at: datetime) -> 
 
 def _with_believable_end(record: Record, attempt: Attempt, report: JobReport, observed_at: datetime) -> JobReport:
     """Time passing must not make an end believable that lay in the future when the job was already over."""
+    now = attempt.gone_by or max(observed_at, timezone.now())
     if report.state not in ENDED_STATES:
         attempt.gone_by = None
-    elif report.ended_at and report.ended_at - CLOCK_SKEW > (
-        now := attempt.gone_by or max(observed_at, timezone.now())
-    ):
+    elif report.ended_at and report.ended_at - CLOCK_SKEW > now:
         record.events += [] if attempt.gone_by else [JobEvent(job=record.job, at=now, text=MISDATED)]
         attempt.gone_by = now
         return replace(report, ended_at=now, end_is_guessed=True)
@@ -155,9 +150,8 @@ def _add_run(record: Record, report: JobReport, observed_at: datetime) -> Run:
         previous = earlier[-1].attempt
         if job.recorded_outcome and earlier[-1] is record.runs[-1]:  # history will not report it again
             held = msgspec.convert(job.recorded_outcome, JobReport)
-            _update_run(
-                earlier[-1], _with_believable_end(record, previous, held, observed_at), observed_at, superseded=True
-            )
+            believed = _with_believable_end(record, previous, held, observed_at)
+            _update_run(earlier[-1], believed, observed_at, superseded=True)
             _sight(record, earlier[-1], held, observed_at)
         latest = (queued_at if queued_at != previous.queued_at else None) or report.started_at or observed_at
         if previous.outcome in ("", JobState.LOST):
@@ -210,11 +204,8 @@ def _eligible_at(attempt: Attempt, report: JobReport, observed_at: datetime) -> 
         return known
     if attempt.pk is None or attempt.queued_at is None:
         return report.submitted_at
-    return (
-        None
-        if report.state in ENDED_STATES and not report.started_at
-        else min(observed_at, report.started_at or observed_at)
-    )
+    never_started = report.state in ENDED_STATES and not report.started_at
+    return None if never_started else min(observed_at, report.started_at or observed_at)
 
 
 def _hold(run: Run, holdings: tuple[Holding, ...], started_at: datetime, observed_at: datetime) -> None:

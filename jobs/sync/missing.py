@@ -83,10 +83,8 @@ def unlist_ended(poll: Poll, gone: list[int]) -> bool:
 
 def note_unseen(poll: Poll, unseen: Set[int]) -> list[int]:
     """A feed can succeed for days while one of its hosts is off. That host's jobs were not seen meanwhile."""
-    noted, last_seen_at = (
-        [],
-        Greatest("observed_at", Coalesce(Value(poll.feed.succeeded_at, DateTimeField()), "observed_at")),
-    )
+    noted = []
+    last_seen_at = Greatest("observed_at", Coalesce(Value(poll.feed.succeeded_at, DateTimeField()), "observed_at"))
     live = Job.objects.filter(state__in=LIVE_STATES, listed=True, observed_at__lte=poll.observed_at, last_seen_at=None)
     for ids in chunks(list(unseen)):
         if found := list(live.filter(pk__in=ids).values_list("pk", flat=True)):

@@ -46,9 +46,7 @@ def share_cards(reports: Sequence[JobReport], now: datetime) -> Sequence[JobRepo
         holdings = tuple(part_of(item, None) for item in report.holdings)
         return replace(report, holdings=holdings, stints=tuple(stints) or None)
 
-    return (
-        [shared(it) if it.holdings and all(map(users.get, it.holdings)) else it for it in reports] if users else reports
-    )
+    return [shared(it) if users and it.holdings and all(map(users.get, it.holdings)) else it for it in reports]
 
 
 def cover_processes(site: str, *among: Q) -> None:
@@ -66,12 +64,10 @@ def cover_processes(site: str, *among: Q) -> None:
         used = Allocation.objects.filter(attempt__job__provider=provider, node=node).aggregate(at=Min("started_at"))
         return milliseconds(min(filter(None, (listed["at"], used["at"])), default=timezone.now()))
 
+    held = Allocation.objects.values_list("attempt", "attempt__job__provider", "node", "attempt__ended_at")
     for ids in chunks([pk for some in among for pk in billed.filter(some)]):
-        held = Allocation.objects.filter(attempt__in=ids)
         found = {}
-        for pk, provider, node, until in held.values_list(
-            "attempt", "attempt__job__provider", "node", "attempt__ended_at"
-        ):
+        for pk, provider, node, until in held.filter(attempt__in=ids):
             there = schedulers.get(names.key(node), (provider, node))
             if there[0] != provider and (not until or milliseconds(until) > scheduled_since(*there)):
                 found[pk] = scheduled_since(*there)

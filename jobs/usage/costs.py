@@ -14,23 +14,10 @@ from jobs.usage.live import Horizons
 from jobs.usage.models import UsageInterval
 from jobs.usage.periods import midnight
 from jobs.usage.prices import Prices
-from jobs.usage.runs import HELD, UNCERTAIN
+from jobs.usage.runs import HELD, UNCERTAIN, Interval
 from jobs.usage.totals import CHARGE, HOUR
 
-_COLUMNS = (
-    "provider",
-    "kind",
-    "seen",
-    "since",
-    "until",
-    "day",
-    "condition",
-    "devices",
-    "gpus",
-    "model",
-    "partition",
-    "qos",
-)
+_COLUMNS = ("run", "provider", "kind", "seen", "day", *Interval.__struct_fields__)
 
 
 @dataclass
@@ -45,13 +32,13 @@ class Use:
 def use_of(attempts: Iterable[Attempt]) -> dict[int, Use]:
     """By attempt, for those that have held a GPU."""
     by_run = {attempt.run_id: attempt.pk for attempt in attempts if attempt.gpus != 0 or attempt.started_at}
-    held = UsageInterval.objects.exclude(condition=CHARGE).values_list("run", *_COLUMNS)
+    held = UsageInterval.objects.exclude(condition=CHARGE).values_list(*_COLUMNS)
     if not (rows := [row for ids in chunks(list(by_run)) for row in held.filter(run__in=ids)]):
         return {}
     horizons, prices = Horizons(timezone.now()).by_kind, Prices()
     changes = [(day, midnight(day, settings.TIME_ZONE)) for day in prices.changes if day]
     found: dict[int, Use] = defaultdict(Use)
-    for run, provider, kind, seen, since, until, day, condition, devices, gpus, model, partition, qos in rows:
+    for run, provider, kind, seen, day, since, until, condition, *_, partition, qos, model, devices, gpus in rows:
         use, until = found[by_run[run]], until or max(since, seen, horizons.get((provider, kind), (0,))[0])
         if condition == UNCERTAIN:
             use.uncertain_gpu_hours += (gpus or 0) * (until - since) / HOUR

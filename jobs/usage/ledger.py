@@ -39,6 +39,7 @@ runs_checked = Signal()  # sent inside the transaction, with the `runs` that an 
 
 _OF_RUN = ("id", *Run.__struct_fields__[1:-1])
 _OF_INTERVAL = (*Interval.__struct_fields__, *AMOUNTS, "run", "provider", "kind", "seen", "currency", "live", "day")
+_OF_NAME = ("provider", "kind", "name")
 _decode_summaries = msgspec.json.Decoder(list[GpuSummary]).decode
 _names = attrgetter(*NAMES)
 
@@ -82,9 +83,7 @@ def save(before: Mapping[int, Run], after: Iterable[Run]) -> None:
     changes.save()
     if seen := {(pk, kind, name) for pk, all in names for kind, name in zip(NAMES, all, strict=True) if name}:
         known = SeenName.objects.filter(kind__in=NAMES, name__in={name for *_, name in seen})
-        write_rows(
-            SeenName, ("provider", "kind", "name"), list(seen - set(known.values_list("provider", "kind", "name")))
-        )
+        write_rows(SeenName, _OF_NAME, list(seen - set(known.values_list(*_OF_NAME))))
 
 
 def amend(run_ids: Iterable[int], change: Callable[[Run], None]) -> None:
@@ -130,9 +129,8 @@ def record(
     if twins:
         # A report that does not change confirms its run, which it may only do while the two agree.
         changed = {run.native_id for pk, run in runs.items() if pk in before and run.intervals != before[pk].intervals}
-        Job.objects.filter(Q(pk__in=outdated) | Q(provider__in=twins, native_id__in=changed, listed=True)).update(
-            fingerprint=0
-        )
+        disagreeing = Q(pk__in=outdated) | Q(provider__in=twins, native_id__in=changed, listed=True)
+        Job.objects.filter(disagreeing).update(fingerprint=0)
         _keep_apart(runs.values())
     alike = _by_id(runs.values())
     for seen in applied.values():
@@ -163,9 +161,8 @@ def _by_id(runs: Iterable[Run]) -> dict[str, list[Run]]:
 
 def _keep_apart(runs: Iterable[Run]) -> None:
     """Two providers can divide a job into runs differently. A run holds nothing once the next with its id is queued."""
-    for run, after in pairwise(
-        sorted((it for it in runs if it.queued and not it.unchecked), key=attrgetter("native_id", "queued"))
-    ):
+    in_order = sorted((it for it in runs if it.queued and not it.unchecked), key=attrgetter("native_id", "queued"))
+    for run, after in pairwise(in_order):
         if after.queued and run.native_id == after.native_id and run.queued != after.queued and not run.recorded:
             lasting = [item for item in run.intervals if item.until is None and item.since < after.queued]
             run.intervals = clipped((item for item in run.intervals if item.until), 0, after.queued) + lasting

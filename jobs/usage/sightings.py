@@ -176,10 +176,8 @@ def describe(run: Run, job: Job, attempt: Attempt, at: int, *, superseded: bool)
     eligible = None if run.untimed or unseen_start else believable(attempt.eligible_at, at)
     run.eligible = run.queued and eligible and max(eligible, run.queued)
     if attempt.cost is not None:
-        run.cost, run.currency = (
-            round(attempt.cost * COIN) if abs(attempt.cost) < _MOST_COST else None,
-            attempt.currency,
-        )
+        run.cost = round(attempt.cost * COIN) if abs(attempt.cost) < _MOST_COST else None
+        run.currency = attempt.currency
     if run.intervals:
         run.model = max(run.intervals, key=lambda it: (it.gpus or 0) * ((it.until or at + 1) - it.since)).model
     elif attempt.gpus == 0:
