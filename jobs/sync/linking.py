@@ -111,9 +111,8 @@ def _link(servers: Iterable[_Side], backing: Iterable[_Side], *, both_live: bool
     clusters = _clusters_of([server for run, server in pairs if run.site != server.site])
     covered, served_by, linked = [], {}, set()
     for run, server in pairs:
-        if run.pk in linked or (
-            run.site != server.site and clusters.setdefault(server.job, run.cluster) != run.cluster
-        ):
+        elsewhere = run.site != server.site
+        if run.pk in linked or (elsewhere and clusters.setdefault(server.job, run.cluster) != run.cluster):
             continue
         if run.front != server.job and (both_live or run.state not in LIVE_STATES):  # or it outlives its server
             Job.objects.filter(pk=run.job).update(front=server.job)
@@ -140,8 +139,8 @@ def _may_name(server: _Side, name: str, run: _Side) -> bool:
     """Every cluster has a job 7, and every hub an alice. Outside its own site, a hub's name for a job needs more."""
     if server.site == run.site or name not in (run.native_id, f"jupyterhub:{server.native_id}"):
         return server.provider != run.provider
-    after = run.queued_at - server.queued_at
-    in_time = after >= -HUB_CLOCK_SKEW and (name != run.native_id or after <= LATEST_POD)
+    near = any(abs(at - server.queued_at) <= LATEST_POD for at in (run.queued_at, run.started_at) if at)
+    in_time = near or (name != run.native_id and run.queued_at > server.queued_at)
     return run.owner == server.owner and (in_time or run.front == server.job)
 
 

@@ -37,7 +37,7 @@ class Reader:
     """Applies one provider's sightings to their runs."""
 
     def __init__(self, provider_id: int, nodes: Iterable[str], gap: timedelta = timedelta(), took: float = 0) -> None:
-        self.catalog, self.models_at = catalog.current(), node_models(provider_id, nodes)
+        self.catalog, self.models_at = catalog.current(), node_models(provider_id, map(clean, nodes))
         self.longest_gap, self.slack = gap.total_seconds() * 1000, round(took * 1000)
 
     @cached_property
@@ -53,6 +53,10 @@ class Reader:
             self._take_times(run, seen, report, fact)
             fact.shape = self._shape(run, seen, report)
             fact.stints = self._stints(run, report, fact)
+        elif seen.over and seen.job.front_id and not run.intervals and 0 < last_seen < at - self.longest_gap:
+            # It was last seen waiting, and its hub does not count the server that it may have run meanwhile.
+            asked = self._held(run, Holding("", seen.attempt.gpus), seen.at, seen.job.gpu_model)
+            fact.started, fact.shape = last_seen, [asked] if asked.gpus else ()
         if run.covered:
             return
         if report and report.accounted and report.started_at and fact.started and fact.ended:
@@ -172,10 +176,8 @@ def describe(run: Run, job: Job, attempt: Attempt, at: int, *, superseded: bool)
     eligible = None if run.untimed or unseen_start else believable(attempt.eligible_at, at)
     run.eligible = run.queued and eligible and max(eligible, run.queued)
     if attempt.cost is not None:
-        run.cost, run.currency = (
-            round(attempt.cost * COIN) if abs(attempt.cost) < _MOST_COST else None,
-            attempt.currency,
-        )
+        run.cost = round(attempt.cost * COIN) if abs(attempt.cost) < _MOST_COST else None
+        run.currency = attempt.currency
     if run.intervals:
         run.model = max(run.intervals, key=lambda it: (it.gpus or 0) * ((it.until or at + 1) - it.since)).model
     elif attempt.gpus == 0:
