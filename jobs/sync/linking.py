@@ -15,6 +15,7 @@ from django.utils import timezone
 
 from fleet.db import chunks
 from fleet.models import Feed, Provider
+from fleet.providers import registry
 from fleet.providers.reports import LIVE_STATES, JobKind, JobState
 from jobs.models import RUN_ID, Attempt, Job
 from jobs.sync.batch import last_listed
@@ -131,7 +132,9 @@ def _clusters_of(servers: list[_Side]) -> dict[int, str]:
     for some in chunks(servers):
         found.update(Job.objects.filter(front__in={it.job for it in some}).values_list("front", "provider__cluster"))
     others = Provider.objects.filter(site__in={server.site for server in servers}, feeds__name="jobs", archived_at=None)
-    scheduled = set(others.exclude(cluster__in={server.cluster for server in servers}).values_list("site", flat=True))
+    others = others.exclude(kind__in=[kind for kind, adapter in registry.kinds().items() if adapter.fronts_jobs])
+    others = others.exclude(cluster__in={server.cluster for server in servers}).exclude(nodes__scheduled=False)
+    scheduled = set(others.values_list("site", flat=True))
     return found | {server.job: "" for server in servers if server.site in scheduled}
 
 

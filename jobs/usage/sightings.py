@@ -59,7 +59,8 @@ class Reader:
             fact.started, fact.shape = last_seen, [asked] if asked.gpus else ()
         if run.covered:
             return
-        if report and report.accounted and report.started_at and fact.started and fact.ended:
+        one_size = all((item.since, item.until) == (fact.started, fact.ended) for item in fact.stints or ())
+        if report and report.accounted and report.started_at and fact.started and fact.ended and one_size:
             fact.started = believable(report.started_at, at) or fact.started
             first, sized = report.submitted_at == seen.attempt.queued_at, report.gpus is not None
             fact.shape = by_model(fact.stints) if fact.stints else fact.shape

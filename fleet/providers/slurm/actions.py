@@ -24,7 +24,6 @@ from fleet.providers.slurm import schemas
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.client.commands import OWNER_PATTERN
 from fleet.providers.slurm.jobs import (
-    gpu_tres,
     het_leader_address,
     is_het_follower,
     is_het_leader,
@@ -40,6 +39,7 @@ from fleet.providers.slurm.jobs import (
 from fleet.providers.slurm.nodes import core_numbers, reservation_reports
 from fleet.providers.slurm.quotas import WallLimits, accounts_above, read_wall_limits
 from fleet.providers.slurm.schemas import number, tres_total, words
+from fleet.providers.slurm.sizes import gpu_tres
 from fleet.providers.utils.text import exact_minutes
 
 USE_COMMANDS = "Set command_prefix or ssh on the provider, so that Slurm's own commands can do it."

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -25,22 +25,17 @@ from fleet.providers.reports import (
     JobState,
     Stint,
 )
-from fleet.providers.slurm import schemas, sharing
+from fleet.providers.slurm import schemas, sizes
 from fleet.providers.slurm.client import Cluster, Source
 from fleet.providers.slurm.client.replies import TooWide, convert_records
 from fleet.providers.slurm.schemas import (
     NO_VALUE,
-    Gpus,
-    Gres,
     count,
     epoch_time,
-    gpu_entries,
     number,
-    sum_gpus,
-    tres_total,
     words,
 )
-from fleet.providers.slurm.sharing import Unit
+from fleet.providers.slurm.sizes import Units, gpu_tres, live_size, past_size
 from fleet.providers.utils import hostlist
 
 _FAILURES = "FAILED TIMEOUT NODE_FAIL PREEMPTED BOOT_FAIL DEADLINE OUT_OF_MEMORY LAUNCH_FAILED"
@@ -157,15 +152,6 @@ SMALLEST_WINDOW, WIDEST_WINDOW = 60, 16 * DAY
 FEW_RECORDS, MANY_RECORDS = 1_000, 10_000
 MAX_SUSPENDED = 500  # that are followed, since every page loads the facts
 
-Units = tuple[tuple[Unit, ...], ...]  # for each of a job's nodes
-
-
-class Size(NamedTuple):
-    gpus: int | None
-    model: str
-    holdings: tuple[Holding, ...]
-    cards: float | None = None
-
 
 def fetch_jobs(cluster: Cluster, stored_jobs: StoredJobs) -> tuple[JobListing, bool]:
     """The listing, and whether it held no readable record at all."""
@@ -182,7 +168,7 @@ def fetch_jobs(cluster: Cluster, stored_jobs: StoredJobs) -> tuple[JobListing, b
 
 def _context(facts: Mapping[str, Any], job: schemas.Job) -> tuple[str, Units]:
     """What a job's report needs from the other feeds."""
-    return blocking_quota(facts, job), sharing.units_on(facts, _hosts(job.nodes)) if facts.get(sharing.FACT) else ()
+    return blocking_quota(facts, job), sizes.units_on(facts, _hosts(job.nodes)) if facts.get(sizes.FACT) else ()
 
 
 def read_array(cluster: Cluster, job_id: str) -> list[JobReport]:
@@ -209,9 +195,9 @@ def read_job(cluster: Cluster, job_id: str) -> JobReport | None:
 
 
 def fetch_history(cluster: Cluster) -> JobHistory:
-    if sharing.FACT not in cluster.facts:  # a record is read once, so it cannot wait for the nodes feed
+    if sizes.FACT not in cluster.facts:  # a record is read once, so it cannot wait for the nodes feed
         with contextlib.suppress(ProviderError):  # accounting can answer while the controller is down
-            cluster.facts[sharing.FACT] = sharing.divided_nodes(cluster.ask(lambda source: source.nodes()).items)
+            cluster.facts[sizes.FACT] = sizes.divided_nodes(cluster.ask(lambda source: source.nodes()).items)
     now = int(time.time())
     position = cluster.facts.get("history_until") or now - cluster.config["history_days"] * DAY
     window = cluster.facts.get("history_window", DAY)
@@ -284,7 +270,7 @@ def _submission(record: schemas.PastJob) -> int:
 
 def _ended_runs(cluster: Cluster, records: Records[schemas.PastJob]) -> list[JobReport]:
     def read(job: schemas.PastJob) -> JobReport | None:
-        return past_report(job, sharing.units_on(cluster.facts, _hosts(job.nodes)))
+        return past_report(job, sizes.units_on(cluster.facts, _hosts(job.nodes)))
 
     return [report for report in convert_records(records, read, lambda job: job.job_id) if report]
 
@@ -300,7 +286,7 @@ def live_report(job: schemas.Job, waits_on: str = "", units: Units = ()) -> JobR
     state = _live_state(word, flags) if word in _STATES else JobState.RUNNING if _hosts(job.nodes) else JobState.QUEUED
     ended, queued = state in ENDED_STATES, state is JobState.QUEUED
     nodes = [] if queued else _hosts(job.nodes)
-    size = _live_size(job, nodes, units)
+    size = live_size(job, nodes, units)
     limit = count(job.time_limit)
     start, end = epoch_time(job.start_time), epoch_time(job.end_time)
     ref = _ref(job.qos, job.array_job_id, job.array_task_id, job.array_task_string)
@@ -397,8 +383,7 @@ def past_report(job: schemas.PastJob, units: Units = ()) -> JobReport | None:
         start = submitted  # the part after a resize is submitted then, but can carry the whole run's start
     nodes = _hosts(job.nodes)
     entries = gpu_tres(job.tres.allocated) or gpu_tres(job.tres.requested)
-    shared = _tres(job.tres.allocated or job.tres.requested, sharing.SHARED)
-    size = _size(nodes, [], tres_total(entries) if entries else None, [item for item in shared if item.amount], units)
+    size = past_size(job, nodes, units)
     code, killed_by = _exit_status(job.exit_code, state)
     reason = _why_ended(word, code, killed_by)
     report = JobReport(
@@ -471,85 +456,6 @@ def _uid(user_id: schemas.Number) -> str:
 
 def _hosts(text: str | None) -> list[str]:
     return hostlist.expand(text) if text and text not in _NO_NODES else []
-
-
-def _live_size(job: schemas.Job, nodes: list[str], units: Units) -> Size:
-    gpus = _live_total(job, gpu_entries)
-    shared = []
-    if not gpus.total:
-        texts = (job.tres_alloc_str, job.tres_req_str, job.tres_per_job, job.tres_per_node, job.tres_per_task)
-        found = (entry for text in (*(job.gres_detail or ()), *texts) for entry in sharing.shared_entries(text))
-        if first := next(found, None):
-            total = _live_total(job, sharing.shared_entries)
-            shared = [Gres(first.name, total.model, total.total, "")]
-    return _size(nodes, job.gres_detail or [], gpus, shared, units)
-
-
-def _size(nodes: list[str], details: list[str], gpus: Gpus | None, shared: list[Gres], units: Units) -> Size:
-    units = units or ((),) * len(nodes)
-    if shared and not (gpus and gpus.total):
-        return _shared_size(nodes, details, shared, units)
-    if gpus and gpus.total and not gpus.model:
-        model = sharing.slice_model(units)
-        gpus = None if model is None else Gpus(gpus.total, model)
-    return Size(gpus.total if gpus else None, gpus.model if gpus else "", _holdings(nodes, details, gpus))
-
-
-def _shared_size(nodes: list[str], details: list[str], shared: list[Gres], units: Units) -> Size:
-    by_node = [sharing.shared_entries(detail) for detail in details]
-    if nodes and len(by_node) == len(nodes) and all(by_node):
-        held = tuple(sharing.share(each, [its], node) for node, each, its in zip(nodes, by_node, units, strict=True))
-        model = ", ".join(sorted({item.model for item in held} - {""}))
-        if not all(item.cards for item in held):
-            return Size(None, model, held)
-        return Size(sum(item.gpus or 0 for item in held), model, held, sum(item.cards or 0 for item in held))
-    whole = sharing.share(shared, units, nodes[0] if nodes else "")
-    held = (whole,) if len(nodes) == 1 else tuple(Holding(node, model=whole.model) for node in nodes)
-    return Size(whole.gpus, whole.model, held, whole.cards)
-
-
-def _live_total(job: schemas.Job, entries_of: Callable[[str | None], list[Gres]]) -> Gpus:
-    held = sum_gpus(entry for detail in job.gres_detail or [] for entry in entries_of(detail))
-    if held.total:
-        return held
-    for tres in (job.tres_alloc_str, job.tres_req_str):
-        if entries := entries_of(tres):
-            return tres_total(entries)
-    # Sites that do not track GPUs in accounting leave only the request.
-    nodes = number(job.node_count) or 1
-    for request, times in (
-        (job.tres_per_job, 1),
-        (job.tres_per_node, nodes),
-        (job.tres_per_task, number(job.tasks) or 1),
-        (job.tres_per_socket, nodes * (number(job.sockets_per_node) or 1)),
-    ):
-        if entries := entries_of(request):
-            return sum_gpus(entries, times)
-    return held
-
-
-def gpu_tres(listed: list[schemas.Tres] | None) -> list[Gres]:
-    return _tres(listed, ("gpu",))
-
-
-def _tres(listed: list[schemas.Tres] | None, names: tuple[str, ...]) -> list[Gres]:
-    named = (((tres.name or "").partition(":"), tres) for tres in listed or [] if tres.type == "gres")
-    return [Gres(name, model, number(tres.count) or 0, "") for (name, _, model), tres in named if name in names]
-
-
-def _holdings(nodes: list[str], details: list[str], gpus: Gpus | None) -> tuple[Holding, ...]:
-    if len(details) != len(nodes):  # then the strings cannot be matched to nodes
-        each = gpus.total if gpus and (len(nodes) == 1 or not gpus.total) else None
-        return tuple(Holding(node, each, None, gpus.model if gpus else "") for node in nodes)
-    holdings: list[Holding] = []
-    for node, detail in zip(nodes, details, strict=True):
-        entries = [entry for entry in gpu_entries(detail) if entry.amount]
-        for entry in entries:
-            slots = [Holding(node, 1, index, entry.model) for index in entry.indices()]
-            holdings += slots or [Holding(node, entry.amount, None, entry.model)]
-        if not entries:
-            holdings.append(Holding(node, 0))
-    return tuple(holdings)
 
 
 def _ref(qos: str | None, array: schemas.Number, task: schemas.Number, waiting: str | None) -> dict[str, Any]:

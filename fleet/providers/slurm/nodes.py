@@ -17,7 +17,7 @@ from fleet.providers.reports import (
     ReservationReport,
     RestrictedSlots,
 )
-from fleet.providers.slurm import schemas, sharing
+from fleet.providers.slurm import schemas, sizes
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.client.replies import convert_records
 from fleet.providers.slurm.identity import note_nodes
@@ -69,7 +69,7 @@ class Restrictions(NamedTuple):
 def fetch_nodes(cluster: Cluster) -> NodeListing:
     nodes = cluster.ask(lambda source: source.nodes())
     note_nodes(cluster, nodes.items)
-    cluster.facts[sharing.FACT] = sharing.divided_nodes(nodes.items)
+    cluster.facts[sizes.FACT] = sizes.divided_nodes(nodes.items)
     partitions = cluster.ask_if_offered(lambda source: source.partitions())
     reservations = cluster.ask_if_offered(lambda source: source.reservations())
     listing = _node_listing(nodes, partitions or [], reservations or [])
@@ -186,7 +186,7 @@ def _slots(node: schemas.Node, spare: GpuState) -> tuple[GpuReport, ...]:
         for index in (named + [i for i in others if states[i] is unused])[: entry.amount]:
             states[index] = GpuState.ALLOCATED
     for entry in gres_entries(node.gres_used):
-        if entry.name in sharing.SHARED and entry.amount:
+        if entry.name in sizes.SHARED and entry.amount:
             _mark_shared(entry, models, states)
     return tuple(
         GpuReport(index, model, state) for index, (model, state) in enumerate(zip(models, states, strict=True))

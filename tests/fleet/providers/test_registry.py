@@ -11,7 +11,7 @@ from fleet.providers.base import Adapter
 from tests.support.scripted import scripted_kind
 
 REQUIRED_MODULES = {"adapter", "client", "schemas"}
-OPTIONAL_MODULES = {"jobs", "nodes", "quotas", "actions", "logs", "metrics", "history", "identity", "sharing"}
+OPTIONAL_MODULES = {"jobs", "nodes", "quotas", "actions", "logs", "metrics", "history", "identity", "sizes"}
 
 Valid = scripted_kind({})
 Duplicate = type("Duplicate", (Valid,), {})
