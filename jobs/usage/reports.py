@@ -304,7 +304,7 @@ class _Scope:
             "model": lambda spelling: self.catalog.model(spelling).name,
         }
         spelt = {name.casefold(): name for name in seen_names(by)} if by in ("project", "partition", "qos") else {}
-        title = titles.get(by, lambda name: spelt.get(name.casefold(), name))
+        title: Callable[[Any], str] = titles.get(by, lambda name: spelt.get(name.casefold(), name))
 
         def accumulator_of(day: int, *names: Any) -> Accumulator:
             if guarded and not self.visibility.shows(*names[-2:]):
