@@ -157,7 +157,8 @@ def free_reserved_slots(nodes: Iterable[Node], reserved_slots: Sequence[Reserved
 
 def reserved_gpus(reserved_slots: Sequence[ReservedSlots]) -> Iterator[ReservedGpus]:
     for some in chunks(reserved_slots):
-        nodes = Node.objects.defer("details", "ref").prefetch_related("provider").in_bulk({it.node_id for it in some})
+        once = Node.objects.current().defer("details", "ref").prefetch_related("provider")
+        nodes = once.in_bulk({it.node_id for it in some})
         for reserved in some:
             if node := nodes.get(reserved.node_id):
                 before = node.states_by_model()

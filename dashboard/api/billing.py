@@ -73,7 +73,9 @@ class WithdrawIn(Body):
 
 class BudgetIn(Body):
     project: str | None = Field(None, max_length=255)
-    person: str | None = Field(None, max_length=150, description="A username, in place of `project`")
+    person: str | None = Field(
+        None, max_length=150, pattern=r"^[^\x00]*$", description="A username, in place of `project`"
+    )
     gpu_hours: float | None = None
     money: Decimal | None = Field(None, description="With `currency`, in place of `gpu_hours`")
     currency: str | None = Field(None, max_length=16)

@@ -210,8 +210,8 @@ class _Restrictions(NamedTuple):
 def _restrictions() -> list[_Restrictions]:
     """The same for everyone. It has names in it, and so stays in this module."""
     slots: dict[int, list[tuple[int, str, RestrictedSlots]]] = defaultdict(list)
-    for pk, provider_id, name, kept in (
-        Node.objects.current().filter(~Q(kept=[])).values_list("pk", "provider", "name", "kept")
+    for pk, provider_id, name, kept in Node.objects.filter(~Q(kept=[]), retired_at=None).values_list(
+        "pk", "provider", "name", "kept"
     ):
         slots[provider_id] += [(pk, name, item) for item in msgspec.convert(kept, list[RestrictedSlots])]
     found = []

@@ -12,6 +12,9 @@ from fleet import config
 from fleet.metrics import history
 from fleet.models import ChangeCounter, Feed, Node, Provider, Quota, Series
 from jobs.models import Attempt, Job
+from jobs.usage import ledger
+from jobs.usage.periods import milliseconds
+from jobs.usage.runs import HELD, OBSERVED, Interval, Run
 from tests.support.ports import free_port
 
 NOWHERE = f"127.0.0.1:{free_port()}"
@@ -75,11 +78,19 @@ def _add_jobs(gpus, chance, common):
         if count > MAX_ROWS:  # the last row is an array of all the rest, and the last in its queue
             job.tasks = count - MAX_ROWS + 1
             job.queued_at = now if state == "queued" else job.queued_at
-    Attempt.objects.bulk_create(
+    attempts = Attempt.objects.bulk_create(
         Attempt(job=job, started_at=job.started_at, ended_at=job.ended_at, gpus=job.gpus * job.tasks)
         for job in Job.objects.bulk_create(jobs)
         if job.started_at
     )
+    ledger.save({}, map(_run_of, attempts))
+
+
+def _run_of(attempt):
+    """It has no outcome, so no totals are made."""
+    since, until = milliseconds(attempt.started_at), attempt.ended_at and milliseconds(attempt.ended_at)
+    held = Interval(since, until, HELD, OBSERVED, "", "", "", "", "", attempt.gpus, attempt.gpus)
+    return Run(attempt.pk, attempt.job.provider_id, 0, "", "batch", until=until, seen=since, intervals=[held])
 
 
 def _add_readings(provider, gpus):

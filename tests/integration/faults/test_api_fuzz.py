@@ -76,7 +76,8 @@ def test_schemathesis_finds_no_500(admin):
 
         call()
 
-    for path, methods in described["paths"].items():
+    # Deleting the provider takes its jobs along, so that comes last.
+    for path, methods in sorted(described["paths"].items(), key=lambda item: item[0].endswith("/delete")):
         for method in methods:
             for mode in schemathesis.GenerationMode:
                 fuzz(path, method, mode)

@@ -17,7 +17,7 @@ def read(monkeypatch):
     """The ids of the records that listings have made reports of."""
     ids = []
     monkeypatch.setattr(
-        "fleet.providers.slurm.jobs.live_report", lambda it, waits: ids.append(str(it.job_id)) or live_report(it, waits)
+        "fleet.providers.slurm.jobs.live_report", lambda it, *more: ids.append(str(it.job_id)) or live_report(it, *more)
     )
     return ids
 
