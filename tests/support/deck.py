@@ -112,6 +112,13 @@ class Deck:
         self.process.send_signal(signal.SIGINT)
         return self.process.wait(30)
 
+    def kill(self):
+        """As a power cut would: no process has time to finish anything."""
+        for pid in [*self.family(), self.process.pid]:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.process.wait(30)
+
     def family(self, pid=None):
         """The command line of each process below `gpudeck up`, by id."""
         found = {}

@@ -107,25 +107,44 @@ def undone():
     cache.clear()
 
 
-def test_billed_hours_equal_sacct_to_the_second(lab, add_provider, poll, api):
+def usage_path():
+    today = datetime.now(UTC).date()
+    return f"usage?from={today - timedelta(days=1)}&to={today + timedelta(days=1)}&by=owner"
+
+
+def billed_in(lines):
+    return sum(3600 * (line["gpu_hours"] - line["suspended_gpu_hours"]) for line in lines if line["key"] == USER)
+
+
+def test_billed_hours_equal_sacct_to_the_second(lab, add_provider, poll, api, deck):
     def billed_seconds():
         poll("jobs")
         poll("history")
-        today = datetime.now(UTC).date()
-        items = api.items(f"usage?from={today - timedelta(days=1)}&to={today + timedelta(days=1)}&by=owner")
-        return sum(3600 * (item["gpu_hours"] - item["suspended_gpu_hours"]) for item in items if item["key"] == USER)
+        return billed_in(api.items(usage_path()))
 
+    def billed_by_deck():
+        return billed_in(client.get(usage_path()).json()["items"])
+
+    deck.apply(hpc=lab.rest | {"interval": 1})
+    deck.add_user("root", "admin")
+    client = deck.api("root")
+    deck.up()
     steps, billed = scenario(lab), {}
     with undone():
         add_provider(lab.rest)
-        next(steps)
-        poll("nodes", "jobs", "history")
-        with undone():
-            for _ in steps:
-                billed["watched live"] = billed_seconds()
-        billed["with polls stopped in between"] = billed_seconds()
+        for number, _ in enumerate(steps):
+            if number == 0:
+                poll("nodes")
+                wait_for(billed_by_deck, "the installation to bill the running jobs")
+            elif number == 2:
+                deck.kill()
+            billed["watched live"] = billed_seconds()
     add_provider(lab.rest)
     billed["imported afterwards"] = billed_seconds()
+    deck.run("poll")
+    deck.up()
+    billed["killed in between"] = billed_by_deck()
+    client.close()
 
     wanted = gpu_seconds(lab)
     assert len(wanted) == 7 and all(wanted.values())
