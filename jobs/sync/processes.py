@@ -1,4 +1,4 @@
-"""Processes as a billing source: those on one card share it, and none is billed on a machine that a scheduler has."""
+"""Processes as a billing source: those on one card share it, and none is billed for a GPU that another job is."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,15 +6,17 @@ from datetime import datetime
 from functools import cache
 from itertools import pairwise
 
-from django.db.models import Min, Q
+from django.db.models import Min, Q, Value
+from django.db.models.functions import Coalesce
 from django.utils import timezone
 from msgspec.structs import replace
 
 from fleet.db import chunks
 from fleet.models import Node, NodeInterval
 from fleet.providers.reports import ENDED_STATES, Holding, JobKind, JobReport, Stint
+from fleet.providers.utils.aliases import may_run_inside
 from fleet.sites import MachineNames
-from jobs.models import Allocation
+from jobs.models import Allocation, Attempt
 from jobs.usage import ledger
 from jobs.usage.models import BILLED_PROCESS, UsageRun
 from jobs.usage.periods import milliseconds
@@ -44,12 +46,12 @@ def share_cards(reports: Sequence[JobReport], now: datetime) -> Sequence[JobRepo
             }
             stints += [Stint(a, b, part_of(item, a)) for a, b in pairwise([*sorted(edges), report.ended_at]) if a]
         holdings = tuple(part_of(item, None) for item in report.holdings)
-        return replace(report, holdings=holdings, stints=tuple(stints) or None)
+        return replace(report, holdings=holdings, stints=tuple(stints) or None if report.stints is None else ())
 
     return [shared(it) if users and it.holdings and all(map(users.get, it.holdings)) else it for it in reports]
 
 
-def cover_processes(site: str, *among: Q) -> None:
+def cover_on_schedulers(site: str, *among: Q) -> None:
     """Of these runs of processes, those on a scheduler's machine are not billed for the time since it has had that."""
     billed = UsageRun.objects.filter(BILLED_PROCESS, provider__site=site).values_list("pk", flat=True)
     scheduled = Node.objects.filter(provider__site=site, scheduled=True, retired_at=None)
@@ -71,4 +73,23 @@ def cover_processes(site: str, *among: Q) -> None:
             there = schedulers.get(names.key(node), (provider, node))
             if there[0] != provider and (not until or milliseconds(until) > scheduled_since(*there)):
                 found[pk] = scheduled_since(*there)
+        ledger.cover(found)
+
+
+def cover_in_servers(*among: Q) -> None:
+    """Of these runs of processes, those inside a server whose hub bills its GPUs are not billed from its request on."""
+    billed = UsageRun.objects.filter(BILLED_PROCESS).values_list("pk", flat=True)
+    scheduled = Node.objects.filter(scheduled=True, retired_at=None).values("provider__site")
+    servers = Attempt.objects.filter(job__kind=JobKind.SERVER, gpus__gt=0, covered=False, started_at__isnull=False)
+    servers = servers.exclude(job__aliases=[], job__provider__site__in=scheduled)  # its scheduler has its processes
+    times = (Coalesce("queued_at", "job__observed_at"), Coalesce("ended_at", Value(timezone.now())))
+    columns = ("job__aliases", "job__provider__site", *times)
+    for ids in chunks([pk for some in among for pk in billed.filter(some)]):
+        processes, found = list(Attempt.objects.filter(pk__in=ids).values_list("pk", *columns)), {}
+        first = min((began for *_, began, _ in processes), default=timezone.now())
+        then = servers.filter(Q(job__ended_at=None) | Q(job__ended_at__gt=first)).order_by("-queued_at")
+        for aliases, site, since, until in then.values_list(*columns):
+            for pk, around, its_site, began, ended in processes:
+                if began < until and since < ended and may_run_inside(around, aliases, one_site=site == its_site):
+                    found[pk] = milliseconds(since)
         ledger.cover(found)

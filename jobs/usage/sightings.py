@@ -2,19 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
-from functools import cached_property
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from fleet import catalog
-from fleet.models import Node
 from fleet.node_intervals import node_models
 from fleet.providers.reports import Holding, JobKind, JobReport, JobState
 from fleet.providers.utils.text import clean
 from jobs.models import Attempt, Job
 from jobs.usage.periods import believable, milliseconds
-from jobs.usage.runs import HELD, OBSERVED, SUSPENDED, Fact, Interval, Run, by_model, clipped, observe, supersede
+from jobs.usage.runs import HELD, OBSERVED, SUSPENDED, Fact, Interval, Run, by_model, observe, supersede
 from jobs.usage.totals import COIN
 
 CLOCK_SKEW = timedelta(minutes=5)  # by which a provider's clock may run ahead of ours
@@ -39,10 +37,6 @@ class Reader:
     def __init__(self, provider_id: int, nodes: Iterable[str], gap: timedelta = timedelta(), took: float = 0) -> None:
         self.catalog, self.models_at = catalog.current(), node_models(provider_id, map(clean, nodes))
         self.longest_gap, self.slack = gap.total_seconds() * 1000, round(took * 1000)
-
-    @cached_property
-    def has_queues(self) -> bool:
-        return Node.objects.filter(scheduled=True).exists()
 
     def apply(self, run: Run, seen: Sighting) -> None:
         report, at = seen.report, milliseconds(seen.at)
@@ -82,25 +76,24 @@ class Reader:
             fact.ended = ended
         fact.redated = report.started_at is not None and fact.started != run.started
         goes_on = report.vouched or fact.at - max(run.seen, fact.last_seen) <= self.longest_gap
-        # A hub dates only a server's request. Where there is a scheduler, it may have been in a queue until just now.
-        from_start = report.started_at is not None or (report.unbroken and not self.has_queues)
-        fact.unbroken = goes_on if run.intervals else from_start
+        # A server whose start nobody dates may have waited for its GPUs until just now.
+        fact.unbroken = goes_on if run.intervals else report.started_at is not None
         fact.slack = 0 if report.started_at else self.slack
         fact.changed = believable(report.changed_at, fact.at)
         fact.suspended = None if report.suspended_seconds is None else max(0, report.suspended_seconds) * 1000
 
     def _stints(self, run: Run, report: JobReport, fact: Fact) -> Sequence[Interval] | None:
-        """A process can be older than its hold on a card, so its start does not vouch for a card that it was not on."""
-        is_process = run.kind == JobKind.PROCESS
-        if report.stints is None or (is_process and run.intervals):
-            return None
-        dated = ((believable(item.start, fact.at), item) for item in report.stints)
+        if run.kind == JobKind.PROCESS and fact.started:  # it can be older than its hold on a card
+            fact.started = max(fact.started, run.intervals[0].since if run.intervals else fact.last_seen)
+            if any(item.until is None and item.condition == HELD for item in run.intervals):
+                return None  # the same process is still on it
+        dated = ((believable(item.start, fact.at), item) for item in report.stints or ())
         held = [
             replace(self._held(run, item.holding, item.start), since=since, until=believable(item.end, fact.at))
             for since, item in dated
             if since
         ]
-        return clipped([item for item in held if item.gpus != 0], fact.last_seen * is_process, None)
+        return None if report.stints is None else [item for item in held if item.gpus != 0]
 
     def _shape(self, run: Run, seen: Sighting, report: JobReport) -> Sequence[Interval]:
         lasting = [item for item in run.intervals if item.until is None and item.condition in (HELD, SUSPENDED)]

@@ -24,6 +24,7 @@ from fleet.providers.json_api import Records
 from fleet.providers.jupyterhub import schemas
 from fleet.providers.jupyterhub.client import JupyterHubClient, UserServer, server_id
 from fleet.providers.reports import LIVE_STATES, Event, JobKind, JobListing, JobReport, JobState, Stage
+from fleet.providers.utils.aliases import CONTAINER_ID, cgroup_alias, process_alias
 from fleet.providers.utils.progress import AT_ONCE, stage_of
 from fleet.providers.utils.text import clean
 
@@ -356,10 +357,18 @@ def _job_report(
         # Without admin:server_state the pod is matched by its annotations, which do not name the hub. Another hub may
         # have a server of the same name, so that is the last resort.
         runs_as=(pod or batch_job or f"jupyterhub:{listed.user}/{listed.name}",),
+        aliases=_aliases(listed.user, state),
         details={label: text for label, text in details.items() if text},
         ref=msgspec.to_builtins(replace(ref, groups=groups, options=str(request))),
         **fields,
     )
+
+
+def _aliases(user: str, state: msgspec.Raw) -> tuple[str, ...]:
+    """Of the process, systemd service or Docker container that the server is."""
+    pid, unit, docker_id = (schemas.text_value(state, key) for key in ("pid", "unit_name", "object_id"))
+    groups = [unit.removesuffix(".service"), *CONTAINER_ID.findall(docker_id)]  # Swarm's shorter ids are in no cgroup
+    return (*([process_alias(pid, user)] if pid else []), *(cgroup_alias(name) for name in groups if name))
 
 
 def _server_url(listed: UserServer, config: Mapping[str, Any]) -> str:

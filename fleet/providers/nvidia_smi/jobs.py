@@ -1,32 +1,39 @@
-"""A machine's compute processes as jobs. One run of a shell tells who owns each and when it started."""
+"""A machine's compute processes as jobs. One run of a shell tells who owns each, when it started and in what."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from fleet.providers.nvidia_smi.client import Machine
 from fleet.providers.nvidia_smi.schemas import Card
 from fleet.providers.reports import Holding, JobKind, JobReport, JobState
+from fleet.providers.utils.aliases import CONTAINER_ID, cgroup_alias, process_alias
 from fleet.providers.utils.text import clean
 
 # Takes pids. The unquoted substitutions put each answer on one line, whatever a process calls itself.
 _IDENTITY_SCRIPT = (
     "set -f; echo; echo clock $(getconf CLK_TCK) $(grep ^btime /proc/stat) $(cat /proc/sys/kernel/random/boot_id); "
-    'for pid; do echo stat $(cat "/proc/$pid/stat"); done; '
-    'ps -o pid= -o user:256= -p "$*" | sed "s/^/owner /"'
+    'for pid; do echo stat $(cat "/proc/$pid/stat"); echo cgroup $pid $(cat "/proc/$pid/cgroup"); done; '
+    'ps -o pid= -o user:256= -p "$*" | sed "s/^/owner /"; '
+    "echo parents $(ps -e -o pid= -o ppid=)"
 )
 
 _CLOCK = re.compile(r"^clock ([1-9][0-9]{0,5}) btime ([0-9]{1,10})\b ?(\S*)$", re.MULTILINE)
 _STAT = re.compile(r"^stat ([0-9]{1,10}) \(.*\)(?: [^\s)]+){19} ([0-9]{1,11})(?: [^\s)]+)*$", re.MULTILINE)
 _OWNER = re.compile(r"^owner +([0-9]{1,10}) +(\S.*)$", re.MULTILINE)
+_CGROUP = re.compile(r"^cgroup ([0-9]{1,10}) (.*)$", re.MULTILINE)
+_SERVICE = re.compile(r"/([^/\s]{1,200})\.service(?![^/\s])")
+_PARENTS = re.compile(r"^parents ([0-9 ]+)$", re.MULTILINE)
+MAX_ANCESTORS = 20
 
 
 class Identity(TypedDict):
     birth: str  # the boot and the clock tick: exact, and different for a reused pid
     started: int  # Unix time
     owner: str
+    aliases: NotRequired[list[str]]
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,8 @@ def _job(node: str, pid: str, cards: Sequence[Card], identity: Identity | None) 
         holdings=holdings,
         submitted_at=started,
         started_at=started,
+        stints=(),  # nothing says when it took the card, which can be days after its start
+        aliases=tuple(identity.get("aliases", ())) if identity else (),
         restarts=0,
     )
 
@@ -85,10 +94,20 @@ def parse_identities(text: str, known: Mapping[str, Identity]) -> dict[str, Iden
         return {}
     hz, booted, boot_id = int(clock[1]), int(clock[2]), clean(clock[3], 40)
     owners = {pid: clean(name) for pid, name in _OWNER.findall(text)}
-    seen = {}
+    cgroups, numbers = dict(_CGROUP.findall(text)), " ".join(_PARENTS.findall(text)).split()
+    parents, seen = dict(zip(numbers[::2], numbers[1::2], strict=False)), {}
     for pid, ticks in _STAT.findall(text):
         now = Identity(birth=f"{boot_id}:{ticks}", started=booted + int(ticks) // hz, owner=owners.get(pid, ""))
         if (before := known.get(pid)) and before["birth"] == now["birth"]:
             now["started"], now["owner"] = before["started"], now["owner"] or before["owner"]
-        seen[pid] = now
+        seen[pid] = now | {"aliases": _aliases(pid, now["owner"], parents, cgroups.get(pid, ""))}
     return seen
+
+
+def _aliases(pid: str, owner: str, parents: Mapping[str, str], cgroups: str) -> list[str]:
+    """Of all that the process runs in, any of which can be a hub's server."""
+    line = [pid]
+    while line[-1] in parents and len(line) <= MAX_ANCESTORS:
+        line.append(parents[line[-1]])
+    groups = dict.fromkeys([*CONTAINER_ID.findall(cgroups), *map(clean, _SERVICE.findall(cgroups))])
+    return [*(process_alias(number, owner) for number in line if int(number) > 1), *map(cgroup_alias, groups)]

@@ -313,17 +313,38 @@ def show_hub(hub, runs, now):
             hub.users[run.owner] = {"": server}
 
 
-class Processes(World):
-    """They come and go on two cards, and those on one have equal parts of it. Each holds its card from its start."""
+class Hub(World):
+    """Its servers wait for GPUs of its own, or of a scheduler that is not connected."""
 
-    def __init__(self, chance, script):
+    def __init__(self, chance):
         super().__init__(chance)
-        self.script, self.processes = script, []
+        for owner in ("alice", "bob", "carol"):
+            end = ZERO
+            for _ in range(3):
+                end = self.later(ready := self.later(asked := self.later(end), 0))
+                self.servers.append(HubRun(owner, asked, ready, end, chance.choice([{}, {"pid": 7}, {"job_id": "7"}])))
+                self.holds.append(Hold(object(), owner, ready, end, 2))
+
+    def show(self, now):
+        """`show_hub` does it."""
+
+
+class Processes(World):
+    """They come and go on two cards, and those on one have equal parts of it.
+
+    With `dates_holds`, the provider says when each took its card. Otherwise it says only when each was started.
+    """
+
+    def __init__(self, chance, script, *, dates_holds):
+        super().__init__(chance)
+        self.script, self.processes, self.born, self.stints = script, [], {}, None if dates_holds else ()
         for pid in range(5):
             end = ZERO
             for turn in range(chance.randint(1, 2)):
-                end = self.later(self.later(start := self.later(end)))
-                self.processes.append((pid, f"user{pid}-{turn}", chance.randrange(2), start, end))
+                born = self.later(end)
+                end = self.later(self.later(start := born if dates_holds else self.later(born, 0)))
+                self.processes.append((pid, owner := f"user{pid}-{turn}", chance.randrange(2), start, end))
+                self.born[owner] = moment(born)
         for a, b in pairwise(sorted(self.moments)):
             there = [(owner, card) for _, owner, card, start, end in self.processes if start <= a < end]
             users = Counter(card for _, card in there)
@@ -342,8 +363,9 @@ class Processes(World):
                 owner=owner,
                 gpus=1,
                 holdings=(Holding("box", 1, card, "a100"),),
-                submitted_at=moment(start),
-                started_at=moment(start),
+                submitted_at=self.born[owner],
+                started_at=self.born[owner],
+                stints=self.stints,
                 restarts=0,
             )
             for pid, owner, card, start, end in self.processes

@@ -163,9 +163,10 @@ class Observer:
             runs[hold.run].append(hold)
         for holds in runs.values():
             seen = {name: self.witnessed(holds, looks) for name, looks in self.looks.items()}
-            if self.hub and None in self.looks["main"]:  # an archived scheduler's runs are given up
+            if self.hub and None in self.looks.get("main", ()):  # an archived scheduler's runs are given up
                 seen.pop("hub", None)
-            to_bill[holds[0].owner] += max((sure for name, (sure, _) in seen.items() if name != "hub"), default=0)
+            sources = [name for name in seen if name != "hub" or isinstance(world, simulation.Hub)]
+            to_bill[holds[0].owner] += max((seen[name][0] for name in sources), default=0)
             to_show[holds[0].owner] += max((possible for _, possible in seen.values()), default=0)
         shown = {owner: HOUR * ((it.gpu_hours or 0) + it.uncertain_gpu_hours) for owner, it in self.lines.items()}
         for found, least in ((self.billed(), to_bill), (Counter(shown), to_show)):
@@ -251,7 +252,17 @@ def test_a_hub_on_a_scheduler(observer, start, kind):
         assert len(seen) <= (line.jobs - line.untimed if line else 0) <= len(runs), owner
 
 
-@pytest.mark.parametrize("world", [simulation.Processes, simulation.Platform])
-def test_a_provider_that_shows_only_the_present(observer, script, world):
-    observer.watch(world(observer.chance, script))
+def test_a_hub_alone(observer, start):
+    observer.watch(simulation.Hub(observer.chance), hub=start(JupyterHub))
+    observer.check_the_end()
+
+
+@pytest.mark.parametrize("dates_holds", [True, False], ids=["holds-dated", "starts-dated"])
+def test_processes(observer, script, dates_holds):
+    observer.watch(simulation.Processes(observer.chance, script, dates_holds=dates_holds))
+    observer.check_the_end()
+
+
+def test_a_provider_that_gives_no_times(observer, script):
+    observer.watch(simulation.Platform(observer.chance, script))
     observer.check_the_end()

@@ -61,6 +61,7 @@ def test_a_server_that_ran_twice_in_an_outage_is_billed_for_what_was_seen(jupyte
     add_provider(jupyterhub.settings(), "hub", "jupyterhub")
     server = start_server(jupyterhub, 56)
     server.options = {"profile": "small"}
+    look(56)
     look(55)
     stop_server(server, 1)  # it stopped 55 h ago, and ran again for the hour before this
     look(0)

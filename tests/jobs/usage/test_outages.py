@@ -45,6 +45,11 @@ class Source:
         )
         self.lists(now, live_report(UserServer("alice", "", list(groups), server), self.known(), CONFIG))
 
+    def ready_since(self, now, started, **more):
+        """It was seen at its start too."""
+        self.ready(started, started, **more)
+        self.ready(now, started, **more)
+
     def stopped(self, now, ended, groups=()):
         server = Server(False, True, last_activity=at(that_day(ended)), user_options=raw({"profile": "small"}))
         self.lists(now, ended_report(UserServer("alice", "", list(groups), server), self.known(), CONFIG, None))
@@ -77,28 +82,35 @@ def test_archiving_a_dead_provider_adds_no_hours(source, clock):
 
 def test_a_restart_with_another_profile_during_an_outage_overlaps_nothing(source):
     hub = source("hub")
-    hub.ready("10:30", "10:00")
+    hub.ready_since("10:30", "10:00")
     hub.ready("18:00", "11:00", profile="other")
-    assert billed_and_uncertain("model") == {"A100": (0.5, 0.5), "H100": (7, 0)}
+    assert billed_and_uncertain("model") == {"A100": (0.5, 0.5), "H100": (0, 7)}
 
 
 def test_a_run_that_was_restarted_during_an_outage_counts_up_to_when_it_was_last_seen(source):
     hub = source("hub")
-    hub.ready("10:30", "10:00")
+    hub.ready_since("10:30", "10:00")
     hub.ready("18:00", "17:00")
-    assert billed_and_uncertain() == {"hub": (1.5, 6.5)}
+    assert billed_and_uncertain() == {"hub": (0.5, 7.5)}
+
+
+def test_a_server_that_is_first_seen_ready_may_have_waited_until_then(source):
+    hub = source("hub")
+    hub.ready("10:30", "10:00")
+    hub.ready("12:30", "10:00")
+    assert billed_and_uncertain() == {"hub": (2, 0.5)}
 
 
 def test_a_server_removed_during_an_outage_counts_up_to_when_it_was_last_seen(source):
     hub = source("hub")
-    hub.ready("10:30", "10:00")
+    hub.ready_since("10:30", "10:00")
     hub.lists("18:00", removed_report(hub.known()))
     assert billed_and_uncertain() == {"hub": (0.5, 7.5)}
 
 
 def test_a_change_of_group_after_the_stop_moves_no_hours(source):
     hub = source("hub")
-    hub.ready("10:30", "10:00", groups=["vision"])
+    hub.ready_since("10:30", "10:00", groups=["vision"])
     hub.stopped("12:01", "12:00", groups=["vision"])
     assert billed_and_uncertain("project") == {"vision": (0.5, 1.5)}
     hub.stopped("2024-03-15 09:00", "12:00", groups=["speech"])
@@ -107,15 +119,15 @@ def test_a_change_of_group_after_the_stop_moves_no_hours(source):
 
 def test_a_run_with_no_project_does_not_take_the_next_one_s(source):
     hub = source("hub")
-    hub.ready("10:30", "10:00")
+    hub.ready_since("10:30", "10:00")
     hub.stopped("12:01", "12:00")
-    hub.ready("13:00", "12:30", groups=["speech"])
+    hub.ready_since("13:00", "12:30", groups=["speech"])
     assert billed_and_uncertain("project") == {"": (0.5, 1.5), "speech": (0.5, 0)}
 
 
 def test_another_hub_s_pod_does_not_cover_a_namesake(source):
     box, hub, k8s = source("box"), source("hub"), source("k8s")
-    box.ready("08:01", "08:00")  # a hub with its own GPUs and no scheduler
+    box.ready_since("08:01", "08:00")  # a hub with its own GPUs and no scheduler
     hub.ready("10:01", "10:00", state=POD)
     k8s.lists("10:01", pod("uid-1", "10:00"))
     k8s.lists("11:00", pod("uid-1", "10:00", "11:00"))
@@ -128,7 +140,7 @@ def test_another_hub_s_pod_does_not_cover_a_namesake(source):
 
 def test_the_next_run_s_pod_does_not_cover_the_run_before(source):
     hub, k8s = source("hub"), source("k8s")
-    hub.ready("14:00", "10:00", state=POD)  # Kubernetes has been unreachable since before 10:00
+    hub.ready_since("14:00", "10:00", state=POD)  # Kubernetes has been unreachable since before 10:00
     k8s.lists("14:05", pod("uid-2", "14:01"))  # it answers first; the first pod is deleted
     hub.ready("14:05", "14:01", state=POD)
     assert billed_and_uncertain() == {"hub": (4, 1 / 60), "k8s": (4 / 60, 0)}
@@ -137,7 +149,7 @@ def test_the_next_run_s_pod_does_not_cover_the_run_before(source):
 def test_a_stale_pod_that_was_never_linked_does_not_cover_a_later_run(source):
     hub, k8s = source("hub"), source("k8s")
     k8s.lists("10:30", pod("uid-1", "10:00"))  # the hub is away; then Kubernetes is
-    hub.ready("12:01", "12:00", state=POD)
+    hub.ready_since("12:01", "12:00", state=POD)
     hub.ready("15:30", "12:00", state=POD)
     hub.stopped("16:00", "16:00")
     k8s.lists("17:00")
@@ -173,7 +185,7 @@ def test_a_job_that_is_first_seen_after_its_server_ended_counts_once(source):
 
 def test_a_server_that_did_not_change_for_hours_is_not_ended_hours_ago(source):
     hub = source("hub")
-    hub.ready("10:30", "10:00")
+    hub.ready_since("10:30", "10:00")
     hub.ready("17:59", "10:00")
     hub.lists("18:00", removed_report(hub.known()))
     assert billed_and_uncertain() == {"hub": (479 / 60, 1 / 60)}
@@ -229,7 +241,7 @@ def test_a_server_of_an_archived_scheduler_is_billed_by_its_hub_from_its_next_ru
     assert billed_and_uncertain() == {"k8s": (2, 6)}
     hub.stopped("18:01", "18:00")
     assert (billed_and_uncertain(), usage()["alice"].jobs) == ({"k8s": (2, 6)}, 1)
-    hub.ready("20:00", "18:30", state=POD)
+    hub.ready_since("20:00", "18:30", state=POD)
     assert billed_and_uncertain() == {"k8s": (2, 6), "hub": (1.5, 0)}
 
 

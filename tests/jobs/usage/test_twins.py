@@ -223,7 +223,7 @@ def test_a_hub_that_is_added_twice(jupyterhub, kube, add_provider, look_at, orde
     server = start_server(jupyterhub, 5, namespace="hub", pod_name="jupyter-alice")
     if on_kubernetes:
         kube.add_pod("jupyter-alice", {make.GPU: "4"}, age=5 * HOUR, namespace="hub")
-    for when, names in ((4, "a k8s b"), (3, f"{order} k8s")):
+    for when, names in ((5, "a k8s"), (4, "a k8s b"), (3, f"{order} k8s")):
         look_at(when, names)
         assert (hours("project"), usage("project")["speech"].jobs) == ({"speech": 4 * (5 - when)}, 1)
     stop_server(server, 3)

@@ -88,6 +88,20 @@ def test_a_start_time_survives_a_clock_change_but_not_a_reused_pid():
     assert started(5000, "two", 250, known)["7"]["started"] == 5002
 
 
+@pytest.mark.parametrize(
+    ("cgroups", "names"),
+    [
+        ("0::/user.slice/user-1000.slice/session-3.scope", []),
+        ("0::/system.slice/jupyter-alice.service", ["cgroup:jupyter-alice"]),
+        (f"0::/system.slice/docker-{'ab' * 32}.scope", [f"cgroup:{'ab' * 32}"]),
+        (f"4:memory:/docker/{'ab' * 32} 1:cpu:/docker/{'ab' * 32}", [f"cgroup:{'ab' * 32}"]),
+    ],
+)
+def test_a_process_has_the_names_of_what_it_runs_in(cgroups, names):
+    text = f"clock 100 btime 1 a\nstat 7 (a) S{' 0' * 18} 5 0\ncgroup 7 {cgroups}\nowner 7 al\nparents 1 0 5 1 6 1 7 5"
+    assert jobs.parse_identities(text, {})["7"]["aliases"] == ["process:7 al", "process:5 al", *names]
+
+
 def test_a_process_on_a_mig_slice_has_no_known_size(smi, sleeper):
     slices = tags(mig_devices=tags(mig_device=tags(gpu_instance_id=2)))
     smi(report(card(1, process(sleeper.pid), more=slices)))
