@@ -7,18 +7,19 @@ are what the ledger would have written. The runs and their intervals are copies 
 import random
 from collections import defaultdict
 
-import msgspec
 from django.db import connection, transaction
 
 from fleet.db import fingerprint
 from jobs.usage import ledger
+from jobs.usage.figures import packed
 from jobs.usage.models import Total, UsageInterval, UsageRun
 from jobs.usage.periods import midnight, month_of
 from jobs.usage.runs import HELD, RECORD, Interval, Run
-from jobs.usage.totals import NAMES, split, summed
+from jobs.usage.totals import NAMES, Part, joined, split
 from jobs.usage.waits import repack
 
-DAYS, WEEK = 365, 7
+YEAR, WEEK = 365, 7
+DAYS = YEAR + 30  # so that a whole year can begin on any day of a month
 OWNERS, PROJECTS = 500, 40
 MODELS = ("a100", "h100", "l40s", "t4")  # each has a partition of its own
 QOS = ("normal", "normal", "normal", "long")
@@ -49,15 +50,15 @@ def any_ended(number, end, providers):
 
 @transaction.atomic
 def add_year(count, providers, today):
-    """At least `count` jobs, up to the end of `today`."""
-    first, weekly = today.toordinal() - DAYS + 1, WEEK * -(-count // DAYS)
+    """At least `count` jobs in each year, up to the end of `today`."""
+    first, weekly = today.toordinal() - DAYS + 1, WEEK * -(-count // YEAR)
     begin, length = midnight(first, ZONE), WEEK * 86_400_000
     runs = [any_ended(number, begin + length * number // weekly, providers) for number in range(weekly)]
     ledger.save({}, runs)
     Total.objects.all().delete()
     if connection.vendor == "postgresql":
         connection.cursor().execute("SET LOCAL session_replication_role = replica")  # no check of each row's keys
-    columns = ("key", "cut", "monthly", "start", "provider_id", *NAMES, "figures", "waits")
+    columns = ("key", "cut", "monthly", "start", "provider_id", *NAMES, "keys", "figures", "waits")
     _insert(Total, columns, _totals([(run, split(run, ZONE)) for run in runs], first))
     for model, key in ((UsageRun, "id"), (UsageInterval, "run_id")):
         _repeat_weekly(model, key, weekly, weekly // WEEK * DAYS)
@@ -83,27 +84,21 @@ def _totals(week, first):
             for cut, apart in CUTS.items():
                 key = (cut, run.provider, *(getattr(place, name) * (name in apart) for name in NAMES))
                 alike[(place.day - first) % WEEK][key].append(part)
-    weekdays = [{key: _sum_of(parts) for key, parts in found.items()} for found in alike]
-    month = defaultdict(lambda: ([], []))
+    weekdays = [{key: joined(parts) for key, parts in found.items()} for found in alike]
+    month = defaultdict(list)
     for day in range(first, first + DAYS):
         stretch = chance.uniform(0.7, 1.3)  # so that the same waits do not come back each week
-        for key, (figures, waits) in weekdays[(day - first) % WEEK].items():
-            stretched = [int(wait * stretch) for wait in waits]
-            month[key][0].append(figures)
-            month[key][1].extend(stretched)
-            yield _total(key, 0, day, figures, stretched)
+        for key, part in weekdays[(day - first) % WEEK].items():
+            month[key].append(stretched := Part(part.figures, [int(wait * stretch) for wait in part.waits]))
+            yield _total(key, 0, day, stretched)
         if month_of(day + 1) != month_of(day) or day + 1 == first + DAYS:
-            yield from (_total(key, 1, month_of(day), summed(items), waits) for key, (items, waits) in month.items())
+            yield from (_total(key, 1, month_of(day), joined(parts)) for key, parts in month.items())
             month.clear()
 
 
-def _sum_of(parts):
-    return summed([part.figures for part in parts]), [part.wait for part in parts if part.wait is not None]
-
-
-def _total(key, monthly, start, figures, waits):
+def _total(key, monthly, start, part):
     whole = (key[0], monthly, start, *key[1:])
-    return fingerprint(whole), *whole, msgspec.json.encode(figures), repack(b"", waits)
+    return fingerprint(whole), *whole, *packed(part.figures), repack(b"", part.waits)
 
 
 def _insert(model, columns, rows):

@@ -89,7 +89,7 @@ def measure():
     from django.test import Client
     from django.utils import timezone
 
-    from benchmarks.usage_ledger import any_ended
+    from benchmarks.usage_ledger import DAYS, any_ended
     from dashboard.accounts.models import ApiToken, User
     from fleet.models import Provider
     from jobs.usage import ledger
@@ -102,8 +102,8 @@ def measure():
     today, providers = timezone.localdate(), list(Provider.objects.values_list("pk", flat=True))
 
     def get(address):
-        """A year up to today, from any day of a month: its odd days cost more than the whole months do."""
-        first = (today - timedelta(days=365)).replace(day=chance.randint(1, 28))
+        """A year or a little more up to today, from any day of a month: odd days cost more than whole months."""
+        first = today - timedelta(days=DAYS - 1 - chance.randrange(31))
         reply = client.get(f"{address}&from={first}&to={today}")
         if reply.status_code != 200:
             raise SystemExit(f"{address} answered {reply.status_code}.")
@@ -142,7 +142,8 @@ def main():
         gc.set_threshold(YOUNG_OBJECTS)
         print(f"Filled in {time.monotonic() - began:.0f} s.", file=sys.stderr)
         name = "SQLite" if options.embedded else "PostgreSQL"
-        print(f"\nOne-year usage reports on {name}: {size.ended:,} ended and {size.live:,} live jobs of 500 owners\n")
+        jobs = f"{size.ended:,} ended jobs a year and {size.live:,} live ones, of 500 owners"
+        print(f"\nOne-year usage reports on {name}: {jobs}\n")
         print_table(("Our CPU", "Median", "p95"), measure())
 
 

@@ -4,7 +4,7 @@ import hashlib
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from operator import attrgetter
@@ -19,6 +19,7 @@ T = TypeVar("T")
 M = TypeVar("M", bound=models.Model)
 Fields = Sequence["models.Field[Any, Any]"]
 Rows = Sequence[tuple[Any, ...]]
+Query = tuple[str, Sequence[Any]]  # SQL and its values
 
 CHUNK = 500
 MIGRATION_LOCK = 0x67707564  # any number, as long as every gpudeck process uses the same
@@ -44,8 +45,8 @@ class Dialect(ABC):
         """Each row is a primary key and then the values of the fields."""
 
     @abstractmethod
-    def fetch_binary(self, sql: str, values: Sequence[Any]) -> list[Any]:
-        """The rows of a query that gives many bytes or numbers."""
+    def fetch_each(self, queries: Sequence[Query]) -> Generator[Rows, None, None]:
+        """The rows of each of some large queries. Close it before the transaction ends."""
 
     @abstractmethod
     def refresh_statistics(self, tables: Sequence[str]) -> None:
@@ -94,10 +95,9 @@ class SQLite(Dialect):
             else:
                 yield column
 
-    def fetch_binary(self, sql: str, values: Sequence[Any]) -> list[Any]:
+    def fetch_each(self, queries: Sequence[Query]) -> Generator[Rows, None, None]:
         with connection.cursor() as cursor:
-            cursor.execute(sql, values)
-            return list(cursor.fetchall())
+            yield from (cursor.execute(*query).fetchall() for query in queries)
 
     def refresh_statistics(self, tables: Sequence[str]) -> None:
         """Nothing gathers statistics behind a transaction's back here, so none can mislead it."""
@@ -144,8 +144,8 @@ class PostgreSQL(Dialect):
                 [msgspec.json.encode(rows).decode(), min(row[0] for row in rows), max(row[0] for row in rows)],
             )
 
-    def fetch_binary(self, sql: str, values: Sequence[Any]) -> list[Any]:
-        """Django has bytes sent as hexadecimal text, which takes most of the time of a year's usage report."""
+    def fetch_each(self, queries: Sequence[Query]) -> Generator[Rows, None, None]:
+        """The server works on each query while the caller reads the last. Django would have bytes sent as text."""
         connection.ensure_connection()
         import psycopg  # slow to import, and embedded mode has no use for it
 
@@ -153,8 +153,13 @@ class PostgreSQL(Dialect):
         binary.format = psycopg.pq.Format.BINARY
         # Wrapped as Django's own cursors are, for its errors and its count of queries.
         with (connection.make_debug_cursor if connection.queries_logged else connection.make_cursor)(binary) as cursor:
-            cursor.execute(sql, values)
-            return list(cursor.fetchall())
+            earlier: list[Rows] = []
+            for query in queries:
+                with connection.wrap_database_errors, connection.connection.pipeline():
+                    cursor.execute(*query)
+                    yield from earlier
+                earlier = [cursor.fetchall()]
+            yield from earlier
 
     def refresh_statistics(self, tables: Sequence[str]) -> None:
         """Autovacuum cannot see a transaction's rows until it commits, and may even record their tables as empty.

@@ -10,12 +10,13 @@ from django.utils import timezone
 
 from fleet.db import chunks
 from jobs.models import Attempt, Job
+from jobs.usage.figures import HOUR
 from jobs.usage.live import Horizons
 from jobs.usage.models import UsageInterval
 from jobs.usage.periods import midnight
 from jobs.usage.prices import Prices
 from jobs.usage.runs import HELD, UNCERTAIN, Interval
-from jobs.usage.totals import CHARGE, HOUR
+from jobs.usage.totals import CHARGE
 
 _COLUMNS = ("run", "provider", "kind", "seen", "day", *Interval.__struct_fields__)
 

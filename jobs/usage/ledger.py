@@ -25,12 +25,13 @@ from fleet.db import CHUNK, chunks, delete_in_steps, fingerprint, rewrite, write
 from fleet.models import Provider
 from fleet.polling.freshness import current_providers
 from jobs.models import RUN_ID, Attempt, GpuSummary, GpuUse, Job
+from jobs.usage.figures import KWH
 from jobs.usage.live import Horizons
 from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
 from jobs.usage.periods import day_of, milliseconds, moment_of, month_of
 from jobs.usage.runs import ROUNDING, UNCERTAIN, Interval, Run, clipped
 from jobs.usage.sightings import Reader, Sighting, describe
-from jobs.usage.totals import AMOUNTS, CHARGE, KWH, NAMES, Changes, with_amounts
+from jobs.usage.totals import AMOUNTS, CHARGE, NAMES, Changes, with_amounts
 
 KEPT_DAYS = 3660
 MOST_METERED = 1000  # live runs whose readings are taken in one poll: those that have waited longest

@@ -14,15 +14,16 @@ from django.conf import settings
 from django.db.models import BigIntegerField, Q, QuerySet
 from django.db.models.expressions import RawSQL
 
-from fleet.db import dialect
+from fleet.db import Query, Rows, dialect
 from fleet.polling.freshness import freshness
 from fleet.providers.reports import JobKind
+from jobs.usage.figures import add_time
 from jobs.usage.models import UsageInterval, UsageRun
 from jobs.usage.periods import day_of, midnight, milliseconds
 from jobs.usage.runs import HELD, Run
-from jobs.usage.totals import AMOUNTS, SEPARATOR, Figures
+from jobs.usage.totals import AMOUNTS, Part
 
-Sums = dict[tuple[int, Sequence[Any]], tuple[Figures, list[int]]]  # with waits, by day and the values of the keys
+Sums = dict[tuple[int, Sequence[Any]], Part]  # by day and the values of the keys
 
 _decode_waits = msgspec.json.Decoder(list[int]).decode
 
@@ -57,17 +58,21 @@ class Horizons:
         return f"CASE {' '.join(cases)} ELSE 0 END" if cases else "0"
 
 
-def sums(wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizons) -> Sums:
+def queries(wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizons) -> list[Query]:
     """`days` are the first of each period to tell apart, and then the day after the last."""
-    found: Sums = defaultdict(lambda: (Figures(), []))
-    _add_times(found, wanted, keys, days, horizons)
-    _add_runs(found, wanted, keys, days, horizons)
+    return [_times(wanted, keys, days, horizons), _runs(wanted, keys, days, horizons)]
+
+
+def sums(results: Iterator[Rows], days: Sequence[int], now: int) -> Sums:
+    """Takes the rows of `queries`."""
+    found: Sums = defaultdict(Part)
+    _add_times(found, next(results), days, now)
+    _add_runs(found, next(results), days)
     return found
 
 
-def _add_times(found: Sums, wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizons) -> None:
+def _times(wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizons) -> Query:
     """Each amount grows evenly over its interval, so intervals that begin in one period and end together add up."""
-    edges = [midnight(day, settings.TIME_ZONE) for day in days]
     alike = {
         "stop": f'coalesce("until", {dialect().greatest}(since, seen, {horizons.sql(0)}))',
         "doubted": f'CASE WHEN "until" IS NULL THEN {horizons.sql(1)} ELSE 0 END',
@@ -79,41 +84,49 @@ def _add_times(found: Sums, wanted: Q, keys: Sequence[str], days: Sequence[int],
     rates = ["coalesce(gpus, 1)", *(f"coalesce({amount} / nullif(stop - since, 0), 0)" for amount in amounts[1:])]
     rows = UsageInterval.objects.filter(wanted, live=True, day__lt=days[-1])
     by, totals = ["model", "partition", "qos", "condition", *alike], [f"sum({it})" for it in (*amounts, *rates)]
-    for names, row in _grouped(rows, keys, by, alike, ("gpus", "since", *AMOUNTS), totals):
+    return _grouped(rows, by, totals, keys, alike, ("gpus", "since", *AMOUNTS))
+
+
+def _add_times(found: Sums, rows: Rows, days: Sequence[int], now: int) -> None:
+    edges, count = [midnight(day, settings.TIME_ZONE) for day in days], 1 + len(AMOUNTS)
+    for row in rows:
         condition, stop, doubted, period, unsized, currency = row[3:9]
-        whole, rate = row[9 : 9 + len(amounts)], row[9 + len(amounts) :]
-        for place in range(max(period, 0), min(len(days) - 1, bisect_right(edges, horizons.now if doubted else stop))):
-            start, end, figures, shares = edges[place], edges[place + 1], found[days[place], names][0], whole
+        whole, rate, names = row[9 : 9 + count], row[9 + count : 9 + 2 * count], row[9 + 2 * count :]
+        for place in range(max(period, 0), min(len(days) - 1, bisect_right(edges, now if doubted else stop))):
+            start, end, figures, shares = edges[place], edges[place + 1], found[days[place], names].figures, whole
             if place != period:
-                shares = [each * max(0, min(stop, end) - start) for each in rate]
+                shares = tuple([each * max(0, min(stop, end) - start) for each in rate])
             elif stop > end:
-                shares = [amount - each * (stop - end) for amount, each in zip(whole, rate, strict=True)]
+                shares = tuple([amount - each * (stop - end) for amount, each in zip(whole, rate, strict=True)])
             time, *others = map(round, shares)
-            figures.add_time(condition, SEPARATOR.join(row[:3]), currency, 0 if unsized else time, others)
+            add_time(figures, condition, row[:3], currency, 0 if unsized else time, others)
             if unsized:
-                figures.unsized += time * (condition == HELD)
+                figures["unsized"] += time * (condition == HELD)
             elif doubted:
-                figures.uncertain += round(rate[0] * max(0, min(horizons.now, end) - max(stop, start)))
+                figures["uncertain"] += round(rate[0] * max(0, min(now, end) - max(stop, start)))
 
 
-def _add_runs(found: Sums, wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizons) -> None:
+def _runs(wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizons) -> Query:
     greatest = dialect().greatest
     rows = UsageRun.objects.filter(wanted, until=None, first_day__lt=days[-1]).exclude(outcome="")
     alike = {"stop": f"{greatest}(seen, {horizons.sql(0)})", "period": _period("first_day", days)}
     waited = f"{greatest}(0, coalesce(started, stop) - eligible) / 1000"
     totals = ["count(*)", f"CAST({dialect().json_list}({waited}) FILTER (WHERE eligible IS NOT NULL) AS text)"]
-    by = ["outcome", "tasks", "untimed", *alike]
-    for names, row in _grouped(rows, keys, by, alike, ("started", "eligible"), totals):
-        outcome, tasks, untimed, stop, period, count, text = row
+    return _grouped(rows, ["outcome", "tasks", "untimed", *alike], totals, keys, alike, ("started", "eligible"))
+
+
+def _add_runs(found: Sums, rows: Rows, days: Sequence[int]) -> None:
+    for row in rows:
+        (outcome, tasks, untimed, stop, period, count, text), names = row[:7], row[7:]
         if 0 < (place := bisect_right(days, day_of(stop, settings.TIME_ZONE))) < len(days):
-            figures = found[days[place - 1], names][0]
-            setattr(figures, outcome, getattr(figures, outcome) + count * tasks)
-            figures.untimed += count * untimed
+            figures = found[days[place - 1], names].figures
+            figures[outcome] += count * tasks
+            figures["untimed"] += count * untimed
         if text and period >= 0:
-            figures, waits = found[days[period], names]
-            waits += _decode_waits(text) if tasks == 1 else ()
+            part = found[days[period], names]
+            part.waits += _decode_waits(text) if tasks == 1 else ()
             for wait in _decode_waits(text) if tasks != 1 else ():
-                figures.array_waits[wait] = figures.array_waits.get(wait, 0) + tasks
+                part.figures[wait] += tasks
 
 
 def _period(column: str, days: Sequence[int]) -> str:
@@ -126,17 +139,18 @@ def _period(column: str, days: Sequence[int]) -> str:
 
 def _grouped(
     rows: QuerySet[Any],
-    keys: Sequence[str],
     by: list[str],
+    totals: list[str],
+    keys: Sequence[str],
     made: dict[str, str],
     read: Sequence[str],
-    totals: list[str],
-) -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:
-    """The values of `keys`, then of `by` and `totals`. Only numbers and our own words are written into the SQL."""
+) -> Query:
+    """It gives `by`, `totals` and `keys`, in that order. Only numbers and our own words are written into the SQL."""
     rows = rows.annotate(**{name: RawSQL(sql, (), BigIntegerField()) for name, sql in made.items()})
     # The limit keeps PostgreSQL from working out each of `made` again wherever it is used.
     inner, values = rows.values(*dict.fromkeys([*keys, *by, *read]))[: 2**62].query.sql_with_params()
-    columns = ", ".join(f'"{name}"' for name in (*keys, *by))
-    sql = f"SELECT {columns}, {', '.join(totals)} FROM ({inner}) AS live GROUP BY {columns}"
-    found = dialect().fetch_binary(sql, values)
-    yield from ((row[: len(keys)], row[len(keys) :]) for row in found)
+    first, last = ([f'"{name}"' for name in names] for names in (by, keys))
+    return (
+        f"SELECT {', '.join(first + totals + last)} FROM ({inner}) AS live GROUP BY {', '.join(first + last)}",
+        values,
+    )

@@ -6,7 +6,6 @@ from functools import cache
 
 from fleet import catalog
 from jobs.usage.models import Price
-from jobs.usage.totals import COIN, SEPARATOR
 
 
 class Prices:
@@ -17,7 +16,6 @@ class Prices:
         self.changes = sorted({0, *(price.day for price in self.rows)})
         self.catalog, self.names = (known := catalog.current()), known.of_names  # for jobs' models, and for prices'
         self.rate, self.ranked, self.includes = cache(self._rate), cache(self._ranked), cache(self._includes)
-        self.in_units = cache(self._in_units)
 
     def era(self, day: int) -> int:
         """The last day up to this one on which any price changed."""
@@ -27,12 +25,6 @@ class Prices:
         """The currency, and what a GPU-hour costs. `model` is as its provider spells it."""
         begun = (price for price in self.ranked(model, partition, qos) if price.day <= day)
         return next(((price.currency, price.per_hour) for price in begun), None)
-
-    def _in_units(self, what: str, day: int) -> tuple[str, int | None]:
-        """The same for a key of `Figures.to_price`, in its units."""
-        model, partition, qos = what.split(SEPARATOR)
-        price = self.rate(model, partition, qos, day)
-        return (price[0], int(price[1] * COIN)) if price else ("", None)
 
     def _ranked(self, model: str, partition: str, qos: str) -> list[Price]:
         """The prices that cover such a job: the most specific first, and among equals the latest."""

@@ -1,12 +1,12 @@
 """Usage over a period: the totals of the ledger's ended runs, and its live ones."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import date, datetime
+from functools import cache
 from itertools import pairwise
-from operator import attrgetter
 from typing import Any, Literal, get_args
 
 import msgspec
@@ -16,15 +16,16 @@ from django.utils import timezone
 
 from fleet import catalog
 from fleet.catalog import NO_GPU
-from fleet.db import chunks, dialect, snapshot
+from fleet.db import Query, Rows, chunks, dialect, snapshot
 from fleet.models import Provider
 from jobs.permissions import EVERYONE, OTHERS, Visibility
 from jobs.usage import ledger, live
+from jobs.usage.figures import COIN, COUNTS, HOUR, KWH, OUTCOMES, Figures, add, new_figures, sums_of
 from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
 from jobs.usage.periods import EARLIEST, LATEST, Stretch, midnight, next_month, stretches
 from jobs.usage.prices import Prices
 from jobs.usage.runs import Run
-from jobs.usage.totals import COIN, HOUR, KWH, NAMES, OUTCOMES, Figures, cut_for, negated, split, summed
+from jobs.usage.totals import NAMES, Part, cut_for, joined, split
 from jobs.usage.waits import Waits, repack
 
 Grouping = Literal["owner", "project", "provider", "model", "partition", "qos", "day", "month"]
@@ -34,8 +35,6 @@ IN_TIME = ("day", "month")
 CATCH_UP_SECONDS = 3  # that a report may spend on what an upgrade or a change of time zone has left
 
 _PERSONAL = frozenset(("owner", "project"))
-_COUNTS = (*OUTCOMES, "requeued", "never_started", "untimed", "misdated")
-_counts = attrgetter(*_COUNTS)
 
 
 class Line(msgspec.Struct, frozen=True):
@@ -108,7 +107,7 @@ class Accumulator:
     """What a line is made from. The figures are kept by era: the days between two changes of price."""
 
     def __init__(self) -> None:
-        self.figures: dict[int, list[Figures]] = defaultdict(list)
+        self.figures: dict[int, Figures] = defaultdict(new_figures)
         self.waits = Waits()
 
     @classmethod
@@ -117,50 +116,49 @@ class Accumulator:
         for accumulator in accumulators:
             whole.waits.packed += accumulator.waits.packed
             whole.waits.taken_back += accumulator.waits.taken_back
-            for era, items in accumulator.figures.items():
-                whole.figures[era] += items
+            for era, figures in accumulator.figures.items():
+                add(whole.figures[era], figures)
         return whole
 
-    def add(self, era: int, figures: Figures, waits: list[int]) -> None:
-        self.figures[era].append(figures)
-        self.waits.packed.append(repack(b"", waits))
-
-    def add_totals(self, era: int, figures: Sequence[bytes], waits: Sequence[bytes], *, take_back: bool) -> None:
-        whole = summed((), figures)
-        self.figures[era].append(negated(whole) if take_back else whole)
-        (self.waits.taken_back if take_back else self.waits.packed).extend(waits)
+    def add(self, era: int, part: Part) -> None:
+        add(self.figures[era], part.figures)
+        self.waits.packed.append(repack(b"", part.waits))
 
     def line(self, key: str, prices: Prices) -> Line:
-        eras = {era: summed(items) for era, items in self.figures.items()}
-        whole = summed(list(eras.values()))
-        cost, billed, unpriced = dict(whole.cost), dict(whole.costed), 0
-        for era, figures in eras.items():
-            for what, time in figures.to_price.items():
-                currency, rate = prices.in_units(what, era)
-                billed[currency] = billed.get(currency, 0) + time
-                if rate is None:
-                    unpriced += time
+        whole = joined([Part(figures) for figures in self.figures.values()]).figures
+        cost, billed, unpriced, repeated = defaultdict[str, float](float), new_figures(), 0, new_figures()
+        for era, figures in self.figures.items():
+            for name, amount in [item for item in figures.items() if item[1] and type(item[0]) is not str]:
+                if isinstance(name, int):
+                    repeated[name] += amount
+                elif name[0] == "cost":
+                    cost[name[1]] += amount / COIN
+                elif name[0] == "costed":
+                    billed[name[1]] += amount
+                elif price := prices.rate(*name[1:], era):
+                    billed[price[0]] += amount
+                    cost[price[0]] += float(price[1]) * amount / HOUR
                 else:
-                    cost[currency] = cost.get(currency, 0) + rate * time // HOUR
-        self.waits.repeated = whole.array_waits
-        counts = _counts(whole)
+                    billed[""] += amount
+                    unpriced += amount
+        self.waits.repeated = repeated
         return Line(
             key=key,
-            gpu_hours=None if (whole.unsized or whole.untimed) and not whole.held else whole.held / HOUR,
-            suspended_gpu_hours=whole.suspended / HOUR,
-            uncertain_gpu_hours=whole.uncertain / HOUR,
-            unknown_size_hours=whole.unsized / HOUR,
-            used_gpu_hours=whole.used / HOUR if whole.measured else None,
-            idle_gpu_hours=whole.idle / HOUR if whole.measured else None,
-            measured_gpu_hours=whole.measured / HOUR,
-            unmeasured_gpu_hours=whole.unmeasured / HOUR,
-            energy_kwh=whole.energy / KWH if whole.energy else None,
-            unmetered_gpu_hours=max(0, whole.held - whole.metered) / HOUR,
-            cost={currency: cost[currency] / COIN for currency in sorted(cost)},
+            gpu_hours=None if (whole["unsized"] or whole["untimed"]) and not whole["held"] else whole["held"] / HOUR,
+            suspended_gpu_hours=whole["suspended"] / HOUR,
+            uncertain_gpu_hours=whole["uncertain"] / HOUR,
+            unknown_size_hours=whole["unsized"] / HOUR,
+            used_gpu_hours=whole["used"] / HOUR if whole["measured"] else None,
+            idle_gpu_hours=whole["idle"] / HOUR if whole["measured"] else None,
+            measured_gpu_hours=whole["measured"] / HOUR,
+            unmeasured_gpu_hours=whole["unmeasured"] / HOUR,
+            energy_kwh=whole["energy"] / KWH if whole["energy"] else None,
+            unmetered_gpu_hours=max(0, whole["held"] - whole["metered"]) / HOUR,
+            cost={currency: round(cost[currency], 9) for currency in sorted(cost)},
             billed={currency: time / HOUR for currency, time in billed.items()},
             unpriced_gpu_hours=unpriced / HOUR,
-            jobs=sum(counts[: len(OUTCOMES)]),
-            **dict(zip(_COUNTS, counts, strict=True)),
+            jobs=sum(map(whole.__getitem__, OUTCOMES)),
+            **{name: whole[name] for name in COUNTS},
             waits=self.waits,
         )
 
@@ -319,30 +317,30 @@ class _Scope:
         """`accumulator_of` takes a day and the values of `keys`."""
         if not (self.providers and all(self.names.values())) or (self.only_own and not self.visibility.own):
             return
-        columns = ["start" if by in IN_TIME else "monthly", *keys]
-        totals = Total.objects.filter(self.wanted, cut=cut_for([*keys, *self.names]))
         today = timezone.localdate(self.now).toordinal()
         eras = [self.first, *(day for day in self.prices.changes if self.first < day <= self.last), self.last + 1]
-        for first, after in pairwise(eras):
-            for stretch in [Stretch(first, after)] if by == "day" else stretches(first, after, today):
-                rows = totals.filter(monthly=int(stretch.monthly), start__gte=stretch.first, start__lt=stretch.after)
-                alike = defaultdict(list)
-                for row in dialect().fetch_binary(
-                    *rows.values_list("figures", "waits", *columns).query.sql_with_params()
-                ):
-                    alike[row[2:]].append(row)
-                for names, same in alike.items():
-                    figures, waits, *_ = zip(*same, strict=True)
-                    accumulator_of(*names).add_totals(
-                        self.prices.era(first), figures, waits, take_back=stretch.take_back
-                    )
-        if by != "month" or not self.live:  # any other grouping's sums tell months apart too
-            after = min(self.last, today + 1) + 1
-            days = range(self.first, after) if by == "day" else map(next_month, range(self.first, after, 28))
-            edges = sorted(day for day in {*eras, *days} if day < after)
-            self.live = live.sums(self.wanted, keys, [*edges, after], self.horizons) if edges else {}
-        for (day, values), sums in self.live.items():
-            accumulator_of(day, *values).add(self.prices.era(day), *sums)
+        plans = {
+            self.prices.era(first): [Stretch(first, after)] if by == "day" else stretches(first, after, today)
+            for first, after in pairwise(eras)
+        }
+        totals = Total.objects.filter(self.wanted, cut=cut_for([*keys, *self.names]))
+        rows = totals.values_list("keys", "figures", "waits", "start" if by in IN_TIME else "monthly", *keys)
+        queries: list[Query] = [
+            rows.filter(monthly=int(it.monthly), start__gte=it.first, start__lt=it.after).query.sql_with_params()
+            for plan in plans.values()
+            for it in plan
+        ]
+        after = min(self.last, today + 1) + 1
+        days = range(self.first, after) if by == "day" else map(next_month, range(self.first, after, 28))
+        edges = [*sorted(day for day in {*eras, *days} if day < after), after]
+        ask = len(edges) > 1 and not (by == "month" and self.live)  # any other grouping's sums tell months apart too
+        queries += live.queries(self.wanted, keys, edges, self.horizons) if ask else []
+        with closing(dialect().fetch_each(queries)) as results:
+            for era, plan in plans.items():
+                _add_totals(era, zip(plan, results, strict=False), accumulator_of)
+            self.live = live.sums(results, edges, self.horizons.now) if ask else self.live
+        for (day, values), part in self.live.items():
+            accumulator_of(day, *values).add(self.prices.era(day), part)
 
     def runs(self) -> Iterator[tuple[Run, str, Line]]:
         runs = UsageRun.objects.filter(self.wanted, first_day__lte=self.last).values_list("pk", flat=True)
@@ -364,6 +362,20 @@ class _Scope:
         found: dict[tuple[str, str], Accumulator] = defaultdict(Accumulator)
         for place, part in split(run, settings.TIME_ZONE, *self.horizons.of(run)).items():
             if self.first <= place.day <= self.last and all(getattr(place, k) in v for k, v in self.names.items()):
-                waits = [] if part.wait is None else [part.wait]
-                found[place.owner, place.project].add(self.prices.era(place.day), part.figures, waits)
+                found[place.owner, place.project].add(self.prices.era(place.day), part)
         return found
+
+
+def _add_totals(era: int, found: Iterable[tuple[Stretch, Rows]], accumulator_of: Callable[..., Accumulator]) -> None:
+    places: dict[Accumulator, int] = {}
+    groups, signs, keys, amounts = list[int](), list[int](), list[bytes](), list[bytes]()
+    for stretch, rows in (item for item in found if item[1]):
+        its_keys, its_amounts, waits, *names = zip(*rows, strict=True)
+        for accumulator, packed in zip(map(cache(accumulator_of), *names), waits, strict=True):
+            groups.append(places.setdefault(accumulator, len(places)))
+            (accumulator.waits.taken_back if stretch.take_back else accumulator.waits.packed).append(packed)
+        signs += [-1 if stretch.take_back else 1] * len(rows)
+        keys += its_keys
+        amounts += its_amounts
+    for accumulator, figures in zip(places, sums_of(groups, signs, keys, amounts) if places else (), strict=True):
+        accumulator.figures[era] = figures

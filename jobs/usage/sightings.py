@@ -11,13 +11,13 @@ from fleet.node_intervals import node_models
 from fleet.providers.reports import Holding, JobKind, JobReport, JobState
 from fleet.providers.utils.text import clean
 from jobs.models import Attempt, Job
+from jobs.usage.figures import COIN
 from jobs.usage.periods import believable, milliseconds
 from jobs.usage.runs import HELD, OBSERVED, SUSPENDED, Fact, Interval, Run, by_model, observe, supersede
-from jobs.usage.totals import COIN
 
 CLOCK_SKEW = timedelta(minutes=5)  # by which a provider's clock may run ahead of ours
 _SKEW = int(CLOCK_SKEW.total_seconds()) * 1000
-_MOST_CARDS, _MOST_COST = 2**31, 9e9
+_MOST_CARDS, _MOST_COST = 10**6, 9e9  # more is not believed, and would overflow the totals
 
 
 class Sighting(NamedTuple):
@@ -119,7 +119,7 @@ class Reader:
         return [replace(item, condition=condition) for item in by_model([item for item in held if item.gpus != 0])]
 
     def _held(self, run: Run, holding: Holding, at: datetime, asked_for: str = "") -> Interval:
-        devices = None if holding.gpus is None else max(0, holding.gpus)
+        devices = None if holding.gpus is None or holding.gpus > _MOST_CARDS else max(0, holding.gpus)
         model, gpus = self.size(clean(holding.model or asked_for), holding.node, at, devices)
         if holding.cards is not None:
             gpus = holding.cards if 1e-6 <= holding.cards <= _MOST_CARDS else 0 if holding.cards == 0 else None

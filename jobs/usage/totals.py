@@ -5,109 +5,24 @@ runs do not, and can be made again from them.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
 from fleet.db import chunks, fingerprint, write_rows
+from jobs.usage.figures import READINGS, Figures, add, add_time, new_figures, packed, unpacked
 from jobs.usage.models import Total
 from jobs.usage.periods import by_day, day_of, month_of
-from jobs.usage.runs import HELD, OBSERVED, SUSPENDED, UNCERTAIN, Interval, Run
+from jobs.usage.runs import HELD, OBSERVED, Interval, Run
 from jobs.usage.waits import LONGEST_WAIT, repack
 
-K = TypeVar("K")
-
-HOUR = 3_600_000  # times are milliseconds, or GPU-milliseconds
-KWH = 1_000_000_000  # energy is microwatt-hours
-COIN = 1_000_000_000  # money is billionths
-OUTCOMES = ("succeeded", "failed", "stopped", "lost", "running", "waiting")
-AMOUNTS = ("measured", "used", "idle", "metered", "energy", "cost")
+AMOUNTS = (*READINGS, "cost")
 CHARGE = "charge"  # the condition of a row that carries the cost of a run that held no GPU
-SEPARATOR = "\x1f"  # which no stored name has
-
 NAMES = ("owner", "project", "model", "partition", "qos")
-_KEY_COLUMNS = ("cut", "monthly", "start", "provider", *NAMES)
-_MAPPINGS = 4  # the last fields of Figures
+COLUMNS = ("key", "cut", "monthly", "start", "provider", *NAMES, "keys", "figures", "waits")
 _NO_AMOUNTS = (0,) * len(AMOUNTS)
-
-
-class Figures(msgspec.Struct, array_like=True, gc=False):
-    """What is added up, stored by position. All are whole numbers, so taking a run back leaves no rounding."""
-
-    held: int = 0
-    suspended: int = 0  # a part of that
-    uncertain: int = 0
-    unsized: int = 0  # time run with a GPU count that is not known
-    measured: int = 0
-    unmeasured: int = 0
-    used: int = 0
-    idle: int = 0
-    metered: int = 0  # with a power reading
-    energy: int = 0
-    succeeded: int = 0
-    failed: int = 0
-    stopped: int = 0
-    lost: int = 0
-    running: int = 0
-    waiting: int = 0
-    requeued: int = 0
-    never_started: int = 0
-    untimed: int = 0  # runs with no known start, or with times that cannot be true
-    misdated: int = 0  # runs whose end was dated in the future
-    cost: dict[str, int] = {}  # the providers' own, by currency
-    costed: dict[str, int] = {}  # the billed time that it is for
-    to_price: dict[str, int] = {}  # the other billed time, by model, partition and QOS
-    array_waits: dict[int, int] = {}  # tasks by seconds waited; single waits are kept apart, packed
-
-    def add_time(self, condition: str, what: str, currency: str | None, time: int, amounts: Sequence[int]) -> None:
-        """`what` is a key of `to_price`. `currency` is None unless the provider gives the cost."""
-        if condition == UNCERTAIN:
-            self.uncertain += time
-            return
-        measured, used, idle, metered, energy, cost = amounts
-        self.held += time
-        self.measured += measured
-        self.unmeasured += max(0, time - measured)
-        self.used += used
-        self.idle += idle
-        self.metered += metered
-        self.energy += energy
-        if condition == SUSPENDED:
-            self.suspended += time
-        elif time:
-            billed, key = (self.to_price, what) if currency is None else (self.costed, currency)
-            billed[key] = billed.get(key, 0) + time
-        if cost and currency is not None:
-            self.cost[currency] = self.cost.get(currency, 0) + cost
-
-
-_Row: Any = tuple[*(field.type for field in msgspec.structs.fields(Figures))]  # type: ignore[misc]
-_decode_rows = msgspec.json.Decoder(list[_Row]).decode
-
-
-def summed(items: Sequence[Figures], stored: Sequence[bytes] = ()) -> Figures:
-    """`stored` are more of them, still encoded: decoding those together is several times faster."""
-    if len(items) <= 1 and not stored:
-        return items[0] if items else Figures()
-    rows = _decode_rows(b"[%b]" % b",".join(stored)) if stored else []
-    *numbers, cost, costed, to_price, waits = zip(*rows, *map(msgspec.structs.astuple, items), strict=True)
-    values: list[Any] = [*map(sum, numbers), *map(merged, (cost, costed, to_price, waits))]
-    return Figures(*values)
-
-
-def negated(figures: Figures) -> Figures:
-    values = msgspec.structs.astuple(figures)
-    mappings = ({key: -amount for key, amount in mapping.items()} for mapping in values[-_MAPPINGS:])
-    return Figures(*(-value for value in values[:-_MAPPINGS]), *mappings)
-
-
-def merged(mappings: Iterable[Mapping[K, int]]) -> dict[K, int]:
-    found: dict[K, int] = {}
-    for mapping in filter(None, mappings):
-        for key, amount in mapping.items():
-            found[key] = found.get(key, 0) + amount
-    return {key: amount for key, amount in found.items() if amount}
+_EMPTY = (*packed(new_figures()), b"")
 
 
 class Place(NamedTuple):
@@ -122,8 +37,9 @@ class Place(NamedTuple):
 
 
 class Part(msgspec.Struct, gc=False):
-    figures: Figures
-    wait: int | None = None
+    figures: Figures = msgspec.field(default_factory=new_figures)
+    waits: list[int] = []
+    taken_back: list[int] = []  # waits too
 
 
 def with_amounts(run: Run) -> list[tuple[Interval, Sequence[int]]]:
@@ -160,11 +76,10 @@ def split(run: Run, zone: str, horizon: int = 0, doubted_until: int = 0) -> dict
 
     A live run is known to have lasted up to the `horizon`, and may have up to `doubted_until`.
     """
-    parts: dict[Place, Part] = {}
+    parts: dict[Place, Part] = defaultdict(Part)
 
     def part(day: int, of: Run | Interval) -> Part:
-        place = Place(day, of.owner, of.project, of.model, of.partition, of.qos)
-        return parts.get(place) or parts.setdefault(place, Part(Figures()))
+        return parts[Place(day, of.owner, of.project, of.model, of.partition, of.qos)]
 
     if not run.outcome:
         return parts
@@ -173,24 +88,28 @@ def split(run: Run, zone: str, horizon: int = 0, doubted_until: int = 0) -> dict
     for item, amounts in with_amounts(run):
         end = max(until, item.since) if item.until is None else item.until
         days = list(by_day(item.since, end, zone)) or [(day_of(end, zone), 0)]
-        what = SEPARATOR.join((item.model, item.partition, item.qos))
+        what = item.model, item.partition, item.qos
         for (day, length), shares in zip(days, _shared(amounts, [length for _, length in days]), strict=True):
             figures = part(day, item).figures
-            figures.add_time(item.condition, what, currency, round(length * (item.gpus or 0)), shares)
-            figures.unsized += length * (item.gpus is None and item.condition == HELD)
+            add_time(figures, item.condition, what, currency, round(length * (item.gpus or 0)), shares)
+            if item.gpus is None and item.condition == HELD:
+                figures["unsized"] += length
         for day, length in by_day(end, doubted_until, zone) if item.until is None else ():
-            part(day, item).figures.uncertain += round(length * (item.gpus or 0))
+            part(day, item).figures["uncertain"] += round(length * (item.gpus or 0))
     last = part(day_of(until, zone), run).figures
-    setattr(last, run.outcome, run.tasks)
-    last.untimed, last.misdated = int(run.untimed), int(bool(run.gone_by and not run.recorded))
+    last |= {
+        run.outcome: run.tasks,
+        "untimed": int(run.untimed),
+        "misdated": int(bool(run.gone_by and not run.recorded)),
+    }
     if run.started is None and run.until is not None and not (run.untimed or run.intervals):
-        last.never_started = run.tasks
+        last["never_started"] = run.tasks
     if (wait := wait_of(run, until)) is not None:
         first = part(day_of(run.queued or until, zone), run)
         if run.tasks == 1:
-            first.wait = wait
+            first.waits.append(wait)
         else:
-            first.figures.array_waits[wait] = run.tasks
+            first.figures[wait] = run.tasks
     return parts
 
 
@@ -209,11 +128,19 @@ class Changes:
     """Collects ended runs to add and to take back. The caller holds the lock of their providers."""
 
     def __init__(self) -> None:
-        self._parts: dict[tuple[Any, ...], tuple[list[Part], list[Part]]] = defaultdict(lambda: ([], []))
+        self._parts: dict[tuple[int, Place], list[Part]] = defaultdict(list)
 
     def add(self, run: Run, *, take_back: bool = False) -> None:
-        for (day, owner, project, *what), part in split(run, run.zone).items() if run.zone and run.until else ():
-            for when in ((0, day, run.provider), (1, month_of(day), run.provider)):
+        for place, part in split(run, run.zone).items() if run.zone and run.until else ():
+            if take_back:
+                part = Part(new_figures({key: -amount for key, amount in part.figures.items()}), [], part.waits)
+            self._parts[run.provider, place].append(part)
+
+    def save(self) -> None:
+        changes = defaultdict(list)
+        for (provider, (day, owner, project, *what)), parts in self._parts.items():
+            change = joined(parts)
+            for when in ((0, day, provider), (1, month_of(day), provider)):
                 for key in (
                     ("provider", *when, "", "", "", "", ""),
                     ("owner", *when, owner, "", "", "", ""),
@@ -221,29 +148,32 @@ class Changes:
                     ("model", *when, "", "", *what),
                     ("all", *when, owner, project, *what),
                 ):
-                    self._parts[key][take_back].append(part)
-
-    def save(self) -> None:
-        for keys in chunks(sorted(self._parts)):
+                    changes[key].append(change)
+        for keys in chunks(sorted(changes)):
             hashed = {fingerprint(key): key for key in keys}
-            found = Total.objects.filter(key__in=list(hashed)).values_list("key", "pk", "figures", "waits")
+            found = Total.objects.filter(key__in=list(hashed)).values_list("key", "pk", *COLUMNS[-3:])
             stored: dict[int, Any] = {digest: rest for digest, *rest in found}
             new, changed, emptied = [], [], []
             for digest, key in hashed.items():
-                (added, removed), (pk, before, waits) = self._parts[key], stored.get(digest, (None, b"", b""))
-                items = [part.figures for part in added] + [negated(part.figures) for part in removed]
-                figures = summed(items, [before] if pk else ())
-                waits = repack(bytes(waits), _waits(added), _waits(removed))
-                if waits or figures != Figures():
-                    row = (digest, *key, msgspec.json.encode(figures), waits)
-                    changed.append((pk, *row)) if pk else new.append(row)
+                pk, *before, waits = stored.get(digest, (None, b""))
+                whole = joined([Part(unpacked(*before)), *changes[key]] if pk else changes[key])
+                values = (*packed(whole.figures), repack(bytes(waits), whole.waits, whole.taken_back))
+                if values != _EMPTY:
+                    changed.append((pk, digest, *key, *values)) if pk else new.append((digest, *key, *values))
                 elif pk:
                     emptied.append(pk)
-            write_rows(Total, ("key", *_KEY_COLUMNS, "figures", "waits"), new)
-            write_rows(Total, ("id", "key", *_KEY_COLUMNS, "figures", "waits"), changed)
+            write_rows(Total, COLUMNS, new)
+            write_rows(Total, ("id", *COLUMNS), changed)
             if emptied:
                 Total.objects.filter(pk__in=emptied).delete()
 
 
-def _waits(parts: list[Part]) -> list[int]:
-    return [part.wait for part in parts if part.wait is not None]
+def joined(parts: Sequence[Part]) -> Part:
+    if len(parts) == 1:
+        return parts[0]
+    whole = Part()
+    for part in parts:
+        add(whole.figures, part.figures)
+        whole.waits += part.waits
+        whole.taken_back += part.taken_back
+    return whole

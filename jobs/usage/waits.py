@@ -35,17 +35,19 @@ class Waits:
     @cached_property
     def percentiles(self) -> tuple[int, int] | tuple[None, None]:
         """The 50th and the 95th, by nearest rank."""
-        if not (count := len(self)):
-            return None, None
         import numpy as np  # 17 MB, which workers and commands have no use for
 
-        waits, gone = (np.sort(np.frombuffer(b"".join(some), "<i4")) for some in (self.packed, self.taken_back))
-        if gone.size:  # equal waits are taken from places next to each other
-            waits = np.delete(waits, waits.searchsorted(gone) + np.arange(gone.size) - gone.searchsorted(gone))
+        waits, gone = (np.frombuffer(bytearray().join(some), "<i4") for some in (self.packed, self.taken_back))
+        if not (count := waits.size - gone.size + sum(self.repeated.values())):
+            return None, None
+        waits.sort()
+        gone.sort()
+        below = waits.searchsorted(gone) - gone.searchsorted(gone)  # how many that stay are shorter than each
         ranks = [-(-count * percent // 100) for percent in (50, 95)]
         if not self.repeated:
-            return int(waits[ranks[0] - 1]), int(waits[ranks[1] - 1])
-        more = sorted(self.repeated)
+            median, high = (waits[rank - 1 + below.searchsorted(rank)] for rank in ranks)
+            return int(median), int(high)
+        waits, more = np.delete(waits, below + np.arange(gone.size)), sorted(self.repeated)
         places = waits.searchsorted(more)
         counts = np.insert(np.ones(waits.size, int), places, [self.repeated[wait] for wait in more])
         median, high = np.insert(waits, places, more)[counts.cumsum().searchsorted(ranks)]

@@ -261,7 +261,7 @@ class Batch:
             "seen": until,
             "covered": covered,
             "untimed": old.doubtful or (not old.started and old.outcome in ("succeeded", "running")),
-            "cost": round(old.cost * 10**9) if old.cost is not None and abs(old.cost) < 9e9 else None,
+            "cost": round(old.cost * 10**6) if old.cost is not None and abs(old.cost) < 9e9 else None,
             "currency": old.currency,
             "measured": round(1000 * measured),
             "used": round(1000 * used),

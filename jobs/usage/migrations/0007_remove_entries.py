@@ -39,5 +39,6 @@ class Migration(migrations.Migration):
         migrations.RunSQL("DELETE FROM usage_total"),
         migrations.AddField("total", "partition", models.CharField(blank=True, max_length=255)),
         migrations.AddField("total", "qos", models.CharField(blank=True, max_length=255)),
+        migrations.AddField("total", "keys", models.BinaryField(default=b""), preserve_default=False),
         migrations.RunPython(price_whole_cards),
     ]

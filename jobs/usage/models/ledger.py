@@ -20,7 +20,7 @@ class Attributed(models.Model):
 
 
 class Metered(Attributed):
-    """In the units of `Figures`. A provider gives these for a whole run, and its intervals have their shares."""
+    """In the units of `figures`. A provider gives these for a whole run, and its intervals have their shares."""
 
     kind = models.CharField(max_length=16)  # of job
     seen = models.BigIntegerField()  # its last sighting that changed anything
@@ -45,7 +45,9 @@ class UsageRun(Metered):
     label = models.CharField(max_length=255)
     name = models.CharField(max_length=255, blank=True)
     hub_project = models.CharField(max_length=255, blank=True)  # it replaces the scheduler's
-    outcome = models.CharField(max_length=16, blank=True)  # a field of Figures. Empty if it is no job of its own
+    outcome = models.CharField(
+        max_length=16, blank=True
+    )  # one of the counts in Figures. Empty if it is no job of its own
     tasks = models.IntegerField()
     queued = models.BigIntegerField(null=True)
     eligible = models.BigIntegerField(null=True)  # None if it has no wait that is known
@@ -90,11 +92,12 @@ class UsageInterval(Metered):
 class Total(Attributed):
     """The sum of a provider's ended runs for one day or month. `cut` says which names tell rows apart."""
 
-    key = models.BigIntegerField(unique=True)  # a hash of all but the last two
+    key = models.BigIntegerField(unique=True)  # a hash of all but the last three
     cut = models.CharField(max_length=8)
     monthly = models.SmallIntegerField()  # 0 or 1: SQLite does not search an index for Django's test of a boolean
     start = models.IntegerField()  # the first day
-    figures = models.BinaryField()  # Figures
+    keys = models.BinaryField()  # this and the next are packed Figures
+    figures = models.BinaryField()
     waits = models.BinaryField()  # packed
 
     class Meta:

@@ -13,8 +13,8 @@ from fleet.metrics.history import Window
 from fleet.models import Chunk, NodeInterval, Provider, Series
 from jobs.models import Allocation, Attempt, GpuUse, Job
 from jobs.sync.ingest import store_jobs
+from jobs.usage.figures import unpacked
 from jobs.usage.models import Total, UsageInterval, UsageRun
-from jobs.usage.totals import summed
 
 pytestmark = pytest.mark.embedded  # as the demo always is
 
@@ -47,8 +47,8 @@ def test_the_month_has_each_job_once_and_charts_without_gaps(backfill, poll):
         assert None not in line.means[1:-1]
         assert 0 < max(line.means[1:-1]) <= 100
 
-    totals = [summed((), [total.figures]) for total in Total.objects.filter(cut="provider", monthly=1)]
-    used, measured, held = (sum(getattr(item, name) for item in totals) for name in ("used", "measured", "held"))
+    totals = [unpacked(total.keys, total.figures) for total in Total.objects.filter(cut="provider", monthly=1)]
+    used, measured, held = (sum(item[name] for item in totals) for name in ("used", "measured", "held"))
     nodes = list(Series.objects.filter(machine__isnull=False))
     hours = [row for each in history.read(nodes, history.HOURLY, now - 30 * DAY, now).values() for row in each.values()]
     charted = sum(sum(row[2 * GpuColumn.UTIL_PCT.of(0) :: 2 * len(GpuColumn)]) for row in hours) / 100 * HOUR * 1000

@@ -19,9 +19,9 @@ from fleet.polling import engine
 from fleet.providers.reports import JobReport, JobState
 from jobs.models import Attempt, GpuUse, Job
 from jobs.permissions import EVERYONE, OTHERS, Visibility
+from jobs.usage.figures import OUTCOMES
 from jobs.usage.models import Price
 from jobs.usage.reports import GROUPINGS, Selection, itemised, report
-from jobs.usage.totals import OUTCOMES
 from tests.jobs.usage.helpers import at
 
 STEP = timedelta(minutes=15)
