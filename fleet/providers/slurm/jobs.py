@@ -199,7 +199,7 @@ def fetch_history(cluster: Cluster) -> JobHistory:
         with contextlib.suppress(ProviderError):  # accounting can answer while the controller is down
             cluster.facts[sizes.FACT] = sizes.divided_nodes(cluster.ask(lambda source: source.nodes()).items)
     now = int(time.time())
-    position = cluster.facts.get("history_until") or now - cluster.config["history_days"] * DAY
+    position, again = _history_position(cluster, now)
     window = cluster.facts.get("history_window", DAY)
     widest = cluster.facts.get("history_widest", WIDEST_WINDOW)
     history = JobHistory(jobs=[], more=True)
@@ -226,7 +226,26 @@ def fetch_history(cluster: Cluster) -> JobHistory:
         elif len(records.items) > MANY_RECORDS:
             window = max(SMALLEST_WINDOW, window // 2)
     cluster.facts.update(history_until=position, history_window=window, history_widest=widest)
+    cluster.facts.update(history_read_at=now, history_again=again)
     return history
+
+
+def _history_position(cluster: Cluster, now: int) -> tuple[int, list[int] | None]:
+    """Where to read on, and from where and when to read again.
+
+    When accounting is back from an outage, the controller has yet to send it what ended meanwhile. So the time of a
+    long gap between two reads is read once more, after as long as any record may be late.
+    """
+    facts = cluster.facts
+    position, again = (
+        facts.get("history_until") or now - cluster.config["history_days"] * DAY,
+        facts.get("history_again"),
+    )
+    due = again and again[1] <= now
+    since = min(position, again[0]) if again else position
+    if now - facts.get("history_read_at", now) > OVERLAP:
+        return since if due else position, [position if due else since, now + OVERLAP]
+    return (since, None) if due else (position, again)
 
 
 def _follow_suspended(cluster: Cluster, records: Records[schemas.PastJob]) -> None:

@@ -124,6 +124,25 @@ def test_the_window_narrows_to_what_accounting_allows(widest, slurm, add_provide
     assert slurm.refused_queries == refused > 0
 
 
+@pytest.mark.parametrize("every", [60, 3600], ids=["each minute", "each hour"])
+def test_records_that_reach_accounting_after_its_outage_are_found(every, slurm, add_provider, poll, monkeypatch):
+    def read(at):
+        monkeypatch.setattr("fleet.providers.slurm.jobs.time", SimpleNamespace(time=lambda: at))
+        poll("history")
+
+    slurm.history, back = [], NOW - 4 * 3600
+    add_provider(slurm.settings())
+    read(NOW - DAY)
+    read(back)  # it answers, but the controller has not sent its backlog yet
+    slurm.history = [past_job(1, submitted=NOW - 80_000, start=NOW - 80_000, end=NOW - 79_000)]
+    for at in range(back + every, back + 900 + 2 * every, every):
+        read(at)
+    assert held() == {"1": 2000}
+    slurm.history += [past_job(2, submitted=NOW - 70_000, start=NOW - 70_000, end=NOW - 69_000)]
+    read(at + every)
+    assert Job.objects.count() == 1  # that day is not read over and over
+
+
 def test_a_limit_that_no_window_meets_is_named(slurm, add_provider, poll):
     slurm.widest_query = 600
     add_provider(slurm.settings())
