@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import cache
 from itertools import pairwise
 
-from django.db.models import Min, Q, Value
+from django.db.models import Min, Q
 from django.db.models.functions import Coalesce
 from django.utils import timezone
 from msgspec.structs import replace
@@ -20,6 +20,7 @@ from jobs.models import Allocation, Attempt
 from jobs.usage import ledger
 from jobs.usage.models import BILLED_PROCESS, UsageRun
 from jobs.usage.periods import milliseconds
+from jobs.usage.sightings import CLOCK_SKEW
 
 
 def share_cards(reports: Sequence[JobReport], now: datetime) -> Sequence[JobReport]:
@@ -77,19 +78,21 @@ def cover_on_schedulers(site: str, *among: Q) -> None:
 
 
 def cover_in_servers(*among: Q) -> None:
-    """Of these runs of processes, those inside a server whose hub bills its GPUs are not billed from its request on."""
+    """Of these runs of processes, those that were started inside a server whose hub bills its GPUs are not billed."""
     billed = UsageRun.objects.filter(BILLED_PROCESS).values_list("pk", flat=True)
     scheduled = Node.objects.filter(scheduled=True, retired_at=None).values("provider__site")
     servers = Attempt.objects.filter(job__kind=JobKind.SERVER, gpus__gt=0, covered=False, started_at__isnull=False)
     servers = servers.exclude(job__aliases=[], job__provider__site__in=scheduled)  # its scheduler has its processes
-    times = (Coalesce("queued_at", "job__observed_at"), Coalesce("ended_at", Value(timezone.now())))
-    columns = ("job__aliases", "job__provider__site", *times)
+    columns = ("job__aliases", "job__provider__site", Coalesce("queued_at", "job__observed_at"))
     for ids in chunks([pk for some in among for pk in billed.filter(some)]):
-        processes, found = list(Attempt.objects.filter(pk__in=ids).values_list("pk", *columns)), {}
-        first = min((began for *_, began, _ in processes), default=timezone.now())
-        then = servers.filter(Q(job__ended_at=None) | Q(job__ended_at__gt=first)).order_by("-queued_at")
-        for aliases, site, since, until in then.values_list(*columns):
-            for pk, around, its_site, began, ended in processes:
-                if began < until and since < ended and may_run_inside(around, aliases, one_site=site == its_site):
-                    found[pk] = milliseconds(since)
-        ledger.cover(found)
+        processes = list(Attempt.objects.filter(pk__in=ids).values_list(*columns, "pk"))
+        first = min((began for _, _, began, _ in processes), default=timezone.now())
+        then = servers.filter(Q(job__ended_at=None) | Q(job__ended_at__gt=first))
+        inside = (
+            pk
+            for aliases, site, since, until in then.values_list(*columns, "ended_at")
+            for around, its_site, began, pk in processes
+            if since - CLOCK_SKEW <= began <= (until or began)
+            and may_run_inside(around, aliases, one_site=site == its_site)
+        )
+        ledger.cover(dict.fromkeys(inside, 0))

@@ -86,3 +86,14 @@ def test_a_kernel_and_its_server_count_once(see, jupyterhub, add_provider, hub_f
     see(2)
     found = {name: hours for name, (hours, _) in billed_and_uncertain().items() if hours}
     assert found == pytest.approx(dict.fromkeys(billed, 2), abs=0.003)
+    assert ("box" in usage("provider")) == ("box" in billed)
+
+
+def test_a_process_that_is_older_than_a_server_is_not_inside_it(see, jupyterhub, add_provider):
+    add_provider(jupyterhub.settings(site="box"), "hub", "jupyterhub")
+    see(0)
+    server = jupyterhub.add(USER, "", {"gpus": 1}).finish()
+    server.started = server.last_activity = (see.began + timedelta(hours=1)).isoformat()
+    see(1)
+    see(2)
+    assert billed_and_uncertain() == {"box": about(2, 0), "hub": about(1, 0)}
