@@ -37,7 +37,7 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
     after_gap = listed_at is not None and poll.observed_at - listed_at > longest_gap([poll.feed])
     changed = [
         report
-        for report in share_cards(listing.jobs, poll.observed_at)
+        for report in share_cards(provider.site, listing.jobs, poll.observed_at)
         if fingerprints.get(report.native_id) != fingerprint(report)
         or (after_gap and report.state in HOLDING_STATES and not report.vouched)
     ]
@@ -67,9 +67,10 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
 
 def prepare_history(poll: Poll, history: JobHistory) -> Writer:
     history.notices += _clock_notices(history.jobs)
+    reports = share_cards(poll.provider.site, history.jobs, poll.observed_at)
 
     def write() -> None:
-        if store_jobs(poll.provider, share_cards(history.jobs, poll.observed_at), poll.observed_at):
+        if store_jobs(poll.provider, reports, poll.observed_at):
             ChangeCounter.bump("jobs")
 
     return write

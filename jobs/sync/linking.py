@@ -19,7 +19,7 @@ from fleet.providers import registry
 from fleet.providers.reports import LIVE_STATES, JobKind, JobState
 from jobs.models import RUN_ID, Attempt, Job
 from jobs.sync.batch import last_listed
-from jobs.sync.processes import cover_in_servers, cover_on_schedulers
+from jobs.sync.processes import cover_processes
 from jobs.usage import ledger
 from jobs.usage.periods import EPOCH, milliseconds
 from jobs.usage.runs import Run
@@ -59,12 +59,9 @@ def _sides(attempts: QuerySet[Attempt]) -> list[_Side]:
 
 def link_runs(provider: Provider, changed: Sequence[tuple[Job, Attempt]]) -> None:
     """Finds which run of a server each pod or batch job served, once either has ended, and what covers a process."""
-    _link_servers(provider, changed)
     if starts := [run.started_at for _, run in changed if run.started_at]:
-        since_then = Q(until=None), Q(until__gt=milliseconds(min(starts)))
-        cover_on_schedulers(provider.site, *since_then)
-        if any(job.kind in (JobKind.SERVER, JobKind.PROCESS) for job, _ in changed):
-            cover_in_servers(*since_then)
+        cover_processes(provider.site, Q(until=None), Q(until__gt=milliseconds(min(starts))))
+    _link_servers(provider, changed)
 
 
 def _link_servers(provider: Provider, changed: Sequence[tuple[Job, Attempt]]) -> None:
@@ -175,17 +172,16 @@ def _serves(run: _Side, server: _Side) -> bool:
 
 
 def link_checked(runs: Sequence[Run], **signal: Any) -> None:
-    """Release 0.1.0 linked only within a site, and billed processes on a scheduler's machines and in servers."""
+    """Release 0.1.0 linked only within a site, and billed some processes on a scheduler's machines."""
     ids = [run.attempt for run in runs if run.kind in (JobKind.SERVER, JobKind.PROCESS) and not run.covered]
     by_provider = defaultdict(list)
     for attempt in Attempt.objects.filter(pk__in=ids).select_related("job__provider"):
         by_provider[attempt.job.provider].append((attempt.job, attempt))
     for provider, changed in by_provider.items():
-        cover_on_schedulers(provider.site, Q(pk__in=ids))
+        cover_processes(provider.site, Q(pk__in=ids))
         _link_servers(provider, [(job, attempt) for job, attempt in changed if job.kind == JobKind.SERVER])
     if any(run.kind == JobKind.SERVER and run.until is None for run in runs):
         link_live_jobs()
-    cover_in_servers(Q(pk__in=ids))
 
 
 def list_orphans(provider: Provider, kinds: Sequence[str], listed_at: datetime) -> bool:

@@ -1,4 +1,4 @@
-"""Processes as a billing source: those on one card share it, and none is billed for a GPU that another job is."""
+"""Processes as a billing source: those on one card share it, unless a scheduler or a hub bills that card."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,13 +7,12 @@ from functools import cache
 from itertools import pairwise
 
 from django.db.models import Min, Q
-from django.db.models.functions import Coalesce
 from django.utils import timezone
 from msgspec.structs import replace
 
 from fleet.db import chunks
 from fleet.models import Node, NodeInterval
-from fleet.providers.reports import ENDED_STATES, Holding, JobKind, JobReport, Stint
+from fleet.providers.reports import ENDED_STATES, HOLDING_STATES, Holding, JobKind, JobReport, Stint
 from fleet.providers.utils.aliases import may_run_inside
 from fleet.sites import MachineNames
 from jobs.models import Allocation, Attempt
@@ -23,9 +22,9 @@ from jobs.usage.periods import milliseconds
 from jobs.usage.sightings import CLOCK_SKEW
 
 
-def share_cards(reports: Sequence[JobReport], now: datetime) -> Sequence[JobReport]:
-    """Divides each moment of a card equally among the processes that were on it."""
-    users = defaultdict(list)
+def share_cards(site: str, reports: Sequence[JobReport], now: datetime) -> Sequence[JobReport]:
+    """Divides each moment of a card equally among the processes that were on it. One that a hub bills is free."""
+    users, of_hub = defaultdict(list), _cards_of_servers(site, [it for it in reports if it.kind is JobKind.PROCESS])
     for report in reports:
         for item in report.holdings if report.kind is JobKind.PROCESS else ():
             if item.index is not None and (item.gpus or report.gpus) and item.cards is None:
@@ -37,7 +36,7 @@ def share_cards(reports: Sequence[JobReport], now: datetime) -> Sequence[JobRepo
             (since or at or now) <= (at or since or now) and (not until or (at or now) < until)
             for since, until in users[item]
         ]
-        return replace(item, gpus=1, cards=1 / max(1, sum(there)))
+        return replace(item, gpus=1, cards=0 if item in of_hub else 1 / max(1, sum(there)))
 
     def shared(report: JobReport) -> JobReport:
         stints, began = [], report.started_at
@@ -52,7 +51,22 @@ def share_cards(reports: Sequence[JobReport], now: datetime) -> Sequence[JobRepo
     return [shared(it) if users and it.holdings and all(map(users.get, it.holdings)) else it for it in reports]
 
 
-def cover_on_schedulers(site: str, *among: Q) -> None:
+def _cards_of_servers(site: str, processes: Sequence[JobReport]) -> set[Holding]:
+    """The cards of the processes that were started inside a server which still runs, and which its hub bills."""
+    live = Attempt.objects.filter(job__kind=JobKind.SERVER, job__state__in=HOLDING_STATES, ended_at=None)
+    billed = live.filter(gpus__gt=0, covered=False).exclude(started_at=None)
+    servers = billed.values_list("job__aliases", "job__provider__site", "queued_at")
+    return {
+        item
+        for aliases, its_site, since in (servers if processes else ())
+        for report in processes
+        if not (since and report.started_at and report.started_at < since - CLOCK_SKEW)
+        and may_run_inside(report.aliases, aliases, one_site=site == its_site)
+        for item in report.holdings
+    }
+
+
+def cover_processes(site: str, *among: Q) -> None:
     """Of these runs of processes, those on a scheduler's machine are not billed for the time since it has had that."""
     billed = UsageRun.objects.filter(BILLED_PROCESS, provider__site=site).values_list("pk", flat=True)
     scheduled = Node.objects.filter(provider__site=site, scheduled=True, retired_at=None)
@@ -75,24 +89,3 @@ def cover_on_schedulers(site: str, *among: Q) -> None:
             if there[0] != provider and (not until or milliseconds(until) > scheduled_since(*there)):
                 found[pk] = scheduled_since(*there)
         ledger.cover(found)
-
-
-def cover_in_servers(*among: Q) -> None:
-    """Of these runs of processes, those that were started inside a server whose hub bills its GPUs are not billed."""
-    billed = UsageRun.objects.filter(BILLED_PROCESS).values_list("pk", flat=True)
-    scheduled = Node.objects.filter(scheduled=True, retired_at=None).values("provider__site")
-    servers = Attempt.objects.filter(job__kind=JobKind.SERVER, gpus__gt=0, covered=False, started_at__isnull=False)
-    servers = servers.exclude(job__aliases=[], job__provider__site__in=scheduled)  # its scheduler has its processes
-    columns = ("job__aliases", "job__provider__site", Coalesce("queued_at", "job__observed_at"))
-    for ids in chunks([pk for some in among for pk in billed.filter(some)]):
-        processes = list(Attempt.objects.filter(pk__in=ids).values_list(*columns, "pk"))
-        first = min((began for _, _, began, _ in processes), default=timezone.now())
-        then = servers.filter(Q(job__ended_at=None) | Q(job__ended_at__gt=first))
-        inside = (
-            pk
-            for aliases, site, since, until in then.values_list(*columns, "ended_at")
-            for around, its_site, began, pk in processes
-            if since - CLOCK_SKEW <= began <= (until or began)
-            and may_run_inside(around, aliases, one_site=site == its_site)
-        )
-        ledger.cover(dict.fromkeys(inside, 0))

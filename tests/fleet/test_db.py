@@ -1,10 +1,12 @@
 import re
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
-from django.db import OperationalError
+from django.db import DatabaseError, OperationalError
 
 from fleet import db
+from fleet.models import Provider
 from tests.support.tools import ROOT
 
 
@@ -51,3 +53,14 @@ def test_a_long_outage_is_an_error(outage):
 def test_a_step_inside_a_transaction_is_not_repeated(outage):
     with pytest.raises(OperationalError):
         db.retry_during_outage(outage(1))
+
+
+@pytest.mark.both_databases
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize(("read", "error"), [(1, KeyError), (3, DatabaseError)], ids=["the caller's", "a query's"])
+def test_an_error_among_queries_that_are_sent_ahead_leaves_the_connection_usable(read, error):
+    queries = [("SELECT 1", ()), ("SELECT 2", ()), ("SELECT nothing_here", ())]
+    with pytest.raises(error), db.snapshot(), closing(db.dialect().fetch_each(queries)) as results:
+        assert [next(results) for _ in range(read)] == [[(1,)]]
+        raise KeyError
+    assert Provider.objects.count() == 0

@@ -13,6 +13,7 @@ from django.utils import timezone
 
 from fleet.models import Provider
 from jobs.sync.ingest import store_jobs
+from jobs.usage.ledger import recount
 from jobs.usage.models import Price
 from tests.jobs.usage.helpers import past, usage
 from tests.releases.make import KEY
@@ -142,13 +143,14 @@ def test_two_clusters_are_not_taken_for_one_because_a_few_of_their_jobs_are_alik
     assert twins("aa", "aa") == twins("abbabba", "accacca") == set()
 
 
+@pytest.mark.both_databases
 @pytest.mark.parametrize(
     ("sevenths", "costs"),
-    [([1, 1], [2, 2]), ([1, 3], [2 / 3, 2]), ([7, 1], [2, 2]), ([7, 7], [2, 2])],
-    ids=["one size", "two sizes", "size not known at first", "size never known"],
+    [([1, 1], [2, 2]), ([1, 3], [2 / 3, 2]), ([1, 7], [2, 2]), ([7, 7], [2, 2])],
+    ids=["one size", "two sizes", "one size not known", "size never known"],
 )
 def test_a_price_for_slices_of_any_size_makes_no_job_dearer(script, sevenths, costs):
-    """Each job held one slice for two hours, a day after the other. One of no known size counts as a card."""
+    """Each job held one slice for two hours, a day after the other. One of no known size was stored as a card."""
     model = "NVIDIA-A100-SXM4-80GB MIG"
     times = [(f"2024-03-1{day} 10:00", f"2024-03-1{day} 12:00") for day in (0, 1)]
     jobs = [
@@ -157,4 +159,5 @@ def test_a_price_for_slices_of_any_size_makes_no_job_dearer(script, sevenths, co
     store_jobs(Provider.objects.get(), jobs, timezone.now())
     Price.objects.create(model=model, per_hour=1, currency="EUR", one_spelling=True)
     import_module("jobs.usage.migrations.0007_remove_entries").price_whole_cards(django_apps, None)
+    recount()
     assert [line.cost["EUR"] for line in usage("day").values()] == about(costs)

@@ -16,8 +16,9 @@ def cgroup_alias(name: str) -> str:
 
 
 def may_run_inside(process: Collection[str], server: Collection[str], *, one_site: bool) -> bool:
-    """Takes their aliases. Within a site it may, unless both have some and those differ."""
+    """Takes their aliases. Within a site it may, unless both have some and those have nothing in common."""
     if not one_site:  # every machine has the same pids, so the owners have to agree too
         return not set(process).isdisjoint(server)
-    around, own = ({alias.partition(" ")[0] for alias in aliases} for aliases in (process, server))
+    # Here the owner is enough: a process can detach itself, and a hub in a container has pids of its own.
+    around, own = ({word for alias in aliases for word in alias.split(" ", 1)} for aliases in (process, server))
     return not (around and own and around.isdisjoint(own))

@@ -71,7 +71,8 @@ def test_it_is_not_billed_for_the_time_in_which_it_gave_its_card_back(see):
         pytest.param("box", "zoe", {"pid": os.getpid()}, 1, {"hub"}, id="under another account"),
         pytest.param("box", USER, {}, 1, {"hub"}, id="not named"),
         pytest.param("box", USER, {"pid": os.getpid()}, 0, {"box"}, id="a server with no GPU"),
-        pytest.param("box", USER, {"pid": 2**22 + 1}, 1, {"hub", "box"}, id="another process"),
+        pytest.param("box", USER, {"pid": 2**22 + 1}, 1, {"hub"}, id="detached"),
+        pytest.param("box", "zoe", {"pid": 2**22 + 1}, 1, {"hub", "box"}, id="another process"),
         pytest.param("box", USER, {"unit_name": "jupyter-zoe"}, 1, {"hub", "box"}, id="another service"),
         pytest.param("box", USER, {"object_id": "ab" * 32}, 1, {"hub", "box"}, id="another container"),
     ],
@@ -84,16 +85,38 @@ def test_a_kernel_and_its_server_count_once(see, jupyterhub, add_provider, hub_f
     see(0.001, on_card=not hub_first)
     see(0.002)
     see(2)
-    found = {name: hours for name, (hours, _) in billed_and_uncertain().items() if hours}
-    assert found == pytest.approx(dict.fromkeys(billed, 2), abs=0.003)
-    assert ("box" in usage("provider")) == ("box" in billed)
+    found = {name: hours for name, (hours, _) in billed_and_uncertain().items()}
+    assert {name for name, hours in found.items() if hours > 1.99} == billed
+    assert sum(found.values()) <= 2 * len(billed) + 1e-9
 
 
-def test_a_process_that_is_older_than_a_server_is_not_inside_it(see, jupyterhub, add_provider):
+@pytest.fixture
+def serve(see, jupyterhub, add_provider):
+    """Starts a server of one GPU in the machine's site, so many hours after the kernel's start."""
     add_provider(jupyterhub.settings(site="box"), "hub", "jupyterhub")
+
+    def run(hours_on):
+        server = jupyterhub.add(USER, "", {"gpus": 1}).finish()
+        server.started = server.last_activity = (see.began + timedelta(hours=hours_on)).isoformat()
+        return server
+
+    return run
+
+
+def test_a_process_that_is_older_than_a_server_is_not_inside_it(see, serve):
     see(0)
-    server = jupyterhub.add(USER, "", {"gpus": 1}).finish()
-    server.started = server.last_activity = (see.began + timedelta(hours=1)).isoformat()
+    serve(1)
     see(1)
     see(2)
     assert billed_and_uncertain() == {"box": about(2, 0), "hub": about(1, 0)}
+
+
+def test_a_process_that_outlives_its_server_is_billed_from_then_on(see, serve):
+    server = serve(0)
+    see(0, on_card=False)
+    see(2)
+    server.end().last_activity = (see.began + timedelta(hours=2)).isoformat()
+    see(2.0005)
+    see(2.001)
+    see(50)
+    assert billed_and_uncertain() == {"box": about(48, 0), "hub": about(2, 0)}
