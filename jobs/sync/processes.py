@@ -23,7 +23,7 @@ from jobs.usage.sightings import CLOCK_SKEW
 
 
 def share_cards(site: str, reports: Sequence[JobReport], now: datetime) -> Sequence[JobReport]:
-    """Divides each moment of a card equally among the processes that were on it. One that a hub bills is free."""
+    """Divides each moment of a card equally among the processes that were on it. They pay nothing for a hub's card."""
     users, of_hub = defaultdict(list), _cards_of_servers(site, [it for it in reports if it.kind is JobKind.PROCESS])
     for report in reports:
         for item in report.holdings if report.kind is JobKind.PROCESS else ():

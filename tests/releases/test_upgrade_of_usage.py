@@ -11,7 +11,7 @@ import pytest
 from django.apps import apps as django_apps
 from django.utils import timezone
 
-from fleet.models import Provider
+from fleet.models import Node, Provider
 from jobs.sync.ingest import store_jobs
 from jobs.usage.ledger import recount
 from jobs.usage.models import Price
@@ -145,19 +145,24 @@ def test_two_clusters_are_not_taken_for_one_because_a_few_of_their_jobs_are_alik
 
 @pytest.mark.both_databases
 @pytest.mark.parametrize(
-    ("sevenths", "costs"),
-    [([1, 1], [2, 2]), ([1, 3], [2 / 3, 2]), ([1, 7], [2, 2]), ([7, 7], [2, 2])],
-    ids=["one size", "two sizes", "one size not known", "size never known"],
+    ("sevenths", "on_node", "after"),
+    [
+        pytest.param([1, 1], "", [(1, 2), (1, 2)], id="one size"),
+        pytest.param([1, 3], "", [(1, 2 / 3), (3, 2)], id="two sizes"),
+        pytest.param([1, 7], "", [(1, 2), (1, 2)], id="one size not known"),
+        pytest.param([7, 7], "", [(7, 2), (7, 2)], id="size never known"),
+        pytest.param([7, 7], "2 of 14 MIG slices in use, on 2 GPUs", [(1, 2), (1, 2)], id="single strategy"),
+    ],
 )
-def test_a_price_for_slices_of_any_size_makes_no_job_dearer(script, sevenths, costs):
-    """Each job held one slice for two hours, a day after the other. One of no known size was stored as a card."""
-    model = "NVIDIA-A100-SXM4-80GB MIG"
-    times = [(f"2024-03-1{day} 10:00", f"2024-03-1{day} 12:00") for day in (0, 1)]
-    jobs = [
-        past(start, start, end, gpu_model=model, cards=n / 7) for n, (start, end) in zip(sevenths, times, strict=True)
-    ]
-    store_jobs(Provider.objects.get(), jobs, timezone.now())
+def test_a_price_for_slices_of_any_size_makes_no_job_dearer(script, sevenths, on_node, after):
+    """Each job held one slice for two hours. One of no known size was stored as a card. `after`: sevenths and costs."""
+    model, provider = "NVIDIA-A100-SXM4-80GB MIG", Provider.objects.get()
+    days = zip(("2024-03-10", "2024-03-11"), sevenths, strict=True)
+    jobs = [past(day, f"{day} 10:00", f"{day} 12:00", gpu_model=model, cards=size / 7) for day, size in days]
+    store_jobs(provider, jobs, timezone.now())
+    offers = {"gpus": [{"index": 0, "model": model, "state": "free"}], "details": {"nvidia.com/gpu": on_node}}
+    Node.objects.create(provider=provider, name="gpu01", observed_at=timezone.now(), **offers)
     Price.objects.create(model=model, per_hour=1, currency="EUR", one_spelling=True)
     import_module("jobs.usage.migrations.0007_remove_entries").price_whole_cards(django_apps, None)
     recount()
-    assert [line.cost["EUR"] for line in usage("day").values()] == about(costs)
+    assert [(line.gpu_hours * 7 / 2, line.cost["EUR"]) for line in usage("day").values()] == list(map(about, after))

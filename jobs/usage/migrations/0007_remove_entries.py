@@ -1,5 +1,6 @@
 """The totals are made again from the runs. A price for a slice becomes one for a whole card, so that costs stay."""
 
+import re
 from decimal import Decimal
 from importlib import import_module
 from typing import Any
@@ -9,6 +10,7 @@ from django.db.models import F, Max
 from django.db.models.functions import Lower
 
 share_of = import_module("jobs.usage.migrations.0006_fill_ledger").share_of
+SLICES_ON_CARDS = re.compile(r"\b([1-9][0-9]*) MIG slices?(?: in use)? on ([1-9][0-9]*) GPU")
 
 
 def price_whole_cards(apps: Any, schema_editor: Any) -> None:
@@ -17,6 +19,11 @@ def price_whole_cards(apps: Any, schema_editor: Any) -> None:
     # was not kept. Those then cost what they did, and no job costs more.
     sized = held.filter(model__iendswith="MIG", gpus__lt=F("devices")).values_list(Lower("model"))
     largest = dict(sized.annotate(share=Max(F("gpus") / F("devices"))))
+    # Under the "single" strategy a job asks for plain GPUs. Only its node says how many of those a card has.
+    for slots, details in apps.get_model("fleet", "Node").objects.values_list("gpus", "details").iterator():
+        if found := SLICES_ON_CARDS.search(details.get("nvidia.com/gpu", "").replace(",", "")):
+            for model in {slot["model"].lower() for slot in slots if slot["model"].endswith("MIG")}:
+                largest[model] = max(largest.get(model, 0), min(1, int(found[2]) / int(found[1])))
     for model, share in largest.items():
         held.filter(model__iexact=model, gpus=F("devices")).update(gpus=F("gpus") * share)
     for price in apps.get_model("usage", "Price").objects.all():
