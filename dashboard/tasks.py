@@ -13,7 +13,7 @@ from django.utils import timezone
 from dashboard.accounts.models import ApiToken, Revocation, SetupLink, SignInAttempt
 from dashboard.alerts import models as alerts
 from dashboard.reclaim import models as reclaim
-from fleet.db import delete_in_steps
+from fleet.batches import delete_in_steps
 from fleet.metrics import history
 from fleet.models import Action, AuditEntry, Fault, Machine, Node, NodeEvent, NodeInterval
 from jobs.models import Job, JobEvent

@@ -1,4 +1,5 @@
 from django.apps import AppConfig
+from django.db.backends.signals import connection_created
 
 
 class FleetConfig(AppConfig):
@@ -6,11 +7,13 @@ class FleetConfig(AppConfig):
 
     def ready(self) -> None:
         from fleet.actions.targets import NodeTargets, QuotaTargets, register_targets
+        from fleet.db import announce_writes
         from fleet.metrics import store as metrics
         from fleet.polling import stores
         from fleet.polling.engine import feed_failed, register_store
         from fleet.providers.reports import Metrics, MetricsHistory, NodeListing, QuotaListing
 
+        connection_created.connect(announce_writes)
         register_store(NodeListing, stores.prepare_nodes)
         register_store(Metrics, metrics.prepare_metrics)
         register_store(MetricsHistory, metrics.prepare_history)

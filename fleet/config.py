@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import time
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from django.dispatch import Signal
 from django.utils import timezone
 
 from fleet import audit, clusters, encryption
+from fleet.broker import POLL_QUEUE, enqueue
 from fleet.clusters import providers_joined as providers_joined
 from fleet.models import ChangeCounter, Feed, Provider
 from fleet.polling.stores import retire_nodes
@@ -30,11 +32,13 @@ from fleet.sites import link_site
 
 TEST_SECONDS = 20
 IDENTIFY_SECONDS = 5
+REQUEST_SECONDS = 5  # of archiving or deleting; a worker does the rest
 MAX_FORMER_NAMES = 20
 NAME_TAKEN = "A provider with this name exists, perhaps archived."
 
-provider_archived = Signal()
-provider_deleting = Signal()  # sent once, with the `provider`, archived and locked, before any of its rows go
+provider_archived = Signal()  # sent with the `provider` and `stop_at`, until each receiver answers that it is done
+# Sent inside each transaction of a deletion, with the `provider` and the `rows` that go if they are still its own.
+provider_deleting = Signal()
 
 MAX_FILE_BYTES = 2**20
 
@@ -175,8 +179,19 @@ def set_paused(provider: Provider, paused: bool) -> None:
     _save(provider)
 
 
-@transaction.atomic
 def set_archived(provider: Provider, archived: bool) -> None:
+    mark_archived(provider, archived)
+    if archived and not finish_archiving(provider, time.monotonic() + REQUEST_SECONDS):
+        enqueue("fleet.tasks.finish_deletions", POLL_QUEUE)
+
+
+def finish_archiving(provider: Provider, stop_at: float) -> bool:
+    """False if it is not done in time."""
+    return all(done for _, done in provider_archived.send(Provider, provider=provider, stop_at=stop_at))
+
+
+@transaction.atomic
+def mark_archived(provider: Provider, archived: bool) -> None:
     provider.lock()
     provider.refresh_from_db()
     _refuse_if_deleting(provider)
@@ -187,7 +202,6 @@ def set_archived(provider: Provider, archived: bool) -> None:
         retire_nodes(provider, provider.archived_at, keep=set())
         provider.reservations.all().delete()
         provider.quotas.all().delete()
-        provider_archived.send(Provider, provider=provider)
     _save(provider)
 
 
@@ -218,7 +232,7 @@ def _save(provider: Provider, old_site: str = "") -> None:
     sync_feeds(provider)
     # Dropping the lease discards a poll that is under way with the old settings.
     due_at = None if provider.paused or provider.archived_at else timezone.now()
-    provider.feeds.update(due_at=due_at, dispatched_at=None, lease="", leased_until=None)
+    provider.feeds.update(due_at=due_at, dispatched_at=None, lease="", leased_until=None, last_progress=None)
     for site in {old_site, provider.site}:
         link_site(site)
     ChangeCounter.bump("providers")

@@ -1,7 +1,9 @@
 """Reading and writing many rows, and all that differs between SQLite and PostgreSQL."""
 
+import fcntl
 import hashlib
 import math
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -53,6 +55,10 @@ class Dialect(ABC):
         """Updates what the query planner knows of those tables that have far outgrown it."""
 
     @abstractmethod
+    def writer_waits(self) -> bool:
+        """Whether a writer is waiting that would lose its turn if this process began another transaction now."""
+
+    @abstractmethod
     def prepare_to_migrate(self) -> None:
         """The caller has locked out this host's other processes, and closes the connection when it is done."""
 
@@ -101,6 +107,13 @@ class SQLite(Dialect):
 
     def refresh_statistics(self, tables: Sequence[str]) -> None:
         """Nothing gathers statistics behind a transaction's back here, so none can mislead it."""
+
+    def writer_waits(self) -> bool:
+        try:
+            with _folder_lock(fcntl.LOCK_EX | fcntl.LOCK_NB):
+                return False
+        except BlockingIOError:
+            return True
 
     def prepare_to_migrate(self) -> None:
         """Creates the file, for its owner alone. It holds password hashes, and its folder may be open to others."""
@@ -176,6 +189,10 @@ class PostgreSQL(Dialect):
             for (table,) in cursor.fetchall():
                 cursor.execute(f"ANALYZE (SKIP_LOCKED) {connection.ops.quote_name(table)}")
 
+    def writer_waits(self) -> bool:
+        """The server wakes a waiting writer as soon as the lock is free."""
+        return False
+
     def prepare_to_migrate(self) -> None:
         """Locks out other hosts too."""
         _fetch_value(f"SELECT pg_advisory_lock({MIGRATION_LOCK})")
@@ -193,6 +210,33 @@ _DIALECTS: dict[str, Dialect] = {"sqlite": SQLite(), "postgresql": PostgreSQL()}
 
 def dialect() -> Dialect:
     return _DIALECTS[connection.vendor]
+
+
+def announce_writes(connection: Any, **signal: Any) -> None:
+    """SQLite has no queue: a waiting writer tries now and then, and would never hit the moment between two batches.
+
+    So each holds a shared lock on the database's folder while it waits, which `writer_waits` looks for.
+    """
+    if connection.vendor == "sqlite" and _announced not in connection.execute_wrappers:
+        connection.execute_wrappers.insert(0, _announced)  # Django's own `execute_wrapper` pops the last
+
+
+def _announced(execute: Callable[..., Any], sql: str, params: Any, many: bool, context: dict[str, Any]) -> Any:
+    if context["connection"].in_atomic_block or not sql.startswith(("BEGIN IMMEDIATE", "INSERT", "UPDATE", "DELETE")):
+        return execute(sql, params, many, context)
+    with _folder_lock(fcntl.LOCK_SH):
+        return execute(sql, params, many, context)
+
+
+@contextmanager
+def _folder_lock(kind: int) -> Iterator[None]:
+    """Not on the database itself: closing that would drop this process's own locks on it."""
+    folder = os.open(Path(connection.settings_dict["NAME"]).parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, kind)
+        yield
+    finally:
+        os.close(folder)
 
 
 def release_connection() -> None:
@@ -271,15 +315,6 @@ def rewrite(model: type[models.Model], names: Sequence[str], rows: Rows) -> None
     table, fields = connection.ops.quote_name(model._meta.db_table), [by_name[name] for name in names]
     for batch in chunks(rows):
         dialect().update_rows(table, fields, batch)
-
-
-def delete_in_steps(rows: "models.QuerySet[M]") -> int:
-    """In short transactions, so that pruning never holds up a poll."""
-    total = 0
-    while ids := list(rows.values_list("pk", flat=True)[:CHUNK]):
-        rows.model._default_manager.filter(pk__in=ids).delete()
-        total += len(ids)
-    return total
 
 
 def fingerprint(report: Any) -> int:

@@ -1,29 +1,27 @@
 """Deleting a provider with all that belongs to it, in short transactions that can be taken up again."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from django.db import models, transaction
 from django.db.models import Q
 
 from fleet import audit, clusters, config
+from fleet.batches import work_off
 from fleet.broker import POLL_QUEUE, enqueue
-from fleet.db import CHUNK
 from fleet.models import Action, AuditEntry, Chunk, Machine, Provider
 
-REQUEST_SECONDS = 5  # a worker does the rest
 
-
-def delete_provider(provider: Provider, seconds: float = REQUEST_SECONDS) -> bool:
+def delete_provider(provider: Provider, seconds: float = config.REQUEST_SECONDS) -> bool:
     """False if a worker has to finish it. From the first transaction on it is archived, and cannot be restored."""
     with transaction.atomic():
         stored = next((item for item in clusters.lock_all() if item.pk == provider.pk), None)
         if stored and not stored.deleting:
             audit.record("remove", "provider", stored, config.audit_values(stored))
             if not stored.archived_at:
-                config.set_archived(stored, True)
-            config.provider_deleting.send(Provider, provider=stored)
+                config.mark_archived(stored, True)
             Provider.objects.filter(pk=stored.pk).update(deleting=True)
     if not (done := _finish(provider, time.monotonic() + seconds)):
         enqueue("fleet.tasks.finish_deletions", POLL_QUEUE)
@@ -31,22 +29,18 @@ def delete_provider(provider: Provider, seconds: float = REQUEST_SECONDS) -> boo
 
 
 def finish_deletions() -> None:
-    for provider in Provider.objects.filter(deleting=True):
-        _finish(provider, float("inf"))
+    """And archivings."""
+    for provider in Provider.objects.exclude(archived_at=None):
+        (_finish if provider.deleting else config.finish_archiving)(provider, float("inf"))
 
 
 def _finish(provider: Provider, until: float) -> bool:
+    if not config.finish_archiving(provider, until):
+        return False
     for rows in _belongings(provider):
-        left = rows
-        while ids := list(left.order_by("pk").values_list("pk", flat=True)[:CHUNK]):
-            left = rows.filter(pk__gt=ids[-1])  # or each step would pass over the other providers' rows again
-            if time.monotonic() > until:
-                return False
-            with transaction.atomic():
-                provider.lock_site(provider.site)  # the site's polls link their rows to these
-                if rows.model is Action:
-                    _keep_outcomes(provider, ids)
-                rows.model._base_manager.filter(pk__in=ids).delete()
+        # Under its lock, because the site's polls link their rows to these.
+        if not work_off(rows.order_by("pk"), partial(_delete, provider, rows), provider.lock, until):
+            return False
     with transaction.atomic():
         providers = clusters.lock_all()
         if stored := next((item for item in providers if item.pk == provider.pk), None):
@@ -54,6 +48,14 @@ def _finish(provider: Provider, until: float) -> bool:
             stored.delete()
             clusters.place(providers, {stored.site})
     return True
+
+
+def _delete(provider: Provider, rows: models.QuerySet[Any], ids: Sequence[int]) -> None:
+    going = rows.filter(pk__in=ids)
+    config.provider_deleting.send(Provider, provider=provider, rows=going)
+    if rows.model is Action:
+        _keep_outcomes(provider, ids)
+    going.delete()
 
 
 def _belongings(provider: Provider) -> Iterator[models.QuerySet[Any]]:
@@ -69,7 +71,7 @@ def _belongings(provider: Provider) -> Iterator[models.QuerySet[Any]]:
             yield model._base_manager.filter(**{relation.field.name: provider})
 
 
-def _keep_outcomes(provider: Provider, action_ids: list[int]) -> None:
+def _keep_outcomes(provider: Provider, action_ids: Sequence[int]) -> None:
     """An action's audit entry would go with it. The entry takes over what only the action said."""
     entries = list(AuditEntry.objects.filter(action__in=action_ids).select_related("action"))
     for entry in entries:

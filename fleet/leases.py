@@ -15,3 +15,8 @@ def unleased() -> Q:
 def claim(rows: "QuerySet[Any]", seconds: float) -> str | None:
     lease = uuid.uuid4().hex
     return lease if rows.update(lease=lease, leased_until=timezone.now() + timedelta(seconds=seconds)) else None
+
+
+def renew(leased: "QuerySet[Any]", seconds: float, **values: Any) -> bool:
+    """False if the claim is lost. Inside a transaction, nobody can then take it before the commit."""
+    return bool(leased.update(leased_until=timezone.now() + timedelta(seconds=seconds), **values))

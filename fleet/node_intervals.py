@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
-from datetime import datetime
+from datetime import UTC, datetime
 from operator import attrgetter
 from typing import Any
 
@@ -111,8 +111,8 @@ def begin_poll(feed: Feed, at: datetime, listed: Collection[str], *, whole: bool
     `whole` is false if nodes that are not `listed` may exist even so.
     """
     if not feed.succeeded_at:
-        return
-    if at - feed.succeeded_at > feed.allowance:
+        _lose_sight(feed, datetime.min.replace(tzinfo=UTC), but=())  # what a first poll stored before it died
+    elif not feed.follows(at):
         _lose_sight(feed, feed.succeeded_at, but=())
         _fill_archived_time(feed, listed)
     elif not whole:
@@ -122,7 +122,7 @@ def begin_poll(feed: Feed, at: datetime, listed: Collection[str], *, whole: bool
 def note_gaps(provider_id: int, at: datetime) -> None:
     """Call it before changing intervals between polls, so that none runs on through a gap."""
     for feed in Feed.objects.filter(provider=provider_id):
-        if feed.succeeded_at and at - feed.succeeded_at > feed.allowance:
+        if feed.succeeded_at and not feed.follows(at):
             _lose_sight(feed, feed.succeeded_at, but=())
 
 

@@ -29,6 +29,7 @@ from dashboard.alerts.models import (
 from dashboard.alerts.notifications import Anonymous, Message
 from dashboard.alerts.registry import Step, registered_steps
 from dashboard.links import link
+from fleet.batches import in_batches
 from fleet.db import chunks, fingerprint
 from fleet.models import ChangeCounter
 from fleet.providers.utils.text import clean
@@ -168,9 +169,12 @@ def apply_check(lease: EvaluationLease, context: EvaluationContext, rule: RuleSe
                 found.pop(key, None)
     changes = [_present(context, rule, item, unresolved.get(item.key)) for item in reversed(found.values())]
     changes += [_absent(context, rule, alert, key in unknown) for key, alert in unresolved.items() if key not in found]
-    for some in chunks([change for change in changes if change.values]):
+
+    def write(some: Sequence[_Change]) -> None:
         with lease.writing():
             _write(context, rule, some)
+
+    in_batches([change for change in changes if change.values], write)
 
 
 def _present(context: EvaluationContext, rule: RuleSettings, finding: Finding, alert: Alert | None) -> _Change:

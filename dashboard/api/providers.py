@@ -19,6 +19,12 @@ from fleet.providers.settings import SettingsError
 router = Router(tags=["providers"])
 
 
+class ProgressOut(Schema):
+    stored: int
+    total: int = Field(description="The records that have been read so far")
+    more: bool = Field(description="Whether more are left to read")
+
+
 class FeedOut(Schema):
     name: str
     interval: int
@@ -28,6 +34,7 @@ class FeedOut(Schema):
     duration: float | None
     error: str | None
     notices: list[str]
+    progress: ProgressOut | None = Field(description="While a large poll is being stored")
 
 
 class ProviderOut(Verbs):
@@ -67,7 +74,10 @@ def _describe(request: ApiRequest, provider: Provider, every: list[Provider]) ->
         "error": fresh.error or None,
         "archived": provider.archived_at is not None,
         "same_cluster_as": [twin.name for twin in clusters.twins_of(provider, every)],
-        "feeds": [{**vars(feed), "stale": feed.stale, "error": feed.error or None, **private} for feed in fresh.feeds],
+        "feeds": [
+            {**vars(feed), "stale": feed.stale, "error": feed.error or None, "progress": feed.progress, **private}
+            for feed in fresh.feeds
+        ],
     }
 
 

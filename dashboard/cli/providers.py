@@ -1,5 +1,7 @@
 """`gpudeck apply`, `poll` and `provider`."""
 
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +10,9 @@ import typer
 from dashboard.cli.startup import fail, start_django
 
 if TYPE_CHECKING:
-    from fleet.models import Provider
+    from fleet.models import Feed, Provider
+
+PROGRESS_EVERY = 2  # seconds
 
 providers = typer.Typer(help="Rename or delete a provider.", no_args_is_help=True)
 
@@ -105,17 +109,37 @@ def _poll_provider(provider: "Provider") -> bool:
         return True
     succeeded = True
     for feed in provider.feeds.all():
-        engine.poll(feed.pk, force=True)
+        began = time.monotonic()
+        finished = engine.poll(feed.pk, force=True, on_progress=_progress_printer(feed))
+        took = time.monotonic() - began
+        if not finished:
+            succeeded = False
+            typer.echo(f"{feed}: stopped: its provider was changed, or another poll took over", err=True)
+            continue
         feed.refresh_from_db()
         if feed.failures:
             succeeded = False
             typer.echo(f"{feed}: failed: {feed.error}", err=True)
         else:
-            typer.echo(f"{feed}: ok in {feed.duration or 0:.2f} s" if feed.offered else f"{feed}: not offered")
+            typer.echo(f"{feed}: ok in {took:.2f} s" if feed.offered else f"{feed}: not offered")
+            if feed.progress:
+                typer.echo(f"{feed}: {feed.progress}. The next poll goes on.")
             for notice in feed.notices:
                 typer.echo(f"{feed}: note: {notice}")
     connection.close()
     return succeeded
+
+
+def _progress_printer(feed: "Feed") -> Callable[[object], None]:
+    next_at = 0.0
+
+    def show(progress: object) -> None:
+        nonlocal next_at
+        if time.monotonic() >= next_at:
+            next_at = time.monotonic() + PROGRESS_EVERY
+            typer.echo(f"{feed}: {progress}", err=True)
+
+    return show
 
 
 def provider_named(name: str) -> "Provider":

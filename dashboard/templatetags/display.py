@@ -29,7 +29,7 @@ _TONES = {
     "busy": ("starting", "stopping", "requested", "sent", "mixed", "allocated"),
     "warn": ("suspended", "unknown", "lost", "draining", "drained", "reserved", "maintenance", "paused", "warning"),
     "bad": ("failed", "down", "stale", "failing", "fault"),
-    "wait": ("queued", "waiting"),
+    "wait": ("queued", "waiting", "importing"),
     "done": ("succeeded",),
 }
 _FORMATS = {"clock": "%H:%M %Z", "date": "%d %b %Y, %H:%M %Z"}

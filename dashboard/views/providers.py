@@ -40,7 +40,7 @@ def provider_list(request: SignedInRequest) -> HttpResponse:
             ]
         }
 
-    feeds = list(Feed.objects.values_list("succeeded_at", "duration", "due_at"))
+    feeds = list(Feed.objects.values_list("succeeded_at", "duration", "due_at", "last_progress"))
     return live_view(request, "providers/list", [], content, depends_on=feeds)
 
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from django.conf import settings
 
+from fleet.batches import give_way
 from fleet.db import CHUNK, chunks, rewrite
 from fleet.metrics.frames import (
     DOUBLE,
@@ -169,6 +170,7 @@ def prune() -> None:
     now = int(time.time())
     ids = list(Series.objects.values_list("pk", flat=True))
     for first in range(0, len(ids), 50):
+        give_way()
         for tier in TIERS:
             expired = Chunk.objects.filter(step=tier.step, start__lt=now - tier.kept - tier.span)
             expired.filter(series__in=ids[first : first + 50]).delete()

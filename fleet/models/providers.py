@@ -1,4 +1,5 @@
-from datetime import timedelta
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Any
 from uuid import uuid4
 
@@ -100,6 +101,22 @@ class Provider(models.Model):
         return "" if self.kind in kinds() else f"The provider kind '{self.kind}' is not installed."
 
 
+@dataclass
+class Progress:
+    """How far a large poll has come with storing its records."""
+
+    stored: int = 0
+    total: int = 0  # that have been read so far
+    more: bool = False  # the next poll reads on, and adds to both
+
+    def __str__(self) -> str:
+        return f"{self.stored:,} of {self.total:,} records stored{', with more to read' * self.more}"
+
+    @property
+    def between_polls(self) -> bool:
+        return self.more and self.stored == self.total
+
+
 class Feed(models.Model):
     provider = models.ForeignKey(Provider, models.CASCADE, related_name="feeds")
     name = models.CharField(max_length=32)
@@ -110,12 +127,13 @@ class Feed(models.Model):
     lease = models.CharField(max_length=32, blank=True)
     leased_until = models.DateTimeField(null=True)
     succeeded_at = models.DateTimeField(null=True)  # when the last good poll began: the age of its data
-    duration = models.FloatField(null=True)
+    duration = models.FloatField(null=True)  # seconds that the last poll took, with storing
     failures = models.PositiveIntegerField(default=0)  # in a row
     error = models.TextField(blank=True)
     offered = models.BooleanField(default=True)
     notices = models.JSONField(default=list)
     job_kinds = models.JSONField(default=list)  # those that its last good poll listed
+    last_progress = models.JSONField(null=True)  # a `Progress`
 
     class Meta:
         ordering = ["pk"]
@@ -123,6 +141,15 @@ class Feed(models.Model):
 
     def __str__(self) -> str:
         return f"{self.provider.name}/{self.name}"
+
+    @property
+    def progress(self) -> Progress | None:
+        """None unless a large poll is under way. One whose worker died shows until its lease ends."""
+        if not (self.last_progress and self.due_at):
+            return None
+        progress = Progress(**self.last_progress)
+        leased = self.leased_until is not None and self.leased_until > timezone.now()
+        return progress if leased or progress.between_polls else None
 
     @property
     def resting(self) -> bool:
@@ -141,6 +168,10 @@ class Feed(models.Model):
         """The longest time between two good polls that is not a gap."""
         return timedelta(seconds=2 * (self.interval + (self.duration or 0)) + 15)
 
+    def follows(self, at: datetime) -> bool:
+        """Whether a poll at this time comes after a good one with no gap."""
+        return self.succeeded_at is not None and at - self.succeeded_at <= self.allowance
+
     @property
     def status(self) -> str:
         if self.due_at is None:
@@ -149,6 +180,8 @@ class Feed(models.Model):
             return "not offered"
         if self.resting:
             return "resting"
+        if self.progress:
+            return "importing"
         if self.failures:
             return "failing"
         if self.succeeded_at is None:

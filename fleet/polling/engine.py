@@ -1,14 +1,14 @@
 """The poll engine. Beat dispatches the feeds that are due, and a worker polls each.
 
-A poll claims its feed, fetches outside any transaction, and stores only if it still holds the lease. Each app registers
-the code that stores its kinds of report.
+A poll claims its feed, fetches outside any transaction, and stores in short transactions for as long as it holds the
+lease. Only the last of them marks the feed as read. Each app registers the code that stores its kinds of report.
 """
 
 import copy
 import logging
 import random
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
@@ -17,10 +17,11 @@ from django.db.models import Q, QuerySet
 from django.dispatch import Signal
 from django.utils import timezone
 
-from fleet import clusters, encryption, leases
+from fleet import batches, clusters, encryption, leases
 from fleet.broker import POLL_QUEUE, drop_oldest, enqueue_poll
 from fleet.db import release_connection, retry_during_outage, storable
 from fleet.models import ChangeCounter, Feed, Provider
+from fleet.models.providers import Progress
 from fleet.polling.freshness import expected_silence
 from fleet.polling.validation import encodable, validate_answers, validated_report
 from fleet.providers.base import Adapter, StoredJobs
@@ -30,12 +31,14 @@ from fleet.providers.reports import LIVE_STATES, JobHistory, JobListing, JobUpda
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.text import clean
 
+T = TypeVar("T")
 R = TypeVar("R", bound=Report)
 
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 60
-LEASE_SECONDS = POLL_SECONDS + 30
+LEASE_SECONDS = POLL_SECONDS + 30  # each batch renews it
+SHOW_PROGRESS_FROM = 1000  # records
 MAX_BACKOFF = 120  # seconds, as are the next two
 MAX_RETRY_AFTER = 3600
 NOT_OFFERED_RETRY = 600
@@ -46,12 +49,35 @@ SPARE_MESSAGES = 100  # kept in the queue, beyond two for each feed
 _OF_JOBS = (JobListing, JobHistory, JobUpdates)
 
 
+class LeaseLost(Exception):
+    """Another worker has the feed, or its provider was paused, changed, archived or deleted."""
+
+
 @dataclass(frozen=True)
 class Poll:
     provider: Provider
     feed: Feed
     adapter: Adapter
     observed_at: datetime  # when the fetch began; what it read is at least this new
+    leased: QuerySet[Feed] | None = None  # None for a report that no worker has fetched
+    progress: Progress = field(default_factory=Progress)  # a store adds to its `total` before the first batch
+    on_progress: Callable[[Progress], None] = lambda progress: None
+
+    def in_batches(
+        self, items: Sequence[T], store: Callable[[Sequence[T]], object], count: Callable[[Sequence[T]], int] = len
+    ) -> None:
+        """The poll can end after any batch. So each must leave all data right for the feed's old `succeeded_at`."""
+
+        def store_if_leased(some: Sequence[T]) -> None:
+            self.progress.stored += count(some)
+            shown = asdict(self.progress) if self.progress.total >= SHOW_PROGRESS_FROM else None
+            if self.leased is not None and not leases.renew(self.leased, LEASE_SECONDS, last_progress=shown):
+                raise LeaseLost
+            store(some)
+            if shown:
+                transaction.on_commit(lambda: self.on_progress(self.progress))
+
+        batches.in_batches(items, store_if_leased, self.provider.lock)
 
 
 Writer = Callable[[], None]
@@ -69,7 +95,10 @@ _stored_jobs: Callable[[Provider], StoredJobs] = _no_stored_jobs
 
 
 def register_store(report_type: type[R], prepare: Callable[[Poll, R], Writer]) -> None:
-    """`prepare` may call the provider. The writer that it returns runs in a transaction, and may not."""
+    """`prepare` may call the provider, and then store with `Poll.in_batches`.
+
+    The writer that it returns runs in the poll's last transaction, so it must be quick and make no call.
+    """
     _stores[report_type] = prepare
 
 
@@ -116,8 +145,8 @@ def dispatch_due_feeds() -> int:
     return sent
 
 
-def poll(feed_id: int, *, force: bool = False) -> bool:
-    """False if the feed was not due or another worker has it. `force` takes it over even so."""
+def poll(feed_id: int, *, force: bool = False, on_progress: Callable[[Progress], None] = lambda progress: None) -> bool:
+    """False if the feed was not due, another worker has it, or the lease was lost. `force` takes it over even so."""
     rows = Feed.objects.filter(pk=feed_id, due_at__isnull=False)
     lease = leases.claim(rows if force else rows.filter(leases.unleased(), due_at__lte=timezone.now()), LEASE_SECONDS)
     if lease is None:
@@ -128,8 +157,10 @@ def poll(feed_id: int, *, force: bool = False) -> bool:
     if force:
         leased.update(due_at=began)
     try:
-        _fetch_and_store(feed, leased, began)
+        _fetch_and_store(feed, leased, began, on_progress)
         return True
+    except LeaseLost:
+        return False
     except ProviderError as error:
         failure = error
     except OperationalError as error:
@@ -143,8 +174,13 @@ def poll(feed_id: int, *, force: bool = False) -> bool:
     return True
 
 
-def _fetch_and_store(feed: Feed, leased: QuerySet[Feed], began: datetime) -> None:
-    provider = feed.provider
+def _fetch_and_store(
+    feed: Feed, leased: QuerySet[Feed], began: datetime, on_progress: Callable[[Progress], None]
+) -> None:
+    provider, progress = feed.provider, feed.progress
+    if progress and not progress.between_polls:  # of a poll that died or was taken over
+        progress = None
+        leased.update(last_progress=None)
     adapter = validate_answers(online_adapter(provider, POLL_SECONDS))
     if (expiry := adapter.token_expiry()) != provider.token_expires_at:
         Provider.objects.filter(pk=provider.pk, secrets=provider.secrets).update(token_expires_at=expiry)
@@ -156,19 +192,27 @@ def _fetch_and_store(feed: Feed, leased: QuerySet[Feed], began: datetime) -> Non
             raise
         report = silence
     clusters.learn(provider, adapter, leased)
-    write = prepare_writer(Poll(provider, feed, adapter, began), report)
+    if isinstance(report, JobListing) and not feed.job_kinds:  # the ledger finds the feed of a live run by them
+        leased.update(job_kinds=list(report.kinds))
+    progress = progress or Progress()
+    progress.more = report.more
+    write = prepare_writer(Poll(provider, feed, adapter, began, leased, progress, on_progress), report)
+    batches.give_way(to_actions=False)
     with transaction.atomic():
         provider.lock() if isinstance(report, _OF_JOBS) else Provider.lock_site(provider.site)
         due_at = began if report.more else began + timedelta(seconds=feed.interval)
         outcome = {"succeeded_at": began, "failures": 0, "error": "", "offered": True}
         if isinstance(report, JobListing):
             outcome["job_kinds"] = list(report.kinds)
+        if progress.more and progress.total >= SHOW_PROGRESS_FROM:
+            outcome["last_progress"] = asdict(progress)
         if not _release(leased, began, due_at, notices=[clean(text, 500) for text in report.notices[:10]], **outcome):
-            return
+            raise LeaseLost
         learned = _save_facts(
             provider, {key: value for key, value in adapter.facts.items() if provider.facts.get(key) != value}
         )
         write()
+        Feed.objects.filter(pk=feed.pk).update(duration=(timezone.now() - began).total_seconds())
         if learned:
             ChangeCounter.bump("providers")
     if feed.failures:
@@ -233,10 +277,8 @@ def backoff(interval: int, failures: int) -> float:
 def _release(leased: QuerySet[Feed], began: datetime, due_at: datetime, **outcome: Any) -> bool:
     # Another feed's Retry-After may have put this one off meanwhile.
     due_at = max(due_at, leased.values_list("due_at", flat=True).first() or due_at)
-    duration = (timezone.now() - began).total_seconds()
-    return bool(
-        leased.update(lease="", leased_until=None, dispatched_at=None, due_at=due_at, duration=duration, **outcome)
-    )
+    outcome = {"duration": (timezone.now() - began).total_seconds(), "last_progress": None, **outcome}
+    return bool(leased.update(lease="", leased_until=None, dispatched_at=None, due_at=due_at, **outcome))
 
 
 def _save_facts(provider: Provider, facts: Mapping[str, Any]) -> bool:

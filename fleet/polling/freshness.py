@@ -72,6 +72,8 @@ class Freshness:
             return "It is archived."
         if self.provider.paused:
             return "Polling is paused."
+        if progress := next((feed.progress for feed in self._essential if feed.stale and feed.progress), None):
+            return f"A large poll is being stored: {progress.stored:,} of {progress.total:,} records so far."
         if self.awaiting_first_poll:
             return "Waiting for its first poll."
         if any(feed.failures for feed in self._essential):

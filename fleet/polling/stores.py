@@ -3,12 +3,13 @@
 import re
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 import msgspec
 from django.db.models import Manager
 
-from fleet import node_intervals
+from fleet import batches, node_intervals
 from fleet.db import as_json, chunks, fingerprint, finite, save_all, storable
 from fleet.models import ChangeCounter, Node, NodeEvent, Provider, Quota
 from fleet.polling.engine import Poll, Writer
@@ -25,11 +26,25 @@ TRAIL_SECONDS = 3 * 86400
 
 
 def prepare_nodes(poll: Poll, listing: NodeListing) -> Writer:
+    """Many changes are stored in batches first. The last transaction stores whatever still differs."""
+    provider, listed = poll.provider, {clean(node.name) for node in listing.nodes}
+    whole = listing.complete and not listing.unreadable
+    begin = cache(lambda: node_intervals.begin_poll(poll.feed, poll.observed_at, listed, whole=whole))  # runs once
+
+    def store_some(reports: Sequence[NodeReport]) -> None:
+        begin()
+        if store_nodes(provider, reports, poll.observed_at, poll.feed.name):
+            link_site(provider.site, poll.observed_at)
+            ChangeCounter.bump("nodes")
+
+    if len(listing.nodes) > batches.FIRST:
+        differing = _differing(provider, listing.nodes) if poll.feed.follows(poll.observed_at) else listing.nodes
+        if len(differing) > batches.FIRST:
+            poll.progress.total += len(differing)
+            poll.in_batches(differing, store_some)
+
     def write() -> None:
-        provider = poll.provider
-        listed = {clean(node.name) for node in listing.nodes}
-        whole = listing.complete and not listing.unreadable
-        node_intervals.begin_poll(poll.feed, poll.observed_at, listed, whole=whole)
+        begin()
         changed = store_nodes(provider, listing.nodes, poll.observed_at, poll.feed.name)
         if listing.complete:
             present = listed | listing.unreadable
@@ -45,10 +60,15 @@ def prepare_nodes(poll: Poll, listing: NodeListing) -> Writer:
     return write
 
 
-def store_nodes(provider: Provider, reports: Sequence[NodeReport], observed_at: datetime, feed: str = "") -> bool:
+def _differing(provider: Provider, reports: Sequence[NodeReport]) -> list[NodeReport]:
     known = dict(provider.nodes.filter(retired_at=None).values_list("name", "fingerprint"))
     by_name = {clean(report.name): report for report in reports}
-    changed = [name for name, report in by_name.items() if known.get(name) != fingerprint(report)]
+    return [report for name, report in by_name.items() if known.get(name) != fingerprint(report)]
+
+
+def store_nodes(provider: Provider, reports: Sequence[NodeReport], observed_at: datetime, feed: str = "") -> bool:
+    by_name = {clean(report.name): report for report in _differing(provider, reports)}
+    changed = list(by_name)
     added = []
     for names in chunks(changed):
         stored = {node.name: node for node in provider.nodes.filter(name__in=names)}

@@ -2,17 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from copy import copy
 from datetime import datetime
+from itertools import chain
 
 from django.dispatch import Signal
 from django.utils import timezone
 
 from fleet.db import chunks, fingerprint
-from fleet.models import ChangeCounter, Provider
+from fleet.models import ChangeCounter, Feed, Provider
 from fleet.models.providers import RESTING_DELAY
 from fleet.polling.engine import Poll, Writer
 from fleet.providers.base import PROGRESS_FEED
-from fleet.providers.reports import ENDED_STATES, HOLDING_STATES, JobHistory, JobListing, JobReport, JobUpdates
+from fleet.providers.reports import ENDED_STATES, HOLDING_STATES, JobHistory, JobKind, JobListing, JobReport, JobUpdates
 from fleet.providers.utils.text import clean
 from jobs.models import STARTING, Allocation, Job
 from jobs.sync.batch import Batch, Record, last_listed, longest_gap
@@ -21,7 +23,7 @@ from jobs.sync.matching import match
 from jobs.sync.merge import merge, settle
 from jobs.sync.missing import ask_outcomes, mark_missing, note_unseen, settle_missing, unlist_ended
 from jobs.sync.processes import share_cards
-from jobs.usage.ledger import take_over
+from jobs.usage.ledger import abandoned_runs, take_over
 from jobs.usage.sightings import CLOCK_SKEW
 
 # Sent inside the transaction, with the `job` and all the `points` that its provider has.
@@ -29,12 +31,13 @@ training_reported = Signal()
 
 
 def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
+    """A batch dates its own jobs by this poll. The others count as seen only when the feed's `succeeded_at` moves."""
     provider = poll.provider
     listed = provider.jobs.filter(listed=True, kind__in=listing.kinds)
     known = list(listed.values_list("pk", "native_id", "fingerprint"))
     fingerprints = {native_id: value for _, native_id, value in known}
     listed_at = poll.feed.succeeded_at
-    after_gap = listed_at is not None and poll.observed_at - listed_at > longest_gap([poll.feed])
+    after_gap = listed_at is None or poll.observed_at - listed_at > longest_gap([poll.feed])
     changed = [
         report
         for report in share_cards(provider.site, listing.jobs, poll.observed_at)
@@ -48,18 +51,28 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
         there = Allocation.objects.filter(node__in=listing.unreached, ended_at=None, attempt__job__provider=provider)
         gone = sorted(set(gone) - set(there.values_list("attempt__job_id", flat=True)))
     outcomes = ask_outcomes(poll, gone, listing)
-    listing.notices += _clock_notices([*listing.jobs, *outcomes.reports])
+    listing.notices += _clock_notices([*listing.jobs, *chain(*outcomes.reports.values())])
+    gone_ids = set(gone)
+    own = copy(poll.feed)  # as this poll will leave it
+    own.duration, own.job_kinds = (timezone.now() - poll.observed_at).total_seconds(), list(listing.kinds)
+
+    def store_unseen(ids: Sequence[int]) -> None:
+        left = [pk for pk in ids if pk in gone_ids]
+        written = unlist_ended(poll, left)
+        just_unseen = note_unseen(poll, ids)
+        written |= mark_missing(poll, left)
+        written |= store_jobs(provider, [it for pk in left for it in outcomes.reports.get(pk, ())], poll.observed_at)
+        if settle_missing(poll, left, just_unseen, outcomes) or written:
+            ChangeCounter.bump("jobs")
+
+    poll.progress.total += len(unseen)
+    _store_in_batches(poll, changed, listed_at, [own, *provider.feeds.exclude(pk=own.pk)] if changed else [])
+    poll.in_batches(sorted(unseen), store_unseen)
+    poll.in_batches(abandoned_runs(provider, listing.kinds), lambda ids: take_over(provider, ids), count=lambda ids: 0)
 
     def write() -> None:
-        written = store_jobs(provider, changed, poll.observed_at, listed_at)
-        written |= unlist_ended(poll, gone)
-        just_unseen = note_unseen(poll, unseen.keys())
-        written |= mark_missing(poll, gone)
-        written |= store_jobs(provider, outcomes.reports, poll.observed_at)
-        written |= settle_missing(poll, gone, just_unseen, outcomes)
-        written |= list_orphans(provider, listing.kinds, poll.observed_at)
-        take_over(provider, listing.kinds)
-        if written:
+        linked = bool(changed or unseen) and link_live_jobs()  # a link can depend on the feed's new time
+        if list_orphans(provider, listing.kinds, poll.observed_at) or linked:
             ChangeCounter.bump("jobs")
 
     return write
@@ -67,13 +80,24 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
 
 def prepare_history(poll: Poll, history: JobHistory) -> Writer:
     history.notices += _clock_notices(history.jobs)
-    reports = share_cards(poll.provider.site, history.jobs, poll.observed_at)
+    _store_in_batches(poll, share_cards(poll.provider.site, history.jobs, poll.observed_at))
+    return lambda: None
 
-    def write() -> None:
-        if store_jobs(poll.provider, reports, poll.observed_at):
+
+def _store_in_batches(
+    poll: Poll, reports: Sequence[JobReport], listed_at: datetime | None = None, feeds: Sequence[Feed] = ()
+) -> None:
+    """The reports of one id stay together. So do the processes of one machine, whose shares of a card add up to one."""
+    groups = defaultdict(list)
+    for it in reports:
+        groups[it.holdings[0].node if it.kind is JobKind.PROCESS and it.holdings else it.native_id].append(it)
+
+    def store(some: Sequence[list[JobReport]]) -> None:
+        if store_jobs(poll.provider, [it for group in some for it in group], poll.observed_at, listed_at, feeds):
             ChangeCounter.bump("jobs")
 
-    return write
+    poll.progress.total += len(reports)
+    poll.in_batches(list(groups.values()), store, count=lambda some: sum(map(len, some)))
 
 
 def _clock_notices(reports: Sequence[JobReport]) -> list[str]:
@@ -87,21 +111,19 @@ def prepare_updates(poll: Poll, updates: JobUpdates) -> Writer:
     for ids in chunks([clean(report.native_id) for report in updates.jobs]):
         fingerprints.update(listed.filter(native_id__in=ids).values_list("native_id", "fingerprint"))
     changed = [report for report in updates.jobs if fingerprints.get(report.native_id) != fingerprint(report)]
-
-    def write() -> None:
-        written = store_jobs(poll.provider, changed, poll.observed_at)
-        schedule_progress_feed(poll.provider)
-        if written:
-            ChangeCounter.bump("jobs")
-
-    return write
+    _store_in_batches(poll, changed)
+    return lambda: schedule_progress_feed(poll.provider)
 
 
 def store_jobs(
-    provider: Provider, reports: Sequence[JobReport], observed_at: datetime, listed_at: datetime | None = None
+    provider: Provider,
+    reports: Sequence[JobReport],
+    observed_at: datetime,
+    listed_at: datetime | None = None,
+    feeds: Sequence[Feed] = (),
 ) -> bool:
-    """`listed_at`: for a listing, when the one before it was read. Its feed's row already has this one's time."""
-    feeds = list(provider.feeds.all()) if reports else []
+    """`listed_at`: for a listing, when the last one that was stored whole was read."""
+    feeds = feeds or (list(provider.feeds.all()) if reports else [])
     by_id = defaultdict(list)
     for report in reports:
         by_id[clean(report.native_id)].append(report)
@@ -126,12 +148,13 @@ def store_jobs(
                     candidates[native_id].append(record)
                 merge(record, run, report, observed_at, is_part=is_part)
                 trained += [(record.job, report.training)] if report.training else []
-        written |= batch.save()
-        link_runs(provider, batch.changed_runs)
+        if batch.save():
+            written = True
+            link_runs(provider, batch.changed_runs)
+            link_live_jobs([record.job for record in batch.records])
         for job, points in trained:
             training_reported.send(Job, job=job, points=points)
     if written:
-        link_live_jobs()
         schedule_progress_feed(provider)
     return written
 

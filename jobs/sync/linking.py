@@ -80,14 +80,20 @@ def _link_servers(provider: Provider, changed: Sequence[tuple[Job, Attempt]]) ->
         _link(servers, _named_by(servers, then, Q(job__ended_at__gte=first), live))
 
 
-def link_live_jobs() -> None:
-    """Links each live pod or batch job to the live server that runs as it."""
+def link_live_jobs(stored: Sequence[Job] | None = None) -> bool:
+    """Links each live pod or batch job to the live server that runs as it. True if it found any pair.
+
+    `stored`: the only jobs that have changed.
+    """
     live = Attempt.objects.filter(ended_at=None, job__state__in=LIVE_STATES)
-    if servers := _sides(live.filter(job__kind=JobKind.SERVER).exclude(runs_as=[])):
-        # A new server's pod that was seen before the hub reported it may have joined the server before it.
-        waiting = live.filter(job__kind=JobKind.SERVER, covered=False).values("job")
-        loose = live.filter(~Q(job__front__state__in=LIVE_STATES) | Q(job__front__in=waiting))
-        _link(servers, _named_by(servers, loose, Q()), both_live=True)
+    if not (servers := _sides(live.filter(job__kind=JobKind.SERVER).exclude(runs_as=[]))):
+        return False
+    # A new server's pod that was seen before the hub reported it may have joined the server before it.
+    waiting = live.filter(job__kind=JobKind.SERVER, covered=False).values("job")
+    loose = live.filter(~Q(job__front__state__in=LIVE_STATES) | Q(job__front__in=waiting))
+    if stored is not None and not any(job.kind == JobKind.SERVER for job in stored):
+        loose = loose.filter(job__in=[job.pk for job in stored])
+    return _link(servers, _named_by(servers, loose, Q()), both_live=True)
 
 
 def _named_by(servers: list[_Side], attempts: QuerySet[Attempt], *with_aliases: Q) -> Iterator[_Side]:
@@ -98,7 +104,7 @@ def _named_by(servers: list[_Side], attempts: QuerySet[Attempt], *with_aliases: 
         yield from _sides(attempts.filter(job__native_id__in=names))
 
 
-def _link(servers: Iterable[_Side], backing: Iterable[_Side], *, both_live: bool = False) -> None:
+def _link(servers: Iterable[_Side], backing: Iterable[_Side], *, both_live: bool = False) -> bool:
     by_name = defaultdict(list)
     for server in servers:
         for name in server.runs_as:
@@ -124,6 +130,7 @@ def _link(servers: Iterable[_Side], backing: Iterable[_Side], *, both_live: bool
         Attempt.objects.filter(pk__in=[server.pk for server in some]).update(covered=True)
     ledger.cover({server.run: 0 for server in covered})
     ledger.name_after_servers(served_by)
+    return bool(linked)
 
 
 def _clusters_of(servers: list[_Side]) -> dict[int, str]:

@@ -1,15 +1,16 @@
 """The jobs that a listing no longer shows: when they were last seen, and how they ended."""
 
-from collections.abc import Set
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from django.db.models import DateTimeField, Value
+from django.db.models import DateTimeField, Q, Value
 from django.db.models.functions import Coalesce, Greatest
 
+from fleet.batches import work_off
 from fleet.db import chunks
-from fleet.models import Provider
+from fleet.models import ChangeCounter, Provider
 from fleet.polling.engine import Poll
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobListing, JobReport
@@ -26,7 +27,7 @@ DISPUTED = "Some jobs are no longer listed, but the provider's history says that
 
 @dataclass
 class Outcomes:
-    reports: list[JobReport] = field(default_factory=list)
+    reports: dict[int, list[JobReport]] = field(default_factory=dict)  # by the job that was asked about
     answered: set[int] = field(default_factory=set)
     disputed: set[int] = field(default_factory=set)  # not listed, while the provider's history has them as live
     failed: bool = False
@@ -59,7 +60,7 @@ def ask_outcomes(poll: Poll, gone: list[int], listing: JobListing) -> Outcomes:
             if still_live and empty and not _is_overdue(job, poll):
                 # Everyone sees a poll's error, and a label can name a person or a project.
                 raise ProviderError(Cause.BAD_REPLY, "The list of jobs is empty, but at least one has not ended.")
-            outcomes.reports += [report for report in reports if report.listed or report.state in ENDED_STATES]
+            outcomes.reports[job.pk] = [report for report in reports if report.listed or report.state in ENDED_STATES]
             if still_live and not still_live[-1].listed:
                 outcomes.disputed.add(job.pk)
                 notices += [] if DISPUTED in notices else [DISPUTED]
@@ -72,61 +73,62 @@ def _is_overdue(job: Job, poll: Poll) -> bool:
     return poll.observed_at - (job.missing_since or poll.observed_at) > OUTCOME_TIMEOUT
 
 
+# Each of the next four takes the ids of one batch. They share its transaction.
+
+
 def unlist_ended(poll: Poll, gone: list[int]) -> bool:
     """The usual way to go: nothing is left to settle, so the job need not be loaded."""
-    unlisted = 0
-    for ids in chunks(gone):
-        rows = Job.objects.filter(pk__in=ids, listed=True, state__in=ENDED_STATES, observed_at__lte=poll.observed_at)
-        unlisted += rows.update(**UNLISTED)
-    return bool(unlisted)
+    rows = Job.objects.filter(pk__in=gone, listed=True, state__in=ENDED_STATES, observed_at__lte=poll.observed_at)
+    return bool(rows.update(**UNLISTED))
 
 
-def note_unseen(poll: Poll, unseen: Set[int]) -> list[int]:
+def note_unseen(poll: Poll, unseen: Sequence[int]) -> list[int]:
     """A feed can succeed for days while one of its hosts is off. That host's jobs were not seen meanwhile."""
-    noted = []
     last_seen_at = Greatest("observed_at", Coalesce(Value(poll.feed.succeeded_at, DateTimeField()), "observed_at"))
     live = Job.objects.filter(state__in=LIVE_STATES, listed=True, observed_at__lte=poll.observed_at, last_seen_at=None)
-    for ids in chunks(list(unseen)):
-        if found := list(live.filter(pk__in=ids).values_list("pk", flat=True)):
-            Job.objects.filter(pk__in=found).update(last_seen_at=last_seen_at, fingerprint=0)
-            noted += found
-    return noted
+    found = list(live.filter(pk__in=unseen).values_list("pk", flat=True))
+    Job.objects.filter(pk__in=found).update(last_seen_at=last_seen_at, fingerprint=0)
+    return found
 
 
 def mark_missing(poll: Poll, gone: list[int]) -> bool:
-    marked = 0
-    for ids in chunks(gone):
-        rows = Job.objects.filter(pk__in=ids, listed=True, missing_since=None, observed_at__lte=poll.observed_at)
-        marked += rows.update(missing_since=poll.observed_at, fingerprint=0)
-    return bool(marked)
+    rows = Job.objects.filter(pk__in=gone, listed=True, missing_since=None, observed_at__lte=poll.observed_at)
+    return bool(rows.update(missing_since=poll.observed_at, fingerprint=0))
 
 
 def settle_missing(poll: Poll, gone: list[int], unseen: list[int], outcomes: Outcomes) -> bool:
     """Of the jobs that have just gone `unseen`, those that cannot be ended stop counting until they are seen again."""
-    written, just_now = bool(unseen), set(unseen)
-    for ids in chunks(sorted({*gone, *unseen})):
-        batch = Batch(poll.provider, Job.objects.filter(pk__in=ids, listed=True))
-        for record in batch.records:
-            job = record.job
-            given_up = (outcomes.failed or job.pk in outcomes.disputed) and _is_overdue(job, poll)
-            if job.missing_since and (job.ended or job.recorded_outcome or job.pk in outcomes.answered or given_up):
-                settle(record, VANISHED, poll.observed_at)
-            elif job.pk in just_now and job.last_seen_at:
-                lose_sight(record, poll.observed_at)
-        written |= _save(batch)
-    return written
+    just_now, overdue = set(unseen), Q(missing_since__lt=poll.observed_at - OUTCOME_TIMEOUT)
+    known = Q(state__in=ENDED_STATES) | Q(recorded_outcome__isnull=False) | overdue
+    due = Q(pk__in=just_now | outcomes.answered.intersection(gone)) | known  # the others can wait for many polls
+    if not (jobs := list(Job.objects.filter(due, pk__in={*gone, *unseen}, listed=True))):
+        return bool(unseen)
+    batch = Batch(poll.provider, jobs)
+    for record in batch.records:
+        job = record.job
+        given_up = (outcomes.failed or job.pk in outcomes.disputed) and _is_overdue(job, poll)
+        if job.missing_since and (job.ended or job.recorded_outcome or job.pk in outcomes.answered or given_up):
+            settle(record, VANISHED, poll.observed_at)
+        elif job.pk in just_now and job.last_seen_at:
+            lose_sight(record, poll.observed_at)
+    return _save(batch) or bool(unseen)
 
 
-def give_up_on_live_jobs(provider: Provider, **signal: Any) -> None:
+def give_up_on_live_jobs(provider: Provider, stop_at: float, **signal: Any) -> bool:
     """An archived provider is not polled, so its jobs would otherwise seem to run for ever."""
-    assert provider.archived_at
-    feeds = list(provider.feeds.all())
-    for ids in chunks(list(provider.jobs.filter(listed=True).values_list("pk", flat=True))):
-        batch = Batch(provider, Job.objects.filter(pk__in=ids))
+    listed = Job.objects.filter(provider=provider, listed=True, provider__archived_at__isnull=False)
+
+    def give_up(ids: Sequence[int]) -> None:
+        batch, feeds = Batch(provider, listed.filter(pk__in=ids)), list(provider.feeds.all())
+        provider.refresh_from_db(fields=["archived_at"]) if batch.records else None
         for record in batch.records:
+            assert provider.archived_at
             record.seen_until = last_listed(record.job, feeds)
             settle(record, "Its provider was archived before it ended", provider.archived_at)
         _save(batch)
+        ChangeCounter.bump("jobs")
+
+    return work_off(listed, give_up, provider.lock, stop_at)
 
 
 def _save(batch: Batch) -> bool:

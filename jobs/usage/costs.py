@@ -34,9 +34,10 @@ def use_of(attempts: Iterable[Attempt]) -> dict[int, Use]:
     """By attempt, for those that have held a GPU."""
     by_run = {attempt.run_id: attempt.pk for attempt in attempts if attempt.gpus != 0 or attempt.started_at}
     held = UsageInterval.objects.exclude(condition=CHARGE).values_list(*_COLUMNS)
+    horizons = Horizons(timezone.now()).by_kind if by_run else {}  # first: a poll moves them after it has stored
     if not (rows := [row for ids in chunks(list(by_run)) for row in held.filter(run__in=ids)]):
         return {}
-    horizons, prices = Horizons(timezone.now()).by_kind, Prices()
+    prices = Prices()
     changes = [(day, midnight(day, settings.TIME_ZONE)) for day in prices.changes if day]
     found: dict[int, Use] = defaultdict(Use)
     for run, provider, kind, seen, day, since, until, condition, *_, partition, qos, model, devices, gpus in rows:

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any
@@ -15,19 +16,20 @@ from typing import Any
 import msgspec
 from django.conf import settings
 from django.db import transaction
-from django.db.models import F, Q, TextField
+from django.db.models import Exists, F, Q, QuerySet, TextField
 from django.db.models.functions import Cast
 from django.dispatch import Signal
 from django.utils import timezone
 from msgspec.structs import astuple, replace
 
-from fleet.db import CHUNK, chunks, delete_in_steps, fingerprint, rewrite, write_rows
+from fleet.batches import delete_in_steps, in_batches, work_off
+from fleet.db import CHUNK, chunks, fingerprint, rewrite, write_rows
 from fleet.models import Provider
 from fleet.polling.freshness import current_providers
 from jobs.models import RUN_ID, Attempt, GpuSummary, GpuUse, Job
 from jobs.usage.figures import KWH
 from jobs.usage.live import Horizons
-from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
+from jobs.usage.models import Backlog, SeenName, Total, UsageInterval, UsageRun
 from jobs.usage.periods import day_of, milliseconds, moment_of, month_of
 from jobs.usage.runs import ROUNDING, UNCERTAIN, Interval, Run, clipped
 from jobs.usage.sightings import Reader, Sighting, describe
@@ -59,10 +61,12 @@ def save(before: Mapping[int, Run], after: Iterable[Run]) -> None:
     """A run that is in `before` alone is deleted."""
     zone, changes, gone = settings.TIME_ZONE, Changes(), dict(before)
     runs, intervals, names = [], [], set()
+    recounting = set(Backlog.objects.filter(task=Backlog.RECOUNT).values_list("provider", flat=True))
     for run in after:
         times = [at for item in run.intervals for at in (item.since, item.until) if at]
         times += filter(None, (run.queued, run.started, run.until, run.seen))
-        run.zone, run.first_day, run.last_day = zone, day_of(min(times), zone), day_of(max(times), zone)
+        run.first_day, run.last_day = day_of(min(times), zone), day_of(max(times), zone)
+        run.zone = "" if run.provider in recounting else zone  # its totals are being cleared
         if (old := gone.pop(run.attempt, None)) == run:
             continue
         changes.add(old, take_back=True) if old else None
@@ -140,8 +144,8 @@ def record(
 
 
 def _twins(provider: Provider) -> set[int]:
-    cluster = Provider.objects.filter(cluster=provider.cluster, deleting=False)
-    return set(cluster.values_list("pk", flat=True)) - {provider.pk}
+    """Also those that are being deleted, since what is left of their runs stays with the cluster."""
+    return set(Provider.objects.filter(cluster=provider.cluster).values_list("pk", flat=True)) - {provider.pk}
 
 
 def _remove_overlaps(run: Run, alike: Iterable[Run]) -> None:
@@ -181,14 +185,27 @@ def _takes_from_twin(run: Run, seen: Sighting) -> bool:
     return True
 
 
-def take_over(provider: Provider, kinds: Sequence[str]) -> None:
-    """Takes the live runs that it has just listed from the providers of its cluster that have fallen silent."""
-    if twins := _twins(provider):
-        horizons = Horizons(timezone.now()).by_kind
-        silent = [pk for pk in twins if any(horizons.get((pk, kind), (0, True))[1] for kind in kinds)]
-        seen = Attempt.objects.filter(job__provider=provider, job__listed=True, job__last_seen_at=None, ended_at=None)
-        runs = UsageRun.objects.filter(provider__in=silent, until=None, kind__in=kinds, pk__in=seen.values(run=RUN_ID))
-        amend(runs.values_list("pk", flat=True), lambda run: setattr(run, "provider", provider.pk))
+def abandoned_runs(provider: Provider, kinds: Sequence[str]) -> list[int]:
+    """The live runs that it has just listed, of the providers of its cluster that have fallen silent."""
+    if not (twins := _twins(provider)):
+        return []
+    horizons = Horizons(timezone.now()).by_kind
+    silent = [pk for pk in twins if any(horizons.get((pk, kind), (0, True))[1] for kind in kinds)]
+    seen = Attempt.objects.filter(job__provider=provider, job__listed=True, job__last_seen_at=None, ended_at=None)
+    runs = UsageRun.objects.filter(provider__in=silent, until=None, kind__in=kinds, pk__in=seen.values(run=RUN_ID))
+    return list(runs.values_list("pk", flat=True))
+
+
+def take_over(provider: Provider, run_ids: Iterable[int]) -> None:
+    horizons = Horizons(timezone.now())
+
+    def change(run: Run) -> None:
+        if run.until is None:
+            if not any(item.until is None and item.condition == UNCERTAIN for item in run.intervals):
+                run.seen = max(run.seen, horizons.of(run)[0])  # the new provider's last good poll may be older
+            run.provider = provider.pk
+
+    amend(run_ids, change)
 
 
 def _find_counted(provider: Provider, new: Sequence[Sighting], runs: Iterable[Run]) -> None:
@@ -295,17 +312,39 @@ def _take_readings(runs: Mapping[int, Run]) -> None:
 
 
 def catch_up(seconds: float = math.inf) -> bool:
-    """Does what an upgrade, a second provider or a change of time zone has left. False if it is not done in time."""
+    """Does what an upgrade, a second provider, a recount or a new time zone has left. False if not done in time."""
     stop_at, zone = time.monotonic() + seconds, settings.TIME_ZONE
     # Unlike "not equal", the last two use the index.
-    for due, order in ((Q(unchecked=True), "pk"), (Q(zone__lt=zone), "zone"), (Q(zone__gt=zone), "zone")):
-        while ids := list(UsageRun.objects.filter(due).order_by(order).values_list("pk", flat=True)[:CHUNK]):
-            if time.monotonic() > stop_at:
-                return False
-            with transaction.atomic():
-                Provider.lock_all()
-                _check(load(Q(pk__in=ids)))
-    return True
+    kinds = ((Q(unchecked=True), "pk"), (Q(zone__lt=zone), "zone"), (Q(zone__gt=zone), "zone"))
+    while True:
+        entry = Backlog.objects.filter(task__in=(Backlog.CHECK, Backlog.RECOUNT)).first()
+        for due, order in kinds:
+            if ids := list(UsageRun.objects.filter(due).order_by(order).values_list("pk", flat=True)[: 10 * CHUNK]):
+                break
+        if not (entry or ids) or time.monotonic() > stop_at:
+            return not (entry or ids)
+        _prepare(entry, stop_at) if entry else in_batches(ids, partial(_check_due, due), Provider.lock_all, stop_at)
+
+
+def _prepare(entry: Backlog, stop_at: float) -> None:
+    """Marks a provider's runs as due. A recount then clears its totals, to which nothing is added meanwhile."""
+    runs, still = UsageRun.objects.filter(provider=entry.provider_id), Backlog.objects.filter(pk=entry.pk)
+    # Another process may finish first, and go on to count them again.
+    runs, totals = runs.filter(Exists(still)), Total.objects.filter(Exists(still), provider=entry.provider_id)
+    steps: list[tuple[QuerySet[Any], Callable[[Sequence[int]], object]]] = [
+        (runs.filter(zone__gt=""), lambda ids: runs.filter(pk__in=ids).update(zone="")),
+        (totals, lambda ids: totals.filter(pk__in=ids).delete()),
+    ]
+    if entry.task == Backlog.CHECK:
+        steps = [(runs.filter(unchecked=False), lambda ids: runs.filter(pk__in=ids).update(unchecked=True))]
+    if all(work_off(rows, step, Provider.lock_all, stop_at) for rows, step in steps):
+        with transaction.atomic():
+            Provider.lock_all()
+            still.delete()
+
+
+def _check_due(due: Q, ids: Sequence[int]) -> None:
+    _check(load(due & Q(pk__in=ids)))
 
 
 def _check(before: dict[int, Run]) -> None:
@@ -346,25 +385,25 @@ def _check(before: dict[int, Run]) -> None:
 def check_cluster(cluster: str, **signal: Any) -> None:
     """Providers have turned out to be one cluster. Each pair of runs has one from a provider other than the first."""
     later = list(Provider.objects.filter(cluster=cluster).order_by("pk").values_list("pk", flat=True))[1:]
-    UsageRun.objects.filter(provider__in=later).update(unchecked=True)
+    Backlog.objects.bulk_create(Backlog(provider_id=pk, task=Backlog.CHECK) for pk in later)
 
 
-def hand_over(provider: Provider, **signal: Any) -> None:
-    """A provider is about to be deleted. Usage belongs to the cluster, so it stays if that has another provider."""
+def hand_over(provider: Provider, rows: QuerySet[Any], **signal: Any) -> None:
+    """A deleted provider's rows are about to go. Usage belongs to the cluster, so it stays if that has another."""
     twins = Provider.objects.filter(cluster=provider.cluster, deleting=False).exclude(pk=provider.pk)
-    if heir := twins.order_by(F("archived_at").desc(nulls_first=True), "pk").first():
-        catch_up()  # two copies of a run can be told only while they have different providers
-        Total.objects.filter(provider=provider).delete()
-        UsageRun.objects.filter(provider=provider).update(provider=heir, zone="")
-        UsageInterval.objects.filter(provider=provider).update(provider=heir)
+    if rows.model is UsageRun and (heir := twins.order_by(F("archived_at").desc(nulls_first=True), "pk").first()):
+        ids = list(rows.values_list("pk", flat=True))
+        if Backlog.objects.filter(task=Backlog.CHECK).exists() or UsageRun.objects.filter(unchecked=True).exists():
+            # Two copies of a run can be told only while they have different providers.
+            _check(load(Q(identity__in=rows.values("identity"), provider__cluster=provider.cluster)))
+        amend(ids, lambda run: setattr(run, "provider", heir.pk))
 
 
 def recount() -> None:
     """Makes the totals again. No interval changes."""
     with transaction.atomic():
         Provider.lock_all()
-        Total.objects.all().delete()
-        UsageRun.objects.update(zone="")
+        Backlog.objects.bulk_create(Backlog(provider=it, task=Backlog.RECOUNT) for it in Provider.objects.only("pk"))
     catch_up()
 
 

@@ -19,7 +19,7 @@ from fleet.polling.freshness import freshness
 from fleet.providers.reports import JobKind
 from jobs.usage.figures import add_time
 from jobs.usage.models import UsageInterval, UsageRun
-from jobs.usage.periods import day_of, midnight, milliseconds
+from jobs.usage.periods import EPOCH, day_of, midnight, milliseconds
 from jobs.usage.runs import HELD, Run
 from jobs.usage.totals import AMOUNTS, Part
 
@@ -33,10 +33,10 @@ class Horizons:
 
     def __init__(self, now: datetime) -> None:
         self.now = milliseconds(now)
-        feeds = [feed for source in freshness(archived=True) for feed in source.feeds if feed.succeeded_at]
+        feeds = [feed for source in freshness(archived=True) for feed in source.feeds]
         self.by_kind = {
-            (feed.provider_id, str(JobKind(kind))): (milliseconds(feed.succeeded_at or now), feed.stale)
-            for feed in sorted(feeds, key=lambda feed: feed.succeeded_at or now)
+            (feed.provider_id, str(JobKind(kind))): (milliseconds(feed.succeeded_at or EPOCH), feed.stale)
+            for feed in sorted(feeds, key=lambda feed: feed.succeeded_at or EPOCH)  # a first poll may be half stored
             for kind in feed.job_kinds
         }
 

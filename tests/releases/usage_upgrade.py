@@ -49,7 +49,7 @@ def start_and_die(owner, name):
             if len(calls) == 2:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        with mock.patch.object(owner, name, dying), mock.patch("jobs.usage.ledger.CHUNK", 5):
+        with mock.patch.object(owner, name, dying), mock.patch("fleet.batches.LARGEST", 5):
             startup.start_django()
         os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL

@@ -117,3 +117,12 @@ class SeenName(models.Model):
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["kind", "name", "provider"], name="one_row_per_seen_name")]
+
+
+class Backlog(models.Model):
+    """Work on all the runs of a provider, which takes many transactions. Reports wait until it is done."""
+
+    CHECK, RECOUNT = "check", "recount"
+
+    provider = models.ForeignKey(Provider, models.CASCADE, related_name="+", db_index=False)
+    task = models.CharField(max_length=16)

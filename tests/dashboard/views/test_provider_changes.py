@@ -102,13 +102,8 @@ def test_deleting_shows_what_goes_and_widens_nothing(provider, slurm, add_provid
 
 
 def test_an_interrupted_deletion_is_taken_up_again(provider, slurm, add_provider, admin, monkeypatch):
-    heard, sent = [], []
-
-    def note(provider, **signal):
-        heard.append(provider.jobs.count())
-
+    sent = []
     monkeypatch.setattr(deletion, "enqueue", lambda *message: sent.append(message[0]))
-    config.provider_deleting.connect(note)
     assert not deletion.delete_provider(provider, seconds=-1)
     assert not deletion.delete_provider(provider, seconds=-1)
     assert "It is being deleted" in words(admin.get("/providers/"))
@@ -116,7 +111,7 @@ def test_an_interrupted_deletion_is_taken_up_again(provider, slurm, add_provider
     with pytest.raises(SettingsError, match="being deleted"):
         add_provider(slurm.settings())
     deletion.finish_deletions()
-    assert (names(), Job.objects.count(), heard, sent[0]) == ([], 0, [1], "fleet.tasks.finish_deletions")
+    assert (names(), Job.objects.count(), sent[0]) == ([], 0, "fleet.tasks.finish_deletions")
 
 
 def test_the_command_and_the_api_delete_only_when_confirmed(provider, measure, run, api_of):

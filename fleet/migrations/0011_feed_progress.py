@@ -1,0 +1,15 @@
+from django.db import migrations, models
+
+
+class Migration(migrations.Migration):
+    dependencies = [
+        ("fleet", "0010_node_intervals"),
+    ]
+
+    operations = [
+        migrations.AddField(
+            model_name="feed",
+            name="last_progress",
+            field=models.JSONField(null=True),
+        ),
+    ]
