@@ -1,7 +1,9 @@
 """Django and Celery settings. docs/reference/configuration.md describes the variables."""
 
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from dashboard.runtime import environment as env
@@ -22,7 +24,6 @@ METRICS_5MIN_DAYS = env.whole_number("GPUDECK_METRICS_5MIN_DAYS", 30)
 METRICS_HOURLY_DAYS = env.whole_number("GPUDECK_METRICS_HOURLY_DAYS", 400)
 PRIVATE_JOBS = env.flag("GPUDECK_PRIVATE_JOBS")
 TRUSTED_PROXIES = env.whole_number("GPUDECK_TRUSTED_PROXIES", 0, least=0)
-WEB_PROCESSES = env.whole_number("GPUDECK_WEB_PROCESSES", 1, most=64)
 
 PUBLIC_URL = env.public_url("GPUDECK_URL")
 _public = urlsplit(PUBLIC_URL)
@@ -75,11 +76,12 @@ MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "dashboard.middleware.response_policy",
-    "dashboard.live.defer_refreshes",
+    "dashboard.ops.views.answer_liveness",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django_htmx.middleware.HtmxMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "dashboard.live.middleware.RefreshMiddleware",
     "dashboard.accounts.permissions.SignInRequired",
     "dashboard.middleware.audit_author",
     "django.middleware.csrf.CsrfViewMiddleware",
@@ -154,6 +156,21 @@ else:
     CELERY_BROKER_TRANSPORT = "dashboard.runtime.broker:Transport"
     _folders = dict.fromkeys(("data_folder_in", "data_folder_out", "control_folder"), str(HOME / "broker"))
     CELERY_BROKER_TRANSPORT_OPTIONS = {**_folders, "polling_interval": 0.1}
+
+# Each web process holds up to 13 connections, and PostgreSQL allows 100 unless it is told otherwise.
+_scaled = REDIS_URL and "postgresql" in DATABASES["default"]["ENGINE"]
+WEB_PROCESSES = env.whole_number("GPUDECK_WEB_PROCESSES", min(4, max(2, env.cores())) if _scaled else 1, most=64)
+
+_in_memory = {"BACKEND": "django.core.cache.backends.locmem.LocMemCache", "OPTIONS": {"MAX_ENTRIES": 4000}}
+CACHES: dict[str, dict[str, Any]] = {"default": _in_memory, "fragments": _in_memory}
+if REDIS_URL:
+    _timeouts = {"socket_connect_timeout": 0.5, "socket_timeout": 0.5}
+    CACHES["fragments"] = {
+        "BACKEND": "django.core.cache.backends.redis.RedisCache",
+        "LOCATION": [REDIS_URL],
+        "KEY_PREFIX": f"gpudeck:{version('gpudeck')}",  # during an upgrade, two releases can share it
+        "OPTIONS": {"serializer": "dashboard.live.fragments.Serializer", **_timeouts, **CELERY_BROKER_USE_SSL},
+    }
 
 _json_logs = env.choice("GPUDECK_LOG_FORMAT", "text", "json") == "json"
 LOGGING = {

@@ -8,6 +8,8 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from django.conf import settings
 from django.core.wsgi import get_wsgi_application
 
+from dashboard.runtime.lanes import in_lanes
+
 
 def _behind_proxy(application: WSGIApplication) -> WSGIApplication:
     """A proxy may end TLS and put gpudeck under a path, as GPUDECK_URL says.
@@ -28,8 +30,8 @@ def _behind_proxy(application: WSGIApplication) -> WSGIApplication:
 
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dashboard.settings")
-settings.DATABASES["default"]["CONN_MAX_AGE"] = 300  # web threads are few and busy; workers' are many and idle
-application = _behind_proxy(get_wsgi_application())
+settings.DATABASES["default"]["CONN_MAX_AGE"] = 300  # the lanes' threads are few and busy; workers' are many and idle
+application = _behind_proxy(in_lanes(get_wsgi_application()))
 import_module(settings.ROOT_URLCONF)
 gc.freeze()  # or some request would pay for a search through all that has been imported
 sys.setswitchinterval(0.001)  # beside a thread that renders, another waits this long after each of its queries

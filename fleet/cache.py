@@ -26,9 +26,9 @@ _counters: ContextVar[dict[str, int] | None] = ContextVar("counters", default=No
 
 
 @contextmanager
-def one_version() -> Iterator[None]:
+def one_version(counters: dict[str, int] | None = None) -> Iterator[None]:
     """For a request that changes nothing: all its summaries go by one reading of the counters."""
-    token = _counters.set(_counters.get() or ChangeCounter.current())
+    token = _counters.set(counters or _counters.get() or ChangeCounter.current())
     try:
         yield
     finally:

@@ -43,7 +43,8 @@ class Actor:
         links = [link for link in self._links if link.provider_id == provider.pk]
         names = {link.username for link in links if link.user_id == self.user_id}
         # A name that an admin has linked to someone else is not ours, however alike.
-        if provider.settings.get("same_usernames") and not any(link.username == self.name for link in links):
+        taken = any(link.username == self.name for link in links)
+        if self.name and provider.settings.get("same_usernames") and not taken:
             names.add(self.name)
         return names
 

@@ -24,7 +24,7 @@ from dashboard.runtime.processes import Record, describe, locked_record, wait_un
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535)]
 
-WEB_THREADS = 8
+MAX_CONNECTIONS = 2048  # of each web process. Every open page keeps one
 
 
 class Queue(StrEnum):
@@ -151,8 +151,8 @@ def web(
             port=port,
             interface=Interfaces.WSGI,
             workers=processes or settings.WEB_PROCESSES,
-            blocking_threads=WEB_THREADS,
-            backpressure=1024,  # it counts connections, and every open page keeps one
+            blocking_threads=MAX_CONNECTIONS,  # started as needed, and they only wait: see dashboard.runtime.lanes
+            backpressure=MAX_CONNECTIONS,
             websockets=False,
             log_level=LogLevels.error,
             log_dictconfig=copy.deepcopy(settings.LOGGING),

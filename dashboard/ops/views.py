@@ -1,7 +1,7 @@
 """The routes for monitoring: /healthz, /readyz and /metrics."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from django.contrib.auth.decorators import login_not_required
@@ -25,6 +25,11 @@ from jobs.models import Job
 Samples = Mapping[Any, float | None]  # by label value, or by a tuple of them
 
 READINESS = {True: "ok", False: "not answering", None: "unknown"}
+
+
+def answer_liveness(get_response: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
+    """Middleware, ahead of those that would look a session cookie up in the database."""
+    return lambda request: healthz(request) if request.path_info == "/healthz" else get_response(request)
 
 
 @login_not_required

@@ -167,6 +167,10 @@ def database(home: Path) -> dict[str, Any]:
     }
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def prepare_home() -> Path:
     """GPUDECK_HOME: the folder that holds the keys, and in embedded mode the database and the broker."""
     data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"

@@ -1,0 +1,136 @@
+"""The parts of live pages: each is drawn once for each version of its data, and kept in Django's cache."""
+
+import gzip
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from django.core.cache import caches
+from django.core.cache.backends.base import BaseCache
+from django.http import HttpRequest
+from redis import RedisError
+
+from dashboard.live.state import short_hash
+from dashboard.runtime.lanes import Lane, require_lane
+from fleet.cache import version_of
+from fleet.permissions import Actor
+from fleet.polling.freshness import Freshness
+
+logger = logging.getLogger(__name__)
+
+Context = dict[str, Any]
+
+LONGEST_DRAW = 3  # seconds for which others wait for a drawing, before they draw for themselves
+WITHOUT_REDIS = 30  # seconds for which a process keeps to its own memory after Redis has failed
+
+_TIME_TEXT = re.compile(r"(<time[^>]*>)[^<]*")
+_redis_failed_at = float("-inf")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The few rows that a fragment is about. A change to one of the topics outdates it only if `version` changes."""
+
+    topics: Sequence[str]
+    version: Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A `common` one is drawn for someone with the reader's role and no name, and goes to everyone of that role."""
+
+    topics: Sequence[str]  # any change to one of them outdates it
+    content: Callable[[Actor, list[Freshness]], Context]
+    common: bool = False
+    variant: object = None  # what else it shows of its reader. It is shared only where that is equal
+    subject: Subject | None = None
+    depends_on: object = None  # what outdates it and has no topic
+    seconds: int = 60  # for what changes with time alone
+
+
+class Drawing(msgspec.Struct, array_like=True):
+    stamp: str  # of what outdates it outright
+    subject_stamp: str  # of the subject's topics, when it was last found unchanged
+    subject_version: str
+    until: float
+    digest: str
+    packed: bytes  # the HTML, compressed
+
+    @property
+    def html(self) -> str:
+        return gzip.decompress(self.packed).decode()
+
+
+class Serializer:
+    """For Redis. With pickle, whoever can write there could run code here."""
+
+    dumps = staticmethod(msgspec.msgpack.encode)
+    loads = staticmethod(msgspec.msgpack.decode)
+
+
+def pack(html: str) -> bytes:
+    return gzip.compress(html.encode(), compresslevel=2, mtime=0)
+
+
+def current_drawing(
+    request: HttpRequest, key: str, fragment: Fragment, statuses: object, draw: Callable[[], str], *, anew: bool = False
+) -> Drawing:
+    """Versions are read before the data, so a drawing is never older than its stamps say."""
+    subject = fragment.subject
+    stamp = short_hash(version_of(fragment.topics), statuses, fragment.depends_on)
+    subject_stamp = short_hash(version_of(subject.topics)) if subject else ""
+
+    def kept_drawing() -> Drawing | None:
+        kept = None if anew else _ask_cache(lambda cache: cache.get(key))
+        drawing = kept and Drawing(*kept)
+        return drawing if drawing and drawing.stamp == stamp and drawing.until > time.time() else None
+
+    kept = kept_drawing()
+    if kept and kept.subject_stamp == subject_stamp:
+        return kept
+    version = short_hash(subject.version()) if subject else ""
+    if kept and kept.subject_version == version:
+        return _keep(key, msgspec.structs.replace(kept, subject_stamp=subject_stamp))
+
+    require_lane(request, Lane.MANY_READERS if fragment.common and not subject else Lane.FEW_READERS)
+    with _drawing_alone(key) if fragment.common else nullcontext():
+        if fragment.common and (kept := kept_drawing()) and kept.subject_version == version:
+            return kept
+        until, html = time.time() + fragment.seconds, draw()
+        digest = short_hash(_TIME_TEXT.sub(r"\1", html))  # the browser keeps the texts of times current by itself
+        return _keep(key, Drawing(stamp, subject_stamp, version, until, digest, pack(html)))
+
+
+def _keep(key: str, drawing: Drawing) -> Drawing:
+    """In place of the last one, so that old versions take no room."""
+    _ask_cache(lambda cache: cache.set(key, msgspec.structs.astuple(drawing), drawing.until - time.time() + 1))
+    return drawing
+
+
+@contextmanager
+def _drawing_alone(key: str) -> Iterator[None]:
+    """Across threads and processes."""
+    lock, give_up = f"{key}:drawing", time.monotonic() + LONGEST_DRAW
+    while not _ask_cache(lambda cache: cache.add(lock, True, LONGEST_DRAW)) and time.monotonic() < give_up:
+        time.sleep(0.01)
+    try:
+        yield
+    finally:
+        _ask_cache(lambda cache: cache.delete(lock))
+
+
+def _ask_cache(ask: Callable[[BaseCache], Any]) -> Any:
+    """Pages must go on while Redis is away: they are what says so."""
+    global _redis_failed_at
+    if time.monotonic() - _redis_failed_at > WITHOUT_REDIS:
+        try:
+            return ask(caches["fragments"])
+        except RedisError as error:
+            _redis_failed_at = time.monotonic()
+            logger.warning("Redis failed, so this process keeps its own pages for now: %s", error)
+    return ask(caches["default"])
