@@ -1,11 +1,14 @@
-"""Jobs and nodes as tables show them: with their buttons, and any action that is under way."""
+"""Jobs, nodes and quotas as tables show them, with any action that is under way.
+
+A list's rows are the same whoever looks, since a row's menu is fetched apart. Only an item's own page has `offers`.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from django.db.models import F, Model, QuerySet
 
-from fleet.actions.request import Offer, offers_on_each
+from fleet.actions.request import Offer, offers, offers_on_each
 from fleet.actions.targets import targets_of
 from fleet.models import Action
 from fleet.permissions import Actor
@@ -17,18 +20,28 @@ from jobs.sync.linking import backing_jobs
 @dataclass(frozen=True)
 class Row:
     item: Model
-    offers: list[Offer]
     under_way: str
+    offers: Sequence[Offer] = field(default=(), kw_only=True)
+
+
+def list_rows(items: Sequence[Model]) -> list[Row]:
+    if not items:
+        return []
+    actions = Action.objects.filter(target_type=targets_of(items[0]).name, target_id__in=[item.pk for item in items])
+    labels = dict(actions.filter(state__in=Action.OPEN_STATES).values_list("target_id", "verb_label"))
+    return [Row(item, labels.get(item.pk, "")) for item in items]
+
+
+def offers_for(actor: Actor, item: Model) -> list[Offer]:
+    return offers(actor, item) if actor.can_act else []
 
 
 def rows_for(actor: Actor, items: Sequence[Model]) -> list[Row]:
-    if not items:
-        return []
-    targets = targets_of(items[0])
-    actions = Action.objects.filter(target_type=targets.name, target_id__in=[item.pk for item in items])
-    labels = dict(actions.filter(state__in=Action.OPEN_STATES).values_list("target_id", "verb_label"))
-    offered = offers_on_each(actor, items) if actor.can_act else [[] for _ in items]
-    return [Row(item, offers, labels.get(item.pk, "")) for item, offers in zip(items, offered, strict=True)]
+    """With this person's buttons."""
+    rows = list_rows(items)
+    if not actor.can_act:
+        return rows
+    return [replace(row, offers=offered) for row, offered in zip(rows, offers_on_each(actor, items), strict=True)]
 
 
 @dataclass(frozen=True)
@@ -37,7 +50,7 @@ class JobRow(Row):
     use: GpuUse | None  # of its running attempt
 
 
-def job_rows(actor: Actor, jobs: Sequence[Job]) -> list[JobRow]:
+def job_rows(jobs: Sequence[Job]) -> list[JobRow]:
     if not jobs:
         return []
     work = {job.pk: job for job in jobs}
@@ -46,9 +59,13 @@ def job_rows(actor: Actor, jobs: Sequence[Job]) -> list[JobRow]:
     running = GpuUse.objects.filter(attempt__job__in=[job.pk for job in work.values()], attempt__ended_at=None)
     uses = {use.job_id: use for use in running.annotate(job_id=F("attempt__job_id"))}
     return [
-        JobRow(row.item, row.offers, row.under_way, work[row.item.pk], uses.get(work[row.item.pk].pk))
-        for row in rows_for(actor, jobs)
+        JobRow(row.item, row.under_way, work[row.item.pk], uses.get(work[row.item.pk].pk)) for row in list_rows(jobs)
     ]
+
+
+def job_row_for(actor: Actor, job: Job) -> JobRow:
+    """With this person's buttons."""
+    return replace(job_rows([job])[0], offers=offers_for(actor, job))
 
 
 def actions_on(item: Model) -> QuerySet[Action]:

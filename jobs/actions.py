@@ -102,11 +102,11 @@ class JobTargets(Targets[Job]):
     model = Job
     verbs = (
         Verb("extend", "Extend", adds_up=True, own_params=("minutes", "override")),
-        Verb("set_limit", "Change time limit", in_rows=False, in_bulk=False),
+        Verb("set_limit", "Change time limit", in_bulk=False),
         Verb("rerun", "Rerun", destructive=True),
         Verb("stop", "Stop", destructive=True),
-        Verb("stop_array", "Stop whole array", destructive=True, whole_group=True, in_rows=False),
-        Verb("delete", "Delete", destructive=True, in_rows=False, in_bulk=False),
+        Verb("stop_array", "Stop whole array", destructive=True, whole_group=True),
+        Verb("delete", "Delete", destructive=True, in_bulk=False),
     )
 
     def subject(self, target: Job) -> Subject:

@@ -6,6 +6,7 @@ from typing import Any
 import jinja2
 from django import template
 from django.conf import settings
+from django.db.models import Model
 from django.urls import reverse
 from django.utils.safestring import SafeString
 from markupsafe import escape
@@ -24,23 +25,31 @@ def jinja(context: template.Context, name: str) -> SafeString:
 
 
 @register.simple_tag
-def buttons(
-    row: Row, route: str, in_row: bool = False, only: str = "", place: str = "", suffix: str = ""
-) -> SafeString:
+def buttons(row: Row, route: str, only: str = "", place: str = "") -> SafeString:
     """A blocked action's button still opens the dialog, which says why: a tooltip alone is no use on a phone."""
     found, pk = [], row.item.pk
     for offer in row.offers:
         verb = offer.verb
-        if verb.name == only if only else verb.in_rows or not in_row:
+        if not only or verb.name == only:
             attributes = ' class="risky"' if verb.destructive else ""
             if offer.blocked:
                 attributes = f' aria-disabled="true" title="{escape(offer.blocked)}"'
-            label = escape(offer.label + suffix)
             found.append(
                 f'<button type="button" id="{place}{route}-{verb.name}-{pk}"{attributes} '
-                f'hx-get="{_address(route, verb.name)}?id={pk}" hx-target="#dialog">{label}</button>'
+                f'hx-get="{_address(route, verb.name)}?id={pk}" hx-target="#dialog">{escape(offer.label)}</button>'
             )
     return SafeString(" ".join(found))
+
+
+@register.simple_tag
+def row_menu(item: Model, place: str = "") -> SafeString:
+    """The button that opens the menu of a job, node or quota. `place` tells apart two for one item on a page."""
+    kind = item._meta.model_name
+    address = f"{_address(f'{kind}_menu', '0').removesuffix('0/menu/')}{item.pk}/menu/"
+    return SafeString(
+        f'<button type="button" id="{place}menu-{kind}-{item.pk}" class="row-menu" data-menu="{address}" '
+        f'aria-haspopup="menu" aria-expanded="false" aria-label="Menu of {escape(item)}"></button>'
+    )
 
 
 @lru_cache(maxsize=256)
@@ -63,5 +72,5 @@ def _environment() -> jinja2.Environment:
         loader=loader, autoescape=True, auto_reload=False, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(display.register.filters, **readings.register.filters, cut=_truncate)
-    environment.globals.update(buttons=buttons, gpu_cells=readings.gpu_cells, page_of=_page)
+    environment.globals.update(row_menu=row_menu, gpu_cells=readings.gpu_cells, page_of=_page)
     return environment

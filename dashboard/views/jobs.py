@@ -9,7 +9,7 @@ from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import StepChart
 from dashboard.live import Context, live_view
 from dashboard.pagination import flag, page_of, parameters, provider_names
-from dashboard.tables import actions_on, job_rows
+from dashboard.tables import actions_on, job_row_for, job_rows
 from dashboard.views.efficiency import job_use
 from fleet.actions.targets import targets_named
 from fleet.db import fingerprint
@@ -62,7 +62,7 @@ def job_list(request: SignedInRequest) -> HttpResponse:
             page = page_of(request, jobs.order_by("-submitted_at"), SORTS, "-submitted", PAGE_SIZE, ["submitted_at"])
         else:
             page = page_of(request, jobs, SORTS, "-submitted", PAGE_SIZE, SORTABLE)
-        return {"page": page, "rows": job_rows(actor, page.rows), "given": given, "selectable": actor.can_act}
+        return {"page": page, "rows": job_rows(page.rows), "given": given, "selectable": actor.can_act}
 
     def frame() -> Context:
         return {
@@ -84,7 +84,7 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
 
     def content(sources: list[Freshness]) -> Context:
         job = get_object_or_404(Job.objects.select_related("provider"), pk=pk)
-        row = job_rows(actor, [job])[0]
+        row = job_row_for(actor, job)
         work, attempts = row.work, _attempts(job)
         its_attempts = attempts if work is job else _attempts(work)
         shares = node_shares(its_attempts[-1])
@@ -98,7 +98,7 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "row": row,
             "work": work,
             "parent": related.filter(native_id=job.parent).first() if job.parent else None,
-            "rows": job_rows(actor, list(children)),
+            "rows": job_rows(list(children)),
             "start": starts_of([job], {job.pk: work}).get(job.pk),
             "training": _training(
                 job, attempts[-1], current=not any(item.stale and item.provider == job.provider for item in sources)

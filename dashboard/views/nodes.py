@@ -11,7 +11,7 @@ from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import node_charts
 from dashboard.live import Context, live_view
 from dashboard.pagination import page_of, parameters, provider_names
-from dashboard.tables import actions_on, job_rows, rows_for
+from dashboard.tables import actions_on, job_rows, list_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
 from fleet.actions.targets import Forbidden, targets_named
 from fleet.cache import one_version
@@ -56,7 +56,7 @@ def node_list(request: SignedInRequest) -> HttpResponse:
         return {
             "page": page,
             "colouring": colouring,
-            "rows": rows_for(actor, page.rows),
+            "rows": list_rows(page.rows),
             "tiles": [
                 (node, gpus[node.pk], not node.retired_at and node.provider_id not in stale)
                 for node in page.rows
@@ -115,7 +115,7 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "faults": _faults(actor, node, faults) if machine else [],
             "not_collected": list(dict.fromkeys(name for gpu in gpus if gpu.card for name in not_collected(gpu.card))),
             "history": node_charts(request, machine) if machine else None,
-            "rows": job_rows(actor, list(by_id.values())[:MAX_JOBS]),
+            "rows": job_rows(list(by_id.values())[:MAX_JOBS]),
             "private_jobs": len(holders) - len(by_id),
             "events": node.events.order_by("-at", "-pk")[:30],
             "actions": actions_on(node),

@@ -70,7 +70,7 @@ def overview(request: SignedInRequest) -> HttpResponse:
             **_loads(),
             "linked": any(actor.names_at(item.provider) for item in sources),
             "rows": job_rows(
-                actor, list(my_jobs.order_by(F("ended_at").desc(nulls_first=True), "-submitted_at", "-pk")[:OWN_JOBS])
+                list(my_jobs.order_by(F("ended_at").desc(nulls_first=True), "-submitted_at", "-pk")[:OWN_JOBS])
             ),
             "reservations": once(upcoming, "name")
             .prefetch_related("provider")

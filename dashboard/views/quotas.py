@@ -9,7 +9,7 @@ from django.http import HttpResponse
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.live import Context, live_view
 from dashboard.pagination import flag, page_of, parameters, provider_names
-from dashboard.tables import Row, rows_for
+from dashboard.tables import Row, list_rows
 from fleet.clusters import once
 from fleet.models import Feed, Quota
 from fleet.permissions import Actor
@@ -54,13 +54,11 @@ def budget_rows(budgets: QuerySet[Budget]) -> list[BudgetRow]:
     return [BudgetRow(item, *_bar(item, item.budget.limit)) for item in found]
 
 
-def quota_rows(actor: Actor, quotas: Sequence[Quota], sources: list[Freshness]) -> list[QuotaRow]:
+def quota_rows(quotas: Sequence[Quota], sources: list[Freshness]) -> list[QuotaRow]:
     feeds = {(feed.provider_id, feed.name): feed for source in sources for feed in source.feeds}
     return [
-        QuotaRow(
-            quota, row.offers, row.under_way, feeds.get((quota.provider_id, quota.feed)), *_bar(quota, quota.limit)
-        )
-        for quota, row in zip(quotas, rows_for(actor, quotas), strict=True)
+        QuotaRow(quota, row.under_way, feeds.get((quota.provider_id, quota.feed)), *_bar(quota, quota.limit))
+        for quota, row in zip(quotas, list_rows(quotas), strict=True)
     ]
 
 
@@ -77,7 +75,7 @@ def own_quotas(actor: Actor, sources: list[Freshness]) -> list[BudgetRow | Quota
     """Their budgets, and the fullest of the quotas that limit something."""
     quotas = once(filter_quotas(actor, mine=True), "key").filter(unlimited=False).prefetch_related("provider")
     fullest = sorted(quotas, key=lambda quota: (-(quota.share or 0), quota.pk))[:OWN_SHOWN]
-    return [*budget_rows(filter_budgets(actor, mine=True))[:OWN_SHOWN], *quota_rows(actor, fullest, sources)]
+    return [*budget_rows(filter_budgets(actor, mine=True))[:OWN_SHOWN], *quota_rows(fullest, sources)]
 
 
 def quota_list(request: SignedInRequest) -> HttpResponse:
@@ -88,7 +86,7 @@ def quota_list(request: SignedInRequest) -> HttpResponse:
     def content(sources: list[Freshness]) -> Context:
         quotas = once(filter_quotas(actor, q=given["q"], provider=given["provider"], mine=flags["mine"]), "key")
         page = page_of(request, quotas.prefetch_related("provider"), SORTS, "provider", PAGE_SIZE)
-        rows = quota_rows(actor, page.rows, sources)
+        rows = quota_rows(page.rows, sources)
         budgets = budget_rows(filter_budgets(actor, q=given["q"], provider=given["provider"], mine=flags["mine"]))
         return {
             "budgets": budgets if request.GET.get("budgets") == "all" else budgets[:BUDGETS_SHOWN],

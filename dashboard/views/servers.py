@@ -8,7 +8,7 @@ from django.http import HttpResponse
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.live import Context, live_view
 from dashboard.pagination import flag, page_of, parameters, provider_names
-from dashboard.tables import job_rows, rows_for
+from dashboard.tables import job_rows
 from fleet.models import Provider
 from fleet.polling.freshness import Freshness
 from fleet.providers.registry import kinds
@@ -48,7 +48,7 @@ def server_list(request: SignedInRequest) -> HttpResponse:
         rank = Case(When(STARTING, then=3), When(LIVE, then=2), When(state=JobState.FAILED, then=1), default=0)
         latest = Job.objects.filter(pk__in=ids).annotate(rank=rank).prefetch_related("provider")
         page = page_of(request, latest, SORTS, "-state", PAGE_SIZE, ties="ended_at")
-        rows = job_rows(actor, page.rows)
+        rows = job_rows(page.rows)
         starts = starts_of(page.rows, {row.item.pk: row.work for row in rows})
         return {
             "page": page,
@@ -57,7 +57,7 @@ def server_list(request: SignedInRequest) -> HttpResponse:
             "filtered": given["q"] or given["provider"] or given["state"] != "all" or flags["mine"],
             "starting": [(row, starts[row.item.pk]) for row in rows if row.item.pk in starts],
             "rows": [row for row in rows if row.item.pk not in starts],
-            "starters": [row for row in rows_for(actor, list(Provider.objects.filter(archived_at=None))) if row.offers],
+            "starters": _starters() if actor.can_act else [],
             "kinds": _kinds_with_servers,  # called only by the empty page, since it imports every adapter
         }
 
@@ -68,6 +68,13 @@ def server_list(request: SignedInRequest) -> HttpResponse:
     return live_view(
         request, "servers/list", ["jobs", "actions", "metrics"], content, frame, depends_on=time.time() // 10
     )
+
+
+def _starters() -> list[tuple[Provider, str]]:
+    """The providers that can start a server, each with its word for that. The dialog says who may."""
+    providers = Provider.objects.filter(archived_at=None, kind__in=kinds())
+    able = ((provider, provider.offline_adapter().provider_abilities().get("start_server")) for provider in providers)
+    return [(provider, ability.label or "Start a server") for provider, ability in able if ability]
 
 
 def _kinds_with_servers() -> list[str]:

@@ -366,7 +366,7 @@ def quotas_panel(scope: Scope) -> Context:
     limiting = once(Quota.objects.filter(measured, provider__in=scope.names, unlimited=False), "key")
     share = (F("used") + Coalesce("reserved", 0.0)) / NullIf("limit", 0.0)
     quotas = list(limiting.order_by(share.desc(nulls_last=True), "pk")[:MAX_ROWS])
-    rows = [_quota_row(scope, *pair) for pair in zip(quotas, quota_rows(_VIEWER, quotas, scope.sources), strict=True)]
+    rows = [_quota_row(scope, *pair) for pair in zip(quotas, quota_rows(quotas, scope.sources), strict=True)]
     budgets = budget_rows(running_budgets()) if scope.everything else []  # a budget spans all providers
     rows += [_budget_row(scope, row) for row in budgets if row.bar]
     total = limiting.count() + len(rows) - len(quotas)

@@ -42,7 +42,6 @@ class Verb:
     needs_reason: bool = False
     adds_up: bool = False  # asking twice means twice as much
     whole_group: bool = False  # it is about the target's group, so the target's own attempt does not matter
-    in_rows: bool = True  # False: only on the target's own page
     in_bulk: bool = True
     own_params: tuple[str, ...] = ()  # those that `Targets.validate` checks
 

@@ -1,24 +1,6 @@
-// The confirmation dialog and the selection of rows.
+// The confirmation dialog.
 (() => {
   const dialog = document.getElementById("dialog");
-  const picks = () => [...document.querySelectorAll(".pick")];
-
-  function showSelection() {
-    const bar = document.getElementById("selection");
-    if (!bar) return;
-    const count = picks().filter((box) => box.checked).length;
-    bar.hidden = count === 0;
-    document.getElementById("selection-count").textContent = count;
-    const all = document.getElementById("pick-all");
-    if (!all) return;
-    all.checked = count > 0 && count === picks().length;
-    all.indeterminate = count > 0 && !all.checked;
-  }
-
-  function selectAll(checked) {
-    for (const box of picks()) box.checked = checked;
-    showSelection();
-  }
 
   function previewExtension() {
     const preview = document.querySelector(".preview");
@@ -55,19 +37,14 @@
   document.addEventListener("htmx:after:settle", ({ target }) => {
     if (target === dialog) {
       if (!dialog.open) dialog.showModal();
-      if (dialog.querySelector("[data-requested]")) selectAll(false);
       previewExtension();
     }
-    showSelection();
   });
 
   dialog.addEventListener("close", () => dialog.open || dialog.replaceChildren());
   document.addEventListener("input", previewExtension);
-  document.addEventListener("change", ({ target }) => (target.id === "pick-all" ? selectAll(target.checked) : showSelection()));
   document.addEventListener("click", ({ target }) => {
     if (target.closest("[data-close]")) dialog.close();
-    if (target.closest("[data-clear-selection]")) selectAll(false);
   });
   previewExtension();
-  showSelection();
 })();

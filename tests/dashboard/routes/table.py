@@ -26,6 +26,7 @@ ROUTES = {
     **{f"GET {path}": SIGNED_IN for path in ("/find/", "/search/?q=a", "/api/v1/free")},
     "GET /api/v1/jobs/preview?verb=stop&job=1": SIGNED_IN,
     "GET /jobs/{job}/": SIGNED_IN,
+    **{f"GET /{name}s/{{{name}}}/menu/": SIGNED_IN for name in ("job", "node", "quota")},
     "GET /jobs/{job}/log/": OWNER,
     "GET /jobs/{other_job}/log/": OPERATOR,
     "GET /api/v1/jobs/{job}/log": OWNER,
