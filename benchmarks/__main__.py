@@ -8,7 +8,7 @@ import time
 RUNS = {
     "pages": ["pages --size medium --save {saved}", "pages --size large --compare {saved}"],
     "usage": ["usage_report --size large"],
-    "load": ["load --size large"],
+    "load": ["load --size large", "load --size large --viewers 1000"],
     "poll": ["job_poll"],
     "metrics": ["metrics_cycle"],
     "medium": ["pages --size medium --embedded", "usage_report --size medium --embedded"],

@@ -2,81 +2,34 @@
 
     .venv/bin/python -m benchmarks.load [--size small|medium|large] [--embedded] [--viewers 200] [--seconds 60]
 
-Each viewer has an account and a connection of their own, and asks every two seconds, as a browser does.
+Each viewer has an account and a connection of their own, and asks every two seconds, as a browser does. The lag is from
+the commit of a change until a viewer's page shows it. Each change is made at the worst moment, right after the readings
+are stored, and alters every open page.
 """
 
 import argparse
+import asyncio
 import contextlib
-import http.client
 import multiprocessing
 import random
 import re
 import socket
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 from urllib.parse import urlencode
 
 from benchmarks.cycle import targets
 from benchmarks.site import installation
-from benchmarks.site.measuring import Browser, against, p95, print_table, refreshing
+from benchmarks.site.measuring import Browser, against, p95, print_table
+from benchmarks.site.viewers import TIMEOUT, WALL_EVERY, commit_change, crowd, overwritten
 
 REFRESH_MS, STOP_MS = 250, 1000
-EVERY = 2  # seconds
-SETTLING = 15  # seconds in which the viewers arrive
+FEW, FEW_LAG, MANY_LAG = 200, 3, 6  # seconds, for up to so many viewers and for more
+ARRIVING = 25  # viewers a second
 STOPS = 10
-WALL_EVERY, OPERATOR_EVERY = 10, 7
-VIEWS = ("/", "/jobs/", "/jobs/?mine=1", "/", "/jobs/?state=running", "/nodes/", "job", "/", "/jobs/", "node", "/find/")
-
-
-class Viewer:
-    def __init__(self, port, path, cookie=None):
-        """A wall has no cookie."""
-        self.browser, self.path, self.is_wall = Browser(port, Cookie=cookie or ""), path, cookie is None
-        self.samples = []  # (when, ms, status, seconds since its picture was last known to be current)
-
-    def watch(self, delay, over):
-        due, version, current_at = time.monotonic() + delay, None, None
-        while not over.wait(max(0, due - time.monotonic())):
-            began = time.monotonic()
-            due = began + EVERY
-            headers = {"X-Wall-Version": version} if self.is_wall else refreshing(version)
-            try:
-                reply = self.browser.ask(self.path, version and headers)
-            except (OSError, http.client.HTTPException):
-                self.browser.link.close()
-                self.samples.append((began, 1000 * (time.monotonic() - began), 0, 0))
-                continue
-            if reply.status not in (200, 204):
-                self.samples.append((began, reply.ms, reply.status, 0))
-                continue
-            before = version
-            if self.is_wall:
-                version = reply.headers["X-Wall-Version"]
-            else:
-                version = reply.headers["X-Live-Version"] or re.search(r'data-version="([^"]+)"', reply.text)[1]
-            if self.is_wall or version != before:  # a deferred refresh gets its own version back
-                current_at = began
-            self.samples.append((began, reply.ms, reply.status, began - current_at))
-
-
-def viewers(port, count):
-    from benchmarks.site.seeding import signed_in
-    from dashboard.wall.models import Display
-    from fleet.models import Node
-    from jobs.models import Job
-
-    jobs = list(Job.objects.filter(state="running").values_list("pk", flat=True)[:count])
-    nodes = list(Node.objects.current().values_list("pk", flat=True))
-    for number in range(count):
-        if number % WALL_EVERY == 0:
-            yield Viewer(port, Display.add(f"wall {number}"))
-            continue
-        own = {"job": f"/jobs/{jobs[number % len(jobs)]}/", "node": f"/nodes/{nodes[number % len(nodes)]}/"}
-        view, role = VIEWS[number % len(VIEWS)], "researcher" if number % OPERATOR_EVERY else "operator"
-        yield Viewer(port, own.get(view, view), signed_in(f"user{number:03}", role))
 
 
 @contextlib.contextmanager
@@ -137,34 +90,84 @@ def stop_jobs(port, slurm):
     return [1000 * (arrived.get(name, float("inf")) - at) for name, at in clicks.items()]
 
 
+def make_changes(viewers, over):
+    """By number: when each change was committed, and whom it may never have reached."""
+    from django.db import connection
+
+    from fleet.models import ChangeCounter
+
+    commits, excused, stored = [], [], ChangeCounter.current().get("metrics")
+    with contextlib.closing(connection):
+        while not over.wait(0.05):
+            if stored != (stored := ChangeCounter.current().get("metrics")) and not _just_made(commits):
+                excused += [overwritten(len(excused), viewers)] if commits else []
+                commits.append(commit_change(len(commits), viewers))
+        time.sleep(max(0, commits[-1] + TIMEOUT - time.monotonic()))
+        return list(zip(commits, [*excused, overwritten(len(excused), viewers)], strict=True))
+
+
+def _just_made(commits):
+    """One cycle of readings can take several commits."""
+    return commits and time.monotonic() - commits[-1] < targets.INTERVAL / 2
+
+
+async def watch(port, viewers, arriving, over):
+    tasks = [asyncio.create_task(viewer.watch(port, random.uniform(0, arriving))) for viewer in viewers]
+    await asyncio.to_thread(over.wait)
+    for task in tasks:
+        if task.done():
+            task.result()
+
+
+def lag_rows(viewers, changes):
+    lags = defaultdict(list)
+    for number, (committed, excused) in enumerate(changes):
+        for viewer in viewers:
+            lag = viewer.arrivals.get(number, float("inf")) - committed
+            if viewer not in excused or lag < TIMEOUT / 2:
+                lags[re.sub(r"/\d+/|(?<=^/wall)/.*", "/…/", viewer.path)].append(lag)
+    every = [lag for found in lags.values() for lag in found]
+    title = f"Commit to viewer, p95 of {len(every):,} arrivals of {len(changes)} changes (median {median(every):.1f} s)"
+    yield against(title, p95(every), FEW_LAG if len(viewers) <= FEW else MANY_LAG, "s")
+    for view, found in sorted(lags.items()):
+        yield f"At `{view}`: p95, and the slowest", f"{p95(found):.1f} s, {max(found):.1f} s", "", ""
+
+
 def measure(port, slurm, cycle, options):
     from fleet.models import Feed
 
-    crowd, over = list(viewers(port, options.viewers)), threading.Event()
-    with ThreadPoolExecutor(len(crowd)) as pool:
+    viewers, arriving = list(crowd(options.viewers)), max(10, options.viewers / ARRIVING)
+    measured, over = threading.Event(), threading.Event()
+    with ThreadPoolExecutor() as pool:
         try:
-            watching = [pool.submit(viewer.watch, random.uniform(0, SETTLING - EVERY), over) for viewer in crowd]
-            time.sleep(SETTLING)
+            watching = pool.submit(asyncio.run, watch(port, viewers, arriving, over))
+            watch_polls(arriving + 5, cycle)
             began, asked_before = time.monotonic(), Counter(slurm.requests())
+            changing = pool.submit(make_changes, viewers, measured)
             polls, poll_errors = watch_polls(options.seconds, cycle)
             asked, ended = Counter(slurm.requests()) - asked_before, time.monotonic()
             stops = stop_jobs(port, slurm)
+            measured.set()
+            changes = changing.result()
         finally:
+            measured.set()
             over.set()
-    for each in watching:
-        each.result()
-    every = [sample for viewer in crowd for sample in viewer.samples]
-    _, times, statuses, behind = zip(*(sample for sample in every if began <= sample[0] <= ended), strict=True)
+    watching.result()
+    every = [sample for viewer in viewers for sample in viewer.samples]
+    _, times, statuses = zip(*(sample for sample in every if sample.began >= began), strict=True)
     outcomes = asked.pop("GET slurmdb/job", 0)  # polls ask this once for each job that leaves the listing
     # No poll asks for another route twice, and none comes more often than that of the jobs.
     scheduled = int((ended - began) // Feed.objects.get(name="jobs").interval) + 1
-    errors = sum(status not in (200, 204) for _, _, status, _ in every)
+    errors = sum(status not in (200, 204) for _, _, status in every)
     done = ", ".join(f"{count} of {name}" for name, count in sorted(polls.items())) or "none"
+    title = f"Refresh, p95 (median {median(times):.0f} ms)"
     return [
+        *lag_rows(viewers, changes),
         against(f"Errors in {len(every):,} requests", errors, 0, "errors"),
-        against(f"Refresh, p95 (median {median(times):.0f} ms)", p95(times), REFRESH_MS, "ms"),
+        against(title, p95(times), REFRESH_MS, "ms")
+        if len(viewers) <= FEW
+        else (title, f"{p95(times):,.0f} ms", "", ""),
         ("Refreshes with a body", f"{statuses.count(200):,} of {len(times):,}", "", ""),
-        ("Refreshes deferred", f"{sum(map(bool, behind)):,}; a page lagged by {max(behind):.0f} s at most", "", ""),
         against("Requests to Slurm beyond its schedule", sum(max(0, n - scheduled) for n in asked.values()), 0, "more"),
         ("Polls meanwhile", f"{done}; they asked for the outcomes of {outcomes} jobs", "", ""),
         against(f"Failed polls {' '.join(poll_errors)}".strip(), len(poll_errors), 0, "errors"),

@@ -54,12 +54,10 @@ def sample(tools):
 
 
 def run(refreshes, gpus):
-    from dashboard.wall import rendering
     from dashboard.wall.models import Display
     from tests.support.browser import launch
     from tests.support.live_server import LiveServer
 
-    rendering.REUSE_FACTOR = 0
     change, path, samples = changing_fleet(gpus), Display.add("Benchmark", rotate_seconds=5), []
     with closing(LiveServer()) as server, sync_playwright() as playwright:
         server.intercept = change

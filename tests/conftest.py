@@ -11,7 +11,8 @@ from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, User
 from dashboard.cli.startup import YOUNG_OBJECTS
-from dashboard.wall import panels, rendering
+from dashboard.live import state
+from dashboard.wall import panels
 from fleet import config
 from fleet.actions import engine as action_engine
 from fleet.models import Action, Provider
@@ -60,11 +61,17 @@ def no_cached_logs():
 
 
 @pytest.fixture(autouse=True)
-def no_cached_walls(monkeypatch):
-    """A change shows on a wall at once, and no picture is left from another test's database."""
-    monkeypatch.setattr(rendering, "REUSE_FACTOR", 0)
-    rendering._pictures.clear()
+def no_cached_pages(settings, monkeypatch):
+    """Tests change rows behind the change counters' back. `cached_pages` gives them the real thing."""
+    settings.CACHES = {**settings.CACHES, "fragments": {"BACKEND": "django.core.cache.backends.dummy.DummyCache"}}
+    monkeypatch.setattr(state, "REUSE_SECONDS", 0)
     panels.use_panel.cache_clear()
+
+
+@pytest.fixture
+def cached_pages(settings):
+    settings.CACHES = {**settings.CACHES, "fragments": settings.CACHES["default"]}
+    cache.clear()
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from jobs.models import Job
 
 TOPIC = "alerts"  # the change counter of alerts, extension requests and reclaim
 SETTINGS_TOPIC = "alert settings"  # of rules, policies and watches
+NOTICES_TOPIC = "job notices"  # of extension requests and exemptions
 ALERTS_KEPT = timedelta(days=90)
 EVENTS_KEPT = timedelta(days=7)  # there is one for nearly every job, whose own page says the same
 
@@ -23,7 +24,7 @@ EVENTS_KEPT = timedelta(days=7)  # there is one for nearly every job, whose own 
 def show_on_job_page() -> None:
     """Redraws jobs' pages after a person's own change. They do not redraw for every alert of the fleet."""
     ChangeCounter.bump(TOPIC)
-    ChangeCounter.bump("jobs")
+    ChangeCounter.bump(NOTICES_TOPIC)
 
 
 def format_time(moment: datetime) -> str:

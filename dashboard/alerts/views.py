@@ -36,11 +36,12 @@ from dashboard.alerts.models import (
 from dashboard.alerts.notifications import Audience, why_unreachable
 from dashboard.alerts.permissions import visible_alerts, visible_requests
 from dashboard.links import site_address
-from dashboard.live import Context, live_view
+from dashboard.live import Context, Fragment, live_view
 from dashboard.pagination import Page, page_of, parameters, provider_names, whole_number
 from fleet import audit
 from fleet.actions.targets import Forbidden, Refusal
 from fleet.models import ChangeCounter
+from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from jobs.permissions import visible_jobs
 
@@ -88,13 +89,12 @@ def button(act: Callable[..., object]) -> Callable[..., HttpResponse]:
 
 
 def alert_list(request: SignedInRequest) -> HttpResponse:
-    actor = request.user.as_actor()
     given = parameters(request, "q", "state", "kind", "provider")
     if given["state"] not in triage.STATES:
         given["state"] = "open"
     mine = request.GET.get("mine", "") not in ("", "0", "false")
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         page = _alert_page(
             request, triage.filter_alerts(actor, **given, mine=mine), by_severity=given["state"] == "open"
         )
@@ -110,7 +110,8 @@ def alert_list(request: SignedInRequest) -> HttpResponse:
     def frame() -> Context:
         return {"given": given, "mine": mine, "states": triage.STATES, "kinds": KINDS, "providers": provider_names()}
 
-    return live_view(request, "alerts/list", [TOPIC], content, frame)
+    common = request.user.as_actor().is_operator and not mine  # others have buttons on their own jobs' alerts
+    return live_view(request, "alerts/list", Fragment([TOPIC], content, common), frame)
 
 
 def _alert_page(request: SignedInRequest, alerts: QuerySet[Alert], *, by_severity: bool) -> Page[Alert]:
@@ -160,9 +161,7 @@ def ask_for_time(request: SignedInRequest, pk: int) -> HttpResponse:
 
 
 def request_list(request: SignedInRequest) -> HttpResponse:
-    actor = request.user.as_actor()
-
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         requests = visible_requests(actor).select_related("job", "action").prefetch_related("job__provider")
         pending = requests.filter(state=RequestState.PENDING).order_by("pk")[:PENDING_SHOWN]
         decided = requests.exclude(state=RequestState.PENDING)
@@ -171,7 +170,7 @@ def request_list(request: SignedInRequest) -> HttpResponse:
             "page": page_of(request, decided, {"decided": "decided_at"}, "-decided", PAGE_SIZE),
         }
 
-    return live_view(request, "alerts/requests", [TOPIC, "actions"], content)
+    return live_view(request, "alerts/requests", Fragment([TOPIC, "actions"], content))
 
 
 def _request(pk: int) -> ExtensionRequest:
@@ -212,7 +211,7 @@ def notification_settings(request: SignedInRequest) -> HttpResponse:
         else:
             return redirect("notifications")
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         return {
             "watches": user.watches.filter(expires_at__gt=timezone.now()).order_by("-pk"),
             "deliveries": user.deliveries.order_by("-pk")[:MESSAGES_SHOWN],
@@ -231,7 +230,7 @@ def notification_settings(request: SignedInRequest) -> HttpResponse:
             "form": form if models and user.as_actor().can_act else None,
         }
 
-    return live_view(request, "alerts/notifications", [TOPIC, "deliveries"], content, frame)
+    return live_view(request, "alerts/notifications", Fragment([TOPIC, "deliveries"], content), frame)
 
 
 @require_POST
@@ -290,7 +289,7 @@ def destination_list(request: SignedInRequest) -> HttpResponse:
     require_admin(request)
     only_undelivered = bool(request.GET.get("undelivered"))
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         log = Delivery.objects.exclude(state=DeliveryState.DELIVERED) if only_undelivered else Delivery.objects.all()
         return {
             "destinations": [
@@ -304,7 +303,7 @@ def destination_list(request: SignedInRequest) -> HttpResponse:
     def frame() -> Context:
         return {"has_mail": bool(settings.EMAIL_HOST), "guessed_address": not settings.PUBLIC_URL and site_address()}
 
-    return live_view(request, "alerts/destinations", [TOPIC, "deliveries"], content, frame)
+    return live_view(request, "alerts/destinations", Fragment([TOPIC, "deliveries"], content), frame)
 
 
 @sensitive_post_parameters("address")

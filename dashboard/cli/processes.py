@@ -5,6 +5,7 @@ import copy
 import fcntl
 import logging.config
 import os
+import resource
 import socket
 import sys
 import warnings
@@ -145,6 +146,7 @@ def web(
             record_settings()
             connection.close()  # or the web processes would share it
         load_settings()
+        _allow_connections()
         Server(
             "dashboard.wsgi:application",
             address=host,
@@ -159,6 +161,14 @@ def web(
             respawn_failed_workers=not supervised,
             workers_kill_timeout=2,
         ).serve(target_loader=partial(_load_application, record, supervised), wrap_loader=False)
+
+
+def _allow_connections() -> None:
+    """Each takes a file descriptor, and most systems start a process with room for 1,024."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * MAX_CONNECTIONS if most == resource.RLIM_INFINITY else min(2 * MAX_CONNECTIONS, most)
+    if 0 <= allowed < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
 
 
 def _load_application(record: Record, supervised: bool) -> Callable[..., Any]:

@@ -13,7 +13,6 @@ import msgspec
 from django.core.cache import caches
 from django.core.cache.backends.base import BaseCache
 from django.http import HttpRequest
-from redis import RedisError
 
 from dashboard.live.state import short_hash
 from dashboard.runtime.lanes import Lane, require_lane
@@ -130,7 +129,7 @@ def _ask_cache(ask: Callable[[BaseCache], Any]) -> Any:
     if time.monotonic() - _redis_failed_at > WITHOUT_REDIS:
         try:
             return ask(caches["fragments"])
-        except RedisError as error:
+        except Exception as error:  # naming its errors would load the library in embedded mode too
             _redis_failed_at = time.monotonic()
             logger.warning("Redis failed, so this process keeps its own pages for now: %s", error)
     return ask(caches["default"])

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from cachetools import LRUCache
 from django.conf import settings
-from django.contrib.auth import SESSION_KEY
+from django.contrib.auth import SESSION_KEY, get_user
 from django.contrib.sessions.models import Session
 from django.db import connection
 from django.http import HttpRequest, HttpResponse
@@ -36,7 +36,7 @@ class RefreshMiddleware:
 
     def __call__(self, request: HttpRequest) -> HttpResponse:
         seen = Version.seen(request)
-        if request.method == "GET" and seen.digest and (user := _reader(request)):
+        if request.method == "GET" and seen.digest and "HTTP_HX_REQUEST" in request.META and (user := _reader(request)):
             request.user = user
             if time.time() < seen.until and seen.stamp == site_stamp(cast(SignedInRequest, request)):
                 return refresh_response(request, seen)
@@ -51,19 +51,20 @@ def _reader(request: HttpRequest) -> User | None:
     if not (key := request.COOKIES.get(settings.SESSION_COOKIE_NAME)):
         return None
     with _readers_lock:
-        rows, user = _readers.get(key, (None, None))
-    if user and rows == _sign_in_rows(key, user.pk):
-        return user
+        rows, known = _readers.get(key, (None, None))
+    if known and rows == _sign_in_rows(key, known.pk):
+        return known
     rows = _sign_in_rows(key, request.session.get(SESSION_KEY))  # first, so that a change meanwhile is noticed
-    if not (rows and request.user.is_authenticated):
+    user = get_user(request)
+    if not (rows and isinstance(user, User)):
         return None
-    user = cast(Any, request.user)._wrapped  # without its request
     with _readers_lock:
         _readers[key] = rows, user
-    return cast(User, user)
+    return user
 
 
-def _sign_in_rows(session_key: str, user_id: object) -> Any:
+def _sign_in_rows(session_key: str, user_id: int | str | None) -> Any:
+    now = connection.ops.adapt_datetimefield_value(timezone.now())
     with connection.cursor() as cursor:
-        cursor.execute(_SIGN_IN, [session_key, connection.ops.adapt_datetimefield_value(timezone.now()), user_id])  # type: ignore[list-item]
+        cursor.execute(_SIGN_IN, [session_key, now, user_id])
         return cursor.fetchone()

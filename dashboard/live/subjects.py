@@ -7,18 +7,25 @@ from typing import Any
 
 from django.db import connection
 
+from dashboard.alerts.models import TOPIC as ALERTS_TOPIC
 from dashboard.live.fragments import Subject
-from dashboard.reclaim.models import TOPIC as RECLAIM_TOPIC
 from dashboard.reclaim.models import open_cases
 from fleet.cache import shared
 from fleet.models import Action
+
+JOB_TOPICS = ("jobs", "actions", "metrics", "training", ALERTS_TOPIC)
+LAST_ACTIONS = 1000
 
 # The fingerprint stands for all that the provider reported.
 JOB_COLUMNS = ("id", "fingerprint", "state", "front_id", "missing_since", "last_seen_at", "observed_at")
 _JOB = ", ".join(f"j.{column}" for column in JOB_COLUMNS)
 
 _JOB_AND_BACKING = f"""
-    SELECT {_JOB}, a.id, a.ended_at, a.cost, u.read_until, t.step, t.total_steps, t.moved_at
+    SELECT {_JOB}, a.id, a.ended_at, a.cost, u.read_until, t.step, t.total_steps, t.moved_at, (
+        SELECT COUNT(*) FROM jobs_allocation h
+        JOIN fleet_node n ON n.name = h.node AND n.provider_id = j.provider_id
+        JOIN fleet_fault f ON f.machine_id = n.machine_id WHERE h.attempt_id = a.id
+    )
     FROM jobs_job j
     LEFT JOIN jobs_attempt a ON a.job_id = j.id
     LEFT JOIN jobs_gpuuse u ON u.attempt_id = a.id
@@ -26,7 +33,8 @@ _JOB_AND_BACKING = f"""
     WHERE j.id = %s OR j.front_id = %s ORDER BY j.id, a.id
 """
 _NODE = """
-    SELECT n.*, m.gpus_at, m.gpus_until, m.gpus_error, m.host_at, m.host_until
+    SELECT n.*, m.gpus_at, m.gpus_until, m.gpus_error, m.host_at, m.host_until,
+        (SELECT COUNT(*) FROM fleet_fault f WHERE f.machine_id = m.id AND f.ended_at IS NULL)
     FROM fleet_node n LEFT JOIN fleet_machine m ON m.id = n.machine_id WHERE n.id = %s
 """
 _HOLDERS = f"""
@@ -42,10 +50,10 @@ _HOLDERS = f"""
 def job_subject(pk: int) -> Subject:
     def version() -> object:
         rows = _rows(_JOB_AND_BACKING, pk, pk)
-        ids = sorted({row[0] for row in rows} | {row[3] for row in rows if row[3]})
+        ids = sorted({row[0] for row in rows} | {row[3] for row in rows if row[3]})  # with the server that runs as it
         return rows, [(open_cases().get(job), latest_actions().get(("job", job))) for job in ids]
 
-    return Subject(["jobs", "actions", "metrics", "training", RECLAIM_TOPIC], version)
+    return Subject(JOB_TOPICS, version)
 
 
 def node_subject(pk: int, name: str) -> Subject:
@@ -63,7 +71,8 @@ def latest_actions() -> dict[tuple[str, int], list[tuple[int, str, str]]]:
     found: dict[tuple[str, int], list[tuple[int, str, str]]] = {}
     columns = ("target_type", "target_id", "pk", "state", "message")
     unsettled = Action.objects.filter(due_at__isnull=False).values_list(*columns)
-    for kind, target, pk, state, message in sorted({*unsettled, *Action.objects.order_by("-pk").values_list(*columns)[:1000]}):
+    last = Action.objects.order_by("-pk").values_list(*columns)[:LAST_ACTIONS]
+    for kind, target, pk, state, message in sorted({*unsettled, *last}):
         found.setdefault((kind, target), []).append((pk, state, message))
     return found
 

@@ -17,7 +17,7 @@ from dashboard.accounts.models import User
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.live.fragments import Context, Drawing, Fragment, current_drawing, pack
 from dashboard.live.state import State, read_state, recent_state, short_hash
-from dashboard.runtime.lanes import is_drawing
+from dashboard.runtime.lanes import VERSION_HEADERS, is_drawing
 from fleet.cache import one_version
 from fleet.polling.freshness import Freshness
 
@@ -36,7 +36,7 @@ class Version(NamedTuple):
 
     @classmethod
     def seen(cls, request: HttpRequest) -> "Version":
-        text = request.META.get("HTTP_X_LIVE_VERSION", "")
+        text = "".join(request.META.get(header, "") for header in VERSION_HEADERS)
         found = re.fullmatch(r"([0-9a-f]{16})\.([0-9a-f]{16})\.([0-9]{1,10})\.([0-9]{1,10})\.([0-9]{1,16})", text)
         return cls(found[1], found[2], int(found[3]), int(found[4]), int(found[5])) if found else cls()
 
@@ -111,7 +111,9 @@ def oldest_data(sources: list[Freshness]) -> int:
     return min((int(moment.timestamp()) for item in sources if (moment := item.as_of)), default=0)
 
 
-def _draw(request: SignedInRequest, template: str, fragment: Fragment, sources: list[Freshness], places: Context) -> str:
+def _draw(
+    request: SignedInRequest, template: str, fragment: Fragment, sources: list[Freshness], places: Context
+) -> str:
     with _nameless(request) if fragment.common else nullcontext():
         sources = [item.shown_to(request.user.sees_everyone) for item in sources]
         content = fragment.content(request.user.as_actor(), sources)

@@ -6,12 +6,13 @@ go by table name.
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db import models
 from django.utils import timezone
 
-from dashboard.alerts.models import ALERTS_KEPT, Delivery
+from dashboard.alerts.models import ALERTS_KEPT, TOPIC, Delivery
+from fleet.cache import shared
 from fleet.models import Action, ActionState, Provider
 from fleet.permissions import Actor
 from fleet.providers.reports import LIVE_STATES
@@ -175,6 +176,20 @@ class Case(models.Model):
             return "held back"
         warned = sum(1 for item in (self.first_warning, self.second_warning) if item and item.delivered_at)
         return ("idle", "warned", "warned twice")[warned]
+
+
+class OpenCase(NamedTuple):
+    idle_since: datetime
+    stop_at: datetime | None
+    held_back: str
+    action: int | None
+
+
+@shared(TOPIC)
+def open_cases() -> dict[int, OpenCase]:
+    """By job, of the policies that are enforced."""
+    cases = Case.objects.filter(closed_at=None, trial=False).values_list("job", *OpenCase._fields)
+    return {job: OpenCase(*rest) for job, *rest in cases}
 
 
 def visible_cases(actor: Actor) -> models.QuerySet[Case]:

@@ -12,13 +12,14 @@ from django.views.decorators.http import require_http_methods
 from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.alerts.models import SETTINGS_TOPIC, TOPIC
 from dashboard.alerts.views import button
-from dashboard.live import Context, live_view
+from dashboard.live import Context, Fragment, live_view
 from dashboard.pagination import page_of
 from dashboard.reclaim import exemptions
 from dashboard.reclaim.forms import PolicyForm, audit_values
 from dashboard.reclaim.models import Case, IndexOrder, Policy, active_exemptions, visible_cases
 from fleet import audit
 from fleet.models import ChangeCounter, Provider
+from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from jobs.permissions import visible_jobs
 
@@ -28,12 +29,11 @@ SUMMED_DAYS = 30
 
 
 def overview(request: SignedInRequest) -> HttpResponse:
-    actor = request.user.as_actor()
-    if not actor.is_operator:
+    if not request.user.as_actor().is_operator:
         raise PermissionDenied("Only operators can see this.")
     only_stops = bool(request.GET.get("stops"))
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         cases = visible_cases(actor).select_related("job", "action", "first_warning", "second_warning")
         cases = cases.exclude(stopped_at=None) if only_stops else cases
         cases = cases.annotate(is_open=Q(closed_at=None)).prefetch_related("job__provider")
@@ -50,7 +50,7 @@ def overview(request: SignedInRequest) -> HttpResponse:
             "orders": [(item, confirmed.get(item.pk)) for item in schedulers if item.site in measured],
         }
 
-    return live_view(request, "reclaim/overview", [TOPIC, SETTINGS_TOPIC, "actions"], content)
+    return live_view(request, "reclaim/overview", Fragment([TOPIC, SETTINGS_TOPIC, "actions"], content, common=True))
 
 
 def _totals() -> Context:

@@ -25,6 +25,7 @@ class Lane(Enum):
 
 THREADS = {Lane.REQUESTS: 8, Lane.REFRESHES: 2, Lane.MANY_READERS: 1, Lane.FEW_READERS: 2}
 DOWNLOADS = 8
+VERSION_HEADERS = ("HTTP_X_LIVE_VERSION", "HTTP_X_WALL_VERSION")  # a refresh has one
 
 _LANE = "gpudeck.lane"
 _downloads = threading.BoundedSemaphore(DOWNLOADS)
@@ -70,7 +71,7 @@ def in_lanes(application: WSGIApplication) -> WSGIApplication:
     def serve(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if environ["PATH_INFO"] == "/healthz":  # alive, even if every lane waits for the database
             return application(environ, start_response)
-        refresh = environ["REQUEST_METHOD"] == "GET" and environ.get("HTTP_X_LIVE_VERSION")
+        refresh = environ["REQUEST_METHOD"] == "GET" and any(map(environ.get, VERSION_HEADERS))
         lane = Lane.REFRESHES if refresh else Lane.REQUESTS
         head, response = pools[lane].submit(run, {**environ, _LANE: lane}).result()
         if isinstance(response, _Moved):

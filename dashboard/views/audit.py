@@ -7,11 +7,12 @@ from django.http import HttpResponse
 from django.urls import reverse
 
 from dashboard.accounts.permissions import SignedInRequest
-from dashboard.live import Context, live_view
+from dashboard.live import Context, Fragment, live_view
 from dashboard.pagination import page_of, parameters, provider_names, whole_number
 from dashboard.templatetags.display import target_link
 from fleet.filters import filter_audit
 from fleet.models import ActionState, AuditEntry
+from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from jobs.permissions import visible_actions, visible_audit
 
@@ -64,8 +65,8 @@ KINDS = {
 def action_list(request: SignedInRequest) -> HttpResponse:
     given = parameters(request, "q", "target_type", "state", "provider", "verb", "actor", "source")
 
-    def content(sources: list[Freshness]) -> Context:
-        entries = filter_audit(visible_audit(request.user.as_actor()), **given).prefetch_related("provider", "action")
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
+        entries = filter_audit(visible_audit(actor), **given).prefetch_related("provider", "action")
         page = page_of(request, entries, {"requested": "pk"}, "-requested", PAGE_SIZE, indexed=["pk"])
         return {"page": page, "rows": [_row(entry, request.user.is_admin) for entry in page.rows]}
 
@@ -77,7 +78,7 @@ def action_list(request: SignedInRequest) -> HttpResponse:
 
     # Not a change counter: every transaction that records anything would queue for its row.
     newest = AuditEntry.objects.aggregate(Max("pk"))
-    return live_view(request, "actions/list", ["actions"], content, frame, depends_on=newest)
+    return live_view(request, "actions/list", Fragment(["actions"], content, depends_on=newest), frame)
 
 
 def _row(entry: AuditEntry, for_admin: bool) -> Context:
@@ -121,7 +122,7 @@ def outcome(request: SignedInRequest) -> HttpResponse:
     """The live part of the dialog that follows a confirmation."""
     ids = [pk for pk in map(whole_number, request.GET.getlist("id")) if pk]
 
-    def content(sources: list[Freshness]) -> Context:
-        return {"actions": visible_actions(request.user.as_actor()).filter(pk__in=ids).order_by("pk")}
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
+        return {"actions": visible_actions(actor).filter(pk__in=ids).order_by("pk")}
 
-    return live_view(request, "actions/outcome", ["actions"], content, urgent=True)
+    return live_view(request, "actions/outcome", Fragment(["actions"], content))

@@ -20,8 +20,7 @@ from jobs.efficiency import advice, attribution
 from jobs.efficiency.attribution import Link, gpu_periods
 from jobs.efficiency.summaries import own_series
 from jobs.failures.faults import faults_during
-from jobs.models import LIVE, Attempt, GpuUse, Job
-from jobs.permissions import visible_jobs
+from jobs.models import Attempt, GpuUse, Job
 from jobs.usage import costs
 
 IDLE_SHOWN = 6
@@ -52,9 +51,7 @@ def _idle_totals() -> tuple[Context, list[int]]:
 
 def idle_holders(actor: Actor) -> Context:
     totals, ids = _idle_totals()
-    uses = GpuUse.objects.filter(pk__in=ids)
-    if not actor.sees_everyone:
-        uses = _measured().filter(_LONG_IDLE, attempt__job__in=visible_jobs(actor).filter(LIVE))
+    uses = GpuUse.objects.filter(pk__in=ids if actor.sees_everyone else [])
     worst = uses.select_related("attempt__job").order_by("-idle_streak_seconds", "pk")[:IDLE_SHOWN]
     rows = [
         {

@@ -4,8 +4,10 @@ from django import forms
 from django.http import HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
-from dashboard.live import Context, live_view
+from dashboard.live import Context, Fragment, live_view, state_for
 from fleet.cache import one_version
+from fleet.capacity import ReservedSlots
+from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from jobs.queue.finder import MAX_GPUS, MAX_MEMORY_GB, Need, find, reserved_slots
 
@@ -16,12 +18,17 @@ class NeedForm(forms.Form):
     one_node = forms.BooleanField(required=False)
 
 
-@one_version()
+def own_slots(request: SignedInRequest) -> list[ReservedSlots]:
+    """Few people have any, so most share one picture of what is free."""
+    with one_version(state_for(request).counters):
+        return reserved_slots(request.user.as_actor())
+
+
 def find_gpus(request: SignedInRequest) -> HttpResponse:
     form = NeedForm(request.GET)
-    own = reserved_slots(request.user.as_actor())
+    own = own_slots(request)
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         if not form.is_valid():
             return {"form": form}
         given = form.cleaned_data
@@ -30,4 +37,4 @@ def find_gpus(request: SignedInRequest) -> HttpResponse:
         fitting, reserved = sum(place.fits_now for place in places), any(place.reserved for place in places)
         return {"need": need, "places": places, "fitting": fitting, "reserved": reserved}
 
-    return live_view(request, "find/find", ["nodes", "jobs"], content, depends_on=own, shareable=not own)
+    return live_view(request, "find/find", Fragment(["nodes", "jobs"], content, common=True, variant=own))

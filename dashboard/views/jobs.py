@@ -6,14 +6,18 @@ from django.shortcuts import get_object_or_404, render
 from django.template.loader import render_to_string
 
 from dashboard.accounts.permissions import SignedInRequest
+from dashboard.alerts.models import NOTICES_TOPIC
 from dashboard.charts import StepChart
-from dashboard.live import Context, live_view
+from dashboard.live import Context, Fragment, live_view, state_for
+from dashboard.live.subjects import job_subject
 from dashboard.pagination import flag, page_of, parameters, provider_names
 from dashboard.tables import actions_on, job_row_for, job_rows
 from dashboard.views.efficiency import job_use
+from dashboard.views.own_work import OwnWork
 from fleet.actions.targets import targets_named
 from fleet.db import fingerprint
 from fleet.models import Partition
+from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from fleet.providers.reports import LIVE_STATES, JobKind
 from jobs.filters import STATE_CHOICES, STATE_GROUPS, filter_jobs
@@ -25,6 +29,7 @@ from jobs.timeline import node_shares, starts_of, timeline
 from jobs.training import outlook
 
 PAGE_SIZE = 50
+LIST_TOPICS = ("jobs", "actions", "metrics")
 NOT_IN_ROWS = ("messages", "panels", "details", "aliases", "runs_as", "recorded_outcome", "observed_at")
 SORTS = {
     "name": "name",
@@ -48,13 +53,12 @@ METRIC_NAMES = {**CURVE_TITLES, "grad_norm": "Gradient norm"}
 
 
 def job_list(request: SignedInRequest) -> HttpResponse:
-    actor = request.user.as_actor()
     given = parameters(request, "q", "state", "provider", "owner", "project", "partition", "kind", "node", "model")
     if given["state"] not in STATE_CHOICES:
         given["state"] = "active"
     flags = {name: flag(request, name) for name in ("mine", "gpu")}
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         jobs = filter_jobs(actor, **given, **flags)  # type: ignore[arg-type]
         jobs = jobs.defer(*NOT_IN_ROWS).prefetch_related("provider")
         if STATE_GROUPS.get(given["state"], {given["state"]}) <= LIVE_STATES:
@@ -66,6 +70,8 @@ def job_list(request: SignedInRequest) -> HttpResponse:
 
     def frame() -> Context:
         return {
+            "given": given,
+            "selectable": request.user.as_actor().can_act,
             "flags": flags,
             "route": "job_act",
             "verbs": targets_named("job").bulk_verbs,
@@ -75,14 +81,23 @@ def job_list(request: SignedInRequest) -> HttpResponse:
             "extra": {name: given[name] for name in ("owner", "project", "kind", "node", "model") if given[name]},
         }
 
-    return live_view(request, "jobs/list", ["jobs", "actions", "metrics"], content, frame)
+    reader = request.user.as_actor()
+    if reader.sees_everyone and not flags["mine"]:
+        fragment = Fragment(LIST_TOPICS, content, common=True)
+    elif STATE_GROUPS.get(given["state"], {given["state"]}) <= LIVE_STATES:
+        fragment = Fragment([], content, subject=OwnWork(reader, state_for(request).sources).subject)
+    else:
+        fragment = Fragment(LIST_TOPICS, content)
+    return live_view(request, "jobs/list", fragment, frame)
 
 
 def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
-    actor = request.user.as_actor()
-    site = get_object_or_404(visible_jobs(actor).select_related("provider").only("provider__site"), pk=pk).provider.site
+    reader = request.user.as_actor()
+    asked = get_object_or_404(visible_jobs(reader).only("provider", "owner", "label", "name", "kind"), pk=pk)
+    polled = {item.provider.pk: item.provider for item in state_for(request).sources}
+    provider = polled.get(asked.provider_id) or asked.provider
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         job = get_object_or_404(Job.objects.select_related("provider"), pk=pk)
         row = job_row_for(actor, job)
         work, attempts = row.work, _attempts(job)
@@ -110,7 +125,11 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "actions": actions_on(job),
         }
 
-    return live_view(request, "jobs/job", ["jobs", "actions", "metrics", "training"], content, site=site)
+    # Its owner has buttons, a log and notices that others lack. A deployment's page lists other jobs.
+    common = reader.sees_everyone and asked.owner not in reader.names_at(provider)
+    topics = [NOTICES_TOPIC, *(LIST_TOPICS if asked.kind == JobKind.SERVICE else ())]
+    fragment = Fragment(topics, content, common, subject=job_subject(pk))
+    return live_view(request, "jobs/job", fragment, lambda: {"job": asked}, site=provider.site)
 
 
 def _attempts(job: Job) -> list[Attempt]:

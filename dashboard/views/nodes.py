@@ -9,23 +9,23 @@ from django.views.decorators.http import require_POST
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import node_charts
-from dashboard.live import Context, live_view
+from dashboard.live import Context, Fragment, live_view
+from dashboard.live.subjects import node_subject
 from dashboard.pagination import page_of, parameters, provider_names
 from dashboard.tables import actions_on, job_rows, list_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
+from dashboard.views.finder import own_slots
 from fleet.actions.targets import Forbidden, targets_named
-from fleet.cache import one_version
 from fleet.capacity import free_reserved_slots
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
 from fleet.gpus import Gpu, gpus_by_node, gpus_of, not_collected, open_faults, slots_are_cards
 from fleet.metrics.health import clear_fault, describe_fault
-from fleet.models import Fault, Node, Partition, Provider
+from fleet.models import Fault, Node, Partition
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from jobs.failures.faults import jobs_hit
 from jobs.models import Allocation
 from jobs.permissions import visible_jobs
-from jobs.queue.finder import reserved_slots
 
 PAST_FAULTS_SHOWN = 15
 
@@ -35,14 +35,12 @@ MAX_JOBS = 200
 SORTS = {"name": "sort_name", "state": "state", "gpus": "gpus_total", "free": "gpus_free"}
 
 
-@one_version()
 def node_list(request: SignedInRequest) -> HttpResponse:
-    actor = request.user.as_actor()
     given = parameters(request, "q", "state", "provider", "site", "partition", "model")
     colouring = request.GET["colour"] if request.GET.get("colour") in COLOURINGS else COLOURINGS[0]
-    own = reserved_slots(actor)
+    own = own_slots(request)
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         page = page_of(
             request,
             filter_nodes(own, **given).select_related("machine").defer(*NOT_IN_ROWS).prefetch_related("provider"),
@@ -69,6 +67,8 @@ def node_list(request: SignedInRequest) -> HttpResponse:
     def frame() -> Context:
         return {
             "given": given,
+            "colouring": colouring,
+            "selectable": request.user.as_actor().is_operator,
             "colourings": COLOURINGS,
             "route": "node_act",
             "verbs": targets_named("node").bulk_verbs,
@@ -78,17 +78,16 @@ def node_list(request: SignedInRequest) -> HttpResponse:
             "extra": {name: given[name] for name in ("site", "model") if given[name]},
         }
 
-    topics = ["nodes", "actions", "metrics"]
-    return live_view(request, "nodes/list", topics, content, frame, depends_on=own, shareable=not own)
+    fragment = Fragment(["nodes", "actions", "metrics"], content, common=True, variant=own)
+    return live_view(request, "nodes/list", fragment, frame)
 
 
 def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
-    actor = request.user.as_actor()
-    site = get_object_or_404(Provider.objects.only("site"), nodes=pk).site
+    name, site = get_object_or_404(Node.objects.values_list("name", "provider__site"), pk=pk)
+    own = [reserved for reserved in own_slots(request) if reserved.node_id == pk]
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         node = get_object_or_404(Node.objects.select_related("provider", "machine"), pk=pk)
-        own = [reserved for reserved in reserved_slots(actor) if reserved.node_id == pk] if node.kept else []
         free_reserved_slots([node], own)
         held = Allocation.objects.filter(node=node.name, ended_at=None, attempt__job__provider=node.provider)
         of_job = (f"attempt__job__{name}" for name in ("id", "native_id", "label", "aliases"))
@@ -121,7 +120,8 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "actions": actions_on(node),
         }
 
-    return live_view(request, "nodes/node", ["nodes", "jobs", "actions", "metrics"], content, site=site)
+    fragment = Fragment([], content, request.user.sees_everyone, variant=own, subject=node_subject(pk, name))
+    return live_view(request, "nodes/node", fragment, lambda: {"name": name}, site=site)
 
 
 class _Holder(NamedTuple):

@@ -1,20 +1,22 @@
-"""The overview: free GPUs, the viewer's own jobs, and what needs attention."""
+"""The overview: free GPUs, the fleet's load, and what needs attention."""
 
 from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from django.db.models import Count, DurationField, ExpressionWrapper, F, Q
+from django.db.models import Count, Q
 from django.db.models.functions import Coalesce
 from django.http import HttpResponse
 from django.urls import reverse
 from django.utils import timezone
 
 from dashboard.accounts.permissions import SignedInRequest
+from dashboard.alerts.models import NOTICES_TOPIC, ExtensionRequest, RequestState
 from dashboard.charts import fleet_charts
-from dashboard.live import Context, live_view
-from dashboard.tables import job_rows
+from dashboard.live import Context, Fragment, live_view, state_for
 from dashboard.views.efficiency import idle_holders
+from dashboard.views.finder import own_slots
+from dashboard.views.own_work import OwnWork
 from dashboard.views.quotas import own_quotas
 from fleet import capacity
 from fleet.cache import shared
@@ -26,14 +28,10 @@ from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from fleet.providers.registry import kinds
 from fleet.providers.reports import HOLDING_STATES, JobState, NodeState
-from jobs.filters import distinct_jobs, workloads
+from jobs.filters import workloads
 from jobs.models import LIVE, Job
-from jobs.permissions import owned_by
-from jobs.queue.finder import reserved_slots
 
 SHOWN = 8
-OWN_JOBS = 6
-ENDING_SOON = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
@@ -48,19 +46,18 @@ class Concern:
 
 
 def overview(request: SignedInRequest) -> HttpResponse:
-    actor = request.user.as_actor()
+    own = own_slots(request)
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         now = timezone.now()
         stale = frozenset(item.provider.pk for item in sources if item.stale)
-        pools = capacity.own_pools(capacity.fleet_pools(stale), reserved_slots(actor), stale)
+        pools = capacity.own_pools(capacity.fleet_pools(stale), own, stale)
         whole = capacity.Pool("")
         for pool in pools:
             whole.add(pool.states)
-        mine = owned_by(actor, [item.provider for item in sources])
-        recent = LIVE | Q(ended_at__gt=now - timedelta(days=1))
-        my_jobs = distinct_jobs(Job.objects.filter(mine, recent, front=None)).prefetch_related("provider")
         upcoming = Reservation.objects.filter(Q(ends_at=None) | Q(ends_at__gt=now), provider__archived_at=None)
+        # Those who cannot mend a provider have the warning at the top of the page, if its data is stale.
+        for_staff = _feed_concerns(sources) + _pending_concerns(now) if actor.is_operator else []
         return {
             "now": now,
             "polled": any(feed.succeeded_at for item in sources for feed in item.feeds if feed.name == "jobs"),
@@ -68,23 +65,19 @@ def overview(request: SignedInRequest) -> HttpResponse:
             "pools": pools,
             "whole": whole,
             **_loads(),
-            "linked": any(actor.names_at(item.provider) for item in sources),
-            "rows": job_rows(
-                list(my_jobs.order_by(F("ended_at").desc(nulls_first=True), "-submitted_at", "-pk")[:OWN_JOBS])
-            ),
             "reservations": once(upcoming, "name")
             .prefetch_related("provider")
             .order_by("-maintenance", "starts_at")[:SHOWN],
             "idle": idle_holders(actor),
-            "quotas": own_quotas(actor, sources),
             "history": fleet_charts(request),
-            "concerns": _feed_concerns(sources)
-            + _work_concerns(actor, mine, now)
-            + _incidents()
-            + _hardware_concerns(),
+            "concerns": sorted(for_staff + _incidents() + _hardware_concerns(), key=lambda item: item.tone != "bad"),
         }
 
-    return live_view(request, "overview/overview", ["jobs", "nodes", "actions", "metrics", "quotas"], content)
+    work = OwnWork(request.user.as_actor(), state_for(request).sources)
+    inserts = work.fragments(every_need=request.GET.get("needs") == "all")
+    inserts["quotas"] = Fragment(["quotas"], lambda actor, sources: {"quotas": own_quotas(actor, sources)})
+    topics = ["jobs", "nodes", "actions", "metrics", NOTICES_TOPIC]
+    return live_view(request, "overview/overview", Fragment(topics, content, common=True, variant=own), inserts=inserts)
 
 
 @shared("jobs")
@@ -172,19 +165,14 @@ def _gpu_concerns() -> list[Concern]:
     return concerns
 
 
-def _work_concerns(actor: Actor, mine: Q, now: datetime) -> list[Concern]:
-    soon = Job.objects.filter(mine, state=JobState.RUNNING, deadline__lt=now + ENDING_SOON)
-    soon = distinct_jobs(soon).order_by("deadline")
-    # In the last quarter of its time, or a short job would be near its limit from the start.
-    quarter = ExpressionWrapper((F("deadline") - F("started_at")) / 4, DurationField())
-    ending = soon.alias(quarter=quarter).filter(Q(started_at=None) | Q(quarter__gt=F("deadline") - now))
+def _pending_concerns(now: datetime) -> list[Concern]:
+    """What waits for an operator's decision."""
     unclear = Action.objects.filter(state=ActionState.UNKNOWN, requested_at__gt=now - timedelta(days=1))
-    if not actor.is_operator:
-        unclear = unclear.filter(user=actor.user_id)
-    return [
-        Concern("warn", f"Your job {job} is near its time limit", "", reverse("job", args=[job.pk]), job.deadline)
-        for job in ending[:3]
-    ] + [
+    concerns = [
         Concern("warn", f"Outcome unknown: {action}", "", reverse("actions") + "?state=unknown", action.requested_at)
         for action in unclear.order_by("-pk")[:3]
     ]
+    if asked := ExtensionRequest.objects.filter(state=RequestState.PENDING).count():
+        title = f"{asked:,} request{'s' * (asked > 1)} for more time"
+        concerns.insert(0, Concern("warn", title, "Approve or decline.", reverse("extension_requests")))
+    return concerns

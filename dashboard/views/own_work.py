@@ -1,25 +1,22 @@
 """A person's own jobs on the overview: those that need them, and then the rest."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import IntEnum, auto
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import chain, count, islice, zip_longest
+from typing import NamedTuple
 
 from django.db.models import FilteredRelation, Q, QuerySet
-from django.urls import reverse
 from django.utils import timezone
 
-from dashboard.alerts.models import TOPIC as ALERTS_TOPIC
 from dashboard.live import Context, Fragment, Subject
-from dashboard.live.subjects import JOB_COLUMNS, latest_actions
+from dashboard.live.subjects import JOB_COLUMNS, JOB_TOPICS, latest_actions
 from dashboard.reclaim.models import open_cases
 from dashboard.tables import job_rows
-from dashboard.templatetags.display import minutes
-from dashboard.templatetags.readings import IDLE_MINUTES
-from fleet.models import ActionState, Provider
+from fleet.db import chunks
+from fleet.models import ActionState
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from fleet.providers.reports import LIVE_STATES, JobKind, JobState
@@ -28,16 +25,15 @@ from jobs.models import Job, Training
 from jobs.permissions import owned_by
 from jobs.training import outlook
 
-NEEDS_SHOWN = 4
+NEEDS_SHOWN, MOST_NEEDS_SHOWN = 4, 200
 JOBS_SHOWN = 6
 RECENT = timedelta(days=1)
 ENDING_SOON = timedelta(hours=1)
-TOPICS = ("jobs", "actions", "metrics", "training", ALERTS_TOPIC)
+NOT_SHOWN = ("messages", "panels", "details", "aliases", "runs_as", "recorded_outcome", "ref", "nodes")
 
 _OF_ITS_RUN = {
     "read_until": "run__gpu_use__read_until",
     "idle_gpus": "run__gpu_use__idle_gpus",
-    "idle_seconds": "run__gpu_use__idle_streak_seconds",
     "training": "run__training__id",
     "step": "run__training__step",
 }
@@ -60,7 +56,6 @@ class Glance(NamedTuple):
     deadline: datetime | None
     read_until: datetime | None
     idle_gpus: int | None
-    idle_seconds: float | None
     training: int | None
     step: int | None
 
@@ -78,11 +73,27 @@ class Why(IntEnum):
     IDLE = auto()
 
 
+_STEPS = {
+    Why.WILL_BE_STOPPED: "Keep or stop it",
+    Why.WILL_MISS_DEADLINE: "Get more time",
+    Why.NEAR_LIMIT: "Get more time",
+    Why.FAILED: "See why",
+}
+
+
 class Need(NamedTuple):
     why: Why
     job: int
     at: datetime | None = None
-    amount: int | None = None  # minutes short, or idle GPUs
+    amount: int | None = None  # minutes short, idle GPUs, or a step
+
+    @property
+    def tone(self) -> str:
+        return "bad" if self.why <= Why.FAILED else "warn"
+
+    @property
+    def step(self) -> str:
+        return _STEPS.get(self.why, "Check it")
 
 
 def _glances(jobs: QuerySet[Job]) -> list[Glance]:
@@ -111,16 +122,101 @@ class OwnWork:
     def backing(self) -> dict[int | None, Glance]:
         """By server: the job that holds its GPUs."""
         servers = [job.pk for job in self.jobs if job.kind == JobKind.SERVER and not job.ended_at]
-        return {job.front: job for job in _glances(Job.objects.filter(front__in=servers, ended_at=None))} if servers else {}
+        found = (_glances(Job.objects.filter(front__in=ids, ended_at=None)) for ids in chunks(servers))
+        return {job.front: job for job in chain.from_iterable(found)}
 
-    def version(self) -> object:
+    def fragments(self, *, every_need: bool) -> dict[str, Fragment]:
+        shown = MOST_NEEDS_SHOWN if every_need else NEEDS_SHOWN
+        # What a need says of its job changes only with the job's own row.
+        needs = Subject(JOB_TOPICS, lambda: [(need, self._by_id[need.job].fingerprint) for need in self.needs])
+        return {
+            "needs": Fragment([], lambda *_: self._needs_context(shown), subject=needs),
+            "own_jobs": Fragment([], lambda *_: self._jobs_context(), subject=self.subject),
+        }
+
+    @property
+    def subject(self) -> Subject:
+        return Subject(JOB_TOPICS, self._version)
+
+    def _version(self) -> object:
         actions = latest_actions()
-        under_way = [found for job in self.jobs if (found := actions.get(("job", job.pk)))]
-        return hash((*self.jobs, *self.backing.values())), under_way
+        return self.jobs, self.backing, [actions.get(("job", job.pk)) for job in self.jobs]
+
+    @cached_property
+    def _by_id(self) -> dict[int, Glance]:
+        return {job.pk: job for job in self.jobs}
 
     @cached_property
     def needs(self) -> list[Need]:
         """Each job once, by its most pressing need. Among equals, what is nearest to now comes first."""
-        found = [*self._training_needs(), *(need for job in self.jobs for need in self._needs_of(job))]
-        found.sort(key=lambda need: (need.why, abs((need.at or self.now) - self.now), -need.job))
-        return list({need.job: need for need in reversed(found)}.values())[::-1]
+        found = [*self._training_needs(), *self._other_needs()]
+        by_job: dict[int, Need] = {}
+        for need in sorted(found, key=lambda need: (need.why, abs((need.at or self.now) - self.now), -need.job)):
+            by_job.setdefault(need.job, need)
+        return list(by_job.values())
+
+    def _training_needs(self) -> Iterator[Need]:
+        running = [job for job in self.jobs if job.state == JobState.RUNNING and job.step is not None]
+        stale = {item.provider.pk for item in self.sources if item.stale}
+        for ids in chunks([job.training for job in running]):
+            for training in Training.objects.filter(pk__in=ids).select_related("attempt__job"):
+                job = training.attempt.job
+                view = outlook(job, training, current=job.provider_id not in stale)
+                if view.shortfall_minutes:
+                    yield Need(Why.WILL_MISS_DEADLINE, job.pk, job.deadline, view.shortfall_minutes)
+                if view.has_nan:
+                    yield Need(Why.NOT_A_NUMBER, job.pk, amount=view.nan_from_step)
+                if view.stalled_since:
+                    yield Need(Why.STALLED, job.pk, view.stalled_since)
+
+    def _other_needs(self) -> Iterator[Need]:
+        cases, actions = open_cases(), latest_actions()
+        for job in self.jobs:
+            if job.state == JobState.FAILED:
+                yield Need(Why.FAILED, job.pk, job.ended_at)
+            if job.ended_at:
+                continue
+            if (latest := actions.get(("job", job.pk))) and latest[-1][1] == ActionState.UNKNOWN:
+                yield Need(Why.OUTCOME_UNKNOWN, job.pk)
+            if job.state != JobState.RUNNING:
+                continue
+            if (case := cases.get(job.pk)) and case.stop_at and not case.held_back:
+                yield Need(Why.WILL_BE_STOPPED, job.pk, case.stop_at)
+            if job.deadline and job.deadline - self.now < _last_stretch(job.started_at, job.deadline):
+                yield Need(Why.NEAR_LIMIT, job.pk, job.deadline)
+            work = self.backing.get(job.pk, job)
+            if work.idle_gpus and work.read_until and work.read_until > self.now:
+                yield Need(Why.IDLE, job.pk, amount=work.idle_gpus)
+
+    def _needs_context(self, most: int) -> Context:
+        """One of each kind before a second of any, so that a failed sweep hides nothing else."""
+        places = {why: count() for why in Why}
+        turns = {need: next(places[need.why]) for need in self.needs}
+        shown = set(sorted(turns, key=turns.__getitem__)[:most])
+        jobs = Job.objects.defer(*NOT_SHOWN).in_bulk([need.job for need in shown])
+        rows = [(need, jobs[need.job]) for need in self.needs if need in shown and need.job in jobs]
+        return {"needs": rows, "more": len(self.needs) - len(rows), "expanded": most > NEEDS_SHOWN}
+
+    def _jobs_context(self) -> Context:
+        """Running, waiting and ended jobs take turns for the places, the newest of each first."""
+        groups: dict[str, list[int]] = {"running": [], "waiting": [], "ended": []}
+        for job in sorted(
+            self.jobs, key=lambda job: (job.ended_at or job.started_at or self.now, job.pk), reverse=True
+        ):
+            groups["ended" if job.ended_at else "waiting" if job.state == JobState.QUEUED else "running"].append(job.pk)
+        chosen = set(islice(filter(None, chain.from_iterable(zip_longest(*groups.values()))), JOBS_SHOWN))
+        jobs = Job.objects.defer(*NOT_SHOWN).in_bulk(chosen)
+        providers = {item.provider.pk: item.provider for item in self.sources}
+        for found in jobs.values():
+            found.provider = providers[found.provider_id]
+        return {
+            "rows": job_rows([jobs[pk] for pk in chain(*groups.values()) if pk in jobs]),
+            "counts": {name: len(ids) for name, ids in groups.items()},
+            "more": len(self.jobs) - len(jobs),
+            "linked": any(self.actor.names_at(provider) for provider in providers.values()),
+        }
+
+
+def _last_stretch(start: datetime | None, deadline: datetime) -> timedelta:
+    """At most a quarter of its time, or a short job would be near its limit from the start."""
+    return min(ENDING_SOON, (deadline - start) / 4) if start else ENDING_SOON

@@ -10,9 +10,10 @@ from django_htmx.http import HttpResponseClientRedirect
 
 from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.forms import ProviderForm, RenameForm
-from dashboard.live import Context, live_view
+from dashboard.live import Context, Fragment, live_view
 from fleet import clusters, config
 from fleet.models import Feed, Provider
+from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness, freshness
 from fleet.providers.base import Adapter, Finding
 from fleet.providers.registry import kinds
@@ -22,7 +23,7 @@ from fleet.sites import unmatched_nodes
 
 
 def provider_list(request: SignedInRequest) -> HttpResponse:
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         shown = [item.shown_to(request.user.sees_everyone) for item in freshness(archived=True)]
         every = sorted(shown, key=lambda item: item.provider.archived_at is not None)
         unmatched = list(unmatched_nodes().order_by("sort_name").only("name", "provider_id"))
@@ -41,7 +42,7 @@ def provider_list(request: SignedInRequest) -> HttpResponse:
         }
 
     feeds = list(Feed.objects.values_list("succeeded_at", "duration", "due_at"))
-    return live_view(request, "providers/list", [], content, depends_on=feeds)
+    return live_view(request, "providers/list", Fragment([], content, depends_on=feeds))
 
 
 def _describe(provider: Provider, with_names: bool) -> tuple[str, list[Incident], list[Panel]]:

@@ -7,7 +7,7 @@ from django.db.models import QuerySet
 from django.http import HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
-from dashboard.live import Context, live_view
+from dashboard.live import Context, Fragment, live_view
 from dashboard.pagination import flag, page_of, parameters, provider_names
 from dashboard.tables import Row, list_rows
 from fleet.clusters import once
@@ -79,11 +79,10 @@ def own_quotas(actor: Actor, sources: list[Freshness]) -> list[BudgetRow | Quota
 
 
 def quota_list(request: SignedInRequest) -> HttpResponse:
-    actor = request.user.as_actor()
     given = parameters(request, "q", "provider")
     flags = {"mine": flag(request, "mine")}
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         quotas = once(filter_quotas(actor, q=given["q"], provider=given["provider"], mine=flags["mine"]), "key")
         page = page_of(request, quotas.prefetch_related("provider"), SORTS, "provider", PAGE_SIZE)
         rows = quota_rows(page.rows, sources)
@@ -103,5 +102,5 @@ def quota_list(request: SignedInRequest) -> HttpResponse:
     def frame() -> Context:
         return {"given": given, "flags": flags, "providers": provider_names()}
 
-    feeds = list(Feed.objects.filter(essential=False).exclude(error="").values_list("pk", "error"))
-    return live_view(request, "quotas/list", ["quotas", "actions"], content, frame, depends_on=feeds)
+    common = request.user.sees_everyone and not flags["mine"]
+    return live_view(request, "quotas/list", Fragment(["quotas", "actions"], content, common), frame)

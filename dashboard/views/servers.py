@@ -1,15 +1,14 @@
 """The list of notebook servers, with the progress of those that are starting."""
 
-import time
-
 from django.db.models import Case, Exists, OuterRef, Q, When
 from django.http import HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
-from dashboard.live import Context, live_view
+from dashboard.live import Context, Fragment, live_view
 from dashboard.pagination import flag, page_of, parameters, provider_names
 from dashboard.tables import job_rows
 from fleet.models import Provider
+from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from fleet.providers.registry import kinds
 from fleet.providers.reports import JobKind, JobState
@@ -30,13 +29,12 @@ SORTS = {
 
 
 def server_list(request: SignedInRequest) -> HttpResponse:
-    actor = request.user.as_actor()
     given = parameters(request, "q", "state", "provider")
     if given["state"] not in STATE_CHOICES:
         given["state"] = "all"
     flags = {"mine": flag(request, "mine")}
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         servers = filter_jobs(actor, kind=JobKind.SERVER, **given, **flags)  # type: ignore[arg-type]
         end = OuterRef("ended_at")
         later = Job.objects.filter(provider=OuterRef("provider"), native_id=OuterRef("native_id")).filter(
@@ -62,12 +60,11 @@ def server_list(request: SignedInRequest) -> HttpResponse:
         }
 
     def frame() -> Context:
-        return {"flags": flags, "states": STATE_CHOICES, "providers": provider_names()}
+        return {"given": given, "flags": flags, "states": STATE_CHOICES, "providers": provider_names()}
 
-    # A start becomes slow with time alone.
-    return live_view(
-        request, "servers/list", ["jobs", "actions", "metrics"], content, frame, depends_on=time.time() // 10
-    )
+    common = request.user.sees_everyone and not flags["mine"]
+    fragment = Fragment(["jobs", "actions", "metrics"], content, common, seconds=10)  # a start becomes slow with time
+    return live_view(request, "servers/list", fragment, frame)
 
 
 def _starters() -> list[tuple[Provider, str]]:

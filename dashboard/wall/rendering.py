@@ -1,22 +1,19 @@
 """A wall's picture: its panels arranged on screens, drawn once for all the displays that show the same things."""
 
-import hashlib
 import re
-import threading
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from datetime import datetime
 
-from cachetools import TTLCache
+from django.http import HttpRequest
 from django.template.loader import render_to_string
 
-from dashboard.live import Context, html_digest
+from dashboard.live import Context, Fragment, state_for
+from dashboard.live.fragments import Drawing, current_drawing
+from dashboard.live.state import short_hash
 from dashboard.wall import panels
-from dashboard.wall.models import MAX_DISPLAYS, Display, Panel
+from dashboard.wall.models import Display, Panel
 from dashboard.wall.panels import Scope
-from fleet.cache import version_of
-from fleet.polling.freshness import freshness
+from fleet.cache import one_version
+from fleet.polling.freshness import Freshness
 
 MAX_PANELS_ON_A_SCREEN = 3
 SHORT_LIST = 2
@@ -27,8 +24,6 @@ _CROWDED = ((Panel.FREE, Panel.QUOTAS), (Panel.GRID, Panel.JOBS), (Panel.USE, Pa
 
 Screen = list[list[Panel]]  # its columns
 
-REUSE_FACTOR = 20  # a picture is kept for this many times as long as it took to draw, however much has changed
-MAX_REUSE = 20  # seconds
 REDRAW_EVERY = 30  # seconds, for what changes with time alone, such as a start that becomes slow
 TOPICS = ("nodes", "jobs", "metrics", "quotas", "alerts")
 _PANELS: dict[str, Callable[[Scope], Context]] = {
@@ -40,10 +35,6 @@ _PANELS: dict[str, Callable[[Scope], Context]] = {
     Panel.QUOTAS: panels.quotas_panel,
     Panel.ALERTS: panels.alerts_panel,
 }
-
-_pictures: "TTLCache[str, Picture]" = TTLCache(MAX_DISPLAYS, REDRAW_EVERY + 10)
-_pictures_lock = threading.Lock()
-_drawing = threading.Lock()
 
 
 def screens(shown: Sequence[str], *, rotating: bool, short_lists: bool) -> list[Screen]:
@@ -64,65 +55,20 @@ def _screen(shown: Sequence[str], *, crowded: bool = False) -> Screen:
     return [column for column in columns if column]
 
 
-@dataclass(frozen=True)
-class Picture:
-    html: str
-    digest: str
-    as_of: datetime | None
-    counters: tuple[int | None, ...]
-    drawn_at: float
-    took: float
-
-    @property
-    def age(self) -> float:
-        return time.monotonic() - self.drawn_at
-
-
-def short_hash(*parts: object) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
-
-
-def picture_of(display: Display) -> Picture:
-    sources = freshness()
+def picture_of(request: HttpRequest, display: Display) -> tuple[Drawing, list[Freshness]]:
+    """With the providers that it shows."""
+    state = state_for(request)
+    sources = state.sources
     if not display.all_providers:
         provider_ids = set(display.providers.values_list("pk", flat=True))
         sources = [item for item in sources if item.provider.pk in provider_ids]
     scope = Scope(sources, display.all_providers, display.hides_names)
     chosen, rotating = [panel for panel in Panel.values if panel in display.panels], display.rotate_seconds > 0
-    # What is in the key takes effect at once: the display's choices, and a provider that goes stale.
-    statuses = [(item.provider.pk, item.status, [feed.stale for feed in item.feeds]) for item in sources]
-    key = short_hash(statuses, scope.everything, scope.hide_names, chosen, rotating)
-    counters = version_of(TOPICS)
-    as_of = min((item.as_of for item in sources if item.as_of), default=None)
-
-    def reusable_picture() -> Picture | None:
-        kept = _cached_picture(key)
-        if kept and kept.counters == counters and kept.age < REDRAW_EVERY:
-            return replace(kept, as_of=as_of)
-        return kept if kept and kept.age < min(MAX_REUSE, REUSE_FACTOR * kept.took) else None
-
-    if picture := reusable_picture():
-        return picture
-    previous = _cached_picture(key)
-    # While another thread draws, the previous picture will do: waiting for it would tie up the web threads.
-    if not _drawing.acquire(blocking=previous is None):
-        assert previous
-        return previous
-    try:
-        if not (picture := reusable_picture()):
-            began = time.thread_time()
-            html = _draw(scope, chosen, rotating)
-            picture = Picture(html, html_digest(html), as_of, counters, time.monotonic(), time.thread_time() - began)
-            with _pictures_lock:
-                _pictures[key] = picture
-        return picture
-    finally:
-        _drawing.release()
-
-
-def _cached_picture(key: str) -> Picture | None:
-    with _pictures_lock:
-        return _pictures.get(key)
+    statuses = {item.provider.pk: state.statuses[item.provider.pk] for item in sources}
+    key = short_hash("wall", list(statuses), scope.everything, scope.hide_names, chosen, rotating)
+    fragment = Fragment(TOPICS, lambda *_: {}, common=True, seconds=REDRAW_EVERY)
+    with one_version(state.counters):
+        return current_drawing(request, key, fragment, statuses, lambda: _draw(scope, chosen, rotating)), sources
 
 
 def _draw(scope: Scope, chosen: list[str], rotating: bool) -> str:

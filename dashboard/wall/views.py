@@ -1,6 +1,5 @@
 """The wall, and the admins' pages for displays."""
 
-import time
 from functools import cache
 from importlib.metadata import version as package_version
 from typing import Any
@@ -19,8 +18,10 @@ from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.http import require_POST, require_safe
 
 from dashboard.accounts.permissions import SignedInRequest, require_admin
+from dashboard.live.state import short_hash
+from dashboard.live.views import Version, oldest_data
 from dashboard.wall.models import LONGEST_ROTATION, SEEN_EVERY, Display, Panel
-from dashboard.wall.rendering import picture_of, short_hash
+from dashboard.wall.rendering import picture_of
 from fleet.models import Provider
 
 RELOAD_SECONDS = 15
@@ -44,17 +45,14 @@ def wall(request: HttpRequest, secret: str) -> HttpResponse:
     if display is None:
         return HttpResponse(render_to_string("wall/page.html"), status=404, headers={"X-Wall-Gone": "1"})
     _record_visit(display)
-    picture = picture_of(display)
-    status = {
-        "version": short_hash(picture.digest, display.name, display.theme, display.rotate_seconds, release()),
-        "release": release(),
-        "data": picture.as_of.isoformat() if picture.as_of else "",
-        "now": f"{time.time():.1f}",
-    }
+    picture, sources = picture_of(request, display)
+    digest = short_hash(picture.digest, display.name, display.theme, display.rotate_seconds, release())
+    live = Version(digest, digest, as_of=oldest_data(sources)).status()
+    status = {"version": live["version"], "release": release(), "data": live["as_of"], "now": live["now"]}
     headers = {f"X-Wall-{name.capitalize()}": value for name, value in status.items()}
-    seen = request.headers.get("X-Wall-Version")
-    if seen == status["version"]:
+    if Version.seen(request).digest == digest:
         return HttpResponse(status=204, headers=headers)
+    seen = request.headers.get("X-Wall-Version")
     if seen is None and request.GET.get("release") == release():
         # A display fetches this before it reloads, and then finds it in its cache even if the server is down.
         headers["Cache-Control"] = f"private, max-age={RELOAD_SECONDS}"

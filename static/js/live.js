@@ -1,13 +1,16 @@
-// The browser's half of dashboard/live.py: says which version it shows, how old the data is, and when it is cut off.
+// The browser's half of dashboard/live: says which version it shows, how old the data is, and when it is cut off.
 // htmx morphs each refresh into the page. base.html has it match elements by id and otherwise in order, and leave
 // alone those marked data-keep, which load their own content or are opened by the reader.
 (() => {
-  const REFRESH_TIMEOUT_MS = 10000;
+  const REFRESH_TIMEOUT_MS = 15000;
+  const HIDDEN_REFRESH_MS = 60000;
   const READ_TIMEOUT_MS = 60000; // a search or a log: the next request queues behind it
 
   const page = document.getElementById("live");
   const offline = document.getElementById("offline");
   const isLive = (element) => element?.matches?.("[data-live]");
+  const polledAt = new WeakMap();
+  let shownQuery = location.search;
   let focused;
 
   function showStatus(asOf, serverTime) {
@@ -22,27 +25,39 @@
   function setOffline(lost) {
     offline.hidden = !lost;
     document.body.classList.toggle("is-offline", lost);
+    // Results for other filters than those in the form would be a false answer.
+    page.classList.toggle("is-outdated", shownQuery !== location.search);
+    page.hidden = lost && shownQuery !== location.search;
+    document.getElementById("unanswered").hidden = !page.hidden;
     times.refresh();
   }
 
   document.addEventListener("htmx:config:request", (event) => {
-    const { request, target, sourceElement } = event.detail.ctx;
+    const { ctx } = event.detail;
+    const { request, target, sourceElement, sourceEvent } = ctx;
     request.headers["X-CSRFToken"] = document.querySelector('meta[name="csrf-token"]').content;
     if (request.method === "GET") request.timeout = READ_TIMEOUT_MS;
+    if (sourceEvent?.type === "every") {
+      if (document.hidden && performance.now() - (polledAt.get(sourceElement) ?? 0) < HIDDEN_REFRESH_MS) event.preventDefault();
+      else polledAt.set(sourceElement, performance.now());
+    }
     if (!isLive(target)) return;
     request.timeout = REFRESH_TIMEOUT_MS;
     if (sourceElement === target) {
       request.headers["X-Live-Version"] = target.dataset.version ?? "";
-      return;
+    } else {
+      // A filter. The address changes at once, so that if this request is lost, the refreshes ask in its place.
+      for (const [name, value] of [...request.body]) if (!value) request.body.delete(name);
+      const query = String(new URLSearchParams(request.body));
+      history.replaceState(history.state, "", location.pathname + (query && `?${query}`));
+      page.classList.toggle("is-outdated", shownQuery !== location.search);
     }
-    // A filter. It waits while a field is invalid, since htmx's own validation would interrupt the typing.
-    if (!sourceElement.checkValidity()) event.preventDefault();
-    for (const [name, value] of [...request.body]) if (!value) request.body.delete(name); // for a short address
+    ctx.query = location.search;
   });
 
   // Cancelling this event discards the reply. An error page is never swapped in, unless it is made for the dialog.
   document.addEventListener("htmx:after:request", (event) => {
-    const { response, target, hx } = event.detail.ctx;
+    const { response, target, hx, query } = event.detail.ctx;
     if (hx.redirect) return;
     if (response.status >= 400 && !response.headers.has("X-Fragment")) event.preventDefault();
     if (!isLive(target)) return;
@@ -51,6 +66,7 @@
     if (ours) target.dataset.version = header("Version");
     else event.preventDefault();
     if (target !== page) return;
+    if (ours) shownQuery = query;
     if (ours) showStatus(header("As-Of"), header("Now"));
     else setOffline(true);
   });

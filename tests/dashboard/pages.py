@@ -1,5 +1,7 @@
 """What the tests of several pages share."""
 
+from pathlib import Path
+
 from fleet.models import Node
 from jobs.models import Job
 
@@ -13,3 +15,24 @@ def live_paths():
 
 def refresh(client, path, version, **headers):
     return client.get(path, headers={**HTMX, "X-Live-Version": version, **headers})
+
+
+def drawn(response):
+    """The fragments that were drawn for it."""
+    names = (Path(template.name).stem for template in response.templates)
+    return {name for name in names if name.endswith("_live") or name in ("needs", "own_jobs", "quotas")}
+
+
+class OpenPage:
+    """What a browser shows of a live page, from refresh to refresh."""
+
+    def __init__(self, client, path):
+        self.client, self.path, self.version, self.html = client, path, "", ""
+        self.refresh()
+
+    def refresh(self):
+        self.response = refresh(self.client, self.path, self.version)
+        self.version = self.response.get("X-Live-Version", self.version)
+        if self.response.status_code != 204:
+            self.html = self.response.text
+        return self.response

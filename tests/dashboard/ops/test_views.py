@@ -15,6 +15,12 @@ from tests.dashboard.ops.fixtures import silence
     ],
 )
 @pytest.mark.both_databases
+def test_healthz_never_asks_the_database_even_with_a_session(browse, django_assert_num_queries):
+    client = browse("viewer")
+    with django_assert_num_queries(0):
+        assert client.get("/healthz").text == "ok\n"
+
+
 def test_readiness_names_what_is_dead(alive, client, dead, words, django_assert_num_queries):
     silence(*dead)
     with django_assert_num_queries(1):

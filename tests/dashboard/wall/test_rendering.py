@@ -1,17 +1,15 @@
 """What a wall shows, and what it costs."""
 
 import re
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from django.db import connection, connections
+from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from dashboard.alerts.models import Alert
-from dashboard.wall import panels, rendering
+from dashboard.wall import panels
 from dashboard.wall.models import Display, Panel
 from dashboard.wall.panels import Scope
 from dashboard.wall.rendering import screens
@@ -120,8 +118,7 @@ def test_drawing_takes_as_many_queries_for_a_large_fleet(db, client):
     assert counts[0] == counts[1]
 
 
-def test_a_stale_provider_has_no_free_gpu_even_while_a_picture_is_reused(provider, client, monkeypatch):
-    monkeypatch.setattr(rendering, "REUSE_FACTOR", 1e9)
+def test_a_stale_provider_has_no_free_gpu_even_while_a_picture_is_reused(provider, client, cached_pages):
     path = Display.add("Lobby")
     assert "6 of 8 free" in words(client.get(path))
     provider.feeds.update(failures=1)
@@ -201,7 +198,7 @@ def test_the_grid_groups_without_losing_a_gpu(gpus, title, db, client):
         assert sum(map(int, layers)) + len(re.findall(rf'"cell {look}"', grid)) == int(total)
 
 
-def test_an_unchanged_refresh_sends_nothing(provider, slurm, poll, client, django_assert_num_queries):
+def test_an_unchanged_refresh_sends_nothing(provider, slurm, poll, client, cached_pages, django_assert_num_queries):
     path = Display.add("Lobby")
     seen = {"X-Wall-Version": client.get(path)["X-Wall-Version"]}
     with django_assert_num_queries(4):
@@ -216,38 +213,15 @@ def test_an_unchanged_refresh_sends_nothing(provider, slurm, poll, client, djang
     assert client.get(path, headers={"X-Wall-Version": response["X-Wall-Version"]}).status_code == 200
 
 
-def test_a_changed_picture_is_drawn_once_for_all_viewers(db, monkeypatch):
-    drawn, together = [], threading.Barrier(8)
-    lock = threading.Lock()
-
-    def acquire(blocking):
-        together.wait(30)  # by now, each viewer has found that there is no picture
-        return lock.acquire(blocking)
-
-    monkeypatch.setattr(rendering, "_drawing", SimpleNamespace(acquire=acquire, release=lock.release))
-    monkeypatch.setattr(rendering, "_draw", lambda *given: drawn.append(given) or "picture")
-
-    def view(number):
-        try:
-            return rendering.picture_of(Display(name=f"Wall {number}")).html
-        finally:
-            connections.close_all()
-
-    with ThreadPoolExecutor(8) as pool:
-        assert set(pool.map(view, range(8))) == {"picture"}
-    assert len(drawn) == 1
-
-
-def test_a_costly_picture_is_reused_and_keeps_its_age(provider, slurm, poll, client, monkeypatch):
-    monkeypatch.setattr(rendering, "REUSE_FACTOR", 1e9)
-    path = Display.add("Lobby")
-    before = client.get(path)
+def test_displays_that_show_the_same_share_one_drawing(provider, slurm, poll, client, cached_pages):
+    named, also_named = Display.add("Lobby"), Display.add("Hall")
+    nameless = Display.add("Street", names="hide")
+    assert "train-1" in words(client.get(named))
+    assert "wall/picture.html" not in [template.name for template in client.get(also_named).templates]
+    assert "train-1" not in words(client.get(nameless))
     slurm.jobs.append(job(2))
     poll()
-    reused = client.get(path)
-    assert all(reused[name] == before[name] for name in ("X-Wall-Version", "X-Wall-Data"))
-    monkeypatch.setattr(rendering, "MAX_REUSE", 0)
-    assert "train-2" in words(client.get(path))
+    assert "train-2" in words(client.get(also_named))
 
 
 @pytest.mark.parametrize("starting", [[], ["servers"]])

@@ -46,7 +46,7 @@ def test_a_wrong_link_is_not_redirected(path, db, client):
 def test_the_secret_reaches_no_log(db, caplog, monkeypatch):
     path, client = Display.add("Lobby"), Client(raise_request_exception=False)
 
-    def crash(display):
+    def crash(request, display):
         raise RuntimeError(f"while drawing {path}")
 
     monkeypatch.setattr(views, "picture_of", crash)

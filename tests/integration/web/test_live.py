@@ -162,6 +162,42 @@ def test_open_details_stay_open(page, open_as):
     expect(page.locator("#live details")).to_have_attribute("open", "")
 
 
+@pytest.mark.parametrize(
+    ("path", "field", "typed", "before", "after"),
+    [("/jobs/", "q", "nothing-like-it", "train-1", "job matches"), ("/find/", "gpus", "500", "Free now", "500")],
+)
+def test_new_inputs_never_stand_over_old_results(path, field, typed, before, after, provider, page, open_as, server):
+    open_as("viewer", path)
+    live = page.locator("#live")
+    expect(live).to_contain_text(before)
+    page.context.set_offline(True)
+    page.locator(f"main [name={field}]").fill(typed)
+    advance(page, 0.3)
+    expect(live).to_be_hidden()
+    expect(page.get_by_text("has not answered for these choices")).to_be_visible()
+    page.context.set_offline(False)
+    advance(page)
+    expect(live).to_be_visible()
+    expect(live).to_contain_text(after)
+    expect(live).not_to_contain_text(before)
+    assert f"{field}={typed}" in page.url
+
+
+def test_a_hidden_tab_asks_once_a_minute_and_at_once_when_it_is_shown(provider, page, open_as, server):
+    open_as("viewer", "/jobs/")
+    advance(page)
+    asked = []
+    server.intercept = lambda environ: asked.append(1) if environ["PATH_INFO"] == "/jobs/" else None
+    hide = "hidden => Object.defineProperty(document, 'hidden', {value: hidden, configurable: true})"
+    page.evaluate(hide, True)
+    for _ in range(7):
+        advance(page, 10)
+    assert len(asked) == 1
+    page.evaluate(hide, False)
+    with page.expect_response("**/jobs/"):
+        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
 def test_a_failed_refresh_is_announced_over_the_last_data_while_times_go_on(provider, page, open_as, server):
     open_as("viewer", "/jobs/")
     banner, row = page.locator("#offline"), page.get_by_role("link", name="train-1")

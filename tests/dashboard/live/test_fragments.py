@@ -1,0 +1,41 @@
+"""The cache of drawings, in memory and in Redis."""
+
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from django.http import HttpRequest
+
+from dashboard import settings as real_settings
+from dashboard.live import Fragment, fragments
+from fleet.cache import one_version
+from tests.support.ports import free_port
+
+COMMON = Fragment(["jobs"], lambda *_: {}, common=True)
+
+
+def html_at(version, key, draw):
+    with one_version({"jobs": version}):
+        return fragments.current_drawing(HttpRequest(), key, COMMON, [], draw).html
+
+
+@pytest.mark.both_databases
+def test_of_many_who_ask_at_once_one_draws(settings, monkeypatch):
+    settings.CACHES = real_settings.CACHES
+    monkeypatch.setattr(fragments, "LONGEST_DRAW", 60)
+    key, drawn, all_missed = uuid.uuid4().hex, [], threading.Barrier(8)
+    monkeypatch.setattr(fragments, "require_lane", lambda *_: all_missed.wait(60))
+    with ThreadPoolExecutor(8) as pool:
+        for version in (1, 2):
+            pages = pool.map(html_at, [version] * 8, [key] * 8, [lambda: drawn.append(1) or f"é{len(drawn)}"] * 8)
+            assert set(pages) == {f"é{version}"}
+
+
+def test_pages_are_drawn_and_kept_while_redis_is_away(settings, monkeypatch, caplog):
+    away = {"BACKEND": "django.core.cache.backends.redis.RedisCache", "LOCATION": f"redis://127.0.0.1:{free_port()}/0"}
+    settings.CACHES = {**settings.CACHES, "fragments": away}
+    monkeypatch.setattr(fragments, "_redis_failed_at", float("-inf"))
+    key = uuid.uuid4().hex
+    assert [html_at(1, key, lambda text=text: text) for text in ("first", "second")] == ["first", "first"]
+    assert caplog.text.count("Redis failed") == 1

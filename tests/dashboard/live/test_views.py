@@ -1,0 +1,136 @@
+"""What a refresh sends, and what is drawn for it."""
+
+import gzip
+import time
+from datetime import timedelta
+
+import pytest
+from django.contrib.sessions.models import Session
+from django.utils import timezone
+
+from dashboard.accounts.models import User
+from dashboard.live import state
+from fleet.models import Feed, Node
+from jobs.models import Job
+from tests.dashboard.pages import HTMX, OpenPage, drawn, live_paths, refresh
+from tests.support.fake_slurm import job, node
+
+pytestmark = pytest.mark.usefixtures("provider", "cached_pages")
+
+
+def test_an_unchanged_refresh_sends_no_body_and_asks_no_provider(browse, slurm):
+    client = browse("operator")
+    slurm.requests.clear()
+    for path in live_paths():
+        version = client.get(path).context["live"]["version"]
+        response = refresh(client, path, version)
+        assert (response.status_code, response.content) == (204, b"") and response["X-Live-As-Of"]
+    assert slurm.requests == []
+
+
+def test_a_refresh_has_a_body_only_if_this_view_changed(browse, slurm, poll):
+    client = browse("operator")
+    versions = {path: client.get(path).context["live"]["version"] for path in ("/jobs/", "/jobs/?owner=alice")}
+    slurm.jobs.append(job(2, user_name="bob"))
+    poll("jobs")
+    changed, same = (refresh(client, path, version) for path, version in versions.items())
+    assert "train-2" in changed.text and "<html" not in changed.text
+    assert same.status_code == 204
+
+
+def test_a_lapsed_sign_in_never_lands_in_a_fragment(client):
+    response = client.get("/jobs/", headers={**HTMX, "HX-Current-URL": "http://testserver/jobs/?q=a"})
+    assert (response.status_code, response.content) == (401, b"")
+    assert response["HX-Redirect"] == "/accounts/login/?next=/jobs/%3Fq%3Da"
+
+
+def test_a_refresh_is_compressed_for_a_browser_that_accepts_it(browse):
+    compressed = refresh(browse("viewer"), "/jobs/", "", **{"Accept-Encoding": "gzip, br"})
+    assert compressed["Content-Encoding"] == "gzip" and b"train-1" in gzip.decompress(compressed.content)
+
+
+@pytest.mark.parametrize("path", ["/jobs/", "/servers/", "/nodes/", "/quotas/", "/find/?gpus=2", "job", "node"])
+def test_a_page_is_drawn_once_for_each_role_and_change(path, browse, slurm, poll):
+    path = {"job": f"/jobs/{Job.objects.get().pk}/", "node": f"/nodes/{Node.objects.first().pk}/"}.get(path, path)
+    readers = [browse("researcher", "bob"), browse("researcher", "chen"), browse("operator")]
+    assert [bool(drawn(client.get(path))) for client in readers] == [True, False, True]
+    Feed.objects.update(failures=1, error="No answer.")
+    assert [bool(drawn(client.get(path))) for client in readers] == [True, False, True]
+
+
+def test_of_the_overview_only_the_personal_parts_are_drawn_for_each_person(browse, slurm, poll):
+    alice, bob = (OpenPage(browse("researcher", name), "/") for name in ("alice", "bob"))
+    assert drawn(bob.response) == {"needs", "own_jobs", "quotas"}
+    slurm.jobs.append(job(2, user_name="bob"))
+    poll("jobs")
+    assert (drawn(alice.refresh()), drawn(bob.refresh())) == ({"overview_live"}, {"own_jobs"})
+    assert "train-2" in bob.html and "train-2" not in alice.html and "train-1" in alice.html
+
+
+def test_the_page_of_one_job_node_or_person_is_not_drawn_for_a_change_to_another(browse, slurm, poll):
+    paths = [f"/jobs/{Job.objects.get().pk}/", f"/nodes/{Node.objects.get(name='gpu01').pk}/", "/jobs/?mine=1"]
+    pages = [OpenPage(browse("researcher", "alice"), path) for path in paths]
+    slurm.jobs.append(job(2, user_name="bob", node="gpu02"))
+    slurm.nodes.append(node("gpu03"))
+    poll()
+    assert [(drawn(page.refresh()), page.response.status_code) for page in pages] == [(set(), 204)] * 3
+    slurm.jobs[0]["name"] = "renamed"
+    poll()
+    assert all("renamed" in page.refresh().text for page in pages)
+
+
+def test_what_changes_with_time_alone_is_drawn_again(browse, monkeypatch):
+    page, now = OpenPage(browse("viewer"), "/nodes/"), time.time()
+    assert not drawn(page.refresh())
+    monkeypatch.setattr(time, "time", lambda: now + 60.5)
+    assert drawn(page.refresh())
+
+
+def test_the_age_of_the_data_follows_a_poll_that_changed_nothing(browse, poll):
+    Feed.objects.update(succeeded_at=timezone.now() - timedelta(seconds=20))
+    page = OpenPage(browse("viewer"), "/jobs/")
+    before = page.refresh()["X-Live-As-Of"]
+    poll()
+    assert page.refresh()["X-Live-As-Of"] > before
+
+
+def test_refreshes_share_a_reading_of_the_counters_but_none_gets_the_same_twice(
+    browse, slurm, poll, monkeypatch, django_assert_num_queries
+):
+    monkeypatch.setattr(state, "REUSE_SECONDS", 1000)
+    first, second = (OpenPage(browse("viewer", name), "/jobs/") for name in ("one", "two"))
+    for page in (second, first, first):
+        page.refresh()
+    with django_assert_num_queries(1):  # the sign-in
+        assert second.refresh().status_code == 204
+    slurm.jobs.append(job(2))
+    poll("jobs")
+    assert "train-2" in second.refresh().text
+
+
+@pytest.mark.both_databases
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda: Session.objects.all().delete(),
+        lambda: Session.objects.update(expire_date=timezone.now()),
+        lambda: User.objects.update(is_active=False),
+        lambda: User.objects.update(session_epoch=7),
+        lambda: User.objects.update(password="another"),
+    ],
+)
+def test_the_very_next_refresh_notices_that_a_sign_in_has_ended(end, browse):
+    page = OpenPage(browse("operator"), "/jobs/")
+    assert [page.refresh().status_code for _ in range(2)] == [204, 204]
+    end()
+    assert page.refresh().status_code == 401
+
+
+def test_the_very_next_refresh_obeys_a_lower_role(browse, settings):
+    settings.PRIVATE_JOBS = True
+    page = OpenPage(browse("operator"), "/jobs/")
+    page.refresh()
+    assert "train-1" in page.html
+    User.objects.update(role="researcher", is_staff=False)
+    page.refresh()
+    assert "train-1" not in page.html
