@@ -1,7 +1,5 @@
 """What the tests of several pages share."""
 
-from pathlib import Path
-
 from fleet.models import Node
 from jobs.models import Job
 
@@ -19,7 +17,7 @@ def refresh(client, path, version, **headers):
 
 def drawn(response):
     """The fragments that were drawn for it."""
-    names = (Path(template.name).stem for template in response.templates)
+    names = (template.name.rpartition("/")[2].removesuffix(".html") for template in response.templates)
     return {name for name in names if name.endswith("_live") or name in ("needs", "own_jobs", "quotas")}
 
 

@@ -1,10 +1,12 @@
 """Whatever the cache holds, each reader gets just what would be drawn for them alone."""
 
 import re
+import time
 from dataclasses import replace
 
 import pytest
 from django.core.cache import cache
+from django.utils import timezone
 
 from dashboard.alerts import extensions
 from dashboard.live import views
@@ -53,12 +55,15 @@ def paths(provider, slurm, poll, measure, person, api_of):
 
 def shown(client, path):
     page = OpenPage(client, path)
-    return page.response.status_code, re.sub(r'(<time[^>]*>)[^<]*|data-hover="[^"]*"| d="[^"]*"', r"\1", page.html)
+    return page.response.status_code, page.html
 
 
 @pytest.mark.parametrize("private", [False, True])
 def test_no_fragment_crosses_from_one_reader_to_another(private, paths, browse, cached_pages, settings, monkeypatch):
     settings.PRIVATE_JOBS = private
+    now, epoch = timezone.now(), time.time()
+    monkeypatch.setattr(timezone, "now", lambda: now)
+    monkeypatch.setattr(time, "time", lambda: epoch)
     clients = {name: browse(role, name) for role, name in READERS}
     together = {(name, path): shown(client, path) for path in paths for name, client in clients.items()}
 

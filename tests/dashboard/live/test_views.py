@@ -13,7 +13,7 @@ from dashboard.live import state
 from fleet.models import Feed, Node
 from jobs.models import Job
 from tests.dashboard.pages import HTMX, OpenPage, drawn, live_paths, refresh
-from tests.support.fake_slurm import job, node
+from tests.support.fake_slurm import job
 
 pytestmark = pytest.mark.usefixtures("provider", "cached_pages")
 
@@ -71,8 +71,8 @@ def test_the_page_of_one_job_node_or_person_is_not_drawn_for_a_change_to_another
     paths = [f"/jobs/{Job.objects.get().pk}/", f"/nodes/{Node.objects.get(name='gpu01').pk}/", "/jobs/?mine=1"]
     pages = [OpenPage(browse("researcher", "alice"), path) for path in paths]
     slurm.jobs.append(job(2, user_name="bob", node="gpu02"))
-    slurm.nodes.append(node("gpu03"))
-    poll()
+    slurm.nodes[1]["reason"] = "noisy"
+    poll("jobs", "nodes")
     assert [(drawn(page.refresh()), page.response.status_code) for page in pages] == [(set(), 204)] * 3
     slurm.jobs[0]["name"] = "renamed"
     poll()
