@@ -1,19 +1,21 @@
 """Billed hours against simulated worlds whose truth is known, under outages and failed, repeated and late polls.
 
+With an odd seed, each job is stored in a transaction of its own, and a poll can die or be overtaken between any two.
+
 TRUTH_SEEDS=100 tries that many seeds in each world, and TRUTH_SEEDS=100-200 those in the range.
 """
 
 import os
 import random
 from collections import Counter, defaultdict
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from datetime import datetime
 from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 
-from fleet import config
+from fleet import batches, config
 from fleet.models import Feed, Provider
 from fleet.polling import engine
 from fleet.providers.errors import Cause, ProviderError
@@ -32,6 +34,10 @@ NORMAL_POLLS = 100  # seconds apart at most
 pytestmark = pytest.mark.parametrize("seed", SEEDS)
 
 
+class Death(BaseException):
+    """As a killed worker, the poll gets no chance to record its failure."""
+
+
 class Observer:
     """gpudeck on a bad day. After each thing that it does, what it bills is compared with the truth so far."""
 
@@ -39,8 +45,10 @@ class Observer:
         self.chance, self.add_provider = random.Random(seed), add_provider
         self.now, self.world, self.hub, self.twin = ZERO, None, None, None
         self.looks = defaultdict(list)  # by provider: when each listing began and was read, or None for an archiving
-        self.read_after, self.fails, self.meanwhile = 0, False, None
-        observer, online_adapter, prepare_writer = self, engine.online_adapter, engine.prepare_writer
+        self.read_after, self.fails = 0, False
+        self.between = []  # what happens before each of the next transactions of the poll that is under way
+        self.in_pieces = seed % 2
+        observer, online_adapter = self, engine.online_adapter
 
         class Clock(datetime):
             @classmethod
@@ -54,18 +62,20 @@ class Observer:
                 raise ProviderError(Cause.SERVER, "It is down.")
             return online_adapter(*given)
 
-        def late_writer(*given):
-            write, meanwhile, self.meanwhile = prepare_writer(*given), self.meanwhile, None
-            if meanwhile:
-                meanwhile()
-            return write
+        def give_way(**given):
+            between, self.between = self.between, []
+            if between:
+                between[0]()
+            self.between = between[1:]
 
         monkeypatch.setattr("django.utils.timezone.now", Clock.now)
         monkeypatch.setattr("fleet.providers.slurm.jobs.time", SimpleNamespace(time=lambda: self.now))
         monkeypatch.setattr("fleet.providers.kubernetes.jobs.workloads.datetime", Clock)
         monkeypatch.setattr("fleet.providers.jupyterhub.jobs.SETTLE_SECONDS", 0)
         monkeypatch.setattr(engine, "online_adapter", slow_adapter)
-        monkeypatch.setattr(engine, "prepare_writer", late_writer)
+        monkeypatch.setattr(batches, "give_way", give_way)
+        if self.in_pieces:
+            monkeypatch.setattr(batches, "LARGEST", 1)
 
     def wait(self, seconds):
         self.now = round(self.now + seconds, 3)
@@ -102,7 +112,14 @@ class Observer:
             self.set_archived(provider, not provider.archived_at)
         elif not provider.archived_at:
             feed = "jobs" if provider.name == "hub" else chance.choice(self.world.feeds)
-            self.poll(provider.name, feed, chance.choice([*[""] * 6, "fails", "read late", "stored late"]))
+            troubles = [
+                *[""] * 6,
+                "fails",
+                "read late",
+                "stored late",
+                *["dies", "dies", "stored late"] * self.in_pieces,
+            ]
+            self.poll(provider.name, feed, chance.choice(troubles))
 
     def set_archived(self, provider, archived):
         print(f"{self.now - ZERO:.2f}", provider.name, "archived" if archived else "restored")
@@ -117,12 +134,18 @@ class Observer:
             self.act()
             self.read_at = read_at
 
+        def die():
+            raise Death
+
         feed, began = Feed.objects.get(provider__name=name, name=feed_name), round(self.now + 0.01, 3)
         self.now, self.fails = began, trouble == "fails"
         self.read_after = self.chance.choice([1, 20]) if trouble == "read late" else 0
-        self.meanwhile = meanwhile if trouble == "stored late" else None
-        print(f"{began - ZERO:.2f}", name, feed_name, trouble)
-        engine.poll(feed.pk, force=True)
+        if event := {"stored late": meanwhile, "dies": die}.get(trouble):
+            self.between = [*[self.check] * (self.in_pieces and self.chance.randint(0, 4)), event]
+        print(f"{began - ZERO:.2f}", name, feed_name, trouble, len(self.between) or "")
+        with suppress(Death):
+            engine.poll(feed.pk, force=True)
+        self.between = []
         feed.refresh_from_db()
         assert feed.error in ("", "It is down.") or "list of jobs is empty" in feed.error
         if feed_name == "jobs" and feed.succeeded_at == moment(began):
