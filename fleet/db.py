@@ -4,17 +4,20 @@ import fcntl
 import hashlib
 import math
 import os
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
 import msgspec
 from django.db import InterfaceError, OperationalError, connection, models, transaction
+from django.db.models.base import ModelState
 from django.utils import timezone
 
 T = TypeVar("T")
@@ -27,6 +30,7 @@ CHUNK = 500
 MIGRATION_LOCK = 0x67707564  # any number, as long as every gpudeck process uses the same
 OUTAGE_RETRY_SECONDS = 30
 FEW_PAGES = 20  # a table may grow by so many disk pages before its statistics count as out of date
+_OTHER_ESCAPE = re.compile(r'\\[^"\\]')
 
 
 class Dialect(ABC):
@@ -134,11 +138,24 @@ class PostgreSQL(Dialect):
     greatest, json_list = "greatest", "json_agg"
 
     def insert_rows(self, statement: str, fields: Fields, rows: Rows) -> list[int]:
-        values = ", ".join(self._value(field, position) for position, field in enumerate(fields))
+        """Each column travels as one array."""
+        select = f"SELECT {', '.join(f'unnest(%s::{field.db_type(connection)}[])' for field in fields)}"
+        arrays = [self._array(field, column) for field, column in zip(fields, zip(*rows, strict=True), strict=True)]
         with connection.cursor() as cursor:
-            select = f"SELECT {values} FROM jsonb_array_elements(%s::jsonb) AS item"
-            cursor.execute(f"{statement.format(select)} RETURNING id", [msgspec.json.encode(rows).decode()])
+            cursor.execute(f"{statement.format(select)} RETURNING id", arrays)
             return [key for (key,) in cursor.fetchall()]
+
+    def _array(self, field: "models.Field[Any, Any]", column: Sequence[Any]) -> str:
+        """A JSON list is an array's literal but for its brackets, unless it has to escape a control character."""
+        if isinstance(field, models.JSONField):
+            column = list(map(_json_text, column))
+        elif isinstance(field, models.BinaryField):
+            column = [None if item is None else f"\\x{item.hex()}" for item in column]
+        items = msgspec.json.encode(column).decode()[1:-1]
+        if _OTHER_ESCAPE.search(items):
+            escaped = (item and item.replace("\\", "\\\\").replace('"', '\\"') for item in column)
+            items = ",".join("null" if item is None else f'"{item}"' for item in escaped)
+        return f"{{{items}}}"
 
     def _value(self, field: "models.Field[Any, Any]", position: int) -> str:
         """Rows travel as one JSON array."""
@@ -177,17 +194,20 @@ class PostgreSQL(Dialect):
     def refresh_statistics(self, tables: Sequence[str]) -> None:
         """Autovacuum cannot see a transaction's rows until it commits, and may even record their tables as empty.
 
-        A join that is planned meanwhile compares every pair of rows, which takes minutes.
+        A join that is planned meanwhile compares every pair of rows, which takes minutes. A small sample prevents that.
+        With the columns named, autovacuum still takes its full sample later.
         """
         pages = "pg_relation_size(oid) / current_setting('block_size')::int"
         with connection.cursor() as cursor:
             cursor.execute(
-                "SELECT relname FROM pg_class WHERE oid = ANY(%s::regclass[]) "
+                "SELECT oid::regclass::text, (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute "
+                "WHERE attrelid = pg_class.oid AND attnum > 0 AND NOT attisdropped) "
+                "FROM pg_class WHERE oid = ANY(%s::regclass[]) "
                 f"AND ((reltuples = 0 AND relpages > 0) OR {pages} > 2 * relpages + %s)",
                 [list(tables), FEW_PAGES],
             )
-            for (table,) in cursor.fetchall():
-                cursor.execute(f"ANALYZE (SKIP_LOCKED) {connection.ops.quote_name(table)}")
+            for table, columns in cursor.fetchall():
+                cursor.execute(f"SET LOCAL default_statistics_target = 5; ANALYZE (SKIP_LOCKED) {table} ({columns})")
 
     def writer_waits(self) -> bool:
         """The server wakes a waiting writer as soon as the lock is free."""
@@ -279,6 +299,28 @@ def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
     return (items[start : start + CHUNK] for start in range(0, len(items), CHUNK))
 
 
+def new_row(model: type[M], **values: Any) -> M:
+    """As `model(**values)`, in a fifth of the time. It sends no signal."""
+    fixed, made, keys = _defaults(model)
+    row = model.__new__(model)
+    row._state = ModelState()
+    for name in keys.keys() & values.keys():
+        target = row._state.fields_cache[name] = values.pop(name)
+        values[keys[name]] = target.pk
+    vars(row).update(fixed)
+    vars(row).update({name: make() for name, make in made}, **values)
+    return row
+
+
+@cache
+def _defaults(model: type[models.Model]) -> tuple[dict[str, Any], list[tuple[str, Any]], dict[str, str]]:
+    """The defaults that rows can share, the functions that make the others, and the columns of its foreign keys."""
+    fields = model._meta.fields
+    made = [(field.attname, field.default) for field in fields if field.has_default() and callable(field.default)]
+    keys = {field.name: field.attname for field in fields if field.is_relation}
+    return {field.attname: field.get_default() for field in fields}, made, keys
+
+
 def save_all(model: type[M], rows: Sequence[M]) -> None:
     """Inserts the new rows and rewrites the others, in a fraction of the time that `bulk_create` takes."""
     key, *fields = model._meta.fields
@@ -286,7 +328,7 @@ def save_all(model: type[M], rows: Sequence[M]) -> None:
         if isinstance(field, models.ForeignKey) and not field.null:  # its target may have been saved since
             for row in rows:
                 if getattr(row, field.attname) is None:
-                    setattr(row, field.name, getattr(row, field.name))
+                    vars(row)[field.attname] = getattr(row, field.name).pk
     names, values = [field.name for field in fields], attrgetter(*(field.attname for field in fields))
     write_rows(model, [key.name, *names], [(row.pk, *values(row)) for row in rows if row.pk is not None])
     new = [row for row in rows if row.pk is None]
@@ -294,12 +336,17 @@ def save_all(model: type[M], rows: Sequence[M]) -> None:
         row.pk, row._state.adding, row._state.db = pk, False, connection.alias
 
 
-def write_rows(model: type[models.Model], names: Sequence[str], rows: Rows) -> list[int]:
-    """Inserts rows of these fields' values, and returns their new keys. Rows that have an `id` replace any stored."""
+def write_rows(model: type[models.Model], names: Sequence[str], rows: Rows, *, new: bool = False) -> list[int]:
+    """Inserts rows of these fields' values, and returns their new keys. Rows that have an `id` replace any stored.
+
+    `new` promises that none is, which is quicker.
+    """
+    if not rows:
+        return []
     by_name = {field.name: field for field in model._meta.fields}
     columns = [f'"{by_name[name].column}"' for name in names]
     statement = f"INSERT INTO {connection.ops.quote_name(model._meta.db_table)} ({', '.join(columns)}) {{}}"
-    if "id" in names:
+    if "id" in names and not new:
         changes = ", ".join(f"{column} = excluded.{column}" for column in columns if column != '"id"')
         statement += f" ON CONFLICT (id) DO UPDATE SET {changes}"
     fields = [by_name[name] for name in names]

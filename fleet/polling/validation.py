@@ -14,6 +14,7 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 
+from fleet.db import chunks
 from fleet.providers.base import Adapter
 from fleet.providers.reports import BELIEVABLE, Report, TrainingPoint
 from fleet.providers.utils.text import clean
@@ -86,7 +87,9 @@ def encodable(value: Any) -> Any:
 def _validate(record: Any, validation: _Validation) -> Any:
     record = _check_struct(record, validation)
     try:
-        msgspec.msgpack.encode(record)  # far faster than looking at each text
+        for value in msgspec.structs.astuple(record) if isinstance(record, Report) else [record]:
+            for part in chunks(value) if isinstance(value, list) else [value]:  # a whole copy could take 100 MB
+                msgspec.msgpack.encode(part)  # far faster than looking at each text
     except (UnicodeError, OverflowError):
         return encodable(record)
     return record

@@ -9,7 +9,7 @@ from itertools import chain
 from django.dispatch import Signal
 from django.utils import timezone
 
-from fleet.db import chunks, fingerprint
+from fleet.db import chunks, fingerprint, new_row
 from fleet.models import ChangeCounter, Feed, Provider
 from fleet.models.providers import RESTING_DELAY
 from fleet.polling.engine import Poll, Writer
@@ -41,7 +41,8 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
     changed = [
         report
         for report in share_cards(provider.site, listing.jobs, poll.observed_at)
-        if fingerprints.get(report.native_id) != fingerprint(report)
+        if report.native_id not in fingerprints
+        or fingerprints[report.native_id] != fingerprint(report)
         or (after_gap and report.state in HOLDING_STATES and not report.vouched)
     ]
     shown = {clean(report.native_id) for report in listing.jobs} | listing.unchanged
@@ -143,7 +144,8 @@ def store_jobs(
                 if report.listed and not _displace(candidates[native_id], record, report, observed_at):
                     continue
                 if record is None:
-                    record = Record(Job(provider=provider, native_id=native_id, observed_at=observed_at), [], listed_at)
+                    job = new_row(Job, provider=provider, native_id=native_id, observed_at=observed_at)
+                    record = Record(job, [], listed_at)
                     batch.records.append(record)
                     candidates[native_id].append(record)
                 merge(record, run, report, observed_at, is_part=is_part)

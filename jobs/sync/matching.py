@@ -19,6 +19,8 @@ class Match(NamedTuple):
 
 
 def match(candidates: list[Record], report: JobReport) -> Match:
+    if not candidates:
+        return Match(None)
     newest_first = sorted(candidates, key=lambda record: (record.job.listed, record.job.pk or 2**63), reverse=True)
     tests = (_run_queued_then, _ran_then, _continues)
     record = next((record for fits in tests for record in newest_first if fits(record, report)), None)

@@ -6,7 +6,7 @@ import msgspec
 from django.utils import timezone
 from msgspec.structs import replace
 
-from fleet.db import as_json, fingerprint, finite, storable
+from fleet.db import as_json, fingerprint, finite, new_row, storable
 from fleet.providers.reports import ENDED_STATES, Event, Holding, JobKind, JobReport, JobState, Panel
 from fleet.providers.utils.text import clean, clean_details, exact_minutes, web_address
 from jobs.models import Allocation, Attempt, JobEvent
@@ -142,7 +142,7 @@ def settle(record: Record, reason_if_lost: str, at: datetime) -> None:
 
 def _add_run(record: Record, report: JobReport, observed_at: datetime) -> Run:
     job, queued_at = record.job, report.submitted_at
-    run = Run(Attempt(job=job, queued_at=queued_at, restarts=report.restarts))
+    run = Run(new_row(Attempt, job=job, queued_at=queued_at, restarts=report.restarts))
     earlier = [
         old for old in record.runs if not (queued_at and old.attempt.queued_at and old.attempt.queued_at > queued_at)
     ]
@@ -218,7 +218,9 @@ def _hold(run: Run, holdings: tuple[Holding, ...], started_at: datetime, observe
     since = max(observed_at, started_at) if run.allocations else started_at
     _release([row for key, row in held.items() if key not in wanted], since)
     run.allocations += [
-        Allocation(attempt=run.attempt, node=node, gpu_index=index, gpu_model=model, gpus=gpus, started_at=since)
+        new_row(
+            Allocation, attempt=run.attempt, node=node, gpu_index=index, gpu_model=model, gpus=gpus, started_at=since
+        )
         for node, index, model, gpus in wanted
         if (node, index, model, gpus) not in held
     ]
@@ -263,9 +265,9 @@ def _update_job(record: Record, report: JobReport, *, same_run: bool) -> None:
     for name in ("url", "last_activity", "parent", "aliases", "runs_as", "panels"):
         if not keep or getattr(report, name):
             value = getattr(report, name)
-            setattr(job, name, as_json(value) if isinstance(value, tuple) else value)
+            setattr(job, name, (as_json(value) if value else []) if isinstance(value, tuple) else value)
     if report.events is not None or not same_run:
-        job.messages = as_json(report.events or ())
+        job.messages = as_json(report.events) if report.events else []
     if report.events is not None or report.progress is not None or not same_run or not job.is_starting:
         job.progress = report.progress
     if not same_tasks:
@@ -286,7 +288,7 @@ def storable_report(report: JobReport) -> JobReport:
     progress = finite(report.progress)
     return replace(
         report,
-        **{name: clean(getattr(report, name)) for name in (*_TEXTS, *_MORE_TEXTS)},
+        **{name: clean(text) for name in (*_TEXTS, *_MORE_TEXTS) if (text := getattr(report, name))},
         reason=clean(report.reason, 1000).removesuffix("."),
         holdings=tuple(map(_holding, report.holdings)),
         stints=report.stints and tuple(replace(item, holding=_holding(item.holding)) for item in report.stints),

@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any
@@ -83,7 +83,8 @@ def save(before: Mapping[int, Run], after: Iterable[Run]) -> None:
         UsageInterval.objects.filter(run__in=ids).delete()
     for ids in chunks(list(gone)):
         UsageRun.objects.filter(pk__in=ids).delete()
-    write_rows(UsageRun, _OF_RUN, [astuple(run)[:-1] for run in runs])
+    write_rows(UsageRun, _OF_RUN, [astuple(run)[:-1] for run in runs if run.attempt in before])
+    write_rows(UsageRun, _OF_RUN, [astuple(run)[:-1] for run in runs if run.attempt not in before], new=True)
     write_rows(UsageInterval, _OF_INTERVAL, intervals)
     changes.save()
     if seen := {(pk, kind, name) for pk, all in names for kind, name in zip(NAMES, all, strict=True) if name}:
@@ -105,9 +106,9 @@ def record(
 ) -> None:
     """`superseded`: the attempts that are not their job's latest. `gap`: the longest allowed time between polls."""
     before = load(Q(pk__in={seen.attempt.run_id for seen in sightings}))
-    latest = {seen.attempt.pk: seen for seen in sightings}
+    latest, identity = {seen.attempt.pk: seen for seen in sightings}, cache(fingerprint)
     twins, new = _twins(provider), [seen for seen in latest.values() if seen.attempt.run_id not in before]
-    ids = {fingerprint(seen.job.native_id) for seen in (*new, *(it for it in sightings if twins or it.over))}
+    ids = {identity(seen.job.native_id) for seen in (*new, *(it for it in sightings if twins or it.over))}
     before |= load(Q(identity__in=ids, provider__in=[provider.pk, *twins]) & ~Q(pk__in=list(before)))
     _find_counted(provider, new, before.values())
     runs = {pk: replace(run) for pk, run in before.items()}
@@ -119,7 +120,7 @@ def record(
     for seen in sightings:
         job, pk = seen.job, seen.attempt.run_id
         if pk not in runs:
-            runs[pk] = Run(pk, provider.pk, fingerprint(job.native_id), job.native_id, str(job.kind))
+            runs[pk] = Run(pk, provider.pk, identity(job.native_id), job.native_id, str(job.kind))
             runs[pk].hub_project, runs[pk].covered = projects.get(job.front_id or 0, ""), seen.attempt.covered
         if twins and seen.report and not seen.over and milliseconds(seen.at) < runs[pk].seen:
             outdated.append(job.pk)  # another provider has seen the run since

@@ -19,6 +19,8 @@ _UNSAFE_IN_LOGS = re.compile("[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f\u200e\u200f\u
 
 
 def clean(text: str, limit: int = 255) -> str:
+    if len(text) <= limit and text.isprintable():  # nearly always, and far quicker
+        return text.strip()
     cleaned = _UNSAFE.sub(" ", text[: limit + 1]).strip()
     return cleaned if len(text) <= limit else cleaned[: limit - 1] + "…"
 
