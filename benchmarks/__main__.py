@@ -10,6 +10,7 @@ RUNS = {
     "usage": ["usage_report --size large"],
     "load": ["load --size large"],
     "poll": ["job_poll"],
+    "largest": ["largest_poll"],
     "metrics": ["metrics_cycle"],
     "medium": ["pages --size medium --embedded", "usage_report --size medium --embedded"],
     "embedded": ["embedded --site campus", "embedded"],

@@ -71,24 +71,26 @@ def start_worker(environment, settings):
 
 
 def poll(*names):
-    """Each feed in a thread, as in a worker."""
+    """Each feed in a thread, as in a worker. The quotas follow the jobs."""
     from django.db import connection
 
-    from fleet.models import Feed
-    from fleet.polling import engine
+    from fleet.models import Provider
+    from fleet.polling import engine, rounds
 
-    def run(feed):
-        engine.poll(feed.pk, force=True)
-        feed.refresh_from_db()
-        connection.close()
-        if feed.error or feed.notices:
-            raise RuntimeError(f"The {feed.name} feed says: {feed.error or feed.notices}")
+    def run(leader):
+        for feed, downloads in rounds.of(leader, feeds):
+            engine.poll(feed.pk, force=True, downloads=downloads)
+            feed.refresh_from_db()
+            connection.close()
+            if feed.error or feed.notices:
+                raise RuntimeError(f"The {feed.name} feed says: {feed.error or feed.notices}")
 
-    feeds = list(Feed.objects.filter(name__in=names))
+    feeds = Provider.objects.get().feeds.filter(name__in=names)
+    leaders = list(feeds.exclude(name="quotas"))
     connection.close()
     began = time.process_time()
     with ThreadPoolExecutor() as threads:
-        list(threads.map(run, feeds))
+        list(threads.map(run, leaders))
     return time.process_time() - began
 
 

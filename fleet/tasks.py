@@ -2,12 +2,12 @@ from celery import shared_task
 
 from fleet import deletion
 from fleet.actions import engine as actions
-from fleet.polling import engine as polling
+from fleet.polling import rounds
 
 
 @shared_task
 def poll_feed(feed_id: int) -> None:
-    polling.poll(feed_id)
+    rounds.poll_due(feed_id)
 
 
 @shared_task

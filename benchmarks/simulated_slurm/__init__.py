@@ -18,8 +18,9 @@ TOKEN = "simulated-slurm-token"
 
 
 class SimulatedSlurm:
-    def __init__(self, jobs: int, nodes: int, churn: float = 0.02) -> None:
-        self._arguments = [str(jobs), str(nodes), str(churn)]
+    def __init__(self, jobs: int, nodes: int, churn: float = 0.02, running: float = 0.6) -> None:
+        """`running`: the largest share of the jobs that run at first, if the nodes have room."""
+        self._arguments = [str(jobs), str(nodes), str(churn), str(running)]
 
     def __enter__(self) -> Self:
         self._process = subprocess.Popen(
@@ -43,6 +44,11 @@ class SimulatedSlurm:
     @property
     def settings(self) -> dict[str, Any]:
         return {"url": self.url, "user": "gpudeck", "token": TOKEN, "history_days": 1}
+
+    @property
+    def command_settings(self) -> dict[str, Any]:
+        """For a provider that lists the jobs with scontrol."""
+        return {"command_prefix": [sys.executable, str(Path(__file__).with_name("commands.py")), self.url, TOKEN]}
 
     def requests(self) -> dict[str, int]:
         """How often each route was asked for, as in {"GET slurm/jobs": 3}."""

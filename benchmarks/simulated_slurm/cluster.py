@@ -3,6 +3,7 @@
 import random
 import time
 from collections import deque
+from itertools import islice
 
 from benchmarks.simulated_slurm.records import GPUS_PER_NODE, MODELS, Job, Node, job_template, node_template
 
@@ -13,7 +14,7 @@ _SIZES = (1,) * 30 + (2,) * 6 + (4, 4, 8, 16)
 
 
 class Cluster:
-    def __init__(self, jobs: int, nodes: int, churn: float) -> None:
+    def __init__(self, jobs: int, nodes: int, churn: float, running: float) -> None:
         self.churn = churn
         self.chance = random.Random(1)
         self.nodes = [Node(f"gpu{index + 1:04}", MODELS[index % len(MODELS)]) for index in range(nodes)]
@@ -26,7 +27,7 @@ class Cluster:
         now, busy = int(time.time()), 0
         for _ in range(jobs):
             job = self._submit(now - 7200 - self.chance.randrange(7200))
-            wanted = busy < FULL * nodes * GPUS_PER_NODE and len(self.jobs) <= jobs * 0.6
+            wanted = busy < FULL * nodes * GPUS_PER_NODE and len(self.jobs) <= jobs * running
             if wanted and self._start(job, now - self.chance.randrange(7200)):
                 busy += job.gpus
         for job in self._some("RUNNING", self._step):  # so that the first change has some to forget
@@ -85,7 +86,7 @@ class Cluster:
     def _start(self, job: Job, at: int) -> bool:
         each, count = min(job.gpus, GPUS_PER_NODE), -(-job.gpus // GPUS_PER_NODE)
         pool = self._with_room[job.model]
-        nodes = [node for node in pool if len(node.free) >= each][:count]
+        nodes = list(islice((node for node in pool if len(node.free) >= each), count))
         if len(nodes) < count:
             return False
         for node in nodes:

@@ -142,8 +142,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def main() -> None:
-    jobs, nodes, churn = sys.argv[1:]
-    server = Server(Cluster(int(jobs), int(nodes), float(churn)))
+    jobs, nodes, churn, running = sys.argv[1:]
+    server = Server(Cluster(int(jobs), int(nodes), float(churn), float(running)))
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(server.server_port, flush=True)
     sys.stdin.read()

@@ -23,6 +23,7 @@ from fleet.providers.reports import (
 )
 from fleet.providers.settings import HISTORY_SETTING, Setting, jwt_expiry
 from fleet.providers.utils.deadline import Deadline
+from fleet.providers.utils.downloads import Downloads
 from fleet.providers.utils.text import exact_minutes
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
@@ -77,6 +78,8 @@ class FeedSpec:
     essential: bool = True  # while it is stale, so is the provider
     optional: bool = False  # a 403 or 404 means that this installation does not offer it
     seconds: int | None = None  # a fixed interval, whatever the provider's
+    follows: str = ""  # it is polled right after that feed, and reuses what that left in `Adapter.downloads`
+    longest: int = 0  # seconds up to which a poll's time limit may grow, for a list that can be very long
 
 
 # Polled only while a job is starting. An adapter that declares it answers with `utils.progress.read_progress`.
@@ -213,7 +216,7 @@ class StoredJobs:
         return []
 
     def change_detector(self) -> ChangeDetector:
-        """A detector for one listing. Ask for it after the provider has answered."""
+        """A detector for one listing. Ask for it after the provider has begun to answer."""
         return ChangeDetector()
 
 
@@ -234,6 +237,7 @@ class Adapter(ABC):
         self.facts = facts  # JSON that the adapter stores, kept from one successful poll to the next
         self.deadline = deadline
         self.stored_jobs = StoredJobs()
+        self.downloads = Downloads()
 
     @classmethod
     def all_settings(cls) -> tuple[Setting, ...]:

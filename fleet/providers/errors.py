@@ -38,5 +38,13 @@ class ProviderError(Exception):
         return self.cause in _OPEN_OUTCOMES
 
 
+class Oversized(ProviderError):
+    """gpudeck's own limit on a reply's length, where `Cause.TOO_LARGE` can also be the provider's."""
+
+    def __init__(self, message: str, length: int | None = None) -> None:
+        super().__init__(Cause.TOO_LARGE, message)
+        self.length = length  # in bytes, if the reply states it
+
+
 class Unanswered(ProviderError):
     """The connection ended after the request began, and before any reply."""

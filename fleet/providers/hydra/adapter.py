@@ -63,7 +63,7 @@ class HydraAdapter(Adapter):
         FeedSpec("servings", optional=True),
         FeedSpec("prepulls", optional=True),
         FeedSpec("nodes", optional=True),
-        FeedSpec("metrics", essential=False, optional=True),
+        FeedSpec("metrics", essential=False, optional=True, follows="nodes"),
         FeedSpec("quotas", every=2, essential=False, optional=True),
         FeedSpec("storages", every=10, essential=False, optional=True),
     )
@@ -91,8 +91,8 @@ class HydraAdapter(Adapter):
             "jobs": self._job_reader(JobKind.BATCH).list_jobs,
             "servings": self._job_reader(JobKind.SERVICE).list_jobs,
             "prepulls": self._job_reader(JobKind.TRANSFER).list_jobs,
-            "nodes": NodeReader(self.hydra, self.facts).list_nodes,
-            "metrics": NodeReader(self.hydra, self.facts).read_metrics,
+            "nodes": NodeReader(self.hydra, self.facts, self.downloads).list_nodes,
+            "metrics": NodeReader(self.hydra, self.facts, self.downloads).read_metrics,
             "quotas": lambda: list_quotas(self.hydra),
             "storages": lambda: list_storages(self.hydra),
         }
@@ -125,7 +125,7 @@ class HydraAdapter(Adapter):
         return actions.node_abilities(node)
 
     def read_node(self, name: str) -> NodeReport | None:
-        listing = NodeReader(self.hydra, dict(self.facts)).list_nodes()
+        listing = NodeReader(self.hydra, dict(self.facts), self.downloads).list_nodes()
         if name in listing.unreadable:
             raise ProviderError(Cause.BAD_REPLY, "Kpanda's record of the node cannot be read.")
         return next((node for node in listing.nodes if node.name == name), None)

@@ -22,6 +22,7 @@ from fleet.providers.reports import (
     NodeState,
     host_name,
 )
+from fleet.providers.utils.downloads import Downloads
 
 MIB = 2**20
 MAX_GPUS = 1024  # on one node, where shared cards may count many times
@@ -48,13 +49,15 @@ class _Node:
 
 
 class NodeReader:
-    def __init__(self, hydra: Installation, facts: dict[str, Any]) -> None:
+    def __init__(self, hydra: Installation, facts: dict[str, Any], downloads: Downloads) -> None:
         self.hydra = hydra
         self.facts = facts
+        self.downloads = downloads
 
     def list_nodes(self) -> NodeListing:
-        records = self._read()
-        cards = self._cards(sorted({node.cluster for node in records.items}), records.notices)
+        records, _ = self._download()
+        notices = list(records.notices)
+        cards = self._cards(sorted({node.cluster for node in records.items}), notices)
         tolerated = GPU_TAINTS | self.hydra.chosen("tolerated_taints")
         nodes = [
             _node_report(
@@ -65,10 +68,10 @@ class NodeReader:
             )
             for node in records.items
         ]
-        return NodeListing(nodes=nodes, **records.caveats())
+        return NodeListing(nodes=nodes, **records.caveats() | {"notices": notices})
 
     def read_metrics(self) -> Metrics:
-        records, now = self._read(), datetime.now(UTC)
+        records, now = self._download()
         readings = [
             NodeReading(
                 node=self._name(node), source=f"Kpanda, cluster {node.cluster}", at=now, host=_host_reading(node)
@@ -77,6 +80,9 @@ class NodeReader:
             if node.phase == "Ready" and node.measured
         ]
         return Metrics(readings=readings, own_nodes=False)
+
+    def _download(self) -> tuple[Records[_Node], datetime]:
+        return self.downloads.once("nodes", lambda: (self._read(), datetime.now(UTC)))
 
     def _read(self) -> Records[_Node]:
         clusters = [place for place in self.hydra.places if place.workspace is None]

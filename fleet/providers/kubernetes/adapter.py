@@ -99,7 +99,7 @@ class KubernetesAdapter(Adapter):
         ),
     )
     feeds = (
-        FeedSpec("nodes", optional=True),
+        FeedSpec("nodes", optional=True, follows="jobs"),
         FeedSpec("jobs"),
         FeedSpec("quotas", every=2, essential=False, optional=True),
         FeedSpec("rights", every=20, essential=False),
@@ -117,7 +117,7 @@ class KubernetesAdapter(Adapter):
 
     @cached_property
     def cluster(self) -> Cluster:
-        return Cluster(self.config, self.facts, self.deadline)
+        return Cluster(self.config, self.facts, self.deadline, self.downloads)
 
     def identity(self) -> ClusterIdentity:
         address = "in_cluster" if self.config["in_cluster"] else normal_url(self.config["url"])

@@ -17,6 +17,7 @@ from fleet.providers.kubernetes import schemas
 from fleet.providers.kubernetes.schemas import GpuResources, split_setting
 from fleet.providers.settings import check_url, read_secret
 from fleet.providers.utils.deadline import Deadline
+from fleet.providers.utils.downloads import Downloads
 from fleet.providers.utils.http import Reply
 
 T = TypeVar("T")
@@ -144,10 +145,13 @@ def none_if_forbidden(ask: Callable[[], R]) -> R | None:
 class Cluster:
     """One cluster, as the provider's settings narrow it."""
 
-    def __init__(self, config: Mapping[str, Any], facts: dict[str, Any], deadline: Deadline) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], facts: dict[str, Any], deadline: Deadline, downloads: Downloads
+    ) -> None:
         self.config = config
         self.facts = facts
         self.deadline = deadline
+        self.downloads = downloads
         self.gpus = GpuResources(config["gpu_resources"])
         self.namespaces = split_setting(config["namespaces"])
 

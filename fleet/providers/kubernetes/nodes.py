@@ -166,7 +166,7 @@ class Machine:
 
 def list_machines(cluster: Cluster) -> Records[Machine]:
     machines = Records[Machine]().read(
-        cluster.client.items("nodes"),
+        cluster.downloads.once("nodes", lambda: cluster.client.items("nodes")),
         schemas.Node,
         lambda node: _machine_of(node, cluster.gpus),
         lambda raw: raw["metadata"]["name"],
@@ -197,10 +197,18 @@ class PodRequests:
     """What the pods on each node ask for."""
 
     def __init__(self, cluster: Cluster, selector: str = UNFINISHED) -> None:
-        raws = none_if_forbidden(lambda: cluster.client.items("pods", fieldSelector=selector))
+        def watched() -> list[msgspec.Raw]:
+            if (listed := cluster.downloads.kept.get("pods")) is None or selector != UNFINISHED:
+                return cluster.list_watched("pods", fieldSelector=selector)
+            return list(filter(_may_be_unfinished, listed))  # as the jobs feed has just read them
+
+        def everywhere() -> list[msgspec.Raw]:
+            return cluster.client.items("pods", fieldSelector=selector) if cluster.namespaces else watched()
+
+        raws = none_if_forbidden(everywhere)
         self.partial = raws is None
         if raws is None:
-            raws = cluster.list_watched("pods", fieldSelector=selector)
+            raws = watched()
         self.records = Records[tuple[str, Amounts]]().read(
             raws, schemas.Pod, lambda pod: (pod.spec.node_name, pod.spec.requests), _node_of
         )
@@ -211,6 +219,13 @@ class PodRequests:
 
     def is_complete(self, node: str) -> bool:
         return not self.partial and self.records.complete and node not in self.records.unreadable
+
+
+def _may_be_unfinished(pod: msgspec.Raw) -> bool:
+    try:
+        return msgspec.json.decode(pod, type=schemas.PodPhase).status.phase not in ("Succeeded", "Failed")
+    except (msgspec.MsgspecError, RecursionError):
+        return True
 
 
 def _node_of(raw: dict[str, dict[str, str]]) -> str:

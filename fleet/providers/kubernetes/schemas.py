@@ -252,6 +252,14 @@ class Pod(Schema):
     status: PodStatus = msgspec.field(default_factory=PodStatus)
 
 
+class Phase(Schema):
+    phase: str = ""
+
+
+class PodPhase(Schema):
+    status: Phase = msgspec.field(default_factory=Phase)
+
+
 class Template(Schema):
     metadata: Tags = msgspec.field(default_factory=Tags)
     spec: PodSpec = msgspec.field(default_factory=PodSpec)

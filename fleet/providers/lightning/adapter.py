@@ -46,7 +46,7 @@ class LightningAdapter(Adapter):
         FeedSpec("jobs"),
         FeedSpec("jobs_metrics", every=2, essential=False, optional=True),
         FeedSpec("nodes", every=2, optional=True),
-        FeedSpec("metrics", every=2, essential=False, optional=True),
+        FeedSpec("metrics", every=2, essential=False, optional=True, follows="nodes"),
         FeedSpec("quotas", every=4, essential=False, optional=True),
         FeedSpec("incidents", every=10, essential=False, optional=True),
     )
@@ -82,9 +82,9 @@ class LightningAdapter(Adapter):
             case "jobs_metrics":
                 return read_job_metrics(self.client, self.stored_jobs)
             case "nodes":
-                return list_nodes(self.client, self.facts)
+                return list_nodes(self.client, self.facts, self.downloads)
             case "metrics":
-                return read_node_metrics(self.client, self.facts)
+                return read_node_metrics(self.client, self.facts, self.downloads)
             case "quotas":
                 return _list_balances(self.client)
             case _:

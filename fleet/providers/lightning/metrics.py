@@ -28,6 +28,7 @@ from fleet.providers.reports import (
     TargetFailure,
     believable,
 )
+from fleet.providers.utils.downloads import Downloads
 
 _UUID = re.compile(r"(GPU-)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
@@ -40,9 +41,12 @@ Series = list[tuple[datetime, schemas.JobSample]]
 # Nodes, from the per-GPU maps of their samples
 
 
-def read_node_metrics(client: LightningClient, facts: dict[str, Any]) -> Metrics:
-    machines = [machine for machine in list_machines(client, dict(facts)).items if machine.node.gpu_capacity != "0"]
-    read_samples(client, machines)
+def read_node_metrics(client: LightningClient, facts: dict[str, Any], downloads: Downloads) -> Metrics:
+    sampled = downloads.kept.get("machines")  # by the nodes feed
+    listed = list_machines(client, dict(facts)).items if sampled is None else sampled
+    machines = [machine for machine in listed if machine.node.gpu_capacity != "0"]
+    if sampled is None:
+        read_samples(client, machines)
     errors = [machine.error for machine in machines if machine.error]
     if errors and len(errors) == len(machines):
         raise next((error for error in errors if error.cause not in ABSENT), errors[0])

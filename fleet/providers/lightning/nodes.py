@@ -13,6 +13,7 @@ from fleet.providers.json_api import ABSENT, Records, read_in_parallel, read_whe
 from fleet.providers.lightning import schemas
 from fleet.providers.lightning.client import LightningClient, Project
 from fleet.providers.reports import GpuReport, GpuState, NodeListing, NodeReport, NodeState, host_name
+from fleet.providers.utils.downloads import Downloads
 
 NO_CLUSTER = "No project has a Kubernetes cluster whose nodes the token may read."
 
@@ -144,7 +145,7 @@ def gpu_keys(sample: schemas.NodeSample) -> list[str]:
 # Node reports
 
 
-def list_nodes(client: LightningClient, facts: dict[str, Any]) -> NodeListing:
+def list_nodes(client: LightningClient, facts: dict[str, Any], downloads: Downloads) -> NodeListing:
     try:
         machines = list_machines(client, facts)
     except ProviderError as error:
@@ -153,6 +154,7 @@ def list_nodes(client: LightningClient, facts: dict[str, Any]) -> NodeListing:
         raise
     facts["had_nodes"] = True
     read_samples(client, machines.items)
+    downloads.once("machines", lambda: machines.items)
     by_cluster = defaultdict(list)
     for machine in machines.items:
         by_cluster[machine.cluster].append(machine)

@@ -47,7 +47,11 @@ class MswarmAdapter(Adapter):
     )
     # Each feed makes the node probe its tools, which it should not do more than once in 10 seconds.
     default_interval = 20
-    feeds = (FeedSpec("jobs"), FeedSpec("nodes", every=2), FeedSpec("quotas", every=4, essential=False))
+    feeds = (
+        FeedSpec("jobs"),
+        FeedSpec("nodes", every=2, follows="jobs"),
+        FeedSpec("quotas", every=4, essential=False, follows="jobs"),
+    )
     support = Support(("jobs", "logs", "nodes", "quotas"), "the published contract only", ("stop", "rerun"))
 
     @cached_property
@@ -72,9 +76,9 @@ class MswarmAdapter(Adapter):
         return findings
 
     def fetch(self, feed: str) -> Report:
+        ops = self.downloads.once("ops", self.reader.client.ops)
         if feed == "jobs":
-            return self.reader.list_jobs()
-        ops = self.reader.client.ops()
+            return self.reader.list_jobs(ops)
         if feed == "quotas":
             tenants = {row.tenant_id for row in job_rows(ops).items if row.tenant_id}
             return QuotaListing(quotas=quota_reports(self.reader.node_name, ops, tenants))

@@ -78,8 +78,7 @@ class JobReader:
     def node_name(self) -> str:
         return str(self.client.config.get("node_name") or self.client.config["node_id"])
 
-    def list_jobs(self) -> JobListing:
-        ops = self.client.ops()
+    def list_jobs(self, ops: schemas.Ops) -> JobListing:
         self.facts["timeout_ms"] = ops.quota.limits.generic_job_timeout_ms
         rows = job_rows(ops)
         stored = self.stored_jobs.jobs([row.job_id for row in rows.items])

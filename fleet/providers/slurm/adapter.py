@@ -14,6 +14,7 @@ from fleet.providers.reports import Finding, JobReport, LogTail, NodeReport, Rep
 from fleet.providers.settings import Setting
 from fleet.providers.slurm import actions, identity, jobs, logs, nodes, quotas
 from fleet.providers.slurm.client import Cluster
+from fleet.providers.slurm.client.job_list import LONGEST_POLL, MAX_JOBS
 from fleet.providers.slurm.schemas import epoch_time, number_at
 from fleet.providers.utils.commands import SSH_HOST_PATTERN, SSH_OPTIONS
 
@@ -40,6 +41,7 @@ class SlurmAdapter(Adapter):
             default=30,
             maximum=3650,
         ),
+        MAX_JOBS,
         Setting("command_prefix", "command", "Command prefix", example='["sudo", "-u", "slurm"]', server_only=True),
         Setting("ssh", "text", "Login host", pattern=SSH_HOST_PATTERN, example="gpudeck@login1", server_only=True),
         SSH_OPTIONS,
@@ -48,9 +50,9 @@ class SlurmAdapter(Adapter):
     )
     feeds = (
         FeedSpec("nodes"),
-        FeedSpec("jobs"),
+        FeedSpec("jobs", longest=LONGEST_POLL),
         FeedSpec("history", every=4, essential=False),
-        FeedSpec("quotas", every=4, essential=False),
+        FeedSpec("quotas", every=4, essential=False, follows="jobs", longest=LONGEST_POLL),
     )
     support = Support(
         shows=("jobs", "logs", "nodes", "quotas"),
@@ -114,11 +116,11 @@ class SlurmAdapter(Adapter):
         if feed == "history":
             return jobs.fetch_history(self.cluster)
         if feed == "quotas":
-            return quotas.fetch_quotas(self.cluster)
+            return quotas.fetch_quotas(self.cluster, self.downloads)
         try:
             if feed != "jobs":
                 return nodes.fetch_nodes(self.cluster)
-            listing, self._listed_nothing = jobs.fetch_jobs(self.cluster, self.stored_jobs)
+            listing, self._listed_nothing = jobs.fetch_jobs(self.cluster, self.stored_jobs, self.downloads)
             return listing
         except ProviderError as error:
             error.learned = {"commands": None}  # Slurm may have been upgraded

@@ -5,10 +5,12 @@ import posixpath
 import re
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
+from functools import cache
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -30,6 +32,7 @@ from fleet.providers.slurm.client import Cluster, Source
 from fleet.providers.slurm.client.replies import TooWide, convert_records
 from fleet.providers.slurm.schemas import (
     NO_VALUE,
+    Claim,
     count,
     epoch_time,
     number,
@@ -37,6 +40,7 @@ from fleet.providers.slurm.schemas import (
 )
 from fleet.providers.slurm.sizes import Units, gpu_tres, live_size, past_size
 from fleet.providers.utils import hostlist
+from fleet.providers.utils.downloads import Downloads
 
 _FAILURES = "FAILED TIMEOUT NODE_FAIL PREEMPTED BOOT_FAIL DEADLINE OUT_OF_MEMORY LAUNCH_FAILED"
 # Up to v0.0.39 a flag replaces the base state, so flags are here too.
@@ -136,6 +140,7 @@ _END_REASONS = {
     "RESIZING": "Resized",
 }
 
+CLAIMS = "claims"  # their name among the downloads
 MAX_SIGNATURES = 500  # every page loads the facts
 
 _GPU_LIMIT_REASON = re.compile(r"(Assoc|QOS|)((?:Grp|Max)GRES\w*)")
@@ -153,17 +158,57 @@ FEW_RECORDS, MANY_RECORDS = 1_000, 10_000
 MAX_SUSPENDED = 500  # that are followed, since every page loads the facts
 
 
-def fetch_jobs(cluster: Cluster, stored_jobs: StoredJobs) -> tuple[JobListing, bool]:
-    """The listing, and whether it held no readable record at all."""
-    records = cluster.live_jobs(lambda source: source.jobs())
-    detector = stored_jobs.change_detector()
-    reports = convert_records(
-        records,
-        lambda job: detector.report(str(job.job_id), live_report, job, *_context(cluster.facts, job)),
-        lambda job: job.job_id,
-    )
-    changed = [report for report in reports if report]
-    return JobListing(jobs=changed, unchanged=detector.unchanged, **records.caveats()), not records.items
+class Claims(NamedTuple):
+    """What one list of jobs means for quotas."""
+
+    counts: Counter[Claim]
+    of_all: bool  # no record had to be skipped
+
+
+def fetch_jobs(cluster: Cluster, stored_jobs: StoredJobs, downloads: Downloads) -> tuple[JobListing, bool]:
+    """The listing, and whether it held no readable record at all.
+
+    A record is dropped as soon as it has its report, or is found unchanged. It takes twice the memory of a report.
+    """
+    detector = cache(stored_jobs.change_detector)
+    changed: list[JobReport] = []
+    claims: Counter[Claim] = Counter()
+
+    def read(job: schemas.Job) -> None:
+        if report := detector().report(str(job.job_id), live_report, job, *_context(cluster.facts, job)):
+            changed.append(report)
+
+    def read_batch(jobs: list[schemas.Job]) -> list[schemas.Job]:
+        """Returns those to read again at the end: with all their tasks, or to be skipped with a notice."""
+        if downloads.shared:
+            claims.update(map(Claim.of, jobs))
+        later = []
+        for job in jobs:
+            try:
+                if job.has_cut_tasks:
+                    later.append(job)
+                else:
+                    read(job)
+            except ValueError:
+                later.append(job)
+        return later
+
+    records = cluster.live_jobs(read_batch)
+    downloads.once(CLAIMS, lambda: Claims(claims, not records.notices))
+    convert_records(records, read, lambda job: job.job_id)
+    listing = JobListing(jobs=changed, unchanged=detector().unchanged, **records.caveats())
+    return listing, not (changed or listing.unchanged or records.items)
+
+
+def read_claims(cluster: Cluster, downloads: Downloads) -> Claims:
+    """From the list that the jobs feed has just read, if this poll follows it."""
+    counts: Counter[Claim] = Counter()
+
+    def count_batch(jobs: list[schemas.Job]) -> list[schemas.Job]:
+        counts.update(map(Claim.of, jobs))
+        return []
+
+    return downloads.once(CLAIMS, lambda: Claims(counts, not cluster.live_jobs(count_batch).notices))
 
 
 def _context(facts: Mapping[str, Any], job: schemas.Job) -> tuple[str, Units]:
@@ -173,8 +218,16 @@ def _context(facts: Mapping[str, Any], job: schemas.Job) -> tuple[str, Units]:
 
 def read_array(cluster: Cluster, job_id: str) -> list[JobReport]:
     """The controller's records of all the tasks of an array. With another id, the record of that job alone."""
+    return _read_some(cluster, job_id, lambda job: job_id in (str(job.job_id), str(number(job.array_job_id))))
+
+
+def read_job(cluster: Cluster, job_id: str) -> JobReport | None:
+    return next(iter(_read_some(cluster, job_id, lambda job: str(job.job_id) == job_id)), None)
+
+
+def _read_some(cluster: Cluster, job_id: str, wanted: Callable[[schemas.Job], bool]) -> list[JobReport]:
     try:
-        records = cluster.live_jobs(lambda source: source.job(job_id))
+        records = cluster.live_jobs(lambda jobs: list(filter(wanted, jobs)), job_id)
     except ProviderError as error:
         if error.cause is Cause.NOT_FOUND:
             return []
@@ -184,11 +237,7 @@ def read_array(cluster: Cluster, job_id: str) -> list[JobReport]:
     )
     if job_id in records.unreadable:
         raise ProviderError(Cause.BAD_REPLY, f"Slurm's record of job {job_id} cannot be read.")
-    return [report for report in reports if job_id in (report.native_id, report.group)]
-
-
-def read_job(cluster: Cluster, job_id: str) -> JobReport | None:
-    return next((report for report in read_array(cluster, job_id) if report.native_id == job_id), None)
+    return reports
 
 
 # The history feed. Accounting has no paging, so it is read in windows that adapt to how busy the cluster is.
@@ -448,7 +497,7 @@ def past_report(job: schemas.PastJob, units: Units = ()) -> JobReport | None:
     return _with_identity(report, job.array.task)
 
 
-def has_known_state(job: schemas.Job) -> bool:
+def has_known_state(job: Claim) -> bool:
     return next(iter(words(job.job_state)), "") in _STATES
 
 
@@ -641,13 +690,13 @@ def _exit_status(value: int | schemas.Exit | None, state: JobState) -> tuple[int
     return (code if code or state is JobState.SUCCEEDED else None), None
 
 
-def gpu_limit_named(job: schemas.Job) -> tuple[bool, str] | None:
+def gpu_limit_named(job: schemas.Job | Claim) -> tuple[bool, str] | None:
     """Whether the limit is an association's, and the `reason` of its measure."""
     found = _GPU_LIMIT_REASON.fullmatch(job.state_reason or "")
     return (found[1] == "Assoc", found[2]) if found and words(job.job_state)[:1] == ["PENDING"] else None
 
 
-def request_signature(job: schemas.Job) -> str:
+def request_signature(job: schemas.Job | Claim) -> str:
     request = (job.state_reason, job.user_name, job.account, job.partition, job.qos, job.tres_req_str)
     return blake2b(repr((*request, number(job.time_limit))).encode(), digest_size=6).hexdigest()
 

@@ -8,25 +8,32 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.json_api import Records
 from fleet.providers.reports import QuotaListing, QuotaReport
 from fleet.providers.slurm import schemas
 from fleet.providers.slurm.client import Cluster
-from fleet.providers.slurm.jobs import MAX_SIGNATURES, gpu_limit_named, has_known_state, request_signature
+from fleet.providers.slurm.jobs import (
+    MAX_SIGNATURES,
+    Claims,
+    gpu_limit_named,
+    has_known_state,
+    read_claims,
+    request_signature,
+)
 from fleet.providers.slurm.schemas import (
     AT_ONCE,
     BOOKED,
     MEASURES,
     MINUTES,
     OF_ASSOCIATIONS,
+    Claim,
     Holder,
     Measure,
     gpu_entries,
     gpu_limits,
-    number,
     number_at,
     words,
 )
+from fleet.providers.utils.downloads import Downloads
 
 # API versions.
 FIRST_WITH_SHARES = 40
@@ -60,18 +67,18 @@ class Accounts:
             holder = Holder(holder.account if holder.user else (record and record.parent_account) or "")
         return chain
 
-    def association_of(self, job: schemas.Job) -> Holder:
+    def association_of(self, job: Claim) -> Holder:
         specific = (Holder(job.account or "", job.user_name or "", name) for name in _partitions(job))
         return next((it for it in specific if it in self.associations), Holder(job.account or "", job.user_name or ""))
 
-    def qos_of(self, job: schemas.Job) -> list[str]:
+    def qos_of(self, job: Claim) -> list[str]:
         """Its own and its partition's, in the order in which Slurm applies them."""
         own = self.qos.get(job.qos or "")
         names = [self._partition_qos.get(name, "") for name in _partitions(job)]
         names.insert(0 if own and "first" in qos_flags(own) else len(names), job.qos or "")
         return [name for name in dict.fromkeys(names) if name]
 
-    def holders_of(self, job: schemas.Job) -> list[Holder]:
+    def holders_of(self, job: Claim) -> list[Holder]:
         holders = self.lineage(self.association_of(job))
         for name in self.qos_of(job):
             holders += [Holder(qos=name), Holder(user=job.user_name or "", qos=name)]
@@ -102,7 +109,7 @@ class Accounts:
         return members
 
 
-def _partitions(job: schemas.Job) -> list[str]:
+def _partitions(job: Claim) -> list[str]:
     return (job.partition or "").split(",")  # a waiting job may name several
 
 
@@ -142,7 +149,7 @@ class Limit(NamedTuple):
         return usage.of(self.holder, AT_ONCE, self.model) if _is_qos_part(self.holder) else None
 
 
-def fetch_quotas(cluster: Cluster) -> QuotaListing:
+def fetch_quotas(cluster: Cluster, downloads: Downloads) -> QuotaListing:
     """Also refreshes the wall limits, which come from the same records."""
     if cluster.has_rest:
         cluster.rest.discover()  # an upgrade brings newer routes while the old ones still answer
@@ -153,7 +160,7 @@ def fetch_quotas(cluster: Cluster) -> QuotaListing:
         rest_lacks_some = cluster.has_commands and cluster.api < FIRST_WITH_QOS_MINUTES
         qos = cluster.commands.qos() if rest_lacks_some else cluster.ask(lambda source: source.qos())
         walls = cluster.facts["limits"] = _wall_limits(cluster, partitions, qos, associations)
-        return _listing(cluster, partitions, qos, associations)
+        return _listing(cluster, read_claims(cluster, downloads), partitions, qos, associations)
     except ProviderError as error:
         absent = error.cause is Cause.NOT_OFFERED and walls is None
         failure = ProviderError(error.cause, "This cluster offers no accounting.") if absent else error
@@ -163,15 +170,15 @@ def fetch_quotas(cluster: Cluster) -> QuotaListing:
 
 def _listing(
     cluster: Cluster,
+    jobs: Claims,
     partitions: list[schemas.Partition],
     qos: list[schemas.Qos],
     associations: list[schemas.Association],
 ) -> QuotaListing:
-    jobs = cluster.ask(lambda source: source.jobs())
-    accounts = Accounts(_of_this_cluster(cluster, associations, jobs.items), qos, partitions)
+    accounts = Accounts(_of_this_cluster(cluster, associations, jobs.counts), qos, partitions)
     cluster.facts["members"] = accounts.members_by_lineage()
     usage = _read_usage(cluster, accounts, jobs)
-    live = [job for job in jobs.items if _is_charged(job) or "PENDING" in words(job.job_state)]
+    live = [job for job in jobs.counts if _is_charged(job) or "PENDING" in words(job.job_state)]
     active: ActiveAssociations = defaultdict(set)
     for job in live:
         if _by_type(job.tres_alloc_str or job.tres_req_str):
@@ -185,7 +192,7 @@ def _listing(
 
 
 def _of_this_cluster(
-    cluster: Cluster, records: list[schemas.Association], jobs: list[schemas.Job]
+    cluster: Cluster, records: list[schemas.Association], jobs: Iterable[Claim]
 ) -> list[schemas.Association]:
     if len({record.cluster for record in records}) <= 1:
         return records
@@ -197,7 +204,7 @@ def _of_this_cluster(
     return [record for record in records if record.cluster == name]
 
 
-def _blockers(jobs: list[schemas.Job], limits: list[Limit], accounts: Accounts, usage: Usage) -> dict[str, str]:
+def _blockers(jobs: Iterable[Claim], limits: list[Limit], accounts: Accounts, usage: Usage) -> dict[str, str]:
     by_holder = defaultdict(list)
     for limit in limits:
         if not limit.unlimited and (limit.measure.per not in ("user", "account") or _is_qos_part(limit.holder)):
@@ -213,16 +220,16 @@ def _blockers(jobs: list[schemas.Job], limits: list[Limit], accounts: Accounts, 
     return found
 
 
-def _blocker(candidates: list[Limit], job: schemas.Job, usage: Usage) -> Limit | None:
+def _blocker(candidates: list[Limit], job: Claim, usage: Usage) -> Limit | None:
     """The first that the job would exceed, or else the only one that it may. GRES other than GPUs share the reasons."""
     undecided = []
     for limit in candidates:
         used = 0 if limit.measure.per in ("job", "node") else limit.used(usage)
-        minutes = number(job.time_limit) if limit.measure.unit == "GPU-minutes" else 1
+        minutes = job.time_limit if limit.measure.unit == "GPU-minutes" else 1
         if used is None or limit.amount is None or minutes is None:
             undecided.append(limit)
             continue
-        nodes = (number(job.node_count) or 1) if limit.measure.per == "node" else 1
+        nodes = (job.node_count or 1) if limit.measure.per == "node" else 1
         if used + _by_type(job.tres_req_str)[limit.model] * minutes / nodes > limit.amount:
             return limit
     return undecided[0] if len(undecided) == 1 else None
@@ -231,7 +238,7 @@ def _blocker(candidates: list[Limit], job: schemas.Job, usage: Usage) -> Limit |
 # Use: the controller's own figures, and a count of the live jobs.
 
 
-def _is_charged(job: schemas.Job) -> bool:
+def _is_charged(job: Claim) -> bool:
     word, *flags = words(job.job_state) or [""]
     return word in _CHARGED and "COMPLETING" not in flags
 
@@ -240,16 +247,17 @@ def _by_type(tres: str | None) -> dict[str, int]:
     return {entry.model: entry.amount for entry in gpu_entries(tres)}
 
 
-def _read_usage(cluster: Cluster, accounts: Accounts, jobs: Records[schemas.Job]) -> Usage:
+def _read_usage(cluster: Cluster, accounts: Accounts, jobs: Claims) -> Usage:
     usage = Usage()
-    charged = [job for job in jobs.items if _is_charged(job)]
+    charged = [job for job in jobs.counts if _is_charged(job)]
     for job in charged:
         if held := _by_type(job.tres_alloc_str):
-            usage.held.update({(holder, model): held[model] for holder in accounts.holders_of(job) for model in held})
+            holders, alike = accounts.holders_of(job), jobs.counts[job]
+            usage.held.update({(holder, model): alike * held[model] for holder in holders for model in held})
 
     def count_if_exact() -> None:
-        if not jobs.notices and all(map(has_known_state, jobs.items)) and all(map(_can_be_counted, charged)):
-            usage.all_counted = _sees_every_job(cluster, jobs.items)
+        if jobs.of_all and all(map(has_known_state, jobs.counts)) and all(map(_can_be_counted, charged)):
+            usage.all_counted = _sees_every_job(cluster, jobs.counts)
 
     def ask_about_decay() -> None:
         usage.never_falls = cluster.commands.keeps_usage()
@@ -272,14 +280,13 @@ def _read_usage(cluster: Cluster, accounts: Accounts, jobs: Records[schemas.Job]
     return usage
 
 
-def _can_be_counted(job: schemas.Job) -> bool:
+def _can_be_counted(job: Claim) -> bool:
     # Slurm does not list an untracked GPU among a job's TRES.
-    holds_gpus = any(entry.amount for detail in job.gres_detail or [] for entry in gpu_entries(detail))
-    listed = "" in _by_type(job.tres_alloc_str) if holds_gpus else job.tres_alloc_str
+    listed = "" in _by_type(job.tres_alloc_str) if job.holds_gpus else job.tres_alloc_str
     return bool(listed and job.user_name and job.account)
 
 
-def _sees_every_job(cluster: Cluster, jobs: list[schemas.Job]) -> bool:
+def _sees_every_job(cluster: Cluster, jobs: Iterable[Claim]) -> bool:
     """PrivateData hides other people's jobs from all but operators. A coordinator still sees its accounts' jobs."""
     name = cluster.config["user"]
     if name == "root":

@@ -128,6 +128,36 @@ class Job(Schema):
     stdout_expanded: Text = None
     stderr_expanded: Text = None
 
+    @property
+    def has_cut_tasks(self) -> bool:
+        return "..." in (self.array_task_string or "")
+
+
+class Claim(Schema, frozen=True):
+    """All that quotas need to know of a job. It is the same for many, so they are only counted."""
+
+    job_state: str
+    state_reason: Text
+    user_name: Text
+    account: Text
+    partition: Text
+    qos: Text
+    cluster: Text
+    tres_alloc_str: Text
+    tres_req_str: Text
+    time_limit: int | None
+    node_count: int | None
+    holds_gpus: bool
+
+    @classmethod
+    def of(cls, job: Job) -> "Claim":
+        return cls(
+            job.job_state if isinstance(job.job_state, str) else ",".join(job.job_state),
+            *(job.state_reason, job.user_name, job.account, job.partition, job.qos, job.cluster),
+            *(job.tres_alloc_str, job.tres_req_str, number(job.time_limit), number(job.node_count)),
+            any(entry.amount for detail in job.gres_detail or () for entry in gpu_entries(detail)),
+        )
+
 
 class Core(Schema):
     status: Words = None

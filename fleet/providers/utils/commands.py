@@ -10,16 +10,18 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.errors import Cause, Oversized, ProviderError
 from fleet.providers.settings import Setting
 from fleet.providers.utils.deadline import Deadline
-from fleet.providers.utils.http import MAX_REPLY_BYTES
+from fleet.providers.utils.http import MAX_REPLY_BYTES, BodyConsumer
 from fleet.providers.utils.text import clean
 
 SSH_HOST_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.@:%/\[\]-]*"
 SSH_OPTIONS = Setting(
     "ssh_options", "command", "ssh options", example='["-i", "/etc/gpudeck/id_ed25519"]', server_only=True
 )
+
+STDERR_BYTES = 4000  # the last ones are kept
 
 _OUR_VARIABLES = ("GPUDECK_", "DATABASE_URL", "REDIS_URL", "DJANGO_", "CELERY_")
 _SSH_FAILED = 255
@@ -60,13 +62,14 @@ class Runner:
     ssh_options: Sequence[str] = ()
     max_bytes: int = MAX_REPLY_BYTES
 
-    def run(self, arguments: Sequence[str], stdin: bytes = b"") -> Output:
+    def run(self, arguments: Sequence[str], stdin: bytes = b"", consume: BodyConsumer | None = None) -> Output:
+        """`consume` is shown the output as it grows, and may remove what it has read. `max_bytes` counts that too."""
         command = [*self.prefix, *arguments]
         if self.ssh:
             remote = shlex.join(["env", *(f"{name}={value}" for name, value in self.variables.items()), *command])
             options = [*self.ssh_options, "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10"]
             command = ["ssh", *options, "--", self.ssh, remote]
-        output = self._execute(command, stdin, arguments[0])
+        output = self._execute(command, stdin, arguments[0], consume)
         message = clean(output.stderr, 300)
         if self.ssh and output.status == _SSH_FAILED:
             cause = next((cause for sign, cause in _SSH_CAUSES if sign in output.stderr), Cause.SERVER)
@@ -77,7 +80,7 @@ class Runner:
             raise ProviderError(Cause.SERVER, f"{arguments[0]} was ended by signal {-output.status}.")
         return output
 
-    def _execute(self, command: list[str], stdin: bytes, name: str) -> Output:
+    def _execute(self, command: list[str], stdin: bytes, name: str, consume: BodyConsumer | None) -> Output:
         self.deadline.require()
         with tempfile.TemporaryFile() as source:
             source.write(stdin)
@@ -95,7 +98,7 @@ class Runner:
                 raise ProviderError(Cause.SETTINGS, f"Cannot run {command[0]}: {error.strerror}.") from None
         _running.add(process)
         try:
-            return self._collect(process, name)
+            return self._collect(process, name, consume)
         finally:
             _running.discard(process)
             if process.returncode is None:
@@ -103,9 +106,9 @@ class Runner:
             for pipe in filter(None, (process.stdout, process.stderr)):
                 pipe.close()
 
-    def _collect(self, process: "subprocess.Popen[bytes]", name: str) -> Output:
+    def _collect(self, process: "subprocess.Popen[bytes]", name: str, consume: BodyConsumer | None) -> Output:
         assert process.stdout and process.stderr
-        stdout, stderr = bytearray(), bytearray()
+        stdout, stderr, size = bytearray(), bytearray(), 0
         with selectors.DefaultSelector() as selector:
             selector.register(process.stdout, selectors.EVENT_READ, stdout)
             selector.register(process.stderr, selectors.EVENT_READ, stderr)
@@ -118,15 +121,19 @@ class Runner:
                 for key, _ in ready:
                     if chunk := os.read(key.fd, 2**20):
                         key.data.extend(chunk)
+                        size += len(chunk)
                     else:
                         selector.unregister(key.fileobj)
-                if len(stdout) + len(stderr) > self.max_bytes:
-                    raise ProviderError(Cause.TOO_LARGE, f"{name} printed more than {self.max_bytes / 2**20:g} MiB.")
+                if size > self.max_bytes:
+                    raise Oversized(f"{name} printed more than {self.max_bytes / 2**20:g} MiB.")
+                del stderr[:-STDERR_BYTES]
+                if consume:
+                    consume(stdout)
         try:
             status = process.wait(self.deadline.left())
         except subprocess.TimeoutExpired:
             raise self.deadline.expired(name) from None
-        return Output(status, stdout, stderr[-4000:].decode(errors="replace"))
+        return Output(status, stdout, stderr.decode(errors="replace"))
 
 
 def _terminate(process: "subprocess.Popen[bytes]") -> None:

@@ -1,6 +1,7 @@
 """The time limit of a poll or an action."""
 
 import time
+from collections.abc import Callable
 
 from fleet.providers.errors import Cause, ProviderError
 
@@ -10,10 +11,18 @@ class Deadline:
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
+        self.longest = seconds  # up to which `extend` may raise it
+        self.on_extension: Callable[[], None] = lambda: None
         self.restart()
 
     def restart(self) -> None:
         self._ends = time.monotonic() + self.seconds
+
+    def extend(self, seconds: float) -> None:
+        if (more := min(seconds, self.longest - self.seconds)) > 0:
+            self.seconds += more
+            self._ends += more
+            self.on_extension()
 
     def left(self) -> float:
         return max(0.0, self._ends - time.monotonic())

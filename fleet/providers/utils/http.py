@@ -18,7 +18,7 @@ from typing import Any
 
 import httpx
 
-from fleet.providers.errors import Cause, ProviderError, Unanswered
+from fleet.providers.errors import Cause, Oversized, ProviderError, Unanswered
 from fleet.providers.utils.deadline import Deadline
 
 MAX_REPLY_BYTES = 512 * 2**20
@@ -45,13 +45,18 @@ class Reply:
 class _Watchdog:
     """Cuts the connection at the deadline. httpx only times each read, which a dripping server never trips."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, deadline: Deadline) -> None:
         self.fired = False
         self.request_begun = False
         self._socket: socket.socket | None = None
-        self._timer = threading.Timer(seconds, self._fire)
-        self._timer.daemon = True
-        self._timer.start()
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, args=(deadline,), daemon=True).start()
+
+    def _watch(self, deadline: Deadline) -> None:
+        while left := deadline.left():  # it may be extended meanwhile
+            if self._closed.wait(left):
+                return
+        self._fire()
 
     def trace(self, event: str, info: Mapping[str, Any]) -> None:
         if event.endswith("connect_tcp.complete"):
@@ -69,7 +74,7 @@ class _Watchdog:
                 self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self._timer.cancel()
+        self._closed.set()
         if self._socket:
             self._socket.close()
 
@@ -91,10 +96,12 @@ class Http:
         listen: float | None = None,
         tail: int | None = None,
         consume: BodyConsumer | None = None,
+        max_bytes: int | None = None,
     ) -> Reply:
         """`listen`: hang up on an open stream after these seconds, with what came. `tail`: keep the last bytes only.
 
-        `consume` is shown the body as it grows, and may remove what it has read. That still counts towards the limit.
+        `consume` is shown the body as it grows, and may remove what it has read. That still counts towards the limit,
+        which `max_bytes` replaces for this request.
         """
         try:
             host = httpx.URL(url).netloc.decode()
@@ -103,8 +110,9 @@ class Http:
         seconds = self._deadline.require()
         timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
         trust = _ssl_context(given_authorities(self._config))
+        limit = max_bytes or self._max_bytes
         reply = Reply(0, bytearray())  # a status of 0: not even the headers came while we listened
-        with contextlib.closing(_Watchdog(min(seconds, listen or seconds))) as watchdog:
+        with contextlib.closing(_Watchdog(Deadline(min(seconds, listen)) if listen else self._deadline)) as watchdog:
             try:
                 with (
                     httpx.Client(verify=trust, timeout=timeout, headers={"Accept-Encoding": "gzip"}) as client,
@@ -115,7 +123,7 @@ class Http:
                     keep = tail if response.is_success else None  # an error is read whole
                     refuse_redirect_or_throttling(response.status_code, response.headers, host)
                     reply.status = response.status_code
-                    for chunk in decoded_body(response.iter_raw(), response.headers, host, self._max_bytes):
+                    for chunk in decoded_body(response.iter_raw(), response.headers, host, limit):
                         reply.body += chunk
                         if keep and len(reply.body) > keep:
                             del reply.body[:-keep]
@@ -178,8 +186,8 @@ def damaged_gzip(host: str) -> ProviderError:
     return ProviderError(Cause.BAD_REPLY, f"The compressed reply from {host} is cut short or damaged.")
 
 
-def too_large(host: str, max_bytes: int) -> ProviderError:
-    return ProviderError(Cause.TOO_LARGE, f"The reply from {host} is larger than the {max_bytes / 2**20:g} MiB limit.")
+def too_large(host: str, max_bytes: int, length: int | None = None) -> ProviderError:
+    return Oversized(f"The reply from {host} is larger than the {max_bytes / 2**20:g} MiB limit.", length)
 
 
 def decoded_body(chunks: Iterable[bytes], headers: Mapping[str, str], host: str, max_bytes: int) -> Iterator[bytes]:
@@ -187,6 +195,9 @@ def decoded_body(chunks: Iterable[bytes], headers: Mapping[str, str], host: str,
     encoding, size = headers.get("content-encoding", "").lower(), 0
     if encoding not in ("", "identity", "gzip"):  # httpx would unpack it in one piece, whatever its size
         raise ProviderError(Cause.BAD_REPLY, f"The reply from {host} is compressed in another way than plain gzip.")
+    stated = headers.get("content-length", "")
+    if stated.isascii() and stated.isdigit() and (length := int(stated[:20])) > max_bytes:
+        raise too_large(host, max_bytes, None if encoding == "gzip" else length)
     for chunk in _gunzip(chunks) if encoding == "gzip" else chunks:
         size += len(chunk)
         if size > max_bytes:

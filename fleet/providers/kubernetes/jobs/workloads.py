@@ -391,7 +391,7 @@ class Workload:
 
 def list_workloads(cluster: Cluster, stored_jobs: StoredJobs) -> Records[Workload]:
     # Pods first: then a pod's Job that is not listed is gone, and not merely new.
-    pods = _decode_pods(cluster, cluster.list_watched("pods"))
+    pods = _decode_pods(cluster, cluster.downloads.once("pods", lambda: cluster.list_watched("pods")))
     jobs = Records[schemas.Job](unreadable=pods.unreadable, complete=pods.complete, notices=pods.notices)
     jobs.read(
         cluster.list_watched("jobs"),

@@ -9,6 +9,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
 from fleet.providers.slurm import schemas
 from fleet.providers.slurm.client.commands import Commands
+from fleet.providers.slurm.client.job_list import JobFilter
 from fleet.providers.slurm.client.rest import Rest
 from fleet.providers.utils.deadline import Deadline
 
@@ -21,10 +22,8 @@ class Source(Protocol):
     def learn_names(self) -> None:
         """Puts the host of the primary controller into the facts, and the cluster's name where it is given."""
 
-    def jobs(self) -> Records[schemas.Job]: ...
-
-    def job(self, job_id: str) -> Records[schemas.Job]:
-        """That job, or with an array's id all of the array; perhaps other jobs too."""
+    def jobs(self, keep: JobFilter, job_id: str = "") -> Records[schemas.Job]:
+        """What `keep` returns of all jobs. With an id it is shown that job or all of that array, and perhaps others."""
 
     def job_resources(self, job_id: str) -> list[schemas.JobResources]: ...
 
@@ -83,13 +82,13 @@ class Cluster:
                 raise
             return None
 
-    def live_jobs(self, question: Callable[[Source], Records[schemas.Job]]) -> Records[schemas.Job]:
+    def live_jobs(self, keep: JobFilter, job_id: str = "") -> Records[schemas.Job]:
         """slurmrestd cuts long lists of array tasks short. The commands can give them whole."""
-        records = self.ask(question)
-        cut = {job.job_id: job for job in records.items if "..." in (job.array_task_string or "")}
+        records = self.ask(lambda source: source.jobs(keep, job_id))
+        cut = {job.job_id: job for job in records.items if job.has_cut_tasks}
         if cut and self.has_rest and self.has_commands:
             with contextlib.suppress(ProviderError):  # then the lists stay cut, and their rows say so
-                for whole in question(self.commands).items:
-                    if whole.job_id in cut and whole.array_task_string:
+                for whole in self.commands.arrays(lambda jobs: [job for job in jobs if job.job_id in cut], cut):
+                    if whole.array_task_string:
                         cut[whole.job_id].array_task_string = whole.array_task_string
         return records

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from datetime import datetime
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
 from fleet.providers.slurm import schemas
+from fleet.providers.slurm.client.job_list import JobFilter, JobListReader, explain_length
 from fleet.providers.slurm.client.replies import CONTROLLER_DOWN, ListReader, TooWide, Unspecified
 from fleet.providers.slurm.schemas import MEASURES, OF_ASSOCIATIONS, Holder, tres_limits_as_json
 from fleet.providers.utils.commands import Output, Runner, inherited_environment
@@ -19,9 +20,12 @@ from fleet.providers.utils.text import clean
 T = TypeVar("T")
 
 OWNER_PATTERN = r"\w[\w.@-]*"  # a name that no command takes for an option
+MAX_BANNER_BYTES = 2**20  # that a login may print before a command's output
+FEW_ARRAYS = 10  # are asked for one by one, rather than with the whole list
 
-# Array ranges in full, and epoch times in the one form that sacct 22.05 can read back after printing it.
-_VARIABLES = {"SLURM_BITSTR_LEN": "0", "SLURM_TIME_FORMAT": "uts%s"}
+# Array ranges in full, and epoch times in the one form that sacct 22.05 can read back after printing it. JSON without
+# indentation, in the releases that offer that.
+_VARIABLES = {"SLURM_BITSTR_LEN": "0", "SLURM_TIME_FORMAT": "uts%s", "SLURM_JSON": "compact"}
 _FILTER_VARIABLES = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_")  # would narrow a listing unseen
 _OWNER_VARIABLES = ("PATH", "LANG", "SLURM_CONF", "SLURM_CONF_SERVER")  # all that an owner's process gets from us
 _CAUSES = (
@@ -70,15 +74,17 @@ class Commands:
         if host := re.search(r"^SlurmctldHost\[0\] += ([^\s(]+)", text, re.MULTILINE):
             self._facts["controller"] = clean(host[1]).lower()
 
-    def jobs(self) -> Records[schemas.Job]:
-        return (
-            self._show_jobs("jobs") if self._scontrol_has_json else self._json("jobs", schemas.Job, "squeue", "--json")
-        )
+    def jobs(self, keep: JobFilter, job_id: str = "") -> Records[schemas.Job]:
+        with explain_length(self._config):
+            if not self._scontrol_has_json:
+                return self._read(self._job_reader(keep), "squeue", "--json")  # it takes no filter
+            return self._show_jobs(keep, *(("job", job_id) if job_id else ("jobs",)))
 
-    def job(self, job_id: str) -> Records[schemas.Job]:
-        if not self._scontrol_has_json:
-            return self.jobs()  # squeue --json takes no filter
-        return self._show_jobs("job", job_id)
+    def arrays(self, keep: JobFilter, array_ids: Collection[int]) -> list[schemas.Job]:
+        """The records of these arrays; perhaps of other jobs too."""
+        if len(array_ids) > FEW_ARRAYS or not self._scontrol_has_json:
+            return self.jobs(keep).items
+        return [job for array_id in array_ids for job in self.jobs(keep, str(array_id)).items]
 
     def job_resources(self, job_id: str) -> list[schemas.JobResources]:
         if not self._scontrol_has_json:
@@ -205,25 +211,35 @@ class Commands:
         return clean(f"{arguments[0]} exited 0. {output.text} {output.stderr}", 500)
 
     def _json(self, key: str, record: type[T], *arguments: str) -> Records[T]:
-        output = self._runner.run(arguments)
-        start = 0 if output.stdout[:1] == b"{" else output.stdout.find(b"\n{") + 1  # after any login banner
-        body = output.stdout[start:] if start else output.stdout
-        if body[:1] != b"{":
+        return self._read(ListReader(key, record), *arguments)
+
+    def _read(self, reader: ListReader[T], *arguments: str) -> Records[T]:
+        def consume(body: bytearray) -> None:
+            if body[:1] != b"{":
+                del body[: body.find(b"\n{", 0, MAX_BANNER_BYTES) + 1]
+            reader.consume(body)
+
+        output = replace(self._runner, max_bytes=reader.max_bytes).run(arguments, consume=consume)
+        if output.stdout[:1] != b"{":
             self._facts.pop("commands", None)
             raise command_failure(arguments[0], output)
         try:
-            records = ListReader(key, record).finish(body)
+            records = reader.finish(output.stdout)
         except Unspecified:
             raise ProviderError(Cause.SERVER, CONTROLLER_DOWN) from None
-        if output.status and not records.items:
+        if output.status and reader.is_empty:
             _checked(arguments[0], output)
         return records
 
-    def _show_jobs(self, *which: str) -> Records[schemas.Job]:
+    def _job_reader(self, keep: JobFilter) -> JobListReader:
+        return JobListReader(keep, self._config, self._runner.deadline)
+
+    def _show_jobs(self, keep: JobFilter, *which: str) -> Records[schemas.Job]:
         """With --json, scontrol prints an empty list and exits 0 whatever went wrong. Its text form shows the error."""
         for _ in range(2):  # a job may be submitted between the two forms
-            records = self._json("jobs", schemas.Job, "scontrol", "--all", "--json", "show", *which)
-            if records.items or records.notices:
+            reader = self._job_reader(keep)
+            records = self._read(reader, "scontrol", "--all", "--json", "show", *which)
+            if not reader.is_empty:
                 return records
             if "JobId=" not in self._run("scontrol", "--all", "--oneliner", "show", *which).text:
                 return records

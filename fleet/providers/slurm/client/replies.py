@@ -10,6 +10,7 @@ import msgspec
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records, repair_json
 from fleet.providers.slurm import schemas
+from fleet.providers.utils.http import MAX_REPLY_BYTES
 from fleet.providers.utils.text import clean
 
 T = TypeVar("T")
@@ -64,23 +65,32 @@ class _Identity(schemas.Schema):
 class ListReader(Generic[T]):
     """Reads one reply that lists records under `key`, and skips the records that cannot be read.
 
-    A list of jobs can be hundreds of megabytes, so `consume` decodes it in batches while it arrives. No library does
+    A list of jobs can be gigabytes, so `consume` decodes it in batches while it arrives. No library does
     that quickly enough: msgspec needs a whole document, and streaming parsers build the fields that we never read.
     A batch therefore ends before the last text that begins as the first record does, and msgspec checks that cut: the
     batch is valid JSON only if the cut lies between two records of this list. Otherwise it waits for more bytes.
     """
+
+    max_bytes = MAX_REPLY_BYTES  # of the whole reply
 
     def __init__(self, key: str, record: type[T]) -> None:
         self.facts: dict[str, str] = {}  # Slurm's release and the cluster's name, where the reply gives them
         self._key = key
         self._record = record
         self._records: Records[T] = Records()
+        self._count = 0  # of the records decoded
         self._list_start = 0
         self._record_prefix = b""
         self._next_try_at = BATCH_BYTES
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._count or self._records.notices)
+
     def consume(self, body: bytearray) -> None:
         """Takes whole records out of a reply that is still arriving. It leaves the same reply with a shorter list."""
+        if len(body) > MAX_REPLY_BYTES:
+            raise ProviderError(Cause.TOO_LARGE, f"{len(body) // 2**20} MiB of the reply hold no whole record.")
         if len(body) >= self._next_try_at:
             if self._list_start or self._find_list(body):
                 self._take_batch(body)
@@ -92,9 +102,10 @@ class ListReader(Generic[T]):
             envelope = self._decode(body)
         except _UNREADABLE:
             raise not_json(body, status) from None
+        self._add(envelope.records or [])
         errors = envelope.errors or []
         fatal = [error for error in errors if _code(error) != NOTHING_FOUND]
-        if self._record in _FROM_CONTROLLER and (self._records.items or self._records.notices):
+        if self._record in _FROM_CONTROLLER and not self.is_empty:
             fatal = [error for error in fatal if not str(error.get("source")).startswith("slurmdb_")]
         raise_errors(fatal, status if not errors else None)
         if envelope.records is None and not errors:
@@ -126,30 +137,36 @@ class ListReader(Generic[T]):
         with memoryview(body) as view:
             batch = b"".join((b"[", view[self._list_start : comma], b"]"))
         try:
-            self._records.items += _list_decoder(cast(Any, self._record)).decode(batch)
+            records = _list_decoder(cast(Any, self._record)).decode(batch)
         except _UNREADABLE:
             try:
                 raws = _list_decoder(msgspec.Raw).decode(repair_json(batch))
             except _UNREADABLE:
                 return
-            self._add_one_by_one(raws)
+            records = self._one_by_one(raws)
+        self._add(records)
         del body[self._list_start : comma + 1]
 
     def _decode(self, body: bytearray) -> Any:
         try:
             envelope = _envelope_decoder(self._key, cast(Any, self._record)).decode(body)
-            self._records.items += envelope.records or []
         except _UNREADABLE:
             envelope = _envelope_decoder(self._key, msgspec.Raw).decode(repair_json(body))
-            self._add_one_by_one(envelope.records or [])
+            envelope.records = envelope.records and self._one_by_one(envelope.records)
         return envelope
 
-    def _add_one_by_one(self, raws: list[msgspec.Raw]) -> None:
+    def _one_by_one(self, raws: list[msgspec.Raw]) -> list[T]:
+        records = []
         for raw in raws:
             try:
-                self._records.items.append(msgspec.json.decode(raw, type=self._record))
+                records.append(msgspec.json.decode(raw, type=self._record))
             except _UNREADABLE as problem:
                 _skip(self._records, _identify(raw, self._key), problem)
+        return records
+
+    def _add(self, records: list[T]) -> None:
+        self._count += len(records)
+        self._records.items += records
 
 
 @cache

@@ -1,7 +1,7 @@
 """slurmrestd: finding its API version, and its routes."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -9,6 +9,7 @@ from fleet.providers.errors import Cause, ProviderError, Unanswered
 from fleet.providers.json_api import Records
 from fleet.providers.settings import read_secret
 from fleet.providers.slurm import schemas
+from fleet.providers.slurm.client.job_list import JobFilter, JobListReader, explain_length
 from fleet.providers.slurm.client.replies import (
     CONTROLLER_DOWN,
     ListReader,
@@ -20,7 +21,7 @@ from fleet.providers.slurm.client.replies import (
     require_all,
 )
 from fleet.providers.utils.deadline import Deadline
-from fleet.providers.utils.http import BodyConsumer, Http, Reply
+from fleet.providers.utils.http import Http, Reply
 from fleet.providers.utils.text import clean
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class Rest:
     def __init__(self, config: Mapping[str, Any], facts: dict[str, Any], deadline: Deadline) -> None:
         self._config = config
         self._facts = facts
+        self._deadline = deadline
         self._http = Http(config, deadline)
         self._just_discovered = False
 
@@ -69,11 +71,10 @@ class Rest:
         if pings and isinstance(host := pings[0].get("hostname"), str):
             self._facts["controller"] = clean(host).lower()
 
-    def jobs(self) -> Records[schemas.Job]:
-        return self._get("slurm", "jobs", "jobs", schemas.Job)
-
-    def job(self, job_id: str) -> Records[schemas.Job]:
-        return self._get("slurm", f"job/{job_id}", "jobs", schemas.Job)
+    def jobs(self, keep: JobFilter, job_id: str = "") -> Records[schemas.Job]:
+        path = f"job/{job_id}" if job_id else "jobs"
+        with explain_length(self._config):
+            return self._list("slurm", path, lambda: JobListReader(keep, self._config, self._deadline))
 
     def job_resources(self, job_id: str) -> list[schemas.JobResources]:
         return self._get("slurm", f"job/{job_id}", "jobs", schemas.JobResources).items
@@ -130,15 +131,17 @@ class Rest:
         return self._act("POST", f"node/{quote(node, safe='')}", {"state": ["RESUME"]})
 
     def _get(self, plugin: str, path: str, key: str, record: type[T]) -> Records[T]:
-        version = self.version
-        reader = ListReader(key, record)
-        reply = self._fetch(f"{plugin}/v0.0.{version}/{path}", consume=reader.consume)
+        return self._list(plugin, path, lambda: ListReader(key, record))
+
+    def _list(self, plugin: str, path: str, new_reader: Callable[[], ListReader[T]]) -> Records[T]:
+        version, reader = self.version, new_reader()
+        reply = self._fetch(f"{plugin}/v0.0.{version}/{path}", consume=reader.consume, max_bytes=reader.max_bytes)
         try:
             records = self._read(version, reply, reader)
         except ProviderError as error:
             # After an upgrade of Slurm, the stored version may be gone.
             if error.cause is Cause.NOT_OFFERED and not self._just_discovered and self.discover() != version:
-                return self._get(plugin, path, key, record)
+                return self._list(plugin, path, new_reader)
             raise
         self._facts.update(reader.facts)
         return records
@@ -167,13 +170,13 @@ class Rest:
             return error
         return None
 
-    def _fetch(self, path: str, consume: BodyConsumer | None = None) -> Reply:
+    def _fetch(self, path: str, **options: Any) -> Reply:
         """Only for routes that change nothing: Slurm also has a GET that requeues."""
         try:
-            return self._send("GET", path, consume=consume)
+            return self._send("GET", path, **options)
         except Unanswered:
             time.sleep(CONNECTION_GAP_SECONDS)
-            return self._send("GET", path, consume=consume)
+            return self._send("GET", path, **options)
 
     def _act(self, method: str, path: str, body: Any = None, harmless: int = 0) -> str:
         route = f"slurm/v0.0.{self.version}/{path}"
@@ -181,10 +184,10 @@ class Rest:
         reply = self._send(method, route, body)
         return read_answer(reply.body, reply.status, harmless)
 
-    def _send(self, method: str, path: str, body: Any = None, consume: BodyConsumer | None = None) -> Reply:
+    def _send(self, method: str, path: str, body: Any = None, **options: Any) -> Reply:
         headers = {
             "X-SLURM-USER-NAME": self._config["user"],
             "X-SLURM-USER-TOKEN": self.token(),
             "Accept": "application/json",
         }
-        return self._http.request(method, f"{self._config['url']}/{path}", headers=headers, json=body, consume=consume)
+        return self._http.request(method, f"{self._config['url']}/{path}", headers=headers, json=body, **options)
