@@ -98,14 +98,14 @@ def poll(provider: Annotated[str | None, typer.Argument(help="Default: all of th
 def _poll_provider(provider: "Provider") -> bool:
     from django.db import connection
 
-    from fleet.polling import engine
+    from fleet.polling import engine, rounds
 
     if provider.paused or provider.archived_at:
         typer.echo(f"{provider}: {'archived' if provider.archived_at else 'paused'}, so not polled")
         return True
     succeeded = True
-    for feed in provider.feeds.all():
-        engine.poll(feed.pk, force=True)
+    for feed, downloads in rounds.every_feed(provider):
+        engine.poll(feed.pk, force=True, downloads=downloads)
         feed.refresh_from_db()
         if feed.failures:
             succeeded = False

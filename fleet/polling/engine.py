@@ -28,6 +28,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
 from fleet.providers.reports import LIVE_STATES, JobHistory, JobListing, JobUpdates, NodeListing, Report
 from fleet.providers.utils.deadline import Deadline
+from fleet.providers.utils.downloads import Downloads
 from fleet.providers.utils.text import clean
 
 R = TypeVar("R", bound=Report)
@@ -116,7 +117,7 @@ def dispatch_due_feeds() -> int:
     return sent
 
 
-def poll(feed_id: int, *, force: bool = False) -> bool:
+def poll(feed_id: int, *, force: bool = False, downloads: Downloads | None = None) -> bool:
     """False if the feed was not due or another worker has it. `force` takes it over even so."""
     rows = Feed.objects.filter(pk=feed_id, due_at__isnull=False)
     lease = leases.claim(rows if force else rows.filter(leases.unleased(), due_at__lte=timezone.now()), LEASE_SECONDS)
@@ -124,11 +125,11 @@ def poll(feed_id: int, *, force: bool = False) -> bool:
         return False
     feed = retry_during_outage(lambda: Feed.objects.select_related("provider").get(pk=feed_id))
     leased = Feed.objects.filter(pk=feed_id, lease=lease)
-    began = timezone.now()
+    began = downloads.began if downloads and downloads.kept else timezone.now()
     if force:
         leased.update(due_at=began)
     try:
-        _fetch_and_store(feed, leased, began)
+        _fetch_and_store(feed, leased, began, downloads or Downloads())
         return True
     except ProviderError as error:
         failure = error
@@ -143,9 +144,11 @@ def poll(feed_id: int, *, force: bool = False) -> bool:
     return True
 
 
-def _fetch_and_store(feed: Feed, leased: QuerySet[Feed], began: datetime) -> None:
+def _fetch_and_store(feed: Feed, leased: QuerySet[Feed], began: datetime, downloads: Downloads) -> None:
     provider = feed.provider
     adapter = validate_answers(online_adapter(provider, POLL_SECONDS))
+    adapter.downloads = downloads
+    _allow_long_poll(feed, leased, adapter)
     if (expiry := adapter.token_expiry()) != provider.token_expires_at:
         Provider.objects.filter(pk=provider.pk, secrets=provider.secrets).update(token_expires_at=expiry)
     release_connection()
@@ -173,6 +176,19 @@ def _fetch_and_store(feed: Feed, leased: QuerySet[Feed], began: datetime) -> Non
             ChangeCounter.bump("providers")
     if feed.failures:
         logger.info("%s answers again", feed)
+
+
+def _allow_long_poll(feed: Feed, leased: QuerySet[Feed], adapter: Adapter) -> None:
+    """A feed that may be long gets three times what its last poll took or ran out of. Its lease grows to match."""
+    deadline = adapter.deadline
+
+    def renew() -> None:
+        leased.update(leased_until=timezone.now() + timedelta(seconds=deadline.left() + LEASE_SECONDS - POLL_SECONDS))
+        release_connection()
+
+    deadline.longest = max([deadline.seconds, *(spec.longest for spec in adapter.feeds if spec.name == feed.name)])
+    deadline.on_extension = renew
+    deadline.extend(round(3 * (feed.duration or 0)) - deadline.seconds)
 
 
 def _record_failure(feed: Feed, leased: QuerySet[Feed], began: datetime, error: ProviderError) -> None:
