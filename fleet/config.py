@@ -106,7 +106,7 @@ def save_provider(name: str, adapter: type[Adapter], values: Mapping[str, Any]) 
     if in_use and (plain, secrets) == (provider.settings, stored_secrets(provider)):
         return "unchanged"
     before = audit_values(provider) if provider.pk else None
-    if _connection_settings(plain) != _connection_settings(provider.settings):
+    if _connection_settings(adapter, plain) != _connection_settings(adapter, provider.settings):
         provider.facts = {}
     old_site, old_setting = provider.site, provider.settings.get("site")
     provider.settings, provider.secrets = plain, encryption.encrypt(secrets)
@@ -208,9 +208,9 @@ def _for_audit(setting: Setting, value: Any) -> Any:
     return target_lines(value) if setting.type == "targets" and value else value
 
 
-def _connection_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    common = {setting.name for setting in COMMON_SETTINGS}
-    return {key: value for key, value in settings.items() if key not in common}
+def _connection_settings(adapter: type[Adapter], settings: Mapping[str, Any]) -> dict[str, Any]:
+    others = {setting.name for setting in adapter.all_settings() if setting.keeps_facts or setting in COMMON_SETTINGS}
+    return {key: value for key, value in settings.items() if key not in others}
 
 
 def _save(provider: Provider, old_site: str = "") -> None:

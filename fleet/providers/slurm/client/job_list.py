@@ -23,6 +23,7 @@ MAX_JOBS = Setting(
     default=250_000,
     minimum=1,
     maximum=2_000_000,
+    keeps_facts=True,
 )
 BYTES_PER_JOB = 16 * 2**10  # on average. A running job's record lists every core of its nodes
 LONGEST_POLL = 900  # seconds
