@@ -111,3 +111,21 @@ def test_an_authority_without_key_identifiers_is_trusted_for_the_names_it_issued
         assert requests == []
         assert "is not trusted" not in findings(server.url, **trusted)
         assert requests
+
+
+def test_a_stated_length_past_the_limit_is_refused_at_once():
+    error = failure(forever(b"HTTP/1.0 200 OK\r\nContent-Length: 1048577\r\n\r\n", b"", 1))
+    assert (error.cause, error.length) == (Cause.TOO_LARGE, 2**20 + 1)
+
+
+def test_a_deadline_that_is_extended_during_a_reply_holds():
+    deadline = Deadline(1)
+    deadline.longest = 1.2
+    drip = forever(b"HTTP/1.0 200 OK\r\n\r\n", b" ", 0.02)
+    with (
+        closing(LoopbackServer(lambda handler: drip(handler, server))) as server,
+        pytest.raises(ProviderError) as error,
+    ):
+        Http({}, deadline).request("GET", server.url, headers={}, consume=lambda body: deadline.extend(1))
+    assert "within 1.2 seconds" in str(error.value)
+    assert not deadline.left()
