@@ -13,6 +13,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 import msgspec
 from django.db import InterfaceError, OperationalError, connection, models, transaction
+from django.db.models.functions import Cast
 from django.utils import timezone
 
 T = TypeVar("T")
@@ -25,6 +26,20 @@ CHUNK = 500
 MIGRATION_LOCK = 0x67707564  # any number, as long as every gpudeck process uses the same
 OUTAGE_RETRY_SECONDS = 30
 FEW_PAGES = 20  # a table may grow by so many disk pages before its statistics count as out of date
+
+
+class JSONTextField(models.JSONField):  # type: ignore[type-arg]
+    """JSON that every poll rewrites whole. It is stored as text, since PostgreSQL is slow to convert `jsonb`."""
+
+    def db_type(self, connection: Any) -> str:
+        return "text"
+
+    def get_db_prep_value(self, value: Any, connection: Any, prepared: bool = False) -> str:
+        return msgspec.json.encode(value).decode()
+
+    def get_transform(self, name: str) -> Any:
+        transform: Any = super().get_transform(name)
+        return lambda text: transform(Cast(text, models.JSONField()))
 
 
 class Dialect(ABC):
@@ -43,6 +58,10 @@ class Dialect(ABC):
     @abstractmethod
     def update_rows(self, table: str, fields: Fields, rows: Rows) -> None:
         """Each row is a primary key and then the values of the fields."""
+
+    @abstractmethod
+    def tune_for_rewrites(self, table: str, long_columns: Sequence[str], *, whole_table: bool) -> list[str]:
+        """The SQL that makes it cheap to update these columns at every poll, in some rows or in the whole table."""
 
     @abstractmethod
     def fetch_each(self, queries: Sequence[Query]) -> Generator[Rows, None, None]:
@@ -95,6 +114,9 @@ class SQLite(Dialect):
             else:
                 yield column
 
+    def tune_for_rewrites(self, table: str, long_columns: Sequence[str], *, whole_table: bool) -> list[str]:
+        return []
+
     def fetch_each(self, queries: Sequence[Query]) -> Generator[Rows, None, None]:
         with connection.cursor() as cursor:
             yield from (cursor.execute(*query).fetchall() for query in queries)
@@ -129,30 +151,55 @@ class PostgreSQL(Dialect):
 
     def _value(self, field: "models.Field[Any, Any]", position: int) -> str:
         """Rows travel as one JSON array."""
-        if isinstance(field, models.JSONField):
+        if isinstance(field, models.JSONField) and not isinstance(field, JSONTextField):
             return f"NULLIF(item -> {position}, 'null')"
         if isinstance(field, models.BinaryField):
             return f"decode(item ->> {position}, 'base64')"
         return f"(item ->> {position})::{field.db_type(connection)}"
 
     def update_rows(self, table: str, fields: Fields, rows: Rows) -> None:
-        changes = [f'"{field.column}" = {self._value(field, position)}' for position, field in enumerate(fields, 1)]
-        with connection.cursor() as cursor:
+        """Long values travel beside the JSON, in arrays of bytes that the server need not parse."""
+        keys, *columns = zip(*rows, strict=True)
+        short, long, changes = [keys], [], []
+        for field, column in zip(fields, columns, strict=True):
+            if isinstance(field, JSONTextField):
+                value = f"convert_from(long{len(long)}, 'UTF8')"
+                long.append([None if item is None else msgspec.json.encode(item) for item in column])
+            elif isinstance(field, models.BinaryField):
+                value = f"long{len(long)}"
+                long.append([None if item is None else bytes(item) for item in column])
+            else:
+                value = self._value(field, len(short))
+                short.append(column)
+            changes.append(f'"{field.column}" = {value}')
+        sources = ", ".join(["jsonb_array_elements(%s::jsonb)", *["unnest(%b::bytea[])"] * len(long)])
+        names = ", ".join(["item", *(f"long{position}" for position in range(len(long)))])
+        with self._binary_cursor() as cursor:
             cursor.execute(
-                f"UPDATE {table} SET {', '.join(changes)} FROM jsonb_array_elements(%s::jsonb) AS item "
+                f"UPDATE {table} SET {', '.join(changes)} FROM ROWS FROM ({sources}) AS given ({names}) "
                 "WHERE id = (item ->> 0)::bigint AND id BETWEEN %s AND %s",
-                [msgspec.json.encode(rows).decode(), min(row[0] for row in rows), max(row[0] for row in rows)],
+                [msgspec.json.encode(list(zip(*short, strict=True))).decode(), *long, min(keys), max(keys)],
             )
 
-    def fetch_each(self, queries: Sequence[Query]) -> Generator[Rows, None, None]:
-        """The server works on each query while the caller reads the last. Django would have bytes sent as text."""
+    def tune_for_rewrites(self, table: str, long_columns: Sequence[str], *, whole_table: bool) -> list[str]:
+        """With room on its page for its next version, a row needs neither new index entries nor a vacuum."""
+        has_lz4 = _fetch_value("SELECT 'lz4' = ANY(enumvals) FROM pg_settings WHERE name = 'default_toast_compression'")
+        changes = [f'ALTER "{column}" SET COMPRESSION lz4' for column in long_columns if has_lz4]
+        changes += ["SET (fillfactor = 40)"] if whole_table else []
+        return [f"ALTER TABLE {table} {change}" for change in changes]
+
+    def _binary_cursor(self) -> Any:
+        """Django's own would have bytes sent as text. It is wrapped as those are, for errors and counts of queries."""
         connection.ensure_connection()
         import psycopg  # slow to import, and embedded mode has no use for it
 
         binary: Any = psycopg.Cursor(connection.connection)
         binary.format = psycopg.pq.Format.BINARY
-        # Wrapped as Django's own cursors are, for its errors and its count of queries.
-        with (connection.make_debug_cursor if connection.queries_logged else connection.make_cursor)(binary) as cursor:
+        return (connection.make_debug_cursor if connection.queries_logged else connection.make_cursor)(binary)
+
+    def fetch_each(self, queries: Sequence[Query]) -> Generator[Rows, None, None]:
+        """The server works on each query while the caller reads the last."""
+        with self._binary_cursor() as cursor:
             earlier: list[Rows] = []
             for query in queries:
                 with connection.wrap_database_errors, connection.connection.pipeline():

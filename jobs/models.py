@@ -7,6 +7,7 @@ from django.db.models.functions import Coalesce
 from django.utils import timezone
 from msgspec import Struct
 
+from fleet.db import JSONTextField
 from fleet.models import Provider
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, Event, JobKind, JobReport, JobState
 from jobs.indexes import WordIndex
@@ -261,11 +262,11 @@ class GpuUse(models.Model):
     """An attempt's running summary of its GPU readings, which outlives them."""
 
     attempt = models.OneToOneField(Attempt, models.CASCADE, related_name="gpu_use")
-    gpus = models.JSONField(default=list)  # a GpuSummary for each
+    gpus = JSONTextField(default=list)  # a GpuSummary for each
     read_until = models.DateTimeField(null=True)  # when the three below go stale
     idle_gpus = models.IntegerField(default=0)
     idle_streak_seconds = models.FloatField(default=0)  # summed over those GPUs
-    spark = models.JSONField(default=dict)
+    spark = JSONTextField(default=dict)
 
     class Meta:
         indexes = [models.Index(fields=["read_until", "idle_gpus"])]

@@ -9,6 +9,7 @@ from django.db import models
 from django.db.models.functions import Coalesce, Greatest
 from django.utils import timezone
 
+from fleet.db import JSONTextField
 from fleet.models.providers import Feed, Provider
 from fleet.providers.reports import (
     GpuReading,
@@ -33,21 +34,21 @@ class Machine(models.Model):
     key = models.CharField(max_length=255)  # its name without case or port. `fleet.sites` matches others to it
     name = models.CharField(max_length=255)
 
-    gpus = models.JSONField(default=list)
+    gpus = JSONTextField(default=list)
     gpus_provider = models.ForeignKey(Provider, models.SET_NULL, null=True, related_name="+")
     gpus_source = models.CharField(max_length=255, blank=True)
     gpus_at = models.DateTimeField(null=True)
     gpus_until = models.DateTimeField(null=True)  # when they go stale
     gpus_error = models.TextField(blank=True)
 
-    host = models.JSONField(null=True)
+    host = JSONTextField(null=True)
     host_provider = models.ForeignKey(Provider, models.SET_NULL, null=True, related_name="+")
     host_source = models.CharField(max_length=255, blank=True)
     host_at = models.DateTimeField(null=True)
     host_until = models.DateTimeField(null=True)
 
-    health_memory = models.JSONField(default=dict)  # by card: the last value of each health signal
-    spark = models.JSONField(default=dict)
+    health_memory = JSONTextField(default=dict)  # by card: the last value of each health signal
+    spark = JSONTextField(default=dict)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["site", "key"], name="one_machine_per_name")]

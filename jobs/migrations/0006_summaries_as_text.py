@@ -1,0 +1,18 @@
+from django.db import migrations
+
+from fleet.db import JSONTextField, dialect
+
+
+def tune(apps, editor):
+    for statement in dialect().tune_for_rewrites("jobs_gpuuse", ["gpus"], whole_table=False):
+        editor.execute(statement)
+
+
+class Migration(migrations.Migration):
+    dependencies = [("jobs", "0005_leave_usage_to_the_ledger")]
+
+    operations = [
+        migrations.AlterField("gpuuse", "gpus", JSONTextField(default=list)),
+        migrations.AlterField("gpuuse", "spark", JSONTextField(default=dict)),
+        migrations.RunPython(tune, migrations.RunPython.noop),
+    ]
