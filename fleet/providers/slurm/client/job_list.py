@@ -20,12 +20,12 @@ MAX_JOBS = Setting(
     "integer",
     "Longest job list",
     "The most jobs to read from the controller. A poll can take 4 kB of memory for each.",
-    default=250_000,
+    default=200_000,
     minimum=1,
     maximum=2_000_000,
     keeps_facts=True,
 )
-BYTES_PER_JOB = 16 * 2**10  # on average. A running job's record lists every core of its nodes
+BYTES_PER_JOB = 40 * 2**10  # on average. A running job's record lists every core of its nodes, often indented
 LONGEST_POLL = 900  # seconds
 # A list that keeps coming at 4 MiB a second is given the time for it.
 EXTENSION_BYTES, EXTENSION_SECONDS = 128 * 2**20, 32

@@ -93,20 +93,20 @@ def test_too_many_jobs_are_refused_until_the_limit_is_raised(read):
 
 def test_the_limit_that_a_refusal_suggests_admits_the_list(read, monkeypatch):
     monkeypatch.setattr(job_list, "MAX_REPLY_BYTES", 0)
-    jobs = [job(number, comment="x" * 20_000) for number in range(1, 11)]
+    jobs = [job(number, comment="x" * 50_000) for number in range(1, 11)]
     suggested = re.search(r"max_jobs .* to (\d+)\.", read(jobs, max_jobs=10).error)
     assert read(jobs, max_jobs=int(suggested[1])).error == ""
 
 
-@pytest.mark.parametrize(("gib", "remedy"), [(5, "max_jobs (Longest job list) to 361000"), (500, "lower MinJobAge")])
+@pytest.mark.parametrize(("gib", "remedy"), [(8, "max_jobs (Longest job list) to 231000"), (500, "lower MinJobAge")])
 def test_a_stated_length_is_refused_before_the_list_is_read(slurm, provider, gib, remedy):
     slurm.overrides["GET slurm/jobs$"] = (200, b"", {"Content-Length": gib * 2**30})
     with pytest.raises(ProviderError) as refusal:
         online_adapter(provider, 30).fetch("jobs")
     assert refusal.value.cause is Cause.TOO_LARGE
-    assert f"is {gib}.0 GiB long, and the limit is 3.8 GiB" in str(refusal.value)
+    assert f"is {gib}.0 GiB long, and the limit is 7.6 GiB" in str(refusal.value)
     assert remedy in str(refusal.value)
-    assert ("Raise" in str(refusal.value)) == (gib == 5)
+    assert ("Raise" in str(refusal.value)) == (gib == 8)
 
 
 def test_a_list_that_keeps_coming_earns_time_up_to_a_limit(slurm, provider, monkeypatch):
