@@ -11,6 +11,7 @@ RUNS = {
     "load": ["load --size large", "load --size large --viewers 1000"],
     "poll": ["job_poll"],
     "largest": ["largest_poll"],
+    "imports": ["large_polls", "large_polls --embedded"],
     "metrics": ["metrics_cycle"],
     "medium": ["pages --size medium --embedded", "usage_report --size medium --embedded"],
     "embedded": ["embedded --site campus", "embedded"],

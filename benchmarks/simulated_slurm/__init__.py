@@ -65,6 +65,14 @@ class SimulatedSlurm:
     def set_churn(self, share: float) -> None:
         self._control("POST", f"churn/{share}")
 
+    def add_history(self, count: int) -> None:
+        """Jobs named "past", which ended in the last day."""
+        self._control("POST", f"history/{count}")
+
+    def set_array(self, tasks: int, *, ended: bool) -> None:
+        """Lists the tasks of one array, named "array", as all running or all ended."""
+        self._control("POST", f"{'ended-array' if ended else 'array'}/{tasks}")
+
     @property
     def replay_url(self) -> str:
         """Serves the latest listing of jobs again. It needs no token, and is not counted."""

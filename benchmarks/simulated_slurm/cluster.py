@@ -5,9 +5,20 @@ import time
 from collections import deque
 from itertools import islice
 
-from benchmarks.simulated_slurm.records import GPUS_PER_NODE, MODELS, Job, Node, job_template, node_template
+import msgspec
 
-FIRST_ID = 5_000_000
+from benchmarks.simulated_slurm.records import (
+    GPUS_PER_NODE,
+    MODELS,
+    Job,
+    Node,
+    boxed,
+    job_template,
+    node_template,
+    past_job,
+)
+
+FIRST_ID, FIRST_PAST_ID, ARRAY_ID = 5_000_000, 20_000_000, 30_000_000
 PEOPLE = 400
 FULL = 0.9  # of the GPUs
 _SIZES = (1,) * 30 + (2,) * 6 + (4, 4, 8, 16)
@@ -20,6 +31,8 @@ class Cluster:
         self.nodes = [Node(f"gpu{index + 1:04}", MODELS[index % len(MODELS)]) for index in range(nodes)]
         self.jobs: dict[int, Job] = {}
         self.accounting: deque[Job] = deque(maxlen=20_000)
+        self.history: list[tuple[int, msgspec.Raw]] = []  # ends and records, which are made beforehand
+        self.began = int(time.time())
         self.changed: set[int] = set()
         self.listings = 0
         self._size, self._next_id = jobs, FIRST_ID
@@ -65,6 +78,24 @@ class Cluster:
         job.start = job.start if job.held else now
         self._end(job, "CANCELLED", now)
         self._render([job])
+
+    def add_history(self, count: int) -> None:
+        for number in range(count):
+            end = self.began - 3600 - 72_000 * (count - number) // count
+            job = self._small_job(FIRST_PAST_ID + number, number % PEOPLE, end - 60 - number % 7200, end)
+            self.history.append((end, msgspec.Raw(msgspec.json.encode(past_job(job) | {"name": "past"}))))
+
+    def set_array(self, tasks: int, *, ended: bool) -> None:
+        end = int(time.time()) if ended else 0
+        for task in range(tasks):
+            job = self._small_job(ARRAY_ID + task, 0, self.began - 600, end)
+            array = {"array_job_id": boxed(ARRAY_ID), "array_task_id": boxed(task)}
+            self.job_templates[job.id] = job_template(job, name="array", job_resources={}, **array)
+
+    def _small_job(self, number: int, person: int, start: int, end: int) -> Job:
+        """It shares its GPU, so the nodes do not change."""
+        node, state = self.nodes[number % len(self.nodes)], "COMPLETED" if end else "RUNNING"
+        return Job(number, person, node.model, 1, 480, start - 60, state, "None", start, end, [(node, [0])])
 
     def _render(self, jobs: list[Job]) -> None:
         for job in jobs:

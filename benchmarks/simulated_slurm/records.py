@@ -155,7 +155,7 @@ def _resources(job: Job) -> Record:
     return {"select_type": ["CORE"], "nodes": {"count": len(allocation), "allocation": allocation}} if job.held else {}
 
 
-def job_template(job: Job) -> bytes:
+def job_template(job: Job, **others: Any) -> bytes:
     nodes, cpus, running = -(-job.gpus // GPUS_PER_NODE), job.gpus * CORES_PER_GPU, job.state == "RUNNING"
     tres = f"cpu={cpus},mem={job.gpus * MIB_PER_GPU}M,node={nodes},billing={cpus},gres/gpu={job.gpus}"
     name = f"{('train', 'finetune', 'eval', 'sweep', 'render')[job.id % 5]}-{job.id % 997}"
@@ -191,7 +191,7 @@ def job_template(job: Job) -> bytes:
         "current_working_directory": folder,
         "stdout_expanded": f"{folder}/slurm-{job.id}.out",
     }
-    return _template(dict(sorted(record.items())))
+    return _template(dict(sorted((record | others).items())))
 
 
 def past_job(job: Job) -> Record:

@@ -88,6 +88,10 @@ class Server(ThreadingHTTPServer):
     def _control(self, what: str, value: str) -> Answer:
         if what == "replay":
             return self._jobs(self.cluster.job_templates.values())
+        if what == "history":
+            self.cluster.add_history(int(value))
+        if what in ("array", "ended-array"):
+            self.cluster.set_array(int(value), ended=what != "array")
         if what == "churn":
             self.cluster.churn = float(value)
         return _whole({"requests": self.requests, "stops": self.stops, "changed": [*map(str, self.cluster.changed)]})
@@ -118,7 +122,10 @@ class Server(ThreadingHTTPServer):
                 return _whole({"jobs": [past_job(run) for run in cluster.accounting if str(run.id) == name]})
             case "GET slurmdb/jobs":
                 start, end = (int(query[key].removeprefix("uts")) for key in ("start_time", "end_time"))
-                return _whole({"jobs": [past_job(run) for run in cluster.accounting if start <= run.end <= end]})
+                earlier = [record for ended, record in cluster.history if start <= ended <= end]
+                return _whole(
+                    {"jobs": earlier + [past_job(run) for run in cluster.accounting if start <= run.end <= end]}
+                )
         return _whole(_FIXED[route]) if route in _FIXED else (404, 0, [])
 
 
