@@ -27,9 +27,10 @@ def in_batches(
     store: Callable[[Sequence[T]], object],
     lock: Callable[[], object] = lambda: None,
     stop_at: float = math.inf,
+    first: int = FIRST,
 ) -> bool:
     """Calls `lock` and then `store` in each transaction. False if `time.monotonic` passed `stop_at` before the end."""
-    done, size = 0, min(FIRST, LARGEST)
+    done, size = 0, min(first, LARGEST)
     while done < len(items):
         if time.monotonic() > stop_at:
             return False

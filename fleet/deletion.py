@@ -11,7 +11,7 @@ from django.db.models import Q
 from fleet import audit, clusters, config
 from fleet.batches import work_off
 from fleet.broker import POLL_QUEUE, enqueue
-from fleet.models import Action, AuditEntry, Chunk, Machine, Provider
+from fleet.models import Action, AuditEntry, ChangeCounter, Chunk, Machine, Provider
 
 
 def delete_provider(provider: Provider, seconds: float = config.REQUEST_SECONDS) -> bool:
@@ -56,6 +56,7 @@ def _delete(provider: Provider, rows: models.QuerySet[Any], ids: Sequence[int]) 
     if rows.model is Action:
         _keep_outcomes(provider, ids)
     going.delete()
+    ChangeCounter.bump("providers")
 
 
 def _belongings(provider: Provider) -> Iterator[models.QuerySet[Any]]:

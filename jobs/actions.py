@@ -10,6 +10,7 @@ from django.db.models import Min, Q, Value
 from django.db.models.functions import Greatest
 from django.utils import timezone
 
+from fleet import batches
 from fleet.actions.targets import Forbidden, Invalid, Refusal, Subject, Targets, Verb, require, targets_named
 from fleet.db import fingerprint
 from fleet.models import Action, ActionState, ChangeCounter, Provider
@@ -154,7 +155,8 @@ class JobTargets(Targets[Job]):
     @transaction.atomic
     def store(self, provider: Provider, evidence: Evidence, observed_at: datetime) -> None:
         provider.lock()
-        if store_jobs(provider, evidence.jobs, observed_at):
+        # One batch at most. Stopping an array can show many thousands of tasks, and the next poll stores the rest.
+        if store_jobs(provider, evidence.jobs[: batches.FIRST], observed_at):
             ChangeCounter.bump("jobs")
 
 

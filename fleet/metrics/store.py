@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from itertools import product
 from operator import attrgetter
 from typing import Any
 
@@ -14,6 +15,7 @@ from django.dispatch import Signal
 from django.utils import timezone
 
 from fleet import node_intervals
+from fleet.batches import SMALLEST
 from fleet.db import rewrite, save_all
 from fleet.gpus import MAX_CARDS, by_index, open_faults
 from fleet.metrics import history
@@ -121,21 +123,30 @@ def prepare_history(poll: Poll, past: MetricsHistory) -> Writer:
     names = MachineNames.of_site(poll.provider.site, past.readings)
     found = {at: _by_machine(names, readings, []) for at, readings in moments.items()}
 
-    def write() -> None:
-        provider = poll.provider
-        every = {key: parts for each in found.values() for key, parts in each.items()}
-        machines = _site_machines(provider, names, every)
+    provider, ours = poll.provider, set[str]()
+    every = {key: parts for each in found.values() for key, parts in each.items()}
+
+    def store_machines(keys: Sequence[str]) -> None:
+        machines = _site_machines(provider, names, {key: every[key] for key in keys})
+        ours.update(key for key in keys if machines[key].gpus_provider_id in (None, provider.pk))
         frames: dict[Machine, Frames] = defaultdict(dict)
+        for (at, each), key in product(found.items(), keys):
+            if parts := each.get(key):
+                cards = (parts.gpus and parts.gpus.gpus) or ()
+                frames[machines[key]][at] = machine_frame(cards, parts.host.host if parts.host else None)
+        _record_history(provider, frames, {})
+        ChangeCounter.bump("metrics")
+
+    poll.in_batches(list(every), store_machines, count=lambda keys: 0, first=SMALLEST)  # each has hours of readings
+
+    def write() -> None:
         fleet: dict[int, list[GpuReading]] = defaultdict(list)
         counted = _already_in_fleet_history(provider, min(found), max(found))
         for at, each in found.items():
-            for key, parts in each.items():
-                ours = machines[key].gpus_provider_id in (None, provider.pk)
-                cards = (parts.gpus and parts.gpus.gpus) or ()
-                frames[machines[key]][at] = machine_frame(cards, parts.host.host if parts.host else None)
-                if ours and cards and at - at % history.FIVE_MINUTES.step not in counted:
-                    fleet[at] += cards
-        _record_history(provider, frames, fleet)
+            for key, parts in each.items() if at - at % history.FIVE_MINUTES.step not in counted else ():
+                if key in ours and parts.gpus and parts.gpus.gpus:
+                    fleet[at] += parts.gpus.gpus
+        _record_history(provider, {}, fleet)
         ChangeCounter.bump("metrics")
 
     return write if found else lambda: None

@@ -65,7 +65,11 @@ class Poll:
     on_progress: Callable[[Progress], None] = lambda progress: None
 
     def in_batches(
-        self, items: Sequence[T], store: Callable[[Sequence[T]], object], count: Callable[[Sequence[T]], int] = len
+        self,
+        items: Sequence[T],
+        store: Callable[[Sequence[T]], object],
+        count: Callable[[Sequence[T]], int] = len,
+        first: int = batches.FIRST,
     ) -> None:
         """The poll can end after any batch. So each must leave all data right for the feed's old `succeeded_at`."""
 
@@ -78,7 +82,7 @@ class Poll:
             if shown:
                 transaction.on_commit(lambda: self.on_progress(self.progress))
 
-        batches.in_batches(items, store_if_leased, self.provider.lock)
+        batches.in_batches(items, store_if_leased, self.provider.lock, first=first)
 
 
 Writer = Callable[[], None]

@@ -153,8 +153,16 @@ def _cleaned(value: Any) -> Any:
 
 
 def prepare_quotas(poll: Poll, listing: QuotaListing) -> Writer:
+    def store_some(reports: Sequence[QuotaReport]) -> None:
+        if store_quotas(poll.provider, reports, poll.observed_at, poll.feed.name):
+            ChangeCounter.bump("quotas")
+
+    known = dict(poll.provider.quotas.values_list("key", "fingerprint"))
+    by_key = {clean(report.key): report for report in listing.quotas}
+    poll.in_batches([report for key, report in by_key.items() if known.get(key) != fingerprint(report)], store_some)
+
     def write() -> None:
-        changed = store_quotas(poll.provider, listing.quotas, poll.observed_at, poll.feed.name)
+        changed = False
         if listing.complete:
             present = {clean(quota.key) for quota in listing.quotas} | listing.unreadable
             ours = poll.provider.quotas.filter(feed=poll.feed.name, observed_at__lte=poll.observed_at)
@@ -167,8 +175,8 @@ def prepare_quotas(poll: Poll, listing: QuotaListing) -> Writer:
 
 
 def store_quotas(provider: Provider, reports: Sequence[QuotaReport], observed_at: datetime, feed: str = "") -> bool:
-    known = dict(provider.quotas.values_list("key", "fingerprint"))
     by_key = {clean(report.key): report for report in reports}
+    known = dict(provider.quotas.filter(key__in=list(by_key)).values_list("key", "fingerprint"))
     changed = [key for key, report in by_key.items() if known.get(key) != fingerprint(report)]
     for keys in chunks(changed):
         stored = {quota.key: quota for quota in provider.quotas.filter(key__in=keys)}
