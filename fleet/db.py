@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
 import msgspec
+from django.core.exceptions import EmptyResultSet
 from django.db import InterfaceError, OperationalError, connection, models, transaction
 from django.db.models.base import ModelState
 from django.db.models.functions import Cast
@@ -162,22 +163,19 @@ class PostgreSQL(Dialect):
     def insert_rows(self, statement: str, fields: Fields, rows: Rows) -> list[int]:
         """Each column travels as one array."""
         select = f"SELECT {', '.join(f'unnest(%s::{field.db_type(connection)}[])' for field in fields)}"
-        arrays = [self._array(field, column) for field, column in zip(fields, zip(*rows, strict=True), strict=True)]
+        arrays = [
+            _array(self._plain(field, column)) for field, column in zip(fields, zip(*rows, strict=True), strict=True)
+        ]
         with connection.cursor() as cursor:
             cursor.execute(f"{statement.format(select)} RETURNING id", arrays)
             return [key for (key,) in cursor.fetchall()]
 
-    def _array(self, field: "models.Field[Any, Any]", column: Sequence[Any]) -> str:
-        """A JSON list is an array's literal but for its brackets, unless it has to escape a control character."""
+    def _plain(self, field: "models.Field[Any, Any]", column: Sequence[Any]) -> Sequence[Any]:
         if isinstance(field, models.JSONField):
-            column = list(map(_json_text, column))
-        elif isinstance(field, models.BinaryField):
-            column = [None if item is None else f"\\x{item.hex()}" for item in column]
-        items = msgspec.json.encode(column).decode()[1:-1]
-        if _OTHER_ESCAPE.search(items):
-            escaped = (item and item.replace("\\", "\\\\").replace('"', '\\"') for item in column)
-            items = ",".join("null" if item is None else f'"{item}"' for item in escaped)
-        return f"{{{items}}}"
+            return list(map(_json_text, column))
+        if isinstance(field, models.BinaryField):
+            return [None if item is None else f"\\x{item.hex()}" for item in column]
+        return column
 
     def _value(self, field: "models.Field[Any, Any]", position: int) -> str:
         """Rows travel as one JSON array."""
@@ -275,6 +273,21 @@ _DIALECTS: dict[str, Dialect] = {"sqlite": SQLite(), "postgresql": PostgreSQL()}
 
 def dialect() -> Dialect:
     return _DIALECTS[connection.vendor]
+
+
+@models.Field.register_lookup
+class Among(models.Lookup):  # type: ignore[type-arg]
+    """As `in`, for a set of hundreds of plain numbers or texts, each of which Django would prepare by itself."""
+
+    lookup_name, prepare_rhs = "among", False
+
+    def as_sql(self, compiler: Any, connection: Any) -> tuple[str, Any]:
+        if not self.rhs:
+            raise EmptyResultSet
+        column, values = self.process_lhs(compiler, connection)
+        if connection.vendor == "postgresql":
+            return f"{column} = ANY(%s)", [*values, _array(list(self.rhs))]
+        return f"{column} IN ({', '.join(['%s'] * len(self.rhs))})", [*values, *self.rhs]
 
 
 def announce_writes(connection: Any, **signal: Any) -> None:
@@ -432,6 +445,15 @@ def finite(number: float | None) -> float | None:
 def as_json(value: Any) -> Any:
     """The value as a JSON column gives it back, so that it compares equal to a stored one."""
     return msgspec.json.decode(msgspec.json.encode(value))
+
+
+def _array(values: Sequence[Any]) -> str:
+    """PostgreSQL's literal. It is a JSON list but for its brackets, unless that has to escape a control character."""
+    items = msgspec.json.encode(values).decode()[1:-1]
+    if _OTHER_ESCAPE.search(items):
+        escaped = (item and item.replace("\\", "\\\\").replace('"', '\\"') for item in values)
+        items = ",".join("null" if item is None else f'"{item}"' for item in escaped)
+    return f"{{{items}}}"
 
 
 def _json_text(value: Any) -> str | None:

@@ -131,7 +131,7 @@ def store_jobs(
     written = False
     for native_ids in chunks(list(by_id)):
         trained = []
-        batch = Batch(provider, provider.jobs.filter(native_id__in=native_ids), feeds)
+        batch = Batch(provider, provider.jobs.filter(native_id__among=set(native_ids)), feeds)
         candidates = defaultdict(list)
         for known in batch.records:
             candidates[known.job.native_id].append(known)

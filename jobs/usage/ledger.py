@@ -105,11 +105,11 @@ def record(
     provider: Provider, sightings: Sequence[Sighting], superseded: Collection[int], gap: timedelta, took: float = 0
 ) -> None:
     """`superseded`: the attempts that are not their job's latest. `gap`: the longest allowed time between polls."""
-    before = load(Q(pk__in={seen.attempt.run_id for seen in sightings}))
+    before = load(Q(pk__among={seen.attempt.run_id for seen in sightings}))
     latest, identity = {seen.attempt.pk: seen for seen in sightings}, cache(fingerprint)
     twins, new = _twins(provider), [seen for seen in latest.values() if seen.attempt.run_id not in before]
     ids = {identity(seen.job.native_id) for seen in (*new, *(it for it in sightings if twins or it.over))}
-    before |= load(Q(identity__in=ids, provider__in=[provider.pk, *twins]) & ~Q(pk__in=list(before)))
+    before |= load(Q(identity__among=ids, provider__in=[provider.pk, *twins]) & ~Q(pk__among=set(before)))
     _find_counted(provider, new, before.values())
     runs = {pk: replace(run) for pk, run in before.items()}
     fronts = {seen.job.front_id for seen in latest.values() if seen.job.front_id and seen.attempt.run_id not in runs}

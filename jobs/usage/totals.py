@@ -151,7 +151,7 @@ class Changes:
                     changes[key].append(change)
         for keys in chunks(sorted(changes)):
             hashed = {fingerprint(key): key for key in keys}
-            found = Total.objects.filter(key__in=list(hashed)).values_list("key", "pk", *COLUMNS[-3:])
+            found = Total.objects.filter(key__among=set(hashed)).values_list("key", "pk", *COLUMNS[-3:])
             stored: dict[int, Any] = {digest: rest for digest, *rest in found}
             new, changed, emptied = [], [], []
             for digest, key in hashed.items():

@@ -85,4 +85,5 @@ def test_any_text_is_stored_as_it_is(db, odd):
     Job.objects.bulk_create([Job(**values), Job(provider=provider, observed_at=now)])
     rows = [row[1:] for row in Job.objects.order_by("pk").values_list()]
     assert (rows[:2], Attempt.objects.get().job) == (rows[2:], jobs[0])
+    assert Job.objects.filter(reason__among={odd, "other"}, pk__among={jobs[0].pk, 0}).get() == jobs[0]
     assert jobs[0].nodes is not jobs[1].nodes and Job.objects.filter(recorded_outcome__isnull=True).count() == 4
