@@ -123,15 +123,15 @@ def run(port, slurm, options):
     while Browser(port).ask("/readyz").status != 200:
         time.sleep(0.5)
 
-    def stored(name, count, **filters):
+    def stored(feed, count, **filters):
         """A feed has a good poll only once all of it is stored. Counting the jobs at each look would be a load."""
-        since, feeds = timezone.now(), provider.feeds.filter(name=name)
+        since, feeds = timezone.now(), provider.feeds.filter(name=feed)
         feeds.update(due_at=since, lease="", leased_until=None)
         done, rows = feeds.filter(succeeded_at__gte=since), provider.jobs.filter(**filters)
         return lambda: done.exists() and rows.count() >= count
 
     slurm.add_history(options.ended)
-    provider.feeds.filter(name="history").update(lease="", leased_until=timezone.now().replace(year=9999))
+    provider.feeds.filter(name="history").update(lease="", due_at=None)  # so that no poll moves its position again
     Provider.objects.filter(pk=provider.pk).update(facts=provider.facts | {"history_until": None})
     measure(f"Importing {options.ended:,} ended jobs", stored("history", options.ended, name="past"), *given)
     for state, verb in (("running", "start"), ("succeeded", "end")):
