@@ -16,7 +16,7 @@ from fleet.models import Action, ActionState
 T = TypeVar("T")
 
 SECONDS = 0.2  # that one transaction should take
-FIRST, SMALLEST, LARGEST = 250, 20, CHUNK  # items in one
+FIRST, SMALLEST, LARGEST = 250, 100, CHUNK  # items in one. With fewer, its fixed costs would be most of the work
 IDS_AT_ONCE = 50_000
 GIVE_WAY = timedelta(seconds=1)  # at most, before each batch, so that the work ends however busy the others are
 LOOK_EVERY = 0.01  # seconds
@@ -40,7 +40,7 @@ def in_batches(
             began = time.monotonic()
             store(items[done : done + size])
         done += size
-        size = min(LARGEST, 2 * size, max(SMALLEST, int(size * SECONDS / max(time.monotonic() - began, 1e-3))))
+        size = min(LARGEST, 2 * size, max(min(first, SMALLEST), int(size * SECONDS / max(time.monotonic() - began, 1e-3))))
     return True
 
 

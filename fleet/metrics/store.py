@@ -15,7 +15,6 @@ from django.dispatch import Signal
 from django.utils import timezone
 
 from fleet import node_intervals
-from fleet.batches import SMALLEST
 from fleet.db import rewrite, save_all
 from fleet.gpus import MAX_CARDS, by_index, open_faults
 from fleet.metrics import history
@@ -137,7 +136,7 @@ def prepare_history(poll: Poll, past: MetricsHistory) -> Writer:
         _record_history(provider, frames, {})
         ChangeCounter.bump("metrics")
 
-    poll.in_batches(list(every), store_machines, count=lambda keys: 0, first=SMALLEST)  # each has hours of readings
+    poll.in_batches(list(every), store_machines, count=lambda keys: 0, first=20)  # each has hours of readings
 
     def write() -> None:
         fleet: dict[int, list[GpuReading]] = defaultdict(list)

@@ -10,6 +10,9 @@ _BYTES = 4
 
 
 def repack(packed: bytes, added: list[int], removed: Iterable[int] = ()) -> bytes:
+    if removed:  # a corrected run usually keeps its wait, and then the many others need not be unpacked
+        new, old = Counter(added), Counter(removed)
+        added, removed = list((new - old).elements()), list((old - new).elements())
     packed += struct.pack(f"<{len(added)}i", *added)
     if not removed:
         return packed

@@ -23,7 +23,7 @@ def clock(monkeypatch):
     return clock
 
 
-@pytest.mark.parametrize(("each", "size"), [(0.00001, batches.LARGEST), (0.0039, 51), (5, batches.SMALLEST)])
+@pytest.mark.parametrize(("each", "size"), [(0.00001, batches.LARGEST), (0.0013, 153), (5, batches.SMALLEST)])
 def test_batches_take_the_size_that_fits_their_time(db, clock, each, size):
     stored = []
     assert batches.in_batches(range(2000), lambda some: (stored.append(some), clock.sleep(each * len(some))))
