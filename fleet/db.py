@@ -185,6 +185,7 @@ class PostgreSQL(Dialect):
         """With room on its page for its next version, a row needs neither new index entries nor a vacuum."""
         has_lz4 = _fetch_value("SELECT 'lz4' = ANY(enumvals) FROM pg_settings WHERE name = 'default_toast_compression'")
         changes = [f'ALTER "{column}" SET COMPRESSION lz4' for column in long_columns if has_lz4]
+        changes += [f'ALTER "{column}" SET STATISTICS 0' for column in long_columns]  # no query filters by them
         changes += ["SET (fillfactor = 40)"] if whole_table else []
         return [f"ALTER TABLE {table} {change}" for change in changes]
 

@@ -5,7 +5,7 @@ from fleet.db import JSONTextField, dialect
 
 def tune(apps, editor):
     for statement in (
-        *dialect().tune_for_rewrites("fleet_machine", ["gpus", "health_memory"], whole_table=True),
+        *dialect().tune_for_rewrites("fleet_machine", ["gpus", "host", "health_memory", "spark"], whole_table=True),
         *dialect().tune_for_rewrites("fleet_series", ["pending"], whole_table=True),
     ):
         editor.execute(statement)

@@ -4,7 +4,7 @@ from fleet.db import JSONTextField, dialect
 
 
 def tune(apps, editor):
-    for statement in dialect().tune_for_rewrites("jobs_gpuuse", ["gpus"], whole_table=False):
+    for statement in dialect().tune_for_rewrites("jobs_gpuuse", ["gpus", "spark"], whole_table=False):
         editor.execute(statement)
 
 
