@@ -10,6 +10,7 @@ from django.db.models import Min, Q, Value
 from django.db.models.functions import Greatest
 from django.utils import timezone
 
+from fleet import batches
 from fleet.actions.targets import Forbidden, Invalid, Refusal, Subject, Targets, Verb, require, targets_named
 from fleet.db import fingerprint
 from fleet.models import Action, ActionState, ChangeCounter, Provider
@@ -102,11 +103,11 @@ class JobTargets(Targets[Job]):
     model = Job
     verbs = (
         Verb("extend", "Extend", adds_up=True, own_params=("minutes", "override")),
-        Verb("set_limit", "Change time limit", in_rows=False, in_bulk=False),
+        Verb("set_limit", "Change time limit", in_bulk=False),
         Verb("rerun", "Rerun", destructive=True),
         Verb("stop", "Stop", destructive=True),
-        Verb("stop_array", "Stop whole array", destructive=True, whole_group=True, in_rows=False),
-        Verb("delete", "Delete", destructive=True, in_rows=False, in_bulk=False),
+        Verb("stop_array", "Stop whole array", destructive=True, whole_group=True),
+        Verb("delete", "Delete", destructive=True, in_bulk=False),
     )
 
     def subject(self, target: Job) -> Subject:
@@ -154,7 +155,8 @@ class JobTargets(Targets[Job]):
     @transaction.atomic
     def store(self, provider: Provider, evidence: Evidence, observed_at: datetime) -> None:
         provider.lock()
-        if store_jobs(provider, evidence.jobs, observed_at):
+        # One batch at most. Stopping an array can show many thousands of tasks, and the next poll stores the rest.
+        if store_jobs(provider, evidence.jobs[: batches.FIRST], observed_at):
             ChangeCounter.bump("jobs")
 
 

@@ -13,3 +13,24 @@ def live_paths():
 
 def refresh(client, path, version, **headers):
     return client.get(path, headers={**HTMX, "X-Live-Version": version, **headers})
+
+
+def drawn(response):
+    """The fragments that were drawn for it."""
+    names = (template.name.rpartition("/")[2].removesuffix(".html") for template in response.templates)
+    return {name for name in names if name.endswith("_live") or name in ("needs", "own_jobs", "quotas")}
+
+
+class OpenPage:
+    """What a browser shows of a live page, from refresh to refresh."""
+
+    def __init__(self, client, path):
+        self.client, self.path, self.version, self.html = client, path, "", ""
+        self.refresh()
+
+    def refresh(self):
+        self.response = refresh(self.client, self.path, self.version)
+        self.version = self.response.get("X-Live-Version", self.version)
+        if self.response.status_code != 204:
+            self.html = self.response.text
+        return self.response
