@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from django.conf import settings
 
 from fleet.batches import give_way
-from fleet.db import CHUNK, chunks, rewrite
+from fleet.db import chunks, rewrite, save_all
 from fleet.metrics.frames import (
     DOUBLE,
     HALF,
@@ -107,7 +107,7 @@ def _merge(tier: Tier, new: dict[Series, Frames], finer: Tier | None) -> dict[Se
     if not new:
         return {}
     starts = {at - at % tier.span for frames in new.values() for at in frames}
-    found = Chunk.objects.filter(series__in=list(new), step=tier.step, start__in=starts)
+    found = Chunk.objects.filter(series__id__among=[series.pk for series in new], step=tier.step, start__in=starts)
     stored = {(chunk.series_id, chunk.start): chunk for chunk in found}
     whole: dict[Series, Frames] = defaultdict(dict)
     complete_from = time.time() - finer.kept if finer else math.inf
@@ -124,7 +124,7 @@ def _merge(tier: Tier, new: dict[Series, Frames], finer: Tier | None) -> dict[Se
             whole[series].update(merged)
             rows.append(chunk)
     rewrite(Chunk, ["data"], [(chunk.pk, chunk.data) for chunk in rows if chunk.pk])
-    Chunk.objects.bulk_create([chunk for chunk in rows if not chunk.pk], CHUNK)
+    save_all(Chunk, [chunk for chunk in rows if not chunk.pk])
     return whole
 
 

@@ -1,10 +1,10 @@
 """Storing one poll's readings: on their machines, in history, as faults, and as nodes where no scheduler has them."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from itertools import product
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -14,8 +14,7 @@ from django.db.models.functions import Cast
 from django.dispatch import Signal
 from django.utils import timezone
 
-from fleet import node_intervals
-from fleet.batches import SMALLEST
+from fleet import batches, node_intervals
 from fleet.db import rewrite, save_all
 from fleet.gpus import MAX_CARDS, by_index, open_faults
 from fleet.metrics import history
@@ -23,7 +22,7 @@ from fleet.metrics.frames import Frames, fleet_frame, machine_frame, mean
 from fleet.metrics.health import FaultDetector
 from fleet.models import ChangeCounter, Fault, Feed, Machine, Provider, Series
 from fleet.polling.engine import Poll, Writer
-from fleet.polling.stores import retire_nodes, store_nodes
+from fleet.polling.stores import differing_nodes, retire_nodes, store_nodes
 from fleet.providers.reports import (
     GpuReading,
     GpuReport,
@@ -39,10 +38,11 @@ from fleet.providers.reports import (
 from fleet.providers.utils.text import clean
 from fleet.sites import Candidate, MachineNames, choose, is_namesake, link_site
 
-# Sent inside the transaction, with `site`, the `machines` that have new GPU readings, and `max_gap` in seconds.
+# Sent between two batches, with the `poll`, the `machines` that have new GPU readings, and `max_gap` in seconds.
 gpus_read = Signal()
 
 MAX_NOTICES = 5
+FIRST_MACHINES = 100  # in a poll's first batch. Every ten minutes each takes several times as long, to close its chunks
 SHORTEST_GAP = 90  # exporters and Prometheus refresh at their own pace, whatever ours is
 
 # For each part of a machine: the provider that read it, when, and until when that reading is current.
@@ -77,31 +77,33 @@ def prepare_metrics(poll: Poll, metrics: Metrics) -> Writer:
     interval = poll.feed.interval
     max_gap = max(SHORTEST_GAP, 2.5 * interval, poll.provider.config().get("max_age", 0) + interval)
 
-    def write() -> None:
-        provider = poll.provider
-        machines = _site_machines(provider, names, found)
-        faults = open_faults(Machine.objects.filter(site=provider.site))
+    provider, keys = poll.provider, _machine_keys(poll, names, found)
+    machines: dict[str, Machine] = {}
+    renewed: list[Machine] = []
+
+    def store_some(ids: Sequence[int]) -> None:
         update = _MachineUpdate(provider, poll.observed_at, timedelta(seconds=max_gap))
-        for key, machine in machines.items():
+        faults = open_faults(ids)
+        for machine in _load_machines(ids):
+            key = keys[machine.pk]
             update.apply(machine, found.get(key) or _MachineReadings(key), faults.get(machine.pk, []), failures)
+            machines[key] = machine
         rows = [(item.pk, _sparse(item.cards, list[_SparseGpuReading]), *_written(item)) for item in update.touched]
         rewrite(Machine, ["gpus", *_WRITTEN], rows)
         save_all(Fault, update.faults)
+        _record_machine_history(update.frames)
+        renewed.extend(update.new_gpu_readings)
+
+    poll.in_batches(sorted(keys), store_some, first=FIRST_MACHINES)
+    _update_nodes(poll, machines, found if metrics.own_nodes else None, set(failures))
+    gpus_read.send(Machine, poll=poll, machines=renewed, max_gap=max_gap)
+
+    def write() -> None:
         ours = [machine for machine in machines.values() if machine.gpus_provider_id == provider.pk]
         read = [machine for machine in ours if machine.gpus_until and machine.gpus_until > poll.observed_at]
-        cards = [card for machine in read for card in machine.cards]
-        _record_history(provider, update.frames, {int(poll.observed_at.timestamp()): cards} if cards else {})
-        reporting = {key: parts.gpus for key, parts in found.items()}
-        if metrics.own_nodes:
-            node_intervals.begin_poll(poll.feed, poll.observed_at, {machines[key].name for key in found})
-        nodes_changed = metrics.own_nodes and store_own_nodes(
-            provider, machines, reporting, set(failures), poll.observed_at
-        )
-        nodes_changed |= link_site(provider.site, poll.observed_at)
-        gpus_read.send(Machine, site=provider.site, machines=update.new_gpu_readings, max_gap=max_gap)
+        if cards := [card for machine in read for card in machine.cards]:
+            _record_fleet_history(provider, {int(poll.observed_at.timestamp()): cards})
         ChangeCounter.bump("metrics")
-        if nodes_changed:
-            ChangeCounter.bump("nodes")
 
     return write
 
@@ -123,33 +125,33 @@ def prepare_history(poll: Poll, past: MetricsHistory) -> Writer:
     names = MachineNames.of_site(poll.provider.site, past.readings)
     found = {at: _by_machine(names, readings, []) for at, readings in moments.items()}
 
-    provider, ours = poll.provider, set[str]()
-    every = {key: parts for each in found.values() for key, parts in each.items()}
+    if not found:
+        return lambda: None
+    provider = poll.provider
+    keys = _machine_keys(poll, names, {key: parts for each in found.values() for key, parts in each.items()})
+    counted = _already_in_fleet_history(provider, min(found), max(found))
+    fleet: dict[int, list[GpuReading]] = defaultdict(list)
 
-    def store_machines(keys: Sequence[str]) -> None:
-        machines = _site_machines(provider, names, {key: every[key] for key in keys})
-        ours.update(key for key in keys if machines[key].gpus_provider_id in (None, provider.pk))
-        frames: dict[Machine, Frames] = defaultdict(dict)
-        for (at, each), key in product(found.items(), keys):
-            if parts := each.get(key):
-                cards = (parts.gpus and parts.gpus.gpus) or ()
-                frames[machines[key]][at] = machine_frame(cards, parts.host.host if parts.host else None)
-        _record_history(provider, frames, {})
+    def store_some(ids: Sequence[int]) -> None:
+        frames: dict[int, Frames] = defaultdict(dict)
+        for pk, reader in Machine.objects.filter(pk__among=ids).values_list("pk", "gpus_provider"):
+            for at, each in found.items():
+                if parts := each.get(keys[pk]):
+                    cards = (parts.gpus and parts.gpus.gpus) or ()
+                    frames[pk][at] = machine_frame(cards, parts.host.host if parts.host else None)
+                    if reader in (None, provider.pk) and cards and at - at % history.FIVE_MINUTES.step not in counted:
+                        fleet[at] += cards
+        _record_machine_history(frames)
         ChangeCounter.bump("metrics")
 
-    poll.in_batches(list(every), store_machines, count=lambda keys: 0, first=SMALLEST)  # each has hours of readings
+    poll.in_batches(sorted(keys), store_some, count=lambda ids: 0, first=batches.SMALLEST)  # each has hours of readings
 
     def write() -> None:
-        fleet: dict[int, list[GpuReading]] = defaultdict(list)
-        counted = _already_in_fleet_history(provider, min(found), max(found))
-        for at, each in found.items():
-            for key, parts in each.items() if at - at % history.FIVE_MINUTES.step not in counted else ():
-                if key in ours and parts.gpus and parts.gpus.gpus:
-                    fleet[at] += parts.gpus.gpus
-        _record_history(provider, {}, fleet)
+        if fleet:
+            _record_fleet_history(provider, fleet)
         ChangeCounter.bump("metrics")
 
-    return write if found else lambda: None
+    return write
 
 
 def _already_in_fleet_history(provider: Provider, start: int, end: int) -> set[int]:
@@ -181,17 +183,28 @@ def _key(name: str) -> str:
     return clean(host_name(name))  # in lower case it can be longer
 
 
-def _site_machines(provider: Provider, names: MachineNames, found: dict[str, _MachineReadings]) -> dict[str, Machine]:
-    """All the site's machines, with new ones created. Those in `found` have its keys, and the rest have other keys.
+def _machine_keys(poll: Poll, names: MachineNames, found: dict[str, _MachineReadings]) -> dict[int, str]:
+    """For the id of each of the site's machines: its key in `found`, or another. It creates the new ones."""
+    keys, new = _match_machines(poll.provider, names, found)
 
-    Their `cards` are decoded straight from the JSON text, since loading `gpus` first takes several times as long.
-    """
-    site, stored = provider.site, {}
-    for machine in Machine.objects.filter(site=site).defer("gpus").annotate(gpus_text=Cast("gpus", TextField())):
-        machine.cards = _cards.decode(vars(machine).pop("gpus_text"))
-        stored[machine.pk] = machine
+    def create() -> None:
+        nonlocal keys
+        keys, new = _match_machines(poll.provider, names, found)  # another provider of the site may have been first
+        save_all(Machine, list(new.values()))
+        save_all(Series, [Series(machine=machine) for machine in new.values()])
+        keys |= {machine.pk: key for key, machine in new.items()}
+
+    if new:
+        poll.in_one_batch(create)
+    return keys
+
+
+def _match_machines(
+    provider: Provider, names: MachineNames, found: dict[str, _MachineReadings]
+) -> tuple[dict[int, str], dict[str, Machine]]:
+    stored = Machine.objects.filter(site=provider.site).only("key", "gpus_at", "gpus_provider").in_bulk()
     alike = names.grouped(Candidate(item.pk, item.key, item.gpus_at) for item in stored.values())
-    machines, new = {}, {}
+    keys, new = {pk: f" {pk}" for pk in stored}, {}
     for key, parts in found.items():
         pk, name = choose(alike[key], [parts.name, *parts.names]), parts.name
         # Only one provider's UUIDs are sure to be written alike.
@@ -199,21 +212,27 @@ def _site_machines(provider: Provider, names: MachineNames, found: dict[str, _Ma
             name = clean(parts.gpus.node)
             pk = next((item.pk for item in alike[key] if item.key == _key(name)), None)
         if pk:
-            machines[key] = stored.pop(pk)
+            keys[pk] = key
         else:
-            new[key] = Machine(site=site, key=_key(name), name=name)
-    created = Machine.objects.bulk_create(new.values(), 500)
-    Series.objects.bulk_create([Series(machine=machine) for machine in created], 500)
-    return machines | new | {f" {pk}": machine for pk, machine in stored.items()}
+            new[key] = Machine(site=provider.site, key=_key(name), name=name)
+    return keys, new
 
 
-def _record_history(provider: Provider, frames: dict[Machine, Frames], fleet: dict[int, list[GpuReading]]) -> None:
-    by_id = {machine.pk: each for machine, each in frames.items()}
-    stored = Series.objects.filter(machine__site=provider.site)
-    new = {series: by_id[series.machine_id] for series in stored if series.machine_id in by_id}
-    if fleet:
-        new[Series.objects.get_or_create(provider=provider)[0]] = {at: fleet_frame(fleet[at]) for at in fleet}
-    history.record(new)
+def _load_machines(ids: Sequence[int]) -> Iterator[Machine]:
+    """Their `cards` are decoded straight from the JSON text, since loading `gpus` first takes several times as long."""
+    for machine in Machine.objects.filter(pk__among=ids).defer("gpus").annotate(gpus_text=Cast("gpus", TextField())):
+        machine.cards = _cards.decode(vars(machine).pop("gpus_text"))
+        yield machine
+
+
+def _record_machine_history(frames: dict[int, Frames]) -> None:
+    history.record(
+        {series: frames[series.machine_id or 0] for series in Series.objects.filter(machine__id__among=frames)}
+    )
+
+
+def _record_fleet_history(provider: Provider, cards: dict[int, list[GpuReading]]) -> None:
+    history.record({Series.objects.get_or_create(provider=provider)[0]: {at: fleet_frame(cards[at]) for at in cards}})
 
 
 class _MachineUpdate:
@@ -226,7 +245,7 @@ class _MachineUpdate:
         self.touched: list[Machine] = []
         self.new_gpu_readings: list[Machine] = []
         self.faults: list[Fault] = []
-        self.frames: dict[Machine, Frames] = {}
+        self.frames: dict[int, Frames] = {}  # by machine id
 
     def apply(self, machine: Machine, parts: _MachineReadings, faults: list[Fault], failures: dict[str, str]) -> None:
         gpus = self._accept(machine, "gpus", parts.gpus)
@@ -236,7 +255,7 @@ class _MachineUpdate:
         cards = self._gpus(machine, gpus, faults) if gpus else []
         figures = self._host(machine, host) if host else None
         if newest := gpus or host:
-            self.frames[machine] = {int(newest.at.timestamp()): machine_frame(cards, figures)}
+            self.frames[machine.pk] = {int(newest.at.timestamp()): machine_frame(cards, figures)}
         if gpus or host or self.provider.pk in (machine.gpus_provider_id, machine.host_provider_id):
             self.touched.append(machine)
 
@@ -307,28 +326,48 @@ def _sparse(readings: object, shape: type) -> Any:
     return msgspec.convert(readings, shape, from_attributes=True)
 
 
-def store_own_nodes(
-    provider: Provider,
-    machines: Mapping[str, Machine],
-    reporting: Mapping[str, NodeReading | None],
-    failing: set[str],
-    observed_at: datetime,
-) -> bool:
-    """Lists the provider's machines as nodes of its own, which count where no scheduler of the site knows them.
+def _update_nodes(
+    poll: Poll, machines: Mapping[str, Machine], found: Mapping[str, _MachineReadings] | None, failing: set[str]
+) -> None:
+    """Ties the site's nodes to their machines. `found` is None for a provider that lists no nodes of its own."""
+    provider, at = poll.provider, poll.observed_at
+    reports = [] if found is None else _own_nodes(provider, machines, found, failing)
+    listed = {machine.name for key, machine in machines.items() if key in (found or ())}
+    begin = cache(lambda: node_intervals.begin_poll(poll.feed, at, listed))  # runs once
 
-    A machine whose target fails stays, with nothing known of it. One with no target any more is retired.
+    def store(some: Sequence[NodeReport], *, last: bool = False) -> None:
+        changed = False
+        if found is not None:
+            begin()
+            changed = store_nodes(provider, some, at)
+            changed |= last and retire_nodes(provider, at, keep={report.name for report in reports})
+        if link_site(provider.site, at) or changed:
+            ChangeCounter.bump("nodes")
+
+    if len(reports) > batches.FIRST:
+        differing = differing_nodes(provider, reports) if poll.feed.follows(at) else reports
+        if len(differing) > batches.FIRST:
+            poll.in_batches(differing, store)
+    poll.in_one_batch(lambda: store(reports, last=True))
+
+
+def _own_nodes(
+    provider: Provider, machines: Mapping[str, Machine], found: Mapping[str, _MachineReadings], failing: set[str]
+) -> list[NodeReport]:
+    """The provider's machines as nodes of its own, which count where no scheduler of the site knows them.
+
+    A machine whose target fails stays, with nothing known of it. One with no target any more is left out.
     """
     known = set(provider.nodes.filter(retired_at=None).values_list("name", flat=True))
     reports = []
     for key, machine in machines.items():
-        if reading := reporting.get(key):
+        if key in found and (reading := found[key].gpus):
             reports.append(_node_report(machine.name, reading.gpus or (), answering=True))
         elif machine.name in known and {machine.gpus_source, machine.host_source} & failing:
             reports.append(_node_report(machine.name, machine.cards, answering=False))
-        elif key in reporting:
+        elif key in found:
             reports.append(_node_report(machine.name, (), answering=True))
-    changed = store_nodes(provider, reports, observed_at)
-    return retire_nodes(provider, observed_at, keep={report.name for report in reports}) or changed
+    return reports
 
 
 def _node_report(name: str, cards: Sequence[GpuReading], *, answering: bool) -> NodeReport:

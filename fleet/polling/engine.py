@@ -84,6 +84,9 @@ class Poll:
 
         batches.in_batches(items, store_if_leased, self.provider.lock, first=first)
 
+    def in_one_batch(self, store: Callable[[], object]) -> None:
+        self.in_batches([store], lambda _: store(), count=lambda _: 0)
+
 
 Writer = Callable[[], None]
 

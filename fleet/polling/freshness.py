@@ -97,8 +97,10 @@ def freshness(*, archived: bool = False) -> list[Freshness]:
     return [item for item in found.values() if item.feeds]
 
 
-def current_providers() -> set[int]:
-    return {item.provider.pk for item in freshness() if not item.stale}
+def current_providers(storing: Feed | None = None) -> set[int]:
+    """`storing`: a feed that has just been read, though its row does not say so yet."""
+    others = (Freshness(item.provider, [feed for feed in item.feeds if feed != storing]) for item in freshness())
+    return {item.provider.pk for item in others if not item.stale}
 
 
 def current_feeds() -> set[tuple[int, str]]:

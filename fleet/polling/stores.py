@@ -38,7 +38,7 @@ def prepare_nodes(poll: Poll, listing: NodeListing) -> Writer:
             ChangeCounter.bump("nodes")
 
     if len(listing.nodes) > batches.FIRST:
-        differing = _differing(provider, listing.nodes) if poll.feed.follows(poll.observed_at) else listing.nodes
+        differing = differing_nodes(provider, listing.nodes) if poll.feed.follows(poll.observed_at) else listing.nodes
         if len(differing) > batches.FIRST:
             poll.progress.total += len(differing)
             poll.in_batches(differing, store_some)
@@ -60,14 +60,14 @@ def prepare_nodes(poll: Poll, listing: NodeListing) -> Writer:
     return write
 
 
-def _differing(provider: Provider, reports: Sequence[NodeReport]) -> list[NodeReport]:
+def differing_nodes(provider: Provider, reports: Sequence[NodeReport]) -> list[NodeReport]:
     known = dict(provider.nodes.filter(retired_at=None).values_list("name", "fingerprint"))
     by_name = {clean(report.name): report for report in reports}
     return [report for name, report in by_name.items() if known.get(name) != fingerprint(report)]
 
 
 def store_nodes(provider: Provider, reports: Sequence[NodeReport], observed_at: datetime, feed: str = "") -> bool:
-    by_name = {clean(report.name): report for report in _differing(provider, reports)}
+    by_name = {clean(report.name): report for report in differing_nodes(provider, reports)}
     changed = list(by_name)
     added = []
     for names in chunks(changed):

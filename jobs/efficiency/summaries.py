@@ -9,16 +9,16 @@ from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
-from django.db.models import Exists, OuterRef, Q, QuerySet, TextField
+from django.db.models import Q, QuerySet, TextField
 from django.db.models.functions import Cast
 from django.utils import timezone
 
-from fleet.db import CHUNK, chunks, rewrite
+from fleet.db import chunks, rewrite, save_all
 from fleet.gpus import by_index, open_faults
 from fleet.metrics import history
 from fleet.metrics.frames import Frames, machine_frame, mean
 from fleet.metrics.health import SLOWDOWN_BITS
-from fleet.models import ChangeCounter, Machine, Node, Series
+from fleet.models import ChangeCounter, Feed, Machine, Node, Series
 from fleet.polling.engine import Poll, Writer
 from fleet.polling.freshness import current_providers
 from fleet.providers.reports import JobKind, JobMetrics, JobReading, JobState
@@ -48,39 +48,50 @@ class Reading(msgspec.Struct, gc=False):
     sharing: int  # how many holders divide the card's power
 
 
-def add_readings(site: str, machines: Sequence[Machine], max_gap: float, **signal: Any) -> None:
+def add_readings(poll: Poll, machines: Sequence[Machine], max_gap: float, **signal: Any) -> None:
     if not machines:
         return
-    held, by_id = _held(site), {machine.pk: machine for machine in machines}
-    _end_idleness_of_unsure_jobs(site, by_id, held)
-    readings, labelled = _readings(site, by_id, _holders(held))
-    _store_labelled(site, by_id, labelled)
-    # As text, which msgspec decodes several times faster than the field would.
-    stored = GpuUse.objects.filter(attempt__in=held.values("attempt_id")).order_by("pk")
-    read = list(readings)
-    rows = list(stored.values_list("pk", "attempt_id", Cast("gpus", TextField()), Cast("spark", TextField())))
-    for batch in chunks(rows):
-        changed = []
-        for pk, attempt_id, summaries, line in batch:
-            before, own = _summaries_decoder.decode(summaries), readings.pop(attempt_id, [])
-            if own or any(summary.machine in by_id and summary.util is not None for summary in before):
-                kept = _add_to_summaries(before, own, by_id, max_gap)
+    site, by_id = poll.provider.site, {machine.pk: machine for machine in machines}
+    holders = _holders(_held(site, poll.feed))
+    held = {attempt_id for here in holders.values() for attempt_id in here}
+    readings, labelled = _readings(site, by_id, holders)
+    relabelled = _changed_labels(site, by_id, labelled)
+
+    def add_some(ids: Sequence[int]) -> None:
+        own = {attempt_id: readings[attempt_id] for attempt_id in ids if attempt_id in readings}
+        # As text, which msgspec decodes several times faster than the field would.
+        texts, changed = (Cast("gpus", TextField()), Cast("spark", TextField())), []
+        stored = GpuUse.objects.filter(attempt__id__among=ids).values_list("pk", "attempt_id", *texts)
+        for pk, attempt_id, summaries, line in stored:
+            before, its = _summaries_decoder.decode(summaries), own.pop(attempt_id, [])
+            if its or any(summary.machine in by_id and summary.util is not None for summary in before):
+                kept = _add_to_summaries(before, its, by_id, max_gap)
                 changed.append((pk, kept, *_derived_columns(kept, msgspec.json.decode(line))))
         rewrite(GpuUse, _SUMMED, changed)
-    new = [GpuUse(attempt_id=attempt_id) for attempt_id in readings]
-    for use in new:
-        sum_up(use, _add_to_summaries([], readings[use.attempt_id], by_id, max_gap))
-    GpuUse.objects.bulk_create(new, CHUNK)
-    ledger.meter(read)
+        new = [GpuUse(attempt_id=pk) for pk in Attempt.objects.filter(pk__in=own).values_list("pk", flat=True)]
+        for use in new:
+            sum_up(use, _add_to_summaries([], own[use.attempt_id], by_id, max_gap))
+        save_all(GpuUse, new)
+
+    poll.in_batches(_lately_read(site, but=held), lambda ids: _end_idleness(ids, by_id))
+    poll.in_batches(relabelled, lambda ids: mark_labelled({pk: labelled.get(pk, []) for pk in ids}))
+    poll.in_batches(sorted(held), add_some)
+    poll.in_batches(ledger.to_meter(readings), ledger.meter)
 
 
-def _end_idleness_of_unsure_jobs(site: str, by_id: dict[int, Machine], held: QuerySet[Allocation]) -> None:
-    """While a job is not known to run, its readings are not added up. One that is not idle must end its idleness."""
+def _lately_read(site: str, but: set[int]) -> list[int]:
+    """The site's open attempts whose summaries still count. Later on, the gap in their readings shows."""
     now = timezone.now()
-    # Later on, the gap in its readings says as much.
-    matters = Q(read_until__gt=now) | Q(attempt__started_at__gt=now - START_SLACK)
-    lately = GpuUse.objects.filter(matters, attempt__ended_at=None)
-    for use in lately.filter(~Exists(held.filter(attempt=OuterRef("attempt"))), attempt__job__provider__site=site):
+    read = GpuUse.objects.filter(read_until__gt=now).values_list("attempt_id", flat=True)
+    begun = Attempt.objects.filter(ended_at=None, started_at__gt=now - START_SLACK).values_list("pk", flat=True)
+    here = Attempt.objects.filter(ended_at=None, job__provider__site=site)
+    others = chunks(sorted({*read, *begun} - but))  # few, as a rule, so a join of them all would be wasted
+    return [pk for ids in others for pk in here.filter(pk__in=ids).values_list("pk", flat=True)]
+
+
+def _end_idleness(attempt_ids: Sequence[int], by_id: dict[int, Machine]) -> None:
+    """While a job is not known to run, its readings are not added up. One that is not idle must end its idleness."""
+    for use in GpuUse.objects.filter(attempt__in=attempt_ids):
         idle = [item for item in use.summaries if (item.idle_since or not item.was_busy) and item.machine in by_id]
         read = [(summary, _util_now(summary, by_id[summary.machine])) for summary in idle]
         if broken := [(summary, util) for summary, util in read if util is None or util >= IDLE_BELOW]:
@@ -95,9 +106,9 @@ def _util_now(summary: GpuSummary, machine: Machine) -> float | None:
     return next((part for part in card.mig if part.id == summary.part), card).util_pct if card else None
 
 
-def _held(site: str) -> QuerySet[Allocation]:
+def _held(site: str, storing: Feed) -> QuerySet[Allocation]:
     """Only running jobs that are known to be so: a suspended one is never idle, and a stale one may have ended."""
-    current = current_providers()
+    current = current_providers(storing)
     repeated = copies(Job.objects.filter(state=JobState.RUNNING, provider__in=current))  # or each GPU would seem shared
     return Allocation.objects.exclude(attempt__job__in=repeated).filter(
         ended_at=None,
@@ -149,10 +160,10 @@ def _readings(site: str, machines: dict[int, Machine], holders: Holders) -> tupl
     return readings, labelled
 
 
-def _store_labelled(site: str, machines: Container[int], labelled: Labelled) -> None:
+def _changed_labels(site: str, machines: Container[int], labelled: Labelled) -> list[int]:
     nodes = Node.objects.filter(~Q(labelled=[]), provider__site=site)
     before = {pk: cards for pk, machine, cards in nodes.values_list("pk", "machine", "labelled") if machine in machines}
-    mark_labelled({pk: labelled.get(pk, []) for pk in {*before, *labelled} if before.get(pk) != labelled.get(pk)})
+    return [pk for pk in {*before, *labelled} if before.get(pk) != labelled.get(pk)]
 
 
 def _add_to_summaries(

@@ -36,7 +36,7 @@ from jobs.usage.sightings import Reader, Sighting, describe
 from jobs.usage.totals import AMOUNTS, CHARGE, NAMES, Changes, with_amounts
 
 KEPT_DAYS = 3660
-MOST_METERED = 1000  # live runs whose readings are taken in one poll: those that have waited longest
+MOST_METERED = 500  # live runs whose readings are taken in one poll: those that have waited longest
 
 runs_checked = Signal()  # sent inside the transaction, with the `runs` that an upgrade or a second provider brought
 
@@ -279,15 +279,19 @@ def name_models(provider: Provider, names: Sequence[str], **signal: Any) -> None
     amend(nodes, lambda run: setattr(run, "intervals", [named(run, item) for item in run.intervals]))
 
 
+def to_meter(attempt_ids: Collection[int]) -> list[int]:
+    """Those whose turn it is, of the live attempts that have new readings."""
+    if len(attempt_ids) <= MOST_METERED:
+        return list(attempt_ids)
+    run_ids = dict(Attempt.objects.filter(ended_at=None).exclude(counted_as=None).values_list("pk", RUN_ID))
+    read_at = dict(UsageRun.objects.filter(until=None, holding=True).values_list("pk", "read_at"))
+    return sorted(sorted(attempt_ids, key=lambda pk: read_at.get(run_ids.get(pk) or pk, math.inf))[:MOST_METERED])
+
+
 def meter(attempt_ids: Collection[int]) -> None:
     """Takes these attempts' readings into the ledger."""
-    few = Q(pk__in=attempt_ids) if len(attempt_ids) <= CHUNK else Q(ended_at=None)
-    run_ids = dict(Attempt.objects.filter(few).exclude(counted_as=None).values_list("pk", RUN_ID))
-    if len(attempt_ids) > MOST_METERED:
-        read_at = dict(UsageRun.objects.filter(until=None, holding=True).values_list("pk", "read_at"))
-        waited = {pk: read_at.get(run_ids.get(pk) or pk, math.inf) for pk in attempt_ids}
-        attempt_ids = sorted(waited, key=waited.__getitem__)[:MOST_METERED]
     for ids in chunks(list(attempt_ids)):
+        run_ids = dict(Attempt.objects.filter(pk__in=ids).exclude(counted_as=None).values_list("pk", RUN_ID))
         before = load(Q(pk__in=[run_ids.get(pk, pk) for pk in ids]))
         runs = {pk: replace(run) for pk, run in before.items()}
         _take_readings({pk: runs[run_ids.get(pk, pk)] for pk in ids if run_ids.get(pk, pk) in runs})
