@@ -26,6 +26,7 @@ from dashboard.cli.startup import start_django
 
 WARM_UP, CYCLES = 2, 20
 MOST_CPU, MOST_MEMORY, MOST_GROWTH = 1.5, 0.5, 12
+MOST_DATABASE_CPU = 0.5  # seconds, for 2,000 pages
 
 _processes = multiprocessing.get_context("spawn")
 
@@ -132,7 +133,8 @@ def main():
     print(f"| One cycle of {nodes:,} exporter pages | Figure | Target | Met |\n|---|---|---|---|")
     _row("CPU, against Prometheus", large["cpu"], large["their_cpu"], "s", MOST_CPU)
     _row("Peak memory, against Prometheus", large["mb"], large["their_mb"], "MB", MOST_MEMORY)
-    print(f"| PostgreSQL's CPU beside ours | {large['database']:.2f} s | | |")
+    met = "yes" if large["database"] <= MOST_DATABASE_CPU else "NO"
+    print(f"| PostgreSQL's CPU beside ours | {large['database']:.2f} s | at most {MOST_DATABASE_CPU} s | {met} |")
     if medium:
         most = MOST_GROWTH * nodes / fewer / 10
         _row(f"CPU, against {fewer:,} pages", large["cpu"], medium["cpu"], "s", most)
