@@ -1,4 +1,5 @@
 from django.apps import AppConfig
+from django.conf import settings
 
 
 class DashboardConfig(AppConfig):
@@ -8,3 +9,7 @@ class DashboardConfig(AppConfig):
         from dashboard.celery import app
 
         app.set_default()  # the app that fleet.broker uses, in every thread
+        if settings.DEMO:
+            from fleet.providers.registry import BUILT_IN
+
+            BUILT_IN["slurm"] = "dashboard.demo.slurm_logs:DemoSlurmAdapter"

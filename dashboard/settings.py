@@ -48,6 +48,8 @@ EMAIL_HOST, EMAIL_PORT = _mail.host, _mail.port  # no host: no e-mail is sent
 EMAIL_HOST_USER, EMAIL_HOST_PASSWORD = _mail.user, _mail.password
 EMAIL_USE_TLS, EMAIL_USE_SSL = _mail.scheme == "smtp+tls", _mail.scheme == "smtps"
 EMAIL_TIMEOUT = 30
+if DEMO:  # whatever the environment says, its mail stays in its home
+    EMAIL_BACKEND, EMAIL_HOST = "dashboard.demo.outbox.Backend", "the demo's outbox"
 _domain = _public.hostname if _public.hostname and ":" not in _public.hostname else "localhost"
 DEFAULT_FROM_EMAIL = env.mail_address("GPUDECK_EMAIL_FROM", f"gpudeck@{_domain}")
 

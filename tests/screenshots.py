@@ -42,6 +42,7 @@ FIXED_PATHS = {
     "person": "/accounts/people/2/",
     **{f"{name}s": f"/{name}s/" for name in ("price", "budget", "statement")},
     **{f"add-{name}": f"/{name}s/add/" for name in ("price", "budget")},
+    "outbox": "/outbox/",
     "api": "/api/v1/docs",
     "edit-display": "/displays/1/",
     "add-provider": "/providers/add/",
@@ -164,7 +165,7 @@ def save_staged(page, demo, paths, name, file):
         call.locator(".opblock-summary-path").click()
         call.get_by_role("button", name="Try it out").wait_for()
         call.evaluate("element => element.scrollIntoView()")
-    elif name == "reclaim-notice":  # with no mail server, an enforced policy still stops nothing
+    elif name == "reclaim-notice":  # its owner has no account to be warned at, so nothing is stopped
         page.goto(f"{demo.url}/alerts/reclaim/1/")
         if page.get_by_label("Mode").input_value() != "enforce":
             page.get_by_label("Mode").select_option("enforce")

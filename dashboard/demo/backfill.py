@@ -309,7 +309,7 @@ def report_of(job: Job) -> JobReport:
         listed=False,
     )
     if job.platform is Platform.SLURM:
-        report.qos, report.accounted = "normal", True
+        report.qos, report.accounted, report.ref = "normal", True, {"stdout": job.output_path}
         report.suspended_seconds = 0 if job.submitted % SUSPENDED_ONE_IN else (job.ended - job.started) // 3
     else:
         report.end_is_guessed = job.submitted % UNSEEN_ONE_IN == 0  # as if it had ended during an outage

@@ -17,7 +17,7 @@ from dashboard.demo.simulation.hardware import A100, H100, H200, L4, L40S, V100,
 from dashboard.demo.simulation.workloads import ADMIN, RESEARCHER
 from dashboard.demo.simulator import Settings, listen, provider_settings
 from dashboard.ops.settings_history import record_settings
-from dashboard.reclaim.forms import audit_values
+from dashboard.reclaim.forms import FIRST, LATER, audit_values
 from dashboard.reclaim.models import IndexOrder, Mode, Policy
 from dashboard.runtime.supervisor import Child, local_address, supervise
 from dashboard.wall.models import Display
@@ -34,6 +34,7 @@ EUROS_AN_HOUR = {H100: "2.40", A100: "1.30", V100: "0.45", H200: "3.10", L40S: "
 # GPU-hours allowed for each GPU of the fleet.
 PROJECT_MONTH, RESEARCHER_WEEK = 125, 6
 GRANT_EUROS = 900  # for each GPU too
+HASTY_WINDOWS = (120, 180, 300)  # seconds to each warning and to the stop, so that a visitor can watch reclaim
 
 
 def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
@@ -43,7 +44,9 @@ def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
         token = secrets.token_urlsafe(24)
         admin, researcher, password = add_people()
         with audit.acting_as(audit.Author(admin.username, "web", admin.pk)):
-            add_providers(provider_settings(gpus, listener.getsockname()[1], token))
+            providers = provider_settings(gpus, listener.getsockname()[1], token)
+            providers[Platform.SLURM]["simulated_logs"] = True
+            add_providers(providers)
             add_policies(gpus, researcher)
             wall = Display.add("Demo wall")
         with audit.acting_as(audit.Author(researcher.username, "web", researcher.pk)):
@@ -75,7 +78,7 @@ def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
         supervise(settings.HOME, host, port, lambda: "\n".join(greeting), [simulator, backfill])
 
 
-# What an admin would have set up: providers, people, prices, budgets and a reclaim policy.
+# What an admin would have set up: providers, people, prices, budgets and reclaim policies.
 
 
 def add_providers(providers: Settings) -> None:
@@ -90,8 +93,10 @@ def add_people() -> tuple[User, User, str]:
     password = secrets.token_hex(8)
     hasher = PBKDF2PasswordHasher()
     hashed = hasher.encode(password, hasher.salt(), HASH_ROUNDS)
-    admin = User.objects.create(username=ADMIN, password=hashed, role=Role.ADMIN)
-    researcher = User.objects.create(username=RESEARCHER.name, password=hashed, role=Role.RESEARCHER)
+    admin, researcher = (
+        User.objects.create(username=name, email=f"{name}@example.org", password=hashed, role=role)
+        for name, role in ((ADMIN, Role.ADMIN), (RESEARCHER.name, Role.RESEARCHER))
+    )
     return admin, researcher, password
 
 
@@ -112,9 +117,11 @@ def add_policies(gpus: int, researcher: User) -> None:
     IndexOrder.objects.create(provider=campus, confirmed_by=ADMIN)
     GpuSpelling.objects.create(spelling="v100", name="V100", memory_gib=32)
     catalog.changed()
-    policy = Policy(provider=campus, mode=Mode.TRIAL, changed_by=ADMIN)
-    with audit.changing("policy", policy, audit_values):
-        policy.save()
+    windows = dict(zip(FIRST + LATER, 2 * HASTY_WINDOWS, strict=True))
+    for policy in (Policy(mode=Mode.TRIAL), Policy(project=RESEARCHER.project, mode=Mode.ENFORCE, **windows)):
+        policy.provider, policy.changed_by = campus, ADMIN
+        with audit.changing("policy", policy, audit_values):
+            policy.save()
 
 
 def _save(budget: Budget, **values: object) -> None:

@@ -1,8 +1,9 @@
-"""slurmrestd v0.0.45, with accounting."""
+"""slurmrestd v0.0.45, with accounting, and the jobs' output files."""
 
 from typing import Any
 
 from dashboard.demo.protocols import Reply, Request
+from dashboard.demo.simulation import telemetry
 from dashboard.demo.simulation.hardware import CPUS_PER_GPU, DAY, MEMORY_MIB_PER_GPU, MINUTE, Node, Platform
 from dashboard.demo.simulation.past import maintenance
 from dashboard.demo.simulation.scheduler import World
@@ -69,6 +70,8 @@ def live_job(job: Job, *, bulky: bool) -> Record:
         "restart_cnt": job.restarts,
         "batch_flag": True,
         "requeue": True,
+        "standard_output": job.output_path,
+        "stdout_expanded": job.output_path,
         **(_UNREAD if bulky else {}),
     }
 
@@ -87,6 +90,7 @@ def past_job(job: Job, *, bulky: bool) -> Record:
         "time": {"submission": job.submitted, "start": job.started, "end": job.ended, "limit": boxed(job.limit)},
         "exit_code": _exit(job),
         "restart_cnt": job.restarts,
+        "stdout_expanded": job.output_path,
         "tres": {"allocated": tres if job.started else [], "requested": tres},
         **(_UNREAD if bulky else {}),
     }
@@ -125,6 +129,8 @@ class Slurm:
         self.world, self.bulky = world, bulky
 
     def answer(self, request: Request) -> Reply:
+        if (request.method, *request.path) == ("GET", "files"):
+            return self._output(request.query["path"])
         if request.path[1:2] != (VERSION,):
             return NO_ROUTE
         match request.method, request.path[0], *request.path[2:]:
@@ -148,6 +154,15 @@ class Slurm:
     def _job(self, job_id: str) -> Job | None:
         job = self.world.jobs.get(int(job_id))
         return job if job and job.platform is Platform.SLURM else None
+
+    def _output(self, path: str) -> Reply:
+        """Stands in for the cluster's file system, which slurmrestd does not serve."""
+        job_id = path.rpartition("-")[2].removesuffix(".out")
+        accounted = (run for run in reversed(self.world.accounting) if run.id == int(job_id))
+        job = self._job(job_id) or next(accounted, None) or self.world.past.find(int(job_id))
+        if not (job and job.started and job.output_path == path):
+            return Reply("No such file or directory", 404)
+        return Reply(telemetry.log(job, self.world.now))
 
     def _controller(self, what: str) -> Reply:
         world = self.world

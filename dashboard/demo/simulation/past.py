@@ -156,7 +156,9 @@ def add_examples(past: Past) -> list[Job]:
     examples.idle_holder()
     examples.service()
     examples.faults()
-    return examples.servers()
+    servers = examples.servers()
+    examples.forgotten()
+    return servers
 
 
 def maintenance(past: Past, at: int) -> tuple[list[Node], int, int]:
@@ -199,6 +201,14 @@ class _Examples:
         if lane := self._lane(A100, L40S):
             job = self._run(lane, self.past.people[1], "interactive-debug", 7 * HOUR, 2 * DAY, 1440)
             job.role, job.idle_after, job.memory = Role.IDLE, 35 * MINUTE, 0.2
+
+    def forgotten(self) -> None:
+        """On the smallest lane that is left, since its GPUs are free once reclaim has stopped it."""
+        spare = [lane for lane in self.past.lanes if lane not in self.taken and lane.pool.platform is Platform.SLURM]
+        in_service = [lane for lane in spare if not any(node.drained_at or node.xids for node, _ in lane.slots)]
+        if lane := min(in_service, key=lambda lane: len(lane.slots), default=None):
+            job = self._run(lane, RESEARCHER, "forgotten-shell", 25 * MINUTE, DAY, 480)
+            job.role, job.idle_after, job.memory = Role.FORGOTTEN, 0, 0.02
 
     def service(self) -> None:
         if lane := self._lane(L40S):

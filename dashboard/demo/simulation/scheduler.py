@@ -41,7 +41,7 @@ MAX_QUEUE_WAIT = 12 * HOUR
 SPAWN_TIMEOUT = 10 * MINUTE
 REQUEUE_DELAY = 15
 EXAMPLE_RESTART_AFTER = 20 * MINUTE
-_RECURRING = (Role.LATE, Role.STEADY, Role.IDLE, Role.SERVICE)
+_RECURRING = (Role.LATE, Role.STEADY, Role.IDLE, Role.FORGOTTEN, Role.SERVICE)
 
 ROUND = 10  # seconds between looks at the queues
 SHORT_JOB_ODDS = 0.14  # in one round and pool, so that something is always happening

@@ -22,6 +22,14 @@ _LAST_LINES = {
     End.OUT_OF_MEMORY: "Killed",
     End.TIMEOUT: "Received SIGTERM, exiting",
 }
+_SLURM_ADDS = {
+    End.OUT_OF_MEMORY: "slurmstepd: error: Detected 1 oom_kill event in StepId={id}.batch.",
+    End.FAILED: "srun: error: {node}: task 0: Exited with exit code 1",
+    End.TIMEOUT: "slurmstepd: error: *** JOB {id} ON {node} CANCELLED AT {at} DUE TO TIME LIMIT ***",
+    End.NODE_FAIL: "slurmstepd: error: *** JOB {id} ON {node} CANCELLED AT {at} DUE TO NODE FAILURE ***",
+    End.REQUEUED: "slurmstepd: error: *** JOB {id} ON {node} CANCELLED AT {at} DUE TO JOB REQUEUE ***",
+    End.CANCELLED: "slurmstepd: error: *** JOB {id} ON {node} CANCELLED AT {at} ***",
+}
 
 
 # Readings of cards and hosts
@@ -134,7 +142,13 @@ def log(job: Job, at: int) -> str:
         if job.role is Role.SERVICE:
             text = f"Generation throughput: {900 + 400 * noise(job.id, step):.1f} tokens/s"
         lines.append(line(job.ready + step * SECONDS_A_STEP, text))
-    return "".join(lines) + (f"{_LAST_LINES[job.end]}\n" if job.end in _LAST_LINES else "")
+    if (job.ended or at) >= (rests := job.ready + job.idle_after):
+        lines.append(line(rests, "Waiting for a debugger to attach on port 5678"))
+    last = [_LAST_LINES[job.end]] if job.end in _LAST_LINES else []
+    if job.platform is Platform.SLURM and job.end in _SLURM_ADDS:
+        ended = f"{datetime.fromtimestamp(job.ended, UTC):%Y-%m-%dT%H:%M:%S}"
+        last.append(_SLURM_ADDS[job.end].format(id=job.id, node=job.slots[0][0].name, at=ended))
+    return "".join(lines + [f"{text}\n" for text in last])
 
 
 # The events of a pod that is starting

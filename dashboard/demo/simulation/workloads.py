@@ -80,6 +80,7 @@ class Role(StrEnum):
     LATE = "a training run that will miss its deadline"
     STEADY = "a training run that will make it"
     IDLE = "holds GPUs that it does not use"
+    FORGOTTEN = "has never used its GPUs, and reclaim will stop it"
     SERVICE = "serves a model for ever"
     BACKLOG = "waits for ever"
 
@@ -160,6 +161,10 @@ class Job:
         if self.platform is Platform.HUB:
             return f"jupyter-{self.person.name}--{self.name}".rstrip("-")
         return f"{self.kubernetes_name}-{self.uid('pod')[:5]}"
+
+    @property
+    def output_path(self) -> str:
+        return f"/home/{self.person.name}/slurm-{self.id}.out"
 
     def uid(self, of: str) -> str:
         return stable_uuid(of, self.id, self.submitted)

@@ -1,16 +1,19 @@
 """The real adapters against the simulated providers."""
 
+import subprocess
 from pathlib import Path
 
 import httpx
 import pytest
 
 from dashboard.demo.simulation.hardware import MINUTE, Platform
-from dashboard.demo.simulation.workloads import Role
+from dashboard.demo.simulation.workloads import End, Role
 from dashboard.demo.simulator import as_toml, provider_settings
+from dashboard.demo.slurm_logs import DemoSlurmAdapter
 from fleet.actions import engine
 from fleet.config import read_provider_file
-from fleet.models import Feed
+from fleet.models import Feed, Provider
+from fleet.providers.registry import kinds
 from jobs.models import Job
 
 
@@ -116,3 +119,21 @@ def test_a_drained_node_takes_no_job_until_it_is_resumed(connect, api, work, nam
 def test_a_pod_has_a_log(connect, api):
     job = running(connect().world, Role.STEADY)
     assert "step 5390/16200 loss=" in api.get(f"jobs/{api.job(job.uid('job'))['id']}/log")["text"]
+
+
+def test_slurm_jobs_have_logs_and_no_command_is_run(connect, api, monkeypatch):
+    monkeypatch.setitem(kinds(), "slurm", DemoSlurmAdapter)
+    monkeypatch.setattr(subprocess, "Popen", None)
+    world = connect().world
+    failing = running(world, Role.IDLE)
+    world.finish(failing, End.FAILED)
+
+    def log(job):
+        return api.client.get(f"/api/v1/jobs/{api.job(job.id)['id']}/log").text
+
+    assert "loss=" not in log(running(world, Role.LATE))
+    campus = Provider.objects.get(name=Platform.SLURM)
+    Provider.objects.filter(pk=campus.pk).update(settings=campus.settings | {"simulated_logs": True})
+    assert "step 19950/24000 loss=" in log(running(world, Role.LATE))
+    assert "Waiting for a debugger" in log(running(world, Role.FORGOTTEN))
+    assert "CUDA out of memory" in log(failing) and "Exited with exit code 1" in log(failing)

@@ -168,6 +168,9 @@ ROUTES |= {f"GET /api/v1/statements/{THIS_MONTH}{part}": SIGNED_IN for part in (
 ROUTES |= {f"{method} /statements/2024-03/close/": ADMIN for method in ("GET", "POST")}
 ROUTES["POST /api/v1/statements/2024-03/close"] = ADMIN
 
+# The demo
+ROUTES["GET /outbox/"] = NOBODY  # outside the demo
+
 # Walls
 ROUTES |= {
     "GET /wall/{wall_secret}/": ANYONE,

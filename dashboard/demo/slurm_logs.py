@@ -1,0 +1,61 @@
+"""Slurm's logs in the demo. The real adapter reads them with a command on the cluster, which the simulator answers."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, cast
+from urllib.parse import urlencode
+
+from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.reports import JobReport, LogTail
+from fleet.providers.settings import Setting
+from fleet.providers.slurm import logs
+from fleet.providers.slurm.adapter import SlurmAdapter
+from fleet.providers.slurm.client import Cluster
+from fleet.providers.slurm.client.commands import Commands
+from fleet.providers.utils.commands import Output
+from fleet.providers.utils.http import Http
+
+NO_SUCH_FILE = 91  # the exit status of the adapter's script
+
+
+class LoginHost:
+    """Takes the place of Slurm's commands. It runs nothing, and opens no file."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+
+    def as_owner(self, *args: Any, **options: Any) -> "LoginHost":
+        return self
+
+    def run(self, arguments: Sequence[str]) -> Output:
+        *_, script, _, _, path, size = arguments
+        config = self.cluster.config
+        address = f"{config['url']}/files?{urlencode({'path': path})}"
+        headers = {"X-SLURM-USER-TOKEN": self.cluster.rest.token()}
+        reply = Http(config, self.cluster.deadline).request("GET", address, headers=headers)
+        if reply.status == 404:
+            return Output(NO_SUCH_FILE, bytearray(), "")
+        if reply.status != 200:
+            raise ProviderError(Cause.SERVER, "The simulated cluster did not give the log.")
+        echoed = "".join(f"{word}\n" for word in re.findall(r"echo ([\w-]+)", script))
+        return Output(0, bytearray(echoed.encode() + reply.body[-int(size) :]), "")
+
+
+class DemoSlurmAdapter(SlurmAdapter):
+    """Without `simulated_logs`, as for a cluster that a visitor adds, it is the ordinary adapter."""
+
+    settings = (*SlurmAdapter.settings, Setting("simulated_logs", "flag", "Simulated logs", server_only=True))
+
+    def why_no_log(self, job: JobReport) -> str:
+        return logs.why_no_log(self._with_logs(), job)
+
+    def read_log(self, job: JobReport, part: str, max_bytes: int) -> LogTail:
+        return logs.read_log(self._with_logs(), job, part, max_bytes)
+
+    def _with_logs(self) -> Cluster:
+        if not self.config.get("simulated_logs"):
+            return self.cluster
+        switched_on = {"read_logs_as": ["{owner}"], "ssh": "gpudeck@simulated"}
+        cluster = Cluster({**self.config, **switched_on}, self.facts, self.deadline)
+        cluster.commands = cast(Commands, LoginHost(cluster))
+        return cluster
