@@ -7,6 +7,7 @@ from typing import Any
 
 from django import forms
 
+from dashboard.editing import MergingForm
 from fleet import config
 from fleet.actions.request import MAX_REASON
 from fleet.actions.targets import Verb
@@ -71,7 +72,7 @@ def form_class(verb: Verb) -> type[ConfirmForm]:
     return ExtendForm if verb.name == "extend" else ConfirmForm
 
 
-class RenameForm(forms.Form):
+class RenameForm(MergingForm, forms.Form):
     name = forms.CharField(label="New name", widget=forms.TextInput({"autocomplete": "off", "autofocus": True}))
 
 
@@ -94,7 +95,7 @@ class SecretLines(forms.Textarea):
         """Like a password field, it never shows what was sent."""
 
 
-class ProviderForm(forms.Form):
+class ProviderForm(MergingForm, forms.Form):
     """Built from an adapter's settings. The values are validated in one place, `fleet.config`."""
 
     name = forms.CharField(help_text="A short name for this connection, such as hpc.")
@@ -118,6 +119,11 @@ class ProviderForm(forms.Form):
             self.fields["no_credentials"] = forms.BooleanField(label="It needs no credentials now", required=False)
         self.values: dict[str, Any] = {}
         self.name_is_archived = False  # then it can only be restored
+
+    def insists_on(self, field: forms.BoundField) -> bool:
+        """A secret that was typed for one address must not go to another."""
+        typed = any(setting.type == "secret" and self.data.get(setting.name) for setting in self.editable)
+        return typed and any(item.name == field.name and item.type in ("url", "targets") for item in self.editable)
 
     def own_fields(self) -> list[forms.BoundField]:
         common = {setting.name for setting in COMMON_SETTINGS}

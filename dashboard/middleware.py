@@ -9,7 +9,7 @@ from django.db import OperationalError
 from django.http import HttpRequest, HttpResponse, HttpResponseBadRequest
 from django.template.loader import render_to_string
 from django.templatetags.static import static
-from django.views import defaults
+from django.views import csrf, defaults
 
 from fleet import audit
 
@@ -93,3 +93,10 @@ def server_error(request: HttpRequest) -> HttpResponse:
         return defaults.server_error(request)
     # Rendered without the request, since looking up its user would need the database.
     return HttpResponse(render_to_string("503.html", {"why": DATABASE_FAILED}), status=503)
+
+
+def form_expired(request: HttpRequest, reason: str = "") -> HttpResponse:
+    """The answer to a wrong CSRF token. Its header tells a page's script this from a lack of rights."""
+    response = csrf.csrf_failure(request, reason)
+    response["X-Form-Expired"] = "1"
+    return response

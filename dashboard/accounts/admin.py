@@ -2,16 +2,19 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from django import forms
 from django.apps import apps
 from django.contrib import admin, messages
 from django.contrib.auth.admin import UserAdmin
-from django.contrib.auth.forms import AdminPasswordChangeForm
+from django.contrib.auth.forms import AdminPasswordChangeForm, UserChangeForm
 from django.contrib.auth.models import Group
 from django.db import transaction
 from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponseRedirect
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.shortcuts import render
 
 from dashboard.accounts.models import ApiToken, LastAdmin, User, keeping_an_admin
+from dashboard.editing import MergingForm, report_kept
 from fleet import audit
 from fleet.admin import AuditedAdmin
 from fleet.models import Identity
@@ -24,7 +27,26 @@ for label in ("account", "socialaccount"):  # allauth's tables stay empty
     )
 
 
+class RowForm(MergingForm, forms.ModelForm):  # type: ignore[type-arg]
+    pass
+
+
+class PersonForm(MergingForm, UserChangeForm):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.fields["is_active"].help_text = "Unticking this ends their sessions and revokes their tokens for good."
+
+
+class IdentityFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
+    def _should_delete_form(self, form: Any) -> bool:
+        """A name that was unlinked after the page was opened stays so. Django would refuse the page without a cause."""
+        gone = form in self.initial_forms and form.instance.pk is None and not form["username"].data
+        return gone or bool(super()._should_delete_form(form))  # type: ignore[misc]
+
+
 class IdentityInline(admin.TabularInline):  # type: ignore[type-arg]
+    formset = IdentityFormSet
+    form = RowForm
     model = Identity
     extra = 1
 
@@ -42,6 +64,7 @@ class PersonAdmin(AuditedAdmin, UserAdmin):  # type: ignore[type-arg]
     list_filter = ["role", "is_active"]
     filter_horizontal = []
     inlines = [IdentityInline]
+    form = PersonForm
     change_password_form = PasswordForm
     fieldsets = [
         (None, {"fields": ["username", "password", "role", "is_active", "uses_sso"]}),
@@ -68,6 +91,8 @@ class PersonAdmin(AuditedAdmin, UserAdmin):  # type: ignore[type-arg]
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
         with form.instance.audited():
             super().save_related(request, form, formsets, change)
+        if change:
+            report_kept(request, form.kept)
 
     def describe(self, row: User) -> audit.Values:
         return row.described()
@@ -92,6 +117,7 @@ class PersonAdmin(AuditedAdmin, UserAdmin):  # type: ignore[type-arg]
 @admin.register(ApiToken)
 class ApiTokenAdmin(AuditedAdmin):
     target_type = "token"
+    form = RowForm
     list_display = ["prefix", "user", "name", "status", "created_at", "expires_at"]
     fields = ["prefix", "user", "name", "created_at", "expires_at", "revoked_at"]
     readonly_fields = ["prefix", "user", "created_at", "revoked_at"]
@@ -104,5 +130,8 @@ class ApiTokenAdmin(AuditedAdmin):
         return row.described()
 
     @admin.action(description="Revoke selected tokens", permissions=["change"])
-    def revoke(self, request: HttpRequest, tokens: QuerySet[ApiToken]) -> None:
+    def revoke(self, request: HttpRequest, tokens: QuerySet[ApiToken]) -> HttpResponse | None:
+        if "confirmed" not in request.POST:
+            return render(request, "accounts/revoke_tokens.html", {"tokens": tokens.select_related("user")})
         self.message_user(request, f"{ApiToken.revoke(tokens)} revoked.")
+        return None

@@ -5,7 +5,8 @@ from django.conf import settings
 from django.contrib.auth.forms import UserCreationForm
 from django.contrib.auth.password_validation import validate_password
 
-from dashboard.accounts.models import MAX_TOKEN_DAYS, User
+from dashboard.accounts.models import MAX_TOKEN_DAYS, TOKEN_PREFIX_PATTERN, User, new_token_prefix
+from dashboard.editing import MergingForm
 from fleet.models import Identity, Provider
 
 
@@ -17,6 +18,14 @@ class FirstAdminForm(UserCreationForm):  # type: ignore[type-arg]
 
 
 class TokenForm(forms.Form):
+    # The token's public start is chosen with the form, so that a form which is sent again can be recognised.
+    starts_with = forms.RegexField(
+        TOKEN_PREFIX_PATTERN,
+        required=False,
+        initial=new_token_prefix,
+        widget=forms.HiddenInput,
+        error_messages={"invalid": "This form is damaged. Open the page afresh."},
+    )
     name = forms.CharField(max_length=80, label="What it is for")
     days = forms.IntegerField(
         min_value=1, max_value=MAX_TOKEN_DAYS, required=False, initial=90, label="Days valid (empty: no expiry)"
@@ -24,7 +33,7 @@ class TokenForm(forms.Form):
     report_only = forms.BooleanField(required=False, label="Only for reporting training progress")
 
 
-class PersonForm(forms.ModelForm):  # type: ignore[type-arg]
+class PersonForm(MergingForm, forms.ModelForm):  # type: ignore[type-arg]
     new_password = forms.CharField(
         required=False, strip=False, max_length=500, widget=forms.PasswordInput({"autocomplete": "new-password"})
     )

@@ -20,6 +20,7 @@ from fleet.models import Action, ActionState
 from fleet.permissions import Actor, Role
 
 MAX_TOKEN_DAYS = 3650
+TOKEN_PREFIX_PATTERN = r"^gpd_[A-Za-z0-9_-]{6}\Z"
 # Single sign-on never says that someone has left, so their tokens last only so long after their last sign-in.
 TOKENS_LAPSE_AFTER = timedelta(days=30)
 LAPSE_NOTICE = timedelta(days=7)
@@ -29,6 +30,10 @@ LAPSE_GRACE = timedelta(days=14)  # for those who are switched to single sign-on
 def digest(secret: str) -> str:
     # A fast hash is enough: these secrets are random, not chosen by people.
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def new_token_prefix() -> str:
+    return f"gpd_{secrets.token_urlsafe(6)[:6]}"
 
 
 class LastAdmin(PermissionDenied):
@@ -201,9 +206,11 @@ class ApiToken(models.Model):
         return cls.objects.filter(pk__in=[token.pk for token in found]).update(revoked_at=timezone.now())
 
     @classmethod
-    def issue(cls, user: User, name: str = "", days: int | None = None, report_only: bool = False) -> str:
+    def issue(
+        cls, user: User, name: str = "", days: int | None = None, report_only: bool = False, starts_with: str = ""
+    ) -> str:
         """Returns the token itself, which is not stored."""
-        secret = f"gpd_{secrets.token_urlsafe(32)}"
+        secret = (starts_with or new_token_prefix()) + secrets.token_urlsafe(32)
         expires_at = timezone.now() + timedelta(days=days) if days else None
         token = cls(
             user=user,

@@ -23,6 +23,7 @@ from django.views.decorators.http import require_GET, require_POST
 from dashboard.accounts.forms import FirstAdminForm, LinkForm, PersonForm, TokenForm
 from dashboard.accounts.models import ApiToken, SetupLink, SignInAttempt, User, keeping_an_admin
 from dashboard.accounts.permissions import SignedInRequest, require_admin
+from dashboard.editing import atomic_post, report_kept, row_to_edit
 from fleet import audit
 from fleet.models import ChangeCounter, Identity, Provider
 from fleet.permissions import Role
@@ -117,10 +118,16 @@ def setup(request: HttpRequest, secret: str) -> HttpResponse:
     return redirect("overview")
 
 
+@atomic_post
 def account(request: SignedInRequest) -> HttpResponse:
     form = TokenForm(request.POST if request.method == "POST" else None)
     secret = None
     if form.is_valid():
+        row_to_edit(request, User, request.user.pk)  # so that the second of a double click waits
+        if made := request.user.tokens.filter(prefix=form.cleaned_data["starts_with"]).first():
+            advice = "It is shown only once. If you have not copied it, revoke it and make another."
+            messages.info(request, f"This form has made the token {made} already. {advice}")
+            return redirect("account")
         secret = ApiToken.issue(request.user, **form.cleaned_data)
         form = TokenForm()
     actor = request.user.as_actor()
@@ -170,15 +177,18 @@ def add_person(request: SignedInRequest) -> HttpResponse:
 
 def edit_person(request: SignedInRequest, pk: int) -> HttpResponse:
     require_admin(request)
-    form = PersonForm(request.POST or None, instance=get_object_or_404(User, pk=pk), by=request.user)
-    if not form.is_valid():
-        return _person_page(request, pk, form=form)
+    if request.method != "POST":
+        return _person_page(request, pk)
     with keeping_an_admin():
+        form = PersonForm(request.POST, instance=row_to_edit(request, User, pk), by=request.user)
+        if not form.is_valid():
+            return _person_page(request, pk, form=form)
         person = form.save()
     if person == request.user:
         update_session_auth_hash(request, person)
     logger.info("%s changed [%s] of %s, who is %s", request.user, ", ".join(form.changed_data), person, person.role)
     messages.success(request, f"{person} is saved.")
+    report_kept(request, form.kept)
     return redirect("person", pk)
 
 

@@ -10,6 +10,7 @@ from dashboard.alerts.models import (
     RuleSettings,
 )
 from dashboard.alerts.transports import SERVICES, BadAddress, service_of
+from dashboard.editing import MergingForm
 from dashboard.forms import ExtendForm
 from fleet import audit, encryption
 from fleet.actions.request import MAX_REASON
@@ -30,7 +31,11 @@ class WatchForm(forms.Form):
     one_node = forms.BooleanField(required=False, label="On one node")
 
 
-class RuleForm(forms.Form):
+class TopicsForm(MergingForm, forms.Form):
+    topic = forms.Field(required=False, widget=forms.CheckboxSelectMultiple, label="What you hear of")
+
+
+class RuleForm(MergingForm, forms.Form):
     enabled = forms.BooleanField(required=False)
 
     def __init__(self, rule: RuleSettings, data: Any) -> None:
@@ -59,7 +64,7 @@ class RuleForm(forms.Form):
         Rule(kind=self.kind.name, enabled=given["enabled"], thresholds=own).save()
 
 
-class DestinationForm(forms.ModelForm):  # type: ignore[type-arg]
+class DestinationForm(MergingForm, forms.ModelForm):  # type: ignore[type-arg]
     address = forms.CharField(
         widget=forms.PasswordInput({"autocomplete": "new-password"}),
         help_text="An e-mail address, a service's own webhook address, or an Apprise address such as "

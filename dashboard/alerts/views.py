@@ -18,7 +18,7 @@ from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.alerts import extensions, notifications, permissions, triage, watches
 from dashboard.alerts.evaluation import last_run_if_overdue
 from dashboard.alerts.extensions import decision_context
-from dashboard.alerts.forms import AskForm, DestinationForm, RuleForm, WatchForm
+from dashboard.alerts.forms import AskForm, DestinationForm, RuleForm, TopicsForm, WatchForm
 from dashboard.alerts.kinds import DESTINATION_DEFAULTS, KINDS, TOPICS
 from dashboard.alerts.models import (
     SETTINGS_TOPIC,
@@ -35,6 +35,7 @@ from dashboard.alerts.models import (
 )
 from dashboard.alerts.notifications import Audience, why_unreachable
 from dashboard.alerts.permissions import visible_alerts, visible_requests
+from dashboard.editing import atomic_post, report_kept, row_to_edit
 from dashboard.links import site_address
 from dashboard.live import Context, live_view
 from dashboard.pagination import Page, page_of, parameters, provider_names, whole_number
@@ -152,6 +153,9 @@ def ask_for_time(request: SignedInRequest, pk: int) -> HttpResponse:
             form.add_error(None, str(error))
         else:
             text = "An operator will decide. The answer will show on the job's page."
+            if not request.htmx:  # or reloading the answer would ask again
+                messages.success(request, f"Request sent. {text}")
+                return redirect("job", job.pk)
             return dialog(
                 request, "alerts/outcome_dialog.html", {"verb": {"label": "Request sent"}, "text": text, "noun": "job"}
             )
@@ -228,6 +232,7 @@ def notification_settings(request: SignedInRequest) -> HttpResponse:
                 "About your own jobs": [item for item in choices if item[0].personal],
                 "About the fleet": [item for item in choices if not item[0].personal],
             },
+            "topics_form": TopicsForm(initial={"topic": [topic.name for topic, subscribed in choices if subscribed]}),
             "form": form if models and user.as_actor().can_act else None,
         }
 
@@ -238,8 +243,12 @@ def notification_settings(request: SignedInRequest) -> HttpResponse:
 @transaction.atomic
 def choose_notifications(request: SignedInRequest) -> HttpResponse:
     offered = [name for name, topic in TOPICS.items() if topic.personal or request.user.is_staff]
-    choices = {name: name in request.POST.getlist("topic") for name in offered}
     audience = Audience()
+    form = TopicsForm(
+        request.POST, initial={"topic": [it for it in offered if audience.is_subscribed(request.user, it)]}
+    )
+    form.full_clean()
+    choices = {name: name in form.cleaned_data["topic"] for name in offered}
     before = {TOPICS[name].label: audience.is_subscribed(request.user, name) for name in offered}
     after = {TOPICS[name].label: choices[name] for name in offered}
     audit.record("change", "notification", request.user, before, after, concerns=request.user.pk)
@@ -264,17 +273,18 @@ def remove_watch(request: SignedInRequest, pk: int) -> None:
 
 
 @require_http_methods(["GET", "POST"])
+@atomic_post
 def rule_list(request: SignedInRequest) -> HttpResponse:
     require_admin(request)
     settings = rules_by_kind()
     rule_forms = [RuleForm(settings[name], request.POST if request.method == "POST" else None) for name in KINDS]
     if not all(form.is_valid() for form in rule_forms):
         return render(request, "alerts/rules.html", {"forms": rule_forms})
-    with transaction.atomic():
-        for form in rule_forms:
-            form.save()
-        ChangeCounter.bump(SETTINGS_TOPIC)
+    for form in rule_forms:
+        form.save()
+    ChangeCounter.bump(SETTINGS_TOPIC)
     messages.success(request, "The rules are saved.")
+    report_kept(request, (form.kind.label for form in rule_forms if form.kept))
     return redirect("alert_rules")
 
 
@@ -309,9 +319,10 @@ def destination_list(request: SignedInRequest) -> HttpResponse:
 
 @sensitive_post_parameters("address")
 @require_http_methods(["GET", "POST"])
+@atomic_post
 def edit_destination(request: SignedInRequest, pk: int | None = None) -> HttpResponse:
     require_admin(request)
-    destination = get_object_or_404(Destination, pk=pk) if pk else Destination(topics=DESTINATION_DEFAULTS)
+    destination = row_to_edit(request, Destination, pk) if pk else Destination(topics=DESTINATION_DEFAULTS)
     title = f"Edit {destination}" if pk else "Add destination"
     form = DestinationForm(request.POST if request.method == "POST" else None, destination)
     if not form.is_valid():
@@ -320,6 +331,7 @@ def edit_destination(request: SignedInRequest, pk: int | None = None) -> HttpRes
         form.save()
     ChangeCounter.bump("deliveries")
     messages.success(request, f"{destination} is saved. Send it a test to see that it works.")
+    report_kept(request, form.kept)
     return redirect("destinations")
 
 

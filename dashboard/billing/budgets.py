@@ -10,6 +10,7 @@ from django.views.decorators.http import require_POST, require_safe
 from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.billing import changes
 from dashboard.billing.forms import BudgetForm
+from dashboard.editing import atomic_post, report_kept
 from dashboard.pagination import flag, parameters
 from dashboard.views.quotas import budget_rows
 from jobs.usage.budgets import filter_budgets
@@ -31,6 +32,7 @@ def budget_list(request: SignedInRequest) -> HttpResponse:
     return render(request, "billing/budgets.html", context)
 
 
+@atomic_post
 def edit_budget(request: SignedInRequest, pk: int | None = None) -> HttpResponse:
     require_admin(request)
     budget = Budget() if pk is None else get_object_or_404(Budget, pk=pk)
@@ -41,6 +43,7 @@ def edit_budget(request: SignedInRequest, pk: int | None = None) -> HttpResponse
 
     if form.is_bound and changes.save_budget(form, confirmed):
         messages.success(request, f"Saved {budget}.")
+        report_kept(request, form.kept)
         return redirect("budgets")
     return render(request, "billing/budget_form.html", {"form": form, "budget": budget})
 

@@ -12,6 +12,7 @@ from django.core.validators import MaxValueValidator, MinValueValidator
 from django.utils import timezone
 
 from dashboard.accounts.models import User
+from dashboard.editing import MergingForm
 from fleet import catalog
 from jobs.usage.models import Budget, Period, Price
 from jobs.usage.periods import EARLIEST, LATEST
@@ -100,7 +101,7 @@ class PriceForm(NamesForm):
         return Price(since=None if given.pop("from_the_beginning") else since, **given)
 
 
-class BudgetForm(NamesForm):
+class BudgetForm(MergingForm, NamesForm):
     user = forms.ModelChoiceField(
         User.objects.order_by("username"), label="Or a person", required=False, empty_label=""
     )

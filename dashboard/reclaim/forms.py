@@ -4,6 +4,7 @@ from typing import Any
 from django import forms
 
 from dashboard.alerts.kinds import WEEK
+from dashboard.editing import MergingForm
 from dashboard.reclaim.models import Mode, Policy
 from fleet import audit
 from fleet.models import Provider
@@ -41,7 +42,7 @@ class NameList(forms.CharField):
         return list(dict.fromkeys(filter(None, map(str.strip, super().clean(value).split(",")))))
 
 
-class PolicyForm(forms.ModelForm):  # type: ignore[type-arg]
+class PolicyForm(MergingForm, forms.ModelForm):  # type: ignore[type-arg]
     """A policy's scope is fixed, and a new one cannot enforce: so no job comes under a stop without a trial."""
 
     warn_after = Minutes("Warn after")

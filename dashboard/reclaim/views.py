@@ -12,6 +12,7 @@ from django.views.decorators.http import require_http_methods
 from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.alerts.models import SETTINGS_TOPIC, TOPIC
 from dashboard.alerts.views import button
+from dashboard.editing import atomic_post, report_kept, row_to_edit
 from dashboard.live import Context, live_view
 from dashboard.pagination import page_of
 from dashboard.reclaim import exemptions
@@ -64,9 +65,10 @@ def _totals() -> Context:
 
 
 @require_http_methods(["GET", "POST"])
+@atomic_post
 def edit_policy(request: SignedInRequest, pk: int | None = None) -> HttpResponse:
     require_admin(request)
-    policy = get_object_or_404(Policy, pk=pk) if pk else Policy()
+    policy = row_to_edit(request, Policy, pk) if pk else Policy()
     form = PolicyForm(request.POST if request.method == "POST" else None, policy)
     if not form.is_valid():
         title = f"Policy for {policy}" if pk else "Add policy"
@@ -76,6 +78,7 @@ def edit_policy(request: SignedInRequest, pk: int | None = None) -> HttpResponse
         form.save()
     ChangeCounter.bump(SETTINGS_TOPIC)
     messages.success(request, f"The policy for {policy} is saved.")
+    report_kept(request, form.kept)
     return redirect("reclaim")
 
 

@@ -8,6 +8,7 @@ from django.http import HttpResponse
 from django.shortcuts import redirect, render
 
 from dashboard.accounts.permissions import SignedInRequest, require_admin
+from dashboard.editing import MergingForm, report_kept
 from fleet import catalog
 from fleet.actions.targets import Invalid
 from fleet.cards import CARDS
@@ -15,7 +16,7 @@ from fleet.models import GpuSpelling
 from jobs import spellings
 
 
-class MappingForm(forms.Form):
+class MappingForm(MergingForm, forms.Form):
     spelling = forms.CharField(max_length=255, help_text="As the provider writes it. Case does not matter.")
     name = forms.CharField(
         max_length=80,
@@ -66,6 +67,7 @@ def map_spelling(request: SignedInRequest) -> HttpResponse:
             spellings.save_mapping(actor, **form.cleaned_data)
             saved = form.cleaned_data["spelling"]
             messages.success(request, f"{saved} now counts as {catalog.current().label(saved)}.")
+            report_kept(request, form.kept)
             return redirect("gpu_models")
     except Invalid as refusal:
         form.add_error(None, str(refusal))

@@ -1,6 +1,7 @@
 """The list of providers, and adding, editing, renaming, pausing and archiving one."""
 
 from django.contrib import messages
+from django.db import transaction
 from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import reverse
@@ -9,6 +10,7 @@ from django.views.decorators.http import require_POST
 from django_htmx.http import HttpResponseClientRedirect
 
 from dashboard.accounts.permissions import SignedInRequest, require_admin
+from dashboard.editing import report_kept
 from dashboard.forms import ProviderForm, RenameForm
 from dashboard.live import Context, live_view
 from fleet import clusters, config
@@ -64,8 +66,12 @@ def add_provider(request: SignedInRequest) -> HttpResponse:
 @sensitive_post_parameters()
 def edit_provider(request: SignedInRequest, pk: int) -> HttpResponse:
     require_admin(request)
-    provider = get_object_or_404(Provider, pk=pk, kind__in=kinds(), archived_at=None)
+    provider = _editable(pk)
     return _form_page(request, provider.adapter_class, provider)
+
+
+def _editable(pk: int) -> Provider:
+    return get_object_or_404(Provider, pk=pk, kind__in=kinds(), archived_at=None)
 
 
 def _form_page(request: SignedInRequest, adapter: type[Adapter], provider: Provider | None) -> HttpResponse:
@@ -80,14 +86,21 @@ def _form_page(request: SignedInRequest, adapter: type[Adapter], provider: Provi
         findings = config.test_connection(adapter, form.values)
     elif form.is_valid() and (restoring or not twins):
         try:
-            messages.success(request, _save(form, restoring))
-            return HttpResponseClientRedirect(reverse("providers")) if request.htmx else redirect("providers")
+            with transaction.atomic():
+                if provider:  # afresh, since looking for twins can take seconds
+                    clusters.lock_all()
+                    form = ProviderForm(adapter, _editable(provider.pk), request.POST)
+                if form.is_valid():
+                    messages.success(request, _save(form, restoring))
+                    report_kept(request, form.kept)
+                    return HttpResponseClientRedirect(reverse("providers")) if request.htmx else redirect("providers")
         except SettingsError as error:
             form.add_error(None, list(error.problems.values()))
     context: Context = {"form": form, "findings": findings, "adapter": adapter.title, "provider": provider}
     context |= {"twins": twins, "restorable": restorable}
     context["kinds"] = {kind: item.title for kind, item in kinds().items() if not item.server_only}
     # Only the findings are replaced, so a typed secret stays in its field without ever being sent back.
+    form.redrawn = not request.htmx
     return render(request, "providers/findings.html" if request.htmx else "providers/form.html", context)
 
 

@@ -11,7 +11,7 @@ from django.contrib import messages
 from django.contrib.auth.decorators import login_not_required
 from django.db import IntegrityError
 from django.http import Http404, HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404, redirect, render
+from django.shortcuts import redirect, render
 from django.template.loader import render_to_string
 from django.utils import timezone
 from django.utils.safestring import mark_safe
@@ -19,6 +19,7 @@ from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.http import require_POST, require_safe
 
 from dashboard.accounts.permissions import SignedInRequest, require_admin
+from dashboard.editing import MergingForm, atomic_post, report_kept, row_to_edit
 from dashboard.wall.models import LONGEST_ROTATION, SEEN_EVERY, Display, Panel
 from dashboard.wall.rendering import picture_of, short_hash
 from fleet.models import Provider
@@ -71,7 +72,7 @@ def _record_visit(display: Display) -> None:
 # The admins' pages for displays.
 
 
-class DisplayForm(forms.ModelForm):  # type: ignore[type-arg]
+class DisplayForm(MergingForm, forms.ModelForm):  # type: ignore[type-arg]
     providers = forms.ModelMultipleChoiceField(
         Provider.objects.defer("facts"), required=False, widget=forms.CheckboxSelectMultiple
     )
@@ -123,9 +124,10 @@ def display_list(request: SignedInRequest) -> HttpResponse:
     return render(request, "wall/displays.html", {"rows": rows, "panel_count": len(Panel)})
 
 
+@atomic_post
 def edit_display(request: SignedInRequest, pk: int | None = None) -> HttpResponse:
     require_admin(request)
-    stored = None if pk is None else get_object_or_404(Display, pk=pk)
+    stored = None if pk is None else row_to_edit(request, Display, pk)
     name = stored and stored.name  # validation writes what was typed into the instance
     form = DisplayForm(request.POST if request.method == "POST" else None, stored or Display())
     if form.is_valid():
@@ -141,14 +143,16 @@ def edit_display(request: SignedInRequest, pk: int | None = None) -> HttpRespons
             if not stored:
                 return _show_new_link(request, display)
             messages.success(request, f"{display} is saved. Its screen follows in a few seconds.")
+            report_kept(request, form.kept)
             return redirect("displays")
     return render(request, "wall/display_form.html", {"form": form, "display": stored, "name": name})
 
 
 @require_POST
+@atomic_post
 def change_display(request: SignedInRequest, pk: int, change: str) -> HttpResponse:
     require_admin(request)
-    display = get_object_or_404(Display, pk=pk)
+    display = row_to_edit(request, Display, pk)
     if change == "link":
         # Reloading the page that shows a link sends its form again, which must not end that link.
         if request.POST.get("replaces", "") == (display.digest or "")[:8]:

@@ -9,6 +9,7 @@ from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, SetupLink, SignInAttempt, User
 from tests.support.deck import PASSWORD
+from tests.support.web import form_values
 
 
 def sign_in(client, password, name="admin", **meta):
@@ -102,3 +103,16 @@ def test_signing_in_never_adopts_a_key_that_the_browser_made_up(client, person, 
     client.cookies[settings.SESSION_COOKIE_NAME] = "a" * 32
     client.post(reverse("login"), {"username": "viewer", "password": PASSWORD})
     assert client.get("/jobs/").status_code == 200 and Session.objects.get().pk != "a" * 32
+
+
+def test_sending_the_token_form_again_makes_no_second_token(browse):
+    owner = browse("researcher")
+    tab, other_tab = (form_values(owner.get("/accounts/")) | {"name": "ci"} for _ in range(2))
+    made = owner.post("/accounts/", tab)
+    secret = re.search(r"gpd_[\w-]{40,}", made.text)[0]
+    again = owner.post("/accounts/", tab, follow=True)
+    assert "already" in again.text and ApiToken.objects.count() == 1
+    assert secret[10:] not in f"{again.text} {made.cookies} {owner.cookies} {dict(owner.session)}"
+    for form in (other_tab, form_values(made) | {"name": "ci"}, tab | {"starts_with": "gpd_<"}):
+        owner.post("/accounts/", form)
+    assert ApiToken.objects.count() == 3

@@ -24,7 +24,7 @@ def test_asking_from_the_dialog_and_approving_in_one_click(ask, browse, run_work
     assert f'hx-get="/jobs/{job.pk}/ask/"' in dialog(alice, "job", job.pk, "extend").content.decode()
     given = {"amount": 10, "unit": 60, "reason": "A deadline", "attempt": job.attempt}
     for _ in range(2):
-        assert "Request sent" in words(alice.post(f"/jobs/{job.pk}/ask/", given))
+        assert "Request sent" in words(alice.post(f"/jobs/{job.pk}/ask/", given, follow=True))
     run_worker()
     assert mail.subjects("olga") == ["alice asks for 10 h more: Job 1 train-1"]
     for page in ("/alerts/requests/", f"/jobs/{job.pk}/"):

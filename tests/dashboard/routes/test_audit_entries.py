@@ -70,7 +70,7 @@ CHANGES = [
     *((f"{root}/providers/{{provider}}/rename{end}", {"name": "new"}, "rename provider") for root, end in BOTH_WAYS),
     *((f"{root}/providers/{{provider}}/delete{end}", {"name": "hpc"}, "remove provider") for root, end in BOTH_WAYS),
     ("/providers/{provider}/join/{lookalike}/", {}, "join provider"),
-    ("/accounts/", {"name": "ci"}, "add token"),
+    ("/accounts/", Typed(name="ci"), "add token"),
     ("/accounts/tokens/{token}/revoke/", {}, "revoke token"),
     ("/accounts/password/", NEW_PASSWORD, "change person"),
     ("/accounts/people/add/", Typed(username="bob", new_password=SECRET), "add person"),
@@ -84,7 +84,11 @@ CHANGES = [
     ("/admin/accounts/user/{user}/change/", Typed({"identities-0-username": "c"}), "change person"),
     ("/admin/accounts/user/{user}/password/", Typed(usable_password="true", **TWICE), "change person"),
     ("/admin/accounts/apitoken/{token}/change/", Typed(name="ci"), "change token"),
-    ("/admin/accounts/apitoken/", {"action": "revoke", "_selected_action": "{token}"}, "revoke token"),
+    (
+        "/admin/accounts/apitoken/",
+        {"action": "revoke", "_selected_action": "{token}", "confirmed": "yes"},
+        "revoke token",
+    ),
     ("/prices/add/", PRICE, "add price"),
     ("/api/v1/prices", PRICE, "add price"),
     ("/prices/{price}/withdraw/", {"confirmed": "yes"}, "remove price"),
@@ -279,3 +283,15 @@ def test_each_change_leaves_its_entry_or_is_not_made(send, person, monkeypatch):
             if rows_of(written) != before:
                 wrong.append((path, "was changed without its entry"))
     assert wrong == []
+
+
+def test_reloading_the_page_that_answers_a_change_changes_nothing_more(send):
+    entries = {}
+    for path, data, _ in (change for change in CHANGES if not change[0].startswith("/api/")):
+        with rolled_back():
+            post = send("POST", path, data)
+            if post().status_code == 200:  # the others redirect, or have no page
+                before = AuditEntry.objects.count()
+                post()
+                entries[path] = AuditEntry.objects.count() - before
+    assert "/accounts/" in entries and not any(entries.values()), entries

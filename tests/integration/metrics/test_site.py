@@ -44,8 +44,8 @@ def test_gpus_idleness_and_a_fault_are_found(lab, prometheus, deck, page):
     expect(fault.locator("td").nth(1)).to_have_text("3")
     expect(fault).to_contain_text("XID 48")
 
-    page.on("dialog", lambda question: question.accept())
     fault.get_by_role("button", name="Clear").click()
+    page.get_by_role("alertdialog").get_by_role("button", name="Clear").click()
     expect(fault).to_contain_text("Cleared by op")
 
     def shows_a_past_reading():

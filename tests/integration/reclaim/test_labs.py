@@ -51,9 +51,9 @@ def test_only_the_wholly_idle_job_is_warned_and_stopped(lab, prometheus, mail, d
     def about_idleness(name):
         return [subject for subject in mail.subjects(name) if "idle" in subject]
 
-    page.on("dialog", lambda question: question.accept())
     sign_in(page, deck, "boss", "/alerts/reclaim/")
     page.get_by_role("button", name="Confirm the order").click()
+    page.get_by_role("alertdialog").get_by_role("button", name="Confirm the order").click()
     expect(page.locator("#orders")).to_contain_text("By boss")
     page.get_by_role("link", name="Add policy").click()
     page.get_by_label("Provider").select_option(label="hpc")

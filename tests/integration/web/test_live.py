@@ -331,9 +331,10 @@ def test_buttons_ask_first_act_at_once_and_follow_their_new_label(provider, page
     assert "Proxy" not in page.content()
     server.intercept = lambda environ: None
 
-    for answer, archived in (("dismiss", 0), ("accept", 1)):
-        page.once("dialog", lambda prompt, answer=answer: getattr(prompt, answer)())
+    for answer, archived in (("Cancel", 0), ("Archive", 1)):
         page.get_by_role("button", name="Archive").click()
+        page.get_by_role("alertdialog").get_by_role("button", name=answer).click()
+        expect(page.locator("#question")).to_have_count(0)
         advance(page, 0.01)
         expect(page.get_by_role("button", name="Restore")).to_have_count(archived)
 
