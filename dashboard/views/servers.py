@@ -1,15 +1,14 @@
 """The list of notebook servers, with the progress of those that are starting."""
 
-import time
-
 from django.db.models import Case, Exists, OuterRef, Q, When
 from django.http import HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
-from dashboard.live import Context, live_view
+from dashboard.live import Context, Fragment, live_view
 from dashboard.pagination import flag, page_of, parameters, provider_names
-from dashboard.tables import job_rows, rows_for
+from dashboard.tables import job_rows
 from fleet.models import Provider
+from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from fleet.providers.registry import kinds
 from fleet.providers.reports import JobKind, JobState
@@ -30,13 +29,12 @@ SORTS = {
 
 
 def server_list(request: SignedInRequest) -> HttpResponse:
-    actor = request.user.as_actor()
     given = parameters(request, "q", "state", "provider")
     if given["state"] not in STATE_CHOICES:
         given["state"] = "all"
     flags = {"mine": flag(request, "mine")}
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         servers = filter_jobs(actor, kind=JobKind.SERVER, **given, **flags)  # type: ignore[arg-type]
         end = OuterRef("ended_at")
         later = Job.objects.filter(provider=OuterRef("provider"), native_id=OuterRef("native_id")).filter(
@@ -48,7 +46,7 @@ def server_list(request: SignedInRequest) -> HttpResponse:
         rank = Case(When(STARTING, then=3), When(LIVE, then=2), When(state=JobState.FAILED, then=1), default=0)
         latest = Job.objects.filter(pk__in=ids).annotate(rank=rank).prefetch_related("provider")
         page = page_of(request, latest, SORTS, "-state", PAGE_SIZE, ties="ended_at")
-        rows = job_rows(actor, page.rows)
+        rows = job_rows(page.rows)
         starts = starts_of(page.rows, {row.item.pk: row.work for row in rows})
         return {
             "page": page,
@@ -57,17 +55,23 @@ def server_list(request: SignedInRequest) -> HttpResponse:
             "filtered": given["q"] or given["provider"] or given["state"] != "all" or flags["mine"],
             "starting": [(row, starts[row.item.pk]) for row in rows if row.item.pk in starts],
             "rows": [row for row in rows if row.item.pk not in starts],
-            "starters": [row for row in rows_for(actor, list(Provider.objects.filter(archived_at=None))) if row.offers],
+            "starters": _starters() if actor.can_act else [],
             "kinds": _kinds_with_servers,  # called only by the empty page, since it imports every adapter
         }
 
     def frame() -> Context:
-        return {"flags": flags, "states": STATE_CHOICES, "providers": provider_names()}
+        return {"given": given, "flags": flags, "states": STATE_CHOICES, "providers": provider_names()}
 
-    # A start becomes slow with time alone.
-    return live_view(
-        request, "servers/list", ["jobs", "actions", "metrics"], content, frame, depends_on=time.time() // 10
-    )
+    common = request.user.sees_everyone and not flags["mine"]
+    fragment = Fragment(["jobs", "actions", "metrics"], content, common, seconds=10)  # a start becomes slow with time
+    return live_view(request, "servers/list", fragment, frame)
+
+
+def _starters() -> list[tuple[Provider, str]]:
+    """The providers that can start a server, each with its word for that. The dialog says who may."""
+    providers = Provider.objects.filter(archived_at=None, kind__in=kinds())
+    able = ((provider, provider.offline_adapter().provider_abilities().get("start_server")) for provider in providers)
+    return [(provider, ability.label or "Start a server") for provider, ability in able if ability]
 
 
 def _kinds_with_servers() -> list[str]:
