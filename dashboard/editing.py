@@ -88,8 +88,8 @@ class MergingForm(forms.BaseForm):
 def _as_sent(widget: forms.Widget, name: str, value: Any) -> Iterator[tuple[str, list[str]]]:
     """What a browser sends for a widget that shows this value, by input."""
     if isinstance(widget, forms.MultiWidget):
-        for part, suffix, item in zip(widget.widgets, widget.widgets_names, widget.decompress(value), strict=True):
-            yield from _as_sent(part, name + suffix, item)
+        for part in widget.get_context(name, value, None)["widget"]["subwidgets"]:
+            yield part["name"], [part["value"] or ""]
     elif isinstance(widget, forms.CheckboxInput):
         yield name, ["on"] if value else []
     else:

@@ -2,6 +2,7 @@
 
 from django.urls import include, path
 
+from dashboard.demo.views import outbox
 from dashboard.provider_deletion import delete_page
 from dashboard.views import (
     actions,
@@ -11,7 +12,6 @@ from dashboard.views import (
     jobs,
     menus,
     nodes,
-    outbox,
     overview,
     providers,
     quotas,
@@ -57,7 +57,7 @@ urlpatterns = [
     path("statements/<str:month>/lines.csv", statements.statement_file, {"jobs": False}, name="statement_csv"),
     path("statements/<str:month>/jobs.csv", statements.statement_file, {"jobs": True}, name="statement_jobs_csv"),
     path("statements/<str:month>/close/", statements.close_month, name="close_statement"),
-    path("outbox/", outbox.outbox, name="outbox"),
+    path("outbox/", outbox, name="outbox"),
     path("usage/", usage.usage_page, name="usage"),
     path("usage/usage.csv", usage.usage_file, name="usage_csv"),
     path("", include("dashboard.alerts.urls")),

@@ -16,6 +16,7 @@ from fleet.providers.utils.commands import Output
 from fleet.providers.utils.http import Http
 
 NO_SUCH_FILE = 91  # the exit status of the adapter's script
+SIMULATED_LOGS = Setting("simulated_logs", "flag", "Simulated logs", server_only=True)
 
 
 class LoginHost:
@@ -44,7 +45,7 @@ class LoginHost:
 class DemoSlurmAdapter(SlurmAdapter):
     """Without `simulated_logs`, as for a cluster that a visitor adds, it is the ordinary adapter."""
 
-    settings = (*SlurmAdapter.settings, Setting("simulated_logs", "flag", "Simulated logs", server_only=True))
+    settings = (*SlurmAdapter.settings, SIMULATED_LOGS)  # type: ignore[assignment]
 
     def why_no_log(self, job: JobReport) -> str:
         return logs.why_no_log(self._with_logs(), job)

@@ -1,4 +1,4 @@
-"""The demo's outbox."""
+"""The page of the demo's outbox."""
 
 import re
 
