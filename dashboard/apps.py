@@ -12,4 +12,4 @@ class DashboardConfig(AppConfig):
         if settings.DEMO:
             from fleet.providers.registry import BUILT_IN
 
-            BUILT_IN["slurm"] = "dashboard.demo.slurm_logs:DemoSlurmAdapter"
+            BUILT_IN["slurm"] = "fleet.providers.slurm.simulated:DemoSlurmAdapter"

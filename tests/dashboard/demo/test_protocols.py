@@ -9,11 +9,11 @@ import pytest
 from dashboard.demo.simulation.hardware import MINUTE, Platform
 from dashboard.demo.simulation.workloads import End, Role
 from dashboard.demo.simulator import as_toml, provider_settings
-from dashboard.demo.slurm_logs import DemoSlurmAdapter
 from fleet.actions import engine
 from fleet.config import read_provider_file
 from fleet.models import Feed, Provider
 from fleet.providers.registry import kinds
+from fleet.providers.slurm.simulated import DemoSlurmAdapter
 from jobs.models import Job
 
 
