@@ -9,11 +9,11 @@ from dashboard.accounts.permissions import SignedInRequest
 from dashboard.alerts.models import NOTICES_TOPIC
 from dashboard.charts import StepChart
 from dashboard.live import Context, Fragment, live_view, state_for
-from dashboard.live.subjects import job_subject
 from dashboard.pagination import flag, page_of, parameters, provider_names
 from dashboard.tables import actions_on, job_row_for, job_rows
 from dashboard.views.efficiency import job_use
 from dashboard.views.own_work import OwnWork
+from dashboard.views.subjects import job_subject
 from fleet.actions.targets import targets_named
 from fleet.db import fingerprint
 from fleet.models import Partition

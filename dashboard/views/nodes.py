@@ -10,11 +10,11 @@ from django.views.decorators.http import require_POST
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import node_charts
 from dashboard.live import Context, Fragment, live_view
-from dashboard.live.subjects import node_subject
 from dashboard.pagination import page_of, parameters, provider_names
 from dashboard.tables import actions_on, job_rows, list_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
 from dashboard.views.finder import own_slots
+from dashboard.views.subjects import node_subject
 from fleet.actions.targets import Forbidden, targets_named
 from fleet.capacity import free_reserved_slots
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes

@@ -12,9 +12,9 @@ from django.db.models import FilteredRelation, Q, QuerySet
 from django.utils import timezone
 
 from dashboard.live import Context, Fragment, Subject
-from dashboard.live.subjects import JOB_COLUMNS, JOB_TOPICS, latest_actions
 from dashboard.reclaim.models import open_cases
 from dashboard.tables import job_rows
+from dashboard.views.subjects import JOB_COLUMNS, JOB_TOPICS, latest_actions
 from fleet.db import chunks
 from fleet.models import ActionState
 from fleet.permissions import Actor

@@ -8,7 +8,7 @@ from typing import Any
 from django.db import connection
 
 from dashboard.alerts.models import TOPIC as ALERTS_TOPIC
-from dashboard.live.fragments import Subject
+from dashboard.live import Subject
 from dashboard.reclaim.models import open_cases
 from fleet.cache import shared
 from fleet.models import Action
