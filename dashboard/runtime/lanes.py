@@ -79,7 +79,7 @@ def in_lanes(application: WSGIApplication) -> WSGIApplication:
         start_response(*head)
         if not response.streaming:
             return [response.content]
-        return response if isinstance(response, FileResponse) else _download(response)  # type: ignore[return-value]
+        return response if isinstance(response, FileResponse) else _download(response)
 
     return serve
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from django.core.exceptions import PermissionDenied
-from django.http import HttpResponse
+from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.http import require_POST
 
@@ -83,7 +83,10 @@ def node_list(request: SignedInRequest) -> HttpResponse:
 
 
 def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
-    name, site = get_object_or_404(Node.objects.values_list("name", "provider__site"), pk=pk)
+    found = Node.objects.filter(pk=pk).values_list("name", "provider__site")[:1]
+    if not found:
+        raise Http404
+    name, site = found[0]
     own = [reserved for reserved in own_slots(request) if reserved.node_id == pk]
 
     def content(actor: Actor, sources: list[Freshness]) -> Context:

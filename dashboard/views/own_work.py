@@ -158,7 +158,7 @@ class OwnWork:
     def _training_needs(self) -> Iterator[Need]:
         running = [job for job in self.jobs if job.state == JobState.RUNNING and job.step is not None]
         stale = {item.provider.pk for item in self.sources if item.stale}
-        for ids in chunks([job.training for job in running]):
+        for ids in chunks([job.training for job in running if job.training]):
             for training in Training.objects.filter(pk__in=ids).select_related("attempt__job"):
                 job = training.attempt.job
                 view = outlook(job, training, current=job.provider_id not in stale)
