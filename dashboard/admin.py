@@ -66,4 +66,4 @@ class Nodes(ReadOnly):
 class Actions(ReadOnly):
     list_display = ["requested_at", "actor", "verb", "target_label", "provider", "state", "message"]
     list_filter = ["provider", "state", "verb"]
-    exclude = ["lease", "leased_until", "due_at", "idempotency_key"]
+    exclude = ["lease", "leased_until", "due_at", "idempotency_key", "detail", "answer"]

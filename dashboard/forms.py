@@ -67,6 +67,12 @@ class ExtendForm(ConfirmForm):
         return {"minutes": minutes, "override": True} if self.cleaned_data["override"] else {"minutes": minutes}
 
 
+def amount_and_unit(minutes: int) -> dict[str, Any]:
+    """Initial values for `ExtendForm`."""
+    unit = 1 if minutes % 60 else 60
+    return {"amount": minutes // unit, "unit": unit}
+
+
 def form_class(verb: Verb) -> type[ConfirmForm]:
     return ExtendForm if verb.name == "extend" else ConfirmForm
 

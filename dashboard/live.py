@@ -128,8 +128,8 @@ def live_view(
     deferred.
     """
     now = int(time.time())
-    sees_everyone = request.user.sees_everyone
-    sources = [item.shown_to(sees_everyone) for item in freshness() if site in (None, item.provider.site)]
+    admin = request.user.is_admin
+    sources = [item.shown_to(admin=admin) for item in freshness() if site in (None, item.provider.site)]
     statuses = [(item.provider.pk, item.why_stale, item.error, item.provider.token_expiring) for item in sources]
     state = repr((version_of(topics), statuses, depends_on))
     view = (request.user.role, request.get_full_path())

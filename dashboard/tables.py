@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from django.db.models import F, Model, QuerySet
+from django.db.models import F, Model
 
 from fleet.actions.request import Offer, offers_on_each
 from fleet.actions.targets import targets_of
@@ -49,8 +49,3 @@ def job_rows(actor: Actor, jobs: Sequence[Job]) -> list[JobRow]:
         JobRow(row.item, row.offers, row.under_way, work[row.item.pk], uses.get(work[row.item.pk].pk))
         for row in rows_for(actor, jobs)
     ]
-
-
-def actions_on(item: Model) -> QuerySet[Action]:
-    actions = Action.objects.filter(target_type=targets_of(item).name, target_id=item.pk)
-    return actions.prefetch_related("provider").order_by("-pk")[:20]

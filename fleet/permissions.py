@@ -27,6 +27,10 @@ class Actor:
         return self.role in (Role.OPERATOR, Role.ADMIN)
 
     @property
+    def is_admin(self) -> bool:
+        return self.role is Role.ADMIN
+
+    @property
     def can_act(self) -> bool:
         return self.role is not Role.VIEWER
 

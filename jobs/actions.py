@@ -1,6 +1,7 @@
 """Actions on jobs, the limits on extending them, and starting a server."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -27,11 +28,12 @@ from fleet.providers.base import (
 )
 from fleet.providers.registry import kinds
 from fleet.providers.reports import ENDED_STATES, Holding, JobReport
-from fleet.providers.utils.text import exact_minutes
+from fleet.providers.utils.text import clean, exact_minutes
 from jobs.models import Job
 from jobs.sync.ingest import store_jobs
 
 MAX_EXTENSION = 525_600  # a year, in minutes
+ASK_AN_OPERATOR = "Ask an operator for more."
 ARRAY_START_GRACE = timedelta(minutes=5)  # an array's extension reaches a task that its provider dates so much earlier
 
 
@@ -65,6 +67,34 @@ def ceilings(actor: Actor, job: Job) -> list[Ceiling]:
 def ceilings_passed(actor: Actor, job: Job, minutes: int) -> list[Ceiling]:
     """The ceilings that adding so many minutes would pass, which takes an override."""
     return passed_ceilings(ceilings(actor, job), job.time_limit + minutes) if job.time_limit else []
+
+
+@dataclass(frozen=True)
+class Room:
+    """The most that one person can add to a job without approval or an override."""
+
+    minutes: int | None = None  # None where no limit is known
+    why: str = ""
+
+    def fits(self, minutes: int) -> bool:
+        return self.minutes is None or minutes <= self.minutes
+
+
+def _allowance_text(left: int) -> str:
+    return f"You may add {f'only {exact_minutes(left)} more' if left else 'no more time'} to this job."
+
+
+def room_to_extend(actor: Actor, job: Job) -> Room:
+    """An extension that fits is one that `JobTargets.validate` accepts."""
+    limit = job.time_limit
+    found = [Room(max(0, item.minutes - limit), item.refusal(limit)) for item in ceilings(actor, job)] if limit else []
+    if not actor.is_operator:
+        found.append(Room(left := allowance_left(job), _allowance_text(left)))
+    return min(found, key=lambda room: room.minutes or 0, default=Room())
+
+
+def way_past_limit(actor: Actor) -> str:
+    return "An operator can override the limit." if actor.is_operator else ASK_AN_OPERATOR
 
 
 def rerun_limit(job: Job) -> str:
@@ -103,7 +133,7 @@ class JobTargets(Targets[Job]):
     verbs = (
         Verb("extend", "Extend", adds_up=True, own_params=("minutes", "override")),
         Verb("set_limit", "Change time limit", in_rows=False, in_bulk=False),
-        Verb("rerun", "Rerun", destructive=True),
+        Verb("rerun", "Rerun", destructive=True, makes_job=True),
         Verb("stop", "Stop", destructive=True),
         Verb("stop_array", "Stop whole array", destructive=True, whole_group=True, in_rows=False),
         Verb("delete", "Delete", destructive=True, in_rows=False, in_bulk=False),
@@ -130,11 +160,9 @@ class JobTargets(Targets[Job]):
             if params.get("override"):
                 raise Forbidden("Only operators can go beyond the provider's limits.")
             if minutes > (left := allowance_left(target)):
-                room = f"only {exact_minutes(left)} more" if left else "no more time"
-                raise Forbidden(f"You may add {room} to this job. An operator can add more.")
+                raise Forbidden(f"{_allowance_text(left)} {ASK_AN_OPERATOR}")
         if target.time_limit and not params.get("override") and (passed := ceilings_passed(actor, target, minutes)):
-            hint = " An operator can override the limit." if actor.is_operator else ""
-            raise Refusal(ceiling_refusal(passed, target.time_limit) + hint)
+            raise Refusal(f"{ceiling_refusal(passed, target.time_limit)} {way_past_limit(actor)}")
 
     def plan(self, adapter: Adapter, action: Action, order: Order, target: Job) -> Plan:
         if order.verb == "stop_array":  # the adapter reads the whole array again
@@ -156,6 +184,19 @@ class JobTargets(Targets[Job]):
         provider.lock()
         if store_jobs(provider, evidence.jobs, observed_at):
             ChangeCounter.bump("jobs")
+
+    def note_effect(self, action: Action, evidence: Evidence) -> int | None:
+        shown = _job_shown(self, action, evidence)
+        return None if shown == action.target_id else shown  # a requeue keeps the job
+
+
+def _job_shown(targets: Targets[Any], action: Action, evidence: Evidence) -> int | None:
+    """The id of the job that confirms a rerun or a start."""
+    verb = targets.verb(action.verb)
+    if not (verb and verb.makes_job and evidence.jobs):
+        return None
+    alike = action.provider.jobs.filter(native_id=clean(evidence.jobs[-1].native_id))
+    return alike.order_by("-listed", "-pk").values_list("pk", flat=True).first()
 
 
 def _note_unchanged(job: Job, fresh: JobReport, observed_at: datetime) -> bool:
@@ -180,7 +221,7 @@ class ProviderTargets(Targets[Provider]):
 
     name = "provider"
     model = Provider
-    verbs = (Verb("start_server", "Start a server"),)
+    verbs = (Verb("start_server", "Start a server", makes_job=True),)
 
     def subject(self, target: Provider) -> Subject:
         return Subject(target, target.name, target.offline_adapter().token_owner() if target.kind in kinds() else None)
@@ -196,3 +237,6 @@ class ProviderTargets(Targets[Provider]):
 
     def store(self, provider: Provider, evidence: Evidence, observed_at: datetime) -> None:
         targets_named("job").store(provider, evidence, observed_at)
+
+    def note_effect(self, action: Action, evidence: Evidence) -> int | None:
+        return _job_shown(self, action, evidence)

@@ -10,7 +10,7 @@ from cachetools import TLRUCache, cached
 from fleet.db import release_connection
 from fleet.permissions import Actor
 from fleet.polling.engine import online_adapter
-from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.errors import Cause, Message, ProviderError, told
 from fleet.providers.registry import kinds
 from fleet.providers.utils.text import clean, screen_lines
 from jobs.models import Job
@@ -33,7 +33,7 @@ class Log:
     cut: bool = False
     part: str = ""
     parts: tuple[str, ...] = ()
-    error: str = ""
+    error: str = ""  # it may be a `Message`
     transient: bool = False  # the error may be gone at the next try
 
 
@@ -46,7 +46,8 @@ def why_no_log(actor: Actor, job: Job, work: Job) -> str:
     provider = work.provider
     if provider.archived_at or provider.paused or provider.kind not in kinds():
         return provider.why_no_actions
-    return provider.offline_adapter().why_no_log(work.as_report()) or ("" if may_read_log(actor, job) else NOT_YOURS)
+    why_not = told(provider.offline_adapter().why_no_log(work.as_report()), admin=actor.is_admin)
+    return why_not or ("" if may_read_log(actor, job) else NOT_YOURS)
 
 
 class _TailKey(NamedTuple):
@@ -95,9 +96,14 @@ def _fetch(work: Job, part: str, max_bytes: int) -> Log:
         release_connection()
         tail = adapter.read_log(work.as_report(), part, max_bytes)
     except ProviderError as error:
-        return Log([], error=clean(str(error), 500), transient=error.cause is not Cause.NOT_FOUND)
+        return _failure(error)
     except Exception as error:
         logger.exception("Reading the log of job %s failed", work.pk)
-        return Log([], error=f"gpudeck met a fault of its own ({type(error).__name__}); see its log.", transient=True)
+        return _failure(ProviderError(Cause.INTERNAL, f"The web server's log has the {type(error).__name__}."))
     cut = tail.cut or len(tail.text) > max_bytes
     return Log(screen_lines(tail.text[-max_bytes:]), cut, clean(tail.part), tuple(map(clean, tail.parts)))
+
+
+def _failure(error: ProviderError) -> Log:
+    why = Message(clean(error.explanation, 500), clean(error.explanation.detail, 500))
+    return Log([], error=why, transient=error.cause is not Cause.NOT_FOUND)

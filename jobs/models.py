@@ -13,6 +13,7 @@ from jobs.indexes import WordIndex
 
 IDLE_BELOW = 1.0  # percent
 IDLE_AFTER = 600  # seconds, for a GPU that has been at work: training pauses to load data and save
+IDLE_AFTER_START = 300  # for one that has not: a job that has only just started is still loading its data
 START_SLACK = timedelta(minutes=10)  # between a job's start and its first reading
 MAX_GAPS = 20  # past that the oldest two are joined, which hides readings and shows no one else's
 
@@ -68,8 +69,18 @@ class GpuSummary(Struct, kw_only=True, omit_defaults=True, gc=False):
         return self.at - self.idle_since if self.idle_since else 0
 
     @property
-    def is_idle(self) -> bool:
+    def is_quiet(self) -> bool:
+        """Whether its time counts towards the spans that admins set for alerts and reclaim."""
         return self.idle_since is not None and (not self.was_busy or self.idle_for >= IDLE_AFTER)
+
+    @property
+    def is_warming_up(self) -> bool:
+        return not self.was_busy and self.idle_seconds < IDLE_AFTER_START
+
+    @property
+    def is_idle(self) -> bool:
+        """The one rule for calling a GPU idle."""
+        return self.is_quiet and not self.is_warming_up
 
     @property
     def idle_from(self) -> datetime | None:
@@ -264,7 +275,7 @@ class GpuUse(models.Model):
     gpus = models.JSONField(default=list)  # a GpuSummary for each
     read_until = models.DateTimeField(null=True)  # when the three below go stale
     idle_gpus = models.IntegerField(default=0)
-    idle_streak_seconds = models.FloatField(default=0)  # summed over those GPUs
+    idle_streak_seconds = models.FloatField(default=0)  # summed over its quiet GPUs
     spark = models.JSONField(default=dict)
 
     class Meta:

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from statistics import median
 
 from fleet.providers.reports import Event, JobKind, JobState, Stage
 from jobs.efficiency.attribution import Link, still_held
-from jobs.models import Attempt, Job, seconds_between
+from jobs.models import Attempt, Job, JobEvent, seconds_between
 
 HELD_BACK = timedelta(minutes=1)  # the timeline shows minutes
 RECENT_STARTS = 1000
@@ -45,25 +45,52 @@ class NodeShare:
 
 def timeline(job: Job, attempts: list[Attempt]) -> list[TimelineEntry]:
     entries: list[TimelineEntry] = []
+    events = list(job.events.all())
     for number, attempt in enumerate(attempts, start=1):
         nodes = list(dict.fromkeys(allocation.node for allocation in attempt.allocations.all()))
         where = ", ".join(nodes[:4]) + (f" and {len(nodes) - 4} more" if len(nodes) > 4 else "")
         held_back = attempt.queued_at and attempt.eligible_at and attempt.eligible_at - attempt.queued_at > HELD_BACK
+        began = f"Started on {where}" if nodes else "Started"
+        slow_start = _had_start_phase(job, attempt, events, latest=number == len(attempts))
         steps = (
             (attempt.queued_at, JobState.QUEUED, f"Attempt {number}" if len(attempts) > 1 else "Submitted"),
             (attempt.eligible_at if held_back else None, "", "Eligible to start. Its wait counts from here"),
-            (attempt.started_at, JobState.RUNNING, f"Started on {where}" if nodes else "Started"),
+            (attempt.started_at, JobState.STARTING if slow_start else JobState.RUNNING, began),
+            (attempt.ready_at if slow_start else None, JobState.RUNNING, "Ready"),
             (attempt.ended_at, attempt.outcome, attempt.reason),
         )
         entries += [TimelineEntry(at, state, text) for at, state, text in steps if at]
     # Events are dated when we saw them, which can be after the provider's own time for the step that followed.
     ends = [attempt.ended_at for attempt in attempts if attempt.ended_at]
-    for event in job.events.all():
+    for event in events:
         at = event.at
         if event.state == JobState.STOPPING and ends:
             at = min(at, min(ends, key=lambda end: abs(end - event.at)))
         entries.insert(0, TimelineEntry(at, event.state, event.text))
-    return sorted(entries, key=lambda entry: entry.at)
+    return _without_repeats(sorted(entries, key=lambda entry: entry.at))
+
+
+def _had_start_phase(job: Job, attempt: Attempt, events: Sequence[JobEvent], *, latest: bool) -> bool:
+    """Whether it held its GPUs before it ran, as a server does while its image is pulled."""
+    if attempt.started_at is None:
+        return False
+    if attempt.ready_at:
+        return attempt.ready_at > attempt.started_at
+    seen = (event.at for event in events if event.state == JobState.STARTING)
+    return (latest and job.is_starting) or any(attempt.started_at <= at <= (attempt.ended_at or at) for at in seen)
+
+
+def _without_repeats(entries: list[TimelineEntry]) -> list[TimelineEntry]:
+    """A change of state that the provider dates and that we also saw is one entry, at the earlier time."""
+    kept: list[TimelineEntry] = []
+    last = None  # the place of the last entry with a state
+    for entry in entries:
+        if last is not None and kept[last].state == entry.state and not (kept[last].text and entry.text):
+            kept[last] = replace(kept[last], text=kept[last].text or entry.text)
+            continue
+        last = len(kept) if entry.state else last
+        kept.append(entry)
+    return kept
 
 
 def node_shares(attempt: Attempt) -> list[NodeShare]:

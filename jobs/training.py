@@ -16,6 +16,7 @@ from fleet.db import finite
 from fleet.models import ChangeCounter
 from fleet.permissions import Actor
 from fleet.providers.reports import HOLDING_STATES, JobState, TrainingPoint
+from fleet.providers.utils.text import exact_minutes
 from jobs.models import OLDEST_FIRST, Job, Training
 
 FIGURES = ("loss", "eval_loss", "learning_rate", "accuracy", "reward", "grad_norm")
@@ -26,6 +27,7 @@ REPORTS_A_MINUTE = 60
 BACKLOG_SECONDS = 15  # a first burst of reports is the run's past, and says nothing of its pace
 MARK_SECONDS = 30
 MARKS = 40
+CHECKPOINT_MINUTES = 15  # added to what a run lacks, so that it can save its result
 
 Curve = dict[int, float | None]
 
@@ -186,6 +188,20 @@ class Outlook:
     def whole_percent(self) -> int:
         """Rounded down, so that 100 means done."""
         return int(self.percent or 0)
+
+    @property
+    def needed_minutes(self) -> int | None:
+        """The extension to suggest."""
+        return self.shortfall_minutes and self.shortfall_minutes + CHECKPOINT_MINUTES
+
+    @property
+    def need(self) -> str:
+        if not self.shortfall_minutes:
+            return ""
+        return (
+            f"At its pace it needs {exact_minutes(self.shortfall_minutes)} more than its deadline gives it, "
+            f"and {CHECKPOINT_MINUTES} min for a last checkpoint."
+        )
 
     @property
     def has_nan(self) -> bool:

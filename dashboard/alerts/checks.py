@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
-from django.conf import settings
 from django.db.models import Count, Q, QuerySet
 
 from dashboard.alerts.context import EvaluationContext
+from dashboard.alerts.extensions import ANY_OPERATOR, suggest
 from dashboard.alerts.models import EVENTS_KEPT, Alert, RuleSettings, Severity, Watched
 from dashboard.alerts.notifications import job_noun, job_title
 from dashboard.links import link
@@ -19,8 +19,9 @@ from fleet.metrics.health import describe_fault
 from fleet.models import Fault, Machine, Node, Quota
 from fleet.models import Severity as FaultSeverity
 from fleet.providers.reports import LIVE_STATES, JobKind, JobState, NodeState
-from fleet.providers.utils.text import counted, duration
+from fleet.providers.utils.text import counted, duration, exact_minutes
 from jobs.models import OLDEST_FIRST, Attempt, GpuUse, Job
+from jobs.training import outlook
 from jobs.usage.budgets import budget_statuses
 
 OUTAGE_NODES = 3  # at least so many, and half of a provider's nodes, are one outage
@@ -109,7 +110,7 @@ def stale_providers(context: EvaluationContext, rule: RuleSettings, unresolved: 
                 severity=Severity.CRITICAL,
                 title=title,
                 anonymous_title=title,
-                detail=Detail(source.shown_to(not settings.PRIVATE_JOBS).why_stale),  # everyone can read this alert
+                detail=Detail(source.shown_to(admin=False).why_stale),  # everyone can read this alert
                 path=link("providers"),
                 provider_id=pk,
             )
@@ -249,7 +250,7 @@ def has_current_report(context: EvaluationContext, job: Job) -> bool:
 def idle_jobs(context: EvaluationContext, rule: RuleSettings, unresolved: Unresolved) -> Findings:
     window = rule.span("idle_for").total_seconds()
     _ = context.read_at  # before the summaries are loaded
-    uses = {use.attempt_id: use for use in running_uses().filter(idle_gpus__gt=0, idle_streak_seconds__gte=window)}
+    uses = {use.attempt_id: use for use in running_uses().filter(idle_streak_seconds__gte=window)}
     for ids in chunks([int(key) for key in unresolved if int(key) not in uses]):
         uses |= {use.attempt_id: use for use in running_uses().filter(attempt__in=ids)}
     for attempt_id, use in uses.items():
@@ -277,7 +278,7 @@ def near_deadlines(context: EvaluationContext, rule: RuleSettings, unresolved: U
         paused = Attempt.objects.filter(pk__in=ids, ended_at=None, job__state=JobState.SUSPENDED)
         yield from (Unknown(str(pk)) for pk in paused.values_list("pk", flat=True))
     soon = Q(job__deadline__lte=context.now + left, job__state=JobState.RUNNING, job__provider__in=context.sources)
-    for attempt in Attempt.objects.filter(soon, ended_at=None).select_related("job__front"):
+    for attempt in Attempt.objects.filter(soon, ended_at=None).select_related("job__front", "training"):
         key, job = str(attempt.pk), attempt.job
         assert job.deadline
         if job.started_at and job.deadline - job.started_at <= left and key not in unresolved:
@@ -287,11 +288,30 @@ def near_deadlines(context: EvaluationContext, rule: RuleSettings, unresolved: U
         if not has_current_report(context, job) or (job.deadline <= context.now and key not in unresolved):
             yield Unknown(key)
             continue
-        extend = link("job_act", "extend", id=job.pk)
-        detail = Detail("Its time is up at", job.deadline, ".")
+        need, extend = _time_needed(context, attempt)
+        detail = Detail("Its time is up at", job.deadline, f". {need}".strip())
         yield about_job(
             context, primary_job(context, job), key, Severity.WARNING, "is near its deadline", detail, extend
         )
+
+
+def _time_needed(context: EvaluationContext, attempt: Attempt) -> tuple[str, str]:
+    """What a run lacks by its own reports, and the page on which its owner gets more time."""
+    job = attempt.job
+    view = outlook(job, attempt.training, current=True) if hasattr(attempt, "training") else None
+    if not (view and view.needed_minutes):
+        return "", link("job_act", "extend", id=job.pk)
+    owner = context.audience.owner(context.provider(job.provider_id), job.owner)
+    found = suggest(owner.as_actor() if owner else ANY_OPERATOR, job, view.needed_minutes)
+    amount = exact_minutes(found.minutes)
+    if found.step == "ask":
+        ask = link("ask_for_time", job.pk, minutes=found.minutes)
+        return f"{view.need} Ask an operator for {amount}, since its owner cannot add that much.", ask
+    if found.step in ("wait", ""):
+        why = "A request for more time is waiting." if found.step else "Have it save a checkpoint in time."
+        return f"{view.need} {why}", link("job", job.pk)
+    step = f"Extend it by {amount}" + (", which takes an override." if found.step == "override" else ".")
+    return f"{view.need} {step}", link("job_act", "extend", id=job.pk, minutes=found.minutes)
 
 
 # Jobs that have just ended, and servers that have just started. Older ones raise no event.

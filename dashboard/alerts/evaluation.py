@@ -298,7 +298,7 @@ def _key(alert: Alert) -> str:
 
 def _message(alert: Alert, phase: Phase, body: str, anonymous_body: str) -> Message:
     prefix = "Resolved: " if phase == Phase.RESOLVED else ""
-    label = "Extend it" if alert.kind == "deadline" and not prefix else ""
+    label = "Get more time" if alert.kind == "deadline" and not prefix else ""
     anonymous_path = link("quotas") if alert.kind in ("quota", "budget") else alert.path  # their paths hold a name
     anonymous = Anonymous(prefix + alert.anonymous_title, anonymous_body, anonymous_path)
     return Message(alert.kind, prefix + alert.title, body, alert.path, label, alert, _key(alert), phase, anonymous)

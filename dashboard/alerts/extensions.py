@@ -1,8 +1,9 @@
 """Extension requests: asking an operator for more time than one may add oneself."""
 
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from django.db import transaction
 from django.db.models import Q
@@ -23,7 +24,7 @@ from fleet.models import ActionState
 from fleet.permissions import Actor, Role
 from fleet.providers.base import ceiling_refusal
 from fleet.providers.utils.text import clean, exact_minutes
-from jobs.actions import MAX_EXTENSION, ceilings_passed
+from jobs.actions import MAX_EXTENSION, ceilings_passed, room_to_extend
 from jobs.models import Job
 
 ANY_OPERATOR = Actor(None, "an operator", Role.OPERATOR)
@@ -44,6 +45,31 @@ def why_no_request(actor: Actor, job: Job) -> Refusal | None:
     offer = extend_offer(job)
     blocked = "The job has ended." if job.ended else offer.blocked if offer else "This job cannot be extended."
     return Refusal(blocked) if blocked else None
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """How one person gets a job so much more time."""
+
+    minutes: int
+    step: Literal["extend", "override", "ask", "wait", ""]  # empty if they cannot
+    why: str = ""  # it is not a plain extension
+
+
+def suggest(actor: Actor, job: Job, minutes: int) -> Suggestion:
+    minutes = min(minutes, MAX_EXTENSION)
+    if actor.why_forbidden(job.provider, job.owner):
+        return Suggestion(minutes, "")
+    if refusal := why_no_request(actor, job):
+        return Suggestion(minutes, "", f"{refusal} Have it save a checkpoint before its time is up.")
+    blocked = next(offer.blocked for offer in offers(actor, job) if offer.verb.name == "extend")
+    room = room_to_extend(actor, job)
+    if not blocked and room.fits(minutes):
+        return Suggestion(minutes, "extend")
+    if actor.is_operator:
+        return Suggestion(minutes, "override", room.why)
+    asked = job.extension_requests.filter(state=RequestState.PENDING).exists()
+    return Suggestion(minutes, "wait" if asked else "ask", blocked or room.why)
 
 
 def past_ceiling(request: ExtensionRequest) -> str:

@@ -35,6 +35,7 @@ from dashboard.alerts.models import (
 )
 from dashboard.alerts.notifications import Audience, why_unreachable
 from dashboard.alerts.permissions import visible_alerts, visible_requests
+from dashboard.forms import amount_and_unit
 from dashboard.links import site_address
 from dashboard.live import Context, live_view
 from dashboard.pagination import Page, page_of, parameters, provider_names, whole_number
@@ -142,6 +143,8 @@ def ask_for_time(request: SignedInRequest, pk: int) -> HttpResponse:
     if refusal := extensions.why_no_request(actor, job):
         return refused(request, refusal)
     typed = {name: request.GET[name] for name in ("amount", "unit", "reason") if request.GET.get(name)}
+    if minutes := whole_number(request.GET.get("minutes", "")):
+        typed |= amount_and_unit(minutes)
     data = request.POST if request.method == "POST" else None
     form = AskForm(data, initial={"attempt": extensions.attempt_of(job), **typed})
     if form.is_valid():

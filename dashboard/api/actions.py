@@ -12,6 +12,7 @@ from pydantic import AliasPath, AwareDatetime, field_validator
 
 from dashboard.api.auth import ApiRequest
 from dashboard.api.responses import ListQuery, Out, slice_of
+from dashboard.history import shown_to
 from fleet.actions.request import Offer, offers_on_each, request_action
 from fleet.filters import filter_actions, filter_audit
 from fleet.models import Action, ActionState
@@ -30,13 +31,23 @@ class ActionOut(Out):
     actor: str
     state: ActionState
     message: str
+    detail: str = Field(
+        "",
+        validation_alias="shown_detail",
+        description="More about `message`, such as a setting or an HTTP code. Empty except for admins",
+    )
+    new_job_id: int | None = Field(
+        None,
+        validation_alias=AliasPath("new_job", "pk"),
+        description="The `id` of the job that it made, if you may see that",
+    )
     provider: str = Field(validation_alias=AliasPath("provider", "name"))
     target_type: str
     target_id: int
     target_label: str
     params: dict[str, Any]
     reason: str
-    answer: str
+    answer: str = Field("", validation_alias="shown_answer", description="The provider's own. Empty except for admins")
     source: str
     requested_at: datetime
     sent_at: datetime | None
@@ -91,7 +102,7 @@ def act(request: ApiRequest, target: Model, verb: str, body: ActionIn | None, **
         attempt=body.attempt if body else None,
         key=request.headers.get("Idempotency-Key", ""),
     )
-    return Status(202, action)
+    return Status(202, shown_to(request.auth, [action])[0])
 
 
 class Verbs(Out):
@@ -119,12 +130,12 @@ def list_actions(request: ApiRequest, query: Query[ActionQuery]) -> dict[str, An
     filters = query.model_dump(exclude={"limit", "cursor"}, exclude_none=True)
     actions = filter_actions(visible_actions(request.auth), **filters)
     items, cursor = slice_of(actions.prefetch_related("provider"), query, newest_first=True)
-    return {"items": items, "next": cursor}
+    return {"items": shown_to(request.auth, items), "next": cursor}
 
 
 @router.get("/actions/{int:action_id}", response={200: ActionOut, 404: Problem})
 def get_action(request: ApiRequest, action_id: int) -> Action:
-    return get_object_or_404(visible_actions(request.auth), pk=action_id)
+    return shown_to(request.auth, [get_object_or_404(visible_actions(request.auth), pk=action_id)])[0]
 
 
 class ChangeOut(Out):
@@ -184,4 +195,5 @@ def list_entries(request: ApiRequest, query: Query[EntryQuery]) -> dict[str, Any
     filters = query.model_dump(exclude={"limit", "cursor"}, exclude_none=True)
     entries = filter_audit(visible_audit(request.auth), **filters).prefetch_related("provider", "action__provider")
     items, cursor = slice_of(entries, query, newest_first=True)
+    shown_to(request.auth, [entry.action for entry in items if entry.action])
     return {"items": items, "next": cursor}

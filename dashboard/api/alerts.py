@@ -11,6 +11,7 @@ from dashboard.alerts.permissions import visible_alerts, visible_requests
 from dashboard.api.actions import ActionOut, Problem
 from dashboard.api.auth import ApiRequest
 from dashboard.api.responses import ListQuery, slice_of
+from dashboard.history import shown_to
 from jobs.permissions import visible_jobs
 
 router = Router(tags=["alerts"])
@@ -171,6 +172,7 @@ def list_requests(request: ApiRequest, query: Query[RequestQuery]) -> dict[str, 
     wanted = {"state": query.state, "job__provider__name": query.provider}
     requests = visible_requests(request.auth).filter(**{name: value for name, value in wanted.items() if value})
     items, cursor = slice_of(requests.prefetch_related("action__provider"), query, newest_first=True)
+    shown_to(request.auth, [item.action for item in items if item.action])
     return {"items": items, "next": cursor}
 
 

@@ -9,6 +9,7 @@ from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Schema, Status
 from pydantic import BaseModel, model_validator
 
+from dashboard.alerts.extensions import suggest
 from dashboard.api.actions import ACTION_REPLIES, ActionIn, ParamsIn, Problem, Verbs, act, verbs_of_each
 from dashboard.api.auth import ApiRequest, ReportTokenAuth
 from dashboard.api.responses import ListQuery, Out, slice_of
@@ -18,9 +19,10 @@ from fleet.actions.targets import Forbidden, Invalid, Refusal, targets_of
 from fleet.models import Action, Provider
 from fleet.permissions import Actor
 from fleet.polling.freshness import current_providers
+from fleet.providers.errors import told
 from fleet.providers.reports import JobKind, JobState, Stage, TrainingPoint
 from jobs import logs
-from jobs.actions import rerun_limit, reservation_ceilings
+from jobs.actions import Room, rerun_limit, reservation_ceilings, room_to_extend, way_past_limit
 from jobs.efficiency.advice import totals
 from jobs.filters import STATE_CHOICES, filter_jobs
 from jobs.models import OLDEST_FIRST, Attempt, Job, Training
@@ -195,7 +197,7 @@ def get_log(request: ApiRequest, job_id: int, part: str = "") -> dict[str, Any]:
         raise Refusal(why_not)
     log = logs.read_log(work, part)
     if log.error:
-        raise Refusal(log.error)
+        raise Refusal(told(log.error, admin=request.auth.is_admin))
     return {**vars(log), "text": "".join(f"{line}\n" for line in log.lines)}
 
 
@@ -261,6 +263,10 @@ class PreviewOut(Schema):
     blocked: str | None = Field(description="Why this caller cannot do it now")
     consequence: str
     spends: bool
+    most_minutes: int | None = Field(
+        description="Of `extend`: the most that this caller can add, where there is a limit"
+    )
+    limit: str = Field(description="Why no more, and how to get it")
     params: list[dict[str, Any]]
 
 
@@ -308,8 +314,11 @@ def _consequence(actor: Actor, job: Job, offer: Offer) -> str:
 
 def _describe_effect(request: ApiRequest, job: Job, verb: str, current: set[int]) -> dict[str, Any]:
     offer = next((offer for offer in offers(request.auth, job) if offer.verb.name == verb), None)
+    room = room_to_extend(request.auth, job) if verb == "extend" and offer and not offer.blocked else Room()
     return {
         **vars(job),
+        "most_minutes": room.minutes,
+        "limit": room.why and f"{room.why} {way_past_limit(request.auth)}",
         "provider": job.provider.name,
         "stale": is_stale(job, current),
         "attempt": targets_of(job).subject(job).attempt,
@@ -358,6 +367,15 @@ class Receipt(Schema):
     step: int | None
 
 
+class SuggestionOut(Schema):
+    minutes: int = Field(description="The shortfall, and 15 minutes for a last checkpoint")
+    step: str = Field(
+        description="For this caller: `extend`, `override` (extend past a limit), `ask` (request an extension), "
+        "`wait` (a request is pending), or empty if there is no way"
+    )
+    why: str
+
+
 class TrainingOut(Schema):
     step: int | None
     total_steps: int | None
@@ -368,6 +386,7 @@ class TrainingOut(Schema):
     stalled_since: datetime | None
     finishes_at: datetime | None = Field(description="An estimate")
     shortfall_minutes: int | None = Field(description="By how much that passes the job's deadline")
+    suggestion: SuggestionOut | None = Field(description="Where there is a shortfall")
     curves: dict[str, list[tuple[int, float | None]]] = Field(description="Step and value; null stands for NaN")
 
 
@@ -417,4 +436,5 @@ def get_training(request: ApiRequest, job_id: int) -> dict[str, Any]:
     job = job_or_404(request, job_id)
     training = get_object_or_404(Training, attempt=job.attempts.order_by(*OLDEST_FIRST).last())
     view = outlook(job, training, current=job.provider_id in current_providers())
-    return {**vars(view), "has_nan": view.has_nan, "curves": training.curves}
+    suggestion = suggest(request.auth, job, view.needed_minutes) if view.needed_minutes else None
+    return {**vars(view), "suggestion": suggestion, "has_nan": view.has_nan, "curves": training.curves}

@@ -67,6 +67,9 @@ class NodeOut(Verbs):
     state: NodeState
     native_state: str
     reason: str | None
+    reason_by: str | None = Field(description="Who asked for its drain here, or else whom the provider names")
+    reason_at: datetime | None
+    drain_reason: str | None = Field(description="As given here, while that drain lasts")
     partitions: list[str]
     gpus_total: int | None
     gpus_allocated: int | None
@@ -111,6 +114,8 @@ def _describe(request: ApiRequest, nodes: list[Node], own: list[ReservedSlots]) 
             "provider": node.provider.name,
             "attempt": targets_of(node).subject(node).attempt,
             "reason": node.reason or None,
+            "reason_by": node.shown_reason_by or None,
+            "drain_reason": node.drain_reason or None,
             "gpus": [
                 {**gpu, "model": gpu["model"] or None, "model_name": model(gpu["model"]).name or None}
                 for gpu in node.slots

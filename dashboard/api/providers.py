@@ -27,7 +27,7 @@ class FeedOut(Schema):
     succeeded_at: datetime | None
     duration: float | None
     error: str | None
-    notices: list[str]
+    notices: list[str] = Field(description="Empty except for admins")
 
 
 class ProviderOut(Verbs):
@@ -58,8 +58,7 @@ class DeletionOut(Schema):
 
 
 def _describe(request: ApiRequest, provider: Provider, every: list[Provider]) -> dict[str, Any]:
-    fresh = Freshness(provider, list(provider.feeds.all())).shown_to(request.auth.sees_everyone)
-    private: dict[str, list[str]] = {} if request.auth.sees_everyone else {"notices": []}  # they name jobs
+    fresh = Freshness(provider, list(provider.feeds.all())).shown_to(admin=request.auth.is_admin)
     return {
         **{name: getattr(provider, name) for name in ("id", "name", "kind", "site", "paused", "token_expires_at")},
         **verbs_of_each(request.auth, [provider])[0],
@@ -67,7 +66,7 @@ def _describe(request: ApiRequest, provider: Provider, every: list[Provider]) ->
         "error": fresh.error or None,
         "archived": provider.archived_at is not None,
         "same_cluster_as": [twin.name for twin in clusters.twins_of(provider, every)],
-        "feeds": [{**vars(feed), "stale": feed.stale, "error": feed.error or None, **private} for feed in fresh.feeds],
+        "feeds": [{**vars(feed), "stale": feed.stale, "error": feed.error or None} for feed in fresh.feeds],
     }
 
 

@@ -205,6 +205,9 @@ class _ActionRequest:
         typer.echo(_jobs_table([job]), err=True)
         if job["blocked"]:
             fail(f"cannot {self.verb} it: {plain(job['blocked'])}")
+        most = job.get("most_minutes")
+        if most is not None and self.body.get("minutes", 0) > most and not self.body.get("override"):
+            fail(f"cannot extend it: {plain(job['limit'])} See {self.api.url}/jobs/{job['id']}/")
         body = {**self.body, "attempt": job["attempt"]}
         if values := _values(self.params, job["params"]):
             body["params"] = values
@@ -223,6 +226,10 @@ class _ActionRequest:
             print_json(action)
         else:
             typer.echo(f"{plain(action['state']).capitalize()}: {plain(action['message'])}")
+            if action.get("detail"):
+                typer.echo(plain(action["detail"]))
+            if action.get("new_job_id"):
+                typer.echo(f"The new job: {self.api.url}/jobs/{plain(action['new_job_id'])}/")
         if action["state"] == "failed":
             raise typer.Exit(1)
         if action["state"] != "confirmed":

@@ -35,6 +35,7 @@ _TONES = {
 _FORMATS = {"clock": "%H:%M %Z", "date": "%d %b %Y, %H:%M %Z"}
 _ENDINGS = {"ago": " ago", "relative": " ago", "since": "", "left": ""}
 _EVENT_STAMP = re.compile(r"^\d{4}-\d\d-\d\dT[\d:.]+Z \[Normal\] ")
+_SOURCES = {"web": "a page", "api": "the API", "cli": "the command line", "sso": "single sign-on"}
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states}
 
 
@@ -94,6 +95,11 @@ def target_link(action: Action | AuditEntry) -> str:
         + "?"
         + urlencode({"provider": str(action.provider or "")})
     )
+
+
+@register.filter
+def source_name(source: str) -> str:
+    return _SOURCES.get(source, source)
 
 
 @register.filter

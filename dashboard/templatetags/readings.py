@@ -21,7 +21,6 @@ from jobs.models import GpuUse
 
 register = template.Library()
 
-IDLE_MINUTES = 5  # before a list points at a job: one that has only just started is still loading its data
 
 _PERCENT_STEPS = (1, 25, 50, 75)
 # For each way to colour the grid by a reading: its unit, and where each further shade starts.
@@ -113,4 +112,4 @@ def _value(card: GpuReading, colouring: str) -> float | None:
 
 @register.filter
 def long_idle(use: GpuUse | None) -> bool:
-    return bool(use and 0 < use.idle_gpus * 60 * IDLE_MINUTES <= use.idle_streak_seconds and use.current)
+    return bool(use and use.idle_gpus and use.current)

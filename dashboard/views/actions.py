@@ -12,28 +12,33 @@ from django.db.models import Model, QuerySet, prefetch_related_objects
 from django.http import Http404, HttpResponse
 from django.shortcuts import render
 from django.urls import reverse
+from django.utils import timezone
 from django.views.decorators.http import require_http_methods
 
 from dashboard.accounts.permissions import SignedInRequest
-from dashboard.forms import ConfirmForm, form_class
+from dashboard.alerts.extensions import why_no_request
+from dashboard.forms import ConfirmForm, amount_and_unit, form_class
+from dashboard.history import shown_to
 from dashboard.pagination import whole_number
 from fleet.actions.request import Offer, offers, request_action
-from fleet.actions.targets import Refusal, Targets, Verb, targets_named
+from fleet.actions.targets import KeyReused, Refusal, Targets, Verb, targets_named
 from fleet.broker import enqueue_action
-from fleet.models import Action, Provider
+from fleet.gpus import open_faults
+from fleet.models import Action, Node, Provider
 from fleet.permissions import Actor
 from fleet.providers.base import Param
-from jobs.actions import allowance_left, ceilings, rerun_limit, reservation_ceilings
+from jobs.actions import allowance_left, ceilings, rerun_limit, reservation_ceilings, room_to_extend
 from jobs.filters import filter_quotas
 from jobs.models import Job
 from jobs.permissions import visible_jobs
 
 MAX_SELECTION = 500
 SHOWN_LIMITS = 5
+USUAL_EXTENSION = 60  # minutes
 _VISIBLE: dict[str, Callable[[Actor], QuerySet[Any]]] = {"job": visible_jobs, "quota": filter_quotas}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Choice:
     """One selected target, and whether the action is offered on it."""
 
@@ -63,15 +68,24 @@ def confirm(request: SignedInRequest, target_type: str, verb_name: str) -> HttpR
     form = form_class(verb)(verb, asked, request.POST)
     if not items or len(items) > MAX_SELECTION or not form.is_valid():
         return confirmation(request, targets, verb, items, form=form, status=422)
+    began = timezone.now()
     accepted, refused = _request_all(actor, items, attempts, verb, form)
+    # After a lost reply, the dialog is still open, and can be sent again as it was or changed.
+    overtaken = [refusal.earlier for _, refusal in refused if isinstance(refusal, KeyReused)]
+    accepted, refused = accepted + overtaken, [item for item in refused if not isinstance(item[1], KeyReused)]
     if not accepted:
         return confirmation(request, targets, verb, items, form=form, refused=refused, status=refused[0][1].status)
     watch = reverse("outcome") + "?" + urlencode([("id", action.pk) for action in accepted])
-    return _dialog(
-        request,
-        "actions/requested.html",
-        {"verb": verb, "noun": targets.name, "actions": accepted, "refused": refused, "watch": watch},
-    )
+    context = {
+        "verb": verb,
+        "noun": targets.name,
+        "actions": shown_to(actor, accepted),
+        "refused": refused,
+        "watch": watch,
+        "changed": bool(overtaken),
+        "repeated": any(action.requested_at < began for action in accepted),
+    }
+    return _dialog(request, "actions/requested.html", context)
 
 
 def confirmation(
@@ -92,10 +106,12 @@ def confirmation(
         choices = list({choice.group: choice for choice in sorted(choices, key=lambda c: not c.offer.blocked)}.values())
     if len(choices) > 1:
         choices = [_not_in_bulk(choice) for choice in choices]
+    extension: dict[str, Any] = {}
+    if verb.name == "extend":
+        choices, extension = _extension(actor, choices, whole_number(request.GET.get("minutes", "")), form)
     possible = [choice for choice in choices if not choice.offer.blocked]
     labels = {choice.offer.label for choice in possible or choices}
-    minutes = whole_number(request.GET.get("minutes", ""))
-    initial = {"amount": minutes, "unit": 1} if minutes else {}
+    initial = amount_and_unit(extension["minutes"]) if extension else {}
     jobs = [choice.item for choice in possible if isinstance(choice.item, Job)]
     consequences = [choice.offer.consequence for choice in possible]
     if verb.name == "rerun":
@@ -115,8 +131,39 @@ def confirmation(
         "is_operator": actor.is_operator,
     }
     if verb.name == "extend":
-        context |= _extension_limits(actor, jobs)
+        context |= extension | _extension_limits(actor, jobs)
+    if verb.name == "resume":
+        context |= _outages([choice.item for choice in possible if isinstance(choice.item, Node)])
     return _dialog(request, "actions/confirm.html", context, status)
+
+
+def _outages(nodes: Sequence[Node]) -> dict[str, Any]:
+    """The open faults of each node that would go back into service."""
+    found = open_faults([node.machine_id for node in nodes if node.machine_id])
+    faults = {node.pk: found[node.machine_id] for node in nodes if node.machine_id in found}
+    return {"outages": [(node, faults.get(node.pk, [])) for node in nodes], "faulty": len(faults)}
+
+
+def _extension(
+    actor: Actor, choices: list[Choice], asked: int | None, form: ConfirmForm | None
+) -> tuple[list[Choice], dict[str, Any]]:
+    """The minutes to begin with, the most that will be accepted, and the job for which an operator can be asked."""
+    jobs = {choice: choice.item for choice in choices if isinstance(choice.item, Job)}
+    most, ask_for = None, None
+    if len(jobs) == 1:
+        [(choice, job)] = jobs.items()
+        most = None if choice.offer.blocked else room_to_extend(actor, job).minutes
+        ask_for = None if actor.is_operator or why_no_request(actor, job) else job
+    elif not actor.is_operator:
+        left = {choice: allowance_left(job) for choice, job in jobs.items() if not choice.offer.blocked}
+        used_up = "You may add no more time to it. Ask an operator on its page."
+        choices = [_blocked(choice, used_up) if left.get(choice) == 0 else choice for choice in choices]
+        most = min(filter(None, left.values()), default=None)
+    typed = form.params()["minutes"] if form and form.is_valid() else None
+    minutes = typed or asked or min(USUAL_EXTENSION, most or USUAL_EXTENSION)
+    overridden = bool(form and form.data.get("override"))
+    too_much = most is not None and minutes > most and not overridden
+    return choices, {"minutes": minutes, "most": most, "too_much": too_much, "ask_for": ask_for}
 
 
 def _extension_limits(actor: Actor, jobs: Sequence[Job]) -> dict[str, Any]:
@@ -145,8 +192,11 @@ def _params_to_ask(choices: Sequence[Choice]) -> Sequence[Param]:
 def _not_in_bulk(choice: Choice) -> Choice:
     if choice.offer.blocked or not any(param.required for param in choice.offer.params):
         return choice
-    alone = msgspec.structs.replace(choice.offer, blocked="It needs values of its own, so do it alone.")
-    return replace(choice, offer=alone)
+    return _blocked(choice, "It needs values of its own, so do it alone.")
+
+
+def _blocked(choice: Choice, why: str) -> Choice:
+    return replace(choice, offer=msgspec.structs.replace(choice.offer, blocked=why))
 
 
 def _visible_targets(actor: Actor, targets: Targets[Any], ids: Sequence[str]) -> list[Model]:

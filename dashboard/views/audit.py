@@ -7,9 +7,10 @@ from django.http import HttpResponse
 from django.urls import reverse
 
 from dashboard.accounts.permissions import SignedInRequest
+from dashboard.history import shown_to
 from dashboard.live import Context, live_view
 from dashboard.pagination import page_of, parameters, provider_names, whole_number
-from dashboard.templatetags.display import target_link
+from dashboard.templatetags.display import source_name, target_link
 from fleet.filters import filter_audit
 from fleet.models import ActionState, AuditEntry
 from fleet.polling.freshness import Freshness
@@ -28,7 +29,6 @@ _ONE_SIDED = {
     "rotate",
     "close",
 }  # these have no earlier value, or no later one
-SOURCES = {"web": "a page", "api": "the API", "cli": "the command line", "sso": "single sign-on"}
 
 
 class Kind(NamedTuple):
@@ -67,6 +67,7 @@ def action_list(request: SignedInRequest) -> HttpResponse:
     def content(sources: list[Freshness]) -> Context:
         entries = filter_audit(visible_audit(request.user.as_actor()), **given).prefetch_related("provider", "action")
         page = page_of(request, entries, {"requested": "pk"}, "-requested", PAGE_SIZE, indexed=["pk"])
+        shown_to(request.user.as_actor(), [entry.action for entry in page.rows if entry.action])
         return {"page": page, "rows": [_row(entry, request.user.is_admin) for entry in page.rows]}
 
     def frame() -> Context:
@@ -99,7 +100,7 @@ def _row(entry: AuditEntry, for_admin: bool) -> Context:
     shown = [change for change in changes if len(change["before"] + change["after"]) <= SHORT_CHANGE][:CHANGES_SHOWN]
     return {
         "entry": entry,
-        "source": SOURCES.get(entry.source, entry.source),
+        "source": source_name(entry.source),
         "link": link,
         "about": f"{kind.label} · {provider}" if provider and provider != entry.target_label else kind.label,
         "changes": shown,
@@ -122,6 +123,7 @@ def outcome(request: SignedInRequest) -> HttpResponse:
     ids = [pk for pk in map(whole_number, request.GET.getlist("id")) if pk]
 
     def content(sources: list[Freshness]) -> Context:
-        return {"actions": visible_actions(request.user.as_actor()).filter(pk__in=ids).order_by("pk")}
+        actor = request.user.as_actor()
+        return {"actions": shown_to(actor, visible_actions(actor).filter(pk__in=ids).order_by("pk"))}
 
     return live_view(request, "actions/outcome", ["actions"], content, urgent=True)

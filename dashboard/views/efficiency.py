@@ -4,14 +4,13 @@ import math
 import time
 from collections.abc import Sequence
 
-from django.db.models import F, OuterRef, Q, QuerySet, Subquery
+from django.db.models import OuterRef, Q, QuerySet, Subquery
 from django.db.models.lookups import Exact
 from django.http import HttpRequest
 from django.utils import timezone
 
 from dashboard.charts import job_charts
 from dashboard.live import Context
-from dashboard.templatetags.readings import IDLE_MINUTES
 from fleet.cache import shared
 from fleet.models import Node
 from fleet.permissions import Actor
@@ -20,12 +19,12 @@ from jobs.efficiency import advice, attribution
 from jobs.efficiency.attribution import Link, gpu_periods
 from jobs.efficiency.summaries import own_series
 from jobs.failures.faults import faults_during
-from jobs.models import LIVE, Attempt, GpuUse, Job
+from jobs.models import IDLE_AFTER_START, LIVE, Attempt, GpuUse, Job
 from jobs.permissions import visible_jobs
 from jobs.usage import costs
 
 IDLE_SHOWN = 6
-_LONG_IDLE = Q(idle_gpus__gt=0, idle_streak_seconds__gte=F("idle_gpus") * 60 * IDLE_MINUTES)
+_LONG_IDLE = Q(idle_gpus__gt=0)
 
 _card_sizes = shared(seconds=300)(advice.card_sizes)  # only for advice, and cards are seldom swapped
 
@@ -68,7 +67,7 @@ def idle_holders(actor: Actor) -> Context:
         }
         for use in worst
     ]
-    return {"rows": rows, "minutes": IDLE_MINUTES, **totals}
+    return {"rows": rows, "minutes": IDLE_AFTER_START // 60, **totals}
 
 
 def job_use(request: HttpRequest, job: Job, attempts: Sequence[Attempt], nodes: Sequence[Node]) -> Context:

@@ -6,15 +6,19 @@ from django.shortcuts import get_object_or_404, render
 from django.template.loader import render_to_string
 
 from dashboard.accounts.permissions import SignedInRequest
+from dashboard.alerts.extensions import suggest
 from dashboard.charts import StepChart
+from dashboard.history import actions_on
 from dashboard.live import Context, live_view
 from dashboard.pagination import flag, page_of, parameters, provider_names
-from dashboard.tables import actions_on, job_rows
+from dashboard.tables import job_rows
 from dashboard.views.efficiency import job_use
 from fleet.actions.targets import targets_named
 from fleet.db import fingerprint
 from fleet.models import Partition
+from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
+from fleet.providers.errors import told
 from fleet.providers.reports import LIVE_STATES, JobKind
 from jobs.filters import STATE_CHOICES, STATE_GROUPS, filter_jobs
 from jobs.logs import DOWNLOAD_BYTES, NOT_YOURS, TAIL_BYTES, Log, may_read_log, read_log, why_no_log
@@ -101,13 +105,16 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "rows": job_rows(actor, list(children)),
             "start": starts_of([job], {job.pk: work}).get(job.pk),
             "training": _training(
-                job, attempts[-1], current=not any(item.stale and item.provider == job.provider for item in sources)
+                actor,
+                job,
+                attempts[-1],
+                current=not any(item.stale and item.provider == job.provider for item in sources),
             ),
             "why_no_log": why_no_log(actor, job, work),
             "timeline": timeline(job, attempts),
             "shares": [(share, node_ids.get(share.node)) for share in shares],
             "use": job_use(request, work, its_attempts, nodes),
-            "actions": actions_on(job),
+            "actions": actions_on(actor, job),
         }
 
     return live_view(request, "jobs/job", ["jobs", "actions", "metrics", "training"], content, site=site)
@@ -117,7 +124,7 @@ def _attempts(job: Job) -> list[Attempt]:
     return list(job.attempts.order_by(*OLDEST_FIRST).select_related("gpu_use").prefetch_related("allocations"))
 
 
-def _training(job: Job, attempt: Attempt, *, current: bool) -> Context | None:
+def _training(actor: Actor, job: Job, attempt: Attempt, *, current: bool) -> Context | None:
     training = Training.objects.filter(attempt=attempt, step__isnull=False).first()
     if training is None:
         return None
@@ -126,6 +133,7 @@ def _training(job: Job, attempt: Attempt, *, current: bool) -> Context | None:
     drawn = {name: curve for name, curve in curves.items() if any(value is not None for _, value in curve)}
     return {
         "outlook": view,
+        "suggestion": suggest(actor, job, view.needed_minutes) if view.needed_minutes else None,
         "moved_at": training.moved_at,
         "not_numbers": [METRIC_NAMES[name].lower() for name in view.nan_in],
         "charts": [StepChart(CURVE_TITLES[name], curve, training.step or 1) for name, curve in drawn.items()],
@@ -156,6 +164,7 @@ def job_log(request: SignedInRequest, pk: int) -> HttpResponse:
         "job": job,
         "given": given,
         "log": log,
+        "error": told(log.error, admin=actor.is_admin),
         "following": following,
         "text": "\n".join(lines[-MAX_LOG_LINES:]),
         "shown": len(lines[-MAX_LOG_LINES:]),

@@ -9,9 +9,10 @@ from django.views.decorators.http import require_POST
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import node_charts
+from dashboard.history import actions_on
 from dashboard.live import Context, live_view
 from dashboard.pagination import page_of, parameters, provider_names
-from dashboard.tables import actions_on, job_rows, rows_for
+from dashboard.tables import job_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
 from fleet.actions.targets import Forbidden, targets_named
 from fleet.cache import one_version
@@ -118,7 +119,7 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "rows": job_rows(actor, list(by_id.values())[:MAX_JOBS]),
             "private_jobs": len(holders) - len(by_id),
             "events": node.events.order_by("-at", "-pk")[:30],
-            "actions": actions_on(node),
+            "actions": actions_on(actor, node),
         }
 
     return live_view(request, "nodes/node", ["nodes", "jobs", "actions", "metrics"], content, site=site)

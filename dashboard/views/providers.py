@@ -23,7 +23,7 @@ from fleet.sites import unmatched_nodes
 
 def provider_list(request: SignedInRequest) -> HttpResponse:
     def content(sources: list[Freshness]) -> Context:
-        shown = [item.shown_to(request.user.sees_everyone) for item in freshness(archived=True)]
+        shown = [item.shown_to(admin=request.user.is_admin) for item in freshness(archived=True)]
         every = sorted(shown, key=lambda item: item.provider.archived_at is not None)
         unmatched = list(unmatched_nodes().order_by("sort_name").only("name", "provider_id"))
         kept = [item.provider for item in every if not item.provider.deleting]

@@ -99,7 +99,7 @@ def usage_page(request: SignedInRequest) -> HttpResponse:
         "reaches_today": selection.last >= timezone.localdate(found.as_of),
         "filtered": any(given[name] for name in FILTERS) or visibility.only_own,
         "sources": [
-            item.shown_to(request.user.sees_everyone)
+            item.shown_to(admin=request.user.is_admin)
             for item in freshness()
             if selection.provider in ("", item.provider.name)
         ],

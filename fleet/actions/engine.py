@@ -24,7 +24,7 @@ from fleet.models import Action, ActionState, ChangeCounter, Feed
 from fleet.polling.engine import online_adapter
 from fleet.polling.validation import encodable, validate_answers, validated
 from fleet.providers.base import Evidence, Order, Plan
-from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.errors import Cause, Message, ProviderError, detail_of, framed
 from fleet.providers.utils.text import clean
 
 logger = logging.getLogger(__name__)
@@ -137,7 +137,8 @@ class _Run:
         try:
             plan = self._plan()
         except (Refusal, ProviderError) as error:
-            self._finish(ActionState.FAILED, str(error) if str(error) == TOO_LATE else f"{error} Nothing was sent.")
+            why = error.explanation
+            self._finish(ActionState.FAILED, why if why == TOO_LATE else framed("", why, "Nothing was sent."))
             return
         self._call(plan)
 
@@ -189,9 +190,9 @@ class _Run:
         if not self._update(answer=clean(str(error), 1000)):
             return
         if not error.may_have_acted:
-            self._finish(ActionState.FAILED, str(error))
+            self._finish(ActionState.FAILED, error.explanation)
             return
-        self._record_evidence(self._read_evidence(), unknown=f"{error} {NOT_REPEATED}")
+        self._record_evidence(self._read_evidence(), unknown=framed("", error.explanation, NOT_REPEATED))
 
     def check(self) -> bool:
         """Reads the target back. True if it is worth checking again soon."""
@@ -205,11 +206,11 @@ class _Run:
             self._send_next_step(evidence.then)
             return False
         if action.state == ActionState.UNKNOWN:
-            unknown = action.message
+            unknown: str = Message(action.message, action.detail)
         elif not action.answer:
             unknown = f"The worker stopped before the provider answered. {NOT_REPEATED}"
         elif self._watched_long_enough():
-            unknown = f"The provider accepted it, but shows no effect. {evidence.message}"
+            unknown = framed("The provider accepted it, but shows no effect.", evidence.message)
         else:
             unknown = ""
         self._record_evidence(evidence, unknown)
@@ -225,14 +226,16 @@ class _Run:
             self._call(plan)
 
     def _record_evidence(self, evidence: Evidence, unknown: str) -> None:
+        if evidence.done and (made := retry_during_outage(lambda: self.targets.note_effect(self.action, evidence))):
+            self._update(new_job_id=made)
         if evidence.done is not None:
             self._finish(ActionState.CONFIRMED if evidence.done else ActionState.FAILED, evidence.message)
         elif self._watched_long_enough():
             self._finish(ActionState.UNKNOWN, unknown)
         elif unknown:  # shown now, while we keep watching for a late effect
-            self._update(state=ActionState.UNKNOWN, message=clean(unknown, 1000), finished_at=timezone.now())
+            self._update(state=ActionState.UNKNOWN, message=unknown, finished_at=timezone.now())
         else:
-            self._update(message=clean(f"Accepted, and not yet in effect. {evidence.message}", 1000))
+            self._update(message=framed("Accepted, and not yet in effect.", evidence.message))
 
     def _watched_long_enough(self) -> bool:
         return timezone.now() - (self.action.sent_at or self.action.requested_at) > WATCH_FOR
@@ -246,7 +249,7 @@ class _Run:
         try:
             evidence = self.targets.check(online_adapter(provider, CALL_SECONDS), self.action, self.order, self.target)
         except Exception as raised:
-            return Evidence(None, str(self._as_provider_error(raised)))
+            return Evidence(None, self._as_provider_error(raised).explanation)
         seen: dict[str, Any] = {
             name: list(map(validated, getattr(evidence, name))) for name in ("jobs", "nodes", "quotas")
         }
@@ -257,17 +260,19 @@ class _Run:
         if isinstance(raised, ProviderError):
             return raised
         logger.error("Action %s failed", self.action.pk, exc_info=raised)
-        return ProviderError(Cause.SERVER, f"gpudeck met a fault of its own ({type(raised).__name__}); see its log.")
+        return ProviderError(Cause.INTERNAL, f"The worker's log has the {type(raised).__name__}.")
 
     def _finish(self, state: ActionState, message: str) -> None:
         now = timezone.now()
-        if self._update(state=state, message=clean(message, 1000), finished_at=now, due_at=None):
+        if self._update(state=state, message=message, finished_at=now, due_at=None):
             logger.info("Action %s, %s by %s: %s", self.action.pk, self.action, self.action.actor, state)
         if state == ActionState.CONFIRMED:  # a stopped job frees GPUs: show that too
             healthy = Feed.objects.filter(provider=self.action.provider, essential=True, failures=0)
             healthy.filter(due_at__gt=now, due_at__lte=now + timedelta(minutes=1)).update(due_at=now)
 
     def _update(self, **values: Any) -> bool:
+        if (message := values.get("message")) is not None:
+            values |= {"message": clean(message, 1000), "detail": clean(detail_of(message), 1000)}
         if not retry_during_outage(lambda: self._write(values)):
             return False
         for name, value in values.items():

@@ -9,11 +9,12 @@ from django.db import IntegrityError, models, transaction
 from django.utils import timezone
 
 from fleet.actions.engine import SWEEP_AFTER
-from fleet.actions.targets import Forbidden, Invalid, Refusal, Subject, Targets, Verb, require, targets_of
+from fleet.actions.targets import Forbidden, Invalid, KeyReused, Refusal, Subject, Targets, Verb, require, targets_of
 from fleet.broker import enqueue_action
 from fleet.models import Action, ActionState, ChangeCounter, Provider
 from fleet.permissions import Actor
 from fleet.providers.base import Ability, Adapter, Param
+from fleet.providers.errors import told
 from fleet.providers.registry import kinds
 from fleet.providers.utils.text import clean
 
@@ -58,7 +59,7 @@ def _offers(actor: Actor, targets: Targets[Any], subject: Subject, abilities: di
 
     def offer(verb: Verb, ability: Ability) -> Offer:
         forbidden = actor.why_forbidden(subject.provider, subject.owner, spends=ability.spends and not ability.blocked)
-        blocked = forbidden or closed or ability.blocked
+        blocked = forbidden or closed or told(ability.blocked, admin=actor.is_admin)
         return Offer(verb, blocked, ability.consequence, ability.label, ability.spends, ability.params)
 
     return [offer(verb, abilities[verb.name]) for verb in targets.verbs if verb.name in abilities]
@@ -139,7 +140,7 @@ def _validate(actor: Actor, target: models.Model, action: Action) -> None:
     subject = targets.subject(target)
     if subject.provider.why_no_actions:
         raise Refusal(subject.provider.why_no_actions)
-    ability = require(_abilities(target, subject.provider), action.verb)
+    ability = require(_abilities(target, subject.provider), action.verb, admin=actor.is_admin)
     if forbidden := actor.why_forbidden(subject.provider, subject.owner, spends=ability.spends):
         raise Forbidden(forbidden)
     verb = targets.verb(action.verb)
@@ -167,7 +168,7 @@ def _earlier_request(actor: Actor, action: Action, verb: Verb | None) -> Action 
     if action.idempotency_key:
         if earlier := theirs.filter(idempotency_key=action.idempotency_key).first():
             if any(getattr(earlier, name) != value for name, value in same.items()):
-                raise Refusal("This idempotency key was used for another request.")
+                raise KeyReused(earlier)
             return earlier
         if verb and verb.adds_up:
             return None

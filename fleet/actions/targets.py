@@ -14,6 +14,7 @@ from fleet.node_intervals import note_gaps
 from fleet.permissions import Actor
 from fleet.polling.stores import store_nodes, store_quotas
 from fleet.providers.base import Ability, Adapter, Evidence, Order, Plan
+from fleet.providers.errors import told
 
 T = TypeVar("T", bound=models.Model)
 
@@ -24,6 +25,19 @@ class Refusal(Exception):
     """An action that is not accepted, or not sent. `status` is the HTTP status that says so."""
 
     status = 409
+
+    @property
+    def explanation(self) -> str:
+        """As it was given, so that a `Message` keeps its detail."""
+        return self.args[0] if self.args else ""
+
+
+class KeyReused(Refusal):
+    """The request differs from an earlier one with the same idempotency key."""
+
+    def __init__(self, earlier: Action) -> None:
+        super().__init__(f"This idempotency key was used for another request: action {earlier.pk}.")
+        self.earlier = earlier
 
 
 class Forbidden(Refusal):
@@ -44,6 +58,7 @@ class Verb:
     whole_group: bool = False  # it is about the target's group, so the target's own attempt does not matter
     in_rows: bool = True  # False: only on the target's own page
     in_bulk: bool = True
+    makes_job: bool = False  # its evidence can show a new job
     own_params: tuple[str, ...] = ()  # those that `Targets.validate` checks
 
 
@@ -92,6 +107,10 @@ class Targets(ABC, Generic[T]):
     def store(self, provider: Provider, evidence: Evidence, observed_at: datetime) -> None:
         """Stores what `check` read."""
 
+    def note_effect(self, action: Action, evidence: Evidence) -> int | None:
+        """Called once the evidence is stored, if it confirms the action. Returns the id of a job that was made."""
+        return None
+
 
 _registered: dict[str, Targets[Any]] = {}
 
@@ -108,10 +127,10 @@ def targets_of(target: models.Model) -> Targets[Any]:
     return next(targets for targets in _registered.values() if isinstance(target, targets.model))
 
 
-def require(abilities: Mapping[str, Ability], verb: str) -> Ability:
+def require(abilities: Mapping[str, Ability], verb: str, *, admin: bool = False) -> Ability:
     blocked = abilities[verb].blocked if verb in abilities else "This action does not apply here."
     if blocked:
-        raise Refusal(blocked)
+        raise Refusal(told(blocked, admin=True) if admin else blocked)
     return abilities[verb]
 
 
@@ -149,6 +168,13 @@ class NodeTargets(Targets[Node]):
         provider.lock()
         note_gaps(provider.pk, observed_at)
         if store_nodes(provider, evidence.nodes, observed_at):
+            ChangeCounter.bump("nodes")
+
+    @transaction.atomic
+    def note_effect(self, action: Action, evidence: Evidence) -> None:
+        if action.verb == "drain":
+            action.provider.lock()
+            Node.objects.filter(pk=action.target_id).update(drained_by=action.actor, drain_reason=action.reason)
             ChangeCounter.bump("nodes")
 
 

@@ -42,7 +42,9 @@ class Action(models.Model):
 
     state = models.CharField(max_length=16, choices=ActionState, default=ActionState.REQUESTED)
     message = models.TextField(blank=True)
-    answer = models.TextField("provider's answer", blank=True)
+    detail = models.TextField(blank=True, default="")  # of `message`, for admins
+    answer = models.TextField("provider's answer", blank=True)  # for admins too
+    new_job_id = models.BigIntegerField(null=True)  # the job that it made, such as a rerun's copy
     expect = models.JSONField(default=dict)
     requested_at = models.DateTimeField(default=timezone.now, db_index=True)
     sent_at = models.DateTimeField(null=True)
@@ -56,6 +58,9 @@ class Action(models.Model):
         indexes = [
             models.Index(fields=["target_type", "target_id"]),
             models.Index(fields=["due_at"], condition=models.Q(due_at__isnull=False), name="actions_with_work_left"),
+            models.Index(
+                fields=["new_job_id"], condition=models.Q(new_job_id__isnull=False), name="actions_by_new_job"
+            ),
         ]
         constraints = [
             models.UniqueConstraint(

@@ -139,6 +139,10 @@ class Node(models.Model):
     reason = models.TextField(blank=True)
     reason_by = models.CharField(max_length=255, blank=True)
     reason_at = models.DateTimeField(null=True)
+    # While it is out of service by a drain that was asked for here. The provider knows only gpudeck's own account,
+    # and some providers keep no reason.
+    drained_by = models.CharField(max_length=150, blank=True, default="")
+    drain_reason = models.TextField(blank=True, default="")
     unavailable = models.CharField(max_length=255, blank=True)
     partitions = models.JSONField(default=list)
     cpus_total = models.IntegerField(null=True)
@@ -231,6 +235,14 @@ class Node(models.Model):
     @property
     def shown_state(self) -> str:
         return "retired" if self.retired_at else self.state
+
+    @property
+    def shown_reason(self) -> str:
+        return self.drain_reason or self.reason
+
+    @property
+    def shown_reason_by(self) -> str:
+        return self.drained_by or self.reason_by
 
     @property
     def has_stranded_gpus(self) -> bool:

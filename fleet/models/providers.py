@@ -112,7 +112,8 @@ class Feed(models.Model):
     succeeded_at = models.DateTimeField(null=True)  # when the last good poll began: the age of its data
     duration = models.FloatField(null=True)
     failures = models.PositiveIntegerField(default=0)  # in a row
-    error = models.TextField(blank=True)
+    error = models.TextField(blank=True)  # for admins: see `Freshness.shown_to`
+    cause = models.CharField(max_length=16, blank=True, default="")  # of `error`
     offered = models.BooleanField(default=True)
     notices = models.JSONField(default=list)
     job_kinds = models.JSONField(default=list)  # those that its last good poll listed

@@ -134,11 +134,11 @@ def poll(feed_id: int, *, force: bool = False) -> bool:
         failure = error
     except OperationalError as error:
         logger.warning("The database failed while polling %s: %s", feed, " ".join(str(error).split()))
-        failure = ProviderError(Cause.SERVER, "gpudeck's own database failed. The worker's log has the details.")
+        failure = ProviderError(Cause.INTERNAL, "gpudeck's own database failed. The worker's log has the details.")
     except Exception as error:
         logger.exception("Polling %s failed", feed)
         fault = f"gpudeck could not handle this poll ({type(error).__name__}). The worker's log has the details."
-        failure = ProviderError(Cause.BAD_REPLY, fault)
+        failure = ProviderError(Cause.INTERNAL, fault)
     retry_during_outage(lambda: _record_failure(feed, leased, began, failure))
     return True
 
@@ -184,7 +184,7 @@ def _record_failure(feed: Feed, leased: QuerySet[Feed], began: datetime, error: 
     with transaction.atomic():
         feed.provider.lock()
         due_at = now + timedelta(seconds=wait)
-        if not _release(leased, began, due_at, failures=failures, error=message, offered=not absent):
+        if not _release(leased, began, due_at, failures=failures, error=message, cause=error.cause, offered=not absent):
             return
         _save_facts(feed.provider, error.learned)
         if absent and feed.essential:

@@ -7,10 +7,10 @@ from datetime import datetime
 from django.db.models import Q
 
 from fleet.models import Feed, Machine, Provider
-from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.errors import WORDS, Cause, ProviderError
 from fleet.providers.reports import Metrics, TargetFailure
 
-PRIVATE_ERROR = "It could not be read. Operators can see why on the Providers page."
+UNREADABLE = "It could not be read. An admin can see why."
 
 _NO_ANSWER = (Cause.UNREACHABLE, Cause.TIMEOUT, Cause.NOT_FOUND)
 
@@ -19,15 +19,18 @@ _NO_ANSWER = (Cause.UNREACHABLE, Cause.TIMEOUT, Cause.NOT_FOUND)
 class Freshness:
     provider: Provider
     feeds: list[Feed]
+    for_admin: bool = True
 
-    def shown_to(self, sees_everyone: bool) -> "Freshness":
-        """A poll's error quotes the provider, which can name a person or a job."""
-        if sees_everyone:
+    def shown_to(self, *, admin: bool) -> "Freshness":
+        """A poll's error and notices name settings, codes, people and jobs. Others read only what the cause means."""
+        if admin:
             return self
         feeds = [copy(feed) for feed in self.feeds]
         for feed in feeds:
-            feed.error = feed.error and PRIVATE_ERROR
-        return Freshness(self.provider, feeds)
+            cause = Cause(feed.cause) if feed.cause else None
+            words = WORDS[cause if feed.offered else Cause.NOT_OFFERED] if cause else UNREADABLE
+            feed.error, feed.notices = feed.error and words, []
+        return Freshness(self.provider, feeds, for_admin=False)
 
     @property
     def _essential(self) -> list[Feed]:
@@ -76,6 +79,8 @@ class Freshness:
             return "Waiting for its first poll."
         if any(feed.failures for feed in self._essential):
             return self.error
+        if not self.for_admin:
+            return "Polls are not finishing. Tell an admin if this lasts."
         return (
             "Polls are not finishing: it is slow to answer, beat or the workers are not running, "
             "Redis is away, or the disk is full."

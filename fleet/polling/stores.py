@@ -81,6 +81,8 @@ def _condition(node: Node) -> tuple[str, str]:
 
 def _apply_node(node: Node, report: NodeReport, observed_at: datetime) -> None:
     node.sort_name = re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), node.name.lower())[:255]
+    if report.state in _IN_SERVICE or (node.reason, node.reason_at) != (clean(report.reason, 1000), report.reason_at):
+        node.drained_by = node.drain_reason = ""
     node.state = report.state
     node.native_state = clean(report.native_state)
     node.reason = clean(report.reason, 1000)

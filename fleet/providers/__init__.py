@@ -21,7 +21,7 @@ from fleet.providers.base import (
     ceiling_refusal,
     passed_ceilings,
 )
-from fleet.providers.errors import Cause, ProviderError, Unanswered
+from fleet.providers.errors import Cause, Message, ProviderError, Unanswered
 from fleet.providers.identity import ClusterIdentity, normal_url
 from fleet.providers.json_api import (
     ABSENT,
@@ -117,6 +117,7 @@ __all__ = [
     "JsonApi",
     "Listing",
     "LogTail",
+    "Message",
     "Metrics",
     "MetricsHistory",
     "MigSlice",

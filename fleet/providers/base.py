@@ -111,7 +111,7 @@ class Param:
 class Ability(msgspec.Struct, frozen=True):
     """Whether an action is possible now, and what to ask before it."""
 
-    blocked: str = ""  # why it is not possible now
+    blocked: str = ""  # why it is not possible now; a `Message` where admins need to know more
     consequence: str = ""  # what the confirmation must say
     label: str = ""  # the platform's own word for the verb, as in Cordon
     spends: bool = False  # it costs money; the consequence gives the rate where that is known
@@ -315,7 +315,7 @@ class Adapter(ABC):
         return {}
 
     def why_no_log(self, job: JobReport) -> str:
-        """Empty if `read_log` is worth a try."""
+        """Empty if `read_log` is worth a try. It may be a `Message`."""
         return f"{self.title} offers no logs."
 
     def time_ceiling(self, job: JobReport) -> Ceiling | None:

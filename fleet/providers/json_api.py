@@ -164,7 +164,13 @@ class JsonApi:
         detail = f": {message.rstrip('.')}." if message else "."
         is_own = cause is Cause.NOT_FOUND and reply.body[:200].lstrip().startswith(b"{")
         kind = _NoSuchRecord if is_own else ProviderError
-        return kind(cause, f"{self.title} {what} (HTTP {reply.status}){detail}", status=reply.status)
+        # A refusal's own words are about the job, as when it would pass a quota.
+        words = {
+            Cause.FORBIDDEN: f"{self.title} does not let gpudeck do this{detail} An admin can see more.",
+            Cause.NOT_FOUND: f"{self.title} {what}{detail}",
+            Cause.REFUSED: f"{self.title} {what}{detail}",
+        }.get(cause, "")
+        return kind(cause, f"{self.title} {what} (HTTP {reply.status}){detail}", status=reply.status, words=words)
 
 
 def all_pages(read: Callable[[C | None], tuple[Iterable[T], C | None]]) -> list[T]:

@@ -7,7 +7,7 @@ from statistics import median
 
 from fleet import catalog
 from fleet.models import Machine
-from jobs.models import Attempt, GpuSummary, seconds_between
+from jobs.models import IDLE_AFTER_START, Attempt, GpuSummary, seconds_between
 from jobs.usage.costs import Use
 
 ENOUGH_SAMPLES = 10
@@ -74,9 +74,10 @@ def remarks(
     """`now` holds the GPUs with a current reading, and is None once the job no longer runs."""
     measured = [summary for summary in summaries if summary.samples >= ENOUGH_SAMPLES]
     known = measured if now is None else [summary for summary in now if summary.util is not None]
-    idle = [summary for summary in known if (not summary.was_busy if now is None else summary.is_idle)]
+    early = [summary for summary in known if summary.is_warming_up]
+    idle = [item for item in known if item not in early and (not item.was_busy if now is None else item.is_idle)]
     found = [_idleness(idle, known, max(gpus, len(summaries)), running=now is not None)] if idle else []
-    working = [summary for summary in measured if summary not in idle and summary.seconds]
+    working = [summary for summary in measured if summary not in idle and not summary.is_warming_up and summary.seconds]
     if working:
         found += filter(None, (_lagging(working), _throttled(working), _smaller_card(summaries, sizes)))
         use = sum(summary.util_seconds for summary in working) / sum(summary.seconds for summary in working)
@@ -86,6 +87,10 @@ def remarks(
         elif min(len(working), len(known)) >= gpus and not any(remark.tone in ("warn", "bad") for remark in found):
             tense = "were" if now is None else "are"
             found.insert(0, Remark("good", f"Its GPUs {tense} at work: {use:.0f}% on average."))
+    if early and now is not None:
+        which = f"{len(early)} of its {gpus} GPUs" if len(early) < gpus else "its GPUs" if gpus > 1 else "its GPU"
+        advice = f"That is usual while a job loads its data. It gets {IDLE_AFTER_START // 60} minutes to begin."
+        found.append(Remark("", f"It has not used {which} yet.", advice))
     if now is not None and (read := len(known)) < gpus:
         which = f"{gpus - read} of its {gpus} GPUs" if read else "its GPUs"
         found.append(Remark("", f"There is no current reading of {which}.", "That is not a sign of idleness."))

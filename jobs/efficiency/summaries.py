@@ -194,11 +194,11 @@ def _derived_columns(kept: list[GpuSummary], line: dict[str, Any]) -> tuple[date
     """The rest of `_SUMMED`."""
     newest = max([summary.at for summary in kept])
     fresh = [summary for summary in kept if summary.until > newest]
-    idle = [summary for summary in fresh if summary.is_idle]
+    quiet = [summary for summary in fresh if summary.is_quiet]
     if now := [summary.util for summary in fresh if summary.util is not None]:
         line = history.advance_sparkline(line, datetime.fromtimestamp(newest, UTC), mean(now))
-    until = datetime.fromtimestamp(min([summary.until for summary in idle or fresh]), UTC)
-    return until, len(idle), sum([summary.idle_for for summary in idle]), line
+    until = datetime.fromtimestamp(min([summary.until for summary in quiet or fresh]), UTC)
+    return until, sum([summary.is_idle for summary in quiet]), sum([summary.idle_for for summary in quiet]), line
 
 
 def add_reading(summary: GpuSummary, share: Share, sharing: int, at: float, max_gap: float) -> None:

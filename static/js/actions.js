@@ -20,7 +20,24 @@
     showSelection();
   }
 
+  // An extension that would be refused cannot be sent: the way on is to ask an operator, or to override.
+  function gateExtension() {
+    const pair = document.querySelector("[data-most]");
+    if (!pair) return;
+    const form = pair.closest("form");
+    const { amount, unit, override } = form.elements;
+    const added = Math.round(amount.value * unit.value);
+    const tooMuch = added > Number(pair.dataset.most) && !override?.checked;
+    document.getElementById("too-much").hidden = !tooMuch;
+    form.querySelector(".go").disabled = tooMuch;
+    const ask = document.getElementById("ask-operator");
+    if (!ask) return;
+    ask.classList.toggle("primary", tooMuch);
+    ask.search = `?minutes=${added}`;
+  }
+
   function previewExtension() {
+    gateExtension();
     const preview = document.querySelector(".preview");
     if (!preview) return;
     const { amount, unit } = preview.closest("form").elements;
@@ -36,7 +53,7 @@
     problem.className = "notice bad failure";
     problem.role = "alert";
     problem.textContent = posted
-      ? "No proper answer came from gpudeck. Try again: repeating this confirmation never acts twice."
+      ? "No proper answer came from gpudeck, so your request may or may not have arrived. Send it again to find out: it never acts twice."
       : "gpudeck could not open this. Close this with Esc, and try again.";
     if (posted) dialog.querySelector(".buttons").before(problem);
     else dialog.replaceChildren(problem);

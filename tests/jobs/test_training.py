@@ -3,6 +3,7 @@ from datetime import timedelta
 
 import pytest
 from django.test import Client
+from django.urls import reverse
 from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken
@@ -11,7 +12,7 @@ from dashboard.views.jobs import StepChart
 from fleet.models import ChangeCounter
 from jobs import training as training_
 from jobs.models import Job, Training
-from tests.support.web import dialog, words
+from tests.support.web import dialog, form_values, words
 
 
 @pytest.fixture
@@ -98,11 +99,29 @@ def test_a_run_that_will_miss_its_deadline_offers_the_shortfall(send, job, brows
     assert send({"step": 2, "remaining_seconds": left + 44.5 * 60})["shortfall_minutes"] == 45
     alice = browse("researcher", "alice")
     page = alice.get(f"/jobs/{job.pk}/")
-    assert "Extend by 45 min" in words(page)
-    assert f"?id={job.pk}&amp;minutes=45" in page.text
-    opened = dialog(alice, "job", f"{job.pk}&minutes=45", "extend").text
-    assert 'name="amount" value="45"' in opened
-    assert '<option value="1" selected>' in opened
+    assert "needs 45 min more than its deadline gives it, and 15 min for a last checkpoint. Extend by 1 h" in words(
+        page
+    )
+    assert f"?id={job.pk}&amp;minutes=60" in page.text
+    fields = form_values(dialog(alice, "job", f"{job.pk}&minutes=60", "extend"))
+    assert (fields["amount"], fields["unit"]) == ("1", "60")
+
+
+def test_a_shortfall_past_a_limit_leads_to_an_operator_or_an_override(send, job, browse, api_of):
+    def step(role, name=None):
+        return api_of(role, name).get(f"jobs/{job.pk}/metrics")["suggestion"]["step"]
+
+    left = (job.deadline - timezone.now()).total_seconds()
+    send({"step": 1, "total_steps": 9, "remaining_seconds": left + 229.5 * 60})  # the margin passes the allowance
+    alice = browse("researcher", "alice")
+    page = words(alice.get(f"/jobs/{job.pk}/"))
+    assert "Ask an operator for 4 h 5 min" in page and "Extend by" not in page
+    assert form_values(alice.get(reverse("ask_for_time", args=[job.pk]), {"minutes": 245}))["amount"] == "245"
+    assert [step("researcher", "alice"), step("researcher", "bob"), step("operator")] == ["ask", "", "extend"]
+    api_of("researcher", "alice").post(f"jobs/{job.pk}/request_extension", {"minutes": 245, "reason": "slow"})
+    assert step("researcher", "alice") == "wait"
+    send({"step": 2, "remaining_seconds": 3 * 86_400})
+    assert step("operator") == "override"
 
 
 def test_without_the_trainers_estimate_the_pace_is_what_we_saw_after_the_backlog(send):

@@ -81,7 +81,9 @@ def plan_batch_job(client: DhbwClient, order: Order, job: JobReport) -> Plan:
         except ProviderError as error:
             if "command" in request and request["command"][:24] in str(error):
                 note = "Its answer quotes the command, so it is not kept."
-                raise ProviderError(error.cause, f"{client.title} answered HTTP {error.status}. {note}") from None
+                message = f"{client.title} answered HTTP {error.status}. {note}"
+                words = f"{client.title} did not accept the job. {note}" if error.cause is Cause.REFUSED else ""
+                raise ProviderError(error.cause, message, status=error.status, words=words) from None
             raise
         expect["id"] = client.decode(reply, schemas.Job).id
         return f"Accepted as {expect['id']}."
@@ -290,7 +292,7 @@ def _plan_new_server(servers: ServerList, start: StartOption, only_class: bool, 
                 servers.client.call("POST", SERVERS_PATH, json=start.request), schemas.Server
             )
         except ProviderError as error:
-            raise ProviderError(error.cause, f"{preface}{error}", status=error.status) from None
+            raise error.after(preface) from None
         expect["server"] = msgspec.to_builtins(msgspec.structs.replace(server, url=server.url.partition("?")[0]))
         return f"Accepted the start of {server.id}."
 
@@ -315,7 +317,7 @@ def check_server(servers: ServerList, order: Order, job: JobReport, expect: Mapp
     jobs = [ended_server_report(stored, JobState.STOPPED, "Stopped on request")] if stored and is_open else []
     if order.verb == "stop":
         return Evidence(True, "The server has stopped.", jobs)
-    preface = "The server was stopped. Then, on starting the new one: "
+    preface = "The server was stopped. Then, on starting the new one:"
     then = _plan_new_server(servers, msgspec.convert(expect["then"], StartOption), expect["only_class"], preface)
     return Evidence(None, "The server has stopped.", jobs, then=then)
 

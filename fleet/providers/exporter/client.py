@@ -123,7 +123,7 @@ def fetch_pages(
 def page_body(reply: Reply) -> bytes:
     require_access(reply.status, "The exporter")
     if reply.status == 404:
-        raise ProviderError(Cause.NOT_FOUND, "There is no page at this address (HTTP 404).")
+        raise ProviderError(Cause.NOT_FOUND, "There is no page at this address (HTTP 404).", status=404)
     if reply.status != 200:
         raise ProviderError(Cause.SERVER, f"The exporter answered with HTTP {reply.status}.")
     return bytes(reply.body)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fleet.providers.base import Ability, Evidence, Plan
-from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.errors import Cause, Message, ProviderError
 from fleet.providers.jupyterhub.client import JupyterHubClient
 from fleet.providers.jupyterhub.jobs import STARTING_STATES, JobRef, ref_of
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState
@@ -31,7 +31,10 @@ def _missing_scope(scopes: Sequence[str], names: Sequence[str], doing: str, ref:
     # Where the token cannot see groups, only the hub can tell.
     if filters & fitting or (ref.groups is None and any(text.startswith("group=") for text in filters)):
         return ""
-    return f"gpudeck's token may not {doing} this server: it lacks the scope {names[0]}{' for it' if filters else ''}."
+    return Message(
+        f"gpudeck may not {doing} this server. Do it on the hub's own page, or ask an admin to grant the right.",
+        f"Its token lacks the scope {names[0]}{' for it' if filters else ''}.",
+    )
 
 
 def job_abilities(job: JobReport, scopes: Sequence[str]) -> dict[str, Ability]:
@@ -81,10 +84,11 @@ def plan_start(client: JupyterHubClient, job: JobReport, *, after_stop: bool = F
         try:
             return "It is starting." if client.start(ref.user, ref.server).status == 202 else "It has started."
         except ProviderError as error:
-            full = "The hub has too many servers starting or running (HTTP 429). Try again later."
-            why = full if error.cause is Cause.RATE_LIMITED else str(error)
-            done = "The server was stopped, but its start did not go through. " if after_stop else ""
-            raise ProviderError(error.cause, done + why, status=error.status) from None
+            full = Message(
+                "The hub has too many servers starting or running. Try again later.", "It answered HTTP 429."
+            )
+            why = ProviderError(error.cause, full) if error.cause is Cause.RATE_LIMITED else error
+            raise why.after("The server was stopped, but its start did not go through." if after_stop else "") from None
 
     return Plan(send, {"step": "start", "run": _run_key(job)})
 

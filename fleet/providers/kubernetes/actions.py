@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from fleet.providers.base import Ability, Evidence, Order, Plan, StoredJobs
-from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.errors import Cause, ProviderError, framed
 from fleet.providers.json_api import Records
 from fleet.providers.kubernetes import schemas
 from fleet.providers.kubernetes.client import CORDON_RIGHT, FIELD_MANAGER, Cluster, missing_right, resource_path
@@ -238,7 +238,7 @@ def check_job(
     except ProviderError as error:
         if error.cause is not Cause.REFUSED:
             raise
-        return Evidence(False, f"The Job was stopped, and no copy was made. {error}", jobs=reports)
+        return Evidence(False, framed("The Job was stopped, and no copy was made.", error.explanation), jobs=reports)
 
 
 def _check_extension(reports: list[JobReport], seconds: int) -> Evidence:

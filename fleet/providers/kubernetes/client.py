@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import jwt
 import msgspec
 
-from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.errors import Cause, Message, ProviderError
 from fleet.providers.json_api import JsonApi, all_pages, segment
 from fleet.providers.kubernetes import schemas
 from fleet.providers.kubernetes.schemas import GpuResources, split_setting
@@ -218,4 +218,7 @@ def missing_right(facts: Mapping[str, Any], right: str, namespace: str = "") -> 
         return ""
     if namespace and right in facts.get("namespace_rights", {}).get(namespace, [right]):
         return ""
-    return f"The provider's token may not {right}" + (f" in the namespace {namespace}." if namespace else ".")
+    return Message(
+        "gpudeck may not do this on this cluster. Use kubectl, or ask an admin to grant it the right.",
+        f"The provider's token may not {right}" + (f" in the namespace {namespace}." if namespace else "."),
+    )

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import httpx
 
-from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.errors import Cause, Message, ProviderError
 from fleet.providers.json_api import ABSENT, all_pages, segment
 from fleet.providers.lightning import schemas
 from fleet.providers.lightning.client import LightningClient, Project
@@ -126,7 +126,13 @@ def _saved_file(client: LightningClient, project: Project, job_id: str, max_byte
         raise ProviderError(Cause.BAD_REPLY, "Lightning AI gave an address for the saved log that is not safe to open.")
     reply = client.http.request("GET", url, headers={}, tail=max_bytes)  # no credentials: it is another host
     if reply.status >= 400:
-        raise ProviderError(Cause.NOT_FOUND, f"The saved log could not be fetched (HTTP {reply.status}).")
+        raise ProviderError(
+            Cause.NOT_FOUND,
+            Message(
+                "The saved log could not be fetched. Look for it in Lightning AI.",
+                f"Its store answered HTTP {reply.status}.",
+            ),
+        )
     # A line that was cut may begin with half a secret, which would not be recognised.
     return _Window(re.sub(rb"\A[^\r\n]*[\r\n]?", b"", bytes(reply.body)) if reply.cut else bytes(reply.body), reply.cut)
 

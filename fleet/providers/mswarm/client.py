@@ -103,7 +103,9 @@ class MswarmClient(JsonApi):
 
     def failure(self, reply: Reply, message: str) -> ProviderError:
         if message in _KNOWN_ERRORS:
-            return ProviderError(*_KNOWN_ERRORS[message], status=reply.status)
+            cause, text = _KNOWN_ERRORS[message]
+            words = text if cause in (Cause.NOT_FOUND, Cause.REFUSED) else ""
+            return ProviderError(cause, text, status=reply.status, words=words)
         if reply.status == 404:  # not a job that is gone
             return ProviderError(Cause.SETTINGS, "The node has no such route (HTTP 404). Check the address.")
         return super().failure(reply, message)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from fleet.providers.base import Ability, Evidence, Order, Param, Plan
-from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.errors import Cause, ProviderError, framed
 from fleet.providers.nosana import schemas
 from fleet.providers.nosana.client import deployment_path, job_path
 from fleet.providers.nosana.jobs import (
@@ -157,7 +157,10 @@ def plan_job(reader: JobReader, order: Order, job: JobReport) -> Plan:
                 raise ProviderError(Cause.BAD_REPLY, "Nosana's answer does not name the new job.")
             expect.update(posted=receipt.job, at=time.time())
         cost = receipt.credits.cost_usd if receipt.credits else None
-        return "Accepted." if cost is None else f"Accepted, for {dollars(cost)}."
+        if cost is None:
+            return "Accepted."
+        expect["charge"] = f"Nosana charged {dollars(cost)}."
+        return f"Accepted, for {dollars(cost)}."
 
     return Plan(send, expect)
 
@@ -173,7 +176,7 @@ def check_job(reader: JobReader, order: Order, job: JobReport, expect: Mapping[s
     if fresh is None:
         return Evidence(None, "Nosana no longer shows the job.")
     done, message = (_check_stop if order.verb == "stop" else _check_extension)(fresh, expect)
-    return Evidence(done, message, jobs=[fresh])
+    return Evidence(done, framed("", message, expect.get("charge", "")), jobs=[fresh])
 
 
 def _check_stop(job: JobReport, expect: Mapping[str, Any]) -> tuple[bool | None, str]:
@@ -207,10 +210,14 @@ def _check_rerun(reader: JobReader, job: JobReport, expect: Mapping[str, Any]) -
     try:
         fresh, why = reader.read_job(posted), ""
     except ProviderError as error:
-        fresh, why = None, f" {error}"
+        fresh, why = None, error.explanation
     if fresh:
-        return Evidence(True, f"It was posted as the job {address}.", jobs=[fresh])
-    return Evidence(None, f"Nosana does not show the new job {address} yet.{why}", jobs=[] if known else [posted])
+        return Evidence(
+            True, framed("", f"It was posted as the job {address}.", expect.get("charge", "")), jobs=[fresh]
+        )
+    return Evidence(
+        None, framed(f"Nosana does not show the new job {address} yet.", why), jobs=[] if known else [posted]
+    )
 
 
 def _delisted_report(job: JobReport) -> JobReport:

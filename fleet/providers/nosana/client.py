@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.errors import Cause, Message, ProviderError
 from fleet.providers.json_api import JsonApi, Records, all_pages, segment
 from fleet.providers.nosana import schemas
 from fleet.providers.utils.http import Reply
@@ -66,7 +66,9 @@ class NosanaClient(JsonApi):
         if code == "INSUFFICIENT_SCOPE":
             return self.error(Cause.FORBIDDEN, reply, f"the API key lacks a scope. {message}".strip())
         if code == "IDEMPOTENCY_KEY_IN_PROGRESS":
-            return ProviderError(Cause.SERVER, "Nosana is still working on this request (HTTP 409).", status=409)
+            return ProviderError(
+                Cause.SERVER, Message("Nosana is still working on this request.", "It answered HTTP 409."), status=409
+            )
         return super().failure(reply, message)
 
     def deployments(self) -> list[msgspec.Raw]:

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from fleet.providers.base import StoredJobs
-from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.errors import Cause, Message, ProviderError
 from fleet.providers.json_api import Records, segment
 from fleet.providers.nosana import schemas
 from fleet.providers.nosana.client import Markets, NosanaClient, deployment_path, is_isolated, job_path, parallel_map
@@ -576,7 +576,9 @@ class JobReader:
             return _deployment_report(DeploymentRecord.of(deployment, known), self.markets) if deployment else None
         record = read_record(self.client, JobLookup.of(job))
         if record and _is_outdated(record.state, job):
-            raise ProviderError(Cause.SERVER, "Nosana's record of the job is out of date. Try again in a moment.")
+            raise ProviderError(
+                Cause.SERVER, Message("Nosana's record of the job is out of date. Try again in a moment.")
+            )
         return self.report_of(record) if record else None
 
 

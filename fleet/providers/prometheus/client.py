@@ -111,7 +111,9 @@ class PrometheusClient:
         host, status = self._host, reply.status
         require_access(status, host)
         if status == 404:
-            raise ProviderError(Cause.NOT_FOUND, f"{host} has no query API here (HTTP 404). Check the address's path.")
+            raise ProviderError(
+                Cause.NOT_FOUND, f"{host} has no query API here (HTTP 404). Check the address's path.", status=404
+            )
         try:
             envelope = msgspec.json.decode(reply.body, type=Envelope)
         except (msgspec.MsgspecError, UnicodeError):
@@ -121,7 +123,9 @@ class PrometheusClient:
             raise ProviderError(Cause.BAD_REPLY, problem) from None
         if envelope.status != "success" or status != 200 or envelope.data is None:
             cause = Cause.SERVER if status >= 500 else Cause.REFUSED
-            raise ProviderError(cause, f"{host} could not run a query (HTTP {status}): {clean(envelope.error, 300)}")
+            raise ProviderError(
+                cause, f"{host} could not run a query (HTTP {status}): {clean(envelope.error, 300)}", status=status
+            )
         if envelope.partial:
             raise ProviderError(Cause.SERVER, f"{host} reached only part of its storage, so GPUs could be missing.")
         self.warnings += [clean(text, 300) for text in envelope.warnings or ()]

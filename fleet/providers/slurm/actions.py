@@ -18,7 +18,7 @@ from fleet.providers.base import (
     ceiling_refusal,
     passed_ceilings,
 )
-from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.errors import Cause, Message, ProviderError, framed
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState, NodeReport, NodeState, ReservationReport
 from fleet.providers.slurm import schemas
 from fleet.providers.slurm.client import Cluster
@@ -43,6 +43,10 @@ from fleet.providers.slurm.sizes import gpu_tres
 from fleet.providers.utils.text import exact_minutes
 
 USE_COMMANDS = "Set command_prefix or ssh on the provider, so that Slurm's own commands can do it."
+NO_REQUEUE = (
+    "Slurm will not requeue this job: it was submitted with --no-requeue, or that is the cluster's default. "
+    "Submit it again with sbatch."
+)
 # Slurm 23.02 to 24.05 read `DELETE job/7_2` as `DELETE job/7`, and so would stop the whole array.
 DROPS_TASK_ID = range(39, 42)
 MAX_TASKS_ONE_BY_ONE = 100
@@ -115,8 +119,15 @@ def _cannot_name_tasks(cluster: Cluster, job: JobReport, rest_can: bool) -> str:
     if is_waiting_tasks(job) and not _has_address(job):
         return "Slurm does not list this row's tasks in full, so they cannot be told from the rest of the array."
     if not rest_can and not cluster.has_commands:
-        return f"This version of slurmrestd cannot address only this row of the array. {USE_COMMANDS}"
+        return _needs_commands(
+            "act on only this row of the array", "scancel or scontrol", "This version of slurmrestd cannot address it."
+        )
     return ""
+
+
+def _needs_commands(what: str, instead: str, why: str) -> Message:
+    words = f"gpudeck cannot {what} here. Use {instead} on the cluster, or ask an admin to turn this on."
+    return Message(words, f"{why} {USE_COMMANDS}")
 
 
 def _has_address(job: JobReport) -> bool:
@@ -180,9 +191,9 @@ def _rerun_ability(cluster: Cluster, job: JobReport) -> Ability:
     if is_het_follower(job):
         return Ability(f"Slurm requeues a heterogeneous job only as a whole. Rerun {het_leader_address(job)}.")
     if not job.ref.get("requeue", True):
-        return Ability("Slurm will not requeue this job: it was submitted with --no-requeue, or JobRequeue is 0.")
+        return Ability(Message(NO_REQUEUE, "The cluster's default is JobRequeue in slurm.conf."))
     if not (rest_can_requeue(cluster) or cluster.has_commands):
-        return Ability(f"slurmrestd can requeue a job only from Slurm 26.05. {USE_COMMANDS}")
+        return Ability(_needs_commands("requeue a job", "scontrol requeue", "slurmrestd can only from Slurm 26.05."))
     again = "goes back to the queue under the same id, and starts from the beginning after about two minutes or more."
     if is_het_leader(job):
         again += " So does every other part of this heterogeneous job."
@@ -194,10 +205,11 @@ def _rerun_ability(cluster: Cluster, job: JobReport) -> Ability:
 def _resubmit_ability(cluster: Cluster, job: JobReport) -> Ability:
     lead = "Slurm can no longer requeue this job."
     if not (cluster.has_commands and cluster.config.get("submit_as")):
-        return Ability(
-            f"{lead} Submitting a copy for its owner needs submit_as, with command_prefix or ssh, on the provider, "
+        needs = (
+            "Submitting a copy for its owner needs submit_as, with command_prefix or ssh, on the provider, "
             "and AccountingStoreFlags=job_script in Slurm."
         )
+        return Ability(Message(f"{lead} Submit it again with sbatch, or ask an admin to turn on copies.", needs))
     if "het" in job.ref:
         return Ability(f"{lead} A heterogeneous job cannot be copied faithfully.")
     if job.gpus is None:
@@ -261,7 +273,7 @@ def _call_each(addresses: Sequence[str], call: Callable[[str], str]) -> str:
             if not done:
                 raise
             if error.cause not in (Cause.NOT_FOUND, Cause.REFUSED):  # those two: it ended meanwhile
-                raise ProviderError(Cause.SERVER, f"Failed after {done} of {len(addresses)} tasks. {error}") from None
+                raise error.after(f"Failed after {done} of {len(addresses)} tasks.", Cause.SERVER) from None
     return answer
 
 
@@ -288,7 +300,7 @@ def _fresh_ceilings(cluster: Cluster, order: Order, job: JobReport) -> list[Ceil
     elif order.privileged:
         problem = ""
     if problem:
-        raise ProviderError(Cause.REFUSED, f"The job's wall limits cannot be checked. {problem}")
+        raise ProviderError(Cause.REFUSED, framed("The job's wall limits cannot be checked.", problem))
     reserved = _read_reservation_ceilings(cluster, current, job)
     if reserved is None and not order.privileged:
         raise ProviderError(Cause.REFUSED, "Slurm does not list its reservations, so only an operator can extend.")
@@ -369,7 +381,7 @@ def _plan_resubmit(cluster: Cluster, job: JobReport) -> Plan:
     script = cluster.commands.script(address)
     if not script:
         raise _cannot_copy(
-            "accounting does not have its script. AccountingStoreFlags=job_script keeps those of future jobs"
+            "accounting does not have its script", "AccountingStoreFlags=job_script keeps those of future jobs."
         )
     options = submitted_options(cluster.commands.submit_line(address), script.decode(errors="replace"))
     options += ["--hold", f"--job-name={past.name}", f"--chdir={past.working_directory}"]
@@ -392,7 +404,7 @@ def _plan_resubmit(cluster: Cluster, job: JobReport) -> Plan:
             else:
                 cluster.commands.cancel(copy_id)
         except ProviderError as error:
-            raise ProviderError(Cause.SERVER, f"Job {copy_id} was submitted, and may still be held. {error}") from None
+            raise error.after(f"Job {copy_id} was submitted, and may still be held.", Cause.SERVER) from None
         if not faithful:
             raise _cannot_copy(
                 f"the copy, job {copy_id}, got another owner or GPU request, and was cancelled unstarted"
@@ -437,8 +449,10 @@ def submitted_options(line: str, script: str) -> list[str]:
     return options
 
 
-def _cannot_copy(why: str) -> ProviderError:
-    return ProviderError(Cause.REFUSED, f"The job cannot be copied faithfully: {why}.")
+def _cannot_copy(why: str, detail: str = "") -> ProviderError:
+    return ProviderError(
+        Cause.REFUSED, Message(f"The job cannot be copied faithfully: {why}. Submit it again with sbatch.", detail)
+    )
 
 
 # Wall-time limits. Slurm lets an operator's update pass all of them, so they are enforced here.
@@ -625,7 +639,7 @@ def is_out_of_service(node: NodeReport) -> bool:
 def node_abilities(cluster: Cluster, node: NodeReport) -> dict[str, Ability]:
     no_route = ""
     if not (rest_can_drain(cluster) or cluster.has_commands):
-        no_route = f"slurmrestd can change a node only from Slurm 23.02. {USE_COMMANDS}"
+        no_route = _needs_commands("change a node", "scontrol update", "slurmrestd can only from Slurm 23.02.")
     return {
         "drain": Ability(
             "The node is already drained or draining." if is_drained(node) else no_route,

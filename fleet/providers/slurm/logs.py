@@ -7,7 +7,7 @@ import os
 import pwd
 import re
 
-from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.errors import Cause, Message, ProviderError
 from fleet.providers.reports import ENDED_STATES, JobReport, LogTail
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.client.commands import OWNER_PATTERN, command_failure
@@ -41,7 +41,10 @@ _PROBLEMS = {
 
 def why_no_log(cluster: Cluster, job: JobReport) -> str:
     if not cluster.config.get("read_logs_as"):
-        return "Slurm's logs are off. An admin can turn them on with read_logs_as on the provider."
+        return Message(
+            "Logs are not shown for this cluster. Read the job's output file there, or ask an admin to turn them on.",
+            "Set read_logs_as on the provider.",
+        )
     if not job.ref.get("batch", True):
         return "An interactive job writes to its terminal, not to a file."
     if job.started_at is None:
@@ -73,7 +76,8 @@ def read_log(cluster: Cluster, job: JobReport, part: str, max_bytes: int) -> Log
     output = runner.run(["timeout", str(READ_SECONDS), "sh", "-c", _SCRIPT, "sh", job.owner, path, str(max_bytes + 1)])
     if output.status in _PROBLEMS:
         cause, text = _PROBLEMS[output.status]
-        raise ProviderError(cause, text.format(owner=job.owner, path=clean(path, 300)))
+        message = text.format(owner=job.owner, path=clean(path, 300))
+        raise ProviderError(cause, message, words="" if cause is Cause.SETTINGS else message)
     _, marked, data = output.stdout.partition(_MARK)
     if output.status or not marked:
         raise command_failure("The command that reads the log", output)

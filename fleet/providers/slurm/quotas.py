@@ -436,7 +436,9 @@ def read_wall_limits(cluster: Cluster) -> tuple[WallLimits, str]:
         qos = cluster.ask(lambda source: source.qos())
         associations = cluster.ask(lambda source: source.associations())
     except ProviderError as error:
-        return _without_accounting(cluster, partitions, error), "" if error.cause is Cause.NOT_OFFERED else str(error)
+        return _without_accounting(
+            cluster, partitions, error
+        ), "" if error.cause is Cause.NOT_OFFERED else error.explanation
     return _wall_limits(cluster, partitions, qos, associations), ""
 
 

@@ -9,8 +9,9 @@ from dashboard.tasks import prune
 from fleet.models import Action, Fault, Feed, Node, Provider
 from fleet.polling import engine as poll_engine
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.reports import JobState
+from fleet.providers.reports import JobState, TrainingPoint
 from jobs.models import Job
+from jobs.training import report_training
 from jobs.usage.budgets import budget_statuses
 from jobs.usage.models import Budget
 from jobs.usage.tasks import account
@@ -84,12 +85,10 @@ def test_an_outage_is_one_alert(provider, slurm, wait):
     assert Alert.objects.get(kind="node_down").unknown
 
 
-@pytest.mark.parametrize("private", [False, True])
-def test_with_privacy_a_stale_providers_alert_does_not_quote_it(private, provider, slurm, wait, settings):
-    settings.PRIVATE_JOBS = private
+def test_a_stale_providers_alert_does_not_quote_it(provider, slurm, wait):
     slurm.overrides[".*"] = (500, {"errors": [{"error_number": 1, "error": "Bad job of zelda"}]})
     wait(6)
-    assert ("zelda" in Alert.objects.raised().get().detail) != private
+    assert Alert.objects.raised().get().detail == "The provider is failing to answer. Tell an admin if this lasts."
 
 
 def test_a_silence_covers_the_next_occurrence_and_an_acknowledgement_does_not(provider, slurm, wait, mail, api, person):
@@ -160,12 +159,29 @@ def test_a_deadline_warning_links_to_the_dialog_and_the_link_does_nothing(provid
     assert titles() == []
     wait(2)
     assert mail.subjects("alice") == ["Job 1 train-1 is near its deadline"]
-    link = mail.messages[0].get_content().split("Extend it: https://deck.example.org")[1].strip()
+    link = mail.messages[0].get_content().split("Get more time: https://deck.example.org")[1].strip()
     assert "Extend job 1 train-1?" in words(browse("researcher", "alice").get(link))
     assert not Action.objects.exists()
     slurm.jobs[0]["end_time"]["number"] += 3600
     wait()
     assert titles() == []
+
+
+@pytest.mark.parametrize(
+    ("lacks", "step", "page"),
+    [(45, "Extend it by 1 h.", "Extend job 1"), (285, "Ask an operator for 5 h,", "Ask for more time")],
+)
+def test_a_deadline_warning_says_how_much_to_add_and_how(lacks, step, page, provider, slurm, wait, clock, mail, browse):
+    end = int(clock.now.timestamp()) + 31 * 60 + 30
+    slurm.jobs[0]["end_time"] = boxed(end)
+    wait()
+    remaining = end - clock.now.timestamp() + lacks * 60 - 30
+    report_training(Job.objects.get(), [TrainingPoint(step=1, total_steps=9, remaining_seconds=remaining)])
+    wait(2)
+    text = mail.messages[0].get_content()
+    assert f"and 15 min for a last checkpoint. {step}" in text
+    opened = browse("researcher", "alice").get(text.split("Get more time: https://deck.example.org")[1].strip())
+    assert page in words(opened) and f'name="amount" value="{(lacks + 15) // 60}"' in opened.text
 
 
 def test_a_job_that_is_suspended_again_and_again_gets_one_deadline_warning(provider, slurm, wait, clock, mail):

@@ -137,7 +137,7 @@ def test_mistakes_are_explained(gpudeck, slurm, poll):
         ("stop 1 --id 1", {}, "name one job"),
         ("stop 2 -y", {}, "cannot stop it"),
         ("extend 1 -y", {}, "--by"),
-        ("extend 1 --by 1d -y", {}, "An operator can add more"),
+        ("extend 1 --by 1d -y", {}, "Ask an operator for more"),
     ]:
         code, out, err = gpudeck.run(line, **env)
         assert (code, out) == (1, "") and why in err, line

@@ -225,3 +225,15 @@ def test_a_platforms_readings_of_a_job_count_once_and_only_within_its_run(script
     drawn = {chart.title: {value for value in chart.lines[0].means if value is not None} for chart in charts}
     assert (drawn["CPU"], drawn["Memory"], 0 in drawn["GPU use"]) == ({50}, {25}, False)
     assert api.items("nodes") == api.items("gpus") == []
+
+
+def test_a_job_is_called_idle_nowhere_until_it_has_had_five_minutes(running, measure, seen, browse):
+    def said():
+        client = browse("viewer")
+        return seen()["said"], "2 idle" in client.get("/jobs/").text, GpuUse.objects.get().idle_gpus
+
+    for seconds in (315, 255, 195, 135, 75, 45):
+        measure({"gpu01": at(0, 0)}, ago=seconds)
+    assert said() == ("It has not used its GPUs yet.", False, 0)
+    measure({"gpu01": at(0, 0)})
+    assert said() == ("Both its GPUs are idle.", True, 2)

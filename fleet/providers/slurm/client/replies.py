@@ -264,11 +264,13 @@ def not_json(body: bytearray, status: int) -> ProviderError:
     if status == 403:
         return ProviderError(Cause.FORBIDDEN, "The server denies gpudeck the right to this (HTTP 403).")
     if status in (404, 405):
-        return ProviderError(Cause.NOT_OFFERED, f"slurmrestd does not offer this (HTTP {status}).")
+        return ProviderError(Cause.NOT_OFFERED, f"slurmrestd does not offer this (HTTP {status}).", status=status)
     if status in (502, 504):
         return ProviderError(Cause.SERVER, f"The Slurm controller is not answering (HTTP {status}).")
     if status >= 400:
-        return ProviderError(Cause.SERVER if status >= 500 else Cause.REFUSED, f"The server answered HTTP {status}.")
+        return ProviderError(
+            Cause.SERVER if status >= 500 else Cause.REFUSED, f"The server answered HTTP {status}.", status=status
+        )
     what = (
         "a web page" if body[:200].lstrip().startswith(b"<") else "cut off or unexpected: not the JSON that Slurm sends"
     )
