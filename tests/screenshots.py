@@ -198,7 +198,7 @@ def researcher_pictures(browser, demo, paths):
             ("find", paths["find"], ["#finder", "#places"]),
             ("waiting", paths["queued"], [".heading", ".notice:has-text('Why it waits')"]),
             ("gpu-use", paths["idle"], ["#gpu-use"]),
-            ("training", paths["training"], ["#training", "#training .chart"]),
+            ("training", paths["training"], ["#shortfall", "#training .chart"]),
         ):
             page.goto(demo.url + path)
             save_part(page, IMAGES / f"{name}.png", *selectors)

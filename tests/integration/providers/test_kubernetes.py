@@ -106,8 +106,8 @@ def test_extend_then_stop_then_rerun(lab, poll, api, work, finish, named):
     assert api.job(uid)["state"] == "stopped"
     assert sum(node["gpus_allocated"] for node in api.items("nodes")) == 4
 
-    assert finish(api.ask(uid, "rerun")).state == "confirmed"
-    name = f"cycle-{uid[:5]}-r1"
+    rerun, name = finish(api.ask(uid, "rerun")), f"cycle-{uid[:5]}-r1"
+    assert (rerun.state, rerun.new_job_id) == ("confirmed", named(name)["id"])
     wait_for(lambda: lab.phases(name) == ["Running"], "the copy to run")
     spec = lab.get(f"{JOBS}/{name}")["spec"]
     assert (spec["activeDeadlineSeconds"], spec["suspend"]) == (600, False)
@@ -198,10 +198,13 @@ def test_cordon_and_uncordon(lab, poll, api, work):
     assert (action.state, action.verb_label) == ("confirmed", "Cordon")
     assert lab.get("/api/v1/nodes/gpu02")["spec"]["unschedulable"]
     assert (api.node("gpu02")["reason"], api.node("gpu02")["gpus_free"]) == ("ECC errors", 0)
+    poll("nodes")
+    assert api.node("gpu02")["reason_by"] == "operator"
     for cordoned in (False, True):
         lab.patch("/api/v1/nodes/gpu02", {"spec": {"unschedulable": cordoned}})
     poll("nodes")
     assert api.node("gpu02")["reason"] == "Cordoned"  # by someone else, for a reason of their own
+    assert api.node("gpu02")["reason_by"] != "operator"
     action = work(api.ask_node("gpu02", "resume"))
     assert (action.state, action.verb_label) == ("confirmed", "Uncordon")
     assert "unschedulable" not in lab.get("/api/v1/nodes/gpu02")["spec"]
@@ -248,7 +251,7 @@ def test_the_manifest_grants_no_more_than_is_needed(lab, poll, named):
     poll()
     assert named("train-resnet")["actions"] == ["extend", "rerun", "stop"]
     assert named("finetune-llm")["blocked_actions"] == {
-        "rerun": "The provider's token may not create jobs in the namespace nlp."
+        "rerun": "gpudeck may not do this on this cluster. Use kubectl, or ask an admin to grant it the right."
     }
     reply = lab.root.get("/api/v1/secrets", headers={"Authorization": f"Bearer {lab.token}"})
     assert reply.status_code == 403

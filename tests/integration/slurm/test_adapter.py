@@ -167,12 +167,13 @@ def test_a_resubmission_keeps_owner_script_and_gpus(lab, add_provider, poll, api
         job_id = lab.submit("--no-requeue", user="carol", script=script, until="COMPLETED")
     add_provider(lab.both)
     poll("jobs")
-    assert "submit_as" in api.job(job_id)["blocked_actions"]["rerun"]
+    assert "Submit it again with sbatch" in api.job(job_id)["blocked_actions"]["rerun"]
     add_provider(lab.both | {"submit_as": ["setpriv", "--reuid", "{owner}", "--regid", "lab", "--clear-groups"]})
     wait_for(lambda: "#!" in lab.run("sacct", "-B", "-j", job_id), "accounting")
     action = finish(api.ask(job_id, "rerun"))
     assert action.state == "confirmed", action.message
     lab.wait(copy_id := action.expect["copy"], "COMPLETED")
+    assert action.new_job_id == api.job(copy_id)["id"]
     copy = lab.show(copy_id)
     gpus = copy["TresPerNode"].replace("gres:", "gres/")
     assert (copy["UserId"], gpus, copy["TimeLimit"]) == ("carol(61003)", "gres/gpu:t4:2", "00:07:00")
@@ -195,7 +196,8 @@ def test_drain_over_ssh_with_a_reason_full_of_quotes(ssh, lab, add_provider, pol
     poll("nodes")
     assert finish(api.ask_node("gpu03", "drain", {"reason": QUOTES})).state == "confirmed"
     assert lab.run("sinfo", "-h", "-n", "gpu03", "-o", "%T|%E") == f"draining|{QUOTES}\n"
-    assert api.node("gpu03")["reason"] == QUOTES
+    poll("nodes")
+    assert (api.node("gpu03")["reason"], api.node("gpu03")["reason_by"]) == (QUOTES, "operator")
     assert finish(api.ask_node("gpu03", "resume")).state == "confirmed"
     assert "drain" not in lab.run("sinfo", "-h", "-n", "gpu03", "-o", "%T")
     wait_for(lambda: "*" not in lab.run("sinfo", "-h", "-n", "gpu03", "-o", "%T"), "the node to answer")

@@ -102,6 +102,8 @@ def test_a_huge_log_is_cut(connect, log, output):
         ["setpriv", "--reuid", "{owner}", "--keep-groups"],
     ],
 )
-def test_a_prefix_that_gives_other_rights_reads_nothing(become, connect, log):
+def test_a_prefix_that_gives_other_rights_reads_nothing(become, connect, log, api, api_of):
     connect(become=become)
-    assert "does not give exactly the user and groups of alice" in log(3)
+    assert "Ask an admin" in log(3)
+    detail = api_of("admin").client.get(f"/api/v1/jobs/{api.job(3)['id']}/log").json()["detail"]
+    assert "read_logs_as does not give exactly the user and groups of alice" in detail
