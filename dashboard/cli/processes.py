@@ -5,6 +5,7 @@ import copy
 import fcntl
 import logging.config
 import os
+import resource
 import socket
 import sys
 import warnings
@@ -24,7 +25,7 @@ from dashboard.runtime.processes import Record, describe, locked_record, wait_un
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535)]
 
-WEB_THREADS = 8
+MAX_CONNECTIONS = 2048  # of each web process. Every open page keeps one
 
 
 class Queue(StrEnum):
@@ -145,20 +146,29 @@ def web(
             record_settings()
             connection.close()  # or the web processes would share it
         load_settings()
+        _allow_connections()
         Server(
             "dashboard.wsgi:application",
             address=host,
             port=port,
             interface=Interfaces.WSGI,
             workers=processes or settings.WEB_PROCESSES,
-            blocking_threads=WEB_THREADS,
-            backpressure=1024,  # it counts connections, and every open page keeps one
+            blocking_threads=MAX_CONNECTIONS,  # started as needed, and they only wait: see dashboard.runtime.lanes
+            backpressure=MAX_CONNECTIONS,
             websockets=False,
             log_level=LogLevels.error,
             log_dictconfig=copy.deepcopy(settings.LOGGING),
             respawn_failed_workers=not supervised,
             workers_kill_timeout=2,
         ).serve(target_loader=partial(_load_application, record, supervised), wrap_loader=False)
+
+
+def _allow_connections() -> None:
+    """Each takes a file descriptor, and most systems start a process with room for 1,024."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * MAX_CONNECTIONS if most == resource.RLIM_INFINITY else min(2 * MAX_CONNECTIONS, most)
+    if 0 <= allowed < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
 
 
 def _load_application(record: Record, supervised: bool) -> Callable[..., Any]:

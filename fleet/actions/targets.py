@@ -56,7 +56,6 @@ class Verb:
     needs_reason: bool = False
     adds_up: bool = False  # asking twice means twice as much
     whole_group: bool = False  # it is about the target's group, so the target's own attempt does not matter
-    in_rows: bool = True  # False: only on the target's own page
     in_bulk: bool = True
     makes_job: bool = False  # its evidence can show a new job
     own_params: tuple[str, ...] = ()  # those that `Targets.validate` checks

@@ -219,6 +219,6 @@ def missing_right(facts: Mapping[str, Any], right: str, namespace: str = "") -> 
     if namespace and right in facts.get("namespace_rights", {}).get(namespace, [right]):
         return ""
     return Message(
-        "gpudeck may not do this on this cluster. Use kubectl, or ask an admin to grant it the right.",
+        "gpudeck may not do this here. Use kubectl, or ask an admin to grant it the right.",
         f"The provider's token may not {right}" + (f" in the namespace {namespace}." if namespace else "."),
     )

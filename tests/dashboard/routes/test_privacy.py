@@ -83,8 +83,8 @@ def test_a_failing_polls_error_names_no_one(ids, browse, api_of, settings):
     settings.PRIVATE_JOBS = True
     Feed.objects.update(failures=1, error="The token may not see the server zelda/", succeeded_at=ago(86_400))
     assert naming_her(ids, browse("viewer"), api_of("viewer")) == set()
-    assert "zelda/" in api_of("operator").items("providers")[0]["error"]
-    assert "zelda/" in browse("operator").get("/providers/").text
+    assert "zelda/" in api_of("admin").items("providers")[0]["error"]
+    assert "zelda/" in browse("admin").get("/providers/").text
 
 
 def test_their_own_work_and_everyones_load_stay(ids, browse, api_of, settings):

@@ -251,7 +251,7 @@ def test_the_manifest_grants_no_more_than_is_needed(lab, poll, named):
     poll()
     assert named("train-resnet")["actions"] == ["extend", "rerun", "stop"]
     assert named("finetune-llm")["blocked_actions"] == {
-        "rerun": "gpudeck may not do this on this cluster. Use kubectl, or ask an admin to grant it the right."
+        "rerun": "gpudeck may not do this here. Use kubectl, or ask an admin to grant it the right."
     }
     reply = lab.root.get("/api/v1/secrets", headers={"Authorization": f"Bearer {lab.token}"})
     assert reply.status_code == 403

@@ -94,6 +94,6 @@ def test_what_new_settings_leave_out_is_let_go(narrowed, kube, add_provider, pol
 def test_the_error_names_no_job(kube, poll, api_of):
     kube.fault = lambda request: (200, {"items": []}) if request.path.endswith(("/jobs", "/pods")) else None
     poll("jobs")
-    error = api_of("viewer").items("providers")[0]["error"]
+    error = api_of("admin").items("providers")[0]["error"]
     assert "has not ended" in error
     assert [job.label for job in Job.objects.all() if job.label in error] == []

@@ -53,7 +53,7 @@ def test_real_records_give_their_paths(samples, slurm, add_provider, poll):
 @pytest.mark.parametrize(
     ("settings", "fields", "why"),
     [
-        ({}, {}, "read_logs_as"),
+        ({}, {}, "ask an admin"),
         (LOGS, {"user_name": "root"}, "never read with the rights of root"),
         (LOGS, {"user_name": "deck"}, "gpudeck's own account"),
         (LOGS, {"user_name": "-s"}, "no name"),
