@@ -130,9 +130,9 @@ def _plugin(service: str, parts: dict[str, Any]) -> "NotifyBase":
 def send_mail(address: str, subject: str, body: str, message_id: str) -> None:
     """A retry repeats `message_id`, by which mail systems know a second copy."""
     if not settings.EMAIL_HOST:
-        raise NotDelivered("No mail server is set up. Set GPUDECK_EMAIL_URL.", permanent=True)
+        raise NotDelivered("No mail server is set up.", permanent=True)
     if not f"{settings.EMAIL_HOST_USER}{settings.EMAIL_HOST_PASSWORD}".isascii():  # smtplib sends nothing else
-        raise NotDelivered("The user name and password in GPUDECK_EMAIL_URL must be ASCII.")
+        raise NotDelivered("The user name and password for the mail server must be ASCII. An admin can change them.")
     subject = subject.replace("=?", "= ?")  # mail programs would decode what follows into any text at all
     domain = parseaddr(settings.DEFAULT_FROM_EMAIL)[1].rpartition("@")[2]
     headers = {"Auto-Submitted": "auto-generated", "Message-ID": f"<{message_id}@{domain}>"}
@@ -147,7 +147,7 @@ def send_mail(address: str, subject: str, body: str, message_id: str) -> None:
     except smtplib.SMTPResponseException as error:
         raise NotDelivered(f"The mail server refused the message ({error.smtp_code}).") from None
     except smtplib.SMTPNotSupportedError:
-        raise NotDelivered("The mail server does not offer the TLS or sign-in that GPUDECK_EMAIL_URL needs.") from None
+        raise NotDelivered("The mail server does not offer the TLS or sign-in that gpudeck is set up for.") from None
     except ssl.SSLError as error:
         raise NotDelivered(f"No TLS connection to the mail server could be made ({error.reason}).") from None
     except OSError as error:

@@ -114,7 +114,7 @@ class ApiClient:
             raise Refused(refused if reply.status_code == 401 else plain(answer["detail"]))
         if reply.is_redirect:  # not followed: the token is for this address alone
             raise Refused(f"{self.url} redirects to {plain(reply.headers.get('Location'))}. Check the address.")
-        problem = f"{self.url} answered HTTP {reply.status_code}, and not as gpudeck's API does."
+        problem = f"{self.url} answered, but not as gpudeck's API does. Check the address, or try again later."
         raise Refused(problem) if reply.is_client_error else NoAnswer(problem)
 
 

@@ -233,7 +233,7 @@ class _Reporter:
                 return
             problem = str(answer["detail"])
         except (ValueError, LookupError, TypeError):
-            problem = f"the address answered HTTP {reply.status_code}, and not as gpudeck does."
+            problem = "the address answered, but not as gpudeck does. Check it."
         if reply.status_code == 429:
             wait = reply.headers.get("Retry-After", "")
             raise TemporaryError(problem, int(wait) if wait.isdecimal() else 60)

@@ -23,10 +23,9 @@ SETTINGS = {item.name for kind in kinds().values() for item in kind.all_settings
 FOR_ADMINS = re.compile(rf"HTTP (\d|\{{)|\b({'|'.join(SETTINGS)})\b|\b(GPUDECK|MSWARM)_[A-Z]|\bsetting [a-z]+\.")
 
 ADMINS_CALLS = {"Setting", "Finding"}
-# Functions and constants whose text goes only to a provider's form, Test connection, a detail or a provider's answer.
 ADMINS_PLACES = {
-    *("test_connection", "settings_problems", "USE_COMMANDS", "_KNOWN_ERRORS", "_PROBLEMS"),
-    *("act", "submit"),
+    *("settings_problems", "USE_COMMANDS", "_KNOWN_ERRORS", "_PROBLEMS"),  # a form's errors, and details
+    *("act", "submit", "read_answer"),  # a provider's answer
 }
 READERS_CAUSES = {"REFUSED", "NOT_FOUND", "NOT_OFFERED"}
 
@@ -38,6 +37,8 @@ def texts_for_everyone(node):
         case ast.Expr(ast.Constant()):  # a docstring
             return
         case ast.FunctionDef(name) | ast.Assign([ast.Name(name)]) if name in ADMINS_PLACES:
+            return
+        case ast.FunctionDef(returns=ast.expr() as kind) if "Finding" in ast.unparse(kind):  # Test connection
             return
         case ast.Call(ast.Name(name)) if name in ADMINS_CALLS:
             return
@@ -95,13 +96,14 @@ def test_no_failure_of_a_provider_shows_a_code(kind, add_provider, poll, api_of,
         poll("jobs")
         jobs = api.items("jobs")
         read = [why for job in jobs for why in job["blocked_actions"].values()]
-        job = next(job for job in jobs if job["actions"] and job["actions"][0] not in job["action_params"])
-        verb = job["actions"][0]
+        job, verb = next((job, verb) for job in jobs for verb in job["actions"])
+        typed = {item["name"]: item["expected"] for item in job["action_params"].get(verb, ())}
+        body = {"minutes": 1} if verb == "extend" else {"params": typed} if typed else {}
         for status in (400, 403, 404, 500):
             server.fault = lambda request, status=status: (status, {})
             cached_tails.clear()
             read.append(api.client.get(f"/api/v1/jobs/{job['id']}/log").text)
-            action = work(api.post(f"jobs/{job['id']}/{verb}", {"minutes": 1} if verb == "extend" else {}))
+            action = work(api.post(f"jobs/{job['id']}/{verb}", body))
             read.append(viewer.get(f"actions/{action.pk}"))
         poll("jobs")
         read.append(viewer.items("providers"))

@@ -205,11 +205,12 @@ def _rerun_ability(cluster: Cluster, job: JobReport) -> Ability:
 def _resubmit_ability(cluster: Cluster, job: JobReport) -> Ability:
     lead = "Slurm can no longer requeue this job."
     if not (cluster.has_commands and cluster.config.get("submit_as")):
-        needs = (
+        why = Message(
+            f"{lead} Submit it again with sbatch, or ask an admin to turn on copies.",
             "Submitting a copy for its owner needs submit_as, with command_prefix or ssh, on the provider, "
-            "and AccountingStoreFlags=job_script in Slurm."
+            "and AccountingStoreFlags=job_script in Slurm.",
         )
-        return Ability(Message(f"{lead} Submit it again with sbatch, or ask an admin to turn on copies.", needs))
+        return Ability(why)
     if "het" in job.ref:
         return Ability(f"{lead} A heterogeneous job cannot be copied faithfully.")
     if job.gpus is None:

@@ -38,9 +38,9 @@ def guarded_mail(tmp_path_factory):
     [
         ("p%40ss%2Fword", "trusted", ""),
         ("wrong", "trusted", "The mail server refused the user name or password (535)."),
-        ("p%C3%A4ss", "trusted", "The user name and password in GPUDECK_EMAIL_URL must be ASCII."),
+        ("p%C3%A4ss", "trusted", "The user name and password for the mail server must be ASCII. An admin can change them."),
         ("p%40ss%2Fword", "untrusted", UNTRUSTED),
-        ("p%40ss%2Fword", "plain", "The mail server does not offer the TLS or sign-in that GPUDECK_EMAIL_URL needs."),
+        ("p%40ss%2Fword", "plain", "The mail server does not offer the TLS or sign-in that gpudeck is set up for."),
     ],
 )
 def test_starttls_with_a_password(mail, guarded_mail, to_alice, settings, monkeypatch, password, server, error):

@@ -43,10 +43,8 @@ def test_buttons_follow_the_token_in_each_namespace(kube, connect, poll, api):
     assert (api.job(uid(kube.train))["actions"], api.job(uid(theirs))["actions"]) == (["extend", "rerun", "stop"], [])
     assert api.node("gpu01")["actions"] == []
     provider.refresh_from_db()
-    assert (
-        "may not get pods/log"
-        in provider.offline_adapter().why_no_log(Job.objects.get(name="theirs").as_report()).detail
-    )
+    why = provider.offline_adapter().why_no_log(Job.objects.get(name="theirs").as_report())
+    assert "Use kubectl" in why and "may not get pods/log" in why.detail
     kube.denied.remove(("delete jobs", "nlp"))
     poll("rights")
     assert api.job(uid(theirs))["actions"] == ["stop"]
