@@ -38,7 +38,11 @@ def guarded_mail(tmp_path_factory):
     [
         ("p%40ss%2Fword", "trusted", ""),
         ("wrong", "trusted", "The mail server refused the user name or password (535)."),
-        ("p%C3%A4ss", "trusted", "The user name and password for the mail server must be ASCII. An admin can change them."),
+        (
+            "p%C3%A4ss",
+            "trusted",
+            "The user name and password for the mail server must be ASCII. An admin can change them.",
+        ),
         ("p%40ss%2Fword", "untrusted", UNTRUSTED),
         ("p%40ss%2Fword", "plain", "The mail server does not offer the TLS or sign-in that gpudeck is set up for."),
     ],

@@ -15,7 +15,7 @@ def test_the_version_is_discovered_and_decides_the_buttons(version, at_version, 
     assert ("rerun" in api.job(1)["actions"]) == (version >= 45)
     assert ("drain" in api.node("gpu01")["actions"]) == (version >= 39)
     if version < 45:
-        assert "command_prefix" in api.job(1)["blocked_actions"]["rerun"]
+        assert "Use scontrol requeue" in api.job(1)["blocked_actions"]["rerun"]
 
 
 def test_version_36_is_never_used(at_version, api_of):
