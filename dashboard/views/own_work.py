@@ -12,9 +12,9 @@ from django.db.models import FilteredRelation, Q, QuerySet
 from django.utils import timezone
 
 from dashboard.live import Context, Fragment, Subject
-from dashboard.live.subjects import JOB_COLUMNS, JOB_TOPICS, latest_actions
 from dashboard.reclaim.models import open_cases
 from dashboard.tables import job_rows
+from dashboard.views.subjects import JOB_COLUMNS, JOB_TOPICS, latest_actions
 from fleet.db import chunks
 from fleet.models import ActionState
 from fleet.permissions import Actor
@@ -158,7 +158,7 @@ class OwnWork:
     def _training_needs(self) -> Iterator[Need]:
         running = [job for job in self.jobs if job.state == JobState.RUNNING and job.step is not None]
         stale = {item.provider.pk for item in self.sources if item.stale}
-        for ids in chunks([job.training for job in running]):
+        for ids in chunks([job.training for job in running if job.training]):
             for training in Training.objects.filter(pk__in=ids).select_related("attempt__job"):
                 job = training.attempt.job
                 view = outlook(job, training, current=job.provider_id not in stale)
