@@ -1,4 +1,5 @@
 import re
+from typing import Any
 
 from django.db import migrations
 
@@ -6,7 +7,7 @@ CODE = re.compile(r" \(HTTP \d{3}\)")
 FOR_ADMINS = r"HTTP [0-9]{3}|submit_as|command_prefix|ca_file|in_cluster|node_id"
 
 
-def move_details(apps, schema_editor):
+def move_details(apps: Any, schema_editor: Any) -> None:
     """A stored outcome keeps its whole text as the detail for admins."""
     actions = apps.get_model("fleet", "Action").objects
     for pk, message in list(actions.filter(message__regex=FOR_ADMINS).values_list("pk", "message")):
@@ -16,7 +17,7 @@ def move_details(apps, schema_editor):
         actions.filter(pk=pk).update(message=words, detail=message)
 
 
-def name_drains(apps, schema_editor):
+def name_drains(apps: Any, schema_editor: Any) -> None:
     """Of the nodes that still carry the reason that was given with their last confirmed action."""
     actions = apps.get_model("fleet", "Action").objects.filter(target_type="node", state="confirmed")
     nodes = apps.get_model("fleet", "Node").objects

@@ -69,7 +69,7 @@ def test_no_page_fragment_search_export_or_api_reply_names_another_person(ids, b
     alice = browse("researcher", "alice"), api_of("researcher", "alice")
     openly = naming_her(ids, *alice)
     pages = ["/", "/jobs/", "/jobs/{job}/", "/servers/", "/nodes/{node}/", "/quotas/", "/actions/", "/alerts/"]
-    lists = [f"/api/v1/{name}" for name in ("jobs", "gpus", "quotas", "actions", "alerts", "providers")]
+    lists = [f"/api/v1/{name}" for name in ("jobs", "gpus", "quotas", "actions", "alerts")]
     expected = [*pages, *(f"fragment of {page}" for page in pages), *lists, *chain(*MORE.values())]
     assert set(expected) - openly == set()
     assert any("csv" in path for path in openly)

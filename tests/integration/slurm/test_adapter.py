@@ -110,7 +110,7 @@ def test_array_rows_and_their_siblings(route, lab, add_provider, poll, api, fini
     add_provider(getattr(lab, route))
     poll("jobs")
     if route == "rest" and lab.release != "22.05":
-        assert "cannot address only this row" in api.job(array)["blocked_actions"]["extend"]
+        assert "cannot act on only this row" in api.job(array)["blocked_actions"]["extend"]
     else:
         assert finish(api.ask(array, "extend", {"minutes": 10})).state == "confirmed"
         assert (lab.show(f"{array}_0")["TimeLimit"], api.job(array)["time_limit_minutes"]) == ("01:00:00", 70)

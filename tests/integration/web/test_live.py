@@ -343,6 +343,7 @@ def test_a_request_for_time_takes_what_was_typed_and_shows_on_the_page_at_once(p
     open_as("researcher", f"/jobs/{Job.objects.get().pk}/", "alice")
     page.get_by_role("button", name="Extend", exact=True).click()
     page.get_by_label("Add", exact=True).fill("7")
+    expect(page.locator("#dialog").get_by_role("button", name="Extend")).to_be_disabled()
     page.get_by_label("Reason").fill("a slow epoch")
     page.get_by_role("link", name="Ask an operator").click()
     expect(page.get_by_role("heading", name="Ask for more time")).to_be_visible()
