@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 from django.core.cache import cache
+from django.core.cache.backends.dummy import DummyCache
 from django.db import connection
 from django.test import Client
 from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, User
 from dashboard.cli.startup import YOUNG_OBJECTS
-from dashboard.live import state
+from dashboard.live import fragments, state
 from dashboard.wall import panels
 from fleet import config
 from fleet.actions import engine as action_engine
@@ -61,16 +62,16 @@ def no_cached_logs():
 
 
 @pytest.fixture(autouse=True)
-def no_cached_pages(settings, monkeypatch):
+def no_cached_pages(monkeypatch):
     """Tests change rows behind the change counters' back. `cached_pages` gives them the real thing."""
-    settings.CACHES = {**settings.CACHES, "fragments": {"BACKEND": "django.core.cache.backends.dummy.DummyCache"}}
+    monkeypatch.setattr(fragments, "caches", {"fragments": DummyCache("", {}), "default": cache})
     monkeypatch.setattr(state, "REUSE_SECONDS", 0)
     panels.use_panel.cache_clear()
 
 
 @pytest.fixture
-def cached_pages(settings):
-    settings.CACHES = {**settings.CACHES, "fragments": settings.CACHES["default"]}
+def cached_pages(no_cached_pages):
+    fragments.caches["fragments"] = cache
     cache.clear()
 
 

@@ -5,9 +5,10 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from django.core.cache import caches
+from django.core.cache.backends.redis import RedisCache
 from django.http import HttpRequest
 
-from dashboard import settings as real_settings
 from dashboard.live import Fragment, fragments
 from fleet.cache import one_version
 from tests.support.ports import free_port
@@ -21,8 +22,8 @@ def html_at(version, key, draw):
 
 
 @pytest.mark.both_databases
-def test_of_many_who_ask_at_once_one_draws(settings, monkeypatch):
-    settings.CACHES = real_settings.CACHES
+def test_of_many_who_ask_at_once_one_draws(monkeypatch):
+    monkeypatch.setattr(fragments, "caches", caches)
     monkeypatch.setattr(fragments, "LONGEST_DRAW", 60)
     key, drawn, all_missed = uuid.uuid4().hex, [], threading.Barrier(8)
     monkeypatch.setattr(fragments, "require_lane", lambda *_: all_missed.wait(60))
@@ -32,9 +33,8 @@ def test_of_many_who_ask_at_once_one_draws(settings, monkeypatch):
             assert set(pages) == {f"é{version}"}
 
 
-def test_pages_are_drawn_and_kept_while_redis_is_away(settings, monkeypatch, caplog):
-    away = {"BACKEND": "django.core.cache.backends.redis.RedisCache", "LOCATION": f"redis://127.0.0.1:{free_port()}/0"}
-    settings.CACHES = {**settings.CACHES, "fragments": away}
+def test_pages_are_drawn_and_kept_while_redis_is_away(monkeypatch, caplog):
+    fragments.caches["fragments"] = RedisCache(f"redis://127.0.0.1:{free_port()}/0", {})
     monkeypatch.setattr(fragments, "_redis_failed_at", float("-inf"))
     key = uuid.uuid4().hex
     assert [html_at(1, key, lambda text=text: text) for text in ("first", "second")] == ["first", "first"]
