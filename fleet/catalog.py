@@ -4,6 +4,7 @@ Rows keep the provider's spelling, and are resolved when they are read. A spelli
 it is understood, so two cards are never merged by a guess.
 """
 
+import math
 import re
 from collections.abc import Iterable
 from enum import IntEnum
@@ -176,6 +177,16 @@ def changed() -> None:
     """Call it last in the transaction that changes a mapping. It outdates every summary and page in all processes."""
     ChangeCounter.bump(TOPIC)
     ChangeCounter.bump("providers")
+
+
+def sold_gb(measured_mib: float, *models: GpuModel) -> float:
+    """The size under which a card with this reading is sold, or the reading in GB if no size of these models fits it.
+
+    Makers mean GiB, less what the card keeps for itself: an "80 GB" H100 reports 79.6 GiB and a "24 GB" A10 22.5.
+    """
+    gib, gb = measured_mib / 1024, measured_mib * 2**20 / 1e9
+    sizes = [size for model in models for size in (model.card_gib, *_SIZES.get(model.name, ())) if size]
+    return min((size for size in sizes if round(gib) <= size <= round(gb)), default=math.floor(10 * gb) / 10)
 
 
 def share_text(share: float) -> str:

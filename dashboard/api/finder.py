@@ -14,7 +14,7 @@ router = Router(tags=["gpus"])
 
 class NeedIn(Schema):
     gpus: int = Field(1, ge=1, le=MAX_GPUS)
-    memory_gb: int = Field(0, ge=0, le=MAX_MEMORY_GB, description="Of each GPU, at least")
+    memory_gb: float = Field(0, ge=0, le=MAX_MEMORY_GB, description="Of each GPU, at least, as cards are sold")
     one_node: bool = False
 
 
@@ -25,6 +25,7 @@ class PlaceOut(Schema):
     model_name: str = Field(alias="gpu.name", description="The card's name in the catalog")
     model_label: str = Field(alias="gpu.label", description="As pages show it, with its size or slice")
     memory_mib: float | None
+    memory_gb: float | None = Field(description="As it is sold. This is what the request is compared with")
     fits_now: bool
     free: int | None
     free_on: dict[str, int] = Field(description="By node")

@@ -41,7 +41,7 @@ FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 
 def free(
     gpus: Annotated[int, typer.Option(min=1, help="How many you need.")] = 1,
-    memory: Annotated[int, typer.Option(min=0, help="GB on each, at least.")] = 0,
+    memory: Annotated[float, typer.Option(min=0, help="GB on each, at least.")] = 0,
     one_node: Annotated[bool, typer.Option("--one-node", help="All on the same node.")] = False,
     as_json: Json = False,
     url: Url = "",
@@ -59,13 +59,13 @@ def free(
 
 
 def _place_row(place: dict[str, Any]) -> list[object]:
-    memory, wait = place["memory_mib"], place["typical_wait_seconds"]
+    memory, wait = place.get("memory_gb"), place["typical_wait_seconds"]
     yes = f"yes, in reservation {place['reservation']}" if place.get("reservation") else "yes"
     return [
         place["provider"],
         place["partition"],
         place.get("model_label", place["model"]),  # an older server has no label
-        f"{memory / 1024:.0f} GiB" if memory else None,
+        f"{memory:g} GB" if memory else None,
         place["free"],
         None if place["free"] is None else yes if place["fits_now"] else "no",
         place["waiting_jobs"],

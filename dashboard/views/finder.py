@@ -10,9 +10,25 @@ from fleet.polling.freshness import Freshness
 from jobs.queue.finder import MAX_GPUS, MAX_MEMORY_GB, Need, find, reserved_slots
 
 
+def _whatever_is_wrong(message: str) -> dict[str, str]:
+    return dict.fromkeys(("invalid", "min_value", "max_value"), message)
+
+
 class NeedForm(forms.Form):
-    gpus = forms.IntegerField(min_value=1, max_value=MAX_GPUS, required=False, label="GPUs")
-    memory_gb = forms.IntegerField(min_value=0, max_value=MAX_MEMORY_GB, required=False, label="GB")
+    gpus = forms.IntegerField(
+        min_value=1,
+        max_value=MAX_GPUS,
+        required=False,
+        label="GPUs",
+        error_messages=_whatever_is_wrong(f"Enter a whole number from 1 to {MAX_GPUS:,}."),
+    )
+    memory_gb = forms.FloatField(
+        min_value=0,
+        max_value=MAX_MEMORY_GB,
+        required=False,
+        label="Memory",
+        error_messages=_whatever_is_wrong(f"Enter a number of GB from 0 to {MAX_MEMORY_GB:,}, such as 80 or 79.5."),
+    )
     one_node = forms.BooleanField(required=False)
 
 

@@ -33,7 +33,7 @@ Queue = tuple[int, str, str]  # provider, partition and GPU model
 @dataclass(frozen=True)
 class Need:
     gpus: int
-    memory_gb: int = 0  # of each GPU, as it is sold: a card of "24 GB" has 22.5 GiB
+    memory_gb: float = 0  # of each GPU, as it is sold: a card of "24 GB" has 22.5 GiB
     one_node: bool = False
 
 
@@ -126,18 +126,19 @@ def _fit(place: Place, need: Need) -> None:
 def _places(current_providers: frozenset[int]) -> list[Place]:
     closed = set(Partition.objects.filter(accepts_jobs=False).values_list("provider_id", "name"))
     nodes = Node.objects.current().filter(gpus_total__gt=0)
-    columns = ("pk", "name", "sort_name", "machine__gpus__0__mem_total_mib")
-    named = {pk: (NodeName(pk, name, order), measured) for pk, name, order, measured in nodes.values_list(*columns)}
+    columns = ("pk", "name", "sort_name", "machine__gpus__0__mem_total_mib", "machine__gpus__0__model")
+    named = {pk: (NodeName(pk, name, order), tuple(card)) for pk, name, order, *card in nodes.values_list(*columns)}
     places: dict[tuple[int, str, str, int], Place] = {}
     known = catalog.current()
     for node, ids in group_identical_nodes(nodes):
         by_model, current = node.states_by_model(), node.provider_id in current_providers
         partitions = [name for name in node.partitions or [""] if (node.provider_id, name) not in closed]
         by_size = defaultdict(list)
-        for name, measured in filter(None, map(named.get, ids)):
-            by_size[measured if len(by_model) == 1 else None].append(name)
-        for (model, states), (measured, names), partition in product(by_model.items(), by_size.items(), partitions):
-            memory, gb = _memory(gpu := known.model(model), measured)
+        for name, card in filter(None, map(named.get, ids)):
+            by_size[card if len(by_model) == 1 else (None, None)].append(name)
+        for (model, states), (card, names), partition in product(by_model.items(), by_size.items(), partitions):
+            measured, read_as = card
+            memory, gb = _memory(gpu := known.model(model), measured, known.model(str(read_as or "")))
             key = (node.provider_id, partition, model.lower(), round((memory or 0) / 4096))
             place = places.setdefault(key, Place(node.provider, partition, model, memory, gb, gpu))
             place.memory_mib = min(filter(None, (place.memory_mib, memory)), default=None)
@@ -150,10 +151,10 @@ def _places(current_providers: frozenset[int]) -> list[Place]:
     return list(places.values())
 
 
-def _memory(gpu: GpuModel, measured: float | None) -> tuple[float | None, float | None]:
+def _memory(gpu: GpuModel, measured: float | None, read_as: GpuModel) -> tuple[float | None, float | None]:
     """In MiB, and in GB as it is sold. A reading is of the whole card, so it says nothing about a slice."""
     if measured and gpu.part in ("", "shared"):
-        return measured, measured * 2**20 / 1e9
+        return measured, catalog.sold_gb(measured, gpu, read_as)
     return gpu.memory_gib and gpu.memory_gib * 1024, gpu.memory_gib
 
 
