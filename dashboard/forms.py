@@ -148,6 +148,7 @@ class ProviderForm(forms.Form):
             "secret": SecretLines(lines) if setting.headers else forms.PasswordInput(attributes),
             "pem": forms.Textarea(lines),
             "targets": forms.Textarea(lines),
+            "racks": forms.Textarea(lines),
         }
         return forms.CharField(widget=widgets.get(setting.type, forms.TextInput(attributes)), **options)
 

@@ -21,7 +21,7 @@ from dashboard.demo.protocols.jupyterhub import Hub
 from dashboard.demo.protocols.kubernetes import Kubernetes
 from dashboard.demo.protocols.slurm import Slurm
 from dashboard.demo.simulation import telemetry
-from dashboard.demo.simulation.hardware import L4, Platform, Scenario, build_nodes
+from dashboard.demo.simulation.hardware import L4, RACK_FEATURE, RACK_LABEL, Platform, Scenario, build_nodes
 from dashboard.demo.simulation.scheduler import Simulation
 from dashboard.demo.simulation.workloads import PROFILES, Role
 
@@ -131,6 +131,7 @@ def provider_settings(gpus: int, port: int, token: str) -> Settings:
         Platform.KUBERNETES.value: {"kind": "kubernetes", "url": f"{address}/kubernetes"},
         Platform.HUB.value: {"kind": "jupyterhub", "url": f"{address}/hub", "profiles": profiles},
     }
+    settings[Platform.SLURM]["rack_feature"], settings[Platform.KUBERNETES]["rack_label"] = RACK_FEATURE, RACK_LABEL
     for platform in Platform:
         settings[platform] |= {**common, "site": platform.site}
     for pool, nodes in build_nodes(gpus).items():

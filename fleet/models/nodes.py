@@ -141,6 +141,7 @@ class Node(models.Model):
     reason_at = models.DateTimeField(null=True)
     unavailable = models.CharField(max_length=255, blank=True)
     partitions = models.JSONField(default=list)
+    reported_rack = models.CharField(max_length=255, blank=True, default="")
     cpus_total = models.IntegerField(null=True)
     cpus_allocated = models.IntegerField(null=True)
     mem_total_mib = models.BigIntegerField(null=True)
@@ -222,11 +223,17 @@ class Node(models.Model):
         unsure = any(gpu["state"] == GpuState.UNKNOWN for gpu in self.gpus)
         self.gpus_total = len(states)
         self.gpus_allocated = None if unsure else states.count(GpuState.ALLOCATED)
-        self.gpus_free = None if GpuState.UNKNOWN in states and not self.unavailable else states.count(GpuState.FREE)
+        # While some are unknown, so is whether any is free.
+        none_free = None if GpuState.UNKNOWN in states and not self.unavailable else 0
+        self.gpus_free = states.count(GpuState.FREE) or none_free
 
     @property
     def gpu_models(self) -> list[str]:
         return list(dict.fromkeys(gpu["model"] for gpu in self.gpus))
+
+    @property
+    def rack(self) -> str:
+        return self.provider.rack_of(self.name, self.reported_rack)
 
     @property
     def shown_state(self) -> str:

@@ -12,6 +12,7 @@ from fleet.providers.base import Adapter
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
 from fleet.providers.utils.deadline import Deadline
+from fleet.providers.utils.racks import racks_by_node
 
 TOKEN_WARNING = timedelta(days=3)
 RESTING_DELAY = timedelta(days=3650)  # a feed with nothing to watch rests: its next poll is put this far off
@@ -57,6 +58,10 @@ class Provider(models.Model):
         `fleet.polling.engine.online_adapter` gives one that can call the provider.
         """
         return self.adapter_class(self.config(), self.facts, Deadline(0))
+
+    def rack_of(self, node: str, reported: str) -> str:
+        """What an admin has stated comes before what the provider reports."""
+        return racks_by_node(self.settings.get("racks", "")).get(node.lower(), reported)
 
     def lock(self) -> None:
         """Locks all that storing its jobs can write to. A hub's server can run as a job in any site."""

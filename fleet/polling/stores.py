@@ -88,6 +88,7 @@ def _apply_node(node: Node, report: NodeReport, observed_at: datetime) -> None:
     node.reason_at = report.reason_at
     node.unavailable = clean(report.unavailable)
     node.partitions = [clean(name) for name in report.partitions]
+    node.reported_rack = clean(report.rack)
     node.cpus_total, node.cpus_allocated = report.cpus_total, report.cpus_allocated
     node.mem_total_mib, node.mem_allocated_mib = report.mem_total_mib, report.mem_allocated_mib
     node.gpus = [{"index": gpu.index, "model": clean(gpu.model, 80), "state": gpu.state.value} for gpu in report.gpus]

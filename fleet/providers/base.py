@@ -52,6 +52,13 @@ COMMON_SETTINGS = (
         "People own the jobs that carry their gpudeck user name, with no need to link them.",
         default=False,
     ),
+    Setting(
+        "racks",
+        "racks",
+        "Racks",
+        "For the map of nodes. One rack a line: its name, a colon and its nodes.",
+        example="A1: gpu[01-04]",
+    ),
     Setting("read_only", "flag", "Read only", "Show its jobs and nodes, and never act on them.", default=False),
     Setting("paused", "flag", "Paused", "Neither poll nor act for now.", default=False),
     Setting("ca_file", "path", "Certificate authority file", server_only=True),

@@ -220,6 +220,7 @@ class NodeReport(Struct, kw_only=True):
     reason_at: datetime | None = None
     unavailable: str = ""  # why its unallocated GPUs are not free
     partitions: tuple[str, ...] = ()
+    rack: str = ""  # only where the provider says so, never from the node's name
     cpus_total: int | None = None
     cpus_allocated: int | None = None
     mem_total_mib: int | None = None

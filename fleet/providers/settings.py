@@ -15,12 +15,14 @@ import httpx
 import webencodings
 
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.utils.racks import racks_by_node
 
 MAX_TEXT = 2_000
 MAX_SECRET = 16_000
 MAX_PEM = 500_000
 MAX_TARGET_LINES = 5_000
 MAX_HEADERS = 20
+MAX_RACKS_TEXT = 100_000
 
 # The kubelet replaces a pod's token after this share of its life, or after a day, when it next looks at the pod.
 KUBELET_SHARE = 0.8
@@ -30,7 +32,7 @@ KUBELET_LAG_SECONDS = 120
 _HEADER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
 _OWN_HEADERS = ("accept-encoding", "connection", "content-length", "content-type", "transfer-encoding")
 
-SettingType = Literal["text", "url", "secret", "integer", "flag", "command", "path", "pem", "targets"]
+SettingType = Literal["text", "url", "secret", "integer", "flag", "command", "path", "pem", "targets", "racks"]
 
 
 @dataclass(frozen=True)
@@ -245,6 +247,22 @@ def target_lines(targets: Iterable[str | Mapping[str, str]]) -> list[str]:
     return [target if isinstance(target, str) else f"{target['url']} {target['node']}" for target in targets]
 
 
+def _racks(value: Any, setting: Setting, folder: Path) -> str:
+    """From the web form's lines, or from a table of host lists."""
+    if isinstance(value, Mapping):
+        if any(":" in rack for rack in value):
+            raise ValueError("A rack's name cannot hold a colon.")
+        value = "\n".join(
+            f"{rack}: {' '.join(_string(hosts, MAX_RACKS_TEXT).split())}" for rack, hosts in value.items()
+        )
+    text = "\n".join(_string(value, MAX_RACKS_TEXT).splitlines())
+    try:
+        racks_by_node(text)
+    except ValueError as error:
+        raise ValueError(f"The racks cannot be read: {error}.") from None
+    return text
+
+
 def _integer(value: Any, setting: Setting, folder: Path) -> int:
     if not re.fullmatch(r"-?[0-9]{1,12}(\.0*)?", str(value).strip()):
         raise ValueError(f"Give a whole number, not {str(value)[:30]!r}.")
@@ -298,4 +316,5 @@ _CLEANERS: dict[SettingType, Callable[[Any, Setting, Path], Any]] = {
     "path": _path,
     "pem": _pem,
     "targets": _targets,
+    "racks": _racks,
 }

@@ -5,7 +5,15 @@ from typing import Any
 
 from dashboard.demo.protocols import Reply, Request, iso
 from dashboard.demo.simulation import telemetry
-from dashboard.demo.simulation.hardware import CPUS_PER_GPU, DAY, HISTORY_DAYS, MEMORY_MIB_PER_GPU, Node, Platform
+from dashboard.demo.simulation.hardware import (
+    CPUS_PER_GPU,
+    DAY,
+    HISTORY_DAYS,
+    MEMORY_MIB_PER_GPU,
+    RACK_LABEL,
+    Node,
+    Platform,
+)
 from dashboard.demo.simulation.scheduler import World
 from dashboard.demo.simulation.telemetry import image, steps
 from dashboard.demo.simulation.workloads import HUB_NAMESPACE, PROJECTS, End, Job, Role, stable_uuid
@@ -144,7 +152,7 @@ def event_objects(job: Job, now: int) -> list[Object]:
 def node_object(node: Node, since: int) -> Object:
     room = {GPU: str(node.size), "cpu": str(node.size * CPUS_PER_GPU), "pods": "110"}
     room["memory"] = f"{node.size * MEMORY_MIB_PER_GPU}Mi"
-    labels = {PRODUCT: node.pool.product.replace(" ", "-"), f"{GPU}.count": str(node.size)}
+    labels = {PRODUCT: node.pool.product.replace(" ", "-"), f"{GPU}.count": str(node.size), RACK_LABEL: node.rack}
     meta: Object = {"name": node.name, "uid": stable_uuid(node.name), "resourceVersion": str(node.version)}
     meta |= {"creationTimestamp": iso(since), "labels": labels | {f"{GPU}.memory": str(node.pool.memory_mib)}}
     if node.drained_at:

@@ -3,7 +3,15 @@
 from typing import Any
 
 from dashboard.demo.protocols import Reply, Request
-from dashboard.demo.simulation.hardware import CPUS_PER_GPU, DAY, MEMORY_MIB_PER_GPU, MINUTE, Node, Platform
+from dashboard.demo.simulation.hardware import (
+    CPUS_PER_GPU,
+    DAY,
+    MEMORY_MIB_PER_GPU,
+    MINUTE,
+    RACK_FEATURE,
+    Node,
+    Platform,
+)
 from dashboard.demo.simulation.past import maintenance
 from dashboard.demo.simulation.scheduler import World
 from dashboard.demo.simulation.workloads import PROJECTS, End, Job
@@ -101,6 +109,7 @@ def node_record(node: Node) -> Record:
         "reason_set_by_user": node.drained_by,
         "reason_changed_at": boxed(node.drained_at),
         "partitions": [node.pool.partition],
+        "features": [RACK_FEATURE + node.rack],
         "gres": f"gpu:{node.pool.name}:{node.size}",
         "gres_used": _gres(node, sorted(node.holders)),
         "cpus": node.size * CPUS_PER_GPU,

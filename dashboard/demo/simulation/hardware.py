@@ -10,6 +10,8 @@ MIN_GPUS, DEFAULT_GPUS, MAX_GPUS = 4, 320, 16_000
 HISTORY_DAYS = 30
 
 SMALLEST_FULL_FLEET = 64
+GPUS_PER_RACK = 48
+RACK_FEATURE, RACK_LABEL = "rack-", "example.org/rack"
 CPUS_PER_GPU, MEMORY_MIB_PER_GPU = 16, 131_072  # a job takes half as much
 
 
@@ -86,6 +88,12 @@ class Node:
     def free(self) -> list[int]:
         return [index for index in range(self.size) if index not in self.holders]
 
+    @property
+    def rack(self) -> str:
+        """Each pool has a row of racks."""
+        number = int(self.name.rpartition("-")[2])
+        return f"{'ABCDEF'[POOLS.index(self.pool)]}{(number - 1) // (GPUS_PER_RACK // self.pool.per_node) + 1}"
+
     def drain(self, at: int, reason: str, by: str) -> None:
         self.drained_at, self.reason, self.drained_by = at, reason, by
         self.version += 1
@@ -101,10 +109,10 @@ def build_nodes(gpus: int) -> dict[Pool, list[Node]]:
     else:
         counts = {pool: round(gpus * pool.share / pool.per_node) * pool.per_node for pool in POOLS if pool is not A100}
     counts[A100] = gpus - sum(counts.values())
-    return {pool: _rack(pool, counts[pool]) for pool in POOLS if pool in counts}
+    return {pool: _nodes(pool, counts[pool]) for pool in POOLS if pool in counts}
 
 
-def _rack(pool: Pool, gpus: int) -> list[Node]:
+def _nodes(pool: Pool, gpus: int) -> list[Node]:
     sizes = [min(pool.per_node, gpus - first) for first in range(0, gpus, pool.per_node)]
     width = max(2, len(str(len(sizes))))
     return [Node(f"{pool.name}-{number:0{width}}", pool, size) for number, size in enumerate(sizes, 1)]

@@ -82,6 +82,14 @@ class KubernetesAdapter(Adapter):
             example="example.org/user",
         ),
         Setting(
+            "rack_label",
+            "text",
+            "Rack label",
+            "The label that names a node's rack.",
+            pattern=r"([a-z0-9.-]{1,253}/)?[\w.-]{1,63}",
+            example="example.org/rack",
+        ),
+        Setting(
             "tolerated_taints",
             "text",
             "Tolerated taints",

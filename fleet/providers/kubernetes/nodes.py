@@ -250,6 +250,7 @@ def _node_report(cluster: Cluster, machine: Machine, requested: PodRequests) -> 
         name=machine.name,
         state=NodeState.UP,
         native_state=readiness + (",SchedulingDisabled" if node.spec.unschedulable else ""),
+        rack=node.metadata.labels.get(cluster.config["rack_label"], ""),
         cpus_total=_figure(room.get("cpu")),
         cpus_allocated=_figure(used["cpu"]) if whole else None,
         mem_total_mib=_figure(room.get("memory"), MIB),

@@ -222,6 +222,7 @@ class Node(Schema):
     reason_set_by_user: Text = None
     reason_changed_at: Number = None
     partitions: list[str] | None = None
+    features: Words = None
     gres: Text = None
     gres_used: Text = None
     cpus: Number = None
