@@ -484,8 +484,9 @@ def full_quotas(context: EvaluationContext, rule: RuleSettings, unresolved: Unre
             people = members.people((quota.provider_id, member) for member in quota.members)
             if quota.project and not quota.members and _will_notify(severity, unresolved.get(key)):
                 people = members.of(quota.project, quota.provider_id)
-            taken = (quota.used or 0) + (quota.reserved or 0)
-            detail = f"{_figure(taken)} of {_figure(quota.limit or 0)} {quota.unit}".strip() + " used or reserved."
+            shown = quota.as_shown()
+            taken = (shown.used or 0) + (shown.reserved or 0)
+            detail = f"{_figure(taken)} of {_figure(shown.limit or 0)} {shown.unit}".strip() + " used or reserved."
             yield Finding(
                 key=key,
                 severity=severity,

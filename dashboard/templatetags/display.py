@@ -16,6 +16,7 @@ from django.utils.safestring import SafeString
 from dashboard.links import with_prefix
 from fleet import catalog
 from fleet.models import Action, AuditEntry
+from fleet.models.quotas import GPU_HOURS
 from fleet.providers.utils import text
 from jobs.models import Job
 
@@ -72,10 +73,22 @@ def seconds(value: float | None) -> str:
 
 
 @register.filter
-def amount(value: float | None) -> str:
-    """Whole where it is whole or large, and otherwise to two places."""
+def gpu_hours(value: float | None, largest: float | None = None) -> str:
+    """GPU time, without its unit. With `largest`, neighbouring figures have the same precision."""
+    if not isinstance(value, int | float):
+        return DASH
+    if (largest or value) >= 1000:
+        return "<1" if 0 < value <= 0.5 else f"{value:,.0f}"
+    return "<0.1" if 0 < value < 0.05 else f"{value:,.1f}"
+
+
+@register.filter
+def amount(value: float | None, unit: str = "") -> str:
+    """Whole where it is whole or large, and otherwise to two places, or as GPU-hours always are."""
     if value is None:
         return DASH
+    if unit == GPU_HOURS and value != int(value):
+        return gpu_hours(value)
     return f"{value:,.0f}" if value == int(value) or abs(value) >= 10_000 else f"{value:,.2f}"
 
 

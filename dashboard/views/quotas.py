@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from django.db.models import QuerySet
 from django.http import HttpResponse
@@ -25,11 +26,25 @@ NEARLY_SPENT = 0.8
 SORTS = {"subject": "subject", "title": "title", "provider": "provider__name"}
 
 
+class Bar(NamedTuple):
+    """It fills as the limit is used up. Its parts are in thousandths."""
+
+    used: int
+    reserved: int
+    left: int
+    percent: int  # that is filled, for its label: 100 only when all is spent, and more when overspent
+
+    @property
+    def filled_with(self) -> str:
+        return "used or reserved" if self.reserved else "used"
+
+
 @dataclass(frozen=True)
 class QuotaRow(Row):
+    item: Quota
     feed: Feed | None
     tone: str
-    bar: tuple[int, int, int] | None  # used, reserved and left, in thousandths
+    bar: Bar | None
 
     @property
     def stale(self) -> bool:
@@ -40,7 +55,7 @@ class QuotaRow(Row):
 class BudgetRow:
     item: BudgetStatus
     tone: str
-    bar: tuple[int, int, int] | None
+    bar: Bar | None
     is_budget = True
 
     @property
@@ -58,19 +73,23 @@ def quota_rows(actor: Actor, quotas: Sequence[Quota], sources: list[Freshness]) 
     feeds = {(feed.provider_id, feed.name): feed for source in sources for feed in source.feeds}
     return [
         QuotaRow(
-            quota, row.offers, row.under_way, feeds.get((quota.provider_id, quota.feed)), *_bar(quota, quota.limit)
+            quota.as_shown(),
+            row.offers,
+            row.under_way,
+            feeds.get((quota.provider_id, quota.feed)),
+            *_bar(quota, quota.limit),
         )
         for quota, row in zip(quotas, rows_for(actor, quotas), strict=True)
     ]
 
 
-def _bar(quota: Quota | BudgetStatus, limit: float | None) -> tuple[str, tuple[int, int, int] | None]:
+def _bar(quota: Quota | BudgetStatus, limit: float | None) -> tuple[str, Bar | None]:
     if quota.share is None or not limit:
         return "", None
     used = max(0, min(1000, round(1000 * (quota.used or 0) / limit)))
     taken = max(used, min(1000, round(1000 * quota.share)))
     tone = "spent" if quota.share >= 1 else "nearly" if quota.share >= NEARLY_SPENT else "used"
-    return tone, (used, taken - used, 1000 - taken)
+    return tone, Bar(used, taken - used, 1000 - taken, int(min(999, 100 * quota.share + 1e-9)))
 
 
 def own_quotas(actor: Actor, sources: list[Freshness]) -> list[BudgetRow | QuotaRow]:

@@ -366,7 +366,7 @@ def quotas_panel(scope: Scope) -> Context:
     limiting = once(Quota.objects.filter(measured, provider__in=scope.names, unlimited=False), "key")
     share = (F("used") + Coalesce("reserved", 0.0)) / NullIf("limit", 0.0)
     quotas = list(limiting.order_by(share.desc(nulls_last=True), "pk")[:MAX_ROWS])
-    rows = [_quota_row(scope, *pair) for pair in zip(quotas, quota_rows(_VIEWER, quotas, scope.sources), strict=True)]
+    rows = [_quota_row(scope, row) for row in quota_rows(_VIEWER, quotas, scope.sources)]
     budgets = budget_rows(running_budgets()) if scope.everything else []  # a budget spans all providers
     rows += [_budget_row(scope, row) for row in budgets if row.bar]
     total = limiting.count() + len(rows) - len(quotas)
@@ -379,7 +379,7 @@ def _budget_row(scope: Scope, row: BudgetRow) -> Context:
     return {
         "title": f"One {budget.scope}" if scope.hide_names else budget.subject,
         "about": f"Budget until {budget.last_day}" if budget.last_day else f"Budget {budget.window}",
-        "percent": int(min(999, 100 * (row.item.share or 0) + 1e-9)),
+        "percent": row.bar and row.bar.percent,
         "left": row.item.left,
         "unit": budget.unit,
         "tone": row.tone,
@@ -388,7 +388,8 @@ def _budget_row(scope: Scope, row: BudgetRow) -> Context:
     }
 
 
-def _quota_row(scope: Scope, quota: Quota, row: QuotaRow) -> Context:
+def _quota_row(scope: Scope, row: QuotaRow) -> Context:
+    quota = row.item
     provider = scope.names[quota.provider_id]
     # A title can hold a name too, as in "GPUs in PROJECT".
     title, about = (
@@ -397,7 +398,7 @@ def _quota_row(scope: Scope, quota: Quota, row: QuotaRow) -> Context:
     return {
         "title": title,
         "about": about,
-        "percent": None if quota.share is None else int(min(999, 100 * quota.share + 1e-9)),  # 100 only when spent
+        "percent": row.bar and row.bar.percent,
         "left": quota.left,
         "unit": "GPU" if (quota.left, quota.unit) == (1, "GPUs") else quota.unit,
         "tone": row.tone,

@@ -1,3 +1,4 @@
+from copy import copy
 from datetime import datetime, timedelta
 
 from django.db import models
@@ -8,6 +9,8 @@ from fleet.providers.reports import QuotaReport
 
 SHORTEST_TRAIL = 1800  # seconds of use that a forecast needs
 FURTHEST_FORECAST = timedelta(days=3650)
+GPU_HOURS = "GPU-hours"
+_IN_A_GPU_HOUR = {"GPU-minutes": 60, "GPU-seconds": 3600}
 
 
 class Quota(models.Model):
@@ -71,6 +74,17 @@ class Quota(models.Model):
         if lasts > (self.resets_at - now if self.resets_at else FURTHEST_FORECAST).total_seconds():
             return None
         return (now + timedelta(seconds=lasts)).replace(second=0, microsecond=0)
+
+    def as_shown(self) -> "Quota":
+        """For people, who read all GPU time in GPU-hours. The result must not be saved, or sent to the provider."""
+        if not (each := _IN_A_GPU_HOUR.get(self.unit)):
+            return self
+        shown = copy(self)
+        for name in ("limit", "used", "reserved", "remaining"):
+            if (value := getattr(self, name)) is not None:
+                setattr(shown, name, value / each)
+        shown.unit, shown.trail = GPU_HOURS, [[at, spent / each] for at, spent in self.trail]
+        return shown
 
     def as_report(self) -> QuotaReport:
         return QuotaReport(
