@@ -30,6 +30,7 @@ class Pool:
     partitions: dict[tuple[str, str], "Pool"] = field(default_factory=dict)
     providers: set[str] = field(default_factory=set)
     spellings: set[str] = field(default_factory=set)
+    name: str = ""  # the catalog's, which the nodes' `pool` filter takes
     label: str = ""  # the catalog's name, with the memory if all its GPUs have the same
 
     def add(self, states: Counter[str], times: int = 1) -> None:
@@ -98,7 +99,7 @@ def _pools(
     counted_nodes: Iterable[tuple[Node, int]], stale_providers: Collection[int], key: Callable[[str], str] | None = None
 ) -> list[Pool]:
     """A GPU that was free when a stale provider last answered is not known to be free now."""
-    closed, known = _closed_partitions(), catalog.current()
+    closed, known = closed_partitions(), catalog.current()
     key = cache(key or (lambda spelling: known.model(spelling).pool.casefold()))
     by_key: dict[str, Pool] = {}
     for node, count in counted_nodes:
@@ -121,8 +122,14 @@ def _pools(
                 part.add(_recount(states, GpuState.UNAVAILABLE) if shut else states, count)
     for pool in by_key.values():
         labels = set(map(known.label, pool.spellings))
-        pool.label = labels.pop() if len(labels) == 1 else known.model(pool.model).pool
+        pool.name = known.model(pool.model).pool
+        pool.label = labels.pop() if len(labels) == 1 else pool.name
     return [pool for _, pool in sorted(by_key.items(), key=lambda item: (not item[0], item[0]))]
+
+
+def free_counts_as(*, current: bool, closed: bool = False) -> GpuState:
+    """What a free GPU counts as, where its provider may be stale and its partition may take no jobs."""
+    return GpuState.UNKNOWN if not current else GpuState.UNAVAILABLE if closed else GpuState.FREE
 
 
 def _recount(states: Counter[str], instead_of_free: GpuState) -> Counter[str]:
@@ -155,6 +162,18 @@ def free_reserved_slots(nodes: Iterable[Node], reserved_slots: Sequence[Reserved
             node.free_for_viewer(reserved.indices)
 
 
+def nodes_as_seen(
+    nodes: QuerySet[Node], reserved_slots: Sequence[ReservedSlots], current_providers: Collection[int]
+) -> list[tuple[Node, list[int]]]:
+    """`group_identical_nodes`, with one person's reserved slots free as they are in `own_pools`."""
+    own: dict[int, Node] = {}
+    for ids in chunks(list({reserved.node_id for reserved in reserved_slots})):
+        own |= nodes.filter(provider__in=current_providers).prefetch_related("provider").in_bulk(ids)
+    free_reserved_slots(own.values(), reserved_slots)
+    common = ((node, [pk for pk in ids if pk not in own]) for node, ids in group_identical_nodes(nodes))
+    return [*((node, ids) for node, ids in common if ids), *((node, [pk]) for pk, node in own.items())]
+
+
 def reserved_gpus(reserved_slots: Sequence[ReservedSlots]) -> Iterator[ReservedGpus]:
     for some in chunks(reserved_slots):
         once = Node.objects.current().defer("details", "ref").prefetch_related("provider")
@@ -174,7 +193,7 @@ def own_pools(
     """The pools with one person's reserved GPUs counted as free. `common` is left as it is."""
     if not reserved_slots:
         return common
-    closed = _closed_partitions()
+    closed = closed_partitions()
     own = deepcopy(common)
     by_spelling = {spelling: pool for pool in own for spelling in pool.spellings}
     for node, model, gpus, _ in reserved_gpus(reserved_slots):
@@ -185,5 +204,5 @@ def own_pools(
     return own
 
 
-def _closed_partitions() -> set[tuple[int, str]]:
+def closed_partitions() -> set[tuple[int, str]]:
     return set(Partition.objects.filter(accepts_jobs=False).values_list("provider_id", "name"))

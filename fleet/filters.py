@@ -6,12 +6,14 @@ from datetime import datetime
 from django.db.models import Q, QuerySet
 
 from fleet import catalog
-from fleet.capacity import ReservedSlots, group_identical_nodes, reserved_gpus
-from fleet.models import Action, AuditEntry, Fault, Node
-from fleet.providers.reports import NodeState
+from fleet.capacity import ReservedSlots, closed_partitions, free_counts_as, nodes_as_seen
+from fleet.models import Action, AuditEntry, Fault, Node, Provider
+from fleet.polling.freshness import current_providers
+from fleet.providers.reports import GpuState, NodeState
 
 OUT_OF_SERVICE = (NodeState.DOWN, NodeState.DRAINED, NodeState.DRAINING, NodeState.UNKNOWN)
-NODE_STATE_CHOICES = ("free", "problem", "faulty", *NodeState, "retired")
+GPU_STATES = ("free", "unavailable")  # these choose the nodes that have such a GPU
+NODE_STATE_CHOICES = (*GPU_STATES, "problem", "faulty", *NodeState, "retired")
 
 
 def filter_nodes(
@@ -23,31 +25,50 @@ def filter_nodes(
     site: str = "",
     partition: str = "",
     model: str = "",
+    pool: str = "",
+    spelling: str = "",
+    rack: str = "",
 ) -> QuerySet[Node]:
+    """`model` covers a card's sizes and slices. `pool` and `spelling` are exact, for links from their counts."""
     nodes: QuerySet[Node] = Node.objects.filter(retired_at__isnull=state != "retired")
     nodes = nodes.filter(provider__name=provider) if provider else nodes.filter(duplicate=False)
     if site:
         nodes = nodes.filter(provider__site=site)
-    if state == "free":
-        nodes = nodes.filter(Q(gpus_free__gt=0) | Q(pk__in={gpus.node.pk for gpus in reserved_gpus(reserved_slots)}))
-    elif state == "problem":
+    if state == "problem":
         nodes = nodes.filter(state__in=OUT_OF_SERVICE)
     elif state == "faulty":
         nodes = nodes.filter(machine__in=Fault.objects.filter(ended_at=None).values("machine_id"))
-    elif state and state != "retired":
+    elif state and state not in (*GPU_STATES, "retired"):
         nodes = nodes.filter(state=state)
     if q:
         nodes = nodes.filter(Q(name__icontains=q) | Q(reason__icontains=q))
-    if partition or model:  # SQLite cannot look inside a JSON list
-        known = catalog.current()
-        matching = [
-            pk
-            for node, ids in group_identical_nodes(nodes)
-            if (not partition or partition in node.partitions)
-            and (not model or any(known.may_match(model, spelling) for spelling in node.gpu_models))
-            for pk in ids
-        ]
-        nodes = nodes.filter(pk__in=matching)
+    if rack:
+        providers = Provider.objects.defer("facts").in_bulk()
+        places = nodes.values_list("pk", "provider", "name", "reported_rack")
+        nodes = nodes.filter(pk__in=[pk for pk, owner, *place in places if providers[owner].rack_of(*place) == rack])
+    wanted = state if state in GPU_STATES else ""
+    if wanted or partition or model or pool or spelling:  # SQLite cannot look inside a JSON list
+        known, current = catalog.current(), current_providers() if wanted else set()
+        closed = closed_partitions() if wanted and partition else set()
+
+        def is_of_model(spelled: str) -> bool:
+            return (
+                (not model or known.may_match(model, spelled))
+                and pool.casefold() in ("", known.model(spelled).pool.casefold())
+                and spelling.casefold() in ("", spelled.casefold())
+            )
+
+        def matches(node: Node) -> bool:
+            if partition and partition not in node.partitions:
+                return False
+            states = {gpu["state"] for gpu in node.slots if is_of_model(gpu["model"])}
+            if not wanted:
+                return bool(states) or not (model or pool or spelling)
+            free = free_counts_as(current=node.provider_id in current, closed=(node.provider_id, partition) in closed)
+            return wanted in {free if state == GpuState.FREE else state for state in states}
+
+        seen = nodes_as_seen(nodes, reserved_slots if wanted else (), current)
+        nodes = nodes.filter(pk__in=[pk for node, ids in seen if matches(node) for pk in ids])
     return nodes
 
 

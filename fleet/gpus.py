@@ -108,6 +108,13 @@ def faulty_slots(node: Node, machine: Machine, faults: Sequence[Fault]) -> list[
     return sorted(faults_by_index(machine, severe))
 
 
+def slots_of(node: Node, faults: Sequence[Fault]) -> list[Gpu]:
+    """The slots that every count of free GPUs is made from, to draw beside such a count. They have no readings."""
+    machine = node.machine if faults else None
+    by_slot = faults_by_index(machine, faults) if machine and slots_are_cards(node, machine, faults) else {}
+    return [Gpu(it["index"], it["model"], it["state"], None, False, by_slot.get(it["index"], [])) for it in node.slots]
+
+
 def gpus_of(node: Node, faults: Sequence[Fault]) -> list[Gpu]:
     slots = {slot["index"]: slot for slot in node.slots}
     machine = node.machine

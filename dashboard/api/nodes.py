@@ -8,7 +8,7 @@ import msgspec
 from django.db.models import Case, Q, QuerySet, When
 from django.shortcuts import get_object_or_404
 from django.utils import timezone
-from ninja import Field, Query, Router, Status
+from ninja import Field, Query, Router, Schema, Status
 from typing_extensions import TypedDict
 
 from dashboard.api.actions import ACTION_REPLIES, ParamsIn, Problem, Verbs, act, verbs_of_each
@@ -23,6 +23,7 @@ from fleet.filters import NODE_STATE_CHOICES, filter_nodes
 from fleet.gpus import Gpu, gpus_by_node, may_have_unknown_health, not_collected
 from fleet.metrics.health import clear_fault, describe_fault
 from fleet.models import Action, Fault, Node, Provider, Severity
+from fleet.node_groups import Grouping, group_nodes
 from fleet.permissions import Actor
 from fleet.polling.freshness import current_providers
 from fleet.providers.reports import GpuReading, GpuState, NodeState
@@ -68,6 +69,7 @@ class NodeOut(Verbs):
     native_state: str
     reason: str | None
     partitions: list[str]
+    rack: str | None
     gpus_total: int | None
     gpus_allocated: int | None
     gpus_free: int | None = Field(description="That a job of yours could get, as of the last poll: see `stale`")
@@ -87,12 +89,18 @@ class NodeList(Out):
     next: str | None
 
 
-class NodeQuery(ListQuery):
+class NodeFilters(Schema):
     q: str = Field("", max_length=200)
     state: str = Field("", pattern=f"^({'|'.join(NODE_STATE_CHOICES)}|)$")
     site: str = ""
     partition: str = ""
     model: str = Field("", description="A GPU model, in any spelling")
+    pool: str = Field("", description="The name of a group by model. Unlike `model`, it tells a card from its slices")
+    rack: str = ""
+
+
+class NodeQuery(NodeFilters, ListQuery):
+    pass
 
 
 def _with_host(nodes: QuerySet[Node]) -> QuerySet[Node]:
@@ -111,6 +119,7 @@ def _describe(request: ApiRequest, nodes: list[Node], own: list[ReservedSlots]) 
             "provider": node.provider.name,
             "attempt": targets_of(node).subject(node).attempt,
             "reason": node.reason or None,
+            "rack": node.rack or None,
             "gpus": [
                 {**gpu, "model": gpu["model"] or None, "model_name": model(gpu["model"]).name or None}
                 for gpu in node.slots
@@ -127,6 +136,45 @@ def list_nodes(request: ApiRequest, query: Query[NodeQuery]) -> dict[str, Any]:
     nodes = filter_nodes(own, **query.model_dump(exclude={"limit", "cursor"}))
     items, cursor = slice_of(_with_host(nodes).prefetch_related("provider"), query, newest_first=False)
     return {"items": _describe(request, items, own), "next": cursor}
+
+
+class GroupOut(Out):
+    name: str | None = Field(description="Null for the nodes that have none")
+    scope: str | None = Field(description="A partition's provider, or a rack's site")
+    nodes: int
+    gpus_total: int
+    gpus_free: int = Field(description="Those known to be free to you")
+    gpus_in_use: int
+    gpus_unavailable: int
+    gpus_unknown: int
+
+
+class GroupList(Out):
+    items: list[GroupOut]
+    next: None = None
+
+
+class GroupQuery(NodeFilters):
+    by: Grouping = "model"
+    provider: str = ""
+
+
+@router.get("/nodes/groups", response=GroupList)
+def list_node_groups(request: ApiRequest, query: Query[GroupQuery]) -> dict[str, Any]:
+    """The totals of the node map. A node counts in each of its partitions, and in each of its models."""
+    own, current = reserved_slots(request.auth), set() if query.state == "retired" else current_providers()
+    groups = group_nodes(filter_nodes(own, **query.model_dump(exclude={"by"})), query.by, current, own)
+    items = [
+        {
+            "name": group.name or None,
+            "scope": group.scope or None,
+            "nodes": len(group.node_ids),
+            "gpus_free": group.gpus.states[GpuState.FREE],
+            **{f"gpus_{name}": getattr(group.gpus, name) for name in ("total", "in_use", "unavailable", "unknown")},
+        }
+        for group in groups
+    ]
+    return {"items": items}
 
 
 @router.get("/nodes/{int:node_id}", response={200: NodeOut, 404: Problem})

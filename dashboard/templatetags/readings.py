@@ -60,19 +60,21 @@ def sparkline(stored: dict[str, Any] | None) -> str:
 
 
 @register.simple_tag
-def gpu_cells(gpus: Sequence[Gpu], colouring: str, current: bool) -> SafeString:
+def gpu_cells(gpus: Sequence[Gpu], colouring: str, numbered: bool) -> SafeString:
+    """Not `numbered` where the provider says how many GPUs are taken, and not which."""
     cells, label = [], catalog.current().label
     for gpu in gpus:
-        css, words = _cell_style(gpu, colouring, current)
-        if gpu.faults and gpu.health == "fault" and colouring != "health":
+        css, words = _cell_style(gpu, colouring)
+        if gpu.faults and gpu.health == "fault" and colouring != "health" and numbered:
             css, words = f"{css} flagged", f"{words}, faulty"
-        cells.append(_cell(css, gpu.index, label(gpu.model), words))
+        cells.append(_cell(css, gpu.index if numbered else None, label(gpu.model), words))
     return SafeString("".join(cells))
 
 
 @lru_cache(maxsize=4096)
-def _cell(css: str, index: int, model: str, words: str) -> SafeString:
-    return format_html('<i class="gpu {}" title="GPU {} {}: {}"></i>', css, index, model, words)
+def _cell(css: str, index: int | None, model: str, words: str) -> SafeString:
+    name = "One" if index is None else f"GPU {index}"
+    return format_html('<i class="gpu {}" title="{} {}: {}"></i>', css, name, model or "GPU" * (index is None), words)
 
 
 @register.simple_tag
@@ -86,11 +88,11 @@ def scale_legend(colouring: str) -> SafeString:
     return format_html_join("", '<span><i class="gpu {}"></i>{}</span>', [*entries, ("unknown", "Not measured")])
 
 
-def _cell_style(gpu: Gpu, colouring: str, current: bool) -> tuple[str, str]:
+def _cell_style(gpu: Gpu, colouring: str) -> tuple[str, str]:
     if colouring == "health":
         return gpu.health, "; ".join(map(fault_title, gpu.faults)) or gpu.health
     if colouring not in _SCALES:
-        return (state := gpu_state(gpu.state, current)), state
+        return gpu.state, gpu.state
     value = _value(gpu.reading, colouring) if gpu.reading else None
     if value is None:
         return "unknown", "not measured"

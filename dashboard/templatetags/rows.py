@@ -64,4 +64,5 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters.update(display.register.filters, **readings.register.filters, cut=_truncate)
     environment.globals.update(buttons=buttons, gpu_cells=readings.gpu_cells, page_of=_page)
+    environment.globals.update(stacked_bar=display.stacked_bar)
     return environment

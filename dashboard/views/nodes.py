@@ -10,6 +10,7 @@ from django.views.decorators.http import require_POST
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import node_charts
 from dashboard.live import Context, live_view
+from dashboard.node_map import node_map, slot_summary
 from dashboard.pagination import page_of, parameters, provider_names
 from dashboard.tables import actions_on, job_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
@@ -17,10 +18,11 @@ from fleet.actions.targets import Forbidden, targets_named
 from fleet.cache import one_version
 from fleet.capacity import free_reserved_slots
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
-from fleet.gpus import Gpu, gpus_by_node, gpus_of, not_collected, open_faults, slots_are_cards
+from fleet.gpus import Gpu, gpus_of, not_collected, open_faults, slots_are_cards
 from fleet.metrics.health import clear_fault, describe_fault
 from fleet.models import Fault, Node, Partition, Provider
-from fleet.permissions import Actor
+from fleet.node_groups import GROUPINGS, group_nodes
+from fleet.permissions import Actor, Role
 from fleet.polling.freshness import Freshness
 from jobs.failures.faults import jobs_hit
 from jobs.models import Allocation
@@ -32,36 +34,38 @@ PAST_FAULTS_SHOWN = 15
 PAGE_SIZE = 200
 NOT_IN_ROWS = ("details", "machine__health_memory", "machine__host", "machine__host_at", "machine__host_until")
 MAX_JOBS = 200
+LINKED_FILTERS = ("site", "model", "pool", "spelling", "rack")  # links set these, and the page shows them to untick
 SORTS = {"name": "sort_name", "state": "state", "gpus": "gpus_total", "free": "gpus_free"}
 
 
 @one_version()
 def node_list(request: SignedInRequest) -> HttpResponse:
     actor = request.user.as_actor()
-    given = parameters(request, "q", "state", "provider", "site", "partition", "model")
+    given = parameters(request, "q", "state", "provider", "partition", *LINKED_FILTERS)
+    grouping = next((by for by in GROUPINGS if by == request.GET.get("group")), GROUPINGS[0])
     colouring = request.GET["colour"] if request.GET.get("colour") in COLOURINGS else COLOURINGS[0]
     own = reserved_slots(actor)
 
     def content(sources: list[Freshness]) -> Context:
+        nodes = filter_nodes(own, **given)
         page = page_of(
             request,
-            filter_nodes(own, **given).select_related("machine").defer(*NOT_IN_ROWS).prefetch_related("provider"),
+            nodes.select_related("machine").defer(*NOT_IN_ROWS).prefetch_related("provider"),
             SORTS,
             "name",
             PAGE_SIZE,
         )
-        free_reserved_slots(page.rows, own)
-        gpus = gpus_by_node(page.rows)
         stale = {item.provider.pk for item in sources if item.stale}
+        current = set() if given["state"] == "retired" else {item.provider.pk for item in sources} - stale
+        free_reserved_slots([node for node in page.rows if node.provider_id in current], own)
+        groups = group_nodes(nodes, grouping, current, own)
+        kept = {name: value for name, value in (given | parameters(request, "group", "colour")).items() if value}
         return {
             "page": page,
             "colouring": colouring,
             "rows": rows_for(actor, page.rows),
-            "tiles": [
-                (node, gpus[node.pk], not node.retired_at and node.provider_id not in stale)
-                for node in page.rows
-                if gpus[node.pk]
-            ],
+            "map": groups and node_map(groups, page.rows, current, by=grouping, colouring=colouring, query=kept),
+            "sets_racks": actor.role is Role.ADMIN,
             "stale_providers": stale,
             "selectable": actor.is_operator,
         }
@@ -70,12 +74,15 @@ def node_list(request: SignedInRequest) -> HttpResponse:
         return {
             "given": given,
             "colourings": COLOURINGS,
+            "colouring": colouring,
+            "groupings": GROUPINGS,
+            "grouping": grouping,
             "route": "node_act",
             "verbs": targets_named("node").bulk_verbs,
             "states": NODE_STATE_CHOICES,
             "providers": provider_names(),
             "partitions": sorted({*Partition.objects.values_list("name", flat=True), given["partition"]} - {""}),
-            "extra": {name: given[name] for name in ("site", "model") if given[name]},
+            "extra": {name: given[name] for name in LINKED_FILTERS if given[name]},
         }
 
     topics = ["nodes", "actions", "metrics"]
@@ -110,6 +117,7 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "row": rows_for(actor, [node])[0],
             "gpus": [(gpu, list(map(by_id.get, _held_by(gpu, gpus, slots, by_slot=by_slot)))) for gpu in gpus],
             "own": own,
+            **slot_summary(node, faults, gpus),
             "machine": machine,
             "unread_gpus": len(node.gpus) - sum(len(card.mig) or 1 for card in machine.cards) if machine else 0,
             "faults": _faults(actor, node, faults) if machine else [],
