@@ -1,4 +1,7 @@
-"""Every chart, drawn as SVG on the server: readings over time, usage by day or month, and training curves."""
+"""Every chart, drawn as SVG on the server: readings over time, usage by day or month, and training curves.
+
+static/js/charts.js adds the time axes, which depend on the reader's zone and screen, and reads out the values.
+"""
 
 import json
 import math
@@ -6,20 +9,22 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta
+from datetime import date, timedelta
 from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
 
 from django.db.models import Max
 from django.http import HttpRequest
 from django.utils import timezone
-from django.utils.html import format_html_join
+from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 from dashboard.live import Context
+from dashboard.templatetags.display import DASH, gpu_hours
 from fleet.cache import shared
 from fleet.gpus import by_index
 from fleet.metrics.frames import FleetColumn, GpuColumn, HostColumn
-from fleet.metrics.history import Line, Period, Points, Window, averaged, summed
+from fleet.metrics.history import Line, Period, Window, averaged, summed
 from fleet.models import Feed, Machine, Series
 from fleet.providers.utils.text import duration
 from jobs.efficiency.attribution import GpuPeriods
@@ -41,7 +46,13 @@ _GPU_CHARTS = (
 MAX_CURRENCIES = 3
 MIN_SLOTS = 7  # so that a single day is a column, and does not fill the chart
 
-Slot = tuple[str, UsageLine | None]
+
+class Slot(NamedTuple):
+    name: str
+    line: UsageLine | None
+    first_day: date
+    each: str  # day or month
+
 
 STEP_CHART_WIDTH = 1000
 HOVER_POINTS = 150
@@ -84,8 +95,8 @@ class Chart:
 
     @cached_property
     def top(self) -> float:
-        highest = max((value for line in self.lines for value in line.means if value), default=1)
-        return 100 if self.unit == "%" else round_bound(highest)
+        highest = max((max(filter(None, line.means), default=0) for line in self.lines), default=0)
+        return 100 if self.unit == "%" and highest <= 100.5 else round_bound(highest or 1)
 
     @property
     def levels(self) -> list[str]:
@@ -95,25 +106,25 @@ class Chart:
     def width(self) -> int:
         return max(1, self.window.count - 1)
 
-    @property
-    def times(self) -> list[datetime]:
-        seconds = self.width * self.window.step
-        return [datetime.fromtimestamp(self.window.start + seconds * part, UTC) for part in (0, 0.5, 1)]
-
     @cached_property
-    def paths(self) -> list[str]:
-        top = self.top
-        return [svg_path(line.means, top) for line in self.lines]
-
-    @cached_property
-    def hover(self) -> str:
-        lines = [[line.label, _rounded(line.means), _rounded(line.peaks)] for line in self.lines]
-        data = {"start": self.window.start, "step": self.window.step, "unit": self.unit, "lines": lines}
-        return json.dumps(data, separators=(",", ":"))
+    def paths(self) -> SafeString:
+        return SafeString("".join(_line_path(number, line) for number, line in enumerate(self.lines)))
 
 
-def _rounded(points: Points) -> Points:
-    return [value and (round(value) if value >= 20 else round(value, 1)) for value in points]
+def _line_path(number: int, line: Line) -> str:
+    """In the readings' own unit, so that the browser reads the means from it. Each run of known points starts anew."""
+    points = "".join([f"L{at} {mean:.3g}" if mean is not None else "|" for at, mean in enumerate(line.means)])
+    runs = (run[1:].partition("L") for run in points.split("|") if run)
+    shape = "".join(f"M{first}h0{more}{rest}" for first, more, rest in runs)
+    pairs = zip(line.means, line.peaks, strict=True) if line.peaks != line.means else ()
+    peaks = ",".join([f"{peak:.3g}" if peak and peak != mean else "" for mean, peak in pairs]).rstrip(",")
+    path = '<path class="line-{}" d="{}" data-label="{}" data-peaks="{}"/>'
+    return format_html(path, number, SafeString(shape), line.label, SafeString(peaks))
+
+
+def _values(names: list[str], places: list[float], lines: list[tuple[str, str, list[str]]]) -> str:
+    """For the browser to read out: each point's name and place from 0 to 1, and each line's CSS class, label and figures."""
+    return json.dumps({"names": names, "places": places, "lines": lines}, separators=(",", ":"))
 
 
 def _chosen_range(request: HttpRequest, default: str) -> str:
@@ -128,7 +139,7 @@ def _window(series: Sequence[Series], start: float, end: float, sites: Sequence[
 
 def _panel(charts: list[Chart], chosen: str, *extra_ranges: str, note: str = "") -> Context:
     for chart in charts:
-        chart.lines[:] = [line for line in chart.lines if any(value is not None for value in line.means)]
+        chart.lines[:] = [line for line in chart.lines if line.means.count(None) < len(line.means)]
     drawn = [chart for chart in charts if chart.lines]
     return {"charts": drawn, "chosen": chosen, "ranges": [*extra_ranges, *RANGES], "note": note}
 
@@ -219,7 +230,7 @@ class ColumnChart:
     title: str
     layers: dict[str, str]  # labels by CSS class, from the bottom up
     slots: Sequence[Slot]
-    values: Callable[[UsageLine], Sequence[float]]  # one for each layer
+    values: Callable[[UsageLine], Sequence[float | None]]  # one for each layer
     format_value: Callable[[float], str] = "{:,.0f}".format
     unit: str = ""  # of the axis
     per_unit: float = 1
@@ -229,9 +240,15 @@ class ColumnChart:
     def width(self) -> int:
         return max(MIN_SLOTS, len(self.slots))
 
-    @property
+    @cached_property
+    def _columns(self) -> list[Sequence[float | None]]:
+        return [self.values(slot.line) if slot.line else [None] * len(self.layers) for slot in self.slots]
+
+    @cached_property
     def highest(self) -> float:
-        return max(((sum if self.stacked else max)(self.values(line)) for _, line in self.slots if line), default=0)
+        return max(
+            ((sum if self.stacked else max)(value or 0 for value in column) for column in self._columns), default=0
+        )
 
     @property
     def top(self) -> float:
@@ -246,29 +263,24 @@ class ColumnChart:
         return [f"{top / scale:,g}{suffix}{self.unit}", f"{top / scale / 2:,g}{suffix}{self.unit}", "0"]
 
     @property
-    def axis_labels(self) -> list[str]:
-        names = [name for name, _ in self.slots]
-        return names if len(names) == 1 else [names[0], names[-1]]
-
-    @property
     def paths(self) -> dict[str, str]:
         top, shapes = self.top, dict.fromkeys(self.layers, "")
-        for place, (_, line) in enumerate(self.slots):
+        for place, column in enumerate(self._columns):
             base, left = 100.0, (place + 0.5) * self.width / len(self.slots) - 0.4
-            for css, value in zip(self.layers, self.values(line) if line else (), strict=False):
-                if (height := 100 * value / top) > 0:
+            for css, value in zip(self.layers, column, strict=True):
+                if (height := 100 * (value or 0) / top) > 0:
                     shapes[css] += f"M{left:.2f} {base:.2f}h.8v-{height:.2f}h-.8z"
                     base -= height if self.stacked else 0
         return shapes
 
     @property
-    def tips(self) -> SafeString:
-        step, tips = self.width / len(self.slots), []
-        for place, (name, line) in enumerate(self.slots):
-            figures = zip(self.layers.values(), self.values(line) if line else (), strict=False)
-            text = "\n".join([name, *(f"{label}: {self.format_value(value)}" for label, value in figures if value)])
-            tips.append((f"{place * step:.2f}", f"{step:.2f}", text))
-        return format_html_join("", '<rect x="{}" width="{}" height="100"><title>{}</title></rect>', tips)
+    def readout(self) -> str:
+        places = [round((place + 0.5) / len(self.slots), 4) for place in range(len(self.slots))]
+        lines = [
+            (f"layer-{css}", label, [DASH if value is None else self.format_value(value) for value in values])
+            for (css, label), values in zip(self.layers.items(), zip(*self._columns, strict=True), strict=True)
+        ]
+        return _values([slot.name for slot in self.slots], places, lines)
 
 
 def usage_charts(selection: Selection, step: str, lines: list[UsageLine]) -> list[ColumnChart]:
@@ -279,10 +291,10 @@ def usage_charts(selection: Selection, step: str, lines: list[UsageLine]) -> lis
     uses = {"used": "Used", "spare": "Unused", "idle": "Idle", "unmeasured": "Not measured"}
     outcomes = {"succeeded": "Succeeded", "failed": "Failed", "stopped": "Stopped", "lost": "Lost"}
     charts = [
-        ColumnChart(f"GPU-hours allocated each {step}", uses, slots, _hours_by_use, "{:,.1f}".format),
+        ColumnChart(f"GPU-hours allocated each {step}", uses, slots, _hours_by_use, gpu_hours),
         ColumnChart("Jobs that ended", outcomes, slots, lambda line: [getattr(line, name) for name in outcomes]),
         _wait_chart(slots, max(line.wait_p95_seconds or 0 for line in lines)),
-        ColumnChart("Energy in kWh", {"used": "kWh"}, slots, lambda line: [line.energy_kwh or 0], "{:,.1f}".format),
+        ColumnChart("Energy in kWh", {"used": "kWh"}, slots, lambda line: [line.energy_kwh], "{:,.1f}".format),
     ]
     for currency in sorted({name for line in lines for name in line.cost})[:MAX_CURRENCIES]:
         title = f"Cost in {currency or 'an unnamed unit'}"
@@ -297,13 +309,13 @@ def _hours_by_use(line: UsageLine) -> list[float]:
     return [used, measured - used - idle, idle, line.unmeasured_gpu_hours]
 
 
-def _cost(currency: str, line: UsageLine) -> list[float]:
-    return [line.cost.get(currency, 0)]
+def _cost(currency: str, line: UsageLine) -> list[float | None]:
+    return [line.cost.get(currency)]
 
 
 def _wait_chart(slots: list[Slot], longest: int) -> ColumnChart:
-    def waits(line: UsageLine) -> list[float]:
-        return [line.wait_p95_seconds or 0, line.wait_p50_seconds or 0]
+    def waits(line: UsageLine) -> list[float | None]:
+        return [line.wait_p95_seconds, line.wait_p50_seconds]
 
     unit, seconds = (" h", 3600) if longest >= 7200 else (" min", 60) if longest >= 120 else (" s", 1)
     layers = {"spare": "95th percentile", "used": "Median"}
@@ -316,10 +328,10 @@ def _slots(selection: Selection, step: str, lines: list[UsageLine]) -> list[Slot
     if step == "day":
         last = min(selection.last, max(timezone.localdate(), date.fromisoformat(lines[-1].key)))
         days = [selection.first + timedelta(days=ahead) for ahead in range((last - selection.first).days + 1)]
-        return [(f"{day.day} {day:%b %Y}", by_key.get(str(day))) for day in days]
+        return [Slot(f"{day.day} {day:%b %Y}", by_key.get(str(day)), day, step) for day in days]
     first, final = (12 * int(line.key[:4]) + int(line.key[5:]) - 1 for line in (lines[0], lines[-1]))
     months = [date(number // 12, number % 12 + 1, 1) for number in range(first, final + 1)]
-    return [(f"{month:%b %Y}", by_key.get(f"{month:%Y-%m}")) for month in months]
+    return [Slot(f"{month:%b %Y}", by_key.get(f"{month:%Y-%m}"), month, step) for month in months]
 
 
 # Line charts over the steps of a training run
@@ -360,10 +372,10 @@ class StepChart:
         return "".join(moves)
 
     @property
-    def hover(self) -> str:
+    def readout(self) -> str:
         steps = [step for step, _ in self.points]
         spots = (self.last_step * position / (HOVER_POINTS - 1) for position in range(HOVER_POINTS))
-        near = [self.points[min(bisect_left(steps, spot), len(steps) - 1)] for spot in spots]
+        near = dict(self.points[min(bisect_left(steps, spot), len(steps) - 1)] for spot in spots).items()
         values = ["NaN" if value is None else f"{value:.4g}" for _, value in near]
-        data = {"steps": [step for step, _ in near], "unit": "", "lines": [[self.title, values, []]]}
-        return json.dumps(data, separators=(",", ":"))
+        places = [round(step / self.last_step, 4) for step, _ in near]
+        return _values([f"Step {step:,}" for step, _ in near], places, [("line-0", self.title, values)])

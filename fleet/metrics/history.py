@@ -7,7 +7,7 @@ import math
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
@@ -204,58 +204,70 @@ class Window:
         self.count = (min(end, int(time.time())) - self.start) // self.step + 1
         self._tables = read_tables(series, self.tier, start, end)
         self._rows = {pk: self._rows_by_point(table.times) for pk, table in self._tables.items()}
+        self._outside: dict[Period, list[int]] = {}
 
-    def _rows_by_point(self, times: list[int]) -> dict[int, slice]:
+    def _rows_by_point(self, times: list[int]) -> list[slice]:
         edges = (bisect_left(times, self.start + position * self.step) for position in range(self.count + 1))
-        return {position: slice(first, end) for position, (first, end) in enumerate(pairwise(edges)) if first < end}
+        return [slice(first, end) for first, end in pairwise(edges)]
 
     def line(self, series: Series, column: int, label: str = "") -> Line:
-        table = self._tables[series.pk]
-        all_means = table.column(2 * column if self.tier.step else column)
-        all_peaks = table.column(2 * column + 1) if self.tier.step else all_means
-        line = Line(label, [None] * self.count, [None] * self.count)
-        for position, rows in self._rows[series.pk].items():
-            means, peaks = _known(all_means[rows]), _known(all_peaks[rows])
-            line.means[position] = mean(means) if means else None
-            line.peaks[position] = max(peaks, default=None)
-        return line
+        table, rows = self._tables[series.pk], self._rows[series.pk]
+        means = _by_point(table.column(2 * column if self.tier.step else column), rows)
+        peaks = _by_point(table.column(2 * column + 1), rows) if self.tier.step else means
+        return Line(
+            label,
+            [sum(values) / len(values) if values else None for values in means],
+            [(values[0] if len(values) == 1 else max(values)) if values else None for values in peaks],
+        )
 
     def within(self, line: Line, period: Period | None) -> Line:
         """Without the points that lie wholly outside the period."""
         if period is None or period == Period():
             return line
-        starts = range(self.start, self.start + self.count * self.step, self.step)
-        inside = [period.touches(first, math.nextafter(first + self.step, 0)) for first in starts]
-        means, peaks = (
-            [value if kept else None for value, kept in zip(points, inside, strict=True)]
-            for points in (line.means, line.peaks)
-        )
+        if period not in self._outside:
+            starts = enumerate(range(self.start, self.start + self.count * self.step, self.step))
+            self._outside[period] = [
+                at for at, first in starts if not period.touches(first, math.nextafter(first + self.step, 0))
+            ]
+        means, peaks = line.means.copy(), line.peaks.copy()
+        for position in self._outside[period]:
+            means[position] = peaks[position] = None
         return Line(line.label, means, peaks)
 
 
-def _known(values: Sequence[float]) -> Sequence[float]:
-    return known(values) if math.isnan(sum(values)) else values
+def _by_point(values: list[float], rows: list[slice]) -> list[list[float]]:
+    """The known values of each point. Most columns have no unknown value, or nothing else."""
+    if not math.isnan(sum(values)):
+        return [values[part] for part in rows]
+    return [known(values[part]) for part in rows] if known(values) else [[]] * len(rows)
+
+
+def _points(lines: Iterable[Points]) -> list[Sequence[float]]:
+    """The lines' known values at each point."""
+    points: Iterable[Any] = zip(*lines, strict=True)
+    return [[value for value in point if value is not None] if None in point else point for point in points]
 
 
 def averaged(label: str, lines: Sequence[Line], weights: Sequence[Line] | None = None) -> Line:
-    result = Line(label, [], [])
-    for position in range(len(lines[0].means) if lines else 0):
-        given = [weight.means[position] or 0 for weight in weights] if weights else [1.0] * len(lines)
-        rows = [(value, w) for line, w in zip(lines, given, strict=True) if (value := line.means[position]) is not None]
+    peaks = [max(point, default=None) for point in _points(line.peaks for line in lines)]
+    if not weights:
+        return Line(label, [mean(point) if point else None for point in _points(line.means for line in lines)], peaks)
+    means: Points = []
+    for position in range(len(peaks)):
+        pairs = (
+            (line.means[position], weight.means[position] or 0) for line, weight in zip(lines, weights, strict=True)
+        )
+        rows = [(value, weight) for value, weight in pairs if value is not None]
         total = sum(weight for _, weight in rows)
-        result.means.append(sum(value * weight for value, weight in rows) / total if total else None)
-        result.peaks.append(max((peak for line in lines if (peak := line.peaks[position]) is not None), default=None))
-    return result
+        means.append(sum(value * weight for value, weight in rows) / total if total else None)
+    return Line(label, means, peaks)
 
 
 def summed(label: str, lines: Sequence[Line]) -> Line:
     """Peaks need not coincide, so a sum of several lines has none."""
     if len(lines) == 1:
         return Line(label, lines[0].means, lines[0].peaks)
-    columns = (
-        [value for value in column if value is not None] for column in zip(*(x.means for x in lines), strict=True)
-    )
-    means: Points = [sum(column) if column else None for column in columns]
+    means: Points = [sum(point) if point else None for point in _points(line.means for line in lines)]
     return Line(label, means, [None] * len(means))
 
 
