@@ -123,7 +123,7 @@ def _line_path(number: int, line: Line) -> str:
 
 
 def _values(names: list[str], places: list[float], lines: list[tuple[str, str, list[str]]]) -> str:
-    """For the browser to read out: each point's name and place from 0 to 1, and each line's CSS class, label and figures."""
+    """To be read out: each point's name and place from 0 to 1, and each line's CSS class, label and figures."""
     return json.dumps({"names": names, "places": places, "lines": lines}, separators=(",", ":"))
 
 

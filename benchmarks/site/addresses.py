@@ -42,7 +42,9 @@ def addresses(size):
             *(f"/jobs/{pk}/" for pk in (running.pk, old)),
             *(f"/nodes/{node.pk}/?range={span}" for span in ("6h", "1y")),
         ],
-        "Nodes": [f"/nodes/?{each}" for each in ("", "state=free", "model=h100", "colour=use&sort=-free&page=2")],
+        "Nodes": [
+            f"/nodes/?{each}" for each in ("", "state=free", "model=h100", "colour=use&sort=-free&page=2", "group=rack")
+        ],
         "Finder": ["/find/", "/find/?gpus=8&memory_gb=40&one_node=on", "/find/?gpus=100"],
         "Other pages": ["/servers/", "/quotas/", "/actions/", "/actions/?q=user007", "/providers/", "/alerts/"],
         "Wall": [Display.add("hall")],

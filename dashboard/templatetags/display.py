@@ -73,13 +73,18 @@ def seconds(value: float | None) -> str:
 
 
 @register.filter
-def gpu_hours(value: float | None, largest: float | None = None) -> str:
-    """GPU time, without its unit. With `largest`, neighbouring figures have the same precision."""
+def gpu_hours(value: float | None, like: float | None = None) -> str:
+    """GPU time, without its unit. Its precision is that of `like`, if given, so that neighbouring figures agree."""
     if not isinstance(value, int | float):
         return DASH
-    if (largest or value) >= 1000:
+    if (like or value) >= 1000:
         return "<1" if 0 < value <= 0.5 else f"{value:,.0f}"
     return "<0.1" if 0 < value < 0.05 else f"{value:,.1f}"
+
+
+@register.filter
+def in_hours(seconds: float) -> float:
+    return seconds / 3600
 
 
 @register.filter

@@ -17,7 +17,7 @@ from dashboard.charts import usage_charts
 from dashboard.exports import EACH_RUN, csv_response
 from dashboard.live import Context
 from dashboard.pagination import Page, flag, provider_names, whole_number
-from dashboard.templatetags.display import DASH, seconds
+from dashboard.templatetags.display import DASH, gpu_hours, seconds
 from fleet import catalog
 from fleet.polling.freshness import freshness
 from jobs.permissions import OTHERS, Visibility, visibility_of
@@ -56,16 +56,16 @@ class UsageRow:
     @property
     def hours(self) -> str:
         line = self.line
-        return _figure(line.gpu_hours) + "+" * bool(line.gpu_hours and (line.unknown_size_hours or line.untimed))
+        return gpu_hours(line.gpu_hours, 1) + "+" * bool(line.gpu_hours and (line.unknown_size_hours or line.untimed))
 
     @property
     def cells(self) -> list[str]:
         line = self.line
         cost = " and ".join(f"{amount:,.2f} {currency}" for currency, amount in line.cost.items())
         return [
-            _figure(line.used_gpu_hours),
+            gpu_hours(line.used_gpu_hours, 1),
             _figure(line.use_pct, "{:.0f}%"),
-            _figure(line.idle_gpu_hours),
+            gpu_hours(line.idle_gpu_hours, 1),
             _figure(line.energy_kwh),
             cost + "+" * bool(line.unpriced_gpu_hours or line.unknown_size_hours or line.untimed) if cost else DASH,
             f"{line.jobs:,}",

@@ -223,9 +223,12 @@ class Node(models.Model):
         unsure = any(gpu["state"] == GpuState.UNKNOWN for gpu in self.gpus)
         self.gpus_total = len(states)
         self.gpus_allocated = None if unsure else states.count(GpuState.ALLOCATED)
-        # While some are unknown, so is whether any is free.
-        none_free = None if GpuState.UNKNOWN in states and not self.unavailable else 0
-        self.gpus_free = states.count(GpuState.FREE) or none_free
+        self.gpus_free = None if GpuState.UNKNOWN in states and not self.unavailable else states.count(GpuState.FREE)
+
+    @property
+    def surely_free(self) -> int:
+        """What the fleet's totals count, even where `gpus_free` is not known because others may be free too."""
+        return sum(gpu["state"] == GpuState.FREE for gpu in self.slots)
 
     @property
     def gpu_models(self) -> list[str]:
