@@ -9,25 +9,25 @@ from django.views.decorators.http import require_POST
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import node_charts
-from dashboard.live import Context, live_view
+from dashboard.live import Context, Fragment, live_view
+from dashboard.live.subjects import node_subject
 from dashboard.node_map import node_map, slot_summary
 from dashboard.pagination import page_of, parameters, provider_names
-from dashboard.tables import actions_on, job_rows, rows_for
+from dashboard.tables import actions_on, job_rows, list_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
+from dashboard.views.finder import own_slots
 from fleet.actions.targets import Forbidden, targets_named
-from fleet.cache import one_version
 from fleet.capacity import free_reserved_slots
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
 from fleet.gpus import Gpu, gpus_of, not_collected, open_faults, slots_are_cards
 from fleet.metrics.health import clear_fault, describe_fault
-from fleet.models import Fault, Node, Partition, Provider
+from fleet.models import Fault, Node, Partition
 from fleet.node_groups import GROUPINGS, group_nodes
 from fleet.permissions import Actor, Role
 from fleet.polling.freshness import Freshness
 from jobs.failures.faults import jobs_hit
 from jobs.models import Allocation
 from jobs.permissions import visible_jobs
-from jobs.queue.finder import reserved_slots
 
 PAST_FAULTS_SHOWN = 15
 
@@ -38,15 +38,13 @@ LINKED_FILTERS = ("site", "model", "pool", "spelling", "rack")  # links set thes
 SORTS = {"name": "sort_name", "state": "state", "gpus": "gpus_total", "free": "gpus_free"}
 
 
-@one_version()
 def node_list(request: SignedInRequest) -> HttpResponse:
-    actor = request.user.as_actor()
     given = parameters(request, "q", "state", "provider", "partition", *LINKED_FILTERS)
     grouping = next((by for by in GROUPINGS if by == request.GET.get("group")), GROUPINGS[0])
     colouring = request.GET["colour"] if request.GET.get("colour") in COLOURINGS else COLOURINGS[0]
-    own = reserved_slots(actor)
+    own = own_slots(request)
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         nodes = filter_nodes(own, **given)
         page = page_of(
             request,
@@ -63,7 +61,7 @@ def node_list(request: SignedInRequest) -> HttpResponse:
         return {
             "page": page,
             "colouring": colouring,
-            "rows": rows_for(actor, page.rows),
+            "rows": list_rows(page.rows),
             "map": groups and node_map(groups, page.rows, current, by=grouping, colouring=colouring, query=kept),
             "sets_racks": actor.role is Role.ADMIN,
             "stale_providers": stale,
@@ -73,8 +71,9 @@ def node_list(request: SignedInRequest) -> HttpResponse:
     def frame() -> Context:
         return {
             "given": given,
-            "colourings": COLOURINGS,
             "colouring": colouring,
+            "selectable": request.user.as_actor().is_operator,
+            "colourings": COLOURINGS,
             "groupings": GROUPINGS,
             "grouping": grouping,
             "route": "node_act",
@@ -85,17 +84,16 @@ def node_list(request: SignedInRequest) -> HttpResponse:
             "extra": {name: given[name] for name in LINKED_FILTERS if given[name]},
         }
 
-    topics = ["nodes", "actions", "metrics"]
-    return live_view(request, "nodes/list", topics, content, frame, depends_on=own, shareable=not own)
+    fragment = Fragment(["nodes", "actions", "metrics"], content, common=True, variant=own)
+    return live_view(request, "nodes/list", fragment, frame)
 
 
 def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
-    actor = request.user.as_actor()
-    site = get_object_or_404(Provider.objects.only("site"), nodes=pk).site
+    name, site = get_object_or_404(Node.objects.values_list("name", "provider__site"), pk=pk)
+    own = [reserved for reserved in own_slots(request) if reserved.node_id == pk]
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         node = get_object_or_404(Node.objects.select_related("provider", "machine"), pk=pk)
-        own = [reserved for reserved in reserved_slots(actor) if reserved.node_id == pk] if node.kept else []
         free_reserved_slots([node], own)
         held = Allocation.objects.filter(node=node.name, ended_at=None, attempt__job__provider=node.provider)
         of_job = (f"attempt__job__{name}" for name in ("id", "native_id", "label", "aliases"))
@@ -123,13 +121,14 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "faults": _faults(actor, node, faults) if machine else [],
             "not_collected": list(dict.fromkeys(name for gpu in gpus if gpu.card for name in not_collected(gpu.card))),
             "history": node_charts(request, machine) if machine else None,
-            "rows": job_rows(actor, list(by_id.values())[:MAX_JOBS]),
+            "rows": job_rows(list(by_id.values())[:MAX_JOBS]),
             "private_jobs": len(holders) - len(by_id),
             "events": node.events.order_by("-at", "-pk")[:30],
             "actions": actions_on(node),
         }
 
-    return live_view(request, "nodes/node", ["nodes", "jobs", "actions", "metrics"], content, site=site)
+    fragment = Fragment([], content, request.user.sees_everyone, variant=own, subject=node_subject(pk, name))
+    return live_view(request, "nodes/node", fragment, lambda: {"name": name}, site=site)
 
 
 class _Holder(NamedTuple):

@@ -8,9 +8,9 @@ from django.db.models import QuerySet
 from django.http import HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
-from dashboard.live import Context, live_view
+from dashboard.live import Context, Fragment, live_view
 from dashboard.pagination import flag, page_of, parameters, provider_names
-from dashboard.tables import Row, rows_for
+from dashboard.tables import Row, list_rows
 from fleet.clusters import once
 from fleet.models import Feed, Quota
 from fleet.permissions import Actor
@@ -69,17 +69,11 @@ def budget_rows(budgets: QuerySet[Budget]) -> list[BudgetRow]:
     return [BudgetRow(item, *_bar(item, item.budget.limit)) for item in found]
 
 
-def quota_rows(actor: Actor, quotas: Sequence[Quota], sources: list[Freshness]) -> list[QuotaRow]:
+def quota_rows(quotas: Sequence[Quota], sources: list[Freshness]) -> list[QuotaRow]:
     feeds = {(feed.provider_id, feed.name): feed for source in sources for feed in source.feeds}
     return [
-        QuotaRow(
-            quota.as_shown(),
-            row.offers,
-            row.under_way,
-            feeds.get((quota.provider_id, quota.feed)),
-            *_bar(quota, quota.limit),
-        )
-        for quota, row in zip(quotas, rows_for(actor, quotas), strict=True)
+        QuotaRow(quota.as_shown(), row.under_way, feeds.get((quota.provider_id, quota.feed)), *_bar(quota, quota.limit))
+        for quota, row in zip(quotas, list_rows(quotas), strict=True)
     ]
 
 
@@ -96,18 +90,17 @@ def own_quotas(actor: Actor, sources: list[Freshness]) -> list[BudgetRow | Quota
     """Their budgets, and the fullest of the quotas that limit something."""
     quotas = once(filter_quotas(actor, mine=True), "key").filter(unlimited=False).prefetch_related("provider")
     fullest = sorted(quotas, key=lambda quota: (-(quota.share or 0), quota.pk))[:OWN_SHOWN]
-    return [*budget_rows(filter_budgets(actor, mine=True))[:OWN_SHOWN], *quota_rows(actor, fullest, sources)]
+    return [*budget_rows(filter_budgets(actor, mine=True))[:OWN_SHOWN], *quota_rows(fullest, sources)]
 
 
 def quota_list(request: SignedInRequest) -> HttpResponse:
-    actor = request.user.as_actor()
     given = parameters(request, "q", "provider")
     flags = {"mine": flag(request, "mine")}
 
-    def content(sources: list[Freshness]) -> Context:
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
         quotas = once(filter_quotas(actor, q=given["q"], provider=given["provider"], mine=flags["mine"]), "key")
         page = page_of(request, quotas.prefetch_related("provider"), SORTS, "provider", PAGE_SIZE)
-        rows = quota_rows(actor, page.rows, sources)
+        rows = quota_rows(page.rows, sources)
         budgets = budget_rows(filter_budgets(actor, q=given["q"], provider=given["provider"], mine=flags["mine"]))
         return {
             "budgets": budgets if request.GET.get("budgets") == "all" else budgets[:BUDGETS_SHOWN],
@@ -124,5 +117,5 @@ def quota_list(request: SignedInRequest) -> HttpResponse:
     def frame() -> Context:
         return {"given": given, "flags": flags, "providers": provider_names()}
 
-    feeds = list(Feed.objects.filter(essential=False).exclude(error="").values_list("pk", "error"))
-    return live_view(request, "quotas/list", ["quotas", "actions"], content, frame, depends_on=feeds)
+    common = request.user.sees_everyone and not flags["mine"]
+    return live_view(request, "quotas/list", Fragment(["quotas", "actions"], content, common), frame)
