@@ -61,7 +61,15 @@ FIRST_RUN = {f"new-{name}": FIXED_PATHS[name] for name in ("overview", "find", *
 OF_A_NEW_SITE = ("setup", *FIRST_RUN, "new-display")
 STAGED = ("sign-in", "403", "404", "dialog", "api-call", "reclaim-notice", *RENDERED, *DISPLAYS, *OF_A_NEW_SITE)
 PAGES = [*FIXED_PATHS, *LOOKED_UP.split(), *STAGED]
-LONG_LISTS = ("jobs", "ended-jobs", "servers", "nodes", "nodes-by-use", "nodes-by-rack", "api")  # only their first screen is saved
+LONG_LISTS = (
+    "jobs",
+    "ended-jobs",
+    "servers",
+    "nodes",
+    "nodes-by-use",
+    "nodes-by-rack",
+    "api",
+)  # only their first screen is saved
 
 
 def paths_of(demo, api):

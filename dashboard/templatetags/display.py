@@ -83,6 +83,12 @@ def gpu_hours(value: float | None, like: float | None = None) -> str:
 
 
 @register.filter
+def of_budget(value: float | None, currency: str) -> str:
+    """Money, or GPU-hours for a budget that has no currency."""
+    return f"{value:,.2f}" if currency and value is not None else gpu_hours(value)
+
+
+@register.filter
 def in_hours(seconds: float) -> float:
     return seconds / 3600
 

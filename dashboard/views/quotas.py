@@ -58,10 +58,6 @@ class BudgetRow:
     bar: Bar | None
     is_budget = True
 
-    @property
-    def places(self) -> str:
-        return "2g" if self.item.budget.currency else "1g"
-
 
 def budget_rows(budgets: QuerySet[Budget]) -> list[BudgetRow]:
     """The fullest first."""

@@ -34,10 +34,38 @@ def fleet(provider, slurm, poll, measure):
         ("gpus=6&memory_gb=40&one_node=true", [("a100", False, 0)]),
         ("gpus=7", [("a100_1g.10gb", True, 7), ("a100", False, 6)]),
         ("gpus=17", []),
+        ("gpus=6&memory_gb=79.5", [("a100", True, 6)]),
+        ("gpus=6&memory_gb=80.5", []),
     ],
 )
 def test_where_gpus_are_free(fleet, api, query, answer):
     assert [(item["model"], item["fits_now"], item["free"]) for item in api.items(f"free?{query}")] == answer
+
+
+@pytest.mark.parametrize(
+    ("spelling", "read_as", "mib", "gb"),
+    [
+        ("h100", "", 81_559, 80),
+        ("h100", "", 95_830, 94),
+        ("gpu", "NVIDIA L40S", 46_068, 48),
+        ("h200", "", 143_771, 141),
+        ("novel", "Novel", 30_000, 31.4),
+    ],
+)
+def test_it_answers_in_the_unit_that_it_asks_in(provider, slurm, poll, measure, api, spelling, read_as, mib, gb):
+    slurm.nodes = [node("n1", gres=f"gpu:{spelling}:1", used="")]
+    poll("nodes")
+    measure({"n1": [card(0, model=read_as, mem_total_mib=mib)]})
+    assert [(it["memory_gb"], it["memory_mib"]) for it in api.items(f"free?memory_gb={gb}")] == [(gb, mib)]
+    assert api.items(f"free?memory_gb={gb + 0.1}") == []
+
+
+def test_a_bad_value_takes_the_place_of_the_answer(provider, browse, api):
+    viewer = browse("viewer")
+    for value in ("?", "-1", "nan", "1e999", "10001"):
+        page = words(viewer.get("/find/", {"memory_gb": value}, headers={"HX-Request": "true"}))
+        assert page == "Memory: Enter a number of GB from 0 to 10,000, such as 80 or 79.5."
+        assert api.client.get("/api/v1/free", {"memory_gb": value}).status_code == 422
 
 
 def test_a_stale_providers_gpus_are_not_offered(fleet, slurm, poll, api, browse):

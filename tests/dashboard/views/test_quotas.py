@@ -3,6 +3,7 @@ from datetime import datetime, timedelta
 import pytest
 from django.utils import timezone
 
+from dashboard.wall.models import Display
 from fleet.models import Provider, Quota
 from fleet.polling.stores import store_quotas
 from fleet.providers.errors import Cause, ProviderError
@@ -85,3 +86,26 @@ def test_a_limit_on_single_jobs_is_not_called_unknown_use(script, poll, browse):
     poll()
     page = words(browse("viewer").get("/quotas/"))
     assert "For one job At most 4 GPUs" in page and page.count("Use not known") == 1
+
+
+def test_people_read_gpu_hours_and_the_api_keeps_the_providers_unit(script, poll, api, browse, client):
+    script.quotas = [
+        quota("minutes", title="GPU time", unit="GPU-minutes", limit=6000, used=4530, members=("alice",)),
+        quota("seconds", title="GPU time", unit="GPU-seconds", unlimited=True, used=90),
+    ]
+    poll()
+    alice = browse("researcher", "alice")
+    listed, overview, wall = map(words, (alice.get("/quotas/"), alice.get("/"), client.get(Display.add("hall"))))
+    assert "75% used · 24.5 GPU-hours left 75.5" in listed and "No limit <0.1" in listed
+    assert "75.5 of 100 75% used · 24.5 GPU-hours left" in overview
+    assert "Quotas used minutes 75%" in wall and "24.5 GPU-hours left" in wall
+    assert not any(unit in listed + overview + wall for unit in ("GPU-minutes", "GPU-seconds"))
+    assert [api.quota("minutes")[name] for name in ("unit", "limit", "remaining")] == ["GPU-minutes", 6000, 1470]
+
+
+def test_a_bar_is_filled_as_far_as_its_label_says(script, poll, browse):
+    script.quotas = [quota("busy", limit=10, used=6, reserved=3)]
+    poll()
+    page = browse("viewer").get("/quotas/")
+    assert "Share used" in words(page) and "90% used or reserved" in words(page)
+    assert '<rect class="left" x="900" width="100"' in page.text

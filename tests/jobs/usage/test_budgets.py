@@ -73,7 +73,7 @@ def test_budgets_show_beside_the_providers_quotas(script, poll, browse, api, per
     page = words(alice.get("/quotas/"))
     assert (
         "Over by 4.0 GPU-hours 24.0 20 GPU-hours 48" in page
-        and "week 80.0 GPU-hours left 120.0 200 GPU-hours 336" in page
+        and "week 60% used · 80.0 GPU-hours left 120.0 200 GPU-hours 336" in page
     )
     assert [row.item.budget.subject for row in alice.get("/").context["quotas"]] == ["alice", "vision"]
     assert "Budget per week 120.0 of 200" in words(alice.get("/"))

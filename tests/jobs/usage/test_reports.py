@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 from collections import Counter
 from datetime import date
 from itertools import combinations
@@ -109,7 +110,8 @@ def test_the_page_adds_up_sorts_and_narrows(month, browse):
     assert [(row.name, row.hours) for row in narrowed.context["page"].rows] == [("H100", "2.0")]
     least_first = viewer.get(f"/usage/?{MARCH}&sort=gpu_hours&page=9")
     assert [row.name for row in least_first.context["page"].rows] == ["bob", "alice", "carol"]
-    assert "Mar 2024 Not measured: 10.0" in words(viewer.get("/usage/?from=2000-01-01&to=2999-12-31&by=month"))
+    by_month = json.loads(viewer.get("/usage/?from=2000-01-01&to=2999-12-31&by=month").context["charts"][0].readout)
+    assert (by_month["names"], by_month["lines"][-1][1:]) == (["Mar 2024"], ["Not measured", ["10.0"]])
     assert "No job ran or waited" in words(viewer.get("/usage/"))
 
 

@@ -127,3 +127,11 @@ def test_an_unreadable_pod_makes_its_node_unknown(kube, connect, api):
     kube.corrupt()
     connect()
     assert api.node("gpu01")["gpus_free"] is None
+
+
+def test_the_rack_is_the_label_that_the_admin_names(kube, connect):
+    kube.nodes[0]["metadata"]["labels"]["example.org/rack"] = "B7"
+    connect()
+    assert Node.objects.get(name="gpu01").rack == ""
+    connect(rack_label="example.org/rack")
+    assert Node.objects.get(name="gpu01").rack == "B7"
