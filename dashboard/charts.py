@@ -20,13 +20,12 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 from dashboard.live import Context
-from dashboard.templatetags.display import DASH, gpu_hours
 from fleet.cache import shared
 from fleet.gpus import by_index
 from fleet.metrics.frames import FleetColumn, GpuColumn, HostColumn
 from fleet.metrics.history import Line, Period, Window, averaged, summed
 from fleet.models import Feed, Machine, Series
-from fleet.providers.utils.text import duration
+from fleet.providers.utils.text import duration, gpu_hours
 from jobs.efficiency.attribution import GpuPeriods
 from jobs.models import GpuSummary, Job
 from jobs.usage.reports import Line as UsageLine
@@ -277,7 +276,7 @@ class ColumnChart:
     def readout(self) -> str:
         places = [round((place + 0.5) / len(self.slots), 4) for place in range(len(self.slots))]
         lines = [
-            (f"layer-{css}", label, [DASH if value is None else self.format_value(value) for value in values])
+            (f"layer-{css}", label, ["\N{EN DASH}" if value is None else self.format_value(value) for value in values])
             for (css, label), values in zip(self.layers.items(), zip(*self._columns, strict=True), strict=True)
         ]
         return _values([slot.name for slot in self.slots], places, lines)

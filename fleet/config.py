@@ -26,6 +26,7 @@ from fleet.providers.identity import ClusterIdentity
 from fleet.providers.registry import kinds
 from fleet.providers.settings import Setting, SettingsError, clean_settings, decode_text, nearest, target_lines
 from fleet.providers.utils.deadline import Deadline
+from fleet.racks import racks_by_node
 from fleet.sites import link_site
 
 TEST_SECONDS = 20
@@ -61,6 +62,10 @@ def validate(
     values = {**kept, **clean_settings(declared, given, folder)}
     if problems := adapter.settings_problems(values):
         raise SettingsError(problems)
+    try:
+        racks_by_node(values.get("racks", ""))
+    except ValueError as error:
+        raise SettingsError({"racks": f"The racks cannot be read: {error}."}) from None
     return values
 
 

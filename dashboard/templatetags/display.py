@@ -74,12 +74,7 @@ def seconds(value: float | None) -> str:
 
 @register.filter
 def gpu_hours(value: float | None, like: float | None = None) -> str:
-    """GPU time, without its unit. Its precision is that of `like`, if given, so that neighbouring figures agree."""
-    if not isinstance(value, int | float):
-        return DASH
-    if (like or value) >= 1000:
-        return "<1" if 0 < value <= 0.5 else f"{value:,.0f}"
-    return "<0.1" if 0 < value < 0.05 else f"{value:,.1f}"
+    return text.gpu_hours(value, like) if isinstance(value, int | float) else DASH
 
 
 @register.filter

@@ -12,7 +12,7 @@ from fleet.providers.base import Adapter
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
 from fleet.providers.utils.deadline import Deadline
-from fleet.providers.utils.racks import racks_by_node
+from fleet.racks import racks_by_node
 
 TOKEN_WARNING = timedelta(days=3)
 RESTING_DELAY = timedelta(days=3650)  # a feed with nothing to watch rests: its next poll is put this far off

@@ -15,7 +15,6 @@ import httpx
 import webencodings
 
 from fleet.providers.errors import Cause, ProviderError
-from fleet.providers.utils.racks import racks_by_node
 
 MAX_TEXT = 2_000
 MAX_SECRET = 16_000
@@ -248,19 +247,14 @@ def target_lines(targets: Iterable[str | Mapping[str, str]]) -> list[str]:
 
 
 def _racks(value: Any, setting: Setting, folder: Path) -> str:
-    """From the web form's lines, or from a table of host lists."""
+    """From the web form's lines, or from a table of host lists. `fleet.config` checks the lines."""
     if isinstance(value, Mapping):
         if any(":" in rack for rack in value):
             raise ValueError("A rack's name cannot hold a colon.")
         value = "\n".join(
             f"{rack}: {' '.join(_string(hosts, MAX_RACKS_TEXT).split())}" for rack, hosts in value.items()
         )
-    text = "\n".join(_string(value, MAX_RACKS_TEXT).splitlines())
-    try:
-        racks_by_node(text)
-    except ValueError as error:
-        raise ValueError(f"The racks cannot be read: {error}.") from None
-    return text
+    return "\n".join(_string(value, MAX_RACKS_TEXT).splitlines())
 
 
 def _integer(value: Any, setting: Setting, folder: Path) -> int:

@@ -92,3 +92,10 @@ def parse_time(given: str | datetime | None) -> datetime | None:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def gpu_hours(value: float, like: float | None = None) -> str:
+    """GPU time, without its unit. Its precision is that of `like`, if given, so that neighbouring figures agree."""
+    if (like or value) >= 1000:
+        return "<1" if 0 < value <= 0.5 else f"{value:,.0f}"
+    return "<0.1" if 0 < value < 0.05 else f"{value:,.1f}"
