@@ -572,3 +572,9 @@ def test_a_resized_job_keeps_its_measured_use(shrunk, wait):
     assert before == pytest.approx((1.67, 1.6, 1.44), abs=0.1)
     wait(2, feeds=shrunk)
     assert figures() == pytest.approx(before, abs=0.1)
+
+
+def test_a_quota_in_gpu_minutes_is_told_in_gpu_hours(script, wait):
+    script.quotas = [quota("vision", unit="GPU-minutes", limit=6000, used=5430, accumulates=True)]
+    wait()
+    assert Alert.objects.get().anonymous_detail == "90.5 of 100 GPU-hours used or reserved."
