@@ -3,19 +3,19 @@
 from typing import NamedTuple
 
 from django.core.exceptions import PermissionDenied
-from django.http import HttpResponse
+from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.http import require_POST
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import node_charts
 from dashboard.live import Context, Fragment, live_view
-from dashboard.live.subjects import node_subject
 from dashboard.node_map import node_map, slot_summary
 from dashboard.pagination import page_of, parameters, provider_names
 from dashboard.tables import actions_on, job_rows, list_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
 from dashboard.views.finder import own_slots
+from dashboard.views.subjects import node_subject
 from fleet.actions.targets import Forbidden, targets_named
 from fleet.capacity import free_reserved_slots
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
@@ -89,7 +89,10 @@ def node_list(request: SignedInRequest) -> HttpResponse:
 
 
 def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
-    name, site = get_object_or_404(Node.objects.values_list("name", "provider__site"), pk=pk)
+    found = Node.objects.filter(pk=pk).values_list("name", "provider__site")[:1]
+    if not found:
+        raise Http404
+    name, site = found[0]
     own = [reserved for reserved in own_slots(request) if reserved.node_id == pk]
 
     def content(actor: Actor, sources: list[Freshness]) -> Context:
