@@ -577,4 +577,4 @@ def test_a_resized_job_keeps_its_measured_use(shrunk, wait):
 def test_a_quota_in_gpu_minutes_is_told_in_gpu_hours(script, wait):
     script.quotas = [quota("vision", unit="GPU-minutes", limit=6000, used=5430, accumulates=True)]
     wait()
-    assert Alert.objects.get().anonymous_detail == "90.5 of 100 GPU-hours used or reserved."
+    assert Alert.objects.get().detail == "90.5 of 100 GPU-hours used or reserved."
