@@ -16,6 +16,7 @@ from django.utils.safestring import SafeString
 from dashboard.links import with_prefix
 from fleet import catalog
 from fleet.models import Action, AuditEntry
+from fleet.models.quotas import GPU_HOURS
 from fleet.providers.utils import text
 from jobs.models import Job
 
@@ -73,10 +74,28 @@ def seconds(value: float | None) -> str:
 
 
 @register.filter
-def amount(value: float | None) -> str:
-    """Whole where it is whole or large, and otherwise to two places."""
+def gpu_hours(value: float | None, like: float | None = None) -> str:
+    return text.gpu_hours(value, like) if isinstance(value, int | float) else DASH
+
+
+@register.filter
+def of_budget(value: float | None, currency: str) -> str:
+    """Money, or GPU-hours for a budget that has no currency."""
+    return f"{value:,.2f}" if currency and value is not None else gpu_hours(value)
+
+
+@register.filter
+def in_hours(seconds: float) -> float:
+    return seconds / 3600
+
+
+@register.filter
+def amount(value: float | None, unit: str = "") -> str:
+    """Whole where it is whole or large, and otherwise to two places, or as GPU-hours always are."""
     if value is None:
         return DASH
+    if unit == GPU_HOURS and value != int(value):
+        return gpu_hours(value)
     return f"{value:,.0f}" if value == int(value) or abs(value) >= 10_000 else f"{value:,.2f}"
 
 
