@@ -40,7 +40,8 @@ def in_batches(
             began = time.monotonic()
             store(items[done : done + size])
         done += size
-        size = min(LARGEST, 2 * size, max(min(first, SMALLEST), int(size * SECONDS / max(time.monotonic() - began, 1e-3))))
+        fitting = int(size * SECONDS / max(time.monotonic() - began, 1e-3))
+        size = min(LARGEST, 2 * size, max(min(first, SMALLEST), fitting))
     return True
 
 

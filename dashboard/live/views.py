@@ -115,7 +115,7 @@ def _draw(
     request: SignedInRequest, template: str, fragment: Fragment, sources: list[Freshness], places: Context
 ) -> str:
     with _nameless(request) if fragment.common else nullcontext():
-        sources = [item.shown_to(request.user.sees_everyone) for item in sources]
+        sources = [item.shown_to(admin=request.user.is_admin) for item in sources]
         content = fragment.content(request.user.as_actor(), sources)
         context = {"sources": sources, "inserts": places, **_column_flags(sources), **content}
         if fragment.common:

@@ -6,11 +6,13 @@ from django.shortcuts import get_object_or_404, render
 from django.template.loader import render_to_string
 
 from dashboard.accounts.permissions import SignedInRequest
+from dashboard.alerts.extensions import suggest
 from dashboard.alerts.models import NOTICES_TOPIC
 from dashboard.charts import StepChart
+from dashboard.history import actions_on
 from dashboard.live import Context, Fragment, live_view, state_for
 from dashboard.pagination import flag, page_of, parameters, provider_names
-from dashboard.tables import actions_on, job_row_for, job_rows
+from dashboard.tables import job_row_for, job_rows
 from dashboard.views.efficiency import job_use
 from dashboard.views.own_work import OwnWork
 from dashboard.views.subjects import job_subject
@@ -19,6 +21,7 @@ from fleet.db import fingerprint
 from fleet.models import Partition
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
+from fleet.providers.errors import told
 from fleet.providers.reports import LIVE_STATES, JobKind
 from jobs.filters import STATE_CHOICES, STATE_GROUPS, filter_jobs
 from jobs.logs import DOWNLOAD_BYTES, NOT_YOURS, TAIL_BYTES, Log, may_read_log, read_log, why_no_log
@@ -116,13 +119,16 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "rows": job_rows(list(children)),
             "start": starts_of([job], {job.pk: work}).get(job.pk),
             "training": _training(
-                job, attempts[-1], current=not any(item.stale and item.provider == job.provider for item in sources)
+                actor,
+                job,
+                attempts[-1],
+                current=not any(item.stale and item.provider == job.provider for item in sources),
             ),
             "why_no_log": why_no_log(actor, job, work),
             "timeline": timeline(job, attempts),
             "shares": [(share, node_ids.get(share.node)) for share in shares],
             "use": job_use(request, work, its_attempts, nodes),
-            "actions": actions_on(job),
+            "actions": actions_on(actor, job),
         }
 
     # Its owner has buttons, a log and notices that others lack. A deployment's page lists other jobs.
@@ -136,7 +142,7 @@ def _attempts(job: Job) -> list[Attempt]:
     return list(job.attempts.order_by(*OLDEST_FIRST).select_related("gpu_use").prefetch_related("allocations"))
 
 
-def _training(job: Job, attempt: Attempt, *, current: bool) -> Context | None:
+def _training(actor: Actor, job: Job, attempt: Attempt, *, current: bool) -> Context | None:
     training = Training.objects.filter(attempt=attempt, step__isnull=False).first()
     if training is None:
         return None
@@ -145,6 +151,7 @@ def _training(job: Job, attempt: Attempt, *, current: bool) -> Context | None:
     drawn = {name: curve for name, curve in curves.items() if any(value is not None for _, value in curve)}
     return {
         "outlook": view,
+        "suggestion": suggest(actor, job, view.needed_minutes) if view.needed_minutes else None,
         "moved_at": training.moved_at,
         "not_numbers": [METRIC_NAMES[name].lower() for name in view.nan_in],
         "charts": [StepChart(CURVE_TITLES[name], curve, training.step or 1) for name, curve in drawn.items()],
@@ -175,6 +182,7 @@ def job_log(request: SignedInRequest, pk: int) -> HttpResponse:
         "job": job,
         "given": given,
         "log": log,
+        "error": told(log.error, admin=actor.is_admin),
         "following": following,
         "text": "\n".join(lines[-MAX_LOG_LINES:]),
         "shown": len(lines[-MAX_LOG_LINES:]),

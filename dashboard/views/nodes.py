@@ -9,19 +9,22 @@ from django.views.decorators.http import require_POST
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import node_charts
+from dashboard.history import actions_on
 from dashboard.live import Context, Fragment, live_view
+from dashboard.node_map import node_map, slot_summary
 from dashboard.pagination import page_of, parameters, provider_names
-from dashboard.tables import actions_on, job_rows, list_rows, rows_for
+from dashboard.tables import job_rows, list_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
 from dashboard.views.finder import own_slots
 from dashboard.views.subjects import node_subject
 from fleet.actions.targets import Forbidden, targets_named
 from fleet.capacity import free_reserved_slots
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
-from fleet.gpus import Gpu, gpus_by_node, gpus_of, not_collected, open_faults, slots_are_cards
+from fleet.gpus import Gpu, gpus_of, not_collected, open_faults, slots_are_cards
 from fleet.metrics.health import clear_fault, describe_fault
 from fleet.models import Fault, Node, Partition
-from fleet.permissions import Actor
+from fleet.node_groups import GROUPINGS, group_nodes
+from fleet.permissions import Actor, Role
 from fleet.polling.freshness import Freshness
 from jobs.failures.faults import jobs_hit
 from jobs.models import Allocation
@@ -32,34 +35,36 @@ PAST_FAULTS_SHOWN = 15
 PAGE_SIZE = 200
 NOT_IN_ROWS = ("details", "machine__health_memory", "machine__host", "machine__host_at", "machine__host_until")
 MAX_JOBS = 200
+LINKED_FILTERS = ("site", "model", "pool", "spelling", "rack")  # links set these, and the page shows them to untick
 SORTS = {"name": "sort_name", "state": "state", "gpus": "gpus_total", "free": "gpus_free"}
 
 
 def node_list(request: SignedInRequest) -> HttpResponse:
-    given = parameters(request, "q", "state", "provider", "site", "partition", "model")
+    given = parameters(request, "q", "state", "provider", "partition", *LINKED_FILTERS)
+    grouping = next((by for by in GROUPINGS if by == request.GET.get("group")), GROUPINGS[0])
     colouring = request.GET["colour"] if request.GET.get("colour") in COLOURINGS else COLOURINGS[0]
     own = own_slots(request)
 
     def content(actor: Actor, sources: list[Freshness]) -> Context:
+        nodes = filter_nodes(own, **given)
         page = page_of(
             request,
-            filter_nodes(own, **given).select_related("machine").defer(*NOT_IN_ROWS).prefetch_related("provider"),
+            nodes.select_related("machine").defer(*NOT_IN_ROWS).prefetch_related("provider"),
             SORTS,
             "name",
             PAGE_SIZE,
         )
-        free_reserved_slots(page.rows, own)
-        gpus = gpus_by_node(page.rows)
         stale = {item.provider.pk for item in sources if item.stale}
+        current = set() if given["state"] == "retired" else {item.provider.pk for item in sources} - stale
+        free_reserved_slots([node for node in page.rows if node.provider_id in current], own)
+        groups = group_nodes(nodes, grouping, current, own)
+        kept = {name: value for name, value in (given | parameters(request, "group", "colour")).items() if value}
         return {
             "page": page,
             "colouring": colouring,
             "rows": list_rows(page.rows),
-            "tiles": [
-                (node, gpus[node.pk], not node.retired_at and node.provider_id not in stale)
-                for node in page.rows
-                if gpus[node.pk]
-            ],
+            "map": groups and node_map(groups, page.rows, current, by=grouping, colouring=colouring, query=kept),
+            "sets_racks": actor.role is Role.ADMIN,
             "stale_providers": stale,
             "selectable": actor.is_operator,
         }
@@ -70,12 +75,14 @@ def node_list(request: SignedInRequest) -> HttpResponse:
             "colouring": colouring,
             "selectable": request.user.as_actor().is_operator,
             "colourings": COLOURINGS,
+            "groupings": GROUPINGS,
+            "grouping": grouping,
             "route": "node_act",
             "verbs": targets_named("node").bulk_verbs,
             "states": NODE_STATE_CHOICES,
             "providers": provider_names(),
             "partitions": sorted({*Partition.objects.values_list("name", flat=True), given["partition"]} - {""}),
-            "extra": {name: given[name] for name in ("site", "model") if given[name]},
+            "extra": {name: given[name] for name in LINKED_FILTERS if given[name]},
         }
 
     fragment = Fragment(["nodes", "actions", "metrics"], content, common=True, variant=own)
@@ -112,6 +119,7 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "row": rows_for(actor, [node])[0],
             "gpus": [(gpu, list(map(by_id.get, _held_by(gpu, gpus, slots, by_slot=by_slot)))) for gpu in gpus],
             "own": own,
+            **slot_summary(node, faults, gpus),
             "machine": machine,
             "unread_gpus": len(node.gpus) - sum(len(card.mig) or 1 for card in machine.cards) if machine else 0,
             "faults": _faults(actor, node, faults) if machine else [],
@@ -120,7 +128,7 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "rows": job_rows(list(by_id.values())[:MAX_JOBS]),
             "private_jobs": len(holders) - len(by_id),
             "events": node.events.order_by("-at", "-pk")[:30],
-            "actions": actions_on(node),
+            "actions": actions_on(actor, node),
         }
 
     fragment = Fragment([], content, request.user.sees_everyone, variant=own, subject=node_subject(pk, name))

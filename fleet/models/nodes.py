@@ -140,8 +140,13 @@ class Node(models.Model):
     reason = models.TextField(blank=True)
     reason_by = models.CharField(max_length=255, blank=True)
     reason_at = models.DateTimeField(null=True)
+    # While it is out of service by a drain that was asked for here. The provider knows only gpudeck's own account,
+    # and some providers keep no reason.
+    drained_by = models.CharField(max_length=150, blank=True, default="")
+    drain_reason = models.TextField(blank=True, default="")
     unavailable = models.CharField(max_length=255, blank=True)
     partitions = models.JSONField(default=list)
+    reported_rack = models.CharField(max_length=255, blank=True, default="")
     cpus_total = models.IntegerField(null=True)
     cpus_allocated = models.IntegerField(null=True)
     mem_total_mib = models.BigIntegerField(null=True)
@@ -226,12 +231,29 @@ class Node(models.Model):
         self.gpus_free = None if GpuState.UNKNOWN in states and not self.unavailable else states.count(GpuState.FREE)
 
     @property
+    def surely_free(self) -> int:
+        """What the fleet's totals count, even where `gpus_free` is not known because others may be free too."""
+        return sum(gpu["state"] == GpuState.FREE for gpu in self.slots)
+
+    @property
     def gpu_models(self) -> list[str]:
         return list(dict.fromkeys(gpu["model"] for gpu in self.gpus))
 
     @property
+    def rack(self) -> str:
+        return self.provider.rack_of(self.name, self.reported_rack)
+
+    @property
     def shown_state(self) -> str:
         return "retired" if self.retired_at else self.state
+
+    @property
+    def shown_reason(self) -> str:
+        return self.drain_reason or self.reason
+
+    @property
+    def shown_reason_by(self) -> str:
+        return self.drained_by or self.reason_by
 
     @property
     def has_stranded_gpus(self) -> bool:

@@ -101,6 +101,8 @@ def _condition(node: Node) -> tuple[str, str]:
 
 def _apply_node(node: Node, report: NodeReport, observed_at: datetime) -> None:
     node.sort_name = re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), node.name.lower())[:255]
+    if report.state in _IN_SERVICE or (node.reason, node.reason_at) != (clean(report.reason, 1000), report.reason_at):
+        node.drained_by = node.drain_reason = ""
     node.state = report.state
     node.native_state = clean(report.native_state)
     node.reason = clean(report.reason, 1000)
@@ -108,6 +110,7 @@ def _apply_node(node: Node, report: NodeReport, observed_at: datetime) -> None:
     node.reason_at = report.reason_at
     node.unavailable = clean(report.unavailable)
     node.partitions = [clean(name) for name in report.partitions]
+    node.reported_rack = clean(report.rack)
     node.cpus_total, node.cpus_allocated = report.cpus_total, report.cpus_allocated
     node.mem_total_mib, node.mem_allocated_mib = report.mem_total_mib, report.mem_allocated_mib
     node.gpus = [{"index": gpu.index, "model": clean(gpu.model, 80), "state": gpu.state.value} for gpu in report.gpus]

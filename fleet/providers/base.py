@@ -53,6 +53,13 @@ COMMON_SETTINGS = (
         "People own the jobs that carry their gpudeck user name, with no need to link them.",
         default=False,
     ),
+    Setting(
+        "racks",
+        "racks",
+        "Racks",
+        "For the map of nodes. One rack a line: its name, a colon and its nodes.",
+        example="A1: gpu[01-04]",
+    ),
     Setting("read_only", "flag", "Read only", "Show its jobs and nodes, and never act on them.", default=False),
     Setting("paused", "flag", "Paused", "Neither poll nor act for now.", default=False),
     Setting("ca_file", "path", "Certificate authority file", server_only=True),
@@ -114,7 +121,7 @@ class Param:
 class Ability(msgspec.Struct, frozen=True):
     """Whether an action is possible now, and what to ask before it."""
 
-    blocked: str = ""  # why it is not possible now
+    blocked: str = ""  # why it is not possible now; a `Message` where admins need to know more
     consequence: str = ""  # what the confirmation must say
     label: str = ""  # the platform's own word for the verb, as in Cordon
     spends: bool = False  # it costs money; the consequence gives the rate where that is known
@@ -319,7 +326,7 @@ class Adapter(ABC):
         return {}
 
     def why_no_log(self, job: JobReport) -> str:
-        """Empty if `read_log` is worth a try."""
+        """Empty if `read_log` is worth a try. It may be a `Message`."""
         return f"{self.title} offers no logs."
 
     def time_ceiling(self, job: JobReport) -> Ceiling | None:

@@ -47,7 +47,7 @@ def test_search_download_and_one_fetch_for_many_readers(script, address, browse,
 def test_others_get_neither_the_log_nor_a_fetch(script, address, browse):
     bob = browse("researcher", "bob")
     assert [bob.get(address + query).status_code for query in ("", "?download=1")] == [403, 403]
-    assert "Log: Only its owner and operators" in words(bob.get(address.removesuffix("log/")))
+    assert "Log Only its owner and operators" in words(bob.get(address.removesuffix("log/")))
     assert script.calls == []
 
 
