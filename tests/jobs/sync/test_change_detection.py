@@ -48,7 +48,7 @@ def test_an_unchanged_job_learns_which_quota_holds_it_back(slurm, provider, poll
     slurm.jobs = [job(2, "PENDING", state_reason="AssocGrpGRES")]
     poll("jobs")
     provider.refresh_from_db()
-    record = online_adapter(provider, 30).cluster.rest.jobs().items[0]
+    record = online_adapter(provider, 30).cluster.rest.jobs(list).items[0]
     Provider.objects.update(facts=provider.facts | {"waits": {request_signature(record): "the-limit"}})
     poll("jobs")
     assert Job.objects.get(native_id="2").waits_on == "the-limit"
