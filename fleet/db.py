@@ -277,7 +277,7 @@ def dialect() -> Dialect:
 
 
 @models.Field.register_lookup
-class Among(models.Lookup):  # type: ignore[type-arg]
+class Among(models.Lookup):
     """As `in`, for a set of hundreds of plain numbers or texts, each of which Django would prepare by itself."""
 
     lookup_name, prepare_rhs = "among", False
