@@ -1,5 +1,6 @@
 """Usage over a period: the totals of the ledger's ended runs, and its live ones."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -257,12 +258,14 @@ def all_seen_names(*kinds: str) -> dict[str, list[str]]:
 @contextmanager
 def _caught_up() -> Iterator[None]:
     """A snapshot in which the totals are whole."""
-    for seconds in (CATCH_UP_SECONDS, -1):
+    stop_at = time.monotonic() + CATCH_UP_SECONDS
+    while True:
         with snapshot():
             if ledger.catch_up(-1):  # with no time, it only tells
                 yield
                 return
-        ledger.catch_up(seconds)
+        if not ledger.catch_up(stop_at - time.monotonic()):
+            break
     raise NotReady(f"Usage is being added up again, in days of {settings.TIME_ZONE}. Try again in a few minutes.")
 
 
