@@ -341,7 +341,7 @@ def _update_nodes(
             begin()
             changed = store_nodes(provider, some, at)
             changed |= last and retire_nodes(provider, at, keep={report.name for report in reports})
-        if link_site(provider.site, at) or changed:
+        if (last and link_site(provider.site, at)) or changed:
             ChangeCounter.bump("nodes")
 
     if len(reports) > batches.FIRST:
