@@ -33,7 +33,7 @@ class FeedOut(Schema):
     succeeded_at: datetime | None
     duration: float | None
     error: str | None
-    notices: list[str]
+    notices: list[str] = Field(description="Empty except for admins")
     progress: ProgressOut | None = Field(description="While a large poll is being stored")
 
 
@@ -65,8 +65,7 @@ class DeletionOut(Schema):
 
 
 def _describe(request: ApiRequest, provider: Provider, every: list[Provider]) -> dict[str, Any]:
-    fresh = Freshness(provider, list(provider.feeds.all())).shown_to(request.auth.sees_everyone)
-    private: dict[str, list[str]] = {} if request.auth.sees_everyone else {"notices": []}  # they name jobs
+    fresh = Freshness(provider, list(provider.feeds.all())).shown_to(admin=request.auth.is_admin)
     return {
         **{name: getattr(provider, name) for name in ("id", "name", "kind", "site", "paused", "token_expires_at")},
         **verbs_of_each(request.auth, [provider])[0],
@@ -75,7 +74,7 @@ def _describe(request: ApiRequest, provider: Provider, every: list[Provider]) ->
         "archived": provider.archived_at is not None,
         "same_cluster_as": [twin.name for twin in clusters.twins_of(provider, every)],
         "feeds": [
-            {**vars(feed), "stale": feed.stale, "error": feed.error or None, "progress": feed.progress, **private}
+            {**vars(feed), "stale": feed.stale, "error": feed.error or None, "progress": feed.progress}
             for feed in fresh.feeds
         ],
     }

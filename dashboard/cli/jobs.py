@@ -41,7 +41,7 @@ FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 
 def free(
     gpus: Annotated[int, typer.Option(min=1, help="How many you need.")] = 1,
-    memory: Annotated[int, typer.Option(min=0, help="GB on each, at least.")] = 0,
+    memory: Annotated[float, typer.Option(min=0, help="GB on each, at least.")] = 0,
     one_node: Annotated[bool, typer.Option("--one-node", help="All on the same node.")] = False,
     as_json: Json = False,
     url: Url = "",
@@ -59,13 +59,13 @@ def free(
 
 
 def _place_row(place: dict[str, Any]) -> list[object]:
-    memory, wait = place["memory_mib"], place["typical_wait_seconds"]
+    memory, wait = place.get("memory_gb"), place["typical_wait_seconds"]
     yes = f"yes, in reservation {place['reservation']}" if place.get("reservation") else "yes"
     return [
         place["provider"],
         place["partition"],
         place.get("model_label", place["model"]),  # an older server has no label
-        f"{memory / 1024:.0f} GiB" if memory else None,
+        f"{memory:g} GB" if memory else None,
         place["free"],
         None if place["free"] is None else yes if place["fits_now"] else "no",
         place["waiting_jobs"],
@@ -205,6 +205,9 @@ class _ActionRequest:
         typer.echo(_jobs_table([job]), err=True)
         if job["blocked"]:
             fail(f"cannot {self.verb} it: {plain(job['blocked'])}")
+        most = job.get("most_minutes")
+        if most is not None and self.body.get("minutes", 0) > most and not self.body.get("override"):
+            fail(f"cannot extend it: {plain(job['limit'])} See {self.api.url}/jobs/{job['id']}/")
         body = {**self.body, "attempt": job["attempt"]}
         if values := _values(self.params, job["params"]):
             body["params"] = values
@@ -223,6 +226,10 @@ class _ActionRequest:
             print_json(action)
         else:
             typer.echo(f"{plain(action['state']).capitalize()}: {plain(action['message'])}")
+            if action.get("detail"):
+                typer.echo(plain(action["detail"]))
+            if action.get("new_job_id"):
+                typer.echo(f"The new job: {self.api.url}/jobs/{plain(action['new_job_id'])}/")
         if action["state"] == "failed":
             raise typer.Exit(1)
         if action["state"] != "confirmed":

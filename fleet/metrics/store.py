@@ -144,7 +144,7 @@ def prepare_history(poll: Poll, past: MetricsHistory) -> Writer:
         _record_machine_history(frames)
         ChangeCounter.bump("metrics")
 
-    poll.in_batches(sorted(keys), store_some, count=lambda ids: 0, first=batches.SMALLEST)  # each has hours of readings
+    poll.in_batches(sorted(keys), store_some, count=lambda ids: 0, first=20)  # each has hours of readings
 
     def write() -> None:
         if fleet:

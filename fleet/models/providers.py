@@ -13,6 +13,7 @@ from fleet.providers.base import Adapter
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.registry import kinds
 from fleet.providers.utils.deadline import Deadline
+from fleet.racks import racks_by_node
 
 TOKEN_WARNING = timedelta(days=3)
 RESTING_DELAY = timedelta(days=3650)  # a feed with nothing to watch rests: its next poll is put this far off
@@ -58,6 +59,10 @@ class Provider(models.Model):
         `fleet.polling.engine.online_adapter` gives one that can call the provider.
         """
         return self.adapter_class(self.config(), self.facts, Deadline(0))
+
+    def rack_of(self, node: str, reported: str) -> str:
+        """What an admin has stated comes before what the provider reports."""
+        return racks_by_node(self.settings.get("racks", "")).get(node.lower(), reported)
 
     def lock(self) -> None:
         """Locks all that storing its jobs can write to. A hub's server can run as a job in any site."""
@@ -129,7 +134,8 @@ class Feed(models.Model):
     succeeded_at = models.DateTimeField(null=True)  # when the last good poll began: the age of its data
     duration = models.FloatField(null=True)  # seconds that the last poll took, with storing
     failures = models.PositiveIntegerField(default=0)  # in a row
-    error = models.TextField(blank=True)
+    error = models.TextField(blank=True)  # for admins: see `Freshness.shown_to`
+    cause = models.CharField(max_length=16, blank=True, default="")  # of `error`
     offered = models.BooleanField(default=True)
     notices = models.JSONField(default=list)
     job_kinds = models.JSONField(default=list)  # those that its last good poll listed

@@ -131,7 +131,8 @@ def test_data_goes_stale_by_age_alone(provider, api, browse):
     Feed.objects.update(succeeded_at=timezone.now() - timedelta(minutes=10))
     assert api.items("providers")[0]["stale"]
     overview = browse("viewer").get("/")
-    assert "beat or the workers are not running" in overview.text
+    assert "Polls are not finishing. Tell an admin" in overview.text
+    assert "beat or the workers are not running" in browse("admin").get("/").text
     assert (overview.context["whole"].free, overview.context["whole"].unknown) == (0, 6)
 
 

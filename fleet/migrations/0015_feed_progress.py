@@ -3,7 +3,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("fleet", "0011_readings_as_text"),
+        ("fleet", "0014_readings_as_text"),
     ]
 
     operations = [

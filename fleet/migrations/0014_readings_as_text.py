@@ -12,7 +12,7 @@ def tune(apps, editor):
 
 
 class Migration(migrations.Migration):
-    dependencies = [("fleet", "0010_node_intervals")]
+    dependencies = [("fleet", "0013_node_rack")]
 
     operations = [
         migrations.AlterField("machine", "gpus", JSONTextField(default=list)),
