@@ -4,14 +4,16 @@ A page's cost must not grow with the table. So rows are counted only up to a lim
 index, and the links to far pages name the row next to them (`after` or `before`), so that no rows are skipped over.
 """
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from django.db.models import Model, Q, QuerySet
+from django.db.models import Case, F, Model, OrderBy, Q, QuerySet, When
 from django.http import HttpRequest
 
+from fleet.actions.targets import Invalid
 from fleet.models import Provider
+from fleet.sorting import Sort
 
 M = TypeVar("M", bound=Model)
 
@@ -70,32 +72,41 @@ def provider_names() -> list[str]:
     return list(Provider.objects.values_list("name", flat=True))
 
 
+def checked(model: type[M], find: Callable[[], QuerySet[M]]) -> tuple[QuerySet[M], str]:
+    """The rows that a filter finds, or else none and what is wrong with the filter."""
+    try:
+        return find(), ""
+    except Invalid as problem:
+        return model._default_manager.none(), str(problem)
+
+
 def page_of(
     request: HttpRequest,
     rows: QuerySet[M],
-    columns: Mapping[str, str],
+    columns: Mapping[str, str | Sort],
     default: str,
     size: int,
     indexed: Collection[str] = (),
     ties: str = "pk",
 ) -> Page[M]:
-    """`columns` maps the names that `?sort=` takes to fields. Unknown values sort last either way.
+    """`columns` maps the names that `?sort=` takes to fields or sorts. Unknown values sort last either way.
 
-    `indexed` names the fields by which an index yields these rows in order, without passing over many others.
+    `indexed` has the names for which an index yields these rows in order, without passing over many others.
     `ties` orders equal rows, in a list with none of those.
     """
     sort = request.GET.get("sort", "")
     if sort.removeprefix("-") not in columns:
         sort = default
-    order = _Order(columns[sort.removeprefix("-")], sort.startswith("-"), ties)
+    column, along_index = columns[sort.removeprefix("-")], sort.removeprefix("-") in indexed
+    order = _Order(Sort(F(column)) if isinstance(column, str) else column, sort.startswith("-"), ties)
     number = whole_number(request.GET.get("page", "")) or 1
     ids = list(rows.values_list("pk", flat=True)[: COUNT_LIMIT + 1])  # in the order that `rows` came with, if any
     if len(ids) <= COUNT_LIMIT:
         number = min(number, _last_page(len(ids), size))  # a live list can shrink under its reader
-        chosen = _take_ids([order.sorted(_by_ids(rows, ids))], (number - 1) * size, size)
+        chosen = _take_ids([order.sorted(_by_ids(rows, ids))], (number - 1) * size, size) if ids else []
         return Page(_load(rows, chosen), number, size, len(ids), False, sort)
-    segments = order.along_index(rows) if order.column in indexed else [order.sorted(rows)]
-    chosen = _keyset_page(request, rows, order, size) if order.column in indexed else []
+    segments = order.along_index(rows) if along_index else [order.sorted(rows)]
+    chosen = _keyset_page(request, rows, order, size) if along_index else []
     if not (chosen := chosen or _take_ids(segments, (number - 1) * size, size + 1)):
         number = _last_page(rows.count(), size)
         chosen = _take_ids(segments, (number - 1) * size, size + 1)
@@ -104,41 +115,74 @@ def page_of(
 
 
 @dataclass(frozen=True)
+class _Segment:
+    """A stretch of a list: one query, or two in the same order whose rows are merged, the one with few rows first."""
+
+    parts: list[QuerySet[Any]]
+    descending: bool
+    key: tuple[str, ...] = ("pk",)
+
+    def where(self, **conditions: Any) -> "_Segment":
+        return replace(self, parts=[part.filter(**conditions) for part in self.parts])
+
+    def reversed(self) -> "_Segment":
+        return replace(self, parts=[part.reverse() for part in self.parts], descending=not self.descending)
+
+    def count(self, most: int) -> int:
+        return sum(part.order_by().values("pk")[:most].count() for part in self.parts)
+
+    def ids(self, skipped: int, count: int) -> list[int]:
+        end = skipped + count
+        if len(self.parts) == 1:
+            return list(self.parts[0].values_list("pk", flat=True)[skipped:end])
+        few = list(self.parts[0].values_list(*self.key)[:end])
+        start = max(0, skipped - len(few))  # so many of the others are skipped, wherever the few belong
+        merged = sorted([*few, *self.parts[1].values_list(*self.key)[start:end]], reverse=self.descending)
+        return [row[-1] for row in merged[skipped - start : end - start]]
+
+
+@dataclass(frozen=True)
 class _Order:
-    column: str
+    sort: Sort
     descending: bool
     ties: str
 
-    @property
-    def _keys(self) -> list[str]:
-        return [f"-{name}" if self.descending else name for name in dict.fromkeys((self.column, self.ties, "pk"))]
+    def _by(self, rows: QuerySet[Any], *names: str) -> QuerySet[Any]:
+        return rows.order_by(*(f"-{name}" if self.descending else name for name in names))
 
-    @property
-    def _unknown(self) -> Q:
-        return Q(**{f"{self.column}__isnull": True})
+    def valued(self, rows: QuerySet[Any]) -> QuerySet[Any]:
+        return rows.annotate(sort_value=self.sort.of_any_row)
 
-    def sorted(self, rows: QuerySet[M]) -> QuerySet[M]:
-        """No index gives this order, so the database finds the rows first, and then sorts them."""
-        marked: QuerySet[M] = rows.alias(sorts_last=self._unknown)  # type: ignore[assignment]
-        return marked.order_by("sorts_last", *self._keys)
+    def sorted(self, rows: QuerySet[Any]) -> _Segment:
+        """In a way that no index gives, so that the database finds the rows first, and then sorts them."""
+        value = Case(When(Q(pk__isnull=False), then=self.sort.of_any_row))
+        ties = (OrderBy(F(name), self.descending) for name in dict.fromkeys((self.ties, "pk")))
+        return _Segment([rows.order_by(OrderBy(value, self.descending, nulls_last=True), *ties)], self.descending)
 
-    def along_index(self, rows: QuerySet[M]) -> list[QuerySet[M]]:
+    def along_index(self, rows: QuerySet[Any]) -> list[_Segment]:
         """Known values, then unknown ones: databases differ on where an index has those."""
-        ordered = rows.order_by(*self._keys)
-        segments = [ordered.filter(**{f"{self.column}__isnull": False}), ordered.filter(self._unknown)]
-        return segments if self._nullable(rows) else [ordered]
+        known, unknown = [], []
+        if (few := self.sort.few) is not None:
+            valued = rows.filter(few).annotate(sort_value=self.sort.value_of_few)
+            known.append(self._by(valued.filter(sort_value__isnull=False), "sort_value", "pk"))
+            unknown.append(self._by(valued.filter(sort_value__isnull=True), "pk"))
+            rows = rows.exclude(few)
+        if self.sort.value is None:
+            unknown.append(self._by(rows, "pk"))
+        else:
+            ordered = self._by(rows.annotate(sort_value=self.sort.value), "sort_value", "pk")
+            known.append(ordered.filter(sort_value__isnull=False))
+            unknown.append(ordered.filter(sort_value__isnull=True))
+        return [_Segment(known, self.descending, ("sort_value", "pk")), _Segment(unknown, self.descending)]
 
-    def neighbours(self, rows: QuerySet[M], pk: int, value: Any, *, forward: bool) -> list[QuerySet[M]]:
+    def neighbours(self, rows: QuerySet[Any], pk: int, value: Any, *, forward: bool) -> list[_Segment]:
         """The rows before or after the given one, nearest first."""
-        known, *unknown = (part if forward else part.reverse() for part in self.along_index(rows))
+        known, unknown = (part if forward else part.reversed() for part in self.along_index(rows))
         beyond = "lt" if forward == self.descending else "gt"
         if value is None:
-            return [unknown[0].filter(**{f"pk__{beyond}": pk}), *([] if forward else [known])]
-        ties = known.filter(**{self.column: value}).filter(**{f"pk__{beyond}": pk})
-        return [ties, known.filter(**{f"{self.column}__{beyond}": value}), *(unknown if forward else [])]
-
-    def _nullable(self, rows: QuerySet[M]) -> bool:
-        return self.column != "pk" and bool(rows.model._meta.get_field(self.column).null)
+            return [unknown.where(**{f"pk__{beyond}": pk}), *([] if forward else [known])]
+        ties = known.where(sort_value=value, **{f"pk__{beyond}": pk})
+        return [ties, known.where(**{f"sort_value__{beyond}": value}), *([unknown] if forward else [])]
 
 
 def _keyset_page(request: HttpRequest, rows: QuerySet[M], order: _Order, size: int) -> list[int]:
@@ -146,7 +190,7 @@ def _keyset_page(request: HttpRequest, rows: QuerySet[M], order: _Order, size: i
     after, before = (whole_number(request.GET.get(name, "")) for name in ("after", "before"))
     if not (pk := after or before):
         return []
-    for value in rows.filter(pk=pk).values_list(order.column, flat=True):
+    for value in order.valued(rows.filter(pk=pk)).values_list("sort_value", flat=True):
         if after:
             return _take_ids(order.neighbours(rows, pk, value, forward=True), 0, size + 1)
         earlier = _take_ids(order.neighbours(rows, pk, value, forward=False), 0, size)
@@ -154,14 +198,14 @@ def _keyset_page(request: HttpRequest, rows: QuerySet[M], order: _Order, size: i
     return []
 
 
-def _take_ids(segments: list[QuerySet[M]], skipped: int, count: int) -> list[int]:
+def _take_ids(segments: list[_Segment], skipped: int, count: int) -> list[int]:
     ids: list[int] = []
-    for rows in segments:
-        found = list(rows.values_list("pk", flat=True)[skipped : skipped + count - len(ids)])
+    for segment in segments:
+        found = segment.ids(skipped, count - len(ids))
         ids += found
-        if len(ids) == count or rows is segments[-1]:
+        if len(ids) == count or segment is segments[-1]:
             break
-        skipped = skipped - rows[:skipped].count() if skipped and not found else 0
+        skipped = skipped - segment.count(skipped) if skipped and not found else 0
     return ids
 
 

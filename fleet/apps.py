@@ -1,4 +1,5 @@
 from django.apps import AppConfig
+from django.db.backends.signals import connection_created
 
 
 class FleetConfig(AppConfig):
@@ -6,6 +7,7 @@ class FleetConfig(AppConfig):
 
     def ready(self) -> None:
         from fleet.actions.targets import NodeTargets, QuotaTargets, register_targets
+        from fleet.db import turn_off_jit
         from fleet.metrics import store as metrics
         from fleet.polling import stores
         from fleet.polling.engine import feed_failed, register_store
@@ -18,3 +20,4 @@ class FleetConfig(AppConfig):
         feed_failed.connect(metrics.expire_readings)
         register_targets(NodeTargets())
         register_targets(QuotaTargets())
+        connection_created.connect(turn_off_jit)

@@ -282,6 +282,30 @@ def delete_in_steps(rows: "models.QuerySet[M]") -> int:
     return total
 
 
+class SecondsBetween(models.Func):
+    """From one time to another. An index holds it, so its name and place are fixed.
+
+    On SQLite, Django would subtract with a Python function, without which no other program could check that index.
+    """
+
+    arity = 2
+    output_field = models.FloatField()
+
+    def as_sqlite(self, compiler: Any, connection: Any, **extra: Any) -> Any:
+        days = "round((julianday(%(expressions)s)) * -86400, 3)"
+        return self.as_sql(compiler, connection, template=days, arg_joiner=") - julianday(", **extra)
+
+    def as_postgresql(self, compiler: Any, connection: Any, **extra: Any) -> Any:
+        seconds = "(-date_part('epoch', %(expressions)s))"
+        return self.as_sql(compiler, connection, template=seconds, arg_joiner=" - ", **extra)
+
+
+def turn_off_jit(connection: Any, **signal: Any) -> None:
+    """PostgreSQL would spend half a second compiling a list's query that runs in a tenth of that."""
+    if connection.vendor == "postgresql":
+        connection.connection.execute("SET jit = off")
+
+
 def fingerprint(report: Any) -> int:
     """A hash that fits a BigIntegerField. A row keeps that of its report, so that only changed rows are written."""
     return int.from_bytes(hashlib.blake2b(msgspec.msgpack.encode(report), digest_size=8).digest(), signed=True)

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from django.db.models import Q, QuerySet
+from django.db.models.functions import Lower
 
 from fleet import catalog
 from fleet.capacity import ReservedSlots, group_identical_nodes, reserved_gpus
 from fleet.models import Action, AuditEntry, Fault, Node
 from fleet.providers.reports import NodeState
+from fleet.search import hosts_in
 
 OUT_OF_SERVICE = (NodeState.DOWN, NodeState.DRAINED, NodeState.DRAINING, NodeState.UNKNOWN)
 NODE_STATE_CHOICES = ("free", "problem", "faulty", *NodeState, "retired")
@@ -37,7 +39,8 @@ def filter_nodes(
     elif state and state != "retired":
         nodes = nodes.filter(state=state)
     if q:
-        nodes = nodes.filter(Q(name__icontains=q) | Q(reason__icontains=q))
+        listed = Q(lower_name__in=[name.lower() for name in hosts_in(q)])
+        nodes = nodes.alias(lower_name=Lower("name")).filter(Q(name__icontains=q) | Q(reason__icontains=q) | listed)
     if partition or model:  # SQLite cannot look inside a JSON list
         known = catalog.current()
         matching = [

@@ -1,35 +1,30 @@
 """The job and quota filters that the pages and the API share."""
 
-import threading
 from datetime import timedelta
-from typing import Any
 
-from cachetools import TTLCache, cached
 from django.db import connection
-from django.db.models import Exists, F, Max, OuterRef, Q, QuerySet, TextField
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, TextField
 from django.db.models.functions import Cast
 from django.utils import timezone
 
-from fleet import catalog
 from fleet.cache import shared
 from fleet.clusters import once
 from fleet.models import Provider, Quota
 from fleet.permissions import Actor
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobState
-from jobs.models import LIVE, Allocation, Job
+from jobs.models import LIVE, Job
 from jobs.permissions import own_jobs, owned_by
+from jobs.search import matching, of_model, ran_on
+from jobs.spans import during
 
 STATE_GROUPS = {"active": LIVE_STATES, "ended": ENDED_STATES, "all": frozenset(JobState)}
 STATE_CHOICES = (*STATE_GROUPS, *JobState)
-MAX_TERMS = 8
-SPELLINGS_KEPT = timedelta(hours=1)
-NEWEST_READ_AGAIN = 1000  # jobs, since a poll can commit after another whose ids are higher
 # Steps along the index from one value to the next, where DISTINCT would read an entry for every job.
-_PARTITIONS = """
+_VALUES = """
     WITH RECURSIVE found (name) AS (
-        SELECT MIN("partition") FROM jobs_job
+        SELECT MIN({column}) FROM jobs_job
         UNION ALL
-        SELECT (SELECT MIN("partition") FROM jobs_job WHERE "partition" > found.name) FROM found WHERE name IS NOT NULL
+        SELECT (SELECT MIN({column}) FROM jobs_job WHERE {column} > found.name) FROM found WHERE name IS NOT NULL
     )
     SELECT name FROM found WHERE name IS NOT NULL
 """
@@ -67,9 +62,12 @@ def filter_jobs(
     kind: str = "",
     node: str = "",
     model: str = "",
+    since: str = "",
+    until: str = "",
     mine: bool = False,
     gpu: bool = False,
 ) -> QuerySet[Job]:
+    """Raises Invalid, with words for the reader, for a time or a host list that it cannot take."""
     exact = {"provider__name": provider, "owner": owner, "project": project, "kind": kind}
     jobs = Job.objects.filter(**{column: value for column, value in exact.items() if value})
     if partition:
@@ -84,77 +82,42 @@ def filter_jobs(
     elif state and state != "all":
         jobs = jobs.filter(LIVE if state == "active" else Q(state=state))
     if node:
-        jobs = jobs.filter(pk__in=_ran_on(node))
+        jobs = jobs.filter(ran_on([node]))
     if mine or not actor.sees_everyone:
         jobs = jobs.filter(owned_by(actor, Provider.objects.defer("facts")))
     if gpu:
         jobs = jobs.filter(gpus__gt=0)
     jobs = jobs if provider else distinct_jobs(jobs)
     if model:
-        jobs = jobs.filter(_spelled_as(_spellings_of(model)))
-    terms = q.split()[:MAX_TERMS]
-    found = Q(*(_matching(jobs, term) for term in terms))
-    if len(terms) > 1 and catalog.current().knows(q):  # a model of several words
-        found |= _spelled_as(_spellings_of(q))
-    return jobs.filter(found)
+        jobs = jobs.filter(of_model(model))
+    return jobs.filter(during(since, until), matching(q))
 
 
-def _spellings_of(wanted: str) -> list[str]:
-    known, (newest, spellings) = catalog.current(), _stored_spellings()
-    return [spelling for spelling in sorted(spellings | _recent_spellings(newest)) if known.may_match(wanted, spelling)]
-
-
-def _newest_job() -> int:
-    return Job.objects.aggregate(newest=Max("pk"))["newest"] or 0
-
-
-@cached(TTLCache(1, SPELLINGS_KEPT.total_seconds()), condition=threading.Condition())
-def _stored_spellings() -> tuple[int, set[str]]:
-    """It reads every job, so no poll outdates it."""
-    return _newest_job(), set(Job.objects.values_list("gpu_model", flat=True).distinct())
+def project_names(actor: Actor) -> list[str]:
+    """Of the jobs that they may see."""
+    if actor.sees_everyone:
+        return _all_projects()
+    return sorted(own_jobs(actor).exclude(project="").values_list("project", flat=True).distinct(), key=str.lower)
 
 
 @shared("jobs")
-def _recent_spellings(newest: int) -> set[str]:
-    """Of the jobs that may have got their model since `_stored_spellings` read them."""
-    added = Q(pk__gt=min(newest, _newest_job()) - NEWEST_READ_AGAIN)
-    recent = (LIVE, added, Q(ended_at__gt=timezone.now() - 2 * SPELLINGS_KEPT))
-    # Without DISTINCT, for which SQLite would rather read the whole index of words.
-    return {text for which in recent for text in Job.objects.filter(which).values_list("gpu_model", flat=True)}
+def _all_projects() -> list[str]:
+    return sorted(filter(None, _values_of("project")), key=str.lower)
 
 
-def _spelled_as(spellings: list[str]) -> Q:
-    """`icontains` is what the index of words serves."""
-    return Q(pk__in=[]) | Q.create([Q(gpu_model__icontains=text, gpu_model=text) for text in spellings], Q.OR)
+def _values_of(column: str) -> list[str]:
+    with connection.cursor() as cursor:
+        cursor.execute(_VALUES.format(column=connection.ops.quote_name(column)))
+        return [name for (name,) in cursor.fetchall()]
 
 
 def _in_partition(name: str) -> Q:
     """A batch job that has not started can name several, as in `short,long`."""
-    with connection.cursor() as cursor:
-        cursor.execute(_PARTITIONS)
-        lists = [names for (names,) in cursor.fetchall() if names != name and name in names.split(",")]
+    lists = [names for names in _values_of("partition") if names != name and name in names.split(",")]
     if not lists:
         return Q(queue=name)
     # A server's profile is one name, commas and all.
     return Q(queue__in=[name, *lists]) & (Q(queue=name) | ~Q(kind=JobKind.SERVER))
-
-
-def _matching(jobs: QuerySet[Job], term: str) -> Q:
-    found = Q(native_id=term) | Q(label=term) | Q(label__startswith=f"{term}_") | Q(label__startswith=f"{term}+")
-    for column in ("name", "owner", "project", "gpu_model"):
-        found |= Q(**{f"{column}__icontains": term})
-    if not Allocation.objects.filter(node=term).exists():  # a node can be named like a model, as `a100-40` is
-        if catalog.current().knows(term):
-            found |= _spelled_as([text for text in _spellings_of(term) if term.lower() not in text.lower()])
-        return found
-    # A union, because no index serves an "or" with a subquery.
-    return Q(pk__in=_ran_on(term).union(jobs.filter(found).values("pk"), all=True))
-
-
-def _ran_on(node: str) -> QuerySet[Any, Any]:
-    there = Allocation.objects.filter(node=node)
-    servers = there.filter(attempt__job__front__isnull=False).values("attempt__job__front_id")
-    return there.values("attempt__job_id").union(servers, all=True)
 
 
 def filter_quotas(actor: Actor, *, q: str = "", provider: str = "", mine: bool = False) -> QuerySet[Quota]:

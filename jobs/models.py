@@ -7,8 +7,10 @@ from django.db.models.functions import Coalesce
 from django.utils import timezone
 from msgspec import Struct
 
+from fleet.db import SecondsBetween
 from fleet.models import Provider
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, Event, JobKind, JobReport, JobState
+from fleet.sorting import alphabetical
 from jobs.indexes import WordIndex
 
 IDLE_BELOW = 1.0  # percent
@@ -20,7 +22,10 @@ LIVE = models.Q(state__in=sorted(LIVE_STATES))  # sorted, since SQLite matches a
 # Of attempts. PostgreSQL would put an undated one last, where it would pass for the latest for ever.
 OLDEST_FIRST = (models.F("queued_at").asc(nulls_first=True), "pk")
 RUN_ID = Coalesce("counted_as", "pk", output_field=models.BigIntegerField())  # of an attempt, in the ledger
-SORTABLE = ("name", "owner", "state", "gpus", "submitted_at", "started_at", "deadline")
+TITLE_ORDER, OWNER_ORDER = alphabetical("name", "label"), alphabetical("owner")
+RUN_SECONDS = SecondsBetween("started_at", "ended_at")
+_SORTED_AS = {"title": TITLE_ORDER, "any_case_owner": OWNER_ORDER, "run_time": RUN_SECONDS}
+_SORTED_BY = ("owner", "state", "gpus", "started_at", "ended_at", "deadline")
 STARTING = models.Q(state=JobState.STARTING) | models.Q(state=JobState.QUEUED, kind=JobKind.SERVER)
 
 
@@ -139,7 +144,6 @@ class Job(models.Model):
             models.Index(fields=["provider"], condition=models.Q(listed=True), name="listed_jobs"),
             models.Index(fields=["front"], condition=models.Q(front__isnull=False), name="backing_jobs"),
             models.Index(fields=["submitted_at", "id"], condition=LIVE, name="live_jobs"),
-            models.Index(fields=["ended_at"]),
             models.Index(fields=["state"], condition=models.Q(kind="server"), name="servers"),
             models.Index(fields=["ended_at"], condition=models.Q(kind="server"), name="servers_by_end"),
             # Filters. The conditions keep SQLite from the first two, which it would prefer to far better ones.
@@ -149,9 +153,13 @@ class Job(models.Model):
             models.Index(fields=["project"]),
             models.Index(fields=["partition"]),
             models.Index(fields=["label"], opclasses=["varchar_pattern_ops"], name="job_labels"),
-            WordIndex(fields=["name", "owner", "project", "gpu_model"], name="job_words"),
+            WordIndex(
+                fields=["name", "owner", "project", "gpu_model", "label", "native_id", "nodes"], name="job_words"
+            ),
             # With `front`, which every list tests, rows are counted and passed over in the index alone.
-            *(models.Index(fields=[column, "id", "front"], name=f"jobs_by_{column}") for column in SORTABLE),
+            *(models.Index(fields=[column, "id", "front"], name=f"jobs_by_{column}") for column in _SORTED_BY),
+            *(models.Index(value, "id", "front", name=f"jobs_by_{name}") for name, value in _SORTED_AS.items()),
+            models.Index(fields=["submitted_at", "id", "front", "ended_at"], name="jobs_by_submitted_at"),
         ]
 
     def __str__(self) -> str:
@@ -262,7 +270,8 @@ class GpuUse(models.Model):
 
     attempt = models.OneToOneField(Attempt, models.CASCADE, related_name="gpu_use")
     gpus = models.JSONField(default=list)  # a GpuSummary for each
-    read_until = models.DateTimeField(null=True)  # when the three below go stale
+    read_until = models.DateTimeField(null=True)  # when the figures below go stale
+    util = models.FloatField(null=True)  # percent: the mean of its GPUs' latest readings
     idle_gpus = models.IntegerField(default=0)
     idle_streak_seconds = models.FloatField(default=0)  # summed over those GPUs
     spark = models.JSONField(default=dict)
@@ -280,9 +289,7 @@ class GpuUse(models.Model):
 
     @property
     def util_now(self) -> float | None:
-        now = timezone.now().timestamp()
-        read = [summary.util for summary in self.summaries if summary.util is not None and summary.until > now]
-        return sum(read) / len(read) if read else None
+        return self.util if self.current else None
 
 
 class Training(models.Model):

@@ -6,10 +6,11 @@ from django.utils import timezone
 
 from benchmarks.site.history import NEEDLE
 from benchmarks.site.seeding import NODE_WITH_HISTORY
-from dashboard.views.jobs import PAGE_SIZE, SORTS
+from dashboard.views.jobs import PAGE_SIZE
 from dashboard.wall.models import Display
 from fleet.models import Node
 from jobs.models import Job
+from jobs.sorts import job_sorts
 
 
 def addresses(size):
@@ -20,21 +21,23 @@ def addresses(size):
     deep = f"page={(size.ended - old) // PAGE_SIZE}"
     year = f"from={today - timedelta(days=365)}&to={today}"
     filters = ["mine=1", "gpu=1", "owner=user007", "project=lab07", "partition=h100", "provider=hpc", "kind=service"]
-    filters += [f"node={node.name}"]
+    day = today - timedelta(days=180)
+    filters += [f"node={node.name}", f"since={day}", f"until={day}", f"since={day}&until={day}"]
     terms = ["train", "user007", "lab07+eval", NEEDLE, "nothing-is-called-this", node.name, old, "ev"]
+    terms += [node.name.upper(), node.name[:-1], "gpu%5B0001-0004%5D", str(old)[:-1]]
     states = ("active", "all")
     return {
         "Overview": ["/", "/?range=7d", "/?range=1y"],
         "Jobs by state": [f"/jobs/?state={state}" for state in (*states, "running", "queued", "ended", "failed")],
         "Jobs filtered": [f"/jobs/?state={state}&{each}" for state in states for each in filters],
         "Jobs sorted": [
-            f"/jobs/?state={state}&sort={way}{by}" for state in states for by in SORTS for way in ("", "-")
+            f"/jobs/?state={state}&sort={way}{by}" for state in states for by in job_sorts() for way in ("", "-")
         ],
         "Jobs searched": [f"/jobs/?state={state}&q={term}" for state in states for term in terms],
         "Deep pages": [
             f"/jobs/?page={size.live // PAGE_SIZE - 10}",
             *(f"/jobs/?state=all&{deep}&{side}={old}" for side in ("after", "before")),
-            *(f"/jobs/?state=ended&sort={by}&{deep}&after={old}" for by in ("name", "-gpus", "deadline")),
+            *(f"/jobs/?state=ended&sort={by}&{deep}&after={old}" for by in ("name", "-gpus", "deadline", "run_time")),
             "/actions/?page=90",
         ],
         "Search box": [f"/search/?q={term}" for term in terms],

@@ -117,7 +117,7 @@ def _alert_page(request: SignedInRequest, alerts: QuerySet[Alert], *, by_severit
     alerts = alerts.prefetch_related("job__provider")
     if by_severity:
         return page_of(request, alerts.annotate(urgency=_URGENCY), {"urgency": "urgency"}, "-urgency", ALERTS_PER_PAGE)
-    return page_of(request, alerts, {"id": "pk"}, "-id", ALERTS_PER_PAGE, indexed=["pk"])
+    return page_of(request, alerts, {"id": "pk"}, "-id", ALERTS_PER_PAGE, indexed=["id"])
 
 
 @button

@@ -34,6 +34,7 @@ router = Router(tags=["jobs"])
 NOT_LISTED = ("panels", "aliases", "runs_as", "recorded_outcome", "observed_at")
 
 MAX_MATCHES = 20
+TIMES = "A date or ISO 8601 time, in the server's zone if it has no offset, or a time such as `now-2days`"
 
 training_router = Router(tags=["training"])
 
@@ -115,7 +116,7 @@ class JobList(Out):
 
 
 class JobQuery(ListQuery):
-    q: str = Field("", max_length=200)
+    q: str = Field("", max_length=200, description="Parts of a name, id, owner, project or node, or a host list")
     state: str = Field("all", pattern=f"^({'|'.join(STATE_CHOICES)}|)$")
     owner: str = ""
     project: str = ""
@@ -123,6 +124,8 @@ class JobQuery(ListQuery):
     kind: str = ""
     node: str = ""
     model: str = Field("", max_length=255, description="A GPU model, in any spelling")
+    since: str = Field("", max_length=64, description=f"Jobs that were waiting or running then or later. {TIMES}")
+    until: str = Field("", max_length=64, description="The same, before that time. A date includes that day")
     mine: bool = False
     gpu: bool = False
 

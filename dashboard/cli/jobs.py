@@ -5,6 +5,7 @@ import sys
 import time
 import uuid
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -36,6 +37,8 @@ Params = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A 
 PAGE = 1000
 WAIT_SECONDS = 200  # gpudeck itself watches for an effect for three minutes
 NOT_KNOWN = 3  # the exit status; 1 says that it failed, and 2 is a mistake in the command line
+STATE_HELP = "active, ended, all, or one state such as queued. The default is active, or all with --since or --until."
+SINCE_HELP = "Waiting or running then or later: 2026-03-01, 2026-03-01T14:30 (in the server's zone) or now-2days."
 FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 
 
@@ -77,10 +80,14 @@ def _place_row(place: dict[str, Any]) -> list[object]:
 def jobs(
     search: Annotated[list[str] | None, typer.Argument(help="Words of a name, id, owner, project or node.")] = None,
     mine: Annotated[bool, typer.Option("--mine", help="Only your own.")] = False,
-    state: Annotated[str, typer.Option(help="active, ended, all, or one state such as queued.")] = "active",
+    state: Annotated[str, typer.Option(help=STATE_HELP)] = "",
     provider: str = "",
     owner: str = "",
     project: str = "",
+    since: Annotated[str, typer.Option("--since", "-S", help=SINCE_HELP)] = "",
+    until: Annotated[
+        str, typer.Option("--until", "-E", help="The same, before that time. A date includes that day.")
+    ] = "",
     limit: Annotated[int, typer.Option(min=1, max=100_000, help="The newest so many.")] = 200,
     as_json: Json = False,
     url: Url = "",
@@ -88,7 +95,9 @@ def jobs(
 ) -> None:
     """List jobs, the newest first."""
     api = ApiClient(url, token)
+    state = state or ("all" if since or until else "active")
     filters = {"q": " ".join(search or ()), "mine": mine, "state": state, "owner": owner, "project": project}
+    filters |= {"since": since, "until": until}
     found: list[dict[str, Any]] = []
     cursor = None
     while len(found) < limit and (cursor or not found):
@@ -102,15 +111,17 @@ def jobs(
     if as_json:
         print_json(found)
     elif found:
-        titles = ("JOB", "PROVIDER", "OWNER", "STATE", "GPUS", "RUN TIME", "LEFT", "NAME", "NODES OR REASON")
-        typer.echo(table(titles, [_job_row(job) for job in found], {"GPUS", "RUN TIME", "LEFT"}))
+        ends = ["ENDED"] if any(job["ended_at"] for job in found) else []
+        titles = ("JOB", "PROVIDER", "OWNER", "STATE", "GPUS", "RUN TIME", "LEFT", *ends, "NAME", "NODES OR REASON")
+        typer.echo(table(titles, [_job_row(job, bool(ends)) for job in found], {"GPUS", "RUN TIME", "LEFT"}))
     else:
         typer.echo("No job matches.")
     if cursor:
         typer.echo(f"gpudeck: there are more than these {limit:,}. See --limit.", err=True)
 
 
-def _job_row(job: dict[str, Any]) -> list[object]:
+def _job_row(job: dict[str, Any], with_end: bool) -> list[object]:
+    ended = job["ended_at"] and datetime.fromisoformat(job["ended_at"]).astimezone().isoformat(timespec="minutes")
     return [
         job["label"],
         job["provider"],
@@ -119,6 +130,7 @@ def _job_row(job: dict[str, Any]) -> list[object]:
         _size(job),
         None if job["run_seconds"] is None else duration(job["run_seconds"]),
         time_until(job["deadline"]) if job["state"] == "running" else None,
+        *([ended] if with_end else []),
         plain(job["name"], 40),
         plain(first_few(job["nodes"]) if job["state"] == "running" else job["reason"] or first_few(job["nodes"]), 60),
     ]

@@ -66,7 +66,7 @@ def action_list(request: SignedInRequest) -> HttpResponse:
 
     def content(sources: list[Freshness]) -> Context:
         entries = filter_audit(visible_audit(request.user.as_actor()), **given).prefetch_related("provider", "action")
-        page = page_of(request, entries, {"requested": "pk"}, "-requested", PAGE_SIZE, indexed=["pk"])
+        page = page_of(request, entries, {"requested": "pk"}, "-requested", PAGE_SIZE, indexed=["requested"])
         return {"page": page, "rows": [_row(entry, request.user.is_admin) for entry in page.rows]}
 
     def frame() -> Context:

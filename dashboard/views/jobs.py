@@ -1,5 +1,8 @@
 """The list of jobs, a job's page, and its log."""
 
+from datetime import date
+
+from django.conf import settings
 from django.core.exceptions import PermissionDenied
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, render
@@ -8,7 +11,7 @@ from django.template.loader import render_to_string
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import StepChart
 from dashboard.live import Context, live_view
-from dashboard.pagination import flag, page_of, parameters, provider_names
+from dashboard.pagination import checked, flag, page_of, parameters, provider_names
 from dashboard.tables import actions_on, job_row_for, job_rows
 from dashboard.views.efficiency import job_use
 from fleet.actions.targets import targets_named
@@ -16,25 +19,18 @@ from fleet.db import fingerprint
 from fleet.models import Partition
 from fleet.polling.freshness import Freshness
 from fleet.providers.reports import LIVE_STATES, JobKind
-from jobs.filters import STATE_CHOICES, STATE_GROUPS, filter_jobs
+from jobs.filters import STATE_CHOICES, STATE_GROUPS, filter_jobs, project_names
 from jobs.logs import DOWNLOAD_BYTES, NOT_YOURS, TAIL_BYTES, Log, may_read_log, read_log, why_no_log
-from jobs.models import OLDEST_FIRST, SORTABLE, Attempt, Job, Training
+from jobs.models import OLDEST_FIRST, Attempt, Job, Training
 from jobs.permissions import visible_jobs
+from jobs.sorts import job_sorts
 from jobs.sync.linking import backing_jobs
 from jobs.timeline import node_shares, starts_of, timeline
 from jobs.training import outlook
 
 PAGE_SIZE = 50
 NOT_IN_ROWS = ("messages", "panels", "details", "aliases", "runs_as", "recorded_outcome", "observed_at")
-SORTS = {
-    "name": "name",
-    "owner": "owner",
-    "state": "state",
-    "gpus": "gpus",
-    "submitted": "submitted_at",
-    "started": "started_at",
-    "deadline": "deadline",
-}
+FILTERS = ("q", "state", "provider", "owner", "project", "partition", "kind", "node", "model", "since", "until")
 MAX_LOG_LINES = 2000
 LOG_TEXT = "div#log-text"  # the element that follows a log, as htmx names it in its headers
 CURVE_TITLES = {
@@ -49,20 +45,30 @@ METRIC_NAMES = {**CURVE_TITLES, "grad_norm": "Gradient norm"}
 
 def job_list(request: SignedInRequest) -> HttpResponse:
     actor = request.user.as_actor()
-    given = parameters(request, "q", "state", "provider", "owner", "project", "partition", "kind", "node", "model")
+    given = parameters(request, *FILTERS)
     if given["state"] not in STATE_CHOICES:
-        given["state"] = "active"
+        given["state"] = "all" if given["since"] or given["until"] else "active"
     flags = {name: flag(request, name) for name in ("mine", "gpu")}
 
     def content(sources: list[Freshness]) -> Context:
-        jobs = filter_jobs(actor, **given, **flags)  # type: ignore[arg-type]
+        jobs, problem = checked(Job, lambda: filter_jobs(actor, **given, **flags))  # type: ignore[arg-type]
         jobs = jobs.defer(*NOT_IN_ROWS).prefetch_related("provider")
-        if STATE_GROUPS.get(given["state"], {given["state"]}) <= LIVE_STATES:
+        states, sorts = STATE_GROUPS.get(given["state"], {given["state"]}), job_sorts()
+        if states <= LIVE_STATES:
             # They have an index of their own. By any other, the database might have to pass all the ended ones first.
-            page = page_of(request, jobs.order_by("-submitted_at"), SORTS, "-submitted", PAGE_SIZE, ["submitted_at"])
-        else:
-            page = page_of(request, jobs, SORTS, "-submitted", PAGE_SIZE, SORTABLE)
-        return {"page": page, "rows": job_rows(page.rows), "given": given, "selectable": actor.can_act}
+            page = page_of(request, jobs.order_by("-submitted_at"), sorts, "-submitted", PAGE_SIZE, ["submitted"])
+        else:  # counted from the newest, or all the jobs before `since` would be passed first
+            jobs = jobs.order_by("-submitted_at") if given["since"] else jobs
+            page = page_of(request, jobs, sorts, "-submitted", PAGE_SIZE, sorts)
+        return {
+            "page": page,
+            "rows": job_rows(page.rows),
+            "given": given,
+            "problem": problem,
+            "selectable": actor.can_act,
+            "only_live": states <= LIVE_STATES,
+            "only_ended": states.isdisjoint(LIVE_STATES),
+        }
 
     def frame() -> Context:
         return {
@@ -72,10 +78,21 @@ def job_list(request: SignedInRequest) -> HttpResponse:
             "states": STATE_CHOICES,
             "providers": provider_names(),
             "partitions": sorted({*Partition.objects.values_list("name", flat=True), given["partition"]} - {""}),
-            "extra": {name: given[name] for name in ("owner", "project", "kind", "node", "model") if given[name]},
+            "extra": {name: given[name] for name in ("owner", "kind", "node", "model") if given[name]},
+            "projects": list(filter(None, dict.fromkeys([*project_names(actor), given["project"]]))),
+            "span": [(name, given[name], "date" if _is_date(given[name]) else "text") for name in ("since", "until")],
+            "zone": settings.TIME_ZONE,
         }
 
     return live_view(request, "jobs/list", ["jobs", "actions", "metrics"], content, frame)
+
+
+def _is_date(text: str) -> bool:
+    """Whether a date field can hold it. It would silently drop a time of day, or a mistake."""
+    try:
+        return not text or date.fromisoformat(text).isoformat() == text
+    except ValueError:
+        return False
 
 
 def job_page(request: SignedInRequest, pk: int) -> HttpResponse:

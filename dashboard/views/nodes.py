@@ -1,8 +1,11 @@
 """The list of nodes, a node's page, and clearing a GPU fault."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from django.core.exceptions import PermissionDenied
+from django.db.models import Case, IntegerField, Q, When
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.http import require_POST
@@ -10,18 +13,19 @@ from django.views.decorators.http import require_POST
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import node_charts
 from dashboard.live import Context, live_view
-from dashboard.pagination import page_of, parameters, provider_names
+from dashboard.pagination import checked, page_of, parameters, provider_names
 from dashboard.tables import actions_on, job_rows, list_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
 from fleet.actions.targets import Forbidden, targets_named
 from fleet.cache import one_version
-from fleet.capacity import free_reserved_slots
+from fleet.capacity import ReservedSlots, free_reserved_slots
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
 from fleet.gpus import Gpu, gpus_by_node, gpus_of, not_collected, open_faults, slots_are_cards
 from fleet.metrics.health import clear_fault, describe_fault
 from fleet.models import Fault, Node, Partition, Provider
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
+from fleet.sorting import Sort
 from jobs.failures.faults import jobs_hit
 from jobs.models import Allocation
 from jobs.permissions import visible_jobs
@@ -32,7 +36,6 @@ PAST_FAULTS_SHOWN = 15
 PAGE_SIZE = 200
 NOT_IN_ROWS = ("details", "machine__health_memory", "machine__host", "machine__host_at", "machine__host_until")
 MAX_JOBS = 200
-SORTS = {"name": "sort_name", "state": "state", "gpus": "gpus_total", "free": "gpus_free"}
 
 
 @one_version()
@@ -43,18 +46,15 @@ def node_list(request: SignedInRequest) -> HttpResponse:
     own = reserved_slots(actor)
 
     def content(sources: list[Freshness]) -> Context:
-        page = page_of(
-            request,
-            filter_nodes(own, **given).select_related("machine").defer(*NOT_IN_ROWS).prefetch_related("provider"),
-            SORTS,
-            "name",
-            PAGE_SIZE,
-        )
+        stale = {item.provider.pk for item in sources if item.stale}
+        nodes, problem = checked(Node, lambda: filter_nodes(own, **given))
+        nodes = nodes.select_related("machine").defer(*NOT_IN_ROWS).prefetch_related("provider")
+        page = page_of(request, nodes, _sorts(own, stale), "name", PAGE_SIZE)
         free_reserved_slots(page.rows, own)
         gpus = gpus_by_node(page.rows)
-        stale = {item.provider.pk for item in sources if item.stale}
         return {
             "page": page,
+            "problem": problem,
             "colouring": colouring,
             "rows": list_rows(page.rows),
             "tiles": [
@@ -80,6 +80,22 @@ def node_list(request: SignedInRequest) -> HttpResponse:
 
     topics = ["nodes", "actions", "metrics"]
     return live_view(request, "nodes/list", topics, content, frame, depends_on=own, shareable=not own)
+
+
+def _sorts(own: Sequence[ReservedSlots], stale: set[int]) -> dict[str, str | Sort]:
+    """The free GPUs are as the list shows them: not known while stale, and with the reader's reserved ones."""
+    reserved = list(Node.objects.filter(pk__in={slots.node_id for slots in own}))
+    free_reserved_slots(reserved, own)
+    by_count = defaultdict(list)
+    for node in reserved:
+        by_count[node.gpus_free].append(node.pk)
+    free = Case(
+        When(Q(provider__in=stale) | Q(retired_at__isnull=False), then=None),
+        *(When(pk__in=ids, then=count) for count, ids in by_count.items()),
+        default="gpus_free",
+        output_field=IntegerField(),
+    )
+    return {"name": "sort_name", "state": "state", "gpus": "gpus_total", "free": Sort(free)}
 
 
 def node_page(request: SignedInRequest, pk: int) -> HttpResponse:

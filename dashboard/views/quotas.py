@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from django.db.models import QuerySet
+from django.db.models import F, QuerySet
 from django.http import HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
@@ -14,6 +14,7 @@ from fleet.clusters import once
 from fleet.models import Feed, Quota
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
+from fleet.sorting import Sort, alphabetical
 from jobs.filters import filter_quotas
 from jobs.usage.budgets import BudgetStatus, budget_statuses, filter_budgets
 from jobs.usage.models import Budget
@@ -22,7 +23,7 @@ PAGE_SIZE = 100
 OWN_SHOWN = 6
 BUDGETS_SHOWN = 10
 NEARLY_SPENT = 0.8
-SORTS = {"subject": "subject", "title": "title", "provider": "provider__name"}
+SORTS = {name: Sort(alphabetical(name)) for name in ("subject", "title")} | {"provider": Sort(F("provider__name"))}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from django.http import HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.live import Context, live_view
-from dashboard.pagination import flag, page_of, parameters, provider_names
+from dashboard.pagination import checked, flag, page_of, parameters, provider_names
 from dashboard.tables import job_rows
 from fleet.models import Provider
 from fleet.polling.freshness import Freshness
@@ -15,18 +15,11 @@ from fleet.providers.registry import kinds
 from fleet.providers.reports import JobKind, JobState
 from jobs.filters import STATE_CHOICES, filter_jobs
 from jobs.models import LIVE, STARTING, Job
+from jobs.sorts import job_sorts
 from jobs.timeline import starts_of
 
 PAGE_SIZE = 50
 RECENT_SERVERS = 1000  # of the ended ones that match; the jobs page has them all
-SORTS = {
-    "name": "name",
-    "owner": "owner",
-    "state": "rank",
-    "gpus": "gpus",
-    "age": "queued_at",
-    "activity": "last_activity",
-}
 
 
 def server_list(request: SignedInRequest) -> HttpResponse:
@@ -37,7 +30,7 @@ def server_list(request: SignedInRequest) -> HttpResponse:
     flags = {"mine": flag(request, "mine")}
 
     def content(sources: list[Freshness]) -> Context:
-        servers = filter_jobs(actor, kind=JobKind.SERVER, **given, **flags)  # type: ignore[arg-type]
+        servers, problem = checked(Job, lambda: filter_jobs(actor, kind=JobKind.SERVER, mine=flags["mine"], **given))  # type: ignore[arg-type]
         end = OuterRef("ended_at")
         later = Job.objects.filter(provider=OuterRef("provider"), native_id=OuterRef("native_id")).filter(
             Q(ended_at=None) | Q(ended_at__gt=end) | Q(ended_at=end, pk__gt=OuterRef("pk"))
@@ -47,12 +40,14 @@ def server_list(request: SignedInRequest) -> HttpResponse:
         ids = [*servers.filter(LIVE).values_list("pk", flat=True), *(pk for pk, replaced in recent if not replaced)]
         rank = Case(When(STARTING, then=3), When(LIVE, then=2), When(state=JobState.FAILED, then=1), default=0)
         latest = Job.objects.filter(pk__in=ids).annotate(rank=rank).prefetch_related("provider")
-        page = page_of(request, latest, SORTS, "-state", PAGE_SIZE, ties="ended_at")
+        sorts = {**job_sorts(), "activity": "last_activity", "attention": "rank"}
+        page = page_of(request, latest, sorts, "-attention", PAGE_SIZE, ties="ended_at")
         rows = job_rows(page.rows)
         starts = starts_of(page.rows, {row.item.pk: row.work for row in rows})
         return {
             "page": page,
             "given": given,
+            "problem": problem,
             "older": len(recent) == RECENT_SERVERS,
             "filtered": given["q"] or given["provider"] or given["state"] != "all" or flags["mine"],
             "starting": [(row, starts[row.item.pk]) for row in rows if row.item.pk in starts],

@@ -1,6 +1,7 @@
 """The usage report. It does not refresh itself: figures that are being read or copied should hold still."""
 
 import html
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date, timedelta
 from operator import attrgetter
@@ -166,11 +167,15 @@ def _periods() -> list[tuple[str, str, str]]:
     return [(label, str(first), str(last)) for label, first, last in periods]
 
 
+def _name(line: Line) -> str | None:
+    return line.key.lower() or None
+
+
 def _table(request: SignedInRequest, selection: Selection, found: Report, by: str) -> Context:
     lines, sort = found.lines[by], request.GET.get("sort", "")
     if sort.removeprefix("-") not in _SORTS:
         sort = "key" if by in IN_TIME else "-gpu_hours"
-    value = attrgetter(sort.removeprefix("-"))
+    value: Callable[[Line], Any] = _name if sort.removeprefix("-") == "key" else attrgetter(sort.removeprefix("-"))
     ordered = sorted((line for line in lines if value(line) is not None), key=value, reverse=sort.startswith("-"))
     ordered += [line for line in lines if value(line) is None]
     number = min(whole_number(request.GET.get("page", "")) or 1, max(1, -(-len(lines) // PAGE_SIZE)))

@@ -30,7 +30,6 @@ from fleet.metrics.frames import FleetColumn
 from fleet.metrics.health import describe_fault
 from fleet.metrics.history import Line, Points, Window, averaged
 from fleet.models import Fault, Node, Provider, Quota, Series, Severity
-from fleet.permissions import Actor, Role
 from fleet.polling.freshness import Freshness
 from fleet.providers.registry import kinds
 from fleet.providers.reports import HOLDING_STATES, LIVE_STATES, GpuState, JobKind, JobState, NodeState
@@ -65,7 +64,6 @@ DAY = 86_400
 USE_CACHE_SECONDS = 60
 _USE_COLUMNS = (FleetColumn.UTIL_PCT, FleetColumn.MEASURED_GPUS)
 
-_VIEWER = Actor(0, "", Role.VIEWER)
 
 # The panel has these from the fleet itself, without an alert's delay; a stale provider has the banner.
 _SHOWN_ALREADY = ("gpu_fault", "node_down", "provider_stale")

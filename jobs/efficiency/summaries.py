@@ -33,7 +33,7 @@ Holders = dict[tuple[int, str], dict[int, Holder]]  # by provider and node, then
 Labelled = dict[int, list[list[int | None]]]  # by node
 
 
-_SUMMED = ("gpus", "read_until", "idle_gpus", "idle_streak_seconds", "spark")
+_SUMMED = ("gpus", "read_until", "util", "idle_gpus", "idle_streak_seconds", "spark")
 _summaries_decoder = msgspec.json.Decoder(list[GpuSummary])
 
 NO_SITE = ""  # of an attempt's own machine, so that it is never taken for a node
@@ -187,10 +187,12 @@ def _add_to_summaries(
 
 def sum_up(use: GpuUse, kept: list[GpuSummary]) -> None:
     use.gpus, use.summaries = msgspec.to_builtins(kept), kept
-    use.read_until, use.idle_gpus, use.idle_streak_seconds, use.spark = _derived_columns(kept, use.spark)
+    use.read_until, use.util, use.idle_gpus, use.idle_streak_seconds, use.spark = _derived_columns(kept, use.spark)
 
 
-def _derived_columns(kept: list[GpuSummary], line: dict[str, Any]) -> tuple[datetime, int, float, dict[str, Any]]:
+def _derived_columns(
+    kept: list[GpuSummary], line: dict[str, Any]
+) -> tuple[datetime, float | None, int, float, dict[str, Any]]:
     """The rest of `_SUMMED`."""
     newest = max([summary.at for summary in kept])
     fresh = [summary for summary in kept if summary.until > newest]
@@ -198,7 +200,7 @@ def _derived_columns(kept: list[GpuSummary], line: dict[str, Any]) -> tuple[date
     if now := [summary.util for summary in fresh if summary.util is not None]:
         line = history.advance_sparkline(line, datetime.fromtimestamp(newest, UTC), mean(now))
     until = datetime.fromtimestamp(min([summary.until for summary in idle or fresh]), UTC)
-    return until, len(idle), sum([summary.idle_for for summary in idle]), line
+    return until, mean(now) if now else None, len(idle), sum([summary.idle_for for summary in idle]), line
 
 
 def add_reading(summary: GpuSummary, share: Share, sharing: int, at: float, max_gap: float) -> None:

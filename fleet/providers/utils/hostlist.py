@@ -11,11 +11,15 @@ _BRACKETS = re.compile(r"\[([^\[\]]*)\]")
 _RANGE = re.compile(r"([0-9]{1,12})(?:-([0-9]{1,12}))?")
 
 
-def expand(text: str) -> list[str]:
-    """Raises ValueError for a malformed list, and for one above MAX_HOSTS before expanding it."""
+class TooManyHosts(ValueError):
+    pass
+
+
+def expand(text: str, most: int = MAX_HOSTS) -> list[str]:
+    """Raises ValueError for a malformed list, and for one above `most` before expanding it."""
     if "[" not in text and "]" not in text:
-        names = text.replace(",", " ").split(maxsplit=MAX_HOSTS)
-        _require_few(len(names), text)
+        names = text.replace(",", " ").split(maxsplit=most)
+        _require_few(len(names), most, text)
         return names
     if _HOST.sub("", text).strip(", \t\n"):
         raise ValueError(f"the host list {text[:60]!r} has unbalanced brackets")
@@ -25,7 +29,7 @@ def expand(text: str) -> list[str]:
         if sum(map(len, pieces[::2])) + len(pieces) // 2 > MAX_NAME:
             raise ValueError(f"the host list {text[:60]!r} has a name of more than {MAX_NAME} characters")
         groups = [[_range(item) for item in group.split(",")] for group in pieces[1::2]]
-        _require_few(len(hosts) + math.prod(sum(len(span) for span, _ in group) for group in groups), text)
+        _require_few(len(hosts) + math.prod(sum(len(span) for span, _ in group) for group in groups), most, text)
         numbers = [[str(n).zfill(width) for span, width in group for n in span] for group in groups]
         for combination in itertools.product(*numbers):
             pieces[1::2] = combination
@@ -33,9 +37,9 @@ def expand(text: str) -> list[str]:
     return hosts
 
 
-def _require_few(count: int, text: str) -> None:
-    if count > MAX_HOSTS:
-        raise ValueError(f"the host list {text[:60]!r} names more than {MAX_HOSTS:,} hosts")
+def _require_few(count: int, most: int, text: str) -> None:
+    if count > most:
+        raise TooManyHosts(f"the host list {text[:60]!r} names more than {most:,} hosts")
 
 
 def _range(item: str) -> tuple[range, int]:

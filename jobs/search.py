@@ -1,0 +1,112 @@
+"""Finding jobs by words: a part of a name, id, owner, project or node, a host list, or a GPU model in any spelling."""
+
+import re
+import threading
+from collections.abc import Collection
+from datetime import timedelta
+
+from cachetools import TTLCache, cached
+from django.db.models import Max, OuterRef, Q, Subquery
+from django.db.models.functions import Lower
+from django.db.models.lookups import IsNull
+from django.utils import timezone
+
+from fleet import catalog
+from fleet.cache import shared
+from fleet.models import Node
+from fleet.providers.reports import JobKind
+from fleet.search import hosts_in
+from jobs.models import LIVE, Allocation, Job
+
+MAX_TERMS = 8
+FEW_RUNS = 10_000
+FEW_SERVERS = 1000  # their ids are put in the query, where an index can serve them
+SPELLINGS_KEPT = timedelta(hours=1)
+NEWEST_READ_AGAIN = 1000  # jobs, since a poll can commit after another whose ids are higher
+SHORTEST_PART = 3  # of an id or a node's name. Fewer characters are in nearly all of them
+_OF_A_HOST = re.compile(r"[\w.-]+")  # so that it cannot match the punctuation of a JSON list
+
+
+def matching(q: str) -> Q:
+    """Every word must match."""
+    terms = q.split()[:MAX_TERMS]
+    found = Q(*map(_matching_term, terms))
+    if len(terms) > 1 and catalog.current().knows(q):  # a model of several words
+        found |= of_model(q)
+    return found
+
+
+def _matching_term(term: str) -> Q:
+    is_part = len(term) >= SHORTEST_PART
+    found = Q.create([(f"{column}__icontains", term) for column in ("name", "owner", "project", "gpu_model")], Q.OR)
+    if is_part:
+        found |= Q(label__icontains=term) | Q(native_id__icontains=term)
+    else:
+        found |= Q(native_id=term) | Q(label=term) | Q(label__startswith=f"{term}_") | Q(label__startswith=f"{term}+")
+    if nodes := _as_stored(hosts_in(term) or [term]):  # first: a node can be named like a model, as `a100-40` is
+        return ran_on(nodes, found)
+    if is_part and _OF_A_HOST.fullmatch(term):
+        pods = Job.objects.filter(front__isnull=False, nodes__icontains=term).values_list("front", flat=True)
+        found |= Q(nodes__icontains=term) | Q(
+            pk__in=servers if len(servers := list(pods[: FEW_SERVERS + 1])) <= FEW_SERVERS else pods
+        )
+    if catalog.current().knows(term):
+        found |= _spelled_as([text for text in _spellings_of(term) if term.lower() not in text.lower()])
+    return found
+
+
+def _as_stored(names: Collection[str]) -> set[str]:
+    """These nodes in their own case, or none if no job ran on any. A job can be seen before its node, and outlive it."""
+    lower = {name.lower() for name in names}
+    listed = Node.objects.alias(lower=Lower("name")).filter(lower__in=lower).values_list("name", flat=True)
+    spellings = {*names, *lower, *map(str.upper, names), *listed}
+    return spellings if Allocation.objects.filter(node__in=spellings).exists() else set()
+
+
+def ran_on(nodes: Collection[str], others: Q | None = None) -> Q:
+    """The jobs that ran there in any attempt, and those that match `others`. A server ran where its pod did."""
+    there = Allocation.objects.filter(node__in=nodes)
+    if there[: FEW_RUNS + 1].count() <= FEW_RUNS:
+        # A union, because no index serves an "or" with a subquery.
+        servers = there.filter(attempt__job__front__isnull=False).values("attempt__job__front_id")
+        more = [Job.objects.filter(others).values("pk")] if others else []
+        return Q(pk__in=there.values("attempt__job_id").union(servers, *more, all=True))
+    # Among so many, asking job by job soon fills a page. For EXISTS, PostgreSQL would gather them all first.
+    own, backing = (
+        Q(IsNull(Subquery(there.filter(**{job: OuterRef("pk")}).values("pk")[:1]), False))
+        for job in ("attempt__job", "attempt__job__front")
+    )
+    return (others or Q()) | own | (Q(kind=JobKind.SERVER) & backing)
+
+
+def of_model(wanted: str) -> Q:
+    return _spelled_as(_spellings_of(wanted))
+
+
+def _spellings_of(wanted: str) -> list[str]:
+    known, (newest, spellings) = catalog.current(), _stored_spellings()
+    return [spelling for spelling in sorted(spellings | _recent_spellings(newest)) if known.may_match(wanted, spelling)]
+
+
+def _newest_job() -> int:
+    return Job.objects.aggregate(newest=Max("pk"))["newest"] or 0
+
+
+@cached(TTLCache(1, SPELLINGS_KEPT.total_seconds()), condition=threading.Condition())
+def _stored_spellings() -> tuple[int, set[str]]:
+    """It reads every job, so no poll outdates it."""
+    return _newest_job(), set(Job.objects.values_list("gpu_model", flat=True).distinct())
+
+
+@shared("jobs")
+def _recent_spellings(newest: int) -> set[str]:
+    """Of the jobs that may have got their model since `_stored_spellings` read them."""
+    added = Q(pk__gt=min(newest, _newest_job()) - NEWEST_READ_AGAIN)
+    recent = (LIVE, added, Q(ended_at__gt=timezone.now() - 2 * SPELLINGS_KEPT))
+    # Without DISTINCT, for which SQLite would rather read the whole index of words.
+    return {text for which in recent for text in Job.objects.filter(which).values_list("gpu_model", flat=True)}
+
+
+def _spelled_as(spellings: list[str]) -> Q:
+    """`icontains` is what the index of words serves."""
+    return Q(pk__in=[]) | Q.create([Q(gpu_model__icontains=text, gpu_model=text) for text in spellings], Q.OR)
