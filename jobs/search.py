@@ -16,10 +16,10 @@ from fleet.cache import shared
 from fleet.models import Node
 from fleet.providers.reports import JobKind
 from fleet.search import hosts_in
-from jobs.models import LIVE, Allocation, Job
+from jobs.models import LIVE, Allocation, Attempt, Job
 
 MAX_TERMS = 8
-FEW_RUNS = 10_000
+FEW_RUNS = 12_000
 FEW_SERVERS = 1000  # their ids are put in the query, where an index can serve them
 SPELLINGS_KEPT = timedelta(hours=1)
 NEWEST_READ_AGAIN = 1000  # jobs, since a poll can commit after another whose ids are higher
@@ -37,26 +37,29 @@ def matching(q: str) -> Q:
 
 
 def _matching_term(term: str) -> Q:
+    if nodes := _as_stored(hosts_in(term)):
+        return ran_on(nodes, Q(name__icontains=term))
     is_part = len(term) >= SHORTEST_PART
     found = Q.create([(f"{column}__icontains", term) for column in ("name", "owner", "project", "gpu_model")], Q.OR)
     if is_part:
         found |= Q(label__icontains=term) | Q(native_id__icontains=term)
     else:
         found |= Q(native_id=term) | Q(label=term) | Q(label__startswith=f"{term}_") | Q(label__startswith=f"{term}+")
-    if nodes := _as_stored(hosts_in(term) or [term]):  # first: a node can be named like a model, as `a100-40` is
+    if nodes := _as_stored([term]):  # first: a node can be named like a model, as `a100-40` is
         return ran_on(nodes, found)
     if is_part and _OF_A_HOST.fullmatch(term):
         pods = Job.objects.filter(front__isnull=False, nodes__icontains=term).values_list("front", flat=True)
-        found |= Q(nodes__icontains=term) | Q(
-            pk__in=servers if len(servers := list(pods[: FEW_SERVERS + 1])) <= FEW_SERVERS else pods
-        )
+        servers = list(pods[: FEW_SERVERS + 1])
+        found |= Q(nodes__icontains=term) | Q(pk__in=servers if len(servers) <= FEW_SERVERS else pods)
     if catalog.current().knows(term):
         found |= _spelled_as([text for text in _spellings_of(term) if term.lower() not in text.lower()])
     return found
 
 
 def _as_stored(names: Collection[str]) -> set[str]:
-    """These nodes in their own case, or none if no job ran on any. A job can be seen before its node, and outlive it."""
+    """The ways to spell these nodes, or none if no job ran on any. A job can outlive its node's row."""
+    if not names:
+        return set()
     lower = {name.lower() for name in names}
     listed = Node.objects.alias(lower=Lower("name")).filter(lower__in=lower).values_list("name", flat=True)
     spellings = {*names, *lower, *map(str.upper, names), *listed}
@@ -70,11 +73,12 @@ def ran_on(nodes: Collection[str], others: Q | None = None) -> Q:
         # A union, because no index serves an "or" with a subquery.
         servers = there.filter(attempt__job__front__isnull=False).values("attempt__job__front_id")
         more = [Job.objects.filter(others).values("pk")] if others else []
-        return Q(pk__in=there.values("attempt__job_id").union(servers, *more, all=True))
+        job = Subquery(Attempt.objects.filter(pk=OuterRef("attempt")).values("job"))  # a join would read every attempt
+        return Q(pk__in=there.values(job_id=job).union(servers, *more, all=True))
     # Among so many, asking job by job soon fills a page. For EXISTS, PostgreSQL would gather them all first.
     own, backing = (
-        Q(IsNull(Subquery(there.filter(**{job: OuterRef("pk")}).values("pk")[:1]), False))
-        for job in ("attempt__job", "attempt__job__front")
+        Q(IsNull(Subquery(there.filter(**{path: OuterRef("pk")}).values("pk")[:1]), False))
+        for path in ("attempt__job", "attempt__job__front")
     )
     return (others or Q()) | own | (Q(kind=JobKind.SERVER) & backing)
 

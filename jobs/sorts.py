@@ -14,10 +14,11 @@ def job_sorts() -> dict[str, Sort]:
     """By the name that `?sort=` takes. Each `value` has an index."""
     now = timezone.now()
     seen_until = Coalesce("last_seen_at", Value(now, DateTimeField()))
-    backed = Q(Exists(_backing()), kind=JobKind.SERVER)
+    backed = Q(kind=JobKind.SERVER) & Q(Exists(_backing()))
     current = GpuUse.objects.filter(attempt__ended_at=None, read_until__gt=now).values("util")
     own_use = Subquery(current.filter(attempt__job=OuterRef("pk"))[:1])
-    use = Case(When(backed, then=Subquery(_backing().annotate(use=own_use).values("use")[:1])), default=own_use)
+    backing_use = Subquery(_backing().annotate(use=own_use).values("use")[:1])
+    use = Case(When(backed, then=backing_use), When(started_at__isnull=False, then=own_use))
     return {
         "name": Sort(TITLE_ORDER),
         "owner": Sort(OWNER_ORDER),

@@ -63,7 +63,9 @@ def latest_actions() -> dict[tuple[str, int], list[tuple[int, str, str]]]:
     found: dict[tuple[str, int], list[tuple[int, str, str]]] = {}
     columns = ("target_type", "target_id", "pk", "state", "message")
     unsettled = Action.objects.filter(due_at__isnull=False).values_list(*columns)
-    for kind, target, pk, state, message in sorted({*unsettled, *Action.objects.order_by("-pk").values_list(*columns)[:1000]}):
+    for kind, target, pk, state, message in sorted(
+        {*unsettled, *Action.objects.order_by("-pk").values_list(*columns)[:1000]}
+    ):
         found.setdefault((kind, target), []).append((pk, state, message))
     return found
 

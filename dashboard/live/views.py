@@ -111,7 +111,9 @@ def oldest_data(sources: list[Freshness]) -> int:
     return min((int(moment.timestamp()) for item in sources if (moment := item.as_of)), default=0)
 
 
-def _draw(request: SignedInRequest, template: str, fragment: Fragment, sources: list[Freshness], places: Context) -> str:
+def _draw(
+    request: SignedInRequest, template: str, fragment: Fragment, sources: list[Freshness], places: Context
+) -> str:
     with _nameless(request) if fragment.common else nullcontext():
         sources = [item.shown_to(request.user.sees_everyone) for item in sources]
         content = fragment.content(request.user.as_actor(), sources)

@@ -1,32 +1,23 @@
 """A person's own jobs on the overview: those that need them, and then the rest."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import IntEnum, auto
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from django.db.models import FilteredRelation, Q, QuerySet
-from django.urls import reverse
 from django.utils import timezone
 
 from dashboard.alerts.models import TOPIC as ALERTS_TOPIC
-from dashboard.live import Context, Fragment, Subject
 from dashboard.live.subjects import JOB_COLUMNS, latest_actions
-from dashboard.reclaim.models import open_cases
-from dashboard.tables import job_rows
-from dashboard.templatetags.display import minutes
-from dashboard.templatetags.readings import IDLE_MINUTES
-from fleet.models import ActionState, Provider
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
-from fleet.providers.reports import LIVE_STATES, JobKind, JobState
+from fleet.providers.reports import LIVE_STATES, JobKind
 from jobs.filters import distinct_jobs
-from jobs.models import Job, Training
+from jobs.models import Job
 from jobs.permissions import owned_by
-from jobs.training import outlook
 
 NEEDS_SHOWN = 4
 JOBS_SHOWN = 6
@@ -111,7 +102,11 @@ class OwnWork:
     def backing(self) -> dict[int | None, Glance]:
         """By server: the job that holds its GPUs."""
         servers = [job.pk for job in self.jobs if job.kind == JobKind.SERVER and not job.ended_at]
-        return {job.front: job for job in _glances(Job.objects.filter(front__in=servers, ended_at=None))} if servers else {}
+        return (
+            {job.front: job for job in _glances(Job.objects.filter(front__in=servers, ended_at=None))}
+            if servers
+            else {}
+        )
 
     def version(self) -> object:
         actions = latest_actions()

@@ -5,12 +5,12 @@ import re
 from datetime import timedelta
 
 import pytest
-from django.db.models import F
 from django.utils import timezone
 
 from dashboard import pagination
 from dashboard.views import jobs
 from jobs.models import Job
+from jobs.sorts import job_sorts
 from tests.support.campus import populate
 
 pytestmark = [pytest.mark.both_databases, pytest.mark.usefixtures("provider")]
@@ -41,6 +41,9 @@ def long_list(provider, monkeypatch):
             state="running" if number % 5 else "failed",
             gpus=(None, 1, 8)[number % 3],
             submitted_at=now - timedelta(hours=number % 4) if number % 2 else None,
+            started_at=now - timedelta(hours=number % 7) if number % 6 else None,
+            ended_at=None if number % 5 else now - timedelta(minutes=number),
+            deadline=now + timedelta(hours=number % 4) if number % 3 else None,
             observed_at=now,
         )
         for number in range(10, 26)
@@ -59,10 +62,20 @@ def follow(client, address, link):
 
 
 @pytest.mark.parametrize(
-    ("state", "sort"), [("all", "gpus"), ("all", "-submitted"), ("all", "-state"), ("active", "-gpus")]
+    ("state", "sort"),
+    [
+        ("all", "gpus"),
+        ("all", "-submitted"),
+        ("all", "-state"),
+        ("active", "-gpus"),
+        ("all", "run_time"),
+        ("all", "-run_time"),
+        ("all", "deadline"),
+        ("all", "-started"),
+    ],
 )
 def test_a_long_list_pages_the_same_by_links_and_by_numbers(state, sort, long_list, browse):
-    client, column = browse("viewer"), F(jobs.SORTS[sort.removeprefix("-")])
+    client, column = browse("viewer"), job_sorts()[sort.removeprefix("-")].of_any_row
     order = (column.desc(nulls_last=True), "-pk") if "-" in sort else (column.asc(nulls_last=True), "pk")
     wanted = list(Job.objects.exclude(state="failed" if state == "active" else "").order_by(*order))
     start = f"?state={state}&sort={sort}"

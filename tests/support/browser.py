@@ -51,3 +51,12 @@ def visit(page, address):
     """With a paused clock: htmx starts on a timer."""
     page.goto(address)
     advance(page, 0.01)
+
+
+def open_menu(row):
+    row.get_by_role("button", name="Menu of").click()
+    return row.page.locator("#row-menu")
+
+
+def choose(row, label):
+    open_menu(row).get_by_role("menuitem", name=label, exact=True).click()

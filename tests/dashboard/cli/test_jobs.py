@@ -44,6 +44,17 @@ def test_tables_and_json(gpudeck, slurm, poll):
     assert gpudeck.run("free --gpus 99")[1] == "No known place is large enough for that.\n"
 
 
+def test_a_span_of_time_takes_in_ended_jobs(gpudeck, slurm, poll):
+    slurm.jobs.append(job(2, "FAILED"))
+    poll("jobs")
+    titles, *rows = gpudeck.run("jobs --since now-1day")[1].splitlines()
+    assert "ENDED" in titles and [row.split()[0] for row in rows] == ["2", "1"]
+    assert "failed" not in gpudeck.run("jobs -S now-1day --state active")[1]
+    assert gpudeck.run("jobs --until 2020-01-01")[1] == "No job matches.\n"
+    status, _, error = gpudeck.run("jobs --since soon")
+    assert status == 1 and "“since” must be a date or time" in error
+
+
 def test_a_long_list_is_paged_and_says_when_it_is_cut(gpudeck, slurm, poll, monkeypatch):
     monkeypatch.setattr("dashboard.cli.jobs.PAGE", 2)
     slurm.jobs += [job(number, "PENDING") for number in range(2, 7)]

@@ -12,7 +12,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import sign_in
+from tests.support.browser import choose, sign_in
 from tests.support.deck import PASSWORD
 from tests.support.fake_slurm import NOW, TOKEN, FakeSlurm, job, node, past_job
 from tests.support.loopback import LoopbackServer, send
@@ -71,7 +71,7 @@ def test_a_person_signs_in_watches_acts_and_is_signed_out(site, cluster, tab):
 
     tab.locator("main").get_by_role("searchbox").fill("arrives")
     tab.wait_for_url(f"{site.url}/jobs/?*arrives*")
-    row.get_by_role("button", name="Stop").click()
+    choose(row, "Stop")
     tab.get_by_role("dialog").get_by_role("button", name="Stop", exact=True).click()
     expect(tab.get_by_role("dialog").get_by_text("Confirmed")).to_be_visible()
 

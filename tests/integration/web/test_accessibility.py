@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from dashboard.demo.simulation.workloads import ADMIN, RESEARCHER
 from tests.screenshots import SIZES, fill_lists, paths_of
+from tests.support.browser import open_menu
 from tests.support.demo import Demo
 
 pytestmark = pytest.mark.embedded  # as the demo always is
@@ -113,6 +114,9 @@ def test_every_page_and_dialog_is_accessible_quiet_and_self_contained(demo, page
         expect(page.locator("#dialog-title")).to_contain_text(button)
         inspector.check("dialog")
     page.keyboard.press("Escape")
+    inspector.open("/jobs/")
+    expect(open_menu(page.locator("tbody tr").first)).to_contain_text("Details")
+    inspector.check("#row-menu")
     page.get_by_label("Search jobs, nodes and people").fill("llama")
     expect(page.locator("#search-results a").first).to_be_visible()
     inspector.check("header.top")

@@ -4,7 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.support.browser import sign_in
+from tests.support.browser import choose, sign_in
 from tests.support.deck import PASSWORD
 from tests.support.fake_slurm import TOKEN
 
@@ -27,13 +27,13 @@ def test_a_job_on_real_slurm_appears_and_is_extended_rerun_and_stopped(lab, deck
     row = page.get_by_role("row").filter(has_text="fresh-from-sbatch")
     expect(row).to_contain_text("Running")
 
-    row.get_by_role("button", name="Extend").click()
+    choose(row, "Extend")
     page.get_by_label("Add", exact=True).fill("2")
     expect(page.get_by_role("dialog")).to_contain_text(re.compile(r"New end: .* \(3 h in all\)"))
     confirm(page, "Extend")
     assert lab.show(job_id)["TimeLimit"] == "03:00:00"
 
-    row.get_by_role("button", name="Rerun").click()
+    choose(row, "Rerun")
     expect(page.get_by_role("dialog")).to_contain_text("The current run is killed")
     confirm(page, "Rerun")
     assert lab.show(job_id)["Restarts"] == "1"
@@ -41,7 +41,7 @@ def test_a_job_on_real_slurm_appears_and_is_extended_rerun_and_stopped(lab, deck
     lab.start_now(job_id)
     expect(row).to_contain_text("Running")
 
-    row.get_by_role("button", name="Stop").click()
+    choose(row, "Stop")
     confirm(page, "Stop")
     assert lab.show(job_id)["JobState"] == "CANCELLED"
     expect(row).to_have_count(0)

@@ -13,7 +13,7 @@ from fleet import audit
 from fleet.actions import engine
 from fleet.models import Action, ChangeCounter
 from jobs.models import Job
-from tests.support.browser import advance, visit
+from tests.support.browser import advance, choose, visit
 from tests.support.campus import populate
 from tests.support.fake_slurm import NOW, boxed, job
 
@@ -200,7 +200,7 @@ def test_a_failed_refresh_is_announced_over_the_last_data_while_times_go_on(prov
 
 
 def test_a_lapsed_sign_in_leads_to_the_sign_in_page(provider, page, open_as, server):
-    for request in (lambda: page.clock.fast_forward(2000), page.get_by_role("button", name="Stop").click):
+    for request in (lambda: page.clock.fast_forward(2000), page.get_by_role("button", name="Menu of").click):
         open_as("operator", "/jobs/")
         page.context.clear_cookies()
         request()
@@ -275,14 +275,14 @@ def test_the_finder_waits_quietly_while_a_number_is_missing(provider, page, open
 
 def test_a_dialog_shows_refusals_but_never_a_proxys_page(provider, page, open_as, server):
     open_as("researcher", "/jobs/", "alice")
-    dialog, extend = page.get_by_role("dialog"), page.locator("#live").get_by_role("button", name="Extend")
+    dialog, row = page.get_by_role("dialog"), page.locator("tbody tr")
     for answer in PROXY_PAGES:
-        server.intercept = lambda environ, answer=answer: answer
-        extend.click()
+        server.intercept = lambda environ, answer=answer: "/act/" in environ["PATH_INFO"] and answer
+        choose(row, "Extend")
         expect(dialog).to_contain_text("gpudeck could not open this")
         page.keyboard.press("Escape")
     server.intercept = lambda environ: None
-    extend.click()
+    choose(row, "Extend")
     confirm = dialog.get_by_role("button", name="Extend")
     page.get_by_label("Add", exact=True).fill("0")
     with page.expect_response(lambda response: response.status == 422):

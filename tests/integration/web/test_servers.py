@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import sign_in
+from tests.support.browser import choose, open_menu, sign_in
 from tests.support.deck import Deck
 
 
@@ -37,7 +37,7 @@ def card_of(page, name):
 
 
 def act(page, row, verb, warning):
-    row.get_by_role("button", name=verb, exact=True).click()
+    choose(row, verb)
     dialog = page.get_by_role("dialog")
     expect(dialog).to_contain_text(warning)
     dialog.get_by_role("button", name=verb, exact=True).dblclick()
@@ -59,7 +59,9 @@ def test_a_slow_start_advances_to_ready(hub, page):
     row = row_of(page, "notebook")
     expect(row).to_contain_text("Running")
     expect(card).to_have_count(0)
-    expect(row.get_by_role("link", name="Open")).to_have_attribute("href", f"{hub.url}/user/ivan/notebook/")
+    expect(open_menu(row).get_by_role("menuitem", name="Open")).to_have_attribute(
+        "href", f"{hub.url}/user/ivan/notebook/"
+    )
 
 
 def test_a_failed_start_says_why_and_a_server_is_restarted_and_stopped(hub, page):
