@@ -1,4 +1,4 @@
-"""Every sortable column of every page, against the values that it shows. The test finds the pages and columns itself."""
+"""Every sortable column of every page, against the values that it shows. The test finds the columns itself."""
 
 import html
 import re
