@@ -85,7 +85,7 @@ def job_list(request: SignedInRequest) -> HttpResponse:
             "providers": provider_names(),
             "partitions": sorted({*Partition.objects.values_list("name", flat=True), given["partition"]} - {""}),
             "extra": {name: given[name] for name in ("owner", "kind", "node", "model") if given[name]},
-            "projects": list(filter(None, dict.fromkeys([*project_names(actor), given["project"]]))),
+            "projects": list(filter(None, dict.fromkeys([*project_names(reader), given["project"]]))),
             "span": [(name, given[name], "date" if _is_date(given[name]) else "text") for name in ("since", "until")],
             "zone": settings.TIME_ZONE,
         }
