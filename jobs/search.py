@@ -4,9 +4,11 @@ import re
 import threading
 from collections.abc import Collection
 from datetime import timedelta
+from typing import Any
 
 from cachetools import TTLCache, cached
 from django.db.models import Max, OuterRef, Q, Subquery
+from django.db.models.expressions import RawSQL
 from django.db.models.functions import Lower
 from django.db.models.lookups import IsNull
 from django.utils import timezone
@@ -19,8 +21,7 @@ from fleet.search import hosts_in
 from jobs.models import LIVE, Allocation, Attempt, Job
 
 MAX_TERMS = 8
-FEW_RUNS = 12_000
-FEW_SERVERS = 1000  # their ids are put in the query, where an index can serve them
+FEW_RUNS = 20_000  # up to so many, their jobs' ids are put in the query
 SPELLINGS_KEPT = timedelta(hours=1)
 NEWEST_READ_AGAIN = 1000  # jobs, since a poll can commit after another whose ids are higher
 SHORTEST_PART = 3  # of an id or a node's name. Fewer characters are in nearly all of them
@@ -38,7 +39,7 @@ def matching(q: str) -> Q:
 
 def _matching_term(term: str) -> Q:
     if nodes := _as_stored(hosts_in(term)):
-        return ran_on(nodes, Q(name__icontains=term))
+        return Q(name__icontains=term) | ran_on(nodes)
     is_part = len(term) >= SHORTEST_PART
     found = Q.create([(f"{column}__icontains", term) for column in ("name", "owner", "project", "gpu_model")], Q.OR)
     if is_part:
@@ -46,11 +47,11 @@ def _matching_term(term: str) -> Q:
     else:
         found |= Q(native_id=term) | Q(label=term) | Q(label__startswith=f"{term}_") | Q(label__startswith=f"{term}+")
     if nodes := _as_stored([term]):  # first: a node can be named like a model, as `a100-40` is
-        return ran_on(nodes, found)
+        return found | ran_on(nodes)
     if is_part and _OF_A_HOST.fullmatch(term):
         pods = Job.objects.filter(front__isnull=False, nodes__icontains=term).values_list("front", flat=True)
-        servers = list(pods[: FEW_SERVERS + 1])
-        found |= Q(nodes__icontains=term) | Q(pk__in=servers if len(servers) <= FEW_SERVERS else pods)
+        servers = list(pods[: FEW_RUNS + 1])
+        found |= Q(nodes__icontains=term) | (_among(servers) if len(servers) <= FEW_RUNS else Q(pk__in=pods))
     if catalog.current().knows(term):
         found |= _spelled_as([text for text in _spellings_of(term) if term.lower() not in text.lower()])
     return found
@@ -66,21 +67,25 @@ def _as_stored(names: Collection[str]) -> set[str]:
     return spellings if Allocation.objects.filter(node__in=spellings).exists() else set()
 
 
-def ran_on(nodes: Collection[str], others: Q | None = None) -> Q:
-    """The jobs that ran there in any attempt, and those that match `others`. A server ran where its pod did."""
+def ran_on(nodes: Collection[str]) -> Q:
+    """In any attempt. A server ran where its pod did."""
     there = Allocation.objects.filter(node__in=nodes)
     if there[: FEW_RUNS + 1].count() <= FEW_RUNS:
-        # A union, because no index serves an "or" with a subquery.
-        servers = there.filter(attempt__job__front__isnull=False).values("attempt__job__front_id")
-        more = [Job.objects.filter(others).values("pk")] if others else []
         job = Subquery(Attempt.objects.filter(pk=OuterRef("attempt")).values("job"))  # a join would read every attempt
-        return Q(pk__in=there.values(job_id=job).union(servers, *more, all=True))
+        ran = set(there.values_list(job, flat=True))
+        servers = Job.objects.filter(_among(ran), front__isnull=False).values_list("front", flat=True)
+        return _among({*ran, *servers})
     # Among so many, asking job by job soon fills a page. For EXISTS, PostgreSQL would gather them all first.
     own, backing = (
         Q(IsNull(Subquery(there.filter(**{path: OuterRef("pk")}).values("pk")[:1]), False))
         for path in ("attempt__job", "attempt__job__front")
     )
-    return (others or Q()) | own | (Q(kind=JobKind.SERVER) & backing)
+    return own | (Q(kind=JobKind.SERVER) & backing)
+
+
+def _among(ids: Collection[Any]) -> Q:
+    """No index serves an "or" with a subquery. As parameters, thousands of ids would take longer than the query."""
+    return Q(pk__in=RawSQL(",".join(f"{pk:d}" for pk in ids), ()) if ids else [])
 
 
 def of_model(wanted: str) -> Q:

@@ -21,9 +21,13 @@ def during(since: str, until: str) -> Q:
         raise Invalid(f"“since” ({since}) must be before “until” ({until}).")
     if start and start > timezone.now():
         return Q(pk__in=[])
-    found = _not_over_at(start, end) if start else Q()
+    # Few providers leave a job's submission unknown, and only without that "or" can an index bound the search.
+    undated = Job.objects.filter(submitted_at=None).exists()
+    found = LIVE | Q(ended_at__gte=start) if start else Q()
     if end:
-        found &= _begun_before(end)
+        found &= _begun_before(end) if undated else Q(submitted_at__lt=end)
+    if start and not undated:
+        found &= _submitted_since_first(start, end)
     if start and end:  # a job that was run again may have spent the whole span between two attempts
         then = Attempt.objects.filter(job=OuterRef("pk"), queued_at__lt=end).exclude(ended_at__lt=start)
         found &= ~Q(queued_at__gte=end) | Exists(then)
@@ -51,18 +55,16 @@ def parse_moment(name: str, text: str) -> datetime | None:
     )
 
 
-def _not_over_at(start: datetime, end: datetime | None) -> Q:
-    """The bound on `submitted_at` leaves out no job. Without it, a database expects matches all through the history."""
-    ended = Job.objects.filter(ended_at__gte=start)
-    dated = ended.filter(submitted_at__lt=end) if end else ended.exclude(submitted_at=None)
-    first = dated.order_by("submitted_at").values_list("submitted_at", flat=True).first()
-    submitted = Q(submitted_at=None) | Q(submitted_at__gte=first) if first else Q(submitted_at=None)
-    return LIVE | Q(submitted, ended_at__gte=start)
+def _submitted_since_first(start: datetime, end: datetime | None) -> Q:
+    """It leaves out no job of the span. Without it, a database expects matches all through the history."""
+    jobs = Job.objects.filter(submitted_at__lt=end) if end else Job.objects.all()
+    times = jobs.order_by("submitted_at").values_list("submitted_at", flat=True)
+    ended, live = times.filter(ended_at__gte=start).first(), times.filter(LIVE).first()
+    found = Q(submitted_at__gte=ended) if ended else Q(pk__in=[])
+    return found | LIVE if live and (not ended or live < ended) else found
 
 
 def _begun_before(end: datetime) -> Q:
-    """A job of unknown submission counts from the first time that is known. The "or" is slower, and seldom needed."""
-    undated = Q(submitted_at=None) & (Q(queued_at__lt=end) | Q(started_at__lt=end) | Q(ended_at__lt=end))
-    return (
-        Q(submitted_at__lt=end) | undated if Job.objects.filter(submitted_at=None).exists() else Q(submitted_at__lt=end)
-    )
+    """A job of unknown submission counts from the first time that is known."""
+    other_times = Q(queued_at__lt=end) | Q(started_at__lt=end) | Q(ended_at__lt=end)
+    return Q(submitted_at__lt=end) | Q(other_times, submitted_at=None)

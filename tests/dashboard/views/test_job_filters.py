@@ -68,7 +68,6 @@ def test_search_takes_any_case_parts_and_host_lists(few, cluster, found, monkeyp
 @pytest.mark.parametrize("few", [1000, 0])
 def test_a_server_is_found_by_the_node_of_its_pod(few, cluster, found, monkeypatch):
     monkeypatch.setattr(search, "FEW_RUNS", few)
-    monkeypatch.setattr(search, "FEW_SERVERS", few)
     Job.objects.filter(label="91482").update(kind="server")
     Job.objects.filter(label="555").update(front=Job.objects.get(label="91482"))
     assert found(q="BIG-BOX") == found(q="big-b") == found(q="big-box,none") == "91482"
@@ -116,12 +115,13 @@ def history(script, poll):
         ran("undated", march(14), march(14), march(15)),
     ]
     poll("jobs")
-    Job.objects.filter(label="undated").update(submitted_at=None, queued_at=None)
     Job.objects.filter(label="again").update(submitted_at=march(1))
     Attempt.objects.create(job=Job.objects.get(label="again"), queued_at=march(1), ended_at=march(1, 5))
 
 
-def test_a_span_has_the_jobs_that_waited_or_ran_in_it(history, found, settings):
+@pytest.mark.parametrize("submitted", [march(14), None], ids=["dated", "undated"])
+def test_a_span_has_the_jobs_that_waited_or_ran_in_it(submitted, history, found, settings):
+    Job.objects.filter(label="undated").update(submitted_at=submitted, queued_at=submitted)
     wanted = {
         ("2024-03-03", "2024-03-03"): "waited",
         ("2024-03-01", "2024-03-01"): "again early",
