@@ -151,7 +151,8 @@ class _Order:
         return rows.order_by(*(f"-{name}" if self.descending else name for name in names))
 
     def valued(self, rows: QuerySet[Any]) -> QuerySet[Any]:
-        return rows.annotate(sort_value=self.sort.of_any_row)
+        valued: QuerySet[Any] = rows.annotate(sort_value=self.sort.of_any_row)
+        return valued
 
     def sorted(self, rows: QuerySet[Any]) -> _Segment:
         """In a way that no index gives, so that the database finds the rows first, and then sorts them."""

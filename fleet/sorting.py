@@ -1,8 +1,9 @@
 """The value by which a column of a list is sorted."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from django.db.models import Case, CharField, Expression, F, Func, Q, When
+from django.db.models import Case, CharField, F, Func, Q, When
 from django.db.models.functions import Coalesce, Lower
 
 
@@ -14,12 +15,12 @@ class Sort:
     are sorted apart, and merged with the others, which are read along an index. Merged values must be numbers or times.
     """
 
-    value: Expression | F | None  # None if only the few have one
+    value: Any  # an expression, or None if only the few have one
     few: Q | None = None
-    value_of_few: Expression | F | None = None
+    value_of_few: Any = None
 
     @property
-    def of_any_row(self) -> Expression | F | None:
+    def of_any_row(self) -> Any:
         return self.value if self.few is None else Case(When(self.few, then=self.value_of_few), default=self.value)
 
 

@@ -30,7 +30,7 @@ def during(since: str, until: str) -> Q:
         found &= _submitted_since_first(start, end)
     if start and end:  # a job that was run again may have spent the whole span between two attempts
         then = Attempt.objects.filter(job=OuterRef("pk"), queued_at__lt=end).exclude(ended_at__lt=start)
-        found &= ~Q(queued_at__gte=end) | Exists(then)
+        found &= ~Q(queued_at__gte=end) | Q(Exists(then))
     return found
 
 

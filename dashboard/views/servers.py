@@ -1,6 +1,6 @@
 """The list of notebook servers, with the progress of those that are starting."""
 
-from django.db.models import Case, Exists, OuterRef, Q, When
+from django.db.models import Case, Exists, F, OuterRef, Q, When
 from django.http import HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
@@ -12,6 +12,7 @@ from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from fleet.providers.registry import kinds
 from fleet.providers.reports import JobKind, JobState
+from fleet.sorting import Sort
 from jobs.filters import STATE_CHOICES, filter_jobs
 from jobs.models import LIVE, STARTING, Job
 from jobs.sorts import job_sorts
@@ -38,7 +39,7 @@ def server_list(request: SignedInRequest) -> HttpResponse:
         ids = [*servers.filter(LIVE).values_list("pk", flat=True), *(pk for pk, replaced in recent if not replaced)]
         rank = Case(When(STARTING, then=3), When(LIVE, then=2), When(state=JobState.FAILED, then=1), default=0)
         latest = Job.objects.filter(pk__in=ids).annotate(rank=rank).prefetch_related("provider")
-        sorts = {**job_sorts(), "activity": "last_activity", "attention": "rank"}
+        sorts = {**job_sorts(), "activity": Sort(F("last_activity")), "attention": Sort(F("rank"))}
         page = page_of(request, latest, sorts, "-attention", PAGE_SIZE, ties="ended_at")
         rows = job_rows(page.rows)
         starts = starts_of(page.rows, {row.item.pk: row.work for row in rows})
