@@ -68,6 +68,12 @@ class ExtendForm(ConfirmForm):
         return {"minutes": minutes, "override": True} if self.cleaned_data["override"] else {"minutes": minutes}
 
 
+def amount_and_unit(minutes: int) -> dict[str, Any]:
+    """Initial values for `ExtendForm`."""
+    unit = 1 if minutes % 60 else 60
+    return {"amount": minutes // unit, "unit": unit}
+
+
 def form_class(verb: Verb) -> type[ConfirmForm]:
     return ExtendForm if verb.name == "extend" else ConfirmForm
 
@@ -154,6 +160,7 @@ class ProviderForm(MergingForm, forms.Form):
             "secret": SecretLines(lines) if setting.headers else forms.PasswordInput(attributes),
             "pem": forms.Textarea(lines),
             "targets": forms.Textarea(lines),
+            "racks": forms.Textarea(lines),
         }
         return forms.CharField(widget=widgets.get(setting.type, forms.TextInput(attributes)), **options)
 

@@ -69,7 +69,7 @@ def test_no_page_fragment_search_export_or_api_reply_names_another_person(ids, b
     alice = browse("researcher", "alice"), api_of("researcher", "alice")
     openly = naming_her(ids, *alice)
     pages = ["/", "/jobs/", "/jobs/{job}/", "/servers/", "/nodes/{node}/", "/quotas/", "/actions/", "/alerts/"]
-    lists = [f"/api/v1/{name}" for name in ("jobs", "gpus", "quotas", "actions", "alerts", "providers")]
+    lists = [f"/api/v1/{name}" for name in ("jobs", "gpus", "quotas", "actions", "alerts")]
     expected = [*pages, *(f"fragment of {page}" for page in pages), *lists, *chain(*MORE.values())]
     assert set(expected) - openly == set()
     assert any("csv" in path for path in openly)
@@ -83,8 +83,8 @@ def test_a_failing_polls_error_names_no_one(ids, browse, api_of, settings):
     settings.PRIVATE_JOBS = True
     Feed.objects.update(failures=1, error="The token may not see the server zelda/", succeeded_at=ago(86_400))
     assert naming_her(ids, browse("viewer"), api_of("viewer")) == set()
-    assert "zelda/" in api_of("operator").items("providers")[0]["error"]
-    assert "zelda/" in browse("operator").get("/providers/").text
+    assert "zelda/" in api_of("admin").items("providers")[0]["error"]
+    assert "zelda/" in browse("admin").get("/providers/").text
 
 
 def test_their_own_work_and_everyones_load_stay(ids, browse, api_of, settings):

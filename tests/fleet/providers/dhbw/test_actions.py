@@ -128,7 +128,7 @@ def test_a_refused_start_has_failed_with_the_reason(start, cloud, work, status, 
     cloud.fault = lambda request: problem(status, code, "Not today.") if request.method == "POST" else None
     action = work(start("vision/cpu"))
     assert action.state == "failed"
-    assert "Not today" in action.message
+    assert "Not today" in action.detail and ("Not today" in action.message) == (status < 500)
 
 
 def test_a_start_that_fails_at_once(start, cloud, work):

@@ -108,7 +108,7 @@ def test_a_missing_right_is_known_by_its_id(hydra, connect, api, work):
     connect("servings")
     hydra.fault = lambda request: (500, {"id": "USER-PERMISSION_DENIED"}) if request.body else None
     action = work(api.ask(SERVING, "stop"))
-    assert (action.state, "does not let the token" in action.message) == ("failed", True)
+    assert (action.state, "does not let gpudeck" in action.message) == ("failed", True)
 
 
 @pytest.mark.both_databases  # it stores the largest 64-bit integer
