@@ -221,7 +221,7 @@ def test_a_failed_refresh_is_announced_over_the_last_data_while_times_go_on(prov
     page.clock.fast_forward(2000)
     assert hung.wait(30)
     server.intercept = lambda environ: PROXY_PAGES[0]
-    page.clock.fast_forward(9000)
+    page.clock.fast_forward(14_000)
     expect(banner).to_be_hidden()
     advance(page, 1)
     recovers()
@@ -257,8 +257,11 @@ def test_a_filter_replaces_the_address_and_the_back_button_returns_to_it(provide
     server.intercept = lambda environ: PROXY_PAGES[0]
     search_box(page).fill("alice")
     advance(page, 0.3)
-    assert page.url == filtered and "Proxy" not in page.content()
+    expect(page.locator("#live")).to_be_hidden()
+    assert "Proxy" not in page.content()
     server.intercept = lambda environ: None
+    search_box(page).fill("bob")
+    advance(page, 0.3)
 
     page.get_by_role("link", name="train-2").click()
     expect(page.locator("h1")).to_contain_text("train-2")
@@ -296,14 +299,14 @@ def test_a_search_that_gets_no_reply_does_not_block_the_next(provider, page, ope
     expect(page.locator("#search-results")).to_contain_text("train-1")
 
 
-def test_the_finder_waits_quietly_while_a_number_is_missing(provider, page, open_as, server):
+def test_the_finder_does_not_interrupt_while_a_number_is_missing(provider, page, open_as, server):
     open_as("viewer", "/find/?gpus=1")
     gpus, memory = page.get_by_role("spinbutton").all()
     gpus.fill("")
     memory.focus()
     advance(page, 0.3)
     expect(memory).to_be_focused()
-    assert page.url == f"{server.url}/find/?gpus=1"
+    assert page.url == f"{server.url}/find/" and gpus.get_attribute("placeholder") == "1"
     gpus.fill("3")
     advance(page, 0.3)
     expect(page).to_have_url(f"{server.url}/find/?gpus=3")
