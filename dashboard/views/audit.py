@@ -67,7 +67,7 @@ def action_list(request: SignedInRequest) -> HttpResponse:
 
     def content(actor: Actor, sources: list[Freshness]) -> Context:
         entries = filter_audit(visible_audit(actor), **given).prefetch_related("provider", "action")
-        page = page_of(request, entries, {"requested": "pk"}, "-requested", PAGE_SIZE, indexed=["pk"])
+        page = page_of(request, entries, {"requested": "pk"}, "-requested", PAGE_SIZE, indexed=["requested"])
         shown_to(actor, [entry.action for entry in page.rows if entry.action])
         return {"page": page, "rows": [_row(entry, request.user.is_admin) for entry in page.rows]}
 

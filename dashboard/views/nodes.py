@@ -1,8 +1,11 @@
 """The list of nodes, a node's page, and clearing a GPU fault."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from django.core.exceptions import PermissionDenied
+from django.db.models import Case, IntegerField, Q, When
 from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.views.decorators.http import require_POST
@@ -12,13 +15,13 @@ from dashboard.charts import node_charts
 from dashboard.history import actions_on
 from dashboard.live import Context, Fragment, live_view
 from dashboard.node_map import node_map, slot_summary
-from dashboard.pagination import page_of, parameters, provider_names
+from dashboard.pagination import checked, page_of, parameters, provider_names
 from dashboard.tables import job_rows, list_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
 from dashboard.views.finder import own_slots
 from dashboard.views.subjects import node_subject
 from fleet.actions.targets import Forbidden, targets_named
-from fleet.capacity import free_reserved_slots
+from fleet.capacity import ReservedSlots, free_reserved_slots
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
 from fleet.gpus import Gpu, gpus_of, not_collected, open_faults, slots_are_cards
 from fleet.metrics.health import clear_fault, describe_fault
@@ -26,6 +29,7 @@ from fleet.models import Fault, Node, Partition
 from fleet.node_groups import GROUPINGS, group_nodes
 from fleet.permissions import Actor, Role
 from fleet.polling.freshness import Freshness
+from fleet.sorting import Sort
 from jobs.failures.faults import jobs_hit
 from jobs.models import Allocation
 from jobs.permissions import visible_jobs
@@ -36,7 +40,6 @@ PAGE_SIZE = 200
 NOT_IN_ROWS = ("details", "machine__health_memory", "machine__host", "machine__host_at", "machine__host_until")
 MAX_JOBS = 200
 LINKED_FILTERS = ("site", "model", "pool", "spelling", "rack")  # links set these, and the page shows them to untick
-SORTS = {"name": "sort_name", "state": "state", "gpus": "gpus_total", "free": "gpus_free"}
 
 
 def node_list(request: SignedInRequest) -> HttpResponse:
@@ -46,21 +49,17 @@ def node_list(request: SignedInRequest) -> HttpResponse:
     own = own_slots(request)
 
     def content(actor: Actor, sources: list[Freshness]) -> Context:
-        nodes = filter_nodes(own, **given)
-        page = page_of(
-            request,
-            nodes.select_related("machine").defer(*NOT_IN_ROWS).prefetch_related("provider"),
-            SORTS,
-            "name",
-            PAGE_SIZE,
-        )
         stale = {item.provider.pk for item in sources if item.stale}
+        nodes, problem = checked(Node, lambda: filter_nodes(own, **given))
+        listed = nodes.select_related("machine").defer(*NOT_IN_ROWS).prefetch_related("provider")
+        page = page_of(request, listed, _sorts(own, stale), "name", PAGE_SIZE)
         current = set() if given["state"] == "retired" else {item.provider.pk for item in sources} - stale
         free_reserved_slots([node for node in page.rows if node.provider_id in current], own)
         groups = group_nodes(nodes, grouping, current, own)
         kept = {name: value for name, value in (given | parameters(request, "group", "colour")).items() if value}
         return {
             "page": page,
+            "problem": problem,
             "colouring": colouring,
             "rows": list_rows(page.rows),
             "map": groups and node_map(groups, page.rows, current, by=grouping, colouring=colouring, query=kept),
@@ -87,6 +86,22 @@ def node_list(request: SignedInRequest) -> HttpResponse:
 
     fragment = Fragment(["nodes", "actions", "metrics"], content, common=True, variant=own)
     return live_view(request, "nodes/list", fragment, frame)
+
+
+def _sorts(own: Sequence[ReservedSlots], stale: set[int]) -> dict[str, str | Sort]:
+    """The free GPUs are as the list shows them: not known while stale, and with the reader's reserved ones."""
+    reserved = list(Node.objects.filter(pk__in={slots.node_id for slots in own}))
+    free_reserved_slots(reserved, own)
+    by_count = defaultdict(list)
+    for node in reserved:
+        by_count[node.gpus_free].append(node.pk)
+    free = Case(
+        When(Q(provider__in=stale) | Q(retired_at__isnull=False), then=None),
+        *(When(pk__in=ids, then=count) for count, ids in by_count.items()),
+        default="gpus_free",
+        output_field=IntegerField(),
+    )
+    return {"name": "sort_name", "state": "state", "gpus": "gpus_total", "free": Sort(free)}
 
 
 def node_page(request: SignedInRequest, pk: int) -> HttpResponse:

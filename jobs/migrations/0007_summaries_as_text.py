@@ -9,7 +9,7 @@ def tune(apps, editor):
 
 
 class Migration(migrations.Migration):
-    dependencies = [("jobs", "0005_leave_usage_to_the_ledger")]
+    dependencies = [("jobs", "0006_sorts_and_search")]
 
     operations = [
         migrations.AlterField("gpuuse", "gpus", JSONTextField(default=list)),
