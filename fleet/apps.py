@@ -7,7 +7,7 @@ class FleetConfig(AppConfig):
 
     def ready(self) -> None:
         from fleet.actions.targets import NodeTargets, QuotaTargets, register_targets
-        from fleet.db import announce_writes
+        from fleet.db import announce_writes, turn_off_jit
         from fleet.metrics import store as metrics
         from fleet.polling import stores
         from fleet.polling.engine import feed_failed, register_store
@@ -21,3 +21,4 @@ class FleetConfig(AppConfig):
         feed_failed.connect(metrics.expire_readings)
         register_targets(NodeTargets())
         register_targets(QuotaTargets())
+        connection_created.connect(turn_off_jit)

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from django.db.models import Q, QuerySet
+from django.db.models.functions import Lower
 
 from fleet import catalog
 from fleet.capacity import ReservedSlots, closed_partitions, free_counts_as, nodes_as_seen
 from fleet.models import Action, AuditEntry, Fault, Node, Provider
 from fleet.polling.freshness import current_providers
 from fleet.providers.reports import GpuState, NodeState
+from fleet.search import hosts_in
 
 OUT_OF_SERVICE = (NodeState.DOWN, NodeState.DRAINED, NodeState.DRAINING, NodeState.UNKNOWN)
 GPU_STATES = ("free", "unavailable")  # these choose the nodes that have such a GPU
@@ -41,7 +43,8 @@ def filter_nodes(
     elif state and state not in (*GPU_STATES, "retired"):
         nodes = nodes.filter(state=state)
     if q:
-        nodes = nodes.filter(Q(name__icontains=q) | Q(reason__icontains=q))
+        listed = Q(lower_name__in=[name.lower() for name in hosts_in(q)])
+        nodes = nodes.alias(lower_name=Lower("name")).filter(Q(name__icontains=q) | Q(reason__icontains=q) | listed)
     if rack:
         providers = Provider.objects.defer("facts").in_bulk()
         places = nodes.values_list("pk", "provider", "name", "reported_rack")
