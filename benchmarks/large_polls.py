@@ -149,8 +149,10 @@ def main():
     options = parser.parse_args()
     with installation.seeded(options) as slurm:
         from fleet.models import Feed
+        from fleet.polling.engine import poll
 
         slurm.set_churn(0)  # or a job could end just before its stop
+        poll(Feed.objects.get(provider__name="hpc", name="jobs").pk, force=True)  # some have ended while seeding
         Feed.objects.exclude(provider__name="hpc").update(due_at=None)  # the seeded exporters do not exist
         with installation.serving("up") as port:
             print(installation.heading(options))
