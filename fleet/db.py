@@ -35,7 +35,7 @@ FEW_PAGES = 20  # a table may grow by so many disk pages before its statistics c
 _OTHER_ESCAPE = re.compile(r'\\[^"\\]')
 
 
-class JSONTextField(models.JSONField):  # type: ignore[type-arg]
+class JSONTextField(models.JSONField):
     """JSON that every poll rewrites whole. It is stored as text, since PostgreSQL is slow to convert `jsonb`."""
 
     def db_type(self, connection: Any) -> str:
@@ -186,7 +186,8 @@ class PostgreSQL(Dialect):
     def update_rows(self, table: str, fields: Fields, rows: Rows) -> None:
         """Long values travel beside the JSON, in arrays of bytes that the server need not parse."""
         keys, *columns = zip(*rows, strict=True)
-        short, long, changes = [keys], [], []
+        short, changes = [keys], []
+        long: list[list[bytes | None]] = []
         for field, column in zip(fields, columns, strict=True):
             if isinstance(field, JSONTextField):
                 value = f"convert_from(long{len(long)}, 'UTF8')"
@@ -277,7 +278,7 @@ def dialect() -> Dialect:
 
 
 @models.Field.register_lookup
-class Among(models.Lookup):  # type: ignore[type-arg]
+class Among(models.Lookup):
     """As `in`, for a set of hundreds of plain numbers or texts, each of which Django would prepare by itself."""
 
     lookup_name, prepare_rhs = "among", False

@@ -1,9 +1,11 @@
+from typing import Any
+
 from django.db import migrations
 
 from fleet.db import JSONTextField, dialect
 
 
-def tune(apps, editor):
+def tune(apps: Any, editor: Any) -> None:
     for statement in (
         *dialect().tune_for_rewrites("fleet_machine", ["gpus", "host", "health_memory", "spark"], whole_table=True),
         *dialect().tune_for_rewrites("fleet_series", ["pending"], whole_table=True),

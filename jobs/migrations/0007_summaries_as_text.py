@@ -1,9 +1,11 @@
+from typing import Any
+
 from django.db import migrations
 
 from fleet.db import JSONTextField, dialect
 
 
-def tune(apps, editor):
+def tune(apps: Any, editor: Any) -> None:
     for statement in dialect().tune_for_rewrites("jobs_gpuuse", ["gpus", "spark"], whole_table=False):
         editor.execute(statement)
 

@@ -68,7 +68,7 @@ class NodeReader:
             )
             for node in records.items
         ]
-        return NodeListing(nodes=nodes, **records.caveats() | {"notices": notices})
+        return NodeListing(nodes=nodes, unreadable=records.unreadable, complete=records.complete, notices=notices)
 
     def read_metrics(self) -> Metrics:
         records, now = self._download()

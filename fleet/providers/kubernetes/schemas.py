@@ -252,12 +252,12 @@ class Pod(Schema):
     status: PodStatus = msgspec.field(default_factory=PodStatus)
 
 
-class Phase(Schema):
+class PhaseOnly(Schema):
     phase: str = ""
 
 
 class PodPhase(Schema):
-    status: Phase = msgspec.field(default_factory=Phase)
+    status: PhaseOnly = msgspec.field(default_factory=PhaseOnly)
 
 
 class Template(Schema):

@@ -133,7 +133,7 @@ class Job(Schema):
         return "..." in (self.array_task_string or "")
 
 
-class Claim(Schema, frozen=True):
+class Claim(Struct, frozen=True, gc=False):
     """All that quotas need to know of a job. It is the same for many, so they are only counted."""
 
     job_state: str

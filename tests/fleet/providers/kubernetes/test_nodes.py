@@ -1,6 +1,7 @@
 import pytest
 
 from fleet.models import Node
+from fleet.polling import rounds
 from fleet.providers.kubernetes.schemas import quantity
 from jobs.models import Job
 from tests.fleet.providers.kubernetes.helpers import SLICE
@@ -135,3 +136,14 @@ def test_the_rack_is_the_label_that_the_admin_names(kube, connect):
     assert Node.objects.get(name="gpu01").rack == ""
     connect(rack_label="example.org/rack")
     assert Node.objects.get(name="gpu01").rack == "B7"
+
+
+@pytest.mark.parametrize("namespaces", [{}, {"namespaces": "vision"}])
+def test_nodes_that_follow_the_jobs_count_every_unfinished_pod(kube, add_provider, namespaces):
+    kube.nodes.append(make.node("shared", {GPU: "8"}))
+    kube.pods += [make.pod("ours", node="shared"), make.pod("theirs", node="shared", namespace="nlp")]
+    kube.pods.append(make.pod("done", node="shared"))
+    kube.pods[-1]["status"]["phase"] = "Succeeded"
+    provider = add_provider(kube.settings(**namespaces), "k8s", "kubernetes")
+    rounds.poll_due(provider.feeds.get(name="jobs").pk)
+    assert states("shared").count("allocated") == 2
