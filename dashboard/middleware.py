@@ -15,7 +15,7 @@ from fleet import audit
 
 DATABASE_FAILED = (
     "gpudeck's database is not answering, or its disk is full. "
-    "If you asked for an action, look for it under Actions before you repeat it."
+    "If you asked for an action, look for it in the audit log before you repeat it."
 )
 
 _BODY = re.compile(rb"<body\b[^>]*>")

@@ -15,6 +15,7 @@ from dashboard.views import (
     quotas,
     search,
     servers,
+    settings,
     statements,
     usage,
 )
@@ -46,6 +47,7 @@ urlpatterns = [
     path("providers/<int:pk>/delete/", delete_page, name="delete_provider"),
     path("providers/<int:pk>/join/<int:other>/", providers.join_provider, name="join_provider"),
     path("providers/<int:pk>/<slug:change>/", providers.change_provider, name="change_provider"),
+    path("settings/", settings.general, name="settings"),
     path("statements/", statements.statement_list, name="statements"),
     path("statements/<str:month>/", statements.month_page, name="statement"),
     path("statements/<str:month>/project/", statements.project_page, name="project_statement"),

@@ -11,6 +11,7 @@ _PACKAGE = Path(__file__).resolve().parent
 ASSETS = _PACKAGE / "assets" if (_PACKAGE / "assets").is_dir() else _PACKAGE.parent  # in a wheel; in a checkout
 # Its API browser's files are used by path: as an installed app, it would load pydantic into every worker.
 _NINJA = Path(str(getattr(find_spec("ninja"), "origin", ""))).parent
+_INTER = Path(str(getattr(find_spec("fontpkg_inter"), "origin", ""))).parent
 
 DEBUG = False
 SECRET_KEY = env.key("GPUDECK_SECRET_KEY") or env.key_from_file(HOME / "secret.key")
@@ -135,7 +136,7 @@ USE_I18N = False
 
 # Served straight from the packages, so that no collectstatic step is needed.
 STATIC_URL = f"{PATH_PREFIX}/static/"
-STATICFILES_DIRS = [ASSETS / "static", _NINJA / "static"]
+STATICFILES_DIRS = [ASSETS / "static", _NINJA / "static", ("fonts", _INTER / "files")]
 STORAGES = {
     "default": {"BACKEND": "django.core.files.storage.FileSystemStorage"},
     "staticfiles": {"BACKEND": "dashboard.storage.VersionedStorage"},

@@ -35,6 +35,8 @@ FIXED_PATHS = {
     "nodes-by-use": "/nodes/?colour=use",
     "find": "/find/?gpus=4",
     "search": "/search/?q=llama",
+    "settings": "/settings/",
+    "policies": "/alerts/reclaim/policies/",
     "gpu-models": "/gpu-models/",
     "map-spelling": "/gpu-models/map/?spelling=a100",
     "people": "/accounts/people/",

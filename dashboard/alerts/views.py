@@ -1,4 +1,4 @@
-"""The pages under Alerts: the list, extension requests, one's own notifications, rules and destinations."""
+"""The list of alerts, extension requests, one's own notifications, rules and destinations."""
 
 from collections.abc import Callable
 from functools import wraps

@@ -30,6 +30,7 @@ from dashboard.api import (
     providers,
     quotas,
     reclaim,
+    settings,
     statements,
     usage,
 )
@@ -87,6 +88,7 @@ for router in (
     statements.router,
     reclaim.router,
     actions.router,
+    settings.router,
 ):
     api.add_router("", router)
 

@@ -4,6 +4,7 @@ from dashboard.reclaim import views
 
 _PAGES = [
     path("", views.overview, name="reclaim"),
+    path("policies/", views.policy_list, name="policies"),
     path("add/", views.edit_policy, name="add_policy"),
     path("<int:pk>/", views.edit_policy, name="edit_policy"),
     path("<int:pk>/remove/", views.remove_policy, name="remove_policy"),

@@ -3,7 +3,7 @@ from datetime import timedelta
 from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.db import transaction
-from django.db.models import Count, Q, Sum
+from django.db.models import Count, Q, QuerySet, Sum
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.utils import timezone
@@ -41,7 +41,7 @@ def overview(request: SignedInRequest) -> HttpResponse:
         measured = {item.provider.site for item in sources if item.measures}
         schedulers = [item.provider for item in sources if any(feed.name == "nodes" for feed in item.feeds)]
         return {
-            "policies": Policy.objects.select_related("provider").order_by("provider__name", "project"),
+            "policies": _policies(),
             "totals": _totals(),
             "days": SUMMED_DAYS,
             "page": page_of(request, cases, {"open": "is_open"}, "-open", PAGE_SIZE),
@@ -51,6 +51,15 @@ def overview(request: SignedInRequest) -> HttpResponse:
         }
 
     return live_view(request, "reclaim/overview", [TOPIC, SETTINGS_TOPIC, "actions"], content)
+
+
+def policy_list(request: SignedInRequest) -> HttpResponse:
+    require_admin(request)
+    return render(request, "reclaim/policies.html", {"policies": _policies()})
+
+
+def _policies() -> QuerySet[Policy]:
+    return Policy.objects.select_related("provider").order_by("provider__name", "project")
 
 
 def _totals() -> Context:

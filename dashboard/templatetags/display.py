@@ -183,11 +183,3 @@ def stacked_bar(*parts: Any) -> SafeString:
             start += count
     frame = '<svg class="bar" viewBox="0 0 {} 1" preserveAspectRatio="none" aria-hidden="true">{}</svg>'
     return format_html(frame, start or 1, shapes)
-
-
-@register.simple_tag(takes_context=True)
-def nav_link(context: template.Context, name: str, label: str) -> SafeString:
-    address, path = with_prefix("/" if name == "overview" else f"/{name}/"), context["request"].path
-    current = path == address if name == "overview" else path.startswith(address)
-    current |= name == "usage" and path.startswith(tuple(map(with_prefix, ("/statements/", "/prices/", "/budgets/"))))
-    return format_html('<a href="{}" aria-current="{}">{}</a>', address, "page" if current else "false", label)

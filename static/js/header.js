@@ -1,4 +1,4 @@
-// The search box and the menu of the top bar, by keyboard as well as by pointer.
+// The search box, the menu and the sidebar's button in the top bar, by keyboard as well as by pointer.
 (() => {
   const form = document.getElementById("search");
   if (!form) return; // Django admin's pop-ups have no top bar
@@ -27,4 +27,21 @@
   // Safari gives a pressed link no focus, which would hide the results before the click.
   form.addEventListener("mousedown", (event) => event.target.closest("a") && event.preventDefault());
   document.addEventListener("click", ({ target }) => menu?.contains(target) || menu?.removeAttribute("open"));
+
+  const sidebar = document.getElementById("navigation");
+  const fold = document.getElementById("fold");
+  if (!sidebar) return;
+  const nameIcons = () => {
+    for (const link of sidebar.querySelectorAll("a")) link.title = sidebar.matches(".folded") ? link.textContent : "";
+  };
+  nameIcons();
+  fold.addEventListener("click", () => {
+    const folded = sidebar.classList.toggle("folded");
+    fold.setAttribute("aria-pressed", folded);
+    nameIcons();
+    // A cookie, so that the server draws the next page at its final width.
+    const root = document.querySelector(".top .brand").pathname;
+    document.cookie = `gpudeck_sidebar=folded; path=${root}; max-age=${folded ? 365 * 86400 : 0}; samesite=lax`;
+  });
+  matchMedia("(min-width: 1200px)").addEventListener("change", () => sidebar.togglePopover(false));
 })();

@@ -179,6 +179,7 @@
   }
 
   addEventListener("resize", show);
+  document.fonts.addEventListener("loadingdone", show); // the rows were fitted in the fallback's sizes
   addEventListener("online", refresh);
   document.addEventListener("visibilitychange", () => document.hidden || refresh());
   setInterval(tick, 1000);

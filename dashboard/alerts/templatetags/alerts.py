@@ -1,7 +1,6 @@
 from typing import Any
 
 from django import template
-from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
@@ -60,9 +59,3 @@ def _must_ask(actor: Actor, job: Job) -> bool:
     if extensions.why_no_request(actor, job):
         return False
     return any(offer.blocked for offer in offers(actor, job) if offer.verb.name == "extend") or not allowance_left(job)
-
-
-@register.simple_tag(takes_context=True)
-def tab(context: template.Context, name: str, label: str) -> SafeString:
-    current = "page" if context["request"].path == reverse(name) else "false"
-    return format_html('<a href="{}" aria-current="{}">{}</a>', reverse(name), current, label)

@@ -127,6 +127,9 @@ ROUTES |= {
     'POST /api/v1/gpu_models/remove {{"spelling":"small"}}': ADMIN,
 }
 
+# Settings
+ROUTES |= dict.fromkeys(("GET /settings/", "GET /alerts/reclaim/policies/", "GET /api/v1/settings"), ADMIN)
+
 # Monitoring
 ROUTES |= {
     "GET /readyz": ANYONE,

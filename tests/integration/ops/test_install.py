@@ -24,6 +24,8 @@ def check_up(folder, slurm, executable):
         assert "Create the first admin" in page
         for asset in [*re.findall(r'href="(/static/[^"]+)"', page), "/static/js/live.js", "/static/admin/css/base.css"]:
             assert httpx.get(deck.url + asset).status_code == 200
+        font = re.search(r'url\("\.\.(.+?)"\)', httpx.get(f"{deck.url}/static/css/typeface.css").text)[1]
+        assert httpx.head(f"{deck.url}/static{font}").status_code == 200
         deck.add_user("op", "operator")
         with deck.api("op") as api:
             [job] = wait_for(lambda: api.get("jobs").json()["items"], "the poll worker")

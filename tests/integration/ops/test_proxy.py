@@ -66,6 +66,7 @@ def test_a_person_signs_in_watches_acts_and_is_signed_out(site, cluster, tab):
     sign_in(tab, site, "ada", "/jobs/")
     assert {(cookie["path"], cookie["secure"]) for cookie in tab.context.cookies()} == {(PREFIX, True)}
     expect(tab.get_by_role("link", name="Jobs", exact=True)).to_have_attribute("aria-current", "page")
+    assert tab.evaluate("document.fonts.load('1em Inter').then(faces => faces.length)") == 1
     cluster.jobs.append(job(9, name="arrives-later", first=2))
     expect(row := tab.get_by_role("row").filter(has_text="arrives-later")).to_be_visible()
 

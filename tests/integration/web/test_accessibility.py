@@ -16,7 +16,7 @@ pytestmark = pytest.mark.embedded  # as the demo always is
 VISUAL_RULES = ["color-contrast", "link-in-text-block", "scrollable-region-focusable"]  # the rest go by the markup
 NEVER_SERIOUS = {"region": {"enabled": False}}  # and slow
 DEVICES = (("laptop", "light", {"rules": NEVER_SERIOUS}), ("phone", "dark", {"runOnly": VISUAL_RULES}))
-# Contrast is slow to work out, so lists are checked by their first rows, and the top bar only once.
+# Contrast is slow to work out, so lists are checked by their first rows, and the top bar and sidebar only once.
 REPEATED_PARTS = (
     ":is(tbody tr, .tile, .entries li, .rule, .keys > *):nth-child(n + 7), :nth-child(n + 2) > .opblock-tag-section"
 )
@@ -71,7 +71,7 @@ class Inspector:
 
     def check(self, part="html"):
         self.page.evaluate(self.axe.axe_script)
-        context = {"include": part, "exclude": REPEATED_PARTS + (", header.top" if part == "html" else "")}
+        context = {"include": part, "exclude": REPEATED_PARTS + (", header.top, #navigation" if part == "html" else "")}
         for size, theme, options in DEVICES:
             emulate(self.page, size, theme)
             for rule in self.page.evaluate(RUN_AXE, [context, options]):
@@ -115,7 +115,7 @@ def test_every_page_and_dialog_is_accessible_quiet_and_self_contained(demo, page
     page.keyboard.press("Escape")
     page.get_by_label("Search jobs, nodes and people").fill("llama")
     expect(page.locator("#search-results a").first).to_be_visible()
-    inspector.check("header.top")
+    inspector.check("header.top, #navigation")
     assert not inspector.findings, "\n".join(inspector.findings)
 
 
@@ -134,10 +134,21 @@ def test_a_phone_shows_every_link_and_each_row_s_state_and_buttons(demo, page):
     emulate(page, "phone", "dark")
     for path in ("/jobs/", "/servers/", "/nodes/"):
         page.goto(demo.url + path)
-        edges = page.locator(".top nav a, tbody :is(.badge, button)").evaluate_all(
+        page.get_by_role("button", name="Menu", exact=True).first.click()
+        edges = page.locator("#navigation a, tbody :is(.badge, button)").evaluate_all(
             "found => found.map(element => element.getBoundingClientRect().right)"
         )
         assert len(edges) > 9 and 0 < min(edges) <= max(edges) <= SIZES["phone"][0], path
+
+
+def test_the_sidebar_stays_narrow_from_page_to_page(demo, page):
+    demo.sign_in(page, ADMIN)
+    emulate(page, "laptop", "light")
+    before = page.locator("main").bounding_box()["width"]
+    page.get_by_role("button", name="Narrow sidebar").click()
+    page.get_by_role("navigation", name="Main").get_by_role("link", name="Settings").click()
+    expect(page.locator("h1")).to_have_text("Settings")
+    assert page.locator("main").bounding_box()["width"] > before + 100
 
 
 def test_a_node_is_found_and_drained_by_keyboard_alone(demo, page):

@@ -1,0 +1,74 @@
+"""The first page of the settings area: how the installation is set up, and what each of the other pages holds."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from django.db.models import Count
+from django.http import HttpResponse
+from django.shortcuts import render
+from django.template.defaultfilters import pluralize
+
+from dashboard.accounts.models import User
+from dashboard.accounts.permissions import SignedInRequest, require_admin
+from dashboard.alerts.models import Destination, rules_by_kind
+from dashboard.navigation import SETTINGS
+from dashboard.ops.installation import site_settings
+from dashboard.reclaim.models import Mode, Policy
+from dashboard.wall.models import Display
+from fleet.models import GpuSpelling
+from fleet.polling.freshness import freshness
+from jobs.usage.models import Budget, Price
+
+
+class Summary(NamedTuple):
+    purpose: str
+    holds: str = ""
+    problem: str = ""
+
+
+def general(request: SignedInRequest) -> HttpResponse:
+    require_admin(request)
+    summaries = _summaries()
+    pages = [(entry, summaries[entry.route]) for entry in SETTINGS if entry.route in summaries]
+    return render(request, "settings/general.html", {"site_settings": site_settings(), "pages": pages})
+
+
+def _summaries() -> dict[str, Summary]:
+    sources, rules = freshness(), rules_by_kind().values()
+    unwell = Counter(source.status for source in sources if source.stale)
+    modes = dict(Policy.objects.values_list("mode").annotate(Count("pk")))
+    failing = Destination.objects.filter(enabled=True).exclude(error="").count()
+    policies = _count(sum(modes.values()), "polic", "y,ies")
+    return {
+        "providers": Summary(
+            "The schedulers, hubs and exporters that are read.",
+            _count(len(sources), "provider"),
+            ", ".join(f"{count:,} {status}" for status, count in unwell.items()),
+        ),
+        "people": Summary(
+            "Accounts, roles and their names at providers.", f"{User.objects.filter(is_active=True).count():,} active"
+        ),
+        "displays": Summary(
+            "Links for screens that need no sign-in.", _count(Display.objects.exclude(digest=None).count(), "link")
+        ),
+        "gpu_models": Summary("One name for each spelling of a card.", _count(GpuSpelling.objects.count(), "mapping")),
+        "prices": Summary("What an hour of each model costs.", _count(Price.objects.count(), "price")),
+        "budgets": Summary("Hours or money for a person or project.", _count(Budget.objects.count(), "budget")),
+        "alert_rules": Summary(
+            "What raises an alert, and after how long.", f"{sum(rule.enabled for rule in rules)} of {len(rules)} on"
+        ),
+        "destinations": Summary(
+            "Mailing lists, chat rooms and webhooks.",
+            _count(Destination.objects.count(), "destination"),
+            f"{failing} failing" if failing else "",
+        ),
+        "policies": Summary(
+            "When an idle job is warned and then stopped.",
+            f"{policies}, {modes.get(Mode.ENFORCE, 0)} enforced" if modes else policies,
+        ),
+        "admin:index": Summary("The stored rows, table by table."),
+    }
+
+
+def _count(count: int, noun: str, endings: str = "s") -> str:
+    return f"{f'{count:,}' if count else 'No'} {noun}{pluralize(count, endings)}"
