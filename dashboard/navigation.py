@@ -60,7 +60,7 @@ MAIN = {
     ),
 }
 SETTINGS = (
-    Entry("settings", "General", ADMINS),
+    Entry("settings", "All settings", ADMINS),
     Entry("providers", "Providers", ADMINS),
     Entry("people", "People", ADMINS),
     Entry("displays", "Wall displays", ADMINS),
@@ -75,7 +75,6 @@ SETTINGS = (
 PERSONAL = (
     Entry("account", "Your account and tokens"),
     Entry("notifications", "Your notifications"),
-    Entry("api:openapi-view", "API reference"),
     Entry("admin:index", "Django admin", STAFF - ADMINS),
 )
 

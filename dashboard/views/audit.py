@@ -55,7 +55,7 @@ KINDS = {
     "display": Kind("Wall display", "displays", admins_page=True),
     "price": Kind("Price", "prices"),
     "budget": Kind("Budget", "budgets"),
-    "installation": Kind("Installation"),
+    "installation": Kind("Installation", "settings", admins_page=True),
     "backup": Kind("Backup"),
     "statement": Kind("Statement", "statements"),
 }

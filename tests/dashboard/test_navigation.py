@@ -85,7 +85,7 @@ def test_a_page_with_no_link_still_opens_and_then_shows_where_one_is(provider, b
 @pytest.mark.parametrize(
     ("path", "main", "tab"),
     [
-        ("/settings/", ["Settings"], ["General"]),
+        ("/settings/", ["Settings"], ["All settings"]),
         ("/providers/add/", ["Providers"], ["Providers"]),
         ("/accounts/people/add/", ["Settings"], ["People"]),
         ("/alerts/rules/", ["Settings"], ["Alert rules"]),
