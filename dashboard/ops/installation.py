@@ -50,6 +50,9 @@ def _mail() -> SiteSetting:
     if not settings.EMAIL_HOST:
         meaning = "Nobody gets e-mail about their jobs. Reclaim cannot warn anyone, so it stops nothing."
         return SiteSetting("mail", "Mail", False, "", meaning, how, variables, needs_attention=True)
+    if settings.DEMO:
+        meaning = "The demo keeps its mail for you to read, and sends none. A real installation needs a mail server."
+        return SiteSetting("mail", "Mail", True, "To the outbox", meaning, how, variables)
     tls = "with" if settings.EMAIL_USE_TLS or settings.EMAIL_USE_SSL else "without"
     value = f"{settings.EMAIL_HOST}, port {settings.EMAIL_PORT}, {tls} TLS"
     meaning = f"Alerts and reclaim's warnings are sent from {settings.DEFAULT_FROM_EMAIL}."
