@@ -7,6 +7,7 @@ from django.db.models import Count
 from django.http import HttpResponse
 from django.shortcuts import render
 from django.template.defaultfilters import pluralize
+from django.views.decorators.http import require_safe
 
 from dashboard.accounts.models import User
 from dashboard.accounts.permissions import SignedInRequest, require_admin
@@ -26,6 +27,7 @@ class Summary(NamedTuple):
     problem: str = ""
 
 
+@require_safe
 def general(request: SignedInRequest) -> HttpResponse:
     require_admin(request)
     summaries = _summaries()
