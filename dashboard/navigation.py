@@ -56,6 +56,7 @@ MAIN = {
     ),
     "Site": (
         Entry("actions", "Audit log", STAFF),
+        Entry("outbox", "Outbox", needs="demo"),
         Entry("settings", "Settings", ADMINS),
     ),
 }

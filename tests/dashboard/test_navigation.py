@@ -78,6 +78,12 @@ def test_what_is_stored_has_a_link_though_no_adapter_declares_it(script, poll, b
     assert {"Servers", "Prices"} <= set(links(browse("viewer").get("/accounts/")))
 
 
+def test_the_demo_links_to_its_outbox(site_of, browse, settings):
+    settings.DEMO = True
+    site_of()
+    assert "Outbox" in links(browse("researcher").get("/accounts/"))
+
+
 def test_a_page_with_no_link_still_opens_and_then_shows_where_one_is(provider, browse):
     assert marked(browse("viewer").get("/servers/")) == ["Servers"]
 
