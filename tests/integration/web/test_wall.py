@@ -109,7 +109,8 @@ def test_it_fits_every_screen(gpus, server, page):
                     page.clock.fast_forward(600_000)
                 expect(page.locator("#outage")).to_be_hidden()
             assert len(headings) == 9  # it rotated through them all
-    assert messages == [] and server.referers == []
+    assert messages == []
+    assert all("/static/css/typeface.css" in referer for referer in server.referers)  # never the secret address
 
 
 def test_a_proxy_that_errs_or_hangs_and_a_wrong_clock(server, page):
