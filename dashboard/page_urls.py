@@ -4,6 +4,7 @@ from django.urls import include, path
 
 from dashboard.demo.views import outbox
 from dashboard.provider_deletion import delete_page
+from dashboard.site_settings.views import general
 from dashboard.views import (
     actions,
     audit,
@@ -17,7 +18,6 @@ from dashboard.views import (
     quotas,
     search,
     servers,
-    settings,
     statements,
     usage,
 )
@@ -52,7 +52,7 @@ urlpatterns = [
     path("providers/<int:pk>/delete/", delete_page, name="delete_provider"),
     path("providers/<int:pk>/join/<int:other>/", providers.join_provider, name="join_provider"),
     path("providers/<int:pk>/<slug:change>/", providers.change_provider, name="change_provider"),
-    path("settings/", settings.general, name="settings"),
+    path("settings/", general, name="settings"),
     path("statements/", statements.statement_list, name="statements"),
     path("statements/<str:month>/", statements.month_page, name="statement"),
     path("statements/<str:month>/project/", statements.project_page, name="project_statement"),

@@ -6,7 +6,7 @@ from ninja import Field, Router, Schema
 
 from dashboard.api.actions import Problem
 from dashboard.api.auth import ApiRequest, require_admin
-from dashboard.ops.installation import site_settings
+from dashboard.site_settings.installation import site_settings
 
 router = Router(tags=["settings"])
 

@@ -13,8 +13,8 @@ from dashboard.accounts.models import User
 from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.alerts.models import Destination, rules_by_kind
 from dashboard.navigation import SETTINGS
-from dashboard.ops.installation import site_settings
 from dashboard.reclaim.models import Mode, Policy
+from dashboard.site_settings.installation import site_settings
 from dashboard.wall.models import Display
 from fleet.models import GpuSpelling
 from fleet.polling.freshness import freshness
