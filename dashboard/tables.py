@@ -6,7 +6,7 @@ A list's rows are the same whoever looks, since a row's menu is fetched apart. O
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from django.db.models import F, Model, QuerySet
+from django.db.models import F, Model
 
 from fleet.actions.request import Offer, offers, offers_on_each
 from fleet.actions.targets import targets_of
@@ -66,8 +66,3 @@ def job_rows(jobs: Sequence[Job]) -> list[JobRow]:
 def job_row_for(actor: Actor, job: Job) -> JobRow:
     """With this person's buttons."""
     return replace(job_rows([job])[0], offers=offers_for(actor, job))
-
-
-def actions_on(item: Model) -> QuerySet[Action]:
-    actions = Action.objects.filter(target_type=targets_of(item).name, target_id=item.pk)
-    return actions.prefetch_related("provider").order_by("-pk")[:20]

@@ -9,9 +9,10 @@ from django.views.decorators.http import require_POST
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import node_charts
+from dashboard.history import actions_on
 from dashboard.live import Context, Fragment, live_view
 from dashboard.pagination import page_of, parameters, provider_names
-from dashboard.tables import actions_on, job_rows, list_rows, rows_for
+from dashboard.tables import job_rows, list_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
 from dashboard.views.finder import own_slots
 from dashboard.views.subjects import node_subject
@@ -120,7 +121,7 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "rows": job_rows(list(by_id.values())[:MAX_JOBS]),
             "private_jobs": len(holders) - len(by_id),
             "events": node.events.order_by("-at", "-pk")[:30],
-            "actions": actions_on(node),
+            "actions": actions_on(actor, node),
         }
 
     fragment = Fragment([], content, request.user.sees_everyone, variant=own, subject=node_subject(pk, name))

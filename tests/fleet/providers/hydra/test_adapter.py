@@ -54,10 +54,10 @@ def test_a_wrong_address_is_a_failure_and_not_a_lack_of_feeds(hydra, connect):
     assert "Check that the address" in findings(hydra, "error")
 
 
-def test_a_token_that_may_list_no_clusters_is_asked_to_name_them(hydra, connect, api):
+def test_a_token_that_may_list_no_clusters_is_asked_to_name_them(hydra, connect, api, api_of):
     hydra.fault = lambda request: (403, {}) if request.path.endswith("/clusters") else None
     connect("jobs")
-    assert "Name them" in api.items("providers")[0]["error"]
+    assert "Name them" in api_of("admin").items("providers")[0]["error"]
     connect("jobs", clusters="gpu-a")
     assert api.job("ft-3c1e")["state"] == "running"
 

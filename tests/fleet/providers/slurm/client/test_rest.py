@@ -15,12 +15,12 @@ def test_the_version_is_discovered_and_decides_the_buttons(version, at_version, 
     assert ("rerun" in api.job(1)["actions"]) == (version >= 45)
     assert ("drain" in api.node("gpu01")["actions"]) == (version >= 39)
     if version < 45:
-        assert "command_prefix" in api.job(1)["blocked_actions"]["rerun"]
+        assert "Use scontrol requeue" in api.job(1)["blocked_actions"]["rerun"]
 
 
-def test_version_36_is_never_used(at_version, api):
+def test_version_36_is_never_used(at_version, api_of):
     at_version(36)
-    assert "v0.0.37 to v0.0.45" in api.items("providers")[0]["error"]
+    assert "v0.0.37 to v0.0.45" in api_of("admin").items("providers")[0]["error"]
 
 
 def test_an_upgrade_of_slurm_is_followed(at_version, slurm, poll, api):
@@ -56,11 +56,11 @@ def test_an_error_inside_a_200_fails_the_action(verb, reply, provider, slurm, ap
         ((404, b""), "Slurm answered 'Unspecified error': either"),
     ],
 )
-def test_an_unspecified_error_is_explained_by_accounting(accounting, said, at_version, slurm, api):
+def test_an_unspecified_error_is_explained_by_accounting(accounting, said, at_version, slurm, api_of):
     slurm.overrides["GET slurm/.*"] = (500, {"errors": [{"error_number": -1, "error": "Unspecified error"}]})
     slurm.overrides["GET slurmdb/.*"] = accounting
     at_version(38)
-    assert api.items("providers")[0]["error"].startswith(said)
+    assert api_of("admin").items("providers")[0]["error"].startswith(said)
 
 
 @pytest.mark.parametrize("status", [511, 200])
@@ -71,7 +71,7 @@ def test_a_refused_token_is_not_an_empty_queue(status, slurm, provider, poll, ap
     slurm.overrides["GET slurm/jobs"] = (status, refusal)
     poll("jobs")
     [seen] = api.items("providers")
-    assert seen["stale"] and "authentication" in seen["error"]
+    assert seen["stale"] and "refused gpudeck's credentials" in seen["error"]
     assert [(item["state"], item["stale"]) for item in api.items("jobs")] == [("running", True)] * 5
     assert "hpc is stale" in browse("viewer").get("/jobs/").text
 
