@@ -145,6 +145,7 @@ class Node(models.Model):
     drain_reason = models.TextField(blank=True, default="")
     unavailable = models.CharField(max_length=255, blank=True)
     partitions = models.JSONField(default=list)
+    reported_rack = models.CharField(max_length=255, blank=True, default="")
     cpus_total = models.IntegerField(null=True)
     cpus_allocated = models.IntegerField(null=True)
     mem_total_mib = models.BigIntegerField(null=True)
@@ -229,8 +230,17 @@ class Node(models.Model):
         self.gpus_free = None if GpuState.UNKNOWN in states and not self.unavailable else states.count(GpuState.FREE)
 
     @property
+    def surely_free(self) -> int:
+        """What the fleet's totals count, even where `gpus_free` is not known because others may be free too."""
+        return sum(gpu["state"] == GpuState.FREE for gpu in self.slots)
+
+    @property
     def gpu_models(self) -> list[str]:
         return list(dict.fromkeys(gpu["model"] for gpu in self.gpus))
+
+    @property
+    def rack(self) -> str:
+        return self.provider.rack_of(self.name, self.reported_rack)
 
     @property
     def shown_state(self) -> str:
