@@ -84,6 +84,9 @@ class Inspector:
 def emulate(page, size, theme):
     page.set_viewport_size(dict(zip(("width", "height"), SIZES[size], strict=True)))
     page.emulate_media(color_scheme=theme, reduced_motion="reduce")
+    # The API reference takes its theme from a script, which hears of the change later than the sheets do.
+    follows = "dark => !document.getElementById('swagger-ui') || document.documentElement.matches('.dark-mode') == dark"
+    page.wait_for_function(follows, arg=theme == "dark")
 
 
 def tab_to(page, control):
