@@ -8,6 +8,7 @@ from django.db.models import Model
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, render
 from django.urls import reverse
+from django.views.decorators.http import require_safe
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.tables import offers_for
@@ -26,6 +27,7 @@ class Link(NamedTuple):
     external: bool = False
 
 
+@require_safe
 def job_menu(request: SignedInRequest, pk: int) -> HttpResponse:
     actor = request.user.as_actor()
     job = get_object_or_404(visible_jobs(actor).select_related("provider"), pk=pk)
@@ -36,12 +38,14 @@ def job_menu(request: SignedInRequest, pk: int) -> HttpResponse:
     return _menu(request, job, links)
 
 
+@require_safe
 def node_menu(request: SignedInRequest, pk: int) -> HttpResponse:
     node = get_object_or_404(Node.objects.select_related("provider"), pk=pk)
     past = _jobs("Jobs that ran here", state="all", node=node.name)
     return _menu(request, node, [Link("Details", reverse("node", args=[pk])), past])
 
 
+@require_safe
 def quota_menu(request: SignedInRequest, pk: int) -> HttpResponse:
     quota = get_object_or_404(filter_quotas(request.user.as_actor()).select_related("provider"), pk=pk)
     where = quota.provider.name
