@@ -7,12 +7,13 @@ class FleetConfig(AppConfig):
 
     def ready(self) -> None:
         from fleet.actions.targets import NodeTargets, QuotaTargets, register_targets
-        from fleet.db import turn_off_jit
+        from fleet.db import announce_writes, turn_off_jit
         from fleet.metrics import store as metrics
         from fleet.polling import stores
         from fleet.polling.engine import feed_failed, register_store
         from fleet.providers.reports import Metrics, MetricsHistory, NodeListing, QuotaListing
 
+        connection_created.connect(announce_writes)
         register_store(NodeListing, stores.prepare_nodes)
         register_store(Metrics, metrics.prepare_metrics)
         register_store(MetricsHistory, metrics.prepare_history)

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import time
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from django.dispatch import Signal
 from django.utils import timezone
 
 from fleet import audit, clusters, encryption
+from fleet.broker import POLL_QUEUE, enqueue
 from fleet.clusters import providers_joined as providers_joined
 from fleet.models import ChangeCounter, Feed, Provider
 from fleet.polling.stores import retire_nodes
@@ -31,11 +33,13 @@ from fleet.sites import link_site
 
 TEST_SECONDS = 20
 IDENTIFY_SECONDS = 5
+REQUEST_SECONDS = 5  # of archiving or deleting; a worker does the rest
 MAX_FORMER_NAMES = 20
 NAME_TAKEN = "A provider with this name exists, perhaps archived."
 
-provider_archived = Signal()
-provider_deleting = Signal()  # sent once, with the `provider`, archived and locked, before any of its rows go
+provider_archived = Signal()  # sent with the `provider` and `stop_at`, until each receiver answers that it is done
+# Sent inside each transaction of a deletion, with the `provider` and the `rows` that go if they are still its own.
+provider_deleting = Signal()
 
 MAX_FILE_BYTES = 2**20
 
@@ -111,7 +115,7 @@ def save_provider(name: str, adapter: type[Adapter], values: Mapping[str, Any]) 
     if in_use and (plain, secrets) == (provider.settings, stored_secrets(provider)):
         return "unchanged"
     before = audit_values(provider) if provider.pk else None
-    if _connection_settings(plain) != _connection_settings(provider.settings):
+    if _connection_settings(adapter, plain) != _connection_settings(adapter, provider.settings):
         provider.facts = {}
     old_site, old_setting = provider.site, provider.settings.get("site")
     provider.settings, provider.secrets = plain, encryption.encrypt(secrets)
@@ -180,8 +184,19 @@ def set_paused(provider: Provider, paused: bool) -> None:
     _save(provider)
 
 
-@transaction.atomic
 def set_archived(provider: Provider, archived: bool) -> None:
+    mark_archived(provider, archived)
+    if archived and not finish_archiving(provider, time.monotonic() + REQUEST_SECONDS):
+        enqueue("fleet.tasks.finish_deletions", POLL_QUEUE)
+
+
+def finish_archiving(provider: Provider, stop_at: float) -> bool:
+    """False if it is not done in time."""
+    return all(done for _, done in provider_archived.send(Provider, provider=provider, stop_at=stop_at))
+
+
+@transaction.atomic
+def mark_archived(provider: Provider, archived: bool) -> None:
     provider.lock()
     provider.refresh_from_db()
     _refuse_if_deleting(provider)
@@ -192,7 +207,6 @@ def set_archived(provider: Provider, archived: bool) -> None:
         retire_nodes(provider, provider.archived_at, keep=set())
         provider.reservations.all().delete()
         provider.quotas.all().delete()
-        provider_archived.send(Provider, provider=provider)
     _save(provider)
 
 
@@ -213,9 +227,9 @@ def _for_audit(setting: Setting, value: Any) -> Any:
     return target_lines(value) if setting.type == "targets" and value else value
 
 
-def _connection_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    common = {setting.name for setting in COMMON_SETTINGS}
-    return {key: value for key, value in settings.items() if key not in common}
+def _connection_settings(adapter: type[Adapter], settings: Mapping[str, Any]) -> dict[str, Any]:
+    others = {setting.name for setting in adapter.all_settings() if setting.keeps_facts or setting in COMMON_SETTINGS}
+    return {key: value for key, value in settings.items() if key not in others}
 
 
 def _save(provider: Provider, old_site: str = "") -> None:
@@ -223,7 +237,7 @@ def _save(provider: Provider, old_site: str = "") -> None:
     sync_feeds(provider)
     # Dropping the lease discards a poll that is under way with the old settings.
     due_at = None if provider.paused or provider.archived_at else timezone.now()
-    provider.feeds.update(due_at=due_at, dispatched_at=None, lease="", leased_until=None)
+    provider.feeds.update(due_at=due_at, dispatched_at=None, lease="", leased_until=None, last_progress=None)
     for site in {old_site, provider.site}:
         link_site(site)
     ChangeCounter.bump("providers")

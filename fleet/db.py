@@ -1,18 +1,25 @@
 """Reading and writing many rows, and all that differs between SQLite and PostgreSQL."""
 
+import fcntl
 import hashlib
 import math
+import os
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
 import msgspec
+from django.core.exceptions import EmptyResultSet
 from django.db import InterfaceError, OperationalError, connection, models, transaction
+from django.db.models.base import ModelState
+from django.db.models.functions import Cast
 from django.utils import timezone
 
 T = TypeVar("T")
@@ -25,6 +32,21 @@ CHUNK = 500
 MIGRATION_LOCK = 0x67707564  # any number, as long as every gpudeck process uses the same
 OUTAGE_RETRY_SECONDS = 30
 FEW_PAGES = 20  # a table may grow by so many disk pages before its statistics count as out of date
+_OTHER_ESCAPE = re.compile(r'\\[^"\\]')
+
+
+class JSONTextField(models.JSONField):  # type: ignore[type-arg]
+    """JSON that every poll rewrites whole. It is stored as text, since PostgreSQL is slow to convert `jsonb`."""
+
+    def db_type(self, connection: Any) -> str:
+        return "text"
+
+    def get_db_prep_value(self, value: Any, connection: Any, prepared: bool = False) -> str:
+        return msgspec.json.encode(value).decode()
+
+    def get_transform(self, name: str) -> Any:
+        transform: Any = super().get_transform(name)
+        return lambda text: transform(Cast(text, models.JSONField()))
 
 
 class Dialect(ABC):
@@ -45,12 +67,20 @@ class Dialect(ABC):
         """Each row is a primary key and then the values of the fields."""
 
     @abstractmethod
+    def tune_for_rewrites(self, table: str, long_columns: Sequence[str], *, whole_table: bool) -> list[str]:
+        """The SQL that makes it cheap to update these columns at every poll, in some rows or in the whole table."""
+
+    @abstractmethod
     def fetch_each(self, queries: Sequence[Query]) -> Generator[Rows, None, None]:
         """The rows of each of some large queries. Close it before the transaction ends."""
 
     @abstractmethod
     def refresh_statistics(self, tables: Sequence[str]) -> None:
         """Updates what the query planner knows of those tables that have far outgrown it."""
+
+    @abstractmethod
+    def writer_waits(self) -> bool:
+        """Whether a writer is waiting that would lose its turn if this process began another transaction now."""
 
     @abstractmethod
     def prepare_to_migrate(self) -> None:
@@ -95,12 +125,22 @@ class SQLite(Dialect):
             else:
                 yield column
 
+    def tune_for_rewrites(self, table: str, long_columns: Sequence[str], *, whole_table: bool) -> list[str]:
+        return []
+
     def fetch_each(self, queries: Sequence[Query]) -> Generator[Rows, None, None]:
         with connection.cursor() as cursor:
             yield from (cursor.execute(*query).fetchall() for query in queries)
 
     def refresh_statistics(self, tables: Sequence[str]) -> None:
         """Nothing gathers statistics behind a transaction's back here, so none can mislead it."""
+
+    def writer_waits(self) -> bool:
+        try:
+            with _folder_lock(fcntl.LOCK_EX | fcntl.LOCK_NB):
+                return False
+        except BlockingIOError:
+            return True
 
     def prepare_to_migrate(self) -> None:
         """Creates the file, for its owner alone. It holds password hashes, and its folder may be open to others."""
@@ -121,38 +161,72 @@ class PostgreSQL(Dialect):
     greatest, json_list = "greatest", "json_agg"
 
     def insert_rows(self, statement: str, fields: Fields, rows: Rows) -> list[int]:
-        values = ", ".join(self._value(field, position) for position, field in enumerate(fields))
+        """Each column travels as one array."""
+        select = f"SELECT {', '.join(f'unnest(%s::{field.db_type(connection)}[])' for field in fields)}"
+        arrays = [
+            _array(self._plain(field, column)) for field, column in zip(fields, zip(*rows, strict=True), strict=True)
+        ]
         with connection.cursor() as cursor:
-            select = f"SELECT {values} FROM jsonb_array_elements(%s::jsonb) AS item"
-            cursor.execute(f"{statement.format(select)} RETURNING id", [msgspec.json.encode(rows).decode()])
+            cursor.execute(f"{statement.format(select)} RETURNING id", arrays)
             return [key for (key,) in cursor.fetchall()]
+
+    def _plain(self, field: "models.Field[Any, Any]", column: Sequence[Any]) -> Sequence[Any]:
+        if isinstance(field, models.JSONField):
+            return list(map(_json_text, column))
+        if isinstance(field, models.BinaryField):
+            return [None if item is None else f"\\x{item.hex()}" for item in column]
+        return column
 
     def _value(self, field: "models.Field[Any, Any]", position: int) -> str:
         """Rows travel as one JSON array."""
         if isinstance(field, models.JSONField):
             return f"NULLIF(item -> {position}, 'null')"
-        if isinstance(field, models.BinaryField):
-            return f"decode(item ->> {position}, 'base64')"
         return f"(item ->> {position})::{field.db_type(connection)}"
 
     def update_rows(self, table: str, fields: Fields, rows: Rows) -> None:
-        changes = [f'"{field.column}" = {self._value(field, position)}' for position, field in enumerate(fields, 1)]
-        with connection.cursor() as cursor:
+        """Long values travel beside the JSON, in arrays of bytes that the server need not parse."""
+        keys, *columns = zip(*rows, strict=True)
+        short, long, changes = [keys], [], []
+        for field, column in zip(fields, columns, strict=True):
+            if isinstance(field, JSONTextField):
+                value = f"convert_from(long{len(long)}, 'UTF8')"
+                long.append([None if item is None else msgspec.json.encode(item) for item in column])
+            elif isinstance(field, models.BinaryField):
+                value = f"long{len(long)}"
+                long.append([None if item is None else bytes(item) for item in column])
+            else:
+                value = self._value(field, len(short))
+                short.append(column)
+            changes.append(f'"{field.column}" = {value}')
+        sources = ", ".join(["jsonb_array_elements(%s::jsonb)", *["unnest(%b::bytea[])"] * len(long)])
+        names = ", ".join(["item", *(f"long{position}" for position in range(len(long)))])
+        with self._binary_cursor() as cursor:
             cursor.execute(
-                f"UPDATE {table} SET {', '.join(changes)} FROM jsonb_array_elements(%s::jsonb) AS item "
+                f"UPDATE {table} SET {', '.join(changes)} FROM ROWS FROM ({sources}) AS given ({names}) "
                 "WHERE id = (item ->> 0)::bigint AND id BETWEEN %s AND %s",
-                [msgspec.json.encode(rows).decode(), min(row[0] for row in rows), max(row[0] for row in rows)],
+                [msgspec.json.encode(list(zip(*short, strict=True))).decode(), *long, min(keys), max(keys)],
             )
 
-    def fetch_each(self, queries: Sequence[Query]) -> Generator[Rows, None, None]:
-        """The server works on each query while the caller reads the last. Django would have bytes sent as text."""
+    def tune_for_rewrites(self, table: str, long_columns: Sequence[str], *, whole_table: bool) -> list[str]:
+        """With room on its page for its next version, a row needs neither new index entries nor a vacuum."""
+        has_lz4 = _fetch_value("SELECT 'lz4' = ANY(enumvals) FROM pg_settings WHERE name = 'default_toast_compression'")
+        changes = [f'ALTER "{column}" SET COMPRESSION lz4' for column in long_columns if has_lz4]
+        changes += [f'ALTER "{column}" SET STATISTICS 0' for column in long_columns]  # no query filters by them
+        changes += ["SET (fillfactor = 40)"] if whole_table else []
+        return [f"ALTER TABLE {table} {change}" for change in changes]
+
+    def _binary_cursor(self) -> Any:
+        """Django's own would have bytes sent as text. It is wrapped as those are, for errors and counts of queries."""
         connection.ensure_connection()
         import psycopg  # slow to import, and embedded mode has no use for it
 
         binary: Any = psycopg.Cursor(connection.connection)
         binary.format = psycopg.pq.Format.BINARY
-        # Wrapped as Django's own cursors are, for its errors and its count of queries.
-        with (connection.make_debug_cursor if connection.queries_logged else connection.make_cursor)(binary) as cursor:
+        return (connection.make_debug_cursor if connection.queries_logged else connection.make_cursor)(binary)
+
+    def fetch_each(self, queries: Sequence[Query]) -> Generator[Rows, None, None]:
+        """The server works on each query while the caller reads the last."""
+        with self._binary_cursor() as cursor:
             earlier: list[Rows] = []
             for query in queries:
                 with connection.wrap_database_errors, connection.connection.pipeline():
@@ -164,17 +238,24 @@ class PostgreSQL(Dialect):
     def refresh_statistics(self, tables: Sequence[str]) -> None:
         """Autovacuum cannot see a transaction's rows until it commits, and may even record their tables as empty.
 
-        A join that is planned meanwhile compares every pair of rows, which takes minutes.
+        A join that is planned meanwhile compares every pair of rows, which takes minutes. A small sample prevents that.
+        With the columns named, autovacuum still takes its full sample later.
         """
         pages = "pg_relation_size(oid) / current_setting('block_size')::int"
         with connection.cursor() as cursor:
             cursor.execute(
-                "SELECT relname FROM pg_class WHERE oid = ANY(%s::regclass[]) "
+                "SELECT oid::regclass::text, (SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute "
+                "WHERE attrelid = pg_class.oid AND attnum > 0 AND NOT attisdropped) "
+                "FROM pg_class WHERE oid = ANY(%s::regclass[]) "
                 f"AND ((reltuples = 0 AND relpages > 0) OR {pages} > 2 * relpages + %s)",
                 [list(tables), FEW_PAGES],
             )
-            for (table,) in cursor.fetchall():
-                cursor.execute(f"ANALYZE (SKIP_LOCKED) {connection.ops.quote_name(table)}")
+            for table, columns in cursor.fetchall():
+                cursor.execute(f"SET LOCAL default_statistics_target = 5; ANALYZE (SKIP_LOCKED) {table} ({columns})")
+
+    def writer_waits(self) -> bool:
+        """The server wakes a waiting writer as soon as the lock is free."""
+        return False
 
     def prepare_to_migrate(self) -> None:
         """Locks out other hosts too."""
@@ -193,6 +274,48 @@ _DIALECTS: dict[str, Dialect] = {"sqlite": SQLite(), "postgresql": PostgreSQL()}
 
 def dialect() -> Dialect:
     return _DIALECTS[connection.vendor]
+
+
+@models.Field.register_lookup
+class Among(models.Lookup):
+    """As `in`, for a set of hundreds of plain numbers or texts, each of which Django would prepare by itself."""
+
+    lookup_name, prepare_rhs = "among", False
+
+    def as_sql(self, compiler: Any, connection: Any) -> tuple[str, Any]:
+        if not self.rhs:
+            raise EmptyResultSet
+        column, values = self.process_lhs(compiler, connection)
+        if connection.vendor == "postgresql":
+            return f"{column} = ANY(%s)", [*values, _array(list(self.rhs))]
+        return f"{column} IN ({', '.join(['%s'] * len(self.rhs))})", [*values, *self.rhs]
+
+
+def announce_writes(connection: Any, **signal: Any) -> None:
+    """SQLite has no queue: a waiting writer tries now and then, and would never hit the moment between two batches.
+
+    So each holds a shared lock on the database's folder while it waits, which `writer_waits` looks for.
+    """
+    if connection.vendor == "sqlite" and _announced not in connection.execute_wrappers:
+        connection.execute_wrappers.insert(0, _announced)  # Django's own `execute_wrapper` pops the last
+
+
+def _announced(execute: Callable[..., Any], sql: str, params: Any, many: bool, context: dict[str, Any]) -> Any:
+    if context["connection"].in_atomic_block or not sql.startswith(("BEGIN IMMEDIATE", "INSERT", "UPDATE", "DELETE")):
+        return execute(sql, params, many, context)
+    with _folder_lock(fcntl.LOCK_SH):
+        return execute(sql, params, many, context)
+
+
+@contextmanager
+def _folder_lock(kind: int) -> Iterator[None]:
+    """Not on the database itself: closing that would drop this process's own locks on it."""
+    folder = os.open(Path(connection.settings_dict["NAME"]).parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, kind)
+        yield
+    finally:
+        os.close(folder)
 
 
 def release_connection() -> None:
@@ -235,6 +358,28 @@ def chunks(items: Sequence[T]) -> Iterator[Sequence[T]]:
     return (items[start : start + CHUNK] for start in range(0, len(items), CHUNK))
 
 
+def new_row(model: type[M], **values: Any) -> M:
+    """As `model(**values)`, in a fifth of the time. It sends no signal."""
+    fixed, made, keys = _defaults(model)
+    row = model.__new__(model)
+    row._state = ModelState()
+    for name in keys.keys() & values.keys():
+        target = row._state.fields_cache[name] = values.pop(name)
+        values[keys[name]] = target.pk
+    vars(row).update(fixed)
+    vars(row).update({name: make() for name, make in made}, **values)
+    return row
+
+
+@cache
+def _defaults(model: type[models.Model]) -> tuple[dict[str, Any], list[tuple[str, Any]], dict[str, str]]:
+    """The defaults that rows can share, the functions that make the others, and the columns of its foreign keys."""
+    fields = model._meta.fields
+    made = [(field.attname, field.default) for field in fields if field.has_default() and callable(field.default)]
+    keys = {field.name: field.attname for field in fields if field.is_relation}
+    return {field.attname: field.get_default() for field in fields}, made, keys
+
+
 def save_all(model: type[M], rows: Sequence[M]) -> None:
     """Inserts the new rows and rewrites the others, in a fraction of the time that `bulk_create` takes."""
     key, *fields = model._meta.fields
@@ -242,7 +387,7 @@ def save_all(model: type[M], rows: Sequence[M]) -> None:
         if isinstance(field, models.ForeignKey) and not field.null:  # its target may have been saved since
             for row in rows:
                 if getattr(row, field.attname) is None:
-                    setattr(row, field.name, getattr(row, field.name))
+                    vars(row)[field.attname] = getattr(row, field.name).pk
     names, values = [field.name for field in fields], attrgetter(*(field.attname for field in fields))
     write_rows(model, [key.name, *names], [(row.pk, *values(row)) for row in rows if row.pk is not None])
     new = [row for row in rows if row.pk is None]
@@ -250,12 +395,17 @@ def save_all(model: type[M], rows: Sequence[M]) -> None:
         row.pk, row._state.adding, row._state.db = pk, False, connection.alias
 
 
-def write_rows(model: type[models.Model], names: Sequence[str], rows: Rows) -> list[int]:
-    """Inserts rows of these fields' values, and returns their new keys. Rows that have an `id` replace any stored."""
+def write_rows(model: type[models.Model], names: Sequence[str], rows: Rows, *, new: bool = False) -> list[int]:
+    """Inserts rows of these fields' values, and returns their new keys. Rows that have an `id` replace any stored.
+
+    `new` promises that none is, which is quicker.
+    """
+    if not rows:
+        return []
     by_name = {field.name: field for field in model._meta.fields}
     columns = [f'"{by_name[name].column}"' for name in names]
     statement = f"INSERT INTO {connection.ops.quote_name(model._meta.db_table)} ({', '.join(columns)}) {{}}"
-    if "id" in names:
+    if "id" in names and not new:
         changes = ", ".join(f"{column} = excluded.{column}" for column in columns if column != '"id"')
         statement += f" ON CONFLICT (id) DO UPDATE SET {changes}"
     fields = [by_name[name] for name in names]
@@ -271,15 +421,6 @@ def rewrite(model: type[models.Model], names: Sequence[str], rows: Rows) -> None
     table, fields = connection.ops.quote_name(model._meta.db_table), [by_name[name] for name in names]
     for batch in chunks(rows):
         dialect().update_rows(table, fields, batch)
-
-
-def delete_in_steps(rows: "models.QuerySet[M]") -> int:
-    """In short transactions, so that pruning never holds up a poll."""
-    total = 0
-    while ids := list(rows.values_list("pk", flat=True)[:CHUNK]):
-        rows.model._default_manager.filter(pk__in=ids).delete()
-        total += len(ids)
-    return total
 
 
 class SecondsBetween(models.Func):
@@ -329,6 +470,15 @@ def finite(number: float | None) -> float | None:
 def as_json(value: Any) -> Any:
     """The value as a JSON column gives it back, so that it compares equal to a stored one."""
     return msgspec.json.decode(msgspec.json.encode(value))
+
+
+def _array(values: Sequence[Any]) -> str:
+    """PostgreSQL's literal. It is a JSON list but for its brackets, unless that has to escape a control character."""
+    items = msgspec.json.encode(values).decode()[1:-1]
+    if _OTHER_ESCAPE.search(items):
+        escaped = (item and item.replace("\\", "\\\\").replace('"', '\\"') for item in values)
+        items = ",".join("null" if item is None else f'"{item}"' for item in escaped)
+    return f"{{{items}}}"
 
 
 def _json_text(value: Any) -> str | None:

@@ -7,7 +7,7 @@ from django.db.models.functions import Coalesce
 from django.utils import timezone
 from msgspec import Struct
 
-from fleet.db import SecondsBetween
+from fleet.db import JSONTextField, SecondsBetween
 from fleet.models import Provider
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, Event, JobKind, JobReport, JobState
 from fleet.sorting import alphabetical
@@ -280,12 +280,12 @@ class GpuUse(models.Model):
     """An attempt's running summary of its GPU readings, which outlives them."""
 
     attempt = models.OneToOneField(Attempt, models.CASCADE, related_name="gpu_use")
-    gpus = models.JSONField(default=list)  # a GpuSummary for each
+    gpus = JSONTextField(default=list)  # a GpuSummary for each
     read_until = models.DateTimeField(null=True)  # when the figures below go stale
     util = models.FloatField(null=True)  # percent: the mean of its GPUs' latest readings
     idle_gpus = models.IntegerField(default=0)
     idle_streak_seconds = models.FloatField(default=0)  # summed over its quiet GPUs
-    spark = models.JSONField(default=dict)
+    spark = JSONTextField(default=dict)
 
     class Meta:
         indexes = [models.Index(fields=["read_until", "idle_gpus"])]

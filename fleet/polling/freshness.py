@@ -75,6 +75,8 @@ class Freshness:
             return "It is archived."
         if self.provider.paused:
             return "Polling is paused."
+        if progress := next((feed.progress for feed in self._essential if feed.stale and feed.progress), None):
+            return f"A large poll is being stored: {progress.stored:,} of {progress.total:,} records so far."
         if self.awaiting_first_poll:
             return "Waiting for its first poll."
         if any(feed.failures for feed in self._essential):
@@ -100,8 +102,10 @@ def freshness(*, archived: bool = False) -> list[Freshness]:
     return [item for item in found.values() if item.feeds]
 
 
-def current_providers() -> set[int]:
-    return {item.provider.pk for item in freshness() if not item.stale}
+def current_providers(storing: Feed | None = None) -> set[int]:
+    """`storing`: a feed that has just been read, though its row does not say so yet."""
+    others = (Freshness(item.provider, [feed for feed in item.feeds if feed != storing]) for item in freshness())
+    return {item.provider.pk for item in others if not item.stale}
 
 
 def current_feeds() -> set[tuple[int, str]]:
