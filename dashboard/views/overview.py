@@ -76,7 +76,7 @@ def overview(request: SignedInRequest) -> HttpResponse:
     work = OwnWork(request.user.as_actor(), state_for(request).sources)
     inserts = work.fragments(every_need=request.GET.get("needs") == "all")
     inserts["quotas"] = Fragment(["quotas"], lambda actor, sources: {"quotas": own_quotas(actor, sources)})
-    topics = ["jobs", "nodes", "actions", "metrics", NOTICES_TOPIC]
+    topics = ["jobs", "nodes", "actions", "metrics", "facts", NOTICES_TOPIC]
     return live_view(request, "overview/overview", Fragment(topics, content, common=True, variant=own), inserts=inserts)
 
 
@@ -103,7 +103,7 @@ def _feed_concerns(sources: list[Freshness]) -> list[Concern]:
     ]
 
 
-@shared()
+@shared("facts")
 def _incidents() -> list[Concern]:
     return [
         Concern(

@@ -44,7 +44,7 @@ def provider_list(request: SignedInRequest) -> HttpResponse:
         }
 
     feeds = list(Feed.objects.values_list("succeeded_at", "duration", "due_at", "last_progress"))
-    return live_view(request, "providers/list", Fragment([], content, depends_on=feeds))
+    return live_view(request, "providers/list", Fragment(["facts"], content, depends_on=feeds))
 
 
 def _describe(provider: Provider, with_names: bool) -> tuple[str, list[Incident], list[Panel]]:

@@ -90,10 +90,13 @@ class Scope:
     def nodes(self) -> list[Node]:
         """Each machine once. A duplicate node is used where the machine's primary provider is not shown."""
         listed = Node.objects.filter(provider__in=self.names, retired_at=None).order_by("sort_name", "pk")
-        listed = listed.defer("details", "ref").prefetch_related("provider")
-        nodes = list(listed.filter(duplicate=False))
+        providers = {item.provider.pk: item.provider for item in self.sources}
+        found = list(listed.defer("details", "ref"))
+        for node in found:
+            node.provider = providers[node.provider_id]
+        nodes = [node for node in found if not node.duplicate]
         if not self.everything:
-            others = list(listed.filter(duplicate=True))
+            others = [node for node in found if node.duplicate]
             for site in sorted({node.provider.site for node in others}):
                 here = [node for node in nodes + others if node.provider.site == site]
                 names = MachineNames((node.provider_id, node.name, node.scheduled) for node in here)

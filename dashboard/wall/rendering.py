@@ -25,7 +25,7 @@ _CROWDED = ((Panel.FREE, Panel.QUOTAS), (Panel.GRID, Panel.JOBS), (Panel.USE, Pa
 Screen = list[list[Panel]]  # its columns
 
 REDRAW_EVERY = 30  # seconds, for what changes with time alone, such as a start that becomes slow
-TOPICS = ("nodes", "jobs", "metrics", "quotas", "alerts")
+TOPICS = ("nodes", "jobs", "metrics", "quotas", "alerts", "facts")
 _PANELS: dict[str, Callable[[Scope], Context]] = {
     Panel.FREE: panels.free_panel,
     Panel.GRID: panels.grid_panel,

@@ -230,7 +230,7 @@ def _fetch_and_store(
         write()
         Feed.objects.filter(pk=feed.pk).update(duration=(timezone.now() - began).total_seconds())
         if learned:
-            ChangeCounter.bump("providers")
+            ChangeCounter.bump("facts")
     if feed.failures:
         logger.info("%s answers again", feed)
 

@@ -207,7 +207,7 @@ class _Restrictions(NamedTuple):
     accounts: dict[str, list[list[str]]]
 
 
-@shared("nodes")
+@shared("nodes", "facts")
 def _restrictions() -> list[_Restrictions]:
     """The same for everyone. It has names in it, and so stays in this module."""
     slots: dict[int, list[tuple[int, str, RestrictedSlots]]] = defaultdict(list)
