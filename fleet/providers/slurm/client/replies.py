@@ -90,7 +90,8 @@ class ListReader(Generic[T]):
     def consume(self, body: bytearray) -> None:
         """Takes whole records out of a reply that is still arriving. It leaves the same reply with a shorter list."""
         if len(body) > MAX_REPLY_BYTES:
-            raise ProviderError(Cause.TOO_LARGE, f"{len(body) // 2**20} MiB of the reply hold no whole record.")
+            problem = f"Slurm's reply has a part larger than {MAX_REPLY_BYTES / 2**20:g} MiB with no whole record."
+            raise ProviderError(Cause.TOO_LARGE, problem)
         if len(body) >= self._next_try_at:
             if self._list_start or self._find_list(body):
                 self._take_batch(body)
