@@ -13,7 +13,6 @@ from datetime import date, timedelta
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
-from django.db.models import Max
 from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.html import format_html
@@ -131,9 +130,14 @@ def _chosen_range(request: HttpRequest, default: str) -> str:
 
 
 def _window(series: Sequence[Series], start: float, end: float, sites: Sequence[str] | None = None) -> Window:
+    intervals = (interval for site, interval in _reading_intervals() if not sites or site in sites)
+    return Window(series, int(start), int(end) + 1, max(intervals, default=0))
+
+
+@shared()
+def _reading_intervals() -> list[tuple[str, int]]:
     feeds = Feed.objects.filter(name="metrics", provider__archived_at=None)
-    interval = (feeds.filter(provider__site__in=sites) if sites else feeds).aggregate(most=Max("interval"))["most"]
-    return Window(series, int(start), int(end) + 1, interval or 0)
+    return list(feeds.values_list("provider__site", "interval"))
 
 
 def _panel(charts: list[Chart], chosen: str, *extra_ranges: str, note: str = "") -> Context:

@@ -10,6 +10,7 @@ from django.db.models import F, Model
 
 from fleet.actions.request import Offer, offers, offers_on_each
 from fleet.actions.targets import targets_of
+from fleet.cache import shared
 from fleet.models import Action
 from fleet.permissions import Actor
 from fleet.providers.reports import JobKind
@@ -24,12 +25,18 @@ class Row:
     offers: Sequence[Offer] = field(default=(), kw_only=True)
 
 
+@shared("actions")
+def under_way() -> dict[tuple[str, int], str]:
+    """By target: the label of its open action."""
+    actions = Action.objects.filter(due_at__isnull=False, state__in=Action.OPEN_STATES).order_by("pk")
+    return {(kind, pk): label for kind, pk, label in actions.values_list("target_type", "target_id", "verb_label")}
+
+
 def list_rows(items: Sequence[Model]) -> list[Row]:
     if not items:
         return []
-    actions = Action.objects.filter(target_type=targets_of(items[0]).name, target_id__in=[item.pk for item in items])
-    labels = dict(actions.filter(state__in=Action.OPEN_STATES).values_list("target_id", "verb_label"))
-    return [Row(item, labels.get(item.pk, "")) for item in items]
+    kind, labels = targets_of(items[0]).name, under_way()
+    return [Row(item, labels.get((kind, item.pk), "")) for item in items]
 
 
 def offers_for(actor: Actor, item: Model) -> list[Offer]:

@@ -41,6 +41,8 @@ class Actor:
 
     @cached_property
     def _links(self) -> list[Identity]:
+        if not (self.user_id or self.name):
+            return []
         return list(Identity.objects.filter(models.Q(user_id=self.user_id) | models.Q(username=self.name)))
 
     def names_at(self, provider: Provider) -> set[str]:

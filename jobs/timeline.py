@@ -149,7 +149,8 @@ def steps_of(job: Job, events: Sequence[Event]) -> list[Step]:
 
 def starts_of(jobs: Sequence[Job], backing: dict[int, Job]) -> dict[int, Start]:
     """By id, for those that are starting."""
-    starting = [job for job in jobs if job.is_starting]
+    if not (starting := [job for job in jobs if job.is_starting]):
+        return {}
     past = _past_starts({job.provider_id for job in starting if job.kind == JobKind.SERVER})
     found = {}
     for job in starting:

@@ -1,6 +1,6 @@
 """Pages that refresh themselves. docs/architecture.md says how the parts work together."""
 
 from dashboard.live.fragments import Context, Fragment, Subject
-from dashboard.live.views import live_view, state_for
+from dashboard.live.views import live_view, reader_of, state_for
 
-__all__ = ["Context", "Fragment", "Subject", "live_view", "state_for"]
+__all__ = ["Context", "Fragment", "Subject", "live_view", "reader_of", "state_for"]

@@ -92,11 +92,11 @@ def current_drawing(
     kept = kept_drawing()
     if kept and kept.subject_stamp == subject_stamp:
         return kept
+    require_lane(request, Lane.MANY_READERS if fragment.common and not subject else Lane.FEW_READERS)
     version = short_hash(subject.version()) if subject else ""
     if kept and kept.subject_version == version:
         return _keep(key, msgspec.structs.replace(kept, subject_stamp=subject_stamp))
 
-    require_lane(request, Lane.MANY_READERS if fragment.common and not subject else Lane.FEW_READERS)
     with _drawing_alone(key) if fragment.common else nullcontext():
         if fragment.common and (kept := kept_drawing()) and kept.subject_version == version:
             return kept

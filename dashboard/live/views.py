@@ -19,6 +19,7 @@ from dashboard.live.fragments import Context, Drawing, Fragment, current_drawing
 from dashboard.live.state import State, read_state, recent_state, short_hash
 from dashboard.runtime.lanes import VERSION_HEADERS, is_drawing
 from fleet.cache import one_version
+from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 
 
@@ -53,6 +54,12 @@ def state_for(request: HttpRequest) -> State:
         state = recent_state(told_at / 1e6) if told_at and not is_drawing(request) else read_state()
         request.live_state = state  # type: ignore[attr-defined]
     return state
+
+
+def reader_of(request: SignedInRequest) -> Actor:
+    """One for the whole request, so that their user names are looked up once."""
+    reader: Actor = vars(request).setdefault("live_reader", request.user.as_actor())
+    return reader
 
 
 def site_stamp(request: SignedInRequest) -> str:
@@ -116,7 +123,7 @@ def _draw(
 ) -> str:
     with _nameless(request) if fragment.common else nullcontext():
         sources = [item.shown_to(admin=request.user.is_admin) for item in sources]
-        content = fragment.content(request.user.as_actor(), sources)
+        content = fragment.content(request.user.as_actor() if fragment.common else reader_of(request), sources)
         context = {"sources": sources, "inserts": places, **_column_flags(sources), **content}
         if fragment.common:
             context["csrf_token"] = "NOTPROVIDED"  # Django's word for none. htmx sends the page's own

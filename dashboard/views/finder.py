@@ -4,7 +4,7 @@ from django import forms
 from django.http import HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
-from dashboard.live import Context, Fragment, live_view, state_for
+from dashboard.live import Context, Fragment, live_view, reader_of, state_for
 from fleet.cache import one_version
 from fleet.capacity import ReservedSlots
 from fleet.permissions import Actor
@@ -37,7 +37,7 @@ class NeedForm(forms.Form):
 def own_slots(request: SignedInRequest) -> list[ReservedSlots]:
     """Few people have any, so most share one picture of what is free."""
     with one_version(state_for(request).counters):
-        return reserved_slots(request.user.as_actor())
+        return reserved_slots(reader_of(request))
 
 
 def find_gpus(request: SignedInRequest) -> HttpResponse:

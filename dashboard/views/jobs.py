@@ -13,7 +13,7 @@ from dashboard.alerts.extensions import suggest
 from dashboard.alerts.models import NOTICES_TOPIC
 from dashboard.charts import StepChart
 from dashboard.history import actions_on
-from dashboard.live import Context, Fragment, live_view, state_for
+from dashboard.live import Context, Fragment, live_view, reader_of, state_for
 from dashboard.pagination import checked, flag, page_of, parameters, provider_names
 from dashboard.tables import job_row_for, job_rows
 from dashboard.views.efficiency import job_use
@@ -80,7 +80,7 @@ def job_list(request: SignedInRequest) -> HttpResponse:
     def frame() -> Context:
         return {
             "given": given,
-            "selectable": request.user.as_actor().can_act,
+            "selectable": reader.can_act,
             "flags": flags,
             "route": "job_act",
             "verbs": targets_named("job").bulk_verbs,
@@ -93,7 +93,7 @@ def job_list(request: SignedInRequest) -> HttpResponse:
             "zone": settings.TIME_ZONE,
         }
 
-    reader = request.user.as_actor()
+    reader = reader_of(request)
     if reader.sees_everyone and not flags["mine"]:
         fragment = Fragment(LIST_TOPICS, content, common=True)
     elif STATE_GROUPS.get(given["state"], {given["state"]}) <= LIVE_STATES:
@@ -112,7 +112,7 @@ def _is_date(text: str) -> bool:
 
 
 def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
-    reader = request.user.as_actor()
+    reader = reader_of(request)
     asked = get_object_or_404(visible_jobs(reader).only("provider", "owner", "label", "name", "kind"), pk=pk)
     polled = {item.provider.pk: item.provider for item in state_for(request).sources}
     provider = polled.get(asked.provider_id) or asked.provider

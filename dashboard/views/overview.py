@@ -13,7 +13,7 @@ from django.utils import timezone
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.alerts.models import NOTICES_TOPIC, ExtensionRequest, RequestState
 from dashboard.charts import fleet_charts
-from dashboard.live import Context, Fragment, live_view, state_for
+from dashboard.live import Context, Fragment, live_view, reader_of, state_for
 from dashboard.views.efficiency import idle_holders
 from dashboard.views.finder import own_slots
 from dashboard.views.own_work import OwnWork
@@ -73,7 +73,7 @@ def overview(request: SignedInRequest) -> HttpResponse:
             "concerns": sorted(for_staff + _incidents() + _hardware_concerns(), key=lambda item: item.tone != "bad"),
         }
 
-    work = OwnWork(request.user.as_actor(), state_for(request).sources)
+    work = OwnWork(reader_of(request), state_for(request).sources)
     inserts = work.fragments(every_need=request.GET.get("needs") == "all")
     inserts["quotas"] = Fragment(["quotas"], lambda actor, sources: {"quotas": own_quotas(actor, sources)})
     topics = ["jobs", "nodes", "actions", "metrics", "facts", NOTICES_TOPIC]

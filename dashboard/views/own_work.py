@@ -13,9 +13,9 @@ from django.utils import timezone
 
 from dashboard.live import Context, Fragment, Subject
 from dashboard.reclaim.models import open_cases
-from dashboard.tables import job_rows
-from dashboard.views.subjects import JOB_COLUMNS, JOB_TOPICS, latest_actions
-from fleet.db import chunks
+from dashboard.tables import under_way
+from dashboard.views.subjects import JOB_TOPICS, latest_actions
+from fleet.db import chunks, fingerprint
 from fleet.models import ActionState
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
@@ -29,10 +29,10 @@ NEEDS_SHOWN, MOST_NEEDS_SHOWN = 4, 200
 JOBS_SHOWN = 6
 RECENT = timedelta(days=1)
 ENDING_SOON = timedelta(hours=1)
-NOT_SHOWN = ("messages", "panels", "details", "aliases", "runs_as", "recorded_outcome", "ref", "nodes")
 
 _OF_ITS_RUN = {
     "read_until": "run__gpu_use__read_until",
+    "util": "run__gpu_use__util",
     "idle_gpus": "run__gpu_use__idle_gpus",
     "training": "run__training__id",
     "step": "run__training__step",
@@ -40,24 +40,34 @@ _OF_ITS_RUN = {
 
 
 class Glance(NamedTuple):
-    """Enough of a job to rank it, and to tell that it has changed."""
+    """Enough of a job to rank it, to show it in a line, and to tell that it has changed. One query reads them all."""
 
     pk: int
     fingerprint: int
-    state: str
-    front: int | None
-    missing_since: datetime | None
-    last_seen_at: datetime | None
-    observed_at: datetime
     provider: int
+    front: int | None
     kind: str
+    label: str
+    name: str
+    state: str
+    reason: str
+    gpus: int | None
+    gpu_model: str
+    tasks: int | None
     started_at: datetime | None
     ended_at: datetime | None
     deadline: datetime | None
+    missing_since: datetime | None
+    last_seen_at: datetime | None
     read_until: datetime | None
+    util: float | None
     idle_gpus: int | None
     training: int | None
     step: int | None
+
+    @property
+    def measured(self) -> bool:
+        return self.read_until is not None and self.read_until > timezone.now()
 
 
 class Why(IntEnum):
@@ -98,7 +108,7 @@ class Need(NamedTuple):
 
 def _glances(jobs: QuerySet[Job]) -> list[Glance]:
     jobs = jobs.alias(run=FilteredRelation("attempts", condition=Q(attempts__ended_at=None)))
-    columns = (*JOB_COLUMNS, "provider", "kind", "started_at", "ended_at", "deadline", *_OF_ITS_RUN.values())
+    columns = (_OF_ITS_RUN.get(name, name) for name in Glance._fields)
     return sorted(map(Glance._make, jobs.values_list(*columns)), key=lambda job: job.pk)
 
 
@@ -127,7 +137,6 @@ class OwnWork:
 
     def fragments(self, *, every_need: bool) -> dict[str, Fragment]:
         shown = MOST_NEEDS_SHOWN if every_need else NEEDS_SHOWN
-        # What a need says of its job changes only with the job's own row.
         needs = Subject(JOB_TOPICS, lambda: [(need, self._by_id[need.job].fingerprint) for need in self.needs])
         return {
             "needs": Fragment([], lambda *_: self._needs_context(shown), subject=needs),
@@ -140,7 +149,7 @@ class OwnWork:
 
     def _version(self) -> object:
         actions = latest_actions()
-        return self.jobs, self.backing, [actions.get(("job", job.pk)) for job in self.jobs]
+        return fingerprint([self.jobs, [*self.backing.values()], [actions.get(("job", job.pk)) for job in self.jobs]])
 
     @cached_property
     def _by_id(self) -> dict[int, Glance]:
@@ -185,7 +194,7 @@ class OwnWork:
             if job.deadline and job.deadline - self.now < _last_stretch(job.started_at, job.deadline):
                 yield Need(Why.NEAR_LIMIT, job.pk, job.deadline)
             work = self.backing.get(job.pk, job)
-            if work.idle_gpus and work.read_until and work.read_until > self.now:
+            if work.idle_gpus and work.measured:
                 yield Need(Why.IDLE, job.pk, amount=work.idle_gpus)
 
     def _needs_context(self, most: int) -> Context:
@@ -193,8 +202,7 @@ class OwnWork:
         places = {why: count() for why in Why}
         turns = {need: next(places[need.why]) for need in self.needs}
         shown = set(sorted(turns, key=turns.__getitem__)[:most])
-        jobs = Job.objects.defer(*NOT_SHOWN).in_bulk([need.job for need in shown])
-        rows = [(need, jobs[need.job]) for need in self.needs if need in shown and need.job in jobs]
+        rows = [(need, self._by_id[need.job]) for need in self.needs if need in shown]
         return {"needs": rows, "more": len(self.needs) - len(rows), "expanded": most > NEEDS_SHOWN}
 
     def _jobs_context(self) -> Context:
@@ -205,12 +213,13 @@ class OwnWork:
         ):
             groups["ended" if job.ended_at else "waiting" if job.state == JobState.QUEUED else "running"].append(job.pk)
         chosen = set(islice(filter(None, chain.from_iterable(zip_longest(*groups.values()))), JOBS_SHOWN))
-        jobs = Job.objects.defer(*NOT_SHOWN).in_bulk(chosen)
-        providers = {item.provider.pk: item.provider for item in self.sources}
-        for found in jobs.values():
-            found.provider = providers[found.provider_id]
+        jobs = [self._by_id[pk] for pk in chain(*groups.values()) if pk in chosen]
+        providers, actions = {item.provider.pk: item.provider for item in self.sources}, under_way()
         return {
-            "rows": job_rows([jobs[pk] for pk in chain(*groups.values()) if pk in jobs]),
+            "rows": [
+                (job, self.backing.get(job.pk, job), providers[job.provider], actions.get(("job", job.pk)))
+                for job in jobs
+            ],
             "counts": {name: len(ids) for name, ids in groups.items()},
             "more": len(self.jobs) - len(jobs),
             "linked": any(self.actor.names_at(provider) for provider in providers.values()),

@@ -17,8 +17,7 @@ JOB_TOPICS = ("jobs", "actions", "metrics", "training", ALERTS_TOPIC)
 LAST_ACTIONS = 1000
 
 # The fingerprint stands for all that the provider reported.
-JOB_COLUMNS = ("id", "fingerprint", "state", "front_id", "missing_since", "last_seen_at", "observed_at")
-_JOB = ", ".join(f"j.{column}" for column in JOB_COLUMNS)
+_JOB = "j.id, j.fingerprint, j.state, j.front_id, j.missing_since, j.last_seen_at, j.observed_at"
 
 _JOB_AND_BACKING = f"""
     SELECT {_JOB}, a.id, a.ended_at, a.cost, u.read_until, t.step, t.total_steps, t.moved_at, (

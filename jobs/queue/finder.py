@@ -9,7 +9,8 @@ from statistics import median
 from typing import NamedTuple
 
 import msgspec
-from django.db.models import Case, Count, F, Q, When
+from django.db.models import Case, Count, F, Q, TextField, When
+from django.db.models.functions import Cast
 from django.utils import timezone
 
 from fleet import catalog
@@ -122,12 +123,23 @@ def _fit(place: Place, need: Need) -> None:
     place.reserved = {name: by_node for name, by_node in choices.items() if name and by_node}
 
 
+class _Card(msgspec.Struct):
+    mem_total_mib: float | None = None
+    model: str | None = None
+
+
+def _first_card(cards: str | None) -> tuple[float | None, str | None]:
+    card = next(iter(msgspec.json.decode(cards or "[]", type=list[_Card])), _Card())
+    return card.mem_total_mib, card.model
+
+
 @shared("nodes")
 def _places(current_providers: frozenset[int]) -> list[Place]:
     closed = set(Partition.objects.filter(accepts_jobs=False).values_list("provider_id", "name"))
     nodes = Node.objects.current().filter(gpus_total__gt=0)
-    columns = ("pk", "name", "sort_name", "machine__gpus__0__mem_total_mib", "machine__gpus__0__model")
-    named = {pk: (NodeName(pk, name, order), tuple(card)) for pk, name, order, *card in nodes.values_list(*columns)}
+    # As text: the database takes ten times as long to find the first card in it.
+    rows = nodes.values_list("pk", "name", "sort_name", Cast("machine__gpus", TextField()))
+    named = {pk: (NodeName(pk, name, order), _first_card(cards)) for pk, name, order, cards in rows}
     places: dict[tuple[int, str, str, int], Place] = {}
     known = catalog.current()
     for node, ids in group_identical_nodes(nodes):

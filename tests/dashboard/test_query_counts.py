@@ -75,4 +75,4 @@ def test_queries_do_not_grow_with_the_rows(browse, api, slurm, poll, work):
     poll()
     for number in range(48_210, 48_215):
         api.ask(number, "stop")
-    assert all(after <= before + 2 for before, after in zip(few, counts(), strict=True))  # reservations, and needs
+    assert all(after <= before + 1 for before, after in zip(few, counts(), strict=True))  # one for reservations

@@ -48,7 +48,7 @@ def test_my_job_that_is_late_or_has_failed_comes_first_with_a_link_to_the_rest(c
 
 def test_my_jobs_show_some_of_each_state_and_count_all(crowded, browse):
     page = browse("researcher", "alice").get("/")
-    assert [row.item.state for row in page.context["rows"]] == [*["running"] * 3, "queued", "failed", "failed"]
+    assert [job.state for job, *_ in page.context["rows"]] == [*["running"] * 3, "queued", "failed", "failed"]
     assert re.search(r"In all: 12 running ?, 1 waiting ?, and 8 ended in the last day", words(page))
 
 
