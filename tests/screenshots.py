@@ -36,6 +36,8 @@ FIXED_PATHS = {
     "nodes-by-rack": "/nodes/?group=rack",
     "find": "/find/?gpus=4",
     "search": "/search/?q=llama",
+    "settings": "/settings/",
+    "policies": "/alerts/reclaim/policies/",
     "gpu-models": "/gpu-models/",
     "map-spelling": "/gpu-models/map/?spelling=a100",
     "people": "/accounts/people/",
