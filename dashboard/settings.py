@@ -1,5 +1,6 @@
 """Django and Celery settings. docs/reference/configuration.md describes the variables."""
 
+from hashlib import sha256
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -172,7 +173,8 @@ if REDIS_URL:
     CACHES["fragments"] = {
         "BACKEND": "django.core.cache.backends.redis.RedisCache",
         "LOCATION": [REDIS_URL],
-        "KEY_PREFIX": f"gpudeck:{version('gpudeck')}",  # during an upgrade, two releases can share it
+        # Neither another release, during an upgrade, nor another installation may take these for its own.
+        "KEY_PREFIX": f"gpudeck:{version('gpudeck')}:{sha256(f'pages {SECRET_KEY}'.encode()).hexdigest()[:12]}",
         "OPTIONS": {"serializer": "dashboard.live.fragments.Serializer", **_timeouts, **CELERY_BROKER_USE_SSL},
     }
 

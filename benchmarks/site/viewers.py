@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import re
 import time
+from datetime import timedelta
 from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
@@ -110,24 +111,19 @@ def commit_change(number, viewers):
     from django.utils import timezone
 
     from fleet.models import ChangeCounter, Node, Provider
-    from jobs.models import LIVE, Job
+    from jobs.models import Job
 
-    columns = ("pk", "owner", "state", "submitted_at", "started_at")
-    newest = {}  # the job that leads each list
-    for pk, owner, state, submitted, started in Job.objects.filter(LIVE).values_list(*columns):
-        running = state == "running"
-        for key, at in ((None, submitted), ("running", running and submitted), (owner, running and started)):
-            if at and (at, pk) > newest.setdefault(key, (at, pk)):
-                newest[key] = at, pk
-    leading = [newest[key][1] for key in {None, "running", *(viewer.owner for viewer in viewers)} & set(newest)]
+    newest = dict(Job.objects.filter(state="running").order_by("started_at", "pk").values_list("owner", "pk"))
+    for viewer in viewers:
+        viewer.job = newest.get(viewer.owner, viewer.job)
     model, now = f"markmodel{number}", timezone.now()
     slots = {"gpus": [{"index": index, "model": model, "state": "free"} for index in range(8)], "observed_at": now}
     extra = {"sort_name": "0", "state": "idle", "gpus_total": 8, "gpus_free": 8, "gpus_allocated": 0, **slots}
     with transaction.atomic():
         scheduler = Provider.objects.get(name="hpc")
         scheduler.lock()
-        jobs = Job.objects.filter(pk__in=[*leading, *(viewer.job for viewer in viewers)])
-        jobs.update(name=f"markjob{number}", observed_at=now)
+        jobs = Job.objects.filter(pk__in=[viewer.job for viewer in viewers])
+        jobs.update(name=f"markjob{number}", observed_at=now, submitted_at=now + timedelta(days=1))  # to lead lists
         Node.objects.filter(pk__in=[viewer.node for viewer in viewers]).update(reason=f"markreason{number}")
         Node.objects.update_or_create(provider=scheduler, name="0-marked", defaults=extra)
         ChangeCounter.bump("jobs")

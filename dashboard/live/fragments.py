@@ -14,9 +14,9 @@ from django.core.cache import caches
 from django.core.cache.backends.base import BaseCache
 from django.http import HttpRequest
 
-from dashboard.live.state import short_hash
+from dashboard.live.state import latest_counters, short_hash, state_for
 from dashboard.runtime.lanes import Lane, require_lane
-from fleet.cache import version_of
+from fleet.cache import one_version
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 
@@ -53,8 +53,8 @@ class Fragment:
 
 
 class Drawing(msgspec.Struct, array_like=True):
-    stamp: str  # of what outdates it outright
-    subject_stamp: str  # of the subject's topics, when it was last found unchanged
+    stamp: str  # of the providers, and of what else it depends on
+    counters: dict[str, int]  # of its topics, and of its subject's when that was last found unchanged
     subject_version: str
     until: float
     digest: str
@@ -79,30 +79,39 @@ def pack(html: str) -> bytes:
 def current_drawing(
     request: HttpRequest, key: str, fragment: Fragment, statuses: object, draw: Callable[[], str], *, anew: bool = False
 ) -> Drawing:
-    """Versions are read before the data, so a drawing is never older than its stamps say."""
-    subject = fragment.subject
-    stamp = short_hash(version_of(fragment.topics), statuses, fragment.depends_on)
-    subject_stamp = short_hash(version_of(subject.topics)) if subject else ""
+    """One that has every change that was known when the request came.
+
+    It need not have later ones, or while a long poll commits batch after batch, each reader would draw anew.
+    """
+    subject, wanted = fragment.subject, state_for(request).counters
+    stamp = short_hash(wanted.get("providers"), statuses, fragment.depends_on)
+    topics = [*fragment.topics, *(subject.topics if subject else ())]
+
+    def has_all(drawing: Drawing, of: Sequence[str]) -> bool:
+        return all(drawing.counters.get(topic, 0) >= wanted.get(topic, 0) for topic in of)
 
     def kept_drawing() -> Drawing | None:
         kept = None if anew else _ask_cache(lambda cache: cache.get(key))
         drawing = kept and Drawing(*kept)
-        return drawing if drawing and drawing.stamp == stamp and drawing.until > time.time() else None
+        usable = drawing and drawing.stamp == stamp and drawing.until > time.time()
+        return drawing if usable and has_all(drawing, fragment.topics) else None
 
-    kept = kept_drawing()
-    if kept and kept.subject_stamp == subject_stamp:
+    if (kept := kept_drawing()) and has_all(kept, topics):
         return kept
     require_lane(request, Lane.MANY_READERS if fragment.common and not subject else Lane.FEW_READERS)
-    version = short_hash(subject.version()) if subject else ""
-    if kept and kept.subject_version == version:
-        return _keep(key, msgspec.structs.replace(kept, subject_stamp=subject_stamp))
-
     with _drawing_alone(key) if fragment.common else nullcontext():
-        if fragment.common and (kept := kept_drawing()) and kept.subject_version == version:
+        if fragment.common and (kept := kept_drawing()) and has_all(kept, topics):
             return kept
-        until, html = time.time() + fragment.seconds, draw()
+        # Counters are read before the data, so a drawing is never older than they say.
+        with one_version(latest := latest_counters(request)):
+            version = short_hash(subject.version()) if subject else ""
+            if kept and subject and kept.subject_version == version:
+                counters = {topic: latest.get(topic, 0) for topic in subject.topics if topic not in fragment.topics}
+                return _keep(key, msgspec.structs.replace(kept, counters=kept.counters | counters))
+            until, html = time.time() + fragment.seconds, draw()
         digest = short_hash(_TIME_TEXT.sub(r"\1", html))  # the browser keeps the texts of times current by itself
-        return _keep(key, Drawing(stamp, subject_stamp, version, until, digest, pack(html)))
+        counters = {topic: latest.get(topic, 0) for topic in topics}
+        return _keep(key, Drawing(stamp, counters, version, until, digest, pack(html)))
 
 
 def _keep(key: str, drawing: Drawing) -> Drawing:

@@ -15,7 +15,8 @@ from django.utils import timezone
 
 from dashboard.accounts.models import User
 from dashboard.accounts.permissions import SignedInRequest
-from dashboard.live.views import Version, refresh_response, site_stamp
+from dashboard.live.state import Version
+from dashboard.live.views import refresh_response, site_stamp
 from dashboard.runtime.lanes import WrongLane, moved
 
 MAX_READERS = 5000

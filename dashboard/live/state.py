@@ -1,10 +1,16 @@
-"""What every live view goes by: the change counters, and how current each provider is."""
+"""What every live view goes by: the change counters, how current each provider is, and what a browser shows."""
 
 import hashlib
+import re
 import threading
 import time
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import NamedTuple
 
+from django.http import HttpRequest
+
+from dashboard.runtime.lanes import VERSION_HEADERS, is_drawing, notes
 from fleet.models import ChangeCounter
 from fleet.polling.freshness import Freshness, freshness
 
@@ -13,6 +19,30 @@ REUSE_SECONDS = 0.2
 
 def short_hash(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
+
+
+class Version(NamedTuple):
+    """Of what a browser shows. It sends this back with each refresh."""
+
+    digest: str = ""  # of the HTML
+    stamp: str = ""  # of the whole site. While that stays, and until `until`, no view need be asked
+    until: int = 0  # epoch
+    as_of: int = 0  # epoch of its data; 0 for none
+    told_at: int = 0  # epoch, in microseconds
+
+    def __str__(self) -> str:
+        return ".".join(map(str, self))
+
+    @classmethod
+    def seen(cls, request: HttpRequest) -> "Version":
+        text = "".join(request.META.get(header, "") for header in VERSION_HEADERS)
+        found = re.fullmatch(r"([0-9a-f]{16})\.([0-9a-f]{16})\.([0-9]{1,10})\.([0-9]{1,10})\.([0-9]{1,16})", text)
+        return cls(found[1], found[2], int(found[3]), int(found[4]), int(found[5])) if found else cls()
+
+    def status(self) -> dict[str, str]:
+        now = time.time()
+        as_of = datetime.fromtimestamp(self.as_of, UTC).isoformat() if self.as_of else ""
+        return {"version": str(self._replace(told_at=int(now * 1e6))), "as_of": as_of, "now": f"{now:.1f}"}
 
 
 @dataclass
@@ -38,16 +68,35 @@ _latest: State | None = None
 _reading = threading.Lock()
 
 
-def read_state() -> State:
+def _read_state() -> State:
     global _latest
     _latest = state = State()
     return state
 
 
-def recent_state(after: float) -> State:
+def _recent_state(after: float) -> State:
     """One reading serves all the refreshes of a moment, but not one whose page has already been told of it."""
     with _reading:
         state = _latest
         if state and max(after, time.time() - REUSE_SECONDS) < state.read_at <= time.time():
             return state
-        return read_state()
+        return _read_state()
+
+
+def state_for(request: HttpRequest) -> State:
+    """As of the request's arrival, however long it then waits in a lane."""
+    noted = notes(request)
+    if "state" not in noted:
+        told_at = Version.seen(request).told_at
+        noted["state"] = _recent_state(told_at / 1e6) if told_at else _read_state()
+    state: State = noted["state"]
+    return state
+
+
+def latest_counters(request: HttpRequest) -> dict[str, int]:
+    """For what the request draws. One reading serves all its fragments, which may share their data."""
+    noted, state = notes(request), state_for(request)
+    if "latest" not in noted:
+        noted["latest"] = _recent_state(state.read_at - 1e-6).counters if is_drawing(request) else state.counters
+    counters: dict[str, int] = noted["latest"]
+    return counters

@@ -1,12 +1,8 @@
 """A live page and its refreshes, put together from fragments."""
 
-import re
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from datetime import UTC, datetime
 from functools import partial
-from typing import NamedTuple
 
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
@@ -16,44 +12,10 @@ from django.utils.safestring import mark_safe
 from dashboard.accounts.models import User
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.live.fragments import Context, Drawing, Fragment, current_drawing, pack
-from dashboard.live.state import State, read_state, recent_state, short_hash
-from dashboard.runtime.lanes import VERSION_HEADERS, is_drawing
+from dashboard.live.state import Version, short_hash, state_for
 from fleet.cache import one_version
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
-
-
-class Version(NamedTuple):
-    """Of what a browser shows. It sends this back with each refresh."""
-
-    digest: str = ""  # of the HTML
-    stamp: str = ""  # of the whole site. While that stays, and until `until`, no view need be asked
-    until: int = 0  # epoch
-    as_of: int = 0  # epoch of its data; 0 for none
-    told_at: int = 0  # epoch, in microseconds
-
-    def __str__(self) -> str:
-        return ".".join(map(str, self))
-
-    @classmethod
-    def seen(cls, request: HttpRequest) -> "Version":
-        text = "".join(request.META.get(header, "") for header in VERSION_HEADERS)
-        found = re.fullmatch(r"([0-9a-f]{16})\.([0-9a-f]{16})\.([0-9]{1,10})\.([0-9]{1,10})\.([0-9]{1,16})", text)
-        return cls(found[1], found[2], int(found[3]), int(found[4]), int(found[5])) if found else cls()
-
-    def status(self) -> dict[str, str]:
-        now = time.time()
-        as_of = datetime.fromtimestamp(self.as_of, UTC).isoformat() if self.as_of else ""
-        return {"version": str(self._replace(told_at=int(now * 1e6))), "as_of": as_of, "now": f"{now:.1f}"}
-
-
-def state_for(request: HttpRequest) -> State:
-    """What is drawn is stamped with the very latest, or it could displace a newer drawing."""
-    if (state := getattr(request, "live_state", None)) is None:
-        told_at = Version.seen(request).told_at
-        state = recent_state(told_at / 1e6) if told_at and not is_drawing(request) else read_state()
-        request.live_state = state  # type: ignore[attr-defined]
-    return state
 
 
 def reader_of(request: SignedInRequest) -> Actor:

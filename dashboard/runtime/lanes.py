@@ -27,7 +27,7 @@ THREADS = {Lane.REQUESTS: 8, Lane.REFRESHES: 2, Lane.MANY_READERS: 1, Lane.FEW_R
 DOWNLOADS = 8
 VERSION_HEADERS = ("HTTP_X_LIVE_VERSION", "HTTP_X_WALL_VERSION")  # a refresh has one
 
-_LANE = "gpudeck.lane"
+_LANE, _NOTES = "gpudeck.lane", "gpudeck.notes"
 _downloads = threading.BoundedSemaphore(DOWNLOADS)
 
 
@@ -52,6 +52,12 @@ def is_drawing(request: HttpRequest) -> bool:
     return request.META.get(_LANE) in (Lane.MANY_READERS, Lane.FEW_READERS)
 
 
+def notes(request: HttpRequest) -> dict[str, Any]:
+    """What a request keeps when it is started again."""
+    kept: dict[str, Any] = request.META.setdefault(_NOTES, {})
+    return kept
+
+
 def moved(wrong: WrongLane) -> HttpResponse:
     response = _Moved()
     response.lane = wrong.lane
@@ -73,6 +79,7 @@ def in_lanes(application: WSGIApplication) -> WSGIApplication:
             return application(environ, start_response)
         refresh = environ["REQUEST_METHOD"] == "GET" and any(map(environ.get, VERSION_HEADERS))
         lane = Lane.REFRESHES if refresh else Lane.REQUESTS
+        environ[_NOTES] = {}
         head, response = pools[lane].submit(run, {**environ, _LANE: lane}).result()
         if isinstance(response, _Moved):
             head, response = pools[response.lane].submit(run, {**environ, _LANE: response.lane}).result()

@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from collections import Counter, defaultdict
+from copy import copy
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -22,6 +23,7 @@ from dashboard.templatetags.readings import gpu_state
 from dashboard.views.quotas import BudgetRow, QuotaRow, budget_rows, quota_rows
 from dashboard.wall.models import MAX_DISPLAYS
 from fleet import capacity
+from fleet.cache import shared
 from fleet.capacity import Pool
 from fleet.clusters import once
 from fleet.filters import OUT_OF_SERVICE
@@ -69,7 +71,7 @@ _USE_COLUMNS = (FleetColumn.UTIL_PCT, FleetColumn.MEASURED_GPUS)
 _SHOWN_ALREADY = ("gpu_fault", "node_down", "provider_stale")
 
 
-@dataclass
+@dataclass(eq=False)
 class Scope:
     """The part of the fleet that a display shows."""
 
@@ -86,30 +88,22 @@ class Scope:
     def stale(self) -> set[int]:
         return {item.provider.pk for item in self.sources if item.stale}
 
-    @cached_property
-    def nodes(self) -> list[Node]:
-        """Each machine once. A duplicate node is used where the machine's primary provider is not shown."""
-        listed = Node.objects.filter(provider__in=self.names, retired_at=None).order_by("sort_name", "pk")
-        providers = {item.provider.pk: item.provider for item in self.sources}
-        found = list(listed.defer("details", "ref"))
-        for node in found:
-            node.provider = providers[node.provider_id]
-        nodes = [node for node in found if not node.duplicate]
-        if not self.everything:
-            others = [node for node in found if node.duplicate]
-            for site in sorted({node.provider.site for node in others}):
-                here = [node for node in nodes + others if node.provider.site == site]
-                names = MachineNames((node.provider_id, node.name, node.scheduled) for node in here)
-                first: dict[str, Node] = {}
-                for node in here:
-                    first.setdefault(names.key(node.name), node)
-                nodes += [node for node in first.values() if node.duplicate]
-        return nodes
+    def __hash__(self) -> int:
+        return hash(tuple(self.names))
 
-    @cached_property
+    def __eq__(self, other: object) -> bool:
+        """Whether they show the same fleet. What is shared by that must hold no names of jobs or people."""
+        if not isinstance(other, Scope):
+            return NotImplemented
+        return (self.names, self.stale, self.everything) == (other.names, other.stale, other.everything)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return _nodes(self)
+
+    @property
     def pools(self) -> list[capacity.Pool]:
-        """Largest first, so that they keep their places from one picture to the next."""
-        return sorted(capacity.pools(self.nodes, self.stale), key=lambda pool: -pool.total)
+        return _pools(self)
 
     @cached_property
     def whole(self) -> capacity.Pool:
@@ -125,6 +119,35 @@ class Scope:
             return workloads(live)
         elsewhere = Job.objects.filter(front__isnull=False, state__in=LIVE_STATES).exclude(provider__in=self.names)
         return workloads(live) | live.filter(pk__in=elsewhere.values("front"))
+
+
+@shared("nodes")
+def _nodes(scope: Scope) -> list[Node]:
+    """Each machine once. A duplicate node is used where the machine's primary provider is not shown."""
+    listed = Node.objects.filter(provider__in=scope.names, retired_at=None).order_by("sort_name", "pk")
+    providers = {item.provider.pk: item.provider for item in scope.sources}
+    found = list(listed.defer("details", "ref"))
+    for node in found:
+        node.provider = providers[node.provider_id]
+    nodes = [node for node in found if not node.duplicate]
+    if not scope.everything:
+        others = [node for node in found if node.duplicate]
+        for site in sorted({node.provider.site for node in others}):
+            here = [node for node in nodes + others if node.provider.site == site]
+            names = MachineNames((node.provider_id, node.name, node.scheduled) for node in here)
+            first: dict[str, Node] = {}
+            for node in here:
+                first.setdefault(names.key(node.name), node)
+            nodes += [node for node in first.values() if node.duplicate]
+    return nodes
+
+
+@shared("nodes")
+def _pools(scope: Scope) -> list[Pool]:
+    """Largest first, so that they keep their places from one picture to the next."""
+    stale = frozenset(scope.stale)
+    pools = capacity.fleet_pools(stale) if scope.everything else capacity.pools(scope.nodes, stale)
+    return sorted(pools, key=lambda pool: -pool.total)
 
 
 # Free GPUs by model, and the grid.
@@ -162,7 +185,16 @@ def grid_panel(scope: Scope) -> Context:
     """A cell for each GPU while the cells are large enough to see, then a square for each node, then for several."""
     nodes = [node for node in scope.nodes if node.gpus]
     labelled = scope.whole.total <= MAX_LABELLED_GPUS and len(nodes) <= MAX_LABELLED_NODES
-    bands = _bands(scope, nodes, _use_now(scope, nodes) if labelled else {})
+    return _grid(scope, _use_now(scope, nodes), labelled=True) if labelled else _plain_grid(scope)
+
+
+@shared("nodes")
+def _plain_grid(scope: Scope) -> Context:
+    return _grid(scope, {}, labelled=False)
+
+
+def _grid(scope: Scope, use: dict[tuple[int, int], float | None], *, labelled: bool) -> Context:
+    bands = _bands(scope, [node for node in scope.nodes if node.gpus], use)
     tiles = [tile for band in bands.values() for tile in band]
     if scope.whole.total <= MAX_CELLS and all(len(tile.cells) <= MAX_CELLS_OF_A_NODE for tile in tiles):
         return {"bands": list(bands.items()), "labelled": labelled, "whole": scope.whole}
@@ -190,6 +222,7 @@ def _bands(scope: Scope, nodes: list[Node], use: dict[tuple[int, int], float | N
 
 
 def _use_now(scope: Scope, nodes: list[Node]) -> dict[tuple[int, int], float | None]:
+    nodes = [copy(node) for node in nodes]  # they are shared, and outlast their readings
     prefetch_related_objects(nodes, "machine")
     read = [node for node in nodes if node.machine and node.machine.gpus_provider_id in scope.names]
     return {

@@ -12,7 +12,6 @@ from dashboard.live.state import short_hash
 from dashboard.wall import panels
 from dashboard.wall.models import Display, Panel
 from dashboard.wall.panels import Scope
-from fleet.cache import one_version
 from fleet.polling.freshness import Freshness
 
 MAX_PANELS_ON_A_SCREEN = 3
@@ -67,8 +66,7 @@ def picture_of(request: HttpRequest, display: Display) -> tuple[Drawing, list[Fr
     statuses = {item.provider.pk: state.statuses[item.provider.pk] for item in sources}
     key = short_hash("wall", list(statuses), scope.everything, scope.hide_names, chosen, rotating)
     fragment = Fragment(TOPICS, lambda *_: {}, common=True, seconds=REDRAW_EVERY)
-    with one_version(state.counters):
-        return current_drawing(request, key, fragment, statuses, lambda: _draw(scope, chosen, rotating)), sources
+    return current_drawing(request, key, fragment, statuses, lambda: _draw(scope, chosen, rotating)), sources
 
 
 def _draw(scope: Scope, chosen: list[str], rotating: bool) -> str:

@@ -19,8 +19,8 @@ from django.views.decorators.http import require_POST, require_safe
 
 from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.editing import MergingForm, atomic_post, report_kept, row_to_edit
-from dashboard.live.state import short_hash
-from dashboard.live.views import Version, oldest_data
+from dashboard.live.state import Version, short_hash
+from dashboard.live.views import oldest_data
 from dashboard.wall.models import LONGEST_ROTATION, SEEN_EVERY, Display, Panel
 from dashboard.wall.rendering import picture_of
 from fleet.models import Provider

@@ -10,15 +10,23 @@ from django.core.cache.backends.redis import RedisCache
 from django.http import HttpRequest
 
 from dashboard.live import Fragment, fragments
-from fleet.cache import one_version
+from dashboard.live.state import State
+from dashboard.runtime.lanes import notes
 from tests.support.ports import free_port
 
 COMMON = Fragment(["jobs"], lambda *_: {}, common=True)
 
 
-def html_at(version, key, draw):
-    with one_version({"jobs": version}):
-        return fragments.current_drawing(HttpRequest(), key, COMMON, [], draw).html
+def html_at(version, key, draw, latest=None):
+    """For a request that came at `version`, and is drawn at `latest`."""
+    request = HttpRequest()
+    notes(request).update(state=State(counters={"jobs": version}, sources=[]), latest={"jobs": latest or version})
+    return fragments.current_drawing(request, key, COMMON, [], draw).html
+
+
+def test_while_changes_keep_coming_one_drawing_serves_all_who_were_waiting(cached_pages):
+    asked = [(1, 3), (2, 4), (3, 5), (4, 6)]
+    assert [html_at(came, "key", lambda at=at: f"at {at}", at) for came, at in asked] == [*["at 3"] * 3, "at 6"]
 
 
 @pytest.mark.both_databases
