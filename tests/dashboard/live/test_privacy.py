@@ -31,7 +31,10 @@ LISTS = "/ /jobs/ /jobs/?mine=1 /jobs/?state=all /servers/ /nodes/ /quotas/ /fin
 
 @pytest.fixture
 def paths(provider, slurm, poll, measure, person, api_of):
-    """Each of four people has work, and Bob a reservation. Alice has asked for time, and one job has no owner."""
+    """Each of four people has work, and Bob a reservation. One job has no owner.
+
+    Alice has asked for time, and a fault has hit her job.
+    """
     slurm.jobs = [
         job(1, name="secret-of-alice"),
         job(2, name="secret-of-bob", user_name="bob", first=2),
@@ -44,6 +47,7 @@ def paths(provider, slurm, poll, measure, person, api_of):
     poll()
     for ago in range(900, -1, -60):
         measure({"gpu01": [card(index, 0) for index in range(4)]}, ago)
+    measure({"gpu01": [card(index, 0, xid=79 if index == 0 else 0) for index in range(4)]}, -1)
     first = Job.objects.get(native_id="1")
     extensions.ask(person("researcher", "alice").as_actor(), first, 6000, "secret-of-alice", first.attempt)
     assert api_of("researcher", "bob").ask(2, "stop").status_code == 202

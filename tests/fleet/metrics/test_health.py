@@ -124,6 +124,9 @@ def test_a_fault_and_the_job_that_it_killed_name_each_other(slurm, poll, measure
     assert [row.item.native_id for row in page.context["faults"][0]["rows"]] == ["1"]
     health = page.text.partition('id="health"')[2].partition("</section>")[0]
     assert "/nodes/act/drain/" in health and "/jobs/act/rerun/" in health and "/stop/" not in health
+    hers = browse("researcher", "alice").get(f"/nodes/{api.node('gpu01')['id']}/").text
+    health = hers.partition('id="health"')[2].partition("</section>")[0]
+    assert f"/jobs/{api.job(1)['id']}/menu/" in health and "Only its owner" not in health
     failed, bystander = (browse("viewer").get(f"/jobs/{api.job(number)['id']}/").text for number in (1, 2))
     assert "GPU fault on this node" in failed and "held that GPU" in failed and "held other GPUs" in bystander
 
