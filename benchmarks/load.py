@@ -87,7 +87,8 @@ def stop_jobs(port, slurm):
     while len(slurm.stops()) < STOPS and time.monotonic() < until:
         time.sleep(0.5)
     arrived = slurm.stops()
-    return [1000 * (arrived.get(name, float("inf")) - at) for name, at in clicks.items()]
+    too_late = set(Job.objects.filter(native_id__in=clicks, state="succeeded").values_list("native_id", flat=True))
+    return [1000 * (arrived.get(name, float("inf")) - at) for name, at in clicks.items() if name not in too_late]
 
 
 def make_changes(viewers, over):
@@ -171,7 +172,7 @@ def measure(port, slurm, cycle, options):
         against("Requests to Slurm beyond its schedule", sum(max(0, n - scheduled) for n in asked.values()), 0, "more"),
         ("Polls meanwhile", f"{done}; they asked for the outcomes of {outcomes} jobs", "", ""),
         against(f"Failed polls {' '.join(poll_errors)}".strip(), len(poll_errors), 0, "errors"),
-        against(f"Stop to Slurm, slowest of {STOPS} (median {median(stops):,.0f} ms)", max(stops), STOP_MS, "ms"),
+        against(f"Stop to Slurm, slowest of {len(stops)} (median {median(stops):,.0f} ms)", max(stops), STOP_MS, "ms"),
     ]
 
 

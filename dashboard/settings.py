@@ -167,10 +167,10 @@ _scaled = REDIS_URL and "postgresql" in DATABASES["default"]["ENGINE"]
 WEB_PROCESSES = env.whole_number("GPUDECK_WEB_PROCESSES", min(4, max(2, env.cores())) if _scaled else 1, most=64)
 
 _in_memory = {"BACKEND": "django.core.cache.backends.locmem.LocMemCache", "OPTIONS": {"MAX_ENTRIES": 4000}}
-CACHES: dict[str, dict[str, Any]] = {"default": _in_memory, "fragments": _in_memory}
+CACHES: dict[str, dict[str, Any]] = {"default": _in_memory, "shared": _in_memory}
 if REDIS_URL:
     _timeouts = {"socket_connect_timeout": 0.5, "socket_timeout": 0.5}
-    CACHES["fragments"] = {
+    CACHES["shared"] = {
         "BACKEND": "django.core.cache.backends.redis.RedisCache",
         "LOCATION": [REDIS_URL],
         # Neither another release, during an upgrade, nor another installation may take these for its own.

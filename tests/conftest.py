@@ -64,14 +64,14 @@ def no_cached_logs():
 @pytest.fixture(autouse=True)
 def no_cached_pages(monkeypatch):
     """Tests change rows behind the change counters' back. `cached_pages` gives them the real thing."""
-    monkeypatch.setattr(fragments, "caches", {"fragments": DummyCache("", {}), "default": cache})
+    monkeypatch.setattr(fragments, "caches", dict.fromkeys(("default", "shared"), DummyCache("", {})))
     monkeypatch.setattr(state, "REUSE_SECONDS", 0)
     panels.use_panel.cache_clear()
 
 
 @pytest.fixture
 def cached_pages(no_cached_pages):
-    fragments.caches["fragments"] = cache
+    fragments.caches.update(default=cache, shared=cache)
     cache.clear()
 
 

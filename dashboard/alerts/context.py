@@ -71,12 +71,13 @@ class EvaluationLease:
         return cls(token) if token else None
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, *more_topics: str) -> Iterator[None]:
         with transaction.atomic():
             if not self.ours.update(leased_until=timezone.now() + timedelta(seconds=LEASE_SECONDS)):
                 raise LeaseLost
             yield
-            ChangeCounter.bump(TOPIC)
+            for topic in (TOPIC, *more_topics):
+                ChangeCounter.bump(topic)
 
     def release(self, **values: Any) -> None:
         self.ours.update(lease="", leased_until=None, **values)

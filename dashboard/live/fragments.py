@@ -1,4 +1,7 @@
-"""The parts of live pages: each is drawn once for each version of its data, and kept in Django's cache."""
+"""The parts of live pages: each is drawn once for each version of its data, and kept in Django's cache.
+
+Each process has its own, which answers a refresh without waiting for anything. Behind it is one that processes share.
+"""
 
 import gzip
 import logging
@@ -90,33 +93,37 @@ def current_drawing(
     def has_all(drawing: Drawing, of: Sequence[str]) -> bool:
         return all(drawing.counters.get(topic, 0) >= wanted.get(topic, 0) for topic in of)
 
-    def kept_drawing() -> Drawing | None:
-        kept = None if anew else _ask_cache(lambda cache: cache.get(key))
-        drawing = kept and Drawing(*kept)
+    def kept_in(cache: Callable[[str], Any]) -> Drawing | None:
+        drawing = None if anew or not (found := cache(key)) else Drawing(*found)
         usable = drawing and drawing.stamp == stamp and drawing.until > time.time()
         return drawing if usable and has_all(drawing, fragment.topics) else None
 
-    if (kept := kept_drawing()) and has_all(kept, topics):
+    if (kept := kept_in(caches["default"].get)) and has_all(kept, topics):
         return kept
     require_lane(request, Lane.MANY_READERS if fragment.common and not subject else Lane.FEW_READERS)
     with _drawing_alone(key) if fragment.common else nullcontext():
-        if fragment.common and (kept := kept_drawing()) and has_all(kept, topics):
-            return kept
+        if fragment.common:
+            kept = kept_in(lambda key: _ask_shared(lambda cache: cache.get(key))) or kept
+        if kept and has_all(kept, topics):
+            return _keep(key, kept, shared=False)
         # Counters are read before the data, so a drawing is never older than they say.
         with one_version(latest := latest_counters(request)):
             version = short_hash(subject.version()) if subject else ""
             if kept and subject and kept.subject_version == version:
                 counters = {topic: latest.get(topic, 0) for topic in subject.topics if topic not in fragment.topics}
-                return _keep(key, msgspec.structs.replace(kept, counters=kept.counters | counters))
+                return _keep(key, msgspec.structs.replace(kept, counters=kept.counters | counters), shared=False)
             until, html = time.time() + fragment.seconds, draw()
         digest = short_hash(_TIME_TEXT.sub(r"\1", html))  # the browser keeps the texts of times current by itself
         counters = {topic: latest.get(topic, 0) for topic in topics}
-        return _keep(key, Drawing(stamp, counters, version, until, digest, pack(html)))
+        return _keep(key, Drawing(stamp, counters, version, until, digest, pack(html)), shared=fragment.common)
 
 
-def _keep(key: str, drawing: Drawing) -> Drawing:
-    """In place of the last one, so that old versions take no room."""
-    _ask_cache(lambda cache: cache.set(key, msgspec.structs.astuple(drawing), drawing.until - time.time() + 1))
+def _keep(key: str, drawing: Drawing, *, shared: bool) -> Drawing:
+    """In place of the last one, so that old versions take no room. What is personal never leaves this process."""
+    entry = key, msgspec.structs.astuple(drawing), drawing.until - time.time() + 1
+    caches["default"].set(*entry)
+    if shared:
+        _ask_shared(lambda cache: cache.set(*entry))
     return drawing
 
 
@@ -124,20 +131,20 @@ def _keep(key: str, drawing: Drawing) -> Drawing:
 def _drawing_alone(key: str) -> Iterator[None]:
     """Across threads and processes."""
     lock, give_up = f"{key}:drawing", time.monotonic() + LONGEST_DRAW
-    while not _ask_cache(lambda cache: cache.add(lock, True, LONGEST_DRAW)) and time.monotonic() < give_up:
+    while not _ask_shared(lambda cache: cache.add(lock, True, LONGEST_DRAW)) and time.monotonic() < give_up:
         time.sleep(0.01)
     try:
         yield
     finally:
-        _ask_cache(lambda cache: cache.delete(lock))
+        _ask_shared(lambda cache: cache.delete(lock))
 
 
-def _ask_cache(ask: Callable[[BaseCache], Any]) -> Any:
+def _ask_shared(ask: Callable[[BaseCache], Any]) -> Any:
     """Pages must go on while Redis is away: they are what says so."""
     global _redis_failed_at
     if time.monotonic() - _redis_failed_at > WITHOUT_REDIS:
         try:
-            return ask(caches["fragments"])
+            return ask(caches["shared"])
         except Exception as error:  # naming its errors would load the library in embedded mode too
             _redis_failed_at = time.monotonic()
             logger.warning("Redis failed, so this process keeps its own pages for now: %s", error)

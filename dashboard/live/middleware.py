@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 from django.conf import settings
@@ -14,12 +14,12 @@ from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 
 from dashboard.accounts.models import User
-from dashboard.accounts.permissions import SignedInRequest
 from dashboard.live.state import Version
 from dashboard.live.views import refresh_response, site_stamp
-from dashboard.runtime.lanes import WrongLane, moved
+from dashboard.runtime.lanes import WrongLane, moved, notes
 
 MAX_READERS = 5000
+TRUSTED_SECONDS = 10  # so long after a sign-in has ended, its pages can still be told that nothing has changed
 
 # All that Django decides a sign-in by, and all that it says of the person.
 _SIGN_IN = f"""
@@ -27,7 +27,14 @@ _SIGN_IN = f"""
     WHERE s.session_key = %s AND s.expire_date > %s AND u.id = %s
 """
 
-_readers: LRUCache[str, tuple[Any, User]] = LRUCache(MAX_READERS)  # by session key
+
+class _Reader(NamedTuple):
+    user: User
+    rows: Any
+    checked_at: float
+
+
+_readers: LRUCache[str, _Reader] = LRUCache(MAX_READERS)  # by session key
 _readers_lock = threading.Lock()
 
 
@@ -37,31 +44,34 @@ class RefreshMiddleware:
 
     def __call__(self, request: HttpRequest) -> HttpResponse:
         seen = Version.seen(request)
-        if request.method == "GET" and seen.digest and "HTTP_HX_REQUEST" in request.META and (user := _reader(request)):
-            request.user = user
-            if time.time() < seen.until and seen.stamp == site_stamp(cast(SignedInRequest, request)):
-                return refresh_response(request, seen)
+        key = request.COOKIES.get(settings.SESSION_COOKIE_NAME)
+        if not (request.method == "GET" and seen.digest and key and "HTTP_HX_REQUEST" in request.META):
+            return self.get_response(request)
+        with _readers_lock:
+            known = _readers.get(key)
+        # An empty reply gives nothing away, so it need not wait for the database.
+        trusted = known and time.monotonic() - known.checked_at < TRUSTED_SECONDS
+        if known and trusted and time.time() < seen.until and seen.stamp == site_stamp(request, known.user):
+            return refresh_response(request, seen)
+        if "reader" not in (noted := notes(request)):
+            noted["reader"] = _checked_reader(request, key, known)
+        request.user = noted["reader"] or request.user
         return self.get_response(request)
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
         return moved(error) if isinstance(error, WrongLane) else None
 
 
-def _reader(request: HttpRequest) -> User | None:
+def _checked_reader(request: HttpRequest, key: str, known: _Reader | None) -> User | None:
     """Django's verdict on a session stands for as long as its rows do. Reading them takes a fifth of the time."""
-    if not (key := request.COOKIES.get(settings.SESSION_COOKIE_NAME)):
-        return None
+    rows = _sign_in_rows(key, known.user.pk if known else request.session.get(SESSION_KEY))
+    user = known.user if known and rows == known.rows else get_user(request)  # after the rows, so no change is missed
     with _readers_lock:
-        rows, known = _readers.get(key, (None, None))
-    if known and rows == _sign_in_rows(key, known.pk):
-        return known
-    rows = _sign_in_rows(key, request.session.get(SESSION_KEY))  # first, so that a change meanwhile is noticed
-    user = get_user(request)
-    if not (rows and isinstance(user, User)):
-        return None
-    with _readers_lock:
-        _readers[key] = rows, user
-    return user
+        if rows and isinstance(user, User):
+            _readers[key] = _Reader(user, rows, time.monotonic())
+            return user
+        _readers.pop(key, None)
+    return None
 
 
 def _sign_in_rows(session_key: str, user_id: int | str | None) -> Any:

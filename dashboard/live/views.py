@@ -24,8 +24,7 @@ def reader_of(request: SignedInRequest) -> Actor:
     return reader
 
 
-def site_stamp(request: SignedInRequest) -> str:
-    user = request.user
+def site_stamp(request: HttpRequest, user: User) -> str:
     return short_hash(state_for(request).stamp, request.path, request.META.get("QUERY_STRING"), user.pk, user.role)
 
 
@@ -62,7 +61,7 @@ def live_view(
         always_asked = any(fragment.depends_on is not None for fragment in (main, *inserts.values()))
         until = 0 if always_asked else int(min(drawing.until for drawing in drawings))
         digest = short_hash([drawing.digest for drawing in drawings])
-        version = Version(digest, site_stamp(request), until, oldest_data(sources))
+        version = Version(digest, site_stamp(request, user), until, oldest_data(sources))
         if seen.digest == digest:
             return refresh_response(request, version)
         if request.htmx and not inner:

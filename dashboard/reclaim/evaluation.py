@@ -20,7 +20,7 @@ from dashboard.alerts.models import TOPIC, Delivery, DeliveryState, format_time
 from dashboard.alerts.notifications import Anonymous, Message, job_noun, job_title, why_unreachable
 from dashboard.links import link
 from dashboard.reclaim.idleness import Idleness, find_idle
-from dashboard.reclaim.models import Case, Mode, Policy, active_exemptions, policy_for, why_exempt
+from dashboard.reclaim.models import CASES_TOPIC, Case, Mode, Policy, active_exemptions, policy_for, why_exempt
 from fleet.actions.engine import WATCH_FOR
 from fleet.actions.request import offers, request_action, withdraw_action
 from fleet.actions.targets import Refusal
@@ -63,7 +63,7 @@ def review_cases(lease: EvaluationLease, context: EvaluationContext) -> None:
             busy.add(item.job.pk)
             new.append(_new_case(policy, item))
     for some in chunks(new):
-        with lease.writing():
+        with lease.writing(CASES_TOPIC):
             open_cases += Case.objects.bulk_create(some)
     open_cases.sort(key=lambda case: (case.idle_since, case.pk))  # the longest idle is the first to be stopped
     review = Review(lease, context)
@@ -88,6 +88,7 @@ def check_stop(action: Action) -> None:
         if (case := ours.select_for_update().first()) and withdraw_stop(case, why):
             case.save()
             ChangeCounter.bump(TOPIC)
+            ChangeCounter.bump(CASES_TOPIC)
     raise Refusal(why)
 
 
@@ -177,7 +178,7 @@ class Review:
 
     def finish(self) -> None:
         for some in chunks(list(self.deferred.values())):
-            with self.lease.writing():
+            with self.lease.writing(CASES_TOPIC):
                 Case.objects.filter(closed_at=None).bulk_update(some, DEFERRED_FIELDS)
 
 
@@ -191,7 +192,7 @@ class CaseReview:
         """Since it was read, a snooze may have closed it, or the last check withdrawn its stop."""
         as_read = Case.objects.filter(pk=self.case.pk, closed_at=None, action=self.case.action_id)
         self.review.deferred.pop(self.case.pk, None)
-        with self.lease.writing():
+        with self.lease.writing(CASES_TOPIC):
             if as_read.select_for_update().values("pk").first():
                 change()
                 self.case.save()

@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 from django.db import models
 from django.utils import timezone
 
-from dashboard.alerts.models import ALERTS_KEPT, TOPIC, Delivery
+from dashboard.alerts.models import ALERTS_KEPT, NOTICES_TOPIC, Delivery
 from fleet.cache import shared
 from fleet.models import Action, ActionState, Provider
 from fleet.permissions import Actor
 from fleet.providers.reports import LIVE_STATES
 from fleet.providers.utils.text import duration
 from jobs.models import Attempt, Job
+
+CASES_TOPIC = "reclaim cases"
 
 MINUTE, HOUR = 60, 3600
 
@@ -185,7 +187,7 @@ class OpenCase(NamedTuple):
     action: int | None
 
 
-@shared(TOPIC)
+@shared(CASES_TOPIC, NOTICES_TOPIC)  # an exemption closes its case
 def open_cases() -> dict[int, OpenCase]:
     """By job, of the policies that are enforced."""
     cases = Case.objects.filter(closed_at=None, trial=False).values_list("job", *OpenCase._fields)

@@ -23,11 +23,12 @@ class Lane(Enum):
     FEW_READERS = auto()  # drawing one person's work, or one job or node
 
 
-THREADS = {Lane.REQUESTS: 8, Lane.REFRESHES: 2, Lane.MANY_READERS: 1, Lane.FEW_READERS: 2}
+THREADS = {Lane.REQUESTS: 8, Lane.REFRESHES: 1, Lane.MANY_READERS: 1, Lane.FEW_READERS: 2}
 DOWNLOADS = 8
 VERSION_HEADERS = ("HTTP_X_LIVE_VERSION", "HTTP_X_WALL_VERSION")  # a refresh has one
 
 _LANE, _NOTES = "gpudeck.lane", "gpudeck.notes"
+_MOVED_FROM = {Lane.MANY_READERS: [Lane.REFRESHES], Lane.FEW_READERS: [Lane.REFRESHES, Lane.MANY_READERS]}
 _downloads = threading.BoundedSemaphore(DOWNLOADS)
 
 
@@ -44,7 +45,7 @@ class _Moved(HttpResponse):
 
 def require_lane(request: HttpRequest, lane: Lane) -> None:
     """Call it before drawing."""
-    if request.META.get(_LANE) is Lane.REFRESHES:
+    if request.META.get(_LANE, Lane.REQUESTS) in _MOVED_FROM[lane]:
         raise WrongLane(lane)
 
 
@@ -81,7 +82,7 @@ def in_lanes(application: WSGIApplication) -> WSGIApplication:
         lane = Lane.REFRESHES if refresh else Lane.REQUESTS
         environ[_NOTES] = {}
         head, response = pools[lane].submit(run, {**environ, _LANE: lane}).result()
-        if isinstance(response, _Moved):
+        while isinstance(response, _Moved):
             head, response = pools[response.lane].submit(run, {**environ, _LANE: response.lane}).result()
         start_response(*head)
         if not response.streaming:

@@ -7,13 +7,13 @@ from typing import Any
 
 from django.db import connection
 
-from dashboard.alerts.models import TOPIC as ALERTS_TOPIC
+from dashboard.alerts.models import NOTICES_TOPIC
 from dashboard.live import Subject
-from dashboard.reclaim.models import open_cases
+from dashboard.reclaim.models import CASES_TOPIC, open_cases
 from fleet.cache import shared
 from fleet.models import Action
 
-JOB_TOPICS = ("jobs", "actions", "metrics", "training", ALERTS_TOPIC)
+JOB_TOPICS = ("jobs", "actions", "metrics", "training", CASES_TOPIC, NOTICES_TOPIC)
 LAST_ACTIONS = 1000
 
 # The fingerprint stands for all that the provider reported.

@@ -31,7 +31,8 @@ def test_while_changes_keep_coming_one_drawing_serves_all_who_were_waiting(cache
 
 @pytest.mark.both_databases
 def test_of_many_who_ask_at_once_one_draws(monkeypatch):
-    monkeypatch.setattr(fragments, "caches", caches)
+    """As from eight processes, each with a memory of its own."""
+    fragments.caches["shared"] = caches["shared"]
     monkeypatch.setattr(fragments, "LONGEST_DRAW", 60)
     key, drawn, all_missed = uuid.uuid4().hex, [], threading.Barrier(8)
     monkeypatch.setattr(fragments, "require_lane", lambda *_: all_missed.wait(60))
@@ -41,8 +42,8 @@ def test_of_many_who_ask_at_once_one_draws(monkeypatch):
             assert set(pages) == {f"é{version}"}
 
 
-def test_pages_are_drawn_and_kept_while_redis_is_away(monkeypatch, caplog):
-    fragments.caches["fragments"] = RedisCache(f"redis://127.0.0.1:{free_port()}/0", {})
+def test_pages_are_drawn_and_kept_while_redis_is_away(cached_pages, monkeypatch, caplog):
+    fragments.caches["shared"] = RedisCache(f"redis://127.0.0.1:{free_port()}/0", {})
     monkeypatch.setattr(fragments, "_redis_failed_at", float("-inf"))
     key = uuid.uuid4().hex
     assert [html_at(1, key, lambda text=text: text) for text in ("first", "second")] == ["first", "first"]

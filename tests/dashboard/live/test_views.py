@@ -9,8 +9,8 @@ from django.contrib.sessions.models import Session
 from django.utils import timezone
 
 from dashboard.accounts.models import User
-from dashboard.live import state
-from fleet.models import Feed, Node
+from dashboard.live import middleware, state
+from fleet.models import ChangeCounter, Feed, Node
 from jobs.models import Job
 from tests.dashboard.pages import HTMX, OpenPage, drawn, live_paths, refresh
 from tests.support.fake_slurm import job
@@ -101,7 +101,7 @@ def test_refreshes_share_a_reading_of_the_counters_but_none_gets_the_same_twice(
     first, second = (OpenPage(browse("viewer", name), "/jobs/") for name in ("one", "two"))
     for page in (second, first, first):
         page.refresh()
-    with django_assert_num_queries(1):  # the sign-in
+    with django_assert_num_queries(0):
         assert second.refresh().status_code == 204
     slurm.jobs.append(job(2))
     poll("jobs")
@@ -119,18 +119,28 @@ def test_refreshes_share_a_reading_of_the_counters_but_none_gets_the_same_twice(
         lambda: User.objects.update(password="another"),
     ],
 )
-def test_the_very_next_refresh_notices_that_a_sign_in_has_ended(end, browse):
+def test_nothing_new_is_sent_once_a_sign_in_has_ended(end, browse):
     page = OpenPage(browse("operator"), "/jobs/")
     assert [page.refresh().status_code for _ in range(2)] == [204, 204]
     end()
+    ChangeCounter.bump("jobs")
     assert page.refresh().status_code == 401
 
 
-def test_the_very_next_refresh_obeys_a_lower_role(browse, settings):
+def test_a_page_on_which_nothing_changes_also_learns_that_its_sign_in_has_ended(browse, monkeypatch):
+    page = OpenPage(browse("operator"), "/jobs/")
+    page.refresh()
+    Session.objects.all().delete()
+    monkeypatch.setattr(middleware, "TRUSTED_SECONDS", 0)
+    assert page.refresh().status_code == 401
+
+
+def test_what_is_sent_obeys_a_lower_role_at_once(browse, settings):
     settings.PRIVATE_JOBS = True
     page = OpenPage(browse("operator"), "/jobs/")
     page.refresh()
     assert "train-1" in page.html
     User.objects.update(role="researcher", is_staff=False)
+    ChangeCounter.bump("nodes")
     page.refresh()
     assert "train-1" not in page.html
