@@ -6,7 +6,7 @@ would unpickle a copy for each of them, and would let simultaneous viewers each 
 
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
@@ -14,23 +14,26 @@ from typing import ParamSpec, TypeVar
 
 from cachetools import LRUCache, TTLCache, cached
 
+from fleet.db import chunks
 from fleet.models import ChangeCounter
 
 P = ParamSpec("P")
 T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
 
 MAX_RESULTS = 16  # of each function and version
 KEPT_VERSIONS = 2  # the present one, and that of requests which began before the last change
+MAX_WATCHED, WATCHED_SECONDS = 5000, 40
 
 _counters: ContextVar[dict[str, int] | None] = ContextVar("counters", default=None)
 
 
 @contextmanager
-def one_version(counters: dict[str, int] | None = None) -> Iterator[None]:
+def one_version(counters: dict[str, int] | None = None) -> Iterator[dict[str, int]]:
     """For a request that changes nothing: all its summaries go by one reading of the counters."""
-    token = _counters.set(counters or _counters.get() or ChangeCounter.current())
+    token = _counters.set(counters := counters or _counters.get() or ChangeCounter.current())
     try:
-        yield
+        yield counters
     finally:
         _counters.reset(token)
 
@@ -58,5 +61,32 @@ def shared(*topics: str, seconds: float = 60) -> Callable[[Callable[P, T]], Call
             return cached_for(version_of(topics))(*arguments, **named)
 
         return call
+
+    return decorate
+
+
+def watched(*topics: str) -> Callable[[Callable[[Collection[K]], Iterable[tuple[K, T]]]], Callable[[K], T | None]]:
+    """Makes a lookup of one key from a function of many. After a change, it reads all that were lately asked for.
+
+    So a thousand pages that each watch something else cost a few queries for each change, and not a thousand.
+    """
+
+    def decorate(read: Callable[[Collection[K]], Iterable[tuple[K, T]]]) -> Callable[[K], T | None]:
+        lately: TTLCache[K, None] = TTLCache(MAX_WATCHED, WATCHED_SECONDS)
+        lock = threading.Lock()
+
+        @shared(*topics)
+        def found() -> dict[K, T | None]:
+            return {}
+
+        def look_up(key: K) -> T | None:
+            with lock:
+                lately[key] = None
+                if key not in (known := found()):
+                    for keys in chunks([other for other in lately if other not in known]):
+                        known |= dict.fromkeys(keys) | dict(read(set(keys)))
+                return known[key]
+
+        return look_up
 
     return decorate

@@ -17,9 +17,8 @@ from django.core.cache import caches
 from django.core.cache.backends.base import BaseCache
 from django.http import HttpRequest
 
-from dashboard.live.state import latest_counters, short_hash, state_for
-from dashboard.runtime.lanes import Lane, require_lane
-from fleet.cache import one_version
+from dashboard.live.state import latest_version, short_hash, state_for
+from dashboard.runtime.lanes import Lane, is_drawing, require_lane
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 
@@ -100,18 +99,18 @@ def current_drawing(
 
     if (kept := kept_in(caches["default"].get)) and has_all(kept, topics):
         return kept
+    if kept and subject and not is_drawing(request) and kept.subject_version == short_hash(subject.version()):
+        counters = {topic: max(wanted.get(topic, 0), kept.counters[topic]) for topic in topics}
+        return _keep(key, msgspec.structs.replace(kept, counters=counters), shared=False)
+
     require_lane(request, Lane.MANY_READERS if fragment.common and not subject else Lane.FEW_READERS)
     with _drawing_alone(key) if fragment.common else nullcontext():
-        if fragment.common:
-            kept = kept_in(lambda key: _ask_shared(lambda cache: cache.get(key))) or kept
-        if kept and has_all(kept, topics):
-            return _keep(key, kept, shared=False)
-        # Counters are read before the data, so a drawing is never older than they say.
-        with one_version(latest := latest_counters(request)):
+        theirs = fragment.common and kept_in(lambda key: _ask_shared(lambda cache: cache.get(key)))
+        if theirs and has_all(theirs, topics):
+            return _keep(key, theirs, shared=False)
+        # Counters and versions are read before the data, so a drawing is never older than they say.
+        with latest_version(request) as latest:
             version = short_hash(subject.version()) if subject else ""
-            if kept and subject and kept.subject_version == version:
-                counters = {topic: latest.get(topic, 0) for topic in subject.topics if topic not in fragment.topics}
-                return _keep(key, msgspec.structs.replace(kept, counters=kept.counters | counters), shared=False)
             until, html = time.time() + fragment.seconds, draw()
         digest = short_hash(_TIME_TEXT.sub(r"\1", html))  # the browser keeps the texts of times current by itself
         counters = {topic: latest.get(topic, 0) for topic in topics}

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from copy import copy
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
@@ -16,7 +17,7 @@ from django.utils import timezone
 from dashboard.accounts.models import User
 from dashboard.live.state import Version
 from dashboard.live.views import refresh_response, site_stamp
-from dashboard.runtime.lanes import WrongLane, moved, notes
+from dashboard.runtime.lanes import WrongLane, is_drawing, moved
 
 MAX_READERS = 5000
 TRUSTED_SECONDS = 10  # so long after a sign-in has ended, its pages can still be told that nothing has changed
@@ -50,12 +51,15 @@ class RefreshMiddleware:
         with _readers_lock:
             known = _readers.get(key)
         # An empty reply gives nothing away, so it need not wait for the database.
-        trusted = known and time.monotonic() - known.checked_at < TRUSTED_SECONDS
-        if known and trusted and time.time() < seen.until and seen.stamp == site_stamp(request, known.user):
-            return refresh_response(request, seen)
-        if "reader" not in (noted := notes(request)):
-            noted["reader"] = _checked_reader(request, key, known)
-        request.user = noted["reader"] or request.user
+        if known and time.monotonic() - known.checked_at < TRUSTED_SECONDS and not is_drawing(request):
+            if time.time() < seen.until and seen.stamp == site_stamp(request, known.user):
+                return refresh_response(request, seen)
+            trial = copy(request)
+            trial.user = known.user
+            response = self.get_response(trial)
+            if response.status_code == 204 or _checked_reader(request, key, known) is known.user:
+                return response
+        request.user = _checked_reader(request, key, known) or request.user
         return self.get_response(request)
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:

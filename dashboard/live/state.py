@@ -4,6 +4,7 @@ import hashlib
 import re
 import threading
 import time
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from django.http import HttpRequest
 
 from dashboard.runtime.lanes import VERSION_HEADERS, is_drawing, notes
+from fleet.cache import one_version
 from fleet.models import ChangeCounter
 from fleet.polling.freshness import Freshness, freshness
 
@@ -58,6 +60,10 @@ class State:
         polls = [item.as_of for item in self.sources]
         self.stamp = short_hash(sorted(self.counters.items()), self.statuses, polls)
 
+    def site_of(self, provider_id: int) -> str:
+        """Empty for an archived one."""
+        return next((item.provider.site for item in self.sources if item.provider.pk == provider_id), "")
+
 
 def _status(source: Freshness) -> str:
     feeds = [(feed.stale, feed.offered, feed.error) for feed in source.feeds]
@@ -93,10 +99,11 @@ def state_for(request: HttpRequest) -> State:
     return state
 
 
-def latest_counters(request: HttpRequest) -> dict[str, int]:
-    """For what the request draws. One reading serves all its fragments, which may share their data."""
-    noted, state = notes(request), state_for(request)
-    if "latest" not in noted:
-        noted["latest"] = _recent_state(state.read_at - 1e-6).counters if is_drawing(request) else state.counters
-    counters: dict[str, int] = noted["latest"]
-    return counters
+def latest_version(request: HttpRequest) -> AbstractContextManager[dict[str, int]]:
+    """For what the request reads in its present lane. One reading serves all its fragments, which may share data."""
+    if "live_counters" not in vars(request):
+        state = state_for(request)
+        vars(request)["live_counters"] = (
+            _recent_state(state.read_at - 1e-6) if is_drawing(request) else state
+        ).counters
+    return one_version(vars(request)["live_counters"])

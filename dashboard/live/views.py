@@ -12,8 +12,7 @@ from django.utils.safestring import mark_safe
 from dashboard.accounts.models import User
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.live.fragments import Context, Drawing, Fragment, current_drawing, pack
-from dashboard.live.state import Version, short_hash, state_for
-from fleet.cache import one_version
+from dashboard.live.state import Version, latest_version, short_hash, state_for
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 
@@ -54,7 +53,7 @@ def live_view(
         # Whoever opens a page may just have changed something of their own.
         return current_drawing(request, key, fragment, statuses, draw, anew=not (seen.digest or fragment.common))
 
-    with one_version(state.counters):
+    with latest_version(request):
         outer, folder = drawing_of(f"{name}_live.html", main), name.rpartition("/")[0]
         inner = {places[key]: drawing_of(f"{folder}/{key}.html", fragment) for key, fragment in inserts.items()}
         drawings = [outer, *inner.values()]

@@ -23,7 +23,7 @@ class Lane(Enum):
     FEW_READERS = auto()  # drawing one person's work, or one job or node
 
 
-THREADS = {Lane.REQUESTS: 8, Lane.REFRESHES: 1, Lane.MANY_READERS: 1, Lane.FEW_READERS: 2}
+THREADS = {Lane.REQUESTS: 8, Lane.REFRESHES: 1, Lane.MANY_READERS: 1, Lane.FEW_READERS: 1}
 DOWNLOADS = 8
 VERSION_HEADERS = ("HTTP_X_LIVE_VERSION", "HTTP_X_WALL_VERSION")  # a refresh has one
 
@@ -60,7 +60,7 @@ def notes(request: HttpRequest) -> dict[str, Any]:
 
 
 def moved(wrong: WrongLane) -> HttpResponse:
-    response = _Moved()
+    response = _Moved(status=204)
     response.lane = wrong.lane
     return response
 

@@ -4,8 +4,7 @@ from django import forms
 from django.http import HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
-from dashboard.live import Context, Fragment, live_view, reader_of, state_for
-from fleet.cache import one_version
+from dashboard.live import Context, Fragment, latest_version, live_view, reader_of
 from fleet.capacity import ReservedSlots
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
@@ -36,7 +35,7 @@ class NeedForm(forms.Form):
 
 def own_slots(request: SignedInRequest) -> list[ReservedSlots]:
     """Few people have any, so most share one picture of what is free."""
-    with one_version(state_for(request).counters):
+    with latest_version(request):
         return reserved_slots(reader_of(request))
 
 

@@ -4,7 +4,7 @@ from datetime import date
 
 from django.conf import settings
 from django.core.exceptions import PermissionDenied
-from django.http import HttpResponse
+from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, render
 from django.template.loader import render_to_string
 
@@ -13,12 +13,11 @@ from dashboard.alerts.extensions import suggest
 from dashboard.alerts.models import NOTICES_TOPIC
 from dashboard.charts import StepChart
 from dashboard.history import actions_on
-from dashboard.live import Context, Fragment, live_view, reader_of, state_for
+from dashboard.live import Context, Fragment, latest_version, live_view, reader_of, state_for
 from dashboard.pagination import checked, flag, page_of, parameters, provider_names
 from dashboard.tables import job_row_for, job_rows
 from dashboard.views.efficiency import job_use
-from dashboard.views.own_work import OwnWork
-from dashboard.views.subjects import job_subject
+from dashboard.views.subjects import job_subject, person_subject, possible_names, watched_job
 from fleet.actions.targets import targets_named
 from fleet.db import fingerprint
 from fleet.models import Partition
@@ -97,7 +96,7 @@ def job_list(request: SignedInRequest) -> HttpResponse:
     if reader.sees_everyone and not flags["mine"]:
         fragment = Fragment(LIST_TOPICS, content, common=True)
     elif STATE_GROUPS.get(given["state"], {given["state"]}) <= LIVE_STATES:
-        fragment = Fragment([], content, subject=OwnWork(reader, state_for(request).sources).subject)
+        fragment = Fragment([], content, subject=person_subject(request.user))
     else:
         fragment = Fragment(LIST_TOPICS, content)
     return live_view(request, "jobs/list", fragment, frame)
@@ -112,13 +111,13 @@ def _is_date(text: str) -> bool:
 
 
 def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
-    reader = reader_of(request)
-    asked = get_object_or_404(visible_jobs(reader).only("provider", "owner", "label", "name", "kind"), pk=pk)
-    polled = {item.provider.pk: item.provider for item in state_for(request).sources}
-    provider = polled.get(asked.provider_id) or asked.provider
+    with latest_version(request):
+        asked, names = watched_job(pk), possible_names(request.user)
+    if asked is None:
+        raise Http404
 
     def content(actor: Actor, sources: list[Freshness]) -> Context:
-        job = get_object_or_404(Job.objects.select_related("provider"), pk=pk)
+        job = get_object_or_404(visible_jobs(actor).select_related("provider"), pk=pk)
         row = job_row_for(actor, job)
         work, attempts = row.work, _attempts(job)
         its_attempts = attempts if work is job else _attempts(work)
@@ -149,10 +148,14 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
         }
 
     # Its owner has buttons, a log and notices that others lack. A deployment's page lists other jobs.
-    common = reader.sees_everyone and asked.owner not in reader.names_at(provider)
+    common = request.user.sees_everyone and asked.owner not in names
     topics = [NOTICES_TOPIC, *(LIST_TOPICS if asked.kind == JobKind.SERVICE else ())]
     fragment = Fragment(topics, content, common, subject=job_subject(pk))
-    return live_view(request, "jobs/job", fragment, lambda: {"job": asked}, site=provider.site)
+
+    def frame() -> Context:
+        return {"job": get_object_or_404(Job.objects.only("label", "name"), pk=pk)}
+
+    return live_view(request, "jobs/job", fragment, frame, site=state_for(request).site_of(asked.provider))
 
 
 def _attempts(job: Job) -> list[Attempt]:

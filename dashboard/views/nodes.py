@@ -13,13 +13,13 @@ from django.views.decorators.http import require_POST
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import node_charts
 from dashboard.history import actions_on
-from dashboard.live import Context, Fragment, live_view
+from dashboard.live import Context, Fragment, latest_version, live_view, state_for
 from dashboard.node_map import node_map, slot_summary
 from dashboard.pagination import checked, page_of, parameters, provider_names
 from dashboard.tables import job_rows, list_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
 from dashboard.views.finder import own_slots
-from dashboard.views.subjects import node_subject
+from dashboard.views.subjects import node_subject, watched_node
 from fleet.actions.targets import Forbidden, targets_named
 from fleet.capacity import ReservedSlots, free_reserved_slots
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
@@ -105,10 +105,10 @@ def _sorts(own: Sequence[ReservedSlots], stale: set[int]) -> dict[str, str | Sor
 
 
 def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
-    found = Node.objects.filter(pk=pk).values_list("name", "provider__site")[:1]
-    if not found:
+    with latest_version(request):
+        asked = watched_node(pk)
+    if asked is None:
         raise Http404
-    name, site = found[0]
     own = [reserved for reserved in own_slots(request) if reserved.node_id == pk]
 
     def content(actor: Actor, sources: list[Freshness]) -> Context:
@@ -146,8 +146,10 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "actions": actions_on(actor, node),
         }
 
-    fragment = Fragment([], content, request.user.sees_everyone, variant=own, subject=node_subject(pk, name))
-    return live_view(request, "nodes/node", fragment, lambda: {"name": name}, site=site)
+    fragment = Fragment([], content, request.user.sees_everyone, variant=own, subject=node_subject(pk))
+    return live_view(
+        request, "nodes/node", fragment, lambda: {"name": asked.name}, site=state_for(request).site_of(asked.provider)
+    )
 
 
 class _Holder(NamedTuple):

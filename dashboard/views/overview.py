@@ -18,6 +18,7 @@ from dashboard.views.efficiency import idle_holders
 from dashboard.views.finder import own_slots
 from dashboard.views.own_work import OwnWork
 from dashboard.views.quotas import own_quotas
+from dashboard.views.subjects import person_subject
 from fleet import capacity
 from fleet.cache import shared
 from fleet.clusters import once
@@ -74,7 +75,7 @@ def overview(request: SignedInRequest) -> HttpResponse:
         }
 
     work = OwnWork(reader_of(request), state_for(request).sources)
-    inserts = work.fragments(every_need=request.GET.get("needs") == "all")
+    inserts = work.fragments(person_subject(request.user), every_need=request.GET.get("needs") == "all")
     inserts["quotas"] = Fragment(["quotas"], lambda actor, sources: {"quotas": own_quotas(actor, sources)})
     topics = ["jobs", "nodes", "actions", "metrics", "facts", NOTICES_TOPIC]
     return live_view(request, "overview/overview", Fragment(topics, content, common=True, variant=own), inserts=inserts)

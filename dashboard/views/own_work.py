@@ -14,8 +14,8 @@ from django.utils import timezone
 from dashboard.live import Context, Fragment, Subject
 from dashboard.reclaim.models import open_cases
 from dashboard.tables import under_way
-from dashboard.views.subjects import JOB_TOPICS, latest_actions
-from fleet.db import chunks, fingerprint
+from dashboard.views.subjects import RECENT, latest_actions
+from fleet.db import chunks
 from fleet.models import ActionState
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
@@ -27,7 +27,6 @@ from jobs.training import outlook
 
 NEEDS_SHOWN, MOST_NEEDS_SHOWN = 4, 200
 JOBS_SHOWN = 6
-RECENT = timedelta(days=1)
 ENDING_SOON = timedelta(hours=1)
 
 _OF_ITS_RUN = {
@@ -40,10 +39,9 @@ _OF_ITS_RUN = {
 
 
 class Glance(NamedTuple):
-    """Enough of a job to rank it, to show it in a line, and to tell that it has changed. One query reads them all."""
+    """Enough of a job to rank it, and to show it in a line. One query reads them all."""
 
     pk: int
-    fingerprint: int
     provider: int
     front: int | None
     kind: str
@@ -58,7 +56,6 @@ class Glance(NamedTuple):
     ended_at: datetime | None
     deadline: datetime | None
     missing_since: datetime | None
-    last_seen_at: datetime | None
     read_until: datetime | None
     util: float | None
     idle_gpus: int | None
@@ -114,7 +111,7 @@ def _glances(jobs: QuerySet[Job]) -> list[Glance]:
 
 @dataclass
 class OwnWork:
-    """For one request: its fragments and their versions share one reading of the person's jobs."""
+    """For one request: its fragments share one reading of the person's jobs."""
 
     actor: Actor
     sources: Sequence[Freshness]
@@ -135,21 +132,12 @@ class OwnWork:
         found = (_glances(Job.objects.filter(front__in=ids, ended_at=None)) for ids in chunks(servers))
         return {job.front: job for job in chain.from_iterable(found)}
 
-    def fragments(self, *, every_need: bool) -> dict[str, Fragment]:
+    def fragments(self, subject: Subject, *, every_need: bool) -> dict[str, Fragment]:
         shown = MOST_NEEDS_SHOWN if every_need else NEEDS_SHOWN
-        needs = Subject(JOB_TOPICS, lambda: [(need, self._by_id[need.job].fingerprint) for need in self.needs])
         return {
-            "needs": Fragment([], lambda *_: self._needs_context(shown), subject=needs),
-            "own_jobs": Fragment([], lambda *_: self._jobs_context(), subject=self.subject),
+            "needs": Fragment([], lambda *_: self._needs_context(shown), subject=subject),
+            "own_jobs": Fragment([], lambda *_: self._jobs_context(), subject=subject),
         }
-
-    @property
-    def subject(self) -> Subject:
-        return Subject(JOB_TOPICS, self._version)
-
-    def _version(self) -> object:
-        actions = latest_actions()
-        return fingerprint([self.jobs, [*self.backing.values()], [actions.get(("job", job.pk)) for job in self.jobs]])
 
     @cached_property
     def _by_id(self) -> dict[int, Glance]:

@@ -1,82 +1,173 @@
-"""The versions of one job and of one node, so that their pages are not drawn again for a change to another.
+"""The versions of one job, node or person, so that their pages are not drawn again for a change to another."""
 
-In plain SQL: every open page asks after every poll, and building a queryset takes several times as long as its query.
-"""
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from datetime import timedelta
+from typing import Any, NamedTuple
 
-from typing import Any
+from django.db.models import Count, F, Max, Q, QuerySet, Sum
+from django.utils import timezone
 
-from django.db import connection
-
+from dashboard.accounts.models import User
 from dashboard.alerts.models import NOTICES_TOPIC
 from dashboard.live import Subject
 from dashboard.reclaim.models import CASES_TOPIC, open_cases
-from fleet.cache import shared
-from fleet.models import Action
+from fleet.cache import shared, version_of, watched
+from fleet.db import chunks, fingerprint
+from fleet.models import Action, Fault, Identity, Node
+from fleet.providers.reports import JobState
+from jobs.models import Allocation, Attempt, Job, Training
 
 JOB_TOPICS = ("jobs", "actions", "metrics", "training", CASES_TOPIC, NOTICES_TOPIC)
+RECENT = timedelta(days=1)  # for so long an ended job counts as part of a person's work
 LAST_ACTIONS = 1000
 
 # The fingerprint stands for all that the provider reported.
-_JOB = "j.id, j.fingerprint, j.state, j.front_id, j.missing_since, j.last_seen_at, j.observed_at"
+_JOB = ("pk", "fingerprint", "state", "front", "missing_since", "last_seen_at", "observed_at")
+_NODE = tuple(field.attname for field in Node._meta.fields if field.name not in ("details", "ref"))
+_READINGS = ("gpus_at", "gpus_until", "gpus_error", "host_at", "host_until")
 
-_JOB_AND_BACKING = f"""
-    SELECT {_JOB}, a.id, a.ended_at, a.cost, u.read_until, t.step, t.total_steps, t.moved_at, (
-        SELECT COUNT(*) FROM jobs_allocation h
-        JOIN fleet_node n ON n.name = h.node AND n.provider_id = j.provider_id
-        JOIN fleet_fault f ON f.machine_id = n.machine_id WHERE h.attempt_id = a.id
-    )
-    FROM jobs_job j
-    LEFT JOIN jobs_attempt a ON a.job_id = j.id
-    LEFT JOIN jobs_gpuuse u ON u.attempt_id = a.id
-    LEFT JOIN jobs_training t ON t.attempt_id = a.id
-    WHERE j.id = %s OR j.front_id = %s ORDER BY j.id, a.id
-"""
-_NODE = """
-    SELECT n.*, m.gpus_at, m.gpus_until, m.gpus_error, m.host_at, m.host_until,
-        (SELECT COUNT(*) FROM fleet_fault f WHERE f.machine_id = m.id AND f.ended_at IS NULL)
-    FROM fleet_node n LEFT JOIN fleet_machine m ON m.id = n.machine_id WHERE n.id = %s
-"""
-_HOLDERS = f"""
-    SELECT h.id, {_JOB}, u.read_until
-    FROM jobs_allocation h
-    JOIN jobs_attempt a ON a.id = h.attempt_id
-    JOIN jobs_job j ON j.id = a.job_id
-    LEFT JOIN jobs_gpuuse u ON u.attempt_id = a.id
-    WHERE h.node = %s AND h.ended_at IS NULL ORDER BY h.id
-"""
+
+class WatchedJob(NamedTuple):
+    provider: int
+    owner: str
+    kind: str
+    family: list[int]  # itself, the jobs that it runs as, and the server that runs as it
+    version: int
+
+
+class WatchedNode(NamedTuple):
+    name: str
+    provider: int
+    holders: list[int]
+    version: int
 
 
 def job_subject(pk: int) -> Subject:
     def version() -> object:
-        rows = _rows(_JOB_AND_BACKING, pk, pk)
-        ids = sorted({row[0] for row in rows} | {row[3] for row in rows if row[3]})  # with the server that runs as it
-        return rows, [(open_cases().get(job), latest_actions().get(("job", job))) for job in ids]
+        job = watched_job(pk)
+        return job and (job.version, [(open_cases().get(it), latest_actions().get(("job", it))) for it in job.family])
 
     return Subject(JOB_TOPICS, version)
 
 
-def node_subject(pk: int, name: str) -> Subject:
+def node_subject(pk: int) -> Subject:
     def version() -> object:
-        holders = _rows(_HOLDERS, name)
-        targets = [("node", pk), *(("job", row[1]) for row in holders)]
-        return _rows(_NODE, pk), holders, [latest_actions().get(target) for target in targets]
+        node, actions = watched_node(pk), latest_actions()
+        return node and (node.version, actions.get(("node", pk)), [actions.get(("job", job)) for job in node.holders])
 
     return Subject(["nodes", "jobs", "actions", "metrics"], version)
+
+
+def person_subject(user: User) -> Subject:
+    """Their jobs that are live or have just ended."""
+
+    def version() -> object:
+        work = [(_work_of(name), _steps_of(name), _notices().get(name)) for name in sorted(possible_names(user))]
+        return work, version_of(["metrics"]) if any(jobs and jobs.running for jobs, *_ in work) else None
+
+    return Subject(JOB_TOPICS, version)
+
+
+def possible_names(user: User) -> set[str]:
+    """All that they may have on some provider. It tells what to draw for them alone, and grants nothing."""
+    return {user.username, *_linked_names().get(user.pk, ())}
+
+
+@shared()
+def _linked_names() -> dict[int, list[Any]]:
+    return _grouped(Identity.objects.values_list("user", "username"), whole=False)
+
+
+@watched("jobs", "metrics", "training")
+def watched_job(ids: Collection[int]) -> Iterator[tuple[int, WatchedJob]]:
+    jobs = list(Job.objects.filter(Q(pk__in=ids) | Q(front__in=ids)).values_list(*_JOB, "provider", "owner", "kind"))
+    attempts = Attempt.objects.filter(job__in=[job[0] for job in jobs]).order_by("pk")
+    of_run = (
+        "ended_at",
+        "cost",
+        "gpu_use__read_until",
+        "training__step",
+        "training__total_steps",
+        "training__moved_at",
+    )
+    runs, faults = _grouped(attempts.values_list("job", "pk", *of_run)), _faults_by_node_name()
+    held = _grouped(Allocation.objects.filter(attempt__in=attempts).values_list("attempt__job", "node"), whole=False)
+    backing = _grouped((job[3], *job) for job in sorted(jobs, key=lambda job: job[0]))
+    for job in jobs:
+        if (pk := job[0]) in ids:
+            rows = [job, *backing[pk]]
+            seen = [(row, runs[row[0]], [faults.get(name) for name in sorted(held[row[0]])]) for row in rows]
+            yield pk, WatchedJob(*job[-3:], [*(row[0] for row in rows), *filter(None, [job[3]])], fingerprint(seen))
+
+
+@watched("nodes", "jobs", "metrics")
+def watched_node(ids: Collection[int]) -> Iterator[tuple[int, WatchedNode]]:
+    columns = (*_NODE, *(f"machine__{name}" for name in _READINGS))
+    nodes = list(Node.objects.filter(pk__in=ids).values_list("pk", "name", "provider", *columns))
+    held = Allocation.objects.filter(node__in=[node[1] for node in nodes], ended_at=None).order_by("pk")
+    of_job = (f"attempt__job__{name}" for name in _JOB)
+    holders = _grouped(held.values_list("node", *of_job, "pk", "attempt__gpu_use__read_until"))
+    for pk, name, provider, *rest in nodes:
+        seen = (name, rest, holders[name], _faults_by_node_name().get(name))
+        yield pk, WatchedNode(name, provider, sorted({row[0] for row in holders[name]}), fingerprint(seen))
+
+
+@shared("metrics")
+def _faults_by_node_name() -> dict[str, list[Any]]:
+    faults = Fault.objects.filter(Q(ended_at=None) | Q(seen_at__gt=timezone.now() - RECENT)).order_by("pk")
+    return dict(_grouped(faults.values_list("machine__nodes__name", "pk", "ended_at")))
+
+
+class _Work(NamedTuple):
+    running: bool
+    version: int
+
+
+@watched("jobs")
+def _work_of(owners: Collection[str]) -> Iterator[tuple[str, _Work]]:
+    """With the jobs that their servers run as."""
+    own = Job.objects.filter(Q(ended_at=None) | Q(ended_at__gt=timezone.now() - RECENT), owner__in=owners)
+    backing = Job.objects.filter(front__in=own.filter(kind="server", ended_at=None).values("pk"))
+    for owner, rows in _grouped([*_summed(own, "owner"), *_summed(backing, "front__owner")]).items():
+        yield owner, _Work(any(row[0] for row in rows), fingerprint(rows))
+
+
+def _summed(jobs: QuerySet[Job], by: str) -> Iterable[tuple[Any, ...]]:
+    counts = {f"with_{name}": Count(name) for name in ("pk", "ended_at", "front", "missing_since", "last_seen_at")}
+    running = Count("pk", filter=Q(state=JobState.RUNNING))
+    return jobs.values_list(by).annotate(
+        running=running, **counts, reported=Sum(F("fingerprint") % 2**31), latest=Max("observed_at")
+    )
+
+
+@watched("training")
+def _steps_of(owners: Collection[str]) -> Iterable[tuple[str, Any]]:
+    live = Training.objects.filter(attempt__ended_at=None, attempt__job__owner__in=owners)
+    return live.values_list("attempt__job__owner").annotate(Sum("step"))
+
+
+@shared("actions", CASES_TOPIC, NOTICES_TOPIC)
+def _notices() -> dict[str, list[Any]]:
+    """By owner: the actions on their jobs, and what reclaim plans for them."""
+    cases, actions = open_cases(), latest_actions()
+    ids = sorted({*cases, *(pk for kind, pk in actions if kind == "job")})
+    jobs = [job for some in chunks(ids) for job in Job.objects.filter(pk__in=some).values_list("pk", "owner")]
+    return dict(_grouped((owner, cases.get(pk), actions.get(("job", pk))) for pk, owner in sorted(jobs)))
 
 
 @shared("actions")
 def latest_actions() -> dict[tuple[str, int], list[tuple[int, str, str]]]:
     """By target: the id, state and message of its actions that are not settled yet, or are among the last."""
-    found: dict[tuple[str, int], list[tuple[int, str, str]]] = {}
     columns = ("target_type", "target_id", "pk", "state", "message")
     unsettled = Action.objects.filter(due_at__isnull=False).values_list(*columns)
     last = Action.objects.order_by("-pk").values_list(*columns)[:LAST_ACTIONS]
-    for kind, target, pk, state, message in sorted({*unsettled, *last}):
-        found.setdefault((kind, target), []).append((pk, state, message))
+    return dict(_grouped(((kind, target), *rest) for kind, target, *rest in sorted({*unsettled, *last})))
+
+
+def _grouped(rows: Iterable[tuple[Any, ...]], *, whole: bool = True) -> defaultdict[Any, list[Any]]:
+    """By their first column: the rest of each row, or else only its second column."""
+    found = defaultdict(list)
+    for row in rows:
+        found[row[0]].append(row[1:] if whole else row[1])
     return found
-
-
-def _rows(sql: str, *parameters: object) -> list[Any]:
-    with connection.cursor() as cursor:
-        cursor.execute(sql, parameters)  # type: ignore[arg-type]
-        return list(cursor.fetchall())

@@ -20,7 +20,8 @@ COMMON = Fragment(["jobs"], lambda *_: {}, common=True)
 def html_at(version, key, draw, latest=None):
     """For a request that came at `version`, and is drawn at `latest`."""
     request = HttpRequest()
-    notes(request).update(state=State(counters={"jobs": version}, sources=[]), latest={"jobs": latest or version})
+    notes(request).update(state=State(counters={"jobs": version}, sources=[]))
+    request.live_counters = {"jobs": latest or version}
     return fragments.current_drawing(request, key, COMMON, [], draw).html
 
 

@@ -6,6 +6,8 @@ from datetime import timedelta
 
 import pytest
 from django.contrib.sessions.models import Session
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from dashboard.accounts.models import User
@@ -63,7 +65,7 @@ def test_of_the_overview_only_the_personal_parts_are_drawn_for_each_person(brows
     assert drawn(bob.response) == {"needs", "own_jobs", "quotas"}
     slurm.jobs.append(job(2, user_name="bob"))
     poll("jobs")
-    assert (drawn(alice.refresh()), drawn(bob.refresh())) == ({"overview_live"}, {"own_jobs"})
+    assert (drawn(alice.refresh()), drawn(bob.refresh())) == ({"overview_live"}, {"needs", "own_jobs"})
     assert "train-2" in bob.html and "train-2" not in alice.html and "train-1" in alice.html
 
 
@@ -77,6 +79,26 @@ def test_the_page_of_one_job_node_or_person_is_not_drawn_for_a_change_to_another
     slurm.jobs[0]["name"] = "renamed"
     poll()
     assert all("renamed" in page.refresh().text for page in pages)
+
+
+def test_many_pages_that_each_watch_something_else_share_their_questions(browse, slurm, poll, monkeypatch):
+    monkeypatch.setattr(state, "REUSE_SECONDS", 1000)
+    slurm.jobs = [job(number, "PENDING", user_name=f"user{number}") for number in range(1, 7)]
+    poll("jobs")
+    pages = [
+        OpenPage(browse("researcher", it.owner), path)
+        for it in Job.objects.all()
+        for path in (f"/jobs/{it.pk}/", "/jobs/?mine=1")
+    ]
+    for page in pages:
+        page.refresh()
+    ChangeCounter.bump("jobs")
+    asked = []
+    for page in reversed(pages):
+        with CaptureQueriesContext(connection) as queries:
+            assert page.refresh().status_code == 204
+        asked.append(len(queries))
+    assert all(asked[:2]) and not any(asked[2:])
 
 
 def test_what_changes_with_time_alone_is_drawn_again(browse, monkeypatch):
@@ -123,6 +145,7 @@ def test_nothing_new_is_sent_once_a_sign_in_has_ended(end, browse):
     page = OpenPage(browse("operator"), "/jobs/")
     assert [page.refresh().status_code for _ in range(2)] == [204, 204]
     end()
+    Job.objects.update(name="renamed")
     ChangeCounter.bump("jobs")
     assert page.refresh().status_code == 401
 
@@ -141,6 +164,7 @@ def test_what_is_sent_obeys_a_lower_role_at_once(browse, settings):
     page.refresh()
     assert "train-1" in page.html
     User.objects.update(role="researcher", is_staff=False)
-    ChangeCounter.bump("nodes")
+    Job.objects.update(partition="other", gpus=3)
+    ChangeCounter.bump("jobs")
     page.refresh()
     assert "train-1" not in page.html
