@@ -10,6 +10,7 @@ are stored, and alters every open page.
 import argparse
 import asyncio
 import contextlib
+import itertools
 import multiprocessing
 import random
 import re
@@ -112,6 +113,21 @@ def _just_made(commits):
     return commits and time.monotonic() - commits[-1] < targets.INTERVAL / 2
 
 
+def open_pages(port, over):
+    """Ms for each page that someone opens meanwhile, one a second."""
+    from django.db import connection
+
+    from benchmarks.site.seeding import signed_in
+
+    with contextlib.closing(connection):
+        browser, times = Browser(port, Cookie=signed_in("user001", "researcher")), []
+    for path in itertools.cycle(("/", "/jobs/", "/jobs/?mine=1", "/nodes/", "/find/", "/quotas/")):
+        times.append(browser.get(path).ms)
+        if over.wait(1):
+            break
+    return times
+
+
 async def watch(port, viewers, arriving, over):
     tasks = [asyncio.create_task(viewer.watch(port, random.uniform(0, arriving))) for viewer in viewers]
     await asyncio.to_thread(over.wait)
@@ -125,13 +141,18 @@ def lag_rows(viewers, changes):
     for number, (committed, excused) in enumerate(changes):
         for viewer in viewers:
             lag = viewer.arrivals.get(number, float("inf")) - committed
-            if viewer not in excused or lag < TIMEOUT / 2:
+            if viewer.marks and (viewer not in excused or lag < TIMEOUT / 2):
                 lags[re.sub(r"/\d+/|(?<=^/wall)/.*", "/…/", viewer.path)].append(lag)
     every = [lag for found in lags.values() for lag in found]
     title = f"Commit to viewer, p95 of {len(every):,} arrivals of {len(changes)} changes (median {median(every):.1f} s)"
     yield against(title, p95(every), FEW_LAG if len(viewers) <= FEW else MANY_LAG, "s")
     for view, found in sorted(lags.items()):
         yield f"At `{view}`: p95, and the slowest", f"{p95(found):.1f} s, {max(found):.1f} s", "", ""
+
+
+def timed(what, times, viewers):
+    title = f"{what}, p95 (median {median(times):.0f} ms)"
+    return against(title, p95(times), REFRESH_MS, "ms") if viewers <= FEW else (title, f"{p95(times):,.0f} ms", "", "")
 
 
 def measure(port, slurm, cycle, options):
@@ -145,29 +166,27 @@ def measure(port, slurm, cycle, options):
             watch_polls(arriving + 5, cycle)
             began, asked_before = time.monotonic(), Counter(slurm.requests())
             changing = pool.submit(make_changes, viewers, measured)
+            opening = pool.submit(open_pages, port, measured)
             polls, poll_errors = watch_polls(options.seconds, cycle)
             asked, ended = Counter(slurm.requests()) - asked_before, time.monotonic()
-            stops = stop_jobs(port, slurm)
             measured.set()
-            changes = changing.result()
+            changes, opened = changing.result(), opening.result()
+            stops = stop_jobs(port, slurm)  # apart, since each makes a poll, and at each the simulated cluster moves on
         finally:
             measured.set()
             over.set()
     watching.result()
     every = [sample for viewer in viewers for sample in viewer.samples]
-    _, times, statuses = zip(*(sample for sample in every if sample.began >= began), strict=True)
+    _, times, statuses = zip(*(sample for sample in every if began <= sample.began <= ended), strict=True)
     outcomes = asked.pop("GET slurmdb/job", 0)  # polls ask this once for each job that leaves the listing
     # No poll asks for another route twice, and none comes more often than that of the jobs.
     scheduled = int((ended - began) // Feed.objects.get(name="jobs").interval) + 1
     errors = sum(status not in (200, 204) for _, _, status in every)
     done = ", ".join(f"{count} of {name}" for name, count in sorted(polls.items())) or "none"
-    title = f"Refresh, p95 (median {median(times):.0f} ms)"
     return [
         *lag_rows(viewers, changes),
         against(f"Errors in {len(every):,} requests", errors, 0, "errors"),
-        against(title, p95(times), REFRESH_MS, "ms")
-        if len(viewers) <= FEW
-        else (title, f"{p95(times):,.0f} ms", "", ""),
+        *(timed(what, found, len(viewers)) for what, found in (("Opening a page", opened), ("Refresh", times))),
         ("Refreshes with a body", f"{statuses.count(200):,} of {len(times):,}", "", ""),
         against("Requests to Slurm beyond its schedule", sum(max(0, n - scheduled) for n in asked.values()), 0, "more"),
         ("Polls meanwhile", f"{done}; they asked for the outcomes of {outcomes} jobs", "", ""),

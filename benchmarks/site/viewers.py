@@ -6,8 +6,9 @@ import re
 import time
 from datetime import timedelta
 from functools import lru_cache
-from itertools import count
 from typing import NamedTuple
+
+from benchmarks.simulated_slurm.cluster import PEOPLE
 
 EVERY = 2  # seconds, as in the browser
 TIMEOUT = 15
@@ -71,7 +72,7 @@ class Viewer:
         body = await reader.readexactly(int(length[1])) if length else b""
         if body:
             shown = _marks_in(body)
-            for number in range(len(self.arrivals), min(shown.get(mark, -1) for mark in self.marks) + 1):
+            for number in range(len(self.arrivals), min((shown.get(mark, -1) for mark in self.marks), default=-1) + 1):
                 self.arrivals[number] = time.monotonic()
         told = re.search(r"-version: (\S+)", head) or re.search(r'data-version="([^"]+)"', body.decode(errors="ignore"))
         return int(head[9:12]), told[1] if told else version
@@ -85,7 +86,7 @@ def _marks_in(body):
 
 
 def crowd(size):
-    """Whoever watches their own work has about 50 live jobs, and each job's or node's page is of another."""
+    """The first 400 have about 50 live jobs each, and the rest none. Each job's or node's page is of another."""
     from benchmarks.site.seeding import signed_in
     from dashboard.wall.models import Display
     from fleet.models import Node
@@ -93,13 +94,14 @@ def crowd(size):
 
     jobs = iter(Job.objects.filter(state="running").order_by("pk").values_list("pk", flat=True))
     nodes = iter(Node.objects.current().order_by("pk").values_list("pk", flat=True))
-    owners = count()
     for number in range(size):
         if number % WALL_EVERY == 0:
             yield Viewer(Display.add(f"wall {number}"), "model")
             continue
         view, marks = VIEWS[number % len(VIEWS)]
-        name = f"user{next(owners):03}" if view in PERSONAL else f"guest{number}"
+        name = f"user{number:03}"
+        if view in PERSONAL and number >= PEOPLE:
+            marks = marks.replace("job", "")
         watched = {"job": next(jobs) if "{job}" in view else None, "node": next(nodes) if "{node}" in view else None}
         cookie = signed_in(name, "researcher" if number % OPERATOR_EVERY else "operator")
         yield Viewer(view.format(**watched), marks, cookie, owner=name if view in PERSONAL else None, **watched)

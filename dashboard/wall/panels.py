@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from copy import copy
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -211,11 +211,15 @@ def _bands(scope: Scope, nodes: list[Node], use: dict[tuple[int, int], float | N
     names = {spelling: _name(pool) for pool in named for spelling in pool.spellings}
     others = f"{len(scope.pools) - len(named):,} others"
     bands: dict[str, list[Tile]] = {name: [] for name in (*names.values(), others)}
+
+    @cache
+    def cell(state: str, stale: bool, util: float | None) -> Cell:
+        return Cell(_CELL_CLASSES.get(GpuState(gpu_state(state, not stale)), "unknown"), util)
+
     for node in nodes:
-        cells = defaultdict(list)
+        cells, stale = defaultdict(list), node.provider_id in scope.stale
         for gpu in node.slots:
-            css = _CELL_CLASSES.get(GpuState(gpu_state(gpu["state"], node.provider_id not in scope.stale)), "unknown")
-            cells[names.get(gpu["model"], others)].append(Cell(css, use.get((node.pk, gpu["index"]))))
+            cells[names.get(gpu["model"], others)].append(cell(gpu["state"], stale, use.get((node.pk, gpu["index"]))))
         for name, its_cells in cells.items():
             bands[name].append(Tile(node.name, its_cells))
     return {name: tiles for name, tiles in bands.items() if tiles}
