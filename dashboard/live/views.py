@@ -12,8 +12,7 @@ from django.utils.safestring import mark_safe
 from dashboard.accounts.models import User
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.live.fragments import Context, Drawing, Fragment, current_drawing, pack
-from dashboard.live.state import Version, short_hash, state_for
-from fleet.cache import one_version
+from dashboard.live.state import Version, latest_version, short_hash, state_for
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 
@@ -24,8 +23,7 @@ def reader_of(request: SignedInRequest) -> Actor:
     return reader
 
 
-def site_stamp(request: SignedInRequest) -> str:
-    user = request.user
+def site_stamp(request: HttpRequest, user: User) -> str:
     return short_hash(state_for(request).stamp, request.path, request.META.get("QUERY_STRING"), user.pk, user.role)
 
 
@@ -55,14 +53,14 @@ def live_view(
         # Whoever opens a page may just have changed something of their own.
         return current_drawing(request, key, fragment, statuses, draw, anew=not (seen.digest or fragment.common))
 
-    with one_version(state.counters):
+    with latest_version(request):
         outer, folder = drawing_of(f"{name}_live.html", main), name.rpartition("/")[0]
         inner = {places[key]: drawing_of(f"{folder}/{key}.html", fragment) for key, fragment in inserts.items()}
         drawings = [outer, *inner.values()]
         always_asked = any(fragment.depends_on is not None for fragment in (main, *inserts.values()))
         until = 0 if always_asked else int(min(drawing.until for drawing in drawings))
         digest = short_hash([drawing.digest for drawing in drawings])
-        version = Version(digest, site_stamp(request), until, oldest_data(sources))
+        version = Version(digest, site_stamp(request, user), until, oldest_data(sources))
         if seen.digest == digest:
             return refresh_response(request, version)
         if request.htmx and not inner:
