@@ -2,7 +2,7 @@
 
     .venv/bin/python -m benchmarks.load [--size small|medium|large] [--embedded] [--viewers 200] [--seconds 60]
 
-Each viewer has an account and a connection of their own, and asks every two seconds, as a browser does. The lag is from
+Each viewer has an account and a connection of their own, and asks every 1.5 seconds, as a browser does. The lag is from
 the commit of a change until a viewer's page shows it. Each change is made at the worst moment, right after the readings
 are stored, and alters every open page.
 """

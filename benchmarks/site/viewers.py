@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from benchmarks.simulated_slurm.cluster import PEOPLE
 
-EVERY = 2  # seconds, as in the browser
+EVERY = 1.5  # seconds, as in the browser
 TIMEOUT = 15
 WALL_EVERY, OPERATOR_EVERY = 10, 7
 # Each view with the marks that it shows: on a job, on a GPU model, or in a node's reason.

@@ -7,7 +7,7 @@ import gzip
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ from django.core.cache.backends.base import BaseCache
 from django.http import HttpRequest
 
 from dashboard.live.state import latest_version, short_hash, state_for
-from dashboard.runtime.lanes import Lane, is_drawing, require_lane
+from dashboard.runtime.lanes import arrived_at
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 Context = dict[str, Any]
 
 LONGEST_DRAW = 3  # seconds for which others wait for a drawing, before they draw for themselves
+SHORTEST_REUSE = 1  # seconds for which a drawing serves those who were already waiting, whatever has changed since
 WITHOUT_REDIS = 30  # seconds for which a process keeps to its own memory after Redis has failed
 
 _TIME_TEXT = re.compile(r"(<time[^>]*>)[^<]*")
@@ -56,8 +57,9 @@ class Fragment:
 
 class Drawing(msgspec.Struct, array_like=True):
     stamp: str  # of the providers, and of what else it depends on
-    counters: dict[str, int]  # of its topics, and of its subject's when that was last found unchanged
+    counters: dict[str, int]  # of its topics, and of its subject's
     subject_version: str
+    read_at: float  # epoch of the counters
     until: float
     digest: str
     packed: bytes  # the HTML, compressed
@@ -81,40 +83,40 @@ def pack(html: str) -> bytes:
 def current_drawing(
     request: HttpRequest, key: str, fragment: Fragment, statuses: object, draw: Callable[[], str], *, anew: bool = False
 ) -> Drawing:
-    """One that has every change that was known when the request came.
+    """Counters and versions are read before the data, so a drawing is never older than they say."""
+    state, subject = state_for(request), fragment.subject
+    stamp = short_hash(state.counters.get("providers"), statuses, fragment.depends_on)
+    counters = {
+        topic: state.counters.get(topic, 0) for topic in (*fragment.topics, *(subject.topics if subject else ()))
+    }
 
-    It need not have later ones, or while a long poll commits batch after batch, each reader would draw anew.
-    """
-    subject, wanted = fragment.subject, state_for(request).counters
-    stamp = short_hash(wanted.get("providers"), statuses, fragment.depends_on)
-    topics = [*fragment.topics, *(subject.topics if subject else ())]
+    def has_all(drawing: Drawing, topics: Iterable[str]) -> bool:
+        return all(drawing.counters.get(topic, 0) >= counters[topic] for topic in topics)
 
-    def has_all(drawing: Drawing, of: Sequence[str]) -> bool:
-        return all(drawing.counters.get(topic, 0) >= wanted.get(topic, 0) for topic in of)
+    def usable(found: Any) -> Drawing | None:
+        drawing = Drawing(*found) if found and not anew else None
+        if not drawing or drawing.stamp != stamp or drawing.until <= time.time():
+            return None
+        if has_all(drawing, counters):
+            return drawing
+        if subject and has_all(drawing, fragment.topics) and drawing.subject_version == short_hash(subject.version()):
+            return drawing
+        # While a long poll commits batch after batch, each reader in the lane would otherwise draw anew.
+        waited_for = max(arrived_at(request), time.time() - SHORTEST_REUSE) < drawing.read_at <= time.time()
+        return msgspec.structs.replace(drawing, until=0) if waited_for else None
 
-    def kept_in(cache: Callable[[str], Any]) -> Drawing | None:
-        drawing = None if anew or not (found := cache(key)) else Drawing(*found)
-        usable = drawing and drawing.stamp == stamp and drawing.until > time.time()
-        return drawing if usable and has_all(drawing, fragment.topics) else None
-
-    if (kept := kept_in(caches["default"].get)) and has_all(kept, topics):
-        return kept
-    if kept and subject and not is_drawing(request) and kept.subject_version == short_hash(subject.version()):
-        counters = {topic: max(wanted.get(topic, 0), kept.counters[topic]) for topic in topics}
-        return _keep(key, msgspec.structs.replace(kept, counters=counters), shared=False)
-
-    require_lane(request, Lane.MANY_READERS if fragment.common and not subject else Lane.FEW_READERS)
-    with _drawing_alone(key) if fragment.common else nullcontext():
-        theirs = fragment.common and kept_in(lambda key: _ask_shared(lambda cache: cache.get(key)))
-        if theirs and has_all(theirs, topics):
-            return _keep(key, theirs, shared=False)
-        # Counters and versions are read before the data, so a drawing is never older than they say.
-        with latest_version(request) as latest:
+    with latest_version(request):
+        if kept := usable(caches["default"].get(key)):
+            return kept
+        with _drawing_alone(key) if fragment.common else nullcontext():
+            if fragment.common and (kept := usable(theirs := _ask_shared(lambda cache: cache.get(key)))):
+                _keep(key, Drawing(*theirs), shared=False)
+                return kept
             version = short_hash(subject.version()) if subject else ""
             until, html = time.time() + fragment.seconds, draw()
-        digest = short_hash(_TIME_TEXT.sub(r"\1", html))  # the browser keeps the texts of times current by itself
-        counters = {topic: latest.get(topic, 0) for topic in topics}
-        return _keep(key, Drawing(stamp, counters, version, until, digest, pack(html)), shared=fragment.common)
+            digest = short_hash(_TIME_TEXT.sub(r"\1", html))  # the browser keeps the texts of times current by itself
+            drawing = Drawing(stamp, counters, version, state.read_at, until, digest, pack(html))
+            return _keep(key, drawing, shared=fragment.common)
 
 
 def _keep(key: str, drawing: Drawing, *, shared: bool) -> Drawing:

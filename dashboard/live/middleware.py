@@ -1,4 +1,4 @@
-"""Keeps refreshes cheap, since a thousand open pages send 500 a second."""
+"""Keeps refreshes cheap, since a thousand open pages send hundreds a second."""
 
 import threading
 import time
@@ -17,7 +17,6 @@ from django.utils import timezone
 from dashboard.accounts.models import User
 from dashboard.live.state import Version
 from dashboard.live.views import refresh_response, site_stamp
-from dashboard.runtime.lanes import WrongLane, is_drawing, moved
 
 MAX_READERS = 5000
 TRUSTED_SECONDS = 10  # so long after a sign-in has ended, its pages can still be told that nothing has changed
@@ -39,31 +38,26 @@ _readers: LRUCache[str, _Reader] = LRUCache(MAX_READERS)  # by session key
 _readers_lock = threading.Lock()
 
 
-class RefreshMiddleware:
-    def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:
-        self.get_response = get_response
-
-    def __call__(self, request: HttpRequest) -> HttpResponse:
-        seen = Version.seen(request)
-        key = request.COOKIES.get(settings.SESSION_COOKIE_NAME)
+def cheap_refreshes(get_response: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
+    def handle(request: HttpRequest) -> HttpResponse:
+        seen, key = Version.seen(request), request.COOKIES.get(settings.SESSION_COOKIE_NAME)
         if not (request.method == "GET" and seen.digest and key and "HTTP_HX_REQUEST" in request.META):
-            return self.get_response(request)
+            return get_response(request)
         with _readers_lock:
             known = _readers.get(key)
-        # An empty reply gives nothing away, so it need not wait for the database.
-        if known and time.monotonic() - known.checked_at < TRUSTED_SECONDS and not is_drawing(request):
+        # An empty reply gives nothing away, so it need not wait for the database. Any other is sent only once checked.
+        if known and time.monotonic() - known.checked_at < TRUSTED_SECONDS:
             if time.time() < seen.until and seen.stamp == site_stamp(request, known.user):
                 return refresh_response(request, seen)
             trial = copy(request)
             trial.user = known.user
-            response = self.get_response(trial)
+            response = get_response(trial)
             if response.status_code == 204 or _checked_reader(request, key, known) is known.user:
                 return response
         request.user = _checked_reader(request, key, known) or request.user
-        return self.get_response(request)
+        return get_response(request)
 
-    def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
-        return moved(error) if isinstance(error, WrongLane) else None
+    return handle
 
 
 def _checked_reader(request: HttpRequest, key: str, known: _Reader | None) -> User | None:

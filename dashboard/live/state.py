@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from django.http import HttpRequest
 
-from dashboard.runtime.lanes import VERSION_HEADERS, is_drawing, notes
+from dashboard.runtime.lanes import VERSION_HEADERS
 from fleet.cache import one_version
 from fleet.models import ChangeCounter
 from fleet.polling.freshness import Freshness, freshness
@@ -90,20 +90,13 @@ def _recent_state(after: float) -> State:
 
 
 def state_for(request: HttpRequest) -> State:
-    """As of the request's arrival, however long it then waits in a lane."""
-    noted = notes(request)
-    if "state" not in noted:
+    if "live_state" not in vars(request):
         told_at = Version.seen(request).told_at
-        noted["state"] = _recent_state(told_at / 1e6) if told_at else _read_state()
-    state: State = noted["state"]
+        vars(request)["live_state"] = _recent_state(told_at / 1e6) if told_at else _read_state()
+    state: State = vars(request)["live_state"]
     return state
 
 
 def latest_version(request: HttpRequest) -> AbstractContextManager[dict[str, int]]:
-    """For what the request reads in its present lane. One reading serves all its fragments, which may share data."""
-    if "live_counters" not in vars(request):
-        state = state_for(request)
-        vars(request)["live_counters"] = (
-            _recent_state(state.read_at - 1e-6) if is_drawing(request) else state
-        ).counters
-    return one_version(vars(request)["live_counters"])
+    """Within it, shared summaries go by the request's own reading of the counters."""
+    return one_version(state_for(request).counters)

@@ -1,7 +1,7 @@
 // The browser's half of dashboard/wall: refreshes, rotates, and fits the picture to the screen, for months on end.
 // It trusts neither the network nor this machine's clock: times are the server's, plus a monotonic count.
 (() => {
-  const REFRESH_MS = 2000;
+  const REFRESH_MS = 1500;
   const TIMEOUT_MS = 10000;
   const SILENCE_MS = 15000;
   const RELOAD_GAP_MS = 60000;

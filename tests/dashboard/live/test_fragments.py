@@ -1,6 +1,7 @@
 """The cache of drawings, in memory and in Redis."""
 
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,23 +12,30 @@ from django.http import HttpRequest
 
 from dashboard.live import Fragment, fragments
 from dashboard.live.state import State
-from dashboard.runtime.lanes import notes
 from tests.support.ports import free_port
 
 COMMON = Fragment(["jobs"], lambda *_: {}, common=True)
 
 
-def html_at(version, key, draw, latest=None):
-    """For a request that came at `version`, and is drawn at `latest`."""
+def drawing_at(version, key, draw, waited=0):
     request = HttpRequest()
-    notes(request).update(state=State(counters={"jobs": version}, sources=[]))
-    request.live_counters = {"jobs": latest or version}
-    return fragments.current_drawing(request, key, COMMON, [], draw).html
+    request.live_state = State(counters={"jobs": version}, sources=[])
+    request.META["gpudeck.arrived_at"] = time.time() - waited
+    return fragments.current_drawing(request, key, COMMON, [], draw)
 
 
-def test_while_changes_keep_coming_one_drawing_serves_all_who_were_waiting(cached_pages):
-    asked = [(1, 3), (2, 4), (3, 5), (4, 6)]
-    assert [html_at(came, "key", lambda at=at: f"at {at}", at) for came, at in asked] == [*["at 3"] * 3, "at 6"]
+def html_at(*given):
+    return drawing_at(*given).html
+
+
+def test_while_changes_keep_coming_one_drawing_serves_those_who_were_waiting(cached_pages, monkeypatch):
+    monkeypatch.setattr(fragments, "SHORTEST_REUSE", 100)
+    assert html_at(1, "key", lambda: "first", 50) == "first"
+    reused = drawing_at(2, "key", lambda: "second", 50)
+    assert (reused.html, reused.until) == ("first", 0)  # so that its page asks the view again
+    assert html_at(2, "key", lambda: "second") == "second"
+    monkeypatch.setattr(fragments, "SHORTEST_REUSE", 0)
+    assert html_at(3, "key", lambda: "third", 50) == "third"
 
 
 @pytest.mark.both_databases
@@ -36,7 +44,7 @@ def test_of_many_who_ask_at_once_one_draws(monkeypatch):
     fragments.caches["shared"] = caches["shared"]
     monkeypatch.setattr(fragments, "LONGEST_DRAW", 60)
     key, drawn, all_missed = uuid.uuid4().hex, [], threading.Barrier(8)
-    monkeypatch.setattr(fragments, "require_lane", lambda *_: all_missed.wait(60))
+    monkeypatch.setattr(fragments.caches["default"], "get", lambda key: all_missed.wait(60) and None)
     with ThreadPoolExecutor(8) as pool:
         for version in (1, 2):
             pages = pool.map(html_at, [version] * 8, [key] * 8, [lambda: drawn.append(1) or f"é{len(drawn)}"] * 8)
