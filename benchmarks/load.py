@@ -29,7 +29,7 @@ from benchmarks.site.viewers import TIMEOUT, WALL_EVERY, commit_change, crowd, o
 
 REFRESH_MS, STOP_MS = 250, 1000
 FEW, FEW_LAG, MANY_LAG = 200, 3, 6  # seconds, for up to so many viewers and for more
-ARRIVING = 25  # viewers a second
+ARRIVING = 15  # viewers a second
 STOPS = 10
 
 

@@ -18,6 +18,7 @@ from django.http import FileResponse, HttpRequest, StreamingHttpResponse
 # Python runs one thread at a time. A second lets the others pass a slow query, and more would only get in the way.
 REQUEST_THREADS, REFRESH_THREADS, DOWNLOADS = 8, 2, 8
 VERSION_HEADERS = ("HTTP_X_LIVE_VERSION", "HTTP_X_WALL_VERSION")  # a refresh has one
+GIVEN_UP_AFTER = 15  # seconds. By then its browser has asked anew, and answering both would only lengthen the lane
 
 _ARRIVAL = "gpudeck.arrived_at"
 _downloads = threading.BoundedSemaphore(DOWNLOADS)
@@ -31,6 +32,9 @@ def in_lanes(application: WSGIApplication) -> WSGIApplication:
     requests, refreshes = ThreadPoolExecutor(REQUEST_THREADS, "request"), ThreadPoolExecutor(REFRESH_THREADS, "refresh")
 
     def run(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if _is_refresh(environ) and time.time() - environ[_ARRIVAL] > GIVEN_UP_AFTER:
+            start_response("503 Service Unavailable", [])
+            return []
         response: Any = application(environ, start_response)
         if response.streaming:
             return response if isinstance(response, FileResponse) else _download(response)
@@ -41,10 +45,14 @@ def in_lanes(application: WSGIApplication) -> WSGIApplication:
         if environ["PATH_INFO"] == "/healthz":  # alive, even if both lanes wait for the database
             return application(environ, start_response)
         environ[_ARRIVAL] = time.time()
-        lane = refreshes if any(map(environ.get, VERSION_HEADERS)) else requests
+        lane = refreshes if _is_refresh(environ) else requests
         return lane.submit(run, environ, start_response).result()
 
     return serve
+
+
+def _is_refresh(environ: WSGIEnvironment) -> bool:
+    return any(map(environ.get, VERSION_HEADERS))
 
 
 def _download(response: StreamingHttpResponse) -> Iterator[bytes]:

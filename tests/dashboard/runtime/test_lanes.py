@@ -39,3 +39,8 @@ def test_no_click_waits_behind_refreshes(db):
         finally:
             done.set()
     assert {future.result()[2] for future in slow} == {"/slow"}
+
+
+def test_a_refresh_that_its_browser_has_given_up_on_takes_no_work(monkeypatch):
+    monkeypatch.setattr("dashboard.runtime.lanes.GIVEN_UP_AFTER", -1)
+    assert ask(in_lanes(lambda *_: 1 / 0), "/", **REFRESH)[0].startswith("503")
