@@ -131,12 +131,12 @@ class ProviderForm(MergingForm, forms.Form):
         typed = any(setting.type == "secret" and self.data.get(setting.name) for setting in self.editable)
         return typed and any(item.name == field.name and item.type in ("url", "targets") for item in self.editable)
 
-    def own_fields(self) -> list[forms.BoundField]:
-        common = {setting.name for setting in COMMON_SETTINGS}
-        return [field for field in self if field.name not in common]
+    def main_fields(self) -> list[forms.BoundField]:
+        folded = {field.name for field in self.folded_fields()}
+        return [field for field in self if field.name not in folded]
 
-    def common_fields(self) -> list[forms.BoundField]:
-        return [self[setting.name] for setting in self.editable if setting in COMMON_SETTINGS]
+    def folded_fields(self) -> list[forms.BoundField]:
+        return [self[setting.name] for setting in self.editable if setting.advanced or setting in COMMON_SETTINGS]
 
     def server_settings(self) -> dict[str, Any]:
         stored = self.provider.settings if self.provider else {}

@@ -49,6 +49,7 @@ class Setting:
     headers: bool = False  # for a secret: it is a table of HTTP headers, and each value is a secret
     server_only: bool = False  # runs a command or reads a file on the server, so never set from the web
     keeps_facts: bool = False  # what the adapter has learned stays true when this changes
+    advanced: bool = False  # a first connection does not need it, so the form folds it away
 
 
 # How far back a hosted platform's ended jobs are imported.

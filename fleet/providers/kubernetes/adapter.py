@@ -88,6 +88,7 @@ class KubernetesAdapter(Adapter):
             "The label that names a node's rack.",
             pattern=r"([a-z0-9.-]{1,253}/)?[\w.-]{1,63}",
             example="example.org/rack",
+            advanced=True,
         ),
         Setting(
             "tolerated_taints",

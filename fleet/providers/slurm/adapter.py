@@ -49,6 +49,7 @@ class SlurmAdapter(Adapter):
             "How the features that name racks begin. With rack-, a node with the feature rack-A1 is in rack A1.",
             pattern=r"[^\s,]{1,64}",
             example="rack-",
+            advanced=True,
         ),
         Setting("command_prefix", "command", "Command prefix", example='["sudo", "-u", "slurm"]', server_only=True),
         Setting("ssh", "text", "Login host", pattern=SSH_HOST_PATTERN, example="gpudeck@login1", server_only=True),

@@ -103,3 +103,10 @@ def test_a_destination_asks_for_its_address(admin):
     assert "Enter it again" in admin.get(edit).text
     admin.post(edit, {"name": "Chat", "address": ADDRESS, "enabled": "on"})
     assert "Active Chat" in words(admin.get("/alerts/destinations/"))
+
+
+def test_the_form_folds_away_what_a_first_connection_does_not_need(browse):
+    first, _, folded = browse("admin").get("/providers/add/").text.rpartition("<summary>")
+    assert 'name="token"' in first
+    for field in ('name="max_jobs"', 'name="rack_feature"', 'name="interval"'):
+        assert field in folded and field not in first

@@ -24,6 +24,7 @@ MAX_JOBS = Setting(
     minimum=1,
     maximum=2_000_000,
     keeps_facts=True,
+    advanced=True,
 )
 BYTES_PER_JOB = 40 * 2**10  # on average. A running job's record lists every core of its nodes, often indented
 LONGEST_POLL = 900  # seconds
