@@ -131,7 +131,7 @@ def account(request: SignedInRequest) -> HttpResponse:
         secret = ApiToken.issue(request.user, **form.cleaned_data)
         form = TokenForm()
     actor = request.user.as_actor()
-    providers = Provider.objects.filter(archived_at=None)
+    providers = Provider.objects.filter(archived_at=None, feeds__name="jobs")  # nobody has a name at an exporter
     context = {
         "form": form,
         "secret": secret,

@@ -116,3 +116,9 @@ def test_sending_the_token_form_again_makes_no_second_token(browse):
     for form in (other_tab, form_values(made) | {"name": "ci"}, tab | {"starts_with": "gpd_<"}):
         owner.post("/accounts/", form)
     assert ApiToken.objects.count() == 3
+
+
+def test_an_account_asks_for_no_link_where_there_are_no_jobs(provider, measure, browse):
+    measure({})
+    page = browse("researcher", "alice").get(reverse("account")).text
+    assert "On hpc" in page and "On gpus" not in page
