@@ -81,7 +81,7 @@ def test_totals_cover_the_nodes_of_other_pages(fleet, browse, monkeypatch):
     viewer = browse("viewer")
     page = viewer.get("/nodes/")
     assert "A100 6 free of 10 1 of 3 nodes gpu01" in words(page)
-    assert "T4 2 free of 4 2 nodes · 2 unavailable" in words(page)
+    assert "T4 2 free of 4 2 nodes · 2 GPUs unavailable" in words(page)
     link = html.unescape(re.search(r'href="(\?[^"]*)">T4<', page.text)[1])
     assert drawn_groups(viewer.get(f"/nodes/{link}"))["T4"] == (2, 4)
 
