@@ -1,8 +1,10 @@
 """The overview leads with what needs its reader."""
 
 import re
+from datetime import timedelta
 
 import pytest
+from django.utils import timezone
 
 from fleet.providers.reports import TrainingPoint
 from jobs.models import Job
@@ -47,9 +49,13 @@ def test_my_job_that_is_late_or_has_failed_comes_first_with_a_link_to_the_rest(c
 
 
 def test_my_jobs_show_some_of_each_state_and_count_all(crowded, browse):
-    page = browse("researcher", "alice").get("/")
+    alice = browse("researcher", "alice")
+    page = alice.get("/")
     assert [job.state for job, *_ in page.context["rows"]] == [*["running"] * 3, "queued", "failed", "failed"]
-    assert re.search(r"In all: 12 running ?, 1 waiting ?, and 8 ended in the last day", words(page))
+    assert re.search(r"In all: 12 running and 1 waiting ?, and 8 ended in the last day", words(page))
+    Job.objects.filter(name="task-8").update(ended_at=timezone.now() - timedelta(hours=25))
+    links = re.findall(r'href="([^"]+)"', page.text.partition("In all:")[2].partition("</p>")[0])
+    assert [alice.get(link.replace("&amp;", "&")).context["page"].total for link in links] == [13, 7]
 
 
 def test_the_fleets_trouble_leads_only_for_those_who_can_mend_it(provider, slurm, poll, browse):

@@ -130,6 +130,7 @@ def test_a_researcher_sees_own_jobs_and_free_gpus_without_scrolling(demo, page):
     inspector = Inspector(page, demo)
     demo.sign_in(page, RESEARCHER.name)
     emulate(page, "laptop", "light")
+    expect(page.locator("#needs")).to_be_in_viewport(ratio=1)
     expect(page.locator("#my-jobs li").first).to_be_in_viewport(ratio=1)
     expect(page.locator(".pools")).to_be_in_viewport(ratio=1)
     inspector.check()
