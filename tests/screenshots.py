@@ -205,7 +205,7 @@ def save_part(page, file, first, last=None):
 def researcher_pictures(browser, demo, paths):
     with closing(open_page(browser, "laptop", "light")) as page:
         demo.sign_in(page, RESEARCHER.name)
-        page.set_viewport_size({"width": 900, "height": 860})
+        page.set_viewport_size({"width": 920, "height": 860})
         for name, path, selectors in (
             ("find", paths["find"], ["#finder", "#places"]),
             ("waiting", paths["queued"], [".heading", ".notice:has-text('Why it waits')"]),
