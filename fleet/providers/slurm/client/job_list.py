@@ -86,5 +86,7 @@ def _max_bytes(config: Mapping[str, Any]) -> int:
 
 
 def _refusal(problem: str, how_far: str = "") -> ProviderError:
-    remedy = f"Raise the provider's max_jobs ({MAX_JOBS.label}){how_far}."
-    return ProviderError(Cause.TOO_LARGE, f"Slurm's list of jobs {problem}. {remedy} {_SHORTEN}")
+    return ProviderError(
+        Cause.TOO_LARGE,
+        f"Slurm's list of jobs {problem}. Raise the provider's max_jobs ({MAX_JOBS.label}){how_far}. {_SHORTEN}",
+    )
