@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import copy
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -31,21 +30,17 @@ def is_backdated(price: Price) -> bool:
 
 
 def moves(price: Price) -> list[Move]:
-    """What adding a new price, or withdrawing a stored one, would do. It is tried and rolled back."""
+    """What adding a new price, or withdrawing a stored one, would do."""
     if not is_backdated(price):
         return []
     past = Selection((price.since or EARLIEST).replace(day=1), timezone.localdate() - timedelta(days=1))
 
-    def costs() -> dict[str, dict[str, float]]:
-        lines = report(past, "month").lines["month"]
+    def costs(rows: list[Price]) -> dict[str, dict[str, float]]:
+        lines = report(past, "month", prices=Prices(rows)).lines["month"]
         return {line.key: {name: round(cost, 2) for name, cost in line.cost.items()} for line in lines}
 
-    before = costs()
-    with transaction.atomic():
-        trial: Callable[[], object] = copy(price).delete if price.pk else copy(price).save
-        trial()
-        after = costs()
-        transaction.set_rollback(True)
+    stored = Prices().rows
+    before, after = costs(stored), costs([row for row in stored if row != price] if price.pk else [*stored, price])
     found = (Move(month, before.get(month, {}), after.get(month, {})) for month in sorted({*before, *after}))
     return [move for move in found if move.before != move.after]
 

@@ -1,6 +1,7 @@
 """What a whole card costs for an hour, where its provider reports no cost."""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from decimal import Decimal
 from functools import cache
 
@@ -9,10 +10,10 @@ from jobs.usage.models import Price
 
 
 class Prices:
-    """The prices as they are now. They are applied when a report is made."""
+    """The prices as they are now, or else `rows`, the oldest first. They are applied when a report is made."""
 
-    def __init__(self) -> None:
-        self.rows = sorted(Price.objects.all(), key=lambda price: (price.day, price.pk))
+    def __init__(self, rows: Iterable[Price] | None = None) -> None:
+        self.rows = sorted(Price.objects.order_by("pk") if rows is None else rows, key=lambda price: price.day)
         self.changes = sorted({0, *(price.day for price in self.rows)})
         self.catalog, self.names = (known := catalog.current()), known.of_names  # for jobs' models, and for prices'
         self.rate, self.ranked, self.includes = cache(self._rate), cache(self._ranked), cache(self._includes)

@@ -209,9 +209,11 @@ class Report:
     as_of: datetime  # live runs are counted up to their provider's last good poll before this
 
 
-def report(selection: Selection, *groupings: str, visibility: Visibility = EVERYONE) -> Report:
+def report(
+    selection: Selection, *groupings: str, visibility: Visibility = EVERYONE, prices: Prices | None = None
+) -> Report:
     with _caught_up():
-        scope = _Scope(selection, visibility)
+        scope = _Scope(selection, visibility, prices)
         accumulators = {by: scope.accumulators(by) for by in sorted(groupings, key=lambda by: by == "month")}
         # The total comes from the grouping with the fewest rows.
         whole = Accumulator.of(min(accumulators.values() or [scope.accumulators("provider")], key=len).values())
@@ -270,8 +272,9 @@ def _caught_up() -> Iterator[None]:
 
 
 class _Scope:
-    def __init__(self, selection: Selection, visibility: Visibility) -> None:
-        self.visibility, self.prices, self.catalog, self.now = visibility, Prices(), catalog.current(), timezone.now()
+    def __init__(self, selection: Selection, visibility: Visibility, prices: Prices | None = None) -> None:
+        self.visibility, self.prices = visibility, prices or Prices()
+        self.catalog, self.now = catalog.current(), timezone.now()
         self.first, self.last = selection.first.toordinal(), selection.last.toordinal()
         self.horizons, self.live = live.Horizons(self.now), live.Sums()
         names = Provider.objects.values_list("pk", "name")

@@ -1,7 +1,10 @@
 from datetime import date
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
+from dashboard.billing import changes
 from dashboard.billing.prices import price_rows
 from fleet import catalog
 from fleet.models import AuditEntry, GpuSpelling
@@ -154,6 +157,13 @@ def test_mapping_a_spelling_to_a_size_narrows_no_price(db):
     Price.objects.create(**A100 | {"since": date(2024, 5, 1)})
     assert [rate(name) for name in ("a100", SXM, "A100 40GB")] == [3, 3, 2]
     assert [(row.memory_gib, row.state) for row in price_rows(Prices())] == [(80, "in force"), (None, "in force")]
+
+
+def test_showing_what_moves_writes_nothing(jobs):
+    """On SQLite, a write would lock out every action for as long as the report takes."""
+    with CaptureQueriesContext(connection) as queries:
+        assert changes.moves(Price(**A100))[0].after == {"EUR": 4}
+    assert {query["sql"].split()[0] for query in queries} == {"SELECT"}
 
 
 def test_a_price_from_the_middle_of_a_month_shows_the_whole_months_cost(jobs, store, api_of):
