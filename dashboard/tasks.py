@@ -18,7 +18,7 @@ from fleet.metrics import history
 from fleet.models import Action, AuditEntry, Fault, Machine, Node, NodeEvent, NodeInterval
 from jobs.models import Job, JobEvent
 from jobs.usage import ledger
-from jobs.usage.statements import expired_items
+from jobs.usage.statements import expired_statement_rows
 
 NODE_INTERVALS_KEPT = timedelta(days=3653)  # ten years
 
@@ -46,7 +46,7 @@ def prune() -> None:
         SignInAttempt.objects.filter(at__lt=now - SignInAttempt.WINDOW),
         SetupLink.objects.filter(expires_at__lt=now),
         Session.objects.filter(expire_date__lt=now),
-        expired_items(),
+        *expired_statement_rows(),
         *alerts.expired_rows(now, cutoff),
         *reclaim.expired_rows(now, cutoff),
     ]

@@ -16,6 +16,7 @@ from django.utils import timezone
 
 from fleet import audit, catalog
 from fleet.actions.targets import Forbidden, Refusal
+from fleet.batches import delete_in_steps, give_way, in_batches
 from fleet.db import CHUNK, chunks
 from fleet.permissions import Actor, Role
 from jobs.permissions import EVERYONE, Visibility
@@ -98,18 +99,29 @@ def close(month: date, actor: Actor) -> Statement:
         batches = list(_packed(_draft_items(month, [line for line in lines if line.month < month], None, EVERYONE)))
         if [*map(_figures, lines)] != [*map(_figures, lines_to_close(month))]:
             continue
-        rows: list[StatementLine | ItemBatch] = [*lines, *batches]
         about = {"time_zone": settings.TIME_ZONE, "closed_at": timezone.now(), "closed_by": actor.name}
-        with suppress(IntegrityError), transaction.atomic():
-            statement = Statement.objects.create(month=month, number=number, **about)
-            for row in rows:
-                row.statement = statement
-            StatementLine.objects.bulk_create(lines, batch_size=CHUNK)
-            ItemBatch.objects.bulk_create(batches, batch_size=20)
-            billed = {"cost": [f"{cost:,} {currency}" for currency, cost in cost_of(lines).items()]}
-            audit.record("close", "statement", statement, after=billed, label=f"{month:%B %Y}")
-            return statement
+        statement = Statement.objects.create(month=month, number=number, unfinished=True, **about)
+        with suppress(IntegrityError):  # another month, or this one, was closed meanwhile
+            return _store(statement, lines, batches)
+        delete_in_steps(ItemBatch.objects.filter(statement=statement))
+        statement.delete()
     raise Refusal(f"The usage up to {month:%B %Y} is still changing, as during an import of history. Try again later.")
+
+
+def _store(statement: Statement, lines: list[StatementLine], batches: list[ItemBatch]) -> Statement:
+    """The items can be 100 MB, so they go first, in short transactions. Only the last one closes the month."""
+    rows: list[StatementLine | ItemBatch] = [*lines, *batches]
+    for row in rows:
+        row.statement = statement
+    in_batches(batches, lambda some: ItemBatch.objects.bulk_create(some, batch_size=20), first=20)
+    give_way()
+    with transaction.atomic():
+        statement.unfinished = False
+        statement.save(update_fields=["unfinished"])
+        StatementLine.objects.bulk_create(lines, batch_size=CHUNK)
+        billed = {"cost": [f"{cost:,} {currency}" for currency, cost in cost_of(lines).items()]}
+        audit.record("close", "statement", statement, after=billed, label=f"{statement.month:%B %Y}")
+    return statement
 
 
 def cost_of(lines: Iterable[StatementLine]) -> dict[str, Decimal]:
@@ -119,8 +131,11 @@ def cost_of(lines: Iterable[StatementLine]) -> dict[str, Decimal]:
     return {currency: cost for currency, cost in sorted(costs.items()) if currency or cost}
 
 
-def expired_items() -> QuerySet[ItemBatch]:
-    return ItemBatch.objects.filter(statement__month__lt=timezone.localdate() - KEPT - timedelta(days=31))
+def expired_statement_rows() -> list[QuerySet[Any]]:
+    """The items of old months, and all that a closing left when it died."""
+    abandoned = Statement._base_manager.filter(unfinished=True, closed_at__lt=timezone.now() - timedelta(days=1))
+    old = ItemBatch.objects.filter(statement__month__lt=timezone.localdate() - KEPT - timedelta(days=31))
+    return [old, ItemBatch.objects.filter(statement__in=abandoned), abandoned]
 
 
 def _closed() -> list[date]:
@@ -222,6 +237,7 @@ def _packed(items: Iterable[Item]) -> Iterator[ItemBatch]:
 
 
 def _unpacked(batches: QuerySet[ItemBatch], project: str | None, visibility: Visibility) -> Iterator[Item]:
+    batches = batches.filter(statement__unfinished=False)
     batches = batches if project is None else batches.filter(project=project.casefold())
     for packed in batches.order_by("statement__number", "pk").values_list("items", flat=True):
         items = msgspec.msgpack.decode(packed, type=list[Item])

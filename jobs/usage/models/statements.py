@@ -1,15 +1,29 @@
-"""Closed months. Nothing here is ever updated, and nothing refers to a job or a provider, since those come and go."""
+"""Closed months. Once closed, nothing here is updated. Nothing refers to a job or a provider: those come and go."""
 
 from django.db import models
 
 
+class _Closed(models.Manager["Statement"]):
+    def get_queryset(self) -> models.QuerySet["Statement"]:
+        return super().get_queryset().filter(unfinished=False)
+
+
 class Statement(models.Model):
-    month = models.DateField(unique=True)  # its first day
+    month = models.DateField()  # its first day
     # In the order of closing. Two months that were closed at once would otherwise both take the same adjustments.
-    number = models.PositiveIntegerField(unique=True)
+    number = models.PositiveIntegerField()
     time_zone = models.CharField(max_length=64)
     closed_at = models.DateTimeField()
     closed_by = models.CharField(max_length=150)
+    unfinished = models.BooleanField(default=False)  # its items are still being stored, so its month is not closed
+
+    objects = _Closed()
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=[name], condition=models.Q(unfinished=False), name=f"one_statement_a_{name}")
+            for name in ("month", "number")
+        ]
 
 
 class StatementLine(models.Model):
@@ -28,7 +42,7 @@ class StatementLine(models.Model):
 
 
 class ItemBatch(models.Model):
-    """Some of the runs behind a project's lines. They are packed, so that closing holds the write lock briefly."""
+    """Some of the runs behind a project's lines. They are packed, so that closing has few rows to write."""
 
     statement = models.ForeignKey(Statement, models.CASCADE, related_name="+")
     month = models.DateField(db_index=True)

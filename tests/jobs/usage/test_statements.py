@@ -285,6 +285,7 @@ def test_closing_at_once_takes_an_adjustment_once(store, person, lines, close, m
         patch.setattr(statements, "lines_to_close", together)
         assert sorted(pool.map(run, (4, 4, 5))) == [0, 4, 5]
     assert lines("2024-04") + lines("2024-05") + lines("2024-06") == [("speech", 2, 4, "EUR", "2024-03")]
+    assert Statement._base_manager.count() == 3
 
 
 @pytest.mark.parametrize("project", ["", "=a/b?c&d #<i>模型"])
