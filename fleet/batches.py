@@ -59,7 +59,8 @@ def work_off(
 
 
 def delete_in_steps(rows: "QuerySet[Any]") -> None:
-    work_off(rows, lambda ids: rows.model._default_manager.filter(pk__in=ids).delete())
+    """Each batch asks the query again: its keys can be minutes old, and a poll may have brought a row back into use."""
+    work_off(rows, lambda ids: rows.filter(pk__in=ids).delete())
 
 
 def give_way(*, to_actions: bool = True) -> None:

@@ -250,18 +250,16 @@ def prepare_readings(poll: Poll, metrics: JobMetrics) -> Writer:
         by_id[clean(reading.native_id)].append(reading)
     max_gap = max(SHORTEST_GAP, 2.5 * poll.feed.interval)
 
-    def write() -> None:
+    def store_some(ids: Sequence[str]) -> None:
         written = False
-        for ids in chunks(list(by_id)):
-            begun = Attempt.objects.filter(
-                job__provider=poll.provider, job__native_id__in=ids, started_at__isnull=False
-            )
-            for attempt in begun.select_related("job"):
-                written |= _store_job_readings(attempt, by_id[attempt.job.native_id], max_gap)
+        begun = Attempt.objects.filter(job__provider=poll.provider, job__native_id__in=ids, started_at__isnull=False)
+        for attempt in begun.select_related("job"):
+            written |= _store_job_readings(attempt, by_id[attempt.job.native_id], max_gap)
         if written:
             ChangeCounter.bump("metrics")
 
-    return write
+    poll.in_batches(list(by_id), store_some, count=lambda ids: 0, first=10)  # each takes some twenty queries
+    return lambda: None
 
 
 def _store_job_readings(attempt: Attempt, readings: Sequence[JobReading], max_gap: float) -> bool:

@@ -26,7 +26,7 @@ from fleet.batches import delete_in_steps, in_batches, work_off
 from fleet.db import CHUNK, chunks, fingerprint, rewrite, write_rows
 from fleet.models import Provider
 from fleet.polling.freshness import current_providers
-from jobs.models import RUN_ID, Attempt, GpuSummary, GpuUse, Job
+from jobs.models import RUN_ID, Allocation, Attempt, GpuSummary, GpuUse, Job
 from jobs.usage.figures import KWH
 from jobs.usage.live import Horizons
 from jobs.usage.models import Backlog, SeenName, Total, UsageInterval, UsageRun
@@ -137,7 +137,9 @@ def record(
         changed = {run.native_id for pk, run in runs.items() if pk in before and run.intervals != before[pk].intervals}
         disagreeing = Q(pk__in=outdated) | Q(provider__in=twins, native_id__in=changed, listed=True)
         Job.objects.filter(disagreeing).update(fingerprint=0)
-        _keep_apart(runs.values())
+        # Until a join is checked, two runs of an id may be copies of one, of which the best known must stay whole.
+        joining = set(Backlog.objects.filter(task=Backlog.CHECK).values_list("provider", flat=True))
+        _keep_apart(run for run in runs.values() if run.provider not in joining)
     alike = _by_id(runs.values())
     for seen in applied.values():
         _remove_overlaps(runs[seen.attempt.run_id], alike[seen.job.native_id])
@@ -260,13 +262,26 @@ def name_after_servers(servers: Mapping[int, int]) -> None:
 
 
 def name_models(provider: Provider, names: Sequence[str], **signal: Any) -> None:
-    """Runs can be stored before their nodes, which then tell their model."""
+    """Runs can be stored before their nodes, which then tell their model. A long history is left to `catch_up`."""
+    held = _unnamed(provider.pk).values_list("attempt", flat=True)
+    ids = [pk for some in chunks(names) for pk in held.filter(node__in=some)[: CHUNK + 1]]
+    if len(ids) <= CHUNK:
+        _name_models(provider.pk, ids)
+    else:
+        Backlog.objects.update_or_create(provider=provider, task=Backlog.NAME, defaults={"done_until": 0})
+
+
+def _unnamed(provider_id: int) -> QuerySet[Allocation]:
+    return Allocation.objects.filter(attempt__job__provider=provider_id, gpu_model="").exclude(attempt__gpus=0)
+
+
+def _name_models(provider_id: int, attempt_ids: Sequence[int]) -> None:
+    """By all of a run's nodes, which may be stored in different batches."""
     nodes = defaultdict(set)
-    for some in chunks(names):
-        unnamed = Attempt.objects.filter(job__provider=provider, allocations__node__in=some, allocations__gpu_model="")
-        for pk, node in unnamed.exclude(gpus=0).values_list(RUN_ID, "allocations__node"):
-            nodes[pk].add(node)
-    reader = Reader(provider.pk, names if nodes else ())
+    attempts = Attempt.objects.filter(pk__in=attempt_ids, allocations__gpu_model="")
+    for pk, node in attempts.values_list(RUN_ID, "allocations__node"):
+        nodes[pk].add(node)
+    reader = Reader(provider_id, {node for some in nodes.values() for node in some})
 
     def named(run: Run, item: Interval) -> Interval:
         sizes = {reader.size("", node, moment_of(item.since), item.devices) for node in nodes[run.attempt]}
@@ -277,6 +292,25 @@ def name_models(provider: Provider, names: Sequence[str], **signal: Any) -> None
         return replace(item, model=model, gpus=gpus if item.gpus == item.devices else item.gpus)
 
     amend(nodes, lambda run: setattr(run, "intervals", [named(run, item) for item in run.intervals]))
+
+
+def _name_all(entry: Backlog, stop_at: float) -> None:
+    """In the order of the attempts. More nodes may arrive meanwhile, and then it starts again."""
+    still, done = Backlog.objects.filter(pk=entry.pk), entry.done_until
+    left = _unnamed(entry.provider_id).filter(attempt__gt=done).order_by("attempt")
+
+    def name(ids: Sequence[int]) -> None:
+        nonlocal done
+        if still.filter(done_until=done).update(done_until=ids[-1]):
+            _name_models(entry.provider_id, ids)
+            done = ids[-1]
+
+    if ids := list(left.values_list("attempt", flat=True).distinct()[: 10 * CHUNK]):
+        in_batches(ids, name, Provider.lock_all, stop_at)
+    else:
+        with transaction.atomic():
+            Provider.lock_all()
+            still.filter(done_until=done).delete()
 
 
 def to_meter(attempt_ids: Collection[int]) -> list[int]:
@@ -317,18 +351,21 @@ def _take_readings(runs: Mapping[int, Run]) -> None:
 
 
 def catch_up(seconds: float = math.inf) -> bool:
-    """Does what an upgrade, a second provider, a recount or a new time zone has left. False if not done in time."""
+    """Does what an upgrade, a twin, late nodes, a recount or a new time zone has left. False if not done in time."""
     stop_at, zone = time.monotonic() + seconds, settings.TIME_ZONE
     # Unlike "not equal", the last two use the index.
     kinds = ((Q(unchecked=True), "pk"), (Q(zone__lt=zone), "zone"), (Q(zone__gt=zone), "zone"))
     while True:
-        entry = Backlog.objects.filter(task__in=(Backlog.CHECK, Backlog.RECOUNT)).first()
+        entry = Backlog.objects.filter(task__in=(Backlog.CHECK, Backlog.RECOUNT, Backlog.NAME)).first()
         for due, order in kinds:
             if ids := list(UsageRun.objects.filter(due).order_by(order).values_list("pk", flat=True)[: 10 * CHUNK]):
                 break
         if not (entry or ids) or time.monotonic() > stop_at:
             return not (entry or ids)
-        _prepare(entry, stop_at) if entry else in_batches(ids, partial(_check_due, due), Provider.lock_all, stop_at)
+        if entry:
+            (_name_all if entry.task == Backlog.NAME else _prepare)(entry, stop_at)
+        else:
+            in_batches(ids, partial(_check_due, due), Provider.lock_all, stop_at)
 
 
 def _prepare(entry: Backlog, stop_at: float) -> None:

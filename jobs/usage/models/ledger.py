@@ -122,7 +122,8 @@ class SeenName(models.Model):
 class Backlog(models.Model):
     """Work on all the runs of a provider, which takes many transactions. Reports wait until it is done."""
 
-    CHECK, RECOUNT = "check", "recount"
+    CHECK, RECOUNT, NAME = "check", "recount", "name"
 
     provider = models.ForeignKey(Provider, models.CASCADE, related_name="+", db_index=False)
     task = models.CharField(max_length=16)
+    done_until = models.BigIntegerField(default=0)  # the id of an attempt, for NAME

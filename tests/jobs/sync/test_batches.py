@@ -1,20 +1,23 @@
 """What can happen between two transactions of one poll, or of other long work."""
 
-from datetime import timedelta
+from datetime import date, timedelta
 
 import pytest
 from django.utils import timezone
 
 from dashboard.cli import providers as commands
+from dashboard.tasks import prune
 from fleet import batches, clusters, config, deletion
 from fleet.models import ChangeCounter, Feed, Node, NodeInterval, Provider
 from fleet.polling import engine
-from fleet.providers.reports import JobHistory
-from jobs.models import Job
-from jobs.usage import ledger
-from jobs.usage.models import Backlog, Total
+from fleet.polling.stores import store_nodes
+from fleet.providers.reports import GpuReport, GpuState, Holding, JobHistory, JobReading, NodeReport, NodeState
+from jobs.models import GpuUse, Job
+from jobs.usage import ledger, statements
+from jobs.usage.models import Backlog, ItemBatch, Statement, Total, UsageRun
 from tests.jobs.usage.helpers import at, billed_and_uncertain, hours, past, running
 from tests.support.fake_slurm import job, node
+from tests.support.readings import card
 from tests.support.scripted import batch
 
 
@@ -212,3 +215,72 @@ def test_usage_stays_whole_while_a_twin_is_deleted(add_script, poll, after, stor
     assert hours() == {"alice": 8}
     deletion.finish_deletions()
     assert hours("provider") == {"heir": 8}
+
+
+def test_retention_spares_a_node_that_comes_back_meanwhile(slurm, add_provider, poll, after):
+    add_provider(slurm.settings())
+    slurm.nodes = [node(f"gpu0{number}", "IDLE") for number in (1, 2)]
+    poll("nodes")
+    Node.objects.update(retired_at=at("2000-01-01"))
+    after(1, lambda: poll("nodes"))
+    batches.delete_in_steps(Node.objects.filter(retired_at__lt=at("2001-01-01")))
+    assert Node.objects.filter(retired_at=None).count() == 2
+
+
+def test_a_platforms_readings_are_stored_in_batches_and_count_once(script, poll, after):
+    script.jobs, now = [batch(name) for name in "ab"], timezone.now()
+    times = [now - timedelta(seconds=120), now - timedelta(seconds=60)]
+    script.readings = [JobReading(native_id=name, at=time, gpus=(card(0),)) for name in "ab" for time in times]
+    poll("jobs")
+    after(1, die)
+    with pytest.raises(Death):
+        poll("metrics")
+    assert GpuUse.objects.count() == 1
+    poll("metrics")
+    assert [use.summaries[0].samples for use in GpuUse.objects.all()] == [2, 2]
+
+
+@pytest.mark.both_databases
+def test_a_closing_that_dies_closes_nothing_and_is_cleared_away(script, poll, after, person, monkeypatch):
+    march, admin = date(2024, 3, 1), person("admin").as_actor()
+    script.jobs = [past(name, project=name, listed=True) for name in "ab"]
+    poll("jobs")
+    after(1, die)
+    with pytest.raises(Death):
+        statements.close(march, admin)
+    assert (Statement.objects.count(), ItemBatch.objects.count()) == (0, 1)
+    assert statements.close(march, admin).number == 1
+    assert [item.job for item in statements.items_of(march)] == ["a", "b"]
+    later = timezone.now() + timedelta(days=2)
+    monkeypatch.setattr(timezone, "now", lambda: later)
+    prune()
+    assert (Statement._base_manager.count(), ItemBatch.objects.count()) == (1, 2)
+
+
+def on(name, *nodes):
+    """Its provider names no model."""
+    return past(name, listed=True, gpu_model="", gpus=len(nodes), holdings=tuple(Holding(it, 1) for it in nodes))
+
+
+def add_node(name, model):
+    report = NodeReport(name=name, state=NodeState.IDLE, gpus=(GpuReport(0, model, GpuState.FREE),))
+    store_nodes(Provider.objects.get(), [report], timezone.now())
+
+
+def test_a_run_is_not_named_after_the_first_of_its_nodes_to_be_stored(script, poll):
+    script.jobs = [on("a", "gpu01", "gpu02")]
+    poll("jobs")
+    add_node("gpu01", "a100")
+    add_node("gpu02", "h100")
+    assert hours("model") == {"": 4}
+
+
+@pytest.mark.both_databases
+def test_nodes_that_come_after_a_long_history_name_it_in_batches(script, poll, after, monkeypatch):
+    script.jobs = [on("a", "gpu02"), on("b", "gpu02"), on("c", "gpu01"), on("d", "gpu01"), on("e", "gone")]
+    poll("jobs")
+    monkeypatch.setattr(ledger, "CHUNK", 1)
+    add_node("gpu01", "a100")
+    assert not UsageRun.objects.exclude(model="").exists()
+    after(3, lambda: add_node("gpu02", "h100"))
+    assert (hours("model"), Backlog.objects.count()) == ({"A100": 4, "H100": 4, "": 2}, 0)

@@ -14,6 +14,7 @@ from tests.jobs.usage.helpers import (
     billed_and_uncertain,
     epoch,
     hours,
+    past,
     slurm_job,
     slurm_record,
     start_server,
@@ -201,6 +202,18 @@ def test_a_poll_just_after_they_are_joined_adds_no_second_copy(slurm, second, lo
     end_job_2(second, 5)
     look_at(4, "b", *FEEDS)
     assert_counted(4 + 10, running=False)
+
+
+def test_a_poll_just_after_a_join_does_not_cut_one_copy_short_by_the_other(add_script, poll):
+    """The second dates the run's queueing later than the first, whose copy is the one that stays."""
+    for name, start in (("a", "2024-03-10 10:00"), ("b", "2024-03-10 11:00")):
+        script = add_script(name)
+        script.jobs = [past(start=start, listed=True)]
+    poll("jobs")
+    clusters.join(provider("b"), provider("a"))
+    script.jobs = [past(start=start, listed=True, reason="Done")]
+    poll("jobs")
+    assert hours() == {"alice": 2}
 
 
 @pytest.mark.parametrize("order", ORDERS)
