@@ -4,13 +4,15 @@ import hashlib
 import re
 import threading
 import time
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from django.http import HttpRequest
 
-from dashboard.runtime.lanes import VERSION_HEADERS, is_drawing, notes
+from dashboard.runtime.lanes import VERSION_HEADERS
+from fleet.cache import one_version
 from fleet.models import ChangeCounter
 from fleet.polling.freshness import Freshness, freshness
 
@@ -58,6 +60,10 @@ class State:
         polls = [item.as_of for item in self.sources]
         self.stamp = short_hash(sorted(self.counters.items()), self.statuses, polls)
 
+    def site_of(self, provider_id: int) -> str:
+        """Empty for an archived one."""
+        return next((item.provider.site for item in self.sources if item.provider.pk == provider_id), "")
+
 
 def _status(source: Freshness) -> str:
     feeds = [(feed.stale, feed.offered, feed.error) for feed in source.feeds]
@@ -84,19 +90,13 @@ def _recent_state(after: float) -> State:
 
 
 def state_for(request: HttpRequest) -> State:
-    """As of the request's arrival, however long it then waits in a lane."""
-    noted = notes(request)
-    if "state" not in noted:
+    if "live_state" not in vars(request):
         told_at = Version.seen(request).told_at
-        noted["state"] = _recent_state(told_at / 1e6) if told_at else _read_state()
-    state: State = noted["state"]
+        vars(request)["live_state"] = _recent_state(told_at / 1e6) if told_at else _read_state()
+    state: State = vars(request)["live_state"]
     return state
 
 
-def latest_counters(request: HttpRequest) -> dict[str, int]:
-    """For what the request draws. One reading serves all its fragments, which may share their data."""
-    noted, state = notes(request), state_for(request)
-    if "latest" not in noted:
-        noted["latest"] = _recent_state(state.read_at - 1e-6).counters if is_drawing(request) else state.counters
-    counters: dict[str, int] = noted["latest"]
-    return counters
+def latest_version(request: HttpRequest) -> AbstractContextManager[dict[str, int]]:
+    """Within it, shared summaries go by the request's own reading of the counters."""
+    return one_version(state_for(request).counters)
