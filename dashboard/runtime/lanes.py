@@ -1,7 +1,7 @@
 """Which threads of a web process serve a request.
 
 A change can outdate a thousand pages at once. Their refreshes wait in a lane of their own, first come first served, so
-that no click waits behind them. A page has one refresh under way at a time, so the lane cannot fall ever further behind.
+that no click waits behind them. A page has one refresh under way at a time, so the lane cannot grow without end.
 The web server's threads only wait for the lanes, so they can be many, and hold no connection to the database.
 """
 

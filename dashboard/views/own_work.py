@@ -194,13 +194,14 @@ class OwnWork:
         return {"needs": rows, "more": len(self.needs) - len(rows), "expanded": most > NEEDS_SHOWN}
 
     def _jobs_context(self) -> Context:
-        """Running, waiting and ended jobs take turns for the places, the newest of each first."""
+        """Running and waiting jobs take turns for the places, the newest of each first. Ended ones get what is left."""
         groups: dict[str, list[int]] = {"running": [], "waiting": [], "ended": []}
         for job in sorted(
             self.jobs, key=lambda job: (job.ended_at or job.started_at or self.now, job.pk), reverse=True
         ):
             groups["ended" if job.ended_at else "waiting" if job.state == JobState.QUEUED else "running"].append(job.pk)
-        chosen = set(islice(filter(None, chain.from_iterable(zip_longest(*groups.values()))), JOBS_SHOWN))
+        live = filter(None, chain.from_iterable(zip_longest(groups["running"], groups["waiting"])))
+        chosen = set(islice(chain(live, groups["ended"]), JOBS_SHOWN))
         jobs = [self._by_id[pk] for pk in chain(*groups.values()) if pk in chosen]
         providers, actions = {item.provider.pk: item.provider for item in self.sources}, under_way()
         return {

@@ -98,7 +98,8 @@ def watched_job(ids: Collection[int]) -> Iterator[tuple[int, WatchedJob]]:
         if (pk := job[0]) in ids:
             rows = [job, *backing[pk]]
             seen = [(row, runs[row[0]], [faults.get(name) for name in sorted(held[row[0]])]) for row in rows]
-            yield pk, WatchedJob(*job[-3:], [*(row[0] for row in rows), *filter(None, [job[3]])], fingerprint(seen))
+            family = [*(row[0] for row in rows), *filter(None, [job[3]])]
+            yield pk, WatchedJob(job[-3], job[-2], job[-1], family, fingerprint(seen))
 
 
 @watched("nodes", "jobs", "metrics")

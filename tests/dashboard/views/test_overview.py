@@ -48,10 +48,10 @@ def test_my_job_that_is_late_or_has_failed_comes_first_with_a_link_to_the_rest(c
     assert "Needs you" not in browse("operator").get("/").text
 
 
-def test_my_jobs_show_some_of_each_state_and_count_all(crowded, browse):
+def test_my_jobs_show_running_and_waiting_ones_and_count_all(crowded, browse):
     alice = browse("researcher", "alice")
     page = alice.get("/")
-    assert [job.state for job, *_ in page.context["rows"]] == [*["running"] * 3, "queued", "failed", "failed"]
+    assert [job.state for job, *_ in page.context["rows"]] == [*["running"] * 5, "queued"]
     assert re.search(r"In all: 12 running and 1 waiting ?, and 8 ended in the last day", words(page))
     Job.objects.filter(name="task-8").update(ended_at=timezone.now() - timedelta(hours=25))
     links = re.findall(r'href="([^"]+)"', page.text.partition("In all:")[2].partition("</p>")[0])
