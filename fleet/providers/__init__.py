@@ -21,7 +21,7 @@ from fleet.providers.base import (
     ceiling_refusal,
     passed_ceilings,
 )
-from fleet.providers.errors import Cause, Message, ProviderError, Unanswered
+from fleet.providers.errors import Cause, Message, Oversized, ProviderError, Unanswered
 from fleet.providers.identity import ClusterIdentity, normal_url
 from fleet.providers.json_api import (
     ABSENT,
@@ -126,6 +126,7 @@ __all__ = [
     "NodeReport",
     "NodeState",
     "Order",
+    "Oversized",
     "Panel",
     "Param",
     "PartitionReport",

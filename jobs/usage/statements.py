@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from datetime import date, timedelta
 from decimal import ROUND_HALF_UP, Decimal
 from itertools import groupby
@@ -101,10 +100,13 @@ def close(month: date, actor: Actor) -> Statement:
             continue
         about = {"time_zone": settings.TIME_ZONE, "closed_at": timezone.now(), "closed_by": actor.name}
         statement = Statement.objects.create(month=month, number=number, unfinished=True, **about)
-        with suppress(IntegrityError):  # another month, or this one, was closed meanwhile
+        try:
             return _store(statement, lines, batches)
-        delete_in_steps(ItemBatch.objects.filter(statement=statement))
-        statement.delete()
+        except Exception as error:
+            delete_in_steps(ItemBatch.objects.filter(statement=statement, statement__unfinished=True))
+            Statement._base_manager.filter(pk=statement.pk, unfinished=True).delete()
+            if not isinstance(error, IntegrityError):  # that one says that a month was closed meanwhile
+                raise
     raise Refusal(f"The usage up to {month:%B %Y} is still changing, as during an import of history. Try again later.")
 
 

@@ -15,18 +15,18 @@ from tests.dashboard.ops.fixtures import silence
     ],
 )
 @pytest.mark.both_databases
-def test_healthz_never_asks_the_database_even_with_a_session(browse, django_assert_num_queries):
-    client = browse("viewer")
-    with django_assert_num_queries(0):
-        assert client.get("/healthz").text == "ok\n"
-
-
 def test_readiness_names_what_is_dead(alive, client, dead, words, django_assert_num_queries):
     silence(*dead)
     with django_assert_num_queries(1):
         reply = client.get("/readyz")
     assert reply.status_code == (503 if dead else 200)
     assert [line.partition(": ")[2] for line in reply.text.splitlines()] == ["ok", *words]
+
+
+def test_healthz_never_asks_the_database_even_with_a_session(browse, django_assert_num_queries):
+    client = browse("viewer")
+    with django_assert_num_queries(0):
+        assert client.get("/healthz").text == "ok\n"
 
 
 def test_without_its_database_it_is_alive_and_not_ready(db, client):

@@ -11,7 +11,18 @@ from fleet.providers.base import Adapter
 from tests.support.scripted import scripted_kind
 
 REQUIRED_MODULES = {"adapter", "client", "schemas"}
-OPTIONAL_MODULES = {"jobs", "nodes", "quotas", "actions", "logs", "metrics", "history", "identity", "sizes"}
+OPTIONAL_MODULES = {
+    "jobs",
+    "nodes",
+    "quotas",
+    "actions",
+    "logs",
+    "metrics",
+    "history",
+    "identity",
+    "sizes",
+    "simulated",
+}
 
 Valid = scripted_kind({})
 Duplicate = type("Duplicate", (Valid,), {})

@@ -42,7 +42,7 @@ def test_the_labs_limits(route, lab, add_provider, poll, api, browse):
 
     viewer = browse("viewer")
     assert "nlp account · hpc GPUs at once" in words(viewer.get("/quotas/"))
-    assert "120,000" in words(viewer.get("/quotas/"))
+    assert "2,000" in words(viewer.get("/quotas/"))  # in GPU-hours
     assert Job.objects.get(native_id="6").waits_on == "account=nlp/GrpTRES"
     assert "/quotas/?" in viewer.get(f"/jobs/{api.job(6)['id']}/").text
 

@@ -113,7 +113,8 @@ def test_what_is_reported_shows(connect, api, browse):
         f"/jobs/{api.job(RUNNING_PULL)['id']}/": ["Progress 43%", "datasets"],
         f"/jobs/{api.job(RUNNING_PULL)['id']}/log/": ["copied 12 files", "corpus-pod/sidecar"],
         f"/nodes/{api.node('gpu-a-01')['id']}/": ["A800", "Cordon", "71%", "64%", "38%", "640 GiB"],
-        "/quotas/": ["nlp", "5,000,000", "each month", "models on gpu-a", "2,048", "Bound", "Set cycle"],
+        "/quotas/": ["nlp", "5,000,000", "each month", "models on gpu-a", "2,048", "Bound"],
+        f"/quotas/{api.quota('workspace/7')['id']}/menu/": ["Set quota", "Set cycle"],
     }
     for path, wanted in expected.items():
         page = words(client.get(path))
