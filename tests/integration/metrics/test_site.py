@@ -31,7 +31,7 @@ def test_gpus_idleness_and_a_fault_are_found(lab, prometheus, deck, page):
     assert [gpu["stale"] for gpu in api.get("gpus").json()["items"]] == [False] * 12
 
     idle.get_by_role("link").click()
-    expect(page.locator("#gpu-use")).to_contain_text("It uses 2 of its 4 GPUs. Idle: GPU 0 of gpu02, GPU 1 of gpu02.")
+    expect(page.locator("#gpu-use")).to_contain_text("It has not used 2 of its 4 GPUs yet.")
     expect(page.locator("#gpu-use")).to_contain_text("assumed")
 
     page.get_by_role("link", name="Nodes", exact=True).click()

@@ -69,7 +69,7 @@ def test_hanging_providers_delay_neither_another_provider_nor_a_stop(deck, slurm
         deck.apply(**{f"stuck{n}": hanging.settings() for n in range(12)}, hpc=slurm.settings(interval=1))
         deck.add_user("op", "operator")
         api = deck.up().api("op")
-        wait_for(lambda: len(hanging.requests) == 48, "every feed of theirs to hang")
+        wait_for(lambda: len(hanging.requests) == 36, "their feeds to hang")  # quotas wait for the jobs
         slurm.jobs.append(job(2))
         wait_for(lambda: "2" in states(api), "the sound provider's new job")
         stop_job(api, 2)

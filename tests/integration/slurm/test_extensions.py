@@ -141,7 +141,7 @@ def test_the_limit_after_a_rerun_is_said_before(limit, each_lab, connect, poll, 
         assert finish(alice.ask(job_id, "extend", {"minutes": 30})).state == "confirmed"
         [preview] = alice.items(f"jobs/preview?verb=rerun&job={job_id}")
         if preview["blocked"]:
-            assert "only from Slurm 26.05" in preview["blocked"]
+            assert "cannot requeue a job here" in preview["blocked"]
             return
         assert "the new run gets 2 d 2 h, the limit of" in preview["consequence"]
         assert finish(alice.ask(job_id, "rerun")).message == "The job was requeued. Its time limit is now 2 d 2 h."

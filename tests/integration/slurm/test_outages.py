@@ -28,7 +28,7 @@ def test_without_the_controller_the_jobs_are_stale_and_none_ends(route, each_lab
     assert "controller" in errors(provider)["jobs"]
     assert api.items("providers")[0]["stale"]
     assert {job["id"]: job["state"] for job in api.items("jobs")} == before
-    assert "controller" in stop.message and "no longer lists" not in stop.message
+    assert "controller" in stop.detail and "Nothing was sent" in stop.message and "no longer lists" not in stop.message
 
 
 @ROUTES
