@@ -112,8 +112,8 @@ def test_stopping_a_heterogeneous_job_and_reading_it_from_accounting(each_lab, c
     wait_for(lambda: listed(each_lab, first, "%T") == dict.fromkeys(labels, "CANCELLED"), "both parts to end")
     wait_for(lambda: each_lab.run("sacct", "-Xn", "-j", first, "-ostate").count("CANCELLED") == 2, "accounting")
     provider.jobs.all().delete()
-    poll("history")
-    assert labels <= set(provider.jobs.values_list("label", flat=True))
+    stored = provider.jobs.filter(label__in=labels)
+    wait_for(lambda: poll("history") or stored.count() == 2, "the history to have both parts")
 
 
 def test_extending_a_task_leaves_a_longer_sibling_alone(each_lab, connect, poll, alice, finish):
