@@ -23,19 +23,18 @@ from fleet.providers.reports import ENDED_STATES, JobReport, JobState, NodeRepor
 from fleet.providers.slurm import schemas
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.client.commands import OWNER_PATTERN
-from fleet.providers.slurm.jobs import (
+from fleet.providers.slurm.jobs.addresses import (
     het_leader_address,
     is_het_follower,
     is_het_leader,
     is_waiting_tasks,
     job_address,
-    read_array,
-    read_job,
     shares_array_id,
     task_ids,
     task_ranges,
     waiting_ranges,
 )
+from fleet.providers.slurm.jobs.listing import read_array, read_job
 from fleet.providers.slurm.nodes import core_numbers, reservation_reports
 from fleet.providers.slurm.quotas import WallLimits, accounts_above, read_wall_limits
 from fleet.providers.slurm.schemas import number, tres_total, words

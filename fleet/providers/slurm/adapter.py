@@ -12,9 +12,10 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.identity import ClusterIdentity
 from fleet.providers.reports import Finding, JobReport, LogTail, NodeReport, Report, ReservationReport
 from fleet.providers.settings import Setting
-from fleet.providers.slurm import actions, identity, jobs, logs, nodes, quotas
+from fleet.providers.slurm import actions, identity, logs, nodes, quotas
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.client.job_list import LONGEST_POLL, MAX_JOBS
+from fleet.providers.slurm.jobs import history, listing
 from fleet.providers.slurm.schemas import epoch_time, number_at
 from fleet.providers.utils.commands import SSH_HOST_PATTERN, SSH_OPTIONS
 
@@ -123,24 +124,24 @@ class SlurmAdapter(Adapter):
 
     def fetch(self, feed: str) -> Report:
         if feed == "history":
-            return jobs.fetch_history(self.cluster)
+            return history.fetch_history(self.cluster)
         if feed == "quotas":
             return quotas.fetch_quotas(self.cluster, self.downloads)
         try:
             if feed != "jobs":
                 return nodes.fetch_nodes(self.cluster)
-            listing, self._listed_nothing = jobs.fetch_jobs(self.cluster, self.stored_jobs, self.downloads)
-            return listing
+            jobs, self._listed_nothing = listing.fetch_jobs(self.cluster, self.stored_jobs, self.downloads)
+            return jobs
         except ProviderError as error:
             error.learned = {"commands": None}  # Slurm may have been upgraded
             raise
 
     def outcome(self, job: JobReport) -> list[JobReport]:
         # The controller lists all its jobs at one moment, so only an empty list can be wrong about one.
-        if self._listed_nothing and (now := jobs.read_job(self.cluster, job.native_id)):
+        if self._listed_nothing and (now := listing.read_job(self.cluster, job.native_id)):
             return [now]
         try:
-            return jobs.outcome(self.cluster, job)
+            return history.outcome(self.cluster, job)
         except ProviderError as error:
             # NOT_OFFERED would answer for the other jobs too, before the controller was asked about them.
             if error.cause is Cause.NOT_FOUND or (error.cause is Cause.NOT_OFFERED and self._listed_nothing):
@@ -169,7 +170,7 @@ class SlurmAdapter(Adapter):
         return actions.limit_after_requeue(self.facts.get("limits", {}), job) if actions.is_requeue(job) else None
 
     def read_job(self, job: JobReport) -> JobReport | None:
-        return jobs.read_job(self.cluster, job.native_id)
+        return listing.read_job(self.cluster, job.native_id)
 
     def plan_job(self, order: Order, job: JobReport) -> Plan:
         return actions.plan_job(self.cluster, order, job)

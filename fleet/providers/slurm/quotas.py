@@ -11,14 +11,9 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import QuotaListing, QuotaReport
 from fleet.providers.slurm import schemas
 from fleet.providers.slurm.client import Cluster
-from fleet.providers.slurm.jobs import (
-    MAX_SIGNATURES,
-    Claims,
-    gpu_limit_named,
-    has_known_state,
-    read_claims,
-    request_signature,
-)
+from fleet.providers.slurm.jobs.listing import Claims, read_claims
+from fleet.providers.slurm.jobs.reasons import MAX_SIGNATURES, gpu_limit_named, request_signature
+from fleet.providers.slurm.jobs.reports import has_known_state
 from fleet.providers.slurm.schemas import (
     AT_ONCE,
     BOOKED,

@@ -558,7 +558,7 @@ def shrunk(slurm, add_provider, wait, clock, monkeypatch):
         cards = {name: [card(index, uuid=f"{name}-{index}") for index in range(4)] for name in ("gpu01", "gpu02")}
         store_readings(exporter, cards, timezone.now())
 
-    monkeypatch.setattr("fleet.providers.slurm.jobs.time", SimpleNamespace(time=now))
+    monkeypatch.setattr("fleet.providers.slurm.jobs.history.time", SimpleNamespace(time=now))
     began, feeds = now(), ("jobs", "nodes", "history")
     slurm.jobs = [fake.job(1, submit_time=fake.boxed(began), start_time=fake.boxed(began), **fake.on_nodes(2))]
     add_provider(slurm.settings(same_usernames=True))

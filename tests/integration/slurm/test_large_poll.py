@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.simulated_slurm import SimulatedSlurm
 from fleet.models import Feed
-from fleet.providers.slurm.jobs import live_report
+from fleet.providers.slurm.jobs.reports import live_report
 from jobs.models import Job
 from jobs.sync import change_detection
 from tests.jobs.sync.conftest import written
@@ -17,7 +17,8 @@ def read(monkeypatch):
     """The ids of the records that listings have made reports of."""
     ids = []
     monkeypatch.setattr(
-        "fleet.providers.slurm.jobs.live_report", lambda it, *more: ids.append(str(it.job_id)) or live_report(it, *more)
+        "fleet.providers.slurm.jobs.listing.live_report",
+        lambda it, *more: ids.append(str(it.job_id)) or live_report(it, *more),
     )
     return ids
 

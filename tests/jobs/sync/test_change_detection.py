@@ -6,7 +6,7 @@ from fleet.models import Provider
 from fleet.polling.engine import online_adapter
 from fleet.providers.reports import Event
 from fleet.providers.slurm import schemas
-from fleet.providers.slurm.jobs import request_signature
+from fleet.providers.slurm.jobs.reasons import request_signature
 from jobs.models import Job
 from jobs.sync import change_detection, ingest
 from tests.support.fake_slurm import boxed, job

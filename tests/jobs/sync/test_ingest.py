@@ -23,7 +23,7 @@ def attempts(native_id=1):
 @pytest.fixture(autouse=True)
 def accounting_at_now(monkeypatch):
     """The stand-in's records are dated from its import, and history reads back only 15 minutes."""
-    monkeypatch.setattr("fleet.providers.slurm.jobs.time", SimpleNamespace(time=lambda: NOW))
+    monkeypatch.setattr("fleet.providers.slurm.jobs.history.time", SimpleNamespace(time=lambda: NOW))
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def hours_ago(monkeypatch):
     def set_to(number):
         now = make.ago(number * HOUR)
         monkeypatch.setattr("django.utils.timezone.now", lambda: now)
-        monkeypatch.setattr("fleet.providers.slurm.jobs.time", SimpleNamespace(time=now.timestamp))
+        monkeypatch.setattr("fleet.providers.slurm.jobs.history.time", SimpleNamespace(time=now.timestamp))
 
     return set_to
 

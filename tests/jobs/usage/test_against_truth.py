@@ -69,7 +69,7 @@ class Observer:
             self.between = between[1:]
 
         monkeypatch.setattr("django.utils.timezone.now", Clock.now)
-        monkeypatch.setattr("fleet.providers.slurm.jobs.time", SimpleNamespace(time=lambda: self.now))
+        monkeypatch.setattr("fleet.providers.slurm.jobs.history.time", SimpleNamespace(time=lambda: self.now))
         monkeypatch.setattr("fleet.providers.kubernetes.jobs.workloads.datetime", Clock)
         monkeypatch.setattr("fleet.providers.jupyterhub.jobs.SETTLE_SECONDS", 0)
         monkeypatch.setattr(engine, "online_adapter", slow_adapter)

@@ -21,7 +21,7 @@ DAY = 86_400
 
 @pytest.fixture(autouse=True)
 def accounting_at_now(monkeypatch):
-    monkeypatch.setattr("fleet.providers.slurm.jobs.time", SimpleNamespace(time=lambda: NOW))
+    monkeypatch.setattr("fleet.providers.slurm.jobs.history.time", SimpleNamespace(time=lambda: NOW))
 
 
 def real_records(release):
@@ -127,7 +127,7 @@ def test_the_window_narrows_to_what_accounting_allows(widest, slurm, add_provide
 @pytest.mark.parametrize("every", [60, 3600], ids=["each minute", "each hour"])
 def test_records_that_reach_accounting_after_its_outage_are_found(every, slurm, add_provider, poll, monkeypatch):
     def read(at):
-        monkeypatch.setattr("fleet.providers.slurm.jobs.time", SimpleNamespace(time=lambda: at))
+        monkeypatch.setattr("fleet.providers.slurm.jobs.history.time", SimpleNamespace(time=lambda: at))
         poll("history")
 
     slurm.history, back = [], NOW - 4 * 3600

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from fleet.models import Feed
 from fleet.providers.reports import JobReport, JobState
-from fleet.providers.slurm.jobs import job_address, task_count, task_ranges, why_waiting
+from fleet.providers.slurm.jobs.addresses import job_address, task_count, task_ranges
+from fleet.providers.slurm.jobs.reasons import why_waiting
 from fleet.providers.slurm.schemas import gpu_entries, sum_gpus
 from jobs.models import Allocation, Job
 from tests.support.fake_slurm import NOW, boxed, job, past_job

@@ -6,7 +6,7 @@ import pytest
 
 from fleet.providers.reports import JobReport, JobState
 from fleet.providers.slurm.adapter import SlurmAdapter
-from fleet.providers.slurm.jobs import expand_filename_pattern
+from fleet.providers.slurm.jobs.log_paths import expand_filename_pattern
 from jobs.models import Job
 from tests.support.fake_slurm import job, past_job
 

@@ -1,0 +1,1 @@
+"""Slurm's jobs: `listing` and `history` read their records, and `reports` makes reports of them."""
