@@ -28,6 +28,7 @@ from dashboard.demo.simulation.workloads import (
     Role,
     pick_person,
     random_job,
+    share_of_work,
 )
 
 USAGE_DECAY = 10 * DAY
@@ -51,12 +52,12 @@ MAX_SHORT_JOBS = 3  # waiting in one pool
 class Quotas:
     """The Slurm accounts' limits. As in Slurm, used time decays, so a project near its limit hovers there."""
 
-    def __init__(self, gpus: int, running: Iterable[Job]) -> None:
+    def __init__(self, gpus: int, people: list[Person], running: Iterable[Job]) -> None:
         self.held: Counter[str] = Counter()
         for job in running:
             self.held[job.person.project] += job.gpus
-        usual = gpus * 0.8 / len(PROJECTS) * USAGE_DECAY / MINUTE
-        self.minutes = {name: int(round(usual / share, -3)) for name, share in _SPENT_AT_FIRST.items()}
+        usual = {name: gpus * 0.8 * share_of_work(name, people) * USAGE_DECAY / MINUTE for name in PROJECTS}
+        self.minutes = {name: int(round(usual[name] / share, -3)) for name, share in _SPENT_AT_FIRST.items()}
         self.spent = {name: self.minutes[name] * share for name, share in _SPENT_AT_FIRST.items()}
         self.at_once = {CAPPED: max(self.held[CAPPED] + 1, gpus // 8)}
 
@@ -93,7 +94,7 @@ class World:
         self._examples: dict[Role, Job] = {}
         self._continue_past(examples)
         on_slurm = [job for job in self.running.values() if job.platform is Platform.SLURM]
-        self.quotas = Quotas(sum(node.size for node in self.nodes_of(Platform.SLURM)), on_slurm)
+        self.quotas = Quotas(sum(node.size for node in self.nodes_of(Platform.SLURM)), self.past.people, on_slurm)
 
     def _continue_past(self, examples: list[Job]) -> None:
         for job in self.past.ended(self.now - LISTED_FOR, self.now):

@@ -34,6 +34,7 @@ SERVER_NAMES = ("", "explore", "debug", "figures", "thesis", "course")
 PROFILES = {1: "gpu-small", 2: "gpu-large"}  # the hub's, by GPUs
 HUB_NAMESPACE = "jupyterhub"
 NEVER = 3650 * DAY
+SKEW = 1.5  # a few people submit most of the work
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,13 @@ def make_people(gpus: int) -> list[Person]:
 
 
 def pick_person(rng: Random, people: list[Person]) -> Person:
-    """A few people submit most of the work."""
-    return people[int(len(people) * rng.random() ** 1.5)]
+    return people[int(len(people) * rng.random() ** SKEW)]
+
+
+def share_of_work(project: str, people: list[Person]) -> float:
+    """How often `pick_person` picks one of its members."""
+    below = [(position / len(people)) ** (1 / SKEW) for position in range(len(people) + 1)]
+    return sum(below[at + 1] - below[at] for at, person in enumerate(people) if person.project == project)
 
 
 def job_name(rng: Random, project: str) -> str:
