@@ -189,11 +189,14 @@ def worker(
     with _recorded(queue or "worker") as record:
         start_django(migrate=not supervised)
         from celery.signals import worker_ready
+        from django.db.backends.signals import connection_created
 
         from dashboard.celery import app
+        from dashboard.runtime.switching import favour_transactions
         from fleet.actions.engine import ACTION_SLOTS
         from fleet.polling.engine import POLL_SLOTS
 
+        connection_created.connect(favour_transactions)
         slots = {Queue.POLLS: POLL_SLOTS, Queue.ACTIONS: ACTION_SLOTS}
         queues = [queue] if queue else list(Queue)
         warnings.filterwarnings("ignore", "You're running the worker with superuser")  # seven lines from each worker
