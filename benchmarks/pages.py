@@ -49,8 +49,9 @@ def refreshes(people):
                 as_if_polled()
                 reply = browser.get(path, refreshing(reply.headers["X-Live-Version"]))
                 changed.append(reply)
-                version = refreshing(reply.headers["X-Live-Version"])
-                unchanged += [browser.ask(path, version) for _ in range(number % 2 * 5)]
+                for _ in range(number % 2 * 5):  # each with the last reply's version, as a browser sends it
+                    reply = browser.ask(path, refreshing(reply.headers["X-Live-Version"]))
+                    unchanged.append(reply)
     unpacked = max(len(reply.text.encode()) for reply in changed) / 1000
     return [
         against("Refresh of the jobs list with changes, median", median(r.ms for r in changed), CHANGED_MS, "ms"),
