@@ -16,7 +16,7 @@ from fleet.providers.utils.text import clean
 T = TypeVar("T")
 U = TypeVar("U")
 
-BATCH_BYTES = 2**19
+BATCH_BYTES = 2**17  # no other thread runs while one batch is decoded, not even one that has a transaction open
 MAX_NOTICES = 5
 NO_DATABASE = 7000
 TOO_WIDE = 7007
