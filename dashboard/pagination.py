@@ -166,7 +166,8 @@ class _Order:
         if (few := self.sort.few) is not None:
             valued = rows.filter(few).annotate(sort_value=self.sort.value_of_few)
             known.append(self._by(valued.filter(sort_value__isnull=False), "sort_value", "pk"))
-            unknown.append(self._by(valued.filter(sort_value__isnull=True), "pk"))
+            # Not by the bare key, along which the database would search all the others for these few.
+            unknown.append(self._by(valued.filter(sort_value__isnull=True).alias(number=F("pk") + 0), "number"))
             rows = rows.exclude(few)
         if self.sort.value is None:
             unknown.append(self._by(rows, "pk"))
