@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from functools import cache
-from operator import attrgetter
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -119,7 +119,7 @@ class SQLite(Dialect):
     def _adapted(self, fields: Fields, columns: Sequence[Sequence[Any]]) -> Iterator[Sequence[Any]]:
         for field, column in zip(fields, columns, strict=True):
             if isinstance(field, models.JSONField):
-                yield tuple(map(_json_text, column))
+                yield _json_texts(column)
             elif isinstance(field, models.DateTimeField):
                 yield tuple(map(connection.ops.adapt_datetimefield_value, column))
             else:
@@ -172,7 +172,7 @@ class PostgreSQL(Dialect):
 
     def _plain(self, field: "models.Field[Any, Any]", column: Sequence[Any]) -> Sequence[Any]:
         if isinstance(field, models.JSONField):
-            return list(map(_json_text, column))
+            return _json_texts(column)
         if isinstance(field, models.BinaryField):
             return [None if item is None else f"\\x{item.hex()}" for item in column]
         return column
@@ -363,37 +363,44 @@ def new_row(model: type[M], **values: Any) -> M:
     """As `model(**values)`, in a fifth of the time. It sends no signal."""
     fixed, made, keys = _defaults(model)
     row = model.__new__(model)
-    row._state = ModelState()
-    for name in keys.keys() & values.keys():
-        target = row._state.fields_cache[name] = values.pop(name)
-        values[keys[name]] = target.pk
-    vars(row).update(fixed)
-    vars(row).update({name: make() for name, make in made}, **values)
+    row.__dict__ = own = fixed | values
+    state = own["_state"] = ModelState()
+    for name, column in keys:
+        if name in own:
+            target = own.pop(name)
+            state.fields_cache[name], own[column] = target, target.id
+    for name, make in made:
+        if name not in values:
+            own[name] = make()
     return row
 
 
 @cache
-def _defaults(model: type[models.Model]) -> tuple[dict[str, Any], list[tuple[str, Any]], dict[str, str]]:
+def _defaults(model: type[models.Model]) -> tuple[dict[str, Any], list[tuple[str, Any]], list[tuple[str, str]]]:
     """The defaults that rows can share, the functions that make the others, and the columns of its foreign keys."""
     fields = model._meta.fields
     made = [(field.attname, field.default) for field in fields if field.has_default() and callable(field.default)]
-    keys = {field.name: field.attname for field in fields if field.is_relation}
+    keys = [(field.name, field.attname) for field in fields if field.is_relation]
     return {field.attname: field.get_default() for field in fields}, made, keys
 
 
 def save_all(model: type[M], rows: Sequence[M]) -> None:
-    """Inserts the new rows and rewrites the others, in a fraction of the time that `bulk_create` takes."""
+    """Inserts the new rows and rewrites the others, in a fraction of the time that `bulk_create` takes.
+
+    It reads their `vars`, which is several times quicker than their attributes, so no field may be deferred.
+    """
     key, *fields = model._meta.fields
     for field in fields:
         if isinstance(field, models.ForeignKey) and not field.null:  # its target may have been saved since
             for row in rows:
-                if getattr(row, field.attname) is None:
-                    vars(row)[field.attname] = getattr(row, field.name).pk
-    names, values = [field.name for field in fields], attrgetter(*(field.attname for field in fields))
-    write_rows(model, [key.name, *names], [(row.pk, *values(row)) for row in rows if row.pk is not None])
-    new = [row for row in rows if row.pk is None]
-    for row, pk in zip(new, write_rows(model, names, list(map(values, new))), strict=True):
-        row.pk, row._state.adding, row._state.db = pk, False, connection.alias
+                if (own := vars(row))[field.attname] is None:
+                    own[field.attname] = row._state.fields_cache[field.name].id
+    names, values = [field.name for field in fields], itemgetter(*(field.attname for field in fields))
+    stored = [(own["id"], *values(own)) for own in map(vars, rows) if own["id"] is not None]
+    write_rows(model, [key.name, *names], stored)
+    new, alias = [own for own in map(vars, rows) if own["id"] is None], connection.alias
+    for own, pk in zip(new, write_rows(model, names, list(map(values, new))), strict=True):
+        own["id"], own["_state"].adding, own["_state"].db = pk, False, alias
 
 
 def write_rows(model: type[models.Model], names: Sequence[str], rows: Rows, *, new: bool = False) -> list[int]:
@@ -482,8 +489,9 @@ def _array(values: Sequence[Any]) -> str:
     return f"{{{items}}}"
 
 
-def _json_text(value: Any) -> str | None:
-    return None if value is None else msgspec.json.encode(value).decode()
+def _json_texts(values: Sequence[Any]) -> list[str | None]:
+    encode = msgspec.json.encode
+    return [None if value is None else encode(value).decode() for value in values]
 
 
 def _fetch_value(query: str) -> Any:

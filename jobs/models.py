@@ -258,7 +258,7 @@ class Attempt(models.Model):
 
     @property
     def run_id(self) -> int:
-        return self.counted_as or self.pk
+        return self.counted_as or self.id
 
 
 class Allocation(models.Model):

@@ -42,14 +42,18 @@ class Batch:
         self.provider, self.longest_gap = provider, longest_gap(feeds)
         self.took = max((feed.duration or 0 for feed in feeds if feed.job_kinds), default=0)  # seconds, by a poll
         self.records = [Record(job, seen_until=job.last_seen_at) for job in jobs]
-        by_job = {record.job.pk: record for record in self.records}
-        allocations = defaultdict(list)
-        for allocation in Allocation.objects.filter(attempt__job__in=list(by_job)):
-            allocations[allocation.attempt_id].append(allocation)
-        for attempt in Attempt.objects.filter(job__in=list(by_job)).order_by(*OLDEST_FIRST):
-            by_job[attempt.job_id].runs.append(Run(attempt, allocations[attempt.pk]))
+        if self.records:
+            self._load_runs()
         self._before = {id(row): _VALUES[model](row) for model, rows in self._tables() for row in rows}
         self.changed_runs: list[tuple[Job, Attempt]] = []  # those that `save` wrote
+
+    def _load_runs(self) -> None:
+        by_job = {record.job.pk: record for record in self.records}
+        allocations = defaultdict(list)
+        for allocation in Allocation.objects.filter(attempt__job__id__among=by_job):
+            allocations[allocation.attempt_id].append(allocation)
+        for attempt in Attempt.objects.filter(job__id__among=by_job).order_by(*OLDEST_FIRST):
+            by_job[attempt.job_id].runs.append(Run(attempt, allocations[attempt.pk]))
 
     def _tables(self) -> list[tuple[type[Any], Sequence[models.Model]]]:
         runs = [run for record in self.records for run in record.runs]
@@ -64,7 +68,9 @@ class Batch:
         """Writes the rows that are new or differ, and their usage. True if there were any."""
         written: set[int] = set()
         for model, rows in self._tables():
-            changed = [row for row in rows if row.pk is None or self._before[id(row)] != _VALUES[model](row)]
+            changed = [
+                row for row in rows if id(row) not in self._before or self._before[id(row)] != _VALUES[model](row)
+            ]
             save_all(model, changed)
             written.update(map(id, changed))
         save_all(JobEvent, [event for record in self.records for event in record.events])

@@ -73,7 +73,7 @@ def _link_servers(provider: Provider, changed: Sequence[tuple[Job, Attempt]]) ->
         if servers := _sides(around.exclude(runs_as=[])):
             _link(servers, _sides(Attempt.objects.filter(pk__in=[run.pk for run in backing])))
     uncovered = [run.pk for _, run in changed if run.queued_at and run.runs_as and not run.covered]
-    if servers := _sides(Attempt.objects.filter(pk__in=uncovered)):
+    if uncovered and (servers := _sides(Attempt.objects.filter(pk__in=uncovered))):
         first = min(run.queued_at for run in servers) - HUB_CLOCK_SKEW
         then = elsewhere.filter(queued_at__lte=max(run.ended_at or timezone.now() for run in servers) + HUB_CLOCK_SKEW)
         live = Q(job__state__in=LIVE_STATES if any(run.ended_at for run in servers) else ())

@@ -1,6 +1,7 @@
 """Applying a report to its job in memory. Each change of a run leaves a sighting for the ledger."""
 
 from datetime import datetime
+from operator import attrgetter
 
 import msgspec
 from django.utils import timezone
@@ -18,6 +19,12 @@ MAX_PANEL_ROWS = 100
 MAX_ALIASES = 2000
 _TEXTS = ("native_id", "label", "attempt", "group", "name", "owner", "project", "partition", "native_state")
 _MORE_TEXTS = ("native_reason", "gpu_model", "parent", "waits_on", "qos")
+_REPLACED = (
+    *("attempt", "group", "kind", "state", "native_state", "reason", "native_reason"),
+    *("deadline", "estimated_start", "exit_code", "waits_on"),
+)
+_KEPT_IF_UNKNOWN = ("name", "owner", "project", "partition", "gpu_model", "tasks", "time_limit", "restarts")
+_replaced, _kept_if_unknown = attrgetter(*_REPLACED), attrgetter(*_KEPT_IF_UNKNOWN)
 
 REQUEUED, RESTARTED = "Requeued", "Restarted"
 MISDATED = "Its provider dates its end in the future, so it counts only until it was seen to have ended"
@@ -255,17 +262,14 @@ def _update_job(record: Record, report: JobReport, *, same_run: bool) -> None:
     keep = same_run and (report.state in ENDED_STATES or report.state is JobState.STOPPING)
     # Waiting tasks that were cancelled forget which they were; ones that ran have become a single task.
     same_tasks = keep and job.attempt == report.attempt
-    for name in ("attempt", "group", "kind", "state", "native_state", "reason", "native_reason"):
-        setattr(job, name, getattr(report, name))
-    for name in ("deadline", "estimated_start", "exit_code", "waits_on"):
-        setattr(job, name, getattr(report, name))
-    for name in ("name", "owner", "project", "partition", "gpu_model", "tasks", "time_limit", "restarts"):
-        if not keep or getattr(report, name) not in (None, ""):
-            setattr(job, name, getattr(report, name))
+    columns = vars(job)  # far quicker than `setattr`
+    columns.update(zip(_REPLACED, _replaced(report), strict=True))
+    for name, value in zip(_KEPT_IF_UNKNOWN, _kept_if_unknown(report), strict=True):
+        if not keep or value not in (None, ""):
+            columns[name] = value
     for name in ("url", "last_activity", "parent", "aliases", "runs_as", "panels"):
-        if not keep or getattr(report, name):
-            value = getattr(report, name)
-            setattr(job, name, (as_json(value) if value else []) if isinstance(value, tuple) else value)
+        if (value := getattr(report, name)) or not keep:
+            columns[name] = (as_json(value) if value else []) if isinstance(value, tuple) else value
     if report.events is not None or not same_run:
         job.messages = as_json(report.events) if report.events else []
     if report.events is not None or report.progress is not None or not same_run or not job.is_starting:

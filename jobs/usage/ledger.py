@@ -106,27 +106,27 @@ def record(
 ) -> None:
     """`superseded`: the attempts that are not their job's latest. `gap`: the longest allowed time between polls."""
     before = load(Q(pk__among={seen.attempt.run_id for seen in sightings}))
-    latest, identity = {seen.attempt.pk: seen for seen in sightings}, cache(fingerprint)
+    latest, identity = {seen.attempt.id: seen for seen in sightings}, cache(fingerprint)
     twins, new = _twins(provider), [seen for seen in latest.values() if seen.attempt.run_id not in before]
     ids = {identity(seen.job.native_id) for seen in (*new, *(it for it in sightings if twins or it.over))}
     before |= load(Q(identity__among=ids, provider__in=[provider.pk, *twins]) & ~Q(pk__among=set(before)))
     _find_counted(provider, new, before.values())
     runs = {pk: replace(run) for pk, run in before.items()}
     fronts = {seen.job.front_id for seen in latest.values() if seen.job.front_id and seen.attempt.run_id not in runs}
-    projects = dict(Job.objects.filter(pk__in=fronts).values_list("pk", "project"))
+    projects = dict(Job.objects.filter(pk__in=fronts).values_list("pk", "project")) if fronts else {}
     reports = [seen.report for seen in sightings if seen.report and not seen.report.gpu_model]
     reader = Reader(provider.pk, {item.node for it in reports for item in it.holdings if not item.model}, gap, took)
-    applied, outdated = {}, []
+    applied, outdated, provider_id = {}, [], provider.pk
     for seen in sightings:
         job, pk = seen.job, seen.attempt.run_id
         if pk not in runs:
-            runs[pk] = Run(pk, provider.pk, identity(job.native_id), job.native_id, str(job.kind))
+            runs[pk] = Run(pk, provider_id, identity(job.native_id), job.native_id, str(job.kind))
             runs[pk].hub_project, runs[pk].covered = projects.get(job.front_id or 0, ""), seen.attempt.covered
         if twins and seen.report and not seen.over and milliseconds(seen.at) < runs[pk].seen:
             outdated.append(job.pk)  # another provider has seen the run since
-        elif runs[pk].provider == provider.pk or _takes_from_twin(runs[pk], seen):
+        elif runs[pk].provider == provider_id or _takes_from_twin(runs[pk], seen):
             reader.apply(runs[pk], seen)
-            applied[seen.attempt.pk] = seen
+            applied[seen.attempt.id] = seen
     for pk, seen in applied.items():
         run, at = runs[seen.attempt.run_id], milliseconds(seen.at)
         describe(run, seen.job, seen.attempt, at, superseded=pk in superseded)
@@ -142,7 +142,8 @@ def record(
         _keep_apart(run for run in runs.values() if run.provider not in joining)
     alike = _by_id(runs.values())
     for seen in applied.values():
-        _remove_overlaps(runs[seen.attempt.run_id], alike[seen.job.native_id])
+        if len(of_its_id := alike[seen.job.native_id]) > 1:
+            _remove_overlaps(runs[seen.attempt.run_id], of_its_id)
     save(before, runs.values())
 
 
@@ -214,9 +215,11 @@ def take_over(provider: Provider, run_ids: Iterable[int]) -> None:
 def _find_counted(provider: Provider, new: Sequence[Sighting], runs: Iterable[Run]) -> None:
     """Points these attempts to the runs that they are: those of a pruned job, or of another provider of the cluster."""
     alike, pairs = _by_id(runs), []
-    for job, attempt, *_ in new:
+    for job, attempt, *_ in (seen for seen in new if seen.job.native_id in alike):
         times = [milliseconds(at) if at else None for at in (attempt.queued_at, attempt.started_at, attempt.ended_at)]
         pairs += [(far, run, attempt) for run in alike[job.native_id] if (far := _distance(run, *times)) is not None]
+    if not pairs:
+        return
     stored = Attempt.objects.filter(job__provider=provider, job__native_id__in={run.native_id for _, run, _ in pairs})
     taken, found = set(stored.values_list(RUN_ID, flat=True)), {}
     for _, run, attempt in sorted(pairs, key=lambda pair: pair[0]):
@@ -338,7 +341,9 @@ def meter_one(instance: GpuUse, **signal: Any) -> None:
 
 
 def _take_readings(runs: Mapping[int, Run]) -> None:
-    uses = GpuUse.objects.filter(attempt__in=list(runs)).values_list("attempt", Cast("gpus", TextField()))
+    if not runs:
+        return
+    uses = GpuUse.objects.filter(attempt__id__among=runs).values_list("attempt", Cast("gpus", TextField()))
     for attempt, text in uses:
         run, summaries = runs[attempt], _decode_summaries(text)
         measured = round(1000 * sum(item.seconds for item in summaries))
