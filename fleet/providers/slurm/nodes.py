@@ -27,7 +27,8 @@ from fleet.providers.utils import hostlist
 LEAST_MEMORY_MIB = 1024  # with less, no GPU job can start
 
 _IN_SERVICE = {"IDLE": NodeState.IDLE, "MIXED": NodeState.MIXED, "ALLOCATED": NodeState.ALLOCATED}
-_DOWN = {"DOWN", "ERROR", "NOT_RESPONDING", "NO_RESPOND", "INVALID_REG", "INVALID", "FUTURE"}
+_SILENT = {"NOT_RESPONDING", "NO_RESPOND"}
+_DOWN = {"DOWN", "ERROR", *_SILENT, "INVALID_REG", "INVALID", "FUTURE"}
 _OFF = {"POWERING_UP", "POWERING_DOWN", "POWERED_DOWN", "REBOOT_ISSUED"}  # Slurm expects no answer from it
 _GOING_OFF = {"REBOOT_ISSUED": "The node is rebooting", "POWERING_DOWN": "The node is powering down"}
 # Slurm does these once the node is idle. Until then it starts new jobs there, unless the node is draining too.
@@ -125,6 +126,8 @@ def _node_report(node: schemas.Node, booked: Sequence[ActiveReservation], closed
         mem_allocated_mib=count(node.alloc_memory),
         switched_off=bool(flags & _OFF),
     )
+    if report.state is NodeState.DOWN and flags & _SILENT and not report.reason:  # as for a moment after each resume
+        report.reason = "Slurm is waiting for it to answer"
     report.unavailable = _why_unavailable(report, base, flags, closed)
     if not report.unavailable and report.state is NodeState.RESERVED and not booked:
         report.unavailable = "The node is reserved"  # by one that PrivateData hides from us
@@ -141,7 +144,7 @@ def _state(base: str, flags: set[str], booked: Sequence[ActiveReservation]) -> N
     # For a reboot Slurm itself sets the node down. If it is not back in time, that flag goes and DOWN stays.
     if "REBOOT_ISSUED" in flags and base == "DOWN":
         return NodeState.MAINTENANCE
-    if base in _DOWN or (flags - {"NOT_RESPONDING", "NO_RESPOND"} if flags & _OFF else flags) & _DOWN:
+    if base in _DOWN or (flags - _SILENT if flags & _OFF else flags) & _DOWN:
         return NodeState.DOWN
     idle = base == "IDLE" and "COMPLETING" not in flags
     if flags & {"DRAIN", "FAIL"}:

@@ -221,6 +221,20 @@ def test_a_node_that_boots_or_powers_down_is_not_down(slurm, unpolled, poll, api
 
 
 @pytest.mark.parametrize(
+    ("native", "given", "shown"),
+    [
+        ("MIXED+NOT_RESPONDING", "", "Slurm is waiting for it to answer"),
+        ("DOWN+NOT_RESPONDING", "A fan", "A fan"),
+        ("IDLE+NOT_RESPONDING+POWERING_UP", "", None),
+    ],
+)
+def test_a_node_that_is_down_for_its_silence_says_so(slurm, unpolled, poll, api, native, given, shown):
+    slurm.nodes[1] = node("gpu02", native, reason=given)
+    poll("nodes")
+    assert (api.node("gpu02")["reason"] or None) == shown
+
+
+@pytest.mark.parametrize(
     ("access", "admitted"),
     [
         ({"users": "bob,alice"}, True),
