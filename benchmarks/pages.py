@@ -3,7 +3,7 @@
     .venv/bin/python -m benchmarks.pages [--size small|medium|large] [--embedded] [--save FILE] [--compare FILE]
 
 Each address is opened by a researcher and by an operator. "First" is the request right after a change, which works out
-whatever is then shared; "again" is the next one. A wall keeps its picture for a while even after a change.
+whatever is then shared; "again" is the next one.
 `--compare` takes what `--save` wrote at the medium size.
 """
 
