@@ -35,6 +35,11 @@ pytest_plugins = [
 ]
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Test processes must agree on each test's name, so a name never holds a time that was read from the clock."""
+    return argname if isinstance(val, int | float) and 10**9 < val < 2 * 10**9 else None
+
+
 def pytest_collection_finish():
     gc.freeze()  # as gpudeck's own processes do
     gc.set_threshold(YOUNG_OBJECTS)
