@@ -16,6 +16,7 @@ from dashboard.reclaim import models as reclaim
 from fleet.batches import delete_in_steps
 from fleet.metrics import history
 from fleet.models import Action, AuditEntry, Fault, Machine, Node, NodeEvent, NodeInterval
+from jobs.efficiency.summaries import mark_lapsed
 from jobs.models import Job, JobEvent
 from jobs.usage import ledger
 from jobs.usage.statements import expired_statement_rows
@@ -29,6 +30,7 @@ def prune() -> None:
     cutoff = now - timedelta(days=settings.RETENTION_DAYS)
     history.prune()
     ledger.prune()
+    mark_lapsed()
     unread = (Q(gpus_at=None) | Q(gpus_at__lt=cutoff)) & (Q(host_at=None) | Q(host_at__lt=cutoff))
     expired: list[QuerySet[Any]] = [
         Job.objects.filter(ended_at__lt=cutoff, listed=False),

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 SECONDS = 0.2  # that one transaction should take
 FIRST, SMALLEST, LARGEST = 250, 100, CHUNK  # items in one. With fewer, its fixed costs would be most of the work
+LIGHT_CHUNKS = 5
 IDS_AT_ONCE = 50_000
 GIVE_WAY = timedelta(seconds=1)  # at most, before each batch, so that the work ends however busy the others are
 LOOK_EVERY = 0.01  # seconds
@@ -28,9 +29,14 @@ def in_batches(
     lock: Callable[[], object] = lambda: None,
     stop_at: float = math.inf,
     first: int = FIRST,
+    light: bool = False,
 ) -> bool:
-    """Calls `lock` and then `store` in each transaction. False if `time.monotonic` passed `stop_at` before the end."""
-    done, size = 0, min(first, LARGEST)
+    """Calls `lock` and then `store` in each transaction. False if `time.monotonic` passed `stop_at` before the end.
+
+    `light`: an item takes so little time that several chunks of them may share a transaction.
+    """
+    largest = LARGEST * (LIGHT_CHUNKS if light else 1)
+    done, size = 0, min(first, largest)
     while done < len(items):
         if time.monotonic() > stop_at:
             return False
@@ -41,7 +47,7 @@ def in_batches(
             store(items[done : done + size])
         done += size
         fitting = int(size * SECONDS / max(time.monotonic() - began, 1e-3))
-        size = min(LARGEST, 2 * size, max(min(first, SMALLEST), fitting))
+        size = min(largest, 2 * size, max(min(first, SMALLEST), fitting))
     return True
 
 

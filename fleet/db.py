@@ -71,6 +71,10 @@ class Dialect(ABC):
         """The SQL that makes it cheap to update these columns at every poll, in some rows or in the whole table."""
 
     @abstractmethod
+    def leave_room(self, table: str, percent: int) -> list[str]:
+        """The SQL that keeps so much of each page free for the next versions of its rows."""
+
+    @abstractmethod
     def fetch_each(self, queries: Sequence[Query]) -> Generator[Rows, None, None]:
         """The rows of each of some large queries. Close it before the transaction ends."""
 
@@ -128,6 +132,9 @@ class SQLite(Dialect):
     def tune_for_rewrites(self, table: str, long_columns: Sequence[str], *, whole_table: bool) -> list[str]:
         return []
 
+    def leave_room(self, table: str, percent: int) -> list[str]:
+        return []
+
     def fetch_each(self, queries: Sequence[Query]) -> Generator[Rows, None, None]:
         with connection.cursor() as cursor:
             yield from (cursor.execute(*query).fetchall() for query in queries)
@@ -162,59 +169,56 @@ class PostgreSQL(Dialect):
 
     def insert_rows(self, statement: str, fields: Fields, rows: Rows) -> list[int]:
         """Each column travels as one array."""
-        select = f"SELECT {', '.join(f'unnest(%s::{field.db_type(connection)}[])' for field in fields)}"
-        arrays = [
-            _array(self._plain(field, column)) for field, column in zip(fields, zip(*rows, strict=True), strict=True)
-        ]
+        sources, arrays = zip(*map(self._spread, fields, zip(*rows, strict=True)), strict=True)
+        select = f"SELECT {', '.join(sources)}"
         with connection.cursor() as cursor:
             cursor.execute(f"{statement.format(select)} RETURNING id", arrays)
             return [key for (key,) in cursor.fetchall()]
 
-    def _plain(self, field: "models.Field[Any, Any]", column: Sequence[Any]) -> Sequence[Any]:
-        if isinstance(field, models.JSONField):
-            return _json_texts(column)
-        if isinstance(field, models.BinaryField):
-            return [None if item is None else f"\\x{item.hex()}" for item in column]
-        return column
-
-    def _value(self, field: "models.Field[Any, Any]", position: int) -> str:
-        """Rows travel as one JSON array."""
-        if isinstance(field, models.JSONField):
-            return f"NULLIF(item -> {position}, 'null')"
-        return f"(item ->> {position})::{field.db_type(connection)}"
+    def _spread(self, field: "models.Field[Any, Any]", column: Sequence[Any]) -> tuple[str, str]:
+        """The SQL that gives each row its value, and that SQL's one parameter."""
+        if isinstance(field, JSONTextField):
+            column = _json_texts(column)
+        elif isinstance(field, models.JSONField):
+            return "NULLIF(jsonb_array_elements(%s::jsonb), 'null')", msgspec.json.encode(column).decode()
+        elif isinstance(field, models.BinaryField):
+            column = [None if item is None else f"\\x{item.hex()}" for item in column]
+        return f"unnest(%s::{field.db_type(connection)}[])", _array(column)
 
     def update_rows(self, table: str, fields: Fields, rows: Rows) -> None:
-        """Long values travel beside the JSON, in arrays of bytes that the server need not parse."""
+        """Each column travels as one array. Those of long values are of bytes, which the server need not parse."""
         keys, *columns = zip(*rows, strict=True)
-        short, changes = [keys], []
-        long: list[list[bytes | None]] = []
+        sources, changes = ["unnest(%s::bigint[]) AS id"], []
+        arrays: list[Any] = [_array(keys)]
         for field, column in zip(fields, columns, strict=True):
+            name = f'"{field.column}"'
+            source, value = "unnest(%b::bytea[])", f"given.{name}"
             if isinstance(field, JSONTextField):
-                value = f"convert_from(long{len(long)}, 'UTF8')"
-                long.append([None if item is None else msgspec.json.encode(item) for item in column])
+                value = f"convert_from({value}, 'UTF8')"
+                arrays.append([None if item is None else msgspec.json.encode(item) for item in column])
             elif isinstance(field, models.BinaryField):
-                value = f"long{len(long)}"
-                long.append([None if item is None else bytes(item) for item in column])
+                arrays.append([None if item is None else bytes(item) for item in column])
             else:
-                value = self._value(field, len(short))
-                short.append(column)
-            changes.append(f'"{field.column}" = {value}')
-        sources = ", ".join(["jsonb_array_elements(%s::jsonb)", *["unnest(%b::bytea[])"] * len(long)])
-        names = ", ".join(["item", *(f"long{position}" for position in range(len(long)))])
+                source, array = self._spread(field, column)
+                arrays.append(array)
+            sources.append(f"{source} AS {name}")
+            changes.append(f"{name} = {value}")
         with self._binary_cursor() as cursor:
             cursor.execute(
-                f"UPDATE {table} SET {', '.join(changes)} FROM ROWS FROM ({sources}) AS given ({names}) "
-                "WHERE id = (item ->> 0)::bigint AND id BETWEEN %s AND %s",
-                [msgspec.json.encode(list(zip(*short, strict=True))).decode(), *long, min(keys), max(keys)],
+                f"UPDATE {table} AS stored SET {', '.join(changes)} FROM (SELECT {', '.join(sources)}) AS given "
+                "WHERE stored.id = given.id AND stored.id BETWEEN %s AND %s",
+                [*arrays, min(keys), max(keys)],
             )
 
     def tune_for_rewrites(self, table: str, long_columns: Sequence[str], *, whole_table: bool) -> list[str]:
-        """With room on its page for its next version, a row needs neither new index entries nor a vacuum."""
         has_lz4 = _fetch_value("SELECT 'lz4' = ANY(enumvals) FROM pg_settings WHERE name = 'default_toast_compression'")
         changes = [f'ALTER "{column}" SET COMPRESSION lz4' for column in long_columns if has_lz4]
         changes += [f'ALTER "{column}" SET STATISTICS 0' for column in long_columns]  # no query filters by them
-        changes += ["SET (fillfactor = 40)"] if whole_table else []
-        return [f"ALTER TABLE {table} {change}" for change in changes]
+        return [f"ALTER TABLE {table} {change}" for change in changes] + self.leave_room(table, 60) * whole_table
+
+    def leave_room(self, table: str, percent: int) -> list[str]:
+        """With room on its page for its next version, a row needs neither new index entries nor a vacuum."""
+        return [f"ALTER TABLE {table} SET (fillfactor = {100 - percent})"]
 
     def _binary_cursor(self) -> Any:
         """Django's own would have bytes sent as text. It is wrapped as those are, for errors and counts of queries."""
@@ -466,7 +470,7 @@ def storable(value: Any) -> Any:
         return value.replace("\0", "")
     if isinstance(value, dict):
         return {storable(key): storable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [storable(item) for item in value]
     return finite(value) if isinstance(value, float) else value
 

@@ -145,8 +145,10 @@ def link_site(site: str, at: datetime | None = None) -> bool:
 def _mark_faulty(nodes: QuerySet[Node]) -> bool:
     """Also forgets the labels of readings that have gone stale."""
     with_faults = Fault.objects.filter(ended_at=None).values("machine_id")
-    outdated = ~Q(labelled=[]) & ~Q(machine__gpus_until__gt=timezone.now())
-    affected = list(nodes.filter(Q(machine__in=with_faults) | ~Q(faulty=[]) | outdated).select_related("machine"))
+    current = Machine.objects.filter(pk=OuterRef("machine"), gpus_until__gt=timezone.now())
+    outdated = ~Q(labelled=[]) & ~Exists(current)
+    ids = nodes.filter(Q(machine__in=with_faults) | ~Q(faulty=[]) | outdated).values_list("pk", flat=True)
+    affected = list(Node.objects.filter(pk__among=set(ids)).select_related("machine"))  # few, so no join of them all
     faults = open_faults([node.machine_id for node in affected if node.machine_id])
     changed = []
     for node in affected:

@@ -276,6 +276,11 @@ class Allocation(models.Model):
         indexes = [models.Index(fields=["node", "ended_at"])]
 
 
+class GpuUseManager(models.Manager["GpuUse"]):
+    def current(self) -> "models.QuerySet[GpuUse]":
+        return self.filter(lapsed=False, read_until__gt=timezone.now())
+
+
 class GpuUse(models.Model):
     """An attempt's running summary of its GPU readings, which outlives them."""
 
@@ -286,9 +291,13 @@ class GpuUse(models.Model):
     idle_gpus = models.IntegerField(default=0)
     idle_streak_seconds = models.FloatField(default=0)  # summed over its quiet GPUs
     spark = JSONTextField(default=dict)
+    # Set some time after `read_until`. An index on that time itself would be rewritten for every row at every poll.
+    lapsed = models.BooleanField(default=False)
+
+    objects = GpuUseManager()
 
     class Meta:
-        indexes = [models.Index(fields=["read_until", "idle_gpus"])]
+        indexes = [models.Index(fields=["attempt"], condition=models.Q(lapsed=False), name="recent_uses")]
 
     @cached_property
     def summaries(self) -> list[GpuSummary]:

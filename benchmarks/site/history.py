@@ -121,6 +121,7 @@ def add_history(provider, count, nodes):
             attempt_id="n",
             gpus=_json(f"""'[{{"node": "' || {node} || '", {summary}}}]'"""),
             read_until=_moment(ended),
+            lapsed="true",
             idle_gpus="CASE r %% 10 WHEN 0 THEN 1 ELSE 0 END",
         )
         _insert(

@@ -95,7 +95,7 @@ def _add_readings():
             line, now - timedelta(seconds=step * history.SPARKLINE_STEP), chance.randint(30, 100)
         )
     Machine.objects.update(spark=line)
-    GpuUse.objects.filter(read_until__gt=now).update(spark=line)
+    GpuUse.objects.current().update(spark=line)
     end = int(now.timestamp()) - 60
     times = [*range(end - YEAR, end - 86_400, 3600), *range(end - 86_400, end, interval)]
     frames = [machine_frame(_cards(0), None) for _ in range(100)]

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from django.db.models import OuterRef, Q, QuerySet, Subquery
 from django.db.models.lookups import Exact
 from django.http import HttpRequest
-from django.utils import timezone
 
 from dashboard.charts import job_charts
 from dashboard.live import Context
@@ -31,8 +30,7 @@ _card_sizes = shared(seconds=300)(advice.card_sizes)  # only for advice, and car
 def _measured() -> QuerySet[GpuUse]:
     # Not a join, for which PostgreSQL would read every attempt there ever was.
     state = Attempt.objects.filter(pk=OuterRef("attempt"), ended_at=None).values("job__state")
-    current = GpuUse.objects.filter(read_until__gt=timezone.now())
-    return current.filter(Exact(Subquery(state), JobState.RUNNING))
+    return GpuUse.objects.current().filter(Exact(Subquery(state), JobState.RUNNING))
 
 
 @shared("jobs", "metrics", seconds=5)  # readings go stale with time alone
@@ -43,7 +41,7 @@ def _idle_totals() -> tuple[Context, list[int]]:
     totals = {
         "gpus": sum(gpus for _, gpus, _ in idle),
         "hours": sum(seconds for _, _, seconds in idle) / 3600,
-        "measured": bool(idle or measured.order_by("-read_until").values("pk")[:1]),
+        "measured": bool(idle or measured.order_by("-attempt").values("pk")[:1]),
     }
     return totals, [pk for pk, _, _ in sorted(idle, key=lambda row: (-row[2], row[0]))[:IDLE_SHOWN]]
 

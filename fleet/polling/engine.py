@@ -70,6 +70,7 @@ class Poll:
         store: Callable[[Sequence[T]], object],
         count: Callable[[Sequence[T]], int] = len,
         first: int = batches.FIRST,
+        light: bool = False,
     ) -> None:
         """The poll can end after any batch. So each must leave all data right for the feed's old `succeeded_at`."""
 
@@ -82,7 +83,7 @@ class Poll:
             if shown:
                 transaction.on_commit(lambda: self.on_progress(self.progress))
 
-        batches.in_batches(items, store_if_leased, self.provider.lock, first=first)
+        batches.in_batches(items, store_if_leased, self.provider.lock, first=first, light=light)
 
     def in_one_batch(self, store: Callable[[], object]) -> None:
         self.in_batches([store], lambda _: store(), count=lambda _: 0)

@@ -193,7 +193,7 @@ class JobReport(Struct, kw_only=True):
 
     @property
     def nodes(self) -> list[str]:
-        return list(dict.fromkeys(holding.node for holding in self.holdings))
+        return list({holding.node: None for holding in self.holdings})
 
 
 class GpuReport(Struct, frozen=True):

@@ -13,12 +13,13 @@ from django.db.models import Q, QuerySet, TextField
 from django.db.models.functions import Cast
 from django.utils import timezone
 
-from fleet.db import chunks, rewrite, save_all
+from fleet.batches import work_off
+from fleet.db import CHUNK, chunks, rewrite, save_all
 from fleet.gpus import by_index, open_faults
 from fleet.metrics import history
 from fleet.metrics.frames import Frames, machine_frame, mean
 from fleet.metrics.health import SLOWDOWN_BITS
-from fleet.models import ChangeCounter, Feed, Machine, Node, Series
+from fleet.models import ChangeCounter, Feed, Machine, Node, Provider, Series
 from fleet.polling.engine import Poll, Writer
 from fleet.polling.freshness import current_providers
 from fleet.providers.reports import JobKind, JobMetrics, JobReading, JobState
@@ -33,7 +34,7 @@ Holders = dict[tuple[int, str], dict[int, Holder]]  # by provider and node, then
 Labelled = dict[int, list[list[int | None]]]  # by node
 
 
-_SUMMED = ("gpus", "read_until", "util", "idle_gpus", "idle_streak_seconds", "spark")
+_SUMMED = ("gpus", "read_until", "util", "idle_gpus", "idle_streak_seconds", "spark", "lapsed")
 _summaries_decoder = msgspec.json.Decoder(list[GpuSummary])
 
 NO_SITE = ""  # of an attempt's own machine, so that it is never taken for a node
@@ -66,7 +67,7 @@ def add_readings(poll: Poll, machines: Sequence[Machine], max_gap: float, **sign
             before, its = _summaries_decoder.decode(summaries), own.pop(attempt_id, [])
             if its or any(summary.machine in by_id and summary.util is not None for summary in before):
                 kept = _add_to_summaries(before, its, by_id, max_gap)
-                changed.append((pk, kept, *_derived_columns(kept, msgspec.json.decode(line))))
+                changed.append((pk, kept, *_derived_columns(kept, msgspec.json.decode(line)), False))
         rewrite(GpuUse, _SUMMED, changed)
         new = [GpuUse(attempt_id=pk) for pk in Attempt.objects.filter(pk__in=own).values_list("pk", flat=True)]
         for use in new:
@@ -75,14 +76,14 @@ def add_readings(poll: Poll, machines: Sequence[Machine], max_gap: float, **sign
 
     poll.in_batches(_lately_read(site, but=held), lambda ids: _end_idleness(ids, by_id))
     poll.in_batches(relabelled, lambda ids: mark_labelled({pk: labelled.get(pk, []) for pk in ids}))
-    poll.in_batches(sorted(held), add_some)
+    poll.in_batches(sorted(held), add_some, first=CHUNK, light=True)
     poll.in_batches(ledger.to_meter(readings), ledger.meter)
 
 
 def _lately_read(site: str, but: set[int]) -> list[int]:
     """The site's open attempts whose summaries still count. Later on, the gap in their readings shows."""
     now = timezone.now()
-    read = GpuUse.objects.filter(read_until__gt=now).values_list("attempt_id", flat=True)
+    read = GpuUse.objects.current().values_list("attempt_id", flat=True)
     begun = Attempt.objects.filter(ended_at=None, started_at__gt=now - START_SLACK).values_list("pk", flat=True)
     here = Attempt.objects.filter(ended_at=None, job__provider__site=site)
     others = chunks(sorted({*read, *begun} - but))  # few, as a rule, so a join of them all would be wasted
@@ -197,14 +198,14 @@ def _add_to_summaries(
 
 
 def sum_up(use: GpuUse, kept: list[GpuSummary]) -> None:
-    use.gpus, use.summaries = msgspec.to_builtins(kept), kept
+    use.gpus, use.summaries, use.lapsed = msgspec.to_builtins(kept), kept, False
     use.read_until, use.util, use.idle_gpus, use.idle_streak_seconds, use.spark = _derived_columns(kept, use.spark)
 
 
 def _derived_columns(
     kept: list[GpuSummary], line: dict[str, Any]
 ) -> tuple[datetime, float | None, int, float, dict[str, Any]]:
-    """The rest of `_SUMMED`."""
+    """Those of `_SUMMED` from `read_until` to `spark`."""
     newest = max([summary.at for summary in kept])
     fresh = [summary for summary in kept if summary.until > newest]
     quiet = [summary for summary in fresh if summary.is_quiet]
@@ -237,6 +238,12 @@ def add_reading(summary: GpuSummary, share: Share, sharing: int, at: float, max_
     summary.at, summary.until, summary.util, summary.link = at, at + max_gap, util, share.link
     summary.mem_total_mib = figures.mem_total_mib or summary.mem_total_mib
     summary.shared |= sharing > 1 and share.part is None
+
+
+def mark_lapsed() -> None:
+    """Takes the summaries that are no longer current out of the index of recent ones."""
+    stale = GpuUse.objects.filter(lapsed=False).exclude(read_until__gt=timezone.now())
+    work_off(stale, lambda ids: stale.filter(pk__in=ids).update(lapsed=True), Provider.lock_all)
 
 
 def own_series(attempt: Attempt) -> Series | None:

@@ -29,6 +29,8 @@ HUB_CLOCK_SKEW = timedelta(seconds=30)  # by how much a hub's clock may differ f
 LATEST_POD = timedelta(minutes=5)
 WINDING_DOWN = timedelta(minutes=2)  # how far apart the ends of a server and its job can be
 
+_NAMING_SERVERS = Attempt.objects.filter(job__kind=JobKind.SERVER).exclude(runs_as=[])
+
 
 class _Side(NamedTuple):
     """An attempt of a server, or of a job that may back one."""
@@ -52,6 +54,8 @@ class _Side(NamedTuple):
 
 
 def _sides(attempts: QuerySet[Attempt]) -> list[_Side]:
+    if not attempts.exists():  # as on every site without a hub. Django takes longer to build the query below
+        return []
     of_job = [f"job__{name}" for name in (*_Side._fields[8:-2], "provider__site", "provider__cluster")]
     rows = attempts.values_list("pk", RUN_ID, "job", Coalesce("queued_at", Value(EPOCH)), *_Side._fields[4:8], *of_job)
     return list(map(_Side._make, rows))
@@ -65,16 +69,17 @@ def link_runs(provider: Provider, changed: Sequence[tuple[Job, Attempt]]) -> Non
 
 
 def _link_servers(provider: Provider, changed: Sequence[tuple[Job, Attempt]]) -> None:
-    elsewhere = Attempt.objects.exclude(job__provider=provider)
     if backing := [run for _, run in changed if run.queued_at and not run.runs_as]:
         times = [at for run in backing for at in (run.queued_at, run.ended_at) if at]
-        around = elsewhere.filter(Q(job__ended_at=None) | Q(job__ended_at__gte=min(times)), job__kind=JobKind.SERVER)
+        others = _NAMING_SERVERS.exclude(job__provider=provider)
+        around = others.filter(Q(job__ended_at=None) | Q(job__ended_at__gte=min(times)))
         around = around.filter(queued_at__lte=max(times) + HUB_CLOCK_SKEW).exclude(ended_at__lt=min(times))
-        if servers := _sides(around.exclude(runs_as=[])):
+        if servers := _sides(around):
             _link(servers, _sides(Attempt.objects.filter(pk__in=[run.pk for run in backing])))
     uncovered = [run.pk for _, run in changed if run.queued_at and run.runs_as and not run.covered]
     if uncovered and (servers := _sides(Attempt.objects.filter(pk__in=uncovered))):
         first = min(run.queued_at for run in servers) - HUB_CLOCK_SKEW
+        elsewhere = Attempt.objects.exclude(job__provider=provider)
         then = elsewhere.filter(queued_at__lte=max(run.ended_at or timezone.now() for run in servers) + HUB_CLOCK_SKEW)
         live = Q(job__state__in=LIVE_STATES if any(run.ended_at for run in servers) else ())
         _link(servers, _named_by(servers, then, Q(job__ended_at__gte=first), live))
@@ -85,9 +90,9 @@ def link_live_jobs(stored: Sequence[Job] | None = None) -> bool:
 
     `stored`: the only jobs that have changed.
     """
-    live = Attempt.objects.filter(ended_at=None, job__state__in=LIVE_STATES)
-    if not (servers := _sides(live.filter(job__kind=JobKind.SERVER).exclude(runs_as=[]))):
+    if not (servers := _sides(_NAMING_SERVERS.filter(ended_at=None, job__state__in=LIVE_STATES))):
         return False
+    live = Attempt.objects.filter(ended_at=None, job__state__in=LIVE_STATES)
     # A new server's pod that was seen before the hub reported it may have joined the server before it.
     waiting = live.filter(job__kind=JobKind.SERVER, covered=False).values("job")
     loose = live.filter(~Q(job__front__state__in=LIVE_STATES) | Q(job__front__in=waiting))

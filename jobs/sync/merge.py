@@ -7,18 +7,14 @@ import msgspec
 from django.utils import timezone
 from msgspec.structs import replace
 
-from fleet.db import as_json, fingerprint, finite, new_row, storable
-from fleet.providers.reports import ENDED_STATES, Event, Holding, JobKind, JobReport, JobState, Panel
-from fleet.providers.utils.text import clean, clean_details, exact_minutes, web_address
+from fleet.db import as_json, fingerprint, finite, new_row
+from fleet.providers.reports import ENDED_STATES, Holding, JobKind, JobReport, JobState
+from fleet.providers.utils.text import clean, exact_minutes
 from jobs.models import Allocation, Attempt, JobEvent
 from jobs.sync.batch import LONGEST_UNSEEN, Record, Run
+from jobs.sync.cleaning import MAX_ALIASES, storable_report
 from jobs.usage.sightings import CLOCK_SKEW, Sighting, is_waiting
 
-MAX_EVENTS = 100  # the newest
-MAX_PANEL_ROWS = 100
-MAX_ALIASES = 2000
-_TEXTS = ("native_id", "label", "attempt", "group", "name", "owner", "project", "partition", "native_state")
-_MORE_TEXTS = ("native_reason", "gpu_model", "parent", "waits_on", "qos")
 _REPLACED = (
     *("attempt", "group", "kind", "state", "native_state", "reason", "native_reason"),
     *("deadline", "estimated_start", "exit_code", "waits_on"),
@@ -89,10 +85,11 @@ def _sight(record: Record, run: Run, report: JobReport | None, at: datetime) -> 
 
 def _with_believable_end(record: Record, attempt: Attempt, report: JobReport, observed_at: datetime) -> JobReport:
     """Time passing must not make an end believable that lay in the future when the job was already over."""
-    now = attempt.gone_by or max(observed_at, timezone.now())
     if report.state not in ENDED_STATES:
         attempt.gone_by = None
-    elif report.ended_at and report.ended_at - CLOCK_SKEW > now:
+        return report
+    now = attempt.gone_by or max(observed_at, timezone.now())
+    if report.ended_at and report.ended_at - CLOCK_SKEW > now:
         record.events += [] if attempt.gone_by else [JobEvent(job=record.job, at=now, text=MISDATED)]
         attempt.gone_by = now
         return replace(report, ended_at=now, end_is_guessed=True)
@@ -181,7 +178,9 @@ def _update_run(run: Run, report: JobReport, observed_at: datetime, *, supersede
     if not (report.state is JobState.STOPPING and attempt.started_at):
         attempt.started_at = report.started_at or attempt.started_at  # one that waits again keeps the time that it ran
     attempt.ready_at = report.ready_at or attempt.ready_at
-    attempt.runs_as = list(dict.fromkeys([*attempt.runs_as, *map(clean, report.runs_as[:MAX_ALIASES])]))[:MAX_ALIASES]
+    if report.runs_as:
+        known = [*attempt.runs_as, *map(clean, report.runs_as[:MAX_ALIASES])]
+        attempt.runs_as = list(dict.fromkeys(known))[:MAX_ALIASES]
     if finite(report.cost) is not None:
         attempt.cost, attempt.currency = report.cost, clean(report.currency, 16)
     if report.gpus is not None and not (winding_down and run.allocations and attempt.gpus is not None):
@@ -264,9 +263,8 @@ def _update_job(record: Record, report: JobReport, *, same_run: bool) -> None:
     same_tasks = keep and job.attempt == report.attempt
     columns = vars(job)  # far quicker than `setattr`
     columns.update(zip(_REPLACED, _replaced(report), strict=True))
-    for name, value in zip(_KEPT_IF_UNKNOWN, _kept_if_unknown(report), strict=True):
-        if not keep or value not in (None, ""):
-            columns[name] = value
+    given = zip(_KEPT_IF_UNKNOWN, _kept_if_unknown(report), strict=True)
+    columns.update([item for item in given if item[1] not in (None, "")] if keep else given)
     for name in ("url", "last_activity", "parent", "aliases", "runs_as", "panels"):
         if (value := getattr(report, name)) or not keep:
             columns[name] = (as_json(value) if value else []) if isinstance(value, tuple) else value
@@ -276,8 +274,8 @@ def _update_job(record: Record, report: JobReport, *, same_run: bool) -> None:
         job.progress = report.progress
     if not same_tasks:
         job.label = report.label or report.native_id
-    last_held = [row.node for row in run.allocations if row.ended_at in (None, run.attempt.ended_at)]
-    job.nodes = list(dict.fromkeys(last_held)) if keep and last_held else report.nodes
+    last_held = keep and [row.node for row in run.allocations if row.ended_at in (None, run.attempt.ended_at)]
+    job.nodes = list(dict.fromkeys(last_held)) if last_held else report.nodes
     job.gpus, job.queued_at = run.attempt.gpus, run.attempt.queued_at
     job.submitted_at = record.runs[0].attempt.queued_at
     job.started_at, job.ended_at = None if is_waiting(report) else run.attempt.started_at, run.attempt.ended_at
@@ -285,43 +283,6 @@ def _update_job(record: Record, report: JobReport, *, same_run: bool) -> None:
     job.ref = {**job.ref, **report.ref} if same_tasks and not report.listed else report.ref
     job.listed = report.listed
     job.missing_since = job.last_seen_at = job.recorded_outcome = None
-
-
-def storable_report(report: JobReport) -> JobReport:
-    """The report made safe to store and show, and cut to size."""
-    progress = finite(report.progress)
-    return replace(
-        report,
-        **{name: clean(text) for name in (*_TEXTS, *_MORE_TEXTS) if (text := getattr(report, name))},
-        reason=clean(report.reason, 1000).removesuffix("."),
-        holdings=tuple(map(_holding, report.holdings)),
-        stints=report.stints and tuple(replace(item, holding=_holding(item.holding)) for item in report.stints),
-        cards=finite(report.cards),
-        progress=progress if progress is not None and 0 <= progress <= 100 else None,
-        events=report.events and tuple(map(_event, report.events[-MAX_EVENTS:])),
-        training=(),
-        cost=finite(report.cost),
-        url=report.url and web_address(report.url),
-        aliases=tuple(map(clean, report.aliases[:MAX_ALIASES])),
-        runs_as=tuple(map(clean, report.runs_as[:MAX_ALIASES])),
-        panels=tuple(map(_panel, report.panels)),
-        details=clean_details(report.details),
-        ref=storable(report.ref),
-    )
-
-
-def _holding(item: Holding) -> Holding:
-    return Holding(clean(item.node), item.gpus, item.index, clean(item.model), finite(item.cards))
-
-
-def _event(event: Event) -> Event:
-    return replace(event, message=clean(event.message, 1000))
-
-
-def _panel(panel: Panel) -> Panel:
-    rows = tuple(tuple(clean(cell, 2000) for cell in row) for row in panel.rows[:MAX_PANEL_ROWS])
-    cut = f" (the first {MAX_PANEL_ROWS} of {len(panel.rows):,})" if len(panel.rows) > MAX_PANEL_ROWS else ""
-    return Panel(clean(panel.title) + cut, tuple(map(clean, panel.columns)), rows)
 
 
 def _merge_part(record: Record, run: Run, report: JobReport, observed_at: datetime) -> None:

@@ -43,16 +43,20 @@ runs_checked = Signal()  # sent inside the transaction, with the `runs` that an 
 _OF_RUN = ("id", *Run.__struct_fields__[1:-1])
 _OF_INTERVAL = (*Interval.__struct_fields__, *AMOUNTS, "run", "provider", "kind", "seen", "currency", "live", "day")
 _OF_NAME = ("provider", "kind", "name")
+_RUNS = UsageRun.objects.values_list(*_OF_RUN)
+_INTERVALS = (
+    UsageInterval.objects.exclude(condition=CHARGE)
+    .order_by("since", "pk")
+    .values_list("run", *Interval.__struct_fields__)
+)
 _decode_summaries = msgspec.json.Decoder(list[GpuSummary]).decode
 _names = attrgetter(*NAMES)
 
 
 def load(wanted: Q) -> dict[int, Run]:
-    rows = UsageRun.objects.filter(wanted).values_list(*_OF_RUN)
-    runs = {row[0]: Run(*row) for row in rows}
-    held = UsageInterval.objects.exclude(condition=CHARGE).order_by("since", "pk")
+    runs = {row[0]: Run(*row) for row in _RUNS.filter(wanted)}
     for ids in chunks([pk for pk, run in runs.items() if run.seen]):
-        for pk, *values in held.filter(run__in=ids).values_list("run", *Interval.__struct_fields__):
+        for pk, *values in _INTERVALS.filter(run__id__among=ids):
             runs[pk].intervals.append(Interval(*values))
     return runs
 
@@ -60,7 +64,8 @@ def load(wanted: Q) -> dict[int, Run]:
 def save(before: Mapping[int, Run], after: Iterable[Run]) -> None:
     """A run that is in `before` alone is deleted."""
     zone, changes, gone = settings.TIME_ZONE, Changes(), dict(before)
-    runs, intervals, names = [], [], set()
+    runs, intervals = [], []
+    names: dict[int, set[tuple[str, ...]]] = defaultdict(set)  # by provider
     recounting = set(Backlog.objects.filter(task=Backlog.RECOUNT).values_list("provider", flat=True))
     for run in after:
         times = [at for item in run.intervals for at in (item.since, item.until) if at]
@@ -73,22 +78,28 @@ def save(before: Mapping[int, Run], after: Iterable[Run]) -> None:
         changes.add(run)
         runs.append(run)
         about = (run.attempt, run.provider, run.kind, run.seen, run.currency, run.until is None)
-        for item, (*readings, cost) in with_amounts(run):
+        for item, (*readings, cost) in with_amounts(run) if run.intervals or run.cost else ():
             cost_given = None if run.cost is None else cost
             intervals.append((*astuple(item), *readings, cost_given, *about, day_of(item.since, zone)))
-        names |= {(run.provider, _names(item)) for item in (run, *run.intervals)} if run.outcome else set()
+        if run.outcome:
+            names[run.provider].update(map(_names, (run, *run.intervals)))
     for run in gone.values():
         changes.add(run, take_back=True)
     for ids in chunks([run.attempt for run in runs if run.attempt in before]):
-        UsageInterval.objects.filter(run__in=ids).delete()
+        UsageInterval.objects.filter(run__id__among=ids).delete()
     for ids in chunks(list(gone)):
         UsageRun.objects.filter(pk__in=ids).delete()
     write_rows(UsageRun, _OF_RUN, [astuple(run)[:-1] for run in runs if run.attempt in before])
     write_rows(UsageRun, _OF_RUN, [astuple(run)[:-1] for run in runs if run.attempt not in before], new=True)
     write_rows(UsageInterval, _OF_INTERVAL, intervals)
     changes.save()
-    if seen := {(pk, kind, name) for pk, all in names for kind, name in zip(NAMES, all, strict=True) if name}:
-        known = SeenName.objects.filter(kind__in=NAMES, name__in={name for *_, name in seen})
+    _note_names(names)
+
+
+def _note_names(names: Mapping[int, Iterable[tuple[str, ...]]]) -> None:
+    by_kind = ((pk, *column) for pk, rows in names.items() for column in zip(NAMES, *rows, strict=True))
+    if seen := {(pk, kind, name) for pk, kind, *all in by_kind for name in set(all) if name}:
+        known = SeenName.objects.filter(kind__in=NAMES, name__among={name for _, _, name in seen})
         write_rows(SeenName, _OF_NAME, list(seen - set(known.values_list(*_OF_NAME))))
 
 

@@ -98,6 +98,9 @@ def observe(run: Run, fact: Fact) -> None:
     lasting = any(item.until is None for item in run.intervals)
     if run.recorded or (fact.over and fact.ended is None and run.intervals and not lasting):
         return
+    if fact.shape is not None and not (fact.shape or fact.stints or fact.over or run.intervals):  # it waits, as most do
+        run.seen, run.holding = run.seen or fact.at, False
+        return
     until = fact.at if fact.ended is None else fact.ended
     since, before, kept = _last_known(run, fact)
     now = fact.shape or ()
@@ -239,6 +242,8 @@ def _added_up(closed: Shape) -> Iterator[Interval]:
 
 
 def by_model(items: Shape) -> list[Interval]:
+    if len(items) < 2:
+        return list(items)
     found = []
     for model in sorted({item.model for item in items}):
         alike = [item for item in items if item.model == model]
@@ -247,7 +252,9 @@ def by_model(items: Shape) -> list[Interval]:
     return found
 
 
-def _joined(intervals: Iterable[Interval]) -> list[Interval]:
+def _joined(intervals: list[Interval]) -> list[Interval]:
+    if len(intervals) < 2:
+        return [item for item in intervals if item.since != item.until]
     found: list[Interval] = []
     ends: dict[Interval, int] = {}  # the place of each, by all but its start
     for item in sorted(intervals, key=lambda item: (item.since, item.until is None, item.until)):

@@ -17,6 +17,7 @@ from jobs.usage.runs import HELD, OBSERVED, SUSPENDED, Fact, Interval, Run, by_m
 
 CLOCK_SKEW = timedelta(minutes=5)  # by which a provider's clock may run ahead of ours
 _SKEW = int(CLOCK_SKEW.total_seconds()) * 1000
+_BEFORE_RUNNING = (JobState.QUEUED, JobState.STARTING)
 _MOST_CARDS, _MOST_COST = 10**6, 9e9  # more is not believed, and would overflow the totals
 
 
@@ -134,7 +135,7 @@ class Reader:
 
 
 def is_waiting(report: JobReport) -> bool:
-    return report.state in (JobState.QUEUED, JobState.STARTING) and report.started_at is None
+    return report.started_at is None and report.state in _BEFORE_RUNNING
 
 
 def _take_names(run: Run, report: JobReport) -> None:

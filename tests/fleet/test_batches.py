@@ -31,6 +31,13 @@ def test_batches_take_the_size_that_fits_their_time(db, clock, each, size):
     assert {len(some) for some in stored[1:-1]} == {size}
 
 
+@pytest.mark.parametrize(("each", "size"), [(0.00001, 2500), (0.0013, 153)])
+def test_light_items_share_larger_batches_while_the_time_allows(db, clock, each, size):
+    sizes = []
+    batches.in_batches(range(9000), lambda some: (sizes.append(len(some)), clock.sleep(each * len(some))), light=True)
+    assert (sum(sizes), max(sizes[1:])) == (9000, size)
+
+
 def test_work_stops_when_its_time_is_over(db, clock):
     assert not batches.in_batches(range(2000), lambda some: clock.sleep(3), stop_at=5)
     assert clock.now == 6

@@ -69,6 +69,16 @@ def add_prices_and_budgets(stored):
         stored.execute("INSERT INTO usage_budget (project, gpu_hours, period) VALUES (?, 5, 'week')", [project])
 
 
+def add_gpu_summaries(stored):
+    stored.execute("DELETE FROM jobs_gpuuse")
+    first, second = (pk for (pk,) in stored.execute("SELECT id FROM jobs_attempt LIMIT 2"))
+    stored.executemany(
+        "INSERT INTO jobs_gpuuse (attempt_id, read_until, gpus, spark, idle_gpus, idle_streak_seconds) "
+        "VALUES (?, ?, '[]', '{}', 0, 0)",
+        [(first, "2020-01-01 00:00:00"), (second, "2100-01-01 00:00:00")],
+    )
+
+
 @pytest.fixture(scope="module")
 def upgraded(tmp_path_factory):
     """The database of release 0.1.0 with some more rows, once a command has migrated it."""
@@ -81,8 +91,13 @@ def upgraded(tmp_path_factory):
             add_sessions(stored)
             add_node_history(stored)
             add_prices_and_budgets(stored)
+            add_gpu_summaries(stored)
             job = add_failed_mswarm_job(stored)
             yield SimpleNamespace(displays=deck.run("display", "list").stdout, stored=stored, job=job)
+
+
+def test_a_summary_of_readings_that_is_current_stays_so(upgraded):
+    assert upgraded.stored.execute("SELECT lapsed FROM jobs_gpuuse ORDER BY read_until").fetchall() == [(1,), (0,)]
 
 
 def test_displays_that_showed_names_follow_privacy_and_actions_are_in_the_log(upgraded):

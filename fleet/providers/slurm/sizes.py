@@ -115,16 +115,36 @@ def _only(values: set[T], otherwise: T) -> T:
     return next(iter(values)) if len(values) == 1 else otherwise
 
 
+class _Request(NamedTuple):
+    """All that a job's record says of its GPUs. Most jobs of a cluster share one of a few."""
+
+    details: tuple[str, ...]  # for each node
+    totals: tuple[str | None, ...]
+    parts: tuple[tuple[str | None, int], ...]  # what it asks for each of so many
+
+
 def live_size(job: schemas.Job, nodes: list[str], units: Units) -> Size:
-    gpus = _live_total(job, gpu_entries)
-    shared = []
+    count = number(job.node_count) or 1
+    parts = (
+        (job.tres_per_job, 1),
+        (job.tres_per_node, count),
+        (job.tres_per_task, number(job.tasks) or 1),
+        (job.tres_per_socket, count * (number(job.sockets_per_node) or 1)),
+    )
+    gpus, shared = _requested(_Request(tuple(job.gres_detail or ()), (job.tres_alloc_str, job.tres_req_str), parts))
+    return _size(nodes, job.gres_detail or [], gpus, [shared] if shared else [], units)
+
+
+@lru_cache(maxsize=4096)
+def _requested(request: _Request) -> tuple[Gpus, Gres | None]:
+    """The GPUs, and if there are none, the shards or MPS."""
+    gpus = _live_total(request, gpu_entries)
     if not gpus.total:
-        texts = (job.tres_alloc_str, job.tres_req_str, job.tres_per_job, job.tres_per_node, job.tres_per_task)
-        found = (entry for text in (*(job.gres_detail or ()), *texts) for entry in shared_entries(text))
-        if first := next(found, None):
-            total = _live_total(job, shared_entries)
-            shared = [Gres(first.name, total.model, total.total, "")]
-    return _size(nodes, job.gres_detail or [], gpus, shared, units)
+        texts = (*request.details, *request.totals, *(text for text, _ in request.parts[:-1]))
+        if first := next((entry for text in texts for entry in shared_entries(text)), None):
+            total = _live_total(request, shared_entries)
+            return gpus, Gres(first.name, total.model, total.total, "")
+    return gpus, None
 
 
 def past_size(job: schemas.PastJob, nodes: list[str], units: Units) -> Size:
@@ -137,7 +157,7 @@ def _size(nodes: list[str], details: list[str], gpus: Gpus | None, shared: list[
     units = units or ((),) * len(nodes)
     if shared and not (gpus and gpus.total):
         return _shared_size(nodes, details, shared, units)
-    if gpus and gpus.total and not gpus.model:
+    if gpus and gpus.total and not gpus.model and any(units):
         model = slice_model(units)
         gpus = None if model is None else Gpus(gpus.total, model)
     return Size(gpus.total if gpus else None, gpus.model if gpus else "", _holdings(nodes, details, gpus))
@@ -156,22 +176,16 @@ def _shared_size(nodes: list[str], details: list[str], shared: list[Gres], units
     return Size(whole.gpus, whole.model, held, whole.cards)
 
 
-def _live_total(job: schemas.Job, entries_of: Callable[[str | None], list[Gres]]) -> Gpus:
-    held = sum_gpus(entry for detail in job.gres_detail or [] for entry in entries_of(detail))
+def _live_total(request: _Request, entries_of: Callable[[str | None], list[Gres]]) -> Gpus:
+    held = sum_gpus(entry for detail in request.details for entry in entries_of(detail))
     if held.total:
         return held
-    for tres in (job.tres_alloc_str, job.tres_req_str):
+    for tres in request.totals:
         if entries := entries_of(tres):
             return tres_total(entries)
     # Sites that do not track GPUs in accounting leave only the request.
-    nodes = number(job.node_count) or 1
-    for request, times in (
-        (job.tres_per_job, 1),
-        (job.tres_per_node, nodes),
-        (job.tres_per_task, number(job.tasks) or 1),
-        (job.tres_per_socket, nodes * (number(job.sockets_per_node) or 1)),
-    ):
-        if entries := entries_of(request):
+    for text, times in request.parts:
+        if entries := entries_of(text):
             return sum_gpus(entries, times)
     return held
 
@@ -191,10 +205,15 @@ def _holdings(nodes: list[str], details: list[str], gpus: Gpus | None) -> tuple[
         return tuple(Holding(node, each, None, gpus.model if gpus else "") for node in nodes)
     holdings: list[Holding] = []
     for node, detail in zip(nodes, details, strict=True):
-        entries = [entry for entry in gpu_entries(detail) if entry.amount]
-        for entry in entries:
-            slots = [Holding(node, 1, index, entry.model) for index in entry.indices()]
-            holdings += slots or [Holding(node, entry.amount, None, entry.model)]
-        if not entries:
-            holdings.append(Holding(node, 0))
+        holdings += [Holding(node, *slot) for slot in _slots(detail)]
     return tuple(holdings)
+
+
+@lru_cache(maxsize=4096)
+def _slots(detail: str) -> tuple[tuple[int, int | None, str], ...]:
+    """What one node gives a job: the count, index and model of each holding."""
+    slots: list[tuple[int, int | None, str]] = []
+    for entry in gpu_entries(detail):
+        if entry.amount:
+            slots += [(1, index, entry.model) for index in entry.indices()] or [(entry.amount, None, entry.model)]
+    return tuple(slots) or ((0, None, ""),)

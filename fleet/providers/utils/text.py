@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 
 MASK = "[hidden]"
+SHORT = 255  # characters of a name
 SHORTEST_SECRET = 6  # hiding every "1" and "true" would ruin the text, and give them away
 
 _YEARS = range(2001, 2200)  # an unset time comes as the year 1, 1970 or 9999
@@ -18,11 +19,17 @@ _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b
 _UNSAFE_IN_LOGS = re.compile("[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f\u200e\u200f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def clean(text: str, limit: int = 255) -> str:
+def clean(text: str, limit: int = SHORT) -> str:
     if len(text) <= limit and text.isprintable():  # nearly always, and far quicker
         return text.strip()
     cleaned = _UNSAFE.sub(" ", text[: limit + 1]).strip()
     return cleaned if len(text) <= limit else cleaned[: limit - 1] + "…"
+
+
+def are_clean(texts: tuple[str, ...]) -> bool:
+    """True only if `clean` would change none of them. For a few short ones, it is far quicker than cleaning each."""
+    whole = "".join(texts)
+    return len(whole) <= SHORT and whole.isprintable() and (" " not in whole or texts == tuple(map(str.strip, texts)))
 
 
 def web_address(text: str) -> str:
@@ -35,6 +42,8 @@ def web_address(text: str) -> str:
 
 
 def clean_details(details: Mapping[str, str]) -> dict[str, str]:
+    if are_clean((*details, *details.values())):
+        return dict(details)
     return {clean(label): clean(value, 1000) for label, value in details.items()}
 
 

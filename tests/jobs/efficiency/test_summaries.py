@@ -4,6 +4,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
+from dashboard.tasks import prune
 from fleet.models import Chunk, Feed, Series
 from fleet.providers.reports import HostReading, JobReading, MigSlice
 from jobs.models import GpuUse
@@ -126,6 +127,18 @@ def test_idleness_is_not_claimed_once_readings_stop(running, measure, seen):
     measure({"gpu01": at(0, 0)}, ago=600)
     use = seen()
     assert (use["idle"]["gpus"], use["said"]) == (0, "There is no current reading of its GPUs.")
+
+
+@pytest.mark.both_databases
+def test_a_summary_lapses_without_readings_and_counts_again_with_the_next(running, measure):
+    def lapsed_and_current():
+        prune()
+        return GpuUse.objects.get().lapsed, GpuUse.objects.current().count()
+
+    measure({"gpu01": at(0, 0)}, ago=600)
+    assert lapsed_and_current() == (True, 0)
+    measure({"gpu01": at(0, 0)})
+    assert lapsed_and_current() == (False, 1)
 
 
 def test_a_suspended_job_is_never_idle(running, watch, seen):

@@ -85,7 +85,7 @@ def live_report(job: schemas.Job, waits_on: str = "", units: Units = ()) -> JobR
         details=_details(
             ("QOS", job.qos),
             ("CPUs", number(job.cpus)),
-            ("Memory", next((part[4:] for part in (job.tres_req_str or "").split(",") if part[:4] == "mem="), None)),
+            ("Memory", f",{job.tres_req_str}".partition(",mem=")[2].partition(",")[0]),
             ("Reservation", job.resv_name),
             ("Depends on", job.dependency),
         ),
