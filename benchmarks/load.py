@@ -4,7 +4,7 @@
 
 Each viewer has an account and a connection of their own, and asks every 1.5 seconds, as a browser does. The lag is from
 the commit of a change until a viewer's page shows it. Each change is made at the worst moment, right after the readings
-are stored, and alters every open page.
+are stored, and alters every open page. Before those changes begin, only the polls make any, for as long again.
 """
 
 import argparse
@@ -165,9 +165,10 @@ def measure(port, slurm, cycle, options):
             watching = pool.submit(asyncio.run, watch(port, viewers, arriving, over))
             watch_polls(arriving + 5, cycle)
             began, asked_before = time.monotonic(), Counter(slurm.requests())
-            changing = pool.submit(make_changes, viewers, measured)
             opening = pool.submit(open_pages, port, measured)
             polls, poll_errors = watch_polls(options.seconds, cycle)
+            changed_from, changing = time.monotonic(), pool.submit(make_changes, viewers, measured)
+            more_polls, more_errors = watch_polls(options.seconds, cycle)
             asked, ended = Counter(slurm.requests()) - asked_before, time.monotonic()
             measured.set()
             changes, opened = changing.result(), opening.result()
@@ -177,18 +178,25 @@ def measure(port, slurm, cycle, options):
             over.set()
     watching.result()
     every = [sample for viewer in viewers for sample in viewer.samples]
-    _, times, statuses = zip(*(sample for sample in every if began <= sample.began <= ended), strict=True)
+    statuses = [sample.status for sample in every if began <= sample.began <= ended]
+    by_polls = [sample.ms for sample in every if began <= sample.began < changed_from]
+    by_changes = [sample.ms for sample in every if changed_from <= sample.began <= ended]
+    polls, poll_errors = polls + more_polls, poll_errors | more_errors
     outcomes = asked.pop("GET slurmdb/job", 0)  # polls ask this once for each job that leaves the listing
     # No poll asks for another route twice, and none comes more often than that of the jobs.
-    scheduled = int((ended - began) // Feed.objects.get(name="jobs").interval) + 1
+    due = {feed.name: int((ended - began) // feed.interval) + 1 for feed in Feed.objects.filter(provider__name="hpc")}
+    asked["GET slurm/partitions"] -= due["quotas"]  # the one route that two feeds read
+    beyond = {route: count - due["jobs"] for route, count in asked.items() if count > due["jobs"]}
     errors = sum(status not in (200, 204) for _, _, status in every)
     done = ", ".join(f"{count} of {name}" for name, count in sorted(polls.items())) or "none"
     return [
         *lag_rows(viewers, changes),
         against(f"Errors in {len(every):,} requests", errors, 0, "errors"),
-        *(timed(what, found, len(viewers)) for what, found in (("Opening a page", opened), ("Refresh", times))),
-        ("Refreshes with a body", f"{statuses.count(200):,} of {len(times):,}", "", ""),
-        against("Requests to Slurm beyond its schedule", sum(max(0, n - scheduled) for n in asked.values()), 0, "more"),
+        timed("Opening a page", opened, len(viewers)),
+        timed("Refresh during polls", by_polls, len(viewers)),
+        ("Refresh while every page is changed as well, p95", f"{p95(by_changes):,.0f} ms", "", ""),
+        ("Refreshes with a body", f"{statuses.count(200):,} of {len(statuses):,}", "", ""),
+        against(f"Requests to Slurm beyond its schedule {' '.join(beyond)}".strip(), sum(beyond.values()), 0, "more"),
         ("Polls meanwhile", f"{done}; they asked for the outcomes of {outcomes} jobs", "", ""),
         against(f"Failed polls {' '.join(poll_errors)}".strip(), len(poll_errors), 0, "errors"),
         against(f"Stop to Slurm, slowest of {len(stops)} (median {median(stops):,.0f} ms)", max(stops), STOP_MS, "ms"),

@@ -83,9 +83,13 @@ def group_identical_nodes(nodes: QuerySet[Node]) -> list[tuple[Node, list[int]]]
 
 
 @shared("nodes")
+def fleet_groups() -> list[tuple[Node, list[int]]]:
+    return group_identical_nodes(Node.objects.current().order_by("sort_name"))
+
+
+@shared("nodes")
 def fleet_pools(stale_providers: frozenset[int]) -> list[Pool]:
-    groups = group_identical_nodes(Node.objects.current().order_by("sort_name"))
-    return _pools(((node, len(ids)) for node, ids in groups), stale_providers)
+    return _pools(((node, len(ids)) for node, ids in fleet_groups()), stale_providers)
 
 
 def pools(

@@ -18,7 +18,7 @@ from django.core.cache.backends.base import BaseCache
 from django.http import HttpRequest
 
 from dashboard.live.state import latest_version, short_hash, state_for
-from dashboard.runtime.lanes import arrived_at
+from dashboard.runtime.lanes import arrived_at, make_way
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 
@@ -105,12 +105,18 @@ def current_drawing(
         waited_for = max(arrived_at(request), time.time() - SHORTEST_REUSE) < drawing.read_at <= time.time()
         return msgspec.structs.replace(drawing, until=0) if waited_for else None
 
+    def of_another_process() -> Drawing | None:
+        if kept := usable(theirs := _ask_shared(lambda cache: cache.get(key))):
+            _keep(key, Drawing(*theirs), shared=False)
+        return kept
+
     with latest_version(request):
         if kept := usable(caches["default"].get(key)):
             return kept
-        with _drawing_alone(key) if fragment.common else nullcontext():
-            if fragment.common and (kept := usable(theirs := _ask_shared(lambda cache: cache.get(key)))):
-                _keep(key, Drawing(*theirs), shared=False)
+        if fragment.common and (kept := of_another_process()):
+            return kept
+        with _drawing_alone(request, key) if fragment.common else nullcontext():
+            if fragment.common and (kept := of_another_process()):
                 return kept
             version = short_hash(subject.version()) if subject else ""
             until, html = time.time() + fragment.seconds, draw()
@@ -129,10 +135,11 @@ def _keep(key: str, drawing: Drawing, *, shared: bool) -> Drawing:
 
 
 @contextmanager
-def _drawing_alone(key: str) -> Iterator[None]:
+def _drawing_alone(request: HttpRequest, key: str) -> Iterator[None]:
     """Across threads and processes."""
     lock, give_up = f"{key}:drawing", time.monotonic() + LONGEST_DRAW
     while not _ask_shared(lambda cache: cache.add(lock, True, LONGEST_DRAW)) and time.monotonic() < give_up:
+        make_way(request)
         time.sleep(0.01)
     try:
         yield

@@ -17,11 +17,22 @@ from django.http import FileResponse, HttpRequest, StreamingHttpResponse
 
 # Python runs one thread at a time. A second lets the others pass a slow query, and more would only get in the way.
 REQUEST_THREADS, REFRESH_THREADS, DOWNLOADS = 8, 2, 8
+WAITING_THREADS = 2
 VERSION_HEADERS = ("HTTP_X_LIVE_VERSION", "HTTP_X_WALL_VERSION")  # a refresh has one
 GIVEN_UP_AFTER = 15  # seconds. By then its browser has asked anew, and answering both would only lengthen the lane
 
-_ARRIVAL = "gpudeck.arrived_at"
+_ARRIVAL, _MAY_MOVE = "gpudeck.arrived_at", "gpudeck.may_move"
 _downloads = threading.BoundedSemaphore(DOWNLOADS)
+
+
+class _Moving(BaseException):
+    """No `Exception`, of which Django would make an error page."""
+
+
+def make_way(request: HttpRequest) -> None:
+    """Call it before waiting for another's work. A refresh then starts again in a lane where it holds up no other."""
+    if request.META.get(_MAY_MOVE):
+        raise _Moving
 
 
 def arrived_at(request: HttpRequest) -> float:
@@ -30,6 +41,7 @@ def arrived_at(request: HttpRequest) -> float:
 
 def in_lanes(application: WSGIApplication) -> WSGIApplication:
     requests, refreshes = ThreadPoolExecutor(REQUEST_THREADS, "request"), ThreadPoolExecutor(REFRESH_THREADS, "refresh")
+    waiting = ThreadPoolExecutor(WAITING_THREADS, "waiting")
 
     def run(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if _is_refresh(environ) and time.time() - environ[_ARRIVAL] > GIVEN_UP_AFTER:
@@ -42,11 +54,15 @@ def in_lanes(application: WSGIApplication) -> WSGIApplication:
         return [response.content]
 
     def serve(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        if environ["PATH_INFO"] == "/healthz":  # alive, even if both lanes wait for the database
+        if environ["PATH_INFO"] == "/healthz":  # alive, even if every lane waits for the database
             return application(environ, start_response)
         environ[_ARRIVAL] = time.time()
-        lane = refreshes if _is_refresh(environ) else requests
-        return lane.submit(run, environ, start_response).result()
+        if not _is_refresh(environ):
+            return requests.submit(run, environ, start_response).result()
+        try:
+            return refreshes.submit(run, environ | {_MAY_MOVE: True}, start_response).result()
+        except _Moving:
+            return waiting.submit(run, environ, start_response).result()
 
     return serve
 

@@ -101,6 +101,13 @@ class Scope:
     def nodes(self) -> list[Node]:
         return _nodes(self)
 
+    def nodes_among(self, which: Q) -> list[Node]:
+        """At least those of its nodes. Where it shows the whole fleet, the others need not be read."""
+        if not self.everything:
+            return self.nodes
+        found = Node.objects.current().filter(which).order_by("sort_name", "pk").defer("details", "ref")
+        return list(found.prefetch_related("provider"))
+
     @property
     def pools(self) -> list[capacity.Pool]:
         return _pools(self)
@@ -183,18 +190,24 @@ def free_panel(scope: Scope) -> Context:
 
 def grid_panel(scope: Scope) -> Context:
     """A cell for each GPU while the cells are large enough to see, then a square for each node, then for several."""
-    nodes = [node for node in scope.nodes if node.gpus]
-    labelled = scope.whole.total <= MAX_LABELLED_GPUS and len(nodes) <= MAX_LABELLED_NODES
-    return _grid(scope, _use_now(scope, nodes), labelled=True) if labelled else _plain_grid(scope)
+    nodes = [node for node in scope.nodes if node.gpus] if scope.whole.total <= MAX_LABELLED_GPUS else None
+    if nodes is None or len(nodes) > MAX_LABELLED_NODES:
+        return _plain_grid(scope)
+    return _grid(scope, nodes, _use_now(scope, nodes), labelled=True)
 
 
 @shared("nodes")
 def _plain_grid(scope: Scope) -> Context:
-    return _grid(scope, {}, labelled=False)
+    if not scope.everything or scope.whole.total <= MAX_CELLS:
+        return _grid(scope, scope.nodes, {}, labelled=False)
+    # Squares show no names, so one node can stand for all that are like it.
+    like = {pk: node for node, ids in capacity.fleet_groups() for pk in ids}
+    in_order = Node.objects.current().order_by("sort_name", "pk").values_list("pk", flat=True)
+    return _grid(scope, [like[pk] for pk in in_order if pk in like], {}, labelled=False)
 
 
-def _grid(scope: Scope, use: dict[tuple[int, int], float | None], *, labelled: bool) -> Context:
-    bands = _bands(scope, [node for node in scope.nodes if node.gpus], use)
+def _grid(scope: Scope, nodes: list[Node], use: dict[tuple[int, int], float | None], *, labelled: bool) -> Context:
+    bands = _bands(scope, [node for node in nodes if node.gpus], use)
     tiles = [tile for band in bands.values() for tile in band]
     if scope.whole.total <= MAX_CELLS and all(len(tile.cells) <= MAX_CELLS_OF_A_NODE for tile in tiles):
         return {"bands": list(bands.items()), "labelled": labelled, "whole": scope.whole}
@@ -216,12 +229,16 @@ def _bands(scope: Scope, nodes: list[Node], use: dict[tuple[int, int], float | N
     def cell(state: str, stale: bool, util: float | None) -> Cell:
         return Cell(_CELL_CLASSES.get(GpuState(gpu_state(state, not stale)), "unknown"), util)
 
+    tiles_of: dict[int, list[tuple[str, Tile]]] = {}
     for node in nodes:
-        cells, stale = defaultdict(list), node.provider_id in scope.stale
-        for gpu in node.slots:
-            cells[names.get(gpu["model"], others)].append(cell(gpu["state"], stale, use.get((node.pk, gpu["index"]))))
-        for name, its_cells in cells.items():
-            bands[name].append(Tile(node.name, its_cells))
+        if id(node) not in tiles_of:
+            cells, stale = defaultdict(list), node.provider_id in scope.stale
+            for gpu in node.slots:
+                util = use.get((node.pk, gpu["index"]))
+                cells[names.get(gpu["model"], others)].append(cell(gpu["state"], stale, util))
+            tiles_of[id(node)] = [(name, Tile(node.name, its_cells)) for name, its_cells in cells.items()]
+        for name, tile in tiles_of[id(node)]:
+            bands[name].append(tile)
     return {name: tiles for name, tiles in bands.items() if tiles}
 
 
@@ -479,7 +496,8 @@ def _alerts(scope: Scope) -> list[Problem]:
 
 
 def _faults(scope: Scope) -> list[Problem]:
-    names = {node.machine_id: node.name for node in scope.nodes}
+    open_faults = Fault.objects.filter(ended_at=None)
+    names = {node.machine_id: node.name for node in scope.nodes_among(Q(machine__in=open_faults.values("machine")))}
     return [
         Problem(
             fault.severity == Severity.FAULT,
@@ -487,7 +505,7 @@ def _faults(scope: Scope) -> list[Problem]:
             describe_fault(fault.kind, fault.code).title,
             fault.seen_at,
         )
-        for fault in Fault.objects.filter(ended_at=None).order_by("pk")
+        for fault in open_faults.order_by("pk")
         if fault.machine_id in names
     ]
 
@@ -500,7 +518,7 @@ def _nodes_out(scope: Scope) -> list[Problem]:
             "" if scope.hide_names else node.reason[:120],
             node.reason_at,
         )
-        for node in scope.nodes
+        for node in scope.nodes_among(Q(state__in=OUT_OF_SERVICE))
         if node.state in OUT_OF_SERVICE
     ]
 

@@ -8,10 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from django.core.cache import caches
 from django.core.cache.backends.redis import RedisCache
-from django.http import HttpRequest
+from django.core.handlers.wsgi import WSGIRequest
+from django.http import HttpRequest, HttpResponse
 
 from dashboard.live import Fragment, fragments
 from dashboard.live.state import State
+from dashboard.runtime.lanes import in_lanes
+from tests.dashboard.runtime.test_lanes import REFRESH, ask
 from tests.support.ports import free_port
 
 COMMON = Fragment(["jobs"], lambda *_: {}, common=True)
@@ -49,6 +52,34 @@ def test_of_many_who_ask_at_once_one_draws(monkeypatch):
         for version in (1, 2):
             pages = pool.map(html_at, [version] * 8, [key] * 8, [lambda: drawn.append(1) or f"é{len(drawn)}"] * 8)
             assert set(pages) == {f"é{version}"}
+
+
+def test_refreshes_that_wait_for_a_drawing_hold_up_no_other_and_then_get_it(db, cached_pages, monkeypatch):
+    monkeypatch.setattr(fragments, "LONGEST_DRAW", 60)
+    slow, arrived, done, drawn = uuid.uuid4().hex, threading.Semaphore(0), threading.Event(), []
+
+    def draw():
+        drawn.append(done.wait(60))
+        return "slow"
+
+    def application(environ, start_response):
+        request = WSGIRequest(environ)
+        request.live_state = State(counters={"jobs": 1}, sources=[])
+        arrived.release()
+        key = request.path[1:]
+        drawing = fragments.current_drawing(request, key, COMMON, [], draw if key == slow else lambda: "quick")
+        start_response("200 OK", [])
+        return HttpResponse(drawing.html)
+
+    served = in_lanes(application)
+    with ThreadPoolExecutor(11) as browsers:
+        waiting = [browsers.submit(ask, served, f"/{slow}", **REFRESH) for _ in range(10)]
+        try:
+            assert all(arrived.acquire(timeout=30) for _ in range(10))
+            assert browsers.submit(ask, served, f"/{uuid.uuid4().hex}", **REFRESH).result(30)[2] == "quick"
+        finally:
+            done.set()
+    assert ({future.result()[2] for future in waiting}, drawn) == ({"slow"}, [True])
 
 
 def test_pages_are_drawn_and_kept_while_redis_is_away(cached_pages, monkeypatch, caplog):

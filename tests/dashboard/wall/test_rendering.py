@@ -198,6 +198,14 @@ def test_the_grid_groups_without_losing_a_gpu(gpus, title, db, client):
         assert sum(map(int, layers)) + len(re.findall(rf'"cell {look}"', grid)) == int(total)
 
 
+def test_a_large_fleet_looks_the_same_whether_or_not_its_provider_is_named(db):
+    make_fleet(3200)
+    for panel in (panels.grid_panel, panels.alerts_panel):
+        grouped, one_by_one = (panel(Scope(freshness(), everything, False)) for everything in (True, False))
+        assert grouped == one_by_one
+    assert grouped["total"]
+
+
 def test_an_unchanged_refresh_sends_nothing(provider, slurm, poll, client, cached_pages, django_assert_num_queries):
     path = Display.add("Lobby")
     seen = {"X-Wall-Version": client.get(path)["X-Wall-Version"]}
