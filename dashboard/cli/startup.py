@@ -89,6 +89,7 @@ def _migrate(short_lived: bool = False) -> None:
     from dashboard.ops.upgrades import (
         applied_migrations,
         copy_embedded_database,
+        create_embedded_database,
         from_later_releases,
         remove_old_copies,
     )
@@ -102,7 +103,7 @@ def _migrate(short_lived: bool = False) -> None:
                 "Upgrade gpudeck, or restore a backup from before that upgrade."
             )
         executor = MigrationExecutor(connection)
-        if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+        if plan := executor.migration_plan(executor.loader.graph.leaf_nodes()):
             # Copies of an upgrade that was cut short would soon displace the one from before it.
             begun = settings.HOME / "upgrade-begun"
             resumed = begun.exists() and begun.read_text() != str(len(applied))
@@ -117,6 +118,7 @@ def _migrate(short_lived: bool = False) -> None:
                 fail(f"{error} It was not upgraded.")
             # Making a new database leaves 100 MB of garbage, and collecting it would take a fifth of the time.
             with without_garbage_collection() if short_lived and not applied else contextlib.nullcontext():
+                create_embedded_database(migration for migration, _ in plan)
                 call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
             begun.unlink(missing_ok=True)
             add_up_usage()

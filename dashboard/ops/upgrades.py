@@ -2,12 +2,14 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 
+from django.apps import apps
 from django.conf import settings
 from django.db import connection
+from django.db.migrations import Migration
 from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
@@ -34,6 +36,22 @@ def applied_migrations() -> list[MigrationName]:
 def from_later_releases(migrations: Collection[MigrationName]) -> list[str]:
     known = MigrationLoader(None, replace_migrations=False).graph.nodes
     return [f"{app}.{name}" for app, name in migrations if (app, name) not in known]
+
+
+def create_embedded_database(migrations: Iterable[Migration]) -> None:
+    """Gives an empty file today's tables at once. SQLite would take seconds to remake them for each migration in turn.
+
+    PostgreSQL is left to the migrations, some of which tune its tables.
+    """
+    if dialect().is_server or connection.introspection.table_names():
+        return
+    recorder = MigrationRecorder(connection)
+    with connection.schema_editor() as editor:  # one transaction
+        for model in (recorder.Migration, *apps.get_models()):
+            if model._meta.can_migrate(connection):
+                editor.create_model(model)
+        for migration in migrations:
+            recorder.migration_qs.create(app=migration.app_label, name=migration.name)
 
 
 def copy_embedded_database(occasion: str) -> Path | None:
