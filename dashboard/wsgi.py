@@ -29,9 +29,16 @@ def _behind_proxy(application: WSGIApplication) -> WSGIApplication:
     return serve
 
 
+def _application() -> WSGIApplication:
+    django = get_wsgi_application()
+    from dashboard.unchanged import answer_unchanged  # it needs the models
+
+    return _behind_proxy(answer_unchanged(in_lanes(django)))
+
+
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "dashboard.settings")
 settings.DATABASES["default"]["CONN_MAX_AGE"] = 300  # the lanes' threads are few and busy; workers' are many and idle
-application = _behind_proxy(in_lanes(get_wsgi_application()))
+application = _application()
 import_module(settings.ROOT_URLCONF)
 gc.freeze()  # or some request would pay for a search through all that has been imported
 sys.setswitchinterval(0.001)  # beside a thread that renders, another waits this long after each of its queries

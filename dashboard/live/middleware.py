@@ -33,22 +33,31 @@ class _Reader(NamedTuple):
     rows: Any
     checked_at: float
 
+    @property
+    def trusted(self) -> bool:
+        return time.monotonic() - self.checked_at < TRUSTED_SECONDS
+
 
 _readers: LRUCache[str, _Reader] = LRUCache(MAX_READERS)  # by session key
 _readers_lock = threading.Lock()
 
 
+def unchanged_page(request: HttpRequest) -> HttpResponse | None:
+    """An empty reply gives nothing away, so it need not wait for the database to confirm a sign-in."""
+    seen, known = Version.seen(request), _reader_of(request)
+    if known and known.trusted and time.time() < seen.until and seen.stamp == site_stamp(request, known.user):
+        return refresh_response(request, seen)
+    return None
+
+
 def cheap_refreshes(get_response: Callable[[HttpRequest], HttpResponse]) -> Callable[[HttpRequest], HttpResponse]:
     def handle(request: HttpRequest) -> HttpResponse:
-        seen, key = Version.seen(request), request.COOKIES.get(settings.SESSION_COOKIE_NAME)
-        if not (request.method == "GET" and seen.digest and key and "HTTP_HX_REQUEST" in request.META):
+        if not (key := _refreshing_session(request)):
             return get_response(request)
-        with _readers_lock:
-            known = _readers.get(key)
-        # An empty reply gives nothing away, so it need not wait for the database. Any other is sent only once checked.
-        if known and time.monotonic() - known.checked_at < TRUSTED_SECONDS:
-            if time.time() < seen.until and seen.stamp == site_stamp(request, known.user):
-                return refresh_response(request, seen)
+        if response := unchanged_page(request):
+            return response
+        known = _reader_of(request)
+        if known and known.trusted:  # any but an empty reply is sent only once the sign-in is checked
             trial = copy(request)
             trial.user = known.user
             response = get_response(trial)
@@ -58,6 +67,17 @@ def cheap_refreshes(get_response: Callable[[HttpRequest], HttpResponse]) -> Call
         return get_response(request)
 
     return handle
+
+
+def _refreshing_session(request: HttpRequest) -> str:
+    """Its key. Empty unless the request is a page's refresh."""
+    is_refresh = request.method == "GET" and "HTTP_HX_REQUEST" in request.META and Version.seen(request).digest
+    return request.COOKIES.get(settings.SESSION_COOKIE_NAME, "") if is_refresh else ""
+
+
+def _reader_of(request: HttpRequest) -> _Reader | None:
+    with _readers_lock:
+        return _readers.get(_refreshing_session(request))
 
 
 def _checked_reader(request: HttpRequest, key: str, known: _Reader | None) -> User | None:

@@ -80,13 +80,23 @@ def _read_state() -> State:
     return state
 
 
-def _recent_state(after: float) -> State:
+def _usable_state(after: float) -> State | None:
     """One reading serves all the refreshes of a moment, but not one whose page has already been told of it."""
+    state = _latest
+    return state if state and max(after, time.time() - REUSE_SECONDS) < state.read_at <= time.time() else None
+
+
+def _recent_state(after: float) -> State:
     with _reading:
-        state = _latest
-        if state and max(after, time.time() - REUSE_SECONDS) < state.read_at <= time.time():
-            return state
-        return _read_state()
+        return _usable_state(after) or _read_state()
+
+
+def has_state(request: HttpRequest) -> bool:
+    """Whether `state_for` will answer this refresh from memory."""
+    told_at = Version.seen(request).told_at
+    if state := told_at and _usable_state(told_at / 1e6):
+        vars(request)["live_state"] = state
+    return bool(state)
 
 
 def state_for(request: HttpRequest) -> State:

@@ -44,7 +44,7 @@ def in_lanes(application: WSGIApplication) -> WSGIApplication:
     waiting = ThreadPoolExecutor(WAITING_THREADS, "waiting")
 
     def run(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        if _is_refresh(environ) and time.time() - environ[_ARRIVAL] > GIVEN_UP_AFTER:
+        if is_refresh(environ) and time.time() - environ[_ARRIVAL] > GIVEN_UP_AFTER:
             start_response("503 Service Unavailable", [])
             return []
         response: Any = application(environ, start_response)
@@ -57,7 +57,7 @@ def in_lanes(application: WSGIApplication) -> WSGIApplication:
         if environ["PATH_INFO"] == "/healthz":  # alive, even if every lane waits for the database
             return application(environ, start_response)
         environ[_ARRIVAL] = time.time()
-        if not _is_refresh(environ):
+        if not is_refresh(environ):
             return requests.submit(run, environ, start_response).result()
         try:
             return refreshes.submit(run, environ | {_MAY_MOVE: True}, start_response).result()
@@ -67,7 +67,7 @@ def in_lanes(application: WSGIApplication) -> WSGIApplication:
     return serve
 
 
-def _is_refresh(environ: WSGIEnvironment) -> bool:
+def is_refresh(environ: WSGIEnvironment) -> bool:
     return any(map(environ.get, VERSION_HEADERS))
 
 

@@ -7,12 +7,14 @@ from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator
 from django.db import models, transaction
+from django.db.models.signals import post_delete, post_save
+from django.dispatch import receiver
 
 from dashboard.accounts.models import digest
 from dashboard.alerts.models import Names
 from dashboard.runtime.logging import WALL_LINK_PREFIX
 from fleet import audit
-from fleet.models import Provider
+from fleet.models import ChangeCounter, Provider
 
 MAX_DISPLAYS = 500
 SHORTEST_ROTATION, LONGEST_ROTATION = 5, 3600
@@ -111,3 +113,9 @@ class Display(models.Model):
     @property
     def status(self) -> str:
         return "active" if self.digest else "revoked"
+
+
+@receiver([post_save, post_delete], sender=Display)
+def _outdate_walls(**signal: object) -> None:
+    """While no counter moves, a wall is told that nothing has changed without a look at its display."""
+    ChangeCounter.bump("displays")

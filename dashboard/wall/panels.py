@@ -267,25 +267,31 @@ def _square(tiles: list[Tile]) -> tuple[int, list[tuple[str, int, int]]]:
 
 def jobs_panel(scope: Scope) -> Context:
     feeds = [feed for item in scope.sources for feed in item.feeds if feed.name == "jobs"]
-    running, waiting = scope.jobs(Q(state__in=HOLDING_STATES)), scope.jobs(Q(state=JobState.QUEUED))
     return {
         "polled": any(feed.succeeded_at for feed in feeds),
-        "running": _queue(scope, running.order_by(F("gpus").desc(nulls_last=True), "pk")),
-        "waiting": _queue(scope, waiting.order_by(F("queued_at").asc(nulls_last=True), "pk")),
+        "running": _queue(scope, waiting=False),
+        "waiting": _queue(scope, waiting=True),
     }
 
 
-def _queue(scope: Scope, jobs: QuerySet[Job]) -> Context:
-    """Totals count array tasks. `unsized` rows have an unknown size, which makes the totals lower bounds."""
+def _queue(scope: Scope, *, waiting: bool) -> Context:
+    totals, first = _summed_up(scope, waiting)
+    found = Job.objects.select_related("front").in_bulk(first)
+    return {**totals, "rows": [_job_row(scope, found[pk]) for pk in first if pk in found]}
+
+
+@shared("jobs")
+def _summed_up(scope: Scope, waiting: bool) -> tuple[Context, list[int]]:
+    """The totals, which count array tasks, and the first ids. `unsized` rows make the totals lower bounds."""
+    jobs = scope.jobs(Q(state=JobState.QUEUED) if waiting else Q(state__in=HOLDING_STATES))
     tasks = Cast(Coalesce("tasks", 1), BigIntegerField())
     totals = jobs.aggregate(
         total=Sum(tasks, default=0),
         gpu_count=Sum(tasks * Coalesce("gpus", 0), default=0),
         unsized=Count("pk", filter=Q(tasks=None) | Q(gpus=None)),
     )
-    first = list(jobs.values_list("pk", flat=True)[:MAX_ROWS])  # sorting whole rows is far slower
-    found = Job.objects.select_related("front").in_bulk(first)
-    return {**totals, "rows": [_job_row(scope, found[pk]) for pk in first if pk in found]}
+    order = F("queued_at").asc(nulls_last=True) if waiting else F("gpus").desc(nulls_last=True)
+    return totals, list(jobs.order_by(order, "pk").values_list("pk", flat=True)[:MAX_ROWS])  # whole rows sort slowly
 
 
 def _job_row(scope: Scope, job: Job) -> Context:

@@ -1,5 +1,6 @@
 """The wall, and the admins' pages for displays."""
 
+import time
 from functools import cache
 from importlib.metadata import version as package_version
 from typing import Any
@@ -19,7 +20,8 @@ from django.views.decorators.http import require_POST, require_safe
 
 from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.editing import MergingForm, atomic_post, report_kept, row_to_edit
-from dashboard.live.state import Version, short_hash
+from dashboard.live.middleware import TRUSTED_SECONDS
+from dashboard.live.state import Version, short_hash, state_for
 from dashboard.live.views import oldest_data
 from dashboard.wall.models import LONGEST_ROTATION, SEEN_EVERY, Display, Panel
 from dashboard.wall.rendering import picture_of
@@ -48,9 +50,9 @@ def wall(request: HttpRequest, secret: str) -> HttpResponse:
     _record_visit(display)
     picture, sources = picture_of(request, display)
     digest = short_hash(picture.digest, display.name, display.theme, display.rotate_seconds, release())
-    live = Version(digest, digest, as_of=oldest_data(sources)).status()
-    status = {"version": live["version"], "release": release(), "data": live["as_of"], "now": live["now"]}
-    headers = {f"X-Wall-{name.capitalize()}": value for name, value in status.items()}
+    until = int(min(picture.until, time.time() + TRUSTED_SECONDS))
+    status = _status(Version(digest, _stamp(request), until, oldest_data(sources)))
+    headers = _headers(status)
     if Version.seen(request).digest == digest:
         return HttpResponse(status=204, headers=headers)
     seen = request.headers.get("X-Wall-Version")
@@ -59,6 +61,27 @@ def wall(request: HttpRequest, secret: str) -> HttpResponse:
         headers["Cache-Control"] = f"private, max-age={RELOAD_SECONDS}"
     context = {"display": display, "picture": mark_safe(picture.html), "status": status, "simulated": settings.DEMO}
     return HttpResponse(render_to_string(f"wall/{'page' if seen is None else 'frame'}.html", context), headers=headers)
+
+
+def unchanged_wall(request: HttpRequest) -> HttpResponse | None:
+    """Only a display that was given its picture a moment ago can know the stamp, so its link need not be looked up."""
+    seen = Version.seen(request)
+    if request.method == "GET" and time.time() < seen.until and seen.stamp == _stamp(request):
+        return HttpResponse(status=204, headers=_headers(_status(seen)))
+    return None
+
+
+def _stamp(request: HttpRequest) -> str:
+    return short_hash(state_for(request).stamp, request.path, release())
+
+
+def _status(version: Version) -> dict[str, str]:
+    live = version.status()
+    return {"version": live["version"], "release": release(), "data": live["as_of"], "now": live["now"]}
+
+
+def _headers(status: dict[str, str]) -> dict[str, str]:
+    return {f"X-Wall-{name.capitalize()}": value for name, value in status.items()}
 
 
 def _record_visit(display: Display) -> None:
