@@ -192,6 +192,7 @@ def measure(port, slurm, cycle, options):
     return [
         *lag_rows(viewers, changes),
         against(f"Errors in {len(every):,} requests", errors, 0, "errors"),
+        ("The slowest refresh", f"{max(sample.ms for sample in every):,.0f} ms", "", ""),
         timed("Opening a page", opened, len(viewers)),
         timed("Refresh during polls", by_polls, len(viewers)),
         ("Refresh while every page is changed as well, p95", f"{p95(by_changes):,.0f} ms", "", ""),

@@ -17,11 +17,12 @@ from django.http import FileResponse, HttpRequest, StreamingHttpResponse
 
 # Python runs one thread at a time. A second lets the others pass a slow query, and more would only get in the way.
 REQUEST_THREADS, REFRESH_THREADS, DOWNLOADS = 8, 2, 8
-WAITING_THREADS = 2
+WAITING_THREADS, WAITING_PLACES = 2, 8  # with a longer queue there, a busy site would have some wait their turn twice
 VERSION_HEADERS = ("HTTP_X_LIVE_VERSION", "HTTP_X_WALL_VERSION")  # a refresh has one
 GIVEN_UP_AFTER = 15  # seconds. By then its browser has asked anew, and answering both would only lengthen the lane
 
 _ARRIVAL, _MAY_MOVE = "gpudeck.arrived_at", "gpudeck.may_move"
+_waiting_places = threading.BoundedSemaphore(WAITING_PLACES)
 _downloads = threading.BoundedSemaphore(DOWNLOADS)
 
 
@@ -31,7 +32,7 @@ class _Moving(BaseException):
 
 def make_way(request: HttpRequest) -> None:
     """Call it before waiting for another's work. A refresh then starts again in a lane where it holds up no other."""
-    if request.META.get(_MAY_MOVE):
+    if request.META.get(_MAY_MOVE) and _waiting_places.acquire(blocking=False):
         raise _Moving
 
 
@@ -62,7 +63,9 @@ def in_lanes(application: WSGIApplication) -> WSGIApplication:
         try:
             return refreshes.submit(run, environ | {_MAY_MOVE: True}, start_response).result()
         except _Moving:
-            return waiting.submit(run, environ, start_response).result()
+            waited = waiting.submit(run, environ, start_response)
+            waited.add_done_callback(lambda _: _waiting_places.release())
+            return waited.result()
 
     return serve
 

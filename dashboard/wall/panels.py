@@ -280,7 +280,7 @@ def _queue(scope: Scope, *, waiting: bool) -> Context:
     return {**totals, "rows": [_job_row(scope, found[pk]) for pk in first if pk in found]}
 
 
-@shared("jobs")
+@shared("jobs", seconds=15)  # which of two providers stands for a cluster changes with no counter
 def _summed_up(scope: Scope, waiting: bool) -> tuple[Context, list[int]]:
     """The totals, which count array tasks, and the first ids. `unsized` rows make the totals lower bounds."""
     jobs = scope.jobs(Q(state=JobState.QUEUED) if waiting else Q(state__in=HOLDING_STATES))

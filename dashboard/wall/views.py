@@ -44,6 +44,7 @@ def wall(request: HttpRequest, secret: str) -> HttpResponse:
 
     Its templates get no request, so it is the same whoever is signed in, and it sets no cookie.
     """
+    stamp = _stamp(request)  # before the display, so that a change to it in between is not missed
     display = Display.opened_by(secret.removesuffix("/"))
     if display is None:
         return HttpResponse(render_to_string("wall/page.html"), status=404, headers={"X-Wall-Gone": "1"})
@@ -51,7 +52,7 @@ def wall(request: HttpRequest, secret: str) -> HttpResponse:
     picture, sources = picture_of(request, display)
     digest = short_hash(picture.digest, display.name, display.theme, display.rotate_seconds, release())
     until = int(min(picture.until, time.time() + TRUSTED_SECONDS))
-    status = _status(Version(digest, _stamp(request), until, oldest_data(sources)))
+    status = _status(Version(digest, stamp, until, oldest_data(sources)))
     headers = _headers(status)
     if Version.seen(request).digest == digest:
         return HttpResponse(status=204, headers=headers)

@@ -77,3 +77,9 @@ def test_a_walls_version_serves_only_its_own_link_and_not_for_long(answer, wall,
     assert answer("/wall/another/", seen) is PASSED_ON
     monkeypatch.setattr(wall_views, "TRUSTED_SECONDS", 0)
     assert answer(path, {"X-Wall-Version": client.get(path)["X-Wall-Version"]}) is PASSED_ON
+
+
+def test_a_link_that_is_revoked_while_its_wall_is_drawn_is_looked_up_again(answer, wall, client, monkeypatch):
+    path, _ = wall
+    monkeypatch.setattr(wall_views, "_record_visit", Display.revoke)
+    assert answer(path, {"X-Wall-Version": client.get(path)["X-Wall-Version"]}) is PASSED_ON

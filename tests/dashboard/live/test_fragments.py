@@ -13,7 +13,7 @@ from django.http import HttpRequest, HttpResponse
 
 from dashboard.live import Fragment, fragments
 from dashboard.live.state import State
-from dashboard.runtime.lanes import in_lanes
+from dashboard.runtime.lanes import WAITING_PLACES, in_lanes
 from tests.dashboard.runtime.test_lanes import REFRESH, ask
 from tests.support.ports import free_port
 
@@ -71,11 +71,11 @@ def test_refreshes_that_wait_for_a_drawing_hold_up_no_other_and_then_get_it(db, 
         start_response("200 OK", [])
         return HttpResponse(drawing.html)
 
-    served = in_lanes(application)
-    with ThreadPoolExecutor(11) as browsers:
-        waiting = [browsers.submit(ask, served, f"/{slow}", **REFRESH) for _ in range(10)]
+    served, count = in_lanes(application), 1 + WAITING_PLACES
+    with ThreadPoolExecutor(count + 1) as browsers:
+        waiting = [browsers.submit(ask, served, f"/{slow}", **REFRESH) for _ in range(count)]
         try:
-            assert all(arrived.acquire(timeout=30) for _ in range(10))
+            assert all(arrived.acquire(timeout=30) for _ in range(count))
             assert browsers.submit(ask, served, f"/{uuid.uuid4().hex}", **REFRESH).result(30)[2] == "quick"
         finally:
             done.set()
