@@ -28,6 +28,7 @@ Context = dict[str, Any]
 
 LONGEST_DRAW = 3  # seconds for which others wait for a drawing, before they draw for themselves
 SHORTEST_REUSE = 1  # seconds for which a drawing serves those who were already waiting, whatever has changed since
+OVERDUE = 4  # seconds. Who has waited so long takes any drawing made meanwhile, or redrawing would use up all the time
 WITHOUT_REDIS = 30  # seconds for which a process keeps to its own memory after Redis has failed
 
 _TIME_TEXT = re.compile(r"(<time[^>]*>)[^<]*")
@@ -102,7 +103,10 @@ def current_drawing(
         if subject and has_all(drawing, fragment.topics) and drawing.subject_version == short_hash(subject.version()):
             return drawing
         # While a long poll commits batch after batch, each reader in the lane would otherwise draw anew.
-        waited_for = max(arrived_at(request), time.time() - SHORTEST_REUSE) < drawing.read_at <= time.time()
+        arrived, now = arrived_at(request), time.time()
+        waited_for = arrived < drawing.read_at <= now and (
+            now - drawing.read_at < SHORTEST_REUSE or now - arrived > OVERDUE
+        )
         return msgspec.structs.replace(drawing, until=0) if waited_for else None
 
     def of_another_process() -> Drawing | None:

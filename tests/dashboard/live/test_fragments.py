@@ -38,6 +38,8 @@ def test_while_changes_keep_coming_one_drawing_serves_those_who_were_waiting(cac
     assert (reused.html, reused.until) == ("first", 0)  # so that its page asks the view again
     assert html_at(2, "key", lambda: "second") == "second"
     monkeypatch.setattr(fragments, "SHORTEST_REUSE", 0)
+    assert html_at(3, "key", lambda: "third", 50) == "second"  # it is overdue
+    monkeypatch.setattr(fragments, "OVERDUE", 1000)
     assert html_at(3, "key", lambda: "third", 50) == "third"
 
 
