@@ -47,7 +47,8 @@ def create_embedded_database(migrations: Iterable[Migration]) -> None:
         return
     recorder = MigrationRecorder(connection)
     with connection.schema_editor() as editor:  # one transaction
-        for model in (recorder.Migration, *apps.get_models()):
+        editor.create_model(recorder.migration_qs.model)
+        for model in apps.get_models():
             if model._meta.can_migrate(connection):
                 editor.create_model(model)
         for migration in migrations:
