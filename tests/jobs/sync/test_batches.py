@@ -42,6 +42,7 @@ def after(monkeypatch):
     """Batches hold one item. `after(n, event)` makes the event happen once n more have been stored."""
     events = []
     monkeypatch.setattr(batches, "LARGEST", 1)
+    monkeypatch.setattr(batches, "LIGHT_CHUNKS", 1)
     monkeypatch.setattr(batches, "FIRST", 1)
     monkeypatch.setattr(engine, "SHOW_PROGRESS_FROM", 2)
     monkeypatch.setattr(batches, "give_way", lambda **given: events and events.pop(0)())
