@@ -179,12 +179,7 @@ def _fleet_charts(chosen: str) -> Context | None:
 
 
 def node_charts(request: HttpRequest, machine: Machine) -> Context:
-    return _node_charts(machine, _chosen_range(request, "6h"))
-
-
-@shared("metrics", seconds=30)
-def _node_charts(machine: Machine, chosen: str) -> Context:
-    now, series = time.time(), machine.series
+    now, series, chosen = time.time(), machine.series, _chosen_range(request, "6h")
     window = _window([series], now - RANGES[chosen], now, [machine.site])
     indices = {*by_index(machine.cards), *machine.faults.filter(ended_at=None).values_list("gpu_index", flat=True)}
     charts = _gpu_charts(window, {(series, index, f"GPU {index}"): None for index in sorted(indices)})

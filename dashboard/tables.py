@@ -68,8 +68,3 @@ def job_rows(jobs: Sequence[Job]) -> list[JobRow]:
     return [
         JobRow(row.item, row.under_way, work[row.item.pk], uses.get(work[row.item.pk].pk)) for row in list_rows(jobs)
     ]
-
-
-def job_row_for(actor: Actor, job: Job) -> JobRow:
-    """With this person's buttons."""
-    return replace(job_rows([job])[0], offers=offers_for(actor, job))

@@ -1,5 +1,7 @@
 """What the lists of jobs and servers are sorted by: for each column, the value that it shows, as SQL."""
 
+from functools import cache
+
 from django.db.models import Case, DateTimeField, Exists, F, OuterRef, Q, QuerySet, Subquery, Value, When
 from django.db.models.functions import Coalesce
 from django.utils import timezone
@@ -34,6 +36,7 @@ def job_sorts() -> dict[str, Sort]:
     }
 
 
+@cache
 def _backing() -> QuerySet[Job]:
     """The first of these is the one that `backing_jobs` gives for the outer query's server."""
     earlier = Q(ended_at__lte=OuterRef("queued_at"))

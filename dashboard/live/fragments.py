@@ -29,6 +29,7 @@ Context = dict[str, Any]
 LONGEST_DRAW = 3  # seconds for which others wait for a drawing, before they draw for themselves
 SHORTEST_REUSE = 1  # seconds for which a drawing serves those who were already waiting, whatever has changed since
 OVERDUE = 4  # seconds. Who has waited so long takes any drawing made meanwhile, or redrawing would use up all the time
+BUSY = 0.3  # seconds. Once refreshes wait so long, what can wait is left for the next
 WITHOUT_REDIS = 30  # seconds for which a process keeps to its own memory after Redis has failed
 
 _TIME_TEXT = re.compile(r"(<time[^>]*>)[^<]*")
@@ -54,6 +55,7 @@ class Fragment:
     subject: Subject | None = None
     depends_on: object = None  # what outdates it and has no topic
     seconds: int = 60  # for what changes with time alone
+    can_wait: bool = False  # it is costly, and adds only detail to the rest of its page
 
 
 class Drawing(msgspec.Struct, array_like=True):
@@ -107,7 +109,8 @@ def current_drawing(
         waited_for = arrived < drawing.read_at <= now and (
             now - drawing.read_at < SHORTEST_REUSE or now - arrived > OVERDUE
         )
-        return msgspec.structs.replace(drawing, until=0) if waited_for else None
+        put_off = fragment.can_wait and now - arrived > BUSY
+        return msgspec.structs.replace(drawing, until=0) if waited_for or put_off else None
 
     def of_another_process() -> Drawing | None:
         if kept := usable(theirs := _ask_shared(lambda cache: cache.get(key))):

@@ -10,15 +10,17 @@ from django.http import HttpRequest
 
 from dashboard.charts import job_charts
 from dashboard.live import Context
+from dashboard.views.subjects import had_faults
 from fleet.cache import shared
 from fleet.models import Node
 from fleet.permissions import Actor
+from fleet.polling.freshness import Freshness
 from fleet.providers.reports import JobState
 from jobs.efficiency import advice, attribution
 from jobs.efficiency.attribution import Link, gpu_periods
 from jobs.efficiency.summaries import own_series
 from jobs.failures.faults import faults_during
-from jobs.models import IDLE_AFTER_START, Attempt, GpuUse, Job
+from jobs.models import IDLE_AFTER_START, Attempt, GpuSummary, GpuUse, Job
 from jobs.usage import costs
 
 IDLE_SHOWN = 6
@@ -65,16 +67,25 @@ def idle_holders(actor: Actor) -> Context:
     return {"rows": rows, "minutes": IDLE_AFTER_START // 60, **totals}
 
 
-def job_use(request: HttpRequest, job: Job, attempts: Sequence[Attempt], nodes: Sequence[Node]) -> Context:
-    use: GpuUse | None = getattr(attempts[-1], "gpu_use", None)
-    summaries = sorted(use.summaries, key=lambda summary: (summary.node, summary.index)) if use else []
+def _summaries(attempt: Attempt) -> list[GpuSummary]:
+    use: GpuUse | None = getattr(attempt, "gpu_use", None)
+    return sorted(use.summaries, key=lambda summary: (summary.node, summary.index)) if use else []
+
+
+def job_history(request: HttpRequest, job: Job, attempt: Attempt) -> Context | None:
+    summaries = _summaries(attempt)
+    return job_charts(request, job, summaries, own_series(attempt), gpu_periods(attempt.allocations.all(), summaries))
+
+
+def job_use(job: Job, attempts: Sequence[Attempt], nodes: Sequence[Node], sources: Sequence[Freshness]) -> Context:
+    summaries = _summaries(attempts[-1])
     running = job.state == JobState.RUNNING
     periods = gpu_periods(attempts[-1].allocations.all(), summaries)
     given_back = {summary.name for summary in summaries if periods[summary.node, summary.index].end < math.inf}
     kept = [summary for summary in summaries if summary.name not in given_back]
     judged = attribution.still_held(attempts[-1], kept) if running else summaries
     now = [summary for summary in judged if summary.until > time.time()] if running else None
-    uses = costs.use_of(attempts)
+    uses = costs.use_of(attempts, sources)
     return {
         "gpu_hours": costs.gpu_hours(job, attempts, uses),
         "uncertain_gpu_hours": sum(item.uncertain_gpu_hours for item in uses.values()),
@@ -85,6 +96,5 @@ def job_use(request: HttpRequest, job: Job, attempts: Sequence[Attempt], nodes: 
         "gpus": [(summary, summary in (now or [])) for summary in summaries],
         "given_back": given_back,
         "assumed": any(summary.link == Link.INDEX for summary in summaries),
-        "history": job_charts(request, job, summaries, own_series(attempts[-1]), periods),
-        "faults": faults_during(attempts[-1], nodes),
+        "faults": faults_during(attempts[-1], [node for node in nodes if had_faults(node)]),
     }

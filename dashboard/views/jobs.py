@@ -4,6 +4,7 @@ from datetime import date
 
 from django.conf import settings
 from django.core.exceptions import PermissionDenied
+from django.db.models import QuerySet
 from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, render
 from django.template.loader import render_to_string
@@ -15,9 +16,9 @@ from dashboard.charts import StepChart
 from dashboard.history import actions_on
 from dashboard.live import Context, Fragment, latest_version, live_view, reader_of, state_for
 from dashboard.pagination import checked, flag, page_of, parameters, provider_names
-from dashboard.tables import job_row_for, job_rows
-from dashboard.views.efficiency import job_use
-from dashboard.views.subjects import job_subject, person_subject, possible_names, watched_job
+from dashboard.tables import job_rows, rows_for
+from dashboard.views.efficiency import job_history, job_use
+from dashboard.views.subjects import job_subject, person_subject, possible_names, was_acted_on, watched_job
 from fleet.actions.targets import targets_named
 from fleet.db import fingerprint
 from fleet.models import Partition
@@ -116,46 +117,54 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
     if asked is None:
         raise Http404
 
-    def content(actor: Actor, sources: list[Freshness]) -> Context:
+    def job_and_work(actor: Actor) -> tuple[Job, Job]:
         job = get_object_or_404(visible_jobs(actor).select_related("provider"), pk=pk)
-        row = job_row_for(actor, job)
-        work, attempts = row.work, _attempts(job)
+        return job, backing_jobs([job])[pk] if job.kind == JobKind.SERVER else job
+
+    def charts(actor: Actor, sources: list[Freshness]) -> Context:
+        _, work = job_and_work(actor)
+        return {"history": job_history(request, work, _attempts(work)[-1])}
+
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
+        job, work = job_and_work(actor)
+        attempts = _attempts(job)
         its_attempts = attempts if work is job else _attempts(work)
         shares = node_shares(its_attempts[-1])
         nodes = list(work.provider.nodes.filter(name__in=work.nodes))
-        related = visible_jobs(actor).filter(provider=job.provider).prefetch_related("provider")
-        related = related.order_by("-submitted_at", "-pk")
-        children = related.filter(parent=job.native_id)[:PAGE_SIZE] if job.kind == JobKind.SERVICE else []
+        children = _related(actor, job, parent=job.native_id)[:PAGE_SIZE] if job.kind == JobKind.SERVICE else []
+        current = not any(item.stale and item.provider == job.provider for item in sources)
         node_ids = {node.name: node.pk for node in nodes}
         return {
             "job": job,
-            "row": row,
+            "row": rows_for(actor, [job])[0],
             "work": work,
-            "parent": related.filter(native_id=job.parent).first() if job.parent else None,
+            "parent": _related(actor, job, native_id=job.parent).first() if job.parent else None,
             "rows": job_rows(list(children)),
             "start": starts_of([job], {job.pk: work}).get(job.pk),
-            "training": _training(
-                actor,
-                job,
-                attempts[-1],
-                current=not any(item.stale and item.provider == job.provider for item in sources),
-            ),
+            "training": _training(actor, job, attempts[-1], current=current) if asked.trains else None,
             "why_no_log": why_no_log(actor, job, work),
             "timeline": timeline(job, attempts),
             "shares": [(share, node_ids.get(share.node)) for share in shares],
-            "use": job_use(request, work, its_attempts, nodes),
-            "actions": actions_on(actor, job),
+            "use": job_use(work, its_attempts, nodes, sources if work is job else ()),
+            "actions": actions_on(actor, job) if was_acted_on(("job", pk)) else [],
         }
 
     # Its owner has buttons, a log and notices that others lack. A deployment's page lists other jobs.
     common = request.user.sees_everyone and asked.owner not in names
     topics = [NOTICES_TOPIC, *(LIST_TOPICS if asked.kind == JobKind.SERVICE else ())]
     fragment = Fragment(topics, content, common, subject=job_subject(pk))
+    inserts = {"charts": Fragment([], charts, request.user.sees_everyone, subject=fragment.subject, can_wait=True)}
 
     def frame() -> Context:
         return {"job": get_object_or_404(Job.objects.only("label", "name"), pk=pk)}
 
-    return live_view(request, "jobs/job", fragment, frame, site=state_for(request).site_of(asked.provider))
+    site = state_for(request).site_of(asked.provider)
+    return live_view(request, "jobs/job", fragment, frame, site=site, inserts=inserts)
+
+
+def _related(actor: Actor, job: Job, **wanted: str) -> QuerySet[Job]:
+    found = visible_jobs(actor).filter(provider=job.provider, **wanted)
+    return found.prefetch_related("provider").order_by("-submitted_at", "-pk")
 
 
 def _attempts(job: Job) -> list[Attempt]:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from django.core.exceptions import PermissionDenied
 from django.db.models import Case, IntegerField, Q, When
@@ -19,19 +18,18 @@ from dashboard.pagination import checked, page_of, parameters, provider_names
 from dashboard.tables import job_rows, list_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
 from dashboard.views.finder import own_slots
-from dashboard.views.subjects import node_subject, watched_node
+from dashboard.views.subjects import Holder, had_faults, node_subject, was_acted_on, watched_node
 from fleet.actions.targets import Forbidden, targets_named
 from fleet.capacity import ReservedSlots, free_reserved_slots
 from fleet.filters import NODE_STATE_CHOICES, filter_nodes
 from fleet.gpus import Gpu, gpus_of, not_collected, open_faults, slots_are_cards
 from fleet.metrics.health import clear_fault, describe_fault
-from fleet.models import Fault, Node, Partition
+from fleet.models import Fault, Machine, Node, Partition
 from fleet.node_groups import GROUPINGS, group_nodes
 from fleet.permissions import Actor, Role
 from fleet.polling.freshness import Freshness
 from fleet.sorting import Sort
 from jobs.failures.faults import jobs_hit
-from jobs.models import Allocation
 from jobs.permissions import visible_jobs
 
 PAST_FAULTS_SHOWN = 15
@@ -114,17 +112,12 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
     def content(actor: Actor, sources: list[Freshness]) -> Context:
         node = get_object_or_404(Node.objects.select_related("provider", "machine"), pk=pk)
         free_reserved_slots([node], own)
-        held = Allocation.objects.filter(node=node.name, ended_at=None, attempt__job__provider=node.provider)
-        of_job = (f"attempt__job__{name}" for name in ("id", "native_id", "label", "aliases"))
-        slots = [
-            _Holder(index, job_id, {native_id, label, *aliases})
-            for index, job_id, native_id, label, aliases in held.values_list("gpu_index", *of_job)
-        ]
-        holders = {holder.job_id for holder in slots}
-        jobs = visible_jobs(actor).filter(pk__in=holders).prefetch_related("provider")
-        by_id = {job.pk: job for job in jobs.order_by("-gpus", "pk")}
-        machine = node.machine
-        faults = open_faults([machine.pk])[machine.pk] if machine else []
+        holders = {holder.job_id for holder in asked.holders}
+        by_id = {job.pk: job for job in visible_jobs(actor).filter(pk__in=holders).order_by("-gpus", "pk")}
+        for job in by_id.values():
+            job.provider = node.provider
+        machine, faulted = node.machine, had_faults(node)
+        faults = open_faults([machine.pk])[machine.pk] if machine and faulted else []
         gpus = gpus_of(node, faults)
         by_slot = not machine or slots_are_cards(node, machine, faults)
         return {
@@ -132,33 +125,30 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "current": not node.retired_at
             and not any(item.stale and item.provider == node.provider for item in sources),
             "row": rows_for(actor, [node])[0],
-            "gpus": [(gpu, list(map(by_id.get, _held_by(gpu, gpus, slots, by_slot=by_slot)))) for gpu in gpus],
+            "gpus": [(gpu, list(map(by_id.get, _held_by(gpu, gpus, asked.holders, by_slot=by_slot)))) for gpu in gpus],
             "own": own,
             **slot_summary(node, faults, gpus),
             "machine": machine,
             "unread_gpus": len(node.gpus) - sum(len(card.mig) or 1 for card in machine.cards) if machine else 0,
-            "faults": _faults(actor, node, faults) if machine else [],
+            "faults": _faults(actor, node, faults) if machine and faulted else [],
             "not_collected": list(dict.fromkeys(name for gpu in gpus if gpu.card for name in not_collected(gpu.card))),
-            "history": node_charts(request, machine) if machine else None,
             "rows": job_rows(list(by_id.values())[:MAX_JOBS]),
             "private_jobs": len(holders) - len(by_id),
             "events": node.events.order_by("-at", "-pk")[:30],
-            "actions": actions_on(actor, node),
+            "actions": actions_on(actor, node) if was_acted_on(("node", pk)) else [],
         }
 
+    def charts(actor: Actor, sources: list[Freshness]) -> Context:
+        machine = Machine.objects.filter(nodes=pk).select_related("series").first()
+        return {"history": node_charts(request, machine) if machine else None}
+
     fragment = Fragment([], content, request.user.sees_everyone, variant=own, subject=node_subject(pk))
-    return live_view(
-        request, "nodes/node", fragment, lambda: {"name": asked.name}, site=state_for(request).site_of(asked.provider)
-    )
+    inserts = {"charts": Fragment([], charts, common=True, subject=fragment.subject, can_wait=True)}
+    site = state_for(request).site_of(asked.provider)
+    return live_view(request, "nodes/node", fragment, lambda: {"name": asked.name}, site=site, inserts=inserts)
 
 
-class _Holder(NamedTuple):
-    slot: int | None
-    job_id: int
-    names: set[str]  # what a label may call the job
-
-
-def _held_by(gpu: Gpu, gpus: list[Gpu], holders: list[_Holder], *, by_slot: bool) -> list[int]:
+def _held_by(gpu: Gpu, gpus: list[Gpu], holders: list[Holder], *, by_slot: bool) -> list[int]:
     """The jobs that the GPU's label names, or else those allocated its index that no label puts elsewhere."""
     here = set(gpu.reading.workloads if gpu.reading else ())
     anywhere = {name for other in gpus if other.reading for name in other.reading.workloads}

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import IntEnum, auto
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, count, islice, zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db.models import FilteredRelation, Q, QuerySet
 from django.utils import timezone
@@ -103,10 +103,15 @@ class Need(NamedTuple):
         return _STEPS.get(self.why, "Check it")
 
 
-def _glances(jobs: QuerySet[Job]) -> list[Glance]:
-    jobs = jobs.alias(run=FilteredRelation("attempts", condition=Q(attempts__ended_at=None)))
-    columns = (_OF_ITS_RUN.get(name, name) for name in Glance._fields)
-    return sorted(map(Glance._make, jobs.values_list(*columns)), key=lambda job: job.pk)
+@cache
+def _at_a_glance() -> QuerySet[Job, Any]:
+    """Built once, since that takes longer than the query."""
+    jobs = Job.objects.alias(run=FilteredRelation("attempts", condition=Q(attempts__ended_at=None)))
+    return jobs.values_list(*(_OF_ITS_RUN.get(name, name) for name in Glance._fields))
+
+
+def _glances(rows: QuerySet[Job, Any]) -> list[Glance]:
+    return sorted(map(Glance._make, rows), key=lambda job: job.pk)
 
 
 @dataclass
@@ -122,14 +127,14 @@ class OwnWork:
         """Those that are live, or ended in the last day."""
         mine = owned_by(self.actor, [item.provider for item in self.sources])
         recent = Q(ended_at=None) | Q(ended_at__gt=self.now - RECENT)
-        found = _glances(distinct_jobs(Job.objects.filter(mine, recent, front=None)))
+        found = _glances(distinct_jobs(_at_a_glance().filter(mine, recent, front=None)))
         return list({job.pk: job for job in found if job.ended_at or job.state in LIVE_STATES}.values())
 
     @cached_property
     def backing(self) -> dict[int | None, Glance]:
         """By server: the job that holds its GPUs."""
         servers = [job.pk for job in self.jobs if job.kind == JobKind.SERVER and not job.ended_at]
-        found = (_glances(Job.objects.filter(front__in=ids, ended_at=None)) for ids in chunks(servers))
+        found = (_glances(_at_a_glance().filter(front__in=ids, ended_at=None)) for ids in chunks(servers))
         return {job.front: job for job in chain.from_iterable(found)}
 
     def fragments(self, subject: Subject, *, every_need: bool) -> dict[str, Fragment]:

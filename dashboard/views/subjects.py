@@ -26,6 +26,7 @@ LAST_ACTIONS = 1000
 _JOB = ("pk", "fingerprint", "state", "front", "missing_since", "last_seen_at", "observed_at")
 _NODE = tuple(field.attname for field in Node._meta.fields if field.name not in ("details", "ref"))
 _READINGS = ("gpus_at", "gpus_until", "gpus_error", "host_at", "host_until")
+_RUN = ("ended_at", "cost", "gpu_use__read_until", "training__total_steps", "training__moved_at", "training__step")
 
 
 class WatchedJob(NamedTuple):
@@ -33,20 +34,28 @@ class WatchedJob(NamedTuple):
     owner: str
     kind: str
     family: list[int]  # itself, the jobs that it runs as, and the server that runs as it
+    trains: bool
     version: int
+
+
+class Holder(NamedTuple):
+    slot: int | None
+    job_id: int
+    names: set[str]  # what a label may call the job
 
 
 class WatchedNode(NamedTuple):
     name: str
     provider: int
-    holders: list[int]
+    holders: list[Holder]
     version: int
 
 
 def job_subject(pk: int) -> Subject:
     def version() -> object:
         job = watched_job(pk)
-        return job and (job.version, [(open_cases().get(it), latest_actions().get(("job", it))) for it in job.family])
+        pending = job and [(open_cases().get(it), latest_actions().get(("job", it))) for it in job.family]
+        return job and (job.version, pending, was_acted_on(("job", pk)))
 
     return Subject(JOB_TOPICS, version)
 
@@ -54,7 +63,8 @@ def job_subject(pk: int) -> Subject:
 def node_subject(pk: int) -> Subject:
     def version() -> object:
         node, actions = watched_node(pk), latest_actions()
-        return node and (node.version, actions.get(("node", pk)), [actions.get(("job", job)) for job in node.holders])
+        pending = node and [actions.get(("node", pk)), *(actions.get(("job", it.job_id)) for it in node.holders)]
+        return node and (node.version, pending, was_acted_on(("node", pk)))
 
     return Subject(["nodes", "jobs", "actions", "metrics"], version)
 
@@ -83,15 +93,7 @@ def _linked_names() -> dict[int, list[Any]]:
 def watched_job(ids: Collection[int]) -> Iterator[tuple[int, WatchedJob]]:
     jobs = list(Job.objects.filter(Q(pk__in=ids) | Q(front__in=ids)).values_list(*_JOB, "provider", "owner", "kind"))
     attempts = Attempt.objects.filter(job__in=[job[0] for job in jobs]).order_by("pk")
-    of_run = (
-        "ended_at",
-        "cost",
-        "gpu_use__read_until",
-        "training__step",
-        "training__total_steps",
-        "training__moved_at",
-    )
-    runs, faults = _grouped(attempts.values_list("job", "pk", *of_run)), _faults_by_node_name()
+    runs, faults = _grouped(attempts.values_list("job", "pk", *_RUN)), _faults().recent
     held = _grouped(Allocation.objects.filter(attempt__in=attempts).values_list("attempt__job", "node"), whole=False)
     backing = _grouped((job[3], *job) for job in sorted(jobs, key=lambda job: job[0]))
     for job in jobs:
@@ -99,7 +101,8 @@ def watched_job(ids: Collection[int]) -> Iterator[tuple[int, WatchedJob]]:
             rows = [job, *backing[pk]]
             seen = [(row, runs[row[0]], [faults.get(name) for name in sorted(held[row[0]])]) for row in rows]
             family = [*(row[0] for row in rows), *filter(None, [job[3]])]
-            yield pk, WatchedJob(job[-3], job[-2], job[-1], family, fingerprint(seen))
+            trains = any(step is not None for *_, step in runs[pk])
+            yield pk, WatchedJob(job[-3], job[-2], job[-1], family, trains, fingerprint(seen))
 
 
 @watched("nodes", "jobs", "metrics")
@@ -107,17 +110,43 @@ def watched_node(ids: Collection[int]) -> Iterator[tuple[int, WatchedNode]]:
     columns = (*_NODE, *(f"machine__{name}" for name in _READINGS))
     nodes = list(Node.objects.filter(pk__in=ids).values_list("pk", "name", "provider", *columns))
     held = Allocation.objects.filter(node__in=[node[1] for node in nodes], ended_at=None).order_by("pk")
-    of_job = (f"attempt__job__{name}" for name in _JOB)
-    holders = _grouped(held.values_list("node", *of_job, "pk", "attempt__gpu_use__read_until"))
+    of_job = (f"attempt__job__{name}" for name in ("provider", "native_id", "label", "aliases", *_JOB))
+    rows = _grouped(held.values_list("node", "gpu_index", *of_job, "pk", "attempt__gpu_use__read_until"))
     for pk, name, provider, *rest in nodes:
-        seen = (name, rest, holders[name], _faults_by_node_name().get(name))
-        yield pk, WatchedNode(name, provider, sorted({row[0] for row in holders[name]}), fingerprint(seen))
+        holders = [
+            Holder(slot, job, {native_id, label, *aliases})
+            for slot, its_provider, native_id, label, aliases, job, *_ in rows[name]
+            if its_provider == provider
+        ]
+        seen = (name, rest, rows[name], _faults().recent.get(name))
+        yield pk, WatchedNode(name, provider, holders, fingerprint(seen))
+
+
+class _Faults(NamedTuple):
+    recent: dict[str, list[Any]]  # by node name, with those that are open
+    machines: set[int]  # that have any, however old
 
 
 @shared("metrics")
-def _faults_by_node_name() -> dict[str, list[Any]]:
-    faults = Fault.objects.filter(Q(ended_at=None) | Q(seen_at__gt=timezone.now() - RECENT)).order_by("pk")
-    return dict(_grouped(faults.values_list("machine__nodes__name", "pk", "ended_at")))
+def _faults() -> _Faults:
+    recent = Fault.objects.filter(Q(ended_at=None) | Q(seen_at__gt=timezone.now() - RECENT)).order_by("pk")
+    by_name = dict(_grouped(recent.values_list("machine__nodes__name", "pk", "ended_at")))
+    return _Faults(by_name, set(Fault.objects.values_list("machine", flat=True).distinct()))
+
+
+def had_faults(node: Node) -> bool:
+    """Few have, so this spares most pages some queries."""
+    return node.machine_id in _faults().machines
+
+
+@watched("actions")
+def was_acted_on(targets: Collection[tuple[str, int]]) -> Iterator[tuple[tuple[str, int], bool]]:
+    """Or made by an action. Most were not, and their pages need not look for a history."""
+    ids = [pk for _, pk in targets]
+    on_them = Action.objects.filter(target_type__in={kind for kind, _ in targets}, target_id__in=ids)
+    made = Action.objects.filter(new_job_id__in=ids).values_list("new_job_id", flat=True)
+    found = {*on_them.values_list("target_type", "target_id").distinct(), *(("job", pk) for pk in made)}
+    return ((target, True) for target in targets if target in found)
 
 
 class _Work(NamedTuple):

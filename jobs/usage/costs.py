@@ -9,6 +9,7 @@ from django.conf import settings
 from django.utils import timezone
 
 from fleet.db import chunks
+from fleet.polling.freshness import Freshness
 from jobs.models import Attempt, Job
 from jobs.usage.figures import HOUR
 from jobs.usage.live import Horizons
@@ -30,11 +31,11 @@ class Use:
     cost: dict[str, float] = field(default_factory=dict)  # at our prices
 
 
-def use_of(attempts: Iterable[Attempt]) -> dict[int, Use]:
-    """By attempt, for those that have held a GPU."""
+def use_of(attempts: Iterable[Attempt], sources: Sequence[Freshness] = ()) -> dict[int, Use]:
+    """By attempt, for those that have held a GPU. `sources` are their providers, if those have just been read."""
     by_run = {attempt.run_id: attempt.pk for attempt in attempts if attempt.gpus != 0 or attempt.started_at}
     held = UsageInterval.objects.exclude(condition=CHARGE).values_list(*_COLUMNS)
-    horizons = Horizons(timezone.now()).by_kind if by_run else {}  # first: a poll moves them after it has stored
+    horizons = Horizons(timezone.now(), sources).by_kind if by_run else {}  # first: polls store, then move them
     if not (rows := [row for ids in chunks(list(by_run)) for row in held.filter(run__in=ids)]):
         return {}
     prices = Prices()

@@ -15,7 +15,7 @@ from django.db.models import BigIntegerField, Q, QuerySet
 from django.db.models.expressions import RawSQL
 
 from fleet.db import Query, Rows, dialect
-from fleet.polling.freshness import freshness
+from fleet.polling.freshness import Freshness, freshness
 from fleet.providers.reports import JobKind
 from jobs.usage.figures import add_time
 from jobs.usage.models import UsageInterval, UsageRun
@@ -31,9 +31,9 @@ _decode_waits = msgspec.json.Decoder(list[int]).decode
 class Horizons:
     """Up to when each provider's live runs are known to have lasted. If that is stale, the time since is uncertain."""
 
-    def __init__(self, now: datetime) -> None:
+    def __init__(self, now: datetime, sources: Sequence[Freshness] = ()) -> None:
         self.now = milliseconds(now)
-        feeds = [feed for source in freshness(archived=True) for feed in source.feeds]
+        feeds = [feed for source in sources or freshness(archived=True) for feed in source.feeds]
         self.by_kind = {
             (feed.provider_id, str(JobKind(kind))): (milliseconds(feed.succeeded_at or EPOCH), feed.stale)
             for feed in sorted(feeds, key=lambda feed: feed.succeeded_at or EPOCH)  # a first poll may be half stored

@@ -17,8 +17,9 @@ def refresh(client, path, version, **headers):
 
 def drawn(response):
     """The fragments that were drawn for it."""
-    names = (template.name.rpartition("/")[2].removesuffix(".html") for template in response.templates)
-    return {name for name in names if name.endswith("_live") or name in ("needs", "own_jobs", "quotas")}
+    own = (template.name for template in response.templates if not template.name.startswith("parts/"))
+    names = (name.rpartition("/")[2].removesuffix(".html") for name in own)
+    return {name for name in names if name.endswith("_live") or name in ("needs", "own_jobs", "quotas", "charts")}
 
 
 class OpenPage:

@@ -11,11 +11,12 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from dashboard.accounts.models import User
-from dashboard.live import middleware, state
-from fleet.models import ChangeCounter, Feed, Node
+from dashboard.live import fragments, middleware, state
+from fleet.models import ChangeCounter, Feed, Node, Provider
 from jobs.models import Job
 from tests.dashboard.pages import HTMX, OpenPage, drawn, live_paths, refresh
 from tests.support.fake_slurm import job
+from tests.support.readings import card, store_readings
 
 pytestmark = pytest.mark.usefixtures("provider", "cached_pages")
 
@@ -79,6 +80,18 @@ def test_the_page_of_one_job_node_or_person_is_not_drawn_for_a_change_to_another
     slurm.jobs[0]["name"] = "renamed"
     poll()
     assert all("renamed" in page.refresh().text for page in pages)
+
+
+@pytest.mark.parametrize("kind", [Job, Node])
+def test_while_refreshes_queue_the_charts_are_left_for_the_next(kind, browse, measure, monkeypatch):
+    measure({"gpu01": [card(0, 11)]}, ago=60)
+    page = OpenPage(browse("viewer"), f"/{kind.__name__.lower()}s/{kind.objects.order_by('pk')[0].pk}/")
+    store_readings(Provider.objects.get(name="gpus"), {"gpu01": [card(0, 77)]}, timezone.now())
+    with monkeypatch.context() as queueing:
+        queueing.setattr(fragments, "BUSY", -1)
+        assert "charts" not in drawn(page.refresh()) and "77%" in page.html and 'id="charts"' in page.html
+    assert drawn(page.refresh()) == {"charts"}
+    assert not drawn(page.refresh())
 
 
 def test_many_pages_that_each_watch_something_else_share_their_questions(browse, slurm, poll, monkeypatch):

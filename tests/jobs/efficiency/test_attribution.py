@@ -38,7 +38,7 @@ def job_page(api, browse):
 
 
 def charted(page):
-    return {line.label: set(line.means) - {None} for line in page.context["use"]["history"]["charts"][0].lines}
+    return {line.label: set(line.means) - {None} for line in page.context["history"]["charts"][0].lines}
 
 
 def named_by_the_fault(api, browse):
@@ -170,7 +170,7 @@ def test_charts_leave_out_what_a_node_did_after_it_was_given_back(shrink, api, b
     shrink(90, 40)
     Allocation.objects.filter(node="gpu02").update(ended_at=timezone.now() - timedelta(minutes=6))
     page = browse("viewer").get(f"/jobs/{api.job(5)['id']}/")
-    lines = {line.label: line.means for line in page.context["use"]["history"]["charts"][0].lines}
+    lines = {line.label: line.means for line in page.context["history"]["charts"][0].lines}
     assert (set(lines["gpu01 0"][-4:]) - {None}, set(lines["gpu02 0"][-4:])) == ({90}, {None})
     assert 40 in lines["gpu02 0"]
     assert page.text.count("Given back") == 2

@@ -40,7 +40,8 @@ def watch(running, measure):
 @pytest.fixture
 def seen(api, browse):
     def look(native_id=5):
-        use = browse("viewer").get(f"/jobs/{api.job(native_id)['id']}/").context["use"]
+        context = browse("viewer").get(f"/jobs/{api.job(native_id)['id']}/").context
+        use = context["use"] | {"history": context["history"]}
         use["said"] = " ".join(remark.finding for remark in use["remarks"])
         use["idle"] = browse("viewer").get("/").context["idle"]
         use["links"] = [(summary.index, summary.link) for summary, _ in use["gpus"]]
@@ -234,7 +235,7 @@ def test_a_platforms_readings_of_a_job_count_once_and_only_within_its_run(script
     job = api.job("b1")
     assert round(job["gpu_use"]["mean_util_pct"]) == 60
     assert round(job["gpu_use"]["energy_kwh"], 3) == 0.01
-    charts = browse("viewer").get(f"/jobs/{job['id']}/").context["use"]["history"]["charts"]
+    charts = browse("viewer").get(f"/jobs/{job['id']}/").context["history"]["charts"]
     drawn = {chart.title: {value for value in chart.lines[0].means if value is not None} for chart in charts}
     assert (drawn["CPU"], drawn["Memory"], 0 in drawn["GPU use"]) == ({50}, {25}, False)
     assert api.items("nodes") == api.items("gpus") == []

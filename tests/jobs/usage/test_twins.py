@@ -250,3 +250,12 @@ def test_a_cluster_that_is_also_added_as_localhost(slurm, add, add_provider, loo
     add_provider(slurm.settings(url=slurm.url.replace("127.0.0.1", "localhost")), "b")
     look_at(8, "a b", *FEEDS)
     assert_counted(4 + 4, running=True)
+
+
+def test_the_overview_lists_a_persons_job_once(slurm, add_provider, look_at, browse):
+    fill(slurm)
+    for name in "ab":
+        add_provider(slurm.settings(same_usernames=True), name)
+    look_at(0, "a b", "jobs")
+    rows = browse("researcher", "alice").get("/").context["rows"]
+    assert sorted(job.label for job, *_ in rows) == ["2", "3"] and Job.objects.filter(ended_at=None).count() == 4
