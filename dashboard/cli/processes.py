@@ -26,6 +26,7 @@ Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535)]
 
 MAX_CONNECTIONS = 2048  # of each web process. Every open page keeps one
+POLL_NICENESS = 5
 
 
 class Queue(StrEnum):
@@ -194,8 +195,12 @@ def worker(
         from dashboard.celery import app
         from dashboard.runtime.switching import favour_transactions
         from fleet.actions.engine import ACTION_SLOTS
+        from fleet.db import dialect
         from fleet.polling.engine import POLL_SLOTS
 
+        # On busy cores, pages and actions go first. Not with SQLite, where a slow writer would hold up all the others.
+        if queue is Queue.POLLS and dialect().is_server:
+            os.nice(POLL_NICENESS)
         connection_created.connect(favour_transactions)
         slots = {Queue.POLLS: POLL_SLOTS, Queue.ACTIONS: ACTION_SLOTS}
         queues = [queue] if queue else list(Queue)

@@ -95,8 +95,9 @@ class Child:
             env=os.environ | self.environment,
             pass_fds=self.sockets,
             stdin=gate.fileno(),
-            start_new_session=True,
-            preexec_fn=_end_with_parent,
+            # Not a session of its own: Linux gives each of those an equal share of the cores, whatever its priority.
+            process_group=0,
+            preexec_fn=_run_in_background,
         )
 
     def signal_group(self, number: int) -> None:
@@ -163,6 +164,13 @@ def local_address(host: str, port: int) -> str:
 
 def _local(host: str) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def _run_in_background() -> None:
+    """A terminal would otherwise suspend a child that reads from it, or under `stty tostop` one that logs to it."""
+    for number in (signal.SIGTTIN, signal.SIGTTOU):
+        signal.signal(number, signal.SIG_IGN)
+    _end_with_parent()
 
 
 def _end_with_parent() -> None:

@@ -55,6 +55,14 @@ def test_children_are_restarted_and_ctrl_c_leaves_nothing(deck, slurm):
     assert "Traceback" not in deck.output
 
 
+@pytest.mark.both_databases
+def test_with_postgresql_only_the_poll_worker_gives_way_on_busy_cores(deck):
+    family, usual = deck.up().family(), os.getpriority(os.PRIO_PROCESS, 0)
+    lowered = [command for pid, command in family.items() if os.getpriority(os.PRIO_PROCESS, pid) > usual]
+    assert ["--queue polls" in command for command in lowered] == [True] * bool(deck.server)
+    assert set(map(os.getsid, family)) == {os.getsid(deck.process.pid)}  # priorities count only within a session
+
+
 def test_children_end_when_the_supervisor_is_killed(deck):
     everyone = deck.up().family()
     deck.process.kill()
