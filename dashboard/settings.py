@@ -162,7 +162,7 @@ else:
     _folders = dict.fromkeys(("data_folder_in", "data_folder_out", "control_folder"), str(HOME / "broker"))
     CELERY_BROKER_TRANSPORT_OPTIONS = {**_folders, "polling_interval": 0.1}
 
-# Each web process holds up to 10 connections, and PostgreSQL allows 100 unless it is told otherwise.
+# Each web process holds up to 12 connections, and PostgreSQL allows 100 unless it is told otherwise.
 _scaled = REDIS_URL and "postgresql" in DATABASES["default"]["ENGINE"]
 WEB_PROCESSES = env.whole_number("GPUDECK_WEB_PROCESSES", min(4, max(2, env.cores())) if _scaled else 1, most=64)
 

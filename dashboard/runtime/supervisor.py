@@ -95,7 +95,7 @@ class Child:
             env=os.environ | self.environment,
             pass_fds=self.sockets,
             stdin=gate.fileno(),
-            # Not a session of its own: Linux gives each of those an equal share of the cores, whatever its priority.
+            # All share our session. Linux gives every session an equal share of the cores, whatever its priority.
             process_group=0,
             preexec_fn=_run_in_background,
         )
