@@ -14,6 +14,7 @@ app = Celery(
     "gpudeck",
     include=[
         "fleet.tasks",
+        "jobs.queue.tasks",
         "jobs.usage.tasks",
         "dashboard.alerts.tasks",
         "dashboard.ops.heartbeats",

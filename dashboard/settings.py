@@ -65,6 +65,7 @@ INSTALLED_APPS = [
     "dashboard.wall",
     "fleet",
     "jobs",
+    "jobs.queue",
     "jobs.usage",
     "django.contrib.admin.apps.SimpleAdminConfig",
     "django.contrib.auth",

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from fleet.db import JSONTextField, SecondsBetween
 from fleet.models import Provider
-from fleet.providers.reports import ENDED_STATES, LIVE_STATES, Event, JobKind, JobReport, JobState
+from fleet.providers.reports import ENDED_STATES, LIVE_STATES, Event, JobKind, JobReport, JobState, Waiting
 from fleet.sorting import alphabetical
 from jobs.indexes import WordIndex
 
@@ -27,6 +27,7 @@ TITLE_ORDER, OWNER_ORDER = alphabetical("name", "label"), alphabetical("owner")
 RUN_SECONDS = SecondsBetween("started_at", "ended_at")
 _SORTED_AS = {"title": TITLE_ORDER, "any_case_owner": OWNER_ORDER, "run_time": RUN_SECONDS}
 _SORTED_BY = ("owner", "state", "gpus", "started_at", "ended_at", "deadline")
+read_waiting = msgspec.json.Decoder(Waiting).decode
 STARTING = models.Q(state=JobState.STARTING) | models.Q(state=JobState.QUEUED, kind=JobKind.SERVER)
 
 
@@ -133,6 +134,7 @@ class Job(models.Model):
     last_activity = models.DateTimeField(null=True)
     parent = models.CharField(max_length=255, blank=True)
     waits_on = models.CharField(max_length=255, blank=True)
+    waiting = models.TextField(blank=True, default="")  # a `Waiting` as JSON, which msgspec reads straight from text
     aliases = models.JSONField(default=list)
     runs_as = models.JSONField(default=list)
     # Another provider's job that is the same workload, and that lists show instead: a pod's hub server.
@@ -193,6 +195,10 @@ class Job(models.Model):
         return msgspec.convert(self.messages, list[Event])
 
     @property
+    def wait(self) -> Waiting | None:
+        return read_waiting(self.waiting) if self.waiting else None
+
+    @property
     def run_seconds(self) -> float | None:
         if self.ended and self.ended_at is None:
             return None
@@ -227,6 +233,7 @@ class Job(models.Model):
             ended_at=self.ended_at,
             deadline=self.deadline,
             time_limit=self.time_limit,
+            waiting=self.wait,
             listed=self.listed,
             ref=self.ref,
         )

@@ -348,6 +348,7 @@ class Reservation(models.Model):
     repeats = models.CharField(max_length=255, blank=True)
     flexible = models.BooleanField(default=False)
     overlaps = models.BooleanField(default=False)
+    listed = models.BooleanField(default=True)  # False: only gpudeck knows of it, so the scheduler does not heed it
 
     def as_report(self) -> ReservationReport:
         return msgspec.convert(self, ReservationReport, from_attributes=True)

@@ -25,7 +25,7 @@ R = TypeVar("R", bound=Report)
 EARLIEST = datetime(2000, 1, 1, tzinfo=UTC)
 FURTHEST_EVENT = timedelta(days=2)  # how far ahead a provider may date what has already happened
 FURTHEST_PLAN = timedelta(days=36_500)  # and what is yet to happen
-_PLANNED_TIMES = {"deadline", "estimated_start", "resets_at", "starts_at", "ends_at"}
+_PLANNED_TIMES = {"deadline", "estimated_start", "not_before", "resets_at", "starts_at", "ends_at"}
 _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("util_pct", "cpu_pct", "gpus_util_pct", "gpus_mem_pct"), BELIEVABLE["util_pct"]),
     **dict.fromkeys(("step", "total_steps", "throttle"), (0, 2**63 - 1)),
@@ -33,6 +33,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "temp_c": BELIEVABLE["temp_c"],
     "power_w": BELIEVABLE["power_w"],
     "exit_code": (-(2**31), 2**31 - 1),
+    "mem_mib": (0, 2**63 - 1),
 }
 _USUAL_RANGE = {int: (0, 2**31 - 1), float: (-1e19, 1e19)}
 _SURROGATE = re.compile("[\ud800-\udfff]")

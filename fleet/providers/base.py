@@ -192,6 +192,7 @@ class Evidence:
     nodes: Sequence[NodeReport] = ()
     quotas: Sequence[QuotaReport] = ()
     then: Plan | None = None  # the next call of an action in steps. Its `expect` is stored before it is sent
+    reservations: Sequence[ReservationReport] | None = None  # all that the provider has, if they were read
 
 
 class ChangeDetector:
@@ -325,6 +326,14 @@ class Adapter(ABC):
     def provider_abilities(self) -> dict[str, Ability]:
         return {}
 
+    def reservation_abilities(self) -> dict[str, Ability]:
+        """For `reserve`, `move_reservation` and `cancel_reservation`. Empty if the kind has no reservations."""
+        return {}
+
+    def reservation_command(self, verb: str, reservation: ReservationReport) -> str:
+        """What an operator can type on the cluster instead, where the ability is blocked."""
+        return ""
+
     def why_no_log(self, job: JobReport) -> str:
         """Empty if `read_log` is worth a try. It may be a `Message`."""
         return f"{self.title} offers no logs."
@@ -370,6 +379,13 @@ class Adapter(ABC):
         raise NotImplementedError
 
     def check_provider(self, order: Order, expect: Mapping[str, Any]) -> Evidence:
+        raise NotImplementedError
+
+    def plan_reservation(self, order: Order, wanted: ReservationReport) -> Plan:
+        """Reads the reservations again, and raises a ProviderError if `wanted` cannot be had. Its name is its id."""
+        raise NotImplementedError
+
+    def check_reservation(self, order: Order, wanted: ReservationReport, expect: Mapping[str, Any]) -> Evidence:
         raise NotImplementedError
 
     def read_log(self, job: JobReport, part: str, max_bytes: int) -> LogTail:

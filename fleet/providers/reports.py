@@ -1,11 +1,12 @@
 """What adapters return. `None` always means that the provider did not say."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from functools import lru_cache
+from itertools import count
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -130,6 +131,53 @@ class TrainingPoint(Struct, kw_only=True, frozen=True):
     remaining_seconds: float | None = None
 
 
+class WaitCause(StrEnum):
+    """What the provider says keeps a job from starting."""
+
+    HELD = "held"
+    DEPENDENCY = "dependency"
+    BEGIN_TIME = "begin_time"
+    ARRAY_LIMIT = "array_limit"  # its array runs as many tasks at once as it may
+    QUOTA = "quota"
+    RESERVATION = "reservation"  # the one that it asks for
+    NODES = "nodes"  # those that it needs are down, drained or reserved
+    PRIORITY = "priority"
+    RESOURCES = "resources"
+    REQUEST = "request"  # it asks for what is not allowed or not there
+    OTHER = "other"  # the reason says what, as with a licence
+    UNKNOWN = "unknown"  # the scheduler has not looked at it, or does not say
+
+
+class Dependency(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Another job that one waits for."""
+
+    label: str  # as people write its id. An array's id stands for all its tasks
+    until: Literal["starts", "ends", "succeeds", "fails"] = "ends"
+    failed: bool = False  # it can no longer be met
+
+
+class Waiting(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """What a queued job asks for, and what holds it. Stored as JSON, so new fields need defaults."""
+
+    cause: WaitCause = WaitCause.UNKNOWN
+    never: bool = False  # it cannot start unless it, or the cluster's rules, are changed
+    held_by: Literal["", "owner", "operator"] = ""  # whose hold it is; a provider's own counts as an operator's
+    priority: float | None = None  # the highest goes first
+    dependencies: tuple[Dependency, ...] = ()  # those that are not met yet
+    any_dependency: bool = False  # one of them is enough
+    not_before: datetime | None = None
+    reservation: str = ""  # the one that it asks for
+    min_nodes: int | None = None
+    max_nodes: int | None = None
+    gpus_per_node: int | None = None
+    cpus: int | None = None  # in all
+    mem_mib: int | None = None  # in all
+    whole_nodes: bool = False
+    required_nodes: tuple[str, ...] = ()
+    excluded_nodes: tuple[str, ...] = ()
+    constrained: bool = False  # it also asks for something that is not stated here, such as features or a licence
+
+
 class JobReport(Struct, kw_only=True):
     """A job as of one of its attempts."""
 
@@ -178,6 +226,7 @@ class JobReport(Struct, kw_only=True):
     cost: float | None = None  # of this attempt so far
     currency: str = ""
     parent: str = ""  # the native id of the job that keeps it running, which itself holds no GPU
+    waiting: Waiting | None = None  # while it is queued
     waits_on: str = ""  # the key of the quota that holds it back
     aliases: tuple[str, ...] = ()  # what others call it, as in namespace/pod; a process has those of what it runs in
     runs_as: tuple[str, ...] = ()  # ids or aliases of another provider's job that is this same workload
@@ -241,6 +290,15 @@ class PartitionReport(Struct):
     max_minutes: int | None
 
 
+# By the day on which an occurrence ends, from Monday: the days until the next.
+_DAYS_TO_NEXT = {
+    "daily": [1] * 7,
+    "weekly": [7] * 7,
+    "weekday": [1, 1, 1, 1, 3, 2, 1],
+    "weekend": [5, 4, 3, 2, 1, 1, 6],
+}
+
+
 class ReservationReport(Struct):
     name: str
     starts_at: datetime
@@ -258,6 +316,25 @@ class ReservationReport(Struct):
     repeats: str = ""  # hourly, daily, weekday, weekend or weekly
     flexible: bool = False  # its jobs may run on past its end
     overlaps: bool = False  # its jobs may use the nodes of other reservations, except those for maintenance
+
+    def occurrences(self, after: datetime) -> Iterator[tuple[datetime, datetime | None]]:
+        """The starts and ends of those that are not over by then. One that repeats has no last.
+
+        A scheduler lists only the next, and repeats it by its own clock, which is taken to be in our time zone.
+        """
+        if self.ends_at is None or self.ends_at > after:
+            yield self.starts_at, self.ends_at
+        if self.ends_at and self.repeats == "hourly":
+            hour = timedelta(hours=1)
+            for passed in count(max(1, (after - self.ends_at) // hour + 1)):
+                yield self.starts_at + passed * hour, self.ends_at + passed * hour
+        if self.ends_at and self.repeats in _DAYS_TO_NEXT:
+            start, end = (at.astimezone().replace(tzinfo=None) for at in (self.starts_at, self.ends_at))
+            while True:
+                step = timedelta(days=_DAYS_TO_NEXT[self.repeats][end.weekday()])
+                start, end = start + step, end + step
+                if end.astimezone(UTC) > after:
+                    yield start.astimezone(UTC), end.astimezone(UTC)
 
     def admits(self, user: str, accounts: Sequence[str]) -> bool | None:
         """Whether it takes this user's jobs. `accounts` is their account, then those above it. None: not known."""
@@ -298,6 +375,14 @@ class JobUpdates(Report, kw_only=True):
     """Updates of some jobs. It says nothing about the others."""
 
     jobs: list[JobReport]
+
+
+class Priorities(Report, kw_only=True):
+    """What the priorities of all waiting jobs are made of."""
+
+    # By native id, the points of each of: age, fair_share, size, partition, qos, association, resources, site, nice.
+    parts: dict[str, dict[str, float]]
+    weights: dict[str, float] = {}  # the most points that each can give
 
 
 class JobHistory(Report, kw_only=True):

@@ -7,12 +7,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from fleet.db import finite, storable
-from fleet.providers.reports import Event, Holding, JobReport, Panel
+from fleet.providers.reports import Event, Holding, JobReport, Panel, Waiting
 from fleet.providers.utils.text import are_clean, clean, clean_details, web_address
 
 MAX_EVENTS = 100  # the newest
 MAX_PANEL_ROWS = 100
 MAX_ALIASES = 2000
+MAX_DEPENDENCIES = 100
+MAX_NAMED_NODES = 2000
 _TEXTS = (
     *("native_id", "label", "attempt", "group", "name", "owner", "project", "partition", "native_state"),
     *("native_reason", "gpu_model", "parent", "waits_on", "qos"),
@@ -44,6 +46,20 @@ def _panel(panel: Panel) -> Panel:
     return Panel(clean(panel.title) + cut, tuple(map(clean, panel.columns)), rows)
 
 
+def _waiting(item: Waiting) -> Waiting:
+    if not (item.dependencies or item.reservation or item.required_nodes or item.excluded_nodes):
+        return item
+    too_many = max(len(item.required_nodes), len(item.excluded_nodes)) > MAX_NAMED_NODES
+    return replace(
+        item,
+        dependencies=tuple(replace(on, label=clean(on.label)) for on in item.dependencies[:MAX_DEPENDENCIES]),
+        reservation=clean(item.reservation),
+        required_nodes=() if too_many else tuple(map(clean, item.required_nodes)),
+        excluded_nodes=() if too_many else tuple(map(clean, item.excluded_nodes)),
+        constrained=item.constrained or too_many,
+    )
+
+
 _MADE_SAFE: dict[str, Callable[[Any], object]] = {
     "reason": lambda text: clean(text, 1000).removesuffix("."),
     "holdings": lambda items: tuple(map(_holding, items)),
@@ -55,6 +71,7 @@ _MADE_SAFE: dict[str, Callable[[Any], object]] = {
     "panels": lambda items: tuple(map(_panel, items)),
     "details": clean_details,
     "ref": storable,
+    "waiting": _waiting,
     **dict.fromkeys(("cards", "cost"), finite),
     **dict.fromkeys(("aliases", "runs_as"), lambda names: tuple(map(clean, names[:MAX_ALIASES]))),
 }

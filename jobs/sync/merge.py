@@ -137,7 +137,7 @@ def settle(record: Record, reason_if_lost: str, at: datetime) -> None:
     if not job.ended:
         job.ended_at = max(record.seen_until or at, job.started_at or job.queued_at or at)
         job.state, job.reason, job.native_reason = JobState.LOST, reason_if_lost, ""
-        job.deadline = job.estimated_start = None
+        job.deadline, job.estimated_start, job.waiting = None, None, ""
         _close(run, job.ended_at, JobState.LOST, reason_if_lost)
         lose_sight(record, gone_by)
     for name, value in UNLISTED.items():
@@ -279,6 +279,7 @@ def _update_job(record: Record, report: JobReport, *, same_run: bool) -> None:
     job.gpus, job.queued_at = run.attempt.gpus, run.attempt.queued_at
     job.submitted_at = record.runs[0].attempt.queued_at
     job.started_at, job.ended_at = None if is_waiting(report) else run.attempt.started_at, run.attempt.ended_at
+    job.waiting = msgspec.json.encode(report.waiting).decode() if report.waiting else ""
     job.details = report.details if report.listed else {**job.details, **report.details}
     job.ref = {**job.ref, **report.ref} if same_tasks and not report.listed else report.ref
     job.listed = report.listed

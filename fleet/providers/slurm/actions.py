@@ -65,13 +65,6 @@ _LONG_FLAGS = {
 _DROPPED_OPTIONS = {"array", "a", "begin", "b", "deadline", "dependency", "d", "quiet", "Q", "wait", "W", "chdir", "D"}
 
 MINUTE = timedelta(minutes=1)
-# By the day on which an occurrence ends, from Monday: the days until the next.
-_DAYS_TO_NEXT = {
-    "daily": [1] * 7,
-    "weekly": [7] * 7,
-    "weekday": [1, 1, 1, 1, 3, 2, 1],
-    "weekend": [5, 4, 3, 2, 1, 1, 6],
-}
 
 
 # What can be done to a job now, or why not. These make no call.
@@ -611,18 +604,7 @@ def _is_overridden(item: ReservationReport, own: ReservationReport | None) -> bo
 
 
 def _next_start(item: ReservationReport, after: datetime) -> datetime | None:
-    """Of the first occurrence that is not over by then. Slurm lists only the next, and repeats it by its own clock."""
-    if item.ends_at is None or item.ends_at > after:
-        return item.starts_at
-    if item.repeats == "hourly":
-        return item.starts_at + timedelta(hours=(after - item.ends_at) // timedelta(hours=1) + 1)
-    if item.repeats not in _DAYS_TO_NEXT:
-        return None
-    start, end, after = (at.astimezone().replace(tzinfo=None) for at in (item.starts_at, item.ends_at, after))
-    while end <= after:
-        step = timedelta(days=_DAYS_TO_NEXT[item.repeats][end.weekday()])
-        start, end = start + step, end + step
-    return start.astimezone(UTC)
+    return next((start for start, _ in item.occurrences(after)), None)
 
 
 # Draining and resuming nodes.

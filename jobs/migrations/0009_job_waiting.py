@@ -1,0 +1,15 @@
+from django.db import migrations, models
+
+
+class Migration(migrations.Migration):
+    dependencies = [
+        ("jobs", "0008_lapsed_summaries"),
+    ]
+
+    operations = [
+        migrations.AddField(
+            model_name="job",
+            name="waiting",
+            field=models.TextField(blank=True, default=""),
+        ),
+    ]
