@@ -1,9 +1,11 @@
 """What the worker last found about each queue. Pages and the API only read it."""
 
-from datetime import datetime
+from bisect import bisect_left
+from datetime import datetime, timedelta
 from typing import Literal
 
 import msgspec
+from django.utils import timezone
 from msgspec import Struct
 
 from fleet.cache import shared
@@ -11,8 +13,10 @@ from jobs.models import Job
 from jobs.queue.blockers import Blocker
 from jobs.queue.models import StoredOutlook
 from jobs.queue.pools import PoolOutlook
+from jobs.queue.snapshot import Pool
 
 QUEUE_TOPIC = "queue"
+TOO_OLD = timedelta(minutes=15)  # for its forecasts to be shown
 
 
 class Forecast(Struct, frozen=True, gc=False):
@@ -27,17 +31,56 @@ class JobOutlook(Struct, omit_defaults=True, gc=False):
     forecast: Forecast | None = None
 
 
+class RequestWaits(Struct):
+    """How long a new request would wait in one pool, for some sizes and time limits."""
+
+    pool: Pool
+    gpus: list[int]
+    minutes: list[int]
+    waits: list[list[tuple[int, int] | None]]  # by size and then by limit: the median and the bound, in minutes
+
+
+class Comparison(Struct, frozen=True):
+    """Our forecasts beside the scheduler's estimates, on the jobs that had both."""
+
+    jobs: int
+    error: float  # seconds: the median distance of the start from `start_p50`
+    scheduler_error: float
+    p90_held: float
+    scheduler_held: float  # the share that had started by its estimate
+
+
+class TrackRecord(Struct, frozen=True):
+    """How each job's first forecast turned out. The figures are None while there is not enough history."""
+
+    days: int
+    forecasts: int = 0  # whose time has come
+    p50_held: float | None = None  # from 0 to 1: the share that had started by then
+    p90_held: float | None = None
+    error: float | None = None  # seconds: the median distance of the start from `start_p50`
+    scheduler: Comparison | None = None
+
+
 class Outlook(Struct):
     made_at: datetime
     jobs: dict[int, JobOutlook]
     pools: list[PoolOutlook]
+    requests: list[RequestWaits] = []
+    record: TrackRecord | None = None
 
 
 @shared(QUEUE_TOPIC)
 def outlooks() -> dict[int, Outlook]:
     """By provider id."""
-    rows = StoredOutlook.objects.values_list("provider", "text")
-    return {provider: msgspec.json.decode(text, type=Outlook) for provider, text in rows}
+    found = {}
+    for provider, made_at, text in StoredOutlook.objects.values_list("provider", "made_at", "text"):
+        outlook = found[provider] = msgspec.json.decode(text, type=Outlook)
+        outlook.made_at = made_at  # one that is found again as it was is not written again
+        if made_at < timezone.now() - TOO_OLD:
+            outlook.requests = []
+            for job in outlook.jobs.values():
+                job.forecast = None
+    return found
 
 
 def outlook_of(job: Job) -> JobOutlook | None:
@@ -46,3 +89,21 @@ def outlook_of(job: Job) -> JobOutlook | None:
         return None
     found = outlook.jobs.get(job.pk)
     return found if found and found.attempt == job.attempt else None
+
+
+def request_forecast(provider_id: int, pool: Pool, gpus: int, minutes: int | None) -> Forecast | None:
+    """For a job that someone submits now: that of the next larger size and limit. No limit counts as the longest."""
+    outlook = outlooks().get(provider_id)
+    grid = next((item for item in outlook.requests if item.pool == pool), None) if outlook else None
+    if grid is None:
+        return None
+    row, column = bisect_left(grid.gpus, gpus), bisect_left(grid.minutes, minutes or grid.minutes[-1])
+    if row == len(grid.gpus) or column == len(grid.minutes) or not (waits := grid.waits[row][column]):
+        return None
+    now = timezone.now().replace(second=0, microsecond=0)
+    return Forecast(now + timedelta(minutes=waits[0]), now + timedelta(minutes=waits[1]), "history")
+
+
+def track_record() -> dict[int, TrackRecord]:
+    """By provider id, for those that have had forecasts."""
+    return {provider: outlook.record for provider, outlook in outlooks().items() if outlook.record}
