@@ -170,7 +170,10 @@ def when(moment: datetime | None, style: str = "ago") -> str:
     if not moment:
         return DASH
     elapsed = (timezone.now() - moment).total_seconds()
-    if style in _FORMATS:
+    if style == "near":  # the time alone, if it is today
+        today = timezone.localdate(moment) == timezone.localdate()
+        words = timezone.localtime(moment).strftime(_FORMATS["clock" if today else "date"])
+    elif style in _FORMATS:
         words = timezone.localtime(moment).strftime(_FORMATS[style])
     elif style == "relative" and elapsed < 0:
         words = f"in {text.duration(-elapsed)}"

@@ -96,5 +96,7 @@ class Quota(models.Model):
             unlimited=self.unlimited,
             used=self.used,
             window=self.window,
+            members=tuple(self.members),
+            project=self.project,
             ref=self.ref,
         )

@@ -323,6 +323,10 @@ class Adapter(ABC):
     def quota_abilities(self, quota: QuotaReport) -> dict[str, Ability]:
         return {}
 
+    def quota_covers(self, quota: QuotaReport, job: JobReport) -> bool:
+        """Whether a job with this owner, project, partition, QOS and GPU model counts against the quota."""
+        return job.project == quota.project if quota.project else job.owner in quota.members
+
     def provider_abilities(self) -> dict[str, Ability]:
         return {}
 

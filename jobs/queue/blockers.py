@@ -30,6 +30,7 @@ _OUT_OF_LINE = {BlockerKind.HELD, BlockerKind.DEPENDENCY, BlockerKind.BEGIN_TIME
 class Blocker(Struct, omit_defaults=True, gc=False):
     kind: BlockerKind
     name: str = ""  # of the reservation, the quota's key, the job's label, or whose hold it is
+    maintenance: bool = False  # the reservation is for that
     never: bool = False  # it cannot start as it is
     not_before: datetime | None = None  # a time that is certain, such as the end of the reservation in its way
     place: int | None = None  # 1 for the first of those that compete for its GPUs; None if it is not in line

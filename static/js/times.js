@@ -25,6 +25,7 @@ const times = (() => {
     since: (elapsed) => duration(elapsed),
     left: (elapsed) => duration(-elapsed),
     clock: (_, moment) => clock.format(moment),
+    near: (_, moment) => (new Date(moment).toDateString() === new Date(now()).toDateString() ? clock.format(moment) : date(moment)),
     date: (_, moment) => date(moment),
   };
 

@@ -10,9 +10,9 @@ import jwt
 from fleet.providers.base import Ability, Adapter, Ceiling, Evidence, FeedSpec, Order, Plan, Support
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.identity import ClusterIdentity
-from fleet.providers.reports import Finding, JobReport, LogTail, NodeReport, Report, ReservationReport
+from fleet.providers.reports import Finding, JobReport, LogTail, NodeReport, QuotaReport, Report, ReservationReport
 from fleet.providers.settings import Setting
-from fleet.providers.slurm import actions, identity, logs, nodes, quotas
+from fleet.providers.slurm import actions, charges, identity, logs, nodes, quotas
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.client.job_list import LONGEST_POLL, MAX_JOBS
 from fleet.providers.slurm.jobs import history, listing
@@ -153,6 +153,9 @@ class SlurmAdapter(Adapter):
 
     def node_abilities(self, node: NodeReport) -> dict[str, Ability]:
         return actions.node_abilities(self.cluster, node)
+
+    def quota_covers(self, quota: QuotaReport, job: JobReport) -> bool:
+        return charges.quota_covers(self.facts.get("limits", {}), quota, job)
 
     def why_no_log(self, job: JobReport) -> str:
         return logs.why_no_log(self.cluster, job)

@@ -1,0 +1,67 @@
+"""How a forecast and a blocker read, on every page."""
+
+from datetime import datetime, timedelta
+
+from django import template
+from django.contrib.humanize.templatetags.humanize import ordinal
+from django.utils import timezone
+from django.utils.html import format_html
+
+from dashboard.templatetags.display import when
+from jobs.queue.blockers import Blocker, BlockerKind
+from jobs.queue.outlook import Forecast
+
+register = template.Library()
+
+_BRIEFLY = {
+    BlockerKind.HELD: "Held",
+    BlockerKind.DEPENDENCY: "Waits for another job",
+    BlockerKind.BEGIN_TIME: "Set to start later",
+    BlockerKind.ARRAY_LIMIT: "Its array runs as many tasks as it allows",
+    BlockerKind.QUOTA: "Waits for a quota",
+    BlockerKind.RESERVATION: "A reservation is in its way",
+    BlockerKind.NODES: "Nodes that it needs are out of service",
+    BlockerKind.PRIORITY: "Other jobs are ahead",
+    BlockerKind.RESOURCES: "Waits for resources to come free",
+    BlockerKind.REQUEST: "It asks for what it cannot have",
+    BlockerKind.OTHER: "Waits for something other than GPUs",
+    BlockerKind.UNKNOWN: "Waits for the scheduler",
+}
+
+
+def _by(moment: datetime) -> str:
+    return (
+        "any minute" if moment < timezone.now() + timedelta(minutes=1) else format_html("by {}", when(moment, "near"))
+    )
+
+
+@register.filter
+def forecast_text(forecast: Forecast | None) -> str:
+    """As in "Probably by 14:20; nine times in ten by 17:00". Empty if there is none."""
+    if forecast is None:
+        return ""
+    if forecast.start_p90 is None:
+        return format_html("The scheduler's estimate: {}", when(forecast.start_p50, "near"))
+    likely, latest = _by(forecast.start_p50), _by(forecast.start_p90)
+    if likely == latest:
+        return format_html("Nine times in ten {}", latest)
+    return format_html("Probably {}; nine times in ten {}", likely, latest)
+
+
+@register.filter
+def place_text(place: int | None) -> str:
+    return "" if place is None else "next in line" if place == 1 else f"{ordinal(place)} in line"
+
+
+@register.filter
+def blocker_text(blocker: Blocker, names: bool = False) -> str:
+    """A few words. A reservation's name can be a person's, so only maintenance is named unless `names` allows it."""
+    if blocker.never:
+        return "It can never start as it is"
+    if blocker.kind is BlockerKind.RESERVATION and blocker.name and (names or blocker.maintenance):
+        return f"{'Maintenance' if blocker.maintenance else 'Reservation'} {blocker.name} is in its way"
+    if blocker.kind is BlockerKind.HELD and blocker.name:
+        return "Held by its owner" if blocker.name == "owner" else "Held by an operator"
+    if blocker.kind is BlockerKind.PRIORITY and (ahead := (blocker.place or 1) - 1):
+        return "1 job is ahead" if ahead == 1 else f"{ahead:,} jobs are ahead"
+    return _BRIEFLY[blocker.kind]
