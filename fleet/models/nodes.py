@@ -331,7 +331,15 @@ class Partition(models.Model):
     max_minutes = models.IntegerField(null=True)
 
 
+class StandingReservations(models.Manager["Reservation"]):
+    def get_queryset(self) -> models.QuerySet["Reservation"]:
+        not_over = models.Q(ends_at=None) | models.Q(ends_at__gt=timezone.now()) | ~models.Q(repeats="")
+        return super().get_queryset().filter(not_over, confirmed=True, ended_at=None)
+
+
 class Reservation(models.Model):
+    """`objects` has those that are coming or under way. `records` also has those that are over or only asked for."""
+
     provider = models.ForeignKey(Provider, models.CASCADE, related_name="reservations")
     name = models.CharField(max_length=255)
     starts_at = models.DateTimeField()
@@ -349,6 +357,31 @@ class Reservation(models.Model):
     flexible = models.BooleanField(default=False)
     overlaps = models.BooleanField(default=False)
     listed = models.BooleanField(default=True)  # False: only gpudeck knows of it, so the scheduler does not heed it
+    confirmed = models.BooleanField(default=True)  # False: it was asked for, and the provider has not shown it
+    ended_at = models.DateTimeField(null=True)  # when it really stopped standing, which can be before its start
+    observed_at = models.DateTimeField(null=True)  # the last read that changed it, or that an action made
+
+    # Of one that was planned here.
+    reason = models.TextField(blank=True, default="")
+    planned_by = models.CharField(max_length=150, blank=True, default="")
+    planned_at = models.DateTimeField(null=True)
+    cordon_minutes = models.IntegerField(null=True)  # how long before its start gpudeck takes its nodes out of service
+    cordon_at = models.DateTimeField(null=True)
+
+    objects = StandingReservations()
+    records = models.Manager["Reservation"]()
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def stands(self) -> bool:
+        over = self.ends_at is not None and self.ends_at <= timezone.now() and not self.repeats
+        return self.confirmed and self.ended_at is None and not over
+
+    @property
+    def has_begun(self) -> bool:
+        return not self.floating and self.starts_at <= (self.ended_at or timezone.now())
 
     def as_report(self) -> ReservationReport:
         return msgspec.convert(self, ReservationReport, from_attributes=True)

@@ -7,13 +7,13 @@ from functools import cache
 from typing import Any
 
 import msgspec
-from django.db.models import Manager
+from django.db.models import Manager, Q
 
 from fleet import batches, node_intervals
 from fleet.db import as_json, chunks, fingerprint, finite, save_all, storable
-from fleet.models import ChangeCounter, Node, NodeEvent, Provider, Quota
+from fleet.models import Action, ActionState, ChangeCounter, Node, NodeEvent, Provider, Quota, Reservation
 from fleet.polling.engine import Poll, Writer
-from fleet.providers.reports import NodeListing, NodeReport, NodeState, QuotaListing, QuotaReport
+from fleet.providers.reports import NodeListing, NodeReport, NodeState, QuotaListing, QuotaReport, ReservationReport
 from fleet.providers.utils.text import clean, clean_details
 from fleet.sites import link_site
 
@@ -52,7 +52,7 @@ def prepare_nodes(poll: Poll, listing: NodeListing) -> Writer:
             changed |= retire_nodes(provider, poll.observed_at, keep=present)
         if poll.feed.name == "nodes":
             changed |= _replace_rows(provider.partitions, listing.partitions)
-            changed |= _replace_rows(provider.reservations, listing.reservations)
+            changed |= store_reservations(provider, listing.reservations, poll.observed_at)
         if changed:
             link_site(provider.site, poll.observed_at)
             ChangeCounter.bump("nodes")
@@ -134,6 +134,63 @@ def retire_nodes(provider: Provider, at: datetime, keep: set[str]) -> bool:
         Node.objects.filter(pk__in=ids).update(retired_at=at, observed_at=at)
         NodeEvent.objects.bulk_create(NodeEvent(node_id=pk, at=at, state=RETIRED) for pk in ids)
     return bool(gone)
+
+
+def store_reservations(
+    provider: Provider, reports: Sequence[ReservationReport], observed_at: datetime, *, by_action: bool = False
+) -> bool:
+    """`reports` are all that the provider has. A reservation keeps its row for as long as its name is listed."""
+    rows = Reservation.records.filter(provider=provider, listed=True)
+    newer = Q(observed_at__gt=observed_at)
+    found = list(rows.filter(newer | Q(confirmed=True, ended_at=None)))
+    if any(row.observed_at and row.observed_at > observed_at for row in found):
+        return False
+    standing = {row.name: row for row in found}
+    wanted = {clean(report.name): _cleaned(msgspec.structs.asdict(report)) for report in reports}
+    seen_until = cache(lambda: _seen_until(provider, observed_at))
+    gone = [row for row in found if row.name not in wanted or standing[row.name] is not row]
+    changed = bool(gone)
+    for name, values in wanted.items():
+        row = standing.get(name)
+        if row and all(getattr(row, field) == value for field, value in values.items()):
+            continue
+        if row and row.ends_at and not row.repeats and row.ends_at <= min(observed_at, values["starts_at"]):
+            gone.append(row)  # it has ended, and its name has been used again
+            row = None
+        if row:
+            _keep_past_stretch(row, values["starts_at"], seen_until())
+        row = row or _asked_for(provider, name) or Reservation(provider=provider)
+        for field, value in values.items():
+            setattr(row, field, value)
+        row.confirmed, row.observed_at, changed = True, observed_at, True
+        row.save()
+    for row in gone:
+        rows.filter(pk=row.pk).update(ended_at=min(row.ends_at or seen_until(), seen_until()), observed_at=observed_at)
+    if by_action:  # a poll that began earlier may still be on its way
+        rows.filter(confirmed=True, ended_at=None).update(observed_at=observed_at)
+    return changed
+
+
+def _seen_until(provider: Provider, observed_at: datetime) -> datetime:
+    """Until when the stored reservations are known to have stood. After a gap, that is their last sighting."""
+    feed = provider.feeds.filter(name="nodes").first()
+    return feed.succeeded_at if feed and feed.succeeded_at and not feed.follows(observed_at) else observed_at
+
+
+def _keep_past_stretch(row: Reservation, next_start: datetime, seen_until: datetime) -> None:
+    """When the start of one that had begun moves on, as at each repeat, the time so far becomes a row of its own."""
+    until = min(row.ends_at or seen_until, next_start, seen_until)
+    if until > row.starts_at and not row.floating:
+        past = Reservation.records.get(pk=row.pk)
+        past.pk, past.ends_at, past.ended_at = None, until, until
+        past.save(force_insert=True)
+
+
+def _asked_for(provider: Provider, name: str) -> Reservation | None:
+    """The row of a request that has been sent, whose effect a poll can see before its action does."""
+    sent = Action.objects.filter(target_type="reservation", state__in=(ActionState.SENT, ActionState.UNKNOWN))
+    asked = Reservation.records.filter(provider=provider, name=name, confirmed=False, pk__in=sent.values("target_id"))
+    return asked.order_by("pk").last()
 
 
 def _replace_rows(stored: "Manager[Any]", reports: Sequence[msgspec.Struct]) -> bool:
