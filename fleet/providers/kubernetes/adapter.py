@@ -1,6 +1,6 @@
 """The Kubernetes adapter: its settings, feeds and connection test."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +22,8 @@ from fleet.providers.kubernetes.jobs.workloads import read_workload
 from fleet.providers.kubernetes.logs import read_log, why_no_log
 from fleet.providers.kubernetes.nodes import PODS_PARTLY_LISTED, list_machines, list_nodes, read_node
 from fleet.providers.kubernetes.quotas import list_quotas
-from fleet.providers.reports import JobReport, JobUpdates, LogTail, NodeReport, Report
+from fleet.providers.kubernetes.submission import KubernetesRules
+from fleet.providers.reports import JobReport, JobUpdates, LogTail, NodeReport, QuotaReport, Report
 from fleet.providers.settings import Setting
 from fleet.providers.utils.progress import read_progress
 
@@ -141,6 +142,9 @@ class KubernetesAdapter(Adapter):
 
     def describe(self) -> str:
         return str(self.facts.get("version", ""))
+
+    def submission_rules(self, quotas: Sequence[QuotaReport]) -> KubernetesRules:
+        return KubernetesRules(self.facts, quotas)
 
     def fetch(self, feed: str) -> Report:
         if feed == "jobs":

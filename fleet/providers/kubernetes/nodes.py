@@ -54,6 +54,7 @@ class CardGroup:
     model: str
     part: str = ""  # what one unit is, where it is not a whole card
     profile: str = ""  # of its MIG slices, where the resource's name does not give it
+    label: tuple[str, str] | None = None  # the node's label that names the model
 
 
 def _card_groups(labels: Mapping[str, str], capacity: Mapping[str, int]) -> list[CardGroup]:
@@ -62,11 +63,20 @@ def _card_groups(labels: Mapping[str, str], capacity: Mapping[str, int]) -> list
     for resource, units in capacity.items():
         family = "nvidia.com/gpu" if mig_profile(resource) else resource.removesuffix(".shared")
         by_family.setdefault(family, {})[resource] = units
-    return [group for family, units in by_family.items() for group in _family_groups(labels, family, units)]
+    return [
+        replace(group, label=_model_label(labels, family))
+        for family, units in by_family.items()
+        for group in _family_groups(labels, family, units)
+    ]
+
+
+def _model_label(labels: Mapping[str, str], family: str) -> tuple[str, str] | None:
+    keys = (*(family + end for end in _MODEL_LABELS), _GKE_MODEL)
+    return next(((key, labels[key]) for key in keys if key in labels), None)
 
 
 def _family_groups(labels: Mapping[str, str], family: str, capacity: Mapping[str, int]) -> list[CardGroup]:
-    model = next((labels[family + end] for end in _MODEL_LABELS if family + end in labels), labels.get(_GKE_MODEL, ""))
+    _, model = _model_label(labels, family) or ("", "")
     stated = _label_number(labels, f"{family}.count")
     replicas = _label_number(labels, f"{family}.replicas") or _label_number(labels, _GKE_REPLICAS) or 1
     slices = {name: units for name, units in capacity.items() if mig_profile(name)}
@@ -235,6 +245,7 @@ def _node_of(raw: dict[str, dict[str, str]]) -> str:
 def list_nodes(cluster: Cluster) -> NodeListing:
     machines, requested = list_machines(cluster), PodRequests(cluster)
     listing = NodeListing(nodes=[], **machines.caveats())
+    cluster.facts["models"] = _ways_to_ask(cluster, machines.items)
     listing.notices += requested.records.notices + ([PODS_PARTLY_LISTED] if requested.partial else [])
     for machine in machines.items:
         if machine.groups:
@@ -244,6 +255,25 @@ def list_nodes(cluster: Cluster) -> NodeListing:
                 f"{machine.name} offers more units than it can have cards, and no label counts them."
             )
     return listing
+
+
+def _ways_to_ask(cluster: Cluster, machines: list[Machine]) -> dict[str, dict[str, object]]:
+    """By model in lower case: its resources, the labels that select its nodes, and the taints to tolerate there."""
+    having = defaultdict(list)
+    for machine in machines:
+        for group in machine.groups:
+            having[group.model.lower()].append((machine.node, group))
+    tolerated = split_setting(cluster.config["tolerated_taints"])
+    found: dict[str, dict[str, object]] = {}
+    for model, pairs in having.items():
+        taints = {taint.key for node, _ in pairs for taint in node.spec.taints}
+        found[model] = {
+            "resources": sorted({resource for _, group in pairs for resource in group.resources}),
+            "labels": [list(label) for label in sorted({group.label for _, group in pairs if group.label})],
+            "taints": sorted(key for key in taints if key in cluster.gpus or key in tolerated),
+            "part": max(group.part for _, group in pairs),
+        }
+    return found
 
 
 def read_node(cluster: Cluster, name: str) -> NodeReport | None:

@@ -86,6 +86,7 @@ def _quota_report(quota: Quota, entry: str, key: str) -> QuotaReport:
         limit=float(quota.hard[entry] / size),
         used=float(quota.used[entry] / size) if entry in quota.used else None,
         details=details,
+        ref={"scoped": True} if quota.scope else {},
     )
 
 
