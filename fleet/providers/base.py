@@ -325,7 +325,7 @@ class Adapter(ABC):
 
     def quota_covers(self, quota: QuotaReport, job: JobReport) -> bool:
         """Whether a job with this owner, project, partition, QOS and GPU model counts against the quota."""
-        return job.project == quota.project if quota.project else job.owner in quota.members
+        return quota.project in ("", job.project) and (not quota.members or job.owner in quota.members)
 
     def provider_abilities(self) -> dict[str, Ability]:
         return {}

@@ -1,12 +1,18 @@
 """What holds each waiting job, by name, and its place in the queue."""
 
-from datetime import datetime
+from collections import Counter
+from collections.abc import Hashable
+from datetime import datetime, timedelta
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from fleet.providers.reports import WaitCause
-from jobs.queue.snapshot import Snapshot
+from jobs.queue.placement import Placement, Scope, Shape, closing, first_opening, fits_when_empty
+from jobs.queue.snapshot import Queued, Snapshot
+from jobs.queue.windows import Window
+
+UNLIMITED = 525_600  # minutes that Slurm plans for a job with no limit
 
 
 class BlockerKind(StrEnum):
@@ -24,7 +30,12 @@ class BlockerKind(StrEnum):
     UNKNOWN = "unknown"
 
 
+_KINDS = {kind.value: kind for kind in BlockerKind}  # each of a provider's causes has one of the same name
 _OUT_OF_LINE = {BlockerKind.HELD, BlockerKind.DEPENDENCY, BlockerKind.BEGIN_TIME, BlockerKind.REQUEST}
+_HELD_BY_LIMIT = {BlockerKind.QUOTA, BlockerKind.ARRAY_LIMIT}
+_COMPETING = {BlockerKind.PRIORITY, BlockerKind.RESOURCES, BlockerKind.UNKNOWN}
+# A scheduler gives these whether or not a reservation is the cause.
+_VAGUE = {*_COMPETING, BlockerKind.NODES}
 
 
 class Blocker(Struct, omit_defaults=True, gc=False):
@@ -33,15 +44,134 @@ class Blocker(Struct, omit_defaults=True, gc=False):
     maintenance: bool = False  # the reservation is for that
     never: bool = False  # it cannot start as it is
     not_before: datetime | None = None  # a time that is certain, such as the end of the reservation in its way
-    place: int | None = None  # 1 for the first of those that compete for its GPUs; None if it is not in line
+    place: int | None = None  # 1 for the first of those that wait for the same GPUs; None if that is not known
     ahead_gpus: int = 0  # asked for by those before it
+    rivals: int = 0  # those before it that would take its GPUs as soon as they are free
+    rivals_start: datetime | None = None  # the earliest start that the scheduler has planned for one of them
 
     @property
     def in_line(self) -> bool:
-        """Whether it competes for GPUs. If not, it gets no forecast."""
+        """Whether only GPUs, quotas or reservations keep it waiting. If not, it gets no forecast."""
         return not self.never and self.kind not in _OUT_OF_LINE
+
+    @property
+    def competes(self) -> bool:
+        """Whether it would take GPUs as soon as they are free."""
+        return not self.never and self.kind in _COMPETING
 
 
 def find_blockers(snapshot: Snapshot) -> dict[int, Blocker]:
     """By job id, for every queued job."""
-    return {job.pk: Blocker(BlockerKind(WaitCause(job.wait.cause)), never=job.wait.never) for job in snapshot.queued}
+    placement = Placement(snapshot.hosts, snapshot.reservations, snapshot.now)
+    known: dict[Hashable, Blocker] = {}
+    lines = _Lines(placement)
+    found = {}
+    for job in snapshot.queued:
+        blocker = _as_stated(job)
+        scope = Scope.of(job.partitions, job.model, job.wait)
+        if blocker.in_line and job.gpus and placement.nodes(scope):
+            asked = (blocker.kind, blocker.name, scope, Shape.of(job.gpus, job.wait), job.time_limit)
+            if asked not in known:
+                known[asked] = _by_nodes(placement, *asked, all_known=snapshot.complete)
+            blocker = replace(known[asked])
+        if blocker.in_line:
+            lines.add(job, scope, blocker)
+        found[job.pk] = blocker
+    return found
+
+
+def _as_stated(job: Queued) -> Blocker:
+    wait, kind = job.wait, BlockerKind.QUOTA if job.waits_on else _KINDS[job.wait.cause]
+    if wait.held_by:
+        return Blocker(BlockerKind.HELD, wait.held_by)
+    name = {BlockerKind.QUOTA: job.waits_on, BlockerKind.RESERVATION: wait.reservation}.get(kind, "")
+    if kind is BlockerKind.DEPENDENCY and wait.dependencies:
+        name = max(wait.dependencies, key=lambda other: other.failed).label
+    return Blocker(kind, name, never=wait.never, not_before=wait.not_before if kind is BlockerKind.BEGIN_TIME else None)
+
+
+def _by_nodes(
+    placement: Placement,
+    kind: BlockerKind,
+    name: str,
+    scope: Scope,
+    shape: Shape,
+    limit: int | None,
+    *,
+    all_known: bool,
+) -> Blocker:
+    """What the nodes and reservations show, where that says more than the provider does."""
+    groups, now = placement.groups(scope), placement.now
+    if not fits_when_empty(shape, groups):
+        return Blocker(BlockerKind.REQUEST, never=True) if all_known else Blocker(kind, name)
+    if (own := placement.reservations.get(scope.reservation)) and own.starts_at > now and not own.flexible:
+        return Blocker(BlockerKind.RESERVATION, own.name, own.maintenance, not_before=own.starts_at)
+    minutes = limit or (UNLIMITED if kind is BlockerKind.NODES else 1)
+    # Over all nodes, since one that is out of service can be back at any time.
+    opening = first_opening(shape, groups, minutes, now)
+    if opening.after and kind in _VAGUE:
+        return _reserved(opening.after, opening.at)
+    if opening.after:
+        return Blocker(kind, name, not_before=opening.at)
+    if kind not in _VAGUE:
+        return Blocker(kind, name)
+    serving = [group for group in groups if group.in_service]
+    if not fits_when_empty(shape, serving):
+        return Blocker(BlockerKind.NODES) if all_known else Blocker(kind, name)
+    window = first_opening(shape, serving, minutes, now).after or closing(shape, serving, now)
+    return _reserved(window) if window and window.starts_at < now + timedelta(minutes=minutes) else Blocker(kind, name)
+
+
+def _reserved(window: Window, not_before: datetime | None = None) -> Blocker:
+    return Blocker(BlockerKind.RESERVATION, window.name, window.maintenance, not_before=not_before)
+
+
+class _Line:
+    """The jobs seen so far that ask for one set of nodes."""
+
+    def __init__(self) -> None:
+        self.jobs = self.gpus = self.rivals = 0
+        self.rivals_start: datetime | None = None
+        self.sharing: list[_Line] = [self]  # with nodes in common
+
+
+class _Lines:
+    """Gives jobs their places, taking them in the scheduler's order."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self.lines: dict[tuple[str, Hashable], _Line] = {}
+        self.behind_limit: Counter[Hashable] = Counter()
+
+    def add(self, job: Queued, scope: Scope, blocker: Blocker) -> None:
+        line, tasks = self._line_of(job, scope), job.tasks or 1
+        ahead = 0
+        for other in line.sharing:
+            ahead += other.jobs
+            blocker.ahead_gpus += other.gpus
+            blocker.rivals += other.rivals
+            if other.rivals_start and (blocker.rivals_start is None or other.rivals_start < blocker.rivals_start):
+                blocker.rivals_start = other.rivals_start
+        if blocker.kind in _HELD_BY_LIMIT:  # it holds up only those behind the same limit
+            ahead += self.behind_limit[limit := (line, blocker.name or job.pk)]
+            self.behind_limit[limit] += tasks
+        else:
+            line.jobs += tasks
+            line.gpus += tasks * (job.gpus or 0)
+        if blocker.competes:
+            line.rivals += tasks
+            if job.estimated_start and job.estimated_start > self.placement.now:
+                line.rivals_start = min(line.rivals_start or job.estimated_start, job.estimated_start)
+        blocker.place = None if job.wait.priority is None else ahead + 1
+
+    def _line_of(self, job: Queued, scope: Scope) -> _Line:
+        nodes = self.placement.nodes(Scope(*scope[:3])) if job.gpus else frozenset()
+        key = (scope.reservation, nodes or (job.partitions, job.model))
+        if (line := self.lines.get(key)) is None:
+            line = _Line()
+            for (reservation, its_nodes), other in self.lines.items():
+                if reservation == scope.reservation and isinstance(its_nodes, frozenset) and its_nodes & nodes:
+                    line.sharing.append(other)
+                    other.sharing.append(line)
+            self.lines[key] = line
+        return line

@@ -78,6 +78,7 @@ class Snapshot:
     running: list[Running]  # those that hold GPUs
     queued: list[Queued]  # by priority, and then the oldest first
     reservations: list[ReservationReport]  # those that the scheduler heeds
+    complete: bool = True  # False: some of its nodes have GPUs that are not counted
 
     @cached_property
     def pools(self) -> dict[Pool, frozenset[str]]:
@@ -106,7 +107,9 @@ class Snapshot:
 
 def take_snapshot(provider: Provider) -> Snapshot:
     reservations = [row.as_report() for row in provider.reservations.filter(listed=True)]
-    return Snapshot(provider, timezone.now(), hosts_of(provider), running_on(provider), _queued(provider), reservations)
+    hosts, running, queued = hosts_of(provider), running_on(provider), _queued(provider)
+    complete = not provider.nodes.filter(retired_at=None, gpus_total=None).exists()
+    return Snapshot(provider, timezone.now(), hosts, running, queued, reservations, complete)
 
 
 def hosts_of(provider: Provider) -> dict[str, Host]:

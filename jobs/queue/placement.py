@@ -1,0 +1,148 @@
+"""Whether a job's GPUs fit on a set of nodes, and from when reservations leave it room."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from fleet.providers.reports import ReservationReport, Waiting
+from jobs.queue.snapshot import Host
+from jobs.queue.windows import Window, first_in_the_way, windows_by_node
+
+
+class Shape(NamedTuple):
+    """How many GPUs a job asks for, and how they may be spread over nodes."""
+
+    gpus: int
+    per_node: int = 1
+    min_nodes: int = 1
+    max_nodes: int | None = None
+
+    @classmethod
+    def of(cls, gpus: int, wait: Waiting) -> "Shape":
+        return cls(gpus, wait.gpus_per_node or 1, wait.min_nodes or 1, wait.max_nodes)
+
+    def fits(self, sizes: Iterable[tuple[int, int]]) -> bool:
+        """`sizes` are pairs of a number of GPUs and how many nodes have so many."""
+        gpus = nodes = 0
+        for size, count in sorted(sizes, reverse=True):
+            if size >= self.per_node:
+                count = count if self.max_nodes is None else min(count, self.max_nodes - nodes)
+                gpus, nodes = gpus + count * (size - size % self.per_node), nodes + count
+        return gpus >= self.gpus and nodes >= min(self.min_nodes, self.gpus)
+
+
+class Scope(NamedTuple):
+    """What decides which nodes a job may use."""
+
+    partitions: tuple[str, ...]
+    model: str
+    reservation: str = ""
+    excluded: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, partitions: tuple[str, ...], model: str, wait: Waiting) -> "Scope":
+        # Nodes that it names are all that it gets only if they are as many as it may have.
+        named_all = wait.max_nodes is not None and len(wait.required_nodes) >= wait.max_nodes
+        return cls(partitions, model, wait.reservation, wait.excluded_nodes, wait.required_nodes if named_all else ())
+
+
+class Alike(NamedTuple):
+    """Nodes that are the same to one job."""
+
+    gpus: int
+    free: int
+    in_service: bool
+    windows: tuple[Window, ...]
+    nodes: int
+
+
+class Opening(NamedTuple):
+    at: datetime | None  # None if reservations leave it no room as far as they are known
+    after: Window | None  # the one whose end it must wait for
+
+
+class Placement:
+    """One provider's nodes and reservations. Its answers are cached, since many jobs ask alike."""
+
+    def __init__(self, hosts: Mapping[str, Host], reservations: Sequence[ReservationReport], now: datetime) -> None:
+        self.hosts, self.reservations, self.now = hosts, {item.name: item for item in reservations}, now
+        self._windows: dict[str, dict[str, tuple[Window, ...]]] = {}
+        self._nodes: dict[Scope, frozenset[str]] = {}
+        self._groups: dict[Scope, list[Alike]] = {}
+
+    def nodes(self, scope: Scope) -> frozenset[str]:
+        if scope not in self._nodes:
+            if scope.reservation or scope.excluded or scope.only:
+                found = self.nodes(Scope(scope.partitions, scope.model)).difference(scope.excluded)
+                own = self.reservations.get(scope.reservation)
+                found = found.intersection(own.nodes) if own and not own.flexible else found
+                self._nodes[scope] = found.intersection(scope.only) if scope.only else found
+            else:
+                self._nodes[scope] = frozenset(name for name, host in self.hosts.items() if _serves(host, scope))
+        return self._nodes[scope]
+
+    def groups(self, scope: Scope) -> list[Alike]:
+        if scope not in self._groups:
+            self._groups[scope] = self.group(scope, self.nodes(scope))
+        return self._groups[scope]
+
+    def group(self, scope: Scope, names: Iterable[str]) -> list[Alike]:
+        if scope.reservation not in self._windows:
+            self._windows[scope.reservation] = windows_by_node(
+                self.reservations.values(), self.now, inside=scope.reservation
+            )
+        windows, model = self._windows[scope.reservation], scope.model
+        # By identity, which is far quicker than hashing each node's windows.
+        counts: Counter[tuple[int, int, bool, int]] = Counter()
+        by_id = {}
+        for name in names:
+            host, its = self.hosts[name], windows.get(name, ())
+            by_id[id(its)] = its
+            gpus, free = (by.get(model, 0) if model else sum(by.values()) for by in (host.gpus, host.free))
+            counts[gpus, free, host.in_service, id(its)] += 1
+        return [Alike(*key[:3], by_id[key[3]], count) for key, count in counts.items()]
+
+
+def _serves(host: Host, scope: Scope) -> bool:
+    in_partition = not (scope.partitions and host.partitions) or any(
+        name in host.partitions for name in scope.partitions
+    )
+    return in_partition and (not scope.model or scope.model in host.gpus)
+
+
+def fits_when_empty(shape: Shape, groups: Iterable[Alike], usable: Callable[[Alike], bool] = bool) -> bool:
+    return shape.fits((group.gpus, group.nodes) for group in groups if usable(group))
+
+
+def fits_now(shape: Shape, groups: Iterable[Alike], usable: Callable[[Alike], bool] = bool) -> bool:
+    return shape.fits((group.free, group.nodes) for group in groups if usable(group))
+
+
+def first_opening(shape: Shape, groups: Sequence[Alike], minutes: int, start: datetime) -> Opening:
+    """The earliest start that reservations allow, were there no other jobs. The job must fit on the empty nodes."""
+    at, after = start, None
+    while True:
+        in_the_way = [first_in_the_way(group.windows, at, minutes) for group in groups]
+        if shape.fits((group.gpus, group.nodes) for group, it in zip(groups, in_the_way, strict=True) if not it):
+            return Opening(at, after)
+        windows = list(filter(None, in_the_way))
+        ending = [(window.ends_at, window) for window in windows if window.ends_at]
+        if not ending:
+            return Opening(None, after or windows[0])
+        at, after = min(ending, key=lambda pair: pair[0])
+
+
+def closing(shape: Shape, groups: Sequence[Alike], now: datetime) -> Window | None:
+    """The window by whose start a job must end to fit on the GPUs that are free now. None if there is no such bound."""
+    first = [(next((it for it in group.windows if it.whole_nodes), None), group) for group in groups if group.free]
+    usable = [group for window, group in first if window is None]
+    if fits_now(shape, usable):
+        return None
+    bounded = [(window, group) for window, group in first if window and window.starts_at > now]
+    for window, group in sorted(bounded, key=lambda pair: pair[0].starts_at, reverse=True):
+        usable.append(group)
+        if fits_now(shape, usable):
+            return window
+    return None
