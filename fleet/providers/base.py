@@ -22,6 +22,7 @@ from fleet.providers.reports import (
     ReservationReport,
 )
 from fleet.providers.settings import HISTORY_SETTING, Setting, jwt_expiry
+from fleet.providers.submission import SubmissionRules
 from fleet.providers.utils.deadline import Deadline
 from fleet.providers.utils.downloads import Downloads
 from fleet.providers.utils.text import exact_minutes
@@ -298,6 +299,10 @@ class Adapter(ABC):
     def accounts(self) -> dict[str, list[list[str]]]:
         """By user name, each of their accounts followed by those above it. Reservations name them."""
         return {}
+
+    def submission_rules(self, quotas: Sequence[QuotaReport]) -> SubmissionRules:
+        """For the finder: who may ask for what, and how to ask. `quotas` are the stored ones."""
+        return SubmissionRules()
 
     def incidents(self) -> list[Incident]:
         return []

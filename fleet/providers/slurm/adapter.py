@@ -17,6 +17,7 @@ from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.client.job_list import LONGEST_POLL, MAX_JOBS
 from fleet.providers.slurm.jobs import history, listing
 from fleet.providers.slurm.schemas import epoch_time, number_at
+from fleet.providers.slurm.submission import SlurmRules
 from fleet.providers.utils.commands import SSH_HOST_PATTERN, SSH_OPTIONS
 
 
@@ -112,6 +113,9 @@ class SlurmAdapter(Adapter):
             for user in users.split(","):
                 found.setdefault(user, []).append(lineage.split(","))
         return found
+
+    def submission_rules(self, quotas: Sequence[QuotaReport]) -> SlurmRules:
+        return SlurmRules(self.facts, quotas)
 
     def token_expiry(self) -> datetime | None:
         if not self.cluster.has_rest:
