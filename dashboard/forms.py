@@ -8,6 +8,7 @@ from typing import Any
 from django import forms
 
 from dashboard.editing import MergingForm
+from dashboard.pagination import whole_number
 from fleet import config
 from fleet.actions.request import MAX_REASON
 from fleet.actions.targets import Verb
@@ -38,6 +39,10 @@ class ConfirmForm(forms.Form):
         values = {param.name: self.cleaned_data[name] for name, param in self.params_by_field.items()}
         return {name: value for name, value in values.items() if value not in (None, "")}
 
+    def params_for(self, pk: int) -> dict[str, Any]:
+        """For one of the selected targets."""
+        return self.params()
+
 
 def _param_field(param: Param) -> forms.Field:
     shared: dict[str, Any] = {"label": param.label, "help_text": param.help, "initial": param.initial}
@@ -53,7 +58,7 @@ def _param_field(param: Param) -> forms.Field:
     return forms.CharField(widget=forms.TextInput({"autocomplete": "off"}), **shared)
 
 
-class ExtendForm(ConfirmForm):
+class MinutesForm(ConfirmForm):
     amount = forms.DecimalField(min_value=0, max_value=MAX_EXTENSION, initial=1)
     unit = forms.TypedChoiceField(
         choices=[(1, "minutes"), (60, "hours"), (1440, "days")],
@@ -61,21 +66,34 @@ class ExtendForm(ConfirmForm):
         initial=60,
         widget=forms.Select({"aria-label": "Unit"}),
     )
+
+    def params(self) -> dict[str, Any]:
+        return {"minutes": round(self.cleaned_data["amount"] * self.cleaned_data["unit"])}
+
+
+class ExtendForm(MinutesForm):
     override = forms.BooleanField(required=False)
 
     def params(self) -> dict[str, Any]:
-        minutes = round(self.cleaned_data["amount"] * self.cleaned_data["unit"])
-        return {"minutes": minutes, "override": True} if self.cleaned_data["override"] else {"minutes": minutes}
+        return super().params() | ({"override": True} if self.cleaned_data["override"] else {})
+
+
+class ShortenForm(MinutesForm):
+    """Each job's request names the limit that the dialog showed, so two open dialogs cannot both take time off."""
+
+    def params_for(self, pk: int) -> dict[str, Any]:
+        shown = whole_number(self.data.get(f"from_limit_{pk}", ""))
+        return self.params() | ({"from_limit": shown} if shown else {})
 
 
 def amount_and_unit(minutes: int) -> dict[str, Any]:
-    """Initial values for `ExtendForm`."""
+    """Initial values for a `MinutesForm`."""
     unit = 1 if minutes % 60 else 60
     return {"amount": minutes // unit, "unit": unit}
 
 
 def form_class(verb: Verb) -> type[ConfirmForm]:
-    return ExtendForm if verb.name == "extend" else ConfirmForm
+    return {"extend": ExtendForm, "shorten": ShortenForm}.get(verb.name, ConfirmForm)
 
 
 class RenameForm(MergingForm, forms.Form):

@@ -1,4 +1,4 @@
-"""Actions on jobs, the limits on extending them, and starting a server."""
+"""Actions on jobs, the limits on extending, shortening and holding them, and starting a server."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ from fleet.providers.base import (
     passed_ceilings,
 )
 from fleet.providers.registry import kinds
-from fleet.providers.reports import ENDED_STATES, Holding, JobReport
+from fleet.providers.reports import ENDED_STATES, Holding, JobReport, JobState, WaitCause, Waiting
 from fleet.providers.utils.text import clean, exact_minutes
 from jobs.models import Job
 from jobs.sync.ingest import store_jobs
@@ -36,6 +36,7 @@ from jobs.sync.ingest import store_jobs
 MAX_EXTENSION = 525_600  # a year, in minutes
 ASK_AN_OPERATOR = "Ask an operator for more."
 ARRAY_START_GRACE = timedelta(minutes=5)  # an array's extension reaches a task that its provider dates so much earlier
+_LIMIT_CHANGES = {"extend": "extended", "shorten": "shortened"}
 
 
 def allowance_left(job: Job) -> int:
@@ -98,12 +99,64 @@ def way_past_limit(actor: Actor) -> str:
     return "An operator can override the limit." if actor.is_operator else ASK_AN_OPERATOR
 
 
+def room_to_shorten(job: JobReport) -> Room:
+    """The most that can be taken off. The limit stays above the time that is used, and above nothing."""
+    if not job.time_limit:
+        return Room(0, "The job has no time limit to shorten.")
+    now, counted_from = timezone.now(), [job.started_at]
+    if job.deadline:  # some providers count the wait too
+        counted_from.append(job.deadline - timedelta(minutes=job.time_limit))
+    since = min(filter(None, counted_from), default=None)
+    if since is None and job.state is not JobState.QUEUED:
+        return Room(0, "It is not known how long the job has run, so nothing can be taken off.")
+    used = max(0, (now - since) // timedelta(minutes=1)) if since else 0
+    most = max(0, job.time_limit - used - 1)
+    limit = exact_minutes(job.time_limit)
+    state = f"The job has used {exact_minutes(used)} of its {limit}" if used else f"The time limit is {limit}"
+    return Room(most, f"{state}, so {f'at most {exact_minutes(most)}' if most else 'nothing'} can be taken off.")
+
+
+def way_back(actor: Actor, job: Job) -> str:
+    """Whether time that is taken off can be added again.
+
+    Shortening adds nothing to the allowance. If it did, a long job could pass the queue as a short one.
+    """
+    if "extend" not in (abilities := job.provider.offline_adapter().job_abilities(job.as_report())):
+        return "The time cannot be added again here."
+    if abilities["extend"].blocked:
+        return "The time cannot be added again now."
+    if actor.is_operator:
+        return "Extend can add the time again, within the limits and reservations that apply then."
+    if left := allowance_left(job):
+        return f"You may later add up to {exact_minutes(left)} yourself, where limits and reservations leave room."
+    return "Only an operator can add the time again."
+
+
+def _check_shortening(job: JobReport, params: Mapping[str, Any]) -> None:
+    if params.get("from_limit", job.time_limit) != job.time_limit:
+        now = exact_minutes(job.time_limit) if job.time_limit else "none"
+        raise Refusal(f"The time limit has changed since you looked. It is now {now}.")
+    if not (room := room_to_shorten(job)).fits(params["minutes"]):
+        raise Refusal(room.why)
+
+
+def _is_held(wait: Waiting | None) -> bool:
+    return bool(wait and (wait.held_by or wait.cause is WaitCause.HELD))
+
+
+def _why_hold_stays(wait: Waiting | None, verb: str, *, operator: bool) -> str:
+    """An owner who could put their hold in place of an operator's could then lift it."""
+    if operator or verb not in ("hold", "unhold") or not wait or not _is_held(wait) or wait.held_by == "owner":
+        return ""
+    return "Only an operator can lift or change this hold, because its owner did not place it."
+
+
 def rerun_limit(job: Job) -> str:
     """What a rerun does to the time limit, where it may not stay as it is. `500+0` takes its other parts along."""
     notes = [_rerun_limit(job)]
     if job.label == f"{job.native_id}+0":
         parts = job.provider.jobs.filter(listed=True, label__startswith=f"{job.native_id}+").exclude(pk=job.pk)
-        notes += [_rerun_limit(part, part.label) for part in parts.order_by("pk") if _was_extended(part)]
+        notes += [_rerun_limit(part, part.label) for part in parts.order_by("pk") if _last_change(part)]
     return " ".join(filter(None, notes))
 
 
@@ -112,15 +165,17 @@ def _rerun_limit(job: Job, name: str = "the job") -> str:
     if after is None or job.time_limit in (None, after.minutes):
         return ""
     gets = f"{exact_minutes(after.minutes)}, the limit of {after.source}"
-    if _was_extended(job):
-        return f"Because {name} was extended, its time limit will not stay as it is: the new run gets {gets}."
+    if change := _last_change(job):
+        return f"Because {name} was {change}, its time limit will not stay as it is: the new run gets {gets}."
     # The provider does not say who last set a limit.
     return f"The job keeps its time limit, unless an operator has changed that: the new run then gets {gets}."
 
 
-def _was_extended(job: Job) -> bool:
-    extensions = Action.objects.filter(target_type="job", target_id=job.pk, verb="extend", attempt=job.attempt)
-    return extensions.filter(state=ActionState.CONFIRMED).exists()
+def _last_change(job: Job) -> str:
+    """What gpudeck last did to this attempt's time limit, if anything."""
+    done = Action.objects.filter(target_type="job", target_id=job.pk, attempt=job.attempt, state=ActionState.CONFIRMED)
+    verb = done.filter(verb__in=_LIMIT_CHANGES).order_by("-pk").values_list("verb", flat=True).first()
+    return _LIMIT_CHANGES.get(verb or "", "")
 
 
 def _attempt_key(attempt: str, ended: bool) -> str:
@@ -133,7 +188,10 @@ class JobTargets(Targets[Job]):
     model = Job
     verbs = (
         Verb("extend", "Extend", adds_up=True, own_params=("minutes", "override")),
+        Verb("shorten", "Shorten", own_params=("minutes", "from_limit")),
         Verb("set_limit", "Change time limit", in_bulk=False),
+        Verb("hold", "Hold"),
+        Verb("unhold", "Unhold"),
         Verb("rerun", "Rerun", destructive=True, makes_job=True),
         Verb("stop", "Stop", destructive=True),
         Verb("stop_array", "Stop whole array", destructive=True, whole_group=True),
@@ -151,12 +209,24 @@ class JobTargets(Targets[Job]):
             return dict.fromkeys(abilities, Ability("The job is no longer listed, and its outcome is being asked for."))
         return abilities
 
+    def applies(self, target: Job, verb: str) -> bool:
+        if verb in ("hold", "unhold"):
+            return target.state == JobState.QUEUED and _is_held(target.wait) == (verb == "unhold")
+        return verb != "shorten" or not target.ended
+
+    def why_forbidden(self, actor: Actor, target: Job, verb: str) -> str:
+        return _why_hold_stays(target.wait, verb, operator=actor.is_operator)
+
     def validate(self, actor: Actor, target: Job, verb: str, params: Mapping[str, Any]) -> None:
-        if verb != "extend":
+        if verb not in _LIMIT_CHANGES:
             return
         minutes = params.get("minutes")
         if not isinstance(minutes, int) or not 1 <= minutes <= MAX_EXTENSION:
-            raise Invalid(f"Give the minutes to add: a whole number from 1 to {MAX_EXTENSION:,}.")
+            what = "add" if verb == "extend" else "take off"
+            raise Invalid(f"Give the minutes to {what}: a whole number from 1 to {MAX_EXTENSION:,}.")
+        if verb == "shorten":
+            _check_shortening(target.as_report(), params)
+            return
         if not actor.is_operator:
             if params.get("override"):
                 raise Forbidden("Only operators can go beyond the provider's limits.")
@@ -174,7 +244,11 @@ class JobTargets(Targets[Job]):
         if fresh and not _note_unchanged(target, fresh, observed_at):
             self.store(target.provider, Evidence(None, jobs=[fresh]), observed_at)
         job = _require_same_attempt(action, target, fresh)
+        if forbidden := _why_hold_stays(job.waiting, order.verb, operator=order.privileged):
+            raise Forbidden(forbidden)
         require(adapter.job_abilities(job), order.verb)
+        if order.verb == "shorten":
+            _check_shortening(job, order.params)
         return adapter.plan_job(order, job)
 
     def check(self, adapter: Adapter, action: Action, order: Order, target: Job) -> Evidence:

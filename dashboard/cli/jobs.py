@@ -1,4 +1,4 @@
-"""`gpudeck free`, `jobs`, `stop`, `extend` and `rerun`. An action exits 0 only once the provider shows its effect."""
+"""`gpudeck free`, `jobs`, and the actions on a job. An action exits 0 only once the provider shows its effect."""
 
 import re
 import sys
@@ -177,6 +177,61 @@ def extend(
     _ActionRequest(ApiClient(url, token), "extend", body, yes, wait, as_json).make(job, job_id, provider)
 
 
+def shorten(
+    job: Name = "",
+    by: Annotated[str, typer.Option("--by", "--minutes", help="Time to take off: 90 (minutes), 2h, 1d12h.")] = "",
+    to: Annotated[str, typer.Option("--to", help="The new time limit, instead.")] = "",
+    job_id: Id = None,
+    provider: ProviderName = "",
+    reason: Reason = "",
+    yes: Yes = False,
+    wait: Wait = WAIT_SECONDS,
+    as_json: Json = False,
+    url: Url = "",
+    token: Token = "",
+) -> None:
+    """Lower a job's time limit. A shorter job can start sooner."""
+    if bool(by) == bool(to):
+        fail("give either the time to take off with --by, or the new time limit with --to.")
+    body = {
+        "reason": reason,
+        "minutes": minutes_in(by or to, "the time to take off with --by" if by else "the new time limit with --to"),
+    }
+    _Shortening(ApiClient(url, token), "shorten", body, yes, wait, as_json, is_new_limit=bool(to)).make(
+        job, job_id, provider
+    )
+
+
+def hold(
+    job: Name = "",
+    job_id: Id = None,
+    provider: ProviderName = "",
+    reason: Reason = "",
+    yes: Yes = False,
+    wait: Wait = WAIT_SECONDS,
+    as_json: Json = False,
+    url: Url = "",
+    token: Token = "",
+) -> None:
+    """Keep a waiting job from starting."""
+    _ActionRequest(ApiClient(url, token), "hold", {"reason": reason}, yes, wait, as_json).make(job, job_id, provider)
+
+
+def unhold(
+    job: Name = "",
+    job_id: Id = None,
+    provider: ProviderName = "",
+    reason: Reason = "",
+    yes: Yes = False,
+    wait: Wait = WAIT_SECONDS,
+    as_json: Json = False,
+    url: Url = "",
+    token: Token = "",
+) -> None:
+    """Let a held job start."""
+    _ActionRequest(ApiClient(url, token), "unhold", {"reason": reason}, yes, wait, as_json).make(job, job_id, provider)
+
+
 def rerun(
     job: Name = "",
     param: Params = None,
@@ -194,12 +249,10 @@ def rerun(
     request.make(job, job_id, provider)
 
 
-def minutes_in(text: str) -> int:
+def minutes_in(text: str, what: str = "the time to add with --by") -> int:
     parts = re.fullmatch(r"(?:(\d{1,6})d)?(?:(\d{1,6})h)?(?:(\d{1,6})(?:m|min)?)?", text.strip().lower(), re.ASCII)
     days, hours, minutes = (int(part or 0) for part in parts.groups()) if parts else (0, 0, 0)
-    return (days * 24 + hours) * 60 + minutes or fail(
-        "give the time to add with --by, as in 90 (minutes), 2h or 1d12h."
-    )
+    return (days * 24 + hours) * 60 + minutes or fail(f"give {what}, as in 90 (minutes), 2h or 1d12h.")
 
 
 @dataclass
@@ -217,13 +270,12 @@ class _ActionRequest:
         typer.echo(_jobs_table([job]), err=True)
         if job["blocked"]:
             fail(f"cannot {self.verb} it: {plain(job['blocked'])}")
-        most = job.get("most_minutes")
-        if most is not None and self.body.get("minutes", 0) > most and not self.body.get("override"):
-            fail(f"cannot extend it: {plain(job['limit'])} See {self.api.url}/jobs/{job['id']}/")
-        body = {**self.body, "attempt": job["attempt"]}
+        body, most = self._body_for(job), job.get("most_minutes")
+        if most is not None and body.get("minutes", 0) > most and not body.get("override"):
+            fail(f"cannot {self.verb} it: {plain(job['limit'])} See {self.api.url}/jobs/{job['id']}/")
         if values := _values(self.params, job["params"]):
             body["params"] = values
-        self._confirm(job)
+        self._confirm(job, body)
         try:
             action = self._outcome(self.api.post_once(f"jobs/{job['id']}/{self.verb}", body, str(uuid.uuid4())))
         except Refused as refusal:
@@ -247,6 +299,9 @@ class _ActionRequest:
         if action["state"] != "confirmed":
             self._not_known(f"action {plain(action['id'])} is not confirmed, and may still take effect.")
 
+    def _body_for(self, job: dict[str, Any]) -> dict[str, Any]:
+        return {**self.body, "attempt": job["attempt"]}
+
     def _find(self, name: str, job_id: int | None, provider: str) -> dict[str, Any]:
         if bool(name) == (job_id is not None):
             fail("name one job: JOB as 'gpudeck jobs' shows it, or --id with gpudeck's own id.")
@@ -260,13 +315,15 @@ class _ActionRequest:
             fail(f"several jobs go by that name. Choose one with {'--provider or ' if apart else ''}--id.")
         return found[0]
 
-    def _confirm(self, job: dict[str, Any]) -> None:
+    def _confirm(self, job: dict[str, Any], body: dict[str, Any]) -> None:
         for warning in (job["consequence"], "This spends money." if job["spends"] else ""):
             if warning:
                 typer.echo(plain(warning), err=True)
         if self.yes:
             return
-        amount = f" by {exact_minutes(self.body['minutes'])}" if "minutes" in self.body else ""
+        amount = f" by {exact_minutes(body['minutes'])}" if "minutes" in body else ""
+        if "from_limit" in body:
+            amount += f", to {exact_minutes(body['from_limit'] - body['minutes'])}"
         typer.echo(f"{plain(job['verb_label'])} {plain(job['label'])}{amount}? [y/N] ", err=True, nl=False)
         if (sys.stdin.readline() if sys.stdin else "").strip().lower() not in ("y", "yes"):
             fail("nothing was sent. To act without being asked, add --yes.")
@@ -287,6 +344,18 @@ class _ActionRequest:
     def _not_known(self, why: str) -> NoReturn:
         typer.echo(f"gpudeck: {why} Look at {self.api.url}/actions/ before you repeat it.", err=True)
         raise typer.Exit(NOT_KNOWN)
+
+
+@dataclass
+class _Shortening(_ActionRequest):
+    is_new_limit: bool = False  # the minutes are what is to stay, not what is to go
+
+    def _body_for(self, job: dict[str, Any]) -> dict[str, Any]:
+        body, limit = super()._body_for(job), job["time_limit"] or 0
+        minutes = limit - body["minutes"] if self.is_new_limit else body["minutes"]
+        if limit and minutes < 1:
+            fail(f"cannot shorten it: its time limit is already {exact_minutes(limit)}.")
+        return {**body, "minutes": max(1, minutes), "from_limit": limit}
 
 
 def _jobs_table(jobs: list[dict[str, Any]]) -> str:

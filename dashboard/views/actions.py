@@ -27,14 +27,24 @@ from fleet.gpus import open_faults
 from fleet.models import Action, Node, Provider
 from fleet.permissions import Actor
 from fleet.providers.base import Param
-from jobs.actions import allowance_left, ceilings, rerun_limit, reservation_ceilings, room_to_extend
+from fleet.providers.utils.text import exact_minutes
+from jobs.actions import (
+    Room,
+    allowance_left,
+    ceilings,
+    rerun_limit,
+    reservation_ceilings,
+    room_to_extend,
+    room_to_shorten,
+    way_back,
+)
 from jobs.filters import filter_quotas
 from jobs.models import Job
 from jobs.permissions import visible_jobs
 
 MAX_SELECTION = 500
 SHOWN_LIMITS = 5
-USUAL_EXTENSION = 60  # minutes
+USUAL_MINUTES = 60  # to add or take off
 _VISIBLE: dict[str, Callable[[Actor], QuerySet[Any]]] = {"job": visible_jobs, "quota": filter_quotas}
 
 
@@ -106,12 +116,15 @@ def confirmation(
         choices = list({choice.group: choice for choice in sorted(choices, key=lambda c: not c.offer.blocked)}.values())
     if len(choices) > 1:
         choices = [_not_in_bulk(choice) for choice in choices]
-    extension: dict[str, Any] = {}
+    amount: dict[str, Any] = {}
+    asked, from_limit = (whole_number(request.GET.get(name, "")) for name in ("minutes", "from_limit"))
     if verb.name == "extend":
-        choices, extension = _extension(actor, choices, whole_number(request.GET.get("minutes", "")), form)
+        choices, amount = _extension(actor, choices, asked, form)
+    if verb.name == "shorten":
+        choices, amount = _shortening(choices, asked, from_limit, form)
     possible = [choice for choice in choices if not choice.offer.blocked]
     labels = {choice.offer.label for choice in possible or choices}
-    initial = amount_and_unit(extension["minutes"]) if extension else {}
+    initial = amount_and_unit(amount["minutes"]) if amount else {}
     jobs = [choice.item for choice in possible if isinstance(choice.item, Job)]
     consequences = [choice.offer.consequence for choice in possible]
     if verb.name == "rerun":
@@ -129,9 +142,12 @@ def confirmation(
         "refused": refused,
         "too_many": too_many and MAX_SELECTION,
         "is_operator": actor.is_operator,
+        **amount,
     }
     if verb.name == "extend":
-        context |= extension | _extension_limits(actor, jobs)
+        context |= _extension_limits(actor, jobs)
+    if verb.name == "shorten":
+        context["way_back"] = way_back(actor, jobs[0]) if len(jobs) == 1 else ""
     if verb.name == "resume":
         context |= _outages([choice.item for choice in possible if isinstance(choice.item, Node)])
     return _dialog(request, "actions/confirm.html", context, status)
@@ -160,7 +176,7 @@ def _extension(
         choices = [_blocked(choice, used_up) if left.get(choice) == 0 else choice for choice in choices]
         most = min(filter(None, left.values()), default=None)
     typed = form.params()["minutes"] if form and form.is_valid() else None
-    minutes = typed or asked or min(USUAL_EXTENSION, most or USUAL_EXTENSION)
+    minutes = typed or asked or min(USUAL_MINUTES, most or USUAL_MINUTES)
     overridden = bool(form and form.data.get("override"))
     too_much = most is not None and minutes > most and not overridden
     return choices, {"minutes": minutes, "most": most, "too_much": too_much, "ask_for": ask_for}
@@ -183,6 +199,30 @@ def _extension_limits(actor: Actor, jobs: Sequence[Job]) -> dict[str, Any]:
         "overridable": bool(found or job.provider.reservations.all()),
         "allowance": None if actor.is_operator else allowance_left(job),
     }
+
+
+def _shortening(
+    choices: list[Choice], asked: int | None, from_limit: int | None, form: ConfirmForm | None
+) -> tuple[list[Choice], dict[str, Any]]:
+    """The minutes to begin with, and the most that every job can lose. A suggestion names the limit that it saw."""
+    rooms, checked = [], []
+    for choice in choices:
+        job, why = choice.item, choice.offer.blocked
+        if isinstance(job, Job) and not why:
+            room = room_to_shorten(job.as_report())
+            if not room.minutes:
+                why = room.why
+            elif from_limit and job.time_limit and job.time_limit != from_limit:
+                why = (
+                    f"Its time limit has changed since this was suggested, and is now {exact_minutes(job.time_limit)}."
+                )
+            else:
+                rooms.append(room)
+        checked.append(_blocked(choice, why))
+    least = min(rooms, key=lambda room: room.minutes or 0, default=Room())
+    typed = form.params()["minutes"] if form and form.is_valid() else None
+    minutes = typed or asked or min(USUAL_MINUTES, max(1, (least.minutes or 0) // 2))
+    return checked, {"minutes": minutes, "room": least, "too_much": not least.fits(minutes)}
 
 
 def _params_to_ask(choices: Sequence[Choice]) -> Sequence[Param]:
@@ -232,7 +272,7 @@ def _request_all(
                 item,
                 verb.name,
                 source=form.cleaned_data["source"],
-                params=form.params(),
+                params=form.params_for(item.pk),
                 reason=form.cleaned_data["reason"],
                 attempt=attempts.get(str(item.pk), ""),
                 key=f"{form.cleaned_data['key']}:{item.pk}",

@@ -2,8 +2,8 @@
 (() => {
   const dialog = document.getElementById("dialog");
 
-  // An extension that would be refused cannot be sent: the way on is to ask an operator, or to override.
-  function gateExtension() {
+  // An amount that would be refused cannot be sent. For an extension, the way on is to ask an operator, or to override.
+  function gateAmount() {
     const pair = document.querySelector("[data-most]");
     if (!pair) return;
     const form = pair.closest("form");
@@ -18,8 +18,28 @@
     ask.search = `?minutes=${added}`;
   }
 
+  function previewShortening() {
+    const table = document.getElementById("shortened");
+    if (!table) return;
+    const form = table.closest("form");
+    const taken = Math.round(form.elements.amount.value * form.elements.unit.value);
+    const possible = taken > 0 && !form.querySelector(".go").disabled;
+    const limit = table.querySelector("[data-limit]");
+    limit.textContent = possible ? times.duration((Number(limit.dataset.limit) - taken) * 60, 3) : "–";
+    for (const cell of table.querySelectorAll("[data-deadline]")) {
+      const end = Date.parse(cell.dataset.deadline);
+      if ("before" in cell.dataset) cell.textContent = times.date(end);
+      else cell.textContent = possible ? times.date(end - taken * 60000) : "–";
+    }
+  }
+
+  function previewAmount() {
+    gateAmount();
+    previewShortening();
+    previewExtension();
+  }
+
   function previewExtension() {
-    gateExtension();
     const preview = document.querySelector(".preview");
     if (!preview) return;
     const { amount, unit } = preview.closest("form").elements;
@@ -54,14 +74,14 @@
   document.addEventListener("htmx:after:settle", ({ target }) => {
     if (target === dialog) {
       if (!dialog.open) dialog.showModal();
-      previewExtension();
+      previewAmount();
     }
   });
 
   dialog.addEventListener("close", () => dialog.open || dialog.replaceChildren());
-  document.addEventListener("input", previewExtension);
+  document.addEventListener("input", previewAmount);
   document.addEventListener("click", ({ target }) => {
     if (target.closest("[data-close]")) dialog.close();
   });
-  previewExtension();
+  previewAmount();
 })();
