@@ -39,8 +39,12 @@ def list_rows(items: Sequence[Model]) -> list[Row]:
     return [Row(item, labels.get((kind, item.pk), "")) for item in items]
 
 
+def _shown(offered: list[Offer]) -> list[Offer]:
+    return [offer for offer in offered if offer.shown]
+
+
 def offers_for(actor: Actor, item: Model) -> list[Offer]:
-    return offers(actor, item) if actor.can_act else []
+    return _shown(offers(actor, item)) if actor.can_act else []
 
 
 def rows_for(actor: Actor, items: Sequence[Model]) -> list[Row]:
@@ -48,7 +52,9 @@ def rows_for(actor: Actor, items: Sequence[Model]) -> list[Row]:
     rows = list_rows(items)
     if not actor.can_act:
         return rows
-    return [replace(row, offers=offered) for row, offered in zip(rows, offers_on_each(actor, items), strict=True)]
+    return [
+        replace(row, offers=_shown(offered)) for row, offered in zip(rows, offers_on_each(actor, items), strict=True)
+    ]
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,15 @@ from fleet.polling.freshness import current_providers
 from fleet.providers.errors import told
 from fleet.providers.reports import JobKind, JobState, Stage, TrainingPoint
 from jobs import logs
-from jobs.actions import Room, rerun_limit, reservation_ceilings, room_to_extend, way_past_limit
+from jobs.actions import (
+    Room,
+    rerun_limit,
+    reservation_ceilings,
+    room_to_extend,
+    room_to_shorten,
+    way_back,
+    way_past_limit,
+)
 from jobs.efficiency.advice import totals
 from jobs.filters import STATE_CHOICES, filter_jobs
 from jobs.models import OLDEST_FIRST, Attempt, Job, Training
@@ -137,6 +145,17 @@ class ExtendIn(ActionIn):
     override: bool = Field(False, description="Operators only: pass the provider's wall limits and reservations")
 
 
+class ShortenIn(ActionIn):
+    minutes: int = Field(strict=True, description="Time to take off")
+    from_limit: int | None = Field(
+        None,
+        strict=True,
+        ge=1,
+        lt=2**31,
+        description="The time limit as you saw it. If that has changed, nothing is done",
+    )
+
+
 def job_or_404(request: ApiRequest, job_id: int) -> Job:
     return get_object_or_404(visible_jobs(request.auth), pk=job_id)
 
@@ -221,6 +240,25 @@ def extend_job(request: ApiRequest, job_id: int, body: ExtendIn) -> Status[Actio
     return act(request, job_or_404(request, job_id), "extend", body, minutes=body.minutes, **override)
 
 
+@router.post("/jobs/{int:job_id}/shorten", response=ACTION_REPLIES)
+def shorten_job(request: ApiRequest, job_id: int, body: ShortenIn) -> Status[Action]:
+    """The limit must stay above the time that the job has run."""
+    params = body.model_dump(include={"minutes", "from_limit"}, exclude_none=True)
+    return act(request, job_or_404(request, job_id), "shorten", body, **params)
+
+
+@router.post("/jobs/{int:job_id}/hold", response=ACTION_REPLIES)
+def hold_job(request: ApiRequest, job_id: int, body: ActionIn | None = None) -> Status[Action]:
+    """Keeps a waiting job from starting."""
+    return act(request, job_or_404(request, job_id), "hold", body)
+
+
+@router.post("/jobs/{int:job_id}/unhold", response=ACTION_REPLIES)
+def unhold_job(request: ApiRequest, job_id: int, body: ActionIn | None = None) -> Status[Action]:
+    """Only an operator can lift an operator's hold."""
+    return act(request, job_or_404(request, job_id), "unhold", body)
+
+
 @router.post("/jobs/{int:job_id}/rerun", response=ACTION_REPLIES)
 def rerun_job(request: ApiRequest, job_id: int, body: ParamsIn | None = None) -> Status[Action]:
     """On a running job, this kills the run."""
@@ -260,6 +298,7 @@ class PreviewOut(Schema):
     tasks: int | None
     nodes: list[str]
     deadline: datetime | None
+    time_limit: int | None = Field(description="In minutes")
     stale: bool
     attempt: str = Field(description="Send it with the action")
     verb_label: str
@@ -267,7 +306,7 @@ class PreviewOut(Schema):
     consequence: str
     spends: bool
     most_minutes: int | None = Field(
-        description="Of `extend`: the most that this caller can add, where there is a limit"
+        description="Of `extend` and `shorten`: the most that this caller can add or take off, where there is a limit"
     )
     limit: str = Field(description="Why no more, and how to get it")
     params: list[dict[str, Any]]
@@ -309,19 +348,28 @@ def _consequence(actor: Actor, job: Job, offer: Offer) -> str:
     notes = [offer.consequence]
     if offer.verb.name == "rerun" and not offer.blocked:
         notes.append(rerun_limit(job))
+    if offer.verb.name == "shorten" and not offer.blocked:
+        notes.append(way_back(actor, job))
     if offer.verb.name == "extend" and not offer.blocked:
         nearest = sorted(reservation_ceilings(actor, job), key=lambda ceiling: ceiling.minutes)[:1]
         notes += [ceiling.refusal(job.time_limit or 0) for ceiling in nearest]
     return " ".join(filter(None, notes))
 
 
+def _room(actor: Actor, job: Job, verb: str) -> Room:
+    if verb == "shorten":
+        return room_to_shorten(job.as_report())
+    room = room_to_extend(actor, job) if verb == "extend" else Room()
+    return Room(room.minutes, room.why and f"{room.why} {way_past_limit(actor)}")
+
+
 def _describe_effect(request: ApiRequest, job: Job, verb: str, current: set[int]) -> dict[str, Any]:
     offer = next((offer for offer in offers(request.auth, job) if offer.verb.name == verb), None)
-    room = room_to_extend(request.auth, job) if verb == "extend" and offer and not offer.blocked else Room()
+    room = _room(request.auth, job, verb) if offer and not offer.blocked else Room()
     return {
         **vars(job),
         "most_minutes": room.minutes,
-        "limit": room.why and f"{room.why} {way_past_limit(request.auth)}",
+        "limit": room.why,
         "provider": job.provider.name,
         "stale": is_stale(job, current),
         "attempt": targets_of(job).subject(job).attempt,

@@ -32,6 +32,7 @@ class Offer(msgspec.Struct, frozen=True):
     own_label: str = ""
     spends: bool = False
     params: tuple[Param, ...] = ()
+    shown: bool = True  # as a button
 
     @property
     def label(self) -> str:
@@ -50,17 +51,21 @@ def offers_on_each(actor: Actor, rows: Sequence[models.Model]) -> list[list[Offe
     found = []
     for row in rows:
         subject = targets.subject(row)
-        found.append(_offers(actor, targets, subject, _abilities(row, subject.provider, adapter_of)))
+        found.append(_offers(actor, targets, row, subject, _abilities(row, subject.provider, adapter_of)))
     return found
 
 
-def _offers(actor: Actor, targets: Targets[Any], subject: Subject, abilities: dict[str, Ability]) -> list[Offer]:
+def _offers(
+    actor: Actor, targets: Targets[Any], row: models.Model, subject: Subject, abilities: dict[str, Ability]
+) -> list[Offer]:
     closed = subject.provider.why_no_actions
 
     def offer(verb: Verb, ability: Ability) -> Offer:
         forbidden = actor.why_forbidden(subject.provider, subject.owner, spends=ability.spends and not ability.blocked)
+        forbidden = forbidden or targets.why_forbidden(actor, row, verb.name)
         blocked = forbidden or closed or told(ability.blocked, admin=actor.is_admin)
-        return Offer(verb, blocked, ability.consequence, ability.label, ability.spends, ability.params)
+        shown = not blocked or targets.applies(row, verb.name)
+        return Offer(verb, blocked, ability.consequence, ability.label, ability.spends, ability.params, shown)
 
     return [offer(verb, abilities[verb.name]) for verb in targets.verbs if verb.name in abilities]
 
@@ -138,6 +143,8 @@ def withdraw_action(action: Action, why: str) -> bool:
 def _validate(actor: Actor, target: models.Model, action: Action) -> None:
     targets = targets_of(target)
     subject = targets.subject(target)
+    if forbidden := targets.why_forbidden(actor, target, action.verb):
+        raise Forbidden(forbidden)
     if subject.provider.why_no_actions:
         raise Refusal(subject.provider.why_no_actions)
     ability = require(_abilities(target, subject.provider), action.verb, admin=actor.is_admin)

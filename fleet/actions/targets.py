@@ -91,6 +91,14 @@ class Targets(ABC, Generic[T]):
     @abstractmethod
     def abilities(self, adapter: Adapter, target: T) -> dict[str, Ability]: ...
 
+    def applies(self, target: T, verb: str) -> bool:
+        """False if a blocked button for it would only be clutter, as Unhold is on a job that is not held."""
+        return True
+
+    def why_forbidden(self, actor: Actor, target: T, verb: str) -> str:
+        """Why this person may not use this verb on it, though they may act on it."""
+        return ""
+
     def validate(self, actor: Actor, target: T, verb: str, params: Mapping[str, Any]) -> None:
         """Raises a Refusal if the parameters are not acceptable."""
 

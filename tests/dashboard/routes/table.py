@@ -7,7 +7,7 @@ from django.urls import URLResolver
 ROLES = [None, "viewer", "researcher", "operator", "admin"]
 ANYONE, SIGNED_IN, OWNER, OPERATOR, ADMIN, NOBODY = range(6)  # the position in ROLES of the lowest that may
 THIS_MONTH = f"{datetime.now(UTC):%Y-%m}"
-JOB_VERBS = ("stop", "stop_array", "extend", "rerun", "set_limit", "delete")
+JOB_VERBS = ("stop", "stop_array", "extend", "shorten", "hold", "unhold", "rerun", "set_limit", "delete")
 
 # The researcher owns {job}, and nobody owns {other_job}. A third word is an API body, or a dialog's target.
 ROUTES = {

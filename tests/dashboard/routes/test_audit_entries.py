@@ -50,7 +50,12 @@ CHANGES = [
     ("/nodes/act/drain/?id={node}", Typed(reason="fan"), "drain node"),
     ("/quotas/act/set_quota/?id={able_quota}", Typed(), "set_quota quota"),
     ("/servers/act/start_server/?id={able_provider}", Typed(), "start_server provider"),
-    *((f"/api/v1/jobs/{{able_job}}/{verb}", {}, f"{verb} job") for verb in JOB_VERBS if verb != "extend"),
+    *(
+        (f"/api/v1/jobs/{{able_job}}/{verb}", {}, f"{verb} job")
+        for verb in JOB_VERBS
+        if verb not in ("extend", "shorten")
+    ),
+    ("/api/v1/jobs/{able_job}/shorten", {"minutes": 5}, "shorten job"),
     ("/api/v1/jobs/{job}/extend", {"minutes": 5}, "extend job"),
     ("/api/v1/nodes/{node}/drain", {"reason": "fan"}, "drain node"),
     ("/api/v1/nodes/{drained_node}/resume", {}, "resume node"),
@@ -176,7 +181,7 @@ def ids(slurm, prepared, script, poll, person, monkeypatch, settings):
     admin.set_password(PASSWORD)
     admin.save()
     able = dict.fromkeys((*JOB_VERBS, "set_quota", "set_cycle", "start_server"), Ability())
-    script.jobs, script.quotas, script.abilities = [batch("able")], [quota("able")], able
+    script.jobs, script.quotas, script.abilities = [batch("able", time_limit=10**6)], [quota("able")], able
     monkeypatch.setattr(kinds()["scripted"], "quota_abilities", lambda adapter, quota: able)
     monkeypatch.setattr(kinds()["scripted"], "provider_abilities", lambda adapter: able)
     slurm.nodes.append(node("gpu09", "IDLE+DRAIN", reason="fan"))

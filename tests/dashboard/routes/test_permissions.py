@@ -48,7 +48,7 @@ def test_every_route(role, prepared, person):
             client = api if path.startswith("/api/") else browser
             client.cookies = SimpleCookie() if client is api else deepcopy(cookies)  # the rollback restores the session
             if path.startswith("/api/") and method == "POST":
-                body = {"reason": "test"} | ({"minutes": 5} if path.endswith("extend") else {})
+                body = {"reason": "test"} | ({"minutes": 5} if path.endswith(("extend", "shorten")) else {})
                 body = json.loads(target[0]) if target else body
                 response = client.post(path, body, content_type="application/json")
             else:
