@@ -12,7 +12,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.identity import ClusterIdentity
 from fleet.providers.reports import Finding, JobReport, LogTail, NodeReport, QuotaReport, Report, ReservationReport
 from fleet.providers.settings import Setting
-from fleet.providers.slurm import actions, charges, identity, logs, nodes, quotas
+from fleet.providers.slurm import actions, charges, identity, logs, nodes, quotas, reservations
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.client.job_list import LONGEST_POLL, MAX_JOBS
 from fleet.providers.slurm.jobs import history, listing
@@ -68,7 +68,7 @@ class SlurmAdapter(Adapter):
     support = Support(
         shows=("jobs", "logs", "nodes", "quotas"),
         verified="the real server (22.05, 24.11, 26.05)",
-        verbs=("stop", "stop_array", "extend", "rerun", "drain", "resume"),
+        verbs=("stop", "stop_array", "extend", "rerun", "drain", "resume", *reservations.VERBS),
     )
 
     _listed_nothing = False
@@ -161,6 +161,12 @@ class SlurmAdapter(Adapter):
     def quota_covers(self, quota: QuotaReport, job: JobReport) -> bool:
         return charges.quota_covers(self.facts.get("limits", {}), quota, job)
 
+    def reservation_abilities(self) -> dict[str, Ability]:
+        return reservations.abilities(self.cluster)
+
+    def reservation_command(self, verb: str, reservation: ReservationReport) -> str:
+        return reservations.command_line(verb, reservation)
+
     def why_no_log(self, job: JobReport) -> str:
         return logs.why_no_log(self.cluster, job)
 
@@ -193,6 +199,12 @@ class SlurmAdapter(Adapter):
 
     def check_node(self, order: Order, name: str) -> Evidence:
         return actions.check_node(order, self.read_node(name))
+
+    def plan_reservation(self, order: Order, wanted: ReservationReport) -> Plan:
+        return reservations.plan(self.cluster, order, wanted)
+
+    def check_reservation(self, order: Order, wanted: ReservationReport, expect: Mapping[str, Any]) -> Evidence:
+        return reservations.check(self.cluster, order, wanted, expect)
 
 
 # Test connection: what works, and the cause of what does not.

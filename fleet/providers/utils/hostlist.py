@@ -3,12 +3,15 @@
 import itertools
 import math
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 
 MAX_HOSTS = 100_000
 MAX_NAME = 255
 _HOST = re.compile(r"(?:[^,\[\]\s]|\[[^\[\]]*\])+")
 _BRACKETS = re.compile(r"\[([^\[\]]*)\]")
 _RANGE = re.compile(r"([0-9]{1,12})(?:-([0-9]{1,12}))?")
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,12})")
 
 
 class TooManyHosts(ValueError):
@@ -35,6 +38,23 @@ def expand(text: str, most: int = MAX_HOSTS) -> list[str]:
             pieces[1::2] = combination
             hosts.append("".join(pieces))
     return hosts
+
+
+def compress(names: Iterable[str]) -> str:
+    """The reverse of `expand`, sorted. It joins only the numbers that end names, and only those of one width."""
+    numbers: dict[tuple[str, int], list[int]] = defaultdict(list)
+    lists = []
+    for name in set(names):
+        if found := _NUMBERED.fullmatch(name):
+            numbers[found[1], len(found[2])].append(int(found[2]))
+        else:
+            lists.append(name)
+    for (prefix, width), group in numbers.items():
+        runs = itertools.groupby(enumerate(sorted(group)), lambda pair: pair[1] - pair[0])
+        spans = ([f"{number:0{width}}" for _, number in run] for _, run in runs)
+        text = ",".join(f"{span[0]}-{span[-1]}" if span[1:] else span[0] for span in spans)
+        lists.append(f"{prefix}[{text}]" if group[1:] else prefix + text)
+    return ",".join(sorted(lists))
 
 
 def _require_few(count: int, most: int, text: str) -> None:

@@ -22,6 +22,12 @@ OPTIONAL_MODULES = {
     "identity",
     "sizes",
     "simulated",
+    "reservations",
+    "priorities",
+    "racks",
+    "access",
+    "charges",
+    "submission",
 }
 
 Valid = scripted_kind({})

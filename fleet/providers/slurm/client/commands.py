@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
 from fleet.providers.slurm import schemas
+from fleet.providers.slurm.client.changes import ReservationChange
 from fleet.providers.slurm.client.job_list import JobFilter, JobListReader, explain_length
 from fleet.providers.slurm.client.replies import CONTROLLER_DOWN, ListReader, TooWide, Unspecified
 from fleet.providers.slurm.schemas import MEASURES, OF_ASSOCIATIONS, Holder, tres_limits_as_json
@@ -174,6 +175,15 @@ class Commands:
 
     def resume(self, node: str) -> str:
         return self._act("scontrol", "update", f"NodeName={node}", "State=RESUME")
+
+    def create_reservation(self, change: ReservationChange) -> str:
+        return self._act("scontrol", "create", "reservation", *change.options())
+
+    def update_reservation(self, change: ReservationChange) -> str:
+        return self._act("scontrol", "update", *change.options())
+
+    def delete_reservation(self, name: str) -> str:
+        return self._act("scontrol", "delete", f"ReservationName={name}")
 
     def script(self, address: str) -> bytes:
         output = bytes(self._run("sacct", "--batch-script", f"--jobs={address}").stdout)

@@ -5,10 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
+import msgspec
+
 from fleet.providers.errors import Cause, ProviderError, Unanswered
 from fleet.providers.json_api import Records
 from fleet.providers.settings import read_secret
 from fleet.providers.slurm import schemas
+from fleet.providers.slurm.client.changes import ReservationChange
 from fleet.providers.slurm.client.job_list import JobFilter, JobListReader, explain_length
 from fleet.providers.slurm.client.replies import (
     CONTROLLER_DOWN,
@@ -129,6 +132,15 @@ class Rest:
 
     def resume(self, node: str) -> str:
         return self._act("POST", f"node/{quote(node, safe='')}", {"state": ["RESUME"]})
+
+    def create_reservation(self, change: ReservationChange) -> str:
+        """The route changes a reservation that has this name, and otherwise creates one."""
+        return self._act("POST", "reservation", msgspec.to_builtins(change))
+
+    update_reservation = create_reservation
+
+    def delete_reservation(self, name: str) -> str:
+        return self._act("DELETE", f"reservation/{quote(name, safe='')}")
 
     def _get(self, plugin: str, path: str, key: str, record: type[T]) -> Records[T]:
         return self._list(plugin, path, lambda: ListReader(key, record))
