@@ -127,6 +127,20 @@ class Job(Schema):
     standard_error: Text = None
     stdout_expanded: Text = None
     stderr_expanded: Text = None
+    # These matter only while it waits.
+    priority: Number = None  # 0 while it is held
+    max_nodes: Number = None
+    cpus_per_tres: Text = None
+    memory_per_tres: Text = None
+    shared: Words | int = None  # "none" for --exclusive. Slurm 26.05 leaves it empty
+    required_nodes: Text = None
+    excluded_nodes: Text = None
+    features: Words = None
+    licenses: Text = None
+    burst_buffer: Text = None
+    contiguous: bool | None = None
+    required_switches: Number = None
+    minimum_tmp_disk_per_node: Number = None
 
     @property
     def has_cut_tasks(self) -> bool:

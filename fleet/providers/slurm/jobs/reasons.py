@@ -9,6 +9,7 @@ from typing import Any
 from fleet.providers.slurm import schemas
 from fleet.providers.slurm.schemas import Claim, number, words
 
+OWN_HOLDS = ("JobHoldMaxRequeue", "ReservationDeleted")  # the reasons of holds that Slurm itself sets
 _WAIT_REASONS = {
     "None": "Waiting for the scheduler to look at it",
     "Resources": "Waiting for enough GPUs, CPUs or memory to come free",
@@ -62,7 +63,7 @@ _LIMITED_RESOURCES = {
     "time": ("run time", "run time"),
     "job": ("jobs", "jobs"),
 }
-_LIMIT_REASON = re.compile(
+LIMIT_REASON = re.compile(
     r"(?P<holder>Association|Assoc|QOS|(?=Max\w+Per(?:Account|User)$))(?P<bound>Grp|Max|Min|)(?:Submit)?"
     rf"(?P<resource>(?i:{'|'.join(_LIMITED_RESOURCES)}))(?:s|Duration)?(?P<minutes>(?:Run)?(?:Minutes|Mins))?"
     r"(?:Per(?P<per>Job|Node|User|Account))?(?:Limit|NotSatisfied)?"
@@ -85,11 +86,25 @@ MAX_SIGNATURES = 500  # every page loads the facts
 _GPU_LIMIT_REASON = re.compile(r"(Assoc|QOS|)((?:Grp|Max)GRES\w*)")
 
 
+def lacks_nodes(description: str) -> bool:
+    """Slurm gives this with the reason Resources."""
+    return description.startswith("Nodes required for job are DOWN")
+
+
+def was_requeued_held(description: str) -> bool:
+    """Slurm gives this with the reason JobHeldUser, whoever or whatever requeued the job."""
+    return "requeued" in description
+
+
 def why_waiting(code: str, description: str) -> str:
     head = code.partition(",")[0] or "None"
+    if lacks_nodes(description or code):
+        return "Too many of its partition's nodes are down, draining or kept for other partitions"
+    if head == "JobHeldUser" and was_requeued_held(description):
+        return "Held after it failed to launch" if "failed" in description else "Held as it was requeued"
     if head in _WAIT_REASONS:
         return _WAIT_REASONS[head]
-    if limit := _LIMIT_REASON.fullmatch(head):
+    if limit := LIMIT_REASON.fullmatch(head):
         return _describe_limit(limit)
     return f"Slurm says: {description or code}"
 

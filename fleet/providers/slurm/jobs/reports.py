@@ -8,6 +8,7 @@ from fleet.providers.slurm import schemas
 from fleet.providers.slurm.jobs.addresses import is_waiting_tasks, job_address, task_count
 from fleet.providers.slurm.jobs.log_paths import live_log_paths, past_log_paths
 from fleet.providers.slurm.jobs.reasons import why_ended, why_waiting
+from fleet.providers.slurm.jobs.waiting import waiting_of
 from fleet.providers.slurm.schemas import Claim, count, epoch_time, number, words
 from fleet.providers.slurm.sizes import Units, gpu_tres, live_size, past_size
 from fleet.providers.utils import hostlist
@@ -93,9 +94,11 @@ def live_report(job: schemas.Job, waits_on: str = "", units: Units = ()) -> JobR
     )
     if queued:
         report.reason = why_waiting(native_reason, job.state_description or "")
+        report.waiting = waiting_of(job, size.gpus)
     elif ended:
         report.reason = why_ended(word, code, killed_by)
-    _set_eligibility(report, job.eligible_time, native_reason in _BLOCKING_REASONS)
+    held = report.waiting is not None and bool(report.waiting.held_by)
+    _set_eligibility(report, job.eligible_time, held or native_reason in _BLOCKING_REASONS)
     if report.started_at:
         ref.update(live_log_paths(job, report))
         # Slurm does not count a job that was sent SIGSTOP as suspended, and forgets the figures as it requeues one.
