@@ -267,6 +267,7 @@ class Node(Schema):
     reason_changed_at: Number = None
     partitions: list[str] | None = None
     features: Words = None
+    topology: Text = None  # from Slurm 25.05, and only where the node's own line sets it
     gres: Text = None
     gres_used: Text = None
     cpus: Number = None
@@ -287,11 +288,17 @@ class PartitionStatus(Schema):
     state: Words = None
 
 
-class PartitionMaximums(Schema):
+class PartitionSizes(Schema):
     time: Number = None
+    nodes: Number = None
 
 
-class PartitionQos(Schema):
+class Admitted(Schema):
+    allowed: Text = None
+    deny: Text = None
+
+
+class PartitionQos(Admitted):
     assigned: Text = None
 
 
@@ -300,8 +307,22 @@ class Partition(Schema):
     state: Words = None
     partition: PartitionStatus = field(default_factory=PartitionStatus)
     max_time_limit: Number = None
-    maximums: PartitionMaximums = field(default_factory=PartitionMaximums)
+    maximums: PartitionSizes = field(default_factory=PartitionSizes)
+    minimums: PartitionSizes = field(default_factory=PartitionSizes)
+    defaults: PartitionSizes = field(default_factory=PartitionSizes)
     qos: str | PartitionQos | None = None
+    accounts: Admitted = field(default_factory=Admitted)
+    groups: Admitted = field(default_factory=Admitted)
+    flags: Words = None
+    # The same, as the commands and the versions up to v0.0.38 give them.
+    allowed_accounts: Text = None
+    denied_accounts: Text = None
+    allowed_groups: Text = None
+    allowed_qos: Text = None
+    denied_qos: Text = None
+    default_time_limit: Number = None
+    maximum_nodes_per_job: Number = None
+    minimum_nodes_per_job: Number = field(default=None, name="min nodes per job")
 
     @property
     def max_minutes(self) -> int | None:
@@ -357,6 +378,10 @@ class Qos(Schema):
         return count(number_at(self.limits, "max", "wall_clock", "per", "job"))
 
 
+class AssociationDefaults(Schema):
+    qos: str | int | None = None
+
+
 class Association(Schema):
     account: str
     cluster: Text = None
@@ -365,6 +390,8 @@ class Association(Schema):
     parent_account: Text = None
     max: Any = None
     qos: list[str] | None = None
+    default: AssociationDefaults = field(default_factory=AssociationDefaults)
+    is_default: bool | int | None = None
 
     @property
     def max_minutes(self) -> int | None:
