@@ -1,13 +1,16 @@
 """The GPU finder in the API."""
 
-from typing import Any
+from datetime import datetime
+from typing import Any, Literal
 
+from django.utils import timezone
 from ninja import Field, Query, Router, Schema
 
 from dashboard.api.auth import ApiRequest
 from fleet.cache import one_version
 from fleet.polling.freshness import current_providers
-from jobs.queue.finder import MAX_GPUS, MAX_MEMORY_GB, Need, find, reserved_slots
+from jobs.queue.finder import MAX_GPUS, MAX_MEMORY_GB, MAX_MINUTES, Answer, Need, find
+from jobs.queue.standing import names_of, standing_of
 
 router = Router(tags=["gpus"])
 
@@ -16,6 +19,18 @@ class NeedIn(Schema):
     gpus: int = Field(1, ge=1, le=MAX_GPUS)
     memory_gb: float = Field(0, ge=0, le=MAX_MEMORY_GB, description="Of each GPU, at least, as cards are sold")
     one_node: bool = False
+    minutes: int | None = Field(None, ge=1, le=MAX_MINUTES, description="The job's time limit")
+
+
+class ExpectedStartOut(Schema):
+    start_p50: datetime = Field(description="Probably by then")
+    start_p90: datetime | None = Field(description="Nine times in ten by then. The scheduler's estimate has none")
+    source: Literal["history", "scheduler"]
+
+
+class SnippetOut(Schema):
+    title: str
+    text: str
 
 
 class PlaceOut(Schema):
@@ -27,12 +42,28 @@ class PlaceOut(Schema):
     memory_mib: float | None
     memory_gb: float | None = Field(description="As it is sold. This is what the request is compared with")
     fits_now: bool
+    answer: Answer
+    reason: str = Field(description="Why it does not fit now, or else why only for `for_minutes`")
+    for_minutes: int | None = Field(
+        description="The longest time limit that fits now. Null: no known end, or none fits"
+    )
+    doubts: list[str] = Field(description="What could not be checked")
+    limits_checked: bool = Field(description="False where the provider has quotas, and yours are not known")
+    project: str = Field(alias="access.project", description="The account or namespace that the answer is for")
+    qos: str = Field(alias="access.qos", description="The one that the job must name, if any")
     free: int | None
     free_on: dict[str, int] = Field(description="By node")
     free_in_reservations: dict[str, int] = Field(description="The part of `free` that is in each of your reservations")
     reservation: str = Field(description="The one that the job must name in order to fit now, if any")
-    waiting_jobs: int
-    typical_wait_seconds: float | None = Field(alias="typical_wait")
+    waiting_jobs: int = Field(description="Without those that are held, wait for another job or can never start")
+    not_before: datetime | None = Field(description="The earliest start that reservations allow, if that is not now")
+    forecast: ExpectedStartOut | None
+    typical_wait_seconds: float | None = Field(description="Until the forecast's `start_p50`")
+    snippet: SnippetOut | None = Field(description="The sbatch line or the Kubernetes resources")
+
+    @staticmethod
+    def resolve_typical_wait_seconds(place: Any) -> float | None:
+        return max(0, round((place.forecast.start_p50 - timezone.now()).total_seconds())) if place.forecast else None
 
     @staticmethod
     def resolve_free_on(place: Any) -> dict[str, int]:
@@ -48,4 +79,5 @@ class PlaceList(Schema):
 @one_version()
 def find_gpus(request: ApiRequest, need: Query[NeedIn]) -> dict[str, Any]:
     """Every place that is large enough for the request, with those where it fits now first."""
-    return {"items": find(Need(**need.model_dump()), current_providers(), reserved_slots(request.auth))}
+    standing, named = standing_of(names_of(request.auth)), request.auth.sees_everyone
+    return {"items": find(Need(**need.model_dump()), current_providers(), standing, named=named)}

@@ -1,4 +1,6 @@
-"""The GPU finder: where a request would fit now."""
+"""The GPU finder: where a request would fit now, and for how long."""
+
+from dataclasses import replace
 
 from django import forms
 from django.http import HttpResponse
@@ -8,7 +10,9 @@ from dashboard.live import Context, Fragment, latest_version, live_view, reader_
 from fleet.capacity import ReservedSlots
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
-from jobs.queue.finder import MAX_GPUS, MAX_MEMORY_GB, Need, find, reserved_slots
+from jobs.queue.finder import MAX_GPUS, MAX_MEMORY_GB, MAX_MINUTES, Need, find
+from jobs.queue.outlook import QUEUE_TOPIC
+from jobs.queue.standing import names_of, reserved_slots, standing_of
 
 
 def _whatever_is_wrong(message: str) -> dict[str, str]:
@@ -30,6 +34,15 @@ class NeedForm(forms.Form):
         label="Memory",
         error_messages=_whatever_is_wrong(f"Enter a number of GB from 0 to {MAX_MEMORY_GB:,}, such as 80 or 79.5."),
     )
+    hours = forms.FloatField(
+        min_value=0.01,
+        max_value=MAX_MINUTES // 60,
+        required=False,
+        label="Time",
+        error_messages=_whatever_is_wrong(
+            f"Enter a number of hours from 0.01 to {MAX_MINUTES // 60:,}, such as 12 or 0.5."
+        ),
+    )
     one_node = forms.BooleanField(required=False)
 
 
@@ -41,15 +54,26 @@ def own_slots(request: SignedInRequest) -> list[ReservedSlots]:
 
 def find_gpus(request: SignedInRequest) -> HttpResponse:
     form = NeedForm(request.GET)
-    own = own_slots(request)
+    with latest_version(request):
+        standing = standing_of(names_of(reader_of(request)))
 
     def content(actor: Actor, sources: list[Freshness]) -> Context:
         if not form.is_valid():
             return {"form": form}
         given = form.cleaned_data
-        need = Need(given["gpus"] or 1, given["memory_gb"] or 0, given["one_node"])
-        places = find(need, {item.provider.pk for item in sources if not item.stale}, own)
-        fitting, reserved = sum(place.fits_now for place in places), any(place.reserved for place in places)
-        return {"need": need, "places": places, "fitting": fitting, "reserved": reserved}
+        minutes = round(60 * given["hours"]) if given["hours"] else None
+        need = Need(given["gpus"] or 1, given["memory_gb"] or 0, given["one_node"], minutes)
+        places = find(
+            need, {item.provider.pk for item in sources if not item.stale}, standing, named=actor.sees_everyone
+        )
+        shorter = max((place.for_minutes or 0 for place in places if not place.fits_now), default=0)
+        return {
+            "need": need,
+            "places": places,
+            "fitting": sum(place.fits_now for place in places),
+            "shorter": replace(need, minutes=shorter) if shorter else None,
+            "unchecked": sorted({place.provider.name for place in places if not place.limits_checked}),
+        }
 
-    return live_view(request, "find/find", Fragment(["nodes", "jobs"], content, common=True, variant=own))
+    topics = ["nodes", "jobs", QUEUE_TOPIC]
+    return live_view(request, "find/find", Fragment(topics, content, common=True, variant=standing))

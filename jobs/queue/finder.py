@@ -1,34 +1,33 @@
-"""Where a request for GPUs could run now, and how long such requests have had to wait."""
+"""Where one person's request for GPUs could run now, for how long, and when it would start elsewhere."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
-from datetime import timedelta
-from itertools import product
-from statistics import median
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from math import inf
 from typing import NamedTuple
+from urllib.parse import urlencode
+from zlib import crc32
 
-import msgspec
-from django.db.models import Case, Count, F, Q, TextField, When
-from django.db.models.functions import Cast
 from django.utils import timezone
 
-from fleet import catalog
-from fleet.cache import shared
-from fleet.capacity import ReservedSlots, group_identical_nodes, reserved_gpus
+from fleet.cache import one_version, shared
+from fleet.capacity import reserved_gpus
 from fleet.catalog import GpuModel
-from fleet.models import Node, Partition, Provider, Reservation
-from fleet.permissions import Actor
-from fleet.providers.reports import GpuState, JobState, ReservationReport, RestrictedSlots
-from jobs.models import Allocation, Job
+from fleet.models import Provider
+from fleet.providers.submission import Access, GpuLimit, GpuRequest, Snippet
+from fleet.providers.utils.text import counted, duration, exact_minutes, gpu_hours
+from jobs.queue.outlook import Forecast, request_forecast
+from jobs.queue.snapshot import Pool
+from jobs.queue.standing import Standing, Way, heeded_reservations, submission_rules
+from jobs.queue.standing import reserved_slots as reserved_slots
+from jobs.queue.supply import NodeName, Supply, demand_for, supplies
+from jobs.queue.windows import Window, first_in_the_way, longest_limit, windows_by_node
 
 MAX_GPUS = 100_000
 MAX_MEMORY_GB = 10_000
-RECENT = timedelta(days=14)
-RECENT_STARTS = 1000
-ENOUGH_STARTS = 3
-
-Queue = tuple[int, str, str]  # provider, partition and GPU model
+MAX_MINUTES = 365 * 24 * 60
 
 
 @dataclass(frozen=True)
@@ -36,17 +35,34 @@ class Need:
     gpus: int
     memory_gb: float = 0  # of each GPU, as it is sold: a card of "24 GB" has 22.5 GiB
     one_node: bool = False
+    minutes: int | None = None
+
+    @property
+    def query(self) -> str:
+        """For the finder's page. Two decimals of an hour tell every minute apart."""
+        hours = self.minutes and f"{self.minutes / 60:.2f}".rstrip("0").rstrip(".")
+        memory = self.memory_gb and f"{self.memory_gb:g}"
+        given = {"gpus": self.gpus, "memory_gb": memory, "hours": hours, "one_node": self.one_node and "on"}
+        return urlencode({name: value for name, value in given.items() if value})
 
 
-class NodeName(NamedTuple):
-    pk: int
-    name: str
-    sort_name: str
+class Answer(StrEnum):
+    """From the best to the worst."""
+
+    FREE = "free"
+    MAY_WAIT = "may_wait"  # they are free, but may be kept for others
+    UNKNOWN = "unknown"
+    WAITS = "waits"
+    REFUSED = "refused"  # waiting would not help
+
+    @property
+    def rank(self) -> int:
+        return list(Answer).index(self)
 
 
 @dataclass
 class Place:
-    """GPUs of one model and size that a single job could be given together."""
+    """The answer for GPUs of one model and size that a single job could be given together."""
 
     provider: Provider
     partition: str
@@ -54,210 +70,370 @@ class Place:
     memory_mib: float | None
     memory_gb: float | None
     gpu: GpuModel
-    free_by_node: dict[NodeName, int] = field(default_factory=dict)
-    reserved: dict[str, dict[NodeName, int]] = field(default_factory=dict)  # free in each of the asker's reservations
-    reservation: str = ""  # the one that the request needs in order to fit now
-    members: dict[int, NodeName] = field(default_factory=dict)
-    sizes: list[int] = field(default_factory=list)
-    unsure: bool = False  # some of its GPUs may or may not be free
-    fits_now: bool = False
-    waiting_jobs: int = 0
-    typical_wait: float | None = None  # seconds
-    recent_starts: int = 0
+    free_by_node: dict[NodeName, int]
+    free_in_reservations: dict[str, int]  # in each of the asker's
+    unsure: bool  # some of its GPUs may or may not be free
+    waiting_jobs: int
+    answer: Answer
+    reason: str  # why it does not fit now, or else why only for so long
+    for_minutes: int | None  # the longest that fits now; None if there is no known end, or nothing fits
+    access: Access  # how the job must be submitted
+    reservation: str  # the one that it must name
+    doubts: list[str]
+    limits_checked: bool
+    not_before: datetime | None = None  # because of reservations
+    forecast: Forecast | None = None
+    snippet: Snippet | None = None
+
+    @property
+    def key(self) -> str:
+        """Tells it from the others, as an id in a page."""
+        return f"{self.provider.pk}-{crc32(repr((self.partition, self.model, self.memory_mib)).encode()):x}"
+
+    @property
+    def fits_now(self) -> bool:
+        return self.answer is Answer.FREE
 
     @property
     def free(self) -> int | None:
         return sum(self.free_by_node.values()) or (None if self.unsure else 0)
 
     @property
-    def free_in_reservations(self) -> dict[str, int]:
-        return {name: sum(by_node.values()) for name, by_node in self.reserved.items()}
-
-    @property
     def nodes(self) -> list[tuple[NodeName, int]]:
         return sorted(self.free_by_node.items(), key=lambda item: (-item[1], item[0].sort_name))
 
 
-def find(need: Need, current_providers: Collection[int], reserved_slots: Sequence[ReservedSlots] = ()) -> list[Place]:
-    """Every place that is large enough. Those of unknown memory come last, and never fit a need for memory."""
-    together = max if need.one_node else sum
-    places = [
-        replace(place, free_by_node=Counter(place.free_by_node), reserved=defaultdict(Counter))  # since it is shared
-        for place in _places(frozenset(current_providers))
-        if together(place.sizes) >= need.gpus and (place.memory_gb is None or place.memory_gb >= need.memory_gb)
-    ]
-    for node, model, gpus, reservation in reserved_gpus(reserved_slots):
-        for place in places:
-            if (
-                node.provider_id in current_providers
-                and node.pk in place.members
-                and place.model.lower() == model.lower()
-            ):
-                (place.reserved[reservation] if reservation else place.free_by_node)[place.members[node.pk]] += gpus
-    for place in places:
-        _fit(place, need)
-    _add_waits(places, need)
+def find(need: Need, current_providers: Collection[int], standing: Standing, *, named: bool = False) -> list[Place]:
+    """Every place that is large enough, the best first. Those of unknown memory never fit a need for memory.
+
+    A reservation's name can be a person's, so only maintenance and the asker's own are named, unless `named`.
+    """
+    together, now = max if need.one_node else sum, timezone.now()
+    with one_version():
+        own = [item for item in reserved_gpus(standing.slots) if item.node.provider_id in current_providers]
+        everywhere, places = supplies(frozenset(current_providers)), []
+        least: dict[tuple[int, str, str], float] = defaultdict(lambda: inf)
+        for supply in everywhere:
+            least[_as_asked(supply)] = min(least[_as_asked(supply)], supply.memory_gb or inf)
+        for supply in everywhere:
+            if together(supply.sizes) < need.gpus or (supply.memory_gb or inf) < need.memory_gb:
+                continue
+            free: dict[str, Counter[NodeName]] = defaultdict(Counter, {"": Counter(supply.free_by_node)})
+            for node, model, gpus, reservation in own:
+                if node.pk in supply.members and supply.model.lower() == model.lower():
+                    free[reservation][supply.members[node.pk]] += gpus
+            places.append(place := _Search(need, supply, free, now, named).place(standing))
+            if least[_as_asked(supply)] < need.memory_gb:
+                place.doubts.append("Smaller cards here go by the same name, so also ask for these nodes by name.")
     return sorted(
         places,
         key=lambda place: (
-            not place.fits_now,
             bool(need.memory_gb) and place.memory_mib is None,
-            0 if place.fits_now else float("inf") if place.typical_wait is None else place.typical_wait,
-            place.memory_mib or float("inf"),  # the smallest card that does the job
+            place.answer.rank,
+            place.forecast.start_p50.timestamp() if place.forecast else inf,
+            place.memory_mib or inf,  # the smallest card that does the job
             -(place.free or 0),
         ),
     )
 
 
-def _fit(place: Place, need: Need) -> None:
-    """A job runs either inside one reservation or outside them all."""
-    least = need.gpus if need.one_node else 1
-    choices = {
-        name: {node: free for node, free in by_node.items() if free >= least}
-        for name, by_node in {"": place.free_by_node, **place.reserved}.items()
-    }
-    fitting = [name for name, by_node in choices.items() if sum(by_node.values()) >= need.gpus]
-    place.free_by_node = sum(map(Counter, choices.values()), Counter[NodeName]())
-    place.fits_now = bool(fitting) and not (need.memory_gb and place.memory_mib is None)
-    place.reservation = fitting[0] if place.fits_now else ""
-    place.reserved = {name: by_node for name, by_node in choices.items() if name and by_node}
+def _as_asked(supply: Supply) -> tuple[int, str, str]:
+    return supply.provider.pk, supply.partition, supply.model.lower()
 
 
-class _Card(msgspec.Struct):
-    mem_total_mib: float | None = None
-    model: str | None = None
+class _Obstacle(NamedTuple):
+    """It stands in the way of any job that is longer than `minutes`."""
+
+    answer: Answer
+    reason: str
+    minutes: int = 0
+    offered: int = 0  # the limit to suggest, which leaves time to submit
+    by_default: bool = False  # a job that asks for no time limit keeps within it
 
 
-def _first_card(cards: str | None) -> tuple[float | None, str | None]:
-    card = next(iter(msgspec.json.decode(cards or "[]", type=list[_Card])), _Card())
-    return card.mem_total_mib, card.model
+class _Shape(NamedTuple):
+    """How a job may be spread over nodes."""
+
+    gpus: int
+    nodes: int | None
+    per_node: float
+
+    def fits(self, amounts: Iterable[int], lost: int = 0) -> bool:
+        """Even without the `lost` best nodes."""
+        best = sorted(amounts, reverse=True)[lost:][: self.nodes]
+        return sum(min(amount, self.per_node) for amount in best) >= self.gpus
+
+
+class _Verdict(NamedTuple):
+    way: Way
+    reservation: str
+    shape: _Shape
+    answer: Answer
+    obstacle: _Obstacle | None  # the one that decides
+    for_minutes: int | None
+    over_quota: bool
+
+
+class _Loss(NamedTuple):
+    """From then on, some free GPUs are not to be counted on."""
+
+    at: datetime
+    window: Window | None  # None for the jobs that wait, which may take any nodes
+    nodes: Collection[str] = ()
+    gpus: float = inf  # on each
 
 
 @shared("nodes")
-def _places(current_providers: frozenset[int]) -> list[Place]:
-    closed = set(Partition.objects.filter(accepts_jobs=False).values_list("provider_id", "name"))
-    nodes = Node.objects.current().filter(gpus_total__gt=0)
-    # As text: the database takes ten times as long to find the first card in it.
-    rows = nodes.values_list("pk", "name", "sort_name", Cast("machine__gpus", TextField()))
-    named = {pk: (NodeName(pk, name, order), _first_card(cards)) for pk, name, order, cards in rows}
-    places: dict[tuple[int, str, str, int], Place] = {}
-    known = catalog.current()
-    for node, ids in group_identical_nodes(nodes):
-        by_model, current = node.states_by_model(), node.provider_id in current_providers
-        partitions = [name for name in node.partitions or [""] if (node.provider_id, name) not in closed]
-        by_size = defaultdict(list)
-        for name, card in filter(None, map(named.get, ids)):
-            by_size[card if len(by_model) == 1 else (None, None)].append(name)
-        for (model, states), (card, names), partition in product(by_model.items(), by_size.items(), partitions):
-            measured, read_as = card
-            memory, gb = _memory(gpu := known.model(model), measured, known.model(str(read_as or "")))
-            key = (node.provider_id, partition, model.lower(), round((memory or 0) / 4096))
-            place = places.setdefault(key, Place(node.provider, partition, model, memory, gb, gpu))
-            place.memory_mib = min(filter(None, (place.memory_mib, memory)), default=None)
-            place.memory_gb = min(filter(None, (place.memory_gb, gb)), default=None)
-            place.members |= {name.pk: name for name in names}
-            place.sizes += [states.total()] * len(names)
-            place.unsure |= not current or GpuState.UNKNOWN in states
-            if current and states[GpuState.FREE]:
-                place.free_by_node |= dict.fromkeys(names, states[GpuState.FREE])
-    return list(places.values())
+def _known_windows() -> dict[tuple[int, str], dict[str, tuple[Window, ...]]]:
+    """By provider id and the reservation that a job names, filled as they are asked for."""
+    return {}
 
 
-def _memory(gpu: GpuModel, measured: float | None, read_as: GpuModel) -> tuple[float | None, float | None]:
-    """In MiB, and in GB as it is sold. A reading is of the whole card, so it says nothing about a slice."""
-    if measured and gpu.part in ("", "shared"):
-        return measured, catalog.sold_gb(measured, gpu, read_as)
-    return gpu.memory_gib and gpu.memory_gib * 1024, gpu.memory_gib
+class _Search:
+    """One request in one place. A job runs either inside one reservation or outside them all."""
 
+    def __init__(
+        self, need: Need, supply: Supply, free: Mapping[str, Counter[NodeName]], now: datetime, named: bool
+    ) -> None:
+        self.need, self.supply, self.free, self.now, self.named = need, supply, free, now, named
+        self.rules = submission_rules(supply.provider.pk)
+        self.reservations = heeded_reservations().get(supply.provider.pk, {})
+        self.demand = demand_for(supply)
+        self._on_nodes: dict[tuple[str, _Shape], list[_Obstacle]] = {}
 
-@shared("jobs")
-def _waiting() -> dict[Queue, int]:
-    queued = Job.objects.filter(state=JobState.QUEUED).values_list("provider", "partition", "gpu_model")
-    # Not in the filter, where it would lead to the index of all jobs by size.
-    counts = queued.annotate(count=Count("pk", filter=Q(gpus__gt=0)))
-    return {(provider_id, partition, model): count for provider_id, partition, model, count in counts}
-
-
-@shared()  # a minute's starts hardly move the median of two weeks
-def _recent_waits(gpus: int, one_node: bool) -> dict[Queue, list[float]]:
-    """Of requests for up to twice as many."""
-    wanted = Q(started_at__gte=F("queued_at"), gpus__gte=gpus, gpus__lt=2 * gpus)
-    if one_node:
-        wanted &= Q(nodes__1__isnull=True)
-    # As one condition, so that the database reads from the newest job back and stops once it has enough.
-    alike = Job.objects.filter(Case(When(wanted, then=True), default=False), submitted_at__gt=timezone.now() - RECENT)
-    rows = alike.order_by("-submitted_at").values_list("provider", "partition", "gpu_model", "queued_at", "started_at")
-    waits = defaultdict(list)
-    for provider_id, partition, model, queued_at, started_at in rows[:RECENT_STARTS]:
-        assert started_at and queued_at
-        waits[provider_id, partition, model].append((started_at - queued_at).total_seconds())
-    return waits
-
-
-def _add_waits(places: list[Place], need: Need) -> None:
-    if not places:
-        return
-    waiting, waits = _waiting(), _recent_waits(need.gpus, need.one_node)
-    for place in places:
-        place.waiting_jobs = sum(count for key, count in waiting.items() if _competes(place, *key))
-        seen = [wait for key, each in waits.items() if _competes(place, *key) for wait in each]
-        place.recent_starts = len(seen)
-        place.typical_wait = median(seen) if len(seen) >= ENOUGH_STARTS else None
-
-
-def _competes(place: Place, provider_id: int, partition: str, model: str) -> bool:
-    in_partition = not place.partition or place.partition in partition.split(",")
-    return provider_id == place.provider.pk and in_partition and model.lower() in ("", place.model.lower())
-
-
-class _Restrictions(NamedTuple):
-    """One provider's restricted slots, and what it takes to tell who may use them."""
-
-    provider: Provider
-    slots: list[tuple[int, str, RestrictedSlots]]  # with the node's id and name
-    reservations: dict[str, ReservationReport]
-    accounts: dict[str, list[list[str]]]
-
-
-@shared("nodes", "facts")
-def _restrictions() -> list[_Restrictions]:
-    """The same for everyone. It has names in it, and so stays in this module."""
-    slots: dict[int, list[tuple[int, str, RestrictedSlots]]] = defaultdict(list)
-    for pk, provider_id, name, kept in Node.objects.filter(~Q(kept=[]), retired_at=None).values_list(
-        "pk", "provider", "name", "kept"
-    ):
-        slots[provider_id] += [(pk, name, item) for item in msgspec.convert(kept, list[RestrictedSlots])]
-    found = []
-    for provider in Provider.objects.filter(pk__in=slots):
-        reservations = {row.name: row.as_report() for row in Reservation.objects.filter(provider=provider)}
-        by_account = any(report.accounts for report in reservations.values())
-        accounts = provider.offline_adapter().accounts() if by_account else {}
-        found.append(_Restrictions(provider, slots[provider.pk], reservations, accounts))
-    return found
-
-
-def reserved_slots(actor: Actor) -> list[ReservedSlots]:
-    """The GPUs that are closed to others and free to this person: in their reservation, or on a node they took."""
-    found = []
-    for restrictions in _restrictions():
-        if not (names := actor.names_at(restrictions.provider)):
-            continue
-        admitting = {name for name, report in restrictions.reservations.items() if _admits(report, names, restrictions)}
-        occupied: set[str] = set()
-        if any(kept.for_occupants for *_, kept in restrictions.slots):
-            theirs = Q(attempt__job__provider=restrictions.provider, attempt__job__owner__in=names)
-            occupied.update(Allocation.objects.filter(theirs, ended_at=None).values_list("node", flat=True))
-        found += [
-            ReservedSlots(pk, kept.indices, kept.reservation)
-            for pk, node, kept in restrictions.slots
-            if (not kept.reservation or kept.reservation in admitting)
-            and (not kept.owner or kept.owner in names)
-            and (not kept.for_occupants or node in occupied)
+    def place(self, standing: Standing) -> Place:
+        need, supply = self.need, self.supply
+        verdicts = [
+            self._judge(way, reservation)
+            for way in standing.ways.get((supply.provider.pk, supply.partition), [Way()])
+            for reservation in self.free
+            if not reservation or reservation in way.reservations
         ]
-    return sorted(found)
+        best = min(verdicts, key=lambda item: (item.answer.rank, bool(item.way.access.qos), item.over_quota))
+        access, least = best.way.access, need.gpus if need.one_node else 1
+        usable = {
+            name: Counter({node: gpus for node, gpus in by_node.items() if gpus >= least})
+            for name, by_node in self.free.items()
+        }
+        unknown = [limit.title for limit in self._limits(access) if limit.most is None or limit.used is None]
+        place = Place(
+            *(supply.provider, supply.partition, supply.model, supply.memory_mib, supply.memory_gb, supply.gpu),
+            free_by_node=sum(usable.values(), Counter[NodeName]()),
+            free_in_reservations={name: by_node.total() for name, by_node in usable.items() if name and by_node},
+            unsure=supply.unsure,
+            waiting_jobs=sum(demand.jobs for demand in self.demand.values()),
+            answer=best.answer,
+            reason=best.obstacle.reason if best.obstacle else "",
+            for_minutes=best.for_minutes,
+            access=access,
+            reservation=best.reservation,
+            doubts=[access.doubt] if access.doubt else [],
+            limits_checked=supply.provider.pk not in standing.unchecked,
+        )
+        place.doubts += [f"{title}: what is left is not known." for title in unknown if access.project]
+        if best.answer is not Answer.REFUSED:
+            place.snippet = self.rules.snippet(self._request(best))
+        if best.answer in (Answer.MAY_WAIT, Answer.WAITS) and not best.reservation:
+            self._add_forecast(place, best)
+        return place
+
+    def _judge(self, way: Way, reservation: str) -> _Verdict:
+        need, access = self.need, way.access
+        limits = self._limits(access)
+        per_node = [limit.most for limit in limits if limit.counts == "gpus_per_node" and limit.most is not None]
+        shape = _Shape(need.gpus, 1 if need.one_node else access.max_nodes, min(per_node, default=inf))
+        if (reservation, shape) not in self._on_nodes:
+            self._on_nodes[reservation, shape] = list(self._of_nodes(reservation, shape))
+        of_quotas = [obstacle for limit in limits for obstacle in _of_quota(limit, need.gpus)]
+        obstacles = [*self._of_rules(access, reservation, shape), *of_quotas, *self._on_nodes[reservation, shape]]
+        passed = [item for item in obstacles if (item.minutes < need.minutes if need.minutes else not item.offered)]
+        tightest = min(obstacles, key=lambda item: item.offered, default=None)
+        if not passed:
+            for_minutes = max(tightest.offered, need.minutes or 0) if tightest else None
+            return _Verdict(way, reservation, shape, Answer.FREE, tightest, for_minutes, False)
+        worst = max(passed, key=lambda item: (item.answer.rank, -item.minutes))
+        shorter = tightest.offered if tightest and tightest.offered else None
+        return _Verdict(way, reservation, shape, worst.answer, worst, shorter, any(it in passed for it in of_quotas))
+
+    def _limits(self, access: Access) -> list[GpuLimit]:
+        return [limit for limit in access.limits if limit.model in ("", self.supply.model.lower())]
+
+    def _of_rules(self, access: Access, reservation: str, shape: _Shape) -> Iterator[_Obstacle]:
+        partition = f"Partition {self.supply.partition}"
+        if access.refusal:
+            yield _Obstacle(Answer.REFUSED, access.refusal)
+        if access.needs_reservation and not reservation:
+            yield _Obstacle(Answer.REFUSED, f"{partition} takes only jobs in a reservation.")
+        if (most := access.max_minutes) is not None:
+            reason = f"The time limit of {access.max_minutes_of} is {exact_minutes(most)}."
+            yield _Obstacle(Answer.REFUSED, reason, most, most, by_default=True)
+        if not shape.fits(self.supply.sizes):
+            if shape._replace(per_node=inf).fits(self.supply.sizes):
+                yield _Obstacle(Answer.REFUSED, f"You may use at most {counted(int(shape.per_node), 'GPU')} on a node.")
+            else:
+                yield _Obstacle(Answer.REFUSED, f"{partition} gives a job at most {counted(shape.nodes or 0, 'node')}.")
+        if self.need.memory_gb and self.supply.memory_mib is None:
+            yield _Obstacle(Answer.UNKNOWN, "The memory of these GPUs is not known.")
+
+    def _of_nodes(self, reservation: str, shape: _Shape) -> Iterator[_Obstacle]:
+        free = {node.name: gpus for node, gpus in self.free[reservation].items()}
+        if not shape.fits(free.values()):
+            yield self._too_few(free, shape)
+            return
+        own = self.reservations.get(reservation)
+        if own and not own.flexible and (end := next(own.occurrences(self.now), (None, self.now))[1]):
+            yield self._until(end, Answer.REFUSED, f"Your reservation {own.name} ends {self._in(end)}.")
+        certain, possible = self._losses(free, reservation)
+        if (loss := _first_too_many(free, shape, certain)) and loss.window:
+            begins = "is under way" if loss.at <= self.now else f"begins {self._in(loss.at)}"
+            if self.reservations[loss.window.name].floating:
+                begins = f"keeps them from jobs longer than {duration((loss.at - self.now).total_seconds())}"
+            yield self._until(loss.at, Answer.WAITS, f"{self._name(loss.window)} {begins}.")
+        demand = self.demand[reservation]
+        if demand.rivals and self.rules.saves_gpus:
+            possible.append(_Loss(demand.first_start or self.now, None))
+        earlier = _first_too_many(free, shape, certain + possible, demand.nodes) if possible else None
+        if earlier and (not loss or earlier.at < loss.at):
+            if earlier.window:
+                reason = f"{self._name(earlier.window)} begins {self._in(earlier.at)}, and may take these GPUs."
+            else:
+                reason = f"These GPUs may be kept for {counted(demand.rivals, 'job')} ahead in line"
+                reason += f", expected to start {self._in(earlier.at)}." if earlier.at > self.now else "."
+            yield self._until(earlier.at, Answer.MAY_WAIT, reason)
+
+    def _too_few(self, free: Mapping[str, int], shape: _Shape) -> _Obstacle:
+        if self.supply.unsure:
+            return _Obstacle(Answer.UNKNOWN, "It is not known how many of these GPUs are free.")
+        if not shape.fits(self.supply.in_service.values()):
+            return _Obstacle(Answer.WAITS, "Too few of these nodes are in service.")
+        if (total := sum(free.values())) < shape.gpus:
+            few = f"Only {total:,} {'is' if total == 1 else 'are'} free." if total else "None is free."
+            return _Obstacle(Answer.WAITS, few)
+        spread = "No node has that many free." if self.need.one_node else "The free ones are spread too thinly."
+        return _Obstacle(Answer.WAITS, spread)
+
+    def _losses(self, free: Mapping[str, int], reservation: str) -> tuple[list[_Loss], list[_Loss]]:
+        """To reservations of whole nodes, and to those of some GPUs, which do not say on which nodes these are."""
+        windows, model = self._windows(reservation), self.supply.model.lower()
+
+        def firsts(of_node: tuple[Window, ...]) -> list[tuple[Window, int]]:
+            found: dict[str, tuple[Window, int]] = {}
+            for window in of_node:
+                # A part that is under way is already left out of the free GPUs.
+                if (window.whole_nodes or window.starts_at > self.now) and not _is_over(window, self.now):
+                    held = self.reservations[window.name].gpus
+                    gpus = sum(amount for name, amount in held.items() if name.lower() in ("", model))
+                    found.setdefault(window.name, (window, gpus))
+            return list(found.values())
+
+        certain, possible = [], []
+        for of_nodes, nodes in _by_windows(free, windows):
+            for window, gpus in firsts(of_nodes):
+                if window.whole_nodes:
+                    certain.append(_Loss(window.starts_at, window, nodes, inf))
+                elif gpus:
+                    possible.append(_Loss(window.starts_at, window, nodes, gpus))
+        return certain, possible
+
+    def _windows(self, reservation: str) -> dict[str, tuple[Window, ...]]:
+        known, key = _known_windows(), (self.supply.provider.pk, reservation)
+        if key not in known:
+            known[key] = windows_by_node(self.reservations.values(), self.now, inside=reservation)
+        return known[key]
+
+    def _until(self, moment: datetime, answer: Answer, reason: str) -> _Obstacle:
+        minutes = max(0, int((moment - self.now).total_seconds() // 60))
+        return _Obstacle(answer, reason, minutes, longest_limit(self.now, moment))
+
+    def _in(self, moment: datetime) -> str:
+        return f"in {duration(max(60, round((moment - self.now).total_seconds() / 60) * 60))}"
+
+    def _name(self, window: Window) -> str:
+        if window.maintenance:
+            return f"Maintenance {window.name}"
+        return f"Reservation {window.name}" if self.named else "A reservation"
+
+    def _request(self, verdict: _Verdict) -> GpuRequest:
+        need, supply, fits = self.need, self.supply, verdict.answer is Answer.FREE
+        room = Counter(self.free[verdict.reservation].values() if fits else supply.sizes)
+        each = next(
+            size
+            for size in range(int(min(need.gpus, max(room), verdict.shape.per_node)), 0, -1)
+            if not need.gpus % size and sum(gpus // size * nodes for gpus, nodes in room.items()) * size >= need.gpus
+        )
+        must_say = fits and verdict.obstacle and not verdict.obstacle.by_default
+        minutes = need.minutes or (verdict.for_minutes if must_say else None)
+        where = supply.partition, supply.model
+        return GpuRequest(*where, need.gpus, need.one_node, each, minutes, verdict.reservation, verdict.way.access)
+
+    def _add_forecast(self, place: Place, verdict: _Verdict) -> None:
+        if (earliest := self._earliest(verdict.shape, self.now)) is None:
+            return
+        place.not_before = earliest if earliest > self.now else None
+        pool = Pool(place.partition, place.model.lower())
+        # It knows nothing of the asker's quota.
+        found = (
+            None if verdict.over_quota else request_forecast(place.provider.pk, pool, self.need.gpus, self.need.minutes)
+        )
+        if found and found.start_p90:
+            likely, latest = (
+                self._earliest(verdict.shape, max(at, self.now)) for at in (found.start_p50, found.start_p90)
+            )
+            place.forecast = Forecast(likely, latest, found.source) if likely and latest else None
+
+    def _earliest(self, shape: _Shape, after: datetime) -> datetime | None:
+        """When reservations first leave the job enough nodes for long enough, if nothing else ran."""
+        sizes, minutes = self.supply.in_service, self.need.minutes or 1
+        groups = _by_windows(sizes, self._windows(""))
+        ends = {window.ends_at for each, _ in groups for window in each if window.ends_at and window.ends_at > after}
+        for start in [after, *sorted(ends)]:
+            clear = (nodes for each, nodes in groups if not first_in_the_way(each, start, minutes))
+            if shape.fits(sizes[node] for nodes in clear for node in nodes):
+                return start
+        return None
 
 
-def _admits(reservation: ReservationReport, names: set[str], restrictions: _Restrictions) -> bool:
-    if not reservation.accounts:
-        return any(reservation.admits(name, ()) for name in names)
-    return any(reservation.admits(name, account) for name in names for account in restrictions.accounts.get(name, ()))
+def _is_over(window: Window, now: datetime) -> bool:
+    return window.ends_at is not None and window.ends_at <= now
+
+
+def _by_windows(
+    nodes: Iterable[str], windows: Mapping[str, tuple[Window, ...]]
+) -> list[tuple[tuple[Window, ...], list[str]]]:
+    """Nodes in the same reservations share one tuple, whose identity is far quicker to hash."""
+    found: dict[int, tuple[tuple[Window, ...], list[str]]] = {}
+    for node in nodes:
+        of_node = windows.get(node, ())
+        found.setdefault(id(of_node), (of_node, []))[1].append(node)
+    return list(found.values())
+
+
+def _first_too_many(free: Mapping[str, int], shape: _Shape, losses: list[_Loss], rivals_nodes: int = 0) -> _Loss | None:
+    """The loss after which the job no longer fits."""
+    left, lost_nodes = dict(free), 0
+    for loss in sorted(losses, key=lambda loss: loss.at):
+        left |= {node: int(max(0, left[node] - loss.gpus)) for node in loss.nodes}
+        lost_nodes = lost_nodes if loss.window else rivals_nodes
+        if not shape.fits(left.values(), lost_nodes):
+            return loss
+    return None
+
+
+def _of_quota(limit: GpuLimit, gpus: int) -> Iterator[_Obstacle]:
+    """The limit itself, and what is left of it."""
+    if limit.most is None or limit.counts == "gpus_per_node":
+        return
+    left = max(0.0, limit.most - (limit.used or 0))
+    lacking = Answer.WAITS if limit.returns else Answer.REFUSED
+    if limit.counts == "gpus":
+        if gpus > limit.most:
+            yield _Obstacle(Answer.REFUSED, f"{limit.title}: the limit is {limit.most:,.0f}.")
+        elif gpus > left:
+            yield _Obstacle(lacking, f"{limit.title}: {left:,.0f} of {limit.most:,.0f} left.")
+        return
+    whole = f"{gpu_hours(limit.most / 60)} GPU-hours"
+    if limit.used:
+        reason = f"{limit.title}: {gpu_hours(left / 60)} of {whole} left."
+        yield _Obstacle(lacking, reason, int(left // gpus), int(left // gpus))
+    most = int(limit.most // gpus)
+    yield _Obstacle(Answer.REFUSED, f"{limit.title}: the limit is {whole}.", most, most)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.fake_slurm import NOW, boxed, job, node, partition
+from tests.support.fake_slurm import node, partition
 from tests.support.readings import card
 from tests.support.web import words
 
@@ -75,16 +75,11 @@ def test_a_stale_providers_gpus_are_not_offered(fleet, slurm, poll, api, browse)
     assert "Not known to be free anywhere" in words(browse("viewer").get("/find/"))
 
 
-@pytest.mark.both_databases
-def test_the_typical_wait_is_of_requests_like_it(fleet, slurm, poll, browse):
-    waits = [(8, 60), (8, 1200), (12, 90_000), (1, 5), (1, 5), (1, 5)]
-    slurm.jobs = [job(20, "PENDING")] + [
-        job(number, gpus=gpus, submit_time=boxed(NOW - 600 - wait)) for number, (gpus, wait) in enumerate(waits, 2)
-    ]
-    poll("jobs")
-    viewer = browse("viewer")
-    assert "Would wait 80 6 gpu02 (4) gpu01 (2) 1 20 min of 3 starts" in words(viewer.get("/find/?gpus=8"))
-    assert "GPUs: Enter a whole number" in words(viewer.get("/find/?gpus=many"))
+@pytest.mark.parametrize("hours", ["0", "-1", "nan", "8761", "soon"])
+def test_a_bad_duration_is_named(provider, browse, api, hours):
+    page = words(browse("viewer").get("/find/", {"hours": hours, "gpus": "many"}, headers={"HX-Request": "true"}))
+    assert "GPUs: Enter a whole number" in page and "Time: Enter a number of hours from 0.01 to 8,760" in page
+    assert api.client.get("/api/v1/free", {"minutes": f"{hours}00"}).status_code == 422
 
 
 @pytest.mark.both_databases
