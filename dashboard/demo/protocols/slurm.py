@@ -1,28 +1,28 @@
 """slurmrestd v0.0.45, with accounting, and the jobs' output files."""
 
+from dataclasses import replace
 from typing import Any
 
 from dashboard.demo.protocols import Reply, Request
 from dashboard.demo.simulation import telemetry
 from dashboard.demo.simulation.hardware import (
     CPUS_PER_GPU,
-    DAY,
     MEMORY_MIB_PER_GPU,
     MINUTE,
     RACK_FEATURE,
     Node,
     Platform,
 )
-from dashboard.demo.simulation.past import maintenance
+from dashboard.demo.simulation.planning import Reservation
 from dashboard.demo.simulation.scheduler import World
-from dashboard.demo.simulation.workloads import PROJECTS, End, Job
+from dashboard.demo.simulation.workloads import PROJECTS, WALL_MINUTES, End, Job
+from fleet.providers.utils import hostlist
 
 Record = dict[str, Any]
 
 VERSION = "v0.0.45"
 USER = "gpudeck"
 CLUSTER = Platform.SLURM.value
-WALL_MINUTES = 3 * DAY // MINUTE
 NO_ROUTE = Reply("Unable to find requested URL.", 404)
 
 
@@ -32,7 +32,7 @@ def boxed(number: float | None) -> Record:
 
 
 # A real record has some 130 more fields, most of them unset, and is about 8 kB.
-_UNREAD = {f"unread_field_{number:03}": boxed(None) for number in range(118)}
+_UNREAD = {f"unread_field_{number:03}": boxed(None) for number in range(115)}
 
 
 def gpu_tres(count: int | None) -> list[Record]:
@@ -49,7 +49,11 @@ def _exit(job: Job) -> Record:
     return {"status": ["SUCCESS"], "return_code": boxed(0)}
 
 
-def live_job(job: Job, *, bulky: bool) -> Record:
+def _dependency(job: Job) -> str:
+    return f"afterok:{job.after.id}({'failed' if job.after.end else 'unfulfilled'})" if job.after else ""
+
+
+def live_job(job: Job, estimate: int, *, bulky: bool) -> Record:
     held = job.by_node
     cpus, memory = job.gpus * CPUS_PER_GPU // 2, job.gpus * MEMORY_MIB_PER_GPU // 2048
     nodes = -(-job.gpus // job.pool.per_node)
@@ -64,14 +68,20 @@ def live_job(job: Job, *, bulky: bool) -> Record:
         "qos": "normal",
         "job_state": [job.end.value if job.end else "RUNNING" if job.started else "PENDING"],
         "state_reason": "None" if job.ended else job.waits_for,
+        "priority": boxed(job.points),
+        "hold": bool(job.held),
+        "dependency": _dependency(job),
+        "resv_name": job.reservation,
         "nodes": ",".join(node.name for node in held),
         "node_count": boxed(nodes),
         "cpus": boxed(cpus),
         "gres_detail": [] if job.ended else [_gres(node, indices) for node, indices in held.items()],
         "tres_req_str": tres,
+        "tres_per_node": f"gres/gpu:{job.pool.name}:{job.gpus // nodes}",
         "tres_alloc_str": tres if job.started else "",
         "submit_time": boxed(job.submitted),
-        "start_time": boxed(job.started or job.ended),
+        "eligible_time": boxed(job.eligible),
+        "start_time": boxed(job.started or job.ended or (job.eligible and estimate)),
         "end_time": boxed(job.ended or (job.started and job.deadline)),
         "time_limit": boxed(job.limit),
         "exit_code": _exit(job),
@@ -95,7 +105,13 @@ def past_job(job: Job, *, bulky: bool) -> Record:
         "qos": "normal",
         "nodes": ",".join(node.name for node in job.by_node) or "None assigned",
         "state": {"current": [job.end]},
-        "time": {"submission": job.submitted, "start": job.started, "end": job.ended, "limit": boxed(job.limit)},
+        "time": {
+            "submission": job.submitted,
+            "eligible": job.eligible,
+            "start": job.started,
+            "end": job.ended,
+            "limit": boxed(job.limit),
+        },
         "exit_code": _exit(job),
         "restart_cnt": job.restarts,
         "stdout_expanded": job.output_path,
@@ -104,11 +120,24 @@ def past_job(job: Job, *, bulky: bool) -> Record:
     }
 
 
-def node_record(node: Node) -> Record:
-    used = len(node.holders)
+def reservation_record(item: Reservation) -> Record:
+    return {
+        "name": item.name,
+        "start_time": boxed(item.start),
+        "end_time": boxed(item.end),
+        "node_list": hostlist.compress(sorted(node.name for node in item.nodes)),
+        "flags": [*(["MAINT", "IGNORE_JOBS"] if item.maintenance else []), "SPEC_NODES"],
+        "users": item.users,
+        "accounts": item.accounts,
+    }
+
+
+def node_record(node: Node, under_way: list[Reservation]) -> Record:
+    used, here = len(node.holders), [item for item in under_way if node in item.nodes]
+    flags = {"DRAIN": node.drained_at, "MAINTENANCE": any(item.maintenance for item in here), "RESERVED": here}
     return {
         "name": node.name,
-        "state": ["MIXED" if used else "IDLE", *(["DRAIN"] if node.drained_at else [])],
+        "state": ["MIXED" if used else "IDLE", *(flag for flag, is_set in flags.items() if is_set)],
         "reason": node.reason,
         "reason_set_by_user": node.drained_by,
         "reason_changed_at": boxed(node.drained_at),
@@ -145,7 +174,7 @@ class Slurm:
         match request.method, request.path[0], *request.path[2:]:
             case "GET", "slurm", "job", job_id:
                 job = self._job(job_id)
-                return _reply(jobs=[live_job(job, bulky=self.bulky)]) if job else self._act("", None)
+                return self._live([job]) if job else self._act("", None)
             case "GET", "slurm", what:
                 return self._controller(what)
             case "GET", "slurmdb", *_:
@@ -153,16 +182,24 @@ class Slurm:
             case "DELETE", "slurm", "job", job_id:
                 return self._act("cancel", self._job(job_id))
             case "POST", "slurm", "job", job_id:
-                return self._act("limit", self._job(job_id), int(request.body["time_limit"]))
+                return self._act("update", self._job(job_id), request.body)
             case "POST", "slurm", "jobs", "requeue":
                 return self._act("requeue", self._job(request.body["jobs"][0]))
             case "POST", "slurm", "node", name:
                 return self._update_node(name, request.body)
+            case "POST", "slurm", "reservation":
+                return self._reserve(request.body)
+            case "DELETE", "slurm", "reservation", name:
+                return self._cancel_reservation(name)
         return NO_ROUTE
 
     def _job(self, job_id: str) -> Job | None:
         job = self.world.jobs.get(int(job_id))
         return job if job and job.platform is Platform.SLURM else None
+
+    def _live(self, jobs: list[Job]) -> Reply:
+        estimates = self.world.estimates()
+        return _reply(jobs=[live_job(job, estimates.get(job.id, 0), bulky=self.bulky) for job in jobs])
 
     def _output(self, path: str) -> Reply:
         """Stands in for the cluster's file system, which slurmrestd does not serve."""
@@ -179,17 +216,15 @@ class Slurm:
             case "ping":
                 return _reply(pings=[{"hostname": "head", "pinged": "UP", "responding": True}])
             case "jobs":
-                return _reply(jobs=[live_job(job, bulky=self.bulky) for job in world.jobs_of(Platform.SLURM)])
+                return self._live(world.jobs_of(Platform.SLURM))
             case "nodes":
-                return _reply(nodes=[node_record(node) for node in world.nodes_of(Platform.SLURM)])
+                under_way = [item for item in world.reservations.values() if item.overlaps(world.now, world.now + 1)]
+                return _reply(nodes=[node_record(node, under_way) for node in world.nodes_of(Platform.SLURM)])
             case "partitions":
                 rules = {"maximums": {"time": boxed(WALL_MINUTES)}, "partition": {"state": ["UP"]}}
                 return _reply(partitions=[{"name": pool.partition, **rules} for pool in world.pools if pool.partition])
             case "reservations":
-                nodes, start, end = maintenance(world.past, world.now)
-                window = {"name": "driver-upgrade", "start_time": boxed(start), "end_time": boxed(end)}
-                names = ",".join(node.name for node in nodes)
-                return _reply(reservations=[{**window, "node_list": names, "flags": ["MAINT"]}])
+                return _reply(reservations=[reservation_record(item) for item in world.reservations.values()])
             case "shares":
                 return _reply(shares={"shares": self._shares()})
         return NO_ROUTE
@@ -234,18 +269,17 @@ class Slurm:
             usage = [{"name": "gres/gpu", "value": int(spent * MINUTE)}]
             records.append({"name": name, "parent": "root", "type": ["ASSOCIATION"], "tres": {"usage": usage}})
         for person in self.world.past.people:
-            factor = round(2 ** (-2 * quotas.spent[person.project] / quotas.minutes[person.project]), 3)
             records.append(
                 {
                     "name": person.name,
                     "parent": person.project,
                     "type": ["USER"],
-                    "fairshare": {"factor": boxed(factor)},
+                    "fairshare": {"factor": boxed(quotas.fair_share(person.project))},
                 }
             )
         return records
 
-    def _act(self, verb: str, job: Job | None, minutes: int = 0) -> Reply:
+    def _act(self, verb: str, job: Job | None, changes: Record | None = None) -> Reply:
         if job is None:
             return _error(404, 2017, "Invalid job id specified")
         if verb == "requeue":
@@ -256,10 +290,20 @@ class Slurm:
             return _error(422, 2021, "Job/step already completing or completed")
         elif verb == "cancel":
             self.world.finish(job, End.CANCELLED)
-        elif minutes < 1:
-            return _error(422, 2051, "Requested time limit is invalid")
         else:
+            return self._update_job(job, changes or {})
+        return _reply()
+
+    def _update_job(self, job: Job, changes: Record) -> Reply:
+        if "hold" not in changes:
+            if (minutes := int(changes["time_limit"])) < 1:
+                return _error(422, 2051, "Requested time limit is invalid")
             self.world.set_limit(job, minutes)
+        elif not changes["hold"]:
+            self.world.release(job)
+        elif not job.started:
+            as_owner = changes.get("user_id") == job.person.name
+            self.world.hold(job, (job.held or "JobHeldUser") if as_owner else "JobHeldAdmin")
         return _reply()
 
     def _update_node(self, name: str, changes: Record) -> Reply:
@@ -272,4 +316,48 @@ class Slurm:
             node.resume()
         else:
             return _error(422, 2019, "Invalid node state specified")
+        return _reply()
+
+    def _reserve(self, asked: Record) -> Reply:
+        """Changes the reservation of that name, or else creates it."""
+        world, name = self.world, asked["name"]
+        wanted = replace(world.reservations.get(name) or Reservation(name, frozenset(), 0, 0))
+        if "node_list" in asked:
+            names, known = asked["node_list"], {it.name: it for it in world.nodes_of(Platform.SLURM)}
+            if not known.keys() >= set(names):
+                return _error(422, 2018, "Invalid node name specified")
+            wanted.nodes = frozenset(known[name] for name in names)
+        wanted.start, wanted.end = int(asked.get("start_time", wanted.start)), int(asked.get("end_time", wanted.end))
+        wanted.users = ",".join(asked.get("users", ())) or wanted.users
+        wanted.accounts = ",".join(asked.get("accounts", ())) or wanted.accounts
+        wanted.maintenance |= "MAINT" in asked.get("flags", ())
+        if refusal := self._why_not_reserved(wanted):
+            return refusal
+        world.reservations[name] = wanted
+        return _reply()
+
+    def _why_not_reserved(self, wanted: Reservation) -> Reply | None:
+        world = self.world
+        if not wanted.nodes or wanted.end <= max(wanted.start, world.now):
+            return _error(500, 2054, "Invalid time specified")
+        if set(wanted.users.split(",")) - {"", "root", USER, *(person.name for person in world.past.people)}:
+            return _error(500, 2010, "Invalid user id")
+        if set(wanted.accounts.split(",")) - {"", *PROJECTS}:
+            return _error(500, 2045, "Invalid account or account/partition combination specified")
+        if wanted.maintenance:  # it may overlap anything
+            return None
+        others = (item for item in world.reservations.values() if item.name != wanted.name)
+        if any(item.overlaps(wanted.start, wanted.end) and item.nodes & wanted.nodes for item in others):
+            return _error(500, 2058, "Requested reservation overlaps with another reservation")
+        holders = (world.running[job_id] for node in wanted.nodes for job_id in node.holders.values())
+        if any(job.deadline > wanted.start and job.reservation != wanted.name for job in holders):
+            return _error(500, 2016, "Requested nodes are busy")
+        return None
+
+    def _cancel_reservation(self, name: str) -> Reply:
+        if name not in self.world.reservations:
+            return _error(404, 2053, "Requested reservation is invalid")
+        if any(job.reservation == name and not job.ended for job in self.world.jobs.values()):
+            return _error(500, 2055, "Requested reservation is in use")
+        del self.world.reservations[name]
         return _reply()

@@ -4,6 +4,7 @@ Any period is computed when it is asked for, so the past costs neither memory no
 into lanes. A lane runs one job after another, and each block of its time has a random generator of its own.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from random import Random
@@ -26,13 +27,16 @@ from dashboard.demo.simulation.hardware import (
     build_nodes,
     demand_at,
 )
+from dashboard.demo.simulation.planning import Reservation
 from dashboard.demo.simulation.workloads import (
     NEVER,
     RESEARCHER,
+    WALL_MINUTES,
     End,
     Job,
     Person,
     Role,
+    job_name,
     make_people,
     pick_person,
     random_job,
@@ -47,7 +51,9 @@ PAUSE = 40 * MINUTE
 FULLEST = 0.97
 
 FALLEN_OFF_THE_BUS, NVLINK_ERROR = 79, 74
-MAINTENANCE_LASTS = 6 * HOUR
+MAINTENANCE, MAINTENANCE_LASTS = "driver-upgrade", 6 * HOUR
+MAX_QUEUE_WAIT = 12 * HOUR  # after which people give up
+TOO_LONG_JOB = "llama-8b-dpo"
 
 
 @dataclass(eq=False)
@@ -64,6 +70,7 @@ class Past:
         self.scenario = scenario
         self.people = make_people(scenario.gpus)
         self.nodes = build_nodes(scenario.gpus)
+        self.reservations: list[Reservation] = []  # projects' own, as they stand at the epoch
         rng = scenario.rng("lanes")
         lanes = [(pool, slots) for pool, nodes in self.nodes.items() for slots in _lane_slots(rng, pool, nodes)]
         self.lanes = [Lane(number, pool, slots) for number, (pool, slots) in enumerate(lanes)]
@@ -124,8 +131,12 @@ class Past:
     def _begin(self, rng: Random, lane: Lane, at: int) -> Job:
         job = random_job(rng, lane.pool, pick_person(rng, self.people), len(lane.slots), at)
         crowding = max(0.0, demand_at(lane.pool, at) - 0.8)
-        wait = 1 + int(rng.expovariate(1) * (3 + crowding * 25 * MINUTE * job.gpus**0.5))
-        job.submitted -= min(wait, (job.limit or 0) * MINUTE // 5 + 1)
+        luck = rng.expovariate(1)
+        if lane.pool.platform is Platform.SLURM:
+            job.submitted -= 1 + int(min(MAX_QUEUE_WAIT, usual_wait(job, at) * (0.5 + luck / 2)))
+        else:  # the time limit counts the wait too
+            wait = 1 + int(luck * (3 + crowding * 25 * MINUTE * job.gpus**0.5))
+            job.submitted -= min(wait, (job.limit or 0) * MINUTE // 5 + 1)
         job.started = at
         return job
 
@@ -133,6 +144,12 @@ class Past:
         job.started, job.slots = started, lane.slots
         job.id = self.first_new_id - 1 - (self.scenario.epoch - started) // SLOT * len(self.lanes) - lane.number
         return job
+
+
+def usual_wait(job: Job, start: int) -> float:
+    """Of a Slurm job that starts then. By Little's law, it is the queue's share of the pool times a run's length."""
+    queue = max(0.0, demand_at(job.pool, start - 2 * HOUR) - 0.75)
+    return 3 + queue * usual_runtime(job.pool.per_node) * (job.gpus / job.pool.per_node) ** 0.5
 
 
 def _lane_slots(rng: Random, pool: Pool, nodes: list[Node]) -> Iterator[list[tuple[Node, int]]]:
@@ -157,13 +174,17 @@ def add_examples(past: Past) -> list[Job]:
     examples.service()
     examples.faults()
     servers = examples.servers()
+    waiting = [*examples.before_maintenance(), *examples.stuck()]
+    examples.reserved()
     examples.forgotten()
-    return servers
+    return [*servers, *waiting]
 
 
 def maintenance(past: Past, at: int) -> tuple[list[Node], int, int]:
     """The nodes and the times of the weekly window that is under way, or comes next."""
-    first = (past.scenario.epoch // DAY + 3) * DAY + 7 * HOUR
+    epoch = past.scenario.epoch
+    # A small fleet's examples need all its A100s for longer.
+    first = (epoch + 390 * MINUTE) // HOUR * HOUR if H100 in past.nodes else (epoch // DAY + 3) * DAY + 7 * HOUR
     start = first + max(0, (at - first - MAINTENANCE_LASTS) // (7 * DAY) + 1) * 7 * DAY
     nodes = past.nodes[A100]
     return nodes[len(nodes) // 2 :], start, start + MAINTENANCE_LASTS
@@ -175,6 +196,9 @@ class _Examples:
     def __init__(self, past: Past) -> None:
         self.past, self.now, self.rng = past, past.scenario.epoch, past.scenario.rng("stories")
         self.taken: set[Lane] = set()
+        self.by_node: dict[Node, list[Lane]] = defaultdict(list)
+        for lane in past.lanes:
+            self.by_node[lane.slots[0][0]].append(lane)
 
     def _lane(self, *pools: Pool) -> Lane | None:
         spare = [lane for lane in self.past.lanes if lane not in self.taken]
@@ -234,6 +258,71 @@ class _Examples:
             job = self._run(lane, self.past.people[0], "moe-pretrain-large", ago + 2 * HOUR, 2 * HOUR, 720)
             job.ended, job.end, job.outcome = job.due, end, end
         return node
+
+    def _lanes_on(self, node: Node) -> list[Lane]:
+        return [lane for lane in self.by_node[node] if lane not in self.taken]
+
+    def _waiting(self, pool: Pool, person: Person, name: str, gpus: int, limit: int, age: int) -> Job:
+        job = random_job(self.rng, pool, person, gpus, self.now - age)
+        job.name, job.limit, job.runtime, job.outcome = name, limit, min(limit * 30, 3 * HOUR), End.COMPLETED
+        job.level, job.working_gpus, job.role = 91, gpus, Role.STUCK
+        return job
+
+    def before_maintenance(self) -> list[Job]:
+        """The only whole A100 nodes that are free are those of the window, so a long job waits for nothing else."""
+        if H100 not in self.past.nodes:
+            return []
+        serviced, start, _ = maintenance(self.past, self.now)
+        for node in self.past.nodes[A100][: -len(serviced)]:
+            for lane in self._lanes_on(node)[:1]:
+                age, left = self.rng.randint(HOUR, 8 * HOUR), self.rng.randint(7 * HOUR, 14 * HOUR)
+                person = pick_person(self.rng, self.past.people)
+                self._run(lane, person, job_name(self.rng, person.project), age, age + left, 1440)
+                self.taken.add(lane)
+        emptied = sorted(serviced, key=lambda node: len(self.by_node[node]))[: max(3, len(serviced) // 4)]
+        for node in serviced:
+            for lane in self._lanes_on(node):
+                self.taken.add(lane)
+                if node in emptied and len(lane.slots) == A100.per_node:  # its earlier runs, which took far less
+                    age, runtime = self.rng.randint(5 * HOUR, 9 * HOUR), self.rng.randint(150 * MINUTE, 200 * MINUTE)
+                    earlier = self._run(lane, RESEARCHER, TOO_LONG_JOB, age, runtime, 720)
+                    earlier.ended, earlier.end = earlier.due, End.COMPLETED
+                elif node in emptied:
+                    lane.last = None
+                elif (job := lane.last) and job.deadline > start:
+                    job.limit = (start - job.started) // HOUR * 60
+                    job.runtime = min(job.runtime, self.rng.randint(self.now + MINUTE, job.deadline) - job.ready)
+        job = self._waiting(A100, RESEARCHER, TOO_LONG_JOB, A100.per_node, 720, 47 * MINUTE)
+        job.role = Role.TOO_LONG
+        return [job]
+
+    def stuck(self) -> list[Job]:
+        """Two holds, a dependency on the run that will miss its deadline, and more time than is allowed."""
+        if H100 not in self.past.nodes:
+            return []
+        own_hold = self._waiting(A100, RESEARCHER, "tokenizer-ablation-v2", 1, 120, 3 * HOUR)
+        operators_hold = self._waiting(H100, RESEARCHER, "long-context-128k", 8, 1440, 2 * HOUR)
+        own_hold.held, operators_hold.held = "JobHeldUser", "JobHeldAdmin"
+        dependent = self._waiting(A100, RESEARCHER, "llama-8b-eval", 1, 60, 5 * HOUR)
+        dependent.after = next(job for lane in self.taken if (job := lane.last) and job.role is Role.LATE)
+        never = self._waiting(H100, self.past.people[3], "ocean-emulator-full", 8, WALL_MINUTES + 2880, 4 * HOUR)
+        return [own_hold, operators_hold, dependent, never]
+
+    def reserved(self) -> None:
+        """Two nodes for a project that uses only a part of one."""
+        nodes = [node for node in self.past.nodes.get(V100, []) if not node.drained_at]
+        if len(nodes) < 4:
+            return
+        person, hour = self.past.people[4], self.now - self.now % HOUR
+        name, start = f"{person.project}-deadline", hour - 20 * HOUR
+        self.past.reservations.append(
+            Reservation(name, frozenset(nodes[-2:]), start, hour + 52 * HOUR, accounts=person.project)
+        )
+        lanes = [lane for node in nodes[-2:] for lane in self._lanes_on(node)]
+        self.taken.update(lanes)
+        self._run(lanes[0], person, "ppo-grasp-final", 9 * HOUR, 30 * HOUR, 2160).reservation = name
+        for lane in lanes:
+            lane.last, lane.until = lane.last if lane is lanes[0] else None, start
 
     def servers(self) -> list[Job]:
         """One whose start failed, and one that is pulling its image."""

@@ -9,6 +9,8 @@ from dashboard.demo.simulation.hardware import (
     A100,
     DAY,
     DEFAULT_GPUS,
+    H100,
+    H200,
     HOUR,
     MINUTE,
     Node,
@@ -17,11 +19,13 @@ from dashboard.demo.simulation.hardware import (
     Scenario,
     demand_at,
 )
-from dashboard.demo.simulation.past import Past
+from dashboard.demo.simulation.past import MAX_QUEUE_WAIT, Past
+from dashboard.demo.simulation.planning import Reservation, estimate_starts, in_the_way, priority_parts
 from dashboard.demo.simulation.workloads import (
     NEVER,
     PROJECTS,
     SHORT_LIMIT,
+    WALL_MINUTES,
     End,
     Job,
     Person,
@@ -38,7 +42,9 @@ _SPENT_AT_FIRST = dict(zip(PROJECTS, (0.96, 0.62, 0.48, 0.71, 0.33, 0.2), strict
 LISTED_FOR = 2 * HOUR  # after its end
 ACCOUNTED_FOR = DAY
 BACKFILL_FOR = 2 * HOUR  # once the first in a queue has waited this long, GPUs are saved up for it
-MAX_QUEUE_WAIT = 12 * HOUR
+RANK_EVERY, ESTIMATE_EVERY = 5 * MINUTE, 30  # as in Slurm
+FOR_RESERVED_NODES = "ReqNodeNotAvail"
+_IN_LINE = ("Resources", "Priority", FOR_RESERVED_NODES)
 SPAWN_TIMEOUT = 10 * MINUTE
 REQUEUE_DELAY = 15
 EXAMPLE_RESTART_AFTER = 20 * MINUTE
@@ -47,6 +53,7 @@ _RECURRING = (Role.LATE, Role.STEADY, Role.IDLE, Role.FORGOTTEN, Role.SERVICE)
 ROUND = 10  # seconds between looks at the queues
 SHORT_JOB_ODDS = 0.14  # in one round and pool, so that something is always happening
 MAX_SHORT_JOBS = 3  # waiting in one pool
+ASKED_AT_FIRST = {H100: 1.9, A100: 1.1, H200: 1.3}  # of each GPU, so that queues are crowded at any hour
 
 
 class Quotas:
@@ -64,6 +71,9 @@ class Quotas:
     def pass_time(self, seconds: int) -> None:
         for name, spent in self.spent.items():
             self.spent[name] = spent * math.exp(-seconds / USAGE_DECAY) + self.held[name] * seconds / MINUTE
+
+    def fair_share(self, project: str) -> float:
+        return round(math.pow(2, -2 * self.spent[project] / self.minutes[project]), 3)
 
     def blocks(self, job: Job) -> str:
         """Slurm's reason, if a limit keeps the job from starting."""
@@ -92,11 +102,15 @@ class World:
         self._next_end = 0
         self._changed: set[Pool] = set()
         self._examples: dict[Role, Job] = {}
-        self._continue_past(examples)
+        self._estimates: tuple[int, dict[int, int]] = 0, {}  # and when they were made
+        self.reservations = {item.name: item for item in self.past.reservations}
+        self._book_maintenance()
+        self._continue_past()
         on_slurm = [job for job in self.running.values() if job.platform is Platform.SLURM]
         self.quotas = Quotas(sum(node.size for node in self.nodes_of(Platform.SLURM)), self.past.people, on_slurm)
+        self._add_waiting(examples)
 
-    def _continue_past(self, examples: list[Job]) -> None:
+    def _continue_past(self) -> None:
         for job in self.past.ended(self.now - LISTED_FOR, self.now):
             if job.platform is not Platform.HUB:
                 self.jobs[job.id] = job
@@ -108,7 +122,10 @@ class World:
                     job.name = f"notebook-{lane.number}"
                 self._register(job)
                 self._hold(job)
+
+    def _add_waiting(self, examples: list[Job]) -> None:
         for job in examples:
+            job.after = job.after and self.jobs[job.after.id]
             if job.ended:
                 self._register(job)
             else:
@@ -116,7 +133,7 @@ class World:
         rng = self.scenario.rng("backlog")
         for number in range(self.scenario.backlog):
             job = random_job(rng, A100, rng.choice(self.past.people), 1, self.now - self.scenario.backlog + number)
-            job.role, job.waits_for = Role.BACKLOG, "JobHeldUser"
+            job.role, job.held, job.waits_for = Role.BACKLOG, "JobHeldUser", "JobHeldUser"
             self._register(job)
 
     def nodes_of(self, *platforms: Platform) -> list[Node]:
@@ -129,6 +146,8 @@ class World:
         self._register(job)
         queue = self.queues[job.pool]
         queue.insert(0 if first else len(queue), job)
+        job.favoured = first
+        self._rate(job)
         self._changed.add(job.pool)
 
     def finish(self, job: Job, end: End) -> None:
@@ -144,6 +163,48 @@ class World:
 
     def set_limit(self, job: Job, minutes: int) -> None:
         job.limit, self._next_end = minutes, 0
+        self._changed.add(job.pool)
+
+    def hold(self, job: Job, reason: str) -> None:
+        job.held = job.waits_for = reason
+        self._changed.add(job.pool)
+
+    def release(self, job: Job) -> None:
+        if job.role is Role.BACKLOG:
+            job.role = Role.ORDINARY
+            self.queues[job.pool].append(job)
+        if job.held:
+            job.held, job.waits_for, job.freed = "", "None", self.now
+            self._rate(job)
+            self._changed.add(job.pool)
+
+    def estimates(self) -> dict[int, int]:
+        """When Slurm expects its waiting jobs to start, by id."""
+        if self.now >= self._estimates[0] + ESTIMATE_EVERY:
+            found, reservations = {}, list(self.reservations.values())
+            for pool, nodes in self.pools.items():
+                if pool.platform is Platform.SLURM:
+                    in_line = [job for job in self.queues[pool] if job.waits_for in _IN_LINE and not job.reservation]
+                    found |= estimate_starts(in_line, nodes, self.running, reservations, self.now)
+            self._estimates = self.now, found
+        return self._estimates[1]
+
+    def rank(self) -> None:
+        for queue in self.queues.values():
+            for job in queue:
+                self._rate(job)
+        self._changed.update(self.pools)
+
+    def _rate(self, job: Job) -> None:
+        if job.platform is Platform.SLURM:
+            gpus = len(self.pools[job.pool]) * job.pool.per_node
+            job.priority = priority_parts(job, self.now, self.quotas.fair_share(job.person.project), gpus)
+
+    def _book_maintenance(self) -> None:
+        """As the cluster's admins do each week, once the last window's time is over."""
+        nodes, start, self._booked_until = past.maintenance(self.past, self.now)
+        window = Reservation(past.MAINTENANCE, frozenset(nodes), start, self._booked_until, True, users="root")
+        self.reservations.setdefault(window.name, window)
 
     def requeue(self, job: Job) -> None:
         if not job.ended:
@@ -163,6 +224,8 @@ class World:
         if self.now % MINUTE == 0:
             self.quotas.pass_time(MINUTE)
             self._expire()
+        if self.now % RANK_EVERY == 0:
+            self.rank()
         if self.now % REQUEUE_DELAY == 0:  # for what time alone, or a resumed node, lets start
             self._changed.update(self.pools)
         self.schedule()
@@ -178,28 +241,45 @@ class World:
             return  # a requeued job gets its GPUs back, so that a visitor sees it start again
         first: Job | None = None  # of those that wait only for GPUs
         with_room = [node for node in self.pools[pool] if len(node.holders) < node.size and not node.drained_at]
+        if pool.platform is Platform.SLURM:
+            self.queues[pool].sort(key=lambda job: -job.points)
         for job in list(self.queues[pool]):
-            held_back = self.quotas.blocks(job) if pool.platform is Platform.SLURM else ""
+            held_back = job.held or (self._why_held_back(job) if pool.platform is Platform.SLURM else "")
             if held_back:
                 job.waits_for = held_back
                 continue
             may_pass = not first or self.now - first.submitted < BACKFILL_FOR or job.limit == SHORT_LIMIT
-            if may_pass and (slots := self._room_for(job, with_room)):
+            if (may_pass or job.reservation) and (slots := _room_for(job, self._open_to(job, with_room))):
                 self.queues[pool].remove(job)
                 job.started, job.slots, job.waits_for = self.now, slots, "None"
                 self._hold(job)
                 self._charge(job, job.gpus)
+            elif job.reservation:
+                job.waits_for = "Resources"
+            elif may_pass and _room_for(job, with_room):
+                job.waits_for = FOR_RESERVED_NODES
             else:
                 job.waits_for, first = "Priority" if first else "Resources", first or job
 
-    def _room_for(self, job: Job, nodes: list[Node]) -> list[tuple[Node, int]]:
-        each = min(job.gpus, job.pool.per_node)
-        serviced, start, _ = past.maintenance(self.past, self.now)
-        closed = set(serviced) if job.pool is A100 and self.now + (job.limit or 0) * MINUTE > start else set()
-        fitting = [node for node in nodes if node.size - len(node.holders) >= each and node not in closed]
-        fitting.sort(key=lambda node: node.size - len(node.holders))
-        slots = [(node, index) for node in fitting[: job.gpus // each] for index in node.free[:each]]
-        return slots if len(slots) == job.gpus else []
+    def _why_held_back(self, job: Job) -> str:
+        """Slurm's reason, if it is not a lack of GPUs."""
+        if job.after and job.after.end is End.REQUEUED:
+            job.after = self.jobs[job.after.id]
+        if job.after and job.after.end is End.COMPLETED:
+            job.after, job.freed = None, self.now
+        if job.after:
+            return "DependencyNeverSatisfied" if job.after.end else "Dependency"
+        if (job.limit or 0) > WALL_MINUTES:
+            return "PartitionTimeLimit"
+        if job.reservation and job.reservation not in self.reservations:
+            return "ReservationDeleted"
+        return self.quotas.blocks(job)
+
+    def _open_to(self, job: Job, nodes: list[Node]) -> list[Node]:
+        for reservation in in_the_way(self.reservations.values(), job, self.now):
+            nodes = [node for node in nodes if node not in reservation.nodes]
+        own = self.reservations.get(job.reservation)
+        return [node for node in nodes if node in own.nodes] if own else nodes
 
     def _register(self, job: Job) -> None:
         if not job.id:
@@ -221,6 +301,9 @@ class World:
             self.quotas.held[job.person.project] += gpus
 
     def _expire(self) -> None:
+        self.reservations = {name: item for name, item in self.reservations.items() if item.end > self.now}
+        if self.now >= self._booked_until:
+            self._book_maintenance()
         for job in [job for queue in self.queues.values() for job in queue]:
             if job.platform is Platform.KUBERNETES and job.deadline <= self.now:
                 self.finish(job, End.TIMEOUT)
@@ -237,6 +320,14 @@ class World:
                 self.submit(job.again(self.now), first=True)
 
 
+def _room_for(job: Job, nodes: list[Node]) -> list[tuple[Node, int]]:
+    each = min(job.gpus, job.pool.per_node)
+    fitting = [node for node in nodes if node.size - len(node.holders) >= each]
+    fitting.sort(key=lambda node: node.size - len(node.holders))
+    slots = [(node, index) for node in fitting[: job.gpus // each] for index in node.free[:each]]
+    return slots if len(slots) == job.gpus else []
+
+
 class Simulation:
     """Advances a world, and keeps submitting new jobs to it."""
 
@@ -247,17 +338,20 @@ class Simulation:
         self._scale = max(1, scenario.gpus // DEFAULT_GPUS)
         world.schedule()
         for pool in world.pools:
-            if pool.demand > 1:
-                self._top_up(pool, most=self._sizes[pool], at_least=1.3)
+            if pool in ASKED_AT_FIRST and H100 in world.pools:
+                self._top_up(pool, most=self._sizes[pool], at_least=ASKED_AT_FIRST[pool])
         capped = [person for person in world.past.people if person.project == CAPPED]
         self._submit(A100, capped[-1], world.pools[A100][0].size)
         world.schedule()
         # Those that could not start have been waiting for a while.
-        for queue in world.queues.values():
-            for job, wait in zip(
-                reversed(queue), sorted(self._rng.randint(60, 50 * MINUTE) for _ in queue), strict=True
-            ):
-                job.submitted -= 0 if job.platform is Platform.HUB else wait
+        for pool, queue in world.queues.items():
+            new = [job for job in queue if job.role is Role.ORDINARY and job.platform is not Platform.HUB]
+            longest = 4 * HOUR if pool is H100 else 50 * MINUTE
+            waits = sorted((self._rng.randint(60, longest) for _ in new), reverse=True)
+            for job, wait in zip(sorted(new, key=lambda job: job.id), waits, strict=True):
+                job.submitted -= wait
+        world.rank()
+        world.schedule()
 
     def advance(self, to: float) -> None:
         world = self.world
@@ -270,7 +364,9 @@ class Simulation:
 
     def _top_up(self, pool: Pool, most: int, at_least: float = 0) -> None:
         world = self.world
-        asked = sum(len(node.holders) for node in world.pools[pool]) + sum(job.gpus for job in world.queues[pool])
+        asked = sum(len(node.holders) for node in world.pools[pool]) + sum(
+            job.gpus for job in world.queues[pool] if job.role is not Role.STUCK
+        )
         missing = max(at_least, demand_at(pool, world.now)) * self._sizes[pool] - asked
         sizes = [size for size in pool.sizes if size <= max(1, self._sizes[pool] // 4)] or [min(pool.sizes)]
         for _ in range(most):
@@ -280,8 +376,11 @@ class Simulation:
 
     def _submit_short_jobs(self, pool: Pool) -> None:
         for _ in range(self._scale if pool.demand < 1 else 0):
-            if self._rng.random() < SHORT_JOB_ODDS and len(self.world.queues[pool]) < MAX_SHORT_JOBS * self._scale:
+            if self._rng.random() < SHORT_JOB_ODDS and self._short_jobs_waiting(pool) < MAX_SHORT_JOBS * self._scale:
                 self._submit(pool, pick_person(self._rng, self.world.past.people), 1, short=True)
+
+    def _short_jobs_waiting(self, pool: Pool) -> int:
+        return sum(job.limit in (None, SHORT_LIMIT) for job in self.world.queues[pool])
 
     def _submit(self, pool: Pool, person: Person, gpus: int, *, short: bool = False) -> Job:
         job = random_job(self._rng, pool, person, gpus, self.world.now, short=short)

@@ -30,6 +30,7 @@ ADMIN = "admin"
 
 LIMITS = (60, 120, 240, 480, 720, 1440, 2160)  # minutes
 SHORT_LIMIT = 15
+WALL_MINUTES = 3 * DAY // MINUTE  # of every partition
 SERVER_NAMES = ("", "explore", "debug", "figures", "thesis", "course")
 PROFILES = {1: "gpu-small", 2: "gpu-large"}  # the hub's, by GPUs
 HUB_NAMESPACE = "jupyterhub"
@@ -89,6 +90,8 @@ class Role(StrEnum):
     FORGOTTEN = "has never used its GPUs, and reclaim will stop it"
     SERVICE = "serves a model for ever"
     BACKLOG = "waits for ever"
+    TOO_LONG = "would run into the maintenance, and starts once it is shortened"
+    STUCK = "waits for a person or for another job"
 
 
 @dataclass(eq=False, slots=True)
@@ -113,6 +116,12 @@ class Job:
     restarts: int = 0
     not_before: int = 0
     waits_for: str = "None"  # Slurm's reason
+    held: str = ""  # Slurm's reason for the hold
+    after: "Job | None" = None  # it depends on that one's success
+    freed: int = 0  # when a hold or a dependency last let go of it
+    reservation: str = ""
+    favoured: bool = False
+    priority: dict[str, int] = field(default_factory=dict)  # its parts
     started: int = 0
     ended: int = 0
     end: End | None = None
@@ -129,6 +138,16 @@ class Job:
     @property
     def ready(self) -> int:
         return self.started + self.startup
+
+    @property
+    def eligible(self) -> int:
+        """Since when only the queue holds it back, or 0."""
+        return 0 if self.held or self.after else max(self.submitted, self.not_before, self.freed)
+
+    @property
+    def points(self) -> int:
+        """Slurm holds a job by giving it none."""
+        return 0 if self.held else max(1, sum(self.priority.values()))
 
     def is_working(self, at: int) -> bool:
         return bool(self.started) and self.ready <= at and not (self.ended and self.ended <= at)
@@ -178,6 +197,7 @@ class Job:
     def again(self, at: int) -> "Job":
         """The same request, made anew."""
         fresh = replace(self, submitted=at, started=0, ended=0, end=None, slots=[], waits_for="None", restarts=0)
+        fresh = replace(fresh, held="", after=None, freed=0, favoured=False, priority={})
         return replace(fresh, id=0, not_before=0, object_name="", labels={}, annotations={})
 
 
