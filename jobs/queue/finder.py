@@ -18,11 +18,12 @@ from fleet.catalog import GpuModel
 from fleet.models import Provider
 from fleet.providers.submission import Access, GpuLimit, GpuRequest, Snippet
 from fleet.providers.utils.text import counted, duration, exact_minutes, gpu_hours
+from jobs.models import Job
 from jobs.queue.outlook import Forecast, request_forecast
 from jobs.queue.snapshot import Pool
 from jobs.queue.standing import Standing, Way, heeded_reservations, submission_rules
 from jobs.queue.standing import reserved_slots as reserved_slots
-from jobs.queue.supply import NodeName, Supply, demand_for, supplies
+from jobs.queue.supply import Demand, NodeName, Supply, demand_for, supplies
 from jobs.queue.windows import Window, first_in_the_way, longest_limit, windows_by_node
 
 MAX_GPUS = 100_000
@@ -103,10 +104,18 @@ class Place:
         return sorted(self.free_by_node.items(), key=lambda item: (-item[1], item[0].sort_name))
 
 
-def find(need: Need, current_providers: Collection[int], standing: Standing, *, named: bool = False) -> list[Place]:
+def find(
+    need: Need,
+    current_providers: Collection[int],
+    standing: Standing,
+    *,
+    named: bool = False,
+    instead_of: Job | None = None,
+) -> list[Place]:
     """Every place that is large enough, the best first. Those of unknown memory never fit a need for memory.
 
     A reservation's name can be a person's, so only maintenance and the asker's own are named, unless `named`.
+    `instead_of` is a waiting job that the request would replace, and so does not compete with.
     """
     together, now = max if need.one_node else sum, timezone.now()
     with one_version():
@@ -122,7 +131,9 @@ def find(need: Need, current_providers: Collection[int], standing: Standing, *, 
             for node, model, gpus, reservation in own:
                 if node.pk in supply.members and supply.model.lower() == model.lower():
                     free[reservation][supply.members[node.pk]] += gpus
-            places.append(place := _Search(need, supply, free, now, named).place(standing))
+            places.append(
+                place := _Search(need, supply, free, demand_for(supply, instead_of), now, named).place(standing)
+            )
             if least[_as_asked(supply)] < need.memory_gb:
                 place.doubts.append("Smaller cards here go by the same name, so also ask for these nodes by name.")
     return sorted(
@@ -193,12 +204,18 @@ class _Search:
     """One request in one place. A job runs either inside one reservation or outside them all."""
 
     def __init__(
-        self, need: Need, supply: Supply, free: Mapping[str, Counter[NodeName]], now: datetime, named: bool
+        self,
+        need: Need,
+        supply: Supply,
+        free: Mapping[str, Counter[NodeName]],
+        demand: Mapping[str, Demand],
+        now: datetime,
+        named: bool,
     ) -> None:
         self.need, self.supply, self.free, self.now, self.named = need, supply, free, now, named
         self.rules = submission_rules(supply.provider.pk)
         self.reservations = heeded_reservations().get(supply.provider.pk, {})
-        self.demand = demand_for(supply)
+        self.demand = demand
         self._on_nodes: dict[tuple[str, _Shape], list[_Obstacle]] = {}
 
     def place(self, standing: Standing) -> Place:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -20,7 +21,6 @@ from jobs.models import Job, read_waiting
 from jobs.queue.blockers import Blocker, BlockerKind
 
 _OUT_OF_SERVICE = (NodeState.DOWN, NodeState.DRAINED, NodeState.DRAINING, NodeState.UNKNOWN)
-_AWAITS_GPUS = (WaitCause.RESOURCES, WaitCause.PRIORITY, WaitCause.UNKNOWN)
 
 
 class NodeName(NamedTuple):
@@ -105,41 +105,59 @@ class Demand:
     nodes: int = 0  # the most that the rivals could take
     first_start: datetime | None = None  # of a rival, by the scheduler's estimate
 
-    def add(self, jobs: int, rivals: int, nodes: int, start: datetime | None) -> None:
-        self.jobs += jobs
-        self.rivals += rivals
-        self.nodes += nodes
-        if start and (self.first_start is None or start < self.first_start):
-            self.first_start = start
+
+class _InLine(NamedTuple):
+    tasks: int
+    nodes: int  # 0 unless it is a rival
+    start: datetime | None
+
+
+@dataclass
+class _Line:
+    """The jobs that ask for the same partition, model and reservation."""
+
+    jobs: dict[int, _InLine] = field(default_factory=dict)
+
+    @cached_property
+    def demand(self) -> Demand:
+        rivals = [job for job in self.jobs.values() if job.nodes]
+        return Demand(
+            jobs=sum(job.tasks for job in self.jobs.values()),
+            rivals=sum(job.tasks for job in rivals),
+            nodes=sum(job.nodes for job in rivals),
+            first_start=min((job.start for job in rivals if job.start), default=None),
+        )
+
+    def without(self, pk: int) -> "_Line":
+        return _Line({other: job for other, job in self.jobs.items() if other != pk}) if pk in self.jobs else self
 
 
 @shared("jobs")
-def _demands() -> dict[int, dict[tuple[str, str, str], Demand]]:
-    """By provider id, and then by partition, model and reservation.
-
-    From the jobs and not from the worker's outlook, so that it is as fresh as the free GPUs.
-    """
-    out_of_line = {cause for cause in WaitCause if not Blocker(BlockerKind(cause)).in_line}
-    found: dict[int, dict[tuple[str, str, str], Demand]] = defaultdict(lambda: defaultdict(Demand))
+def _lines() -> dict[int, dict[tuple[str, str, str], _Line]]:
+    """By provider id. From the jobs and not from the worker's outlook, so that it is as fresh as the free GPUs."""
+    kinds = {cause: Blocker(BlockerKind(cause)) for cause in WaitCause}
+    competes = {cause: blocker.competes for cause, blocker in kinds.items() if blocker.in_line}
+    found: dict[int, dict[tuple[str, str, str], _Line]] = defaultdict(lambda: defaultdict(_Line))
     queued, unstated = Job.objects.filter(state=JobState.QUEUED), Waiting()
     # Sizes are not in the filter, where they would lead to the index of all jobs by size.
-    rows = queued.values_list("provider", "partition", "gpu_model", "gpus", "tasks", "estimated_start", "waiting")
-    for provider_id, partition, model, gpus, tasks, start, text in rows:
-        wait = read_waiting(text) if text else unstated
-        if gpus and not wait.never and wait.cause not in out_of_line:
-            demand = found[provider_id][partition, model.lower(), wait.reservation]
-            if wait.cause in _AWAITS_GPUS:
-                demand.add(1, 1, (wait.max_nodes or max(gpus, wait.min_nodes or 1)) * (tasks or 1), start)
-            else:
-                demand.add(1, 0, 0, None)
+    columns = ("pk", "provider", "partition", "gpu_model", "gpus", "tasks", "estimated_start", "waiting")
+    for pk, provider_id, partition, model, gpus, tasks, start, text in queued.values_list(*columns):
+        wait, tasks = read_waiting(text) if text else unstated, tasks or 1
+        if gpus and not wait.never and wait.cause in competes:
+            nodes = (wait.max_nodes or max(gpus, wait.min_nodes or 1)) * tasks if competes[wait.cause] else 0
+            found[provider_id][partition, model.lower(), wait.reservation].jobs[pk] = _InLine(tasks, nodes, start)
     return dict(found)
 
 
-def demand_for(supply: Supply) -> dict[str, Demand]:
+def demand_for(supply: Supply, without: Job | None = None) -> dict[str, Demand]:
     """By the reservation that the jobs ask for, which is empty for most."""
     found: dict[str, Demand] = defaultdict(Demand)
     models = ("", supply.model.lower())
-    for (partition, model, reservation), demand in _demands().get(supply.provider.pk, {}).items():
+    for (partition, model, reservation), line in _lines().get(supply.provider.pk, {}).items():
         if model in models and (not supply.partition or supply.partition in partition.split(",")):
-            found[reservation].add(demand.jobs, demand.rivals, demand.nodes, demand.first_start)
+            total, more = found[reservation], (line.without(without.pk) if without else line).demand
+            total.jobs += more.jobs
+            total.rivals += more.rivals
+            total.nodes += more.nodes
+            total.first_start = min(filter(None, (total.first_start, more.first_start)), default=None)
     return found
