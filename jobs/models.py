@@ -342,3 +342,10 @@ class JobEvent(models.Model):
     at = models.DateTimeField()
     state = models.CharField(max_length=16, blank=True)
     text = models.CharField(max_length=255, blank=True)
+
+
+class QueueOrder(models.Model):
+    """One row for a whole queue: priorities that grow with time would otherwise rewrite every waiting job."""
+
+    provider = models.OneToOneField(Provider, models.CASCADE, related_name="+")
+    text = models.TextField()  # `JobListing.order` as JSON

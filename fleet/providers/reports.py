@@ -369,6 +369,8 @@ class JobListing(Listing, kw_only=True):
     unchanged: set[str] = set()  # ids of listed jobs that a `ChangeDetector` left out of `jobs`
     unreached: set[str] = set()  # nodes that could not be asked: their jobs are not to be ended
     kinds: tuple[JobKind, ...] = tuple(JobKind)  # those that it lists, where other feeds list the rest
+    # Ids of waiting jobs, the first in line first. It replaces `Waiting.priority` where priorities keep moving.
+    order: list[str] | None = None
 
 
 class JobUpdates(Report, kw_only=True):

@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
 
+import msgspec
 from django.db.models import F
 from django.utils import timezone
 from msgspec import Struct
@@ -13,7 +14,7 @@ from msgspec import Struct
 from fleet.capacity import group_identical_nodes
 from fleet.models import Provider
 from fleet.providers.reports import HOLDING_STATES, GpuState, JobState, NodeState, ReservationReport, Waiting
-from jobs.models import Allocation, Job, read_waiting
+from jobs.models import Allocation, Job, QueueOrder, read_waiting
 
 _OUT_OF_SERVICE = (NodeState.DOWN, NodeState.DRAINED, NodeState.DRAINING, NodeState.UNKNOWN)
 _NOT_STATED = Waiting()
@@ -145,14 +146,23 @@ def running_on(provider: Provider) -> list[Running]:
     return list(found.values())
 
 
+def _priorities(provider: Provider) -> dict[str, int]:
+    """By native id, from the order of the queue where the provider gives that."""
+    text = QueueOrder.objects.filter(provider=provider).values_list("text", flat=True).first() or "[]"
+    return {native_id: rank for rank, native_id in enumerate(reversed(msgspec.json.decode(text)), 1)}
+
+
 def _queued(provider: Provider) -> list[Queued]:
     rows = Job.objects.filter(
         provider=provider, listed=True, state=JobState.QUEUED, missing_since=None, attempts__ended_at=None
     ).annotate(eligible_at=F("attempts__eligible_at"))
     columns = ("pk", "attempt", "label", "owner", "project", "name", "partition", "gpu_model", "gpus", "tasks")
     columns_after = ("time_limit", "queued_at", "eligible_at", "estimated_start", "waits_on", "waiting")
-    found = {}
-    for row in rows.order_by(F("queued_at").asc(nulls_last=True), "pk").values_list(*columns, *columns_after):
+    found, priorities = {}, _priorities(provider)
+    rows = rows.order_by(F("queued_at").asc(nulls_last=True), "pk")
+    for native_id, *row in rows.values_list("native_id", *columns, *columns_after):
         partitions, wait = tuple(filter(None, row[6].split(","))), read_waiting(row[-1]) if row[-1] else _NOT_STATED
+        if native_id in priorities:
+            wait = msgspec.structs.replace(wait, priority=priorities[native_id])
         found[row[0]] = Queued(*row[:6], partitions, row[7].lower(), *row[8:-1], wait)  # type: ignore[call-arg]
     return sorted(found.values(), key=lambda job: -(job.wait.priority or 0))

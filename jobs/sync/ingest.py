@@ -6,6 +6,7 @@ from copy import copy
 from datetime import datetime
 from itertools import chain
 
+import msgspec
 from django.dispatch import Signal
 from django.utils import timezone
 
@@ -16,7 +17,7 @@ from fleet.polling.engine import Poll, Writer
 from fleet.providers.base import PROGRESS_FEED
 from fleet.providers.reports import ENDED_STATES, HOLDING_STATES, JobHistory, JobKind, JobListing, JobReport, JobUpdates
 from fleet.providers.utils.text import clean
-from jobs.models import STARTING, Allocation, Job
+from jobs.models import STARTING, Allocation, Job, QueueOrder
 from jobs.sync.batch import Batch, Record, last_listed, longest_gap
 from jobs.sync.linking import link_live_jobs, link_runs, list_orphans
 from jobs.sync.matching import match
@@ -70,13 +71,24 @@ def prepare_listing(poll: Poll, listing: JobListing) -> Writer:
     _store_in_batches(poll, changed, listed_at, [own, *provider.feeds.exclude(pk=own.pk)] if changed else [])
     poll.in_batches(sorted(unseen), store_unseen)
     poll.in_batches(abandoned_runs(provider, listing.kinds), lambda ids: take_over(provider, ids), count=lambda ids: 0)
+    order = _changed_order(provider, listing)
 
     def write() -> None:
+        if order:
+            QueueOrder.objects.update_or_create(provider=provider, defaults={"text": order})
         linked = bool(changed or unseen) and link_live_jobs()  # a link can depend on the feed's new time
-        if list_orphans(provider, listing.kinds, poll.observed_at) or linked:
+        if list_orphans(provider, listing.kinds, poll.observed_at) or linked or order:
             ChangeCounter.bump("jobs")
 
     return write
+
+
+def _changed_order(provider: Provider, listing: JobListing) -> str:
+    if listing.order is None:
+        return ""
+    text = msgspec.json.encode(listing.order).decode()
+    stored = QueueOrder.objects.filter(provider=provider).values_list("text", flat=True).first()
+    return "" if text == (stored or "[]") else text
 
 
 def prepare_history(poll: Poll, history: JobHistory) -> Writer:
