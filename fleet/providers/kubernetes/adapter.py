@@ -87,6 +87,7 @@ class KubernetesAdapter(Adapter):
             "text",
             "Rack label",
             "The label that names a node's rack.",
+            default="topology.kubernetes.io/rack",
             pattern=r"([a-z0-9.-]{1,253}/)?[\w.-]{1,63}",
             example="example.org/rack",
             advanced=True,
