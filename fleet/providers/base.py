@@ -257,6 +257,11 @@ class Adapter(ABC):
         return {**{setting.name: setting.default for setting in cls.all_settings()}, **values}
 
     @classmethod
+    def feeds_for(cls, values: Mapping[str, Any]) -> tuple[FeedSpec, ...]:
+        """Those of `feeds` that a provider with these settings has. Secrets are not among the values."""
+        return cls.feeds
+
+    @classmethod
     def detect(cls) -> tuple[str, dict[str, Any]] | None:
         """A name and settings, if this machine is itself such a provider. Asked at the first start."""
         return None
