@@ -38,6 +38,7 @@ MAIN = {
     ),
     "Work": (
         Entry("jobs", "Jobs", needs="jobs"),
+        Entry("queue", "Queue", needs="jobs"),
         Entry("servers", "Servers", needs="servers"),
         Entry("extension_requests", "Requests", EVERYONE - {Role.VIEWER}, "jobs"),
         Entry("reclaim", "Reclaim", STAFF, "jobs"),

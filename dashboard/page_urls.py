@@ -15,6 +15,7 @@ from dashboard.views import (
     nodes,
     overview,
     providers,
+    queue,
     quotas,
     search,
     servers,
@@ -25,6 +26,7 @@ from dashboard.views import (
 urlpatterns = [
     path("", overview.overview, name="overview"),
     path("find/", finder.find_gpus, name="find"),
+    path("queue/", queue.queue_page, name="queue"),
     path("search/", search.search, name="search"),
     path("jobs/", jobs.job_list, name="jobs"),
     path("jobs/<int:pk>/", jobs.job_page, name="job"),

@@ -24,6 +24,7 @@ ROUTES = {
         for path in ("/", "/jobs/", "/servers/", "/nodes/", "/quotas/", "/actions/", "/providers/")
     },
     **{f"GET {path}": SIGNED_IN for path in ("/find/", "/search/?q=a", "/api/v1/free")},
+    **{f"GET {path}": SIGNED_IN for path in ("/queue/", "/api/v1/queue")},
     "GET /api/v1/jobs/preview?verb=stop&job=1": SIGNED_IN,
     "GET /jobs/{job}/": SIGNED_IN,
     **{f"GET /{name}s/{{{name}}}/menu/": SIGNED_IN for name in ("job", "node", "quota")},
