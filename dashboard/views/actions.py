@@ -26,7 +26,8 @@ from fleet.broker import enqueue_action
 from fleet.gpus import open_faults
 from fleet.models import Action, Node, Provider
 from fleet.permissions import Actor
-from fleet.providers.base import Param
+from fleet.providers.base import Ceiling, Param
+from fleet.providers.reports import JobState
 from fleet.providers.utils.text import exact_minutes
 from jobs.actions import (
     Room,
@@ -221,8 +222,18 @@ def _shortening(
         checked.append(_blocked(choice, why))
     least = min(rooms, key=lambda room: room.minutes or 0, default=Room())
     typed = form.params()["minutes"] if form and form.is_valid() else None
-    minutes = typed or asked or min(USUAL_MINUTES, max(1, (least.minutes or 0) // 2))
-    return checked, {"minutes": minutes, "room": least, "too_much": not least.fits(minutes)}
+    passed = _passed_wall_limit(checked[0].item) if len(checked) == len(rooms) == 1 else None
+    usual = passed[1] if passed else min(USUAL_MINUTES, max(1, (least.minutes or 0) // 2))
+    minutes = typed or asked or usual
+    return checked, {"minutes": minutes, "room": least, "too_much": not least.fits(minutes), "passed": passed}
+
+
+def _passed_wall_limit(job: Model) -> tuple[Ceiling, int] | None:
+    """The limit that a waiting job asks for more than, and by how many minutes."""
+    if not (isinstance(job, Job) and job.state == JobState.QUEUED and job.time_limit):
+        return None
+    ceiling = job.provider.offline_adapter().time_ceiling(job.as_report())
+    return (ceiling, job.time_limit - ceiling.minutes) if ceiling and job.time_limit > ceiling.minutes else None
 
 
 def _params_to_ask(choices: Sequence[Choice]) -> Sequence[Param]:

@@ -243,23 +243,35 @@ class World:
         with_room = [node for node in self.pools[pool] if len(node.holders) < node.size and not node.drained_at]
         if pool.platform is Platform.SLURM:
             self.queues[pool].sort(key=lambda job: -job.points)
+        spared = self._spared(pool)
+        others = [node for node in with_room if node is not spared]
         for job in list(self.queues[pool]):
             held_back = job.held or (self._why_held_back(job) if pool.platform is Platform.SLURM else "")
             if held_back:
                 job.waits_for = held_back
                 continue
             may_pass = not first or self.now - first.submitted < BACKFILL_FOR or job.limit == SHORT_LIMIT
-            if (may_pass or job.reservation) and (slots := _room_for(job, self._open_to(job, with_room))):
+            may_pass |= job.role is Role.TOO_LONG
+            nodes = with_room if job.role is Role.TOO_LONG else others
+            if (may_pass or job.reservation) and (slots := _room_for(job, self._open_to(job, nodes))):
                 self.queues[pool].remove(job)
                 job.started, job.slots, job.waits_for = self.now, slots, "None"
                 self._hold(job)
                 self._charge(job, job.gpus)
             elif job.reservation:
                 job.waits_for = "Resources"
-            elif may_pass and _room_for(job, with_room):
+            elif may_pass and _room_for(job, nodes):
                 job.waits_for = FOR_RESERVED_NODES
             else:
                 job.waits_for, first = "Priority" if first else "Resources", first or job
+
+    def _spared(self, pool: Pool) -> Node | None:
+        """One of the window's empty nodes is kept empty, for the job that a visitor can shorten."""
+        window = self.reservations.get(past.MAINTENANCE)
+        if not (window and any(job.role is Role.TOO_LONG for job in self.queues[pool])):
+            return None
+        empty = (node for node in self.pools[pool] if not (node.holders or node.drained_at or node.xids))
+        return next((node for node in empty if node in window.nodes), None)
 
     def _why_held_back(self, job: Job) -> str:
         """Slurm's reason, if it is not a lack of GPUs."""
