@@ -353,7 +353,9 @@ class Simulation:
             if pool in ASKED_AT_FIRST and H100 in world.pools:
                 self._top_up(pool, most=self._sizes[pool], at_least=ASKED_AT_FIRST[pool])
         capped = [person for person in world.past.people if person.project == CAPPED]
-        self._submit(A100, capped[-1], world.pools[A100][0].size)
+        size, quotas = world.pools[A100][0].size, world.quotas
+        quotas.at_once[CAPPED] = min(quotas.at_once[CAPPED], max(quotas.held[CAPPED] + 1, size))
+        self._submit(A100, capped[-1], size)  # which is then over quota
         world.schedule()
         # Those that could not start have been waiting for a while.
         for pool, queue in world.queues.items():
