@@ -35,8 +35,13 @@ def fetch_jobs(cluster: Cluster, stored_jobs: StoredJobs, downloads: Downloads) 
     detector = cache(stored_jobs.change_detector)
     changed: list[JobReport] = []
     claims: Counter[Claim] = Counter()
+    in_line: list[tuple[int, int, int]] = []
 
     def read(job: schemas.Job) -> None:
+        if priority := number(job.priority):
+            job.priority = None  # it grows with the job's age, which is no change to the job
+            if "PENDING" in job.job_state:
+                in_line.append((-priority, number(job.submit_time) or 0, job.job_id))
         if report := detector().report(str(job.job_id), live_report, job, *_context(cluster.facts, job)):
             changed.append(report)
 
@@ -58,7 +63,8 @@ def fetch_jobs(cluster: Cluster, stored_jobs: StoredJobs, downloads: Downloads) 
     records = cluster.live_jobs(read_batch)
     downloads.once(CLAIMS, lambda: Claims(claims, not records.notices))
     convert_records(records, read, lambda job: job.job_id)
-    listing = JobListing(jobs=changed, unchanged=detector().unchanged, **records.caveats())
+    order = [str(job_id) for _, _, job_id in sorted(in_line)]
+    listing = JobListing(jobs=changed, unchanged=detector().unchanged, order=order, **records.caveats())
     return listing, not (changed or listing.unchanged or records.items)
 
 

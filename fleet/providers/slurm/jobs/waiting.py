@@ -71,7 +71,6 @@ def waiting_of(job: schemas.Job, gpus: int | None) -> Waiting:
         cause=cause,
         never=never,
         held_by=held_by,
-        priority=number(job.priority) or None,
         dependencies=depends.jobs,
         any_dependency=depends.any_of,
         not_before=epoch_time(eligible) if eligible > (number(job.submit_time) or 0) else None,
