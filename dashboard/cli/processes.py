@@ -175,7 +175,9 @@ def _allow_connections() -> None:
 def _load_application(record: Record, supervised: bool) -> Callable[..., Any]:
     """It runs in a child of the web server, which would only learn that the child has ended."""
     with _recording_errors(record), without_garbage_collection():
+        from dashboard.runtime.memory import give_back_memory
         from dashboard.wsgi import application
+    give_back_memory()
     if supervised:
         wait_until_prepared()
     record.ready()
@@ -193,6 +195,7 @@ def worker(
         from django.db.backends.signals import connection_created
 
         from dashboard.celery import app
+        from dashboard.runtime.memory import give_back_memory
         from dashboard.runtime.switching import favour_transactions
         from fleet.actions.engine import ACTION_SLOTS
         from fleet.db import dialect
@@ -201,6 +204,7 @@ def worker(
         # On busy cores, pages and actions go first. Not with SQLite, where a slow writer would hold up all the others.
         if queue is Queue.POLLS and dialect().is_server:
             os.nice(POLL_NICENESS)
+        give_back_memory()
         connection_created.connect(favour_transactions)
         slots = {Queue.POLLS: POLL_SLOTS, Queue.ACTIONS: ACTION_SLOTS}
         queues = [queue] if queue else list(Queue)
