@@ -17,6 +17,7 @@ from jobs.queue.snapshot import Pool
 
 QUEUE_TOPIC = "queue"
 TOO_OLD = timedelta(minutes=15)  # for its forecasts to be shown
+FURTHEST = timedelta(days=180)  # no start is forecast beyond it
 
 
 class Forecast(Struct, frozen=True, gc=False):
@@ -69,12 +70,20 @@ class Outlook(Struct):
     record: TrackRecord | None = None
 
 
+def believable_estimate(estimate: datetime | None, now: datetime) -> datetime | None:
+    """Slurm leaves a past one standing, and plans a job that waits for one without a limit a year after that began."""
+    return estimate if estimate and now < estimate < now + FURTHEST else None
+
+
 @shared(QUEUE_TOPIC)
 def outlooks() -> dict[int, Outlook]:
     """By provider id."""
-    found = {}
-    for provider, made_at, text in StoredOutlook.objects.values_list("provider", "made_at", "text"):
-        outlook = found[provider] = msgspec.json.decode(text, type=Outlook)
+    found, rows = {}, StoredOutlook.objects.filter(provider__archived_at=None)
+    for provider, made_at, text in rows.values_list("provider", "made_at", "text"):
+        try:
+            outlook = found[provider] = msgspec.json.decode(text, type=Outlook)
+        except msgspec.DecodeError:  # another release's, which the worker is about to replace
+            continue
         outlook.made_at = made_at  # one that is found again as it was is not written again
         if made_at < timezone.now() - TOO_OLD:
             outlook.requests = []
