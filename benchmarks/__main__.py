@@ -13,6 +13,7 @@ RUNS = {
     "largest": ["largest_poll"],
     "imports": ["large_polls", "large_polls --embedded"],
     "metrics": ["metrics_cycle"],
+    "queue": ["queue_outlook"],
     "medium": ["pages --size medium --embedded", "usage_report --size medium --embedded"],
     "embedded": ["embedded --site campus", "embedded"],
     "commands": ["command_start"],

@@ -38,7 +38,9 @@ class StoredModel(models.Model):
     due_at = models.DateTimeField()  # when its history is read again
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["provider", "partition", "gpu_model"], name="one_model_per_pool")]
+        constraints = [
+            models.UniqueConstraint(fields=["provider", "partition", "gpu_model"], name="one_model_per_pool")
+        ]
 
 
 class StoredForecast(models.Model):

@@ -91,7 +91,9 @@ def _outcomes(forecasts: QuerySet[StoredForecast], now: datetime) -> Iterable[_O
 
 
 def _compared(outcomes: Sequence[_Outcome], now: datetime) -> Comparison | None:
-    estimates = [(it, it.estimate) for it in outcomes if it.estimate and it.estimate <= now and it.tells_of(it.estimate)]
+    estimates = [
+        (it, it.estimate) for it in outcomes if it.estimate and it.estimate <= now and it.tells_of(it.estimate)
+    ]
     if len(estimates) < ENOUGH_FORECASTS:
         return None
     medians, bounds = [(it, it.p50) for it, _ in estimates], [(it, it.p90) for it, _ in estimates]
@@ -110,4 +112,6 @@ def _error(pairs: Sequence[tuple[_Outcome, datetime]]) -> float:
 
 def expired_forecasts(now: datetime) -> QuerySet[StoredForecast]:
     """That of a job which still waits stays, or its next forecast would pass for its first."""
-    return StoredForecast.objects.filter(start_p90__lt=now - KEPT).exclude(attempt__started_at=None, attempt__ended_at=None)
+    return StoredForecast.objects.filter(start_p90__lt=now - KEPT).exclude(
+        attempt__started_at=None, attempt__ended_at=None
+    )

@@ -24,7 +24,15 @@ from jobs.models import Job, QueueOrder
 from jobs.queue import learning, scoring
 from jobs.queue.blockers import Blocker, find_blockers
 from jobs.queue.models import OutlookSchedule, StoredModel, StoredOutlook
-from jobs.queue.outlook import QUEUE_TOPIC, Forecast, JobOutlook, Outlook, RequestWaits, TrackRecord, believable_estimate
+from jobs.queue.outlook import (
+    QUEUE_TOPIC,
+    Forecast,
+    JobOutlook,
+    Outlook,
+    RequestWaits,
+    TrackRecord,
+    believable_estimate,
+)
 from jobs.queue.pools import summarize_pools
 from jobs.queue.shared_pools import SharedPools
 from jobs.queue.snapshot import Queued, Snapshot, take_snapshot
@@ -123,7 +131,7 @@ def _look_if_free(provider_id: int, stamp: int, *, current: bool) -> None:
 
 
 def _look(snapshot: Snapshot, schedule: OutlookSchedule, lock: Callable[[], None], *, current: bool) -> None:
-    """What was last heard from a provider that is not current still says what held its jobs, but not when they start."""
+    """The rows of a provider that is not current still say what held its jobs, but not when they will start."""
     blockers, now = find_blockers(snapshot), snapshot.now
     forecasts, requests = _from_history(snapshot, blockers) if current else ({}, [])
     jobs = {}
@@ -137,7 +145,9 @@ def _look(snapshot: Snapshot, schedule: OutlookSchedule, lock: Callable[[], None
         scoring.store_forecasts(snapshot, jobs, lock)
 
 
-def _from_history(snapshot: Snapshot, blockers: Mapping[int, Blocker]) -> tuple[dict[int, Forecast], list[RequestWaits]]:
+def _from_history(
+    snapshot: Snapshot, blockers: Mapping[int, Blocker]
+) -> tuple[dict[int, Forecast], list[RequestWaits]]:
     pools = SharedPools(snapshot)
     if not (stored := learning.stored_models(pools)):
         return {}, []
