@@ -18,6 +18,7 @@ from fleet.metrics import history
 from fleet.models import Action, AuditEntry, Fault, Machine, Node, NodeEvent, NodeInterval
 from jobs.efficiency.summaries import mark_lapsed
 from jobs.models import Job, JobEvent
+from jobs.queue.scoring import expired_forecasts
 from jobs.usage import ledger
 from jobs.usage.statements import expired_statement_rows
 
@@ -48,6 +49,7 @@ def prune() -> None:
         SignInAttempt.objects.filter(at__lt=now - SignInAttempt.WINDOW),
         SetupLink.objects.filter(expires_at__lt=now),
         Session.objects.filter(expire_date__lt=now),
+        expired_forecasts(now),
         *expired_statement_rows(),
         *alerts.expired_rows(now, cutoff),
         *reclaim.expired_rows(now, cutoff),
