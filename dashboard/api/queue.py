@@ -40,7 +40,7 @@ class WaiterOut(Schema):
 
 
 class LoadOut(Schema):
-    waiting_jobs: int = Field(alias="jobs", description="In line, with each task of an array")
+    waiting_jobs: int = Field(alias="jobs", description="In line. An array counts as one")
     asked_gpus: int = Field(alias="asked", description="By those of them whose size is known")
     unsized_jobs: int = Field(alias="unsized")
     held_jobs: int = Field(description="Held, waiting for another job or a set time, or unable ever to start")

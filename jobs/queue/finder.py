@@ -160,6 +160,7 @@ class _Obstacle(NamedTuple):
     minutes: int = 0
     offered: int = 0  # the limit to suggest, which leaves time to submit
     by_default: bool = False  # a job that asks for no time limit keeps within it
+    undated: bool = False  # a job that is short enough passes it, but how short is not known
 
 
 class _Shape(NamedTuple):
@@ -182,7 +183,8 @@ class _Verdict(NamedTuple):
     answer: Answer
     obstacle: _Obstacle | None  # the one that decides
     for_minutes: int | None
-    over_quota: bool
+    doubts: list[str]
+    over_quota: bool = False
 
 
 class _Loss(NamedTuple):
@@ -227,6 +229,8 @@ class _Search:
             if not reservation or reservation in way.reservations
         ]
         best = min(verdicts, key=lambda item: (item.answer.rank, bool(item.way.access.qos), item.over_quota))
+        if best.answer is not Answer.FREE:
+            best = _with_longest(best, verdicts)
         access, least = best.way.access, need.gpus if need.one_node else 1
         usable = {
             name: Counter({node: gpus for node, gpus in by_node.items() if gpus >= least})
@@ -244,7 +248,7 @@ class _Search:
             for_minutes=best.for_minutes,
             access=access,
             reservation=best.reservation,
-            doubts=[access.doubt] if access.doubt else [],
+            doubts=list(filter(None, [*best.doubts, access.doubt])),
             limits_checked=supply.provider.pk not in standing.unchecked,
         )
         place.doubts += [f"{title}: what is left is not known." for title in unknown if access.project]
@@ -263,14 +267,16 @@ class _Search:
             self._on_nodes[reservation, shape] = list(self._of_nodes(reservation, shape))
         of_quotas = [obstacle for limit in limits for obstacle in _of_quota(limit, need.gpus)]
         obstacles = [*self._of_rules(access, reservation, shape), *of_quotas, *self._on_nodes[reservation, shape]]
+        doubts = [] if need.minutes else [item.reason for item in obstacles if item.undated]
+        obstacles = [item for item in obstacles if need.minutes or not item.undated]
         passed = [item for item in obstacles if (item.minutes < need.minutes if need.minutes else not item.offered)]
         tightest = min(obstacles, key=lambda item: item.offered, default=None)
         if not passed:
             for_minutes = max(tightest.offered, need.minutes or 0) if tightest else None
-            return _Verdict(way, reservation, shape, Answer.FREE, tightest, for_minutes, False)
+            return _Verdict(way, reservation, shape, Answer.FREE, tightest, for_minutes, doubts)
         worst = max(passed, key=lambda item: (item.answer.rank, -item.minutes))
         shorter = tightest.offered if tightest and tightest.offered else None
-        return _Verdict(way, reservation, shape, worst.answer, worst, shorter, any(it in passed for it in of_quotas))
+        return _Verdict(way, reservation, shape, worst.answer, worst, shorter, [], any(it in passed for it in of_quotas))
 
     def _limits(self, access: Access) -> list[GpuLimit]:
         return [limit for limit in access.limits if limit.model in ("", self.supply.model.lower())]
@@ -316,7 +322,7 @@ class _Search:
             else:
                 reason = f"These GPUs may be kept for {counted(demand.rivals, 'job')} ahead in line"
                 reason += f", expected to start {self._in(earlier.at)}." if earlier.at > self.now else "."
-            yield self._until(earlier.at, Answer.MAY_WAIT, reason)
+            yield self._until(earlier.at, Answer.MAY_WAIT, reason)._replace(undated=earlier.at <= self.now)
 
     def _too_few(self, free: Mapping[str, int], shape: _Shape) -> _Obstacle:
         if self.supply.unsure:
@@ -408,6 +414,15 @@ class _Search:
             if shape.fits(sizes[node] for nodes in clear for node in nodes):
                 return start
         return None
+
+
+def _with_longest(best: _Verdict, verdicts: list[_Verdict]) -> _Verdict:
+    """Where the job must wait, a shorter one may still fit now in another way, such as in the asker's reservation."""
+    longest = max(verdicts, key=lambda item: item.for_minutes or 0)
+    if best.for_minutes or not (longest.for_minutes and best.obstacle and longest.obstacle):
+        return best
+    both = best.obstacle._replace(reason=f"{best.obstacle.reason} {longest.obstacle.reason}")
+    return best._replace(for_minutes=longest.for_minutes, obstacle=both)
 
 
 def _is_over(window: Window, now: datetime) -> bool:

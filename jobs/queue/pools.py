@@ -21,7 +21,7 @@ class Load(Struct, omit_defaults=True):
     gpus: int = 0
     free: int = 0
     in_use: int = 0
-    jobs: int = 0  # in line, with each task of an array
+    jobs: int = 0  # in line. An array is one, as in the list of jobs
     asked: int = 0  # GPUs, by those of them whose size is known
     unsized: int = 0
     held_jobs: int = 0  # out of line: held, waiting for another job or a set time, or unable ever to start
@@ -117,12 +117,12 @@ def _demand(
     for position, job in jobs:
         tasks, blocker = job.tasks or 1, blockers[job.pk]
         if blocker.in_line:
-            load.jobs += tasks
+            load.jobs += 1
             load.asked += (job.gpus or 0) * tasks
-            load.unsized += tasks if job.gpus is None else 0
+            load.unsized += job.gpus is None
             order.append((not blocker.competes, position, job.pk))
         else:
-            load.held_jobs += tasks
+            load.held_jobs += 1
             load.held_gpus += (job.gpus or 0) * tasks
     return load, sorted(order)[:NEXT_JOBS]
 

@@ -107,7 +107,6 @@ class Demand:
 
 
 class _InLine(NamedTuple):
-    tasks: int
     nodes: int  # 0 unless it is a rival
     start: datetime | None
 
@@ -122,8 +121,8 @@ class _Line:
     def demand(self) -> Demand:
         rivals = [job for job in self.jobs.values() if job.nodes]
         return Demand(
-            jobs=sum(job.tasks for job in self.jobs.values()),
-            rivals=sum(job.tasks for job in rivals),
+            jobs=len(self.jobs),
+            rivals=len(rivals),
             nodes=sum(job.nodes for job in rivals),
             first_start=min((job.start for job in rivals if job.start), default=None),
         )
@@ -145,7 +144,7 @@ def _lines() -> dict[int, dict[tuple[str, str, str], _Line]]:
         wait, tasks = read_waiting(text) if text else unstated, tasks or 1
         if gpus and not wait.never and wait.cause in competes:
             nodes = (wait.max_nodes or max(gpus, wait.min_nodes or 1)) * tasks if competes[wait.cause] else 0
-            found[provider_id][partition, model.lower(), wait.reservation].jobs[pk] = _InLine(tasks, nodes, start)
+            found[provider_id][partition, model.lower(), wait.reservation].jobs[pk] = _InLine(nodes, start)
     return dict(found)
 
 
