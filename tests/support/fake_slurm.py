@@ -157,6 +157,8 @@ class FakeCluster:
             elif what == "jobs":
                 target.update(job_state=["PENDING"], nodes="", gres_detail=[], start_time=boxed(0), end_time=boxed(0))
                 target.update(restart_cnt=target["restart_cnt"] + 1, submit_time=boxed(int(time.time())))
+            elif "hold" in body:
+                _set_hold(target, body)
             else:
                 target["time_limit"] = boxed(body["time_limit"])
                 if start := target["start_time"]["number"]:
@@ -190,6 +192,14 @@ def _named(record, name):
     array, task = record.get("array_job_id"), record.get("array_task_id")
     name = name.partition("+")[0]  # these versions apply an update of `500+1` to the leader
     return name in (str(record["job_id"]), str(array), f"{array}_{task}")
+
+
+def _set_hold(record, body):
+    """A job that runs takes a hold too. One in its owner's name leaves an admin hold as it is."""
+    if not body["hold"]:
+        record.update(priority=boxed(1), state_reason="None", state_description="")
+    elif not ("user_id" in body and record.get("priority") == boxed(0)):
+        record.update(priority=boxed(0), state_reason="JobHeldUser" if "user_id" in body else "JobHeldAdmin")
 
 
 def _unknown_job():

@@ -22,7 +22,8 @@ from fleet.providers.errors import Cause, Message, ProviderError, framed
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState, NodeReport, NodeState, ReservationReport
 from fleet.providers.slurm import schemas
 from fleet.providers.slurm.client import Cluster
-from fleet.providers.slurm.client.commands import OWNER_PATTERN
+from fleet.providers.slurm.client.commands import OWNER_PATTERN, Commands
+from fleet.providers.slurm.client.rest import Rest
 from fleet.providers.slurm.jobs.addresses import (
     het_leader_address,
     is_het_follower,
@@ -51,7 +52,7 @@ DROPS_TASK_ID = range(39, 42)
 MAX_TASKS_ONE_BY_ONE = 100
 MAX_ADDRESS_LENGTH = 100_000
 
-_GONE = Evidence(None, "Slurm no longer lists the job.")
+GONE = Evidence(None, "Slurm no longer lists the job.")
 
 # For reading a recorded sbatch command line. The flags are the options that take no value.
 _WRAP_HEADER = "# This script was created by sbatch --wrap.\n\n"
@@ -97,27 +98,27 @@ def job_abilities(cluster: Cluster, job: JobReport) -> dict[str, Ability]:
     }
     if "array" in job.ref:
         consequence = f"Every task of array {job.ref['array']} is cancelled, running and waiting alike."
-        abilities["stop_array"] = Ability("" if job.listed else _not_live(job), consequence)
+        abilities["stop_array"] = Ability("" if job.listed else not_live(job), consequence)
     return abilities
 
 
-def _not_live(job: JobReport) -> str:
+def not_live(job: JobReport) -> str:
     if job.state in ENDED_STATES:
         return "The job has already ended."
     return "The job is already stopping." if job.state is JobState.STOPPING else ""
 
 
-def _cannot_name_tasks(cluster: Cluster, job: JobReport, rest_can: bool) -> str:
+def cannot_name_tasks(cluster: Cluster, job: JobReport, rest_can: bool) -> str:
     if is_waiting_tasks(job) and not _has_address(job):
         return "Slurm does not list this row's tasks in full, so they cannot be told from the rest of the array."
     if not rest_can and not cluster.has_commands:
-        return _needs_commands(
+        return needs_commands(
             "act on only this row of the array", "scancel or scontrol", "This version of slurmrestd cannot address it."
         )
     return ""
 
 
-def _needs_commands(what: str, instead: str, why: str) -> Message:
+def needs_commands(what: str, instead: str, why: str) -> Message:
     words = f"gpudeck cannot {what} here. Use {instead} on the cluster, or ask an admin to turn this on."
     return Message(words, f"{why} {USE_COMMANDS}")
 
@@ -136,7 +137,7 @@ def _stop_ability(cluster: Cluster, job: JobReport) -> Ability:
         consequence = "The job is killed. Work that it has not saved is lost."
     if "task" in job.ref:
         consequence += " The other tasks of its array carry on."
-    blocked = _not_live(job) or _cannot_name_tasks(cluster, job, rest_can_stop(cluster, job))
+    blocked = not_live(job) or cannot_name_tasks(cluster, job, rest_can_stop(cluster, job))
     if is_het_leader(job):
         consequence += " Every other part of this heterogeneous job is stopped with it."
     elif is_het_follower(job):
@@ -153,7 +154,7 @@ def _stop_ability(cluster: Cluster, job: JobReport) -> Ability:
 
 def _extend_ability(cluster: Cluster, job: JobReport) -> Ability:
     no_limit = "The job has no time limit to extend." if job.time_limit is None else ""
-    blocked = _not_live(job) or no_limit or _cannot_name_tasks(cluster, job, rest_can_extend(cluster, job))
+    blocked = not_live(job) or no_limit or cannot_name_tasks(cluster, job, rest_can_extend(cluster, job))
     notes = ["A longer time limit can make a waiting job start later."] if job.state is JobState.QUEUED else []
     if "het" in job.ref:
         notes.append("Only this part of the heterogeneous job gets more time.")
@@ -185,7 +186,7 @@ def _rerun_ability(cluster: Cluster, job: JobReport) -> Ability:
     if not job.ref.get("requeue", True):
         return Ability(Message(NO_REQUEUE, "The cluster's default is JobRequeue in slurm.conf."))
     if not (rest_can_requeue(cluster) or cluster.has_commands):
-        return Ability(_needs_commands("requeue a job", "scontrol requeue", "slurmrestd can only from Slurm 26.05."))
+        return Ability(needs_commands("requeue a job", "scontrol requeue", "slurmrestd can only from Slurm 26.05."))
     again = "goes back to the queue under the same id, and starts from the beginning after about two minutes or more."
     if is_het_leader(job):
         again += " So does every other part of this heterogeneous job."
@@ -281,9 +282,8 @@ def _plan_extension(cluster: Cluster, order: Order, job: JobReport) -> Plan:
             expect["past"] = [ceiling.source for ceiling in passed]
     elif passed := passed_ceilings(_fresh_ceilings(cluster, order, job), total):
         raise ProviderError(Cause.REFUSED, ceiling_refusal(passed, job.time_limit))
-    by_commands = cluster.has_commands and (shares_array_id(job) or not cluster.has_rest)
-    route = cluster.commands if by_commands else cluster.rest
-    return Plan(partial(route.set_time_limit, _update_address(job), total), expect)
+    route, address = update_route(cluster, job)
+    return Plan(partial(route.set_time_limit, address, total), expect)
 
 
 def _fresh_ceilings(cluster: Cluster, order: Order, job: JobReport) -> list[Ceiling]:
@@ -301,7 +301,24 @@ def _fresh_ceilings(cluster: Cluster, order: Order, job: JobReport) -> list[Ceil
     return anonymize_ceilings(filter(None, [wall_ceiling(current, job), *(reserved or ())]), private=order.private)
 
 
-def _update_address(job: JobReport) -> str:
+def why_no_update(cluster: Cluster, job: JobReport) -> str:
+    """For an update that `update_route` may send to a whole array."""
+    return cannot_name_tasks(cluster, job, rest_can_extend(cluster, job) or is_waiting_tasks(job))
+
+
+def update_route(cluster: Cluster, job: JobReport) -> tuple[Commands | Rest, str]:
+    """What can update this row and no other, and by which id."""
+    if cluster.has_commands and (shares_array_id(job) or not cluster.has_rest):
+        return cluster.commands, update_address(job)
+    if rest_can_extend(cluster, job):
+        return cluster.rest, update_address(job)
+    # The array's own id names all its tasks. That is this row until one of them starts.
+    if [task.native_id for task in read_array(cluster, job.group)] != [job.native_id]:
+        raise ProviderError(Cause.REFUSED, cannot_name_tasks(cluster, job, rest_can=False))
+    return cluster.rest, job.group
+
+
+def update_address(job: JobReport) -> str:
     """The id of this row and no other. An update sets the same limit on all that it names, and so can shorten some."""
     if is_het_leader(job):
         return het_leader_address(job)
@@ -316,7 +333,7 @@ def check_job(cluster: Cluster, order: Order, job: JobReport, expect: Mapping[st
         return _check_tasks_stopped(cluster, job, expect.get("waiting"))
     now = read_job(cluster, job.native_id)
     if now is None:
-        return _GONE
+        return GONE
     if order.verb == "stop":
         return _check_stopped(now)
     if order.verb == "extend":
@@ -621,7 +638,7 @@ def is_out_of_service(node: NodeReport) -> bool:
 def node_abilities(cluster: Cluster, node: NodeReport) -> dict[str, Ability]:
     no_route = ""
     if not (rest_can_drain(cluster) or cluster.has_commands):
-        no_route = _needs_commands("change a node", "scontrol update", "slurmrestd can only from Slurm 23.02.")
+        no_route = needs_commands("change a node", "scontrol update", "slurmrestd can only from Slurm 23.02.")
     return {
         "drain": Ability(
             "The node is already drained or draining." if is_drained(node) else no_route,

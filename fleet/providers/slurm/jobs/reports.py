@@ -54,6 +54,8 @@ def live_report(job: schemas.Job, waits_on: str = "", units: Units = ()) -> JobR
         ref["reservation"] = job.resv_name
     if queued and number(job.deadline) and not number(job.time_minimum):  # with a minimum, Slurm trims the limit
         ref["end_by"] = number(job.deadline)
+    if not ended and (least := count(job.time_minimum)):
+        ref["time_min"] = least
     if state is JobState.SUSPENDED:
         ref["ran"] = number(job.pre_sus_time) or 0
     code, killed_by = _exit_status(job.exit_code, state) if ended else (None, None)
