@@ -12,7 +12,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.identity import ClusterIdentity
 from fleet.providers.reports import Finding, JobReport, LogTail, NodeReport, QuotaReport, Report, ReservationReport
 from fleet.providers.settings import Setting
-from fleet.providers.slurm import actions, charges, identity, logs, nodes, quotas, reservations
+from fleet.providers.slurm import actions, charges, holds, identity, logs, nodes, quotas, reservations, shortening
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.client.job_list import LONGEST_POLL, MAX_JOBS
 from fleet.providers.slurm.jobs import history, listing
@@ -68,7 +68,10 @@ class SlurmAdapter(Adapter):
     support = Support(
         shows=("jobs", "logs", "nodes", "quotas"),
         verified="the real server (22.05, 24.11, 26.05)",
-        verbs=("stop", "stop_array", "extend", "rerun", "drain", "resume", *reservations.VERBS),
+        verbs=(
+            *("stop", "stop_array", "extend", "shorten", *holds.VERBS, "rerun"),
+            *("drain", "resume", *reservations.VERBS),
+        ),
     )
 
     _listed_nothing = False
@@ -153,7 +156,8 @@ class SlurmAdapter(Adapter):
             raise
 
     def job_abilities(self, job: JobReport) -> dict[str, Ability]:
-        return actions.job_abilities(self.cluster, job)
+        others = actions.job_abilities(self.cluster, job) | holds.abilities(self.cluster, job)
+        return others | {"shorten": shortening.ability(self.cluster, job)}
 
     def node_abilities(self, node: NodeReport) -> dict[str, Ability]:
         return actions.node_abilities(self.cluster, node)
@@ -186,9 +190,17 @@ class SlurmAdapter(Adapter):
         return listing.read_job(self.cluster, job.native_id)
 
     def plan_job(self, order: Order, job: JobReport) -> Plan:
+        if order.verb in holds.VERBS:
+            return holds.plan(self.cluster, order, job)
+        if order.verb == "shorten":
+            return shortening.plan(self.cluster, order, job)
         return actions.plan_job(self.cluster, order, job)
 
     def check_job(self, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
+        if order.verb in holds.VERBS:
+            return holds.check(self.cluster, order, job, expect)
+        if order.verb == "shorten":
+            return shortening.check(self.cluster, job, expect)
         return actions.check_job(self.cluster, order, job, expect)
 
     def read_node(self, name: str) -> NodeReport | None:

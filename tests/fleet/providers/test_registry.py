@@ -22,6 +22,8 @@ OPTIONAL_MODULES = {
     "identity",
     "sizes",
     "simulated",
+    "holds",
+    "shortening",
     "reservations",
     "priorities",
     "racks",

@@ -166,8 +166,11 @@ class Commands:
     def requeue(self, address: str) -> str:
         return self._act("scontrol", "requeue", address)
 
-    def release(self, job_id: str) -> str:
-        return self._act("scontrol", "release", job_id)
+    def hold(self, address: str, *, for_owner: bool) -> str:
+        return self._act("scontrol", "uhold" if for_owner else "hold", address)
+
+    def release(self, address: str) -> str:
+        return self._act("scontrol", "release", address)
 
     def drain(self, node: str, reason: str) -> str:
         # scontrol strips one quote from each end of a reason, so it is given a pair to strip.

@@ -124,6 +124,14 @@ class Rest:
     def set_time_limit(self, address: str, minutes: int) -> str:
         return self._act("POST", f"job/{quote(address, safe='')}", {"time_limit": minutes})
 
+    def hold(self, address: str, as_user: str = "") -> str:
+        """An update in a user's name takes v0.0.39 and AdminLevel=Admin."""
+        body = {"hold": True, **({"user_id": as_user} if as_user else {})}
+        return self._act("POST", f"job/{quote(address, safe='')}", body)
+
+    def release(self, address: str) -> str:
+        return self._act("POST", f"job/{quote(address, safe='')}", {"hold": False})
+
     def requeue(self, address: str) -> str:
         return self._act("POST", "jobs/requeue", {"jobs": [address]})
 
