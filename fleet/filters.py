@@ -1,21 +1,57 @@
 """The node, action and audit filters that the pages and the API share."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
+from typing import NamedTuple
 
 from django.db.models import Q, QuerySet
 from django.db.models.functions import Lower
 
 from fleet import catalog
+from fleet.cache import shared
 from fleet.capacity import ReservedSlots, closed_partitions, free_counts_as, nodes_as_seen
 from fleet.models import Action, AuditEntry, Fault, Node, Provider
 from fleet.polling.freshness import current_providers
 from fleet.providers.reports import GpuState, NodeState
+from fleet.racks import in_natural_order
 from fleet.search import hosts_in
 
 OUT_OF_SERVICE = (NodeState.DOWN, NodeState.DRAINED, NodeState.DRAINING, NodeState.UNKNOWN)
 GPU_STATES = ("free", "unavailable")  # these choose the nodes that have such a GPU
 NODE_STATE_CHOICES = (*GPU_STATES, "problem", "faulty", *NodeState, "retired")
+
+
+class Rack(NamedTuple):
+    site: str
+    name: str
+    node_ids: list[int]
+
+
+@shared("nodes")
+def racks() -> list[Rack]:
+    """Of the nodes that are in a fleet now, in the order of their names."""
+    providers, found = Provider.objects.defer("facts").in_bulk(), defaultdict(list)
+    for pk, owner, *place in Node.objects.current().values_list("pk", "provider", "name", "reported_rack"):
+        if (provider := providers.get(owner)) and (name := provider.rack_of(*place)):
+            found[provider.site, name].append(pk)
+    return sorted((Rack(*key, ids) for key, ids in found.items()), key=lambda it: (in_natural_order(it.name), it.site))
+
+
+def rack_names(chosen: str = "") -> list[str]:
+    """The choices of a rack filter. They include the one in the address, even if no node is there."""
+    return list(dict.fromkeys(filter(None, [*(rack.name for rack in racks()), chosen])))
+
+
+def racks_like(text: str) -> list[Rack]:
+    """Those that have the text in their name, with or without the word "rack" before it. An equal one comes first."""
+    words = {text.casefold(), text.casefold().removeprefix("rack ").strip()}
+    found = [rack for rack in racks() if any(word in rack.name.casefold() for word in words)]
+    return sorted(found, key=lambda rack: not _is_called(rack, text))
+
+
+def _is_called(rack: Rack, text: str) -> bool:
+    return text.casefold() in (rack.name.casefold(), f"rack {rack.name.casefold()}")
 
 
 def filter_nodes(
@@ -44,6 +80,7 @@ def filter_nodes(
         nodes = nodes.filter(state=state)
     if q:
         listed = Q(lower_name__in=[name.lower() for name in hosts_in(q)])
+        listed |= Q(pk__in=[pk for found in racks() if _is_called(found, q) for pk in found.node_ids])
         nodes = nodes.alias(lower_name=Lower("name")).filter(Q(name__icontains=q) | Q(reason__icontains=q) | listed)
     if rack:
         providers = Provider.objects.defer("facts").in_bulk()

@@ -1,6 +1,5 @@
 """Nodes grouped by model, partition or rack, with the states of each group's GPUs."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from fleet import catalog
 from fleet.capacity import Pool, ReservedSlots, closed_partitions, free_counts_as, nodes_as_seen
 from fleet.models import Node
 from fleet.providers.reports import GpuState
+from fleet.racks import in_natural_order
 
 Grouping = Literal["model", "partition", "rack"]
 GROUPINGS: tuple[Grouping, ...] = get_args(Grouping)
@@ -69,8 +69,4 @@ def group_nodes(
             group.gpus.add(states, len(members))
             group.gpus.spellings.update(spellings)
             group.node_ids.update(members)
-    return sorted(groups.values(), key=lambda group: (not group.name, group.scope, _in_natural_order(group.name)))
-
-
-def _in_natural_order(name: str) -> str:
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), name.casefold())
+    return sorted(groups.values(), key=lambda group: (not group.name, group.scope, in_natural_order(group.name)))

@@ -1,5 +1,6 @@
 """The `racks` setting, in which an admin says where nodes stand: a line `A1: gpu[01-04]` for each rack."""
 
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 
@@ -26,3 +27,8 @@ def racks_by_node(text: str) -> Mapping[str, str]:
             if found.setdefault(node, rack) != rack:
                 raise ValueError(f"{node} is in both {found[node]} and {rack}")
     return found
+
+
+def in_natural_order(name: str) -> str:
+    """A key that puts A2 before A10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), name.casefold())

@@ -28,6 +28,7 @@ from fleet.permissions import Actor
 from fleet.polling.freshness import current_providers
 from fleet.providers.reports import GpuReading, GpuState, NodeState
 from fleet.sites import machines_named
+from fleet.upcoming import Booking, Upcoming
 from jobs.queue.finder import reserved_slots
 
 router = Router(tags=["nodes"])
@@ -37,6 +38,7 @@ gpu_router = Router(tags=["gpus"])
 CURSOR_BASE = 10_000  # a cursor is a node's id and a GPU's index in one number
 PRIVATE = "(private)"
 NODES_AT_FIRST = 200
+MAX_BOOKINGS = 5
 
 
 class SlotOut(TypedDict):  # a list has thousands, and models take several times as long to make
@@ -57,6 +59,31 @@ class HostOut(Out):
     disk_available_mib: float | None = None
     gpus_util_pct: float | None = None
     gpus_mem_pct: float | None = None
+
+
+class BookingOut(TypedDict):
+    """A reservation, with the times of its present or next occurrence."""
+
+    id: int
+    name: str | None
+    maintenance: bool
+    starts_at: datetime
+    ends_at: datetime | None
+    repeats: str | None
+    whole_nodes: bool
+
+
+def describe_booking(booking: Booking) -> dict[str, Any]:
+    row = booking.row
+    return {
+        "id": row.pk,
+        "name": booking.shown.name or None,
+        "maintenance": row.maintenance,
+        "starts_at": booking.starts_at,
+        "ends_at": booking.ends_at,
+        "repeats": row.repeats or None,
+        "whole_nodes": row.whole_nodes,
+    }
 
 
 class NodeOut(Verbs):
@@ -82,6 +109,7 @@ class NodeOut(Verbs):
     mem_total_mib: int | None
     mem_allocated_mib: int | None
     host: HostOut | None = Field(description="Null without a current reading")
+    reservations: list[BookingOut] = Field(description=f"The next {MAX_BOOKINGS} that are under way or coming")
     retired_at: datetime | None
     details: dict[str, str]
     stale: bool
@@ -93,7 +121,7 @@ class NodeList(Out):
 
 
 class NodeFilters(Schema):
-    q: str = Field("", max_length=200)
+    q: str = Field("", max_length=200, description="A part of a name or reason, a host list, or a rack's name")
     state: str = Field("", pattern=f"^({'|'.join(NODE_STATE_CHOICES)}|)$")
     site: str = ""
     partition: str = ""
@@ -113,7 +141,7 @@ def _with_host(nodes: QuerySet[Node]) -> QuerySet[Node]:
 
 def _describe(request: ApiRequest, nodes: list[Node], own: list[ReservedSlots]) -> list[dict[str, Any]]:
     free_reserved_slots(nodes, own)
-    current, model = current_providers(), catalog.current().model
+    current, model, upcoming = current_providers(), catalog.current().model, Upcoming(request.auth)
     return [
         {
             **vars(node),
@@ -125,6 +153,7 @@ def _describe(request: ApiRequest, nodes: list[Node], own: list[ReservedSlots]) 
             "reason_by": node.shown_reason_by or None,
             "drain_reason": node.drain_reason or None,
             "rack": node.rack or None,
+            "reservations": list(map(describe_booking, upcoming.of(node)[:MAX_BOOKINGS])),
             "gpus": [
                 {**gpu, "model": gpu["model"] or None, "model_name": model(gpu["model"]).name or None}
                 for gpu in node.slots

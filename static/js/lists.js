@@ -6,11 +6,13 @@
   const bar = document.getElementById("selection");
   const selected = new Map(); // names by id
   const picks = () => [...document.querySelectorAll(".pick")];
+  const groups = () => [...document.querySelectorAll(".pick-group")]; // each stands for rows that need not be drawn
+  const membersOf = (group) => group.dataset.ids.split(",");
   let fromBar = false; // the open dialog is about the selection
   let focused; // the row that had the focus before a refresh
 
   function absent() {
-    const here = new Set(picks().map((box) => box.value));
+    const here = new Set([...picks().map((box) => box.value), ...groups().flatMap(membersOf)]);
     return [...selected.keys()].filter((id) => !here.has(id));
   }
 
@@ -18,6 +20,10 @@
     if (!bar) return;
     const boxes = picks();
     for (const box of boxes) box.checked = selected.has(box.value);
+    for (const group of groups()) {
+      group.checked = membersOf(group).every((id) => selected.has(id));
+      group.indeterminate = !group.checked && membersOf(group).some((id) => selected.has(id));
+    }
     const all = document.getElementById("pick-all");
     if (all) {
       all.checked = boxes.every((box) => box.checked);
@@ -26,7 +32,8 @@
     if (!selected.size && bar.contains(document.activeElement)) all?.focus({ preventScroll: true });
     bar.hidden = !selected.size;
     const names = absent().map((id) => selected.get(id));
-    const listed = names.slice(0, NAMED).join(", ") + (names.length > NAMED ? ", …" : "");
+    const distinct = [...new Set(names)];
+    const listed = distinct.slice(0, NAMED).join(", ") + (distinct.length > NAMED ? ", …" : "");
     write("selection-count", `${selected.size} selected`);
     write("selection-absent", names.length ? `${names.length} no longer on this page: ${listed}` : "");
     const drop = bar.querySelector("[data-drop-absent]");
@@ -59,6 +66,7 @@
   document.addEventListener("change", ({ target }) => {
     if (target.id === "pick-all") pick(picks(), target.checked);
     else if (target.matches(".pick")) pick([target], target.checked);
+    else if (target.matches(".pick-group")) pick(membersOf(target).map((value) => ({ value, dataset: target.dataset })), target.checked);
   });
   document.addEventListener("click", ({ target }) => {
     if (target.closest("[hx-target='#dialog']") && !target.closest("dialog")) fromBar = Boolean(bar?.contains(target));

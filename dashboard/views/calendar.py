@@ -1,0 +1,100 @@
+"""The calendar: nodes along a time axis, with their running jobs, reservations and maintenance."""
+
+from datetime import timedelta
+
+from django.http import HttpResponse
+from django.utils import timezone
+
+from dashboard.accounts.permissions import SignedInRequest
+from dashboard.calendar_rows import STEPS, Axis, Drawing, grouped, open_groups
+from dashboard.live import Context, Fragment, live_view
+from dashboard.pagination import parameters, provider_names, whole_number
+from fleet.actions.targets import Invalid, targets_named
+from fleet.filters import GPU_STATES, NODE_STATE_CHOICES, filter_nodes, rack_names
+from fleet.models import Partition
+from fleet.permissions import Actor
+from fleet.polling.freshness import Freshness
+from fleet.upcoming import Upcoming, foremost
+from jobs.queue.calendar import FURTHEST, calendar_nodes, check_start
+from jobs.spans import parse_moment
+
+SPANS = {"day": ("Day", 1), "3days": ("3 days", 3), "week": ("Week", 7), "month": ("Month", 30)}
+USUAL_SPAN = "3days"
+GROUPINGS = ("rack", "model")
+STATES = tuple(state for state in NODE_STATE_CHOICES if state not in (*GPU_STATES, "retired"))
+LINKED_FILTERS = ("site", "model")  # links set these, and the page shows them to untick
+COMING_SHOWN = 6
+MAX_KEYS = 2000  # characters: over two hundred groups
+
+
+def calendar(request: SignedInRequest) -> HttpResponse:
+    given = parameters(request, "q", "state", "provider", "partition", "rack", *LINKED_FILTERS)
+    given["state"] = given["state"] if given["state"] in STATES else ""
+    position = parameters(request, "since", "page")
+    position |= {name: request.GET.get(name, "")[:MAX_KEYS] for name in ("open", "shut")}
+    span = request.GET["span"] if request.GET.get("span") in SPANS else USUAL_SPAN
+
+    def grouping() -> str:
+        return request.GET["group"] if request.GET.get("group") in GROUPINGS else "rack" if rack_names() else "model"
+
+    def content(actor: Actor, sources: list[Freshness]) -> Context:
+        length = timedelta(days=SPANS[span][1])
+        try:
+            axis, present = _axis(position["since"], length)
+            nodes = calendar_nodes(filter_nodes(**given).order_by("sort_name", "pk"))
+        except Invalid as problem:
+            return {"problem": str(problem)}
+        groups = grouped(nodes, by := grouping())
+        open_groups(groups, position["open"].split(","), position["shut"].split(","))
+        upcoming = Upcoming(actor, max(axis.since, axis.now))
+        matching = {(node.provider.cluster, node.name) for node in nodes}
+        coming = [
+            booking
+            for booking in (*upcoming.bookings, *upcoming.floating)
+            if any((booking.row.provider.cluster, name) in matching for name in booking.row.nodes)
+        ]
+        earlier = axis.since - length
+        return {
+            "axis": axis,
+            "steps": STEPS,
+            "by": by,
+            "drawing": Drawing(actor, axis, upcoming, groups, whole_number(position["page"]) or 1),
+            "nodes": len(nodes),
+            "no_racks": by == "rack" and not any(group.name for group in groups),
+            "coming": foremost(coming, COMING_SHOWN),
+            "more_coming": len(coming[COMING_SHOWN:]),
+            "at_present": axis == present,
+            "earlier": f"{earlier:%Y-%m-%dT%H:%MZ}" if earlier > axis.now else "",
+            "later": f"{axis.until:%Y-%m-%dT%H:%MZ}" if axis.until < axis.now + FURTHEST else "",
+            "stale_providers": {item.provider.pk for item in sources if item.stale},
+            "selectable": actor.is_operator,
+        }
+
+    def frame() -> Context:
+        return {
+            "given": given,
+            "position": position,
+            "span": span,
+            "spans": {name: label for name, (label, _) in SPANS.items()},
+            "groupings": GROUPINGS,
+            "grouping": grouping(),
+            "states": STATES,
+            "racks": rack_names(given["rack"]),
+            "providers": provider_names(),
+            "partitions": sorted({*Partition.objects.values_list("name", flat=True), given["partition"]} - {""}),
+            "extra": {name: given[name] for name in LINKED_FILTERS if given[name]},
+            "selectable": request.user.as_actor().is_operator,
+            "route": "node_act",
+            "verbs": targets_named("node").bulk_verbs,
+        }
+
+    fragment = Fragment(["nodes", "jobs"], content, common=request.user.sees_everyone)
+    return live_view(request, "calendar/calendar", fragment, frame)
+
+
+def _axis(since: str, length: timedelta) -> tuple[Axis, Axis]:
+    """The span asked for, and the present one. Ended jobs are not drawn, so no span begins before that."""
+    now = timezone.now()
+    first = (now - length / 24).replace(minute=0, second=0, microsecond=0)
+    check_start(start := max(parse_moment("since", since) or first, first))
+    return Axis(start, start + length, now), Axis(first, first + length, now)
