@@ -9,7 +9,7 @@ from typing import Any
 from fleet.providers.slurm import schemas
 from fleet.providers.slurm.schemas import Claim, number, words
 
-OWN_HOLDS = ("JobHoldMaxRequeue", "ReservationDeleted")  # the reasons of holds that Slurm itself sets
+HOLD_REASONS = ("JobHeldUser", "JobHeldAdmin", "JobHoldMaxRequeue", "ReservationDeleted")
 _WAIT_REASONS = {
     "None": "Waiting for the scheduler to look at it",
     "Resources": "Waiting for enough GPUs, CPUs or memory to come free",
@@ -96,8 +96,10 @@ def was_requeued_held(description: str) -> bool:
     return "requeued" in description
 
 
-def why_waiting(code: str, description: str) -> str:
+def why_waiting(code: str, description: str, *, held: bool = False) -> str:
     head = code.partition(",")[0] or "None"
+    if held and head not in HOLD_REASONS:
+        return "Held, and Slurm no longer says by whom"
     if lacks_nodes(description or code):
         return "Too many of its partition's nodes are down, draining or kept for other partitions"
     if head == "JobHeldUser" and was_requeued_held(description):

@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 from typing import Any
 
-from fleet.providers.reports import ENDED_STATES, HOLDING_STATES, Holding, JobReport, JobState, Stint
+from fleet.providers.reports import ENDED_STATES, HOLDING_STATES, Holding, JobReport, JobState, Stint, WaitCause
 from fleet.providers.slurm import schemas
 from fleet.providers.slurm.jobs.addresses import is_waiting_tasks, job_address, task_count
 from fleet.providers.slurm.jobs.log_paths import live_log_paths, past_log_paths
@@ -12,6 +12,7 @@ from fleet.providers.slurm.jobs.waiting import waiting_of
 from fleet.providers.slurm.schemas import Claim, count, epoch_time, number, words
 from fleet.providers.slurm.sizes import Units, gpu_tres, live_size, past_size
 from fleet.providers.utils import hostlist
+from fleet.providers.utils.job_rules import held_by
 
 _FAILURES = "FAILED TIMEOUT NODE_FAIL PREEMPTED BOOT_FAIL DEADLINE OUT_OF_MEMORY LAUNCH_FAILED"
 # Up to v0.0.39 a flag replaces the base state, so flags are here too.
@@ -95,12 +96,12 @@ def live_report(job: schemas.Job, waits_on: str = "", units: Units = ()) -> JobR
         ref=ref,
     )
     if queued:
-        report.reason = why_waiting(native_reason, job.state_description or "")
         report.waiting = waiting_of(job, size.gpus)
+        held = report.waiting.cause is WaitCause.HELD
+        report.reason = why_waiting(native_reason, job.state_description or "", held=held)
     elif ended:
         report.reason = why_ended(word, code, killed_by)
-    held = report.waiting is not None and bool(report.waiting.held_by)
-    _set_eligibility(report, job.eligible_time, held or native_reason in _BLOCKING_REASONS)
+    _set_eligibility(report, job.eligible_time, bool(held_by(report)) or native_reason in _BLOCKING_REASONS)
     if report.started_at:
         ref.update(live_log_paths(job, report))
         # Slurm does not count a job that was sent SIGSTOP as suspended, and forgets the figures as it requeues one.

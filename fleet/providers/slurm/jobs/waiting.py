@@ -6,13 +6,12 @@ from typing import Literal, NamedTuple
 
 from fleet.providers.reports import Dependency, WaitCause, Waiting
 from fleet.providers.slurm import schemas
-from fleet.providers.slurm.jobs.reasons import LIMIT_REASON, OWN_HOLDS, lacks_nodes, was_requeued_held
+from fleet.providers.slurm.jobs.reasons import HOLD_REASONS, LIMIT_REASON, lacks_nodes, was_requeued_held
 from fleet.providers.slurm.schemas import count, epoch_time, gpu_entries, gres_entries, number, words
 from fleet.providers.utils import hostlist
 
 MAX_NAMED_NODES = 2000
 
-_HOLDS = ("JobHeldUser", "JobHeldAdmin", *OWN_HOLDS)
 # Slurm tests these for one partition and QOS at a time, and shows the last result.
 _NOT_ALLOWED = (
     *("PartitionTimeLimit", "PartitionConfig", "MaxMemPerLimit"),
@@ -91,7 +90,7 @@ def _held_by(job: schemas.Job, code: str) -> Literal["", "owner", "operator"]:
     """A hold is a priority of 0. Only the reason says whose it is, and Slurm can overwrite that."""
     if code == "JobHeldUser" and not was_requeued_held(job.state_description or ""):
         return "owner"
-    return "operator" if code in _HOLDS or number(job.priority) == 0 else ""
+    return "operator" if code in HOLD_REASONS or number(job.priority) == 0 else ""
 
 
 def _cause(job: schemas.Job, code: str, *, whole_nodes: bool) -> WaitCause:
