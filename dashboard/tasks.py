@@ -13,6 +13,7 @@ from django.utils import timezone
 from dashboard.accounts.models import ApiToken, Revocation, SetupLink, SignInAttempt
 from dashboard.alerts import models as alerts
 from dashboard.reclaim import models as reclaim
+from fleet import reservations
 from fleet.batches import delete_in_steps
 from fleet.metrics import history
 from fleet.models import Action, AuditEntry, Fault, Machine, Node, NodeEvent, NodeInterval
@@ -50,6 +51,7 @@ def prune() -> None:
         SetupLink.objects.filter(expires_at__lt=now),
         Session.objects.filter(expire_date__lt=now),
         expired_forecasts(now),
+        reservations.expired_rows(cutoff),
         *expired_statement_rows(),
         *alerts.expired_rows(now, cutoff),
         *reclaim.expired_rows(now, cutoff),

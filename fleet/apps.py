@@ -12,6 +12,7 @@ class FleetConfig(AppConfig):
         from fleet.polling import stores
         from fleet.polling.engine import feed_failed, register_store
         from fleet.providers.reports import Metrics, MetricsHistory, NodeListing, QuotaListing
+        from fleet.reservations import ReservationTargets
 
         connection_created.connect(announce_writes)
         register_store(NodeListing, stores.prepare_nodes)
@@ -21,4 +22,5 @@ class FleetConfig(AppConfig):
         feed_failed.connect(metrics.expire_readings)
         register_targets(NodeTargets())
         register_targets(QuotaTargets())
+        register_targets(ReservationTargets())
         connection_created.connect(turn_off_jit)

@@ -79,5 +79,15 @@ KINDS = {
 
 REQUESTS = Kind("requests", "Extension requests", "Someone asks for more time.", subscribed=True)
 STOPS = Kind("stops", "Reclaimed jobs", "An idle job was stopped, or its stop failed.")
-TOPICS = KINDS | {topic.name: topic for topic in (REQUESTS, STOPS)}
+MAINTENANCE = Kind(
+    "maintenance",
+    "Maintenance and reservations",
+    "One that hits a job is planned, moved or cancelled.",
+    personal=True,
+    subscribed=True,
+)
+CORDONS = Kind(
+    "cordons", "Cordons for maintenance", "One has failed, or its nodes wait to be resumed.", subscribed=True
+)
+TOPICS = KINDS | {topic.name: topic for topic in (REQUESTS, STOPS, MAINTENANCE, CORDONS)}
 DESTINATION_DEFAULTS = [name for name, topic in TOPICS.items() if not topic.personal or name in ("quota", "budget")]

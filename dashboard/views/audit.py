@@ -41,6 +41,7 @@ class Kind(NamedTuple):
 KINDS = {
     "job": Kind("Job"),
     "node": Kind("Node"),
+    "reservation": Kind("Reservation"),
     "fault": Kind("GPU fault", "nodes"),
     "gpu_model": Kind("GPU model", "gpu_models", admins_page=True),
     "quota": Kind("Quota"),

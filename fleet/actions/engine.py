@@ -119,7 +119,7 @@ class _Run:
         self.action = action
         self.leased = Action.objects.filter(pk=action.pk, lease=lease)
         self.targets = targets_named(action.target_type)
-        self.target = self.targets.model._default_manager.filter(pk=action.target_id).first()
+        self.target = self.targets.model._base_manager.filter(pk=action.target_id).first()
         earlier = Action.objects.filter(target_type=action.target_type, target_id=action.target_id, pk__lt=action.pk)
         others = earlier.filter(sent_at__isnull=False).exclude(verb=action.verb).exclude(state=ActionState.FAILED)
         previous = others.order_by("-pk").values_list("expect", flat=True).first() or {}
@@ -250,9 +250,8 @@ class _Run:
             evidence = self.targets.check(online_adapter(provider, CALL_SECONDS), self.action, self.order, self.target)
         except Exception as raised:
             return Evidence(None, self._as_provider_error(raised).explanation)
-        seen: dict[str, Any] = {
-            name: list(map(validated, getattr(evidence, name))) for name in ("jobs", "nodes", "quotas")
-        }
+        read = {name: getattr(evidence, name) for name in ("jobs", "nodes", "quotas", "reservations")}
+        seen: dict[str, Any] = {name: list(map(validated, items)) for name, items in read.items() if items is not None}
         retry_during_outage(lambda: self.targets.store(provider, replace(evidence, **seen), observed_at))
         return evidence
 

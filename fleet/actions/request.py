@@ -58,7 +58,7 @@ def offers_on_each(actor: Actor, rows: Sequence[models.Model]) -> list[list[Offe
 def _offers(
     actor: Actor, targets: Targets[Any], row: models.Model, subject: Subject, abilities: dict[str, Ability]
 ) -> list[Offer]:
-    closed = subject.provider.why_no_actions
+    closed = targets.why_closed(row, subject.provider)
 
     def offer(verb: Verb, ability: Ability) -> Offer:
         forbidden = actor.why_forbidden(subject.provider, subject.owner, spends=ability.spends and not ability.blocked)
@@ -96,8 +96,7 @@ def request_action(
     targets = targets_of(target)
     try:
         with transaction.atomic():
-            # The lock makes simultaneous requests for one target run one after the other.
-            target = targets.model._default_manager.select_for_update(no_key=True).get(pk=target.pk)
+            target = targets.locked(target)
             subject = targets.subject(target)
             action = Action(
                 provider=subject.provider,
@@ -121,11 +120,14 @@ def request_action(
             if earlier := _earlier_request(actor, action, targets.verb(verb)):
                 return earlier
             _validate(actor, target, action)
+            if outcome := targets.carry_out_here(action, target):
+                action.state, action.message = ActionState.CONFIRMED, outcome
+                action.finished_at, action.due_at = timezone.now(), None
             action.save()
             ChangeCounter.bump("actions")
     except IntegrityError:
         raise Refusal("This idempotency key was used for another request.") from None
-    if enqueue:
+    if enqueue and action.due_at:
         enqueue_action(action.pk)
     return action
 
@@ -145,8 +147,8 @@ def _validate(actor: Actor, target: models.Model, action: Action) -> None:
     subject = targets.subject(target)
     if forbidden := targets.why_forbidden(actor, target, action.verb):
         raise Forbidden(forbidden)
-    if subject.provider.why_no_actions:
-        raise Refusal(subject.provider.why_no_actions)
+    if closed := targets.why_closed(target, subject.provider):
+        raise Refusal(closed)
     ability = require(_abilities(target, subject.provider), action.verb, admin=actor.is_admin)
     if forbidden := actor.why_forbidden(subject.provider, subject.owner, spends=ability.spends):
         raise Forbidden(forbidden)

@@ -85,6 +85,13 @@ class Targets(ABC, Generic[T]):
     def bulk_verbs(self) -> list[Verb]:
         return [verb for verb in self.verbs if verb.in_bulk]
 
+    def locked(self, target: T) -> T:
+        """The target as it is stored now. The lock makes simultaneous requests for it run one after the other."""
+        return self.model._base_manager.select_for_update(no_key=True).get(pk=target.pk)
+
+    def why_closed(self, target: T, provider: Provider) -> str:
+        return provider.why_no_actions
+
     @abstractmethod
     def subject(self, target: T) -> Subject: ...
 
@@ -101,6 +108,10 @@ class Targets(ABC, Generic[T]):
 
     def validate(self, actor: Actor, target: T, verb: str, params: Mapping[str, Any]) -> None:
         """Raises a Refusal if the parameters are not acceptable."""
+
+    def carry_out_here(self, action: Action, target: T) -> str:
+        """For what only gpudeck keeps: does it in the request's transaction, and returns the outcome. Else empty."""
+        return ""
 
     @abstractmethod
     def plan(self, adapter: Adapter, action: Action, order: Order, target: T) -> Plan:
