@@ -6,7 +6,8 @@ The fleet is the demo's: Slurm, Kubernetes, JupyterHub and exporters, with repli
 the default intervals. Some server is nearly always starting, so its progress is polled every 2 s. `--site campus`
 keeps only Slurm and its exporters. The simulator is not counted.
 
-Ready means that /readyz shows beat and both workers alive. Memory is read after a visit to each main page.
+Ready means that /readyz shows beat and both workers alive. Memory is read after a visit to each main page, and after
+the worker has learned to forecast each of Slurm's pools from 2,000 past jobs.
 """
 
 import argparse
@@ -29,8 +30,10 @@ from benchmarks.table import print_table
 from dashboard.demo.simulation.hardware import Platform
 from dashboard.demo.simulator import as_toml
 
-GPUDECK = [sys.executable, "-m", "dashboard.cli.main"]
-PAGES = ("", "jobs/", "servers/", "nodes/", "quotas/", "usage/", "alerts/", "actions/", "providers/")
+GPUDECK = [sys.executable, "-m", "dashboard.cli.entry"]
+PAGES = ("", "jobs/", "queue/", "servers/", "nodes/", "quotas/", "usage/", "alerts/", "actions/", "providers/")
+PAST_JOBS = 2000
+ADD_PAST = "from benchmarks.embedded import add_past; add_past()"
 PASSWORD = "only-for-this-benchmark"
 ROLES = {"web": "web server", "beat": "beat", "polls": "poll worker", "actions": "action worker"}
 
@@ -89,6 +92,32 @@ def add_providers(file, run, site=None):
     return len(providers)
 
 
+def add_past():
+    """The simulator keeps only a day. It runs in a process of its own, which shares no memory once it has ended."""
+    import django
+
+    django.setup()
+    from django.utils import timezone
+
+    from fleet.batches import in_batches
+    from fleet.models import Provider
+    from jobs.queue.models import StoredModel
+    from jobs.queue.shared_pools import SharedPools
+    from jobs.queue.snapshot import take_snapshot
+    from jobs.sync.ingest import store_jobs
+    from tests.jobs.queue.cluster import DAY, past_jobs
+
+    now, provider = timezone.now(), Provider.objects.get(kind="slurm")
+    pools = SharedPools(take_snapshot(provider)).all
+    for seed, pool in enumerate(pools):
+        where = {"partition": pool.key.partition, "gpu_model": pool.key.model}
+        jobs = past_jobs(PAST_JOBS, pool.installed, now - 2 * DAY, sorted(pool.nodes), seed, **where)
+        in_batches(jobs, lambda some: store_jobs(provider, some, now), provider.lock)
+    models = StoredModel.objects.filter(provider=provider)
+    models.update(due_at=now)
+    wait_for(lambda: models.exclude(data=None).count() == len(pools), "the worker to learn")
+
+
 def look_around(web):
     web.get("accounts/login/")
     token = next(value for name, value in web.cookies.items() if "csrf" in name)
@@ -125,6 +154,8 @@ def measure(folder, gpus, site, seconds):
             httpx.Client(base_url=f"http://127.0.0.1:{port}/", headers=headers, timeout=60, trust_env=False) as web,
         ):
             wait_for(lambda: all_fresh(web), "the first polls")
+            if site in (None, Platform.SLURM.site):
+                subprocess.run([sys.executable, "-c", ADD_PAST], env=environment, check=True)
             look_around(web)
             time.sleep(10)  # for the import of history to end
             processes = family(pid)

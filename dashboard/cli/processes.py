@@ -17,7 +17,6 @@ from typing import Annotated, Any
 
 import typer
 
-from dashboard.cli.demo import forget_real_settings, fresh_home
 from dashboard.cli.startup import Failure, Supervised, fail, load_settings, start_django, without_garbage_collection
 from dashboard.demo.simulation.hardware import DEFAULT_GPUS, MAX_GPUS, MIN_GPUS
 from dashboard.runtime.processes import Record, describe, locked_record, wait_until_prepared
@@ -72,6 +71,8 @@ def up(
 
 
 def _up_with_demo(host: str, port: int, gpus: int, seed: int) -> None:
+    from dashboard.cli.demo import forget_real_settings, fresh_home
+
     forget_real_settings()
     address = _listen_on(host, port)
     with fresh_home(port) as home, _only_up_in(home):

@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dashboard.runtime.logging import LineFormatter
-from fleet.providers.utils.text import clean
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +79,8 @@ class Record:
         self._add(_READY)
 
     def failed(self, error: str) -> None:
+        from fleet.providers.utils.text import clean  # its package loads an HTTP client, which a supervisor never needs
+
         self._add(_ERROR + clean(LineFormatter().redact(" ".join(error.split())), 500))
 
     def discard(self) -> None:

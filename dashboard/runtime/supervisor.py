@@ -28,7 +28,7 @@ GRACE_SECONDS = 4
 MAX_RESTART_DELAY = 30
 PR_SET_PDEATHSIG = 1
 # With -P, a `jobs` or `dashboard` in the working directory is not imported in place of ours.
-GPUDECK = (sys.executable, "-P", "-m", "dashboard.cli.main")
+GPUDECK = (sys.executable, "-P", "-m", "dashboard.cli.entry")
 
 
 @dataclass

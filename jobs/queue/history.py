@@ -40,6 +40,10 @@ def latest_starts(pools: SharedPools, most: int) -> dict[SharedPool, list[Past]]
     return _by_pool(pools, recent.order_by("-started_at"), most)
 
 
+def has_history(pools: SharedPools) -> bool:
+    return _jobs(pools).exists()
+
+
 def _jobs(pools: SharedPools) -> QuerySet[Job]:
     """A process is simply started, and so says nothing about waits."""
     return Job.objects.filter(provider=pools.snapshot.provider).exclude(kind=JobKind.PROCESS)

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from jobs.queue.history import latest_attempts
+from jobs.queue.history import has_history, latest_attempts
 from jobs.queue.models import OutlookSchedule, StoredModel
 from jobs.queue.shared_pools import SharedPools
 from jobs.queue.snapshot import Pool, Snapshot, hosts_of
@@ -13,7 +13,7 @@ from jobs.queue.snapshot import Pool, Snapshot, hosts_of
 ENOUGH_STARTS = 200  # the model's own figure, which is not worth loading NumPy for
 RETRAIN_AFTER = timedelta(days=1)  # or once its history has doubled, as during an import
 RETRY_AFTER = timedelta(hours=1)
-REST_FACTOR = 5000  # a history is read again after this many times the CPU time that reading it took
+REST_FACTOR = 10_000  # a history is read again after this many times the CPU time that reading it took
 SHORTEST_REST = timedelta(minutes=1)
 
 
@@ -27,7 +27,8 @@ def stored_models(pools: SharedPools) -> dict[Pool, StoredModel]:
         StoredModel(provider=provider, partition=key.partition, gpu_model=key.model, due_at=pools.snapshot.now)
         for key in sorted(keys - rows.keys())
     ]
-    StoredModel.objects.bulk_create(new, ignore_conflicts=True)
+    if new and has_history(pools):  # an exporter has pools too
+        StoredModel.objects.bulk_create(new, ignore_conflicts=True)
     return {key: row for key, row in rows.items() if key in keys and row.data}
 
 
