@@ -261,8 +261,9 @@ def sync_feeds(provider: Provider) -> None:
     adapter = provider.adapter_class
     interval = provider.settings.get("interval") or adapter.default_interval
     due_at = None if provider.paused or provider.archived_at else timezone.now()
-    provider.feeds.exclude(name__in=[spec.name for spec in adapter.feeds]).delete()
-    for spec in adapter.feeds:
+    specs = adapter.feeds_for(provider.settings)
+    provider.feeds.exclude(name__in=[spec.name for spec in specs]).delete()
+    for spec in specs:
         values = {"interval": spec.seconds or interval * spec.every, "essential": spec.essential}
         Feed.objects.update_or_create(
             provider=provider, name=spec.name, defaults=values, create_defaults={**values, "due_at": due_at}

@@ -12,7 +12,19 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.identity import ClusterIdentity
 from fleet.providers.reports import Finding, JobReport, LogTail, NodeReport, QuotaReport, Report, ReservationReport
 from fleet.providers.settings import Setting
-from fleet.providers.slurm import actions, charges, holds, identity, logs, nodes, quotas, reservations, shortening
+from fleet.providers.slurm import (
+    actions,
+    charges,
+    holds,
+    identity,
+    logs,
+    nodes,
+    priorities,
+    quotas,
+    racks,
+    reservations,
+    shortening,
+)
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.client.job_list import LONGEST_POLL, MAX_JOBS
 from fleet.providers.slurm.jobs import history, listing
@@ -48,7 +60,8 @@ class SlurmAdapter(Adapter):
             "rack_feature",
             "text",
             "Rack feature",
-            "How the features that name racks begin. With rack-, a node with the feature rack-A1 is in rack A1.",
+            "How the features that name racks begin. With rack-, a node with the feature rack-A1 is in rack A1. "
+            "Without this, a node's rack is its leaf switch or block in Slurm's topology.",
             pattern=r"[^\s,]{1,64}",
             example="rack-",
             advanced=True,
@@ -64,6 +77,8 @@ class SlurmAdapter(Adapter):
         FeedSpec("jobs", longest=LONGEST_POLL),
         FeedSpec("history", every=4, essential=False),
         FeedSpec("quotas", every=4, essential=False, follows="jobs", longest=LONGEST_POLL),
+        FeedSpec("priorities", every=8, essential=False, optional=True),
+        FeedSpec("topology", essential=False, optional=True, seconds=racks.SECONDS),
     )
     support = Support(
         shows=("jobs", "logs", "nodes", "quotas"),
@@ -77,8 +92,15 @@ class SlurmAdapter(Adapter):
     _listed_nothing = False
 
     @classmethod
+    def feeds_for(cls, values: Mapping[str, Any]) -> tuple[FeedSpec, ...]:
+        """slurmrestd has no route for the parts of priorities, nor for the topology."""
+        if not _has_commands(values):
+            return tuple(spec for spec in cls.feeds if spec.name not in ("priorities", "topology"))
+        return tuple(spec for spec in cls.feeds if not (spec.name == "topology" and values.get("rack_feature")))
+
+    @classmethod
     def settings_problems(cls, values: Mapping[str, Any]) -> dict[str, str]:
-        has_commands = "command_prefix" in values or "ssh" in values
+        has_commands = _has_commands(values)
         problems = {}
         if "url" in values:
             problems = {name: "slurmrestd needs this too." for name in ("user", "token") if name not in values}
@@ -134,6 +156,10 @@ class SlurmAdapter(Adapter):
             return history.fetch_history(self.cluster)
         if feed == "quotas":
             return quotas.fetch_quotas(self.cluster, self.downloads)
+        if feed == "priorities":
+            return priorities.fetch_priorities(self.cluster)
+        if feed == "topology":
+            return racks.fetch_topology(self.cluster)
         try:
             if feed != "jobs":
                 return nodes.fetch_nodes(self.cluster)
@@ -217,6 +243,10 @@ class SlurmAdapter(Adapter):
 
     def check_reservation(self, order: Order, wanted: ReservationReport, expect: Mapping[str, Any]) -> Evidence:
         return reservations.check(self.cluster, order, wanted, expect)
+
+
+def _has_commands(values: Mapping[str, Any]) -> bool:
+    return "command_prefix" in values or "ssh" in values
 
 
 # Test connection: what works, and the cause of what does not.

@@ -17,7 +17,7 @@ from fleet.providers.reports import (
     ReservationReport,
     RestrictedSlots,
 )
-from fleet.providers.slurm import schemas, sizes
+from fleet.providers.slurm import access, racks, schemas, sizes
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.client.replies import convert_records
 from fleet.providers.slurm.identity import note_nodes
@@ -74,21 +74,14 @@ def fetch_nodes(cluster: Cluster) -> NodeListing:
     partitions = cluster.ask_if_offered(lambda source: source.partitions())
     reservations = cluster.ask_if_offered(lambda source: source.reservations())
     listing = _node_listing(nodes, partitions or [], reservations or [])
-    if prefix := cluster.config.get("rack_feature"):
-        racks = {node.name: _rack(node, prefix) for node in nodes.items}
-        for report in listing.nodes:
-            report.rack = racks[report.name]
+    cluster.facts["access"] = access.partition_rules(partitions or [])
+    by_node = racks.racks_of(cluster, nodes.items)
+    for report in listing.nodes:
+        report.rack = by_node[report.name]
     for what, found in (("partitions", partitions), ("reservations", reservations)):
         if found is None:
             listing.notices.append(f"slurmrestd does not list {what} here.")
     return listing
-
-
-def _rack(node: schemas.Node, prefix: str) -> str:
-    """The rest of its feature with this prefix. With several such features, the rack is not known."""
-    features = node.features.split(",") if isinstance(node.features, str) else node.features or []
-    racks = {feature.removeprefix(prefix) for feature in features if feature.startswith(prefix)}
-    return racks.pop() if len(racks) == 1 else ""
 
 
 def _node_listing(

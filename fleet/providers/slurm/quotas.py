@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import QuotaListing, QuotaReport
-from fleet.providers.slurm import schemas
+from fleet.providers.slurm import access, schemas
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.jobs.listing import Claims, read_claims
 from fleet.providers.slurm.jobs.reasons import MAX_SIGNATURES, gpu_limit_named, request_signature
@@ -172,6 +172,8 @@ def _listing(
 ) -> QuotaListing:
     accounts = Accounts(_of_this_cluster(cluster, associations, jobs.counts), qos, partitions)
     cluster.facts["members"] = accounts.members_by_lineage()
+    cluster.facts["association_qos"] = access.association_qos(accounts.associations.values())
+    cluster.facts["default_accounts"] = access.default_accounts(accounts.associations.values())
     usage = _read_usage(cluster, accounts, jobs)
     live = [job for job in jobs.counts if _is_charged(job) or "PENDING" in words(job.job_state)]
     active: ActiveAssociations = defaultdict(set)

@@ -33,8 +33,7 @@ _NOBODY = ["root"]  # Slurm wants a reservation to be for somebody, even one for
 _NODE_PATTERN = r"\w[\w.-]*"
 # slurmrestd takes these in an address for other values. Asked to delete 007, it deletes the reservation named 7.
 _NOT_A_WORD = re.compile(
-    r"\s*([-+]?([0-9.]+(e[-+]?[0-9]*)?|0x[0-9a-f.p+-]*|inf|infinity|nan)|~|null|true|false|yes|no|on|off|[tfyn])?\s*",
-    re.I,
+    r"(?i)[-+]?([0-9.]+(e[-+]?[0-9]*)?|0x[0-9a-f.p+-]*|inf|infinity|nan)|~.*|null|true|false|yes|no|on|off|[tfyn]"
 )
 # What Slurm alone can decide without a race, by its own words for each.
 _REFUSALS = {
@@ -139,7 +138,7 @@ def _route(cluster: Cluster, name: str | None = None) -> Rest | Commands:
         return cluster.rest
     if cluster.has_commands:
         return cluster.commands
-    words = f"Slurm would take the name {name} for a number or for yes or no. Use another name, or scontrol."
+    words = f"Slurm would misread the name {name} here, as it does numbers. Use another name, or scontrol."
     raise _refusal(Message(words, f"That is a fault of slurmrestd. {USE_COMMANDS}"))
 
 

@@ -27,7 +27,7 @@ FEW_ARRAYS = 10  # are asked for one by one, rather than with the whole list
 # Array ranges in full, and epoch times in the one form that sacct 22.05 can read back after printing it. JSON without
 # indentation, in the releases that offer that.
 _VARIABLES = {"SLURM_BITSTR_LEN": "0", "SLURM_TIME_FORMAT": "uts%s", "SLURM_JSON": "compact"}
-_FILTER_VARIABLES = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_")  # would narrow a listing unseen
+_FILTER_VARIABLES = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_", "SPRIO_")  # would change a listing
 _OWNER_VARIABLES = ("PATH", "LANG", "SLURM_CONF", "SLURM_CONF_SERVER")  # all that an owner's process gets from us
 _CAUSES = (
     (r"accounting storage is disabled|not running a supported accounting_storage", Cause.NOT_OFFERED),
@@ -97,15 +97,7 @@ class Commands:
         return self._json("nodes", schemas.Node, *command)
 
     def partitions(self) -> list[schemas.Partition]:
-        return [
-            schemas.Partition(
-                name=row["PartitionName"],
-                state=row.get("State"),
-                max_time_limit=_minutes(row.get("MaxTime", "")),
-                qos=None if row.get("QoS") == "N/A" else row.get("QoS"),
-            )
-            for row in self._show("partition", "PartitionName")
-        ]
+        return [_partition(row) for row in self._show("partition", "PartitionName")]
 
     def reservations(self) -> list[schemas.Reservation]:
         return [_reservation(line) for line in self._lines("reservation", "ReservationName")]
@@ -129,24 +121,39 @@ class Commands:
         ]
 
     def associations(self) -> list[schemas.Association]:
-        columns = ("Account", "Cluster", "User", "Partition", "ParentName", "MaxWall", "GrpWall", "QOS")
+        columns = ("Account", "Cluster", "User", "Partition", "ParentName", "MaxWall", "GrpWall", "QOS", "DefaultQOS")
         rows = self._table("associations", *columns, *(measure.name for measure in OF_ASSOCIATIONS))
         paths = [measure.in_association for measure in OF_ASSOCIATIONS]
+        defaults = set(map(tuple, self._table("associations", *columns[:3], only="OnlyDefaults")))
         records = []
-        for account, cluster, user, partition, parent, wall, group_wall, qos, *tres in rows:
+        for account, cluster, user, partition, parent, wall, group_wall, qos, default_qos, *tres in rows:
             maximums = {"jobs": {"per": {"wall_clock": _minutes(wall)}}, **tres_limits_as_json(paths, tres)}
             maximums["per"] = {"account": {"wall_clock": _minutes(group_wall)}}
-            records.append(schemas.Association(account, cluster, user, partition, parent, maximums, qos.split(",")))
+            record = schemas.Association(account, cluster, user, partition, parent, maximums, qos.split(","))
+            record.default.qos, record.is_default = default_qos, (account, cluster, user) in defaults
+            records.append(record)
         return records
 
     def association_state(self) -> str:
         return self._run("scontrol", "--oneliner", "show", "assoc_mgr", "flags=assoc,qos").text
 
+    def configuration(self) -> dict[str, str]:
+        """The first word of each setting."""
+        return dict(re.findall(r"^(\w+) += (\S+)", self._run("scontrol", "show", "config").text, re.MULTILINE))
+
+    def priorities(self, row_format: str) -> str:
+        return self._run("sprio", "--local", "--noheader", f"--format={row_format}").text
+
+    def topology(self) -> str:
+        """Empty where the cluster has none."""
+        output = self._runner.run(["scontrol", "--oneliner", "show", "topology"])
+        if "slurm_load_topo" in output.stderr:  # it exits 0 although the controller did not answer
+            raise command_failure("scontrol", output)
+        return _checked("scontrol", output).text
+
     def keeps_usage(self) -> bool:
         """Whether GPU time is neither decayed nor reset."""
-        config = dict(
-            re.findall(r"^(Priority\w+) += (\S+)", self._run("scontrol", "show", "config").text, re.MULTILINE)
-        )
+        config = self.configuration()
         return (config.get("PriorityDecayHalfLife"), config.get("PriorityUsageResetPeriod")) == ("00:00:00", "NONE")
 
     def fair_shares(self) -> dict[Holder, float]:
@@ -270,8 +277,9 @@ class Commands:
         lines = self._run("scontrol", "--all", "--oneliner", "show", entity).text.splitlines()
         return [line for line in lines if line.startswith(f"{first_key}=")]
 
-    def _table(self, entity: str, *columns: str) -> list[list[str]]:
-        text = self._run("sacctmgr", "--noheader", "--parsable2", "show", entity, f"format={','.join(columns)}").text
+    def _table(self, entity: str, *columns: str, only: str = "") -> list[list[str]]:
+        which = [entity, only] if only else [entity]
+        text = self._run("sacctmgr", "--noheader", "--parsable2", "show", *which, f"format={','.join(columns)}").text
         return [row for row in (line.split("|") for line in text.splitlines()) if len(row) == len(columns)]
 
 
@@ -294,6 +302,24 @@ def _fields(line: str) -> dict[str, str]:
     return dict(re.findall(r"(\w+)=(\S*)", line))
 
 
+def _partition(row: dict[str, str]) -> schemas.Partition:
+    return schemas.Partition(
+        name=row["PartitionName"],
+        state=row.get("State"),
+        max_time_limit=_minutes(row.get("MaxTime", "")),
+        qos=None if row.get("QoS") == "N/A" else row.get("QoS"),
+        flags=[flag for key, flag in (("ReqResv", "REQ_RESV"), ("RootOnly", "ROOT_ONLY")) if row.get(key) == "YES"],
+        allowed_accounts=row.get("AllowAccounts"),
+        denied_accounts=row.get("DenyAccounts"),
+        allowed_groups=row.get("AllowGroups"),
+        allowed_qos=row.get("AllowQos"),
+        denied_qos=row.get("DenyQos"),
+        default_time_limit=_minutes(row.get("DefaultTime", "")),
+        maximum_nodes_per_job=_integer(row.get("MaxNodes", "")),
+        minimum_nodes_per_job=_integer(row.get("MinNodes", "")),
+    )
+
+
 def _reservation(line: str) -> schemas.Reservation:
     line = line.partition(" Comment=")[0]  # free text, which comes last
     row = {key: value for key, value in _fields(line).items() if value != "(null)"}
@@ -307,9 +333,13 @@ def _reservation(line: str) -> schemas.Reservation:
         accounts=row.get("Accounts"),
         groups=row.get("Groups"),
         tres=row.get("TRES"),
-        core_count=int(cores) if (cores := row.get("CoreCnt", "")).isdecimal() else None,
+        core_count=_integer(row.get("CoreCnt", "")),
         core_specializations=[schemas.ReservedCores(*it) for it in re.findall(r"NodeName=(\S+) CoreIDs=(\S+)", line)],
     )
+
+
+def _integer(text: str) -> int | None:
+    return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else None
 
 
 def _minutes(text: str) -> int | None:

@@ -24,3 +24,13 @@ def test_host_lists_with_two_ranges():
 def test_bad_host_lists_are_refused(text):
     with pytest.raises(ValueError, match="host list"):
         hostlist.expand(text)
+
+
+@seeded
+@given(st.sets(st.from_regex(r"[ab]?[0-9]{0,2}[-n]?[0-9]{1,2}x?", fullmatch=True), max_size=30))
+def test_a_compressed_list_expands_to_the_same_hosts(names):
+    assert sorted(hostlist.expand(hostlist.compress(names))) == sorted(names)
+
+
+def test_neighbours_are_compressed_to_a_range():
+    assert hostlist.compress(["gpu03", "login", "gpu01", "gpu02", "gpu07", "gpu7"]) == "gpu7,gpu[01-03,07],login"
