@@ -39,16 +39,11 @@ def in_the_way(reservations: Iterable[Reservation], job: Job, start: int) -> lis
 
 
 def estimate_starts(
-    queue: Sequence[Job], nodes: Iterable[Node], running: dict[int, Job], reservations: list[Reservation], now: int
+    queue: Sequence[Job], nodes: Iterable[Node], running: Iterable[Job], reservations: list[Reservation], now: int
 ) -> dict[int, int]:
     """By job id. Like Slurm, it takes every job to run to its limit, and so is mostly late."""
-    free_at = {
-        node: sorted(
-            running[node.holders[index]].deadline if index in node.holders else now for index in range(node.size)
-        )
-        for node in nodes
-        if not node.drained_at
-    }
+    deadlines = {slot: job.deadline for job in running for slot in job.slots}
+    free_at = {node: sorted(deadlines.get((node, index), now) for index in range(node.size)) for node in nodes}
     found = {}
     for job in queue[:MAX_ESTIMATES]:
         each = min(job.gpus, job.pool.per_node)

@@ -185,7 +185,8 @@ class World:
             for pool, nodes in self.pools.items():
                 if pool.platform is Platform.SLURM:
                     in_line = [job for job in self.queues[pool] if job.waits_for in _IN_LINE and not job.reservation]
-                    found |= estimate_starts(in_line, nodes, self.running, reservations, self.now)
+                    in_service = [node for node in nodes if not node.drained_at]
+                    found |= estimate_starts(in_line, in_service, self.running.values(), reservations, self.now)
             self._estimates = self.now, found
         return self._estimates[1]
 
