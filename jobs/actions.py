@@ -1,5 +1,6 @@
 """Actions on jobs, the limits on extending, shortening and holding them, and starting a server."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -100,7 +101,7 @@ def way_past_limit(actor: Actor) -> str:
 
 
 def room_to_shorten(job: JobReport) -> Room:
-    """The most that can be taken off. The limit stays above the time that is used, and above nothing."""
+    """The most that can be taken off. The job keeps at least a minute to run."""
     if not job.time_limit:
         return Room(0, "The job has no time limit to shorten.")
     now, counted_from = timezone.now(), [job.started_at]
@@ -109,7 +110,7 @@ def room_to_shorten(job: JobReport) -> Room:
     since = min(filter(None, counted_from), default=None)
     if since is None and job.state is not JobState.QUEUED:
         return Room(0, "It is not known how long the job has run, so nothing can be taken off.")
-    used = max(0, (now - since) // timedelta(minutes=1)) if since else 0
+    used = max(0, math.ceil((now - since) / timedelta(minutes=1))) if since else 0
     most = max(0, job.time_limit - used - 1)
     limit = exact_minutes(job.time_limit)
     state = f"The job has used {exact_minutes(used)} of its {limit}" if used else f"The time limit is {limit}"
@@ -128,7 +129,7 @@ def way_back(actor: Actor, job: Job) -> str:
     if actor.is_operator:
         return "Extend can add the time again, within the limits and reservations that apply then."
     if left := allowance_left(job):
-        return f"You may later add up to {exact_minutes(left)} yourself, where limits and reservations leave room."
+        return f"You can add back up to {exact_minutes(left)} yourself, unless a limit or a reservation is in the way."
     return "Only an operator can add the time again."
 
 
@@ -146,8 +147,10 @@ def _is_held(wait: Waiting | None) -> bool:
 
 def _why_hold_stays(wait: Waiting | None, verb: str, *, operator: bool) -> str:
     """An owner who could put their hold in place of an operator's could then lift it."""
-    if operator or verb not in ("hold", "unhold") or not wait or not _is_held(wait) or wait.held_by == "owner":
+    if operator or verb not in ("hold", "unhold") or not wait or not _is_held(wait):
         return ""
+    if wait.held_by == "owner":
+        return "The job is already held. Only an operator can take the hold over." if verb == "hold" else ""
     return "Only an operator can lift or change this hold, because its owner did not place it."
 
 

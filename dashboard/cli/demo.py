@@ -16,7 +16,7 @@ import httpx
 import typer
 
 from dashboard.cli.startup import Supervised, fail, start_django
-from dashboard.demo.simulation.hardware import DEFAULT_GPUS, MAX_GPUS, MIN_GPUS, Scenario
+from dashboard.demo.simulation.hardware import DEFAULT_GPUS, H100, MAX_GPUS, MIN_GPUS, Scenario
 
 Gpus = Annotated[int, typer.Option(min=MIN_GPUS, max=MAX_GPUS)]
 EARLIEST_EPOCH = 7 * 86_400  # before now: the time since is simulated second by second
@@ -95,6 +95,9 @@ def backfill(
     work.earlier_days()
     close_past_months(work.jobs)
     typer.echo(f"The demo's {work.days} days of history are complete.")
+    from dashboard.demo.track_record import store_track_record  # it loads NumPy
+
+    store_track_record(work.jobs, work.past.nodes.get(H100, []), epoch)
 
 
 def forget_real_settings() -> None:

@@ -53,4 +53,4 @@ def test_minutes_must_be_a_sensible_whole_number(body, api):
 def test_a_suspended_job_is_not_requeued_into_a_hold(slurm, poll, api):
     slurm.jobs = [job(1, "SUSPENDED")]
     poll("jobs")
-    assert api.job(1)["actions"] == ["extend", "stop"]
+    assert api.job(1)["actions"] == ["extend", "shorten", "stop"]

@@ -29,9 +29,9 @@ def held(by):
     ("state", "hours_ago", "most"),
     [
         ("queued", {}, 719),
-        ("running", {"started_at": 2}, 599),
-        ("suspended", {"started_at": 2}, 599),
-        ("running", {"started_at": 2, "deadline": -7}, 419),  # its wait counts too
+        ("running", {"started_at": 2}, 598),
+        ("suspended", {"started_at": 2}, 598),
+        ("running", {"started_at": 2, "deadline": -7}, 418),  # its wait counts too
     ],
 )
 def test_the_limit_stays_above_the_time_used_even_for_an_operator(show, api, work, state, hours_ago, most):
@@ -69,7 +69,7 @@ def test_the_job_is_read_again_before_it_is_shortened(show, script, api, work):
     show(batch(time_limit=720))
     asked = api.ask("b1", "shorten", {"minutes": 700})
     script.jobs = [batch(time_limit=710)]
-    assert "has used 13 min of its 11 h 50 min" in work(asked).message
+    assert "has used 14 min of its 11 h 50 min" in work(asked).message
     assert script.calls == []
 
 
@@ -109,6 +109,7 @@ def test_an_owner_lifts_their_own_hold_unless_an_operators_has_replaced_it(show,
     show(held("owner"))
     alice = api_of("researcher", "alice")
     assert api_of("researcher", "bob").ask("b1", "unhold").status_code == 403
+    assert "already held" in alice.job("b1")["blocked_actions"]["hold"]
     assert work(alice.ask("b1", "unhold")).state == "confirmed"
     asked = alice.ask("b1", "unhold")
     script.jobs = [held("operator")]

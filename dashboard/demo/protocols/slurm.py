@@ -1,5 +1,6 @@
-"""slurmrestd v0.0.45, with accounting, and the jobs' output files."""
+"""slurmrestd v0.0.45, with accounting. Also sprio, and the jobs' output files."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from dashboard.demo.simulation.hardware import (
     Node,
     Platform,
 )
-from dashboard.demo.simulation.planning import Reservation
+from dashboard.demo.simulation.planning import WEIGHTS, Reservation
 from dashboard.demo.simulation.scheduler import World
 from dashboard.demo.simulation.workloads import PROJECTS, WALL_MINUTES, End, Job
 from fleet.providers.utils import hostlist
@@ -24,6 +25,12 @@ VERSION = "v0.0.45"
 USER = "gpudeck"
 CLUSTER = Platform.SLURM.value
 NO_ROUTE = Reply("Unable to find requested URL.", 404)
+CONFIGURATION = f"""PriorityType = priority/multifactor
+PriorityWeightAge = {WEIGHTS["age"]}
+PriorityWeightFairShare = {WEIGHTS["fair_share"]}
+PriorityWeightJobSize = {WEIGHTS["size"]}
+"""
+_SPRIO_LETTERS = {"A": "age", "F": "fair_share", "J": "size", "S": "site"}
 
 
 def boxed(number: float | None) -> Record:
@@ -92,6 +99,16 @@ def live_job(job: Job, estimate: int, *, bulky: bool) -> Record:
         "stdout_expanded": job.output_path,
         **(_UNREAD if bulky else {}),
     }
+
+
+def sprio_line(job: Job, row_format: str) -> str:
+    values = {
+        "i": job.id,
+        "Y": job.points,
+        "T": "",
+        **{key: job.priority[part] for key, part in _SPRIO_LETTERS.items()},
+    }
+    return re.sub(r"%(\w)", lambda field: str(values.get(field[1], 0)), row_format) + "\n"
 
 
 def past_job(job: Job, *, bulky: bool) -> Record:
@@ -167,8 +184,14 @@ class Slurm:
         self.world, self.bulky = world, bulky
 
     def answer(self, request: Request) -> Reply:
-        if (request.method, *request.path) == ("GET", "files"):
-            return self._output(request.query["path"])
+        match request.method, *request.path:  # what slurmrestd does not serve, and a login host would
+            case "GET", "files":
+                return self._output(request.query["path"])
+            case "GET", "config":
+                return Reply(CONFIGURATION)
+            case "GET", "sprio":
+                waiting = (job for job in self.world.jobs_of(Platform.SLURM) if not (job.started or job.ended))
+                return Reply("".join(sprio_line(job, request.query["format"]) for job in waiting if job.eligible))
         if request.path[1:2] != (VERSION,):
             return NO_ROUTE
         match request.method, request.path[0], *request.path[2:]:
@@ -202,7 +225,6 @@ class Slurm:
         return _reply(jobs=[live_job(job, estimates.get(job.id, 0), bulky=self.bulky) for job in jobs])
 
     def _output(self, path: str) -> Reply:
-        """Stands in for the cluster's file system, which slurmrestd does not serve."""
         job_id = path.rpartition("-")[2].removesuffix(".out")
         accounted = (run for run in reversed(self.world.accounting) if run.id == int(job_id))
         job = self._job(job_id) or next(accounted, None) or self.world.past.find(int(job_id))

@@ -2,10 +2,17 @@
 
 import pytest
 
+from dashboard.demo.backfill import moment
 from dashboard.demo.simulation.hardware import A100, DAY, H100, HOUR, MINUTE, Scenario
 from dashboard.demo.simulation.past import MAINTENANCE
+from dashboard.demo.simulation.planning import WEIGHTS
 from dashboard.demo.simulation.scheduler import Simulation
 from dashboard.demo.simulation.workloads import End
+from fleet.models import Provider
+from fleet.polling.engine import online_adapter
+from fleet.providers import Order, ProviderError, ReservationReport
+from fleet.providers.registry import kinds
+from fleet.providers.slurm.simulated import DemoSlurmAdapter
 from jobs.models import Job
 
 MONDAY = 1_790_553_600  # at midnight, UTC
@@ -89,3 +96,60 @@ def test_gpudeck_reads_each_examples_cause(connect, poll):
     assert waits[3].dependencies[0].label == str(named(world, "llama-8b-sft").id)
     assert Job.objects.filter(state="queued").exclude(waits_on="").exists()
     assert Job.objects.filter(state="queued").exclude(estimated_start=None).count() > 3
+
+
+def test_the_researcher_shortens_her_job_and_it_runs(connect, poll, api_of, work):
+    simulator = connect()
+    job, maya = named(simulator.world, "llama-8b-dpo"), api_of("researcher", "maya")
+    suggestion = {"minutes": 420, "from_limit": 720}
+    assert work(maya.ask(job.id, "shorten", suggestion)).state == "confirmed"
+    assert maya.ask(job.id, "shorten", suggestion).status_code == 409
+    simulator.simulation.advance(simulator.world.now + 1)
+    poll("jobs")
+    assert (maya.job(job.id)["state"], maya.job(job.id)["time_limit_minutes"]) == ("running", 300)
+
+
+def test_holds_are_the_owners_or_the_operators(connect, api, api_of, work):
+    world, maya = connect().world, api_of("researcher", "maya")
+    job = named(world, "long-context-128k")
+    assert maya.ask(job.id, "unhold").status_code == 403
+    steps = [(api, "unhold", ""), (maya, "hold", "JobHeldUser"), (maya, "unhold", ""), (api, "hold", "JobHeldAdmin")]
+    for who, verb, held in steps:
+        assert (work(who.ask(job.id, verb)).state, job.held) == ("confirmed", held)
+
+
+def test_reservations_are_made_moved_and_cancelled(connect):
+    world = connect(320).world
+    adapter = online_adapter(Provider.objects.get(name="campus"), 30)
+
+    def send(verb, wanted):
+        order = Order(verb, {}, "", privileged=True)
+        plan = adapter.plan_reservation(order, wanted)
+        plan.send()
+        return adapter.check_reservation(order, wanted, plan.expect).done
+
+    def hours(name, first, last, **fields):
+        times = moment(world.now + first * HOUR), moment(world.now + last * HOUR)
+        return ReservationReport(name, *times, **{"maintenance": False} | fields)
+
+    assert send("reserve", hours("fans", 1, 2, nodes=["a100-01"], maintenance=True))
+    assert send("move_reservation", hours("fans", 3, 4, nodes=["a100-01"], maintenance=True))
+    assert world.reservations["fans"].start == world.now + 3 * HOUR
+    with pytest.raises(ProviderError, match="may still be running"):
+        send("reserve", hours("paper", 1, 2, nodes=["a100-01"], accounts=["vision"]))
+    assert send("reserve", hours("paper", 72, 80, nodes=["a100-01"], accounts=["vision"]))
+    with pytest.raises(ProviderError, match="Jobs run in this reservation"):
+        send("cancel_reservation", hours("robotics-deadline", 0, 1, nodes=[]))
+    assert send("cancel_reservation", hours(MAINTENANCE, 0, 1, nodes=[]))
+    for _ in range(MINUTE):
+        world.step()
+    assert MAINTENANCE not in world.reservations and named(world, "llama-8b-dpo").started
+
+
+def test_the_parts_of_priorities_come_from_sprio(connect, monkeypatch):
+    monkeypatch.setitem(kinds(), "slurm", DemoSlurmAdapter)
+    job, campus = named(connect().world, "llama-8b-dpo"), Provider.objects.get(name="campus")
+    campus.settings |= {"simulated_logs": True}
+    found = online_adapter(campus, 30).fetch("priorities")
+    assert found.weights == WEIGHTS and found.parts[str(job.id)].keys() == WEIGHTS.keys()
+    assert sum(found.parts[str(job.id)].values()) == job.points

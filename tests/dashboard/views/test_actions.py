@@ -27,7 +27,7 @@ def fields_of(page):
 
 def test_a_blocked_action_is_shown_disabled_with_its_reason(browse):
     page = browse("researcher", "bob").get(f"/jobs/{Job.objects.get().pk}/").text
-    assert page.count('aria-disabled="true" title="Only its owner or an operator') == 3
+    assert page.count('aria-disabled="true" title="Only its owner or an operator') == 4
 
 
 def test_a_selection_is_confirmed_and_a_double_click_acts_once(slurm, poll, browse):

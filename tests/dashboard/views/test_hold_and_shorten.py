@@ -52,7 +52,7 @@ def test_a_suggestions_link_fills_the_dialog_in_and_works_once(show, browse):
     [pk] = show(batch(state="queued", time_limit=720))
     client, link = browse("researcher", "alice"), f"{SHORTEN}?id={pk}&minutes=130&from_limit=720"
     one, another = (client.get(link, headers=HTMX) for _ in range(2))
-    assert "is ended at its new limit" in words(one) and "You may later add up to 4 h" in words(one)
+    assert "is ended at its new limit" in words(one) and "You can add back up to 4 h" in words(one)
     assert client.post(SHORTEN, form_values(one), headers=HTMX).status_code == 200
     assert Action.objects.get().params == {"minutes": 130, "from_limit": 720}
     assert "Shorten by 2 h 10 min" in words(client.get("/actions/"))
@@ -65,8 +65,8 @@ def test_a_suggestions_link_fills_the_dialog_in_and_works_once(show, browse):
 
 def test_too_much_cannot_be_sent(show, browse):
     [pk] = show(batch(time_limit=60))
-    page = browse("operator").get(f"{SHORTEN}?id={pk}&minutes=47")
-    assert "has used 13 min of its 1 h, so at most 46 min" in words(page)
+    page = browse("operator").get(f"{SHORTEN}?id={pk}&minutes=46")
+    assert "has used 14 min of its 1 h, so at most 45 min" in words(page)
     assert "disabled>Shorten<" in page.text
 
 
@@ -76,7 +76,7 @@ def test_in_bulk_each_job_is_bound_to_its_own_limit(show, browse):
     )
     client = browse("operator")
     page = client.post("/admin/jobs/job/", {"action": "shorten", "_selected_action": ids})
-    assert all(text in words(page) for text in ("Shorten 2 jobs?", "up to 1 h 46 min", "nothing can", "no time limit"))
+    assert all(text in words(page) for text in ("Shorten 2 jobs?", "up to 1 h 45 min", "nothing can", "no time limit"))
     sent = form_values(page) | {"target": re.findall(r'name="target" value="([^"]*)"', page.text), "amount": 30}
     client.post(SHORTEN, sent | {"unit": 1})
     assert list(Action.objects.order_by("target_label").values_list("params", flat=True)) == [
