@@ -67,6 +67,7 @@ urlpatterns = [
     path("", include("dashboard.alerts.urls")),
     path("", include("dashboard.billing.urls")),
     path("", include("dashboard.reclaim.urls")),
+    path("", include("dashboard.reservations.urls")),
     path("", include("dashboard.wall.urls")),
     path("accounts/", include("dashboard.accounts.urls")),
 ]

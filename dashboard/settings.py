@@ -62,6 +62,7 @@ INSTALLED_APPS = [
     "dashboard.alerts",
     "dashboard.ops",
     "dashboard.reclaim",
+    "dashboard.reservations",
     "dashboard.wall",
     "fleet",
     "jobs",

@@ -31,6 +31,7 @@ from dashboard.api import (
     queue,
     quotas,
     reclaim,
+    reservations,
     settings,
     statements,
     usage,
@@ -89,6 +90,7 @@ for router in (
     alerts.router,
     statements.router,
     reclaim.router,
+    reservations.router,
     actions.router,
     settings.router,
 ):

@@ -1,5 +1,7 @@
 """One row of each kind that the table of routes names."""
 
+from datetime import timedelta
+
 import pytest
 from django.utils import timezone
 
@@ -45,6 +47,11 @@ def prepared(provider, slurm, poll, person, api, work, measure):
     ids["link"] = Identity.objects.create(provider_id=ids["provider"], username="b", user_id=ids["user"]).pk
     ids["price"] = Price.objects.create(model="a100", per_hour=2, currency="EUR").pk
     ids["budget"] = Budget.objects.create(project="vision", gpu_hours=10).pk
+    ids["tomorrow"] = f"{timezone.localtime(now + timedelta(days=1)):%Y-%m-%d}T12:00"
+    times = {"starts_at": now + timedelta(hours=1), "ends_at": now + timedelta(hours=2)}
+    ids["reservation"] = provider.reservations.create(
+        name="fix", nodes=["gpu02"], maintenance=True, listed=False, **times
+    ).pk
     ids["wall_secret"] = Display.add("Lobby").split("/")[2]
     ids["display"] = Display.objects.get().pk
     return ids, targets

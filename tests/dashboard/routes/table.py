@@ -122,6 +122,19 @@ for what, least in (("approve", OPERATOR), ("decline", OPERATOR), ("withdraw", O
     ROUTES[f"POST /alerts/requests/{{request}}/{what}/"] = least
     ROUTES[f"POST /api/v1/extension_requests/{{request}}/{what} " + "{{}}"] = least
 
+# Maintenance and reservations
+WINDOW = '{{"name":"new","nodes":["gpu01"],"ends_at":"{tomorrow}","maintenance":true}}'
+ROUTES |= {
+    **{f"GET /reservations/{page}": SIGNED_IN for page in ("", "{reservation}/")},
+    **{f"GET /api/v1/reservations{part}": SIGNED_IN for part in ("", "/{reservation}")},
+    **{f"GET /reservations/{page}/": OPERATOR for page in ("plan", "{reservation}/move", "{reservation}/cancel")},
+    **{f"POST /reservations/{page}/": OPERATOR for page in ("plan", "{reservation}/move")},
+    **{f"POST /api/v1/reservations{part} {WINDOW}": OPERATOR for part in ("", "/preview")},
+    'POST /api/v1/reservations/{reservation}/preview {{"verb":"cancel"}}': OPERATOR,
+    'POST /api/v1/reservations/{reservation}/move {{"ends_at":"{tomorrow}"}}': OPERATOR,
+    "POST /api/v1/reservations/{reservation}/cancel": OPERATOR,
+}
+
 # GPU models
 ROUTES |= {
     **dict.fromkeys(("GET /gpu-models/", "GET /gpu-models/map/", "POST /gpu-models/map/"), ADMIN),

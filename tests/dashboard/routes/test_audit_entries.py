@@ -37,6 +37,7 @@ TWICE = {"password1": SECRET, "password2": SECRET}
 DISPLAY = {"name": "Hall", "panels": ["free"], "names": "hide"}
 PRICE = {"model": "a100", "per_hour": 3, "currency": "EUR"}
 PROVIDER = {"name": "other", "url": f"http://{NOWHERE}", "user": "x", "token": SECRET}
+WINDOW = {"name": "new", "nodes": "gpu01", "ends_at": "{tomorrow}"}
 BOTH_WAYS = (("", "/"), ("/api/v1", ""))
 
 
@@ -61,6 +62,12 @@ CHANGES = [
     ("/api/v1/nodes/{drained_node}/resume", {}, "resume node"),
     *((f"/api/v1/quotas/{{able_quota}}/{verb}", {}, f"{verb} quota") for verb in ("set_quota", "set_cycle")),
     ("/api/v1/providers/{able_provider}/start_server", {}, "start_server provider"),
+    ("/reservations/plan/", Typed(WINDOW, step="confirm"), "reserve reservation"),
+    ("/api/v1/reservations", WINDOW | {"maintenance": True}, "reserve reservation"),
+    ("/reservations/{reservation}/move/", Typed(ends_at="{tomorrow}", step="confirm"), "move_reservation reservation"),
+    ("/api/v1/reservations/{reservation}/move", {"ends_at": "{tomorrow}"}, "move_reservation reservation"),
+    ("/reservations/{reservation}/cancel/", Typed(), "cancel_reservation reservation"),
+    ("/api/v1/reservations/{reservation}/cancel", {}, "cancel_reservation reservation"),
     ("/faults/{fault}/clear/", {}, "clear fault"),
     ("/api/v1/faults/{fault}/clear", {}, "clear fault"),
     ("/gpu-models/map/", {"spelling": "big", "name": "A100"}, "add gpu_model"),
@@ -153,6 +160,7 @@ for listing, name, kind in [
 NO_ENTRY = [
     r"(|find/|search/|jobs/|servers/|quotas/|nodes/|providers/|displays/|usage/.*|actions/.*|accounts/people/)",
     r"gpu-models/",
+    r"api/v1/reservations/(<int:reservation_id>/)?preview",
     r"(jobs|nodes)/<int:pk>/(log/)?",
     r"alerts/(|requests/|destinations/|reclaim/)",
     r"healthz|readyz|metrics|api/v1/(|docs|openapi.json)",

@@ -43,12 +43,12 @@ def ids(slurm, provider, script, poll, measure, api, person):
     assert api.post(f"jobs/{job.pk}/metrics", {"step": 1}).status_code == 200
     assert api.ask(2, "stop").status_code == api.ask("mine", "stop").status_code == 202
     Feed.objects.update(notices=["Skipped job zelda/3"])
-    Reservation.objects.create(provider=provider, name="zelda-paper", starts_at=ago(60), maintenance=False)
+    hers = Reservation.objects.create(provider=provider, name="zelda-paper", starts_at=ago(60), maintenance=False)
     Budget.objects.create(user=person("researcher", "zelda"), gpu_hours=1)
     now = timezone.now()
     alert = Alert.objects.create(kind="idle", severity="warning", title="zelda is idle", seen_at=now, raised_at=now)
     alert.people.add(person("researcher", "zelda"))
-    found = {"job": job, "other_job": job, "alert": alert, "quota": Quota.objects.get(key="zelda")}
+    found = {"job": job, "other_job": job, "alert": alert, "reservation": hers, "quota": Quota.objects.get(key="zelda")}
     found |= {"node": provider.nodes.get(name="gpu01"), "action": Action.objects.get(target_id=job.pk)}
     return {name: item.pk for name, item in found.items()}
 
