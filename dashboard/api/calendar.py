@@ -104,10 +104,10 @@ def get_calendar(request: ApiRequest, query: Query[CalendarQuery]) -> dict[str, 
     found = calendar_nodes(matching.order_by("pk")[: query.limit + 1])
     nodes, upcoming, current = found[: query.limit], Upcoming(request.auth, since), current_providers()
     holds, from_now = holds_on(request.auth, nodes), since <= timezone.now()
-    items, bookings = [], {}
+    items, in_span = [], set[int]()
     for node in nodes:
-        its = {it.row.pk: it for it in upcoming.on(node.provider, node.name) if it.starts_at < until}
-        bookings |= its
+        its = [it.row.pk for it in upcoming.on(node.provider, node.name) if it.starts_at < until]
+        in_span.update(its)
         lasting = [hold for hold in holds[node.place] if from_now or not hold.deadline or hold.deadline > since]
         items.append(
             {
@@ -121,14 +121,14 @@ def get_calendar(request: ApiRequest, query: Query[CalendarQuery]) -> dict[str, 
                 "state": node.state,
                 "out_of_service": node.is_out(upcoming),
                 "jobs": list(map(_hold, lasting)),
-                "reservation_ids": list(its),
+                "reservation_ids": its,
                 "stale": node.provider.pk not in current,
             }
         )
     reservations = [
         describe_booking(it) | {"occurrences": [{"starts_at": a, "ends_at": b} for a, b in it.periods(since, until)]}
         for it in upcoming.bookings
-        if it.row.pk in bookings
+        if it.row.pk in in_span
     ]
     cursor = str(nodes[-1].pk) if len(found) > query.limit else None
     return {"since": since, "until": until, "items": items, "reservations": reservations, "next": cursor}

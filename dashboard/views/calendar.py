@@ -41,7 +41,7 @@ def calendar(request: SignedInRequest) -> HttpResponse:
         length = timedelta(days=SPANS[span][1])
         try:
             axis, present = _axis(position["since"], length)
-            nodes = calendar_nodes(filter_nodes(**given).order_by("sort_name", "pk"))
+            nodes = calendar_nodes(filter_nodes((), **given).order_by("sort_name", "pk"))
         except Invalid as problem:
             return {"problem": str(problem)}
         groups = grouped(nodes, by := grouping())
