@@ -9,11 +9,14 @@ import msgspec
 import pytest
 from django.utils import timezone
 
+from dashboard.alerts.evaluation import evaluate
 from fleet import config
 from fleet.actions import engine
+from fleet.models import Action
 from fleet.providers.kubernetes.adapter import KubernetesAdapter
 from fleet.providers.kubernetes.nodes import CORDON_REASON
 from jobs.models import Job
+from tests.dashboard.reservations.helpers import window
 from tests.fleet.providers.kubernetes.helpers import assert_nothing_planted_is_kept
 from tests.standins.kubernetes import Kubernetes
 from tests.support.kube_lab import KubeLab, jobs_in, pod_spec, pods_in
@@ -208,6 +211,20 @@ def test_cordon_and_uncordon(lab, poll, api, work):
     action = work(api.ask_node("gpu02", "resume"))
     assert (action.state, action.verb_label) == ("confirmed", "Uncordon")
     assert "unschedulable" not in lab.get("/api/v1/nodes/gpu02")["spec"]
+
+
+def test_a_node_is_cordoned_ahead_of_maintenance_and_left_so(lab, poll, api, work):
+    poll()
+    planned = api.post("reservations", window(nodes=["gpu02"], cordon_minutes=90, reason="PSU")).json()
+    evaluate(everything=True)
+    engine.advance(Action.objects.get(verb="drain").pk)
+    assert api.post(f"reservations/{planned['target_id']}/cancel").json()["state"] == "confirmed"
+    poll("nodes")
+    evaluate(everything=True)
+    seen, shown = lab.get("/api/v1/nodes/gpu02"), api.node("gpu02")
+    assert work(api.ask_node("gpu02", "resume")).state == "confirmed"
+    assert seen["spec"]["unschedulable"] and seen["metadata"]["annotations"][CORDON_REASON] == "Maintenance fix: PSU"
+    assert shown["reason_by"] == "Maintenance plan"
 
 
 def test_gpus_are_counted_as_the_quota_controller_counts_them(lab, poll, api):
