@@ -62,6 +62,23 @@ def findings(settings):
     return [(item.level, item.text) for item in config.test_connection(KubernetesAdapter, settings)]
 
 
+def test_a_nodes_rack_is_a_label(lab, poll, add_provider):
+    def racks(provider):
+        poll("nodes")
+        return dict(provider.nodes.values_list("name", "rack"))
+
+    labels = {"gpu01": "topology.kubernetes.io/rack", "gpu02": "example.org/rack"}
+    try:
+        for node, label in labels.items():
+            lab.patch(f"/api/v1/nodes/{node}", {"metadata": {"labels": {label: f"of-{node}"}}})
+        assert racks(lab.provider) == {"gpu01": "of-gpu01", "gpu02": "", "gpu03": ""}
+        named = add_provider(lab.settings(rack_label="example.org/rack"), "k8s", "kubernetes")
+        assert racks(named) == {"gpu01": "", "gpu02": "of-gpu02", "gpu03": ""}
+    finally:
+        for node, label in labels.items():
+            lab.patch(f"/api/v1/nodes/{node}", {"metadata": {"labels": {label: None}}})
+
+
 def test_the_seeded_cluster_is_shown_and_its_waits_explained(lab, poll, api, named, browse, monkeypatch):
     monkeypatch.setattr("fleet.providers.kubernetes.client.PAGE_SIZE", 4)
     poll()
