@@ -24,7 +24,7 @@ from dashboard.cli.client import (
     time_until,
 )
 from dashboard.cli.startup import fail
-from fleet.providers.utils.text import duration, exact_minutes
+from fleet.providers.utils.text import duration, exact_minutes, screen_lines
 
 Name = Annotated[str, typer.Argument(metavar="JOB", help="As 'gpudeck jobs' shows it, or the provider's own id.")]
 Id = Annotated[int | None, typer.Option("--id", min=1, help="gpudeck's own id, as in /jobs/ID/, instead of JOB.")]
@@ -46,17 +46,24 @@ def free(
     gpus: Annotated[int, typer.Option(min=1, help="How many you need.")] = 1,
     memory: Annotated[float, typer.Option(min=0, help="GB on each, at least.")] = 0,
     one_node: Annotated[bool, typer.Option("--one-node", help="All on the same node.")] = False,
+    limit: Annotated[str, typer.Option("--time", "-t", help="For how long, as in 90 (minutes), 12h or 1d12h.")] = "",
     as_json: Json = False,
     url: Url = "",
     token: Token = "",
 ) -> None:
-    """Show where GPUs are free, and how long such requests wait elsewhere."""
-    places, _ = ApiClient(url, token).items("free", gpus=gpus, memory_gb=memory, one_node=one_node)
+    """Show where GPUs are free to you and for how long, when a job would start elsewhere, and how to ask."""
+    minutes = minutes_in(limit, "the time with --time") if limit else None
+    places, _ = ApiClient(url, token).items("free", gpus=gpus, memory_gb=memory, one_node=one_node, minutes=minutes)
     if as_json:
         print_json(places)
     elif places:
-        titles = ("PROVIDER", "PARTITION", "MODEL", "MEMORY", "FREE", "FITS NOW", "WAITING", "USUAL WAIT", "FREE ON")
-        typer.echo(table(titles, [_place_row(place) for place in places], {"MEMORY", "FREE", "WAITING", "USUAL WAIT"}))
+        titles = ("PROVIDER", "PARTITION", "MODEL", "MEMORY", "FREE", "FITS NOW", "WAITING", "LIKELY WAIT", "FREE ON")
+        typer.echo(table(titles, [_place_row(place) for place in places], {"MEMORY", "FREE", "WAITING", "LIKELY WAIT"}))
+        if notes := list(filter(None, map(_place_note, places))):
+            typer.echo("\n" + "\n".join(notes))
+        if snippet := places[0].get("snippet"):
+            typer.echo(f"\nThe {plain(snippet['title'], 80)} for the first:")
+            typer.echo("\n".join(screen_lines(snippet["text"])))
     else:
         typer.echo("No known place is large enough for that.")
 
@@ -75,6 +82,20 @@ def _place_row(place: dict[str, Any]) -> list[object]:
         None if wait is None else duration(wait),
         first_few([f"{node}:{count}" for node, count in place["free_on"].items()]),
     ]
+
+
+def _place_note(place: dict[str, Any]) -> str:
+    """What the table has no room for. An older server says none of it."""
+    longest, latest = place.get("for_minutes"), (place.get("forecast") or {}).get("start_p90")
+    sentences = [
+        longest and f"Free for up to {exact_minutes(longest)}.",
+        place.get("reason"),
+        latest and f"Nine times in ten it starts within {time_until(latest)}.",
+        *place.get("doubts", ()),
+        place.get("limits_checked") is False and "Your quota and access here are not known.",
+    ]
+    where = " ".join(filter(None, (place["provider"], place["partition"], place.get("model_label"))))
+    return plain(f"{where}: {said}", 1000) if (said := " ".join(filter(None, sentences))) else ""
 
 
 def jobs(

@@ -7,12 +7,15 @@ from django.http import HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.live import Context, Fragment, latest_version, live_view, reader_of
+from dashboard.pagination import flag
 from fleet.capacity import ReservedSlots
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from jobs.queue.finder import MAX_GPUS, MAX_MEMORY_GB, MAX_MINUTES, Need, find
 from jobs.queue.outlook import QUEUE_TOPIC
 from jobs.queue.standing import names_of, reserved_slots, standing_of
+
+PLACES_SHOWN = 25
 
 
 def _whatever_is_wrong(message: str) -> dict[str, str]:
@@ -69,7 +72,8 @@ def find_gpus(request: SignedInRequest) -> HttpResponse:
         shorter = max((place.for_minutes or 0 for place in places if not place.fits_now), default=0)
         return {
             "need": need,
-            "places": places,
+            "places": places if flag(request, "all") else places[:PLACES_SHOWN],
+            "count": len(places),
             "fitting": sum(place.fits_now for place in places),
             "shorter": replace(need, minutes=shorter) if shorter else None,
             "unchecked": sorted({place.provider.name for place in places if not place.limits_checked}),

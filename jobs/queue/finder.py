@@ -143,6 +143,7 @@ def find(
             place.answer.rank,
             place.forecast.start_p50.timestamp() if place.forecast else inf,
             place.memory_mib or inf,  # the smallest card that does the job
+            -(place.for_minutes or inf) if place.fits_now else 0,
             -(place.free or 0),
         ),
     )
@@ -276,7 +277,9 @@ class _Search:
             return _Verdict(way, reservation, shape, Answer.FREE, tightest, for_minutes, doubts)
         worst = max(passed, key=lambda item: (item.answer.rank, -item.minutes))
         shorter = tightest.offered if tightest and tightest.offered else None
-        return _Verdict(way, reservation, shape, worst.answer, worst, shorter, [], any(it in passed for it in of_quotas))
+        return _Verdict(
+            way, reservation, shape, worst.answer, worst, shorter, [], any(it in passed for it in of_quotas)
+        )
 
     def _limits(self, access: Access) -> list[GpuLimit]:
         return [limit for limit in access.limits if limit.model in ("", self.supply.model.lower())]

@@ -15,12 +15,11 @@ from fleet import catalog
 from fleet.cache import shared
 from fleet.capacity import closed_partitions, group_identical_nodes
 from fleet.catalog import GpuModel
+from fleet.filters import OUT_OF_SERVICE
 from fleet.models import Node, Provider
-from fleet.providers.reports import GpuState, JobState, NodeState, WaitCause, Waiting
+from fleet.providers.reports import GpuState, JobState, WaitCause, Waiting
 from jobs.models import Job, read_waiting
 from jobs.queue.blockers import Blocker, BlockerKind
-
-_OUT_OF_SERVICE = (NodeState.DOWN, NodeState.DRAINED, NodeState.DRAINING, NodeState.UNKNOWN)
 
 
 class NodeName(NamedTuple):
@@ -43,6 +42,7 @@ class Supply:
     sizes: list[int] = field(default_factory=list)
     in_service: dict[str, int] = field(default_factory=dict)  # the sizes of those nodes, by name
     free_by_node: dict[NodeName, int] = field(default_factory=dict)
+    partitions: set[str] = field(default_factory=set)  # whose jobs can take its free GPUs
     unsure: bool = False  # some of its GPUs may or may not be free
 
 
@@ -63,7 +63,7 @@ def supplies(current_providers: frozenset[int]) -> list[Supply]:
     # As text: the database takes ten times as long to find the first card in it.
     rows = list(nodes.values_list("pk", "name", "sort_name", Cast("machine__gpus", TextField()), "state"))
     named = {pk: (NodeName(pk, name, order), _first_card(cards)) for pk, name, order, cards, _ in rows}
-    out = {pk for pk, *_, state in rows if state in _OUT_OF_SERVICE}
+    out = {pk for pk, *_, state in rows if state in OUT_OF_SERVICE}
     found: dict[tuple[int, str, str, int], Supply] = {}
     known = catalog.current()
     for node, ids in group_identical_nodes(nodes):
@@ -88,6 +88,7 @@ def supplies(current_providers: frozenset[int]) -> list[Supply]:
             supply.unsure |= not current or GpuState.UNKNOWN in states
             if current and states[GpuState.FREE]:
                 supply.free_by_node |= dict.fromkeys(names, states[GpuState.FREE])
+                supply.partitions.update(node.partitions)
     return list(found.values())
 
 
@@ -101,7 +102,7 @@ def _memory(gpu: GpuModel, measured: float | None, read_as: GpuModel) -> tuple[f
 @dataclass
 class Demand:
     jobs: int = 0  # in line: not held, waiting for another job or a set time, or unable ever to start
-    rivals: int = 0  # those of them that lack only GPUs
+    rivals: int = 0  # in line for the same nodes, through any partition, and lacking only GPUs
     nodes: int = 0  # the most that the rivals could take
     first_start: datetime | None = None  # of a rival, by the scheduler's estimate
 
@@ -153,9 +154,12 @@ def demand_for(supply: Supply, without: Job | None = None) -> dict[str, Demand]:
     found: dict[str, Demand] = defaultdict(Demand)
     models = ("", supply.model.lower())
     for (partition, model, reservation), line in _lines().get(supply.provider.pk, {}).items():
-        if model in models and (not supply.partition or supply.partition in partition.split(",")):
+        if model not in models:
+            continue
+        asked = partition.split(",")
+        if (here := not supply.partition or supply.partition in asked) or not supply.partitions.isdisjoint(asked):
             total, more = found[reservation], (line.without(without.pk) if without else line).demand
-            total.jobs += more.jobs
+            total.jobs += more.jobs if here else 0
             total.rivals += more.rivals
             total.nodes += more.nodes
             total.first_start = min(filter(None, (total.first_start, more.first_start)), default=None)

@@ -88,6 +88,8 @@ class SlurmRules(SubmissionRules):
     def _admission(self, holder: Holder, partition: str, qos: str) -> tuple[str, str]:
         """Why the partition refuses them, and why that is not known."""
         rules, start = self._partitions.get(partition, {}), f"Partition {partition}"
+        if partition not in self._partitions:
+            return "", "The partition's limits, and who may use it, are not known."
         if rules.get("root_only") and holder.user != "root":
             return f"{start} takes only root's jobs.", ""
         if not holder.account:
@@ -107,12 +109,12 @@ class SlurmRules(SubmissionRules):
         return "", ""
 
     def _account_readings(self, account: str) -> list[list[str]]:
-        """The names by which a partition's lists can mean it. They include sub-accounts in 24.11, and not in 22.05."""
+        """The names by which a partition's lists can mean it. They include sub-accounts from Slurm 23.02."""
         lineage = accounts_above(self._walls, account)
         year = self._release.partition(".")[0]
-        if not year.isdecimal() or int(year) == 23:
+        if not year.isdecimal():
             return [[account], lineage]
-        return [lineage if int(year) > 23 else [account]]
+        return [lineage if int(year) >= 23 else [account]]
 
     def _limits(self, holder: Holder, partition: str, qos: str) -> Iterator[GpuLimit]:
         """A limit of a QOS takes the place of the same limit in the other QOS, and in the associations."""

@@ -44,6 +44,18 @@ def test_tables_and_json(gpudeck, slurm, poll):
     assert gpudeck.run("free --gpus 99")[1] == "No known place is large enough for that.\n"
 
 
+def test_free_takes_a_time_and_gives_the_line(gpudeck):
+    assert gpudeck.run("free --gpus 4 --time 12h")[1].splitlines()[3:] == [
+        "hpc gpu A100: Free for up to 2 d. The time limit of partition gpu is 2 d.",
+        "",
+        "The sbatch line for the first:",
+        "sbatch --partition=gpu --gpus=a100:4 --time=12:00:00 job.sh",
+    ]
+    assert gpudeck.run("free -t 3d")[1].splitlines()[1].split()[5] == "no"
+    status, _, error = gpudeck.run("free --time soon")
+    assert status == 1 and "as in 90 (minutes)" in error
+
+
 def test_a_span_of_time_takes_in_ended_jobs(gpudeck, slurm, poll):
     slurm.jobs.append(job(2, "FAILED"))
     poll("jobs")

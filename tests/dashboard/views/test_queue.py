@@ -73,7 +73,7 @@ def test_the_page(crowd, browse):
     page = words(alice.get("/queue/"))
     assert "Your waiting jobs train-3" in page and "Your waiting jobs" not in words(viewer.get("/queue/"))
     assert "hpc 3 jobs wait for 14 GPUs. 8 GPUs are free. 1 job is held." in page
-    assert "Asked for 14 by 3 jobs Free 6 of 8 GPUs Held 16 by 1 job" in page and "24 h: 8" in page
+    assert "Free 6 of 8 GPUs Asked for 14 by 3 jobs Also asked for 16 by 1 held job" in page and "24 h: 8" in page
     assert "not enough history" in page
     alone = words(viewer.get("/queue/?provider=hpc&partition=debug&model=A100"))
     assert "Nobody is in line" in alone and "H100" not in alone

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import msgspec
 import pytest
+import yaml
 from django.utils import timezone
 
 from dashboard.alerts.evaluation import evaluate
@@ -374,3 +375,10 @@ def test_a_token_for_one_namespace_at_another_address_is_the_same_cluster(lab, a
     poll("nodes", "jobs")
     twin.refresh_from_db()
     assert twin.cluster == lab.provider.cluster
+
+
+def test_the_finders_resources_start_on_the_model_that_it_names(lab, poll, api):
+    poll("jobs", "nodes")
+    place = api.items("free?minutes=30")[0]
+    lab.submit("copied", pod=yaml.safe_load(place["snippet"]["text"]) | {"restartPolicy": "Never"})
+    assert lab.pods("copied")[0]["spec"]["nodeName"] in place["free_on"]
