@@ -45,6 +45,7 @@ MAIN = {
     ),
     "Fleet": (
         Entry("nodes", "Nodes", needs="nodes"),
+        Entry("calendar", "Calendar", needs="nodes"),
         Entry("alerts", "Alerts"),
         Entry("providers", "Providers", STAFF),
     ),

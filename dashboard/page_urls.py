@@ -8,6 +8,7 @@ from dashboard.site_settings.views import general
 from dashboard.views import (
     actions,
     audit,
+    calendar,
     finder,
     gpu_models,
     jobs,
@@ -42,6 +43,7 @@ urlpatterns = [
     path("nodes/<int:pk>/", nodes.node_page, name="node"),
     path("nodes/<int:pk>/menu/", menus.node_menu, name="node_menu"),
     path("nodes/act/<slug:verb_name>/", actions.confirm, {"target_type": "node"}, name="node_act"),
+    path("calendar/", calendar.calendar, name="calendar"),
     path("gpu-models/", gpu_models.spelling_list, name="gpu_models"),
     path("gpu-models/map/", gpu_models.map_spelling, name="map_spelling"),
     path("faults/<int:pk>/clear/", nodes.clear, name="clear_fault"),

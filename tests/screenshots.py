@@ -34,6 +34,7 @@ FIXED_PATHS = {
     "ended-jobs": "/jobs/?state=failed",
     "nodes-by-use": "/nodes/?colour=use",
     "nodes-by-rack": "/nodes/?group=rack",
+    "calendar": "/calendar/",
     "find": "/find/?gpus=4",
     "search": "/search/?q=llama",
     "settings": "/settings/",

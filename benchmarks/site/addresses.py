@@ -48,6 +48,11 @@ def addresses(size):
         "Nodes": [
             f"/nodes/?{each}" for each in ("", "state=free", "model=h100", "colour=use&sort=-free&page=2", "group=rack")
         ],
+        "Calendar": [
+            *(f"/calendar/?{each}" for each in ("", "span=month&page=2", "group=model", "rack=R1", "q=gpu00&span=day")),
+            f"/calendar/?group=model&model={node.gpu_models[0]}",
+            "/api/v1/calendar",
+        ],
         "Finder": ["/find/", "/find/?gpus=8&memory_gb=40&one_node=on", "/find/?gpus=100"],
         "Other pages": ["/servers/", "/quotas/", "/actions/", "/actions/?q=user007", "/providers/", "/alerts/"],
         "Wall": [Display.add("hall")],

@@ -27,12 +27,14 @@ from tests.support.readings import card, store_readings
 LEDGER_SHARE = 100  # the ledger is written by Python, so it gets one ended job in this many
 LASTING = 100_000  # seconds
 NODE_WITH_HISTORY = "gpu0001"
+RACK_NODES = 16
+RESERVATIONS = 20
 
 chance = random.Random(1)
 
 
 def seed(size, slurm):
-    values = {**slurm.settings, "same_usernames": True}
+    values = {**slurm.settings, "same_usernames": True, "racks": _racks(size.nodes)}
     config.save_provider("hpc", config.adapter_for("slurm"), values)
     scheduler = Provider.objects.get()
     add_history(scheduler, size.ended, size.nodes)
@@ -42,6 +44,7 @@ def seed(size, slurm):
     if errors := list(scheduler.feeds.exclude(error="").values_list("error", flat=True)):
         raise SystemExit(f"The first poll failed: {errors}")
     _add_readings()
+    _add_reservations(scheduler)
     installed = timezone.now() - timedelta(days=365)
     scheduler.node_intervals.update(started_at=installed, models_since=installed)
     if connection.vendor == "postgresql":
@@ -66,6 +69,27 @@ def signed_in(name, role):
     client = Client()
     client.force_login(User.objects.filter(username=name).first() or User.objects.create_user(name, role=role))
     return f"{settings.SESSION_COOKIE_NAME}={client.cookies[settings.SESSION_COOKIE_NAME].value}"
+
+
+def _racks(nodes):
+    firsts = enumerate(range(1, nodes + 1, RACK_NODES), 1)
+    return "\n".join(f"R{rack}: gpu[{first:04}-{first + RACK_NODES - 1:04}]" for rack, first in firsts)
+
+
+def _add_reservations(provider):
+    """Maintenance of every node in two days, and reservations of 24 nodes each, of which some repeat."""
+    names, now = list(provider.nodes.order_by("name").values_list("name", flat=True)), timezone.now()
+
+    def add(name, nodes, hours_ahead, **fields):
+        start = now + timedelta(hours=hours_ahead)
+        provider.reservations.create(
+            name=name, nodes=nodes, starts_at=start, ends_at=start + timedelta(hours=8), **fields
+        )
+
+    add("upgrade", names, 48, maintenance=True)
+    for number in range(RESERVATIONS):
+        nodes, repeats = names[number * len(names) // RESERVATIONS :][:24], "" if number % 4 else "daily"
+        add(f"course{number}", nodes, 3 + 7 * number, maintenance=False, users=[f"user{number:03}"], repeats=repeats)
 
 
 def _cards(node):

@@ -197,7 +197,8 @@ def _preselected(given: QueryDict) -> dict[str, Any]:
             "name": row.name,
             "reason": row.reason,
         }
-    ids = [pk for pk in map(whole_number, given.getlist("id")[: reservations.MAX_NODES]) if pk]
+    selected = ",".join(given.getlist("id")).split(",")  # joined, since a request may have only 1,000 fields
+    ids = [pk for pk in map(whole_number, selected[: reservations.MAX_NODES]) if pk]
     picked = [
         node for some in chunks(ids) for node in Node.objects.filter(pk__in=some).values_list("provider__name", "name")
     ]

@@ -30,6 +30,7 @@ from jobs.filters import STATE_CHOICES, STATE_GROUPS, filter_jobs, project_names
 from jobs.logs import DOWNLOAD_BYTES, NOT_YOURS, TAIL_BYTES, Log, may_read_log, read_log, why_no_log
 from jobs.models import OLDEST_FIRST, Attempt, Job, Training
 from jobs.permissions import visible_jobs
+from jobs.queue.clashes import clash_of
 from jobs.sorts import job_sorts
 from jobs.sync.linking import backing_jobs
 from jobs.timeline import node_shares, starts_of, timeline
@@ -142,6 +143,7 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "rows": job_rows(list(children)),
             "start": starts_of([job], {job.pk: work}).get(job.pk),
             "training": _training(actor, job, attempts[-1], current=current) if asked.trains else None,
+            "clash": clash_of(actor, work),
             "why_no_log": why_no_log(actor, job, work),
             "timeline": timeline(job, attempts),
             "shares": [(share, node_ids.get(share.node)) for share in shares],

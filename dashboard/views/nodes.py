@@ -21,7 +21,7 @@ from dashboard.views.finder import own_slots
 from dashboard.views.subjects import Holder, had_faults, node_subject, was_acted_on, watched_node
 from fleet.actions.targets import Forbidden, targets_named
 from fleet.capacity import ReservedSlots, free_reserved_slots
-from fleet.filters import NODE_STATE_CHOICES, filter_nodes
+from fleet.filters import NODE_STATE_CHOICES, filter_nodes, rack_names
 from fleet.gpus import Gpu, gpus_of, not_collected, open_faults, slots_are_cards
 from fleet.metrics.health import clear_fault, describe_fault
 from fleet.models import Fault, Machine, Node, Partition
@@ -29,6 +29,7 @@ from fleet.node_groups import GROUPINGS, group_nodes
 from fleet.permissions import Actor, Role
 from fleet.polling.freshness import Freshness
 from fleet.sorting import Sort
+from fleet.upcoming import Upcoming, foremost
 from jobs.failures.faults import jobs_hit
 from jobs.permissions import visible_jobs
 
@@ -37,11 +38,12 @@ PAST_FAULTS_SHOWN = 15
 PAGE_SIZE = 200
 NOT_IN_ROWS = ("details", "machine__health_memory", "machine__host", "machine__host_at", "machine__host_until")
 MAX_JOBS = 200
-LINKED_FILTERS = ("site", "model", "pool", "spelling", "rack")  # links set these, and the page shows them to untick
+BOOKINGS_SHOWN = 5
+LINKED_FILTERS = ("site", "model", "pool", "spelling")  # links set these, and the page shows them to untick
 
 
 def node_list(request: SignedInRequest) -> HttpResponse:
-    given = parameters(request, "q", "state", "provider", "partition", *LINKED_FILTERS)
+    given = parameters(request, "q", "state", "provider", "partition", "rack", *LINKED_FILTERS)
     grouping = next((by for by in GROUPINGS if by == request.GET.get("group")), GROUPINGS[0])
     colouring = request.GET["colour"] if request.GET.get("colour") in COLOURINGS else COLOURINGS[0]
     own = own_slots(request)
@@ -60,6 +62,7 @@ def node_list(request: SignedInRequest) -> HttpResponse:
             "problem": problem,
             "colouring": colouring,
             "rows": list_rows(page.rows),
+            "upcoming": Upcoming(actor),
             "map": groups and node_map(groups, page.rows, current, by=grouping, colouring=colouring, query=kept),
             "sets_racks": actor.role is Role.ADMIN,
             "stale_providers": stale,
@@ -77,6 +80,7 @@ def node_list(request: SignedInRequest) -> HttpResponse:
             "route": "node_act",
             "verbs": targets_named("node").bulk_verbs,
             "states": NODE_STATE_CHOICES,
+            "racks": rack_names(given["rack"]),
             "providers": provider_names(),
             "partitions": sorted({*Partition.objects.values_list("name", flat=True), given["partition"]} - {""}),
             "extra": {name: given[name] for name in LINKED_FILTERS if given[name]},
@@ -127,6 +131,7 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "row": rows_for(actor, [node])[0],
             "gpus": [(gpu, list(map(by_id.get, _held_by(gpu, gpus, asked.holders, by_slot=by_slot)))) for gpu in gpus],
             "own": own,
+            "bookings": foremost(Upcoming(actor).of(node), BOOKINGS_SHOWN),
             **slot_summary(node, faults, gpus),
             "machine": machine,
             "unread_gpus": len(node.gpus) - sum(len(card.mig) or 1 for card in machine.cards) if machine else 0,

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from django.db.models import Count, Q
+from django.db.models import Count
 from django.db.models.functions import Coalesce
 from django.http import HttpResponse
 from django.urls import reverse
@@ -21,18 +21,18 @@ from dashboard.views.quotas import own_quotas
 from dashboard.views.subjects import person_subject
 from fleet import capacity
 from fleet.cache import shared
-from fleet.clusters import once
 from fleet.filters import OUT_OF_SERVICE
 from fleet.metrics.health import describe_fault
-from fleet.models import Action, ActionState, Fault, Node, Provider, Reservation, Severity
+from fleet.models import Action, ActionState, Fault, Node, Provider, Severity
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from fleet.providers.registry import kinds
 from fleet.providers.reports import HOLDING_STATES, JobState, NodeState
+from fleet.upcoming import Upcoming, foremost
 from jobs.filters import workloads
 from jobs.models import LIVE, Job
 
-SHOWN = 8
+BOOKINGS_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -56,19 +56,14 @@ def overview(request: SignedInRequest) -> HttpResponse:
         whole = capacity.Pool("")
         for pool in pools:
             whole.add(pool.states)
-        upcoming = Reservation.objects.filter(Q(ends_at=None) | Q(ends_at__gt=now), provider__archived_at=None)
         # Those who cannot mend a provider have the warning at the top of the page, if its data is stale.
         for_staff = _feed_concerns(sources) + _pending_concerns(now) if actor.is_operator else []
         return {
-            "now": now,
             "polled": any(feed.succeeded_at for item in sources for feed in item.feeds if feed.name == "jobs"),
             "all_current": not any(item.stale for item in sources),
             "pools": pools,
             "whole": whole,
             **_loads(),
-            "reservations": once(upcoming, "name")
-            .prefetch_related("provider")
-            .order_by("-maintenance", "starts_at")[:SHOWN],
             "idle": idle_holders(actor),
             "history": fleet_charts(request),
             "concerns": sorted(for_staff + _incidents() + _hardware_concerns(), key=lambda item: item.tone != "bad"),
@@ -77,8 +72,18 @@ def overview(request: SignedInRequest) -> HttpResponse:
     work = OwnWork(reader_of(request), state_for(request).sources)
     inserts = work.fragments(person_subject(request.user), every_need=request.GET.get("needs") == "all")
     inserts["quotas"] = Fragment(["quotas"], lambda actor, sources: {"quotas": own_quotas(actor, sources)})
+    inserts["coming"] = Fragment(["nodes"], _coming, common=request.user.sees_everyone)
     topics = ["jobs", "nodes", "actions", "metrics", "facts", NOTICES_TOPIC]
     return live_view(request, "overview/overview", Fragment(topics, content, common=True, variant=own), inserts=inserts)
+
+
+def _coming(actor: Actor, sources: list[Freshness]) -> Context:
+    bookings = Upcoming(actor).bookings
+    return {
+        "bookings": foremost(bookings, BOOKINGS_SHOWN),
+        "more_bookings": len(bookings[BOOKINGS_SHOWN:]),
+        "all_current": not any(item.stale for item in sources),
+    }
 
 
 @shared("jobs")

@@ -20,14 +20,17 @@ from fleet.models import ActionState
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from fleet.providers.reports import LIVE_STATES, JobKind, JobState
+from fleet.upcoming import Upcoming
 from jobs.filters import distinct_jobs
 from jobs.models import Job, Training
 from jobs.permissions import owned_by
+from jobs.queue.clashes import first_clash
 from jobs.training import outlook
 
 NEEDS_SHOWN, MOST_NEEDS_SHOWN = 4, 200
 JOBS_SHOWN = 6
 ENDING_SOON = timedelta(hours=1)
+CLASH_AHEAD = timedelta(days=7)
 
 _OF_ITS_RUN = {
     "read_until": "run__gpu_use__read_until",
@@ -75,6 +78,8 @@ class Why(IntEnum):
     NOT_A_NUMBER = auto()
     FAILED = auto()
     NEAR_LIMIT = auto()
+    MEETS_MAINTENANCE = auto()
+    MEETS_RESERVATION = auto()
     STALLED = auto()
     OUTCOME_UNKNOWN = auto()
     IDLE = auto()
@@ -85,6 +90,8 @@ _STEPS = {
     Why.WILL_MISS_DEADLINE: "Get more time",
     Why.NEAR_LIMIT: "Get more time",
     Why.FAILED: "See why",
+    Why.MEETS_MAINTENANCE: "See what to do",
+    Why.MEETS_RESERVATION: "See what to do",
 }
 
 
@@ -151,7 +158,7 @@ class OwnWork:
     @cached_property
     def needs(self) -> list[Need]:
         """Each job once, by its most pressing need. Among equals, what is nearest to now comes first."""
-        found = [*self._training_needs(), *self._other_needs()]
+        found = [*self._training_needs(), *self._clashes(), *self._other_needs()]
         by_job: dict[int, Need] = {}
         for need in sorted(found, key=lambda need: (need.why, abs((need.at or self.now) - self.now), -need.job)):
             by_job.setdefault(need.job, need)
@@ -170,6 +177,19 @@ class OwnWork:
                     yield Need(Why.NOT_A_NUMBER, job.pk, amount=view.nan_from_step)
                 if view.stalled_since:
                     yield Need(Why.STALLED, job.pk, view.stalled_since)
+
+    def _clashes(self) -> Iterator[Need]:
+        upcoming, horizon = Upcoming(self.actor), self.now + CLASH_AHEAD
+        if not any(booking.starts_at < horizon for booking in upcoming.bookings):
+            return
+        providers = {item.provider.pk: item.provider for item in self.sources}
+        listed_as = {self.backing.get(job.pk, job).pk: job.pk for job in self.jobs if job.state == JobState.RUNNING}
+        for ids in chunks(list(listed_as)):
+            jobs = Job.objects.filter(pk__in=ids, provider__in=providers)
+            for job in jobs.values_list("pk", "provider", "nodes", "deadline", "owner", "project"):
+                if (clash := first_clash(upcoming, providers[job[1]], *job[2:])) and clash.booking.starts_at < horizon:
+                    why = Why.MEETS_MAINTENANCE if clash.booking.row.maintenance else Why.MEETS_RESERVATION
+                    yield Need(why, listed_as[job[0]], clash.booking.starts_at)
 
     def _other_needs(self) -> Iterator[Need]:
         cases, actions = open_cases(), latest_actions()

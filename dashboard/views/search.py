@@ -1,4 +1,4 @@
-"""One search over jobs, nodes and people."""
+"""One search over jobs, nodes, racks and people."""
 
 from django.db.models import Count, Q
 from django.http import HttpResponse
@@ -9,11 +9,11 @@ from dashboard.pagination import parameters
 from fleet import catalog
 from fleet.actions.targets import Invalid
 from fleet.cache import one_version
-from fleet.filters import filter_nodes
+from fleet.filters import filter_nodes, racks_like
 from jobs.filters import filter_jobs
 from jobs.models import LIVE, Job
 
-SHOWN = 6
+SHOWN, RACKS_SHOWN = 6, 3
 MATCHES_READ = 1000
 RECENT_JOBS = 50_000  # searched as people type; the jobs page searches them all
 
@@ -47,5 +47,6 @@ def _results(request: SignedInRequest, q: str) -> dict[str, object]:
     return {
         "jobs": jobs,
         "nodes": nodes[:SHOWN],
+        "racks": racks_like(q)[:RACKS_SHOWN],
         "people": list((live | {name: live.get(name, 0) for name in past}).items())[:SHOWN],
     }

@@ -16,9 +16,10 @@ from fleet.cache import shared, version_of, watched
 from fleet.db import chunks, fingerprint
 from fleet.models import Action, Fault, Identity, Node
 from fleet.providers.reports import JobState
+from fleet.upcoming import upcoming_version
 from jobs.models import Allocation, Attempt, Job, Training
 
-JOB_TOPICS = ("jobs", "actions", "metrics", "training", CASES_TOPIC, NOTICES_TOPIC)
+JOB_TOPICS = ("jobs", "nodes", "actions", "metrics", "training", CASES_TOPIC, NOTICES_TOPIC)
 RECENT = timedelta(days=1)  # for so long an ended job counts as part of a person's work
 LAST_ACTIONS = 1000
 
@@ -55,7 +56,7 @@ def job_subject(pk: int) -> Subject:
     def version() -> object:
         job = watched_job(pk)
         pending = job and [(open_cases().get(it), latest_actions().get(("job", it))) for it in job.family]
-        return job and (job.version, pending, was_acted_on(("job", pk)))
+        return job and (job.version, pending, was_acted_on(("job", pk)), upcoming_version())
 
     return Subject(JOB_TOPICS, version)
 
@@ -64,7 +65,7 @@ def node_subject(pk: int) -> Subject:
     def version() -> object:
         node, actions = watched_node(pk), latest_actions()
         pending = node and [actions.get(("node", pk)), *(actions.get(("job", it.job_id)) for it in node.holders)]
-        return node and (node.version, pending, was_acted_on(("node", pk)))
+        return node and (node.version, pending, was_acted_on(("node", pk)), upcoming_version())
 
     return Subject(["nodes", "jobs", "actions", "metrics"], version)
 
@@ -74,7 +75,8 @@ def person_subject(user: User) -> Subject:
 
     def version() -> object:
         work = [(_work_of(name), _steps_of(name), _notices().get(name)) for name in sorted(possible_names(user))]
-        return work, version_of(["metrics"]) if any(jobs and jobs.running for jobs, *_ in work) else None
+        running = any(jobs and jobs.running for jobs, *_ in work)
+        return work, (version_of(["metrics"]), upcoming_version()) if running else None
 
     return Subject(JOB_TOPICS, version)
 

@@ -7,7 +7,7 @@ import time
 from collections import Counter, defaultdict
 from copy import copy
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cache, cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from typing import NamedTuple
 from cachetools import TTLCache, cached
 from django.db.models import BigIntegerField, Count, F, Q, QuerySet, Sum, prefetch_related_objects
 from django.db.models.functions import Cast, Coalesce, NullIf
+from django.utils import timezone
 
 from dashboard.alerts import models as alerts
 from dashboard.charts import Chart, svg_path
@@ -32,10 +33,12 @@ from fleet.metrics.frames import FleetColumn
 from fleet.metrics.health import describe_fault
 from fleet.metrics.history import Line, Points, Window, averaged
 from fleet.models import Fault, Node, Provider, Quota, Series, Severity
+from fleet.permissions import Actor, Role
 from fleet.polling.freshness import Freshness
 from fleet.providers.registry import kinds
 from fleet.providers.reports import HOLDING_STATES, LIVE_STATES, GpuState, JobKind, JobState, NodeState
 from fleet.sites import MachineNames
+from fleet.upcoming import Upcoming, foremost
 from jobs.filters import distinct_jobs, workloads
 from jobs.models import STARTING, Attempt, Job
 from jobs.sync.linking import backing_jobs
@@ -61,6 +64,8 @@ _CELL_CLASSES = {
 }
 
 _KIND_LABELS = {JobKind.BATCH: "Batch job"}
+
+COMING_SHOWN, COMING_WITHIN = 2, timedelta(days=7)
 
 DAY = 86_400
 USE_CACHE_SECONDS = 60
@@ -466,6 +471,26 @@ def _quota_row(scope: Scope, row: QuotaRow) -> Context:
         "bar": row.bar,
         "stale": row.stale,
     }
+
+
+# Maintenance and reservations, in a line on every screen.
+
+
+def coming(scope: Scope) -> list[Context]:
+    clusters, horizon = {item.provider.cluster for item in scope.sources}, timezone.now() + COMING_WITHIN
+    bookings = Upcoming(Actor(None, "", Role.VIEWER)).bookings
+    near = [it for it in bookings if it.row.provider.cluster in clusters and it.starts_at < horizon and it.row.nodes]
+    return [
+        {
+            "title": ("Maintenance" if it.row.maintenance else "Reserved") if scope.hide_names else it.shown.title,
+            "maintenance": it.row.maintenance,
+            "under_way": it.under_way,
+            "starts_at": it.starts_at,
+            "ends_at": it.ends_at,
+            "nodes": len(it.row.nodes),
+        }
+        for it in foremost(near, COMING_SHOWN)
+    ]
 
 
 # Faults and alerts, the most severe first.

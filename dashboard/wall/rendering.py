@@ -89,6 +89,7 @@ def _draw(scope: Scope, chosen: list[str], rotating: bool) -> str:
         "whole": scope.whole if scope.whole.total and {Panel.FREE, Panel.GRID}.intersection(chosen) else None,
         "jobs": contents.get(Panel.JOBS),
         "problems": contents.get(Panel.ALERTS),
+        "coming": panels.coming(scope),
         "stale_providers": [item.provider.name + " (paused)" * item.provider.paused for item in stale_providers],
         "stale_since": min((item.as_of for item in stale_providers if item.as_of), default=None),
     }

@@ -86,6 +86,9 @@
     keepFocus();
   });
 
+  // As one field, since a request may have only a thousand.
+  document.getElementById("selection-form")?.addEventListener("formdata", ({ formData }) => formData.set("id", [...selected.keys()].join()));
+
   // Most jobs of a past day have ended, so the first time that is set widens the usual state. Before htmx reads the form.
   let dated = [...document.querySelectorAll(".span input")].some((input) => input.value);
   document.addEventListener("input", ({ target }) => {

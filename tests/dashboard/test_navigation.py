@@ -14,7 +14,7 @@ from jobs.usage.models import Price
 from tests.support.scripted import server
 from tests.support.web import words
 
-FOR_ALL = {"Overview", "Find GPUs", "Jobs", "Nodes", "Alerts", "Quotas", "Usage", "Statements"}
+FOR_ALL = {"Overview", "Find GPUs", "Jobs", "Nodes", "Calendar", "Alerts", "Quotas", "Usage", "Statements"}
 FOR_STAFF = FOR_ALL | {"Requests", "Reclaim", "Providers", "Audit log"}
 
 
@@ -60,7 +60,7 @@ def test_each_role_on_a_slurm_site_gets_its_own_links_and_may_open_them(provider
     [
         ((), set()),
         (("uninstalled",), set()),
-        (("exporter",), {"Find GPUs", "Nodes"}),
+        (("exporter",), {"Find GPUs", "Nodes", "Calendar"}),
         (("jupyterhub",), {"Jobs", "Servers", "Usage", "Statements"}),
         (("kubernetes",), FOR_ALL),
         (("slurm", "jupyterhub"), FOR_ALL | {"Servers"}),

@@ -64,6 +64,7 @@ ROUTES = {
         for path in ("providers", "jobs", "nodes", "gpus", "faults", "quotas", "actions", "audit")
     },
     "GET /api/v1/nodes/groups": SIGNED_IN,
+    **dict.fromkeys(("GET /calendar/", "GET /api/v1/calendar"), SIGNED_IN),
     **{f"GET /api/v1/{name}s/{{{name}}}": SIGNED_IN for name in ("job", "node", "action")},
     **{f"POST /api/v1/jobs/{{job}}/{verb}": OWNER for verb in JOB_VERBS},
     **{f"POST /api/v1/jobs/{{other_job}}/{verb}": OPERATOR for verb in JOB_VERBS},
