@@ -70,6 +70,7 @@ urlpatterns = [
     path("", include("dashboard.billing.urls")),
     path("", include("dashboard.reclaim.urls")),
     path("", include("dashboard.reservations.urls")),
+    path("", include("dashboard.reservation_requests.urls")),
     path("", include("dashboard.wall.urls")),
     path("accounts/", include("dashboard.accounts.urls")),
 ]

@@ -62,6 +62,7 @@ INSTALLED_APPS = [
     "dashboard.alerts",
     "dashboard.ops",
     "dashboard.reclaim",
+    "dashboard.reservation_requests",
     "dashboard.reservations",
     "dashboard.wall",
     "fleet",

@@ -15,6 +15,8 @@ from fleet.models import Action
 from fleet.permissions import Actor
 from fleet.providers.reports import JobKind
 from jobs.models import GpuUse, Job
+from jobs.queue.explanation import current_outlook
+from jobs.queue.outlook import JobOutlook
 from jobs.sync.linking import backing_jobs
 
 
@@ -61,6 +63,7 @@ def rows_for(actor: Actor, items: Sequence[Model]) -> list[Row]:
 class JobRow(Row):
     work: Job  # the job that holds its GPUs: itself, or the pod that a server runs as
     use: GpuUse | None  # of its running attempt
+    outlook: JobOutlook | None  # while it waits
 
 
 def job_rows(jobs: Sequence[Job]) -> list[JobRow]:
@@ -72,5 +75,6 @@ def job_rows(jobs: Sequence[Job]) -> list[JobRow]:
     running = GpuUse.objects.filter(attempt__job__in=[job.pk for job in work.values()], attempt__ended_at=None)
     uses = {use.job_id: use for use in running.annotate(job_id=F("attempt__job_id"))}
     return [
-        JobRow(row.item, row.under_way, work[row.item.pk], uses.get(work[row.item.pk].pk)) for row in list_rows(jobs)
+        JobRow(row.item, row.under_way, work[job.pk], uses.get(work[job.pk].pk), current_outlook(job))
+        for job, row in zip(jobs, list_rows(jobs), strict=True)
     ]

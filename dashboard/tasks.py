@@ -13,6 +13,7 @@ from django.utils import timezone
 from dashboard.accounts.models import ApiToken, Revocation, SetupLink, SignInAttempt
 from dashboard.alerts import models as alerts
 from dashboard.reclaim import models as reclaim
+from dashboard.reservation_requests.models import ReservationRequest
 from fleet import reservations
 from fleet.batches import delete_in_steps
 from fleet.metrics import history
@@ -52,6 +53,7 @@ def prune() -> None:
         Session.objects.filter(expire_date__lt=now),
         expired_forecasts(now),
         reservations.expired_rows(cutoff),
+        ReservationRequest.objects.filter(decided_at__lt=cutoff, ends_at__lt=cutoff),
         *expired_statement_rows(),
         *alerts.expired_rows(now, cutoff),
         *reclaim.expired_rows(now, cutoff),

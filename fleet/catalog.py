@@ -49,6 +49,11 @@ class GpuModel(NamedTuple):
         return f"{self.name} {self.part}" if self.known and self.part else self.name
 
     @property
+    def sizes_gb(self) -> tuple[int, ...]:
+        """The memory that one unit can have. Empty if that is not known."""
+        return (self.memory_gib,) if self.memory_gib else () if self.part else _SIZES.get(self.name, ())
+
+    @property
     def label(self) -> str:
         """For display: `pool`, and the memory of a card that comes in several sizes."""
         if self.known and not self.part and self.card_gib and _SIZES.get(self.name) != (self.card_gib,):

@@ -111,6 +111,7 @@ class Job(models.Model):
     owner = models.CharField(max_length=255, blank=True)
     project = models.CharField(max_length=255, blank=True)
     partition = models.CharField(max_length=255, blank=True)
+    qos = models.CharField(max_length=255, blank=True, default="")
     state = models.CharField(max_length=16)
     native_state = models.CharField(max_length=255, blank=True)
     reason = models.TextField(blank=True)
@@ -220,6 +221,7 @@ class Job(models.Model):
             owner=self.owner,
             project=self.project,
             partition=self.partition,
+            qos=self.qos,
             state=JobState(self.state),
             native_state=self.native_state,
             gpus=self.gpus,

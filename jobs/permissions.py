@@ -50,7 +50,7 @@ def visible_audit(actor: Actor) -> QuerySet[AuditEntry]:
     else:
         seen |= Q(action__in=visible_actions(actor)) | Q(target_type="job", target_id__in=own_jobs(actor).values("pk"))
     if actor.is_operator:
-        seen |= Q(target_type__in=("alert", "request", "policy"))
+        seen |= Q(target_type__in=("alert", "request", "gpu_request", "policy"))
     return AuditEntry.objects.filter(seen)
 
 

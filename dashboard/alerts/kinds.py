@@ -77,7 +77,7 @@ KINDS = {
     )
 }
 
-REQUESTS = Kind("requests", "Extension requests", "Someone asks for more time.", subscribed=True)
+REQUESTS = Kind("requests", "Requests", "Someone asks for more time, or for reserved GPUs.", subscribed=True)
 STOPS = Kind("stops", "Reclaimed jobs", "An idle job was stopped, or its stop failed.")
 MAINTENANCE = Kind(
     "maintenance",

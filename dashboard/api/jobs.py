@@ -13,6 +13,7 @@ from dashboard.alerts.extensions import suggest
 from dashboard.api.actions import ACTION_REPLIES, ActionIn, ParamsIn, Problem, Verbs, act, verbs_of_each
 from dashboard.api.auth import ApiRequest, ReportTokenAuth
 from dashboard.api.responses import ListQuery, Out, slice_of
+from dashboard.api.waiting import BlockerOut, ForecastOut, PriorityOut, SuggestionOut, describe_wait
 from fleet import catalog
 from fleet.actions.request import Offer, offers
 from fleet.actions.targets import Forbidden, Invalid, Refusal, targets_of
@@ -35,6 +36,7 @@ from jobs.efficiency.advice import totals
 from jobs.filters import STATE_CHOICES, filter_jobs
 from jobs.models import OLDEST_FIRST, Attempt, Job, Training
 from jobs.permissions import visible_jobs
+from jobs.queue.explanation import current_outlook
 from jobs.sync.linking import backing_jobs
 from jobs.training import MAX_STEP, outlook, report_training, reporting_job
 from jobs.usage.costs import gpu_hours, total_cost, use_of
@@ -92,7 +94,8 @@ class JobOut(Verbs):
     started_at: datetime | None
     ended_at: datetime | None
     deadline: datetime | None
-    estimated_start: datetime | None
+    estimated_start: datetime | None = Field(description="The scheduler's own")
+    forecast: ForecastOut | None
     time_limit_minutes: int | None
     run_seconds: float | None = Field(description="Of the latest attempt")
     gpu_hours: float | None = Field(description="Of the latest attempt")
@@ -111,6 +114,12 @@ class JobOut(Verbs):
     front_id: int | None = Field(description="The `id` of another provider's job that is the same workload")
     details: dict[str, str]
     stale: bool
+
+
+class JobDetail(JobOut):
+    blocker: BlockerOut | None
+    priority_parts: list[PriorityOut]
+    suggestions: list[SuggestionOut] = Field(description="Only for those who may act on it")
 
 
 class LogOut(Schema):
@@ -188,6 +197,7 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
             "gpu_use": totals(attempts[job.pk], uses),
             "gpu_hours": gpu_hours(job, attempts[job.pk], uses),
             "eligible_at": attempts[job.pk][-1].eligible_at if attempts[job.pk] else None,
+            "forecast": outlook.forecast if (outlook := current_outlook(job)) else None,
             "events": job.messages,
             **dict(zip(("currency", "cost"), costs[job.pk], strict=True)),
             "stale": is_stale(job, current),
@@ -203,9 +213,10 @@ def list_jobs(request: ApiRequest, query: Query[JobQuery]) -> dict[str, Any]:
     return {"items": _describe(request, items), "next": cursor}
 
 
-@router.get("/jobs/{int:job_id}", response={200: JobOut, 404: Problem})
+@router.get("/jobs/{int:job_id}", response={200: JobDetail, 404: Problem})
 def get_job(request: ApiRequest, job_id: int) -> dict[str, Any]:
-    return _describe(request, [job_or_404(request, job_id)])[0]
+    job = job_or_404(request, job_id)
+    return _describe(request, [job])[0] | describe_wait(request.auth, job)
 
 
 @router.get("/jobs/{int:job_id}/log", response={200: LogOut, 403: Problem, 404: Problem, 409: Problem})

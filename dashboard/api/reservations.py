@@ -16,6 +16,7 @@ from fleet import reservations
 from fleet.models import Action, Reservation
 from fleet.permissions import Actor
 from fleet.reservations import CANCEL, MAX_NODES, MOVE, RESERVE, Wanted
+from jobs.usage.reserved import ReservedUse, reserved_use
 
 router = Router(tags=["reservations"])
 
@@ -44,6 +45,8 @@ class ReservationOut(Verbs):
     whole_nodes: bool
     listed: bool = Field(description="False for a window that only gpudeck knows, and the scheduler does not heed")
     cordon_at: datetime | None
+    gpu_hours: float | None = Field(description="That it has kept for people so far, on nodes that were in service")
+    unused_gpu_hours: float | None = Field(description="The part of those that no job held")
     attempt: str = Field(description="Send it with a move or a cancellation, to act only on the times that you saw")
 
 
@@ -120,8 +123,10 @@ class ReservationPreview(Out):
 
 def _described(actor: Actor, rows: list[Reservation]) -> list[dict[str, Any]]:
     public = ("nodes", "starts_at", "ends_at", "maintenance", "ended_at", "whole_nodes", "listed", "cordon_at")
+    use = {pk: item._asdict() for pk, item in reserved_use(rows).items()}
     return [
         {name: getattr(shown.row, name) for name in public}
+        | use.get(shown.row.pk, dict.fromkeys(ReservedUse._fields))
         | verbs
         | {
             "id": shown.row.pk,
@@ -140,7 +145,7 @@ def _described(actor: Actor, rows: list[Reservation]) -> list[dict[str, Any]]:
     ]
 
 
-def _previewed(found: Preview, attempt: str | None = None) -> dict[str, Any]:
+def describe_preview(found: Preview, attempt: str | None = None) -> dict[str, Any]:
     row, effect = found.row, found.effect
     return {name: getattr(row, name) for name in ("name", "nodes", "starts_at", "ends_at")} | {
         "provider": row.provider.name,
@@ -191,7 +196,7 @@ def preview_reservation(request: ApiRequest, body: ReservationIn) -> dict[str, A
     """What it would hit. Nothing changes."""
     reservations.require_operator(request.auth)
     reservations.check_new(row := body.wanted().as_row())
-    return _previewed(preview(request.auth, row, RESERVE))
+    return describe_preview(preview(request.auth, row, RESERVE))
 
 
 @router.get("/reservations/{int:reservation_id}", response={200: ReservationOut, 404: Problem})
@@ -204,7 +209,7 @@ def preview_change(request: ApiRequest, reservation_id: int, body: ChangeIn) -> 
     """What a move or a cancellation would do. Nothing changes."""
     row = _to_change(request, reservation_id)
     new, verb = (reservations.moved(row, body.starts_at, body.ends_at), MOVE) if body.verb == "move" else (row, CANCEL)
-    return _previewed(preview(request.auth, new, verb), reservations.times_seen(row))
+    return describe_preview(preview(request.auth, new, verb), reservations.times_seen(row))
 
 
 @router.post("/reservations/{int:reservation_id}/move", response=ACTION_REPLIES)

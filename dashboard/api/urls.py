@@ -32,6 +32,7 @@ from dashboard.api import (
     queue,
     quotas,
     reclaim,
+    reservation_requests,
     reservations,
     settings,
     statements,
@@ -93,6 +94,7 @@ for router in (
     statements.router,
     reclaim.router,
     reservations.router,
+    reservation_requests.router,
     actions.router,
     settings.router,
 ):

@@ -30,6 +30,7 @@ from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness, freshness
 from fleet.providers.utils import hostlist
 from fleet.reservations import CANCEL, MOVE, RESERVE, Shown, shown_to
+from jobs.usage.reserved import reserved_use
 
 COMING_SHOWN, PAST_SHOWN = 500, 30
 JOBS_SHOWN = 50
@@ -77,7 +78,15 @@ def reservation_list(request: SignedInRequest) -> HttpResponse:
             list(map(_described, shown_to(actor, rows.prefetch_related("provider"))))
             for rows in (coming[:COMING_SHOWN], past[:PAST_SHOWN])
         )
-        return {"coming": coming_rows, "past": past_rows, "more": len(coming_rows) == COMING_SHOWN}
+        use = reserved_use(item["row"] for item in (*coming_rows, *past_rows))
+        for item in (*coming_rows, *past_rows):
+            item["use"] = use.get(item["row"].pk)
+        return {
+            "any_use": bool(use),
+            "coming": coming_rows,
+            "past": past_rows,
+            "more": len(coming_rows) == COMING_SHOWN,
+        }
 
     return live_view(request, "reservations/list", Fragment(["nodes"], content))
 
@@ -90,6 +99,7 @@ def reservation_page(request: SignedInRequest, pk: int) -> HttpResponse:
     def content(actor: Actor, sources: list[Freshness]) -> Context:
         row = get_object_or_404(visible_reservations(actor), pk=pk)
         context = _described(shown_to(actor, [row])[0]) | {"cordon_time": row.cordon_at and format_time(row.cordon_at)}
+        context["use"] = reserved_use([row]).get(row.pk)
         if actor.sees_everyone:
             context["actions"] = actions = actions_on(actor, row)
             context["latest"] = next((item for item in actions[:1] if item.state != ActionState.CONFIRMED), None)
@@ -102,7 +112,7 @@ def reservation_page(request: SignedInRequest, pk: int) -> HttpResponse:
         title = {"title": shown_to(reader, [found])[0].title}
         if not (found.stands or status_of(found) == "asked for"):
             return title
-        return title | _effect(reader, found, effect_of(found)) | {"worked_out_at": timezone.now()}
+        return title | effect_context(reader, found, effect_of(found)) | {"worked_out_at": timezone.now()}
 
     fragment = Fragment(["nodes", "actions", "reservations"], content)
     return live_view(request, "reservations/reservation", fragment, frame, site=found.provider.site)
@@ -134,7 +144,7 @@ def _cordons(row: Reservation) -> Context:
     }
 
 
-def _effect(actor: Actor, row: Reservation, effect: Effect) -> Context:
+def effect_context(actor: Actor, row: Reservation, effect: Effect) -> Context:
     lists = []
     for jobs in (effect.running, effect.waiting):
         seen = [job for job in jobs if actor.sees_everyone or job.owner in actor.names_at(job.provider)]
@@ -257,7 +267,7 @@ def _errors(form: RequestForm) -> list[str]:
 
 def _review(request: SignedInRequest, found: Preview, values: dict[str, Any], **more: Any) -> HttpResponse:
     actor, row = request.user.as_actor(), found.row
-    context = _described(shown_to(actor, [row])[0]) | _effect(actor, row, found.effect) | more
+    context = _described(shown_to(actor, [row])[0]) | effect_context(actor, row, found.effect) | more
     sources = [item.shown_to(admin=actor.is_admin) for item in freshness() if item.provider.pk == row.provider_id]
     context |= {"preview": found, "values": values | {"key": uuid.uuid4()}, "sources": sources}
     return render(request, "reservations/review.html", context)

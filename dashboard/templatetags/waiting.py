@@ -3,13 +3,15 @@
 from datetime import datetime, timedelta
 
 from django import template
+from django.conf import settings
 from django.contrib.humanize.templatetags.humanize import ordinal
 from django.utils import timezone
 from django.utils.html import format_html
 
 from dashboard.templatetags.display import when
+from jobs.models import Job
 from jobs.queue.blockers import Blocker, BlockerKind
-from jobs.queue.outlook import Forecast
+from jobs.queue.outlook import Forecast, JobOutlook
 
 register = template.Library()
 
@@ -65,3 +67,27 @@ def blocker_text(blocker: Blocker, names: bool = False) -> str:
     if blocker.kind is BlockerKind.PRIORITY and (ahead := (blocker.place or 1) - 1):
         return "1 job is ahead" if ahead == 1 else f"{ahead:,} jobs are ahead"
     return _BRIEFLY[blocker.kind]
+
+
+@register.filter
+def why_it_waits(job: Job, outlook: JobOutlook | None) -> str:
+    """The provider's reason, unless ours says more. It is the same for every reader."""
+    if outlook is None:
+        return job.reason
+    blocker = outlook.blocker
+    if blocker.too_large:
+        return "It can never start: it asks for more GPUs than its nodes have"
+    if blocker.never:
+        why = (
+            job.reason
+            if blocker.kind is not BlockerKind.RESERVATION
+            else "Reservations leave no gap that is long enough"
+        )
+        return f"It can never start as it is. {why}".rstrip()
+    if blocker.kind is BlockerKind.DEPENDENCY and blocker.name:
+        return f"Waiting for job {blocker.name}"
+    named = blocker.kind is BlockerKind.RESERVATION and blocker.name
+    counted = blocker.kind is BlockerKind.PRIORITY and (blocker.place or 1) > 1
+    if named or counted or (blocker.kind is BlockerKind.NODES and job.wait and job.wait.cause != blocker.kind):
+        return blocker_text(blocker, names=not settings.PRIVATE_JOBS)
+    return job.reason

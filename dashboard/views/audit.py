@@ -47,6 +47,7 @@ KINDS = {
     "quota": Kind("Quota"),
     "alert": Kind("Alert", "alerts"),
     "request": Kind("Request for time", "extension_requests"),
+    "gpu_request": Kind("Request for GPUs", "reservation_requests"),
     "policy": Kind("Reclaim policy", "reclaim"),
     "provider": Kind("Provider", "providers"),
     "person": Kind("Person", "people", admins_page=True),

@@ -19,6 +19,7 @@ from dashboard.pagination import checked, flag, page_of, parameters, provider_na
 from dashboard.tables import job_rows, rows_for
 from dashboard.views.efficiency import job_history, job_use
 from dashboard.views.subjects import job_subject, person_subject, possible_names, was_acted_on, watched_job
+from dashboard.views.waiting import WAITING_TOPICS, waiting_context
 from fleet.actions.targets import targets_named
 from fleet.db import fingerprint
 from fleet.models import Partition
@@ -31,13 +32,14 @@ from jobs.logs import DOWNLOAD_BYTES, NOT_YOURS, TAIL_BYTES, Log, may_read_log, 
 from jobs.models import OLDEST_FIRST, Attempt, Job, Training
 from jobs.permissions import visible_jobs
 from jobs.queue.clashes import clash_of
+from jobs.queue.outlook import QUEUE_TOPIC
 from jobs.sorts import job_sorts
 from jobs.sync.linking import backing_jobs
 from jobs.timeline import node_shares, starts_of, timeline
 from jobs.training import outlook
 
 PAGE_SIZE = 50
-LIST_TOPICS = ("jobs", "actions", "metrics")
+LIST_TOPICS = ("jobs", "actions", "metrics", QUEUE_TOPIC)
 NOT_IN_ROWS = ("messages", "panels", "details", "aliases", "runs_as", "recorded_outcome", "observed_at")
 FILTERS = ("q", "state", "provider", "owner", "project", "partition", "kind", "node", "model", "since", "until")
 MAX_LOG_LINES = 2000
@@ -126,6 +128,9 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
         _, work = job_and_work(actor)
         return {"history": job_history(request, work, _attempts(work)[-1])}
 
+    def waiting(actor: Actor, sources: list[Freshness]) -> Context:
+        return waiting_context(actor, job_and_work(actor)[0])
+
     def content(actor: Actor, sources: list[Freshness]) -> Context:
         job, work = job_and_work(actor)
         attempts = _attempts(job)
@@ -156,6 +161,8 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
     topics = [NOTICES_TOPIC, *(LIST_TOPICS if asked.kind == JobKind.SERVICE else ())]
     fragment = Fragment(topics, content, common, subject=job_subject(pk))
     inserts = {"charts": Fragment([], charts, request.user.sees_everyone, subject=fragment.subject, can_wait=True)}
+    if asked.waits:
+        inserts["waiting"] = Fragment(WAITING_TOPICS, waiting, common, subject=fragment.subject, can_wait=True)
 
     def frame() -> Context:
         return {"job": get_object_or_404(Job.objects.only("label", "name"), pk=pk)}

@@ -18,6 +18,7 @@ from fleet.models import Action, Fault, Identity, Node
 from fleet.providers.reports import JobState
 from fleet.upcoming import upcoming_version
 from jobs.models import Allocation, Attempt, Job, Training
+from jobs.queue.outlook import QUEUE_TOPIC
 
 JOB_TOPICS = ("jobs", "nodes", "actions", "metrics", "training", CASES_TOPIC, NOTICES_TOPIC)
 RECENT = timedelta(days=1)  # for so long an ended job counts as part of a person's work
@@ -36,6 +37,7 @@ class WatchedJob(NamedTuple):
     kind: str
     family: list[int]  # itself, the jobs that it runs as, and the server that runs as it
     trains: bool
+    waits: bool
     version: int
 
 
@@ -76,9 +78,10 @@ def person_subject(user: User) -> Subject:
     def version() -> object:
         work = [(_work_of(name), _steps_of(name), _notices().get(name)) for name in sorted(possible_names(user))]
         running = any(jobs and jobs.running for jobs, *_ in work)
-        return work, (version_of(["metrics"]), upcoming_version()) if running else None
+        waiting = any(jobs and jobs.waiting for jobs, *_ in work)
+        return work, running and (version_of(["metrics"]), upcoming_version()), waiting and version_of([QUEUE_TOPIC])
 
-    return Subject(JOB_TOPICS, version)
+    return Subject((*JOB_TOPICS, QUEUE_TOPIC), version)
 
 
 def possible_names(user: User) -> set[str]:
@@ -104,7 +107,8 @@ def watched_job(ids: Collection[int]) -> Iterator[tuple[int, WatchedJob]]:
             seen = [(row, runs[row[0]], [faults.get(name) for name in sorted(held[row[0]])]) for row in rows]
             family = [*(row[0] for row in rows), *filter(None, [job[3]])]
             trains = any(step is not None for *_, step in runs[pk])
-            yield pk, WatchedJob(job[-3], job[-2], job[-1], family, trains, fingerprint(seen))
+            waits = job[2] == JobState.QUEUED
+            yield pk, WatchedJob(job[-3], job[-2], job[-1], family, trains, waits, fingerprint(seen))
 
 
 @watched("nodes", "jobs", "metrics")
@@ -153,6 +157,7 @@ def was_acted_on(targets: Collection[tuple[str, int]]) -> Iterator[tuple[tuple[s
 
 class _Work(NamedTuple):
     running: bool
+    waiting: bool
     version: int
 
 
@@ -162,14 +167,14 @@ def _work_of(owners: Collection[str]) -> Iterator[tuple[str, _Work]]:
     own = Job.objects.filter(Q(ended_at=None) | Q(ended_at__gt=timezone.now() - RECENT), owner__in=owners)
     backing = Job.objects.filter(front__in=own.filter(kind="server", ended_at=None).values("pk"))
     for owner, rows in _grouped([*_summed(own, "owner"), *_summed(backing, "front__owner")]).items():
-        yield owner, _Work(any(row[0] for row in rows), fingerprint(rows))
+        yield owner, _Work(any(row[0] for row in rows), any(row[1] for row in rows), fingerprint(rows))
 
 
 def _summed(jobs: QuerySet[Job], by: str) -> Iterable[tuple[Any, ...]]:
     counts = {f"with_{name}": Count(name) for name in ("pk", "ended_at", "front", "missing_since", "last_seen_at")}
-    running = Count("pk", filter=Q(state=JobState.RUNNING))
+    running, waiting = (Count("pk", filter=Q(state=state)) for state in (JobState.RUNNING, JobState.QUEUED))
     return jobs.values_list(by).annotate(
-        running=running, **counts, reported=Sum(F("fingerprint") % 2**31), latest=Max("observed_at")
+        running=running, waiting=waiting, **counts, reported=Sum(F("fingerprint") % 2**31), latest=Max("observed_at")
     )
 
 

@@ -8,7 +8,8 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-from jobs.queue.placement import Placement, Scope, Shape, closing, first_opening, fits_when_empty
+from fleet.providers.reports import Waiting
+from jobs.queue.placement import Placement, Releases, Scope, Shape, closing, first_opening, fits_when_empty
 from jobs.queue.snapshot import Queued, Snapshot
 from jobs.queue.windows import Window
 
@@ -43,7 +44,9 @@ class Blocker(Struct, omit_defaults=True, gc=False):
     name: str = ""  # of the reservation, the quota's key, the job's label, or whose hold it is
     maintenance: bool = False  # the reservation is for that
     never: bool = False  # it cannot start as it is
+    too_large: bool = False  # for the nodes that it may use, which is our own finding
     not_before: datetime | None = None  # a time that is certain, such as the end of the reservation in its way
+    free_by: datetime | None = None  # when running jobs' limits leave enough GPUs free, if they are not now
     place: int | None = None  # 1 for the first of those that wait for the same GPUs; None if that is not known
     ahead_gpus: int = 0  # asked for by those before it
     rivals: int = 0  # those before it that would take its GPUs as soon as they are free
@@ -55,6 +58,11 @@ class Blocker(Struct, omit_defaults=True, gc=False):
         return not self.never and self.kind not in _OUT_OF_LINE
 
     @property
+    def is_inferred(self) -> bool:
+        """Whether it can come from the nodes and reservations, where the provider gives a vaguer reason."""
+        return self.too_large or self.kind is BlockerKind.RESERVATION
+
+    @property
     def competes(self) -> bool:
         """Whether it would take GPUs as soon as they are free."""
         return not self.never and self.kind in _COMPETING
@@ -64,15 +72,18 @@ def find_blockers(snapshot: Snapshot) -> dict[int, Blocker]:
     """By job id, for every queued job."""
     placement = Placement(snapshot.hosts, snapshot.reservations, snapshot.now)
     known: dict[Hashable, Blocker] = {}
-    lines = _Lines(placement)
+    lines, releases = _Lines(placement), Releases(placement, snapshot.running)
     found = {}
     for job in snapshot.queued:
-        blocker = _as_stated(job)
+        blocker = stated_blocker(job.wait, job.waits_on)
         scope = Scope.of(job.partitions, job.model, job.wait)
         if blocker.in_line and job.gpus and placement.nodes(scope):
-            asked = (blocker.kind, blocker.name, scope, Shape.of(job.gpus, job.wait), job.time_limit)
+            shape = Shape.of(job.gpus, job.wait)
+            asked = (blocker.kind, blocker.name, scope, shape, job.time_limit)
             if asked not in known:
-                known[asked] = _by_nodes(placement, *asked, all_known=snapshot.complete)
+                known[asked] = new = _by_nodes(placement, *asked, all_known=snapshot.complete)
+                if new.kind in (BlockerKind.RESERVATION, BlockerKind.RESOURCES):
+                    new.free_by = releases.free_by(scope, shape)
             blocker = replace(known[asked])
         if blocker.in_line:
             lines.add(job, scope, blocker)
@@ -80,11 +91,12 @@ def find_blockers(snapshot: Snapshot) -> dict[int, Blocker]:
     return found
 
 
-def _as_stated(job: Queued) -> Blocker:
-    wait, kind = job.wait, BlockerKind.QUOTA if job.waits_on else _KINDS[job.wait.cause]
-    if wait.held_by:
+def stated_blocker(wait: Waiting, waits_on: str) -> Blocker:
+    """By the provider's word alone."""
+    kind = BlockerKind.QUOTA if waits_on else _KINDS[wait.cause]
+    if wait.held_by and not wait.never:
         return Blocker(BlockerKind.HELD, wait.held_by)
-    name = {BlockerKind.QUOTA: job.waits_on, BlockerKind.RESERVATION: wait.reservation}.get(kind, "")
+    name = {BlockerKind.QUOTA: waits_on, BlockerKind.RESERVATION: wait.reservation}.get(kind, "")
     if kind is BlockerKind.DEPENDENCY and wait.dependencies:
         name = max(wait.dependencies, key=lambda other: other.failed).label
     return Blocker(kind, name, never=wait.never, not_before=wait.not_before if kind is BlockerKind.BEGIN_TIME else None)
@@ -103,14 +115,14 @@ def _by_nodes(
     """What the nodes and reservations show, where that says more than the provider does."""
     groups, now = placement.groups(scope), placement.now
     if not fits_when_empty(shape, groups):
-        return Blocker(BlockerKind.REQUEST, never=True) if all_known else Blocker(kind, name)
+        return Blocker(BlockerKind.REQUEST, never=True, too_large=True) if all_known else Blocker(kind, name)
     if (own := placement.reservations.get(scope.reservation)) and own.starts_at > now and not own.flexible:
         return Blocker(BlockerKind.RESERVATION, own.name, own.maintenance, not_before=own.starts_at)
     minutes = limit or (UNLIMITED if kind is BlockerKind.NODES else 1)
     # Over all nodes, since one that is out of service can be back at any time.
     opening = first_opening(shape, groups, minutes, now)
     if opening.after and kind in _VAGUE:
-        return _reserved(opening.after, opening.at)
+        return _reserved(opening.after, opening.at, never=opening.at is None and limit is not None)
     if opening.after:
         return Blocker(kind, name, not_before=opening.at)
     if kind not in _VAGUE:
@@ -122,8 +134,8 @@ def _by_nodes(
     return _reserved(window) if window and window.starts_at < now + timedelta(minutes=minutes) else Blocker(kind, name)
 
 
-def _reserved(window: Window, not_before: datetime | None = None) -> Blocker:
-    return Blocker(BlockerKind.RESERVATION, window.name, window.maintenance, not_before=not_before)
+def _reserved(window: Window, not_before: datetime | None = None, *, never: bool = False) -> Blocker:
+    return Blocker(BlockerKind.RESERVATION, window.name, window.maintenance, never, not_before=not_before)
 
 
 class _Line:

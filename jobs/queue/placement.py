@@ -1,12 +1,12 @@
 """Whether a job's GPUs fit on a set of nodes, and from when reservations leave it room."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from fleet.providers.reports import ReservationReport, Waiting
-from jobs.queue.snapshot import Host
+from jobs.queue.snapshot import Host, Running
 from jobs.queue.windows import Window, first_in_the_way, windows_by_node
 
 
@@ -57,6 +57,9 @@ class Alike(NamedTuple):
     windows: tuple[Window, ...]
     nodes: int
 
+    def closed_at(self, moment: datetime) -> bool:
+        return first_in_the_way(self.windows, moment, 1) is not None
+
 
 class Opening(NamedTuple):
     at: datetime | None  # None if reservations leave it no room as far as they are known
@@ -66,8 +69,11 @@ class Opening(NamedTuple):
 class Placement:
     """One provider's nodes and reservations. Its answers are cached, since many jobs ask alike."""
 
-    def __init__(self, hosts: Mapping[str, Host], reservations: Sequence[ReservationReport], now: datetime) -> None:
-        self.hosts, self.reservations, self.now = hosts, {item.name: item for item in reservations}, now
+    def __init__(
+        self, hosts: Mapping[str, Host], reservations: Sequence[ReservationReport], now: datetime | None = None
+    ) -> None:
+        self.hosts, self.reservations = hosts, {item.name: item for item in reservations}
+        self.now = now or datetime.now(UTC)
         self._windows: dict[str, dict[str, tuple[Window, ...]]] = {}
         self._nodes: dict[Scope, frozenset[str]] = {}
         self._groups: dict[Scope, list[Alike]] = {}
@@ -83,26 +89,67 @@ class Placement:
                 self._nodes[scope] = frozenset(name for name, host in self.hosts.items() if _serves(host, scope))
         return self._nodes[scope]
 
+    def windows(self, scope: Scope) -> dict[str, tuple[Window, ...]]:
+        if (inside := scope.reservation) not in self._windows:
+            self._windows[inside] = windows_by_node(self.reservations.values(), self.now, inside=inside)
+        return self._windows[inside]
+
     def groups(self, scope: Scope) -> list[Alike]:
         if scope not in self._groups:
             self._groups[scope] = self.group(scope, self.nodes(scope))
         return self._groups[scope]
 
     def group(self, scope: Scope, names: Iterable[str]) -> list[Alike]:
-        if scope.reservation not in self._windows:
-            self._windows[scope.reservation] = windows_by_node(
-                self.reservations.values(), self.now, inside=scope.reservation
-            )
-        windows, model = self._windows[scope.reservation], scope.model
+        windows, model = self.windows(scope), scope.model
         # By identity, which is far quicker than hashing each node's windows.
         counts: Counter[tuple[int, int, bool, int]] = Counter()
         by_id = {}
         for name in names:
             host, its = self.hosts[name], windows.get(name, ())
             by_id[id(its)] = its
-            gpus, free = (by.get(model, 0) if model else sum(by.values()) for by in (host.gpus, host.free))
-            counts[gpus, free, host.in_service, id(its)] += 1
+            counts[_of(model, host.gpus), _of(model, host.free), host.in_service, id(its)] += 1
         return [Alike(*key[:3], by_id[key[3]], count) for key, count in counts.items()]
+
+
+class Releases:
+    """When running jobs give their GPUs back, at the latest."""
+
+    def __init__(self, placement: Placement, running: Iterable[Running]) -> None:
+        self.placement = placement
+        self.ends = sorted((job.deadline, job.pk, job) for job in running if job.deadline)
+        self._known: dict[tuple[Scope, Shape], datetime | None] = {}
+
+    def free_by(self, scope: Scope, shape: Shape) -> datetime | None:
+        """None if enough are free now, or if jobs with no limit hold them."""
+        if (scope, shape) not in self._known:
+            self._known[scope, shape] = self._free_by(scope, shape)
+        return self._known[scope, shape]
+
+    def _free_by(self, scope: Scope, shape: Shape) -> datetime | None:
+        placement, model = self.placement, scope.model
+        nodes, windows = placement.nodes(scope), placement.windows(scope)
+        sizes: Counter[int] = Counter()
+        for group in placement.groups(scope):
+            sizes[group.free] += group.nodes
+        if shape.fits(sizes.items()):
+            return None
+        free: dict[str, int] = {}
+        for deadline, _, job in self.ends:
+            for name in nodes.intersection(job.shares):
+                host, gpus = placement.hosts[name], job.shares[name]
+                same_model = model in ("", job.model) or len(host.gpus) == 1
+                if gpus and same_model and host.in_service and not first_in_the_way(windows.get(name, ()), deadline, 1):
+                    before = free.get(name, _of(model, host.free))
+                    free[name] = before + gpus
+                    sizes[before] -= 1
+                    sizes[before + gpus] += 1
+                    if shape.fits(sizes.items()):
+                        return deadline
+        return None
+
+
+def _of(model: str, by_model: Mapping[str, int]) -> int:
+    return by_model.get(model, 0) if model else sum(by_model.values())
 
 
 def _serves(host: Host, scope: Scope) -> bool:
@@ -112,12 +159,12 @@ def _serves(host: Host, scope: Scope) -> bool:
     return in_partition and (not scope.model or scope.model in host.gpus)
 
 
-def fits_when_empty(shape: Shape, groups: Iterable[Alike], usable: Callable[[Alike], bool] = bool) -> bool:
-    return shape.fits((group.gpus, group.nodes) for group in groups if usable(group))
+def fits_when_empty(shape: Shape, groups: Iterable[Alike]) -> bool:
+    return shape.fits((group.gpus, group.nodes) for group in groups)
 
 
-def fits_now(shape: Shape, groups: Iterable[Alike], usable: Callable[[Alike], bool] = bool) -> bool:
-    return shape.fits((group.free, group.nodes) for group in groups if usable(group))
+def fits_now(shape: Shape, groups: Iterable[Alike]) -> bool:
+    return shape.fits((group.free, group.nodes) for group in groups)
 
 
 def first_opening(shape: Shape, groups: Sequence[Alike], minutes: int, start: datetime) -> Opening:
@@ -130,7 +177,7 @@ def first_opening(shape: Shape, groups: Sequence[Alike], minutes: int, start: da
         windows = list(filter(None, in_the_way))
         ending = [(window.ends_at, window) for window in windows if window.ends_at]
         if not ending:
-            return Opening(None, after or windows[0])
+            return Opening(None, windows[0])
         at, after = min(ending, key=lambda pair: pair[0])
 
 

@@ -36,6 +36,8 @@ class Host(Struct, frozen=True, gc=False):
     free: dict[str, int]  # to anyone, now
     taken: dict[str, int]  # by jobs
     in_service: bool  # a reservation leaves it so
+    free_cpus: int | None = None
+    free_mem_mib: int | None = None
 
 
 class Running(Struct, gc=False):
@@ -115,7 +117,8 @@ def take_snapshot(provider: Provider) -> Snapshot:
 
 def hosts_of(provider: Provider) -> dict[str, Host]:
     nodes = provider.nodes.filter(retired_at=None, gpus_total__gt=0)
-    named = {pk: (name, state not in _OUT_OF_SERVICE) for pk, name, state in nodes.values_list("pk", "name", "state")}
+    spare = (F("cpus_total") - F("cpus_allocated"), F("mem_total_mib") - F("mem_allocated_mib"))
+    named = {row[0]: row[1:] for row in nodes.values_list("pk", "name", "state", *spare)}
     found: dict[str, Host] = {}
     for node, ids in group_identical_nodes(nodes):
         by_model = {model.lower(): states for model, states in node.states_by_model().items()}
@@ -125,7 +128,8 @@ def hosts_of(provider: Provider) -> dict[str, Host]:
             {model: states[GpuState.FREE] for model, states in by_model.items()},
             {model: states[GpuState.ALLOCATED] + states[GpuState.SHARED] for model, states in by_model.items()},
         )
-        found |= {name: Host(name, *alike, in_service) for name, in_service in filter(None, map(named.get, ids))}
+        for name, state, cpus, memory in filter(None, map(named.get, ids)):
+            found[name] = Host(name, *alike, state not in _OUT_OF_SERVICE, cpus, memory)
     return found
 
 

@@ -6,18 +6,17 @@ A job runs inside the one reservation that it asks for, or else outside them all
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime, timedelta
-from itertools import islice, takewhile
+from itertools import islice
 from typing import NamedTuple
 
 from fleet.providers.reports import ReservationReport
 
-HORIZON = timedelta(days=366)
 MAX_OCCURRENCES = 60  # of one that repeats
 
 
 class Window(NamedTuple):
     starts_at: datetime
-    ends_at: datetime | None  # None if it has no end, or floats and so never comes to one
+    ends_at: datetime | None  # None if it has no end, floats, or is the last that we follow of one that repeats
     name: str
     maintenance: bool
     whole_nodes: bool  # False: it takes only a part, so a job may still fit beside it
@@ -49,11 +48,10 @@ def windows_by_node(
 
 
 def _windows(item: ReservationReport, now: datetime) -> list[Window]:
-    times = takewhile(lambda span: span[0] < now + HORIZON, islice(item.occurrences(now), MAX_OCCURRENCES))
-    return [
-        Window(start, None if item.floating else end, item.name, item.maintenance, item.whole_nodes)
-        for start, end in times
-    ]
+    times = list(islice(item.occurrences(now), MAX_OCCURRENCES))
+    if item.floating or len(times) == MAX_OCCURRENCES:  # the last stands for all that follow it
+        times[-1:] = [(start, None) for start, _ in times[-1:]]
+    return [Window(start, end, item.name, item.maintenance, item.whole_nodes) for start, end in times]
 
 
 def first_in_the_way(windows: Iterable[Window], start: datetime, minutes: int) -> Window | None:

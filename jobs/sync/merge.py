@@ -19,7 +19,7 @@ _REPLACED = (
     *("attempt", "group", "kind", "state", "native_state", "reason", "native_reason"),
     *("deadline", "estimated_start", "exit_code", "waits_on"),
 )
-_KEPT_IF_UNKNOWN = ("name", "owner", "project", "partition", "gpu_model", "tasks", "time_limit", "restarts")
+_KEPT_IF_UNKNOWN = ("name", "owner", "project", "partition", "qos", "gpu_model", "tasks", "time_limit", "restarts")
 _replaced, _kept_if_unknown = attrgetter(*_REPLACED), attrgetter(*_KEPT_IF_UNKNOWN)
 
 REQUEUED, RESTARTED = "Requeued", "Restarted"

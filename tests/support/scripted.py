@@ -19,7 +19,7 @@ def server(name="alice/", state="starting", **fields):
     return JobReport(native_id=name, kind=JobKind.SERVER, state=JobState(state), **usual | fields)
 
 
-def batch(name="b1", state="running", **fields):
+def batch(name="b1", /, state="running", **fields):
     usual = {"owner": "alice", "name": name, "gpus": 1, "submitted_at": ago(900)}
     usual["started_at"] = None if state == "queued" else ago(800)
     return JobReport(native_id=name, state=JobState(state), **usual | fields)

@@ -1,0 +1,1 @@
+"""A researcher asks for GPUs ahead of a deadline, and an operator makes the reservation."""
