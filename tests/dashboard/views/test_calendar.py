@@ -212,7 +212,9 @@ def test_nodes_the_overview_and_the_wall_show_what_is_coming(site, slurm, poll, 
     assert "Maintenance in 1 d" in words(get("/nodes/?q=gpu01"))
     assert "Maintenance: firmware" in words(get(f"/nodes/{Node.objects.get(name='gpu01').pk}/"))
     assert [it.row.name for it in get("/").context["bookings"]] == ["r0", "r1", "r2", "firmware"]
-    assert re.search(rf"Reserved: r0 from .*? 1 node Maintenance: firmware from {at(30):%d %b}", words(get(Display.add("hall"))))
+    assert re.search(
+        rf"Reserved: r0 from .*? 1 node Maintenance: firmware from {at(30):%d %b}", words(get(Display.add("hall")))
+    )
     assert [(it["name"], it["starts_at"]) for it in api.node("gpu01")["reservations"]] == [("firmware", stamp(30))]
     assert "this job has no deadline" in words(get(f"/jobs/{Job.objects.get(label='3').pk}/"))
 

@@ -130,8 +130,15 @@ def test_places_count_only_jobs_that_compete_for_the_same_nodes(cluster):
     cluster.queue("unranked", wait={"priority": None})
     found = blockers(cluster)
     assert {label: item.place for label, item in found.items()} == {
-        "held": None, "quota1": 1, "quota2": 2, "urgent": 1, "t4": 2,
-        "array": 1, "any": 6, "last": 5, "unranked": None,
+        "held": None,
+        "quota1": 1,
+        "quota2": 2,
+        "urgent": 1,
+        "t4": 2,
+        "array": 1,
+        "any": 6,
+        "last": 5,
+        "unranked": None,
     }
     assert found["last"].ahead_gpus == 5
 
