@@ -279,7 +279,8 @@ def _update_job(record: Record, report: JobReport, *, same_run: bool) -> None:
     job.gpus, job.queued_at = run.attempt.gpus, run.attempt.queued_at
     job.submitted_at = record.runs[0].attempt.queued_at
     job.started_at, job.ended_at = None if is_waiting(report) else run.attempt.started_at, run.attempt.ended_at
-    job.waiting = msgspec.json.encode(report.waiting).decode() if report.waiting else ""
+    waits = report.waiting and report.state is JobState.QUEUED
+    job.waiting = msgspec.json.encode(report.waiting).decode() if waits else ""
     job.details = report.details if report.listed else {**job.details, **report.details}
     job.ref = {**job.ref, **report.ref} if same_tasks and not report.listed else report.ref
     job.listed = report.listed

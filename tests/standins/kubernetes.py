@@ -142,8 +142,15 @@ class Kubernetes(StandIn):
             return refusal(409, "Conflict", "the object has been modified")
         if given.get("uid", meta["uid"]) != meta["uid"]:
             return invalid("metadata.uid")
+        was_suspended = item["spec"].get("suspend", False)
         merge(item, request.json)
         meta["resourceVersion"] += "0"
+        if item["spec"].get("suspend", False) != was_suspended:
+            written = {"f:spec": {"f:suspend": {}}}
+            meta["managedFields"] = [{"manager": request.param("fieldManager"), "fieldsV1": written}]
+            item["status"]["conditions"] = [make.condition("Suspended", "False")]
+            if was_suspended:
+                self.pods.append(make.pod_of(item, "resumed", node=None, age=0))
         if item["spec"].get("suspend"):
             item["status"]["conditions"] = [make.condition("Suspended")]
             self.drop_pods_of(item)

@@ -25,6 +25,8 @@ from fleet.providers.reports import (
     JobUpdates,
     LogTail,
     Stage,
+    WaitCause,
+    Waiting,
 )
 from fleet.providers.settings import import_cutoff
 from fleet.providers.utils.progress import read_progress, stage_of
@@ -251,6 +253,8 @@ def _attempt_report(job: schemas.Job, attempt: _Attempt) -> JobReport:
         native_state=job.state,
         reason=_batch_reason(job),
         native_reason=job.reason,
+        # It lists only some people's jobs, so their positions give no order of the whole queue.
+        waiting=Waiting(cause=WaitCause.PRIORITY) if state is JobState.QUEUED and (job.position or 0) > 1 else None,
         gpus=job.gpus,
         submitted_at=attempt.queued_at,
         started_at=started_at,

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -16,13 +17,15 @@ from fleet.providers.kubernetes.client import CORDON_RIGHT, FIELD_MANAGER, Clust
 from fleet.providers.kubernetes.jobs.reports import final_report, fresh_reports
 from fleet.providers.kubernetes.jobs.workloads import DELETED, STOPPED_ANNOTATION, read_workload, with_pods
 from fleet.providers.kubernetes.nodes import CORDON_REASON
-from fleet.providers.kubernetes.schemas import plural
+from fleet.providers.kubernetes.schemas import parse_time, plural
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState, NodeReport
+from fleet.providers.utils.job_rules import shortened_limit
 from fleet.providers.utils.text import exact_minutes
 
 _LOSS = "Work that it has not saved is lost."
 
 FREED = "No pod of it holds a GPU any more."
+CHANGED = "The Job was changed or replaced a moment ago."
 PATCH_TRIES = 5
 
 COPY_OF = "gpudeck/rerun-of"  # a label: the uid of the Job that was first copied
@@ -43,14 +46,16 @@ def job_abilities(facts: Mapping[str, Any], job: JobReport) -> dict[str, Ability
         return {
             "stop": _stop_ability(facts, job),
             "extend": _extend_ability(facts, job),
+            "shorten": _shorten_ability(facts, job),
             "rerun": _rerun_ability(facts, job),
         }
     controller = job.ref.get("controller")
     replaced = controller and f"{controller} would replace the pod. Scale it down or delete it with kubectl."
-    blocked = _why_not_live(job) or replaced or missing_right(facts, "delete pods", job.project)
+    blocked = why_not_live(job) or replaced or missing_right(facts, "delete pods", job.project)
     return {
         "stop": Ability(blocked, f"The pod is deleted, with its log. {_LOSS}"),
         "extend": Ability("Kubernetes lets a pod's deadline only shrink. Only a Job can be extended."),
+        "shorten": Ability("Only a Job can be shortened, and this is a pod."),
         "rerun": Ability("Only a Job can be run again, and this is a pod."),
     }
 
@@ -61,7 +66,7 @@ def _stops_by_suspending(facts: Mapping[str, Any], job: JobReport) -> bool:
     )
 
 
-def _why_not_live(job: JobReport) -> str:
+def why_not_live(job: JobReport) -> str:
     if job.state in ENDED_STATES:
         return "The job has already ended."
     return "The job is already stopping." if job.state is JobState.STOPPING else ""
@@ -76,13 +81,13 @@ def _owning_controller(job: JobReport) -> str:
 def _stop_ability(facts: Mapping[str, Any], job: JobReport) -> Ability:
     if _stops_by_suspending(facts, job):
         consequence = f"The Job is suspended and its pods are deleted, with their logs. {_LOSS} It can be rerun."
-        return Ability(_why_not_live(job), consequence)
+        return Ability(why_not_live(job), consequence)
     controller = _owning_controller(job)
     replaced = controller and f"{controller} would replace the Job. Stop that with kubectl."
     consequence = f"The Job and its pods are deleted, with their logs, so it cannot be rerun. {_LOSS}"
     if job.ref["controller"]:
         consequence += f" {job.ref['controller']} still makes the next one."
-    return Ability(_why_not_live(job) or replaced or missing_right(facts, "delete jobs", job.project), consequence)
+    return Ability(why_not_live(job) or replaced or missing_right(facts, "delete jobs", job.project), consequence)
 
 
 def _extend_ability(facts: Mapping[str, Any], job: JobReport) -> Ability:
@@ -93,7 +98,18 @@ def _extend_ability(facts: Mapping[str, Any], job: JobReport) -> Ability:
     elif pod_limit and pod_limit <= limit:
         fixed = "Its pods have a deadline of their own, which Kubernetes lets nobody extend."
     consequence = "Each pod still ends at a deadline of its own, which cannot be extended." if pod_limit else ""
-    return Ability(_why_not_live(job) or fixed or missing_right(facts, "patch jobs", job.project), consequence)
+    return Ability(why_not_live(job) or fixed or missing_right(facts, "patch jobs", job.project), consequence)
+
+
+def _shorten_ability(facts: Mapping[str, Any], job: JobReport) -> Ability:
+    limit, pod_limit = job.ref["limit"], job.ref["pod_limit"]
+    fixed = ""
+    if limit is None:
+        fixed = "The Job has no deadline to shorten."
+    elif pod_limit and pod_limit < limit:
+        fixed = "Its pods have an earlier deadline of their own, which gpudeck does not change."
+    consequence = f"The Job fails at its new limit, which also counts the time that its pods wait. {_LOSS}"
+    return Ability(why_not_live(job) or fixed or missing_right(facts, "patch jobs", job.project), consequence)
 
 
 def _rerun_ability(facts: Mapping[str, Any], job: JobReport) -> Ability:
@@ -130,7 +146,7 @@ def node_abilities(facts: Mapping[str, Any], node: NodeReport) -> dict[str, Abil
 # Sending an action, and reading its effect back
 
 
-def _plan_call(call: Callable[[], object], **expect: Any) -> Plan:
+def plan_call(call: Callable[[], object], **expect: Any) -> Plan:
     def send() -> str:
         call()  # the reply is the whole object, environment and all
         return "Accepted."
@@ -138,7 +154,7 @@ def _plan_call(call: Callable[[], object], **expect: Any) -> Plan:
     return Plan(send, expect)
 
 
-def _patch_version(
+def patch_version(
     cluster: Cluster, path: str, changes: dict[str, Any], version: str, read_if_alike: Callable[[], schemas.Meta | None]
 ) -> None:
     """Controllers and kubelets raise the version with each status that they write. A conflict has changed nothing, so
@@ -158,15 +174,15 @@ def _patch_version(
             return
 
 
-def _job_path(job: JobReport) -> str:
+def job_path(job: JobReport) -> str:
     return resource_path(job.ref["resource"], job.project, job.ref["name"])
 
 
 def plan_job(cluster: Cluster, order: Order, job: JobReport) -> Plan:
     if order.verb == "stop":
         return _plan_stop(cluster, job)
-    if order.verb == "extend":
-        return _plan_extension(cluster, job, order.params["minutes"])
+    if order.verb in ("extend", "shorten"):
+        return _plan_limit(cluster, order, job)
     if job.state in ENDED_STATES:
         return _plan_copy(cluster, order, job)
     # Nothing is stopped for a copy that would be refused.
@@ -177,35 +193,42 @@ def plan_job(cluster: Cluster, order: Order, job: JobReport) -> Plan:
 
 def _plan_stop(cluster: Cluster, job: JobReport) -> Plan:
     if not _stops_by_suspending(cluster.facts, job):
-        return _plan_call(lambda: cluster.client.delete(_job_path(job), job.native_id), deleted=True)
+        return plan_call(lambda: cluster.client.delete(job_path(job), job.native_id), deleted=True)
     changes = {
         "metadata": {"uid": job.native_id, "annotations": {STOPPED_ANNOTATION: "true"}},
         "spec": {"suspend": True},
     }
-    return _plan_call(lambda: cluster.client.patch(_job_path(job), changes))
+    return plan_call(lambda: cluster.client.patch(job_path(job), changes))
 
 
-def _plan_extension(cluster: Cluster, job: JobReport, minutes: int) -> Plan:
+def _plan_limit(cluster: Cluster, order: Order, job: JobReport) -> Plan:
     limit = job.ref["limit"]
 
-    def read_if_alike() -> schemas.Meta | None:
+    def read() -> schemas.Job | None:
         now = cluster.client.one("jobs", job.project, job.ref["name"], schemas.Job)
-        alike = now and (now.metadata.uid, now.spec.active_deadline_seconds) == (job.native_id, limit)
-        return now.metadata if now and alike else None
+        return now if now and (now.metadata.uid, now.spec.active_deadline_seconds) == (job.native_id, limit) else None
 
-    if (meta := read_if_alike()) is None:
-        raise ProviderError(Cause.REFUSED, "The Job was changed or replaced a moment ago.")
-    seconds = limit + 60 * minutes
+    def read_if_alike() -> schemas.Meta | None:
+        return now.metadata if (now := read()) else None
+
+    if (fresh := read()) is None:
+        raise ProviderError(Cause.REFUSED, CHANGED)
+    if order.verb == "extend":
+        seconds = limit + 60 * order.params["minutes"]
+    else:
+        since = None if fresh.spec.suspend else parse_time(fresh.status.start_time)  # resuming resets the clock
+        seconds = shortened_limit(order, limit, (datetime.now(UTC) - since).total_seconds() if since else 0)
+    meta = fresh.metadata
     annotations = {FIRST_DEADLINE: meta.annotations.get(FIRST_DEADLINE, str(limit))}
     changes = {"metadata": {"annotations": annotations}, "spec": {"activeDeadlineSeconds": seconds}}
     version = meta.resource_version
-    return _plan_call(lambda: _patch_version(cluster, _job_path(job), changes, version, read_if_alike), seconds=seconds)
+    return plan_call(lambda: patch_version(cluster, job_path(job), changes, version, read_if_alike), seconds=seconds)
 
 
 def _plan_copy(cluster: Cluster, order: Order, job: JobReport) -> Plan:
     copy = _clean_copy(cluster, job, order.key)
     path, query = resource_path("jobs", job.project), {"fieldManager": FIELD_MANAGER}
-    return _plan_call(lambda: cluster.client.call("POST", path, query=query, json=copy), copy=copy["metadata"]["name"])
+    return plan_call(lambda: cluster.client.call("POST", path, query=query, json=copy), copy=copy["metadata"]["name"])
 
 
 def check_job(
@@ -226,6 +249,8 @@ def check_job(
     now = reports[-1]
     if order.verb == "extend":
         return _check_extension(reports, expect["seconds"])
+    if order.verb == "shorten":
+        return _check_shortening(reports, expect["seconds"])
     if now.state not in ENDED_STATES:
         left = len(workload.run.live)
         return Evidence(None, f"{plural(left, 'pod')} still to end." if left else "", jobs=reports)
@@ -250,6 +275,15 @@ def _check_extension(reports: list[JobReport], seconds: int) -> Evidence:
     return Evidence(True, f"Its time limit is now {exact_minutes(now.ref['limit'] // 60)}.", jobs=reports)
 
 
+def _check_shortening(reports: list[JobReport], seconds: int) -> Evidence:
+    now = reports[-1]
+    if now.state in ENDED_STATES or now.state is JobState.STOPPING:
+        return Evidence(False, "The Job has ended meanwhile.", jobs=reports)
+    if not now.ref["limit"] or now.ref["limit"] > seconds:
+        return Evidence(None, "Its deadline has not been lowered.", jobs=reports)
+    return Evidence(True, f"Its time limit is now {exact_minutes(now.ref['limit'] // 60)}.", jobs=reports)
+
+
 def _check_copy(cluster: Cluster, stored_jobs: StoredJobs, order: Order, namespace: str, name: str) -> Evidence:
     copy = cluster.client.one("jobs", namespace, name, schemas.Job)
     if copy is None:
@@ -271,7 +305,7 @@ def plan_node(cluster: Cluster, order: Order, node: NodeReport) -> Plan:
         return now.metadata if now and alike else None
 
     path = resource_path("nodes", name=node.name)
-    return _plan_call(lambda: _patch_version(cluster, path, changes, node.ref["version"], read_if_alike))
+    return plan_call(lambda: patch_version(cluster, path, changes, node.ref["version"], read_if_alike))
 
 
 def check_node(order: Order, node: NodeReport | None) -> Evidence:

@@ -7,7 +7,7 @@ from typing import Any
 from fleet.providers.base import PROGRESS_FEED, Ability, Adapter, Evidence, FeedSpec, Finding, Order, Plan, Support
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.identity import ClusterIdentity, normal_url
-from fleet.providers.kubernetes import actions, schemas
+from fleet.providers.kubernetes import actions, holds, schemas
 from fleet.providers.kubernetes.client import (
     CORDON_RIGHT,
     Cluster,
@@ -32,7 +32,7 @@ _OPTIONAL_RIGHTS = {
     "list events": "starts show fewer steps",
     "list resourcequotas": "quotas are not shown",
     "get pods/log": "logs are not shown",
-    "patch jobs": "Jobs cannot be extended, or stopped and kept",
+    "patch jobs": "Jobs cannot be extended, shortened or held, or stopped and kept",
     "delete jobs": "Jobs of a CronJob or a queue cannot be stopped",
     "delete pods": "single pods cannot be stopped",
     "create jobs": "Jobs cannot be rerun",
@@ -50,7 +50,7 @@ class KubernetesAdapter(Adapter):
     support = Support(
         shows=("jobs", "servers", "start progress", "logs", "nodes", "quotas"),
         verified="the real API server, controllers and scheduler (1.34), with simulated kubelets",
-        verbs=("stop", "extend", "rerun", "drain", "resume"),
+        verbs=("stop", "extend", "shorten", *holds.VERBS, "rerun", "drain", "resume"),
     )
     settings = (
         Setting("url", "url", "API server address", example="https://kubernetes.example.org:6443"),
@@ -180,7 +180,7 @@ class KubernetesAdapter(Adapter):
         return job_outcome(self.cluster, job)
 
     def job_abilities(self, job: JobReport) -> dict[str, Ability]:
-        return actions.job_abilities(self.facts, job)
+        return actions.job_abilities(self.facts, job) | holds.abilities(self.facts, job)
 
     def node_abilities(self, node: NodeReport) -> dict[str, Ability]:
         return actions.node_abilities(self.facts, node)
@@ -192,9 +192,13 @@ class KubernetesAdapter(Adapter):
         return reports[0] if reports else None
 
     def plan_job(self, order: Order, job: JobReport) -> Plan:
+        if order.verb in holds.VERBS:
+            return holds.plan(self.cluster, order, job)
         return actions.plan_job(self.cluster, order, job)
 
     def check_job(self, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
+        if order.verb in holds.VERBS:
+            return holds.check(self.cluster, self.stored_jobs, order, job)
         return actions.check_job(self.cluster, self.stored_jobs, order, job, expect)
 
     def read_node(self, name: str) -> NodeReport | None:

@@ -187,6 +187,20 @@ class Container(Schema):
         return amounts(self.resources.limits) | amounts(self.resources.requests)
 
 
+class Present(Schema):
+    """An object of which it only matters that it is there."""
+
+
+class Affinity(Schema):
+    node_affinity: Present | None = None
+    pod_affinity: Present | None = None
+    pod_anti_affinity: Present | None = None
+
+
+class Volume(Schema):
+    persistent_volume_claim: Present | None = None  # it can be tied to a node or a zone
+
+
 class PodSpec(Schema):
     containers: list[Container] = []
     init_containers: list[Container] = []
@@ -195,6 +209,24 @@ class PodSpec(Schema):
     node_name: str = ""
     restart_policy: str = ""
     active_deadline_seconds: int | None = None
+    priority: int | None = None
+    node_selector: dict[str, str] | None = None
+    affinity: Affinity | None = None
+    topology_spread_constraints: list[Present] | None = None
+    resource_claims: list[Present] | None = None
+    volumes: list[Volume] | None = None
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether a node with enough free may still not do."""
+        return bool(
+            self.node_selector
+            or self.node_name
+            or self.affinity not in (None, Affinity())
+            or self.topology_spread_constraints
+            or self.resource_claims
+            or any(volume.persistent_volume_claim for volume in self.volumes or ())
+        )
 
     @cached_property
     def requests(self) -> Amounts:
@@ -285,8 +317,25 @@ class JobStatus(Status):
     failed: int = 0
 
 
+class WrittenJobSpec(Schema):
+    suspend: Present | None = msgspec.field(name="f:suspend", default=None)
+
+
+class WrittenJob(Schema):
+    spec: WrittenJobSpec = msgspec.field(name="f:spec", default_factory=WrittenJobSpec)
+
+
+class JobManager(Schema):
+    manager: str = ""
+    written: WrittenJob = msgspec.field(name="fieldsV1", default_factory=WrittenJob)
+
+
+class JobMeta(Meta, kw_only=True):
+    managed_fields: list[JobManager] = []
+
+
 class Job(Schema):
-    metadata: Meta
+    metadata: JobMeta
     spec: JobSpec
     status: JobStatus = msgspec.field(default_factory=JobStatus)
 

@@ -16,7 +16,18 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.json_api import Records
 from fleet.providers.mswarm import schemas
 from fleet.providers.mswarm.client import JOB_GONE, MswarmClient
-from fleet.providers.reports import ENDED_STATES, Event, Holding, JobListing, JobReport, JobState, LogTail, Panel
+from fleet.providers.reports import (
+    ENDED_STATES,
+    Event,
+    Holding,
+    JobListing,
+    JobReport,
+    JobState,
+    LogTail,
+    Panel,
+    WaitCause,
+    Waiting,
+)
 from fleet.providers.utils.deadline import Deadline
 
 THIS_RUN, EARLIER_RUNS = "this run", "earlier runs"
@@ -234,6 +245,7 @@ def _job_report(
         restarts=retries,
         progress=percent if progress is None and not retries else progress,  # the list's figure outlives a retry
         events=_timeline_events(events),
+        waiting=_waiting(record, code) if state is JobState.QUEUED else None,
         waits_on=SLOTS_KEY if code == "node_at_capacity" else "",
         panels=(_artifacts_panel(snapshot.artifacts),) if snapshot.artifacts else (),
         details=details,
@@ -281,6 +293,11 @@ def _why_waiting(record: schemas.Record) -> tuple[str, str]:
     if record.backpressure:
         return _WAIT_REASONS.get(record.backpressure.reason, record.backpressure.message), record.backpressure.reason
     return "Waiting to be tried again" if record.state == "retrying" else "", ""
+
+
+def _waiting(record: schemas.Record, code: str) -> Waiting:
+    cause = {"": WaitCause.UNKNOWN, "node_at_capacity": WaitCause.QUOTA}.get(code, WaitCause.OTHER)
+    return Waiting(cause=cause, priority=None if record.priority is None else -record.priority, max_nodes=1)
 
 
 def _why_ended(record: schemas.Record) -> tuple[str, str]:

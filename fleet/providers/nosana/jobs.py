@@ -26,6 +26,8 @@ from fleet.providers.reports import (
     JobReport,
     JobState,
     Panel,
+    WaitCause,
+    Waiting,
 )
 from fleet.providers.settings import import_cutoff
 from fleet.providers.utils.deadline import Deadline
@@ -338,6 +340,7 @@ def _job_report(record: JobRecord, markets: Markets, gpus: int | None) -> JobRep
         native_state=record.state,
         reason=outcome.reason,
         native_reason=outcome.native_reason,
+        waiting=Waiting(cause=WaitCause.RESOURCES, max_nodes=1) if record.state == "QUEUED" else None,
         exit_code=outcome.exit_code,
         gpus=gpus,
         gpu_model=markets.gpu(market),

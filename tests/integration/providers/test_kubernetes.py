@@ -94,7 +94,8 @@ def test_the_seeded_cluster_is_shown_and_its_waits_explained(lab, poll, api, nam
     }
     assert named("crashed")["reason"] == "It exited with code 3"
     assert named("too-big")["reason"] == "Too big for any node: a pod asks for 8 GPUs, and the largest node has 4"
-    waiting = Job.objects.get(name="over-quota")
+    waiting, too_big = (Job.objects.get(name=name) for name in ("over-quota", "too-big"))
+    assert [(job.wait.cause, job.wait.never) for job in (waiting, too_big)] == [("quota", False), ("request", True)]
     assert waiting.reason == "Over quota: nlp has 2 of its 2 GPUs taken, and a pod needs 1 more"
     assert waiting.started_at is None
     assert any("exceeded quota: gpus" in event.message for event in waiting.provider_events)
@@ -382,3 +383,40 @@ def test_the_finders_resources_start_on_the_model_that_it_names(lab, poll, api):
     place = api.items("free?minutes=30")[0]
     lab.submit("copied", pod=yaml.safe_load(place["snippet"]["text"]) | {"restartPolicy": "Never"})
     assert lab.pods("copied")[0]["spec"]["nodeName"] in place["free_on"]
+
+
+def test_a_hold_is_the_askers_own_until_someone_else_suspends_the_job(lab, add_provider, poll, api, api_of, finish):
+    add_provider(lab.settings(same_usernames=True), "k8s", "kubernetes")
+    alice, path = api_of("researcher", "alice"), f"{JOBS}/picky"
+    pod = pod_spec(2, nodeSelector={"disk": "fast"})
+    uid = lab.submit("picky", until="Pending", pod=pod, activeDeadlineSeconds=3600)
+
+    def wait():
+        return Job.objects.get(native_id=uid).wait
+
+    poll("jobs")
+    assert (wait().gpus_per_node, wait().priority, wait().constrained, wait().held_by) == (2, 0, True, "")
+    assert finish(alice.ask(uid, "hold")).state == "confirmed"
+    assert (lab.pods("picky"), api.job(uid)["state"], wait().held_by) == ([], "queued", "owner")
+    assert finish(alice.ask(uid, "shorten", {"minutes": 20})).state == "confirmed"
+    assert finish(alice.ask(uid, "unhold")).state == "confirmed"
+    wait_for(lambda: lab.phases("picky") == ["Pending"], "a new pod")
+    assert finish(alice.ask(uid, "hold")).state == "confirmed"
+
+    for suspend in (False, True):
+        lab.patch(path, {"spec": {"suspend": suspend}})
+    assert finish(alice.ask(uid, "unhold")).state == "failed"
+    assert (lab.get(path)["spec"]["suspend"], wait().held_by) == (True, "operator")
+
+    nodes = "/api/v1/nodes/" + lab.get("/api/v1/nodes")["items"][1]["metadata"]["name"]
+    lab.patch(nodes, {"metadata": {"labels": {"disk": "fast"}}})
+    try:
+        assert finish(api.ask(uid, "unhold")).state == "confirmed"
+        wait_for(lambda: "Running" in lab.phases("picky"), "the Job to run")
+    finally:
+        lab.patch(nodes, {"metadata": {"labels": {"disk": None}}})
+    assert finish(api.ask(uid, "hold")).state == "failed"  # it was last seen waiting
+    assert finish(api.ask(uid, "shorten", {"minutes": 30})).state == "confirmed"
+    job = lab.get(path)
+    assert (job["spec"]["activeDeadlineSeconds"], job["status"].get("failed")) == (600, None)
+    assert (lab.phases("picky"), Job.objects.get(native_id=uid).attempts.count()) == (["Running"], 1)

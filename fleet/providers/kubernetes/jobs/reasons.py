@@ -16,8 +16,8 @@ from fleet.providers.kubernetes.client import Cluster, none_if_forbidden, parall
 from fleet.providers.kubernetes.jobs.workloads import Pod, Reason, Run, Workload, pods_wanted
 from fleet.providers.kubernetes.nodes import Machine, find_machine, list_machines
 from fleet.providers.kubernetes.quotas import Quota, decode_quotas, is_gpu_limit, quota_key
-from fleet.providers.kubernetes.schemas import GpuResources, parse_time, plural, unit_of
-from fleet.providers.reports import ENDED_STATES, Event, JobState, Stage
+from fleet.providers.kubernetes.schemas import GpuResources, parse_time, plural, quantity, unit_of
+from fleet.providers.reports import ENDED_STATES, Event, JobState, Stage, WaitCause
 
 MAX_PODS_SHOWN = 8
 PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -40,6 +40,7 @@ _ABOUT_PULLING = re.compile(r"pull(ing)? image|ErrImagePull|ImagePullBackOff")
 NO_EVENTS = "The token may not list events, so starts show fewer steps and some waits go unexplained."
 
 _EXCEEDED = re.compile(r"exceeded quota: ([\w.-]+), requested: (\S+), used: (\S+), limited: (\S+)")
+_VERDICTS = {"Insufficient ": WaitCause.RESOURCES, "were unschedulable": WaitCause.NODES}
 _CONTAINER_REASONS = {
     "ContainerCreating": "Its container is being set up, which includes pulling the image",
     "PodInitializing": "Its init containers are running",
@@ -215,7 +216,10 @@ def _uids(workload: Workload) -> list[str]:
 
 def why_waiting(cluster: Cluster, workload: Workload, context: WorkloadContext) -> Reason:
     job, run, meta = workload.job, workload.run, workload.meta
-    reasons = [why for pod in run.live if (why := _why_pod_waits(pod, cluster.facts.get("largest_node"))).text]
+    # An autoscaler can add a node that is larger than any of today's.
+    grows = any(message.reason in ("TriggeredScaleUp", "Nominated") for message in context.messages_about(workload))
+    largest = None if grows else cluster.facts.get("largest_node")
+    reasons = [why for pod in run.live if (why := _why_pod_waits(pod, largest)).text]
     if job and _lacks_pods(workload):
         since = max([run.submitted_at, *(pod.created for pod in run.pods)])
         asks = cluster.gpus.among(job.spec.template.spec.requests)
@@ -223,7 +227,8 @@ def why_waiting(cluster: Cluster, workload: Workload, context: WorkloadContext) 
         refused = refused or _why_over_quota(asks, context.quotas.get(meta.namespace, ()), cluster.gpus)
         reasons += [refused] if refused else []
     if not run.live and not reasons:
-        return Reason("A pod failed, and the next comes after a pause" if run.last_failed else "It has no pod yet")
+        pause = Reason("A pod failed, and the next comes after a pause", cause=WaitCause.OTHER)
+        return pause if run.last_failed else Reason("It has no pod yet")
     if reasons and job and workload.status.state is JobState.RUNNING and pods_wanted(job) > 1:
         return Reason(f"Not all of its pods are running. {reasons[0].text}", reasons[0].native, reasons[0].quota)
     return reasons[0] if reasons else Reason()
@@ -246,18 +251,21 @@ def _why_unplaced(pod: Pod, largest: Mapping[str, int] | None) -> Reason:
     if refused is None:
         return Reason("Waiting for the scheduler")
     if refused.reason == "SchedulingGated":
-        return Reason("Held back by a scheduling gate", refused.reason)
+        return Reason("Held back by a scheduling gate", refused.reason, cause=WaitCause.HELD)
     message = _quotable_text(refused.reason, refused.message)
     for resource, asked in pod.gpu_requests.items():
         if largest is not None and asked > (most := largest.get(resource, 0)):
             has = f"the largest node has {most:,}" if most else f"no node has {resource}"
             text = f"Too big for any node: a pod asks for {plural(asked, unit_of(resource))}, and {has}"
-            return Reason(text, refused.reason)
+            # With no such node at all, they may be down or scaled to zero.
+            return Reason(text, refused.reason, cause=WaitCause.REQUEST if most else WaitCause.NODES, never=most > 0)
     verdict = re.split(r"\. (?:no new claims|preemption)", message)[0]
+    cause = next((cause for sign, cause in _VERDICTS.items() if sign in verdict), WaitCause.OTHER)
     for resource, asked in pod.gpu_requests.items():
         if f"Insufficient {resource}" in verdict:
-            return Reason(f"Waiting for {plural(asked, unit_of(resource))} on one node ({verdict})", refused.reason)
-    return Reason(f"No node can take it now{verdict and f' ({verdict})'}", refused.reason)
+            text = f"Waiting for {plural(asked, unit_of(resource))} on one node ({verdict})"
+            return Reason(text, refused.reason, cause=cause)
+    return Reason(f"No node can take it now{verdict and f' ({verdict})'}", refused.reason, cause=cause)
 
 
 def _why_refused(namespace: str, messages: Iterable[Message], since: datetime, gpus: GpuResources) -> Reason | None:
@@ -267,9 +275,8 @@ def _why_refused(namespace: str, messages: Iterable[Message], since: datetime, g
     if latest is None:
         return None
     if not (exceeded := _EXCEEDED.search(latest.text)):
-        return Reason(
-            f"Kubernetes refuses to create its pods: {latest.text or 'kubectl describe says why'}", latest.reason
-        )
+        text = f"Kubernetes refuses to create its pods: {latest.text or 'kubectl describe says why'}"
+        return Reason(text, latest.reason, cause=WaitCause.OTHER)
     asked, used, limit = (dict(re.findall(r"([^=,]+)=([^,]+)", part)) for part in exceeded.groups()[1:])
     entry = max(asked, key=lambda name: is_gpu_limit(name, gpus), default="")
     figures = (values.get(entry, "?") for values in (asked, used, limit))
@@ -291,4 +298,8 @@ def _quota_reason(namespace: str, quota: str, entry: str, gpus: GpuResources, *f
     asked, used, limit = figures
     what = f"{unit_of(entry)}s" if is_gpu_limit(entry, gpus) else entry
     text = f"Over quota: {namespace} has {used} of its {limit} {what} taken, and a pod needs {asked} more"
-    return Reason(text, "FailedCreate", quota_key(namespace, quota, entry, gpus))
+    try:
+        never = quantity(str(asked)) > quantity(str(limit))
+    except ValueError:
+        never = False
+    return Reason(text, "FailedCreate", quota_key(namespace, quota, entry, gpus), WaitCause.QUOTA, never)

@@ -21,6 +21,7 @@ from fleet.providers.kubernetes.jobs.reasons import (
     start_events,
     why_waiting,
 )
+from fleet.providers.kubernetes.jobs.waiting import waiting_of
 from fleet.providers.kubernetes.jobs.workloads import (
     DELETED,
     HUB_USER,
@@ -97,6 +98,7 @@ def final_report(job: JobReport, state: JobState, native: str, why: Reason, at: 
         end_is_guessed=bool(ref.began) and (ref.vanished or not ref.released),
         stints=(),
         deadline=None,
+        waiting=None,
         listed=False,
     )
 
@@ -165,6 +167,7 @@ def _run_report(
         native_state=status.native,
         reason=why.text,
         native_reason=why.native,
+        waiting=waiting_of(workload, why, cluster.gpus) if state is JobState.QUEUED else None,
         waits_on=why.quota,
         gpus=gpus if sized else None,
         cards=0 if state in HOLDING_STATES and not holdings else None,  # its pods have ended before it

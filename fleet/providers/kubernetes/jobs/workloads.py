@@ -15,7 +15,7 @@ from fleet.providers.json_api import Records
 from fleet.providers.kubernetes import schemas
 from fleet.providers.kubernetes.client import Cluster
 from fleet.providers.kubernetes.schemas import GpuResources, checked_count, parse_time
-from fleet.providers.reports import JobReport, JobState
+from fleet.providers.reports import JobReport, JobState, WaitCause
 
 HUB_USER = "hub.jupyter.org/username"
 HUB_SERVER = "hub.jupyter.org/servername"
@@ -251,6 +251,8 @@ class Reason:
     text: str = ""
     native: str = ""
     quota: str = ""
+    cause: WaitCause = WaitCause.UNKNOWN  # of a wait
+    never: bool = False
 
 
 def why_failed(pod: Pod | None, job_reason: str = "") -> Reason:
@@ -311,9 +313,10 @@ def _job_status(job: schemas.Job, run: Run) -> WorkloadStatus:
             return WorkloadStatus(JobState.STOPPING, name, why)
     if job.spec.suspend:
         queue = job.metadata.labels.get(QUEUE_LABEL)
-        why = Reason(f"Waiting for admission to the queue {queue}" if queue else "Suspended until someone resumes it")
+        text = f"Waiting for admission to the queue {queue}" if queue else "Suspended until someone resumes it"
+        why = Reason(text, cause=WaitCause.HELD)
         # It keeps no GPU and starts afresh, as a held job does.
-        stopping = run.live or STOPPED_ANNOTATION in job.metadata.annotations
+        stopping = run.holders or STOPPED_ANNOTATION in job.metadata.annotations
         return WorkloadStatus(
             JobState.STOPPING if stopping else JobState.QUEUED, "Suspended", Reason() if stopping else why
         )
@@ -478,7 +481,7 @@ def _asks_for_gpus(cluster: Cluster, workload: Workload) -> bool:
 
 def _deleted_job_workload(known: JobReport, pods: list[Pod]) -> Workload:
     now = datetime.now(UTC)
-    meta = schemas.Meta(
+    meta = schemas.JobMeta(
         uid=known.native_id,
         name=known.ref["name"],
         namespace=known.project,

@@ -23,7 +23,7 @@ def test_pods_are_shown_under_their_controllers_name(kube, connect, api):
     kube.run("cpu-only", gpus=0)
     connect()
     assert {(item["name"], item["kind"], tuple(item["actions"])) for item in api.items("jobs")} == {
-        ("train", "batch", ("extend", "rerun", "stop")),
+        ("train", "batch", ("extend", "shorten", "rerun", "stop")),
         ("shell", "batch", ("stop",)),
         ("llm", "service", ()),
         ("ddp", "batch", ()),
