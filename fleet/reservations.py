@@ -77,7 +77,9 @@ def shown_to(actor: Actor, rows: Iterable[Reservation]) -> list[Shown]:
             if row.provider_id not in providers:
                 providers[row.provider_id] = row.provider
             names = actor.names_at(providers[row.provider_id])
-        chains = {name: accounts_at(row.provider_id).get(name, ()) if row.accounts else [[]] for name in names}
+        chains: dict[str, Sequence[Sequence[str]]] = {
+            name: accounts_at(row.provider_id).get(name, ()) if row.accounts else [[]] for name in names
+        }
         report = row.as_report()
         mine = any(report.admits(name, chain) for name in names for chain in chains[name])
         if actor.sees_everyone:
@@ -294,8 +296,8 @@ def _claims(row: Reservation) -> Iterator[ReservationReport]:
         yield other.as_report()
     pending = _pending().filter(provider=row.provider_id, verb__in=(RESERVE, MOVE))
     for action in pending:
-        if action.target_id != row.pk and (other := Reservation.records.filter(pk=action.target_id).first()):
-            yield _wanted_by(action, other)
+        if action.target_id != row.pk and (target := Reservation.records.filter(pk=action.target_id).first()):
+            yield _wanted_by(action, target)
 
 
 def _pending() -> QuerySet[Action]:

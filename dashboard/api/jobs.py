@@ -13,7 +13,7 @@ from dashboard.alerts.extensions import suggest
 from dashboard.api.actions import ACTION_REPLIES, ActionIn, ParamsIn, Problem, Verbs, act, verbs_of_each
 from dashboard.api.auth import ApiRequest, ReportTokenAuth
 from dashboard.api.responses import ListQuery, Out, slice_of
-from dashboard.api.waiting import BlockerOut, ForecastOut, PriorityOut, SuggestionOut, describe_wait
+from dashboard.api.waiting import BlockerOut, ForecastOut, PriorityOut, SoonerOut, describe_wait
 from fleet import catalog
 from fleet.actions.request import Offer, offers
 from fleet.actions.targets import Forbidden, Invalid, Refusal, targets_of
@@ -119,7 +119,7 @@ class JobOut(Verbs):
 class JobDetail(JobOut):
     blocker: BlockerOut | None
     priority_parts: list[PriorityOut]
-    suggestions: list[SuggestionOut] = Field(description="Only for those who may act on it")
+    suggestions: list[SoonerOut] = Field(description="Only for those who may act on it")
 
 
 class LogOut(Schema):
@@ -197,7 +197,7 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
             "gpu_use": totals(attempts[job.pk], uses),
             "gpu_hours": gpu_hours(job, attempts[job.pk], uses),
             "eligible_at": attempts[job.pk][-1].eligible_at if attempts[job.pk] else None,
-            "forecast": outlook.forecast if (outlook := current_outlook(job)) else None,
+            "forecast": waits.forecast if (waits := current_outlook(job)) else None,
             "events": job.messages,
             **dict(zip(("currency", "cost"), costs[job.pk], strict=True)),
             "stale": is_stale(job, current),

@@ -61,8 +61,8 @@ class GpuRequestIn(Body):
 
 
 class GpuApprovalIn(Body):
-    nodes: list[Text] = Field([], description="Names or host lists. Default: gpudeck chooses")
-    starts_at: datetime | None = Field(None, description="Default: as asked for")
+    nodes: list[Text] = Field(default=[], description="Names or host lists. Default: gpudeck chooses")
+    starts_at: datetime | None = Field(default=None, description="Default: as asked for")
     ends_at: datetime | None = None
 
 

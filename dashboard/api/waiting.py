@@ -41,7 +41,7 @@ class PriorityOut(Out):
     most: float | None
 
 
-class SuggestionOut(Out):
+class SoonerOut(Out):
     text: str
     verb: str | None = Field(description="To follow it, POST `body` to `jobs/{id}/VERB`. Null: submit it another way")
     body: dict[str, Any] | None

@@ -92,7 +92,7 @@ def _place_note(place: dict[str, Any]) -> str:
         place.get("reason"),
         latest and f"Nine times in ten it starts within {time_until(latest)}.",
         *place.get("doubts", ()),
-        place.get("limits_checked") is False and "Your quota and access here are not known.",
+        "Your quota and access here are not known." if place.get("limits_checked") is False else "",
     ]
     where = " ".join(filter(None, (place["provider"], place["partition"], place.get("model_label"))))
     return plain(f"{where}: {said}", 1000) if (said := " ".join(filter(None, sentences))) else ""

@@ -90,8 +90,9 @@ def wanted_for(
             which = f", on {clean(hostlist.compress(names), 200)}" if names else ""
             raise BadValue(
                 "nodes",
-                f"Only {found:,} of these GPUs can be kept for then{which}. The other nodes are reserved, out of service, "
-                "or run jobs that can last past the start. Name the nodes to give, choose other times, or decline.",
+                f"Only {found:,} of these GPUs can be kept for then{which}. The other nodes are reserved, out of "
+                "service, or run jobs that can last past the start. Name the nodes to give, choose other times, or "
+                "decline.",
             )
     projects = [request.project] if request.project else []
     return Wanted(request.provider, request.reservation_name, names, start, end, False, request.users, projects)

@@ -30,6 +30,7 @@ TAKEN_OUT = (NodeState.DRAINED, NodeState.DRAINING)
 
 def cordon_ahead(lease: EvaluationLease, context: EvaluationContext) -> None:
     for window in _due():
+        assert window.cordon_at
         tried = set(window.cordons.filter(due_at=window.cordon_at).values_list("node", flat=True))
         if not (untried := [name for name in window.nodes if name not in tried]):
             continue

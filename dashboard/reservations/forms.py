@@ -112,7 +112,7 @@ class PlanForm(RequestForm):
     def wanted(self) -> Wanted:
         given = self.cleaned_data
         provider, nodes = reservations.find_nodes([given["nodes"]], given["racks"], given["provider"])
-        people = [
+        people: list[list[str]] = [
             [] if given["maintenance"] else given[name].replace(",", " ").split() for name in ("users", "projects")
         ]
         times = given["starts_at"], given["ends_at"]

@@ -119,7 +119,7 @@ def reservation_page(request: SignedInRequest, pk: int) -> HttpResponse:
 
 
 def _cordons(row: Reservation) -> Context:
-    if row.cordon_minutes is None:
+    if row.cordon_at is None:
         return {}
     cordons = list(row.cordons.filter(due_at=row.cordon_at).select_related("action").order_by("pk"))
     failed = [item for item in cordons if item.problem] if row.stands else []

@@ -9,6 +9,7 @@ from django.utils import timezone
 from django.utils.html import format_html
 
 from dashboard.templatetags.display import when
+from fleet.providers.reports import WaitCause
 from jobs.models import Job
 from jobs.queue.blockers import Blocker, BlockerKind
 from jobs.queue.outlook import Forecast, JobOutlook
@@ -88,6 +89,6 @@ def why_it_waits(job: Job, outlook: JobOutlook | None) -> str:
         return f"Waiting for job {blocker.name}"
     named = blocker.kind is BlockerKind.RESERVATION and blocker.name
     counted = blocker.kind is BlockerKind.PRIORITY and (blocker.place or 1) > 1
-    if named or counted or (blocker.kind is BlockerKind.NODES and job.wait and job.wait.cause != blocker.kind):
+    if named or counted or (blocker.kind is BlockerKind.NODES and job.wait and job.wait.cause is not WaitCause.NODES):
         return blocker_text(blocker, names=not settings.PRIVATE_JOBS)
     return job.reason

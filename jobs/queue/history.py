@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db.models import QuerySet, Value
 from django.db.models.fields.json import KT
@@ -54,7 +54,16 @@ def _by_pool(
 ) -> dict[SharedPool, list[Past]]:
     # As numbers: making a datetime of each would take longer than all the rest.
     times = [SecondsBetween(Value(_EPOCH), f"attempts__{name}_at") for name in ("eligible", "started", "ended")]
-    columns = ("attempts__gpus", "time_limit", *times, "owner", "partition", "pk", "gpu_model", KT("nodes__0"))
+    columns: tuple[Any, ...] = (
+        "attempts__gpus",
+        "time_limit",
+        *times,
+        "owner",
+        "partition",
+        "pk",
+        "gpu_model",
+        KT("nodes__0"),
+    )
     found = defaultdict(list)
     for *row, pk, model, node in jobs.values_list(*columns)[:most].iterator():
         shared = pools.home_of(pk, row[-1], model.lower(), node and str(node)) if row[0] else None

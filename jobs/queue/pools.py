@@ -95,7 +95,7 @@ def _add_jobs(pools: dict[Pool, PoolOutlook], snapshot: Snapshot, blockers: Mapp
     for position, job in enumerate(snapshot.queued):
         if job.gpus != 0:
             alike[job.partitions, job.model].append((position, job))
-    next_jobs = defaultdict(list)
+    next_jobs: defaultdict[Pool, list[tuple[bool, int, int]]] = defaultdict(list)
     for (partitions, model), jobs in alike.items():
         load, firsts = _demand(jobs, blockers)
         its_pools = snapshot.pools_of(partitions, model) or (Pool(",".join(partitions), model),)

@@ -49,7 +49,8 @@ def forecast_pools(
     snapshot, recent = pools.snapshot, latest_starts(pools, min(RECENT * len(pools.all), MAX_RECENT))
     partitions = snapshot.provider.partitions.values_list("name", "accepts_jobs", "max_minutes")
     longest = {name: 0 if accepts is False else minutes for name, accepts, minutes in partitions}
-    forecasts, requests = {}, []
+    forecasts: dict[int, Forecast] = {}
+    requests: list[RequestWaits] = []
     for pool in pools.all:
         if (model := models.get(pool.key)) and pool.in_service:
             queue = _Queue(snapshot, pool, blockers, recent.get(pool, ()))

@@ -92,7 +92,7 @@ class SharedPools:
                 for asked in (model, ""):
                     taken = min(room, left[asked])
                     room, left[asked] = room - taken, left[asked] - taken
-                    shared.reserved += dict.fromkeys(times, taken)  # type: ignore[arg-type]  # it drops the zeros
+                    shared.reserved += dict.fromkeys(times, taken)  # it drops the zeros
         return reserved_now
 
     def _add_running(self, reserved_now: Collection[str]) -> None:

@@ -4,6 +4,7 @@ Any period is computed when it is asked for, so the past costs neither memory no
 into lanes. A lane runs one job after another, and each block of its time has a random generator of its own.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -149,7 +150,7 @@ class Past:
 def usual_wait(job: Job, start: int) -> float:
     """Of a Slurm job that starts then. By Little's law, it is the queue's share of the pool times a run's length."""
     queue = max(0.0, demand_at(job.pool, start - 2 * HOUR) - 0.75)
-    return 3 + queue * usual_runtime(job.pool.per_node) * (job.gpus / job.pool.per_node) ** 0.5
+    return 3 + queue * usual_runtime(job.pool.per_node) * math.sqrt(job.gpus / job.pool.per_node)
 
 
 def _lane_slots(rng: Random, pool: Pool, nodes: list[Node]) -> Iterator[list[tuple[Node, int]]]:

@@ -181,7 +181,8 @@ class World:
     def estimates(self) -> dict[int, int]:
         """When Slurm expects its waiting jobs to start, by id."""
         if self.now >= self._estimates[0] + ESTIMATE_EVERY:
-            found, reservations = {}, list(self.reservations.values())
+            found: dict[int, int] = {}
+            reservations = list(self.reservations.values())
             for pool, nodes in self.pools.items():
                 if pool.platform is Platform.SLURM:
                     in_line = [job for job in self.queues[pool] if job.waits_for in _IN_LINE and not job.reservation]

@@ -11,6 +11,7 @@ import msgspec
 
 from fleet.providers.base import Ability, Evidence, Order, Plan, StoredJobs
 from fleet.providers.errors import Cause, ProviderError, framed
+from fleet.providers.job_rules import shortened_limit
 from fleet.providers.json_api import Records
 from fleet.providers.kubernetes import schemas
 from fleet.providers.kubernetes.client import CORDON_RIGHT, FIELD_MANAGER, Cluster, missing_right, resource_path
@@ -19,7 +20,6 @@ from fleet.providers.kubernetes.jobs.workloads import DELETED, STOPPED_ANNOTATIO
 from fleet.providers.kubernetes.nodes import CORDON_REASON
 from fleet.providers.kubernetes.schemas import parse_time, plural
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState, NodeReport
-from fleet.providers.utils.job_rules import shortened_limit
 from fleet.providers.utils.text import exact_minutes
 
 _LOSS = "Work that it has not saved is lost."

@@ -5,6 +5,7 @@ from typing import Any
 
 from fleet.providers.base import Ability, Evidence, Order, Plan, StoredJobs
 from fleet.providers.errors import Cause, ProviderError
+from fleet.providers.job_rules import held_by, require_right_to_hold
 from fleet.providers.kubernetes import schemas
 from fleet.providers.kubernetes.actions import CHANGED, job_path, patch_version, plan_call, why_not_live
 from fleet.providers.kubernetes.client import Cluster, missing_right
@@ -12,7 +13,6 @@ from fleet.providers.kubernetes.jobs.reports import fresh_reports
 from fleet.providers.kubernetes.jobs.waiting import HELD_BY, suspended_by
 from fleet.providers.kubernetes.jobs.workloads import STOPPED_ANNOTATION, read_workload
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState
-from fleet.providers.utils.job_rules import held_by, require_right_to_hold
 
 VERBS = ("hold", "unhold")
 _SUSPENDED = "Suspended"

@@ -6,13 +6,13 @@ from typing import Any
 
 from fleet.providers.base import Ability, Evidence, Order, Plan
 from fleet.providers.errors import Cause, Message, ProviderError
+from fleet.providers.job_rules import held_by, require_right_to_hold
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState
 from fleet.providers.slurm.actions import GONE, USE_COMMANDS, not_live, update_address, update_route, why_no_update
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.client.rest import Rest
 from fleet.providers.slurm.jobs.addresses import is_waiting_tasks
 from fleet.providers.slurm.jobs.listing import read_job
-from fleet.providers.utils.job_rules import held_by, require_right_to_hold
 
 VERBS = ("hold", "unhold")
 UPDATES_AS_USER = 39  # the first API version that can

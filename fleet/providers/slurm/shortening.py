@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from fleet.providers.base import Ability, Evidence, Order, Plan
 from fleet.providers.errors import Cause, ProviderError, framed
+from fleet.providers.job_rules import shortened_limit
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState
 from fleet.providers.slurm.actions import GONE, not_live, update_route, wall_ceiling, why_no_update
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.jobs.addresses import het_leader_address, is_waiting_tasks
 from fleet.providers.slurm.jobs.listing import read_job
 from fleet.providers.slurm.quotas import read_wall_limits
-from fleet.providers.utils.job_rules import shortened_limit
 from fleet.providers.utils.text import exact_minutes
 
 

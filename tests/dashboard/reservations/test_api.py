@@ -81,11 +81,13 @@ def test_one_may_begin_as_another_ends(hpc, slurm, poll, api, work):
 
 def test_a_time_with_no_offset_is_on_the_sites_clock(settings):
     settings.TIME_ZONE = "Europe/Berlin"
-    assert reservations.exact_time(datetime(2030, 3, 31, 3, 0), "") == datetime(2030, 3, 31, 1, tzinfo=UTC)
+    assert reservations.exact_time(datetime.fromisoformat("2030-03-31 03:00"), "") == datetime(
+        2030, 3, 31, 1, tzinfo=UTC
+    )
     with pytest.raises(Refusal, match="02:30 on 31 Mar 2030 does not exist in Europe/Berlin"):
-        reservations.exact_time(datetime(2030, 3, 31, 2, 30), "")
+        reservations.exact_time(datetime.fromisoformat("2030-03-31 02:30"), "")
     with pytest.raises(Refusal, match="comes twice"):
-        reservations.exact_time(datetime(2030, 10, 27, 2, 30), "")
+        reservations.exact_time(datetime.fromisoformat("2030-10-27 02:30"), "")
 
 
 def test_a_repeated_request_is_sent_once(hpc, slurm, api, work):

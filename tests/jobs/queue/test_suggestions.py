@@ -141,8 +141,8 @@ def test_other_partitions_models_and_sizes_are_offered_where_they_are_free(clust
     cluster.queue("1")
     found = suggested(cluster, alice)
     assert [item["text"] for item in found] == [
-        "It can start now with 4 × A100 in partition short.",
-        "It can start now with 4 × H100 in partition gpu.",
+        "It can start now with 4 \N{MULTIPLICATION SIGN} A100 in partition short.",
+        "It can start now with 4 \N{MULTIPLICATION SIGN} H100 in partition gpu.",
         "With 2 GPUs instead of 4, it can start now. It will then need more time.",
     ]
     assert {item["verb"] for item in found} == {None}

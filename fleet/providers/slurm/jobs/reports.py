@@ -3,6 +3,7 @@
 from datetime import datetime, timedelta
 from typing import Any
 
+from fleet.providers.job_rules import held_by
 from fleet.providers.reports import ENDED_STATES, HOLDING_STATES, Holding, JobReport, JobState, Stint, WaitCause
 from fleet.providers.slurm import schemas
 from fleet.providers.slurm.jobs.addresses import is_waiting_tasks, job_address, task_count
@@ -12,7 +13,6 @@ from fleet.providers.slurm.jobs.waiting import waiting_of
 from fleet.providers.slurm.schemas import Claim, count, epoch_time, number, words
 from fleet.providers.slurm.sizes import Units, gpu_tres, live_size, past_size
 from fleet.providers.utils import hostlist
-from fleet.providers.utils.job_rules import held_by
 
 _FAILURES = "FAILED TIMEOUT NODE_FAIL PREEMPTED BOOT_FAIL DEADLINE OUT_OF_MEMORY LAUNCH_FAILED"
 # Up to v0.0.39 a flag replaces the base state, so flags are here too.

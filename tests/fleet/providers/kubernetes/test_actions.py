@@ -40,7 +40,10 @@ def test_buttons_follow_the_token_in_each_namespace(kube, connect, poll, api):
     theirs, _ = kube.run("theirs", namespace="nlp", activeDeadlineSeconds=60)
     kube.denied |= {(right, "nlp") for right in ("patch jobs", "delete jobs", "get pods/log")} | {("patch nodes", "*")}
     provider = connect()
-    assert (api.job(uid(kube.train))["actions"], api.job(uid(theirs))["actions"]) == (["extend", "shorten", "rerun", "stop"], [])
+    assert (api.job(uid(kube.train))["actions"], api.job(uid(theirs))["actions"]) == (
+        ["extend", "shorten", "rerun", "stop"],
+        [],
+    )
     assert api.node("gpu01")["actions"] == []
     provider.refresh_from_db()
     why = provider.offline_adapter().why_no_log(Job.objects.get(name="theirs").as_report())
