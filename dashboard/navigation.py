@@ -31,6 +31,8 @@ class Entry(NamedTuple):
     also: tuple[str, ...] = ()  # routes that belong to it, besides those under its address
 
 
+_GPU_REQUESTS = ("reservation_requests", "reservation_request", "ask_for_gpus", "review_gpu_request")
+_RESERVATIONS = ("reservations", "reservation", "plan_reservation", "move_reservation", "cancel_reservation")
 MAIN = {
     "": (
         Entry("overview", "Overview"),
@@ -38,14 +40,14 @@ MAIN = {
     ),
     "Work": (
         Entry("jobs", "Jobs", needs="jobs"),
-        Entry("queue", "Queue", needs="jobs"),
+        Entry("queue", "Queue", needs="queue"),
         Entry("servers", "Servers", needs="servers"),
-        Entry("extension_requests", "Requests", EVERYONE - {Role.VIEWER}, "jobs"),
+        Entry("extension_requests", "Requests", EVERYONE - {Role.VIEWER}, "jobs", also=_GPU_REQUESTS),
         Entry("reclaim", "Reclaim", STAFF, "jobs"),
     ),
     "Fleet": (
         Entry("nodes", "Nodes", needs="nodes"),
-        Entry("calendar", "Calendar", needs="nodes"),
+        Entry("calendar", "Calendar", needs="nodes", also=_RESERVATIONS),
         Entry("alerts", "Alerts"),
         Entry("providers", "Providers", STAFF),
     ),
@@ -115,6 +117,7 @@ def site_features() -> frozenset[str]:
     }
     found |= {feature for feature, rows in stored.items() if feature not in found and rows.exists()}
     implied = {"usage": "jobs" in found, "quotas": "budgets" in found, "demo": settings.DEMO}
+    implied["queue"] = {"jobs", "nodes"} <= found
     return frozenset(found | {feature for feature, holds in implied.items() if holds})
 
 

@@ -2,7 +2,7 @@
 
 Given a folder, it saves every page there instead, at each size and in both themes. Words after the folder narrow that:
 names of pages, sizes (phone, laptop, wall) and themes (light, dark), as in `ARGS="/tmp/shots jobs node phone dark"`.
-Wall displays also come in the sizes 4k and portrait.
+Wall displays also come in the sizes 4k and portrait. The word researcher shows the pages as the demo's researcher.
 """
 
 import re
@@ -10,12 +10,14 @@ import subprocess
 import sys
 import tempfile
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 from functools import cache
 from itertools import product
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
+from dashboard.demo.simulation.past import TOO_LONG_JOB
 from dashboard.demo.simulation.workloads import ADMIN, RESEARCHER
 from tests.support.browser import launch, sign_in
 from tests.support.deck import Deck
@@ -34,7 +36,12 @@ FIXED_PATHS = {
     "ended-jobs": "/jobs/?state=failed",
     "nodes-by-use": "/nodes/?colour=use",
     "nodes-by-rack": "/nodes/?group=rack",
-    "calendar": "/calendar/",
+    **{name: f"/{name}/" for name in ("queue", "calendar", "reservations")},
+    "calendar-of-nodes": "/calendar/?q=a100&span=day",
+    "plan": "/reservations/plan/",
+    "gpu-requests": "/requests/gpus/",
+    "gpu-request": "/requests/gpus/1/",
+    "review-gpu-request": "/requests/gpus/1/review/",
     "find": "/find/?gpus=4",
     "search": "/search/?q=llama",
     "settings": "/settings/",
@@ -55,15 +62,18 @@ FIXED_PATHS = {
     "add-destination": "/alerts/destinations/add/",
     "add-policy": "/alerts/reclaim/add/",
 }
-LOOKED_UP = "queued failed succeeded training pod idle server failed-server log node faulty-node provider"
+LOOKED_UP = """queued too-long failed succeeded training pod idle server failed-server log node faulty-node provider
+    maintenance reservation move-reservation cancel-reservation"""
 DISPLAYS = ("display", "display-crowded", "display-outage", "display-revoked")
 RENDERED = ("400", "403_csrf", "500", "503")  # a sound demo does not come to these
 RENDER = """import django, sys; django.setup()
 from django.template.loader import render_to_string; from dashboard.middleware import DATABASE_FAILED
 print(render_to_string(sys.argv[1], {"why": DATABASE_FAILED}))"""
 FIRST_RUN = {f"new-{name}": FIXED_PATHS[name] for name in ("overview", "find", *SECTIONS.split()[:8], "displays")}
+FIRST_RUN |= {f"new-{name}": FIXED_PATHS[name] for name in ("queue", "calendar", "reservations")}
 OF_A_NEW_SITE = ("setup", *FIRST_RUN, "new-display")
-STAGED = ("sign-in", "403", "404", "dialog", "api-call", "reclaim-notice", *RENDERED, *DISPLAYS, *OF_A_NEW_SITE)
+AFTER_A_STEP = ("404", "dialog", "api-call", "plan-review", *RENDERED)
+STAGED = ("sign-in", "403", "ask-for-gpus", "reclaim-notice", *AFTER_A_STEP, *DISPLAYS, *OF_A_NEW_SITE)
 PAGES = [*FIXED_PATHS, *LOOKED_UP.split(), *STAGED]
 LONG_LISTS = (
     "jobs",
@@ -88,8 +98,13 @@ def paths_of(demo, api):
     # At some hours, a small fleet has no server running.
     jobs |= {"server": first("jobs?provider=notebooks&state=running") or first("jobs?provider=notebooks&state=active")}
     jobs |= {"failed-server": first("jobs?provider=notebooks&state=failed")}
+    jobs |= {"too-long": first("jobs?state=queued", name=TOO_LONG_JOB) or jobs["queued"]}
+    maintenance = first("reservations", maintenance=True)
     return {
         **FIXED_PATHS,
+        "maintenance": f"/reservations/{maintenance}/",
+        "reservation": f"/reservations/{first('reservations', maintenance=False) or maintenance}/",
+        **{f"{verb}-reservation": f"/reservations/{maintenance}/{verb}/" for verb in ("move", "cancel")},
         **{name: f"/jobs/{job_id}/" for name, job_id in jobs.items()},
         "log": f"/jobs/{pod}/log/",
         "node": f"/nodes/{first('nodes', name='h100-01')}/",
@@ -99,11 +114,15 @@ def paths_of(demo, api):
 
 
 def fill_lists(demo, api, paths):
-    """So that there is an action to list, and a request to decide."""
+    """So that there is an action to list, and requests to decide."""
     api.post(f"{paths['pod'].strip('/')}/extend", json={"minutes": 30}).raise_for_status()
     with closing(demo.api(RESEARCHER.name)) as hers:
         request = {"minutes": 600, "reason": "The last epoch is slower than the others"}
         hers.post(f"{paths['training'].strip('/')}/request_extension", json=request).raise_for_status()
+        start = datetime.now(UTC).replace(minute=0, second=0, microsecond=0) + timedelta(days=5)
+        request = {"starts_at": start.isoformat(), "ends_at": (start + timedelta(days=2)).isoformat(), "gpus": 8}
+        request |= {"model": "a100", "reason": "The last runs for a paper"}
+        hers.post("reservation_requests", json=request).raise_for_status()
 
 
 def report(page, message):
@@ -171,6 +190,13 @@ def save_staged(page, demo, paths, name, file):
     elif name == "dialog":
         page.goto(demo.url + paths["training"])
         open_extend_dialog(page)
+    elif name == "plan-review":
+        start = datetime.now(UTC) + timedelta(hours=2)
+        times = f"start={start:%Y-%m-%dT%H:00Z}&end={start + timedelta(hours=4):%Y-%m-%dT%H:00Z}"
+        page.goto(f"{demo.url}{paths['plan']}?provider=campus&nodes=h100-[01-02]&{times}")
+        page.get_by_label("Name", exact=True).fill("firmware")
+        with page.expect_navigation():
+            page.locator("#plan button.primary").click()
     elif name == "api-call":
         page.goto(demo.url + paths["api"])
         call = page.locator(".opblock", has_text="/extend").first
@@ -184,7 +210,7 @@ def save_staged(page, demo, paths, name, file):
             page.get_by_role("button", name="Save").click()
             page.wait_for_url(demo.url + paths["reclaim"])
         wait_for(lambda: "reclaim-case" in page.goto(demo.url + paths["idle"]).text(), "a reclaim notice", 120)
-    page.screenshot(path=file)
+    page.screenshot(path=file, full_page=name == "plan-review")
 
 
 def readme_pictures(browser, demo, paths):
@@ -234,14 +260,16 @@ def looks(browser, folder, names, words):
 
 
 def every_page(browser, demo, paths, folder, words):
-    for page, files in looks(browser, folder, ["sign-in", "403"], words):
+    for page, files in looks(browser, folder, ["sign-in", "403", "ask-for-gpus"], words):
         if "sign-in" in files:
             save(page, demo.url, files["sign-in"])
+        demo.sign_in(page, RESEARCHER.name)
         if "403" in files:
-            demo.sign_in(page, RESEARCHER.name)
             save(page, demo.url + paths["displays"], files["403"], status=403)
-    for page, files in looks(browser, folder, [*paths, "404", "dialog", "api-call", *RENDERED], words):
-        demo.sign_in(page, ADMIN)
+        if "ask-for-gpus" in files:
+            save(page, f"{demo.url}/requests/gpus/ask/", files["ask-for-gpus"], whole=True)
+    for page, files in looks(browser, folder, [*paths, *AFTER_A_STEP], words):
+        demo.sign_in(page, RESEARCHER.name if "researcher" in words else ADMIN)
         for name, file in files.items():
             if name in paths:
                 save(page, demo.url + paths[name], file, whole=name not in LONG_LISTS)
@@ -274,7 +302,7 @@ def first_run(browser, folder, words):
 
 
 def main(folder=None, *words):
-    known = [*PAGES, *DISPLAY_SIZES, *THEMES]
+    known = [*PAGES, *DISPLAY_SIZES, *THEMES, "researcher"]
     if unknown := set(words) - set(known):
         sys.exit(f"Not a page, size or theme: {', '.join(sorted(unknown))}. Choose from: {', '.join(known)}.")
     if folder in known:

@@ -14,7 +14,7 @@ from jobs.usage.models import Price
 from tests.support.scripted import server
 from tests.support.web import words
 
-FOR_ALL = {"Overview", "Find GPUs", "Jobs", "Nodes", "Calendar", "Alerts", "Quotas", "Usage", "Statements"}
+FOR_ALL = {"Overview", "Find GPUs", "Jobs", "Queue", "Nodes", "Calendar", "Alerts", "Quotas", "Usage", "Statements"}
 FOR_STAFF = FOR_ALL | {"Requests", "Reclaim", "Providers", "Audit log"}
 
 
@@ -97,6 +97,9 @@ def test_a_page_with_no_link_still_opens_and_then_shows_where_one_is(provider, b
         ("/alerts/rules/", ["Settings"], ["Alert rules"]),
         ("/alerts/reclaim/add/", ["Settings"], ["Reclaim policies"]),
         ("/prices/", ["Settings"], ["Prices"]),
+        ("/reservations/", ["Calendar"], []),
+        ("/reservations/plan/", ["Calendar"], []),
+        ("/requests/gpus/", ["Requests"], []),
         ("/alerts/notifications/", [], []),
         ("/search/?q=a", [], []),
     ],
