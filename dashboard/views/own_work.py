@@ -25,6 +25,8 @@ from jobs.filters import distinct_jobs
 from jobs.models import Job, Training
 from jobs.permissions import owned_by
 from jobs.queue.clashes import first_clash
+from jobs.queue.explanation import current_outlook
+from jobs.queue.outlook import outlooks
 from jobs.training import outlook
 
 NEEDS_SHOWN, MOST_NEEDS_SHOWN = 4, 200
@@ -77,6 +79,7 @@ class Why(IntEnum):
     WILL_MISS_DEADLINE = auto()
     NOT_A_NUMBER = auto()
     FAILED = auto()
+    NEVER_STARTS = auto()
     NEAR_LIMIT = auto()
     MEETS_MAINTENANCE = auto()
     MEETS_RESERVATION = auto()
@@ -90,6 +93,7 @@ _STEPS = {
     Why.WILL_MISS_DEADLINE: "Get more time",
     Why.NEAR_LIMIT: "Get more time",
     Why.FAILED: "See why",
+    Why.NEVER_STARTS: "See why",
     Why.MEETS_MAINTENANCE: "See what to do",
     Why.MEETS_RESERVATION: "See what to do",
 }
@@ -103,7 +107,7 @@ class Need(NamedTuple):
 
     @property
     def tone(self) -> str:
-        return "bad" if self.why <= Why.FAILED else "warn"
+        return "bad" if self.why <= Why.NEVER_STARTS else "warn"
 
     @property
     def step(self) -> str:
@@ -158,7 +162,7 @@ class OwnWork:
     @cached_property
     def needs(self) -> list[Need]:
         """Each job once, by its most pressing need. Among equals, what is nearest to now comes first."""
-        found = [*self._training_needs(), *self._clashes(), *self._other_needs()]
+        found = [*self._training_needs(), *self._clashes(), *self._never_starting(), *self._other_needs()]
         by_job: dict[int, Need] = {}
         for need in sorted(found, key=lambda need: (need.why, abs((need.at or self.now) - self.now), -need.job)):
             by_job.setdefault(need.job, need)
@@ -190,6 +194,13 @@ class OwnWork:
                 if (clash := first_clash(upcoming, providers[job[1]], *job[2:])) and clash.booking.starts_at < horizon:
                     why = Why.MEETS_MAINTENANCE if clash.booking.row.maintenance else Why.MEETS_RESERVATION
                     yield Need(why, listed_as[job[0]], clash.booking.starts_at)
+
+    def _never_starting(self) -> Iterator[Need]:
+        known = outlooks()
+        for job in self.jobs:
+            waits = job.state == JobState.QUEUED and job.provider in known and known[job.provider].jobs.get(job.pk)
+            if waits and waits.blocker.never:
+                yield Need(Why.NEVER_STARTS, job.pk)
 
     def _other_needs(self) -> Iterator[Need]:
         cases, actions = open_cases(), latest_actions()
@@ -229,9 +240,19 @@ class OwnWork:
         chosen = set(islice(chain(live, groups["ended"]), JOBS_SHOWN))
         jobs = [self._by_id[pk] for pk in chain(*groups.values()) if pk in chosen]
         providers, actions = {item.provider.pk: item.provider for item in self.sources}, under_way()
+        queued = Job.objects.filter(pk__in=chosen.intersection(groups["waiting"])).defer(
+            "messages", "panels", "details"
+        )
+        waits = {job.pk: (job, current_outlook(job)) for job in queued}
         return {
             "rows": [
-                (job, self.backing.get(job.pk, job), providers[job.provider], actions.get(("job", job.pk)))
+                (
+                    job,
+                    self.backing.get(job.pk, job),
+                    providers[job.provider],
+                    actions.get(("job", job.pk)),
+                    *waits.get(job.pk, (None, None)),
+                )
                 for job in jobs
             ],
             "counts": {name: len(ids) for name, ids in groups.items()},

@@ -8,8 +8,9 @@ from fleet import catalog
 from fleet.providers.reports import JobKind, Waiting
 from fleet.providers.utils.text import counted
 from jobs.models import Job
-from jobs.queue.blockers import Blocker
-from jobs.queue.finder import MAX_GPUS, MAX_MINUTES, Answer, Need, Place, find
+from jobs.queue.explanation import hosts_on
+from jobs.queue.finder import MAX_GPUS, MAX_MINUTES, Need, Place, find
+from jobs.queue.placement import has_room
 from jobs.queue.standing import Names, standing_of
 
 
@@ -20,15 +21,17 @@ class Alternative(NamedTuple):
     caution: str = ""
 
 
-def alternatives(job: Job, blocker: Blocker, names: Names, current_providers: Collection[int]) -> Iterator[Alternative]:
+def alternatives(job: Job, names: Names, current_providers: Collection[int]) -> Iterator[Alternative]:
     """At most one of each sort. `names` are its owner's."""
     if job.kind != JobKind.BATCH or not job.gpus or job.gpus > MAX_GPUS:
         return
     wait, standing = job.wait or Waiting(), standing_of(names)
+    can = "may" if wait.constrained else "can"
     need = Need(job.gpus, one_node=wait.max_nodes == 1, minutes=min(job.time_limit or MAX_MINUTES, MAX_MINUTES))
-    everywhere = find(need, current_providers, standing)
-    free = [place for place in everywhere if place.fits_now and not _is_its_own(job, place)]
-    asked_gb = min(map(_least_gb, (it for it in everywhere if _is_its_own(job, it))), default=0) if job.gpu_model else 0
+    everywhere = find(need, current_providers, standing, instead_of=job)
+    own = [place for place in everywhere if _is_its_own(job, place)]
+    free = [place for place in everywhere if not _is_its_own(job, place) and _starts_now(place, need, wait)]
+    asked_gb = min(map(_least_gb, own), default=0) if job.gpu_model else 0
     here = [place for place in free if place.provider.pk == job.provider_id]
     for places in (
         [place for place in here if _is_its_model(job, place)],
@@ -36,16 +39,29 @@ def alternatives(job: Job, blocker: Blocker, names: Names, current_providers: Co
         [place for place in free if place.provider.pk != job.provider_id and names.get(place.provider.pk)],
     ):
         if places:
-            yield _elsewhere(job, need, places, asked_gb)
+            yield _elsewhere(job, need, places, asked_gb, can)
+    if any(place.fits_now for place in own):  # it is not for want of GPUs that it waits
+        return
     for gpus in dict.fromkeys(filter(None, (job.gpus // 2, job.gpus // 4, job.gpus // 8))):
         fewer = replace(need, gpus=gpus)
-        for place in find(fewer, current_providers, standing):
-            # The finder counts this job among those for which free GPUs may be kept.
-            only_itself = place.answer is Answer.MAY_WAIT and blocker.competes and not blocker.rivals
-            if _is_its_own(job, place) and (place.fits_now or only_itself):
-                text = f"With {counted(gpus, 'GPU')} instead of {job.gpus:,}, it {'can' if place.fits_now else 'may'}"
-                yield Alternative(f"{text} start now.", fewer, _command(place), "It will then need more time.")
+        for place in find(fewer, current_providers, standing, instead_of=job):
+            if _is_its_own(job, place) and _starts_now(place, fewer, wait):
+                text = f"With {counted(gpus, 'GPU')} instead of {job.gpus:,}, it {can} start now."
+                yield Alternative(text, fewer, _command(place), "It will then need more time.")
                 return
+
+
+def _starts_now(place: Place, need: Need, wait: Waiting) -> bool:
+    """The finder counts only GPUs, but the job also needs its CPUs and memory."""
+    if not place.fits_now:
+        return False
+    hosts = hosts_on(place.provider.pk)
+    roomy = (
+        gpus
+        for node, gpus in place.free_by_node.items()
+        if node.name not in hosts or has_room(hosts[node.name], need.gpus, wait)
+    )
+    return (max(roomy, default=0) if need.one_node else sum(roomy)) >= need.gpus
 
 
 def _is_its_model(job: Job, place: Place) -> bool:
@@ -61,7 +77,7 @@ def _least_gb(place: Place) -> float:
     return place.memory_gb or min(place.gpu.sizes_gb, default=0)
 
 
-def _elsewhere(job: Job, need: Need, places: list[Place], asked_gb: float) -> Alternative:
+def _elsewhere(job: Job, need: Need, places: list[Place], asked_gb: float, can: str) -> Alternative:
     """The smallest cards that are as large as those that it asks for, or else the largest."""
     large = [place for place in places if _least_gb(place) >= asked_gb]
     place = min(large, key=_least_gb) if large else max(places, key=_least_gb)
@@ -71,7 +87,7 @@ def _elsewhere(job: Job, need: Need, places: list[Place], asked_gb: float) -> Al
     caution = ""
     if not large:
         caution = f"They have only {place.memory_gb:,.0f} GB each." if place.memory_gb else "They may have less memory."
-    return Alternative(f"It can start now with {cards}{where}.", need, _command(place), caution)
+    return Alternative(f"It {can} start now with {cards}{where}.", need, _command(place), caution)
 
 
 def _command(place: Place) -> str:

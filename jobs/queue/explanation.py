@@ -55,11 +55,11 @@ def scope_of(job: Job) -> Scope:
 
 
 def placement_on(provider: Provider) -> Placement:
-    return Placement(_hosts(provider.pk), [row.as_report() for row in provider.reservations.filter(listed=True)])
+    return Placement(hosts_on(provider.pk), [row.as_report() for row in provider.reservations.filter(listed=True)])
 
 
 @shared("nodes")
-def _hosts(provider_id: int) -> dict[str, Host]:
+def hosts_on(provider_id: int) -> dict[str, Host]:
     return hosts_of(Provider(pk=provider_id))
 
 

@@ -159,6 +159,15 @@ def _serves(host: Host, scope: Scope) -> bool:
     return in_partition and (not scope.model or scope.model in host.gpus)
 
 
+def has_room(host: Host, gpus: int, wait: Waiting) -> bool:
+    """For the job's CPUs and memory, in proportion to the GPUs that it would take there."""
+    if wait.whole_nodes and any(host.taken.values()):
+        return False
+    share = min(gpus, wait.gpus_per_node or sum(host.free.values())) / gpus
+    asked_and_free = ((wait.cpus, host.free_cpus), (wait.mem_mib, host.free_mem_mib))
+    return all(asked is None or free is None or asked * share <= free for asked, free in asked_and_free)
+
+
 def fits_when_empty(shape: Shape, groups: Iterable[Alike]) -> bool:
     return shape.fits((group.gpus, group.nodes) for group in groups)
 

@@ -17,8 +17,7 @@ from jobs.models import Job
 from jobs.queue.alternatives import Alternative, alternatives
 from jobs.queue.blockers import Blocker, BlockerKind
 from jobs.queue.explanation import placement_on, scope_of
-from jobs.queue.placement import Shape, closing, fits_now
-from jobs.queue.snapshot import Host
+from jobs.queue.placement import Shape, closing, fits_now, has_room
 from jobs.queue.standing import names_of
 from jobs.queue.windows import longest_limit
 
@@ -70,7 +69,7 @@ def suggestions(actor: Actor, job: Job, blocker: Blocker) -> list[Suggestion]:
         names = names_of(actor) if is_theirs else {}
         found += [
             Suggestion(item.text, label="Show how", caution=item.caution, alternative=item)
-            for item in alternatives(job, blocker, {**names, job.provider_id: {job.owner}}, current)
+            for item in alternatives(job, {**names, job.provider_id: {job.owner}}, current)
         ]
     return [item for item in found if item.verb is None or item.verb in allowed]
 
@@ -120,7 +119,7 @@ def _gap(job: Job, blocker: Blocker) -> _Gap | None:
         return None
     placement, scope, shape = placement_on(job.provider), scope_of(job), Shape.of(job.gpus, wait)
     now = placement.now
-    roomy = [name for name in placement.nodes(scope) if _has_room(placement.hosts[name], job.gpus, wait)]
+    roomy = [name for name in placement.nodes(scope) if has_room(placement.hosts[name], job.gpus, wait)]
     groups = [group for group in placement.group(scope, roomy) if not group.closed_at(now)]
     if not fits_now(shape, groups):
         # The first window on any of its nodes, since it is not known on which of them the GPUs come free.
@@ -138,15 +137,6 @@ def _gap(job: Job, blocker: Blocker) -> _Gap | None:
     partly_reserved = any(not it.whole_nodes and it.starts_at < window.starts_at for it in windows)
     sure = not (wait.constrained or wait.required_nodes or partly_reserved or _near_a_quota(job))
     return _Gap(now, window.starts_at, " and it can start now." if sure else " and it may start now.")
-
-
-def _has_room(host: Host, gpus: int, wait: Waiting) -> bool:
-    """For the job's CPUs and memory, in proportion to the GPUs that it would take there."""
-    if wait.whole_nodes and any(host.taken.values()):
-        return False
-    share = min(gpus, wait.gpus_per_node or sum(host.free.values())) / gpus
-    asked_and_free = ((wait.cpus, host.free_cpus), (wait.mem_mib, host.free_mem_mib))
-    return all(asked is None or free is None or asked * share <= free for asked, free in asked_and_free)
 
 
 def _near_a_quota(job: Job) -> bool:

@@ -4,47 +4,60 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from playwright.sync_api import expect
 
 from tests.integration.slurm.test_site import Site
+from tests.support.browser import sign_in
 from tests.support.deck import Deck
+from tests.support.lab import SUITES, Lab, start
 from tests.support.tools import wait_for
 
 pytestmark = pytest.mark.scaled
 
-NODES = ["gpu01", "gpu02", "gpu03"]
-GPUS = 2  # as many as the lab leaves free
+
+@pytest.fixture(params=SUITES)
+def idle_lab(request):
+    """One of its own, since the shared one never has four A100s free."""
+    with closing(Lab(request.param)) as lab:
+        start(lab).run("scancel", "--partition=gpu")
+        wait_for(lambda: not lab.run("squeue", "-h"), "the seeded jobs to end")
+        yield lab
 
 
-def test_a_pressed_suggestion_starts_a_job_that_maintenance_held(each_lab, installed_gpudeck, migrated, tmp_path):
-    lab, start = each_lab, datetime.now(UTC) + timedelta(hours=6)
-    window = {"starts_at": start.isoformat(), "ends_at": (start + timedelta(hours=4)).isoformat()}
+def test_a_pressed_suggestion_starts_a_job_that_maintenance_held(idle_lab, installed_gpudeck, migrated, page, tmp_path):
+    lab, begins = idle_lab, datetime.now(UTC) + timedelta(hours=6)
+    window = {"starts_at": begins.isoformat(), "ends_at": (begins + timedelta(hours=4)).isoformat()}
     with closing(Deck(tmp_path, installed_gpudeck, like=migrated)) as deck:
         deck.apply(hpc=lab.both | {"interval": 1, "same_usernames": True})
         deck.add_user("alice", "researcher")
         deck.add_user("op", "operator")
         with deck.up().api("alice") as alice, deck.api("op") as op:
             owner = Site(alice, "hpc")
-            owner.find("nodes", name="gpu03")
-            planned = op.post("reservations", json={"name": "firmware", "nodes": NODES, "maintenance": True} | window)
-            assert planned.status_code == 202, planned.text
-            try:
-                owner.find("reservations", name="firmware")
-                job_id = lab.submit(f"--gres=gpu:{GPUS}", "-t", "12:00:00", until="PENDING")
-                job = owner.find("jobs", native_id=job_id, state="queued")
+            owner.find("nodes", name="gpu01", gpus_free=4)
+            plan = {"name": "firmware", "nodes": ["gpu01", "gpu02", "gpu03"], "maintenance": True} | window
+            assert (planned := op.post("reservations", json=plan)).is_success, planned.text
+            wait_for(lambda: "firmware" in lab.run("scontrol", "show", "reservations"), "the reservation")
+            job_id = lab.submit("--gres=gpu:a100:4", "-t", "12:00:00", until="PENDING")
+            job = owner.find("jobs", native_id=job_id, state="queued")
 
-                def explained():
-                    detail = alice.get(f"jobs/{job['id']}").json()
-                    return detail if detail["blocker"]["kind"] == "reservation" else None
+            def blocker():
+                return alice.get(f"jobs/{job['id']}").json()["blocker"]
 
-                detail = wait_for(explained, "the blocker")
-                assert detail["blocker"]["name"] == "firmware"
-                places = alice.get("free", params={"gpus": GPUS, "minutes": 720}).json()["items"]
-                assert places and not any(place["fits_now"] for place in places)
+            wait_for(lambda: blocker()["kind"] == "reservation", "the blocker")
+            assert blocker()["name"] == "firmware"
 
-                suggestion = detail["suggestions"][0]
-                assert suggestion["text"] == "Shorten to 5 h 50 min and it can start now."
-                owner.act("jobs", job, suggestion["verb"], **suggestion["body"])
-                owner.find("jobs", native_id=job_id, state="running", time_limit_minutes=350)
-            finally:
-                lab.run("scontrol", "delete", "ReservationName=firmware")
+            def fits(minutes):
+                places = alice.get("free", params={"gpus": 4, "minutes": minutes}).json()["items"]
+                return {place["fits_now"] for place in places if place["model"] == "a100"}
+
+            assert fits(720) == {False}
+            wait_for(lambda: True in fits(300), "the finder to offer five hours")
+
+            sign_in(page, deck, "alice", f"/jobs/{job['id']}/")
+            expect(page.locator("#waiting")).to_contain_text("it would run into the maintenance firmware")
+            expect(page.locator("#waiting")).to_contain_text("Shorten to 5 h 50 min and it can start now.")
+            page.get_by_role("button", name="Shorten to 5 h 50 min").click()
+            page.locator("#dialog").get_by_role("button", name="Shorten").click()
+            lab.wait(job_id, "RUNNING")
+            owner.find("jobs", native_id=job_id, state="running", time_limit_minutes=350)
         assert deck.stop() == 0 and "Traceback" not in deck.output

@@ -156,3 +156,26 @@ def test_a_place_that_closes_too_soon_is_not_offered(cluster, alice):
     cluster.run("busy", "a1", 4)
     cluster.queue("1")
     assert texts(cluster, alice) == []
+
+
+def test_a_place_without_the_memory_that_it_needs_is_not_offered(cluster, alice):
+    cluster.node("s1", partition="short", mem_total_mib=100_000, mem_allocated_mib=90_000)
+    cluster.run("busy", "a1", 4)
+    cluster.queue("1", wait={"mem_mib": 50_000})
+    assert texts(cluster, alice) == []
+
+
+def test_another_place_is_not_promised_to_a_job_that_asks_for_features(cluster, alice):
+    cluster.run("busy", "a1", 2)
+    cluster.queue("1", wait={"constrained": True})
+    assert texts(cluster, alice) == ["With 2 GPUs instead of 4, it may start now. It will then need more time."]
+
+
+def test_the_overview_says_what_holds_my_jobs_and_which_can_never_start(cluster, alice, browse):
+    cluster.reserve("firmware", ["a1"], 6, 10)
+    cluster.queue("1", "nodes", estimated_start=hours(10))
+    cluster.queue("2", "resources", gpus=64)
+    cluster.poll()
+    page = html.unescape(browse("researcher", "alice").get("/").content.decode())
+    assert "Maintenance firmware is in its way" in page and "The scheduler's estimate" in page
+    assert page.count("It will wait until it is changed or stopped.") == 1
