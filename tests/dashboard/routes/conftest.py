@@ -8,6 +8,7 @@ from django.utils import timezone
 from dashboard.accounts.models import ApiToken
 from dashboard.alerts.models import Alert, Destination, ExtensionRequest, Watch
 from dashboard.reclaim.models import Policy
+from dashboard.reservation_requests.models import ReservationRequest
 from dashboard.wall.models import Display
 from fleet import catalog
 from fleet.models import Fault, GpuSpelling, Identity, Node
@@ -52,6 +53,10 @@ def prepared(provider, slurm, poll, person, api, work, measure):
     ids["reservation"] = provider.reservations.create(
         name="fix", nodes=["gpu02"], maintenance=True, listed=False, **times
     ).pk
+    ids["next_week"] = f"{timezone.localtime(now + timedelta(days=7)):%Y-%m-%d}T12:00"
+    asked = {"provider": provider, "partition": "gpu", "model": "a100", "gpus": 2, "users": ["alice"]}
+    times = {"starts_at": now + timedelta(days=8), "ends_at": now + timedelta(days=9)}
+    ids["gpu_request"] = ReservationRequest.objects.create(user=person("researcher", "alice"), **asked, **times).pk
     ids["wall_secret"] = Display.add("Lobby").split("/")[2]
     ids["display"] = Display.objects.get().pk
     return ids, targets

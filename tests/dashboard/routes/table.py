@@ -136,6 +136,20 @@ ROUTES |= {
     "POST /api/v1/reservations/{reservation}/cancel": OPERATOR,
 }
 
+# Requests for GPUs. The researcher has made {gpu_request}.
+ASKED = '{{"gpus":2,"starts_at":"{tomorrow}","ends_at":"{next_week}","reason":"paper"}}'
+ROUTES |= {
+    **dict.fromkeys(("GET /requests/gpus/", "GET /api/v1/reservation_requests"), SIGNED_IN),
+    **{f"GET /requests/gpus/{page}/": OWNER for page in ("ask", "{gpu_request}")},
+    "GET /requests/gpus/{gpu_request}/review/": OPERATOR,
+    "GET /api/v1/reservation_requests/{gpu_request}": OWNER,
+    f"POST /api/v1/reservation_requests {ASKED}": OWNER,
+}
+for what, least in (("preview", OPERATOR), ("approve", OPERATOR), ("decline", OPERATOR), ("withdraw", OWNER)):
+    ROUTES[f"POST /api/v1/reservation_requests/{{gpu_request}}/{what} " + "{{}}"] = least
+for what, least in (("review", OPERATOR), ("decline", OPERATOR), ("withdraw", OWNER)):
+    ROUTES[f"POST /requests/gpus/{{gpu_request}}/{what}/"] = least
+
 # GPU models
 ROUTES |= {
     **dict.fromkeys(("GET /gpu-models/", "GET /gpu-models/map/", "POST /gpu-models/map/"), ADMIN),

@@ -38,6 +38,7 @@ DISPLAY = {"name": "Hall", "panels": ["free"], "names": "hide"}
 PRICE = {"model": "a100", "per_hour": 3, "currency": "EUR"}
 PROVIDER = {"name": "other", "url": f"http://{NOWHERE}", "user": "x", "token": SECRET}
 WINDOW = {"name": "new", "nodes": "gpu01", "ends_at": "{tomorrow}"}
+ASKED = {"gpus": 2, "starts_at": "{tomorrow}", "ends_at": "{next_week}", "reason": "paper"}
 BOTH_WAYS = (("", "/"), ("/api/v1", ""))
 
 
@@ -68,6 +69,10 @@ CHANGES = [
     ("/api/v1/reservations/{reservation}/move", {"ends_at": "{tomorrow}"}, "move_reservation reservation"),
     ("/reservations/{reservation}/cancel/", Typed(), "cancel_reservation reservation"),
     ("/api/v1/reservations/{reservation}/cancel", {}, "cancel_reservation reservation"),
+    ("/requests/gpus/ask/", Typed(ASKED), "ask gpu_request"),
+    ("/api/v1/reservation_requests", ASKED, "ask gpu_request"),
+    ("/requests/gpus/{gpu_request}/review/", Typed(step="approve"), "approve gpu_request"),
+    *((f"/requests/gpus/{{gpu_request}}/{verb}/", {}, f"{verb} gpu_request") for verb in ("decline", "withdraw")),
     ("/faults/{fault}/clear/", {}, "clear fault"),
     ("/api/v1/faults/{fault}/clear", {}, "clear fault"),
     ("/gpu-models/map/", {"spelling": "big", "name": "A100"}, "add gpu_model"),
@@ -148,6 +153,7 @@ CHANGES = [
 for verb in ("approve", "decline", "withdraw"):
     CHANGES += [(f"/alerts/requests/{{request}}/{verb}/", {}, f"{verb} request")]
     CHANGES += [(f"/api/v1/extension_requests/{{request}}/{verb}", {}, f"{verb} request")]
+    CHANGES += [(f"/api/v1/reservation_requests/{{gpu_request}}/{verb}", {}, f"{verb} gpu_request")]
 for listing, name, kind in [
     ("accounts/user", "{user}", "person"),
     ("accounts/apitoken", "{token}", "token"),
@@ -159,8 +165,9 @@ for listing, name, kind in [
 # These take a POST, and change nothing that belongs in the log. A route that refuses POST needs no line.
 NO_ENTRY = [
     r"(|find/|search/|jobs/|servers/|quotas/|nodes/|providers/|displays/|usage/.*|actions/.*|accounts/people/)",
-    r"gpu-models/",
+    r"gpu-models/|queue/|calendar/",
     r"api/v1/reservations/(<int:reservation_id>/)?preview",
+    r"api/v1/reservation_requests/<int:request_id>/preview",
     r"(jobs|nodes)/<int:pk>/(log/)?",
     r"alerts/(|requests/|destinations/|reclaim/)",
     r"healthz|readyz|metrics|api/v1/(|docs|openapi.json)",

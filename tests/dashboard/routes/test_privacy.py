@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from dashboard.alerts.models import Alert
 from dashboard.cli import displays
+from dashboard.reservation_requests.models import ReservationRequest
 from dashboard.wall.models import Display
 from fleet.models import Action, Feed, Quota, Reservation
 from fleet.providers.base import Ability
@@ -50,6 +51,8 @@ def ids(slurm, provider, script, poll, measure, api, person):
     alert.people.add(person("researcher", "zelda"))
     found = {"job": job, "other_job": job, "alert": alert, "reservation": hers, "quota": Quota.objects.get(key="zelda")}
     found |= {"node": provider.nodes.get(name="gpu01"), "action": Action.objects.get(target_id=job.pk)}
+    asked = {"provider": provider, "gpus": 1, "starts_at": ago(-3600), "ends_at": ago(-7200), "reason": "zelda's paper"}
+    found["gpu_request"] = ReservationRequest.objects.create(user=person("researcher", "zelda"), **asked)
     return {name: item.pk for name, item in found.items()}
 
 
