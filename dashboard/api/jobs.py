@@ -14,6 +14,7 @@ from dashboard.api.actions import ACTION_REPLIES, ActionIn, ParamsIn, Problem, V
 from dashboard.api.auth import ApiRequest, ReportTokenAuth
 from dashboard.api.responses import ListQuery, Out, slice_of
 from dashboard.api.waiting import BlockerOut, ForecastOut, PriorityOut, SoonerOut, describe_wait
+from dashboard.templatetags.waiting import why_it_waits
 from fleet import catalog
 from fleet.actions.request import Offer, offers
 from fleet.actions.targets import Forbidden, Invalid, Refusal, targets_of
@@ -96,6 +97,7 @@ class JobOut(Verbs):
     deadline: datetime | None
     estimated_start: datetime | None = Field(description="The scheduler's own")
     forecast: ForecastOut | None
+    why_it_waits: str | None = Field(description="Its `reason`, unless gpudeck can say more")
     time_limit_minutes: int | None
     run_seconds: float | None = Field(description="Of the latest attempt")
     gpu_hours: float | None = Field(description="Of the latest attempt")
@@ -198,6 +200,7 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
             "gpu_hours": gpu_hours(job, attempts[job.pk], uses),
             "eligible_at": attempts[job.pk][-1].eligible_at if attempts[job.pk] else None,
             "forecast": waits.forecast if (waits := current_outlook(job)) else None,
+            "why_it_waits": (waits and why_it_waits(job, waits)) or None,
             "events": job.messages,
             **dict(zip(("currency", "cost"), costs[job.pk], strict=True)),
             "stale": is_stale(job, current),

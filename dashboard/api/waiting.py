@@ -28,6 +28,9 @@ class BlockerOut(Out):
     text: str
     never: bool = Field(description="It cannot start as it is")
     not_before: datetime | None
+    free_by: datetime | None = Field(
+        description="When running jobs' limits leave it enough GPUs, or enough of the quota"
+    )
     place: int | None = Field(description="Among the jobs that wait for the same GPUs, from 1")
     job_ids: list[int] = Field(description="Of the jobs that it depends on")
     used_by: list[dict[str, Any]] = Field(description="Of a quota: `owner`, null for others, `gpus` and `jobs`")
@@ -56,6 +59,7 @@ def describe_wait(actor: Actor, job: Job) -> dict[str, Any]:
         "blocker": {
             **{name: getattr(blocker, name) for name in ("kind", "never", "not_before", "place")},
             "name": why.name or None,
+            "free_by": why.quota_free_by or blocker.free_by,
             "text": why_it_waits(job, JobOutlook(job.attempt, blocker)),
             "job_ids": [other.pk for _, other in why.dependencies if other],
             "used_by": [{**user._asdict(), "owner": user.owner or None} for user in why.quota_users],

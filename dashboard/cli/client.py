@@ -131,8 +131,10 @@ def plain(value: object, limit: int = 1000) -> str:
     return "".join(char if char.isprintable() else " " for char in clean(" ".join(lines), limit))
 
 
-def time_until(moment: str | None) -> str | None:
-    return duration((datetime.fromisoformat(moment) - datetime.now(UTC)).total_seconds()) if moment else None
+def time_until(moment: str | None, at_least: float = 0) -> str | None:
+    if not moment:
+        return None
+    return duration(max(at_least, (datetime.fromisoformat(moment) - datetime.now(UTC)).total_seconds()))
 
 
 def first_few(names: Sequence[str], shown: int = 3) -> str:

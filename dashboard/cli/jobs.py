@@ -387,12 +387,27 @@ def _jobs_table(jobs: list[dict[str, Any]]) -> str:
             _size(job),
             time_until(job["deadline"]) if job["state"] == "running" else None,
             plain(job["name"], 60),
-            first_few(job["nodes"]),
+            first_few(job["nodes"]) or _wait(job),
             f"--id {job['id']}",
         ]
         for job in jobs
     ]
-    return table(("JOB", "PROVIDER", "OWNER", "STATE", "GPUS", "LEFT", "NAME", "NODES", ""), rows, {"GPUS", "LEFT"})
+    return table(
+        ("JOB", "PROVIDER", "OWNER", "STATE", "GPUS", "LEFT", "NAME", "NODES OR REASON", ""), rows, {"GPUS", "LEFT"}
+    )
+
+
+def _wait(job: dict[str, Any]) -> str:
+    why, forecast = plain(job.get("why_it_waits") or "", 80), job.get("forecast")
+    if not forecast:
+        return why
+    likely, latest = (time_until(forecast[name], at_least=60) for name in ("start_p50", "start_p90"))
+    start = (
+        f"probably within {likely}, nine times in ten within {latest}"
+        if latest
+        else f"the scheduler's estimate: in {likely}"
+    )
+    return f"{why} ({start})".lstrip()
 
 
 def _values(given: list[str], asked: list[dict[str, Any]]) -> dict[str, Any]:

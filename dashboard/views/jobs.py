@@ -26,7 +26,7 @@ from fleet.models import Partition
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from fleet.providers.errors import told
-from fleet.providers.reports import LIVE_STATES, JobKind
+from fleet.providers.reports import LIVE_STATES, JobKind, JobState
 from jobs.filters import STATE_CHOICES, STATE_GROUPS, filter_jobs, project_names
 from jobs.logs import DOWNLOAD_BYTES, NOT_YOURS, TAIL_BYTES, Log, may_read_log, read_log, why_no_log
 from jobs.models import OLDEST_FIRST, Attempt, Job, Training
@@ -77,6 +77,7 @@ def job_list(request: SignedInRequest) -> HttpResponse:
             "problem": problem,
             "selectable": actor.can_act,
             "only_live": states <= LIVE_STATES,
+            "only_waiting": states == {JobState.QUEUED},
             "only_ended": states.isdisjoint(LIVE_STATES),
         }
 

@@ -86,7 +86,7 @@ def _elsewhere(job: Job, need: Need, places: list[Place], asked_gb: float, can: 
     cards = f"{need.gpus:,} \N{MULTIPLICATION SIGN} {catalog.current().label(place.model) or 'GPU'}"
     caution = ""
     if not large:
-        caution = f"They have only {place.memory_gb:,.0f} GB each." if place.memory_gb else "They may have less memory."
+        caution = f"These cards {'have' if place.memory_gb else 'may have'} less memory."
     return Alternative(f"It {can} start now with {cards}{where}.", need, _command(place), caution)
 
 

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import NamedTuple
 
-from django.db.models import Count, Q, Sum
+from django.db.models import Q
+from django.utils import timezone
 
 from fleet.cache import shared
 from fleet.models import Provider, Quota
@@ -14,11 +16,12 @@ from fleet.reservations import Shown, shown_to
 from jobs.models import Job
 from jobs.permissions import visible_jobs
 from jobs.queue.blockers import Blocker, BlockerKind, stated_blocker
-from jobs.queue.outlook import Forecast, JobOutlook, outlook_of
+from jobs.queue.outlook import Forecast, JobOutlook, outlook_of, scheduler_forecast
 from jobs.queue.placement import Placement, Scope
 from jobs.queue.snapshot import Host, hosts_of
 
 MAX_DEPENDENCIES_SHOWN = 20
+_CHARGED_BY = ("owner", "project", "partition", "qos", "gpu_model")
 
 
 class QuotaUser(NamedTuple):
@@ -35,6 +38,7 @@ class Explanation:
     reservation: Shown | None = None
     quota: Quota | None = None
     quota_users: list[QuotaUser] = field(default_factory=list)  # the largest first
+    quota_free_by: datetime | None = None  # when the limits of the jobs that use it leave room for this one
     dependencies: list[tuple[Dependency, Job | None]] = field(default_factory=list)
     out_of_service: list[str] = field(default_factory=list)  # nodes that it could use
     too_large: tuple[int, int] | None = None  # the GPUs that it could use in all, and the most on one node
@@ -47,7 +51,7 @@ def current_outlook(job: Job) -> JobOutlook | None:
     stated, found = stated_blocker(job.wait or Waiting(), job.waits_on), outlook_of(job)
     if found and stated.in_line and (found.blocker.in_line or found.blocker.is_inferred):
         return found
-    return JobOutlook(job.attempt, stated)
+    return JobOutlook(job.attempt, stated, scheduler_forecast(job.estimated_start, stated, timezone.now()))
 
 
 def scope_of(job: Job) -> Scope:
@@ -77,7 +81,9 @@ def explain(actor: Actor, job: Job) -> Explanation | None:
         quota = job.provider.quotas.filter(key=blocker.name).first()
         found.name = str(quota or "")
         if quota:
-            found.quota, found.quota_users = quota.as_shown(), _quota_users(actor, quota, job.provider)
+            using = _jobs_using(quota, job.provider)
+            found.quota, found.quota_users = quota.as_shown(), _quota_users(actor, job.provider, using)
+            found.quota_free_by = _quota_free_by(quota, using, job.gpus)
     elif blocker.kind is BlockerKind.NODES or blocker.too_large:
         placement, scope = placement_on(job.provider), scope_of(job)
         groups = placement.groups(scope)
@@ -100,19 +106,45 @@ def _job_named(actor: Actor, job: Job, dependency: Dependency) -> Job | None:
     return named.exclude(pk=job.pk).only("label", "name", "state").order_by("-listed", "-pk").first()
 
 
-def _quota_users(actor: Actor, quota: Quota, provider: Provider) -> list[QuotaUser]:
+class _Use(NamedTuple):
+    owner: str
+    gpus: int
+    deadline: datetime | None
+
+
+def _jobs_using(quota: Quota, provider: Provider) -> list[_Use]:
     if quota.used is None:  # a limit on single jobs, which nobody else uses up
         return []
-    adapter, report, own = provider.offline_adapter(), quota.as_report(), actor.names_at(provider)
+    adapter, report = provider.offline_adapter(), quota.as_report()
     running = provider.jobs.filter(listed=True, state__in=HOLDING_STATES, gpus__gt=0)
+    covered = {
+        key
+        for key in running.order_by().values_list(*_CHARGED_BY).distinct()
+        if adapter.quota_covers(
+            report, JobReport(native_id="", state=JobState.RUNNING, **dict(zip(_CHARGED_BY, key, strict=True)))
+        )
+    }
+    rows = running.filter(project__in={key[1] for key in covered}).values_list(*_CHARGED_BY, "gpus", "deadline")
+    return [_Use(row[0], *row[-2:]) for row in rows if row[:-2] in covered]
+
+
+def _quota_users(actor: Actor, provider: Provider, using: list[_Use]) -> list[QuotaUser]:
+    own = actor.names_at(provider)
     gpus: Counter[str] = Counter()
     jobs: Counter[str] = Counter()
-    for row in running.values("owner", "project", "partition", "qos", "gpu_model").annotate(
-        held=Sum("gpus"), count=Count("pk")
-    ):
-        held, count = row.pop("held"), row.pop("count")  # type: ignore[misc]
-        if adapter.quota_covers(report, JobReport(native_id="", state=JobState.RUNNING, **row)):  # type: ignore[misc]
-            owner = row["owner"] if actor.sees_everyone or row["owner"] in own else ""
-            gpus[owner] += held
-            jobs[owner] += count
+    for use in using:
+        owner = use.owner if actor.sees_everyone or use.owner in own else ""
+        gpus[owner] += use.gpus
+        jobs[owner] += 1
     return [QuotaUser(owner, held, jobs[owner]) for owner, held in gpus.most_common()]
+
+
+def _quota_free_by(quota: Quota, using: list[_Use], gpus: int | None) -> datetime | None:
+    if quota.unit != "GPUs" or quota.limit is None or not gpus:
+        return None
+    over = sum(use.gpus for use in using) + gpus - quota.limit
+    for deadline, held in sorted((use.deadline, use.gpus) for use in using if use.deadline):
+        if 0 < over <= held:
+            return deadline
+        over -= held
+    return None

@@ -75,6 +75,12 @@ def believable_estimate(estimate: datetime | None, now: datetime) -> datetime | 
     return estimate if estimate and now < estimate < now + FURTHEST else None
 
 
+def scheduler_forecast(estimate: datetime | None, blocker: Blocker, now: datetime) -> Forecast | None:
+    if not (blocker.in_line and (estimate := believable_estimate(estimate, now))):
+        return None
+    return Forecast(max(estimate, blocker.not_before or estimate), None, "scheduler")
+
+
 @shared(QUEUE_TOPIC)
 def outlooks() -> dict[int, Outlook]:
     """By provider id."""

@@ -31,11 +31,11 @@ from jobs.queue.outlook import (
     Outlook,
     RequestWaits,
     TrackRecord,
-    believable_estimate,
+    scheduler_forecast,
 )
 from jobs.queue.pools import summarize_pools
 from jobs.queue.shared_pools import SharedPools
-from jobs.queue.snapshot import Queued, Snapshot, take_snapshot
+from jobs.queue.snapshot import Snapshot, take_snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -137,7 +137,7 @@ def _look(snapshot: Snapshot, schedule: OutlookSchedule, lock: Callable[[], None
     jobs = {}
     for job in snapshot.queued:
         blocker = blockers[job.pk]
-        forecast = forecasts.get(job.pk) or (_from_scheduler(job, blocker, now) if current else None)
+        forecast = forecasts.get(job.pk) or (scheduler_forecast(job.estimated_start, blocker, now) if current else None)
         jobs[job.pk] = JobOutlook(job.attempt, blocker, forecast)
     record = _track_record(snapshot, schedule, current=current)
     _store(snapshot.provider, Outlook(now, jobs, summarize_pools(snapshot, blockers), requests, record), lock)
@@ -161,12 +161,6 @@ def _from_history(
     except Exception:
         logger.exception("Forecasting for %s failed, so its jobs get the scheduler's estimates", snapshot.provider)
         return {}, []
-
-
-def _from_scheduler(job: Queued, blocker: Blocker, now: datetime) -> Forecast | None:
-    if not (blocker.in_line and (estimate := believable_estimate(job.estimated_start, now))):
-        return None
-    return Forecast(max(estimate, blocker.not_before or estimate), None, "scheduler")
 
 
 def _track_record(snapshot: Snapshot, schedule: OutlookSchedule, *, current: bool) -> TrackRecord | None:

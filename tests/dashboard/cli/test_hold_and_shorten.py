@@ -1,6 +1,9 @@
 """`gpudeck hold`, `unhold` and `shorten`, against the real API."""
 
+from datetime import timedelta
+
 import pytest
+from django.utils import timezone
 
 from fleet.models import Action
 from fleet.providers import Ability, WaitCause, Waiting
@@ -46,3 +49,10 @@ def test_refusals_send_nothing(gpudeck, command, said):
     status, _, error = gpudeck.run(command)
     assert status == 1 and said in error
     assert not Action.objects.exists()
+
+
+def test_the_list_says_why_a_job_waits_and_when_it_may_start(gpudeck, script, poll):
+    start = timezone.now() + timedelta(hours=3, seconds=59)
+    script.jobs = [batch(state="queued", reason="Other jobs go first", estimated_start=start)]
+    poll("jobs")
+    assert "Other jobs go first (the scheduler's estimate: in 3 h)" in gpudeck.run("jobs")[1]

@@ -171,6 +171,30 @@ def test_a_quota_is_named_with_those_who_use_it(cluster, alice, browse, settings
     assert "4 of 4 GPUs are used" in page and f"{'Other people' if private else 'bob'} 3 GPUs in 1 job" in page
 
 
+def test_the_schedulers_estimate_is_shown_before_the_worker_has_looked(cluster, alice, browse):
+    cluster.queue("1", estimated_start=hours(2))
+    cluster.poll(look_ahead=False)
+    forecast = cluster.detail(alice, "1")["forecast"]
+    assert (forecast["source"], forecast["start_p90"]) == ("scheduler", None)
+    assert datetime.fromisoformat(forecast["start_p50"]) == cluster.jobs[0].estimated_start
+    assert "The scheduler's estimate:" in words(browse("researcher", "alice").get(cluster.page("1")))
+
+
+@pytest.mark.parametrize("gpus, freed_by", [(1, "r1"), (2, "r2"), (3, "r2"), (4, None)])
+def test_it_says_when_the_quota_has_room(cluster, alice, gpus, freed_by):
+    cluster.node("a2")
+    cluster.quotas = [quota("vision", limit=4, used=4, project="vision")]
+    for label, held, ends in [("r2", 2, 3), ("r1", 1, 2), ("endless", 1, None)]:
+        cluster.run(label, "a1", held, ends, project="vision")
+    cluster.run("another's", "a2", 4, 1, project="nlp")
+    cluster.queue("1", "quota", gpus=gpus, waits_on="vision", project="vision")
+    cluster.poll()
+    found = cluster.detail(alice, "1")["blocker"]["free_by"]
+    assert (found and datetime.fromisoformat(found)) == {job.native_id: job.deadline for job in cluster.jobs}.get(
+        freed_by
+    )
+
+
 @pytest.mark.parametrize("private", [False, True])
 def test_a_dependency_is_linked_where_the_reader_may_see_it(cluster, alice, browse, settings, private):
     settings.PRIVATE_JOBS = private
