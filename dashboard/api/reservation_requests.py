@@ -5,17 +5,21 @@ from django.shortcuts import get_object_or_404
 from ninja import Field, Query, Router, Status
 
 from dashboard.alerts.models import RequestState
-from dashboard.api.actions import Problem
+from dashboard.api.actions import ACTION_REPLIES, Problem
 from dashboard.api.alerts import REFUSALS, Body, DeclineIn
 from dashboard.api.auth import ApiRequest
 from dashboard.api.reservations import ReservationPreview, Text, describe_preview
 from dashboard.api.responses import ListQuery, Out, slice_of
+from dashboard.history import shown_to
 from dashboard.reservation_requests import decisions
 from dashboard.reservation_requests.models import ReservationRequest, visible_requests
 from dashboard.reservation_requests.nodes import choices_for
+from dashboard.reservation_requests.use import use_by_request
 from dashboard.reservations.effect import preview
 from fleet import reservations
 from fleet.actions.targets import Forbidden, Invalid
+from fleet.models import Action
+from jobs.usage.reserved import ReservedUse
 
 router = Router(tags=["reservations"])
 
@@ -35,9 +39,12 @@ class GpuRequestOut(Out):
     state: RequestState
     decided_by: str | None
     note: str
-    failure: str | None = Field(description="For operators: why the last approval made no reservation")
+    failure: str | None = Field(description="For operators: why the last approval led to no reservation")
     action_id: int | None = Field(description="For operators")
-    reservation_id: int | None
+    reservation_id: int | None = Field(description="Once the provider shows it")
+    reservation_name: str | None = Field(description="For a job to ask for")
+    gpu_hours: float | None = Field(description="That the reservation has kept so far")
+    unused_gpu_hours: float | None = Field(description="The part of those that no job held")
 
 
 class GpuRequestList(Out):
@@ -66,15 +73,22 @@ class GpuApprovalIn(Body):
     ends_at: datetime | None = None
 
 
-def _described(request: ApiRequest, item: ReservationRequest) -> dict[str, Any]:
-    is_operator = request.auth.is_operator
-    return vars(item) | {
-        "provider": item.provider.name,
-        "project": item.project or None,
-        "decided_by": item.decided_by or None,
-        "failure": (is_operator and item.failure) or None,
-        "action_id": item.action_id if is_operator else None,
-    }
+def _described(request: ApiRequest, items: list[ReservationRequest]) -> list[dict[str, Any]]:
+    is_operator, found = request.auth.is_operator, []
+    uses = {pk: use._asdict() for pk, use in use_by_request(items).items()}
+    for item in items:
+        row = item.reservation if item.reservation and item.reservation.confirmed else None
+        shown = {
+            "provider": item.provider.name,
+            "project": item.project or None,
+            "decided_by": item.decided_by or None,
+            "failure": (is_operator and item.failure) or None,
+            "action_id": item.action_id if is_operator else None,
+            "reservation_id": row and row.pk,
+            "reservation_name": row and row.name,
+        }
+        found.append(vars(item) | shown | uses.get(item.pk, dict.fromkeys(ReservedUse._fields)))
+    return found
 
 
 def _request(request: ApiRequest, pk: int) -> ReservationRequest:
@@ -84,10 +98,10 @@ def _request(request: ApiRequest, pk: int) -> ReservationRequest:
 @router.get("/reservation_requests", response=GpuRequestList)
 def list_requests(request: ApiRequest, query: Query[GpuRequestQuery]) -> dict[str, Any]:
     """Your own, or everyone's for an operator."""
-    rows = visible_requests(request.auth).prefetch_related("provider")
+    rows = visible_requests(request.auth).prefetch_related("provider", "reservation")
     wanted = {"state": query.state, "provider__name": query.provider}
     items, cursor = slice_of(rows.filter(**{name: it for name, it in wanted.items() if it}), query, newest_first=True)
-    return {"items": [_described(request, item) for item in items], "next": cursor}
+    return {"items": _described(request, items), "next": cursor}
 
 
 @router.post("/reservation_requests", response={201: GpuRequestOut, **REFUSALS})
@@ -101,43 +115,45 @@ def ask_for_gpus(request: ApiRequest, body: GpuRequestIn) -> Status[dict[str, An
     if len(fitting) != 1:
         names = [f"{it.provider}/{it.pool.partition}/{it.pool.model}" for it in fitting or every]
         choose = f"Give the provider, partition and model of one of: {reservations.few(names, 20)}."
-        raise Invalid(choose if every else "No cluster that takes reservations knows you.")
+        raise Invalid(
+            choose if every else "No cluster that takes reservations knows you. Ask an admin to link your user name."
+        )
     item = decisions.ask(request.auth, fitting[0], body.gpus, body.starts_at, body.ends_at, body.reason, body.project)
-    return Status(201, _described(request, item))
+    return Status(201, _described(request, [item])[0])
 
 
 @router.get("/reservation_requests/{int:request_id}", response={200: GpuRequestOut, 404: Problem})
 def get_request(request: ApiRequest, request_id: int) -> dict[str, Any]:
-    return _described(request, _request(request, request_id))
+    return _described(request, [_request(request, request_id)])[0]
 
 
 @router.post("/reservation_requests/{int:request_id}/preview", response={200: ReservationPreview, **REFUSALS})
 def preview_approval(request: ApiRequest, request_id: int, body: GpuApprovalIn | None = None) -> dict[str, Any]:
     """The nodes that approving would take, and what that would hit. Nothing changes."""
     reservations.require_operator(request.auth)
-    given = body or GpuApprovalIn()
-    row = decisions.wanted_for(_request(request, request_id), given.nodes, given.starts_at, given.ends_at).as_row()
+    given, item = body or GpuApprovalIn(), _request(request, request_id)
+    decisions.require_pending(item)
+    row = decisions.wanted_for(item, given.nodes, given.starts_at, given.ends_at).as_row()
     reservations.check_new(row)
     return describe_preview(preview(request.auth, row, reservations.RESERVE))
 
 
-@router.post("/reservation_requests/{int:request_id}/approve", response={202: GpuRequestOut, **REFUSALS})
-def approve(request: ApiRequest, request_id: int, body: GpuApprovalIn | None = None) -> Status[dict[str, Any]]:
-    """If the provider refuses the reservation, the request is pending again."""
+@router.post("/reservation_requests/{int:request_id}/approve", response=ACTION_REPLIES)
+def approve(request: ApiRequest, request_id: int, body: GpuApprovalIn | None = None) -> Status[Action]:
+    """Answers with the action that makes the reservation. If that fails, the request is pending again."""
     reservations.require_operator(request.auth)
     given, item = body or GpuApprovalIn(), _request(request, request_id)
-    item = decisions.approve(request.auth, item, given.nodes, given.starts_at, given.ends_at, source="api")
-    return Status(202, _described(request, item))
+    action = decisions.approve(request.auth, item, given.nodes, given.starts_at, given.ends_at, source="api")
+    return Status(202, shown_to(request.auth, [action])[0])
 
 
 @router.post("/reservation_requests/{int:request_id}/decline", response={200: GpuRequestOut, **REFUSALS})
 def decline(request: ApiRequest, request_id: int, body: DeclineIn | None = None) -> dict[str, Any]:
     reservations.require_operator(request.auth)
-    return _described(
-        request, decisions.decline(request.auth, _request(request, request_id), body.note if body else "")
-    )
+    item = decisions.decline(request.auth, _request(request, request_id), body.note if body else "")
+    return _described(request, [item])[0]
 
 
 @router.post("/reservation_requests/{int:request_id}/withdraw", response={200: GpuRequestOut, **REFUSALS})
 def withdraw(request: ApiRequest, request_id: int) -> dict[str, Any]:
-    return _described(request, decisions.withdraw(request.auth, _request(request, request_id)))
+    return _described(request, [decisions.withdraw(request.auth, _request(request, request_id))])[0]

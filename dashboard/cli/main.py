@@ -2,7 +2,18 @@
 
 import typer
 
-from dashboard.cli import accounts, demo, displays, jobs, ops, processes, providers, report, reservations
+from dashboard.cli import (
+    accounts,
+    demo,
+    displays,
+    jobs,
+    ops,
+    processes,
+    providers,
+    report,
+    reservation_requests,
+    reservations,
+)
 
 app = typer.Typer(
     help="A dashboard for GPU fleets and their jobs.",
@@ -38,6 +49,7 @@ app.command(hidden=True)(demo.backfill)
 app.add_typer(accounts.users, name="user")
 app.add_typer(accounts.tokens, name="token")
 app.add_typer(providers.providers, name="provider")
+reservations.reservations.add_typer(reservation_requests.requests)
 app.add_typer(reservations.reservations, name="reservation")
 app.add_typer(displays.displays, name="display")
 app.add_typer(ops.keys, name="key")

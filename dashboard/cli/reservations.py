@@ -12,7 +12,7 @@ from dashboard.cli.startup import fail
 from fleet.providers.utils import hostlist
 from fleet.providers.utils.text import counted, gpu_hours
 
-reservations = typer.Typer(help="List and plan maintenance and reservations.", no_args_is_help=True)
+reservations = typer.Typer(help="Plan maintenance, and ask for or make reservations.", no_args_is_help=True)
 
 TIME = "as in 2030-01-31T08:00, in the server's zone unless it has an offset."
 Name = Annotated[str, typer.Argument(metavar="NAME")]
@@ -30,7 +30,7 @@ def list_reservations(
     token: Token = "",
 ) -> None:
     """Show what is coming or under way."""
-    found = _all(ApiClient(url, token), provider=provider, ended=ended)
+    found = every(ApiClient(url, token), "reservations", provider=provider, ended=ended)
     if as_json:
         print_json(found)
     else:
@@ -63,7 +63,7 @@ def create(
         "provider": provider,
         "nodes": nodes or [],
         "racks": rack or [],
-        **_times(start, end),
+        **given_times(start, end),
         "maintenance": maintenance or not (project or user),
         "projects": project or [],
         "users": user or [],
@@ -71,9 +71,9 @@ def create(
     }
     if cordon_ahead:
         body["cordon_minutes"] = 0 if cordon_ahead == "0" else minutes_in(cordon_ahead, "a time with --cordon-ahead")
-    seen = _preview(api, "reservations/preview", body, "create")
-    _show_effect(seen)
-    _ask(seen, "Create", yes)
+    seen = preview(api, "reservations/preview", body, "create")
+    show_effect(seen)
+    ask_first(seen, "Create", yes)
     exact = {"provider": seen["provider"], "nodes": seen["nodes"], "racks": []}
     send(api, "reservations", body | exact, "create", wait, as_json)
 
@@ -92,13 +92,13 @@ def move(
     token: Token = "",
 ) -> None:
     """Give one another start or end."""
-    api, times = ApiClient(url, token), _times(start, end)
+    api, times = ApiClient(url, token), given_times(start, end)
     if not times:
         fail("give the new times with --start, --end or both.")
     found = _find(api, name, provider)
-    seen = _preview(api, f"reservations/{found['id']}/preview", times, "move")
-    _show_effect(seen)
-    _ask(seen, "Move", yes)
+    seen = preview(api, f"reservations/{found['id']}/preview", times, "move")
+    show_effect(seen)
+    ask_first(seen, "Move", yes)
     body = times | {"reason": reason, "attempt": found["attempt"]}
     send(api, f"reservations/{found['id']}/move", body, "move", wait, as_json)
 
@@ -117,12 +117,12 @@ def cancel(
     """Cancel one, or end it now."""
     api = ApiClient(url, token)
     found = _find(api, name, provider)
-    _ask(_preview(api, f"reservations/{found['id']}/preview", {"verb": "cancel"}, "cancel"), "Cancel", yes)
+    ask_first(preview(api, f"reservations/{found['id']}/preview", {"verb": "cancel"}, "cancel"), "Cancel", yes)
     body = {"reason": reason, "attempt": found["attempt"]}
     send(api, f"reservations/{found['id']}/cancel", body, "cancel", wait, as_json)
 
 
-def _times(start: str, end: str) -> dict[str, str]:
+def given_times(start: str, end: str) -> dict[str, str]:
     found = {}
     for option, text in (("start", start), ("end", end)):
         if text:
@@ -133,16 +133,16 @@ def _times(start: str, end: str) -> dict[str, str]:
     return found
 
 
-def _all(api: ApiClient, **filters: Any) -> list[dict[str, Any]]:
-    found, cursor = api.items("reservations", **filters, limit=PAGE)
+def every(api: ApiClient, route: str, **filters: Any) -> list[dict[str, Any]]:
+    found, cursor = api.items(route, **filters, limit=PAGE)
     while cursor:
-        page, cursor = api.items("reservations", **filters, limit=PAGE, cursor=cursor)
+        page, cursor = api.items(route, **filters, limit=PAGE, cursor=cursor)
         found += page
     return sorted(found, key=lambda item: datetime.fromisoformat(item["starts_at"]))
 
 
 def _find(api: ApiClient, name: str, provider: str) -> dict[str, Any]:
-    found = [item for item in _all(api, provider=provider) if item["name"] == name]
+    found = [item for item in every(api, "reservations", provider=provider) if item["name"] == name]
     if not found:
         where = f" on {plain(provider)}" if provider else ""
         fail(f"there is no reservation '{plain(name, 255)}'{where}. See: gpudeck reservation list")
@@ -152,7 +152,7 @@ def _find(api: ApiClient, name: str, provider: str) -> dict[str, Any]:
     return found[0]
 
 
-def _preview(api: ApiClient, route: str, body: dict[str, Any], verb: str) -> dict[str, Any]:
+def preview(api: ApiClient, route: str, body: dict[str, Any], verb: str) -> dict[str, Any]:
     try:
         seen = api.call("POST", route, "consequences", json=body)
     except Refused as refusal:
@@ -165,17 +165,17 @@ def _preview(api: ApiClient, route: str, body: dict[str, Any], verb: str) -> dic
     return seen
 
 
-def _show_effect(seen: dict[str, Any]) -> None:
+def show_effect(seen: dict[str, Any]) -> None:
     nodes, hours = plain(hostlist.compress(seen["nodes"]), 200), seen["gpu_hours"]
     lines = [
-        f"It would take {nodes} on {plain(seen['provider'])} from {_clock(seen['starts_at'])} to "
-        f"{_clock(seen['ends_at'])}" + ("." if hours is None else f": {gpu_hours(hours)} GPU-hours."),
+        f"It would take {nodes} on {plain(seen['provider'])} from {clock(seen['starts_at'])} to "
+        f"{clock(seen['ends_at'])}" + ("." if hours is None else f": {gpu_hours(hours)} GPU-hours."),
         f"It hits {counted(seen['running_count'], 'running job')}, and "
         f"{counted(seen['waiting_count'], 'waiting job')} would run into it.",
     ]
     if jobs := seen["running"][:JOBS_SHOWN]:
         rows = [
-            [job["label"], job["owner"], job["gpus"], _clock(job["deadline"]) or "no limit", plain(job["name"], 40)]
+            [job["label"], job["owner"], job["gpus"], clock(job["deadline"]) or "no limit", plain(job["name"], 40)]
             for job in jobs
         ]
         lines.append(table(("JOB", "OWNER", "GPUS", "MAY RUN UNTIL", "NAME"), rows, {"GPUS"}))
@@ -183,14 +183,14 @@ def _show_effect(seen: dict[str, Any]) -> None:
     typer.echo("\n".join(lines), err=True)
 
 
-def _ask(seen: dict[str, Any], label: str, yes: bool) -> None:
+def ask_first(seen: dict[str, Any], label: str, yes: bool) -> None:
     for sentence in seen["consequences"]:
         typer.echo(plain(sentence), err=True)
     if not yes:
         confirm(f"{label} {plain(seen['name'])}?")
 
 
-def _clock(moment: str | None) -> str | None:
+def clock(moment: str | None) -> str | None:
     return moment and datetime.fromisoformat(moment).astimezone().isoformat(timespec="minutes")
 
 
@@ -200,8 +200,8 @@ def _table(found: list[dict[str, Any]]) -> str:
             item["name"],
             item["provider"],
             item["state"],
-            _clock(item["starts_at"]),
-            _clock(item["ends_at"]),
+            clock(item["starts_at"]),
+            clock(item["ends_at"]),
             "maintenance" if item["maintenance"] else first_few(item["projects"] + item["users"] + item["groups"]),
             plain(hostlist.compress(item["nodes"]), 60),
         ]

@@ -16,6 +16,6 @@ class ReservationRequestsConfig(AppConfig):
 
 
 def _follow_up(lease: "EvaluationLease", context: "EvaluationContext") -> None:
-    from dashboard.reservation_requests.decisions import follow_up  # late, or every command would load all of alerts
+    from dashboard.reservation_requests.outcomes import follow_up  # late, or every command would load all of alerts
 
     follow_up(lease, context)

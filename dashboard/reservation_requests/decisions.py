@@ -1,33 +1,28 @@
-"""Asking for GPUs, deciding on it, and telling both sides."""
+"""Asking for GPUs, and deciding on it."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from django.db import transaction
-from django.db.models import Q
 from django.utils import timezone
 
 from dashboard.accounts.models import User
 from dashboard.alerts import notifications
-from dashboard.alerts.context import EvaluationContext, EvaluationLease
 from dashboard.alerts.kinds import REQUESTS
 from dashboard.alerts.models import Delivery, Phase, RequestState, format_time
 from dashboard.alerts.notifications import Anonymous, Audience, Message
 from dashboard.links import link
 from dashboard.reservation_requests.models import TOPIC, ReservationRequest
-from dashboard.reservation_requests.nodes import Choice, gpus_by_node, propose_nodes
+from dashboard.reservation_requests.nodes import SHORTEST, Choice, gpus_by_node, propose_nodes
 from fleet import audit, reservations
 from fleet.actions.request import MAX_REASON
 from fleet.actions.targets import Forbidden, Refusal
-from fleet.models import ActionState, ChangeCounter, Reservation
+from fleet.models import Action, ChangeCounter, Reservation
 from fleet.permissions import Actor
-from fleet.providers.utils import hostlist
 from fleet.providers.utils.text import clean
 from fleet.reservations import BadValue, Wanted
-from jobs.queue.snapshot import Pool
 
 MOST_A_DAY = 20  # by one person, since each one mails the operators
-SHORTEST = timedelta(minutes=15)
 
 
 def _text(text: str, field: str) -> str:
@@ -76,24 +71,17 @@ def wanted_for(
     request: ReservationRequest, nodes: Sequence[str] = (), start: datetime | None = None, end: datetime | None = None
 ) -> Wanted:
     """The reservation that approving it would make. An operator may give other nodes, as host lists, and times."""
-    pool, now = Pool(request.partition, request.model), timezone.now().replace(microsecond=0)
-    start = max(reservations.exact_time(start or request.starts_at, "starts_at"), now)
-    end = reservations.exact_time(end or request.ends_at, "ends_at")
-    sizes = gpus_by_node(request.provider, pool)
+    now = timezone.now().replace(microsecond=0)
+    start = reservations.exact_time(start, "starts_at") if start else max(request.starts_at, now)
+    end = reservations.exact_time(end, "ends_at") if end else request.ends_at
+    if end <= max(start, now):
+        raise BadValue("ends_at", "The end must be after the start, and in the future.")
     if any(nodes):
-        names = reservations.find_nodes(nodes, (), request.provider.name)[1]
-        if others := [name for name in names if not sizes.get(name)]:
+        names, sizes = reservations.find_nodes(nodes, (), request.provider.name)[1], gpus_by_node(request)
+        if others := [name for name in names if name not in sizes]:
             raise BadValue("nodes", f"These nodes do not have the GPUs that are asked for: {reservations.few(others)}.")
     else:
-        names = propose_nodes(request.provider, pool, request.gpus, start, end)
-        if (found := sum(sizes[name] for name in names)) < request.gpus:
-            which = f", on {clean(hostlist.compress(names), 200)}" if names else ""
-            raise BadValue(
-                "nodes",
-                f"Only {found:,} of these GPUs can be kept for then{which}. The other nodes are reserved, out of "
-                "service, or run jobs that can last past the start. Name the nodes to give, choose other times, or "
-                "decline.",
-            )
+        names = propose_nodes(request, max(start, now), end)
     projects = [request.project] if request.project else []
     return Wanted(request.provider, request.reservation_name, names, start, end, False, request.users, projects)
 
@@ -107,16 +95,16 @@ def approve(
     end: datetime | None = None,
     *,
     source: str,
-) -> ReservationRequest:
+) -> Action:
     reservations.require_operator(actor)
     request = _pending(request)
     wanted = wanted_for(request, nodes, start, end)
     # Not the requester's own words, which others may read in a reservation.
-    request.action = reservations.reserve(actor, wanted, source=source, reason=f"Asked for by {request.requester}.")
-    request.reservation_id, request.failure = request.action.target_id, ""
-    _close(request, RequestState.APPROVED, actor.name)
+    action = reservations.reserve(actor, wanted, source=source, reason=f"Asked for by {request.requester}.")
+    request.action, request.reservation_id, request.failure = action, action.target_id, ""
+    close(request, RequestState.APPROVED, actor.name)
     _record("approve", request, RequestState.PENDING)
-    return request
+    return action
 
 
 @transaction.atomic
@@ -124,9 +112,9 @@ def decline(actor: Actor, request: ReservationRequest, note: str = "") -> Reserv
     reservations.require_operator(actor)
     request = _pending(request)
     request.note = _text(note, "note")
-    _close(request, RequestState.DECLINED, actor.name)
+    close(request, RequestState.DECLINED, actor.name)
     _record("decline", request, RequestState.PENDING, request.note)
-    _tell(request, "Declined", f"{actor.name} declined it. {request.note}".strip())
+    tell(request, "Declined", f"{actor.name} declined it. {request.note}".strip())
     return request
 
 
@@ -135,7 +123,7 @@ def withdraw(actor: Actor, request: ReservationRequest) -> ReservationRequest:
     if actor.user_id != request.user_id and not actor.is_operator:
         raise Forbidden("Only whoever asked can withdraw a request.")
     request = _pending(request)
-    _close(request, RequestState.WITHDRAWN, actor.name)
+    close(request, RequestState.WITHDRAWN, actor.name)
     _record("withdraw", request, RequestState.PENDING)
     return request
 
@@ -143,13 +131,17 @@ def withdraw(actor: Actor, request: ReservationRequest) -> ReservationRequest:
 def _pending(request: ReservationRequest) -> ReservationRequest:
     """The lock makes two operators decide one after the other."""
     request = ReservationRequest.objects.select_for_update(no_key=True).get(pk=request.pk)
-    if request.state != RequestState.PENDING:
-        by = f" by {request.decided_by}" if request.decided_by else ""
-        raise Refusal(f"This request is no longer waiting: it is {request.state}{by}.")
+    require_pending(request)
     return request
 
 
-def _close(request: ReservationRequest, state: RequestState, by: str = "") -> None:
+def require_pending(request: ReservationRequest) -> None:
+    if request.state != RequestState.PENDING:
+        by = f" by {request.decided_by}" if request.decided_by else ""
+        raise Refusal(f"This request is no longer waiting: it is {request.state}{by}.")
+
+
+def close(request: ReservationRequest, state: RequestState, by: str = "") -> None:
     request.state, request.decided_by, request.decided_at = state, by, timezone.now()
     request.save()
     end = _to_operators(request, Phase.RESOLVED)
@@ -163,13 +155,13 @@ def _record(verb: str, request: ReservationRequest, was: RequestState | None, re
     audit.record(verb, "gpu_request", request, *states, concerns=request.user_id, reason=reason)
 
 
-def _span(row: ReservationRequest | Reservation) -> str:
+def span(row: ReservationRequest | Reservation) -> str:
     return f"from {format_time(row.starts_at)}" + (f" to {format_time(row.ends_at)}" if row.ends_at else "")
 
 
 def _to_operators(request: ReservationRequest, phase: Phase) -> Message:
     asks, path = f"asks for {request} on {request.provider}", link("reservation_request", request.pk)
-    prefix, label, anonymous = "", "See its effect", f"They are wanted {_span(request)}."
+    prefix, label, anonymous = "", "See its effect", f"They are wanted {span(request)}."
     body = f"{anonymous}\nReason: {request.reason}"
     if phase == Phase.RESOLVED:
         prefix, label = "Resolved: ", ""
@@ -186,46 +178,8 @@ def _to_operators(request: ReservationRequest, phase: Phase) -> Message:
     )
 
 
-def _tell(request: ReservationRequest, outcome: str, body: str, *, only: str = "") -> None:
-    """Whoever asked, or else only the person with that name."""
+def tell(request: ReservationRequest, outcome: str, body: str, *, operator: str = "") -> None:
+    """Whoever asked, or else only the operator of that name."""
     subject, path = f"{outcome}: {request} on {request.provider}", link("reservation_request", request.pk)
-    people = User.objects.filter(username=only) if only else User.objects.filter(pk=request.user_id or 0)
+    people = User.objects.filter(username=operator) if operator else User.objects.filter(pk=request.user_id or 0)
     notifications.post(Message("decisions", subject, body, path), people)
-
-
-def follow_up(lease: EvaluationLease, context: EvaluationContext) -> None:
-    """Settles each request once its provider shows the reservation, refuses it, or the time has passed."""
-    unsettled = Q(state=RequestState.PENDING) | Q(state=RequestState.APPROVED, outcome_told=False)
-    for request in ReservationRequest.objects.filter(unsettled).select_related("provider", "action"):
-        made = request.provider.reservations.filter(name=request.reservation_name).first()
-        action = request.action if request.state == RequestState.APPROVED else None
-        if made or request.ends_at <= context.now or (action and action.due_at is None):
-            with lease.writing(TOPIC):
-                same = ReservationRequest.objects.filter(
-                    unsettled, pk=request.pk, state=request.state, action=request.action
-                )
-                if same.select_for_update(no_key=True).exists():
-                    _settle(request, made)
-
-
-def _settle(request: ReservationRequest, made: Reservation | None) -> None:
-    action = request.action
-    if made:  # also where an operator had to make it on the cluster
-        request.reservation, request.outcome_told, request.failure = made, True, ""
-        if request.state == RequestState.PENDING:
-            _close(request, RequestState.APPROVED)
-        nodes = clean(hostlist.compress(made.nodes), 200)
-        how = f"A job gets them by naming the reservation {made.name}. Your quotas still apply."
-        _tell(
-            request, "Approved", f"{nodes} {'is' if len(made.nodes) == 1 else 'are'} kept for you {_span(made)}.\n{how}"
-        )
-    elif request.state == RequestState.PENDING:
-        _close(request, RequestState.LAPSED)
-        _tell(request, "Lapsed", "Its time has passed, and no reservation was made.")
-    elif action is None or action.state == ActionState.CONFIRMED:  # and it is over or cancelled already
-        request.outcome_told = True
-    elif action.due_at is None:
-        _tell(request, "Not reserved", f"{action.message}\nThe request is waiting again.", only=request.decided_by)
-        request.state, request.failure, request.reservation = RequestState.PENDING, action.message, None
-        request.decided_by, request.decided_at = "", None
-    request.save()

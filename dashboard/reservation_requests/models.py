@@ -27,11 +27,13 @@ class ReservationRequest(models.Model):
     state = models.CharField(max_length=16, choices=RequestState, default=RequestState.PENDING, db_index=True)
     decided_by = models.CharField(max_length=150, blank=True)
     decided_at = models.DateTimeField(null=True)
-    note = models.TextField(blank=True)  # why it was declined
-    failure = models.TextField(blank=True)  # why the last approval made no reservation. It can name other people
+    note = models.TextField(blank=True)  # why it was declined, or lapsed
+    failure = models.TextField(blank=True)  # of the last approval. It can name other people
     action = models.ForeignKey(Action, models.SET_NULL, null=True, related_name="+")
     reservation = models.ForeignKey(Reservation, models.SET_NULL, null=True, related_name="+")
-    outcome_told = models.BooleanField(default=False)
+    told_starts_at = models.DateTimeField(null=True)  # the reservation's times, as whoever asked last heard of them
+    told_ends_at = models.DateTimeField(null=True)
+    over = models.BooleanField(default=False)  # its reservation is, so there is no more to tell
 
     def __str__(self) -> str:
         return f"{self.gpus:,} \N{MULTIPLICATION SIGN} {catalog.current().label(self.model) or 'GPU'}"
@@ -48,4 +50,5 @@ class ReservationRequest(models.Model):
 
 def visible_requests(actor: Actor) -> models.QuerySet[ReservationRequest]:
     """A reason is written for operators."""
-    return ReservationRequest.objects.filter(models.Q() if actor.is_operator else models.Q(user=actor.user_id))
+    rows = ReservationRequest.objects.filter(provider__archived_at=None)
+    return rows if actor.is_operator else rows.filter(user=actor.user_id)

@@ -1,14 +1,32 @@
-"""Which GPUs a person can ask for, and the nodes to propose for a request."""
+"""Which GPUs a person can ask for, the nodes to propose for a request, and how a job gets them."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
+from itertools import accumulate
 from typing import NamedTuple
 
+from dashboard.alerts.models import format_time
+from dashboard.reservation_requests.models import ReservationRequest
 from fleet import catalog, reservations
-from fleet.models import Provider
+from fleet.models import Provider, Reservation
 from fleet.permissions import Actor
-from jobs.queue.snapshot import Pool, hosts_of, running_on
+from fleet.providers.reports import HOLDING_STATES
+from fleet.providers.submission import Access, GpuRequest, Snippet
+from jobs.queue.snapshot import Pool, hosts_of
 from jobs.queue.standing import standing_of
 from jobs.queue.windows import windows_by_node
+
+SHORTEST = timedelta(minutes=15)
+
+
+class TooFew(reservations.BadValue):
+    def __init__(self, found: int, enough_from: datetime | None) -> None:
+        later = f"Enough are free from {format_time(enough_from)}." if enough_from else "A later start would not help."
+        super().__init__(
+            "nodes",
+            f"{f'Only {found:,}' if found else 'None'} of these GPUs can be kept for the whole time. The others are on "
+            f"nodes that are reserved, out of service, or run jobs that can last past the start. {later}",
+        )
+        self.enough_from = enough_from
 
 
 class Choice(NamedTuple):
@@ -45,28 +63,61 @@ def choices_for(actor: Actor) -> list[Choice]:
     return found
 
 
-def gpus_by_node(provider: Provider, pool: Pool) -> dict[str, int]:
-    hosts = hosts_of(provider).values()
-    return {host.name: host.gpus.get(pool.model, 0) for host in hosts if pool.partition in (host.partitions or ("",))}
+def gpus_by_node(request: ReservationRequest) -> dict[str, int]:
+    """Of the nodes that have what it asks for."""
+    hosts = (host for host in hosts_of(request.provider).values() if request.partition in (host.partitions or ("",)))
+    return {host.name: size for host in hosts if (size := host.gpus.get(request.model))}
 
 
-def propose_nodes(provider: Provider, pool: Pool, gpus: int, start: datetime, end: datetime) -> list[str]:
-    """Whole nodes that nothing else has claimed, and on which no job can last until then. Fewer, if that is all."""
-    windows = windows_by_node((row.as_report() for row in provider.reservations.all()), start)
-    lasting = (job for job in running_on(provider) if job.deadline is None or job.deadline > start)
-    busy, hosts = {node for job in lasting for node in job.shares}, hosts_of(provider)
-    usable = {
-        name: size
-        for name, size in sorted(gpus_by_node(provider, pool).items())
-        if size
-        and hosts[name].in_service
-        and name not in busy
-        and not any(window.overlaps(start, end) for window in windows.get(name, ()))
-    }
-    chosen = []
-    while gpus > 0 and usable:
+def propose_nodes(request: ReservationRequest, start: datetime, end: datetime) -> list[str]:
+    """Whole nodes that nothing else has claimed, and on which no job can last until the start."""
+    sizes, free_from = gpus_by_node(request), _free_from(request.provider, start, end)
+    names = sorted(sizes.keys() & free_from.keys(), key=lambda name: (free_from[name], name))
+    usable = {name: sizes[name] for name in names if free_from[name] <= start}
+    if (found := sum(usable.values())) < request.gpus:
+        totals = zip(names, accumulate(sizes[name] for name in names), strict=True)
+        later = next((_next_minute(free_from[name]) for name, total in totals if total >= request.gpus), end)
+        raise TooFew(found, later if end - later >= SHORTEST else None)
+    chosen, gpus = [], request.gpus
+    while gpus > 0:
         # The smallest that completes it, or else the largest.
         enough = [name for name, size in usable.items() if size >= gpus]
         chosen.append(name := min(enough, key=usable.__getitem__) if enough else max(usable, key=usable.__getitem__))
         gpus -= usable.pop(name)
-    return chosen
+    return sorted(chosen)
+
+
+def _free_from(provider: Provider, start: datetime, end: datetime) -> dict[str, datetime]:
+    """For each node in service, the time from which nothing claims it until the end."""
+    found = {host.name: start for host in hosts_of(provider).values() if host.in_service}
+    windows = windows_by_node((row.as_report() for row in provider.reservations.all()), start)
+    claims = [([name], item.ends_at) for name, its in windows.items() for item in its if item.overlaps(start, end)]
+    claims += provider.jobs.filter(listed=True, state__in=HOLDING_STATES).values_list("nodes", "deadline")
+    for names, until in claims:
+        for name in found.keys() & names:
+            found[name] = max(found[name], until or end)
+    return found
+
+
+def _next_minute(moment: datetime) -> datetime:
+    return moment + (-timedelta(seconds=moment.second, microseconds=moment.microsecond)) % timedelta(minutes=1)
+
+
+def snippet_for(request: ReservationRequest, row: Reservation) -> Snippet | None:
+    """What to copy in order to run a job on the GPUs that were given."""
+    nodes = request.provider.nodes.filter(name__in=row.nodes[: request.gpus]).values_list("gpus", flat=True)
+    models = [slot["model"] for slots in nodes for slot in slots if slot["model"].lower() == request.model]
+    if not models:
+        return None
+    gpus = min(request.gpus, len(models))
+    wanted = GpuRequest(
+        partition=request.partition,
+        model=models[0],
+        gpus=gpus,
+        one_node=len(nodes) == 1,
+        gpus_per_node=gpus // len(nodes),
+        minutes=None,
+        reservation=row.name,
+        access=Access(project=request.project),
+    )
+    return request.provider.offline_adapter().submission_rules([]).snippet(wanted)

@@ -12,17 +12,16 @@ from dashboard.live import Context, Fragment, live_view
 from dashboard.reservation_requests import decisions
 from dashboard.reservation_requests.forms import AskForm, DecisionForm
 from dashboard.reservation_requests.models import TOPIC, ReservationRequest, visible_requests
-from dashboard.reservation_requests.nodes import choices_for, gpus_by_node
+from dashboard.reservation_requests.nodes import TooFew, choices_for, gpus_by_node, snippet_for
+from dashboard.reservation_requests.use import earlier_use, use_by_request
 from dashboard.reservations.effect import preview
 from dashboard.reservations.forms import wall_clock
-from dashboard.reservations.views import effect_context
+from dashboard.reservations.views import effect_context, sources_of
 from fleet import reservations
 from fleet.actions.targets import Forbidden, Refusal
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from fleet.providers.utils import hostlist
-from jobs.queue.snapshot import Pool
-from jobs.usage.reserved import reserved_use
 
 PENDING_SHOWN, EARLIER_SHOWN = 200, 50
 TOPICS = (TOPIC, "actions", "nodes")
@@ -33,10 +32,10 @@ def request_list(request: SignedInRequest) -> HttpResponse:
     def content(actor: Actor, sources: list[Freshness]) -> Context:
         rows = visible_requests(actor).prefetch_related("provider", "reservation")
         earlier = list(rows.exclude(state=RequestState.PENDING).order_by("-decided_at", "-pk")[:EARLIER_SHOWN])
-        use = reserved_use(item.reservation for item in earlier if item.reservation)
+        use = use_by_request(earlier)
         return {
             "pending": rows.filter(state=RequestState.PENDING).order_by("starts_at", "pk")[:PENDING_SHOWN],
-            "earlier": [(item, use.get(item.reservation_id or 0)) for item in earlier],
+            "earlier": [(item, use.get(item.pk)) for item in earlier],
         }
 
     return live_view(request, "reservation_requests/list", Fragment(TOPICS, content))
@@ -65,7 +64,12 @@ def request_page(request: SignedInRequest, pk: int) -> HttpResponse:
     def content(actor: Actor, sources: list[Freshness]) -> Context:
         item = get_object_or_404(visible_requests(actor), pk=pk)
         row = item.reservation if item.reservation and item.reservation.confirmed else None
-        return _described(item) | {"row": row, "use": row and reserved_use([row]).get(row.pk)}
+        return _described(item) | {
+            "row": row,
+            "kept": row and decisions.span(row),
+            "use": use_by_request([item]).get(pk),
+            "snippet": snippet_for(item, row) if row and row.stands else None,
+        }
 
     return live_view(request, "reservation_requests/request", Fragment(TOPICS, content))
 
@@ -80,11 +84,12 @@ def review(request: SignedInRequest, pk: int) -> HttpResponse:
     actor = request.user.as_actor()
     if forbidden := actor.why_forbidden(None, None):
         raise PermissionDenied(forbidden)
-    item = get_object_or_404(ReservationRequest, pk=pk)
+    item = get_object_or_404(visible_requests(actor), pk=pk)
     if item.state != RequestState.PENDING:
         return redirect("reservation_request", pk)
     asked = {"starts_at": wall_clock(item.starts_at), "ends_at": wall_clock(item.ends_at)}
-    form, context = DecisionForm(request.POST or asked), _described(item)
+    form = DecisionForm(request.POST or asked)
+    context = _described(item) | {"earlier_use": earlier_use(item), "sources": sources_of(actor, item.provider)}
     if form.is_valid():
         given = form.cleaned_data
         # A time that is as it was asked for keeps its seconds, and its side of a change of clocks.
@@ -94,20 +99,18 @@ def review(request: SignedInRequest, pk: int) -> HttpResponse:
                 decisions.approve(actor, item, [given["nodes"]], *times, source="web")
                 return redirect("reservation_request", pk)
             reservations.check_new(row := decisions.wanted_for(item, [given["nodes"]], *times).as_row())
-            found, sizes = (
-                preview(actor, row, reservations.RESERVE),
-                gpus_by_node(item.provider, Pool(item.partition, item.model)),
-            )
+            found, sizes = preview(actor, row, reservations.RESERVE), gpus_by_node(item)
             context |= effect_context(actor, row, found.effect) | {
                 "preview": found,
                 "given": sum(sizes[name] for name in row.nodes),
                 "shown": {name: form[name].value() or "" for name in asked} | {"nodes": hostlist.compress(row.nodes)},
-                "from": format_time(row.starts_at),
-                "until": row.ends_at and format_time(row.ends_at),
+                "kept": decisions.span(row),
             }
+        except TooFew as refusal:
+            context |= {"too_few": refusal, "later": refusal.enough_from and wall_clock(refusal.enough_from)}
         except Refusal as refusal:
             form.refuse(refusal)
-    status = 422 if form.errors and request.method == "POST" else 200
+    status = 422 if "preview" not in context and request.method == "POST" else 200
     return render(request, "reservation_requests/review.html", context | {"form": form}, status=status)
 
 

@@ -71,6 +71,13 @@ def _cordon(window: Reservation, name: str, *, enqueue: bool) -> None:
     cordon.save()
 
 
+def skip_due_cordons(why: str) -> None:
+    """The nodes that are due and untried count as failed, so operators hear of them."""
+    for pk, due_at, nodes in _due().values_list("pk", "cordon_at", "nodes"):
+        rows = (Cordon(reservation_id=pk, due_at=due_at, node=name, refusal=why) for name in nodes)
+        Cordon.objects.bulk_create(rows, ignore_conflicts=True)
+
+
 def check_cordon(action: Action) -> None:
     cordon = Cordon.objects.filter(action=action).first()
     if not (cordon and _due().filter(pk=cordon.reservation_id, cordon_at=cordon.due_at).exists()):

@@ -58,15 +58,24 @@ def announce(lease: EvaluationLease, context: EvaluationContext) -> None:
 
 def _news(row: Reservation, told: Announcement | None, now: datetime) -> str:
     if not row.stands:
-        cut_short = row.ends_at is None or row.ends_at > now
-        return CANCELLED if cut_short and (told or not row.planned_at) else ""
+        return CANCELLED if was_cut_short(row, now) and (told or not row.planned_at) else ""
     if told is None:
         return PLANNED if row.planned_at else MOVED
+    return MOVED if has_moved(row, told.starts_at, told.ends_at, now) else ""
+
+
+def was_cut_short(row: Reservation, now: datetime) -> bool:
+    """Of one that no longer stands."""
+    return row.ends_at is None or row.ends_at > now
+
+
+def has_moved(row: Reservation, starts_at: datetime, ends_at: datetime | None, now: datetime) -> bool:
+    """From those times."""
     if row.repeats or row.floating:  # its times move by themselves
-        return ""
+        return False
     # Slurm dates the start of one that is under way anew whenever it is edited.
-    same_start = told.starts_at == row.starts_at or max(told.starts_at, row.starts_at) <= now
-    return "" if same_start and told.ends_at == row.ends_at else MOVED
+    same_start = starts_at == row.starts_at or max(starts_at, row.starts_at) <= now
+    return not (same_start and ends_at == row.ends_at)
 
 
 def _messages(

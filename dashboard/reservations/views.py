@@ -25,7 +25,7 @@ from fleet import reservations
 from fleet.actions.request import request_action
 from fleet.actions.targets import KeyReused, Refusal
 from fleet.db import chunks
-from fleet.models import Action, ActionState, Node, Reservation
+from fleet.models import Action, ActionState, Node, Provider, Reservation
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness, freshness
 from fleet.providers.utils import hostlist
@@ -158,6 +158,11 @@ def effect_context(actor: Actor, row: Reservation, effect: Effect) -> Context:
     }
 
 
+def sources_of(actor: Actor, provider: Provider) -> list[Freshness]:
+    """For the warning that an effect was worked out from stale data."""
+    return [item.shown_to(admin=actor.is_admin) for item in freshness() if item.provider.pk == provider.pk]
+
+
 def _operator(request: SignedInRequest) -> Actor:
     actor = request.user.as_actor()
     if forbidden := actor.why_forbidden(None, None):
@@ -268,8 +273,7 @@ def _errors(form: RequestForm) -> list[str]:
 def _review(request: SignedInRequest, found: Preview, values: dict[str, Any], **more: Any) -> HttpResponse:
     actor, row = request.user.as_actor(), found.row
     context = _described(shown_to(actor, [row])[0]) | effect_context(actor, row, found.effect) | more
-    sources = [item.shown_to(admin=actor.is_admin) for item in freshness() if item.provider.pk == row.provider_id]
-    context |= {"preview": found, "values": values | {"key": uuid.uuid4()}, "sources": sources}
+    context |= {"preview": found, "values": values | {"key": uuid.uuid4()}, "sources": sources_of(actor, row.provider)}
     return render(request, "reservations/review.html", context)
 
 

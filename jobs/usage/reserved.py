@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from django.conf import settings
 from django.db.models import Q
 from django.utils import timezone
 
 from fleet.cache import shared
 from fleet.db import chunks
-from fleet.models import Condition, NodeInterval, Reservation
+from fleet.models import Condition, Feed, NodeInterval, Reservation
 from jobs.models import Allocation
 
 
@@ -38,7 +39,12 @@ def _uses(keys: tuple[tuple[int, datetime | None], ...]) -> dict[int, ReservedUs
 
 
 def _use(row: Reservation) -> ReservedUse | None:
-    start, end = row.starts_at, min(filter(None, (row.ends_at, row.ended_at, timezone.now())))
+    # Only for the time whose jobs are known: older ones have been pruned, and later ones are not polled yet.
+    polled = Feed.objects.filter(provider=row.provider_id, name="jobs").values_list("succeeded_at", flat=True).first()
+    if polled is None:
+        return None
+    start = max(row.starts_at, timezone.now() - timedelta(days=settings.RETENTION_DAYS))
+    end = min(filter(None, (row.ends_at, row.ended_at, polled)))
     during = Q(started_at__lt=end) & (Q(ended_at=None) | Q(ended_at__gt=start))
     kept = used = 0.0
     for names in chunks(row.nodes):

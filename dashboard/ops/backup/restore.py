@@ -28,6 +28,7 @@ from dashboard.ops.keys import fingerprint
 from dashboard.ops.models import Heartbeat
 from dashboard.reclaim.evaluation import close_case
 from dashboard.reclaim.models import Case
+from dashboard.reservations.cordons import skip_due_cordons
 from fleet import audit, encryption
 from fleet.config import sync_feeds
 from fleet.db import dialect
@@ -223,6 +224,7 @@ def make_safe_to_run(versions_before: dict[str, int]) -> int:
     Action.objects.exclude(due_at=None, lease="").update(due_at=None, lease="", leased_until=None)
     for case in Case.objects.filter(closed_at=None):  # its owner may have answered since, so they are warned anew
         close_case(case, "A backup was restored.")
+    skip_due_cordons("A backup was restored, and the maintenance may have been cancelled or done since it was made.")
     _drop_waiting_messages()
     Watched.objects.update(minutes=[])  # the time since the backup was no outage: the original may have notified people
     Feed.objects.update(lease="", leased_until=None, dispatched_at=None)

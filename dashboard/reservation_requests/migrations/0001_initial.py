@@ -46,7 +46,9 @@ class Migration(migrations.Migration):
                 ("decided_at", models.DateTimeField(null=True)),
                 ("note", models.TextField(blank=True)),
                 ("failure", models.TextField(blank=True)),
-                ("outcome_told", models.BooleanField(default=False)),
+                ("told_starts_at", models.DateTimeField(null=True)),
+                ("told_ends_at", models.DateTimeField(null=True)),
+                ("over", models.BooleanField(default=False)),
                 (
                     "action",
                     models.ForeignKey(

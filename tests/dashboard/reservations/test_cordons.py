@@ -2,6 +2,7 @@
 
 import pytest
 
+from dashboard.ops.backup.restore import make_safe_to_run
 from dashboard.reservations import cordons
 from fleet.actions import engine
 from fleet.models import Action, Provider
@@ -116,3 +117,10 @@ def test_a_large_window_goes_in_parts(planned, kube, clock, run_worker, settle, 
     settle()
     settle()
     assert kube.cordoned() == ["k2", "k3"]
+
+
+def test_a_restored_backup_cordons_nothing_that_was_due_before_the_restore(planned, kube, clock, settle, mail):
+    clock.advance(minutes=90)
+    make_safe_to_run({})
+    settle()
+    assert kube.writes == [] and "k3: A backup was restored" in texts(mail, "olga", "could not cordon 2")[0]
