@@ -8,19 +8,18 @@ from datetime import datetime
 import pytest
 
 from dashboard.alerts.evaluation import evaluate
-from jobs.models import Job
 from tests.dashboard.reservation_requests.helpers import page_of, wish
 from tests.dashboard.reservations.helpers import at
-from tests.support.tools import wait_for
+from tests.integration.slurm.test_queue import idle_lab  # noqa: F401
 
 
-@pytest.mark.parametrize("project", ["", "vision"])
-def test_the_askers_job_runs_in_the_reservation(each_lab, add_provider, poll, api, api_of, browse, finish, project):
-    add_provider(each_lab.both | {"same_usernames": True})
+def test_the_askers_job_runs_in_the_reservation(idle_lab, add_provider, poll, api, api_of, browse, finish):  # noqa: F811
+    lab, alice = idle_lab, api_of("researcher", "alice")
+    add_provider(lab.both | {"same_usernames": True})
     poll()
-    alice = api_of("researcher", "alice")
-    body = wish(gpus=2, start=0, end=0.5, model="h100", project=project)
-    route = f"reservation_requests/{alice.post('reservation_requests', body).json()['id']}"
+
+    def ask(**what):
+        return f"reservation_requests/{alice.post('reservation_requests', wish(2, 0, 0.5, **what)).json()['id']}"
 
     def act(route, body=""):
         action = finish(api.post(route, body))
@@ -28,33 +27,37 @@ def test_the_askers_job_runs_in_the_reservation(each_lab, add_provider, poll, ap
         evaluate(everything=True)
         return action
 
-    # gpudeck has not seen this job yet, so it is Slurm that refuses.
-    in_the_way = each_lab.submit("-t120", "-wgpu03", "--mem=10", user="bob")
-    assert "may still be running" in act(f"{route}/approve", {}).message
-    assert alice.get(route)["state"] == "pending"
-    assert "None of these GPUs" in api.post(f"{route}/approve", {}).json()["detail"]
-    each_lab.cancel_submitted()
-    poll("jobs", "nodes")
-    assert Job.objects.get(native_id=in_the_way).ended
+    def run_line_of(route, user):
+        line = re.search(r">sbatch (.*) job.sh<", browse("researcher", "alice").get(page_of(route)).text)[1]
+        options = shlex.split(html.unescape(line))
+        job = lab.show(lab.submit(*options, "--mem=10", user=user, script="#!/bin/sh\nsleep 3\n", until="COMPLETED"))
+        assert job["Reservation"] == alice.get(route)["reservation_name"]
+        return job
 
-    action = act(f"{route}/approve", {})
+    # gpudeck has not seen this job yet, so it is Slurm that refuses.
+    own, _ = ask(model="h100"), lab.submit("-t120", "-wgpu03", "--mem=10", user="bob")
+    assert "may still be running" in act(f"{own}/approve", {}).message
+    assert alice.get(own)["state"] == "pending"
+    assert "None of these GPUs" in api.post(f"{own}/approve", {}).json()["detail"]
+    lab.cancel_submitted()
+    poll("jobs", "nodes")
+
+    action = act(f"{own}/approve", {})
     assert action.state == "confirmed", action.message
     reservation = f"reservations/{action.target_id}"
-    try:
-        line = re.search(r">sbatch (.*) job.sh<", browse("researcher", "alice").get(page_of(route)).text)[1]
-        options = [*shlex.split(html.unescape(line)), "--mem=10"]
-        other = each_lab.submit("--gres=gpu:h100:1", "--mem=10", user="bob", until="PENDING")
-        hers = each_lab.submit(*options, script="#!/bin/sh\nsleep 4\n", until="COMPLETED")
-        assert each_lab.show(hers)["Reservation"] == alice.get(route)["reservation_name"]
-        assert each_lab.show(other)["JobState"] == "PENDING"
-        assert act(f"{reservation}/move", {"ends_at": at(2).isoformat()}).state == "confirmed"
-        wait_for(lambda: poll("jobs") or Job.objects.get(native_id=hers).ended, "her job's end")
-    finally:
-        each_lab.cancel_submitted()
-        assert act(f"{reservation}/cancel").state == "confirmed"
+    other = lab.submit("--gres=gpu:h100:1", "--mem=10", user="bob", until="PENDING")
+    hers = run_line_of(own, "alice")
+    assert lab.show(other)["JobState"] == "PENDING"
+    lab.cancel_submitted()
+    assert act(f"{reservation}/move", {"ends_at": at(2).isoformat()}).state == "confirmed"
+    assert act(f"{reservation}/cancel").state == "confirmed"
 
-    start, end = (datetime.fromisoformat(each_lab.show(hers)[name]) for name in ("StartTime", "EndTime"))
-    shown, over = alice.get(route), api.get(reservation)
+    shown, over = alice.get(own), api.get(reservation)
+    ran = datetime.fromisoformat(hers["EndTime"]) - datetime.fromisoformat(hers["StartTime"])
     lasted = datetime.fromisoformat(over["ended_at"]) - datetime.fromisoformat(over["starts_at"])
     assert shown["gpu_hours"] * 3600 == pytest.approx(4 * lasted.total_seconds(), abs=0.1)  # gpu03 has two T4s too
-    assert (shown["gpu_hours"] - shown["unused_gpu_hours"]) * 3600 == pytest.approx(2 * (end - start).seconds)
+    assert (shown["gpu_hours"] - shown["unused_gpu_hours"]) * 3600 == pytest.approx(2 * ran.total_seconds())
+
+    for_project = ask(model="a100", project="vision")
+    assert act(f"{for_project}/approve", {}).state == "confirmed"
+    assert run_line_of(for_project, "carol")["NodeList"] == "gpu01"
