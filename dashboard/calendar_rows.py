@@ -18,6 +18,7 @@ from fleet.racks import in_natural_order
 from fleet.upcoming import Booking, Upcoming, foremost
 from jobs.queue.calendar import CalendarNode, Hold, fleet_load, holds_on
 
+ALL = "all"  # in place of the key of a group
 PAGE_ROWS = 80
 MAX_BANDS = 20  # reservations in a row
 MAX_BARS = 16  # jobs in a row; the rest share the last bar
@@ -83,6 +84,8 @@ class Bar(NamedTuple):
     y: float
     height: float
     more: int = 0  # it stands for so many jobs
+    unlisted: bool = False  # it stands for GPUs that are allocated to no listed job
+    cut_short: bool = False  # maintenance begins before its deadline
 
 
 def grouped(nodes: Iterable[CalendarNode], by: str) -> list[Group]:
@@ -102,8 +105,9 @@ def grouped(nodes: Iterable[CalendarNode], by: str) -> list[Group]:
 def open_groups(groups: Sequence[Group], opened: Collection[str], shut: Collection[str]) -> None:
     """Unless the reader says otherwise, they are open if there is only one or all fit on a page."""
     roomy = len(groups) == 1 or sum(1 + len(group.nodes) for group in groups) <= PAGE_ROWS
+    usually = ALL in opened or (roomy and ALL not in shut)
     for group in groups:
-        group.open = group.key in opened or (roomy and group.key not in shut)
+        group.open = group.key in opened or (usually and group.key not in shut)
 
 
 class Drawing:
@@ -115,7 +119,8 @@ class Drawing:
         lines = [(group, node) for group in groups for node in (None, *(group.nodes if group.open else ()))]
         self.pages = max(1, -(-len(lines) // PAGE_ROWS))
         self.page = min(page, self.pages)
-        lines = lines[(self.page - 1) * PAGE_ROWS : self.page * PAGE_ROWS]
+        lines, later = lines[(self.page - 1) * PAGE_ROWS : self.page * PAGE_ROWS], lines[self.page * PAGE_ROWS :]
+        self.cut_off = sum(group is lines[-1][0] for group, _ in later)  # nodes of the page's last group
         holds = holds_on(actor, [node for _, node in lines if node])
         rows: defaultdict[str, list[Context]] = defaultdict(list)
         for group, node in lines:
@@ -132,30 +137,43 @@ class Drawing:
             if booking.row.pk not in self.shapes:
                 self.shapes[booking.row.pk] = self.axis.stretches(booking)
         drawn.sort(key=lambda booking: (self.shapes[booking.row.pk][0].x, booking.row.maintenance))
-        edges = pairwise([*(self.shapes[booking.row.pk][0].x for booking in drawn), 100])
+        present = self.axis.x(self.axis.now)
+        edges = pairwise([*(max(present, self.shapes[booking.row.pk][0].x) for booking in drawn), 100])
         bands = [
             Band(booking, Stretch(left, round(right - left, 2)), nodes.get(booking.row.pk, 1))
             for booking, (left, right) in zip(drawn, edges, strict=True)
         ]
         return {"bands": bands, "not_drawn": len(in_view) - len(drawn)}
 
+    def _is_unsure(self, node: CalendarNode) -> bool:
+        """Whether its GPUs may be in use although no job is listed on them."""
+        return bool(node.gpus) and node.allocated is None and not node.is_out(self.upcoming)
+
     def _node(self, node: CalendarNode, holds: list[Hold]) -> Context:
         height = LANE * max(2, min(MOST_LANES, node.gpus or 0))
+        bookings, unlisted = self.upcoming.on(node.provider, node.name), node.unlisted([hold.gpus for hold in holds])
+        maintenance = next((booking.starts_at for booking in bookings if booking.row.maintenance), None)
         return {
             "node": node,
             "out": node.is_out(self.upcoming),
-            **self._bands(self.upcoming.on(node.provider, node.name), {}),
+            **self._bands(bookings, {}),
             "height": height,
-            "bars": self._bars(holds, node.gpus or 0, height),
+            "bars": self._bars(holds, unlisted, node.gpus or 0, height, maintenance),
+            "unlisted": unlisted,
+            "unsure": self._is_unsure(node),
             "held": None if any(hold.gpus is None for hold in holds) else sum(hold.gpus or 0 for hold in holds),
             "longest": holds[0] if holds else None,
         }
 
-    def _bars(self, holds: list[Hold], gpus: int, height: int) -> list[Bar]:
+    def _bars(
+        self, holds: list[Hold], unlisted: int, gpus: int, height: int, maintenance: datetime | None
+    ) -> list[Bar]:
         """Stacked from the bottom, each as high as its share of the node's GPUs, so what is empty is not held."""
         axis, rest = self.axis, holds[MAX_BARS - 1 :] if len(holds) > MAX_BARS else []
         if rest:
             holds = [*holds[: MAX_BARS - 1], Hold(sum(hold.gpus or 0 for hold in rest), rest[0].deadline)]
+        unknown = Hold(unlisted, None)
+        holds = [unknown, *holds] if unlisted else holds
         sizes = [1 if hold.gpus is None else hold.gpus or WITHOUT_GPUS for hold in holds]
         lane, top, bars = height / max(gpus, sum(sizes), 1), float(height), []
         for hold, size in zip(holds, sizes, strict=True):
@@ -164,7 +182,9 @@ class Drawing:
             if end is None or end > axis.since:
                 stretch = axis.stretch(min(hold.started_at or axis.now, axis.now), end)
                 more = len(rest) if hold is holds[-1] else 0
-                bars.append(Bar(hold, stretch, round(top, 1), round(max(0.5, size * lane - 1), 1), more))
+                cut_short = maintenance is not None and hold is not unknown and (end is None or end > maintenance)
+                place = round(top, 1), round(max(0.5, size * lane - 1), 1)
+                bars.append(Bar(hold, stretch, *place, more, hold is unknown, cut_short))
         return bars
 
     def _group(self, group: Group) -> Context:
@@ -193,7 +213,10 @@ class Drawing:
         first = max(0.0, (self.axis.now.timestamp() - since) / step)
         endless, unsized, last = 0, False, 0.0
         for node in group.nodes:
-            for gpus, until in load.get(node.place, ()):
+            on_node = load.get(node.place, ())
+            endless += node.unlisted([gpus for gpus, _ in on_node])
+            unsized |= self._is_unsure(node)
+            for gpus, until in on_node:
                 if gpus is None:
                     unsized = True
                 elif until is None:

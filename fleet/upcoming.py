@@ -14,6 +14,7 @@ from fleet.db import fingerprint
 from fleet.models import Node, Provider, Reservation
 from fleet.permissions import Actor
 from fleet.providers.reports import ReservationReport
+from fleet.providers.utils import hostlist
 from fleet.reservations import Shown, shown_to
 
 Period = tuple[datetime, datetime | None]
@@ -34,6 +35,10 @@ class Booking(NamedTuple):
     @property
     def under_way(self) -> bool:
         return not self.row.floating and self.starts_at <= timezone.now()
+
+    @property
+    def hosts(self) -> str:
+        return hostlist.compress(self.row.nodes)
 
     def periods(self, since: datetime, until: datetime) -> Iterator[Period]:
         """Its occurrences that touch the span. A floating one never begins, so it has none."""
@@ -97,7 +102,7 @@ class Upcoming:
 
 
 def foremost(bookings: Sequence[Booking], most: int) -> list[Booking]:
-    """The first few, in their order, except that no reservation crowds out maintenance."""
-    ranked = sorted(bookings, key=lambda it: it.row.floating or not it.row.maintenance)
+    """The first few, in their order, except that other people's never crowd out maintenance or the viewer's own."""
+    ranked = sorted(bookings, key=lambda it: (it.row.floating, not it.row.maintenance, not it.shown.mine))
     chosen = {it.row.pk for it in ranked[:most]}
     return [it for it in bookings if it.row.pk in chosen]

@@ -98,7 +98,7 @@ def paths_of(demo, api):
     # At some hours, a small fleet has no server running.
     jobs |= {"server": first("jobs?provider=notebooks&state=running") or first("jobs?provider=notebooks&state=active")}
     jobs |= {"failed-server": first("jobs?provider=notebooks&state=failed")}
-    jobs |= {"too-long": first("jobs?state=queued", name=TOO_LONG_JOB) or jobs["queued"]}
+    jobs |= {"too-long": first("jobs?state=queued", name=TOO_LONG_JOB) or jobs["queued"]}  # behind maintenance
     maintenance = first("reservations", maintenance=True)
     return {
         **FIXED_PATHS,
@@ -235,7 +235,7 @@ def researcher_pictures(browser, demo, paths):
         page.set_viewport_size({"width": 920, "height": 860})
         for name, path, selectors in (
             ("find", paths["find"], ["#finder", "#places"]),
-            ("waiting", paths["queued"], [".heading", ".notice:has-text('Why it waits')"]),
+            ("waiting", paths["too-long"], [".heading", "#waiting"]),
             ("gpu-use", paths["idle"], ["#gpu-use"]),
             ("training", paths["training"], ["#shortfall", "#training .chart"]),
         ):

@@ -55,6 +55,9 @@ class CalendarNodeOut(Out):
     state: NodeState
     out_of_service: bool = Field(description="Now, and with no known end")
     jobs: list[HoldOut] = Field(description="With their GPUs on this node. One with no `id` is other people's load")
+    gpus_unlisted: int | None = Field(
+        description="Allocated now to work that no provider lists. Null if the node does not say what is allocated"
+    )
     reservation_ids: list[int]
     stale: bool
 
@@ -121,6 +124,9 @@ def get_calendar(request: ApiRequest, query: Query[CalendarQuery]) -> dict[str, 
                 "state": node.state,
                 "out_of_service": node.is_out(upcoming),
                 "jobs": list(map(_hold, lasting)),
+                "gpus_unlisted": None
+                if node.allocated is None
+                else node.unlisted([it.gpus for it in holds[node.place]]),
                 "reservation_ids": its,
                 "stale": node.provider.pk not in current,
             }

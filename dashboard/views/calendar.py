@@ -1,20 +1,22 @@
 """The calendar: nodes along a time axis, with their running jobs, reservations and maintenance."""
 
-from datetime import timedelta
+from datetime import UTC, timedelta
 
 from django.http import HttpResponse
+from django.shortcuts import redirect
 from django.utils import timezone
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.calendar_rows import STEPS, Axis, Drawing, grouped, open_groups
-from dashboard.live import Context, Fragment, live_view
+from dashboard.live import Context, Fragment, live_view, reader_of
 from dashboard.pagination import parameters, provider_names, whole_number
+from dashboard.views.actions import MAX_SELECTION
 from fleet.actions.targets import Invalid, targets_named
 from fleet.filters import GPU_STATES, NODE_STATE_CHOICES, filter_nodes, rack_names
 from fleet.models import Partition
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
-from fleet.upcoming import Upcoming, foremost
+from fleet.upcoming import Booking, Upcoming, foremost
 from jobs.queue.calendar import FURTHEST, calendar_nodes, check_start
 from jobs.spans import parse_moment
 
@@ -33,6 +35,9 @@ def calendar(request: SignedInRequest) -> HttpResponse:
     position = parameters(request, "since", "page")
     position |= {name: request.GET.get(name, "")[:MAX_KEYS] for name in ("open", "shut")}
     span = request.GET["span"] if request.GET.get("span") in SPANS else USUAL_SPAN
+    reservation = parameters(request, "reservation")["reservation"]
+    if reservation and "span" not in request.GET and (linked := _booking(reader_of(request), reservation)):
+        return redirect(f"{request.path}?{request.GET.urlencode()}&{_span_around(linked)}")
 
     def grouping() -> str:
         return request.GET["group"] if request.GET.get("group") in GROUPINGS else "rack" if rack_names() else "model"
@@ -44,10 +49,15 @@ def calendar(request: SignedInRequest) -> HttpResponse:
             nodes = calendar_nodes(filter_nodes((), **given).order_by("sort_name", "pk"))
         except Invalid as problem:
             return {"problem": str(problem)}
+        if reservation:
+            if not (only := _booking(actor, reservation)):
+                return {"problem": "That reservation is over, or was cancelled."}
+            places = {(only.row.provider.cluster, name) for name in only.row.nodes}
+            nodes = [node for node in nodes if node.place in places]
         groups = grouped(nodes, by := grouping())
         open_groups(groups, position["open"].split(","), position["shut"].split(","))
         upcoming = Upcoming(actor, max(axis.since, axis.now))
-        matching = {(node.provider.cluster, node.name) for node in nodes}
+        matching = {node.place for node in nodes}
         coming = [
             booking
             for booking in (*upcoming.bookings, *upcoming.floating)
@@ -60,6 +70,7 @@ def calendar(request: SignedInRequest) -> HttpResponse:
             "by": by,
             "drawing": Drawing(actor, axis, upcoming, groups, whole_number(position["page"]) or 1),
             "nodes": len(nodes),
+            "any_open": any(group.open for group in groups),
             "no_racks": by == "rack" and not any(group.name for group in groups),
             "coming": foremost(coming, COMING_SHOWN),
             "more_coming": len(coming[COMING_SHOWN:]),
@@ -74,6 +85,8 @@ def calendar(request: SignedInRequest) -> HttpResponse:
         return {
             "given": given,
             "position": position,
+            "reservation": reservation,
+            "only": _booking(reader_of(request), reservation) if reservation else None,
             "span": span,
             "spans": {name: label for name, (label, _) in SPANS.items()},
             "groupings": GROUPINGS,
@@ -86,10 +99,27 @@ def calendar(request: SignedInRequest) -> HttpResponse:
             "selectable": request.user.as_actor().is_operator,
             "route": "node_act",
             "verbs": targets_named("node").bulk_verbs,
+            "most_selected": MAX_SELECTION,
         }
 
     fragment = Fragment(["nodes", "jobs"], content, common=request.user.sees_everyone)
     return live_view(request, "calendar/calendar", fragment, frame)
+
+
+def _booking(actor: Actor, given: str) -> Booking | None:
+    upcoming = Upcoming(actor)
+    return next((it for it in (*upcoming.bookings, *upcoming.floating) if str(it.row.pk) == given), None)
+
+
+def _span_around(booking: Booking) -> str:
+    """The shortest span from now that has all of it, or else one that has its start."""
+    now = timezone.now()
+    for name, (_, days) in SPANS.items():
+        if booking.ends_at and booking.ends_at <= _axis("", timedelta(days=days))[0].until:
+            return f"span={name}"
+    if not timedelta(days=7) < booking.starts_at - now <= FURTHEST:
+        return "span=month"
+    return f"span=week&since={booking.starts_at.astimezone(UTC) - timedelta(days=1):%Y-%m-%dT%H:00Z}"
 
 
 def _axis(since: str, length: timedelta) -> tuple[Axis, Axis]:

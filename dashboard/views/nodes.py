@@ -17,6 +17,7 @@ from dashboard.node_map import node_map, slot_summary
 from dashboard.pagination import checked, page_of, parameters, provider_names
 from dashboard.tables import job_rows, list_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
+from dashboard.views.actions import MAX_SELECTION
 from dashboard.views.finder import own_slots
 from dashboard.views.subjects import Holder, had_faults, node_subject, was_acted_on, watched_node
 from fleet.actions.targets import Forbidden, targets_named
@@ -79,6 +80,7 @@ def node_list(request: SignedInRequest) -> HttpResponse:
             "grouping": grouping,
             "route": "node_act",
             "verbs": targets_named("node").bulk_verbs,
+            "most_selected": MAX_SELECTION,
             "states": NODE_STATE_CHOICES,
             "racks": rack_names(given["rack"]),
             "providers": provider_names(),

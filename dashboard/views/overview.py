@@ -14,6 +14,8 @@ from dashboard.accounts.permissions import SignedInRequest
 from dashboard.alerts.models import NOTICES_TOPIC, ExtensionRequest, RequestState
 from dashboard.charts import fleet_charts
 from dashboard.live import Context, Fragment, live_view, reader_of, state_for
+from dashboard.reservation_requests.models import TOPIC as GPU_REQUESTS_TOPIC
+from dashboard.reservation_requests.models import ReservationRequest
 from dashboard.views.efficiency import idle_holders
 from dashboard.views.finder import own_slots
 from dashboard.views.own_work import OwnWork
@@ -73,7 +75,7 @@ def overview(request: SignedInRequest) -> HttpResponse:
     inserts = work.fragments(person_subject(request.user), every_need=request.GET.get("needs") == "all")
     inserts["quotas"] = Fragment(["quotas"], lambda actor, sources: {"quotas": own_quotas(actor, sources)})
     inserts["coming"] = Fragment(["nodes"], _coming, common=request.user.sees_everyone)
-    topics = ["jobs", "nodes", "actions", "metrics", "facts", NOTICES_TOPIC]
+    topics = ["jobs", "nodes", "actions", "metrics", "facts", NOTICES_TOPIC, GPU_REQUESTS_TOPIC]
     return live_view(request, "overview/overview", Fragment(topics, content, common=True, variant=own), inserts=inserts)
 
 
@@ -181,4 +183,7 @@ def _pending_concerns(now: datetime) -> list[Concern]:
     if asked := ExtensionRequest.objects.filter(state=RequestState.PENDING).count():
         title = f"{asked:,} request{'s' * (asked > 1)} for more time"
         concerns.insert(0, Concern("warn", title, "Approve or decline.", reverse("extension_requests")))
+    if asked := ReservationRequest.objects.filter(state=RequestState.PENDING, provider__archived_at=None).count():
+        title = f"{asked:,} request{'s' * (asked > 1)} for reserved GPUs"
+        concerns.insert(0, Concern("warn", title, "See the effect, and decide.", reverse("reservation_requests")))
     return concerns

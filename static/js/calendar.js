@@ -17,7 +17,9 @@
     for (let passed = 0; ; passed += hours) {
       const at = new Date(first.getFullYear(), first.getMonth(), first.getDate(), passed); // by the wall clock
       if (at >= until) return;
-      if (at > since) yield at;
+      const midnight = passed % 24 === 0;
+      // When the clocks go forward an hour is missing. Where that is midnight, the day still begins.
+      if (at > since && (midnight || at.getHours() === passed % 24)) yield [at, midnight];
     }
   }
 
@@ -41,8 +43,7 @@
 
     const hours = STEPS.find((step) => (width * step * HOUR) / (until - since) >= LEAST_ROOM) ?? STEPS.at(-1);
     const [labels, rules] = [[], []];
-    for (const at of ticks(since, until, hours)) {
-      const midnight = hours >= 24 || at.getHours() === 0;
+    for (const [at, midnight] of ticks(since, until, hours)) {
       const words = (hours > 24 ? monthAndDay : midnight ? day : clock).format(at);
       const fits = ((100 - percent(at)) * width) / 100 > LEAST_ROOM * 0.7;
       if (fits) labels.push(mark(midnight ? "day" : "hour", percent(at), words));
@@ -65,9 +66,10 @@
   }
 
   document.addEventListener("click", ({ target }) => {
-    const button = target.closest("#live :is([data-set], [data-group]):not([aria-disabled])");
+    const button = target.closest("#live :is([data-set], [data-group], [data-all]):not([aria-disabled])");
     if (!button) return;
     if (button.dataset.group) toggle(button.dataset.group, button.getAttribute("aria-expanded") === "false");
+    else if (button.dataset.all) for (const name of ["open", "shut", "page"]) form.elements[name].value = name === button.dataset.all ? "all" : "";
     else form.elements[button.dataset.set].value = button.value;
     if (button.dataset.set === "page") document.getElementById("calendar").scrollIntoView();
     form.requestSubmit();

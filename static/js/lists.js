@@ -36,6 +36,11 @@
     const listed = distinct.slice(0, NAMED).join(", ") + (distinct.length > NAMED ? ", …" : "");
     write("selection-count", `${selected.size} selected`);
     write("selection-absent", names.length ? `${names.length} no longer on this page: ${listed}` : "");
+    // A group can have more rows than the dialog takes, and than an address can name.
+    const verbs = [...bar.querySelectorAll("[hx-target='#dialog']")];
+    const tooMany = selected.size > Number(bar.dataset.mostSelected);
+    for (const verb of verbs) verb.disabled = tooMany;
+    write("selection-limit", tooMany ? `${verbs.map((verb) => verb.textContent).join(" and ")} take ${bar.dataset.mostSelected} at a time.` : "");
     const drop = bar.querySelector("[data-drop-absent]");
     if (!names.length && drop === document.activeElement) bar.focus();
     drop.hidden = !names.length;

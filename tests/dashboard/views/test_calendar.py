@@ -130,6 +130,21 @@ def test_other_peoples_work_is_only_load(site, slurm, poll, browse, api_of, sett
     assert "zelda-paper" in browse("operator").get("/calendar/").text
 
 
+def test_a_private_reservation_that_is_under_way_names_nobody(site, slurm, poll, browse, api_of, settings):
+    settings.PRIVATE_JOBS = True
+    slurm.nodes[1] = node("gpu02", "MIXED+RESERVED", reservation="zelda-paper")
+    slurm.reservations = [window("zelda-paper", "gpu02", -1, users="zelda")]
+    slurm.reservations += [window(f"zelda-{n}", "gpu01", 3 * n, users="zelda") for n in range(1, 5)]
+    slurm.reservations += [window("ours", "gpu01", 50, users="alice")]
+    poll()
+    only = f"/calendar/?reservation={Reservation.objects.get(name='zelda-paper').pk}&span=day"
+    for client in (browse("researcher", "alice"), browse("viewer")):
+        for path in (only, "/", "/nodes/", f"/nodes/{Node.objects.get(name='gpu02').pk}/", "/search/?q=gpu02"):
+            assert "zelda" not in client.get(path).text, path
+    assert api_of("researcher", "alice").items("calendar?q=zelda") == []
+    assert "Reserved: ours for you" in words(browse("researcher", "alice").get("/"))
+
+
 def test_a_large_fleet_is_paged_and_asks_no_more_queries(site, slurm, add_provider, poll, browse, api):
     client = browse("operator")
 
@@ -155,10 +170,67 @@ def test_a_large_fleet_is_paged_and_asks_no_more_queries(site, slurm, add_provid
     assert len(re.search(r'data-ids="([^"]*)"', closed.text)[1].split(",")) == 101
     first, second = (rows_of(client.get(f"/calendar/?open={key}&page={number}")) for number in (1, 9))
     assert (len(first["A2"][1]), len(second["A2"][1]), list(second)) == (PAGE_ROWS - 1, 102 - PAGE_ROWS, ["A2", "A10"])
+    assert "22 more nodes of A2 on the next page" in words(client.get(f"/calendar/?open={key}"))
     bars = first["A2"][1]["n0"]["bars"]
     assert (len(bars), sum(bar.hold.gpus for bar in bars)) == (MAX_BARS, 30)
     assert rows_of(client.get(f"/calendar/?rack=A2&shut={key}"))["A2"][1] == {}
     assert "pick" not in browse("researcher").get("/calendar/").text
+
+
+def test_all_groups_open_or_close_at_once_and_one_can_then_differ(site, browse):
+    get = browse("viewer").get
+    key = rows_of(get("/calendar/"))["A2"][0]["group"].key
+    for query, opened in {"shut=all": [], f"shut=all&open={key}": ["A2"], f"open=all&shut={key}": ["A10"]}.items():
+        assert [name for name, (_, nodes) in rows_of(get(f"/calendar/?{query}")).items() if nodes] == opened
+
+
+def test_gpus_that_no_listed_job_holds_do_not_look_free(site, slurm, poll, browse, api):
+    slurm.nodes[0] = node("gpu01", "ALLOCATED", used="gpu:a100:4(IDX:0-3)")
+    poll()
+    Node.objects.filter(name="gpu03").update(state="up", gpus_allocated=None)
+    page = browse("viewer").get("/calendar/")
+    summary, nodes = rows_of(page)["A2"]
+    assert [(bar.hold.gpus, bar.unlisted) for bar in nodes["gpu01"]["bars"]] == [(1, True), (1, False), (2, False)]
+    assert (summary["held"], summary["endless"]) == (6, 3)
+    for said in ("Work that is not listed holds 1 GPU.", "What holds its GPUs is not known.", "0+ of 2 GPUs held"):
+        assert said in words(page)
+    assert "No job runs here" not in words(page)
+    assert [item["gpus_unlisted"] for item in api.items("calendar")] == [1, 0, None]
+
+
+@pytest.mark.both_databases
+def test_the_jobs_of_two_providers_of_one_cluster_are_all_drawn_once(site, slurm, add_provider, poll, browse, settings):
+    add_provider(slurm.settings(), name="twin")
+    poll()
+    Job.objects.filter(provider=site, label="2").delete()  # as with a token that sees only some of the jobs
+    summary, nodes = rows_of(browse("viewer").get("/calendar/"))["A2"]
+    assert ([bar.hold.label for bar in nodes["gpu01"]["bars"]], summary["held"]) == (["2", "1"], 5)
+    settings.PRIVATE_JOBS = True
+    add_provider(slurm.settings(same_usernames=False))
+    add_provider(slurm.settings(same_usernames=True), name="twin")
+    (item, *_) = rows_of(browse("researcher", "alice").get("/calendar/?q=gpu01")).values()
+    own = Job.objects.get(provider__name="twin", label="1")
+    assert [bar.hold.job for bar in item[1]["gpu01"]["bars"]] == [None, own.pk]
+
+
+def test_jobs_that_run_into_maintenance_are_marked(site, slurm, poll, browse):
+    slurm.reservations = [maintenance("gpu[01-02]", 3), window("theirs", "gpu01", 1, users="bob")]
+    poll()
+    nodes = rows_of(browse("viewer").get("/calendar/"))["A2"][1].values()
+    assert {bar.hold.label: bar.cut_short for row in nodes for bar in row["bars"]} == {"1": False, "2": True, "3": True}
+
+
+@pytest.mark.parametrize(("start", "span"), [(3, "day"), (30, "3days"), (400, "month"), (2400, "week")])
+def test_a_reservation_leads_to_its_nodes_and_its_time(site, slurm, poll, browse, start, span):
+    slurm.reservations = [maintenance("gpu[02-03]", start)]
+    poll()
+    client, pk = browse("viewer"), Reservation.objects.get().pk
+    overview = client.get("/")
+    assert "2 nodes on hpc: gpu[02-03]" in words(overview)
+    page = client.get(re.search(r'class="hosts" href="([^"]+)"', overview.text)[1], follow=True)
+    assert [name for _, nodes in rows_of(page).values() for name in nodes] == ["gpu02", "gpu03"]
+    assert (page.context["span"], list(page.context["drawing"].shapes)) == (span, [pk])
+    assert "over, or was cancelled" in words(client.get(f"/calendar/?reservation={pk + 1}"))
 
 
 def test_the_api_pages_its_nodes_and_refuses_a_bad_span(site, api):
@@ -179,6 +251,10 @@ def test_nodes_are_found_by_their_rack(site, browse, api):
     listed = browse("operator").get("/nodes/?rack=A10")
     assert '<option value="A10" selected>' in listed.text and "gpu03 rack A10" in words(listed)
     assert "Plan maintenance" in listed.text and "Plan maintenance" not in browse("researcher").get("/nodes/").text
+    gpu03 = Node.objects.get(name="gpu03").pk
+    own = browse("operator").get(f"/nodes/{gpu03}/")
+    assert "rack A10" in words(own) and f"plan/?id={gpu03}" in own.text
+    assert "Plan maintenance" not in browse("researcher").get(f"/nodes/{gpu03}/").text
     assert "Racks A2 2 nodes in hpc A10 1 node in hpc" in words(browse("viewer").get("/search/?q=rack+a"))
 
 
