@@ -7,6 +7,7 @@ import time
 
 RUNS = {
     "pages": ["pages --size medium --save {saved}", "pages --size large --compare {saved}"],
+    "calendar": ["calendar_page"],
     "usage": ["usage_report --size large"],
     "load": ["load --size large", "load --size large --viewers 1000"],
     "poll": ["job_poll"],

@@ -8,7 +8,7 @@ from benchmarks.site.history import NEEDLE
 from benchmarks.site.seeding import NODE_WITH_HISTORY
 from dashboard.views.jobs import PAGE_SIZE
 from dashboard.wall.models import Display
-from fleet.models import Node
+from fleet.models import Node, Reservation
 from jobs.models import Job
 from jobs.sorts import job_sorts
 
@@ -17,6 +17,7 @@ def addresses(size):
     """By group."""
     node = Node.objects.get(name=NODE_WITH_HISTORY, duplicate=False)
     running = Job.objects.filter(state="running", attempts__allocations__node=node.name).first()
+    upgrade = Reservation.objects.get(maintenance=True)
     old, today = size.ended // 10, timezone.localdate()
     deep = f"page={(size.ended - old) // PAGE_SIZE}"
     year = f"from={today - timedelta(days=365)}&to={today}"
@@ -53,6 +54,8 @@ def addresses(size):
             f"/calendar/?group=model&model={node.gpu_models[0]}",
             "/api/v1/calendar",
         ],
+        "Queue": ["/queue/", "/api/v1/queue"],
+        "Reservations": ["/reservations/", f"/reservations/{upgrade.pk}/", "/api/v1/reservations"],
         "Finder": ["/find/", "/find/?gpus=8&memory_gb=40&one_node=on", "/find/?gpus=100"],
         "Other pages": ["/servers/", "/quotas/", "/actions/", "/actions/?q=user007", "/providers/", "/alerts/"],
         "Wall": [Display.add("hall")],

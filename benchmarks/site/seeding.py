@@ -20,6 +20,8 @@ from fleet.metrics.frames import machine_frame
 from fleet.models import ChangeCounter, Feed, Machine, Node, Provider, Series
 from fleet.polling.engine import poll
 from jobs.models import GpuUse
+from jobs.queue.outlook import QUEUE_TOPIC
+from jobs.queue.worker import update_outlook
 from jobs.usage import ledger
 from tests.support.ports import free_port
 from tests.support.readings import card, store_readings
@@ -45,6 +47,8 @@ def seed(size, slurm):
         raise SystemExit(f"The first poll failed: {errors}")
     _add_readings()
     _add_reservations(scheduler)
+    keep_current()
+    update_outlook(scheduler)
     installed = timezone.now() - timedelta(days=365)
     scheduler.node_intervals.update(started_at=installed, models_since=installed)
     if connection.vendor == "postgresql":
@@ -60,7 +64,7 @@ def keep_current():
 
 def as_if_polled():
     """Outdates all that is shared between requests."""
-    for topic in ("jobs", "nodes", "metrics", "quotas", "actions", "alerts"):
+    for topic in ("jobs", "nodes", "metrics", "quotas", "actions", "alerts", QUEUE_TOPIC):
         ChangeCounter.bump(topic)
 
 
