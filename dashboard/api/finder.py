@@ -3,7 +3,6 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from django.utils import timezone
 from ninja import Field, Query, Router, Schema
 
 from dashboard.api.auth import ApiRequest
@@ -57,13 +56,12 @@ class PlaceOut(Schema):
     reservation: str = Field(description="The one that the job must name in order to fit now, if any")
     waiting_jobs: int = Field(description="Without those that are held, wait for another job or can never start")
     not_before: datetime | None = Field(description="The earliest start that reservations allow, if that is not now")
+    opens_at: datetime | None = Field(description="When reservations leave the free GPUs to it. Others may come sooner")
     forecast: ExpectedStartOut | None
-    typical_wait_seconds: float | None = Field(description="Until the forecast's `start_p50`")
+    typical_wait_seconds: float | None = Field(
+        alias="typical_wait.seconds", description="The median of the last 14 days' requests of about this size"
+    )
     snippet: SnippetOut | None = Field(description="The sbatch line or the Kubernetes resources")
-
-    @staticmethod
-    def resolve_typical_wait_seconds(place: Any) -> float | None:
-        return max(0, round((place.forecast.start_p50 - timezone.now()).total_seconds())) if place.forecast else None
 
     @staticmethod
     def resolve_free_on(place: Any) -> dict[str, int]:

@@ -49,7 +49,12 @@ class LoadOut(Schema):
 
 class ReleaseOut(Schema):
     at: datetime
-    gpus: int = Field(description="In all, whose jobs have reached their time limits by then")
+    gpus: int = Field(description="In all, that running jobs' time limits have left to others by then")
+
+
+class FreeLaterOut(Schema):
+    at: datetime
+    gpus: int = Field(description="Free from then on, if no job starts or ends early")
 
 
 class BookingOut(Schema):
@@ -71,6 +76,7 @@ class QueuePoolOut(Schema):
     next: list[WaiterOut]
     own: WaiterOut | None = Field(description="Your job that is nearest to the front")
     releases: list[ReleaseOut]
+    free_later: list[FreeLaterOut] = Field(description="The changes of the next 24 hours, with reservations")
     reservations: list[BookingOut] = Field(description="Under way, or within a week")
 
 
@@ -142,5 +148,6 @@ def _pool(row: PoolRow, waiters: list[Waiter], own: list[Waiter]) -> dict[str, A
         "next": waiters,
         "own": next((item for item in own if item.job and row.could_run(item.job)), None),
         "releases": [{"at": at, "gpus": gpus} for at, gpus in pool.releases],
+        "free_later": [{"at": at, "gpus": gpus} for at, gpus in pool.free_later if row.free is not None],
         "reservations": row.bookings,
     }

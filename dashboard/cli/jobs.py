@@ -57,8 +57,8 @@ def free(
     if as_json:
         print_json(places)
     elif places:
-        titles = ("PROVIDER", "PARTITION", "MODEL", "MEMORY", "FREE", "FITS NOW", "WAITING", "LIKELY WAIT", "FREE ON")
-        typer.echo(table(titles, [_place_row(place) for place in places], {"MEMORY", "FREE", "WAITING", "LIKELY WAIT"}))
+        titles = ("PROVIDER", "PARTITION", "MODEL", "MEMORY", "FREE", "FITS NOW", "WAITING", "USUAL WAIT", "FREE ON")
+        typer.echo(table(titles, [_place_row(place) for place in places], {"MEMORY", "FREE", "WAITING", "USUAL WAIT"}))
         if notes := list(filter(None, map(_place_note, places))):
             typer.echo("\n" + "\n".join(notes))
         if snippet := places[0].get("snippet"):
@@ -86,16 +86,27 @@ def _place_row(place: dict[str, Any]) -> list[object]:
 
 def _place_note(place: dict[str, Any]) -> str:
     """What the table has no room for. An older server says none of it."""
-    longest, latest = place.get("for_minutes"), (place.get("forecast") or {}).get("start_p90")
+    longest = place.get("for_minutes")
     sentences = [
         longest and f"Free for up to {exact_minutes(longest)}.",
         place.get("reason"),
-        latest and f"Nine times in ten it starts within {time_until(latest)}.",
+        _start_note(place),
         *place.get("doubts", ()),
         "Your quota and access here are not known." if place.get("limits_checked") is False else "",
     ]
     where = " ".join(filter(None, (place["provider"], place["partition"], place.get("model_label"))))
     return plain(f"{where}: {said}", 1000) if (said := " ".join(filter(None, sentences))) else ""
+
+
+def _start_note(place: dict[str, Any]) -> str:
+    if forecast := place.get("forecast"):
+        likely, latest = time_until(forecast["start_p50"]), time_until(forecast["start_p90"])
+        return f"It probably starts within {likely}; nine times in ten within {latest}."
+    if place.get("not_before"):
+        return f"It cannot start for {time_until(place['not_before'])}."
+    if place.get("opens_at"):
+        return f"These GPUs open again in {time_until(place['opens_at'])}, and others may come free sooner."
+    return ""
 
 
 def jobs(

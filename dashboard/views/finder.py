@@ -74,7 +74,7 @@ def find_gpus(request: SignedInRequest) -> HttpResponse:
             "need": need,
             "places": places if flag(request, "all") else places[:PLACES_SHOWN],
             "count": len(places),
-            "fitting": sum(place.fits_now for place in places),
+            "fitting": sum(place.fits_now and not place.contested for place in places),
             "shorter": replace(need, minutes=shorter) if shorter else None,
             "unchecked": sorted({place.provider.name for place in places if not place.limits_checked}),
         }

@@ -15,22 +15,22 @@ from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from jobs.queue.board import PoolRow, Waiter, next_in_line, own_waiters, queues
 from jobs.queue.outlook import QUEUE_TOPIC, TOO_OLD, outlooks
-from jobs.queue.pools import NEXT_JOBS
+from jobs.queue.pools import HOURS_AHEAD, NEXT_JOBS
 
 MAX_CARDS = 8  # of each provider. Its other pools get a row each
 NEXT_SHOWN = 4
 OWN_SHOWN = 5
 BOOKINGS_SHOWN = 3
-MARKS = (1, 6, 24)  # hours
+MARKS = (1, 6, HOURS_AHEAD)  # hours
 
 
 class Picture(NamedTuple):
-    """The GPUs that are free by each minute of the next day, if nothing else starts. One unit is a minute or a GPU."""
+    """The GPUs that are free in each minute of the next day, if nothing else starts. One unit is a minute or a GPU."""
 
     width: int
     height: int
     path: str
-    bands: list[tuple[int, int]]  # of reservations: the start and the width
+    bands: list[tuple[int, int, int]]  # of reservations: the start, the width and the GPUs
     marks: list[tuple[int, int]]  # so many are free after so many hours
 
 
@@ -52,22 +52,20 @@ class Entry:
 
     @property
     def picture(self) -> Picture | None:
-        pool, free, width = self.row.outlook, self.row.free, 60 * MARKS[-1]
-        if free is None or not pool.releases:
+        pool, free, width = self.row.outlook, self.row.free, 60 * HOURS_AHEAD
+        if free is None or not (pool.releases or pool.free_later):
             return None
 
         def minute(moment: datetime | None) -> int:
             return width if moment is None else max(0, min(width, round((moment - self.now) / timedelta(minutes=1))))
 
         def free_after(hours: int) -> int:
-            return free + max(
-                (gpus for at, gpus in pool.releases if at <= self.now + timedelta(hours=hours)), default=0
-            )
+            return [free, *(gpus for at, gpus in pool.free_later if at <= self.now + timedelta(hours=hours))][-1]
 
         top = pool.load.gpus
-        steps = "".join(f"H{minute(at)}V{top - free - gpus}" for at, gpus in pool.releases if minute(at) < width)
-        spans = [(minute(item.starts_at), minute(item.ends_at)) for item in pool.bookings]
-        bands = [(start, end - start) for start, end in spans if end > start]
+        steps = "".join(f"H{minute(at)}V{top - gpus}" for at, gpus in pool.free_later if minute(at) < width)
+        spans = [(minute(item.starts_at), minute(item.ends_at), item.gpus) for item in pool.bookings]
+        bands = [(start, end - start, gpus) for start, end, gpus in spans if end > start]
         marks = [(free_after(hours), hours) for hours in MARKS]
         return Picture(width, top, f"M0 {top}V{top - free}{steps}H{width}V{top}Z", bands, marks)
 

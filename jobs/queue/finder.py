@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import StrEnum
+from functools import cached_property
 from math import inf
 from typing import NamedTuple
 from urllib.parse import urlencode
@@ -20,15 +21,17 @@ from fleet.providers.submission import Access, GpuLimit, GpuRequest, Snippet
 from fleet.providers.utils.text import counted, duration, exact_minutes, gpu_hours
 from jobs.models import Job
 from jobs.queue.outlook import Forecast, request_forecast
+from jobs.queue.recent_waits import TypicalWait, typical_wait
 from jobs.queue.snapshot import Pool
 from jobs.queue.standing import Standing, Way, heeded_reservations, submission_rules
 from jobs.queue.standing import reserved_slots as reserved_slots
-from jobs.queue.supply import Demand, NodeName, Supply, demand_for, supplies
+from jobs.queue.supply import Demand, NodeName, Supply, demand_for, supplies, unheeded_windows
 from jobs.queue.windows import Window, first_in_the_way, longest_limit, windows_by_node
 
 MAX_GPUS = 100_000
 MAX_MEMORY_GB = 10_000
 MAX_MINUTES = 365 * 24 * 60
+SHORTEST_STAY = 10  # minutes: the least in which `longest_limit` finds a limit to offer
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Answer(StrEnum):
 
     FREE = "free"
     MAY_WAIT = "may_wait"  # they are free, but may be kept for others
+    CUT_SHORT = "cut_short"  # it would start, and run into a window that the scheduler knows nothing of
     UNKNOWN = "unknown"
     WAITS = "waits"
     REFUSED = "refused"  # waiting would not help
@@ -65,6 +69,7 @@ class Answer(StrEnum):
 class Place:
     """The answer for GPUs of one model and size that a single job could be given together."""
 
+    need: Need
     provider: Provider
     partition: str
     model: str  # as the provider spells it, which is how a job must ask for it
@@ -82,7 +87,9 @@ class Place:
     reservation: str  # the one that it must name
     doubts: list[str]
     limits_checked: bool
+    contested: bool  # jobs in line may get them first, and no time limit is known to go before those
     not_before: datetime | None = None  # because of reservations
+    opens_at: datetime | None = None  # when reservations leave the free GPUs to it, where others may do so sooner
     forecast: Forecast | None = None
     snippet: Snippet | None = None
 
@@ -90,6 +97,14 @@ class Place:
     def key(self) -> str:
         """Tells it from the others, as an id in a page."""
         return f"{self.provider.pk}-{crc32(repr((self.partition, self.model, self.memory_mib)).encode()):x}"
+
+    @property
+    def pool(self) -> Pool:
+        return Pool(self.partition, self.model.lower())
+
+    @cached_property
+    def typical_wait(self) -> TypicalWait:
+        return typical_wait(self.provider.pk, self.pool, self.need.gpus, self.need.one_node)
 
     @property
     def fits_now(self) -> bool:
@@ -131,9 +146,8 @@ def find(
             for node, model, gpus, reservation in own:
                 if node.pk in supply.members and supply.model.lower() == model.lower():
                     free[reservation][supply.members[node.pk]] += gpus
-            places.append(
-                place := _Search(need, supply, free, demand_for(supply, instead_of), now, named).place(standing)
-            )
+            place = _Search(need, supply, free, demand_for(supply, instead_of), now, named).place(standing)
+            places.append(place)
             if least[_as_asked(supply)] < need.memory_gb:
                 place.doubts.append("Smaller cards here go by the same name, so also ask for these nodes by name.")
     return sorted(
@@ -141,6 +155,7 @@ def find(
         key=lambda place: (
             bool(need.memory_gb) and place.memory_mib is None,
             place.answer.rank,
+            place.contested,
             place.forecast.start_p50.timestamp() if place.forecast else inf,
             place.memory_mib or inf,  # the smallest card that does the job
             -(place.for_minutes or inf) if place.fits_now else 0,
@@ -162,6 +177,7 @@ class _Obstacle(NamedTuple):
     offered: int = 0  # the limit to suggest, which leaves time to submit
     by_default: bool = False  # a job that asks for no time limit keeps within it
     undated: bool = False  # a job that is short enough passes it, but how short is not known
+    closes: bool = False  # a reservation keeps the job from GPUs that are free
 
 
 class _Shape(NamedTuple):
@@ -239,6 +255,7 @@ class _Search:
         }
         unknown = [limit.title for limit in self._limits(access) if limit.most is None or limit.used is None]
         place = Place(
+            need,
             *(supply.provider, supply.partition, supply.model, supply.memory_mib, supply.memory_gb, supply.gpu),
             free_by_node=sum(usable.values(), Counter[NodeName]()),
             free_in_reservations={name: by_node.total() for name, by_node in usable.items() if name and by_node},
@@ -251,7 +268,10 @@ class _Search:
             reservation=best.reservation,
             doubts=list(filter(None, [*best.doubts, access.doubt])),
             limits_checked=supply.provider.pk not in standing.unchecked,
+            contested=bool(best.doubts),
         )
+        if place.fits_now and (warning := self._unheeded_warning(best)):
+            place.doubts.append(warning)
         place.doubts += [f"{title}: what is left is not known." for title in unknown if access.project]
         if best.answer is not Answer.REFUSED:
             place.snippet = self.rules.snippet(self._request(best))
@@ -311,10 +331,13 @@ class _Search:
             yield self._until(end, Answer.REFUSED, f"Your reservation {own.name} ends {self._in(end)}.")
         certain, possible = self._losses(free, reservation)
         if (loss := _first_too_many(free, shape, certain)) and loss.window:
-            begins = "is under way" if loss.at <= self.now else f"begins {self._in(loss.at)}"
+            begins = self._begins(loss.at)
             if self.reservations[loss.window.name].floating:
                 begins = f"keeps them from jobs longer than {duration((loss.at - self.now).total_seconds())}"
-            yield self._until(loss.at, Answer.WAITS, f"{self._name(loss.window)} {begins}.")
+            yield self._until(loss.at, Answer.WAITS, f"{self._name(loss.window)} {begins}.")._replace(closes=True)
+        unheeded = self._unheeded(free)
+        if unheeded and (cut := _first_too_many(free, shape, certain + unheeded)) in unheeded and cut.window:
+            yield self._until(cut.at, Answer.CUT_SHORT, f"{self._name(cut.window)} {self._begins(cut.at)}.")
         demand = self.demand[reservation]
         if demand.rivals and self.rules.saves_gpus:
             possible.append(_Loss(demand.first_start or self.now, None))
@@ -361,6 +384,23 @@ class _Search:
                     possible.append(_Loss(window.starts_at, window, nodes, gpus))
         return certain, possible
 
+    def _unheeded(self, free: Iterable[str]) -> list[_Loss]:
+        windows = unheeded_windows().get(self.supply.provider.pk)
+        return [
+            _Loss(window.starts_at, window, nodes)
+            for of_nodes, nodes in (_by_windows(free, windows) if windows else ())
+            for window in of_nodes
+            if not _is_over(window, self.now)
+        ]
+
+    def _unheeded_warning(self, verdict: _Verdict) -> str:
+        """Enough other nodes are free, but the scheduler has no reason to prefer them."""
+        losses = self._unheeded(node.name for node in self.free[verdict.reservation])
+        first, minutes = min(losses, key=lambda loss: loss.at, default=None), self.need.minutes or verdict.for_minutes
+        if not (first and first.window) or (minutes and first.at >= self.now + timedelta(minutes=minutes)):
+            return ""
+        return f"{self._name(first.window)} {self._begins(first.at)} on some of these nodes, so ask for the others."
+
     def _windows(self, reservation: str) -> dict[str, tuple[Window, ...]]:
         known, key = _known_windows(), (self.supply.provider.pk, reservation)
         if key not in known:
@@ -373,6 +413,9 @@ class _Search:
 
     def _in(self, moment: datetime) -> str:
         return f"in {duration(max(60, round((moment - self.now).total_seconds() / 60) * 60))}"
+
+    def _begins(self, moment: datetime) -> str:
+        return "is under way" if moment <= self.now else f"begins {self._in(moment)}"
 
     def _name(self, window: Window) -> str:
         if window.maintenance:
@@ -393,23 +436,24 @@ class _Search:
         return GpuRequest(*where, need.gpus, need.one_node, each, minutes, verdict.reservation, verdict.way.access)
 
     def _add_forecast(self, place: Place, verdict: _Verdict) -> None:
-        if (earliest := self._earliest(verdict.shape, self.now)) is None:
+        """A pool's forecast only counts GPUs. It knows neither the asker's quota, nor which nodes are the free ones."""
+        shape, sizes = verdict.shape, self.supply.in_service
+        if (earliest := self._earliest(shape, sizes, self.now)) is None:
             return
-        place.not_before = earliest if earliest > self.now else None
-        pool = Pool(place.partition, place.model.lower())
-        # It knows nothing of the asker's quota.
-        found = (
-            None if verdict.over_quota else request_forecast(place.provider.pk, pool, self.need.gpus, self.need.minutes)
-        )
-        if found and found.start_p90:
-            likely, latest = (
-                self._earliest(verdict.shape, max(at, self.now)) for at in (found.start_p50, found.start_p90)
-            )
+        if earliest > self.now:
+            place.not_before = earliest
+        elif verdict.obstacle and verdict.obstacle.closes:
+            place.opens_at = self._earliest(shape, {node.name: gpus for node, gpus in self.free[""].items()}, self.now)
+            return
+        found = request_forecast(place.provider.pk, place.pool, self.need.gpus, self.need.minutes)
+        if found and found.start_p90 and not verdict.over_quota:
+            times = (found.start_p50, found.start_p90)
+            likely, latest = (self._earliest(shape, sizes, max(at, self.now)) for at in times)
             place.forecast = Forecast(likely, latest, found.source) if likely and latest else None
 
-    def _earliest(self, shape: _Shape, after: datetime) -> datetime | None:
-        """When reservations first leave the job enough nodes for long enough, if nothing else ran."""
-        sizes, minutes = self.supply.in_service, self.need.minutes or 1
+    def _earliest(self, shape: _Shape, sizes: Mapping[str, int], after: datetime) -> datetime | None:
+        """When reservations first leave the job enough of these nodes for long enough, if nothing else ran."""
+        minutes = self.need.minutes or SHORTEST_STAY
         groups = _by_windows(sizes, self._windows(""))
         ends = {window.ends_at for each, _ in groups for window in each if window.ends_at and window.ends_at > after}
         for start in [after, *sorted(ends)]:

@@ -1,18 +1,23 @@
 """Each pool's demand and supply, for the page of the queue."""
 
+import dataclasses
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime, timedelta
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import ceil
 
 from msgspec import Struct, field
 
+from fleet.providers.reports import ReservationReport
 from jobs.queue.blockers import Blocker
 from jobs.queue.snapshot import Host, Pool, Queued, Running, Snapshot
+from jobs.queue.windows import Window, windows_by_node
 
 NEXT_JOBS = 10
 FIRST_STEPS, LATER_STEPS = 12, 36
+HOURS_AHEAD, STEP_MINUTES = 24, 10
 SOON = timedelta(days=7)
 MAX_BOOKINGS = 10
 
@@ -51,7 +56,8 @@ class PoolOutlook(Struct, omit_defaults=True):
     shared: int = 0  # the part of `load.asked` that other pools could serve too
     free_known: bool = True
     next_jobs: list[int] = []
-    releases: list[tuple[datetime, int]] = []  # by then, so many GPUs have reached their jobs' time limits
+    releases: list[tuple[datetime, int]] = []  # by then, time limits have left so many GPUs to others
+    free_later: list[tuple[datetime, int]] = []  # from then on so many are free, if nothing starts or ends early
     bookings: list[Booking] = []
 
 
@@ -61,8 +67,12 @@ def summarize_pools(snapshot: Snapshot, blockers: Mapping[int, Blocker]) -> list
     pools = {pool: PoolOutlook(*pool) for pool in snapshot.pools}
     _add_gpus(pools, snapshot)
     _add_jobs(pools, snapshot, blockers)
-    _add_releases(pools, snapshot)
-    _add_bookings(pools, snapshot)
+    unheeded = (row.as_report() for row in snapshot.provider.reservations.filter(listed=False))
+    reservations = [item for item in (*snapshot.reservations, *unheeded) if not item.floating]
+    groups = _alike_gpus(snapshot, reservations)
+    _add_releases(pools, groups)
+    _add_free_later(pools, groups, snapshot.now)
+    _add_bookings(pools, snapshot, reservations)
     return [pools[pool] for pool in sorted(pools)]
 
 
@@ -127,23 +137,93 @@ def _demand(
     return load, sorted(order)[:NEXT_JOBS]
 
 
-def _add_releases(pools: Mapping[Pool, PoolOutlook], snapshot: Snapshot) -> None:
-    alike: dict[tuple[tuple[str, ...], str], Counter[int]] = defaultdict(Counter)
+@dataclasses.dataclass
+class _Alike:
+    """GPUs of one model, on nodes that are in the same partitions and reservations."""
+
+    pools: list[Pool]
+    windows: tuple[Window, ...]  # those that take whole nodes
+    spare: int = 0  # that no job holds, be they reserved or not
+    taken: int = 0
+    released: Counter[int] = dataclasses.field(default_factory=Counter)  # by the minute of their jobs' deadlines
+
+    def open_from(self, minute: int) -> int | None:
+        for window in self.windows:
+            if window.overlaps(_moment(minute), _moment(minute + 1)):
+                if window.ends_at is None:
+                    return None
+                minute = _minute(window.ends_at)
+        return minute
+
+    def free_at(self, minutes: range) -> list[int]:
+        by_step = [0] * len(minutes)
+        for minute, gpus in self.released.items():
+            if (step := bisect_left(minutes, minute)) < len(minutes):
+                by_step[step] += gpus
+        free = [self.spare + min(gpus, self.taken) for gpus in accumulate(by_step)]
+        for window in self.windows:
+            first = bisect_left(minutes, _minute(window.starts_at))
+            last = bisect_left(minutes, _minute(window.ends_at)) if window.ends_at else len(minutes)
+            free[first:last] = [0] * (last - first)
+        return free
+
+
+def _minute(moment: datetime) -> int:
+    return ceil(moment.timestamp() / 60)
+
+
+def _moment(minute: int) -> datetime:
+    return datetime.fromtimestamp(60 * minute, UTC)
+
+
+def _alike_gpus(snapshot: Snapshot, reservations: Iterable[ReservationReport]) -> list[_Alike]:
+    windows = windows_by_node((item for item in reservations if item.whole_nodes), snapshot.now)
+    groups: dict[tuple[tuple[str, ...], str, int], _Alike] = {}
+    by_host = {}
+    for host in (host for host in snapshot.hosts.values() if host.in_service):
+        closing = windows.get(host.name, ())
+        closed = bool(closing) and closing[0].starts_at <= snapshot.now
+        for model, gpus in host.gpus.items():
+            if (key := (host.partitions, model, id(closing))) not in groups:
+                groups[key] = _Alike(_pools_of(host.partitions, model), closing)
+            group = by_host[host.name, model] = groups[key]
+            group.spare += gpus - host.taken[model] if closed else host.free[model]
+            group.taken += host.taken[model]
     for job in snapshot.running:
         if job.deadline:
-            minute = ceil(job.deadline.timestamp() / 60)
             for host, model, gpus in _shares(job, snapshot.hosts):
-                alike[host.partitions, model][minute] += gpus
+                by_host[host.name, model].released[_minute(job.deadline)] += gpus
+    return list(groups.values())
+
+
+def _add_releases(pools: Mapping[Pool, PoolOutlook], groups: Iterable[_Alike]) -> None:
     by_pool: dict[Pool, Counter[int]] = defaultdict(Counter)
-    for key, by_minute in alike.items():
-        for pool in _pools_of(*key):
-            by_pool[pool].update(by_minute)
+    for group in groups:
+        for minute, gpus in group.released.items():
+            if (opens := group.open_from(minute)) is not None:
+                for pool in group.pools:
+                    by_pool[pool][opens] += gpus
     for pool, by_minute in by_pool.items():
         minutes, most = sorted(by_minute), pools[pool].load.in_use  # jobs that share a card each count it
         steps = list(zip(minutes, accumulate(map(by_minute.__getitem__, minutes)), strict=True))
         later = steps[FIRST_STEPS:]
         kept = steps[:FIRST_STEPS] + later[::-1][:: ceil(len(later) / LATER_STEPS) or 1][::-1]
-        pools[pool].releases = [(datetime.fromtimestamp(60 * at, UTC), min(gpus, most)) for at, gpus in kept if most]
+        pools[pool].releases = [(_moment(at), min(gpus, most)) for at, gpus in kept if most]
+
+
+def _add_free_later(pools: Mapping[Pool, PoolOutlook], groups: Iterable[_Alike], now: datetime) -> None:
+    """At round times, so that it stays the same from one look to the next."""
+    first = ceil(_minute(now) / STEP_MINUTES) * STEP_MINUTES
+    minutes = range(first, first + 60 * HOURS_AHEAD, STEP_MINUTES)
+    by_pool = defaultdict(list)
+    for group in groups:
+        free = group.free_at(minutes)
+        for pool in group.pools:
+            by_pool[pool].append(free)
+    for pool, parts in by_pool.items():
+        free = [pools[pool].load.free, *map(sum, zip(*parts, strict=True))]
+        steps = zip(minutes, pairwise(free), strict=True)
+        pools[pool].free_later = [(_moment(at), gpus) for at, (before, gpus) in steps if gpus != before]
 
 
 def _shares(job: Running, hosts: Mapping[str, Host]) -> Iterator[tuple[Host, str, int]]:
@@ -157,9 +237,11 @@ def _shares(job: Running, hosts: Mapping[str, Host]) -> Iterator[tuple[Host, str
                 yield host, job.model, gpus
 
 
-def _add_bookings(pools: Mapping[Pool, PoolOutlook], snapshot: Snapshot) -> None:
-    for item in snapshot.reservations:
-        span = None if item.floating else next(item.occurrences(snapshot.now), None)
+def _add_bookings(
+    pools: Mapping[Pool, PoolOutlook], snapshot: Snapshot, reservations: Iterable[ReservationReport]
+) -> None:
+    for item in reservations:
+        span = next(item.occurrences(snapshot.now), None)
         if not span or span[0] > snapshot.now + SOON:
             continue
         sizes: Counter[Pool] = Counter()

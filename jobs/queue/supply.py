@@ -10,16 +10,18 @@ from typing import NamedTuple
 import msgspec
 from django.db.models import TextField
 from django.db.models.functions import Cast
+from django.utils import timezone
 
 from fleet import catalog
 from fleet.cache import shared
 from fleet.capacity import closed_partitions, group_identical_nodes
 from fleet.catalog import GpuModel
 from fleet.filters import OUT_OF_SERVICE
-from fleet.models import Node, Provider
+from fleet.models import Node, Provider, Reservation
 from fleet.providers.reports import GpuState, JobState, WaitCause, Waiting
 from jobs.models import Job, read_waiting
 from jobs.queue.blockers import Blocker, BlockerKind
+from jobs.queue.windows import Window, windows_by_node
 
 
 class NodeName(NamedTuple):
@@ -97,6 +99,15 @@ def _memory(gpu: GpuModel, measured: float | None, read_as: GpuModel) -> tuple[f
     if measured and gpu.part in ("", "shared"):
         return measured, catalog.sold_gb(measured, gpu, read_as)
     return gpu.memory_gib and gpu.memory_gib * 1024, gpu.memory_gib
+
+
+@shared("nodes")
+def unheeded_windows() -> dict[int, dict[str, tuple[Window, ...]]]:
+    """By provider id and node, those that only gpudeck knows of. The scheduler starts jobs that run into them."""
+    planned = defaultdict(list)
+    for row in Reservation.objects.filter(listed=False):
+        planned[row.provider_id].append(row.as_report())
+    return {provider_id: windows_by_node(reports, timezone.now()) for provider_id, reports in planned.items()}
 
 
 @dataclass

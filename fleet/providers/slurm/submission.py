@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from fleet.providers.reports import JobReport, JobState, QuotaReport
 from fleet.providers.slurm.actions import wall_ceiling
 from fleet.providers.slurm.quotas import Limit, accounts_above
-from fleet.providers.slurm.schemas import BOOKED, MEASURES, OF_ASSOCIATIONS, Holder, Measure
+from fleet.providers.slurm.schemas import BOOKED, MEASURES, MINUTES, OF_ASSOCIATIONS, Holder, Measure
 from fleet.providers.submission import Access, GpuLimit, GpuRequest, Snippet, SubmissionRules
 
 USUAL_QOS = "normal"
@@ -128,7 +128,8 @@ class SlurmRules(SubmissionRules):
                 for model, quota in self._rows(level, measure).items():
                     if (measure, model) not in settled:
                         yield self._limit(quota, holder, level, measure, model)
-                    if level.qos or measure.per:
+                    # An older slurmrestd does not say whether a QOS limits GPU time, and few do.
+                    if (level.qos or measure.per) and not (measure.name == MINUTES and quota.limit is None):
                         settled.add((measure, model))
 
     def _rows(self, holder: Holder, measure: Measure) -> dict[str, QuotaReport]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.fake_slurm import node, partition
+from tests.support.fake_slurm import NOW, boxed, job, node, partition
 from tests.support.readings import card
 from tests.support.web import words
 
@@ -73,6 +73,17 @@ def test_a_stale_providers_gpus_are_not_offered(fleet, slurm, poll, api, browse)
     poll("nodes")
     assert {(item["fits_now"], item["free"]) for item in api.items("free")} == {(False, None)}
     assert "Not known to be free anywhere" in words(browse("viewer").get("/find/"))
+
+
+@pytest.mark.both_databases
+def test_the_typical_wait_is_of_requests_like_it(fleet, slurm, poll, browse, api):
+    waits = [(8, 60), (8, 1200), (12, 90_000), (1, 5), (1, 5), (1, 5)]
+    slurm.jobs = [job(20, "PENDING")] + [
+        job(number, gpus=gpus, submit_time=boxed(NOW - 600 - wait)) for number, (gpus, wait) in enumerate(waits, 2)
+    ]
+    poll("jobs")
+    assert "80 6 gpu02 (4) gpu01 (2) 1 20 min of 3 starts" in words(browse("viewer").get("/find/?gpus=8"))
+    assert api.items("free?gpus=8")[0]["typical_wait_seconds"] == 1200
 
 
 @pytest.mark.parametrize("hours", ["0", "-1", "nan", "8761", "soon"])

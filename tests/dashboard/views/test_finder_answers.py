@@ -7,7 +7,7 @@ import msgspec
 import pytest
 from django.utils import timezone
 
-from fleet.models import ChangeCounter
+from fleet.models import ChangeCounter, Provider, Reservation
 from jobs.models import Job
 from jobs.queue.finder import Need, find
 from jobs.queue.models import StoredOutlook
@@ -26,7 +26,7 @@ def gpus(count, model=""):
 
 
 def qos(name, wall=None, **per):
-    limits = {"tres": {"total": [], "per": per}, "wall_clock": {"per": {"job": boxed(wall)}}}
+    limits = {"tres": {"total": [], "minutes": {"total": []}, "per": per}, "wall_clock": {"per": {"job": boxed(wall)}}}
     return {"name": name, "flags": [], "limits": {"max": limits}}
 
 
@@ -76,6 +76,20 @@ def test_maintenance_leaves_gpus_free_only_until_it_begins(ask, slurm, browse):
     page = viewer.get("/find/?gpus=4&hours=12")
     assert "Free now only for a shorter job" in words(page) and 'href="?gpus=4&amp;hours=5.83"' in page.text
     assert "Free now in 1 place For 4 GPUs, for 5 h 50 min" in words(viewer.get("/find/?gpus=4&hours=5.83"))
+
+
+def test_maintenance_that_the_scheduler_does_not_know_would_cut_a_job_short(ask, browse):
+    start, why = timezone.now() + timedelta(hours=6, seconds=20), "Maintenance cabling begins in 6 h"
+    times = {"starts_at": start, "ends_at": start + timedelta(hours=2)}
+    plan = {"name": "cabling", "nodes": ["gpu02"], "maintenance": True, "listed": False}
+    Reservation.objects.create(provider=Provider.objects.get(), **plan, **times)
+    ChangeCounter.bump("nodes")
+    assert answer(ask("gpus=4&minutes=720")) == ("cut_short", 350, f"{why}.")
+    assert answer(ask("gpus=4&minutes=300")) == answer(ask("gpus=4")) == ("free", 350, f"{why}.")
+    assert "--time=05:50:00" in ask("gpus=4")["snippet"]["text"] and ask("gpus=4")["doubts"] == []
+    beside = ask("gpus=2&minutes=720")
+    assert (beside["answer"], beside["doubts"]) == ("free", [f"{why} on some of these nodes, so ask for the others."])
+    assert "Would be cut short" in words(browse("viewer").get("/find/?gpus=4&hours=12"))
 
 
 def test_nodes_outside_the_window_serve_longer(ask, slurm):
@@ -156,6 +170,13 @@ def test_my_quotas(ask, slurm, of_account, of_qos, query, expected):
     assert answer(ask(query))[::2] == expected
 
 
+def test_a_qos_that_may_limit_gpu_time_does_not_hide_the_accounts_limit(ask, slurm):
+    del slurm.qos[0]["limits"]["max"]["tres"]["minutes"]  # as before Slurm 24.11
+    slurm.associations[0] = association("vision", parent="root", minutes=gpus(600))
+    place = ask("gpus=2&minutes=301")
+    assert place["answer"] == "refused" and "GPU time, for QOS normal: what is left is not known." in place["doubts"]
+
+
 def test_what_is_not_known_is_said_and_people_do_not_share_a_page(ask, slurm, browse):
     slurm.associations[0] = association("vision", parent="root", total=gpus(2), minutes=gpus(6000))
     assert ask("gpus=1")["doubts"] == ["GPU time, for account vision: what is left is not known."]
@@ -180,13 +201,15 @@ def test_my_access(ask, slurm, fields, expected):
     assert answer(ask("gpus=5"))[::2] == expected
 
 
-def test_only_jobs_in_line_compete_and_a_short_job_goes_before_them(ask, slurm):
+def test_only_jobs_in_line_compete_and_a_short_job_goes_before_them(ask, slurm, browse):
     idle = ("JobHeldUser", "Dependency", "DependencyNeverSatisfied", "BeginTime")
     slurm.jobs += [job(10 + number, "PENDING", gpus=8, state_reason=why) for number, why in enumerate(idle)]
     assert [ask("gpus=4")[name] for name in ("waiting_jobs", "fits_now")] == [0, True]
     slurm.jobs.append(job(2, "PENDING", gpus=8))
     undated = "These GPUs may be kept for 1 job ahead in line."
     assert answer(ask("gpus=4&minutes=60")) == ("may_wait", None, undated) and undated in ask("gpus=4")["doubts"]
+    page = words(browse("viewer").get("/find/?gpus=4"))
+    assert "Free, but others wait" in page and "To start now" not in page and "Free now" not in page
     slurm.jobs[-1]["start_time"] = boxed(int(timezone.now().timestamp()) + 2 * HOUR + 20)
     why = "These GPUs may be kept for 1 job ahead in line, expected to start in 2 h."
     assert [answer(ask(f"gpus=4&minutes={n}")) for n in (60, 180)] == [("free", 115, why), ("may_wait", 115, why)]
@@ -218,10 +241,14 @@ def test_the_forecast_is_never_earlier_than_maintenance_allows(ask, slurm, brows
     StoredOutlook.objects.create(provider=Job.objects.get().provider, made_at=timezone.now(), text=text)
     ChangeCounter.bump("queue")
     place = ask("gpus=8&minutes=720")
-    assert hours_to_start(place) == [1, 10] and HOUR - 70 < place["typical_wait_seconds"] <= HOUR
+    assert hours_to_start(place) == [1, 10]
     slurm.reservations = [maintenance(6)]
     assert [hours_to_start(ask(f"gpus=8&minutes={n}")) for n in (60, 720)] == [[1, 10], [8, 10]]
     assert "Would wait Probably by" in words(browse("viewer").get("/find/?gpus=8"))
+    slurm.reservations = [maintenance(6, nodes="gpu02")]
+    closed = ask("gpus=4&minutes=720")  # the pool has four free, so its forecast would be "at once"
+    assert (closed["forecast"], closed["not_before"]) == (None, None)
+    assert datetime.fromisoformat(closed["opens_at"]).timestamp() == slurm.reservations[0]["end_time"]["number"]
 
 
 def test_the_page_shows_the_best_places_unless_asked_for_all(ask, slurm, browse):

@@ -1,12 +1,12 @@
 """The page of the queue, and its API."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import msgspec
 import pytest
 from django.utils import timezone
 
-from fleet.models import ChangeCounter
+from fleet.models import ChangeCounter, Reservation
 from jobs.queue.models import StoredOutlook
 from jobs.queue.outlook import Comparison, Outlook, TrackRecord
 from jobs.queue.worker import update_outlook
@@ -73,7 +73,7 @@ def test_the_page(crowd, browse):
     page = words(alice.get("/queue/"))
     assert "Your waiting jobs train-3" in page and "Your waiting jobs" not in words(viewer.get("/queue/"))
     assert "hpc 3 jobs wait for 14 GPUs. 8 GPUs are free. 1 job is held." in page
-    assert "Free 6 of 8 GPUs Asked for 14 by 3 jobs Also asked for 16 by 1 held job" in page and "24 h: 8" in page
+    assert "Free 6 of 8 GPUs Asked for 14 by 3 jobs Also asked for 16 by 1 held job" in page and "8 in 24 h" in page
     assert "not enough history" in page
     alone = words(viewer.get("/queue/?provider=hpc&partition=debug&model=A100"))
     assert "Nobody is in line" in alone and "H100" not in alone
@@ -98,6 +98,27 @@ def test_gpus_of_a_drained_node_do_not_come_free_and_many_deadlines_are_thinned(
     look()
     counts = [item["gpus"] for item in api.items("queue")[0]["pools"][0]["releases"]]
     assert counts[:3] == [1, 2, 3] and counts[-1] == 199 and counts == sorted(counts) and len(counts) <= 48
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["in Slurm", "only in gpudeck"])
+def test_gpus_are_not_free_during_maintenance(provider, slurm, look, api, browse, listed):
+    """Job 1 holds two GPUs of gpu01 until after the window there has begun."""
+    start, end = (datetime.fromtimestamp(NOW - NOW % 600 + seconds, UTC) for seconds in (6000, 36_000))
+    if listed:
+        times = {"start_time": boxed(int(start.timestamp())), "end_time": boxed(int(end.timestamp()))}
+        slurm.reservations = [reservation("gpu01", users="root", flags=["MAINT"], **times)]
+    else:
+        plan = {"name": "course", "nodes": ["gpu01"], "maintenance": True, "listed": False}
+        Reservation.objects.create(provider=provider, starts_at=start, ends_at=end, **plan)
+    look()
+    (pool,) = api.items("queue")[0]["pools"]
+    later, releases = (
+        [(datetime.fromisoformat(item["at"]), item["gpus"]) for item in pool[name]]
+        for name in ("free_later", "releases")
+    )
+    assert (pool["free"], later, releases) == (6, [(start, 4), (end, 8)], [(end, 2)])
+    page = words(browse("viewer").get("/queue/"))
+    assert "4 in 6 h · 8 in 24 h" in page and "Maintenance course takes 4 GPUs" in page
 
 
 def test_stale_data_is_not_free_and_an_old_look_is_named(crowd, slurm, poll, api, browse):

@@ -1,12 +1,10 @@
 """The finder's sbatch line on real clusters. Two GPUs of gpu03 are free, and bob's account has used up its quota."""
 
 import shlex
-import subprocess
 from contextlib import contextmanager
 
 import pytest
 
-from tests.support.lab import become
 from tests.support.tools import wait_for
 
 
@@ -28,11 +26,20 @@ def options_of(place):
     return options
 
 
-def assert_waits(lab, place, user="alice"):
-    job = lab.submit(*options_of(place), user=user, until=None)
-    wait_for(lambda: lab.show(job)["Reason"] != "None", "the scheduler to look at it")
-    assert lab.show(job)["JobState"] == "PENDING"
-    return job
+def starts(lab, options, user="alice"):
+    """`sbatch --test-only` will not do: it passes jobs that then wait for ever."""
+    try:
+        job = lab.submit(*options, user=user, until=None)
+    except AssertionError as refusal:
+        assert "Batch job submission failed" in str(refusal)
+        return False
+
+    def is_decided():
+        now = lab.show(job)
+        return now["JobState"] != "PENDING" or now["Reason"] != "None"
+
+    wait_for(is_decided, "the scheduler to look at it")
+    return lab.show(job)["JobState"] == "RUNNING"
 
 
 @contextmanager
@@ -50,13 +57,15 @@ def test_before_maintenance_the_line_waits_or_starts_as_the_finder_says(each_lab
     with reserved(each_lab, "StartTime=now+6hours", "Duration=120", "Users=root", "Flags=maint,ignore_jobs"):
         long = ask("gpus=2&minutes=720")
         assert (long["answer"], long["for_minutes"], long["waiting_jobs"]) == ("waits", 350, 1)
-        assert_waits(each_lab, long)
+        assert not starts(each_lab, options_of(long))
         over_quota = ask("gpus=1&minutes=60", "bob")
         assert over_quota["reason"] == "GPUs at once, for account nlp: 0 of 2 left."
-        assert_waits(each_lab, over_quota, "bob")
-        unstated = ask("gpus=2")
-        assert (unstated["answer"], unstated["for_minutes"]) == ("free", 350)
-        each_lab.submit(*options_of(unstated))
+        assert not starts(each_lab, options_of(over_quota), "bob")
+        for place in (ask("gpus=2&minutes=300"), ask("gpus=2")):  # while the long job still waits
+            assert (place["answer"], place["for_minutes"], place["doubts"]) == ("free", 350, [])
+            job = each_lab.submit(*options_of(place))
+            each_lab.run("scancel", job)
+            each_lab.wait(job, "CANCELLED")
 
 
 def test_the_line_for_my_reservation_starts(each_lab, ask):
@@ -69,10 +78,25 @@ def test_the_line_for_my_reservation_starts(each_lab, ask):
 @pytest.mark.parametrize("allowed", ["nlp", "root"])
 def test_a_partition_admits_whom_the_finder_says(each_lab, ask, allowed):
     """Only newer releases count the accounts below one that is named."""
-    options = options_of(ask("gpus=1"))
+    usual = ask("gpus=1")
     each_lab.run("scontrol", "update", "PartitionName=gpu", f"AllowAccounts={allowed}")
     try:
-        trial = [*each_lab.prefix, *become("alice"), "sbatch", "--test-only", "-D", "/", *options, "--wrap=true"]
-        assert ask("gpus=1")["fits_now"] == (subprocess.run(trial, capture_output=True).returncode == 0)
+        place = ask("gpus=1")
+        assert place["answer"] in ("free", "refused") and starts(each_lab, options_of(usual)) == place["fits_now"]
     finally:
+        each_lab.cancel_submitted()
         each_lab.run("scontrol", "update", "PartitionName=gpu", "AllowAccounts=ALL")
+
+
+def test_the_longest_limit_starts_and_a_minute_more_does_not(each_lab, ask):
+    line = options_of(ask("gpus=1"))
+    each_lab.run("sacctmgr", "-i", "modify", "user", "alice", "set", "MaxWall=90")
+    try:
+        wait_for(lambda: "MaxWallPJ=90" in each_lab.run("scontrol", "show", "assoc_mgr", "users=alice"), "the limit")
+        place = ask("gpus=1&minutes=91")
+        assert (place["answer"], place["for_minutes"]) == ("refused", 90)
+        assert not starts(each_lab, [*line, "--time=91"])
+        assert starts(each_lab, options_of(ask("gpus=1&minutes=90")))
+    finally:
+        each_lab.cancel_submitted()
+        each_lab.run("sacctmgr", "-i", "modify", "user", "alice", "set", "MaxWall=-1")
