@@ -13,12 +13,13 @@ from django.utils import timezone
 from dashboard.accounts.models import ApiToken, User
 from dashboard.billing.changes import add_price, save_budget
 from dashboard.billing.forms import BudgetForm
-from dashboard.demo.simulation.hardware import A100, H100, H200, L4, L40S, V100, Platform, Scenario
+from dashboard.demo.simulation.hardware import A100, H100, H200, L4, L40S, V100, Platform, Scenario, build_nodes
 from dashboard.demo.simulation.workloads import ADMIN, RESEARCHER
 from dashboard.demo.simulator import Settings, listen, provider_settings
 from dashboard.ops.settings_history import record_settings
 from dashboard.reclaim.forms import FIRST, LATER, audit_values
 from dashboard.reclaim.models import IndexOrder, Mode, Policy
+from dashboard.reservation_requests.models import ReservationRequest
 from dashboard.runtime.supervisor import Child, local_address, supervise
 from dashboard.wall.models import Display
 from fleet import audit, catalog
@@ -48,6 +49,8 @@ def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
             providers[Platform.SLURM]["simulated_logs"] = True
             add_providers(providers)
             add_policies(gpus, researcher)
+            if H100 in build_nodes(gpus):
+                add_request(researcher)
             wall = Display.add("Demo wall")
         with audit.acting_as(audit.Author(researcher.username, "web", researcher.pk)):
             report_token = ApiToken.issue(researcher, "training runs", report_only=True)
@@ -122,6 +125,23 @@ def add_policies(gpus: int, researcher: User) -> None:
         policy.provider, policy.changed_by = campus, ADMIN
         with audit.changing("policy", policy, audit_values):
             policy.save()
+
+
+def add_request(researcher: User) -> None:
+    """For the admin to decide on. It starts after every job that runs now has reached its limit."""
+    start = timezone.localtime().replace(hour=8, minute=0, second=0, microsecond=0) + timedelta(days=4)
+    ReservationRequest.objects.create(
+        provider=Provider.objects.get(name=Platform.SLURM),
+        partition=H100.partition,
+        model=H100.listed_as,
+        gpus=H100.per_node,
+        starts_at=start,
+        ends_at=start + timedelta(days=2),
+        project=RESEARCHER.project,
+        user=researcher,
+        requester=researcher.username,
+        reason="The last ablations for a paper that is due next week",
+    )
 
 
 def _save(budget: Budget, **values: object) -> None:

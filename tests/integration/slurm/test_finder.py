@@ -100,3 +100,19 @@ def test_the_longest_limit_starts_and_a_minute_more_does_not(each_lab, ask):
     finally:
         each_lab.cancel_submitted()
         each_lab.run("sacctmgr", "-i", "modify", "user", "alice", "set", "MaxWall=-1")
+
+
+def test_only_a_job_that_ends_in_time_goes_before_one_in_line(each_lab, ask):
+    def is_planned(job):
+        return each_lab.show(job)["StartTime"] != "Unknown"
+
+    rival = each_lab.submit("--gres=gpu:4", "--nodelist=gpu03", "--time=60", user="viewer", until=None)
+    wait_for(lambda: is_planned(rival), "backfill to plan the job in line")
+    long = ask("gpus=2&minutes=600")
+    assert long["answer"] == "may_wait"
+    behind = each_lab.submit(*options_of(long), until=None)
+    wait_for(lambda: is_planned(behind), "backfill to plan the long job")
+    assert each_lab.show(behind)["JobState"] == "PENDING"
+    short = ask(f"gpus=2&minutes={long['for_minutes']}")
+    assert short["answer"] == "free"
+    each_lab.submit(*options_of(short))
