@@ -101,6 +101,8 @@ def _place_note(place: dict[str, Any]) -> str:
 def _start_note(place: dict[str, Any]) -> str:
     if forecast := place.get("forecast"):
         likely, latest = time_until(forecast["start_p50"]), time_until(forecast["start_p90"])
+        if likely == latest:
+            return f"Nine times in ten it starts within {latest}."
         return f"It probably starts within {likely}; nine times in ten within {latest}."
     if place.get("not_before"):
         return f"It cannot start for {time_until(place['not_before'])}."

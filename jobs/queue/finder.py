@@ -156,6 +156,7 @@ def find(
             bool(need.memory_gb) and place.memory_mib is None,
             place.answer.rank,
             place.contested,
+            not (place.fits_now or place.for_minutes),  # where a shorter job would start comes first
             place.forecast.start_p50.timestamp() if place.forecast else inf,
             place.memory_mib or inf,  # the smallest card that does the job
             -(place.for_minutes or inf) if place.fits_now else 0,
