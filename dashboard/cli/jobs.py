@@ -1,20 +1,16 @@
 """`gpudeck free`, `jobs`, and the actions on a job. An action exits 0 only once the provider shows its effect."""
 
 import re
-import sys
-import time
-import uuid
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
+from dashboard.cli.actions import WAIT_SECONDS, Reason, Wait, Yes, confirm, send
 from dashboard.cli.client import (
     ApiClient,
     Json,
-    NoAnswer,
-    Refused,
     Token,
     Url,
     first_few,
@@ -29,14 +25,9 @@ from fleet.providers.utils.text import duration, exact_minutes, screen_lines
 Name = Annotated[str, typer.Argument(metavar="JOB", help="As 'gpudeck jobs' shows it, or the provider's own id.")]
 Id = Annotated[int | None, typer.Option("--id", min=1, help="gpudeck's own id, as in /jobs/ID/, instead of JOB.")]
 ProviderName = Annotated[str, typer.Option(help="Needed where several providers have such a job.")]
-Reason = Annotated[str, typer.Option(help="For the audit log.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
-Wait = Annotated[int, typer.Option(min=0, max=3600, help="Seconds to wait for the outcome.")]
 Params = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A value that the provider asks for.")]
 
 PAGE = 1000
-WAIT_SECONDS = 200  # gpudeck itself watches for an effect for three minutes
-NOT_KNOWN = 3  # the exit status; 1 says that it failed, and 2 is a mistake in the command line
 STATE_HELP = "active, ended, all, or one state such as queued. The default is active, or all with --since or --until."
 SINCE_HELP = "Waiting or running then or later: 2026-03-01, 2026-03-01T14:30 (in the server's zone) or now-2days."
 FLAGS = {"true": True, "yes": True, "false": False, "no": False}
@@ -310,28 +301,7 @@ class _ActionRequest:
         if values := _values(self.params, job["params"]):
             body["params"] = values
         self._confirm(job, body)
-        try:
-            action = self._outcome(self.api.post_once(f"jobs/{job['id']}/{self.verb}", body, str(uuid.uuid4())))
-        except Refused as refusal:
-            fail(f"cannot {self.verb} it: {refusal}")
-        except NoAnswer as error:
-            if error.unsent:
-                fail(f"{error} Nothing was sent.")
-            self._not_known(f"{error} The request may have arrived.")
-        except KeyboardInterrupt:
-            self._not_known("interrupted, which does not take the request back.")
-        if self.as_json:
-            print_json(action)
-        else:
-            typer.echo(f"{plain(action['state']).capitalize()}: {plain(action['message'])}")
-            if action.get("detail"):
-                typer.echo(plain(action["detail"]))
-            if action.get("new_job_id"):
-                typer.echo(f"The new job: {self.api.url}/jobs/{plain(action['new_job_id'])}/")
-        if action["state"] == "failed":
-            raise typer.Exit(1)
-        if action["state"] != "confirmed":
-            self._not_known(f"action {plain(action['id'])} is not confirmed, and may still take effect.")
+        send(self.api, f"jobs/{job['id']}/{self.verb}", body, self.verb, self.wait, self.as_json)
 
     def _body_for(self, job: dict[str, Any]) -> dict[str, Any]:
         return {**self.body, "attempt": job["attempt"]}
@@ -358,26 +328,7 @@ class _ActionRequest:
         amount = f" by {exact_minutes(body['minutes'])}" if "minutes" in body else ""
         if "from_limit" in body:
             amount += f", to {exact_minutes(body['from_limit'] - body['minutes'])}"
-        typer.echo(f"{plain(job['verb_label'])} {plain(job['label'])}{amount}? [y/N] ", err=True, nl=False)
-        if (sys.stdin.readline() if sys.stdin else "").strip().lower() not in ("y", "yes"):
-            fail("nothing was sent. To act without being asked, add --yes.")
-
-    def _outcome(self, action: dict[str, Any]) -> dict[str, Any]:
-        deadline, pause = time.monotonic() + self.wait, 0.1
-        while action["state"] in ("requested", "sent") and time.monotonic() < deadline:
-            time.sleep(pause)
-            pause = min(1.5 * pause, 2)
-            try:
-                action = self.api.call("GET", f"actions/{action['id']}", "state")
-            except NoAnswer:  # it may be restarting, and the action is stored
-                continue
-            except Refused:
-                break
-        return action
-
-    def _not_known(self, why: str) -> NoReturn:
-        typer.echo(f"gpudeck: {why} Look at {self.api.url}/actions/ before you repeat it.", err=True)
-        raise typer.Exit(NOT_KNOWN)
+        confirm(f"{plain(job['verb_label'])} {plain(job['label'])}{amount}?")
 
 
 @dataclass
