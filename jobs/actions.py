@@ -104,16 +104,15 @@ def room_to_shorten(job: JobReport) -> Room:
     """The most that can be taken off. The job keeps at least a minute to run."""
     if not job.time_limit:
         return Room(0, "The job has no time limit to shorten.")
-    now, counted_from = timezone.now(), [job.started_at]
-    if job.deadline:  # some providers count the wait too
-        counted_from.append(job.deadline - timedelta(minutes=job.time_limit))
-    since = min(filter(None, counted_from), default=None)
+    # The deadline shows the provider's own clock, which can count the wait and leave out suspensions.
+    since = job.deadline - timedelta(minutes=job.time_limit) if job.deadline else job.started_at
     if since is None and job.state is not JobState.QUEUED:
         return Room(0, "It is not known how long the job has run, so nothing can be taken off.")
-    used = max(0, math.ceil((now - since) / timedelta(minutes=1))) if since else 0
+    used = min(job.time_limit, max(0, math.ceil((timezone.now() - since) / timedelta(minutes=1)))) if since else 0
     most = max(0, job.time_limit - used - 1)
     limit = exact_minutes(job.time_limit)
-    state = f"The job has used {exact_minutes(used)} of its {limit}" if used else f"The time limit is {limit}"
+    has_used = "may have used" if job.state is JobState.SUSPENDED and not job.deadline else "has used"
+    state = f"The job {has_used} {exact_minutes(used)} of its {limit}" if used else f"The time limit is {limit}"
     return Room(most, f"{state}, so {f'at most {exact_minutes(most)}' if most else 'nothing'} can be taken off.")
 
 

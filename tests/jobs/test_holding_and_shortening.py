@@ -32,6 +32,7 @@ def held(by):
         ("running", {"started_at": 2}, 598),
         ("suspended", {"started_at": 2}, 598),
         ("running", {"started_at": 2, "deadline": -7}, 418),  # its wait counts too
+        ("running", {"started_at": 30, "deadline": -7}, 418),  # the time that it was suspended does not
     ],
 )
 def test_the_limit_stays_above_the_time_used_even_for_an_operator(show, api, work, state, hours_ago, most):

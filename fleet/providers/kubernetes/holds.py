@@ -40,20 +40,27 @@ def abilities(facts: Mapping[str, Any], job: JobReport) -> dict[str, Ability]:
 def plan(cluster: Cluster, order: Order, job: JobReport) -> Plan:
     require_right_to_hold(order, job)
 
-    def read_if_alike() -> schemas.Meta | None:
+    def read() -> schemas.Job | None:
         now = read_workload(cluster, job)
         if not (now and now.job and now.status.state is JobState.QUEUED) or now.run.holders:
             return None
         holder = suspended_by(now.job) if now.job.spec.suspend else ""
-        return now.meta if holder == held_by(job) else None
+        return now.job if holder == held_by(job) else None
 
-    if (meta := read_if_alike()) is None:
+    def read_if_alike() -> schemas.Meta | None:
+        return now.metadata if (now := read()) else None
+
+    if (fresh := read()) is None:
         raise ProviderError(Cause.REFUSED, CHANGED)
+    has_run = job.restarts or fresh.status.succeeded or fresh.status.failed
+    if order.verb == "hold" and has_run and job.ref["limit"] and not order.privileged:  # a way round the allowance
+        why = "The Job has already run, and a hold would start its time limit afresh. Ask an operator to hold it."
+        raise ProviderError(Cause.REFUSED, why)
     holder = None if order.verb == "unhold" else "operator" if order.privileged else "owner"
     # A Job that was stopped, and resumed with kubectl, still has the mark of that.
     annotations = {HELD_BY: holder, STOPPED_ANNOTATION: None}
     changes = {"metadata": {"annotations": annotations}, "spec": {"suspend": holder is not None}}
-    version = meta.resource_version
+    version = fresh.metadata.resource_version
     return plan_call(lambda: patch_version(cluster, job_path(job), changes, version, read_if_alike))
 
 

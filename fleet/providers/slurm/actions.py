@@ -108,12 +108,12 @@ def not_live(job: JobReport) -> str:
     return "The job is already stopping." if job.state is JobState.STOPPING else ""
 
 
-def cannot_name_tasks(cluster: Cluster, job: JobReport, rest_can: bool) -> str:
+def cannot_name_tasks(cluster: Cluster, job: JobReport, rest_can: bool, instead: str = "scontrol") -> str:
     if is_waiting_tasks(job) and not _has_address(job):
         return "Slurm does not list this row's tasks in full, so they cannot be told from the rest of the array."
     if not rest_can and not cluster.has_commands:
         return needs_commands(
-            "act on only this row of the array", "scancel or scontrol", "This version of slurmrestd cannot address it."
+            "act on only this row of the array", instead, "This version of slurmrestd cannot address it."
         )
     return ""
 
@@ -137,7 +137,7 @@ def _stop_ability(cluster: Cluster, job: JobReport) -> Ability:
         consequence = "The job is killed. Work that it has not saved is lost."
     if "task" in job.ref:
         consequence += " The other tasks of its array carry on."
-    blocked = not_live(job) or cannot_name_tasks(cluster, job, rest_can_stop(cluster, job))
+    blocked = not_live(job) or cannot_name_tasks(cluster, job, rest_can_stop(cluster, job), "scancel")
     if is_het_leader(job):
         consequence += " Every other part of this heterogeneous job is stopped with it."
     elif is_het_follower(job):
@@ -294,6 +294,7 @@ def _fresh_ceilings(cluster: Cluster, order: Order, job: JobReport) -> list[Ceil
         problem = ""
     if problem:
         raise ProviderError(Cause.REFUSED, framed("The job's wall limits cannot be checked.", problem))
+    require_no_run_time_quota(current, order, job)
     reserved = _read_reservation_ceilings(cluster, current, job)
     if reserved is None and not order.privileged:
         raise ProviderError(Cause.REFUSED, "Slurm does not list its reservations, so only an operator can extend.")
@@ -487,6 +488,21 @@ def wall_ceiling(limits: WallLimits, job: JobReport) -> Ceiling | None:
         why = "Slurm cancels a waiting job once it cannot end by its --deadline"
         found.append(Ceiling(int(end_by - time.time()) // 60, "its --deadline", why))
     return min(filter(None, found), key=lambda item: item.minutes, default=None)
+
+
+def require_no_run_time_quota(limits: WallLimits, order: Order, job: JobReport) -> None:
+    """Slurm starts a job whose limit an operator has set even when its GrpWall is used up, then or later."""
+    if order.privileged or job.state is not JobState.QUEUED:
+        return
+    partitions = job.partition.split(",")
+    qos = {*job.qos.split(","), *(limits["partitions"].get(name, (None, ""))[1] for name in partitions)}
+    of_accounts = (_association_ceiling(limits, job, name, "group_walls") for name in partitions)
+    if any(of_accounts) or qos.intersection(limits.get("qos_group_walls", ())):
+        why = (
+            "A time limit that gpudeck sets would exempt this waiting job from its quota of run time. "
+            "Use scontrol update on the cluster, or ask an operator."
+        )
+        raise ProviderError(Cause.REFUSED, why)
 
 
 def limit_after_requeue(limits: WallLimits, job: JobReport) -> Ceiling | None:

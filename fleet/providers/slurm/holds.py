@@ -12,7 +12,7 @@ from fleet.providers.slurm.actions import GONE, USE_COMMANDS, not_live, update_a
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.client.rest import Rest
 from fleet.providers.slurm.jobs.addresses import is_waiting_tasks
-from fleet.providers.slurm.jobs.listing import read_job
+from fleet.providers.slurm.jobs.listing import read_job, read_parts
 
 VERBS = ("hold", "unhold")
 UPDATES_AS_USER = 39  # the first API version that can
@@ -47,6 +47,8 @@ def plan(cluster: Cluster, order: Order, job: JobReport) -> Plan:
         return Plan(partial(cluster.commands.hold, update_address(job), for_owner=True))
     route, address = update_route(cluster, job)
     if order.verb == "unhold":
+        if "het" in job.ref and not order.privileged:
+            _require_no_part_held_by_operator(cluster, job)
         return Plan(partial(route.release, address))
     if not isinstance(route, Rest):
         return Plan(partial(route.hold, address, for_owner=False))
@@ -56,6 +58,14 @@ def plan(cluster: Cluster, order: Order, job: JobReport) -> Plan:
         detail = f"slurmrestd can only from Slurm 23.02, for a job with a known owner. {USE_COMMANDS}"
         raise ProviderError(Cause.REFUSED, Message(_NO_USER_HOLD, detail))
     return Plan(partial(_hold_as_owner, route, address, job.owner))
+
+
+def _require_no_part_held_by_operator(cluster: Cluster, job: JobReport) -> None:
+    """With SchedulerParameters=whole_hetjob, Slurm releases every part with the one that is named."""
+    for part in read_parts(cluster, job.ref["het"]):
+        if held_by(part) == "operator":
+            why = f"The parts of this job wait together, and only an operator can lift the hold on {part.label}."
+            raise ProviderError(Cause.REFUSED, why)
 
 
 def _hold_as_owner(rest: Rest, address: str, owner: str) -> str:
@@ -79,7 +89,7 @@ def check(cluster: Cluster, order: Order, job: JobReport, expect: Mapping[str, A
             return Evidence(False, "The job has ended without running.", [now])
         return Evidence(True, "The hold is lifted.", [now])
     if now.state is not JobState.QUEUED:
-        return _too_late(cluster, now, expect)
+        return _too_late(cluster, order, now, expect)
     if held_by(now) == "operator":
         return Evidence(True, "The job is held. Only an operator can lift the hold.", [now])
     if held_by(now) and not order.privileged:
@@ -87,12 +97,12 @@ def check(cluster: Cluster, order: Order, job: JobReport, expect: Mapping[str, A
     return Evidence(None, "The hold does not show yet.", [now])
 
 
-def _too_late(cluster: Cluster, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
+def _too_late(cluster: Cluster, order: Order, job: JobReport, expect: Mapping[str, Any]) -> Evidence:
     """Slurm accepts a hold on a job that has just started. It runs on, and would be held after a requeue."""
     if job.state in ENDED_STATES:
         return Evidence(False, "The job ended before it could be held.", [job])
-    stays = job.native_reason in ("JobHeldUser", "JobHeldAdmin")
-    if stays and not expect.get("undone") and not why_no_update(cluster, job):
+    ours = job.native_reason == ("JobHeldAdmin" if order.privileged else "JobHeldUser")
+    if ours and not expect.get("undone") and not why_no_update(cluster, job):
         route, address = update_route(cluster, job)
         return Evidence(None, jobs=[job], then=Plan(partial(route.release, address), {"undone": True}))
     return Evidence(False, "The job started before it could be held, and runs on.", [job])

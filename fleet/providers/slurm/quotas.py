@@ -464,6 +464,7 @@ def _wall_limits(
 ) -> WallLimits:
     limits = _of_partitions(partitions)
     limits["qos"] = {item.name: [item.max_minutes, qos_flags(item)] for item in qos}
+    limits["qos_group_walls"] = [item.name for item in qos if item.group_minutes is not None]
     name = cluster.facts.get("cluster")
     ours = [item for item in associations if not name or item.cluster in (None, "", name)]
     limits["parents"] = {item.account: item.parent_account for item in ours if item.parent_account and not item.user}

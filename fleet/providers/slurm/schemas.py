@@ -377,6 +377,10 @@ class Qos(Schema):
     def max_minutes(self) -> int | None:
         return count(number_at(self.limits, "max", "wall_clock", "per", "job"))
 
+    @property
+    def group_minutes(self) -> int | None:
+        return count(number_at(self.limits, "max", "wall_clock", "per", "qos"))
+
 
 class AssociationDefaults(Schema):
     qos: str | int | None = None

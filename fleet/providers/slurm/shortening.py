@@ -11,7 +11,14 @@ from fleet.providers.base import Ability, Evidence, Order, Plan
 from fleet.providers.errors import Cause, ProviderError, framed
 from fleet.providers.job_rules import shortened_limit
 from fleet.providers.reports import ENDED_STATES, JobReport, JobState
-from fleet.providers.slurm.actions import GONE, not_live, update_route, wall_ceiling, why_no_update
+from fleet.providers.slurm.actions import (
+    GONE,
+    not_live,
+    require_no_run_time_quota,
+    update_route,
+    wall_ceiling,
+    why_no_update,
+)
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.jobs.addresses import het_leader_address, is_waiting_tasks
 from fleet.providers.slurm.jobs.listing import read_job
@@ -62,9 +69,7 @@ def _require_within_limits(cluster: Cluster, order: Order, job: JobReport, total
         problem = problem or f"Slurm does not list the partition {job.partition}."
     if problem and not order.privileged:
         raise ProviderError(Cause.REFUSED, framed("The job's wall limits cannot be checked.", problem))
-    if "GrpWall" in job.native_reason and not order.privileged:
-        why = "A limit that gpudeck sets would take the job past its quota of run time. Use scontrol on the cluster."
-        raise ProviderError(Cause.REFUSED, why)
+    require_no_run_time_quota(limits, order, job)
     ceiling = wall_ceiling(limits, replace(job, ref={**job.ref, "end_by": None}))  # Slurm still enforces that
     if ceiling and total > ceiling.minutes:
         needed = total + order.params["minutes"] - ceiling.minutes

@@ -1,4 +1,4 @@
-"""Makes the table of provider against ability in the docs: `python -m tests.contract.ability_table`."""
+"""Makes the table of provider against ability in the docs: `python -m tests.fleet.providers.ability_table`."""
 
 import re
 

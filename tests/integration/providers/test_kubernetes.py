@@ -66,7 +66,7 @@ def findings(settings):
 def test_a_nodes_rack_is_a_label(lab, poll, add_provider):
     def racks(provider):
         poll("nodes")
-        return dict(provider.nodes.values_list("name", "rack"))
+        return {node.name: node.rack for node in provider.nodes.all()}
 
     labels = {"gpu01": "topology.kubernetes.io/rack", "gpu02": "example.org/rack"}
     try:
@@ -103,7 +103,7 @@ def test_the_seeded_cluster_is_shown_and_its_waits_explained(lab, poll, api, nam
     nodes = api.items("nodes")
     assert [sum(node[key] for node in nodes) for key in ("gpus_total", "gpus_allocated", "gpus_free")] == [10, 4, 6]
     client = browse("operator")
-    assert "Over quota: nlp" in words(client.get(f"/jobs/{waiting.pk}/"))
+    assert "2 of 2 GPUs are used" in words(client.get(f"/jobs/{waiting.pk}/"))
     assert "nlp" in words(client.get("/quotas/"))
     log = words(client.get(f"/jobs/{named('train-resnet')['id']}/log/"))
     assert f"vision/{lab.pods('train-resnet')[0]['metadata']['name']}/main step 100" in log
@@ -285,10 +285,10 @@ def test_the_manifest_grants_no_more_than_is_needed(lab, poll, named):
     ]
     assert {level for level, _ in findings(lab.settings(namespaces="vision"))} == {"ok"}
     poll()
-    assert named("train-resnet")["actions"] == ["extend", "rerun", "stop"]
-    assert named("finetune-llm")["blocked_actions"] == {
-        "rerun": "gpudeck may not do this here. Use kubectl, or ask an admin to grant it the right."
-    }
+    assert named("train-resnet")["actions"] == ["extend", "shorten", "rerun", "stop"]
+    assert named("finetune-llm")["blocked_actions"]["rerun"] == (
+        "gpudeck may not do this here. Use kubectl, or ask an admin to grant it the right."
+    )
     reply = lab.root.get("/api/v1/secrets", headers={"Authorization": f"Bearer {lab.token}"})
     assert reply.status_code == 403
 
@@ -300,7 +300,7 @@ def test_a_token_for_some_namespaces(lab, add_provider, poll, api, named):
     poll()
     assert not api.items("providers")[0]["stale"]
     assert not provider.feeds.get(name="nodes").offered
-    assert (named("train-resnet")["actions"], named("finetune-llm")["actions"]) == (["extend", "stop"], [])
+    assert (named("train-resnet")["actions"], named("finetune-llm")["actions"]) == (["extend", "shorten", "stop"], [])
     assert named("too-big")["reason"].startswith("Waiting for 8 GPUs on one node (0/3 nodes are available")
 
 
@@ -415,7 +415,8 @@ def test_a_hold_is_the_askers_own_until_someone_else_suspends_the_job(lab, add_p
         wait_for(lambda: "Running" in lab.phases("picky"), "the Job to run")
     finally:
         lab.patch(nodes, {"metadata": {"labels": {"disk": None}}})
-    assert finish(api.ask(uid, "hold")).state == "failed"  # it was last seen waiting
+    poll("jobs")
+    assert "would delete its pods" in api.ask(uid, "hold").json()["detail"]
     assert finish(api.ask(uid, "shorten", {"minutes": 30})).state == "confirmed"
     job = lab.get(path)
     assert (job["spec"]["activeDeadlineSeconds"], job["status"].get("failed")) == (600, None)

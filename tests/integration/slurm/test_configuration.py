@@ -54,7 +54,8 @@ NodeName=n[1-3] NodeAddr=127.0.0.1,127.0.0.1,127.0.0.1 Features=ib,rack-A1
 NodeName=n4 NodeAddr=127.0.0.1 {last_node}
 {PARTITIONS}{settings}""")
     inside = ["env", f"SLURM_CONF={folder}/slurm.conf"]
-    restd = ["SLURM_JWT=daemon", *become("restd"), "slurmrestd", "-a", "rest_auth/jwt", f"127.0.0.1:{port + 1}"]
+    restd = ["SLURM_JWT=daemon", *become("restd"), "slurmrestd", "-a", "rest_auth/jwt"]
+    restd += ["-s", "v0.0.38" if lab.release == "22.05" else "slurmctld", f"127.0.0.1:{port + 1}"]  # no accounting
     with ExitStack() as stack:
         for its_port, command in enumerate((["slurmctld", "-D"], restd), port):
             log = stack.enter_context((folder / f"{its_port}.log").open("w"))
@@ -77,7 +78,7 @@ def racks(add_provider, poll):
         poll("topology")
         poll("nodes")
         assert not provider.feeds.exclude(error="").exists()
-        return list(provider.nodes.order_by("name").values_list("rack", flat=True))
+        return [node.rack for node in provider.nodes.order_by("name")]
 
     return read
 
@@ -92,6 +93,7 @@ def test_priorities_and_racks(each_lab, racks, add_provider, poll):
         options = (["--nice=70"], ["-popen,fast"], ["--array=0-9"], ["--hold"], [])
         nice, both, array, _, favoured = (second.run("sbatch", "--parsable", "--wrap=true", *it) for it in options)
         second.run("scontrol", "update", f"JobId={favoured}", "Priority=9000")
+        wait_for(lambda: array in second.run("sprio", "-h", "-o%i").split(), "the scheduler to find the array eligible")
         provider = add_provider(second.commands)
         poll("jobs", "priorities")
         report = online_adapter(provider, 60).fetch("priorities")

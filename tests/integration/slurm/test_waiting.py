@@ -154,3 +154,44 @@ def test_one_part_of_a_heterogeneous_job_is_changed_alone(lab, connect, api, fin
         assert list(listed(lab, leader, "%r").values()).count("JobHeldAdmin") == 1
         assert finish(api.ask(part, "unhold")).state == "confirmed"
     assert listed(lab, leader, "%l") == {f"{leader}+0": "25:00", f"{leader}+1": "35:00"}
+
+
+@ROUTES
+@pytest.mark.parametrize("holder", ["account vision", "qos normal"])
+def test_an_owner_cannot_free_a_job_from_a_quota_of_run_time(holder, lab, connect, api, alice, finish):
+    job_id = waiting(lab, "-H", "-t30")  # so that the reason does not name the quota
+    lab.run("sacctmgr", "-i", "modify", *holder.split(), "set", "GrpWall=100000")
+    try:
+        connect()
+        for verb in ("shorten", "extend"):
+            assert "quota of run time" in finish(alice.ask(job_id, verb, {"minutes": 1})).message
+        assert finish(api.ask(job_id, "shorten", {"minutes": 5})).message == "The time limit is now 25 min."
+    finally:
+        lab.run("sacctmgr", "-i", "modify", *holder.split(), "set", "GrpWall=-1")
+
+
+def test_an_operators_hold_outlasts_what_the_owner_can_do(lab, add_provider, poll, alice, finish):
+    job_id, array = waiting(lab, LATER, "-t30"), waiting(lab, "-H", "--array=0-2", LATER)
+    for address in (job_id, f"{array}_1"):
+        lab.run("scontrol", "hold", address)
+    add_provider(lab.both | {"same_usernames": True})
+    poll("jobs")
+    for verb, body in [("shorten", {"minutes": 1}), ("extend", {"minutes": 1}), ("stop", {}), ("rerun", {})]:
+        assert finish(alice.ask(job_id, verb, body)).state == "confirmed"
+    assert lab.show(job_id)["Reason"] == "JobHeldAdmin"
+    assert [alice.ask(job_id, verb).status_code for verb in ("hold", "unhold")] == [403, 403]
+    for verb in ("unhold", "hold", "unhold"):
+        assert finish(alice.ask(array, verb)).state == "confirmed"
+    held = {task: reason for task, reason in listed(lab, array, "%r").items() if reason.startswith("JobHeld")}
+    assert held == {f"{array}_1": "JobHeldAdmin"}
+
+
+@ROUTES
+def test_an_owner_releases_no_part_of_a_heterogeneous_job_that_an_operator_holds(lab, connect, alice, finish):
+    script = f"#!/bin/sh\n#SBATCH -H --mem=10 {LATER}\n#SBATCH hetjob\n#SBATCH -H --mem=10\nsleep 900\n"
+    leader = lab.submit(script=script, until="PENDING")
+    connect()
+    lab.run("scontrol", "hold", f"{leader}+1")
+    assert f"lift the hold on {leader}+1" in finish(alice.ask(leader, "unhold")).message
+    lab.run("scontrol", "uhold", f"{leader}+1")
+    assert finish(alice.ask(leader, "unhold")).state == "confirmed"

@@ -109,16 +109,13 @@ class Commands:
         return self._sacct(f"--jobs={job_id}")
 
     def qos(self) -> list[schemas.Qos]:
-        rows = self._table("qos", "Name", "Flags", "MaxWall", *(measure.name for measure in MEASURES))
+        rows = self._table("qos", "Name", "Flags", "MaxWall", "GrpWall", *(measure.name for measure in MEASURES))
         paths = [measure.in_qos for measure in MEASURES]
-        return [
-            schemas.Qos(
-                name,
-                flags,
-                {"max": {"wall_clock": {"per": {"job": _minutes(wall)}}, **tres_limits_as_json(paths, tres)}},
-            )
-            for name, flags, wall, *tres in rows
-        ]
+        records = []
+        for name, flags, wall, group_wall, *tres in rows:
+            walls = {"per": {"job": _minutes(wall), "qos": _minutes(group_wall)}}
+            records.append(schemas.Qos(name, flags, {"max": {"wall_clock": walls, **tres_limits_as_json(paths, tres)}}))
+        return records
 
     def associations(self) -> list[schemas.Association]:
         columns = ("Account", "Cluster", "User", "Partition", "ParentName", "MaxWall", "GrpWall", "QOS", "DefaultQOS")

@@ -89,6 +89,11 @@ def read_array(cluster: Cluster, job_id: str) -> list[JobReport]:
     return _read_some(cluster, job_id, lambda job: job_id in (str(job.job_id), str(number(job.array_job_id))))
 
 
+def read_parts(cluster: Cluster, leader_id: int) -> list[JobReport]:
+    """Those of a heterogeneous job."""
+    return _read_some(cluster, str(leader_id), lambda job: number(job.het_job_id) == leader_id)
+
+
 def read_job(cluster: Cluster, job_id: str) -> JobReport | None:
     return next(iter(_read_some(cluster, job_id, lambda job: str(job.job_id) == job_id)), None)
 

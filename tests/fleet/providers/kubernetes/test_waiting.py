@@ -93,6 +93,16 @@ def test_a_hold_is_not_offered_again_once_a_pod_has_a_node(kube, connect):
     assert pod in kube.pods and "suspend" not in its_job["spec"]
 
 
+@pytest.mark.parametrize("outcome", ["succeeded", "failed"])
+def test_an_owner_gains_no_time_by_holding_a_job_that_has_run(outcome, kube, connect):
+    unplaced(kube, completions=5, activeDeadlineSeconds=7200)[0]["status"][outcome] = 1
+    provider = connect()
+    with pytest.raises(ProviderError, match="start its time limit afresh"):
+        plan(provider, "next", "hold", privileged=False)
+    plan(provider, "next", "hold").send()
+    assert kube.jobs[-1]["spec"]["suspend"]
+
+
 def test_a_job_keeps_a_minute_of_the_time_that_its_wait_has_not_used(kube, connect):
     its_job, _ = unplaced(kube, age=3000, activeDeadlineSeconds=7200)
     provider = connect()

@@ -66,7 +66,7 @@ def test_racks_outlast_an_unreadable_topology_and_cost_the_nodes_feed_no_command
         (tmp_path / "topology").write_text(topology)
         poll("topology")
         poll("nodes")
-        return list(provider.nodes.order_by("name").values_list("rack", flat=True))
+        return [node.rack for node in provider.nodes.order_by("name")]
 
     provider = both()
     leaves = "SwitchName=s1 Level=0 LinkSpeed=1 Nodes=gpu01\nSwitchName=s2 Level=0 LinkSpeed=1 Nodes=(null)\n"
@@ -82,7 +82,7 @@ def test_a_nodes_own_topology(slurm, add_provider, poll):
     slurm.nodes = [node(f"n{index}", topology=text) for index, text in enumerate(racks)]
     provider = add_provider(slurm.settings())
     poll("nodes")
-    assert list(provider.nodes.order_by("name").values_list("rack", flat=True)) == list(racks.values())
+    assert [node.rack for node in provider.nodes.order_by("name")] == list(racks.values())
 
 
 def test_a_list_of_those_allowed_sets_aside_the_list_of_those_denied():

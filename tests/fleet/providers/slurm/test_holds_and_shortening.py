@@ -67,6 +67,12 @@ def test_a_hold_that_reaches_a_job_as_it_starts_is_taken_back(at_version, slurm,
     assert [body for _, body in slurm.writes] == [{"hold": True}, {"hold": False}]
 
 
+def test_an_owners_late_hold_takes_back_no_operators(at_version):
+    adapter = online_adapter(at_version(45, [job(1, **ADMIN_HOLD)]), 10)
+    evidence = adapter.check_job(Order("hold", {}, "", False), JobReport(native_id="1", state=JobState.QUEUED), {})
+    assert (evidence.done, evidence.then) == (False, None)
+
+
 @pytest.mark.parametrize(
     ("record", "most"),
     [
@@ -98,7 +104,6 @@ def test_shortening_never_adds_time(minutes, plan):
     [
         ({"partition": "gpu,short"}, "partition short is 30 min in all, so take off at least 1 h 30 min"),
         ({"partition": "hidden"}, "cannot be checked"),
-        ({"state_reason": "AssocGrpWallLimit"}, "quota of run time"),
     ],
 )
 def test_shortening_takes_no_waiting_job_past_a_wall_limit(fields, why, plan, slurm):

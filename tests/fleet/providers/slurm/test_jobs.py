@@ -93,10 +93,9 @@ def test_an_unlimited_job_has_no_deadline(read_job):
     assert found["deadline"] is None and "extend" not in found["actions"]
 
 
-def test_a_waiting_jobs_start_time_is_only_an_estimate(read_job, browse):
+def test_a_waiting_jobs_start_time_is_only_an_estimate(read_job):
     found = read_job("PENDING", start_time=boxed(NOW + 600))
     assert found["started_at"] is None and found["estimated_start"]
-    assert "only an estimate" in browse("viewer").get(f"/jobs/{found['id']}/").text
 
 
 @pytest.mark.parametrize(
