@@ -188,9 +188,8 @@ class _Shape(NamedTuple):
     nodes: int | None
     per_node: float
 
-    def fits(self, amounts: Iterable[int], lost: int = 0) -> bool:
-        """Even without the `lost` best nodes."""
-        best = sorted(amounts, reverse=True)[lost:][: self.nodes]
+    def fits(self, amounts: Iterable[int]) -> bool:
+        best = sorted(amounts, reverse=True)[: self.nodes]
         return sum(min(amount, self.per_node) for amount in best) >= self.gpus
 
 
@@ -209,9 +208,10 @@ class _Loss(NamedTuple):
     """From then on, some free GPUs are not to be counted on."""
 
     at: datetime
-    window: Window | None  # None for the jobs that wait, which may take any nodes
-    nodes: Collection[str] = ()
+    window: Window | None  # None for the jobs that wait
+    nodes: Collection[str]
     gpus: float = inf  # on each
+    rivals: int = 0
 
 
 @shared("nodes")
@@ -339,15 +339,15 @@ class _Search:
         unheeded = self._unheeded(free)
         if unheeded and (cut := _first_too_many(free, shape, certain + unheeded)) in unheeded and cut.window:
             yield self._until(cut.at, Answer.CUT_SHORT, f"{self._name(cut.window)} {self._begins(cut.at)}.")
-        demand = self.demand[reservation]
-        if demand.rivals and self.rules.saves_gpus:
-            possible.append(_Loss(demand.first_start or self.now, None))
-        earlier = _first_too_many(free, shape, certain + possible, demand.nodes) if possible else None
+        if self.rules.saves_gpus:
+            possible += self._losses_to_rivals(free, reservation)
+        earlier = _first_too_many(free, shape, certain + possible) if possible else None
         if earlier and (not loss or earlier.at < loss.at):
             if earlier.window:
-                reason = f"{self._name(earlier.window)} begins {self._in(earlier.at)}, and may take these GPUs."
+                risk = "the other nodes may be kept for others" if earlier.window.whole_nodes else "may take these GPUs"
+                reason = f"{self._name(earlier.window)} {self._begins(earlier.at)}, and {risk}."
             else:
-                reason = f"These GPUs may be kept for {counted(demand.rivals, 'job')} ahead in line"
+                reason = f"These GPUs may be kept for {counted(earlier.rivals, 'job')} ahead in line"
                 reason += f", expected to start {self._in(earlier.at)}." if earlier.at > self.now else "."
             yield self._until(earlier.at, Answer.MAY_WAIT, reason)._replace(undated=earlier.at <= self.now)
 
@@ -384,6 +384,18 @@ class _Search:
                 elif gpus:
                     possible.append(_Loss(window.starts_at, window, nodes, gpus))
         return certain, possible
+
+    def _losses_to_rivals(self, free: Mapping[str, int], reservation: str) -> Iterator[_Loss]:
+        """They may get the best of those nodes from which no reservation keeps them."""
+        for windows, nodes in _by_windows(free, self._windows(reservation)):
+            if rivals := [
+                item
+                for item in self.demand[reservation].rivals
+                if not (windows and first_in_the_way(windows, max(item.start or self.now, self.now), item.minutes or 1))
+            ]:
+                first = min((item.start for item in rivals if item.start), default=self.now)
+                best = sorted(nodes, key=free.__getitem__, reverse=True)[: sum(item.nodes for item in rivals)]
+                yield _Loss(first, None, best, rivals=sum(item.jobs for item in rivals))
 
     def _unheeded(self, free: Iterable[str]) -> list[_Loss]:
         windows = unheeded_windows().get(self.supply.provider.pk)
@@ -488,13 +500,12 @@ def _by_windows(
     return list(found.values())
 
 
-def _first_too_many(free: Mapping[str, int], shape: _Shape, losses: list[_Loss], rivals_nodes: int = 0) -> _Loss | None:
+def _first_too_many(free: Mapping[str, int], shape: _Shape, losses: list[_Loss]) -> _Loss | None:
     """The loss after which the job no longer fits."""
-    left, lost_nodes = dict(free), 0
+    left = dict(free)
     for loss in sorted(losses, key=lambda loss: loss.at):
         left |= {node: int(max(0, left[node] - loss.gpus)) for node in loss.nodes}
-        lost_nodes = lost_nodes if loss.window else rivals_nodes
-        if not shape.fits(left.values(), lost_nodes):
+        if not shape.fits(left.values()):
             return loss
     return None
 

@@ -1,6 +1,6 @@
 """What the finder searches, the same for everyone: GPUs by place, and the jobs that already wait for them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -21,6 +21,7 @@ from fleet.models import Node, Provider, Reservation
 from fleet.providers.reports import GpuState, JobState, WaitCause, Waiting
 from jobs.models import Job, read_waiting
 from jobs.queue.blockers import Blocker, BlockerKind
+from jobs.queue.outlook import believable_estimate
 from jobs.queue.windows import Window, windows_by_node
 
 
@@ -110,34 +111,31 @@ def unheeded_windows() -> dict[int, dict[str, tuple[Window, ...]]]:
     return {provider_id: windows_by_node(reports, timezone.now()) for provider_id, reports in planned.items()}
 
 
+class Rivals(NamedTuple):
+    """Jobs in line for which the scheduler may keep free GPUs, with the same plan."""
+
+    start: datetime | None  # by the scheduler's estimate
+    minutes: int | None
+    nodes: int  # the most that they could take
+    jobs: int = 1
+
+
 @dataclass
 class Demand:
     jobs: int = 0  # in line: not held, waiting for another job or a set time, or unable ever to start
-    rivals: int = 0  # in line for the same nodes, through any partition, and lacking only GPUs
-    nodes: int = 0  # the most that the rivals could take
-    first_start: datetime | None = None  # of a rival, by the scheduler's estimate
-
-
-class _InLine(NamedTuple):
-    nodes: int  # 0 unless it is a rival
-    start: datetime | None
+    rivals: list[Rivals] = field(default_factory=list)  # for the same nodes, through any partition
 
 
 @dataclass
 class _Line:
     """The jobs that ask for the same partition, model and reservation."""
 
-    jobs: dict[int, _InLine] = field(default_factory=dict)
+    jobs: dict[int, Rivals | None] = field(default_factory=dict)
 
     @cached_property
     def demand(self) -> Demand:
-        rivals = [job for job in self.jobs.values() if job.nodes]
-        return Demand(
-            jobs=len(self.jobs),
-            rivals=len(rivals),
-            nodes=sum(job.nodes for job in rivals),
-            first_start=min((job.start for job in rivals if job.start), default=None),
-        )
+        alike = Counter(filter(None, self.jobs.values()))
+        return Demand(len(self.jobs), [it._replace(nodes=it.nodes * jobs, jobs=jobs) for it, jobs in alike.items()])
 
     def without(self, pk: int) -> "_Line":
         return _Line({other: job for other, job in self.jobs.items() if other != pk}) if pk in self.jobs else self
@@ -149,14 +147,17 @@ def _lines() -> dict[int, dict[tuple[str, str, str], _Line]]:
     kinds = {cause: Blocker(BlockerKind(cause)) for cause in WaitCause}
     competes = {cause: blocker.competes for cause, blocker in kinds.items() if blocker.in_line}
     found: dict[int, dict[tuple[str, str, str], _Line]] = defaultdict(lambda: defaultdict(_Line))
-    queued, unstated = Job.objects.filter(state=JobState.QUEUED), Waiting()
+    queued, unstated, now = Job.objects.filter(state=JobState.QUEUED), Waiting(), timezone.now()
     # Sizes are not in the filter, where they would lead to the index of all jobs by size.
-    columns = ("pk", "provider", "partition", "gpu_model", "gpus", "tasks", "estimated_start", "waiting")
-    for pk, provider_id, partition, model, gpus, tasks, start, text in queued.values_list(*columns):
+    columns = ("pk", "provider", "partition", "gpu_model", "gpus", "tasks", "time_limit", "estimated_start", "waiting")
+    for pk, provider_id, partition, model, gpus, tasks, limit, start, text in queued.values_list(*columns):
         wait, tasks = read_waiting(text) if text else unstated, tasks or 1
         if gpus and not wait.never and wait.cause in competes:
-            nodes = (wait.max_nodes or max(gpus, wait.min_nodes or 1)) * tasks if competes[wait.cause] else 0
-            found[provider_id][partition, model.lower(), wait.reservation].jobs[pk] = _InLine(nodes, start)
+            # One that a reservation keeps from some nodes can be planned on the others.
+            is_rival = competes[wait.cause] or (wait.cause is WaitCause.NODES and believable_estimate(start, now))
+            nodes = (wait.max_nodes or max(gpus, wait.min_nodes or 1)) * tasks
+            line = found[provider_id][partition, model.lower(), wait.reservation]
+            line.jobs[pk] = Rivals(start, limit, nodes) if is_rival else None
     return dict(found)
 
 
@@ -172,6 +173,4 @@ def demand_for(supply: Supply, without: Job | None = None) -> dict[str, Demand]:
             total, more = found[reservation], (line.without(without.pk) if without else line).demand
             total.jobs += more.jobs if here else 0
             total.rivals += more.rivals
-            total.nodes += more.nodes
-            total.first_start = min(filter(None, (total.first_start, more.first_start)), default=None)
     return found

@@ -218,6 +218,17 @@ def test_only_jobs_in_line_compete_and_a_short_job_goes_before_them(ask, slurm, 
     assert (place.fits_now, place.waiting_jobs) == (True, 0)
 
 
+@pytest.mark.parametrize("reason", ["Priority", "ReqNodeNotAvail"])
+def test_a_long_job_in_line_competes_only_for_the_nodes_outside_the_window(ask, slurm, reason):
+    slurm.reservations = [maintenance(6, nodes="gpu02")]
+    planned = boxed(int(timezone.now().timestamp()) + 2 * HOUR + 20)
+    slurm.jobs.append(job(2, "PENDING", gpus=4, limit=720, state_reason=reason, start_time=planned))
+    assert answer(ask("gpus=4&minutes=300")) == ("free", 350, "Maintenance firmware begins in 6 h.")
+    assert answer(ask("gpus=5&minutes=300"))[:2] == ("may_wait", 115)
+    why = "Maintenance firmware begins in 6 h, and the other nodes may be kept for others."
+    assert answer(ask("gpus=2&minutes=720")) == ("may_wait", 350, why)
+
+
 def test_jobs_of_another_partition_collect_the_same_nodes(ask, slurm):
     slurm.nodes[1]["partitions"] = ["gpu", "closed"]
     slurm.partitions.append(partition("closed", state="DRAIN"))
