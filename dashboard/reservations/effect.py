@@ -82,6 +82,10 @@ def _running(row: Reservation, start: datetime) -> list[Hit]:
     columns = ("pk", "label", "name", "owner", "project", "gpus", "deadline", "nodes", "front")
     rows = jobs.order_by(F("deadline").desc(nulls_first=True), "pk").values_list(*columns, named=True)
     here = [job for job in rows if not taken.isdisjoint(job.nodes)]
+    if row.pk and row.has_begun and not row.maintenance:
+        # Those that it takes are what it is for. Before its start, even its own people's jobs are in its way.
+        report, accounts = row.as_report(), row.provider.offline_adapter().accounts()
+        here = [job for job in here if report.admits(job.owner, _chain(accounts, job.owner, job.project)) is False]
     servers = (
         Job.objects.select_related("provider").filter(ended_at=None).in_bulk([job.front for job in here if job.front])
     )
@@ -90,6 +94,10 @@ def _running(row: Reservation, start: datetime) -> list[Hit]:
         shown, provider = (server, server.provider) if (server := servers.get(job.front)) else (job, row.provider)
         found.append(Hit(shown.pk, shown.label, shown.name, provider, shown.owner, job.project, job.gpus, job.deadline))
     return found
+
+
+def _chain(accounts: dict[str, list[list[str]]], owner: str, project: str) -> list[str]:
+    return next((chain for chain in accounts.get(owner, ()) if chain[0] == project), [project])
 
 
 def _waiting(

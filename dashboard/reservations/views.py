@@ -155,6 +155,7 @@ def effect_context(actor: Actor, row: Reservation, effect: Effect) -> Context:
         "waiting": lists[1],
         "people": [f"{name} ({count})" for name, count in effect.people] if actor.sees_everyone else [],
         "heeded": row.listed,
+        "begun": row.has_begun,
     }
 
 

@@ -24,7 +24,7 @@ from fleet.reservations.checks import (
     has_reservations,
     moved,
 )
-from fleet.reservations.orders import CANCEL, MOVE, RESERVE, times_seen
+from fleet.reservations.orders import CANCEL, MOVE, RESERVE, times_asked, times_seen
 from fleet.reservations.privacy import Shown, shown_to
 
 __all__ = [
@@ -53,5 +53,6 @@ __all__ = [
     "require_operator",
     "reserve",
     "shown_to",
+    "times_asked",
     "times_seen",
 ]

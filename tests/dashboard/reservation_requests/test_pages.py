@@ -68,3 +68,9 @@ def test_those_of_an_archived_provider_are_hidden(ask, browse):
     page = page_of(ask())
     Provider.objects.update(archived_at=at(0))
     assert browse("operator").get(f"{page}review/").status_code == 404
+
+
+def test_the_overview_tells_operators_of_those_that_wait(ask, browse):
+    ask()
+    assert "1 request for reserved GPUs" in words(browse("operator").get("/"))
+    assert "for reserved GPUs" not in words(browse("researcher", "bob").get("/"))

@@ -2,8 +2,10 @@
 
 import pytest
 
+from dashboard.alerts.models import format_time
 from dashboard.ops.backup.restore import make_safe_to_run
 from dashboard.reservations import cordons
+from dashboard.reservations.templatetags.reservations import asked_for
 from fleet.actions import engine
 from fleet.models import Action, Provider
 from tests.dashboard.reservations.helpers import at, texts, window
@@ -124,3 +126,9 @@ def test_a_restored_backup_cordons_nothing_that_was_due_before_the_restore(plann
     make_safe_to_run({})
     settle()
     assert kube.writes == [] and "k3: A backup was restored" in texts(mail, "olga", "could not cordon 2")[0]
+
+
+def test_the_action_is_put_in_words(planned):
+    action = Action.objects.get()
+    start, end = (format_time(at(hours)) for hours in (2, 4))
+    assert asked_for(action) == ["k[2-3] for maintenance", f"from {start}", f"until {end}", "cordoned 1 h before"]

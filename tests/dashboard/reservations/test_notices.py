@@ -1,3 +1,5 @@
+import pytest
+
 from dashboard.alerts import notifications
 from fleet.models import Reservation
 from tests.dashboard.reservations.helpers import at, made_outside, texts, window
@@ -69,3 +71,14 @@ def test_one_that_runs_its_course_ends_quietly(kube, api, mail, run_worker, cloc
     assert [text.split(":")[0] for text in mail.subjects("bob")] == ["Maintenance fix planned"]
     row = Reservation.records.get()
     assert row.ended_at == row.ends_at and not notifications.needs_sender()
+
+
+@pytest.mark.parametrize(("account", "hit"), [("vision", False), ("nlp", True)])
+def test_a_job_in_its_own_reservation_is_not_hit(hpc, slurm, poll, api, settle, mail, account, hit):
+    slurm.reservations = [made_outside(nodes="gpu01", start=-1, users="", accounts=account)]
+    poll("nodes")
+    route, later = f"reservations/{api.items('reservations')[0]['id']}", {"ends_at": at(9).isoformat()}
+    assert api.post(f"{route}/preview", later).json()["running_count"] == hit
+    api.post(f"{route}/move", later)
+    settle()
+    assert len(texts(mail, "alice")) == hit

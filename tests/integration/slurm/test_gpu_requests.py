@@ -1,6 +1,5 @@
 """A request for GPUs on each real Slurm, from the asking to the hours that it left unused."""
 
-import html
 import re
 import shlex
 from datetime import datetime
@@ -11,6 +10,7 @@ from dashboard.alerts.evaluation import evaluate
 from tests.dashboard.reservation_requests.helpers import page_of, wish
 from tests.dashboard.reservations.helpers import at
 from tests.integration.slurm.test_queue import idle_lab  # noqa: F401
+from tests.support.web import words
 
 
 def test_the_askers_job_runs_in_the_reservation(idle_lab, add_provider, poll, api, api_of, browse, finish):  # noqa: F811
@@ -28,8 +28,8 @@ def test_the_askers_job_runs_in_the_reservation(idle_lab, add_provider, poll, ap
         return action
 
     def run_line_of(route, user):
-        line = re.search(r">sbatch (.*) job.sh<", browse("researcher", "alice").get(page_of(route)).text)[1]
-        options = shlex.split(html.unescape(line))
+        line = re.search(r"sbatch (.*) job.sh", words(browse("researcher", "alice").get(page_of(route))))[1]
+        options = shlex.split(line)
         job = lab.show(lab.submit(*options, "--mem=10", user=user, script="#!/bin/sh\nsleep 3\n", until="COMPLETED"))
         assert job["Reservation"] == alice.get(route)["reservation_name"]
         return job
