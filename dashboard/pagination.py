@@ -19,6 +19,7 @@ M = TypeVar("M", bound=Model)
 
 COUNT_LIMIT = 1000
 MAX_PARAMETER = 200
+MAX_SELECTION = 500  # rows that one dialog acts on
 
 
 @dataclass(frozen=True)

@@ -73,8 +73,9 @@ def _cordon(window: Reservation, name: str, *, enqueue: bool) -> None:
 
 def skip_due_cordons(why: str) -> None:
     """The nodes that are due and untried count as failed, so operators hear of them."""
-    for pk, due_at, nodes in _due().values_list("pk", "cordon_at", "nodes"):
-        rows = (Cordon(reservation_id=pk, due_at=due_at, node=name, refusal=why) for name in nodes)
+    for window in _due():
+        assert window.cordon_at
+        rows = (Cordon(reservation=window, due_at=window.cordon_at, node=name, refusal=why) for name in window.nodes)
         Cordon.objects.bulk_create(rows, ignore_conflicts=True)
 
 

@@ -15,12 +15,11 @@ from dashboard.accounts.permissions import SignedInRequest
 from dashboard.alerts.models import format_time
 from dashboard.history import actions_on
 from dashboard.live import Context, Fragment, live_view
-from dashboard.pagination import whole_number
+from dashboard.pagination import MAX_SELECTION, whole_number
 from dashboard.reservations.cordons import TAKEN_OUT, still_cordoned
 from dashboard.reservations.effect import Effect, Preview, effect_of, preview
 from dashboard.reservations.forms import CancelForm, MoveForm, PlanForm, RequestForm, read_time, wall_clock
 from dashboard.reservations.models import Announcement
-from dashboard.views.actions import MAX_SELECTION
 from fleet import reservations
 from fleet.actions.request import request_action
 from fleet.actions.targets import KeyReused, Refusal
