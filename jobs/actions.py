@@ -40,13 +40,18 @@ ARRAY_START_GRACE = timedelta(minutes=5)  # an array's extension reaches a task 
 _LIMIT_CHANGES = {"extend": "extended", "shorten": "shortened"}
 
 
+def _inherited_actions(job: Job) -> Q:
+    """A task keeps what was done while it still waited with the rest of its array."""
+    if not job.group:
+        return Q()
+    waiting = job.provider.jobs.filter(native_id=job.group, group=job.group, owner=job.owner)
+    first_start = job.attempts.aggregate(at=Min("started_at"))["at"] or timezone.now()
+    return Q(target_id__in=waiting.values("pk"), requested_at__lte=first_start + ARRAY_START_GRACE)
+
+
 def allowance_left(job: Job) -> int:
     """Minutes that researchers may still add. An extension whose outcome is open counts as spent."""
-    ours = Q(target_id=job.pk)
-    if job.group:  # a task keeps what was added while it still waited with the rest of its array
-        waiting = job.provider.jobs.filter(native_id=job.group, group=job.group, owner=job.owner)
-        first_start = job.attempts.aggregate(at=Min("started_at"))["at"] or timezone.now()
-        ours |= Q(target_id__in=waiting.values("pk"), requested_at__lte=first_start + ARRAY_START_GRACE)
+    ours = Q(target_id=job.pk) | _inherited_actions(job)
     spent = Action.objects.filter(ours, target_type="job", verb="extend", privileged=False)
     minutes = sum(
         params["minutes"] for params in spent.exclude(state=ActionState.FAILED).values_list("params", flat=True)
@@ -175,7 +180,8 @@ def _rerun_limit(job: Job, name: str = "the job") -> str:
 
 def _last_change(job: Job) -> str:
     """What gpudeck last did to this attempt's time limit, if anything."""
-    done = Action.objects.filter(target_type="job", target_id=job.pk, attempt=job.attempt, state=ActionState.CONFIRMED)
+    ours = Q(target_id=job.pk, attempt=job.attempt) | (Q() if job.restarts else _inherited_actions(job))
+    done = Action.objects.filter(ours, target_type="job", state=ActionState.CONFIRMED)
     verb = done.filter(verb__in=_LIMIT_CHANGES).order_by("-pk").values_list("verb", flat=True).first()
     return _LIMIT_CHANGES.get(verb or "", "")
 

@@ -275,6 +275,17 @@ def test_a_rerun_says_what_limit_it_gets(slurm, poll, alice, browse, work):
     assert "will not stay as it is: the new run gets 5 h, the limit of account vision." in said()
 
 
+def test_a_rerun_of_a_task_knows_that_it_was_shortened_while_it_waited(slurm, poll, alice, work):
+    slurm.associations = [{"account": "vision", "max": {"jobs": {"per": {"wall_clock": boxed(300)}}}}]
+    slurm.jobs = [job(7, "PENDING", array_job_id=7, array_task_string="0-4")]
+    poll()
+    assert work(alice.ask(7, "shorten", {"minutes": 30})).state == "confirmed"
+    slurm.jobs[0]["array_task_string"] = "1-4"
+    slurm.jobs.append(job(8, array_job_id=7, array_task_id=0, start_time=boxed(int(time.time())), time_limit=boxed(90)))
+    poll("jobs")
+    assert "Because the job was shortened" in alice.items("jobs/preview?verb=rerun&job=7_0")[0]["consequence"]
+
+
 def test_privacy_keeps_the_name_of_anothers_reservation_from_a_researcher(
     slurm, poll, alice, api, browse, work, settings
 ):
