@@ -21,8 +21,8 @@ def lab(each_lab):
 
 @pytest.fixture
 def connect(route, lab, add_provider, poll):
-    def run():
-        provider = add_provider(getattr(lab, route) | {"same_usernames": True})
+    def run(**settings):
+        provider = add_provider(getattr(lab, route) | {"same_usernames": True, **settings})
         poll("jobs")
         return provider
 
@@ -195,3 +195,16 @@ def test_an_owner_releases_no_part_of_a_heterogeneous_job_that_an_operator_holds
     assert f"lift the hold on {leader}+1" in finish(alice.ask(leader, "unhold")).message
     lab.run("scontrol", "uhold", f"{leader}+1")
     assert finish(alice.ask(leader, "unhold")).state == "confirmed"
+
+
+@ROUTES
+def test_with_an_operators_rights_an_owners_hold_is_placed_or_refused(route, lab, connect, alice, finish):
+    job_id = waiting(lab, LATER)
+    as_dashboard = {"command_prefix": [*lab.prefix, *become("dashboard")]} if route == "commands" else {}
+    lab.run("sacctmgr", "-i", "modify", "user", "dashboard", "set", "AdminLevel=Operator")
+    try:
+        connect(**as_dashboard)
+        outcome = finish(alice.ask(job_id, "hold")).state, lab.show(job_id)["Priority"] == "0"
+    finally:
+        lab.run("sacctmgr", "-i", "modify", "user", "dashboard", "set", "AdminLevel=Admin")
+    assert outcome == (("confirmed", True) if route == "commands" else ("failed", False))
