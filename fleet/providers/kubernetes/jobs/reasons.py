@@ -139,6 +139,19 @@ class WorkloadContext:
     messages: dict[str, list[Message]] = field(default_factory=lambda: defaultdict(list))  # by the object's uid
     quotas: dict[str, list[Quota]] = field(default_factory=dict)  # by namespace
     notices: list[str] = field(default_factory=list)
+    has_every_machine: bool = False
+    _models: dict[object, str] = field(default_factory=dict)
+
+    def model_selected(self, selector: Mapping[str, str], resources: Iterable[str]) -> str:
+        """The model of a pod that has no node yet, if all the nodes that it selects have the same."""
+        if not selector:
+            return ""
+        resources = frozenset(resources)
+        if (key := (frozenset(selector.items()), resources)) not in self._models:
+            chosen = (it for it in self.machines.values() if selector.items() <= it.node.metadata.labels.items())
+            models = {group.model for machine in chosen for name in resources if (group := machine.group(name))}
+            self._models[key] = models.pop() if len(models) == 1 else ""
+        return self._models[key]
 
     def messages_about(self, workload: Workload) -> list[Message]:
         return [message for uid in _uids(workload) for message in self.messages.get(uid, ())]
@@ -173,7 +186,8 @@ def context_of_all(cluster: Cluster, workloads: Sequence[Workload]) -> WorkloadC
     largest: dict[str, int] = {}
     for machine in context.machines.values():
         largest |= {name: max(units, largest.get(name, 0)) for name, units in machine.capacity.items()}
-    cluster.facts["largest_node"] = largest if machines and not machines.notices else None
+    context.has_every_machine = bool(machines and not machines.notices)
+    cluster.facts["largest_node"] = largest if context.has_every_machine else None
     eventful = sorted({workload.meta.namespace for workload in workloads if needs_events(workload)})
     for found in parallel_map(lambda namespace: list_messages(cluster, namespace), eventful):
         context.add(found)

@@ -21,7 +21,7 @@ from fleet.providers.kubernetes.jobs.reasons import (
     start_events,
     why_waiting,
 )
-from fleet.providers.kubernetes.jobs.waiting import waiting_of
+from fleet.providers.kubernetes.jobs.waiting import waiting_of, wanted_pod
 from fleet.providers.kubernetes.jobs.workloads import (
     DELETED,
     HUB_USER,
@@ -154,6 +154,12 @@ def _run_report(
     released = run.released(status.at)
     exit_code = run.exit_code(state is JobState.FAILED) if state in (JobState.SUCCEEDED, JobState.FAILED) else None
     seconds, deadline = _time_limit(workload, run)
+    model = ", ".join(sorted({holding.model for holding in holdings} - {""}))
+    if state is JobState.QUEUED and not holdings:
+        if context.has_every_machine:
+            model = context.model_selected(wanted_pod(workload).node_selector or {}, asks)
+        elif workload.known and workload.known.state is JobState.QUEUED:
+            model = workload.known.gpu_model
     return JobReport(
         native_id=meta.uid,
         label=f"{meta.namespace}/job/{meta.name}" if job else meta.path,
@@ -171,7 +177,7 @@ def _run_report(
         waits_on=why.quota,
         gpus=gpus if sized else None,
         cards=0 if state in HOLDING_STATES and not holdings else None,  # its pods have ended before it
-        gpu_model=", ".join(sorted({holding.model for holding in holdings} - {""})),
+        gpu_model=model,
         holdings=holdings,
         stints=tuple(
             Stint(pod.placed, pod.ended, holding)

@@ -12,9 +12,13 @@ from fleet.providers.reports import WaitCause, Waiting
 HELD_BY = "gpudeck/held-by"  # an annotation
 
 
-def waiting_of(workload: Workload, why: Reason, gpus: GpuResources) -> Waiting:
+def wanted_pod(workload: Workload) -> schemas.PodSpec:
     job, live = workload.job, workload.run.live
-    spec = live[0].spec if live else job.spec.template.spec if job else workload.pods[-1].spec
+    return live[0].spec if live else job.spec.template.spec if job else workload.pods[-1].spec
+
+
+def waiting_of(workload: Workload, why: Reason, gpus: GpuResources) -> Waiting:
+    job, live, spec = workload.job, workload.run.live, wanted_pod(workload)
     pods = max(1, pods_wanted(job), len(live)) if job else 1
     asks = gpus.among(spec.requests)
     cpus, mem_mib = ceil(spec.requests.get("cpu", 0) * pods), ceil(spec.requests.get("memory", 0) * pods / MIB)

@@ -61,6 +61,18 @@ def test_the_request(kube, connect):
     assert (wait.constrained, job("apart").wait.constrained) == (False, True)
 
 
+def test_a_pod_waits_for_the_model_of_the_nodes_that_it_selects(kube, connect, api, work):
+    for name, model in (("l4", "NVIDIA-L4"), ("h200", "NVIDIA-H200")):
+        kube.nodes.append(make.node(name, {GPU: "4"}, {"gpu.product": model, "gpu.count": "4", "new": "yes"}))
+    selectors = {"picky": {f"{GPU}.product": "NVIDIA-H200"}, "either": {"nvidia.com/new": "yes"}, "lost": {"a": "b"}}
+    for name, selector in selectors.items():
+        its_job, pod = unplaced(kube, name)
+        pod["spec"]["nodeSelector"] = its_job["spec"]["template"]["spec"]["nodeSelector"] = selector
+    connect()
+    assert work(api.ask(job("picky").native_id, "hold")).state == "confirmed"  # which reads no node
+    assert [job(name).gpu_model for name in selectors] == ["NVIDIA-H200", "", ""]
+
+
 def test_only_a_waiting_job_that_nothing_else_steers_can_be_held_or_released(kube, connect, api):
     unplaced(kube)
     unplaced(kube, "gated", "SchedulingGated")
