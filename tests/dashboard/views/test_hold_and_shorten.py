@@ -76,7 +76,7 @@ def test_in_bulk_each_job_is_bound_to_its_own_limit(show, browse):
     )
     client = browse("operator")
     page = client.post("/admin/jobs/job/", {"action": "shorten", "_selected_action": ids})
-    assert all(text in words(page) for text in ("Shorten 2 jobs?", "up to 1 h 45 min", "nothing can", "no time limit"))
+    assert all(text in words(page) for text in ("Shorten 2 jobs?", "be 1 h 45 min at", "nothing can", "no time limit"))
     sent = form_values(page) | {"target": re.findall(r'name="target" value="([^"]*)"', page.text), "amount": 30}
     client.post(SHORTEN, sent | {"unit": 1})
     assert list(Action.objects.order_by("target_label").values_list("params", flat=True)) == [
