@@ -147,6 +147,7 @@ def jobs(
 
 def _job_row(job: dict[str, Any], with_end: bool) -> list[object]:
     ended = job["ended_at"] and datetime.fromisoformat(job["ended_at"]).astimezone().isoformat(timespec="minutes")
+    where = first_few(job["nodes"]) if job["state"] == "running" else job["reason"] or first_few(job["nodes"])
     return [
         job["label"],
         job["provider"],
@@ -157,8 +158,21 @@ def _job_row(job: dict[str, Any], with_end: bool) -> list[object]:
         time_until(job["deadline"]) if job["state"] == "running" else None,
         *([ended] if with_end else []),
         plain(job["name"], 40),
-        plain(first_few(job["nodes"]) if job["state"] == "running" else job["reason"] or first_few(job["nodes"]), 60),
+        _wait(job) if job.get("why_it_waits") else plain(where, 60),
     ]
+
+
+def _wait(job: dict[str, Any]) -> str:
+    why, forecast = plain(job["why_it_waits"], 60), job["forecast"]
+    if not forecast:
+        return why
+    likely, latest = (time_until(forecast[name], at_least=60) for name in ("start_p50", "start_p90"))
+    start = (
+        f"probably within {likely}, nine times in ten within {latest}"
+        if latest
+        else f"the scheduler's estimate: in {likely}"
+    )
+    return f"{why} ({start})"
 
 
 def _state(job: dict[str, Any]) -> str:
@@ -351,27 +365,12 @@ def _jobs_table(jobs: list[dict[str, Any]]) -> str:
             _size(job),
             time_until(job["deadline"]) if job["state"] == "running" else None,
             plain(job["name"], 60),
-            first_few(job["nodes"]) or _wait(job),
+            first_few(job["nodes"]),
             f"--id {job['id']}",
         ]
         for job in jobs
     ]
-    return table(
-        ("JOB", "PROVIDER", "OWNER", "STATE", "GPUS", "LEFT", "NAME", "NODES OR REASON", ""), rows, {"GPUS", "LEFT"}
-    )
-
-
-def _wait(job: dict[str, Any]) -> str:
-    why, forecast = plain(job.get("why_it_waits") or "", 80), job.get("forecast")
-    if not forecast:
-        return why
-    likely, latest = (time_until(forecast[name], at_least=60) for name in ("start_p50", "start_p90"))
-    start = (
-        f"probably within {likely}, nine times in ten within {latest}"
-        if latest
-        else f"the scheduler's estimate: in {likely}"
-    )
-    return f"{why} ({start})".lstrip()
+    return table(("JOB", "PROVIDER", "OWNER", "STATE", "GPUS", "LEFT", "NAME", "NODES", ""), rows, {"GPUS", "LEFT"})
 
 
 def _values(given: list[str], asked: list[dict[str, Any]]) -> dict[str, Any]:
