@@ -24,6 +24,7 @@ GPU = "nvidia.com/gpu"
 PRODUCT = f"{GPU}.product"
 CONTROLLER = "batch.kubernetes.io/controller-uid"
 CORDON_REASON = "gpudeck/cordon-reason"
+STOPPED = "gpudeck/stopped"
 TERMINATING_FOR = 90  # seconds for which a deleted pod is still listed
 EVENTS_LAST = 3600
 _TEMPLATE_HASH = "6d9f7c5b8"
@@ -38,14 +39,14 @@ def is_batch(job: Job) -> bool:
 
 def has_pod(job: Job, now: int) -> bool:
     if not job.ended:
-        return True
+        return not job.held
     if is_batch(job):
         return job.end in _EXITS  # a deadline or a suspension deletes it
     return now - job.ended < TERMINATING_FOR
 
 
 def job_version(job: Job) -> str:
-    return str(job.id + job.started + job.ended + (job.limit or 0))
+    return str(job.id + job.started + job.ended + (job.limit or 0) + job.freed + len(job.held))
 
 
 def _condition(name: str, at: int, status: str = "True", **more: str) -> Object:
@@ -72,23 +73,27 @@ def job_object(job: Job) -> Object:
         conditions = [_condition("Complete", job.ended)]
     elif job.end is End.CANCELLED:
         conditions = [_condition("Suspended", job.ended, reason="JobSuspended")]
+    elif job.held:
+        conditions = [_condition("Suspended", job.submitted, reason="JobSuspended")]
     elif job.end:
         reason = "DeadlineExceeded" if job.end is End.TIMEOUT else "BackoffLimitExceeded"
         conditions = [_condition("Failed", job.ended, reason=reason)]
     labels = {"owner": job.person.name}
-    notes = {"labels": labels | job.labels, "annotations": job.annotations, "resourceVersion": job_version(job)}
+    notes: Object = {"labels": labels | job.labels, "annotations": job.annotations, "resourceVersion": job_version(job)}
+    if job.held:
+        notes["managedFields"] = [{"manager": job.held, "fieldsV1": {"f:spec": {"f:suspend": {}}}}]
     return {
         "metadata": _meta(job, job.kubernetes_name, "job") | notes,
         "spec": {
             "backoffLimit": 0,
             "completions": 1,
-            "suspend": job.end is End.CANCELLED,
+            "suspend": job.end is End.CANCELLED or bool(job.held),
             "activeDeadlineSeconds": job.limit and job.limit * 60,
             "selector": {"matchLabels": {CONTROLLER: job.uid("job")}},
             "template": {"metadata": {"labels": labels | {"app": job.name}}, "spec": _pod_spec(job)},
         },
         "status": {
-            "startTime": iso(job.submitted),
+            "startTime": iso(max(job.submitted, job.freed)),
             "succeeded": int(job.end is End.COMPLETED),
             "failed": int(job.end not in (None, End.COMPLETED, End.CANCELLED)),
             "conditions": conditions,
@@ -276,14 +281,23 @@ class Kubernetes:
             present = {"uid": job.uid("job"), "resourceVersion": job_version(job)}
             if any(meta.get(name, value) != value for name, value in present.items()):
                 return CONFLICT
-            job.annotations |= meta.get("annotations", {})
+            annotations = job.annotations | meta.get("annotations", {})
+            job.annotations = {name: value for name, value in annotations.items() if value is not None}
             if "activeDeadlineSeconds" in spec:
                 self.world.set_limit(job, max(1, spec["activeDeadlineSeconds"] // 60))
-            if spec.get("suspend") and not job.ended:
-                self.world.finish(job, End.CANCELLED)
+            if "suspend" in spec and not job.ended:
+                self._suspend(job, spec["suspend"], request.query.get("fieldManager", "kubectl"))
         elif request.method != "GET":
             return NO_ROUTE
         return Reply(job_object(job))
+
+    def _suspend(self, job: Job, suspend: bool, manager: str) -> None:
+        if not suspend:
+            self.world.release(job)
+        elif job.started or STOPPED in job.annotations:
+            self.world.finish(job, End.CANCELLED)
+        else:
+            self.world.hold(job, manager)
 
     def _on_pod(self, request: Request, job: Job, rest: list[str]) -> Reply:
         now = self.world.now

@@ -116,7 +116,7 @@ class Job:
     restarts: int = 0
     not_before: int = 0
     waits_for: str = "None"  # Slurm's reason
-    held: str = ""  # Slurm's reason for the hold
+    held: str = ""  # Slurm's reason for the hold, or the program that suspended a Kubernetes Job
     after: "Job | None" = None  # it depends on that one's success
     freed: int = 0  # when a hold or a dependency last let go of it
     reservation: str = ""
@@ -155,7 +155,7 @@ class Job:
     @property
     def deadline(self) -> int:
         """Kubernetes counts the wait too."""
-        since = self.submitted if self.platform is Platform.KUBERNETES else self.started
+        since = max(self.submitted, self.freed) if self.platform is Platform.KUBERNETES else self.started
         return since + (self.limit * MINUTE if self.limit else NEVER)
 
     @property

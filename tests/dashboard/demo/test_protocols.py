@@ -61,6 +61,19 @@ def test_bulky_replies_are_as_large_as_real_ones(serve):
         assert client.post("/slurm/slurm/v0.0.45/job/1", content=b"{").status_code == 400
 
 
+def test_a_waiting_kubernetes_job_is_held_and_released(connect, poll, api, work):
+    simulator = connect()
+    world = simulator.world
+    job = running(world, Role.STEADY).again(world.now)
+    job.gpus = 64  # so that it keeps waiting
+    world.submit(job)
+    poll()
+    assert work(api.ask(job.uid("job"), "hold")).message == "The Job is held. Only an operator can lift the hold."
+    simulator.simulation.advance(world.now + MINUTE)
+    assert work(api.ask(job.uid("job"), "unhold")).state == "confirmed"
+    assert (api.job(job.uid("job"))["state"], job.held, job.end) == ("queued", "", None)
+
+
 @pytest.mark.parametrize("role", [Role.LATE, Role.STEADY], ids=["slurm", "kubernetes"])
 def test_extend_stop_and_rerun(connect, poll, api, work, role):
     simulator = connect()
