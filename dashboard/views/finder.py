@@ -1,5 +1,6 @@
 """The GPU finder: where a request would fit now, and for how long."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from django import forms
@@ -11,7 +12,7 @@ from dashboard.pagination import flag
 from fleet.capacity import ReservedSlots
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
-from jobs.queue.finder import MAX_GPUS, MAX_MEMORY_GB, MAX_MINUTES, Need, find
+from jobs.queue.finder import MAX_GPUS, MAX_MEMORY_GB, MAX_MINUTES, Need, Place, find
 from jobs.queue.outlook import QUEUE_TOPIC
 from jobs.queue.standing import names_of, reserved_slots, standing_of
 
@@ -55,6 +56,19 @@ def own_slots(request: SignedInRequest) -> list[ReservedSlots]:
         return reserved_slots(reader_of(request))
 
 
+def _take_common_doubts(places: list[Place]) -> list[tuple[str, str]]:
+    """What holds for all of a provider's places is said once, with its name, and not in each row."""
+    by_provider, found = defaultdict(list), []
+    for place in places:
+        by_provider[place.provider.name].append(place)
+    for name, (first, *others) in by_provider.items():
+        common = [doubt for doubt in first.doubts if others and all(doubt in place.doubts for place in others)]
+        for place in (first, *others):
+            place.doubts = [doubt for doubt in place.doubts if doubt not in common]
+        found += [(name, doubt) for doubt in common]
+    return found
+
+
 def find_gpus(request: SignedInRequest) -> HttpResponse:
     form = NeedForm(request.GET)
     with latest_version(request):
@@ -71,6 +85,7 @@ def find_gpus(request: SignedInRequest) -> HttpResponse:
         )
         shorter = max((place.for_minutes or 0 for place in places if not place.fits_now), default=0)
         return {
+            "notes": _take_common_doubts(places),
             "need": need,
             "places": places if flag(request, "all") else places[:PLACES_SHOWN],
             "count": len(places),

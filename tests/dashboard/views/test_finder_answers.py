@@ -267,6 +267,7 @@ def test_the_page_shows_the_best_places_unless_asked_for_all(ask, slurm, browse)
     ask("gpus=1")
     viewer = browse("viewer")
     assert [viewer.get(path).text.count('<tr id="place-') for path in ("/find/", "/find/?all=1")] == [25, 30]
+    assert words(browse("researcher", "zoe").get("/find/")).count("accounting does not list you") == 1
 
 
 def test_names_stay_one_word_in_the_line(ask, slurm, browse):
