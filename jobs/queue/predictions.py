@@ -10,7 +10,8 @@ from itertools import count, product
 import numpy as np
 
 from jobs.queue.blockers import Blocker
-from jobs.queue.forecast.model import MAX_LOG, Model, predict, predict_new, train
+from jobs.queue.forecast.examples import MAX_LOG
+from jobs.queue.forecast.model import Model, predict, predict_new, train
 from jobs.queue.forecast.state import RECENT, Block, Floats, Jobs, Log, State
 from jobs.queue.history import Past, latest_starts
 from jobs.queue.outlook import FURTHEST, Forecast, RequestWaits, believable_estimate
@@ -87,6 +88,7 @@ class _Queue:
             [Block(at.timestamp(), end.timestamp() if end else math.inf, n) for (at, end), n in pool.reserved.items()],
             self.not_before[rows],
             _seconds(believable_estimate(job.estimated_start, now) for job in jobs)[rows],
+            np.array([not blockers[job.pk].competes for job in jobs], bool)[rows],
         )
 
     def _running(self) -> Jobs:

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from jobs.queue.forecast.state import Floats
+from jobs.queue.forecast.state import Floats, Ints
 
 _CHUNK = 1 << 16  # jobs times steps in one array
 
@@ -94,3 +94,27 @@ class Profile:
         done = np.concatenate(([0], (free[:-1] * (times[1:] - times[:-1])).cumsum()))
         step = done.searchsorted(work, "right") - 1
         return np.asarray(times[step] + (work - done[step]) / free[step])
+
+
+class Plan:
+    """A queue laid into a profile. Like a real scheduler, it holds gaps for only the first `depth` jobs."""
+
+    def __init__(self, profile: Profile, sizes: Floats, durations: Floats, not_before: Floats, depth: int) -> None:
+        self.profile = profile.copy()
+        head = zip(sizes[:depth].tolist(), durations[:depth].tolist(), not_before[:depth].tolist(), strict=True)
+        self.placed = np.array([self.profile.place(*job) for job in head])
+        self._work = np.concatenate(([0], (sizes[depth:] * durations[depth:]).cumsum()))
+
+    def starts(self, places: Ints, sizes: Floats, durations: Floats, not_before: Floats) -> Floats:
+        """For the jobs at these places in the queue, from 0. A place just past its end is that of a new job."""
+        depth, starts = len(self.placed), np.empty(len(places))
+        placed = places < depth
+        starts[placed] = self.placed[places[placed]]
+        if not placed.all():
+            rest = ~placed
+            sizes, durations, earliest = sizes[rest], durations[rest], not_before[rest]
+            if (ahead := self._work[places[rest] - depth]).any():
+                poured = self.profile.time_for(ahead + sizes * durations) - durations
+                earliest = np.maximum(earliest, np.where(ahead > 0, poured, 0))
+            starts[rest] = self.profile.first_gaps(sizes, durations, earliest)
+        return starts

@@ -96,3 +96,4 @@ class State:
     blocks: Sequence[Block] = ()
     not_before: Floats | None = None  # for each waiting job, a time before which it cannot start
     estimate: Floats | None = None  # for each waiting job, when the scheduler expects to start it
+    obstructed: NDArray[np.bool_] | None = None  # for each waiting job, whether free GPUs would not start it
