@@ -4,7 +4,7 @@
 
 Every step follows a change, so that nothing shared is left to reuse. Its time runs from the request or the press to the
 first frame that shows the result. The server's CPU is that of the web server, the database and Redis together.
-The browser's is that of the page's main thread.
+The browser's is that of all its processes, which paint without a GPU.
 """
 
 import argparse
@@ -60,16 +60,13 @@ def measure(page, url, servers):
     """By step: the milliseconds, the bytes of the reply, and the CPU seconds of the server and of the browser."""
     from benchmarks.site.seeding import as_if_polled
 
-    session, found = page.context.new_cdp_session(page), defaultdict(list)
-    session.send("Performance.enable", {"timeDomain": "threadTicks"})
+    session, found = page.context.browser.new_browser_cdp_session(), defaultdict(list)
 
     def server_seconds():
         return sum(map(family_cpu_seconds, servers))
 
     def browser_seconds():
-        return next(
-            it["value"] for it in session.send("Performance.getMetrics")["metrics"] if it["name"] == "ThreadTime"
-        )
+        return sum(process["cpuTime"] for process in session.send("SystemInfo.getProcessInfo")["processInfo"])
 
     for _ in range(1 + ROUNDS):
         for title, step in STEPS.items():

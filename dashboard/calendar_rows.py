@@ -25,6 +25,7 @@ MAX_BARS = 16  # jobs in a row; the rest share the last bar
 NARROWEST = 0.25  # percent: a shorter time is drawn so wide, and a shorter gap is closed
 STEPS = 200  # of a group's load
 LANE, MOST_LANES = 14, 4  # pixels for one GPU, and so many make a full row
+FEW_NODES, LANES_OF_FEW = 16, 8  # with so few, there is room to name a job on one GPU of eight
 WITHOUT_GPUS = 0.3  # of a lane, for a job that holds none
 
 
@@ -115,6 +116,7 @@ class Drawing:
 
     def __init__(self, actor: Actor, axis: Axis, upcoming: Upcoming, groups: Sequence[Group], page: int) -> None:
         self.axis, self.upcoming = axis, upcoming
+        self.lanes = LANES_OF_FEW if sum(len(group.nodes) for group in groups) <= FEW_NODES else MOST_LANES
         self.shapes: dict[int, list[Stretch]] = {}  # by reservation
         lines = [(group, node) for group in groups for node in (None, *(group.nodes if group.open else ()))]
         self.pages = max(1, -(-len(lines) // PAGE_ROWS))
@@ -150,7 +152,7 @@ class Drawing:
         return bool(node.gpus) and node.allocated is None and not node.is_out(self.upcoming)
 
     def _node(self, node: CalendarNode, holds: list[Hold]) -> Context:
-        height = LANE * max(2, min(MOST_LANES, node.gpus or 0))
+        height = LANE * max(2, min(self.lanes, node.gpus or 0))
         bookings, unlisted = self.upcoming.on(node.provider, node.name), node.unlisted([hold.gpus for hold in holds])
         maintenance = next((booking.starts_at for booking in bookings if booking.row.maintenance), None)
         return {
