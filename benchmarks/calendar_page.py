@@ -8,6 +8,7 @@ The browser's is that of all its processes, which paint without a GPU.
 """
 
 import argparse
+import os
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
@@ -105,6 +106,7 @@ def main():
         from benchmarks.site.seeding import keep_current
 
         keep_current()
+        os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "1"  # Playwright keeps an event loop running in this thread
         found = list(rows(port, children()))
     columns = [f"Median of {ROUNDS}", "Time, ms", "Reply, kB", "Server's CPU, ms", "Browser's CPU, ms"]
     print_table(installation.heading(options), found, columns)
