@@ -8,7 +8,8 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
-from dashboard.views.actions import MAX_SELECTION, confirmation
+from dashboard.pagination import MAX_SELECTION
+from dashboard.views.actions import confirmation
 from fleet.actions.targets import Verb, targets_named
 from fleet.models import Action, Node
 from jobs.models import Job

@@ -19,7 +19,7 @@ from dashboard.accounts.permissions import SignedInRequest
 from dashboard.alerts.extensions import why_no_request
 from dashboard.forms import ConfirmForm, amount_and_unit, form_class
 from dashboard.history import shown_to
-from dashboard.pagination import whole_number
+from dashboard.pagination import MAX_SELECTION, whole_number
 from fleet.actions.request import Offer, offers, request_action
 from fleet.actions.targets import KeyReused, Refusal, Targets, Verb, targets_named
 from fleet.broker import enqueue_action
@@ -43,7 +43,6 @@ from jobs.filters import filter_quotas
 from jobs.models import Job
 from jobs.permissions import visible_jobs
 
-MAX_SELECTION = 500
 SHOWN_LIMITS = 5
 USUAL_MINUTES = 60  # to add or take off
 _VISIBLE: dict[str, Callable[[Actor], QuerySet[Any]]] = {"job": visible_jobs, "quota": filter_quotas}

@@ -9,8 +9,7 @@ from django.utils import timezone
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.calendar_rows import STEPS, Axis, Drawing, grouped, open_groups
 from dashboard.live import Context, Fragment, live_view, reader_of
-from dashboard.pagination import parameters, provider_names, whole_number
-from dashboard.views.actions import MAX_SELECTION
+from dashboard.pagination import MAX_SELECTION, parameters, provider_names, whole_number
 from fleet.actions.targets import Invalid, targets_named
 from fleet.filters import GPU_STATES, NODE_STATE_CHOICES, filter_nodes, rack_names
 from fleet.models import Partition

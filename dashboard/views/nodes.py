@@ -14,10 +14,9 @@ from dashboard.charts import node_charts
 from dashboard.history import actions_on
 from dashboard.live import Context, Fragment, latest_version, live_view, state_for
 from dashboard.node_map import node_map, slot_summary
-from dashboard.pagination import checked, page_of, parameters, provider_names
+from dashboard.pagination import MAX_SELECTION, checked, page_of, parameters, provider_names
 from dashboard.tables import job_rows, list_rows, rows_for
 from dashboard.templatetags.readings import COLOURINGS
-from dashboard.views.actions import MAX_SELECTION
 from dashboard.views.finder import own_slots
 from dashboard.views.subjects import Holder, had_faults, node_subject, was_acted_on, watched_node
 from fleet.actions.targets import Forbidden, targets_named

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from playwright.sync_api import expect
 
-from dashboard.views.actions import MAX_SELECTION
+from dashboard.pagination import MAX_SELECTION
 from tests.support.browser import advance
 from tests.support.fake_slurm import job, node
 
