@@ -88,6 +88,8 @@ class Why(IntEnum):
     IDLE = auto()
 
 
+_CLASHES = (Why.MEETS_MAINTENANCE, Why.MEETS_RESERVATION)
+_FOR_WANT_OF_TIME = (Why.WILL_MISS_DEADLINE, Why.NEAR_LIMIT)
 _STEPS = {
     Why.WILL_BE_STOPPED: "Keep or stop it",
     Why.WILL_MISS_DEADLINE: "Get more time",
@@ -163,6 +165,8 @@ class OwnWork:
     def needs(self) -> list[Need]:
         """Each job once, by its most pressing need. Among equals, what is nearest to now comes first."""
         found = [*self._training_needs(), *self._clashes(), *self._never_starting(), *self._other_needs()]
+        cut_short = {need.job for need in found if need.why in _CLASHES}  # more time would not help these
+        found = [need for need in found if need.job not in cut_short or need.why not in _FOR_WANT_OF_TIME]
         by_job: dict[int, Need] = {}
         for need in sorted(found, key=lambda need: (need.why, abs((need.at or self.now) - self.now), -need.job)):
             by_job.setdefault(need.job, need)

@@ -236,3 +236,14 @@ def test_a_job_that_does_not_wait_has_no_blocker(cluster, alice):
     cluster.poll()
     detail = cluster.detail(alice, "1")
     assert (detail["blocker"], detail["forecast"], detail["suggestions"]) == (None, None, [])
+
+
+def test_more_time_is_not_advised_for_a_job_that_meets_maintenance_first(cluster, browse):
+    cluster.run("1", "a1", 4, ends=0.5, owner="alice", started_at=hours(-10), submitted_at=hours(-11))
+    cluster.poll()
+    client = browse("researcher", "alice")
+    assert "is near its time limit" in words(client.get("/"))
+    cluster.reserve("firmware", ["a1"], 0.25, 4)
+    cluster.poll()
+    page = words(client.get("/"))
+    assert "runs into maintenance" in page and "Get more time" not in page
