@@ -131,13 +131,9 @@ class Past:
 
     def _begin(self, rng: Random, lane: Lane, at: int) -> Job:
         job = random_job(rng, lane.pool, pick_person(rng, self.people), len(lane.slots), at)
-        crowding = max(0.0, demand_at(lane.pool, at) - 0.8)
-        luck = rng.expovariate(1)
-        if lane.pool.platform is Platform.SLURM:
-            job.submitted -= 1 + int(min(MAX_QUEUE_WAIT, usual_wait(job, at) * (0.5 + luck / 2)))
-        else:  # the time limit counts the wait too
-            wait = 1 + int(luck * (3 + crowding * 25 * MINUTE * job.gpus**0.5))
-            job.submitted -= min(wait, (job.limit or 0) * MINUTE // 5 + 1)
+        # On Kubernetes, the time limit counts the wait too.
+        longest = MAX_QUEUE_WAIT if lane.pool.platform is Platform.SLURM else (job.limit or 0) * MINUTE // 5
+        job.submitted -= 1 + int(min(longest, usual_wait(job, at) * (0.5 + rng.expovariate(1) / 2)))
         job.started = at
         return job
 
@@ -148,8 +144,9 @@ class Past:
 
 
 def usual_wait(job: Job, start: int) -> float:
-    """Of a Slurm job that starts then. By Little's law, it is the queue's share of the pool times a run's length."""
-    queue = max(0.0, demand_at(job.pool, start - 2 * HOUR) - 0.75)
+    """Of a job that starts then. By Little's law, it is the queue's share of the pool times a run's length."""
+    least = 0.25 if job.pool is H200 else 0  # a demo begins with a queue for them at any hour
+    queue = max(least, demand_at(job.pool, start - 2 * HOUR) - 0.75)
     return 3 + queue * usual_runtime(job.pool.per_node) * math.sqrt(job.gpus / job.pool.per_node)
 
 
