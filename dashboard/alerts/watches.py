@@ -16,7 +16,7 @@ from fleet.capacity import Pool
 from fleet.models import ChangeCounter, Node, Partition
 from fleet.permissions import Actor
 from fleet.providers.utils.text import clean, counted
-from jobs.queue.finder import reserved_slots
+from jobs.queue.standing import reserved_slots
 
 WATCH_LASTS = timedelta(days=7)
 MOST_PER_PERSON = 10

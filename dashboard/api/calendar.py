@@ -17,7 +17,7 @@ from fleet.polling.freshness import current_providers
 from fleet.providers.reports import NodeState
 from fleet.upcoming import Upcoming
 from jobs.queue.calendar import LONGEST_SPAN, Hold, calendar_nodes, check_start, holds_on
-from jobs.queue.finder import reserved_slots
+from jobs.queue.standing import reserved_slots
 from jobs.spans import parse_moment
 
 router = Router(tags=["nodes"])

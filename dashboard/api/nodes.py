@@ -29,7 +29,7 @@ from fleet.polling.freshness import current_providers
 from fleet.providers.reports import GpuReading, GpuState, NodeState
 from fleet.sites import machines_named
 from fleet.upcoming import Booking, Upcoming
-from jobs.queue.finder import reserved_slots
+from jobs.queue.standing import reserved_slots
 
 router = Router(tags=["nodes"])
 

@@ -24,7 +24,6 @@ from jobs.queue.outlook import Forecast, request_forecast
 from jobs.queue.recent_waits import TypicalWait, typical_wait
 from jobs.queue.snapshot import Pool
 from jobs.queue.standing import Standing, Way, heeded_reservations, submission_rules
-from jobs.queue.standing import reserved_slots as reserved_slots
 from jobs.queue.supply import Demand, NodeName, Supply, demand_for, supplies, unheeded_windows
 from jobs.queue.windows import Window, first_in_the_way, longest_limit, windows_by_node
 
