@@ -49,7 +49,7 @@ from jobs.usage import ledger
 from jobs.usage.sightings import Sighting
 
 _AS_REPORTED = (
-    "native_id kind name owner project partition state native_state reason gpus gpu_model tasks nodes "
+    "native_id kind name owner project partition qos state native_state reason gpus gpu_model tasks nodes "
     "submitted_at started_at ended_at time_limit exit_code restarts ref"
 )
 _OF_ATTEMPT = "started_at ready_at ended_at reason gpus restarts"
