@@ -11,17 +11,17 @@ from django.utils import timezone
 from fleet.cache import shared
 from fleet.models import Provider, Quota
 from fleet.permissions import Actor
-from fleet.providers.reports import HOLDING_STATES, Dependency, JobReport, JobState, Waiting
+from fleet.providers.reports import HOLDING_STATES, Dependency, JobState, Waiting
 from fleet.reservations import Shown, shown_to
 from jobs.models import Job
 from jobs.permissions import visible_jobs
 from jobs.queue.blockers import Blocker, BlockerKind, stated_blocker
+from jobs.queue.charges import Charge
 from jobs.queue.outlook import Forecast, JobOutlook, outlook_of, scheduler_forecast
 from jobs.queue.placement import Placement, Scope
 from jobs.queue.snapshot import Host, hosts_of
 
 MAX_DEPENDENCIES_SHOWN = 20
-_CHARGED_BY = ("owner", "project", "partition", "qos", "gpu_model")
 
 
 class QuotaUser(NamedTuple):
@@ -117,14 +117,9 @@ def _jobs_using(quota: Quota, provider: Provider) -> list[_Use]:
         return []
     adapter, report = provider.offline_adapter(), quota.as_report()
     running = provider.jobs.filter(listed=True, state__in=HOLDING_STATES, gpus__gt=0)
-    covered = {
-        key
-        for key in running.order_by().values_list(*_CHARGED_BY).distinct()
-        if adapter.quota_covers(
-            report, JobReport(native_id="", state=JobState.RUNNING, **dict(zip(_CHARGED_BY, key, strict=True)))
-        )
-    }
-    rows = running.filter(project__in={key[1] for key in covered}).values_list(*_CHARGED_BY, "gpus", "deadline")
+    charges = map(Charge._make, running.order_by().values_list(*Charge._fields).distinct())
+    covered = {charge for charge in charges if charge.counts_against(report, adapter)}
+    rows = running.filter(project__in={it.project for it in covered}).values_list(*Charge._fields, "gpus", "deadline")
     return [_Use(row[0], *row[-2:]) for row in rows if row[:-2] in covered]
 
 

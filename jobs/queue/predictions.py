@@ -4,14 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
-from functools import cache
-from itertools import count, product
+from functools import cache, partial
+from itertools import chain, count, product
 
 import numpy as np
 
 from jobs.queue.blockers import Blocker
+from jobs.queue.bottlenecks import find_bottlenecks, has_whole_pool
 from jobs.queue.forecast.examples import MAX_LOG
-from jobs.queue.forecast.model import Model, predict, predict_new, train
+from jobs.queue.forecast.model import Model, plan, predict, predict_new, train
 from jobs.queue.forecast.state import RECENT, Block, Floats, Jobs, Log, State
 from jobs.queue.history import Past, latest_starts
 from jobs.queue.outlook import FURTHEST, Forecast, RequestWaits, believable_estimate
@@ -55,9 +56,27 @@ def forecast_pools(
     for pool in pools.all:
         if (model := models.get(pool.key)) and pool.in_service:
             queue = _Queue(snapshot, pool, blockers, recent.get(pool, ()))
-            forecasts |= queue.forecast_jobs(model)
+            forecasts |= queue.forecast_jobs(partial(predict, model))
             requests += queue.forecast_requests(model, longest)
-    return forecasts, requests
+    return _with_bottlenecks(snapshot, blockers, forecasts, chain(*recent.values())), requests
+
+
+def _with_bottlenecks(
+    snapshot: Snapshot, blockers: Mapping[int, Blocker], forecasts: Mapping[int, Forecast], recent: Iterable[Past]
+) -> dict[int, Forecast]:
+    """Such a job must get through both. One that waits for anything else, such as a licence, gets no forecast."""
+    found = {pk: forecast for pk, forecast in forecasts.items() if has_whole_pool(blockers[pk])}
+    by_owner = defaultdict(list)
+    for attempt in recent:
+        by_owner[attempt.owner].append(attempt)
+    for pool, holds in find_bottlenecks(snapshot, blockers) if len(found) < len(forecasts) else ():
+        owners = {job.owner for job in pool.waiting} | {job.owner for job, _ in pool.running}
+        theirs = [attempt for owner in owners for attempt in by_owner[owner]]
+        for pk, planned in _Queue(snapshot, pool, blockers, theirs).forecast_jobs(plan).items():
+            if pk in holds and (learned := forecasts.get(pk)) and learned.start_p90 and planned.start_p90:
+                p50, p90 = max(learned.start_p50, planned.start_p50), max(learned.start_p90, planned.start_p90)
+                found[pk] = Forecast(p50, p90, "history")
+    return found
 
 
 class _Queue:
@@ -103,11 +122,11 @@ class _Queue:
             queue=self.partitions.of(job.partition for job in jobs),
         )
 
-    def forecast_jobs(self, model: Model) -> dict[int, Forecast]:
+    def forecast_jobs(self, waits: Callable[[State], tuple[Floats, Floats]]) -> dict[int, Forecast]:
         """An array's forecast is that of its next task."""
         if not self.pool.waiting:
             return {}
-        now, (p50, p90) = self.state.now, predict(model, self.state)
+        now, (p50, p90) = self.state.now, waits(self.state)
         known = p90[self.first_tasks] < FURTHEST.total_seconds()
         minutes = (np.ceil(np.fmax(now + it[self.first_tasks], self.not_before) / 60).tolist() for it in (p50, p90))
         moment: Callable[[float], datetime] = cache(lambda minute: datetime.fromtimestamp(60 * minute, UTC))

@@ -52,6 +52,7 @@ class Running(Struct, gc=False):
     deadline: datetime | None
     time_limit: int | None  # minutes
     shares: dict[str, int | None]  # its GPUs on each node
+    qos: str = ""
 
 
 class Queued(Struct, gc=False):
@@ -137,9 +138,9 @@ def running_on(provider: Provider) -> list[Running]:
     jobs = Job.objects.filter(provider=provider, listed=True, state__in=HOLDING_STATES, gpus__gt=0)
     columns = ("pk", "owner", "project", "name", "partition", "gpu_model", "gpus", "started_at", "deadline")
     found = {
-        pk: Running(pk, owner, project, name, partition, model.lower(), gpus, started_at, deadline, limit, {})
-        for pk, owner, project, name, partition, model, gpus, started_at, deadline, limit in jobs.values_list(
-            *columns, "time_limit"
+        pk: Running(pk, owner, project, name, partition, model.lower(), gpus, started_at, deadline, limit, {}, qos)
+        for pk, owner, project, name, partition, model, gpus, started_at, deadline, limit, qos in jobs.values_list(
+            *columns, "time_limit", "qos"
         )
     }
     held = Allocation.objects.filter(attempt__job__in=jobs, attempt__ended_at=None, ended_at=None)

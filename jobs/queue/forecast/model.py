@@ -69,6 +69,15 @@ def predict(model: Model, state: State) -> Forecast:
     return _if_possible(forecast(model, description, estimates), state.waiting.size <= state.capacity)
 
 
+def plan(state: State) -> Forecast:
+    """For a pool with no history of its own: as its owners' jobs usually run, and if all run to their limits."""
+    description = describe(state, state.waiting, np.arange(len(state.waiting)), state.not_before)
+    p50, p90 = description.by_habits, description.by_limits
+    if state.estimate is not None:
+        p50, p90 = _towards(np.maximum(state.estimate - state.now, 0), p90, p50, p90)
+    return _if_possible(Forecast(p50, np.maximum(p90, p50)), state.waiting.size <= state.capacity)
+
+
 def predict_new(model: Model, state: State, requests: Jobs) -> Forecast:
     """For each request, as if it alone joined the end of the queue now."""
     description = describe(state, requests, np.full(len(requests), len(state.waiting)))

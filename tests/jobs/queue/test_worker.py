@@ -10,6 +10,7 @@ from django.utils import timezone
 from fleet import config
 from fleet.deletion import delete_provider
 from fleet.models import ChangeCounter, Feed, Partition, Provider
+from fleet.polling.stores import store_quotas
 from fleet.providers.reports import WaitCause
 from jobs.queue import learning, predictions, worker
 from jobs.queue.forecast import model
@@ -18,6 +19,7 @@ from jobs.queue.outlook import Forecast, outlook_of, outlooks, request_forecast
 from jobs.queue.snapshot import Pool
 from jobs.queue.worker import update_outlook, update_outlooks
 from tests.jobs.queue.cluster import DAY, HOUR, MINUTE, Cluster, forecast_of, node
+from tests.support.scripted import quota
 from tests.support.tools import ROOT
 
 POOL = Pool("gpu", "a100")
@@ -96,6 +98,35 @@ def test_nothing_is_forecast_to_start_before_the_reservation_in_its_way_ends(sea
     assert forecast_of(cpus).source == "scheduler"
 
 
+def test_free_gpus_that_maintenance_keeps_from_a_job_do_not_bring_its_forecast_forward(seasoned):
+    seasoned.add_nodes(node("n1"), node("n2"), node("n3", state="idle"))
+    running = seasoned.provider.jobs.get(state="running")
+    times = {"submitted_at": running.submitted_at, "started_at": running.started_at}
+    seasoned.run("n1", "n2", native_id=running.native_id, deadline=seasoned.now + 40 * HOUR, time_limit=2410, **times)
+    seasoned.reserve(seasoned.reservation("repair", 6, 10, ["n3"]))
+    job = seasoned.submit(time_limit=720, wait={"cause": WaitCause.NODES})
+    update_outlook(seasoned.provider)
+    assert outlook_of(job).blocker.name == "repair"
+    assert 10 * HOUR <= forecast_of(job).start_p50 - seasoned.now <= forecast_of(job).start_p90 - seasoned.now < DAY
+
+
+def test_jobs_behind_a_quota_are_forecast_to_take_turns_in_it(seasoned):
+    seasoned.add_nodes(node("n1"), node("n2"), node("n3"), *(node(name, state="idle") for name in ("n4", "n5")))
+    seasoned.run("n3", project="vision", owner="bob", deadline=seasoned.now + 20 * HOUR, time_limit=1210)
+    full = {"limit": 4, "used": 4, "project": "vision"}
+    store_quotas(seasoned.provider, [quota("gpus", **full), quota("time", unit="GPU-minutes", **full)], seasoned.now)
+    first, second, for_time = (
+        seasoned.submit(project="vision", waits_on=key, wait={"cause": WaitCause.QUOTA}, time_limit=600)
+        for key in ("gpus", "gpus", "time")
+    )
+    for_a_licence = seasoned.submit(wait={"cause": WaitCause.OTHER})
+    update_outlook(seasoned.provider)
+    assert forecast_of(first).start_p90 >= seasoned.now + 20 * HOUR - MINUTE
+    assert forecast_of(second).start_p90 >= seasoned.now + 30 * HOUR - MINUTE
+    assert forecast_of(second).start_p50 > forecast_of(first).start_p50 > seasoned.now + HOUR
+    assert forecast_of(for_time) is forecast_of(for_a_licence) is None
+
+
 def test_an_arrays_tasks_stand_before_later_jobs_up_to_a_limit(seasoned, monkeypatch):
     states, predict = [], predictions.predict
     monkeypatch.setattr(predictions, "predict", lambda model, state: states.append(state) or predict(model, state))
@@ -108,7 +139,7 @@ def test_an_arrays_tasks_stand_before_later_jobs_up_to_a_limit(seasoned, monkeyp
     ]
     update_outlook(seasoned.provider)
     assert states[0].waiting.size.tolist() == [1, 1, 1, 2, 3, 3, 3, 4]
-    assert all(forecast_of(job).source == "history" for job in jobs)
+    assert [forecast_of(job) and forecast_of(job).source for job in jobs] == ["history", None, "history", "history"]
     assert StoredForecast.objects.get().attempt.job == jobs[-1]
 
 
