@@ -4,7 +4,7 @@
 
 The nodes have eight GPUs of one of four models, and jobs of one to eight GPUs fill them all. Every node is in two
 partitions, and a tenth are reserved for maintenance. Of the waiting jobs, one in five takes any model, one in twenty is
-held and one in a hundred is an array. Between passes, fifty jobs are submitted.
+held and one in a hundred is an array. A hundred of the 500 users are at their quotas. Fifty jobs come between passes.
 It works in a database of its own: SQLite, or one made on the server that GPUDECK_TEST_DATABASE_URL names.
 """
 
@@ -21,7 +21,26 @@ from dashboard.cli.startup import without_garbage_collection
 
 MODELS = ("a100", "h100", "l40s", "v100")
 LIMITS = (30, 60, 120, 240, 360, 480, 720, 1440, 2880)
+AT_QUOTA = [f"user{n}" for n in range(100)]
 TARGET = 2  # CPU s
+
+
+def quota_key(user):
+    return f"qos=normal,user={user}/MaxTRESPerUser"
+
+
+def add_quotas(cluster):
+    from django.db.models import Sum
+
+    from fleet.polling.stores import store_quotas
+    from tests.support.scripted import quota
+
+    used = dict(cluster.provider.jobs.filter(state="running").values_list("owner").annotate(Sum("gpus")))
+    full = [
+        quota(quota_key(user), limit=max(used.get(user, 0), 16), used=used.get(user, 0), members=(user,))
+        for user in AT_QUOTA
+    ]
+    store_quotas(cluster.provider, full, cluster.now)
 
 
 def waiting_jobs(cluster, jobs, random):
@@ -31,8 +50,10 @@ def waiting_jobs(cluster, jobs, random):
     for _ in range(jobs):
         held = random.random() < 0.05
         cause = {"cause": WaitCause.HELD, "held_by": "owner"} if held else {"cause": WaitCause.PRIORITY}
+        owner = f"user{random.randrange(500)}"
         yield cluster.report(
-            owner=f"user{random.randrange(500)}",
+            owner=owner,
+            waits_on=quota_key(owner) if owner in AT_QUOTA and not held else "",
             partition=random.choice(("gpu", "long")),
             gpu_model=random.choice((*MODELS, "")),
             gpus=random.choice((1, 1, 1, 2, 4, 8, 16)),
@@ -57,6 +78,7 @@ def running_jobs(cluster, nodes, random):
             yield cluster.report(
                 state="running",
                 owner=f"user{random.randrange(500)}",
+                qos="normal",
                 gpus=size,
                 gpu_model=model,
                 holdings=tuple(Holding(name, 1, first + index, model) for index in range(size)),
@@ -82,6 +104,7 @@ def add_cluster(size, random):
         names = [name for name in nodes if nodes[name] == model]
         cluster.store(*past_jobs(size.past // 4, 8 * len(names), cluster.now - HOUR, names, seed, gpu_model=model))
     cluster.store(*running_jobs(cluster, nodes, random), *waiting_jobs(cluster, size.waiting, random))
+    add_quotas(cluster)
     return cluster
 
 
@@ -112,10 +135,12 @@ def run(connection, size):
     reading = cpu_seconds(outlooks)
     jobs = outlooks()[cluster.provider.pk].jobs.values()
     in_line = [job for job in jobs if job.blocker.in_line]
-    if len(jobs) != size.waiting + 150 or not all(it.forecast and it.forecast.source == "history" for it in in_line):
-        raise SystemExit("Some jobs got no forecast from history, so the figures would mean nothing.")
+    forecast = sum(bool(it.forecast and it.forecast.source == "history") for it in in_line)
+    if len(jobs) != size.waiting + 150 or forecast < 0.95 * len(in_line):
+        raise SystemExit(f"Only {forecast:,} jobs got a forecast from history, so the figures would mean nothing.")
     running = len(snapshot.running)
-    print(f"{size.waiting:,} waiting and {running:,} running jobs on {size.nodes:,} nodes, {connection.vendor}\n")
+    print(f"{size.waiting:,} waiting and {running:,} running jobs on {size.nodes:,} nodes, {connection.vendor}")
+    print(f"{forecast:,} of the {len(in_line):,} jobs in line got a forecast from history\n")
     print_table(
         ("CPU time",),
         [

@@ -137,6 +137,12 @@ def time_until(moment: str | None, at_least: float = 0) -> str | None:
     return duration(max(at_least, (datetime.fromisoformat(moment) - datetime.now(UTC)).total_seconds()))
 
 
+def minutes_in(text: str, what: str) -> int:
+    parts = re.fullmatch(r"(?:(\d{1,6})d)?(?:(\d{1,6})h)?(?:(\d{1,6})(?:m|min)?)?", text.strip().lower(), re.ASCII)
+    days, hours, minutes = (int(part or 0) for part in parts.groups()) if parts else (0, 0, 0)
+    return (days * 24 + hours) * 60 + minutes or fail(f"give {what}, as in 90 (minutes), 2h or 1d12h.")
+
+
 def first_few(names: Sequence[str], shown: int = 3) -> str:
     return ",".join(names[:shown]) + (f" +{len(names) - shown}" if len(names) > shown else "")
 

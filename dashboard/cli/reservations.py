@@ -6,8 +6,20 @@ from typing import Annotated, Any
 import typer
 
 from dashboard.cli.actions import WAIT_SECONDS, Reason, Wait, Yes, confirm, send
-from dashboard.cli.client import ApiClient, Json, NoAnswer, Refused, Token, Url, first_few, plain, print_json, table
-from dashboard.cli.jobs import PAGE, minutes_in
+from dashboard.cli.client import (
+    ApiClient,
+    Json,
+    NoAnswer,
+    Refused,
+    Token,
+    Url,
+    first_few,
+    minutes_in,
+    plain,
+    print_json,
+    table,
+)
+from dashboard.cli.jobs import PAGE
 from dashboard.cli.startup import fail
 from fleet.providers.utils import hostlist
 from fleet.providers.utils.text import counted, gpu_hours

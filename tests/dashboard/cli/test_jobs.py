@@ -8,7 +8,7 @@ import typer
 from django.utils import timezone
 
 from dashboard.accounts.models import User
-from dashboard.cli import jobs
+from dashboard.cli.client import minutes_in
 from fleet.models import Action
 from fleet.providers.base import Ability, Param
 from jobs.models import Job
@@ -175,10 +175,10 @@ def test_a_private_job_cannot_be_looked_up(gpudeck, slurm, poll, settings):
 
 
 def test_durations():
-    assert [jobs.minutes_in(text) for text in ("90", "2h", "1D12h", "1h5min", "45m")] == [90, 120, 2160, 65, 45]
+    assert [minutes_in(text, "a time") for text in ("90", "2h", "1D12h", "1h5min", "45m")] == [90, 120, 2160, 65, 45]
     for text in ("0", "-5", "1.5h", "1:30", "90s", "h", "٣"):
         with pytest.raises(typer.Exit):
-            jobs.minutes_in(text)
+            minutes_in(text, "a time")
 
 
 @pytest.mark.parametrize(("days", "status", "notice"), [(25, 0, "tokens lapse on"), (31, 1, "tokens lapsed on")])
