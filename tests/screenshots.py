@@ -113,6 +113,12 @@ def paths_of(demo, api):
     }
 
 
+def has_forecasts(api):
+    """For every pool in which jobs wait."""
+    jobs = api.get("jobs?state=queued&provider=campus").json()["items"]
+    return {job["forecast"]["source"] for job in jobs if job["forecast"]} == {"history"}
+
+
 def fill_lists(demo, api, paths):
     """So that there is an action to list, and requests to decide."""
     api.post(f"{paths['pod'].strip('/')}/extend", json={"minutes": 30}).raise_for_status()
@@ -310,6 +316,7 @@ def main(folder=None, *words):
     with tempfile.TemporaryDirectory() as home, closing(Demo(home)) as demo, sync_playwright() as playwright:
         api = demo.up().api(ADMIN)
         demo.wait_for_history()
+        wait_for(lambda: has_forecasts(api), "the forecasts", 300)
         paths, browser = paths_of(demo, api), launch(playwright)
         if folder is None:
             readme_pictures(browser, demo, paths)

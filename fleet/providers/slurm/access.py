@@ -29,7 +29,6 @@ def _rules(item: schemas.Partition) -> dict[str, Any]:
         "deny_accounts": not accounts and _names(item.denied_accounts or item.accounts.deny),
         "deny_qos": not allowed_qos and _names(item.denied_qos or qos.deny),
         "min_nodes": least != 1 and least,
-        "default_minutes": count(item.default_time_limit or item.defaults.time),
         "needs_reservation": bool(flags & {"REQ_RESV", "RESERVATION_REQUIRED"}),
         "root_only": "ROOT_ONLY" in flags,
     }

@@ -309,7 +309,6 @@ class Partition(Schema):
     max_time_limit: Number = None
     maximums: PartitionSizes = field(default_factory=PartitionSizes)
     minimums: PartitionSizes = field(default_factory=PartitionSizes)
-    defaults: PartitionSizes = field(default_factory=PartitionSizes)
     qos: str | PartitionQos | None = None
     accounts: Admitted = field(default_factory=Admitted)
     groups: Admitted = field(default_factory=Admitted)
@@ -320,7 +319,6 @@ class Partition(Schema):
     allowed_groups: Text = None
     allowed_qos: Text = None
     denied_qos: Text = None
-    default_time_limit: Number = None
     maximum_nodes_per_job: Number = None
     minimum_nodes_per_job: Number = field(default=None, name="min nodes per job")
 

@@ -117,7 +117,7 @@ def test_blocks_and_priorities_without_parts(each_lab, racks, add_provider, poll
 
 def test_who_may_submit_where(each_lab, add_provider, poll):
     partitions = {
-        "fast": "DenyAccounts=nlp DenyQos=normal DefaultTime=30",
+        "fast": "DenyAccounts=nlp DenyQos=normal",
         "own": "AllowAccounts=vision,ops AllowQos=normal AllowGroups=lab MinNodes=2 MaxNodes=3 ReqResv=YES",
     }
     with ExitStack() as undo:
@@ -134,8 +134,7 @@ def test_who_may_submit_where(each_lab, add_provider, poll):
             flag = {} if (each_lab.release, route) == ("24.11", "rest") else {"needs_reservation": True}
             lists = {"allow_accounts": ["ops", "vision"], "allow_qos": ["normal"], "allow_groups": ["lab"]}
             assert facts["access"] == {
-                "gpu": {"default_minutes": 60},
-                "fast": {"deny_accounts": ["nlp"], "deny_qos": ["normal"], "default_minutes": 30},
+                "fast": {"deny_accounts": ["nlp"], "deny_qos": ["normal"]},
                 "own": {**lists, "min_nodes": 2, "max_nodes": 3, **flag},
             }
             assert facts["association_qos"]["normal;normal"] == "ops/carol/gpu"

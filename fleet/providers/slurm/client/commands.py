@@ -311,7 +311,6 @@ def _partition(row: dict[str, str]) -> schemas.Partition:
         allowed_groups=row.get("AllowGroups"),
         allowed_qos=row.get("AllowQos"),
         denied_qos=row.get("DenyQos"),
-        default_time_limit=_minutes(row.get("DefaultTime", "")),
         maximum_nodes_per_job=_integer(row.get("MaxNodes", "")),
         minimum_nodes_per_job=_integer(row.get("MinNodes", "")),
     )
