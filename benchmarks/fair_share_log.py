@@ -87,6 +87,7 @@ def schedule(jobs, capacity):
                 elif job.size <= free and now + job.limit <= kept_from:
                     job.wait, free = now - job.submit, free - job.size
                     held[job.user] += job.size
+                    # Later use counts for more, as if earlier use had decayed. It wraps, to stay finite.
                     usage[job.user] += job.size * job.run * 2 ** (now / HALF_LIFE % 900)
                     heapq.heappush(running, (now + job.run, now + job.limit, job.size, job.user))
                 else:

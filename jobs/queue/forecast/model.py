@@ -57,7 +57,7 @@ def train(log: Log, now: float, previous: Model | None = None, seen: dict[float,
         unseen = examples.where(examples.is_new & (examples.moments >= previous.trained_at))
         made = previous.quantiles.predict(unseen.table)
         calibration = previous.calibration.updated(*made, unseen.waits, unseen.horizons, unseen.jobs)
-    return Model(now, Quantiles.learn(examples), calibration, calibration.stretch())
+    return Model(float(now), Quantiles.learn(examples), calibration, calibration.stretch())
 
 
 def predict(model: Model, state: State) -> Forecast:

@@ -127,6 +127,15 @@ def test_jobs_behind_a_quota_are_forecast_to_take_turns_in_it(seasoned):
     assert forecast_of(for_time) is forecast_of(for_a_licence) is None
 
 
+def test_a_job_at_a_quota_is_not_promised_the_gpus_that_are_free(seasoned, monkeypatch):
+    states, predict = [], predictions.predict
+    monkeypatch.setattr(predictions, "predict", lambda model, state: states.append(state) or predict(model, state))
+    seasoned.submit(gpus=1, wait={"cause": WaitCause.QUOTA})
+    seasoned.submit(gpus=2)
+    update_outlook(seasoned.provider)
+    assert states[0].waiting.size[states[0].obstructed].tolist() == [1]
+
+
 def test_an_arrays_tasks_stand_before_later_jobs_up_to_a_limit(seasoned, monkeypatch):
     states, predict = [], predictions.predict
     monkeypatch.setattr(predictions, "predict", lambda model, state: states.append(state) or predict(model, state))
