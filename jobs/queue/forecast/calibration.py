@@ -11,7 +11,7 @@ COVERAGE = 0.9
 STRETCHES = np.geomspace(0.2, 5, 41)
 USUAL_STRETCH = 1.1  # until there is a record
 ENOUGH_OUTCOMES = 50
-HALF_LIFE = 4000  # jobs
+HALF_LIFE = 12_000  # jobs: enough that a calm week does not erase what the last large arrays showed
 LEAST_SPREAD = 0.02  # about a second, so that a bound that equals its median can be stretched too
 LEAST_SHARE = 0.04  # of the median: no long wait is certain
 
