@@ -61,6 +61,8 @@ def blocker_text(blocker: Blocker, names: bool = False) -> str:
     """A few words. A reservation's name can be a person's, so only maintenance is named unless `names` allows it."""
     if blocker.never:
         return "It can never start as it is"
+    if blocker.own:
+        return f"Waits for its reservation {blocker.name if names else ''}".rstrip()
     if blocker.kind is BlockerKind.RESERVATION and blocker.name and (names or blocker.maintenance):
         return f"{'Maintenance' if blocker.maintenance else 'Reservation'} {blocker.name} is in its way"
     if blocker.kind is BlockerKind.HELD and blocker.name:
@@ -68,6 +70,17 @@ def blocker_text(blocker: Blocker, names: bool = False) -> str:
     if blocker.kind is BlockerKind.PRIORITY and (ahead := (blocker.place or 1) - 1):
         return "1 job is ahead" if ahead == 1 else f"{ahead:,} jobs are ahead"
     return _BRIEFLY[blocker.kind]
+
+
+@register.filter
+def why_never(job: Job, blocker: Blocker) -> str:
+    if blocker.kind is BlockerKind.RESERVATION:
+        return "Reservations leave no gap that is long enough"
+    if blocker.kind is BlockerKind.DEPENDENCY and blocker.name:
+        return f"Job {blocker.name} did not end as it requires"
+    if blocker.kind is BlockerKind.QUOTA and job.wait and job.wait.cause is WaitCause.QUOTA:
+        return "It asks for more than the whole quota"
+    return job.reason
 
 
 @register.filter
@@ -79,12 +92,7 @@ def why_it_waits(job: Job, outlook: JobOutlook | None) -> str:
     if blocker.too_large:
         return "It can never start: it asks for more GPUs than its nodes have"
     if blocker.never:
-        why = (
-            job.reason
-            if blocker.kind is not BlockerKind.RESERVATION
-            else "Reservations leave no gap that is long enough"
-        )
-        return f"It can never start as it is. {why}".rstrip()
+        return f"It can never start as it is. {why_never(job, blocker)}".rstrip()
     if blocker.kind is BlockerKind.DEPENDENCY and blocker.name:
         return f"Waiting for job {blocker.name}"
     named = blocker.kind is BlockerKind.RESERVATION and blocker.name

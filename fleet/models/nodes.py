@@ -356,6 +356,7 @@ class Reservation(models.Model):
     repeats = models.CharField(max_length=255, blank=True)
     flexible = models.BooleanField(default=False)
     overlaps = models.BooleanField(default=False)
+    magnetic = models.BooleanField(default=False)
     listed = models.BooleanField(default=True)  # False: only gpudeck knows of it, so the scheduler does not heed it
     confirmed = models.BooleanField(default=True)  # False: it was asked for, and the provider has not shown it
     ended_at = models.DateTimeField(null=True)  # when it really stopped standing, which can be before its start

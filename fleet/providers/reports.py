@@ -170,6 +170,8 @@ class Waiting(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     min_nodes: int | None = None
     max_nodes: int | None = None
     gpus_per_node: int | None = None
+    in_parts: bool = False  # it starts as soon as one part, of `gpus_per_node`, has room
+    min_minutes: int | None = None  # the scheduler may cut its time limit to this, to start it sooner
     cpus: int | None = None  # in all
     mem_mib: int | None = None  # in all
     whole_nodes: bool = False
@@ -316,6 +318,7 @@ class ReservationReport(Struct):
     repeats: str = ""  # hourly, daily, weekday, weekend or weekly
     flexible: bool = False  # its jobs may run on past its end
     overlaps: bool = False  # its jobs may use the nodes of other reservations, except those for maintenance
+    magnetic: bool = False  # it also takes jobs that do not ask for it
 
     def occurrences(self, after: datetime) -> Iterator[tuple[datetime, datetime | None]]:
         """The starts and ends of those that are not over by then. One that repeats has no last.

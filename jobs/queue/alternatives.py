@@ -1,4 +1,4 @@
-"""Other ways to submit a waiting job that would start it now: elsewhere, on another model, or with fewer GPUs."""
+"""Other ways to submit a waiting job that would start it now: elsewhere, on another model, or with less."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fleet import catalog
 from fleet.providers.reports import JobKind, Waiting
-from fleet.providers.utils.text import counted
+from fleet.providers.utils.text import counted, exact_minutes
 from jobs.models import Job
 from jobs.queue.explanation import hosts_on
 from jobs.queue.finder import MAX_GPUS, MAX_MINUTES, Need, Place, find
@@ -23,11 +23,10 @@ class Alternative(NamedTuple):
 
 def alternatives(job: Job, names: Names, current_providers: Collection[int]) -> Iterator[Alternative]:
     """At most one of each sort. `names` are its owner's."""
-    if job.kind != JobKind.BATCH or not job.gpus or job.gpus > MAX_GPUS:
+    if (need := _need_of(job)) is None:
         return
     wait, standing = job.wait or Waiting(), standing_of(names)
     can = "may" if wait.constrained else "can"
-    need = Need(job.gpus, one_node=wait.max_nodes == 1, minutes=min(job.time_limit or MAX_MINUTES, MAX_MINUTES))
     everywhere = find(need, current_providers, standing, instead_of=job)
     own = [place for place in everywhere if _is_its_own(job, place)]
     free = [place for place in everywhere if not _is_its_own(job, place) and _starts_now(place, need, wait)]
@@ -42,13 +41,39 @@ def alternatives(job: Job, names: Names, current_providers: Collection[int]) -> 
             yield _elsewhere(job, need, places, asked_gb, can)
     if any(place.fits_now for place in own):  # it is not for want of GPUs that it waits
         return
-    for gpus in dict.fromkeys(filter(None, (job.gpus // 2, job.gpus // 4, job.gpus // 8))):
+    for gpus in dict.fromkeys(filter(None, (need.gpus // 2, need.gpus // 4, need.gpus // 8))):
         fewer = replace(need, gpus=gpus)
         for place in find(fewer, current_providers, standing, instead_of=job):
             if _is_its_own(job, place) and _starts_now(place, fewer, wait):
-                text = f"With {counted(gpus, 'GPU')} instead of {job.gpus:,}, it {can} start now."
+                text = f"With {counted(gpus, 'GPU')} instead of {need.gpus:,}, it {can} start now."
                 yield Alternative(text, fewer, _command(place), "It will then need more time.")
                 return
+
+
+def with_less_time(job: Job, names: Names, current_providers: Collection[int]) -> Alternative | None:
+    """The longest limit with which it would start now where it is."""
+    if (need := _need_of(job)) is None:
+        return None
+    wait, standing = job.wait or Waiting(), standing_of(names)
+
+    def own_places(asked: Need) -> list[Place]:
+        return [place for place in find(asked, current_providers, standing, instead_of=job) if _is_its_own(job, place)]
+
+    minutes = max((place.for_minutes or 0 for place in own_places(need)), default=0)
+    if not (wait.min_minutes or 1) <= minutes < (need.minutes or 0):
+        return None
+    shorter = replace(need, minutes=minutes)
+    place = next((place for place in own_places(shorter) if _starts_now(place, shorter, wait)), None)
+    can = "may" if wait.constrained or wait.required_nodes or wait.excluded_nodes else "can"
+    text = f"With a time limit of {exact_minutes(minutes)}, it {can} start now."
+    return Alternative(text, shorter, _command(place)) if place else None
+
+
+def _need_of(job: Job) -> Need | None:
+    if job.kind != JobKind.BATCH or not job.gpus or job.gpus > MAX_GPUS:
+        return None
+    one_node = job.wait is not None and job.wait.max_nodes == 1
+    return Need(job.gpus, one_node=one_node, minutes=min(job.time_limit or MAX_MINUTES, MAX_MINUTES))
 
 
 def _starts_now(place: Place, need: Need, wait: Waiting) -> bool:

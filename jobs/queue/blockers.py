@@ -1,9 +1,10 @@
 """What holds each waiting job, by name, and its place in the queue."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from datetime import datetime, timedelta
 from enum import StrEnum
+from functools import cache
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -37,12 +38,14 @@ _HELD_BY_LIMIT = {BlockerKind.QUOTA, BlockerKind.ARRAY_LIMIT}
 _COMPETING = {BlockerKind.PRIORITY, BlockerKind.RESOURCES, BlockerKind.UNKNOWN}
 # A scheduler gives these whether or not a reservation is the cause.
 _VAGUE = {*_COMPETING, BlockerKind.NODES}
+_FOR_NODES = {BlockerKind.NODES, BlockerKind.RESERVATION}
 
 
 class Blocker(Struct, omit_defaults=True, gc=False):
     kind: BlockerKind
     name: str = ""  # of the reservation, the quota's key, the job's label, or whose hold it is
     maintenance: bool = False  # the reservation is for that
+    own: bool = False  # the job asks for the reservation
     never: bool = False  # it cannot start as it is
     too_large: bool = False  # for the nodes that it may use, which is our own finding
     not_before: datetime | None = None  # a time that is certain, such as the end of the reservation in its way
@@ -71,24 +74,51 @@ class Blocker(Struct, omit_defaults=True, gc=False):
 def find_blockers(snapshot: Snapshot) -> dict[int, Blocker]:
     """By job id, for every queued job."""
     placement = Placement(snapshot.hosts, snapshot.reservations, snapshot.now)
+    slots = Placement(snapshot.slots, snapshot.reservations, snapshot.now)
+    is_drawn_in = _drawn_in(snapshot)
     known: dict[Hashable, Blocker] = {}
     lines, releases = _Lines(placement), Releases(placement, snapshot.running)
     found = {}
     for job in snapshot.queued:
         blocker = stated_blocker(job.wait, job.waits_on)
         scope = Scope.of(job.partitions, job.model, job.wait)
+        minutes = job.wait.min_minutes or job.time_limit
         if blocker.in_line and job.gpus and placement.nodes(scope):
             shape = Shape.of(job.gpus, job.wait)
-            asked = (blocker.kind, blocker.name, scope, shape, job.time_limit)
+            scope = placement.narrowed(scope, shape, job.wait.required_nodes)
+            asked = (blocker.kind, blocker.name, scope, shape, minutes)
             if asked not in known:
                 known[asked] = new = _by_nodes(placement, *asked, all_known=snapshot.complete)
                 if new.kind in (BlockerKind.RESERVATION, BlockerKind.RESOURCES):
                     new.free_by = releases.free_by(scope, shape)
             blocker = replace(known[asked])
+        elif blocker.in_line and job.gpus == 0 and blocker.kind in _FOR_NODES and slots.nodes(scope):
+            shape = Shape.of(0, job.wait)
+            asked = (blocker.kind, blocker.name, slots.narrowed(scope, shape, job.wait.required_nodes), shape, minutes)
+            if (key := ("slots", asked)) not in known:
+                known[key] = _by_nodes(slots, *asked, all_known=False)
+            blocker = replace(known[key])
+        if blocker.kind is BlockerKind.RESERVATION:
+            blocker.own = bool(blocker.name) and blocker.name == job.wait.reservation
+            if not job.wait.reservation and is_drawn_in(job.owner, job.project):
+                blocker.never, blocker.not_before = False, None
         if blocker.in_line:
             lines.add(job, scope, blocker)
         found[job.pk] = blocker
     return found
+
+
+def _drawn_in(snapshot: Snapshot) -> Callable[[str, str], bool]:
+    """Whether a reservation may take the jobs of an owner and project unasked. Then no window surely keeps them out."""
+    magnetic = [item for item in snapshot.reservations if item.magnetic]
+    accounts = snapshot.provider.offline_adapter().accounts() if magnetic else {}
+
+    @cache
+    def may_be(owner: str, project: str) -> bool:
+        chain = next((chain for chain in accounts.get(owner, ()) if chain[:1] == [project]), [project])
+        return any(item.admits(owner, chain) is not False for item in magnetic)
+
+    return may_be
 
 
 def stated_blocker(wait: Waiting, waits_on: str) -> Blocker:
@@ -99,7 +129,8 @@ def stated_blocker(wait: Waiting, waits_on: str) -> Blocker:
     name = {BlockerKind.QUOTA: waits_on, BlockerKind.RESERVATION: wait.reservation}.get(kind, "")
     if kind is BlockerKind.DEPENDENCY and wait.dependencies:
         name = max(wait.dependencies, key=lambda other: other.failed).label
-    return Blocker(kind, name, never=wait.never, not_before=wait.not_before if kind is BlockerKind.BEGIN_TIME else None)
+    not_before = wait.not_before if kind is BlockerKind.BEGIN_TIME else None
+    return Blocker(kind, name, own=kind is BlockerKind.RESERVATION, never=wait.never, not_before=not_before)
 
 
 def _by_nodes(
@@ -135,7 +166,7 @@ def _by_nodes(
 
 
 def _reserved(window: Window, not_before: datetime | None = None, *, never: bool = False) -> Blocker:
-    return Blocker(BlockerKind.RESERVATION, window.name, window.maintenance, never, not_before=not_before)
+    return Blocker(BlockerKind.RESERVATION, window.name, window.maintenance, never=never, not_before=not_before)
 
 
 class _Line:

@@ -19,7 +19,7 @@ from jobs.queue.blockers import Blocker, BlockerKind, stated_blocker
 from jobs.queue.charges import Charge
 from jobs.queue.outlook import Forecast, JobOutlook, outlook_of, scheduler_forecast
 from jobs.queue.placement import Placement, Scope
-from jobs.queue.snapshot import Host, hosts_of
+from jobs.queue.snapshot import Host, hosts_of, node_slots
 
 MAX_DEPENDENCIES_SHOWN = 20
 
@@ -58,8 +58,14 @@ def scope_of(job: Job) -> Scope:
     return Scope.of(tuple(filter(None, job.partition.split(","))), job.gpu_model.lower(), job.wait or Waiting())
 
 
-def placement_on(provider: Provider) -> Placement:
-    return Placement(hosts_on(provider.pk), [row.as_report() for row in provider.reservations.filter(listed=True)])
+def placement_of(job: Job) -> Placement:
+    hosts = _slots_on(job.provider_id) if job.gpus == 0 else hosts_on(job.provider_id)
+    return Placement(hosts, [row.as_report() for row in job.provider.reservations.filter(listed=True)])
+
+
+@shared("nodes")
+def _slots_on(provider_id: int) -> dict[str, Host]:
+    return node_slots(Provider(pk=provider_id))
 
 
 @shared("nodes")
@@ -75,8 +81,7 @@ def explain(actor: Actor, job: Job) -> Explanation | None:
     if blocker.kind is BlockerKind.RESERVATION:
         rows = job.provider.reservations.filter(name=blocker.name)
         found.reservation = next(iter(shown_to(actor, list(rows))), None)
-        asked_for = job.wait and job.wait.reservation == blocker.name
-        found.name = blocker.name if asked_for else found.reservation.name if found.reservation else ""
+        found.name = blocker.name if blocker.own else found.reservation.name if found.reservation else ""
     elif blocker.kind is BlockerKind.QUOTA:
         quota = job.provider.quotas.filter(key=blocker.name).first()
         found.name = str(quota or "")
@@ -85,7 +90,7 @@ def explain(actor: Actor, job: Job) -> Explanation | None:
             found.quota, found.quota_users = quota.as_shown(), _quota_users(actor, job.provider, using)
             found.quota_free_by = _quota_free_by(quota, using, job.gpus)
     elif blocker.kind is BlockerKind.NODES or blocker.too_large:
-        placement, scope = placement_on(job.provider), scope_of(job)
+        placement, scope = placement_of(job), scope_of(job)
         groups = placement.groups(scope)
         found.out_of_service = sorted(name for name in placement.nodes(scope) if not placement.hosts[name].in_service)
         if blocker.too_large:

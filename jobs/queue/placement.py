@@ -20,6 +20,10 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, gpus: int, wait: Waiting) -> "Shape":
+        if wait.in_parts and wait.gpus_per_node:
+            return cls(wait.gpus_per_node, wait.gpus_per_node, 1, 1)
+        if not gpus:  # it is placed on `node_slots`
+            return cls(wait.min_nodes or 1, 1, wait.min_nodes or 1, wait.max_nodes)
         return cls(gpus, wait.gpus_per_node or 1, wait.min_nodes or 1, wait.max_nodes)
 
     def fits(self, sizes: Iterable[tuple[int, int]]) -> bool:
@@ -89,6 +93,11 @@ class Placement:
                 self._nodes[scope] = frozenset(name for name, host in self.hosts.items() if _serves(host, scope))
         return self._nodes[scope]
 
+    def narrowed(self, scope: Scope, shape: Shape, required: tuple[str, ...]) -> Scope:
+        """A job that fits on the nodes which it names waits for those, whatever else is free."""
+        named = scope._replace(only=required)
+        return named if required and fits_when_empty(shape, self.groups(named)) else scope
+
     def windows(self, scope: Scope) -> dict[str, tuple[Window, ...]]:
         if (inside := scope.reservation) not in self._windows:
             self._windows[inside] = windows_by_node(self.reservations.values(), self.now, inside=inside)
@@ -149,14 +158,15 @@ class Releases:
 
 
 def _of(model: str, by_model: Mapping[str, int]) -> int:
-    return by_model.get(model, 0) if model else sum(by_model.values())
+    """A job can ask for several models, as in "h100, t4". They are counted together."""
+    return sum(by_model.get(name, 0) for name in model.split(", ")) if model else sum(by_model.values())
 
 
 def _serves(host: Host, scope: Scope) -> bool:
     in_partition = not (scope.partitions and host.partitions) or any(
         name in host.partitions for name in scope.partitions
     )
-    return in_partition and (not scope.model or scope.model in host.gpus)
+    return in_partition and (not scope.model or any(name in host.gpus for name in scope.model.split(", ")))
 
 
 def has_room(host: Host, gpus: int, wait: Waiting) -> bool:

@@ -1,7 +1,7 @@
 """One provider's queue at one moment: its nodes, what runs, what waits and what is reserved."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from fleet.providers.reports import HOLDING_STATES, GpuState, JobState, NodeStat
 from jobs.models import Allocation, Job, QueueOrder, read_waiting
 
 _OUT_OF_SERVICE = (NodeState.DOWN, NodeState.DRAINED, NodeState.DRAINING, NodeState.UNKNOWN)
+_SPARE = (F("cpus_total") - F("cpus_allocated"), F("mem_total_mib") - F("mem_allocated_mib"))
 _NOT_STATED = Waiting()
 
 
@@ -83,6 +84,7 @@ class Snapshot:
     queued: list[Queued]  # by priority, and then the oldest first
     reservations: list[ReservationReport]  # those that the scheduler heeds
     complete: bool = True  # False: some of its nodes have GPUs that are not counted
+    slots: dict[str, Host] = field(default_factory=dict)  # its `node_slots`, if a job without GPUs needs them
 
     @cached_property
     def pools(self) -> dict[Pool, frozenset[str]]:
@@ -113,13 +115,13 @@ def take_snapshot(provider: Provider) -> Snapshot:
     reservations = [row.as_report() for row in provider.reservations.filter(listed=True)]
     hosts, running, queued = hosts_of(provider), running_on(provider), _queued(provider)
     complete = not provider.nodes.filter(retired_at=None, gpus_total=None).exists()
-    return Snapshot(provider, timezone.now(), hosts, running, queued, reservations, complete)
+    slots = node_slots(provider) if any(job.gpus == 0 for job in queued) else {}
+    return Snapshot(provider, timezone.now(), hosts, running, queued, reservations, complete, slots)
 
 
 def hosts_of(provider: Provider) -> dict[str, Host]:
     nodes = provider.nodes.filter(retired_at=None, gpus_total__gt=0)
-    spare = (F("cpus_total") - F("cpus_allocated"), F("mem_total_mib") - F("mem_allocated_mib"))
-    named = {row[0]: row[1:] for row in nodes.values_list("pk", "name", "state", *spare)}
+    named = {row[0]: row[1:] for row in nodes.values_list("pk", "name", "state", *_SPARE)}
     found: dict[str, Host] = {}
     for node, ids in group_identical_nodes(nodes):
         by_model = {model.lower(): states for model, states in node.states_by_model().items()}
@@ -131,6 +133,17 @@ def hosts_of(provider: Provider) -> dict[str, Host]:
         )
         for name, state, cpus, memory in filter(None, map(named.get, ids)):
             found[name] = Host(name, *alike, state not in _OUT_OF_SERVICE, cpus, memory)
+    return found
+
+
+def node_slots(provider: Provider) -> dict[str, Host]:
+    """Every node as if it had one GPU, so that a job without GPUs is placed by the same rules, one to a node."""
+    rows = provider.nodes.filter(retired_at=None).values_list("name", "partitions", "state", "cpus_allocated", *_SPARE)
+    found = {}
+    for name, partitions, state, busy, cpus, memory in rows:
+        serves = state not in _OUT_OF_SERVICE
+        counts = {"": 1}, {"": int(serves)}, {"": int(bool(busy))}
+        found[name] = Host(name, tuple(partitions), *counts, serves, cpus, memory)
     return found
 
 

@@ -269,6 +269,7 @@ def _reservation_report(record: schemas.Reservation, cores_by_node: Mapping[str,
         repeats=next((flag.lower() for flag in _REPEATS if flag in flags), ""),
         flexible="FLEX" in flags,
         overlaps="OVERLAP" in flags,
+        magnetic="MAGNETIC" in flags,
     )
 
 

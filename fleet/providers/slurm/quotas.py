@@ -182,7 +182,7 @@ def _listing(
             for holder in accounts.holders_of(job):
                 active[holder].add(accounts.association_of(job))
     limits = [*_association_limits(accounts, active), *_qos_limits(accounts, active)]
-    cluster.facts["waits"] = _blockers(live, limits, accounts, usage)
+    cluster.facts["waits"], cluster.facts["beyond_quota"] = _blockers(live, limits, accounts, usage)
     return QuotaListing(
         quotas=[_quota_report(limit, accounts, usage, active) for limit in limits], notices=usage.notices
     )
@@ -201,12 +201,16 @@ def _of_this_cluster(
     return [record for record in records if record.cluster == name]
 
 
-def _blockers(jobs: Iterable[Claim], limits: list[Limit], accounts: Accounts, usage: Usage) -> dict[str, str]:
+def _blockers(
+    jobs: Iterable[Claim], limits: list[Limit], accounts: Accounts, usage: Usage
+) -> tuple[dict[str, str], list[str]]:
+    """By a request's signature, the key of the limit that holds it. Then the requests that alone exceed theirs."""
     by_holder = defaultdict(list)
     for limit in limits:
         if not limit.unlimited and (limit.measure.per not in ("user", "account") or _is_qos_part(limit.holder)):
             by_holder[limit.holder, limit.measure.reason].append(limit)
     found: dict[str, str] = {}
+    beyond = set()
     for job in jobs:
         if len(found) < MAX_SIGNATURES and (named := gpu_limit_named(job)):
             holders = [holder for holder in accounts.holders_of(job) if bool(holder.qos) != named[0]]
@@ -214,7 +218,10 @@ def _blockers(jobs: Iterable[Claim], limits: list[Limit], accounts: Accounts, us
             candidates = [limit for holder in holders for limit in by_holder[holder, named[1]] if limit.model in asked]
             if blocker := _blocker(candidates, job, usage):
                 found[request_signature(job)] = blocker.key
-    return found
+                at_once = blocker.measure.unit == "GPUs" and blocker.measure.per != "node"
+                if at_once and blocker.amount is not None and asked[blocker.model] > blocker.amount:
+                    beyond.add(request_signature(job))
+    return found, sorted(beyond)
 
 
 def _blocker(candidates: list[Limit], job: Claim, usage: Usage) -> Limit | None:

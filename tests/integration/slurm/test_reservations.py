@@ -83,6 +83,7 @@ def test_one_made_with_scontrol_keeps_its_other_properties(lab, connect):
         options = ["StartTime=now+2days", "Duration=60", "CoreCnt=2", "Accounts=nlp", "Flags=weekly,magnetic"]
         lab.run("scontrol", "create", "reservation", "ReservationName=our course", *options)
         before, [stored] = listed(lab)["our course"], adapter.fetch("nodes").reservations
+        assert stored.magnetic
         moved = replace(stored, starts_at=stored.starts_at + HOUR, ends_at=stored.ends_at + 2 * HOUR)
         carry_out(adapter, "move_reservation", moved)
         after = listed(lab)["our course"]

@@ -247,3 +247,72 @@ def test_more_time_is_not_advised_for_a_job_that_meets_maintenance_first(cluster
     cluster.poll()
     page = words(client.get("/"))
     assert "runs into maintenance" in page and "Get more time" not in page
+
+
+def test_a_job_without_gpus_names_the_maintenance_of_its_nodes(cluster, alice):
+    cluster.node("c1", "c2", gpus=0, partition="cpu")
+    window = cluster.reserve("firmware", ["c1"], 6, 10)
+    for label, nodes in [("one", 1), ("both", 2)]:
+        cluster.queue(label, "nodes", 0, partition="cpu", gpu_model="", wait={"min_nodes": nodes, "max_nodes": nodes})
+    found = blockers(cluster)
+    assert (found["both"].name, found["both"].not_before) == ("firmware", window.ends_at)
+    assert found["one"].kind == "nodes"
+    [item] = cluster.detail(alice, "both")["suggestions"]
+    assert item["text"] == "Shorten to 5 h 50 min and it may start now."
+
+
+def test_a_job_for_several_models_names_the_maintenance(cluster):
+    cluster.node("h1", model="h100")
+    cluster.reserve("firmware", ["a1"], 6, 10)
+    cluster.queue("1", "nodes", gpu_model="a100, t4")
+    assert blockers(cluster)["1"].name == "firmware"
+
+
+@pytest.mark.parametrize("least, never", [(600, False), (700, True)])
+def test_a_limit_that_the_scheduler_may_cut_can_fit_between_windows(cluster, least, never):
+    cluster.reserve("nightly", ["a1"], 1, 14, repeats="daily")
+    cluster.queue("1", "nodes", wait={"min_minutes": least})
+    assert blockers(cluster)["1"].never is never
+
+
+@pytest.mark.parametrize("user, never", [("alice", False), ("bob", True)])
+def test_a_magnetic_reservation_does_not_keep_its_own_people_out(cluster, user, never):
+    cluster.reserve("nightly", ["a1"], 6, 20, maintenance=False, repeats="daily", magnetic=True, users=[user])
+    cluster.queue("1", "nodes")
+    found = blockers(cluster)["1"]
+    assert (found.never, found.not_before) == (never, None)
+
+
+@pytest.mark.parametrize("each, never", [(2, False), (6, True)])
+def test_a_job_that_starts_in_parts_needs_room_for_only_one(cluster, each, never):
+    cluster.queue("1", gpus=3 * each, wait={"in_parts": True, "gpus_per_node": each, "max_nodes": 3})
+    assert blockers(cluster)["1"].never is never
+
+
+@pytest.mark.parametrize("private, name", [(False, " paper"), (True, "")])
+def test_its_own_reservation_is_not_said_to_be_in_its_way(cluster, alice, settings, private, name):
+    settings.PRIVATE_JOBS = private
+    cluster.reserve("paper", ["a1"], 6, 30, maintenance=False, users=["alice"])
+    cluster.queue("1", "reservation", wait={"reservation": "paper"})
+    cluster.poll()
+    blocker = cluster.detail(alice, "1")["blocker"]
+    assert (blocker["name"], blocker["text"]) == ("paper", f"Waits for its reservation{name}")
+
+
+def test_a_job_beyond_its_whole_quota_is_told_the_limit(cluster, alice, browse):
+    cluster.quotas = [quota("vision", limit=2, used=0, project="vision")]
+    cluster.queue("1", "quota", waits_on="vision", project="vision", wait={"never": True})
+    cluster.poll()
+    assert cluster.detail(alice, "1")["blocker"]["text"].endswith("It asks for more than the whole quota")
+    assert "the limit is 2 GPUs" in words(browse("researcher", "alice").get(cluster.page("1")))
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_a_window_on_a_node_that_it_names_holds_it_although_others_are_free(cluster, alice, gpus):
+    cluster.node("a2")
+    window = cluster.reserve("firmware", ["a1"], 6, 10)
+    wait = {"required_nodes": ("a1",), "max_nodes": None}
+    cluster.queue("1", "nodes", gpus, gpu_model="", wait=wait)
+    found = blockers(cluster)["1"]
+    assert (found.name, found.not_before) == ("firmware", window.ends_at)
+    assert cluster.detail(alice, "1")["suggestions"][0]["text"] == "Shorten to 5 h 50 min and it may start now."

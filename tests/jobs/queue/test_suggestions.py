@@ -179,3 +179,35 @@ def test_the_overview_says_what_holds_my_jobs_and_which_can_never_start(cluster,
     page = html.unescape(browse("researcher", "alice").get("/").content.decode())
     assert "Maintenance firmware is in its way" in page and "The scheduler's estimate" in page
     assert page.count("It will wait until it is changed or stopped.") == 1
+
+
+@pytest.mark.parametrize("limit, ceiling", [(None, None), (12, Ceiling(60, "partition short"))])
+def test_a_job_that_cannot_be_shortened_is_told_the_limit_that_would_fit(cluster, alice, limit, ceiling):
+    cluster.ceiling = ceiling
+    ran(cluster, 540)
+    cluster.reserve("firmware", ["a1"], 6, 10)
+    cluster.queue("1", "nodes", limit=limit, name="train")
+    [item] = suggested(cluster, alice)
+    assert item["text"] == "With a time limit of 5 h 50 min, it can start now. Your runs of this name took up to 9 h."
+    assert item["verb"] is None
+
+
+def test_no_limit_is_offered_below_the_least_that_it_asks_for(cluster, alice):
+    cluster.reserve("firmware", ["a1"], 6, 10)
+    cluster.queue("1", "nodes", wait={"min_minutes": 600})
+    assert texts(cluster, alice) == []
+
+
+def test_short_runs_say_nothing_while_a_longer_one_still_runs(cluster, alice):
+    ran(cluster, 2, 2, 2)
+    cluster.run("real", "a1", 4, owner="alice", name="train", submitted_at=hours(-10), started_at=hours(-9))
+    cluster.queue("1", name="train")
+    assert texts(cluster, alice) == []
+
+
+def test_trials_with_a_lower_limit_come_with_a_warning(cluster, alice):
+    ran(cluster, 2, 2, 2, time_limit=10)
+    cluster.run("busy", "a1", 4)
+    cluster.queue("1", name="train")
+    [text] = texts(cluster, alice)
+    assert text.endswith("They asked for less time than this one, which may have more to do.")

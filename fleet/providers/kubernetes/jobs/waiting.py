@@ -33,6 +33,7 @@ def waiting_of(workload: Workload, why: Reason, gpus: GpuResources) -> Waiting:
         min_nodes=1,  # pods can share a node
         max_nodes=pods,
         gpus_per_node=sum(asks.values()) or None,
+        in_parts=pods > 1 and bool(live),  # before its pods exist, a queue admits all of them or none
         cpus=cpus if 0 < cpus <= MAX_COUNT else None,
         mem_mib=mem_mib if 0 < mem_mib <= MAX_COUNT else None,
         constrained=spec.is_constrained or len(asks) > 1 or any(unit_of(name) != "GPU" for name in asks),

@@ -11,7 +11,7 @@ from fleet.providers.reports import JobListing, JobReport
 from fleet.providers.slurm import schemas, sizes
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.client.replies import convert_records
-from fleet.providers.slurm.jobs.reasons import blocking_quota
+from fleet.providers.slurm.jobs.reasons import blocking_quota, is_beyond_quota
 from fleet.providers.slurm.jobs.reports import hosts, live_report
 from fleet.providers.slurm.schemas import Claim, number
 from fleet.providers.slurm.sizes import Units
@@ -79,9 +79,10 @@ def read_claims(cluster: Cluster, downloads: Downloads) -> Claims:
     return downloads.once(CLAIMS, lambda: Claims(counts, not cluster.live_jobs(count_batch).notices))
 
 
-def _context(facts: Mapping[str, Any], job: schemas.Job) -> tuple[str, Units]:
+def _context(facts: Mapping[str, Any], job: schemas.Job) -> tuple[str, Units, bool]:
     """What a job's report needs from the other feeds."""
-    return blocking_quota(facts, job), sizes.units_on(facts, hosts(job.nodes)) if facts.get(sizes.FACT) else ()
+    quota, units = blocking_quota(facts, job), sizes.units_on(facts, hosts(job.nodes)) if facts.get(sizes.FACT) else ()
+    return quota, units, bool(quota) and is_beyond_quota(facts, job)
 
 
 def read_array(cluster: Cluster, job_id: str) -> list[JobReport]:

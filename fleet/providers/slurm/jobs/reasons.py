@@ -151,3 +151,8 @@ def blocking_quota(facts: Mapping[str, Any], job: schemas.Job) -> str:
     the jobs feed need not read accounting.
     """
     return str(facts.get("waits", {}).get(request_signature(job), "")) if gpu_limit_named(job) else ""
+
+
+def is_beyond_quota(facts: Mapping[str, Any], job: schemas.Job) -> bool:
+    """Whether it asks for more GPUs than the whole of that quota. Slurm gives the same reason as for a full one."""
+    return request_signature(job) in facts.get("beyond_quota", ())

@@ -37,7 +37,7 @@ _BLOCKING_REASONS = (
 )
 
 
-def live_report(job: schemas.Job, waits_on: str = "", units: Units = ()) -> JobReport:
+def live_report(job: schemas.Job, waits_on: str = "", units: Units = (), beyond_quota: bool = False) -> JobReport:
     """It must depend on its arguments alone, so that change detection can skip a record that has not changed."""
     word, *flags = words(job.job_state) or [""]
     if not word:
@@ -96,7 +96,7 @@ def live_report(job: schemas.Job, waits_on: str = "", units: Units = ()) -> JobR
         ref=ref,
     )
     if queued:
-        report.waiting = waiting_of(job, size.gpus)
+        report.waiting = waiting_of(job, size.gpus, beyond_quota=beyond_quota)
         held = report.waiting.cause is WaitCause.HELD
         report.reason = why_waiting(native_reason, job.state_description or "", held=held)
     elif ended:

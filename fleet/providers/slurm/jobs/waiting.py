@@ -38,6 +38,7 @@ _UNTIL: dict[str, Literal["starts", "ends", "succeeds", "fails"]] = {
 }
 _CONDITION = re.compile(r"([a-z]+)((?::[0-9_*+]+)*)(?:\((\w+)\))?")  # as in after:7_*+5(unfulfilled)
 _MEMORY = re.compile(r"(?:^|,)mem=([0-9]{1,12}(?:\.[0-9]{1,6})?)([KMGTP]?)(?:,|$)")
+_NODES = re.compile(r"(?:^|,)node=([0-9]{1,9})(?:,|$)")
 _CPUS = re.compile(r"(?:^|,)cpu=([0-9]{1,9})(?:,|$)")
 
 
@@ -48,7 +49,7 @@ class _Dependencies(NamedTuple):
     failed: bool = False
 
 
-def waiting_of(job: schemas.Job, gpus: int | None) -> Waiting:
+def waiting_of(job: schemas.Job, gpus: int | None, *, beyond_quota: bool = False) -> Waiting:
     code = (job.state_reason or "None").partition(",")[0]
     depends = _dependencies(job.dependency or "")
     sharing = set(words(job.shared)) if not isinstance(job.shared, int) else set()
@@ -62,6 +63,8 @@ def waiting_of(job: schemas.Job, gpus: int | None) -> Waiting:
         cause = WaitCause.HELD
     elif depends.unmet and not never:
         cause = WaitCause.DEPENDENCY
+    elif beyond_quota and not _has_choices(job):
+        never = True
     required, excluded = _nodes(job.required_nodes or ""), _nodes(job.excluded_nodes or "")
     max_nodes = count(job.max_nodes) or None
     cpus, mem_mib = _totals(job.tres_req_str, job.cpus_per_tres, job.memory_per_tres, gpus or 0)
@@ -74,9 +77,10 @@ def waiting_of(job: schemas.Job, gpus: int | None) -> Waiting:
         any_dependency=depends.any_of,
         not_before=epoch_time(eligible) if eligible > (number(job.submit_time) or 0) else None,
         reservation=job.resv_name or "",
-        min_nodes=count(job.node_count) or None,
+        min_nodes=_min_nodes(job),
         max_nodes=max_nodes,
         gpus_per_node=_gpus_in(job.tres_per_node) or (gpus if max_nodes == 1 else None),
+        min_minutes=count(job.time_minimum) or None,
         cpus=cpus or count(job.cpus) or None,
         mem_mib=mem_mib,
         whole_nodes="NONE" in sharing,
@@ -84,6 +88,16 @@ def waiting_of(job: schemas.Job, gpus: int | None) -> Waiting:
         excluded_nodes=excluded or (),
         constrained=required is None or excluded is None or _is_constrained(job, sharing),
     )
+
+
+def _min_nodes(job: schemas.Job) -> int | None:
+    """For a range, as in --nodes=1-4, Slurm's count is a guess at what the job will get."""
+    asked = _NODES.search(job.tres_req_str or "") if count(job.max_nodes) else None
+    return count(int(asked[1]) if asked else job.node_count) or None
+
+
+def _has_choices(job: schemas.Job) -> bool:
+    return "," in f"{job.partition}{job.qos}"
 
 
 def _held_by(job: schemas.Job, code: str) -> Literal["", "owner", "operator"]:
@@ -103,7 +117,7 @@ def _cause(job: schemas.Job, code: str, *, whole_nodes: bool) -> WaitCause:
     if not limit and code not in _NOT_ALLOWED:
         return _CAUSES.get(code, WaitCause.OTHER)
     of_time = code == "PartitionTimeLimit" or bool(limit and limit["resource"] == "Wall")
-    if "," in f"{job.partition}{job.qos}":  # another of them may take it
+    if _has_choices(job):  # another of them may take it
         return WaitCause.UNKNOWN
     if number(job.time_minimum) and (of_time or (limit and limit["minutes"])):  # backfill may trim its limit
         return WaitCause.UNKNOWN

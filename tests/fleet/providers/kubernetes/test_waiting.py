@@ -59,6 +59,7 @@ def test_the_request(kube, connect):
     wait = job("next").wait
     assert (wait.gpus_per_node, wait.max_nodes, wait.cpus, wait.mem_mib, wait.priority) == (2, 3, 5, 6144, -10)
     assert (wait.constrained, job("apart").wait.constrained) == (False, True)
+    assert (wait.in_parts, job("apart").wait.in_parts) == (True, False)
 
 
 def test_a_pod_waits_for_the_model_of_the_nodes_that_it_selects(kube, connect, api, work):

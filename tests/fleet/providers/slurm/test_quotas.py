@@ -147,6 +147,14 @@ def test_a_waiting_job_names_the_limit_that_it_would_exceed(slurm, read):
     assert list(found) == [key for *_, key in cases]
 
 
+def test_a_job_that_asks_for_more_than_a_whole_quota_can_never_start(slurm, read):
+    slurm.associations[0] = association("vision", total=gpus(3))
+    slurm.jobs += [waiting(10 + n, "AssocGrpGRES", f"gres/gpu={n}") for n in (3, 4, 5)]
+    slurm.jobs[-1]["partition"] = "gpu,other"  # whose QOS may lift the limit
+    read()
+    assert [job.wait.never for job in Job.objects.filter(state="queued").order_by("native_id")] == [False, True, False]
+
+
 def test_only_this_clusters_associations_count(slurm, read, poll):
     slurm.associations = [association("vision", total=gpus(n), cluster=name) for n, name in ((8, "here"), (1, "there"))]
     poll("quotas")

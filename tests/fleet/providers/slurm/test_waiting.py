@@ -121,3 +121,9 @@ def test_the_request():
 )
 def test_what_cannot_be_stated_is_a_constraint(fields):
     assert report(**fields).waiting.constrained
+
+
+def test_a_range_of_nodes_and_of_time_needs_only_the_least():
+    ranges = {"node_count": boxed(3), "max_nodes": boxed(3), "time_minimum": boxed(90)}
+    wait = report(tres_req_str="cpu=1,mem=1G,node=1,gres/gpu=4", **ranges).waiting
+    assert (wait.min_nodes, wait.max_nodes, wait.min_minutes) == (1, 3, 90)
