@@ -15,6 +15,7 @@ RUNS = {
     "imports": ["large_polls", "large_polls --embedded"],
     "metrics": ["metrics_cycle"],
     "queue": ["queue_outlook"],
+    "forecast": ["forecast"],
     "medium": ["pages --size medium --embedded", "usage_report --size medium --embedded"],
     "embedded": ["embedded --site campus", "embedded"],
     "commands": ["command_start"],

@@ -18,6 +18,7 @@ from dashboard.templatetags.waiting import why_it_waits
 from fleet import catalog
 from fleet.actions.request import Offer, offers
 from fleet.actions.targets import Forbidden, Invalid, Refusal, targets_of
+from fleet.cache import one_version
 from fleet.models import Action, Provider
 from fleet.permissions import Actor
 from fleet.polling.freshness import current_providers
@@ -184,6 +185,8 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
         attempts[attempt.job_id].append(attempt)
     uses = use_of(attempt for some in attempts.values() for attempt in some)
     costs = {job.pk: [(None, None), *total_cost(attempts[backing[job.pk].pk], uses).items()][-1] for job in jobs}
+    with one_version():
+        outlooks = {job.pk: current_outlook(job) for job in jobs}
     optional = ("owner", "project", "partition", "reason", "native_reason", "gpu_model", "url", "parent")
     return [
         {
@@ -199,7 +202,7 @@ def _describe(request: ApiRequest, jobs: list[Job]) -> list[dict[str, Any]]:
             "gpu_use": totals(attempts[job.pk], uses),
             "gpu_hours": gpu_hours(job, attempts[job.pk], uses),
             "eligible_at": attempts[job.pk][-1].eligible_at if attempts[job.pk] else None,
-            "forecast": waits.forecast if (waits := current_outlook(job)) else None,
+            "forecast": waits.forecast if (waits := outlooks[job.pk]) else None,
             "why_it_waits": (waits and why_it_waits(job, waits)) or None,
             "events": job.messages,
             **dict(zip(("currency", "cost"), costs[job.pk], strict=True)),

@@ -101,7 +101,9 @@ def calendar(request: SignedInRequest) -> HttpResponse:
             "most_selected": MAX_SELECTION,
         }
 
-    fragment = Fragment(["nodes", "jobs"], content, common=request.user.sees_everyone)
+    own = Upcoming(reader_of(request))
+    has_own = any(it.shown.mine and not it.row.maintenance for it in (*own.bookings, *own.floating))
+    fragment = Fragment(["nodes", "jobs"], content, common=request.user.sees_everyone and not has_own)
     return live_view(request, "calendar/calendar", fragment, frame)
 
 

@@ -13,7 +13,7 @@ from django.utils import timezone
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.alerts.models import NOTICES_TOPIC, ExtensionRequest, RequestState
 from dashboard.charts import fleet_charts
-from dashboard.live import Context, Fragment, live_view, reader_of, state_for
+from dashboard.live import Context, Fragment, Subject, live_view, reader_of, state_for
 from dashboard.reservation_requests.models import TOPIC as GPU_REQUESTS_TOPIC
 from dashboard.reservation_requests.models import ReservationRequest
 from dashboard.views.efficiency import idle_holders
@@ -30,7 +30,7 @@ from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from fleet.providers.registry import kinds
 from fleet.providers.reports import HOLDING_STATES, JobState, NodeState
-from fleet.upcoming import Upcoming, foremost
+from fleet.upcoming import Upcoming, foremost, upcoming_version
 from jobs.filters import workloads
 from jobs.models import LIVE, Job
 
@@ -74,7 +74,7 @@ def overview(request: SignedInRequest) -> HttpResponse:
     work = OwnWork(reader_of(request), state_for(request).sources)
     inserts = work.fragments(person_subject(request.user), every_need=request.GET.get("needs") == "all")
     inserts["quotas"] = Fragment(["quotas"], lambda actor, sources: {"quotas": own_quotas(actor, sources)})
-    inserts["coming"] = Fragment(["nodes"], _coming, common=request.user.sees_everyone)
+    inserts["coming"] = Fragment([], _coming, subject=Subject(("nodes", "facts"), upcoming_version))
     topics = ["jobs", "nodes", "actions", "metrics", "facts", NOTICES_TOPIC, GPU_REQUESTS_TOPIC]
     return live_view(request, "overview/overview", Fragment(topics, content, common=True, variant=own), inserts=inserts)
 

@@ -170,6 +170,7 @@ class Waiting(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     min_nodes: int | None = None
     max_nodes: int | None = None
     gpus_per_node: int | None = None
+    node_coming: bool = False  # an autoscaler is adding one for it, which may be unlike any that is listed
     in_parts: bool = False  # it starts as soon as one part, of `gpus_per_node`, has room
     min_minutes: int | None = None  # the scheduler may cut its time limit to this, to start it sooner
     cpus: int | None = None  # in all

@@ -83,7 +83,7 @@ def find_blockers(snapshot: Snapshot) -> dict[int, Blocker]:
         blocker = stated_blocker(job.wait, job.waits_on)
         scope = Scope.of(job.partitions, job.model, job.wait)
         minutes = job.wait.min_minutes or job.time_limit
-        if blocker.in_line and job.gpus and placement.nodes(scope):
+        if blocker.in_line and job.gpus and not job.wait.node_coming and placement.nodes(scope):
             shape = Shape.of(job.gpus, job.wait)
             scope = placement.narrowed(scope, shape, job.wait.required_nodes)
             asked = (blocker.kind, blocker.name, scope, shape, minutes)

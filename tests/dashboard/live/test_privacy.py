@@ -27,6 +27,7 @@ READERS = [
     ("admin", "root"),
 ]
 LISTS = "/ /jobs/ /jobs/?mine=1 /jobs/?state=all /servers/ /nodes/ /quotas/ /find/ /alerts/ /alerts/requests/ /actions/"
+LISTS += " /queue/ /calendar/ /reservations/ /requests/gpus/"
 
 
 @pytest.fixture

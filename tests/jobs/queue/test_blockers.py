@@ -111,6 +111,11 @@ def test_a_job_that_is_too_large_can_never_start(cluster, gpus, wait, never):
     assert blockers(cluster)["1"].never is never
 
 
+def test_never_is_not_said_while_a_node_is_being_added(cluster):
+    cluster.queue("1", gpus=8, wait={"node_coming": True})
+    assert blockers(cluster)["1"].kind == "resources"
+
+
 def test_never_is_not_said_while_some_gpus_are_not_counted(cluster):
     cluster.node("a2", gpus_counted=False)
     cluster.queue("1", gpus=8)

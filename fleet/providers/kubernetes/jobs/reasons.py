@@ -7,7 +7,7 @@ only where it is known to be of another sort. Elsewhere only the reason's name i
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from fleet.providers.json_api import Records
@@ -245,7 +245,7 @@ def why_waiting(cluster: Cluster, workload: Workload, context: WorkloadContext) 
         return pause if run.last_failed else Reason("It has no pod yet")
     if reasons and job and workload.status.state is JobState.RUNNING and pods_wanted(job) > 1:
         return Reason(f"Not all of its pods are running. {reasons[0].text}", reasons[0].native, reasons[0].quota)
-    return reasons[0] if reasons else Reason()
+    return replace(reasons[0], node_coming=grows) if reasons else Reason()
 
 
 def _why_pod_waits(pod: Pod, largest: Mapping[str, int] | None) -> Reason:

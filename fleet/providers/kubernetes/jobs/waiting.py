@@ -28,6 +28,7 @@ def waiting_of(workload: Workload, why: Reason, gpus: GpuResources) -> Waiting:
     return Waiting(
         cause=cause,
         never=why.never,
+        node_coming=why.node_coming,
         held_by="" if cause is not WaitCause.HELD else suspended_by(job) if job else "operator",
         priority=spec.priority if live else None,  # only a pod is given the number
         min_nodes=1,  # pods can share a node

@@ -253,6 +253,7 @@ class Reason:
     quota: str = ""
     cause: WaitCause = WaitCause.UNKNOWN  # of a wait
     never: bool = False
+    node_coming: bool = False
 
 
 def why_failed(pod: Pod | None, job_reason: str = "") -> Reason:

@@ -47,6 +47,7 @@ def test_causes(kube, connect):
         "far-over": ("quota", True, ""),
     }
     assert {name: (job(name).wait.cause, job(name).wait.never, job(name).wait.held_by) for name in expected} == expected
+    assert [name for name in expected if job(name).wait.node_coming] == ["awaited"]
     assert job().wait is None
 
 

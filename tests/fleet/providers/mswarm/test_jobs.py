@@ -35,7 +35,7 @@ def test_a_running_and_a_waiting_job(node, poll, api, browse):
     assert "cannot change" in job["blocked_actions"]["extend"]
     assert "frame 3" in words(browse("operator").get(f"/jobs/{job['id']}/"))
     page = browse("viewer").get(f"/jobs/{waiting['id']}/")
-    assert "Every job slot" in words(page) and "/quotas/?" in page.text
+    assert "1 of 1 jobs are used" in words(page) and "/quotas/?" in page.text
     assert not node.writes
 
 
