@@ -101,6 +101,12 @@ class Upcoming:
         return not self._maintained.isdisjoint(self._by_node.get((provider.cluster, node), ()))
 
 
+def sees_what_all_see(actor: Actor) -> bool:
+    """Whether a page with reservations is the same as for anyone of their role: none is hidden, or marked as theirs."""
+    for_people = [row for row in _standing().rows if not row.maintenance]
+    return actor.sees_everyone and not any(shown.mine for shown in shown_to(actor, for_people))
+
+
 def foremost(bookings: Sequence[Booking], most: int) -> list[Booking]:
     """The first few, in their order, except that other people's never crowd out maintenance or the viewer's own."""
     ranked = sorted(bookings, key=lambda it: (it.row.floating, not it.row.maintenance, not it.shown.mine))

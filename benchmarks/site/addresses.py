@@ -17,6 +17,7 @@ def addresses(size):
     """By group."""
     node = Node.objects.get(name=NODE_WITH_HISTORY, duplicate=False)
     running = Job.objects.filter(state="running", attempts__allocations__node=node.name).first()
+    waiting = Job.objects.filter(state="queued", gpus__gt=1).order_by("-gpus", "pk").first()
     upgrade = Reservation.objects.get(maintenance=True)
     old, today = size.ended // 10, timezone.localdate()
     deep = f"page={(size.ended - old) // PAGE_SIZE}"
@@ -43,7 +44,7 @@ def addresses(size):
         ],
         "Search box": [f"/search/?q={term}" for term in terms],
         "A job or node": [
-            *(f"/jobs/{pk}/" for pk in (running.pk, old)),
+            *(f"/jobs/{pk}/" for pk in (running.pk, old, waiting.pk)),
             *(f"/nodes/{node.pk}/?range={span}" for span in ("6h", "1y")),
         ],
         "Nodes": [

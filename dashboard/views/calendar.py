@@ -15,7 +15,7 @@ from fleet.filters import GPU_STATES, NODE_STATE_CHOICES, filter_nodes, rack_nam
 from fleet.models import Partition
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
-from fleet.upcoming import Booking, Upcoming, foremost
+from fleet.upcoming import Booking, Upcoming, foremost, sees_what_all_see
 from jobs.queue.calendar import FURTHEST, calendar_nodes, check_start
 from jobs.spans import parse_moment
 
@@ -101,9 +101,7 @@ def calendar(request: SignedInRequest) -> HttpResponse:
             "most_selected": MAX_SELECTION,
         }
 
-    own = Upcoming(reader_of(request))
-    has_own = any(it.shown.mine and not it.row.maintenance for it in (*own.bookings, *own.floating))
-    fragment = Fragment(["nodes", "jobs"], content, common=request.user.sees_everyone and not has_own)
+    fragment = Fragment(["nodes", "jobs"], content, common=sees_what_all_see(reader_of(request)))
     return live_view(request, "calendar/calendar", fragment, frame)
 
 

@@ -12,7 +12,7 @@ from django.views.decorators.http import require_POST
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import node_charts
 from dashboard.history import actions_on
-from dashboard.live import Context, Fragment, latest_version, live_view, state_for
+from dashboard.live import Context, Fragment, latest_version, live_view, reader_of, state_for
 from dashboard.node_map import node_map, slot_summary
 from dashboard.pagination import MAX_SELECTION, checked, page_of, parameters, provider_names
 from dashboard.tables import job_rows, list_rows, rows_for
@@ -29,7 +29,7 @@ from fleet.node_groups import GROUPINGS, group_nodes
 from fleet.permissions import Actor, Role
 from fleet.polling.freshness import Freshness
 from fleet.sorting import Sort
-from fleet.upcoming import Upcoming, foremost
+from fleet.upcoming import Upcoming, foremost, sees_what_all_see
 from jobs.failures.faults import jobs_hit
 from jobs.permissions import visible_jobs
 
@@ -148,7 +148,7 @@ def node_page(request: SignedInRequest, pk: int) -> HttpResponse:
         machine = Machine.objects.filter(nodes=pk).select_related("series").first()
         return {"history": node_charts(request, machine) if machine else None}
 
-    fragment = Fragment([], content, request.user.sees_everyone, variant=own, subject=node_subject(pk))
+    fragment = Fragment([], content, sees_what_all_see(reader_of(request)), variant=own, subject=node_subject(pk))
     inserts = {"charts": Fragment([], charts, common=True, subject=fragment.subject, can_wait=True)}
     site = state_for(request).site_of(asked.provider)
     return live_view(request, "nodes/node", fragment, lambda: {"name": asked.name}, site=site, inserts=inserts)

@@ -6,13 +6,15 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from django.conf import settings
-from django.db.models import Q
+from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
+from fleet import catalog
 from fleet.cache import shared
 from fleet.db import chunks
 from fleet.models import Condition, Feed, NodeInterval, Reservation
 from jobs.models import Allocation
+from jobs.usage.models import UsageInterval
 
 
 class ReservedUse(NamedTuple):
@@ -57,14 +59,26 @@ def _use(row: Reservation) -> ReservedUse | None:
             spans[node].add(span := (max(start, since), min(end, until)))
             kept += slots * _hours(*span)
         held = Allocation.objects.filter(during, node__in=names, attempt__job__provider=row.provider_id)
-        columns = ("node", "gpus", "started_at", "ended_at", "attempt__gpus", "attempt__job__nodes")
-        for node, gpus, since, until, in_all, its_nodes in held.values_list(*columns):
+        columns = ("attempt", "node", "gpus", "started_at", "ended_at", "attempt__gpus", "attempt__job__nodes")
+        parts = _parts_of_slots(held)
+        for attempt, node, gpus, since, until, in_all, its_nodes in held.values_list(*columns):
             if gpus is None and in_all is None:
                 return None
             # A job in a reservation has all its nodes there, so an even split gives the right sum.
             share = gpus if gpus is not None else (in_all or 0) / max(1, len(its_nodes))
+            share *= parts.get(attempt, 1)
             used += share * sum(_hours(max(since, first), min(until or last, last)) for first, last in spans[node])
     return ReservedUse(kept, max(0.0, kept - used)) if kept else None
+
+
+def _parts_of_slots(held: QuerySet[Allocation]) -> dict[int, float]:
+    """By attempt, which is its run's id, for those that hold shards or the like. A MIG slice is a whole slot."""
+    known = catalog.current()
+    less = UsageInterval.objects.filter(run__in=held.values("attempt"), gpus__lt=F("devices"))
+    return {
+        attempt: min(1, (gpus or 0) / (devices or 1) / (known.model(model).share or 1))
+        for attempt, model, gpus, devices in less.values_list("run", "model", "gpus", "devices")
+    }
 
 
 def _hours(start: datetime, end: datetime) -> float:

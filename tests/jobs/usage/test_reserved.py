@@ -9,6 +9,7 @@ from dashboard.reservation_requests.models import ReservationRequest
 from dashboard.reservation_requests.use import earlier_use, use_by_request
 from fleet.models import Condition, NodeInterval, Reservation
 from jobs.models import Allocation, Attempt, Job
+from jobs.usage.models import UsageInterval
 from jobs.usage.reserved import reserved_use
 
 
@@ -64,6 +65,13 @@ def test_a_job_with_no_size_by_node_is_split_evenly(row, hold):
     hold("gpu01", None, since=4, until=3)
     hold("gpu02", None, since=4, until=3)
     assert use(row) == (64, 58)
+
+
+@pytest.mark.parametrize("model, cards, used", [("a100", 0.25, 0.5), ("a100_1g.10gb", 1 / 7, 2)])
+def test_shards_count_as_a_part_of_a_gpu_and_a_slice_as_its_whole_slot(row, hold, model, cards, used):
+    assert UsageInterval.objects.update(model=model, devices=1, gpus=cards)
+    hold("gpu01", 1, since=6, until=4)
+    assert use(row) == (64, 64 - used)
 
 
 def test_a_job_of_unknown_size_makes_it_unknown(row, hold):
