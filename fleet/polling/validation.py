@@ -133,6 +133,8 @@ def _check_for(name: str, kind: Any) -> Check | None:
         return lambda value, validation: value if value.tzinfo and EARLIEST <= value <= validation.now + ahead else None
     if kind == dict[int, int]:
         return lambda value, validation: value if all(0 <= n < 2**31 for n in (*value, *value.values())) else None
+    if kind == dict[str, int]:
+        return lambda value, validation: value if all(0 <= n < 2**31 for n in value.values()) else None
     if get_origin(kind) in (list, tuple):
         return _check_items if _is_struct(get_args(kind)[0]) else None
     return _check_struct if _is_struct(kind) else None

@@ -12,6 +12,7 @@ from jobs.models import Job
 from jobs.queue.models import StoredPriorities
 
 PRIORITIES_TOPIC = "priorities"
+MOST_POINTS = 2**32  # Slurm counts in 32 bits
 _PARTS = {
     "age": ("Time in the queue", "It grows while the job waits."),
     "fair_share": ("Fair-share", "It is higher the less its owner and account have used lately."),
@@ -33,8 +34,13 @@ class Part(NamedTuple):
     most: float | None
 
 
+def _believable(points: dict[str, float]) -> dict[str, float]:
+    return {name: value for name, value in points.items() if name in _PARTS and value and abs(value) <= MOST_POINTS}
+
+
 def prepare_priorities(poll: Poll, report: Priorities) -> Writer:
-    text = msgspec.json.encode(Priorities(parts=report.parts, weights=report.weights)).decode()
+    parts = {native_id: _believable(points) for native_id, points in report.parts.items()}
+    text = msgspec.json.encode(Priorities(parts=parts, weights=_believable(report.weights))).decode()
 
     def write() -> None:
         if not StoredPriorities.objects.filter(provider=poll.provider, text=text).exists():

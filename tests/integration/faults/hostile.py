@@ -23,8 +23,9 @@ DATES = {
     "zero": datetime(1970, 1, 1, tzinfo=UTC),
     "naive": datetime(2024, 1, 1),  # noqa: DTZ001
 }
-LISTS = ("jobs", "nodes", "gpus", "faults", "quotas", "providers", "free", "actions")
+LISTS = ("jobs", "nodes", "gpus", "faults", "quotas", "providers", "free", "actions", "queue", "reservations")
 PAGES = ("/", "/jobs/?state=all", "/servers/", "/nodes/", "/quotas/", "/providers/", "/find/", "/actions/")
+PAGES += ("/queue/", "/calendar/", "/reservations/")
 
 
 def assert_everything_shows(api, browser, each=3):

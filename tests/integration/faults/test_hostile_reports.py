@@ -3,7 +3,7 @@
 from datetime import datetime
 from enum import Enum
 from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 import pytest
@@ -14,6 +14,7 @@ from fleet.providers import reports
 from fleet.providers.base import Ability, Evidence
 from fleet.providers.registry import kinds
 from jobs.models import Attempt, GpuUse, Job
+from jobs.queue.worker import update_outlook
 from tests.integration.faults.hostile import DATES, FRACTIONS, TEXTS, WHOLE_NUMBERS, assert_everything_shows
 from tests.support.scripted import ago, batch
 
@@ -46,6 +47,8 @@ def places(kind, suits):
     kind = plain(kind)
     if is_struct(kind):
         return [(name, *rest) for name, hint in get_type_hints(kind).items() for rest in places(hint, suits)]
+    if get_origin(kind) is Literal:
+        return []
     if get_origin(kind):
         return places(get_args(kind)[-1 if get_origin(kind) is dict else 0], suits)
     return [()] if kind is suits or (kind is Any and suits is not datetime) else []
@@ -57,6 +60,8 @@ def build(kind, name, path=None, value=None, field=""):
     if is_struct(kind):
         fields = get_type_hints(kind).items()
         return kind(**{f: build(h, name, path[1:] if path and path[0] == f else None, value, f) for f, h in fields})
+    if get_origin(kind) is Literal:
+        return get_args(kind)[0]
     if get_origin(kind) is dict:
         key, item = get_args(kind)
         return {value if path == () and type(value) is key else build(key, name): build(item, name, path, value)}
@@ -91,7 +96,7 @@ def deliver(script, monkeypatch):
 
     def run(report):
         monkeypatch.setattr(kinds()["scripted"], "fetch", lambda adapter, name: report)
-        polled = Feed.objects.get(name=FEEDS[type(report)])
+        polled = Feed.objects.get(name=FEEDS.get(type(report), "jobs"))
         engine.poll(polled.pk, force=True)
         polled.refresh_from_db()
         assert polled.error == "", type(report)
@@ -103,7 +108,7 @@ def deliver(script, monkeypatch):
 def test_every_kind_of_report_is_covered():
     from fleet.polling.engine import _stores
 
-    assert set(_stores) == {*FEEDS, reports.Report}
+    assert set(_stores) == {*FEEDS, reports.Priorities, reports.Report}
 
 
 @pytest.mark.parametrize("case", VALUES)
@@ -139,6 +144,23 @@ def test_the_page_of_a_job_and_a_node_with_it_in_every_field(case, deliver, api,
     deliver(reports.Metrics(readings=[spoiled(reports.NodeReading)]))
     assert Job.objects.get().state == "running"
     assert_everything_shows(api, browse("admin"))
+
+
+@pytest.mark.parametrize("case", VALUES)
+def test_no_value_fails_the_queue(case, deliver, api, browse):
+    value, cause = VALUES[case], reports.WaitCause.PRIORITY
+    nodes = hostile_report(reports.NodeListing, value, "n")
+    spoiled = [build(reports.Waiting, "w", path, value) for path in places(reports.Waiting, type(value))]
+    waits = [reports.Waiting(cause=cause), *(msgspec.structs.replace(wait, cause=cause) for wait in spoiled)]
+    jobs = [batch(f"w{n}", "queued", gpus=1, time_limit=60, waiting=wait) for n, wait in enumerate(waits)]
+    deliver(nodes)
+    deliver(reports.JobListing(jobs=jobs, order=["w0", value if isinstance(value, str) else "w1"]))
+    if not isinstance(value, datetime):
+        name, points = (value, 1.0) if isinstance(value, str) else ("age", value)
+        deliver(reports.Priorities(parts={"w0": {name: points}, name: {}}, weights={name: points}))
+    update_outlook(Job.objects.first().provider)
+    assert api.get(f"jobs/{api.job('w0')['id']}")["blocker"]["place"] == 1
+    assert_everything_shows(api, browse("admin"), each=len(jobs))
 
 
 def test_an_impossible_value_becomes_unknown_and_is_named(deliver, api):

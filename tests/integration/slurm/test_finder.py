@@ -106,7 +106,7 @@ def test_only_a_job_that_ends_in_time_goes_before_one_in_line(each_lab, ask):
     def is_planned(job):
         return each_lab.show(job)["StartTime"] != "Unknown"
 
-    rival = each_lab.submit("--gres=gpu:4", "--nodelist=gpu03", "--time=60", user="viewer", until=None)
+    rival = each_lab.submit("--gres=gpu:4", "--nodelist=gpu03", "--time=60", user="dashboard", until=None)
     wait_for(lambda: is_planned(rival), "backfill to plan the job in line")
     long = ask("gpus=2&minutes=600")
     assert long["answer"] == "may_wait"

@@ -301,7 +301,7 @@ def test_a_search_that_gets_no_reply_does_not_block_the_next(provider, page, ope
 
 def test_the_finder_does_not_interrupt_while_a_number_is_missing(provider, page, open_as, server):
     open_as("viewer", "/find/?gpus=1")
-    gpus, memory = page.get_by_role("spinbutton").all()
+    gpus, memory, _ = page.get_by_role("spinbutton").all()
     gpus.fill("")
     memory.focus()
     advance(page, 0.3)

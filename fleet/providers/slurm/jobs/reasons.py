@@ -22,7 +22,7 @@ _WAIT_REASONS = {
     "JobHoldMaxRequeue": "Held after being requeued too often",
     "JobArrayTaskLimit": "Its array already runs as many tasks at once as it allows",
     "ReqNodeNotAvail": "A node that it needs is down, draining or reserved",
-    "Reservation": "Waiting for its reservation",
+    "Reservation": "Waiting because of a reservation",
     "ReservationDeleted": "Held because its reservation was deleted",
     "Licenses": "Waiting for a software licence",
     "NodeDown": "A node that it needs is down",

@@ -111,6 +111,8 @@ def _cause(job: schemas.Job, code: str, *, whole_nodes: bool) -> WaitCause:
     """REQUEST only where the job can never start as it is."""
     if lacks_nodes(job.state_description or job.state_reason or ""):
         return WaitCause.NODES
+    if code == "Reservation" and not job.resv_name:  # at times it says this of one that is in the job's way
+        return WaitCause.NODES
     limit = None if code in _CAUSES else LIMIT_REASON.fullmatch(code)
     if limit and limit["bound"] != "Min" and limit["per"] not in ("Job", "Node"):
         return WaitCause.QUOTA

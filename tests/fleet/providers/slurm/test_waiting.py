@@ -25,8 +25,7 @@ def report(reason="None", state="PENDING", **fields):
         ("array_limit", "JobArrayTaskLimit"),
         ("quota", "AssocGrpGRES QOSGrpGRESMinutes QOSMaxGRESPerUser MaxGRESRunMinsPerAccount AssocMaxJobsLimit"),
         ("quota", "QOSJobLimit AssociationTimeLimit QOSMaxJobsPerUserLimit AssocGrpWallLimit QOSUsageThreshold"),
-        ("reservation", "Reservation"),
-        ("nodes", "ReqNodeNotAvail ReqNodeNotAvail,_Reserved_for_maintenance"),
+        ("nodes", "Reservation ReqNodeNotAvail ReqNodeNotAvail,_Reserved_for_maintenance"),
         ("priority", "Priority"),
         ("resources", "Resources"),
         ("request", "PartitionTimeLimit PartitionConfig BadConstraints InvalidAccount QOSNotAllowed MaxMemPerLimit"),
@@ -38,6 +37,10 @@ def test_causes(cause, reasons):
     for reason in reasons.split():
         wait = report(reason).waiting
         assert (reason, wait.cause, wait.never) == (reason, cause, cause == "request")
+
+
+def test_only_a_job_that_names_a_reservation_waits_for_its_own():
+    assert report("Reservation", resv_name="paper").waiting.cause == "reservation"
 
 
 def test_the_description_overrides_the_reason():
