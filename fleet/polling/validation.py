@@ -5,7 +5,7 @@ The checks follow from the reports' type hints, so a new field is covered by its
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -132,12 +132,18 @@ def _check_for(name: str, kind: Any) -> Check | None:
         ahead = FURTHEST_PLAN if name in _PLANNED_TIMES else FURTHEST_EVENT
         return lambda value, validation: value if value.tzinfo and EARLIEST <= value <= validation.now + ahead else None
     if kind == dict[int, int]:
-        return lambda value, validation: value if all(0 <= n < 2**31 for n in (*value, *value.values())) else None
+        return lambda value, validation: value if _are_counts((*value, *value.values())) else None
     if kind == dict[str, int]:
-        return lambda value, validation: value if all(0 <= n < 2**31 for n in value.values()) else None
+        return lambda value, validation: value if _are_counts(value.values()) else None
+    if kind in (tuple[int, ...], list[int]):
+        return lambda value, validation: value if _are_counts(value) else None
     if get_origin(kind) in (list, tuple):
         return _check_items if _is_struct(get_args(kind)[0]) else None
     return _check_struct if _is_struct(kind) else None
+
+
+def _are_counts(numbers: Iterable[int]) -> bool:
+    return all(0 <= number < 2**31 for number in numbers)
 
 
 def _is_struct(kind: Any) -> bool:
