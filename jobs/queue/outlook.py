@@ -1,6 +1,7 @@
 """What the worker last found about each queue. Pages and the API only read it."""
 
 from bisect import bisect_left
+from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import Literal
 
@@ -64,7 +65,7 @@ class TrackRecord(Struct, frozen=True):
 
 class Outlook(Struct):
     made_at: datetime
-    jobs: dict[int, JobOutlook]
+    jobs: Mapping[int, JobOutlook]
     pools: list[PoolOutlook]
     requests: list[RequestWaits] = []
     record: TrackRecord | None = None
@@ -81,20 +82,50 @@ def scheduler_forecast(estimate: datetime | None, blocker: Blocker, now: datetim
     return Forecast(max(estimate, blocker.not_before or estimate), None, "scheduler")
 
 
+class _Undecoded(Struct):
+    """An `Outlook` as it is stored."""
+
+    jobs: dict[int, msgspec.Raw]
+    pools: list[PoolOutlook]
+    requests: list[RequestWaits] = []
+    record: TrackRecord | None = None
+
+
+class _StoredJobs(Mapping[int, JobOutlook]):
+    """Decodes each when it is asked for, since a page shows a few of many thousands."""
+
+    _decode = msgspec.json.Decoder(JobOutlook).decode
+
+    def __init__(self, texts: dict[int, msgspec.Raw], *, with_forecasts: bool) -> None:
+        self._texts, self._with_forecasts = texts, with_forecasts
+
+    def __getitem__(self, pk: int) -> JobOutlook:
+        try:
+            found = self._decode(self._texts[pk])
+        except msgspec.DecodeError:
+            raise KeyError(pk) from None
+        return found if self._with_forecasts else JobOutlook(found.attempt, found.blocker)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._texts)
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+
 @shared(QUEUE_TOPIC)
 def outlooks() -> dict[int, Outlook]:
-    """By provider id."""
+    """By provider id. What cannot be decoded is another release's, which the worker is about to replace."""
     found, rows = {}, StoredOutlook.objects.filter(provider__archived_at=None)
+    # The row has the time, since one that is found again as it was is not written again.
     for provider, made_at, text in rows.values_list("provider", "made_at", "text"):
         try:
-            outlook = found[provider] = msgspec.json.decode(text, type=Outlook)
-        except msgspec.DecodeError:  # another release's, which the worker is about to replace
+            stored = msgspec.json.decode(text, type=_Undecoded)
+        except msgspec.DecodeError:
             continue
-        outlook.made_at = made_at  # one that is found again as it was is not written again
-        if made_at < timezone.now() - TOO_OLD:
-            outlook.requests = []
-            for job in outlook.jobs.values():
-                job.forecast = None
+        fresh = made_at >= timezone.now() - TOO_OLD
+        jobs = _StoredJobs(stored.jobs, with_forecasts=fresh)
+        found[provider] = Outlook(made_at, jobs, stored.pools, stored.requests if fresh else [], stored.record)
     return found
 
 
