@@ -238,9 +238,10 @@ def save_part(page, file, first, last=None):
 def researcher_pictures(browser, demo, paths):
     with closing(open_page(browser, "laptop", "light")) as page:
         demo.sign_in(page, RESEARCHER.name)
+        page.goto(f"{demo.url}{paths['find']}&hours=12")
+        save_part(page, IMAGES / "find.png", "#finder", "#places")
         page.set_viewport_size({"width": 920, "height": 860})
         for name, path, selectors in (
-            ("find", paths["find"], ["#finder", "#places"]),
             ("waiting", paths["too-long"], [".heading", "#waiting"]),
             ("gpu-use", paths["idle"], ["#gpu-use"]),
             ("training", paths["training"], ["#shortfall", "#training .chart"]),
