@@ -155,7 +155,7 @@ def test_a_large_fleet_is_paged_and_asks_no_more_queries(site, slurm, add_provid
             api.get("calendar")
         return len(asked)
 
-    slurm.reservations = [maintenance()]
+    slurm.reservations = [maintenance(), window("first", "gpu03", 30, users="bob")]
     poll()
     key = rows_of(client.get("/calendar/"))["A2"][0]["group"].key
     few = queries()
