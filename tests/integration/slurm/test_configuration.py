@@ -134,6 +134,7 @@ def test_who_may_submit_where(each_lab, add_provider, poll):
             flag = {} if (each_lab.release, route) == ("24.11", "rest") else {"needs_reservation": True}
             lists = {"allow_accounts": ["ops", "vision"], "allow_qos": ["normal"], "allow_groups": ["lab"]}
             assert facts["access"] == {
+                "gpu": {},
                 "fast": {"deny_accounts": ["nlp"], "deny_qos": ["normal"]},
                 "own": {**lists, "min_nodes": 2, "max_nodes": 3, **flag},
             }
