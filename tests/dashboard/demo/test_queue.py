@@ -140,10 +140,13 @@ def test_reservations_are_made_moved_and_cancelled(connect):
     assert send("reserve", hours("paper", 72, 80, nodes=["a100-01"], accounts=["vision"]))
     with pytest.raises(ProviderError, match="Jobs run in this reservation"):
         send("cancel_reservation", hours("robotics-deadline", 0, 1, nodes=[]))
+    window = world.reservations[MAINTENANCE]
     assert send("cancel_reservation", hours(MAINTENANCE, 0, 1, nodes=[]))
     for _ in range(MINUTE):
         world.step()
-    assert MAINTENANCE not in world.reservations and named(world, "llama-8b-dpo").started
+    assert MAINTENANCE not in world.reservations
+    # Which of the long jobs get its nodes depends on the hour.
+    assert any(job.deadline > window.start for job in world.running.values() if window.nodes & job.by_node.keys())
 
 
 def test_the_parts_of_priorities_come_from_sprio(connect, monkeypatch):
