@@ -7,6 +7,7 @@ from django.conf import settings
 from django.db import models
 
 from fleet.models import Identity, Provider
+from fleet.projects import Reach, Tree, project_tree
 
 
 class Role(models.TextChoices):
@@ -53,6 +54,19 @@ class Actor:
         if self.name and provider.settings.get("same_usernames") and not taken:
             names.add(self.name)
         return names
+
+    @cached_property
+    def _tree(self) -> Tree:
+        return project_tree()
+
+    @cached_property
+    def _led(self) -> Reach:
+        return self._tree.led_by(self.user_id)
+
+    def projects_at(self, provider: Provider) -> set[str]:
+        """The provider's projects that they lead, as its jobs spell them. Those below a project are included."""
+        led = {name for provider_id, name in self._led if provider_id == provider.pk}
+        return led | self._tree.coordinated_by(provider.pk, self.names_at(provider))
 
     def may_see_inside(self, provider: Provider, owner: str) -> bool:
         """Whether they may read a job's log, and report its training progress."""

@@ -7,6 +7,7 @@ from django.db.models import Q, QuerySet
 
 from fleet.models import Action, AuditEntry, Provider
 from fleet.permissions import Actor, Role
+from fleet.projects import Reach
 from jobs.models import Job, Sweep
 
 OTHERS = "(others)"  # shown in place of every owner and project that the viewer may not see
@@ -68,6 +69,7 @@ class Visibility:
 
     own: frozenset[tuple[int, str]] | None = None  # by provider id, the owners seen by name; None is all
     only_own: bool = False  # the rest are left out, and not merely nameless
+    led: Reach = frozenset()  # the projects in which every owner is seen by name
 
     def shows(self, provider: int, owner: str) -> bool:
         return self.own is None or (provider, owner) in self.own
@@ -80,6 +82,10 @@ def visibility_of(actor: Actor, *, mine: bool = False) -> Visibility:
     if actor.sees_everyone and not mine:
         return EVERYONE
     providers = Provider.objects.defer("facts")
-    return Visibility(
-        frozenset((provider.pk, name) for provider in providers for name in actor.names_at(provider)), mine
-    )
+    own = frozenset((provider.pk, name) for provider in providers for name in actor.names_at(provider))
+    return Visibility(own, mine, frozenset() if mine else reach_of(actor, providers))
+
+
+def reach_of(actor: Actor, providers: Iterable[Provider]) -> Reach:
+    """All that they lead."""
+    return frozenset((provider.pk, name) for provider in providers for name in actor.projects_at(provider))

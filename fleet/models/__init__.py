@@ -15,6 +15,7 @@ from fleet.models.nodes import (
     Series,
     Severity,
 )
+from fleet.models.projects import ProjectLead, ProjectSettings, ProjectSource, SignOnGroup
 from fleet.models.providers import Feed, Identity, Provider
 from fleet.models.quotas import Quota
 from fleet.models.spellings import GpuSpelling
@@ -37,9 +38,13 @@ __all__ = [
     "NodeEvent",
     "NodeInterval",
     "Partition",
+    "ProjectLead",
+    "ProjectSettings",
+    "ProjectSource",
     "Provider",
     "Quota",
     "Reservation",
     "Series",
     "Severity",
+    "SignOnGroup",
 ]

@@ -482,6 +482,32 @@ class QuotaListing(Listing, kw_only=True):
     quotas: list[QuotaReport]
 
 
+class Share(Struct, kw_only=True, omit_defaults=True):
+    """Where a project, or one member in it, stands in the scheduler's fair-share."""
+
+    user: str = ""  # empty for the project itself
+    shares: int | None = None  # as its admin set them
+    due: float | None = None  # the part of the whole cluster that those give it, from 0 to 1
+    used: float | None = None  # its part of the cluster's recent use, from 0 to 1
+    factor: float | None = None  # from 0 to 1, where higher starts sooner
+
+
+class ProjectReport(Struct, kw_only=True):
+    name: str  # as in `JobReport.project`
+    kind: str  # the provider's word: account, namespace, group, workspace, ...
+    description: str = ""
+    parent: str = ""
+    members: tuple[str, ...] = ()  # names as in `JobReport.owner`
+    coordinators: tuple[str, ...] = ()  # those whom the provider lets act on its jobs, and on the jobs below it
+    shares: tuple[Share, ...] = ()
+
+
+class ProjectListing(Listing, kw_only=True):
+    """All the provider's projects."""
+
+    projects: list[ProjectReport]
+
+
 @dataclass(frozen=True)
 class Finding:
     """One line of the answer to Test connection."""

@@ -22,6 +22,7 @@ from django.dispatch import Signal
 from django.utils import timezone
 from msgspec.structs import astuple, replace
 
+from fleet import projects
 from fleet.batches import delete_in_steps, in_batches, work_off
 from fleet.db import CHUNK, chunks, fingerprint, rewrite, write_rows
 from fleet.models import Provider
@@ -100,7 +101,10 @@ def _note_names(names: Mapping[int, Iterable[tuple[str, ...]]]) -> None:
     by_kind = ((pk, *column) for pk, rows in names.items() for column in zip(NAMES, *rows, strict=True))
     if seen := {(pk, kind, name) for pk, kind, *all in by_kind for name in set(all) if name}:
         known = SeenName.objects.filter(kind__in=NAMES, name__among={name for _, _, name in seen})
-        write_rows(SeenName, _OF_NAME, list(seen - set(known.values_list(*_OF_NAME))))
+        new = seen - set(known.values_list(*_OF_NAME))
+        write_rows(SeenName, _OF_NAME, list(new))
+        if named := [(pk, name) for pk, kind, name in new if kind == "project"]:
+            projects.note_names(named)
 
 
 def amend(run_ids: Iterable[int], change: Callable[[Run], None]) -> None:

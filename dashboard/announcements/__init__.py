@@ -1,0 +1,1 @@
+"""The announcement and the help links that admins post."""

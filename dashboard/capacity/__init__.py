@@ -1,0 +1,1 @@
+"""The capacity report's page and files."""

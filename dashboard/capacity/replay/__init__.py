@@ -1,0 +1,1 @@
+"""Asking for a what-if replay, and its answer."""

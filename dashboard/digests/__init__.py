@@ -1,0 +1,1 @@
+"""The weekly mail about a person's work or a lead's projects."""

@@ -1,0 +1,1 @@
+"""A person's page, and linking or inviting the owners of jobs."""

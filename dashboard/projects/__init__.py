@@ -1,0 +1,1 @@
+"""The pages of projects, and what admins say about them."""

@@ -1,0 +1,1 @@
+"""How full the fleet was, from the ledger."""

@@ -1,0 +1,1 @@
+"""What jobs asked for, and how long they waited for it."""

@@ -1,0 +1,1 @@
+"""Replays a period's jobs on another fleet."""
