@@ -1,13 +1,16 @@
 """Who is asking, and the one rule for what they may act on."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
+from typing import Protocol
 
 from django.conf import settings
 from django.db import models
 
+from fleet.cache import shared
 from fleet.models import Identity, Provider
-from fleet.projects import Reach, Tree, project_tree
+from fleet.projects import TOPIC, Project, Reach, Tree, project_tree
 
 
 class Role(models.TextChoices):
@@ -15,6 +18,27 @@ class Role(models.TextChoices):
     RESEARCHER = "researcher"
     OPERATOR = "operator"
     ADMIN = "admin"
+
+
+class Leadership(IntEnum):
+    """How much of a project, with all below it, someone leads."""
+
+    NONE = 0
+    PART = 1  # a coordinator at one provider, where the project has more than that
+    WHOLE = 2
+
+
+class Work(Protocol):
+    """A job, a sweep or the subject of an action. The rule takes it whole, so no caller can leave out the project."""
+
+    @property
+    def provider(self) -> Provider: ...
+
+    @property
+    def owner(self) -> str | None: ...
+
+    @property
+    def project(self) -> str: ...
 
 
 @dataclass
@@ -37,7 +61,7 @@ class Actor:
 
     @property
     def sees_everyone(self) -> bool:
-        """The privacy rule. Without this, other people's work shows only as load."""
+        """The privacy rule. Without this, the work of others shows only as load, outside the projects they lead."""
         return self.is_operator or not settings.PRIVATE_JOBS
 
     @cached_property
@@ -56,32 +80,73 @@ class Actor:
         return names
 
     @cached_property
-    def _tree(self) -> Tree:
-        return project_tree()
+    def _leadership(self) -> tuple[Tree, list[Provider]]:
+        return _tree_and_coordinated_providers()
 
     @cached_property
-    def _led(self) -> Reach:
-        return self._tree.led_by(self.user_id)
+    def reach(self) -> Reach:
+        """All that they lead, with the projects below it. It is empty for most people."""
+        tree, providers = self._leadership
+        coordinated = ((it.pk, name) for it in providers for name in tree.coordinated_by(it.pk, self.names_at(it)))
+        return frozenset(pair for pair in (*tree.led_by(self.user_id), *coordinated) if pair[1])
 
     def projects_at(self, provider: Provider) -> set[str]:
-        """The provider's projects that they lead, as its jobs spell them. Those below a project are included."""
-        led = {name for provider_id, name in self._led if provider_id == provider.pk}
-        return led | self._tree.coordinated_by(provider.pk, self.names_at(provider))
+        """The provider's projects that they lead, as its jobs spell them."""
+        return {name for provider_id, name in self.reach if provider_id == provider.pk}
 
-    def may_see_inside(self, provider: Provider, owner: str) -> bool:
-        """Whether they may read a job's log, and report its training progress."""
-        return self.is_operator or owner in self.names_at(provider)
+    def leadership(self, project: Project) -> Leadership:
+        """To lead a project is not to lead the one above it, even in part."""
+        if any(self.user_id in above.named_leads or self.user_id in above.group_leads for above in project.line()):
+            return Leadership.WHOLE
+        if not any((source.provider_id, source.name) in self.reach for source in project.sources):
+            return Leadership.NONE
+        return Leadership.WHOLE if project.reach <= self.reach else Leadership.PART
 
-    def why_forbidden(self, provider: Provider | None, owner: str | None, *, spends: bool = False) -> str:
-        """Empty if this person may act on a thing with that owner. Nodes and faults have none."""
+    @cached_property
+    def led_projects(self) -> list[Project]:
+        """Those that they lead wholly or in part, by name, without those that are below another of them."""
+        led = dict.fromkeys(project for project in self._leadership[0].projects if self.leadership(project))
+        return [project for project in led if project.parent not in led]
+
+    def owns(self, work: Work) -> bool:
+        return work.owner in self.names_at(work.provider)
+
+    def leads(self, work: Work) -> bool:
+        return (work.provider.pk, work.project) in self.reach
+
+    def may_see(self, work: Work) -> bool:
+        """Whether they see it by name. `jobs.permissions` says the same of many at once."""
+        return self.sees_everyone or self.owns(work) or self.leads(work)
+
+    def may_see_inside(self, work: Work) -> bool:
+        """Whether they may read its log. gpudeck reads that with more rights than a provider gives a lead."""
+        if self.is_operator or self.owns(work):
+            return True
+        return bool(work.provider.settings.get("leads_may_read_logs")) and self.leads(work)
+
+    def may_report_for(self, work: Work) -> bool:
+        """Whether they may report its training progress, which is the job's own word."""
+        return self.can_act and (self.is_operator or self.owns(work))
+
+    def why_forbidden(self, work: Work | None, *, spends: bool = False) -> str:
+        """Empty if this person may act on it. None is for what nobody owns, such as a node or a fault."""
         if self.is_operator:
             return ""
         if not self.can_act:
             return "Viewers cannot act."
-        if provider is None or owner is None:
+        if work is None or work.owner is None:
             return "Only operators can do this."
-        if owner not in self.names_at(provider):
-            return "Only its owner or an operator can do this. If it is yours, ask an admin to link your user name."
-        if spends and not provider.settings.get("researchers_may_spend"):
+        if not (self.owns(work) or self.leads(work)):
+            lead = ", or a lead of its project" if work.project else ""
+            link = "If it is yours, ask an admin to link your user name."
+            return f"Only its owner or an operator can do this{lead}. {link}"
+        if spends and not work.provider.settings.get("researchers_may_spend"):
             return "This spends money, so only operators can do it."
         return ""
+
+
+@shared(TOPIC)
+def _tree_and_coordinated_providers() -> tuple[Tree, list[Provider]]:
+    tree = project_tree()
+    ids = {source.provider_id for project in tree.projects for source in project.sources if source.coordinators}
+    return tree, list(Provider.objects.filter(pk__in=ids).defer("facts"))

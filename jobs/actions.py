@@ -209,9 +209,8 @@ class JobTargets(Targets[Job]):
     )
 
     def subject(self, target: Job) -> Subject:
-        return Subject(
-            target.provider, str(target), target.owner, _attempt_key(target.attempt, target.ended), target.group
-        )
+        attempt = _attempt_key(target.attempt, target.ended)
+        return Subject(target.provider, str(target), target.owner, target.project, attempt, target.group)
 
     def prefetch(self, targets: Sequence[Job]) -> None:
         found = rerun_with_sweep([job for job in targets if job.sweep_id and job.ended])
@@ -328,7 +327,8 @@ class ProviderTargets(Targets[Provider]):
     verbs = (Verb("start_server", "Start a server", makes_job=True),)
 
     def subject(self, target: Provider) -> Subject:
-        return Subject(target, target.name, target.offline_adapter().token_owner() if target.kind in kinds() else None)
+        owner = target.offline_adapter().token_owner() if target.kind in kinds() else None
+        return Subject(target, target.name, owner, project="")
 
     def abilities(self, adapter: Adapter, target: Provider) -> dict[str, Ability]:
         return adapter.provider_abilities()

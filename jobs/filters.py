@@ -11,9 +11,12 @@ from fleet.cache import shared
 from fleet.clusters import once
 from fleet.models import Provider, Quota
 from fleet.permissions import Actor
+from fleet.projects import TOPIC as PROJECTS_TOPIC
+from fleet.projects import project_tree
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobState
 from jobs.models import LIVE, Job
-from jobs.permissions import own_jobs, owned_by
+from jobs.people import everyone
+from jobs.permissions import led_by, named_in, own_jobs, owned_by, owned_or_led
 from jobs.search import matching, of_model, ran_on, values_of
 from jobs.spans import during
 
@@ -41,6 +44,29 @@ def workloads(live: QuerySet[Job]) -> QuerySet[Job]:
     return once(live, "native_id", "kind").exclude(pk__in=backed).exclude(kind=JobKind.SERVICE, gpus=0)
 
 
+def whose(actor: Actor, *, mine: bool) -> Q:
+    """Of jobs or sweeps: those that they may see, or only their own."""
+    if mine:
+        return owned_by(actor, Provider.objects.defer("facts"))
+    return Q() if actor.sees_everyone else owned_or_led(actor)
+
+
+def in_project(name: str) -> Q:
+    """Of jobs or sweeps: those under any of the project's names, or in a project below it."""
+    if not name:
+        return Q()
+    project = project_tree().get(name)
+    return Q(project__among={name, *(spelling for _, spelling in (project.reach if project else ()))})
+
+
+def of_person(key: str) -> Q:
+    """Of jobs or sweeps: those under any of the names of the `Person` with that key."""
+    if not key:
+        return Q()
+    person = everyone().by_key.get(key)
+    return named_in("owner", person.names if person else ())
+
+
 def filter_jobs(
     actor: Actor,
     *,
@@ -48,6 +74,7 @@ def filter_jobs(
     state: str = "",
     provider: str = "",
     owner: str = "",
+    person: str = "",
     project: str = "",
     partition: str = "",
     kind: str = "",
@@ -61,8 +88,9 @@ def filter_jobs(
     gpu: bool = False,
 ) -> QuerySet[Job]:
     """Raises Invalid, with words for the reader, for a time or a host list that it cannot take."""
-    exact = {"provider__name": provider, "owner": owner, "project": project, "kind": kind}
-    jobs = Job.objects.filter(**{column: value for column, value in exact.items() if value})
+    exact = {"provider__name": provider, "owner": owner, "kind": kind}
+    scope = in_project(project) & whose(actor, mine=mine)
+    jobs = Job.objects.filter(scope, of_person(person), **{column: value for column, value in exact.items() if value})
     if sweep:
         if not (sweep.isascii() and sweep.isdigit() and len(sweep) <= 18):
             raise Invalid(f"“sweep” must be the id of a sweep, as in its page's address. It is “{sweep[:40]}”.")
@@ -77,15 +105,17 @@ def filter_jobs(
         jobs = jobs.alias(queue=Cast("partition", TextField()) if only_live else F("partition"))
         jobs = jobs.filter(_in_partition(partition))
     if not (provider or sweep):
-        jobs = jobs.filter(front=None)
+        listed = Q(front=None)
+        if project or (actor.reach and not (mine or actor.sees_everyone)):
+            # A server can be in another project than the job that it runs as, which then stands for itself.
+            listed |= (Q() if project else led_by(actor)) & ~Exists(Job.objects.filter(scope, pk=OuterRef("front")))
+        jobs = jobs.filter(listed)
     if state == "ended":  # nearly all of them, so SQLite is kept from looking them up by state
         jobs = jobs.exclude(LIVE)
     elif state and state != "all":
         jobs = jobs.filter(LIVE if state == "active" else Q(state=state))
     if node:
         jobs = jobs.filter(ran_on([node]))
-    if mine or not actor.sees_everyone:
-        jobs = jobs.filter(owned_by(actor, Provider.objects.defer("facts")))
     if gpu:
         jobs = jobs.filter(gpus__gt=0)
     jobs = jobs if provider or sweep else distinct_jobs(jobs)
@@ -95,15 +125,20 @@ def filter_jobs(
 
 
 def project_names(actor: Actor) -> list[str]:
-    """Of the jobs that they may see."""
+    """Of the jobs that they may see, and of what they lead."""
     if actor.sees_everyone:
         return _all_projects()
-    return sorted(own_jobs(actor).exclude(project="").values_list("project", flat=True).distinct(), key=str.lower)
+    own = own_jobs(actor).exclude(project="").values_list("project", flat=True).distinct()
+    led = (project.name for project in actor.led_projects)
+    return sorted({*own, *led, *(name for _, name in actor.reach)}, key=str.lower)
 
 
-@shared("jobs")
+@shared("jobs", PROJECTS_TOPIC)
 def _all_projects() -> list[str]:
-    return sorted(filter(None, values_of(Job, "project")), key=str.lower)
+    """With the projects above them, which may have no jobs of their own."""
+    names, tree = set(filter(None, values_of(Job, "project"))), project_tree()
+    above = (project.parent for name in names if (project := tree.get(name)))
+    return sorted(names | {it.name for parent in above if parent for it in parent.line()}, key=str.lower)
 
 
 def _in_partition(name: str) -> Q:

@@ -39,7 +39,7 @@ class Log:
 
 
 def may_read_log(actor: Actor, job: Job) -> bool:
-    return actor.may_see_inside(job.provider, job.owner)
+    return actor.may_see_inside(job)
 
 
 def why_no_log(actor: Actor, job: Job, work: Job) -> str:

@@ -1,9 +1,10 @@
 """The jobs, actions, audit entries and usage that a person may see. Pages and the API read them through here."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from fleet.models import Action, AuditEntry, Provider
 from fleet.permissions import Actor, Role
@@ -24,27 +25,56 @@ def own_jobs(actor: Actor) -> QuerySet[Job]:
     return Job.objects.filter(owned_by(actor, Provider.objects.defer("facts")))
 
 
+def named_in(column: str, names: Iterable[tuple[int, str]]) -> Q:
+    """Of jobs or sweeps: those whose column has one of these names, at the provider whose id goes with it."""
+    by_provider = defaultdict(set)
+    for provider_id, name in names:
+        by_provider[provider_id].add(name)
+    found = Q(pk__in=[])
+    for provider_id, its in sorted(by_provider.items()):
+        found |= Q(provider=provider_id, **{f"{column}__among": its})
+    return found
+
+
+def led_by(actor: Actor) -> Q:
+    return named_in("project", actor.reach)
+
+
+def owned_or_led(actor: Actor) -> Q:
+    """The jobs or sweeps that they see under privacy."""
+    return owned_by(actor, Provider.objects.defer("facts")) | led_by(actor)
+
+
 def visible_jobs(actor: Actor) -> QuerySet[Job]:
-    """For looking up by id. It includes the pod that their server runs as, whoever that is listed under."""
+    """For looking up by id. It includes the pod that a visible server runs as, whoever that is listed under."""
     if actor.sees_everyone:
         return Job.objects.all()
     mine = owned_by(actor, Provider.objects.defer("facts"))
-    return Job.objects.filter(mine | Q(front__in=Job.objects.filter(mine)))
+    seen = mine | Q(front__in=Job.objects.filter(mine))
+    return Job.objects.filter(seen | led_by(actor) | _points_at(Job, "front", actor))
 
 
 def visible_sweeps(actor: Actor) -> QuerySet[Sweep]:
-    """All the tasks of a sweep have its owner, so whoever sees it may see each of them."""
-    if actor.sees_everyone:
-        return Sweep.objects.all()
-    return Sweep.objects.filter(owned_by(actor, Provider.objects.defer("facts")))
+    """All the tasks of a sweep have its owner and its project, so whoever sees it may see each of them."""
+    return Sweep.objects.all() if actor.sees_everyone else Sweep.objects.filter(owned_or_led(actor))
+
+
+def _points_at(model: type[Job | Sweep], column: str, actor: Actor) -> Q:
+    """Rows whose column has the id of something that they lead. A department has too many jobs to list their ids."""
+    return Q(Exists(model.objects.filter(led_by(actor), pk=OuterRef(column)))) if actor.reach else Q(pk__in=[])
+
+
+def _on_their(target_type: str, model: type[Job | Sweep], actor: Actor) -> Q:
+    """Of actions or audit entries: those on what they own or lead."""
+    own = model.objects.filter(owned_by(actor, Provider.objects.defer("facts"))).values("pk")
+    return Q(Q(target_id__in=own) | _points_at(model, "target_id", actor), target_type=target_type)
 
 
 def visible_actions(actor: Actor) -> QuerySet[Action]:
-    """Their own, anyone's on their jobs and sweeps, and those on nodes, which affect everyone."""
+    """Their own, anyone's on the jobs and sweeps that they own or lead, and those on nodes, which affect everyone."""
     if actor.sees_everyone:
         return Action.objects.all()
-    on_theirs = Q(target_type="job", target_id__in=own_jobs(actor).values("pk"))
-    on_theirs |= Q(target_type="sweep", target_id__in=visible_sweeps(actor).values("pk"))
+    on_theirs = _on_their("job", Job, actor) | _on_their("sweep", Sweep, actor)
     return Action.objects.filter(Q(user=actor.user_id) | Q(target_type="node") | on_theirs)
 
 
@@ -57,7 +87,7 @@ def visible_audit(actor: Actor) -> QuerySet[AuditEntry]:
     if actor.sees_everyone:
         seen |= Q(action__isnull=False) | Q(target_type="job")
     else:
-        seen |= Q(action__in=visible_actions(actor)) | Q(target_type="job", target_id__in=own_jobs(actor).values("pk"))
+        seen |= Q(action__in=visible_actions(actor)) | _on_their("job", Job, actor)
     if actor.is_operator:
         seen |= Q(target_type__in=("alert", "request", "gpu_request", "policy"))
     return AuditEntry.objects.filter(seen)

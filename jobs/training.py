@@ -55,8 +55,8 @@ def reporting_job(actor: Actor, provider: str, name: str) -> Job:
     found = found or [job for job in holding.exclude(aliases=[], runs_as=[]) if name in (*job.aliases, *job.runs_as)]
     found = found or (list(jobs.filter(native_id=name)[:1]) if provider else [])
     shown = {job.front or job for job in found}
-    theirs = [job for job in shown if actor.may_see_inside(job.provider, job.owner)]
-    theirs = theirs or (list(shown) if actor.sees_everyone else [])
+    theirs = [job for job in shown if actor.is_operator or actor.owns(job)]
+    theirs = theirs or [job for job in shown if actor.may_see(job)]
     if not theirs:
         raise NoSuchJob(f"No running job is known as '{name}'. A new job shows after its provider's next poll.")
     if len(theirs) > 1:

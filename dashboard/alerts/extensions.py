@@ -40,7 +40,7 @@ def extend_offer(job: Job) -> Offer | None:
 
 
 def why_no_request(actor: Actor, job: Job) -> Refusal | None:
-    if forbidden := actor.why_forbidden(job.provider, job.owner):
+    if forbidden := actor.why_forbidden(job):
         return Forbidden(forbidden)
     offer = extend_offer(job)
     blocked = "The job has ended." if job.ended else offer.blocked if offer else "This job cannot be extended."
@@ -58,7 +58,7 @@ class Suggestion:
 
 def suggest(actor: Actor, job: Job, minutes: int) -> Suggestion:
     minutes = min(minutes, MAX_EXTENSION)
-    if actor.why_forbidden(job.provider, job.owner):
+    if actor.why_forbidden(job):
         return Suggestion(minutes, "")
     if refusal := why_no_request(actor, job):
         return Suggestion(minutes, "", f"{refusal} Have it save a checkpoint before its time is up.")
@@ -166,7 +166,7 @@ def _close(request: ExtensionRequest, state: RequestState, by: str = "", note: s
 
 
 def _require_operator(actor: Actor) -> None:
-    if forbidden := actor.why_forbidden(None, None):
+    if forbidden := actor.why_forbidden(None):
         raise Forbidden(forbidden)
 
 

@@ -24,4 +24,4 @@ def visible_requests(actor: Actor) -> QuerySet[ExtensionRequest]:
 def may_handle(actor: Actor, alert: Alert) -> bool:
     """A researcher handles the alerts of their own jobs. The rest concern other people too."""
     job = alert.job
-    return not (actor.why_forbidden(job.provider, job.owner) if job else actor.why_forbidden(None, None))
+    return not (actor.why_forbidden(job) if job else actor.why_forbidden(None))

@@ -148,7 +148,8 @@ class JobQuery(ListQuery):
     q: str = Field("", max_length=200, description="Parts of a name, id, owner, project or node, or a host list")
     state: str = Field("all", pattern=f"^({'|'.join(STATE_CHOICES)}|)$")
     owner: str = ""
-    project: str = ""
+    person: str = Field("", description="The `key` of a person, for their jobs under all their names")
+    project: str = Field("", description="With the names that are joined to it, and the projects below it")
     partition: str = ""
     kind: str = ""
     node: str = ""
@@ -481,7 +482,7 @@ REPORT_REPLIES = {200: Receipt, 403: Problem, 404: Problem, 409: Problem, 422: P
 
 
 def _store_report(request: ApiRequest, job: Job, body: ReportIn) -> dict[str, Any]:
-    if not (request.auth.can_act and request.auth.may_see_inside(job.provider, job.owner)):
+    if not request.auth.may_report_for(job):
         raise Forbidden("Only the job's owner or an operator can report for it.")
     training = report_training(job, [TrainingPoint(**point.model_dump()) for point in body.points])
     return {"job_id": job.pk, "step": training.step}

@@ -80,6 +80,7 @@ class SweepList(Out):
 class SweepQuery(ListQuery):
     state: str = Field("all", pattern=f"^({'|'.join(STATE_CHOICES)}|)$", description="Of the whole sweep")
     owner: str = ""
+    person: str = Field("", description="The `key` of a person, for their sweeps under all their names")
     mine: bool = False
 
 

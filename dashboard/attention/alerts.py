@@ -26,8 +26,8 @@ _STEPS = {
 }
 _COLUMNS = (
     *("pk", "kind", "key", "severity", "title", "anonymous_title", "detail", "detail_time", "detail_time_index"),
-    *("path", "provider", "node", "job", "job__provider", "job__owner", "job__sweep", "gpus", "raised_at", "unknown"),
-    *("acknowledged_by", "silenced_until", "clear_since"),
+    *("path", "provider", "node", "job", "job__provider", "job__owner", "job__project", "job__sweep", "gpus"),
+    *("raised_at", "unknown", "acknowledged_by", "silenced_until", "clear_since"),
 )
 
 
@@ -75,7 +75,7 @@ def _job_page(pk: int) -> str:
 
 
 def _state(row: Any) -> OpenAlert:
-    job = (row.job__provider, row.job__owner) if row.job else None
+    job = (row.job__provider, row.job__owner, row.job__project) if row.job else None
     return OpenAlert(row.pk, row.acknowledged_by, row.silenced_until, job)
 
 

@@ -38,7 +38,7 @@ class OpenAlert(NamedTuple):
     pk: int
     acknowledged_by: str
     silenced_until: datetime | None
-    job: tuple[int, str] | None  # its provider and owner, by which a researcher may handle it
+    job: tuple[int, str, str] | None  # its provider, owner and project, by which a researcher may handle it
 
     def is_silenced(self, now: datetime) -> bool:
         return self.silenced_until is not None and self.silenced_until > now

@@ -25,6 +25,7 @@ from dashboard.pagination import flag, parameters, provider_names
 from fleet.models import Provider
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
+from jobs.models import Job
 
 ON_OVERVIEW = 6
 PRESSING_NAMED = 5
@@ -74,8 +75,9 @@ class Row:
     @cached_property
     def _theirs(self) -> list[OpenAlert]:
         def may_handle(alert: OpenAlert) -> bool:
-            provider_id, owner = alert.job or (0, None)
-            return not self.actor.why_forbidden(self.providers.get(provider_id), owner)
+            provider_id, owner, project = alert.job or (0, "", "")
+            provider = self.providers.get(provider_id)
+            return not self.actor.why_forbidden(provider and Job(provider=provider, owner=owner, project=project))
 
         return list(filter(may_handle, self.concern.alerts))
 

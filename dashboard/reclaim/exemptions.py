@@ -19,7 +19,7 @@ from jobs.sync.linking import backing_jobs
 @transaction.atomic
 def keep(actor: Actor, job: Job, *, for_good: bool = False) -> Exemption:
     job = job.front or job
-    if forbidden := actor.why_forbidden(job.provider, None if for_good else job.owner):
+    if forbidden := actor.why_forbidden(None if for_good else job):
         raise Forbidden(forbidden)
     if job.ended:
         raise Refusal("The job has ended.")
@@ -44,7 +44,7 @@ def keep(actor: Actor, job: Job, *, for_good: bool = False) -> Exemption:
 
 @transaction.atomic
 def release(actor: Actor, job: Job) -> None:
-    if forbidden := actor.why_forbidden(None, None):
+    if forbidden := actor.why_forbidden(None):
         raise Forbidden(forbidden)
     job = job.front or job
     before = _audit_values(job)

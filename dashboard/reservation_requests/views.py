@@ -82,7 +82,7 @@ def _described(item: ReservationRequest) -> Context:
 def review(request: SignedInRequest, pk: int) -> HttpResponse:
     """Shows the effect. Approving takes exactly the nodes and times whose effect was shown."""
     actor = request.user.as_actor()
-    if forbidden := actor.why_forbidden(None, None):
+    if forbidden := actor.why_forbidden(None):
         raise PermissionDenied(forbidden)
     item = get_object_or_404(visible_requests(actor), pk=pk)
     if item.state != RequestState.PENDING:

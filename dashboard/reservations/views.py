@@ -165,7 +165,7 @@ def sources_of(actor: Actor, provider: Provider) -> list[Freshness]:
 
 def _operator(request: SignedInRequest) -> Actor:
     actor = request.user.as_actor()
-    if forbidden := actor.why_forbidden(None, None):
+    if forbidden := actor.why_forbidden(None):
         raise PermissionDenied(forbidden)
     return actor
 

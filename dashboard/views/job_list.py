@@ -17,10 +17,12 @@ from fleet.actions.targets import Invalid, targets_named
 from fleet.models import Partition
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
+from fleet.projects import TOPIC as PROJECTS_TOPIC
 from fleet.providers.reports import LIVE_STATES, JobState
 from jobs.failures.models import TOPIC as FAILURES_TOPIC
 from jobs.filters import STATE_CHOICES, STATE_GROUPS, filter_jobs, project_names
 from jobs.models import Job, Sweep
+from jobs.people import TOPIC as PEOPLE_TOPIC
 from jobs.permissions import visible_sweeps
 from jobs.queue.outlook import QUEUE_TOPIC
 from jobs.sorts import job_sorts, sweep_sorts
@@ -36,6 +38,7 @@ FILTERS = (
     "state",
     "provider",
     "owner",
+    "person",
     "project",
     "partition",
     "kind",
@@ -97,7 +100,9 @@ def job_list(request: SignedInRequest) -> HttpResponse:
             "providers": provider_names(),
             "partitions": sorted({*Partition.objects.values_list("name", flat=True), given["partition"]} - {""}),
             "extra": {
-                name: given[name] for name in ("owner", "kind", "node", "model", "sweep", "cause") if given[name]
+                name: given[name]
+                for name in ("owner", "person", "kind", "node", "model", "sweep", "cause")
+                if given[name]
             },
             "projects": list(filter(None, dict.fromkeys([*project_names(reader), given["project"]]))),
             "span": [(name, given[name], "date" if _is_date(given[name]) else "text") for name in ("since", "until")],
@@ -105,12 +110,13 @@ def job_list(request: SignedInRequest) -> HttpResponse:
         }
 
     reader = reader_of(request)
+    of_names = [PROJECTS_TOPIC, PEOPLE_TOPIC] if given["project"] or given["person"] else []
     if reader.sees_everyone and not flags["mine"]:
-        fragment = Fragment(LIST_TOPICS, content, common=True)
-    elif STATE_GROUPS.get(given["state"], {given["state"]}) <= LIVE_STATES:
-        fragment = Fragment([], content, subject=person_subject(request.user))
+        fragment = Fragment([*LIST_TOPICS, *of_names], content, common=True)
+    elif STATE_GROUPS.get(given["state"], {given["state"]}) <= LIVE_STATES and (flags["mine"] or not reader.reach):
+        fragment = Fragment(of_names, content, subject=person_subject(request.user))
     else:
-        fragment = Fragment(LIST_TOPICS, content)
+        fragment = Fragment([*LIST_TOPICS, *of_names], content)
     return live_view(request, "jobs/list", fragment, frame)
 
 

@@ -11,7 +11,7 @@ from dashboard.alerts.extensions import suggest
 from dashboard.alerts.models import NOTICES_TOPIC
 from dashboard.charts import StepChart
 from dashboard.history import actions_on
-from dashboard.live import Context, Fragment, latest_version, live_view, state_for
+from dashboard.live import Context, Fragment, latest_version, live_view, reader_of, state_for
 from dashboard.pagination import parameters
 from dashboard.tables import job_rows, rows_for
 from dashboard.views.efficiency import job_history, job_use
@@ -47,7 +47,7 @@ METRIC_NAMES = {**CURVE_TITLES, "grad_norm": "Gradient norm"}
 
 def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
     with latest_version(request):
-        asked, names = watched_job(pk), possible_names(request.user)
+        asked, names, led = watched_job(pk), possible_names(request.user), reader_of(request).reach
     if asked is None:
         raise Http404
 
@@ -94,8 +94,8 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "actions": actions_on(actor, job) if was_acted_on(("job", pk)) else [],
         }
 
-    # Its owner has buttons, a log and notices that others lack. A deployment's page lists other jobs.
-    common = request.user.sees_everyone and asked.owner not in names
+    # Its owner and its leads have buttons, a log and notices that others lack. A deployment's page lists other jobs.
+    common = request.user.sees_everyone and asked.owner not in names and (asked.provider, asked.project) not in led
     topics = [NOTICES_TOPIC, *(LIST_TOPICS if asked.kind == JobKind.SERVICE else ())]
     fragment = Fragment(topics, content, common, subject=job_subject(pk))
     inserts = {"charts": Fragment([], charts, request.user.sees_everyone, subject=fragment.subject, can_wait=True)}

@@ -50,6 +50,7 @@ _RUN = ("ended_at", "cost", "gpu_use__read_until", "training__total_steps", "tra
 class WatchedJob(NamedTuple):
     provider: int
     owner: str
+    project: str
     kind: str
     family: list[int]  # itself, the jobs that it runs as, and the server that runs as it
     trains: bool
@@ -116,7 +117,8 @@ def _linked_names() -> dict[int, list[Any]]:
 
 @watched("jobs", "metrics", "training", FAILURES_TOPIC)
 def watched_job(ids: Collection[int]) -> Iterator[tuple[int, WatchedJob]]:
-    jobs = list(Job.objects.filter(Q(pk__in=ids) | Q(front__in=ids)).values_list(*_JOB, "provider", "owner", "kind"))
+    columns = (*_JOB, "provider", "owner", "project", "kind")
+    jobs = list(Job.objects.filter(Q(pk__in=ids) | Q(front__in=ids)).values_list(*columns))
     attempts = Attempt.objects.filter(job__in=[job[0] for job in jobs]).order_by("pk")
     runs, faults = _grouped(attempts.values_list("job", "pk", *_CAUSE, *_RUN)), _faults().recent
     held = _grouped(Allocation.objects.filter(attempt__in=attempts).values_list("attempt__job", "node"), whole=False)
@@ -128,7 +130,7 @@ def watched_job(ids: Collection[int]) -> Iterator[tuple[int, WatchedJob]]:
             family = [*(row[0] for row in rows), *filter(None, [job[3]])]
             trains = any(step is not None for *_, step in runs[pk])
             waits = job[2] == JobState.QUEUED
-            yield pk, WatchedJob(job[-3], job[-2], job[-1], family, trains, waits, fingerprint(seen))
+            yield pk, WatchedJob(job[-4], job[-3], job[-2], job[-1], family, trains, waits, fingerprint(seen))
 
 
 @watched("nodes", "jobs", "metrics")

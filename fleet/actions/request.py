@@ -63,7 +63,7 @@ def _offers(
     closed = targets.why_closed(row, subject.provider)
 
     def offer(verb: Verb, ability: Ability) -> Offer:
-        forbidden = actor.why_forbidden(subject.provider, subject.owner, spends=ability.spends and not ability.blocked)
+        forbidden = actor.why_forbidden(subject, spends=ability.spends and not ability.blocked)
         forbidden = forbidden or targets.why_forbidden(actor, row, verb.name)
         blocked = forbidden or closed or told(ability.blocked, admin=actor.is_admin)
         shown = not blocked or targets.applies(row, verb.name)
@@ -117,7 +117,7 @@ def request_action(
                 message="Waiting for a worker.",
                 due_at=timezone.now() + SWEEP_AFTER,
             )
-            if forbidden := actor.why_forbidden(subject.provider, subject.owner):
+            if forbidden := actor.why_forbidden(subject):
                 raise Forbidden(forbidden)
             if earlier := _earlier_request(actor, action, targets.verb(verb)):
                 return earlier
@@ -154,7 +154,7 @@ def _validate(actor: Actor, target: models.Model, action: Action) -> None:
     if closed := targets.why_closed(target, subject.provider):
         raise Refusal(closed)
     ability = require(_abilities(target, subject.provider), action.verb, admin=actor.is_admin)
-    if forbidden := actor.why_forbidden(subject.provider, subject.owner, spends=ability.spends):
+    if forbidden := actor.why_forbidden(subject, spends=ability.spends):
         raise Forbidden(forbidden)
     verb = targets.verb(action.verb)
     action.verb_label = ability.label or (verb.label if verb else "")

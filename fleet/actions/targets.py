@@ -67,6 +67,7 @@ class Subject(msgspec.Struct, frozen=True):
     provider: Provider
     label: str
     owner: str | None
+    project: str
     attempt: str = ""
     group: str = ""
 
@@ -172,7 +173,7 @@ class NodeTargets(Targets[Node]):
     verbs = (Verb("drain", "Drain", needs_reason=True), Verb("resume", "Resume"))
 
     def subject(self, target: Node) -> Subject:
-        return Subject(target.provider, target.name, owner=None, attempt=_outage(target.reason_at))
+        return Subject(target.provider, target.name, owner=None, project="", attempt=_outage(target.reason_at))
 
     def abilities(self, adapter: Adapter, target: Node) -> dict[str, Ability]:
         abilities = adapter.node_abilities(target.as_report())
@@ -211,7 +212,7 @@ class QuotaTargets(Targets[Quota]):
     verbs = (Verb("set_quota", "Set quota"), Verb("set_cycle", "Set cycle"))
 
     def subject(self, target: Quota) -> Subject:
-        return Subject(target.provider, str(target), owner=None)
+        return Subject(target.provider, str(target), owner=None, project="")
 
     def abilities(self, adapter: Adapter, target: Quota) -> dict[str, Ability]:
         return adapter.quota_abilities(target.as_report())

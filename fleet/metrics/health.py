@@ -314,7 +314,7 @@ class FaultDetector:
 
 @transaction.atomic
 def clear_fault(actor: Actor, fault: Fault) -> None:
-    if forbidden := actor.why_forbidden(None, owner=None):
+    if forbidden := actor.why_forbidden(None):
         raise Forbidden(forbidden)
     Provider.lock_site(fault.machine.site)
     if Fault.objects.filter(pk=fault.pk, ended_at=None).update(ended_at=timezone.now(), cleared_by=actor.name):

@@ -39,7 +39,7 @@ CORDON_SOURCE = "maintenance"  # of the drains that gpudeck asks for ahead of a 
 
 
 def require_operator(actor: Actor) -> None:
-    if forbidden := actor.why_forbidden(None, None):
+    if forbidden := actor.why_forbidden(None):
         raise Forbidden(forbidden)
 
 
@@ -125,7 +125,7 @@ class ReservationTargets(Targets[Reservation]):
         return provider.why_no_actions if target.listed or provider.archived_at else ""
 
     def subject(self, target: Reservation) -> Subject:
-        return Subject(target.provider, target.name, owner=None, attempt=times_seen(target))
+        return Subject(target.provider, target.name, owner=None, project="", attempt=times_seen(target))
 
     def abilities(self, adapter: Adapter, target: Reservation) -> dict[str, Ability]:
         offered = adapter.reservation_abilities() if target.listed else {}

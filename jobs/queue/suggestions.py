@@ -60,7 +60,7 @@ class _Runs(NamedTuple):
 
 def suggestions(actor: Actor, job: Job, blocker: Blocker) -> list[Suggestion]:
     """For those who may act on the job, and only what they may do. The surest come first."""
-    if actor.why_forbidden(job.provider, job.owner) or job.provider_id not in (current := current_providers()):
+    if actor.why_forbidden(job) or job.provider_id not in (current := current_providers()):
         return []
     allowed = {offer.verb.name for offer in offers(actor, job) if not offer.blocked}
     is_theirs = job.owner in actor.names_at(job.provider)

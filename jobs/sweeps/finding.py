@@ -7,18 +7,17 @@ from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 from django.db.models.lookups import IsNull
 
 from fleet.clusters import once
-from fleet.models import Feed, Provider
+from fleet.models import Feed
 from fleet.permissions import Actor
 from fleet.providers.reports import LIVE_STATES
-from jobs.filters import STATE_GROUPS, filter_jobs
+from jobs.filters import STATE_GROUPS, filter_jobs, in_project, of_person, whose
 from jobs.models import Job, Sweep, SweepKind
-from jobs.permissions import owned_by, visible_sweeps
 from jobs.search import may_hold_match, of_model
 from jobs.spans import parse_moment
 from jobs.sync.sweeps.membership import BURST_GAP
 
 FEW = 1000  # jobs
-_ALIKE_IN_ALL_TASKS = ("provider", "owner", "mine")
+_ALIKE_IN_ALL_TASKS = ("provider", "owner", "person", "mine")
 
 
 def distinct_sweeps(sweeps: QuerySet[Sweep]) -> QuerySet[Sweep]:
@@ -28,13 +27,12 @@ def distinct_sweeps(sweeps: QuerySet[Sweep]) -> QuerySet[Sweep]:
 
 
 def filter_sweeps(
-    actor: Actor, *, provider: str = "", owner: str = "", state: str = "", mine: bool = False
+    actor: Actor, *, provider: str = "", owner: str = "", person: str = "", state: str = "", mine: bool = False
 ) -> QuerySet[Sweep]:
     """`state` is that of the whole sweep. Twins' copies are still in."""
     exact = {"provider__name": provider, "owner": owner}
-    sweeps = visible_sweeps(actor).filter(**{column: value for column, value in exact.items() if value})
-    if mine:
-        sweeps = sweeps.filter(owned_by(actor, Provider.objects.defer("facts")))
+    sweeps = Sweep.objects.filter(whose(actor, mine=mine), of_person(person))
+    sweeps = sweeps.filter(**{column: value for column, value in exact.items() if value})
     if state in ("active", "ended"):
         return sweeps.filter(ended_at__isnull=state == "active")
     return sweeps.filter(state=state) if state and state != "all" else sweeps
@@ -70,7 +68,7 @@ def with_task_in(jobs: QuerySet[Job], sweeps: QuerySet[Sweep], likely: Q) -> Que
 def _may_match(filters: Mapping[str, Any]) -> Q:
     found = may_hold_match(filters["q"])
     if filters["project"]:
-        found &= Q(project=filters["project"]) | Q(varied=True)
+        found &= in_project(filters["project"]) | Q(varied=True)
     if filters["model"]:
         found &= of_model(filters["model"]) | Q(gpu_model="")
     if since := parse_moment("since", filters["since"]):

@@ -142,7 +142,7 @@ class SweepTargets(Targets[Sweep]):
 
     def subject(self, target: Sweep) -> Subject:
         label = target.label if target.label.endswith(f"/{target.name}") else f"{target.label} {target.name}".strip()
-        return Subject(target.provider, label, target.owner)
+        return Subject(target.provider, label, target.owner, target.project)
 
     def abilities(self, adapter: Adapter, target: Sweep) -> dict[str, Ability]:
         picked = {RERUN_TASKS.name: Ability()} if target.kind == SweepKind.ARRAY else {}
@@ -177,7 +177,7 @@ class SweepTargets(Targets[Sweep]):
         found = _bind_picked(action, target) if action.verb == RERUN_TASKS.name else _bind_failed(action, target)
         if not found.jobs:
             raise Refusal(told(found.why_empty, admin=actor.is_admin))
-        if forbidden := actor.why_forbidden(target.provider, target.owner, spends=found.spends):
+        if forbidden := actor.why_forbidden(target, spends=found.spends):
             raise Forbidden(forbidden)
         if excluded := action.params.get("exclude_nodes"):
             _require_a_node_left(target.provider, found.jobs, set(excluded))

@@ -116,7 +116,7 @@ def why_not(actor: Actor, sweep: Sweep, selection: Selection) -> str:
         return offer.blocked if offer else "This action does not apply here."
     if not selection.jobs:
         return told(selection.why_empty, admin=actor.is_admin)
-    return actor.why_forbidden(sweep.provider, sweep.owner, spends=selection.spends)
+    return actor.why_forbidden(sweep, spends=selection.spends)
 
 
 def _most_used(jobs: Sequence[Job]) -> tuple[float | None, dict[str, float]]:

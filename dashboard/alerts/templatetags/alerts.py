@@ -52,7 +52,7 @@ def in_words(detail: Detail) -> str:
 def notices_of(job: Job, user: User) -> dict[str, Any]:
     """What a live job's page says about extension requests. It is empty except for its owner and operators."""
     actor = user.as_actor()
-    if job.ended or actor.why_forbidden(job.provider, job.owner):
+    if job.ended or actor.why_forbidden(job):
         return {}
     latest = job.extension_requests.select_related("action").order_by("-pk").first()
     pending = latest is not None and latest.state == RequestState.PENDING
