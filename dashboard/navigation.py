@@ -70,6 +70,7 @@ SETTINGS = (
     Entry("providers", "Providers", ADMINS),
     Entry("people", "People", ADMINS),
     Entry("displays", "Wall displays", ADMINS),
+    Entry("announcement", "Announcement", ADMINS),
     Entry("gpu_models", "GPU models", ADMINS),
     Entry("cause_rules", "Causes", ADMINS),
     Entry("prices", "Prices", ADMINS),

@@ -1,3 +1,11 @@
-from django.urls import URLPattern
+from django.urls import path
 
-urlpatterns: list[URLPattern] = []
+from dashboard.announcements import views
+
+urlpatterns = [
+    path("announcement/", views.edit_announcement, name="announcement"),
+    path("announcement/banner/", views.banner, name="announcement_banner"),
+    path("announcement/remove/", views.remove_announcement, name="remove_announcement"),
+    path("announcement/links/", views.add_link, name="add_help_link"),
+    path("announcement/links/<int:pk>/remove/", views.remove_link, name="remove_help_link"),
+]

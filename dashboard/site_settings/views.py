@@ -12,6 +12,7 @@ from django.views.decorators.http import require_safe
 from dashboard.accounts.models import User
 from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.alerts.models import Destination, rules_by_kind
+from dashboard.announcements.models import posted
 from dashboard.navigation import SETTINGS
 from dashboard.reclaim.models import Mode, Policy
 from dashboard.site_settings.installation import site_settings
@@ -37,7 +38,7 @@ def general(request: SignedInRequest) -> HttpResponse:
 
 
 def _summaries() -> dict[str, Summary]:
-    sources, rules = freshness(), rules_by_kind().values()
+    sources, rules, announced = freshness(), rules_by_kind().values(), posted()
     unwell = Counter(source.status for source in sources if source.stale)
     modes = dict(Policy.objects.values_list("mode").annotate(Count("pk")))
     failing = Destination.objects.filter(enabled=True).exclude(error="").count()
@@ -53,6 +54,10 @@ def _summaries() -> dict[str, Summary]:
         ),
         "displays": Summary(
             "Links for screens that need no sign-in.", _count(Display.objects.exclude(digest=None).count(), "link")
+        ),
+        "announcement": Summary(
+            "A line at the top of pages and walls, and help links.",
+            f"{'Posted' if announced.announcement else 'None'}, {_count(len(announced.links), 'link').lower()}",
         ),
         "gpu_models": Summary("One name for each spelling of a card.", _count(GpuSpelling.objects.count(), "mapping")),
         "cause_rules": Summary(

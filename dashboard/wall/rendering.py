@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from django.http import HttpRequest
 from django.template.loader import render_to_string
 
+from dashboard.announcements import models as announcements
 from dashboard.attention import listing
 from dashboard.live import Context, Fragment, state_for
 from dashboard.live.fragments import Drawing, current_drawing
@@ -25,7 +26,7 @@ _CROWDED = ((Panel.FREE, Panel.QUOTAS), (Panel.GRID, Panel.JOBS), (Panel.USE, Pa
 Screen = list[list[Panel]]  # its columns
 
 REDRAW_EVERY = 30  # seconds, for what changes with time alone, such as a start that becomes slow
-TOPICS = ("quotas", *listing.TOPICS)
+TOPICS = ("quotas", announcements.TOPIC, *listing.TOPICS)
 _PANELS: dict[str, Callable[[Scope], Context]] = {
     Panel.FREE: panels.free_panel,
     Panel.GRID: panels.grid_panel,
@@ -91,6 +92,7 @@ def _draw(scope: Scope, chosen: list[str], rotating: bool) -> str:
         "jobs": contents.get(Panel.JOBS),
         "problems": contents.get(Panel.ALERTS),
         "coming": panels.coming(scope),
+        "posted": announcements.posted().for_walls(),
         "stale_providers": [item.provider.name + " (paused)" * item.provider.paused for item in stale_providers],
         "stale_since": min((item.as_of for item in stale_providers if item.as_of), default=None),
     }

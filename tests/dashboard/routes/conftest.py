@@ -7,6 +7,7 @@ from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken
 from dashboard.alerts.models import Alert, Destination, ExtensionRequest, Watch
+from dashboard.announcements.models import Announcement, HelpLink
 from dashboard.reclaim.models import Policy
 from dashboard.reservation_requests.models import ReservationRequest
 from dashboard.wall.models import Display
@@ -51,6 +52,8 @@ def prepared(provider, slurm, poll, person, api, work, measure):
     ids["policy"] = Policy.objects.create(provider_id=ids["provider"]).pk
     ids["link"] = Identity.objects.create(provider_id=ids["provider"], username="b", user_id=ids["user"]).pk
     ids["price"] = Price.objects.create(model="a100", per_hour=2, currency="EUR").pk
+    Announcement.objects.create(text="Scratch is full")
+    ids["help_link"] = HelpLink.objects.create(label="Guide", url="https://example.org/guide").pk
     ids["budget"] = Budget.objects.create(project="vision", gpu_hours=10).pk
     ids["tomorrow"] = f"{timezone.localtime(now + timedelta(days=1)):%Y-%m-%d}T12:00"
     times = {"starts_at": now + timedelta(hours=1), "ends_at": now + timedelta(hours=2)}

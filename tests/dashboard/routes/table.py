@@ -228,6 +228,16 @@ ROUTES |= {f"GET /api/v1/statements/{THIS_MONTH}{part}": SIGNED_IN for part in (
 ROUTES |= {f"{method} /statements/2024-03/close/": ADMIN for method in ("GET", "POST")}
 ROUTES["POST /api/v1/statements/2024-03/close"] = ADMIN
 
+# The announcement and help links
+ROUTES |= {
+    **dict.fromkeys(("GET /announcement/banner/", "GET /api/v1/announcement"), SIGNED_IN),
+    "GET /announcement/": ADMIN,
+    **{f"POST /announcement/{what}": ADMIN for what in ("", "remove/", "links/", "links/{help_link}/remove/")},
+    **{f"POST /api/v1/{what}/remove": ADMIN for what in ("announcement", "help_links/{help_link}")},
+    'POST /api/v1/announcement {{"text":"new"}}': ADMIN,
+    'POST /api/v1/help_links {{"label":"new","url":"mailto:help@example.org"}}': ADMIN,
+}
+
 # The demo
 ROUTES["GET /outbox/"] = NOBODY  # outside the demo
 
