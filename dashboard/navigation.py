@@ -49,6 +49,7 @@ MAIN = {
         Entry("nodes", "Nodes", needs="nodes"),
         Entry("calendar", "Calendar", needs="nodes", also=_RESERVATIONS),
         Entry("reliability", "Reliability", needs="nodes"),
+        Entry("capacity", "Capacity", needs="nodes"),
         Entry("alerts", "Alerts"),
         Entry("providers", "Providers", STAFF),
     ),

@@ -1,3 +1,7 @@
-from django.urls import URLPattern
+from django.urls import path
 
-urlpatterns: list[URLPattern] = []
+from dashboard.capacity import views
+
+urlpatterns = [
+    path("capacity/", views.capacity_page, name="capacity"),
+]

@@ -160,6 +160,9 @@ ROUTES |= {
     'POST /api/v1/gpu_models/remove {{"spelling":"small"}}': ADMIN,
 }
 
+# Capacity
+ROUTES |= {"GET /capacity/": SIGNED_IN}
+
 # Causes and reliability
 RULE = '{{"phrase":"another","kind":"network","whose":"site","evidence":"so"}}'
 ROUTES |= {

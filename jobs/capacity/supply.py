@@ -1,0 +1,77 @@
+"""The GPUs that the fleet had, and in what state, from the ledger of its nodes."""
+
+from collections.abc import Collection, Iterator
+from enum import StrEnum
+from functools import cache
+from typing import NamedTuple
+
+import msgspec
+from django.db.models import Q, TextField
+from django.db.models.functions import Cast
+from django.utils import timezone
+
+from fleet.db import snapshot
+from fleet.models import Condition, Feed, NodeInterval
+from jobs.failures.outages import OUT, absences
+from jobs.usage.periods import milliseconds, moment_of
+
+
+class State(StrEnum):
+    IN_SERVICE = "in_service"
+    RESERVED = "reserved"
+    DOWN = "down"  # an outage, as the reliability report counts it. Jobs may still be running on a drained node
+    PLANNED = "planned"  # maintenance
+    UNKNOWN = "unknown"
+
+
+_STATES: dict[str, State] = {Condition.IN_SERVICE: State.IN_SERVICE, Condition.RESERVED: State.RESERVED}
+
+
+class Span(NamedTuple):
+    """One node's GPUs of one model in one state. Times are the usage ledger's milliseconds."""
+
+    provider: int
+    node: str
+    partitions: tuple[str, ...]
+    model: str  # as the provider spells it
+    gpus: float  # in whole cards
+    state: State
+    since: int
+    until: int
+
+
+def spans(since: int, until: int, providers: Collection[int]) -> list[Span]:
+    """Cut to this time, and to now. Each machine counts once. Of time that no span covers, nothing is known."""
+    until = min(until, milliseconds(timezone.now()))
+    with snapshot():
+        return [span for span in _spans(since, until, list(providers)) if span.since < span.until]
+
+
+def _spans(since: int, until: int, providers: list[int]) -> Iterator[Span]:
+    start, end, at = moment_of(since), moment_of(until), cache(milliseconds)
+    feeds = {(it.provider_id, it.name): it for it in Feed.objects.filter(provider__in=providers) if it.succeeded_at}
+    polls = {key: (at(feed.succeeded_at), feed.stale) for key, feed in feeds.items()}
+    rows = NodeInterval.objects.filter(provider__in=providers, duplicate=False, gpus__gt=0, started_at__lt=end)
+    rows = rows.filter(Q(ended_at=None) | Q(ended_at__gt=start))
+    columns = ("provider", "node", "feed", "model", "gpus", "condition", "started_at", "ended_at")
+    partitions_of = cache(lambda text: tuple(msgspec.json.decode(text)))
+    planned = {
+        (absence.provider_id, absence.node, at(part.started_at)): at(part.until)
+        for absence in absences(start, end, provider__in=providers)
+        for part in absence.parts
+        if part.planned and part.until > part.started_at
+    }
+    for provider, node, feed, model, gpus, condition, started, ended, listed in rows.values_list(
+        *columns, Cast("partitions", TextField())
+    ):
+        first, what = at(started), (provider, node, partitions_of(listed), model, gpus)
+        polled, stale = polls.get((provider, feed), (first, False))
+        last = at(ended) if ended else max(first, polled)
+        if condition in OUT:  # maintenance can only be the beginning of an interval
+            turn = min(last, planned.get((provider, node, first), first))
+            yield Span(*what, State.PLANNED, max(first, since), min(turn, until))
+            yield Span(*what, State.DOWN, max(turn, since), min(last, until))
+        else:
+            yield Span(*what, _STATES.get(condition, State.UNKNOWN), max(first, since), min(last, until))
+        if stale and not ended:
+            yield Span(*what, State.UNKNOWN, max(last, since), until)
