@@ -8,7 +8,7 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from fleet.models import Action, AuditEntry, Provider
 from fleet.permissions import Actor, Role
-from fleet.projects import Reach
+from fleet.projects import Project, Reach
 from jobs.models import Job, Sweep
 
 OTHERS = "(others)"  # shown in place of every owner and project that the viewer may not see
@@ -101,8 +101,18 @@ class Visibility:
     only_own: bool = False  # the rest are left out, and not merely nameless
     led: Reach = frozenset()  # the projects in which every owner is seen by name
 
-    def shows(self, provider: int, owner: str) -> bool:
-        return self.own is None or (provider, owner) in self.own
+    @property
+    def private(self) -> bool:
+        return self.own is not None
+
+    def shows(self, provider: int, owner: str, project: str) -> bool:
+        return self.own is None or (provider, owner) in self.own or (provider, project) in self.led
+
+    def leads(self, project: Project) -> bool:
+        """Whether they see the project at some provider, or all of a department that no provider has."""
+        if project.sources:
+            return any((source.provider_id, source.name) in self.led for source in project.sources)
+        return bool(reach := project.reach) and reach <= self.led
 
 
 EVERYONE = Visibility()

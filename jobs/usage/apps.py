@@ -1,4 +1,5 @@
 from django.apps import AppConfig
+from django.conf import settings
 from django.db.models.signals import post_delete, post_save
 
 
@@ -7,9 +8,10 @@ class UsageConfig(AppConfig):
 
     def ready(self) -> None:
         from fleet.config import provider_deleting, providers_joined
+        from fleet.models import Identity
         from fleet.node_intervals import nodes_added
         from jobs.models import GpuUse
-        from jobs.usage import ledger
+        from jobs.usage import ledger, people
         from jobs.usage.budgets import note_change
         from jobs.usage.models import Budget
 
@@ -19,3 +21,6 @@ class UsageConfig(AppConfig):
         post_save.connect(ledger.meter_one, GpuUse)
         post_save.connect(note_change, Budget)
         post_delete.connect(note_change, Budget)
+        for model in (settings.AUTH_USER_MODEL, Identity):
+            post_save.connect(people.note_change, model)
+            post_delete.connect(people.note_change, model)

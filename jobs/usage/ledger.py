@@ -28,6 +28,7 @@ from fleet.db import CHUNK, chunks, fingerprint, rewrite, write_rows
 from fleet.models import Provider
 from fleet.polling.freshness import current_providers
 from jobs.models import RUN_ID, Allocation, Attempt, GpuSummary, GpuUse, Job
+from jobs.usage import people
 from jobs.usage.figures import KWH
 from jobs.usage.live import Horizons
 from jobs.usage.models import Backlog, SeenName, Total, UsageInterval, UsageRun
@@ -105,6 +106,8 @@ def _note_names(names: Mapping[int, Iterable[tuple[str, ...]]]) -> None:
         write_rows(SeenName, _OF_NAME, list(new))
         if named := [(pk, name) for pk, kind, name in new if kind == "project"]:
             projects.note_names(named)
+        if any(kind == "owner" for _, kind, _ in new):
+            people.note_owners()
 
 
 def amend(run_ids: Iterable[int], change: Callable[[Run], None]) -> None:

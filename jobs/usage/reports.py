@@ -2,11 +2,11 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, datetime
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any, Literal, get_args
 
@@ -19,23 +19,27 @@ from fleet import catalog
 from fleet.catalog import NO_GPU
 from fleet.db import Query, Rows, chunks, dialect, snapshot
 from fleet.models import Provider
+from fleet.projects import Project, project_tree
 from jobs.permissions import EVERYONE, OTHERS, Visibility
 from jobs.usage import ledger, live
 from jobs.usage.figures import COIN, COUNTS, HOUR, KWH, OUTCOMES, Figures, add, new_figures, sums_of
 from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
+from jobs.usage.people import Name, Person, everyone, keys_among
 from jobs.usage.periods import EARLIEST, LATEST, Stretch, midnight, next_month, stretches
 from jobs.usage.prices import Prices
 from jobs.usage.runs import Run
 from jobs.usage.totals import NAMES, Part, cut_for, joined, split
 from jobs.usage.waits import Waits, repack
 
-Grouping = Literal["owner", "project", "provider", "model", "partition", "qos", "day", "month"]
+Grouping = Literal["owner", "project", "tree", "cost_centre", "provider", "model", "partition", "qos", "day", "month"]
 GROUPINGS: tuple[str, ...] = get_args(Grouping)
-FILTERS = ("provider", *NAMES)
+AS_BILLED = "name"  # groups by the providers' names for projects, whatever has been joined
+FILTERS = ("provider", *NAMES, "person", "cost_centre")
 IN_TIME = ("day", "month")
 CATCH_UP_SECONDS = 3  # that a report may spend on what an upgrade or a change of time zone has left
 
-_PERSONAL = frozenset(("owner", "project"))
+_OF_PROJECTS = ("project", "tree", "cost_centre", AS_BILLED)
+_PERSONAL = frozenset(("owner", *_OF_PROJECTS))
 
 
 class Line(msgspec.Struct, frozen=True):
@@ -175,11 +179,15 @@ class Selection:
     first: date
     last: date
     provider: str = ""
-    owner: str = ""
-    project: str = ""
+    owner: str = ""  # a user name at any provider, or a person
+    project: str = ""  # with the names that are joined to it, and all below it
     model: str = ""
     partition: str = ""
     qos: str = ""
+    person: str = ""  # see `People.find`
+    cost_centre: str = ""
+    alone: bool = False  # leaves out what is below the project
+    project_keys: frozenset[str] | None = None  # the providers' names, casefolded, whatever the tree says of them
 
     def __post_init__(self) -> None:
         if not all(EARLIEST <= day <= LATEST for day in (self.first, self.last)):
@@ -188,7 +196,7 @@ class Selection:
             raise BadPeriod(f"The period ends before it begins: from {self.first} to {self.last}.")
 
     @classmethod
-    def of(cls, first: date | None, last: date | None, **names: str) -> "Selection":
+    def of(cls, first: date | None, last: date | None, **names: Any) -> "Selection":
         """By default up to today, and from the first of the last day's month."""
         last = last or max(timezone.localdate(), first or EARLIEST)
         return cls(first or last.replace(day=1), last, **names)
@@ -203,40 +211,91 @@ class NotReady(Exception):
 
 
 @dataclass(frozen=True)
+class Branch:
+    """Where a rolled-up line hangs. Only the lines with no parent add up to the total."""
+
+    parent: str | None
+    depth: int
+    own_gpu_hours: float | None  # without those below it
+
+
+@dataclass(frozen=True)
 class Report:
     total: Line
-    lines: dict[str, list[Line]]  # by grouping: days and months in order, the others with the most GPU-hours first
+    # By grouping. Days and months are in order, the others have the most GPU-hours first, and a tree each parent first.
+    lines: dict[str, list[Line]]
     as_of: datetime  # live runs are counted up to their provider's last good poll before this
+    people: dict[str, Person] = field(default_factory=dict)  # by the key of their line
+    branches: dict[str, Branch] = field(default_factory=dict)  # by the key of each line of the tree
 
 
 def report(
     selection: Selection, *groupings: str, visibility: Visibility = EVERYONE, prices: Prices | None = None
 ) -> Report:
+    flat = dict.fromkeys("project" if by == "tree" else by for by in groupings)
     with _caught_up():
         scope = _Scope(selection, visibility, prices)
-        accumulators = {by: scope.accumulators(by) for by in sorted(groupings, key=lambda by: by == "month")}
+        accumulators = {by: scope.accumulators(by) for by in sorted(flat, key=lambda by: by == "month")}
         # The total comes from the grouping with the fewest rows.
         whole = Accumulator.of(min(accumulators.values() or [scope.accumulators("provider")], key=len).values())
-    lines = {}
-    for by, found in accumulators.items():
-        lines[by] = [line for key, item in found.items() if not (line := item.line(key, scope.prices)).empty]
-        lines[by].sort(key=lambda line: (0 if by in IN_TIME else -(line.gpu_hours or 0), line.key))
-    return Report(whole.line("", scope.prices), lines, scope.now)
+        found = Report(whole.line("", scope.prices), {}, scope.now)
+        if "owner" in accumulators:
+            people = [key for key in accumulators["owner"] if isinstance(key, Person)]
+            keys = keys_among(people) if visibility.private else {person: person.key for person in people}
+            accumulators["owner"] = {keys.get(key, key): item for key, item in accumulators["owner"].items()}
+            found.people.update({key: person for person, key in keys.items()})
+        for by, some in accumulators.items():
+            found.lines[by] = _ranked(some, scope.prices)
+            if by in IN_TIME:
+                found.lines[by].sort(key=lambda line: line.key)
+        if "tree" in groupings:
+            _roll_up(found, accumulators["project"], scope)
+    return Report(found.total, {by: found.lines[by] for by in groupings}, found.as_of, found.people, found.branches)
+
+
+def _ranked(accumulators: dict[str, Accumulator], prices: Prices) -> list[Line]:
+    lines = [line for key, item in accumulators.items() if not (line := item.line(key, prices)).empty]
+    return sorted(lines, key=lambda line: (-(line.gpu_hours or 0), line.key))
+
+
+def _roll_up(found: Report, own: dict[str, Accumulator], scope: "_Scope") -> None:
+    lines = {line.key: line for line in found.lines["project"]}
+    parts: dict[str, list[str]] = defaultdict(list)
+    parents: dict[str, str | None] = {}
+    for key in lines:
+        line = [key, *scope.above(key, lines)]
+        parents.update(zip(line, [*line[1:], None], strict=True))
+        for name in line:
+            parts[name].append(key)
+    rolled = [
+        lines[key] if keys == [key] else Accumulator.of(own[it] for it in keys).line(key, scope.prices)
+        for key, keys in parts.items()
+    ]
+    children = defaultdict(list)
+    for item in sorted(rolled, key=lambda line: (-(line.gpu_hours or 0), line.key), reverse=True):
+        children[parents[item.key]].append(item)
+    found.lines["tree"], waiting = [], [(item, 0) for item in children[None]]
+    while waiting:
+        item, depth = waiting.pop()
+        found.lines["tree"].append(item)
+        found.branches[item.key] = Branch(
+            parents[item.key], depth, lines[item.key].gpu_hours if item.key in lines else 0
+        )
+        waiting += [(child, depth + 1) for child in children[item.key]]
 
 
 def spending(
     first: date, last: date, *, owners: Iterable[str] = (), projects: Iterable[str] = ()
-) -> dict[tuple[int, str] | str, Line]:
-    """The lines of these owners, by provider id and name, and of these projects, by casefolded name."""
+) -> dict[Name | str, Line]:
+    """The lines of these owners, by provider id and name, and of the providers' projects, by casefolded name."""
     found: dict[Any, Accumulator] = defaultdict(Accumulator)
-    folded = {name.casefold() for name in projects}
     with _caught_up():
         scope = _Scope(Selection(first, last), EVERYONE)
         if names := set(owners):
             scope.names = {"owner": names}
             scope.add_up(["provider_id", "owner"], lambda day, *key: found[key])
-        if folded:
-            scope.names = {"project": {name for name in seen_names("project") if name.casefold() in folded}}
+        if folded := {name.casefold() for name in projects}:
+            scope.names = {"project": {name for name in scope.seen("project") if name.casefold() in folded}}
             scope.add_up(["project"], lambda day, name: found[name.casefold()])
     return {key: accumulator.line("", scope.prices) for key, accumulator in found.items()}
 
@@ -245,6 +304,11 @@ def itemised(selection: Selection, visibility: Visibility = EVERYONE) -> Iterato
     """Each run with its provider's name and its part of the period: once for each owner and project that it had."""
     with _caught_up():
         return _Scope(selection, visibility).runs()
+
+
+def keys_within(project: Project) -> set[str]:
+    """The casefolded names of all that rolls up into it."""
+    return {key for item in project.subtree() for key in item.keys}
 
 
 def seen_names(kind: str) -> list[str]:
@@ -271,57 +335,149 @@ def _caught_up() -> Iterator[None]:
     raise NotReady(f"Usage is being added up again, in days of {settings.TIME_ZONE}. Try again in a few minutes.")
 
 
+def _among(column: str, pairs: Iterable[Name]) -> Q:
+    """Rows with one of these providers and its name. The first condition lets the database use its index."""
+    names = defaultdict(set)
+    for provider_id, name in pairs:
+        names[provider_id].add(name)
+    at_each = [Q(provider=pk, **{f"{column}__among": some}) for pk, some in names.items()]
+    if len(at_each) == 1:
+        return at_each[0]
+    return Q(**{f"{column}__in": set().union(*names.values())}) & Q(*at_each, _connector=Q.OR)
+
+
 class _Scope:
     def __init__(self, selection: Selection, visibility: Visibility, prices: Prices | None = None) -> None:
-        self.visibility, self.prices = visibility, prices or Prices()
-        self.catalog, self.now = catalog.current(), timezone.now()
+        self.selection, self.visibility, self.prices = selection, visibility, prices or Prices()
+        self.catalog, self.now, self.seen = catalog.current(), timezone.now(), cache(seen_names)
         self.first, self.last = selection.first.toordinal(), selection.last.toordinal()
         self.horizons, self.live = live.Horizons(self.now), live.Sums()
         names = Provider.objects.values_list("pk", "name")
         self.providers = {pk: name for pk, name in names if selection.provider in ("", name)}
-        self.only_provider = bool(selection.provider)
-        self.names = {kind: self._spellings(kind, wanted) for kind, wanted in selection.names.items()}
-        # Picking out an owner or a project would show what nameless load consists of.
-        self.only_own = visibility.only_own or (visibility.own is not None and not _PERSONAL.isdisjoint(self.names))
+        self.tree, self.owners = project_tree(), self._owners()
+        self.names = {
+            kind: self._spellings(kind, name) for kind, name in selection.names.items() if kind not in _PERSONAL
+        }
+        if self.owners is not None:
+            self.names["owner"] = {name for _, name in self.owners}
+        if (keys := self._project_keys()) is not None:
+            self.names["project"] = {name for name in ("", *self.seen("project")) if name.casefold() in keys}
+        # Picking out an owner or a project would show what nameless load consists of. So would a lead's own share.
+        personal = bool(visibility.led) or not _PERSONAL.isdisjoint(self.names)
+        self.only_own = visibility.only_own or (visibility.private and personal)
 
     def _spellings(self, kind: str, wanted: str) -> set[str]:
-        seen = seen_names(kind)
+        seen = self.seen(kind)
         if kind == "model":
             return {name for name in (*seen, NO_GPU) if self.catalog.may_match(wanted, name)}
         if kind == "owner" and wanted in seen:
             return {wanted}  # two people's names can differ only in case
         return {name for name in seen if name.casefold() == wanted.casefold()}
 
+    def _owners(self) -> set[Name] | None:
+        def of_person(key: str) -> set[Name]:
+            person = everyone().find(key, private=self.visibility.private)
+            return {name for name in (person.counted if person else ()) if name[0] in self.providers}
+
+        chosen = [of_person(self.selection.person)] if self.selection.person else []
+        if wanted := self.selection.owner:
+            alike = {(pk, name) for name in self._spellings("owner", wanted) for pk in self.providers}
+            chosen.append(alike | of_person(wanted))
+        return set.intersection(*chosen) if chosen else None
+
+    def _project_keys(self) -> set[str] | None:
+        selection, chosen = self.selection, list[set[str]]()
+        if selection.project_keys is not None:
+            chosen.append(set(selection.project_keys))
+        if project := self.tree.get(selection.project):
+            chosen.append(set(project.keys) if selection.alone else keys_within(project))
+        elif selection.project:
+            chosen.append({selection.project.casefold()})
+        if centre := selection.cost_centre.casefold():
+            chosen.append({key for it in self.tree.projects if it.cost_centre.casefold() == centre for key in it.keys})
+        return set.intersection(*chosen) if chosen else None
+
     @property
     def wanted(self) -> Q:
-        wanted = Q(**{f"{kind}__in": names for kind, names in self.names.items()})
-        wanted &= Q(provider__in=list(self.providers)) if self.only_provider else Q()
-        return wanted & (Q(owner__in={name for _, name in self.visibility.own or ()}) if self.only_own else Q())
+        wanted = Q(**{f"{kind}__among": names for kind, names in self.names.items()})
+        wanted &= Q(provider__in=list(self.providers)) if self.selection.provider else Q()
+        return wanted & (_among("owner", self.owners) if self.owners else Q())
 
-    def accumulators(self, by: str) -> dict[str, Accumulator]:
-        guarded = self.only_own or (self.visibility.own is not None and by in _PERSONAL)
-        found: dict[str, Accumulator] = defaultdict(Accumulator)
-        titles: dict[str, Callable[[Any], str]] = {
-            "day": lambda day: str(date.fromordinal(day)),
-            "month": lambda day: str(date.fromordinal(day))[:7],
-            "provider": self.providers.__getitem__,
-            "model": lambda spelling: self.catalog.model(spelling).name,
-        }
-        spelt = {name.casefold(): name for name in seen_names(by)} if by in ("project", "partition", "qos") else {}
-        title: Callable[[Any], str] = titles.get(by, lambda name: spelt.get(name.casefold(), name))
+    @cached_property
+    def shares(self) -> list[tuple[Q, list[str]]]:
+        """What the viewer may count, in parts that do not overlap. Each comes with the names that it goes by."""
+        if not self.only_own:
+            return [(Q(), [])]
+        own, led = self.visibility.own or frozenset(), self.visibility.led
+        found = [(_among("project", led), ["project"])] if led else []
+        if own:
+            found.append(
+                (_among("owner", own) & ~found[0][0], ["owner", "project"])
+                if led
+                else (_among("owner", own), ["owner"])
+            )
+        return found
+
+    @property
+    def visible(self) -> Q:
+        return self.wanted & (Q(*(share for share, _ in self.shares), _connector=Q.OR) if self.only_own else Q())
+
+    @cached_property
+    def _spelt(self) -> dict[str, str]:
+        return {name.casefold(): name for name in self.seen("project")}
+
+    def _title(self, project: Project) -> str:
+        return self._spelt.get(project.key, project.name)
+
+    def above(self, name: str, used: Collection[str]) -> list[str]:
+        """The projects that one rolls up into, up to the selected one. Under privacy, only the viewer's."""
+        top, found = self.tree.get(self.selection.project), []
+        project = None if name == OTHERS and self.visibility.private else self.tree.get(name)
+        while project and project is not top and (project := project.parent):
+            if not self.visibility.private or self._title(project) in used or self._leads(project):
+                found.append(self._title(project))
+        return found
+
+    @cached_property
+    def _leads(self) -> Callable[[Project], bool]:
+        return cache(self.visibility.leads)
+
+    def _key_of(self, by: str) -> Callable[..., Hashable]:
+        """From a day and the names that the grouping goes by."""
+        if by in IN_TIME:
+            return lambda day, *_: str(date.fromordinal(day))[: 10 if by == "day" else 7]
+        if by == "owner":
+            people = everyone().by_name
+            return lambda day, *names: people.get(names[:2], names[1])
+        if by == "provider":
+            return lambda day, pk, *_: self.providers[pk]
+        if by == "model":
+            return lambda day, spelling, *_: self.catalog.model(spelling).name
+        if by == "project":
+            return lambda day, name, *_: self._title(project) if (project := self.tree.get(name)) else name
+        if by == "cost_centre":
+            centres = {project.cost_centre.casefold(): project.cost_centre for project in self.tree.projects}
+            return lambda day, name, *_: centres[it.cost_centre.casefold()] if (it := self.tree.get(name)) else ""
+        spelt = self._spelt if by == AS_BILLED else {name.casefold(): name for name in self.seen(by)}
+        return lambda day, name, *_: spelt.get(name.casefold(), name)
+
+    def accumulators(self, by: str) -> dict[Any, Accumulator]:
+        """By the key of a line, except that owners are by `Person`."""
+        own = self.visibility.own if by in _PERSONAL and not self.only_own else None
+        found: dict[Hashable, Accumulator] = defaultdict(Accumulator)
+        key_of = self._key_of(by)
 
         def accumulator_of(day: int, *names: Any) -> Accumulator:
-            if guarded and not self.visibility.shows(*names[-2:]):
-                return Accumulator() if self.only_own else found[OTHERS]
-            return found[title(day if by in IN_TIME else names[0])]
+            return found[key_of(day, *names) if own is None or names[-2:] in own else OTHERS]
 
-        keys = [] if by in IN_TIME else ["provider_id" if by == "provider" else by]
-        self.add_up([*keys, *(["provider_id", "owner"] if guarded else [])], accumulator_of, by)
+        columns = {"owner": ["provider_id", "owner"], "provider": ["provider_id"], "day": [], "month": []}
+        keys = ["project"] if by in _OF_PROJECTS else columns.get(by, [by])
+        self.add_up(keys if own is None or by == "owner" else [*keys, *columns["owner"]], accumulator_of, by)
         return found
 
     def add_up(self, keys: list[str], accumulator_of: Callable[..., Accumulator], by: str = "") -> None:
         """`accumulator_of` takes a day and the values of `keys`."""
-        if not (self.providers and all(self.names.values())) or (self.only_own and not self.visibility.own):
+        if not (self.providers and all(self.names.values()) and self.shares):
             return
         today = timezone.localdate(self.now).toordinal()
         eras = [self.first, *(day for day in self.prices.changes if self.first < day <= self.last), self.last + 1]
@@ -329,37 +485,44 @@ class _Scope:
             self.prices.era(first): [Stretch(first, after)] if by == "day" else stretches(first, after, today)
             for first, after in pairwise(eras)
         }
-        totals = Total.objects.filter(self.wanted, cut=cut_for([*keys, *self.names]))
+        totals = Total.objects.filter(self.wanted)
         rows = totals.values_list("keys", "figures", "waits", "start" if by in IN_TIME else "monthly", *keys)
+        cuts = [rows.filter(share, cut=cut_for([*keys, *self.names, *names])) for share, names in self.shares]
         queries: list[Query] = [
-            rows.filter(monthly=int(it.monthly), start__gte=it.first, start__lt=it.after).query.sql_with_params()
+            cut.filter(monthly=int(it.monthly), start__gte=it.first, start__lt=it.after).query.sql_with_params()
             for plan in plans.values()
+            for cut in cuts
             for it in plan
         ]
         after = min(self.last, today + 1) + 1
         days = range(self.first, after) if by == "day" else map(next_month, range(self.first, after, 28))
         edges = [*sorted(day for day in {*eras, *days} if day < after), after]
         ask = len(edges) > 1 and not (by == "month" and self.live)  # any other grouping's sums tell months apart too
-        queries += live.queries(self.wanted, keys, edges, self.horizons) if ask else []
+        queries += live.queries(self.visible, keys, edges, self.horizons) if ask else []
         with closing(dialect().fetch_each(queries)) as results:
             for era, plan in plans.items():
-                _add_totals(era, zip(plan, results, strict=False), accumulator_of)
+                _add_totals(era, zip(plan * len(cuts), results, strict=False), accumulator_of)
             self.live = live.sums(results, edges, self.horizons.now) if ask else self.live
         for (day, values), part in self.live.items():
             accumulator_of(day, *values).add(self.prices.era(day), part)
 
     def runs(self) -> Iterator[tuple[Run, str, Line]]:
-        runs = UsageRun.objects.filter(self.wanted, first_day__lte=self.last).values_list("pk", flat=True)
+        if not self.shares:
+            return
+        runs = UsageRun.objects.filter(self.visible, first_day__lte=self.last).values_list("pk", flat=True)
         ids = {*runs.filter(last_day__gte=self.first), *runs.filter(until=None)}
-        if self.names:  # a run has only the names that it had last
-            held = UsageInterval.objects.filter(self.wanted, day__lte=self.last).values_list("run", flat=True)
+        if self.names or self.only_own:  # a run has only the names that it had last
+            held = UsageInterval.objects.filter(self.visible, day__lte=self.last).values_list("run", flat=True)
             ids.update(held.filter(until__gt=midnight(self.first, settings.TIME_ZONE)))
         for some in chunks(sorted(ids)):
             with snapshot():
                 loaded = ledger.load(Q(pk__in=some))
             for _, run in sorted(loaded.items()):
                 for (owner, project), accumulator in self.parts_of(run).items():
-                    if run.provider in self.providers and self.visibility.shows(run.provider, owner):
+                    chosen = run.provider in self.providers and (
+                        self.owners is None or (run.provider, owner) in self.owners
+                    )
+                    if chosen and self.visibility.shows(run.provider, owner, project):
                         until = run.until or max(run.seen, self.horizons.of(run)[0])
                         named = msgspec.structs.replace(run, owner=owner, project=project, until=until)
                         yield named, self.providers[run.provider], accumulator.line(run.label, self.prices)

@@ -20,7 +20,7 @@ from fleet.db import CHUNK, chunks
 from fleet.permissions import Actor, Role
 from jobs.permissions import EVERYONE, Visibility
 from jobs.usage.models import ItemBatch, Statement, StatementLine
-from jobs.usage.reports import Line, Selection, itemised, report
+from jobs.usage.reports import AS_BILLED, Line, Selection, itemised, report
 
 KEPT = timedelta(days=3653)  # a little less than the ledger, whose pruning must never read as a refund
 HOUR_STEP, CENT, NOISE = Decimal("0.0001"), Decimal("0.01"), 1e-5
@@ -158,7 +158,8 @@ def rounded(value: float, step: Decimal) -> Decimal:
 
 
 def _selection(month: date, project: str | None = None) -> Selection:
-    return Selection(month, month_after(month) - timedelta(days=1), project=project or "")
+    keys = None if project is None else frozenset([project.casefold()])
+    return Selection(month, month_after(month) - timedelta(days=1), project_keys=keys)
 
 
 def _by_currency(month: date, project: str, line: Line, *about: Any) -> Iterator[Item]:
@@ -171,7 +172,7 @@ def _by_currency(month: date, project: str, line: Line, *about: Any) -> Iterator
 
 
 def _totals(month: date) -> list[Item]:
-    lines = report(_selection(month), "project").lines["project"]
+    lines = report(_selection(month), AS_BILLED).lines[AS_BILLED]
     return [item for line in lines for item in _by_currency(month, line.key, line)]
 
 
@@ -243,4 +244,4 @@ def _unpacked(batches: QuerySet[ItemBatch], project: str | None, visibility: Vis
     batches = batches if project is None else batches.filter(project=project.casefold())
     for packed in batches.order_by("statement__number", "pk").values_list("items", flat=True):
         items = msgspec.msgpack.decode(packed, type=list[Item])
-        yield from (item for item in items if visibility.shows(item.provider_id, item.owner))
+        yield from (item for item in items if visibility.shows(item.provider_id, item.owner, item.project))

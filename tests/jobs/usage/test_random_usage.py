@@ -135,9 +135,8 @@ def brute_force(facts, zone, chosen, price_change, viewer="everyone"):
             continue
         hours, price, wait = figures.pop("to price", 0), price_of(names, day >= price_change), figures.pop("wait", None)
         figures |= {"EUR": hours * price} if price else {"unpriced_gpu_hours": hours}
-        keys = (
-            names | {"day": str(day), "month": str(day)[:7]} | ({"owner": OTHERS, "project": OTHERS} if hidden else {})
-        )
+        keys = names | {"day": str(day), "month": str(day)[:7], "tree": names["project"], "cost_centre": ""}
+        keys |= dict.fromkeys(("owner", "project", "tree", "cost_centre") if hidden else (), OTHERS)
         for key in keys.items():
             sums[key].update(figures)
             waits[key] += [] if wait is None else [wait.total_seconds()]
@@ -255,6 +254,8 @@ def test_live_runs_equal_a_brute_force_sum_and_their_items(script, add_script, s
 
     chance, (zone, day) = random.Random(case), CHANGES[case]
     settings.TIME_ZONE, origin, scripts = zone, at(day), {"cloud": script, "other": add_script("other")}
+    for provider in Provider.objects.all():
+        Provider.objects.filter(pk=provider.pk).update(settings=provider.settings | {"same_usernames": True})
     polls = [origin + step * STEP for step in accumulate([-150, *(chance.randint(1, 120) for _ in range(3))])]
     horizons = {"cloud": polls[-1] + case % 2 * chance.randint(1, 150) * STEP, "other": polls[-1]}
     now = horizons["cloud"] + chance.choice([0, 0, 1, 130]) * STEP
