@@ -1,6 +1,5 @@
 """The job and quota filters that the pages and the API share."""
 
-from datetime import timedelta
 
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, TextField
 from django.db.models.functions import Cast
@@ -15,15 +14,13 @@ from fleet.projects import TOPIC as PROJECTS_TOPIC
 from fleet.projects import project_tree
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobState
 from jobs.models import LIVE, Job
-from jobs.people import everyone
-from jobs.permissions import led_by, named_in, own_jobs, owned_by, owned_or_led
+from jobs.permissions import RECENT, led_by, named_in, own_jobs, owned_by, owned_or_led
 from jobs.search import matching, of_model, ran_on, values_of
 from jobs.spans import during
+from jobs.usage.people import everyone
 
 STATE_GROUPS = {"active": LIVE_STATES, "ended": ENDED_STATES, "all": frozenset(JobState)}
 STATE_CHOICES = (*STATE_GROUPS, *JobState)
-
-RECENT = timedelta(days=30)  # for so long after their last job in a project, its quotas count as a person's
 
 
 def distinct_jobs(jobs: QuerySet[Job]) -> QuerySet[Job]:
@@ -59,12 +56,12 @@ def in_project(name: str) -> Q:
     return Q(project__among={name, *(spelling for _, spelling in (project.reach if project else ()))})
 
 
-def of_person(key: str) -> Q:
+def of_person(actor: Actor, key: str) -> Q:
     """Of jobs or sweeps: those under any of the names of the `Person` with that key."""
     if not key:
         return Q()
-    person = everyone().by_key.get(key)
-    return named_in("owner", person.names if person else ())
+    person = everyone().find(key, private=not actor.sees_everyone)
+    return named_in("owner", person.counted if person else ())
 
 
 def filter_jobs(
@@ -90,7 +87,9 @@ def filter_jobs(
     """Raises Invalid, with words for the reader, for a time or a host list that it cannot take."""
     exact = {"provider__name": provider, "owner": owner, "kind": kind}
     scope = in_project(project) & whose(actor, mine=mine)
-    jobs = Job.objects.filter(scope, of_person(person), **{column: value for column, value in exact.items() if value})
+    jobs = Job.objects.filter(
+        scope, of_person(actor, person), **{column: value for column, value in exact.items() if value}
+    )
     if sweep:
         if not (sweep.isascii() and sweep.isdigit() and len(sweep) <= 18):
             raise Invalid(f"“sweep” must be the id of a sweep, as in its page's address. It is “{sweep[:40]}”.")

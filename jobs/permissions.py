@@ -3,15 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import timedelta
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from fleet.models import Action, AuditEntry, Provider
 from fleet.permissions import Actor, Role
-from fleet.projects import Project, Reach
+from fleet.projects import Reach
 from jobs.models import Job, Sweep
 
 OTHERS = "(others)"  # shown in place of every owner and project that the viewer may not see
+RECENT = timedelta(days=30)  # for so long after their last job in a project, its quotas count as a person's
 
 
 def owned_by(actor: Actor, providers: Iterable[Provider]) -> Q:
@@ -100,6 +102,7 @@ class Visibility:
     own: frozenset[tuple[int, str]] | None = None  # by provider id, the owners seen by name; None is all
     only_own: bool = False  # the rest are left out, and not merely nameless
     led: Reach = frozenset()  # the projects in which every owner is seen by name
+    leads: frozenset[str] = frozenset()  # the keys of the projects that they lead, wholly or in part
 
     @property
     def private(self) -> bool:
@@ -107,12 +110,6 @@ class Visibility:
 
     def shows(self, provider: int, owner: str, project: str) -> bool:
         return self.own is None or (provider, owner) in self.own or (provider, project) in self.led
-
-    def leads(self, project: Project) -> bool:
-        """Whether they see the project at some provider, or all of a department that no provider has."""
-        if project.sources:
-            return any((source.provider_id, source.name) in self.led for source in project.sources)
-        return bool(reach := project.reach) and reach <= self.led
 
 
 EVERYONE = Visibility()
@@ -123,9 +120,9 @@ def visibility_of(actor: Actor, *, mine: bool = False) -> Visibility:
         return EVERYONE
     providers = Provider.objects.defer("facts")
     own = frozenset((provider.pk, name) for provider in providers for name in actor.names_at(provider))
-    return Visibility(own, mine, frozenset() if mine else reach_of(actor, providers))
-
-
-def reach_of(actor: Actor, providers: Iterable[Provider]) -> Reach:
-    """All that they lead."""
-    return frozenset((provider.pk, name) for provider in providers for name in actor.projects_at(provider))
+    if mine:
+        return Visibility(own, only_own=True)
+    leads = frozenset(
+        project.key for top in actor.led_projects for project in top.subtree() if actor.leadership(project)
+    )
+    return Visibility(own, led=actor.reach, leads=leads)

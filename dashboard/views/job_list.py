@@ -22,11 +22,11 @@ from fleet.providers.reports import LIVE_STATES, JobState
 from jobs.failures.models import TOPIC as FAILURES_TOPIC
 from jobs.filters import STATE_CHOICES, STATE_GROUPS, filter_jobs, project_names
 from jobs.models import Job, Sweep
-from jobs.people import TOPIC as PEOPLE_TOPIC
 from jobs.permissions import visible_sweeps
 from jobs.queue.outlook import QUEUE_TOPIC
 from jobs.sorts import job_sorts, sweep_sorts
 from jobs.sweeps.finding import folded, is_selective
+from jobs.usage.people import TOPIC as PEOPLE_TOPIC
 
 PAGE_SIZE = 50
 LIST_TOPICS = ("jobs", "actions", "metrics", QUEUE_TOPIC, FAILURES_TOPIC)

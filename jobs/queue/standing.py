@@ -17,8 +17,8 @@ from fleet.permissions import Actor
 from fleet.polling.freshness import current_feeds
 from fleet.providers.reports import QuotaReport, ReservationReport, RestrictedSlots
 from fleet.providers.submission import Access, SubmissionRules
-from jobs.filters import RECENT
 from jobs.models import Allocation, Job
+from jobs.permissions import RECENT
 
 MAX_PROJECTS = 10
 

@@ -31,7 +31,7 @@ def filter_sweeps(
 ) -> QuerySet[Sweep]:
     """`state` is that of the whole sweep. Twins' copies are still in."""
     exact = {"provider__name": provider, "owner": owner}
-    sweeps = Sweep.objects.filter(whose(actor, mine=mine), of_person(person))
+    sweeps = Sweep.objects.filter(whose(actor, mine=mine), of_person(actor, person))
     sweeps = sweeps.filter(**{column: value for column, value in exact.items() if value})
     if state in ("active", "ended"):
         return sweeps.filter(ended_at__isnull=state == "active")

@@ -1,6 +1,6 @@
 """How much of each budget is used. A budget counts what is billed at every provider, and stops nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
 
@@ -8,20 +8,21 @@ from django.conf import settings
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
-from fleet.models import ChangeCounter, Identity, Provider
-from fleet.permissions import Actor
+from fleet.models import ChangeCounter
+from fleet.permissions import Actor, Leadership
 from fleet.polling.freshness import freshness
+from fleet.projects import Project, project_tree
 from fleet.providers.reports import HOLDING_STATES
-from jobs.filters import RECENT
 from jobs.models import Job
-from jobs.permissions import own_jobs
+from jobs.permissions import RECENT, own_jobs
 from jobs.usage.models import Budget, Period
+from jobs.usage.people import Name, everyone
 from jobs.usage.periods import midnight, moment_of, month_of, next_month
-from jobs.usage.reports import Line, NotReady, spending
+from jobs.usage.reports import Line, NotReady, keys_within, spending
 
 RECENT_DAYS, GRANT_DAYS = 3, 28  # up to today, whose rate a forecast carries on
 
-Key = tuple[int, str] | str  # a provider's id with its name for someone, or a project's casefolded name
+Key = Name | str  # a provider's id with its name for someone, or a project's casefolded name
 
 
 @dataclass
@@ -70,12 +71,24 @@ def filter_budgets(
         budgets = budgets.filter(Q(user__username__icontains=q) | Q(project__icontains=q))
     if mine or not actor.sees_everyone:
         names = set(budgets.filter(user=None).values_list("project", flat=True))
-        if names:
-            jobs = own_jobs(actor).filter(Q(ended_at=None) | Q(ended_at__gt=timezone.now() - RECENT))
-            theirs = {name.casefold() for name in jobs.values_list("project", flat=True).distinct()}
-            names = {name for name in names if name.casefold() in theirs}
-        budgets = budgets.filter(Q(user=actor.user_id) | Q(project__in=names))
+        budgets = budgets.filter(Q(user=actor.user_id) | Q(project__in=_theirs(actor, names) if names else ()))
     return budgets
+
+
+def _theirs(actor: Actor, names: set[str]) -> set[str]:
+    """The projects that they work in, or lead wholly: a budget also counts the parts that a coordinator cannot see."""
+    tree = project_tree()
+    jobs = own_jobs(actor).filter(Q(ended_at=None) | Q(ended_at__gt=timezone.now() - RECENT))
+    worked = {tree.get(name) or name.casefold() for name in jobs.values_list("project", flat=True).distinct()}
+    led = {name for name in names if (it := tree.get(name)) and actor.leadership(it) is Leadership.WHOLE}
+    return led | {name for name in names if (tree.get(name) or name.casefold()) in worked}
+
+
+def of_projects(budgets: QuerySet[Budget], projects: Iterable[Project]) -> QuerySet[Budget]:
+    """Those that are set on these very projects, under any of their names."""
+    keys = {key for project in projects for key in project.keys}
+    names = budgets.filter(user=None).values_list("project", flat=True)
+    return budgets.filter(project__in={name for name in names if name.casefold() in keys})
 
 
 def budget_statuses(budgets: QuerySet[Budget] | None = None) -> list[BudgetStatus]:
@@ -83,10 +96,16 @@ def budget_statuses(budgets: QuerySet[Budget] | None = None) -> list[BudgetStatu
     if not chosen:
         return []
     now, today = timezone.now(), timezone.localdate().toordinal()
-    names, stale = _names(chosen), _stale_keys()
+    people, tree, stale = everyone().by_user, project_tree(), _stale_keys()
     found, wanted = [], dict[tuple[int, int], set[Key]]()
     for budget in chosen:
-        keys: Sequence[Key] = names[budget.user_id] if budget.user_id else [budget.project.casefold()]
+        keys: Sequence[Key]
+        if budget.user_id:
+            keys = people[budget.user_id].counted if budget.user_id in people else []
+        else:
+            keys = (
+                sorted(keys_within(project)) if (project := tree.get(budget.project)) else [budget.project.casefold()]
+            )
         first, after = _days(budget, today)
         phase = "not begun" if today < first else "running" if today < after else "ended"
         recent = min(today - RECENT_DAYS + 1, max(first, today - GRANT_DAYS + 1) if budget.first_day else today)
@@ -157,15 +176,3 @@ def _stale_keys() -> set[Key]:
     jobs = Job.objects.filter(provider__in=providers, listed=True, state__in=HOLDING_STATES)
     rows = list(jobs.values_list("provider", "owner", "project").distinct())
     return {(provider, owner) for provider, owner, _ in rows} | {project.casefold() for *_, project in rows}
-
-
-def _names(budgets: Sequence[Budget]) -> dict[int, list[Key]]:
-    """What `Actor.names_at` says, for many people at once."""
-    links = {(link.provider_id, link.username): link.user_id for link in Identity.objects.all()}
-    alike = [provider.pk for provider in Provider.objects.defer("facts") if provider.settings.get("same_usernames")]
-    people = {budget.user_id: budget.subject for budget in budgets if budget.user_id}
-    found: dict[int, list[Key]] = {pk: [] for pk in people}
-    for name, pk in ({(provider, name): pk for pk, name in people.items() for provider in alike} | links).items():
-        if pk in found:
-            found[pk].append(name)
-    return found

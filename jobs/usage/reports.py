@@ -20,7 +20,7 @@ from fleet.catalog import NO_GPU
 from fleet.db import Query, Rows, chunks, dialect, snapshot
 from fleet.models import Provider
 from fleet.projects import Project, project_tree
-from jobs.permissions import EVERYONE, OTHERS, Visibility
+from jobs.permissions import EVERYONE, OTHERS, Visibility, named_in
 from jobs.usage import ledger, live
 from jobs.usage.figures import COIN, COUNTS, HOUR, KWH, OUTCOMES, Figures, add, new_figures, sums_of
 from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
@@ -335,15 +335,9 @@ def _caught_up() -> Iterator[None]:
     raise NotReady(f"Usage is being added up again, in days of {settings.TIME_ZONE}. Try again in a few minutes.")
 
 
-def _among(column: str, pairs: Iterable[Name]) -> Q:
+def _among(column: str, pairs: Collection[Name]) -> Q:
     """Rows with one of these providers and its name. The first condition lets the database use its index."""
-    names = defaultdict(set)
-    for provider_id, name in pairs:
-        names[provider_id].add(name)
-    at_each = [Q(provider=pk, **{f"{column}__among": some}) for pk, some in names.items()]
-    if len(at_each) == 1:
-        return at_each[0]
-    return Q(**{f"{column}__in": set().union(*names.values())}) & Q(*at_each, _connector=Q.OR)
+    return Q(**{f"{column}__among": {name for _, name in pairs}}) & named_in(column, pairs)
 
 
 class _Scope:
@@ -434,13 +428,9 @@ class _Scope:
         top, found = self.tree.get(self.selection.project), []
         project = None if name == OTHERS and self.visibility.private else self.tree.get(name)
         while project and project is not top and (project := project.parent):
-            if not self.visibility.private or self._title(project) in used or self._leads(project):
+            if not self.visibility.private or self._title(project) in used or project.key in self.visibility.leads:
                 found.append(self._title(project))
         return found
-
-    @cached_property
-    def _leads(self) -> Callable[[Project], bool]:
-        return cache(self.visibility.leads)
 
     def _key_of(self, by: str) -> Callable[..., Hashable]:
         """From a day and the names that the grouping goes by."""

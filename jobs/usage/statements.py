@@ -18,9 +18,10 @@ from fleet.actions.targets import Forbidden, Refusal
 from fleet.batches import delete_in_steps, give_way, in_batches
 from fleet.db import CHUNK, chunks
 from fleet.permissions import Actor, Role
+from fleet.projects import Project
 from jobs.permissions import EVERYONE, Visibility
 from jobs.usage.models import ItemBatch, Statement, StatementLine
-from jobs.usage.reports import AS_BILLED, Line, Selection, itemised, report
+from jobs.usage.reports import AS_BILLED, Line, Selection, itemised, keys_within, report
 
 KEPT = timedelta(days=3653)  # a little less than the ledger, whose pruning must never read as a refund
 HOUR_STEP, CENT, NOISE = Decimal("0.0001"), Decimal("0.01"), 1e-5
@@ -68,6 +69,14 @@ def lines_of(month: date, visibility: Visibility = EVERYONE) -> list[StatementLi
     if statement := Statement.objects.filter(month=month).first():
         return list(statement.lines.order_by("pk"))
     return lines_to_close(month) if month == open_month() else _lines(_totals(month))
+
+
+def lines_by_month(
+    project: Project, months: Iterable[date], visibility: Visibility = EVERYONE
+) -> dict[date, list[StatementLine]]:
+    """The lines of all that rolls up into the project."""
+    keys = keys_within(project)
+    return {month: [it for it in lines_of(month, visibility) if it.project.casefold() in keys] for month in months}
 
 
 def lines_to_close(month: date) -> list[StatementLine]:

@@ -44,7 +44,8 @@ def end_job_2(slurm, when):
 
 
 def assert_counted(gpu_hours, *, running, times=1):
-    [line] = usage("owner").values()
+    [line] = usage("project").values()
+    assert len(usage("owner")) == times  # namesakes on two clusters are two people
     outcomes = {"succeeded": 1, "running": 1, "waiting": 1} if running else {"succeeded": 2, "waiting": 1}
     assert (line.gpu_hours, line.uncertain_gpu_hours, line.cost) == (gpu_hours, 0, {"EUR": 2 * gpu_hours})
     assert (line.outcomes, len(line.waits)) == ({name: times * count for name, count in outcomes.items()}, 3 * times)
