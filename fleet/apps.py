@@ -9,9 +9,9 @@ class FleetConfig(AppConfig):
         from fleet.actions.targets import NodeTargets, QuotaTargets, register_targets
         from fleet.db import announce_writes, turn_off_jit
         from fleet.metrics import store as metrics
-        from fleet.polling import stores
+        from fleet.polling import projects, stores
         from fleet.polling.engine import feed_failed, register_store
-        from fleet.providers.reports import Metrics, MetricsHistory, NodeListing, QuotaListing
+        from fleet.providers.reports import Metrics, MetricsHistory, NodeListing, ProjectListing, QuotaListing
         from fleet.reservations import ReservationTargets
 
         connection_created.connect(announce_writes)
@@ -19,7 +19,9 @@ class FleetConfig(AppConfig):
         register_store(Metrics, metrics.prepare_metrics)
         register_store(MetricsHistory, metrics.prepare_history)
         register_store(QuotaListing, stores.prepare_quotas)
+        register_store(ProjectListing, projects.prepare_projects)
         feed_failed.connect(metrics.expire_readings)
+        feed_failed.connect(projects.expire_people)
         register_targets(NodeTargets())
         register_targets(QuotaTargets())
         register_targets(ReservationTargets())

@@ -21,6 +21,7 @@ from fleet import audit, clusters, encryption
 from fleet.broker import POLL_QUEUE, enqueue
 from fleet.clusters import providers_joined as providers_joined
 from fleet.models import ChangeCounter, Feed, Provider
+from fleet.polling.projects import unlist_projects
 from fleet.polling.stores import retire_nodes
 from fleet.providers.base import COMMON_SETTINGS, NAME_PATTERN, Adapter, Finding
 from fleet.providers.errors import ProviderError
@@ -124,8 +125,11 @@ def save_provider(name: str, adapter: type[Adapter], values: Mapping[str, Any]) 
     provider.archived_at = provider.token_expires_at = None
     provider.save()
     known, identity = clusters.stored_identity(provider), clusters.read_identity(provider)
-    # What it had learned was of its old address.
-    identity = known.updated(identity) if known.shares_address(identity) else ClusterIdentity(identity.addresses)
+    if known.shares_address(identity):
+        identity = known.updated(identity)
+    else:  # what it had learned was of its old address
+        identity = ClusterIdentity(identity.addresses)
+        unlist_projects(provider)
     clusters.identify(provider, identity, is_new=not before)
     if old_site not in ("", provider.site):
         clusters.place(clusters.lock_all(), {old_site})
@@ -207,6 +211,7 @@ def mark_archived(provider: Provider, archived: bool) -> None:
         retire_nodes(provider, provider.archived_at, keep=set())
         provider.reservations.all().delete()
         provider.quotas.all().delete()
+        unlist_projects(provider)
     _save(provider)
 
 

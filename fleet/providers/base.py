@@ -99,7 +99,7 @@ PROGRESS_FEED = FeedSpec("progress", essential=False, seconds=2)
 class Support:
     """What a kind offers where the installation and the token allow it. The docs' table is made from this."""
 
-    shows: tuple[str, ...]  # of: jobs, servers, start progress, logs, nodes, metrics, quotas, cost, training
+    shows: tuple[str, ...]  # of: jobs, servers, start progress, logs, nodes, metrics, quotas, projects, cost, training
     verified: str  # against what it was checked
     verbs: tuple[str, ...] = ()
 

@@ -97,6 +97,7 @@ class FakeCluster:
         self.nodes = [node("gpu01", "MIXED", used="gpu:a100:2(IDX:0-1)"), node("gpu02")]
         self.partitions = [partition("gpu")]
         self.reservations, self.history, self.qos, self.associations = [], [], [], []
+        self.accounts = []
         self.shares = {"shares": []}
         self.token = TOKEN
         self.accounting = True

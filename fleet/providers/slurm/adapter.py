@@ -20,6 +20,7 @@ from fleet.providers.slurm import (
     logs,
     nodes,
     priorities,
+    projects,
     quotas,
     racks,
     reruns,
@@ -78,11 +79,12 @@ class SlurmAdapter(Adapter):
         FeedSpec("jobs", longest=LONGEST_POLL),
         FeedSpec("history", every=4, essential=False),
         FeedSpec("quotas", every=4, essential=False, follows="jobs", longest=LONGEST_POLL),
+        FeedSpec("projects", every=4, essential=False, optional=True, follows="jobs"),
         FeedSpec("priorities", every=8, essential=False, optional=True),
         FeedSpec("topology", essential=False, optional=True, seconds=racks.SECONDS),
     )
     support = Support(
-        shows=("jobs", "logs", "nodes", "quotas"),
+        shows=("jobs", "logs", "nodes", "quotas", "projects"),
         verified="the real server (22.05, 24.11, 26.05)",
         verbs=(
             *("stop", "stop_array", "extend", "shorten", *holds.VERBS, "rerun"),
@@ -157,6 +159,8 @@ class SlurmAdapter(Adapter):
             return history.fetch_history(self.cluster)
         if feed == "quotas":
             return quotas.fetch_quotas(self.cluster, self.downloads)
+        if feed == "projects":
+            return projects.fetch_projects(self.cluster, self.downloads)
         if feed == "priorities":
             return priorities.fetch_priorities(self.cluster)
         if feed == "topology":

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.reports import QuotaListing, QuotaReport
 from fleet.providers.slurm import access, schemas
+from fleet.providers.slurm.associations import fair_share_factors, of_this_cluster, read_associations, read_shares
 from fleet.providers.slurm.client import Cluster
 from fleet.providers.slurm.jobs.listing import Claims, read_claims
 from fleet.providers.slurm.jobs.reasons import MAX_SIGNATURES, gpu_limit_named, request_signature
@@ -30,9 +31,7 @@ from fleet.providers.slurm.schemas import (
 )
 from fleet.providers.utils.downloads import Downloads
 
-# API versions.
-FIRST_WITH_SHARES = 40
-FIRST_WITH_QOS_MINUTES = 42
+FIRST_WITH_QOS_MINUTES = 42  # API version
 MAX_FAIR_SHARES = 20
 
 # Slurm charges a suspended job, and releases a job's GPUs from its limits once it is completing.
@@ -151,11 +150,11 @@ def fetch_quotas(cluster: Cluster, downloads: Downloads) -> QuotaListing:
     partitions = cluster.ask_if_offered(lambda source: source.partitions()) or []
     walls = None
     try:
-        associations = cluster.ask(lambda source: source.associations())
+        associations = read_associations(cluster, downloads)
         rest_lacks_some = cluster.has_commands and cluster.api < FIRST_WITH_QOS_MINUTES
         qos = cluster.commands.qos() if rest_lacks_some else cluster.ask(lambda source: source.qos())
         walls = cluster.facts["limits"] = _wall_limits(cluster, partitions, qos, associations)
-        return _listing(cluster, read_claims(cluster, downloads), partitions, qos, associations)
+        return _listing(cluster, downloads, partitions, qos, associations)
     except ProviderError as error:
         absent = error.cause is Cause.NOT_OFFERED and walls is None
         failure = ProviderError(error.cause, "This cluster offers no accounting.") if absent else error
@@ -165,16 +164,17 @@ def fetch_quotas(cluster: Cluster, downloads: Downloads) -> QuotaListing:
 
 def _listing(
     cluster: Cluster,
-    jobs: Claims,
+    downloads: Downloads,
     partitions: list[schemas.Partition],
     qos: list[schemas.Qos],
     associations: list[schemas.Association],
 ) -> QuotaListing:
-    accounts = Accounts(_of_this_cluster(cluster, associations, jobs.counts), qos, partitions)
+    jobs = read_claims(cluster, downloads)
+    accounts = Accounts(of_this_cluster(cluster, associations, lambda: jobs), qos, partitions)
     cluster.facts["members"] = accounts.members_by_lineage()
     cluster.facts["association_qos"] = access.association_qos(accounts.associations.values())
     cluster.facts["default_accounts"] = access.default_accounts(accounts.associations.values())
-    usage = _read_usage(cluster, accounts, jobs)
+    usage = _read_usage(cluster, downloads, accounts, jobs)
     live = [job for job in jobs.counts if _is_charged(job) or "PENDING" in words(job.job_state)]
     active: ActiveAssociations = defaultdict(set)
     for job in live:
@@ -186,19 +186,6 @@ def _listing(
     return QuotaListing(
         quotas=[_quota_report(limit, accounts, usage, active) for limit in limits], notices=usage.notices
     )
-
-
-def _of_this_cluster(
-    cluster: Cluster, records: list[schemas.Association], jobs: Iterable[Claim]
-) -> list[schemas.Association]:
-    if len({record.cluster for record in records}) <= 1:
-        return records
-    named = {job.cluster for job in jobs if job.cluster}
-    name = cluster.facts.get("cluster") or (named.pop() if len(named) == 1 else "")
-    if not name:
-        raise ProviderError(Cause.BAD_REPLY, "Accounting has several clusters, and no job says yet which one this is.")
-    cluster.facts["cluster"] = name
-    return [record for record in records if record.cluster == name]
 
 
 def _blockers(
@@ -251,7 +238,7 @@ def _by_type(tres: str | None) -> dict[str, int]:
     return {entry.model: entry.amount for entry in gpu_entries(tres)}
 
 
-def _read_usage(cluster: Cluster, accounts: Accounts, jobs: Claims) -> Usage:
+def _read_usage(cluster: Cluster, downloads: Downloads, accounts: Accounts, jobs: Claims) -> Usage:
     usage = Usage()
     charged = [job for job in jobs.counts if _is_charged(job)]
     for job in charged:
@@ -269,18 +256,10 @@ def _read_usage(cluster: Cluster, accounts: Accounts, jobs: Claims) -> Usage:
     if cluster.has_commands:
         _read_optional(usage, "The decay of GPU time", ask_about_decay)
         _read_optional(usage, "Use", lambda: usage.given.update(controller_use(cluster.commands.association_state())))
-        _read_optional(usage, "Fair-share", lambda: usage.fair_shares.update(cluster.commands.fair_shares()))
-    elif cluster.api >= FIRST_WITH_SHARES:
-        _read_optional(usage, "GPU time and fair-share", lambda: _add_shares(usage, cluster.rest.shares()))
+    what = "Fair-share" if cluster.has_commands else "GPU time and fair-share"
+    _read_optional(usage, what, lambda: _add_shares(usage, read_shares(cluster, downloads)))
     if cluster.has_rest and not usage.given.keys() & {(Holder(qos=name), AT_ONCE, "") for name in accounts.qos}:
         _read_optional(usage, "The right to see all jobs", count_if_exact)
-    # 0 is what Slurm gives where it works out none: for accounts under Fair Tree, and for all under priority/basic.
-    worked_out = any(usage.fair_shares.values())
-    usage.fair_shares = {
-        holder: share
-        for holder, share in usage.fair_shares.items()
-        if 0 <= share <= 1 and (share or (holder.user and worked_out))
-    }
     return usage
 
 
@@ -309,17 +288,14 @@ def _read_optional(usage: Usage, what: str, read: Callable[[], None]) -> None:
 
 
 def _add_shares(usage: Usage, shares: list[schemas.Share]) -> None:
+    usage.fair_shares = fair_share_factors(shares)
     for share in shares:
-        is_user = "USER" in words(share.type)
-        holder = Holder(share.parent or "", share.name, share.partition or "") if is_user else Holder(share.name)
-        if (factor := number_at(share.fairshare, "factor")) is not None:
-            usage.fair_shares[holder] = factor
         for measure, amounts in ((MINUTES, share.tres.usage), (BOOKED, share.tres.run_seconds)):
             for amount in amounts or ():
                 name, _, model = (amount.name or "").partition(":")
                 seconds = number_at(amount.value)
                 if name == "gres/gpu" and seconds is not None and 0 <= seconds < 2**63:
-                    usage.given[holder, measure, model] = seconds // 60
+                    usage.given[share.holder, measure, model] = seconds // 60
 
 
 def controller_use(text: str) -> dict[tuple[Holder, str, str], float]:

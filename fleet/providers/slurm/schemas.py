@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
+USES_PARENT = 2**31 - 1  # Slurm's marker for FairShare=parent
 NO_VALUE = 0xFFFFFFFE  # Slurm's marker for "not set"; one more means "unlimited"
 
 MAX_GPUS_PER_NODE = 1024
@@ -422,12 +423,35 @@ class Share(Schema):
     parent: Text = None
     partition: Text = None
     type: Words = None
+    shares: Number = None
+    shares_normalized: Any = None
+    usage_normalized: Any = None
     fairshare: Any = None
     tres: ShareTres = field(default_factory=ShareTres)
+
+    @property
+    def holder(self) -> "Holder":
+        is_user = "USER" in words(self.type)
+        return Holder(self.parent or "", self.name, self.partition or "") if is_user else Holder(self.name)
 
 
 class Shares(Schema):
     shares: list[Share] | None = None
+
+
+class Coordinator(Schema):
+    name: str
+
+
+class Account(Schema):
+    name: str
+    description: Text = None
+    coordinators: list[Coordinator] | None = None
+
+    @property
+    def own_description(self) -> str:
+        """Without one, Slurm repeats the name."""
+        return "" if self.description == self.name else self.description or ""
 
 
 class User(Schema):

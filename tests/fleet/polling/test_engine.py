@@ -38,17 +38,17 @@ def during_fetch(monkeypatch, happen):
 @pytest.mark.both_databases
 def test_due_feeds_are_dispatched_once_and_again_if_the_message_is_lost(slurm, add_provider, enqueued):
     add_provider(slurm.settings())
-    assert (engine.dispatch_due_feeds(), engine.dispatch_due_feeds()) == (4, 0)
+    assert (engine.dispatch_due_feeds(), engine.dispatch_due_feeds()) == (5, 0)
     assert {queue for queue, _ in enqueued} == {"polls"}
     Feed.objects.update(dispatched_at=timezone.now() - timedelta(minutes=1))
-    assert engine.dispatch_due_feeds() == 4
+    assert engine.dispatch_due_feeds() == 5
 
 
 def test_failing_feeds_leave_slots_for_healthy_ones(slurm, add_provider, monkeypatch, enqueued):
     monkeypatch.setattr(engine, "POLL_SLOTS", 4)
     add_provider(slurm.settings(), "broken").feeds.update(failures=3)
     healthy = add_provider(slurm.settings(), "healthy")
-    assert engine.dispatch_due_feeds() == 6
+    assert engine.dispatch_due_feeds() == 7
     assert {pk for _, pk in enqueued} >= set(healthy.feeds.values_list("pk", flat=True))
 
 
@@ -150,7 +150,7 @@ def test_a_paused_provider_is_neither_polled_nor_acted_on(provider, slurm, poll,
     poll()
     assert (slurm.requests, engine.dispatch_due_feeds(), api.ask(1, "stop").status_code) == ([], 0, 409)
     config.set_paused(provider, False)
-    assert engine.dispatch_due_feeds() == 4
+    assert engine.dispatch_due_feeds() == 5
 
 
 @pytest.mark.both_databases

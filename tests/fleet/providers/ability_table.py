@@ -6,7 +6,7 @@ from fleet.providers.registry import kinds
 from tests.support.tools import ROOT
 
 PAGE = ROOT / "docs" / "providers" / "README.md"
-SHOWS = ("jobs", "servers", "start progress", "logs", "nodes", "metrics", "quotas", "cost", "training")
+SHOWS = ("jobs", "servers", "start progress", "logs", "nodes", "metrics", "quotas", "projects", "cost", "training")
 VERBS = {"stop": "Stop", "extend": "Extend", "rerun": "Rerun", "drain": "Drain and resume"}
 
 

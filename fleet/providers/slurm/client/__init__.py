@@ -41,6 +41,9 @@ class Source(Protocol):
 
     def associations(self) -> list[schemas.Association]: ...
 
+    def accounts(self) -> list[schemas.Account]:
+        """Those of every cluster, each with its own and its inherited coordinators."""
+
 
 class Cluster:
     """Reads go to slurmrestd where it offers them, and otherwise to the commands."""

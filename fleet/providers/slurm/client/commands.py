@@ -13,7 +13,7 @@ from fleet.providers.slurm import schemas
 from fleet.providers.slurm.client.changes import ReservationChange
 from fleet.providers.slurm.client.job_list import JobFilter, JobListReader, explain_length
 from fleet.providers.slurm.client.replies import CONTROLLER_DOWN, ListReader, TooWide, Unspecified
-from fleet.providers.slurm.schemas import MEASURES, OF_ASSOCIATIONS, Holder, tres_limits_as_json
+from fleet.providers.slurm.schemas import MEASURES, OF_ASSOCIATIONS, USES_PARENT, tres_limits_as_json
 from fleet.providers.utils import hostlist
 from fleet.providers.utils.commands import Output, Runner, inherited_environment
 from fleet.providers.utils.deadline import Deadline
@@ -132,6 +132,15 @@ class Commands:
             records.append(record)
         return records
 
+    def accounts(self) -> list[schemas.Account]:
+        # Read apart, because a description with bars and line breaks could pose as a row that names coordinators.
+        text = self._run("sacctmgr", "--noheader", "--parsable2", "show", "accounts", "format=Account,Description").text
+        described = dict(re.findall(r"^([^|\n]+)\|(.*)$", text, re.MULTILINE))
+        return [
+            schemas.Account(name, described.get(name), [schemas.Coordinator(user) for user in users.split(",") if user])
+            for name, users in self._table("accounts", "Account", "Coordinators", only="WithCoord")
+        ]
+
     def association_state(self) -> str:
         return self._run("scontrol", "--oneliner", "show", "assoc_mgr", "flags=assoc,qos").text
 
@@ -154,10 +163,11 @@ class Commands:
         config = self.configuration()
         return (config.get("PriorityDecayHalfLife"), config.get("PriorityUsageResetPeriod")) == ("00:00:00", "NONE")
 
-    def fair_shares(self) -> dict[Holder, float]:
-        text = self._run("sshare", "--all", "--parsable2", "--format=Account,User,Partition,FairShare").text
-        rows = re.findall(r"^ *([^|\n]+)\|([^|\n]*)\|([^|\n]*)\|([0-9]+\.[0-9]+)$", text, re.MULTILINE)
-        return {Holder(account, user, partition): float(share) for account, user, partition, share in rows}
+    def shares(self) -> list[schemas.Share]:
+        columns = "Account,User,Partition,RawShares,NormShares,NormUsage,FairShare"
+        text = self._run("sshare", "--all", "--noheader", "--parsable2", f"--format={columns}").text
+        rows = (line.lstrip(" ").split("|") for line in text.splitlines())
+        return [_share(*row) for row in rows if len(row) == len(columns.split(","))]
 
     def ping(self) -> None:
         self._run("scontrol", "ping")
@@ -346,6 +356,23 @@ def _reservation(line: str) -> schemas.Reservation:
         core_count=_integer(row.get("CoreCnt", "")),
         core_specializations=[schemas.ReservedCores(*it) for it in re.findall(r"NodeName=(\S+) CoreIDs=(\S+)", line)],
     )
+
+
+def _share(account: str, user: str, partition: str, raw: str, due: str, used: str, factor: str) -> schemas.Share:
+    return schemas.Share(
+        name=user or account,
+        parent=account if user else None,
+        partition=partition,
+        type="USER" if user else "ASSOCIATION",
+        shares=USES_PARENT if raw == "parent" else _integer(raw),
+        shares_normalized=_decimal(due),
+        usage_normalized=_decimal(used),
+        fairshare={"factor": _decimal(factor)},
+    )
+
+
+def _decimal(text: str) -> float | None:
+    return float(text) if re.fullmatch(r"[0-9]{1,18}\.[0-9]+", text) else None
 
 
 def _integer(text: str) -> int | None:

@@ -108,6 +108,11 @@ class Rest:
     def associations(self) -> list[schemas.Association]:
         return require_all(self._get("slurmdb", "associations", "associations", schemas.Association), "associations")
 
+    def accounts(self) -> list[schemas.Account]:
+        # The oldest versions always give the coordinators, and refuse a query that they do not know.
+        query = "" if self.version < 40 else "?with_coords=true" if self.version == 40 else "?WithCoordinators=true"
+        return require_all(self._get("slurmdb", f"accounts{query}", "accounts", schemas.Account), "accounts")
+
     def shares(self) -> list[schemas.Share]:
         reply = self._fetch(f"slurm/v0.0.{self.version}/shares")
         return read_object(reply.body, "shares", schemas.Shares, reply.status).shares or []

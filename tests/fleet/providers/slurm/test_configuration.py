@@ -45,7 +45,7 @@ def test_the_weights(tres, weights):
 
 def test_a_provider_has_only_the_feeds_that_can_answer(slurm, add_provider, both):
     def extra(provider):
-        return set(provider.feeds.values_list("name", flat=True)) - {"nodes", "jobs", "history", "quotas"}
+        return set(provider.feeds.values_list("name", flat=True)) - {"nodes", "jobs", "history", "quotas", "projects"}
 
     assert extra(both()) == {"priorities", "topology"}
     assert extra(both(rack_feature="rack-")) == {"priorities"}
