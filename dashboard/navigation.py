@@ -56,6 +56,7 @@ MAIN = {
     "Accounting": (
         Entry("quotas", "Quotas", needs="quotas"),
         Entry("usage", "Usage", needs="usage"),
+        Entry("owners", "People", needs="usage"),
         Entry("statements", "Statements", needs="usage"),
         Entry("prices", "Prices", EVERYONE - ADMINS, "prices"),  # admins have these two in the settings
         Entry("budgets", "Budgets", EVERYONE - ADMINS, "budgets"),

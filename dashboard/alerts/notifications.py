@@ -63,7 +63,25 @@ SENDERS = 4
 IN_ONE_MAIL = 200
 LISTED_IN_CHAT = 5  # the rest are counted, so that a burst does not flood the room
 
+NO_PASSWORD = (
+    "You get this mail because an admin has linked your address to your jobs. You have no password for gpudeck, so its "
+    "pages do not open for you yet. Use your invitation if you have one, or else ask an admin of the GPUs for one."
+)
+
 Recipient = User | Destination
+
+_stop_links: dict[str, Callable[[User], str]] = {}
+_secret_links: dict[str, Callable[[Delivery], str]] = {}
+
+
+def register_stop_link(topic: str, path_for: Callable[[User], str]) -> None:
+    """A person's mails on that topic end with this link, which is made at sending and never stored."""
+    _stop_links[topic] = path_for
+
+
+def register_secret_link(topic: str, path_for: Callable[[Delivery], str]) -> None:
+    """The link of a mail on that topic is made at sending and never stored. `path_for` may raise NotDelivered."""
+    _secret_links[topic] = path_for
 
 
 def why_unreachable(user: User) -> str:
@@ -304,7 +322,7 @@ def _transmit(batch: Sequence[Delivery]) -> int:
     if first.user:
         if why := why_unreachable(first.user):
             raise NotDelivered(why, permanent=True)
-        return _mail(first.user.email, batch)
+        return _mail_person(first.user, batch)
     if destination is None or not _is_tried(destination, first):
         raise NotDelivered("Its recipient was removed or switched off.", permanent=True)
     try:
@@ -332,9 +350,23 @@ def _transmit(batch: Sequence[Delivery]) -> int:
     return LISTED_IN_CHAT
 
 
-def _mail(address: str, batch: Sequence[Delivery]) -> int:
+def _mail_person(user: User, batch: Sequence[Delivery]) -> int:
+    topic, endings, stop_url = batch[0].topic, [], ""
+    if topic in _secret_links:
+        for delivery in batch:
+            delivery.path = _secret_links[topic](delivery)
+    elif not user.can_sign_in and any(delivery.path for delivery in batch):
+        endings.append(NO_PASSWORD)
+    if topic in _stop_links:
+        stop_url = site_address() + _stop_links[topic](user)
+        endings.append(f"Stop these mails: {stop_url}")
+    return _mail(user.email, batch, endings, stop_url)
+
+
+def _mail(address: str, batch: Sequence[Delivery], endings: Sequence[str] = (), stop_url: str = "") -> int:
     message_id = uuid.uuid5(uuid.NAMESPACE_URL, " ".join(f"{item.key}/{item.pk}" for item in batch)).hex
-    send_mail(address, *_compose(batch, len(batch), _break_links), message_id)
+    subject, body = _compose(batch, len(batch), _break_links)
+    send_mail(address, subject, "\n\n".join([body, *endings]), message_id, stop_url)
     return len(batch)
 
 

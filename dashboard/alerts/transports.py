@@ -127,8 +127,8 @@ def _plugin(service: str, parts: dict[str, Any]) -> "NotifyBase":
     return plugin
 
 
-def send_mail(address: str, subject: str, body: str, message_id: str) -> None:
-    """A retry repeats `message_id`, by which mail systems know a second copy."""
+def send_mail(address: str, subject: str, body: str, message_id: str, stop_url: str = "") -> None:
+    """A retry repeats `message_id`, by which mail systems know a second copy. A POST to `stop_url` unsubscribes."""
     if not settings.EMAIL_HOST:
         raise NotDelivered("No mail server is set up.", permanent=True)
     if not f"{settings.EMAIL_HOST_USER}{settings.EMAIL_HOST_PASSWORD}".isascii():  # smtplib sends nothing else
@@ -136,6 +136,8 @@ def send_mail(address: str, subject: str, body: str, message_id: str) -> None:
     subject = subject.replace("=?", "= ?")  # mail programs would decode what follows into any text at all
     domain = parseaddr(settings.DEFAULT_FROM_EMAIL)[1].rpartition("@")[2]
     headers = {"Auto-Submitted": "auto-generated", "Message-ID": f"<{message_id}@{domain}>"}
+    if stop_url:
+        headers |= {"List-Unsubscribe": f"<{stop_url}>", "List-Unsubscribe-Post": "List-Unsubscribe=One-Click"}
     # A server's own words can quote the address or the login, so only its code is kept.
     try:
         sent = EmailMessage(f"[gpudeck] {subject}", body, to=[address], headers=headers).send()

@@ -201,6 +201,7 @@ ROUTES |= {
     **{f"GET /accounts/people/{path}": ADMIN for path in ("", "add/", "{user}/")},
     **{f"POST /accounts/people/{path}": ADMIN for path in ("add/", "{user}/", "{user}/active/", "{user}/names/")},
     "POST /accounts/names/{link}/unlink/": ADMIN,
+    **dict.fromkeys(("GET /people/", "GET /people/alice/"), SIGNED_IN),
     **{f"GET /accounts/sso/{path}": NOBODY for path in ("", "callback/")},  # unless it is set up
 }
 

@@ -179,6 +179,7 @@ for listing, name, kind in [
 # These take a POST, and change nothing that belongs in the log. A route that refuses POST needs no line.
 NO_ENTRY = [
     r"(|find/|search/|jobs/|servers/|quotas/|nodes/|providers/|displays/|usage/.*|actions/.*|accounts/people/)",
+    r"people/.*",
     r"gpu-models/|queue/|calendar/|causes/|reliability/.*",
     r"api/v1/reservations/(<int:reservation_id>/)?preview",
     r"api/v1/reservation_requests/<int:request_id>/preview",

@@ -1,0 +1,121 @@
+"""The list of people, and a person's page. Like the usage report, they do not refresh themselves."""
+
+from django.conf import settings
+from django.db.models import F
+from django.http import Http404, HttpResponse
+from django.shortcuts import render
+
+from dashboard.accounts.models import User
+from dashboard.accounts.permissions import SignedInRequest
+from dashboard.charts import usage_charts
+from dashboard.live import Context
+from dashboard.pagination import Page, flag, parameters, whole_number
+from dashboard.people.directory import SORTS, Directory, Entry, period
+from dashboard.people.profile import Profile
+from dashboard.report_periods import given_day, period_choices
+from dashboard.tables import job_rows, known_causes
+from dashboard.views.job_list import NOT_IN_ROWS
+from dashboard.views.quotas import budget_rows, quota_rows
+from dashboard.views.usage import MAX_DAILY_BARS
+from fleet.cache import one_version
+from fleet.polling.freshness import Freshness, freshness
+from fleet.providers.reports import JobState
+from jobs.usage.reports import BadPeriod, NotReady, Selection
+
+PAGE_SIZE = 50
+JOBS_SHOWN, FAILURES_SHOWN, LIMITS_SHOWN = 6, 3, 6  # of running and of waiting jobs, and of quotas and of budgets
+
+
+@one_version()
+def owner_list(request: SignedInRequest) -> HttpResponse:
+    directory, given = Directory(request.user.as_actor()), parameters(request, "q", "sort")
+    sort = given["sort"] if given["sort"].removeprefix("-") in SORTS else "-gpu_hours"
+    unlinked = request.user.is_admin and flag(request, "unlinked")
+    context = _frame(request) | {"q": given["q"], "unlinked": unlinked, "leads": bool(directory.visibility.led)}
+    try:
+        days = _days(request)
+        entries = directory.entries(days, q=given["q"], unlinked=unlinked, sort=sort)
+    except (BadPeriod, NotReady) as error:
+        return _with_problem(request, "people/owners.html", context, error)
+    number = min(whole_number(request.GET.get("page", "")) or 1, max(1, -(-len(entries) // PAGE_SIZE)))
+    rows = _rows(
+        directory, entries[(number - 1) * PAGE_SIZE : number * PAGE_SIZE], max(map(_hours, entries), default=0)
+    )
+    context |= {"days": days, "page": Page(rows, number, PAGE_SIZE, len(entries), False, sort)}  # type: ignore[type-var]
+    if request.user.is_admin and not given["q"]:
+        without = [entry for entry in entries if not entry.person.user_id]
+        context["without_account"] = {"count": len(without), "hours": sum(map(_hours, without))}
+    return render(request, "people/owners.html", context)
+
+
+def _hours(entry: Entry) -> float:
+    return (entry.line and entry.line.gpu_hours) or 0
+
+
+def _rows(directory: Directory, entries: list[Entry], most_hours: float) -> list[Context]:
+    accounts = User.objects.in_bulk([entry.person.user_id for entry in entries if entry.person.user_id])
+    rows = []
+    for entry in entries:
+        share = round(1000 * _hours(entry) / (most_hours or 1))
+        person, known_as = entry.person, directory.labelled_names(entry.person)
+        names = [at if name == person.name else f"{name} on {at}" for at, name in known_as]
+        about = {"key": directory.key_of(person), "label": directory.label_of(person), "names": names}
+        rows.append(about | {"line": entry.line, "account": accounts.get(person.user_id), "bar": (share, 1000 - share)})
+    return rows
+
+
+@one_version()
+def person_page(request: SignedInRequest, key: str) -> HttpResponse:
+    directory = Directory(request.user.as_actor())
+    if (person := directory.get(key)) is None:
+        raise Http404("There is no such person.")
+    context = _frame(request) | {"key": directory.key_of(person), "label": directory.label_of(person)}
+    context["names"] = directory.labelled_names(person)
+    try:
+        profile = Profile(directory, person, days := _days(request))
+        step = "day" if (days.last - days.first).days < MAX_DAILY_BARS else "month"
+        usage = profile.usage(step)
+    except (BadPeriod, NotReady) as error:
+        return _with_problem(request, "people/page.html", context, error)
+    failed = list(profile.failed_jobs().defer(*NOT_IN_ROWS).order_by("-ended_at")[:FAILURES_SHOWN])
+    titles = known_causes([job.pk for job in failed])
+    context |= _live_work(profile, context["sources"]) | {
+        "days": days,
+        "whole": profile.whole,
+        "account": profile.account,
+        "sees_account": directory.sees_account_of(person),
+        "total": usage.total,
+        "charts": usage_charts(days, step, usage.lines[step])[:1],
+        "involvements": profile.involvements(usage),
+        "causes": profile.causes() if failed else [],
+        "failed": [(job, titles.get(job.pk, job.reason)) for job in failed],
+        "budgets": budget_rows(profile.budgets())[:LIMITS_SHOWN],
+        "quotas": quota_rows(profile.quotas()[:LIMITS_SHOWN], context["sources"]),
+    }
+    return render(request, "people/page.html", context)
+
+
+def _live_work(profile: Profile, sources: list[Freshness]) -> Context:
+    live = profile.live_jobs().defer(*NOT_IN_ROWS).prefetch_related("provider")
+    running = live.exclude(state=JobState.QUEUED).order_by(F("gpus").desc(nulls_last=True), "pk")
+    waiting = live.filter(state=JobState.QUEUED).order_by("pk")
+    return {
+        "rows": job_rows([*running[:JOBS_SHOWN], *waiting[:JOBS_SHOWN]]),
+        "counts": profile.live_counts(),
+        "measured": any(item.measures for item in sources),
+        "several": len({provider_id for provider_id, _ in profile.names}) > 1,
+    }
+
+
+def _days(request: SignedInRequest) -> Selection:
+    return period(given_day(request, "from"), given_day(request, "to"))
+
+
+def _frame(request: SignedInRequest) -> Context:
+    sources = [item.shown_to(admin=request.user.is_admin) for item in freshness()]
+    return {"periods": period_choices(), "zone": settings.TIME_ZONE, "sources": sources}
+
+
+def _with_problem(request: SignedInRequest, template: str, context: Context, error: Exception) -> HttpResponse:
+    status = 503 if isinstance(error, NotReady) else 400
+    return render(request, template, context | {"problem": str(error)}, status=status)
