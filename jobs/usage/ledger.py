@@ -29,12 +29,13 @@ from fleet.models import Provider
 from fleet.polling.freshness import current_providers
 from jobs.models import RUN_ID, Allocation, Attempt, GpuSummary, GpuUse, Job
 from jobs.usage import people
+from jobs.usage.demand import DemandChanges
 from jobs.usage.figures import KWH
 from jobs.usage.live import Horizons
-from jobs.usage.models import Backlog, SeenName, Total, UsageInterval, UsageRun
+from jobs.usage.models import Backlog, DemandTotal, SeenName, Total, UsageInterval, UsageRun
 from jobs.usage.periods import day_of, milliseconds, moment_of, month_of
 from jobs.usage.runs import ROUNDING, UNCERTAIN, Interval, Run, clipped
-from jobs.usage.sightings import Reader, Sighting, describe
+from jobs.usage.sightings import Reader, Sighting, describe, note_size
 from jobs.usage.totals import AMOUNTS, CHARGE, NAMES, Changes, with_amounts
 
 KEPT_DAYS = 3660
@@ -44,6 +45,8 @@ runs_checked = Signal()  # sent inside the transaction, with the `runs` that an 
 
 _OF_RUN = ("id", *Run.__struct_fields__[1:-1])
 _OF_INTERVAL = (*Interval.__struct_fields__, *AMOUNTS, "run", "provider", "kind", "seen", "currency", "live", "day")
+_OF_WAITING = ("asked", "asked_model", "asked_partition", "cause", "cause_since", "earlier_causes")
+_OF_PEAK = ("peak_mib", "card_mib", "peak_shared")
 _OF_NAME = ("provider", "kind", "name")
 _RUNS = UsageRun.objects.values_list(*_OF_RUN)
 _INTERVALS = (
@@ -66,7 +69,7 @@ def load(wanted: Q) -> dict[int, Run]:
 def save(before: Mapping[int, Run], after: Iterable[Run]) -> None:
     """A run that is in `before` alone is deleted."""
     zone, changes, gone = settings.TIME_ZONE, Changes(), dict(before)
-    runs, intervals = [], []
+    runs, intervals, demand = [], [], DemandChanges()
     names: dict[int, set[tuple[str, ...]]] = defaultdict(set)  # by provider
     recounting = set(Backlog.objects.filter(task=Backlog.RECOUNT).values_list("provider", flat=True))
     for run in after:
@@ -74,10 +77,12 @@ def save(before: Mapping[int, Run], after: Iterable[Run]) -> None:
         times += filter(None, (run.queued, run.started, run.until, run.seen))
         run.first_day, run.last_day = day_of(min(times), zone), day_of(max(times), zone)
         run.zone = "" if run.provider in recounting else zone  # its totals are being cleared
+        note_size(run)
         if (old := gone.pop(run.attempt, None)) == run:
             continue
         changes.add(old, take_back=True) if old else None
         changes.add(run)
+        demand.replace(old, run)
         runs.append(run)
         about = (run.attempt, run.provider, run.kind, run.seen, run.currency, run.until is None)
         for item, (*readings, cost) in with_amounts(run) if run.intervals or run.cost else ():
@@ -87,6 +92,7 @@ def save(before: Mapping[int, Run], after: Iterable[Run]) -> None:
             names[run.provider].update(map(_names, (run, *run.intervals)))
     for run in gone.values():
         changes.add(run, take_back=True)
+        demand.replace(run, None)
     for ids in chunks([run.attempt for run in runs if run.attempt in before]):
         UsageInterval.objects.filter(run__id__among=ids).delete()
     for ids in chunks(list(gone)):
@@ -95,6 +101,7 @@ def save(before: Mapping[int, Run], after: Iterable[Run]) -> None:
     write_rows(UsageRun, _OF_RUN, [astuple(run)[:-1] for run in runs if run.attempt not in before], new=True)
     write_rows(UsageInterval, _OF_INTERVAL, intervals)
     changes.save()
+    demand.save()
     _note_names(names)
 
 
@@ -127,6 +134,7 @@ def record(
     latest, identity = {seen.attempt.id: seen for seen in sightings}, cache(fingerprint)
     twins, new = _twins(provider), [seen for seen in latest.values() if seen.attempt.run_id not in before]
     ids = {identity(seen.job.native_id) for seen in (*new, *(it for it in sightings if twins or it.over))}
+    ids |= {identity(seen.job.group) for seen in new if seen.job.group}
     before |= load(Q(identity__among=ids, provider__in=[provider.pk, *twins]) & ~Q(pk__among=set(before)))
     _find_counted(provider, new, before.values())
     runs = {pk: replace(run) for pk, run in before.items()}
@@ -135,11 +143,15 @@ def record(
     reports = [seen.report for seen in sightings if seen.report and not seen.report.gpu_model]
     reader = Reader(provider.pk, {item.node for it in reports for item in it.holdings if not item.model}, gap, took)
     applied, outdated, provider_id = {}, [], provider.pk
+    arrays = {(run.native_id, run.queued): run for run in before.values() if run.asked_model is not None}
+    horizons = cache(lambda: Horizons(timezone.now()))
     for seen in sightings:
         job, pk = seen.job, seen.attempt.run_id
         if pk not in runs:
             runs[pk] = Run(pk, provider_id, identity(job.native_id), job.native_id, str(job.kind))
             runs[pk].hub_project, runs[pk].covered = projects.get(job.front_id or 0, ""), seen.attempt.covered
+            if array := arrays.get((job.group, seen.attempt.queued_at and milliseconds(seen.attempt.queued_at))):
+                seen = _as_task_of(array, runs[pk], seen, horizons)
         if twins and seen.report and not seen.over and milliseconds(seen.at) < runs[pk].seen:
             outdated.append(job.pk)  # another provider has seen the run since
         elif runs[pk].provider == provider_id or _takes_from_twin(runs[pk], seen):
@@ -149,7 +161,7 @@ def record(
         run, at = runs[seen.attempt.run_id], milliseconds(seen.at)
         describe(run, seen.job, seen.attempt, at, superseded=pk in superseded)
         run.seen = run.seen or at
-    _take_readings({pk: runs[seen.attempt.run_id] for pk, seen in applied.items() if seen.over})
+    take_readings({pk: runs[seen.attempt.run_id] for pk, seen in applied.items() if seen.over})
     if twins:
         # A report that does not change confirms its run, which it may only do while the two agree.
         changed = {run.native_id for pk, run in runs.items() if pk in before and run.intervals != before[pk].intervals}
@@ -163,6 +175,15 @@ def record(
         if len(of_its_id := alike[seen.job.native_id]) > 1:
             _remove_overlaps(runs[seen.attempt.run_id], of_its_id)
     save(before, runs.values())
+
+
+def _as_task_of(array: Run, task: Run, seen: Sighting, horizons: Callable[[], Horizons]) -> Sighting:
+    """A task gets a run of its own only as it leaves its array, with which it has waited until then."""
+    for name in _OF_WAITING:
+        setattr(task, name, getattr(array, name))
+    if seen.last_seen or array.started or array.until:
+        return seen
+    return seen._replace(last_seen=moment_of(max(array.seen, horizons().of(array)[0])))
 
 
 def _twins(provider: Provider) -> set[int]:
@@ -349,7 +370,7 @@ def meter(attempt_ids: Collection[int]) -> None:
         run_ids = dict(Attempt.objects.filter(pk__in=ids).exclude(counted_as=None).values_list("pk", RUN_ID))
         before = load(Q(pk__in=[run_ids.get(pk, pk) for pk in ids]))
         runs = {pk: replace(run) for pk, run in before.items()}
-        _take_readings({pk: runs[run_ids.get(pk, pk)] for pk in ids if run_ids.get(pk, pk) in runs})
+        take_readings({pk: runs[run_ids.get(pk, pk)] for pk in ids if run_ids.get(pk, pk) in runs})
         save(before, runs.values())
 
 
@@ -358,7 +379,7 @@ def meter_one(instance: GpuUse, **signal: Any) -> None:
     meter([instance.attempt_id])
 
 
-def _take_readings(runs: Mapping[int, Run]) -> None:
+def take_readings(runs: Mapping[int, Run]) -> None:
     if not runs:
         return
     uses = GpuUse.objects.filter(attempt__id__among=runs).values_list("attempt", Cast("gpus", TextField()))
@@ -370,6 +391,11 @@ def _take_readings(runs: Mapping[int, Run]) -> None:
             run.idle = round(1000 * sum(item.idle_seconds for item in summaries))
             run.metered = round(1000 * sum(item.seconds for item in summaries if item.energy_wh))
             run.energy = round(sum(item.energy_wh or 0 for item in summaries) * KWH / 1000)
+        read = [item for item in summaries if item.peak_mem_mib is not None]
+        if read and (attempt == run.attempt or run.peak_mib is None or measured >= run.measured):
+            fullest = max(read, key=lambda item: item.peak_mem_mib or 0)
+            run.peak_mib, run.card_mib = fullest.peak_mem_mib, fullest.mem_total_mib
+            run.peak_shared = any(item.shared or item.part is not None for item in read)
         run.read_at = round(1000 * max((item.at for item in summaries), default=0))
 
 
@@ -396,9 +422,11 @@ def _prepare(entry: Backlog, stop_at: float) -> None:
     runs, still = UsageRun.objects.filter(provider=entry.provider_id), Backlog.objects.filter(pk=entry.pk)
     # Another process may finish first, and go on to count them again.
     runs, totals = runs.filter(Exists(still)), Total.objects.filter(Exists(still), provider=entry.provider_id)
+    demand = DemandTotal.objects.filter(Exists(still), provider=entry.provider_id)
     steps: list[tuple[QuerySet[Any], Callable[[Sequence[int]], object]]] = [
         (runs.filter(zone__gt=""), lambda ids: runs.filter(pk__in=ids).update(zone="")),
         (totals, lambda ids: totals.filter(pk__in=ids).delete()),
+        (demand, lambda ids: demand.filter(pk__in=ids).delete()),
     ]
     if entry.task == Backlog.CHECK:
         steps = [(runs.filter(unchecked=False), lambda ids: runs.filter(pk__in=ids).update(unchecked=True))]
@@ -437,7 +465,9 @@ def _check(before: dict[int, Run]) -> None:
             continue
         _, best, providers = min(near, key=lambda item: item[0])
         providers.add(run.provider)
-        for name in AMOUNTS[:-1] if run.measured > best.measured else ():
+        for name in (*AMOUNTS[:-1], *_OF_PEAK) if run.measured > best.measured else ():
+            setattr(best, name, getattr(run, name))
+        for name in _OF_WAITING if best.asked_model is None and run.asked_model is not None else ():
             setattr(best, name, getattr(run, name))
         dropped[run.attempt] = best.attempt
     for names in chunks(list({before[pk].native_id for pk in dropped})):
@@ -480,3 +510,4 @@ def prune() -> None:
     delete_in_steps(UsageRun.objects.filter(last_day__lt=first_kept_day()).exclude(until=None))
     cuts = ("provider", "owner", "project", "model", "all")
     delete_in_steps(Total.objects.filter(cut__in=cuts, monthly__in=(0, 1), start__lt=first_kept_day()))
+    delete_in_steps(DemandTotal.objects.filter(monthly__in=(0, 1), start__lt=first_kept_day()))

@@ -74,6 +74,18 @@ class Run(Struct, gc=False):
     first_day: int = 0
     last_day: int = 0
     unchecked: bool = False
+    asked: float | None = None
+    asked_model: str | None = None
+    asked_partition: str | None = None
+    nodes: int | None = None
+    time_limit: int | None = None
+    cause: str | None = None
+    cause_since: int | None = None
+    earlier_causes: str | None = None
+    peak_mib: float | None = None
+    card_mib: float | None = None
+    peak_shared: bool | None = None
+    tallied: bool | None = True
     intervals: list[Interval] = []
 
 

@@ -11,14 +11,15 @@ from fleet.node_intervals import node_models
 from fleet.providers.reports import Holding, JobKind, JobReport, JobState
 from fleet.providers.utils.text import clean
 from jobs.models import Attempt, Job
+from jobs.usage.causes import UNKNOWN, change_cause, stated_cause
 from jobs.usage.figures import COIN
 from jobs.usage.periods import believable, milliseconds
-from jobs.usage.runs import HELD, OBSERVED, SUSPENDED, Fact, Interval, Run, by_model, observe, supersede
+from jobs.usage.runs import HELD, OBSERVED, SUSPENDED, UNCERTAIN, Fact, Interval, Run, by_model, observe, supersede
 
 CLOCK_SKEW = timedelta(minutes=5)  # by which a provider's clock may run ahead of ours
 _SKEW = int(CLOCK_SKEW.total_seconds()) * 1000
 _BEFORE_RUNNING = (JobState.QUEUED, JobState.STARTING)
-_MOST_CARDS, _MOST_COST = 10**6, 9e9  # more is not believed, and would overflow the totals
+MOST_CARDS, _MOST_COST = 10**6, 9e9  # more is not believed, and would overflow the totals
 
 
 class Sighting(NamedTuple):
@@ -43,8 +44,11 @@ class Reader:
         report, at = seen.report, milliseconds(seen.at)
         last_seen = milliseconds(seen.last_seen) if seen.last_seen else 0
         fact = Fact(at=at, last_seen=last_seen, shape=None, started=believable(seen.started_at, at), over=seen.over)
+        if run.started is None and (run.until is None or not seen.over):
+            self._take_cause(run, seen, fact)
         if report:
             _take_names(run, report)
+            self._take_request(run, seen, report)
             self._take_times(run, seen, report, fact)
             fact.shape = self._shape(run, seen, report)
             fact.stints = self._stints(run, report, fact)
@@ -63,6 +67,34 @@ class Reader:
         else:
             observe(run, fact)
         run.started = believable(seen.started_at, at)
+
+    def _take_cause(self, run: Run, seen: Sighting, fact: Fact) -> None:
+        """A cause lasts until another is seen. If that took longer than a poll may, the time between has none."""
+        report = seen.report
+        if report and not seen.over and fact.started is None:
+            if (cause := stated_cause(report)) == run.cause:
+                return
+            since = fact.last_seen if run.cause or run.eligible else believable(seen.attempt.eligible_at, fact.at)
+            if run.cause and since and fact.at - since > self.longest_gap:
+                change_cause(run, UNKNOWN, since)
+            just_queued = not (run.cause or run.eligible) and since and 0 < fact.at - since <= self.longest_gap
+            change_cause(run, cause, since if since and just_queued else fact.at)
+        elif run.cause and fact.last_seen:
+            end = fact.started or (report and believable(report.ended_at, fact.at))
+            if not end or end - fact.last_seen > self.longest_gap:
+                change_cause(run, UNKNOWN, fact.last_seen)
+
+    def _take_request(self, run: Run, seen: Sighting, report: JobReport) -> None:
+        """What it asks for can be told from what it gets only while it waits."""
+        waits = is_waiting(report) and run.started is None
+        if waits:
+            run.asked_model, run.asked_partition = clean(report.gpu_model), clean(report.partition)
+            run.nodes = report.waiting.min_nodes if report.waiting else run.nodes
+        if waits or (run.asked is None and not run.intervals):
+            run.asked = self._held(run, Holding("", report.gpus, cards=report.cards), seen.at, report.gpu_model).gpus
+        if report.holdings and not run.intervals:
+            run.nodes = len(report.nodes)
+        run.time_limit = report.time_limit or run.time_limit
 
     def _take_times(self, run: Run, seen: Sighting, report: JobReport, fact: Fact) -> None:
         ended = believable(report.ended_at, fact.at) if seen.over else None
@@ -120,10 +152,10 @@ class Reader:
         return [replace(item, condition=condition) for item in by_model([item for item in held if item.gpus != 0])]
 
     def _held(self, run: Run, holding: Holding, at: datetime, asked_for: str = "") -> Interval:
-        devices = None if holding.gpus is None or holding.gpus > _MOST_CARDS else max(0, holding.gpus)
+        devices = None if holding.gpus is None or holding.gpus > MOST_CARDS else max(0, holding.gpus)
         model, gpus = self.size(clean(holding.model or asked_for), holding.node, at, devices)
         if holding.cards is not None:
-            gpus = holding.cards if 1e-6 <= holding.cards <= _MOST_CARDS else 0 if holding.cards == 0 else None
+            gpus = holding.cards if 1e-6 <= holding.cards <= MOST_CARDS else 0 if holding.cards == 0 else None
         return Interval(0, None, HELD, OBSERVED, run.owner, run.project, run.partition, run.qos, model, devices, gpus)
 
     def size(self, model: str, node: str, at: datetime, devices: int | None) -> tuple[str, float | None]:
@@ -132,6 +164,14 @@ class Reader:
         shares = {self.catalog.model(name).share for name in models}
         gpus = devices and (devices * shares.pop() if len(shares) == 1 else None)
         return models.pop() if len(models) == 1 else "", gpus
+
+
+def note_size(run: Run) -> None:
+    """One that was never seen waiting, or that did not say how much it wanted, asked for what it first held."""
+    if (run.asked_model is None or not run.asked) and run.intervals:
+        certain = [item for item in run.intervals if item.condition != UNCERTAIN] or run.intervals
+        sizes = [item.gpus for item in certain if item.since == certain[0].since]
+        run.asked = None if None in sizes else sum(filter(None, sizes))
 
 
 def is_waiting(report: JobReport) -> bool:

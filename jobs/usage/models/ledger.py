@@ -64,11 +64,26 @@ class UsageRun(Metered):
     last_day = models.IntegerField(db_index=True)
     unchecked = models.BooleanField()  # another provider may have counted it too
 
+    # These may all be null, so that adding them did not rewrite the table.
+    asked = models.FloatField(null=True)  # whole cards for one task. If it was never seen waiting, those that it got
+    asked_model = models.CharField(max_length=255, null=True)  # empty for any. None if it was never seen waiting
+    asked_partition = models.CharField(max_length=255, null=True)  # likewise. Several are joined by commas
+    nodes = models.IntegerField(null=True)  # the fewest that it asked for, and then those that it got
+    time_limit = models.IntegerField(null=True)  # minutes
+    cause = models.CharField(max_length=16, null=True)  # the last of its wait. See `jobs.usage.causes`
+    cause_since = models.BigIntegerField(null=True)
+    earlier_causes = models.TextField(null=True)  # JSON: pairs of a time and a cause
+    peak_mib = models.FloatField(null=True)  # of its fullest GPU
+    card_mib = models.FloatField(null=True)  # the memory of that GPU
+    peak_shared = models.BooleanField(null=True)  # a GPU of its own was a slice, or another job's too
+    tallied = models.BooleanField(null=True)  # None while a run from before these fields is not in `DemandTotal`
+
     class Meta:
         indexes = [
             models.Index(fields=["provider"], condition=models.Q(until=None), name="live_runs"),
             models.Index(fields=["id"], condition=models.Q(unchecked=True), name="unchecked_runs"),
             models.Index(fields=["until"], condition=BILLED_PROCESS, name="billed_processes"),
+            models.Index(fields=["id"], condition=models.Q(tallied=None), name="untallied_runs"),
         ]
 
 
@@ -106,6 +121,24 @@ class Total(Attributed):
             models.Index(fields=["owner", "cut", "monthly", "start"]),
             models.Index(fields=["project", "cut", "monthly", "start"]),
         ]
+
+
+class DemandTotal(models.Model):
+    """The sum of a provider's waits and peaks of memory for one day or month. See `jobs.usage.demand`."""
+
+    key = models.BigIntegerField(unique=True)  # a hash of the next five
+    provider = models.ForeignKey(Provider, models.CASCADE, related_name="+", db_index=False)
+    monthly = models.SmallIntegerField()
+    start = models.IntegerField()
+    model = models.CharField(max_length=255, blank=True)
+    partition = models.CharField(max_length=255, blank=True)
+    queued = models.FloatField()  # this and the next repeat `figures`, so that a chart need not read those
+    unsized = models.FloatField()
+    figures = models.TextField()  # JSON
+    waits = models.BinaryField()  # packed
+
+    class Meta:
+        indexes = [models.Index(fields=["monthly", "start"])]
 
 
 class SeenName(models.Model):
