@@ -8,7 +8,7 @@ from django.conf import settings
 from django.db.models import Count, F, QuerySet, Sum
 
 from dashboard.accounts.models import User
-from dashboard.people.directory import Directory
+from dashboard.directory import Directory
 from fleet.clusters import once
 from fleet.models import Provider, Quota
 from fleet.permissions import Actor, Role

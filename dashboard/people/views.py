@@ -8,9 +8,9 @@ from django.shortcuts import render
 from dashboard.accounts.models import User
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import usage_charts
+from dashboard.directory import SORTS, Directory, Entry, period
 from dashboard.live import Context
 from dashboard.pagination import Page, flag, parameters, whole_number
-from dashboard.people.directory import SORTS, Directory, Entry, period
 from dashboard.people.profile import Profile
 from dashboard.report_periods import given_day, period_choices
 from dashboard.tables import job_rows, known_causes
