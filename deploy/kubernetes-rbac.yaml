@@ -13,7 +13,7 @@ kind: ClusterRole
 metadata: {name: gpudeck-read}
 rules:
   - {apiGroups: [""], resources: [nodes, pods], verbs: [get, list]}
-  - {apiGroups: [""], resources: [events, resourcequotas], verbs: [list]}
+  - {apiGroups: [""], resources: [events, namespaces, resourcequotas], verbs: [list]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,6 +1,5 @@
 """The job and quota filters that the pages and the API share."""
 
-
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, TextField
 from django.db.models.functions import Cast
 from django.utils import timezone

@@ -118,8 +118,8 @@ class JupyterHub(StandIn):
         return max((server.last_activity or "" for server in self.users[user].values()), default="")
 
     def _list(self, request):
-        active = {"active": True, "inactive": False}[request.param("state")]
-        names = [name for name, own in self.users.items() if active == any(not it.stopped for it in own.values())]
+        active = {"active": [True], "inactive": [False], None: [True, False]}[request.param("state")]
+        names = [name for name, own in self.users.items() if any(not it.stopped for it in own.values()) in active]
         if request.param("sort") == "-last_activity":
             names.sort(key=self._activity, reverse=True)
         offset, limit = int(request.param("offset", 0)), min(int(request.param("limit", 50)), PAGE_LIMIT)
@@ -136,7 +136,8 @@ class JupyterHub(StandIn):
             for name, server in self.users[user].items()
             if request.param("include_stopped_servers") or not server.stopped
         }
-        model = {"name": user, "groups": self.groups.get(user, []), "last_activity": self._activity(user) or None}
+        model = {"name": user, "last_activity": self._activity(user) or None}
+        model |= {"groups": self.groups.get(user, [])} if "read:users" in self.scopes else {}
         return model | ({"servers": shown} if "read:servers" in self.scopes else {})
 
     def _server(self, user, name, server):

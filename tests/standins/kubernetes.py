@@ -49,7 +49,7 @@ class Kubernetes(StandIn):
         self.denied = set()  # (right, namespace); the namespace "*" is all, and "" is only the cluster scope
         self.endless = False
         self.log = "epoch 1\nepoch 2\n"
-        self.jobs, self.pods, self.events = [], [], []
+        self.jobs, self.pods, self.events, self.namespaces = [], [], [], []
         self.nodes = [make.node("gpu01", {GPU: "4"}, {"gpu.product": "NVIDIA-A100-SXM4-80GB", "gpu.count": "4"})]
         self.resourcequotas = [make.quota("vision", {f"requests.{GPU}": "8"}, {f"requests.{GPU}": "3"})]
         self.train, self.train_pod = self.run("train", gpus=2, activeDeadlineSeconds=7200)
@@ -89,7 +89,7 @@ class Kubernetes(StandIn):
             known = (asked["group"] == "batch") == (asked["resource"] == "jobs")
             return 201, {"status": {"allowed": known and self.allows(right, asked["namespace"])}}
         group, namespace, resource, name, part = (ROUTE.fullmatch(request.path) or re.match("()" * 5, "")).groups("")
-        offered = ("jobs",) if "batch" in group else ("pods", "nodes", "events", "resourcequotas")
+        offered = ("jobs",) if "batch" in group else ("pods", "nodes", "events", "namespaces", "resourcequotas")
         if resource not in offered or (name and bool(namespace) == (resource == "nodes")):
             return refusal(404, "NotFound", "the server could not find the requested resource")
         verb = "list" if request.method == "GET" and not name else VERBS[request.method]

@@ -207,6 +207,11 @@ def node_object(node: Node, since: int) -> Object:
     }
 
 
+def namespace_object(name: str) -> Object:
+    notes = {"kubernetes.io/description": "The hub's notebook servers"} if name == HUB_NAMESPACE else {}
+    return {"metadata": {"name": name, "uid": stable_uuid("namespace", name), "annotations": notes}}
+
+
 def quota_object(namespace: str, limit: int, used: int, since: int) -> Object:
     meta = {"name": "gpus", "namespace": namespace, "uid": stable_uuid(namespace), "creationTimestamp": iso(since)}
     hard = {f"requests.{GPU}": str(limit)}
@@ -235,7 +240,7 @@ class Kubernetes:
             case "POST", "apis", "authorization.k8s.io", "v1", "selfsubjectaccessreviews":
                 return Reply({"status": {"allowed": True}}, 201)
             case (_, "api", "v1", *path) | (_, "apis", "batch", "v1", *path):
-                scoped = path[:1] == ["namespaces"]
+                scoped = path[:1] == ["namespaces"] and len(path) > 1
                 return self._resource(request, path[1] if scoped else "", path[2:] if scoped else path)
         return NO_ROUTE
 
@@ -289,6 +294,8 @@ class Kubernetes:
                 jobs = [job for job in self._jobs(namespace) if not uid or job.uid("pod") == uid]
                 jobs = [job for job in jobs if job.waits_for != TASK_LIMIT]
                 items = [event for job in jobs for event in event_objects(job, now)]
+            case "namespaces":
+                items = [namespace_object(name) for name in (*PROJECTS, HUB_NAMESPACE, "default", "kube-system")]
             case "resourcequotas":
                 items = [quota for quota in self._quotas() if namespace in ("", quota["metadata"]["namespace"])]
             case _:

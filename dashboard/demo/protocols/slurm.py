@@ -2,29 +2,26 @@
 
 import re
 from dataclasses import replace
-from typing import Any
 
 from dashboard.demo.protocols import Reply, Request
+from dashboard.demo.protocols import slurm_accounts as accounts
+from dashboard.demo.protocols.slurm_accounts import CLUSTER, Record, boxed, gpu_tres
 from dashboard.demo.simulation import logs
 from dashboard.demo.simulation.hardware import (
     CPUS_PER_GPU,
     MEMORY_MIB_PER_GPU,
-    MINUTE,
     RACK_FEATURE,
     Node,
     Platform,
 )
 from dashboard.demo.simulation.planning import WEIGHTS, Reservation
 from dashboard.demo.simulation.scheduler import World
-from dashboard.demo.simulation.workloads import PROJECTS, WALL_MINUTES, End, Job
+from dashboard.demo.simulation.workloads import DEPARTMENTS, PROJECTS, WALL_MINUTES, End, Job
 from fleet.providers.utils import hostlist
 from fleet.providers.utils.indexes import index_list, index_ranges
 
-Record = dict[str, Any]
-
 VERSION = "v0.0.45"
 USER = "gpudeck"
-CLUSTER = Platform.SLURM.value
 NO_ROUTE = Reply("Unable to find requested URL.", 404)
 CONFIGURATION = f"""PriorityType = priority/multifactor
 PriorityWeightAge = {WEIGHTS["age"]}
@@ -34,17 +31,8 @@ PriorityWeightJobSize = {WEIGHTS["size"]}
 _SPRIO_LETTERS = {"A": "age", "F": "fair_share", "J": "size", "S": "site"}
 
 
-def boxed(number: float | None) -> Record:
-    """A number as slurmrestd wraps one that may be unset or infinite."""
-    return {"set": number is not None, "infinite": False, "number": number or 0}
-
-
 # A real record has some 130 more fields, most of them unset, and is about 8 kB.
 _UNREAD = {f"unread_field_{number:03}": boxed(None) for number in range(115)}
-
-
-def gpu_tres(count: int | None) -> list[Record]:
-    return [] if count is None else [{"type": "gres", "name": "gpu", "id": 1001, "count": count}]
 
 
 def _gres(node: Node, indices: list[int]) -> str:
@@ -287,7 +275,7 @@ class Slurm:
             case "reservations":
                 return _reply(reservations=[reservation_record(item) for item in world.reservations.values()])
             case "shares":
-                return _reply(shares={"shares": self._shares()})
+                return _reply(shares={"shares": accounts.shares(world)})
         return NO_ROUTE
 
     def _accounting(self, request: Request) -> Reply:
@@ -304,7 +292,9 @@ class Slurm:
                 limits: Record = {"max": {"tres": {"minutes": {"total": []}}}}
                 return _reply(qos=[{"name": "normal", "flags": [], "limits": limits}])
             case ("associations",):
-                return _reply(associations=self._associations())
+                return _reply(associations=accounts.associations(world))
+            case ("accounts",):
+                return _reply(accounts=accounts.accounts())
             case "user", name:
                 return _reply(users=[{"name": name, "administrator_level": ["Administrator"]}])
         return NO_ROUTE
@@ -313,32 +303,6 @@ class Slurm:
         return _reply(
             jobs=[past_job(job, bulky=self.bulky) for job in jobs if job.end and job.platform is Platform.SLURM]
         )
-
-    def _associations(self) -> list[Record]:
-        quotas, common = self.world.quotas, {"cluster": CLUSTER, "qos": ["normal"]}
-        records: list[Record] = [{"account": "root", **common}]
-        for name in PROJECTS:
-            tres = {"group": {"minutes": gpu_tres(quotas.minutes[name])}}
-            at_once = {"total": gpu_tres(quotas.at_once[name])} if name in quotas.at_once else {}
-            records.append({"account": name, "parent_account": "root", "max": {"tres": tres | at_once}, **common})
-        return records + [{"account": it.project, "user": it.name, **common} for it in self.world.past.people]
-
-    def _shares(self) -> list[Record]:
-        quotas = self.world.quotas
-        records: list[Record] = []
-        for name, spent in quotas.spent.items():
-            usage = [{"name": "gres/gpu", "value": int(spent * MINUTE)}]
-            records.append({"name": name, "parent": "root", "type": ["ASSOCIATION"], "tres": {"usage": usage}})
-        for person in self.world.past.people:
-            records.append(
-                {
-                    "name": person.name,
-                    "parent": person.project,
-                    "type": ["USER"],
-                    "fairshare": {"factor": boxed(quotas.fair_share(person.project))},
-                }
-            )
-        return records
 
     def _requeue(self, jobs: list[Job], *, held: bool) -> Reply:
         if not jobs:
@@ -411,7 +375,7 @@ class Slurm:
             return _error(500, 2054, "Invalid time specified")
         if set(wanted.users.split(",")) - {"", "root", USER, *(person.name for person in world.past.people)}:
             return _error(500, 2010, "Invalid user id")
-        if set(wanted.accounts.split(",")) - {"", *PROJECTS}:
+        if set(wanted.accounts.split(",")) - {"", *PROJECTS, *DEPARTMENTS}:
             return _error(500, 2045, "Invalid account or account/partition combination specified")
         if wanted.maintenance:  # it may overlap anything
             return None

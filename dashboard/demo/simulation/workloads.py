@@ -20,6 +20,22 @@ WORK = {
     "speech": "whisper-finetune tts-vocoder asr-conformer diarize-eval codec-train",
 }
 PROJECTS = tuple(WORK)
+DEPARTMENTS = {  # Slurm's accounts above the projects
+    "computer-science": ("language", "vision", "speech"),
+    "natural-sciences": ("proteins", "climate"),
+    "engineering": ("robotics",),
+}
+DESCRIPTIONS = {
+    "computer-science": "Department of Computer Science",
+    "natural-sciences": "Faculty of Natural Sciences",
+    "engineering": "School of Engineering",
+    "language": "Language models and their evaluation",
+    "vision": "Images, video and 3D scenes",
+    "speech": "Speech recognition and synthesis",
+    "proteins": "Protein structure and design",
+    "climate": "Weather and ocean modelling",
+    "robotics": "Learning to grasp and to walk",
+}
 _VARIANTS = ("v2", "v3", "base", "large", "lr3e-4", "bs256", "seed1", "seed2", "bf16", "final", "resume", "fold3")
 _NAMES = (
     "chen tomas yuki priya emeka freya diego maya amara lukas noor sofia kwame ines arjun hana mateo zara "
@@ -47,6 +63,8 @@ class Person:
 
 
 RESEARCHER = Person("maya", "language")
+LEAD, LED_DEPARTMENT = Person("tomas", "vision"), "computer-science"
+COORDINATORS = {LED_DEPARTMENT: LEAD.name, "climate": "priya"}  # in Slurm, by account
 
 
 def make_people(gpus: int) -> list[Person]:
@@ -61,10 +79,14 @@ def pick_person(rng: Random, people: list[Person]) -> Person:
     return people[int(len(people) * rng.random() ** SKEW)]
 
 
-def share_of_work(project: str, people: list[Person]) -> float:
-    """How often `pick_person` picks one of its members."""
+def shares_of_work(people: list[Person]) -> dict[Person, float]:
+    """How often `pick_person` picks each."""
     below = [(position / len(people)) ** (1 / SKEW) for position in range(len(people) + 1)]
-    return sum(below[at + 1] - below[at] for at, person in enumerate(people) if person.project == project)
+    return {person: below[at + 1] - below[at] for at, person in enumerate(people)}
+
+
+def share_of_work(project: str, people: list[Person]) -> float:
+    return sum(share for person, share in shares_of_work(people).items() if person.project == project)
 
 
 def job_name(rng: Random, project: str) -> str:

@@ -34,7 +34,17 @@ from fleet.providers.dhbw.quotas import HOURS_COLUMNS, list_gpu_hours, list_quot
 from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.identity import ClusterIdentity, normal_url
 from fleet.providers.json_api import ABSENT
-from fleet.providers.reports import ENDED_STATES, JobKind, JobReport, LogTail, NodeReport, Panel, Report
+from fleet.providers.reports import (
+    ENDED_STATES,
+    JobKind,
+    JobReport,
+    LogTail,
+    NodeReport,
+    Panel,
+    ProjectListing,
+    ProjectReport,
+    Report,
+)
 from fleet.providers.settings import HISTORY_SETTING, Setting
 from fleet.providers.utils.text import clean
 
@@ -81,11 +91,12 @@ class DhbwAdapter(Adapter):
         FeedSpec("nodes", every=4, optional=True),
         FeedSpec("machines", every=4, optional=True),
         FeedSpec("quotas", every=4, essential=False, optional=True),
+        FeedSpec("projects", every=16, essential=False, optional=True, follows="quotas"),
         FeedSpec("hours", every=40, essential=False, optional=True),
         FeedSpec("storage", every=40, essential=False, optional=True),
     )
     support = Support(
-        ("jobs", "servers", "start progress", "logs", "nodes", "quotas"),
+        ("jobs", "servers", "start progress", "logs", "nodes", "quotas", "projects"),
         "the published contract only",
         ("stop", "rerun", "start_server", "drain", "resume"),
     )
@@ -115,7 +126,8 @@ class DhbwAdapter(Adapter):
             PROGRESS_FEED.name: self._servers().read_starts,
             "nodes": lambda: list_nodes(self.client),
             "machines": lambda: list_machines(self.client),
-            "quotas": lambda: list_quotas(self.client),
+            "quotas": lambda: list_quotas(self.client, self.downloads.once("projects", self.client.projects)),
+            "projects": self._list_projects,
             "hours": lambda: list_gpu_hours(self.client),
             "storage": lambda: list_storage(self.client),
         }
@@ -125,6 +137,12 @@ class DhbwAdapter(Adapter):
         self.facts["role"] = self.client.me.role
         read_start_options(self.client)
         return Report()
+
+    def _list_projects(self) -> ProjectListing:
+        """The platform tells only the role of the token's owner, so members and managers are not known."""
+        found = self.downloads.once("projects", self.client.projects)
+        reports = [ProjectReport(name=item.slug, kind="project", description=item.name) for item in found.items]
+        return ProjectListing(projects=reports, **found.caveats())
 
     def describe(self) -> str:
         role = self.facts.get("role")

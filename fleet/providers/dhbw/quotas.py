@@ -36,8 +36,7 @@ _HOURS_USED = QuotaReport(
 )
 
 
-def list_quotas(client: DhbwClient) -> QuotaListing:
-    projects = client.projects()
+def list_quotas(client: DhbwClient, projects: Records[schemas.Project]) -> QuotaListing:
     quotas = [quota for project in projects.items for quota in _project_quotas(project, client.me.email)]
     # The keys of a project that cannot be read are not known, so no quota is taken for gone.
     return QuotaListing(quotas=quotas, complete=projects.complete, notices=projects.notices)

@@ -14,7 +14,16 @@ from fleet.providers.hydra.nodes import NodeReader
 from fleet.providers.hydra.quotas import list_quotas, list_storages
 from fleet.providers.identity import ClusterIdentity, normal_url
 from fleet.providers.json_api import ABSENT
-from fleet.providers.reports import JobKind, JobReport, LogTail, NodeReport, QuotaReport, Report
+from fleet.providers.reports import (
+    JobKind,
+    JobReport,
+    LogTail,
+    NodeReport,
+    ProjectListing,
+    ProjectReport,
+    QuotaReport,
+    Report,
+)
 from fleet.providers.settings import HISTORY_SETTING, Setting
 
 JOB_READERS: dict[JobKind, type[JobReader[Any]]] = {
@@ -65,17 +74,18 @@ class HydraAdapter(Adapter):
         FeedSpec("nodes", optional=True),
         FeedSpec("metrics", essential=False, optional=True, follows="nodes"),
         FeedSpec("quotas", every=2, essential=False, optional=True),
+        FeedSpec("projects", every=10, essential=False, optional=True, follows="quotas"),
         FeedSpec("storages", every=10, essential=False, optional=True),
     )
     support = Support(
-        shows=("jobs", "logs", "nodes", "metrics", "quotas", "training"),
+        shows=("jobs", "logs", "nodes", "metrics", "quotas", "projects", "training"),
         verified="the published contract only",
         verbs=("stop", "rerun", "delete", "drain", "resume", "set_quota", "set_cycle"),
     )
 
     @cached_property
     def hydra(self) -> Installation:
-        return Installation(self.config, self.deadline)
+        return Installation(self.config, self.deadline, self.downloads)
 
     def _job_reader(self, kind: JobKind) -> JobReader[Any]:
         return JOB_READERS[kind](self.hydra, self.stored_jobs)
@@ -94,9 +104,15 @@ class HydraAdapter(Adapter):
             "nodes": NodeReader(self.hydra, self.facts, self.downloads).list_nodes,
             "metrics": NodeReader(self.hydra, self.facts, self.downloads).read_metrics,
             "quotas": lambda: list_quotas(self.hydra),
+            "projects": self._list_workspaces,
             "storages": lambda: list_storages(self.hydra),
         }
         return readers[feed]()
+
+    def _list_workspaces(self) -> ProjectListing:
+        reports = [ProjectReport(name=name, kind="workspace") for name in self.hydra.workspaces.values()]
+        # A reply that lacks its list looks like an empty one.
+        return ProjectListing(projects=reports, complete=bool(reports))
 
     def outcome(self, job: JobReport) -> list[JobReport]:
         return self._job_reader(job.kind).outcome(job)

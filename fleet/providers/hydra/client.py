@@ -13,6 +13,7 @@ from fleet.providers.errors import Cause, ProviderError
 from fleet.providers.hydra import schemas
 from fleet.providers.json_api import ABSENT, JsonApi, all_pages, read_in_parallel, segment, suppress_absent
 from fleet.providers.utils.deadline import Deadline
+from fleet.providers.utils.downloads import Downloads
 from fleet.providers.utils.http import Reply
 from fleet.providers.utils.text import redact_secrets
 
@@ -22,6 +23,7 @@ R = TypeVar("R")
 USER_API = "/apis/hydra.io/v1alpha1"
 ADMIN_API = "/apis/admin.hydra.io/v1alpha1"
 KPANDA_API = "/apis/kpanda.io/v1alpha1"
+WORKSPACES_PATH = f"{USER_API}/workspaces"
 PAGE_SIZE = 100
 
 UNREADY_SECONDS = 5  # for all the calls to clusters that are not ready, which may hang
@@ -135,8 +137,9 @@ class Place:
 class Installation:
     """The clients, workspaces and clusters of one poll or action, and the places that it had to skip."""
 
-    def __init__(self, config: Mapping[str, Any], deadline: Deadline) -> None:
+    def __init__(self, config: Mapping[str, Any], deadline: Deadline, downloads: Downloads) -> None:
         self.config = config
+        self.downloads = downloads
         self.deadline = deadline
         self.client = HydraClient(config, deadline)
         self.quoting_client = QuotingClient(config, deadline)
@@ -169,7 +172,7 @@ class Installation:
     def workspaces(self) -> dict[int, str]:
         """Their names by id."""
         try:
-            found = self.client.items(f"{USER_API}/workspaces", schemas.Workspace)
+            found = self.downloads.once("workspaces", lambda: self.client.items(WORKSPACES_PATH, schemas.Workspace))
         except ProviderError as error:
             if error.cause not in ABSENT:
                 raise

@@ -17,6 +17,7 @@ from fleet.providers.jupyterhub.jobs import (
     ref_of,
     removed_report,
 )
+from fleet.providers.jupyterhub.projects import list_groups
 from fleet.providers.reports import ENDED_STATES, JobReport, Report
 from fleet.providers.settings import Setting
 from fleet.providers.utils.progress import read_progress
@@ -57,8 +58,12 @@ class JupyterHubAdapter(Adapter):
             maximum=365,
         ),
     )
-    feeds = (FeedSpec("jobs"), PROGRESS_FEED)
-    support = Support(("servers", "start progress"), "the real server (5.5, 6.1)", ("stop", "rerun"))
+    feeds = (
+        FeedSpec("jobs"),
+        FeedSpec("projects", every=40, essential=False, optional=True, longest=600),
+        PROGRESS_FEED,
+    )
+    support = Support(("servers", "start progress", "projects"), "the real server (5.5, 6.1)", ("stop", "rerun"))
 
     @classmethod
     def settings_problems(cls, values: Mapping[str, Any]) -> dict[str, str]:
@@ -125,6 +130,8 @@ class JupyterHubAdapter(Adapter):
     def fetch(self, feed: str) -> Report:
         if feed == PROGRESS_FEED.name:
             return read_progress(self.stored_jobs.starting_jobs(), self.reader.read_start)
+        if feed == "projects":
+            return list_groups(self.client)
         self._read_identity()
         return self.reader.list_jobs(self.stored_jobs)
 

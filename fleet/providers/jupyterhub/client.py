@@ -53,12 +53,13 @@ class JupyterHubClient(JsonApi):
         return self.get("/hub/api/user", schemas.Identity)
 
     def users(
-        self, state: str, sort: str = "id", last: Callable[[msgspec.Raw], bool] | None = None
+        self, state: str | None = None, sort: str = "id", last: Callable[[msgspec.Raw], bool] | None = None
     ) -> list[msgspec.Raw]:
-        """Stops after a page whose last user satisfies `last`."""
+        """Stops after a page whose last user satisfies `last`. With no state, all users without their past servers."""
 
         def read(offset: int | None) -> tuple[list[msgspec.Raw], int | None]:
-            query = {"state": state, "sort": sort, "include_stopped_servers": 1, "limit": PAGE_SIZE, "offset": offset}
+            query = {"state": state, "sort": sort, "limit": PAGE_SIZE, "offset": offset}
+            query |= {"include_stopped_servers": 1} if state else {}
             reply = self.call("GET", "/hub/api/users", query=query, headers=_PAGED)
             if reply.body[:200].lstrip().startswith(b"["):  # a bare list has no sign of further pages
                 items = self.decode(reply, list[msgspec.Raw])

@@ -33,6 +33,7 @@ from fleet.providers.kubernetes.jobs.reports import fresh_reports, job_outcome, 
 from fleet.providers.kubernetes.jobs.workloads import read_workload
 from fleet.providers.kubernetes.logs import failure_logs, log_locations, read_log, why_no_log
 from fleet.providers.kubernetes.nodes import PODS_PARTLY_LISTED, list_machines, list_nodes, read_node
+from fleet.providers.kubernetes.projects import list_projects
 from fleet.providers.kubernetes.quotas import list_quotas
 from fleet.providers.kubernetes.submission import KubernetesRules
 from fleet.providers.reports import JobReport, JobUpdates, LogTail, NodeReport, QuotaReport, Report
@@ -61,7 +62,7 @@ class KubernetesAdapter(Adapter):
     kind = "kubernetes"
     title = "Kubernetes"
     support = Support(
-        shows=("jobs", "servers", "start progress", "logs", "nodes", "quotas"),
+        shows=("jobs", "servers", "start progress", "logs", "nodes", "quotas", "projects"),
         verified="the real API server, controllers and scheduler (1.34), with simulated kubelets",
         verbs=("stop", "extend", "shorten", *holds.VERBS, "rerun", "drain", "resume"),
     )
@@ -126,6 +127,7 @@ class KubernetesAdapter(Adapter):
         FeedSpec("nodes", optional=True, follows="jobs"),
         FeedSpec("jobs"),
         FeedSpec("quotas", every=2, essential=False, optional=True),
+        FeedSpec("projects", every=8, essential=False, optional=True, follows="quotas"),
         FeedSpec("rights", every=20, essential=False),
         PROGRESS_FEED,
     )
@@ -165,8 +167,9 @@ class KubernetesAdapter(Adapter):
             return list_jobs(self.cluster, self.stored_jobs)
         if feed == "nodes":
             return list_nodes(self.cluster)
-        if feed == "quotas":
-            return list_quotas(self.cluster, {job.project for job in self.stored_jobs.live_jobs()})
+        if feed in ("quotas", "projects"):
+            read = list_quotas if feed == "quotas" else list_projects
+            return read(self.cluster, {job.project for job in self.stored_jobs.live_jobs()})
         if feed == PROGRESS_FEED.name:
             return self._starts()
         self.facts["version"] = _server_version(self.cluster)

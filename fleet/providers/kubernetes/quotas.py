@@ -54,10 +54,18 @@ def quota_key(namespace: str, quota: str, entry: str, gpus: GpuResources) -> str
     return f"{namespace}/{quota}/{entry}" if entry in _OTHER_LIMITS or is_gpu_limit(entry, gpus) else ""
 
 
+def read_quotas(cluster: Cluster) -> Records[Quota]:
+    return cluster.downloads.once("quotas", lambda: decode_quotas(cluster.list_watched("resourcequotas")))
+
+
+def limited_namespaces(cluster: Cluster, quotas: Iterable[Quota]) -> set[str]:
+    return {quota.meta.namespace for quota in quotas if any(is_gpu_limit(entry, cluster.gpus) for entry in quota.hard)}
+
+
 def list_quotas(cluster: Cluster, in_use: Collection[str]) -> QuotaListing:
     """`in_use`: the namespaces that have GPU jobs."""
-    records = decode_quotas(cluster.list_watched("resourcequotas"))
-    limited = {item.meta.namespace for item in records.items if any(is_gpu_limit(x, cluster.gpus) for x in item.hard)}
+    records = read_quotas(cluster)
+    limited = limited_namespaces(cluster, records.items)
     relevant = {*limited, *in_use, *cluster.namespaces}
     reports = [
         _quota_report(quota, entry, key)

@@ -424,6 +424,10 @@ class ResourceQuotaStatus(Schema):
     used: Quantities = None
 
 
+class Namespace(Schema):
+    metadata: Meta
+
+
 class ResourceQuota(Schema):
     metadata: Meta
     spec: ResourceQuotaSpec = msgspec.field(default_factory=ResourceQuotaSpec)

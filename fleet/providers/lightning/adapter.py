@@ -16,7 +16,17 @@ from fleet.providers.lightning.jobs import is_multi_machine, list_jobs, read_job
 from fleet.providers.lightning.logs import read_log
 from fleet.providers.lightning.metrics import read_job_metrics, read_node_metrics
 from fleet.providers.lightning.nodes import list_machines, list_nodes
-from fleet.providers.reports import ENDED_STATES, Incident, JobReport, LogTail, QuotaListing, QuotaReport, Report
+from fleet.providers.reports import (
+    ENDED_STATES,
+    Incident,
+    JobReport,
+    LogTail,
+    ProjectListing,
+    ProjectReport,
+    QuotaListing,
+    QuotaReport,
+    Report,
+)
 from fleet.providers.settings import HISTORY_SETTING, Setting
 from fleet.providers.utils.text import clean
 
@@ -48,10 +58,11 @@ class LightningAdapter(Adapter):
         FeedSpec("nodes", every=2, optional=True),
         FeedSpec("metrics", every=2, essential=False, optional=True, follows="nodes"),
         FeedSpec("quotas", every=4, essential=False, optional=True),
+        FeedSpec("projects", every=8, essential=False, optional=True, follows="quotas"),
         FeedSpec("incidents", every=10, essential=False, optional=True),
     )
     support = Support(
-        shows=("jobs", "logs", "nodes", "metrics", "quotas", "cost"),
+        shows=("jobs", "logs", "nodes", "metrics", "quotas", "projects", "cost"),
         verified="the published contract only",
         verbs=("stop", "rerun"),
     )
@@ -86,7 +97,9 @@ class LightningAdapter(Adapter):
             case "metrics":
                 return read_node_metrics(self.client, self.facts, self.downloads)
             case "quotas":
-                return _list_balances(self.client)
+                return _list_balances(self.client, self.downloads.once("projects", self.client.projects))
+            case "projects":
+                return _list_teamspaces(self.downloads.once("projects", self.client.projects))
             case _:
                 return _read_incidents(self.client, self.facts)
 
@@ -143,7 +156,7 @@ def _connection_findings(client: LightningClient) -> list[Finding]:
         return [Finding("ok", f"Nodes found: {len(list_machines(client, {}).items):,}.")]
 
     def balances() -> list[Finding]:
-        return [Finding("ok", f"Balances found: {len(_list_balances(client).quotas):,}.")]
+        return [Finding("ok", f"Balances found: {len(_list_balances(client, client.projects()).quotas):,}.")]
 
     return findings + _probe("Jobs", jobs) + _probe("Nodes", nodes) + _probe("Balances", balances)
 
@@ -155,18 +168,25 @@ def _probe(what: str, check: Callable[[], list[Finding]]) -> list[Finding]:
         return [Finding("warning" if error.cause in ABSENT else "error", f"{what} cannot be shown. {error}")]
 
 
-def _list_balances(client: LightningClient) -> QuotaListing:
+def _list_teamspaces(projects: Records[Project]) -> ProjectListing:
+    reports = [
+        ProjectReport(name=item.name, kind="teamspace", description="" if item.title == item.name else item.title)
+        for item in projects.items
+    ]
+    return ProjectListing(projects=reports, **projects.caveats())
+
+
+def _list_balances(client: LightningClient, projects: Records[Project]) -> QuotaListing:
     def read(project: Project) -> QuotaReport:
         return _balance_report(project, client.get(f"{project.path}/billing/balance", schemas.Balance))
 
-    projects = client.projects()
     quotas, refusals = read_where_allowed(read, projects.items)
     # A member who may not read the billing may still see the balance in the list of projects.
     quotas += [_balance_report(each, schemas.Balance(each.balance)) for each, _ in refusals if each.balance is not None]
     if refusals and not quotas:
         raise refusals[0][1]
-    projects.unreadable |= {f"balance:{project.id}" for project, _ in refusals}
-    return QuotaListing(quotas=quotas, **projects.caveats())
+    unreadable = {f"balance:{project.id}" for project, _ in refusals}
+    return QuotaListing(quotas=quotas, unreadable=unreadable, complete=projects.complete, notices=[*projects.notices])
 
 
 def _balance_report(project: Project, balance: schemas.Balance) -> QuotaReport:

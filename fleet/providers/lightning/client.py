@@ -3,7 +3,7 @@
 import base64
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -29,6 +29,7 @@ class Project:
     id: str
     name: str
     balance: float | None = None
+    title: str = field(default="", compare=False)
 
     @property
     def path(self) -> str:
@@ -67,7 +68,7 @@ class LightningClient(JsonApi):
     def projects(self) -> Records[Project]:
         def project(row: schemas.Membership) -> Project:
             project_id = schemas.require_id(row.project_id)
-            return Project(project_id, row.name or row.display_name or project_id, row.balance)
+            return Project(project_id, row.name or row.display_name or project_id, row.balance, row.display_name or "")
 
         page = self.page("/v1/memberships", {"filterByUserId": True})
         if not page.memberships:  # every other list is found through these, and would seem empty
@@ -77,8 +78,7 @@ class LightningClient(JsonApi):
         self.project_ids = sorted(item.id for item in distinct)
         uses = Counter(item.name for item in distinct)  # two organisations can each have a "default"
         found.items = [
-            item if uses[item.name] == 1 else Project(item.id, f"{item.name} ({item.id})", item.balance)
-            for item in distinct
+            item if uses[item.name] == 1 else replace(item, name=f"{item.name} ({item.id})") for item in distinct
         ]
         return found
 

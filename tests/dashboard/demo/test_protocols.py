@@ -7,11 +7,12 @@ import httpx
 import pytest
 
 from dashboard.demo.simulation.hardware import MINUTE, Platform
-from dashboard.demo.simulation.workloads import End, Role
+from dashboard.demo.simulation.workloads import DEPARTMENTS, HUB_NAMESPACE, LEAD, LED_DEPARTMENT, RESEARCHER, End, Role
 from dashboard.demo.simulator import as_toml, provider_settings
 from fleet.actions import engine
 from fleet.config import read_provider_file
-from fleet.models import Feed, Provider
+from fleet.models import Feed, ProjectSource, Provider
+from fleet.projects import project_tree
 from fleet.providers.registry import kinds
 from fleet.providers.slurm.simulated import DemoSlurmAdapter
 from jobs.models import Job
@@ -150,3 +151,21 @@ def test_slurm_jobs_have_logs_and_no_command_is_run(connect, api, monkeypatch):
     assert "step 19950/24000 loss=" in log(running(world, Role.LATE))
     assert "Waiting for a debugger" in log(running(world, Role.FORGOTTEN))
     assert "CUDA out of memory" in log(failing) and "Exited with exit code 1" in log(failing)
+
+
+def test_the_projects_come_from_the_simulated_providers(connect):
+    world = connect(64).world
+    tree, slurm = project_tree(), Provider.objects.get(kind="slurm")
+    departments = {item.name: {child.name for child in item.children} for item in tree.roots if item.children}
+    assert departments == {name: set(below) for name, below in DEPARTMENTS.items()}
+    assert {item.name for item in tree.roots} == {*DEPARTMENTS, HUB_NAMESPACE}
+    members = sorted(person.name for person in world.past.people if person.project == "vision")
+    sources = {source.kind: source.members for source in tree.get("vision").sources}
+    assert sources == {"account": members, "namespace": [], "group": members}
+    assert LEAD in world.past.people
+    assert tree.coordinated_by(slurm.pk, [LEAD.name]) == {LED_DEPARTMENT, *DEPARTMENTS[LED_DEPARTMENT]}
+    assert tree.coordinated_by(slurm.pk, [RESEARCHER.name]) == set()
+    rows = ProjectSource.objects.filter(provider=slurm).values_list("shares", flat=True)
+    of_people = [share for shares in rows for share in shares if "user" in share]
+    assert len(of_people) == len(world.past.people) and all(0 < share["factor"] < 1 for share in of_people)
+    assert [sum(share[part] for share in of_people) for part in ("due", "used")] == pytest.approx([1, 1], abs=0.01)

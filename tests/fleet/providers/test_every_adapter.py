@@ -7,7 +7,8 @@ import pytest
 from django.utils import timezone
 
 from fleet import config
-from fleet.polling import engine
+from fleet.models import ProjectSource
+from fleet.polling import engine, rounds
 from fleet.providers.reports import LIVE_STATES
 from jobs.models import Job
 from tests.fleet.providers.stand_ins import STAND_INS
@@ -142,3 +143,21 @@ def test_no_job_of_a_healthy_provider_is_stale_even_after_a_poll_that_missed_it(
     assert stale()
     poll()
     assert stale() == []
+
+
+@pytest.mark.parametrize("server", ["kubernetes", "jupyterhub", "hydra", "lightning", "dhbw"], indirect=True)
+def test_projects_are_listed_under_the_names_that_their_jobs_have(server):
+    listed = ProjectSource.objects.filter(listed=True)
+    assert set() < set(Job.objects.exclude(project="").values_list("project", flat=True)) <= {it.name for it in listed}
+    assert [it.name for it in listed if it.coordinators or not it.kind] == []
+    assert "projects" in server.provider.adapter_class.support.shows
+
+
+@pytest.mark.parametrize("server", ["hydra", "lightning", "dhbw"], indirect=True)
+def test_listing_projects_after_quotas_asks_nothing_more(server):
+    asked = {}
+    for turn, downloads in rounds.of(server.provider.feeds.get(name="quotas"), server.provider.feeds.all()):
+        server.requests.clear()
+        assert engine.poll(turn.pk, force=True, downloads=downloads)
+        asked[turn.name] = bool(server.requests)
+    assert asked == {"quotas": True, "projects": False}

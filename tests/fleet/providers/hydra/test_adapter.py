@@ -41,7 +41,9 @@ def test_a_token_without_the_admin_routes(hydra, connect, api, work):
     hydra.prepulls[1]["status"] = {"phase": "FAILED"}
     provider = connect()
     absent = dict.fromkeys(("nodes", "metrics", "quotas"), "not offered")
-    assert feeds(provider) == dict.fromkeys(("jobs", "servings", "prepulls", "storages"), "current") | absent
+    assert (
+        feeds(provider) == dict.fromkeys(("jobs", "servings", "prepulls", "projects", "storages"), "current") | absent
+    )
     assert not api.items("providers")[0]["stale"]
     assert work(api.ask(RUNNING_PULL, "rerun")).state == "confirmed"
     assert findings(hydra, "error") == ""

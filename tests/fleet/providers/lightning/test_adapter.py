@@ -35,7 +35,7 @@ def test_optional_routes_that_do_not_answer(cloud, poll, api, status):
     cloud.fault = lambda request: error(status, "no") if any(word in request.path for word in optional) else None
     poll("jobs")
     poll()
-    assert [feed.name for feed in cloud.provider.feeds.all() if feed.status != "not offered"] == ["jobs"]
+    assert [feed.name for feed in cloud.provider.feeds.all() if feed.status != "not offered"] == ["jobs", "projects"]
     assert not api.items("providers")[0]["stale"]
 
 
