@@ -56,6 +56,13 @@ COMMON_SETTINGS = (
         default=False,
     ),
     Setting(
+        "leads_may_read_logs",
+        "flag",
+        "Leads may read logs",
+        "Let a project's leads read its jobs' logs, with any secrets in them, as owners and operators can.",
+        default=False,
+    ),
+    Setting(
         "racks",
         "racks",
         "Racks",
