@@ -254,12 +254,13 @@ class SweepKind(models.TextChoices):
 
 
 class Sweep(models.Model):
-    """Tasks of one person that are shown as one. `jobs.sync.sweeps` says who belongs, and keeps the figures."""
+    """Tasks of one person in one project, as one. `jobs.sync.sweeps` says who belongs, and keeps the figures."""
 
     provider = models.ForeignKey(Provider, models.CASCADE, related_name="+", db_index=False)
     kind = models.CharField(max_length=16, choices=SweepKind)
     key = models.CharField(max_length=255)  # an array's or indexed job's native id, or a burst's likeness
     owner = models.CharField(max_length=255, blank=True)
+    project = models.CharField(max_length=255, blank=True)
     submitted_at = models.DateTimeField()
     last_submitted_at = models.DateTimeField()
     only_requeued = models.BooleanField(default=False)  # an array that may be older than `submitted_at`
@@ -267,11 +268,10 @@ class Sweep(models.Model):
     # From its tasks. A column that a job has too is sorted in the same way.
     name = models.CharField(max_length=255, blank=True)
     label = models.CharField(max_length=255, blank=True)  # empty for a burst
-    project = models.CharField(max_length=255, blank=True)
     state = models.CharField(max_length=16, default=JobState.QUEUED)
     counts = models.JSONField(default=dict)  # tasks by state, without the states that have none
     uncounted = models.BooleanField(default=False)  # a row of an unknown number of tasks counts as one
-    varied = models.BooleanField(default=False)  # a task's name, label or project can have words that its own lack
+    varied = models.BooleanField(default=False)  # a task's name or label can have words that its own lack
     job_count = models.IntegerField(default=0)
     first_job = models.BigIntegerField(
         default=0

@@ -81,6 +81,7 @@ class SweepQuery(ListQuery):
     state: str = Field("all", pattern=f"^({'|'.join(STATE_CHOICES)}|)$", description="Of the whole sweep")
     owner: str = ""
     person: str = Field("", description="The `key` of a person, for their sweeps under all their names")
+    project: str = Field("", description="With the names that are joined to it, and the projects below it")
     mine: bool = False
 
 

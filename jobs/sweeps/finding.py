@@ -23,15 +23,22 @@ _ALIKE_IN_ALL_TASKS = ("provider", "owner", "person", "mine")
 def distinct_sweeps(sweeps: QuerySet[Sweep]) -> QuerySet[Sweep]:
     """One that two providers of a cluster have comes once, although each may know only a part of it."""
     overlaps = Q(submitted_at__lte=OuterRef("last_submitted_at"), last_submitted_at__gte=OuterRef("submitted_at"))
-    return once(sweeps, "key", "kind", "owner", alike=overlaps)
+    return once(sweeps, "key", "kind", "owner", "project", alike=overlaps)
 
 
 def filter_sweeps(
-    actor: Actor, *, provider: str = "", owner: str = "", person: str = "", state: str = "", mine: bool = False
+    actor: Actor,
+    *,
+    provider: str = "",
+    owner: str = "",
+    person: str = "",
+    project: str = "",
+    state: str = "",
+    mine: bool = False,
 ) -> QuerySet[Sweep]:
     """`state` is that of the whole sweep. Twins' copies are still in."""
     exact = {"provider__name": provider, "owner": owner}
-    sweeps = Sweep.objects.filter(whose(actor, mine=mine), of_person(actor, person))
+    sweeps = Sweep.objects.filter(whose(actor, mine=mine), of_person(actor, person), in_project(project))
     sweeps = sweeps.filter(**{column: value for column, value in exact.items() if value})
     if state in ("active", "ended"):
         return sweeps.filter(ended_at__isnull=state == "active")
@@ -66,9 +73,7 @@ def with_task_in(jobs: QuerySet[Job], sweeps: QuerySet[Sweep], likely: Q) -> Que
 
 
 def _may_match(filters: Mapping[str, Any]) -> Q:
-    found = may_hold_match(filters["q"])
-    if filters["project"]:
-        found &= in_project(filters["project"]) | Q(varied=True)
+    found = may_hold_match(filters["q"]) & in_project(filters["project"])
     if filters["model"]:
         found &= of_model(filters["model"]) | Q(gpu_model="")
     if since := parse_moment("since", filters["since"]):

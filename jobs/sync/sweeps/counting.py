@@ -31,11 +31,8 @@ _FIGURES = {
     "limited": Count("deadline"),
     "held": Sum("gpus"),
     **{f"min_{name}": Min(name) for name in ("id", "started_at")},
-    **{f"min_{name}": Min(name, filter=~Q((name, ""))) for name in ("name", "label", "project", "gpu_model")},
-    **{
-        f"max_{name}": Max(name)
-        for name in ("id", "name", "label", "project", "gpu_model", "gpus", "ended_at", "deadline")
-    },
+    **{f"min_{name}": Min(name, filter=~Q((name, ""))) for name in ("name", "label", "gpu_model")},
+    **{f"max_{name}": Max(name) for name in ("id", "name", "label", "gpu_model", "gpus", "ended_at", "deadline")},
 }
 
 
@@ -84,14 +81,14 @@ def _describe(sweep: Sweep, by_state: dict[str, Any]) -> None:
     names = values("min_name", "max_name") or [""]
     sweep.name = _pattern(min(names), max(names)) if sweep.kind == SweepKind.BURST else min(names)
     labels = {SweepKind.ARRAY: sweep.key, SweepKind.INDEXED: min(values("min_label"), default="")}
-    sweep.label, sweep.project = labels.get(SweepKind(sweep.kind), ""), min(values("min_project"), default="")
+    sweep.label = labels.get(SweepKind(sweep.kind), "")
     held = [row["held"] for state, row in by_state.items() if state in HOLDING_STATES and row["held"] is not None]
     sweep.gpus = min(sum(held), 2**31 - 1) if held else max(values("max_gpus"), default=None)
     models = set(values("min_gpu_model", "max_gpu_model"))
     sweep.gpu_model = min(models) if len(models) == 1 else ""
     renamed = sweep.kind != SweepKind.BURST and len(set(names)) > 1
     lettered = any(map(str.isalpha, "".join(values("min_label", "max_label"))))
-    sweep.varied = renamed or lettered or len(set(values("min_project", "max_project"))) > 1
+    sweep.varied = renamed or lettered
     sweep.started_at = min(values("min_started_at"), default=None)
     sweep.ended_at = max(values("max_ended_at"), default=timezone.now()) if sweep.ended else None
     live = [row for state, row in by_state.items() if state not in ENDED_STATES]

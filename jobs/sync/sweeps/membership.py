@@ -105,7 +105,8 @@ class Placement:
     def add(self, job: Job, *, requeued: bool, indexed: Indexed | None = None) -> None:
         """`requeued`: its first known attempt was not its first, so it was submitted earlier than it says."""
         may_be_indexed = job.sweep_id and job.likeness is None and not (job.group or indexed)
-        if may_be_indexed and self._sweeps.filter(pk=job.sweep_id or 0, kind=SweepKind.INDEXED).update(owner=job.owner):
+        whose = {"owner": job.owner, "project": job.project}
+        if may_be_indexed and self._sweeps.filter(pk=job.sweep_id or 0, kind=SweepKind.INDEXED).update(**whose):
             return  # it stays so when a report says nothing of its indexes
         if job.sweep_id:
             (self._left if job.likeness is None else self._broken).add(job.sweep_id)
@@ -144,22 +145,24 @@ class Placement:
         )
         note_changes(changed)
 
-    def _new(self, kind: SweepKind, key: object, owner: str, at: datetime) -> Sweep:
-        return Sweep(
-            provider=self._provider, kind=kind, key=str(key), owner=owner, submitted_at=at, last_submitted_at=at
-        )
+    def _new(self, kind: SweepKind, key: object, like: Job | Sweep, at: datetime) -> Sweep:
+        """All its tasks have its owner and its project, which decide who may see them and act on them."""
+        whose = {"provider": self._provider, "owner": like.owner, "project": like.project}
+        return Sweep(kind=kind, key=str(key), submitted_at=at, last_submitted_at=at, **whose)
 
     def _assign_arrays(self) -> None:
         """Ids are reused, but all the tasks of an array have its submit time until they are requeued.
 
         A task that is known only from after a requeue belongs to the last array with its id that came before it.
+        Tasks that are moved to another project become a sweep of their own.
         """
         known = defaultdict(list)
         stored = self._sweeps.filter(kind=SweepKind.ARRAY, key__among={job.group for job, _ in self._tasks})
         for sweep in stored.order_by("submitted_at") if self._tasks else ():
-            known[sweep.key, sweep.owner].append(sweep)
+            known[sweep.key, sweep.owner, sweep.project].append(sweep)
         for job, requeued in sorted(self._tasks, key=lambda task: _submitted(task[0])):
-            arrays, at, exact = known[job.group, job.owner], _submitted(job), job.submitted_at and not requeued
+            arrays = known[job.group, job.owner, job.project]
+            at, exact = _submitted(job), job.submitted_at and not requeued
             before = next((it for it in reversed(arrays) if it.submitted_at <= at), None)
             if before and (before.submitted_at == at or not exact):
                 sweep = before
@@ -167,7 +170,7 @@ class Placement:
                 sweep = arrays[0]
                 sweep.submitted_at = at
             else:
-                sweep = self._new(SweepKind.ARRAY, job.group, job.owner, at)
+                sweep = self._new(SweepKind.ARRAY, job.group, job, at)
                 sweep.only_requeued = True
                 arrays.insert(arrays.index(before) + 1 if before else 0, sweep)
                 self._reused += [(before, sweep)] if before and before.pk else []
@@ -179,8 +182,8 @@ class Placement:
         stored = self._sweeps.filter(kind=SweepKind.INDEXED, pk__among=self._left)
         known = {sweep.key: sweep for sweep in stored} if self._indexed else {}
         for job, _ in self._indexed:
-            sweep = known.get(job.native_id) or self._new(SweepKind.INDEXED, job.native_id, job.owner, _submitted(job))
-            sweep.owner = job.owner
+            sweep = known.get(job.native_id) or self._new(SweepKind.INDEXED, job.native_id, job, _submitted(job))
+            sweep.owner, sweep.project = job.owner, job.project
             self._members.append((job, sweep))
 
     def _assign_bursts(self) -> None:
@@ -219,7 +222,7 @@ class Placement:
         bursts = sorted((link.item for link in chain if isinstance(link.item, Sweep)), key=attrgetter("pk"))
         if not jobs or (not bursts and len(chain) < BURST_SIZE):
             return
-        sweep = bursts[0] if bursts else self._new(SweepKind.BURST, key, jobs[0].owner, chain[0].first)
+        sweep = bursts[0] if bursts else self._new(SweepKind.BURST, key, jobs[0], chain[0].first)
         sweep.submitted_at, sweep.last_submitted_at = chain[0].first, max(link.last for link in chain)
         self._members += [(job, sweep) for job in jobs]
         self._stored_members.append(([link.item for link in chain if isinstance(link.item, int)], sweep))
@@ -232,7 +235,7 @@ class Placement:
         for chain in sorted(_chains(links), key=len, reverse=True):
             sweep = None
             if len(chain) >= BURST_SIZE:
-                sweep = self._new(SweepKind.BURST, burst.key, burst.owner, chain[0].first) if parts else burst
+                sweep = self._new(SweepKind.BURST, burst.key, burst, chain[0].first) if parts else burst
                 sweep.submitted_at, sweep.last_submitted_at = chain[0].first, chain[-1].last
                 sweep.save()
                 parts.append(sweep.pk)

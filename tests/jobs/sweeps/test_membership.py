@@ -3,8 +3,10 @@
 import random
 from collections import defaultdict
 from datetime import timedelta
+from importlib import import_module
 
 import pytest
+from django.apps import apps
 from django.utils import timezone
 
 from dashboard.tasks import prune
@@ -167,3 +169,24 @@ def test_a_sweep_is_pruned_with_its_jobs(cloud, settings):
     Job.objects.exclude(label="8_2").update(ended_at=long_ago)
     prune()
     assert list(Sweep.objects.values_list("label", "counts")) == [("8", {"succeeded": 1})]
+
+
+def projects_of_tasks():
+    return sorted(Job.objects.values_list("project", "sweep__project", "sweep__job_count"))
+
+
+def test_a_task_that_moves_to_another_project_leaves_its_sweep(cloud):
+    store(cloud, [task(0, "running"), task(1, "queued"), task(2, "queued")])
+    store(cloud, [task(1, "queued", project="audio"), task(2, "queued", project="")])
+    assert projects_of_tasks() == [("", "", 1), ("audio", "audio", 1), ("vision", "vision", 1)]
+    store(cloud, [task(1, "queued"), task(2, "queued")])
+    assert projects_of_tasks() == [("vision", "vision", 3)] * 3 and Sweep.objects.count() == 1
+
+
+def test_a_stored_array_in_two_projects_is_split_by_the_upgrade(cloud):
+    store(cloud, [task(index) for index in range(3)])
+    Job.objects.filter(label="7_2").update(project="zoology")
+    import_module("jobs.migrations.0013_one_project_a_sweep").take_out_moved_tasks(apps, None)
+    assert not Job.objects.filter(project="zoology", sweep__isnull=False)
+    place_backlog()
+    assert projects_of_tasks() == [("vision", "vision", 2), ("vision", "vision", 2), ("zoology", "zoology", 1)]
