@@ -18,6 +18,7 @@ from fleet import audit
 from fleet.actions.request import withdraw_action
 from fleet.models import Action, ActionState
 from fleet.permissions import Actor, Role
+from fleet.sign_on_groups import store_groups
 
 MAX_TOKEN_DAYS = 3650
 TOKEN_PREFIX_PATTERN = r"^gpd_[A-Za-z0-9_-]{6}\Z"
@@ -86,6 +87,8 @@ class User(AbstractUser):
         signing_in = only == {"last_login"} or (only == {"password"} and self._password is None)
         with nullcontext() if signing_in else self.audited():
             self._save(options)
+            if not signing_in and (self.sso_refused or not (self.sso_subject and self.is_active)):
+                store_groups(self, ())
 
     def audited(self, verb: str = "") -> AbstractContextManager[None]:
         return audit.changing("person", self, User.described, verb)

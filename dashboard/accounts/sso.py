@@ -26,6 +26,7 @@ from dashboard.accounts.models import User, digest
 from dashboard.runtime.environment import SSO_PROVIDER_ID, SingleSignOn
 from fleet import audit
 from fleet.providers.utils.text import clean
+from fleet.sign_on_groups import store_groups
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,8 @@ class NotAdmitted(Exception):
 def admit(sso: SingleSignOn, claims: Mapping[str, Any]) -> User:
     """A person is known by the issuer's subject: a name or an address can pass to someone else."""
     subject = digest(f"{sso.issuer} {claims['sub']}")
-    role = sso.role_of(_groups(_claim(claims, sso.groups_claim)))
+    groups = _groups(_claim(claims, sso.groups_claim))
+    role = sso.role_of(groups)
     try:
         with transaction.atomic(), audit.acting_as(audit.Author(sso.name, "sso")):
             person = User.objects.select_for_update().filter(sso_subject=subject).first()
@@ -51,6 +53,7 @@ def admit(sso: SingleSignOn, claims: Mapping[str, Any]) -> User:
                 person.sso_subject, person.uses_sso, person.sso_refused, person.role = subject, True, False, role
                 _copy_profile(person, claims)
                 person.save()
+                store_groups(person, groups)
                 return person
             if person:
                 person.sso_refused = True

@@ -1,9 +1,11 @@
 """Access that was taken away stays away after a restore.
 
-People, tokens, displays and linked names each hold some grants. A grant that is lost is stored as a `Revocation`, since
-its mere absence says nothing: the backup may be another installation's, or newer than the data that it replaces.
+People, tokens, displays, linked names and leads each hold some grants. A grant that is lost is stored as a
+`Revocation`, since its mere absence says nothing: the backup may be another installation's, or newer than the data that
+it replaces.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -16,8 +18,10 @@ from django.utils import timezone
 from dashboard.accounts.models import ApiToken, Revocation, User, digest
 from dashboard.alerts.models import Destination, Names
 from dashboard.wall.models import Display
-from fleet.models import Identity
+from fleet.models import Identity, ProjectLead, ProjectSettings, ProjectSource, SignOnGroup
 from fleet.permissions import Role
+from fleet.projects import rights_changed
+from fleet.providers.utils.text import counted
 
 M = TypeVar("M", bound=Model)
 
@@ -44,18 +48,30 @@ def _link_grant(link: Identity) -> str:
     return _grant(link.user, "name", link.provider_id, link.username)
 
 
+def _lead_grant(lead: ProjectLead) -> str:
+    return _grant(lead.user, "lead", lead.project.key)
+
+
+def _group_grant(project: ProjectSettings, group: str) -> str:
+    return digest(repr(("lead group", project.key, group)))
+
+
 def _grants(row: Model) -> set[str]:
     if isinstance(row, User):
         roles = _ROLES[: _ROLES.index(Role(row.role)) + 1]
         return {_sign_in_grant(row), *(_grant(row, what) for what in (*roles, *["active"] * row.is_active))}
     if isinstance(row, Identity):
         return {_link_grant(row)}
+    if isinstance(row, ProjectLead):
+        return {_lead_grant(row)}
+    if isinstance(row, ProjectSettings):
+        return {_group_grant(row, group) for group in row.lead_groups}
     assert isinstance(row, ApiToken | Display)
     return {row.digest} if row.digest and not getattr(row, "revoked_at", None) else set()
 
 
 def start_recording() -> None:
-    for model in (User, ApiToken, Display, Identity):
+    for model in (User, ApiToken, Display, Identity, ProjectLead, ProjectSettings):
         signals.pre_save.connect(_record_change, model)
         signals.pre_delete.connect(_record_deletion, model)
 
@@ -88,6 +104,8 @@ class Access:
     displays: dict[tuple[int, str], Display]
     destinations: dict[tuple[int, str], Destination]
     sessions: list[Session]
+    groups: set[tuple[int, str]]  # of single sign-on, each with its person's id
+    coordinators: dict[tuple[int, str], list[str]]  # by provider id and project
     held: set[str]
     revoked: set[str]
 
@@ -97,7 +115,11 @@ def read() -> Access:
     tokens, displays, links = _rows(ApiToken), _rows(Display), _rows(Identity)
     for link in links:
         link.user = people[link.user_id]
-    held = {grant for row in (*people.values(), *tokens, *displays, *links) for grant in _grants(row)}
+    projects, leads = {project.pk: project for project in _rows(ProjectSettings)}, _rows(ProjectLead)
+    for lead in leads:
+        lead.user, lead.project = people[lead.user_id], projects[lead.project_id]
+    rows = (*people.values(), *tokens, *displays, *links, *projects.values(), *leads)
+    held = {grant for row in rows for grant in _grants(row)}
     revoked = {row.grant for row in _rows(Revocation)} | {token.digest for token in tokens}
     revoked |= {_grant(person, "active") for person in people.values()}
     return Access(
@@ -106,6 +128,8 @@ def read() -> Access:
         displays={(display.pk, display.name): display for display in displays},
         destinations={(item.pk, item.name): item for item in _rows(Destination)},
         sessions=_rows(Session),
+        groups={(row.user_id, row.name) for row in _rows(SignOnGroup)},
+        coordinators={(row.provider_id, row.name): row.coordinators for row in _rows(ProjectSource)},
         held=held,
         revoked=revoked - held,
     )
@@ -154,6 +178,9 @@ def carry_over(before: Access, backup_tables: Collection[str]) -> list[str]:
         if is_revoked(_link_grant(link)):
             link.delete()
             done.append(f"{link.user}: no longer linked to {link}")
+    if removed := [*_remove_leads(is_revoked), *(_remove_reported_leads(before) if ours else ())]:
+        done += removed
+        rights_changed()
     # An identity of single sign-on may have passed to another account, and only one can hold it.
     User.objects.filter(pk__in=[person.pk for person in people if is_revoked(_sign_in_grant(person))]).update(
         sso_subject=None
@@ -168,6 +195,35 @@ def carry_over(before: Access, backup_tables: Collection[str]) -> list[str]:
     for given_again in before.held.intersection(Revocation.objects.values_list("pk", flat=True)):
         Revocation.objects.filter(pk=given_again).delete()
     return done
+
+
+def _remove_leads(is_revoked: Callable[[str], bool]) -> Iterator[str]:
+    for lead in ProjectLead.objects.select_related("user", "project").order_by("pk"):
+        if is_revoked(_lead_grant(lead)):
+            lead.delete()
+            yield f"{lead.user}: no longer leads {lead.project}"
+    for project in ProjectSettings.objects.order_by("key"):
+        if lost := [group for group in project.lead_groups if is_revoked(_group_grant(project, group))]:
+            project.lead_groups = [group for group in project.lead_groups if group not in lost]
+            project.save(update_fields=["lead_groups"])
+            yield f"the project {project}: no longer led by {', '.join(lost)}"
+
+
+def _remove_reported_leads(before: Access) -> Iterator[str]:
+    """Only what both sides have is kept, since the next sign-in or poll brings back all that is still true."""
+    lost = defaultdict(list)
+    for group in SignOnGroup.objects.select_related("user").order_by("name"):
+        if _person_key(group.user) in before.people and (group.user_id, group.name) not in before.groups:
+            lost[group.user].append(group.name)
+    for person, names in lost.items():
+        person.sign_on_groups.filter(name__among=set(names)).delete()
+        yield f"{person}: no longer in {counted(len(names), 'group')} of single sign-on"
+    for source in ProjectSource.objects.order_by("name"):
+        later = before.coordinators.get((source.provider_id, source.name), source.coordinators)
+        if names := [name for name in source.coordinators if name not in later]:
+            source.coordinators = [name for name in source.coordinators if name in later]
+            source.save(update_fields=["coordinators"])
+            yield f"the project {source.name}: no longer coordinated by {', '.join(names)}"
 
 
 def _withhold_names(

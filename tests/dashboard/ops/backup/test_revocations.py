@@ -18,6 +18,7 @@ from fleet.models import AuditEntry, Identity
 from tests.dashboard.ops.backup.archives import as_from_release_0_1_0
 from tests.releases.sessions import as_release_0_1_0_stored
 from tests.support.deck import PASSWORD
+from tests.support.projects import WAYS, make_lead, remove_lead, state_project
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -167,3 +168,20 @@ def test_sessions_of_release_0_1_0_outlast_a_restore(home, browse, tmp_path, mon
     client.cookies["gpudeck_session"] = session.pk
     restore(tmp_path / "backup", force=True)
     assert client.get("/").status_code == 200
+
+
+@pytest.mark.usefixtures("no_rebuild")
+@pytest.mark.both_databases
+def test_a_removed_lead_stays_removed(home, provider, person, tmp_path):
+    people = {f"{fate}-{way}": way for fate in ("kept", "removed") for way in WAYS} | {"disowned-group": "group"}
+    for name, way in people.items():
+        change(person("researcher", name), uses_sso=True, sso_subject=name)
+        make_lead(person("researcher", name), name, provider, way)
+    save(tmp_path / "backup")
+    for way in WAYS:
+        remove_lead(person("researcher", f"removed-{way}"))
+    state_project("disowned-group", lead_groups=[])
+    for _ in range(2):
+        assert len(restore(tmp_path / "backup", force=True).revoked) == 4
+        leads = {user.username for user in User.objects.all() if user.as_actor().reach}
+        assert leads == {f"kept-{way}" for way in WAYS}
