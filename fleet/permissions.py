@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from django.conf import settings
+from django.contrib.auth import get_user_model
 from django.db import models
 
 from fleet.cache import shared
@@ -39,6 +40,14 @@ class Work(Protocol):
 
     @property
     def project(self) -> str: ...
+
+
+class _Leads(NamedTuple):
+    tree: Tree
+    providers: list[Provider]  # that have coordinators
+    # Whoever is in neither of these leads nothing, which is then known without a query.
+    users: set[int]
+    names: set[str]
 
 
 @dataclass
@@ -80,13 +89,18 @@ class Actor:
         return names
 
     @cached_property
-    def _leadership(self) -> tuple[Tree, list[Provider]]:
-        return _tree_and_coordinated_providers()
+    def _among_leads(self) -> _Leads | None:
+        if not (self.user_id or self.name):
+            return None
+        leads = _leads()
+        return leads if self.user_id in leads.users or self.name in leads.names else None
 
     @cached_property
     def reach(self) -> Reach:
         """All that they lead, with the projects below it. It is empty for most people."""
-        tree, providers = self._leadership
+        if not self._among_leads:
+            return frozenset()
+        tree, providers = self._among_leads.tree, self._among_leads.providers
         coordinated = ((it.pk, name) for it in providers for name in tree.coordinated_by(it.pk, self.names_at(it)))
         return frozenset(pair for pair in (*tree.led_by(self.user_id), *coordinated) if pair[1])
 
@@ -105,7 +119,8 @@ class Actor:
     @cached_property
     def led_projects(self) -> list[Project]:
         """Those that they lead wholly or in part, by name, without those that are below another of them."""
-        led = dict.fromkeys(project for project in self._leadership[0].projects if self.leadership(project))
+        projects = self._among_leads.tree.projects if self._among_leads else []
+        led = dict.fromkeys(project for project in projects if self.leadership(project))
         return [project for project in led if project.parent not in led]
 
     def owns(self, work: Work) -> bool:
@@ -119,10 +134,8 @@ class Actor:
         return self.sees_everyone or self.owns(work) or self.leads(work)
 
     def may_see_inside(self, work: Work) -> bool:
-        """Whether they may read its log. gpudeck reads that with more rights than a provider gives a lead."""
-        if self.is_operator or self.owns(work):
-            return True
-        return bool(work.provider.settings.get("leads_may_read_logs")) and self.leads(work)
+        """Whether they may read its log."""
+        return self.is_operator or self.owns(work) or (logs_open_to_leads(work.provider) and self.leads(work))
 
     def may_report_for(self, work: Work) -> bool:
         """Whether they may report its training progress, which is the job's own word."""
@@ -145,8 +158,23 @@ class Actor:
         return ""
 
 
+def logs_open_to_leads(provider: Provider) -> bool:
+    """Off by default: a log can hold secrets, and gpudeck reads it with more rights than a provider gives a lead."""
+    return bool(provider.settings.get("leads_may_read_logs"))
+
+
+def actor_of(user_id: int | None) -> Actor | None:
+    """None unless the account is there and active."""
+    found = get_user_model().objects.filter(pk=user_id or 0, is_active=True).values_list("username", "role").first()
+    return Actor(user_id, found[0], Role(found[1])) if found else None
+
+
 @shared(TOPIC)
-def _tree_and_coordinated_providers() -> tuple[Tree, list[Provider]]:
+def _leads() -> _Leads:
     tree = project_tree()
-    ids = {source.provider_id for project in tree.projects for source in project.sources if source.coordinators}
-    return tree, list(Provider.objects.filter(pk__in=ids).defer("facts"))
+    sources = [source for project in tree.projects for source in project.sources if source.coordinators]
+    names = {name for source in sources for name in source.coordinators}
+    users = {pk for project in tree.projects for pk in (*project.named_leads, *project.group_leads)}
+    users.update(Identity.objects.filter(username__among=names).values_list("user", flat=True))
+    providers = Provider.objects.filter(pk__in={source.provider_id for source in sources}).defer("facts")
+    return _Leads(tree, list(providers), users, names)

@@ -1,9 +1,12 @@
 """Actions on jobs, the limits on extending, shortening and holding them, and starting a server."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -32,7 +35,7 @@ from fleet.providers.base import (
 from fleet.providers.registry import kinds
 from fleet.providers.reports import ENDED_STATES, Holding, JobReport, JobState, WaitCause, Waiting
 from fleet.providers.utils.text import clean, exact_minutes
-from jobs.models import Job
+from jobs.models import Job, Sweep, SweepKind
 from jobs.reruns import ENDED, rerun_with_sweep, take_turn
 from jobs.sync.ingest import store_jobs
 
@@ -160,6 +163,35 @@ def _why_hold_stays(wait: Waiting | None, verb: str, *, operator: bool) -> str:
     return "Only an operator can lift or change this hold, because its owner did not place it."
 
 
+def _projects_of_arrays(jobs: Sequence[Job]) -> dict[tuple[int, str], set[str]]:
+    """By provider and array: the projects in which it has live tasks."""
+    found = defaultdict(set)
+    arrays = Sweep.objects.filter(kind=SweepKind.ARRAY, key__among={job.group for job in jobs if job.group})
+    for provider, key, project in arrays.filter(Q(ended_at=None) | Q(outdated=True)).values_list(
+        "provider", "key", "project"
+    ):
+        found[provider, key].add(project)
+    return found
+
+
+def _projects_taken_along(job: Job, verb: str) -> set[str]:
+    """Of the other jobs that the action can reach: the rest of its array, or the other parts of `500+1`."""
+    if verb == "stop_array":
+        of_arrays = vars(job).get("projects_of_arrays") or partial(_projects_of_arrays, [job])
+        return set(of_arrays().get((job.provider_id, job.group), ()))
+    if not (whole := re.fullmatch(r"([0-9]+\+)[0-9]+", job.label)):
+        return set()
+    return set(job.provider.jobs.filter(listed=True, label__startswith=whole[1]).values_list("project", flat=True))
+
+
+def _why_beyond_lead(actor: Actor, job: Job, verb: str) -> str:
+    if actor.is_operator or actor.owns(job) or not actor.leads(job):
+        return ""
+    if all((job.provider_id, project) in actor.reach for project in _projects_taken_along(job, verb)):
+        return ""
+    return "This would reach jobs in a project that you do not lead, so only its owner or an operator can do it."
+
+
 def rerun_limit(job: Job, name: str = "the job") -> str:
     """What a rerun does to the time limit, where it may not stay as it is. `500+0` takes its other parts along."""
     notes = [_rerun_limit(job, name)]
@@ -214,8 +246,9 @@ class JobTargets(Targets[Job]):
 
     def prefetch(self, targets: Sequence[Job]) -> None:
         found = rerun_with_sweep([job for job in targets if job.sweep_id and job.ended])
+        of_arrays = cache(partial(_projects_of_arrays, targets))  # only a lead's offers ask
         for job in targets:
-            vars(job).update(rerun_already=found.get(job.pk, ""))
+            vars(job).update(rerun_already=found.get(job.pk, ""), projects_of_arrays=of_arrays)
 
     def abilities(self, adapter: Adapter, target: Job) -> dict[str, Ability]:
         abilities = adapter.job_abilities(target.as_report())
@@ -231,7 +264,7 @@ class JobTargets(Targets[Job]):
         return verb != "shorten" or not target.ended
 
     def why_forbidden(self, actor: Actor, target: Job, verb: str) -> str:
-        return _why_hold_stays(target.wait, verb, operator=actor.is_operator)
+        return _why_beyond_lead(actor, target, verb) or _why_hold_stays(target.wait, verb, operator=actor.is_operator)
 
     def validate(self, actor: Actor, target: Job, verb: str, params: Mapping[str, Any]) -> None:
         if verb not in _LIMIT_CHANGES:

@@ -157,7 +157,7 @@ def filter_quotas(actor: Actor, *, q: str = "", provider: str = "", mine: bool =
     if actor.sees_everyone:
         return quotas
     waiting = own_jobs(actor).filter(LIVE, provider=OuterRef("provider"), waits_on=OuterRef("key"))
-    return quotas.filter(Q(pk__in=_own_quota_ids(actor)) | Exists(waiting))
+    return quotas.filter(Q(pk__in=_own_quota_ids(actor)) | Exists(waiting) | led_by(actor))
 
 
 def _own_quota_ids(actor: Actor) -> list[int]:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 from cachetools import TLRUCache, cached
 
 from fleet.db import release_connection
-from fleet.permissions import Actor
+from fleet.permissions import Actor, logs_open_to_leads
 from fleet.polling.engine import online_adapter
 from fleet.providers.errors import Cause, Message, ProviderError, told
 from fleet.providers.registry import kinds
 from fleet.providers.utils.text import clean, screen_lines
 from jobs.models import Job
+from jobs.sync.linking import backing_jobs
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,14 @@ class Log:
 
 
 def may_read_log(actor: Actor, job: Job) -> bool:
-    return actor.may_see_inside(job)
+    if actor.is_operator or actor.owns(job):
+        return True
+    # A server's log is that of the job that it runs as, whose provider has to allow it too.
+    return actor.may_see_inside(job) and logs_open_to_leads(backing_jobs([job])[job.pk].provider)
+
+
+def why_not_theirs(actor: Actor, job: Job) -> str:
+    return f"{NOT_YOURS} An admin can let leads read logs on this provider." if actor.leads(job) else NOT_YOURS
 
 
 def why_no_log(actor: Actor, job: Job, work: Job) -> str:
@@ -48,7 +56,7 @@ def why_no_log(actor: Actor, job: Job, work: Job) -> str:
     if provider.archived_at or provider.paused or provider.kind not in kinds():
         return provider.why_no_actions
     why_not = told(provider.offline_adapter().why_no_log(work.as_report()), admin=actor.is_admin)
-    return why_not or ("" if may_read_log(actor, job) else NOT_YOURS)
+    return why_not or ("" if may_read_log(actor, job) else why_not_theirs(actor, job))
 
 
 class _TailKey(NamedTuple):

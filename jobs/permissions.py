@@ -53,7 +53,7 @@ def visible_jobs(actor: Actor) -> QuerySet[Job]:
         return Job.objects.all()
     mine = owned_by(actor, Provider.objects.defer("facts"))
     seen = mine | Q(front__in=Job.objects.filter(mine))
-    return Job.objects.filter(seen | led_by(actor) | _points_at(Job, "front", actor))
+    return Job.objects.filter(seen | led_by(actor) | points_at_led(Job, "front", actor))
 
 
 def visible_sweeps(actor: Actor) -> QuerySet[Sweep]:
@@ -61,7 +61,7 @@ def visible_sweeps(actor: Actor) -> QuerySet[Sweep]:
     return Sweep.objects.all() if actor.sees_everyone else Sweep.objects.filter(owned_or_led(actor))
 
 
-def _points_at(model: type[Job | Sweep], column: str, actor: Actor) -> Q:
+def points_at_led(model: type[Job | Sweep], column: str, actor: Actor) -> Q:
     """Rows whose column has the id of something that they lead. A department has too many jobs to list their ids."""
     return Q(Exists(model.objects.filter(led_by(actor), pk=OuterRef(column)))) if actor.reach else Q(pk__in=[])
 
@@ -69,7 +69,7 @@ def _points_at(model: type[Job | Sweep], column: str, actor: Actor) -> Q:
 def _on_their(target_type: str, model: type[Job | Sweep], actor: Actor) -> Q:
     """Of actions or audit entries: those on what they own or lead."""
     own = model.objects.filter(owned_by(actor, Provider.objects.defer("facts"))).values("pk")
-    return Q(Q(target_id__in=own) | _points_at(model, "target_id", actor), target_type=target_type)
+    return Q(Q(target_id__in=own) | points_at_led(model, "target_id", actor), target_type=target_type)
 
 
 def visible_actions(actor: Actor) -> QuerySet[Action]:

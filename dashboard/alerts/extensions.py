@@ -208,8 +208,8 @@ def decline(actor: Actor, request: ExtensionRequest, note: str = "") -> None:
 
 @transaction.atomic
 def withdraw(actor: Actor, request: ExtensionRequest) -> None:
-    if actor.user_id != request.user_id and not actor.is_operator:
-        raise Forbidden("Only whoever asked can withdraw a request.")
+    if actor.user_id != request.user_id and actor.why_forbidden(request.job):
+        raise Forbidden("Only whoever asked, or may act on its job, can withdraw a request.")
     request = _pending(request)
     _close(request, RequestState.WITHDRAWN, actor.name)
     _record("withdraw", request, RequestState.PENDING)

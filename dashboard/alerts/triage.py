@@ -30,7 +30,7 @@ def filter_alerts(actor: Actor, *, state: str, q: str, kind: str, provider: str,
 
 def _require_open(actor: Actor, alert: Alert) -> None:
     if not may_handle(actor, alert):
-        raise Forbidden("Only operators, and the owner of the alert's job, can do this.")
+        raise Forbidden("Only operators, and the owner or a lead of the alert's job, can do this.")
     if alert.resolved_at:
         raise Refusal("This alert is resolved already.")
 

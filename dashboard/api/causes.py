@@ -17,7 +17,7 @@ from jobs.failures.kinds import Kind, Whose
 from jobs.failures.models import SiteRule
 from jobs.failures.rules import Role, all_rules
 from jobs.failures.wording import ADVICE, Cause, cause_of
-from jobs.logs import NOT_YOURS, may_read_log
+from jobs.logs import may_read_log, why_not_theirs
 from jobs.permissions import visible_jobs
 from jobs.spellings import require_admin
 
@@ -83,7 +83,7 @@ def get_evidence(request: ApiRequest, job_id: int) -> dict[str, Any]:
     """Reads the end of a failed job's log now. For its owner and operators."""
     job = get_object_or_404(visible_jobs(request.auth), pk=job_id)
     if not may_read_log(request.auth, job):
-        raise Forbidden(NOT_YOURS)
+        raise Forbidden(why_not_theirs(request.auth, job))
     reading = read_evidence(latest_failure(job))
     if reading.error:
         raise Refusal(told(reading.error.explanation, admin=request.auth.is_admin))

@@ -245,7 +245,7 @@ def get_log(request: ApiRequest, job_id: int, part: str = "") -> dict[str, Any]:
     """The last 256 KiB, for the job's owner and operators."""
     job = job_or_404(request, job_id)
     if not logs.may_read_log(request.auth, job):
-        raise Forbidden(logs.NOT_YOURS)
+        raise Forbidden(logs.why_not_theirs(request.auth, job))
     work = backing_jobs([job])[job.pk]
     if why_not := logs.why_no_log(request.auth, job, work):
         raise Refusal(why_not)

@@ -13,6 +13,7 @@ from itertools import chain
 from django.utils import timezone
 
 from dashboard.alerts import models as alerts
+from dashboard.alerts.permissions import about_led
 from dashboard.attention import decisions, failures
 from dashboard.attention.alerts import machine_alert_facts, work_alert_facts
 from dashboard.attention.decisions import decision_facts
@@ -84,9 +85,13 @@ def listing_for_wall(sources: Sequence[Freshness], nodes: Chosen) -> Listing:
 
 def alerts_of_others(actor: Actor, sources: Sequence[Freshness]) -> list[Fact]:
     """Those that the person may read, although they are not in their list."""
-    if actor.is_operator or not actor.sees_everyone:
+    if actor.is_operator or not (actor.sees_everyone or actor.reach):
         return []
-    return _within(_Fleet.of(sources, admin=False), (it for it in work_alert_facts() if actor.user_id not in it.people))
+    facts = [fact for fact in work_alert_facts() if actor.user_id not in fact.people]
+    if not actor.sees_everyone:
+        led = set(alerts.Alert.objects.open().filter(about_led(actor)).values_list("pk", flat=True))
+        facts = [fact for fact in facts if fact.alerts[0].pk in led]
+    return _within(_Fleet.of(sources, admin=False), facts)
 
 
 def version_for(actor: Actor, sources: Sequence[Freshness]) -> object:

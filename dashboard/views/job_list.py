@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 from django.http import HttpResponse
 
 from dashboard.accounts.permissions import SignedInRequest
-from dashboard.live import Context, Fragment, live_view, reader_of
+from dashboard.live import Context, Fragment, latest_version, live_view, reader_of
 from dashboard.pagination import Table, flag, merged_page, parameters, provider_names, whole_number
 from dashboard.tables import folded_rows
 from dashboard.views.subjects import person_subject
@@ -84,6 +84,7 @@ def job_list(request: SignedInRequest) -> HttpResponse:
             "given": given,
             "problem": problem,
             "selectable": actor.can_act,
+            "leads": not actor.sees_everyone and bool(actor.reach),
             "only_live": states <= LIVE_STATES,
             "only_waiting": states == {JobState.QUEUED},
             "only_ended": states.isdisjoint(LIVE_STATES),
@@ -109,11 +110,15 @@ def job_list(request: SignedInRequest) -> HttpResponse:
             "zone": settings.TIME_ZONE,
         }
 
+    def leads() -> bool:
+        with latest_version(request):
+            return bool(reader.reach)
+
     reader = reader_of(request)
     of_names = [PROJECTS_TOPIC, PEOPLE_TOPIC] if given["project"] or given["person"] else []
     if reader.sees_everyone and not flags["mine"]:
         fragment = Fragment([*LIST_TOPICS, *of_names], content, common=True)
-    elif STATE_GROUPS.get(given["state"], {given["state"]}) <= LIVE_STATES and (flags["mine"] or not reader.reach):
+    elif STATE_GROUPS.get(given["state"], {given["state"]}) <= LIVE_STATES and (flags["mine"] or not leads()):
         fragment = Fragment(of_names, content, subject=person_subject(request.user))
     else:
         fragment = Fragment([*LIST_TOPICS, *of_names], content)

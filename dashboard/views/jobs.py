@@ -25,7 +25,7 @@ from fleet.providers.errors import told
 from fleet.providers.reports import JobKind
 from jobs.failures.evidence import earlier_failures, failure_of, log_locations, why_stuck
 from jobs.failures.wording import cause_of
-from jobs.logs import DOWNLOAD_BYTES, NOT_YOURS, TAIL_BYTES, Log, may_read_log, read_log, why_no_log
+from jobs.logs import DOWNLOAD_BYTES, TAIL_BYTES, Log, may_read_log, read_log, why_no_log, why_not_theirs
 from jobs.models import OLDEST_FIRST, Attempt, Job, Training
 from jobs.permissions import visible_jobs
 from jobs.queue.clashes import clash_of
@@ -76,6 +76,7 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "job": job,
             "row": rows_for(actor, [job])[0],
             "work": work,
+            "front": visible_jobs(actor).filter(pk=job.front_id).first() if job.front_id else None,
             "parent": _related(actor, job, native_id=job.parent).first() if job.parent else None,
             "rows": job_rows(list(children)),
             "start": starts_of([job], {job.pk: work}).get(job.pk),
@@ -140,7 +141,7 @@ def job_log(request: SignedInRequest, pk: int) -> HttpResponse:
     actor = request.user.as_actor()
     job = get_object_or_404(visible_jobs(request.user.as_actor()).select_related("provider"), pk=pk)
     if not may_read_log(actor, job):
-        raise PermissionDenied(NOT_YOURS)
+        raise PermissionDenied(why_not_theirs(actor, job))
     work = backing_jobs([job])[job.pk]
     given = parameters(request, "q", "part")
     download = "download" in request.GET

@@ -51,6 +51,7 @@ def server_list(request: SignedInRequest) -> HttpResponse:
             "filtered": given["q"] or given["provider"] or given["state"] != "all" or flags["mine"],
             "starting": [(row, starts[row.item.pk]) for row in rows if row.item.pk in starts],
             "rows": [row for row in rows if row.item.pk not in starts],
+            "leads": not actor.sees_everyone and bool(actor.reach),
             "starters": _starters() if actor.can_act else [],
             "kinds": _kinds_with_servers,  # called only by the empty page, since it imports every adapter
         }

@@ -21,6 +21,7 @@ from fleet.actions.targets import Refusal, targets_named
 from fleet.broker import ACTION_QUEUE, drop_oldest, enqueue_action
 from fleet.db import release_connection, retry_during_outage, storable
 from fleet.models import Action, ActionState, ChangeCounter, Feed
+from fleet.permissions import actor_of
 from fleet.polling.engine import online_adapter
 from fleet.polling.validation import encodable, validate_answers, validated
 from fleet.providers.base import Adapter, Evidence, Order, Plan
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 SWEEP_AFTER = timedelta(seconds=2)
 MAX_WAIT = timedelta(minutes=5)
 TOO_LATE = "It could not be sent within five minutes, so it was dropped. Nothing was sent."
+TARGET_GONE = "Its target no longer exists."
 PER_SWEEP = 50
 MAX_QUEUED_MESSAGES = 1000
 
@@ -173,7 +175,7 @@ class Run:
     def _plan(self) -> Plan:
         self._require_in_time()
         if self.target is None:
-            raise Refusal("Its target no longer exists.")
+            raise Refusal(TARGET_GONE)
         adapter = validate_answers(online_adapter(self.action.provider, CALL_SECONDS))
         release_connection()
         try:
@@ -184,6 +186,7 @@ class Run:
             raise self._as_provider_error(raised) from None
         self.action.provider.refresh_from_db()
         self._require_in_time()
+        self._require_rights()
         run_last_check(self.action)
         adapter.deadline.restart()
         return plan
@@ -193,6 +196,19 @@ class Run:
             raise Refusal(TOO_LATE)
         if self.action.provider.why_no_actions:
             raise Refusal(self.action.provider.why_no_actions)
+
+    def _require_rights(self) -> None:
+        """Since the request, a lead may have been removed, or the target been moved to another project."""
+        if self.action.privileged:
+            return
+        actor, name = actor_of(self.action.user_id), self.action.actor
+        target = self.targets.model._base_manager.filter(pk=self.action.target_id).first()
+        if target is None:
+            raise Refusal(TARGET_GONE)
+        if actor is None or actor.why_forbidden(self.targets.subject(target)):
+            raise Refusal(f"{name} may no longer act on it.")
+        if forbidden := self.targets.why_forbidden(actor, target, self.action.verb):
+            raise Refusal(forbidden)
 
     def _after_failed_call(self, error: ProviderError) -> None:
         if not self._update(answer=clean(str(error), 1000)):

@@ -28,6 +28,7 @@ _COLUMNS = (
     "native_id",
     "name",
     "owner",
+    "project",
     "partition",
     "gpu_model",
     "gpus",
@@ -118,9 +119,11 @@ def next_in_line(actor: Actor, rows: list[PoolRow], most: int) -> list[list[Wait
     jobs: dict[int, Job] = {}
     for ids in chunks(list({pk for row in rows for pk in row.outlook.next_jobs})):
         jobs |= Job.objects.only(*_COLUMNS).in_bulk(ids)
-    names = {} if actor.sees_everyone else {row.provider.pk: actor.names_at(row.provider) for row in rows}
+    providers = {row.provider.pk: row.provider for row in rows}
+    for job in jobs.values():
+        job.provider = providers.get(job.provider_id) or job.provider
     waiters = {
-        pk: _waiter(job, found, actor, shown=actor.sees_everyone or job.owner in names.get(job.provider_id, ()))
+        pk: _waiter(job, found, actor, shown=actor.may_see(job))
         for pk, job in jobs.items()
         if (found := outlook_of(job))
     }

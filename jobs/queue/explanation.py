@@ -113,6 +113,7 @@ def _job_named(actor: Actor, job: Job, dependency: Dependency) -> Job | None:
 
 class _Use(NamedTuple):
     owner: str
+    project: str
     gpus: int
     deadline: datetime | None
 
@@ -125,15 +126,15 @@ def _jobs_using(quota: Quota, provider: Provider) -> list[_Use]:
     charges = map(Charge._make, running.order_by().values_list(*Charge._fields).distinct())
     covered = {charge for charge in charges if charge.counts_against(report, adapter)}
     rows = running.filter(project__in={it.project for it in covered}).values_list(*Charge._fields, "gpus", "deadline")
-    return [_Use(row[0], *row[-2:]) for row in rows if row[:-2] in covered]
+    return [_Use(row[0], Charge._make(row[:-2]).project, *row[-2:]) for row in rows if row[:-2] in covered]
 
 
 def _quota_users(actor: Actor, provider: Provider, using: list[_Use]) -> list[QuotaUser]:
-    own = actor.names_at(provider)
+    own, led = actor.names_at(provider), set() if actor.sees_everyone else actor.projects_at(provider)
     gpus: Counter[str] = Counter()
     jobs: Counter[str] = Counter()
     for use in using:
-        owner = use.owner if actor.sees_everyone or use.owner in own else ""
+        owner = use.owner if actor.sees_everyone or use.owner in own or use.project in led else ""
         gpus[owner] += use.gpus
         jobs[owner] += 1
     return [QuotaUser(owner, held, jobs[owner]) for owner, held in gpus.most_common()]

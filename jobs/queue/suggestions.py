@@ -63,16 +63,18 @@ def suggestions(actor: Actor, job: Job, blocker: Blocker) -> list[Suggestion]:
     if actor.why_forbidden(job) or job.provider_id not in (current := current_providers()):
         return []
     allowed = {offer.verb.name for offer in offers(actor, job) if not offer.blocked}
-    is_theirs = job.owner in actor.names_at(job.provider)
+    is_theirs = actor.owns(job)
+    # What else its owner has run, and where else they may submit, is beyond a lead's project.
+    only_leads = not (is_theirs or actor.sees_everyone)
     whose = "Your" if is_theirs else "Its owner's"
     found = list(_to_free_it(blocker))
-    runs = cache(partial(_earlier_runs, job))
+    runs = cache(partial(_earlier_runs, job, in_its_project=only_leads))
     by_amount: dict[int, Suggestion] = {}
     if "shorten" in allowed and job.time_limit:
         for item in _to_shorten(job, blocker, whose, runs()):
             by_amount.setdefault(item.body["minutes"], item)
         found += by_amount.values()
-    if blocker.kind in _FOR_WANT_OF_GPUS or blocker.too_large:
+    if not only_leads and (blocker.kind in _FOR_WANT_OF_GPUS or blocker.too_large):
         names = {**(names_of(actor) if is_theirs else {}), job.provider_id: {job.owner}}
         # It has no limit to take time off, or one of its partitions allows less than the gap.
         unshortened = blocker.kind is BlockerKind.RESERVATION and not blocker.own and not by_amount
@@ -164,9 +166,10 @@ def _near_a_quota(job: Job) -> bool:
     )
 
 
-def _earlier_runs(job: Job) -> _Runs:
+def _earlier_runs(job: Job, *, in_its_project: bool) -> _Runs:
     now = timezone.now()
     alike = Job.objects.filter(owner=job.owner, name=job.name, provider=job.provider, gpus=job.gpus)
+    alike = alike.filter(project=job.project) if in_its_project else alike
     alike = alike.filter(started_at__isnull=False) if job.name else alike.none()
     ended = alike.filter(ended_at__gt=now - EARLIER_RUNS).order_by("-ended_at")
     rows = ended.values_list("state", "started_at", "ended_at", "time_limit")[:MOST_RUNS]

@@ -141,6 +141,7 @@ class SweepRun(Run):
     def _require_still_allowed(self) -> None:
         self.action.provider.refresh_from_db()
         self._require_in_time()
+        self._require_rights()
 
     def _order(self, number: str) -> Order:
         """To the adapter, each batch is a rerun with a key of its own."""

@@ -50,7 +50,7 @@ def in_words(detail: Detail) -> str:
 
 @register.simple_tag
 def notices_of(job: Job, user: User) -> dict[str, Any]:
-    """What a live job's page says about extension requests. It is empty except for its owner and operators."""
+    """What a live job's page says about extension requests. It is empty except for those who may act on it."""
     actor = user.as_actor()
     if job.ended or actor.why_forbidden(job):
         return {}

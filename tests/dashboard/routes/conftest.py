@@ -24,7 +24,7 @@ from tests.support.reruns import array_with_a_bad_node
 @pytest.fixture
 def prepared(provider, slurm, poll, person, api, work, measure):
     """The ids that the table names, and the rows of those that a dialog can act on."""
-    slurm.jobs.append(slurm.jobs[0] | {"job_id": 2, "user_name": "someone"})
+    slurm.jobs.append(slurm.jobs[0] | {"job_id": 2, "user_name": "someone", "account": "audio"})
     slurm.jobs += array_with_a_bad_node(1, 2)
     poll("jobs")
     ApiToken.issue(person("admin"))

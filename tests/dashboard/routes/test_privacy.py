@@ -10,12 +10,13 @@ from dashboard.alerts.models import Alert
 from dashboard.cli import displays
 from dashboard.reservation_requests.models import ReservationRequest
 from dashboard.wall.models import Display
-from fleet.models import Action, Feed, Quota, Reservation
+from fleet.models import Action, Feed, ProjectSource, Quota, Reservation
 from fleet.providers.base import Ability
 from fleet.providers.reports import LogTail
 from jobs.models import GpuUse, Job, Sweep
 from jobs.usage.models import Budget
 from tests.dashboard.routes.table import ROUTES
+from tests.support.projects import WAYS, list_project, make_lead
 from tests.support.readings import card
 from tests.support.reruns import array_with_a_bad_node
 from tests.support.scripted import ago, batch, quota, server
@@ -93,6 +94,26 @@ def test_no_page_fragment_search_export_or_api_reply_names_another_person(ids, b
     assert naming_her(ids, *alice) == set()
     assert naming_her(ids, browse("viewer"), api_of("viewer")) == set()
     assert naming_her(ids, browse("operator"), api_of("operator")) >= openly
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_lead_learns_her_name_only_if_she_works_in_their_project(
+    way, ids, provider, person, browse, api_of, settings
+):
+    settings.PRIVATE_JOBS = True
+    Job.objects.filter(sweep=ids["sweep"]).update(project="zelda-lab")
+    Sweep.objects.update(project="zelda-lab")
+    ProjectSource.objects.update(members=[])
+    list_project(provider, "zelda-lab", parent="school", members=["zelda"])
+    list_project(provider, "robots", parent="school")
+    lead = make_lead(person("researcher", "lena"), "robots", provider, way)
+    lena = browse("researcher", "lena"), api_of("researcher", "lena")
+    assert naming_her(ids, *lena) == set()
+    make_lead(lead, "school", provider, way)
+    pages = ["/jobs/", "/jobs/{job}/", "/nodes/{node}/", "/actions/", "/sweeps/{sweep}/"]
+    lists = [f"/api/v1/{name}" for name in ("jobs", "actions", "audit", "sweeps")]
+    expected = [*pages, *(f"fragment of {page}" for page in pages), *lists, *MORE["search"], *MORE["API"]]
+    assert set(expected) - naming_her(ids, *lena) == set()
 
 
 def test_a_failing_polls_error_names_no_one(ids, browse, api_of, settings):
