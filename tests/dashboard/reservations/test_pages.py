@@ -5,6 +5,7 @@ from fleet.actions import engine
 from fleet.models import Action, Provider, Reservation
 from tests.dashboard.reservations.helpers import at, made_outside, stored, window
 from tests.support.fake_slurm import job
+from tests.support.projects import make_lead
 from tests.support.web import form_values, words
 
 PLAN = "/reservations/plan/"
@@ -99,7 +100,7 @@ def test_a_move_keeps_the_seconds_of_a_start_that_has_passed(kube, api, browse):
     assert Reservation.objects.get().starts_at == start <= timezone.now()
 
 
-def test_under_privacy_a_page_shows_only_ones_own_jobs(hpc, slurm, poll, api, work, browse, settings):
+def test_under_privacy_a_page_shows_only_ones_own_jobs(hpc, slurm, poll, api, work, person, browse, settings):
     slurm.jobs.append(job(2, user_name="zelda", name="zelda-run"))
     poll("jobs")
     body = window("zelda-paper", maintenance=False, users=["zelda"], reason="For zelda")
@@ -110,3 +111,5 @@ def test_under_privacy_a_page_shows_only_ones_own_jobs(hpc, slurm, poll, api, wo
     assert "zelda" not in alice.get(path).text + alice.get("/reservations/").text + alice.get("/actions/").text
     assert "train-1" in words(alice.get(path)) and "1 of other people" in words(alice.get(path))
     assert "kept for you" in words(browse("researcher", "zelda").get(path))
+    make_lead(person("researcher", "alice"), "vision", hpc)
+    assert "zelda-run" in alice.get(path).text and "zelda-paper" not in alice.get(path).text

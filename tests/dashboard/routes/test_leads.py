@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.dashboard.routes.table import OWNER, ROUTES
-from tests.dashboard.routes.trying import answers, got_through
+from tests.dashboard.routes.trying import answers
 from tests.support.projects import WAYS, list_project, make_lead, remove_lead
 
 # What names the others' people, projects and jobs, and what acts on a job.
@@ -19,18 +19,24 @@ ONLY_FOR_THE_OWNER = re.compile(r"^GET \S*/(log|cause)/?$|^POST \S*/metrics")
 def lena(prepared, provider, person):
     for name in ("vision", "robots"):
         list_project(provider, name, parent="school")
+    provider.quotas.filter(key="own").update(project="vision")
     return person("researcher", "lena")
 
 
 def outcomes(user, prepared):
-    return {
-        line: (response.status_code, Counter(TRACES.findall(response.getvalue().decode(errors="replace"))))
-        for line, response in answers(user, *prepared)
-    }
+    def judge(response):
+        return response.status_code, Counter(TRACES.findall(response.getvalue().decode(errors="replace")))
+
+    return answers(user, *prepared, judge)
 
 
 def passed(user, prepared):
-    return {line for line, response in answers(user, *prepared) if got_through(response)}
+    def judge(response):
+        if response.status_code == 422 and "/act/" in response.request["PATH_INFO"]:
+            return response.context["possible"]  # a dialog leaves out the targets that they cannot see
+        return got_through(response)
+
+    return {line for line, through in answers(user, *prepared, judge).items() if through}
 
 
 @pytest.mark.parametrize("private", [False, True])

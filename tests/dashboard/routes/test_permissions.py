@@ -1,7 +1,6 @@
 """Every route, as every role and signed out. A route that is not in the table fails the first test."""
 
 import re
-from contextlib import closing
 
 import pytest
 from django.contrib.admin.models import LogEntry
@@ -20,13 +19,15 @@ def test_the_table_knows_every_route():
 
 @pytest.mark.parametrize("role", ROLES)
 def test_every_route(role, prepared, person):
-    user, wrong = role and person(role, "alice" if role == "researcher" else role), []
-    with closing(answers(user, *prepared)) as tried:
-        for line, response in tried:
-            allowed = ROLES.index(role) >= ROUTES[line]
-            if got_through(response) != allowed:
-                wrong.append((line, response.status_code))
-            assert allowed or (Action.objects.count(), LogEntry.objects.count()) == (1, 0)
+    def judge(response):
+        return got_through(response), response.status_code, (Action.objects.count(), LogEntry.objects.count())
+
+    found, wrong = answers(role and person(role, "alice" if role == "researcher" else role), *prepared, judge), []
+    for line, (through, status, stored) in found.items():
+        allowed = ROLES.index(role) >= ROUTES[line]
+        if through != allowed:
+            wrong.append((line, status))
+        assert allowed or stored == (1, 0), line
     assert wrong == []
 
 

@@ -23,13 +23,13 @@ def got_through(response):
     return response.status_code in (200, 201, 202, 204, 409)
 
 
-def answers(user, ids, targets):
-    """Each line with its response. What a request did is rolled back when the next is asked for."""
+def answers(user, ids, targets, judge):
+    """By line, what `judge` makes of the response. What the request did is rolled back after that."""
     bearer = {"Authorization": f"Bearer {ApiToken.issue(user)}"} if user else {}
     browser, api = Client(), Client(headers=bearer)
     if user:
         browser.force_login(user)
-    cookies = browser.cookies
+    cookies, found = browser.cookies, {}
     for line in ROUTES:
         method, path, *target = line.format(**ids).split()
         with transaction.atomic():
@@ -44,5 +44,6 @@ def answers(user, ids, targets):
                 for name in target:
                     data["target"] = f"{ids[name]}:{getattr(targets[name], 'attempt', 'none')}"
                 response = client.post(path, data) if method == "POST" else client.get(path)
-            yield line, response
+            found[line] = judge(response)
             transaction.set_rollback(True)
+    return found

@@ -12,6 +12,7 @@ from jobs.queue.outlook import Comparison, Outlook, TrackRecord
 from jobs.queue.worker import update_outlook
 from tests.fleet.providers.slurm.records import reservation
 from tests.support.fake_slurm import NOW, boxed, job, node, partition
+from tests.support.projects import make_lead
 from tests.support.web import words
 
 
@@ -89,6 +90,15 @@ def test_on_a_private_site_others_are_only_load(crowd, settings, browse, api_of)
     for text in (page.text, str(api.items("queue"))):
         assert "train-3" in text and "bob" not in text and "chen" not in text
     assert [item["id"] is None for item in api.items("queue")[0]["pools"][0]["next"]] == [True, True, False]
+
+
+def test_a_lead_sees_who_waits_in_their_project(crowd, slurm, look, provider, settings, person, browse):
+    settings.PRIVATE_JOBS = True
+    slurm.jobs[1]["account"] = "audio"
+    look()
+    make_lead(person("researcher", "lena"), "audio", provider)
+    page = browse("researcher", "lena").get("/queue/").text
+    assert "secret-of-bob" in page and "train-3" not in page and "chen" not in page and "thesis-of-bob" not in page
 
 
 def test_gpus_of_a_drained_node_do_not_come_free_and_many_deadlines_are_thinned(slurm, look, api):

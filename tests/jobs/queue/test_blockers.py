@@ -8,6 +8,7 @@ from jobs.models import Job
 from jobs.queue.outlook import outlook_of
 from tests.jobs.queue.waiting_fixtures import alice, cluster  # noqa: F401
 from tests.support.planned_cluster import hours
+from tests.support.projects import make_lead
 from tests.support.scripted import quota
 from tests.support.web import words
 
@@ -174,6 +175,16 @@ def test_a_quota_is_named_with_those_who_use_it(cluster, alice, browse, settings
     assert [(item["owner"], item["gpus"]) for item in blocker["used_by"]] == users
     page = words(browse("researcher", "alice").get(cluster.page("1")))
     assert "4 of 4 GPUs are used" in page and f"{'Other people' if private else 'bob'} 3 GPUs in 1 job" in page
+
+
+def test_a_lead_sees_who_uses_their_projects_quota(cluster, person, api_of, settings):
+    settings.PRIVATE_JOBS = True
+    cluster.quotas = [quota("vision", limit=3, used=3, project="vision")]
+    cluster.run("r1", "a1", 3, project="vision")
+    cluster.queue("1", "quota", gpus=1, waits_on="vision", project="vision")
+    cluster.poll()
+    make_lead(person("researcher", "lena"), "vision")
+    assert [it["owner"] for it in cluster.detail(api_of("researcher", "lena"), "1")["blocker"]["used_by"]] == ["bob"]
 
 
 def test_the_schedulers_estimate_is_shown_before_the_worker_has_looked(cluster, alice, browse):

@@ -8,6 +8,7 @@ from fleet.providers.base import Ceiling
 from jobs.models import Job
 from tests.jobs.queue.waiting_fixtures import alice, cluster  # noqa: F401
 from tests.support.planned_cluster import hours
+from tests.support.projects import make_lead
 from tests.support.scripted import batch, quota
 from tests.support.web import form_values
 
@@ -118,6 +119,16 @@ def test_a_limit_far_above_earlier_runs_is_pointed_out(cluster, alice, other, ex
     cluster.run("busy", "a1", 4)
     cluster.queue("1", name="train")
     assert [text[: len(expected or "")] for text in texts(cluster, alice)] == ([expected] if expected else [])
+
+
+@pytest.mark.parametrize("project, warning", [("vision", " Its owner's runs of this name took up to 9 h."), ("x", "")])
+def test_a_lead_learns_only_of_runs_in_the_project(cluster, person, api_of, settings, project, warning):
+    settings.PRIVATE_JOBS = True
+    make_lead(person("researcher", "lena"), "vision")
+    ran(cluster, 540, project=project)
+    cluster.reserve("firmware", ["a1"], 6, 10)
+    cluster.queue("1", "nodes", name="train", project="vision")
+    assert texts(cluster, api_of("researcher", "lena")) == [f"Shorten to 5 h 50 min and it can start now.{warning}"]
 
 
 def test_a_job_over_its_partitions_limit_is_offered_that_limit(cluster, alice):
