@@ -106,7 +106,8 @@ def filter_jobs(
         listed = Q(front=None)
         if project or (actor.reach and not (mine or actor.sees_everyone)):
             # A server can be in another project than the job that it runs as, which then stands for itself.
-            listed |= (Q() if project else led_by(actor)) & ~Exists(Job.objects.filter(scope, pk=OuterRef("front")))
+            unlisted_front = ~Exists(Job.objects.filter(scope, pk=OuterRef("front")))
+            listed |= Q(unlisted_front, Q() if project else led_by(actor))
         jobs = jobs.filter(listed)
     if state == "ended":  # nearly all of them, so SQLite is kept from looking them up by state
         jobs = jobs.exclude(LIVE)

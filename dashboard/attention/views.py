@@ -77,7 +77,8 @@ class Row:
         def may_handle(alert: OpenAlert) -> bool:
             provider_id, owner, project = alert.job or (0, "", "")
             provider = self.providers.get(provider_id)
-            return not self.actor.why_forbidden(provider and Job(provider=provider, owner=owner, project=project))
+            job = Job(provider=provider, owner=owner, project=project) if provider else None
+            return not self.actor.why_forbidden(job)
 
         return list(filter(may_handle, self.concern.alerts))
 

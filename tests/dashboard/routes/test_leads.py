@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.dashboard.routes.table import OWNER, ROUTES
-from tests.dashboard.routes.trying import answers
+from tests.dashboard.routes.trying import answers, got_through
 from tests.support.projects import WAYS, list_project, make_lead, remove_lead
 
 # What names the others' people, projects and jobs, and what acts on a job.
