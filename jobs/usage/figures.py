@@ -21,7 +21,7 @@ OUTCOMES = ("succeeded", "failed", "stopped", "lost", "running", "waiting")
 COUNTS = (*OUTCOMES, "requeued", "never_started", "untimed", "misdated")
 READINGS = ("measured", "used", "idle", "metered", "energy")  # `metered` is the time with a power reading
 # Stored by position. `suspended` is a part of `held`, and `unsized` is time run with a GPU count that is not known.
-_PLAIN = ("held", "suspended", "uncertain", "unsized", "unmeasured", *READINGS, *COUNTS)
+PLAIN = ("held", "suspended", "uncertain", "unsized", "unmeasured", *READINGS, *COUNTS)
 
 # Besides those, a figure's key can be:
 #   ("cost", currency), ("costed", currency)   a provider's own cost, and the billed time that it is for
@@ -59,14 +59,14 @@ def packed(figures: Figures) -> tuple[bytes, bytes]:
     """The keys that are not plain, and the amounts. One that overflows comes right again when its run is taken back."""
     keys = sorted(key for key, amount in figures.items() if amount and isinstance(key, tuple))
     waits = {key: tasks for key, tasks in figures.items() if tasks and isinstance(key, int)}
-    amounts = [figures.get(key, 0) % 2**64 for key in (*_PLAIN, *keys)]
+    amounts = [figures.get(key, 0) % 2**64 for key in (*PLAIN, *keys)]
     return msgspec.json.encode((keys, waits)), struct.pack(f"<{len(amounts)}Q", *amounts)
 
 
 def unpacked(keys: bytes, amounts: bytes) -> Figures:
     named, waits = _decode_keys(keys)
     values = struct.unpack(f"<{len(amounts) // 8}q", amounts)
-    return new_figures([*zip((*_PLAIN, *named), values, strict=True), *waits.items()])
+    return new_figures([*zip((*PLAIN, *named), values, strict=True), *waits.items()])
 
 
 def sums_of(groups: list[int], signs: list[int], keys: list[bytes], amounts: list[bytes]) -> list[Figures]:
@@ -74,10 +74,10 @@ def sums_of(groups: list[int], signs: list[int], keys: list[bytes], amounts: lis
     import numpy as np  # 17 MB, which workers and commands have no use for
 
     decoded = {text: _decode_keys(text) for text in set(keys)}
-    columns = [*_PLAIN, *{key for named, _ in decoded.values() for key in named}]
+    columns = [*PLAIN, *{key for named, _ in decoded.values() for key in named}]
     place = {key: number for number, key in enumerate(columns)}
     layouts = {
-        text: np.array([place[key] for key in (*_PLAIN, *it[0])], "i8").tobytes() for text, it in decoded.items()
+        text: np.array([place[key] for key in (*PLAIN, *it[0])], "i8").tobytes() for text, it in decoded.items()
     }
     lengths = np.fromiter(map(len, amounts), "i8") // 8
     cells = np.repeat(groups, lengths) * len(columns) + np.frombuffer(b"".join(map(layouts.__getitem__, keys)), "i8")

@@ -233,7 +233,7 @@ def report(
     selection: Selection, *groupings: str, visibility: Visibility = EVERYONE, prices: Prices | None = None
 ) -> Report:
     flat = dict.fromkeys("project" if by == "tree" else by for by in groupings)
-    with _caught_up():
+    with caught_up():
         scope = _Scope(selection, visibility, prices)
         accumulators = {by: scope.accumulators(by) for by in sorted(flat, key=lambda by: by == "month")}
         # The total comes from the grouping with the fewest rows.
@@ -289,7 +289,7 @@ def spending(
 ) -> dict[Name | str, Line]:
     """The lines of these owners, by provider id and name, and of the providers' projects, by casefolded name."""
     found: dict[Any, Accumulator] = defaultdict(Accumulator)
-    with _caught_up():
+    with caught_up():
         scope = _Scope(Selection(first, last), EVERYONE)
         if names := set(owners):
             scope.names = {"owner": names}
@@ -302,7 +302,7 @@ def spending(
 
 def itemised(selection: Selection, visibility: Visibility = EVERYONE) -> Iterator[tuple[Run, str, Line]]:
     """Each run with its provider's name and its part of the period: once for each owner and project that it had."""
-    with _caught_up():
+    with caught_up():
         return _Scope(selection, visibility).runs()
 
 
@@ -322,7 +322,7 @@ def all_seen_names(*kinds: str) -> dict[str, list[str]]:
 
 
 @contextmanager
-def _caught_up() -> Iterator[None]:
+def caught_up() -> Iterator[None]:
     """A snapshot in which the totals are whole."""
     stop_at = time.monotonic() + CATCH_UP_SECONDS
     while True:
