@@ -74,6 +74,7 @@ urlpatterns = [
     path("", include("dashboard.billing.urls")),
     path("", include("dashboard.announcements.urls")),
     path("", include("dashboard.capacity.urls")),
+    path("", include("dashboard.capacity.demand.urls")),
     path("", include("dashboard.capacity.replay.urls")),
     path("", include("dashboard.causes.urls")),
     path("", include("dashboard.digests.urls")),

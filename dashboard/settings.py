@@ -120,6 +120,7 @@ TEMPLATES = [
                 "dashboard.templatetags.readings",
                 "dashboard.templatetags.rows",
             ],
+            "libraries": {"demand": "dashboard.capacity.demand.tags"},
             "context_processors": [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",

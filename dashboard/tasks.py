@@ -18,6 +18,7 @@ from fleet import node_intervals, reservations
 from fleet.batches import delete_in_steps
 from fleet.metrics import history
 from fleet.models import Action, AuditEntry, CardChange, Fault, Machine, Node, NodeEvent, NodeInterval
+from jobs.capacity.demand.recording import expired_days
 from jobs.efficiency.summaries import mark_lapsed
 from jobs.failures.suspects.models import Suspect
 from jobs.models import Job, JobEvent
@@ -54,6 +55,7 @@ def prune() -> None:
         Session.objects.filter(expire_date__lt=now),
         Suspect.objects.filter(cleared_at__lt=cutoff),
         expired_forecasts(now),
+        expired_days(),
         reservations.expired_rows(cutoff),
         ReservationRequest.objects.filter(decided_at__lt=cutoff, ends_at__lt=cutoff),
         *expired_statement_rows(),

@@ -22,7 +22,7 @@ from fleet.polling.engine import LeaseLost
 from fleet.polling.freshness import current_providers, freshness
 from jobs.models import Job, QueueOrder
 from jobs.queue import learning, scoring
-from jobs.queue.blockers import Blocker, find_blockers
+from jobs.queue.blockers import Blocker, blockers_found, find_blockers
 from jobs.queue.models import OutlookSchedule, StoredModel, StoredOutlook
 from jobs.queue.outlook import (
     QUEUE_TOPIC,
@@ -143,6 +143,7 @@ def _look(snapshot: Snapshot, schedule: OutlookSchedule, lock: Callable[[], None
     _store(snapshot.provider, Outlook(now, jobs, summarize_pools(snapshot, blockers), requests, record), lock)
     if current and jobs:
         scoring.store_forecasts(snapshot, jobs, lock)
+    blockers_found.send(Snapshot, snapshot=snapshot, blockers=blockers, current=current)
 
 
 def _from_history(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 from django.conf import settings
 from django.db.models import Aggregate, BigIntegerField, Func, Q, QuerySet, TextField
-from django.db.models.expressions import RawSQL
+from django.db.models.expressions import Combinable, RawSQL
 from django.db.models.functions import Cast
 from django.utils import timezone
 
@@ -115,7 +115,7 @@ def waiting_runs() -> QuerySet[UsageRun, Any]:
     )
 
 
-def json_list(column: str, **options: Any) -> Func:
+def json_list(column: str | Combinable, **options: Any) -> Func:
     """Thousands of numbers come far quicker as one text than as rows."""
     return Cast(_List(column, function=dialect().json_list, **options), TextField())
 

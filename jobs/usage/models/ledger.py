@@ -5,6 +5,8 @@ from django.db import models
 from fleet.models import Provider
 
 BILLED_PROCESS = models.Q(kind="process", outcome__gt="")
+# The ended runs that a project's page may list as waste.
+WASTEFUL = models.Q(until__isnull=False) & (models.Q(outcome="failed") | models.Q(idle__gte=60_000))
 
 
 class Attributed(models.Model):
@@ -84,6 +86,7 @@ class UsageRun(Metered):
             models.Index(fields=["id"], condition=models.Q(unchecked=True), name="unchecked_runs"),
             models.Index(fields=["until"], condition=BILLED_PROCESS, name="billed_processes"),
             models.Index(fields=["id"], condition=models.Q(tallied=None), name="untallied_runs"),
+            models.Index(fields=["project", "last_day"], condition=WASTEFUL, name="wasteful_runs"),
         ]
 
 

@@ -163,6 +163,10 @@ ROUTES |= {
 # Capacity
 ROUTES |= {"GET /capacity/": SIGNED_IN}
 
+# Demand
+ROUTES |= {"GET /capacity/demand.csv": SIGNED_IN, "GET /api/v1/capacity/demand.csv": SIGNED_IN}
+ROUTES |= {f"GET /api/v1/capacity/{name}": SIGNED_IN for name in ("waits", "memory", "free_while_waiting")}
+
 # Causes and reliability
 RULE = '{{"phrase":"another","kind":"network","whose":"site","evidence":"so"}}'
 ROUTES |= {
