@@ -10,6 +10,7 @@ RUNS = {
     "calendar": ["calendar_page"],
     "sweep": ["sweep_page"],
     "usage": ["usage_report --size large"],
+    "demand": ["demand --size large"],
     "reliability": ["reliability_report --size large"],
     "load": ["load --size large", "load --size large --viewers 1000"],
     "poll": ["job_poll"],

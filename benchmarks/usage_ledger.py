@@ -11,8 +11,10 @@ from django.db import connection, transaction
 
 from fleet.db import fingerprint
 from jobs.usage import ledger
+from jobs.usage.causes import HARDWARE, QUOTA, RESERVATION, change_cause
+from jobs.usage.demand import DemandChanges
 from jobs.usage.figures import packed
-from jobs.usage.models import Total, UsageInterval, UsageRun
+from jobs.usage.models import DemandTotal, Total, UsageInterval, UsageRun
 from jobs.usage.periods import midnight, month_of
 from jobs.usage.runs import HELD, RECORD, Interval, Run
 from jobs.usage.totals import NAMES, Part, joined, split
@@ -22,6 +24,7 @@ YEAR, WEEK = 365, 7
 DAYS = YEAR + 30  # so that a whole year can begin on any day of a month
 OWNERS, PROJECTS = 500, 40
 MODELS = ("a100", "h100", "l40s", "t4")  # each has a partition of its own
+CARD_MIB = {"a100": 81_920, "h100": 81_559, "l40s": 46_068, "t4": 15_360}
 QOS = ("normal", "normal", "normal", "long")
 CUTS = {"provider": (), "owner": NAMES[:1], "project": NAMES[1:2], "model": NAMES[2:], "all": NAMES}
 FIRST_ID = 10**9  # above those of real attempts
@@ -39,6 +42,10 @@ def ended(number, end, provider, owner, project, model):
     run.started, run.until, run.seen = start, end, end
     run.measured, run.used, run.idle, run.metered, run.energy = read, read // 2, read // 9, read, 83 * read
     run.intervals = [Interval(start, end, HELD, RECORD, owner, project, model, qos, model, gpus, gpus)]
+    change_cause(run, chance.choice([HARDWARE, HARDWARE, HARDWARE, QUOTA, RESERVATION]), run.eligible)
+    run.nodes, run.time_limit = 1, 60 * (length // 3_600_000 + chance.choice([1, 1, 4, 12]))
+    run.card_mib = CARD_MIB[model]
+    run.peak_mib, run.peak_shared = round(run.card_mib * chance.random()), False
     return run
 
 
@@ -60,12 +67,13 @@ def add_year(count, providers, today):
         connection.cursor().execute("SET LOCAL session_replication_role = replica")  # no check of each row's keys
     columns = ("key", "cut", "monthly", "start", "provider_id", *NAMES, "keys", "figures", "waits")
     _insert(Total, columns, _totals([(run, split(run, ZONE)) for run in runs], first))
+    _repeat_demand(runs, first)
     for model, key in ((UsageRun, "id"), (UsageInterval, "run_id")):
         _repeat_weekly(model, key, weekly, weekly // WEEK * DAYS)
 
 
 def _repeat_weekly(model, key, weekly, count):
-    steps = dict.fromkeys(("queued", "eligible", "started", "since", "until", "seen"), WEEK * 86_400_000)
+    steps = dict.fromkeys(("queued", "eligible", "started", "since", "until", "seen", "cause_since"), WEEK * 86_400_000)
     steps |= dict.fromkeys(("day", "first_day", "last_day"), WEEK) | {key: weekly, "identity": -1}
     names = [field.column for field in model._meta.fields if field.column == key or not field.primary_key]
     values = ", ".join(f'"{name}" + %(week)s * {steps[name]}' if name in steps else f'"{name}"' for name in names)
@@ -75,6 +83,20 @@ def _repeat_weekly(model, key, weekly, count):
             last = FIRST_ID + min(weekly, count - week * weekly)
             copies = f"SELECT {values} FROM {table} WHERE {key} < {last}" % {"week": f"CAST({week} AS bigint)"}
             cursor.execute(f"INSERT INTO {table} ({columns}) {copies}")
+
+
+def _repeat_demand(runs, first):
+    week, year = DemandChanges(), DemandChanges()
+    for run in runs:
+        week.replace(None, run)
+    for (provider, day, *names), part in week.sums.items():
+        for later in range(first + (day - first) % WEEK, first + DAYS, WEEK):
+            whole = year.sums[provider, later, *names]
+            whole.waits += part.waits
+            for key, amount in part.figures.items():
+                whole.figures[key] += amount
+    DemandTotal.objects.all().delete()
+    year.save()
 
 
 def _totals(week, first):

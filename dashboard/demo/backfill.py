@@ -16,9 +16,11 @@ from typing import Any
 import msgspec
 from django.db import connection, models, transaction
 from django.utils import timezone
+from msgspec.structs import replace
 
 from dashboard.alerts.evaluation import evaluate
 from dashboard.demo.causes import store_causes
+from dashboard.demo.demand import cause_of, store_free_gpus
 from dashboard.demo.node_history import store_node_history
 from dashboard.demo.protocols.kubernetes import is_batch
 from dashboard.demo.simulation.hardware import DAY, HISTORY_DAYS, HOUR, Node, Platform, Pool, Scenario, moment
@@ -43,7 +45,7 @@ from fleet.metrics.frames import (
 )
 from fleet.metrics.history import FIVE_MINUTES, HOURLY, RAW, Tier
 from fleet.models import ChangeCounter, Chunk, Fault, Feed, Machine, Provider, Series
-from fleet.providers.reports import EndCause, Ending, Holding, JobKind, JobReport, JobState
+from fleet.providers.reports import EndCause, Ending, Holding, JobKind, JobReport, JobState, Waiting
 from jobs.efficiency.attribution import Link
 from jobs.efficiency.summaries import sum_up
 from jobs.failures.models import Failure
@@ -254,7 +256,8 @@ def _store(provider: Provider, jobs: list[Job], machines: dict[str, int]) -> Non
         new = [job for job in jobs if job not in known]
         job_ids, attempts = insert_ended(provider, [reports[job] for job in new])
         insert_uses({attempt: uses[job] for job, attempt in zip(new, attempts, strict=True) if job in uses})
-        sightings = [_sighting(provider, reports[job], *ids) for job, *ids in zip(new, job_ids, attempts, strict=True)]
+        ends = [_sighting(provider, reports[job], *ids) for job, *ids in zip(new, job_ids, attempts, strict=True)]
+        sightings = [seen for job, end in zip(new, ends, strict=True) for seen in _with_wait(job, end)]
         ledger.record(provider, sightings, (), timedelta())
     store_causes({pk: job for job, pk in [*known.items(), *zip(new, attempts, strict=True)] if reports[job].ending})
 
@@ -265,6 +268,16 @@ def _sighting(provider: Provider, report: JobReport, job_id: int, attempt_id: in
     attempt = Attempt(pk=attempt_id, started_at=report.started_at, ended_at=report.ended_at, gpus=report.gpus)
     attempt.outcome, attempt.queued_at, attempt.eligible_at = report.state, report.submitted_at, report.submitted_at
     return Sighting(job, attempt, report, timezone.now(), None, report.started_at, over=True)
+
+
+def _with_wait(job: Job, end: Sighting) -> list[Sighting]:
+    """As if polls had seen it in the queue from its submission to its start."""
+    if job.platform is Platform.HUB or not end.report or job.submitted % UNSEEN_ONE_IN == 0:
+        return [end]
+    times = {"started_at": None, "ended_at": None, "ready_at": None, "accounted": False, "suspended_seconds": None}
+    report = replace(end.report, state=JobState.QUEUED, waiting=Waiting(cause=cause_of(job)), holdings=(), **times)
+    queued = Sighting(end.job, end.attempt, report, moment(job.submitted), None, None, over=False)
+    return [queued, end._replace(last_seen=moment(job.started))]
 
 
 def summarise_running(jobs: Iterable[Job]) -> None:
@@ -532,6 +545,7 @@ class Backfill:
 
     def earlier_days(self) -> None:
         store_node_history(moment(self.start), self.past.outages)
+        store_free_gpus(self.world.nodes.values(), self.jobs, self.past.outages, self.start, self.now)
         self._readings(self.start, self.five_minutes_from, HOURLY)
         self._ended(self.now - self.days * DAY, self.now - DAY)
         review_now()

@@ -1,6 +1,6 @@
 """Adds up, look by look, the GPUs that stand free while jobs wait. Time that no two looks enclose is not known."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
@@ -43,7 +43,7 @@ def record_look(snapshot: Snapshot, blockers: Mapping[int, Blocker], *, current:
         of_cluster = LastLook.objects.filter(provider__cluster=provider.cluster)
         if last := of_cluster.filter(provider=provider).first():
             if last.at < now <= last.good_until:
-                add_findings(provider.pk, last.at, now, _decode_findings(last.findings))
+                add_findings(provider.pk, [(last.at, now, _decode_findings(last.findings))])
             LastLook.objects.filter(pk=last.pk).update(**look)
         else:
             of_cluster.delete()
@@ -56,32 +56,27 @@ def _speaks_for_cluster(provider: Provider) -> bool:
     return not earlier or earlier.isdisjoint(current_providers())
 
 
-def add_findings(provider_id: int, since: int, until: int, findings: Sequence[Finding]) -> None:
-    """They held all that time. The caller holds the provider's lock."""
-    rates: dict[tuple[str, str], dict[str, float]] = defaultdict(dict, {("", ""): {WATCHED: 1}})
-    for finding in findings:
-        rates[finding.model, finding.partitions][finding.why.value] = finding.gpus
-    for day in range(since // DAY, (until - 1) // DAY + 1):
-        stored = {(it.model, it.partitions): it for it in FreeDay.objects.filter(provider=provider_id, day=day)}
-        rows = []
-        for (model, partitions), columns in rates.items():
-            row = stored.get((model, partitions))
-            rows.append(row or FreeDay(provider_id=provider_id, day=day, model=model, partitions=partitions))
-            _add(rows[-1], max(since - day * DAY, 0), min(until - day * DAY, DAY), columns)
-        save_all(FreeDay, rows)
-
-
-def _add(row: FreeDay, since: int, until: int, rates: Mapping[str, float]) -> None:
-    """The times count from the start of its day."""
-    quarters = decode_quarters(row.quarters)
-    for quarter in range(since // QUARTER, (until - 1) // QUARTER + 1):
-        length = min(until, (quarter + 1) * QUARTER) - max(since, quarter * QUARTER)
-        for column, rate in rates.items():
+def add_findings(provider_id: int, spans: Sequence[tuple[int, int, Sequence[Finding]]]) -> None:
+    """Each is a start, an end, and what held all that time. The caller holds the provider's lock."""
+    added: dict[tuple[int, str, str], Counter[tuple[str, int]]] = defaultdict(Counter)
+    for since, until, findings in spans:
+        for start in range(since - since % QUARTER, until, QUARTER):
+            length = min(until, start + QUARTER) - max(since, start)
+            day, quarter = start // DAY, start % DAY // QUARTER
+            added[day, "", ""][WATCHED, quarter] += length
+            for model, partitions, why, gpus in findings:
+                added[day, model, partitions][why.value, quarter] += round(length * gpus)
+    stored = FreeDay.objects.filter(provider=provider_id, day__in={day for day, *_ in added})
+    rows = {(row.day, row.model, row.partitions): row for row in stored}
+    for key, times in added.items():
+        row = rows.setdefault(key, FreeDay(provider_id=provider_id, day=key[0], model=key[1], partitions=key[2]))
+        quarters = decode_quarters(row.quarters)
+        for (column, quarter), time in times.items():
             parts = quarters.setdefault(column, {})
-            parts[quarter] = parts.get(quarter, 0) + round(length * rate)
-    for column in rates:
-        setattr(row, column, sum(quarters[column].values()))
-    row.quarters = msgspec.json.encode(quarters).decode()
+            parts[quarter] = parts.get(quarter, 0) + time
+            setattr(row, column, getattr(row, column) + time)
+        row.quarters = msgspec.json.encode(quarters).decode()
+    save_all(FreeDay, [rows[key] for key in added])
 
 
 def hand_over(provider: Provider, rows: QuerySet[Any], **signal: Any) -> None:
