@@ -25,7 +25,7 @@ def day(store, listing):
     """4 GPU-hours were waited for a quota, 2 for hardware, and 2 for what no poll saw."""
     store(past("old", queued="2024-03-10 08:00", gpu_model="h100", project="secret"))
     measure("old", 20_000)
-    jobs = queued("1", "quota", gpus=4, partition=HOSTILE), queued("2", gpus=2, project="secret")
+    jobs = queued("1", "quota", gpus=4, partition=HOSTILE), queued("2", gpus=2, project="secret", partition="gpu")
     listing("09:01", *jobs)
     listing("10:00", *jobs)
     since, until = (milliseconds(at(f"2024-03-10 {hour}:00")) for hour in ("09", "10"))

@@ -37,7 +37,7 @@ def test_two_providers_of_a_cluster_and_the_one_that_is_left(slurm, add_provider
                 update_outlook(provider)
         keys = Keys(march())
         waits, free = demand_report(keys, "model").total, free_report(keys, "model").total
-        return waits.jobs, round(60 * waits.hours["quota"], 6), round(60 * free.hours["quota"], 6)
+        return waits.jobs, round(60 * waits.queued_gpu_hours, 6), round(60 * free.hours["quota"], 6)
 
     assert minutes_after("12:01", "12:02") == (1, 6, 3)
     delete_provider(first)
