@@ -23,6 +23,7 @@ TICK_SECONDS, CAUSES_SECONDS = 0.5, 3
 PERIODIC_TASKS = {
     "dashboard.alerts.tasks.evaluate": (1, 5),
     "dashboard.alerts.tasks.remind_of_lapsing_tokens": (60, 3600),
+    "dashboard.people.tasks.link_later_owners": (20, 120),
     "fleet.tasks.finish_deletions": (300, 3600),
     "dashboard.tasks.prune": (600, 3600),
     "jobs.failures.suspects.tasks.review": (10, 15),

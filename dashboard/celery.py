@@ -19,6 +19,7 @@ POLL_TASKS = [
     "jobs.sweeps.tasks",
     "jobs.usage.tasks",
     "dashboard.alerts.tasks",
+    "dashboard.people.tasks",
     "dashboard.tasks",
 ]
 

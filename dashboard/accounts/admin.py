@@ -13,11 +13,13 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.shortcuts import render
 
+from dashboard.accounts.linking import Prospect, offered_names
 from dashboard.accounts.models import ApiToken, LastAdmin, User, keeping_an_admin
 from dashboard.editing import MergingForm, report_kept
 from fleet import audit
 from fleet.admin import AuditedAdmin
-from fleet.models import Identity
+from fleet.models import ChangeCounter, Identity
+from fleet.projects import rights_changed
 
 admin.site.unregister(Group)  # roles replace them
 for label in ("account", "socialaccount"):  # allauth's tables stay empty
@@ -44,9 +46,24 @@ class IdentityFormSet(forms.BaseInlineFormSet):  # type: ignore[type-arg]
         return gone or bool(super()._should_delete_form(form))  # type: ignore[misc]
 
 
+class IdentityForm(RowForm):
+    prospect: Prospect | None = None  # of a name that is new or changed
+
+    class Meta:
+        widgets = {"username": forms.TextInput({"list": "seen-names", "autocomplete": "off"})}
+
+    def clean(self) -> None:
+        super().clean()
+        if self.errors or self.cleaned_data.get("DELETE") or not {"provider", "username"} & set(self.changed_data):
+            return
+        self.prospect = Prospect.of(self.cleaned_data["provider"], self.cleaned_data["username"])
+        if self.prospect.misspelt:
+            self.add_error("username", f"{self.prospect.doubt} Their page in the settings can link it all the same.")
+
+
 class IdentityInline(admin.TabularInline):  # type: ignore[type-arg]
     formset = IdentityFormSet
-    form = RowForm
+    form = IdentityForm
     model = Identity
     extra = 1
 
@@ -66,11 +83,15 @@ class PersonAdmin(AuditedAdmin, UserAdmin):  # type: ignore[type-arg]
     inlines = [IdentityInline]
     form = PersonForm
     change_password_form = PasswordForm
+    change_form_template = "people/admin_form.html"
     fieldsets = [
         (None, {"fields": ["username", "password", "role", "is_active", "uses_sso"]}),
         ("About", {"fields": ["first_name", "last_name", "email"]}),
     ]
     add_fieldsets = ((None, {"fields": ["username", "role", "usable_password", "password1", "password2"]}),)
+
+    def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **options: Any) -> Any:
+        return super().render_change_form(request, context | {"offered_names": offered_names()}, *args, **options)
 
     def changeform_view(self, request: HttpRequest, *args: Any, **options: Any) -> Any:
         return self._unless_last_admin(super().changeform_view, request, *args, **options)
@@ -91,6 +112,12 @@ class PersonAdmin(AuditedAdmin, UserAdmin):  # type: ignore[type-arg]
     def save_related(self, request: HttpRequest, form: Any, formsets: Any, change: bool) -> None:
         with form.instance.audited():
             super().save_related(request, form, formsets, change)
+        for prospect in (row.prospect for formset in formsets for row in formset if row.prospect):
+            # Django puts a message's first letter in upper case, so a name cannot come first.
+            start, level = ("Linked", messages.SUCCESS) if prospect.seen else ("Check this link", messages.WARNING)
+            self.message_user(request, f"{start}: {prospect.outcome(form.instance)}", level)
+        if any(formset.has_changed() for formset in formsets):
+            ChangeCounter.bump("providers")
         if change:
             report_kept(request, form.kept)
 
@@ -100,10 +127,12 @@ class PersonAdmin(AuditedAdmin, UserAdmin):  # type: ignore[type-arg]
     @keeping_an_admin()
     def delete_model(self, request: HttpRequest, obj: User) -> None:
         super().delete_model(request, obj)
+        rights_changed()
 
     @keeping_an_admin()
     def delete_queryset(self, request: HttpRequest, queryset: QuerySet[User]) -> None:
         super().delete_queryset(request, queryset)
+        rights_changed()
 
     def _unless_last_admin(self, view: Callable[..., Any], request: HttpRequest, *args: Any, **options: Any) -> Any:
         try:

@@ -5,9 +5,10 @@ from django.conf import settings
 from django.contrib.auth.forms import UserCreationForm
 from django.contrib.auth.password_validation import validate_password
 
+from dashboard.accounts.linking import MAX_NAME, Prospect, why_taken
 from dashboard.accounts.models import MAX_TOKEN_DAYS, TOKEN_PREFIX_PATTERN, User, new_token_prefix
 from dashboard.editing import MergingForm
-from fleet.models import Identity, Provider
+from fleet.models import Provider
 
 
 class FirstAdminForm(UserCreationForm):  # type: ignore[type-arg]
@@ -97,10 +98,21 @@ class PersonForm(MergingForm, forms.ModelForm):  # type: ignore[type-arg]
 
 
 class LinkForm(forms.Form):
+    """A valid one has a `prospect`. So has one that is refused only because its name was never seen."""
+
     provider = forms.ModelChoiceField(Provider.objects.filter(archived_at=None), empty_label=None)
-    name = forms.CharField(max_length=255, label="Their name there")
+    name = forms.CharField(
+        max_length=MAX_NAME, label="Their name there", widget=forms.TextInput({"list": "seen-names"})
+    )
+    prospect: Prospect | None = None
 
     def clean(self) -> None:
-        asked = {"provider": self.cleaned_data.get("provider"), "username": self.cleaned_data.get("name")}
-        if taken := Identity.objects.filter(**asked).first():
-            self.add_error("name", f"{taken} is linked to {taken.user} already.")
+        if self.errors:
+            return
+        provider, name = self.cleaned_data["provider"], self.cleaned_data["name"]
+        if taken := why_taken(provider, name):
+            self.add_error("name", taken)
+            return
+        self.prospect = Prospect.of(provider, name)
+        if not self.prospect.seen and self.data.get("unseen") != name:
+            self.add_error(None, self.prospect.doubt)

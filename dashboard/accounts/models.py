@@ -18,6 +18,7 @@ from fleet import audit
 from fleet.actions.request import withdraw_action
 from fleet.models import Action, ActionState
 from fleet.permissions import Actor, Role
+from fleet.projects import rights_changed
 from fleet.sign_on_groups import store_groups
 
 MAX_TOKEN_DAYS = 3650
@@ -77,6 +78,8 @@ class User(AbstractUser):
 
     objects: ClassVar[Users] = Users()
 
+    AUDITED = ("username", "role", "first_name", "last_name", "email", "uses_sso")
+
     class Meta:
         verbose_name = "person"
         verbose_name_plural = "people"
@@ -94,7 +97,7 @@ class User(AbstractUser):
         return audit.changing("person", self, User.described, verb)
 
     def described(self) -> audit.Values:
-        return audit.values_of(self, ("username", "role", "first_name", "last_name", "email", "uses_sso")) | {
+        return audit.values_of(self, self.AUDITED) | {
             "status": self.status,
             "password": audit.Secret(self.password if self.has_usable_password() else None),
             "identity at single sign-on": audit.Secret(self.sso_subject),
@@ -118,6 +121,8 @@ class User(AbstractUser):
         if "is_active" in (options.get("update_fields") or ()):
             options["update_fields"] = {*options["update_fields"], "session_epoch"}
         super().save(**options)
+        if not self.is_active and self.leads.all().delete()[0]:
+            rights_changed()
 
     def _revoke_access(self) -> None:
         """For good: activating them again brings none of it back."""
@@ -140,6 +145,11 @@ class User(AbstractUser):
     @property
     def can_sign_in(self) -> bool:
         return bool(settings.OIDC) if self.uses_sso else self.has_usable_password()
+
+    @property
+    def awaits_first_sign_in(self) -> bool:
+        """They have no password yet, or single sign-on has never named them."""
+        return self.sso_subject is None if self.uses_sso else not self.has_usable_password()
 
     @property
     def tokens_lapse_at(self) -> datetime | None:

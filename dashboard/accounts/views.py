@@ -20,6 +20,7 @@ from django.urls import reverse, reverse_lazy
 from django.utils.http import url_has_allowed_host_and_scheme
 from django.views.decorators.http import require_GET, require_POST
 
+from dashboard.accounts import linking
 from dashboard.accounts.forms import FirstAdminForm, LinkForm, PersonForm, TokenForm
 from dashboard.accounts.models import ApiToken, SetupLink, SignInAttempt, User, keeping_an_admin
 from dashboard.accounts.permissions import SignedInRequest, require_admin
@@ -27,6 +28,7 @@ from dashboard.editing import atomic_post, report_kept, row_to_edit
 from fleet import audit
 from fleet.models import ChangeCounter, Identity, Provider
 from fleet.permissions import Role
+from jobs.usage.people import everyone
 
 logger = logging.getLogger(__name__)
 
@@ -160,7 +162,8 @@ def person_list(request: SignedInRequest) -> HttpResponse:
     people = people.order_by("-is_active", "username").prefetch_related("identities__provider", "tokens")
     page = Paginator(people, PAGE_SIZE).get_page(request.GET.get("page"))
     rows = [(person, sum(token.status == "active" for token in person.tokens.all())) for person in page]
-    context = {"page": page, "rows": rows, "q": text, "role": role, "roles": Role.choices}
+    context: dict[str, Any] = {"page": page, "rows": rows, "q": text, "role": role, "roles": Role.choices}
+    context["without_account"] = sum(not known.user_id for known in everyone().by_key.values())
     return render(request, "people/list.html", context)
 
 
@@ -211,14 +214,11 @@ def set_active(request: SignedInRequest, pk: int) -> HttpResponse:
 def link_name(request: SignedInRequest, pk: int) -> HttpResponse:
     require_admin(request)
     person, form = get_object_or_404(User, pk=pk), LinkForm(request.POST)
-    if not form.is_valid():
+    if not (form.is_valid() and (prospect := form.prospect)):
         return _person_page(request, pk, link_form=form)
-    asked = {"provider": form.cleaned_data["provider"], "username": form.cleaned_data["name"]}
-    with person.audited("link"):
-        link, _ = Identity.objects.get_or_create(**asked, defaults={"user": person})
-    ChangeCounter.bump("providers")
-    logger.info("%s linked %s to %s", request.user, link, link.user)
-    messages.success(request, f"{link.user} now owns the jobs of {link}.")
+    former = linking.link(person, prospect)
+    logger.info("%s linked %s on %s to %s", request.user, prospect.name, prospect.provider, person)
+    messages.success(request, f"{prospect.outcome(person)} {former}".strip())
     return redirect("person", pk)
 
 
@@ -246,6 +246,8 @@ def _person_page(
         "form": form or PersonForm(instance=person, by=request.user),
         "link_form": link_form or (LinkForm() if providers else None),
         "links": links,
+        "offered_names": linking.offered_names(),
+        "key": (known := everyone().by_user.get(pk)) and known.key,
         "namesakes": [
             provider
             for provider in providers

@@ -29,6 +29,7 @@ from dashboard.alerts.models import (
     Severity,
     format_time,
 )
+from dashboard.alerts.secret_links import secret_links
 from dashboard.alerts.transports import (
     EMAIL,
     READ_BY_PEOPLE,
@@ -64,24 +65,18 @@ IN_ONE_MAIL = 200
 LISTED_IN_CHAT = 5  # the rest are counted, so that a burst does not flood the room
 
 NO_PASSWORD = (
-    "You get this mail because an admin has linked your address to your jobs. You have no password for gpudeck, so its "
-    "pages do not open for you yet. Use your invitation if you have one, or else ask an admin of the GPUs for one."
+    "You get this mail because an admin has linked your address to your jobs. You have no password for gpudeck, so "
+    "you cannot sign in yet. Use your invitation if you have one, or else ask the admins of the GPUs for one."
 )
 
 Recipient = User | Destination
 
 _stop_links: dict[str, Callable[[User], str]] = {}
-_secret_links: dict[str, Callable[[Delivery], str]] = {}
 
 
 def register_stop_link(topic: str, path_for: Callable[[User], str]) -> None:
     """A person's mails on that topic end with this link, which is made at sending and never stored."""
     _stop_links[topic] = path_for
-
-
-def register_secret_link(topic: str, path_for: Callable[[Delivery], str]) -> None:
-    """The link of a mail on that topic is made at sending and never stored. `path_for` may raise NotDelivered."""
-    _secret_links[topic] = path_for
 
 
 def why_unreachable(user: User) -> str:
@@ -178,8 +173,8 @@ def post(message: Message, recipients: Iterable[Recipient]) -> list[Delivery]:
     return post_all([(message, recipients)])
 
 
-def post_all(messages: Iterable[tuple[Message, Iterable[Recipient]]]) -> list[Delivery]:
-    """People who cannot be reached are left out."""
+def post_all(messages: Iterable[tuple[Message, Iterable[Recipient]]], apart: timedelta = timedelta()) -> list[Delivery]:
+    """People who cannot be reached are left out. Each message is due that long after the one before."""
     return Delivery.objects.bulk_create(
         Delivery(
             user=recipient if isinstance(recipient, User) else None,
@@ -194,9 +189,9 @@ def post_all(messages: Iterable[tuple[Message, Iterable[Recipient]]]) -> list[De
             body=message.body,
             path=message.path,
             path_label=message.path_label,
-            due_at=timezone.now(),
+            due_at=timezone.now() + place * apart,
         )
-        for message, recipients in messages
+        for place, (message, recipients) in enumerate(messages)
         for recipient in dict.fromkeys(recipients)
         if not (isinstance(recipient, User) and why_unreachable(recipient))
     )
@@ -352,9 +347,9 @@ def _transmit(batch: Sequence[Delivery]) -> int:
 
 def _mail_person(user: User, batch: Sequence[Delivery]) -> int:
     topic, endings, stop_url = batch[0].topic, [], ""
-    if topic in _secret_links:
+    if topic in secret_links:
         for delivery in batch:
-            delivery.path = _secret_links[topic](delivery)
+            delivery.path = secret_links[topic](delivery)
     elif not user.can_sign_in and any(delivery.path for delivery in batch):
         endings.append(NO_PASSWORD)
     if topic in _stop_links:

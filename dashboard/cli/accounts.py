@@ -54,7 +54,7 @@ def add_user(
 def set_password(name: str, password_stdin: PasswordStdin = False) -> None:
     """Set a person's password. Someone who used single sign-on becomes a local account."""
     start_django()
-    user = _user(name)
+    user = user_named(name)
     user.uses_sso = False
     user.set_password(_read_password(password_stdin) or fail("no password given. Use a terminal, or --password-stdin."))
     user.save()
@@ -79,7 +79,7 @@ def _set_active(name: str, active: bool) -> None:
     start_django()
     from dashboard.accounts.models import LastAdmin, keeping_an_admin
 
-    user = _user(name)
+    user = user_named(name)
     user.is_active = active
     try:
         with keeping_an_admin():
@@ -89,25 +89,24 @@ def _set_active(name: str, active: bool) -> None:
 
 
 @users.command("link")
-def link(name: str, provider: str, provider_username: str) -> None:
-    """Make a person the owner of a provider user's jobs."""
+def link(
+    name: str,
+    provider: str,
+    provider_username: str,
+    exactly: Annotated[bool, typer.Option("--exactly", help="Even if the provider has it in another case.")] = False,
+) -> None:
+    """Make a person the owner of a provider user's jobs. `gpudeck user unlinked` lists the names that were seen."""
     start_django()
-    from django.db import transaction
-
+    from dashboard.accounts import linking
     from dashboard.cli.providers import provider_named
-    from fleet.models import ChangeCounter, Identity
 
-    if not 0 < len(theirs := provider_username.strip()) <= 255:
+    if not 0 < len(theirs := provider_username.strip()) <= linking.MAX_NAME:
         fail("give their name at the provider: 1 to 255 characters.")
-    where, person = provider_named(provider), _user(name)
-    with transaction.atomic():
-        if taken := Identity.objects.filter(provider=where, username=theirs).exclude(user=person).first():
-            with taken.user.audited("unlink"):
-                taken.delete()
-        with person.audited("link"):
-            Identity.objects.get_or_create(provider=where, username=theirs, user=person)
-    ChangeCounter.bump("providers")
-    typer.echo(f"{name} now owns the jobs of {provider_username} on {provider}.")
+    prospect, person = linking.Prospect.of(provider_named(provider), theirs), user_named(name)
+    if prospect.misspelt and not exactly:
+        fail(f"nothing was linked. {prospect.doubt} To link it as you wrote it, add --exactly.")
+    former = linking.link(person, prospect)
+    typer.echo(f"{prospect.outcome(person)} {former}".strip())
 
 
 @tokens.command("add")
@@ -121,7 +120,7 @@ def add_token(
     start_django()
     from dashboard.accounts.models import ApiToken
 
-    if not (holder := _user(user)).is_active:
+    if not (holder := user_named(user)).is_active:
         fail(f"{user} is deactivated. See: gpudeck user activate")
     if holder.tokens_lapsed:
         fail(f"{user} uses single sign-on, and their tokens have lapsed. They must sign in first.")
@@ -133,7 +132,7 @@ def add_token(
 def list_tokens(user: str) -> None:
     """List a person's tokens by how they start."""
     start_django()
-    for token in (holder := _user(user)).tokens.order_by("pk"):
+    for token in (holder := user_named(user)).tokens.order_by("pk"):
         expiry = f"{token.expires_at:%Y-%m-%d}" if token.expires_at else "no expiry"
         typer.echo(f"{token.prefix}  {token.status:8} {expiry:10}  {token.name}".rstrip())
     _warn_of_token_lapse(holder)
@@ -156,7 +155,7 @@ def revoke_token(token: Annotated[str, typer.Argument(help="The token, or its fi
     typer.echo("Revoked.")
 
 
-def _user(name: str) -> "User":
+def user_named(name: str) -> "User":
     from dashboard.accounts.models import User
 
     return User.objects.filter(username=name).first() or fail(f"there is no user '{name}'. See: gpudeck user add")

@@ -9,6 +9,7 @@ from dashboard.cli import (
     finder,
     job_actions,
     jobs,
+    onboarding,
     ops,
     processes,
     providers,
@@ -50,6 +51,8 @@ for command in (
     app.command()(command)
 app.command(hidden=True)(processes.prepare)
 app.command(hidden=True)(demo.backfill)
+for name, subcommand in onboarding.COMMANDS.items():
+    accounts.users.command(name)(subcommand)
 app.add_typer(accounts.users, name="user")
 app.add_typer(accounts.tokens, name="token")
 app.add_typer(providers.providers, name="provider")

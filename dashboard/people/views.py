@@ -11,6 +11,7 @@ from dashboard.charts import usage_charts
 from dashboard.directory import SORTS, Directory, Entry, period
 from dashboard.live import Context
 from dashboard.pagination import Page, flag, parameters, whole_number
+from dashboard.people.onboarding.forms import OwnerForm
 from dashboard.people.profile import Profile
 from dashboard.report_periods import given_day, period_choices
 from dashboard.tables import job_rows, known_causes
@@ -69,7 +70,7 @@ def person_page(request: SignedInRequest, key: str) -> HttpResponse:
     directory = Directory(request.user.as_actor())
     if (person := directory.get(key)) is None:
         raise Http404("There is no such person.")
-    context = _frame(request) | {"key": directory.key_of(person), "label": directory.label_of(person)}
+    context: Context = _frame(request) | {"key": directory.key_of(person), "label": directory.label_of(person)}
     context["names"] = directory.labelled_names(person)
     try:
         profile = Profile(directory, person, days := _days(request))
@@ -92,6 +93,9 @@ def person_page(request: SignedInRequest, key: str) -> HttpResponse:
         "budgets": budget_rows(profile.budgets())[:LIMITS_SHOWN],
         "quotas": quota_rows(profile.quotas()[:LIMITS_SHOWN], context["sources"]),
     }
+    if request.user.is_admin and not person.user_id:
+        context["owner_form"] = OwnerForm(prefix="owner", initial={"key": person.address})
+        context["owner_form"].fields["account"].widget.attrs["placeholder"] = person.name
     return render(request, "people/page.html", context)
 
 

@@ -1,6 +1,6 @@
 from django.urls import include, path
 
-from dashboard.reclaim import views
+from dashboard.reclaim import link_views, views
 
 _PAGES = [
     path("", views.overview, name="reclaim"),
@@ -13,6 +13,7 @@ _PAGES = [
 ]
 urlpatterns = [
     path("alerts/reclaim/", include(_PAGES)),
+    path("alerts/keep/<str:secret>/", link_views.keep, name="keep_by_link"),
     path("jobs/<int:pk>/keep/", views.keep, name="keep_job"),
     path("jobs/<int:pk>/exempt/", views.keep, {"for_good": True}, name="exempt_job"),
     path("jobs/<int:pk>/release/", views.release, name="release_job"),

@@ -17,7 +17,7 @@ _SECRET_PATTERNS = [
     re.compile(pattern)
     for pattern in (
         r"()gp[dw]_[\w%-]+",  # API tokens and wall links
-        r"(/accounts/setup/)[^/\s]+",
+        r"(/accounts/(?:setup|invitation)/|/alerts/keep/)[^/\s]+",
         r"(://[^/\s:@]*:)[^/\s]+(?=@)",
         r"(\b(?:Bearer|Basic) )[\w.~+/=-]{12,}",
         r"(?<![\w-])()eyJ[\w-]+\.[\w-]+\.[\w-]*",  # JWTs

@@ -37,6 +37,7 @@ _FORMATS = {"clock": "%H:%M %Z", "date": "%d %b %Y, %H:%M %Z"}
 _ENDINGS = {"ago": " ago", "relative": " ago", "since": "", "left": ""}
 _EVENT_STAMP = re.compile(r"^\d{4}-\d\d-\d\dT[\d:.]+Z \[Normal\] ")
 _SOURCES = {"web": "a page", "api": "the API", "cli": "the command line", "sso": "single sign-on"}
+_SOURCES |= {"mail": "a link in a mail", "pattern": "an address pattern"}
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states}
 
 

@@ -21,6 +21,7 @@ PAGE_SIZE = 50
 CHANGES_SHOWN = 3  # the rest are folded away, as are long ones
 SHORT_CHANGE = 120  # characters
 _ADMINS_ONLY = {
+    "address_pattern",
     "gpu_model",
     "rule",
     "cause_rule",
@@ -35,6 +36,7 @@ _ADMINS_ONLY = {
 }
 _ONE_SIDED = {
     "add",
+    "invite",
     "join",
     "remove",
     "ask",
@@ -64,6 +66,7 @@ KINDS = {
     "policy": Kind("Reclaim policy", "reclaim"),
     "provider": Kind("Provider", "providers"),
     "person": Kind("Person", "people", admins_page=True),
+    "address_pattern": Kind("Address pattern", "onboard", admins_page=True),
     "token": Kind("API token"),
     "notification": Kind("Notifications"),
     "rule": Kind("Alert rule", "alert_rules", admins_page=True),

@@ -205,7 +205,17 @@ ROUTES |= {
     **{f"GET /accounts/people/{path}": ADMIN for path in ("", "add/", "{user}/")},
     **{f"POST /accounts/people/{path}": ADMIN for path in ("add/", "{user}/", "{user}/active/", "{user}/names/")},
     "POST /accounts/names/{link}/unlink/": ADMIN,
-    **dict.fromkeys(("GET /people/", "GET /people/alice/"), SIGNED_IN),
+    **{f"GET {path}": SIGNED_IN for path in ("/people/", "/people/alice/", "/api/v1/people", "/api/v1/people/alice")},
+    **{f"GET /accounts/people/{path}": ADMIN for path in ("import/", "unlinked.csv", "invitations/")},
+    "GET /accounts/people/invitations/links.csv": ADMIN,
+    **{f"POST /accounts/people/{path}/": ADMIN for path in ("import", "invitations/repeat")},
+    **{f"POST /accounts/people/{{user}}/{verb}/": ADMIN for verb in ("invite", "uninvite")},
+    **{f"GET /api/v1/accounts/{path}": ADMIN for path in ("unlinked", "unlinked.csv", "invitations")},
+    **{f'POST /api/v1/accounts/{verb} {{{{"account":"bystander"}}}}': ADMIN for verb in ("invite", "uninvite")},
+    'POST /api/v1/accounts/link {{"account":"bystander","provider":"hpc","name":"someone"}}': ADMIN,
+    'POST /api/v1/accounts/import/preview {{"provider":"hpc"}}': ADMIN,
+    'POST /api/v1/accounts/import {{"provider":"hpc","fingerprint":"old"}}': ADMIN,
+    **dict.fromkeys(("GET /accounts/invitation/wrong/", "GET /alerts/keep/wrong/"), NOBODY),
     **{f"GET /accounts/sso/{path}": NOBODY for path in ("", "callback/")},  # unless it is set up
 }
 

@@ -10,8 +10,11 @@ from django.test import Client
 from django.urls import get_resolver, resolve
 from django.utils import timezone
 
-from dashboard.accounts.models import ApiToken
+from dashboard.accounts.models import ApiToken, User
 from dashboard.alerts.extensions import attempt_of
+from dashboard.people import invitations
+from dashboard.people.models import Invitation
+from dashboard.people.onboarding import files, plans
 from dashboard.reclaim.models import Exemption, IndexOrder
 from dashboard.views.audit import KINDS
 from dashboard.wall.models import Display
@@ -40,6 +43,7 @@ RULE = {"phrase": "another phrase", "kind": "network", "whose": "site", "evidenc
 PROVIDER = {"name": "other", "url": f"http://{NOWHERE}", "user": "x", "token": SECRET}
 WINDOW = {"name": "new", "nodes": "gpu01", "ends_at": "{tomorrow}"}
 ASKED = {"gpus": 2, "starts_at": "{tomorrow}", "ends_at": "{next_week}", "reason": "paper"}
+ROSTER = "provider,username\nhpc,someone"
 BOTH_WAYS = (("", "/"), ("/api/v1", ""))
 
 
@@ -97,7 +101,13 @@ CHANGES = [
     ("/accounts/people/add/", Typed(username="bob", new_password=SECRET), "add person"),
     ("/accounts/people/{user}/", Typed(role="operator"), "change person"),
     ("/accounts/people/{user}/active/", {}, "change person"),
-    ("/accounts/people/{user}/names/", {"provider": "{provider}", "name": "c"}, "link person"),
+    ("/accounts/people/{user}/names/", {"provider": "{provider}", "name": "c", "unseen": "c"}, "link person"),
+    ("/api/v1/accounts/link", {"account": "bystander", "provider": "hpc", "name": "someone"}, "link person"),
+    ("/accounts/people/import/", {"source": "file", "file-text": ROSTER, "fingerprint": "{preview}"}, "add person"),
+    ("/api/v1/accounts/import", {"csv": ROSTER, "fingerprint": "{preview}"}, "add person"),
+    *((f"/accounts/people/{{invited}}/{verb}/", {}, f"{verb} person") for verb in ("invite", "uninvite")),
+    *((f"/api/v1/accounts/{verb}", {"account": "invited"}, f"{verb} person") for verb in ("invite", "uninvite")),
+    ("/accounts/people/invitations/repeat/", {}, "invite person"),
     ("/accounts/names/{link}/unlink/", {}, "unlink person"),
     ("/admin/password_change/", NEW_PASSWORD, "change person"),
     ("/admin/accounts/user/add/", Typed(username="bob", usable_password="true", **TWICE), "add person"),
@@ -179,7 +189,8 @@ for listing, name, kind in [
 # These take a POST, and change nothing that belongs in the log. A route that refuses POST needs no line.
 NO_ENTRY = [
     r"(|find/|search/|jobs/|servers/|quotas/|nodes/|providers/|displays/|usage/.*|actions/.*|accounts/people/)",
-    r"people/.*",
+    r"people/.*|api/v1/accounts/import/preview",
+    r"accounts/invitation/.*|alerts/keep/.*",  # by people who are not signed in: see tests/dashboard/people
     r"gpu-models/|queue/|calendar/|causes/|reliability/.*",
     r"api/v1/reservations/(<int:reservation_id>/)?preview",
     r"api/v1/reservation_requests/<int:request_id>/preview",
@@ -225,7 +236,11 @@ def ids(slurm, prepared, script, poll, person, monkeypatch, settings):
     Provider.objects.filter(kind="slurm").update(cluster_identity={"traits": {"cluster": "linux"}})
     job = Job.objects.get(pk=ids["job"])
     job.extension_requests.update(attempt=attempt_of(job))
+    invitations.invite([invited := User.objects.create_user("invited")])
+    Invitation.objects.update(expires_at=timezone.now())
     return ids | {
+        "invited": invited.pk,
+        "preview": plans.plan(files.read(ROSTER, [hpc], None), plans.Options()).fingerprint,
         "able_provider": cloud.pk,
         "able_job": cloud.jobs.get().pk,
         "able_quota": cloud.quotas.get().pk,
