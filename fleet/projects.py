@@ -43,6 +43,8 @@ class Project:
     lead_groups: list[str] = field(default_factory=list)
     named_leads: set[int] = field(default_factory=set)  # user ids, as is the next
     group_leads: set[int] = field(default_factory=set)
+    follows_providers: bool = True  # no admin has set its parent
+    in_circle: bool = False  # it has no parent, since that one lies below it
 
     def line(self) -> Iterator["Project"]:
         """Itself, and then those above it."""
@@ -76,16 +78,18 @@ class Tree:
         self._led: dict[int, list[Project]] = defaultdict(list)
         self._coordinated: dict[tuple[int, str], list[Source]] = defaultdict(list)
         self._below: dict[tuple[int, str], list[Source]] = defaultdict(list)
-        for row in (row for row in stated if not row.joined_to):
+        rows = {row.key: row for row in stated}
+        heads = {key: _head(row, rows) for key, row in rows.items()}
+        for row in heads.values():
             about = {"description": row.description, "own_cost_centre": row.cost_centre, "lead_groups": row.lead_groups}
-            self._by_key[row.key] = Project(row.key, row.name, keys={row.key}, **about)
-        for row in (row for row in stated if row.joined_to):  # to a name that has a row, and is itself not joined
-            self._by_key[row.key] = self._by_key[row.joined_to]
-            self._by_key[row.key].keys.add(row.key)
+            self._by_key[row.key] = Project(row.key, row.name, follows_providers=row.parent is None, **about)
+        for key, head in heads.items():
+            self._by_key[key] = self._by_key[head.key]
+            self._by_key[key].keys.add(key)
         for source in sources:
             self._add(source)
         self.projects = sorted(set(self._by_key.values()), key=lambda project: project.key)
-        self._plant({row.key: row.parent for row in stated if row.parent is not None and not row.joined_to})
+        self._plant({row.key: row.parent for row in heads.values() if row.parent is not None})
 
     def _add(self, source: Source) -> None:
         if (key := source.name.casefold()) not in self._by_key:
@@ -99,14 +103,23 @@ class Tree:
 
     def _plant(self, stated: dict[str, str]) -> None:
         """Admins' parents come first. Where providers disagree, or would make a circle, a project has none."""
-        for project in sorted(self.projects, key=lambda project: project.key not in stated):
-            names = [stated[project.key]] if project.key in stated else [item.parent for item in project.sources]
-            parents = {parent for name in names if (parent := self.get(name)) and parent is not project}
-            if len(parents) == 1 and project not in (parent := parents.pop()).line():
-                project.parent = parent
+        for project in sorted(self.projects, key=lambda project: project.follows_providers):
+            parents = {*self.parents_given(project)} if project.follows_providers else {self.get(stated[project.key])}
+            if len(parents) == 1 and (parent := parents.pop()) and parent is not project:
+                project.in_circle = project in parent.line()
+                project.parent = None if project.in_circle else parent
         for project in self.projects:
             if project.parent:
                 project.parent.children.append(project)
+
+    def parents_given(self, project: Project) -> dict[Project, list[Source]]:
+        """Where its providers put it. A joined name counts only if the project's own name has no parent."""
+        own: dict[Project, list[Source]] = {}
+        joined: dict[Project, list[Source]] = {}
+        for source in project.sources:
+            if (parent := self.get(source.parent)) and parent is not project:
+                (own if source.name.casefold() == project.key else joined).setdefault(parent, []).append(source)
+        return own or joined
 
     def name_lead(self, key: str, user_id: int, *, by_group: bool) -> None:
         """Only while the tree is being made."""
@@ -122,9 +135,17 @@ class Tree:
     def roots(self) -> list[Project]:
         return [project for project in self.projects if not project.parent]
 
+    def projects_led_by(self, user_id: int | None) -> set[Project]:
+        """As `led_by`, with the projects that no provider has."""
+        return {below for project in self._led.get(user_id or 0, ()) for below in project.subtree()}
+
     def led_by(self, user_id: int | None) -> Reach:
         """What an admin or a group has made them the lead of, with all below it."""
         return frozenset().union(*(project.reach for project in self._led.get(user_id or 0, ())))
+
+    def sources_below(self, provider_id: int, name: str) -> list[Source]:
+        """As that provider has them. An empty name gives those at its top."""
+        return self._below.get((provider_id, name), [])
 
     def coordinated_by(self, provider_id: int, names: Collection[str]) -> set[str]:
         """The provider's projects that these user names coordinate there, with those below them there."""
@@ -137,20 +158,39 @@ class Tree:
         return found
 
 
+def _head(row: ProjectSettings, rows: dict[str, ProjectSettings]) -> ProjectSettings:
+    """The row that it is joined to in the end. One that leads nowhere, or back to itself, stands for itself."""
+    head, passed = row, {row.key}
+    while following := rows.get(head.joined_to):
+        if following.key in passed:
+            return following
+        head = following
+        passed.add(head.key)
+    return head
+
+
 @shared(TOPIC)
 def project_tree() -> Tree:
+    return read_tree()
+
+
+def read_tree() -> Tree:
+    """Not shared, for a transaction that changes it."""
     sources = ProjectSource.objects.order_by("-listed", "name", "provider").values_list(*Source.__match_args__)
     stated = list(ProjectSettings.objects.all())
     tree = Tree([Source(*row) for row in sources], stated)
-    if own := {row.pk: row for row in stated if not row.joined_to}:
-        for pk, user_id in ProjectLead.objects.values_list("project", "user"):
+    # The leads of a joined name rest until it is separated again.
+    own = {row.pk: row for row in stated if (project := tree.get(row.key)) and project.key == row.key}
+    if own:
+        for pk, user_id in ProjectLead.objects.filter(user__is_active=True).values_list("project", "user"):
             if pk in own:
                 tree.name_lead(own[pk].key, user_id, by_group=False)
     keys = defaultdict(list)
     for row in own.values():
         for group in row.lead_groups:
             keys[group].append(row.key)
-    for group, user_id in SignOnGroup.objects.filter(name__in=list(keys)).values_list("name", "user"):
+    in_groups = SignOnGroup.objects.filter(name__in=list(keys), user__is_active=True)
+    for group, user_id in in_groups.values_list("name", "user"):
         for key in keys[group]:
             tree.name_lead(key, user_id, by_group=True)
     return tree
