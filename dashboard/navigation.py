@@ -33,6 +33,7 @@ class Entry(NamedTuple):
 
 _GPU_REQUESTS = ("reservation_requests", "reservation_request", "ask_for_gpus", "review_gpu_request")
 _RESERVATIONS = ("reservations", "reservation", "plan_reservation", "move_reservation", "cancel_reservation")
+_PROJECT_SETTINGS = ("add_project", "edit_project", "join_projects", "separate_project", "remove_project")
 MAIN = {
     "": (
         Entry("overview", "Overview"),
@@ -54,6 +55,7 @@ MAIN = {
         Entry("providers", "Providers", STAFF),
     ),
     "Accounting": (
+        Entry("projects", "Projects", needs="usage", also=_PROJECT_SETTINGS),
         Entry("quotas", "Quotas", needs="quotas"),
         Entry("usage", "Usage", needs="usage"),
         Entry("owners", "People", needs="usage"),

@@ -43,6 +43,7 @@ class Project:
     lead_groups: list[str] = field(default_factory=list)
     named_leads: set[int] = field(default_factory=set)  # user ids, as is the next
     group_leads: set[int] = field(default_factory=set)
+    groups_of: dict[int, list[str]] = field(default_factory=dict)  # which of its groups each of those is in
     follows_providers: bool = True  # no admin has set its parent
     in_circle: bool = False  # it has no parent, since that one lies below it
 
@@ -77,6 +78,7 @@ class Tree:
         self._by_key: dict[str, Project] = {}
         self._led: dict[int, list[Project]] = defaultdict(list)
         self._coordinated: dict[tuple[int, str], list[Source]] = defaultdict(list)
+        self._sources: dict[tuple[int, str], Source] = {}
         self._below: dict[tuple[int, str], list[Source]] = defaultdict(list)
         rows = {row.key: row for row in stated}
         heads = {key: _head(row, rows) for key, row in rows.items()}
@@ -96,6 +98,7 @@ class Tree:
             self._by_key[key] = Project(key, source.name, keys={key})
         project = self._by_key[key]
         project.sources.append(source)
+        self._sources[source.provider_id, source.name] = source
         project.description = project.description or source.description
         self._below[source.provider_id, source.parent].append(source)
         for name in source.coordinators:
@@ -121,10 +124,12 @@ class Tree:
                 (own if source.name.casefold() == project.key else joined).setdefault(parent, []).append(source)
         return own or joined
 
-    def name_lead(self, key: str, user_id: int, *, by_group: bool) -> None:
+    def name_lead(self, key: str, user_id: int, group: str = "") -> None:
         """Only while the tree is being made."""
         project = self._by_key[key]
-        (project.group_leads if by_group else project.named_leads).add(user_id)
+        (project.group_leads if group else project.named_leads).add(user_id)
+        if group:
+            project.groups_of.setdefault(user_id, []).append(group)
         self._led[user_id].append(project)
 
     def get(self, name: str) -> Project | None:
@@ -135,13 +140,16 @@ class Tree:
     def roots(self) -> list[Project]:
         return [project for project in self.projects if not project.parent]
 
-    def projects_led_by(self, user_id: int | None) -> set[Project]:
-        """As `led_by`, with the projects that no provider has."""
-        return {below for project in self._led.get(user_id or 0, ()) for below in project.subtree()}
-
     def led_by(self, user_id: int | None) -> Reach:
         """What an admin or a group has made them the lead of, with all below it."""
         return frozenset().union(*(project.reach for project in self._led.get(user_id or 0, ())))
+
+    def source_line(self, source: Source) -> list[Source]:
+        """Itself, and then those above it at its provider."""
+        line = {source.name: source}
+        while (above := self._sources.get((source.provider_id, source.parent))) and above.name not in line:
+            line[above.name] = source = above
+        return list(line.values())
 
     def sources_below(self, provider_id: int, name: str) -> list[Source]:
         """As that provider has them. An empty name gives those at its top."""
@@ -184,7 +192,7 @@ def read_tree() -> Tree:
     if own:
         for pk, user_id in ProjectLead.objects.filter(user__is_active=True).values_list("project", "user"):
             if pk in own:
-                tree.name_lead(own[pk].key, user_id, by_group=False)
+                tree.name_lead(own[pk].key, user_id)
     keys = defaultdict(list)
     for row in own.values():
         for group in row.lead_groups:
@@ -192,7 +200,7 @@ def read_tree() -> Tree:
     in_groups = SignOnGroup.objects.filter(name__in=list(keys), user__is_active=True)
     for group, user_id in in_groups.values_list("name", "user"):
         for key in keys[group]:
-            tree.name_lead(key, user_id, by_group=True)
+            tree.name_lead(key, user_id, group)
     return tree
 
 

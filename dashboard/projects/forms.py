@@ -4,6 +4,7 @@ from typing import Any
 
 from django import forms
 from django.core.exceptions import ValidationError
+from django.urls import reverse
 
 from dashboard.accounts.models import User
 from dashboard.editing import MergingForm
@@ -64,6 +65,8 @@ class SettingsForm(MergingForm, forms.Form):
         super().__init__(data, initial=initial_of(stored))
         ticks = self.fields["leads"]
         assert isinstance(ticks, Ticks)
+        picker = {"hx-get": reverse("lead_choices"), "hx-trigger": "input delay:150ms", "hx-target": "#account-names"}
+        self.fields["new_leads"].widget.attrs |= picker | {"hx-sync": "this:queue last"}
         ticks.choices = [(user.username, label_of(user)) for user in stored.leads]
 
     def clean_lead_groups(self) -> list[str]:

@@ -1,0 +1,206 @@
+"""What a project may spend, and whether that lasts: its budgets, and the providers' limits on GPU time."""
+
+import json
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from datetime import date, datetime, timedelta
+from functools import cached_property
+
+from django.conf import settings
+from django.db.models import F, QuerySet
+from django.utils import timezone
+
+from dashboard.charts import round_bound
+from dashboard.projects.access import Access
+from dashboard.views.quotas import BudgetRow, QuotaRow, budget_rows, quota_rows
+from fleet.cache import shared
+from fleet.clusters import once
+from fleet.models import Quota
+from fleet.models.quotas import SHORTEST_TRAIL
+from fleet.polling.freshness import Freshness
+from fleet.projects import TOPIC, Project
+from jobs.filters import filter_quotas
+from jobs.usage.budgets import BudgetStatus, filter_budgets, of_projects, running_budgets
+from jobs.usage.periods import midnight, next_month
+from jobs.usage.reports import Line, Selection, report
+
+MAX_DAILY_POINTS = 62  # a longer budget is drawn month by month
+WIDTH = 1000
+STATES = ("spent", "runs out", "unknown", "lasts")  # the most pressing first
+
+Point = tuple[float, float]  # an epoch, and what is left then
+
+
+@dataclass(frozen=True)
+class Allocation:
+    project: Project
+    row: BudgetRow | QuotaRow
+    title: str
+    unit: str
+    limit: float
+    ends_at: datetime | None  # or is reset
+    can_forecast: bool
+
+    @property
+    def is_budget(self) -> bool:
+        return isinstance(self.row, BudgetRow)
+
+    @property
+    def used(self) -> float | None:
+        return self.row.item.used
+
+    @property
+    def left(self) -> float | None:
+        return self.row.item.left
+
+    @cached_property
+    def runs_out_at(self) -> datetime | None:
+        return self.row.item.runs_out_at if self.can_forecast else None
+
+    @property
+    def state(self) -> str:
+        if self.left is not None and self.left <= 0:
+            return "spent"
+        return "runs out" if self.runs_out_at else "lasts" if self.can_forecast else "unknown"
+
+    @property
+    def urgency(self) -> tuple[int, float, float]:
+        return STATES.index(self.state), self.runs_out_at.timestamp() if self.runs_out_at else 0, -(self.row.item.share or 0)
+
+
+def allocations_of(
+    access: Access, projects: Collection[Project], sources: list[Freshness], *, recent: bool = False
+) -> dict[Project, list[Allocation]]:
+    """The most pressing first. With `recent`, the use of a budget may be a minute old."""
+    wanted, found = set(projects), defaultdict(list)
+    if recent and not access.private:
+        budgets = _all_budget_rows(tuple(running_budgets().filter(user=None).values_list()))
+    else:
+        budgets = budget_rows(of_projects(filter_budgets(access.reader), wanted))
+    for row in budgets:
+        status, budget = row.item, row.item.budget
+        if (project := access.tree.get(budget.project)) and project in wanted:
+            title = f"Budget until {budget.last_day:%-d %b %Y}" if budget.last_day else f"Budget {budget.window}"
+            about = (budget.unit, budget.limit, status.period_end, status.forecast is not None)
+            found[project].append(Allocation(project, row, title, *about))
+    limits = quotas_of(access, wanted).filter(accumulates=True, limit__isnull=False, subject=F("project"))
+    for item in quota_rows(list(limits.exclude(scope="user")), sources):
+        quota = item.item
+        if project := access.tree.get(quota.project):
+            watched = timezone.now().timestamp() - quota.trail[0][0] if quota.trail else 0
+            known = not item.stale and quota.left is not None and watched >= SHORTEST_TRAIL
+            title = f"{quota.title} on {quota.provider.name}"
+            found[project].append(Allocation(project, item, title, quota.unit, quota.limit or 0, quota.resets_at, known))
+    return {project: sorted(its, key=lambda allocation: allocation.urgency) for project, its in found.items()}
+
+
+def quotas_of(access: Access, projects: Collection[Project]) -> QuerySet[Quota]:
+    """Those that limit something in these very projects."""
+    names = {source.name for project in projects for source in project.sources}
+    quotas = filter_quotas(access.reader).filter(project__among=names, unlimited=False)
+    return once(quotas, "key").prefetch_related("provider").order_by("pk")
+
+
+@shared(TOPIC)
+def _all_budget_rows(stored: tuple[object, ...]) -> list[BudgetRow]:
+    """`stored` is the budgets' values, so that a change to one shows at once."""
+    return budget_rows(running_budgets().filter(user=None))
+
+
+@dataclass(frozen=True)
+class BurnDown:
+    """What was left of an allocation over time, and where the recent rate leads."""
+
+    allocation: Allocation
+    past: Sequence[Point]
+    ahead: Point | None
+    end: float
+    even: bool  # it has a period, over which an even pace can be drawn
+
+    @property
+    def title(self) -> str:
+        return f"{self.allocation.unit} left"
+
+    @property
+    def start(self) -> int:
+        return int(self.past[0][0])
+
+    @property
+    def span(self) -> int:
+        return max(1, int(self.end) - self.start)
+
+    @cached_property
+    def top(self) -> float:
+        return round_bound(max(self.allocation.limit, *(left for _, left in self.past), 1))
+
+    @property
+    def levels(self) -> list[str]:
+        scale, suffix = (1e6, "M") if self.top >= 2e6 else (1e3, "k") if self.top >= 2e4 else (1, "")
+        return [f"{self.top / scale:,g}{suffix}", f"{self.top / scale / 2:,g}{suffix}", "0"]
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """By CSS class."""
+        lines = {
+            "even": [(self.start, self.allocation.limit), (self.end, 0)] if self.even else [],
+            "ahead": [self.past[-1], self.ahead] if self.ahead else [],
+            "past": self.past,
+        }
+        return {f"burn-{css}": "M" + "L".join(map(self._place, points)) for css, points in lines.items() if points}
+
+    def _place(self, point: Point) -> str:
+        return f"{WIDTH * (point[0] - self.start) / self.span:.1f} {100 - 100 * max(0, point[1]) / self.top:.1f}"
+
+    @property
+    def readout(self) -> str:
+        """For static/js/charts.js."""
+        points, zone = [*self.past, *filter(None, [self.ahead])], timezone.get_current_timezone()
+        names = [f"{datetime.fromtimestamp(at, zone):%-d %b %Y, %H:%M %Z}" for at, _ in points]
+        names[-1] += ", at the recent rate" if self.ahead else ""
+        places = [round((at - self.start) / self.span, 4) for at, _ in points]
+        lines = [["burn-past", self.title, [f"{max(0, left):,.1f}" for _, left in points]]]
+        return json.dumps({"names": names, "places": places, "lines": lines}, separators=(",", ":"))
+
+
+def burn_down(allocation: Allocation) -> BurnDown | None:
+    """None if too little is known. It shows everyone's use, so it is for those who see the whole project."""
+    if allocation.left is None or not allocation.limit:
+        return None
+    item = allocation.row.item
+    chart = _of_budget(allocation, item) if isinstance(item, BudgetStatus) else _of_quota(allocation, item)
+    if chart and allocation.runs_out_at:
+        at = allocation.runs_out_at.timestamp()
+        return replace(chart, ahead=(at, 0), end=max(chart.end, at))
+    return chart
+
+
+def _of_budget(allocation: Allocation, status: BudgetStatus) -> BurnDown:
+    now, first, today = timezone.now().timestamp(), timezone.localdate(status.period_start), timezone.localdate()
+    step = "day" if today - first < timedelta(days=MAX_DAILY_POINTS) else "month"
+    lines = report(Selection(first, today, project=allocation.project.name), step).lines[step]
+    spent = {line.key: _amount(line, status.budget.currency) for line in lines}
+    day, left, past = first.toordinal(), allocation.limit, []
+    while (at := midnight(day, settings.TIME_ZONE) / 1000) < now:
+        past.append((at, left))
+        left -= spent.get(str(date.fromordinal(day))[: 10 if step == "day" else 7], 0)
+        day = day + 1 if step == "day" else next_month(day)
+    past.append((now, allocation.limit - (status.used or 0)))
+    end = status.period_end.timestamp()
+    ahead = (end, allocation.limit - status.forecast) if status.forecast is not None and status.left else None
+    return BurnDown(allocation, past, ahead, end, even=True)
+
+
+def _amount(line: Line, currency: str) -> float:
+    if not currency:
+        return line.billed_gpu_hours
+    return sum(cost for name, cost in line.cost.items() if name.casefold() == currency.casefold())
+
+
+def _of_quota(allocation: Allocation, quota: Quota) -> BurnDown | None:
+    """A provider gives no history, so this has only the last few days that were watched."""
+    if not allocation.can_forecast or quota.left is None or quota.spent is None:
+        return None
+    now = timezone.now().timestamp()
+    past = [(at, quota.left + quota.spent - spent) for at, spent in quota.trail if at < now]
+    return BurnDown(allocation, [*past, (now, quota.left)], None, now, even=False)

@@ -1,0 +1,102 @@
+"""What each project runs, waits for and has used, with all below it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from django.db.models import Count, QuerySet, Value
+from django.db.models.functions import Coalesce, NullIf
+
+from dashboard.projects.access import Access
+from fleet.cache import shared
+from fleet.projects import TOPIC, Project, Tree
+from fleet.providers.reports import HOLDING_STATES, JobState
+from jobs.filters import workloads
+from jobs.models import LIVE, Job
+from jobs.permissions import visible_jobs
+from jobs.usage.reports import Line, Selection, report
+
+
+@dataclass(slots=True)
+class Load:
+    """Tasks of arrays count one by one."""
+
+    jobs: int = 0
+    gpus: int = 0
+    unsized: bool = False  # the size of some is not known, so these are lower bounds
+
+
+@dataclass(slots=True)
+class Loads:
+    running: Load = field(default_factory=Load)
+    waiting: Load = field(default_factory=Load)
+
+
+@dataclass(slots=True)
+class Use:
+    gpu_hours: float | None = None  # None if no job's size and times are known
+    partial: bool = False  # some are not
+    idle_gpu_hours: float | None = None
+    cost: dict[str, float] = field(default_factory=dict)
+    unpriced: bool = False  # the cost lacks some hours
+
+
+NO_LOADS, NO_USE = Loads(), Use(0)
+
+
+def loads_for(access: Access) -> dict[Project, Loads]:
+    if access.private:
+        return _loads(access.tree, visible_jobs(access.reader))
+    return _all_loads(access.tree)
+
+
+@shared("jobs")
+def _all_loads(tree: Tree) -> dict[Project, Loads]:
+    return _loads(tree, Job.objects.all())
+
+
+def _loads(tree: Tree, jobs: QuerySet[Job]) -> dict[Project, Loads]:
+    # As in the ledger, a hub's project replaces that of the job which its server runs as.
+    live = workloads(jobs.filter(LIVE)).annotate(counted_in=Coalesce(NullIf("front__project", Value("")), "project"))
+    found: dict[Project, Loads] = defaultdict(Loads)
+    for name, state, tasks, gpus, rows in live.values_list("counted_in", "state", "tasks", "gpus").annotate(Count("pk")):
+        if (state in HOLDING_STATES or state == JobState.QUEUED) and (project := tree.get(name)):
+            count = rows * (1 if tasks is None else tasks)
+            for above in project.line():
+                load = found[above].waiting if state == JobState.QUEUED else found[above].running
+                load.jobs += count
+                load.gpus += count * (gpus or 0)
+                load.unsized |= None in (tasks, gpus)
+    return dict(found)
+
+
+def uses_for(access: Access, days: Selection) -> dict[Project, Use]:
+    return rolled_up(access.tree, report(days, "project", visibility=access.visibility).lines["project"])
+
+
+def recent_uses_for(access: Access, days: Selection) -> dict[Project, Use]:
+    """Up to a minute old: the list would otherwise add up the whole month again after every poll."""
+    return uses_for(access, days) if access.private else rolled_up(access.tree, _all_lines(days))
+
+
+@shared(TOPIC)
+def _all_lines(days: Selection) -> list[Line]:
+    return report(days, "project").lines["project"]
+
+
+def rolled_up(tree: Tree, lines: Iterable[Line]) -> dict[Project, Use]:
+    found: dict[Project, Use] = defaultdict(Use)
+    for line in lines:
+        for above in project.line() if (project := tree.get(line.key)) else ():
+            use = found[above]
+            use.gpu_hours = _sum(use.gpu_hours, line.gpu_hours)
+            use.idle_gpu_hours = _sum(use.idle_gpu_hours, line.idle_gpu_hours)
+            use.partial |= bool(line.unknown_size_hours or line.untimed)
+            use.unpriced |= bool(line.unpriced_gpu_hours)
+            for currency, cost in line.cost.items():
+                use.cost[currency] = use.cost.get(currency, 0) + cost
+    return dict(found)
+
+
+def _sum(known: float | None, more: float | None) -> float | None:
+    return known if more is None else (known or 0) + more
