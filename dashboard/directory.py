@@ -88,11 +88,16 @@ class Directory:
         found = {self.people.by_user.get(self.reader.user_id or 0), *map(self.people.by_name.get, self._led_names)}
         return [person for person in found if person]
 
-    def entries(self, days: Selection, *, q: str = "", unlinked: bool = False, sort: str = "-gpu_hours") -> list[Entry]:
-        """Unknown figures come last either way. Only admins may ask for the `unlinked`."""
-        people = [person for person in self.all() if not (unlinked and person.user_id)]
+    def matching(self, q: str) -> list[Person]:
+        """Those with every word in their account's name, their full name or a name at a provider."""
+        people = list(self.all())
         for word in q.casefold().split():
             people = list(filter(self._matcher(word), people))
+        return people
+
+    def entries(self, days: Selection, *, q: str = "", unlinked: bool = False, sort: str = "-gpu_hours") -> list[Entry]:
+        """Unknown figures come last either way. Only admins may ask for the `unlinked`."""
+        people = [person for person in self.matching(q) if not (unlinked and person.user_id)]
         usage = report(days, "owner", visibility=self.visibility)
         lines = {usage.people[line.key].address: line for line in usage.lines["owner"] if line.key in usage.people}
         people.sort(key=lambda person: (person.name.casefold(), person.address), reverse=sort == "-key")

@@ -8,7 +8,7 @@ from datetime import date, datetime, timedelta
 from functools import cached_property
 
 from django.conf import settings
-from django.db.models import F, QuerySet
+from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
 from dashboard.charts import round_bound
@@ -28,6 +28,7 @@ from jobs.usage.reports import Line, Selection, report
 MAX_DAILY_POINTS = 62  # a longer budget is drawn month by month
 WIDTH = 1000
 STATES = ("spent", "runs out", "unknown", "lasts")  # the most pressing first
+_OF_THE_WHOLE = Q(subject=F("project")) & ~Q(scope="user")  # a person can have the name of their project
 
 Point = tuple[float, float]  # an epoch, and what is left then
 
@@ -45,6 +46,10 @@ class Allocation:
     @property
     def is_budget(self) -> bool:
         return isinstance(self.row, BudgetRow)
+
+    @property
+    def id(self) -> int:
+        return self.row.item.budget.pk if isinstance(self.row, BudgetRow) else self.row.item.pk
 
     @property
     def used(self) -> float | None:
@@ -84,8 +89,8 @@ def allocations_of(
             title = f"Budget until {budget.last_day:%-d %b %Y}" if budget.last_day else f"Budget {budget.window}"
             about = (budget.unit, budget.limit, status.period_end, status.forecast is not None)
             found[project].append(Allocation(project, row, title, *about))
-    limits = quotas_of(access, wanted).filter(accumulates=True, limit__isnull=False, subject=F("project"))
-    for item in quota_rows(list(limits.exclude(scope="user")), sources):
+    limits = _quotas_of(access, wanted).filter(_OF_THE_WHOLE, accumulates=True, limit__isnull=False)
+    for item in quota_rows(list(limits), sources):
         quota = item.item
         if project := access.tree.get(quota.project):
             watched = timezone.now().timestamp() - quota.trail[0][0] if quota.trail else 0
@@ -95,7 +100,13 @@ def allocations_of(
     return {project: sorted(its, key=lambda allocation: allocation.urgency) for project, its in found.items()}
 
 
-def quotas_of(access: Access, projects: Collection[Project]) -> QuerySet[Quota]:
+def quotas_within(access: Access, project: Project) -> QuerySet[Quota]:
+    """Its own and its members', and those that the projects above it have as a whole."""
+    own = Q(project__among={source.name for source in project.sources})
+    return _quotas_of(access, list(project.line())).filter(own | _OF_THE_WHOLE)
+
+
+def _quotas_of(access: Access, projects: Collection[Project]) -> QuerySet[Quota]:
     """Those that limit something in these very projects."""
     names = {source.name for project in projects for source in project.sources}
     quotas = filter_quotas(access.reader).filter(project__among=names, unlimited=False)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from django.db.models import F, Q
+from django.db.models import F
 from django.http import Http404, HttpResponse
 from django.shortcuts import redirect, render
 from django.urls import reverse
@@ -15,7 +15,7 @@ from dashboard.charts import usage_charts
 from dashboard.live import Context, Fragment, latest_version, live_view, reader_of
 from dashboard.pagination import Page, flag, parameters, whole_number
 from dashboard.projects.access import Access
-from dashboard.projects.allocations import burn_down, quotas_of
+from dashboard.projects.allocations import burn_down, quotas_within
 from dashboard.projects.fair_share import fair_shares
 from dashboard.projects.figures import NO_LOADS, loads_for, recent_uses_for, rolled_up
 from dashboard.projects.listing import SORTS, Listing, Place, matching
@@ -23,7 +23,7 @@ from dashboard.projects.profile import Profile
 from dashboard.report_periods import given_day, period_choices
 from dashboard.tables import job_rows
 from dashboard.views.job_list import LIST_TOPICS, NOT_IN_ROWS
-from dashboard.views.quotas import QuotaRow, quota_rows
+from dashboard.views.quotas import quota_rows
 from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness
 from fleet.projects import SHARES_TOPIC, TOPIC
@@ -202,9 +202,7 @@ def _allocations(profile: Profile) -> Context:
 
 def _quotas(profile: Profile) -> Context:
     """The fullest, without those that are shown as allocations."""
-    shown = [item.row.item.pk for item in profile.allocations if isinstance(item.row, QuotaRow)]
-    quotas = quotas_of(profile.access, list(profile.project.line())).exclude(pk__in=shown)
-    names = {source.name for source in profile.project.sources}
-    quotas = quotas.filter(Q(project__among=names) | (Q(subject=F("project")) & ~Q(scope="user")))
+    shown = [item.id for item in profile.allocations if not item.is_budget]
+    quotas = quotas_within(profile.access, profile.project).exclude(pk__in=shown)
     fullest = sorted(quotas, key=lambda quota: (quota.scope == "user", -(quota.share or 0), quota.pk))
     return {"quotas": quota_rows(fullest[:QUOTAS_SHOWN], profile.sources), "quota_count": len(fullest)}

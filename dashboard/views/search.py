@@ -1,11 +1,18 @@
-"""One search over jobs, sweeps, nodes, racks and people."""
+"""One search over jobs, sweeps, nodes, racks, projects and people."""
+
+from collections.abc import Callable
+from typing import TypeVar
 
 from django.db.models import Count, Q, QuerySet
 from django.http import HttpResponse
 from django.shortcuts import render
 
+from dashboard.accounts.models import User
 from dashboard.accounts.permissions import SignedInRequest
+from dashboard.directory import Directory
 from dashboard.pagination import parameters
+from dashboard.projects import listing
+from dashboard.projects.access import Access
 from fleet import catalog
 from fleet.actions.targets import Invalid
 from fleet.cache import one_version
@@ -13,12 +20,13 @@ from fleet.filters import filter_nodes, racks_like
 from fleet.permissions import Actor
 from jobs.filters import filter_jobs
 from jobs.models import LIVE, Job, Sweep, SweepKind
-from jobs.permissions import visible_sweeps
+from jobs.permissions import named_in, visible_sweeps
 from jobs.search import may_hold_match
 from jobs.sweeps.finding import distinct_sweeps, with_task_in
 
-SHOWN, RACKS_SHOWN, SWEEPS_SHOWN = 6, 3, 4
-MATCHES_READ = 1000
+T = TypeVar("T")
+
+SHOWN, RACKS_SHOWN, SWEEPS_SHOWN, PROJECTS_SHOWN = 6, 3, 4, 5
 RECENT_JOBS = 50_000  # searched as people type; the jobs page searches them all
 
 
@@ -44,10 +52,6 @@ def _results(request: SignedInRequest, q: str) -> dict[str, object]:
     matching = matching.filter(sweep=None).exclude(pk__in=[job.pk for job in jobs])
     jobs += matching.filter(LIVE).order_by("-submitted_at", "-pk")[: SHOWN - len(jobs)]
     jobs += matching.filter(~LIVE, pk__gt=newest - RECENT_JOBS).order_by("-pk")[: SHOWN - len(jobs)]
-    owners = filter_jobs(actor).filter(owner__icontains=q)
-    live = dict(owners.filter(LIVE).values_list("owner").annotate(Count("pk")).order_by("owner")[:SHOWN])
-    recent = owners.filter(pk__gt=newest - RECENT_JOBS).values_list("owner", flat=True)
-    past = sorted(set(recent[:MATCHES_READ])) if len(live) < SHOWN else []
     nodes = list(filter_nodes(q=q).order_by("sort_name")[:SHOWN])
     if len(nodes) < SHOWN and catalog.current().knows(q):
         nodes += [node for node in filter_nodes(model=q).order_by("sort_name")[:SHOWN] if node not in nodes]
@@ -56,8 +60,36 @@ def _results(request: SignedInRequest, q: str) -> dict[str, object]:
         "sweeps": sweeps,
         "nodes": nodes[:SHOWN],
         "racks": racks_like(q)[:RACKS_SHOWN],
-        "people": list((live | {name: live.get(name, 0) for name in past}).items())[:SHOWN],
+        "people": _people(actor, q),
+        "projects": _best(listing.matching(Access(actor), q), q, lambda project: project.name)[:PROJECTS_SHOWN],
     }
+
+
+def _best(found: list[T], q: str, name_of: Callable[[T], str]) -> list[T]:
+    """That very name first, and then those that begin with it."""
+    wanted = q.casefold()
+    return sorted(found, key=lambda it: ((name := name_of(it).casefold()) != wanted, not name.startswith(wanted), name))
+
+
+def _people(actor: Actor, q: str) -> list[dict[str, object]]:
+    directory = Directory(actor)
+    people = _best(directory.matching(q), q, directory.label_of)[:SHOWN]
+    if not people:
+        return []
+    names = {name for person in people for name in person.counted}
+    live = filter_jobs(actor, state="active").filter(named_in("owner", names))
+    counts = {(pk, owner): count for pk, owner, count in live.values_list("provider", "owner").annotate(Count("pk"))}
+    accounts = User.objects.in_bulk([person.user_id for person in people if person.user_id])
+    return [
+        {
+            "label": directory.label_of(person),
+            "key": directory.key_of(person),
+            "account": accounts.get(person.user_id),
+            "other_names": sorted({name for _, name in directory.names_of(person)} - {person.name}),
+            "live": sum(counts.get(name, 0) for name in person.counted),
+        }
+        for person in people
+    ]
 
 
 def _sweeps(actor: Actor, q: str, matching: QuerySet[Job], first_recent: int) -> list[Sweep]:

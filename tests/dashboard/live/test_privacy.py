@@ -28,7 +28,7 @@ READERS = [
     ("admin", "root"),
 ]
 LISTS = "/ /jobs/ /jobs/?mine=1 /jobs/?state=all /servers/ /nodes/ /quotas/ /find/ /alerts/ /alerts/requests/ /actions/"
-LISTS += " /queue/ /calendar/ /reservations/ /requests/gpus/ /jobs/?state=all&each=1"
+LISTS += " /queue/ /calendar/ /reservations/ /requests/gpus/ /jobs/?state=all&each=1 /projects/ /projects/vision/"
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from jobs.failures.models import SiteRule
 from jobs.models import Job, Sweep
 from jobs.sweeps.rerun import select_failed
 from jobs.usage.models import Budget, Price
+from tests.support.projects import state_project
 from tests.support.readings import card
 from tests.support.reruns import array_with_a_bad_node
 
@@ -69,4 +70,6 @@ def prepared(provider, slurm, poll, person, api, work, measure):
     ids["cause_rule"] = SiteRule.objects.create(phrase="a phrase", kind="network", whose="site", evidence="it is").pk
     ids["wall_secret"] = Display.add("Lobby").split("/")[2]
     ids["display"] = Display.objects.get().pk
+    ids["project"] = targets["job"].project
+    state_project("old-name", joined_to="faculty")
     return ids, targets

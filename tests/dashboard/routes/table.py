@@ -256,6 +256,20 @@ ROUTES |= {
     'POST /api/v1/help_links {{"label":"new","url":"mailto:help@example.org"}}': ADMIN,
 }
 
+# Projects
+ROUTES |= {
+    **{f"GET {path}": SIGNED_IN for path in ("/projects/", "/projects/{project}/")},
+    **{f"GET {path}": SIGNED_IN for path in ("/api/v1/projects", "/api/v1/projects/{project}")},
+    **{f"{how} /project-settings/{page}": ADMIN for how in ("GET", "POST") for page in ("add/", "?project={project}")},
+    **{f"POST /project-settings/{what}/?project={{project}}": ADMIN for what in ("join", "separate", "remove")},
+    "GET /project-settings/accounts/": ADMIN,
+    'POST /api/v1/projects {{"name":"new"}}': ADMIN,
+    'POST /api/v1/projects/{project} {{"cost_centre":"7"}}': ADMIN,
+    'POST /api/v1/project_settings/join {{"name":"faculty","into":"{project}"}}': ADMIN,
+    'POST /api/v1/project_settings/separate {{"name":"old-name"}}': ADMIN,
+    'POST /api/v1/project_settings/remove {{"name":"faculty"}}': ADMIN,
+}
+
 # The demo
 ROUTES["GET /outbox/"] = NOBODY  # outside the demo
 
