@@ -154,7 +154,9 @@ class ProjectDetail(ProjectOut):
     first_day: date
     last_day: date
     children: list[str]
-    rival_parents: dict[str, list[str]] = Field(description="If providers disagree: each parent, with those who give it")
+    rival_parents: dict[str, list[str]] = Field(
+        description="If providers disagree: each parent, with those who give it"
+    )
     lead_reasons: list[LeadOut]
     usage: list[PersonUse]
     waste: WasteOut
@@ -217,7 +219,9 @@ def list_projects(request: ApiRequest, query: Query[ProjectQuery]) -> dict[str, 
         found = [project for project in found if project in own or request.auth.leadership(project)]
     shown, loads, uses = found[: query.limit], loads_for(access), uses_for(access, _days(query))
     allocations = allocations_of(access, shown, freshness())
-    items = [_project(access, it, loads.get(it, NO_LOADS), uses.get(it, NO_USE), allocations.get(it, [])) for it in shown]
+    items = [
+        _project(access, it, loads.get(it, NO_LOADS), uses.get(it, NO_USE), allocations.get(it, [])) for it in shown
+    ]
     return {"items": items, "next": shown[-1].key.encode().hex() if len(found) > query.limit else None}
 
 
@@ -301,9 +305,7 @@ def _days(query: Days) -> Selection:
         raise Invalid(str(problem)) from None
 
 
-def _project(
-    access: Access, project: Project, loads: Loads, use: Use, allocations: list[Allocation]
-) -> dict[str, Any]:
+def _project(access: Access, project: Project, loads: Loads, use: Use, allocations: list[Allocation]) -> dict[str, Any]:
     members, leads = access.members(project), [lead.person for lead in access.leads(project)]
     labels = access.labels([*members, *leads])
     return {
@@ -331,7 +333,9 @@ def _project(
 
 
 def _allocation(item: Allocation) -> dict[str, Any]:
-    plain = {name: getattr(item, name) for name in ("title", "unit", "limit", "used", "state", "runs_out_at", "ends_at")}
+    plain = {
+        name: getattr(item, name) for name in ("title", "unit", "limit", "used", "state", "runs_out_at", "ends_at")
+    }
     kind = "budget" if item.is_budget else "quota"
     return plain | {"project": item.project.name, "kind": kind, "id": item.id, "remaining": item.left}
 

@@ -71,7 +71,11 @@ class Allocation:
 
     @property
     def urgency(self) -> tuple[int, float, float]:
-        return STATES.index(self.state), self.runs_out_at.timestamp() if self.runs_out_at else 0, -(self.row.item.share or 0)
+        return (
+            STATES.index(self.state),
+            self.runs_out_at.timestamp() if self.runs_out_at else 0,
+            -(self.row.item.share or 0),
+        )
 
 
 def allocations_of(
@@ -96,7 +100,9 @@ def allocations_of(
             watched = timezone.now().timestamp() - quota.trail[0][0] if quota.trail else 0
             known = not item.stale and quota.left is not None and watched >= SHORTEST_TRAIL
             title = f"{quota.title} on {quota.provider.name}"
-            found[project].append(Allocation(project, item, title, quota.unit, quota.limit or 0, quota.resets_at, known))
+            found[project].append(
+                Allocation(project, item, title, quota.unit, quota.limit or 0, quota.resets_at, known)
+            )
     return {project: sorted(its, key=lambda allocation: allocation.urgency) for project, its in found.items()}
 
 

@@ -110,7 +110,9 @@ def _fair_share(access: Access, source: Source, shares: dict[str, list[Share]]) 
     above = access.tree.source_line(source)[1:]
     over = [it.name for it in above if it.name in of_account and part_of(it).standing == "over"]
     siblings = picture(above[0] if above else None)
-    return FairShare(access.provider_names[source.provider_id], source, part_of(source), over, siblings, picture(source))
+    return FairShare(
+        access.provider_names[source.provider_id], source, part_of(source), over, siblings, picture(source)
+    )
 
 
 def _part(name: str, is_project: bool, share: Share, whole: Share | None, is_this: bool = False) -> Part:

@@ -59,7 +59,9 @@ def _loads(tree: Tree, jobs: QuerySet[Job]) -> dict[Project, Loads]:
     # As in the ledger, a hub's project replaces that of the job which its server runs as.
     live = workloads(jobs.filter(LIVE)).annotate(counted_in=Coalesce(NullIf("front__project", Value("")), "project"))
     found: dict[Project, Loads] = defaultdict(Loads)
-    for name, state, tasks, gpus, rows in live.values_list("counted_in", "state", "tasks", "gpus").annotate(Count("pk")):
+    for name, state, tasks, gpus, rows in live.values_list("counted_in", "state", "tasks", "gpus").annotate(
+        Count("pk")
+    ):
         if (state in HOLDING_STATES or state == JobState.QUEUED) and (project := tree.get(name)):
             count = rows * (1 if tasks is None else tasks)
             for above in project.line():

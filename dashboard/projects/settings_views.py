@@ -112,7 +112,11 @@ def separate_project(request: SignedInRequest) -> HttpResponse:
 @require_POST
 def remove_project(request: SignedInRequest) -> HttpResponse:
     name = request.GET.get("project", "")
-    words = {"question": f"Remove what was set for {name}?", "button": "Remove", "done": f"Removed what was set for {name}."}
+    words = {
+        "question": f"Remove what was set for {name}?",
+        "button": "Remove",
+        "done": f"Removed what was set for {name}.",
+    }
     return _ask_first(request, lambda accept: changes.remove(name, accept), words)
 
 

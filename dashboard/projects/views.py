@@ -9,6 +9,7 @@ from django.db.models import F
 from django.http import Http404, HttpResponse
 from django.shortcuts import redirect, render
 from django.urls import reverse
+from django.views.decorators.http import require_safe
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import usage_charts
@@ -39,6 +40,7 @@ QUOTAS_SHOWN, LEADS_SHOWN, CHARTS_SHOWN = 6, 12, 2
 _LIST_TOPICS = (TOPIC, "jobs", "quotas")
 
 
+@require_safe
 def project_list(request: SignedInRequest) -> HttpResponse:
     given, top = parameters(request, "q", "sort"), flag(request, "top")
     below = request.GET.get("below", "")[:255]
@@ -52,7 +54,12 @@ def project_list(request: SignedInRequest) -> HttpResponse:
             found = [project for project in found if chosen in project.line()]
         shown = {above for project in found for above in project.line() if not (top and above.parent)}
         page = _page(request, listing.places(shown, sort), PAGE_SIZE, sort)
-        return {"page": page, "rows": listing.rows(page.rows), "filtered": given["q"] or below, "counting": listing.uses is None}
+        return {
+            "page": page,
+            "rows": listing.rows(page.rows),
+            "filtered": given["q"] or below,
+            "counting": listing.uses is None,
+        }
 
     def own(actor: Actor, sources: list[Freshness]) -> Context:
         access = Access(actor)
@@ -82,6 +89,7 @@ def _page(request: SignedInRequest, rows: list[Any], size: int, sort: str = "") 
     return Page(rows[(number - 1) * size : number * size], number, size, len(rows), False, sort)
 
 
+@require_safe
 def project_page(request: SignedInRequest, name: str) -> HttpResponse:
     with latest_version(request):
         access = Access(reader_of(request))

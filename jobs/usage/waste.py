@@ -32,7 +32,9 @@ class IdleRun(NamedTuple):
     measured_gpu_hours: float
 
 
-def idlest_runs(reach: Reach, first: date, last: date, visibility: Visibility = EVERYONE, most: int = 5) -> list[IdleRun]:
+def idlest_runs(
+    reach: Reach, first: date, last: date, visibility: Visibility = EVERYONE, most: int = 5
+) -> list[IdleRun]:
     """Of the runs in these projects during these days, the worst first."""
     runs = _runs(reach, last, visibility).filter(idle__gte=LEAST_IDLE).exclude(outcome="").order_by("-idle", "pk")
     parts = [runs.filter(WASTEFUL, last_day__gte=first.toordinal()), runs.filter(until=None)]

@@ -15,6 +15,7 @@ from tests.support.scripted import server
 from tests.support.web import words
 
 FOR_ALL = {"Overview", "Find GPUs", "Jobs", "Queue", "Nodes", "Calendar", "Alerts", "Quotas", "Usage", "Statements"}
+FOR_ALL |= {"Projects"}
 FOR_ALL |= {"Reliability", "Capacity", "People"}
 FOR_STAFF = FOR_ALL | {"Requests", "Reclaim", "Providers", "Audit log"}
 
@@ -62,7 +63,7 @@ def test_each_role_on_a_slurm_site_gets_its_own_links_and_may_open_them(provider
         ((), set()),
         (("uninstalled",), set()),
         (("exporter",), {"Find GPUs", "Nodes", "Calendar", "Reliability", "Capacity"}),
-        (("jupyterhub",), {"Jobs", "Servers", "Usage", "People", "Statements"}),
+        (("jupyterhub",), {"Jobs", "Servers", "Projects", "Usage", "People", "Statements"}),
         (("kubernetes",), FOR_ALL),
         (("slurm", "jupyterhub"), FOR_ALL | {"Servers"}),
     ],

@@ -15,6 +15,7 @@ from dashboard.alerts.extensions import attempt_of
 from dashboard.people import invitations
 from dashboard.people.models import Invitation
 from dashboard.people.onboarding import files, plans
+from dashboard.projects import changes
 from dashboard.reclaim.models import Exemption, IndexOrder
 from dashboard.views.audit import KINDS
 from dashboard.wall.models import Display
@@ -140,6 +141,16 @@ CHANGES = [
     ("/api/v1/help_links", {"label": "new", "url": "mailto:help@example.org"}, "add help_link"),
     ("/announcement/links/{help_link}/remove/", {}, "remove help_link"),
     ("/api/v1/help_links/{help_link}/remove", {}, "remove help_link"),
+    ("/project-settings/add/", Typed(name="new"), "add project"),
+    ("/project-settings/?project=faculty", Typed(cost_centre="7"), "change project"),
+    ("/project-settings/join/?project={project}", {"name": "faculty", "confirmed": "{joining}"}, "join project"),
+    ("/project-settings/separate/?project=old-name", {"confirmed": "{separating}"}, "separate project"),
+    ("/project-settings/remove/?project=faculty", {"confirmed": "{removing}"}, "remove project"),
+    ("/api/v1/projects", {"name": "new"}, "add project"),
+    ("/api/v1/projects/faculty", {"cost_centre": "7"}, "change project"),
+    ("/api/v1/project_settings/join", {"name": "faculty", "into": "{project}"}, "join project"),
+    ("/api/v1/project_settings/separate", {"name": "old-name"}, "separate project"),
+    ("/api/v1/project_settings/remove", {"name": "faculty"}, "remove project"),
     ("/displays/add/", Typed(DISPLAY), "add display"),
     ("/displays/{display}/", Typed(DISPLAY), "change display"),
     ("/displays/{display}/link/", {"replaces": "{link_digest}"}, "new_link display"),
@@ -241,6 +252,9 @@ def ids(slurm, prepared, script, poll, person, monkeypatch, settings):
     return ids | {
         "invited": invited.pk,
         "preview": plans.plan(files.read(ROSTER, [hpc], None), plans.Options()).fingerprint,
+        "joining": changes.join("faculty", ids["project"], lambda effect: False).stamp,
+        "separating": changes.separate("old-name", lambda effect: False).stamp,
+        "removing": changes.remove("faculty", lambda effect: False).stamp,
         "able_provider": cloud.pk,
         "able_job": cloud.jobs.get().pk,
         "able_quota": cloud.quotas.get().pk,

@@ -24,6 +24,7 @@ from tests.support.web import words
 
 MORE = {
     "search": ["/search/?q=zel", "/jobs/?q=zel&state=all", "/jobs/?node=gpu01&provider=hpc", "/actions/?q=zel"],
+    "projects": ["/projects/zelda-lab/", "/projects/?q=zel", "/api/v1/projects/zelda-lab", "/api/v1/projects?q=zel"],
     "dialogs": ["/jobs/act/stop/?id={job}", "/quotas/act/set_quota/?id={quota}"],
     "usage": [f"/usage/?by={by}" for by in ("owner", "project")],
     "API": ["/api/v1/jobs?q=zel", "/api/v1/usage?by=project", "/api/v1/jobs/preview?verb=stop&id={job}"],

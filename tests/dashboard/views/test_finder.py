@@ -101,4 +101,4 @@ def test_one_search_finds_jobs_nodes_and_people(provider, browse):
     assert found("ALI").startswith("People alice 1 active job Jobs train-1")
     assert found("gpu02").startswith("Nodes gpu02 Idle Search all")
     assert "Jobs train-1" in found("1")
-    assert "No recent job, node or person matches" in found("<zzz>")
+    assert "No recent job, node, project or person matches" in found("<zzz>")
