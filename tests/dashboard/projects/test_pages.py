@@ -118,7 +118,7 @@ def test_a_budget_burns_down_and_binds_those_below(api, browse):
     assert figures(own, "used", "state", "runs_out_at") == [20, "runs out", "2024-03-14T00:00:00Z"]
     assert figures(above, "project", "used", "state") == ["cs", 82, "lasts"]
     page = browse("viewer").get("/projects/vision/")
-    assert "At the recent rate it runs out in 3d" in words(page) and "of cs, which it shares" in words(page)
+    assert "At the recent rate it runs out in 3 d" in words(page) and "of cs, which it shares" in words(page)
     # The axis ends at 60 hours and on 1 April.
     assert re.search(r'"burn-past" d="M0.0 16.7L.*L290.3 16.7L322.6 50.0"', page.text)
     assert '"burn-ahead" d="M322.6 50.0L419.4 100.0"' in page.text
@@ -126,7 +126,7 @@ def test_a_budget_burns_down_and_binds_those_below(api, browse):
         "9,000.0&quot;,&quot;9,000.0&quot;,&quot;8,998.0&quot;,&quot;8,918.0"
         in browse("viewer").get("/projects/cs/").text
     )
-    assert "40% used · runs out in 3d" in words(browse("viewer").get("/projects/"))
+    assert "40% used · runs out in 3 d" in words(browse("viewer").get("/projects/"))
 
 
 GRANT = {"first_day": date(2024, 1, 1), "last_day": date(2024, 12, 31)}
