@@ -22,7 +22,7 @@ from jobs.usage.waits import repack
 
 YEAR, WEEK = 365, 7
 DAYS = YEAR + 30  # so that a whole year can begin on any day of a month
-OWNERS, PROJECTS = 500, 40
+OWNERS, PROJECTS, DEPARTMENTS = 5000, 500, 10
 MODELS = ("a100", "h100", "l40s", "t4")  # each has a partition of its own
 CARD_MIB = {"a100": 81_920, "h100": 81_559, "l40s": 46_068, "t4": 15_360}
 QOS = ("normal", "normal", "normal", "long")

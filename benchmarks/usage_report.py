@@ -1,4 +1,4 @@
-"""Times one-year usage reports, with no worker running: `python -m benchmarks.usage_report [--size S] [--embedded]`."""
+"""Times usage reports, with no worker running: `python -m benchmarks.usage_report [--size S] [--embedded]`."""
 
 import argparse
 import contextlib
@@ -11,6 +11,7 @@ import time
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
+from itertools import product
 from statistics import median
 
 import django
@@ -42,6 +43,24 @@ def live(number, now):
     return job
 
 
+def plant(providers):
+    """Departments with cost centres, and a lead of one. Two owners in three have an account."""
+    from benchmarks.usage_ledger import DEPARTMENTS, OWNERS, PROJECTS
+    from dashboard.accounts.models import User
+    from fleet.models import Identity, ProjectLead, ProjectSettings
+    from fleet.projects import rights_changed
+
+    names = {f"department{n}": {"cost_centre": f"CC-{n}"} for n in range(DEPARTMENTS)}
+    names |= {f"project{n}": {"parent": f"department{n % DEPARTMENTS}"} for n in range(PROJECTS)}
+    stated = ProjectSettings.objects.bulk_create(ProjectSettings(key=it, name=it, **names[it]) for it in names)
+    users = {n: User(username=f"user{n}", role="researcher") for n in range(OWNERS) if n % 3}
+    User.objects.bulk_create(users.values())
+    links = ((it, user) for n, user in users.items() for it in {providers[0], providers[n % len(providers)]})
+    Identity.objects.bulk_create(Identity(provider=it, user=user, username=user.username) for it, user in links)
+    ProjectLead.objects.create(project=stated[1], user=users[1])
+    rights_changed()
+
+
 def fill(size):
     from django.core.management import call_command
     from django.db import connection, transaction
@@ -67,6 +86,7 @@ def fill(size):
         GpuUse.objects.bulk_create((GpuUse(attempt_id=pk, gpus=[summary]) for pk in running), 1000)
         for some in chunks(running):
             ledger.meter(some)
+    plant(providers)
     polled = {"succeeded_at": now, "due_at": now, "job_kinds": ["batch"]}
     Feed.objects.bulk_create(Feed(provider=provider, name="jobs", interval=3600, **polled) for provider in providers)
     with connection.cursor() as cursor:
@@ -86,24 +106,27 @@ def timed(title, work, repeats=REPEATS, target=None):
 
 def measure():
     from django.db import transaction
-    from django.test import Client
+    from django.test import Client, override_settings
     from django.utils import timezone
 
-    from benchmarks.usage_ledger import DAYS, any_ended
+    from benchmarks.usage_ledger import YEAR, any_ended
     from dashboard.accounts.models import ApiToken, User
     from fleet.models import Provider
     from jobs.usage import ledger
     from jobs.usage.periods import milliseconds
     from jobs.usage.reports import GROUPINGS
 
-    user, _ = User.objects.get_or_create(username="bench", defaults={"role": "viewer"})
-    client = Client(headers={"Authorization": f"Bearer {ApiToken.issue(user)}", "Host": "localhost"})
-    client.force_login(user)
+    def client_of(name):
+        user, _ = User.objects.get_or_create(username=name, defaults={"role": "viewer"})
+        client = Client(headers={"Authorization": f"Bearer {ApiToken.issue(user)}", "Host": "localhost"})
+        client.force_login(user)
+        return client
+
     today, providers = timezone.localdate(), list(Provider.objects.values_list("pk", flat=True))
 
-    def get(address):
-        """A year or a little more up to today, from any day of a month: odd days cost more than whole months."""
-        first = today - timedelta(days=DAYS - 1 - chance.randrange(31))
+    def get(client, address, days):
+        """So many days or a little more up to today, from any day of a month: odd days cost more than whole months."""
+        first = today - timedelta(days=days - 1 + chance.randrange(31))
         reply = client.get(f"{address}&from={first}&to={today}")
         if reply.status_code != 200:
             raise SystemExit(f"{address} answered {reply.status_code}.")
@@ -114,10 +137,16 @@ def measure():
         ledger.save({}, [any_ended(10**9 + number, now, providers) for number in range(100)])
         transaction.set_rollback(True)
 
-    queries = [*(f"by={by}" for by in GROUPINGS), "by=owner&project=project1", "by=owner&model=H100"]
-    for address in (*(f"/api/v1/usage?{query}" for query in queries), "/usage/?by=owner", "/usage/?by=day"):
-        get(address)  # loads the code and the templates
-        yield timed(f"`{address}`", partial(get, address), target=TARGET_MS)
+    def times(who, client, addresses):
+        for address, (period, days) in product(addresses, {"a month": 1, "a year": YEAR}.items()):
+            (work := partial(get, client, address, days))()  # loads the code and the templates
+            yield timed(f"`{address}`, {period}{who}", work, target=TARGET_MS)
+
+    pages = [f"/usage/?by={by}" for by in ("owner", "tree", "day")]
+    queries = [*(f"by={by}" for by in GROUPINGS), "by=owner&project=department1", "by=owner&model=H100"]
+    yield from times("", client_of("bench"), [*pages, *(f"/api/v1/usage?{query}" for query in queries)])
+    with override_settings(PRIVATE_JOBS=True):
+        yield from times(", as a lead under privacy", client_of("user1"), pages)
     yield timed("The totals take in 100 ended jobs", account, 3)
 
 
@@ -148,8 +177,8 @@ def filled(description, fill):
 
 def main():
     with filled(__doc__, fill) as (size, name):
-        jobs = f"{size.ended:,} ended jobs a year and {size.live:,} live ones, of 500 owners"
-        print(f"\nOne-year usage reports on {name}: {jobs}\n")
+        jobs = f"{size.ended:,} ended jobs a year and {size.live:,} live ones, of 5,000 people in 500 projects"
+        print(f"\nUsage reports on {name}: {jobs}\n")
         print_table(("Our CPU", "Median", "p95"), measure())
 
 

@@ -13,7 +13,7 @@ from django.utils.http import content_disposition_header
 from fleet import catalog
 from jobs.permissions import Visibility
 from jobs.usage.periods import moment_of
-from jobs.usage.reports import FIGURES, Line, Selection, itemised, report
+from jobs.usage.reports import FIGURES, Line, Report, Selection, itemised, report
 from jobs.usage.runs import Run
 from jobs.usage.totals import wait_of
 
@@ -35,17 +35,19 @@ def csv_response(by: str, selection: Selection, visibility: Visibility) -> Strea
     if by == EACH_RUN:
         rows = _runs(itemised(selection, visibility))
     else:
-        rows = _groups(by, report(selection, by, visibility=visibility).lines[by])
+        rows = _groups(by, report(selection, by, visibility=visibility))
     name = content_disposition_header(True, f"usage-by-{by}-{selection.first}-to-{selection.last}.csv")
     headers = {"Content-Disposition": str(name)}
     return StreamingHttpResponse(encoded(rows), content_type="text/csv; charset=utf-8", headers=headers)
 
 
-def _groups(by: str, lines: list[Line]) -> Iterator[Cells]:
+def _groups(by: str, found: Report) -> Iterator[Cells]:
+    lines, more = found.lines[by], ["parent", "depth", "own_gpu_hours"] if by == "tree" else []
     currencies = sorted({currency for line in lines for currency in line.cost})
-    yield [by, *_FIGURES, *(f"cost {currency}".strip() for currency in currencies), *_APART]
+    yield [by, *_FIGURES, *(f"cost {currency}".strip() for currency in currencies), *_APART, *more]
     for line in lines:
-        yield [line.key, *(getattr(line, name) for name in _FIGURES), *map(line.cost.get, currencies), *_apart(line)]
+        figures = [*(getattr(line, name) for name in _FIGURES), *map(line.cost.get, currencies), *_apart(line)]
+        yield [line.key, *figures, *(getattr(found.branches[line.key], name) for name in more)]
 
 
 def _runs(runs: Iterable[tuple[Run, str, Line]]) -> Iterator[Cells]:

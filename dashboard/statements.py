@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
@@ -16,13 +17,15 @@ from django.utils.text import slugify
 
 from dashboard.exports import encoded
 from fleet.actions.targets import Invalid
+from fleet.models import Provider
 from fleet.permissions import Actor
 from fleet.polling.freshness import freshness
+from fleet.projects import project_tree
 from jobs.models import Attempt
-from jobs.permissions import Visibility, visibility_of
+from jobs.permissions import OTHERS, Visibility, visibility_of
 from jobs.usage.models import Statement, StatementLine
 from jobs.usage.periods import EARLIEST, LATEST, moment_of
-from jobs.usage.statements import NOT_BILLED, Item, items_of, lines_of, month_after
+from jobs.usage.statements import NOT_BILLED, SITE, Item, Subject, items_of, lines_of, month_after
 
 Fields = dict[str, Any]
 
@@ -30,6 +33,7 @@ _LINE_COLUMNS = ["project", "adjusts", "gpu_hours", "cost", "currency", "unprice
 _JOB_COLUMNS = ["project", "adjusts", "provider", "job", "name", "owner", "model", "started_at", "until"]
 _JOB_COLUMNS += ["gpu_hours", "cost", "currency", "gpu_hours_before", "cost_before", "gpu_hours_after", "cost_after"]
 _JOB_COLUMNS += NOT_BILLED
+_PLACE = ("belongs_to", "cost_centre")  # last, so that a spreadsheet finds the other columns where they were
 
 
 def parse_month(text: str) -> date:
@@ -40,12 +44,19 @@ def parse_month(text: str) -> date:
 
 def seen_by(actor: Actor) -> Visibility:
     """Other people's runs are left out altogether: even a nameless total would tell what they spent."""
-    return visibility_of(actor, mine=not actor.sees_everyone)
+    return replace(visibility_of(actor), only_own=not actor.sees_everyone)
 
 
-def visible_lines(actor: Actor, month: date, project: str | None = None) -> list[StatementLine]:
-    lines = lines_of(month, seen_by(actor))
-    return [line for line in lines if project is None or line.project.casefold() == project.casefold()]
+def partial_at(visibility: Visibility) -> list[str]:
+    """The providers to whose part of some project a coordinator is limited."""
+    tree = project_tree()
+    projects = [project for key in visibility.partly if (project := tree.get(key))]
+    ids = {provider_id for project in projects for provider_id, _ in project.reach & visibility.led}
+    return sorted(Provider.objects.filter(pk__in=ids).values_list("name", flat=True)) if ids else []
+
+
+def visible_lines(actor: Actor, month: date, subject: Subject = SITE) -> list[StatementLine]:
+    return lines_of(month, seen_by(actor), subject)
 
 
 def job_ids(items: Sequence[Item]) -> dict[int, int]:
@@ -81,7 +92,7 @@ def hours_text(hours: float | Decimal, sign: str = "") -> str:
 
 
 def line_fields(month: date, line: StatementLine) -> Fields:
-    fields = {name: getattr(line, name) for name in ("project", "gpu_hours", "cost", "currency", *NOT_BILLED)}
+    fields = {name: getattr(line, name) for name in ("project", "gpu_hours", "cost", "currency", *NOT_BILLED, *_PLACE)}
     return fields | {"adjusts": _adjusts(month, line), "unpriced_gpu_hours": 0 if line.currency else line.gpu_hours}
 
 
@@ -97,24 +108,32 @@ def item_fields(month: date, item: Item) -> Fields:
     return fields | times | rounded | {"adjusts": _adjusts(month, item)}
 
 
+def placed(rows: Iterable[Fields], lines: Iterable[StatementLine]) -> Iterator[Fields]:
+    """Gives the rows of jobs the project and the cost centre of their lines."""
+    places = {line.project.casefold(): {name: getattr(line, name) for name in _PLACE} for line in lines}
+    return (row | places.get(row["project"].casefold(), dict.fromkeys(_PLACE, "")) for row in rows)
+
+
 def _adjusts(month: date, row: Item | StatementLine) -> str | None:
     return None if row.month == month else f"{row.month:%Y-%m}"
 
 
-def csv_response(actor: Actor, month: date, project: str | None, *, jobs: bool) -> StreamingHttpResponse:
-    statement, lines = Statement.objects.filter(month=month).first(), visible_lines(actor, month, project)
+def csv_response(actor: Actor, month: date, subject: Subject, *, jobs: bool) -> StreamingHttpResponse:
+    statement, lines = Statement.objects.filter(month=month).first(), visible_lines(actor, month, subject)
     rows: Iterable[Fields] = [line_fields(month, line) for line in lines]
     if jobs:
         zone = ZoneInfo(statement.time_zone if statement else settings.TIME_ZONE)
         at_rest = month_after(month) <= timezone.localdate()  # or live jobs would have grown since the lines were read
-        rows = _job_rows(month, list(items_of(month, project, seen_by(actor))), list(rows) if at_rest else [], zone)
-    columns, status = _JOB_COLUMNS if jobs else _LINE_COLUMNS, "closed" if statement else "draft"
+        items = list(items_of(month, seen_by(actor), subject))
+        rows = placed(_job_rows(month, items, list(rows) if at_rest else [], zone), lines)
+    columns, status = [*(_JOB_COLUMNS if jobs else _LINE_COLUMNS), *_PLACE], "closed" if statement else "draft"
 
     def cells() -> Iterator[list[Any]]:
         yield ["month", "status", *columns]
         yield from ([f"{month:%Y-%m}", status, *map(row.get, columns)] for row in rows)
 
-    whose = "" if project is None else slugify(project)[:60] or "project"
+    about = subject.project or subject.tree or subject.cost_centre or ""
+    whose = "" if subject == SITE else slugify(about)[:60] or "project"
     name = "-".join(filter(None, [f"statement-{month:%Y-%m}", whose, "jobs" * jobs, "" if statement else "draft"]))
     headers = {"Content-Disposition": str(content_disposition_header(True, f"{name}.csv"))}
     return StreamingHttpResponse(encoded(cells()), content_type="text/csv; charset=utf-8", headers=headers)
@@ -130,4 +149,5 @@ def _job_rows(month: date, items: list[Item], lines: list[Fields], zone: ZoneInf
         yield row | {name: f"{row[name].astimezone(zone):%Y-%m-%d %H:%M:%S}" for name in times if row[name]}
     for line in lines if items else ():
         if rest := line["cost"] - listed[line["project"].casefold(), line["adjusts"], line["currency"]]:
-            yield {name: line[name] for name in ("project", "adjusts", "currency")} | {"name": "Rounding", "cost": rest}
+            named = {"name": "Projects that have left" if line["project"] == OTHERS else "Rounding", "cost": rest}
+            yield {name: line[name] for name in ("project", "adjusts", "currency")} | named

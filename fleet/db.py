@@ -60,6 +60,7 @@ class Dialect(ABC):
     greatest: ClassVar[str]  # the names of three SQL functions
     least: ClassVar[str]
     json_list: ClassVar[str]
+    joined_hex: ClassVar[str]  # an aggregate: the bytes of `{}` in all the rows, as hexadecimal text
 
     @abstractmethod
     def insert_rows(self, statement: str, fields: Fields, rows: Rows) -> list[int]:
@@ -107,6 +108,7 @@ class SQLite(Dialect):
     has_trigram_indexes = False
     begin_snapshot = "BEGIN"
     greatest, least, json_list = "max", "min", "json_group_array"
+    joined_hex = "group_concat(hex({}), '')"
 
     def insert_rows(self, statement: str, fields: Fields, rows: Rows) -> list[int]:
         """With one writer at a time, the new keys follow each other."""
@@ -169,6 +171,7 @@ class PostgreSQL(Dialect):
     has_trigram_indexes = True
     begin_snapshot = "BEGIN ISOLATION LEVEL REPEATABLE READ; SET LOCAL work_mem = '32MB'"  # to group without sorting
     greatest, least, json_list = "greatest", "least", "json_agg"
+    joined_hex = "encode(string_agg({}, ''), 'hex')"
 
     def insert_rows(self, statement: str, fields: Fields, rows: Rows) -> list[int]:
         """Each column travels as one array."""

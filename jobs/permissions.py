@@ -8,7 +8,7 @@ from datetime import timedelta
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from fleet.models import Action, AuditEntry, Provider
-from fleet.permissions import Actor, Role
+from fleet.permissions import Actor, Leadership, Role
 from fleet.projects import Reach
 from jobs.models import Job, Sweep
 
@@ -102,14 +102,18 @@ class Visibility:
     own: frozenset[tuple[int, str]] | None = None  # by provider id, the owners seen by name; None is all
     only_own: bool = False  # the rest are left out, and not merely nameless
     led: Reach = frozenset()  # the projects in which every owner is seen by name
-    leads: frozenset[str] = frozenset()  # the keys of the projects that they lead, wholly or in part
+    leads: frozenset[str] = frozenset()  # the keys of the projects that they lead
+    partly: frozenset[str] = frozenset()  # those of them that have more than their provider's part
+    named: frozenset[str] = frozenset()  # the casefolded names that they lead at any provider, even a deleted one
 
     @property
     def private(self) -> bool:
         return self.own is not None
 
     def shows(self, provider: int, owner: str, project: str) -> bool:
-        return self.own is None or (provider, owner) in self.own or (provider, project) in self.led
+        if self.own is None or (provider, owner) in self.own:
+            return True
+        return (provider, project) in self.led or project.casefold() in self.named
 
 
 EVERYONE = Visibility()
@@ -122,7 +126,12 @@ def visibility_of(actor: Actor, *, mine: bool = False) -> Visibility:
     own = frozenset((provider.pk, name) for provider in providers for name in actor.names_at(provider))
     if mine:
         return Visibility(own, only_own=True)
-    leads = frozenset(
-        project.key for top in actor.led_projects for project in top.subtree() if actor.leadership(project)
+    led = {it: how for top in actor.led_projects for it in top.subtree() if (how := actor.leadership(it))}
+    named = (it for it in led if any(actor.user_id in above.named_leads | above.group_leads for above in it.line()))
+    return Visibility(
+        own,
+        led=actor.reach,
+        leads=frozenset(project.key for project in led),
+        partly=frozenset(project.key for project, how in led.items() if how is Leadership.PART),
+        named=frozenset(key for project in named for key in project.keys),
     )
-    return Visibility(own, led=actor.reach, leads=leads)

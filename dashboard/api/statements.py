@@ -10,10 +10,20 @@ from ninja import Field, Query, Router, Schema
 from dashboard.api.alerts import REFUSALS
 from dashboard.api.auth import ApiRequest
 from dashboard.api.usage import CSV_FILE
-from dashboard.statements import csv_response, item_fields, job_ids, line_fields, parse_month, seen_by, visible_lines
+from dashboard.statements import (
+    csv_response,
+    item_fields,
+    job_ids,
+    line_fields,
+    parse_month,
+    placed,
+    seen_by,
+    visible_lines,
+)
 from fleet.permissions import Actor
 from jobs.usage import statements
 from jobs.usage.models import Statement
+from jobs.usage.statements import Subject
 
 router = Router(tags=["statements"])
 
@@ -27,6 +37,8 @@ class StatementFigures(Schema):
     suspended_gpu_hours: float = Field(description="Not billed, like the next two")
     uncertain_gpu_hours: float
     unknown_size_hours: float
+    belongs_to: str = Field(description="The project that `project` is, or is joined to. Frozen at closing")
+    cost_centre: str = Field(description="Frozen at closing. Both are empty where a closed month did not keep them")
 
 
 class StatementLineOut(StatementFigures):
@@ -64,6 +76,11 @@ class StatementJobList(Schema):
 
 class ProjectQuery(Schema):
     project: str | None = Field(None, max_length=255, description="In any case. Empty selects jobs with no project")
+    tree: str = Field("", max_length=255, description="A project, with its joined names and all below it")
+    cost_centre: str | None = Field(None, max_length=255, description="Empty selects the lines with none")
+
+    def subject(self) -> Subject:
+        return Subject(self.project, self.tree, self.cost_centre)
 
 
 class StatementQuery(ProjectQuery):
@@ -79,7 +96,7 @@ class StatementQuery(ProjectQuery):
 
 
 def _statement(actor: Actor, month: date, query: StatementQuery) -> dict[str, Any]:
-    closed, lines = Statement.objects.filter(month=month).first(), visible_lines(actor, month, query.project)
+    closed, lines = Statement.objects.filter(month=month).first(), visible_lines(actor, month, query.subject())
     return query.page([line_fields(month, line) for line in lines[query.start :]]) | {
         "month": f"{month:%Y-%m}",
         "status": "closed" if closed else "draft",
@@ -104,14 +121,15 @@ def close_statement(request: ApiRequest, month: str) -> dict[str, Any]:
 @router.get("/statements/{month}/jobs", response={200: StatementJobList, 422: REFUSALS[422]})
 def list_statement_jobs(request: ApiRequest, month: str, query: Query[StatementQuery]) -> dict[str, Any]:
     first = parse_month(month)
-    items = statements.items_of(first, query.project, seen_by(request.auth))
+    items = statements.items_of(first, seen_by(request.auth), query.subject())
     rest = list(islice(items, query.start, query.start + query.limit + 1))
     ids = job_ids(rest)
-    return query.page([item_fields(first, item) | {"job_id": ids.get(item.attempt)} for item in rest])
+    rows = (item_fields(first, item) | {"job_id": ids.get(item.attempt)} for item in rest)
+    return query.page(list(placed(rows, visible_lines(request.auth, first, query.subject()))))
 
 
 @router.get("/statements/{month}/{part}.csv", openapi_extra=CSV_FILE)
 def statement_as_csv(
     request: ApiRequest, month: str, part: Literal["lines", "jobs"], query: Query[ProjectQuery]
 ) -> HttpResponseBase:
-    return csv_response(request.auth, parse_month(month), query.project, jobs=part == "jobs")
+    return csv_response(request.auth, parse_month(month), query.subject(), jobs=part == "jobs")

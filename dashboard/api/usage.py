@@ -1,5 +1,6 @@
 """Usage reports in the API, as JSON and CSV."""
 
+from dataclasses import asdict
 from datetime import date, datetime
 from operator import attrgetter
 from typing import Literal
@@ -13,7 +14,8 @@ from ninja.errors import HttpError
 from dashboard.api.auth import ApiRequest
 from dashboard.exports import csv_response
 from jobs.permissions import visibility_of
-from jobs.usage.reports import FIGURES, FILTERS, BadPeriod, Grouping, Line, Selection, report
+from jobs.usage.people import MAX_KEY_LENGTH
+from jobs.usage.reports import FIGURES, FILTERS, BadPeriod, Grouping, Line, Report, Selection, report
 
 router = Router(tags=["usage"])
 _values = attrgetter(*FIGURES)
@@ -51,8 +53,18 @@ class UsageOut(FiguresOut):
     key: str
 
 
+class OwnerOut(UsageOut):
+    person: str | None = Field(description="Selects exactly this row as the filter `person`. Null if it is nobody's")
+
+
+class BranchOut(UsageOut):
+    parent: str | None = Field(description="A row includes those below it. Those with no parent add up to `total`")
+    depth: int
+    own_gpu_hours: float | None = Field(description="Without those below it")
+
+
 class UsageList(Schema):
-    items: list[UsageOut]
+    items: list[OwnerOut | BranchOut | UsageOut] = Field(description="By owner, by tree, or by anything else")
     next: str | None
     total: FiguresOut = Field(description="Of all pages")
     first_day: date
@@ -65,8 +77,11 @@ class SelectionQuery(Schema):
     first: date | None = Field(None, alias="from", description="Default: the first of the last day's month")
     last: date | None = Field(None, alias="to", description="Included. Default: today")
     provider: str = Field("", max_length=255)
-    owner: str = Field("", max_length=255)
-    project: str = Field("", max_length=255)
+    owner: str = Field("", max_length=255, description="A user name at any provider, or the key of a person")
+    person: str = Field("", max_length=MAX_KEY_LENGTH, description="Exactly one row of `by=owner`")
+    project: str = Field("", max_length=255, description="With its joined names and all below it")
+    alone: bool = Field(False, description="Leaves out what is below `project`")
+    cost_centre: str = Field("", max_length=255)
     model: str = Field("", max_length=255)
     partition: str = Field("", max_length=255)
     qos: str = Field("", max_length=255)
@@ -74,7 +89,7 @@ class SelectionQuery(Schema):
 
     def selection(self) -> Selection:
         try:
-            return Selection.of(self.first, self.last, **self.model_dump(include=set(FILTERS)))
+            return Selection.of(self.first, self.last, **self.model_dump(include={*FILTERS, "alone"}))
         except BadPeriod as error:
             raise HttpError(422, str(error)) from None
 
@@ -82,7 +97,9 @@ class SelectionQuery(Schema):
 class UsageQuery(SelectionQuery):
     by: Grouping = "owner"
     limit: int = Field(1000, ge=1, le=1000)
-    cursor: str = Field("", pattern=r"^(k([0-9a-f]{2})*)?$", max_length=2100, description="`next` of the last reply")
+    cursor: str = Field(
+        "", pattern=r"^(k([0-9a-f]{2})*)?$", max_length=8 * MAX_KEY_LENGTH + 1, description="`next` of the last reply"
+    )
 
 
 class FileQuery(SelectionQuery):
@@ -93,15 +110,22 @@ def _figures(line: Line) -> dict[str, object]:
     return dict(zip(FIGURES, _values(line), strict=True))
 
 
+def _row(line: Line, by: str, found: Report, *, private: bool) -> dict[str, object]:
+    row = {"key": line.key, **_figures(line)}
+    if by == "owner":
+        row["person"] = person.key_for(private=private) if (person := found.people.get(line.key)) else None
+    return row | asdict(found.branches[line.key]) if by == "tree" else row
+
+
 @router.get("/usage", response=UsageList)
 def list_usage(request: ApiRequest, query: Query[UsageQuery]) -> HttpResponse:
-    selection = query.selection()
+    selection, private = query.selection(), not request.auth.sees_everyone
     found = report(selection, query.by, visibility=visibility_of(request.auth, mine=query.mine))
     # By key, so that figures which grow between requests never shift the rows.
     placed = {f"k{line.key.encode().hex()}": line for line in found.lines[query.by]}
     later = sorted(place for place in placed if place > query.cursor)
     reply = {
-        "items": [{"key": placed[place].key, **_figures(placed[place])} for place in later[: query.limit]],
+        "items": [_row(placed[place], query.by, found, private=private) for place in later[: query.limit]],
         "next": later[query.limit - 1] if len(later) > query.limit else None,
         "total": _figures(found.total),
         "first_day": selection.first,

@@ -1,7 +1,5 @@
 """The list of all budgets, and the page that adds or changes one."""
 
-from contextlib import suppress
-
 from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
@@ -13,9 +11,9 @@ from dashboard.billing.forms import BudgetForm
 from dashboard.editing import atomic_post, report_kept
 from dashboard.pagination import flag, parameters
 from dashboard.views.quotas import budget_rows
+from fleet.projects import project_tree
 from jobs.usage.budgets import filter_budgets
 from jobs.usage.models import Budget
-from jobs.usage.reports import NotReady, seen_names
 
 
 @require_safe
@@ -23,10 +21,8 @@ def budget_list(request: SignedInRequest) -> HttpResponse:
     q, mine = parameters(request, "q")["q"], flag(request, "mine")
     rows = budget_rows(filter_budgets(request.user.as_actor(), q=q, mine=mine, running=False))
     idle = {row.item.budget.project for row in rows if not row.item.used} - {""}
-    unseen: set[str] = set()
-    with suppress(NotReady):
-        seen = {name.casefold() for name in seen_names("project")} if idle else set()
-        unseen = {name for name in idle if name.casefold() not in seen}
+    tree = project_tree()
+    unseen = {name for name in idle if not tree.get(name)}
     phases = {phase: [row for row in rows if row.item.phase == phase] for phase in ("running", "not begun", "ended")}
     context = {"phases": phases, "any": bool(rows), "q": q, "mine": mine, "unseen": unseen}
     return render(request, "billing/budgets.html", context)

@@ -14,6 +14,7 @@ from django.utils import timezone
 from dashboard.accounts.models import User
 from dashboard.editing import MergingForm
 from fleet import catalog
+from fleet.projects import project_tree
 from jobs.usage.models import Budget, Period, Price
 from jobs.usage.periods import EARLIEST, LATEST
 from jobs.usage.reports import NotReady, seen_names
@@ -120,6 +121,9 @@ class BudgetForm(MergingForm, NamesForm):
         self.budget = budget
         self.fields["period"].help_text = f"By the calendar in {settings.TIME_ZONE}. Weeks begin on Monday."
         self.offer("project")
+        if "project" in self.seen:  # a department has no jobs of its own
+            known = {name.casefold() for name in self.seen["project"]}
+            self.seen["project"] += [project.name for project in project_tree().projects if project.key not in known]
 
     def clean_project(self) -> str:
         return self.budget.project if self.cleaned_data["project"] == self.budget.project else self.as_seen("project")
@@ -151,10 +155,17 @@ class BudgetForm(MergingForm, NamesForm):
         return given
 
     def _is_taken(self, new: Budget) -> bool:
-        """One that stays what it was may have a namesake from 0.1.0, when case told projects apart."""
+        """One that stays what it was may have a namesake: from 0.1.0, or under a name that was joined later."""
+
+        tree = project_tree()
 
         def identity(budget: Budget) -> tuple[Any, ...]:
-            return budget.user_id, budget.project.casefold(), budget.currency.casefold(), budget.window
+            return (
+                budget.user_id,
+                tree.get(budget.project) or budget.project.casefold(),
+                budget.currency.casefold(),
+                budget.window,
+            )
 
         others = Budget.objects.filter(user=new.user, period=new.period)
         return identity(new) != identity(self.budget) and identity(new) in map(identity, others)

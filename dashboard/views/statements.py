@@ -1,6 +1,8 @@
 """The statements of a year, of a month and of a project, and closing a month."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import asdict
 from datetime import date, timedelta
 from decimal import Decimal
 from functools import wraps
@@ -18,17 +20,20 @@ from django.views.decorators.http import require_http_methods, require_safe
 from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.live import Context
 from dashboard.pagination import Page, whole_number
-from dashboard.statements import csv_response, doubts, hours_text, job_ids, parse_month, seen_by, visible_lines
+from dashboard.statements import csv_response, doubts, hours_text, job_ids, parse_month, partial_at, seen_by
 from dashboard.templatetags.display import DASH
 from fleet.actions.targets import Invalid, Refusal
 from fleet.db import fingerprint
+from fleet.projects import project_tree
+from jobs.permissions import OTHERS, Visibility
 from jobs.usage import statements
 from jobs.usage.models import Statement, StatementLine
 from jobs.usage.periods import EARLIEST, LATEST, moment_of
 from jobs.usage.reports import NotReady, Selection, report
-from jobs.usage.statements import NOT_BILLED, Item, cost_of, month_after
+from jobs.usage.statements import NOT_BILLED, SITE, Item, Subject, cost_of, month_after, place_of
 
 PAGE_SIZE = 50
+MAX_NAME_LENGTH = 255
 _NOT_BILLED = dict(
     zip(NOT_BILLED, ("GPU-hours suspended", "GPU-hours uncertain", "hours on an unknown number of GPUs"), strict=True)
 )
@@ -55,24 +60,23 @@ def _explained(view: View) -> View:
 @require_safe
 @_explained
 def statement_list(request: SignedInRequest) -> HttpResponse:
-    actor, current = request.user.as_actor(), statements.open_month()
+    seen, current = seen_by(request.user.as_actor()), statements.open_month()
     closed = {statement.month: statement for statement in Statement.objects.all()}
-    used = report(Selection(EARLIEST, timezone.localdate()), "month", visibility=seen_by(actor)).lines["month"]
+    used = report(Selection(EARLIEST, timezone.localdate()), "month", visibility=seen).lines["month"]
     months = sorted({current, *closed, *(parse_month(line.key) for line in used)}, reverse=True)
     number = min(whole_number(request.GET.get("page", "")) or 1, -(-len(months) // 12))
-    rows: list[Any] = [
-        # A person's own share of a month is a sum over its runs, which is too slow to do for twelve.
-        _about(month, closed.get(month)) | (_sums(visible_lines(actor, month)) if actor.sees_everyone else {})
-        for month in months[(number - 1) * 12 : number * 12]
-    ]
-    context = {"page": Page(rows, number, 12, len(months), False, ""), "open_month": current}
+    shown = statements.lines_in(months[(number - 1) * 12 : number * 12], seen, SITE)
+    rows: list[Any] = [_about(month, closed.get(month)) | _sums(lines) for month, lines in shown.items()]
+    context = {"page": Page(rows, number, 12, len(months), False, ""), "open_month": current} | _coverage(seen)
     return render(request, "statements/list.html", context)
 
 
 @require_safe
 @_explained
 def month_page(request: SignedInRequest, month: date) -> HttpResponse:
-    context = _statement(month, visible_lines(request.user.as_actor(), month))
+    seen = seen_by(request.user.as_actor())
+    lines = statements.lines_of(month, seen)
+    context = _statement(month, lines) | _coverage(seen) | _summaries(month, lines, seen)
     earlier, later = (month - timedelta(days=1)).replace(day=1), month_after(month)
     context["earlier"] = earlier if earlier >= EARLIEST else None
     context["later"] = later if later <= min(LATEST, context["open_month"]) else None
@@ -83,32 +87,63 @@ def month_page(request: SignedInRequest, month: date) -> HttpResponse:
 @_explained
 def project_page(request: SignedInRequest, month: date) -> HttpResponse:
     """The project is a parameter, since its name can be any text. `month` and `currency` pick one line's jobs."""
-    actor, project = request.user.as_actor(), request.GET.get("project", "")
-    lines = visible_lines(actor, month, project)
+    seen, subject = seen_by(request.user.as_actor()), _subject(request)
+    if subject.project is None and subject != SITE:
+        return _rolled_up_page(request, month, seen, subject)
+    subject = Subject(project := subject.project or "")
+    lines = statements.lines_of(month, seen, subject)
     of, currency = parse_month(request.GET.get("month") or f"{month:%Y-%m}"), request.GET.get("currency")
     if "month" not in request.GET and lines:
         of = lines[0].month
-    items = statements.items_of(month, project, seen_by(actor)) if lines else ()
+    items = statements.items_of(month, seen, subject) if lines else ()
     chosen = [item for item in items if item.month == of and currency in (None, item.currency)]
     chosen.sort(key=lambda item: (-abs(item.cost), -abs(item.gpu_hours), item.attempt))
     number = min(whole_number(request.GET.get("page", "")) or 1, max(1, -(-len(chosen) // PAGE_SIZE)))
     shown = chosen[(number - 1) * PAGE_SIZE : number * PAGE_SIZE]
     ids = job_ids(shown)
     rows: list[Any] = [_job(item, ids.get(item.attempt), adjustment=of != month) for item in shown]
-    context = _statement(month, lines) | {
-        "project": lines[0].project if lines else project,
-        "query": urlencode({"project": project}),
-        "of": of,
-        "currency": currency,
-        "page": Page(rows, number, PAGE_SIZE, len(chosen), False, ""),
-    }
+    context = (
+        _statement(month, lines)
+        | _coverage(seen)
+        | {
+            "project": lines[0].project if lines else project,
+            "place": lines[0] if lines else None,
+            "rolls_up": _rolls_up(project, seen),
+            "query": urlencode({"project": project}),
+            "of": of,
+            "currency": currency,
+            "page": Page(rows, number, PAGE_SIZE, len(chosen), False, ""),
+        }
+    )
     return render(request, "statements/project.html", context)
+
+
+def _rolls_up(name: str, seen: Visibility) -> str:
+    """The project to offer, where the name's own lines are not all that it has."""
+    project = project_tree().get(name)
+    if project and (project.children or len(project.keys) > 1) and (not seen.private or project.key in seen.leads):
+        return project.name
+    return ""
+
+
+def _rolled_up_page(request: SignedInRequest, month: date, seen: Visibility, subject: Subject) -> HttpResponse:
+    lines, tree = statements.lines_of(month, seen, subject), project_tree()
+    names = (name for line in lines for name in place_of(line, tree) if name.casefold() == subject.tree.casefold())
+    project = tree.get(subject.tree) if lines else None
+    context = _statement(month, lines) | _coverage(seen) | _summaries(month, lines, seen)
+    context |= {
+        "subject": subject,
+        "name": next(names, project.name if project else subject.tree),
+        "query": urlencode({name: value for name, value in asdict(subject).items() if value != getattr(SITE, name)}),
+        "some_left": any(not row["link"] for row in context["rows"]),
+    }
+    return render(request, "statements/rolled_up.html", context)
 
 
 @require_safe
 @_explained
 def statement_file(request: SignedInRequest, month: date, jobs: bool) -> HttpResponseBase:
-    return csv_response(request.user.as_actor(), month, request.GET.get("project"), jobs=jobs)
+    return csv_response(request.user.as_actor(), month, _subject(request), jobs=jobs)
 
 
 @require_http_methods(["GET", "HEAD", "POST"])
@@ -117,7 +152,10 @@ def close_month(request: SignedInRequest, month: date) -> HttpResponse:
     require_admin(request)
     statements.check_closable(month, request.user.as_actor())
     lines = statements.lines_to_close(month)
-    figures = [f"{it.month} {it.project.casefold()} {it.gpu_hours} {it.cost} {it.currency}" for it in lines]
+    figures = [
+        str((it.month, it.project.casefold(), it.gpu_hours, it.cost, it.currency, it.within, it.cost_centre))
+        for it in lines
+    ]
     reviewed = str(fingerprint(figures))
     if request.method == "POST" and request.POST.get("reviewed", reviewed) == reviewed:
         statements.close(month, request.user.as_actor())
@@ -129,6 +167,44 @@ def close_month(request: SignedInRequest, month: date) -> HttpResponse:
         if row["adjusts"]:  # its jobs are still under the open month
             row["link"] = _link(context["open_month"], row["line"])
     return render(request, "statements/close.html", context)
+
+
+def _subject(request: SignedInRequest) -> Subject:
+    given = {name: request.GET[name][:MAX_NAME_LENGTH] for name in asdict(SITE) if name in request.GET}
+    return Subject(**given)
+
+
+def _coverage(seen: Visibility) -> Context:
+    return {"leads": bool(seen.leads), "partial_at": partial_at(seen)}
+
+
+def _summaries(month: date, lines: list[StatementLine], seen: Visibility) -> Context:
+    """By cost centre, and for each project that is more than one name, in the order of the tree."""
+    tree, address = project_tree(), reverse("project_statement", args=[f"{month:%Y-%m}"])
+    centres, branches = defaultdict(list), defaultdict(list)
+    for line in lines:
+        centres[line.cost_centre.casefold()].append(line)
+        path = [name for name in place_of(line, tree) if not seen.private or name.casefold() in seen.leads][::-1]
+        for depth in range(len(path)):
+            branches[tuple(path[: depth + 1])].append(line)
+
+    def row(name: str, some: list[StatementLine], depth: int = 0, **query: str) -> Context:
+        return _sums(some) | {"name": name, "depth": depth, "link": f"{address}?{urlencode(query)}"}
+
+    in_order = sorted(branches.items(), key=lambda item: [name.casefold() for name in item[0]])
+    return {
+        "centres": [
+            row(some[0].cost_centre, some, cost_centre=some[0].cost_centre)
+            for _, some in sorted(centres.items(), key=lambda item: (not item[0], item[0]))
+            if any(centres)
+        ],
+        "branches": [
+            row(path[-1], some, len(path) - 1, tree=path[-1])
+            for path, some in in_order
+            if any(line.project.casefold() != path[-1].casefold() for line in some)
+        ],
+        "as_they_stand": any(line.within is None for line in lines),
+    }
 
 
 def _about(month: date, closed: Statement | None) -> Context:
@@ -159,6 +235,7 @@ def _statement(month: date, lines: list[StatementLine]) -> Context:
     return _about(month, Statement.objects.filter(month=month).first()) | {
         "open_month": statements.open_month(),
         "rows": [_row(month, line) for line in lines],
+        "with_centres": any(line.cost_centre for line in lines),
         "own": _sums(own),
         "adjustments": _sums(adjustments, "+"),
         "total": _sums(lines),
@@ -172,7 +249,8 @@ def _row(month: date, line: StatementLine) -> Context:
     return {
         "line": line,
         "adjusts": bool(sign),
-        "link": _link(month, line),
+        "link": "" if line.project == OTHERS and line.within == [] else _link(month, line),
+        "joined_to": line.belongs_to if line.belongs_to.casefold() != line.project.casefold() else "",
         "hours": hours_text(line.gpu_hours, sign),
         "cost": _money(line.cost, line.currency, sign),
         "not_billed": _not_billed([getattr(line, name) for name in NOT_BILLED]),

@@ -38,6 +38,7 @@ class BudgetStatus:
     used: float | None = None  # None while the ledger cannot be read
     forecast: float | None = None  # what it will have used by the end, at the recent rate
     runs_out_at: datetime | None = None  # None if it lasts until then, or has run out
+    project: Project | None = None
     not_counted: list[str] = field(default_factory=list)
 
     @property
@@ -100,12 +101,11 @@ def budget_statuses(budgets: QuerySet[Budget] | None = None) -> list[BudgetStatu
     found, wanted = [], dict[tuple[int, int], set[Key]]()
     for budget in chosen:
         keys: Sequence[Key]
+        project = tree.get(budget.project)
         if budget.user_id:
             keys = people[budget.user_id].counted if budget.user_id in people else []
         else:
-            keys = (
-                sorted(keys_within(project)) if (project := tree.get(budget.project)) else [budget.project.casefold()]
-            )
+            keys = sorted(keys_within(project)) if project else [budget.project.casefold()]
         first, after = _days(budget, today)
         phase = "not begun" if today < first else "running" if today < after else "ended"
         recent = min(today - RECENT_DAYS + 1, max(first, today - GRANT_DAYS + 1) if budget.first_day else today)
@@ -113,7 +113,13 @@ def budget_statuses(budgets: QuerySet[Budget] | None = None) -> list[BudgetStatu
         for span in spans:
             wanted.setdefault(span, set()).update(keys)
         behind = phase == "running" and not stale.isdisjoint(keys)
-        found.append((BudgetStatus(budget, phase, _start(first), _start(after), bool(keys), behind), keys, spans))
+        found.append(
+            (
+                BudgetStatus(budget, phase, _start(first), _start(after), bool(keys), behind, project=project),
+                keys,
+                spans,
+            )
+        )
     try:
         spent = {span: _spending(*span, keys) for span, keys in wanted.items()}
     except NotReady:

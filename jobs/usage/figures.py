@@ -69,6 +69,11 @@ def unpacked(keys: bytes, amounts: bytes) -> Figures:
     return new_figures([*zip((*PLAIN, *named), values, strict=True), *waits.items()])
 
 
+def held_in(hexadecimal: str) -> int:
+    """Adds up the first eight bytes of some packed amounts."""
+    return sum(struct.unpack(f"<{len(hexadecimal) // 16}q", bytes.fromhex(hexadecimal)))
+
+
 def sums_of(groups: list[int], signs: list[int], keys: list[bytes], amounts: list[bytes]) -> list[Figures]:
     """Adds up packed figures by the number of their group. A year by owner has too many to unpack one by one."""
     import numpy as np  # 17 MB, which workers and commands have no use for

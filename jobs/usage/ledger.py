@@ -292,6 +292,7 @@ def cover(since: Mapping[int, int]) -> None:
 def name_after_servers(servers: Mapping[int, int]) -> None:
     """Takes the run of a hub's server by that of the job which it runs as."""
     names = {pk: run for ids in chunks(list(servers.values())) for pk, run in load(Q(pk__in=ids)).items()}
+    served = set()
 
     def change(run: Run) -> None:
         server = names.get(servers[run.attempt], run)
@@ -299,8 +300,11 @@ def name_after_servers(servers: Mapping[int, int]) -> None:
         run.owner, run.project = run.owner or owner, run.hub_project or run.project
         project = {"project": run.hub_project} if run.hub_project else {}
         run.intervals = [replace(item, owner=item.owner or owner, **project) for item in run.intervals]
+        if owner and run.owner == owner and run.provider != server.provider:
+            served.add((run.provider, server.provider, owner))
 
     amend(servers, change)
+    people.note_served(served)
 
 
 def name_models(provider: Provider, names: Sequence[str], **signal: Any) -> None:

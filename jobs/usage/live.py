@@ -20,7 +20,7 @@ from fleet.providers.reports import JobKind
 from jobs.usage.figures import add_time
 from jobs.usage.models import UsageInterval, UsageRun
 from jobs.usage.periods import EPOCH, day_of, midnight, milliseconds
-from jobs.usage.runs import HELD, Run
+from jobs.usage.runs import HELD, UNCERTAIN, Run
 from jobs.usage.totals import AMOUNTS, Part
 
 Sums = dict[tuple[int, Sequence[Any]], Part]  # by day and the values of the keys
@@ -71,10 +71,31 @@ def sums(results: Iterator[Rows], days: Sequence[int], now: int) -> Sums:
     return found
 
 
+def owners(wanted: Q, first: int, after: int, horizons: Horizons) -> list[Query]:
+    """Two queries of providers and owners: with the time that they held in these days, and with their jobs in them."""
+    start, end = (midnight(day, settings.TIME_ZONE) for day in (first, after))
+    greatest, least, keys = dialect().greatest, dialect().least, ["provider_id", "owner"]
+    time = f"gpus * {greatest}(0, {least}({_stop(horizons)}, {end}) - {greatest}(since, {start}))"
+    held = {"held": f"CASE WHEN condition = '{UNCERTAIN}' THEN 0 ELSE coalesce({time}, 0) END"}
+    counted = {
+        "counted": f"CASE WHEN {greatest}(seen, {horizons.sql(0)}) BETWEEN {start} AND {end - 1} THEN tasks ELSE 0 END"
+    }
+    intervals = UsageInterval.objects.filter(wanted, live=True, day__lt=after)
+    runs = UsageRun.objects.filter(wanted, until=None, first_day__lt=after).exclude(outcome="")
+    return [
+        _grouped(intervals, keys, ["sum(held)"], [], held, ["held"]),
+        _grouped(runs, keys, ["sum(counted)"], [], counted, ["counted"]),
+    ]
+
+
+def _stop(horizons: Horizons) -> str:
+    return f'coalesce("until", {dialect().greatest}(since, seen, {horizons.sql(0)}))'
+
+
 def _times(wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizons) -> Query:
     """Each amount grows evenly over its interval, so intervals that begin in one period and end together add up."""
     alike = {
-        "stop": f'coalesce("until", {dialect().greatest}(since, seen, {horizons.sql(0)}))',
+        "stop": _stop(horizons),
         "doubted": f'CASE WHEN "until" IS NULL THEN {horizons.sql(1)} ELSE 0 END',
         "period": _period("day", days),
         "unsized": "CASE WHEN gpus IS NULL THEN 1 ELSE 0 END",

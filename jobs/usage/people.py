@@ -1,7 +1,7 @@
 """Who is who. A person is an account with its names at the providers, or a provider's name that has no account.
 
 One name at two providers is one person only where that is known: an admin has linked both or given both providers the
-site's own user names, or the two are one cluster.
+site's own user names, the two are one cluster, or one is a hub whose server for that name ran at the other.
 """
 
 from collections import Counter, defaultdict
@@ -14,9 +14,10 @@ from fleet import projects
 from fleet.cache import shared
 from fleet.models import ChangeCounter, Identity, Provider
 from jobs.permissions import OTHERS
-from jobs.usage.models import SeenName
+from jobs.usage.models import HubName, SeenName
 
 TOPIC = "people"
+MAX_KEY_LENGTH = 400  # a user name with its provider's
 
 Name = tuple[int, str]  # a provider's id, and a user name there
 
@@ -50,6 +51,7 @@ class People:
         links: Mapping[Name, int],
         owners: Collection[Name],
         members: Collection[Name],
+        served: Iterable[tuple[int, int, str]],
     ) -> None:
         self._providers = {provider.pk: provider for provider in providers}
         self._site_wide = {pk for pk, provider in self._providers.items() if provider.settings.get("same_usernames")}
@@ -59,12 +61,18 @@ class People:
         self.by_name: dict[Name, Person] = {}
         self.by_key: dict[str, Person] = {}
         self._by_address: dict[str, Person] = {}
-        alike = defaultdict(list)
-        for pk, name in sorted({*self._accounts, *owners, *members}):
-            if name and pk in self._providers:
-                alike[self._providers[pk].cluster, name].append((pk, name))
-        for names in alike.values():
-            self._place(names)
+        clusters, names = {pk: it.cluster for pk, it in self._providers.items()}, {*self._accounts, *owners, *members}
+        hubs, alike = defaultdict(set), defaultdict(list)
+        for pk, hub, name in (row for row in served if row[0] in clusters and row[1] in clusters):
+            hubs[clusters[pk], name].add(clusters[hub])
+            names.add((hub, name))
+        # Two hubs may have given one name to two people, and then nothing tells whose the scheduler's is.
+        origins = {key: its.pop() for key, its in hubs.items() if len(its) == 1}
+        for pk, name in sorted(names):
+            if name and pk in clusters:
+                alike[origins.get((clusters[pk], name), clusters[pk]), name].append((pk, name))
+        for group in alike.values():
+            self._place(group)
         self._label({self.by_name[name] for name in owners if name in self.by_name})
 
     def _place(self, names: list[Name]) -> None:
@@ -131,13 +139,23 @@ def everyone() -> People:
     owners = set(SeenName.objects.filter(kind="owner").values_list("provider", "name"))
     sources = (source for project in projects.project_tree().projects for source in project.sources)
     members = {(source.provider_id, name) for source in sources for name in (*source.members, *source.coordinators)}
-    return People(Provider.objects.defer("facts"), accounts, links, owners, members)
+    served = HubName.objects.values_list("provider", "hub", "name")
+    return People(Provider.objects.defer("facts"), accounts, links, owners, members, served)
 
 
 def note_change(update_fields: Collection[str] | None = None, **signal: object) -> None:
     """After an account or a link was saved or deleted. Writes in bulk send no signal, and call it themselves."""
     if update_fields is None or not {"username", "user", "provider"}.isdisjoint(update_fields):
         ChangeCounter.bump(TOPIC)
+
+
+def note_served(names: Collection[tuple[int, int, str]]) -> None:
+    """Takes the ids of a scheduler and a hub, with the owner that a server and its job there both have."""
+    known = HubName.objects.filter(provider__in={row[0] for row in names}, name__among={row[2] for row in names})
+    if new := set(names) - set(known.values_list("provider", "hub", "name")):
+        rows = [HubName(provider_id=pk, hub_id=hub, name=name) for pk, hub, name in new]
+        HubName.objects.bulk_create(rows, batch_size=500, ignore_conflicts=True)
+        note_owners()
 
 
 def note_owners() -> None:

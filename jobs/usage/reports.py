@@ -7,12 +7,12 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import date, datetime
 from functools import cache, cached_property
-from itertools import pairwise
-from typing import Any, Literal, get_args
+from itertools import pairwise, product
+from typing import Any, Literal, NamedTuple, get_args
 
 import msgspec
 from django.conf import settings
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from fleet import catalog
@@ -22,10 +22,10 @@ from fleet.models import Provider
 from fleet.projects import Project, project_tree
 from jobs.permissions import EVERYONE, OTHERS, Visibility, named_in
 from jobs.usage import ledger, live
-from jobs.usage.figures import COIN, COUNTS, HOUR, KWH, OUTCOMES, Figures, add, new_figures, sums_of
+from jobs.usage.figures import COIN, COUNTS, HOUR, KWH, OUTCOMES, Figures, add, held_in, new_figures, sums_of
 from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
 from jobs.usage.people import Name, Person, everyone, keys_among
-from jobs.usage.periods import EARLIEST, LATEST, Stretch, midnight, next_month, stretches
+from jobs.usage.periods import EARLIEST, LATEST, Stretch, midnight, month_of, next_month, stretches
 from jobs.usage.prices import Prices
 from jobs.usage.runs import Run
 from jobs.usage.totals import NAMES, Part, cut_for, joined, split
@@ -38,7 +38,10 @@ FILTERS = ("provider", *NAMES, "person", "cost_centre")
 IN_TIME = ("day", "month")
 CATCH_UP_SECONDS = 3  # that a report may spend on what an upgrade or a change of time zone has left
 
+Owner = Person | str  # a text is the row of those with no owner, or of the others
+
 _OF_PROJECTS = ("project", "tree", "cost_centre", AS_BILLED)
+_OWNER = ["provider_id", "owner"]
 _PERSONAL = frozenset(("owner", *_OF_PROJECTS))
 
 
@@ -240,10 +243,9 @@ def report(
         whole = Accumulator.of(min(accumulators.values() or [scope.accumulators("provider")], key=len).values())
         found = Report(whole.line("", scope.prices), {}, scope.now)
         if "owner" in accumulators:
-            people = [key for key in accumulators["owner"] if isinstance(key, Person)]
-            keys = keys_among(people) if visibility.private else {person: person.key for person in people}
-            accumulators["owner"] = {keys.get(key, key): item for key, item in accumulators["owner"].items()}
-            found.people.update({key: person for person, key in keys.items()})
+            keys = _keys_of(accumulators["owner"], visibility)
+            accumulators["owner"] = {keys[owner]: item for owner, item in accumulators["owner"].items()}
+            found.people.update({key: owner for owner, key in keys.items() if isinstance(owner, Person)})
         for by, some in accumulators.items():
             found.lines[by] = _ranked(some, scope.prices)
             if by in IN_TIME:
@@ -253,35 +255,77 @@ def report(
     return Report(found.total, {by: found.lines[by] for by in groupings}, found.as_of, found.people, found.branches)
 
 
+def owner_report(selection: Selection, step: str, rows: slice, visibility: Visibility) -> tuple[Report, int, float]:
+    """As `report` by owner and by `step`, with only those rows of owners. Also gives their number and the most hours.
+
+    Thousands of whole lines take too long, so owners are first ranked by their GPU-hours alone.
+    """
+    with caught_up():
+        scope = _Scope(selection, visibility)
+        if scope.hides_others:  # and so has few rows
+            found = report(selection, "owner", step, visibility=visibility)
+            lines = found.lines["owner"]
+            found.lines["owner"] = lines[rows]
+            return found, len(lines), max((line.gpu_hours or 0 for line in lines), default=0)
+        held, names, doubtful = scope.rank_owners()
+        keys = _keys_of(held, visibility)
+        ranked = sorted(held, key=lambda owner: (-held[owner], keys[owner]))
+        known = scope.owner_accumulators([name for owner in doubtful for name in names[owner]])
+        gone = {owner for owner in doubtful if known[owner].line("", scope.prices).empty}
+        ranked = [owner for owner in ranked if owner not in gone] if gone else ranked
+        keys = _keys_of(ranked, visibility) if gone else keys
+        known = scope.owner_accumulators([name for owner in ranked[rows] for name in names[owner]])
+        in_time = scope.accumulators(step)
+    lines = [known[owner].line(keys[owner], scope.prices) for owner in ranked[rows]]
+    steps = sorted(_ranked(in_time, scope.prices), key=lambda line: line.key)
+    people = {keys[owner]: owner for owner in ranked[rows] if isinstance(owner, Person)}
+    total = Accumulator.of(in_time.values()).line("", scope.prices)
+    return (
+        Report(total, {"owner": lines, step: steps}, scope.now, people),
+        len(ranked),
+        max(held.values(), default=0) / HOUR,
+    )
+
+
+def _keys_of(owners: Collection[Owner], visibility: Visibility) -> dict[Owner, str]:
+    seen = keys_among([owner for owner in owners if isinstance(owner, Person)]) if visibility.private else {}
+    return {owner: owner if isinstance(owner, str) else seen.get(owner, owner.key) for owner in owners}
+
+
 def _ranked(accumulators: dict[str, Accumulator], prices: Prices) -> list[Line]:
     lines = [line for key, item in accumulators.items() if not (line := item.line(key, prices)).empty]
-    return sorted(lines, key=lambda line: (-(line.gpu_hours or 0), line.key))
+    return sorted(lines, key=_largest_first)
+
+
+def _largest_first(line: Line) -> tuple[float, str]:
+    return -(line.gpu_hours or 0), line.key
 
 
 def _roll_up(found: Report, own: dict[str, Accumulator], scope: "_Scope") -> None:
     lines = {line.key: line for line in found.lines["project"]}
     parts: dict[str, list[str]] = defaultdict(list)
-    parents: dict[str, str | None] = {}
     for key in lines:
-        line = [key, *scope.above(key, lines)]
-        parents.update(zip(line, [*line[1:], None], strict=True))
-        for name in line:
+        parent = None
+        for depth, name in enumerate([*reversed(scope.above(key, lines)), key]):
             parts[name].append(key)
+            found.branches[name], parent = Branch(parent, depth, lines[name].gpu_hours if name in lines else 0.0), name
     rolled = [
         lines[key] if keys == [key] else Accumulator.of(own[it] for it in keys).line(key, scope.prices)
         for key, keys in parts.items()
     ]
+    found.lines["tree"] = depth_first(sorted(rolled, key=_largest_first), found.branches)
+
+
+def depth_first(lines: list[Line], branches: dict[str, Branch]) -> list[Line]:
+    """Each before its children. Those with one parent keep their order."""
     children = defaultdict(list)
-    for item in sorted(rolled, key=lambda line: (-(line.gpu_hours or 0), line.key), reverse=True):
-        children[parents[item.key]].append(item)
-    found.lines["tree"], waiting = [], [(item, 0) for item in children[None]]
+    for line in reversed(lines):
+        children[branches[line.key].parent].append(line)
+    ordered, waiting = [], children[None]
     while waiting:
-        item, depth = waiting.pop()
-        found.lines["tree"].append(item)
-        found.branches[item.key] = Branch(
-            parents[item.key], depth, lines[item.key].gpu_hours if item.key in lines else 0
-        )
-        waiting += [(child, depth + 1) for child in children[item.key]]
+        ordered.append(line := waiting.pop())
+        waiting += children[line.key]
+    return ordered
 
 
 def spending(
@@ -293,11 +337,21 @@ def spending(
         scope = _Scope(Selection(first, last), EVERYONE)
         if names := set(owners):
             scope.names = {"owner": names}
-            scope.add_up(["provider_id", "owner"], lambda day, *key: found[key])
+            scope.add_up(_OWNER, lambda day, *key: found[key])
         if folded := {name.casefold() for name in projects}:
             scope.names = {"project": {name for name in scope.seen("project") if name.casefold() in folded}}
             scope.add_up(["project"], lambda day, name: found[name.casefold()])
     return {key: accumulator.line("", scope.prices) for key, accumulator in found.items()}
+
+
+def billed_by_month(selection: Selection, visibility: Visibility) -> list[tuple[date, Line]]:
+    """The lines of `AS_BILLED`, for each month apart."""
+    found: dict[tuple[int, str], Accumulator] = defaultdict(Accumulator)
+    with caught_up():
+        scope = _Scope(selection, visibility)
+        key_of = scope.key_of(AS_BILLED)
+        scope.add_up(["project"], lambda day, name: found[month_of(day), key_of(day, name)], "month")
+    return [(date.fromordinal(month), item.line(name, scope.prices)) for (month, name), item in found.items()]
 
 
 def itemised(selection: Selection, visibility: Visibility = EVERYONE) -> Iterator[tuple[Run, str, Line]]:
@@ -340,6 +394,14 @@ def _among(column: str, pairs: Collection[Name]) -> Q:
     return Q(**{f"{column}__among": {name for _, name in pairs}}) & named_in(column, pairs)
 
 
+class _Share(NamedTuple):
+    """Some of the totals."""
+
+    rows: Q
+    names: list[str]  # that those are picked by
+    take_back: bool = False
+
+
 class _Scope:
     def __init__(self, selection: Selection, visibility: Visibility, prices: Prices | None = None) -> None:
         self.selection, self.visibility, self.prices = selection, visibility, prices or Prices()
@@ -357,8 +419,9 @@ class _Scope:
         if (keys := self._project_keys()) is not None:
             self.names["project"] = {name for name in ("", *self.seen("project")) if name.casefold() in keys}
         # Picking out an owner or a project would show what nameless load consists of. So would a lead's own share.
-        personal = bool(visibility.led) or not _PERSONAL.isdisjoint(self.names)
+        personal = bool(visibility.leads or visibility.led) or not _PERSONAL.isdisjoint(self.names)
         self.only_own = visibility.only_own or (visibility.private and personal)
+        self.hides_others = visibility.private and not self.only_own  # they count, with no names
 
     def _spellings(self, kind: str, wanted: str) -> set[str]:
         seen = self.seen(kind)
@@ -398,23 +461,19 @@ class _Scope:
         return wanted & (_among("owner", self.owners) if self.owners else Q())
 
     @cached_property
-    def shares(self) -> list[tuple[Q, list[str]]]:
-        """What the viewer may count, in parts that do not overlap. Each comes with the names that it goes by."""
+    def shares(self) -> list[_Share]:
+        """What the viewer may count, in parts that do not overlap."""
+        own, led = self.visibility.own, self.visibility.led
         if not self.only_own:
-            return [(Q(), [])]
-        own, led = self.visibility.own or frozenset(), self.visibility.led
-        found = [(_among("project", led), ["project"])] if led else []
-        if own:
-            found.append(
-                (_among("owner", own) & ~found[0][0], ["owner", "project"])
-                if led
-                else (_among("owner", own), ["owner"])
-            )
-        return found
+            return [_Share(Q(), [])]
+        if not led:
+            return [_Share(_among("owner", own), ["owner"])] if own else []
+        theirs = _Share(_among("project", led), ["project"])
+        return [theirs, _Share(_among("owner", own) & ~theirs.rows, ["owner", "project"])] if own else [theirs]
 
-    @property
+    @cached_property
     def visible(self) -> Q:
-        return self.wanted & (Q(*(share for share, _ in self.shares), _connector=Q.OR) if self.only_own else Q())
+        return self.wanted & (Q(*(share.rows for share in self.shares), _connector=Q.OR) if self.only_own else Q())
 
     @cached_property
     def _spelt(self) -> dict[str, str]:
@@ -432,7 +491,7 @@ class _Scope:
                 found.append(self._title(project))
         return found
 
-    def _key_of(self, by: str) -> Callable[..., Hashable]:
+    def key_of(self, by: str) -> Callable[..., Any]:
         """From a day and the names that the grouping goes by."""
         if by in IN_TIME:
             return lambda day, *_: str(date.fromordinal(day))[: 10 if by == "day" else 7]
@@ -452,49 +511,106 @@ class _Scope:
         return lambda day, name, *_: spelt.get(name.casefold(), name)
 
     def accumulators(self, by: str) -> dict[Any, Accumulator]:
-        """By the key of a line, except that owners are by `Person`."""
-        own = self.visibility.own if by in _PERSONAL and not self.only_own else None
+        """By the key of a line, except that owners are by `Owner`."""
         found: dict[Hashable, Accumulator] = defaultdict(Accumulator)
-        key_of = self._key_of(by)
-
-        def accumulator_of(day: int, *names: Any) -> Accumulator:
-            return found[key_of(day, *names) if own is None or names[-2:] in own else OTHERS]
-
-        columns = {"owner": ["provider_id", "owner"], "provider": ["provider_id"], "day": [], "month": []}
+        key_of, columns = self.key_of(by), {"owner": _OWNER, "provider": ["provider_id"], "day": [], "month": []}
         keys = ["project"] if by in _OF_PROJECTS else columns.get(by, [by])
-        self.add_up(keys if own is None or by == "owner" else [*keys, *columns["owner"]], accumulator_of, by)
+        if not (self.hides_others and by in _PERSONAL):
+            self.add_up(keys, lambda *names: found[key_of(*names)], by)
+            return found
+        # The others are all less their own, which takes far fewer totals than going through everyone's.
+        if not self.visibility.own:
+            self.add_up([], lambda day: found[OTHERS])
+            return found
+        own = _among("owner", self.visibility.own)
+        self.add_up(keys, lambda *names: found[key_of(*names)], part=([_Share(own, ["owner"])], own))
+        others = [_Share(Q(), []), _Share(own, ["owner"], take_back=True)]
+        self.add_up([], lambda day: found[OTHERS], part=(others, ~own))
         return found
 
-    def add_up(self, keys: list[str], accumulator_of: Callable[..., Accumulator], by: str = "") -> None:
-        """`accumulator_of` takes a day and the values of `keys`."""
-        if not (self.providers and all(self.names.values()) and self.shares):
+    def owner_accumulators(self, names: list[Name]) -> dict[Owner, Accumulator]:
+        found: dict[Owner, Accumulator] = defaultdict(Accumulator)
+        if names:
+            key_of, theirs = self.key_of("owner"), _among("owner", names)
+            shares = [_Share(share.rows & theirs, share.names) for share in self.shares]
+            self.add_up(_OWNER, lambda *names: found[key_of(*names)], part=(shares, self.visible & theirs))
+        return found
+
+    def rank_owners(self) -> tuple[dict[Owner, float], dict[Owner, list[Name]], set[Owner]]:
+        """The time that each held, their names, and those of them who may turn out to have nothing in the period."""
+        held, certain = defaultdict[Name, float](float), set[Name]()
+        if self.selects_any:
+            today = timezone.localdate(self.now).toordinal()
+            plan, queries = stretches(self.first, self.last + 1, today), list[Query]()
+            joined_held = dialect().joined_hex.format("substr(figures, 1, 8)")
+            for share, stretch in product(self.shares, plan):
+                inner, values = self._totals(share, stretch, _OWNER).values(*_OWNER, "figures").query.sql_with_params()
+                queries.append(
+                    (f"SELECT provider_id, owner, {joined_held} FROM ({inner}) AS its GROUP BY 1, 2", values)
+                )
+            queries += live.owners(self.visible, self.first, min(self.last, today + 1) + 1, self.horizons)
+            with closing(dialect().fetch_each(queries)) as results:
+                taken_back = set[Any]()
+                for stretch, rows in zip(plan * len(self.shares), results, strict=False):
+                    for pk, name, text in rows:
+                        held[pk, name] += -held_in(text) if stretch.take_back else held_in(text)
+                    taken_back.update(row[:2] for row in rows if stretch.take_back)
+                certain = held.keys() - taken_back
+                for pk, name, amount in next(results):
+                    held[pk, name] += amount
+                for pk, name, jobs in next(results):
+                    held.setdefault((pk, name), 0)
+                    certain.add((pk, name)) if jobs else None
+        people, names, sums = everyone().by_name, defaultdict[Owner, list[Name]](list), defaultdict[Owner, float](float)
+        for name, amount in held.items():
+            names[owner := people.get(name, name[1])].append(name)
+            sums[owner] += round(amount)
+        return sums, names, {owner for owner in sums if not sums[owner] and certain.isdisjoint(names[owner])}
+
+    @property
+    def selects_any(self) -> bool:
+        return bool(self.providers and all(self.names.values()) and self.shares)
+
+    def _totals(self, share: _Share, days: Stretch, keys: list[str]) -> QuerySet[Total]:
+        cut, when = cut_for([*keys, *self.names, *share.names]), {"start__gte": days.first, "start__lt": days.after}
+        return Total.objects.filter(self.wanted, share.rows, cut=cut, monthly=int(days.monthly), **when)
+
+    def add_up(
+        self,
+        keys: list[str],
+        accumulator_of: Callable[..., Accumulator],
+        by: str = "",
+        part: tuple[list[_Share], Q] | None = None,
+    ) -> None:
+        """`accumulator_of` takes a day and the values of `keys`. A `part` has its totals and its live runs."""
+        if not self.selects_any:
             return
+        shares, of_live = (part[0], self.wanted & part[1]) if part else (self.shares, self.visible)
         today = timezone.localdate(self.now).toordinal()
         eras = [self.first, *(day for day in self.prices.changes if self.first < day <= self.last), self.last + 1]
         plans = {
             self.prices.era(first): [Stretch(first, after)] if by == "day" else stretches(first, after, today)
             for first, after in pairwise(eras)
         }
-        totals = Total.objects.filter(self.wanted)
-        rows = totals.values_list("keys", "figures", "waits", "start" if by in IN_TIME else "monthly", *keys)
-        cuts = [rows.filter(share, cut=cut_for([*keys, *self.names, *names])) for share, names in self.shares]
+        columns = ("keys", "figures", "waits", "start" if by in IN_TIME else "monthly", *keys)
         queries: list[Query] = [
-            cut.filter(monthly=int(it.monthly), start__gte=it.first, start__lt=it.after).query.sql_with_params()
+            self._totals(share, stretch, keys).values_list(*columns).query.sql_with_params()
             for plan in plans.values()
-            for cut in cuts
-            for it in plan
+            for share, stretch in product(shares, plan)
         ]
         after = min(self.last, today + 1) + 1
         days = range(self.first, after) if by == "day" else map(next_month, range(self.first, after, 28))
         edges = [*sorted(day for day in {*eras, *days} if day < after), after]
         ask = len(edges) > 1 and not (by == "month" and self.live)  # any other grouping's sums tell months apart too
-        queries += live.queries(self.visible, keys, edges, self.horizons) if ask else []
+        queries += live.queries(of_live, keys, edges, self.horizons) if ask else []
         with closing(dialect().fetch_each(queries)) as results:
             for era, plan in plans.items():
-                _add_totals(era, zip(plan * len(cuts), results, strict=False), accumulator_of)
-            self.live = live.sums(results, edges, self.horizons.now) if ask else self.live
-        for (day, values), part in self.live.items():
-            accumulator_of(day, *values).add(self.prices.era(day), part)
+                signs = [share.take_back != stretch.take_back for share, stretch in product(shares, plan)]
+                _add_totals(era, zip(signs, results, strict=False), accumulator_of)
+            running = live.sums(results, edges, self.horizons.now) if ask else self.live
+        self.live = self.live if part else running
+        for (day, values), its in running.items():
+            accumulator_of(day, *values).add(self.prices.era(day), its)
 
     def runs(self) -> Iterator[tuple[Run, str, Line]]:
         if not self.shares:
@@ -525,15 +641,16 @@ class _Scope:
         return found
 
 
-def _add_totals(era: int, found: Iterable[tuple[Stretch, Rows]], accumulator_of: Callable[..., Accumulator]) -> None:
+def _add_totals(era: int, found: Iterable[tuple[bool, Rows]], accumulator_of: Callable[..., Accumulator]) -> None:
+    """Each lot of rows comes with whether it is taken back."""
     places: dict[Accumulator, int] = {}
     groups, signs, keys, amounts = list[int](), list[int](), list[bytes](), list[bytes]()
-    for stretch, rows in (item for item in found if item[1]):
+    for take_back, rows in (item for item in found if item[1]):
         its_keys, its_amounts, waits, *names = zip(*rows, strict=True)
         for accumulator, packed in zip(map(cache(accumulator_of), *names), waits, strict=True):
             groups.append(places.setdefault(accumulator, len(places)))
-            (accumulator.waits.taken_back if stretch.take_back else accumulator.waits.packed).append(packed)
-        signs += [-1 if stretch.take_back else 1] * len(rows)
+            (accumulator.waits.taken_back if take_back else accumulator.waits.packed).append(packed)
+        signs += [-1 if take_back else 1] * len(rows)
         keys += its_keys
         amounts += its_amounts
     for accumulator, figures in zip(places, sums_of(groups, signs, keys, amounts) if places else (), strict=True):

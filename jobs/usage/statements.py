@@ -1,16 +1,21 @@
-"""Monthly statements. An adjustment is whatever the ledger now says of a closed month, less what was billed for it."""
+"""Monthly statements. An adjustment is whatever the ledger now says of a closed month, less what was billed for it.
+
+Lines go by the providers' names for projects, so nothing that an admin says of a project can cause an adjustment.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import date, timedelta
 from decimal import ROUND_HALF_UP, Decimal
 from itertools import groupby
+from operator import add
 from typing import Any
 
 import msgspec
 from django.conf import settings
 from django.db import IntegrityError, transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from fleet import audit, catalog
@@ -18,14 +23,17 @@ from fleet.actions.targets import Forbidden, Refusal
 from fleet.batches import delete_in_steps, give_way, in_batches
 from fleet.db import CHUNK, chunks
 from fleet.permissions import Actor, Role
-from fleet.projects import Project
-from jobs.permissions import EVERYONE, Visibility
-from jobs.usage.models import ItemBatch, Statement, StatementLine
-from jobs.usage.reports import AS_BILLED, Line, Selection, itemised, keys_within, report
+from fleet.projects import Project, Tree, project_tree
+from jobs.permissions import EVERYONE, OTHERS, Visibility
+from jobs.usage.models import ItemBatch, LineShare, Statement, StatementLine
+from jobs.usage.reports import AS_BILLED, Line, Selection, billed_by_month, itemised, keys_within, report
 
 KEPT = timedelta(days=3653)  # a little less than the ledger, whose pruning must never read as a refund
 HOUR_STEP, CENT, NOISE = Decimal("0.0001"), Decimal("0.01"), 1e-5
 NOT_BILLED = ("suspended_gpu_hours", "uncertain_gpu_hours", "unknown_size_hours")
+FIGURES = ("gpu_hours", "cost", *NOT_BILLED)
+
+Keys = frozenset[str] | None  # the providers' names for projects, casefolded. None is all
 
 
 class Item(msgspec.Struct, array_like=True, gc=False):
@@ -53,6 +61,49 @@ class Item(msgspec.Struct, array_like=True, gc=False):
         return round(self.before[0] + self.gpu_hours, 9), round(self.before[1] + self.cost, 9)
 
 
+@dataclass(frozen=True)
+class Subject:
+    """Whose statement it is. By default it is the whole site's. Case does not matter."""
+
+    project: str | None = None  # a provider's name. Empty is the jobs with no project
+    tree: str = ""  # a project, with all that rolls up into it
+    cost_centre: str | None = None  # empty is the lines with none
+
+    @property
+    def keys(self) -> Keys:
+        """Of the lines that it can have in a draft."""
+        if self.project is not None:
+            return frozenset([self.project.casefold()])
+        if project := project_tree().get(self.tree):
+            return frozenset(keys_within(project))
+        return frozenset([self.tree.casefold()]) if self.tree else None
+
+    def chosen(self, lines: Sequence[Any]) -> list[Any]:
+        """Of one statement. It rolls up as projects stood at its closing, or as they stand if that was not kept."""
+        if self.tree:
+            tree = project_tree()
+            within = [{name.casefold() for name in place_of(line, tree)} for line in lines]
+            key = self.tree.casefold()
+            if not any(key in keys for keys in within) and (project := tree.get(key)):
+                key = project.key  # it is a joined name
+            lines = [line for line, keys in zip(lines, within, strict=True) if key in keys]
+        for name in ("project", "cost_centre"):
+            if (wanted := getattr(self, name)) is not None:
+                lines = [line for line in lines if getattr(line, name).casefold() == wanted.casefold()]
+        return list(lines)
+
+
+SITE = Subject()
+
+
+def place_of(line: StatementLine, tree: Tree) -> list[str]:
+    """The projects that it rolls up into, from its own upwards."""
+    if line.within is not None:
+        return list(line.within)
+    project = tree.get(line.project)
+    return [item.name for item in project.line()] if project else [line.project] * bool(line.project)
+
+
 def month_after(month: date) -> date:
     return (month.replace(day=1) + timedelta(days=31)).replace(day=1)
 
@@ -62,32 +113,41 @@ def open_month() -> date:
     return max([timezone.localdate().replace(day=1), *map(month_after, _closed())])
 
 
-def lines_of(month: date, visibility: Visibility = EVERYONE) -> list[StatementLine]:
-    """Someone who does not see everyone gets the sums of their own runs."""
-    if visibility.own is not None:
-        return _lines(items_of(month, visibility=visibility))
-    if statement := Statement.objects.filter(month=month).first():
-        return list(statement.lines.order_by("pk"))
-    return lines_to_close(month) if month == open_month() else _lines(_totals(month))
+def lines_of(month: date, visibility: Visibility = EVERYONE, subject: Subject = SITE) -> list[StatementLine]:
+    return lines_in([month], visibility, subject)[month]
 
 
 def lines_by_month(
     project: Project, months: Iterable[date], visibility: Visibility = EVERYONE
 ) -> dict[date, list[StatementLine]]:
     """The lines of all that rolls up into the project."""
-    keys = keys_within(project)
-    return {month: [it for it in lines_of(month, visibility) if it.project.casefold() in keys] for month in months}
+    return lines_in(list(months), visibility, Subject(tree=project.key))
+
+
+def lines_in(months: Sequence[date], visibility: Visibility, subject: Subject) -> dict[date, list[StatementLine]]:
+    """Under privacy, a line that the viewer sees all of is the admin's. Of any other, they get their part."""
+    closed = dict(Statement.objects.filter(month__in=months).values_list("pk", "month"))
+    found = {closed[pk]: lines for pk, lines in _frozen(closed, visibility, subject).items()}
+    if drafts := [month for month in months if month not in found]:
+        keys, current = subject.keys, open_month()
+        for month, items in _ledger(drafts, keys, visibility).items():
+            waiting = _waiting(month, keys, visibility) if month == current else []
+            found[month] = subject.chosen(_placed([*_lines(items), *waiting]))
+    return {month: found[month] for month in months}
 
 
 def lines_to_close(month: date) -> list[StatementLine]:
     """What closing would freeze: the month's own lines, and the adjustments of all earlier months."""
-    return sorted([*_lines(_totals(month)), *_adjustments(month)], key=_key)
+    return _placed([*_lines(_totals(month)), *_adjustments(month)])
 
 
-def items_of(month: date, project: str | None = None, visibility: Visibility = EVERYONE) -> Iterator[Item]:
-    if Statement.objects.filter(month=month).exists():
-        return _unpacked(ItemBatch.objects.filter(statement__month=month), project, visibility)
-    return _draft_items(month, _adjustments(month) if month == open_month() else [], project, visibility)
+def items_of(month: date, visibility: Visibility = EVERYONE, subject: Subject = SITE) -> Iterator[Item]:
+    keys, closed = subject.keys, Statement.objects.filter(month=month).exists()
+    if subject.tree or subject.cost_centre is not None or (closed and visibility.private):
+        keys = frozenset(line.project.casefold() for line in lines_of(month, visibility, subject))
+    if closed:
+        return _unpacked(ItemBatch.objects.filter(statement__month=month), keys, visibility)
+    return _draft_items(month, _waiting(month, keys, visibility) if month == open_month() else [], keys, visibility)
 
 
 def check_closable(month: date, actor: Actor) -> None:
@@ -104,27 +164,33 @@ def close(month: date, actor: Actor) -> Statement:
     for _ in range(3):
         check_closable(month, actor)
         number, lines = Statement.objects.count() + 1, lines_to_close(month)
-        batches = list(_packed(_draft_items(month, [line for line in lines if line.month < month], None, EVERYONE)))
+        shares: dict[tuple[Any, ...], list[float]] = {}
+        items = _draft_items(month, [line for line in lines if line.month < month], None, EVERYONE)
+        batches = list(_packed(_summing(items, shares)))
         if [*map(_figures, lines)] != [*map(_figures, lines_to_close(month))]:
             continue
         about = {"time_zone": settings.TIME_ZONE, "closed_at": timezone.now(), "closed_by": actor.name}
         statement = Statement.objects.create(month=month, number=number, unfinished=True, **about)
         try:
-            return _store(statement, lines, batches)
+            return _store(statement, lines, batches, [_share(*item) for item in shares.items()])
         except Exception as error:
-            delete_in_steps(ItemBatch.objects.filter(statement=statement, statement__unfinished=True))
+            for model in (ItemBatch, LineShare):
+                delete_in_steps(model.objects.filter(statement=statement, statement__unfinished=True))
             Statement._base_manager.filter(pk=statement.pk, unfinished=True).delete()
             if not isinstance(error, IntegrityError):  # that one says that a month was closed meanwhile
                 raise
     raise Refusal(f"The usage up to {month:%B %Y} is still changing, as during an import of history. Try again later.")
 
 
-def _store(statement: Statement, lines: list[StatementLine], batches: list[ItemBatch]) -> Statement:
+def _store(
+    statement: Statement, lines: list[StatementLine], batches: list[ItemBatch], shares: list[LineShare]
+) -> Statement:
     """The items can be 100 MB, so they go first, in short transactions. Only the last one closes the month."""
-    rows: list[StatementLine | ItemBatch] = [*lines, *batches]
+    rows: list[StatementLine | ItemBatch | LineShare] = [*lines, *batches, *shares]
     for row in rows:
         row.statement = statement
     in_batches(batches, lambda some: ItemBatch.objects.bulk_create(some, batch_size=20), first=20)
+    in_batches(shares, lambda some: LineShare.objects.bulk_create(some, batch_size=CHUNK))
     give_way()
     with transaction.atomic():
         statement.unfinished = False
@@ -145,8 +211,9 @@ def cost_of(lines: Iterable[StatementLine]) -> dict[str, Decimal]:
 def expired_statement_rows() -> list[QuerySet[Any]]:
     """The items of old months, and all that a closing left when it died."""
     abandoned = Statement._base_manager.filter(unfinished=True, closed_at__lt=timezone.now() - timedelta(days=1))
-    old = ItemBatch.objects.filter(statement__month__lt=timezone.localdate() - KEPT - timedelta(days=31))
-    return [old, ItemBatch.objects.filter(statement__in=abandoned), abandoned]
+    old = Q(statement__month__lt=timezone.localdate() - KEPT - timedelta(days=31))
+    expired = (old, Q(statement__in=abandoned))
+    return [*(model.objects.filter(some) for model in (ItemBatch, LineShare) for some in expired), abandoned]
 
 
 def _closed() -> list[date]:
@@ -159,16 +226,15 @@ def _key(row: Item | StatementLine) -> tuple[str, int, bool, str]:
 
 
 def _figures(line: StatementLine) -> tuple[object, ...]:
-    return _key(line), line.gpu_hours, line.cost
+    return _key(line), line.gpu_hours, line.cost, line.within, line.cost_centre
 
 
 def rounded(value: float, step: Decimal) -> Decimal:
     return Decimal(f"{value:.9f}").quantize(step, ROUND_HALF_UP) + 0  # adding 0 drops the sign of -0
 
 
-def _selection(month: date, project: str | None = None) -> Selection:
-    keys = None if project is None else frozenset([project.casefold()])
-    return Selection(month, month_after(month) - timedelta(days=1), project_keys=keys)
+def _selection(first: date, last: date, keys: Keys = None) -> Selection:
+    return Selection(first, month_after(last) - timedelta(days=1), project_keys=keys)
 
 
 def _by_currency(month: date, project: str, line: Line, *about: Any) -> Iterator[Item]:
@@ -181,11 +247,30 @@ def _by_currency(month: date, project: str, line: Line, *about: Any) -> Iterator
 
 
 def _totals(month: date) -> list[Item]:
-    lines = report(_selection(month), AS_BILLED).lines[AS_BILLED]
+    lines = report(_selection(month, month), AS_BILLED).lines[AS_BILLED]
     return [item for line in lines for item in _by_currency(month, line.key, line)]
 
 
-def _grouped(rows: Iterable[Item | StatementLine]) -> dict[object, list[Any]]:
+def _ledger(months: Sequence[date], keys: Keys, visibility: Visibility = EVERYONE) -> dict[date, list[Item]]:
+    """The totals of these months. The whole site's are read a month at a time, since each has many rows."""
+    if not months or (keys is None and not visibility.private):
+        return {month: _totals(month) for month in months}
+    found: dict[date, list[Item]] = {month: [] for month in months}
+    for month, line in billed_by_month(_selection(min(months), max(months), keys), visibility):
+        found.get(month, []).extend(_by_currency(month, line.key, line))
+    return found
+
+
+def _placed(lines: list[StatementLine]) -> list[StatementLine]:
+    """Gives the lines of a draft their projects and cost centres, as they stand."""
+    tree = project_tree()
+    for line in lines:
+        line.within = place_of(line, tree)
+        line.cost_centre = project.cost_centre if (project := tree.get(line.project)) else ""
+    return sorted(lines, key=_key)
+
+
+def _grouped(rows: Iterable[Any]) -> dict[object, list[Any]]:
     return {key: list(group) for key, group in groupby(sorted(rows, key=_key), _key)}
 
 
@@ -201,44 +286,178 @@ def _lines(items: Iterable[Item]) -> list[StatementLine]:
     return lines
 
 
-def _adjustments(before: date) -> list[StatementLine]:
+def _adjustable(before: date) -> list[date]:
+    return [month for month in _closed() if timezone.localdate() - KEPT <= month < before]
+
+
+def _adjustments(before: date, keys: Keys = None) -> list[StatementLine]:
     def change(now: float, billed: Decimal, step: Decimal) -> Decimal:
         """Zero while what was billed is still a fair rounding, so that noise around half a cent moves nothing."""
         return 0 * step if abs(now - float(billed)) <= float(step) / 2 + NOISE else rounded(now, step) - billed
 
-    found = []
-    for month in (month for month in _closed() if timezone.localdate() - KEPT <= month < before):
-        billed, ledger = _grouped(StatementLine.objects.filter(month=month)), _grouped(_totals(month))
-        for key in {*billed, *ledger}:
-            old, new = billed.get(key, []), ledger.get(key, [])
-            hours = change(sum(i.gpu_hours for i in new), sum((i.gpu_hours for i in old), Decimal()), HOUR_STEP)
-            cost = change(sum(i.cost for i in new), sum((i.cost for i in old), Decimal()), CENT)
-            if hours or cost:
-                names = {name: getattr((old or new)[0], name) for name in ("project", "currency")}
-                found.append(StatementLine(month=month, gpu_hours=hours, cost=cost, **names))
+    found, months = [], _adjustable(before)
+    stored = _named(StatementLine.objects.filter(month__in=months), keys).order_by("pk")
+    billed = _grouped(stored.values_list("month", "project", "currency", "gpu_hours", "cost", named=True))
+    ledger = _grouped(item for items in _ledger(months, keys).values() for item in items)
+    for key in {*billed, *ledger}:
+        old, new = billed.get(key, []), ledger.get(key, [])
+        hours = change(sum(i.gpu_hours for i in new), sum((i.gpu_hours for i in old), Decimal()), HOUR_STEP)
+        cost = change(sum(i.cost for i in new), sum((i.cost for i in old), Decimal()), CENT)
+        if hours or cost:
+            names = {name: getattr((old or new)[0], name) for name in ("month", "project", "currency")}
+            found.append(StatementLine(gpu_hours=hours, cost=cost, **names))
     return found
 
 
-def _runs(month: date, project: str | None, visibility: Visibility) -> Iterator[Item]:
+def _named(lines: QuerySet[StatementLine], keys: Collection[str] | None) -> QuerySet[StatementLine]:
+    """The databases do not fold case as Python does."""
+    if keys is None:
+        return lines
+    names = lines.values_list("project", flat=True).distinct()
+    return lines.filter(project__among={name for name in names if name.casefold() in keys})
+
+
+# The part that a viewer sees under privacy.
+
+
+def _led_keys(visibility: Visibility) -> set[str]:
+    return {name.casefold() for _, name in visibility.led} | visibility.named
+
+
+def _of_own_names(visibility: Visibility) -> QuerySet[LineShare]:
+    return LineShare.objects.filter(owner__in={name for _, name in visibility.own or ()})
+
+
+def _shows(visibility: Visibility, item: Item) -> bool:
+    return visibility.shows(item.provider_id, item.owner, item.project)
+
+
+def _read_shares(shares: QuerySet[LineShare]) -> Iterator[tuple[int, Item]]:
+    """Each with its statement's id."""
+    rows = shares.values_list("statement", "provider_id", "owner", "month", "project", "currency", *FIGURES)
+    for pk, provider_id, owner, month, project, currency, hours, cost, *not_billed in rows:
+        yield pk, Item(month, project, currency, hours, cost, not_billed, provider_id=provider_id, owner=owner)
+
+
+def _frozen(ids: Collection[int], visibility: Visibility, subject: Subject) -> dict[int, list[StatementLine]]:
+    """By the id of a closed statement."""
+    stored, found = StatementLine.objects.filter(statement__in=list(ids)), {pk: list[Any]() for pk in ids}
+    led, own = _led_keys(visibility), _of_own_names(visibility).filter(statement__in=list(ids))
+    if subject.tree:  # a site's lines are too many to load whole
+        for row in stored.values_list("pk", "statement", "project", "within", "cost_centre", named=True):
+            found[row.statement].append(row)
+        stored = stored.filter(pk__among={row.pk for rows in found.values() for row in subject.chosen(rows)})
+    elif visibility.private:
+        stored = _named(stored, {*led, *own.values_list("key", flat=True).distinct()})
+    else:
+        stored = _named(stored, subject.keys)
+    found = {pk: [] for pk in ids}
+    for line in stored.order_by("pk"):
+        found[line.statement_id].append(line)
+    found = {pk: subject.chosen(lines) for pk, lines in found.items()}
+    if not visibility.private:
+        return found
+    keys = {line.project.casefold() for lines in found.values() for line in lines} - visibility.named
+    shares: dict[tuple[int, str, date], list[Item]] = defaultdict(list)
+    coordinated = LineShare.objects.filter(statement__in=list(ids), key__among=keys & led)
+    for pk, item in (*_read_shares(coordinated), *_read_shares(own.filter(key__among=keys - led))):
+        shares[pk, item.project.casefold(), item.month].append(item)
+    project = project_tree().get(subject.tree)
+    leads_it = project is not None and project.key in visibility.leads - visibility.partly
+    for pk, lines in found.items():
+        found[pk] = seen = list[StatementLine]()
+        for (key, month), group in groupby(lines, lambda line: (line.project.casefold(), line.month)):
+            whole, items = list(group), shares[pk, key, month]
+            shown = [item for item in items if _shows(visibility, item)]
+            all_of_it = key in visibility.named or (key in led and items and len(shown) == len(items))
+            seen += whole if all_of_it else [_like(line, whole[0]) for line in _lines(shown)]
+        if leads_it and subject == Subject(tree=subject.tree):
+            seen += _rest(lines, seen)
+    return found
+
+
+def _like(part: StatementLine, whole: StatementLine) -> StatementLine:
+    part.within, part.cost_centre = whole.within, whole.cost_centre
+    return part
+
+
+def _rest(lines: list[StatementLine], seen: list[StatementLine]) -> list[StatementLine]:
+    """What a project was billed for names that have left it since. Its lead gets the amount, and no names."""
+    rest: dict[tuple[date, str], StatementLine] = {}
+    for sign, line in (*((1, line) for line in lines), *((-1, line) for line in seen)):
+        if (key := (line.month, line.currency)) not in rest:
+            nothing = dict.fromkeys(FIGURES, Decimal())
+            rest[key] = StatementLine(month=line.month, project=OTHERS, currency=line.currency, within=[], **nothing)
+        for name in FIGURES:
+            setattr(rest[key], name, getattr(rest[key], name) + sign * getattr(line, name))
+    return sorted((line for line in rest.values() if any(getattr(line, name) for name in FIGURES)), key=_key)
+
+
+def _waiting(before: date, keys: Keys, visibility: Visibility) -> list[StatementLine]:
+    """The adjustments that the viewer sees."""
+    if not visibility.private:
+        return _adjustments(before, keys)
+    led, tree = _led_keys(visibility), project_tree()
+    now = [item for items in _ledger(_adjustable(before), keys, visibility).values() for item in items]
+    theirs = {*led, *_of_own_names(visibility).values_list("key", flat=True).distinct()}
+    theirs.update(item.project.casefold() for item in now)
+    lines = _adjustments(before, frozenset(theirs if keys is None else theirs & keys))
+    shares = LineShare.objects.filter(
+        statement__in=Statement.objects.all(),
+        month__in={line.month for line in lines},
+        key__among={line.project.casefold() for line in lines} - visibility.named,
+    )
+    billed, ledger, found = _grouped(item for _, item in _read_shares(shares)), _grouped(now), []
+    for line in lines:
+        key, old, new = line.project.casefold(), billed.get(_key(line), []), ledger.get(_key(line), [])
+        shown = [item for item in old if _shows(visibility, item)]
+        project = tree.get(key)
+        sources = [source for source in project.sources if source.name.casefold() == key] if project else []
+        all_of_it = len(shown) == len(old) and all((it.provider_id, it.name) in visibility.led for it in sources)
+        if not (key in visibility.named or (key in led and all_of_it)):
+            line.gpu_hours = rounded(sum(i.gpu_hours for i in new) - sum(i.gpu_hours for i in shown), HOUR_STEP)
+            line.cost = rounded(sum(i.cost for i in new) - sum(i.cost for i in shown), CENT)
+        if line.gpu_hours or line.cost:
+            found.append(line)
+    return found
+
+
+# The runs behind the lines.
+
+
+def _runs(month: date, keys: Keys, visibility: Visibility) -> Iterator[Item]:
     name_of = catalog.current().label
-    for run, provider, line in itemised(_selection(month, project), visibility):
-        if project is None or run.project.casefold() == project.casefold():
-            about = (run.attempt, run.provider, provider, run.label, run.name, run.owner, name_of(run.model))
-            yield from _by_currency(month, run.project, line, *about, run.started, run.until)
+    for run, provider, line in itemised(_selection(month, month, keys), visibility):
+        about = (run.attempt, run.provider, provider, run.label, run.name, run.owner, name_of(run.model))
+        yield from _by_currency(month, run.project, line, *about, run.started, run.until)
 
 
-def _draft_items(month: date, adjusting: list[StatementLine], project: str | None, seen: Visibility) -> Iterator[Item]:
-    yield from _runs(month, project, seen)
-    keys = {_key(line) for line in adjusting if project is None or line.project.casefold() == project.casefold()}
-    for earlier in sorted({line.month for line in adjusting if _key(line) in keys}, reverse=True):
-        frozen = _unpacked(ItemBatch.objects.filter(month=earlier), project, seen)
+def _draft_items(month: date, adjusting: list[StatementLine], wanted: Keys, seen: Visibility) -> Iterator[Item]:
+    yield from _runs(month, wanted, seen)
+    keys = set(map(_key, adjusting))
+    for earlier in sorted({line.month for line in adjusting}, reverse=True):
+        names = frozenset(line.project.casefold() for line in adjusting if line.month == earlier)
+        frozen = _unpacked(ItemBatch.objects.filter(month=earlier), names, seen)
         billed = {(_key(item), item.attempt): item for item in frozen if _key(item) in keys}  # the latest of each
-        now = {(_key(item), item.attempt): item for item in _runs(earlier, project, seen) if _key(item) in keys}
+        now = {(_key(item), item.attempt): item for item in _runs(earlier, names, seen) if _key(item) in keys}
         for key, item in (billed | now).items():
             old, new = (side[key].after if key in side else (0, 0) for side in (billed, now))
             hours, cost = new[0] - old[0], new[1] - old[1]
             if max(abs(hours), abs(cost)) > NOISE:
                 yield msgspec.structs.replace(item, gpu_hours=hours, cost=cost, not_billed=[0, 0, 0], before=old)
+
+
+def _summing(items: Iterable[Item], shares: dict[tuple[Any, ...], list[float]]) -> Iterator[Item]:
+    """Passes the items on, since a month has too many to keep."""
+    for item in items:
+        sums = shares.setdefault((item.month, item.project, item.currency, item.provider_id, item.owner), [0] * 5)
+        sums[:] = map(add, sums, (item.gpu_hours, item.cost, *item.not_billed))
+        yield item
+
+
+def _share(names: tuple[Any, ...], sums: list[float]) -> LineShare:
+    fields = zip(("month", "project", "currency", "provider_id", "owner", *FIGURES), (*names, *sums), strict=True)
+    return LineShare(key=names[1].casefold(), **dict(fields))
 
 
 def _packed(items: Iterable[Item]) -> Iterator[ItemBatch]:
@@ -248,9 +467,9 @@ def _packed(items: Iterable[Item]) -> Iterator[ItemBatch]:
                 yield ItemBatch(month=month, project=project, items=msgspec.msgpack.encode(some))
 
 
-def _unpacked(batches: QuerySet[ItemBatch], project: str | None, visibility: Visibility) -> Iterator[Item]:
+def _unpacked(batches: QuerySet[ItemBatch], keys: Keys, visibility: Visibility) -> Iterator[Item]:
     batches = batches.filter(statement__unfinished=False)
-    batches = batches if project is None else batches.filter(project=project.casefold())
+    batches = batches if keys is None else batches.filter(project__among=keys)
     for packed in batches.order_by("statement__number", "pk").values_list("items", flat=True):
         items = msgspec.msgpack.decode(packed, type=list[Item])
-        yield from (item for item in items if visibility.shows(item.provider_id, item.owner, item.project))
+        yield from (item for item in items if _shows(visibility, item))

@@ -19,6 +19,8 @@ from dashboard.alerts.models import Alert, RuleSettings, Severity
 from dashboard.links import link
 from fleet.clusters import once
 from fleet.models import Quota
+from fleet.permissions import Leadership
+from fleet.projects import Project, project_tree
 from fleet.providers.reports import LIVE_STATES, JobState
 from jobs.models import Job
 from jobs.usage.budgets import budget_statuses
@@ -62,9 +64,19 @@ class _Members:
     def of(self, project: str, provider_id: int | None = None) -> list[int]:
         return self.people(item for item in self._by_project[project] if provider_id in (None, item[0]))
 
-    def of_any_case(self, project: str) -> list[int]:
-        alike = (names for name, names in self._by_project.items() if name.casefold() == project.casefold())
-        return self.people(item for names in alike for item in names)
+    def of_budget(self, name: str) -> list[int]:
+        """Those who may see it: whoever works in the project itself, and whoever leads all of it."""
+        project = project_tree().get(name)
+        keys = project.keys if project else {name.casefold()}
+        members = (item for its, names in self._by_project.items() if its.casefold() in keys for item in names)
+        return sorted({*self.people(members), *(self._leads(project) if project else ())})
+
+    def _leads(self, project: Project) -> list[int]:
+        line, users = list(project.line()), self.context.audience.users
+        ids = {pk for above in line for pk in above.named_leads | above.group_leads}
+        sources = (source for above in line for source in above.sources)
+        ids.update(self.people((source.provider_id, name) for source in sources for name in source.coordinators))
+        return [pk for pk in ids if pk in users and users[pk].as_actor().leadership(project) is Leadership.WHOLE]
 
 
 def _will_notify(severity: Severity, alert: Alert | None) -> bool:
@@ -124,7 +136,7 @@ def spent_budgets(context: EvaluationContext, rule: RuleSettings, unresolved: Un
         if share is not None and (severity := _limit_severity(share, rule, unresolved.get(key))):
             people = [budget.user_id] if budget.user_id else []
             if not people and _will_notify(severity, unresolved.get(key)):
-                people = members.of_any_case(budget.subject)
+                people = members.of_budget(budget.subject)
             amounts = (status.used or 0, budget.limit)
             used, limit = (f"{value:,.2f}" if budget.currency else _figure(value) for value in amounts)
             detail = (

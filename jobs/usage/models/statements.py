@@ -39,6 +39,33 @@ class StatementLine(models.Model):
     suspended_gpu_hours = models.DecimalField(max_digits=20, decimal_places=4, default=0)
     uncertain_gpu_hours = models.DecimalField(max_digits=20, decimal_places=4, default=0)
     unknown_size_hours = models.DecimalField(max_digits=20, decimal_places=4, default=0)
+    # As at closing: the project that the name is or is joined to, and then those above it. None if that was not kept.
+    within = models.JSONField(null=True)
+    cost_centre = models.CharField(max_length=64, blank=True, default="")
+
+    @property
+    def belongs_to(self) -> str:
+        return self.within[0] if self.within else ""
+
+
+class LineShare(models.Model):
+    """The sum of one owner's items in a line. Someone who sees only a part of a statement reads that from these."""
+
+    statement = models.ForeignKey(Statement, models.CASCADE, related_name="+", db_index=False)
+    month = models.DateField()
+    key = models.TextField(blank=True)  # the project, casefolded
+    project = models.CharField(max_length=255, blank=True)  # as its provider spells it
+    currency = models.CharField(max_length=16, blank=True)
+    provider_id = models.BigIntegerField()
+    owner = models.CharField(max_length=255, blank=True)
+    gpu_hours = models.FloatField()
+    cost = models.FloatField()
+    suspended_gpu_hours = models.FloatField()
+    uncertain_gpu_hours = models.FloatField()
+    unknown_size_hours = models.FloatField()
+
+    class Meta:
+        indexes = [models.Index(fields=["statement", "key"]), models.Index(fields=["owner", "statement"])]
 
 
 class ItemBatch(models.Model):

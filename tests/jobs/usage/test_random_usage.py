@@ -21,7 +21,7 @@ from jobs.models import Attempt, GpuUse, Job
 from jobs.permissions import EVERYONE, OTHERS, Visibility
 from jobs.usage.figures import OUTCOMES
 from jobs.usage.models import Price
-from jobs.usage.reports import GROUPINGS, Selection, itemised, report
+from jobs.usage.reports import GROUPINGS, Selection, itemised, owner_report, report
 from tests.jobs.usage.helpers import at
 
 STEP = timedelta(minutes=15)
@@ -190,6 +190,7 @@ def test_reports_equal_a_brute_force_sum(store, change, drawn, edges, names, pri
         with override_settings(TIME_ZONE=zone):
             found = report(chosen, *GROUPINGS)
             items = [line.gpu_hours or 0 for *_, line in itemised(chosen)]
+            assert_ranked_alike(chosen)
         transaction.set_rollback(True)
     facts = [fact for runs in histories for fact in facts_of_ended(runs)]
     assert flat(found) == pytest.approx(brute_force(facts, zone, chosen, price_change), abs=1e-6)
@@ -233,6 +234,18 @@ def facts_of_live(reports, provider, polls, horizon, now, measured):
     yield horizon, names, {"running" if last.started_at else "waiting": last.tasks}
     for _ in range(0 if last.blocked else last.tasks):
         yield last.submitted_at, names, {"wait": (last.started_at or horizon) - last.eligible_at}
+
+
+def assert_ranked_alike(chosen, visibility=EVERYONE):
+    """The quick ranking gives the rows of the whole report."""
+    whole = report(chosen, "owner", "month", visibility=visibility)
+    lines = whole.lines["owner"]
+    for place in range(len(lines) + 1):
+        found, count, most = owner_report(chosen, "month", slice(place, place + 1), visibility)
+        assert (count, most) == (len(lines), pytest.approx(lines[0].gpu_hours or 0 if lines else 0))
+        assert [line.key for line in found.lines["owner"]] == [line.key for line in lines[place : place + 1]]
+        for ours, theirs in zip([found.total, *found.lines["owner"]], [whole.total, *lines[place:]], strict=False):
+            assert figures_of(ours) == pytest.approx(figures_of(theirs), abs=1e-4)
 
 
 def take_readings(provider, native_id, gpu_hours, moment):
@@ -294,6 +307,7 @@ def test_live_runs_equal_a_brute_force_sum_and_their_items(script, add_script, s
             for side in (flat(found), brute_force(facts, zone, chosen, price_change, viewer))
         )
         assert figures == pytest.approx(wanted, abs=1e-4), (viewer, chosen)
+        assert_ranked_alike(chosen, viewers[viewer])
         if viewer != "private":
             items = Counter()
             for *_, line in itemised(chosen, viewers[viewer]):
