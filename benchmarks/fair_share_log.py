@@ -32,6 +32,7 @@ class Job:
     patience: float
     wait: int = -1
     cancelled: bool = False
+    quota_wait: int = 0  # the part of its wait in which its user was at the limit
 
 
 def submissions(count, rng):
@@ -62,13 +63,16 @@ def submissions(count, rng):
     return jobs
 
 
-def schedule(jobs, capacity):
+def schedule(jobs, capacity, quota):
     """Light users first. The first job that does not fit has its GPUs kept, and others may fill the gap."""
     coming, lines, running = deque(jobs), defaultdict(deque), []
     usage, held, free, now = defaultdict(float), defaultdict(int), capacity, 0
+    at_limit = []
     while coming or lines:
         later = min(coming[0].submit if coming else math.inf, running[0][0] if running else math.inf)
-        now = max(math.ceil(later / CYCLE) * CYCLE, now + CYCLE)
+        before, now = now, max(math.ceil(later / CYCLE) * CYCLE, now + CYCLE)
+        while at_limit:
+            at_limit.pop().quota_wait += now - before
         while running and running[0][0] <= now:
             _, _, size, user = heapq.heappop(running)
             free, held[user] = free + size, held[user] - size
@@ -82,7 +86,8 @@ def schedule(jobs, capacity):
                 job = line[0]
                 if job.submit + job.patience < now:
                     job.wait, job.cancelled = int(job.patience), True
-                elif held[job.user] and held[job.user] + job.size > capacity // 3:
+                elif held[job.user] and held[job.user] + job.size > quota:
+                    at_limit += line
                     break
                 elif job.size <= free and now + job.limit <= kept_from:
                     job.wait, free = now - job.submit, free - job.size
@@ -109,7 +114,7 @@ def _when_free(missing, running):
 def log_text(count, seed=1):
     jobs = submissions(count, random.Random(seed))
     for partition, capacity in PARTITIONS.items():
-        schedule([job for job in jobs if job.partition == partition], capacity)
+        schedule([job for job in jobs if job.partition == partition], capacity, capacity // 3)
     lines = []
     for job in sorted(jobs, key=lambda job: job.submit + job.wait + job.run):
         run, given, status = (-1, -1, 5) if job.cancelled else (job.run, job.size, 1)

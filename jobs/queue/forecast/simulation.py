@@ -61,18 +61,23 @@ class Profile:
 
     def place(self, size: float, duration: float, not_before: float = 0) -> float:
         """Gives a job the first gap that it fits, and returns its start, which is infinite if there is none."""
+        start, _ = self.first_gap(size, duration, not_before)
+        if start < np.inf:
+            self.take(start, start + duration, size)
+        return start
+
+    def first_gap(self, size: float, duration: float, not_before: float = 0) -> tuple[float, float]:
+        """When a job would start, and how many GPUs it would leave free at that moment."""
         first = self._step_at(not_before) if not_before > 0 else 0
-        start = end = np.inf
+        start = end = spare = np.inf
         for time, free in zip(self.times[first:], self.free[first:], strict=True):
             if time >= end:
                 break
             if free < size:
-                start = end = np.inf
+                start = end = spare = np.inf
             elif start > time:
-                start, end = time, time + duration
-        if start < np.inf:
-            self.take(start, end, size)
-        return start
+                start, end, spare = time, time + duration, free - size
+        return start, spare
 
     def first_gaps(self, sizes: Floats, durations: Floats, not_before: Floats | None = None) -> Floats:
         """When each of these jobs would start if it were the only one to be placed."""
