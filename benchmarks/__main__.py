@@ -19,6 +19,7 @@ RUNS = {
     "metrics": ["metrics_cycle"],
     "queue": ["queue_outlook"],
     "forecast": ["forecast"],
+    "replay": ["replay", "replay_speed --size large", "replay_speed --size large --embedded"],
     "suspects": ["suspects", "suspects.review"],
     "medium": [
         "pages --size medium --embedded",

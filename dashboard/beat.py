@@ -24,6 +24,7 @@ PERIODIC_TASKS = {
     "dashboard.alerts.tasks.evaluate": (1, 5),
     "dashboard.alerts.tasks.remind_of_lapsing_tokens": (60, 3600),
     "dashboard.people.tasks.link_later_owners": (20, 120),
+    "dashboard.capacity.replay.tasks.replay": (15, 30),
     "fleet.tasks.finish_deletions": (300, 3600),
     "dashboard.tasks.prune": (600, 3600),
     "jobs.failures.suspects.tasks.review": (10, 15),

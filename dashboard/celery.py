@@ -20,6 +20,7 @@ POLL_TASKS = [
     "jobs.usage.tasks",
     "dashboard.alerts.tasks",
     "dashboard.people.tasks",
+    "dashboard.capacity.replay.tasks",
     "dashboard.tasks",
 ]
 

@@ -19,6 +19,7 @@ from fleet.batches import delete_in_steps
 from fleet.metrics import history
 from fleet.models import Action, AuditEntry, CardChange, Fault, Machine, Node, NodeEvent, NodeInterval
 from jobs.capacity.demand.recording import expired_days
+from jobs.capacity.replay.models import Replay
 from jobs.efficiency.summaries import mark_lapsed
 from jobs.failures.suspects.models import Suspect
 from jobs.models import Job, JobEvent
@@ -54,6 +55,7 @@ def prune() -> None:
         SetupLink.objects.filter(expires_at__lt=now),
         Session.objects.filter(expire_date__lt=now),
         Suspect.objects.filter(cleared_at__lt=cutoff),
+        Replay.objects.filter(asked_at__lt=cutoff),
         expired_forecasts(now),
         expired_days(),
         reservations.expired_rows(cutoff),

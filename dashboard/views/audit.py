@@ -65,6 +65,7 @@ KINDS = {
     "alert": Kind("Alert", "alerts"),
     "request": Kind("Request for time", "extension_requests"),
     "gpu_request": Kind("Request for GPUs", "reservation_requests"),
+    "replay": Kind("What if", "replays"),
     "policy": Kind("Reclaim policy", "reclaim"),
     "provider": Kind("Provider", "providers"),
     "person": Kind("Person", "people", admins_page=True),

@@ -13,6 +13,7 @@ from dashboard.reservation_requests.models import ReservationRequest
 from dashboard.wall.models import Display
 from fleet import catalog
 from fleet.models import Fault, GpuSpelling, Identity, Node
+from jobs.capacity.replay.models import Replay
 from jobs.failures.models import SiteRule
 from jobs.models import Job, Sweep
 from jobs.sweeps.rerun import select_failed
@@ -68,6 +69,8 @@ def prepared(provider, slurm, poll, person, api, work, measure):
     ids |= {"sweep": Sweep.objects.get().pk, "task": Job.objects.get(state="failed").pk}
     ids["sweep_attempt"] = select_failed(Sweep.objects.get()).attempt
     ids["cause_rule"] = SiteRule.objects.create(phrase="a phrase", kind="network", whose="site", evidence="it is").pk
+    asked = {"provider": provider, "first_day": now.date(), "last_day": now.date(), "remove_nodes": ["gpu01"]}
+    ids["replay"] = Replay.objects.create(**asked, state="done", stored_result='{"verdict":"too_little_history"}').pk
     ids["wall_secret"] = Display.add("Lobby").split("/")[2]
     ids["display"] = Display.objects.get().pk
     ids["project"] = targets["job"].project

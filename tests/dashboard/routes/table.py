@@ -270,6 +270,15 @@ ROUTES |= {
     'POST /api/v1/project_settings/remove {{"name":"faculty"}}': ADMIN,
 }
 
+# What if
+ROUTES |= {
+    **{f"GET /capacity/replays/{page}": SIGNED_IN for page in ("", "{replay}/", "{replay}.csv", "{replay}/progress/")},
+    **{f"GET /api/v1/capacity/replays{part}": SIGNED_IN for part in ("", "/{replay}", "/{replay}.csv")},
+    **{f"POST /capacity/replays/{what}": OPERATOR for what in ("", "{replay}/cancel/")},
+    'POST /api/v1/capacity/replays {{"add_gpus":8}}': OPERATOR,
+    "POST /api/v1/capacity/replays/{replay}/cancel": OPERATOR,
+}
+
 # The demo
 ROUTES["GET /outbox/"] = NOBODY  # outside the demo
 

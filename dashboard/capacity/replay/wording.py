@@ -1,0 +1,83 @@
+"""A replay's result in sentences, for the page, the API and the file alike."""
+
+from fleet.providers.utils.text import duration
+from jobs.capacity.replay.results import (
+    DAY,
+    FEWEST_DAYS,
+    FEWEST_JOBS,
+    LEAST_OVERLAP,
+    NEGLIGIBLE_WAIT,
+    Answer,
+    Check,
+    Match,
+    Order,
+    Policy,
+    Result,
+    SizeChange,
+    SizeMatch,
+    Verdict,
+)
+
+FIGURES = {"mean": "Mean wait", "median": "Median wait", "p90": "90% started within"}
+_NOUNS = {"mean": "mean wait", "median": "median wait", "p90": "time within which 90% started"}
+_ORDERS = {
+    Order.FIRST_COME: "jobs start in the order of asking, with backfilling",
+    Order.FAIR_SHARE: "those who have used least go first, with backfilling",
+    Order.WHATEVER_FITS: "the oldest job that fits starts",
+}
+
+
+def summary(result: Result) -> str:
+    if result.answer:
+        return _change(result.answer, hardly_waited=result.verdict is Verdict.NO_WAITS)
+    return f"No answer. {_mismatch(result.match) if result.match else _shortage(result)}"
+
+
+def policy_text(policy: Policy) -> str:
+    slack = f", and each job blocks its GPUs for {policy.slack:.0%} longer than it ran" if policy.slack else ""
+    return _ORDERS[policy.order] + slack
+
+
+def size_text(size: SizeChange | SizeMatch) -> str:
+    if size.most_gpus is None:
+        return f"Over {size.least_gpus - 1}"
+    return str(size.most_gpus) if size.least_gpus == size.most_gpus else f"{size.least_gpus} to {size.most_gpus}"
+
+
+def _change(answer: Answer, *, hardly_waited: bool) -> str:
+    before, after = answer.before.waits, answer.after.waits
+    if not (before and after):
+        return f"None of the {answer.unfit_jobs:,} jobs could have run."
+    if max(before.mean, after.mean) < NEGLIGIBLE_WAIT:
+        text = "Jobs hardly waited for GPUs, and would hardly have waited with this change."
+    elif duration(before.mean) == duration(after.mean):
+        text = f"The mean wait for GPUs would have stayed at {duration(before.mean)}."
+    else:
+        moved = "fallen" if after.mean < before.mean else "risen"
+        text = f"The mean wait for GPUs would have {moved} from {duration(before.mean)} to {duration(after.mean)}."
+        if hardly_waited:
+            text += " Jobs hardly waited in this period, so such waits could not be checked against real ones."
+    if unfit := answer.unfit_jobs:
+        text += f" That leaves out {unfit:,} job{'s' * (unfit > 1)} that could not have run at all."
+    return text
+
+
+def _mismatch(match: Match) -> str:
+    if failed := next((check for check in match.checks if not check.passed), None):
+        return f"The replay of the real fleet is too far from what happened: {_miss(failed)}."
+    return (
+        f"The replay of the real fleet has only {match.overlap:.0%} of the waiting on the "
+        f"{'days' if match.stretch_days == 1 else 'weeks'} when it happened, and needs {LEAST_OVERLAP:.0%}."
+    )
+
+
+def _miss(check: Check) -> str:
+    return f"its {_NOUNS[check.figure]} is {duration(check.replayed)}, and the real one was {duration(check.real)}"
+
+
+def _shortage(result: Result) -> str:
+    if not result.scope:
+        return "gpudeck did not know these nodes and their jobs at any time in this period."
+    if (seconds := result.scope.until - result.scope.since) < FEWEST_DAYS * DAY:
+        return f"gpudeck knew the nodes for {duration(seconds)} of this period, and a replay needs {FEWEST_DAYS} days."
+    return f"These GPUs had {result.jobs:,} jobs whose wait is known, and a replay needs {FEWEST_JOBS}."
