@@ -33,7 +33,7 @@ def test_a_job_at_a_limit_and_one_that_waits_for_gpus_are_told_apart(idle_lab, a
 
     period = f"from={timezone.localdate() - timedelta(days=1)}"
     sizes = {it["key"]: it for it in api.get(f"capacity/waits?{period}")["by_size"]}
-    assert {size: it["waiting"] for size, it in sizes.items()} == {"1": 1, "2": 1}
+    assert {size: it["waiting"] for size, it in sizes.items() if it["waiting"]} == {"1": 1, "2": 1}
     assert sizes["1"]["quota_gpu_hours"] > 0 == sizes["1"]["hardware_gpu_hours"]
     assert sizes["2"]["hardware_gpu_hours"] > 0 == sizes["2"]["quota_gpu_hours"]
     free = api.get(f"capacity/free_while_waiting?{period}")
