@@ -49,18 +49,21 @@ def ended(number, end, provider, owner, project, model):
     return run
 
 
-def any_ended(number, end, providers):
-    owner = chance.randrange(OWNERS)
-    names = f"user{owner}", f"project{owner % PROJECTS}", chance.choice(MODELS)
-    return ended(number, end, providers[owner % len(providers)], *names)
+def usual_names(person):
+    return f"user{person}", f"project{person % PROJECTS}"
+
+
+def any_ended(number, end, providers, names=usual_names):
+    person = chance.randrange(OWNERS)
+    return ended(number, end, providers[person % len(providers)], *names(person), chance.choice(MODELS))
 
 
 @transaction.atomic
-def add_year(count, providers, today):
-    """At least `count` jobs in each year, up to the end of `today`."""
+def add_year(count, providers, today, names=usual_names):
+    """At least `count` jobs in each year, up to the end of `today`. `names` gives a person's owner and project."""
     first, weekly = today.toordinal() - DAYS + 1, WEEK * -(-count // YEAR)
     begin, length = midnight(first, ZONE), WEEK * 86_400_000
-    runs = [any_ended(number, begin + length * number // weekly, providers) for number in range(weekly)]
+    runs = [any_ended(number, begin + length * number // weekly, providers, names) for number in range(weekly)]
     ledger.save({}, runs)
     Total.objects.all().delete()
     if connection.vendor == "postgresql":
