@@ -26,7 +26,8 @@ def accounts() -> list[Record]:
         line = (name, _PARENTS[name])
         return [{"name": COORDINATORS[above], "direct": above == name} for above in line if above in COORDINATORS]
 
-    return [{"name": name, "description": DESCRIPTIONS[name], "coordinators": coordinators(name)} for name in _PARENTS]
+    own = ({"name": name, "description": DESCRIPTIONS[name], "coordinators": coordinators(name)} for name in _PARENTS)
+    return [{"name": "root"}, *own]
 
 
 def associations(world: World) -> list[Record]:

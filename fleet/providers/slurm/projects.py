@@ -23,7 +23,9 @@ def fetch_projects(cluster: Cluster, downloads: Downloads) -> ProjectListing:
     everywhere = read_associations(cluster, downloads)
     associations = of_this_cluster(cluster, everywhere, lambda: read_claims(cluster, downloads))
     parents = {item.account: item.parent_account or "" for item in associations if not item.user}
-    if ROOT not in parents:
+    users = {item.user for item in associations if item.user}
+    # Under PrivateData=users, Slurm shows a user only their own associations. 22.05 adds the accounts above them.
+    if ROOT not in parents or (len(users) < 2 and ROOT not in users):
         advice = "With PrivateData=users, gpudeck's Slurm user needs AdminLevel=Operator."
         raise ProviderError(Cause.FORBIDDEN, f"Slurm does not show the tree of accounts. {advice}")
     members = defaultdict(set)
@@ -32,8 +34,8 @@ def fetch_projects(cluster: Cluster, downloads: Downloads) -> ProjectListing:
             members[item.account].add(item.user)
     notices: list[str] = []
     found = _unless(_REFUSALS, notices, "Coordinators", lambda: cluster.ask(lambda source: source.accounts()))
-    if not (found or notices):  # sacctmgr 22.05 exits 0 when it is refused
-        notices.append("Coordinators could not be read. PrivateData=accounts hides them from all but operators.")
+    if not (notices or any(item.name == ROOT for item in found)):  # a coordinator is shown their own accounts
+        notices.append("Coordinators could not be read for all accounts, which takes AdminLevel=Operator here.")
     accounts = {item.name: item for item in found if item.name != ROOT}
     # Fair-share is the controller's, whose failure must not keep a removed coordinator in place.
     shares = _shares(_unless(tuple(Cause), notices, "Fair-share", lambda: read_shares(cluster, downloads)), parents)
@@ -69,9 +71,9 @@ def _unless(causes: Sequence[Cause], notices: list[str], what: str, read: Callab
 
 
 def _shares(records: list[schemas.Share], parents: Mapping[str, str]) -> dict[str, list[Share]]:
-    """By account. Empty under priority/basic, where shares decide nothing."""
+    """By account. Empty under priority/basic, where Slurm works out neither use nor factors."""
     factors = fair_share_factors(records)
-    if not factors:
+    if not (factors or any(number_at(record.usage_normalized) for record in records)):
         return {}
     by_holder = {record.holder: record for record in records}
     own: dict[tuple[str, str], list[Share]] = defaultdict(list)

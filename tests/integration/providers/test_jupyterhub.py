@@ -6,6 +6,7 @@ import pytest
 
 from fleet import config
 from fleet.actions import engine
+from fleet.models import ProjectSource
 from fleet.providers.jupyterhub.adapter import JupyterHubAdapter
 from jobs.models import Attempt, Job
 from tests.support.tools import wait_for
@@ -108,3 +109,12 @@ def test_the_connection_test(hub_lab):
     assert [found.level for found in config.test_connection(JupyterHubAdapter, good)] == ["ok"]
     [refused] = config.test_connection(JupyterHubAdapter, good | {"token": "wrong"})
     assert "refused the token" in refused.text
+
+
+@pytest.mark.parametrize("token", ["TOKEN", "READ_TOKEN"])
+def test_the_groups_are_projects(connect, poll, monkeypatch, token):
+    monkeypatch.setattr("fleet.providers.jupyterhub.client.PAGE_SIZE", 2)
+    connect(token)
+    poll("projects")
+    listed = ProjectSource.objects.filter(listed=True, kind="group")
+    assert dict(listed.values_list("name", "members")) == {"vision": ["alice", "carol"], "nlp": ["bob"]}

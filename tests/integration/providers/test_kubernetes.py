@@ -13,7 +13,7 @@ from django.utils import timezone
 from dashboard.alerts.evaluation import evaluate
 from fleet import config
 from fleet.actions import engine
-from fleet.models import Action
+from fleet.models import Action, ProjectSource
 from fleet.providers.kubernetes.adapter import KubernetesAdapter
 from fleet.providers.kubernetes.jobs.indexes import INDEX
 from fleet.providers.kubernetes.nodes import CORDON_REASON
@@ -506,3 +506,21 @@ def test_only_the_failed_indexes_are_rerun_and_not_on_the_bad_node(lab, poll, ap
     made = api.get(f"actions/{action.pk}")["new_sweep_id"]
     assert api.get(f"sweeps/{made}")["counts"] == {"succeeded": len(failed)}
     assert rerun_failed(api, sweep).status_code == 409
+
+
+def test_the_namespaces_with_gpus_are_projects(lab, poll, add_provider):
+    def describe(text):
+        lab.patch("/api/v1/namespaces/nlp", {"metadata": {"annotations": {"kubernetes.io/description": text}}})
+
+    def listed(provider):
+        assert provider.feeds.values_list("error", "notices").get(name="projects") == ("", [])
+        return dict(ProjectSource.objects.filter(provider=provider, listed=True).values_list("name", "description"))
+
+    token = lab.account("of-nlp", {"nlp": ["gpudeck-read"]})
+    confined = add_provider(lab.settings(token=token, namespaces="nlp"), "confined", "kubernetes")
+    describe("Language")
+    try:
+        poll("jobs", "projects")
+    finally:
+        describe(None)
+    assert (listed(lab.provider), listed(confined)) == ({"vision": "", "nlp": "Language"}, {"nlp": ""})

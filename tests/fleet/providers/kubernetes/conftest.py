@@ -19,7 +19,7 @@ def connect(kube, add_provider, poll):
     def run(**settings):
         provider = add_provider(kube.settings(site="hpc", same_usernames=True, **settings), "k8s", "kubernetes")
         poll("nodes", "jobs")
-        poll("quotas")
+        poll("quotas", "projects")
         assert [feed.error for feed in provider.feeds.all() if feed.failures] == []
         return provider
 

@@ -1,0 +1,130 @@
+"""The accounts of real Slurm releases, against sacctmgr and sshare, and what Slurm lets a coordinator do."""
+
+import subprocess
+
+import pytest
+
+from fleet.actions import engine
+from fleet.models import ProjectSource
+from fleet.projects import project_tree
+from tests.support.lab import become
+from tests.support.tools import wait_for
+
+ROUTES = ("rest", "commands")
+
+
+def sacctmgr(lab, line, *more):
+    return [row.split("|") for row in lab.run("sacctmgr", "-inP", *line.split(), *more).splitlines()]
+
+
+def sshare(lab):
+    text = lab.run("sshare", "-anP", "--format=Account,User,RawShares,NormShares,NormUsage,FairShare")
+    rows = (line.strip().split("|") for line in text.splitlines())
+    return {(account, user): figures for account, user, *figures in rows}
+
+
+@pytest.fixture
+def lab(each_lab):
+    """carol coordinates science, which is above genes and pooled."""
+    sacctmgr(each_lab, "add account science fairshare=4", "description=life | earth")
+    try:
+        sacctmgr(each_lab, "add account genes parent=science fairshare=3")
+        sacctmgr(each_lab, "add account pooled parent=science fairshare=parent")
+        sacctmgr(each_lab, "add user bob account=genes partition=gpu")
+        sacctmgr(each_lab, "add user alice account=genes,pooled")
+        sacctmgr(each_lab, "add coordinator account=science names=carol")
+        wait_for(lambda: ("pooled", "alice") in sshare(each_lab), "the controller to hear of the accounts")
+        yield each_lab
+    finally:
+        sacctmgr(each_lab, "delete user alice,bob account=genes,pooled")
+        for name in ("genes", "pooled", "science"):
+            sacctmgr(each_lab, f"delete account {name}")
+
+
+def test_the_tree_its_people_and_their_shares(lab, add_provider, poll):
+    providers = {route: add_provider(getattr(lab, route), route) for route in ROUTES}
+
+    def read_between_two_calculations():
+        before = sshare(lab)
+        poll("projects")
+        return sshare(lab) == before and before
+
+    figures = wait_for(read_between_two_calculations, "fair-share to stand still")
+    associations = sacctmgr(lab, "show associations format=Account,User,ParentName")
+    parents = {name: parent for name, user, parent in associations if not user and name != "root"}
+    coordinated = {
+        name for name, users in sacctmgr(lab, "show accounts withcoord format=Account,Coordinators") if users
+    }
+    for route, provider in providers.items():
+        assert provider.feeds.values_list("error", "notices").get(name="projects") == ("", [])
+        stored = {row.name: row for row in ProjectSource.objects.filter(provider=provider)}
+        assert {name: row.parent or "root" for name, row in stored.items()} == parents
+        members = {(name, user) for name, row in stored.items() for user in row.members}
+        assert members == {(name, user) for name, user, _ in associations if user and name != "root"}
+        assert {name: row.coordinators for name, row in stored.items() if row.coordinators} == {"science": ["carol"]}
+        assert project_tree().coordinated_by(provider.pk, ["carol"]) == coordinated == {"science", "genes", "pooled"}
+        assert {name: row.description for name, row in stored.items() if row.description} == {"science": "life | earth"}
+
+        shares = {(name, share.get("user", "")): share for name, row in stored.items() for share in row.shares}
+        if (route, lab.release) == ("rest", "22.05"):  # it has no route for them
+            assert shares == {}
+            continue
+        assert shares.keys() == {key for key in figures if key[0] != "root"}
+        for key, share in shares.items():
+            raw, _, used, factor = figures[key]
+            assert str(share.get("shares", "parent")) == raw
+            for name, text in (("used", used), ("factor", factor)):
+                assert share.get(name) == (pytest.approx(float(text), abs=0.0006) if text else None), (key, name)
+        science = float(figures["science", ""][1])
+        # Under FairShare=parent, alice stands beside genes with 1 share against its 3.
+        due = {("science", ""): 1, ("genes", ""): 3 / 4, ("genes", "bob"): 3 / 8, ("pooled", "alice"): 1 / 4}
+        assert {key: shares[key]["due"] / science for key in due} == pytest.approx(due, abs=0.002)
+        assert "due" not in shares["pooled", ""]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_coordinator_stops_a_members_job_until_slurm_removes_them(route, each_lab, add_provider, poll, api_of, work):
+    lab, carol = each_lab, api_of("researcher", "carol")
+    prefix = {"command_prefix": [*lab.prefix, *become("dashboard")]}  # not root, as the lab's usual prefix is
+    add_provider((lab.rest if route == "rest" else lab.commands | prefix) | {"same_usernames": True})
+    first, second = (lab.submit("--gres=gpu:1", "--hold", user="bob", until="PENDING") for _ in range(2))
+    others = lab.submit("--gres=gpu:1", "--hold", until="PENDING")
+    sacctmgr(lab, "add coordinator account=nlp names=carol")
+    try:
+        poll("jobs", "projects")
+        assert carol.ask(others, "stop").status_code == 403  # alice's in vision, of which carol is only a member
+        action = work(carol.ask(first, "stop"))
+
+        def confirmed():
+            engine.advance(action.pk)
+            action.refresh_from_db()
+            return action.state == "confirmed"
+
+        wait_for(confirmed, "the stop to be confirmed")
+        assert lab.show(first)["JobState"] == "CANCELLED"
+    finally:
+        sacctmgr(lab, "remove coordinator account=nlp names=carol")
+    poll("projects")
+    assert carol.ask(second, "stop").status_code == 403
+    assert lab.show(second)["JobState"] == "PENDING"
+
+
+def test_a_coordinator_of_root_leads_what_the_release_lets_them_act_on(each_lab, add_provider, poll):
+    lab = each_lab
+    providers = [add_provider(getattr(lab, route), route) for route in ROUTES]
+    job_id = lab.submit("--gres=gpu:1", "--hold", until="PENDING")
+    sacctmgr(lab, "add coordinator account=root names=bob")
+    try:
+        poll("projects")
+        # The controller hears of changes in order, so once it has this one it knows the coordinator too.
+        sacctmgr(lab, "add account marker")
+        wait_for(lambda: ("marker", "") in sshare(lab), "the controller to hear of it")
+        rename = [*lab.prefix, *become("bob"), "scontrol", "update", f"JobId={job_id}", "Name=renamed"]
+        subprocess.run(rename, capture_output=True)
+    finally:
+        sacctmgr(lab, "remove coordinator account=root names=bob")
+        sacctmgr(lab, "delete account marker")
+    allowed = lab.show(job_id)["JobName"] == "renamed"
+    assert allowed == (lab.release == "22.05")
+    for provider in providers:
+        assert project_tree().coordinated_by(provider.pk, ["bob"]) == ({"vision", "nlp", "ops"} if allowed else set())
