@@ -3,11 +3,13 @@
 import subprocess
 
 import pytest
+from django.utils import timezone
 
 from fleet.actions import engine
-from fleet.models import ProjectSource
+from fleet.models import Feed, ProjectSource
 from fleet.projects import project_tree
-from tests.support.lab import become
+from tests.support.lab import SUITES, become
+from tests.support.past_lab import past_lab
 from tests.support.tools import wait_for
 
 ROUTES = ("rest", "commands")
@@ -128,3 +130,40 @@ def test_a_coordinator_of_root_leads_what_the_release_lets_them_act_on(each_lab,
     assert allowed == (lab.release == "22.05")
     for provider in providers:
         assert project_tree().coordinated_by(provider.pk, ["bob"]) == ({"vision", "nlp", "ops"} if allowed else set())
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_hours_roll_up_the_tree_as_in_sreport(suite, add_provider, poll, api, settings):
+    settings.TIME_ZONE = "UTC"
+    with past_lab(suite) as lab:
+        sacctmgr(lab, "add account campus")
+        sacctmgr(lab, "add account science parent=campus")
+        sacctmgr(lab, "add account genes,climate parent=science")
+        sacctmgr(lab, "add user alice account=genes,science,campus")
+        sacctmgr(lab, "add user bob account=climate")
+        wait_for(lambda: ("climate", "bob") in sshare(lab), "the controller to hear of the accounts")
+        running = [("alice", "genes", 2), ("bob", "climate", 1), ("alice", "science", 1), ("carol", "vision", 1)]
+        jobs = [lab.submit(f"--gres=gpu:{gpus}", "-A", name, "-t", "1200", user=user) for user, name, gpus in running]
+        for hour, job_id in zip((2, 5, 6, 9), jobs, strict=True):  # each began before the day
+            lab.jump_to(hour)
+            lab.run("scancel", job_id)
+            lab.wait(job_id, "CANCELLED")
+        lab.jump_to(25)
+        rows = lab.sreport("-T", "gres/gpu", "cluster", "AccountUtilizationByUser")
+        expected = {name.strip(): int(seconds) / 3600 for _, name, user, _, _, seconds in rows if not user}
+        assert expected["campus"] == pytest.approx(2 * 2 + 5 + 6, abs=0.2)
+        for route in ROUTES:
+            add_provider(getattr(lab, route) | {"history_days": 2}, route)
+        poll("nodes", "jobs", "projects")
+
+        def imported():
+            poll("history")
+            return not Feed.objects.filter(name="history", due_at__lte=timezone.now()).exists()
+
+        wait_for(imported, "the history")
+        day = lab.day.date()
+        report = api.get(f"usage?by=tree&from={day}&to={day}")
+        hours = {row["key"]: row["gpu_hours"] for row in report["items"] if row["gpu_hours"]}
+        assert hours | {"root": report["total"]["gpu_hours"]} == pytest.approx(expected, abs=0.001)
+        science = api.get(f"usage?project=science&from={day}&to={day}")["total"]["gpu_hours"]
+        assert science == pytest.approx(expected["science"], abs=0.001)

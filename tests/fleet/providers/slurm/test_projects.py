@@ -85,7 +85,10 @@ def test_private_users_or_no_accounting_are_no_fault_of_the_provider(slurm, read
 
 def test_coordinators_outlast_a_failure_of_accounting_but_not_one_of_fair_share(slurm, read):
     before = read("coordinators")
-    slurm.accounts, slurm.overrides = [account("root"), account("science"), account("vision")], {"GET slurmdb/accounts": DOWN}
+    slurm.accounts, slurm.overrides = (
+        [account("root"), account("science"), account("vision")],
+        {"GET slurmdb/accounts": DOWN},
+    )
     assert (read("coordinators"), feed().failures) == (before, 1)
     slurm.overrides = {"GET slurm/shares": (502, b"")}
     assert (read("coordinators"), feed().failures) == ({"science": [], "vision": []}, 0)
@@ -115,7 +118,9 @@ def test_a_members_partitions_add_up(slurm, read, other, factor):
     assert read("shares")["vision"] == [{"user": "alice", "shares": 4, "due": 0.2, "used": 0.2} | factor]
 
 
-@pytest.mark.parametrize(("used", "kept"), [(0.0, []), (0.1, [{"user": "alice", "shares": 2, "due": 0.5, "used": 0.1}])])
+@pytest.mark.parametrize(
+    ("used", "kept"), [(0.0, []), (0.1, [{"user": "alice", "shares": 2, "due": 0.5, "used": 0.1}])]
+)
 def test_a_factor_that_slurm_leaves_at_zero_for_all_is_not_known(slurm, read, used, kept):
     """As under priority/basic, and from slurmrestd 24.11 under the classic algorithm."""
     slurm.shares = {"shares": [share("root", "", 1.0, used=used), share("alice", "vision", 0.5, used=used, user=True)]}
