@@ -18,6 +18,7 @@ from fleet import node_intervals, reservations
 from fleet.batches import delete_in_steps
 from fleet.metrics import history
 from fleet.models import Action, AuditEntry, CardChange, Fault, Machine, Node, NodeEvent, NodeInterval
+from fleet.polling.projects import prune_projects
 from jobs.capacity.demand.recording import expired_days
 from jobs.capacity.replay.models import Replay
 from jobs.efficiency.summaries import mark_lapsed
@@ -26,6 +27,7 @@ from jobs.models import Job, JobEvent
 from jobs.queue.scoring import expired_forecasts
 from jobs.sync.sweeps.upkeep import prune_sweeps
 from jobs.usage import ledger
+from jobs.usage.models import SeenName
 from jobs.usage.statements import expired_statement_rows
 
 
@@ -35,6 +37,7 @@ def prune() -> None:
     cutoff = now - timedelta(days=settings.RETENTION_DAYS)
     history.prune()
     ledger.prune()
+    prune_projects(SeenName.objects.filter(kind="project"))
     mark_lapsed()
     unread = (Q(gpus_at=None) | Q(gpus_at__lt=cutoff)) & (Q(host_at=None) | Q(host_at__lt=cutoff))
     expired: list[QuerySet[Any]] = [

@@ -1,13 +1,15 @@
 """Storing the projects that a provider lists, and ending the rights that it no longer vouches for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import msgspec
+from django.db.models import Exists, OuterRef, QuerySet
 from django.utils import timezone
 
 from fleet import projects
+from fleet.batches import work_off
 from fleet.db import chunks, save_all
 from fleet.models import ChangeCounter, Feed, ProjectSource, Provider
 from fleet.polling.engine import Poll, Writer
@@ -116,6 +118,18 @@ def _part(value: float | None) -> float | None:
 def unlist_projects(provider: Provider) -> None:
     """For one that is archived, or now leads somewhere else. The caller bumps "providers", which outdates all."""
     ProjectSource.objects.filter(provider=provider, listed=True).update(**UNLISTED._asdict())
+
+
+def prune_projects(named_by_jobs: "QuerySet[Any]") -> None:
+    """Deletes the unlisted ones that no usage names. `named_by_jobs` has the fields `provider` and `name`."""
+    named = named_by_jobs.filter(provider=OuterRef("provider"), name=OuterRef("name"))
+    unused = ProjectSource.objects.filter(~Exists(named), listed=False)
+
+    def delete(ids: Sequence[int]) -> None:
+        unused.filter(pk__in=ids).delete()
+        ChangeCounter.bump(projects.TOPIC)
+
+    work_off(unused, delete, Provider.lock_all)  # or a poll could be storing its first job
 
 
 def expire_people(feed: Feed, **_: object) -> None:

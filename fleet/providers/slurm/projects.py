@@ -50,7 +50,7 @@ def fetch_projects(cluster: Cluster, downloads: Downloads) -> ProjectListing:
             description=accounts[name].own_description if name in accounts else "",
             parent="" if parent == ROOT else parent,
             members=tuple(members[name]),
-            # Slurm lists the inherited ones too. Those of root are among them only in releases where they have rights.
+            # Slurm lists the inherited ones too. Those of root stay with the top accounts, once Slurm passes them down.
             coordinators=tuple(coordinators(name) - coordinators(parent)),
             shares=tuple(shares.get(name, ())),
         )

@@ -7,6 +7,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
+from dashboard.tasks import prune
 from fleet import config, projects
 from fleet.models import ChangeCounter, ProjectSource
 from fleet.polling import projects as store
@@ -87,6 +88,16 @@ def test_an_unlisted_project_keeps_only_its_name(lists, hpc):
     assert lists(SCIENCE) == set()
     lists(SCIENCE, VISION)
     assert (ProjectSource.objects.count(), led(hpc)) == (2, {"science", "vision"})
+
+
+def test_pruning_keeps_the_listed_projects_and_those_that_jobs_have_had(hpc, poll):
+    poll("jobs")
+    ProjectSource.objects.bulk_create(
+        ProjectSource(provider=hpc, name=name, listed=name == "new") for name in ("new", "gone")
+    )
+    assert projects.project_tree().get("gone")
+    prune()
+    assert [project.name for project in projects.project_tree().projects] == ["new", "vision"]
 
 
 def test_a_name_that_jobs_brought_first_keeps_its_row(lists, hpc):

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 import pytest
 
-from fleet.models import Feed, Machine, Node, Quota
+from fleet.models import Feed, Machine, Node, ProjectSource, Quota
 from fleet.polling import engine
 from fleet.providers import reports
 from fleet.providers.base import Ability, Evidence
@@ -27,6 +27,7 @@ FEEDS = {
     reports.JobHistory: "jobs",
     reports.NodeListing: "nodes",
     reports.QuotaListing: "quotas",
+    reports.ProjectListing: "projects",
     reports.MetricsHistory: "metrics",
     reports.Metrics: "metrics",
     reports.JobMetrics: "metrics",
@@ -92,7 +93,8 @@ def hostile_report(kind, value, prefix):
 @pytest.fixture
 def deliver(script, monkeypatch):
     feed = Feed.objects.get(name="jobs")
-    Feed.objects.create(provider=feed.provider, name="nodes", interval=100, due_at=feed.due_at)
+    for name in ("nodes", "projects"):
+        Feed.objects.create(provider=feed.provider, name=name, interval=100, due_at=feed.due_at)
 
     def run(report):
         monkeypatch.setattr(kinds()["scripted"], "fetch", lambda adapter, name: report)
@@ -121,10 +123,12 @@ def test_no_value_fails_a_feed_or_a_page(case, deliver, api, browse):
         if kind is reports.JobMetrics:
             deliver(reports.JobUpdates(jobs=[batch(reading.native_id) for reading in report.readings]))
         notices = deliver(report)
-        assert case not in DATES or any("cannot be right" in notice for notice in notices), kind
+        dated = case in DATES and kind is not reports.ProjectListing  # which has no dates
+        assert not dated or any("cannot be right" in notice for notice in notices), kind
     assert Job.objects.filter(native_id__endswith="-sound").count() == 4
     assert Node.objects.filter(name="nodelisting-sound", cpus_total=1).exists()
     assert Quota.objects.filter(key="quotalisting-sound", used=2).exists()
+    assert ProjectSource.objects.get(name="projectlisting-sound").members == ["text"]
     assert Machine.objects.get(key="metrics-sound").util_now == 2
     assert GpuUse.objects.filter(attempt__job__native_id="j-sound").exists()
     assert_everything_shows(api, browse("admin"))

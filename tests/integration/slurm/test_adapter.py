@@ -25,7 +25,7 @@ def test_every_route_reads_the_same_cluster(route, lab, request, monkeypatch, ad
         route = "rest"
     provider = add_provider(request.getfixturevalue("ssh") if route == "ssh" else getattr(lab, route))
     poll()
-    feeds = 4 if route == "rest" else 6
+    feeds = 5 if route == "rest" else 7
     assert list(provider.feeds.values_list("error", "notices", "offered")) == [("", [], True)] * feeds
     seeded = [api.job(number) for number in range(1, 8)]
     assert [(job["owner"], job["state"], job["gpus"], job["tasks"], job["nodes"]) for job in seeded] == [

@@ -52,7 +52,7 @@ def test_every_feed_says_that_the_token_was_refused(each_lab, add_provider, poll
     expired = jwt.encode(claims, Path(each_lab.env["JWT_KEY_FILE"]).read_bytes())
     provider = add_provider(each_lab.rest | {"token": expired})
     poll()
-    assert errors(provider) == dict.fromkeys(("nodes", "jobs", "history", "quotas"), TOKEN_REFUSED)
+    assert errors(provider) == dict.fromkeys(("nodes", "jobs", "history", "quotas", "projects"), TOKEN_REFUSED)
 
 
 @ROUTES

@@ -1,7 +1,5 @@
 """The accounts of real Slurm releases, against sacctmgr and sshare, and what Slurm lets a coordinator do."""
 
-import subprocess
-
 import pytest
 from django.utils import timezone
 
@@ -111,25 +109,21 @@ def test_a_coordinator_stops_a_members_job_until_slurm_removes_them(route, each_
     assert lab.show(second)["JobState"] == "PENDING"
 
 
-def test_a_coordinator_of_root_leads_what_the_release_lets_them_act_on(each_lab, add_provider, poll):
+def test_a_coordinator_of_root_leads_every_account_as_in_slurm(each_lab, add_provider, poll):
     lab = each_lab
     providers = [add_provider(getattr(lab, route), route) for route in ROUTES]
     job_id = lab.submit("--gres=gpu:1", "--hold", until="PENDING")
     sacctmgr(lab, "add coordinator account=root names=bob")
     try:
+        sacctmgr(lab, "add account later")  # only now do 24.11 and 26.05 pass the right down
+        wait_for(lambda: ("later", "") in sshare(lab), "the controller to hear of it")
+        lab.run(*become("bob"), "scontrol", "update", f"JobId={job_id}", "Name=renamed")
         poll("projects")
-        # The controller hears of changes in order, so once it has this one it knows the coordinator too.
-        sacctmgr(lab, "add account marker")
-        wait_for(lambda: ("marker", "") in sshare(lab), "the controller to hear of it")
-        rename = [*lab.prefix, *become("bob"), "scontrol", "update", f"JobId={job_id}", "Name=renamed"]
-        subprocess.run(rename, capture_output=True)
     finally:
         sacctmgr(lab, "remove coordinator account=root names=bob")
-        sacctmgr(lab, "delete account marker")
-    allowed = lab.show(job_id)["JobName"] == "renamed"
-    assert allowed == (lab.release == "22.05")
+        sacctmgr(lab, "delete account later")
     for provider in providers:
-        assert project_tree().coordinated_by(provider.pk, ["bob"]) == ({"vision", "nlp", "ops"} if allowed else set())
+        assert project_tree().coordinated_by(provider.pk, ["bob"]) == {"vision", "nlp", "ops", "later"}
 
 
 @pytest.mark.parametrize("suite", SUITES)
