@@ -1,25 +1,27 @@
 """The job and quota filters that the pages and the API share."""
 
-from django.db.models import Exists, F, OuterRef, Q, QuerySet, TextField
+from django.db.models import Exists, F, Func, OuterRef, Q, QuerySet, TextField
 from django.db.models.functions import Cast
 from django.utils import timezone
 
 from fleet.actions.targets import Invalid
 from fleet.cache import shared
 from fleet.clusters import once
+from fleet.db import Among
 from fleet.models import Provider, Quota
 from fleet.permissions import Actor
 from fleet.projects import TOPIC as PROJECTS_TOPIC
 from fleet.projects import project_tree
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobState
 from jobs.models import LIVE, Job
-from jobs.permissions import RECENT, led_by, named_in, own_jobs, owned_by, owned_or_led
+from jobs.permissions import RECENT, led_by, named_in, own_jobs, owned_by
 from jobs.search import matching, of_model, ran_on, values_of
 from jobs.spans import during
 from jobs.usage.people import everyone
 
 STATE_GROUPS = {"active": LIVE_STATES, "ended": ENDED_STATES, "all": frozenset(JobState)}
 STATE_CHOICES = (*STATE_GROUPS, *JobState)
+WIDE = 20_000  # jobs. Projects with more are so common that a list soon finds them in its own order
 
 
 def distinct_jobs(jobs: QuerySet[Job]) -> QuerySet[Job]:
@@ -40,11 +42,20 @@ def workloads(live: QuerySet[Job]) -> QuerySet[Job]:
     return once(live, "native_id", "kind").exclude(pk__in=backed).exclude(kind=JobKind.SERVICE, gpus=0)
 
 
+def _project_column(names: set[str]) -> Func | F:
+    """By its index of projects, SQLite would fetch and sort all of a department's jobs to show fifty."""
+    wide = Job.objects.filter(project__among=names).values("pk")[: WIDE + 1].count() > WIDE
+    return Cast("project", TextField()) if wide else F("project")
+
+
 def whose(actor: Actor, *, mine: bool) -> Q:
     """Of jobs or sweeps: those that they may see, or only their own."""
-    if mine:
-        return owned_by(actor, Provider.objects.defer("facts"))
-    return Q() if actor.sees_everyone else owned_or_led(actor)
+    if actor.sees_everyone and not mine:
+        return Q()
+    own = owned_by(actor, Provider.objects.defer("facts"))
+    if mine or not actor.reach:
+        return own
+    return own | named_in(_project_column({name for _, name in actor.reach}), actor.reach)
 
 
 def in_project(name: str) -> Q:
@@ -52,7 +63,8 @@ def in_project(name: str) -> Q:
     if not name:
         return Q()
     project = project_tree().get(name)
-    return Q(project__among={name, *(spelling for _, spelling in (project.reach if project else ()))})
+    names = {name, *(spelling for _, spelling in (project.reach if project else ()))}
+    return Q(Among(_project_column(names), names))
 
 
 def of_person(actor: Actor, key: str) -> Q:

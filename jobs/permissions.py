@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Exists, F, Func, OuterRef, Q, QuerySet
 
+from fleet.db import Among
 from fleet.models import Action, AuditEntry, Provider
 from fleet.permissions import Actor, Leadership, Role
 from fleet.projects import Reach
@@ -27,14 +28,14 @@ def own_jobs(actor: Actor) -> QuerySet[Job]:
     return Job.objects.filter(owned_by(actor, Provider.objects.defer("facts")))
 
 
-def named_in(column: str, names: Iterable[tuple[int, str]]) -> Q:
+def named_in(column: str | F | Func, names: Iterable[tuple[int, str]]) -> Q:
     """Of jobs or sweeps: those whose column has one of these names, at the provider whose id goes with it."""
     by_provider = defaultdict(set)
     for provider_id, name in names:
         by_provider[provider_id].add(name)
     found = Q(pk__in=[])
     for provider_id, its in sorted(by_provider.items()):
-        found |= Q(provider=provider_id, **{f"{column}__among": its})
+        found |= Q(Among(F(column) if isinstance(column, str) else column, its), provider=provider_id)
     return found
 
 

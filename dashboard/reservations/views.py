@@ -29,8 +29,8 @@ from fleet.permissions import Actor
 from fleet.polling.freshness import Freshness, freshness
 from fleet.providers.utils import hostlist
 from fleet.reservations import CANCEL, MOVE, RESERVE, Shown, shown_to
-from jobs.models import LIVE, Job
-from jobs.permissions import led_by
+from jobs.models import LIVE
+from jobs.permissions import visible_jobs
 from jobs.usage.reserved import reserved_use
 
 COMING_SHOWN, PAST_SHOWN = 500, 30
@@ -147,8 +147,8 @@ def _cordons(row: Reservation) -> Context:
 
 def effect_context(actor: Actor, row: Reservation, effect: Effect) -> Context:
     lists, led = [], set[int]()
-    if not actor.sees_everyone:  # by id, since a server is listed with the project of the job that it runs as
-        led = set(Job.objects.filter(LIVE, led_by(actor)).values_list("pk", flat=True))
+    if not actor.sees_everyone and actor.reach:  # by id: a server is listed with its backing job's project
+        led = set(visible_jobs(actor).filter(LIVE).values_list("pk", flat=True))
     for jobs in (effect.running, effect.waiting):
         seen = [job for job in jobs if actor.sees_everyone or actor.owns(job) or job.id in led]
         lists.append({"count": len(jobs), "jobs": seen[:JOBS_SHOWN], "more": len(jobs) - len(seen[:JOBS_SHOWN])})

@@ -1,6 +1,7 @@
 """What a lead sees and may do, under privacy. `routes/test_leads.py` tries every route."""
 
 import pytest
+from django.db import connection
 from django.utils import timezone
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from fleet.permissions import Leadership
 from fleet.projects import project_tree
 from fleet.providers.base import Ability
 from fleet.providers.reports import JobState, LogTail, WaitCause, Waiting
+from jobs.filters import filter_jobs
 from jobs.models import Job, Sweep
 from tests.support.projects import WAYS, list_project, make_lead, remove_lead, state_project
 from tests.support.reruns import array_with_a_bad_node, refusal, rerun_failed
@@ -307,3 +309,12 @@ def test_a_sweep_in_their_project_is_one_row_of_their_list(lena, script, poll, b
     for address in ("/jobs/", "/jobs/?project=school", "/jobs/?state=all&q=search"):
         page = browse("researcher", "lena").get(address).text
         assert ours in page and theirs not in page
+
+
+@pytest.mark.parametrize("wide", [0, 10])
+def test_many_jobs_change_how_they_are_found_and_not_which(wide, lena, hers, api, monkeypatch):
+    monkeypatch.setattr("jobs.filters.WIDE", wide)
+    assert listed(hers) == listed(hers, "project=school") == listed(api, "project=vision") == {"seen"}
+    if connection.vendor == "sqlite":
+        by_project = "(project=?)" in filter_jobs(lena.as_actor()).explain()
+        assert by_project == bool(wide)
