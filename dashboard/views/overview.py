@@ -8,9 +8,10 @@ from django.http import HttpResponse
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.attention.views import overview_fragment
 from dashboard.charts import fleet_charts
-from dashboard.live import Context, Fragment, Subject, live_view, reader_of, state_for
+from dashboard.live import Context, Fragment, Subject, latest_version, live_view, reader_of, state_for
 from dashboard.views.efficiency import idle_holders
 from dashboard.views.finder import own_slots
+from dashboard.views.led_projects import led_projects_fragment
 from dashboard.views.own_work import OwnWork
 from dashboard.views.quotas import own_quotas
 from dashboard.views.subjects import person_subject
@@ -49,6 +50,8 @@ def overview(request: SignedInRequest) -> HttpResponse:
     inserts = work.fragments(person_subject(request.user), every_need=request.GET.get("needs") == "all")
     inserts["quotas"] = Fragment(["quotas"], lambda actor, sources: {"quotas": own_quotas(actor, sources)})
     inserts["coming"] = Fragment([], _coming, subject=Subject(("nodes", "facts"), upcoming_version))
+    with latest_version(request):
+        inserts["led_projects"] = led_projects_fragment(reader_of(request))
     inserts["attention"] = overview_fragment(request)
     topics = ["jobs", "nodes", "metrics", "facts"]
     return live_view(request, "overview/overview", Fragment(topics, content, common=True, variant=own), inserts=inserts)
