@@ -13,6 +13,7 @@ from django.shortcuts import get_object_or_404
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.live import Context, Fragment, Subject, latest_version, live_view, reader_of, state_for
 from dashboard.pagination import whole_number
+from dashboard.project_links import project_link
 from dashboard.tables import job_rows, rerun_tasks, rows_for
 from dashboard.templatetags.sweeps import WORDS
 from dashboard.views.sweep_rerun import rerun_context
@@ -61,6 +62,7 @@ def sweep_page(request: SignedInRequest, pk: int) -> HttpResponse:
         finish, spread = "" if sweep.ended else finish_of(sweep, tasks), spread_of(tasks)
         return {
             "sweep": sweep,
+            "project_link": project_link(sweep.project, known=True),
             "hours": _gpu_hours(sweep, sweep.changed_at),
             "finish": finish if isinstance(finish, Finish) else None,
             "why_no_finish": finish,

@@ -13,6 +13,7 @@ from dashboard.charts import StepChart
 from dashboard.history import actions_on
 from dashboard.live import Context, Fragment, latest_version, live_view, reader_of, state_for
 from dashboard.pagination import parameters
+from dashboard.project_links import project_link
 from dashboard.tables import job_rows, rows_for
 from dashboard.views.efficiency import job_history, job_use
 from dashboard.views.job_list import LIST_TOPICS, PAGE_SIZE
@@ -76,6 +77,7 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "job": job,
             "row": rows_for(actor, [job])[0],
             "work": work,
+            "project_link": project_link(job.project, known=actor.may_see(job)),
             "front": visible_jobs(actor).filter(pk=job.front_id).first() if job.front_id else None,
             "parent": _related(actor, job, native_id=job.parent).first() if job.parent else None,
             "rows": job_rows(list(children)),
@@ -92,6 +94,7 @@ def job_page(request: SignedInRequest, pk: int) -> HttpResponse:
             "blamed_node": node_ids.get(failure.node) if failure else None,
             "shares": [(share, node_ids.get(share.node)) for share in shares],
             "use": job_use(work, its_attempts, nodes, sources if work is job else ()),
+            "stop_verbs": ("stop", "stop_array"),
             "actions": actions_on(actor, job) if was_acted_on(("job", pk)) else [],
         }
 

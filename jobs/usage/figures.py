@@ -81,9 +81,7 @@ def sums_of(groups: list[int], signs: list[int], keys: list[bytes], amounts: lis
     decoded = {text: _decode_keys(text) for text in set(keys)}
     columns = [*PLAIN, *{key for named, _ in decoded.values() for key in named}]
     place = {key: number for number, key in enumerate(columns)}
-    layouts = {
-        text: np.array([place[key] for key in (*PLAIN, *it[0])], "i8").tobytes() for text, it in decoded.items()
-    }
+    layouts = {text: np.array([place[key] for key in (*PLAIN, *it[0])], "i8").tobytes() for text, it in decoded.items()}
     lengths = np.fromiter(map(len, amounts), "i8") // 8
     cells = np.repeat(groups, lengths) * len(columns) + np.frombuffer(b"".join(map(layouts.__getitem__, keys)), "i8")
     table = np.zeros((max(groups) + 1, len(columns)), "i8")

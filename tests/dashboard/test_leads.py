@@ -302,6 +302,17 @@ def test_cached_pages_follow_who_leads_what_at_once(cloud, script, poll, person,
     assert refreshed(lena, f"/jobs/{id_of('seen')}/").status_code == 404
 
 
+def test_the_overview_leads_to_their_projects(lena, cloud, script, poll, browse):
+    script.jobs += [batch("below", project="faces", gpus=4), batch("later", "queued", project="vision", tasks=3)]
+    poll("jobs")
+    list_project(cloud, "faces", parent="vision")
+    page = browse("researcher", "lena").get("/")
+    assert "vision 5 GPUs 2 running, 3 waiting · with the projects below it" in words(page)
+    assert 'href="/projects/vision/"' in page.text and "audio" not in page.text
+    assert "Projects that I lead" not in words(browse("researcher", "alice").get("/"))
+    assert 'href="/projects/vision/"' in browse("researcher", "alice").get(f"/jobs/{id_of('seen')}/").text
+
+
 def test_a_sweep_in_their_project_is_one_row_of_their_list(lena, script, poll, browse):
     script.jobs = [task(0, "running"), task(1, "running"), task(0, "running", array=8, project="audio")]
     poll("jobs")
