@@ -27,6 +27,8 @@ PERIODIC_TASKS = {
     "dashboard.capacity.replay.tasks.replay": (15, 30),
     "fleet.tasks.finish_deletions": (300, 3600),
     "dashboard.tasks.prune": (600, 3600),
+    "jobs.capacity.tasks.add_up_days": (45, 3600),
+    "jobs.capacity.tasks.add_up_energy": (20, 900),
     "jobs.failures.suspects.tasks.review": (10, 15),
     "jobs.queue.tasks.look_ahead": (2, 5),
     "jobs.sweeps.tasks.place_older_jobs": (2, 60),

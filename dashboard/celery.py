@@ -13,6 +13,7 @@ os.environ.setdefault("CELERY_SKIP_CHECKS", "1")  # they would load every page i
 # Each process loads only the tasks that it runs, which saves it some megabytes.
 ACTION_TASKS = ["fleet.tasks", "dashboard.ops.heartbeats"]
 POLL_TASKS = [
+    "jobs.capacity.tasks",
     "jobs.failures.tasks",
     "jobs.failures.suspects.tasks",
     "jobs.queue.tasks",

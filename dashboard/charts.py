@@ -120,7 +120,7 @@ def _line_path(number: int, line: Line) -> str:
     return format_html(path, number, SafeString(shape), line.label, SafeString(peaks))
 
 
-def _values(names: list[str], places: list[float], lines: list[tuple[str, str, list[str]]]) -> str:
+def readout_values(names: list[str], places: list[float], lines: list[tuple[str, str, list[str]]]) -> str:
     """To be read out: each point's name and place from 0 to 1, and each line's CSS class, label and figures."""
     return json.dumps({"names": names, "places": places, "lines": lines}, separators=(",", ":"))
 
@@ -278,7 +278,7 @@ class ColumnChart:
             (f"layer-{css}", label, ["\N{EN DASH}" if value is None else self.format_value(value) for value in values])
             for (css, label), values in zip(self.layers.items(), zip(*self._columns, strict=True), strict=True)
         ]
-        return _values([slot.name for slot in self.slots], places, lines)
+        return readout_values([slot.name for slot in self.slots], places, lines)
 
 
 def usage_charts(selection: Selection, step: str, lines: list[UsageLine]) -> list[ColumnChart]:
@@ -376,4 +376,4 @@ class StepChart:
         near = dict(self.points[min(bisect_left(steps, spot), len(steps) - 1)] for spot in spots).items()
         values = ["NaN" if value is None else f"{value:.4g}" for _, value in near]
         places = [round(step / self.last_step, 4) for step, _ in near]
-        return _values([f"Step {step:,}" for step, _ in near], places, [("line-0", self.title, values)])
+        return readout_values([f"Step {step:,}" for step, _ in near], places, [("line-0", self.title, values)])

@@ -79,6 +79,7 @@ SETTINGS = (
     Entry("cause_rules", "Causes", ADMINS),
     Entry("prices", "Prices", ADMINS),
     Entry("budgets", "Budgets", ADMINS),
+    Entry("tariffs", "Energy", ADMINS),
     Entry("alert_rules", "Alert rules", ADMINS),
     Entry("destinations", "Destinations", ADMINS),
     Entry("policies", "Reclaim policies", ADMINS, also=("add_policy", "edit_policy")),

@@ -19,6 +19,7 @@ from fleet.batches import delete_in_steps
 from fleet.metrics import history
 from fleet.models import Action, AuditEntry, CardChange, Fault, Machine, Node, NodeEvent, NodeInterval
 from fleet.polling.projects import prune_projects
+from jobs.capacity import retention as capacity
 from jobs.capacity.demand.recording import expired_days
 from jobs.capacity.replay.models import Replay
 from jobs.efficiency.summaries import mark_lapsed
@@ -64,6 +65,7 @@ def prune() -> None:
         reservations.expired_rows(cutoff),
         ReservationRequest.objects.filter(decided_at__lt=cutoff, ends_at__lt=cutoff),
         *expired_statement_rows(),
+        *capacity.expired_rows(),
         *alerts.expired_rows(now, cutoff),
         *reclaim.expired_rows(now, cutoff),
     ]

@@ -24,6 +24,8 @@ KEPT = timedelta(days=3653)  # ten years
 # Sent inside the transaction, once the site is linked, with the `provider` and the `names` of the nodes that have just
 # got their first GPU models.
 nodes_added = Signal()
+# Sent inside the transaction, with the `provider_id` and the time `since` which its intervals have just changed.
+history_changed = Signal()
 
 _CONDITIONS: dict[str, Condition] = {
     NodeState.RESERVED: Condition.RESERVED,
@@ -193,3 +195,5 @@ def _save(closed: Sequence[NodeInterval], opened: Sequence[NodeInterval]) -> Non
     if empty:
         NodeInterval.objects.filter(pk__in=empty).delete()
     save_all(NodeInterval, [*(item for item in closed if item.pk not in empty), *opened])
+    if changes := [*(item.ended_at for item in closed if item.ended_at), *(item.started_at for item in opened)]:
+        history_changed.send(NodeInterval, provider_id=(closed or opened)[0].provider_id, since=min(changes))

@@ -85,6 +85,7 @@ def backfill(
 
     from dashboard.demo.backfill import Backfill, wait_for_first_polls
     from dashboard.demo.statements import close_past_months
+    from jobs.capacity import metering
 
     if not settings.DEMO:
         fail(f"{settings.HOME} is not a demo's home, so it gets no simulated past.")
@@ -94,6 +95,8 @@ def backfill(
     typer.echo("The demo's last day of history is in; the earlier ones follow.")
     work.earlier_days()
     close_past_months(work.jobs)
+    metering.rewind(0)  # its readings went straight into their chunks
+    metering.catch_up()
     typer.echo(f"The demo's {work.days} days of history are complete.")
     from dashboard.demo.track_record import store_track_record  # it loads NumPy
 

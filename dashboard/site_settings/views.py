@@ -19,6 +19,7 @@ from dashboard.site_settings.installation import site_settings
 from dashboard.wall.models import Display
 from fleet.models import GpuSpelling
 from fleet.polling.freshness import freshness
+from jobs.capacity.models import Tariff
 from jobs.failures.models import SiteRule
 from jobs.usage.models import Budget, Price
 
@@ -65,6 +66,7 @@ def _summaries() -> dict[str, Summary]:
         ),
         "prices": Summary("What an hour of each model costs.", _count(Price.objects.count(), "price")),
         "budgets": Summary("Hours or money for a person or project.", _count(Budget.objects.count(), "budget")),
+        "tariffs": Summary("Each site's PUE, price of a kWh and CO₂ factor.", _count(Tariff.objects.count(), "tariff")),
         "alert_rules": Summary(
             "What raises an alert, and after how long.", f"{sum(rule.enabled for rule in rules)} of {len(rules)} on"
         ),

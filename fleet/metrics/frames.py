@@ -16,6 +16,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
+from functools import cached_property
 from itertools import accumulate, chain, pairwise, zip_longest
 
 from fleet.gpus import MAX_CARDS, by_index
@@ -148,6 +149,10 @@ class Table:
             body = _body(data)
             self.times += (first + offset for offset in accumulate(struct.unpack_from(f"<{count}I", body)))
             self._parts.append((body, struct.Struct(f"<{count}{number.decode()}"), count, width))
+
+    @cached_property
+    def width(self) -> int:
+        return max((width for *_, width in self._parts), default=0)
 
     def column(self, index: int) -> list[float]:
         values: list[float] = []

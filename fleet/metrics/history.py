@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from django.conf import settings
+from django.dispatch import Signal
 
 from fleet.batches import give_way
 from fleet.db import chunks, rewrite, save_all
@@ -35,6 +36,10 @@ from fleet.metrics.frames import (
 from fleet.models import Chunk, Series
 
 PENDING_SPAN = 600  # short, since every poll rewrites these frames; whole frames of FIVE_MINUTES
+LATE = 600  # seconds after which a frame is no longer a poll's, but history that is filled in
+
+# Sent inside the transaction that records late frames of machines, with the epoch second `since` which they date.
+past_recorded = Signal()
 
 POINTS = 150  # on a chart
 # A sparkline is the last hour of GPU use, small enough to keep on the row that a list shows.
@@ -64,6 +69,9 @@ TIERS = (RAW, FIVE_MINUTES, HOURLY)
 
 def record(new: Mapping[Series, Frames]) -> None:
     """Adds raw frames, of any age. A value that is already there stays as it is."""
+    oldest = min((min(frames) for series, frames in new.items() if series.machine_id), default=math.inf)
+    if oldest < time.time() - LATE:
+        past_recorded.send(Series, since=oldest)
     for batch in chunks(list(new)):
         closed: dict[Series, Frames] = {}
         for series in batch:

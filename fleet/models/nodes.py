@@ -333,6 +333,7 @@ class NodeInterval(models.Model):
             models.Index(fields=["provider", "node", "models_since", "model"], name="models_of_nodes"),
             models.Index(fields=["provider", "node"], condition=models.Q(ended_at=None), name="open_node_intervals"),
             models.Index(fields=["provider", "node", "started_at"], name="node_intervals_in_order"),
+            models.Index(fields=["provider", "started_at"], name="node_intervals_by_start"),
         ]
 
 

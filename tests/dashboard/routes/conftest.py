@@ -13,6 +13,7 @@ from dashboard.reservation_requests.models import ReservationRequest
 from dashboard.wall.models import Display
 from fleet import catalog
 from fleet.models import Fault, GpuSpelling, Identity, Node
+from jobs.capacity.models import Tariff
 from jobs.capacity.replay.models import Replay
 from jobs.failures.models import SiteRule
 from jobs.models import Job, Sweep
@@ -53,6 +54,7 @@ def prepared(provider, slurm, poll, person, api, work, measure):
     ids["destination"] = Destination.objects.create(name="chat").pk
     ids["policy"] = Policy.objects.create(provider_id=ids["provider"]).pk
     ids["link"] = Identity.objects.create(provider_id=ids["provider"], username="b", user_id=ids["user"]).pk
+    ids["tariff"] = Tariff.objects.create(site="hpc", since="2025-01-01", pue=2).pk
     ids["price"] = Price.objects.create(model="a100", per_hour=2, currency="EUR").pk
     Announcement.objects.create(text="Scratch is full")
     ids["help_link"] = HelpLink.objects.create(label="Guide", url="https://example.org/guide").pk

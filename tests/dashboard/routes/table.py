@@ -161,7 +161,15 @@ ROUTES |= {
 }
 
 # Capacity
-ROUTES |= {"GET /capacity/": SIGNED_IN}
+ROUTES |= {
+    **{f"GET /capacity/{path}": SIGNED_IN for path in ("", "capacity.csv", "energy.csv")},
+    **{f"GET /api/v1/capacity{path}": SIGNED_IN for path in ("", ".csv", "/energy", "/energy.csv")},
+    **{f"{how} /tariffs/": ADMIN for how in ("GET", "POST")},
+    "POST /tariffs/{tariff}/withdraw/": ADMIN,
+    "GET /api/v1/tariffs": SIGNED_IN,
+    'POST /api/v1/tariffs {{"site":"hpc","pue":1.2}}': ADMIN,
+    'POST /api/v1/tariffs/{tariff}/withdraw {{"correct_past":true}}': ADMIN,
+}
 
 # Demand
 ROUTES |= {"GET /capacity/demand.csv": SIGNED_IN, "GET /api/v1/capacity/demand.csv": SIGNED_IN}
