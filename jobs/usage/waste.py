@@ -12,11 +12,11 @@ from jobs.models import Attempt
 from jobs.permissions import EVERYONE, Visibility, named_in
 from jobs.usage.figures import HOUR
 from jobs.usage.models import UsageInterval, UsageRun
+from jobs.usage.models.ledger import WASTEFUL
 from jobs.usage.periods import midnight
 from jobs.usage.runs import HELD
 
-LEAST_IDLE = 60_000  # GPU-milliseconds
-WASTEFUL = Q(until__isnull=False) & (Q(outcome="failed") | Q(idle__gte=LEAST_IDLE))
+LEAST_IDLE = 60_000  # GPU-milliseconds, as in WASTEFUL
 
 
 class IdleRun(NamedTuple):
