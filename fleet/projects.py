@@ -47,6 +47,13 @@ class Project:
     follows_providers: bool = True  # no admin has set its parent
     in_circle: bool = False  # it has no parent, since that one lies below it
 
+    def __eq__(self, other: object) -> bool:
+        """By key, since two caches can hold trees that were read at different moments."""
+        return isinstance(other, Project) and other.key == self.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
     def line(self) -> Iterator["Project"]:
         """Itself, and then those above it."""
         project: Project | None = self

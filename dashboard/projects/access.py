@@ -20,7 +20,6 @@ from fleet.permissions import Actor, Leadership
 from fleet.projects import TOPIC, Project, Reach, Source, project_tree
 from jobs.permissions import Visibility, named_in, visibility_of
 from jobs.usage.models import Total, UsageRun
-from jobs.usage.people import TOPIC as PEOPLE_TOPIC
 from jobs.usage.people import People, Person, everyone, keys_among
 from jobs.usage.totals import cut_for
 
@@ -136,14 +135,14 @@ class Access:
     @cached_property
     def _members(self) -> dict[Project, set[Person]]:
         if not self.private:
-            return _all_members()
-        return _members_of(self._known, self)
+            return _all_members(self._people)
+        return _members_of(self._known, self._people, self)
 
     def leads(self, project: Project) -> list[Lead]:
         """Its own first. A coordinator needs no account, but a deactivated account is no lead."""
         reasons: dict[Person | None, list[tuple[bool, str]]] = defaultdict(list)
         for above in project.line() if self.sees_whole(project) else ():
-            direct, of = above is project, "" if above is project else f" for {above.name}"
+            direct, of = above == project, "" if above == project else f" for {above.name}"
             for user_id in above.named_leads:
                 reasons[self._people.by_user.get(user_id)].append((direct, f"Named by an admin{of}"))
             for user_id, groups in above.groups_of.items():
@@ -179,17 +178,19 @@ def _ledger() -> tuple[QuerySet[Total], QuerySet[UsageRun]]:
     return Total.objects.filter(cut=cut_for(["owner", "project"]), monthly=1), UsageRun.objects.filter(until=None)
 
 
-@shared(TOPIC, PEOPLE_TOPIC)
-def _all_members() -> dict[Project, set[Person]]:
-    return _members_of(project_tree().projects, None)
+@shared(TOPIC)
+def _all_members(people: People) -> dict[Project, set[Person]]:
+    return _members_of(project_tree().projects, people, None)
 
 
-def _members_of(projects: Iterable[Project], access: Access | None) -> dict[Project, set[Person]]:
-    people, recent, found = everyone().by_name, _recent_users(), defaultdict(set)
+def _members_of(projects: Iterable[Project], people: People, access: Access | None) -> dict[Project, set[Person]]:
+    recent, found = _recent_users(), defaultdict(set)
     for project in projects:
         for source in project.sources:
             for name in source.members or recent.get((source.provider_id, source.name), ()):
-                if (person := people.get((source.provider_id, name))) and (not access or access.may_name(source, name)):
+                if (person := people.by_name.get((source.provider_id, name))) and (
+                    not access or access.may_name(source, name)
+                ):
                     found[project].add(person)
     return dict(found)
 

@@ -71,11 +71,9 @@ class Allocation:
 
     @property
     def urgency(self) -> tuple[int, float, float]:
-        return (
-            STATES.index(self.state),
-            self.runs_out_at.timestamp() if self.runs_out_at else 0,
-            -(self.row.item.share or 0),
-        )
+        """The most pressing sorts first. One that is nearly spent and has no forecast may run out at any moment."""
+        rank = 0 if self.state == "unknown" and self.row.tone == "nearly" else STATES.index(self.state)
+        return rank, self.runs_out_at.timestamp() if self.runs_out_at else 0, -(self.row.item.share or 0)
 
 
 def allocations_of(

@@ -250,15 +250,10 @@ def _moves(before: Tree, after: Tree) -> list[str]:
     moved = defaultdict(list)
     for project in after.projects:
         earlier = before.get(project.key)
-        if earlier and earlier.key == project.key and _key(earlier.parent) != _key(project.parent):
+        if earlier and earlier == project and earlier.parent != project.parent:
             moved[project.parent].append(project.name)
     return [
-        f"Below {parent.name} from now on, in its reports and budgets too: {', '.join(names)}."
-        if parent
-        else f"Without a parent from now on: {', '.join(names)}."
+        f"{', '.join(names)} will "
+        + (f"be below {parent.name}, in its reports and budgets too." if parent else "have no parent.")
         for parent, names in moved.items()
     ]
-
-
-def _key(project: Project | None) -> str:
-    return project.key if project else ""

@@ -9,7 +9,7 @@ from django.db.models.functions import Coalesce, NullIf
 
 from dashboard.projects.access import Access
 from fleet.cache import shared
-from fleet.projects import TOPIC, Project, Tree
+from fleet.projects import TOPIC, Project, Tree, project_tree
 from fleet.providers.reports import HOLDING_STATES, JobState
 from jobs.filters import workloads
 from jobs.models import LIVE, Job
@@ -47,12 +47,12 @@ NO_LOADS, NO_USE = Loads(), Use(0)
 def loads_for(access: Access) -> dict[Project, Loads]:
     if access.private:
         return _loads(access.tree, visible_jobs(access.reader))
-    return _all_loads(access.tree)
+    return _all_loads()
 
 
-@shared("jobs")
-def _all_loads(tree: Tree) -> dict[Project, Loads]:
-    return _loads(tree, Job.objects.all())
+@shared("jobs", TOPIC)
+def _all_loads() -> dict[Project, Loads]:
+    return _loads(project_tree(), Job.objects.all())
 
 
 def _loads(tree: Tree, jobs: QuerySet[Job]) -> dict[Project, Loads]:

@@ -200,7 +200,7 @@ def _jobs(profile: Profile) -> Context:
 
 
 def _allocations(profile: Profile) -> Context:
-    own = [item for item in profile.allocations if item.project is profile.project]
+    own = [item for item in profile.allocations if item.project == profile.project]
     charts = {}
     with suppress(NotReady):
         if profile.access.sees_whole(profile.project):

@@ -26,6 +26,11 @@ def test_a_name_is_one_project_in_any_case_at_any_provider():
     assert tree.get("") is None
 
 
+def test_a_project_is_found_in_what_was_made_from_an_earlier_reading():
+    earlier, later = (Tree([source("a"), source("b")], []) for _ in range(2))
+    assert [project in {earlier.get("a")} for project in later.projects] == [True, False]
+
+
 def test_reach_and_cost_centre_follow_the_tree():
     sources = [source("cs"), source("vision", parent="cs"), source("video", parent="vision"), source("bio")]
     tree = Tree(sources, [stated("Faculty", cost_centre="F1"), stated("cs", parent="faculty")])

@@ -69,8 +69,8 @@ def test_separating_undoes_a_join(campus, admin, person):
     assert shifts(effect) == {"fay": ([], ["accents", "speech"]), "zed": (["accents", "speech"], [])}
     notes = " ".join(effect["notes"])
     assert "rest until it is separated" in notes and "then count all of zoology" in notes
-    assert "Below zoology from now on, in its reports and budgets too: accents." in notes
-    assert "Below cs from now on, in its reports and budgets too: zoology." in notes
+    assert "accents will be below zoology" in notes
+    assert "zoology will be below cs" in notes
     joined = admin.get("projects/speech")
     assert (joined["name"], joined["joined"], joined["gpu_hours"]) == ("zoology", ["speech"], 22)
     assert joined["allocations"][0]["used"] == 22

@@ -60,7 +60,7 @@ def test_the_page_lists_ones_own_first_and_then_the_tree(browse):
     assert "vision You lead In cs 4 2 12 20.0 40.00 EUR \N{EN DASH} carol" in part(carol, "/projects/", "own-projects")
 
     def order(query):
-        return re.findall(r'depth-(\d).*?">(\w+)</a>', browse("viewer").get(f"/projects/?{query}").text)
+        return re.findall(r'(?s)depth-(\d).*?">(\w+)</a>', browse("viewer").get(f"/projects/?{query}").text)
 
     assert order("") == [("0", "cs"), ("1", "speech"), ("1", "vision"), ("0", "zoology")]
     assert [name for _, name in order("sort=-waiting")] == ["cs", "vision", "speech", "zoology"]
@@ -130,6 +130,13 @@ def test_a_budget_burns_down_and_binds_those_below(api, browse):
 
 
 GRANT = {"first_day": date(2024, 1, 1), "last_day": date(2024, 12, 31)}
+
+
+def test_a_nearly_spent_limit_with_no_forecast_comes_first(campus, poll, browse):
+    Budget.objects.create(project="vision", gpu_hours=50)
+    campus.quotas = [quota("vision", project="vision", limit=100, used=96, accumulates=True)]
+    poll("quotas")
+    assert "96% used" in part(browse("viewer"), "/projects/", "project-tree")
 
 
 def test_a_limit_on_gpu_minutes_is_an_allocation(campus, poll, api, browse):
