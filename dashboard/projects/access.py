@@ -187,7 +187,7 @@ def _members_of(projects: Iterable[Project], people: People, access: Access | No
     recent, found = _recent_users(), defaultdict(set)
     for project in projects:
         for source in project.sources:
-            for name in source.members or recent.get((source.provider_id, source.name), ()):
+            for name in (*source.members, *recent.get((source.provider_id, source.name), ())):
                 if (person := people.by_name.get((source.provider_id, name))) and (
                     not access or access.may_name(source, name)
                 ):

@@ -92,8 +92,8 @@ def _fair_share(access: Access, source: Source, shares: dict[str, list[Share]]) 
     if source.name not in of_account:
         return None
 
-    def whole_of(name: str) -> Share | None:
-        return of_account.get(name) if name else Share(due=1, used=1)
+    def whole_of(name: str) -> Share:
+        return of_account.get(name, Share()) if name else Share(due=1, used=1)
 
     def part_of(account: Source) -> Part:
         return _part(account.name, True, of_account[account.name], whole_of(account.parent), account is source)
@@ -115,9 +115,8 @@ def _fair_share(access: Access, source: Source, shares: dict[str, list[Share]]) 
     )
 
 
-def _part(name: str, is_project: bool, share: Share, whole: Share | None, is_this: bool = False) -> Part:
-    due, used = (_within(getattr(share, figure), whole and getattr(whole, figure)) for figure in ("due", "used"))
-    return Part(name, is_project, share, due, used, is_this)
+def _part(name: str, is_project: bool, share: Share, whole: Share, is_this: bool = False) -> Part:
+    return Part(name, is_project, share, _within(share.due, whole.due), _within(share.used, whole.used), is_this)
 
 
 def _within(part: float | None, whole: float | None) -> float | None:

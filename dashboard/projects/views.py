@@ -51,7 +51,7 @@ def project_list(request: SignedInRequest) -> HttpResponse:
         found = matching(listing.access, given["q"])
         if below:
             chosen = listing.access.get(below)
-            found = [project for project in found if chosen in project.line()]
+            found = [project for project in found if chosen and chosen in project.line()]
         shown = {above for project in found for above in project.line() if not (top and above.parent)}
         page = _page(request, listing.places(shown, sort), PAGE_SIZE, sort)
         return {
