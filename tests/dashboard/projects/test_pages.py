@@ -218,7 +218,7 @@ def test_pages_open_while_usage_is_counted_again(browse, monkeypatch):
         raise NotReady("Usage is being added up again.")
 
     Budget.objects.create(project="vision", gpu_hours=50)
-    monkeypatch.setattr("jobs.usage.reports._caught_up", not_ready)
+    monkeypatch.setattr("jobs.usage.reports.caught_up", not_ready)
     for path in ("/projects/", "/projects/vision/"):
         assert "being added up again" in words(browse("viewer").get(path))
 
