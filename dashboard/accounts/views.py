@@ -249,7 +249,7 @@ def _person_page(
         "offered_names": linking.offered_names(),
         "key": (known := everyone().by_user.get(pk)) and known.key,
         "namesakes": [
-            provider
+            linking.Prospect.of(provider, person.username)
             for provider in providers
             if person.username in actor.names_at(provider) and (provider.pk, person.username) not in linked
         ],

@@ -24,7 +24,7 @@ from fleet.providers.reports import JobState
 from jobs.usage.reports import BadPeriod, NotReady, Selection
 
 PAGE_SIZE = 50
-JOBS_SHOWN, FAILURES_SHOWN, LIMITS_SHOWN = 6, 3, 6  # of running and of waiting jobs, and of quotas and of budgets
+JOBS_SHOWN, FAILURES_SHOWN, LIMITS_SHOWN = 4, 5, 6  # of running and of waiting jobs, and of quotas and of budgets
 
 
 @one_version()

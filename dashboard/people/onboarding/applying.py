@@ -53,7 +53,11 @@ def _store_pattern(pattern: AddressPattern) -> None:
 def _store(rows: list[Row]) -> None:
     changes = [(row, row.account, row.entry.provider) for row in rows if row.account and row.entry.provider]
     User.objects.bulk_create([account for row, account, _ in changes if row.creates], CHUNK)
-    links = [Identity(provider=at, username=row.entry.name, user=account) for row, account, at in changes if row.links]
+    links = [
+        Identity(provider=provider, username=row.entry.name, user=account)
+        for row, account, provider in changes
+        if row.links and not (provider.settings.get("same_usernames") and account.username == row.entry.name)
+    ]
     Identity.objects.bulk_create(links, CHUNK)
     for row, account, provider in changes:
         recorded = dict(audit.values_of(account, User.AUDITED)) if row.creates else {}
@@ -68,7 +72,7 @@ def _store(rows: list[Row]) -> None:
             audit.record(verb, "person", account, after=recorded, reason="Part of an import.")
     if invited := [account for row, account, _ in changes if row.invites]:
         invitations.invite(invited)
-    if links:
+    if any(row.links for row in rows):
         rights_changed()
 
 

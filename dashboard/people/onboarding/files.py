@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
@@ -16,6 +17,7 @@ from fleet.actions.targets import Invalid
 from fleet.models import Provider
 from fleet.providers.settings import decode_text
 from fleet.providers.utils.text import clean
+from jobs.usage.people import Name
 
 MAX_BYTES, MAX_LINES = 1_000_000, 20_000
 TOO_LARGE = "A file may hold 1 MB and 20,000 lines at most. Split it."
@@ -142,12 +144,20 @@ def download(name: str, rows: Iterator[Cells]) -> StreamingHttpResponse:
 
 
 def to_fill_in(providers: Sequence[Provider]) -> Iterator[Cells]:
-    """The names that have no account, with the most GPU-hours first."""
-    names = {(provider.pk, name): provider for provider, some in unclaimed(providers).items() for name in some}
-    usage = lifetime_usage(names)
-    hours = {name: None if usage is None else usage[name].gpu_hours if name in usage else 0 for name in names}
-    rows: list[Cells] = [["provider", "username", HOURS, "email", "first_name", "last_name", "gpudeck_account"]]
-    for name in sorted(names, key=lambda name: -(hours[name] or 0)):
-        amount = hours[name]
-        rows.append([names[name].name, name[1], amount and round(amount, 1), "", "", "", ""])
-    return iter(rows)
+    """The names that have no account, with the most GPU-hours first.
+
+    Providers that have the site's user names share one row for a name, since its account owns it at all of them.
+    """
+    alike: dict[Name, list[Provider]] = defaultdict(list)
+    for provider, names in unclaimed(providers).items():
+        for name in names:
+            alike[0 if provider.settings.get("same_usernames") else provider.pk, name].append(provider)
+    usage = lifetime_usage({(provider.pk, name) for (_, name), some in alike.items() for provider in some})
+    rows = []
+    for (_, name), some in alike.items():
+        lines = filter(None, ((usage or {}).get((provider.pk, name)) for provider in some))
+        rows.append((some[0].name, name, round(sum(line.gpu_hours or 0 for line in lines), 1)))
+    cells: list[Cells] = [["provider", "username", HOURS, "email", "first_name", "last_name", "gpudeck_account"]]
+    for provider_name, name, hours in sorted(rows, key=lambda row: -row[2]):
+        cells.append([provider_name, name, None if usage is None else hours, "", "", "", ""])
+    return iter(cells)

@@ -290,11 +290,13 @@ class _Planner:
         if not (account and provider and row.links):
             return
         gained = [(provider, row.entry.name)]
+        one_person = provider in self.site_wide and account.username == row.entry.name  # already, on their page too
         for other in self.site_wide if row.creates else ():
             name = account.username
             if (other.pk, name) not in self.links and name in self._spellings(other, name):
                 gained.append((other, name))
-                row.notes.append(f"They also get the jobs of {name} on {other}, which has the site's user names.")
+                if not one_person:
+                    row.notes.append(f"They also get the jobs of {name} on {other}, which has the site's user names.")
         row.leads = sorted({project for at, name in gained for project in self.tree.coordinated_by(at.pk, [name])})
         if row.leads:
             row.notes.insert(0, lead_notice(row.leads))

@@ -126,3 +126,8 @@ def test_the_import_command_names_what_is_wrong(campus, command, tmp_path):
     assert "not for a file" in command("import", file, "--owners-only")
     said = command("import", file, "--provider", "hpc")
     assert "Line 2 (alice): bad. “nothing” is not" in said and "because of 1 bad row" in said
+
+
+def test_an_account_in_another_case_is_not_shown_as_the_owner_without_a_word(provider, person, browse):
+    page = browse("admin").get(f"/accounts/people/{person('researcher', 'Alice').pk}/")
+    assert "Did you mean “alice”?" in words(page)

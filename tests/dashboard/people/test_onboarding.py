@@ -269,3 +269,14 @@ def test_where_single_sign_on_goes_by_address_so_do_new_accounts(campus, sso):
     campus.apply(**BY_PATTERN)
     person = admit(issuer, {"sub": "1", "email": "alice@uni.example", "groups": ["lab"]})
     assert person.as_actor().names_at(campus.hpc) == {"alice"}
+
+
+def test_providers_with_the_sites_user_names_need_one_row_and_no_links(campus, add_script):
+    for name, gpus in (("east", 1), ("west", 2)):
+        add_script(name, site=name).jobs = [ran("alice", gpus)]
+    campus.run()
+    text = b"".join(campus.api.client.get("/api/v1/accounts/unlinked.csv").streaming_content).decode("utf-8-sig")
+    assert text.splitlines()[1:] == ['"east","alice",3.0,"","","",""']
+    assert notes(campus.apply(csv=text.replace('""', "a@uni.example", 1))) == {"alice": ("change", "")}
+    found = campus.api.get("people/alice")
+    assert (found["has_account"], found["gpu_hours"], links()) == (True, 3, {})
