@@ -1,7 +1,5 @@
 """The admins' list of open invitations with its buttons, and the page on which someone accepts theirs."""
 
-from collections import Counter
-
 from django.conf import settings
 from django.contrib import messages
 from django.contrib.auth import login
@@ -13,14 +11,14 @@ from django.views.decorators.http import require_GET, require_POST
 
 from dashboard.accounts.models import User
 from dashboard.accounts.permissions import SignedInRequest, require_admin
-from dashboard.pagination import Page, whole_number
+from dashboard.pagination import page_of
 from dashboard.people import invitations
 from dashboard.people.invitations import STATES, state_of, trouble_of
 from dashboard.people.onboarding.files import download
 from fleet.actions.targets import Refusal
 from fleet.providers.utils.text import counted
 
-PAGE_SIZE = 100
+PAGE_SIZE = 50
 
 
 @require_GET
@@ -30,17 +28,16 @@ def invitation_list(request: SignedInRequest) -> HttpResponse:
 
 
 def _list_page(request: SignedInRequest, problem: str = "") -> HttpResponse:
-    every = [(item, state_of(item)) for item in invitations.unanswered().defer("delivery__body")]
-    counts, wanted = Counter(state for _, state in every), request.GET.get("state", "")
-    chosen = [pair for pair in every if pair[1] == wanted or wanted not in STATES]
-    number = min(whole_number(request.GET.get("page", "")) or 1, max(1, -(-len(chosen) // PAGE_SIZE)))
-    rows = [(item, state, trouble_of(item)) for item, state in chosen[(number - 1) * PAGE_SIZE : number * PAGE_SIZE]]
+    counts, wanted = invitations.counts_by_state(), request.GET.get("state", "")
+    chosen = invitations.in_state(wanted) if wanted in STATES else invitations.unanswered()
+    page = page_of(request, chosen, {"person": "user__username"}, "person", PAGE_SIZE)
     context = {
-        "page": Page(rows, number, PAGE_SIZE, len(chosen), False, ""),  # type: ignore[type-var]
-        "counts": {state: counts[state] for state in STATES if counts[state]},
+        "page": page,
+        "rows": [(item, state_of(item), trouble_of(item)) for item in page.rows],
+        "counts": counts,
         "wanted": wanted,
-        "in_all": len(every),
-        "to_repeat": len(invitations.worth_repeating(item for item, _ in every)),
+        "in_all": sum(counts.values()),
+        "to_repeat": len(invitations.worth_repeating()),
         "mail": bool(settings.EMAIL_HOST),
         "problem": problem,
     }
@@ -75,7 +72,7 @@ def withdraw(request: SignedInRequest, pk: int) -> HttpResponse:
 @require_POST
 def repeat(request: SignedInRequest) -> HttpResponse:
     require_admin(request)
-    people = invitations.worth_repeating(invitations.unanswered())
+    people = invitations.worth_repeating()
     invitations.invite(people)
     messages.success(request, f"{counted(len(people), 'invitation')} made anew.")
     return redirect("invitations")

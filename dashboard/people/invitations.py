@@ -3,12 +3,13 @@
 An invitation's mail is stored with it and sent like any other message, so it outlasts a restart and is tried again.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 from django.conf import settings
 from django.db import transaction
-from django.db.models import F, QuerySet, TextField, Value
+from django.db.models import Case, Count, F, QuerySet, TextField, Value, When
 from django.db.models.functions import Concat
 from django.utils import timezone
 from django.utils.crypto import constant_time_compare, salted_hmac
@@ -46,19 +47,31 @@ def why_not_invitable(user: User) -> str:
     return "" if user.awaits_first_sign_in else f"{user} can sign in already."
 
 
-def unanswered() -> QuerySet[Invitation]:
-    """With those that have expired."""
+def unanswered() -> QuerySet[Any]:
+    """Invitations, each with its `state`. Those that have expired are among them."""
+    state = Case(
+        When(expires_at__lte=timezone.now(), then=Value(EXPIRED)),
+        When(delivery=None, then=Value(NOT_MAILED)),
+        When(delivery__state=DeliveryState.WAITING, then=Value(WAITING)),
+        When(delivery__state=DeliveryState.DELIVERED, then=Value(SENT)),
+        default=Value(FAILED),
+    )
     open_ones = Invitation.objects.filter(issued_for=ACCOUNT_STATE, user__sso_subject=None, user__is_active=True)
-    return open_ones.select_related("user", "delivery").order_by("user__username")
+    return open_ones.annotate(state=state).select_related("user", "delivery").order_by("user__username")
 
 
 def state_of(invitation: Invitation) -> str:
-    if invitation.expires_at <= timezone.now():
-        return EXPIRED
-    if invitation.delivery is None:
-        return NOT_MAILED
-    known: dict[str, str] = {DeliveryState.WAITING: WAITING, DeliveryState.DELIVERED: SENT}
-    return known.get(invitation.delivery.state, FAILED)
+    """Of one from `unanswered`."""
+    return str(vars(invitation)["state"])
+
+
+def in_state(*states: str) -> QuerySet[Any]:
+    return unanswered().filter(state__in=states)
+
+
+def counts_by_state() -> dict[str, int]:
+    found = dict(unanswered().order_by().values_list("state").annotate(Count("pk")))
+    return {state: found[state] for state in STATES if state in found}
 
 
 def trouble_of(invitation: Invitation) -> str:
@@ -144,20 +157,16 @@ def link_to_pass_on(invitation: Invitation) -> str:
 def to_pass_on() -> list[Cells]:
     """For a file, with a header."""
     rows: list[Cells] = [["gpudeck_account", "email", "link", "expires"]]
-    for item in unanswered():
-        if address := link_to_pass_on(item):
-            rows.append([item.user.username, item.user.email, address, format_time(item.expires_at)])
+    for item in in_state(*UNDELIVERED):
+        rows.append([item.user.username, item.user.email, link_to_pass_on(item), format_time(item.expires_at)])
     return rows
 
 
-def worth_repeating(invitations: Iterable[Invitation]) -> list[User]:
+def worth_repeating() -> list[User]:
     """Those whose invitation has expired, or was not delivered and could be now."""
-    return [
-        item.user
-        for item in invitations
-        if state_of(item) == EXPIRED or (state_of(item) in UNDELIVERED and not why_unreachable(item.user))
-        if not why_not_invitable(item.user)
-    ]
+    found = in_state(EXPIRED, *(UNDELIVERED if settings.EMAIL_HOST else ()))
+    people = (item.user for item in found if state_of(item) == EXPIRED or item.user.email)
+    return [user for user in people if not why_not_invitable(user)]
 
 
 def link_in_mail(delivery: Delivery) -> str:

@@ -22,7 +22,7 @@ from fleet.projects import project_tree
 from fleet.providers.utils.text import clean, counted
 from jobs.usage.people import Name
 
-MAX_CHANGES = 5000  # rows, all of which are stored in one transaction
+MAX_CHANGES = 2000  # rows, all of which are stored in one transaction
 MAX_PERSONAL_NAME = 150
 ROLES = (Role.VIEWER, Role.RESEARCHER)
 BAD, CHANGE, LEFT_OUT, UNCHANGED = OUTCOMES = ("bad", "change", "left out", "unchanged")
@@ -209,6 +209,9 @@ class _Planner:
         if account.pk or not row.creates:
             self._compare(row, account)
         row.invites = self.options.invite and self._wants_invitation(row, account)
+        if row.steps and self.changes >= MAX_CHANGES:
+            why = f"One import changes at most {MAX_CHANGES:,} rows. Repeat it for the rest."
+            return Row(entry, notes=[why], refused=LEFT_OUT)
         if row.steps:
             self._commit(row, provider, account)
         return row
@@ -266,8 +269,6 @@ class _Planner:
         return True
 
     def _commit(self, row: Row, provider: Provider, account: User) -> None:
-        if self.changes >= MAX_CHANGES:
-            raise _Unfit(f"One import changes at most {MAX_CHANGES:,} rows. This one has to wait for the next.")
         self.changes += 1
         if row.sets_address:
             account.email = row.entry.email
