@@ -5,7 +5,7 @@ Like the totals of usage, they hold nothing that the runs do not.
 """
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from operator import attrgetter
 
 import msgspec
@@ -79,8 +79,11 @@ class DemandChanges:
         return self.sums[run.provider, day, run.model, run.partition]
 
     def _add_wait(self, run: Run, sign: int) -> None:
-        end, size = run.started or run.until, size_class(run.asked or 0)
-        for since, until, cause in stretches_of(run, end or run.cause_since or 0):
+        end = run.started or run.until
+        if (settled := end or run.cause_since) is None:
+            return
+        size = size_class(run.asked or 0)
+        for since, until, cause in stretches_of(run, settled):
             key = f"{QUEUED} {size} {cause}" if run.asked else UNSIZED
             for day, length in by_day(since, until, run.zone):
                 self._of(run, day).figures[key] += sign * round(length * (run.asked or 1)) * run.tasks
@@ -107,11 +110,11 @@ class DemandChanges:
         else:
             band = f"{round(run.card_mib or 0)} {size_needed(run.peak_mib)}"
         self._of(run, day_of(until, run.zone)).figures[f"{PEAK_JOBS} {band}"] += sign
-        times: Counter[tuple[int, str, str]] = Counter()
+        times: dict[tuple[int, str, str], int] = defaultdict(int)
         for item in held:
             for day, length in by_day(item.since, item.until or until, run.zone):
                 times[day, item.model, item.partition] += round(length * (item.gpus or 0))
-        whole = max(1, times.total())
+        whole = max(1, sum(times.values()))
         read = whole if band in (SHARED, UNMEASURED) else min(whole, run.measured)
         for place, time in times.items():
             figures, part = self.sums[run.provider, *place].figures, time * read // whole

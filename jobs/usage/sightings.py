@@ -39,6 +39,7 @@ class Reader:
     def __init__(self, provider_id: int, nodes: Iterable[str], gap: timedelta = timedelta(), took: float = 0) -> None:
         self.catalog, self.models_at = catalog.current(), node_models(provider_id, map(clean, nodes))
         self.longest_gap, self.slack = gap.total_seconds() * 1000, round(took * 1000)
+        self._sizes: dict[tuple[str, int | None, float | None], float | None] = {}  # in cards, by request
 
     def apply(self, run: Run, seen: Sighting) -> None:
         report, at = seen.report, milliseconds(seen.at)
@@ -66,6 +67,8 @@ class Reader:
             supersede(run, fact, first=first, last=not report.goes_on, sized=sized)
         else:
             observe(run, fact)
+        if report and run.asked is None and not run.intervals:
+            run.asked = self._asked(run, seen, report)
         run.started = believable(seen.started_at, at)
 
     def _take_cause(self, run: Run, seen: Sighting, fact: Fact) -> None:
@@ -86,15 +89,19 @@ class Reader:
 
     def _take_request(self, run: Run, seen: Sighting, report: JobReport) -> None:
         """What it asks for can be told from what it gets only while it waits."""
-        waits = is_waiting(report) and run.started is None
-        if waits:
+        if is_waiting(report) and run.started is None:
+            run.asked = self._asked(run, seen, report)
             run.asked_model, run.asked_partition = clean(report.gpu_model), clean(report.partition)
             run.nodes = report.waiting.min_nodes if report.waiting else run.nodes
-        if waits or (run.asked is None and not run.intervals):
-            run.asked = self._held(run, Holding("", report.gpus, cards=report.cards), seen.at, report.gpu_model).gpus
         if report.holdings and not run.intervals:
             run.nodes = len(report.nodes)
         run.time_limit = report.time_limit or run.time_limit
+
+    def _asked(self, run: Run, seen: Sighting, report: JobReport) -> float | None:
+        if (request := (report.gpu_model, report.gpus, report.cards)) not in self._sizes:
+            holding = Holding("", report.gpus, cards=report.cards)
+            self._sizes[request] = self._held(run, holding, seen.at, report.gpu_model).gpus
+        return self._sizes[request]
 
     def _take_times(self, run: Run, seen: Sighting, report: JobReport, fact: Fact) -> None:
         ended = believable(report.ended_at, fact.at) if seen.over else None

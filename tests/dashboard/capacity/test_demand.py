@@ -39,7 +39,7 @@ def test_the_page_says_what_it_found_and_names_nobody(day, browse):
         "25% was for hardware",
         "50% for a quota",
         "The cause of 25% is not known.",
-        "stood free while jobs waited that could use them. That is in the 10% of this period that gpudeck watched",
+        "stood free while jobs that could use them waited. That is in the 10% of this period that gpudeck watched",
         "100% of measured H100 hours peaked under 24 GB.",
     ):
         assert sentence in words(page)
