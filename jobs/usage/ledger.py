@@ -111,7 +111,7 @@ def _note_names(names: Mapping[int, Iterable[tuple[str, ...]]]) -> None:
         known = SeenName.objects.filter(kind__in=NAMES, name__among={name for _, _, name in seen})
         new = seen - set(known.values_list(*_OF_NAME))
         write_rows(SeenName, _OF_NAME, list(new))
-        if named := [(pk, name) for pk, kind, name in new if kind == "project"]:
+        if named := [(pk, str(name)) for pk, kind, name in new if kind == "project"]:
             projects.note_names(named)
         if any(kind == "owner" for _, kind, _ in new):
             people.note_owners()
@@ -150,7 +150,7 @@ def record(
         if pk not in runs:
             runs[pk] = Run(pk, provider_id, identity(job.native_id), job.native_id, str(job.kind))
             runs[pk].hub_project, runs[pk].covered = projects.get(job.front_id or 0, ""), seen.attempt.covered
-            if array := arrays.get((job.group, seen.attempt.queued_at and milliseconds(seen.attempt.queued_at))):
+            if (queued := seen.attempt.queued_at) and (array := arrays.get((job.group, milliseconds(queued)))):
                 seen = _as_task_of(array, runs[pk], seen, horizons)
         if twins and seen.report and not seen.over and milliseconds(seen.at) < runs[pk].seen:
             outdated.append(job.pk)  # another provider has seen the run since

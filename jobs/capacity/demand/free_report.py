@@ -62,7 +62,7 @@ def _sums(since: int, until: int) -> Iterator[tuple[int, str, str, dict[str, int
     """The whole days of UTC from their columns, and the two at the edges from their quarter hours."""
     first, after = -(-since // DAY), until // DAY
     whole = FreeDay.objects.filter(day__gte=first, day__lt=after).values_list("provider", "model", "partitions")
-    for provider, model, partitions, *times in whole.annotate(*map(Sum, _COLUMNS)).order_by():
+    for provider, model, partitions, *times in whole.annotate(*(Sum(name) for name in _COLUMNS)).order_by():
         yield provider, model, partitions, dict(zip(_COLUMNS, map(int, times), strict=True))
     edges = FreeDay.objects.filter(day__in={at // DAY for at in (since, until) if at % DAY})
     for provider, model, partitions, day, text in edges.values_list(

@@ -105,7 +105,7 @@ def queued_by_day(scope: Scope) -> list[Queued] | None:
         return None
 
 
-def waiting_runs() -> QuerySet[UsageRun, Any]:
+def waiting_runs() -> QuerySet[Any]:
     """Each has `since`, from when the sums lack its wait, and `stop`, up to when it is known to have waited."""
     greatest, horizon = dialect().greatest, Horizons(timezone.now()).sql(0)
     runs = UsageRun.objects.filter(until=None, started=None, outcome="waiting", eligible__isnull=False)
@@ -126,9 +126,8 @@ class _List(Aggregate):
 
 def _live(scope: Scope) -> Iterator[tuple[int, int, str, str, float, float]]:
     first, after = scope.edges
-    alike = (
-        waiting_runs().exclude(cause=BLOCKED).values_list("provider", "partition", "model", "asked", "tasks", "stop")
-    )
+    runs = waiting_runs().exclude(cause=BLOCKED)
+    alike = runs.values_list("provider", "partition", "model", "asked", "tasks", "stop")
     sums: dict[tuple[int, int, str, str], list[float]] = defaultdict(lambda: [0, 0])
     for provider, partition, model, asked, tasks, stop, text in alike.annotate(starts=json_list("since")).order_by():
         for day, time in _by_day(sorted(decode_times(text)), first, min(stop, after)):

@@ -33,6 +33,7 @@ from jobs.usage.waits import Waits, repack
 
 SIZES = range(len(LARGEST) + 1)
 WAITING = "waiting"  # a figure, with a class of size: the jobs that still wait
+_READ = ("provider", "partition", "model", "figures", "waits")
 
 
 class Size(NamedTuple):
@@ -130,10 +131,10 @@ def _add_stored(keys: Keys, sums_of: Callable[[int, str, str], _Sums | None]) ->
     rows = DemandTotal.objects.filter(provider__in=list(keys.providers))
     for stretch in stretches(days.start, days.stop, timezone.localdate().toordinal()) if days else ():
         found = rows.filter(monthly=int(stretch.monthly), start__gte=stretch.first, start__lt=stretch.after)
-        for *place, figures, waits in found.values_list("provider", "partition", "model", "figures", "waits"):
-            if sums := sums_of(*place):
+        for provider, partition, model, figures, waits in found.values_list(*_READ):
+            if sums := sums_of(provider, partition, model):
                 sums.add(decode_figures(figures), -1 if stretch.take_back else 1)
-                (sums.taken_back if stretch.take_back else sums.waits).append(waits)
+                (sums.taken_back if stretch.take_back else sums.waits).append(bytes(waits))
 
 
 def _add_waiting(keys: Keys, sums_of: Callable[[int, str, str], _Sums | None]) -> None:
@@ -199,7 +200,8 @@ def _waits_by_size(sums: _Sums) -> list[Waits]:
 def _line(key: str, sums: _Sums, waits: Waits, size: int | None = None) -> WaitLine:
     figures, sizes = sums.figures, SIZES if size is None else (size,)
     hours = {cause: sum(figures.get(f"{QUEUED} {it} {cause}", 0) for it in sizes) / HOUR for cause in CAUSES}
-    line = WaitLine(key, len(waits), sum(figures.get(f"{WAITING} {it}", 0) for it in sizes), *waits.percentiles, hours)
+    waiting, (median, high) = sum(figures.get(f"{WAITING} {it}", 0) for it in sizes), waits.percentiles
+    line = WaitLine(key, len(waits), waiting, median, high, hours)
     if size is not None:
         return line
     return line._replace(unknown_size_hours=figures.get(UNSIZED, 0) / HOUR, undated_jobs=figures.get(UNDATED, 0))
