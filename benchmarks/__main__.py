@@ -7,6 +7,7 @@ import time
 
 RUNS = {
     "pages": ["pages --size medium --save {saved}", "pages --size large --compare {saved}"],
+    "projects": ["project_pages"],
     "calendar": ["calendar_page"],
     "sweep": ["sweep_page"],
     "usage": ["usage_report --size large"],

@@ -22,12 +22,12 @@ LEAST_SAMPLES = 20  # of each group, so that its p95 is not just its slowest
 REFRESHES = 40
 
 
-def browsers(port):
+def browsers(port, researcher="user007"):
     from benchmarks.site.seeding import signed_in
     from dashboard.accounts.models import ApiToken, User
 
     found = []
-    for name, role in (("user007", "researcher"), ("user011", "operator")):
+    for name, role in ((researcher, "researcher"), ("user011", "operator")):
         cookie = signed_in(name, role)
         token = ApiToken.issue(User.objects.get(username=name))
         found.append(Browser(port, Cookie=cookie, Authorization=f"Bearer {token}"))

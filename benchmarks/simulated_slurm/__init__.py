@@ -18,9 +18,12 @@ TOKEN = "simulated-slurm-token"
 
 
 class SimulatedSlurm:
-    def __init__(self, jobs: int, nodes: int, churn: float = 0.02, running: float = 0.6) -> None:
-        """`running`: the largest share of the jobs that run at first, if the nodes have room."""
-        self._arguments = [str(jobs), str(nodes), str(churn), str(running)]
+    def __init__(self, jobs: int, nodes: int, churn: float = 0.02, running: float = 0.6, people: int = 0) -> None:
+        """`running`: the largest share of the jobs that run at first, if the nodes have room.
+
+        With `people`, it has that many users in a tree of accounts. Otherwise it lists no accounts.
+        """
+        self._arguments = [str(jobs), str(nodes), str(churn), str(running), str(people)]
 
     def __enter__(self) -> Self:
         self._process = subprocess.Popen(

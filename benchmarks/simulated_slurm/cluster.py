@@ -10,6 +10,7 @@ import msgspec
 from benchmarks.simulated_slurm.records import (
     GPUS_PER_NODE,
     MODELS,
+    PEOPLE,
     Job,
     Node,
     boxed,
@@ -19,14 +20,13 @@ from benchmarks.simulated_slurm.records import (
 )
 
 FIRST_ID, FIRST_PAST_ID, ARRAY_ID = 5_000_000, 20_000_000, 30_000_000
-PEOPLE = 400
 FULL = 0.9  # of the GPUs
 _SIZES = (1,) * 30 + (2,) * 6 + (4, 4, 8, 16)
 
 
 class Cluster:
-    def __init__(self, jobs: int, nodes: int, churn: float, running: float) -> None:
-        self.churn = churn
+    def __init__(self, jobs: int, nodes: int, churn: float, running: float, people: int = PEOPLE) -> None:
+        self.churn, self.people = churn, people
         self.chance = random.Random(1)
         self.nodes = [Node(f"gpu{index + 1:04}", MODELS[index % len(MODELS)]) for index in range(nodes)]
         self.jobs: dict[int, Job] = {}
@@ -108,7 +108,8 @@ class Cluster:
 
     def _submit(self, at: int) -> Job:
         pick = self.chance.choice
-        job = Job(self._next_id, pick(range(PEOPLE)), pick(MODELS), pick(_SIZES), pick((480, 1440, 2880)), at)
+        job = Job(self._next_id, pick(range(self.people)), pick(MODELS), pick(_SIZES), pick((480, 1440, 2880)), at)
+        job.people = self.people
         job.reason = pick(("Priority", "Priority", "Priority", "Resources", "Dependency"))
         self.jobs[job.id] = job
         self._next_id += 1

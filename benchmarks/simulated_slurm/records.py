@@ -8,6 +8,7 @@ import msgspec
 
 Record = dict[str, Any]
 
+PEOPLE, LAB_SIZE = 400, 10
 GPUS_PER_NODE = 8
 CORES_PER_GPU = 20
 MIB_PER_GPU = 128_000
@@ -23,6 +24,14 @@ class Node:
     free: list[int] = field(default_factory=lambda: list(range(GPUS_PER_NODE)))
 
 
+def user_name(person: int) -> str:
+    return f"user{person:03}"
+
+
+def lab_of(person: int, people: int) -> str:
+    return f"lab{person % (people // LAB_SIZE):02}"
+
+
 @dataclass
 class Job:
     id: int
@@ -36,14 +45,15 @@ class Job:
     start: int = 0  # while it waits, the scheduler's estimate
     end: int = 0
     held: list[tuple[Node, list[int]]] = field(default_factory=list)
+    people: int = PEOPLE  # of its site
 
     @property
     def owner(self) -> str:
-        return f"user{self.person:03}"
+        return user_name(self.person)
 
     @property
     def account(self) -> str:
-        return f"lab{self.person % 40:02}"
+        return lab_of(self.person, self.people)
 
 
 def boxed(number: float | None) -> Record:

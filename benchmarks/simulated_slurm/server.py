@@ -13,8 +13,9 @@ from urllib.parse import parse_qsl, urlsplit
 import msgspec
 
 from benchmarks.simulated_slurm import TOKEN
+from benchmarks.simulated_slurm.accounts import accounting_replies
 from benchmarks.simulated_slurm.cluster import Cluster
-from benchmarks.simulated_slurm.records import MODELS, boxed, past_job
+from benchmarks.simulated_slurm.records import MODELS, PEOPLE, boxed, past_job
 
 Answer = tuple[int, int, Iterable[bytes]]  # status, length and body
 
@@ -149,8 +150,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def main() -> None:
-    jobs, nodes, churn, running = sys.argv[1:]
-    server = Server(Cluster(int(jobs), int(nodes), float(churn), float(running)))
+    jobs, nodes, churn, running, people = sys.argv[1:]
+    server = Server(Cluster(int(jobs), int(nodes), float(churn), float(running), int(people) or PEOPLE))
+    _FIXED.update(accounting_replies(int(people)) if int(people) else {})
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(server.server_port, flush=True)
     sys.stdin.read()

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from django.core.management.color import no_style
 from django.db import connection
 
-from benchmarks.simulated_slurm.cluster import PEOPLE
-from benchmarks.simulated_slurm.records import MODELS
+from benchmarks.simulated_slurm.records import LAB_SIZE, MODELS, PEOPLE
 from fleet.db import chunks
 from fleet.models import Action, AuditEntry
 from jobs.models import Allocation, Attempt, GpuUse, Job, Sweep
@@ -33,7 +32,8 @@ def _of_task(of_task, otherwise):
 
 
 def _padded(number, digits):
-    return f"substr(CAST({10**digits} + {number} AS text), 2)"
+    short = f"substr(CAST({10**digits} + {number} AS text), 2)"
+    return f"CASE WHEN {number} < {10**digits} THEN {short} ELSE CAST({number} AS text) END"
 
 
 def _moment(epoch):
@@ -89,7 +89,7 @@ def _in_bulk(models):
         list(pool.map(build, indexes.values()))
 
 
-def add_history(provider, count, nodes):
+def add_history(provider, count, nodes, people=PEOPLE):
     """Each job has one attempt, one allocation and a summary of its readings. The tables must be empty."""
     first, array = int(time.time()) - YEAR - 20_000, f"(n / {ARRAY_SIZE} * {ARRAY_SIZE} + 2)"
     submitted = f"{first} + {_of_task(array, 'n')} * {YEAR} / {count}"
@@ -98,7 +98,7 @@ def add_history(provider, count, nodes):
     node, model = "'gpu' || " + _padded(f"1 + r %% {nodes}", 4), _pick(f"r %% {nodes}", MODELS)
     gpus, person = (
         _pick("r / 11", (1, 1, 1, 1, 2, 4, 8)),
-        f"({_of_task(f'{array} / {ARRAY_SIZE} * 7', 'r / 13')} %% {PEOPLE})",
+        f"({_of_task(f'{array} / {ARRAY_SIZE} * 7', 'r / 13')} %% {people})",
     )
     state = _pick("r / 17", ("succeeded",) * 7 + ("failed", "failed", "stopped"))
     owner = f"'user' || {_padded(person, 3)}"
@@ -112,7 +112,7 @@ def add_history(provider, count, nodes):
             provider_id=provider.pk,
             kind="'array'",
             key=f"CAST({key} AS text)",
-            owner=f"'user' || {_padded(f'{key} / {ARRAY_SIZE} * 7 %% {PEOPLE}', 3)}",
+            owner=f"'user' || {_padded(f'{key} / {ARRAY_SIZE} * 7 %% {people}', 3)}",
             **dict.fromkeys(("submitted_at", "last_submitted_at"), _moment(f"{first} + {key} * {YEAR} / {count}")),
         )
         _insert(
@@ -126,7 +126,7 @@ def add_history(provider, count, nodes):
             kind=f"CASE n %% {SERVER_EVERY} WHEN 1 THEN 'server' ELSE 'batch' END",
             name=_of_task(f"'search-' || {array}", name),
             owner=owner,
-            project=f"'lab' || {_padded(f'{person} %% 40', 2)}",
+            project=f"'lab' || {_padded(f'{person} %% {people // LAB_SIZE}', 2)}",
             **dict.fromkeys(("partition", "gpu_model"), model),
             state=state,
             gpus=gpus,

@@ -38,8 +38,11 @@ def heading(options):
 
 
 @contextlib.contextmanager
-def seeded(options):
-    """Sets Django up in this process too, so it works once. Gives the simulated Slurm."""
+def seeded(options, people=0):
+    """Sets Django up in this process too, so it works once. Gives the simulated Slurm.
+
+    With `people`, the site has so many accounts in a tree of projects, and every ended job is in the ledger.
+    """
     size, began = SIZES[options.size], time.monotonic()
     with contextlib.ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpudeck-bench-"))
@@ -57,8 +60,8 @@ def seeded(options):
         from benchmarks.site.seeding import seed
 
         call_command("migrate", verbosity=0)
-        slurm = stack.enter_context(SimulatedSlurm(size.live, size.nodes))
-        seed(size, slurm)
+        slurm = stack.enter_context(SimulatedSlurm(size.live, size.nodes, people=people))
+        seed(size, slurm, people)
         print(f"Seeded in {time.monotonic() - began:.0f} s.", file=sys.stderr)
         yield slurm
 

@@ -9,38 +9,44 @@ from django.db import connection, transaction
 from django.test import Client
 from django.utils import timezone
 
-from benchmarks.simulated_slurm.cluster import PEOPLE
-from benchmarks.simulated_slurm.records import GPUS_PER_NODE, MODELS
+from benchmarks.simulated_slurm.accounts import department_of
+from benchmarks.simulated_slurm.records import GPUS_PER_NODE, LAB_SIZE, MODELS, PEOPLE, lab_of, user_name
 from benchmarks.site.history import YEAR, add_history
-from benchmarks.usage_ledger import ended
+from benchmarks.usage_ledger import add_year, ended
 from dashboard.accounts.models import User
 from fleet import config
 from fleet.metrics import history
 from fleet.metrics.frames import machine_frame
-from fleet.models import ChangeCounter, Feed, Machine, Node, Provider, Series
+from fleet.models import ChangeCounter, Feed, Machine, Node, ProjectSettings, Provider, Series
 from fleet.polling.engine import poll
+from fleet.projects import rights_changed
 from jobs.models import GpuUse
 from jobs.queue.outlook import QUEUE_TOPIC
 from jobs.queue.worker import update_outlook
 from jobs.usage import ledger
+from jobs.usage.models import Budget, Price
 from tests.support.ports import free_port
 from tests.support.readings import card, store_readings
 
 LEDGER_SHARE = 100  # the ledger is written by Python, so it gets one ended job in this many
 LASTING = 100_000  # seconds
 NODE_WITH_HISTORY = "gpu0001"
+LEAD = "user012"  # of the first department
 RACK_NODES = 16
 RESERVATIONS = 20
 
 chance = random.Random(1)
 
 
-def seed(size, slurm):
+def seed(size, slurm, people=0):
     values = {**slurm.settings, "same_usernames": True, "racks": _racks(size.nodes)}
     config.save_provider("hpc", config.adapter_for("slurm"), values)
     scheduler = Provider.objects.get()
-    add_history(scheduler, size.ended, size.nodes)
-    _add_usage(scheduler, size.ended // LEDGER_SHARE)
+    add_history(scheduler, size.ended, size.nodes, people or PEOPLE)
+    if people:
+        _add_people(scheduler, size.ended, people)
+    else:
+        _add_usage(scheduler, size.ended // LEDGER_SHARE)
     for feed in scheduler.feeds.all():
         poll(feed.pk, force=True)
     if errors := list(scheduler.feeds.exclude(error="").values_list("error", flat=True)):
@@ -71,7 +77,7 @@ def as_if_polled():
 def signed_in(name, role):
     """The Cookie header of a new session."""
     client = Client()
-    client.force_login(User.objects.filter(username=name).first() or User.objects.create_user(name, role=role))
+    client.force_login(User.objects.update_or_create(username=name, defaults={"role": role})[0])
     return f"{settings.SESSION_COOKIE_NAME}={client.cookies[settings.SESSION_COOKIE_NAME].value}"
 
 
@@ -137,6 +143,25 @@ def _add_usage(provider, count):
     first, runs = int(time.time()) - YEAR, []
     for number in range(count):
         person, end = chance.randrange(PEOPLE), 1000 * (first + YEAR * number // count)
-        runs.append(ended(number, end, provider.pk, f"user{person:03}", f"lab{person % 40:02}", chance.choice(MODELS)))
+        runs.append(ended(number, end, provider.pk, user_name(person), lab_of(person, PEOPLE), chance.choice(MODELS)))
     with transaction.atomic():
         ledger.save({}, runs)
+
+
+def _add_people(provider, count, people):
+    """One person in ten has no account. Every lab has a budget, and every department a cost centre."""
+
+    def names(person):
+        return user_name(person % people), lab_of(person, people)
+
+    add_year(count, [provider.pk], timezone.localdate() - timedelta(days=1), names)
+    accounts = (user_name(person) for person in range(people) if person % 10 != 9)
+    User.objects.bulk_create(User(username=name, email=f"{name}@example.org", role="researcher") for name in accounts)
+    labs = range(people // LAB_SIZE)
+    Budget.objects.bulk_create(Budget(project=lab_of(lab, people), gpu_hours=2000) for lab in labs)
+    Price.objects.bulk_create(Price(model=model, per_hour=2, currency="EUR") for model in MODELS)
+    for number, name in enumerate(dict.fromkeys(map(department_of, labs))):
+        ProjectSettings.objects.create(key=name, name=name, cost_centre=f"4{number:03}")
+        Budget.objects.create(project=name, gpu_hours=50_000)
+    ProjectSettings.objects.get(key=department_of(0)).leads.create(user=User.objects.get(username=LEAD))
+    rights_changed()

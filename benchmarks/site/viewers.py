@@ -8,7 +8,7 @@ from datetime import timedelta
 from functools import lru_cache
 from typing import NamedTuple
 
-from benchmarks.simulated_slurm.cluster import PEOPLE
+from benchmarks.simulated_slurm.records import PEOPLE
 
 EVERY = 1.5  # seconds, as in the browser
 TIMEOUT = 15
