@@ -11,10 +11,12 @@ from django.db import connection
 from django.utils import timezone
 
 from dashboard.accounts.models import ApiToken, User
+from dashboard.announcements import forms as announcements
+from dashboard.announcements.models import Announcement, HelpLink
 from dashboard.billing.changes import add_price, save_budget
 from dashboard.billing.forms import BudgetForm
 from dashboard.demo.simulation.hardware import A100, H100, H200, L4, L40S, V100, Platform, Scenario, build_nodes
-from dashboard.demo.simulation.workloads import ADMIN, RESEARCHER
+from dashboard.demo.simulation.workloads import ADMIN, DEPARTMENTS, LEAD, LED_DEPARTMENT, RESEARCHER
 from dashboard.demo.simulator import Settings, listen, provider_settings
 from dashboard.ops.settings_history import record_settings
 from dashboard.reclaim.forms import FIRST, LATER, audit_values
@@ -24,8 +26,9 @@ from dashboard.runtime.supervisor import Child, local_address, supervise
 from dashboard.wall.models import Display
 from fleet import audit, catalog
 from fleet.config import adapter_for, save_provider, validate
-from fleet.models import GpuSpelling, Provider
+from fleet.models import GpuSpelling, ProjectSettings, Provider
 from fleet.permissions import Role
+from fleet.projects import rights_changed
 from jobs.usage.models import Budget, Period, Price
 
 # A random password needs few rounds, and Django's default would slow the start. Signing in rehashes it with that.
@@ -34,6 +37,7 @@ HASH_ROUNDS = 10_000
 EUROS_AN_HOUR = {H100: "2.40", A100: "1.30", V100: "0.45", H200: "3.10", L40S: "0.90", L4: "0.35"}
 # GPU-hours allowed for each GPU of the fleet.
 PROJECT_MONTH, RESEARCHER_WEEK = 125, 6
+DEPARTMENT_QUARTER = 700
 GRANT_EUROS = 900  # for each GPU too
 HASTY_WINDOWS = (120, 180, 300)  # seconds to each warning and to the stop, so that a visitor can watch reclaim
 
@@ -49,6 +53,8 @@ def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
             providers[Platform.SLURM]["simulated_logs"] = True
             add_providers(providers)
             add_policies(gpus, researcher)
+            add_departments(gpus)
+            add_announcement(local_address(host, port))
             if H100 in build_nodes(gpus):
                 add_request(researcher)
             wall = Display.add("Demo wall")
@@ -72,6 +78,7 @@ def run_demo(host: str, port: int, gpus: int, seed: int) -> None:
             f"Its {gpus:,} GPUs are simulated. Its data is in {settings.HOME}, until Ctrl-C stops it.",
             "",
             f"Sign in as {admin.username}, or as {researcher.username}, a researcher with jobs.",
+            f"{LEAD.name} leads the department {LED_DEPARTMENT}, and has the same password.",
             f"  Password: {password}",
             "The wall display needs no sign-in:",
             f"  {address}{wall}",
@@ -92,13 +99,13 @@ def add_providers(providers: Settings) -> None:
 
 
 def add_people() -> tuple[User, User, str]:
-    """The admin, the researcher, and the password that they share."""
+    """The admin, the researcher, and the password that they share with the lead."""
     password = secrets.token_hex(8)
     hasher = PBKDF2PasswordHasher()
     hashed = hasher.encode(password, hasher.salt(), HASH_ROUNDS)
-    admin, researcher = (
+    admin, researcher, _ = (
         User.objects.create(username=name, email=f"{name}@example.org", password=hashed, role=role)
-        for name, role in ((ADMIN, Role.ADMIN), (RESEARCHER.name, Role.RESEARCHER))
+        for name, role in ((ADMIN, Role.ADMIN), (RESEARCHER.name, Role.RESEARCHER), (LEAD.name, Role.RESEARCHER))
     )
     return admin, researcher, password
 
@@ -125,6 +132,27 @@ def add_policies(gpus: int, researcher: User) -> None:
         policy.provider, policy.changed_by = campus, ADMIN
         with audit.changing("policy", policy, audit_values):
             policy.save()
+
+
+def add_departments(gpus: int) -> None:
+    """Slurm gives the tree. The lead is its coordinator there, and is named too, so that he leads it everywhere."""
+    for number, name in enumerate(DEPARTMENTS, 1):
+        row = ProjectSettings.objects.create(key=name, name=name, cost_centre=f"4{number}00")
+        if name == LED_DEPARTMENT:
+            row.leads.create(user=User.objects.get(username=LEAD.name))
+    rights_changed()
+    today = timezone.localdate()
+    days = {"first_day": today - timedelta(days=28), "last_day": today + timedelta(days=62)}
+    grant = {"gpu_hours": DEPARTMENT_QUARTER * gpus, "period": Period.DATES, **days}
+    _save(Budget(), project=LED_DEPARTMENT, confirmed=LED_DEPARTMENT, **grant)
+
+
+def add_announcement(address: str) -> None:
+    ends_at = timezone.now() + timedelta(days=7)
+    text = "Scratch files that are older than 60 days will be deleted at the end of next week."
+    announcements.save(Announcement(text=text, ends_at=ends_at))
+    announcements.save(HelpLink(label="Help desk", url="mailto:gpu-help@example.org", on_walls=True))
+    announcements.save(HelpLink(label="API reference", url=f"{address}/api/v1/docs"))
 
 
 def add_request(researcher: User) -> None:
