@@ -22,6 +22,7 @@ POLL_TASKS = [
     "dashboard.alerts.tasks",
     "dashboard.people.tasks",
     "dashboard.capacity.replay.tasks",
+    "dashboard.digests.tasks",
     "dashboard.tasks",
 ]
 

@@ -88,6 +88,7 @@ SETTINGS = (
 PERSONAL = (
     Entry("account", "Your account and tokens"),
     Entry("notifications", "Your notifications"),
+    Entry("digest", "Your weekly digest"),
     Entry("admin:index", "Django admin", STAFF - ADMINS),
 )
 

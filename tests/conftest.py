@@ -69,6 +69,7 @@ def no_time_limits(monkeypatch):
     monkeypatch.setattr("jobs.capacity.report.CATCH_UP_SECONDS", AMPLE_SECONDS)
     monkeypatch.setattr("jobs.capacity.tasks.RUN_SECONDS", AMPLE_SECONDS)
     monkeypatch.setattr("jobs.failures.worker.RUN_SECONDS", AMPLE_SECONDS)
+    monkeypatch.setattr("dashboard.digests.sending.RUN_SECONDS", AMPLE_SECONDS)
     monkeypatch.setattr(config, "REQUEST_SECONDS", AMPLE_SECONDS)
     monkeypatch.setattr(deletion.delete_provider, "__defaults__", (AMPLE_SECONDS,))
 

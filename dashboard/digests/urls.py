@@ -1,3 +1,9 @@
-from django.urls import URLPattern
+from django.urls import path
 
-urlpatterns: list[URLPattern] = []
+from dashboard.digests import views
+
+urlpatterns = [
+    path("digest/", views.preview, name="digest"),
+    path("digest/choice/", views.choose, name="choose_digest"),
+    path("digest/stop/<int:pk>/<slug:signature>/", views.stop, name="stop_digest"),
+]

@@ -45,6 +45,7 @@ BOOKKEEPING = {
     "accounts_signinattempt",
     "alerts_evaluator",
     "auth_permission",
+    "digests_progress",
     "django_content_type",
     "django_migrations",
     "django_session",

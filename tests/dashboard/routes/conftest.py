@@ -8,6 +8,8 @@ from django.utils import timezone
 from dashboard.accounts.models import ApiToken
 from dashboard.alerts.models import Alert, Destination, ExtensionRequest, Watch
 from dashboard.announcements.models import Announcement, HelpLink
+from dashboard.digests.models import Subscription
+from dashboard.digests.subscriptions import stop_link
 from dashboard.reclaim.models import Policy
 from dashboard.reservation_requests.models import ReservationRequest
 from dashboard.wall.models import Display
@@ -58,6 +60,8 @@ def prepared(provider, slurm, poll, person, api, work, measure):
     ids["price"] = Price.objects.create(model="a100", per_hour=2, currency="EUR").pk
     Announcement.objects.create(text="Scratch is full")
     ids["help_link"] = HelpLink.objects.create(label="Guide", url="https://example.org/guide").pk
+    ids["subscriber"] = Subscription.objects.create(user=person("admin"), wanted=True).pk
+    ids["signature"] = stop_link(person("admin")).split("/")[-2]
     ids["budget"] = Budget.objects.create(project="vision", gpu_hours=10).pk
     ids["tomorrow"] = f"{timezone.localtime(now + timedelta(days=1)):%Y-%m-%d}T12:00"
     times = {"starts_at": now + timedelta(hours=1), "ends_at": now + timedelta(hours=2)}

@@ -287,6 +287,15 @@ ROUTES |= {
     "POST /api/v1/capacity/replays/{replay}/cancel": OPERATOR,
 }
 
+# Digests
+ROUTES |= {
+    **dict.fromkeys(("GET /digest/", "POST /digest/choice/", "GET /api/v1/digest"), SIGNED_IN),
+    'POST /api/v1/digest {{"subscribed":true}}': SIGNED_IN,
+    **dict.fromkeys(("GET /digest/?person=admin", "GET /api/v1/digest?person=admin"), ADMIN),
+    **{f"{method} /digest/stop/{{subscriber}}/{{signature}}/": ANYONE for method in ("GET", "POST")},
+    "GET /digest/stop/{user}/wrong/": NOBODY,
+}
+
 # The demo
 ROUTES["GET /outbox/"] = NOBODY  # outside the demo
 
