@@ -220,6 +220,8 @@ def _rows(
         if by == "owner" and (person := found.people.get(key)):
             key = person.key_for(private=seen.private)
             page = reverse("person_page", args=[key])
+        elif project and (not seen.private or project.key in seen.leads):
+            page = reverse("project", args=[project.name])
         link = _drill_down_link(
             request, selection, by, key, alone=by == "project" and bool(project and project.children)
         )

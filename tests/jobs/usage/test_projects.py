@@ -104,6 +104,7 @@ def test_a_row_s_link_selects_that_row_s_hours(browse, by):
     rows = [row for row in browser.get(f"/usage/?{MARCH}&by={by}").context["page"].rows if row.link]
     totals = [browser.get(f"/usage/{row.link}").context["total"].gpu_hours for row in rows]
     assert totals == [row.line.gpu_hours for row in rows] != []
+    assert by == "cost_centre" or {browser.get(row.page).status_code for row in rows} == {200}
 
 
 def all_that_they_read(browser, api):
