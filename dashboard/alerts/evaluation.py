@@ -285,6 +285,7 @@ def _notify_of_start(context: EvaluationContext, changes: Sequence[_Change]) -> 
         alert = change.alert
         concerned = [audience.users[pk] for pk in change.announce.people if pk in audience.users]
         links += [Alert.people.through(alert=alert, user=user) for user in concerned]
+        concerned += [audience.users[pk] for pk in change.announce.leads if pk not in change.announce.people]
         if not change.silenced:
             phase = Phase.EVENT if alert.is_event else Phase.OPEN
             message = _message(

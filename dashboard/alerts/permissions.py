@@ -7,13 +7,17 @@ from dashboard.alerts.models import Alert, AlertQuerySet, ExtensionRequest
 from fleet.permissions import Actor
 from jobs.models import Job, Sweep
 from jobs.permissions import owned_or_led, points_at_led
+from jobs.usage.budgets import led_budgets
 
 _ABOUT_MACHINES = [name for name, kind in KINDS.items() if not kind.personal]
 
 
 def about_led(actor: Actor) -> Q:
-    """The alerts about the jobs and sweeps of the projects that they lead."""
-    return points_at_led(Job, "job", actor) | points_at_led(Sweep, "sweep", actor)
+    """The alerts about the jobs, sweeps and budgets of the projects that they lead."""
+    found = points_at_led(Job, "job", actor) | points_at_led(Sweep, "sweep", actor)
+    for pk, project in led_budgets(actor):  # a budget may have been another project's when an alert was raised
+        found |= Q(kind="budget", key__startswith=f"{pk} ", key__endswith=f" project {project}")
+    return found
 
 
 def visible_alerts(actor: Actor) -> AlertQuerySet:

@@ -104,11 +104,10 @@ def project_page(request: SignedInRequest, month: date) -> HttpResponse:
     rows: list[Any] = [_job(item, ids.get(item.attempt), adjustment=of != month) for item in shown]
     context = (
         _statement(month, lines)
-        | _coverage(seen)
+        | _coverage(seen, project)
         | {
             "project": lines[0].project if lines else project,
             "place": lines[0] if lines else None,
-            "rolls_up": _rolls_up(project, seen),
             "query": urlencode({"project": project}),
             "of": of,
             "currency": currency,
@@ -118,19 +117,11 @@ def project_page(request: SignedInRequest, month: date) -> HttpResponse:
     return render(request, "statements/project.html", context)
 
 
-def _rolls_up(name: str, seen: Visibility) -> str:
-    """The project to offer, where the name's own lines are not all that it has."""
-    project = project_tree().get(name)
-    if project and (project.children or len(project.keys) > 1) and (not seen.private or project.key in seen.leads):
-        return project.name
-    return ""
-
-
 def _rolled_up_page(request: SignedInRequest, month: date, seen: Visibility, subject: Subject) -> HttpResponse:
     lines, tree = statements.lines_of(month, seen, subject), project_tree()
     names = (name for line in lines for name in place_of(line, tree) if name.casefold() == subject.tree.casefold())
     project = tree.get(subject.tree) if lines else None
-    context = _statement(month, lines) | _coverage(seen) | _summaries(month, lines, seen)
+    context = _statement(month, lines) | _coverage(seen, subject.tree) | _summaries(month, lines, seen)
     context |= {
         "subject": subject,
         "name": next(names, project.name if project else subject.tree),
@@ -174,8 +165,11 @@ def _subject(request: SignedInRequest) -> Subject:
     return Subject(**given)
 
 
-def _coverage(seen: Visibility) -> Context:
-    return {"leads": bool(seen.leads), "partial_at": partial_at(seen)}
+def _coverage(seen: Visibility, name: str = "") -> Context:
+    """What it leaves out, and the page of the project that it is about."""
+    project = project_tree().get(name)
+    known = project and (not seen.private or project.key in seen.leads)
+    return {"leads": bool(seen.leads), "partial_at": partial_at(seen, name), "its_project": project if known else None}
 
 
 def _summaries(month: date, lines: list[StatementLine], seen: Visibility) -> Context:

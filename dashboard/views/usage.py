@@ -106,7 +106,7 @@ def usage_page(request: SignedInRequest) -> HttpResponse:
     seen = visibility_of(actor)
     visibility = visibility_of(actor, mine=True) if context["mine"] else seen
     context |= {"name_filters": _name_filters(given, seen), "alone": flag(request, "alone") and given["project"]}
-    context |= {"leads": bool(visibility.leads), "partial_at": partial_at(visibility)}
+    context |= {"leads": bool(visibility.leads), "partial_at": partial_at(visibility, given["project"])}
     try:
         selection = _selection(request)
         step = "day" if (selection.last - selection.first).days < MAX_DAILY_BARS else "month"
@@ -212,16 +212,16 @@ def _rows(
     most: float,
     seen: Visibility,
 ) -> list[UsageRow]:
-    rows, tree = [], project_tree()
+    rows, tree, days = [], project_tree(), f"?from={selection.first}&to={selection.last}"
     for line in lines:
         share = round(1000 * (line.gpu_hours or 0) / (most or 1))
         name, key, page = line.key or _BLANK_LABELS.get(by, ""), line.key, ""
         project = tree.get(key) if by in ("project", "tree") else None
         if by == "owner" and (person := found.people.get(key)):
             key = person.key_for(private=seen.private)
-            page = reverse("person_page", args=[key])
+            page = reverse("person_page", args=[key]) + days
         elif project and (not seen.private or project.key in seen.leads):
-            page = reverse("project", args=[project.name])
+            page = reverse("project", args=[project.name]) + days
         link = _drill_down_link(
             request, selection, by, key, alone=by == "project" and bool(project and project.children)
         )

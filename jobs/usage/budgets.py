@@ -77,12 +77,24 @@ def filter_budgets(
 
 
 def _theirs(actor: Actor, names: set[str]) -> set[str]:
-    """The projects that they work in, or lead wholly: a budget also counts the parts that a coordinator cannot see."""
+    """The projects that they work in or lead."""
     tree = project_tree()
     jobs = own_jobs(actor).filter(Q(ended_at=None) | Q(ended_at__gt=timezone.now() - RECENT))
     worked = {tree.get(name) or name.casefold() for name in jobs.values_list("project", flat=True).distinct()}
-    led = {name for name in names if (it := tree.get(name)) and actor.leadership(it) is Leadership.WHOLE}
-    return led | {name for name in names if (tree.get(name) or name.casefold()) in worked}
+    return {name for name in names if (tree.get(name) or name.casefold()) in worked or _leads(actor, tree.get(name))}
+
+
+def _leads(actor: Actor, project: Project | None) -> bool:
+    """All of it, since a budget also counts the parts that a coordinator may not see."""
+    return project is not None and actor.leadership(project) is Leadership.WHOLE
+
+
+def led_budgets(actor: Actor) -> list[tuple[int, str]]:
+    """The id and the project of each."""
+    if not actor.reach:
+        return []
+    tree, rows = project_tree(), Budget.objects.filter(user=None).values_list("pk", "project")
+    return [(pk, name) for pk, name in rows if _leads(actor, tree.get(name))]
 
 
 def of_projects(budgets: QuerySet[Budget], projects: Iterable[Project]) -> QuerySet[Budget]:

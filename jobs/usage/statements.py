@@ -252,12 +252,14 @@ def _totals(month: date) -> list[Item]:
 
 
 def _ledger(months: Sequence[date], keys: Keys, visibility: Visibility = EVERYONE) -> dict[date, list[Item]]:
-    """The totals of these months. The whole site's are read a month at a time, since each has many rows."""
-    if not months or (keys is None and not visibility.private):
-        return {month: _totals(month) for month in months}
+    """The totals of these months. They are read a year at a time, since a site has many rows in each."""
+    if len(months) == 1 and keys is None and not visibility.private:
+        return {months[0]: _totals(months[0])}
     found: dict[date, list[Item]] = {month: [] for month in months}
-    for month, line in billed_by_month(_selection(min(months), max(months), keys), visibility):
-        found.get(month, []).extend(_by_currency(month, line.key, line))
+    for year in {month.year for month in months}:
+        some = [month for month in months if month.year == year]
+        for month, line in billed_by_month(_selection(min(some), max(some), keys), visibility):
+            found.get(month, []).extend(_by_currency(month, line.key, line))
     return found
 
 

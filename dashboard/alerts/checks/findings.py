@@ -36,6 +36,7 @@ class Finding:
     node_id: int | None = None
     gpus: int | None = None  # at stake
     people: Sequence[int] = ()
+    leads: Sequence[int] = ()  # told too, but they see the alert only while they lead
     topics: Sequence[str] = ()  # whose subscribers hear of it too, besides those of its kind
 
 

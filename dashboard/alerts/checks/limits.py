@@ -20,7 +20,7 @@ from dashboard.links import link
 from fleet.clusters import once
 from fleet.models import Quota
 from fleet.permissions import Leadership
-from fleet.projects import Project, project_tree
+from fleet.projects import Project
 from fleet.providers.reports import LIVE_STATES, JobState
 from jobs.models import Job
 from jobs.usage.budgets import budget_statuses
@@ -64,14 +64,12 @@ class _Members:
     def of(self, project: str, provider_id: int | None = None) -> list[int]:
         return self.people(item for item in self._by_project[project] if provider_id in (None, item[0]))
 
-    def of_budget(self, name: str) -> list[int]:
-        """Those who may see it: whoever works in the project itself, and whoever leads all of it."""
-        project = project_tree().get(name)
+    def of_joined(self, name: str, project: Project | None) -> list[int]:
+        """Under any of its names. Those who work only below it may not see its budget."""
         keys = project.keys if project else {name.casefold()}
-        members = (item for its, names in self._by_project.items() if its.casefold() in keys for item in names)
-        return sorted({*self.people(members), *(self._leads(project) if project else ())})
+        return self.people(item for its, names in self._by_project.items() if its.casefold() in keys for item in names)
 
-    def _leads(self, project: Project) -> list[int]:
+    def leads(self, project: Project) -> list[int]:
         line, users = list(project.line()), self.context.audience.users
         ids = {pk for above in line for pk in above.named_leads | above.group_leads}
         sources = (source for above in line for source in above.sources)
@@ -134,9 +132,10 @@ def spent_budgets(context: EvaluationContext, rule: RuleSettings, unresolved: Un
         key = f"{budget.pk} {status.period_start:%Y-%m-%d} {budget.period}{budget.currency} {budget.scope} "
         key = f"{key}{budget.user_id or budget.subject}"[:255]
         if share is not None and (severity := _limit_severity(share, rule, unresolved.get(key))):
-            people = [budget.user_id] if budget.user_id else []
+            people, leads = [budget.user_id] if budget.user_id else [], []
             if not people and _will_notify(severity, unresolved.get(key)):
-                people = members.of_budget(budget.subject)
+                people = members.of_joined(budget.subject, status.project)
+                leads = members.leads(status.project) if status.project else []
             amounts = (status.used or 0, budget.limit)
             used, limit = (f"{value:,.2f}" if budget.currency else _figure(value) for value in amounts)
             detail = (
@@ -153,6 +152,7 @@ def spent_budgets(context: EvaluationContext, rule: RuleSettings, unresolved: Un
                 path=link("quotas", q=budget.subject),
                 gpus=0,  # it stops nothing
                 people=people,
+                leads=leads,
             )
         elif status.stale or share is None:  # what it has used is at least this much
             yield Unknown(key)

@@ -1,14 +1,16 @@
 """One row for each person, and never one for two."""
 
 import re
+from importlib import import_module
 from itertools import product
 
 import pytest
+from django.apps import apps
 
 from fleet.models import Identity, Provider
 from fleet.providers.reports import JobKind
 from jobs.usage.budgets import budget_statuses
-from jobs.usage.models import Budget
+from jobs.usage.models import Budget, HubName
 from jobs.usage.people import everyone
 from tests.jobs.usage.helpers import hours, past, running
 from tests.support.projects import list_project, make_lead
@@ -125,6 +127,10 @@ def test_a_server_s_job_counts_for_whom_the_hub_names(apart, serve, person, owne
     serve("hub", "pod", owner)
     assert hours() == {expected: 2}
     assert budget_statuses(Budget.objects.all())[0].used == 2 * (expected == "smith")
+    noted = list(HubName.objects.values_list("provider", "hub", "name"))
+    HubName.objects.all().delete()
+    import_module("jobs.usage.migrations.0013_projects_and_people").find_hub_names(apps, None)
+    assert list(HubName.objects.values_list("provider", "hub", "name")) == noted
 
 
 def test_a_name_that_two_hubs_gave_is_neither_s(apart, serve, person):
@@ -166,6 +172,18 @@ def test_each_row_s_link_selects_exactly_that_row(apart, ran, person, browse, ap
     for item in api.items(f"usage?{MARCH}"):
         reply = api.client.get("/api/v1/usage", {"from": "2024-03-01", "to": "2024-03-31", "person": item["person"]})
         assert reply.json()["total"]["gpu_hours"] == item["gpu_hours"]
+
+
+@pytest.mark.both_databases
+def test_the_page_goes_through_every_owner_once(store, browse, monkeypatch):
+    """The period takes February's total less its first day, on which one of them did all that they did."""
+    monkeypatch.setattr("dashboard.views.usage.PAGE_SIZE", 2)
+    store(past("early", "2024-02-01 10:00", "2024-02-01 11:00", owner="early"), past("odd", owner="odd", gpus=None))
+    store(*(past(name, owner=name, gpus=gpus) for name, gpus in (("a", 1), ("b", 3), ("c", 1), ("", 2))))
+    browser = browse("viewer")
+    pages = [browser.get(f"/usage/?from=2024-02-02&to=2024-03-31&page={n}").context["page"] for n in (1, 2, 3, 9)]
+    assert [[row.name for row in page.rows] for page in pages] == [["b", "No owner"], ["a", "c"], ["odd"], ["odd"]]
+    assert ({page.total for page in pages}, pages[1].rows[0].bar) == ({5}, (333, 667))
 
 
 def test_under_privacy_nothing_tells_of_a_namesake(apart, store, person, browse, api_of, settings):

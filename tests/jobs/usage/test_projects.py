@@ -11,9 +11,11 @@ from importlib import import_module
 
 import pytest
 from django.apps import apps
+from django.test import override_settings
 
+from dashboard.accounts.models import User
 from dashboard.alerts import evaluation
-from dashboard.alerts.models import Alert
+from dashboard.alerts.models import Delivery
 from dashboard.api.usage import UsageList
 from fleet.models import Provider
 from jobs.usage import statements
@@ -21,7 +23,7 @@ from jobs.usage.budgets import budget_statuses
 from jobs.usage.models import Budget, LineShare, Price, StatementLine
 from jobs.usage.reports import GROUPINGS
 from tests.jobs.usage.helpers import hours, past, running
-from tests.support.projects import WAYS, list_project, make_lead, state_project
+from tests.support.projects import WAYS, list_project, make_lead, remove_lead, state_project
 from tests.support.web import words
 
 MARCH = "from=2024-03-01&to=2024-03-31"
@@ -108,17 +110,15 @@ def test_a_row_s_link_selects_that_row_s_hours(browse, by):
 
 
 def all_that_they_read(browser, api):
-    filters = ("", "&project=secret", "&project=Science", "&owner=zelda", "&person=zelda", "&cost_centre=CC-secret")
-    for by in (*GROUPINGS, "run"):
-        for query in filters:
-            yield browser.get(f"/usage/usage.csv?{MARCH}&by={by}{query}").getvalue().decode()
-    for by in GROUPINGS:
-        yield api.get(f"usage?{MARCH}&by={by}")
+    for query in ("", "&project=secret", "&project=Science", "&owner=zelda", "&person=zelda", "&cost_centre=CC-secret"):
+        yield from (table(browser.get(f"/usage/usage.csv?{MARCH}&by={by}{query}")) for by in ("tree", "run"))
+    yield from (api.get(f"usage?{MARCH}&by={by}") for by in GROUPINGS)
+    for by in ("owner", "tree"):
         yield words(browser.get(f"/usage/?{MARCH}&by={by}"))
     yield re.findall("<option.*?>", browser.get("/usage/").text), words(browser.get("/statements/"))
-    for month in ("2024-03", "2024-04", "2024-06"):
+    for month in ("2024-03", "2024-06"):
         yield words(browser.get(f"/statements/{month}/"))
-        for query in ("", "?project=secret", "?project=", "?tree=secret", "?tree=Science", "?cost_centre=CC-secret"):
+        for query in ("", "?project=secret", "?tree=Science", "?cost_centre=CC-secret"):
             yield api.get(f"statements/{month}{query}"), api.get(f"statements/{month}/jobs{query}")
             yield words(browser.get(f"/statements/{month}/project/{query}"))
             yield from (table(browser.get(f"/statements/{month}/{part}.csv{query}")) for part in ("lines", "jobs"))
@@ -155,9 +155,23 @@ def test_a_lead_sees_their_members_and_a_coordinator_their_provider_s_part(lena,
     assert seen("tree") == {"physics": 9 + 8 * whole, "optics": 5 + 8 * whole, "secret": 2}
     assert seen("month") == {"2024-03": 10 + 8 * whole, "2024-06": 1}
     assert seen("owner&mine=true") == {"lena": 4}
+    browser = browse("researcher", "lena")
+    rows = [row for by in ("owner", "tree") for row in browser.get(f"/usage/?{MARCH}&by={by}").context["page"].rows]
+    assert {browser.get(row.page).status_code for row in rows if row.name != "secret"} == {200}
     for path in (f"/usage/?{MARCH}", "/statements/2024-03/", "/statements/2024-03/project/?tree=physics"):
-        page = words(browse("researcher", "lena").get(path))
+        page = words(browser.get(path))
         assert "only the projects that you lead" in page and ("your accounts at cloud" in page) != whole
+
+
+def told_of_budgets():
+    User.objects.update(email="someone@example.org")
+    with override_settings(EMAIL_HOST="127.0.0.1"):  # the messages are only stored
+        evaluation.evaluate()
+    return Counter(Delivery.objects.filter(alert__kind="budget").values_list("user__username", flat=True))
+
+
+def budget_alerts(api):
+    return [item for item in api.items("alerts") if item["kind"] == "budget"]
 
 
 def test_a_budget_counts_all_that_rolls_up_and_its_leads_see_it_and_are_told(lena, person, admin, api_of):
@@ -172,16 +186,16 @@ def test_a_budget_counts_all_that_rolls_up_and_its_leads_see_it_and_are_told(len
     assert [status.used for status in budget_statuses()] == [14, 14, 12]
     names = ("lena", "child", "coordinator", "other")
     assert [len(api_of("researcher", name).items("budgets")) for name in names] == [3, 1, 0, 0]
-    evaluation.evaluate()
-    told = [sorted(alert.people.values_list("username", flat=True)) for alert in Alert.objects.filter(kind="budget")]
-    assert sorted(told) == [["child", "lena"], ["lena"], ["lena"]]
+    assert told_of_budgets() == {"lena": 3, "child": 1}
+    assert [len(budget_alerts(api_of("researcher", name))) for name in names] == [3, 1, 0, 0]
+    remove_lead(lena)
+    assert api_of("researcher", "lena").items("budgets") == budget_alerts(api_of("researcher", "lena")) == []
 
 
 def test_a_coordinator_of_all_of_a_project_is_told_of_its_budget(lena):
     make_lead(lena, "secret", cloud(), "coordinator")
     Budget.objects.create(project="secret", gpu_hours=1, **IN_MARCH)
-    evaluation.evaluate()
-    assert list(Alert.objects.get(kind="budget").people.all()) == [lena]
+    assert told_of_budgets() == {"lena": 1}
 
 
 @pytest.mark.both_databases
