@@ -24,7 +24,7 @@ from jobs.permissions import EVERYONE, OTHERS, Visibility, named_in
 from jobs.usage import ledger, live
 from jobs.usage.figures import COIN, COUNTS, HOUR, KWH, OUTCOMES, Figures, add, held_in, new_figures, sums_of
 from jobs.usage.models import SeenName, Total, UsageInterval, UsageRun
-from jobs.usage.people import Name, Person, everyone, keys_among
+from jobs.usage.people import Name, People, Person, everyone, keys_among
 from jobs.usage.periods import EARLIEST, LATEST, Stretch, midnight, month_of, next_month, stretches
 from jobs.usage.prices import Prices
 from jobs.usage.runs import Run
@@ -287,6 +287,22 @@ def owner_report(selection: Selection, step: str, rows: slice, visibility: Visib
     )
 
 
+def hours_by_person(selection: Selection, visibility: Visibility) -> dict[Person, float]:
+    """Only their GPU-hours, which is quick enough to rank thousands by. Under privacy it needs `only_own`."""
+    with caught_up():
+        held = _Scope(selection, visibility).rank_owners()[0]
+    return {owner: time / HOUR for owner, time in held.items() if isinstance(owner, Person)}
+
+
+def lines_by_person(selection: Selection, people: Collection[Person], visibility: Visibility) -> dict[Person, Line]:
+    """For those of them who have anything in the period. Under privacy it needs `only_own`."""
+    with caught_up():
+        scope = _Scope(selection, visibility)
+        found = scope.owner_accumulators([name for person in people for name in person.counted])
+    lines = {owner: item.line(owner.key, scope.prices) for owner, item in found.items() if isinstance(owner, Person)}
+    return {person: line for person, line in lines.items() if not line.empty}
+
+
 def _keys_of(owners: Collection[Owner], visibility: Visibility) -> dict[Owner, str]:
     seen = keys_among([owner for owner in owners if isinstance(owner, Person)]) if visibility.private else {}
     return {owner: owner if isinstance(owner, str) else seen.get(owner, owner.key) for owner in owners}
@@ -423,6 +439,11 @@ class _Scope:
         self.only_own = visibility.only_own or (visibility.private and personal)
         self.hides_others = visibility.private and not self.only_own  # they count, with no names
 
+    @cached_property
+    def people(self) -> People:
+        """One directory throughout, since its people are told apart by identity."""
+        return everyone()
+
     def _spellings(self, kind: str, wanted: str) -> set[str]:
         seen = self.seen(kind)
         if kind == "model":
@@ -433,7 +454,7 @@ class _Scope:
 
     def _owners(self) -> set[Name] | None:
         def of_person(key: str) -> set[Name]:
-            person = everyone().find(key, private=self.visibility.private)
+            person = self.people.find(key, private=self.visibility.private)
             return {name for name in (person.counted if person else ()) if name[0] in self.providers}
 
         chosen = [of_person(self.selection.person)] if self.selection.person else []
@@ -496,7 +517,7 @@ class _Scope:
         if by in IN_TIME:
             return lambda day, *_: str(date.fromordinal(day))[: 10 if by == "day" else 7]
         if by == "owner":
-            people = everyone().by_name
+            people = self.people.by_name
             return lambda day, *names: people.get(names[:2], names[1])
         if by == "provider":
             return lambda day, pk, *_: self.providers[pk]
@@ -561,7 +582,11 @@ class _Scope:
                 for pk, name, jobs in next(results):
                     held.setdefault((pk, name), 0)
                     certain.add((pk, name)) if jobs else None
-        people, names, sums = everyone().by_name, defaultdict[Owner, list[Name]](list), defaultdict[Owner, float](float)
+        people, names, sums = (
+            self.people.by_name,
+            defaultdict[Owner, list[Name]](list),
+            defaultdict[Owner, float](float),
+        )
         for name, amount in held.items():
             names[owner := people.get(name, name[1])].append(name)
             sums[owner] += round(amount)
