@@ -2,7 +2,7 @@
 
 Given a folder, it saves every page there instead, at each size and in both themes. Words after the folder narrow that:
 names of pages, sizes (phone, laptop, wall) and themes (light, dark), as in `ARGS="/tmp/shots jobs node phone dark"`.
-Wall displays also come in the sizes 4k and portrait. The word researcher shows the pages as the demo's researcher.
+Wall displays also come in the sizes 4k and portrait. The words researcher and lead show the pages as those people.
 """
 
 import re
@@ -19,7 +19,7 @@ from playwright.sync_api import sync_playwright
 
 from dashboard.demo.simulation.failures import BIG_SWEEP, DISTRIBUTED_JOB, INDEXED_JOB, RUNNING_SWEEP
 from dashboard.demo.simulation.past import TOO_LONG_JOB
-from dashboard.demo.simulation.workloads import ADMIN, RESEARCHER
+from dashboard.demo.simulation.workloads import ADMIN, LEAD, LED_DEPARTMENT, RESEARCHER
 from tests.support.browser import launch, sign_in
 from tests.support.deck import Deck
 from tests.support.demo import Demo
@@ -29,6 +29,7 @@ SIZES = {"phone": (390, 800), "laptop": (1360, 860), "wall": (1920, 1080)}
 DISPLAY_SIZES = {**SIZES, "4k": (3840, 2160), "portrait": (1080, 1920)}
 IMAGES = ROOT / "docs" / "images"
 THEMES = ("light", "dark")
+READERS = {"researcher": RESEARCHER.name, "lead": LEAD.name}
 SECTIONS = "jobs servers nodes quotas usage alerts actions providers accounts admin displays"
 FIXED_PATHS = {
     "overview": "/",
@@ -65,6 +66,8 @@ FIXED_PATHS = {
     "person": "/accounts/people/2/",
     **{f"{name}s": f"/{name}s/" for name in ("price", "budget", "statement")},
     **{f"add-{name}": f"/{name}s/add/" for name in ("price", "budget")},
+    "department": f"/projects/{LED_DEPARTMENT}/",
+    **{name: f"/{name}/" for name in ("digest", "announcement")},
     "outbox": "/outbox/",
     "api": "/api/v1/docs",
     "edit-display": "/displays/1/",
@@ -303,7 +306,7 @@ def every_page(browser, demo, paths, folder, words):
         if "ask-for-gpus" in files:
             save(page, f"{demo.url}/requests/gpus/ask/", files["ask-for-gpus"], whole=True)
     for page, files in looks(browser, folder, [*paths, *AFTER_A_STEP], words):
-        demo.sign_in(page, RESEARCHER.name if "researcher" in words else ADMIN)
+        demo.sign_in(page, next((READERS[word] for word in words if word in READERS), ADMIN))
         for name, file in files.items():
             if name in paths:
                 save(page, demo.url + paths[name], file, whole=name not in LONG_LISTS)
@@ -336,7 +339,7 @@ def first_run(browser, folder, words):
 
 
 def main(folder=None, *words):
-    known = [*PAGES, *DISPLAY_SIZES, *THEMES, "researcher"]
+    known = [*PAGES, *DISPLAY_SIZES, *THEMES, *READERS]
     if unknown := set(words) - set(known):
         sys.exit(f"Not a page, size or theme: {', '.join(sorted(unknown))}. Choose from: {', '.join(known)}.")
     if folder in known:
