@@ -12,6 +12,7 @@ RUNS = {
     "sweep": ["sweep_page"],
     "usage": ["usage_report --size large"],
     "demand": ["demand --size large"],
+    "capacity": ["capacity --size large"],
     "reliability": ["reliability_report --size large"],
     "load": ["load --size large", "load --size large --viewers 1000"],
     "poll": ["job_poll"],

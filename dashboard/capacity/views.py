@@ -140,7 +140,7 @@ def _summary(found: Report) -> Context:
     ranked = [line for line in found.lines if line.key and line.figures.allocated_pct is not None]
     ranked.sort(key=lambda line: line.figures.allocated_pct or 0)
     known = [it for it in found.days if it.nodes_known]
-    queued_on = [it.queued for it in found.days if it.queued is not None]
+    queued_on = [it.queued for it in known or found.days if it.queued is not None]
     return {
         "gpus": gpu_count(sum(sum(it.stack) for it in known) / len(known)) if known else "",
         "days": len(compared),

@@ -47,7 +47,7 @@ class Cell(msgspec.Struct, gc=False):
 class Cells:
     def __init__(self, keys: Keys, by: str, days: Days, queued: Iterable[Queued]) -> None:
         self.keys, self.by, self.days = keys, by, days
-        self.providers = {it.cluster: it for it in keys.providers.values()}  # any one stands for its cluster
+        self.providers = {cluster: keys.providers[pk] for pk, cluster in days.clusters.items()}  # any one for each
         self.found: dict[tuple[int, str], dict[str | None, Cell]] = defaultdict(lambda: defaultdict(Cell))
         self.unnamed = 0.0  # held on the scope's clusters by jobs that name no one model, which its rows may lack
         self.shared_nodes = False  # some are in several partitions
@@ -57,9 +57,9 @@ class Cells:
         for place in days.held:
             self._add_jobs(place)
         for day, provider_id, partition, model, time, unsized in queued:
-            if provider := keys.providers.get(provider_id):
-                for key in self.rows_of(provider.cluster, (partition,), model):
-                    cell = self.found[day, provider.cluster][key]
+            if cluster := days.clusters.get(provider_id):
+                for key in self.rows_of(cluster, (partition,), model):
+                    cell = self.found[day, cluster][key]
                     cell.queued += time
                     cell.queued_unsized += unsized
 

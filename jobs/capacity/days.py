@@ -22,6 +22,7 @@ from django.utils import timezone
 from fleet.batches import give_way
 from fleet.db import fingerprint
 from fleet.models import Feed, NodeInterval, Provider
+from fleet.providers.registry import kinds
 from jobs.capacity import corrections
 from jobs.capacity.allocated import Held, HeldByDay, Stay, What, held_by_day, stays, stays_on
 from jobs.capacity.models import ClusterDay
@@ -79,6 +80,7 @@ class Days:
 
     held: HeldByDay
     sums: dict[tuple[int, str], Sums]
+    clusters: dict[int, str]  # by provider
     known_since: dict[str, int]  # by cluster: when its nodes were first seen
     now: int
 
@@ -92,7 +94,7 @@ def read(days: range, providers: Iterable[Provider], seconds: float) -> Days:
             clusters = _clusters(list(providers), horizons)
             members = {it.pk: cluster.name for cluster in clusters for it in cluster.providers}
             held = held_by_day(days, members, horizons) if days and members else {}
-            found = Days(held, {}, {it.name: it.first for it in clusters if it.first}, horizons.now)
+            found = Days(held, {}, members, {it.name: it.first for it in clusters if it.first}, horizons.now)
             rows = ClusterDay.objects.filter(day__gte=days.start, day__lt=days.stop)
             stored = {row[:2]: row[2:] for row in rows.values_list("day", "cluster", "stamp", "sums")}
             for cluster in (it for it in clusters if it.first):
@@ -127,23 +129,37 @@ def _clusters(providers: Sequence[Provider], horizons: Horizons) -> list["_Clust
         members[provider.cluster].append(provider)
     found = []
     for name, own in members.items():
-        ids = [it.pk for it in own]
-        first = min((milliseconds(began[pk]) for pk in ids if began.get(pk)), default=0)
-        found.append(_Cluster(name, own, [it for it in feeds if it.provider_id in ids], first, horizons))
-    return found
+        first = min((milliseconds(began[it.pk]) for it in own if began.get(it.pk)), default=0)
+        found.append(_Cluster(name, own, feeds, first, horizons))
+    return _with_hubs(found)
+
+
+def _with_hubs(clusters: list["_Cluster"]) -> list["_Cluster"]:
+    """A hub lists no nodes. Its servers ran on those of its site, if that leaves no doubt which they are."""
+    hubs = {kind for kind, adapter in kinds().items() if adapter.fronts_jobs}
+    for hub in [it for it in clusters if not it.first and it.providers[0].kind in hubs]:
+        near = [it for it in clusters if it.first and it.providers[0].site == hub.providers[0].site]
+        if len(hosts := [it for it in near if it.jobs_until] or near) == 1:
+            hosts[0].providers += hub.providers
+            clusters.remove(hub)
+    return clusters
 
 
 @dataclass
 class _Cluster:
     name: str
     providers: list[Provider]
-    feeds: list[Feed]
+    feeds: list[Feed]  # of all providers
     first: int  # 0 if it has never had a node
     horizons: Horizons
 
     def __post_init__(self) -> None:
-        self.ids, self.zone = [it.pk for it in self.providers], settings.TIME_ZONE
+        self.zone = settings.TIME_ZONE
         self.today = day_of(self.horizons.now, self.zone)
+
+    @property
+    def ids(self) -> list[int]:
+        return [it.pk for it in self.providers]
 
     def take(self, days: range, stored: dict[tuple[int, str], tuple[int, Any]], found: Days) -> Iterator[int]:
         """Takes the stored days that still hold, and yields the others."""
@@ -158,19 +174,23 @@ class _Cluster:
         """A feed that has not been polled past the day may yet confirm more of it."""
         end = midnight(day + 1, self.zone)
         behind = [poll for poll in self._polls if poll[0] < end]
-        members = [(it.pk, it.deleting) for it in self.providers]
-        return fingerprint((self.zone, members, self._corrected(day), behind, bool(self._jobs_until)))
+        return fingerprint((self._facts, self._corrected(day), behind))
+
+    @cached_property
+    def _facts(self) -> tuple[object, ...]:
+        return self.zone, [(it.pk, it.deleting) for it in self.providers], bool(self.jobs_until)
 
     @cached_property
     def _polls(self) -> list[tuple[int, int, bool]]:
-        return [(milliseconds(it.succeeded_at), it.pk, it.stale) for it in self.feeds if it.succeeded_at]
+        own = (it for it in self.feeds if it.provider_id in self.ids)
+        return [(milliseconds(it.succeeded_at), it.pk, it.stale) for it in own if it.succeeded_at]
 
     @cached_property
     def _corrected(self) -> Callable[[int], int]:
         return corrections.latest(self.ids)
 
-    @cached_property
-    def _jobs_until(self) -> int:
+    @property
+    def jobs_until(self) -> int:
         """0 if it lists no jobs, as an exporter does not."""
         return max((at for (pk, _), (at, _) in self.horizons.by_kind.items() if pk in self.ids), default=0)
 
@@ -198,7 +218,7 @@ class _Cluster:
         seen = Times((it.since, it.until) for it in nodes if it.state != State.UNKNOWN)
         unseen = Times((it.since, it.until) for it in nodes if it.state == State.UNKNOWN)
         pruned = Times([(0, milliseconds(timezone.now() - timedelta(days=settings.RETENTION_DAYS)))])
-        return (seen & Times([(0, self._jobs_until)])) - (unseen & pruned)
+        return (seen & Times([(0, self.jobs_until)])) - (unseen & pruned)
 
     def _places(
         self, nodes: Sequence[Span], compared: Times, edges: list[int]

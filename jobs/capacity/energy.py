@@ -83,12 +83,12 @@ class _Sum:
 
     def energy(self) -> Energy:
         """A run's energy is spread evenly over its days, so in a short period it can exceed what the cards drew."""
-        in_jobs = min(self.in_jobs, self.divided)
+        divided = self.divided if self.in_jobs <= self.divided else 0
         return Energy(
             energy_kwh=self.kwh if self.metered else None,
-            job_kwh=in_jobs if self.divided else None,
-            idle_kwh=self.divided - in_jobs if self.divided else None,
-            undivided_kwh=self.kwh - self.divided,
+            job_kwh=self.in_jobs if divided else None,
+            idle_kwh=divided - self.in_jobs if divided else None,
+            undivided_kwh=self.kwh - divided,
             metered_gpu_hours=self.metered,
             unmetered_gpu_hours=self.unmetered,
             unmetered_job_gpu_hours=self.unmetered_jobs,
@@ -162,7 +162,9 @@ def _drawn(cells: Cells) -> dict[Place, list[float]]:
         for day, since, until in _local_days(start, first, after):
             for cards in alike:
                 kwh, hours = _between(cards.watt_hours, since, until) / 1000, _between(cards.hours, since, until)
-                for key in cells.rows_of(provider.cluster, cards.partitions, cards.model) if hours else ():
+                for key in (
+                    cells.rows_of(cells.days.clusters[provider_id], cards.partitions, cards.model) if hours else ()
+                ):
                     own = found[day, provider.site, key]
                     own[0] += kwh
                     own[1] += hours

@@ -6,7 +6,7 @@ from fleet.providers.reports import JobKind
 from jobs.capacity.report import report
 from jobs.capacity.scope import Scope
 from jobs.sync.ingest import store_jobs
-from tests.support.node_polls import at, ran
+from tests.support.node_polls import at, node, ran, see
 
 
 def days(first=1, last=5, **names):
@@ -19,6 +19,11 @@ def total(*period, **names):
 
 def column(name, by="model", *period, **names):
     return {line.key: getattr(line.figures, name) for line in report(days(*period, **names), by).lines}
+
+
+def steady(provider, *nodes, since=0):
+    for hour in (since, 100):
+        see(provider, hour, *nodes or [node()])
 
 
 def job(number, since, until, *, model="a100", partition="", **gpus_by_node):

@@ -2,7 +2,6 @@ import random
 from datetime import date
 
 import pytest
-from django.utils import timezone
 from pytest import approx
 
 from dashboard.tasks import prune
@@ -17,34 +16,15 @@ from jobs.failures.reliability.report import report as reliability
 from jobs.models import Job
 from jobs.spellings import save_mapping
 from jobs.usage import reports as usage
-from tests.jobs.capacity.helpers import column, days, job, list_jobs, total
+from tests.jobs.capacity.helpers import column, days, job, list_jobs, steady, total
 from tests.support.node_polls import SETTINGS, at, node, play, see
 
 pytestmark = pytest.mark.both_databases
 
 
-@pytest.fixture(autouse=True)
-def clock(monkeypatch):
-    def set_to(hour):
-        monkeypatch.setattr(timezone, "now", lambda: at(hour))
-
-    set_to(100)
-    return set_to
-
-
-@pytest.fixture
-def hpc(add_provider):
-    return add_provider(SETTINGS, "hpc")
-
-
 @pytest.fixture
 def other(add_provider):
     return add_provider(SETTINGS | {"url": "http://127.0.0.1:10", "site": "other"}, "other")
-
-
-def steady(provider, *nodes, since=0):
-    for hour in (since, 100):
-        see(provider, hour, *nodes or [node()])
 
 
 def test_the_hours_of_each_state_and_a_stack_that_is_exactly_what_was_installed(hpc):
@@ -271,3 +251,12 @@ def test_times_behave_as_sets_of_moments():
         for times, moments in ((one, first), (one & two, first & second), (one - two, first - second)):
             assert {at for it in times for at in range(*it)} == moments
             assert times.within(3, 12) == len(moments & set(range(3, 12)))
+
+
+@pytest.mark.parametrize(("site", "share"), [("hpc", 50), ("elsewhere", 0)])
+def test_a_hubs_servers_fill_the_nodes_of_its_site(hpc, add_provider, site, share):
+    hub = add_provider({"url": "http://127.0.0.1:12", "token": "unused", "site": site}, "hub", "jupyterhub")
+    steady(hpc)
+    list_jobs(hpc)
+    list_jobs(hub, job(1, 0, 100, gpus=2))
+    assert (total().gpu_hours, total().allocated_pct) == approx((200, share))
