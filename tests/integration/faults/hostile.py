@@ -4,7 +4,9 @@ import json
 import math
 from datetime import UTC, datetime, timedelta, timezone
 
-from fleet.models import Node
+from django.urls import reverse
+
+from fleet.models import Node, ProjectSource
 from jobs.models import Job
 
 MARKUP = '"><script>alert(1)</script>'
@@ -24,12 +26,13 @@ DATES = {
     "naive": datetime(2024, 1, 1),  # noqa: DTZ001
 }
 LISTS = ("jobs", "nodes", "gpus", "faults", "quotas", "providers", "free", "actions", "queue", "reservations")
+LISTS += ("projects",)
 PAGES = ("/", "/jobs/?state=all", "/servers/", "/nodes/", "/quotas/", "/providers/", "/find/", "/actions/")
-PAGES += ("/queue/", "/calendar/", "/reservations/")
+PAGES += ("/queue/", "/calendar/", "/reservations/", "/projects/")
 
 
 def assert_everything_shows(api, browser, each=3):
-    """`each`: of how many jobs and nodes the own page is opened."""
+    """`each`: of how many jobs, nodes and projects the own page is opened."""
     for route in LISTS:
         reply = api.client.get(f"/api/v1/{route}?limit=1000")
         assert reply.status_code == 200, route
@@ -37,6 +40,8 @@ def assert_everything_shows(api, browser, each=3):
     own = [
         f"/{path}/{row.pk}/" for path, model in (("jobs", Job), ("nodes", Node)) for row in model.objects.all()[:each]
     ]
+    listed = ProjectSource.objects.filter(listed=True).order_by("pk")[:each]
+    own += [reverse("project", args=[source.name]) for source in listed]
     for path in (*PAGES, *own):
         page = browser.get(path)
         assert page.status_code == 200, path
