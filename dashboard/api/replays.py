@@ -59,6 +59,7 @@ class ReplayAnswerOut(Out):
     after: ReplayOutcomeOut
     sizes: list[ReplaySizeChangeOut]
     quota_wait: float = Field(description="Mean seconds for a quota or another rule. It is in no other figure")
+    unexplained: float = Field(description="The share of the real waiting whose cause was not seen, from 0 to 1")
     unfit_jobs: int = Field(description="That could not have run on the changed fleet")
     unfit_gpu_hours: float
 

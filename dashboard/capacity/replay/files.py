@@ -43,6 +43,7 @@ def _rows(replay: Replay, result: Result) -> Iterator[Cells]:
 def _answer(answer: Answer) -> Iterator[Cells]:
     yield from _waits("answer", "", answer.jobs, None, answer.before.waits, answer.after.waits)
     yield ["answer", "", "mean_quota_wait_seconds", answer.jobs, None, answer.quota_wait, answer.quota_wait]
+    yield ["answer", "", "unexplained_wait_pct", None, 100 * answer.unexplained, None, None]
     for name in _OF_OUTCOME:
         yield ["answer", "", name, None, None, *map(attrgetter(name), (answer.before, answer.after))]
     yield ["answer", "", "unfit_jobs", None, None, 0, answer.unfit_jobs]

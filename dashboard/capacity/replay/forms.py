@@ -41,7 +41,7 @@ class QuestionForm(forms.Form):
             (key, f"{it.label}{f' at {it.provider.name}' * (len(self.providers) > 1)} (has {it.gpus:,})")
             for key, it in self.places.items()
         ]
-        self.fields["provider"].choices = [("", "Any provider"), *((it, it) for it in self.providers)]  # type: ignore[attr-defined]
+        self.fields["provider"].choices = [("", "Any"), *((it, it) for it in self.providers)]  # type: ignore[attr-defined]
 
     def clean(self) -> None:
         given = self.cleaned_data

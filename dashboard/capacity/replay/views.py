@@ -181,6 +181,7 @@ def _match(match: Match) -> Context:
         "overlap": None if match.overlap is None else int(100 * match.overlap),
         "least_overlap": round(100 * LEAST_OVERLAP),
         "stretch": "day" if match.stretch_days == 1 else "week",
+        "right_time": wording.right_time(match),
         "checked_since": _moment(match.since),
         "policy": wording.policy_text(match.policy),
         "match_sizes": [(it, wording.size_text(it), _change(it.real.mean, it.replayed.mean)) for it in match.sizes],

@@ -18,6 +18,7 @@ from jobs.capacity.replay.results import (
     Verdict,
 )
 
+BACKLOG = 0.01  # of the jobs. If more are left over, the mean alone understates the change
 FIGURES = {"mean": "Mean wait", "median": "Median wait", "p90": "90% started within"}
 _NOUNS = {"mean": "mean wait", "median": "median wait", "p90": "time within which 90% started"}
 _ORDERS = {
@@ -36,6 +37,10 @@ def summary(result: Result) -> str:
 def policy_text(policy: Policy) -> str:
     slack = f", and each job blocks its GPUs for {policy.slack:.0%} longer than it ran" if policy.slack else ""
     return _ORDERS[policy.order] + slack
+
+
+def right_time(match: Match) -> str:
+    return "on the right day" if match.stretch_days == 1 else "in the right week"
 
 
 def size_text(size: SizeChange | SizeMatch) -> str:
@@ -57,6 +62,8 @@ def _change(answer: Answer, *, hardly_waited: bool) -> str:
         text = f"The mean wait for GPUs would have {moved} from {duration(before.mean)} to {duration(after.mean)}."
         if hardly_waited:
             text += " Jobs hardly waited in this period, so such waits could not be checked against real ones."
+    if answer.after.still_waiting - answer.before.still_waiting > BACKLOG * answer.jobs:
+        text += f" At the period's end, {answer.after.still_waiting:,} jobs would still have been waiting."
     if unfit := answer.unfit_jobs:
         text += f" That leaves out {unfit:,} job{'s' * (unfit > 1)} that could not have run at all."
     return text
@@ -65,10 +72,8 @@ def _change(answer: Answer, *, hardly_waited: bool) -> str:
 def _mismatch(match: Match) -> str:
     if failed := next((check for check in match.checks if not check.passed), None):
         return f"The replay of the real fleet is too far from what happened: {_miss(failed)}."
-    return (
-        f"The replay of the real fleet has only {match.overlap:.0%} of the waiting on the "
-        f"{'days' if match.stretch_days == 1 else 'weeks'} when it happened, and needs {LEAST_OVERLAP:.0%}."
-    )
+    share = f"{int(100 * (match.overlap or 0))}% of the waiting {right_time(match)}"
+    return f"The replay of the real fleet has only {share}, and needs {LEAST_OVERLAP:.0%}."
 
 
 def _miss(check: Check) -> str:

@@ -54,7 +54,8 @@ class Replay(models.Model):
         if nodes := self.remove_nodes:
             listed = compress(nodes)
             changes.append(f"without {listed if len(listed) <= 60 or len(nodes) == 1 else f'{len(nodes):,} nodes'}")
-        return f"{self.provider.name} {' and '.join(changes)}"
+        text = " and ".join(changes)
+        return f"{text[:1].upper()}{text[1:]} at {self.provider.name}"
 
     @property
     def is_open(self) -> bool:

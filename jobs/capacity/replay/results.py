@@ -130,6 +130,7 @@ class Answer(Struct):
     after: Outcome
     sizes: list[SizeChange]
     quota_wait: float  # the mean for a quota or another rule. It is in no other figure, and the same for both fleets
+    unexplained: float  # the share of the real waiting whose cause was not seen, and which is taken to be for GPUs
     unfit_jobs: int
     unfit_gpu_hours: float
 

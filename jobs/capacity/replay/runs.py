@@ -19,7 +19,8 @@ from jobs.usage.totals import CHARGE
 
 MOST_RUNS = 2_000_000
 RUNS_AT_ONCE = 20_000
-_FOR_GPUS = (None, causes.HARDWARE, causes.RESERVATION, causes.UNKNOWN)  # the waits that more GPUs could shorten
+_UNSEEN = (None, causes.UNKNOWN)
+_FOR_GPUS = (causes.HARDWARE, causes.RESERVATION, *_UNSEEN)  # the waits that more GPUs could shorten
 _NUMBERS = ("pk", "eligible", "started", "until", "asked", "time_limit")
 _CAUSES = ("cause", "cause_since", "earlier_causes")
 
@@ -80,7 +81,7 @@ def _table(
     rows: Sequence[Any], intervals: Sequence[Any], since: int, polled: int, users: dict[str, int], wants: dict[Any, int]
 ) -> Runs:
     ids, eligible, started, ended, asked, minutes = np.array([row[:6] for row in rows], float).reshape(-1, 6).T
-    came, held_back = eligible.copy(), np.zeros(len(rows))
+    came, held_back = eligible.copy(), np.array([np.nan if row[6] in _UNSEEN else 0 for row in rows], float)
     for place, row in enumerate(rows):
         if row[1] is not None and (row[8] or row[6] not in _FOR_GPUS):
             came[place], held_back[place] = _apart_from_rules(row, 1000 * polled)

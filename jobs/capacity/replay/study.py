@@ -166,9 +166,11 @@ def _answer(jobs: Workload, before: tuple[Fleet, Schedule], after: tuple[Fleet, 
     for least, most, own in _by_size(np.where(counted | unfit, jobs.size, 0)):
         was, becomes = summaries(own & counted)
         sizes.append(SizeChange(least, most, int((own & counted).sum()), was, becomes, int((own & unfit).sum())))
-    quota_wait = float(jobs.quota_wait[counted].mean()) if counted.any() else 0
+    quota_wait = float(np.nan_to_num(jobs.quota_wait[counted]).mean()) if counted.any() else 0
     lost = float(_gpu_hours(jobs, *before, until)[unfit].sum())
-    return Answer(int(counted.sum()), outcomes[0], outcomes[1], sizes, quota_wait, int(unfit.sum()), lost)
+    real = np.nan_to_num(_real_waits(jobs, until))
+    unseen = float(real[np.isnan(jobs.quota_wait)].sum() / max(real.sum(), 1))
+    return Answer(int(counted.sum()), outcomes[0], outcomes[1], sizes, quota_wait, unseen, int(unfit.sum()), lost)
 
 
 def _unfit(jobs: Workload, fleet: Fleet, made: Schedule) -> Flags:

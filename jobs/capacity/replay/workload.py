@@ -25,7 +25,7 @@ class Workload:
     run: Floats  # how long it held its GPUs, from the replay's beginning on. 0 if it never did
     leaves: Floats  # when it was cancelled while it waited, and otherwise infinite
     real_wait: Floats  # NaN if that is not known, and infinite if it still waits
-    quota_wait: Floats  # for a quota or another rule, before `came`
+    quota_wait: Floats  # for a quota or another rule, before `came`. NaN if no cause of its wait was seen
     running: Flags  # when the replay begins
     user: Ints
     request: Ints  # its place in `Fleet.options`

@@ -41,13 +41,13 @@ def rows_of(response):
 @pytest.mark.parametrize(
     ("body", "question"),
     [
-        ({"add_gpus": 16, "model": "H100", "partition": "gpu"}, "hpc with 16 more H100 in debug, gpu"),
-        ({"add_gpus": 8, "model": "l40s"}, "cloud with 8 more L40S"),
-        ({"remove_nodes": ["gpu[01-02]", "gpu02"]}, "hpc without gpu[01-02]"),
-        ({"remove_nodes": ["gpu01"], "provider": "cloud"}, "cloud without gpu01"),
+        ({"add_gpus": 16, "model": "H100", "partition": "gpu"}, "With 16 more H100 in debug, gpu at hpc"),
+        ({"add_gpus": 8, "model": "l40s"}, "With 8 more L40S at cloud"),
+        ({"remove_nodes": ["gpu[01-02]", "gpu02"]}, "Without gpu[01-02] at hpc"),
+        ({"remove_nodes": ["gpu01"], "provider": "cloud"}, "Without gpu01 at cloud"),
         (
             {"remove_nodes": ["old01"], "add_gpus": 4, "partition": "large"},
-            "hpc with 4 more H100 in large and without old01",
+            "With 4 more H100 in large and without old01 at hpc",
         ),
     ],
 )
@@ -117,7 +117,7 @@ def test_the_form_asks_and_the_page_follows_until_it_is_over(fleet, browse):
     page = client.post(
         "/capacity/replays/", DAYS | {"add_gpus": 16, "place": places["H100 in large at hpc (has 4)"]}
     ).url
-    assert "hpc with 16 more H100 in large" in (shown := text_of(client.get(page))) and "waits for a worker" in shown
+    assert "With 16 more H100 in large at hpc" in (shown := text_of(client.get(page))) and "waits for a worker" in shown
     assert client.get(f"{page[:-1]}.csv").status_code == 409
     Replay.objects.update(state=State.RUNNING, progress=0.427)
     assert "42%" in text_of(client.get(f"{page}progress/"))
@@ -148,7 +148,7 @@ def test_anyone_reads_the_answer_beside_the_match_and_it_names_nobody(person, br
     page = text_of(client.get(f"/capacity/replays/{replay.pk}/"))
     for words in (sentence, "Demand is taken as fixed", "Mean wait 10 min 10 min 0%", "33% From 67%", "Good match"):
         assert words in page
-    assert "the nodes are not known" not in page
+    assert "the nodes are not known" not in page and "did not see the cause of 100% of the waiting" in page
     assert sentence in (report := text_of(client.get("/capacity/"))) and "GPUs to add" not in report
     found = api_of("viewer").get(f"capacity/replays/{replay.pk}")
     assert (found["summary"], found["verdict"], found["scope"]["since"]) == (sentence, "good", "2024-03-01T00:00:00Z")
@@ -188,6 +188,15 @@ def test_the_page_says_what_is_not_known_and_what_no_longer_fits(person, browse)
     short = answered(person("operator"), FIRST, FIRST.replace(day=5), add_gpus=1)
     page = text_of(client.get(f"/capacity/replays/{short.pk}/"))
     assert "gpudeck knew the nodes for 3 d of this period, and a replay needs 7 days." in page
+
+
+def test_the_summary_warns_of_unchecked_waits_and_of_work_that_is_left_over(person, api):
+    past = Past()
+    past.node("gpu01")
+    past.node("gpu02")
+    past.store(*(past.job(at, at, at + 0.75) for at in range(240) for _ in range(2)))
+    summary = api.get(f"capacity/replays/{answered(person('operator'), remove_nodes='gpu02').pk}")["summary"]
+    assert "could not be checked against real ones. At the period's end, 159 jobs would still" in summary
 
 
 def test_one_that_is_over_cannot_be_cancelled_and_goes_with_its_provider(person, api):

@@ -139,7 +139,7 @@ def test_more_gpus_do_not_shorten_a_wait_for_a_quota(what_if):
     past.pairs(range(1, HOURS))
     found = what_if(add_gpus=4).answer
     assert (found.quota_wait * found.jobs, found.before.waiting_hours) == pytest.approx((1800, 239 / 3))
-    assert found.after.waiting_hours == 0
+    assert (found.after.waiting_hours, found.unexplained) == (0, 1)
 
 
 @pytest.mark.parametrize(("asked", "unfit", "pools"), [("", 0, 2), ("v100", 1, 1)])

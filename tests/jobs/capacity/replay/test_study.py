@@ -90,3 +90,8 @@ def test_jobs_that_still_wait_at_the_end_are_counted_up_to_then():
 def test_a_period_in_which_all_jobs_came_at_once_is_still_judged():
     jobs = workload(np.zeros(400), run=HOUR, real_wait=np.arange(400) * HOUR)
     assert studied(jobs).verdict is Verdict.GOOD
+
+
+def test_it_tells_how_much_of_the_waiting_has_no_known_cause():
+    jobs = replace(pairs(HOUR), quota_wait=np.where(np.arange(720) < 180, np.nan, 60))
+    assert (studied(jobs).answer.unexplained, studied(jobs).answer.quota_wait) == (0.25, 45)
