@@ -27,7 +27,7 @@ from jobs.capacity.replay.models import OPEN, Replay, State
 logger = logging.getLogger(__name__)
 
 # With -P, a `jobs` or `dashboard` in the working directory is not imported in place of ours.
-COMMAND = (sys.executable, "-P", "-m", "dashboard.capacity.replay.process")
+COMMAND = (sys.executable, "-P", "-m", "dashboard.cli.replay")
 LEASE_SECONDS, REPORT_SECONDS, LONGEST_SECONDS = 30, 0.5, 900
 MOST_DEATHS = 2
 DIED = "Its process was ended twice. The server may be short of memory: try a shorter period."

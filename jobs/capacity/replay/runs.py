@@ -102,7 +102,7 @@ def _table(
         started,
         ended,
         np.where(np.isnan(card_seconds), np.nan, cards),
-        card_seconds,
+        card_seconds.astype(float),
         60 * minutes,
         np.array([users[row[9]] for row in rows], np.intp),
         np.array([wants[row[10:]] for row in rows], np.intp),

@@ -149,7 +149,7 @@ def test_anyone_reads_the_answer_beside_the_match_and_it_names_nobody(person, br
     for words in (sentence, "Demand is taken as fixed", "Mean wait 10 min 10 min 0%", "33% From 67%", "Good match"):
         assert words in page
     assert "the nodes are not known" not in page and "did not see the cause of 100% of the waiting" in page
-    assert sentence in (report := text_of(client.get("/capacity/"))) and "GPUs to add" not in report
+    assert sentence in (report := text_of(client.get("/capacity/", PERIOD))) and "GPUs to add" not in report
     found = api_of("viewer").get(f"capacity/replays/{replay.pk}")
     assert (found["summary"], found["verdict"], found["scope"]["since"]) == (sentence, "good", "2024-03-01T00:00:00Z")
     assert (found["answer"]["before"]["waits"]["mean"], found["answer"]["after"]["waits"]["mean"]) == (600, 0)
