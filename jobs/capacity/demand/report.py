@@ -1,6 +1,6 @@
 """Waits by job size and by cause, and peaks of memory, over a period: the ledger's sums, and the jobs that wait."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,6 +11,7 @@ from django.db.models.functions import Greatest, Least
 from django.utils import timezone
 
 from jobs.capacity.demand.memory import Spread, spread_of
+from jobs.capacity.demand.percentiles import RankedWaits
 from jobs.capacity.demand.queued import Homes, decode_times, json_list, waiting_runs, whole_sums
 from jobs.capacity.scope import Keys
 from jobs.usage.causes import BLOCKED, CAUSES, UNKNOWN
@@ -24,12 +25,11 @@ from jobs.usage.demand import (
     WAIT_BITS,
     decode_figures,
     size_class,
-    stored_wait,
 )
 from jobs.usage.figures import HOUR
 from jobs.usage.models import DemandTotal
 from jobs.usage.periods import stretches
-from jobs.usage.waits import Waits, repack
+from jobs.usage.waits import repack
 
 SIZES = range(len(LARGEST) + 1)
 WAITING = "waiting"  # a figure, with a class of size: the jobs that still wait
@@ -114,12 +114,13 @@ def demand_report(keys: Keys, by: str) -> DemandReport:
         _add_waiting(keys, sums_of)
     by_key, by_model = (_grouped(places, keys, grouping) for grouping in (by, "model"))
     whole = _Sums.of(by_key.values())
-    lines = [_line(key, sums, _waits(sums)) for key, sums in by_key.items()]
+    waits = _ranked(whole)
+    lines = [_line(key, sums, _ranked(sums)) for key, sums in by_key.items()]
     lines.sort(key=lambda line: (-(line.queued_gpu_hours or 0), line.key))
-    by_size = [_line(str(_CLASSES[size]), whole, waits, size) for size, waits in enumerate(_waits_by_size(whole))]
+    by_size = [_line(str(_CLASSES[size]), whole, waits, size) for size in SIZES]
     memory = [spread_of(keys.catalog.model(name)._replace(name=name), it.figures) for name, it in by_model.items()]
     return DemandReport(
-        _line("", whole, _waits(whole)),
+        _line("", whole, waits),
         {size: line for size, line in zip(_CLASSES, by_size, strict=True) if not line.is_empty},
         [line for line in lines if not line.is_empty],
         sorted((spread for spread in memory if spread.gpu_hours), key=lambda it: (-it.gpu_hours, it.model)),
@@ -144,7 +145,8 @@ def _add_waiting(keys: Keys, sums_of: Callable[[int, str, str], _Sums | None]) -
     )
     submitted = Q(queued__gte=since, queued__lt=until)
     alike = waiting_runs().values_list("provider", "partition", "model", "asked", "tasks", "cause")
-    waited = Greatest(Value(0), F("stop") - F("eligible"), output_field=BigIntegerField()) / 1000
+    seconds = Greatest(Value(0), F("stop") - F("eligible"), output_field=BigIntegerField()) / 1000
+    waited = Least(seconds, Value(LONGEST_WAIT), output_field=BigIntegerField())
     rows = alike.annotate(length=Sum(length), waits=json_list(waited, filter=submitted)).order_by()
     for provider, partition, model, asked, tasks, cause, length, text in rows:
         if not (sums := sums_of(provider, partition, model)):
@@ -152,7 +154,7 @@ def _add_waiting(keys: Keys, sums_of: Callable[[int, str, str], _Sums | None]) -
         size = size_class(asked or 0)
         key = f"{QUEUED} {size} {cause or UNKNOWN}" if asked else UNSIZED
         sums.figures[key] += round(float(length) * (asked or 1)) * tasks * (cause != BLOCKED)
-        waits = [stored_wait(size, seconds) for seconds in decode_times(text or "[]")] if asked else []
+        waits = [size << WAIT_BITS | seconds for seconds in decode_times(text or "[]")] if asked else []
         sums.figures[f"{WAITING} {size}"] += len(waits) * tasks
         if tasks == 1:
             sums.waits.append(repack(b"", waits))
@@ -167,41 +169,17 @@ def _grouped(places: dict[tuple[int, str, str], _Sums], keys: Keys, by: str) -> 
     return {key: _Sums.of(some) for key, some in parts.items()}
 
 
-def _repeated(sums: _Sums) -> list[tuple[int, int]]:
-    """The stored waits of arrays, each with its number of tasks."""
-    return [(int(key.split()[1]), tasks) for key, tasks in sums.figures.items() if tasks and key.startswith(TASKS)]
+def _ranked(sums: _Sums) -> RankedWaits:
+    of_arrays = {int(key.split()[1]): tasks for key, tasks in sums.figures.items() if key.startswith(TASKS)}
+    return RankedWaits(sums.waits, sums.taken_back, of_arrays)
 
 
-def _waits(sums: _Sums) -> Waits:
-    import numpy as np  # 17 MB, which workers and commands have no use for
-
-    waits, repeated = Waits(), Counter[int]()
-    kept, gone = (np.frombuffer(b"".join(some), "<i4") & LONGEST_WAIT for some in (sums.waits, sums.taken_back))
-    for wait, tasks in _repeated(sums):
-        repeated[wait & LONGEST_WAIT] += tasks
-    waits.packed, waits.taken_back, waits.repeated = [kept.tobytes()], [gone.tobytes()], repeated
-    return waits
-
-
-def _waits_by_size(sums: _Sums) -> list[Waits]:
-    import numpy as np
-
-    found, edges = [Waits() for _ in SIZES], np.array([size << WAIT_BITS for size in SIZES[1:]], "<i4")
-    for name, some in (("packed", sums.waits), ("taken_back", sums.taken_back)):
-        in_order = np.sort(np.frombuffer(b"".join(some), "<i4"))
-        for waits, part in zip(found, np.split(in_order & LONGEST_WAIT, in_order.searchsorted(edges)), strict=True):
-            setattr(waits, name, [part.tobytes()])
-    repeated = _repeated(sums)
-    for size, waits in enumerate(found):
-        waits.repeated = {wait & LONGEST_WAIT: tasks for wait, tasks in repeated if wait >> WAIT_BITS == size}
-    return found
-
-
-def _line(key: str, sums: _Sums, waits: Waits, size: int | None = None) -> WaitLine:
+def _line(key: str, sums: _Sums, waits: RankedWaits, size: int | None = None) -> WaitLine:
     figures, sizes = sums.figures, SIZES if size is None else (size,)
     hours = {cause: sum(figures.get(f"{QUEUED} {it} {cause}", 0) for it in sizes) / HOUR for cause in CAUSES}
-    waiting, (median, high) = sum(figures.get(f"{WAITING} {it}", 0) for it in sizes), waits.percentiles
-    line = WaitLine(key, len(waits), waiting, median, high, hours)
+    jobs, median, high = waits.figures(sizes)
+    waiting = sum(figures.get(f"{WAITING} {it}", 0) for it in sizes)
+    line = WaitLine(key, jobs, waiting, median, high, hours)
     if size is not None:
         return line
     return line._replace(unknown_size_hours=figures.get(UNSIZED, 0) / HOUR, undated_jobs=figures.get(UNDATED, 0))

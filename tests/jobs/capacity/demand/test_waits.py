@@ -5,13 +5,16 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from fleet.providers.errors import Cause, ProviderError
+from jobs.capacity.demand.percentiles import RankedWaits
 from jobs.capacity.demand.queued import queued_by_day
 from jobs.capacity.demand.report import demand_report
 from jobs.capacity.scope import Keys
 from jobs.usage.causes import CAUSES, MOST_CHANGES, change_cause, stretches_of
+from jobs.usage.demand import LONGEST_WAIT, stored_wait
 from jobs.usage.models import DemandTotal, UsageRun
 from jobs.usage.requests import tally_older_runs
 from jobs.usage.runs import Run
+from jobs.usage.waits import repack
 from tests.jobs.capacity.demand.helpers import march, queued, queued_hours
 from tests.jobs.usage.helpers import at, past, running, usage
 
@@ -122,7 +125,18 @@ def test_a_scope_picks_its_part(store):
     assert [(line.key, line.jobs) for line in report("partition").lines] == [("b", 1), ("a", 1)]
 
 
+SOME_WAITS = st.lists(st.tuples(st.integers(0, 5), st.integers(0, 9) | st.integers(0, LONGEST_WAIT)), max_size=30)
 SCOPES = {"model": "H100", "partition": "A", "site": "elsewhere", "first": 11}
+
+
+@seed(1)
+@given(SOME_WAITS, SOME_WAITS, SOME_WAITS, st.sampled_from([(0,), (5,), range(6)]))
+def test_percentiles_are_exact(kept, gone, thrice, sizes):
+    packed = [repack(b"", [stored_wait(*wait) for wait in some]) for some in (kept, gone)]
+    ranked = RankedWaits(packed, packed[1:], {stored_wait(*wait): 3 for wait in thrice})
+    waits = sorted(seconds for size, seconds in kept + 3 * list(set(thrice)) if size in sizes)
+    expected = [waits[-(-len(waits) * percent // 100) - 1] if waits else None for percent in (50, 95)]
+    assert ranked.figures(sizes) == (len(waits), *expected)
 
 
 @seed(1)
