@@ -15,7 +15,7 @@ from fleet.projects import Reach, project_tree
 from jobs.permissions import visibility_of
 from jobs.usage.models import Total, UsageRun
 from jobs.usage.people import Name, Person, everyone
-from jobs.usage.reports import Line, Selection, report
+from jobs.usage.reports import Line, Selection, hours_by_person, lines_by_person, report
 from jobs.usage.totals import cut_for
 
 USUAL_DAYS = 30
@@ -24,7 +24,7 @@ SORTS = ("key", "gpu_hours", "use_pct", "idle_gpu_hours", "jobs", "failed")
 
 class Entry(NamedTuple):
     person: Person
-    line: Line | None  # None if nothing of theirs ran or waited in the period
+    gpu_hours: float
 
 
 def period(first: date | None, last: date | None) -> Selection:
@@ -95,21 +95,28 @@ class Directory:
             people = list(filter(self._matcher(word), people))
         return people
 
-    def entries(self, days: Selection, *, q: str = "", unlinked: bool = False, sort: str = "-gpu_hours") -> list[Entry]:
-        """Unknown figures come last either way. Only admins may ask for the `unlinked`."""
+    def ranking(self, days: Selection, *, q: str = "", unlinked: bool = False, sort: str = "-gpu_hours") -> list[Entry]:
+        """Those with no such figure come last either way. Only admins may ask for the `unlinked`."""
         people = [person for person in self.matching(q) if not (unlinked and person.user_id)]
-        usage = report(days, "owner", visibility=self.visibility)
-        lines = {usage.people[line.key].address: line for line in usage.lines["owner"] if line.key in usage.people}
         people.sort(key=lambda person: (person.name.casefold(), person.address), reverse=sort == "-key")
-        entries = [Entry(person, lines.get(person.address)) for person in people]
+        hours = {person.address: amount for person, amount in hours_by_person(days, self.visibility).items()}
+        entries = [Entry(person, hours.get(person.address, 0)) for person in people]
         if (figure := sort.removeprefix("-")) == "key":
             return entries
+        values: dict[str, Any] = hours
+        if figure != "gpu_hours":
+            usage = report(days, "owner", visibility=self.visibility)
+            lines = (line for line in usage.lines["owner"] if line.key in usage.people)
+            values = {usage.people[line.key].address: getattr(line, figure) for line in lines}
+        known = [entry for entry in entries if values.get(entry.person.address) is not None]
+        known.sort(key=lambda entry: values[entry.person.address], reverse=figure != sort)
+        return known + [entry for entry in entries if values.get(entry.person.address) is None]
 
-        def value(entry: Entry) -> Any:
-            return entry.line and getattr(entry.line, figure)
-
-        known = sorted((entry for entry in entries if value(entry) is not None), key=value, reverse=figure != sort)
-        return known + [entry for entry in entries if value(entry) is None]
+    def lines(self, days: Selection, entries: list[Entry]) -> list[tuple[Person, Line | None]]:
+        """For one page of them. A line is None if nothing of theirs ran or waited in the period."""
+        found = lines_by_person(days, [entry.person for entry in entries], self.visibility)
+        by_address = {person.address: line for person, line in found.items()}
+        return [(entry.person, by_address.get(entry.person.address)) for entry in entries]
 
     def _matcher(self, word: str) -> Callable[[Person], bool]:
         def matches(person: Person) -> bool:

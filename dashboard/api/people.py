@@ -177,8 +177,8 @@ def list_people(request: ApiRequest, query: Query[PeopleQuery]) -> dict[str, Any
         require_admin(request)
     with one_version():
         directory, start = Directory(request.auth), int(query.cursor or 0)
-        entries = directory.entries(query.selection(), q=query.q, unlinked=query.unlinked)
-    chosen, end = entries[start : start + query.limit], start + query.limit
+        entries = directory.ranking(query.selection(), q=query.q, unlinked=query.unlinked)
+        chosen = directory.lines(query.selection(), entries[start : (end := start + query.limit)])
     accounts = User.objects.in_bulk([person.user_id for person, _ in chosen if person.user_id])
     items = [_person(directory, person, accounts.get(person.user_id)) | _use(line) for person, line in chosen]
     return {"items": items, "next": str(end) if end < len(entries) else None}

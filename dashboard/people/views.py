@@ -1,5 +1,7 @@
 """The list of people, and a person's page. Like the usage report, they do not refresh themselves."""
 
+from typing import Any
+
 from django.conf import settings
 from django.db.models import F
 from django.http import Http404, HttpResponse
@@ -8,7 +10,7 @@ from django.shortcuts import render
 from dashboard.accounts.models import User
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import usage_charts
-from dashboard.directory import SORTS, Directory, Entry, period
+from dashboard.directory import SORTS, Directory, period
 from dashboard.live import Context
 from dashboard.pagination import Page, flag, parameters, whole_number
 from dashboard.people.onboarding.forms import OwnerForm
@@ -21,7 +23,8 @@ from dashboard.views.usage import MAX_DAILY_BARS
 from fleet.cache import one_version
 from fleet.polling.freshness import Freshness, freshness
 from fleet.providers.reports import JobState
-from jobs.usage.reports import BadPeriod, NotReady, Selection
+from jobs.usage.people import Person
+from jobs.usage.reports import BadPeriod, Line, NotReady, Selection
 
 PAGE_SIZE = 50
 JOBS_SHOWN, FAILURES_SHOWN, LIMITS_SHOWN = 4, 5, 6  # of running and of waiting jobs, and of quotas and of budgets
@@ -35,33 +38,27 @@ def owner_list(request: SignedInRequest) -> HttpResponse:
     context = _frame(request) | {"q": given["q"], "unlinked": unlinked, "leads": bool(directory.visibility.led)}
     try:
         days = _days(request)
-        entries = directory.entries(days, q=given["q"], unlinked=unlinked, sort=sort)
+        entries = directory.ranking(days, q=given["q"], unlinked=unlinked, sort=sort)
+        number = min(whole_number(request.GET.get("page", "")) or 1, max(1, -(-len(entries) // PAGE_SIZE)))
+        lines = directory.lines(days, entries[(number - 1) * PAGE_SIZE : number * PAGE_SIZE])
     except (BadPeriod, NotReady) as error:
         return _with_problem(request, "people/owners.html", context, error)
-    number = min(whole_number(request.GET.get("page", "")) or 1, max(1, -(-len(entries) // PAGE_SIZE)))
-    rows = _rows(
-        directory, entries[(number - 1) * PAGE_SIZE : number * PAGE_SIZE], max(map(_hours, entries), default=0)
-    )
-    context |= {"days": days, "page": Page(rows, number, PAGE_SIZE, len(entries), False, sort)}  # type: ignore[type-var]
+    rows = _rows(directory, lines, max((entry.gpu_hours for entry in entries), default=0))
+    context |= {"days": days, "page": Page(rows, number, PAGE_SIZE, len(entries), False, sort)}
     if request.user.is_admin and not given["q"]:
-        without = [entry for entry in entries if not entry.person.user_id]
-        context["without_account"] = {"count": len(without), "hours": sum(map(_hours, without))}
+        without = [entry.gpu_hours for entry in entries if not entry.person.user_id]
+        context["without_account"] = {"count": len(without), "hours": sum(without)}
     return render(request, "people/owners.html", context)
 
 
-def _hours(entry: Entry) -> float:
-    return (entry.line and entry.line.gpu_hours) or 0
-
-
-def _rows(directory: Directory, entries: list[Entry], most_hours: float) -> list[Context]:
-    accounts = User.objects.in_bulk([entry.person.user_id for entry in entries if entry.person.user_id])
+def _rows(directory: Directory, lines: list[tuple[Person, Line | None]], most_hours: float) -> list[Any]:
+    accounts = User.objects.in_bulk([person.user_id for person, _ in lines if person.user_id])
     rows = []
-    for entry in entries:
-        share = round(1000 * _hours(entry) / (most_hours or 1))
-        person, known_as = entry.person, directory.labelled_names(entry.person)
-        names = [at if name == person.name else f"{name} on {at}" for at, name in known_as]
+    for person, line in lines:
+        share = min(1000, round(1000 * ((line and line.gpu_hours) or 0) / (most_hours or 1)))
+        names = [at if name == person.name else f"{name} on {at}" for at, name in directory.labelled_names(person)]
         about = {"key": directory.key_of(person), "label": directory.label_of(person), "names": names}
-        rows.append(about | {"line": entry.line, "account": accounts.get(person.user_id), "bar": (share, 1000 - share)})
+        rows.append(about | {"line": line, "account": accounts.get(person.user_id), "bar": (share, 1000 - share)})
     return rows
 
 
