@@ -69,8 +69,7 @@ def measure():
     from django.utils import timezone
 
     from dashboard.accounts.models import ApiToken, User
-    from fleet.models import Provider
-    from jobs.capacity import days, metering, tasks
+    from jobs.capacity import days, metering
     from jobs.capacity.scope import GROUPINGS
 
     user, _ = User.objects.get_or_create(username="bench", defaults={"role": "viewer"})
@@ -84,9 +83,8 @@ def measure():
         if (status := client.get(f"{address}&from={first}").status_code) != 200:
             raise SystemExit(f"{address} answered {status}.")
 
-    year = range(today.toordinal() - 366, today.toordinal())
-    yield timed("An upgrade adds up a year", partial(days.read, year, Provider.objects.all(), 3600), 1)
-    yield timed("The hourly check of that year", tasks.add_up_days, 3)
+    yield timed("An upgrade adds up a year", days.add_up_past, 1)
+    yield timed("The hourly check of that year", days.add_up_past, 3)
     yield timed("Adding up an hour of power readings", metering.catch_up, 1)
     get("/capacity/?")  # loads the code and the templates
     yield timed("The page for 30 days", partial(get, "/capacity/?", 30), REPEATS, TARGET_MS)

@@ -96,6 +96,7 @@ def _content(scope: Scope, by: str, found: Report) -> Context:
     labels = layer_labels(measured=bool(total.measured_gpu_hours), shared=found.shared_nodes and bool(scope.partition))
     known_since = found.nodes_known_since
     elsewhere = (total.gpu_hours or 0) - total.compared_gpu_hours
+    in_no_row = total.compared_gpu_hours - sum(line.figures.compared_gpu_hours for line in found.lines)
     return {
         "report": found,
         "figures": total,
@@ -115,6 +116,7 @@ def _content(scope: Scope, by: str, found: Report) -> Context:
                 (total.installed_gpu_hours or 0) - total.compared_installed_gpu_hours, total.installed_gpu_hours
             ),
             "unnamed": (by == "model" or scope.model) and _noteworthy(found.unnamed_gpu_hours, total.gpu_hours),
+            "apart": by == "partition" and _noteworthy(in_no_row, total.gpu_hours),
             "uncertain": _noteworthy(total.uncertain_gpu_hours, total.gpu_hours),
             "draining": _noteworthy(total.draining_gpu_hours or 0, total.down_gpu_hours),
             "unmetered": _noteworthy(energy.unmetered_gpu_hours, energy.metered_gpu_hours),

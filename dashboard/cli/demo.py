@@ -85,7 +85,7 @@ def backfill(
 
     from dashboard.demo.backfill import Backfill, wait_for_first_polls
     from dashboard.demo.statements import close_past_months
-    from jobs.capacity import metering
+    from jobs.capacity import days, metering
 
     if not settings.DEMO:
         fail(f"{settings.HOME} is not a demo's home, so it gets no simulated past.")
@@ -97,6 +97,7 @@ def backfill(
     close_past_months(work.jobs)
     metering.rewind(0)  # its readings went straight into their chunks
     metering.catch_up()
+    days.add_up_past()
     typer.echo(f"The demo's {work.days} days of history are complete.")
     from dashboard.demo.track_record import store_track_record  # it loads NumPy
 

@@ -4,6 +4,7 @@ Hours are compared only for the time in which gpudeck saw both a node and its cl
 since the ledger counts each node and each run under just one of its providers.
 """
 
+import math
 import time
 from bisect import bisect_right
 from collections import defaultdict
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 from django.conf import settings
-from django.db.models import OuterRef, Subquery
+from django.db.models import Min, OuterRef, Subquery
 from django.utils import timezone
 
 from fleet.batches import give_way
@@ -99,7 +100,7 @@ def read(days: range, providers: Iterable[Provider], seconds: float) -> Days:
             stored = {row[:2]: row[2:] for row in rows.values_list("day", "cluster", "stamp", "sums")}
             for cluster in (it for it in clusters if it.first):
                 for some in _stretches(cluster.take(days, stored, found)):
-                    if new and time.monotonic() > stop_at:
+                    if new and some.start < cluster.today and time.monotonic() > stop_at:
                         raise NotReady("The fleet's past days are being added up. Try again in a minute.")
                     new += cluster.add_up(some, found)
             return found
@@ -109,6 +110,17 @@ def read(days: range, providers: Iterable[Provider], seconds: float) -> Days:
             changed: dict[str, Any] = {"update_fields": ("stamp", "sums"), "unique_fields": ("day", "cluster")}
             new.sort(key=lambda row: (row.day, row.cluster))  # or two readers could deadlock
             ClusterDay.objects.bulk_create(new, batch_size=200, update_conflicts=True, **changed)
+
+
+def add_up_past(seconds: float = math.inf) -> bool:
+    """So that a report finds the past days ready. False if it is not done in time."""
+    if first := NodeInterval.objects.aggregate(at=Min("started_at"))["at"]:
+        past = range(timezone.localdate(first).toordinal(), timezone.localdate().toordinal())
+        try:
+            read(past, Provider.objects.defer("facts"), seconds)
+        except NotReady:
+            return False
+    return True
 
 
 def _stretches(days: Iterable[int]) -> list[range]:
