@@ -70,18 +70,28 @@ def test_groups_decide_at_every_sign_in(site, page):
     def token_status():
         return httpx.get(f"{site.direct}/api/v1/jobs", headers=bearer).status_code
 
+    def leads():
+        return httpx.get(f"{site.direct}/api/v1/projects/vision", headers=root, timeout=60).json()["leads"]
+
+    root = {"Authorization": f"Bearer {site.run('token', 'add', 'root').stdout.strip()}"}
+    project = {"name": "vision", "lead_groups": ["hpc-ops"]}
+    assert httpx.post(f"{site.direct}/api/v1/projects", json=project, headers=root, timeout=60).is_success
+    assert leads() == []
+
     (site.folder / "idp" / "state" / "method").write_text("client_secret_post")  # until now, it took only HTTP Basic
     enter(elsewhere, site, "u-1", preferred_username="renamed", groups=["students", "hpc-ops"])
     page.goto(f"{site.url}/accounts/")
     expect(main).to_contain_text("Operator")
     expect(page.get_by_role("heading", level=1)).to_have_text("alice")
     assert token_status() == 200
+    assert leads() == ["alice"]
 
     enter(elsewhere, site, "u-1", preferred_username="alice", groups=["alumni"])
     expect(elsewhere.get_by_role("alert")).to_contain_text("None of your groups has access")
     page.reload()
     expect(page.get_by_role("heading", level=1)).to_have_text("Sign in")
     assert token_status() == 401
+    assert leads() == []
 
     enter(page, site, "u-2", preferred_username="root", groups=["staff"])
     expect(page.get_by_role("alert")).to_contain_text("There is another account named root")
