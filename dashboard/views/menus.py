@@ -11,7 +11,6 @@ from django.urls import reverse
 from django.views.decorators.http import require_safe
 
 from dashboard.accounts.permissions import SignedInRequest
-from dashboard.project_links import project_link
 from dashboard.tables import offers_for
 from fleet.actions.targets import targets_of
 from fleet.models import Node
@@ -48,14 +47,12 @@ def node_menu(request: SignedInRequest, pk: int) -> HttpResponse:
 
 @require_safe
 def quota_menu(request: SignedInRequest, pk: int) -> HttpResponse:
-    actor = request.user.as_actor()
-    quota = get_object_or_404(filter_quotas(actor).select_related("provider"), pk=pk)
+    quota = get_object_or_404(filter_quotas(request.user.as_actor()).select_related("provider"), pk=pk)
     where = quota.provider.name
     jobs = _jobs(
         f"Jobs of {quota.project}" if quota.project else f"Jobs on {where}", provider=where, project=quota.project
     )
-    page = project_link(quota.project, known=actor.sees_everyone or (quota.provider_id, quota.project) in actor.reach)
-    return _menu(request, quota, [jobs, Link("The project's page", page)] if page else [jobs])
+    return _menu(request, quota, [jobs])
 
 
 def _jobs(label: str, **filters: str) -> Link:

@@ -10,6 +10,7 @@ from django.http import HttpResponse
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.live import Context, Fragment, live_view
 from dashboard.pagination import flag, page_of, parameters, provider_names
+from dashboard.project_links import project_link
 from dashboard.tables import Row, list_rows
 from fleet.clusters import once
 from fleet.models import Feed, Quota
@@ -90,6 +91,12 @@ def own_quotas(actor: Actor, sources: list[Freshness]) -> list[BudgetRow | Quota
     return [*budget_rows(filter_budgets(actor, mine=True))[:OWN_SHOWN], *quota_rows(fullest, sources)]
 
 
+def _link_to_project(actor: Actor, quota: Quota) -> str:
+    """Only where the quota is the project's own, and not one member's in it."""
+    known = actor.sees_everyone or (quota.provider_id, quota.project) in actor.reach
+    return project_link(quota.project, known=known) if quota.subject == quota.project else ""
+
+
 def quota_list(request: SignedInRequest) -> HttpResponse:
     given = parameters(request, "q", "provider")
     flags = {"mine": flag(request, "mine")}
@@ -104,6 +111,7 @@ def quota_list(request: SignedInRequest) -> HttpResponse:
             "budget_count": len(budgets),
             "page": page,
             "rows": rows,
+            "rows_with_links": [(row, _link_to_project(actor, row.item)) for row in rows],
             "filtered": any(given.values()) or flags["mine"],
             "fair_shares": any(quota.fair_share is not None for quota in page.rows),
             "failing_feeds": [

@@ -251,11 +251,12 @@ def test_a_servers_log_needs_the_consent_of_the_provider_that_has_it(hub, cloud,
     assert "secret" in his.get(log).text
 
 
-def test_a_lead_sees_the_quotas_of_their_projects(hers, script, poll):
+def test_a_lead_sees_the_quotas_of_their_projects(hers, script, poll, browse):
     script.quotas = [quota(name, project=name) for name in ("vision", "audio", "school")]
     script.quotas.append(quota("alice everywhere", members=("alice",)))
     poll()
     assert [item["key"] for item in hers.items("quotas")] == ["vision"] and hers.items("quotas?mine=true") == []
+    assert 'href="/projects/vision/"' in browse("researcher", "lena").get("/quotas/").text
 
 
 def test_a_leads_request_for_time_does_not_keep_the_owner_from_asking(hers, api_of):

@@ -17,6 +17,7 @@ ONLY_FOR_THE_OWNER = re.compile(r"^GET \S*/(log|cause)/?$|^POST \S*/metrics")
 
 @pytest.fixture
 def lena(prepared, provider, person):
+    list_project(provider, "school")
     for name in ("vision", "robots"):
         list_project(provider, name, parent="school")
     provider.quotas.filter(key="own").update(project="vision")

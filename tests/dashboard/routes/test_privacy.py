@@ -61,14 +61,15 @@ def ids(slurm, provider, script, poll, measure, api, person):
     return {name: item.pk for name, item in found.items()}
 
 
-def naming_her(ids, browser, api):
+def naming_her(ids, browser, api, sought=b"zelda", also=()):
     """The addresses, and their fragments, whose answer names her."""
     paths = [line.split()[1] for line in ROUTES if line.startswith("GET") and "/admin/" not in line]
     found = set()
-    for path in [*paths, *chain(*MORE.values())]:
+    for path in [*paths, *chain(*MORE.values()), *also]:
         address = re.sub(r"{(\w+)}", lambda name: str(ids.get(name[1], 0)), path)
         for mark, headers in [("", {}), ("fragment of ", {"HX-Request": "true"})][: 1 if "/api/" in path else 2]:
-            if b"zelda" in (api.client if "/api/" in path else browser).get(address, headers=headers).getvalue():
+            client = api.client if "/api/" in path else browser
+            if re.search(sought, client.get(address, headers=headers).getvalue()):
                 found.add(mark + path)
     return found
 
@@ -105,6 +106,7 @@ def test_a_lead_learns_her_name_only_if_she_works_in_their_project(
     Job.objects.filter(sweep=ids["sweep"]).update(project="zelda-lab")
     Sweep.objects.update(project="zelda-lab")
     ProjectSource.objects.update(members=[])
+    list_project(provider, "school")
     list_project(provider, "zelda-lab", parent="school", members=["zelda"])
     list_project(provider, "robots", parent="school")
     lead = make_lead(person("researcher", "lena"), "robots", provider, way)
@@ -115,6 +117,25 @@ def test_a_lead_learns_her_name_only_if_she_works_in_their_project(
     lists = [f"/api/v1/{name}" for name in ("jobs", "actions", "audit", "sweeps")]
     expected = [*pages, *(f"fragment of {page}" for page in pages), *lists, *MORE["search"], *MORE["API"]]
     assert set(expected) - naming_her(ids, *lena) == set()
+
+
+def test_a_lead_learns_nothing_of_what_a_member_does_elsewhere(
+    ids, provider, slurm, poll, person, browse, api_of, settings
+):
+    slurm.jobs.append(slurm.jobs[0] | {"job_id": 3, "name": "arm", "account": "robots"})
+    poll("jobs")
+    list_project(provider, "school")
+    for name in ("zelda-lab", "robots"):
+        list_project(provider, name, parent="school", members=["zelda"])
+    make_lead(person("researcher", "lena"), "robots", provider, "coordinator")
+    lena, elsewhere = (browse("researcher", "lena"), api_of("researcher", "lena")), rb"zelda(-\w|/2|'s|&#x27;s)"
+    pages = ["people/zelda", "projects/school", "projects/robots"]
+    also = [*(f"/{page}/" for page in pages), *(f"/api/v1/{page}" for page in pages)]
+    also += ["/jobs/?person=zelda&state=all", "/api/v1/jobs?project=school", "/usage/?by=project&person=zelda"]
+    assert {"/people/zelda/", "/projects/school/", *also[-3:]} <= naming_her(ids, *lena, elsewhere, also)
+    settings.PRIVATE_JOBS = True
+    assert naming_her(ids, *lena, elsewhere, also) == set()
+    assert "zelda" in words(lena[0].get("/people/zelda/"))
 
 
 def test_a_failing_polls_error_names_no_one(ids, browse, api_of, settings):
