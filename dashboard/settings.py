@@ -120,7 +120,7 @@ TEMPLATES = [
                 "dashboard.templatetags.readings",
                 "dashboard.templatetags.rows",
             ],
-            "libraries": {"demand": "dashboard.capacity.demand.tags"},
+            "libraries": {"replays": "dashboard.capacity.replay.tags", "demand": "dashboard.capacity.demand.tags"},
             "context_processors": [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",
