@@ -13,7 +13,7 @@ VERBS = "archive|clear|deactivate|decline|delete|join|new link|remove|revoke|unl
 DESTRUCTIVE = re.compile(rf"(?<![a-z])({VERBS}|risky|danger)(?![a-z])", re.IGNORECASE)
 # These pages are themselves the question, or lead only to it.
 QUESTIONS = ("actions/confirm", "accounts/revoke_tokens", "billing/withdraw", "billing/price_table", "providers/delete")
-QUESTIONS += ("reservations/cancel", "reservation_requests/review")
+QUESTIONS += ("reservations/cancel", "reservation_requests/review", "projects/confirm", "projects/settings")
 REVERSIBLE = ("withdraw_order",)  # by the button that takes its place
 
 
