@@ -51,7 +51,7 @@ def partial_at(visibility: Visibility, name: str = "") -> list[str]:
     """The providers to whose part of some project, or of the one that is named, a coordinator is limited."""
     tree = project_tree()
     projects = [project for key in visibility.partly if (project := tree.get(key))]
-    projects = [project for project in projects if not name or tree.get(name) in project.line()]
+    projects = [project for project in projects if not name or tree.get(name) in [*project.line()]]
     ids = {provider_id for project in projects for provider_id, _ in project.reach & visibility.led}
     return sorted(Provider.objects.filter(pk__in=ids).values_list("name", flat=True)) if ids else []
 
