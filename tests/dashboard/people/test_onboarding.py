@@ -280,3 +280,10 @@ def test_providers_with_the_sites_user_names_need_one_row_and_no_links(campus, a
     assert notes(campus.apply(csv=text.replace('""', "a@uni.example", 1))) == {"alice": ("change", "")}
     found = campus.api.get("people/alice")
     assert (found["has_account"], found["gpu_hours"], links()) == (True, 3, {})
+
+
+def test_deleting_a_provider_takes_its_pattern_and_leaves_the_accounts(campus):
+    campus.run("alice")
+    campus.apply(**BY_PATTERN, automatic=True)
+    assert campus.api.post(f"providers/{campus.hpc.pk}/delete", {"name": "hpc"}).status_code < 300
+    assert (AddressPattern.objects.count(), links(), list(addresses())) == (0, {}, ["alice"])
