@@ -42,7 +42,9 @@ class Observer:
     """gpudeck on a bad day. After each thing that it does, what it bills is compared with the truth so far."""
 
     def __init__(self, seed, monkeypatch, add_provider):
-        self.chance, self.add_provider = random.Random(seed), add_provider
+        self.chance = random.Random(seed)
+        # The truth is by owner, and a world's people have one name at all its providers.
+        self.add_provider = lambda settings, *more: add_provider(settings | {"same_usernames": True}, *more)
         self.now, self.world, self.hub, self.twin = ZERO, None, None, None
         self.looks = defaultdict(list)  # by provider: when each listing began and was read, or None for an archiving
         self.read_after, self.fails = 0, False
