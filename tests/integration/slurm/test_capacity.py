@@ -58,7 +58,7 @@ def test_a_day_agrees_with_sreport(lab, add_provider, poll, api):
     for _, name, allocated, down, _, _, _, reported in rows:
         own = {figure: 3600 * hours for figure, hours in ours[name].items() if figure.endswith("_hours") and hours}
         assert own["installed_gpu_hours"] == approx(int(reported))
-        assert own.get("gpu_hours", 0) == approx(int(allocated), abs=1)
+        assert own.get("gpu_hours", 0) == approx(int(allocated), abs=10)  # a second at each end of a job
         # To Slurm a node is down only once it is drained. To gpudeck it is from when it takes no more jobs.
         draining = 4 * 2 * 3600 if name in ("gres/gpu", "gres/gpu:a100") else 0
         assert own.get("down_gpu_hours", 0) == approx(int(down) + draining, abs=slack)
