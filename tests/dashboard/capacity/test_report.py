@@ -3,10 +3,13 @@ import io
 import re
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 from pytest import approx
 
 from dashboard.api.capacity import CapacityList, EnergyList
+from fleet.models import ChangeCounter
 from jobs.capacity.models import Tariff
 from tests.jobs.capacity.helpers import job, list_jobs
 from tests.support.node_polls import SETTINGS, at, node, see
@@ -127,3 +130,18 @@ def test_the_page_asks_before_it_changes_a_past_days_tariff(hpc, browse):
     assert Tariff.objects.count() == 1
     admin.post("/tariffs/", fields | confirmed)
     assert [it.in_words for it in Tariff.objects.all()] == ["a PUE of 2", "a PUE of 1.25"]
+
+
+def test_the_page_asks_no_more_as_the_fleet_grows(hpc, browse):
+    viewer = browse("viewer")
+
+    def count(numbers):
+        see(hpc, 100, *(node(name=f"n{it}", partitions=(f"p{it}",)) for it in numbers))
+        list_jobs(hpc, *(job(it, 40, 99, partition=f"p{it}", n1=1) for it in numbers))
+        viewer.get(f"/capacity/?{MARCH}")  # adds up the past days
+        ChangeCounter.bump("providers")
+        with CaptureQueriesContext(connection) as queries:
+            assert viewer.get(f"/capacity/?{MARCH}&by=partition").status_code == 200
+        return len(queries)
+
+    assert count(range(2, 4)) == count(range(2, 12))
