@@ -69,6 +69,7 @@ def measure():
     from django.utils import timezone
 
     from dashboard.accounts.models import ApiToken, User
+    from fleet.models import ChangeCounter
     from jobs.capacity import days, metering
     from jobs.capacity.scope import GROUPINGS
 
@@ -77,10 +78,10 @@ def measure():
     client.force_login(user)
     today = timezone.localdate()
 
-    def get(address, length=365):
-        """Each asks for other days, so that no cache answers."""
-        first = today - timedelta(days=length - 1 - chance.randrange(length // 4))
-        if (status := client.get(f"{address}&from={first}").status_code) != 200:
+    def get(address, length=365, changed="providers"):
+        """A change of the providers outdates all that is kept."""
+        ChangeCounter.bump(changed)
+        if (status := client.get(f"{address}&from={today - timedelta(days=length - 1)}").status_code) != 200:
             raise SystemExit(f"{address} answered {status}.")
 
     yield timed("An upgrade adds up a year", days.add_up_past, 1)
@@ -89,6 +90,7 @@ def measure():
     get("/capacity/?")  # loads the code and the templates
     yield timed("The page for 30 days", partial(get, "/capacity/?", 30), REPEATS, TARGET_MS)
     yield timed("The page for a year", partial(get, "/capacity/?"), REPEATS, TARGET_MS)
+    yield timed("That page again, after a poll", partial(get, "/capacity/?", 365, "jobs"), REPEATS, TARGET_MS)
     for by in GROUPINGS:
         yield timed(f"The API for a year, by {by}", partial(get, f"/api/v1/capacity?by={by}"), REPEATS, TARGET_MS)
 

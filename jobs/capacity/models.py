@@ -45,6 +45,8 @@ class Meter(models.Model):
 class Tariff(models.Model):
     """What a site's energy comes to from a day on, until its next tariff. Never edited: a change is another row."""
 
+    TOPIC = "tariffs"
+
     site = models.CharField(max_length=64)
     since = models.DateField("from")
     pue = models.DecimalField("PUE", max_digits=5, decimal_places=3, null=True)

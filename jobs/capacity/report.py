@@ -9,16 +9,20 @@ from typing import NamedTuple
 import msgspec
 from django.conf import settings
 
+from fleet.cache import shared
+from fleet.models import NodeInterval
 from fleet.racks import in_natural_order
 from jobs.capacity import days
 from jobs.capacity.cells import WHOLE, Cell, Cells
 from jobs.capacity.demand.queued import queued_by_day
 from jobs.capacity.energy import EnergyReport, energy_report
+from jobs.capacity.models import Tariff
 from jobs.capacity.scope import Keys, Scope
 from jobs.usage.figures import HOUR
 from jobs.usage.periods import midnight, moment_of
 
 CATCH_UP_SECONDS = 3  # that a report may spend on past days which no worker has added up
+LARGE_FLEET, LONGEST_KEPT = 500, 800  # nodes, and days
 
 
 class Figures(msgspec.Struct, frozen=True, gc=False):
@@ -114,7 +118,17 @@ class Report:
 
 
 def report(scope: Scope, by: str) -> Report:
-    """It raises `NotReady` while sums are being made again."""
+    """It raises `NotReady` while sums are being made again. A large fleet's is kept through a minute of polls."""
+    kept = _node_count() > LARGE_FLEET and len(scope.days) <= LONGEST_KEPT
+    return (_for_a_minute if kept else _add_up)(scope, by)
+
+
+@shared()
+def _node_count() -> int:
+    return NodeInterval.objects.filter(ended_at=None, duplicate=False).count()
+
+
+def _add_up(scope: Scope, by: str) -> Report:
     keys = Keys(scope)
     found, queued = days.read(scope.days, keys.providers.values(), CATCH_UP_SECONDS), queued_by_day(scope)
     cells, queue_known = Cells(keys, by, found, queued or ()), queued is not None
@@ -139,6 +153,9 @@ def report(scope: Scope, by: str) -> Report:
         shared_nodes=cells.shared_nodes,
         as_of=moment_of(found.now),
     )
+
+
+_for_a_minute = shared(Tariff.TOPIC)(_add_up)
 
 
 def _line(key: str, cells: list[Cell], queue_known: bool) -> Line:

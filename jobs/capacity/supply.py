@@ -1,19 +1,22 @@
 """The GPUs that the fleet had, and in what state, from the ledger of its nodes."""
 
 from collections.abc import Collection, Iterator
+from datetime import timedelta
 from enum import StrEnum
 from functools import cache
 from typing import NamedTuple
 
 import msgspec
-from django.db.models import Q, TextField
+from django.db.models import TextField
 from django.db.models.functions import Cast
 from django.utils import timezone
 
-from fleet.db import snapshot
+from fleet.db import chunks, snapshot
 from fleet.models import Condition, Feed, NodeInterval
 from jobs.failures.outages import OUT, absences
 from jobs.usage.periods import milliseconds, moment_of
+
+RECENT = timedelta(days=2)
 
 
 class State(StrEnum):
@@ -51,19 +54,24 @@ def _spans(since: int, until: int, providers: list[int]) -> Iterator[Span]:
     start, end, at = moment_of(since), moment_of(until), cache(milliseconds)
     feeds = {(it.provider_id, it.name): it for it in Feed.objects.filter(provider__in=providers) if it.succeeded_at}
     polls = {key: (at(feed.succeeded_at), feed.stale) for key, feed in feeds.items()}
-    rows = NodeInterval.objects.filter(provider__in=providers, duplicate=False, gpus__gt=0, started_at__lt=end)
-    rows = rows.filter(Q(ended_at=None) | Q(ended_at__gt=start))
     columns = ("provider", "node", "feed", "model", "gpus", "condition", "started_at", "ended_at")
+    every = NodeInterval.objects.filter(duplicate=False, gpus__gt=0).values_list(
+        *columns, Cast("partitions", TextField())
+    )
+    # A recent time is found by the index of ends. Told more, a database may read all of a provider's history.
+    if end < timezone.now() - RECENT:
+        every = every.filter(provider__in=providers, started_at__lt=end)
+    rows = [*every.filter(ended_at=None, provider__in=providers), *every.filter(ended_at__gt=start)]
+    rows = [row for row in rows if row[0] in providers]
     partitions_of = cache(lambda text: tuple(msgspec.json.decode(text)))
     planned = {
         (absence.provider_id, absence.node, at(part.started_at)): at(part.until)
-        for absence in absences(start, end, provider__in=providers)
+        for names in chunks(list({row[1] for row in rows if row[5] in OUT}))
+        for absence in absences(start, end, provider__in=providers, node__in=names)
         for part in absence.parts
         if part.planned and part.until > part.started_at
     }
-    for provider, node, feed, model, gpus, condition, started, ended, listed in rows.values_list(
-        *columns, Cast("partitions", TextField())
-    ):
+    for provider, node, feed, model, gpus, condition, started, ended, listed in rows:
         first, what = at(started), (provider, node, partitions_of(listed), model, gpus)
         polled, stale = polls.get((provider, feed), (first, False))
         last = at(ended) if ended else max(first, polled)

@@ -5,7 +5,7 @@ from django.utils import timezone
 
 from fleet import audit
 from fleet.actions.targets import Invalid
-from fleet.models import Provider
+from fleet.models import ChangeCounter, Provider
 from jobs.capacity.models import Tariff
 
 MOST = 1000  # of one site
@@ -31,6 +31,7 @@ def set_tariff(tariff: Tariff, *, correct_past: bool) -> Tariff:
     tariff.pk = old.pk if old else None
     with audit.changing("tariff", tariff, _values):
         tariff.save()
+    ChangeCounter.bump(Tariff.TOPIC)
     return tariff
 
 
@@ -39,6 +40,7 @@ def withdraw_tariff(tariff: Tariff, *, correct_past: bool) -> None:
     _guard_past(tariff, correct_past)
     with audit.changing("tariff", tariff, _values):
         Tariff.objects.filter(pk=tariff.pk).delete()
+    ChangeCounter.bump(Tariff.TOPIC)
 
 
 def _guard_past(tariff: Tariff, allowed: bool) -> None:

@@ -145,3 +145,14 @@ def test_the_page_asks_no_more_as_the_fleet_grows(hpc, browse):
         return len(queries)
 
     assert count(range(2, 4)) == count(range(2, 12))
+
+
+def test_a_large_fleets_report_is_kept_through_polls_until_a_tariff_changes(hpc, api_of, monkeypatch):
+    monkeypatch.setattr("jobs.capacity.report.LARGE_FLEET", 1)
+    monkeypatch.setattr("fleet.cache.TTLCache", lambda *limits: {})  # whatever the machine's speed
+    admin = api_of("admin")
+    assert admin.get(f"capacity?{MARCH}")["total"]["gpu_hours"] == 272
+    list_jobs(hpc, job(2, 70, 71, n1=1))
+    assert admin.get(f"capacity?{MARCH}")["total"]["gpu_hours"] == 272
+    admin.post("tariffs", {"site": "hpc", "pue": 2})
+    assert admin.get(f"capacity?{MARCH}")["total"]["gpu_hours"] == 273
