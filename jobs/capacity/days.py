@@ -17,13 +17,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 from django.conf import settings
-from django.db.models import Min, OuterRef, Subquery
+from django.db.models import Exists, Min, OuterRef, Subquery
 from django.utils import timezone
 
 from fleet.batches import give_way
 from fleet.db import fingerprint
 from fleet.models import Feed, NodeInterval, Provider
-from fleet.providers.registry import kinds
 from jobs.capacity import corrections
 from jobs.capacity.allocated import Held, HeldByDay, Stay, What, held_by_day, stays, stays_on
 from jobs.capacity.models import ClusterDay
@@ -134,27 +133,37 @@ def _stretches(days: Iterable[int]) -> list[range]:
 
 
 def _clusters(providers: Sequence[Provider], horizons: Horizons) -> list["_Cluster"]:
-    intervals = NodeInterval.objects.filter(provider=OuterRef("pk")).order_by("started_at").values("started_at")
-    began = dict(Provider.objects.values_list("pk", Subquery(intervals[:1])))
+    intervals = NodeInterval.objects.filter(provider=OuterRef("pk"))
+    began, still = intervals.order_by("started_at").values("started_at")[:1], intervals.filter(ended_at=None)
+    rows = Provider.objects.values_list("pk", Subquery(began), Exists(still), Exists(still.filter(duplicate=False)))
+    facts = {pk: rest for pk, *rest in rows}
     feeds, members = list(Feed.objects.exclude(succeeded_at=None)), defaultdict(list)
     for provider in sorted(providers, key=lambda it: it.pk):
         members[provider.cluster].append(provider)
-    found = []
+    by_site = defaultdict(list)
     for name, own in members.items():
-        first = min((milliseconds(began[it.pk]) for it in own if began.get(it.pk)), default=0)
-        found.append(_Cluster(name, own, feeds, first, horizons))
-    return _with_hubs(found)
+        starts, listed, counted = zip(*(facts.get(it.pk, (None, False, False)) for it in own), strict=True)
+        first = min(map(milliseconds, filter(None, starts)), default=0)
+        guest = not first or (any(listed) and not any(counted))
+        by_site[own[0].site].append(_Cluster(name, own, feeds, first, horizons, guest))
+    return [cluster for clusters in by_site.values() for cluster in _with_guests(clusters)]
 
 
-def _with_hubs(clusters: list["_Cluster"]) -> list["_Cluster"]:
-    """A hub lists no nodes. Its servers ran on those of its site, if that leaves no doubt which they are."""
-    hubs = {kind for kind, adapter in kinds().items() if adapter.fronts_jobs}
-    for hub in [it for it in clusters if not it.first and it.providers[0].kind in hubs]:
-        near = [it for it in clusters if it.first and it.providers[0].site == hub.providers[0].site]
-        if len(hosts := [it for it in near if it.jobs_until] or near) == 1:
-            hosts[0].providers += hub.providers
-            clusters.remove(hub)
-    return clusters
+def _with_guests(clusters: list["_Cluster"]) -> list["_Cluster"]:
+    """Of one site. The jobs of a hub, or of a second scheduler, ran on nodes that count under another provider.
+
+    If that can be any of several, they become one, which is compared from when the nodes of all were known.
+    """
+    guests = [it for it in clusters if it.guest and it.jobs_until]
+    owners = [it for it in clusters if not it.guest]
+    if not (guests and owners):
+        return clusters
+    host, *others = [it for it in owners if it.jobs_until] or owners
+    host.compared_since = max(it.first for it in (host, *others))
+    for joined in (*others, *guests):
+        host.providers += joined.providers
+        host.first = min(host.first, joined.first or host.first)
+    return [it for it in clusters if it is host or it.ids[0] not in host.ids]
 
 
 @dataclass
@@ -164,6 +173,8 @@ class _Cluster:
     feeds: list[Feed]  # of all providers
     first: int  # 0 if it has never had a node
     horizons: Horizons
+    guest: bool  # it has no nodes, or only those that count under another provider
+    compared_since: int = 0
 
     def __post_init__(self) -> None:
         self.zone = settings.TIME_ZONE
@@ -230,7 +241,7 @@ class _Cluster:
         seen = Times((it.since, it.until) for it in nodes if it.state != State.UNKNOWN)
         unseen = Times((it.since, it.until) for it in nodes if it.state == State.UNKNOWN)
         pruned = Times([(0, milliseconds(timezone.now() - timedelta(days=settings.RETENTION_DAYS)))])
-        return (seen & Times([(0, self.jobs_until)])) - (unseen & pruned)
+        return (seen & Times([(self.compared_since, self.jobs_until)])) - (unseen & pruned)
 
     def _places(
         self, nodes: Sequence[Span], compared: Times, edges: list[int]

@@ -260,3 +260,25 @@ def test_a_hubs_servers_fill_the_nodes_of_its_site(hpc, add_provider, site, shar
     list_jobs(hpc)
     list_jobs(hub, job(1, 0, 100, gpus=2))
     assert (total().gpu_hours, total().allocated_pct) == approx((200, share))
+
+
+def test_a_second_schedulers_jobs_fill_the_machines_that_count_under_the_first(hpc, add_provider):
+    second = add_provider(SETTINGS | {"url": "http://127.0.0.1:11"}, "second")
+    for hour in (0, 100):
+        see(hpc, hour, node())
+        see(second, hour, node())
+    list_jobs(hpc, job(1, 0, 100, n1=1))
+    list_jobs(second, job(1, 0, 100, n1=2))
+    assert (total().installed_gpu_hours, total().allocated_pct) == approx((400, 75))
+
+
+def test_a_hub_beside_two_clusters_is_compared_with_both_once_both_are_known(hpc, add_provider):
+    second = add_provider(SETTINGS | {"url": "http://127.0.0.1:11"}, "second")
+    hub = add_provider({"url": "http://127.0.0.1:12", "token": "unused", "site": "hpc"}, "hub", "jupyterhub")
+    steady(hpc)
+    steady(second, node(name="n2", models=("l4",) * 4), since=48)
+    list_jobs(hpc, job(1, 0, 100, n1=1))
+    list_jobs(second)
+    list_jobs(hub, job(1, 0, 100, model="l4", gpus=2))
+    assert column("allocated_pct") == approx({"A100": 25, "L4": 50})
+    assert (total(1, 2).installed_gpu_hours, total(1, 2).allocated_pct) == (192, None)
