@@ -84,8 +84,8 @@ def backfill(
     from django.conf import settings
 
     from dashboard.demo.backfill import Backfill, wait_for_first_polls
+    from dashboard.demo.capacity import ready_capacity
     from dashboard.demo.statements import close_past_months
-    from jobs.capacity import days, metering
 
     if not settings.DEMO:
         fail(f"{settings.HOME} is not a demo's home, so it gets no simulated past.")
@@ -95,9 +95,7 @@ def backfill(
     typer.echo("The demo's last day of history is in; the earlier ones follow.")
     work.earlier_days()
     close_past_months(work.jobs)
-    metering.rewind(0)  # its readings went straight into their chunks
-    metering.catch_up()
-    days.add_up_past()
+    ready_capacity()
     typer.echo(f"The demo's {work.days} days of history are complete.")
     from dashboard.demo.track_record import store_track_record  # it loads NumPy
 

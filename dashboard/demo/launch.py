@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from datetime import timedelta
+from datetime import date, timedelta
 from decimal import Decimal
 
 from django.conf import settings
@@ -29,12 +29,15 @@ from fleet.config import adapter_for, save_provider, validate
 from fleet.models import GpuSpelling, ProjectSettings, Provider
 from fleet.permissions import Role
 from fleet.projects import rights_changed
+from jobs.capacity.models import Tariff
+from jobs.capacity.tariffs import set_tariff
 from jobs.usage.models import Budget, Period, Price
 
 # A random password needs few rounds, and Django's default would slow the start. Signing in rehashes it with that.
 HASH_ROUNDS = 10_000
 
 EUROS_AN_HOUR = {H100: "2.40", A100: "1.30", V100: "0.45", H200: "3.10", L40S: "0.90", L4: "0.35"}
+TARIFFS = {Platform.SLURM: ("1.35", "0.24", 310), Platform.KUBERNETES: ("1.15", "0.19", 120)}  # PUE, EUR and g of CO2
 # GPU-hours allowed for each GPU of the fleet.
 PROJECT_MONTH, RESEARCHER_WEEK = 125, 6
 DEPARTMENT_QUARTER = 700
@@ -117,6 +120,10 @@ def add_policies(gpus: int, researcher: User) -> None:
         add_price(Price(model=pool.listed_as, per_hour=Decimal(price), currency="EUR"))
     for since, price in ((month, "2.20"), ((month + timedelta(days=31)).replace(day=1), "2.05")):
         add_price(Price(model=H100.listed_as, per_hour=Decimal(price), currency="EUR", since=since))
+    for site, (pue, per_kwh, grams) in TARIFFS.items():
+        tariff = Tariff(site=site, since=date(today.year - 1, 1, 1), currency="EUR", co2_g_per_kwh=grams)
+        tariff.pue, tariff.per_kwh = Decimal(pue), Decimal(per_kwh)
+        set_tariff(tariff, correct_past=False)
     _save(Budget(), project=RESEARCHER.project, gpu_hours=PROJECT_MONTH * gpus, period=Period.MONTH)
     days = {"first_day": today - timedelta(days=28), "last_day": today + timedelta(days=152)}
     _save(Budget(), project=RESEARCHER.project, money=GRANT_EUROS * gpus, currency="EUR", period=Period.DATES, **days)
