@@ -208,7 +208,7 @@ class EffectOut(Schema):
 @router.get("/projects", response={200: ProjectList, 422: REFUSALS[422]})
 @one_version()
 def list_projects(request: ApiRequest, query: Query[ProjectQuery]) -> dict[str, Any]:
-    """By name. Figures include the projects below."""
+    """By name. Figures include the projects below. Usage and the use of budgets can be a minute old."""
     access, after = Access(request.auth), bytes.fromhex(query.cursor).decode(errors="replace")
     found = [project for project in matching(access, query.q) if project.key > after]
     if query.provider:
@@ -218,7 +218,7 @@ def list_projects(request: ApiRequest, query: Query[ProjectQuery]) -> dict[str, 
         own = set(access.own_projects)
         found = [project for project in found if project in own or request.auth.leadership(project)]
     shown, loads, uses = found[: query.limit], loads_for(access), uses_for(access, _days(query))
-    allocations = allocations_of(access, shown, freshness())
+    allocations = allocations_of(access, shown, freshness(), recent=True)
     items = [
         _project(access, it, loads.get(it, NO_LOADS), uses.get(it, NO_USE), allocations.get(it, [])) for it in shown
     ]
@@ -245,7 +245,7 @@ def get_project(request: ApiRequest, name: str, query: Query[Days]) -> dict[str,
     total, waste, leads = profile.usage.total, profile.waste(), access.leads(project)
     use = Use(total.gpu_hours, idle_gpu_hours=total.idle_gpu_hours, cost=total.cost)
     labels = access.labels(lead.person for lead in leads)
-    return _project(access, project, loads_for(access).get(project, NO_LOADS), use, profile.allocations) | {
+    return _project(access, project, profile.loads.get(project, NO_LOADS), use, profile.allocations) | {
         "first_day": profile.days.first,
         "last_day": profile.days.last,
         "children": [child.name for child in project.children if access.sees(child)],

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
 from functools import cached_property
+from typing import Any
 
 from django.conf import settings
 from django.db.models import F, Q, QuerySet
@@ -13,6 +14,7 @@ from django.utils import timezone
 
 from dashboard.charts import round_bound
 from dashboard.projects.access import Access
+from dashboard.projects.figures import recent_report
 from dashboard.views.quotas import BudgetRow, QuotaRow, budget_rows, quota_rows
 from fleet.cache import shared
 from fleet.clusters import once
@@ -21,9 +23,10 @@ from fleet.models.quotas import SHORTEST_TRAIL
 from fleet.polling.freshness import Freshness
 from fleet.projects import TOPIC, Project
 from jobs.filters import filter_quotas
-from jobs.usage.budgets import BudgetStatus, filter_budgets, of_projects, running_budgets
+from jobs.usage.budgets import BudgetStatus, filter_budgets, of_projects
+from jobs.usage.models import Budget
 from jobs.usage.periods import midnight, next_month
-from jobs.usage.reports import Line, Selection, report
+from jobs.usage.reports import Line, Selection
 
 MAX_DAILY_POINTS = 62  # a longer budget is drawn month by month
 WIDTH = 1000
@@ -81,10 +84,8 @@ def allocations_of(
 ) -> dict[Project, list[Allocation]]:
     """The most pressing first. With `recent`, the use of a budget may be a minute old."""
     wanted, found = set(projects), defaultdict(list)
-    if recent and not access.private:
-        budgets = _all_budget_rows(tuple(running_budgets().filter(user=None).values_list()))
-    else:
-        budgets = budget_rows(of_projects(filter_budgets(access.reader), wanted))
+    chosen = of_projects(filter_budgets(access.reader), wanted)
+    budgets = _recent_budget_rows(tuple(chosen.values_list())) if recent else budget_rows(chosen)
     for row in budgets:
         status, budget = row.item, row.item.budget
         if (project := access.tree.get(budget.project)) and project in wanted:
@@ -118,9 +119,9 @@ def _quotas_of(access: Access, projects: Collection[Project]) -> QuerySet[Quota]
 
 
 @shared(TOPIC)
-def _all_budget_rows(stored: tuple[object, ...]) -> list[BudgetRow]:
-    """`stored` is the budgets' values, so that a change to one shows at once."""
-    return budget_rows(running_budgets().filter(user=None))
+def _recent_budget_rows(stored: tuple[tuple[Any, ...], ...]) -> list[BudgetRow]:
+    """`stored` is the budgets' values, each with its id first, so that a change to one shows at once."""
+    return budget_rows(Budget.objects.filter(pk__among={values[0] for values in stored}).order_by("pk"))
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,7 @@ def burn_down(allocation: Allocation) -> BurnDown | None:
 def _of_budget(allocation: Allocation, status: BudgetStatus) -> BurnDown:
     now, first, today = timezone.now().timestamp(), timezone.localdate(status.period_start), timezone.localdate()
     step = "day" if today - first < timedelta(days=MAX_DAILY_POINTS) else "month"
-    lines = report(Selection(first, today, project=allocation.project.name), step).lines[step]
+    lines = recent_report(Selection(first, today, project=allocation.project.name), step).lines[step]
     spent = {line.key: _amount(line, status.budget.currency) for line in lines}
     day, left, past = first.toordinal(), allocation.limit, []
     while (at := midnight(day, settings.TIME_ZONE) / 1000) < now:

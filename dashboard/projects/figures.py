@@ -43,6 +43,9 @@ class Use:
 
 NO_LOADS, NO_USE = Loads(), Use(0)
 
+# Up to a minute old, since every poll would outdate it. Its visibility is among the arguments that it is kept under.
+recent_report = shared(TOPIC)(report)
+
 
 def loads_for(access: Access) -> dict[Project, Loads]:
     if access.private:
@@ -73,17 +76,7 @@ def _loads(tree: Tree, jobs: QuerySet[Job]) -> dict[Project, Loads]:
 
 
 def uses_for(access: Access, days: Selection) -> dict[Project, Use]:
-    return rolled_up(access.tree, report(days, "project", visibility=access.visibility).lines["project"])
-
-
-def recent_uses_for(access: Access, days: Selection) -> dict[Project, Use]:
-    """Up to a minute old: the list would otherwise add up the whole month again after every poll."""
-    return uses_for(access, days) if access.private else rolled_up(access.tree, _all_lines(days))
-
-
-@shared(TOPIC)
-def _all_lines(days: Selection) -> list[Line]:
-    return report(days, "project").lines["project"]
+    return rolled_up(access.tree, recent_report(days, "project", visibility=access.visibility).lines["project"])
 
 
 def rolled_up(tree: Tree, lines: Iterable[Line]) -> dict[Project, Use]:

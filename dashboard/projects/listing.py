@@ -8,7 +8,7 @@ from django.urls import reverse
 
 from dashboard.projects.access import Access
 from dashboard.projects.allocations import Allocation, allocations_of
-from dashboard.projects.figures import NO_LOADS, NO_USE, Loads, Use, loads_for
+from dashboard.projects.figures import NO_LOADS, NO_USE, Loads, Use
 from fleet.polling.freshness import Freshness
 from fleet.projects import Project
 
@@ -38,8 +38,10 @@ class Row:
 
 
 class Listing:
-    def __init__(self, access: Access, uses: dict[Project, Use] | None, sources: list[Freshness]) -> None:
-        self.access, self.uses, self.sources, self.loads = access, uses, sources, loads_for(access)
+    def __init__(
+        self, access: Access, loads: dict[Project, Loads], uses: dict[Project, Use] | None, sources: list[Freshness]
+    ) -> None:
+        self.access, self.uses, self.sources, self.loads = access, uses, sources, loads
 
     def places(self, projects: Iterable[Project], sort: str = "name") -> list[Place]:
         """Each below its parent, if that is among them. Siblings are in the order of `sort`."""

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from dashboard.projects.access import Access
 from dashboard.projects.allocations import Allocation, allocations_of
+from dashboard.projects.figures import Loads, loads_for, recent_report
 from dashboard.statements import seen_by
+from fleet.cache import shared
 from fleet.polling.freshness import Freshness
-from fleet.projects import Project
+from fleet.projects import TOPIC, Project
 from jobs.usage import statements, waste
 from jobs.usage.models import Statement, StatementLine
 from jobs.usage.people import Person
@@ -16,6 +18,8 @@ from jobs.usage.reports import Line, Report, Selection, report
 
 MAX_DAILY_BARS = 92
 MONTHS_SHOWN = 6
+
+_recent_lines = shared(TOPIC)(statements.lines_by_month)
 
 
 class Member(NamedTuple):
@@ -47,8 +51,11 @@ class Month(NamedTuple):
 
 
 class Profile:
-    def __init__(self, access: Access, project: Project, days: Selection, sources: list[Freshness]) -> None:
-        self.access, self.project, self.sources = access, project, sources
+    def __init__(
+        self, access: Access, project: Project, days: Selection, sources: list[Freshness], *, recent: bool = False
+    ) -> None:
+        """With `recent`, what is added up from the ledger may be a minute old."""
+        self.access, self.project, self.sources, self.recent = access, project, sources, recent
         self.days = Selection(days.first, days.last, project=project.name)
         self.step = "day" if (days.last - days.first).days < MAX_DAILY_BARS else "month"
 
@@ -56,7 +63,11 @@ class Profile:
     def usage(self) -> Report:
         """It can raise NotReady."""
         groupings = ("owner", "model", self.step, *(["project"] if self.project.children else []))
-        return report(self.days, *groupings, visibility=self.access.visibility)
+        return (recent_report if self.recent else report)(self.days, *groupings, visibility=self.access.visibility)
+
+    @cached_property
+    def loads(self) -> dict[Project, Loads]:
+        return loads_for(self.access)
 
     def members(self) -> list[Member]:
         """With everyone else who has usage in it, the most GPU-hours first."""
@@ -85,7 +96,7 @@ class Profile:
     def allocations(self) -> list[Allocation]:
         """Its own, the most pressing first, and then those of the projects above it, which it also draws on."""
         line = list(self.project.line())
-        found = allocations_of(self.access, line, self.sources)
+        found = allocations_of(self.access, line, self.sources, recent=self.recent)
         return [allocation for project in line for allocation in found.get(project, ())]
 
     @property
@@ -98,5 +109,6 @@ class Profile:
         while len(months) < MONTHS_SHOWN:
             months.append((months[-1] - timedelta(days=1)).replace(day=1))
         closed = set(Statement.objects.filter(month__in=months).values_list("month", flat=True))
-        lines = statements.lines_by_month(self.project, months, seen_by(self.access.reader))
+        read = _recent_lines if self.recent else statements.lines_by_month
+        lines = read(self.project, tuple(months), seen_by(self.access.reader))
         return [Month(month, month in closed, lines[month]) for month in months if lines.get(month)]

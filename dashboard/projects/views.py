@@ -18,7 +18,7 @@ from dashboard.pagination import Page, flag, parameters, whole_number
 from dashboard.projects.access import Access
 from dashboard.projects.allocations import burn_down, quotas_within
 from dashboard.projects.fair_share import fair_shares
-from dashboard.projects.figures import NO_LOADS, loads_for, recent_uses_for, rolled_up
+from dashboard.projects.figures import NO_LOADS, loads_for, rolled_up, uses_for
 from dashboard.projects.listing import SORTS, Listing, Place, matching
 from dashboard.projects.profile import Profile
 from dashboard.report_periods import given_day, period_choices
@@ -80,8 +80,8 @@ def project_list(request: SignedInRequest) -> HttpResponse:
 def _listing(actor: Actor, sources: list[Freshness]) -> Listing:
     access, uses = Access(actor), None
     with suppress(NotReady):
-        uses = recent_uses_for(access, Selection.of(None, None))
-    return Listing(access, uses, sources)
+        uses = uses_for(access, Selection.of(None, None))
+    return Listing(access, loads_for(access), uses, sources)
 
 
 def _page(request: SignedInRequest, rows: list[Any], size: int, sort: str = "") -> Page[Any]:
@@ -107,7 +107,9 @@ def project_page(request: SignedInRequest, name: str) -> HttpResponse:
     def fragment(topics: list[str], content: Callable[[Profile], Context]) -> Fragment:
         def draw(actor: Actor, sources: list[Freshness]) -> Context:
             if not profiles:  # all its fragments have one audience, and share what they read
-                profiles.append(Profile(access if access.private else Access(actor), project, days, sources))
+                # A personal fragment is drawn anew whenever its page is opened, so its sums are kept instead.
+                audience = access if access.private else Access(actor)
+                profiles.append(Profile(audience, project, days, sources, recent=access.private))
             return {"project": project, "extent": profiles[0].access.extent(project), **content(profiles[0])}
 
         return Fragment([TOPIC, *topics], draw, common=not access.private)
@@ -160,7 +162,7 @@ def _usage(request: SignedInRequest, profile: Profile) -> Context:
     access, usage, members = profile.access, profile.usage, profile.members()
     page, most = _page(request, members, MEMBERS_PAGE_SIZE), usage.total.gpu_hours or 1
     children = [child for child in profile.project.children if access.sees(child)]
-    listing = Listing(access, rolled_up(access.tree, usage.lines.get("project", ())), profile.sources)
+    listing = Listing(access, profile.loads, rolled_up(access.tree, usage.lines.get("project", ())), profile.sources)
     waste, people = profile.waste(), everyone()
     shares = [round(1000 * ((member.line and member.line.gpu_hours) or 0) / most) for member in page.rows]
     return {
@@ -184,7 +186,7 @@ def _usage(request: SignedInRequest, profile: Profile) -> Context:
 
 
 def _loads(profile: Profile) -> Context:
-    return {"loads": loads_for(profile.access).get(profile.project, NO_LOADS)}
+    return {"loads": profile.loads.get(profile.project, NO_LOADS)}
 
 
 def _jobs(profile: Profile) -> Context:
