@@ -4,6 +4,7 @@ from django.urls import include, path
 
 from dashboard.demo.views import outbox
 from dashboard.provider_deletion import delete_page
+from dashboard.search import search
 from dashboard.site_settings.views import general
 from dashboard.views import (
     actions,
@@ -19,7 +20,6 @@ from dashboard.views import (
     providers,
     queue,
     quotas,
-    search,
     servers,
     statements,
     sweep_rerun,
@@ -30,7 +30,7 @@ urlpatterns = [
     path("", overview.overview, name="overview"),
     path("find/", finder.find_gpus, name="find"),
     path("queue/", queue.queue_page, name="queue"),
-    path("search/", search.search, name="search"),
+    path("search/", search, name="search"),
     path("jobs/", job_list.job_list, name="jobs"),
     path("jobs/<int:pk>/", jobs.job_page, name="job"),
     path("jobs/act/<slug:verb_name>/", actions.confirm, {"target_type": "job"}, name="job_act"),

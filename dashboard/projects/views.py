@@ -202,7 +202,7 @@ def _jobs(profile: Profile) -> Context:
 
 
 def _allocations(profile: Profile) -> Context:
-    own = [item for item in profile.allocations if item.project == profile.project]
+    own = [it for it in profile.allocations if it.project == profile.project and (it.is_budget or it.can_forecast)]
     charts = {}
     with suppress(NotReady):
         if profile.access.sees_whole(profile.project):

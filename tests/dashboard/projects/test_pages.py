@@ -7,6 +7,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
+from dashboard.projects.views import CHILDREN_SHOWN
 from fleet.models import Identity, Provider, Quota
 from jobs.sync.ingest import store_jobs
 from jobs.usage import ledger
@@ -238,7 +239,8 @@ def test_more_projects_take_no_more_queries(hidden, browse, api_of, settings):
             assert api.get("projects") and api.get("projects/cs")
         return len(queries)
 
-    queries_with(["p0"])
+    # More than a department's page shows. With fewer, it would reuse the list's budgets.
+    queries_with([f"o{number}" for number in range(CHILDREN_SHOWN)])
     assert queries_with(["p1"]) == queries_with([f"p{number}" for number in range(2, 30)])
 
 
