@@ -492,8 +492,9 @@ class _Scope:
         theirs = _Share(_among("project", led), ["project"])
         return [theirs, _Share(_among("owner", own) & ~theirs.rows, ["owner", "project"])] if own else [theirs]
 
-    @cached_property
+    @property
     def visible(self) -> Q:
+        """Not cached, since `spending` changes the names."""
         return self.wanted & (Q(*(share.rows for share in self.shares), _connector=Q.OR) if self.only_own else Q())
 
     @cached_property

@@ -11,7 +11,7 @@ from jobs.usage import budgets
 from jobs.usage.budgets import budget_statuses
 from jobs.usage.models import Budget, Price
 from jobs.usage.reports import NotReady
-from tests.jobs.usage.helpers import at, past
+from tests.jobs.usage.helpers import at, past, running
 from tests.support.scripted import quota
 from tests.support.web import form_values, words
 
@@ -218,3 +218,11 @@ def test_the_api_adds_changes_and_removes_budgets_and_refuses_bad_ones(api_of):
     assert [changed[name] for name in ("project", "money", "unit", "period")] == ["Größe", 9.5, "EUR", "dates"]
     assert api.post("budgets", {"person": "admin", "gpu_hours": 1, "period": "day"}).json()["person"] == "admin"
     assert api.post(f"budgets/{added['id']}/remove").status_code == 204 and Budget.objects.count() == 2
+
+
+def test_a_project_s_running_jobs_count_beside_a_person_s_budget(script, poll, person):
+    script.jobs = [running(owner, "2024-04-03 08:00", owner=owner, project="vision") for owner in ("alice", "bob")]
+    poll()
+    Budget.objects.create(user=person("researcher", "alice"), gpu_hours=10)
+    Budget.objects.create(project="vision", gpu_hours=10)
+    assert [status.used for status in budget_statuses()] == [2, 4]
