@@ -13,8 +13,9 @@ from fleet.projects import TOPIC, Project, Tree, project_tree
 from fleet.providers.reports import HOLDING_STATES, JobState
 from jobs.filters import workloads
 from jobs.models import LIVE, Job
-from jobs.permissions import visible_jobs
-from jobs.usage.reports import Line, Selection, report
+from jobs.permissions import EVERYONE, Visibility, visible_jobs
+from jobs.usage.people import People, everyone
+from jobs.usage.reports import Line, Report, Selection, report
 
 
 @dataclass(slots=True)
@@ -43,8 +44,16 @@ class Use:
 
 NO_LOADS, NO_USE = Loads(), Use(0)
 
-# Up to a minute old, since every poll would outdate it. Its visibility is among the arguments that it is kept under.
-recent_report = shared(TOPIC)(report)
+
+def recent_report(days: Selection, *groupings: str, visibility: Visibility = EVERYONE) -> Report:
+    """Up to a minute old, since every poll would outdate it."""
+    return _kept_report(days, groupings, visibility, everyone() if "owner" in groupings else None)
+
+
+@shared(TOPIC)
+def _kept_report(days: Selection, groupings: tuple[str, ...], visibility: Visibility, people: People | None) -> Report:
+    """It is kept for one directory of `people`, since those of two are never equal."""
+    return report(days, *groupings, visibility=visibility)
 
 
 def loads_for(access: Access) -> dict[Project, Loads]:

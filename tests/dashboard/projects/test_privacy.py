@@ -105,3 +105,11 @@ def test_an_open_page_ends_with_the_right(cached_pages, browse, person):
     assert "bob-waits" in page.html
     remove_lead(person("researcher", "carol"))
     assert page.refresh().status_code == 404
+
+
+def test_a_new_account_does_not_list_each_member_twice(cached_pages, browse, person):
+    carol = browse("researcher", "carol")
+    assert words(carol.get("/projects/vision/")).count("Nothing ran in these days") == 1
+    person("viewer", "newcomer")
+    page = words(carol.get("/projects/vision/"))
+    assert page.count("Nothing ran in these days") == 1 and "not a member now" not in page
