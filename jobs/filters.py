@@ -1,5 +1,7 @@
 """The job and quota filters that the pages and the API share."""
 
+from collections.abc import Iterable
+
 from django.db.models import Exists, F, Func, OuterRef, Q, QuerySet, TextField
 from django.db.models.functions import Cast
 from django.utils import timezone
@@ -11,7 +13,7 @@ from fleet.db import Among
 from fleet.models import Provider, Quota
 from fleet.permissions import Actor
 from fleet.projects import TOPIC as PROJECTS_TOPIC
-from fleet.projects import project_tree
+from fleet.projects import Source, project_tree
 from fleet.providers.reports import ENDED_STATES, LIVE_STATES, JobKind, JobState
 from jobs.models import LIVE, Job
 from jobs.permissions import RECENT, led_by, named_in, own_jobs, owned_by
@@ -21,6 +23,7 @@ from jobs.usage.people import everyone
 
 STATE_GROUPS = {"active": LIVE_STATES, "ended": ENDED_STATES, "all": frozenset(JobState)}
 STATE_CHOICES = (*STATE_GROUPS, *JobState)
+OF_THE_WHOLE = Q(subject=F("project")) & ~Q(scope="user")  # of quotas. A person can have the name of their project
 WIDE = 20_000  # jobs. Projects with more are so common that a list soon finds them in its own order
 
 
@@ -171,6 +174,13 @@ def filter_quotas(actor: Actor, *, q: str = "", provider: str = "", mine: bool =
         return quotas
     waiting = own_jobs(actor).filter(LIVE, provider=OuterRef("provider"), waits_on=OuterRef("key"))
     return quotas.filter(Q(pk__in=_own_quota_ids(actor)) | Exists(waiting) | led_by(actor))
+
+
+def quotas_above(sources: Iterable[Source]) -> Q:
+    """Those that also bind these. A provider enforces them along its own tree, wherever an admin has put a project."""
+    tree = project_tree()
+    above = {(it.provider_id, it.name) for source in sources for it in tree.source_line(source)[1:]}
+    return OF_THE_WHOLE & named_in("project", above)
 
 
 def _own_quota_ids(actor: Actor) -> list[int]:

@@ -9,13 +9,14 @@ from django.db.models import Count, Q, QuerySet
 from django.utils import timezone
 
 from dashboard.links import link
+from fleet.clusters import once
 from fleet.models import Provider, Quota
 from fleet.permissions import Actor, Leadership
 from fleet.polling.freshness import freshness
 from fleet.projects import Project
 from jobs.failures.kinds import Kind
 from jobs.failures.models import Failure
-from jobs.filters import filter_quotas
+from jobs.filters import filter_quotas, quotas_above
 from jobs.models import Job
 from jobs.permissions import Visibility, named_in, owned_by, visibility_of
 from jobs.usage.budgets import budget_statuses, filter_budgets, of_projects
@@ -24,13 +25,14 @@ from jobs.usage.periods import midnight, moment_of
 from jobs.usage.reports import Line, Selection, report
 
 WEEK, SOON = timedelta(days=7), timedelta(days=14)
-NEARLY_USED = 0.9  # from here on a limit is named even if it has no forecast
+NEARLY_USED = 0.9  # from here on a limit is named whatever its forecast
 MOST_PROJECTS, MOST_NAMED, MOST_LIMITS = 10, 3, 8
 
 
 class Limit(NamedTuple):
     """A budget or a quota that is used up, or soon will be."""
 
+    of: Budget | Quota
     name: str
     left: float
     unit: str
@@ -73,7 +75,7 @@ def digest_for(actor: Actor, monday: date) -> Digest:
     """Raises `NotReady` while usage is being added up again."""
     led = [part for project in actor.led_projects if not (part := _of_project(actor, project, monday)).empty]
     led.sort(key=lambda part: (not part.limits, -(part.week.gpu_hours or 0)))
-    own = _of_person(actor, monday)
+    own = _of_person(actor, monday, named={limit.of for part in led[:MOST_PROJECTS] for limit in part.limits})
     stale = [source.provider.name for source in freshness() if source.stale and not source.provider.paused]
     parts = [*led[:MOST_PROJECTS], *([] if own.empty else [own])]
     return Digest(monday, monday + timedelta(days=6), parts, len(led[MOST_PROJECTS:]), stale)
@@ -85,6 +87,9 @@ def _of_project(actor: Actor, project: Project, monday: date) -> Part:
     week, before = _weeks(monday, project.name)
     found = report(week, "owner", visibility=seen)
     whole = [below for below in project.subtree() if actor.leadership(below) is Leadership.WHOLE]
+    budgets = of_projects(filter_budgets(actor), [*whole, *(project.line() if project in whole else ())])
+    sources = (source for source in project.sources if (source.provider_id, source.name) in reach)
+    quotas = filter_quotas(actor).filter(named_in("project", reach) | quotas_above(sources))
     providers = Provider.objects.filter(pk__in={pk for pk, _ in reach}).values_list("name", flat=True)
     return Part(
         project.name,
@@ -93,21 +98,18 @@ def _of_project(actor: Actor, project: Project, monday: date) -> Part:
         report(before, visibility=seen).total,
         found.lines["owner"],
         _causes(named_in("project", reach), monday),
-        _limits(of_projects(filter_budgets(actor), whole), filter_quotas(actor).filter(named_in("project", reach))),
+        _limits(budgets, quotas),
         [] if project in whole else list(providers),
     )
 
 
-def _of_person(actor: Actor, monday: date) -> Part:
+def _of_person(actor: Actor, monday: date, named: set[Budget | Quota]) -> Part:
+    """Without the limits that the parts before it have `named`."""
     week, before = (report(days, visibility=visibility_of(actor, mine=True)).total for days in _weeks(monday))
     causes = _causes(owned_by(actor, Provider.objects.defer("facts")), monday)
-    budgets, quotas = filter_budgets(actor, mine=True), filter_quotas(actor, mine=True)
-    if led := [below for project in actor.led_projects for below in project.subtree()]:  # their parts have these
-        whole = [project for project in led if actor.leadership(project) is Leadership.WHOLE]
-        budgets = budgets.exclude(pk__in=of_projects(budgets, whole))
-        quotas = quotas.exclude(named_in("project", actor.reach))
+    limits = _limits(filter_budgets(actor, mine=True), filter_quotas(actor, mine=True))
     path = link("usage", mine=1, **{"from": monday, "to": monday + timedelta(days=6)})
-    return Part(None, path, week, before, [], causes, _limits(budgets, quotas), [])
+    return Part(None, path, week, before, [], causes, [limit for limit in limits if limit.of not in named], [])
 
 
 def _weeks(monday: date, project: str = "") -> list[Selection]:
@@ -127,15 +129,16 @@ def _limits(budgets: QuerySet[Budget], quotas: QuerySet[Quota]) -> list[Limit]:
     for status in budget_statuses(budgets):
         name, unit = str(status.budget), status.budget.unit
         if _is_short(status.left, status.share, status.runs_out_at, soon):
-            found.append(Limit(name, status.left or 0, unit, status.runs_out_at))
+            found.append(Limit(status.budget, name, status.left or 0, unit, status.runs_out_at))
         elif status.left and status.budget.last_day and status.period_end <= soon:
-            found.append(Limit(name, status.left, unit, status.period_end - timedelta(seconds=1), ends=True))
-    for quota in (row.as_shown() for row in quotas.filter(accumulates=True).select_related("provider")):
+            last_moment = status.period_end - timedelta(seconds=1)
+            found.append(Limit(status.budget, name, status.left, unit, last_moment, ends=True))
+    for quota in (row.as_shown() for row in once(quotas.filter(accumulates=True), "key").select_related("provider")):
         if _is_short(quota.left, quota.share, quota.runs_out_at, soon):
             name = f"the quota of {quota.subject} at {quota.provider.name} ({quota.title})"
-            found.append(Limit(name, quota.left or 0, quota.unit, quota.runs_out_at))
+            found.append(Limit(quota, name, quota.left or 0, quota.unit, quota.runs_out_at))
     return sorted(found, key=lambda limit: (limit.runs_out_at.timestamp() if limit.runs_out_at else 0, limit.name))
 
 
 def _is_short(left: float | None, share: float | None, runs_out_at: datetime | None, soon: datetime) -> bool:
-    return runs_out_at <= soon if runs_out_at else left == 0 or (share or 0) >= NEARLY_USED
+    return left == 0 or (share or 0) >= NEARLY_USED or (runs_out_at is not None and runs_out_at <= soon)

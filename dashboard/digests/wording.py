@@ -24,7 +24,8 @@ def subject_of(digest: Digest) -> str:
 
 
 def sections_of(digest: Digest) -> list[Section]:
-    return [Section(_title(part), part.path, _rows(part)) for part in digest.parts]
+    nothing = "Nothing else" if any(part.limits for part in digest.parts) else "Nothing"
+    return [Section(_title(part), part.path, _rows(part, nothing)) for part in digest.parts]
 
 
 def notes_of(digest: Digest) -> list[str]:
@@ -46,7 +47,7 @@ def _title(part: Part) -> str:
     return f"Project {part.project}" + (f", at {' and '.join(part.only_at)}" if part.only_at else "")
 
 
-def _rows(part: Part) -> list[tuple[str, list[str]]]:
+def _rows(part: Part, nothing: str) -> list[tuple[str, list[str]]]:
     week = part.week
     most = [line for line in part.people if line.gpu_hours]
     idlest = sorted((it for it in part.people if it.idle_gpu_hours), key=lambda it: -(it.idle_gpu_hours or 0))
@@ -60,7 +61,7 @@ def _rows(part: Part) -> list[tuple[str, list[str]]]:
             "Failures",
             [_failures(week), *([f"Mostly: {'; '.join(part.causes)}."] if week.failed and part.causes else [])],
         ),
-        ("Runs out", limits or [f"Nothing that gpudeck can foresee, in the next {SOON.days} days."]),
+        ("Runs out", limits or [f"{nothing} that gpudeck can foresee, in the next {SOON.days} days."]),
     ]
 
 

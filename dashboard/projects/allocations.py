@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from django.conf import settings
-from django.db.models import F, Q, QuerySet
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from dashboard.charts import round_bound
@@ -22,7 +22,7 @@ from fleet.models import Quota
 from fleet.models.quotas import SHORTEST_TRAIL
 from fleet.polling.freshness import Freshness
 from fleet.projects import TOPIC, Project
-from jobs.filters import filter_quotas
+from jobs.filters import OF_THE_WHOLE, filter_quotas, quotas_above
 from jobs.usage.budgets import BudgetStatus, filter_budgets, of_projects
 from jobs.usage.models import Budget
 from jobs.usage.periods import midnight, next_month
@@ -31,7 +31,6 @@ from jobs.usage.reports import Line, Selection
 MAX_DAILY_POINTS = 62  # a longer budget is drawn month by month
 WIDTH = 1000
 STATES = ("spent", "runs out", "unknown", "lasts")  # the most pressing first
-_OF_THE_WHOLE = Q(subject=F("project")) & ~Q(scope="user")  # a person can have the name of their project
 
 Point = tuple[float, float]  # an epoch, and what is left then
 
@@ -82,39 +81,52 @@ class Allocation:
 def allocations_of(
     access: Access, projects: Collection[Project], sources: list[Freshness], *, recent: bool = False
 ) -> dict[Project, list[Allocation]]:
-    """The most pressing first. With `recent`, the use of a budget may be a minute old."""
-    wanted, found = set(projects), defaultdict(list)
-    chosen = of_projects(filter_budgets(access.reader), wanted)
-    budgets = _recent_budget_rows(tuple(chosen.values_list())) if recent else budget_rows(chosen)
-    for row in budgets:
+    """Those that are set on each, the most pressing first. With `recent`, the use of a budget may be a minute old."""
+    found = defaultdict(list)
+    for item in _allocations(access, projects, _set_on(projects), sources, recent):
+        found[item.project].append(item)
+    return dict(found)
+
+
+def allocations_binding(access: Access, project: Project, sources: list[Freshness], recent: bool) -> list[Allocation]:
+    """Its own, the most pressing first, and then those above it, which it also draws on."""
+    line = list(project.line())
+    found = _allocations(access, line, _set_on([project]) | quotas_above(project.sources), sources, recent)
+    return sorted(found, key=lambda item: line.index(item.project) if item.project in line else len(line))
+
+
+def _allocations(
+    access: Access, with_budgets: Collection[Project], of_quotas: Q, sources: list[Freshness], recent: bool
+) -> list[Allocation]:
+    chosen, found = of_projects(filter_budgets(access.reader), with_budgets), []
+    for row in _recent_budget_rows(tuple(chosen.values_list())) if recent else budget_rows(chosen):
         status, budget = row.item, row.item.budget
-        if (project := access.tree.get(budget.project)) and project in wanted:
+        if project := access.tree.get(budget.project):
             title = f"Budget until {budget.last_day:%-d %b %Y}" if budget.last_day else f"Budget {budget.window}"
             about = (budget.unit, budget.limit, status.period_end, status.forecast is not None)
-            found[project].append(Allocation(project, row, title, *about))
-    limits = _quotas_of(access, wanted).filter(_OF_THE_WHOLE, accumulates=True, limit__isnull=False)
+            found.append(Allocation(project, row, title, *about))
+    limits = _quotas(access, of_quotas).filter(OF_THE_WHOLE, accumulates=True, limit__isnull=False)
     for item in quota_rows(list(limits), sources):
         quota = item.item
         if project := access.tree.get(quota.project):
             watched = timezone.now().timestamp() - quota.trail[0][0] if quota.trail else 0
             known = not item.stale and quota.left is not None and watched >= SHORTEST_TRAIL
             title = f"{quota.title} on {quota.provider.name}"
-            found[project].append(
-                Allocation(project, item, title, quota.unit, quota.limit or 0, quota.resets_at, known)
-            )
-    return {project: sorted(its, key=lambda allocation: allocation.urgency) for project, its in found.items()}
+            found.append(Allocation(project, item, title, quota.unit, quota.limit or 0, quota.resets_at, known))
+    return sorted(found, key=lambda allocation: allocation.urgency)
 
 
 def quotas_within(access: Access, project: Project) -> QuerySet[Quota]:
-    """Its own and its members', and those that the projects above it have as a whole."""
-    own = Q(project__among={source.name for source in project.sources})
-    return _quotas_of(access, list(project.line())).filter(own | _OF_THE_WHOLE)
+    """Its own and its members', and those that the accounts above it have as a whole."""
+    return _quotas(access, _set_on([project]) | quotas_above(project.sources))
 
 
-def _quotas_of(access: Access, projects: Collection[Project]) -> QuerySet[Quota]:
-    """Those that limit something in these very projects."""
-    names = {source.name for project in projects for source in project.sources}
-    quotas = filter_quotas(access.reader).filter(project__among=names, unlimited=False)
+def _set_on(projects: Collection[Project]) -> Q:
+    return Q(project__among={source.name for project in projects for source in project.sources})
+
+
+def _quotas(access: Access, which: Q) -> QuerySet[Quota]:
+    quotas = filter_quotas(access.reader).filter(which, unlimited=False)
     return once(quotas, "key").prefetch_related("provider").order_by("pk")
 
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from dashboard.projects.access import Access
-from dashboard.projects.allocations import Allocation, allocations_of
+from dashboard.projects.allocations import Allocation, allocations_binding
 from dashboard.projects.figures import Loads, loads_for, recent_report
 from dashboard.statements import seen_by
 from fleet.cache import shared
@@ -94,10 +94,7 @@ class Profile:
 
     @cached_property
     def allocations(self) -> list[Allocation]:
-        """Its own, the most pressing first, and then those of the projects above it, which it also draws on."""
-        line = list(self.project.line())
-        found = allocations_of(self.access, line, self.sources, recent=self.recent)
-        return [allocation for project in line for allocation in found.get(project, ())]
+        return allocations_binding(self.access, self.project, self.sources, self.recent)
 
     @property
     def most_pressing(self) -> Allocation | None:

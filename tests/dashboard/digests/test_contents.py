@@ -4,7 +4,7 @@ import pytest
 from django.db.models import F
 from django.utils import timezone
 
-from fleet.models import Feed, Provider
+from fleet.models import Feed, Provider, Quota
 from jobs.failures.models import Failure
 from jobs.sync.ingest import store_jobs
 from jobs.usage import ledger
@@ -104,6 +104,33 @@ def test_it_names_what_runs_out_soon(script, poll, body):
         "which lasts until about Thu 4 Apr.",
         "  The budget of speech from 2024-03-19 to 2024-04-10 ends on Wed 10 Apr, and still has 100.0 GPU-hours.",
     ]
+
+
+def test_it_names_once_what_runs_out_above_a_project(cloud, script, poll, person, body):
+    make_lead(person("researcher", "bob"), "vision")
+    Budget.objects.create(project="science", gpu_hours=1, period="dates", first_day="2024-03-01", last_day="2024-12-31")
+    minutes = {"title": "GPU time", "limit": 60, "used": 60, "accumulates": True, "members": ("bob",)}
+    script.quotas = [
+        quota("science", project="science", **minutes),
+        quota("carol", scope="user", project="science", **minutes | {"members": ("carol",)}),
+    ]
+    poll("quotas")
+
+    assert [part.partition("Runs out: ")[2].splitlines() for part in body("bob").split("\n\n")] == [
+        [
+            "The budget of science from 2024-03-01 to 2024-12-31 is used up.",
+            "  The quota of science at cloud (GPU time) is used up.",
+        ],
+        ["Nothing else that gpudeck can foresee, in the next 14 days."],
+    ]
+
+
+def test_a_limit_that_is_nearly_used_is_named_however_long_it_lasts(script, poll, body):
+    script.quotas = [quota("vision", project="vision", limit=1000, used=950, accumulates=True)]
+    poll("quotas")
+    Quota.objects.update(trail=[[timezone.now().timestamp() - 86400, 949]])
+
+    assert "which lasts until about Tue 21 May." in body("alice")
 
 
 def test_it_says_when_a_provider_is_not_answering(body):

@@ -260,3 +260,14 @@ def test_search_finds_projects_and_people_by_any_name(browse, person):
     for q in ("kwong", "mei ångs", "SAM"):
         assert found(q).startswith("People kwong Mei Ångström · also sam 1 active job")
     assert found("ivy").startswith("People ivy 0 active jobs")
+
+
+def test_a_provider_s_limit_binds_what_that_provider_has_below_it(campus, poll, api):
+    minutes = {"unit": "GPU-minutes", "accumulates": True, "limit": 6000, "used": 3000}
+    campus.quotas = [quota(name, project=name, **minutes) for name in ("cs", "zoology")]
+    poll("quotas")
+    Budget.objects.create(project="zoology", gpu_hours=50)
+    state_project("speech", parent="zoology")
+    found = api.get("projects/speech")
+    assert [(it["project"], it["kind"]) for it in found["allocations"]] == [("zoology", "budget"), ("cs", "quota")]
+    assert found["quota_ids"] == [Quota.objects.get(key="cs").pk]
