@@ -22,7 +22,8 @@ from jobs.usage.figures import HOUR
 from jobs.usage.periods import midnight, moment_of
 
 CATCH_UP_SECONDS = 3  # that a report may spend on past days which no worker has added up
-LARGE_FLEET, LONGEST_KEPT = 500, 800  # nodes, and days
+LARGE_NODE_DAYS = 10_000
+LONGEST_KEPT = 800  # days, so that the cache stays small
 
 
 class Figures(msgspec.Struct, frozen=True, gc=False):
@@ -118,8 +119,8 @@ class Report:
 
 
 def report(scope: Scope, by: str) -> Report:
-    """It raises `NotReady` while sums are being made again. A large fleet's is kept through a minute of polls."""
-    kept = _node_count() > LARGE_FLEET and len(scope.days) <= LONGEST_KEPT
+    """It raises `NotReady` while sums are being made again. A large one is kept through a minute of polls."""
+    kept = _node_count() * len(scope.days) > LARGE_NODE_DAYS and len(scope.days) <= LONGEST_KEPT
     return (_for_a_minute if kept else _add_up)(scope, by)
 
 

@@ -147,8 +147,8 @@ def test_the_page_asks_no_more_as_the_fleet_grows(hpc, browse):
     assert count(range(2, 4)) == count(range(2, 12))
 
 
-def test_a_large_fleets_report_is_kept_through_polls_until_a_tariff_changes(hpc, api_of, monkeypatch):
-    monkeypatch.setattr("jobs.capacity.report.LARGE_FLEET", 1)
+def test_a_large_report_is_kept_through_polls_until_a_tariff_changes(hpc, api_of, monkeypatch):
+    monkeypatch.setattr("jobs.capacity.report.LARGE_NODE_DAYS", 1)
     monkeypatch.setattr("fleet.cache.TTLCache", lambda *limits: {})  # whatever the machine's speed
     admin = api_of("admin")
     assert admin.get(f"capacity?{MARCH}")["total"]["gpu_hours"] == 272
