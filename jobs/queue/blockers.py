@@ -6,7 +6,6 @@ from datetime import datetime, timedelta
 from enum import StrEnum
 from functools import cache
 
-from django.dispatch import Signal
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -16,9 +15,6 @@ from jobs.queue.snapshot import Queued, Snapshot
 from jobs.queue.windows import Window
 
 UNLIMITED = 525_600  # minutes that Slurm plans for a job with no limit
-
-# The worker sends it outside any transaction, with the `snapshot`, its `blockers` and whether those are `current`.
-blockers_found = Signal()
 
 
 class BlockerKind(StrEnum):

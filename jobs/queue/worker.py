@@ -22,7 +22,7 @@ from fleet.polling.engine import LeaseLost
 from fleet.polling.freshness import current_providers, freshness
 from jobs.models import Job, QueueOrder
 from jobs.queue import learning, scoring
-from jobs.queue.blockers import Blocker, blockers_found, find_blockers
+from jobs.queue.blockers import Blocker, find_blockers
 from jobs.queue.models import OutlookSchedule, StoredModel, StoredOutlook
 from jobs.queue.outlook import (
     QUEUE_TOPIC,
@@ -35,6 +35,7 @@ from jobs.queue.outlook import (
 )
 from jobs.queue.pools import summarize_pools
 from jobs.queue.shared_pools import SharedPools
+from jobs.queue.signals import blockers_found
 from jobs.queue.snapshot import Snapshot, take_snapshot
 
 logger = logging.getLogger(__name__)

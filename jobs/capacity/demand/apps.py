@@ -1,4 +1,20 @@
+"""The receivers import late: beat and the worker for actions have no use for the model of the queue."""
+
+from typing import Any
+
 from django.apps import AppConfig
+
+
+def _record_look(**signal: Any) -> None:
+    from jobs.capacity.demand.recording import record_look
+
+    record_look(**signal)
+
+
+def _hand_over(**signal: Any) -> None:
+    from jobs.capacity.demand.recording import hand_over
+
+    hand_over(**signal)
 
 
 class DemandConfig(AppConfig):
@@ -6,8 +22,7 @@ class DemandConfig(AppConfig):
 
     def ready(self) -> None:
         from fleet.config import provider_deleting
-        from jobs.capacity.demand import recording
-        from jobs.queue.blockers import blockers_found
+        from jobs.queue.signals import blockers_found
 
-        blockers_found.connect(recording.record_look)
-        provider_deleting.connect(recording.hand_over)
+        blockers_found.connect(_record_look)
+        provider_deleting.connect(_hand_over)
