@@ -116,6 +116,12 @@ def page_of(
     return merged_page(request, [Table(rows, columns)], default, size, indexed, ties)
 
 
+def page_of_list(request: HttpRequest, rows: list[Any], size: int, sort: str = "") -> Page[Any]:
+    """Of rows that are all at hand, and in order."""
+    number = min(whole_number(request.GET.get("page", "")) or 1, _last_page(len(rows), size))
+    return Page(rows[(number - 1) * size : number * size], number, size, len(rows), False, sort)
+
+
 def merged_page(
     request: HttpRequest,
     tables: Sequence[Table],

@@ -9,22 +9,27 @@ from dashboard.accounts.permissions import SignedInRequest, require_admin
 from dashboard.billing import changes
 from dashboard.billing.forms import BudgetForm
 from dashboard.editing import atomic_post, report_kept
-from dashboard.pagination import flag, parameters
+from dashboard.pagination import flag, page_of_list, parameters
 from dashboard.views.quotas import budget_rows
 from fleet.projects import project_tree
 from jobs.usage.budgets import filter_budgets
 from jobs.usage.models import Budget
+
+PAGE_SIZE = 50
+PHASES = ("running", "not begun", "ended")
 
 
 @require_safe
 def budget_list(request: SignedInRequest) -> HttpResponse:
     q, mine = parameters(request, "q")["q"], flag(request, "mine")
     rows = budget_rows(filter_budgets(request.user.as_actor(), q=q, mine=mine, running=False))
+    rows.sort(key=lambda row: PHASES.index(row.item.phase))
+    page = page_of_list(request, rows, PAGE_SIZE)
     idle = {row.item.budget.project for row in rows if not row.item.used} - {""}
     tree = project_tree()
     unseen = {name for name in idle if not tree.get(name)}
-    phases = {phase: [row for row in rows if row.item.phase == phase] for phase in ("running", "not begun", "ended")}
-    context = {"phases": phases, "any": bool(rows), "q": q, "mine": mine, "unseen": unseen}
+    phases = {phase: [row for row in page.rows if row.item.phase == phase] for phase in PHASES}
+    context = {"phases": phases, "page": page, "any": bool(rows), "q": q, "mine": mine, "unseen": unseen}
     return render(request, "billing/budgets.html", context)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from django.db.models import F
 from django.http import Http404, HttpResponse
@@ -14,7 +13,7 @@ from django.views.decorators.http import require_safe
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.charts import usage_charts
 from dashboard.live import Context, Fragment, latest_version, live_view, reader_of
-from dashboard.pagination import Page, flag, parameters, whole_number
+from dashboard.pagination import flag, page_of_list, parameters
 from dashboard.projects.access import Access
 from dashboard.projects.allocations import burn_down, quotas_within
 from dashboard.projects.fair_share import fair_shares
@@ -53,7 +52,7 @@ def project_list(request: SignedInRequest) -> HttpResponse:
             chosen = listing.access.get(below)
             found = [project for project in found if chosen and chosen in project.line()]
         shown = {above for project in found for above in project.line() if not (top and above.parent)}
-        page = _page(request, listing.places(shown, sort), PAGE_SIZE, sort)
+        page = page_of_list(request, listing.places(shown, sort), PAGE_SIZE, sort)
         return {
             "page": page,
             "rows": listing.rows(page.rows),
@@ -82,11 +81,6 @@ def _listing(actor: Actor, sources: list[Freshness]) -> Listing:
     with suppress(NotReady):
         uses = uses_for(access, Selection.of(None, None))
     return Listing(access, loads_for(access), uses, sources)
-
-
-def _page(request: SignedInRequest, rows: list[Any], size: int, sort: str = "") -> Page[Any]:
-    number = min(whole_number(request.GET.get("page", "")) or 1, max(1, -(-len(rows) // size)))
-    return Page(rows[(number - 1) * size : number * size], number, size, len(rows), False, sort)
 
 
 @require_safe
@@ -160,7 +154,7 @@ def _main(request: SignedInRequest, profile: Profile) -> Context:
 
 def _usage(request: SignedInRequest, profile: Profile) -> Context:
     access, usage, members = profile.access, profile.usage, profile.members()
-    page, most = _page(request, members, MEMBERS_PAGE_SIZE), usage.total.gpu_hours or 1
+    page, most = page_of_list(request, members, MEMBERS_PAGE_SIZE), usage.total.gpu_hours or 1
     children = [child for child in profile.project.children if access.sees(child)]
     listing = Listing(access, profile.loads, rolled_up(access.tree, usage.lines.get("project", ())), profile.sources)
     waste, people = profile.waste(), everyone()

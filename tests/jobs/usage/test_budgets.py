@@ -1,3 +1,4 @@
+import re
 from datetime import date, timedelta
 
 import pytest
@@ -136,6 +137,20 @@ def test_a_budget_in_money_says_what_it_leaves_out(store, browse):
     Budget.objects.create(project="vision", money=10, currency="EUR")
     page = words(browse("viewer").get("/budgets/"))
     assert "4.00 EUR left Without 3.0 GPU-hours that have no price Without 15.0 USD, which is another currency" in page
+
+
+def test_the_list_of_budgets_has_pages_with_the_running_and_fullest_first(store, browse, monkeypatch):
+    monkeypatch.setattr("dashboard.billing.budgets.PAGE_SIZE", 2)
+    store(past("1", "2024-04-02 08:00", "2024-04-02 11:00", project="vision"))
+    ended = grant("2024-04-01", "2024-04-02", gpu_hours=1)
+    idle, used = (Budget.objects.create(project=name, gpu_hours=10) for name in ("speech", "vision"))
+    pages = [browse("viewer").get(f"/budgets/?page={number}").text for number in (1, 2, 3)]
+    assert [re.findall(r'id="budget-(\d+)"', page) for page in pages] == [
+        [str(used.pk), str(idle.pk)],
+        [str(ended.pk)],
+        [str(ended.pk)],
+    ]
+    assert 'href="?page=2"' in pages[0]
 
 
 def test_alerts_and_walls_word_money_and_dates_and_leave_out_ended_grants(two_gpus, person):
