@@ -20,14 +20,13 @@ from benchmarks import fair_share_log
 from benchmarks.forecast import DEFAULT_LOG
 from benchmarks.swf import BadLog, read_swf
 from benchmarks.table import print_table
-from fleet.providers.utils.text import duration
 from jobs.capacity.replay.results import LEAST_OVERLAP, Policy, Scope
 from jobs.capacity.replay.scheduler import schedule
 from jobs.capacity.replay.study import study
 from jobs.capacity.replay.workload import Fleet, Supply, Workload
 from jobs.queue.forecast.state import Jobs
 
-SEEDS, JOBS, FACTORS = (1, 2, 3), 100_000, (0.9, 1.25)
+SEEDS, JOBS, FACTORS = (11, 12, 13, 14), 80_000, (0.9, 1.25)
 # The GPUs that one user may hold, and whether the waits for that are told apart.
 SITES = {"No quota": (math.inf, True), "A quota": (170, True), "An unrecorded quota": (170, False)}
 
@@ -96,8 +95,8 @@ def report_match(path: Path) -> None:
             f"{it.figure} wait{', all jobs' * it.whole_period}",
             it.real,
             it.replayed,
-            f"±{it.allowed:,.0f} s",
-            it.passed,
+            "a third, or 5 min",
+            it.reproduced,
         )
         for it in match.checks
     ]
@@ -115,22 +114,22 @@ def report_match(path: Path) -> None:
 
 
 def report_answers() -> None:
-    print("\nThe mean wait on another fleet: as the invented site's own scheduler has it, and as what-if answers.\n")
+    print("\nThe change in the mean wait on another fleet: by the invented site's scheduler, and by what-if.\n")
     rows = []
     for (title, (quota, recorded)), seed in product(SITES.items(), SEEDS):
         submitted, gpus = invented(seed, JOBS)
         run = partial(really_run, submitted, quota=quota, quota_recorded=recorded)
         jobs = run(gpus)
         for changed in (round(gpus * factor) for factor in FACTORS):
-            answer = what_if(jobs, gpus, changed).answer
-            said = _change(answer.before.waits.mean, answer.after.waits.mean) if answer else "No answer"
-            truth = _change(mean_wait(jobs), mean_wait(run(changed)))
-            rows.append((f"{title}, seed {seed}: {gpus} to {changed} GPUs", truth, said, "", None))
+            result, truth = what_if(jobs, gpus, changed), mean_wait(run(changed)) / mean_wait(jobs)
+            said, held = f"None: {result.verdict}", None
+            if result.answer and (mean := result.answer.mean):
+                low, high = mean.low / mean.before, mean.high / mean.before
+                said, held = f"{low - 1:+.0%} to {high - 1:+.0%}", low <= truth <= high
+            rows.append((f"{title}, seed {seed}: {gpus} to {changed} GPUs", f"{truth - 1:+.0%}", said, "", held))
     print_table(("Really", "Answer"), rows)
-
-
-def _change(before: float, after: float) -> str:
-    return f"{duration(before)} to {duration(after)} ({after / before - 1:+.0%})"
+    answered = [row[-1] for row in rows if row[-1] is not None]
+    print(f"\n{len(answered)} of {len(rows)} are answered, and {sum(answered)} of those ranges hold the truth.")
 
 
 def main() -> None:

@@ -125,7 +125,7 @@ def measure():
     if not (answer := replay.result and replay.result.answer):
         raise SystemExit(replay.error or wording.summary(replay.result))
     yield "Jobs replayed", f"{answer.jobs:,}", "", None
-    yield "Jobs waiting, on average", f"{answer.before.waiting_hours * 3600 / YEAR:,.0f}", "", None
+    yield "Jobs waiting, on average", f"{answer.mean.before * answer.jobs / YEAR:,.0f}", "", None
     yield "From the question to the answer", f"{took:.1f} s", f"{TARGET_SECONDS} s", took <= TARGET_SECONDS
     yield "CPU time of the replay's process", f"{sum(after[:2]) - sum(before[:2]):.1f} s", "", None
 

@@ -37,9 +37,15 @@ class ReplaySizeOut(Out):
     jobs: int
 
 
+class ReplayShiftOut(Out):
+    """A wait for GPUs in seconds: in the replay of the real fleet, and its range on the changed one."""
+
+    before: float
+    low: float
+    high: float
+
+
 class ReplayOutcomeOut(Out):
-    waits: ReplayWaitsOut | None = Field(description="Null if no job fits any more")
-    waiting_hours: float
     gave_up: int = Field(description="Jobs that were cancelled before they would have started")
     still_waiting: int = Field(description="At the end, up to which their waits count")
     installed_gpu_hours: float
@@ -48,13 +54,15 @@ class ReplayOutcomeOut(Out):
 
 
 class ReplaySizeChangeOut(ReplaySizeOut):
-    before: ReplayWaitsOut | None
-    after: ReplayWaitsOut | None
+    mean: ReplayShiftOut | None
     unfit_jobs: int
 
 
 class ReplayAnswerOut(Out):
     jobs: int = Field(description="Those whose waits are compared, which is all but `unfit_jobs`")
+    mean: ReplayShiftOut | None = Field(description="Any wait is null if it is not reproduced, or if no job fits")
+    median: ReplayShiftOut | None
+    p90: ReplayShiftOut | None
     before: ReplayOutcomeOut = Field(description="The replay of the real fleet")
     after: ReplayOutcomeOut
     sizes: list[ReplaySizeChangeOut]
@@ -69,9 +77,10 @@ class ReplayCheckOut(Out):
     whole_period: bool = Field(description="False: only the jobs that had no part in choosing the policy")
     real: float = Field(description="This and the next two are seconds")
     replayed: float
-    allowed: float = Field(description="The largest difference that passes")
+    allowed: float = Field(description="A larger difference is `too_far`")
     error_pct: float | None = Field(description="Null if the real wait is under five minutes")
-    passed: bool
+    too_far: bool = Field(description="For any answer")
+    reproduced: bool = Field(description="Within a third or five minutes, as an answer about this figure needs")
 
 
 class ReplayPolicyOut(Out):
@@ -89,6 +98,7 @@ class ReplayStretchOut(Out):
 class ReplaySizeMatchOut(ReplaySizeOut):
     real: ReplayWaitsOut
     replayed: ReplayWaitsOut
+    reproduced: bool = Field(description="Of the mean")
 
 
 class ReplayMatchOut(Out):
@@ -130,7 +140,7 @@ class ReplayOut(Out):
     summary: str | None
     scope: ReplayScopeOut | None
     match: ReplayMatchOut | None = Field(description="How close the replay of the real fleet is to what happened")
-    answer: ReplayAnswerOut | None = Field(description="Null if the match is poor, or there is too little history")
+    answer: ReplayAnswerOut | None = Field(description="Null unless the verdict is `good` or `no_waits`")
 
 
 class ReplayList(Out):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from operator import attrgetter
+from itertools import product
 
 from django.http import StreamingHttpResponse
 from django.utils import timezone
@@ -12,9 +12,10 @@ from dashboard.capacity.replay.wording import FIGURES, policy_text, size_text, s
 from dashboard.exports import Cells, encoded
 from fleet.actions.targets import Refusal
 from jobs.capacity.replay.models import Replay
-from jobs.capacity.replay.results import Answer, Match, Result, Waits
+from jobs.capacity.replay.results import Answer, Match, Result, Shift
 
-_OF_OUTCOME = ("waiting_hours", "gave_up", "still_waiting", "installed_gpu_hours", "gpu_hours", "use_pct")
+_COLUMNS = ("jobs", "happened", "replayed", "changed_low", "changed_high", "text")
+_OF_OUTCOME = ("gave_up", "still_waiting", "installed_gpu_hours", "gpu_hours", "use_pct")
 
 
 def csv_response(replay: Replay) -> StreamingHttpResponse:
@@ -26,53 +27,72 @@ def csv_response(replay: Replay) -> StreamingHttpResponse:
 
 
 def _rows(replay: Replay, result: Result) -> Iterator[Cells]:
-    yield ["part", "group", "figure", "jobs", "happened", "replayed", "with_change", "text"]
+    yield ["part", "group", "figure", *_COLUMNS]
     texts = {"question": str(replay), "verdict": str(result.verdict), "summary": summary(result)}
     if scope := result.scope:
         texts |= {"since": _time(scope.since), "until": _time(scope.until), "pools": "; ".join(scope.pools)}
     if match := result.match:
         texts |= {"policy": policy_text(match.policy), "checked_since": _time(match.since)}
-    for name, text in texts.items():
-        yield ["about", "", name, None, None, None, None, text]
+    yield from (_row("about", "", name, text=text) for name, text in texts.items())
     if scope:
-        yield ["about", "", "left_out", scope.left_out, None, None, None, ""]
-    yield from ([*row, ""] for row in (_answer(result.answer) if result.answer else ()))
+        yield _row("about", "", "left_out", jobs=scope.left_out)
+    yield from _answer(result.answer) if result.answer else ()
     yield from _match(match) if match else ()
 
 
+def _row(part: str, group: str, figure: str, **cells: str | float | None) -> Cells:
+    return [part, group, figure, *map(cells.get, _COLUMNS)]
+
+
+def _pair(part: str, group: str, figure: str, before: float | None, after: float | None) -> Cells:
+    return _row(part, group, figure, replayed=before, changed_low=after, changed_high=after)
+
+
+def _shift(part: str, group: str, figure: str, jobs: int, shift: Shift | None) -> Cells:
+    about = part, group, f"{figure}_wait_seconds"
+    if not shift:
+        return _row(*about, jobs=jobs, text="not reproduced" if jobs else "no job fits")
+    return _row(*about, jobs=jobs, replayed=shift.before, changed_low=shift.low, changed_high=shift.high)
+
+
 def _answer(answer: Answer) -> Iterator[Cells]:
-    yield from _waits("answer", "", answer.jobs, None, answer.before.waits, answer.after.waits)
-    yield ["answer", "", "mean_quota_wait_seconds", answer.jobs, None, answer.quota_wait, answer.quota_wait]
-    yield ["answer", "", "unexplained_wait_pct", None, 100 * answer.unexplained, None, None]
+    yield from (_shift("answer", "", name, answer.jobs, getattr(answer, name)) for name in FIGURES)
+    yield _pair("answer", "", "mean_quota_wait_seconds", answer.quota_wait, answer.quota_wait)
+    yield _row("answer", "", "unexplained_wait_pct", happened=100 * answer.unexplained)
     for name in _OF_OUTCOME:
-        yield ["answer", "", name, None, None, *map(attrgetter(name), (answer.before, answer.after))]
-    yield ["answer", "", "unfit_jobs", None, None, 0, answer.unfit_jobs]
-    yield ["answer", "", "unfit_gpu_hours", None, None, 0, answer.unfit_gpu_hours]
+        yield _pair("answer", "", name, getattr(answer.before, name), getattr(answer.after, name))
+    yield _pair("answer", "", "unfit_jobs", 0, answer.unfit_jobs)
+    yield _pair("answer", "", "unfit_gpu_hours", 0, answer.unfit_gpu_hours)
     for size in answer.sizes:
-        yield from _waits("answer by size", size_text(size), size.jobs, None, size.before, size.after)
-        yield ["answer by size", size_text(size), "unfit_jobs", None, None, 0, size.unfit_jobs]
+        yield _shift("answer by size", size_text(size), "mean", size.jobs, size.mean)
+        yield _pair("answer by size", size_text(size), "unfit_jobs", 0, size.unfit_jobs)
 
 
 def _match(match: Match) -> Iterator[Cells]:
     for check in match.checks:
         group, jobs = ("whole period", None) if check.whole_period else ("", match.jobs)
-        verdict = "close enough" if check.passed else "too far"
-        yield ["match", group, f"{check.figure}_wait_seconds", jobs, check.real, check.replayed, None, verdict]
+        text = "too far" if check.too_far else "reproduced" if check.reproduced else "not reproduced"
+        yield _row(
+            "match",
+            group,
+            f"{check.figure}_wait_seconds",
+            jobs=jobs,
+            happened=check.real,
+            replayed=check.replayed,
+            text=text,
+        )
     if match.overlap is not None:
-        verdict = "close enough" if match.timely else "too far"
-        yield ["match", "", "overlap_pct", match.jobs, None, 100 * match.overlap, None, verdict]
-    for size in match.sizes:
-        yield from (
-            [*row, ""] for row in _waits("match by size", size_text(size), size.jobs, size.real, size.replayed, None)
+        yield _row(
+            "match", "", "overlap_pct", replayed=100 * match.overlap, text="enough" if match.timely else "too little"
+        )
+    for size, name in product(match.sizes, FIGURES):
+        real, replayed = getattr(size.real, name), getattr(size.replayed, name)
+        yield _row(
+            "match by size", size_text(size), f"{name}_wait_seconds", jobs=size.jobs, happened=real, replayed=replayed
         )
     part = "match by day" if match.stretch_days == 1 else "match by week"
     for it in match.stretches:
-        yield [part, _time(it.since), "mean_wait_seconds", it.jobs, it.real, it.replayed, None, ""]
-
-
-def _waits(part: str, group: str, jobs: int, *columns: Waits | None) -> Iterator[Cells]:
-    for name in FIGURES:
-        yield [part, group, f"{name}_wait_seconds", jobs, *(getattr(waits, name, None) for waits in columns)]
+        yield _row(part, _time(it.since), "mean_wait_seconds", jobs=it.jobs, happened=it.real, replayed=it.replayed)
 
 
 def _time(seconds: float) -> str:

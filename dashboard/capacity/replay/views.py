@@ -22,7 +22,7 @@ from fleet.permissions import Actor
 from fleet.providers.utils.hostlist import compress
 from jobs.capacity.replay import questions
 from jobs.capacity.replay.models import OPEN, Replay, State
-from jobs.capacity.replay.results import LEAST_OVERLAP, NEGLIGIBLE_WAIT, Answer, Match, Result, Verdict, Waits
+from jobs.capacity.replay.results import LEAST_OVERLAP, NEGLIGIBLE_WAIT, Answer, Match, Result, Shift, Verdict
 from jobs.capacity.scope import Scope
 from jobs.usage.reports import BadPeriod
 
@@ -33,6 +33,7 @@ _VERDICTS = {
     Verdict.GOOD: ("good", "Good match"),
     Verdict.NO_WAITS: ("plain", "Hardly any waits"),
     Verdict.POOR: ("warn", "Poor match"),
+    Verdict.UNCERTAIN: ("warn", "Too uncertain"),
     Verdict.TOO_LITTLE_HISTORY: ("plain", "Not enough history"),
 }
 
@@ -142,9 +143,9 @@ def _described(replay: Replay, result: Result) -> Context:
     return context
 
 
-def _change(before: float | None, after: float | None) -> str:
+def _change(before: float, after: float) -> str:
     """A share of next to nothing would say nothing."""
-    return DASH if before is None or after is None or before < NEGLIGIBLE_WAIT else _signed(100 * (after / before - 1))
+    return DASH if before < NEGLIGIBLE_WAIT else _signed(100 * (after / before - 1))
 
 
 def _signed(percent: float | None) -> str:
@@ -153,17 +154,22 @@ def _signed(percent: float | None) -> str:
     return f"{round(percent):+,}%".replace("-", "\N{MINUS SIGN}") if round(percent) else "0%"
 
 
-def _answer(answer: Answer) -> Context:
-    def pair(before: Waits | None, after: Waits | None, name: str) -> Context:
-        was, becomes = (getattr(waits, name) if waits else None for waits in (before, after))
-        return {"before": was, "after": becomes, "change": _change(was, becomes)}
+def _shifted(title: str, shift: Shift | None) -> Context:
+    if not shift:
+        return {"title": title}
+    change = " to ".join(dict.fromkeys(_change(shift.before, end) for end in (shift.low, shift.high)))
+    return {"title": title, "before": shift.before, "after": wording.range_text(shift), "change": change}
 
-    waits = [
-        {"title": title, **pair(answer.before.waits, answer.after.waits, name)}
-        for name, title in wording.FIGURES.items()
-    ]
-    sizes = [{"size": it, "title": wording.size_text(it), **pair(it.before, it.after, "mean")} for it in answer.sizes]
-    return {"answer": answer, "waits": waits, "headline_waits": [waits[0], waits[2]], "sizes": sizes}
+
+def _answer(answer: Answer) -> Context:
+    waits = [_shifted(title, getattr(answer, name)) for name, title in wording.FIGURES.items()]
+    sizes = [_shifted(wording.size_text(it), it.mean) | {"size": it} for it in answer.sizes]
+    return {
+        "answer": answer,
+        "waits": waits,
+        "headline_waits": [it for it in waits[::2] if "after" in it],
+        "sizes": sizes,
+    }
 
 
 def _match(match: Match) -> Context:

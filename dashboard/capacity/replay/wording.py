@@ -13,6 +13,7 @@ from jobs.capacity.replay.results import (
     Order,
     Policy,
     Result,
+    Shift,
     SizeChange,
     SizeMatch,
     Verdict,
@@ -31,12 +32,18 @@ _ORDERS = {
 def summary(result: Result) -> str:
     if result.answer:
         return _change(result.answer, hardly_waited=result.verdict is Verdict.NO_WAITS)
+    if result.verdict is Verdict.UNCERTAIN:
+        return "No answer. The replay matches what happened, but its policies differ too much about the changed fleet."
     return f"No answer. {_mismatch(result.match) if result.match else _shortage(result)}"
 
 
 def policy_text(policy: Policy) -> str:
     slack = f", and each job blocks its GPUs for {policy.slack:.0%} longer than it ran" if policy.slack else ""
     return _ORDERS[policy.order] + slack
+
+
+def range_text(shift: Shift, between: str = " to ") -> str:
+    return between.join(dict.fromkeys(map(duration, (shift.low, shift.high))))
 
 
 def right_time(match: Match) -> str:
@@ -50,16 +57,16 @@ def size_text(size: SizeChange | SizeMatch) -> str:
 
 
 def _change(answer: Answer, *, hardly_waited: bool) -> str:
-    before, after = answer.before.waits, answer.after.waits
-    if not (before and after):
+    if not (mean := answer.mean):
         return f"None of the {answer.unfit_jobs:,} jobs could have run."
-    if max(before.mean, after.mean) < NEGLIGIBLE_WAIT:
+    if max(mean.before, mean.high) < NEGLIGIBLE_WAIT:
         text = "Jobs hardly waited for GPUs, and would hardly have waited with this change."
-    elif duration(before.mean) == duration(after.mean):
-        text = f"The mean wait for GPUs would have stayed at {duration(before.mean)}."
+    elif (after := range_text(mean, " and ")) == duration(mean.before):
+        text = f"The mean wait for GPUs would have stayed at {after}."
     else:
-        moved = "fallen" if after.mean < before.mean else "risen"
-        text = f"The mean wait for GPUs would have {moved} from {duration(before.mean)} to {duration(after.mean)}."
+        moved = "fallen" if mean.high < mean.before else "risen" if mean.low > mean.before else "gone"
+        between = "between " * (duration(mean.low) != duration(mean.high))
+        text = f"The mean wait for GPUs would have {moved} from {duration(mean.before)} to {between}{after}."
         if hardly_waited:
             text += " Jobs hardly waited in this period, so such waits could not be checked against real ones."
     if answer.after.still_waiting - answer.before.still_waiting > BACKLOG * answer.jobs:
@@ -70,7 +77,7 @@ def _change(answer: Answer, *, hardly_waited: bool) -> str:
 
 
 def _mismatch(match: Match) -> str:
-    if failed := next((check for check in match.checks if not check.passed), None):
+    if failed := next((check for check in match.checks if check.too_far), None):
         return f"The replay of the real fleet is too far from what happened: {_miss(failed)}."
     share = f"{int(100 * (match.overlap or 0))}% of the waiting {right_time(match)}"
     return f"The replay of the real fleet has only {share}, and needs {LEAST_OVERLAP:.0%}."

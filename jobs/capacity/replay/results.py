@@ -2,7 +2,8 @@
 
 A purchase is argued by a wait that halves or doubles. An error of a third does not turn that round, and nobody buys
 GPUs over five minutes. The right average is not enough, because a wrong model can hit it by chance: most of the waiting
-must also fall in the weeks in which it really did.
+must also fall in the weeks in which it really did. And the range of an answer must not itself span a
+halving or a doubling.
 """
 
 from enum import StrEnum
@@ -13,7 +14,7 @@ from msgspec import Struct
 DAY = 86_400
 FEWEST_DAYS, FEWEST_JOBS = 7, 300
 TOLERANCE, NEGLIGIBLE_WAIT = 1 / 3, 300
-LEAST_OVERLAP = 0.5
+LEAST_OVERLAP, WIDEST_RANGE = 0.5, 0.5
 
 Figure = Literal["mean", "median", "p90"]
 
@@ -22,6 +23,7 @@ class Verdict(StrEnum):
     GOOD = "good"
     NO_WAITS = "no_waits"  # the replay agrees that hardly anyone waited, which says nothing of how it runs a queue
     POOR = "poor"
+    UNCERTAIN = "uncertain"  # the match is good, but the range of the answer is too wide to act on
     TOO_LITTLE_HISTORY = "too_little_history"
 
 
@@ -42,6 +44,10 @@ class Waits(Struct):
     p90: float
 
 
+def is_near(real: float, replayed: float) -> bool:
+    return abs(replayed - real) <= max(NEGLIGIBLE_WAIT, TOLERANCE * real)
+
+
 class Check(Struct):
     """One figure of the real fleet's replay against what happened."""
 
@@ -52,8 +58,14 @@ class Check(Struct):
     allowed: float
 
     @property
-    def passed(self) -> bool:
-        return abs(self.replayed - self.real) <= self.allowed
+    def too_far(self) -> bool:
+        """For any answer at all."""
+        return abs(self.replayed - self.real) > self.allowed
+
+    @property
+    def reproduced(self) -> bool:
+        """For an answer about this figure."""
+        return is_near(self.real, self.replayed)
 
     @property
     def error_pct(self) -> float | None:
@@ -66,6 +78,10 @@ class SizeMatch(Struct):
     jobs: int
     real: Waits
     replayed: Waits
+
+    @property
+    def reproduced(self) -> bool:
+        return is_near(self.real.mean, self.replayed.mean)
 
 
 class Stretch(Struct):
@@ -93,16 +109,26 @@ class Match(Struct):
 
     @property
     def verdict(self) -> Verdict:
-        if not (self.timely and all(check.passed for check in self.checks)):
+        if not self.timely or any(check.too_far for check in self.checks):
             return Verdict.POOR
         return Verdict.NO_WAITS if self.overlap is None else Verdict.GOOD
 
 
-class Outcome(Struct):
-    """Of one fleet."""
+class Shift(Struct):
+    """A wait in the replay of the real fleet, and its range on the changed one."""
 
-    waits: Waits | None  # None if no job fits any more
-    waiting_hours: float
+    before: float
+    low: float
+    high: float
+
+    @property
+    def too_wide(self) -> bool:
+        return self.high - self.low > max(NEGLIGIBLE_WAIT, WIDEST_RANGE * max(self.before, self.high))
+
+
+class Outcome(Struct):
+    """Of one fleet, under the chosen policy."""
+
     gave_up: int  # were cancelled before they would have started
     still_waiting: int  # at the end, up to which their waits count
     installed_gpu_hours: float
@@ -117,15 +143,20 @@ class SizeChange(Struct):
     least_gpus: int
     most_gpus: int | None
     jobs: int
-    before: Waits | None
-    after: Waits | None
+    mean: Shift | None
     unfit_jobs: int
 
 
 class Answer(Struct):
-    """The waits of both fleets are those of the same jobs: all but the unfit, for which the new fleet has no room."""
+    """The waits of both fleets are those of the same jobs: all but the unfit, for which the new fleet has no room.
+
+    A wait is None if the replay of the real fleet does not reproduce it, or if no job fits any more.
+    """
 
     jobs: int
+    mean: Shift | None
+    median: Shift | None
+    p90: Shift | None
     before: Outcome
     after: Outcome
     sizes: list[SizeChange]

@@ -1,10 +1,12 @@
 """Answers a what-if: chooses a policy, checks the real fleet's replay against what happened, and replays the change.
 
-The policy is chosen on the first jobs alone, and judged on the rest.
+The policy is chosen on the first jobs alone, and judged on the rest. Other policies can fit as well and answer
+differently, so each wait of the answer is a range.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +24,7 @@ from jobs.capacity.replay.results import (
     Policy,
     Result,
     Scope,
+    Shift,
     SizeChange,
     SizeMatch,
     Stretch,
@@ -33,7 +36,8 @@ from jobs.capacity.replay.workload import Flags, Fleet, Workload
 from jobs.queue.forecast.state import Floats
 
 SLACKS = (0, 0.02, 0.05, 0.1, 0.15)
-CHOOSING_SHARE, MOST_CHOOSING = 1 / 3, 40_000  # of the jobs
+CHOOSING_SHARE, MOST_CHOOSING = 1 / 3, 30_000  # of the jobs
+MOST_VARIED = 80_000  # the first so many jobs show how far other policies differ
 FEWEST_WEEKS = 4  # a shorter time is compared day by day
 SIZES = (1, 2, 4, 8, 16)  # the largest job of each class but the last
 
@@ -45,12 +49,13 @@ def study(
     if len(known) < FEWEST_JOBS or scope.until - scope.since < FEWEST_DAYS * DAY:
         return Result(Verdict.TOO_LITTLE_HISTORY, scope, len(known))
     cut = int(known[min(int(len(known) * CHOOSING_SHARE), MOST_CHOOSING)])
+    varied = jobs[: MOST_VARIED + int(jobs.running.sum())]
     for_choosing, done = cut * len(Order) * len(SLACKS), 0
 
     def count(more: int) -> None:
         nonlocal done
         done += more
-        progress(done / (for_choosing + 2 * len(jobs)))
+        progress(done / (for_choosing + 2 * len(jobs) + 2 * len(Order) * len(varied)))
 
     policy = _choose(jobs[:cut], real, float(jobs.came[cut]), count)
     count(for_choosing - done)
@@ -59,7 +64,46 @@ def study(
     if match.verdict is Verdict.POOR:
         return Result(match.verdict, scope, len(known), match)
     after = schedule(jobs, changed, policy, scope.until, count)
-    return Result(match.verdict, scope, len(known), match, _answer(jobs, (real, before), (changed, after), scope.until))
+    end = float(jobs.came[len(varied)]) if len(varied) < len(jobs) else scope.until
+    chosen = [_waits(varied, Schedule(made.start[: len(varied)], made.pool), end) for made in (before, after)]
+    others = [
+        [_waits(varied, schedule(varied, fleet, Policy(order), end, count), end) for fleet in (real, changed)]
+        for order in Order
+    ]
+    spread = _Spread([chosen, *others], _real_waits(varied, end))
+    answer = _answer(jobs, (real, before), (changed, after), scope.until, match, spread)
+    if answer.mean and answer.mean.too_wide:
+        return Result(Verdict.UNCERTAIN, scope, len(known), match)
+    return Result(match.verdict, scope, len(known), match, answer)
+
+
+class _Spread(NamedTuple):
+    """The first jobs' waits on both fleets: under the chosen policy, and then under each order without slack.
+
+    The real waiting that a policy does not explain may change with the hardware as the rest does. Or it may stay as it
+    is, as a wait for an unrecorded quota would. The range covers both, for every policy.
+    """
+
+    policies: Sequence[Sequence[Floats]]
+    real: Floats
+
+    def shift(self, figure: str, rows: Flags, before: Floats, after: Floats) -> Shift | None:
+        """Factors are of waits that are a negligible time longer, so that a wait of nothing has one too."""
+
+        def of(waits: Floats, rows: Flags) -> float:
+            return float(getattr(_summary(waits[rows]), figure)) + NEGLIGIBLE_WAIT
+
+        if not rows.any():
+            return None
+        factors, first = [1.0], rows[: len(self.real)]
+        if first.any():
+            pairs = [(of(was, first), of(becomes, first)) for was, becomes in self.policies]
+            known = first & ~np.isnan(self.real)
+            level = max(pairs[0][0], of(self.real, known) if known.any() else 0)
+            factors = [(new + gap) / (old + gap) for old, new in pairs for gap in (0, max(0, level - old))]
+        scale = of(after, rows) / factors[0]
+        low, high = (max(0, scale * pick(factors) - NEGLIGIBLE_WAIT) for pick in (min, max))
+        return Shift(*(round(wait, 3) for wait in (of(before, rows) - NEGLIGIBLE_WAIT, low, high)))
 
 
 def _choose(jobs: Workload, fleet: Fleet, until: float, count: Callable[[int], None]) -> Policy:
@@ -141,36 +185,50 @@ def _match(jobs: Workload, made: Schedule, policy: Policy, cut: int, until: floa
     return Match(policy, float(jobs.came[cut]), len(rows), checks, overlap, days, stretches, sizes)
 
 
-def _answer(jobs: Workload, before: tuple[Fleet, Schedule], after: tuple[Fleet, Schedule], until: float) -> Answer:
+def _answer(
+    jobs: Workload,
+    before: tuple[Fleet, Schedule],
+    after: tuple[Fleet, Schedule],
+    until: float,
+    match: Match,
+    spread: _Spread,
+) -> Answer:
     unfit = _unfit(jobs, *after) & ~_unfit(jobs, *before)
     counted = ~unfit & ~jobs.running
     waits = [_waits(jobs, made, until) for _, made in (before, after)]
-
-    def summaries(rows: Flags) -> list[Waits | None]:
-        return [_summary(each[rows]) if rows.any() else None for each in waits]
-
+    mean, median, p90 = (spread.shift(it.figure, counted, *waits) if it.reproduced else None for it in match.checks[:3])
     outcomes = []
-    for (fleet, made), each, summary in zip((before, after), waits, summaries(counted), strict=True):
+    for fleet, made in (before, after):
         unstarted = counted & np.isnan(made.start)
         outcomes.append(
             Outcome(
-                waits=summary,
-                waiting_hours=float(each[counted].sum()) / 3600,
                 gave_up=int((unstarted & (jobs.leaves < until)).sum()),
                 still_waiting=int((unstarted & (jobs.leaves >= until)).sum()),
                 installed_gpu_hours=sum(pool.installed_seconds(until) for pool in fleet.pools) / 3600,
                 gpu_hours=float(_gpu_hours(jobs, fleet, made, until).sum()),
             )
         )
-    sizes = []
+    sizes, reproduced = [], {size.least_gpus for size in match.sizes if size.reproduced}
     for least, most, own in _by_size(np.where(counted | unfit, jobs.size, 0)):
-        was, becomes = summaries(own & counted)
-        sizes.append(SizeChange(least, most, int((own & counted).sum()), was, becomes, int((own & unfit).sum())))
+        shift = spread.shift("mean", own & counted, *waits) if least in reproduced else None
+        sizes.append(SizeChange(least, most, int((own & counted).sum()), shift, int((own & unfit).sum())))
     quota_wait = float(np.nan_to_num(jobs.quota_wait[counted]).mean()) if counted.any() else 0
     lost = float(_gpu_hours(jobs, *before, until)[unfit].sum())
     real = np.nan_to_num(_real_waits(jobs, until))
     unseen = float(real[np.isnan(jobs.quota_wait)].sum() / max(real.sum(), 1))
-    return Answer(int(counted.sum()), outcomes[0], outcomes[1], sizes, quota_wait, unseen, int(unfit.sum()), lost)
+    return Answer(
+        int(counted.sum()),
+        mean,
+        median,
+        p90,
+        outcomes[0],
+        outcomes[1],
+        sizes,
+        quota_wait,
+        unseen,
+        int(unfit.sum()),
+        lost,
+    )
 
 
 def _unfit(jobs: Workload, fleet: Fleet, made: Schedule) -> Flags:

@@ -4,6 +4,7 @@ import csv
 import io
 from html import unescape
 
+import msgspec
 import pytest
 from django.utils.html import strip_tags
 
@@ -11,6 +12,7 @@ from fleet.deletion import delete_provider
 from fleet.models import AuditEntry
 from jobs.capacity.replay import questions
 from jobs.capacity.replay.models import Replay, State
+from jobs.capacity.replay.results import Shift
 from tests.support.replays import FIRST, LAST, PERIOD, Past, answered, congested
 
 pytestmark = pytest.mark.django_db
@@ -152,12 +154,12 @@ def test_anyone_reads_the_answer_beside_the_match_and_it_names_nobody(person, br
     assert sentence in (report := text_of(client.get("/capacity/", PERIOD))) and "GPUs to add" not in report
     found = api_of("viewer").get(f"capacity/replays/{replay.pk}")
     assert (found["summary"], found["verdict"], found["scope"]["since"]) == (sentence, "good", "2024-03-01T00:00:00Z")
-    assert (found["answer"]["before"]["waits"]["mean"], found["answer"]["after"]["waits"]["mean"]) == (600, 0)
-    assert [check["passed"] for check in found["match"]["checks"]] == [True] * 4
+    assert found["answer"]["mean"] == {"before": 600, "low": 0, "high": 0}
+    assert [check["reproduced"] for check in found["match"]["checks"]] == [True] * 4
     rows = rows_of(client.get(f"/capacity/replays/{replay.pk}.csv"))
     assert rows == rows_of(api_of("viewer").client.get(f"/api/v1/capacity/replays/{replay.pk}.csv"))
     means = [row for row in rows if (row["group"], row["figure"]) == ("", "mean_wait_seconds")]
-    assert [(row["part"], row["happened"], row["replayed"], row["with_change"]) for row in means] == [
+    assert [(row["part"], row["happened"], row["replayed"], row["changed_high"]) for row in means] == [
         ("answer", "", "600.0", "0.0"),
         ("match", "600.0", "600.0", ""),
     ]
@@ -175,7 +177,7 @@ def test_a_poor_match_gives_no_answer_anywhere(person, browse, api):
     found = api.get(f"capacity/replays/{replay.pk}")
     assert (found["verdict"], found["answer"], found["summary"][:10]) == ("poor", None, "No answer.")
     rows = rows_of(api.client.get(f"/api/v1/capacity/replays/{replay.pk}.csv"))
-    assert {row["with_change"] for row in rows} == {""} and "answer" not in {row["part"] for row in rows}
+    assert {row["changed_high"] for row in rows} == {""} and "answer" not in {row["part"] for row in rows}
 
 
 def test_the_page_says_what_is_not_known_and_what_no_longer_fits(person, browse):
@@ -206,3 +208,18 @@ def test_one_that_is_over_cannot_be_cancelled_and_goes_with_its_provider(person,
     assert api.post(f"capacity/replays/{replay.pk}/cancel").status_code == 409
     delete_provider(past.provider)
     assert api.items("capacity/replays") == []
+
+
+def test_a_range_and_a_wait_that_is_not_reproduced_read_as_such(person, browse, api):
+    congested()
+    replay = answered(person("operator"), add_gpus=4)
+    result = replay.result
+    result.answer.mean, result.answer.median, result.match.checks[1].real = Shift(600, 60, 300), None, 200
+    result.match.checks[1].allowed = 500
+    Replay.objects.update(stored_result=msgspec.json.encode(result).decode())
+    page = text_of(browse("viewer").get(f"/capacity/replays/{replay.pk}/"))
+    for words in ("from 10 min to between 1 min and 5 min.", "Median wait Not reproduced", "90% to", "not reproduced"):
+        assert words in page
+    rows = rows_of(api.client.get(f"/api/v1/capacity/replays/{replay.pk}.csv"))
+    medians = [row for row in rows if (row["group"], row["figure"]) == ("", "median_wait_seconds")]
+    assert [(row["changed_low"], row["text"]) for row in medians] == [("", "not reproduced")] * 2

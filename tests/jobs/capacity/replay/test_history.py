@@ -20,6 +20,11 @@ def what_if(person):
     return lambda *period, **change: answered(person("operator"), *period, **change).result
 
 
+def hours(answer):
+    """Of waiting, on both fleets."""
+    return [answer.jobs * wait / 3600 for wait in (answer.mean.before, answer.mean.high)]
+
+
 def seen_waiting(past, job, cause, at, **asked):
     waiting = {"state": JobState.QUEUED, "started_at": None, "ended_at": None, "listed": True}
     past.store(replace(job, waiting=Waiting(cause=cause), **waiting, **asked), seen=at)
@@ -36,9 +41,9 @@ def test_more_gpus_end_the_waits_and_lower_the_use(what_if, monkeypatch):
         (1200, 1200),
         (600, 600),
     ]
-    assert (before.waits.mean, before.installed_gpu_hours, before.gpu_hours) == (600, 960, pytest.approx(640))
-    assert (after.waits.mean, after.installed_gpu_hours, after.gpu_hours) == (0, 1920, pytest.approx(640))
-    assert what_if(add_gpus=3).answer.after.waits.mean == 600
+    assert (result.answer.mean.before, before.installed_gpu_hours, before.gpu_hours) == (600, 960, pytest.approx(640))
+    assert (result.answer.mean.high, after.installed_gpu_hours, after.gpu_hours) == (0, 1920, pytest.approx(640))
+    assert what_if(add_gpus=3).answer.mean.high == 600
 
 
 def test_jobs_that_no_longer_fit_are_counted_and_are_in_neither_average(what_if):
@@ -49,10 +54,10 @@ def test_jobs_that_no_longer_fit_are_counted_and_are_in_neither_average(what_if)
     result = what_if(remove_nodes="gpu02")
     found = result.answer
     assert (result.verdict, found.jobs, found.unfit_jobs, found.unfit_gpu_hours) == (Verdict.NO_WAITS, 480, 10, 20)
-    assert (found.before.waits.mean, found.after.waits.mean) == (0, 600)
+    assert (found.mean.before, found.mean.high) == (0, 600)
     assert [(size.most_gpus, size.jobs, size.unfit_jobs) for size in found.sizes] == [(4, 480, 0), (8, 0, 10)]
     nothing = what_if(remove_nodes="gpu[01-02]").answer
-    assert (nothing.jobs, nothing.unfit_jobs, nothing.after.waits, nothing.after.use_pct) == (0, 490, None, None)
+    assert (nothing.jobs, nothing.unfit_jobs, nothing.mean, nothing.after.use_pct) == (0, 490, None, None)
 
 
 def test_a_job_does_not_fit_a_partition_that_has_lost_its_nodes(what_if):
@@ -81,7 +86,7 @@ def test_a_short_gap_is_bridged_and_a_long_one_ends_what_is_known(what_if):
     past.pairs()
     result = what_if(add_gpus=4)
     assert (result.scope.since, result.scope.unseen_hours) == (hour(40).timestamp(), 3)
-    assert result.answer.before.waits.mean == 600
+    assert result.answer.mean.before == 600
 
 
 def test_nothing_is_replayed_after_the_last_poll_of_jobs(what_if):
@@ -96,7 +101,7 @@ def test_an_outage_of_the_whole_cluster_stops_the_new_gpus_too(what_if, conditio
     past.node("gpu01", changes=[(100, condition), (101, "in service")])
     past.pairs([at for at in range(HOURS) if at not in (100, 101)]).store(past.job(100, 101, 101.25))
     result = what_if(add_gpus=4)
-    assert (result.answer.before.waiting_hours, result.answer.after.waiting_hours) == pytest.approx((238 / 3 + 1, 1))
+    assert (hours(result.answer)[0], hours(result.answer)[1]) == pytest.approx((238 / 3 + 1, 1), abs=1e-3)
 
 
 def test_gpus_that_jobs_really_held_on_a_reserved_node_count_as_usable(what_if):
@@ -105,7 +110,7 @@ def test_gpus_that_jobs_really_held_on_a_reserved_node_count_as_usable(what_if):
     past.node("gpu02", changes=[(-1, "reserved")])
     past.pairs().store(past.job(-5, -5, None, time_limit=None))
     result = what_if(add_gpus=4)
-    assert (result.verdict, result.answer.before.waits.mean, result.answer.after.waits.mean) == (Verdict.GOOD, 600, 0)
+    assert (result.verdict, result.answer.mean.before, result.answer.mean.high) == (Verdict.GOOD, 600, 0)
     assert result.answer.before.gpu_hours == pytest.approx(640 + 960)
 
 
@@ -115,7 +120,7 @@ def test_work_from_before_the_period_is_there_at_its_start(what_if):
     past.pairs(range(3, HOURS)).store(past.job(-9, -8, 1), past.job(-5, 1, 2), past.job(-30, -29, -28))
     result = what_if(add_gpus=4)
     found = result.answer
-    assert (found.jobs, found.before.waiting_hours, found.after.waiting_hours) == (475, pytest.approx(237 / 3 + 1), 0)
+    assert (found.jobs, hours(found)[0], hours(found)[1]) == (475, pytest.approx(237 / 3 + 1), 0)
     assert found.before.gpu_hours == pytest.approx(237 * 8 / 3 + 8)
 
 
@@ -138,8 +143,8 @@ def test_more_gpus_do_not_shorten_a_wait_for_a_quota(what_if):
     past.store(job, seen=0.75)
     past.pairs(range(1, HOURS))
     found = what_if(add_gpus=4).answer
-    assert (found.quota_wait * found.jobs, found.before.waiting_hours) == pytest.approx((1800, 239 / 3))
-    assert (found.after.waiting_hours, found.unexplained) == (0, 1)
+    assert (found.quota_wait * found.jobs, hours(found)[0]) == pytest.approx((1800, 239 / 3))
+    assert (hours(found)[1], found.unexplained) == (0, 1)
 
 
 @pytest.mark.parametrize(("asked", "unfit", "pools"), [("", 0, 2), ("v100", 1, 1)])
@@ -160,7 +165,7 @@ def test_slices_are_scheduled_whole_and_reported_in_cards(what_if):
     past.node("gpu01", gpus=1, slots=7, model=model)
     past.pairs(gpus=7, gpu_model=model)
     found = what_if(add_gpus=7).answer
-    assert (found.before.waits.mean, found.after.waits.mean) == (600, 0)
+    assert (found.mean.before, found.mean.high) == (600, 0)
     assert (found.before.installed_gpu_hours, found.before.gpu_hours) == pytest.approx((240, 160))
 
 
@@ -173,7 +178,7 @@ def test_a_cluster_is_one_whichever_of_its_providers_stored_what(what_if):
     second.pairs()
     other.pairs(range(9))
     found = what_if(add_gpus=4, provider="rest").answer
-    assert (found.jobs, found.before.waits.mean, found.before.installed_gpu_hours) == (480, 600, 960)
+    assert (found.jobs, found.mean.before, found.before.installed_gpu_hours) == (480, 600, 960)
 
 
 def test_nodes_without_jobs_have_too_little_history(what_if):

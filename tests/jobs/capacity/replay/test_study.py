@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jobs.capacity.replay.results import DAY, Order, Policy, Scope, Verdict
+from jobs.capacity.replay.results import DAY, Order, Policy, Scope, Shift, Verdict
 from jobs.capacity.replay.scheduler import schedule
 from jobs.capacity.replay.study import study
 from tests.jobs.capacity.replay.arrays import fleet, workload
@@ -25,8 +25,8 @@ def test_the_answer_has_the_waits_and_the_use_of_both_fleets():
     result = studied(pairs(HOUR / 2, run=HOUR / 2), progress=shares.append)
     before, after = result.answer.before, result.answer.after
     assert (result.verdict, result.match.overlap, result.match.policy) == (Verdict.GOOD, 1, Policy())
-    assert (before.waits.mean, before.waits.p90, before.use_pct, before.gpu_hours) == (900, 1800, 50, 360)
-    assert (after.waits.mean, after.use_pct, after.gpu_hours) == (0, 25, 360)
+    assert (result.answer.mean, result.answer.p90) == (Shift(900, 0, 0), Shift(1800, 0, 0))
+    assert (before.use_pct, before.gpu_hours, after.use_pct, after.gpu_hours) == (50, 360, 25, 360)
     assert shares == sorted(shares) and shares[-1] == 1
 
 
@@ -39,13 +39,13 @@ def test_there_is_no_answer_if_the_replay_is_off_by_over_a_third_even_with_slack
 def test_the_right_mean_on_the_wrong_days_is_a_poor_match():
     busy = np.arange(720) // 24 % 2
     result = studied(pairs(3000 * (1 - busy), run=1 + 3000 * busy))
-    assert all(check.passed for check in result.match.checks)
+    assert not any(check.too_far for check in result.match.checks)
     assert (result.verdict, result.answer) == (Verdict.POOR, None)
 
 
 def test_a_bad_beginning_is_not_hidden_by_leaving_it_out_of_the_check():
     result = studied(pairs(np.where(np.arange(720) < 100, 40_000, 3000), run=3000))
-    assert [check.whole_period for check in result.match.checks if not check.passed] == [True]
+    assert [check.whole_period for check in result.match.checks if check.too_far] == [True]
     assert result.answer is None
 
 
@@ -70,7 +70,7 @@ def test_it_finds_the_policy_from_the_first_third_alone(policy):
 
 def test_a_fleet_on_which_nobody_waited_is_a_case_of_its_own():
     result = studied(pairs(20), gpus=2, changed=1)
-    assert (result.verdict, result.answer.after.waits.mean) == (Verdict.NO_WAITS, HOUR / 2)
+    assert (result.verdict, result.answer.mean.high) == (Verdict.NO_WAITS, HOUR / 2)
     assert studied(pairs(20)).verdict is Verdict.POOR
 
 
@@ -82,9 +82,9 @@ def test_it_needs_a_week_and_three_hundred_known_waits():
 
 
 def test_jobs_that_still_wait_at_the_end_are_counted_up_to_then():
-    after = studied(pairs(0, run=1.5 * HOUR), gpus=2, changed=1).answer.after
-    assert (after.still_waiting, after.use_pct) == (239, 100)
-    assert after.waits.mean > 3 * DAY
+    answer = studied(pairs(0, run=1.5 * HOUR), gpus=2, changed=1).answer
+    assert (answer.after.still_waiting, answer.after.use_pct) == (239, 100)
+    assert answer.mean.low > 3 * DAY
 
 
 def test_a_period_in_which_all_jobs_came_at_once_is_still_judged():
@@ -95,3 +95,26 @@ def test_a_period_in_which_all_jobs_came_at_once_is_still_judged():
 def test_it_tells_how_much_of_the_waiting_has_no_known_cause():
     jobs = replace(pairs(HOUR), quota_wait=np.where(np.arange(720) < 180, np.nan, 60))
     assert (studied(jobs).answer.unexplained, studied(jobs).answer.quota_wait) == (0.25, 45)
+
+
+@pytest.mark.parametrize("varied", [720, 100])
+def test_the_range_allows_that_unexplained_waiting_stays(monkeypatch, varied):
+    monkeypatch.setattr("jobs.capacity.replay.study.MOST_VARIED", varied)
+    mean = studied(pairs(4200, run=3000)).answer.mean
+    assert (mean.before, mean.low, round(mean.high)) == (1725, 0, 459)
+
+
+def test_a_range_that_is_too_wide_gives_no_answer():
+    """Only with slack is the smaller fleet overloaded."""
+    jobs = workload(np.arange(720) // 4 * 4 * HOUR, run=3400, real_wait=np.arange(720) // 2 % 2 * 3910)
+    result = studied(jobs, gpus=2, changed=1)
+    assert (result.match.verdict, result.verdict, result.answer) == (Verdict.GOOD, Verdict.UNCERTAIN, None)
+
+
+def test_a_wait_that_is_not_reproduced_gets_no_answer():
+    turn = np.arange(720) % 3
+    real_wait = np.array([400, 400, 9000])[turn]
+    jobs = workload(np.arange(720) // 3 * 3 * HOUR, run=np.array([0, 9000, 60])[turn], real_wait=real_wait)
+    result = studied(jobs)
+    assert (result.verdict, result.answer.median, result.answer.mean.before) == (Verdict.GOOD, None, 3300)
+    assert [check.reproduced for check in result.match.checks] == [True, False, True, True]
