@@ -25,7 +25,7 @@ PERIODIC_TASKS = {
     "dashboard.alerts.tasks.remind_of_lapsing_tokens": (60, 3600),
     "dashboard.people.tasks.link_later_owners": (20, 120),
     "dashboard.capacity.replay.tasks.replay": (15, 30),
-    "dashboard.digests.tasks.write": (20, 300),
+    "dashboard.digests.tasks.write": (5, 300),
     "fleet.tasks.finish_deletions": (300, 3600),
     "dashboard.tasks.prune": (600, 3600),
     "jobs.capacity.tasks.add_up_days": (45, 3600),
