@@ -24,7 +24,7 @@ def accounting_replies(people: int) -> dict[str, Record]:
     shares += [share(name, "root", departments, departments, "ASSOCIATION") for name in parents if name not in labs]
     shares += [share(name, parent, DEPARTMENT_SIZE, len(labs), "ASSOCIATION") for name, parent in labs.items()]
     shares += [share(user, lab, LAB_SIZE, people, "USER") for lab, user in members]
-    associations = [{"account": "root", **common}]
+    associations = [{"account": "root", **common}, {"account": "root", "user": "root", **common}]
     associations += [{"account": name, "parent_account": parent, **common} for name, parent in parents.items()]
     associations += [{"account": lab, "user": user, **common} for lab, user in members]
     accounts = [{"name": lab, "coordinators": [{"name": user}]} for lab, user in members[: len(labs)]]

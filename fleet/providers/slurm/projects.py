@@ -17,18 +17,18 @@ T = TypeVar("T")
 
 ROOT = "root"  # the whole cluster, and so no project
 _REFUSALS = (Cause.FORBIDDEN, Cause.NOT_OFFERED)
+_NO_TREE = (
+    "Slurm does not show the tree of accounts. With PrivateData=users, gpudeck's Slurm user needs AdminLevel=Operator."
+)
 
 
 def fetch_projects(cluster: Cluster, downloads: Downloads) -> ProjectListing:
     everywhere = read_associations(cluster, downloads)
     associations = of_this_cluster(cluster, everywhere, lambda: read_claims(cluster, downloads))
     parents = {item.account: item.parent_account or "" for item in associations if not item.user}
-    users = {item.user for item in associations if item.user}
-    # Under PrivateData=users, Slurm shows a user only their own associations. 22.05 adds the accounts above them.
-    if ROOT not in parents or (len(users) < 2 and ROOT not in users):
-        advice = "With PrivateData=users, gpudeck's Slurm user needs AdminLevel=Operator."
-        raise ProviderError(Cause.FORBIDDEN, f"Slurm does not show the tree of accounts. {advice}")
-    members = defaultdict(set)
+    if ROOT not in parents:
+        raise ProviderError(Cause.FORBIDDEN, _NO_TREE)
+    members: dict[str, set[str]] = defaultdict(set)
     for item in associations:
         if item.user:
             members[item.account].add(item.user)
@@ -37,12 +37,14 @@ def fetch_projects(cluster: Cluster, downloads: Downloads) -> ProjectListing:
     if not (notices or any(item.name == ROOT for item in found)):  # a coordinator is shown their own accounts
         notices.append("Coordinators could not be read for all accounts, which takes AdminLevel=Operator here.")
     accounts = {item.name: item for item in found if item.name != ROOT}
-    # Fair-share is the controller's, whose failure must not keep a removed coordinator in place.
-    shares = _shares(_unless(tuple(Cause), notices, "Fair-share", lambda: read_shares(cluster, downloads)), parents)
 
     def coordinators(name: str) -> set[str]:
         return {item.name for item in accounts[name].coordinators or ()} if name in accounts else set()
 
+    if _may_be_one_users_view(members, coordinators):
+        raise ProviderError(Cause.FORBIDDEN, _NO_TREE)
+    # Fair-share is the controller's, whose failure must not keep a removed coordinator in place.
+    shares = _shares(_unless(tuple(Cause), notices, "Fair-share", lambda: read_shares(cluster, downloads)), parents)
     reports = [
         ProjectReport(
             name=name,
@@ -58,6 +60,17 @@ def fetch_projects(cluster: Cluster, downloads: Downloads) -> ProjectListing:
         if name != ROOT
     ]
     return ProjectListing(projects=reports, notices=notices)
+
+
+def _may_be_one_users_view(members: Mapping[str, set[str]], coordinators: Callable[[str], set[str]]) -> bool:
+    """Under PrivateData=users, a user sees their own associations and those of the accounts that they coordinate.
+
+    22.05 adds the accounts above them, up to root, so that the part looks like a whole tree.
+    """
+    if ROOT in members.get(ROOT, ()):
+        return False
+    shown_to = [coordinators(name) | (users if len(users) == 1 else set()) for name, users in members.items()]
+    return not shown_to or bool(set.intersection(*shown_to))
 
 
 def _unless(causes: Sequence[Cause], notices: list[str], what: str, read: Callable[[], list[T]]) -> list[T]:

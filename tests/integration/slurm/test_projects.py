@@ -6,7 +6,7 @@ from django.utils import timezone
 from fleet.actions import engine
 from fleet.models import Feed, ProjectSource
 from fleet.projects import project_tree
-from tests.support.lab import SUITES, become
+from tests.support.lab import SUITES, become, empty_lab
 from tests.support.past_lab import past_lab
 from tests.support.tools import wait_for
 
@@ -124,6 +124,21 @@ def test_a_coordinator_of_root_leads_every_account_as_in_slurm(each_lab, add_pro
         sacctmgr(lab, "delete account later")
     for provider in providers:
         assert project_tree().coordinated_by(provider.pk, ["bob"]) == {"vision", "nlp", "ops", "later"}
+
+
+def test_a_coordinators_part_of_a_private_tree_is_not_taken_for_all_of_it(add_provider, poll):
+    with empty_lab() as lab:
+        sacctmgr(lab, "add coordinator account=vision names=carol")
+        with (lab.folder / "state" / "slurmdbd.conf").open("a") as conf:
+            conf.write("PrivateData=users\n")
+        sacctmgr(lab, "reconfigure")
+        as_carol = [*become("carol"), "sacctmgr", "-nP", "show", "associations", "format=Account,User"]
+        wait_for(lambda: "nlp|bob" not in lab.run(*as_carol), "the accounting to keep users private")
+        add_provider(lab.commands | {"command_prefix": [*lab.prefix, *become("carol")]}, "coordinator")
+        add_provider(lab.rest, "operator")
+        poll("projects")
+    feeds = Feed.objects.filter(name="projects")
+    assert {feed.provider.name: feed.status for feed in feeds} == {"coordinator": "not offered", "operator": "current"}
 
 
 @pytest.mark.parametrize("suite", SUITES)

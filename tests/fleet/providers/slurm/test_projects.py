@@ -83,6 +83,14 @@ def test_private_users_or_no_accounting_are_no_fault_of_the_provider(slurm, read
     assert (feed().status, api.items("providers")[0]["stale"]) == ("not offered", False)
 
 
+def test_the_part_of_the_tree_that_a_coordinator_is_shown_is_not_taken_for_all_of_it(slurm, read):
+    slurm.associations.remove(association("root", "root"))
+    slurm.associations += [association("vision", "root"), association("nlp", parent="root"), association("nlp", "bob")]
+    assert (read("members"), feed().status) == ({}, "not offered")
+    slurm.associations.append(association("nlp", "zed"))  # whom bob could not see, on a site that has deleted root
+    assert read("members")["nlp"] == ["bob", "zed"]
+
+
 def test_coordinators_outlast_a_failure_of_accounting_but_not_one_of_fair_share(slurm, read):
     before = read("coordinators")
     slurm.accounts, slurm.overrides = (
