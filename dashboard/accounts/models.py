@@ -118,11 +118,19 @@ class User(AbstractUser):
             options["update_fields"] = {*options["update_fields"], "is_staff", "is_superuser"}
         if self.pk and not self.is_active:
             self._revoke_access()
-        if "is_active" in (options.get("update_fields") or ()):
+        elif self._outdates_invitation():  # for good, even if the change is undone or a backup restored
+            self.end_sessions()
+        if {"is_active", "email", "uses_sso"} & set(options.get("update_fields") or ()):
             options["update_fields"] = {*options["update_fields"], "session_epoch"}
         super().save(**options)
         if not self.is_active and self.leads.all().delete()[0]:
             rights_changed()
+
+    def _outdates_invitation(self) -> bool:
+        if not self.pk or self.has_usable_password():
+            return False
+        invited = User.objects.filter(pk=self.pk, invitation__isnull=False, sso_subject=None)
+        return invited.exclude(email=self.email, uses_sso=self.uses_sso).exists()
 
     def _revoke_access(self) -> None:
         """For good: activating them again brings none of it back."""

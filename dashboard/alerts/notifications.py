@@ -347,11 +347,11 @@ def _transmit(batch: Sequence[Delivery]) -> int:
 
 def _mail_person(user: User, batch: Sequence[Delivery]) -> int:
     topic, endings, stop_url = batch[0].topic, [], ""
+    if not user.can_sign_in and any(delivery.path for delivery in batch):
+        endings.append(NO_PASSWORD)
     if topic in secret_links:
         for delivery in batch:
-            delivery.path = secret_links[topic](delivery)
-    elif not user.can_sign_in and any(delivery.path for delivery in batch):
-        endings.append(NO_PASSWORD)
+            delivery.path = delivery.path or secret_links[topic](delivery)
     if topic in _stop_links:
         stop_url = site_address() + _stop_links[topic](user)
         endings.append(f"Stop these mails: {stop_url}")

@@ -8,5 +8,5 @@ secret_links: dict[str, Callable[[Delivery], str]] = {}
 
 
 def register_secret_link(topic: str, path_for: Callable[[Delivery], str]) -> None:
-    """`path_for` may raise NotDelivered."""
+    """For a person's messages that have no path of their own. `path_for` may raise NotDelivered."""
     secret_links[topic] = path_for

@@ -20,8 +20,16 @@ from dashboard.alerts.models import TOPIC, Delivery, DeliveryState, format_time
 from dashboard.alerts.notifications import Anonymous, Message, job_noun, job_title, why_unreachable
 from dashboard.links import link
 from dashboard.reclaim.idleness import Idleness, find_idle
-from dashboard.reclaim.keep_links import keep_link
-from dashboard.reclaim.models import CASES_TOPIC, Case, Mode, Policy, active_exemptions, policy_for, why_exempt
+from dashboard.reclaim.models import (
+    CASES_TOPIC,
+    WARNING_TOPIC,
+    Case,
+    Mode,
+    Policy,
+    active_exemptions,
+    policy_for,
+    why_exempt,
+)
 from fleet.actions.engine import WATCH_FOR
 from fleet.actions.request import offers, request_action, withdraw_action
 from fleet.actions.targets import Refusal
@@ -364,14 +372,14 @@ def _warning_message(case: Case, policy: Policy, owner: User, stop_at: datetime,
     press = "press" if owner.as_actor().can_act else "ask an operator to press"
     where, path, label = "on its page", _page(case), "Its page"
     if owner.as_actor().can_act and (owner.awaits_first_sign_in or not owner.can_sign_in):
-        where, path, label = "at the link below", keep_link(case, owner), "No sign-in is needed"
+        where, path, label = "at the link below", "", "No sign-in is needed"  # see `keep_links.link_in_mail`
     subject = f"{'Last warning' if last else 'Warning'}: {job_title(case.job)} is idle and will be stopped"
     body = (
         f"It holds {counted(case.gpus, 'GPU')} on {case.job.provider.name}, idle since {format_time(case.idle_since)}. "
         f"If that goes on, it will be stopped at {format_time(stop_at)} or soon after.\n"
         f'If you still need it, {press} "Still need it" {where}, which keeps it for {duration(policy.snooze)}.'
     )
-    return Message("reclaim", subject, body, path, label)
+    return Message(WARNING_TOPIC, subject, body, path, label)
 
 
 def _stopped_message(case: Case) -> Message:

@@ -3,9 +3,11 @@
 It does that one thing, for the person who was warned, and only while that warning's case is open.
 """
 
+from django.db.models import Q
 from django.utils.crypto import constant_time_compare, salted_hmac
 
 from dashboard.accounts.models import User
+from dashboard.alerts.models import Delivery
 from dashboard.links import link
 from dashboard.pagination import whole_number
 from dashboard.reclaim.models import Case
@@ -16,8 +18,10 @@ def _secret(case: Case, owner: User) -> str:
     return f"{case.pk}-{salted_hmac('reclaim', repr(state), algorithm='sha256').hexdigest()[:40]}"
 
 
-def keep_link(case: Case, owner: User) -> str:
-    return link("keep_by_link", _secret(case, owner))
+def link_in_mail(delivery: Delivery) -> str:
+    """Empty for a warning that a newer one has replaced."""
+    case = Case.objects.filter(Q(first_warning=delivery) | Q(second_warning=delivery)).first()
+    return link("keep_by_link", _secret(case, delivery.user)) if case and delivery.user else ""
 
 
 def warned(secret: str) -> tuple[Case, User] | None:

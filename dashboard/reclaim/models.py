@@ -20,6 +20,7 @@ from fleet.providers.utils.text import duration
 from jobs.models import Attempt, Job
 
 CASES_TOPIC = "reclaim cases"
+WARNING_TOPIC = "reclaim"  # of its mails
 
 MINUTE, HOUR = 60, 3600
 

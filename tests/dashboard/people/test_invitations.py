@@ -75,8 +75,13 @@ def save(user, **values):
         lambda campus, user, clock: (save(user, is_active=False), save(user, is_active=True)),
         lambda campus, user, clock: save(user, uses_sso=True),
         lambda campus, user, clock: user.delete(),
+        lambda campus, user, clock: (save(user, email="right@example.org"), save(user, email="dana@example.org")),
+        lambda campus, user, clock: (save(user, uses_sso=True), save(user, uses_sso=False)),
     ],
-    ids=["expired", "replaced", "withdrawn", "new address", "deactivated", "single sign-on", "deleted"],
+    ids=[
+        *("expired", "replaced", "withdrawn", "new address", "deactivated", "single sign-on", "deleted"),
+        *("address and back", "single sign-on and back"),
+    ],
 )
 def test_what_ends_a_link(campus, invited, mail, clock, end):
     send_due()
@@ -177,6 +182,7 @@ def warned(make_site, mail, api_of):
 def test_someone_with_no_password_keeps_their_job_by_the_warnings_link(warned):
     (site, link), browser = warned, Client()
     assert "Do you still need this job?" in words(browser.get(link)) and not Exemption.objects.exists()
+    assert link.split("/")[-2] not in repr([list(model.objects.values()) for model in (Delivery, Case, AuditEntry)])
     assert browser.post(link.replace("-", "-0")).status_code == 404
     assert "Your job is kept" in words(browser.post(link))
     assert AuditEntry.objects.values_list("actor", "verb", "source").latest("pk") == ("d.smith", "keep", "mail")
@@ -188,6 +194,7 @@ def test_someone_with_no_password_keeps_their_job_by_the_warnings_link(warned):
 def test_the_job_of_someone_who_never_signed_in_is_stopped_after_two_warnings(warned, mail):
     warned[0].until_stop_is_requested()
     assert [subject.partition(":")[0] for subject in mail.subjects("dana")] == ["Warning", "Last warning"]
+    assert {link_in(message) for message in mail.messages if message["To"] == "dana@example.org"} == {warned[1]}
 
 
 @pytest.mark.parametrize(

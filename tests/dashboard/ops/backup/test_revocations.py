@@ -12,6 +12,8 @@ from dashboard.alerts.models import Destination
 from dashboard.ops.backup import save as saving
 from dashboard.ops.backup.restore import restore
 from dashboard.ops.backup.save import save
+from dashboard.people import invitations
+from dashboard.people.models import AddressPattern
 from dashboard.wall.models import Display
 from fleet import encryption
 from fleet.models import AuditEntry, Identity
@@ -185,3 +187,21 @@ def test_a_removed_lead_stays_removed(home, provider, person, tmp_path):
         assert len(restore(tmp_path / "backup", force=True).revoked) == 4
         leads = {user.username for user in User.objects.all() if user.as_actor().reach}
         assert leads == {f"kept-{way}" for way in WAYS}
+
+
+@pytest.mark.usefixtures("no_rebuild")
+@pytest.mark.both_databases
+def test_only_the_invitations_that_were_still_open_work(home, provider, tmp_path):
+    people = {name: User.objects.create_user(name) for name in ("open", "used", "withdrawn", "replaced", "readdressed")}
+    invitations.invite(list(people.values()))
+    links = {item.user.username: invitations.link_to_pass_on(item) for item in invitations.unanswered()}
+    AddressPattern.objects.create(provider=provider, pattern="{name}@uni.example")
+    save(tmp_path / "backup")
+    Client().post(links["used"], dict.fromkeys(("new_password1", "new_password2"), NEW_PASSWORD))
+    invitations.withdraw(people["withdrawn"])
+    invitations.invite([people["replaced"]])
+    change(people["readdressed"], email="right@uni.example")
+    AddressPattern.objects.all().delete()
+    restore(tmp_path / "backup", force=True)
+    assert [name for name, link in links.items() if opens(link)] == ["open"]
+    assert signs_in("used", NEW_PASSWORD) and AddressPattern.objects.get().pattern == "{name}@uni.example"
