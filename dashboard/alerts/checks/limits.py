@@ -74,7 +74,8 @@ class _Members:
         ids = {pk for above in line for pk in above.named_leads | above.group_leads}
         sources = (source for above in line for source in above.sources)
         ids.update(self.people((source.provider_id, name) for source in sources for name in source.coordinators))
-        return [pk for pk in ids if pk in users and users[pk].as_actor().leadership(project) is Leadership.WHOLE]
+        admitted = (users[pk] for pk in ids if pk in users and not users[pk].sso_refused)
+        return [user.pk for user in admitted if user.as_actor().leadership(project) is Leadership.WHOLE]
 
 
 def _will_notify(severity: Severity, alert: Alert | None) -> bool:

@@ -198,6 +198,14 @@ def test_a_coordinator_of_all_of_a_project_is_told_of_its_budget(lena):
     assert told_of_budgets() == {"lena": 1}
 
 
+def test_a_lead_whom_single_sign_on_has_turned_away_is_not_told_of_a_budget(lena):
+    make_lead(lena, "secret")
+    lena.uses_sso = lena.sso_refused = True
+    lena.save()
+    Budget.objects.create(project="secret", gpu_hours=1, **IN_MARCH)
+    assert told_of_budgets() == {}
+
+
 @pytest.mark.both_databases
 def test_closing_freezes_projects_and_cost_centres_and_changing_them_adjusts_nothing(admin, browse):
     def read():
