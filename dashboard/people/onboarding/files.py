@@ -5,7 +5,6 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import islice
 
 from django.http import StreamingHttpResponse
 from django.utils.http import content_disposition_header
@@ -22,8 +21,9 @@ from jobs.usage.people import Name
 MAX_BYTES, MAX_LINES = 1_000_000, 20_000
 TOO_LARGE = "A file may hold 1 MB and 20,000 lines at most. Split it."
 SAVE_AGAIN = "Save it as “CSV UTF-8”, and try again."
-DELIMITERS = ",;\t|"
-HEADER_WITHIN = 20  # lines, since a title may come first
+NO_HEADER = "The file has no header with a column “username”. Its first line can be: username,email"
+DELIMITERS = "\t;|,"  # the comma comes last, since a file with another delimiter leaves it unquoted in a title
+HEADER_WITHIN, MAX_HEADER = 20, 2000  # lines, and characters
 HOURS = "gpu_hours"
 
 _AGAINST_FORMULAS = re.compile(r"^'(?=[=+@-])")  # which our own file has before such a name
@@ -57,13 +57,15 @@ def read(text: str, providers: Sequence[Provider], usual: Provider | None) -> Ro
     lines = io.StringIO(text, newline=None).readlines()
     if len(text) > MAX_BYTES or len(lines) > MAX_LINES:
         raise Invalid(TOO_LARGE)
-    start, delimiter, header = _find_header(lines)
+    start = _header_place(lines)
+    rows = _rows(lines, start, delimiter := _delimiter(lines[start]))
+    _, header = next(rows)
     columns = _columns(header, start + 1)
     usual = usual or (providers[0] if len(providers) == 1 else None)
     if usual is None and "provider" not in columns:
         raise Invalid("The file has no column “provider”. Add one, or choose the provider whose user names it holds.")
     entries = []
-    for line, cells in _rows(lines, start + 1, delimiter):
+    for line, cells in rows:
         if any(cells) and cells != header:
             given = {column: cell for column, cell in zip(columns, cells, strict=False) if column}
             entries.append(entry := _entry(line, given, providers, usual))
@@ -86,24 +88,25 @@ def _tidy(cells: list[str]) -> list[str]:
     return [cell.strip().strip("\ufeff\u200b") for cell in cells]
 
 
-def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """The line and the delimiter that give the most columns that we know."""
-    best, found = 0, None
-    for place, line in enumerate(islice(lines, HEADER_WITHIN)):
-        for delimiter in DELIMITERS:
-            cells = _tidy(
-                next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))
-            )
-            known = set(map(_column, cells)) - {""}
-            if known & {"username", "name"} and len(known) > best:
-                best, found = len(known), (place, delimiter, cells)
-    if found is None:
-        raise Invalid("The file has no header with a column “username”. Its first line can be: username,email")
-    return found
+def _header_place(lines: list[str]) -> int:
+    """The line that names the most columns that we know, since a title may come first."""
+    named = [set(map(_column, re.split(f"[{DELIMITERS}]", line))) - {""} for line in lines[:HEADER_WITHIN]]
+    headers = [place for place, columns in enumerate(named) if columns & {"username", "name"}]
+    if not headers:
+        raise Invalid(NO_HEADER)
+    return max(headers, key=lambda place: len(named[place]))
+
+
+def _delimiter(header: str) -> str:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(DELIMITERS)
+    return sniffer.sniff(header.rstrip()[:MAX_HEADER] + ",", DELIMITERS).delimiter  # a lone column has none of its own
 
 
 def _columns(header: list[str], line: int) -> list[str]:
     columns = list(map(_column, header))
+    if not {"username", "name"} & set(columns):
+        raise Invalid(NO_HEADER)
     for column in filter(None, columns):
         if columns.count(column) > 1:
             titles = " and ".join(f"“{clean(title, 40)}”" for title in header if _column(title) == column)

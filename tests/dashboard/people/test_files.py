@@ -57,6 +57,20 @@ def test_an_unreadable_file_is_refused_with_its_cause(data, why):
         read(data)
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        "username\nalice\n",
+        '"user name"\n"alice"\n',
+        "Room, floor;Login;Hours, in all\n1, top;alice;2,5\n",
+        '"Room; floor",login\n"1; top",alice\n',
+        "Owner's 'room'\tlogin\n1\talice\n",
+    ],
+)
+def test_punctuation_in_a_title_is_no_delimiter_and_one_column_needs_none(data):
+    assert [(it.name, it.fault) for it in read(data).entries] == [("alice", "")]
+
+
 def test_lines_are_those_of_the_file():
     entries = read('Title\nusername,name\n\nalice,"two\nlines"\nbob,Bob,Builder\n').entries
     assert [(it.line, it.fault[:24]) for it in entries] == [(4, ""), (6, "It has more cells than t")]
