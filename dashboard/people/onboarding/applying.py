@@ -8,8 +8,9 @@ from dashboard.accounts.linking import owners_at
 from dashboard.accounts.models import User
 from dashboard.people import invitations
 from dashboard.people.models import AddressPattern
+from dashboard.people.onboarding import plans
 from dashboard.people.onboarding.plans import BAD, CHANGE, Options, Plan, Row, plan
-from dashboard.people.onboarding.rosters import Roster, of_provider
+from dashboard.people.onboarding.rosters import Roster, of_provider, pattern_of
 from fleet import audit
 from fleet.actions.targets import Invalid, Refusal
 from fleet.db import CHUNK
@@ -36,18 +37,22 @@ def apply(roster: Roster, options: Options, fingerprint: str) -> Plan:
                 raise Invalid(f"Nothing was done. {named}{more}")
             if fresh.changes_anything and fresh.fingerprint != fingerprint:
                 raise Outdated
-            if fresh.stores_pattern and roster.pattern:
-                _store_pattern(roster.pattern)
+            if roster.pattern and fresh.changes_anything:
+                _store_pattern(roster.pattern, fresh)
             _store(fresh.by_outcome[CHANGE])
     except IntegrityError:  # another admin was quicker
         raise Outdated from None
     return fresh
 
 
-def _store_pattern(pattern: AddressPattern) -> None:
-    pattern.considered = sorted(owners_at(pattern.provider)) if pattern.automatic else []
-    with audit.changing("address_pattern", pattern, AddressPattern.described):
-        pattern.save()
+def _store_pattern(pattern: AddressPattern, done: Plan) -> None:
+    """Members who have an account by now count as tried, or their first job would undo an admin's unlinking."""
+    if pattern.automatic:
+        linked = (row.entry.name for row in done.rows if row.account)
+        pattern.considered = sorted({*pattern_of(pattern.provider).considered, *owners_at(pattern.provider), *linked})
+    if pattern.automatic or done.stores_pattern:
+        with audit.changing("address_pattern", pattern, AddressPattern.described):
+            pattern.save()
 
 
 def _store(rows: list[Row]) -> None:
@@ -84,7 +89,8 @@ def link_later_owners() -> None:
             continue
         with suppress(IntegrityError), transaction.atomic(), audit.acting_as(AUTOMATIC):  # or else at the next turn
             if pattern := automatic.select_for_update(of=["self"]).filter(pk=known.pk).first():
-                rows = plan(of_provider(pattern, new - set(pattern.considered)), Options()).by_outcome[CHANGE]
-                pattern.considered = sorted(new.union(pattern.considered))
+                names = sorted(new - set(pattern.considered))[: plans.MAX_CHANGES]
+                rows = plan(of_provider(pattern, names), Options()).by_outcome[CHANGE]
+                pattern.considered = sorted([*pattern.considered, *names])
                 pattern.save(update_fields=["considered"])
                 _store([row for row in rows if row.links and not row.sets_address])

@@ -20,7 +20,7 @@ from fleet.models import Identity, Provider
 from fleet.permissions import Role
 from fleet.projects import project_tree
 from fleet.providers.utils.text import clean, counted
-from jobs.usage.people import Name
+from jobs.usage.people import Name, everyone
 
 MAX_CHANGES = 2000  # rows, all of which are stored in one transaction
 MAX_PERSONAL_NAME = 150
@@ -137,7 +137,10 @@ def _facts(account: User) -> tuple[object, ...]:
 
 def plan(roster: Roster, options: Options) -> Plan:
     planner = _Planner(options, from_file=roster.pattern is None)
-    rows = [planner.row(entry) for entry in roster.entries]
+    # The site's own user names come first, so that no namesake's row takes one by standing higher in a file.
+    in_turn = sorted(enumerate(roster.entries), key=lambda pair: pair[1].provider not in planner.site_wide)
+    decided = {place: planner.row(entry) for place, entry in in_turn}
+    rows = [decided[place] for place in sorted(decided)]
     for row in rows:
         planner.add_side_effects(row)
     return Plan(roster, rows)
@@ -152,7 +155,7 @@ class _Planner:
 
     def __init__(self, options: Options, *, from_file: bool) -> None:
         self.options, self.from_file, self.tree = options, from_file, project_tree()
-        self.providers = Provider.objects.defer("facts").in_bulk()
+        self.providers, self.people = Provider.objects.defer("facts").in_bulk(), everyone()
         self.site_wide = [item for item in self.providers.values() if item.settings.get("same_usernames")]
         users = User.objects.in_bulk()
         self.accounts = {user.username: user for user in users.values()}
@@ -237,6 +240,8 @@ class _Planner:
             raise _Unfit("Single sign-on knows people by their e-mail address, and this name has none.")
         alike = self.alike.get(folded(wanted))
         if not alike:
+            if not (entry.account or by_address or self.options.namesakes):
+                self._check_no_namesake(provider, wanted)
             return _new_account(wanted, entry)
         account = _active(self.accounts.get(wanted, alike[0]))
         same_address = entry.email and entry.email.casefold() == account.email.casefold()
@@ -247,6 +252,21 @@ class _Planner:
                 f"If it is, {how}, or choose to link namesakes."
             )
         return account
+
+    def _site_wide_with(self, name: str) -> list[Provider]:
+        """The providers at which an account of this name would own jobs without a link."""
+        return [it for it in self.site_wide if (it.pk, name) not in self.links and name in self._spellings(it, name)]
+
+    def _check_no_namesake(self, provider: Provider, name: str) -> None:
+        if provider in self.site_wide:
+            return
+        person = self.people.by_name.get((provider.pk, name))
+        for other in self._site_wide_with(name):
+            if not (person and (other.pk, name) in person.counted):
+                raise _Unfit(
+                    f"An account of this name would also own the jobs of {name} on {other}, who may be someone else. "
+                    f"Import the users of {other} first, name another account, or choose to link namesakes."
+                )
 
     def _compare(self, row: Row, account: User) -> None:
         entry = row.entry
@@ -292,12 +312,10 @@ class _Planner:
             return
         gained = [(provider, row.entry.name)]
         one_person = provider in self.site_wide and account.username == row.entry.name  # already, on their page too
-        for other in self.site_wide if row.creates else ():
-            name = account.username
-            if (other.pk, name) not in self.links and name in self._spellings(other, name):
-                gained.append((other, name))
-                if not one_person:
-                    row.notes.append(f"They also get the jobs of {name} on {other}, which has the site's user names.")
+        for other in self._site_wide_with(account.username) if row.creates else ():
+            gained.append((other, account.username))
+            if not one_person:
+                row.notes.append(f"They also get the jobs of {account} on {other}, which has the site's user names.")
         row.leads = sorted({project for at, name in gained for project in self.tree.coordinated_by(at.pk, [name])})
         if row.leads:
             row.notes.insert(0, lead_notice(row.leads))

@@ -13,7 +13,7 @@ from dashboard.accounts.sso import NotAdmitted, admit
 from dashboard.people.models import AddressPattern, Invitation
 from dashboard.people.onboarding import applying, plans
 from dashboard.people.tasks import link_later_owners
-from fleet.models import AuditEntry, ChangeCounter, Identity
+from fleet.models import AuditEntry, ChangeCounter, Identity, Provider
 from jobs.usage.people import everyone
 from tests.dashboard.people.campus import addresses, links, ran
 from tests.support.projects import list_project
@@ -143,11 +143,42 @@ def test_the_preview_names_who_becomes_a_lead_and_what_else_an_account_gets(camp
     campus.run("carol")
     list_project(campus.hpc, "vision", coordinators=["carol"])
     list_project(campus.hpc, "video", parent="vision")
-    text = words(campus.admin.post(PAGE, {"source": "provider", "provider-provider": "hpc"}))
+    asked = {"source": "provider", "provider-provider": "hpc", "provider-namesakes": "on"}
+    text = words(campus.admin.post(PAGE, asked))
     assert "1 person becomes a lead" in text and "they lead video, vision" in text
     assert "also get the jobs of carol on site" in text
-    campus.apply(provider="hpc")
+    campus.apply(provider="hpc", namesakes=True)
     assert User.objects.get(username="carol").as_actor().projects_at(campus.hpc) == {"vision", "video"}
+
+
+@pytest.fixture
+def two_carols(campus, add_script):
+    """One coordinates an account where user names are the site's own, and the other has a job on hpc."""
+    campus.run("alice")
+    campus.apply(**BY_PATTERN, automatic=True)
+    add_script("site")
+    campus.run("carol")
+    list_project(Provider.objects.get(name="site"), "vision", coordinators=["carol"])
+
+
+@pytest.mark.usefixtures("two_carols")
+def test_a_pattern_gives_nobody_the_site_name_of_a_namesake(campus):
+    link_later_owners()
+    assert list(addresses()) == ["alice"]
+    outcome, why = notes(campus.preview(provider="hpc"))["carol"]
+    assert outcome == "left out" and "would also own the jobs of carol on site" in why
+
+
+@pytest.mark.usefixtures("two_carols")
+@pytest.mark.parametrize("order", [1, -1])
+def test_in_a_file_the_address_tells_a_namesake_from_the_sites_user_in_either_order(campus, order):
+    def file(address):
+        return HEADER + "\n".join([f"hpc,carol,{address}", "site,carol,carol@uni.example"][::order])
+
+    rows = campus.preview(csv=file("guest@elsewhere.example"))["rows"]
+    assert [(row["provider"], row["outcome"]) for row in rows] == [("hpc", "bad"), ("site", "change")][::order]
+    campus.apply(csv=file("carol@uni.example"))
+    assert links()["carol on hpc"] == "carol" and User.objects.get(username="carol").as_actor().reach
 
 
 @pytest.mark.parametrize(
@@ -249,6 +280,26 @@ def test_later_owners_get_accounts_and_an_admins_choices_stand(campus, person, d
     counters = ChangeCounter.current()
     link_later_owners()
     assert list(links().values()) == ["early"] and ChangeCounter.current() == counters
+
+
+def test_a_member_whom_an_admin_has_unlinked_stays_so_after_their_first_job(campus):
+    for members in (["bob"], ["bob", "cy"]):  # the second import leaves the pattern as it is
+        list_project(campus.hpc, "vision", members=members)
+        campus.apply(**BY_PATTERN, automatic=True)
+    Identity.objects.all().delete()
+    campus.run("bob", "cy")
+    link_later_owners()
+    assert links() == {}
+
+
+def test_later_owners_past_the_limit_wait_for_the_next_turn(campus, monkeypatch):
+    campus.run("alice")
+    campus.apply(**BY_PATTERN, automatic=True)
+    monkeypatch.setattr(plans, "MAX_CHANGES", 2)
+    campus.run("b", "c", "d")
+    for accounts in (3, 4):
+        link_later_owners()
+        assert len(addresses()) == accounts
 
 
 def test_a_first_single_sign_on_joins_the_prepared_account_once(campus, sso):
