@@ -1,8 +1,9 @@
 """The pages. They are apart from the API, so that a worker can make links without loading its libraries (18 MB)."""
 
-from django.urls import include, path
+from django.urls import include, path, register_converter
 
 from dashboard.demo.views import outbox
+from dashboard.path_names import NameConverter
 from dashboard.provider_deletion import delete_page
 from dashboard.search import search
 from dashboard.site_settings.views import general
@@ -25,6 +26,8 @@ from dashboard.views import (
     sweep_rerun,
     usage,
 )
+
+register_converter(NameConverter, "name")
 
 urlpatterns = [
     path("", overview.overview, name="overview"),

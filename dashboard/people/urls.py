@@ -14,7 +14,7 @@ _FOR_ADMINS = [
 ]
 urlpatterns = [
     path("people/", views.owner_list, name="owners"),
-    path("people/<path:key>/", views.person_page, name="person_page"),  # a key can be any text, so nothing else is here
+    path("people/<name:key>/", views.person_page, name="person_page"),  # a key can be any text, so nothing else is here
     path("accounts/people/", include(_FOR_ADMINS)),
     path("accounts/invitation/<str:secret>/", invitation_views.accept, name="accept_invitation"),
 ]

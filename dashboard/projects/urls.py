@@ -4,7 +4,7 @@ from dashboard.projects import settings_views, views
 
 urlpatterns = [
     path("projects/", views.project_list, name="projects"),
-    path("projects/<path:name>/", views.project_page, name="project"),
+    path("projects/<name:name>/", views.project_page, name="project"),
     path("project-settings/", settings_views.edit_project, name="edit_project"),
     path("project-settings/add/", settings_views.add_project, name="add_project"),
     path("project-settings/join/", settings_views.join_projects, name="join_projects"),

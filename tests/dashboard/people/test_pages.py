@@ -1,7 +1,7 @@
 """The list of people and a person's page, for each kind of reader."""
 
 import re
-from urllib.parse import quote
+from urllib.parse import quote, urljoin
 
 import pytest
 from django.db import connection
@@ -122,14 +122,20 @@ def test_under_privacy_a_lead_sees_only_the_work_in_their_projects(lab, person, 
     assert [client.get(f"/people/{key}/").status_code for key in ("bob (hpc)", "cy (cloud)")] == [404, 404]
 
 
-@pytest.mark.parametrize("name", ["a/b", "import", "DOM\\eve", "<b>李 ?#%2F", "(others)"])
+@pytest.mark.parametrize("name", ["a/b", "import", "DOM\\eve", "<b>李 ?#%2F", "(others)", ".", "..", "~..", "../a"])
 def test_any_name_has_a_page(campus, name):
     campus.run(ran(name, 3))
     (item,) = campus.api.items("people?unlinked=true")
     address = re.search(r'<td class="name"><a href="([^"?]+)', campus.admin.get("/people/").text)[1]
-    page = campus.admin.get(address.replace("&#x27;", "'"))
+    page = campus.admin.get(urljoin("/people/", address.replace("&#x27;", "'")))
     assert page.context["total"].gpu_hours == 3 and "<b>李" not in page.text
     assert campus.api.get(f"people/{quote(item['key'])}")["gpu_hours"] == 3
+
+
+def test_a_project_named_with_dots_has_a_link_that_a_browser_keeps(campus):
+    campus.run(ran("dana", project="../jobs"))
+    address = re.search(r'<td class="name"><a href="(/projects/[^"]+)', campus.admin.get("/people/dana/").text)[1]
+    assert campus.admin.get(urljoin("/people/", address)).context["project"].name == "../jobs"
 
 
 def test_the_queries_do_not_grow_with_the_people(lab):
