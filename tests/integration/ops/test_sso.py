@@ -53,7 +53,7 @@ def enter(tab, site, login, path="/accounts/", **claims):
     tab.wait_for_url(f"{site.url}/**")
 
 
-def test_groups_decide_at_every_sign_in(site, page):
+def test_groups_decide_at_every_sign_in(site, page, slurm):
     # As through a proxy that does not pass the host's name on.
     sent_to = httpx.get(f"{site.direct}/accounts/sso/", timeout=60).headers["Location"]
     assert httpx.URL(sent_to).params["redirect_uri"] == f"{site.url}/accounts/sso/callback/"
@@ -92,6 +92,17 @@ def test_groups_decide_at_every_sign_in(site, page):
     expect(page.get_by_role("heading", level=1)).to_have_text("Sign in")
     assert token_status() == 401
     assert leads() == []
+
+    site.apply(hpc=slurm.settings())
+    accounts = f"{site.direct}/api/v1/accounts"
+    with httpx.Client(headers=root, timeout=60) as admin:
+        people = {"csv": "username,email,gpudeck_account\nds17,dana@example.org,dana", "invite": True}
+        preview = admin.post(f"{accounts}/import/preview", json=people).json()
+        admin.post(f"{accounts}/import", json=people | {"fingerprint": preview["fingerprint"]})
+        assert [item["account"] for item in admin.get(f"{accounts}/invitations").json()["items"]] == ["dana"]
+        enter(page, site, "u-3", preferred_username="dana", groups=["students"])
+        expect(main).to_contain_text("ds17")
+        assert admin.get(f"{accounts}/invitations").json()["items"] == []
 
     enter(page, site, "u-2", preferred_username="root", groups=["staff"])
     expect(page.get_by_role("alert")).to_contain_text("There is another account named root")
