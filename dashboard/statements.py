@@ -109,10 +109,12 @@ def item_fields(month: date, item: Item) -> Fields:
     return fields | times | rounded | {"adjusts": _adjusts(month, item)}
 
 
-def placed(rows: Iterable[Fields], lines: Iterable[StatementLine]) -> Iterator[Fields]:
+def placed(month: date, rows: Iterable[Fields], lines: Iterable[StatementLine]) -> Iterator[Fields]:
     """Gives the rows of jobs the project and the cost centre of their lines."""
-    places = {line.project.casefold(): {name: getattr(line, name) for name in _PLACE} for line in lines}
-    return (row | places.get(row["project"].casefold(), dict.fromkeys(_PLACE, "")) for row in rows)
+    places = {
+        (it.project.casefold(), _adjusts(month, it)): {name: getattr(it, name) for name in _PLACE} for it in lines
+    }
+    return (row | places.get((row["project"].casefold(), row["adjusts"]), dict.fromkeys(_PLACE, "")) for row in rows)
 
 
 def _adjusts(month: date, row: Item | StatementLine) -> str | None:
@@ -126,7 +128,7 @@ def csv_response(actor: Actor, month: date, subject: Subject, *, jobs: bool) -> 
         zone = ZoneInfo(statement.time_zone if statement else settings.TIME_ZONE)
         at_rest = month_after(month) <= timezone.localdate()  # or live jobs would have grown since the lines were read
         items = list(items_of(month, seen_by(actor), subject))
-        rows = placed(_job_rows(month, items, list(rows) if at_rest else [], zone), lines)
+        rows = placed(month, _job_rows(month, items, list(rows) if at_rest else [], zone), lines)
     columns, status = [*(_JOB_COLUMNS if jobs else _LINE_COLUMNS), *_PLACE], "closed" if statement else "draft"
 
     def cells() -> Iterator[list[Any]]:

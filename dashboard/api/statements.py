@@ -125,7 +125,7 @@ def list_statement_jobs(request: ApiRequest, month: str, query: Query[StatementQ
     rest = list(islice(items, query.start, query.start + query.limit + 1))
     ids = job_ids(rest)
     rows = (item_fields(first, item) | {"job_id": ids.get(item.attempt)} for item in rest)
-    return query.page(list(placed(rows, visible_lines(request.auth, first, query.subject()))))
+    return query.page(list(placed(first, rows, visible_lines(request.auth, first, query.subject()))))
 
 
 @router.get("/statements/{month}/{part}.csv", openapi_extra=CSV_FILE)

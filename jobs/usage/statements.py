@@ -1,6 +1,7 @@
 """Monthly statements. An adjustment is whatever the ledger now says of a closed month, less what was billed for it.
 
-Lines go by the providers' names for projects, so nothing that an admin says of a project can cause an adjustment.
+Lines go by the providers' names for projects, so nothing that an admin says of a project can cause an adjustment, or
+send one elsewhere than the month that it corrects.
 """
 
 from collections import defaultdict
@@ -71,7 +72,7 @@ class Subject:
 
     @property
     def keys(self) -> Keys:
-        """Of the lines that it can have in a draft."""
+        """Of the lines that it can have for a draft's own month."""
         if self.project is not None:
             return frozenset([self.project.casefold()])
         if project := project_tree().get(self.tree):
@@ -131,23 +132,32 @@ def lines_in(months: Sequence[date], visibility: Visibility, subject: Subject) -
     if drafts := [month for month in months if month not in found]:
         keys, current = subject.keys, open_month()
         for month, items in _ledger(drafts, keys, visibility).items():
-            waiting = _waiting(month, keys, visibility) if month == current else []
-            found[month] = subject.chosen(_placed([*_lines(items), *waiting]))
+            left = _have_left(subject, month) if month == current else frozenset()
+            waiting = _waiting(month, keys and keys | left, visibility) if month == current else []
+            found[month] = lines = subject.chosen(_placed(_lines(items), waiting))
+            if left and _gets_rest(visibility, subject):
+                whole = subject.chosen(_placed([], _adjustments(month, left)))
+                lines += _rest(whole, [line for line in lines if line.project.casefold() in left])
     return {month: found[month] for month in months}
 
 
 def lines_to_close(month: date) -> list[StatementLine]:
     """What closing would freeze: the month's own lines, and the adjustments of all earlier months."""
-    return _placed([*_lines(_totals(month)), *_adjustments(month)])
+    return _placed(_lines(_totals(month)), _adjustments(month))
 
 
 def items_of(month: date, visibility: Visibility = EVERYONE, subject: Subject = SITE) -> Iterator[Item]:
     keys, closed = subject.keys, Statement.objects.filter(month=month).exists()
+    chosen = None
     if subject.tree or subject.cost_centre is not None or (closed and visibility.private):
-        keys = frozenset(line.project.casefold() for line in lines_of(month, visibility, subject))
+        chosen = {(line.project.casefold(), line.month) for line in lines_of(month, visibility, subject)}
+        keys = frozenset(key for key, _ in chosen)
     if closed:
-        return _unpacked(ItemBatch.objects.filter(statement__month=month), keys, visibility)
-    return _draft_items(month, _waiting(month, keys, visibility) if month == open_month() else [], keys, visibility)
+        items = _unpacked(ItemBatch.objects.filter(statement__month=month), keys, visibility)
+    else:
+        waiting = _waiting(month, keys, visibility) if month == open_month() else []
+        items = _draft_items(month, waiting, keys, visibility)
+    return items if chosen is None else (item for item in items if (item.project.casefold(), item.month) in chosen)
 
 
 def check_closable(month: date, actor: Actor) -> None:
@@ -263,13 +273,30 @@ def _ledger(months: Sequence[date], keys: Keys, visibility: Visibility = EVERYON
     return found
 
 
-def _placed(lines: list[StatementLine]) -> list[StatementLine]:
-    """Gives the lines of a draft their projects and cost centres, as they stand."""
-    tree = project_tree()
+def _placed(own: list[StatementLine], adjustments: list[StatementLine]) -> list[StatementLine]:
+    """Gives a draft's lines their projects and cost centres: those that were billed for their month, or today's."""
+    tree, lines, billed = project_tree(), [*own, *adjustments], {}
+    if adjustments:
+        stored = StatementLine.objects.filter(month__in={line.month for line in adjustments}, within__isnull=False)
+        stored = _named(stored, {line.project.casefold() for line in adjustments})
+        rows = stored.values_list("project", "month", "within", "cost_centre")
+        billed = {(name.casefold(), month): (within, centre) for name, month, within, centre in rows}
     for line in lines:
-        line.within = place_of(line, tree)
-        line.cost_centre = project.cost_centre if (project := tree.get(line.project)) else ""
+        today = place_of(line, tree), project.cost_centre if (project := tree.get(line.project)) else ""
+        line.within, line.cost_centre = billed.get((line.project.casefold(), line.month), today)
     return sorted(lines, key=_key)
+
+
+def _have_left(subject: Subject, before: date) -> frozenset[str]:
+    """The casefolded names that rolled up into its project in a closed month, and no longer do."""
+    if not subject.tree or subject.project is not None:
+        return frozenset()
+    project = project_tree().get(subject.tree)
+    wanted = {subject.tree.casefold(), *([project.key] if project else ())}
+    stored = StatementLine.objects.filter(month__in=_adjustable(before), within__isnull=False)
+    places = stored.values_list("project", "within").distinct()
+    billed = {name.casefold() for name, within in places if not wanted.isdisjoint(map(str.casefold, within or ()))}
+    return frozenset(billed.difference(subject.keys or ()))
 
 
 def _grouped(rows: Iterable[Any]) -> dict[object, list[Any]]:
@@ -364,8 +391,6 @@ def _frozen(ids: Collection[int], visibility: Visibility, subject: Subject) -> d
     coordinated = LineShare.objects.filter(statement__in=list(ids), key__among=keys & led)
     for pk, item in (*_read_shares(coordinated), *_read_shares(own.filter(key__among=keys - led))):
         shares[pk, item.project.casefold(), item.month].append(item)
-    project = project_tree().get(subject.tree)
-    leads_it = project is not None and project.key in visibility.leads - visibility.partly
     for pk, lines in found.items():
         found[pk] = seen = list[StatementLine]()
         for (key, month), group in groupby(lines, lambda line: (line.project.casefold(), line.month)):
@@ -373,7 +398,7 @@ def _frozen(ids: Collection[int], visibility: Visibility, subject: Subject) -> d
             shown = [item for item in items if _shows(visibility, item)]
             all_of_it = key in visibility.named or (key in led and items and len(shown) == len(items))
             seen += whole if all_of_it else [_like(line, whole[0]) for line in _lines(shown)]
-        if leads_it and subject == Subject(tree=subject.tree):
+        if _gets_rest(visibility, subject):
             seen += _rest(lines, seen)
     return found
 
@@ -381,6 +406,12 @@ def _frozen(ids: Collection[int], visibility: Visibility, subject: Subject) -> d
 def _like(part: StatementLine, whole: StatementLine) -> StatementLine:
     part.within, part.cost_centre = whole.within, whole.cost_centre
     return part
+
+
+def _gets_rest(visibility: Visibility, subject: Subject) -> bool:
+    """Whether it is the whole statement of a project that they lead all of."""
+    project = project_tree().get(subject.tree) if subject == Subject(tree=subject.tree) else None
+    return project is not None and project.key in visibility.leads - visibility.partly
 
 
 def _rest(lines: list[StatementLine], seen: list[StatementLine]) -> list[StatementLine]:

@@ -246,6 +246,37 @@ def test_closing_freezes_projects_and_cost_centres_and_changing_them_adjusts_not
     ]
 
 
+@pytest.mark.both_databases
+def test_an_adjustment_goes_where_its_month_was_billed(lena, admin, api_of, store, browse):
+    def jobs(query):
+        rows = table(admin.client.get(f"/api/v1/statements/2024-06/jobs.csv?{query}"))
+        return [(row["job"], row["cost_centre"]) for row in rows if row["job"]]
+
+    make_lead(lena, "Science")
+    close(admin, "2024-03")
+    state_project("optics", parent="secret")
+    store(past("6", project="optics", gpus=3), past("7", "2024-06-10 10:00", "2024-06-10 12:00", project="optics"))
+    api = api_of("researcher", "lena")
+    for query in ("cost_centre=CC-1", "tree=Science"):
+        assert (billed(admin, f"2024-06?{query}"), jobs(query)) == ([("optics", 8)], [("6", "CC-1")])
+    assert (billed(admin, "2024-06?tree=secret"), jobs("tree=secret")) == ([("optics", 2.67)], [("7", "CC-secret")])
+    assert jobs("") == [("7", "CC-secret"), ("6", "CC-1")]
+    assert "Cost centre CC-1" in words(browse("admin").get("/statements/2024-06/project/?project=optics"))
+    assert billed(api, "2024-06?tree=Science") == [("(others)", 8)]
+    close(admin, "2024-04")
+    assert billed(admin, "2024-04?cost_centre=CC-1") == [("optics", 8)]
+    assert (billed(api, "2024-04?tree=Science"), billed(api, "2024-06?tree=Science")) == ([("(others)", 8)], [])
+
+
+def test_a_deleted_provider_s_refund_reaches_the_cost_centre_that_paid(admin, store):
+    store(past("6", project="lasers", gpus=3), provider="pods")
+    list_project(Provider.objects.get(name="pods"), "lasers", parent="secret")
+    close(admin, "2024-03")
+    Provider.objects.filter(name="pods").delete()
+    list_project(cloud(), "secret")
+    assert billed(admin, "2024-06?cost_centre=CC-secret") == billed(admin, "2024-06?tree=secret") == [("lasers", -8)]
+
+
 def test_a_cost_centre_that_changed_since_the_review_is_shown_again(browse):
     browser, path = browse("admin"), "/statements/2024-03/close/"
     reviewed = {"reviewed": browser.get(path).context["reviewed"]}
