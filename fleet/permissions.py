@@ -121,7 +121,7 @@ class Actor:
         """Those that they lead wholly or in part, by name, without those that are below another of them."""
         projects = self._among_leads.tree.projects if self._among_leads else []
         led = dict.fromkeys(project for project in projects if self.leadership(project))
-        return [project for project in led if project.parent not in led]
+        return [project for project in led if sum(above in led for above in project.line()) == 1]
 
     def owns(self, work: Work) -> bool:
         return work.owner in self.names_at(work.provider)

@@ -11,7 +11,7 @@ from jobs.usage import ledger
 from jobs.usage.figures import HOUR
 from jobs.usage.models import Budget, Price, UsageRun
 from tests.jobs.usage.helpers import past
-from tests.support.projects import make_lead
+from tests.support.projects import make_lead, state_project
 from tests.support.scripted import quota
 from tests.support.web import words
 
@@ -75,6 +75,14 @@ def test_a_coordinator_reads_only_of_their_providers_part(cloud, add_script, per
     assert "GPU-hours: 4.0.\n" in text
     assert "stranger" not in text
     assert "budget" not in text
+
+
+def test_a_project_is_told_once_though_an_admin_has_put_another_above_it(cloud, person, body):
+    make_lead(person("researcher", "erin"), "science", cloud, "coordinator")
+    state_project("Seeing", parent="science")
+    state_project("vision", parent="Seeing")
+
+    assert [line for line in body("erin").splitlines() if line.startswith("Project")] == ["Project science"]
 
 
 def test_it_names_what_runs_out_soon(script, poll, body):
