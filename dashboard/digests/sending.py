@@ -56,6 +56,11 @@ def write_digests() -> bool:
     return False
 
 
+def skip_due_digests() -> None:
+    """After a restore: they may have gone out since the backup was made."""
+    Progress.objects.update(last_week=due_week())
+
+
 def _not_yet_looked_at(week: date) -> list[User]:
     """Those who asked for it, and those who may lead something."""
     ids, people = set(Subscription.objects.filter(wanted=True).values_list("user", flat=True)), everyone()

@@ -20,6 +20,7 @@ from django.utils import timezone
 
 from dashboard.alerts import notifications
 from dashboard.alerts.models import Alert, Delivery, DeliveryState, Phase, Watched
+from dashboard.digests.sending import skip_due_digests
 from dashboard.ops import upgrades
 from dashboard.ops.backup import archive, revocations, save
 from dashboard.ops.backup.tables import Table, database, quote, tables_after, tables_as_found
@@ -228,6 +229,7 @@ def make_safe_to_run(versions_before: dict[str, int]) -> int:
         close_case(case, "A backup was restored.")
     skip_due_cordons("A backup was restored, and the maintenance may have been cancelled or done since it was made.")
     _drop_waiting_messages()
+    skip_due_digests()
     Watched.objects.update(minutes=[])  # the time since the backup was no outage: the original may have notified people
     Feed.objects.update(lease="", leased_until=None, dispatched_at=None)
     Heartbeat.objects.all().delete()

@@ -11,6 +11,7 @@ from dashboard.alerts.models import Delivery
 from dashboard.digests import sending, tasks
 from dashboard.digests.models import Progress
 from dashboard.digests.subscriptions import stop_link
+from dashboard.ops.backup.restore import make_safe_to_run
 from fleet.models import AuditEntry
 from jobs.usage.reports import NotReady
 from tests.support.projects import WAYS, make_lead, remove_lead
@@ -73,6 +74,14 @@ def test_a_site_that_was_down_on_monday_sends_it_late(sent, mail, clock):
 def test_a_new_installation_begins_with_the_next_week(sent, clock):
     Progress.objects.all().delete()
     assert sent() == sent() == []
+
+    clock("2024-04-08 05:00")
+    assert sent() == ["alice"]
+
+
+def test_a_restored_backup_does_not_repeat_the_week_that_has_gone_out_since(sent, clock):
+    make_safe_to_run({})
+    assert sent() == []
 
     clock("2024-04-08 05:00")
     assert sent() == ["alice"]
