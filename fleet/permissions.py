@@ -1,5 +1,6 @@
 """Who is asking, and the one rule for what they may act on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -98,11 +99,19 @@ class Actor:
     @cached_property
     def reach(self) -> Reach:
         """All that they lead, with the projects below it. It is empty for most people."""
+        return self._with_coordinated(Tree.led_by)
+
+    @cached_property
+    def mandate(self) -> Reach:
+        """The part of their reach in which they act. The rest rolls up to them only because of its name."""
+        return self._with_coordinated(Tree.entrusted_to)
+
+    def _with_coordinated(self, of_named_lead: Callable[[Tree, int | None], Reach]) -> Reach:
         if not self._among_leads:
             return frozenset()
         tree, providers = self._among_leads.tree, self._among_leads.providers
         coordinated = ((it.pk, name) for it in providers for name in tree.coordinated_by(it.pk, self.names_at(it)))
-        return frozenset(pair for pair in (*tree.led_by(self.user_id), *coordinated) if pair[1])
+        return frozenset(pair for pair in (*of_named_lead(tree, self.user_id), *coordinated) if pair[1])
 
     def projects_at(self, provider: Provider) -> set[str]:
         """The provider's projects that they lead, as its jobs spell them."""
@@ -129,13 +138,17 @@ class Actor:
     def leads(self, work: Work) -> bool:
         return (work.provider.pk, work.project) in self.reach
 
+    def is_entrusted_with(self, work: Work) -> bool:
+        return self.leads(work) and (work.provider.pk, work.project) in self.mandate
+
     def may_see(self, work: Work) -> bool:
         """Whether they see it by name. `jobs.permissions` says the same of many at once."""
         return self.sees_everyone or self.owns(work) or self.leads(work)
 
     def may_see_inside(self, work: Work) -> bool:
         """Whether they may read its log."""
-        return self.is_operator or self.owns(work) or (logs_open_to_leads(work.provider) and self.leads(work))
+        as_lead = logs_open_to_leads(work.provider) and self.is_entrusted_with(work)
+        return self.is_operator or self.owns(work) or as_lead
 
     def may_report_for(self, work: Work) -> bool:
         """Whether they may report its training progress, which is the job's own word."""
@@ -153,6 +166,11 @@ class Actor:
             lead = ", or a lead of its project" if work.project else ""
             link = "If it is yours, ask an admin to link your user name."
             return f"Only its owner or an operator can do this{lead}. {link}"
+        if not (self.owns(work) or self.is_entrusted_with(work)):
+            return (
+                f"Only another provider puts a project named {work.project} below yours, so you cannot act on it here. "
+                "If it is the same project, an admin can confirm that by setting its parent."
+            )
         if spends and not work.provider.settings.get("researchers_may_spend"):
             return "This spends money, so only operators can do it."
         return ""

@@ -151,6 +151,22 @@ class Tree:
         """What an admin or a group has made them the lead of, with all below it."""
         return frozenset().union(*(project.reach for project in self._led.get(user_id or 0, ())))
 
+    def entrusted_to(self, user_id: int | None) -> Reach:
+        """The part of `led_by` that they may act on."""
+        return frozenset().union(*map(self.mandate_of, self._led.get(user_id or 0, ())))
+
+    def mandate_of(self, top: Project) -> Reach:
+        """What its named leads may act on. A provider cannot hand them another provider's namesake."""
+        found: set[tuple[int, str]] = set()
+        waiting = [(top, {provider_id for provider_id, _ in top.reach})]
+        while waiting:
+            project, providers = waiting.pop()
+            found.update((it.provider_id, it.name) for it in project.sources if it.provider_id in providers)
+            for child in project.children:
+                placing = {source.provider_id for source in self.parents_given(child).get(project, ())}
+                waiting.append((child, providers & placing if child.follows_providers else providers))
+        return frozenset(found)
+
     def source_line(self, source: Source) -> list[Source]:
         """Itself, and then those above it at its provider."""
         line = {source.name: source}

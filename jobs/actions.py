@@ -187,7 +187,7 @@ def _projects_taken_along(job: Job, verb: str) -> set[str]:
 def _why_beyond_lead(actor: Actor, job: Job, verb: str) -> str:
     if actor.is_operator or actor.owns(job) or not actor.leads(job):
         return ""
-    if all((job.provider_id, project) in actor.reach for project in _projects_taken_along(job, verb)):
+    if all((job.provider_id, project) in actor.mandate for project in _projects_taken_along(job, verb)):
         return ""
     return "This would reach jobs in a project that you do not lead, so only its owner or an operator can do it."
 

@@ -47,7 +47,9 @@ def may_read_log(actor: Actor, job: Job) -> bool:
 
 
 def why_not_theirs(actor: Actor, job: Job) -> str:
-    return f"{NOT_YOURS} An admin can let leads read logs on this provider." if actor.leads(job) else NOT_YOURS
+    return (
+        f"{NOT_YOURS} An admin can let leads read logs on this provider." if actor.is_entrusted_with(job) else NOT_YOURS
+    )
 
 
 def why_no_log(actor: Actor, job: Job, work: Job) -> str:

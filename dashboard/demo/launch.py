@@ -147,6 +147,8 @@ def add_departments(gpus: int) -> None:
         row = ProjectSettings.objects.create(key=name, name=name, cost_centre=f"4{number}00")
         if name == LED_DEPARTMENT:
             row.leads.create(user=User.objects.get(username=LEAD.name))
+            for project in DEPARTMENTS[name]:  # which confirms that the like-named namespaces belong to it too
+                ProjectSettings.objects.create(key=project, name=project, parent=name)
     rights_changed()
     today = timezone.localdate()
     days = {"first_day": today - timedelta(days=28), "last_day": today + timedelta(days=62)}

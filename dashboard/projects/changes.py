@@ -240,7 +240,9 @@ def _led(tree: Tree) -> dict[int | str, set[str]]:
     led: dict[int | str, set[str]] = defaultdict(set)
     for project in tree.projects:
         leads: Iterable[int | str] = (*project.named_leads, *project.group_leads, *project.lead_groups)
-        names = {name for _, name in project.reach} if leads else set()
+        reach = project.reach if leads else frozenset()
+        only_seen = {name for _, name in reach - tree.mandate_of(project)} if reach else set()
+        names = {f"{name} (at some providers only to see)" if name in only_seen else name for _, name in reach}
         for who in leads:
             led[who] |= names
     return led

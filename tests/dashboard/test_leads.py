@@ -330,3 +330,24 @@ def test_many_jobs_change_how_they_are_found_and_not_which(wide, lena, hers, api
     if connection.vendor == "sqlite":
         by_project = "(project=?)" in filter_jobs(lena.as_actor()).explain()
         assert by_project == bool(wide)
+
+
+@pytest.mark.parametrize("way", ["named", "group"])
+def test_a_new_account_gives_no_say_over_its_namesake_elsewhere(way, cloud, add_script, poll, person, api_of):
+    other = add_script("other", leads_may_read_logs=True)
+    other.jobs = [batch("namesake", owner="bob", project="ops"), batch("below it", owner="bob", project="tools")]
+    other.abilities = dict.fromkeys(VERBS, Ability())
+    poll("jobs")
+    state_project("tools", parent="ops")
+    make_lead(person("researcher", "lena"), "vision", cloud, way)
+    list_project(cloud, "ops", parent="vision")
+    api = api_of("researcher", "lena")
+
+    for name in ("namesake", "below it"):
+        refused = api.ask(name, "stop")
+        assert refused.status_code == 403 and "an admin can confirm that" in refused.json()["detail"]
+        assert api.client.get(f"/api/v1/jobs/{id_of(name)}/log").status_code == 403
+
+    shifts = api_of("admin").post("projects/ops", {"parent": "vision"}).json()["shifts"]
+    assert shifts[0]["gains"] == ["ops", "tools"]
+    assert [api.ask(name, "stop").status_code for name in ("namesake", "below it")] == [202, 202]

@@ -35,13 +35,14 @@ def test_a_department_gathers_projects_and_gives_its_leads_their_jobs(campus, ad
     done(admin, "projects", name="Faculty", cost_centre="F1", leads=["fay"], lead_groups=["deans"])
     before = stored()
     preview = done(admin, "projects/CS", parent="faculty", preview=True)
-    gained = (["Vision", "cs", "speech", "vision"], [])
+    namesake = "Vision (at some providers only to see)"
+    gained = ([namesake, "cs", "speech", "vision"], [])
     assert shifts(preview) == {"fay": gained, "deans": gained}
     assert stored() == before and not fay.as_actor().reach
     assert done(admin, "projects/CS", parent="faculty") == preview | {"saved": True}
     assert len(fay.as_actor().reach) == 4
     assert admin.get("projects/speech")["cost_centre"] == "F1" and admin.get("projects/faculty")["gpu_hours"] == 40
-    assert shifts(done(admin, "projects/vision", parent=None))["fay"] == ([], ["Vision", "vision"])
+    assert shifts(done(admin, "projects/vision", parent=None))["fay"] == ([], [namesake, "vision"])
     done(admin, "projects/vision", follow_providers=True)
     assert admin.get("projects/vision")["parent"] == "cs"
     assert shifts(done(admin, "project_settings/remove", name="faculty"))["fay"] == gained[::-1]
