@@ -138,7 +138,7 @@ class CapacityQuery(CapacityScope):
     by: files.Table = "model"
 
 
-class EnergyQuery(CapacityScope):
+class GroupedQuery(CapacityScope):
     by: Grouping = "model"
 
 
@@ -164,14 +164,14 @@ def capacity_as_csv(request: ApiRequest, query: Query[CapacityQuery]) -> HttpRes
 
 
 @router.get("/capacity/energy", response=EnergyList)
-def list_energy(request: ApiRequest, query: Query[EnergyQuery]) -> HttpResponse:
+def list_energy(request: ApiRequest, query: Query[GroupedQuery]) -> HttpResponse:
     with one_version():
         found = report(scope := query.scope(), query.by)
     return _reply(scope, found, [*found.energy.lines], total=found.energy.total, metered_until=found.energy.until)
 
 
 @router.get("/capacity/energy.csv", openapi_extra=CSV_FILE)
-def energy_as_csv(request: ApiRequest, query: Query[EnergyQuery]) -> HttpResponseBase:
+def energy_as_csv(request: ApiRequest, query: Query[GroupedQuery]) -> HttpResponseBase:
     return files.energy_csv(query.by, query.scope())
 
 

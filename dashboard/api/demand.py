@@ -5,41 +5,22 @@ from typing import Any
 
 from django.conf import settings
 from django.http import HttpResponseBase
-from ninja import Field, Query, Router, Schema
-from ninja.errors import HttpError
+from ninja import Field, Query, Router
 
 from dashboard.api.auth import ApiRequest
+from dashboard.api.capacity import CapacityScope, GroupedQuery
 from dashboard.api.responses import Out
 from dashboard.api.usage import CSV_FILE
 from dashboard.capacity.demand.files import Table, csv_response, free_figures, wait_figures
 from jobs.capacity.demand.free_report import free_report
 from jobs.capacity.demand.memory import Spread
 from jobs.capacity.demand.report import demand_report
-from jobs.capacity.scope import Grouping, Keys, Scope
-from jobs.usage.reports import BadPeriod
+from jobs.capacity.scope import Keys, Scope
 
 router = Router(tags=["capacity"])
 
 
-class DemandScopeQuery(Schema):
-    first: date | None = Field(None, alias="from", description="Default: 29 days before the last")
-    last: date | None = Field(None, alias="to", description="Included. Default: today")
-    model: str = Field("", max_length=255)
-    partition: str = Field("", max_length=255)
-    site: str = Field("", max_length=255)
-
-    def scope(self) -> Scope:
-        try:
-            return Scope.of(self.first, self.last, self.model, self.partition, self.site)
-        except BadPeriod as error:
-            raise HttpError(422, str(error)) from None
-
-
-class DemandQuery(DemandScopeQuery):
-    by: Grouping = "model"
-
-
-class DemandFileQuery(DemandQuery):
+class DemandFileQuery(GroupedQuery):
     table: Table = "waits_by_size"
 
 
@@ -126,7 +107,7 @@ def _period(scope: Scope) -> dict[str, Any]:
 
 
 @router.get("/capacity/waits", response=WaitsList)
-def get_waits(request: ApiRequest, query: Query[DemandQuery]) -> dict[str, Any]:
+def get_waits(request: ApiRequest, query: Query[GroupedQuery]) -> dict[str, Any]:
     found = demand_report(Keys(scope := query.scope()), query.by)
     sizes = [wait_figures(line) | {"least_gpus": it.least, "most_gpus": it.most} for it, line in found.by_size.items()]
     items = list(map(wait_figures, found.lines))
@@ -134,7 +115,7 @@ def get_waits(request: ApiRequest, query: Query[DemandQuery]) -> dict[str, Any]:
 
 
 @router.get("/capacity/memory", response=MemoryList)
-def get_peak_memory(request: ApiRequest, query: Query[DemandScopeQuery]) -> dict[str, Any]:
+def get_peak_memory(request: ApiRequest, query: Query[CapacityScope]) -> dict[str, Any]:
     """Of the jobs that have ended."""
     found = demand_report(Keys(scope := query.scope()), "model")
     return {"items": list(map(_memory, found.memory)), **_period(scope)}
@@ -150,7 +131,7 @@ def _memory(spread: Spread) -> dict[str, Any]:
 
 
 @router.get("/capacity/free_while_waiting", response=FreeWhileWaitingList)
-def get_free_while_waiting(request: ApiRequest, query: Query[DemandQuery]) -> dict[str, Any]:
+def get_free_while_waiting(request: ApiRequest, query: Query[GroupedQuery]) -> dict[str, Any]:
     found = free_report(Keys(scope := query.scope()), query.by)
     items = list(map(free_figures, found.lines))
     return {"items": items, "total": free_figures(found.total), "watched_pct": found.watched_pct, **_period(scope)}

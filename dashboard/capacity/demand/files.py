@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 
 from django.http import HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.utils.http import content_disposition_header
+from django.views.decorators.http import require_safe
 
 from dashboard.accounts.permissions import SignedInRequest
 from dashboard.capacity.query import given_grouping, given_scope
@@ -40,6 +41,7 @@ def free_figures(line: FreeLine | None) -> dict[str, Any]:
     }
 
 
+@require_safe
 def demand_file(request: SignedInRequest) -> HttpResponseBase:
     if (table := request.GET.get("table", TABLES[0])) not in TABLES:
         return HttpResponse(f"table: choose one of {', '.join(TABLES)}.", content_type="text/plain", status=400)
