@@ -67,6 +67,8 @@ def no_time_limits(monkeypatch):
     """This work stops after a few seconds and leaves the rest for later, so a result would depend on the load."""
     monkeypatch.setattr("jobs.usage.reports.CATCH_UP_SECONDS", AMPLE_SECONDS)
     monkeypatch.setattr("jobs.capacity.report.CATCH_UP_SECONDS", AMPLE_SECONDS)
+    monkeypatch.setattr("jobs.capacity.demand.queued.CATCH_UP_SECONDS", AMPLE_SECONDS)
+    monkeypatch.setattr("jobs.capacity.demand.queued.TALLY_SECONDS", AMPLE_SECONDS)
     monkeypatch.setattr("jobs.capacity.tasks.RUN_SECONDS", AMPLE_SECONDS)
     monkeypatch.setattr("jobs.failures.worker.RUN_SECONDS", AMPLE_SECONDS)
     monkeypatch.setattr("dashboard.digests.sending.RUN_SECONDS", AMPLE_SECONDS)
