@@ -60,7 +60,7 @@ def rewind(since: float, **signal: Any) -> None:
 
 def hand_over(provider: Provider, rows: QuerySet[Any], **signal: Any) -> None:
     """A deleted provider's sums go with it. Those of machines that the site keeps are made again, for their heir."""
-    if rows.model is EnergyDay:
+    if rows.model is EnergyDay and Provider.objects.filter(site=provider.site, deleting=False).exists():
         rewind(0)
 
 
