@@ -24,6 +24,7 @@ from fleet.polling.freshness import freshness
 from fleet.racks import in_natural_order
 from jobs.capacity.report import Line, Report, report
 from jobs.capacity.scope import GROUPINGS, Scope
+from jobs.usage.periods import moment_of
 from jobs.usage.reports import BadPeriod, NotReady, all_seen_names
 
 LABELS = {"model": "GPU model", "partition": "Partition", "site": "Site"}
@@ -107,6 +108,7 @@ def _content(scope: Scope, by: str, found: Report) -> Context:
         "energy_rows": [(line.key or _BLANK_LABELS[by], line.energy) for line in found.energy.lines],
         "shared_rows": shared_rows,
         "reaches_today": scope.last >= timezone.localdate(found.as_of),
+        "energy_cut": found.energy.until and found.energy.until < moment_of(scope.edges[1]),
         "known_late": known_since and timezone.localdate(known_since) >= scope.first,
         "says": _summary(found),
         "notes": {
@@ -133,6 +135,11 @@ def _percent(part: float | None, whole: float | None) -> float | None:
     return 100 * part / whole if part is not None and whole else None
 
 
+def _mean_gpus(days: Sequence[tuple[float, float]]) -> str:
+    """Each has its GPUs and its hours, so that the first minutes of today do not count as a day."""
+    return gpu_count(sum(gpus * hours for gpus, hours in days) / sum(hours for _, hours in days)) if days else ""
+
+
 def _summary(found: Report) -> Context:
     """The figures of the opening sentences."""
     total = found.total.figures
@@ -142,9 +149,9 @@ def _summary(found: Report) -> Context:
     ranked = [line for line in found.lines if line.key and line.figures.allocated_pct is not None]
     ranked.sort(key=lambda line: line.figures.allocated_pct or 0)
     known = [it for it in found.days if it.nodes_known]
-    queued_on = [it.queued for it in known or found.days if it.queued is not None]
+    queued_on = [(it.queued, it.hours) for it in known or found.days if it.queued is not None]
     return {
-        "gpus": gpu_count(sum(sum(it.stack) for it in known) / len(known)) if known else "",
+        "gpus": _mean_gpus([(sum(it.stack), it.hours) for it in known]),
         "days": len(compared),
         "full_days": sum(100 * held >= FULL_PCT * could for held, could in usable if could),
         "full_pct": FULL_PCT,
@@ -153,6 +160,6 @@ def _summary(found: Report) -> Context:
         "measured_pct": _percent(total.measured_gpu_hours, total.gpu_hours),
         "down_pct": _percent(total.down_gpu_hours, total.installed_gpu_hours),
         "planned_pct": _percent(total.planned_gpu_hours, total.installed_gpu_hours),
-        "queued": gpu_count(sum(queued_on) / len(queued_on)) if queued_on else "",
+        "queued": _mean_gpus(queued_on),
         "longest_queue": (gpu_count(max(queues)[0]), max(queues)[1]) if queues else None,
     }

@@ -7,7 +7,7 @@ from contextlib import closing
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from django.db.models import BigIntegerField, Count, Q, QuerySet, Sum, Value
+from django.db.models import BigIntegerField, Count, Min, Q, QuerySet, Sum, Value
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Coalesce, Greatest, Least
 
@@ -64,6 +64,12 @@ def held_by_day(days: range, clusters: Mapping[int, str], horizons: live.Horizon
         ):
             own[partition, model] = held
     return found
+
+
+def first_day_with_jobs(providers: Collection[int]) -> int | None:
+    ended = Total.objects.filter(provider__in=providers, cut="model", monthly=0).order_by("start")
+    running = UsageInterval.objects.filter(provider__in=providers, live=True).aggregate(day=Min("day"))["day"]
+    return min(filter(None, (ended.values_list("start", flat=True).first(), running)), default=None)
 
 
 class Stay(NamedTuple):

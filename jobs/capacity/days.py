@@ -24,7 +24,7 @@ from fleet.batches import give_way
 from fleet.db import fingerprint
 from fleet.models import Feed, NodeInterval, Provider
 from jobs.capacity import corrections
-from jobs.capacity.allocated import Held, HeldByDay, Stay, What, held_by_day, stays, stays_on
+from jobs.capacity.allocated import Held, HeldByDay, Stay, What, first_day_with_jobs, held_by_day, stays, stays_on
 from jobs.capacity.models import ClusterDay
 from jobs.capacity.supply import Span, State, spans
 from jobs.capacity.times import Times
@@ -83,6 +83,7 @@ class Days:
     clusters: dict[int, str]  # by provider
     known_since: dict[str, int]  # by cluster: when its nodes were first seen
     now: int
+    listing: set[str]  # the clusters whose jobs are known at present
 
 
 def read(days: range, providers: Iterable[Provider], seconds: float) -> Days:
@@ -94,7 +95,9 @@ def read(days: range, providers: Iterable[Provider], seconds: float) -> Days:
             clusters = _clusters(list(providers), horizons)
             members = {it.pk: cluster.name for cluster in clusters for it in cluster.providers}
             held = held_by_day(days, members, horizons) if days and members else {}
-            found = Days(held, {}, members, {it.name: it.first for it in clusters if it.first}, horizons.now)
+            known_since = {it.name: it.first for it in clusters if it.first}
+            listing = {members[pk] for (pk, _), (_, stale) in horizons.by_kind.items() if pk in members and not stale}
+            found = Days(held, {}, members, known_since, horizons.now, listing)
             rows = ClusterDay.objects.filter(day__gte=days.start, day__lt=days.stop)
             stored = {row[:2]: row[2:] for row in rows.values_list("day", "cluster", "stamp", "sums")}
             for cluster in (it for it in clusters if it.first):
@@ -160,6 +163,8 @@ def _with_guests(clusters: list["_Cluster"]) -> list["_Cluster"]:
         return clusters
     host, *others = [it for it in owners if it.jobs_until] or owners
     host.compared_since = max(it.first for it in (host, *others))
+    if not host.jobs_until:
+        host.compared_since = max(host.compared_since, min(it.jobs_since() for it in guests))
     for joined in (*others, *guests):
         host.providers += joined.providers
         host.first = min(host.first, joined.first or host.first)
@@ -201,7 +206,7 @@ class _Cluster:
 
     @cached_property
     def _facts(self) -> tuple[object, ...]:
-        return self.zone, [(it.pk, it.deleting) for it in self.providers], bool(self.jobs_until)
+        return self.zone, [(it.pk, it.deleting) for it in self.providers], bool(self.jobs_until), self.compared_since
 
     @cached_property
     def _polls(self) -> list[tuple[int, int, bool]]:
@@ -216,6 +221,10 @@ class _Cluster:
     def jobs_until(self) -> int:
         """0 if it lists no jobs, as an exporter does not."""
         return max((at for (pk, _), (at, _) in self.horizons.by_kind.items() if pk in self.ids), default=0)
+
+    def jobs_since(self) -> int:
+        """Of a guest. Only nodes date a first poll, so without any it is the day of its first job."""
+        return self.first or midnight(first_day_with_jobs(self.ids) or self.today, self.zone)
 
     def add_up(self, days: range, found: Days) -> list[ClusterDay]:
         """Returns the rows to store."""

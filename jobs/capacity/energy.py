@@ -118,7 +118,7 @@ def energy_report(cells: Cells) -> EnergyReport:
         own.kwh += kwh
         own.metered += metered
         own.unmetered += max(0, round(installed / HOUR - metered, 6))
-        jobs_known = cell.compared_installed and (cell.energy or not (cell.held or cell.unsized))
+        jobs_known = cell.compared_installed and (cell.energy or not (cell.held or cell.has_uncounted))
         shared = by_partition or (cells.shared_nodes and cells.by == "partition" and key is not WHOLE)
         if metered and jobs_known and not shared and midnight(day + 1, zone) <= until:
             own.divided += kwh

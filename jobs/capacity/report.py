@@ -57,7 +57,7 @@ class Stack(NamedTuple):
     free: float = 0
     reserved: float = 0  # and not allocated
     out: float = 0  # down or in maintenance, and running no job
-    unwatched: float = 0  # in service, while the jobs were not known
+    unwatched: float = 0  # in service, while its jobs were not known
     unseen: float = 0
 
     @classmethod
@@ -67,7 +67,7 @@ class Stack(NamedTuple):
         out = max(0, min(cell.down + cell.planned - cell.draining, cell.installed - allocated))
         reserved = max(0, min(cell.reserved - cell.held_reserved, cell.installed - allocated - out))
         rest = max(0, cell.installed - allocated - out - reserved)
-        unwatched = max(0, min(rest, cell.installed - cell.compared_installed))
+        unwatched = max(0, min(rest, cell.installed - cell.compared_installed + cell.unplaced))
         held = _by_use(allocated, cell.compared_measured, cell.compared_used)
         return cls(*held, rest - unwatched, reserved, out, unwatched, cell.unknown)
 
@@ -104,6 +104,7 @@ class Day(NamedTuple):
     nodes_known: bool
     stack: Stack
     queued: float | None
+    hours: float  # that have passed of it
 
 
 @dataclass(frozen=True)
@@ -169,17 +170,18 @@ def _figures(cell: Cell, queue_known: bool) -> Figures:
         return amount / HOUR if known else None
 
     watched = cell.compared_installed > 0
-    sized = watched and (cell.held or not cell.unsized)
+    listed = watched or cell.listed
+    sized = watched and (cell.compared_held or not cell.has_uncounted)
     return Figures(
         installed_gpu_hours=hours(cell.installed, cell.installed),
         down_gpu_hours=hours(cell.down, cell.installed),
         planned_gpu_hours=hours(cell.planned, cell.installed),
         reserved_gpu_hours=hours(cell.reserved, cell.installed),
-        gpu_hours=hours(cell.held, cell.held or sized),
+        gpu_hours=hours(cell.held, cell.held or (listed and not cell.has_uncounted)),
         used_gpu_hours=hours(cell.used, cell.measured),
         measured_gpu_hours=cell.measured / HOUR,
         queued_gpu_hours=hours(
-            cell.queued, queue_known and (cell.queued or ((watched or cell.held) and not cell.queued_unsized))
+            cell.queued, queue_known and (cell.queued or ((listed or cell.held) and not cell.queued_unsized))
         ),
         allocated_pct=100 * cell.compared_held / cell.compared_installed if sized else None,
         use_pct=100 * cell.used / cell.measured if cell.measured else None,
@@ -206,4 +208,5 @@ def _day(day: int, cells: dict[str, Cell], found: days.Days, queue_known: bool) 
     else:
         stack = Stack.summed([(Stack(*_by_use(whole.held, whole.measured, whole.used)), 1 / length)])
     queued = sum(cell.queued for cell in (seen or cells).values()) / length
-    return Day(date.fromordinal(day), figures, bool(seen), stack, None if figures.queued_gpu_hours is None else queued)
+    known_queue = None if figures.queued_gpu_hours is None else queued
+    return Day(date.fromordinal(day), figures, bool(seen), stack, known_queue, length / HOUR)

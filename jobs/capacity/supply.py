@@ -53,13 +53,14 @@ def spans(since: int, until: int, providers: Collection[int]) -> list[Span]:
 def _spans(since: int, until: int, providers: list[int]) -> Iterator[Span]:
     start, end, at = moment_of(since), moment_of(until), cache(milliseconds)
     feeds = {(it.provider_id, it.name): it for it in Feed.objects.filter(provider__in=providers) if it.succeeded_at}
-    polls = {key: (at(feed.succeeded_at), feed.stale) for key, feed in feeds.items()}
+    now = timezone.now()
+    polls = {key: (at(feed.succeeded_at), feed.stale, feed.follows(now)) for key, feed in feeds.items()}
     columns = ("provider", "node", "feed", "model", "gpus", "condition", "started_at", "ended_at")
     every = NodeInterval.objects.filter(duplicate=False, gpus__gt=0).values_list(
         *columns, Cast("partitions", TextField())
     )
     # A recent time is found by the index of ends. Told more, a database may read all of a provider's history.
-    if end < timezone.now() - RECENT:
+    if end < now - RECENT:
         every = every.filter(provider__in=providers, started_at__lt=end)
     rows = [*every.filter(ended_at=None, provider__in=providers), *every.filter(ended_at__gt=start)]
     rows = [row for row in rows if row[0] in providers]
@@ -69,14 +70,17 @@ def _spans(since: int, until: int, providers: list[int]) -> Iterator[Span]:
         for names in chunks(list({row[1] for row in rows if row[5] in OUT}))
         for absence in absences(start, end, provider__in=providers, node__in=names)
         for part in absence.parts
-        if part.planned and part.until > part.started_at
+        if part.planned
     }
     for provider, node, feed, model, gpus, condition, started, ended, listed in rows:
         first, what = at(started), (provider, node, partitions_of(listed), model, gpus)
-        polled, stale = polls.get((provider, feed), (first, False))
-        last = at(ended) if ended else max(first, polled)
+        polled, stale, in_time = polls.get((provider, feed), (first, False, False))
+        seen = at(ended) if ended else max(first, polled)
+        # A node stays as it is until its next poll is overdue. Otherwise a first poll would show no GPUs at all.
+        last = until if in_time and not (ended or stale) else seen
         if condition in OUT:  # maintenance can only be the beginning of an interval
-            turn = min(last, planned.get((provider, node, first), first))
+            planned_until = planned.get((provider, node, first))
+            turn = first if planned_until is None else last if planned_until >= seen else planned_until
             yield Span(*what, State.PLANNED, max(first, since), min(turn, until))
             yield Span(*what, State.DOWN, max(turn, since), min(last, until))
         else:

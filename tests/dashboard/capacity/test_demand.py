@@ -49,7 +49,7 @@ def test_the_page_says_what_it_found_and_names_nobody(day, browse):
 def test_a_period_without_waits_or_readings_says_what_is_not_known(day, store, browse, api):
     store(past("long", "2024-02-28 10:00", "2024-03-01 10:00"))
     text = words(browse("viewer").get("/capacity/?from=2024-03-01&to=2024-03-02"))
-    for sentence in ("No job was submitted", "watched no scheduler's queue", "no peak of GPU memory was measured"):
+    for sentence in ("knows of no job that", "watched no scheduler's queue", "no peak of GPU memory was measured"):
         assert sentence in text
     reply = api.get("capacity/free_while_waiting?from=2024-03-01&to=2024-03-02")
     assert (reply["items"], reply["total"]["free_gpu_hours"], reply["watched_pct"]) == ([], None, 0)

@@ -2,6 +2,7 @@ import csv
 import io
 import re
 
+import msgspec
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
@@ -10,7 +11,8 @@ from pytest import approx
 
 from dashboard.api.capacity import CapacityList, EnergyList
 from fleet.models import ChangeCounter
-from jobs.capacity.models import Tariff
+from jobs.capacity.metering import Cards
+from jobs.capacity.models import EnergyDay, Meter, Tariff
 from tests.jobs.capacity.helpers import job, list_jobs
 from tests.support.node_polls import SETTINGS, at, node, see
 
@@ -156,3 +158,18 @@ def test_a_large_report_is_kept_through_polls_until_a_tariff_changes(hpc, api_of
     assert admin.get(f"capacity?{MARCH}")["total"]["gpu_hours"] == 272
     admin.post("tariffs", {"site": "hpc", "pue": 2})
     assert admin.get(f"capacity?{MARCH}")["total"]["gpu_hours"] == 273
+
+
+def test_the_mean_queue_weighs_today_by_its_hours(hpc, browse):
+    waited = job(2, 100, 100, partition="=<b>", n1=7)
+    waited.submitted_at = waited.eligible_at = at(96)
+    list_jobs(hpc, waited)
+    assert "asked for 1 more GPU on average" in text_of(browse("viewer").get("/capacity/?from=2026-03-04"))
+
+
+def test_energy_that_is_added_up_only_for_a_part_of_a_past_period_says_so(hpc, browse):
+    cards = msgspec.msgpack.encode([Cards((), "a100", [100.0] * 24, [1.0] * 24)])
+    EnergyDay.objects.create(provider=hpc, start=at(48).timestamp(), cards=cards)
+    Meter.objects.create(until=at(72).timestamp())
+    texts = [text_of(browse("viewer").get(f"/capacity/?from=2026-03-03&to=2026-03-0{last}")) for last in (3, 4)]
+    assert [bool(re.search(r"the cards drew in \S+ GPU-hours, up to", text)) for text in texts] == [False, True]

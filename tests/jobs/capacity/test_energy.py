@@ -130,3 +130,20 @@ def test_a_worker_with_nothing_new_makes_one_query(exporter, django_assert_num_q
     tasks.add_up_energy()
     with django_assert_num_queries(1):
         tasks.add_up_energy()
+
+
+def test_cards_are_not_idle_while_jobs_of_no_known_model_may_have_held_them(hpc, exporter):
+    draw("n1", 0, 24, 300, 300)
+    list_jobs(hpc, job(1, 0, 24, model="", gpus=2))
+    found = energy(1, 1, model="A100").total
+    assert (found.energy_kwh, found.idle_kwh) == (approx(14.4), None)
+
+
+def test_deleting_another_sites_only_provider_leaves_the_sums_alone(exporter, add_provider):
+    far = add_provider({"targets": ["http://127.0.0.1:10/metrics"], "site": "far"}, "far", "exporter")
+    store_readings(far, {"n9": [card(0, power_w=None)]}, at(100))
+    draw("n1", 0, 24, 500, 500)
+    draw("n9", 0, 24, 1000)
+    assert energy().total.energy_kwh == approx(48)
+    deletion.delete_provider(far)
+    assert report(days(), "model").energy.total.energy_kwh == approx(24)

@@ -106,10 +106,10 @@ def test_nodes_whose_jobs_are_not_listed_are_not_empty(hpc, other):
 def test_a_job_that_names_no_one_model_counts_in_the_total_and_for_no_model(hpc):
     steady(hpc, node(), node(name="n2", models=("h100",) * 4))
     list_jobs(hpc, job(1, 0, 100, model="", gpus=2), job(2, 0, 100, model="a100, h100", gpus=2), job(3, 0, 100, n1=1))
-    assert column("allocated_pct") == {"A100": approx(25), "H100": 0, "": None, "A100, H100": None}
+    assert column("allocated_pct") == {"A100": approx(25), "H100": None, "": None, "A100, H100": None}
     assert total().allocated_pct == approx(62.5)
     found = report(days(model="H100"), "model")
-    assert (found.total.figures.allocated_pct, found.unnamed_gpu_hours) == approx((0, 400))
+    assert (found.total.figures.allocated_pct, found.unnamed_gpu_hours) == (None, approx(400))
 
 
 def test_a_node_counts_in_each_of_its_partitions_and_once_in_the_total(hpc):
@@ -282,3 +282,45 @@ def test_a_hub_beside_two_clusters_is_compared_with_both_once_both_are_known(hpc
     list_jobs(hub, job(1, 0, 100, model="l4", gpus=2))
     assert column("allocated_pct") == approx({"A100": 25, "L4": 50})
     assert (total(1, 2).installed_gpu_hours, total(1, 2).allocated_pct) == (192, None)
+
+
+def test_seconds_after_the_first_poll_the_nodes_are_installed_and_their_jobs_are_known(hpc, clock):
+    list_jobs(hpc, hour=100 - 1 / 3600)
+    see(hpc, 100, node(), node("down", name="n2"), node("maintenance", name="n3"))
+    clock(100 + 9 / 3600)
+    found = report(days(), "model")
+    [(key, figures, _)] = found.lines
+    assert (key, figures.installed_gpu_hours, figures.down_gpu_hours) == ("A100", approx(0.03), approx(0.01))
+    assert figures.planned_gpu_hours == approx(0.01)
+    assert (figures.gpu_hours, figures.queued_gpu_hours, figures.allocated_pct) == (0, 0, None)
+    assert found.days[-1].stack.installed == approx(12)
+
+
+def test_the_time_before_a_hubs_first_server_does_not_empty_an_exporters_nodes(hpc, add_provider):
+    hub = add_provider({"url": "http://127.0.0.1:12", "token": "unused", "site": "hpc"}, "hub", "jupyterhub")
+    steady(hpc)
+    list_jobs(hub, job(1, 48, 100, gpus=2))
+    assert (total(1, 2).allocated_pct, total(1, 2).gpu_hours, total().allocated_pct) == (None, None, approx(50))
+
+
+@pytest.mark.parametrize(("by", "name", "names"), [("model", "A100", {"model": ""}), ("partition", "long", {})])
+def test_a_row_is_not_empty_while_jobs_that_no_row_has_may_have_filled_it(hpc, by, name, names):
+    steady(hpc, node(partitions=("long",)))
+    list_jobs(hpc, job(1, 0, 100, gpus=3, **names))
+    assert (column("allocated_pct", by)[name], column("gpu_hours", by)[name]) == (None, None)
+    assert total().allocated_pct == approx(75)
+    alone = report(days(**{by: name}), "site").total
+    assert (alone.figures.allocated_pct, alone.stack.unwatched, alone.stack.free) == (None, approx(300), approx(100))
+
+
+def test_a_job_of_no_known_model_leaves_other_partitions_empty(hpc):
+    steady(hpc, node(partitions=("long",)), node(name="n2", models=("h100",) * 4, partitions=("short",)))
+    list_jobs(hpc, job(1, 0, 100, model="", partition="long", gpus=3))
+    assert column("allocated_pct") == {"A100": None, "H100": 0, "": None}
+
+
+def test_a_hosted_providers_hours_do_not_make_jobs_of_unknown_size_count_as_none(hpc, other):
+    steady(hpc)
+    list_jobs(hpc, job(1, 0, 100, gpus=None))
+    list_jobs(other, job(1, 0, 100, gpus=8))
+    assert (total().unknown_size_hours, total().allocated_pct) == (100, None)
