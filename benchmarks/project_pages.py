@@ -35,6 +35,7 @@ def addresses():
         "Usage of a month": ["/usage/", "/usage/?by=tree", "/usage/?project=department00&by=owner"],
         "Usage of a year": [f"/usage/?{year}", f"/usage/?{year}&by=tree", f"/usage/?{year}&project=department00"],
         "Statements": [f"/statements/{month}/", f"/statements/{month}/project/?tree=lab07"],
+        "Statements to date": ["/statements/", f"/statements/{today:%Y-%m}/"],
         "Budgets": ["/budgets/", "/quotas/"],
         "Overview": ["/"],
         "A digest": ["/digest/"],

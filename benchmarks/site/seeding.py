@@ -24,7 +24,8 @@ from jobs.models import GpuUse
 from jobs.queue.outlook import QUEUE_TOPIC
 from jobs.queue.worker import update_outlook
 from jobs.usage import ledger
-from jobs.usage.models import Budget, Price
+from jobs.usage.models import Budget, Price, Statement, StatementLine
+from jobs.usage.statements import lines_of
 from tests.support.ports import free_port
 from tests.support.readings import card, store_readings
 
@@ -51,6 +52,8 @@ def seed(size, slurm, people=0):
         poll(feed.pk, force=True)
     if errors := list(scheduler.feeds.exclude(error="").values_list("error", flat=True)):
         raise SystemExit(f"The first poll failed: {errors}")
+    if people:
+        close_months()
     _add_readings()
     _add_reservations(scheduler)
     keep_current()
@@ -165,3 +168,16 @@ def _add_people(provider, count, people):
         Budget.objects.create(project=name, gpu_hours=50_000)
     ProjectSettings.objects.get(key=department_of(0)).leads.create(user=User.objects.get(username=LEAD))
     rights_changed()
+
+
+def close_months(count=12):
+    """Only their lines are stored: listing each month's runs, as a real closing does, would take minutes."""
+    months = [timezone.localdate().replace(day=1)]
+    for _ in range(count):
+        months.insert(0, (months[0] - timedelta(days=1)).replace(day=1))
+    for number, month in enumerate(months[:-1], 1):
+        lines, about = lines_of(month), {"time_zone": settings.TIME_ZONE, "closed_at": timezone.now()}
+        statement = Statement.objects.create(month=month, number=number, closed_by="admin", **about)
+        for line in lines:
+            line.statement = statement
+        StatementLine.objects.bulk_create(lines)
