@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 
-from django.db.models import Exists, F, Func, OuterRef, Q, QuerySet
+from django.db.models import Exists, F, Func, OuterRef, Q, QuerySet, Subquery
+from django.db.models.lookups import IsNull
 
 from fleet.db import Among
 from fleet.models import Action, AuditEntry, Provider
@@ -54,7 +55,10 @@ def visible_jobs(actor: Actor) -> QuerySet[Job]:
         return Job.objects.all()
     mine = owned_by(actor, Provider.objects.defer("facts"))
     seen = mine | Q(front__in=Job.objects.filter(mine))
-    return Job.objects.filter(seen | led_by(actor) | points_at_led(Job, "front", actor))
+    if actor.reach:  # for EXISTS, PostgreSQL would first gather all the jobs that a department ever had
+        front = Subquery(Job.objects.filter(led_by(actor), pk=OuterRef("front")).values("pk")[:1])
+        seen |= led_by(actor) | (Q(front__isnull=False) & Q(IsNull(front, False)))
+    return Job.objects.filter(seen)
 
 
 def visible_sweeps(actor: Actor) -> QuerySet[Sweep]:

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from django.db.models import Count, QuerySet, Value
-from django.db.models.functions import Coalesce, NullIf
+from django.db.models import Count, QuerySet
 
 from dashboard.projects.access import Access
 from fleet.cache import shared
+from fleet.db import chunks
 from fleet.projects import TOPIC, Project, Tree, project_tree
 from fleet.providers.reports import HOLDING_STATES, JobState
 from jobs.filters import workloads
@@ -68,13 +68,13 @@ def _all_loads() -> dict[Project, Loads]:
 
 
 def _loads(tree: Tree, jobs: QuerySet[Job]) -> dict[Project, Loads]:
-    # As in the ledger, a hub's project replaces that of the job which its server runs as.
-    live = workloads(jobs.filter(LIVE)).annotate(counted_in=Coalesce(NullIf("front__project", Value("")), "project"))
+    live = workloads(jobs.filter(LIVE)).values_list("project", "front", "state", "tasks", "gpus").annotate(Count("pk"))
+    # As in the ledger, a hub's project replaces that of the job which its server runs as. A join would double the time.
+    fronts = chunks(list({front for _, front, *_ in live if front}))
+    at_hub = {pk: name for ids in fronts for pk, name in Job.objects.filter(pk__in=ids).values_list("pk", "project")}
     found: dict[Project, Loads] = defaultdict(Loads)
-    for name, state, tasks, gpus, rows in live.values_list("counted_in", "state", "tasks", "gpus").annotate(
-        Count("pk")
-    ):
-        if (state in HOLDING_STATES or state == JobState.QUEUED) and (project := tree.get(name)):
+    for name, front, state, tasks, gpus, rows in live:
+        if (state in HOLDING_STATES or state == JobState.QUEUED) and (project := tree.get(at_hub.get(front) or name)):
             count = rows * (1 if tasks is None else tasks)
             for above in project.line():
                 load = found[above].waiting if state == JobState.QUEUED else found[above].running
