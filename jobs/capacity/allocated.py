@@ -48,11 +48,11 @@ def held_by_day(days: range, clusters: Mapping[int, str], horizons: live.Horizon
     only, names, edges = Q(provider__in=list(clusters)), ("provider_id", "partition", "model"), [*days, days.stop]
     totals = Total.objects.filter(only, cut="model", monthly=0, start__gte=days.start, start__lt=days.stop)
     ended = totals.values_list("start", *names, "figures").query.sql_with_params()
-    times, _ = live.queries(only, names, edges, horizons)  # the second counts jobs and waits
+    [times] = live.queries(only, names, edges, horizons, jobs=False)
     with closing(dialect().fetch_each([ended, times])) as results:
         for row in next(results):
             parts[row[:4]].append(_wanted(_plain(row[4])))
-        for (day, values), part in live.sums(iter([next(results), []]), edges, horizons.now).items():
+        for (day, values), part in live.sums(results, edges, horizons.now).items():
             parts[day, *values].append([part.figures[name] for name in Held._fields])
     found: HeldByDay = defaultdict(dict)
     for (day, provider_id, partition, model), some in parts.items():

@@ -1,6 +1,7 @@
 """How much of each budget is used. A budget counts what is billed at every provider, and stops nothing."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
 
@@ -18,7 +19,7 @@ from jobs.permissions import RECENT, own_jobs
 from jobs.usage.models import Budget, Period
 from jobs.usage.people import Name, everyone
 from jobs.usage.periods import midnight, moment_of, month_of, next_month
-from jobs.usage.reports import Line, NotReady, keys_within, spending
+from jobs.usage.reports import Line, NotReady, caught_up, keys_within, spending
 
 RECENT_DAYS, GRANT_DAYS = 3, 28  # up to today, whose rate a forecast carries on
 
@@ -133,7 +134,8 @@ def budget_statuses(budgets: QuerySet[Budget] | None = None) -> list[BudgetStatu
             )
         )
     try:
-        spent = {span: _spending(*span, keys) for span, keys in wanted.items()}
+        with caught_up() if wanted else nullcontext():
+            spent = {span: _spending(*span, keys) for span, keys in wanted.items()}
     except NotReady:
         return [status for status, *_ in found]
     for status, keys, spans in found:
@@ -151,7 +153,7 @@ def budget_statuses(budgets: QuerySet[Budget] | None = None) -> list[BudgetStatu
 
 def _spending(first: int, last: int, keys: set[Key]) -> dict[Key, Line]:
     owners, projects = {key[1] for key in keys if isinstance(key, tuple)}, {key for key in keys if isinstance(key, str)}
-    return spending(date.fromordinal(first), date.fromordinal(last), owners=owners, projects=projects)
+    return spending(date.fromordinal(first), date.fromordinal(last), owners=owners, projects=projects, jobs=False)
 
 
 def _amount(budget: Budget, lines: list[Line]) -> float:

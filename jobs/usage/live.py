@@ -58,16 +58,16 @@ class Horizons:
         return f"CASE {' '.join(cases)} ELSE 0 END" if cases else "0"
 
 
-def queries(wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizons) -> list[Query]:
-    """`days` are the first of each period to tell apart, and then the day after the last."""
-    return [_times(wanted, keys, days, horizons), _runs(wanted, keys, days, horizons)]
+def queries(wanted: Q, keys: Sequence[str], days: Sequence[int], horizons: Horizons, *, jobs: bool) -> list[Query]:
+    """`days` are the first of each period to tell apart, and then the day after the last. `jobs` counts those too."""
+    return [query(wanted, keys, days, horizons) for query in ((_times, _runs) if jobs else (_times,))]
 
 
 def sums(results: Iterator[Rows], days: Sequence[int], now: int) -> Sums:
     """Takes the rows of `queries`."""
     found: Sums = defaultdict(Part)
     _add_times(found, next(results), days, now)
-    _add_runs(found, next(results), days)
+    _add_runs(found, next(results, []), days)
     return found
 
 

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import date, datetime
 from functools import cache, cached_property
@@ -43,6 +44,7 @@ Owner = Person | str  # a text is the row of those with no owner, or of the othe
 _OF_PROJECTS = ("project", "tree", "cost_centre", AS_BILLED)
 _OWNER = ["provider_id", "owner"]
 _PERSONAL = frozenset(("owner", *_OF_PROJECTS))
+_caught_up = ContextVar("caught_up", default=False)
 
 
 class Line(msgspec.Struct, frozen=True):
@@ -345,12 +347,16 @@ def depth_first(lines: list[Line], branches: dict[str, Branch]) -> list[Line]:
 
 
 def spending(
-    first: date, last: date, *, owners: Iterable[str] = (), projects: Iterable[str] = ()
+    first: date, last: date, *, owners: Iterable[str] = (), projects: Iterable[str] = (), jobs: bool = True
 ) -> dict[Name | str, Line]:
-    """The lines of these owners, by provider id and name, and of the providers' projects, by casefolded name."""
+    """The lines of these owners, by provider id and name, and of the providers' projects, by casefolded name.
+
+    Without `jobs`, only their hours and costs are whole.
+    """
     found: dict[Any, Accumulator] = defaultdict(Accumulator)
     with caught_up():
         scope = _Scope(Selection(first, last), EVERYONE)
+        scope.counts_jobs = jobs
         if names := set(owners):
             scope.names = {"owner": names}
             scope.add_up(_OWNER, lambda day, *key: found[key])
@@ -361,11 +367,11 @@ def spending(
 
 
 def billed_by_month(selection: Selection, visibility: Visibility) -> list[tuple[date, Line]]:
-    """The lines of `AS_BILLED`, for each month apart."""
+    """The lines of `AS_BILLED`, for each month apart. Only their hours and costs are whole."""
     found: dict[tuple[int, str], Accumulator] = defaultdict(Accumulator)
     with caught_up():
         scope = _Scope(selection, visibility)
-        key_of = scope.key_of(AS_BILLED)
+        scope.counts_jobs, key_of = False, scope.key_of(AS_BILLED)
         scope.add_up(["project"], lambda day, name: found[month_of(day), key_of(day, name)], "month")
     return [(date.fromordinal(month), item.line(name, scope.prices)) for (month, name), item in found.items()]
 
@@ -393,12 +399,19 @@ def all_seen_names(*kinds: str) -> dict[str, list[str]]:
 
 @contextmanager
 def caught_up() -> Iterator[None]:
-    """A snapshot in which the totals are whole."""
+    """A snapshot in which the totals are whole. One inside another is a part of it."""
+    if _caught_up.get():
+        yield
+        return
     stop_at = time.monotonic() + CATCH_UP_SECONDS
     while True:
         with snapshot():
             if ledger.catch_up(-1):  # with no time, it only tells
-                yield
+                token = _caught_up.set(True)
+                try:
+                    yield
+                finally:
+                    _caught_up.reset(token)
                 return
         if not ledger.catch_up(stop_at - time.monotonic()):
             break
@@ -419,6 +432,8 @@ class _Share(NamedTuple):
 
 
 class _Scope:
+    counts_jobs = True  # live ones, with their waits. That is half the work, and no bill needs it
+
     def __init__(self, selection: Selection, visibility: Visibility, prices: Prices | None = None) -> None:
         self.selection, self.visibility, self.prices = selection, visibility, prices or Prices()
         self.catalog, self.now, self.seen = catalog.current(), timezone.now(), cache(seen_names)
@@ -628,7 +643,7 @@ class _Scope:
         days = range(self.first, after) if by == "day" else map(next_month, range(self.first, after, 28))
         edges = [*sorted(day for day in {*eras, *days} if day < after), after]
         ask = len(edges) > 1 and not (by == "month" and self.live)  # any other grouping's sums tell months apart too
-        queries += live.queries(of_live, keys, edges, self.horizons) if ask else []
+        queries += live.queries(of_live, keys, edges, self.horizons, jobs=self.counts_jobs) if ask else []
         with closing(dialect().fetch_each(queries)) as results:
             for era, plan in plans.items():
                 signs = [share.take_back != stretch.take_back for share, stretch in product(shares, plan)]

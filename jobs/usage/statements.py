@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 from decimal import ROUND_HALF_UP, Decimal
+from functools import cache
 from itertools import groupby
 from operator import add
 from typing import Any
@@ -16,7 +17,8 @@ from typing import Any
 import msgspec
 from django.conf import settings
 from django.db import IntegrityError, transaction
-from django.db.models import Q, QuerySet
+from django.db.models import Q, QuerySet, TextField
+from django.db.models.functions import Cast
 from django.utils import timezone
 
 from fleet import audit, catalog
@@ -27,7 +29,7 @@ from fleet.permissions import Actor, Role
 from fleet.projects import Project, Tree, project_tree
 from jobs.permissions import EVERYONE, OTHERS, Visibility
 from jobs.usage.models import ItemBatch, LineShare, Statement, StatementLine
-from jobs.usage.reports import AS_BILLED, Line, Selection, billed_by_month, itemised, keys_within, report
+from jobs.usage.reports import AS_BILLED, Line, Selection, billed_by_month, caught_up, itemised, keys_within, report
 
 KEPT = timedelta(days=3653)  # a little less than the ledger, whose pruning must never read as a refund
 HOUR_STEP, CENT, NOISE = Decimal("0.0001"), Decimal("0.01"), 1e-5
@@ -99,10 +101,14 @@ SITE = Subject()
 
 def place_of(line: StatementLine, tree: Tree) -> list[str]:
     """The projects that it rolls up into, from its own upwards."""
-    if line.within is not None:
-        return list(line.within)
-    project = tree.get(line.project)
-    return [item.name for item in project.line()] if project else [line.project] * bool(line.project)
+    return _place(line.project, line.within, tree)
+
+
+def _place(name: str, within: list[str] | None, tree: Tree) -> list[str]:
+    if within is not None:
+        return list(within)
+    project = tree.get(name)
+    return [item.name for item in project.line()] if project else [name] * bool(name)
 
 
 def month_after(month: date) -> date:
@@ -131,13 +137,14 @@ def lines_in(months: Sequence[date], visibility: Visibility, subject: Subject) -
     found = {closed[pk]: lines for pk, lines in _frozen(closed, visibility, subject).items()}
     if drafts := [month for month in months if month not in found]:
         keys, current = subject.keys, open_month()
-        for month, items in _ledger(drafts, keys, visibility).items():
-            left = _have_left(subject, month) if month == current else frozenset()
-            waiting = _waiting(month, keys and keys | left, visibility) if month == current else []
-            found[month] = lines = subject.chosen(_placed(_lines(items), waiting))
-            if left and _gets_rest(visibility, subject):
-                whole = subject.chosen(_placed([], _adjustments(month, left)))
-                lines += _rest(whole, [line for line in lines if line.project.casefold() in left])
+        with caught_up():
+            for month, items in _ledger(drafts, keys, visibility).items():
+                left = _have_left(subject, month) if month == current else frozenset()
+                waiting = _waiting(month, keys and keys | left, visibility) if month == current else []
+                found[month] = lines = subject.chosen(_placed(_lines(items), waiting))
+                if left and _gets_rest(visibility, subject):
+                    whole = subject.chosen(_placed([], _adjustments(month, left)))
+                    lines += _rest(whole, [line for line in lines if line.project.casefold() in left])
     return {month: found[month] for month in months}
 
 
@@ -291,12 +298,17 @@ def _have_left(subject: Subject, before: date) -> frozenset[str]:
     """The casefolded names that rolled up into its project in a closed month, and no longer do."""
     if not subject.tree or subject.project is not None:
         return frozenset()
-    project = project_tree().get(subject.tree)
-    wanted = {subject.tree.casefold(), *([project.key] if project else ())}
     stored = StatementLine.objects.filter(month__in=_adjustable(before), within__isnull=False)
-    places = stored.values_list("project", "within").distinct()
-    billed = {name.casefold() for name, within in places if not wanted.isdisjoint(map(str.casefold, within or ()))}
-    return frozenset(billed.difference(subject.keys or ()))
+    return frozenset(map(str.casefold, _billed_within(stored, subject.tree))).difference(subject.keys or ())
+
+
+def _billed_within(lines: QuerySet[StatementLine], name: str) -> set[str]:
+    """The names that roll up, in any of these lines, into that name or the project that it is joined to."""
+    tree = project_tree()
+    wanted = {name.casefold(), *([project.key] if (project := tree.get(name)) else ())}
+    rows = lines.values_list("project", Cast("within", TextField())).distinct()  # JSON is far slower to compare
+    places = ((its, _place(its, text and msgspec.json.decode(text), tree)) for its, text in rows)
+    return {its for its, place in places if not wanted.isdisjoint(map(str.casefold, place))}
 
 
 def _grouped(rows: Iterable[Any]) -> dict[object, list[Any]]:
@@ -370,17 +382,15 @@ def _read_shares(shares: QuerySet[LineShare]) -> Iterator[tuple[int, Item]]:
 
 def _frozen(ids: Collection[int], visibility: Visibility, subject: Subject) -> dict[int, list[StatementLine]]:
     """By the id of a closed statement."""
-    stored, found = StatementLine.objects.filter(statement__in=list(ids)), {pk: list[Any]() for pk in ids}
+    stored = StatementLine.objects.filter(statement__in=list(ids))
     led, own = _led_keys(visibility), _of_own_names(visibility).filter(statement__in=list(ids))
     if subject.tree:  # a site's lines are too many to load whole
-        for row in stored.values_list("pk", "statement", "project", "within", "cost_centre", named=True):
-            found[row.statement].append(row)
-        stored = stored.filter(pk__among={row.pk for rows in found.values() for row in subject.chosen(rows)})
+        stored = stored.filter(project__among=_billed_within(stored, subject.tree))
     elif visibility.private:
         stored = _named(stored, {*led, *own.values_list("key", flat=True).distinct()})
     else:
         stored = _named(stored, subject.keys)
-    found = {pk: [] for pk in ids}
+    found: dict[int, list[StatementLine]] = {pk: [] for pk in ids}
     for line in stored.order_by("pk"):
         found[line.statement_id].append(line)
     found = {pk: subject.chosen(lines) for pk, lines in found.items()}
@@ -431,16 +441,18 @@ def _waiting(before: date, keys: Keys, visibility: Visibility) -> list[Statement
     if not visibility.private:
         return _adjustments(before, keys)
     led, tree = _led_keys(visibility), project_tree()
-    now = [item for items in _ledger(_adjustable(before), keys, visibility).values() for item in items]
+    now = cache(lambda: [item for items in _ledger(_adjustable(before), keys, visibility).values() for item in items])
     theirs = {*led, *_of_own_names(visibility).values_list("key", flat=True).distinct()}
-    theirs.update(item.project.casefold() for item in now)
-    lines = _adjustments(before, frozenset(theirs if keys is None else theirs & keys))
+    if keys is None or not keys <= theirs:
+        theirs.update(item.project.casefold() for item in now())
+    if not (lines := _adjustments(before, frozenset(theirs if keys is None else theirs & keys))):
+        return []
     shares = LineShare.objects.filter(
         statement__in=Statement.objects.all(),
         month__in={line.month for line in lines},
         key__among={line.project.casefold() for line in lines} - visibility.named,
     )
-    billed, ledger, found = _grouped(item for _, item in _read_shares(shares)), _grouped(now), []
+    billed, ledger, found = _grouped(item for _, item in _read_shares(shares)), _grouped(now()), []
     for line in lines:
         key, old, new = line.project.casefold(), billed.get(_key(line), []), ledger.get(_key(line), [])
         shown = [item for item in old if _shows(visibility, item)]
