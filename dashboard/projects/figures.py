@@ -4,15 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from django.db.models import Count, QuerySet
-
 from dashboard.projects.access import Access
 from fleet.cache import shared
-from fleet.db import chunks
 from fleet.projects import TOPIC, Project, Tree, project_tree
 from fleet.providers.reports import HOLDING_STATES, JobState
-from jobs.filters import workloads
-from jobs.models import LIVE, Job
+from jobs.live_sizes import Alike, all_live_sizes, live_sizes
 from jobs.permissions import EVERYONE, Visibility, visible_jobs
 from jobs.usage.people import People, everyone
 from jobs.usage.reports import Line, Report, Selection, report
@@ -58,23 +54,21 @@ def _kept_report(days: Selection, groupings: tuple[str, ...], visibility: Visibi
 
 def loads_for(access: Access) -> dict[Project, Loads]:
     if access.private:
-        return _loads(access.tree, visible_jobs(access.reader))
+        return _loads(access.tree, live_sizes(visible_jobs(access.reader)))
     return _all_loads()
 
 
 @shared("jobs", TOPIC)
 def _all_loads() -> dict[Project, Loads]:
-    return _loads(project_tree(), Job.objects.all())
+    return _loads(project_tree(), all_live_sizes())
 
 
-def _loads(tree: Tree, jobs: QuerySet[Job]) -> dict[Project, Loads]:
-    live = workloads(jobs.filter(LIVE)).values_list("project", "front", "state", "tasks", "gpus").annotate(Count("pk"))
-    # As in the ledger, a hub's project replaces that of the job which its server runs as. A join would double the time.
-    fronts = chunks(list({front for _, front, *_ in live if front}))
-    at_hub = {pk: name for ids in fronts for pk, name in Job.objects.filter(pk__in=ids).values_list("pk", "project")}
+def _loads(tree: Tree, sizes: list[Alike]) -> dict[Project, Loads]:
     found: dict[Project, Loads] = defaultdict(Loads)
-    for name, front, state, tasks, gpus, rows in live:
-        if (state in HOLDING_STATES or state == JobState.QUEUED) and (project := tree.get(at_hub.get(front) or name)):
+    for place, at_hub, state, tasks, gpus, rows in sizes:
+        # As in the ledger, a hub's project replaces that of the job which its server runs as.
+        name = (at_hub and at_hub[1]) or place[1]
+        if (state in HOLDING_STATES or state == JobState.QUEUED) and (project := tree.get(name)):
             count = rows * (1 if tasks is None else tasks)
             for above in project.line():
                 load = found[above].waiting if state == JobState.QUEUED else found[above].running

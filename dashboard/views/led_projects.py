@@ -1,18 +1,14 @@
 """A lead's projects on the overview, with what runs and waits in each."""
 
 from collections import Counter
-from typing import Any, NamedTuple
-
-from django.db.models import Count
+from typing import NamedTuple
 
 from dashboard.live import Context, Fragment
-from fleet.cache import shared
 from fleet.permissions import Actor, Leadership
 from fleet.polling.freshness import Freshness
 from fleet.projects import TOPIC, Project, Reach
 from fleet.providers.reports import HOLDING_STATES, JobState
-from jobs.filters import workloads
-from jobs.models import LIVE, Job
+from jobs.live_sizes import Alike, all_live_sizes
 
 SHOWN = 5
 
@@ -29,7 +25,7 @@ def led_projects_fragment(reader: Actor) -> Fragment:
 
 
 def _content(actor: Actor, sources: list[Freshness]) -> Context:
-    sizes = _live_sizes()
+    sizes = all_live_sizes()
     rows = [
         Led(project, actor.leadership(project) is Leadership.WHOLE, _load_of(project.reach & actor.reach, sizes))
         for project in actor.led_projects
@@ -38,21 +34,14 @@ def _content(actor: Actor, sources: list[Freshness]) -> Context:
     return {"rows": rows[:SHOWN], "more": len(rows[SHOWN:])}
 
 
-def _load_of(reach: Reach, sizes: list[Any]) -> Counter[str]:
+def _load_of(reach: Reach, sizes: list[Alike]) -> Counter[str]:
     """`unsized` jobs make `gpus` a lower bound."""
     load: Counter[str] = Counter()
-    for provider, project, hub, servers_project, state, tasks, gpus, rows in sizes:
-        if (provider, project) in reach or (hub, servers_project) in reach:
+    for place, servers_place, state, tasks, gpus, rows in sizes:
+        if place in reach or servers_place in reach:
             count = rows * (1 if tasks is None else tasks)
             if state == JobState.QUEUED:
                 load.update(waiting=count)
             elif state in HOLDING_STATES:
                 load.update(running=count, gpus=count * (gpus or 0), unsized=rows * (None in (tasks, gpus)))
     return load
-
-
-@shared("jobs")
-def _live_sizes() -> list[Any]:
-    """A server counts as the job that it runs as, and the two can be in different projects."""
-    columns = ("provider", "project", "front__provider", "front__project", "state", "tasks", "gpus")
-    return list(workloads(Job.objects.filter(LIVE)).values_list(*columns).annotate(Count("pk")))
