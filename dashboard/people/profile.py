@@ -53,6 +53,7 @@ class Profile:
         self.reader, self.led = directory.reader, directory.visibility.led
         self.whole, self.names = directory.sees_all_of(person), directory.names_of(person)
         self._owner = _Owner(person.user_id or 0, person.name, Role.RESEARCHER, self.names)
+        self._by_state: dict[str, QuerySet[Job]] = {}
 
     @cached_property
     def account(self) -> User | None:
@@ -84,7 +85,9 @@ class Profile:
         return MEMBER if any(name in item.members for item, name in theirs) else ""
 
     def _jobs(self, state: str) -> QuerySet[Job]:
-        return filter_jobs(self.reader, state=state).filter(named_in("owner", self.names))
+        if state not in self._by_state:  # for a lead, making the filter takes a query
+            self._by_state[state] = filter_jobs(self.reader, state=state).filter(named_in("owner", self.names))
+        return self._by_state[state].all()
 
     def live_jobs(self) -> QuerySet[Job]:
         return self._jobs("active")

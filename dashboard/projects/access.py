@@ -66,7 +66,7 @@ class Access:
 
     @cached_property
     def _known(self) -> set[Project]:
-        led = (project for project in self.tree.projects if self.reader.leadership(project))
+        led = (it for top in self.reader.led_projects for it in top.subtree() if self.reader.leadership(it))
         return {above for project in (*led, *self.own_projects) for above in project.line()}
 
     def sees(self, project: Project) -> bool:

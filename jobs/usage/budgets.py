@@ -82,12 +82,13 @@ def _theirs(actor: Actor, names: set[str]) -> set[str]:
     tree = project_tree()
     jobs = own_jobs(actor).filter(Q(ended_at=None) | Q(ended_at__gt=timezone.now() - RECENT))
     worked = {tree.get(name) or name.casefold() for name in jobs.values_list("project", flat=True).distinct()}
-    return {name for name in names if (tree.get(name) or name.casefold()) in worked or _leads(actor, tree.get(name))}
+    worked |= _led(actor)
+    return {name for name in names if (tree.get(name) or name.casefold()) in worked}
 
 
-def _leads(actor: Actor, project: Project | None) -> bool:
-    """All of it, since a budget also counts the parts that a coordinator may not see."""
-    return project is not None and actor.leadership(project) is Leadership.WHOLE
+def _led(actor: Actor) -> set[Project]:
+    """Wholly, since a budget also counts the parts that a coordinator may not see."""
+    return {it for top in actor.led_projects for it in top.subtree() if actor.leadership(it) is Leadership.WHOLE}
 
 
 def led_budgets(actor: Actor) -> list[tuple[int, str]]:
@@ -95,7 +96,8 @@ def led_budgets(actor: Actor) -> list[tuple[int, str]]:
     if not actor.reach:
         return []
     tree, rows = project_tree(), Budget.objects.filter(user=None).values_list("pk", "project")
-    return [(pk, name) for pk, name in rows if _leads(actor, tree.get(name))]
+    led = _led(actor)
+    return [(pk, name) for pk, name in rows if tree.get(name) in led]
 
 
 def of_projects(budgets: QuerySet[Budget], projects: Iterable[Project]) -> QuerySet[Budget]:

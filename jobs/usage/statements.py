@@ -312,7 +312,10 @@ def _billed_within(lines: QuerySet[StatementLine], name: str) -> set[str]:
 
 
 def _grouped(rows: Iterable[Any]) -> dict[object, list[Any]]:
-    return {key: list(group) for key, group in groupby(sorted(rows, key=_key), _key)}
+    found = defaultdict(list)
+    for row in rows:
+        found[_key(row)].append(row)
+    return {key: found[key] for key in sorted(found)}
 
 
 def _lines(items: Iterable[Item]) -> list[StatementLine]:
