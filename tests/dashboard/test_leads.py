@@ -6,13 +6,17 @@ from django.utils import timezone
 from msgspec.structs import replace
 
 from dashboard.alerts.models import Alert, ExtensionRequest
+from dashboard.projects.access import Access
+from dashboard.projects.figures import loads_for
 from fleet.models import Action, ChangeCounter, Identity, Provider
 from fleet.permissions import Leadership
 from fleet.projects import project_tree
 from fleet.providers.base import Ability
 from fleet.providers.reports import JobState, LogTail, WaitCause, Waiting
 from jobs.filters import filter_jobs
+from jobs.live_sizes import live_sizes
 from jobs.models import Job, Sweep
+from jobs.permissions import visible_jobs
 from tests.support.projects import WAYS, list_project, make_lead, remove_lead, state_project
 from tests.support.reruns import array_with_a_bad_node, refusal, rerun_failed
 from tests.support.scripted import batch, quota, server
@@ -226,6 +230,13 @@ def test_a_server_and_the_job_that_it_runs_as_each_have_their_own_leads(hub, her
     assert listed(his) == {"notebook"} and his.get(f"jobs/{id_of('seen')}")["actions"] == []
     make_lead(lena, "course", hub)
     assert listed(hers) == {"notebook"}
+
+
+def test_the_job_that_a_server_runs_as_is_load_of_the_servers_project(hub, cloud, person):
+    make_lead(tom := person("researcher", "tom"), "course", hub)
+    [alike] = live_sizes(visible_jobs(tom.as_actor()))
+    assert (alike.place, alike.servers_place, alike.rows) == ((cloud.pk, "vision"), (hub.pk, "course"), 1)
+    assert [project.name for project in loads_for(Access(tom.as_actor()))] == ["course"]
 
 
 def open_logs(provider):
