@@ -108,6 +108,8 @@ class Directory:
             usage = report(days, "owner", visibility=self.visibility)
             lines = (line for line in usage.lines["owner"] if line.key in usage.people)
             values = {usage.people[line.key].address: getattr(line, figure) for line in lines}
+        if figure in ("gpu_hours", "jobs", "failed"):  # someone who ran nothing has none of these
+            values = {person.address: 0 for person in people} | values
         known = [entry for entry in entries if values.get(entry.person.address) is not None]
         known.sort(key=lambda entry: values[entry.person.address], reverse=figure != sort)
         return known + [entry for entry in entries if values.get(entry.person.address) is None]

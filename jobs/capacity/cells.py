@@ -43,7 +43,7 @@ class Cell(msgspec.Struct, gc=False):
     unplaced: float = 0  # may have been held on those nodes, by jobs that count in other rows
     listed: float = 0  # the part of `installed` that is of today, on clusters whose jobs are known at present
     queued: float = 0
-    queued_unsized: float = 0
+    queued_unknown: float = 0  # not 0 if jobs of unknown size waited, or nothing dates some waits
 
     @classmethod
     def of(cls, cells: Iterable["Cell"]) -> "Cell":
@@ -69,12 +69,12 @@ class Cells:
             self._add_nodes(place, sums)
         for place in days.held:
             self._add_jobs(place)
-        for day, provider_id, partition, model, time, unsized in queued:
+        for day, provider_id, partition, model, time, unsized, undated in queued:
             if cluster := days.clusters.get(provider_id):
                 for key in self.rows_of(cluster, (partition,), model):
                     cell = self.found[day, cluster][key]
                     cell.queued += time
-                    cell.queued_unsized += unsized
+                    cell.queued_unknown += unsized + undated
 
     def _rows_of(self, cluster: str, partitions: tuple[str, ...], model: str) -> tuple[str | None, ...]:
         """The keys that such a node or job counts under."""

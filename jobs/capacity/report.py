@@ -181,7 +181,7 @@ def _figures(cell: Cell, queue_known: bool) -> Figures:
         used_gpu_hours=hours(cell.used, cell.measured),
         measured_gpu_hours=cell.measured / HOUR,
         queued_gpu_hours=hours(
-            cell.queued, queue_known and (cell.queued or ((listed or cell.held) and not cell.queued_unsized))
+            cell.queued, queue_known and (cell.queued or ((listed or cell.held) and not cell.queued_unknown))
         ),
         allocated_pct=100 * cell.compared_held / cell.compared_installed if sized else None,
         use_pct=100 * cell.used / cell.measured if cell.measured else None,

@@ -21,7 +21,8 @@ LARGEST = (1, 2, 4, 8, 16)  # GPUs of a job in each class of size. One more clas
 WAIT_BITS = 28  # a stored wait is its seconds, with its class of size above them, so one sort orders every class
 LONGEST_WAIT = 2**WAIT_BITS - 1
 CARD_SIZES = (8, 12, 16, 24, 32, 40, 48, 80, 96, 141, 192, 288)  # GB, as cards are sold
-COLUMNS = ("key", "provider", "monthly", "start", "model", "partition", "queued", "unsized", "figures", "waits")
+_REPEATED = ("queued", "unsized", "undated")
+COLUMNS = ("key", "provider", "monthly", "start", "model", "partition", *_REPEATED, "figures", "waits")
 
 # The keys of a sum's figures are words joined by spaces. Times are GPU-milliseconds unless it says otherwise.
 QUEUED = "queued"  # with a class of size and a cause
@@ -144,8 +145,8 @@ class DemandChanges:
                 DemandTotal.objects.filter(pk__in=emptied).delete()
 
 
-def _applied(figures: dict[str, int], waits: bytes, changes: list[Sum]) -> tuple[float, float, str, bytes] | None:
-    """The last four of `COLUMNS`, or None if nothing is left."""
+def _applied(figures: dict[str, int], waits: bytes, changes: list[Sum]) -> tuple[object, ...] | None:
+    """The last five of `COLUMNS`, or None if nothing is left."""
     for change in changes:
         for key, amount in change.figures.items():
             figures[key] = figures.get(key, 0) + amount
@@ -153,5 +154,5 @@ def _applied(figures: dict[str, int], waits: bytes, changes: list[Sum]) -> tuple
     added, removed = [it for one in changes for it in one.waits], [it for one in changes for it in one.taken_back]
     waits = repack(waits, added, removed)
     queued = sum(amount for key, amount in kept.items() if key.startswith(QUEUED))
-    values = float(queued), float(kept.get(UNSIZED, 0)), msgspec.json.encode(kept).decode(), waits
+    values = float(queued), float(kept.get(UNSIZED, 0)), kept.get(UNDATED, 0), msgspec.json.encode(kept).decode(), waits
     return values if kept or waits else None

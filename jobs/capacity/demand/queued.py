@@ -44,6 +44,7 @@ class Queued(NamedTuple):
     model: str
     time: float  # GPU-milliseconds
     unsized: float  # milliseconds that jobs waited whose size is not known, which are not in `time`
+    undated: int = 0  # jobs that ran, and whose wait is not known
 
 
 class Homes:
@@ -95,10 +96,11 @@ def queued_by_day(scope: Scope) -> list[Queued] | None:
     """Of the whole fleet, for `Keys` to filter. None while an upgrade or a new time zone has left the sums unmade."""
     days = scope.days
     stored = DemandTotal.objects.filter(monthly=0, start__gte=days.start, start__lt=days.stop)
-    stored = stored.filter(Q(queued__gt=0) | Q(unsized__gt=0))
+    stored = stored.filter(Q(queued__gt=0) | Q(unsized__gt=0) | Q(undated__gt=0))
     try:
         with whole_sums():
-            rows = [*stored.values_list("start", "provider", "partition", "model", "queued", "unsized"), *_live(scope)]
+            sums = stored.values_list("start", "provider", "partition", "model", "queued", "unsized", "undated")
+            rows: list[tuple[Any, ...]] = [*sums, *_live(scope)]
             home = Homes().model
             return [Queued(*row) if row[3] else Queued(*row[:3], home(*row[1:4]), *row[4:]) for row in rows]
     except NotReady:

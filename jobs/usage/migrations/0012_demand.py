@@ -20,6 +20,7 @@ class Migration(migrations.Migration):
                 ("partition", models.CharField(blank=True, max_length=255)),
                 ("queued", models.FloatField()),
                 ("unsized", models.FloatField()),
+                ("undated", models.IntegerField()),
                 ("figures", models.TextField()),
                 ("waits", models.BinaryField()),
             ],

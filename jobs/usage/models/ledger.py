@@ -135,8 +135,9 @@ class DemandTotal(models.Model):
     start = models.IntegerField()
     model = models.CharField(max_length=255, blank=True)
     partition = models.CharField(max_length=255, blank=True)
-    queued = models.FloatField()  # this and the next repeat `figures`, so that a chart need not read those
+    queued = models.FloatField()  # this and the next two repeat `figures`, so that a chart need not read those
     unsized = models.FloatField()
+    undated = models.IntegerField()
     figures = models.TextField()  # JSON
     waits = models.BinaryField()  # packed
 

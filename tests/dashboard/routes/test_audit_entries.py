@@ -22,6 +22,7 @@ from dashboard.wall.models import Display
 from fleet.models import AuditEntry, Provider
 from fleet.providers.base import Ability
 from fleet.providers.registry import kinds
+from jobs.capacity.replay.models import Replay
 from jobs.models import Job
 from tests.dashboard.routes.table import (
     JOB_VERBS,
@@ -155,6 +156,9 @@ CHANGES = [
     ("/api/v1/project_settings/join", {"name": "faculty", "into": "{project}"}, "join project"),
     ("/api/v1/project_settings/separate", {"name": "old-name"}, "separate project"),
     ("/api/v1/project_settings/remove", {"name": "faculty"}, "remove project"),
+    ("/capacity/replays/", Typed(add_gpus=8), "ask replay"),
+    ("/api/v1/capacity/replays", {"add_gpus": 8}, "ask replay"),
+    *((f"{root}/capacity/replays/{{open_replay}}/cancel{end}", {}, "cancel replay") for root, end in BOTH_WAYS),
     ("/displays/add/", Typed(DISPLAY), "add display"),
     ("/displays/{display}/", Typed(DISPLAY), "change display"),
     ("/displays/{display}/link/", {"replaces": "{link_digest}"}, "new_link display"),
@@ -256,6 +260,7 @@ def ids(slurm, prepared, script, poll, person, monkeypatch, settings):
     job.extension_requests.update(attempt=attempt_of(job))
     invitations.invite([invited := User.objects.create_user("invited")])
     Invitation.objects.update(expires_at=timezone.now())
+    today = timezone.localdate()
     return ids | {
         "invited": invited.pk,
         "preview": plans.plan(files.read(ROSTER, [hpc], None), plans.Options()).fingerprint,
@@ -266,6 +271,7 @@ def ids(slurm, prepared, script, poll, person, monkeypatch, settings):
         "able_job": cloud.jobs.get().pk,
         "able_quota": cloud.quotas.get().pk,
         "drained_node": hpc.nodes.get(name="gpu09").pk,
+        "open_replay": Replay.objects.create(provider=hpc, first_day=today, last_day=today, add_gpus=1).pk,
         "archived": archived.pk,
         "lookalike": lookalike.pk,
         "link_digest": Display.objects.get().digest[:8],

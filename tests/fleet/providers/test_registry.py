@@ -15,6 +15,8 @@ OPTIONAL_MODULES = {
     "jobs",
     "nodes",
     "quotas",
+    "projects",
+    "associations",
     "actions",
     "logs",
     "metrics",

@@ -40,6 +40,14 @@ def test_the_hours_of_each_state_and_a_stack_that_is_exactly_what_was_installed(
     assert [day.stack.installed for day in found.days] == approx([4] * 5)
 
 
+def test_a_queue_whose_waits_nothing_dates_is_not_known(hpc):
+    steady(hpc)
+    undated = job(1, 2, 13, n1=3)
+    undated.submitted_at = None
+    list_jobs(hpc, undated)
+    assert (total().gpu_hours, total().queued_gpu_hours) == (33, None)
+
+
 def test_jobs_from_before_the_nodes_were_known_count_as_usage_and_in_no_percentage(hpc):
     steady(hpc, since=60)
     list_jobs(hpc, job(1, 0, 70, n1=4))

@@ -104,11 +104,12 @@ def times_asked(slurm, route):
 @DROPS
 @pytest.mark.parametrize("route", ["slurm/ping", "slurm/jobs", "slurm/reservations", "slurmdb/jobs", "slurmdb/qos"])
 def test_a_dropped_read_fails_no_poll(route, drop, slurm, add_provider, poll, api):
+    slurm.associations, slurm.accounts = [{"account": "root"}], [{"name": "root"}]
     drop_once(slurm, f"GET {route}", drop)
     provider = add_provider(slurm.settings())
     poll()
     assert not slurm.overrides
-    assert list(provider.feeds.values_list("error", "notices")) == [("", [])] * 4
+    assert list(provider.feeds.values_list("error", "notices")) == [("", [])] * 5
     assert [found["native_id"] for found in api.items("jobs")] == ["1"]
 
 
