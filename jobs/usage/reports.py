@@ -271,10 +271,14 @@ def owner_report(selection: Selection, step: str, rows: slice, visibility: Visib
             return found, len(lines), max((line.gpu_hours or 0 for line in lines), default=0)
         held, names, doubtful = scope.rank_owners()
         keys = _keys_of(held, visibility)
-        ranked = sorted(held, key=lambda owner: (-held[owner], keys[owner]))
+        without_hours = {owner for owner in held if not held[owner]}
+        if rows.stop > len(held) - len(without_hours):  # among them, those whose hours are not known come last
+            doubtful = without_hours
         known = scope.owner_accumulators([name for owner in doubtful for name in names[owner]])
-        gone = {owner for owner in doubtful if known[owner].line("", scope.prices).empty}
-        ranked = [owner for owner in ranked if owner not in gone] if gone else ranked
+        unsure = {owner: known[owner].line("", scope.prices) for owner in doubtful}
+        gone = {owner for owner, line in unsure.items() if line.empty}
+        not_known = {owner for owner, line in unsure.items() if line.gpu_hours is None}
+        ranked = sorted(held.keys() - gone, key=lambda owner: (owner in not_known, -held[owner], keys[owner]))
         keys = _keys_of(ranked, visibility) if gone else keys
         known = scope.owner_accumulators([name for owner in ranked[rows] for name in names[owner]])
         in_time = scope.accumulators(step)

@@ -104,7 +104,8 @@ def times_asked(slurm, route):
 @DROPS
 @pytest.mark.parametrize("route", ["slurm/ping", "slurm/jobs", "slurm/reservations", "slurmdb/jobs", "slurmdb/qos"])
 def test_a_dropped_read_fails_no_poll(route, drop, slurm, add_provider, poll, api):
-    slurm.associations, slurm.accounts = [{"account": "root"}], [{"name": "root"}]
+    slurm.associations = [{"account": "root"}, {"account": "root", "user": "root"}]
+    slurm.accounts = [{"name": "root"}]
     drop_once(slurm, f"GET {route}", drop)
     provider = add_provider(slurm.settings())
     poll()
