@@ -114,7 +114,7 @@ def measure():
     from fleet.models import Provider
     from jobs.usage import ledger
     from jobs.usage.periods import milliseconds
-    from jobs.usage.reports import GROUPINGS
+    from jobs.usage.selections import GROUPINGS
 
     def client_of(name):
         user, _ = User.objects.get_or_create(username=name, defaults={"role": "viewer"})

@@ -27,8 +27,8 @@ from fleet.models import Feed, Machine, Series
 from fleet.providers.utils.text import duration, gpu_hours
 from jobs.efficiency.attribution import GpuPeriods
 from jobs.models import GpuSummary, Job
-from jobs.usage.reports import Line as UsageLine
-from jobs.usage.reports import Selection
+from jobs.usage.lines import Line as UsageLine
+from jobs.usage.selections import Selection
 
 RANGES = {"1h": 3600, "6h": 6 * 3600, "24h": 86_400, "7d": 7 * 86_400, "30d": 30 * 86_400, "1y": 365 * 86_400}
 WHOLE_RUN = "run"

@@ -13,9 +13,11 @@ from fleet.models import Provider
 from fleet.permissions import Actor
 from fleet.projects import Reach, project_tree
 from jobs.permissions import visibility_of
+from jobs.usage.lines import Line
 from jobs.usage.models import Total, UsageRun
 from jobs.usage.people import Name, Person, everyone
-from jobs.usage.reports import Line, Selection, hours_by_person, lines_by_person, report
+from jobs.usage.reports import hours_by_person, lines_by_person, report
+from jobs.usage.selections import Selection
 from jobs.usage.totals import cut_for
 
 USUAL_DAYS = 30

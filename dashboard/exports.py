@@ -12,9 +12,11 @@ from django.utils.http import content_disposition_header
 
 from fleet import catalog
 from jobs.permissions import Visibility
+from jobs.usage.lines import FIGURES, Line
 from jobs.usage.periods import moment_of
-from jobs.usage.reports import FIGURES, Line, Report, Selection, itemised, report
+from jobs.usage.reports import Report, itemised, report
 from jobs.usage.runs import Run
+from jobs.usage.selections import Selection
 from jobs.usage.totals import wait_of
 
 EACH_RUN = "run"

@@ -15,7 +15,8 @@ from fleet import deletion
 from fleet.models import Provider
 from jobs.models import LIVE
 from jobs.usage.periods import EARLIEST, LATEST
-from jobs.usage.reports import NotReady, Selection, report
+from jobs.usage.reports import NotReady, report
+from jobs.usage.selections import Selection
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from datetime import date, timedelta
 from django.http import HttpRequest
 from django.utils import timezone
 
-from jobs.usage.reports import BadPeriod
+from jobs.usage.selections import BadPeriod
 
 
 def given_day(request: HttpRequest, name: str) -> date | None:

@@ -18,7 +18,7 @@ from fleet.models import GpuSpelling, Machine, Node
 from fleet.permissions import Actor, Role
 from fleet.providers.utils.text import clean
 from jobs.models import Job
-from jobs.usage.reports import seen_names
+from jobs.usage.selections import seen_names
 
 MAX_MEMORY_GIB = 10_000
 LEAST_SHARE = 0.001

@@ -15,10 +15,11 @@ from fleet.projects import project_tree
 from fleet.providers.reports import JobKind
 from fleet.providers.utils.text import counted, gpu_hours
 from jobs.models import Job
+from jobs.usage.lines import Line
 from jobs.usage.models import SeenName
 from jobs.usage.people import Name, everyone
 from jobs.usage.periods import EARLIEST
-from jobs.usage.reports import Line, NotReady, spending
+from jobs.usage.reports import NotReady, spending
 
 MAX_NAME = 255
 MOST_OFFERED, MOST_NEAR = 5000, 3

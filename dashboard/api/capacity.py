@@ -22,7 +22,7 @@ from jobs.capacity.models import Tariff
 from jobs.capacity.report import Report, report
 from jobs.capacity.scope import Grouping, Scope
 from jobs.capacity.tariffs import ChangesThePast, set_tariff, withdraw_tariff
-from jobs.usage.reports import BadPeriod
+from jobs.usage.selections import BadPeriod
 
 router = Router(tags=["capacity"])
 

@@ -22,8 +22,9 @@ from dashboard.people.profile import Profile
 from fleet.actions.targets import Invalid, Refusal
 from fleet.cache import one_version
 from fleet.models import Provider
+from jobs.usage.lines import Line
 from jobs.usage.people import Person
-from jobs.usage.reports import BadPeriod, Line, Selection
+from jobs.usage.selections import BadPeriod, Selection
 
 router = Router(tags=["people"])
 

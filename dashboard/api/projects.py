@@ -21,7 +21,8 @@ from fleet.actions.targets import Invalid
 from fleet.cache import one_version
 from fleet.polling.freshness import freshness
 from fleet.projects import Project
-from jobs.usage.reports import BadPeriod, Line, Selection
+from jobs.usage.lines import Line
+from jobs.usage.selections import BadPeriod, Selection
 
 router = Router(tags=["projects"])
 

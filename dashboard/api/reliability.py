@@ -22,7 +22,7 @@ from jobs.failures.reliability.job_sizes import FEWEST_FAILURES
 from jobs.failures.reliability.node_record import MOST_ENTRIES, node_record
 from jobs.failures.reliability.report import LONGEST_OUTAGES, Grouping, Line, report
 from jobs.failures.suspects.models import current_suspects
-from jobs.usage.reports import BadPeriod, Selection
+from jobs.usage.selections import BadPeriod, Selection
 
 router = Router(tags=["reliability"])
 

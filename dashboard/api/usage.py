@@ -14,8 +14,10 @@ from ninja.errors import HttpError
 from dashboard.api.auth import ApiRequest
 from dashboard.exports import csv_response
 from jobs.permissions import visibility_of
+from jobs.usage.lines import FIGURES, Line
 from jobs.usage.people import MAX_KEY_LENGTH
-from jobs.usage.reports import FIGURES, FILTERS, BadPeriod, Grouping, Line, Report, Selection, report
+from jobs.usage.reports import Report, report
+from jobs.usage.selections import FILTERS, BadPeriod, Grouping, Selection
 
 router = Router(tags=["usage"])
 _values = attrgetter(*FIGURES)

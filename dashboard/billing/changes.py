@@ -14,7 +14,8 @@ from jobs.usage.budgets import note_change
 from jobs.usage.models import Budget, Price
 from jobs.usage.periods import EARLIEST
 from jobs.usage.prices import Prices
-from jobs.usage.reports import Selection, report
+from jobs.usage.reports import report
+from jobs.usage.selections import Selection
 
 
 class Move(NamedTuple):

@@ -17,7 +17,8 @@ from fleet import catalog
 from fleet.projects import project_tree
 from jobs.usage.models import Budget, Period, Price
 from jobs.usage.periods import EARLIEST, LATEST
-from jobs.usage.reports import NotReady, seen_names
+from jobs.usage.reports import NotReady
+from jobs.usage.selections import seen_names
 
 MOST_GPU_HOURS = 1e9
 

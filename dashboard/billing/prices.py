@@ -18,7 +18,8 @@ from dashboard.pagination import parameters
 from jobs.permissions import visibility_of
 from jobs.usage.models import Price
 from jobs.usage.prices import Prices
-from jobs.usage.reports import NotReady, Selection, report
+from jobs.usage.reports import NotReady, report
+from jobs.usage.selections import Selection
 
 UNPRICED_DAYS = 30
 

@@ -25,7 +25,8 @@ from fleet.racks import in_natural_order
 from jobs.capacity.report import Line, Report, report
 from jobs.capacity.scope import GROUPINGS, Scope
 from jobs.usage.periods import moment_of
-from jobs.usage.reports import BadPeriod, NotReady, all_seen_names
+from jobs.usage.reports import NotReady
+from jobs.usage.selections import BadPeriod, all_seen_names
 
 LABELS = {"model": "GPU model", "partition": "Partition", "site": "Site"}
 FULL_PCT = 90  # of the GPUs in service, on average over a day

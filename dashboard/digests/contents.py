@@ -20,9 +20,11 @@ from jobs.filters import filter_quotas, quotas_above
 from jobs.models import Job
 from jobs.permissions import Visibility, named_in, owned_by, visibility_of
 from jobs.usage.budgets import budget_statuses, filter_budgets, of_projects
+from jobs.usage.lines import Line
 from jobs.usage.models import Budget
 from jobs.usage.periods import midnight, moment_of
-from jobs.usage.reports import Line, Selection, report
+from jobs.usage.reports import report
+from jobs.usage.selections import Selection
 
 WEEK, SOON = timedelta(days=7), timedelta(days=14)
 NEARLY_USED = 0.9  # from here on a limit is named whatever its forecast

@@ -7,7 +7,7 @@ from django.utils.text import capfirst
 
 from dashboard.digests.contents import MOST_LIMITS, MOST_NAMED, SOON, Digest, Limit, Part
 from fleet.providers.utils.text import counted, gpu_hours
-from jobs.usage.reports import Line
+from jobs.usage.lines import Line
 
 
 class Section(NamedTuple):

@@ -20,10 +20,12 @@ from jobs.filters import filter_jobs, filter_quotas
 from jobs.models import Job
 from jobs.permissions import named_in
 from jobs.usage.budgets import filter_budgets
+from jobs.usage.lines import Line
 from jobs.usage.models import Budget
 from jobs.usage.people import Name, Person
 from jobs.usage.periods import midnight, moment_of
-from jobs.usage.reports import Line, Report, Selection, report
+from jobs.usage.reports import Report, report
+from jobs.usage.selections import Selection
 
 LEAD, COORDINATOR, MEMBER = "lead", "coordinator", "member"
 

@@ -23,8 +23,10 @@ from dashboard.views.usage import MAX_DAILY_BARS
 from fleet.cache import one_version
 from fleet.polling.freshness import Freshness, freshness
 from fleet.providers.reports import JobState
+from jobs.usage.lines import Line
 from jobs.usage.people import Person
-from jobs.usage.reports import BadPeriod, Line, NotReady, Selection
+from jobs.usage.reports import NotReady
+from jobs.usage.selections import BadPeriod, Selection
 
 PAGE_SIZE = 50
 JOBS_SHOWN, FAILURES_SHOWN, LIMITS_SHOWN = 4, 5, 6  # of running and of waiting jobs, and of quotas and of budgets

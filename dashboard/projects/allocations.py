@@ -24,9 +24,10 @@ from fleet.polling.freshness import Freshness
 from fleet.projects import TOPIC, Project
 from jobs.filters import OF_THE_WHOLE, filter_quotas, quotas_above
 from jobs.usage.budgets import BudgetStatus, filter_budgets, of_projects
+from jobs.usage.lines import Line
 from jobs.usage.models import Budget
 from jobs.usage.periods import midnight, next_month
-from jobs.usage.reports import Line, Selection
+from jobs.usage.selections import Selection
 
 MAX_DAILY_POINTS = 62  # a longer budget is drawn month by month
 WIDTH = 1000

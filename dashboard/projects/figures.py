@@ -10,8 +10,10 @@ from fleet.projects import TOPIC, Project, Tree, project_tree
 from fleet.providers.reports import HOLDING_STATES, JobState
 from jobs.live_sizes import Alike, all_live_sizes, live_sizes
 from jobs.permissions import EVERYONE, Visibility, visible_jobs
+from jobs.usage.lines import Line
 from jobs.usage.people import People, everyone
-from jobs.usage.reports import Line, Report, Selection, report
+from jobs.usage.reports import Report, report
+from jobs.usage.selections import Selection
 
 
 @dataclass(slots=True)

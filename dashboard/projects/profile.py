@@ -12,9 +12,11 @@ from fleet.cache import shared
 from fleet.polling.freshness import Freshness
 from fleet.projects import TOPIC, Project
 from jobs.usage import statements, waste
+from jobs.usage.lines import Line
 from jobs.usage.models import Statement, StatementLine
 from jobs.usage.people import Person
-from jobs.usage.reports import Line, Report, Selection, report
+from jobs.usage.reports import Report, report
+from jobs.usage.selections import Selection
 
 MAX_DAILY_BARS = 92
 MONTHS_SHOWN = 6

@@ -30,7 +30,8 @@ from fleet.projects import SHARES_TOPIC, TOPIC
 from fleet.providers.reports import JobState
 from jobs.filters import filter_jobs
 from jobs.usage.people import everyone
-from jobs.usage.reports import BadPeriod, NotReady, Selection
+from jobs.usage.reports import NotReady
+from jobs.usage.selections import BadPeriod, Selection
 
 PAGE_SIZE, MEMBERS_PAGE_SIZE = 100, 20
 OWN_SHOWN = CHILDREN_SHOWN = 12

@@ -11,7 +11,7 @@ from dashboard.exports import Cells, encoded
 from fleet.racks import in_natural_order
 from jobs.failures.reliability.job_sizes import JobSize
 from jobs.failures.reliability.report import Figures, Grouping, Report, report
-from jobs.usage.reports import Selection
+from jobs.usage.selections import Selection
 
 Table = Literal[Grouping, "cause", "job_size"]
 TABLES: tuple[str, ...] = get_args(Table)

@@ -31,7 +31,7 @@ from jobs.failures.reliability.node_record import node_record
 from jobs.failures.reliability.report import GROUPINGS, Cause, Line, Report, report
 from jobs.failures.suspects.models import current_suspects
 from jobs.usage.periods import EARLIEST
-from jobs.usage.reports import BadPeriod, Selection
+from jobs.usage.selections import BadPeriod, Selection
 
 PAGE_SIZE = 20
 USUAL_PERIOD = timedelta(days=29)

@@ -29,7 +29,8 @@ from jobs.permissions import OTHERS, Visibility
 from jobs.usage import statements
 from jobs.usage.models import Statement, StatementLine
 from jobs.usage.periods import EARLIEST, LATEST, moment_of
-from jobs.usage.reports import NotReady, Selection, report
+from jobs.usage.reports import NotReady, report
+from jobs.usage.selections import Selection
 from jobs.usage.statements import NOT_BILLED, SITE, Item, Subject, cost_of, month_after, place_of
 
 PAGE_SIZE = 50

@@ -26,22 +26,10 @@ from fleet import catalog
 from fleet.polling.freshness import freshness
 from fleet.projects import project_tree
 from jobs.permissions import OTHERS, Visibility, visibility_of
+from jobs.usage.lines import Line
 from jobs.usage.people import MAX_KEY_LENGTH
-from jobs.usage.reports import (
-    FILTERS,
-    GROUPINGS,
-    IN_TIME,
-    BadPeriod,
-    Branch,
-    Line,
-    NotReady,
-    Report,
-    Selection,
-    all_seen_names,
-    depth_first,
-    owner_report,
-    report,
-)
+from jobs.usage.reports import Branch, NotReady, Report, depth_first, owner_report, report
+from jobs.usage.selections import FILTERS, GROUPINGS, IN_TIME, BadPeriod, Selection, all_seen_names
 
 PAGE_SIZE = 50
 MAX_DAILY_BARS = 100

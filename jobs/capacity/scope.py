@@ -12,7 +12,7 @@ from fleet import catalog
 from fleet.catalog import NO_GPU
 from fleet.models import Provider
 from jobs.usage.periods import EARLIEST, midnight
-from jobs.usage.reports import Selection, seen_names
+from jobs.usage.selections import Selection, seen_names
 
 Grouping = Literal["model", "partition", "site"]
 GROUPINGS: tuple[str, ...] = get_args(Grouping)

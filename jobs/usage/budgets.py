@@ -16,10 +16,12 @@ from fleet.projects import Project, project_tree
 from fleet.providers.reports import HOLDING_STATES
 from jobs.models import Job
 from jobs.permissions import RECENT, own_jobs
+from jobs.usage.lines import Line
 from jobs.usage.models import Budget, Period
 from jobs.usage.people import Name, everyone
 from jobs.usage.periods import midnight, moment_of, month_of, next_month
-from jobs.usage.reports import Line, NotReady, caught_up, keys_within, spending
+from jobs.usage.reports import NotReady, caught_up, spending
+from jobs.usage.selections import keys_within
 
 RECENT_DAYS, GRANT_DAYS = 3, 28  # up to today, whose rate a forecast carries on
 

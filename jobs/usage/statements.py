@@ -28,8 +28,10 @@ from fleet.db import CHUNK, chunks
 from fleet.permissions import Actor, Role
 from fleet.projects import Project, Tree, project_tree
 from jobs.permissions import EVERYONE, OTHERS, Visibility
+from jobs.usage.lines import Line
 from jobs.usage.models import ItemBatch, LineShare, Statement, StatementLine
-from jobs.usage.reports import AS_BILLED, Line, Selection, billed_by_month, caught_up, itemised, keys_within, report
+from jobs.usage.reports import billed_by_month, caught_up, itemised, report
+from jobs.usage.selections import AS_BILLED, Selection, keys_within
 
 KEPT = timedelta(days=3653)  # a little less than the ledger, whose pruning must never read as a refund
 HOUR_STEP, CENT, NOISE = Decimal("0.0001"), Decimal("0.01"), 1e-5

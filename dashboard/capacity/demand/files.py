@@ -15,7 +15,8 @@ from jobs.capacity.demand.free_report import FreeLine, free_report
 from jobs.capacity.demand.memory import Spread
 from jobs.capacity.demand.report import WaitLine, demand_report
 from jobs.capacity.scope import Keys, Scope
-from jobs.usage.reports import BadPeriod, NotReady
+from jobs.usage.reports import NotReady
+from jobs.usage.selections import BadPeriod
 
 Table = Literal["waits_by_size", "waits", "memory", "free_while_waiting"]
 TABLES: tuple[str, ...] = get_args(Table)

@@ -24,7 +24,7 @@ from jobs.capacity.replay import questions
 from jobs.capacity.replay.models import OPEN, Replay, State
 from jobs.capacity.replay.results import LEAST_OVERLAP, NEGLIGIBLE_WAIT, Answer, Match, Result, Shift, Verdict
 from jobs.capacity.scope import Scope
-from jobs.usage.reports import BadPeriod
+from jobs.usage.selections import BadPeriod
 
 ON_CAPACITY_PAGE, LISTED = 5, 100
 PLOT_WIDTH, PLOT_HEIGHT = 1000, 100

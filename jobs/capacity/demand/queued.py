@@ -44,7 +44,7 @@ class Queued(NamedTuple):
     model: str
     time: float  # GPU-milliseconds
     unsized: float  # milliseconds that jobs waited whose size is not known, which are not in `time`
-    undated: int = 0  # jobs that ran, and whose wait is not known
+    undated: int  # jobs that ran, and whose wait is not known
 
 
 class Homes:
@@ -100,9 +100,9 @@ def queued_by_day(scope: Scope) -> list[Queued] | None:
     try:
         with whole_sums():
             sums = stored.values_list("start", "provider", "partition", "model", "queued", "unsized", "undated")
-            rows: list[tuple[Any, ...]] = [*sums, *_live(scope)]
+            rows: list[tuple[Any, ...]] = [*sums, *((*row, 0) for row in _live(scope))]
             home = Homes().model
-            return [Queued(*row) if row[3] else Queued(*row[:3], home(*row[1:4]), *row[4:]) for row in rows]
+            return [Queued._make((*row[:3], row[3] or home(*row[1:4]), *row[4:])) for row in rows]
     except NotReady:
         return None
 

@@ -19,7 +19,7 @@ from jobs.capacity.replay.models import OPEN, Replay, State
 from jobs.capacity.replay.pools import Place, places
 from jobs.capacity.scope import Scope
 from jobs.usage.periods import moment_of
-from jobs.usage.reports import BadPeriod
+from jobs.usage.selections import BadPeriod
 
 MOST_GPUS, MOST_NODES, MOST_CHARACTERS = 100_000, 10_000, 10_000
 OPEN_FOR_EACH, OPEN_IN_ALL, DAILY_FOR_EACH = 3, 10, 100

@@ -24,7 +24,7 @@ from jobs.failures.reliability.availability import NodeKey, NodeTime, Time, node
 from jobs.failures.reliability.job_sizes import JobSize, job_sizes
 from jobs.failures.reliability.losses import Losses, Lost, losses
 from jobs.failures.reliability.scope import Scope
-from jobs.usage.reports import Selection
+from jobs.usage.selections import Selection
 
 Grouping = Literal["node", "rack", "model"]
 GROUPINGS: tuple[str, ...] = get_args(Grouping)

@@ -12,7 +12,7 @@ from fleet.models import Provider
 from jobs.failures.kinds import Kind
 from jobs.failures.models import Failure
 from jobs.usage.periods import midnight, milliseconds, moment_of
-from jobs.usage.reports import Selection
+from jobs.usage.selections import Selection
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from jobs.failures.reliability.report import report as reliability
 from jobs.models import Job
 from jobs.spellings import save_mapping
 from jobs.usage import reports as usage
+from jobs.usage.selections import Selection
 from tests.jobs.capacity.helpers import column, days, job, list_jobs, steady, total
 from tests.support.node_polls import SETTINGS, at, node, play, see
 
@@ -245,7 +246,7 @@ def test_a_random_fleet_agrees_with_a_count_hour_by_hour_and_with_the_other_repo
     assert total().allocated_pct == approx(100 * counted(*states[:-1]) / installed)
     assert total().draining_gpu_hours == approx(counted("draining", "down", "maintenance"))
     assert total().reserved_allocated_gpu_hours == approx(counted("reserved"))
-    period = usage.Selection(date(2026, 3, 1), date(2026, 3, 5))
+    period = Selection(date(2026, 3, 1), date(2026, 3, 5))
     assert column("gpu_hours") == approx({it.key: it.gpu_hours for it in usage.report(period, "model").lines["model"]})
     for name in ("down_gpu_hours", "planned_gpu_hours", "unknown_gpu_hours"):
         assert column(name) == approx({it.key: getattr(it.figures, name) for it in reliability(period).lines["model"]})

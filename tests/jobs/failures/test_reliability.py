@@ -11,6 +11,7 @@ from jobs.failures.models import Failure
 from jobs.failures.reliability.report import report
 from jobs.sync.ingest import store_jobs
 from jobs.usage import reports as usage
+from jobs.usage.selections import Selection
 from tests.support.node_polls import SETTINGS, at, fail, node, play, ran, see
 
 pytestmark = pytest.mark.both_databases
@@ -27,7 +28,7 @@ def hpc(add_provider):
 
 
 def days(first=1, last=5, **names):
-    return usage.Selection(date(2026, 3, first), date(2026, 3, last), **names)
+    return Selection(date(2026, 3, first), date(2026, 3, last), **names)
 
 
 def column(found, by, name):
@@ -116,7 +117,7 @@ def test_lost_hours_are_those_of_usage_and_add_up_every_way(hpc):
     ]
     assert found.unknown_size_hours == 2
     for period in (days(), *(days(day, day) for day in range(1, 6))):
-        found, used = report(period), usage.report(usage.Selection(period.first, period.last, owner="alice")).total
+        found, used = report(period), usage.report(Selection(period.first, period.last, owner="alice")).total
         assert (found.total.lost_gpu_hours, sum(it.failures for it in found.causes)) == (used.gpu_hours, used.failed)
         assert {sum(column(found, by, "lost_gpu_hours").values()) for by in found.lines} == {used.gpu_hours}
 

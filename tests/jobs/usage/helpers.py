@@ -10,7 +10,8 @@ from dashboard.wall import panels
 from dashboard.wall.panels import Scope
 from fleet.polling.freshness import freshness
 from fleet.providers.reports import JobReport, JobState
-from jobs.usage.reports import Selection, report
+from jobs.usage.reports import report
+from jobs.usage.selections import Selection
 from tests.support import fake_slurm as fake
 from tests.support import kube_objects as make
 

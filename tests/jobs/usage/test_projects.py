@@ -21,7 +21,7 @@ from fleet.models import Provider
 from jobs.usage import statements
 from jobs.usage.budgets import budget_statuses
 from jobs.usage.models import Budget, LineShare, Price, StatementLine
-from jobs.usage.reports import GROUPINGS
+from jobs.usage.selections import GROUPINGS
 from tests.jobs.usage.helpers import hours, past, running
 from tests.support.projects import WAYS, list_project, make_lead, remove_lead, state_project
 from tests.support.web import words

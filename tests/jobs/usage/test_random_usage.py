@@ -21,7 +21,8 @@ from jobs.models import Attempt, GpuUse, Job
 from jobs.permissions import EVERYONE, OTHERS, Visibility
 from jobs.usage.figures import OUTCOMES
 from jobs.usage.models import Price
-from jobs.usage.reports import GROUPINGS, Selection, itemised, owner_report, report
+from jobs.usage.reports import itemised, owner_report, report
+from jobs.usage.selections import GROUPINGS, Selection
 from tests.jobs.usage.helpers import at
 
 STEP = timedelta(minutes=15)

@@ -14,7 +14,7 @@ from django.test.utils import CaptureQueriesContext
 from dashboard.api.usage import UsageList
 from jobs.usage.models import Budget, Price
 from jobs.usage.periods import stretches
-from jobs.usage.reports import GROUPINGS
+from jobs.usage.selections import GROUPINGS
 from tests.jobs.usage.helpers import past
 from tests.support.web import words
 

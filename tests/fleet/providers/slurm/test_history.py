@@ -13,7 +13,8 @@ from django.utils import timezone
 
 from fleet.models import Feed
 from jobs.models import Job
-from jobs.usage.reports import Selection, itemised
+from jobs.usage.reports import itemised
+from jobs.usage.selections import Selection
 from tests.support.fake_slurm import NOW, boxed, job, on_nodes, past_job
 
 DAY = 86_400
