@@ -9,6 +9,7 @@ from django.db.models import Count, Q, QuerySet
 from django.utils import timezone
 
 from dashboard.links import link
+from fleet.cache import one_version
 from fleet.clusters import once
 from fleet.models import Provider, Quota
 from fleet.permissions import Actor, Leadership
@@ -23,7 +24,7 @@ from jobs.usage.budgets import budget_statuses, filter_budgets, of_projects
 from jobs.usage.lines import Line
 from jobs.usage.models import Budget
 from jobs.usage.periods import midnight, moment_of
-from jobs.usage.reports import report
+from jobs.usage.reports import caught_up, report
 from jobs.usage.selections import Selection
 
 WEEK, SOON = timedelta(days=7), timedelta(days=14)
@@ -75,9 +76,10 @@ def last_week() -> date:
 
 def digest_for(actor: Actor, monday: date) -> Digest:
     """Raises `NotReady` while usage is being added up again."""
-    led = [part for project in actor.led_projects if not (part := _of_project(actor, project, monday)).empty]
-    led.sort(key=lambda part: (not part.limits, -(part.week.gpu_hours or 0)))
-    own = _of_person(actor, monday, named={limit.of for part in led[:MOST_PROJECTS] for limit in part.limits})
+    with caught_up(), one_version():
+        led = [part for project in actor.led_projects if not (part := _of_project(actor, project, monday)).empty]
+        led.sort(key=lambda part: (not part.limits, -(part.week.gpu_hours or 0)))
+        own = _of_person(actor, monday, named={limit.of for part in led[:MOST_PROJECTS] for limit in part.limits})
     stale = [source.provider.name for source in freshness() if source.stale and not source.provider.paused]
     parts = [*led[:MOST_PROJECTS], *([] if own.empty else [own])]
     return Digest(monday, monday + timedelta(days=6), parts, len(led[MOST_PROJECTS:]), stale)
