@@ -45,7 +45,7 @@ class HelpLinkForm(forms.ModelForm):  # type: ignore[type-arg]
         super().clean()
         if HelpLink.objects.count() >= MAX_LINKS:
             raise forms.ValidationError(f"There are {MAX_LINKS} links already. Remove one first.")
-        if HelpLink.objects.filter(label=self.cleaned_data.get("label", "")).exists():
+        if self.cleaned_data.get("label") in list(HelpLink.objects.values_list("label", flat=True)):
             self.add_error("label", "A link has this label already.")
 
 

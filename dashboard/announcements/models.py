@@ -1,3 +1,4 @@
+import unicodedata
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -14,7 +15,7 @@ MAX_TEXT, MAX_LINKS = 240, 8  # what a wall has room for
 
 
 def validate_line(text: str) -> None:
-    if any(character < " " or "\x7f" <= character <= "\x9f" for character in text):
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
         raise ValidationError("Write it on one line, with no control characters.")
 
 

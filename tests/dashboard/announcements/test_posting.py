@@ -93,6 +93,7 @@ def test_the_form_reads_its_time_on_the_sites_clock(browse, settings):
         ({"text": " "}, "text: This field is required."),
         ({"text": "x" * (MAX_TEXT + 1)}, f"at most {MAX_TEXT} characters"),
         ({"text": "one\ntwo"}, "on one line"),
+        ({"text": "half \ud800 a character"}, "no control characters"),
         ({"url": "javascript:alert(1)"}, "url: Give an address that begins with https://"),
         ({"url": "example.org/news"}, "url: Give an address that begins with https://"),
         ({"url": "mailto:nobody"}, "url: Enter a valid email address."),

@@ -184,7 +184,7 @@ def test_a_node_is_found_and_drained_by_keyboard_alone(demo, page):
     expect(page.locator("dialog")).to_contain_text("Confirmed")
     page.keyboard.press("Escape")
     expect(drain).to_be_focused()
-    expect(page.locator("h1 .badge")).to_contain_text("Drain")
+    expect(page.locator("h1 .badge").first).to_contain_text("Drain")  # its state; an action under way has one too
     expect(page.locator("#live .notice", has_text="Loud fan")).to_be_visible()
 
 
