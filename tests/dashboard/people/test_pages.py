@@ -54,7 +54,7 @@ def test_the_list_is_searched_and_sorted(lab):
         return re.findall(r'<td class="name"><a [^>]+>(.*?)</a>', lab.admin.get(f"/people/?{query}").text)
 
     assert listed("q=SMITH") == ["alice"] and listed("sort=-failed")[0] == "alice"
-    assert listed("sort=gpu_hours")[:4] == ["cy (hpc)", "cy (cloud)", "alice", "bob"]
+    assert listed("sort=gpu_hours") == ["boss", "newcomer", "cy (hpc)", "cy (cloud)", "alice", "bob"]
     assert listed("sort=-key&page=9")[0] == "newcomer" and listed("q=nobody") == []
     for path in ("/people/", "/people/alice/"):
         reply = lab.admin.get(f"{path}?from=yesterday")
