@@ -58,7 +58,8 @@ def write_digests() -> bool:
 
 def skip_due_digests() -> None:
     """After a restore: they may have gone out since the backup was made."""
-    Progress.objects.update(last_week=due_week())
+    week = due_week()
+    Progress.objects.filter(last_week__lt=week).update(last_week=week)
 
 
 def _not_yet_looked_at(week: date) -> list[User]:
